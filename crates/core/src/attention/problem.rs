@@ -1,0 +1,290 @@
+//! The checks that turn a call into a problem. No path repeats them.
+
+use super::{Call, Causal, Layout, Seed, Sequences, Window, mask_blocks};
+use crate::{DType, Result, View, ensure};
+
+/// The most tokens, heads or batch entries, and the largest diagonal. Sums of a few of them fit 32 bits.
+pub const MAX_LENGTH: usize = 1 << 28;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sizes {
+    /// 1 for packed sequences.
+    pub batch: usize,
+    pub sequences: usize,
+    /// Query tokens in a batch entry.
+    pub queries: usize,
+    /// Key tokens in a batch entry.
+    pub keys: usize,
+    pub heads: usize,
+    pub key_heads: usize,
+    /// Of q and k.
+    pub dim: usize,
+    pub value_dim: usize,
+}
+
+impl Sizes {
+    /// Query heads that share a key head: head `h` reads key head `h / group`.
+    pub fn group(&self) -> usize {
+        (self.heads / self.key_heads.max(1)).max(1)
+    }
+
+    /// Rows of the output, and elements of the LSE.
+    pub fn rows(&self) -> usize {
+        self.batch * self.heads * self.queries
+    }
+}
+
+/// Both views are (batch, heads, queries, keys), with one element and stride 0 where they broadcast.
+#[derive(Clone, Copy, Debug)]
+pub struct Mask {
+    pub values: View,
+    /// If the caller prepared it. Otherwise a path that wants the table makes it.
+    pub blocks: Option<View>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Dropout {
+    /// A weight whose [`word`](super::dropout::word) is below this is dropped.
+    pub threshold: u32,
+    /// What kept weights are multiplied by: 1 / (1 − p), or 0 when p is 1.
+    pub gain: f64,
+    pub seed: Seed,
+}
+
+/// A checked attention problem, with its views in one order whatever the caller's layout.
+#[derive(Clone, Copy, Debug)]
+pub struct Problem {
+    pub dtype: DType,
+    pub sizes: Sizes,
+    /// (batch, tokens, heads, dim), like `k` and `v`.
+    pub q: View,
+    pub k: View,
+    pub v: View,
+    pub sequences: Sequences,
+    /// Finite as an f32; it may be zero or negative.
+    pub scale: f64,
+    /// `None`: the last query's own key is the last key in use.
+    pub diagonal: Option<i32>,
+    pub window: Window,
+    pub softcap: Option<f64>,
+    /// (sequences, heads), of any float type, with stride 0 where it broadcasts.
+    pub alibi: Option<View>,
+    /// (heads), of any float type.
+    pub sinks: Option<View>,
+    pub mask: Option<Mask>,
+    /// (batch, heads, queries, keys), of any float type, with one element and stride 0 where it broadcasts.
+    pub bias: Option<View>,
+    pub dropout: Option<Dropout>,
+    layout: Layout,
+}
+
+impl Problem {
+    pub fn new(call: &Call) -> Result<Self> {
+        let (packed, dtype) = (call.offsets.is_some(), call.q.dtype);
+        ensure!(dtype.is_float(), Type, "q is {dtype}; it must be float16, bfloat16 or float32");
+        for (name, view) in [("q", &call.q), ("k", &call.k), ("v", &call.v)] {
+            ensure!(view.dtype == dtype, Type, "{name} is {} but q is {dtype}; they must agree", view.dtype);
+            let (rank, axes) = match (packed, call.layout) {
+                (true, _) => (3, "(tokens, heads, dim)"),
+                (false, Layout::Bshd) => (4, "(batch, sequence, heads, dim)"),
+                (false, Layout::Bhsd) => (4, "(batch, heads, sequence, dim)"),
+            };
+            let shape = view.shape();
+            ensure!(shape.len() == rank, Value, "{name} has shape {shape:?}; it must have the {rank} axes {axes}");
+            ensure!(
+                shape.iter().all(|&extent| extent <= MAX_LENGTH),
+                Value,
+                "{name} has shape {shape:?}; no axis may exceed {MAX_LENGTH}"
+            );
+        }
+        let [q, k, v] = [call.q, call.k, call.v].map(|view| in_token_order(&view, call.layout));
+        let mut sizes = sizes(&q, &k, &v)?;
+        let sequences = sequences(call, &mut sizes)?;
+        let scale = call.scale.unwrap_or(1.0 / (sizes.dim as f64).sqrt());
+        ensure!((scale as f32).is_finite(), Value, "scale is {scale:?}; it must be a finite float32");
+        if let Some(softcap) = call.softcap {
+            let fits = softcap > 0.0 && (softcap as f32).is_normal();
+            ensure!(fits, Value, "softcap is {softcap:?}; it must be a positive, finite float32, or left out");
+        }
+        Ok(Self {
+            dtype,
+            sizes,
+            q,
+            k,
+            v,
+            sequences,
+            scale,
+            diagonal: diagonal(call)?,
+            window: window(call)?,
+            softcap: call.softcap,
+            alibi: call.alibi.map(|slopes| alibi(&slopes, &sizes)).transpose()?,
+            sinks: call.sinks.map(|logits| sinks(&logits, &sizes)).transpose()?,
+            mask: call.mask.map(|values| mask(&values, call.mask_blocks, &sizes)).transpose()?,
+            bias: call.bias.map(|terms| bias(&terms, &sizes)).transpose()?,
+            dropout: dropout(call)?,
+            layout: call.layout,
+        })
+    }
+
+    pub fn is_packed(&self) -> bool {
+        matches!(self.sequences, Sequences::Packed { .. })
+    }
+
+    /// A tensor in the caller's layout as (batch, tokens, heads, dim).
+    pub fn in_token_order(&self, view: &View) -> View {
+        in_token_order(view, self.layout)
+    }
+
+    /// The inverse of [`Self::in_token_order`].
+    pub fn in_callers_order(&self, view: &View) -> View {
+        if self.is_packed() { view.rearranged([1, 2, 3].map(Some)) } else { in_token_order(view, self.layout) }
+    }
+}
+
+fn in_token_order(view: &View, layout: Layout) -> View {
+    match (view.shape().len(), layout) {
+        (3, _) => view.rearranged([None, Some(0), Some(1), Some(2)]),
+        (_, Layout::Bshd) => *view,
+        (_, Layout::Bhsd) => view.rearranged([0, 2, 1, 3].map(Some)),
+    }
+}
+
+fn sizes(q: &View, k: &View, v: &View) -> Result<Sizes> {
+    let extents = |view: &View| [0, 1, 2, 3].map(|axis| view.shape()[axis]);
+    let [batch, queries, heads, dim] = extents(q);
+    let [key_batch, keys, key_heads, key_dim] = extents(k);
+    let [value_batch, values, value_heads, value_dim] = extents(v);
+    ensure!(key_batch == batch, Value, "k has batch size {key_batch} but q has {batch}; they must agree");
+    ensure!(value_batch == batch, Value, "v has batch size {value_batch} but q has {batch}; they must agree");
+    ensure!(values == keys, Value, "k has length {keys} but v has length {values}; they must agree");
+    ensure!(value_heads == key_heads, Value, "k has {key_heads} heads but v has {value_heads}; they must agree");
+    ensure!(
+        heads.is_multiple_of(key_heads),
+        Value,
+        "q has {heads} heads but k and v have {key_heads}; q's heads must be a multiple of theirs"
+    );
+    ensure!(key_dim == dim, Value, "k has head dim {key_dim} but q has {dim}; they must agree");
+    ensure!(dim > 0, Value, "q and k have head dim 0; it must be at least 1");
+    ensure!(value_dim > 0, Value, "v has head dim 0; it must be at least 1");
+    Ok(Sizes { batch, sequences: batch, queries, keys, heads, key_heads, dim, value_dim })
+}
+
+fn sequences(call: &Call, sizes: &mut Sizes) -> Result<Sequences> {
+    let entries = |name: &str, view: &View| {
+        ensure!(view.dtype == DType::I32, Type, "{name} is {}; it must be int32", view.dtype);
+        ensure!(view.shape().len() == 1, Value, "{name} has shape {:?}; it must have one axis", view.shape());
+        Ok(view.shape()[0])
+    };
+    if let Some([query_offsets, key_offsets]) = call.offsets {
+        for (name, given) in [("key_range", call.key_range.is_some()), ("mask", call.mask.is_some())] {
+            ensure!(!given, Value, "{name} does not apply to packed sequences; use a padded batch");
+        }
+        ensure!(call.bias.is_none(), Value, "bias does not apply to packed sequences; use a padded batch");
+        let (count, key_count) = (entries("cu_seqlens_q", &query_offsets)?, entries("cu_seqlens_k", &key_offsets)?);
+        ensure!(
+            count == key_count && (1..=MAX_LENGTH).contains(&count),
+            Value,
+            "cu_seqlens_q has {count} entries and cu_seqlens_k has {key_count}; each needs one more than there are \
+             sequences, and at most {MAX_LENGTH}"
+        );
+        sizes.sequences = count - 1;
+        return Ok(Sequences::Packed { query_offsets, key_offsets });
+    }
+    let Some([start, end]) = call.key_range else { return Ok(Sequences::Dense) };
+    for (name, view) in [("key_range's start", &start), ("key_range's end", &end)] {
+        let count = entries(name, view)?;
+        ensure!(count == sizes.batch, Value, "{name} has {count} entries; the batch size {} would fit", sizes.batch);
+    }
+    Ok(Sequences::Padded { start, end })
+}
+
+fn diagonal(call: &Call) -> Result<Option<i32>> {
+    let top_left = call.causal == Causal::TopLeft;
+    let Some(diagonal) = call.diagonal else { return Ok(top_left.then_some(0)) };
+    ensure!(!top_left || diagonal == 0, Value, "diagonal is {diagonal}, but top-left causal means 0; give just one");
+    ensure!(
+        diagonal.unsigned_abs() <= MAX_LENGTH as u64,
+        Value,
+        "diagonal is {diagonal}; it must lie within ±{MAX_LENGTH}"
+    );
+    Ok(Some(diagonal as i32))
+}
+
+fn window(call: &Call) -> Result<Window> {
+    let [left, right] = call.window;
+    ensure!(left >= -1 && right >= -1, Value, "window is ({left}, {right}); a side is 0 or more, or -1 for unbounded");
+    // No key is further than this from a query's own.
+    let side = |keys: i64| (0..2 * MAX_LENGTH as i64).contains(&keys).then_some(keys as u32);
+    Ok(Window { left: side(left), right: if call.causal == Causal::No { side(right) } else { Some(0) } })
+}
+
+fn ensure_float(name: &str, view: &View) -> Result<()> {
+    ensure!(view.dtype.is_float(), Type, "{name} is {}; it must be float16, bfloat16 or float32", view.dtype);
+    Ok(())
+}
+
+fn alibi(slopes: &View, &Sizes { sequences, heads, .. }: &Sizes) -> Result<View> {
+    ensure_float("alibi", slopes)?;
+    let shape = slopes.shape();
+    ensure!(
+        shape == [heads] || shape == [sequences, heads] || shape == [1, heads],
+        Value,
+        "alibi has shape {shape:?}; (heads) = [{heads}] or (batch, heads) = [{sequences}, {heads}] would fit"
+    );
+    Ok(slopes.broadcastable::<2>())
+}
+
+fn sinks(logits: &View, &Sizes { heads, .. }: &Sizes) -> Result<View> {
+    ensure_float("sinks", logits)?;
+    ensure!(logits.shape() == [heads], Value, "sinks has shape {:?}; (heads) = [{heads}] would fit", logits.shape());
+    Ok(*logits)
+}
+
+fn broadcast_to_scores(name: &str, view: &View, sizes: &Sizes) -> Result<View> {
+    let (broadcast, scores) = (view.broadcastable::<4>(), [sizes.batch, sizes.heads, sizes.queries, sizes.keys]);
+    ensure!(
+        broadcast.shape().iter().zip(scores).all(|(&own, full)| own == 1 || own == full),
+        Value,
+        "{name} has shape {:?}, which does not broadcast to (batch, heads, queries, keys) = {scores:?}",
+        view.shape()
+    );
+    Ok(broadcast)
+}
+
+fn mask(given: &View, blocks: Option<View>, sizes: &Sizes) -> Result<Mask> {
+    let values = mask_blocks::collapsed(given)?;
+    broadcast_to_scores("mask", given, sizes)?;
+    if let Some(blocks) = blocks {
+        let table = mask_blocks::table_for(given)?;
+        ensure!(
+            blocks.dtype == table.dtype && blocks.shape() == table.shape(),
+            Value,
+            "mask was prepared with a table of {} {:?}, but needs uint8 {:?}; prepare it again",
+            blocks.dtype,
+            blocks.shape(),
+            table.shape()
+        );
+    }
+    Ok(Mask { values, blocks: blocks.map(|blocks| blocks.broadcastable::<4>()) })
+}
+
+fn bias(terms: &View, sizes: &Sizes) -> Result<View> {
+    ensure_float("bias", terms)?;
+    broadcast_to_scores("bias", terms, sizes)
+}
+
+fn dropout(call: &Call) -> Result<Option<Dropout>> {
+    let probability = call.dropout;
+    ensure!((0.0..=1.0).contains(&probability), Value, "dropout is {probability}; it must lie between 0 and 1");
+    if probability == 0.0 {
+        return Ok(None);
+    }
+    ensure!(call.seed.is_some(), Value, "dropout is {probability} but there is no seed; give one");
+    if let Some(Seed::Stored(seed)) = call.seed {
+        ensure!(seed.dtype == DType::I64, Type, "seed is {}; it must be int64", seed.dtype);
+        ensure!(seed.elements() == 1, Value, "seed has shape {:?}; it must hold one element", seed.shape());
+    }
+    let threshold = (probability * 2f64.powi(32)).round() as u32;
+    let gain = if probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 };
+    Ok(call.seed.map(|seed| Dropout { threshold, gain, seed }))
+}

@@ -1,0 +1,13 @@
+//! What every path of `undivided` agrees on: element types, strided views, checked problems and errors.
+//!
+//! This crate is internal. Its interface may change in any release; use the crate `undivided`.
+
+pub mod attention;
+mod element;
+mod error;
+mod view;
+
+pub use element::{DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use view::{MAX_RANK, View};

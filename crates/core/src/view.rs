@@ -1,0 +1,125 @@
+//! Where a tensor's elements lie, on any device.
+
+use crate::{DType, Result, ensure};
+
+/// The most axes that a view has.
+pub const MAX_RANK: usize = 4;
+
+/// A strided tensor as plain data. It owns nothing: whoever runs a problem vouches for the memory behind it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct View {
+    /// Of the element whose indices are all zero.
+    pub address: u64,
+    pub dtype: DType,
+    rank: usize,
+    shape: [usize; MAX_RANK],
+    strides: [isize; MAX_RANK],
+}
+
+impl View {
+    /// Strides count elements, and may be zero or negative. `name` is the argument, for errors.
+    pub fn new(name: &str, address: u64, dtype: DType, shape: &[usize], strides: &[isize]) -> Result<Self> {
+        let rank = shape.len();
+        ensure!(rank <= MAX_RANK, Value, "{name} has {rank} axes (shape {shape:?}); at most {MAX_RANK} fit");
+        ensure!(strides.len() == rank, Value, "{name} has {rank} axes but {} strides", strides.len());
+        let bytes = shape.iter().try_fold(dtype.bytes(), |bytes, &extent| bytes.checked_mul(extent.max(1)));
+        let reach = shape.iter().zip(strides).try_fold(0usize, |reach, (&extent, stride)| {
+            reach.checked_add(extent.saturating_sub(1).checked_mul(stride.unsigned_abs())?.checked_mul(dtype.bytes())?)
+        });
+        ensure!(
+            [bytes, reach].iter().all(|size| size.is_some_and(|size| size < 1 << 60)),
+            Value,
+            "{name} with shape {shape:?} and strides {strides:?} is too large; it must stay under 2^60 bytes"
+        );
+        ensure!(
+            address.is_multiple_of(dtype.bytes() as u64) || shape.contains(&0),
+            Value,
+            "{name} starts at {address:#x}; {dtype} needs a multiple of {}",
+            dtype.bytes()
+        );
+        let mut view = Self { address, dtype, rank, shape: [1; MAX_RANK], strides: [0; MAX_RANK] };
+        view.shape[..rank].copy_from_slice(shape);
+        view.strides[..rank].copy_from_slice(strides);
+        Ok(view)
+    }
+
+    /// A view without gaps whose last axis runs fastest.
+    pub fn contiguous(name: &str, address: u64, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let unplaced = Self::new(name, address, dtype, shape, &[0; MAX_RANK][..shape.len().min(MAX_RANK)])?;
+        Ok(unplaced.packed_in_order([0, 1, 2, 3]))
+    }
+
+    /// A view at address 0, without gaps, whose axes lie in memory in the same order as this one's.
+    /// Its last axis has `width` elements.
+    pub fn dense_like(&self, width: usize) -> Self {
+        // Broadcast axes and those of one element say nothing about the order: they keep their place.
+        let informs = |axis: usize| axis < self.rank && self.shape[axis] > 1 && self.strides[axis] != 0;
+        let mut order = [0, 1, 2, 3];
+        for outer in (0..MAX_RANK).filter(|&axis| informs(axis)) {
+            for inner in (outer + 1..MAX_RANK).filter(|&axis| informs(axis)) {
+                if self.strides[order[inner]].unsigned_abs() > self.strides[order[outer]].unsigned_abs() {
+                    order.swap(outer, inner);
+                }
+            }
+        }
+        let mut dense = self.at(0);
+        dense.shape[self.rank.saturating_sub(1)] = width;
+        dense.packed_in_order(order)
+    }
+
+    fn packed_in_order(mut self, outermost_first: [usize; MAX_RANK]) -> Self {
+        let mut stride: isize = 1;
+        for axis in outermost_first.into_iter().rev().filter(|&axis| axis < self.rank) {
+            self.strides[axis] = stride;
+            stride = stride.saturating_mul(self.shape[axis].max(1) as isize);
+        }
+        self
+    }
+
+    /// The same view at another address.
+    pub fn at(self, address: u64) -> Self {
+        Self { address, ..self }
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape[..self.rank]
+    }
+
+    /// In elements.
+    pub fn strides(&self) -> &[isize] {
+        &self.strides[..self.rank]
+    }
+
+    pub fn elements(&self) -> usize {
+        self.shape.iter().fold(1, |count, &extent| count.saturating_mul(extent))
+    }
+
+    /// The bytes that a dense copy takes.
+    pub fn dense_bytes(&self) -> usize {
+        self.elements().saturating_mul(self.dtype.bytes())
+    }
+
+    /// The address of an element. Missing indices are zero.
+    pub fn address_of(&self, index: &[usize]) -> u64 {
+        let offset: isize = index.iter().zip(self.strides).map(|(&index, stride)| index as isize * stride).sum();
+        self.address.wrapping_add_signed((offset * self.dtype.bytes() as isize) as i64)
+    }
+
+    /// A view of the listed axes, in that order. `None` is a new axis of one element.
+    pub fn rearranged<const RANK: usize>(&self, axes: [Option<usize>; RANK]) -> Self {
+        let mut view = Self { rank: RANK, shape: [1; MAX_RANK], strides: [0; MAX_RANK], ..*self };
+        for (to, from) in axes.into_iter().enumerate() {
+            if let Some(from) = from {
+                (view.shape[to], view.strides[to]) = (self.shape[from], self.strides[from]);
+            }
+        }
+        view
+    }
+
+    /// This view with new leading axes up to `RANK`, and stride 0 on each axis of one element, so that it takes
+    /// any index there. Its own rank must be at most `RANK`.
+    pub fn broadcastable<const RANK: usize>(&self) -> Self {
+        let kept = |axis: usize| (axis + self.rank).checked_sub(RANK).filter(|&from| self.shape[from] != 1);
+        self.rearranged::<RANK>(std::array::from_fn(kept))
+    }
+}
