@@ -1,0 +1,284 @@
+//! Bulk and tensor copies. They are checked when they start, and move their data later.
+
+use undivided_ptx::launch::{Argument, MapElement};
+
+use super::{Action, Flow, Step, action, barrier, float, hint, memory};
+use crate::block::Block;
+use crate::grid::Grid;
+use crate::order::{Access, Agent};
+use crate::report::{Fault, Report, Result, ensure, fail};
+use crate::shared::CHUNK;
+use crate::statement::{Address, Source, Statement};
+use crate::tensor_map;
+use crate::warp::lanes;
+
+/// One chunk of shared memory, of which the first `bytes` have a place in global memory.
+pub struct Piece {
+    pub shared: u32,
+    pub global: u64,
+    pub bytes: u32,
+}
+
+enum Direction {
+    Load {
+        barrier: u32,
+    },
+    /// `data` is what it has read from shared memory, once it has.
+    Store {
+        adds: bool,
+        data: Option<Vec<u8>>,
+    },
+}
+
+/// A copy that has not ended.
+pub struct Transfer {
+    pub due: u64,
+    direction: Direction,
+    pieces: Vec<Piece>,
+    /// To shared memory.
+    access: Access,
+}
+
+/// One thread's stores. Their time is the number of their group, from 1.
+#[derive(Clone, Copy)]
+pub struct BulkGroups {
+    committed: u32,
+    reading: Agent,
+    writing: Agent,
+    /// The last store's read of shared memory, until it is waited for.
+    unawaited: Option<Access>,
+}
+
+/// A report, with the warp and the line that started the copy.
+type Blamed = std::result::Result<(), (Box<Report>, usize, u32)>;
+
+fn blame(access: &Access, report: Box<Report>) -> (Box<Report>, usize, u32) {
+    (report, access.warp.into(), access.line)
+}
+
+impl Transfer {
+    fn read_shared(&mut self, block: &mut Block) {
+        if let Direction::Store { data, .. } = &mut self.direction {
+            let bytes = data.get_or_insert_default();
+            for piece in &self.pieces[bytes.len() / CHUNK as usize..] {
+                bytes.extend_from_slice(block.shared.at(piece.shared, CHUNK));
+            }
+        }
+    }
+
+    fn land(mut self, block: &mut Block, grid: &mut Grid) -> Result<()> {
+        self.read_shared(block);
+        grid.changes += 1;
+        for (index, piece) in self.pieces.iter().enumerate() {
+            let global = if piece.bytes == 0 { &mut [] } else { grid.memory.at(piece.global, piece.bytes)? };
+            match &self.direction {
+                Direction::Load { .. } => {
+                    let (inside, outside) = block.shared.at(piece.shared, CHUNK).split_at_mut(global.len());
+                    inside.copy_from_slice(global);
+                    outside.fill(0);
+                }
+                Direction::Store { adds, data } => {
+                    let data = &data.as_deref().unwrap_or_default()[index * CHUNK as usize..][..global.len()];
+                    if *adds { add(global, data) } else { global.copy_from_slice(data) }
+                }
+            }
+        }
+        if let Direction::Load { barrier } = self.direction
+            && let Some(barrier) = block.mbarriers.get_mut(&barrier)
+        {
+            let in_time = barrier.phase + 1 == self.access.time;
+            ensure!(in_time, Undefined, "the mbarrier's phase ended before this copy did: too few bytes were expected");
+            barrier.count(0, self.pieces.len() as i64 * i64::from(CHUNK))?;
+        }
+        Ok(())
+    }
+}
+
+fn add(sums: &mut [u8], terms: &[u8]) {
+    let value = |bytes: &[u8]| float::value(memory::from_bytes(bytes), true);
+    for (sum, term) in sums.chunks_mut(4).zip(terms.chunks(4)) {
+        memory::replace(sum, float::bits(value(sum) + value(term), true));
+    }
+}
+
+fn land_where(block: &mut Block, grid: &mut Grid, chosen: impl Fn(&Transfer) -> bool) -> Blamed {
+    while let Some(index) = block.transfers.iter().position(&chosen) {
+        let transfer = block.transfers.remove(index);
+        let access = transfer.access;
+        transfer.land(block, grid).map_err(|report| blame(&access, report))?;
+    }
+    Ok(())
+}
+
+pub fn land_due(block: &mut Block, grid: &mut Grid) -> Blamed {
+    let now = grid.now;
+    land_where(block, grid, |transfer| transfer.due <= now)
+}
+
+/// The block's shared memory goes to another, so no copy may still need it.
+pub fn end_block(block: &mut Block, grid: &mut Grid) -> Blamed {
+    let loads = block.transfers.iter().filter(|transfer| transfer.access.writes).map(|transfer| transfer.access);
+    let stores = block.bulk_groups.values().filter_map(|groups| groups.unawaited);
+    if let Some(access) = loads.chain(stores).min_by_key(|access| (access.warp, access.line)) {
+        let message = "the block ends, and gives up its shared memory, with no wait for this copy";
+        return Err(blame(&access, Report::new(Fault::Race, message.into())));
+    }
+    land_where(block, grid, |_| true)
+}
+
+fn groups<'a>(step: &'a mut Step, lane: usize) -> &'a mut BulkGroups {
+    let thread = 32 * step.warp.index + lane;
+    let groups = step.block.bulk_groups.get(&thread).copied().unwrap_or_else(|| BulkGroups {
+        committed: 0,
+        reading: step.block.new_agent(),
+        writing: step.block.new_agent(),
+        unawaited: None,
+    });
+    step.block.bulk_groups.entry(thread).or_insert(groups)
+}
+
+pub fn bulk(statement: &mut Statement) -> Result<Action> {
+    statement.require(&["async", "bulk"])?;
+    match statement.any_of(&["prefetch", "commit_group", "wait_group"]) {
+        Some("prefetch") => hint(statement),
+        Some("commit_group") => action(|step| {
+            lanes(step.active).for_each(|lane| groups(step, lane).committed += 1);
+            Ok(Flow::Next)
+        }),
+        Some(_) => wait_for_groups(statement),
+        None => start(statement),
+    }
+}
+
+fn wait_for_groups(statement: &mut Statement) -> Result<Action> {
+    let (only_reads, still_running) = (statement.has("read"), statement.constant()? as u32);
+    action(move |step| {
+        for lane in lanes(step.active) {
+            let Some(groups) = step.block.bulk_groups.get_mut(&(32 * step.warp.index + lane)) else { continue };
+            let (last, BulkGroups { reading, writing, .. }) = (groups.committed.saturating_sub(still_running), *groups);
+            groups.unawaited.take_if(|access| access.time <= last);
+            let awaited = |transfer: &Transfer| transfer.access.agent == reading && transfer.access.time <= last;
+            step.warp.clock.raise(reading, last);
+            if only_reads {
+                let mut transfers = std::mem::take(&mut step.block.transfers);
+                transfers
+                    .iter_mut()
+                    .filter(|transfer| awaited(transfer))
+                    .for_each(|transfer| transfer.read_shared(step.block));
+                step.block.transfers = transfers;
+            } else {
+                step.warp.clock.raise(writing, last);
+                land_where(step.block, step.grid, awaited).map_err(|(report, ..)| report)?;
+            }
+        }
+        Ok(Flow::Next)
+    })
+}
+
+/// What a copy moves.
+struct Ends {
+    shared: Address,
+    global: Address,
+    /// `None` for a tensor copy.
+    bytes: Option<Source>,
+    adds: bool,
+}
+
+impl Ends {
+    fn pieces(&self, step: &Step, lane: usize, loads: bool) -> Result<Vec<Piece>> {
+        let (shared, global) = (step.addresses(&self.shared)?[lane] as u32, step.addresses(&self.global)?[lane]);
+        if let Some(bytes) = &self.bytes {
+            let bytes = step.read(bytes)?[lane] as u32;
+            let aligned = bytes.is_multiple_of(CHUNK) && global.is_multiple_of(CHUNK.into());
+            ensure!(
+                aligned,
+                Misaligned,
+                "a bulk copy of {bytes} bytes at {}; both must be multiples of 16",
+                step.grid.memory.describe(global)
+            );
+            ensure!(bytes < 1 << 20, OutOfBounds, "a bulk copy of {bytes} bytes is larger than shared memory");
+            let piece = |offset: u32| Piece {
+                shared: shared.wrapping_add(offset),
+                global: global.wrapping_add(offset.into()),
+                bytes: CHUNK,
+            };
+            return Ok((0..bytes).step_by(CHUNK as usize).map(piece).collect());
+        }
+        let Argument::TensorMap(map) = step.grid.argument(global)? else {
+            fail!(Undefined, "that parameter is no tensor map")
+        };
+        ensure!(!self.adds || map.element == MapElement::F32, Unsupported, "only tensors of f32 can be added to");
+        let coordinate = |source| Ok(i64::from(step.read(source)?[lane] as i32));
+        let corner = self.global.coordinates.iter().map(coordinate).collect::<Result<Vec<_>>>()?;
+        ensure!(
+            loads || corner.iter().all(|&index| index >= 0),
+            Undefined,
+            "a box is stored at {corner:?}; only loads may start before a tensor"
+        );
+        tensor_map::pieces(&map, step.grid.bases, &corner, shared).map_err(|mut report| {
+            report.message += &format!(" (the box at {corner:?})");
+            report
+        })
+    }
+}
+
+fn start(statement: &mut Statement) -> Result<Action> {
+    let loads = statement.one_of(&["global", "shared::cta", "shared::cluster"])? != "global";
+    statement.one_of(if loads { &["global"] } else { &["shared::cta"] })?;
+    statement.require(&[if loads { "mbarrier::complete_tx::bytes" } else { "bulk_group" }])?;
+    let (is_tensor, adds) = (statement.has("tensor"), !loads && statement.has("reduce"));
+    if adds {
+        statement.require(if is_tensor { &["add"] } else { &["add", "f32"] })?;
+    }
+    let (to, from) = (statement.address()?, statement.address()?);
+    let (shared, global) = if loads { (to, from) } else { (from, to) };
+    if is_tensor {
+        statement.allow(&["tile"]);
+        ensure!(
+            statement.number("", "d") == Some(global.coordinates.len()),
+            Unsupported,
+            "each axis needs a coordinate"
+        );
+    }
+    let ends = Ends { shared, global, bytes: (!is_tensor).then(|| statement.source()).transpose()?, adds };
+    let barrier = loads.then(|| statement.address()).transpose()?;
+    if statement.has("L2::cache_hint") {
+        statement.source()?;
+    }
+    action(move |step| {
+        for lane in lanes(step.active) {
+            let pieces = ends.pieces(step, lane, loads)?;
+            let (direction, shared, global) = match &barrier {
+                Some(barrier) => load(step, step.addresses(barrier)?[lane] as u32)?,
+                None => store(step, lane, adds),
+            };
+            for piece in &pieces {
+                step.block.shared.claim(piece.shared, CHUNK, &shared, &step.warp.clock)?;
+                if piece.bytes > 0 {
+                    step.grid.memory.claim(piece.global, piece.bytes, &global, &step.warp.clock)?;
+                }
+            }
+            step.block.transfers.push(Transfer { due: step.grid.later(), direction, pieces, access: shared });
+        }
+        Ok(Flow::Next)
+    })
+}
+
+/// A load, and its accesses to shared and to global memory.
+fn load(step: &mut Step, barrier: u32) -> Result<(Direction, Access, Access)> {
+    let (found, _) = barrier::find(step, barrier)?;
+    let (agent, time) = (found.agent, found.phase + 1);
+    let read = step.access_by(agent, time);
+    Ok((Direction::Load { barrier }, Access { reads: false, writes: true, ..read }, read))
+}
+
+fn store(step: &mut Step, lane: usize, adds: bool) -> (Direction, Access, Access) {
+    let BulkGroups { committed, reading, writing, .. } = *groups(step, lane);
+    let read = step.access_by(reading, committed + 1);
+    groups(step, lane).unawaited = Some(read);
+    (
+        Direction::Store { adds, data: None },
+        read,
+        Access { agent: writing, reads: adds, writes: true, strong: adds, ..read },
+    )
+}

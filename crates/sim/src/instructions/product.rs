@@ -1,0 +1,217 @@
+//! Warpgroup products. Each warp computes its own 16 rows, some time between the start and the wait.
+
+use std::array::from_fn;
+use std::rc::Rc;
+
+use super::convert::widened;
+use super::{Action, Flow, Step, action, float};
+use crate::order::Agent;
+use crate::report::{Result, ensure};
+use crate::shared::{CHUNK, Shared, swizzled};
+use crate::statement::{Register, Source, Statement, Type};
+use crate::warp::Wait;
+
+/// The inner dimension of one instruction.
+const DEPTH: usize = 16;
+
+/// Eight rows of A, or eight columns of B, by inner index.
+type Strip = [[f32; 8]; DEPTH];
+/// The addresses of a strip's chunks.
+type Chunks = [u32; DEPTH];
+
+enum Left {
+    Registers(Vec<Register>),
+    Descriptor(Source),
+}
+
+/// What the instruction's text says.
+struct Form {
+    kind: Type,
+    sums: Vec<Register>,
+    left: Left,
+    right: Source,
+    accumulates: Source,
+    sign: f32,
+    /// For A and B: whether chunks run along the outer dimension, not the inner.
+    transposed: [bool; 2],
+}
+
+/// One warp's part of a product that has not taken effect.
+pub struct Product {
+    form: Rc<Form>,
+    number: u32,
+    due: u64,
+    left: Vec<Chunks>,
+    right: Vec<Chunks>,
+    accumulates: bool,
+}
+
+pub fn wgmma(statement: &mut Statement) -> Result<Action> {
+    statement.whole_warp();
+    match statement.one_of(&["fence", "commit_group", "wait_group", "mma_async"])? {
+        "fence" => action(|step| {
+            step.warp.registers.fences += 1;
+            Ok(Flow::Next)
+        }),
+        "commit_group" => action(|step| {
+            step.warp.product_groups.push(step.block.products[step.warp.index]);
+            Ok(Flow::Next)
+        }),
+        "wait_group" => {
+            let still_running = statement.constant()? as usize;
+            action(move |step| wait(step, still_running))
+        }
+        _ => {
+            let form = Rc::new(Form::decode(statement)?);
+            action(move |step| start(step, &form))
+        }
+    }
+}
+
+impl Form {
+    fn decode(statement: &mut Statement) -> Result<Self> {
+        let kinds = [statement.data_type()?, statement.data_type()?, statement.data_type()?];
+        let modelled = matches!(kinds, [Type::F32, Type::F16, Type::F16] | [Type::F32, Type::Bf16, Type::Bf16]);
+        ensure!(modelled, Unsupported, "wgmma is not modelled for {kinds:?}");
+        let (sums, mut left) = (statement.registers()?, statement.sources()?);
+        let fits = statement.number("m64n", "k16") == Some(2 * sums.len()) && sums.len().is_multiple_of(4);
+        ensure!(fits, Unsupported, "{} sums in a thread do not fit the product's shape", sums.len());
+        let left = match left[..] {
+            [Source::Register(a), Source::Register(b), Source::Register(c), Source::Register(d)] => {
+                Left::Registers(vec![a, b, c, d])
+            }
+            _ => Left::Descriptor(left.remove(0)),
+        };
+        let (right, accumulates) = (statement.source()?, statement.source()?);
+        let sign = statement.constant()? as i64 as f32 * statement.constant()? as i64 as f32;
+        let transposed =
+            [matches!(left, Left::Descriptor(_)) && statement.constant()? == 1, statement.constant()? == 1];
+        Ok(Self { kind: kinds[1], sums, left, right, accumulates, sign, transposed })
+    }
+}
+
+/// Where strip `strip` of a matrix lies, by the canonical layouts of the PTX manual.
+fn locate(descriptor: u64, transposed: bool, strip: u32) -> Chunks {
+    let [start, leading, stride] = [0, 16, 32].map(|shift| (descriptor >> shift & 0x3FFF) as u32 * CHUNK);
+    let row = [CHUNK, 128, 64, 32][(descriptor >> 62) as usize];
+    from_fn(|index| {
+        let (half, line, across) = (index as u32 / 8, index as u32 % 8, row / CHUNK);
+        let offset = match (transposed, row) {
+            (_, CHUNK) => strip * stride + half * leading,
+            (false, _) => strip * stride + half * CHUNK,
+            (true, _) => strip / across * leading + strip % across * CHUNK + half * stride,
+        };
+        swizzled(start + offset + line * row, row)
+    })
+}
+
+fn start(step: &mut Step, form: &Rc<Form>) -> Result<Flow> {
+    step.warp.registers.product_lines.push(step.line);
+    step.block.products[step.warp.index] += 1;
+    let (number, quarter) = (step.block.products[step.warp.index], step.warp.index as u32 % 4);
+    let access = step.access_by(Agent::products(step.warp.index), number);
+    let claim = |step: &mut Step, descriptor, transposed, strips: std::ops::Range<u32>| -> Result<Vec<Chunks>> {
+        let descriptor = step.uniform_as(descriptor, Type::Unsigned(64))?;
+        ensure!(
+            descriptor >> 49 & 7 == 0,
+            Unsupported,
+            "descriptor {descriptor:#x} has a base offset, which is not modelled"
+        );
+        let strips: Vec<Chunks> = strips.map(|strip| locate(descriptor, transposed, strip)).collect();
+        for &address in strips.as_flattened() {
+            step.block.shared.claim(address, CHUNK, &access, &step.warp.clock)?;
+        }
+        Ok(strips)
+    };
+    let left = match &form.left {
+        Left::Descriptor(descriptor) => claim(step, descriptor, form.transposed[0], 2 * quarter..2 * quarter + 2)?,
+        Left::Registers(fragment) => {
+            fragment.iter().try_for_each(|&register| step.warp.registers.lend(register, false))?;
+            Vec::new()
+        }
+    };
+    let right = claim(step, &form.right, form.transposed[1], 0..form.sums.len() as u32 / 4)?;
+    let accumulates = step.uniform_as(&form.accumulates, Type::Unsigned(1))? == 1;
+    form.sums.iter().try_for_each(|&register| step.warp.registers.lend(register, true))?;
+    step.warp.products.push_back(Product {
+        form: form.clone(),
+        number,
+        due: step.grid.later(),
+        left,
+        right,
+        accumulates,
+    });
+    step.grid.changes += 1;
+    Ok(Flow::Next)
+}
+
+fn wait(step: &mut Step, still_running: usize) -> Result<Flow> {
+    let last = step.warp.product_groups.iter().rev().nth(still_running).copied().unwrap_or(0);
+    if step.block.products[step.warp.index / 4 * 4..][..4].iter().any(|&started| started < last) {
+        return Ok(Flow::Blocked(Wait::Warpgroup));
+    }
+    land_due(step, last);
+    step.warp.registers.awaited = step.warp.registers.awaited.max(last);
+    step.warp.clock.raise(Agent::products(step.warp.index), last);
+    Ok(Flow::Next)
+}
+
+/// Computes, in order, the warp's products whose time has come, and all up to number `needed`.
+pub fn land_due(step: &mut Step, needed: u32) {
+    while step.warp.products.front().is_some_and(|product| product.number <= needed || product.due <= step.grid.now) {
+        if let Some(product) = step.warp.products.pop_front() {
+            product.compute(step);
+        }
+    }
+}
+
+fn read_strip(shared: &mut Shared, chunks: &Chunks, kind: Type, transposed: bool) -> Strip {
+    let mut strip = [[0.0; 8]; DEPTH];
+    for (index, &address) in chunks.iter().enumerate() {
+        let bytes = shared.at(address, CHUNK);
+        let values: [f32; 8] =
+            from_fn(|element| widened(kind, u16::from_le_bytes([bytes[2 * element], bytes[2 * element + 1]])));
+        match transposed {
+            true => strip[index] = values,
+            false => (0..8).for_each(|inner| strip[index / 8 * 8 + inner][index % 8] = values[inner]),
+        }
+    }
+    strip
+}
+
+impl Product {
+    /// Lane `4r + c` holds, of A and of the sums, columns `2c` and `2c + 1` of row `r` in each 8 × 8 matrix.
+    fn compute(&self, step: &mut Step) {
+        let Form { kind, sign, transposed, .. } = *self.form;
+        let (registers, shared) = (&mut step.warp.registers, &mut step.block.shared);
+        let left: [Strip; 2] = from_fn(|half| match &self.form.left {
+            Left::Descriptor(_) => read_strip(shared, &self.left[half], kind, transposed[0]),
+            Left::Registers(fragment) => from_fn(|inner| {
+                let pairs = registers.unchecked(fragment[inner / 8 * 2 + half]);
+                from_fn(|row| widened(kind, (pairs[4 * row + inner % 8 / 2] >> (inner % 2 * 16)) as u16))
+            }),
+        });
+        for (chunks, sums) in self.right.iter().zip(self.form.sums.chunks(4)) {
+            let right = read_strip(shared, chunks, kind, transposed[1]);
+            for (left, sums) in left.iter().zip(sums.chunks(2)) {
+                let products = multiply(left, &right);
+                for (odd, &sum) in sums.iter().enumerate() {
+                    for (lane, sum) in registers.unchecked(sum).iter_mut().enumerate() {
+                        let old = if self.accumulates { float::value(*sum, false) } else { 0.0 };
+                        *sum = float::bits(old + sign * products.as_flattened()[2 * lane + odd], false);
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn multiply(left: &Strip, right: &Strip) -> [[f32; 8]; 8] {
+    let mut products = [[0.0; 8]; 8];
+    for (left, right) in left.iter().zip(right) {
+        for (row, left) in products.iter_mut().zip(left) {
+            row.iter_mut().zip(right).for_each(|(sum, right)| *sum += left * right);
+        }
+    }
+    products
+}

@@ -1,0 +1,93 @@
+//! Which accesses of a block happen before which, by vector clocks.
+//!
+//! Whatever touches memory is an agent that counts its own time. A warp's clock holds, for each agent, the latest
+//! time that the warp is known to come after. Barriers and waits pass clocks on. A race is thus found whichever way
+//! it happened to fall.
+
+/// The most warps in a block.
+pub const WARPS: usize = 32;
+
+/// An entry of a [`Clock`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Agent(usize);
+
+impl Agent {
+    /// Its time is how many releases the whole grid had made at the latest acquire.
+    pub const ACQUIRED: Self = Self(0);
+    /// Its time is 1 once the previous launch is known to have ended.
+    pub const PREVIOUS_LAUNCH: Self = Self(1);
+
+    /// A warp's own loads and stores.
+    pub fn warp(warp: usize) -> Self {
+        Self(2 + warp)
+    }
+
+    /// How far a proxy fence has shown a warp's own stores to the asynchronous units.
+    pub fn fenced(warp: usize) -> Self {
+        Self(2 + WARPS + warp)
+    }
+
+    /// The products of a warp's warpgroup.
+    pub fn products(warp: usize) -> Self {
+        Self(2 + 2 * WARPS + warp / 4)
+    }
+
+    /// One of the streams of copies that a block numbers as it meets them.
+    pub fn copies(number: usize) -> Self {
+        Self(2 + 2 * WARPS + WARPS / 4 + number)
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Clock(Vec<u32>);
+
+impl Clock {
+    pub fn time(&self, agent: Agent) -> u32 {
+        self.0.get(agent.0).copied().unwrap_or(0)
+    }
+
+    pub fn raise(&mut self, agent: Agent, time: u32) {
+        self.0.resize(self.0.len().max(agent.0 + 1), 0);
+        self.0[agent.0] = self.0[agent.0].max(time);
+    }
+
+    pub fn join(&mut self, other: &Self) {
+        self.0.resize(self.0.len().max(other.0.len()), 0);
+        self.0.iter_mut().zip(&other.0).for_each(|(own, &other)| *own = other.max(*own));
+    }
+
+    pub fn follows(&self, access: &Access) -> bool {
+        self.time(access.agent) >= access.time
+    }
+}
+
+/// One instruction's use of memory.
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub agent: Agent,
+    pub time: u32,
+    pub block: u32,
+    pub line: u32,
+    pub warp: u8,
+    pub reads: bool,
+    pub writes: bool,
+    /// Atomic, volatile, relaxed, acquiring or releasing: two such accesses need no order.
+    pub strong: bool,
+}
+
+impl Access {
+    /// Whether a copy or a product made it, and not the warp itself.
+    pub fn is_asynchronous(&self) -> bool {
+        self.agent != Agent::warp(self.warp.into())
+    }
+
+    pub fn describe(&self) -> String {
+        let deed = if self.writes { "write" } else { "read" };
+        let by = match self.agent {
+            agent if agent == Agent::products(self.warp.into()) => "a product of ",
+            _ if self.is_asynchronous() => "a copy of ",
+            _ => "",
+        };
+        format!("the {deed} by {by}warp {} at line {}", self.warp, self.line)
+    }
+}

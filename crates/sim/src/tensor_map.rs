@@ -1,0 +1,56 @@
+//! Tensor maps: the driver's limits, and where the chunks of a box lie.
+
+use undivided_ptx::launch::{Bases, Swizzle, TensorMap};
+
+use crate::instructions::copy::Piece;
+use crate::report::{Result, ensure};
+use crate::shared::{CHUNK, swizzled};
+
+/// Refuses what `cuTensorMapEncodeTiled` refuses.
+pub fn validate(name: &str, map: &TensorMap, bases: Bases) -> Result<()> {
+    ensure!((1..=5).contains(&map.rank), BadLaunch, "tensor map {name} has rank {}; 1 to 5 fit", map.rank);
+    let (row, span) = (map.box_extents[0].saturating_mul(map.element.bytes()), map.swizzle as u32);
+    let rules = [
+        (map.address.resolve(bases).is_multiple_of(16), "an address that is a multiple of 16"),
+        (map.extents[..map.rank].iter().all(|extent| (1..=1 << 32).contains(extent)), "extents from 1 to 2^32"),
+        (
+            map.strides[..map.rank - 1].iter().all(|&stride| stride.is_multiple_of(16) && stride < 1 << 40),
+            "strides that are multiples of 16, under 2^40",
+        ),
+        (map.box_extents[..map.rank].iter().all(|extent| (1..=256).contains(extent)), "box extents from 1 to 256"),
+        (row.is_multiple_of(16), "a box whose rows are a multiple of 16 bytes"),
+        (map.swizzle == Swizzle::None || row <= span, "a box whose rows fit the swizzle"),
+    ];
+    for (holds, rule) in rules {
+        ensure!(holds, BadLaunch, "tensor map {name} needs {rule}: {map:?}");
+    }
+    ensure!(row >= span, Unsupported, "tensor map {name} has rows narrower than its swizzle, which is not modelled");
+    Ok(())
+}
+
+/// The box whose first element is at `corner`, laid out from `shared` on.
+pub fn pieces(map: &TensorMap, bases: Bases, corner: &[i64], shared: u32) -> Result<Vec<Piece>> {
+    ensure!(corner.len() == map.rank, Undefined, "{} coordinates for a map of rank {}", corner.len(), map.rank);
+    ensure!(shared.is_multiple_of(128), Misaligned, "a box must start at a multiple of 128 in shared memory");
+    let element = i64::from(map.element.bytes());
+    let (first, extent) = (corner[0] * element, map.extents[0] as i64 * element);
+    ensure!(first % 16 == 0, Misaligned, "a box starts {first} bytes into a row; that must be a multiple of 16");
+    let mut pieces = Vec::new();
+    for row in 0..map.box_extents[1..map.rank].iter().map(|&extent| i64::from(extent)).product() {
+        let (mut rest, mut start, mut inside) = (row, map.address.resolve(bases), true);
+        for (axis, &low) in corner.iter().enumerate().skip(1) {
+            let index = low + rest % i64::from(map.box_extents[axis]);
+            rest /= i64::from(map.box_extents[axis]);
+            inside &= (0..map.extents[axis] as i64).contains(&index);
+            start = start.wrapping_add((index as u64).wrapping_mul(map.strides[axis - 1]));
+        }
+        for column in (first..first + i64::from(map.box_extents[0]) * element).step_by(CHUNK as usize) {
+            pieces.push(Piece {
+                shared: swizzled(shared.wrapping_add(pieces.len() as u32 * CHUNK), (map.swizzle as u32).max(CHUNK)),
+                global: start.wrapping_add_signed(column),
+                bytes: if inside && column >= 0 { (extent - column).clamp(0, CHUNK.into()) as u32 } else { 0 },
+            });
+        }
+    }
+    Ok(pieces)
+}

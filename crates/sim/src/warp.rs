@@ -1,0 +1,190 @@
+//! A warp: its registers, and where each of its lanes is.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use crate::POISON;
+use crate::instructions::product::Product;
+use crate::order::Clock;
+use crate::program::Program;
+use crate::report::{Result, ensure};
+use crate::statement::{Register, Source};
+
+/// One register of every lane.
+pub type Lanes = [u64; 32];
+
+pub const FRESH: Lanes = [u64::from_ne_bytes([POISON; 8]); 32];
+
+/// The lanes whose bits are set.
+pub fn lanes(mask: u32) -> impl Iterator<Item = usize> {
+    (0..32).filter(move |lane| mask >> lane & 1 == 1)
+}
+
+/// A bit for each lane in which a predicate is true.
+pub fn ballot(predicate: &Lanes) -> u32 {
+    predicate.iter().rev().fold(0, |mask, &value| mask << 1 | value as u32 & 1)
+}
+
+/// Products are numbered from 1, as a warp starts them.
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    /// In `Registers::values`. Most warps write few of a kernel's registers; the others share slot 0.
+    slot: u32,
+    /// The last product that writes it.
+    summed_by: u32,
+    /// The last product that reads or writes it.
+    used_by: u32,
+    /// 1 + the number of product fences before its last ordinary write.
+    written: u32,
+}
+
+pub struct Registers {
+    program: Rc<Program>,
+    values: Vec<Lanes>,
+    usage: Vec<Usage>,
+    /// The line of each product so far.
+    pub product_lines: Vec<u32>,
+    /// The last product that was waited for.
+    pub awaited: u32,
+    pub fences: u32,
+}
+
+impl Registers {
+    fn ensure_free(&self, register: Register, product: u32, deed: &str) -> Result<()> {
+        ensure!(
+            product <= self.awaited,
+            RegisterInUse,
+            "{} is {deed} while the product of line {} may still use it; wgmma.wait_group must come first",
+            self.program.register_names[register.0],
+            self.product_lines[product as usize - 1]
+        );
+        Ok(())
+    }
+
+    pub fn get(&self, register: Register) -> Result<&Lanes> {
+        let usage = &self.usage[register.0];
+        self.ensure_free(register, usage.summed_by, "read")?;
+        Ok(&self.values[usage.slot as usize])
+    }
+
+    pub fn read<'a>(&'a self, source: &'a Source) -> Result<&'a Lanes> {
+        match source {
+            Source::Register(register) => self.get(*register),
+            Source::Constant(lanes) => Ok(lanes),
+        }
+    }
+
+    pub fn write(&mut self, register: Register, active: u32, values: &Lanes) -> Result<()> {
+        self.ensure_free(register, self.usage[register.0].used_by, "written")?;
+        self.usage[register.0].written = self.fences + 1;
+        let old = self.unchecked(register);
+        match active {
+            u32::MAX => *old = *values,
+            _ => lanes(active).for_each(|lane| old[lane] = values[lane]),
+        }
+        Ok(())
+    }
+
+    /// For the products themselves.
+    pub fn unchecked(&mut self, register: Register) -> &mut Lanes {
+        let usage = &mut self.usage[register.0];
+        if usage.slot == 0 {
+            usage.slot = self.values.len() as u32;
+            self.values.push(FRESH);
+        }
+        &mut self.values[usage.slot as usize]
+    }
+
+    /// Hands a register to the latest product, until that is waited for.
+    pub fn lend(&mut self, register: Register, as_sum: bool) -> Result<()> {
+        let Usage { summed_by, used_by, written, .. } = self.usage[register.0];
+        // Products may follow each other into one sum, and may share a factor.
+        if !as_sum || used_by != summed_by {
+            self.ensure_free(register, if as_sum { used_by } else { summed_by }, "given to another product")?;
+        }
+        ensure!(
+            self.fences >= written.max(1),
+            MissingFence,
+            "{} is given to a product with no wgmma.fence since it was written",
+            self.program.register_names[register.0]
+        );
+        let (usage, product) = (&mut self.usage[register.0], self.product_lines.len() as u32);
+        usage.used_by = product;
+        usage.summed_by = if as_sum { product } else { summed_by };
+        Ok(())
+    }
+}
+
+/// Lanes that are at the same instruction.
+#[derive(Clone, Copy)]
+pub struct Path {
+    pub position: usize,
+    pub lanes: u32,
+    /// They wait there for more lanes.
+    pub parked: bool,
+}
+
+/// What a warp could not get.
+#[derive(Clone, Copy)]
+pub enum Wait {
+    Phase { barrier: u32, parity: u32 },
+    NamedBarrier(usize),
+    Warpgroup,
+    Registers,
+    Global(u64),
+    Shared(u32),
+}
+
+pub struct Warp {
+    pub index: usize,
+    pub registers: Registers,
+    /// In the text's order. The first that is not parked runs, so lanes meet again where their branches join.
+    pub paths: Vec<Path>,
+    pub clock: Clock,
+    pub executed: u64,
+    /// Its latest wait, and the line.
+    pub wait: Option<(Wait, u32)>,
+    /// It does not run while the grid's count of changes has this value.
+    pub asleep_at: Option<u64>,
+    /// The round of the named barrier at which it has arrived and waits.
+    pub barrier_round: Option<u64>,
+    /// Products that have not taken effect yet.
+    pub products: VecDeque<Product>,
+    /// The last product of each committed group.
+    pub product_groups: Vec<u32>,
+    /// Registers for each thread, as `setmaxnreg` left them.
+    pub register_budget: u32,
+}
+
+impl Warp {
+    pub fn new(index: usize, program: &Rc<Program>, lanes: u32, register_budget: u32) -> Self {
+        let usage = vec![Usage::default(); program.register_names.len()];
+        let (program, values) = (program.clone(), vec![FRESH]);
+        Self {
+            index,
+            registers: Registers { program, values, usage, product_lines: Vec::new(), awaited: 0, fences: 0 },
+            paths: vec![Path { position: 0, lanes, parked: false }],
+            clock: Clock::default(),
+            executed: 0,
+            wait: None,
+            asleep_at: None,
+            barrier_round: None,
+            products: VecDeque::new(),
+            product_groups: Vec::new(),
+            register_budget,
+        }
+    }
+
+    pub fn living_lanes(&self) -> u32 {
+        self.paths.iter().fold(0, |lanes, path| lanes | path.lanes)
+    }
+
+    /// Puts lanes at an instruction, together with those that are there already.
+    pub fn place(&mut self, lanes: u32, position: usize) {
+        match self.paths.binary_search_by_key(&position, |path| path.position) {
+            _ if lanes == 0 => {}
+            Ok(index) => self.paths[index] = Path { position, lanes: lanes | self.paths[index].lanes, parked: false },
+            Err(index) => self.paths.insert(index, Path { position, lanes, parked: false }),
+        }
+    }
+}
