@@ -17,6 +17,8 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The GPU or its driver is missing or has failed.
     Device,
+    /// The caller asked a running call to stop. Its outputs hold nothing of use.
+    Interrupted,
 }
 
 /// A failed operation. The message names the argument, what came and what would fit.
