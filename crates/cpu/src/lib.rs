@@ -1,3 +1,89 @@
 //! SIMD kernels for the CPU.
 //!
 //! This crate is internal. Its interface may change in any release; use the crate `undivided`.
+
+mod attention;
+mod memory;
+mod path;
+mod pool;
+mod simd;
+mod tile;
+mod tuning;
+
+use undivided_core::attention::{Backward, Forward};
+use undivided_core::{Result, View};
+
+use memory::Memory;
+pub use path::Path;
+use path::dispatch;
+use pool::Team;
+pub use pool::threads;
+
+/// How a call runs. Only `path` and `bf16_products` can change a result's bits.
+#[derive(Clone, Copy)]
+pub struct Runner<'a> {
+    pub path: Path,
+    /// Multiply bf16 inputs with the path's bf16 instructions, if the CPU has them.
+    pub bf16_products: bool,
+    /// The most threads to use, the calling one included. `None` is [`threads`].
+    pub threads: Option<usize>,
+    /// Asked on the calling thread before each task. If it says yes, the call ends with an `Interrupted` error.
+    pub should_stop: Option<&'a dyn Fn() -> bool>,
+}
+
+impl Runner<'_> {
+    pub fn new(path: Path) -> Self {
+        Self { path, bf16_products: true, threads: None, should_stop: None }
+    }
+
+    /// Runs attention's forward pass.
+    ///
+    /// # Safety
+    /// Every view and address of `pass` is host memory that stays valid during the call. Nobody writes the inputs or
+    /// touches the outputs meanwhile, and no element of an output overlaps any other element.
+    pub unsafe fn forward(&self, pass: &Forward) -> Result<()> {
+        // SAFETY: this function's own contract.
+        let memory = unsafe { Memory::vouched_for() };
+        let team = Team::new(self.threads, self.should_stop)?;
+        dispatch!(self, pass.problem.dtype, |simd| attention::forward(simd, memory, &team, pass))
+    }
+
+    /// Runs attention's backward pass.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`].
+    pub unsafe fn backward(&self, pass: &Backward) -> Result<()> {
+        // SAFETY: this function's own contract.
+        let memory = unsafe { Memory::vouched_for() };
+        let team = Team::new(self.threads, self.should_stop)?;
+        dispatch!(self, pass.problem.dtype, |simd| attention::backward(simd, memory, &team, pass))
+    }
+}
+
+/// Runs attention's forward pass on `path`.
+///
+/// # Safety
+/// As for [`Runner::forward`].
+pub unsafe fn forward(pass: &Forward, path: Path) -> Result<()> {
+    // SAFETY: the same contract.
+    unsafe { Runner::new(path).forward(pass) }
+}
+
+/// Runs attention's backward pass on `path`. The result has the same bits for any number of threads.
+///
+/// # Safety
+/// As for [`Runner::forward`].
+pub unsafe fn backward(pass: &Backward, path: Path) -> Result<()> {
+    // SAFETY: the same contract.
+    unsafe { Runner::new(path).backward(pass) }
+}
+
+/// Fills `table`, laid out by [`table_for`](undivided_core::attention::mask_blocks::table_for), for `mask`.
+///
+/// # Safety
+/// As for [`Runner::forward`], with `mask` as the input and `table` as the output.
+pub unsafe fn prepare_mask(mask: &View, table: &View) -> Result<()> {
+    // SAFETY: this function's own contract.
+    let memory = unsafe { Memory::vouched_for() };
+    attention::prepare_mask(memory, &Team::new(None, None)?, mask, table)
+}

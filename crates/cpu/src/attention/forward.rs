@@ -1,0 +1,158 @@
+//! The forward pass. A task holds its panels' outputs while the blocks of keys pass by.
+
+use undivided_core::attention::{Forward, Sizes};
+use undivided_core::{Result, View};
+
+use super::schedule::{Panel, Schedule, Task, for_each_gap, shifted, threads_for};
+use super::scores::{ScoreTiles, Scoring};
+use super::softmax::Softmax;
+use crate::memory::Memory;
+use crate::pool::Team;
+use crate::simd::Simd;
+use crate::simd::product::Old;
+use crate::tile::{Tile, tile_bytes};
+use crate::tuning::{Footprint, KEY_BLOCK, PANEL};
+
+pub fn forward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Forward) -> Result<()> {
+    let (problem, sizes) = (&pass.problem, &pass.problem.sizes);
+    let sequences = problem.list_sequences(|view| memory.integers(view))?;
+    let outputs = Outputs::new(memory, pass)?;
+    let mut covered =
+        sequences.iter().map(|sequence| (sequence.batch, shifted(&(0..sequence.queries), sequence.query_start)));
+    for_each_gap([sizes.batch, sizes.queries], &mut covered, &mut |batch, tokens| {
+        for head in 0..sizes.heads {
+            memory.tokens(&outputs.out, batch, head, tokens.clone()).clear();
+            tokens.clone().for_each(|token| outputs.save_row([batch, head, token], f32::NEG_INFINITY, 0.0, 1.0));
+        }
+    });
+
+    let scoring = Scoring::new(memory, team, problem, false)?;
+    let threads = threads_for(problem, &sequences, 2, team.threads);
+    let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(sizes))?;
+    team.share(schedule.tasks(), schedule.threads, &|claims| {
+        let mut worker = Worker::new(simd, sizes, schedule.panels_per_task)?;
+        claims.for_each(|number| worker.run(&scoring, &outputs, &schedule.task(number)));
+        Ok(())
+    })
+}
+
+struct Outputs {
+    memory: Memory,
+    out: View,
+    lse: Option<View>,
+    statistics: Option<View>,
+}
+
+impl Outputs {
+    fn new(memory: Memory, &Forward { ref problem, out, lse, statistics }: &Forward) -> Result<Self> {
+        let lse = lse.map(|address| problem.lse_layout().map(|layout| layout.at(address).broadcastable::<3>()));
+        let statistics =
+            statistics.map(|address| problem.statistics_layout().map(|layout| layout.at(address).broadcastable::<4>()));
+        Ok(Self { memory, out, lse: lse.transpose()?, statistics: statistics.transpose()? })
+    }
+
+    fn save_row(&self, [batch, head, token]: [usize; 3], maximum: f32, sum: f32, unit: f64) {
+        if let Some(lse) = &self.lse {
+            self.memory.set(lse, &[batch, head, token], maximum * unit as f32 + sum.ln());
+        }
+        if let Some(statistics) = &self.statistics {
+            self.memory.set(statistics, &[batch, head, token, 0], maximum);
+            self.memory.set(statistics, &[batch, head, token, 1], sum.ln());
+        }
+    }
+}
+
+/// What a task holds of one panel.
+struct PanelState<S: Simd> {
+    /// Transposed.
+    q: Tile<S>,
+    /// Not yet divided by the softmax's sum.
+    out: Tile<S>,
+    softmax: Softmax<S>,
+}
+
+/// One thread's tiles.
+struct Worker<S: Simd> {
+    panels: Vec<PanelState<S>>,
+    k: Tile<S>,
+    v: Tile<S>,
+    tiles: ScoreTiles<S>,
+    dropout_factors: Tile<S>,
+}
+
+impl<S: Simd> Worker<S> {
+    fn footprint(sizes: &Sizes) -> Footprint {
+        let rows = |rows| tile_bytes(rows, sizes.dim) + tile_bytes(rows, sizes.value_dim);
+        let fixed = rows(KEY_BLOCK.max(PANEL)) + ScoreTiles::<S>::bytes() + tile_bytes(KEY_BLOCK, PANEL);
+        Footprint { fixed, per_panel: rows(PANEL) + tile_bytes(3, PANEL) }
+    }
+
+    fn new(simd: S, &Sizes { dim, value_dim, .. }: &Sizes, panels: usize) -> Result<Self> {
+        let panel = |_| {
+            let (q, out) = (Tile::new(simd, dim, PANEL)?, Tile::new(simd, PANEL, value_dim)?);
+            Ok(PanelState { q, out, softmax: Softmax::new(simd)? })
+        };
+        Ok(Self {
+            panels: (0..panels).map(panel).collect::<Result<_>>()?,
+            // Queries pass through it on their way to being transposed.
+            k: Tile::new(simd, KEY_BLOCK.max(PANEL), dim)?,
+            v: Tile::new(simd, KEY_BLOCK, value_dim)?,
+            tiles: ScoreTiles::new(simd)?,
+            dropout_factors: Tile::new(simd, KEY_BLOCK, PANEL)?,
+        })
+    }
+
+    fn run(&mut self, scoring: &Scoring, outputs: &Outputs, task: &Task) {
+        let Self { panels, k, v, tiles, dropout_factors } = self;
+        let (memory, problem, sequence) = (scoring.memory, scoring.problem, task.sequence);
+        for (panel, state) in task.panels().zip(&mut *panels) {
+            state.start(scoring, &panel, k);
+        }
+        for block in task.blocks() {
+            if task.panels().all(|panel| scoring.keys_to_score(&panel, &block).is_none()) {
+                continue;
+            }
+            let rows_of =
+                |view| memory.tokens(view, sequence.batch, task.key_head, shifted(&block, sequence.key_start));
+            rows_of(&problem.k).load(k);
+            k.ready_to_sum_across();
+            rows_of(&problem.v).load(v);
+            v.ready_to_sum_down();
+            for (panel, state) in task.panels().zip(&mut *panels) {
+                let Some(keys) = scoring.keys_to_score(&panel, &block) else { continue };
+                scoring.score(&panel, &keys, k, &state.q, tiles);
+                let weights = &mut tiles.scores;
+                state.softmax.step(weights, scoring.unit);
+                if let Some(dropout) = scoring.dropout {
+                    dropout.fill(&panel, &keys, dropout_factors);
+                    weights.scale_by(dropout_factors);
+                }
+                weights.ready_to_sum_down();
+                state.out.multiply(weights.transposed(), v, Old::Scaled(state.softmax.decay.floats()));
+            }
+        }
+        for (panel, state) in task.panels().zip(panels) {
+            state.finish(scoring, &panel, outputs);
+        }
+    }
+}
+
+impl<S: Simd> PanelState<S> {
+    fn start(&mut self, &Scoring { memory, problem, .. }: &Scoring, panel: &Panel, staged: &mut Tile<S>) {
+        memory.tokens(&problem.q, panel.sequence.batch, panel.head, panel.tokens()).load(staged);
+        self.q.transpose_from(staged);
+        self.q.ready_to_sum_down();
+        self.out.reset(panel.queries.len(), problem.sizes.value_dim, 0.0);
+        let sink = problem.sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| memory.get(sinks, &[panel.head]));
+        self.softmax.start(panel.queries.len(), sink);
+    }
+
+    fn finish(&mut self, scoring: &Scoring, panel: &Panel, outputs: &Outputs) {
+        let (maxima, sums) = (self.softmax.maximum.floats(), self.softmax.sum.floats());
+        self.out.scale_rows(|row| if sums[row] == 0.0 { 0.0 } else { sums[row].recip() });
+        scoring.memory.tokens(&outputs.out, panel.sequence.batch, panel.head, panel.tokens()).store(&self.out);
+        for (row, index) in panel.row_indices().enumerate() {
+            outputs.save_row(index, maxima[row], sums[row], scoring.unit);
+        }
+    }
+}

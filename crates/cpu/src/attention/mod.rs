@@ -1,0 +1,19 @@
+//! Attention, a panel of queries against a block of keys at a time.
+//!
+//! Scores lie transposed: a row for each key and a lane for each query. A query's maximum and sum then never cross
+//! lanes, and keys and values need no transposing.
+
+mod backward;
+mod bias_gradient;
+mod dropout;
+mod forward;
+mod mask;
+mod schedule;
+mod score_gradient;
+mod scores;
+mod softmax;
+mod turns;
+
+pub use backward::backward;
+pub use forward::forward;
+pub use mask::prepare_mask;

@@ -1,0 +1,152 @@
+//! The weights of a tile and the gradient of its scores, from which every other gradient follows.
+
+use std::ops::Range;
+
+use undivided_core::Result;
+use undivided_core::attention::{BackwardViews, Saved, Sizes};
+
+use super::schedule::Panel;
+use super::scores::{ScoreTiles, Scoring};
+use crate::simd::math::Exp;
+use crate::simd::product::Old;
+use crate::simd::{Simd, Vector, vectorized};
+use crate::tile::{Tile, tile_bytes};
+use crate::tuning::{KEY_BLOCK, PANEL};
+
+/// What the backward pass reads of one panel.
+pub struct PanelInputs<S: Simd> {
+    pub q: Tile<S>,
+    pub grad: Tile<S>,
+    q_transposed: Tile<S>,
+    grad_transposed: Tile<S>,
+    /// A weight is `exp(score − maximum) · share`. Empty rows and padding have maximum +∞ and share 0.
+    pub maximum: Tile<S>,
+    pub share: Tile<S>,
+    /// The weighted mean of the weights' gradients, `grad · out`, less the LSE's gradient.
+    pub mean: Tile<S>,
+}
+
+impl<S: Simd> PanelInputs<S> {
+    pub fn new(simd: S, &Sizes { dim, value_dim, .. }: &Sizes) -> Result<Self> {
+        Ok(Self {
+            q: Tile::new(simd, PANEL, dim)?,
+            grad: Tile::new(simd, PANEL, value_dim)?,
+            q_transposed: Tile::new(simd, dim, PANEL)?,
+            grad_transposed: Tile::new(simd, value_dim, PANEL)?,
+            maximum: Tile::new(simd, 1, PANEL)?,
+            share: Tile::new(simd, 1, PANEL)?,
+            mean: Tile::new(simd, 1, PANEL)?,
+        })
+    }
+
+    pub fn bytes(sizes: &Sizes) -> usize {
+        2 * (tile_bytes(PANEL, sizes.dim) + tile_bytes(PANEL, sizes.value_dim)) + tile_bytes(3, PANEL)
+    }
+
+    pub fn load(&mut self, scoring: &Scoring, views: &BackwardViews, panel: &Panel, spare: &mut ScoreGradient<S>) {
+        let rows_of = |view| scoring.memory.tokens(view, panel.sequence.batch, panel.head, panel.tokens());
+        rows_of(&views.out).load(&mut self.grad);
+        spare.out_transposed.transpose_from(&self.grad);
+        rows_of(&views.grad).load(&mut self.grad);
+        self.grad_transposed.transpose_from(&self.grad);
+        rows_of(&scoring.problem.q).load(&mut self.q);
+        self.q_transposed.transpose_from(&self.q);
+        self.mean.reset(1, panel.queries.len(), 0.0);
+        add_column_products(&mut self.mean, &self.grad_transposed, &spare.out_transposed);
+        for tile in [&mut self.q, &mut self.grad, &mut self.q_transposed, &mut self.grad_transposed] {
+            tile.ready_to_sum_down();
+        }
+        self.load_rows(scoring, views, panel);
+    }
+
+    fn load_rows(&mut self, &Scoring { memory, .. }: &Scoring, views: &BackwardViews, panel: &Panel) {
+        self.maximum.reset(1, panel.queries.len(), f32::INFINITY);
+        self.share.reset(1, panel.queries.len(), 0.0);
+        for (row, index @ [batch, head, token]) in panel.row_indices().enumerate() {
+            let [maximum, log_sum] = match &views.saved {
+                Saved::Statistics(view) => [0, 1].map(|part| memory.get(view, &[batch, head, token, part])),
+                Saved::Lse(view) => [memory.get(view, &index), 0.0],
+            };
+            if maximum + log_sum == f32::NEG_INFINITY {
+                self.mean.floats_mut()[row] = 0.0;
+                continue;
+            }
+            (self.maximum.floats_mut()[row], self.share.floats_mut()[row]) = (maximum, (-log_sum).exp());
+            self.mean.floats_mut()[row] -= views.grad_lse.as_ref().map_or(0.0, |view| memory.get(view, &index));
+        }
+    }
+}
+
+/// Sums in the product's own order, so that a query with a single key gets a score gradient of exactly 0.
+fn add_column_products<S: Simd>(sums: &mut Tile<S>, left: &Tile<S>, right: &Tile<S>) {
+    vectorized!(sums.simd, {
+        for (left, right) in left.rows().zip(right.rows()) {
+            for ((sum, &left), &right) in sums.vectors_mut().iter_mut().zip(left).zip(right) {
+                *sum = left.mul_add(right, *sum);
+            }
+        }
+    });
+}
+
+/// A thread's tiles for one block of keys against one panel.
+pub struct ScoreGradient<S: Simd> {
+    /// Its scores become the weights, after dropout.
+    pub tiles: ScoreTiles<S>,
+    /// With respect to the final scores, and so to the bias.
+    pub gradient: Tile<S>,
+    dropout_factors: Tile<S>,
+    out_transposed: Tile<S>,
+}
+
+impl<S: Simd> ScoreGradient<S> {
+    pub fn new(simd: S, sizes: &Sizes) -> Result<Self> {
+        Ok(Self {
+            tiles: ScoreTiles::new(simd)?,
+            gradient: Tile::new(simd, KEY_BLOCK, PANEL)?,
+            dropout_factors: Tile::new(simd, KEY_BLOCK, PANEL)?,
+            out_transposed: Tile::new(simd, sizes.value_dim, PANEL)?,
+        })
+    }
+
+    pub fn bytes(sizes: &Sizes) -> usize {
+        ScoreTiles::<S>::bytes() + tile_bytes(2 * KEY_BLOCK + sizes.value_dim, PANEL)
+    }
+
+    /// `k` and `v` start with the rows of `keys`, ready to be summed across.
+    pub fn compute(
+        &mut self,
+        scoring: &Scoring,
+        panel: &Panel,
+        inputs: &PanelInputs<S>,
+        keys: &Range<usize>,
+        [k, v]: [&Tile<S>; 2],
+    ) {
+        let Self { tiles, gradient, dropout_factors, .. } = self;
+        scoring.score(panel, keys, k, &inputs.q_transposed, tiles);
+        gradient.multiply(v.upright().first_rows(keys.len()), &inputs.grad_transposed, Old::Dropped);
+        if let Some(dropout) = scoring.dropout {
+            dropout.fill(panel, keys, dropout_factors);
+            gradient.scale_by(dropout_factors);
+        }
+        through_softmax(&mut tiles.scores, gradient, inputs, scoring.unit);
+        if scoring.dropout.is_some() {
+            tiles.scores.scale_by(dropout_factors);
+        }
+    }
+}
+
+/// Turns scores into weights, and the weights' gradient into the scores'.
+fn through_softmax<S: Simd>(scores: &mut Tile<S>, gradient: &mut Tile<S>, inputs: &PanelInputs<S>, unit: f64) {
+    let simd = scores.simd;
+    vectorized!(simd, {
+        let exp = Exp::new(simd, unit);
+        for column in 0..scores.width() {
+            let (maximum, share) = (inputs.maximum.vectors()[column], inputs.share.vectors()[column]);
+            let mean = inputs.mean.vectors()[column];
+            for (scores, gradients) in scores.rows_mut().zip(gradient.rows_mut()) {
+                let weight = exp.of(scores[column] - maximum) * share;
+                (scores[column], gradients[column]) = (weight, weight * (gradients[column] - mean));
+            }
+        }
+    });
+}

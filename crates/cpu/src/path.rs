@@ -1,0 +1,93 @@
+//! The instruction sets by name, and the step from a name to the code for it.
+
+use undivided_core::{Error, ErrorKind, Result, ensure};
+
+#[cfg(target_arch = "x86_64")]
+use crate::simd::{Avx2, Avx512};
+
+/// An instruction set that the kernels can run on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Path {
+    /// AVX-512 F, BW, DQ and VL, with its bf16 products where the CPU has them.
+    Avx512,
+    /// AVX2 with FMA.
+    Avx2,
+    /// Arm's NEON. It has no kernels yet, so it is never available.
+    Neon,
+    /// Plain Rust, for any CPU.
+    Scalar,
+}
+
+impl Path {
+    /// Fastest first.
+    pub const ALL: [Self; 4] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Scalar];
+
+    /// The fastest path of this CPU.
+    pub fn best() -> Self {
+        Self::ALL.into_iter().find(|path| path.is_available()).unwrap_or(Self::Scalar)
+    }
+
+    /// The paths that this CPU can run, fastest first.
+    pub fn available() -> Vec<Self> {
+        Self::ALL.into_iter().filter(|path| path.is_available()).collect()
+    }
+
+    /// The path called `name`, if this CPU can run it.
+    pub fn named(name: &str) -> Result<Self> {
+        let Some(path) = Self::ALL.into_iter().find(|path| path.name() == name) else {
+            let message = format!("there is no CPU path {name:?}; this CPU runs {}", Self::available_names());
+            return Err(Error::new(ErrorKind::Value, message));
+        };
+        ensure!(path.is_available(), Unsupported, "{}", path.unavailable());
+        Ok(path)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Avx512 => "avx512",
+            Self::Avx2 => "avx2",
+            Self::Neon => "neon",
+            Self::Scalar => "scalar",
+        }
+    }
+
+    fn is_available(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => Avx512::<false>::detect().is_some(),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => Avx2::detect().is_some(),
+            path => path == Self::Scalar,
+        }
+    }
+
+    fn available_names() -> String {
+        Self::available().into_iter().map(Self::name).collect::<Vec<_>>().join(", ")
+    }
+
+    pub(crate) fn unavailable(self) -> Error {
+        let message =
+            format!("the path {} is unavailable on this CPU; it runs {}", self.name(), Self::available_names());
+        Error::new(ErrorKind::Unsupported, message)
+    }
+}
+
+/// Evaluates `$work` with `$simd` as the instruction set that a runner asks for, given the inputs' type.
+macro_rules! dispatch {
+    ($runner:expr, $dtype:expr, |$simd:ident| $work:expr) => {{
+        let path = $runner.path;
+        let done = match path {
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx512 => match simd::Avx512::<true>::detect() {
+                Some($simd) if $runner.bf16_products && $dtype == undivided_core::DType::Bf16 => Some($work),
+                _ => simd::Avx512::<false>::detect().map(|$simd| $work),
+            },
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx2 => simd::Avx2::detect().map(|$simd| $work),
+            Path::Scalar => Some(simd::Scalar).map(|$simd| $work),
+            _ => None,
+        };
+        done.unwrap_or_else(|| Err(path.unavailable()))
+    }};
+}
+pub(crate) use dispatch;

@@ -1,0 +1,71 @@
+//! exp and tanh on vectors.
+
+use std::f32::consts::LN_2;
+use std::f64::consts::LOG2_E;
+
+use super::{Simd, Vector};
+
+/// Adding this rounds to an integer `n`, and leaves `n + 127`, the exponent of 2ⁿ, in the lowest bits.
+const ROUNDER: f32 = 12_582_912.0 + 127.0;
+
+/// (2ᶠ − 1) / f for |f| ≤ ½, highest power first.
+const POLYNOMIAL: [f32; 6] = [1.535_336_2e-4, 1.339_887_4e-3, 9.618_437e-3, 5.550_332_5e-2, 0.240_226_48, LN_2];
+
+/// The function x ↦ exp(rate · x), for a positive rate and rate · x below 88.
+///
+/// It is exactly 1 at 0, exactly 0 at −∞ and wherever rate · x is below −88, and keeps NaN.
+#[derive(Clone, Copy)]
+pub struct Exp<S: Simd> {
+    simd: S,
+    binary_rate: S::Vector,
+    /// Where the result is 2⁻¹²⁷, whose exponent bits are those of zero.
+    lowest: S::Vector,
+}
+
+impl<S: Simd> Exp<S> {
+    #[inline(always)]
+    pub fn new(simd: S, rate: f64) -> Self {
+        let binary_rate = (rate * LOG2_E) as f32;
+        Self { simd, binary_rate: simd.splat(binary_rate), lowest: simd.splat(-127.0 / binary_rate) }
+    }
+
+    /// 2ⁿ, f and (2ᶠ − 1) / f, where the result is 2ⁿ⁺ᶠ.
+    #[inline(always)]
+    fn parts(self, x: S::Vector) -> [S::Vector; 3] {
+        let (x, rounder) = (self.lowest.max(x), self.simd.splat(ROUNDER));
+        let rounded = x.mul_add(self.binary_rate, rounder);
+        let fraction = x.mul_add(self.binary_rate, rounder - rounded);
+        let mut slope = self.simd.splat(POLYNOMIAL[0]);
+        for &coefficient in &POLYNOMIAL[1..] {
+            slope = slope.mul_add(fraction, self.simd.splat(coefficient));
+        }
+        [rounded.shift_into_exponent(), fraction, slope]
+    }
+
+    #[inline(always)]
+    pub fn of(self, x: S::Vector) -> S::Vector {
+        let [power, fraction, slope] = self.parts(x);
+        slope.mul_add(fraction, self.simd.splat(1.0)) * power
+    }
+
+    /// The function less one, without cancellation near 0.
+    #[inline(always)]
+    fn less_one(self, x: S::Vector) -> S::Vector {
+        let [power, fraction, slope] = self.parts(x);
+        (slope * fraction).mul_add(power, power - self.simd.splat(1.0))
+    }
+}
+
+#[inline(always)]
+pub fn abs<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    x.max(simd.splat(0.0) - x)
+}
+
+/// Its error is relative also near 0, since a softcap multiplies it by a large number.
+#[inline(always)]
+pub fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let zero = simd.splat(0.0);
+    let less_one = Exp::new(simd, 2.0).less_one(zero - abs(simd, x));
+    let negative = less_one / (less_one + simd.splat(2.0));
+    x.if_below(zero, negative, zero - negative)
+}

@@ -1,0 +1,124 @@
+//! What the kernels need of an instruction set. Each set is one file that implements [`Simd`] and [`Vector`].
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+pub mod math;
+pub mod product;
+mod scalar;
+
+use std::ops::{Add, Div, Mul, Sub};
+
+pub use scalar::Scalar;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+/// The most lanes that a vector has.
+pub const MAX_LANES: usize = 16;
+
+/// Lanes of f32. Only a [`Simd`] value makes one, so it too proves that the CPU has the instructions.
+///
+/// # Safety
+/// The type is laid out as an array of f32, and any bits are valid.
+pub unsafe trait Vector:
+    Copy + Send + Sync + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    /// `self * factor + addend`, fused where the CPU can.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+
+    /// The greater of the two; `other` if either is NaN.
+    fn max(self, other: Self) -> Self;
+
+    /// `then` where `self < bound`, and `otherwise` elsewhere, also at NaN.
+    fn if_below(self, bound: Self, then: Self, otherwise: Self) -> Self;
+
+    /// Each lane's bits shifted left by 23, which makes the lowest ones its exponent.
+    fn shift_into_exponent(self) -> Self;
+
+    /// `self[0], other[0], self[1], other[1], …`
+    fn interleave(self, other: Self) -> [Self; 2];
+}
+
+/// An instruction set. A value exists only if this CPU has it.
+pub trait Simd: Copy + Send + Sync {
+    type Vector: Vector;
+    const LANES: usize = size_of::<Self::Vector>() / size_of::<f32>();
+    /// Vectors across the product's register tile: 4 with 32 registers, 2 with 16.
+    const TILE_WIDTH: usize;
+    /// Whether each lane of a product's operands holds two bf16, neighbours along the sum, instead of one f32.
+    const PAIRS: bool = false;
+
+    /// Calls `work` from a function that is compiled for this set. Use it through [`vectorized`].
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Vector;
+
+    /// `sum` plus the product of two operands' lanes.
+    #[inline(always)]
+    fn accumulate(self, sum: Self::Vector, left: Self::Vector, right: Self::Vector) -> Self::Vector {
+        left.mul_add(right, sum)
+    }
+
+    /// Lane `i` is the pair `first[i], second[i]`. Only for sets with [`Self::PAIRS`].
+    fn pair_across(self, _first: Self::Vector, _second: Self::Vector) -> Self::Vector {
+        unreachable!("this instruction set multiplies f32")
+    }
+
+    /// The lanes of `first` and then of `second`, two to a lane. Only for sets with [`Self::PAIRS`].
+    fn pair_along(self, _first: Self::Vector, _second: Self::Vector) -> Self::Vector {
+        unreachable!("this instruction set multiplies f32")
+    }
+}
+
+/// Compiles a block for an instruction set. Whatever it calls on vectors must be `#[inline(always)]`: a function or
+/// closure that stays apart is compiled without the set, and calls every instruction as a function.
+macro_rules! vectorized {
+    ($simd:expr, $body:block) => {
+        $simd.enable(
+            #[inline(always)]
+            move || $body,
+        )
+    };
+}
+pub(crate) use vectorized;
+
+/// Implements `+`, `-`, `*` and `/` for a wrapper of a register, by intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! operators {
+    ($vector:ty: $($operator:ident $method:ident $intrinsic:ident),*) => {$(
+        impl std::ops::$operator for $vector {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                // SAFETY: a vector proves that the CPU has its instructions.
+                Self(unsafe { $intrinsic(self.0, other.0) })
+            }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use operators;
+
+#[inline(always)]
+pub fn floats<V: Vector>(vectors: &[V]) -> &[f32] {
+    // SAFETY: a vector is an array of f32.
+    unsafe { std::slice::from_raw_parts(vectors.as_ptr().cast(), size_of_val(vectors) / size_of::<f32>()) }
+}
+
+#[inline(always)]
+pub fn floats_mut<V: Vector>(vectors: &mut [V]) -> &mut [f32] {
+    // SAFETY: a vector is an array of f32, and any bits are valid.
+    unsafe { std::slice::from_raw_parts_mut(vectors.as_mut_ptr().cast(), size_of_val(vectors) / size_of::<f32>()) }
+}
+
+/// `0, 1, 2, …`
+#[inline(always)]
+pub fn lane_numbers<S: Simd>(simd: S) -> S::Vector {
+    let mut numbers = [simd.splat(0.0)];
+    for (lane, number) in floats_mut(&mut numbers).iter_mut().enumerate() {
+        *number = lane as f32;
+    }
+    numbers[0]
+}

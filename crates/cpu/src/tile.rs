@@ -1,0 +1,208 @@
+//! A small matrix of f32 in a thread's own memory: what all arithmetic works on, whatever the inputs' type and strides.
+
+use std::slice::{ChunksExact, ChunksExactMut};
+
+use undivided_core::Result;
+
+use crate::memory::reserve;
+use crate::simd::product::{Left, Old, multiply};
+use crate::simd::{MAX_LANES, Simd, Vector, floats, floats_mut, vectorized};
+
+/// Each row is a whole number of vectors.
+pub struct Tile<S: Simd> {
+    pub simd: S,
+    vectors: Vec<S::Vector>,
+    rows: usize,
+    columns: usize,
+}
+
+/// The most bytes that a tile of this size takes.
+pub fn tile_bytes(rows: usize, columns: usize) -> usize {
+    rows * columns.next_multiple_of(MAX_LANES) * size_of::<f32>()
+}
+
+impl<S: Simd> Tile<S> {
+    /// An empty tile with room for `rows` by `columns`. It touches only the memory that it comes to use.
+    pub fn new(simd: S, rows: usize, columns: usize) -> Result<Self> {
+        Ok(Self { simd, vectors: reserve(rows * columns.div_ceil(S::LANES))?, rows: 0, columns: 0 })
+    }
+
+    #[inline(always)]
+    pub fn height(&self) -> usize {
+        self.rows
+    }
+
+    /// Vectors in a row.
+    #[inline(always)]
+    pub fn width(&self) -> usize {
+        self.columns.div_ceil(S::LANES)
+    }
+
+    /// Leaves the values unspecified.
+    pub fn reshape(&mut self, rows: usize, columns: usize) {
+        (self.rows, self.columns) = (rows, columns);
+        let length = rows * self.width();
+        if length > self.vectors.len() {
+            assert!(length <= self.vectors.capacity(), "a tile outgrew its room");
+            let (simd, vectors) = (self.simd, &mut self.vectors);
+            vectorized!(simd, { vectors.resize(length, simd.splat(0.0)) });
+        }
+    }
+
+    pub fn reset(&mut self, rows: usize, columns: usize, value: f32) {
+        self.reshape(rows, columns);
+        vectorized!(self.simd, { self.floats_mut().fill(value) });
+    }
+
+    #[inline(always)]
+    pub fn vectors(&self) -> &[S::Vector] {
+        &self.vectors[..self.rows * self.width()]
+    }
+
+    #[inline(always)]
+    pub fn vectors_mut(&mut self) -> &mut [S::Vector] {
+        let length = self.rows * self.width();
+        &mut self.vectors[..length]
+    }
+
+    /// All lanes, the rows' padding included.
+    #[inline(always)]
+    pub fn floats(&self) -> &[f32] {
+        floats(self.vectors())
+    }
+
+    #[inline(always)]
+    pub fn floats_mut(&mut self) -> &mut [f32] {
+        floats_mut(self.vectors_mut())
+    }
+
+    #[inline(always)]
+    pub fn rows(&self) -> ChunksExact<'_, S::Vector> {
+        self.vectors().chunks_exact(self.width())
+    }
+
+    #[inline(always)]
+    pub fn rows_mut(&mut self) -> ChunksExactMut<'_, S::Vector> {
+        let width = self.width();
+        self.vectors_mut().chunks_exact_mut(width)
+    }
+
+    /// Multiplies each row by its factor. A factor of 0 clears the row, even of NaN.
+    pub fn scale_rows(&mut self, factor_of: impl Fn(usize) -> f32) {
+        let simd = self.simd;
+        vectorized!(simd, {
+            for (index, row) in self.rows_mut().enumerate() {
+                let factor = factor_of(index);
+                for vector in row {
+                    *vector = if factor == 0.0 { simd.splat(0.0) } else { *vector * simd.splat(factor) };
+                }
+            }
+        });
+    }
+
+    /// Multiplies lane by lane.
+    pub fn scale_by(&mut self, factors: &Self) {
+        vectorized!(self.simd, {
+            for (vector, &factor) in self.vectors_mut().iter_mut().zip(factors.vectors()) {
+                *vector = *vector * factor;
+            }
+        });
+    }
+
+    /// Becomes the transpose of `source`, padded with zeros.
+    pub fn transpose_from(&mut self, source: &Self) {
+        self.reshape(source.columns, source.rows);
+        let (zero, width, source_width) = (self.simd.splat(0.0), self.width(), source.width());
+        vectorized!(self.simd, {
+            let (from, to) = (source.vectors(), self.vectors_mut());
+            for (across, down) in (0..width).flat_map(|across| (0..source_width).map(move |down| (across, down))) {
+                let mut square = [zero; MAX_LANES];
+                for (row, vector) in square[..S::LANES].iter_mut().enumerate() {
+                    *vector = *from.get((across * S::LANES + row) * source_width + down).unwrap_or(&zero);
+                }
+                // Each perfect shuffle moves one bit of the row's number into the lane's.
+                for _ in 0..S::LANES.ilog2() {
+                    let before = square;
+                    for row in 0..S::LANES / 2 {
+                        [square[2 * row], square[2 * row + 1]] = before[row].interleave(before[row + S::LANES / 2]);
+                    }
+                }
+                for (row, &vector) in square[..S::LANES].iter().enumerate() {
+                    if let Some(place) = to.get_mut((down * S::LANES + row) * width + across) {
+                        *place = vector;
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// Products. An operand is first readied for the direction that it is summed in. That rounds it to pairs of bf16 if the
+/// instruction set multiplies those, and otherwise does nothing.
+impl<S: Simd> Tile<S> {
+    /// Readies a right operand, or a left one that is used [`transposed`](Self::transposed).
+    pub fn ready_to_sum_down(&mut self) {
+        if S::PAIRS {
+            let (simd, rows, width, vectors) = (self.simd, self.rows, self.width(), self.vectors_mut());
+            vectorized!(simd, {
+                let zero = simd.splat(0.0);
+                for pair in 0..rows.div_ceil(2) {
+                    for column in 0..width {
+                        let first = 2 * pair * width + column;
+                        let second = *vectors.get(first + width).unwrap_or(&zero);
+                        vectors[pair * width + column] = simd.pair_across(vectors[first], second);
+                    }
+                }
+            });
+            self.rows = rows.div_ceil(2);
+        }
+    }
+
+    /// This tile ready to be summed across, and ready to be summed down. The second lies in `spare` if they differ.
+    pub fn ready_to_sum_both_ways<'a>(&'a mut self, spare: &'a mut Self) -> [&'a Self; 2] {
+        if !S::PAIRS {
+            return [self, self];
+        }
+        spare.reshape(self.rows, self.columns);
+        spare.vectors_mut().copy_from_slice(self.vectors());
+        spare.ready_to_sum_down();
+        self.ready_to_sum_across();
+        [self, spare]
+    }
+
+    /// Readies a left operand that is used [`upright`](Self::upright).
+    pub fn ready_to_sum_across(&mut self) {
+        if S::PAIRS {
+            let (simd, rows, width, vectors) = (self.simd, self.rows, self.width(), self.vectors_mut());
+            vectorized!(simd, {
+                for row in 0..rows {
+                    for pair in 0..width.div_ceil(2) {
+                        let first = row * width + 2 * pair;
+                        let second = if 2 * pair + 1 < width { vectors[first + 1] } else { simd.splat(0.0) };
+                        vectors[row * width.div_ceil(2) + pair] = simd.pair_along(vectors[first], second);
+                    }
+                }
+            });
+            self.columns = self.columns.div_ceil(2);
+        }
+    }
+
+    pub fn upright(&self) -> Left<'_> {
+        let row_stride = self.width() * S::LANES;
+        Left { lanes: self.floats(), rows: self.rows, depth: self.columns, row_stride, depth_stride: 1 }
+    }
+
+    pub fn transposed(&self) -> Left<'_> {
+        let depth_stride = self.width() * S::LANES;
+        Left { lanes: self.floats(), rows: self.columns, depth: self.rows, row_stride: 1, depth_stride }
+    }
+
+    /// Becomes `left · right`, added to what `old` keeps of its first rows.
+    pub fn multiply(&mut self, left: Left, right: &Self, old: Old) {
+        if let Old::Dropped = old {
+            self.reshape(left.rows, right.columns);
+        }
+        assert_eq!(self.columns, right.columns);
+        multiply(self.simd, left, right.vectors(), right.width(), old, self.vectors_mut());
+    }
+}

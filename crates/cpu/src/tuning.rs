@@ -1,0 +1,49 @@
+//! Sizes that set the speed, each with its reason.
+
+/// Queries in a panel: four AVX-512 vectors, the width of the product's register tile, and one block of a mask's
+/// table. It sets the order of the backward pass's sums, so it must not depend on the machine's threads.
+pub const PANEL: usize = 64;
+
+/// Keys in a block. A block's scores and one operand at dim 64 take 16 KB each, and share a 32 KB L1 cache.
+pub const KEY_BLOCK: usize = 64;
+
+/// Keys of a bias's gradient that one task sums: enough to pay for transposing a panel.
+pub const BIAS_SPAN: usize = 8 * KEY_BLOCK;
+
+/// The panels of a task take turns on each key block, so they must stay in L2. Most cores have 512 KB or more.
+const TASK_BYTES: usize = 512 << 10;
+
+/// All threads' tiles together. It leaves room for the lists of sequences within 32 MB.
+const SCRATCH_BYTES: usize = 24 << 20;
+
+/// Waking a thread takes about as long as this many multiply-adds (40 µs).
+const WORK_PER_THREAD: u64 = 2 << 20;
+
+/// With fewer tasks for each thread, the last ones leave cores idle; with more, keys are packed more often.
+const TASKS_PER_THREAD: usize = 4;
+
+/// The threads worth waking for `work` multiply-adds.
+pub fn threads_for(work: u64, most: usize) -> usize {
+    (work / WORK_PER_THREAD).clamp(1, most as u64) as usize
+}
+
+/// The bytes of one thread's tiles.
+#[derive(Clone, Copy)]
+pub struct Footprint {
+    pub fixed: usize,
+    pub per_panel: usize,
+}
+
+impl Footprint {
+    /// How many of `threads` fit the scratch budget.
+    pub fn threads_within_budget(self, threads: usize) -> usize {
+        (SCRATCH_BYTES / (self.fixed + self.per_panel)).clamp(1, threads)
+    }
+
+    /// How many of a problem's `panels` share each packed block of keys.
+    pub fn panels_per_task(self, panels: usize, threads: usize) -> usize {
+        let bytes = TASK_BYTES.min((SCRATCH_BYTES / threads).saturating_sub(self.fixed));
+        let balanced = if threads == 1 { panels } else { panels / (threads * TASKS_PER_THREAD) };
+        balanced.min(bytes / self.per_panel).max(1)
+    }
+}
