@@ -5,6 +5,7 @@
 pub mod attention;
 mod element;
 mod error;
+pub mod reference;
 mod view;
 
 pub use element::{DType, Element};

@@ -1,0 +1,159 @@
+//! The formulas of attention, for a block of rows that share their keys.
+//!
+//! They run in f64, which is the truth, and in f32 with the roundings of plain attention, which is the yardstick.
+
+use std::ops::Range;
+
+use ndarray::{Array2, Axis, LinalgScalar, s};
+
+use super::inputs::{Inputs, Query};
+use super::{Reader, rounded};
+use crate::DType;
+use crate::attention::Sequence;
+
+/// The type in which sums are taken.
+pub trait Real: LinalgScalar + Into<f64> + Send + Sync {
+    fn of(value: f64) -> Self;
+    /// `value` as it passes from one step to the next, in a problem of `dtype`.
+    fn stored(dtype: DType, value: f64) -> Self;
+}
+
+impl Real for f64 {
+    fn of(value: f64) -> Self {
+        value
+    }
+
+    fn stored(_: DType, value: f64) -> Self {
+        value
+    }
+}
+
+impl Real for f32 {
+    fn of(value: f64) -> Self {
+        value as f32
+    }
+
+    fn stored(dtype: DType, value: f64) -> Self {
+        // A score that overflows f16 stays whole: a yardstick of NaN would measure nothing.
+        let narrow = rounded(dtype, value);
+        (if narrow.is_finite() { narrow } else { value }) as f32
+    }
+}
+
+fn gather<T: Real>(tensor: &Reader, rows: impl ExactSizeIterator<Item = [usize; 3]>, width: usize) -> Array2<T> {
+    let shape = (rows.len(), width);
+    let mut values = Vec::with_capacity(shape.0 * width);
+    rows.for_each(|index| values.extend(tensor.row(index).map(T::of)));
+    Array2::from_shape_vec(shape, values).expect("each row is `width` long")
+}
+
+/// The keys and values of one sequence and key head.
+pub struct Head<'a, T> {
+    inputs: &'a Inputs<'a>,
+    sequence: &'a Sequence,
+    pub k: Array2<T>,
+    pub v: Array2<T>,
+}
+
+/// The forward pass of some rows. The columns of its matrices are the keys of `span`.
+pub struct Softmax<T> {
+    pub span: Range<usize>,
+    pub q: Array2<T>,
+    products: Array2<T>,
+    pub probabilities: Array2<T>,
+    /// The probabilities after dropout.
+    pub weights: Array2<T>,
+    pub out: Array2<T>,
+    /// Each row's largest score, or 0 if it has none.
+    pub shifts: Vec<f64>,
+    pub log_sums: Vec<f64>,
+    pub sink_probabilities: Vec<f64>,
+}
+
+/// The backward pass of some rows, through some keys, which are the columns of its matrices.
+pub struct Gradients<T> {
+    pub grad: Array2<T>,
+    /// For each row, `grad·out` less the gradient of its LSE.
+    pub deltas: Vec<f64>,
+    pub dprobabilities: Array2<T>,
+    pub dscores: Array2<T>,
+    pub dq: Array2<f64>,
+    pub dk: Array2<f64>,
+    pub dv: Array2<T>,
+}
+
+impl<'a, T: Real> Head<'a, T> {
+    pub fn load(inputs: &'a Inputs<'a>, sequence: &'a Sequence, key_head: usize) -> Self {
+        let tokens = || (0..sequence.keys).map(|key| [sequence.batch, sequence.key_start + key, key_head]);
+        let sizes = &inputs.problem.sizes;
+        let (k, v) = (gather(&inputs.k, tokens(), sizes.dim), gather(&inputs.v, tokens(), sizes.value_dim));
+        Self { inputs, sequence, k, v }
+    }
+
+    pub fn forward(&self, rows: &[Query]) -> Softmax<T> {
+        let (inputs, sequence, problem) = (self.inputs, self.sequence, self.inputs.problem);
+        let stored = |value: f64| T::stored(problem.dtype, value);
+        let seen = rows.iter().map(|row| sequence.keys_seen_by(row.query, problem.window));
+        let span = seen.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or(0..0);
+
+        let q = gather::<T>(&inputs.q, rows.iter().map(|row| row.index(sequence)), problem.sizes.dim);
+        let products = q.dot(&self.k.slice(s![span.clone(), ..]).t());
+        let (mut probabilities, mut weights) = (Array2::zeros(products.dim()), Array2::zeros(products.dim()));
+        let (mut shifts, mut log_sums, mut sink_probabilities) = (Vec::new(), Vec::new(), Vec::new());
+        for (at, &row) in rows.iter().enumerate() {
+            let (score, sink) = (inputs.scorer(sequence, row), inputs.sink(row.head));
+            let scores = span.clone().zip(products.row(at)).map(|(key, &product)| stored(score(key, product.into())));
+            let mut terms: Vec<f64> = scores.map(Into::into).collect();
+            let largest = terms.iter().copied().fold(sink, f64::max);
+            let shift = if largest == f64::NEG_INFINITY { 0.0 } else { largest };
+            terms.iter_mut().for_each(|term| *term = (*term - shift).exp());
+            let sum = terms.iter().sum::<f64>() + (sink - shift).exp();
+            let share = if sum == 0.0 { 0.0 } else { 1.0 / sum };
+            for (column, term) in terms.iter().enumerate() {
+                probabilities[[at, column]] = T::of(term * share);
+                weights[[at, column]] = stored(term * share * inputs.gain(sequence, row, span.start + column));
+            }
+            shifts.push(shift);
+            log_sums.push(sum.ln());
+            sink_probabilities.push((sink - shift).exp() * share);
+        }
+        let out = weights.dot(&self.v.slice(s![span.clone(), ..])).mapv(|sum| stored(sum.into()));
+        Softmax { span, q, products, probabilities, weights, out, shifts, log_sums, sink_probabilities }
+    }
+
+    /// `keys` lie within the span. Like a fused kernel, it takes each row's delta from the stored output.
+    pub fn backward(
+        &self,
+        rows: &[Query],
+        softmax: &Softmax<T>,
+        keys: &[usize],
+        (grad, grad_lse): (&Reader, Option<&Reader>),
+    ) -> Gradients<T> {
+        let (inputs, sequence, problem) = (self.inputs, self.sequence, self.inputs.problem);
+        let grad = gather::<T>(grad, rows.iter().map(|row| row.index(sequence)), problem.sizes.value_dim);
+        let delta = |(at, row): (usize, &Query)| {
+            let [batch, token, head] = row.index(sequence);
+            grad.row(at).dot(&softmax.out.row(at)).into() - grad_lse.map_or(0.0, |lse| lse.get(&[batch, head, token]))
+        };
+        let deltas: Vec<f64> = rows.iter().enumerate().map(delta).collect();
+
+        let mut dprobabilities = grad.dot(&self.v.select(Axis(0), keys).t());
+        let [mut dscores, mut dproducts, mut weights] = [(); 3].map(|()| Array2::zeros(dprobabilities.dim()));
+        for ((at, column), dprobability) in dprobabilities.indexed_iter_mut() {
+            let place = [at, keys[column] - softmax.span.start];
+            let probability: f64 = softmax.probabilities[place].into();
+            if probability != 0.0 {
+                *dprobability = *dprobability * T::of(inputs.gain(sequence, rows[at], keys[column]));
+                let dscore = probability * ((*dprobability).into() - deltas[at]);
+                let slope = inputs.softcap_slope(softmax.products[place].into());
+                dscores[[at, column]] = T::stored(problem.dtype, dscore);
+                dproducts[[at, column]] = T::stored(problem.dtype, dscore * slope);
+                weights[[at, column]] = softmax.weights[place];
+            }
+        }
+        let scaled = |sums: Array2<T>| sums.mapv(|sum| problem.scale * sum.into());
+        let dq = scaled(dproducts.dot(&self.k.select(Axis(0), keys)));
+        let (dk, dv) = (scaled(dproducts.t().dot(&softmax.q)), weights.t().dot(&grad));
+        Gradients { grad, deltas, dprobabilities, dscores, dq, dk, dv }
+    }
+}

@@ -1,0 +1,106 @@
+//! What a pass should give.
+
+use std::fmt;
+
+use rayon::prelude::*;
+
+use super::inputs::Inputs;
+use super::tally::{self, Flow, Tally};
+use super::{Coverage, Expected, Memory, sampling};
+use crate::attention::Problem;
+use crate::{Result, View};
+
+/// A tensor that a pass writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Output {
+    Out,
+    Lse,
+    Dq,
+    Dk,
+    Dv,
+    Dbias,
+    Dsinks,
+}
+
+impl Output {
+    /// This tensor in the caller's order, as the four axes that its rows are known by.
+    pub fn in_row_order(self, problem: &Problem, view: &View) -> View {
+        match self {
+            Self::Out | Self::Dq | Self::Dk | Self::Dv => problem.in_token_order(view),
+            Self::Lse => view.broadcastable::<3>().rearranged([Some(0), Some(2), Some(1), None]),
+            Self::Dbias => view.broadcastable::<4>(),
+            Self::Dsinks => view.rearranged([None, None, Some(0), None]),
+        }
+    }
+
+    /// Where an element is, in words.
+    pub fn place(self, [first, second, third, last]: [usize; 4]) -> String {
+        match self {
+            Self::Lse => format!("batch {first}, token {second}, head {third}"),
+            Self::Dbias => format!("batch {first}, head {second}, query {third}, key {last}"),
+            Self::Dsinks => format!("head {third}"),
+            _ => format!("batch {first}, token {second}, head {third}, dim {last}"),
+        }
+    }
+}
+
+impl fmt::Display for Output {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// What a backward pass is given and asked for. The views are in the caller's order.
+#[derive(Clone, Copy, Debug)]
+pub struct Upstream {
+    pub grad: View,
+    pub grad_lse: Option<View>,
+    pub dbias: bool,
+    pub dsinks: bool,
+}
+
+/// The right results of one pass.
+pub struct Expectation {
+    /// Out and the LSE; or dq, dk, dv and the other gradients that were asked for.
+    pub tensors: Vec<Expected>,
+}
+
+impl Expectation {
+    /// `memory` holds the problem's inputs.
+    pub fn forward(problem: &Problem, memory: &Memory, coverage: Coverage) -> Result<Self> {
+        Self::new(problem, memory, coverage, None, &[Output::Out, Output::Lse])
+    }
+
+    /// The gradients of a bias and of sinks are sums over rows, so asking for one makes the coverage whole.
+    pub fn backward(problem: &Problem, upstream: &Upstream, memory: &Memory, coverage: Coverage) -> Result<Self> {
+        let flow = Flow {
+            grad: memory.reader(&problem.in_token_order(&upstream.grad))?,
+            grad_lse: upstream.grad_lse.map(|view| memory.reader(&view.broadcastable::<3>())).transpose()?,
+            dbias: upstream.dbias,
+        };
+        let mut outputs = vec![Output::Dq, Output::Dk, Output::Dv];
+        outputs.extend(upstream.dbias.then_some(Output::Dbias));
+        outputs.extend(upstream.dsinks.then_some(Output::Dsinks));
+        let coverage = if upstream.dbias || upstream.dsinks { Coverage::All } else { coverage };
+        Self::new(problem, memory, coverage, Some(&flow), &outputs)
+    }
+
+    fn new(
+        problem: &Problem,
+        memory: &Memory,
+        coverage: Coverage,
+        flow: Option<&Flow>,
+        outputs: &[Output],
+    ) -> Result<Self> {
+        let inputs = Inputs::new(problem, memory)?;
+        let sequences = problem.list_sequences(|view| memory.integers(view))?;
+        let (jobs, sampled) = sampling::jobs(problem, &sequences, coverage, flow.is_some());
+        let tallies: Vec<_> = jobs.par_iter().map(|job| tally::run(&inputs, job, flow)).collect();
+        let mut tally = tallies.into_iter().fold(Tally::default(), Tally::merged);
+        let expected = |&output: &Output| {
+            let rows = tally.0.remove(&output).unwrap_or_default();
+            Expected { output, problem: *problem, rows, sampled }
+        };
+        Ok(Self { tensors: outputs.iter().map(expected).collect() })
+    }
+}

@@ -1,0 +1,19 @@
+//! Attention in f64, and the rule by which every path's results are judged against it.
+//!
+//! [`Expectation::forward`] and [`Expectation::backward`] work out what a problem should give, once; each
+//! [`Expected`] tensor then judges any number of results. Memory is linear in length, beyond a bias's own gradient.
+//!
+//! A NaN that is hidden from a row but lies among the values of its sequence may reach that row, here as on any path.
+
+mod block;
+mod expectation;
+mod inputs;
+mod memory;
+mod rule;
+mod sampling;
+mod tally;
+
+pub use expectation::{Expectation, Output, Upstream};
+pub use memory::{Memory, Reader, encode, rounded};
+pub use rule::{Expected, Finding};
+pub use sampling::Coverage;
