@@ -1,0 +1,72 @@
+//! What the cases need of a path.
+
+use undivided_core::attention::{Backward, Forward, Problem};
+use undivided_core::reference::Memory;
+use undivided_core::{Error, ErrorKind, Result, View};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pass {
+    Forward,
+    Backward,
+}
+
+/// A path, and the memory of one case: each case gets a new backend, which frees its buffers when it is dropped.
+///
+/// Every view that a backend is given lies within what it uploaded.
+pub trait Backend {
+    /// Copies `bytes` to a new buffer, and gives its address, a multiple of 256.
+    fn upload(&mut self, bytes: &[u8]) -> Result<u64>;
+
+    /// A whole buffer, once all work so far is done.
+    fn download(&mut self, address: u64, length: usize) -> Result<Vec<u8>>;
+
+    fn forward(&mut self, pass: &Forward) -> Result<()>;
+
+    fn backward(&mut self, pass: &Backward) -> Result<()>;
+
+    /// Fills `table`, a [`table_for`](undivided_core::attention::mask_blocks::table_for) `mask`.
+    fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()>;
+
+    /// What this path is known to lack for a pass, if anything. Only then is `Unsupported` a skip and no failure.
+    fn lacks(&self, _problem: &Problem, _pass: Pass) -> Option<&'static str> {
+        None
+    }
+}
+
+/// The buffers of a backend that runs on the host. Their addresses are real, and may be written through.
+#[derive(Default)]
+pub struct HostMemory {
+    /// Each buffer's address, and its bytes with the slack that aligns it.
+    buffers: Vec<(u64, Vec<u8>)>,
+}
+
+const ALIGNMENT: usize = 256;
+
+impl HostMemory {
+    pub fn upload(&mut self, bytes: &[u8]) -> u64 {
+        let mut buffer = vec![0; bytes.len() + ALIGNMENT];
+        let slack = buffer.as_ptr().align_offset(ALIGNMENT);
+        buffer.truncate(slack + bytes.len());
+        buffer[slack..].copy_from_slice(bytes);
+        let start = buffer.as_mut_ptr().expose_provenance() as u64;
+        self.buffers.push((start, buffer));
+        start + slack as u64
+    }
+
+    pub fn download(&mut self, address: u64, length: usize) -> Result<Vec<u8>> {
+        self.bytes_mut(address, length).map(|bytes| bytes.to_vec())
+    }
+
+    pub fn bytes_mut(&mut self, address: u64, length: usize) -> Result<&mut [u8]> {
+        let found = self
+            .buffers
+            .iter_mut()
+            .find_map(|(start, bytes)| bytes.get_mut(address.checked_sub(*start)? as usize..)?.get_mut(..length));
+        found.ok_or_else(|| Error::new(ErrorKind::Value, format!("no buffer has {length} bytes at {address:#x}")))
+    }
+
+    /// For reading through views.
+    pub fn contents(&self) -> Memory<'_> {
+        self.buffers.iter().map(|(start, bytes)| (*start, bytes.as_slice())).collect()
+    }
+}

@@ -1,0 +1,197 @@
+//! Runs one case on one backend.
+
+use rayon::prelude::*;
+use undivided_core::attention::{Backward, BackwardViews, Call, Forward, Problem, Saved, mask_blocks};
+use undivided_core::reference::{Coverage, Expectation, Output, Upstream, rounded};
+use undivided_core::{DType, Error, ErrorKind, Result, View};
+
+use crate::stage::Stage;
+use crate::{Backend, Backprop, Case, Fill, Pass, Storage, Tier};
+
+/// What came of one case.
+#[derive(Debug, Default)]
+pub struct Outcome {
+    pub failures: Vec<String>,
+    /// The pass that did not run, and what the backend says that it lacks.
+    pub skipped: Option<(Pass, &'static str)>,
+    /// The largest share of its allowance that an error took.
+    pub allowance_used: f64,
+    pub rms_ratio: f64,
+}
+
+pub fn check(case: &Case, backend: &mut dyn Backend) -> Outcome {
+    let mut run = Run { case, stage: Stage::new(case, backend), outcome: Outcome::default(), pass: None };
+    if let Err(error) = run.passes() {
+        run.stopped_by(&error);
+    }
+    run.outcome
+}
+
+type Results = Vec<(Output, View)>;
+
+struct Run<'a> {
+    case: &'a Case,
+    stage: Stage<'a>,
+    outcome: Outcome,
+    pass: Option<(Problem, Pass)>,
+}
+
+impl Run<'_> {
+    fn stopped_by(&mut self, error: &Error) {
+        let lack = self.pass.and_then(|(problem, pass)| Some((pass, self.stage.backend.lacks(&problem, pass)?)));
+        let names_lengths = ["cu_seqlens", "key_range"].iter().any(|name| error.to_string().contains(name));
+        match error.kind() {
+            ErrorKind::Unsupported if lack.is_some() => self.outcome.skipped = lack,
+            ErrorKind::Value if self.case.bad_lengths && names_lengths => {}
+            kind => self.outcome.failures.push(format!("{:?}: {kind:?}: {error}", self.pass.map(|(_, pass)| pass))),
+        }
+    }
+
+    fn passes(&mut self) -> Result<()> {
+        let (case, mut call) = (self.case, self.stage.call()?);
+        self.pass = Some((Problem::new(&call)?, Pass::Forward));
+        if let Some(mask) = call.mask.filter(|_| case.prepared) {
+            call.mask_blocks = Some(self.prepare(&mask)?);
+        }
+        let problem = Problem::new(&call)?;
+        let coverage = if case.tier() <= Tier::Medium { Coverage::All } else { Coverage::quick(1) };
+
+        let (results, saved) = self.forward(&problem)?;
+        if !case.bad_lengths {
+            self.judge(&problem, &Expectation::forward(&problem, &self.stage.memory(), coverage)?, &results)?;
+        }
+        for _ in 0..case.repeats {
+            let (again, _) = self.forward(&problem)?;
+            self.compare_bits(&results, &again);
+        }
+        let Some(saved) = saved else { return Ok(()) };
+
+        self.pass = Some((problem, Pass::Backward));
+        let rows = problem.lse_layout()?;
+        let grad_lse = |fill| self.stage.tensor("grad_lse", DType::F32, rows.shape(), case.result_storage, Some(fill));
+        let upstream = Upstream {
+            grad_lse: case.grad_lse.as_ref().map(grad_lse).transpose()?,
+            grad: self.stage.tokens(3)?,
+            dbias: case.extra_gradients && call.bias.is_some(),
+            dsinks: case.extra_gradients && call.sinks.is_some(),
+        };
+        let backward = |run: &mut Self| run.backward(&call, &upstream, results[0].1, saved);
+        let gradients = backward(self)?;
+        if !case.bad_lengths {
+            let expectation = Expectation::backward(&problem, &upstream, &self.stage.memory(), coverage)?;
+            self.judge(&problem, &expectation, &gradients)?;
+        }
+        for _ in 0..case.repeats {
+            let again = backward(self)?;
+            self.compare_bits(&gradients, &again);
+        }
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<()> {
+        self.stage.collect().map(|faults| self.outcome.failures.extend(faults))
+    }
+
+    fn prepare(&mut self, mask: &View) -> Result<View> {
+        use mask_blocks::{BLOCK, SOME_HIDDEN, SOME_SEEN};
+        let table = self.stage.output("the mask's table", &mask_blocks::table_for(mask)?, Storage::Dense)?;
+        self.stage.backend.prepare_mask(mask, &table)?;
+        self.collect()?;
+        let (memory, mask) = (self.stage.memory(), mask_blocks::collapsed(mask)?);
+        let (values, entries) = (memory.reader(&mask)?, memory.reader(&table)?);
+        let within = |axis: usize, block: usize| block * BLOCK..mask.shape()[axis].min((block + 1) * BLOCK);
+        let wrong = indices(&table).find_map_first(|index @ [batch, head, rows, columns]| {
+            let pairs = within(2, rows).flat_map(|query| within(3, columns).map(move |key| [batch, head, query, key]));
+            let bits = pairs.map(|pair| if values.get(&pair) == 0.0 { SOME_HIDDEN } else { SOME_SEEN });
+            let (got, right) = (entries.get(&index) as u8, bits.fold(0, |all, bit| all | bit));
+            (got != right).then(|| format!("the mask's table has {got} at {index:?}; it must be {right}"))
+        });
+        self.outcome.failures.extend(wrong);
+        Ok(table)
+    }
+
+    fn forward(&mut self, problem: &Problem) -> Result<(Results, Option<Saved>)> {
+        let (case, stage) = (self.case, &mut self.stage);
+        let out = stage.output("out", &problem.output_layout(), case.result_storage)?;
+        let mut optional =
+            |name, like: View, wanted: bool| wanted.then(|| stage.output(name, &like, Storage::Dense)).transpose();
+        let lse = optional("lse", problem.lse_layout()?, case.lse || case.backprop == Backprop::FromLse)?;
+        let statistics =
+            optional("statistics", problem.statistics_layout()?, case.backprop == Backprop::FromStatistics)?;
+        stage.backend.forward(&Forward::new(*problem, &out, lse.as_ref(), statistics.as_ref())?)?;
+        self.collect()?;
+        let saved = statistics.map(Saved::Statistics).or(lse.filter(|_| case.backprop != Backprop::No).map(Saved::Lse));
+        Ok(([(Output::Out, out)].into_iter().chain(lse.map(|lse| (Output::Lse, lse))).collect(), saved))
+    }
+
+    fn backward(&mut self, call: &Call, upstream: &Upstream, out: View, saved: Saved) -> Result<Results> {
+        let (case, stage, problem) = (self.case, &mut self.stage, Problem::new(call)?);
+        let mut gradient = |name, like: &View| stage.output(name, like, case.result_storage);
+        let views = BackwardViews {
+            grad: upstream.grad,
+            out,
+            saved,
+            grad_lse: upstream.grad_lse,
+            dq: gradient("dq", &call.q)?,
+            dk: gradient("dk", &call.k)?,
+            dv: gradient("dv", &call.v)?,
+            dbias: call.bias.filter(|_| upstream.dbias).map(|bias| gradient("dbias", &bias)).transpose()?,
+            dsinks: call.sinks.filter(|_| upstream.dsinks).map(|sinks| gradient("dsinks", &sinks)).transpose()?,
+        };
+        stage.backend.backward(&Backward::new(problem, &views, case.deterministic)?)?;
+        self.collect()?;
+        let mut results = vec![(Output::Dq, views.dq), (Output::Dk, views.dk), (Output::Dv, views.dv)];
+        results.extend(views.dbias.map(|view| (Output::Dbias, view)));
+        results.extend(views.dsinks.map(|view| (Output::Dsinks, view)));
+        Ok(results)
+    }
+
+    fn judge(&mut self, problem: &Problem, expectation: &Expectation, results: &Results) -> Result<()> {
+        let (memory, outcome) = (self.stage.memory(), &mut self.outcome);
+        for (expected, (output, view)) in expectation.tensors.iter().zip(results) {
+            assert_eq!(expected.output, *output);
+            let finding = expected.judge(view, &memory)?;
+            outcome.allowance_used = outcome.allowance_used.max(finding.allowance_used);
+            outcome.rms_ratio = outcome.rms_ratio.max(finding.rms_ratio.unwrap_or_default());
+            outcome.failures.extend(finding.failure);
+            for (_, literal) in self.case.literals.iter().filter(|(of, _)| of == output) {
+                let view = output.in_row_order(problem, view);
+                let reader = memory.reader(&view)?;
+                let wrong = first_difference(&view, literal, |index| reader.get(&index));
+                outcome.failures.extend(wrong.map(|(index, got, right)| {
+                    format!("{output} at {} is {got}; it is known to be {right}", output.place(index))
+                }));
+            }
+        }
+        Ok(())
+    }
+
+    fn compare_bits(&mut self, first: &Results, again: &Results) {
+        for ((output, first), (_, again)) in first.iter().zip(again) {
+            if self.stage.bytes(first) != self.stage.bytes(again) {
+                self.outcome.failures.push(format!("{output} has other bits when the pass is repeated"));
+            }
+        }
+    }
+}
+
+fn indices(view: &View) -> impl IndexedParallelIterator<Item = [usize; 4]> {
+    let [_, second, third, last] = [0, 1, 2, 3].map(|axis| view.shape()[axis]);
+    let index =
+        move |at: usize| [at / (second * third * last), at / (third * last) % second, at / last % third, at % last];
+    (0..view.elements()).into_par_iter().with_min_len(1 << 12).map(index)
+}
+
+/// Known values get a flat tolerance, so that they hold even where plain attention is far off.
+fn first_difference(
+    view: &View,
+    literal: &Fill,
+    got: impl Fn([usize; 4]) -> f64 + Sync,
+) -> Option<([usize; 4], f64, f64)> {
+    let tolerance = if view.dtype == DType::F32 { 1e-5 } else { 1.0 / 128.0 };
+    indices(view).find_map_first(|index| {
+        let (got, right) = (got(index), rounded(view.dtype, literal.at(index)));
+        let close = right.is_finite() && (got - right).abs() <= tolerance * right.abs().max(0.125);
+        (!(close || got == right || (got.is_nan() && right.is_nan()))).then_some((index, got, right))
+    })
+}

@@ -1,0 +1,20 @@
+//! The one table of cases that every path passes: each CPU instruction set, the simulator and the GPU.
+//!
+//! A path implements [`Backend`], and its test calls `run("name", &table(Tier::Tiny), || backend).assert_passed()`.
+//! `UNDIVIDED_CASES=window,packed` keeps the cases whose name holds one of those texts, and `-text` drops some.
+//! `UNDIVIDED_CASES_VERBOSE=1` names each case as it starts and ends, which finds one that hangs.
+
+mod backend;
+mod case;
+mod check;
+mod report;
+mod stage;
+mod storage;
+mod table;
+
+pub use backend::{Backend, HostMemory, Pass};
+pub use case::{Backprop, Case, Fill, Operand, Tier};
+pub use check::{Outcome, check};
+pub use report::{Report, run};
+pub use storage::Storage;
+pub use table::{random, table};

@@ -1,0 +1,109 @@
+//! Runs many cases at once, and tells of all that fail.
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+use std::{env, fmt, thread};
+
+use crate::{Backend, Case, Outcome, check};
+
+/// What came of each case that the filter kept.
+pub struct Report {
+    pub path: String,
+    pub outcomes: BTreeMap<String, Outcome>,
+    pub elapsed: Duration,
+}
+
+fn is_kept(name: &str, filter: &str) -> bool {
+    let (drops, keeps): (Vec<_>, Vec<_>) = filter.split_terminator(',').partition(|text| text.starts_with('-'));
+    (keeps.is_empty() || keeps.iter().any(|text| name.contains(text)))
+        && !drops.iter().any(|text| name.contains(&text[1..]))
+}
+
+fn check_guarded<Path: Backend>(case: &Case, backend: &impl Fn() -> Path) -> Outcome {
+    catch_unwind(AssertUnwindSafe(|| check(case, &mut backend()))).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+        Outcome { failures: vec![format!("panicked: {}", message.unwrap_or_default())], ..Outcome::default() }
+    })
+}
+
+/// Runs `cases` on a thread for each core. `backend` is called once for each case, on the thread that runs it.
+pub fn run<Path: Backend>(path: &str, cases: &[Case], backend: impl Fn() -> Path + Sync) -> Report {
+    let (filter, start) = (env::var("UNDIVIDED_CASES").unwrap_or_default(), Instant::now());
+    let verbose = env::var_os("UNDIVIDED_CASES_VERBOSE").is_some();
+    let mut waiting: Vec<_> = cases.iter().filter(|case| is_kept(&case.name, &filter)).collect();
+    // The largest are taken first, so that no thread is left with one at the end.
+    waiting.sort_by_key(|case| case.tier());
+    let (waiting, outcomes) = (Mutex::new(waiting), Mutex::new(BTreeMap::new()));
+    let next = || waiting.lock().unwrap().pop();
+    let work = || {
+        while let Some(case) = next() {
+            let start = Instant::now();
+            if verbose {
+                eprintln!("{path}: {} starts", case.name);
+            }
+            let outcome = check_guarded(case, &backend);
+            if verbose {
+                eprintln!("{path}: {} ends after {:.2?}: {outcome:.2?}", case.name, start.elapsed());
+            }
+            outcomes.lock().unwrap().insert(case.name.clone(), outcome);
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    Report { path: path.into(), outcomes: outcomes.into_inner().unwrap(), elapsed: start.elapsed() }
+}
+
+impl Report {
+    pub fn failed(&self) -> impl Iterator<Item = (&String, &Outcome)> {
+        self.outcomes.iter().filter(|(_, outcome)| !outcome.failures.is_empty())
+    }
+
+    /// Prints the report, and panics if a case failed or there was none.
+    pub fn assert_passed(&self) {
+        println!("{self}");
+        assert!(!self.outcomes.is_empty(), "{}: UNDIVIDED_CASES matches no case", self.path);
+        let failed = self.failed().count();
+        assert!(failed == 0, "{}: {failed} cases failed; UNDIVIDED_CASES=name runs one alone", self.path);
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        for (name, outcome) in self.failed() {
+            writeln!(formatter, "FAILED {name}\n    {}", outcome.failures.join("\n    "))?;
+        }
+        let mut skips = BTreeMap::new();
+        let sound = || self.outcomes.iter().filter(|(_, outcome)| outcome.failures.is_empty());
+        for (pass, lack) in sound().filter_map(|(_, outcome)| outcome.skipped) {
+            *skips.entry(format!("{pass:?} pass: {lack}")).or_insert(0) += 1;
+        }
+        for (reason, count) in &skips {
+            writeln!(formatter, "skipped in {count} cases: {reason}")?;
+        }
+        let mut nearest = |what: &str, figure: fn(&Outcome) -> f64| {
+            let worst = sound().max_by(|one, other| figure(one.1).total_cmp(&figure(other.1)));
+            worst.map_or(Ok(()), |(name, outcome)| {
+                writeln!(formatter, "largest {what}: {:.2} in {name}", figure(outcome))
+            })
+        };
+        nearest("share of the allowed error", |outcome| outcome.allowance_used)?;
+        nearest("RMS ratio", |outcome| outcome.rms_ratio)?;
+        let (failed, skipped) = (self.failed().count(), skips.values().sum::<usize>());
+        let (path, passed) = (&self.path, self.outcomes.len() - failed - skipped);
+        write!(formatter, "{path}: {passed} passed, {failed} failed, {skipped} skipped, in {:.1?}", self.elapsed)
+    }
+}
+
+#[test]
+fn the_filter_keeps_and_drops_by_name() {
+    assert!(is_kept("feature/window", ""));
+    assert!(is_kept("feature/window", "mask,window"));
+    assert!(!is_kept("feature/window", "mask"));
+    assert!(!is_kept("feature/window", "feature,-window"));
+    assert!(is_kept("feature/window", "-mask"));
+}

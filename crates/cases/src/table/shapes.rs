@@ -1,0 +1,113 @@
+//! Lengths, heads, head dims and strides.
+
+use undivided_core::DType::{Bf16, F16, F32};
+use undivided_core::attention::Layout;
+
+use crate::{Backprop, Case, Fill, Storage};
+
+fn lengths() -> Vec<Case> {
+    let equal =
+        [1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257, 385].map(|both| (both, both));
+    let unequal = [(1, 300), (300, 1), (3, 1100), (64, 129), (129, 64), (128, 384), (384, 128), (177, 353)];
+    let mut cases = Vec::new();
+    for (turn, (queries, keys)) in equal.into_iter().chain(unequal).enumerate() {
+        let case = Case::new(format!("length/{queries}x{keys}"), [1, 0, 1, [64, 128][turn % 2]]).lengths(queries, keys);
+        let dtypes = [[Bf16, F32], [F32, F16], [F16, Bf16]][turn % 3];
+        cases.extend([case.typed(dtypes[0]), case.named("causal").causal().typed(dtypes[1])]);
+    }
+    cases
+}
+
+fn heads_and_dims() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (heads, key_heads, tokens) in [(4, 2, 140), (3, 1, 70), (6, 2, 33), (16, 1, 5), (14, 2, 1)] {
+        let case = Case::new(format!("heads/{heads}_on_{key_heads}"), [1, tokens, heads, 64]).lengths(tokens, 140);
+        let case = Case { key_heads, ..case };
+        cases.extend([case.typed(F32), case.named("causal").causal(), case]);
+    }
+    let equal =
+        [1, 2, 7, 8, 16, 24, 32, 46, 64, 72, 80, 96, 100, 128, 160, 192, 200, 255, 256].map(|both| (both, both));
+    let unequal = [(192, 128), (64, 128), (128, 64), (256, 8), (1, 256), (40, 3)];
+    for (dim, value_dim) in equal.into_iter().chain(unequal) {
+        let case = Case { value_dim, ..Case::new(format!("dim/{dim}_{value_dim}"), [1, 140, 2, dim]) };
+        cases.extend([case.typed(Bf16), case.typed(F32)]);
+        if matches!((dim, value_dim), (64, 64) | (128 | 192, 128) | (256, 256)) {
+            cases.extend([case.typed(F16), case.named("causal").causal(), case.named("causal").causal().typed(F16)]);
+        }
+    }
+    cases
+}
+
+fn strides() -> Vec<Case> {
+    use Storage::{Dense, Expanded, Mirrored, Misaligned, Reversed, Sliced, Transposed};
+    let base = Case::new("strides", [2, 70, 3, 64]);
+    let mut cases = Vec::new();
+    for storage in [Sliced, Misaligned, Transposed, Reversed, Mirrored] {
+        let case = base.named(format!("{storage:?}").to_lowercase());
+        let inputs = Case { storages: [storage; 4], ..case.named("inputs") };
+        let results = Case { result_storage: storage, grad_lse: Some(Fill::normal(1, 1.0)), ..case.named("results") };
+        cases.extend([
+            Case { layout: Layout::Bhsd, storages: [storage; 4], ..results.named("bhsd").typed(F32) },
+            Case { storages: [storage; 4], ..results.named("packed").packed(&[40, 9], &[3, 70]) },
+            inputs,
+            results,
+        ]);
+    }
+    for (name, storages) in [
+        ("shared_keys", [Dense, Expanded(0b101), Expanded(0b101), Dense]),
+        ("shared_queries", [Expanded(0b1), Dense, Dense, Dense]),
+        ("grad_of_a_sum", [Dense, Dense, Dense, Expanded(0b1111)]),
+        ("grad_transposed", [Dense, Dense, Dense, Transposed]),
+        ("mixed", [Sliced, Misaligned, Reversed, Sliced]),
+    ] {
+        cases.push(Case { storages, ..base.named(name) });
+    }
+    cases.push(Case {
+        storages: [Sliced; 4],
+        result_storage: Sliced,
+        dim: 46,
+        value_dim: 70,
+        ..base.named("odd_dims")
+    });
+    cases
+}
+
+/// Enough rows for the RMS rule; then enough tiles for many waves, and for a last wave that is shared.
+fn large() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (shape, key_heads, dtype) in [
+        ([1, 300, 2, 128], 2, Bf16),
+        ([1, 1000, 2, 64], 2, F16),
+        ([1, 1100, 2, 128], 1, Bf16),
+        ([1, 900, 2, 256], 2, Bf16),
+        ([1, 2100, 1, 64], 1, F32),
+        ([1, 1536, 24, 128], 24, Bf16),
+        ([3, 1999, 14, 64], 2, F16),
+        ([2, 2500, 5, 256], 5, F16),
+        ([1, 9001, 3, 128], 1, Bf16),
+        ([150, 130, 8, 64], 4, Bf16),
+    ] {
+        let name = format!("size/{}", shape.map(|extent| extent.to_string()).join("x"));
+        let case = Case { key_heads, ..Case::new(name, shape) }.typed(dtype);
+        cases.extend([case.named("causal").causal(), case]);
+    }
+    let wide = |name: &str| Case::new(format!("size/{name}"), [2, 4000, 8, 128]);
+    let ragged: Vec<_> = (0..300).map(|at| at * at * 7 % 411).collect();
+    let short: Vec<_> = (0..5000).map(|at| at % 7).collect();
+    cases.extend([
+        Case { window: [700, -1], ..wide("window").causal() },
+        Case { key_range: Some([vec![0, 1111], vec![1500, 4000]]), backprop: Backprop::FromLse, ..wide("key_range") },
+        Case { value_dim: 128, dim: 192, key_heads: 2, ..wide("dim_192_128").causal() },
+        Case { key_heads: 2, ..wide("few_queries").lengths(3, 30000) },
+        wide("few_keys").lengths(9000, 3),
+        Case { heads: 2, key_heads: 2, ..wide("ragged").packed(&ragged, &ragged).causal() },
+        Case { heads: 2, key_heads: 1, ..wide("short_sequences").packed(&short, &short) },
+        Case { deterministic: true, repeats: 19, ..Case::new("size/deterministic", [2, 2048, 4, 64]) },
+        Case { deterministic: true, repeats: 3, key_heads: 2, ..wide("deterministic_grouped").causal() },
+    ]);
+    cases
+}
+
+pub fn cases() -> Vec<Case> {
+    [lengths(), heads_and_dims(), strides(), large()].concat()
+}
