@@ -87,7 +87,10 @@ impl Program {
                 }
                 match words(text)[..] {
                     [] | ["}"] | [".pragma", ..] => {}
-                    [".reg", _, prefix, count] => program.declared.push((prefix.into(), number(count).unwrap_or(0))),
+                    [".reg", _, prefix, count] if text.contains('<') => {
+                        program.declared.push((prefix.into(), number(count).unwrap_or(0)));
+                    }
+                    [".reg", _, ref names @ ..] => names.iter().for_each(|name| drop(program.add_register(name))),
                     _ => statements.push((text, line)),
                 }
             }

@@ -1,0 +1,4 @@
+//! The simulator's own tests, and the product's kernels on it.
+
+mod reports;
+mod samples;
