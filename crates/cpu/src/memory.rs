@@ -3,11 +3,29 @@
 use std::ops::Range;
 use std::slice;
 
-use half::slice::HalfFloatSliceExt;
 use undivided_core::{DType, Error, ErrorKind, Result, View, bf16, f16};
 
-use crate::simd::{Simd, floats, floats_mut, vectorized};
+use crate::simd::convert::Stored;
+use crate::simd::{MAX_LANES, Simd, vectorized};
 use crate::tile::Tile;
+
+const CACHE_LINE: usize = 64;
+
+/// Evaluates `$work` with `$T` as the type that a matrix stores.
+macro_rules! with_stored_type {
+    ($matrix:expr, $T:ident => $work:expr) => {
+        with_stored_type!($matrix, $T => $work, F32 f32, Bf16 bf16, F16 f16, Bool u8, U8 u8)
+    };
+    ($matrix:expr, $T:ident => $work:expr, $($dtype:ident $stored:ty),*) => {
+        match $matrix.dtype {
+            $(DType::$dtype => {
+                type $T = $stored;
+                $work
+            })*
+            dtype => unreachable!("{dtype} is not read as numbers"),
+        }
+    };
+}
 
 /// An empty vector with room for `length` elements.
 pub fn reserve<T>(length: usize) -> Result<Vec<T>> {
@@ -69,17 +87,23 @@ impl Memory {
         self.matrix(view, &[batch, head, queries.start, keys.start], [2, 3], [queries.len(), keys.len()])
     }
 
+    /// Some queries of one head of a (batch, heads, queries) view, as one row. A fourth axis gives more rows.
+    pub fn queries(self, view: &View, batch: usize, head: usize, tokens: Range<usize>) -> Matrix {
+        let (shape, corner) = (view.shape(), [batch, head, tokens.start, 0]);
+        self.matrix(view, &corner[..shape.len()], [3, 2], [shape.get(3).copied().unwrap_or(1), tokens.len()])
+    }
+
     fn element(self, view: &View, index: &[usize]) -> Matrix {
         self.matrix(view, index, [usize::MAX; 2], [1, 1])
     }
 
     /// One float or byte.
     pub fn get(self, view: &View, index: &[usize]) -> f32 {
-        self.element(view, index).get(0, 0)
+        with_stored_type!(view, T => self.element(view, index).read::<T>(0, 0).to_float())
     }
 
     pub fn set(self, view: &View, index: &[usize], value: f32) {
-        self.element(view, index).set(0, 0, value);
+        self.element(view, index).fill(|_, _| value);
     }
 
     /// All of an int32 view with one axis.
@@ -112,10 +136,26 @@ pub struct Matrix {
 
 impl Matrix {
     #[inline(always)]
+    fn address_of(&self, row: usize, column: usize) -> usize {
+        self.address.wrapping_add_signed(row as isize * self.steps[0] + column as isize * self.steps[1])
+    }
+
+    #[inline(always)]
     fn pointer<T>(&self, row: usize, column: usize) -> *mut T {
         assert!(row < self.size[0] && column < self.size[1] && size_of::<T>() == self.dtype.bytes());
-        let offset = row as isize * self.steps[0] + column as isize * self.steps[1];
-        std::ptr::with_exposed_provenance_mut(self.address.wrapping_add_signed(offset))
+        std::ptr::with_exposed_provenance_mut(self.address_of(row, column))
+    }
+
+    #[inline(always)]
+    fn read<T: Stored>(&self, row: usize, column: usize) -> T {
+        // SAFETY: `pointer` checks the place and the type's size, and nobody writes the element now.
+        unsafe { *self.pointer(row, column) }
+    }
+
+    #[inline(always)]
+    fn write<T: Stored>(&self, row: usize, column: usize, value: T) {
+        // SAFETY: `pointer` checks the place and the type's size, and this thread alone holds the element.
+        unsafe { *self.pointer(row, column) = value }
     }
 
     #[inline(always)]
@@ -123,110 +163,101 @@ impl Matrix {
         self.steps[1] == self.dtype.bytes() as isize
     }
 
-    fn get(&self, row: usize, column: usize) -> f32 {
-        // SAFETY: `pointer` checks the place and the type's size.
-        unsafe {
-            match self.dtype {
-                DType::F32 => *self.pointer(row, column),
-                DType::Bf16 => (*self.pointer::<bf16>(row, column)).to_f32(),
-                DType::F16 => (*self.pointer::<f16>(row, column)).to_f32(),
-                _ => f32::from(*self.pointer::<u8>(row, column)),
-            }
-        }
-    }
-
-    fn set(&self, row: usize, column: usize, value: f32) {
-        // SAFETY: `pointer` checks the place and the type's size, and this thread alone holds the element.
-        unsafe {
-            match self.dtype {
-                DType::F32 => *self.pointer(row, column) = value,
-                DType::Bf16 => *self.pointer(row, column) = bf16::from_f32(value),
-                DType::F16 => *self.pointer(row, column) = f16::from_f32(value),
-                _ => *self.pointer(row, column) = value as u8,
-            }
-        }
+    /// A row if it has no gaps, and otherwise nothing.
+    #[inline(always)]
+    fn dense_row<T: Stored>(&self, row: usize) -> &[T] {
+        // SAFETY: the elements lie within the view, and nobody writes them now.
+        unsafe { slice::from_raw_parts(self.pointer(row, 0), self.size[1] * usize::from(self.has_dense_rows())) }
     }
 
     #[inline(always)]
-    fn dense_row<T>(&self, row: usize) -> &[T] {
-        assert!(self.has_dense_rows());
-        // SAFETY: the row has no gaps, nobody writes it now, and any bits are valid for the number types used here.
-        unsafe { slice::from_raw_parts(self.pointer(row, 0), self.size[1]) }
-    }
-
-    #[inline(always)]
-    fn dense_row_mut<T>(&mut self, row: usize) -> &mut [T] {
-        assert!(self.has_dense_rows());
-        // SAFETY: the row has no gaps, and this thread alone holds it.
-        unsafe { slice::from_raw_parts_mut(self.pointer(row, 0), self.size[1]) }
+    fn dense_row_mut<T: Stored>(&mut self, row: usize) -> &mut [T] {
+        // SAFETY: the elements lie within the view, and this thread alone holds them.
+        unsafe { slice::from_raw_parts_mut(self.pointer(row, 0), self.size[1] * usize::from(self.has_dense_rows())) }
     }
 
     /// Makes `tile` a copy of this matrix, padded with zeros.
     pub fn load<S: Simd>(self, tile: &mut Tile<S>) {
-        let ([rows, columns], simd) = (self.size, tile.simd);
-        tile.reshape(rows, columns);
+        tile.reshape(self.size[0], self.size[1]);
+        with_stored_type!(self, T => self.load_from::<S, T>(tile));
+    }
+
+    fn load_from<S: Simd, T: Stored>(self, tile: &mut Tile<S>) {
+        let simd = tile.simd;
         vectorized!(simd, {
             for (row, vectors) in tile.rows_mut().enumerate() {
-                if columns % S::LANES != 0 {
-                    vectors[columns / S::LANES] = simd.splat(0.0);
+                let whole = self.dense_row::<T>(row).chunks_exact(S::LANES);
+                let done = whole.len();
+                for (vector, elements) in vectors.iter_mut().zip(whole) {
+                    *vector = T::widen(simd, elements);
                 }
-                let to = &mut floats_mut(vectors)[..columns];
-                match self.dtype {
-                    _ if !self.has_dense_rows() => (0..columns).for_each(|column| to[column] = self.get(row, column)),
-                    DType::F32 => to.copy_from_slice(self.dense_row(row)),
-                    DType::Bf16 => convert(self.dense_row(row), to, |bits: u16| f32::from_bits(u32::from(bits) << 16)),
-                    DType::F16 => self.dense_row::<f16>(row).convert_to_f32_slice(to),
-                    _ => convert(self.dense_row::<u8>(row), to, f32::from),
+                for (at, vector) in vectors.iter_mut().enumerate().skip(done) {
+                    let mut elements = [T::default(); MAX_LANES];
+                    for (element, column) in elements[..S::LANES].iter_mut().zip(at * S::LANES..self.size[1]) {
+                        *element = self.read(row, column);
+                    }
+                    *vector = T::widen(simd, &elements[..S::LANES]);
                 }
             }
         });
     }
 
     /// Rounds the first rows and columns of `tile` into this matrix.
-    pub fn store<S: Simd>(mut self, tile: &Tile<S>) {
-        let [rows, columns] = self.size;
-        assert!(rows <= tile.height());
-        vectorized!(tile.simd, {
-            for (row, vectors) in tile.rows().take(rows).enumerate() {
-                let from = &floats(vectors)[..columns];
-                match (self.has_dense_rows(), self.dtype) {
-                    (true, DType::F32) => self.dense_row_mut(row).copy_from_slice(from),
-                    (true, DType::Bf16) => convert(from, self.dense_row_mut(row), bf16::from_f32),
-                    (true, DType::F16) => self.dense_row_mut::<f16>(row).convert_from_f32_slice(from),
-                    _ => (0..columns).for_each(|column| self.set(row, column, from[column])),
+    pub fn store<S: Simd>(self, tile: &Tile<S>) {
+        assert!(self.size[0] <= tile.height() && self.size[1] <= tile.width() * S::LANES);
+        with_stored_type!(self, T => self.store_as::<S, T>(tile));
+    }
+
+    fn store_as<S: Simd, T: Stored>(mut self, tile: &Tile<S>) {
+        let simd = tile.simd;
+        vectorized!(simd, {
+            for (row, vectors) in tile.rows().take(self.size[0]).enumerate() {
+                let whole = self.dense_row_mut::<T>(row).chunks_exact_mut(S::LANES);
+                let done = whole.len();
+                for (&vector, elements) in vectors.iter().zip(whole) {
+                    T::narrow(simd, vector, elements);
+                }
+                for (at, &vector) in vectors.iter().enumerate().skip(done) {
+                    let mut elements = [T::default(); MAX_LANES];
+                    T::narrow(simd, vector, &mut elements[..S::LANES]);
+                    for (&element, column) in elements[..S::LANES].iter().zip(at * S::LANES..self.size[1]) {
+                        self.write(row, column, element);
+                    }
                 }
             }
         });
     }
 
-    pub fn clear(self) {
-        for row in 0..self.size[0] {
-            if self.has_dense_rows() {
-                // SAFETY: the row has no gaps, and this thread alone holds it.
-                unsafe { self.row_bytes(row).write_bytes(0, self.size[1] * self.dtype.bytes()) };
-            } else {
-                (0..self.size[1]).for_each(|column| self.set(row, column, 0.0));
-            }
-        }
+    /// Sets each element to a function of its row and column.
+    pub fn fill(self, value_at: impl Fn(usize, usize) -> f32) {
+        with_stored_type!(self, T => for row in 0..self.size[0] {
+            (0..self.size[1]).for_each(|column| self.write(row, column, T::from_float(value_at(row, column))));
+        });
     }
 
-    fn row_bytes(&self, row: usize) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.address.wrapping_add_signed(row as isize * self.steps[0]))
+    pub fn clear(self) {
+        self.fill(|_, _| 0.0);
+    }
+
+    /// Starts to fetch one of `parts` equal runs of rows. Rows that lie far apart defeat the CPU's own prefetching.
+    pub fn prefetch<S: Simd>(self, simd: S, part: usize, parts: usize) {
+        if self.has_dense_rows() {
+            let bytes = self.size[1] * self.dtype.bytes();
+            for row in self.size[0] * part / parts..self.size[0] * (part + 1) / parts {
+                let start = self.address_of(row, 0);
+                (start / CACHE_LINE..(start + bytes).div_ceil(CACHE_LINE))
+                    .for_each(|line| simd.prefetch(line * CACHE_LINE));
+            }
+        }
     }
 
     /// The least and the greatest of a matrix of bytes.
     pub fn byte_range(self) -> (u8, u8) {
         let widen = |(least, greatest): (u8, u8), byte: u8| (least.min(byte), greatest.max(byte));
-        (0..self.size[0]).fold((u8::MAX, 0), |range, row| match self.has_dense_rows() {
-            true => self.dense_row::<u8>(row).iter().copied().fold(range, widen),
-            false => (0..self.size[1]).map(|column| self.get(row, column) as u8).fold(range, widen),
+        (0..self.size[0]).fold((u8::MAX, 0), |range, row| {
+            let dense = self.dense_row::<u8>(row);
+            let scattered = (dense.len()..self.size[1]).map(|column| self.read(row, column));
+            scattered.fold(dense.iter().copied().fold(range, widen), widen)
         })
-    }
-}
-
-#[inline(always)]
-fn convert<From: Copy, To>(from: &[From], to: &mut [To], one: impl Fn(From) -> To) {
-    for (to, &from) in to.iter_mut().zip(from) {
-        *to = one(from);
     }
 }

@@ -10,7 +10,7 @@ use crate::simd::{Avx2, Avx512};
 pub enum Path {
     /// AVX-512 F, BW, DQ and VL, with its bf16 products where the CPU has them.
     Avx512,
-    /// AVX2 with FMA.
+    /// AVX2 with FMA and F16C.
     Avx2,
     /// Arm's NEON. It has no kernels yet, so it is never available.
     Neon,

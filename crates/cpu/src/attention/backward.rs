@@ -129,8 +129,7 @@ impl<S: Simd> Worker<S> {
             dq.reset(panel.queries.len(), sizes.dim, 0.0);
         }
         for block in task.blocks() {
-            let rows_of =
-                |view| memory.tokens(view, sequence.batch, task.key_head, shifted(&block, sequence.key_start));
+            let rows_of = |view| task.key_rows(memory, view, &block);
             let is_seen = task.panels().any(|panel| scoring.keys_to_score(&panel, &block).is_some());
             let turn = sums.turns.take(task, &block);
             if turn.is_first {
@@ -145,7 +144,7 @@ impl<S: Simd> Worker<S> {
             if is_seen {
                 rows_of(&problem.k).load(&mut self.k);
                 rows_of(&problem.v).load(&mut self.v);
-                self.add_block(scoring, task, &block);
+                self.add_block(scoring, sums, task, &block);
             }
             if turn.is_last {
                 self.dk.scale_rows(|_| scale);
@@ -161,11 +160,13 @@ impl<S: Simd> Worker<S> {
     }
 
     /// Adds what the loaded block and each panel give to dq, dk and dv.
-    fn add_block(&mut self, scoring: &Scoring, task: &Task, block: &Range<usize>) {
+    fn add_block(&mut self, scoring: &Scoring, sums: &KeySums, task: &Task, block: &Range<usize>) {
         let Self { panels, k, v, dk, dv, scores, spare_k, spare_gradient } = self;
         let [k_across, k_down] = k.ready_to_sum_both_ways(spare_k);
         v.ready_to_sum_across();
-        for (panel, (inputs, dq)) in task.panels().zip(panels) {
+        let streamed = [&scoring.problem.k, &scoring.problem.v, &sums.dk, &sums.dv];
+        for (place, (panel, (inputs, dq))) in task.panels().zip(panels).enumerate() {
+            task.prefetch_after(v.simd, scoring.memory, &streamed, block, place);
             let Some(keys) = scoring.keys_to_score(&panel, block) else { continue };
             scores.compute(scoring, &panel, inputs, &keys, [k_across, v]);
             let ScoreGradient { tiles, gradient, .. } = scores;

@@ -1,5 +1,7 @@
 //! The forward pass. A task holds its panels' outputs while the blocks of keys pass by.
 
+use std::ops::Range;
+
 use undivided_core::attention::{Forward, Sizes};
 use undivided_core::{Result, View};
 
@@ -22,7 +24,7 @@ pub fn forward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Forward) ->
     for_each_gap([sizes.batch, sizes.queries], &mut covered, &mut |batch, tokens| {
         for head in 0..sizes.heads {
             memory.tokens(&outputs.out, batch, head, tokens.clone()).clear();
-            tokens.clone().for_each(|token| outputs.save_row([batch, head, token], f32::NEG_INFINITY, 0.0, 1.0));
+            outputs.save_rows(batch, head, tokens.clone(), 1.0, |_| (f32::NEG_INFINITY, 0.0));
         }
     });
 
@@ -51,13 +53,21 @@ impl Outputs {
         Ok(Self { memory, out, lse: lse.transpose()?, statistics: statistics.transpose()? })
     }
 
-    fn save_row(&self, [batch, head, token]: [usize; 3], maximum: f32, sum: f32, unit: f64) {
+    /// `softmax` gives the maximum and the sum of each of the tokens.
+    fn save_rows(
+        &self,
+        batch: usize,
+        head: usize,
+        tokens: Range<usize>,
+        unit: f64,
+        softmax: impl Fn(usize) -> (f32, f32),
+    ) {
+        let rows_of = |view| self.memory.queries(view, batch, head, tokens.clone());
         if let Some(lse) = &self.lse {
-            self.memory.set(lse, &[batch, head, token], maximum * unit as f32 + sum.ln());
+            rows_of(lse).fill(|_, query| softmax(query).0 * unit as f32 + softmax(query).1.ln());
         }
         if let Some(statistics) = &self.statistics {
-            self.memory.set(statistics, &[batch, head, token, 0], maximum);
-            self.memory.set(statistics, &[batch, head, token, 1], sum.ln());
+            rows_of(statistics).fill(|part, query| if part == 0 { softmax(query).0 } else { softmax(query).1.ln() });
         }
     }
 }
@@ -104,7 +114,7 @@ impl<S: Simd> Worker<S> {
 
     fn run(&mut self, scoring: &Scoring, outputs: &Outputs, task: &Task) {
         let Self { panels, k, v, tiles, dropout_factors } = self;
-        let (memory, problem, sequence) = (scoring.memory, scoring.problem, task.sequence);
+        let Scoring { memory, problem, .. } = *scoring;
         for (panel, state) in task.panels().zip(&mut *panels) {
             state.start(scoring, &panel, k);
         }
@@ -112,13 +122,13 @@ impl<S: Simd> Worker<S> {
             if task.panels().all(|panel| scoring.keys_to_score(&panel, &block).is_none()) {
                 continue;
             }
-            let rows_of =
-                |view| memory.tokens(view, sequence.batch, task.key_head, shifted(&block, sequence.key_start));
+            let rows_of = |view| task.key_rows(memory, view, &block);
             rows_of(&problem.k).load(k);
             k.ready_to_sum_across();
             rows_of(&problem.v).load(v);
             v.ready_to_sum_down();
-            for (panel, state) in task.panels().zip(&mut *panels) {
+            for (place, (panel, state)) in task.panels().zip(&mut *panels).enumerate() {
+                task.prefetch_after(k.simd, memory, &[&problem.k, &problem.v], &block, place);
                 let Some(keys) = scoring.keys_to_score(&panel, &block) else { continue };
                 scoring.score(&panel, &keys, k, &state.q, tiles);
                 let weights = &mut tiles.scores;
@@ -151,8 +161,7 @@ impl<S: Simd> PanelState<S> {
         let (maxima, sums) = (self.softmax.maximum.floats(), self.softmax.sum.floats());
         self.out.scale_rows(|row| if sums[row] == 0.0 { 0.0 } else { sums[row].recip() });
         scoring.memory.tokens(&outputs.out, panel.sequence.batch, panel.head, panel.tokens()).store(&self.out);
-        for (row, index) in panel.row_indices().enumerate() {
-            outputs.save_row(index, maxima[row], sums[row], scoring.unit);
-        }
+        outputs
+            .save_rows(panel.sequence.batch, panel.head, panel.tokens(), scoring.unit, |row| (maxima[row], sums[row]));
     }
 }

@@ -5,11 +5,11 @@
 
 use std::ops::Range;
 
-use undivided_core::Result;
 use undivided_core::attention::{Problem, Sequence, Sizes, Window};
+use undivided_core::{Result, View};
 
-use crate::memory::reserve;
-use crate::simd::MAX_LANES;
+use crate::memory::{Matrix, Memory, reserve};
+use crate::simd::{MAX_LANES, Simd};
 use crate::tuning::{self, Footprint, KEY_BLOCK, PANEL};
 
 /// Up to [`PANEL`] queries of one head.
@@ -24,11 +24,6 @@ pub struct Panel<'a> {
 impl Panel<'_> {
     pub fn tokens(&self) -> Range<usize> {
         shifted(&self.queries, self.sequence.query_start)
-    }
-
-    /// For each query, its index in a (batch, heads, queries) view.
-    pub fn row_indices(&self) -> impl Iterator<Item = [usize; 3]> {
-        self.tokens().map(|token| [self.sequence.batch, self.head, token])
     }
 }
 
@@ -167,6 +162,26 @@ impl<'a> Task<'a> {
     pub fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
         let queries = self.panel(self.places.end - 1).queries.start..self.panel(self.places.start).queries.end;
         pieces(blocks_in_reach(self.sequence, &queries, self.window), KEY_BLOCK)
+    }
+
+    /// A block's rows of k, or of a tensor like it.
+    pub fn key_rows(&self, memory: Memory, view: &View, block: &Range<usize>) -> Matrix {
+        memory.tokens(view, self.sequence.batch, self.key_head, shifted(block, self.sequence.key_start))
+    }
+
+    /// Starts to fetch the next block's rows, a share with each of the task's panels.
+    pub fn prefetch_after<S: Simd>(
+        &self,
+        simd: S,
+        memory: Memory,
+        views: &[&View],
+        block: &Range<usize>,
+        panel: usize,
+    ) {
+        let next = block.end..self.sequence.keys.min(block.end + KEY_BLOCK);
+        for view in views {
+            self.key_rows(memory, view, &next).prefetch(simd, panel, self.places.len());
+        }
     }
 
     /// The places of all panels in the list that see one of [`Self::blocks`] through the window.

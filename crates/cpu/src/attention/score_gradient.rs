@@ -7,6 +7,7 @@ use undivided_core::attention::{BackwardViews, Saved, Sizes};
 
 use super::schedule::Panel;
 use super::scores::{ScoreTiles, Scoring};
+use crate::memory::Memory;
 use crate::simd::math::Exp;
 use crate::simd::product::Old;
 use crate::simd::{Simd, Vector, vectorized};
@@ -56,23 +57,29 @@ impl<S: Simd> PanelInputs<S> {
         for tile in [&mut self.q, &mut self.grad, &mut self.q_transposed, &mut self.grad_transposed] {
             tile.ready_to_sum_down();
         }
-        self.load_rows(scoring, views, panel);
+        self.load_rows(scoring.memory, views, panel, &mut spare.gradient);
     }
 
-    fn load_rows(&mut self, &Scoring { memory, .. }: &Scoring, views: &BackwardViews, panel: &Panel) {
-        self.maximum.reset(1, panel.queries.len(), f32::INFINITY);
-        self.share.reset(1, panel.queries.len(), 0.0);
-        for (row, index @ [batch, head, token]) in panel.row_indices().enumerate() {
-            let [maximum, log_sum] = match &views.saved {
-                Saved::Statistics(view) => [0, 1].map(|part| memory.get(view, &[batch, head, token, part])),
-                Saved::Lse(view) => [memory.get(view, &index), 0.0],
-            };
+    fn load_rows(&mut self, memory: Memory, views: &BackwardViews, panel: &Panel, staged: &mut Tile<S>) {
+        let queries = panel.queries.len();
+        let rows_of = |view| memory.queries(view, panel.sequence.batch, panel.head, panel.tokens());
+        if let Some(grad_lse) = &views.grad_lse {
+            rows_of(grad_lse).load(staged);
+            self.mean.floats_mut().iter_mut().zip(staged.floats()).for_each(|(mean, grad_lse)| *mean -= grad_lse);
+        }
+        // An LSE is a maximum without a second row of log-sums.
+        let (Saved::Statistics(saved) | Saved::Lse(saved)) = &views.saved;
+        rows_of(saved).load(staged);
+        let (maxima, log_sums) = staged.floats().split_at(staged.width() * S::LANES);
+        self.maximum.reset(1, queries, f32::INFINITY);
+        self.share.reset(1, queries, 0.0);
+        for (query, &maximum) in maxima[..queries].iter().enumerate() {
+            let log_sum = log_sums.get(query).copied().unwrap_or(0.0);
             if maximum + log_sum == f32::NEG_INFINITY {
-                self.mean.floats_mut()[row] = 0.0;
-                continue;
+                self.mean.floats_mut()[query] = 0.0;
+            } else {
+                (self.maximum.floats_mut()[query], self.share.floats_mut()[query]) = (maximum, (-log_sum).exp());
             }
-            (self.maximum.floats_mut()[row], self.share.floats_mut()[row]) = (maximum, (-log_sum).exp());
-            self.mean.floats_mut()[row] -= views.grad_lse.as_ref().map_or(0.0, |view| memory.get(view, &index));
         }
     }
 }

@@ -1,6 +1,8 @@
-//! AVX2 with FMA.
+//! AVX2 with FMA and F16C.
 
 use std::arch::x86_64::*;
+
+use undivided_core::f16;
 
 use super::{Simd, Vector, operators};
 
@@ -9,11 +11,13 @@ pub struct Avx2(());
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
     }
 }
 
-#[target_feature(enable = "avx2,fma")]
+#[target_feature(enable = "avx2,fma,f16c")]
 fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
@@ -32,6 +36,24 @@ impl Simd for Avx2 {
     fn splat(self, value: f32) -> Floats {
         // SAFETY: `self` proves AVX2.
         Floats(unsafe { _mm256_set1_ps(value) })
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, from: &[f16]) -> Floats {
+        // SAFETY: `self` proves F16C, and the slice is as long as the load.
+        Floats(unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from[..8].as_ptr().cast())) })
+    }
+
+    #[inline(always)]
+    fn narrow_f16(self, vector: Floats, to: &mut [f16]) {
+        // SAFETY: `self` proves F16C, and the slice is as long as the store.
+        unsafe { _mm_storeu_si128(to[..8].as_mut_ptr().cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector.0)) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: usize) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
     }
 }
 

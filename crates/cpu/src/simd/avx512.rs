@@ -3,6 +3,8 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use undivided_core::f16;
+
 use super::{Simd, Vector, operators};
 
 #[derive(Clone, Copy)]
@@ -54,6 +56,26 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     fn splat(self, value: f32) -> Floats {
         // SAFETY: `self` proves AVX-512.
         Floats(unsafe { _mm512_set1_ps(value) })
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, from: &[f16]) -> Floats {
+        // SAFETY: `self` proves AVX-512, and the slice is as long as the load.
+        Floats(unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from[..16].as_ptr().cast())) })
+    }
+
+    #[inline(always)]
+    fn narrow_f16(self, vector: Floats, to: &mut [f16]) {
+        // SAFETY: `self` proves AVX-512, and the slice is as long as the store.
+        unsafe {
+            _mm256_storeu_si256(to[..16].as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector.0))
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: usize) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
     }
 
     #[inline(always)]

@@ -69,3 +69,55 @@ pub fn tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let negative = less_one / (less_one + simd.splat(2.0));
     x.if_below(zero, negative, zero - negative)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::path::dispatch;
+    use crate::simd::{self, floats, vectorized};
+    use crate::{Path, Runner};
+
+    /// exp at the rate ln 2, and tanh. That rate is exact in the exponent, so only the function's own error shows.
+    fn evaluate(path: Path, x: f32) -> [f32; 2] {
+        fn on<S: Simd>(simd: S, x: f32) -> [f32; 2] {
+            vectorized!(simd, {
+                let results = [Exp::new(simd, std::f64::consts::LN_2).of(simd.splat(x)), tanh(simd, simd.splat(x))];
+                [floats(&results)[0], floats(&results)[S::LANES]]
+            })
+        }
+        dispatch!(Runner::new(path), undivided_core::DType::F32, |simd| Ok(on(simd, x))).unwrap()
+    }
+
+    fn ulps(found: f32, right: f64) -> f64 {
+        let rounded = (right as f32).abs();
+        (f64::from(found) - right).abs() / f64::from(rounded.next_up() - rounded)
+    }
+
+    #[test]
+    fn exp_is_within_2_ulps_and_tanh_within_4() {
+        for path in Path::available() {
+            let mut worst = [0.0f64; 2];
+            for magnitude in (1e-30f32.to_bits()..125f32.to_bits()).step_by(499).map(f32::from_bits) {
+                for x in [-magnitude, magnitude] {
+                    let [exp, tanh] = evaluate(path, x);
+                    let errors = [ulps(exp, f64::from(x).exp2()), ulps(tanh, f64::from(x).tanh())];
+                    assert!(errors[0] <= 2.0 && errors[1] <= 4.0, "{path:?} at {x:e}: {errors:?} ULPs");
+                    worst = [worst[0].max(errors[0]), worst[1].max(errors[1])];
+                }
+            }
+            println!("{path:?}: exp {:.2} ULPs, tanh {:.2}", worst[0], worst[1]);
+        }
+    }
+
+    #[test]
+    fn special_values_are_exact() {
+        for path in Path::available() {
+            assert_eq!(evaluate(path, 0.0), [1.0, 0.0]);
+            for x in [-127.0, -1e30, f32::MIN, f32::NEG_INFINITY] {
+                assert_eq!(evaluate(path, x), [0.0, -1.0]);
+            }
+            assert_eq!(evaluate(path, f32::INFINITY)[1], 1.0);
+            assert!(evaluate(path, f32::NAN).iter().all(|value| value.is_nan()));
+        }
+    }
+}

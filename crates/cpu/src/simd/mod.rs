@@ -4,6 +4,7 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+pub mod convert;
 pub mod math;
 pub mod product;
 mod scalar;
@@ -11,6 +12,7 @@ mod scalar;
 use std::ops::{Add, Div, Mul, Sub};
 
 pub use scalar::Scalar;
+use undivided_core::f16;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
@@ -53,6 +55,22 @@ pub trait Simd: Copy + Send + Sync {
     fn enable<R>(self, work: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: f32) -> Self::Vector;
+
+    /// `from` is a vector's worth.
+    #[inline(always)]
+    fn widen_f16(self, from: &[f16]) -> Self::Vector {
+        convert::widen_each(self, from)
+    }
+
+    /// `to` is a vector's worth.
+    #[inline(always)]
+    fn narrow_f16(self, vector: Self::Vector, to: &mut [f16]) {
+        convert::narrow_each::<Self, f16>(vector, to);
+    }
+
+    /// Starts to bring a cache line into L2. It is a hint, so any address will do.
+    #[inline(always)]
+    fn prefetch(self, _address: usize) {}
 
     /// `sum` plus the product of two operands' lanes.
     #[inline(always)]

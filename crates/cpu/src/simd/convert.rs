@@ -1,0 +1,117 @@
+//! Between vectors and the types that tensors store.
+
+use undivided_core::{bf16, f16};
+
+use super::{Simd, floats, floats_mut};
+
+/// A type of element for which any bits are valid. Narrowing rounds to the nearest, ties to even.
+pub trait Stored: Copy + Default {
+    fn to_float(self) -> f32;
+
+    fn from_float(value: f32) -> Self;
+
+    /// `from` is a vector's worth.
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, from: &[Self]) -> S::Vector {
+        widen_each(simd, from)
+    }
+
+    /// `to` is a vector's worth.
+    #[inline(always)]
+    fn narrow<S: Simd>(_simd: S, vector: S::Vector, to: &mut [Self]) {
+        narrow_each::<S, Self>(vector, to);
+    }
+}
+
+/// A loop of fixed length, which the compiler vectorises where the conversion is plain arithmetic.
+#[inline(always)]
+pub fn widen_each<S: Simd, T: Stored>(simd: S, from: &[T]) -> S::Vector {
+    let mut vector = [simd.splat(0.0)];
+    for (lane, element) in floats_mut(&mut vector).iter_mut().zip(&from[..S::LANES]) {
+        *lane = element.to_float();
+    }
+    vector[0]
+}
+
+#[inline(always)]
+pub fn narrow_each<S: Simd, T: Stored>(vector: S::Vector, to: &mut [T]) {
+    for (element, &lane) in to[..S::LANES].iter_mut().zip(floats(&[vector])) {
+        *element = T::from_float(lane);
+    }
+}
+
+impl Stored for f32 {
+    #[inline(always)]
+    fn to_float(self) -> f32 {
+        self
+    }
+
+    #[inline(always)]
+    fn from_float(value: f32) -> Self {
+        value
+    }
+}
+
+impl Stored for u8 {
+    #[inline(always)]
+    fn to_float(self) -> f32 {
+        self.into()
+    }
+
+    #[inline(always)]
+    fn from_float(value: f32) -> Self {
+        value as u8
+    }
+}
+
+/// The type's own conversions branch, which keeps them from being vectorised.
+impl Stored for bf16 {
+    #[inline(always)]
+    fn to_float(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+
+    #[inline(always)]
+    fn from_float(value: f32) -> Self {
+        let bits = value.to_bits();
+        let rounded = if value.is_nan() { bits | 1 << 22 } else { bits.wrapping_add(0x7FFF + (bits >> 16 & 1)) };
+        Self::from_bits((rounded >> 16) as u16)
+    }
+}
+
+impl Stored for f16 {
+    #[inline(always)]
+    fn to_float(self) -> f32 {
+        self.to_f32_const()
+    }
+
+    #[inline(always)]
+    fn from_float(value: f32) -> Self {
+        Self::from_f32_const(value)
+    }
+
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, from: &[Self]) -> S::Vector {
+        simd.widen_f16(from)
+    }
+
+    #[inline(always)]
+    fn narrow<S: Simd>(simd: S, vector: S::Vector, to: &mut [Self]) {
+        simd.narrow_f16(vector, to);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bf16_rounds_like_the_type_itself() {
+        for high in 0..=u32::from(u16::MAX) {
+            for low in [0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF] {
+                let value = f32::from_bits(high << 16 | low);
+                assert_eq!(bf16::from_float(value).to_bits(), bf16::from_f32(value).to_bits(), "{value:e}");
+            }
+        }
+    }
+}

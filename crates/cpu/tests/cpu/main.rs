@@ -1,0 +1,102 @@
+//! The table of cases on each instruction set, and what only the CPU promises.
+
+mod threads;
+
+use undivided_cases::{Backend, Case, HostMemory, Tier, random, run, table};
+use undivided_core::attention::{Backward, Forward};
+use undivided_core::{DType, ErrorKind, Result, View};
+use undivided_cpu::{Path, Runner};
+
+struct Cpu<'a> {
+    runner: Runner<'a>,
+    memory: HostMemory,
+}
+
+impl<'a> Cpu<'a> {
+    fn new(runner: Runner<'a>) -> Self {
+        Self { runner, memory: HostMemory::default() }
+    }
+}
+
+impl Backend for Cpu<'_> {
+    fn upload(&mut self, bytes: &[u8]) -> Result<u64> {
+        Ok(self.memory.upload(bytes))
+    }
+
+    fn download(&mut self, address: u64, length: usize) -> Result<Vec<u8>> {
+        self.memory.download(address, length)
+    }
+
+    fn forward(&mut self, pass: &Forward) -> Result<()> {
+        // SAFETY: a case's views lie in separate buffers that this backend owns.
+        unsafe { self.runner.forward(pass) }
+    }
+
+    fn backward(&mut self, pass: &Backward) -> Result<()> {
+        // SAFETY: as for `forward`.
+        unsafe { self.runner.backward(pass) }
+    }
+
+    fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
+        // SAFETY: as for `forward`.
+        unsafe { undivided_cpu::prepare_mask(mask, table) }
+    }
+}
+
+fn check_on(path: Path, bf16_products: bool, cases: &[Case]) {
+    if !Path::available().contains(&path) {
+        return eprintln!("skipped: this CPU lacks {}", path.name());
+    }
+    run(path.name(), cases, || Cpu::new(Runner { bf16_products, ..Runner::new(path) })).assert_passed();
+}
+
+/// Larger cases add more tasks and blocks, which all instruction sets handle with the same code.
+fn cases_for(path: Path) -> Vec<Case> {
+    table(if path == Path::best() { Tier::Medium } else { Tier::Tiny })
+}
+
+#[test]
+fn the_table_passes_on_avx512() {
+    check_on(Path::Avx512, true, &cases_for(Path::Avx512));
+}
+
+#[test]
+fn the_table_passes_on_avx512_without_bf16_products() {
+    let cases: Vec<_> = table(Tier::Tiny).into_iter().filter(|case| case.dtype == DType::Bf16).collect();
+    check_on(Path::Avx512, false, &cases);
+}
+
+#[test]
+fn the_table_passes_on_avx2() {
+    check_on(Path::Avx2, true, &cases_for(Path::Avx2));
+}
+
+#[test]
+fn the_table_passes_on_scalar() {
+    check_on(Path::Scalar, true, &cases_for(Path::Scalar));
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn the_larger_cases_pass_on_every_path() {
+    let cases = [table(Tier::Medium), (3000..3400).map(|seed| random(seed, Tier::Medium)).collect()].concat();
+    Path::available().into_iter().for_each(|path| check_on(path, true, &cases));
+}
+
+#[test]
+fn more_random_cases_pass_on_the_best_path() {
+    check_on(Path::best(), true, &(1000..1300).map(|seed| random(seed, Tier::Tiny)).collect::<Vec<_>>());
+}
+
+#[test]
+fn paths_are_found_by_name_or_refused_clearly() {
+    assert_eq!(Path::available().first(), Some(&Path::best()));
+    for path in Path::ALL {
+        match Path::named(path.name()) {
+            Ok(found) => assert!(found == path && Path::available().contains(&path)),
+            Err(error) => assert!(error.kind() == ErrorKind::Unsupported && !Path::available().contains(&path)),
+        }
+    }
+    let error = Path::named("sse").unwrap_err();
+    assert!(error.kind() == ErrorKind::Value && error.to_string().contains("scalar"), "{error}");
+}

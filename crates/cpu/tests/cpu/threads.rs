@@ -1,0 +1,75 @@
+//! Results do not depend on the threads.
+
+use undivided_cases::{Backend, Case, Fill, Operand, Tier, check, random};
+use undivided_core::attention::{Backward, Forward};
+use undivided_core::{DType, Result, View};
+use undivided_cpu::{Path, Runner};
+
+use crate::Cpu;
+
+/// Runs each pass on one thread and then on several, and compares every buffer.
+struct EveryCount {
+    cpu: Cpu<'static>,
+    buffers: Vec<(u64, usize)>,
+}
+
+impl EveryCount {
+    fn contents(&mut self) -> Result<Vec<Vec<u8>>> {
+        self.buffers.iter().map(|&(address, length)| self.cpu.download(address, length)).collect()
+    }
+
+    fn compare(&mut self, pass: impl Fn(&mut Cpu) -> Result<()>) -> Result<()> {
+        let (before, mut first) = (self.contents()?, None);
+        for threads in [1, 2, 3, 7, 16] {
+            for (&(address, length), bytes) in self.buffers.iter().zip(&before) {
+                self.cpu.memory.bytes_mut(address, length)?.copy_from_slice(bytes);
+            }
+            self.cpu.runner.threads = Some(threads);
+            pass(&mut self.cpu)?;
+            let after = self.contents()?;
+            assert!(*first.get_or_insert_with(|| after.clone()) == after, "{threads} threads give other bits than one");
+        }
+        Ok(())
+    }
+}
+
+impl Backend for EveryCount {
+    fn upload(&mut self, bytes: &[u8]) -> Result<u64> {
+        self.cpu.upload(bytes).inspect(|&address| self.buffers.push((address, bytes.len())))
+    }
+
+    fn download(&mut self, address: u64, length: usize) -> Result<Vec<u8>> {
+        self.cpu.download(address, length)
+    }
+
+    fn forward(&mut self, pass: &Forward) -> Result<()> {
+        self.compare(|cpu| cpu.forward(pass))
+    }
+
+    fn backward(&mut self, pass: &Backward) -> Result<()> {
+        self.compare(|cpu| cpu.backward(pass))
+    }
+
+    fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
+        self.cpu.prepare_mask(mask, table)
+    }
+}
+
+#[test]
+fn any_number_of_threads_gives_the_same_bits() {
+    let one_key_head = Case { key_heads: 1, ..Case::new("one key head", [1, 700, 2, 64]) };
+    let documents = Operand::mask(&[700, 700], |[.., query, key]| query / 200 == key / 200);
+    let shared_bias = Operand::new(DType::F32, &[700], Fill::normal(1, 1.0));
+    let shaped = [
+        one_key_head.named("causal").causal(),
+        Case { window: [100, 30], dropout: 0.2, ..one_key_head.named("window") },
+        Case { mask: Some(documents), bias: Some(shared_bias), ..one_key_head.named("documents") },
+        one_key_head.named("packed").packed(&[300, 0, 401], &[513, 7, 130]),
+    ];
+    let typed = shaped.iter().flat_map(|case| [case.typed(DType::F32), case.typed(DType::Bf16)]);
+    for case in typed.chain((2000..2020).map(|seed| random(seed, Tier::Medium))) {
+        let mut backend = EveryCount { cpu: Cpu::new(Runner::new(Path::best())), buffers: Vec::new() };
+        let failures = check(&case, &mut backend).failures;
+        assert!(failures.is_empty(), "{}: {failures:?}", case.name);
+    }
+}
