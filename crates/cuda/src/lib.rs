@@ -5,3 +5,4 @@
 
 pub mod kernels;
 pub mod plan;
+pub mod runtime;

@@ -1,7 +1,7 @@
 //! Work for a GPU as plain data. The runtime and the simulator both consume it.
 
 /// A kernel's text, and what a launch of it needs.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
     /// Of the module's one entry.
     pub name: String,

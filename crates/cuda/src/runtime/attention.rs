@@ -1,0 +1,57 @@
+//! Attention's passes on a stream.
+
+use undivided_core::attention::{Backward, Forward, Problem, Sequences};
+use undivided_core::{Result, View};
+
+use super::{Scratch, Stream};
+use crate::plan;
+
+/// # Safety
+/// The views must be of memory on the stream's GPU that is there for the pass in stream order. Outputs may overlap
+/// nothing.
+pub unsafe fn forward(pass: &Forward, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: the caller vouches for the views, and the planner for its launches.
+    unsafe {
+        check_lengths(&pass.problem, stream)?;
+        stream.run(|flags| plan::forward(pass, stream.gpu().chip(), flags), scratch)
+    }
+}
+
+/// # Safety
+/// As for [`forward`].
+pub unsafe fn backward(pass: &Backward, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: the caller vouches for the views, and the planner for its launches.
+    unsafe {
+        check_lengths(&pass.problem, stream)?;
+        stream.run(|flags| plan::backward(pass, stream.gpu().chip(), flags), scratch)
+    }
+}
+
+/// # Safety
+/// As for [`forward`].
+pub unsafe fn prepare_mask(mask: &View, table: &View, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: the caller vouches for the views, and the planner for its launches.
+    unsafe { stream.run(|_| plan::prepare_mask(mask, table, stream.gpu().chip()), scratch) }
+}
+
+/// With `UNDIVIDED_CHECK=1`, waits for the lengths and checks them. Under capture they do not exist yet.
+unsafe fn check_lengths(problem: &Problem, stream: Stream) -> Result<()> {
+    if problem.sequences == Sequences::Dense || std::env::var_os("UNDIVIDED_CHECK").is_none_or(|value| value != "1") {
+        return Ok(());
+    }
+    let _entered = stream.gpu().enter()?;
+    if stream.capture_in_progress()?.is_some() {
+        return Ok(());
+    }
+    let read = |view: &View| {
+        let Some(last) = view.elements().checked_sub(1) else { return Ok(Vec::new()) };
+        let (first, last) = (view.address, view.address_of(&[last]));
+        let mut span = vec![0; first.abs_diff(last) as usize + size_of::<i32>()];
+        // SAFETY: the caller vouches for the view, and these are the bytes from one of its ends to the other.
+        unsafe { stream.download(first.min(last), &mut span) }?;
+        let (words, _) = span.as_chunks();
+        let word = |index| words[(view.address_of(&[index]) - first.min(last)) as usize / size_of::<i32>()];
+        Ok((0..view.elements()).map(|index| i32::from_ne_bytes(word(index))).collect())
+    };
+    problem.list_sequences(read).map(drop)
+}

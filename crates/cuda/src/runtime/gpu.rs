@@ -1,0 +1,143 @@
+//! The GPUs of this machine, and what the runtime keeps for each.
+
+use std::ffi::CStr;
+use std::marker::PhantomData;
+use std::{fmt, ptr};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use undivided_core::{Error, ErrorKind, Result};
+use undivided_ptx::launch::Kernel;
+
+use super::compile::Cache;
+use super::driver::{self, Handle, Lazy, call};
+use super::flags::FlagPool;
+use crate::kernels::Variant;
+use crate::plan::Chip;
+
+/// One GPU. Looking at it makes no context there; the first work does.
+pub struct Gpu {
+    ordinal: usize,
+    device: sys::CUdevice,
+    name: String,
+    chip: Chip,
+    memory_bytes: usize,
+    context: Lazy<Handle<sys::CUctx_st>>,
+    pub(super) memory_pool: Lazy<Handle<sys::CUmemPoolHandle_st>>,
+    pub(super) flag_pool: Lazy<FlagPool>,
+    pub(super) variants: Cache<Variant>,
+    pub(super) kernels: Cache<Kernel>,
+}
+
+impl Gpu {
+    /// Every GPU that the driver shows, or why there is none.
+    pub fn all() -> Result<&'static [Gpu]> {
+        static ALL: Lazy<Vec<Gpu>> = Lazy::new();
+        driver::ensure_not_forked()?;
+        let all = ALL.get(|| {
+            driver::version()?;
+            let mut count = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(cuDeviceGetCount(&mut count)) }?;
+            (0..count).map(Self::describe).collect()
+        });
+        Ok(all?)
+    }
+
+    pub fn get(ordinal: usize) -> Result<&'static Gpu> {
+        let all = Self::all()?;
+        let missing = || format!("there is no device cuda:{ordinal}; the driver shows {} GPUs", all.len());
+        all.get(ordinal).ok_or_else(|| Error::new(ErrorKind::Value, missing()))
+    }
+
+    fn describe(ordinal: i32) -> Result<Self> {
+        let (mut device, mut name, mut memory_bytes) = (0, [0u8; 256], 0);
+        // SAFETY: the pointers are to locals, and the name's length is given.
+        unsafe {
+            call!(cuDeviceGet(&mut device, ordinal))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+            call!(cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
+        }
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value as u32)
+        };
+        let chip = Chip {
+            capability: (
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+                attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            ),
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
+        };
+        Ok(Self {
+            ordinal: ordinal as usize,
+            device,
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
+            chip,
+            memory_bytes,
+            context: Lazy::new(),
+            memory_pool: Lazy::new(),
+            flag_pool: Lazy::new(),
+            variants: Cache::new(),
+            kernels: Cache::new(),
+        })
+    }
+
+    pub fn ordinal(&self) -> usize {
+        self.ordinal
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn chip(&self) -> &Chip {
+        &self.chip
+    }
+
+    /// All of its memory, free or not.
+    pub fn memory_bytes(&self) -> usize {
+        self.memory_bytes
+    }
+
+    /// Makes the primary context current, until the guard is dropped.
+    pub(super) fn enter(&self) -> Result<Entered> {
+        driver::ensure_not_forked()?;
+        let context = self.context.get(|| {
+            let mut context = ptr::null_mut();
+            // SAFETY: the pointer is to a local. The context is never released.
+            unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, self.device)) }.map(|()| Handle(context))
+        })?;
+        let mut current = ptr::null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuCtxGetCurrent(&mut current)) }?;
+        let pushed = current != context.0;
+        if pushed {
+            // SAFETY: the context is retained.
+            unsafe { call!(cuCtxPushCurrent_v2(context.0)) }?;
+        }
+        Ok(Entered { pushed, on_this_thread: PhantomData })
+    }
+}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "cuda:{} ({})", self.ordinal, self.name)
+    }
+}
+
+pub(super) struct Entered {
+    pushed: bool,
+    on_this_thread: PhantomData<*const ()>,
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        if self.pushed {
+            // SAFETY: this thread pushed a context, and the pointer is to a temporary.
+            let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! Runs plans through the NVIDIA driver, which is loaded on first use.
+//!
+//! Work goes to the caller's [`Stream`] in the device's primary context, and the caller's current context is left as
+//! it was. Nothing on the way to a launch waits for that stream, so all of it may be captured in a graph.
+
+mod attention;
+mod compile;
+mod driver;
+mod flags;
+mod gpu;
+mod launch;
+mod memory;
+mod stream;
+
+pub use attention::{backward, forward, prepare_mask};
+pub use compile::KernelKey;
+pub use driver::version as driver_version;
+pub use gpu::Gpu;
+pub use memory::{Buffer, KeptScratch, Scratch, StreamScratch};
+pub use stream::{Event, Graph, OwnedStream, Stream};
