@@ -1,0 +1,228 @@
+//! Attention's options, and its forward pass.
+
+use undivided_core::attention::{Call, Causal, Forward, Problem, Seed};
+
+use crate::internal::{self, runtime::StreamScratch};
+use crate::{Layout, PreparedMask, Result, Stream, Tensor, TensorView, TensorViewMut};
+
+/// Attention with a set of options. All are off at first, and any can be combined.
+///
+/// q, k and v are f16, bf16 or (on the CPU) f32, with any strides. q's heads are a multiple of k's and v's, and v's
+/// dim may differ from q's and k's. A score is `scale·q·k`, then capped, then given the bias and ALiBi, then masked.
+/// A row that sees no key has output 0, log-sum-exp −∞ and gradients 0. Options are checked when a pass runs.
+///
+/// ```
+/// # use undivided::{Attention, TensorView};
+/// let (zeros, values) = ([0f32; 4], [0f32, 1.0, 2.0, 3.0]);
+/// let q = TensorView::from_slice(&zeros, &[1, 4, 1, 1])?;
+/// let v = TensorView::from_slice(&values, &[1, 4, 1, 1])?;
+/// let out = Attention::new().causal(true).window(Some(1), None).forward(q, q, v)?;
+/// assert_eq!(out.to_vec::<f32>()?, [0.0, 0.5, 1.5, 2.5]);
+/// # Ok::<(), undivided::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct Attention<'a> {
+    layout: Layout,
+    offsets: Option<[TensorView<'a>; 2]>,
+    key_range: Option<[TensorView<'a>; 2]>,
+    scale: Option<f64>,
+    causal: bool,
+    diagonal: Option<i64>,
+    window: [Option<usize>; 2],
+    softcap: Option<f64>,
+    alibi: Option<TensorView<'a>>,
+    pub(crate) sinks: Option<TensorView<'a>>,
+    mask: Option<TensorView<'a>>,
+    mask_blocks: Option<TensorView<'a>>,
+    pub(crate) bias: Option<TensorView<'a>>,
+    pub(crate) bias_gradient: bool,
+    dropout: f64,
+    seed: u64,
+    stored_seed: Option<TensorView<'a>>,
+    pub(crate) deterministic: bool,
+}
+
+impl<'a> Attention<'a> {
+    /// Plain attention.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The order of the axes of q, k, v and the output; by default (batch, sequence, heads, dim).
+    pub fn layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
+
+    /// Makes q, k and v (tokens, heads, dim), with sequences end to end. Sequence `i` has the queries from
+    /// `cu_seqlens_q[i]` up to `cu_seqlens_q[i + 1]`, and likewise its keys; both are i32. Tokens in no sequence get
+    /// output 0. It does not go with a mask, a bias or a key range.
+    pub fn packed(self, cu_seqlens_q: impl Into<TensorView<'a>>, cu_seqlens_k: impl Into<TensorView<'a>>) -> Self {
+        Self { offsets: Some([cu_seqlens_q.into(), cu_seqlens_k.into()]), ..self }
+    }
+
+    /// For a padded batch: entry `i` uses only the keys from `start[i]` up to `end[i]`; both are i32.
+    pub fn key_range(self, start: impl Into<TensorView<'a>>, end: impl Into<TensorView<'a>>) -> Self {
+        Self { key_range: Some([start.into(), end.into()]), ..self }
+    }
+
+    /// What `q·k` is multiplied by: any finite number, by default 1/√dim.
+    pub fn scale(self, scale: f64) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Whether a query sees no key after its own: see [`diagonal`](Self::diagonal).
+    pub fn causal(self, causal: bool) -> Self {
+        Self { causal, ..self }
+    }
+
+    /// Makes key `i + diagonal` query `i`'s own, for causal masks, windows and ALiBi. By default the last query's own
+    /// is the last key in use; 0 is the top-left alignment.
+    pub fn diagonal(self, diagonal: i64) -> Self {
+        Self { diagonal: Some(diagonal), ..self }
+    }
+
+    /// A query sees only this many keys to each side of its own, and that one. `None` is unbounded.
+    pub fn window(self, left: Option<usize>, right: Option<usize>) -> Self {
+        Self { window: [left, right], ..self }
+    }
+
+    /// Replaces each scaled score `s` with `softcap·tanh(s / softcap)`.
+    pub fn softcap(self, softcap: f64) -> Self {
+        Self { softcap: Some(softcap), ..self }
+    }
+
+    /// Adds −slope × the distance from a query's own key. The slopes are (heads) or (batch, heads).
+    pub fn alibi(self, slopes: impl Into<TensorView<'a>>) -> Self {
+        Self { alibi: Some(slopes.into()), ..self }
+    }
+
+    /// One logit for each head, which joins every row's softmax and has no value.
+    pub fn sinks(self, logits: impl Into<TensorView<'a>>) -> Self {
+        Self { sinks: Some(logits.into()), ..self }
+    }
+
+    /// Booleans that broadcast to (batch, heads, queries, keys); true means seen.
+    pub fn mask(self, mask: impl Into<TensorView<'a>>) -> Self {
+        Self { mask: Some(mask.into()), mask_blocks: None, ..self }
+    }
+
+    /// Like [`mask`](Self::mask), from [`prepare_mask`](crate::prepare_mask).
+    pub fn prepared_mask(self, mask: &'a PreparedMask<'a>) -> Self {
+        Self { mask: Some(mask.values), mask_blocks: Some(mask.blocks.view()), ..self }
+    }
+
+    /// Terms added to the scores, which broadcast to (batch, heads, queries, keys). Only −∞ hides a key.
+    pub fn bias(self, bias: impl Into<TensorView<'a>>) -> Self {
+        Self { bias: Some(bias.into()), ..self }
+    }
+
+    /// Whether the backward pass gives the bias's gradient, which is as large as the bias.
+    pub fn bias_gradient(self, bias_gradient: bool) -> Self {
+        Self { bias_gradient, ..self }
+    }
+
+    /// Drops each weight with this probability, and scales up the rest. One seed drops the same weights on every
+    /// device and in both passes.
+    pub fn dropout(self, probability: f64, seed: u64) -> Self {
+        Self { dropout: probability, seed, stored_seed: None, ..self }
+    }
+
+    /// Like [`dropout`](Self::dropout), with the seed in one i64 on the device, so that a graph's replays can differ.
+    pub fn dropout_with_stored_seed(self, probability: f64, seed: impl Into<TensorView<'a>>) -> Self {
+        Self { dropout: probability, stored_seed: Some(seed.into()), ..self }
+    }
+
+    /// Whether the GPU's backward pass gives the same bits on every run, at some cost in time. The forward pass and
+    /// the CPU always do.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic, ..self }
+    }
+
+    /// The output, whose axes lie in memory in the order of q's.
+    pub fn forward<'t>(
+        &self,
+        q: impl Into<TensorView<'t>>,
+        k: impl Into<TensorView<'t>>,
+        v: impl Into<TensorView<'t>>,
+    ) -> Result<Tensor> {
+        let (problem, stream) = self.problem([q.into(), k.into(), v.into()])?;
+        let mut out = Tensor::unwritten(&problem.output_layout(), stream)?;
+        run_forward(problem, stream, out.view_mut(), None, None)?;
+        Ok(out)
+    }
+
+    /// The output, and each row's natural log-sum-exp: f32 (batch, heads, queries), or (heads, tokens) if packed.
+    pub fn forward_with_lse<'t>(
+        &self,
+        q: impl Into<TensorView<'t>>,
+        k: impl Into<TensorView<'t>>,
+        v: impl Into<TensorView<'t>>,
+    ) -> Result<(Tensor, Tensor)> {
+        let (problem, stream) = self.problem([q.into(), k.into(), v.into()])?;
+        let mut out = Tensor::unwritten(&problem.output_layout(), stream)?;
+        let mut lse = Tensor::unwritten(&problem.lse_layout()?, stream)?;
+        run_forward(problem, stream, out.view_mut(), Some(lse.view_mut()), None)?;
+        Ok((out, lse))
+    }
+
+    /// Writes the output, and the log-sum-exp if there is a place for it, into the caller's memory. `lse` must be
+    /// contiguous.
+    pub fn forward_into<'t>(
+        &self,
+        q: impl Into<TensorView<'t>>,
+        k: impl Into<TensorView<'t>>,
+        v: impl Into<TensorView<'t>>,
+        out: impl Into<TensorViewMut<'t>>,
+        lse: Option<TensorViewMut>,
+    ) -> Result<()> {
+        let (problem, stream) = self.problem([q.into(), k.into(), v.into()])?;
+        run_forward(problem, stream, out.into(), lse, None)
+    }
+
+    /// The checked problem, and the stream that all of its views are on.
+    pub(crate) fn problem(&self, [q, k, v]: [TensorView; 3]) -> Result<(Problem, Stream)> {
+        let stream = q.stream;
+        let one = |name, view: Option<TensorView>| view.map(|view| view.beside_q(name, stream)).transpose();
+        let two = |names: [&str; 2], views: Option<[TensorView; 2]>| -> Result<_> {
+            let Some([first, second]) = views else { return Ok(None) };
+            Ok(Some([first.beside_q(names[0], stream)?, second.beside_q(names[1], stream)?]))
+        };
+        let call = Call {
+            q: q.view,
+            k: k.beside_q("k", stream)?,
+            v: v.beside_q("v", stream)?,
+            layout: self.layout,
+            offsets: two(["cu_seqlens_q", "cu_seqlens_k"], self.offsets)?,
+            key_range: two(["key_range's start", "key_range's end"], self.key_range)?,
+            scale: self.scale,
+            causal: if self.causal { Causal::BottomRight } else { Causal::No },
+            diagonal: self.diagonal,
+            window: self.window.map(|side| side.and_then(|keys| keys.try_into().ok()).unwrap_or(-1)),
+            softcap: self.softcap,
+            alibi: one("alibi", self.alibi)?,
+            sinks: one("sinks", self.sinks)?,
+            mask: one("mask", self.mask)?,
+            mask_blocks: one("mask", self.mask_blocks)?,
+            bias: one("bias", self.bias)?,
+            dropout: self.dropout,
+            seed: Some(one("seed", self.stored_seed)?.map_or(Seed::Value(self.seed), Seed::Stored)),
+        };
+        Ok((Problem::new(&call)?, stream))
+    }
+}
+
+/// The problem's views must still be borrowed.
+pub(crate) fn run_forward(
+    problem: Problem,
+    stream: Stream,
+    out: TensorViewMut,
+    lse: Option<TensorViewMut>,
+    statistics: Option<TensorViewMut>,
+) -> Result<()> {
+    let lse = lse.map(|lse| lse.0.beside_q("lse", stream)).transpose()?;
+    let statistics = statistics.map(|statistics| statistics.0.view);
+    let pass = Forward::new(problem, &out.0.beside_q("out", stream)?, lse.as_ref(), statistics.as_ref())?;
+    // SAFETY: every view is borrowed and on the stream, and the outputs are borrowed exclusively.
+    unsafe { internal::forward(&pass, stream, &mut StreamScratch::default()) }
+}

@@ -1,0 +1,77 @@
+//! What this project's own crates need: passes on raw views, and the GPU runtime with its graphs and events.
+//!
+//! This module is internal. Its interface may change in any release.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use undivided_core::attention::{Backward, Forward};
+use undivided_core::{View, ensure};
+pub use undivided_cuda::runtime;
+use undivided_cuda::runtime::Scratch;
+
+use crate::device::{cpu_path, gpu_path};
+use crate::{Device, Error, ErrorKind, Result, Stream, Tensor, TensorView};
+
+/// Runs a pass on the device of `stream`. Only a GPU takes `scratch`.
+///
+/// # Safety
+/// The views must be of memory on that device which is there for the pass. Outputs may overlap nothing.
+pub unsafe fn forward(pass: &Forward, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: the caller vouches for the views.
+    unsafe { dispatch(stream, |path| undivided_cpu::forward(pass, path), |gpu| runtime::forward(pass, gpu, scratch)) }
+}
+
+/// # Safety
+/// As for [`forward`].
+pub unsafe fn backward(pass: &Backward, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: the caller vouches for the views.
+    unsafe { dispatch(stream, |path| undivided_cpu::backward(pass, path), |gpu| runtime::backward(pass, gpu, scratch)) }
+}
+
+/// # Safety
+/// As for [`forward`].
+pub unsafe fn prepare_mask(mask: &View, table: &View, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: the caller vouches for the views.
+    unsafe {
+        dispatch(
+            stream,
+            |_| undivided_cpu::prepare_mask(mask, table),
+            |gpu| runtime::prepare_mask(mask, table, gpu, scratch),
+        )
+    }
+}
+
+fn dispatch(
+    stream: Stream,
+    on_cpu: impl FnOnce(undivided_cpu::Path) -> Result<()>,
+    on_gpu: impl FnOnce(runtime::Stream) -> Result<()>,
+) -> Result<()> {
+    let run = || match stream.on_gpu()? {
+        None => on_cpu(cpu_path()?),
+        Some(stream) => gpu_path(stream.gpu()).and_then(|_| on_gpu(stream)),
+    };
+    // The kernel builder asserts its rules. Should a variant break one, the caller's process goes on.
+    catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::new(ErrorKind::Device, format!("a bug in undivided stopped the call: {}", text.unwrap_or("?"))))
+    })
+}
+
+/// Checks that the argument `name` is on q's device.
+pub fn ensure_same_device(name: &str, own: Device, q: Device) -> Result<()> {
+    ensure!(own == q, Value, "{name} is on {own} but q is on {q}; they must agree");
+    Ok(())
+}
+
+/// Where a tensor's elements lie.
+pub fn view_of<'a>(tensor: impl Into<TensorView<'a>>) -> View {
+    tensor.into().view
+}
+
+/// A tensor with the dense `layout`, whose elements are not yet written.
+///
+/// # Safety
+/// All of them must be written before any is read.
+pub unsafe fn unwritten(layout: &View, stream: Stream) -> Result<Tensor> {
+    Tensor::unwritten(layout, stream)
+}

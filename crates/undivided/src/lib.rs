@@ -1,0 +1,43 @@
+//! Attention for NVIDIA GPUs and CPUs, forward and backward, with every mask.
+//!
+//! The GPU kernels are written as PTX on first use and compiled by the driver, so nothing else need be installed.
+//! Without a driver the same program runs on the CPU.
+//!
+//! ```
+//! use undivided::{Attention, Device, Tensor};
+//!
+//! // (batch, sequence, heads, dim)
+//! let q = Tensor::zeros(undivided::DType::F32, &[1, 3, 1, 1], Device::Cpu)?;
+//! let v = Tensor::from_slice(&[0f32, 2.0, 4.0], &[1, 3, 1, 1], Device::Cpu)?;
+//! let out = Attention::new().causal(true).forward(&q, &q, &v)?;
+//! assert_eq!(out.to_vec::<f32>()?, [0.0, 1.0, 2.0]);
+//! # Ok::<(), undivided::Error>(())
+//! ```
+//!
+//! An operation takes owned [`Tensor`]s, and [`TensorView`]s of host slices or of a caller's GPU memory. Bad input is
+//! an [`Error`] that names the argument; nothing panics.
+//!
+//! # Environment
+//! - `UNDIVIDED_PATH` forces a path, such as `avx2` or `scalar`: see [`Device::path`].
+//! - `UNDIVIDED_CHECK=1` makes GPU calls wait for their lengths and check them. Without it, bad lengths are clamped.
+
+#![warn(missing_docs)]
+
+mod attention;
+mod device;
+mod gradients;
+#[doc(hidden)]
+pub mod internal;
+mod mask;
+mod storage;
+mod tensor;
+mod view;
+
+pub use attention::Attention;
+pub use device::{Device, Stream};
+pub use gradients::{Gradients, Saved, Upstream};
+pub use mask::{PreparedMask, prepare_mask};
+pub use tensor::Tensor;
+pub use undivided_core::attention::Layout;
+pub use undivided_core::{DType, Element, Error, ErrorKind, Result, bf16, f16};
+pub use view::{TensorView, TensorViewMut};

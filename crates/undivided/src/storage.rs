@@ -1,0 +1,55 @@
+//! The memory behind an owned tensor.
+
+use std::alloc::{self, Layout};
+use std::ptr::NonNull;
+
+use undivided_cuda::runtime::Buffer;
+
+use crate::{Error, ErrorKind, Result, Stream};
+
+/// A cache line, and the widest vector.
+const HOST_ALIGNMENT: usize = 64;
+
+/// Bytes that are not zeroed.
+#[derive(Debug)]
+pub(crate) enum Storage {
+    Host(NonNull<u8>, Layout),
+    Gpu(Buffer),
+}
+
+// SAFETY: it owns its bytes, as a `Box` would.
+unsafe impl Send for Storage {}
+// SAFETY: as above.
+unsafe impl Sync for Storage {}
+
+pub(crate) fn no_host_memory(bytes: usize) -> Error {
+    Error::new(ErrorKind::OutOfMemory, format!("{bytes} bytes are needed on the host, which has too few"))
+}
+
+impl Storage {
+    pub fn new(bytes: usize, stream: Stream) -> Result<Self> {
+        if let Some(stream) = stream.on_gpu()? {
+            return Buffer::new(stream, bytes).map(Self::Gpu);
+        }
+        let layout = Layout::from_size_align(bytes.max(1), HOST_ALIGNMENT).map_err(|_| no_host_memory(bytes))?;
+        // SAFETY: the size is not zero.
+        let start = NonNull::new(unsafe { alloc::alloc(layout) });
+        start.map(|start| Self::Host(start, layout)).ok_or_else(|| no_host_memory(bytes))
+    }
+
+    pub fn address(&self) -> u64 {
+        match self {
+            Self::Host(start, _) => start.as_ptr().expose_provenance() as u64,
+            Self::Gpu(buffer) => buffer.address(),
+        }
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if let Self::Host(start, layout) = *self {
+            // SAFETY: it was allocated with this layout.
+            unsafe { alloc::dealloc(start.as_ptr(), layout) };
+        }
+    }
+}
