@@ -117,7 +117,7 @@ pub struct Launch<K> {
 }
 
 /// Bytes of flags that a plan may use.
-pub const FLAG_BYTES: usize = 1024;
+pub const FLAG_BYTES: usize = 2048;
 /// Scratch starts at a multiple of this.
 pub const SCRATCH_ALIGNMENT: usize = 256;
 

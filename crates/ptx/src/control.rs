@@ -1,0 +1,75 @@
+//! Structured control flow. A test that is constant picks its side while the kernel is built.
+//!
+//! A value made inside a body must not be used after it: set a variable instead.
+
+use crate::module::{emit, new_name};
+use crate::{I32, Pred, Register};
+
+pub fn when(test: Pred, body: impl FnOnce()) {
+    match test.constant() {
+        Some(true) => body(),
+        Some(false) => {}
+        None => {
+            let label = new_name();
+            emit!("@!{test} bra END{label};");
+            body();
+            emit!("END{label}:");
+        }
+    }
+}
+
+pub fn branch(test: Pred, yes: impl FnOnce(), no: impl FnOnce()) {
+    match test.constant() {
+        Some(true) => yes(),
+        Some(false) => no(),
+        None => {
+            let label = new_name();
+            when(test, || {
+                yes();
+                emit!("bra END{label};");
+            });
+            no();
+            emit!("END{label}:");
+        }
+    }
+}
+
+/// Runs `body`, and again for as long as it returns true.
+pub fn repeat(body: impl FnOnce() -> Pred) {
+    let label = new_name();
+    emit!("LOOP{label}:");
+    // Kernels unroll in Rust, where they want it.
+    emit!(".pragma \"nounroll\";");
+    let again = body().in_register();
+    emit!("@{again} bra LOOP{label};");
+}
+
+/// `test` is emitted twice: before the loop and at its end.
+pub fn repeat_while(test: impl Fn() -> Pred, body: impl FnOnce()) {
+    when(test(), || {
+        repeat(|| {
+            body();
+            test()
+        });
+    });
+}
+
+/// Runs `body` on `start`, `start + step`, … below `end`.
+pub fn for_range(start: impl Into<I32>, end: impl Into<I32>, step: impl Into<I32>, body: impl FnOnce(I32)) {
+    let (index, end, step) = (I32::variable(start), end.into(), step.into());
+    repeat_while(
+        || index.lt(end),
+        || {
+            body(index.now());
+            index.set(index + step);
+        },
+    );
+}
+
+/// Repeats `test` until it holds.
+pub fn spin_until(test: impl FnOnce() -> Pred) {
+    let label = new_name();
+    emit!("SPIN{label}:");
+    let done = test();
+    emit!("@!{done} bra SPIN{label};");
+}

@@ -1,0 +1,157 @@
+//! Arithmetic in f32, and conversions from and to 16 bits.
+//!
+//! Each operation rounds by itself: the assembler fuses none, so equal code gives equal bits wherever it stands.
+
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use crate::{F32, I32, Pred, Register};
+
+macro_rules! operators {
+    ($($trait:ident $method:ident $instruction:literal;)*) => {$(
+        impl<R: Into<Self>> $trait<R> for F32 {
+            type Output = Self;
+            fn $method(self, other: R) -> Self {
+                self.binary($instruction, other.into(), f32::$method)
+            }
+        }
+    )*};
+}
+operators! {
+    Add add "add.rn.f32";
+    Sub sub "sub.rn.f32";
+    Div div "div.full.f32";
+}
+
+impl<R: Into<Self>> Mul<R> for F32 {
+    type Output = Self;
+    fn mul(self, other: R) -> Self {
+        let other = other.into();
+        self.beside(other, 1.0).unwrap_or_else(|| self.binary("mul.rn.f32", other, f32::mul))
+    }
+}
+
+impl Neg for F32 {
+    type Output = Self;
+    fn neg(self) -> Self {
+        self.unary("neg.f32", f32::neg)
+    }
+}
+
+impl F32 {
+    fn unary(self, instruction: &str, fold: fn(f32) -> f32) -> Self {
+        self.constant().map_or_else(|| Self::compute(instruction, self), |value| fold(value).into())
+    }
+
+    /// `self * factor + term`, rounded once.
+    pub fn mul_add(self, factor: impl Into<Self>, term: impl Into<Self>) -> Self {
+        Self::compute("fma.rn.f32", format_args!("{self}, {}, {}", factor.into(), term.into()))
+    }
+
+    /// Ignores a NaN on one side.
+    pub fn max(self, other: impl Into<Self>) -> Self {
+        self.binary("max.f32", other.into(), f32::max)
+    }
+
+    /// Ignores a NaN on one side.
+    pub fn min(self, other: impl Into<Self>) -> Self {
+        self.binary("min.f32", other.into(), f32::min)
+    }
+
+    /// True for NaN, as in Rust.
+    pub fn ne(self, other: impl Into<Self>) -> Pred {
+        self.binary("setp.neu.f32", other.into(), |a, b| a != b)
+    }
+
+    pub fn abs(self) -> Self {
+        self.unary("abs.f32", f32::abs)
+    }
+
+    /// Within 2 units in the last place. Results below 2⁻¹²⁶ are zero.
+    pub fn exp2(self) -> Self {
+        self.unary("ex2.approx.ftz.f32", f32::exp2)
+    }
+
+    /// Within 2⁻²², absolutely near 1 and relatively elsewhere.
+    pub fn log2(self) -> Self {
+        self.unary("lg2.approx.ftz.f32", f32::log2)
+    }
+
+    /// Within 1 unit in the last place.
+    pub fn recip(self) -> Self {
+        self.unary("rcp.approx.ftz.f32", f32::recip)
+    }
+
+    /// Within 2⁻¹¹, relatively.
+    pub fn tanh(self) -> Self {
+        self.unary("tanh.approx.f32", f32::tanh)
+    }
+
+    pub fn to_bits(self) -> I32 {
+        I32::compute("mov.b32", self.in_register())
+    }
+
+    pub fn from_bits(bits: I32) -> Self {
+        Self::compute("mov.b32", bits.in_register())
+    }
+}
+
+/// A 16-bit float type. A register holds two, the first in its low half.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Half {
+    F16,
+    Bf16,
+}
+
+impl Half {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+        }
+    }
+
+    /// Rounds to nearest.
+    pub fn pack(self, [first, second]: [F32; 2]) -> I32 {
+        let (first, second) = (first.in_register(), second.in_register());
+        I32::compute(format_args!("cvt.rn.{}x2.f32", self.name()), format_args!("{second}, {first}"))
+    }
+
+    pub fn unpack(self, pair: I32) -> [F32; 2] {
+        match self {
+            // The conversion reads the low half of a wider register.
+            Self::F16 => [pair, pair >> 16].map(|half| F32::compute("cvt.f32.f16", half)),
+            Self::Bf16 => [pair << 16, pair & -0x1_0000].map(F32::from_bits),
+        }
+    }
+}
+
+/// A float type in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Float {
+    Half(Half),
+    Single,
+}
+
+impl Float {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Half(_) => 2,
+            Self::Single => 4,
+        }
+    }
+
+    /// The value whose bits are the low ones of `bits`.
+    pub fn decode(self, bits: I32) -> F32 {
+        match self {
+            Self::Half(half) => half.unpack(bits)[0],
+            Self::Single => F32::from_bits(bits),
+        }
+    }
+
+    pub fn encode(self, value: F32) -> I32 {
+        match self {
+            Self::Half(half) => half.pack([value, value]),
+            Self::Single => value.to_bits(),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Matrices spread over a warp's registers, laid out as both `wgmma` and `mma.sync` want them.
+
+use crate::{F32, Half, I32, Register, warp};
+
+/// Where an element of an [`Accumulator`] lies, relative to [`Accumulator::origin`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cell {
+    /// Which of the thread's two rows: they are 8 apart.
+    pub half: usize,
+    pub column: usize,
+}
+
+/// 16 rows of f32 variables. Each thread holds two rows, and in each two adjacent columns out of every 8.
+#[derive(Clone)]
+pub struct Accumulator(pub(crate) Vec<F32>);
+
+impl Accumulator {
+    pub const ROWS: usize = 16;
+
+    /// It holds nothing yet.
+    pub fn new(columns: usize) -> Self {
+        assert!(columns.is_multiple_of(8), "an accumulator has {columns} columns; it needs a multiple of 8");
+        Self((0..columns / 2).map(|_| F32::unset()).collect())
+    }
+
+    pub fn columns(&self) -> usize {
+        2 * self.0.len()
+    }
+
+    /// The row and the column of this thread's first element.
+    pub fn origin() -> [I32; 2] {
+        let lane = warp::lane();
+        [lane / 4, lane % 4 * 2]
+    }
+
+    /// Combines a value of each of the four threads that share a row.
+    pub fn across_row(value: F32, combine: fn(F32, F32) -> F32) -> F32 {
+        warp::reduce(value, 4, combine)
+    }
+
+    /// This thread's elements. Each two in turn are neighbours in a row.
+    pub fn registers(&self) -> &[F32] {
+        &self.0
+    }
+
+    pub fn cells(&self) -> impl Iterator<Item = (Cell, F32)> + '_ {
+        let cell = |index: usize| Cell { half: index / 2 % 2, column: index / 4 * 8 + index % 2 };
+        self.0.iter().enumerate().map(move |(index, &value)| (cell(index), value))
+    }
+
+    pub fn at(&self, cell: Cell) -> F32 {
+        self.0[cell.column / 8 * 4 + cell.half * 2 + cell.column % 2]
+    }
+
+    /// This thread's elements of one of its rows.
+    pub fn row(&self, half: usize) -> impl Iterator<Item = F32> + '_ {
+        self.cells().filter(move |(cell, _)| cell.half == half).map(|(_, value)| value)
+    }
+
+    pub fn update(&self, mut change: impl FnMut(Cell, F32) -> F32) {
+        self.cells().for_each(|(cell, value)| value.set(change(cell, value)));
+    }
+
+    pub fn clear(&self) {
+        self.update(|_, _| 0.0.into());
+    }
+}
+
+/// 16 rows of 16-bit elements, as the left operand of a product: four variables for every 16 columns.
+#[derive(Clone)]
+pub struct Fragments {
+    pub(crate) element: Half,
+    pub(crate) steps: Vec<[I32; 4]>,
+}
+
+impl Fragments {
+    /// It holds nothing yet.
+    pub fn new(element: Half, columns: usize) -> Self {
+        assert!(columns.is_multiple_of(16), "fragments have {columns} columns; they need a multiple of 16");
+        Self { element, steps: (0..columns / 16).map(|_| [(); 4].map(|()| I32::unset())).collect() }
+    }
+
+    /// Rounds `change` of each element of `source` into its place. No value moves between threads.
+    pub fn round_from(&self, source: &Accumulator, change: impl Fn(Cell, F32) -> F32) {
+        assert_eq!(16 * self.steps.len(), source.columns(), "the columns of fragments and their source");
+        let cells: Vec<_> = source.cells().collect();
+        for (register, pair) in self.steps.iter().flatten().zip(cells.chunks(2)) {
+            register.set(self.element.pack([0, 1].map(|index| change(pair[index].0, pair[index].1))));
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! A thread's place in the launch, and barriers between the warps of a block.
+
+use crate::module::emit;
+use crate::{I32, Register};
+
+/// This thread's index in its block.
+pub fn thread() -> I32 {
+    I32::compute("mov.u32", "%tid.x")
+}
+
+pub fn block() -> I32 {
+    I32::compute("mov.u32", "%ctaid.x")
+}
+
+pub fn blocks() -> I32 {
+    I32::compute("mov.u32", "%nctaid.x")
+}
+
+/// Waits for all threads of the block.
+pub fn sync_block() {
+    emit!("bar.sync 0;");
+}
+
+/// One of a block's barriers 1 to 15, at which `threads` meet.
+#[derive(Clone, Copy)]
+pub struct NamedBarrier {
+    pub number: I32,
+    pub threads: usize,
+}
+
+impl NamedBarrier {
+    /// Arrives, and waits for the others.
+    pub fn sync(self) {
+        emit!("bar.sync {}, {};", self.number, self.threads);
+    }
+
+    /// Arrives, and goes on.
+    pub fn arrive(self) {
+        emit!("bar.arrive {}, {};", self.number, self.threads);
+    }
+}

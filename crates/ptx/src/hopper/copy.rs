@@ -1,0 +1,58 @@
+//! Tensor copies between global memory and tiles. One thread starts each.
+
+use super::Barrier;
+use crate::module::emit;
+use crate::value::list;
+use crate::{I32, I64, SharedPointer, SharedTile, TileShape};
+
+/// A [`TensorMap`](crate::launch::TensorMap) whose box is one panel of a tile, and whose axis 0 is its columns.
+#[derive(Clone, Copy)]
+pub struct MapHandle(pub(crate) I64);
+
+impl MapHandle {
+    /// Fetches the map itself, ahead of its first use.
+    pub fn prefetch(self) {
+        emit!("prefetch.tensormap [{}];", self.0);
+    }
+
+    /// Calls `copy` with each panel's address, and the map and coordinates of its box.
+    fn each_panel(self, tile: SharedTile, place: &[I32], copy: impl Fn(SharedPointer, String)) {
+        for panel in 0..tile.shape.panels() {
+            let coordinates = [&[place[0] + panel * TileShape::PANEL_COLUMNS], &place[1..]].concat();
+            copy(tile.address + panel * tile.panel_bytes, format!("[{}, {}]", self.0, list(&coordinates)));
+        }
+    }
+
+    /// Starts to fill `tile` from the coordinates `place`.
+    pub fn load(self, tile: SharedTile, place: &[I32], done: Barrier) {
+        self.each_panel(tile, place, |panel, source| {
+            let direction = "shared::cluster.global.mbarrier::complete_tx::bytes";
+            emit!("cp.async.bulk.tensor.{}d.{direction} {panel}, {source}, {};", place.len(), done.0);
+        });
+    }
+
+    /// Starts to bring what [`Self::load`] would read into L2.
+    pub fn prefetch_tile(self, tile: SharedTile, place: &[I32]) {
+        self.each_panel(tile, place, |_, source| {
+            emit!("cp.async.bulk.prefetch.tensor.{}d.L2.global {source};", place.len())
+        });
+    }
+
+    /// Starts to write `tile` to the coordinates `place`.
+    pub fn store(self, tile: SharedTile, place: &[I32]) {
+        self.each_panel(tile, place, |panel, target| {
+            emit!("cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group {target}, {panel};", place.len());
+        });
+    }
+}
+
+/// Waits until this thread's stores have read their tiles.
+pub fn await_stores_read() {
+    emit!("cp.async.bulk.commit_group;");
+    emit!("cp.async.bulk.wait_group.read 0;");
+}
+
+/// Makes this thread's writes to shared memory visible to copies and products that start after its next barrier.
+pub fn publish_shared_writes() {
+    emit!("fence.proxy.async.shared::cta;");
+}

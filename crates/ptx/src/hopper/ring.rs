@@ -1,0 +1,110 @@
+//! Barriers in shared memory, and rings of buffers that they guard.
+
+use super::elected;
+use crate::module::emit;
+use crate::{I32, Pred, Register, SharedMemory, SharedPointer, spin_until, when};
+
+/// An `mbarrier`. Its phase ends when all arrivals, and all bytes that it expects, have come.
+#[derive(Clone, Copy)]
+pub struct Barrier(pub(crate) SharedPointer);
+
+impl Barrier {
+    const BYTES: usize = 8;
+
+    /// The warp arrives, once.
+    fn arrive(self) {
+        emit!("@{} mbarrier.arrive.shared::cta.b64 _, {};", elected(), self.0);
+    }
+
+    fn wait(self, parity: I32) {
+        spin_until(|| Pred::compute("mbarrier.try_wait.parity.shared::cta.b64", format_args!("{}, {parity}", self.0)));
+    }
+}
+
+/// Buffers that some warps fill and others read, in turns 0, 1, 2, …
+#[derive(Clone, Copy)]
+pub struct Ring {
+    buffers: SharedPointer,
+    buffer_bytes: usize,
+    barriers: SharedPointer,
+    slots: usize,
+    /// The warps that arrive at a slot's full barrier, and at its empty one.
+    arrivals: [usize; 2],
+}
+
+impl Ring {
+    /// A ring of `slots` buffers that lie end to end from `buffers`.
+    pub fn new(
+        shared: &mut SharedMemory,
+        buffers: SharedPointer,
+        buffer_bytes: usize,
+        slots: usize,
+        [filling_warps, reading_warps]: [usize; 2],
+    ) -> Self {
+        let barriers = shared.take("barriers", 2 * slots * Barrier::BYTES, Barrier::BYTES);
+        Self { buffers, buffer_bytes, barriers, slots, arrivals: [filling_warps, reading_warps] }
+    }
+
+    /// One thread sets up the barriers of all rings. The block must sync before it uses them.
+    pub fn initialize(rings: &[Self]) {
+        for ring in rings {
+            for index in 0..2 * ring.slots {
+                let barrier = ring.barriers + index * Barrier::BYTES;
+                emit!("mbarrier.init.shared::cta.b64 {barrier}, {};", ring.arrivals[index % 2]);
+            }
+        }
+        emit!("fence.mbarrier_init.release.cluster;");
+    }
+
+    pub fn slot(self, turn: I32) -> Slot {
+        let index = turn % self.slots;
+        let full = self.barriers + index * (2 * Barrier::BYTES);
+        Slot {
+            buffer: self.buffers + index * self.buffer_bytes,
+            index,
+            full: Barrier(full),
+            empty: Barrier(full + Barrier::BYTES),
+            parity: (turn / self.slots) & 1,
+        }
+    }
+}
+
+/// One turn of a [`Ring`]. Each method is for a whole warp.
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub buffer: SharedPointer,
+    /// Its place in the ring.
+    pub index: I32,
+    full: Barrier,
+    empty: Barrier,
+    parity: I32,
+}
+
+impl Slot {
+    /// Waits until the readers of the buffer's previous turn have released it.
+    pub fn await_empty(self) {
+        self.empty.wait(self.parity ^ 1);
+    }
+
+    /// Runs `copy` in one lane, to start copies of `bytes` in all. This warp's part is full when they have landed.
+    pub fn fill(self, bytes: usize, copy: impl FnOnce(Barrier)) {
+        when(elected(), || {
+            emit!("mbarrier.arrive.expect_tx.shared::cta.b64 _, {}, {bytes};", self.full.0);
+            copy(self.full);
+        });
+    }
+
+    /// This warp's part is full. After stores by several lanes, sync the warp first.
+    pub fn publish(self) {
+        self.full.arrive();
+    }
+
+    pub fn await_full(self) {
+        self.full.wait(self.parity);
+    }
+
+    /// This warp has read the buffer. After plain loads, sync the warp first.
+    pub fn release(self) {
+        self.empty.arrive();
+    }
+}

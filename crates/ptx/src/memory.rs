@@ -1,0 +1,134 @@
+//! Pointers to global and to shared memory. Offsets count bytes.
+
+use std::fmt::{self, Display};
+use std::ops::Add;
+
+use crate::module::emit;
+use crate::value::list;
+use crate::{F32, Float, I32, I64, Pred, Register};
+
+/// An address in global memory.
+#[derive(Clone, Copy)]
+pub struct Pointer(pub(crate) I64);
+
+/// An address in this block's shared memory.
+#[derive(Clone, Copy)]
+pub struct SharedPointer(pub(crate) I32);
+
+macro_rules! plain_access {
+    ($pointer:ident, $offset:ident, $space:literal) => {
+        impl Display for $pointer {
+            fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                write!(formatter, "[{}]", self.0)
+            }
+        }
+
+        impl<R: Into<$offset>> Add<R> for $pointer {
+            type Output = Self;
+            fn add(self, bytes: R) -> Self {
+                Self(self.0 + bytes)
+            }
+        }
+
+        impl $pointer {
+            pub fn load<R: Register>(self) -> R {
+                R::compute(format_args!("ld.{}.{}", $space, R::BITS), self)
+            }
+
+            /// Two or four values, aligned to their joint size.
+            pub fn load_vector<R: Register, const COUNT: usize>(self) -> [R; COUNT] {
+                let values = [(); COUNT].map(|()| R::unset());
+                emit!("ld.{}.v{COUNT}.{} {}, {self};", $space, R::BITS, list(&values));
+                values
+            }
+
+            pub fn store<R: Register>(self, value: R) {
+                emit!("st.{}.{} {self}, {};", $space, R::BITS, value.in_register());
+            }
+
+            /// Two or four values, aligned to their joint size.
+            pub fn store_vector<R: Register>(self, values: &[R]) {
+                emit!("st.{}.v{}.{} {self}, {};", $space, values.len(), R::BITS, list(values));
+            }
+        }
+    };
+}
+plain_access!(Pointer, I64, "global");
+plain_access!(SharedPointer, I32, "shared");
+
+impl Pointer {
+    /// The place of element `index`, each being `bytes` long. The product has 64 bits.
+    pub fn index(self, index: impl Into<I32>, bytes: usize) -> Self {
+        let index = index.into();
+        match index.constant() {
+            Some(index) => self + i64::from(index) * bytes as i64,
+            None => Self(I64::compute("mad.wide.s32", format_args!("{index}, {bytes}, {}", self.0))),
+        }
+    }
+
+    /// The place of an element of a tensor whose strides count bytes.
+    pub fn strided(self, indices: &[I32], strides: &[I64]) -> Self {
+        indices.iter().zip(strides).fold(self, |place, (index, &stride)| place + index.widen() * stride)
+    }
+
+    pub fn is_null(self) -> Pred {
+        self.0.eq(0i64)
+    }
+
+    /// 1, 2 or 4 bytes, extended with zeros. Where `test` is false nothing is read, and the result is zero.
+    pub fn load_bits_if(self, test: Pred, bytes: usize) -> I32 {
+        let bits = I32::variable(0);
+        let guard = if test.constant() == Some(true) { String::new() } else { format!("@{} ", test.in_register()) };
+        emit!("{guard}ld.global.u{} {bits}, {self};", 8 * bytes);
+        bits
+    }
+
+    /// The low 1, 2 or 4 bytes of `bits`.
+    pub fn store_bits(self, bits: I32, bytes: usize) {
+        emit!("st.global.u{} {self}, {};", 8 * bytes, bits.in_register());
+    }
+
+    pub fn load_float(self, float: Float) -> F32 {
+        float.decode(self.load_bits_if(true.into(), float.bytes()))
+    }
+
+    pub fn store_float(self, float: Float, value: F32) {
+        self.store_bits(float.encode(value), float.bytes());
+    }
+
+    /// Loads into variables, past the multiprocessor's own cache: for what another block wrote in this launch.
+    pub fn reload_into(self, variables: &[F32]) {
+        emit!("ld.global.cg.v{}.f32 {}, {self};", variables.len(), list(variables));
+    }
+
+    /// Whoever reads this by [`Self::load_acquire`] also sees all that this thread wrote or saw before.
+    pub fn store_release(self, value: impl Into<I32>) {
+        emit!("st.release.gpu.global.b32 {self}, {};", value.into());
+    }
+
+    pub fn load_acquire(self) -> I32 {
+        let value = I32::unset();
+        emit!("ld.acquire.gpu.global.b32 {value}, {self};");
+        value
+    }
+
+    /// Adds atomically, and returns the value before.
+    pub fn fetch_add(self, term: impl Into<I32>) -> I32 {
+        let before = I32::unset();
+        emit!("atom.relaxed.gpu.global.add.u32 {before}, {self}, {};", term.into());
+        before
+    }
+
+    /// Adds one, two or four adjacent values, each atomically.
+    pub fn add_floats(self, terms: &[F32]) {
+        match terms {
+            [term] => emit!("red.relaxed.gpu.global.add.f32 {self}, {term};"),
+            _ => emit!("red.relaxed.gpu.global.add.v{}.f32 {self}, {};", terms.len(), list(terms)),
+        }
+    }
+
+    /// Asks for this address's line to be brought into L2.
+    pub fn prefetch(self) {
+        emit!("prefetch.global.L2 {self};");
+    }
+}

@@ -1,0 +1,99 @@
+//! The kernel that is being built on this thread, and its final text.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::fmt::Write;
+
+use crate::launch::Kernel;
+use crate::{Parameter, SharedMemory};
+
+/// The oldest GPUs that can run a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    /// Compute capability 8.0 and later.
+    Ampere,
+    /// Compute capability 9.0 alone.
+    Hopper,
+}
+
+struct Statement {
+    text: String,
+    /// The register that it writes, if it does nothing else.
+    defines: Option<u32>,
+}
+
+#[derive(Default)]
+struct Module {
+    parameters: Vec<String>,
+    statements: Vec<Statement>,
+    /// Registers of all types, and labels, share one count.
+    names: u32,
+}
+
+thread_local! {
+    static MODULE: RefCell<Module> = RefCell::default();
+}
+
+pub(crate) fn new_name() -> u32 {
+    MODULE.with_borrow_mut(|module| {
+        module.names += 1;
+        module.names - 1
+    })
+}
+
+pub(crate) fn push(text: String, defines: Option<u32>) {
+    MODULE.with_borrow_mut(|module| module.statements.push(Statement { text, defines }));
+}
+
+pub(crate) fn declare_parameter(declaration: String) {
+    MODULE.with_borrow_mut(|module| module.parameters.push(declaration));
+}
+
+/// Appends a statement that has an effect.
+macro_rules! emit {
+    ($($text:tt)*) => { $crate::module::push(format!($($text)*), None) };
+}
+pub(crate) use emit;
+
+/// Runs `body` and returns the kernel that it emits. `A` holds its arguments.
+pub fn build<A: Parameter>(
+    name: &str,
+    target: Target,
+    threads: usize,
+    body: impl FnOnce(&A::InKernel, &mut SharedMemory),
+) -> Kernel {
+    MODULE.take();
+    let mut shared = SharedMemory::new(target);
+    body(&A::declare(""), &mut shared);
+    let Module { parameters, statements, names } = MODULE.take();
+    let architecture = match target {
+        Target::Ampere => "sm_80",
+        Target::Hopper => "sm_90a",
+    };
+    // Without a bound on threads and blocks, the assembler ignores `setmaxnreg`.
+    let mut text = format!(
+        ".version 8.4\n.target {architecture}\n.address_size 64\n.extern .shared .align 1024 .b8 shared[];\n\
+         .entry {name}(\n  {}\n) .maxntid {threads} .minnctapersm 1 {{\n  .reg .b32 %r<{names}>;\n  \
+         .reg .b64 %d<{names}>;\n  .reg .f32 %f<{names}>;\n  .reg .pred %p<{names}>;\n",
+        parameters.join(",\n  ")
+    );
+    for statement in without_dead_values(statements) {
+        let indent = if statement.ends_with(':') { "" } else { "  " };
+        let _ = writeln!(text, "{indent}{statement}");
+    }
+    text += "  ret;\n}\n";
+    Kernel { name: name.to_owned(), text, threads: threads as u32, shared_bytes: shared.used() as u32 }
+}
+
+/// Drops values that nothing reads. A value is defined before its uses, so one backward pass finds them all.
+fn without_dead_values(statements: Vec<Statement>) -> impl Iterator<Item = String> {
+    let register = |rest: &str| rest.get(1..)?.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok();
+    let (mut read, mut kept) = (HashSet::new(), Vec::new());
+    for Statement { text, defines } in statements.into_iter().rev() {
+        if defines.is_none_or(|name| read.contains(&name)) {
+            read.extend(text.split('%').skip(1).filter_map(register));
+            kept.push(text);
+        }
+    }
+    kept.into_iter().rev()
+}

@@ -1,0 +1,92 @@
+//! Matrices of 16-bit elements in shared memory.
+//!
+//! A tile lies as panels of 64 columns, one after the other. Each panel's rows are 128 bytes, whose 16-byte chunks
+//! are permuted by the row's index modulo 8 (the 128-byte swizzle), so that no access meets a bank twice.
+
+use crate::module::emit;
+use crate::value::list;
+use crate::{Fragments, Half, I32, SharedPointer, warp};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TileShape {
+    pub element: Half,
+    /// A multiple of 8.
+    pub rows: usize,
+    /// A multiple of 16. The last panel is stored whole.
+    pub columns: usize,
+}
+
+impl TileShape {
+    pub const PANEL_COLUMNS: usize = 64;
+    pub const ROW_BYTES: usize = 128;
+    /// The swizzle's period.
+    pub const ALIGNMENT: usize = 1024;
+
+    pub const fn panels(self) -> usize {
+        self.columns.div_ceil(Self::PANEL_COLUMNS)
+    }
+
+    pub const fn bytes(self) -> usize {
+        self.panels() * self.rows * Self::ROW_BYTES
+    }
+
+    /// The tile at `address`, a multiple of [`Self::ALIGNMENT`].
+    pub fn at(self, address: SharedPointer) -> SharedTile {
+        assert!(self.rows.is_multiple_of(8) && self.columns.is_multiple_of(16), "{self:?} is no whole tile");
+        SharedTile { shape: self, address, panel_bytes: self.rows * Self::ROW_BYTES }
+    }
+}
+
+/// A matrix in shared memory whose rows are contiguous.
+#[derive(Clone, Copy)]
+pub struct SharedTile {
+    pub shape: TileShape,
+    pub(crate) address: SharedPointer,
+    pub(crate) panel_bytes: usize,
+}
+
+/// The transpose of a [`SharedTile`], in the same memory.
+#[derive(Clone, Copy)]
+pub struct Transposed(pub(crate) SharedTile);
+
+impl SharedTile {
+    pub fn transposed(self) -> Transposed {
+        Transposed(self)
+    }
+
+    /// `count` rows from `first`, a multiple of 8.
+    pub fn rows(self, first: impl Into<I32>, count: usize) -> Self {
+        let address = self.address + first.into() * TileShape::ROW_BYTES;
+        Self { shape: TileShape { rows: count, ..self.shape }, address, ..self }
+    }
+
+    /// `columns` from the start of panel `first`.
+    pub fn panels(self, first: impl Into<I32>, columns: usize) -> Self {
+        let address = self.address + first.into() * self.panel_bytes;
+        Self { shape: TileShape { columns, ..self.shape }, address, ..self }
+    }
+
+    /// Where this lane points `ldmatrix` or `stmatrix`, for each 16 columns of a tile of 16 rows.
+    fn lane_addresses(self, fragments: &Fragments) -> impl Iterator<Item = SharedPointer> {
+        let TileShape { element, rows, columns } = self.shape;
+        assert_eq!((element, rows, columns), (fragments.element, 16, 16 * fragments.steps.len()), "a warp's tile");
+        let lane = warp::lane();
+        let row = self.address + lane % 16 * TileShape::ROW_BYTES;
+        let in_panel = [0, 2, 4, 6].map(|chunk| row + ((lane / 16 + chunk) ^ (lane % 8)) * 16);
+        (0..columns / 16).map(move |step| in_panel[step % 4] + step / 4 * self.panel_bytes)
+    }
+
+    /// The warp loads this tile of 16 rows.
+    pub fn load_into(self, fragments: &Fragments) {
+        for (address, registers) in self.lane_addresses(fragments).zip(&fragments.steps) {
+            emit!("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {}, {address};", list(registers));
+        }
+    }
+
+    /// The warp stores this tile of 16 rows. Hopper only.
+    pub fn store(self, fragments: &Fragments) {
+        for (address, registers) in self.lane_addresses(fragments).zip(&fragments.steps) {
+            emit!("stmatrix.sync.aligned.m8n8.x4.shared.b16 {address}, {};", list(registers));
+        }
+    }
+}

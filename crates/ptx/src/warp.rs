@@ -1,0 +1,46 @@
+//! What the 32 lanes of a warp do together. All of them must take part.
+
+use crate::module::emit;
+use crate::{I32, Pred, Register, grid};
+
+pub const LANES: usize = 32;
+
+pub fn lane() -> I32 {
+    grid::thread() % LANES
+}
+
+/// This warp's index in its block.
+pub fn index() -> I32 {
+    uniform(grid::thread() / LANES)
+}
+
+/// Orders the lanes' accesses to memory.
+pub fn sync() {
+    emit!("bar.warp.sync -1;");
+}
+
+/// The `value` of the given lane.
+pub fn from_lane<R: Register>(value: R, lane: impl Into<I32>) -> R {
+    R::compute("shfl.sync.idx.b32", format_args!("{}, {}, 31, -1", value.in_register(), lane.into()))
+}
+
+/// Lane 0's value. It tells the assembler that the warp agrees, which keeps branches and addresses cheap.
+pub fn uniform(value: I32) -> I32 {
+    if value.constant().is_some() { value } else { from_lane(value, 0) }
+}
+
+/// Combines the values of each `lanes` adjacent lanes, a power of two. All of them get the same result.
+pub fn reduce<R: Register>(value: R, lanes: usize, combine: impl Fn(R, R) -> R) -> R {
+    (0..lanes.ilog2()).fold(value.in_register(), |value, bit| {
+        combine(value, R::compute("shfl.sync.bfly.b32", format_args!("{value}, {}, 31, -1", 1 << bit)))
+    })
+}
+
+pub fn any(test: Pred) -> Pred {
+    if test.constant().is_some() { test } else { Pred::compute("vote.sync.any.pred", format_args!("{test}, -1")) }
+}
+
+/// Bit `i` is lane `i`'s test.
+pub fn ballot(test: Pred) -> I32 {
+    I32::compute("vote.sync.ballot.b32", format_args!("{}, -1", test.in_register()))
+}
