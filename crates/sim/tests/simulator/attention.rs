@@ -38,6 +38,8 @@ pub struct Planned<M> {
     pub machine: M,
     chip: Chip,
     flags: bool,
+    /// The address and the length of each.
+    pub buffers: Vec<(u64, usize)>,
     /// What the passes so far have written.
     pub results: Vec<(&'static str, View)>,
 }
@@ -46,7 +48,7 @@ impl<M: Machine> Planned<M> {
     pub fn new(machine: M, multiprocessors: u32, flags: bool) -> Self {
         // The cache shrinks with the chip, so that small problems are cut into groups of heads too.
         let chip = Chip { multiprocessors, l2_bytes: u64::from(multiprocessors) << 16, ..Chip::H100 };
-        Self { machine, chip, flags, results: Vec::new() }
+        Self { machine, chip, flags, buffers: Vec::new(), results: Vec::new() }
     }
 
     fn run(&mut self, plan: &Plan) -> Result<()> {
@@ -57,7 +59,7 @@ impl<M: Machine> Planned<M> {
 
 impl<M: Machine> Backend for Planned<M> {
     fn upload(&mut self, bytes: &[u8]) -> Result<u64> {
-        self.machine.upload(bytes)
+        self.machine.upload(bytes).inspect(|&address| self.buffers.push((address, bytes.len())))
     }
 
     fn download(&mut self, address: u64, length: usize) -> Result<Vec<u8>> {
