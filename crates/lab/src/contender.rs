@@ -1,0 +1,61 @@
+//! What the lab needs of an implementation, ours or another's.
+
+use undivided::{Device, Result};
+
+/// An implementation that is ready to run one workload. On a GPU its work goes to the lab's stream.
+///
+/// # Safety
+/// [`results`](Self::results) must give what it says.
+pub unsafe trait Contender {
+    /// Makes this many calls, on the sets of inputs in turn from the first.
+    fn run(&mut self, calls: usize) -> Result<()>;
+
+    /// Records [`run`](Self::run) in a CUDA graph.
+    fn capture(&mut self, calls: usize) -> Result<()>;
+
+    fn replay(&mut self) -> Result<()>;
+
+    /// Spoils the results so far, so that only later calls can pass the check.
+    fn poison(&mut self) -> Result<()>;
+
+    /// The addresses of the last call's output, or of its dq, dk and dv. Each is contiguous on the device, has the
+    /// type and the shape that the inputs imply, and stays until the contender is next used.
+    fn results(&mut self) -> Result<Vec<u64>>;
+}
+
+pub struct Peer {
+    pub name: String,
+    /// Why it cannot run here at all.
+    pub missing: Option<String>,
+    /// Whether it runs only when it is named.
+    pub on_request: bool,
+}
+
+/// The other implementations that a host of the lab has.
+pub trait Peers {
+    fn list(&mut self, device: Device) -> Result<Vec<Peer>>;
+
+    /// The versions of their libraries, by the key that each has in a record's `env`.
+    fn versions(&mut self) -> Result<Vec<(String, String)>>;
+
+    /// Makes `name` ready for `job`, a JSON object with the workload, the stream, the number of threads and where the
+    /// inputs lie. Those stay until the contender is dropped. `None`: it is no peer for this kind of workload.
+    fn prepare(&mut self, name: &str, job: &str) -> Result<Option<Box<dyn Contender>>>;
+}
+
+/// For the command outside the wheel.
+pub struct NoPeers;
+
+impl Peers for NoPeers {
+    fn list(&mut self, _: Device) -> Result<Vec<Peer>> {
+        Ok(Vec::new())
+    }
+
+    fn versions(&mut self) -> Result<Vec<(String, String)>> {
+        Ok(Vec::new())
+    }
+
+    fn prepare(&mut self, _: &str, _: &str) -> Result<Option<Box<dyn Contender>>> {
+        Ok(None)
+    }
+}

@@ -1,0 +1,5 @@
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    undivided_lab::main(std::env::args_os(), &mut undivided_lab::NoPeers).into()
+}

@@ -1,0 +1,80 @@
+//! `undivided ptx`: the kernels that a problem gets on an H100. It needs no GPU.
+
+use clap::builder::RangedU64ValueParser;
+use undivided::{Device, Error, ErrorKind, Result};
+use undivided_core::attention::{MAX_LENGTH, mask_blocks};
+use undivided_core::{View, ensure};
+use undivided_cuda::plan::{self, Chip};
+
+use crate::cli::Changes;
+use crate::ours::{Outputs, Passes};
+use crate::suites::SUITES;
+use crate::workload::{Form, Operands, Workload};
+
+fn extent() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=MAX_LENGTH as u64)
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A workload from `undivided list --device cuda`
+    #[arg(required_unless_present = "shape", conflicts_with = "shape")]
+    workload: Option<String>,
+    /// The shape of q, in place of a workload
+    #[arg(long, value_delimiter = ',', value_name = "BATCH,LENGTH,HEADS,DIM", value_parser = extent())]
+    shape: Vec<usize>,
+    /// Hide from each query the keys after its own
+    #[arg(long)]
+    causal: bool,
+    /// Give the workload's window or documents as a prepared boolean mask
+    #[arg(long)]
+    mask: bool,
+    /// Print only this launch, counting from 0, as a module that ptxas takes
+    #[arg(long, value_name = "N")]
+    launch: Option<usize>,
+    #[command(flatten)]
+    changes: Changes,
+}
+
+fn workload(arguments: &Arguments) -> Result<Workload> {
+    let wrong = |message| Error::new(ErrorKind::Value, message);
+    let Some(name) = &arguments.workload else {
+        let shape = arguments.shape.as_slice();
+        let shape =
+            shape.try_into().map_err(|_| wrong(format!("--shape is {shape:?}; BATCH,LENGTH,HEADS,DIM would fit")))?;
+        return Ok(Workload::new("--shape", shape));
+    };
+    let found =
+        SUITES.iter().flat_map(|suite| suite.workloads(Device::Cuda(0))).find(|workload| workload.name == *name);
+    found.ok_or_else(|| wrong(format!("there is no workload {name:?}; `undivided list --device cuda` names them")))
+}
+
+pub fn ptx(arguments: &Arguments) -> Result<String> {
+    let mut workload = arguments.changes.applied_to(workload(arguments)?);
+    workload.causal |= arguments.causal;
+    // Plans depend on how addresses are aligned, and not on where they are.
+    let operands @ Operands { tokens: [q, k, v, out], .. } = workload.operands()?;
+    let mask: Option<View> = operands.mask.filter(|_| arguments.mask);
+    ensure!(mask.is_some() == arguments.mask, Value, "--mask needs a workload with a window or documents");
+    let mask_blocks = mask.as_ref().map(mask_blocks::table_for).transpose()?;
+    let outputs = Outputs { out, statistics: 256, gradients: [q, k, v], mask_blocks };
+    let passes =
+        Passes { workload: &workload, form: if arguments.mask { Form::Mask } else { Form::Native }, operands, outputs };
+    let plan = match workload.backward {
+        true => plan::backward(&passes.backward()?, &Chip::H100, true)?,
+        false => plan::forward(&passes.forward()?, &Chip::H100, true)?,
+    };
+
+    let count = plan.launches.len();
+    let chosen = arguments.launch.map_or(0..count, |launch| launch..launch.saturating_add(1));
+    ensure!(chosen.end <= count, Value, "--launch is {}, but the plan has {count} launches, from 0", chosen.start);
+    let text = |at: usize| {
+        let (blocks, kernel) = (plan.launches[at].blocks, plan.launches[at].kernel.build());
+        let (threads, shared) = (kernel.threads, kernel.shared_bytes);
+        format!(
+            "// Launch {at} of {count}: {blocks} blocks of {threads} threads, {shared} bytes of shared memory\n{}\n",
+            kernel.text
+        )
+    };
+    Ok(chosen.map(text).collect())
+}

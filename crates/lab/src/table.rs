@@ -1,0 +1,151 @@
+//! The table of a run. Its widths are known at the start, so each workload's rows print as soon as it ends.
+
+use undivided::{ErrorKind, Result};
+
+use crate::clock::Method;
+use crate::race::Entry;
+use crate::rig::Rig;
+use crate::workload::{Form, Workload};
+
+const HEADINGS: [&str; 8] = ["workload", "path", "verdict", "error", "time", "TFLOP/s", "host", "speed-up"];
+/// The columns before this one hold words and align left, like the last.
+const FIRST_NUMBER: usize = 3;
+/// Of an error's message in a row. The record has all of it.
+const NOTE_CHARACTERS: usize = 160;
+
+type Cells = [String; 8];
+
+/// The speed-ups over the best peer of one of our forms, in one suite and pass.
+struct Group {
+    title: String,
+    ratios: Vec<(f64, String)>,
+}
+
+pub struct Table {
+    path: &'static str,
+    /// Zero hides a column.
+    widths: [usize; 8],
+    groups: Vec<Group>,
+    passed: usize,
+    pub failed: usize,
+    sampled: bool,
+}
+
+fn duration(seconds: f64) -> String {
+    match seconds {
+        ..100e-6 => format!("{:.2} µs", seconds * 1e6),
+        ..10e-3 => format!("{:.1} µs", seconds * 1e6),
+        _ => format!("{:.2} ms", seconds * 1e3),
+    }
+}
+
+impl Table {
+    pub fn new(rig: &Rig, workloads: &[Workload], peers: &[String], timed: bool) -> Self {
+        let mut table =
+            Self { path: rig.path, widths: [0; 8], groups: Vec::new(), passed: 0, failed: 0, sampled: false };
+        let forms = workloads.iter().flat_map(|workload| &workload.forms).map(|form| form.name());
+        let paths = forms.chain(peers.iter().map(String::as_str)).map(|name| table.label(name).len()).max();
+        let names = workloads.iter().map(|workload| workload.name.len()).max();
+        let shown = |shown: bool, width: usize| if shown { width } else { 0 };
+        table.widths = [
+            names.unwrap_or(0).max(HEADINGS[0].len()),
+            paths.unwrap_or(0).max(HEADINGS[1].len()),
+            7,
+            8,
+            shown(timed, 10),
+            shown(timed, 7),
+            shown(timed && rig.gpu().is_some(), 9),
+            shown(timed && !peers.is_empty(), 8),
+        ];
+        table
+    }
+
+    /// Our kernels go by the name of their path.
+    fn label(&self, name: &str) -> String {
+        name.replacen(Form::Native.name(), self.path, 1)
+    }
+
+    fn line(&self, cells: &Cells, note: &str) -> String {
+        let cell = |(column, (text, width)): (usize, (&String, usize))| match column {
+            _ if width == 0 => String::new(),
+            ..FIRST_NUMBER | 7 => format!("{text:width$}  "),
+            _ => format!("{text:>width$}  "),
+        };
+        let cells: String = cells.iter().zip(self.widths).enumerate().map(cell).collect();
+        format!("{}\n", format!("{cells}{note}").trim_end())
+    }
+
+    pub fn heading(&self) -> String {
+        self.line(&HEADINGS.map(String::from), "")
+    }
+
+    pub fn rows(&mut self, workload: &Workload, entries: &[Entry]) -> Result<String> {
+        let peers =
+            entries.iter().filter(|entry| !entry.is_ours()).filter_map(|peer| Some((peer.seconds()?, &peer.name)));
+        let best = peers.min_by(|one, other| one.0.total_cmp(&other.0));
+        let (operations, mut text) = (workload.operations()? as f64, String::new());
+        for (at, entry) in entries.iter().enumerate() {
+            let (mut cells, mut notes) = (Cells::default(), Vec::new());
+            (cells[0], cells[1]) = (workload.name.clone(), self.label(&entry.name));
+            match &entry.outcome {
+                Ok(measured) => {
+                    let sampled = measured.findings.iter().any(|finding| finding.checked_rows < finding.rows);
+                    self.sampled |= sampled;
+                    cells[2] = if entry.passed() { "ok" } else { "FAIL" }.to_owned() + if sampled { "*" } else { "" };
+                    cells[3] = format!("{:.1e}", measured.largest_error());
+                    notes.extend(measured.failures().cloned());
+                    if let Some(timing) = &measured.timing {
+                        let rate = operations / timing.median() / 1e12;
+                        cells[4] = duration(timing.median());
+                        cells[5] = format!("{rate:.*}", if rate < 10.0 { 3 } else { 1 });
+                        cells[6] = timing.host.map(duration).unwrap_or_default();
+                        notes.extend((timing.method == Method::Events).then(|| "timed without a graph".into()));
+                    }
+                }
+                Err(error) => {
+                    let declined = error.kind() == ErrorKind::Unsupported && !entry.is_ours();
+                    cells[2] = if declined { "skipped" } else { "ERROR" }.into();
+                    let most = if entry.is_ours() { usize::MAX } else { NOTE_CHARACTERS };
+                    notes.push(error.to_string().replace('\n', " ").chars().take(most).collect());
+                }
+            }
+            if let Some((seconds, (best, peer))) = entry.seconds().zip(best).filter(|_| entry.is_ours()) {
+                cells[7] = format!("{:.2}x", best / seconds);
+                notes.push(format!("over {peer}"));
+                self.note_ratio(workload, &cells[1], best / seconds);
+            }
+            if at == 0 && workload.scaled_down {
+                notes.push(format!("scaled down to {}", workload.describe()));
+            }
+            self.passed += usize::from(entry.is_ours() && entry.passed());
+            self.failed += usize::from(entry.is_ours() && !entry.passed());
+            text += &self.line(&cells, &notes.join("; "));
+        }
+        Ok(text)
+    }
+
+    fn note_ratio(&mut self, workload: &Workload, label: &str, ratio: f64) {
+        let (title, ratio) =
+            (format!("{} {}, {label}", workload.suite, workload.pass()), (ratio, workload.name.clone()));
+        match self.groups.iter_mut().find(|group| group.title == title) {
+            Some(group) => group.ratios.push(ratio),
+            None => self.groups.push(Group { title, ratios: vec![ratio] }),
+        }
+    }
+
+    pub fn summary(&self) -> String {
+        let mut text = String::from("\n");
+        if self.sampled {
+            text += "* checked on seeded rows, with the edges of tiles; the rest only for NaN\n";
+        }
+        for Group { title, ratios } in &self.groups {
+            let mean = (ratios.iter().map(|(ratio, _)| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+            let (least, name) =
+                ratios.iter().fold(&ratios[0], |least, next| if next.0 < least.0 { next } else { least });
+            let count = ratios.len();
+            text +=
+                &format!("{title}: {mean:.2}x the best peer (geometric mean of {count}); least {least:.2}x, {name}\n");
+        }
+        text + &format!("{} passed, {} failed\n", self.passed, self.failed)
+    }
+}

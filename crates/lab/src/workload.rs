@@ -1,0 +1,273 @@
+//! One attention problem of a suite, and the ways in which it can be put to our kernels.
+
+use undivided_core::attention::{Call, Causal, Layout, Problem};
+use undivided_core::{DType, Result, View};
+
+/// What the elements of q, k, v and the output's gradient are drawn from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Distribution {
+    Normal,
+    /// Normal, times an integer from 1 to 4.
+    Spiky,
+    /// Between −1 and 1.
+    Uniform,
+}
+
+/// A way to state a workload. All of a workload's forms have the same inputs and the same right result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// With the options that it has: a window as a window, and documents as packed sequences.
+    Native,
+    /// With its window or documents as a prepared boolean mask.
+    Mask,
+    /// With each batch entry as a packed sequence.
+    Packed,
+    Deterministic,
+}
+
+impl Form {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Native => "undivided",
+            Self::Mask => "undivided-mask",
+            Self::Packed => "undivided-packed",
+            Self::Deterministic => "undivided-deterministic",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Workload {
+    pub suite: &'static str,
+    pub name: String,
+    pub backward: bool,
+    pub dtype: DType,
+    pub layout: Layout,
+    pub batch: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub heads: usize,
+    pub key_heads: usize,
+    pub dim: usize,
+    pub value_dim: usize,
+    pub causal: bool,
+    /// The keys seen before a query's own.
+    pub window: Option<usize>,
+    /// Each batch entry is cut into documents of this many tokens, which do not see each other.
+    pub document: Option<usize>,
+    /// The query and key lengths of packed sequences. Their longest stand in `queries` and `keys`.
+    pub ragged: Option<[Vec<usize>; 2]>,
+    /// A bias of (heads, queries, keys).
+    pub bias: bool,
+    pub distribution: Distribution,
+    pub seed: u64,
+    pub forms: Vec<Form>,
+    pub scaled_down: bool,
+}
+
+/// A workload's inputs, all contiguous.
+#[derive(Clone, Copy)]
+pub struct Operands {
+    /// q, k, v and the output's gradient, whose layout is the output's too.
+    pub tokens: [View; 4],
+    pub offsets: Option<[View; 2]>,
+    pub mask: Option<View>,
+    pub bias: Option<View>,
+}
+
+impl Workload {
+    /// The forward pass of normal bf16 inputs, (batch, tokens, heads, dim).
+    pub fn new(name: impl Into<String>, [batch, tokens, heads, dim]: [usize; 4]) -> Self {
+        Self {
+            suite: "",
+            name: name.into(),
+            backward: false,
+            dtype: DType::Bf16,
+            layout: Layout::Bshd,
+            batch,
+            queries: tokens,
+            keys: tokens,
+            heads,
+            key_heads: heads,
+            dim,
+            value_dim: dim,
+            causal: false,
+            window: None,
+            document: None,
+            ragged: None,
+            bias: false,
+            distribution: Distribution::Normal,
+            seed: 0,
+            forms: vec![Form::Native],
+            scaled_down: false,
+        }
+    }
+
+    pub fn ragged(self, queries: &[usize], keys: &[usize]) -> Self {
+        let longest = |lengths: &[usize]| lengths.iter().copied().max().unwrap_or(0);
+        let ragged = Some([queries.to_vec(), keys.to_vec()]);
+        Self { batch: queries.len(), queries: longest(queries), keys: longest(keys), ragged, ..self }
+    }
+
+    pub fn pass(&self) -> &'static str {
+        if self.backward { "backward" } else { "forward" }
+    }
+
+    /// Where the sequences of queries and of keys start and end, if some form or peer may take them packed.
+    pub fn offsets(&self) -> Option<[Vec<i32>; 2]> {
+        let cut = |tokens: usize| {
+            let document = self.document.unwrap_or(tokens).max(1);
+            (0..tokens)
+                .step_by(document)
+                .map(|start| document.min(tokens - start))
+                .collect::<Vec<_>>()
+                .repeat(self.batch)
+        };
+        let packable = self.has_mask() || self.forms.contains(&Form::Packed);
+        let lengths = self.ragged.clone().or_else(|| packable.then(|| [cut(self.queries), cut(self.keys)]))?;
+        Some(lengths.map(|lengths| (0..=lengths.len()).map(|at| lengths[..at].iter().sum::<usize>() as i32).collect()))
+    }
+
+    fn has_mask(&self) -> bool {
+        self.window.is_some() || self.document.is_some()
+    }
+
+    /// The boolean mask of a workload with as many queries as keys.
+    pub fn sees(&self, query: usize, key: usize) -> bool {
+        (!self.causal || key <= query)
+            && self.window.is_none_or(|window| query <= key + window)
+            && self.document.is_none_or(|document| query / document == key / document)
+    }
+
+    /// The layouts of its inputs, at address 0.
+    pub fn operands(&self) -> Result<Operands> {
+        let layout = |dtype, shape: &[usize]| View::contiguous(&self.name, 0, dtype, shape);
+        let tokens = |side: usize, dim| {
+            let (tokens, heads) = [(self.queries, self.heads), (self.keys, self.key_heads)][side];
+            match (&self.ragged, self.layout) {
+                (Some(lengths), _) => layout(self.dtype, &[lengths[side].iter().sum(), heads, dim]),
+                (None, Layout::Bshd) => layout(self.dtype, &[self.batch, tokens, heads, dim]),
+                (None, Layout::Bhsd) => layout(self.dtype, &[self.batch, heads, tokens, dim]),
+            }
+        };
+        let offsets = self.offsets().map(|[offsets, _]| layout(DType::I32, &[offsets.len()])).transpose()?;
+        Ok(Operands {
+            tokens: [
+                tokens(0, self.dim)?,
+                tokens(1, self.dim)?,
+                tokens(1, self.value_dim)?,
+                tokens(0, self.value_dim)?,
+            ],
+            offsets: offsets.map(|offsets| [offsets; 2]),
+            mask: self.has_mask().then(|| layout(DType::Bool, &[self.queries, self.keys])).transpose()?,
+            bias: self.bias.then(|| layout(self.dtype, &[1, self.heads, self.queries, self.keys])).transpose()?,
+        })
+    }
+
+    fn is_packed(&self, form: Form) -> bool {
+        self.ragged.is_some() || form == Form::Packed || (self.document.is_some() && form != Form::Mask)
+    }
+
+    /// One of its tensors of tokens as `form` takes it.
+    pub fn shaped(&self, form: Form, view: View) -> Result<View> {
+        match *view.shape() {
+            [batch, tokens, heads, dim] if self.is_packed(form) => {
+                View::contiguous(&self.name, view.address, view.dtype, &[batch * tokens, heads, dim])
+            }
+            _ => Ok(view),
+        }
+    }
+
+    pub fn call(&self, form: Form, operands: &Operands) -> Result<Call> {
+        let [q, k, v, _] = operands.tokens.map(|view| self.shaped(form, view));
+        let call = Call { layout: self.layout, bias: operands.bias, ..Call::new(q?, k?, v?) };
+        Ok(match form {
+            Form::Mask => Call { mask: operands.mask, ..call },
+            _ => Call {
+                offsets: operands.offsets.filter(|_| self.is_packed(form)),
+                causal: if self.causal { Causal::BottomRight } else { Causal::No },
+                window: [self.window.map_or(-1, |keys| keys as i64), -1],
+                ..call
+            },
+        })
+    }
+
+    /// The problem in the form whose results have the shapes of the operands.
+    pub fn problem(&self, operands: &Operands) -> Result<Problem> {
+        Problem::new(&self.call(if self.document.is_some() { Form::Mask } else { Form::Native }, operands)?)
+    }
+
+    /// Floating-point operations, over the pairs that see each other.
+    pub fn operations(&self) -> Result<u64> {
+        let problem = Problem::new(&self.call(Form::Native, &self.operands()?)?)?;
+        // The queries' offsets are read first.
+        let mut offsets = self.offsets().into_iter().flatten();
+        let sequences = problem.list_sequences(|_| Ok(offsets.next().unwrap_or_default()))?;
+        let pairs: u64 = sequences.iter().map(|sequence| sequence.visible_pairs(problem.window)).sum();
+        let depth = if self.backward { 3 * self.dim + 2 * self.value_dim } else { self.dim + self.value_dim };
+        Ok(2 * pairs * (self.heads * depth) as u64)
+    }
+
+    /// With a smaller batch, then fewer heads, then shorter sequences, until it takes at most `most` operations.
+    pub fn scaled_to(mut self, most: u64) -> Result<Self> {
+        while self.operations()? > most {
+            self.scaled_down = true;
+            let group = self.heads / self.key_heads;
+            if self.batch > 1 && self.ragged.is_none() {
+                self.batch /= 2;
+            } else if self.heads > 2 && self.key_heads > 1 {
+                self.key_heads = self.key_heads.div_ceil(2);
+                self.heads = self.key_heads * group;
+            } else if self.heads > 2 {
+                self.heads = self.heads.div_ceil(2);
+            } else {
+                let lengths =
+                    [&mut self.queries, &mut self.keys].into_iter().chain(self.ragged.iter_mut().flatten().flatten());
+                lengths
+                    .chain(&mut self.window)
+                    .chain(&mut self.document)
+                    .for_each(|length| *length = length.div_ceil(2));
+            }
+        }
+        Ok(self)
+    }
+
+    /// Its sizes and options, in a line.
+    pub fn describe(&self) -> String {
+        let pair = |first: usize, second| if first == second { first.to_string() } else { format!("{first}/{second}") };
+        let (heads, dims) = (pair(self.heads, self.key_heads), pair(self.dim, self.value_dim));
+        let sizes = format!("({}, {}, {heads}, {dims})", self.batch, pair(self.queries, self.keys));
+        let flags = [
+            ("packed", self.ragged.is_some()),
+            ("bhsd", self.layout == Layout::Bhsd),
+            ("causal", self.causal),
+            ("bias", self.bias),
+        ];
+        let mut words = vec![self.pass().into(), self.dtype.to_string(), sizes];
+        words.extend(flags.iter().filter(|(_, on)| *on).map(|(word, _)| word.to_string()));
+        words.extend(self.window.map(|keys| format!("window {keys}")));
+        words.extend(self.document.map(|tokens| format!("documents of {tokens}")));
+        words.join(" ")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn operations_count_only_visible_pairs() {
+        let plain = Workload { value_dim: 2, ..Workload::new("", [2, 10, 3, 4]) };
+        let causal = Workload { causal: true, ..plain.clone() };
+        for (workload, pairs) in [
+            (plain.clone(), 200),
+            (causal.clone(), 110),
+            (Workload { window: Some(1), ..causal.clone() }, 38),
+            (Workload { document: Some(4), ..causal }, 46),
+            (plain.ragged(&[1, 1], &[1, 1023]), 1024),
+        ] {
+            assert_eq!(workload.operations(), Ok(2 * pairs * 3 * (4 + 2)), "{workload:?}");
+            assert_eq!(Workload { backward: true, ..workload }.operations(), Ok(2 * pairs * 3 * (12 + 4)));
+        }
+    }
+}

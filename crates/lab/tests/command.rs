@@ -1,0 +1,154 @@
+//! The command as its users meet it, on the CPU.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::Value;
+use undivided::{Device, Error, ErrorKind, Result};
+use undivided_lab::{Contender, Peer, Peers};
+
+/// The exit status, and all that it printed.
+fn undivided(arguments: &str) -> (i32, String) {
+    let output = Command::new(env!("CARGO_BIN_EXE_undivided")).args(arguments.split_whitespace()).output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[track_caller]
+fn assert_prints(arguments: &str, status: i32, words: &[&str]) -> String {
+    let (found, text) = undivided(arguments);
+    assert_eq!(found, status, "{arguments}:\n{text}");
+    words.iter().for_each(|word| assert!(text.contains(word), "{arguments} does not print {word:?}:\n{text}"));
+    text
+}
+
+fn new_file(name: &str) -> PathBuf {
+    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
+    std::fs::write(&path, "").unwrap();
+    path
+}
+
+fn records(path: &PathBuf) -> Vec<Value> {
+    std::fs::read_to_string(path).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn info_and_list_describe_the_machine_and_the_suites() {
+    assert_prints("info", 0, &["cpu: ", "scalar", "cuda", "default device"]);
+    assert_prints("list --device cpu", 0, &["flux_L64", "forward float32 (1, 576, 8, 64)"]);
+    let text = assert_prints("list --device cuda", 0, &["flux_L512", "forward bfloat16 (1, 1536, 24, 128)"]);
+    let count = |prefix: &str| text.lines().filter(|line| line.starts_with(&format!("  {prefix}_"))).count();
+    assert_eq!(["flux", "hub", "long", "example", "masks", "odd"].map(count), [6, 9, 24, 13, 8, 12]);
+}
+
+#[test]
+fn every_workload_verifies() {
+    let words = ["scaled down to", "-mask", "-packed", "-deterministic", "80 passed, 0 failed"];
+    assert!(!assert_prints("verify --device cpu", 0, &words).contains("TFLOP/s"));
+    assert_prints(
+        "verify masks --device cpu --backward --dtype float16",
+        0,
+        &["masks_bias+backward+float16", "0 failed"],
+    );
+}
+
+#[test]
+fn bad_usage_exits_with_2_and_says_what_would_fit() {
+    for (arguments, words) in [
+        ("", "Usage"),
+        ("bench", "SUITE"),
+        ("bench flax", "flux"),
+        ("bench flux --device gpu", "cuda:N"),
+        ("bench flux --device cuda:999", "cuda:999"),
+        ("bench flux --filter nothing", "--filter is \"nothing\""),
+        ("bench flux --dtype int32", "bfloat16"),
+        ("bench flux --rounds 0", "--rounds"),
+        ("bench flux --peers cudnn", "Python package"),
+        ("bench flux --out .", "--out is ."),
+        ("ptx nothing", "undivided list"),
+        ("ptx --shape 1,2,3", "BATCH,LENGTH,HEADS,DIM"),
+        ("ptx --shape 1,0,1,64", "--shape"),
+        ("ptx flux_L128 --mask", "window or documents"),
+    ] {
+        assert_prints(arguments, 2, &[words]);
+    }
+}
+
+#[test]
+fn bench_appends_whole_records() {
+    let path = new_file("appended.jsonl");
+    for _ in 0..2 {
+        let arguments = ["bench", "flux", "--filter=L64", "--device=cpu", "--rounds=3", "--out"];
+        let output = Command::new(env!("CARGO_BIN_EXE_undivided")).args(arguments).arg(&path).output().unwrap();
+        assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("TFLOP/s"));
+    }
+    let [first, second] = &records(&path)[..] else { panic!("each run gives one record") };
+    assert_ne!(first["run"], second["run"]);
+    let keys = "format ts run impl tags wl env lat_ms host_ms compile_ms peak_bytes ok absmax corr err";
+    keys.split(' ').for_each(|key| assert!(first.get(key).is_some(), "{key} is not in {first}"));
+    assert_eq!((&first["ok"], &first["wl"]["flops"]), (&true.into(), &(4 * 576 * 576 * 8 * 64).into()));
+    let mut times: Vec<f64> = serde_json::from_value(first["lat_ms"]["raw_times"].clone()).unwrap();
+    times.sort_by(f64::total_cmp);
+    assert_eq!((times.len(), first["lat_ms"]["p50"].as_f64()), (3, Some(times[1])));
+    assert!(first["absmax"].as_f64().is_some_and(|error| 0.0 < error && error < 1e-3));
+}
+
+/// It answers at once, with zeros.
+struct Zeros(Vec<f32>);
+
+// SAFETY: the tests give it only the workload whose output it is as large as.
+unsafe impl Contender for Zeros {
+    fn run(&mut self, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn capture(&mut self, _: usize) -> Result<()> {
+        unreachable!("the CPU has no graphs")
+    }
+
+    fn replay(&mut self) -> Result<()> {
+        unreachable!("the CPU has no graphs")
+    }
+
+    fn poison(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn results(&mut self) -> Result<Vec<u64>> {
+        Ok(vec![self.0.as_ptr().expose_provenance() as u64])
+    }
+}
+
+/// One peer named "undivided-…" stands for a fault in our own kernels.
+struct Faulty;
+
+impl Peers for Faulty {
+    fn list(&mut self, _: Device) -> Result<Vec<Peer>> {
+        let peer = |name: &str| Peer { name: name.into(), missing: None, on_request: name.starts_with("undivided") };
+        Ok(["raises", "zeros", "uninterested", "undivided-zeros"].map(peer).into())
+    }
+
+    fn versions(&mut self) -> Result<Vec<(String, String)>> {
+        Ok(vec![("torch".into(), "0.1".into())])
+    }
+
+    fn prepare(&mut self, name: &str, _: &str) -> Result<Option<Box<dyn Contender>>> {
+        match name {
+            "raises" => Err(Error::new(ErrorKind::Device, "planted")),
+            "uninterested" => Ok(None),
+            _ => Ok(Some(Box::new(Zeros(vec![0.0; 576 * 8 * 64])))),
+        }
+    }
+}
+
+#[test]
+fn a_wrong_peer_is_recorded_and_only_our_own_failure_exits_with_1() {
+    let path = new_file("faulty.jsonl");
+    let bench = ["undivided", "bench", "flux", "--filter=L64", "--device=cpu", "--rounds=1"];
+    assert_eq!(undivided_lab::main(bench.into_iter().chain(["--out", path.to_str().unwrap()]), &mut Faulty), 0);
+    let [ours, raises, zeros] = &records(&path)[..] else { panic!("three contenders take part") };
+    assert_eq!([ours, raises, zeros].map(|record| record["ok"].as_bool()), [true, false, false].map(Some));
+    assert_eq!((&raises["err"]["msg"], &raises["lat_ms"]), (&"planted".into(), &Value::Null));
+    assert!(zeros["corr"]["tensors"]["out"]["failure"].as_str().unwrap().starts_with("out at batch 0, token"));
+    assert_eq!(zeros["env"]["torch"], "0.1");
+    assert_eq!(undivided_lab::main(bench.into_iter().chain(["--peers=undivided-zeros"]), &mut Faulty), 1);
+}
