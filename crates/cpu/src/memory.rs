@@ -6,10 +6,9 @@ use std::slice;
 use undivided_core::{DType, Error, ErrorKind, Result, View, bf16, f16};
 
 use crate::simd::convert::Stored;
+use crate::simd::prefetch::{Prefetcher, Rows};
 use crate::simd::{MAX_LANES, Simd, vectorized};
 use crate::tile::Tile;
-
-const CACHE_LINE: usize = 64;
 
 /// Evaluates `$work` with `$T` as the type that a matrix stores.
 macro_rules! with_stored_type {
@@ -239,15 +238,11 @@ impl Matrix {
         self.fill(|_, _| 0.0);
     }
 
-    /// Starts to fetch one of `parts` equal runs of rows. Rows that lie far apart defeat the CPU's own prefetching.
-    pub fn prefetch<S: Simd>(self, simd: S, part: usize, parts: usize) {
+    /// Asks for this matrix to be in the cache soon.
+    pub fn prefetch(self, ahead: &mut Prefetcher) {
         if self.has_dense_rows() {
             let bytes = self.size[1] * self.dtype.bytes();
-            for row in self.size[0] * part / parts..self.size[0] * (part + 1) / parts {
-                let start = self.address_of(row, 0);
-                (start / CACHE_LINE..(start + bytes).div_ceil(CACHE_LINE))
-                    .for_each(|line| simd.prefetch(line * CACHE_LINE));
-            }
+            ahead.add(Rows { address: self.address, count: self.size[0], bytes, step: self.steps[0] });
         }
     }
 

@@ -3,9 +3,12 @@
 use std::num::NonZeroUsize;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::time::Instant;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use undivided_core::{Error, ErrorKind, Result, ensure};
+
+use crate::tuning::WAIT_AWAKE;
 
 const VARIABLE: &str = "UNDIVIDED_THREADS";
 const MAX_THREADS: usize = 4096;
@@ -80,7 +83,7 @@ impl<'a> Team<'a> {
         if tasks == 0 {
             return Ok(());
         }
-        let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
+        let (next, helped, failure) = (AtomicUsize::new(0), AtomicUsize::new(0), OnceLock::new());
         let work = |should_stop: Option<&dyn Fn() -> bool>| {
             let mut claims = std::iter::from_fn(|| {
                 if should_stop.is_some_and(|should_stop| should_stop()) {
@@ -95,8 +98,16 @@ impl<'a> Team<'a> {
         match threads.min(self.threads).min(tasks) {
             0 | 1 => work(self.should_stop),
             threads => pool(self.threads - 1)?.in_place_scope(|scope| {
-                (1..threads).for_each(|_| scope.spawn(|_| work(None)));
+                let help = |_: &_| {
+                    work(None);
+                    helped.fetch_add(1, Ordering::Relaxed);
+                };
+                (1..threads).for_each(|_| scope.spawn(help));
                 work(self.should_stop);
+                let idle_since = Instant::now();
+                while helped.load(Ordering::Relaxed) < threads - 1 && idle_since.elapsed() < WAIT_AWAKE {
+                    std::thread::yield_now();
+                }
             }),
         }
         failure.into_inner().map_or(Ok(()), Err)

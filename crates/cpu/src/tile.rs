@@ -5,6 +5,7 @@ use std::slice::{ChunksExact, ChunksExactMut};
 use undivided_core::Result;
 
 use crate::memory::reserve;
+use crate::simd::prefetch::Prefetcher;
 use crate::simd::product::{Left, Old, multiply};
 use crate::simd::{MAX_LANES, Simd, Vector, floats, floats_mut, vectorized};
 
@@ -198,11 +199,11 @@ impl<S: Simd> Tile<S> {
     }
 
     /// Becomes `left · right`, added to what `old` keeps of its first rows.
-    pub fn multiply(&mut self, left: Left, right: &Self, old: Old) {
+    pub fn multiply(&mut self, left: Left, right: &Self, old: Old, ahead: &mut Prefetcher) {
         if let Old::Dropped = old {
             self.reshape(left.rows, right.columns);
         }
         assert_eq!(self.columns, right.columns);
-        multiply(self.simd, left, right.vectors(), right.width(), old, self.vectors_mut());
+        multiply(self.simd, left, right.vectors(), right.width(), old, self.vectors_mut(), ahead);
     }
 }

@@ -1,5 +1,7 @@
 //! Sizes that set the speed, each with its reason.
 
+use std::time::Duration;
+
 /// Queries in a panel: four AVX-512 vectors, the width of the product's register tile, and one block of a mask's
 /// table. It sets the order of the backward pass's sums, so it must not depend on the machine's threads.
 pub const PANEL: usize = 64;
@@ -19,8 +21,22 @@ const SCRATCH_BYTES: usize = 24 << 20;
 /// Waking a thread takes about as long as this many multiply-adds (40 µs).
 const WORK_PER_THREAD: u64 = 2 << 20;
 
+/// How long the calling thread waits for the others before it sleeps: beyond this, waking up again costs little.
+pub const WAIT_AWAKE: Duration = Duration::from_micros(500);
+
 /// With fewer tasks for each thread, the last ones leave cores idle; with more, keys are packed more often.
 const TASKS_PER_THREAD: usize = 4;
+
+/// Each thread's last task is cut into this many, so that threads end together even if one core is slower.
+pub const LAST_TASK_PARTS: usize = 3;
+
+/// Cache lines asked for before each register tile of a product. A core tracks 16 to 24 misses, and the product has
+/// some of its own.
+pub const PREFETCHED_LINES: usize = 12;
+
+/// The next block of keys is asked for this many panels before it is needed: time enough to fetch four tensors' rows,
+/// but not to lose them again, as rows with a large stride share few of the cache's sets.
+pub const PREFETCH_LEAD: usize = 4;
 
 /// The threads worth waking for `work` multiply-adds.
 pub fn threads_for(work: u64, most: usize) -> usize {

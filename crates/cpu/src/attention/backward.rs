@@ -7,9 +7,11 @@ use undivided_core::attention::{Backward, BackwardViews, Saved, Sequence, Sizes}
 use undivided_core::{DType, Result, View};
 
 use super::bias_gradient::{bias_gradient, sinks_gradient};
-use super::schedule::{Schedule, Task, blocks_in_reach, for_each_gap, shifted, threads_for};
+use super::ranges::{blocks_in_reach, for_each_gap, shifted};
+use super::schedule::{Schedule, threads_for};
 use super::score_gradient::{PanelInputs, ScoreGradient};
-use super::scores::Scoring;
+use super::scores::{ScoreTiles, Scoring};
+use super::task::{Step, Task, Traffic};
 use super::turns::Turns;
 use crate::memory::{Memory, Scratch};
 use crate::pool::Team;
@@ -27,9 +29,10 @@ pub fn backward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Backward) 
     let sums = KeySums::new(pass, &sequences, schedule.splits_key_heads)?;
 
     clear_unreached(memory, pass, &sequences);
-    team.share(schedule.tasks(), schedule.threads, &|claims| {
+    team.share(schedule.tasks, schedule.threads, &|claims| {
         let mut worker = Worker::new(simd, sizes, schedule.panels_per_task)?;
-        sums.turns.guard(|| claims.for_each(|number| worker.run(&scoring, views, &sums, &schedule.task(number))));
+        let tasks = claims.filter_map(|number| schedule.task(number));
+        sums.turns.guard(|| tasks.for_each(|task| worker.run(&scoring, views, &sums, &task)));
         Ok(())
     })?;
     if let Some(dbias) = &views.dbias {
@@ -122,62 +125,79 @@ impl<S: Simd> Worker<S> {
     }
 
     fn run(&mut self, scoring: &Scoring, views: &BackwardViews, sums: &KeySums, task: &Task) {
-        let (memory, problem, sequence) = (scoring.memory, scoring.problem, task.sequence);
-        let (sizes, scale) = (&problem.sizes, problem.scale as f32);
-        for (panel, (inputs, dq)) in task.panels().zip(&mut self.panels) {
-            inputs.load(scoring, views, &panel, &mut self.scores);
-            dq.reset(panel.queries.len(), sizes.dim, 0.0);
-        }
-        for block in task.blocks() {
-            let rows_of = |view| task.key_rows(memory, view, &block);
-            let is_seen = task.panels().any(|panel| scoring.keys_to_score(&panel, &block).is_some());
-            let turn = sums.turns.take(task, &block);
-            if turn.is_first {
-                self.dk.reset(block.len(), sizes.dim, 0.0);
-                self.dv.reset(block.len(), sizes.value_dim, 0.0);
-            } else if is_seen || turn.is_last {
+        let (memory, problem) = (scoring.memory, scoring.problem);
+        for step in task.steps() {
+            let block = &step.block;
+            let rows_of = |view| task.key_rows(memory, view, block);
+            let is_seen = task.panels().any(|panel| scoring.keys_to_score(&panel, block).is_some());
+            let turn = (!block.is_empty()).then(|| sums.turns.take(task, block));
+            // A hidden block only passes its turn on, unless that must start or finish the sums.
+            let turn = turn.filter(|turn| is_seen || turn.is_first || turn.is_last);
+            if turn.as_ref().is_some_and(|turn| turn.is_first) {
+                self.dk.reset(block.len(), problem.sizes.dim, 0.0);
+                self.dv.reset(block.len(), problem.sizes.value_dim, 0.0);
+            } else if turn.is_some() {
                 rows_of(&sums.dk).load(&mut self.dk);
                 rows_of(&sums.dv).load(&mut self.dv);
-            } else {
-                continue;
             }
-            if is_seen {
-                rows_of(&problem.k).load(&mut self.k);
-                rows_of(&problem.v).load(&mut self.v);
-                self.add_block(scoring, sums, task, &block);
-            }
+            self.add_block(scoring, views, sums, task, &step, is_seen);
+            let Some(turn) = turn else { continue };
             if turn.is_last {
-                self.dk.scale_rows(|_| scale);
+                self.dk.scale_rows(|_| problem.scale as f32);
             }
             rows_of(if turn.is_last { &views.dk } else { &sums.dk }).store(&self.dk);
             rows_of(if turn.is_last { &views.dv } else { &sums.dv }).store(&self.dv);
         }
-        for (panel, (inputs, dq)) in task.panels().zip(&mut self.panels) {
-            let shares = inputs.share.floats();
-            dq.scale_rows(|row| if shares[row] == 0.0 { 0.0 } else { scale });
-            memory.tokens(&views.dq, sequence.batch, panel.head, panel.tokens()).store(dq);
-        }
     }
 
-    /// Adds what the loaded block and each panel give to dq, dk and dv.
-    fn add_block(&mut self, scoring: &Scoring, sums: &KeySums, task: &Task, block: &Range<usize>) {
+    /// Adds what a block and each panel give to dq, dk and dv.
+    fn add_block(
+        &mut self,
+        scoring: &Scoring,
+        views: &BackwardViews,
+        sums: &KeySums,
+        task: &Task,
+        step: &Step,
+        is_seen: bool,
+    ) {
         let Self { panels, k, v, dk, dv, scores, spare_k, spare_gradient } = self;
+        let (memory, problem) = (scoring.memory, scoring.problem);
+        let block = if is_seen { step.block.clone() } else { 0..0 };
+        task.key_rows(memory, &problem.k, &block).load(k);
+        task.key_rows(memory, &problem.v, &block).load(v);
         let [k_across, k_down] = k.ready_to_sum_both_ways(spare_k);
         v.ready_to_sum_across();
-        let streamed = [&scoring.problem.k, &scoring.problem.v, &sums.dk, &sums.dv];
-        for (place, (panel, (inputs, dq))) in task.panels().zip(panels).enumerate() {
-            task.prefetch_after(v.simd, scoring.memory, &streamed, block, place);
-            let Some(keys) = scoring.keys_to_score(&panel, block) else { continue };
-            scores.compute(scoring, &panel, inputs, &keys, [k_across, v]);
-            let ScoreGradient { tiles, gradient, .. } = scores;
-            tiles.scores.ready_to_sum_across();
-            dv.multiply(tiles.scores.upright(), &inputs.grad, Old::Kept);
-            if scoring.problem.softcap.is_some() {
-                gradient.scale_by(&tiles.softcap_slopes);
+        let traffic = Traffic {
+            memory,
+            panel_inputs: &[&views.out, &views.grad, &problem.q],
+            block_inputs: &[&problem.k, &problem.v, &sums.dk, &sums.dv],
+            panel_output: &views.dq,
+        };
+        for (number, (panel, (inputs, dq))) in task.panels().zip(panels).enumerate() {
+            if step.is_first {
+                inputs.load(scoring, views, &panel, scores);
+                dq.reset(panel.queries.len(), problem.sizes.dim, 0.0);
             }
-            let [gradient_across, gradient_down] = gradient.ready_to_sum_both_ways(spare_gradient);
-            dk.multiply(gradient_across.upright(), &inputs.q, Old::Kept);
-            dq.multiply(gradient_down.transposed(), k_down, Old::Kept);
+            task.prefetch(step, number, &traffic, &mut scores.tiles.ahead);
+            if let Some(keys) = scoring.keys_to_score(&panel, &block) {
+                scores.compute(scoring, &panel, inputs, &keys, [k_across, v]);
+                let ScoreGradient {
+                    tiles: ScoreTiles { scores: weights, softcap_slopes, ahead, .. }, gradient, ..
+                } = scores;
+                weights.ready_to_sum_across();
+                dv.multiply(weights.upright(), &inputs.grad, Old::Kept, ahead);
+                if problem.softcap.is_some() {
+                    gradient.scale_by(softcap_slopes);
+                }
+                let [gradient_across, gradient_down] = gradient.ready_to_sum_both_ways(spare_gradient);
+                dk.multiply(gradient_across.upright(), &inputs.q, Old::Kept, ahead);
+                dq.multiply(gradient_down.transposed(), k_down, Old::Kept, ahead);
+            }
+            if step.is_last {
+                let shares = inputs.share.floats();
+                dq.scale_rows(|row| if shares[row] == 0.0 { 0.0 } else { problem.scale as f32 });
+                panel.rows(memory, &views.dq).store(dq);
+            }
         }
     }
 }

@@ -8,9 +8,10 @@ use std::ops::Range;
 use undivided_core::attention::{BackwardViews, Sequence, Sizes};
 use undivided_core::{Result, View};
 
-use super::schedule::{Panel, pieces, shifted};
+use super::ranges::{pieces, shifted};
 use super::score_gradient::{PanelInputs, ScoreGradient};
 use super::scores::Scoring;
+use super::task::Panel;
 use crate::pool::Team;
 use crate::simd::{Simd, floats, vectorized};
 use crate::tile::Tile;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use undivided_core::attention::dropout::{PAIR, philox};
 use undivided_core::attention::{self, Seed};
 
-use super::schedule::Panel;
+use super::task::Panel;
 use crate::memory::Memory;
 use crate::simd::{Simd, floats_mut, vectorized};
 use crate::tile::Tile;

@@ -5,9 +5,11 @@ use std::ops::Range;
 use undivided_core::attention::{Forward, Sizes};
 use undivided_core::{Result, View};
 
-use super::schedule::{Panel, Schedule, Task, for_each_gap, shifted, threads_for};
+use super::ranges::{for_each_gap, shifted};
+use super::schedule::{Schedule, threads_for};
 use super::scores::{ScoreTiles, Scoring};
 use super::softmax::Softmax;
+use super::task::{Panel, Task, Traffic};
 use crate::memory::Memory;
 use crate::pool::Team;
 use crate::simd::Simd;
@@ -31,9 +33,9 @@ pub fn forward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Forward) ->
     let scoring = Scoring::new(memory, team, problem, false)?;
     let threads = threads_for(problem, &sequences, 2, team.threads);
     let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(sizes))?;
-    team.share(schedule.tasks(), schedule.threads, &|claims| {
+    team.share(schedule.tasks, schedule.threads, &|claims| {
         let mut worker = Worker::new(simd, sizes, schedule.panels_per_task)?;
-        claims.for_each(|number| worker.run(&scoring, &outputs, &schedule.task(number)));
+        claims.filter_map(|number| schedule.task(number)).for_each(|task| worker.run(&scoring, &outputs, &task));
         Ok(())
     })
 }
@@ -84,6 +86,8 @@ struct PanelState<S: Simd> {
 /// One thread's tiles.
 struct Worker<S: Simd> {
     panels: Vec<PanelState<S>>,
+    /// A panel on its way to being transposed.
+    staged_q: Tile<S>,
     k: Tile<S>,
     v: Tile<S>,
     tiles: ScoreTiles<S>,
@@ -93,7 +97,8 @@ struct Worker<S: Simd> {
 impl<S: Simd> Worker<S> {
     fn footprint(sizes: &Sizes) -> Footprint {
         let rows = |rows| tile_bytes(rows, sizes.dim) + tile_bytes(rows, sizes.value_dim);
-        let fixed = rows(KEY_BLOCK.max(PANEL)) + ScoreTiles::<S>::bytes() + tile_bytes(KEY_BLOCK, PANEL);
+        let fixed =
+            rows(KEY_BLOCK) + tile_bytes(PANEL, sizes.dim) + ScoreTiles::<S>::bytes() + tile_bytes(KEY_BLOCK, PANEL);
         Footprint { fixed, per_panel: rows(PANEL) + tile_bytes(3, PANEL) }
     }
 
@@ -104,8 +109,8 @@ impl<S: Simd> Worker<S> {
         };
         Ok(Self {
             panels: (0..panels).map(panel).collect::<Result<_>>()?,
-            // Queries pass through it on their way to being transposed.
-            k: Tile::new(simd, KEY_BLOCK.max(PANEL), dim)?,
+            staged_q: Tile::new(simd, PANEL, dim)?,
+            k: Tile::new(simd, KEY_BLOCK, dim)?,
             v: Tile::new(simd, KEY_BLOCK, value_dim)?,
             tiles: ScoreTiles::new(simd)?,
             dropout_factors: Tile::new(simd, KEY_BLOCK, PANEL)?,
@@ -113,43 +118,49 @@ impl<S: Simd> Worker<S> {
     }
 
     fn run(&mut self, scoring: &Scoring, outputs: &Outputs, task: &Task) {
-        let Self { panels, k, v, tiles, dropout_factors } = self;
+        let Self { panels, staged_q, k, v, tiles, dropout_factors } = self;
         let Scoring { memory, problem, .. } = *scoring;
-        for (panel, state) in task.panels().zip(&mut *panels) {
-            state.start(scoring, &panel, k);
-        }
-        for block in task.blocks() {
-            if task.panels().all(|panel| scoring.keys_to_score(&panel, &block).is_none()) {
-                continue;
+        let traffic = Traffic {
+            memory,
+            panel_inputs: &[&problem.q],
+            block_inputs: &[&problem.k, &problem.v],
+            panel_output: &outputs.out,
+        };
+        for step in task.steps() {
+            if task.panels().any(|panel| scoring.keys_to_score(&panel, &step.block).is_some()) {
+                task.key_rows(memory, &problem.k, &step.block).load(k);
+                k.ready_to_sum_across();
+                task.key_rows(memory, &problem.v, &step.block).load(v);
+                v.ready_to_sum_down();
             }
-            let rows_of = |view| task.key_rows(memory, view, &block);
-            rows_of(&problem.k).load(k);
-            k.ready_to_sum_across();
-            rows_of(&problem.v).load(v);
-            v.ready_to_sum_down();
-            for (place, (panel, state)) in task.panels().zip(&mut *panels).enumerate() {
-                task.prefetch_after(k.simd, memory, &[&problem.k, &problem.v], &block, place);
-                let Some(keys) = scoring.keys_to_score(&panel, &block) else { continue };
-                scoring.score(&panel, &keys, k, &state.q, tiles);
-                let weights = &mut tiles.scores;
-                state.softmax.step(weights, scoring.unit);
-                if let Some(dropout) = scoring.dropout {
-                    dropout.fill(&panel, &keys, dropout_factors);
-                    weights.scale_by(dropout_factors);
+            for (number, (panel, state)) in task.panels().zip(&mut *panels).enumerate() {
+                if step.is_first {
+                    state.start(scoring, &panel, staged_q);
                 }
-                weights.ready_to_sum_down();
-                state.out.multiply(weights.transposed(), v, Old::Scaled(state.softmax.decay.floats()));
+                task.prefetch(&step, number, &traffic, &mut tiles.ahead);
+                if let Some(keys) = scoring.keys_to_score(&panel, &step.block) {
+                    scoring.score(&panel, &keys, k, &state.q, tiles);
+                    let weights = &mut tiles.scores;
+                    state.softmax.step(weights, scoring.unit);
+                    if let Some(dropout) = scoring.dropout {
+                        dropout.fill(&panel, &keys, dropout_factors);
+                        weights.scale_by(dropout_factors);
+                    }
+                    weights.ready_to_sum_down();
+                    let decay = Old::Scaled(state.softmax.decay.floats());
+                    state.out.multiply(weights.transposed(), v, decay, &mut tiles.ahead);
+                }
+                if step.is_last {
+                    state.finish(scoring, &panel, outputs);
+                }
             }
-        }
-        for (panel, state) in task.panels().zip(panels) {
-            state.finish(scoring, &panel, outputs);
         }
     }
 }
 
 impl<S: Simd> PanelState<S> {
     fn start(&mut self, &Scoring { memory, problem, .. }: &Scoring, panel: &Panel, staged: &mut Tile<S>) {
-        memory.tokens(&problem.q, panel.sequence.batch, panel.head, panel.tokens()).load(staged);
+        panel.rows(memory, &problem.q).load(staged);
         self.q.transpose_from(staged);
         self.q.ready_to_sum_down();
         self.out.reset(panel.queries.len(), problem.sizes.value_dim, 0.0);
@@ -160,7 +171,7 @@ impl<S: Simd> PanelState<S> {
     fn finish(&mut self, scoring: &Scoring, panel: &Panel, outputs: &Outputs) {
         let (maxima, sums) = (self.softmax.maximum.floats(), self.softmax.sum.floats());
         self.out.scale_rows(|row| if sums[row] == 0.0 { 0.0 } else { sums[row].recip() });
-        scoring.memory.tokens(&outputs.out, panel.sequence.batch, panel.head, panel.tokens()).store(&self.out);
+        panel.rows(scoring.memory, &outputs.out).store(&self.out);
         outputs
             .save_rows(panel.sequence.batch, panel.head, panel.tokens(), scoring.unit, |row| (maxima[row], sums[row]));
     }

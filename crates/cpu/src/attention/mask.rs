@@ -6,7 +6,8 @@ use undivided_core::attention::Mask;
 use undivided_core::attention::mask_blocks::{self, BLOCK, SOME_HIDDEN, SOME_SEEN};
 use undivided_core::{Result, View, ensure};
 
-use super::schedule::{Panel, pieces, shifted};
+use super::ranges::{pieces, shifted};
+use super::task::Panel;
 use crate::memory::{Memory, Scratch};
 use crate::pool::Team;
 use crate::tuning;

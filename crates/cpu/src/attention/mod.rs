@@ -8,10 +8,12 @@ mod bias_gradient;
 mod dropout;
 mod forward;
 mod mask;
+mod ranges;
 mod schedule;
 mod score_gradient;
 mod scores;
 mod softmax;
+mod task;
 mod turns;
 
 pub use backward::backward;

@@ -5,8 +5,8 @@ use std::ops::Range;
 use undivided_core::Result;
 use undivided_core::attention::{BackwardViews, Saved, Sizes};
 
-use super::schedule::Panel;
 use super::scores::{ScoreTiles, Scoring};
+use super::task::Panel;
 use crate::memory::Memory;
 use crate::simd::math::Exp;
 use crate::simd::product::Old;
@@ -45,7 +45,7 @@ impl<S: Simd> PanelInputs<S> {
     }
 
     pub fn load(&mut self, scoring: &Scoring, views: &BackwardViews, panel: &Panel, spare: &mut ScoreGradient<S>) {
-        let rows_of = |view| scoring.memory.tokens(view, panel.sequence.batch, panel.head, panel.tokens());
+        let rows_of = |view| panel.rows(scoring.memory, view);
         rows_of(&views.out).load(&mut self.grad);
         spare.out_transposed.transpose_from(&self.grad);
         rows_of(&views.grad).load(&mut self.grad);
@@ -130,7 +130,7 @@ impl<S: Simd> ScoreGradient<S> {
     ) {
         let Self { tiles, gradient, dropout_factors, .. } = self;
         scoring.score(panel, keys, k, &inputs.q_transposed, tiles);
-        gradient.multiply(v.upright().first_rows(keys.len()), &inputs.grad_transposed, Old::Dropped);
+        gradient.multiply(v.upright().first_rows(keys.len()), &inputs.grad_transposed, Old::Dropped, &mut tiles.ahead);
         if let Some(dropout) = scoring.dropout {
             dropout.fill(panel, keys, dropout_factors);
             gradient.scale_by(dropout_factors);

@@ -9,9 +9,11 @@ use undivided_core::{Result, View};
 
 use super::dropout::Dropout;
 use super::mask::PreparedMask;
-use super::schedule::{Panel, keys_in_reach, shifted};
+use super::ranges::{keys_in_reach, shifted};
+use super::task::Panel;
 use crate::memory::Memory;
 use crate::pool::Team;
+use crate::simd::prefetch::Prefetcher;
 use crate::simd::product::Old;
 use crate::simd::{Simd, Vector, lane_numbers, math, vectorized};
 use crate::tile::{Tile, tile_bytes};
@@ -25,6 +27,7 @@ pub struct ScoreTiles<S: Simd> {
     pub scores: Tile<S>,
     /// The softcap's derivative at each score, if there is a softcap.
     pub softcap_slopes: Tile<S>,
+    pub ahead: Prefetcher,
     /// Part of a bias or a mask as it lies in memory, and then transposed.
     staged: Tile<S>,
     terms: Tile<S>,
@@ -38,6 +41,7 @@ impl<S: Simd> ScoreTiles<S> {
             softcap_slopes: tile()?,
             staged: Tile::new(simd, PANEL, KEY_BLOCK)?,
             terms: tile()?,
+            ahead: Prefetcher::default(),
         })
     }
 
@@ -88,7 +92,7 @@ impl<'a> Scoring<'a> {
         tiles: &mut ScoreTiles<S>,
     ) {
         let (problem, sequence) = (self.problem, panel.sequence);
-        let ScoreTiles { scores, softcap_slopes, staged, terms } = tiles;
+        let ScoreTiles { scores, softcap_slopes, ahead, staged, terms } = tiles;
         let mut load = |view: &View, terms: &mut Tile<S>| {
             let key_tokens = shifted(keys, sequence.key_start);
             self.memory.pairs(view, sequence.batch, panel.head, panel.tokens(), key_tokens).load(staged);
@@ -97,7 +101,7 @@ impl<'a> Scoring<'a> {
         // How far the first query's own key lies after the first key.
         let offset = panel.queries.start as i64 + sequence.diagonal - keys.start as i64;
 
-        scores.multiply(k.upright().first_rows(keys.len()), q, Old::Dropped);
+        scores.multiply(k.upright().first_rows(keys.len()), q, Old::Dropped, ahead);
         if self.unit != problem.scale {
             scale(scores, problem.scale as f32);
         }

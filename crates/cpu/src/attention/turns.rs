@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use undivided_core::Result;
 use undivided_core::attention::Sequence;
 
-use super::schedule::Task;
+use super::task::Task;
 use crate::memory::reserve;
 use crate::tuning::KEY_BLOCK;
 

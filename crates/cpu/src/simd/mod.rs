@@ -6,6 +6,7 @@ mod avx2;
 mod avx512;
 pub mod convert;
 pub mod math;
+pub mod prefetch;
 pub mod product;
 mod scalar;
 

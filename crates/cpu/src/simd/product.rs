@@ -1,5 +1,6 @@
 //! The one matrix product behind every pass: single numbers of the left operand times vectors of the right.
 
+use super::prefetch::Prefetcher;
 use super::{Simd, Vector, vectorized};
 
 /// The left operand. It is read a lane at a time, so it may lie either way round.
@@ -30,7 +31,15 @@ pub enum Old<'a> {
 }
 
 /// `out = old + left · right`, where rows of `right` and `out` are `width` vectors.
-pub fn multiply<S: Simd>(simd: S, left: Left, right: &[S::Vector], width: usize, old: Old, out: &mut [S::Vector]) {
+pub fn multiply<S: Simd>(
+    simd: S,
+    left: Left,
+    right: &[S::Vector],
+    width: usize,
+    old: Old,
+    out: &mut [S::Vector],
+    ahead: &mut Prefetcher,
+) {
     assert!(left.rows > 0 && left.depth > 0);
     assert!((left.rows - 1) * left.row_stride + (left.depth - 1) * left.depth_stride < left.lanes.len());
     assert!(left.depth * width <= right.len() && left.rows * width <= out.len());
@@ -41,9 +50,9 @@ pub fn multiply<S: Simd>(simd: S, left: Left, right: &[S::Vector], width: usize,
         // SAFETY: the assertions above cover all rows, and the strip ends within the width.
         column += unsafe {
             match width - column {
-                4.. if S::TILE_WIDTH >= 4 => strip.multiply::<4>(out),
-                2.. => strip.multiply::<2>(out),
-                _ => strip.multiply::<1>(out),
+                4.. if S::TILE_WIDTH >= 4 => strip.multiply::<4>(out, ahead),
+                2.. => strip.multiply::<2>(out, ahead),
+                _ => strip.multiply::<1>(out, ahead),
             }
         };
     }
@@ -64,10 +73,11 @@ impl<S: Simd> Strip<'_, S> {
     ///
     /// # Safety
     /// `left` lies within its lanes, and `WIDTH` vectors of each row lie within `right` and `out`.
-    unsafe fn multiply<const WIDTH: usize>(self, out: &mut [S::Vector]) -> usize {
+    unsafe fn multiply<const WIDTH: usize>(self, out: &mut [S::Vector], ahead: &mut Prefetcher) -> usize {
         vectorized!(self.simd, {
             let mut row = 0;
             while row < self.left.rows {
+                ahead.step(self.simd);
                 // SAFETY: the tile ends within the rows; the rest is this function's contract.
                 row += unsafe {
                     // Six rows fill the registers. Eight are better cut in halves than into six and two ones.
