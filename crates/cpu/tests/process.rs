@@ -105,6 +105,15 @@ fn scratch_stays_within_its_bounds() -> Result<()> {
 }
 
 #[test]
+fn a_huge_batch_without_tokens_takes_no_memory() -> Result<()> {
+    let mut job = Job::new(1, [-1, -1])?;
+    let empty = View::contiguous("q", 0, DType::Bf16, &[1 << 24, 0, 1, DIM])?;
+    job.forward = Forward::new(Problem::new(&Call::new(empty, empty, empty))?, &empty, None, None)?;
+    assert!(peak_bytes(|| assert!(job.forward(on(2)).is_ok())) < 1 << 20);
+    Ok(())
+}
+
+#[test]
 fn a_failed_allocation_is_an_error_and_the_next_call_works() -> Result<()> {
     let mut job = Job::new(1024, [-1, -1])?;
     assert!(job.forward(on(2))?);

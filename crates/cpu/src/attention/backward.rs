@@ -8,7 +8,7 @@ use undivided_core::{DType, Result, View};
 
 use super::bias_gradient::{bias_gradient, sinks_gradient};
 use super::ranges::{blocks_in_reach, for_each_gap, shifted};
-use super::schedule::{Schedule, threads_for};
+use super::schedule::{Schedule, list_sequences, threads_for};
 use super::score_gradient::{PanelInputs, ScoreGradient};
 use super::scores::{ScoreTiles, Scoring};
 use super::task::{Step, Task, Traffic};
@@ -22,7 +22,7 @@ use crate::tuning::{Footprint, KEY_BLOCK, PANEL};
 
 pub fn backward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Backward) -> Result<()> {
     let (problem, sizes, views) = (&pass.problem, &pass.problem.sizes, &pass.views);
-    let sequences = problem.list_sequences(|view| memory.integers(view))?;
+    let sequences = list_sequences(memory, problem)?;
     let scoring = Scoring::new(memory, team, problem, matches!(views.saved, Saved::Lse(_)))?;
     let threads = threads_for(problem, &sequences, 5, team.threads);
     let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(sizes))?;

@@ -66,9 +66,9 @@ pub fn bias_gradient<S: Simd>(
         for number in claims {
             let Part { target, source: [batches, heads, queries, key_tokens] } = Part::new(number, shape, sizes);
             sums.reset(target[3].len(), PANEL, 0.0);
-            // A bias comes only with one sequence to each batch entry.
-            for panel in sequences[batches].iter().flat_map(|sequence| panels(sequence, heads.clone(), queries.clone()))
-            {
+            // With a bias, each batch entry is one sequence, or there are no rows at all.
+            let sequences = sequences.get(batches).unwrap_or_default();
+            for panel in sequences.iter().flat_map(|sequence| panels(sequence, heads.clone(), queries.clone())) {
                 let Sequence { batch, key_start, keys: length, .. } = *panel.sequence;
                 let in_sequence = |token: usize| token.saturating_sub(key_start).min(length);
                 let blocks = pieces(in_sequence(key_tokens.start)..in_sequence(key_tokens.end), KEY_BLOCK);

@@ -6,7 +6,7 @@ use undivided_core::attention::{Forward, Sizes};
 use undivided_core::{Result, View};
 
 use super::ranges::{for_each_gap, shifted};
-use super::schedule::{Schedule, threads_for};
+use super::schedule::{Schedule, list_sequences, threads_for};
 use super::scores::{ScoreTiles, Scoring};
 use super::softmax::Softmax;
 use super::task::{Panel, Task, Traffic};
@@ -19,7 +19,7 @@ use crate::tuning::{Footprint, KEY_BLOCK, PANEL};
 
 pub fn forward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Forward) -> Result<()> {
     let (problem, sizes) = (&pass.problem, &pass.problem.sizes);
-    let sequences = problem.list_sequences(|view| memory.integers(view))?;
+    let sequences = list_sequences(memory, problem)?;
     let outputs = Outputs::new(memory, pass)?;
     let mut covered =
         sequences.iter().map(|sequence| (sequence.batch, shifted(&(0..sequence.queries), sequence.query_start)));

@@ -5,13 +5,21 @@
 //! call, a part of one.
 
 use undivided_core::Result;
-use undivided_core::attention::{Problem, Sequence, Sizes, Window};
+use undivided_core::attention::{Problem, Sequence, Sequences, Sizes, Window};
 
 use super::ranges::keys_in_reach;
 use super::task::Task;
-use crate::memory::reserve;
+use crate::memory::{Memory, reserve};
 use crate::simd::MAX_LANES;
 use crate::tuning::{self, Footprint, LAST_TASK_PARTS, PANEL};
+
+/// Checks the lengths too. A dense batch without rows lists nothing: it takes no memory, so it may be of any size.
+pub fn list_sequences(memory: Memory, problem: &Problem) -> Result<Vec<Sequence>> {
+    if problem.sequences == Sequences::Dense && problem.sizes.rows() == 0 {
+        return Ok(Vec::new());
+    }
+    problem.list_sequences(|view| memory.integers(view))
+}
 
 /// Roughly the multiply-adds of the forward pass.
 fn work(problem: &Problem, sequences: &[Sequence]) -> u64 {
