@@ -8,6 +8,9 @@ use undivided_core::{DType, Error, ErrorKind, Result, View};
 use crate::stage::Stage;
 use crate::{Backend, Backprop, Case, Fill, Pass, Storage, Tier};
 
+/// Cases run side by side, so this is about a second of one core, and the same rows on every machine.
+const LARGE_COVERAGE: Coverage = Coverage::Sampled { seed: 1, budget: 2_000_000_000 };
+
 /// What came of one case.
 #[derive(Debug, Default)]
 pub struct Outcome {
@@ -54,7 +57,7 @@ impl Run<'_> {
             call.mask_blocks = Some(self.prepare(&mask)?);
         }
         let problem = Problem::new(&call)?;
-        let coverage = if case.tier() <= Tier::Medium { Coverage::All } else { Coverage::quick(1) };
+        let coverage = if case.tier() <= Tier::Medium { Coverage::All } else { LARGE_COVERAGE };
 
         let (results, saved) = self.forward(&problem)?;
         if !case.bad_lengths {
