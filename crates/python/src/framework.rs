@@ -1,0 +1,149 @@
+//! A library's tensors as views, and new tensors from its allocator.
+
+use std::ptr;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyTuple, PyType};
+use undivided::internal::ensure_same_device;
+use undivided::internal::runtime::Scratch;
+use undivided::{DType, Device, Error, ErrorKind, Stream};
+use undivided_core::View;
+
+use crate::dlpack::Exchange;
+use crate::error::Outcome;
+use crate::scratch::FrameworkScratch;
+
+const DTYPES: [DType; 7] = [DType::F16, DType::Bf16, DType::F32, DType::I32, DType::I64, DType::Bool, DType::U8];
+
+/// torch or NumPy, as the functions that `_native.pyi` describes. What they say of memory is trusted.
+#[pyclass(frozen, module = "undivided._native")]
+pub struct Framework {
+    describe: Py<PyAny>,
+    empty: Py<PyAny>,
+    stream: Option<Py<PyAny>>,
+    pub exchange: Option<&'static Exchange>,
+    /// The types whose tensors the table may be asked about. A subclass may mean anything by its memory.
+    plain_types: Vec<Py<PyType>>,
+}
+
+#[pymethods]
+impl Framework {
+    #[new]
+    #[pyo3(signature = (describe, empty, stream=None, plain_types=Vec::new()))]
+    fn new(
+        py: Python,
+        describe: Py<PyAny>,
+        empty: Py<PyAny>,
+        stream: Option<Py<PyAny>>,
+        plain_types: Vec<Py<PyType>>,
+    ) -> Self {
+        let capsule = plain_types.first().and_then(|first| first.bind(py).getattr("__dlpack_c_exchange_api__").ok());
+        Self { describe, empty, stream, exchange: capsule.as_ref().and_then(Exchange::in_capsule), plain_types }
+    }
+}
+
+impl Framework {
+    fn exported(&self, tensor: &Bound<PyAny>) -> Option<(View, Device)> {
+        let exchange = self.exchange?;
+        let is_plain = self.plain_types.iter().any(|plain| plain.as_ptr() == tensor.get_type_ptr().cast());
+        // SAFETY: the plain types are the table's.
+        is_plain.then(|| unsafe { exchange.export(tensor) })?
+    }
+
+    /// The slow way, which takes anything. The view is of the object that comes with it, which may be a copy.
+    fn described<'py>(&self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<(View, Device, Bound<'py, PyAny>)> {
+        let (holder, address, dtype, shape, strides, gpu): (_, u64, String, Vec<usize>, Vec<isize>, Option<usize>) =
+            self.describe.bind(tensor.py()).call1((name, tensor))?.extract()?;
+        let Some(&known) = DTYPES.iter().find(|known| known.name() == dtype) else {
+            let taken = "values are float16, bfloat16 or float32, masks bool, lengths int32 and seeds int64";
+            return Err(Error::new(ErrorKind::Type, format!("{name} is {dtype}; {taken}")).into());
+        };
+        Ok((View::new(name, address, known, &shape, &strides)?, gpu.map_or(Device::Cpu, Device::Cuda), holder))
+    }
+
+    /// A new tensor with a dense `layout`, on the device of `beside`, and its view.
+    pub fn empty<'py>(&self, beside: &Bound<'py, PyAny>, layout: &View) -> Outcome<(Bound<'py, PyAny>, View)> {
+        let py = beside.py();
+        let (shape, strides) = (PyTuple::new(py, layout.shape())?, PyTuple::new(py, layout.strides())?);
+        let tensor = self.empty.bind(py).call1((beside, shape, strides, layout.dtype.name()))?;
+        let view = match self.exported(&tensor) {
+            Some((view, _)) => view,
+            None => self.described("the result", &tensor)?.0,
+        };
+        // A mode of torch's can change what a factory returns.
+        if view.dtype != layout.dtype || view.shape() != layout.shape() {
+            return Err(Error::new(ErrorKind::Type, format!("the allocator gave {view:?} for {layout:?}")).into());
+        }
+        Ok((tensor, view))
+    }
+}
+
+/// The tensors of one operation, which all lie on the device of the first.
+pub struct Operands<'a, 'py> {
+    framework: &'a Framework,
+    first: &'a Bound<'py, PyAny>,
+    device: Device,
+    /// Copies that views point into.
+    held: Vec<Bound<'py, PyAny>>,
+}
+
+impl<'a, 'py> Operands<'a, 'py> {
+    pub fn new(framework: &'a Framework, name: &str, first: &'a Bound<'py, PyAny>) -> Outcome<(Self, View)> {
+        let mut operands = Self { framework, first, device: Device::Cpu, held: Vec::new() };
+        let (view, device) = operands.locate(name, first)?;
+        Ok((Self { device, ..operands }, view))
+    }
+
+    fn locate(&mut self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<(View, Device)> {
+        // DLPack loses torch's lazy negation.
+        if let Some(found) = self.framework.exported(tensor)
+            && !tensor.call_method0(intern!(tensor.py(), "is_neg"))?.is_truthy()?
+        {
+            return Ok(found);
+        }
+        let (view, device, holder) = self.framework.described(name, tensor)?;
+        self.held.push(holder);
+        Ok((view, device))
+    }
+
+    /// The caller keeps `tensor` alive.
+    pub fn input(&mut self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<View> {
+        let (view, device) = self.locate(name, tensor)?;
+        ensure_same_device(name, device, self.device)?;
+        Ok(view)
+    }
+
+    pub fn optional(&mut self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<Option<View>> {
+        (!tensor.is_none()).then(|| self.input(name, tensor)).transpose()
+    }
+
+    pub fn output(&self, layout: &View) -> Outcome<(Bound<'py, PyAny>, View)> {
+        self.framework.empty(self.first, layout)
+    }
+
+    pub fn optional_output(&self, layout: Option<View>) -> Outcome<(Option<Bound<'py, PyAny>>, Option<View>)> {
+        Ok(layout.map(|layout| self.output(&layout)).transpose()?.unzip())
+    }
+
+    /// Runs `work` without the GIL, with the framework's current stream and its allocator.
+    pub fn run(&self, work: impl FnOnce(Stream, &mut dyn Scratch) -> undivided::Result<()> + Send) -> Outcome<()> {
+        let (framework, stream, beside) = (self.framework, self.stream()?, self.first.as_unbound());
+        self.first.py().detach(|| {
+            let mut scratch = FrameworkScratch::new(framework, beside);
+            work(stream, &mut scratch).map_err(|error| scratch.raised.take().unwrap_or_else(|| error.into()))
+        })
+    }
+
+    fn stream(&self) -> Outcome<Stream> {
+        let (py, Device::Cuda(ordinal)) = (self.first.py(), self.device) else { return Ok(self.device.into()) };
+        let handle = match (self.framework.exchange.and_then(|table| table.stream(py, ordinal)), &self.framework.stream)
+        {
+            (Some(handle), _) => handle,
+            (None, Some(stream)) => ptr::with_exposed_provenance_mut(stream.bind(py).call1((ordinal,))?.extract()?),
+            (None, None) => return Ok(self.device.into()),
+        };
+        // SAFETY: it is the framework's current stream, and is used only during this call.
+        Ok(unsafe { Stream::from_cuda(ordinal, handle) })
+    }
+}

@@ -1,0 +1,23 @@
+//! `undivided._native`: each operation as one function from tensors to new tensors. The package `undivided` puts
+//! signatures and autograd around them.
+//!
+//! This crate is internal. Its interface may change in any release; use the Python package.
+
+mod attention;
+mod dlpack;
+mod error;
+mod framework;
+mod scratch;
+mod settings;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<framework::Framework>()?;
+    module.add_function(wrap_pyfunction!(attention::forward, module)?)?;
+    module.add_function(wrap_pyfunction!(attention::backward, module)?)?;
+    module.add_function(wrap_pyfunction!(attention::prepare_mask, module)?)?;
+    Ok(())
+}

@@ -1,0 +1,43 @@
+"""Picks the module for a tensor's library, without importing a library that the caller has not."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from ._native import Framework, Inputs, Settings
+
+
+class Library(Protocol):
+    """What `_torch` and `_numpy` both have."""
+
+    FRAMEWORK: Framework
+
+    def forward(self, inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> tuple[Any, ...]:
+        """The output and the log-sum-exp or None, differentiable if the library has gradients."""
+
+    def draw_seed(self, beside: Any) -> Any:
+        """A seed for dropout on the device of `beside`, or None if the caller must give one."""
+
+    def version(self, tensor: Any) -> int | None:
+        """A number that changes when the tensor does, if the library keeps one."""
+
+
+_BY_TYPE: dict[type, Library] = {}
+
+
+def library_of(name: str, tensor: object) -> Library:
+    return _BY_TYPE.get(type(tensor)) or _BY_TYPE.setdefault(type(tensor), _find(name, tensor))
+
+
+def _find(name: str, tensor: object) -> Library:
+    if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
+        from . import _torch
+
+        return _torch
+    if isinstance(tensor, getattr(sys.modules.get("numpy"), "ndarray", ())):
+        from . import _numpy
+
+        return _numpy
+    raise TypeError(f"{name} is of type {type(tensor).__name__}; a torch tensor or a NumPy array would fit")

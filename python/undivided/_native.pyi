@@ -1,0 +1,43 @@
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+__version__: str
+
+# What holds the memory, its address, the element type's name, the shape, the strides in elements, and the GPU's index.
+Description: TypeAlias = tuple[object, int, str, Sequence[int], Sequence[int], int | None]
+# q, k, v, bias, sinks, alibi, mask, its blocks, key_range's start and end, cu_seqlens_q and _k, seed: tensors or None.
+Inputs: TypeAlias = tuple[Any, ...]
+# layout, scale, causal, diagonal, window, softcap, dropout, seed.
+Settings: TypeAlias = tuple[object, ...]
+# grad, grad_lse, out, and either lse or statistics: tensors or None.
+Results: TypeAlias = tuple[Any, Any, Any, Any, Any]
+
+class Framework:
+    """A library of tensors.
+
+    `describe(name, tensor)` says where a tensor lies, or raises. `empty(beside, shape, strides, dtype)` makes a dense
+    one on the device of another. `stream(index)` is a GPU's current stream. Tensors of just the `plain_types` are read
+    through the first type's DLPack exchange table, if it has one.
+    """
+
+    def __init__(
+        self,
+        describe: Callable[[str, object], Description],
+        empty: Callable[[Any, tuple[int, ...], tuple[int, ...], str], object],
+        stream: Callable[[int], int] | None = None,
+        plain_types: Sequence[type] = (),
+    ) -> None: ...
+
+def forward(
+    framework: Framework, inputs: Inputs, settings: Settings, wants_lse: bool, wants_statistics: bool
+) -> tuple[Any, Any, Any]: ...
+def backward(
+    framework: Framework,
+    inputs: Inputs,
+    settings: Settings,
+    results: Results,
+    wants_dbias: bool,
+    wants_dsinks: bool,
+    deterministic: bool,
+) -> tuple[Any, Any, Any, Any, Any]: ...
+def prepare_mask(framework: Framework, mask: object) -> Any: ...

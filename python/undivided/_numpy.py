@@ -1,0 +1,42 @@
+"""NumPy's arrays."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import _native
+
+if TYPE_CHECKING:
+    from ._native import Description, Inputs, Settings
+
+
+def _describe(name: str, array: object) -> Description:
+    if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
+        raise TypeError(f"{name} is of type {type(array).__name__}; a plain NumPy array would fit, as q must be too")
+    if not (array.flags.aligned and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="))
+    strides = [stride // max(array.itemsize, 1) for stride in array.strides]
+    return array, array.ctypes.data, array.dtype.name, array.shape, strides, None
+
+
+def _empty(beside: object, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> object:
+    outermost_first = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    stored = np.empty([shape[axis] for axis in outermost_first], dtype)
+    return stored.transpose([outermost_first.index(axis) for axis in range(len(shape))])
+
+
+FRAMEWORK = _native.Framework(_describe, _empty)
+
+
+def forward(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> tuple[Any, ...]:
+    return _native.forward(FRAMEWORK, inputs, settings, wants_lse, False)[:2]
+
+
+def draw_seed(beside: object) -> None:
+    return None
+
+
+def version(tensor: object) -> None:
+    return None
