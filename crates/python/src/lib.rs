@@ -7,6 +7,7 @@ mod attention;
 mod dlpack;
 mod error;
 mod framework;
+mod lab;
 mod scratch;
 mod settings;
 
@@ -19,5 +20,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(attention::forward, module)?)?;
     module.add_function(wrap_pyfunction!(attention::backward, module)?)?;
     module.add_function(wrap_pyfunction!(attention::prepare_mask, module)?)?;
+    module.add_function(wrap_pyfunction!(lab::lab, module)?)?;
     Ok(())
 }

@@ -1,0 +1,79 @@
+//! The `undivided` command inside the wheel, where Python objects are its peers.
+
+use std::ffi::OsString;
+
+use pyo3::call::PyCallArgs;
+use pyo3::exceptions::PyNotImplementedError;
+use pyo3::prelude::*;
+use undivided::{Device, Error, ErrorKind, Result};
+use undivided_lab::{Contender, Peer, Peers};
+
+/// An object of `undivided._peers`, whose methods mirror one of the lab's traits.
+struct Object(Py<PyAny>);
+
+impl Object {
+    fn call<T: for<'py> FromPyObjectOwned<'py>>(
+        &self,
+        method: &str,
+        arguments: impl for<'py> PyCallArgs<'py>,
+    ) -> Result<T> {
+        Python::attach(|py| {
+            let returned = self.0.bind(py).call_method1(method, arguments);
+            returned.and_then(|value| value.extract::<T>().map_err(Into::into)).map_err(|error| {
+                match error.is_instance_of::<PyNotImplementedError>(py) {
+                    true => Error::new(ErrorKind::Unsupported, error.value(py).to_string()),
+                    false => Error::new(ErrorKind::Device, error.to_string()),
+                }
+            })
+        })
+    }
+
+    fn tell(&self, method: &str, arguments: impl for<'py> PyCallArgs<'py>) -> Result<()> {
+        self.call::<Py<PyAny>>(method, arguments).map(drop)
+    }
+}
+
+// SAFETY: the Python contender checks each result's device, type and shape, and keeps a contiguous one.
+unsafe impl Contender for Object {
+    fn run(&mut self, calls: usize) -> Result<()> {
+        self.tell("run", (calls,))
+    }
+
+    fn capture(&mut self, calls: usize) -> Result<()> {
+        self.tell("capture", (calls,))
+    }
+
+    fn replay(&mut self) -> Result<()> {
+        self.tell("replay", ())
+    }
+
+    fn poison(&mut self) -> Result<()> {
+        self.tell("poison", ())
+    }
+
+    fn results(&mut self) -> Result<Vec<u64>> {
+        self.call("results", ())
+    }
+}
+
+impl Peers for Object {
+    fn list(&mut self, device: Device) -> Result<Vec<Peer>> {
+        let peers: Vec<(String, Option<String>, bool)> = self.call("available", (device.to_string(),))?;
+        Ok(peers.into_iter().map(|(name, missing, on_request)| Peer { name, missing, on_request }).collect())
+    }
+
+    fn versions(&mut self) -> Result<Vec<(String, String)>> {
+        self.call("versions", ())
+    }
+
+    fn prepare(&mut self, name: &str, job: &str) -> Result<Option<Box<dyn Contender>>> {
+        let contender: Option<Py<PyAny>> = self.call("prepare", (name, job))?;
+        Ok(contender.map(|contender| Box::new(Self(contender)) as _))
+    }
+}
+
+/// Runs the command and gives its exit status. It keeps the GIL, so that a peer is freed as soon as it is dropped.
+#[pyfunction]
+pub fn lab(arguments: Vec<OsString>, peers: Py<PyAny>) -> u8 {
+    undivided_lab::main(arguments, &mut Object(peers))
+}

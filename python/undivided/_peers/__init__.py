@@ -1,0 +1,78 @@
+"""The implementations that the command races. The lab, in Rust, does all the timing and checking."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import platform
+import sys
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from .contender import Contender
+
+
+class Peer(NamedTuple):
+    device_types: tuple[str, ...]
+    #: What it imports, beside torch.
+    module: str = "torch"
+    on_request: bool = False
+
+
+PEERS = {
+    "torch": Peer(("cpu",)),
+    "fa2": Peer(("cuda",)),
+    "cudnn": Peer(("cuda",)),
+    "efficient": Peer(("cuda",)),
+    "fa3": Peer(("cuda",), "fa3_fwd_interface"),
+    "varlen": Peer(("cuda",), "torch.nn.attention.varlen"),
+    "flex": Peer(("cuda",), "torch.nn.attention.flex_attention"),
+    "undivided-python": Peer(("cpu", "cuda"), on_request=True),
+}
+
+
+def _why_missing(peer: Peer, device_type: str) -> str | None:
+    try:
+        import torch
+
+        if device_type == "cuda" and not torch.cuda.is_available():
+            return f"torch {torch.__version__} cannot use the GPU"
+        importlib.import_module(peer.module)
+    except Exception as error:  # A broken extension module may raise anything.
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+class Peers:
+    """The Python side of the lab's trait of that name. It imports torch only when it is asked for a peer."""
+
+    def __init__(self) -> None:
+        self._last_job = ""
+
+    def available(self, device: str) -> list[tuple[str, str | None, bool]]:
+        kind = device.partition(":")[0]
+        peers = [(name, peer) for name, peer in PEERS.items() if kind in peer.device_types]
+        return [(name, _why_missing(peer, kind), peer.on_request) for name, peer in peers]
+
+    def versions(self) -> list[tuple[str, str]]:
+        versions = {"py": platform.python_version()}
+        if torch := sys.modules.get("torch"):
+            versions |= {"torch": torch.__version__, "cuda": torch.version.cuda}
+            if torch.cuda.is_available():
+                versions["cudnn"] = torch.backends.cudnn.version()
+        return [(library, str(version)) for library, version in versions.items() if version]
+
+    def prepare(self, name: str, job: str) -> Contender | None:
+        import torch
+
+        from .contender import Contender, Job
+        from .kernels import KERNELS
+
+        if job != self._last_job:
+            # The last workload's graphs are gone, but only this frees their memory.
+            torch.cuda.empty_cache()
+            self._last_job = job
+        parsed = Job(**json.loads(job))
+        with parsed.on_stream():
+            kernel = KERNELS[name](parsed)
+        return kernel and Contender(parsed, kernel)
