@@ -11,7 +11,7 @@ from ._mask import Array, PreparedMask
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from ._native import Inputs
+    from ._native import Inputs, Settings
 
 Layout = Literal["bshd", "bhsd"]
 Causal = bool | Literal["top_left", "bottom_right"]
@@ -51,41 +51,42 @@ class Gradients(tuple[Array, Array, Array]):
 
 
 def _dense(mask: Any, key_range: object) -> Inputs:
-    """The inputs that say which keys are seen: the mask, its blocks, the key range and the offsets."""
+    """The inputs from the mask on: see `_native.Inputs`."""
     mask, blocks = mask._tensors() if isinstance(mask, PreparedMask) else (mask, None)
     if key_range is None:
-        return mask, blocks, None, None, None, None
+        return mask, blocks, None, None, None, None, None
     if not isinstance(key_range, tuple | list) or len(key_range) != 2 or any(side is None for side in key_range):
         raise TypeError(f"key_range is {key_range!r}; a pair (start, end) of int32 tensors of shape (batch) would fit")
-    return mask, blocks, *key_range, None, None
+    return mask, blocks, *key_range, None, None, None
 
 
 def _packed(cu_seqlens_q: object, cu_seqlens_k: object) -> Inputs:
     if cu_seqlens_q is None:
         raise TypeError("cu_seqlens_q is None; an int32 tensor of offsets would fit")
-    return None, None, None, None, cu_seqlens_q, cu_seqlens_k
+    return None, None, None, None, cu_seqlens_q, cu_seqlens_k, None
 
 
-def _with_seed(inputs: Inputs, settings: tuple[object, ...], seed: object) -> tuple[Inputs, tuple[object, ...]]:
+def _with_seed(inputs: Inputs, settings: Settings, seed: object) -> tuple[Inputs, Settings]:
     """A seed is the last of the inputs if it is a tensor, and else the last of the settings."""
     if hasattr(seed, "__dlpack__"):
-        return (*inputs, seed), (*settings, None)
-    return (*inputs, None), (*settings, seed)
+        return (*inputs[:-1], seed), settings
+    return inputs, (*settings[:-1], seed)
 
 
-def _forward(inputs: Inputs, settings: tuple[object, ...], seed: object, return_lse: bool, deterministic: bool) -> Any:
+def _forward(
+    inputs: Inputs, settings: Settings, dropout: float, seed: object, return_lse: bool, deterministic: bool
+) -> Any:
     library = library_of("q", inputs[0])
-    if seed is None and settings[-1]:
-        seed = library.draw_seed(inputs[0])
-    inputs, settings = _with_seed(inputs, settings, seed)
+    if dropout:
+        inputs, settings = _with_seed(inputs, settings, library.draw_seed(inputs[0]) if seed is None else seed)
     if return_lse:
-        return library.forward(inputs, settings, True, bool(deterministic))
-    return library.forward(inputs, settings, False, bool(deterministic))[0]
+        return library.forward(inputs, settings, True, deterministic)
+    return library.forward(inputs, settings, False, deterministic)[0]
 
 
 def _backward(
     inputs: Inputs,
-    settings: tuple[object, ...],
+    settings: Settings,
     seed: object,
     results: _native.Results,
     wants_dbias: bool,
@@ -160,8 +161,8 @@ def attention(
         ValueError, TypeError: An argument has a wrong shape, value, type or device.
     """
     inputs = (q, k, v, bias, sinks, alibi, *_dense(mask, key_range))
-    settings = (layout, scale, causal, diagonal, window, softcap, dropout)
-    return _forward(inputs, settings, seed, return_lse, deterministic)
+    settings = (layout, scale, causal, diagonal, window, softcap, dropout, None)
+    return _forward(inputs, settings, dropout, seed, return_lse, deterministic)
 
 
 @overload
@@ -224,8 +225,8 @@ def attention_varlen(
     `max_seqlen_q` and `max_seqlen_k` are never needed, and no result depends on them.
     """
     inputs = (q, k, v, None, sinks, alibi, *_packed(cu_seqlens_q, cu_seqlens_k))
-    settings = ("bshd", scale, causal, None, window, softcap, dropout)
-    return _forward(inputs, settings, seed, return_lse, deterministic)
+    settings = ("bshd", scale, causal, None, window, softcap, dropout, None)
+    return _forward(inputs, settings, dropout, seed, return_lse, deterministic)
 
 
 def attention_backward(
@@ -261,7 +262,7 @@ def attention_backward(
     One float32 holds a row's sum less well as its scores grow, and not at all beyond 2²⁴. Autograd has no such limit.
     """
     inputs = (q, k, v, bias, sinks, alibi, *_dense(mask, key_range))
-    settings = (layout, scale, causal, diagonal, window, softcap, dropout)
+    settings = (layout, scale, causal, diagonal, window, softcap, dropout, None)
     return _backward(inputs, settings, seed, (grad, grad_lse, out, lse, None), bias_gradient, deterministic)
 
 
@@ -290,5 +291,5 @@ def attention_varlen_backward(
 ) -> Gradients[Array]:
     """`attention_backward` for `attention_varlen`."""
     inputs = (q, k, v, None, sinks, alibi, *_packed(cu_seqlens_q, cu_seqlens_k))
-    settings = ("bshd", scale, causal, None, window, softcap, dropout)
+    settings = ("bshd", scale, causal, None, window, softcap, dropout, None)
     return _backward(inputs, settings, seed, (grad, grad_lse, out, lse, None), False, deterministic)

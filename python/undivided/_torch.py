@@ -69,11 +69,11 @@ class _Attention(torch.autograd.Function):
         if grad is None:
             grad = out.new_zeros(()).expand(out.shape)
         wants_dbias, wants_dsinks = ctx.needs_input_grad[6:8]
-        deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
+        deterministic = bool(ctx.deterministic) or torch.are_deterministic_algorithms_enabled()
         results = (grad, grad_lse, out, None, statistics)
         gradients = _native.backward(FRAMEWORK, inputs, ctx.settings, results, wants_dbias, wants_dsinks, deterministic)
         if torch.is_grad_enabled():
-            gradients = _Final.apply(gradients, grad, grad_lse, *inputs)  # type: ignore[no-untyped-call]
+            gradients = _Final.apply(gradients, grad, grad_lse, *inputs)
         return (None, None, None, *gradients, *[None] * (len(inputs) - len(gradients)))
 
 
@@ -110,7 +110,7 @@ def forward(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: 
     # Forward-mode tangents and traces would pass a bare call by, without a word.
     is_watched = forward_ad._current_level >= 0 or torch._C._is_tracing()
     if is_watched or (torch.is_grad_enabled() and _needs_gradient(inputs)):
-        return _Attention.apply(settings, wants_lse, deterministic, *inputs)  # type: ignore[no-untyped-call,no-any-return]
+        return _Attention.apply(settings, wants_lse, deterministic, *inputs)  # type: ignore[no-any-return]
     return _native.forward(FRAMEWORK, inputs, settings, wants_lse, False)[:2]
 
 
