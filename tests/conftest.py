@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+NO_GPU = "skipped without a Hopper GPU"
+
+
+def pytest_collection_modifyitems(items):
+    if not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason=NO_GPU))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def dtype(device):
+    """The most exact type that the device takes."""
+    return torch.float32 if device == "cpu" else torch.float16
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,132 @@
+"""Each option reaches the kernels with its documented meaning, forward and backward."""
+
+import itertools
+
+import pytest
+import torch
+import undivided
+from support import assert_accurate, assert_matches_plain, int32, learning, normal, plain_attention
+
+BATCH, QUERIES, KEYS, HEADS = 2, 150, 201, 4
+SIZES = {"batch": BATCH, "queries": QUERIES, "keys": KEYS, "heads": HEADS, "key_heads": 2}
+
+
+def everything(device):
+    return {
+        "scale": -0.2,
+        "window": (90, 7),
+        "softcap": 5.0,
+        "key_range": (int32([0, 30], device), int32([KEYS, 140], device)),
+        "alibi": torch.rand(BATCH, HEADS, device=device) / 8,
+        "sinks": torch.randn(HEADS, device=device),
+        "bias": torch.randn(HEADS, QUERIES, KEYS, device=device, dtype=torch.bfloat16),
+        "mask": torch.rand(BATCH, 1, QUERIES, KEYS, device=device) > 0.3,
+    }
+
+
+def check(q, k, v, **options):
+    leaves = {"q": q, "k": k, "v": v} | {name: options.pop(name) for name in ("bias", "sinks") if name in options}
+    assert_matches_plain(
+        lambda **inputs: undivided.attention(**inputs, **options, return_lse=True),
+        lambda dtype, **inputs: plain_attention(**inputs, **options, dtype=dtype),
+        leaves,
+    )
+
+
+@pytest.mark.parametrize("kind", [torch.float16, torch.bfloat16], ids=str)
+def test_plain(device, kind):
+    check(*normal(device, kind, **SIZES))
+
+
+@pytest.mark.parametrize(
+    "options", [{"causal": True}, {"causal": "top_left"}, {"causal": True, "diagonal": -20}], ids=str
+)
+def test_alignments(device, options):
+    check(*normal(device, **SIZES), **options)
+
+
+@pytest.mark.parametrize("name", everything("cpu"))
+def test_each_option_in_float32(name):
+    check(*normal("cpu", torch.float32, **SIZES), **{name: everything("cpu")[name]})
+
+
+def test_all_options_together(device):
+    check(*normal(device, **SIZES), **everything(device))
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (46, 7)])
+def test_head_dims(device, dim, value_dim):
+    check(*normal(device, **SIZES, dim=dim, value_dim=value_dim), causal=True)
+
+
+def test_packed_sequences(device):
+    offsets = [0, 70, 70, 71, QUERIES], [0, 130, 135, 136, KEYS]
+
+    def plain(dtype, q, k, v):
+        spans = zip(*map(itertools.pairwise, offsets), strict=True)
+        parts = [(q[None, a:b], k[None, c:d], v[None, c:d]) for (a, b), (c, d) in spans]
+        outs, lses = zip(*(plain_attention(*part, dtype=dtype, causal=True) for part in parts), strict=True)
+        return torch.cat(outs, 1)[0], torch.cat(lses, 2)[0]
+
+    tensors = [int32(x, device) for x in offsets]
+    assert_matches_plain(
+        lambda q, k, v: undivided.attention_varlen(q, k, v, *tensors, causal=True, return_lse=True),
+        plain,
+        {name: x[0] for name, x in zip("qkv", normal(device, **SIZES), strict=True)},
+    )
+
+
+def test_dropout_drops_the_same_weights_in_both_passes(device):
+    q, k, v = normal(device, keys=64)
+    identity = torch.eye(64, device=device, dtype=q.dtype).view(1, 64, 1, 64).expand_as(v).contiguous()
+    kept = undivided.attention(q * 0, k, identity, dropout=0.25, seed=7).transpose(1, 2) != 0
+    assert kept.float().mean().item() == pytest.approx(0.75, abs=0.01)
+    assert_matches_plain(
+        lambda **inputs: undivided.attention(**inputs, dropout=0.25, seed=7, return_lse=True),
+        lambda dtype, **inputs: plain_attention(**inputs, dtype=dtype, kept=kept / 0.75),
+        {"q": q, "k": k, "v": v},
+    )
+
+
+def test_a_prepared_mask_gives_the_same_bits(device):
+    q, k, v = normal(device, **SIZES)
+    mask = torch.ones(QUERIES, KEYS, dtype=torch.bool, device=device).tril()
+    prepared = undivided.prepare_mask(mask)
+    out = undivided.attention(q, k, v, mask=prepared)
+    assert torch.equal(out, undivided.attention(q, k, v, mask=mask))
+    assert_accurate("out", out, *(plain_attention(q, k, v, mask=mask, dtype=x)[0] for x in (torch.float64, q.dtype)), 2)
+    mask[0] = False
+    with pytest.raises(ValueError, match="changed after prepare_mask"):
+        undivided.attention(q, k, v, mask=prepared)
+
+
+def test_backward_from_a_given_output_is_autograds(device):
+    options = everything(device)
+    q, k, v, options["bias"], options["sinks"] = leaves = learning(
+        *normal(device, **SIZES), options["bias"], options["sinks"]
+    )
+    out, lse = undivided.attention(q, k, v, **options, return_lse=True)
+    grad, grad_lse = torch.randn_like(out), torch.randn_like(lse)
+    found = undivided.attention_backward(grad, q, k, v, out, lse, grad_lse=grad_lse, bias_gradient=True, **options)
+    expected = torch.autograd.grad((out, lse), leaves, (grad, grad_lse))
+    torch.testing.assert_close((*found, found.dbias, found.dsinks), expected, atol=1e-2, rtol=2e-2)
+
+
+def test_packed_backward_from_a_given_output_is_autograds(device):
+    q, k, v = learning(*(x[0] for x in normal(device)))
+    offsets = [int32([0, 9, 70], device)] * 2
+    out, lse = undivided.attention_varlen(q, k, v, *offsets, causal=True, return_lse=True)
+    grad = torch.randn_like(out)
+    found = undivided.attention_varlen_backward(grad, q, k, v, out, lse, *offsets, causal=True)
+    torch.testing.assert_close(tuple(found), torch.autograd.grad(out, (q, k, v), grad), atol=1e-2, rtol=2e-2)
+
+
+def test_gradients_of_a_ring_add_up(device, dtype):
+    q, k, v = learning(*normal(device, dtype))
+    out, lse = undivided.attention(q, k, v, causal=True, return_lse=True)
+    grad = torch.randn_like(out)
+    blocks = [(k[:, start : start + 35], v[:, start : start + 35], -start) for start in (0, 35)]
+    parts = [undivided.attention_backward(grad, q, *kv, out, lse, causal=True, diagonal=at) for *kv, at in blocks]
+    dq, dk, dv = zip(*parts, strict=True)
+    expected = torch.autograd.grad(out, (q, k, v), grad)
+    torch.testing.assert_close((sum(dq), torch.cat(dk, 1), torch.cat(dv, 1)), expected, atol=4e-3, rtol=4e-3)

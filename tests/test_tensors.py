@@ -1,0 +1,187 @@
+"""Whatever comes in for a tensor gives the right value or a clear error."""
+
+import numpy as np
+import pytest
+import torch
+import undivided
+from support import counting, int32, learning, normal, rows, run_python
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
+from undivided import _native, _torch
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+SAME_VALUES = {
+    "heads first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "dim first": lambda x: x.transpose(0, 3).contiguous().transpose(0, 3),
+    "part of a wider tensor": lambda x: torch.cat([x, x], 2)[:, :, x.shape[2] :],
+    "misaligned": lambda x: torch.nn.functional.pad(x, (1, 0))[..., 1:],
+    "lazily negated": lambda x: torch._neg_view(-x),
+    "parameter": lambda x: torch.nn.Parameter(x, requires_grad=False),
+    "subclass": lambda x: x.as_subclass(Subclass),
+}
+
+
+@pytest.mark.parametrize("name", SAME_VALUES)
+def test_storage_does_not_change_the_result(device, name):
+    inputs = normal(device)
+    assert torch.equal(undivided.attention(*map(SAME_VALUES[name], inputs)), undivided.attention(*inputs))
+
+
+def test_the_output_has_the_stride_order_of_q(device):
+    inputs = normal(device)
+    q, k, v = (x.transpose(1, 2) for x in inputs)
+    out = undivided.attention(q, k, v, layout="bhsd")
+    assert out.stride() == q.stride()
+    assert torch.equal(out.transpose(1, 2), undivided.attention(*inputs))
+
+
+def test_a_torch_without_the_exchange_table(device, monkeypatch):
+    q, k, v = learning(*normal(device))
+
+    def both_passes():
+        out = undivided.attention(q, k, v, deterministic=True)
+        return out, *torch.autograd.grad(out.square().sum(), (q, k, v))
+
+    expected = both_passes()
+    monkeypatch.setattr(_torch, "FRAMEWORK", _native.Framework(_torch._describe, _torch._empty, _torch._stream))
+    torch.testing.assert_close(both_passes(), expected, rtol=0, atol=0)
+
+
+def test_plain_tensors_go_through_the_exchange_table(device):
+    def refuse(*arguments):
+        raise AssertionError("the slow way was taken")
+
+    framework = _native.Framework(refuse, _torch._empty, refuse, (torch.Tensor,))
+    inputs, settings = (*counting(device), *[None] * 10), ("bshd", None, False, None, None, None, 0.0, None)
+    assert rows(_native.forward(framework, inputs, settings, True, True)[0]) == [1.5] * 4
+
+
+def without_storage(x):
+    view = x.repeat(2, 1, 1, 1)[1:]
+    view.untyped_storage().resize_(0)
+    return view
+
+
+UNREADABLE = {
+    "fake": lambda x: FakeTensorMode().from_tensor(x),
+    "wrapper": lambda x: TwoTensor(x, x),
+    "meta": lambda x: x.to("meta"),
+    "sparse": lambda x: x.to_sparse(),
+    "freed": without_storage,
+    "float64": lambda x: x.double(),
+    "complex": lambda x: x.to(torch.complex64).conj(),
+    "five axes": lambda x: x[None],
+    "list": lambda x: x.tolist(),
+    "none": lambda x: None,
+}
+
+
+@pytest.mark.parametrize("argument", "qkv")
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_unreadable_tensors_are_named(name, argument):
+    inputs = dict(zip("qkv", counting("cpu"), strict=True))
+    inputs[argument] = UNREADABLE[name](inputs[argument])
+    with pytest.raises((TypeError, ValueError), match=f"^{argument} "):
+        undivided.attention(**inputs)
+
+
+def test_transforms_that_hide_memory_are_errors():
+    q, k, v = counting("cpu")
+    with pytest.raises(TypeError, match="no memory"):
+        torch.vmap(undivided.attention)(q[None], k[None], v[None])
+    with pytest.raises(TypeError, match="no memory"):
+        torch.func.functionalize(undivided.attention)(q, k, v)
+    with pytest.raises(TypeError, match="FakeTensor"), FakeTensorMode(allow_non_fake_inputs=True):
+        undivided.attention(q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"v": counting("cpu", keys=7)[2]}, ValueError, "k has length 4 but v has length 7"),
+        (dict(zip("kv", counting("cpu", heads=3)[1:], strict=True)), ValueError, "q has 1 heads but k and v have 3"),
+        ({"k": torch.zeros(1, 4, 1, 64)}, TypeError, "k is float32 but q is bfloat16"),
+        ({"k": np.zeros((1, 4, 1, 64), np.float32)}, TypeError, "k is of type ndarray"),
+        ({"layout": "sbhd"}, ValueError, "layout is 'sbhd'"),
+        ({"causal": "yes"}, ValueError, "causal is 'yes'"),
+        ({"window": 3}, TypeError, "window is 3"),
+        ({"window": (1.5, 0)}, TypeError, "window's left is 1.5"),
+        ({"window": (-2, 0)}, ValueError, r"window is \(-2, 0\)"),
+        ({"scale": float("nan")}, ValueError, "scale is NaN"),
+        ({"scale": torch.tensor(1.0)}, TypeError, "scale is tensor"),
+        ({"diagonal": 2**70}, TypeError, "diagonal is"),
+        ({"dropout": 1.5}, ValueError, "dropout is 1.5"),
+        ({"dropout": 0.5, "seed": "x"}, TypeError, "seed is 'x'"),
+        ({"mask": torch.ones(3, 4, dtype=torch.bool)}, ValueError, "mask has shape"),
+        ({"mask": torch.ones(4, 4)}, TypeError, "mask is float32"),
+        ({"key_range": int32([[0], [4]], "cpu")}, TypeError, "key_range is"),
+        ({"key_range": (int32([0], "cpu"), int32([5], "cpu"))}, ValueError, "key_range of batch entry 0"),
+        ({"alibi": torch.ones(1, requires_grad=True)}, ValueError, "alibi requires a gradient"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_arguments_are_named(change, error, message):
+    inputs = dict(zip("qkv", counting("cpu"), strict=True))
+    with pytest.raises(error, match=message):
+        undivided.attention(**inputs | change)
+    assert rows(undivided.attention(**inputs)) == [1.5] * 4
+
+
+@pytest.mark.gpu
+def test_what_the_gpu_lacks_is_an_error():
+    q, k, v = counting("cuda")
+    with pytest.raises(ValueError, match="k is on cpu but q is on cuda:0"):
+        undivided.attention(q, k.cpu(), v)
+    with pytest.raises((TypeError, ValueError), match="float32"):
+        undivided.attention(q.float(), k.float(), v.float())
+    with pytest.raises(ValueError, match="256"):
+        undivided.attention(*normal("cuda", dim=1024))
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda x: x,
+        np.asfortranarray,
+        lambda x: x[:, ::-1].copy()[:, ::-1],
+        lambda x: x.astype(x.dtype.newbyteorder()),
+        lambda x: np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape),
+    ],
+    ids=["contiguous", "fortran", "reversed", "swapped bytes", "unaligned and read-only"],
+)
+@pytest.mark.parametrize("kind", [torch.float16, torch.float32], ids=str)
+def test_numpy_gives_what_torch_does(store, kind):
+    def passes(q, k, v, mask):
+        options = {"mask": undivided.prepare_mask(mask), "dropout": 0.1, "seed": 3}
+        out, lse = undivided.attention(q, k, v, **options, return_lse=True)
+        return out, lse, *undivided.attention_backward(q, q, k, v, out, lse, **options)
+
+    tensors = *normal("cpu", kind), torch.rand(70, 70) > 0.5
+    for array, tensor in zip(passes(*(store(x.numpy()) for x in tensors)), passes(*tensors), strict=True):
+        assert isinstance(array, np.ndarray)
+        torch.testing.assert_close(torch.from_numpy(array), tensor)
+
+
+def test_numpy_needs_a_seed_and_plain_arrays():
+    x = np.zeros((1, 4, 1, 8), np.float32)
+    with pytest.raises(ValueError, match="no seed"):
+        undivided.attention(x, x, x, dropout=0.5)
+    with pytest.raises(TypeError, match="MaskedArray"):
+        undivided.attention(x, np.ma.masked_array(x), x)
+
+
+def test_numpy_works_without_torch():
+    run_python("""
+        import sys
+        import undivided
+        assert not {"torch", "numpy"} & set(sys.modules)
+        sys.modules["torch"] = None
+        import numpy as np
+        x = np.ones((1, 4, 1, 8), np.float32)
+        assert (undivided.attention(x, x, x) == 1).all()
+        assert sys.platform != "linux" or "libcuda" not in open("/proc/self/maps").read()
+    """)
