@@ -5,9 +5,18 @@ use crate::{F32, Half, I32, Register, warp};
 /// Where an element of an [`Accumulator`] lies, relative to [`Accumulator::origin`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cell {
-    /// Which of the thread's two rows: they are 8 apart.
+    /// Which of the thread's two rows.
     pub half: usize,
     pub column: usize,
+}
+
+impl Cell {
+    pub const HALVES_APART: usize = 8;
+
+    /// Its place among [`Accumulator::registers`].
+    pub fn index(self) -> usize {
+        self.column / 8 * 4 + self.half * 2 + self.column % 2
+    }
 }
 
 /// 16 rows of f32 variables. Each thread holds two rows, and in each two adjacent columns out of every 8.
@@ -49,7 +58,7 @@ impl Accumulator {
     }
 
     pub fn at(&self, cell: Cell) -> F32 {
-        self.0[cell.column / 8 * 4 + cell.half * 2 + cell.column % 2]
+        self.0[cell.index()]
     }
 
     /// This thread's elements of one of its rows.

@@ -1,8 +1,19 @@
 //! From a problem and a chip to launches.
 
-use undivided_core::attention::{Backward, Forward};
-use undivided_core::{Error, ErrorKind, Result, View};
+mod backward;
+mod draft;
+mod forward;
+mod problem;
+mod schedule;
+mod tensor;
+mod tuning;
 
+use undivided_core::{Result, View};
+
+pub use self::backward::backward;
+use self::draft::Draft;
+pub use self::forward::forward;
+use self::tensor::Tensor;
 use crate::kernels::Variant;
 
 pub type Plan = undivided_ptx::launch::Plan<Variant>;
@@ -34,21 +45,10 @@ impl Chip {
     }
 }
 
-fn unplanned() -> Result<Plan> {
-    Err(Error::new(ErrorKind::Unsupported, "no GPU kernel takes this problem"))
-}
-
-/// `flags`: whether the plan may use flags.
-pub fn forward(_pass: &Forward, _chip: &Chip, _flags: bool) -> Result<Plan> {
-    unplanned()
-}
-
-/// `flags`: whether the plan may use flags.
-pub fn backward(_pass: &Backward, _chip: &Chip, _flags: bool) -> Result<Plan> {
-    unplanned()
-}
-
 /// Fills `table`, a [`table_for`](undivided_core::attention::mask_blocks::table_for) `mask`.
-pub fn prepare_mask(_mask: &View, _table: &View, _chip: &Chip) -> Result<Plan> {
-    unplanned()
+pub fn prepare_mask(mask: &View, table: &View, chip: &Chip) -> Result<Plan> {
+    let mut draft = Draft::new(chip, false)?;
+    draft
+        .find_mask_blocks(&Tensor::of(&undivided_core::attention::mask_blocks::collapsed(mask)?), &Tensor::of(table))?;
+    Ok(draft.finish())
 }

@@ -1,0 +1,7 @@
+//! Attention on Hopper: persistent blocks in which one warpgroup moves tiles and the others multiply them.
+
+pub mod backward;
+pub mod forward;
+mod handover;
+mod items;
+pub mod pipeline;

@@ -1,0 +1,233 @@
+//! What the forward and backward kernels share: the warps' roles, and the way of tiles in and out.
+
+use undivided_ptx::grid::{self, NamedBarrier};
+use undivided_ptx::hopper::{
+    self, GROUP_ROWS, GROUP_THREADS, GROUP_WARPS, MapHandle, Ring, Slot, await_stores_read, elected,
+};
+use undivided_ptx::{
+    Accumulator, F32, Fragments, I32, SharedMemory, SharedPointer, SharedTile, TileShape, branch, warp, when,
+};
+
+use crate::kernels::parts::geometry::{Sequence, Side};
+use crate::kernels::parts::walk::{Item, Walk};
+
+/// Shared memory for barriers and the queue of items.
+pub const BOOKKEEPING_BYTES: usize = 768;
+
+/// Registers of each moving thread and each computing one, with this many computing warpgroups. A multiprocessor
+/// has 512 for each thread of a warpgroup, less rounding; one computing group has enough without trading.
+pub const fn register_split(groups: usize) -> Option<(usize, usize)> {
+    match groups {
+        1 => None,
+        2 => Some((40, 232)),
+        _ => Some((32, 160)),
+    }
+}
+
+pub const fn threads(groups: usize) -> usize {
+    GROUP_THREADS * (groups + 1)
+}
+
+/// One of the computing warps.
+#[derive(Clone, Copy)]
+pub struct Worker {
+    pub group: I32,
+    /// Among all computing warps.
+    pub warp: I32,
+}
+
+impl Worker {
+    /// Its first row in the block's tile.
+    pub fn row(self) -> I32 {
+        self.warp * Accumulator::ROWS
+    }
+
+    /// Its rows of its group's tile.
+    pub fn rows_of(self, tile: SharedTile) -> SharedTile {
+        tile.rows(self.warp % GROUP_WARPS * Accumulator::ROWS, Accumulator::ROWS)
+    }
+
+    /// Rounds `sums`, times each row's factor, into its rows of `tile`.
+    pub fn stage(self, tile: SharedTile, sums: &Accumulator, factors: [F32; 2]) {
+        let rounded = Fragments::new(tile.shape.element, sums.columns());
+        rounded.round_from(sums, |cell, sum| sum * factors[cell.half]);
+        self.rows_of(tile).store(&rounded);
+    }
+}
+
+/// Sets up `rings`, then gives each of the first four warps one of `movers`, and all others `compute`.
+pub fn specialize(
+    groups: usize,
+    rings: &[Ring],
+    maps: &[MapHandle],
+    movers: [&dyn Fn(); GROUP_WARPS],
+    compute: impl FnOnce(Worker),
+) {
+    let warp = warp::index();
+    when(warp.eq(0), || when(elected(), || Ring::initialize(rings)));
+    when(warp.eq(1), || when(elected(), || maps.iter().for_each(|map| map.prefetch())));
+    grid::sync_block();
+    let split = register_split(groups);
+    branch(
+        warp.lt(GROUP_WARPS),
+        || {
+            split.inspect(|&(few, _)| hopper::shrink_registers(few));
+            movers.iter().zip(0..).for_each(|(mover, index)| when(warp.eq(index), mover));
+        },
+        || {
+            split.inspect(|&(_, many)| hopper::grow_registers(many));
+            let warp = warp - GROUP_WARPS;
+            compute(Worker { group: if groups == 1 { 0.into() } else { warp / GROUP_WARPS }, warp });
+        },
+    );
+}
+
+/// The coordinates of a sequence's `token` in a map of q, k, v or one of their like.
+///
+/// A ragged map has one more axis, with the tokens' stride, and starts a whole batch entry before the tensor.
+/// Putting the sequence's end on that axis moves the map's edge there: tokens beyond it load as zero, and are
+/// never stored.
+pub fn coordinates(walk: &Walk, side: Side, sequence: &Sequence, head: I32, token: I32) -> Vec<I32> {
+    let (span, tokens) = (sequence.span(side), walk.problem.geometry.tokens);
+    match walk.features.batching.is_ragged(side) {
+        true => {
+            let shifted = side.pick(tokens[0], tokens[1]) - span.length + token;
+            vec![0.into(), shifted, head, sequence.batch, span.start + span.length]
+        }
+        false => vec![0.into(), token, head, sequence.batch],
+    }
+}
+
+/// A tile within a buffer, and the tensor that it comes from or goes to.
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub map: MapHandle,
+    pub shape: TileShape,
+    /// Bytes from the buffer's start.
+    pub offset: usize,
+}
+
+impl Transfer {
+    pub fn tile(&self, slot: &Slot) -> SharedTile {
+        self.shape.at(slot.buffer + self.offset)
+    }
+}
+
+/// Starts to load `transfers` from `place` into an empty slot.
+pub fn load(slot: &Slot, transfers: &[Transfer], place: &[I32]) {
+    let bytes = transfers.iter().map(|transfer| transfer.shape.bytes()).sum();
+    slot.fill(bytes, |done| transfers.iter().for_each(|transfer| transfer.map.load(transfer.tile(slot), place, done)));
+}
+
+/// Each warpgroup's buffer for its own rows. An item's inputs are loaded into it and its results leave from it.
+#[derive(Clone, Copy)]
+pub struct RowBuffers<'a> {
+    inputs: Ring,
+    /// The same buffers; only its full barriers are used.
+    results: Ring,
+    walk: Walk<'a>,
+    groups: usize,
+    stages: usize,
+}
+
+impl<'a> RowBuffers<'a> {
+    /// `buffers` has room for `stages` buffers of `bytes` for each group.
+    pub fn new(shared: &mut SharedMemory, walk: Walk<'a>, buffers: SharedPointer, bytes: usize, stages: usize) -> Self {
+        let groups = walk.tiling.rows / GROUP_ROWS;
+        let [inputs, results] =
+            [1, GROUP_WARPS].map(|warps| Ring::new(shared, buffers, bytes, groups * stages, [warps, 1]));
+        Self { inputs, results, walk, groups, stages }
+    }
+
+    pub fn rings(&self) -> [Ring; 2] {
+        [self.inputs, self.results]
+    }
+
+    pub fn slot(&self, turn: I32, group: impl Into<I32>) -> Slot {
+        self.inputs.slot(turn * self.groups + group)
+    }
+
+    fn place(&self, item: &Item, group: usize) -> Vec<I32> {
+        let side = self.walk.tiling.side;
+        coordinates(
+            &self.walk,
+            side,
+            &item.sequence,
+            side.pick(item.head, item.key_head),
+            item.row + group * GROUP_ROWS,
+        )
+    }
+
+    /// Loads each group's rows, once `ready` has returned for it.
+    pub fn load(&self, turn: I32, item: &Item, transfers: &[Transfer], ready: impl Fn(usize)) {
+        if self.stages == 1 {
+            // The buffer is busy until the previous result has left, so at least shorten the way from there.
+            when(turn.gt(0) & elected(), || {
+                for (group, transfer) in
+                    (0..self.groups).flat_map(|group| transfers.iter().map(move |each| (group, each)))
+                {
+                    transfer.map.prefetch_tile(transfer.tile(&self.slot(turn, group)), &self.place(item, group));
+                }
+            });
+        }
+        for group in 0..self.groups {
+            let slot = self.slot(turn, group);
+            slot.await_empty();
+            ready(group);
+            load(&slot, transfers, &self.place(item, group));
+        }
+    }
+
+    /// A computing warp has staged its results, or has none to stage.
+    pub fn finish(&self, turn: I32, worker: Worker) {
+        hopper::publish_shared_writes();
+        warp::sync();
+        self.results.slot(turn * self.groups + worker.group).publish();
+    }
+
+    /// Waits for each group to finish, and frees its buffer after `dispatch`. That runs in one lane, and is given
+    /// the group and a function that stores its results.
+    pub fn store(&self, turn: I32, item: &Item, transfers: &[Transfer], dispatch: impl Fn(usize, &dyn Fn())) {
+        for group in 0..self.groups {
+            let (slot, place) = (self.slot(turn, group), self.place(item, group));
+            self.results.slot(turn * self.groups + group).await_full();
+            let store = || {
+                transfers.iter().for_each(|transfer| transfer.map.store(transfer.tile(&slot), &place));
+                await_stores_read();
+            };
+            when(elected(), || dispatch(group, &store));
+            slot.release();
+        }
+    }
+}
+
+/// Makes the warpgroups start their products in turn, so that one's softmax runs under another's products.
+#[derive(Clone, Copy)]
+pub struct Gates {
+    /// This group's gate and the next group's.
+    barriers: Option<[NamedBarrier; 2]>,
+    group: I32,
+}
+
+impl Gates {
+    pub fn new(groups: usize, worker: Worker) -> Self {
+        let gate = |group: I32| NamedBarrier { number: group + 1, threads: 2 * GROUP_THREADS };
+        let is_last = worker.group.eq(groups - 1);
+        let barriers = (groups > 1).then(|| [gate(worker.group), gate(is_last.select(0, worker.group + 1))]);
+        if let Some([_, next]) = barriers {
+            when(is_last, || next.arrive());
+        }
+        Self { barriers, group: worker.group }
+    }
+
+    pub fn in_turn(self, start: impl FnOnce()) {
+        self.barriers.inspect(|[own, _]| own.sync());
+        start();
+        self.barriers.inspect(|[_, next]| next.arrive());
+    }
+
+    /// Takes the turn that nobody needs, so that no barrier is left half entered.
+    pub fn close(self) {
+        self.barriers.inspect(|[own, _]| when(self.group.eq(0), || own.sync()));
+    }
+}

@@ -1,0 +1,42 @@
+//! Writing the gradient of a bias. Its target is zero beforehand, as hidden blocks are never visited.
+
+use undivided_ptx::{Accumulator, Cell, F32, Float, warp, when};
+
+use super::geometry::Patch;
+use super::score_tensor::{Access, ScoreTensorParameters};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum BiasGradient {
+    /// Each score has its own element, of this type.
+    Stored(Float),
+    /// Several sequences or heads add to one f32 element.
+    Added,
+    /// The bias is the same along a tile's columns: each row's sum is added to one f32 element.
+    RowSums,
+}
+
+impl BiasGradient {
+    /// `gradients` are those of the scores; hidden ones are zero.
+    pub fn write(self, target: &ScoreTensorParameters, patch: &Patch, gradients: &Accumulator) {
+        let places = target.places(patch, Access::Strided, 0);
+        // Additions to one element come from one warp, so this fixes their order.
+        warp::sync();
+        for (half, row) in patch.rows().into_iter().enumerate() {
+            let has_row = row.lt(patch.spans()[0].length);
+            if self == Self::RowSums {
+                let own = gradients.row(half).fold(F32::from(0.0), |sum, gradient| sum + gradient);
+                let sum = Accumulator::across_row(own, |a, b| a + b);
+                when(has_row & Accumulator::origin()[1].eq(0), || {
+                    places.of(Cell { half, column: 0 }).add_floats(&[sum])
+                });
+                continue;
+            }
+            for (cell, gradient) in gradients.cells().filter(|(cell, _)| cell.half == half) {
+                when(has_row & places.has_column(cell), || match self {
+                    Self::Stored(float) => places.of(cell).store_float(float, gradient),
+                    _ => places.of(cell).add_floats(&[gradient]),
+                });
+            }
+        }
+    }
+}

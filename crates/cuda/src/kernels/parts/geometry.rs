@@ -1,0 +1,206 @@
+//! Sequences and windows on the GPU, with the meaning that `undivided_core::attention` gives them.
+//!
+//! A tile's rows are queries or keys, and its columns are the others. Everything here works for either [`Side`].
+
+use undivided_ptx::launch::Address;
+use undivided_ptx::{Accumulator, Cell, I32, I64, parameters};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Batching {
+    #[default]
+    Dense,
+    Padded,
+    Packed,
+}
+
+/// The sides on which a window hides keys.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Bounds {
+    #[default]
+    None,
+    Right,
+    Both,
+}
+
+/// Which tokens a tile's rows are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
+    Queries,
+    Keys,
+}
+
+impl Side {
+    pub fn other(self) -> Self {
+        self.pick(Self::Keys, Self::Queries)
+    }
+
+    pub fn pick<T>(self, queries: T, keys: T) -> T {
+        match self {
+            Self::Queries => queries,
+            Self::Keys => keys,
+        }
+    }
+
+    /// Turns (query, key) into (row, column), and back.
+    pub fn orient<T>(self, [first, second]: [T; 2]) -> [T; 2] {
+        match self {
+            Self::Queries => [first, second],
+            Self::Keys => [second, first],
+        }
+    }
+}
+
+impl Batching {
+    /// Whether a sequence may use only some of its batch entry's tokens on `side`.
+    pub fn is_ragged(self, side: Side) -> bool {
+        self == Self::Packed || (self == Self::Padded && side == Side::Keys)
+    }
+}
+
+parameters! {
+    pub struct GeometryArguments => GeometryParameters {
+        sequences: i32,
+        heads: i32,
+        /// Query heads for each key head.
+        group: i32,
+        /// Queries and keys in a batch entry.
+        tokens: [i32; 2],
+        diagonal: i32,
+        /// Otherwise the last query's own key is the last key in use.
+        diagonal_is_given: i32,
+        left: i32,
+        right: i32,
+        /// The start and end of key ranges, or the offsets of packed queries and keys.
+        lengths: [Address; 2],
+        length_strides: [i64; 2],
+    }
+}
+
+/// A run of a batch entry's tokens.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub start: I32,
+    pub length: I32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Sequence {
+    pub index: I32,
+    pub batch: I32,
+    pub queries: Span,
+    pub keys: Span,
+    pub diagonal: I32,
+}
+
+impl Sequence {
+    pub fn span(&self, side: Side) -> Span {
+        side.pick(self.queries, self.keys)
+    }
+}
+
+/// Packed tokens before the first sequence, and those after the last, form two more sequences that see nothing.
+pub const GAPS: usize = 2;
+
+impl GeometryParameters {
+    /// Reads a sequence's lengths, clamped so that bad ones touch no stray memory. Gaps have only rows.
+    pub fn sequence(&self, batching: Batching, side: Side, index: I32) -> Sequence {
+        let read = |table: usize, at: I32| self.lengths[table].strided(&[at], &[self.length_strides[table]]).load();
+        let between = |start: I32, end: I32, tokens: I32| {
+            let start = start.clamp(0, tokens);
+            Span { start, length: end.clamp(start, tokens) - start }
+        };
+        let [all_queries, all_keys] = self.tokens.map(|length| Span { start: 0.into(), length });
+        let (batch, [queries, keys], padding) = match batching {
+            Batching::Dense => (index, [all_queries, all_keys], 0.into()),
+            Batching::Padded => {
+                let keys = between(read(0, index), read(1, index), self.tokens[1]);
+                (index, [all_queries, keys], keys.start)
+            }
+            Batching::Packed => {
+                let (is_real, is_leading) = (index.lt(self.sequences), index.eq(self.sequences));
+                let spans = [(0, Side::Queries), (1, Side::Keys)].map(|(table, of)| {
+                    let (start, end) =
+                        (read(table, index.min(self.sequences)), read(table, is_real.select(index + 1, 0)));
+                    let tokens = self.tokens[table];
+                    match of == side {
+                        true => {
+                            between(is_leading.select(0, start), (is_real | is_leading).select(end, tokens), tokens)
+                        }
+                        false => between(start, is_real.select(end, 0), tokens),
+                    }
+                });
+                (0.into(), spans, I32::from(0))
+            }
+        };
+        let diagonal = self.diagonal_is_given.ne(0).select(self.diagonal - padding, keys.length - queries.length);
+        Sequence { index, batch, queries, keys, diagonal }
+    }
+
+    pub fn band(&self, bounds: Bounds, side: Side, sequence: &Sequence) -> Band {
+        let reach = [(bounds == Bounds::Both).then_some(self.left), (bounds != Bounds::None).then_some(self.right)];
+        let [before, after] = side.orient(reach);
+        let diagonal = side.pick(sequence.diagonal, -sequence.diagonal);
+        Band {
+            low: before.map(|before| diagonal - before),
+            high: after.map(|after| diagonal + after + 1),
+            columns: sequence.span(side.other()).length,
+        }
+    }
+
+    /// The place of a sequence's query among all rows of the LSE.
+    pub fn row_number(&self, sequence: &Sequence, head: I32, query: I32) -> I64 {
+        let pair = sequence.batch.widen() * self.heads.widen() + head.widen();
+        pair * self.tokens[0].widen() + (sequence.queries.start + query).widen()
+    }
+}
+
+/// The columns that each row sees through the window.
+#[derive(Clone, Copy)]
+pub struct Band {
+    low: Option<I32>,
+    high: Option<I32>,
+    columns: I32,
+}
+
+impl Band {
+    /// The first column that `row` sees, which may be negative; `None` if all rows see column 0.
+    pub fn start(&self, row: I32) -> Option<I32> {
+        self.low.map(|low| row + low)
+    }
+
+    /// The end of the columns that `row` sees, which may be negative.
+    pub fn end(&self, row: I32) -> I32 {
+        self.high.map_or(self.columns, |high| (row + high).min(self.columns))
+    }
+}
+
+/// Where one thread's elements of a block of scores lie in their sequence.
+#[derive(Clone, Copy)]
+pub struct Patch {
+    pub side: Side,
+    pub sequence: Sequence,
+    /// The query head.
+    pub head: I32,
+    /// The first row of the warp, and the first column of the block.
+    pub corner: [I32; 2],
+    /// The row and the column of the thread's first element.
+    pub row: I32,
+    pub column: I32,
+}
+
+impl Patch {
+    pub fn new(side: Side, sequence: Sequence, head: I32, corner: [I32; 2]) -> Self {
+        let [row, column] = Accumulator::origin();
+        Self { side, sequence, head, corner, row: corner[0] + row, column: corner[1] + column }
+    }
+
+    /// The thread's two rows.
+    pub fn rows(&self) -> [I32; 2] {
+        [0, 1].map(|half| self.row + Cell::HALVES_APART * half)
+    }
+
+    /// The spans of the rows and of the columns.
+    pub fn spans(&self) -> [Span; 2] {
+        self.side.orient([self.sequence.queries, self.sequence.keys])
+    }
+}

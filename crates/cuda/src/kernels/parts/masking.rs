@@ -1,0 +1,64 @@
+//! Hiding scores: beyond the sequence, outside the window, and by a boolean mask.
+
+use undivided_ptx::{Accumulator, I32, Pred, Register, warp, when};
+
+use super::geometry::{Band, Patch};
+use super::{Features, ProblemParameters};
+
+/// The columns that all of a warp's rows see. Blocks within them skip [`hide_outside_band`].
+#[derive(Clone, Copy)]
+pub struct ClearColumns {
+    start: I32,
+    end: I32,
+}
+
+impl ClearColumns {
+    pub fn unset() -> Self {
+        Self { start: I32::unset(), end: I32::unset() }
+    }
+
+    pub fn set(self, band: &Band, warp_row: I32) {
+        self.start.set(warp::uniform(band.start(warp_row + (Accumulator::ROWS - 1)).unwrap_or(0.into())));
+        self.end.set(warp::uniform(band.end(warp_row)));
+    }
+
+    /// Whether some of `columns` from `first` are outside.
+    pub fn miss(self, features: Features, first: I32, columns: usize) -> Pred {
+        let is_bounded = features.bounds != super::geometry::Bounds::None;
+        (first + columns).gt(self.end) | (first.lt(self.start) & is_bounded)
+    }
+}
+
+/// Sets hidden scores to −∞, whatever they held. `on_edge` and `partly_masked` say which work this block needs;
+/// `patch` is only called where it is used.
+pub fn hide(
+    problem: &ProblemParameters,
+    features: Features,
+    scores: &Accumulator,
+    [on_edge, partly_masked]: [Pred; 2],
+    patch: impl Fn() -> Patch,
+) {
+    when(on_edge, || {
+        let patch = patch();
+        hide_outside_band(&problem.geometry.band(features.bounds, patch.side, &patch.sequence), &patch, scores);
+    });
+    if let Some(access) = features.mask {
+        when(partly_masked, || {
+            let bytes = problem.mask.load(&patch(), access, 1, scores);
+            for (score, byte) in scores.registers().iter().zip(bytes) {
+                score.set((byte & 0xFF).ne(0).select(*score, f32::NEG_INFINITY));
+            }
+        });
+    }
+}
+
+fn hide_outside_band(band: &Band, patch: &Patch, scores: &Accumulator) {
+    // Counted from the thread's first column, each limit meets only constants.
+    let limits =
+        patch.rows().map(|row| (band.start(row).map(|start| start - patch.column), band.end(row) - patch.column));
+    scores.update(|cell, score| {
+        let (start, end) = limits[cell.half];
+        let seen = end.gt(cell.column) & start.map_or(true.into(), |start| start.le(cell.column));
+        seen.select(score, f32::NEG_INFINITY)
+    });
+}

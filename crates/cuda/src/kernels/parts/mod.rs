@@ -1,0 +1,53 @@
+//! What all attention kernels share. These parts work on accumulator fragments, and don't know how tiles are
+//! loaded or multiplied. A feature that is off emits nothing.
+
+pub mod bias_gradient;
+pub mod dropout;
+pub mod geometry;
+pub mod masking;
+pub mod schedule;
+pub mod score_tensor;
+pub mod scoring;
+pub mod softmax;
+pub mod walk;
+
+use undivided_ptx::{Float, parameters};
+
+use self::dropout::DropoutArguments;
+use self::geometry::{Batching, Bounds, GeometryArguments};
+use self::score_tensor::{Access, ScoreTensorArguments};
+use self::scoring::ScoringArguments;
+
+/// The options of a problem that change a kernel's text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Features {
+    pub batching: Batching,
+    pub bounds: Bounds,
+    /// Scores are scaled as they come. Otherwise the scale is folded into the exponent, for which it must be
+    /// positive, of ordinary size and the only change to the scores.
+    pub scales_first: bool,
+    pub softcap: bool,
+    pub alibi: Option<Float>,
+    pub sinks: Option<Float>,
+    pub mask: Option<Access>,
+    pub bias: Option<(Float, Access)>,
+    pub dropout: bool,
+}
+
+impl Features {
+    /// Whether all tiles have the same blocks, and so take the same time.
+    pub fn has_equal_tiles(&self) -> bool {
+        self.batching == Batching::Dense && self.bounds == Bounds::None && self.mask.is_none()
+    }
+}
+
+parameters! {
+    /// A problem, apart from q, k and v.
+    pub struct ProblemArguments => ProblemParameters {
+        geometry: GeometryArguments,
+        scoring: ScoringArguments,
+        mask: ScoreTensorArguments,
+        mask_blocks: ScoreTensorArguments,
+        dropout: DropoutArguments,
+    }
+}

@@ -1,0 +1,236 @@
+//! Which items a persistent thread block takes, computed from a few numbers. One whole warp runs this.
+//!
+//! Tiles are numbered by tickets. A *unit* is one head of one sequence, or one part of it where tiles are split.
+//! Units form *sections* whose keys and values fit L2 together, and within a section the longest tiles come first.
+//! Tickets are drawn from a counter, or go round robin where all tiles are equal or there is no counter.
+
+use undivided_ptx::launch::Address;
+use undivided_ptx::{I32, Pred, Register, branch, for_range, grid, parameters, repeat, repeat_while, warp, when};
+
+use super::geometry::{Batching, GAPS, Sequence, Side};
+use super::walk::{Item, Walk};
+
+parameters! {
+    pub struct ScheduleArguments => ScheduleParameters {
+        /// Tiles in a unit, and tickets that are taken whole. Packed sequences count their own.
+        tiles: i32,
+        tickets: i32,
+        /// Units in a sequence.
+        units: i32,
+        /// Units in a section; for packed sequences, that times their columns.
+        section: i32,
+        /// Two words that are zero between launches: tickets drawn, and blocks that have ended. If null, tickets
+        /// go round robin.
+        counters: Address,
+        /// The tiles after `tickets` are shared: their steps, laid end to end, are cut into one run for each block.
+        shared_steps: i32,
+        run: i32,
+        /// This many runs have one step more.
+        longer_runs: i32,
+        /// A split tile has a part for each share of its group's heads, and each share of its blocks.
+        head_parts: i32,
+        block_parts: i32,
+        /// A serial ticket stands for this many sequences, and heads, in turn.
+        serial: [i32; 2],
+    }
+}
+
+/// The options of a schedule that change a kernel's text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Scheme {
+    /// The last tiles may be shared between neighbouring blocks. All tiles must be equal.
+    pub shares: bool,
+    /// Blocks may start long after each other, so even their first tickets are drawn.
+    pub staggered: bool,
+    /// Tiles are split into parts.
+    pub splits: bool,
+    /// One block takes all sequences or heads that add to the same element, so that their order is fixed.
+    pub serial: bool,
+}
+
+pub struct Schedule<'a> {
+    pub parameters: &'a ScheduleParameters,
+    pub walk: Walk<'a>,
+    pub scheme: Scheme,
+}
+
+/// A ticket, decoded.
+#[derive(Clone, Copy)]
+struct Tile {
+    sequence: I32,
+    unit: I32,
+    /// Its place among its unit's tiles, longest first.
+    rank: I32,
+    tiles: I32,
+}
+
+impl Schedule<'_> {
+    /// Runs `body` on each of this block's items. Their `steps` are not counted yet.
+    pub fn each_item(&self, body: impl FnOnce(Item)) {
+        if self.walk.features.batching == Batching::Packed {
+            self.each_packed_item(body);
+        } else if self.scheme.shares {
+            self.each_shared_item(body);
+        } else {
+            let ticket = self.first_ticket();
+            repeat_while(
+                || ticket.lt(self.parameters.tickets),
+                || {
+                    self.expand(self.dense_tile(ticket), body);
+                    self.advance(ticket);
+                },
+            );
+        }
+    }
+
+    /// Leaves the counters zero. Call it after [`Self::each_item`].
+    pub fn close(&self) {
+        let counters = self.parameters.counters;
+        when(self.is_counted() & warp::lane().eq(0), || {
+            when((counters + 4).fetch_add(1).eq(grid::blocks() - 1), || counters.store_vector(&[I32::from(0); 2]));
+        });
+    }
+
+    fn is_counted(&self) -> Pred {
+        !self.parameters.counters.is_null() & !self.scheme.shares
+    }
+
+    fn draw(&self, ticket: I32) {
+        when(warp::lane().eq(0), || ticket.set(self.parameters.counters.fetch_add(1)));
+        ticket.set(warp::uniform(ticket) + if self.scheme.staggered { 0.into() } else { grid::blocks() });
+    }
+
+    fn first_ticket(&self) -> I32 {
+        let ticket = I32::variable(grid::block());
+        when(self.is_counted() & self.scheme.staggered, || self.draw(ticket));
+        ticket
+    }
+
+    fn advance(&self, ticket: I32) {
+        branch(self.is_counted(), || self.draw(ticket), || ticket.set(ticket + grid::blocks()));
+    }
+
+    /// The unit and the rank of a ticket among those of `units` units.
+    fn in_sections(ticket: I32, tiles: I32, units: I32, section: I32) -> (I32, I32) {
+        let (index, within) = ticket.div_rem(section * tiles);
+        let (rank, unit) = within.div_rem(section.min(units - index * section));
+        (index * section + unit, rank)
+    }
+
+    fn dense_tile(&self, ticket: I32) -> Tile {
+        let ScheduleParameters { tiles, tickets, units, section, .. } = *self.parameters;
+        let (unit, rank) = match self.walk.features.has_equal_tiles() {
+            true => ticket.div_rem(tiles),
+            false => Self::in_sections(ticket, tiles, tickets / tiles, section),
+        };
+        let (sequence, unit) = unit.div_rem(units);
+        Tile { sequence, unit, rank, tiles }
+    }
+
+    /// Whole tiles first, then this block's run, backwards: the piece that the next block waits for comes first,
+    /// and the piece that waits for the previous block comes last.
+    fn each_shared_item(&self, body: impl FnOnce(Item)) {
+        let ScheduleParameters { tickets, shared_steps, run, longer_runs, .. } = *self.parameters;
+        let steps = self.walk.problem.geometry.tokens[1].div_ceil(self.walk.tiling.columns);
+        let boundary = |block: I32| (block * run + block.min(longer_runs)).min(shared_steps);
+        let (start, end) = (boundary(grid::block()), I32::variable(boundary(grid::block() + 1)));
+        let ticket = I32::variable(grid::block());
+        repeat_while(
+            || ticket.lt(tickets) | end.gt(start),
+            || {
+                let (number, done, reached) = (I32::variable(ticket), I32::variable(0), I32::variable(steps));
+                let take_piece = || {
+                    let tile = (end - 1) / steps;
+                    number.set(tickets + tile);
+                    done.set((start - tile * steps).max(0));
+                    reached.set(end - tile * steps);
+                    end.set(tile * steps + done);
+                };
+                branch(ticket.lt(tickets), || ticket.set(ticket + grid::blocks()), take_piece);
+                let (low, high) = (steps - reached, steps - done);
+                self.expand(self.dense_tile(number), |item| {
+                    body(Item { low, high, resumes: done, hands_over: low, ..item })
+                });
+            },
+        );
+    }
+
+    /// Sequences are taken 32 at a time, one in each lane, and among those the ones with most columns first.
+    fn each_packed_item(&self, body: impl FnOnce(Item)) {
+        let (geometry, tiling, units) = (&self.walk.problem.geometry, self.walk.tiling, self.parameters.units);
+        let (ticket, base, total) = (self.first_ticket(), I32::variable(0), I32::variable(0));
+        let (next_batch, slots) = (I32::variable(0), geometry.sequences + GAPS);
+        let [first_ticket, tiles, columns] = [0; 3].map(I32::variable);
+        let is_here = || (ticket - base).below(total);
+        let read_batch = || {
+            let index = next_batch + warp::lane();
+            let sequence = geometry.sequence(Batching::Packed, tiling.side, index);
+            tiles.set(index.lt(slots).select(sequence.span(tiling.side).length.div_ceil(tiling.rows), 0));
+            columns.set(sequence.span(tiling.side.other()).length);
+            let order = columns.min(1 << 25) * warp::LANES - warp::lane();
+            base.set(base + total);
+            total.set(warp::uniform(warp::reduce(tiles, warp::LANES, |a, b| a + b)) * units);
+            let earlier = |lane: usize| warp::from_lane(order, lane).gt(order).select(warp::from_lane(tiles, lane), 0);
+            first_ticket.set((0..warp::LANES).fold(I32::from(0), |sum, lane| sum + earlier(lane)) * units);
+            next_batch.set(next_batch + warp::LANES);
+        };
+        let (goes_on, owner) = (Pred::unset(), I32::unset());
+        repeat(|| {
+            repeat_while(|| !is_here() & next_batch.lt(slots), read_batch);
+            owner.set(warp::ballot((ticket - base - first_ticket).below(tiles * units)).highest_bit());
+            goes_on.set(owner.ge(0));
+            when(goes_on, || {
+                let [within, tiles, columns] =
+                    [ticket - base - first_ticket, tiles, columns].map(|value| warp::from_lane(value, owner));
+                let section = (self.parameters.section / columns.max(1)).clamp(1, units);
+                let (unit, rank) = Self::in_sections(within, tiles, units, section);
+                self.expand(Tile { sequence: next_batch - warp::LANES + owner, unit, rank, tiles }, body);
+                self.advance(ticket);
+            });
+            goes_on
+        });
+    }
+
+    /// Runs `body` on the items that a ticket stands for.
+    fn expand(&self, tile: Tile, body: impl FnOnce(Item)) {
+        let item = |sequence: I32, unit: I32| {
+            let (side, batching) = (self.walk.tiling.side, self.walk.features.batching);
+            let sequence = self.walk.problem.geometry.sequence(batching, side, sequence);
+            // Under a causal mask, late queries and early keys have the most blocks.
+            let row = side.pick(tile.tiles - 1 - tile.rank, tile.rank) * self.walk.tiling.rows;
+            let is_padded = batching == Batching::Padded && side == Side::Keys;
+            when(row.lt(sequence.span(side).length) | !is_padded, || body(self.item(sequence, unit, row)));
+        };
+        if !self.scheme.serial {
+            return item(tile.sequence, tile.unit);
+        }
+        let [sequences, heads] = self.parameters.serial;
+        for_range(0, sequences * heads, 1, |turn| {
+            let (sequence, head) = turn.div_rem(heads);
+            item(tile.sequence + sequence, tile.unit + head);
+        });
+    }
+
+    fn item(&self, sequence: Sequence, unit: I32, row: I32) -> Item {
+        let (group, zero) = (self.walk.problem.geometry.group, I32::from(0));
+        let [head_parts, block_parts] = match self.scheme.splits {
+            true => [self.parameters.head_parts, self.parameters.block_parts],
+            false => [1, 1].map(I32::from),
+        };
+        let (owner, part) = unit.div_rem(head_parts * block_parts);
+        let part = if self.scheme.splits { part } else { zero };
+        let (head_part, block_part) = part.div_rem(block_parts);
+        let share = |count: I32, parts: I32, index: I32| {
+            let size = count.div_ceil(parts);
+            [index, index + 1].map(|index| (index * size).min(count))
+        };
+        let [low, high] = self.walk.blocks_in_band(&sequence, row);
+        let [low, high] = share(high - low, block_parts, block_part).map(|block| low + block);
+        let [first_head, end_head] = share(group, head_parts, head_part);
+        let (head, heads, key_head) = match self.walk.tiling.side {
+            Side::Queries => (owner, 1.into(), owner / group),
+            Side::Keys => (owner * group + first_head, end_head - first_head, owner),
+        };
+        Item { sequence, head, heads, key_head, row, low, high, steps: zero, part, resumes: zero, hands_over: zero }
+    }
+}

@@ -1,0 +1,82 @@
+//! Tensors with an element for each score: masks, biases and the bias's gradient.
+
+use undivided_ptx::launch::Address;
+use undivided_ptx::{Accumulator, Cell, I32, Pointer, Pred, parameters, warp, when};
+
+use super::geometry::Patch;
+
+/// How a thread gets at its elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// One by one, with any strides.
+    Strided,
+    /// Columns are adjacent, and each even one starts an aligned pair.
+    Pairs,
+}
+
+parameters! {
+    pub struct ScoreTensorArguments => ScoreTensorParameters {
+        address: Address,
+        /// Bytes along (batch, head, query, key).
+        strides: [i64; 4],
+    }
+}
+
+/// The elements of a [`ScoreTensorParameters`] that match a patch.
+pub struct Places {
+    /// Of the first column, in each of the thread's rows. Rows beyond the sequence repeat its last.
+    rows: [Pointer; 2],
+    column_stride: undivided_ptx::I64,
+    /// Columns from the thread's first to the sequence's end.
+    remaining: I32,
+}
+
+impl ScoreTensorParameters {
+    /// The place of a row and a column of the patch's sequence.
+    fn place(&self, patch: &Patch, row: I32, column: I32) -> Pointer {
+        let [rows, columns] = patch.spans();
+        let [query, key] = patch.side.orient([rows.start + row.min(rows.length - 1), columns.start + column]);
+        self.address.strided(&[patch.sequence.batch, patch.head, query, key], &self.strides)
+    }
+
+    pub fn places(&self, patch: &Patch, access: Access, bytes: usize) -> Places {
+        let column_stride = match access {
+            Access::Strided => patch.side.pick(self.strides[3], self.strides[2]),
+            Access::Pairs => (bytes as i64).into(),
+        };
+        let rows = patch.rows().map(|row| self.place(patch, row, patch.column));
+        Places { rows, column_stride, remaining: patch.spans()[1].length - patch.column }
+    }
+
+    /// Reads an element of `bytes` for each of `scores`, into the low bits of a value. Beyond the sequence it is 0.
+    pub fn load(&self, patch: &Patch, access: Access, bytes: usize, scores: &Accumulator) -> Vec<I32> {
+        let places = self.places(patch, access, bytes);
+        let together = if access == Access::Pairs && bytes < 4 { 2 } else { 1 };
+        let load = |(cell, _)| {
+            let bits = places.of(cell).load_bits_if(places.has_column(cell), together * bytes);
+            (0..together).map(move |index| bits >> (8 * bytes * index))
+        };
+        scores.cells().step_by(together).flat_map(load).collect()
+    }
+
+    /// Asks L2 for the warp's rows of the block before this one, which comes next. Needs [`Access::Pairs`].
+    pub fn prefetch_next(&self, patch: &Patch, bytes: usize, columns: usize) {
+        const LINE_BYTES: usize = 128;
+        let lane = warp::lane();
+        let (row, first_line) = (patch.corner[0] + lane / 2, lane % 2);
+        for line in (0..(columns * bytes).div_ceil(LINE_BYTES)).step_by(2) {
+            let column = patch.corner[1] - columns + (first_line + line) * (LINE_BYTES / bytes);
+            when(column.below(patch.spans()[1].length), || self.place(patch, row, column).prefetch());
+        }
+    }
+}
+
+impl Places {
+    pub fn of(&self, cell: Cell) -> Pointer {
+        self.rows[cell.half] + self.column_stride * cell.column as i64
+    }
+
+    pub fn has_column(&self, cell: Cell) -> Pred {
+        self.remaining.gt(cell.column)
+    }
+}

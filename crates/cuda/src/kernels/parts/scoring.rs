@@ -1,0 +1,88 @@
+//! From products q·k to scores: scale, softcap, bias and ALiBi, in that order.
+
+use undivided_ptx::launch::Address;
+use undivided_ptx::{Accumulator, Cell, F32, I32, parameters};
+
+use super::Features;
+use super::geometry::Patch;
+use super::score_tensor::{Access, ScoreTensorArguments};
+
+parameters! {
+    pub struct ScoringArguments => ScoringParameters {
+        scale: f32,
+        /// What a score, as it stands in the registers, must be multiplied by to be the true score…
+        unit: f32,
+        /// …and to be an exponent of 2.
+        unit_log2: f32,
+        softcap: f32,
+        scale_over_softcap: f32,
+        bias: ScoreTensorArguments,
+        alibi: Address,
+        /// Bytes along (sequence, head).
+        alibi_strides: [i64; 2],
+        sinks: Address,
+        sink_stride: i64,
+    }
+}
+
+/// The changes to one block of scores. Making it starts their loads, so make it while the product runs.
+pub struct Scoring<'a> {
+    parameters: &'a ScoringParameters,
+    features: Features,
+    bias: Vec<I32>,
+    /// Minus the slope, and the distance from each of the thread's rows to its first column.
+    alibi: Option<(F32, [F32; 2])>,
+}
+
+impl<'a> Scoring<'a> {
+    pub fn new(problem: &'a super::ProblemParameters, features: Features, patch: &Patch, scores: &Accumulator) -> Self {
+        let parameters = &problem.scoring;
+        let bias = features.bias.map_or_else(Vec::new, |(float, access)| {
+            if access == Access::Pairs {
+                parameters.bias.prefetch_next(patch, float.bytes(), scores.columns());
+            }
+            parameters.bias.load(patch, access, float.bytes(), scores)
+        });
+        let alibi = features.alibi.map(|float| {
+            // A gap between packed sequences has no slope, and needs none.
+            let sequence = patch.sequence.index.min(problem.geometry.sequences - 1).max(0);
+            let slope = parameters.alibi.strided(&[sequence, patch.head], &parameters.alibi_strides).load_float(float);
+            let diagonal = patch.side.pick(patch.sequence.diagonal, -patch.sequence.diagonal);
+            (-slope, patch.rows().map(|row| (row + diagonal - patch.column).to_float()))
+        });
+        Self { parameters, features, bias, alibi }
+    }
+
+    /// Changes `scores` in place. Returns the softcap's derivative at each of them, which is 1 without a softcap.
+    pub fn apply(&self, scores: &Accumulator) -> Vec<F32> {
+        let parameters = self.parameters;
+        let change = |(index, (cell, product)): (usize, (Cell, F32))| {
+            if !self.features.scales_first {
+                return 1.0.into();
+            }
+            let (unscaled, factor, derivative) = if self.features.softcap {
+                let tanh = (product * parameters.scale_over_softcap).tanh();
+                (tanh, parameters.softcap, tanh.mul_add(-tanh, 1.0))
+            } else {
+                (product, parameters.scale, 1.0.into())
+            };
+            let mut score = match self.features.bias {
+                Some((float, _)) => unscaled.mul_add(factor, float.decode(self.bias[index])),
+                None => unscaled * factor,
+            };
+            if let Some((slope, distances)) = self.alibi {
+                score = (distances[cell.half] - cell.column as f32).abs().mul_add(slope, score);
+            }
+            product.set(score);
+            derivative
+        };
+        scores.cells().enumerate().map(change).collect()
+    }
+}
+
+impl ScoringParameters {
+    /// A head's sink logit, as a true score.
+    pub fn sink(&self, features: Features, head: I32) -> Option<F32> {
+        features.sinks.map(|float| self.sinks.strided(&[head], &[self.sink_stride]).load_float(float))
+    }
+}

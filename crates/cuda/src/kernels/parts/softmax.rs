@@ -1,0 +1,157 @@
+//! The running softmax of a thread's two rows.
+//!
+//! A weight is `exp2((score − offset) · unit + shift)`, where offset and shift place the row's reference: a score
+//! that it has seen, and that no other exceeds by more than the slack. Ordinarily the offset is 0 and a weight takes
+//! one multiply-add. The rounding of the shift then cancels in the row's sum, but it grows with the reference, so a
+//! huge reference is subtracted as the offset instead.
+
+use std::array::from_fn;
+use std::f32::consts::LN_2;
+
+use undivided_ptx::{Accumulator, F32, Pred, Register, warp, when};
+
+use super::scoring::ScoringParameters;
+
+/// How far, in powers of 2, a weight may exceed 1 before its row is rescaled. Most blocks then rescale nothing,
+/// which gains 4–6%. A slack of 8 gains 1% more, for up to 22% more error.
+const SLACK: f32 = 2.0;
+/// The largest shift. Its rounding is 2⁻¹⁴ of a weight, which the backward pass sees: far below 16 bits' rounding.
+const LARGEST_SHIFT: f32 = 1024.0;
+
+#[derive(Clone, Copy)]
+struct Row {
+    /// A score above this moves the reference. It is −∞ until the row has seen one.
+    limit: F32,
+    offset: F32,
+    shift: F32,
+    /// This thread's share of the sum of weights.
+    total: F32,
+}
+
+pub struct Softmax {
+    rows: [Row; 2],
+    /// Whether any row of the warp has an offset.
+    has_offsets: Pred,
+    unit: F32,
+    unit_log2: F32,
+    /// [`SLACK`] as a score.
+    slack: F32,
+}
+
+/// What a block did to the references. Sums of earlier weights must follow.
+pub struct Rescale {
+    needed: Pred,
+    /// Set only if `needed`.
+    factors: [F32; 2],
+}
+
+/// A finished row.
+#[derive(Clone, Copy)]
+pub struct RowSummary {
+    /// Of the sum of weights; 0 for an empty row.
+    pub inverse: F32,
+    /// With `log_sum`, the row's statistics: a probability is `exp2((score − offset) · unit − log_sum)`.
+    pub offset: F32,
+    pub log_sum: F32,
+    pub lse: F32,
+}
+
+impl Softmax {
+    /// It holds nothing until [`Self::reset`].
+    pub fn new(scoring: &ScoringParameters) -> Self {
+        let rows =
+            from_fn(|_| Row { limit: F32::unset(), offset: F32::unset(), shift: F32::unset(), total: F32::unset() });
+        let slack = scoring.unit_log2.recip() * SLACK;
+        Self { rows, has_offsets: Pred::unset(), unit: scoring.unit, unit_log2: scoring.unit_log2, slack }
+    }
+
+    /// Starts rows that have seen nothing but the sink, a true score.
+    pub fn reset(&self, sink: Option<F32>) {
+        for row in &self.rows {
+            row.limit.set(f32::NEG_INFINITY);
+            [row.offset, row.shift, row.total].iter().for_each(|variable| variable.set(0.0));
+            if let Some(sink) = sink {
+                let score = sink / self.unit;
+                self.follow(row, score);
+                // Each of the row's four threads holds a quarter.
+                row.total.set(self.weight(row, score - row.offset) * 0.25);
+            }
+        }
+        if sink.is_some() { self.note_offsets() } else { self.has_offsets.set(false) }
+    }
+
+    /// The variables from which rows can go on elsewhere. After setting them, call [`Self::note_offsets`].
+    pub fn state(&self) -> Vec<F32> {
+        self.rows.iter().flat_map(|row| [row.limit, row.offset, row.shift, row.total]).collect()
+    }
+
+    pub fn note_offsets(&self) {
+        self.has_offsets.set(warp::any(self.rows[0].offset.ne(0.0) | self.rows[1].offset.ne(0.0)));
+    }
+
+    fn weight(&self, row: &Row, score_less_offset: F32) -> F32 {
+        score_less_offset.mul_add(self.unit_log2, row.shift).exp2()
+    }
+
+    /// Moves the reference to `largest` if that is beyond the slack, and returns the factor for earlier weights.
+    /// Each row decides alone, so its result does not depend on its neighbours.
+    fn follow(&self, row: &Row, largest: F32) -> F32 {
+        let (moves, exponent) = (largest.gt(row.limit), largest * self.unit_log2);
+        let is_huge = exponent.abs().gt(LARGEST_SHIFT);
+        let offset = moves.select(is_huge.select(largest, 0.0), row.offset);
+        let shift = moves.select(is_huge.select(0.0, -exponent), row.shift);
+        // Only a row's first reference can give a factor above 1, and its sums are still zero.
+        let factor = (row.offset - offset).mul_add(self.unit_log2, shift - row.shift).min(0.0).exp2();
+        row.limit.set(moves.select(largest + self.slack, row.limit));
+        row.offset.set(offset);
+        row.shift.set(shift);
+        row.total.set(row.total * factor);
+        factor
+    }
+
+    /// Turns scores into weights, in place. `is_first` promises that a move is likely, which saves asking.
+    pub fn weigh(&self, scores: &Accumulator, is_first: bool) -> Rescale {
+        let largest: [F32; 2] = from_fn(|half| fold_in_two_chains(scores.row(half), F32::max));
+        let moves = largest[0].gt(self.rows[0].limit) | largest[1].gt(self.rows[1].limit);
+        let rescale =
+            Rescale { needed: warp::any(moves | self.has_offsets | is_first), factors: from_fn(|_| F32::unset()) };
+        when(rescale.needed, || {
+            for ((row, largest), factor) in self.rows.iter().zip(largest).zip(rescale.factors) {
+                factor.set(self.follow(row, Accumulator::across_row(largest, F32::max)));
+            }
+            self.note_offsets();
+            when(self.has_offsets, || scores.update(|cell, score| score - self.rows[cell.half].offset));
+        });
+        scores.update(|cell, score| self.weight(&self.rows[cell.half], score));
+        for (half, row) in self.rows.iter().enumerate() {
+            row.total.set(scores.row(half).fold(row.total, |total, weight| total + weight));
+        }
+        rescale
+    }
+
+    pub fn summarize(&self) -> [RowSummary; 2] {
+        self.rows.map(|row| {
+            let total = Accumulator::across_row(row.total, |a, b| a + b);
+            let log_sum = total.log2() - row.shift;
+            RowSummary {
+                inverse: total.eq(0.0).select(0.0, total.recip()),
+                offset: row.offset.now(),
+                log_sum,
+                lse: row.offset.mul_add(self.unit, log_sum * LN_2),
+            }
+        })
+    }
+}
+
+/// Two chains halve the wait for each result.
+fn fold_in_two_chains(values: impl Iterator<Item = F32>, combine: fn(F32, F32) -> F32) -> F32 {
+    let values: Vec<F32> = values.collect();
+    let chain = |first: usize| values[first + 2..].iter().step_by(2).fold(values[first], |a, &b| combine(a, b));
+    combine(chain(0), chain(1))
+}
+
+impl Rescale {
+    pub fn apply(&self, sums: &Accumulator) {
+        when(self.needed, || sums.update(|cell, sum| sum * self.factors[cell.half]));
+    }
+}

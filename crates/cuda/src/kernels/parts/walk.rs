@@ -1,0 +1,149 @@
+//! One piece of a block's work, and the walk over the blocks of columns that it needs.
+
+use undivided_core::attention::mask_blocks::{BLOCK, SOME_HIDDEN, SOME_SEEN};
+use undivided_ptx::{I32, Pred, for_range, repeat_while, warp};
+
+use super::geometry::{Sequence, Side};
+use super::{Features, ProblemParameters};
+
+/// How a kernel cuts the scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tiling {
+    pub side: Side,
+    /// In a tile.
+    pub rows: usize,
+    /// In a block. Both are multiples of 16.
+    pub columns: usize,
+}
+
+/// A tile of rows against blocks `low..high` of columns, for `heads` query heads from `head`.
+#[derive(Clone, Copy)]
+pub struct Item {
+    pub sequence: Sequence,
+    pub head: I32,
+    pub heads: I32,
+    pub key_head: I32,
+    /// The tile's first row.
+    pub row: I32,
+    pub low: I32,
+    pub high: I32,
+    /// The blocks that the walk visits, over all heads.
+    pub steps: I32,
+    /// Which part of its tile this is, where several are summed.
+    pub part: I32,
+    /// Nonzero if the previous thread block began this tile…
+    pub resumes: I32,
+    /// …or if the next one will finish it.
+    pub hands_over: I32,
+}
+
+/// One block of the walk.
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub head: I32,
+    /// Its first column.
+    pub column: I32,
+    pub partly_masked: Pred,
+}
+
+/// Finds the blocks of an item that are not wholly hidden. A whole warp runs each method.
+#[derive(Clone, Copy)]
+pub struct Walk<'a> {
+    pub problem: &'a ProblemParameters,
+    pub features: Features,
+    pub tiling: Tiling,
+}
+
+impl Walk<'_> {
+    /// The blocks that the window lets the tile at `row` see.
+    pub fn blocks_in_band(&self, sequence: &Sequence, row: I32) -> [I32; 2] {
+        let Tiling { side, rows, columns } = self.tiling;
+        let band = self.problem.geometry.band(self.features.bounds, side, sequence);
+        let end = band.end((row + rows).min(sequence.span(side).length) - 1).max(0);
+        let high = end.div_ceil(columns);
+        [band.start(row).map_or(0.into(), |start| start.lt(end).select(start.max(0) / columns, high)), high]
+    }
+
+    pub fn count(&self, item: &Item) -> I32 {
+        if self.features.mask.is_none() {
+            return (item.high - item.low) * item.heads;
+        }
+        let count = I32::variable(0);
+        self.each_head(item, |head| self.each_batch(item, head, |_, seen, _| count.set(count + seen.count_ones())));
+        count
+    }
+
+    /// Visits blocks from the last to the first: those on a causal edge come first, and the reference settles early.
+    pub fn each_step(&self, item: &Item, visit: impl FnOnce(Step)) {
+        self.each_head(item, |head| {
+            let step = |block: I32, partly_masked| Step { head, column: block * self.tiling.columns, partly_masked };
+            if self.features.mask.is_none() {
+                let block = I32::variable(item.high);
+                return repeat_while(
+                    || block.gt(item.low),
+                    || {
+                        block.set(block - 1);
+                        visit(step(block, false.into()));
+                    },
+                );
+            }
+            self.each_batch(item, head, |first, seen, hidden| {
+                let left = I32::variable(seen);
+                repeat_while(
+                    || left.ne(0),
+                    || {
+                        let index = left.highest_bit();
+                        left.set(left ^ (I32::from(1) << index));
+                        visit(step(first + index, ((hidden >> index) & 1).ne(0)));
+                    },
+                );
+            });
+        });
+    }
+
+    fn each_head(&self, item: &Item, body: impl FnOnce(I32)) {
+        match self.tiling.side {
+            Side::Queries => body(item.head),
+            Side::Keys => for_range(item.head, item.head + item.heads, 1, body),
+        }
+    }
+
+    /// Looks up 32 blocks at a time. `body` gets the first, and a bit for each with seen and with hidden scores.
+    fn each_batch(&self, item: &Item, head: I32, body: impl FnOnce(I32, I32, I32)) {
+        let first = I32::variable(item.high);
+        repeat_while(
+            || first.gt(item.low),
+            || {
+                first.set(first - warp::LANES);
+                let block = first + warp::lane();
+                let kinds = self.look_up(item, head, block);
+                let bits = |kind: u8| warp::ballot(block.ge(item.low) & (kinds & i32::from(kind)).ne(0));
+                body(first, bits(SOME_SEEN), bits(SOME_HIDDEN));
+            },
+        );
+    }
+
+    /// Joins the entries of the mask's table that the tile's block touches. A block beyond the sequence is seen.
+    fn look_up(&self, item: &Item, head: I32, block: I32) -> I32 {
+        let Tiling { side, rows, columns } = self.tiling;
+        let entries = |of: Side, first: I32, count: usize| {
+            let span = item.sequence.span(of);
+            let is_aligned =
+                !self.features.batching.is_ragged(of) && (count.is_multiple_of(BLOCK) || BLOCK.is_multiple_of(count));
+            let offsets = (0..count).step_by(BLOCK).chain((!is_aligned).then_some(count - 1));
+            offsets.map(|offset| (span.start + (first + offset).min(span.length - 1)) / BLOCK).collect::<Vec<_>>()
+        };
+        let column = block * columns;
+        let exists = column.below(item.sequence.span(side.other()).length);
+        let (table, column_entries) = (&self.problem.mask_blocks, entries(side.other(), column, columns));
+        let mut kinds = exists.select(0, i32::from(SOME_SEEN));
+        for row in entries(side, item.row, rows) {
+            for &column in &column_entries {
+                let [query, key] = side.orient([row, column]);
+                let place = table.address.strided(&[item.sequence.batch, head, query, key], &table.strides);
+                kinds = kinds | place.load_bits_if(exists, 1);
+            }
+        }
+        kinds
+    }
+}

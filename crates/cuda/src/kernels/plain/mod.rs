@@ -1,0 +1,52 @@
+//! Small kernels that only read and write global memory.
+
+pub mod gather;
+pub mod mask_blocks;
+pub mod row_terms;
+
+use undivided_ptx::launch::{Address, Kernel};
+use undivided_ptx::{I32, I64, Parameter, Pointer, SharedMemory, Target, grid, hopper, parameters, when};
+
+pub const THREADS: usize = 256;
+
+parameters! {
+    pub struct TensorArguments => TensorParameters {
+        address: Address,
+        /// In bytes.
+        strides: [i64; 4],
+    }
+}
+
+impl TensorParameters {
+    /// Missing indices are zero.
+    fn at(&self, indices: &[I32]) -> Pointer {
+        self.address.strided(indices, &self.strides)
+    }
+}
+
+/// Builds a kernel whose launches start early.
+fn build<A: Parameter>(name: &str, body: impl FnOnce(&A::InKernel, &mut SharedMemory)) -> Kernel {
+    undivided_ptx::build::<A>(name, Target::Hopper, THREADS, |parameters, shared| {
+        hopper::await_previous_launch();
+        hopper::admit_next_launch();
+        body(parameters, shared);
+    })
+}
+
+/// The indices of this thread's task within `extents`, last axis fastest. Each `threads` adjacent threads have the
+/// same task. The first index may be beyond its extent.
+fn task<const RANK: usize>(threads: usize, extents: [I32; RANK]) -> [I32; RANK] {
+    let mut number = grid::block().widen() * (THREADS / threads) as i64 + (grid::thread() / threads).widen();
+    let mut indices = extents;
+    for axis in (1..RANK).rev() {
+        (number, indices[axis]) = I64::div_rem(number, extents[axis]);
+    }
+    indices[0] = number.halves()[0];
+    indices
+}
+
+/// Runs `body` on this thread's [`task`], if it has one.
+fn with_task<const RANK: usize>(threads: usize, extents: [I32; RANK], body: impl FnOnce([I32; RANK])) {
+    let indices = task(threads, extents);
+    when(indices[0].lt(extents[0]), || body(indices));
+}

@@ -1,0 +1,108 @@
+//! The first step of the backward pass: what it needs to know of each query.
+
+use std::f32::consts::LOG2_E;
+
+use undivided_ptx::launch::{Address, Kernel};
+use undivided_ptx::{F32, Half, I32, I64, Pointer, Pred, grid, parameters, warp, when};
+
+use super::{TensorArguments, task};
+use crate::kernels::parts::Features;
+use crate::kernels::parts::scoring::ScoringArguments;
+
+/// The threads that share a row, each reading 16 bytes at a time.
+pub const ROW_THREADS: usize = 8;
+
+/// A probability is `exp2((score − offset) · unit + shift)`, and a score's gradient is that times the
+/// probability's gradient less `delta`.
+#[derive(Clone, Copy)]
+pub struct RowTerms {
+    pub shift: F32,
+    pub delta: F32,
+    pub offset: F32,
+}
+
+impl RowTerms {
+    pub const SHIFT: usize = 0;
+    pub const DELTA: usize = 1;
+    pub const OFFSET: usize = 2;
+    pub const COUNT: usize = 3;
+    /// In memory a fourth float follows: the row's part of its sink's gradient.
+    pub const BYTES: usize = 16;
+
+    pub fn to_array(self) -> [F32; Self::COUNT] {
+        [self.shift, self.delta, self.offset]
+    }
+
+    /// A row that does not exist has only zero probabilities.
+    pub fn load_if(exists: Pred, all: Pointer, number: I64) -> Self {
+        let [shift, delta, offset, _] =
+            (all + exists.select(number, 0i64) * Self::BYTES as i64).load_vector::<F32, 4>();
+        Self {
+            shift: exists.select(shift, f32::NEG_INFINITY),
+            delta: exists.select(delta, 0.0),
+            offset: exists.select(offset, 0.0),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Config {
+    pub element: Half,
+    /// The value dim in units of 64, rounded up.
+    pub passes: usize,
+    /// Only `sinks` counts.
+    pub features: Features,
+}
+
+parameters! {
+    pub struct Arguments => Parameters {
+        /// (batch, head, query, dim), with rows that are aligned to 16 bytes, and zeros up to a multiple of that.
+        out: TensorArguments,
+        grad: TensorArguments,
+        /// (batch, head, query, 2) statistics, or (batch, head, query) LSE.
+        saved: TensorArguments,
+        saved_is_lse: i32,
+        /// Its address may be null.
+        grad_lse: TensorArguments,
+        extents: [i32; 4],
+        scoring: ScoringArguments,
+        terms: Address,
+    }
+}
+
+impl Config {
+    pub fn build(&self) -> Kernel {
+        super::build::<Arguments>("attention_row_terms", |parameters, _| {
+            let Parameters { saved, grad_lse, extents: [batch, heads, queries, dim], scoring, .. } = *parameters;
+            let (row, own) = (task(ROW_THREADS, [batch, heads, queries]), grid::thread() % ROW_THREADS);
+            let (exists, row) = (row[0].lt(batch), [row[0].min(batch - 1), row[1], row[2]]);
+            let product = (0..self.passes).fold(F32::from(0.0), |sum, pass| {
+                let column = (own + pass * ROW_THREADS) * 8;
+                let [out, grad] = [parameters.out, parameters.grad].map(|tensor| {
+                    let pairs = tensor.at(&row).index(column.lt(dim).select(column, 0), 2).load_vector::<I32, 4>();
+                    pairs.into_iter().flat_map(|pair| self.element.unpack(pair))
+                });
+                column.lt(dim).select(out.zip(grad).fold(sum, |sum, (out, grad)| out.mul_add(grad, sum)), sum)
+            });
+            let delta = F32::variable(warp::reduce(product, ROW_THREADS, |a, b| a + b));
+            when(exists & own.eq(0), || {
+                when(!grad_lse.address.is_null(), || delta.set(delta - grad_lse.at(&row).load::<F32>()));
+                let is_lse = parameters.saved_is_lse.ne(0);
+                let [first, last] =
+                    [0.into(), is_lse.select(0, 1)].map(|at: I32| saved.at(&row).index(at, 4).load::<F32>());
+                let is_empty = last.eq(f32::NEG_INFINITY);
+                // An LSE near the lowest f32 would overflow as a shift.
+                let lse_is_huge = is_lse & !is_empty & (last * LOG2_E).abs().eq(f32::INFINITY);
+                let offset = is_lse.select(lse_is_huge.select(last / scoring.unit, 0.0), first);
+                let log_sum = is_lse.select(lse_is_huge.select(0.0, last * LOG2_E), last);
+                let shift = is_empty.select(f32::NEG_INFINITY, -log_sum);
+                let sink = scoring.sink(self.features, row[1]).map_or(0.0.into(), |sink| {
+                    let probability = (sink / scoring.unit - offset).mul_add(scoring.unit_log2, shift).exp2();
+                    is_empty.select(0.0, -probability * delta)
+                });
+                let number = (row[0].widen() * heads.widen() + row[1].widen()) * queries.widen() + row[2].widen();
+                (parameters.terms + number * RowTerms::BYTES as i64).store_vector(&[shift, delta, offset, sink]);
+            });
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! A plan while it is made: its scratch, its flags, and the launches of the small kernels.
+
+use undivided_core::attention::mask_blocks::BLOCK;
+use undivided_core::{DType, Result, ensure};
+use undivided_ptx::launch::{Address, FLAG_BYTES, Launch, SCRATCH_ALIGNMENT};
+use undivided_ptx::{Parameter, warp};
+
+use super::tensor::{ALIGNMENT, Tensor, float};
+use super::{Chip, Plan};
+use crate::kernels::Variant;
+use crate::kernels::plain::gather::{self, Terms};
+use crate::kernels::plain::{self, mask_blocks};
+
+/// Axes to sum over: their extents, and their strides in bytes.
+pub type TermAxes = [(usize, i64); 3];
+
+pub struct Draft<'a> {
+    pub chip: &'a Chip,
+    plan: Plan,
+    free_flag_bytes: usize,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(chip: &'a Chip, flags: bool) -> Result<Self> {
+        chip.path()?;
+        let plan = Plan { launches: Vec::new(), scratch_bytes: 0, uses_flags: false };
+        Ok(Self { chip, plan, free_flag_bytes: if flags { FLAG_BYTES } else { 0 } })
+    }
+
+    pub fn finish(self) -> Plan {
+        self.plan
+    }
+
+    pub fn scratch(&mut self, bytes: usize) -> Address {
+        let offset = self.plan.scratch_bytes.next_multiple_of(SCRATCH_ALIGNMENT);
+        self.plan.scratch_bytes = offset.saturating_add(bytes).min(1 << 62);
+        Address::Scratch(offset as i64)
+    }
+
+    pub fn scratch_tensor(&mut self, dtype: DType, shape: [usize; 4]) -> Tensor {
+        Tensor::dense(self.scratch(shape.iter().product::<usize>() * dtype.bytes()), dtype, shape)
+    }
+
+    pub fn has_flags(&self, words: usize) -> bool {
+        4 * words <= self.free_flag_bytes
+    }
+
+    /// Words that are zero when the plan starts, aligned to two; null if there are not enough.
+    pub fn flags(&mut self, words: usize) -> Address {
+        if !self.has_flags(words) {
+            return Address::NULL;
+        }
+        self.free_flag_bytes -= 4 * words.next_multiple_of(2);
+        self.plan.uses_flags = true;
+        Address::Flags(self.free_flag_bytes as i64)
+    }
+
+    pub fn launch(&mut self, kernel: Variant, blocks: usize, arguments: &impl Parameter) {
+        let arguments = arguments.to_arguments();
+        self.plan.launches.push(Launch { kernel, blocks: blocks as u32, arguments, starts_early: true });
+    }
+
+    /// Launches a small kernel with `threads` for each of the `tasks`, if there are any.
+    pub fn launch_tasks(
+        &mut self,
+        kernel: Variant,
+        tasks: &[usize],
+        threads: usize,
+        arguments: &impl Parameter,
+    ) -> Result<()> {
+        let blocks = tasks.iter().product::<usize>().div_ceil(plain::THREADS / threads);
+        ensure!(i32::try_from(blocks).is_ok(), Unsupported, "a tensor of {tasks:?} rows is too large for one launch");
+        if blocks > 0 {
+            self.launch(kernel, blocks, arguments);
+        }
+        Ok(())
+    }
+
+    /// Writes each element of `target` as the sum of `source`'s along `axes`, or as zero beyond its columns.
+    pub fn sum(&mut self, source: &Tensor, mut axes: TermAxes, target: &Tensor) -> Result<()> {
+        axes.sort_unstable();
+        let terms = match axes.iter().map(|axis| axis.0).product() {
+            1 => Terms::AtMostOne,
+            // With fewer terms than threads, a block for each element would mostly idle.
+            0..plain::THREADS => Terms::Few,
+            _ => Terms::Many,
+        };
+        let arguments = gather::Arguments {
+            source: source.arguments(),
+            target: target.arguments(),
+            extents: target.extents(),
+            source_columns: source.shape[3] as i32,
+            term_extents: axes.map(|axis| axis.0 as i32),
+            term_strides: axes.map(|axis| axis.1),
+        };
+        let config = gather::Config { source: float(source.dtype), target: float(target.dtype), terms };
+        let ((threads, columns), [first, second, third, last]) = (terms.task(), target.shape);
+        self.launch_tasks(Variant::Gather(config), &[first, second, third, last.div_ceil(columns)], threads, &arguments)
+    }
+
+    pub fn copy(&mut self, source: &Tensor, target: &Tensor) -> Result<()> {
+        self.sum(source, [(1, 0); 3], target)
+    }
+
+    pub fn clear(&mut self, target: &Tensor) -> Result<()> {
+        self.copy(&Tensor { shape: [0; 4], ..*target }, target)
+    }
+
+    /// `tensor` if tensor copies can reach it, or else room in scratch that they can, with rows padded as needed.
+    pub fn mappable(&mut self, tensor: &Tensor) -> Tensor {
+        let [batch, tokens, heads, dim] = tensor.shape;
+        let padded = [batch, tokens, heads, dim.next_multiple_of(ALIGNMENT / tensor.dtype.bytes())];
+        if tensor.is_mappable() { *tensor } else { self.scratch_tensor(tensor.dtype, padded) }
+    }
+
+    /// [`Self::mappable`], holding the tensor's values.
+    pub fn bring_in(&mut self, tensor: &Tensor) -> Result<Tensor> {
+        let mappable = self.mappable(tensor);
+        if !tensor.is_mappable() {
+            self.copy(tensor, &mappable)?;
+        }
+        Ok(mappable)
+    }
+
+    /// Moves what was written to `tensor`'s [`Self::mappable`] stand-in to where it belongs.
+    pub fn bring_out(&mut self, mappable: &Tensor, tensor: &Tensor) -> Result<()> {
+        if tensor.is_mappable() { Ok(()) } else { self.copy(mappable, tensor) }
+    }
+
+    pub fn find_mask_blocks(&mut self, mask: &Tensor, table: &Tensor) -> Result<()> {
+        debug_assert_eq!(table.shape[3], mask.shape[3].div_ceil(BLOCK));
+        let config = mask_blocks::Config { wide: mask.has_aligned_rows(ALIGNMENT) };
+        let arguments =
+            mask_blocks::Arguments { mask: mask.arguments(), table: table.arguments(), extents: mask.extents() };
+        self.launch_tasks(Variant::MaskBlocks(config), &table.shape, warp::LANES, &arguments)
+    }
+}

@@ -1,0 +1,143 @@
+//! A problem as the kernels take it: the features that pick a variant, and the numbers that it is given.
+
+use std::f64::consts::LOG2_E;
+
+use undivided_core::attention::{MAX_LENGTH, Problem, Seed, Sequences, mask_blocks};
+use undivided_core::{Error, ErrorKind, Result, ensure};
+use undivided_ptx::launch::Address;
+use undivided_ptx::{Float, Half};
+
+use super::Chip;
+use super::draft::Draft;
+use super::tensor::{Tensor, float};
+use crate::kernels::parts::dropout::DropoutArguments;
+use crate::kernels::parts::geometry::{Batching, Bounds, GeometryArguments, Side};
+use crate::kernels::parts::score_tensor::Access;
+use crate::kernels::parts::scoring::ScoringArguments;
+use crate::kernels::parts::{Features, ProblemArguments};
+
+/// A thread's share of a wider output would not fit its registers.
+const MAX_DIM: usize = 256;
+/// Scales that can be folded into the exponent, with no danger that a score or a sink overflows by it.
+const ORDINARY_SCALES: std::ops::Range<f64> = 1e-6..1e6;
+
+/// What picks a kernel, apart from its tiles.
+#[derive(Clone, Copy, Debug)]
+pub struct Kind {
+    pub element: Half,
+    /// Rounded up to whole steps of a product.
+    pub dim: usize,
+    pub value_dim: usize,
+    pub features: Features,
+}
+
+impl Kind {
+    /// For a kernel whose rows are `side`.
+    pub fn new(problem: &Problem, side: Side) -> Result<Self> {
+        let Float::Half(element) = float(problem.dtype) else {
+            let message = format!("q is {}; the GPU takes float16 and bfloat16 (the CPU takes all)", problem.dtype);
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        };
+        let (dim, value_dim) = (problem.sizes.dim, problem.sizes.value_dim);
+        for (name, dim) in [("q", dim), ("v", value_dim)] {
+            ensure!(dim <= MAX_DIM, Unsupported, "{name} has head dim {dim}; the GPU takes 1 to {MAX_DIM}");
+        }
+        let batching = match problem.sequences {
+            Sequences::Dense => Batching::Dense,
+            Sequences::Padded { .. } => Batching::Padded,
+            Sequences::Packed { .. } => Batching::Packed,
+        };
+        // A key range may start at an odd key.
+        let access = |tensor: Tensor| match side == Side::Queries && batching == Batching::Dense {
+            true if tensor.has_aligned_rows(2 * tensor.dtype.bytes()) => Access::Pairs,
+            _ => Access::Strided,
+        };
+        let changes_scores = problem.softcap.is_some() || problem.alibi.is_some() || problem.bias.is_some();
+        let features = Features {
+            batching,
+            bounds: match (problem.window.left, problem.window.right) {
+                (None, None) => Bounds::None,
+                (None, Some(_)) => Bounds::Right,
+                (Some(_), _) => Bounds::Both,
+            },
+            scales_first: changes_scores || !ORDINARY_SCALES.contains(&problem.scale),
+            softcap: problem.softcap.is_some(),
+            alibi: problem.alibi.map(|slopes| float(slopes.dtype)),
+            sinks: problem.sinks.map(|logits| float(logits.dtype)),
+            mask: problem.mask.map(|mask| access(Tensor::of(&mask.values))),
+            bias: problem.bias.map(|bias| (float(bias.dtype), access(Tensor::of(&bias)))),
+            dropout: problem.dropout.is_some(),
+        };
+        Ok(Self { element, dim: dim.next_multiple_of(16), value_dim: value_dim.next_multiple_of(16), features })
+    }
+
+    pub fn does_not_fit(&self, chip: &Chip) -> Error {
+        let (Self { dim, value_dim, .. }, bytes) = (self, chip.shared_bytes);
+        let message =
+            format!("no tile for head dims {dim} and {value_dim} fits this GPU's {bytes} bytes of shared memory");
+        Error::new(ErrorKind::Unsupported, message)
+    }
+}
+
+/// The kernels' arguments. If the mask comes without its table, this adds the launch that makes one.
+pub fn arguments(draft: &mut Draft, problem: &Problem, features: &Features) -> Result<ProblemArguments> {
+    let mask = Tensor::optional(problem.mask.map(|mask| mask.values));
+    let mut table = Tensor::optional(problem.mask.and_then(|mask| mask.blocks));
+    if let Some(unprepared) = problem.mask.filter(|mask| mask.blocks.is_none()) {
+        let layout = Tensor::of(&mask_blocks::table_for(&unprepared.values)?);
+        table = draft.scratch_tensor(layout.dtype, layout.shape);
+        draft.find_mask_blocks(&mask, &table)?;
+    }
+    let (seed, stored_seed) = match problem.dropout.map(|dropout| dropout.seed) {
+        Some(Seed::Value(seed)) => (seed.cast_signed(), Address::NULL),
+        Some(Seed::Stored(view)) => (0, Address::Absolute(view.address)),
+        None => (0, Address::NULL),
+    };
+    let (threshold, gain) = problem.dropout.map_or((0, 1.0), |dropout| (dropout.threshold, dropout.gain));
+    Ok(ProblemArguments {
+        geometry: geometry(problem),
+        scoring: scoring(problem, features),
+        mask: mask.score_arguments(),
+        mask_blocks: table.score_arguments(),
+        dropout: DropoutArguments { seed, stored_seed, threshold: threshold.cast_signed(), gain: gain as f32 },
+    })
+}
+
+fn geometry(problem: &Problem) -> GeometryArguments {
+    let sizes = &problem.sizes;
+    let lengths = match problem.sequences {
+        Sequences::Dense => [Tensor::NULL; 2],
+        Sequences::Padded { start: first, end: second }
+        | Sequences::Packed { query_offsets: first, key_offsets: second } => [Tensor::of(&first), Tensor::of(&second)],
+    };
+    let reach = |side: Option<u32>| side.map_or(3 * MAX_LENGTH as i32, u32::cast_signed);
+    GeometryArguments {
+        sequences: sizes.sequences as i32,
+        heads: sizes.heads as i32,
+        group: sizes.group() as i32,
+        tokens: [sizes.queries as i32, sizes.keys as i32],
+        diagonal: problem.diagonal.unwrap_or(0),
+        diagonal_is_given: problem.diagonal.is_some().into(),
+        left: reach(problem.window.left),
+        right: reach(problem.window.right),
+        lengths: lengths.map(|tensor| tensor.address),
+        length_strides: lengths.map(|tensor| tensor.strides[0]),
+    }
+}
+
+fn scoring(problem: &Problem, features: &Features) -> ScoringArguments {
+    let (unit, softcap) = (if features.scales_first { 1.0 } else { problem.scale }, problem.softcap.unwrap_or(1.0));
+    let (alibi, sinks) = (Tensor::optional(problem.alibi), Tensor::optional(problem.sinks));
+    ScoringArguments {
+        scale: problem.scale as f32,
+        unit: unit as f32,
+        unit_log2: (unit * LOG2_E) as f32,
+        softcap: softcap as f32,
+        scale_over_softcap: ((problem.scale / softcap) as f32).clamp(f32::MIN, f32::MAX),
+        bias: Tensor::optional(problem.bias).score_arguments(),
+        alibi: alibi.address,
+        alibi_strides: [alibi.strides[0], alibi.strides[1]],
+        sinks: sinks.address,
+        sink_stride: sinks.strides[0],
+    }
+}

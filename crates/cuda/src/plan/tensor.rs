@@ -1,0 +1,103 @@
+//! Tensors as a plan knows them: the caller's, and those in scratch.
+
+use undivided_core::{DType, View};
+use undivided_ptx::launch::{Address, MapElement, Swizzle, TensorMap};
+use undivided_ptx::{Float, Half, TileShape};
+
+use crate::kernels::parts::score_tensor::ScoreTensorArguments;
+use crate::kernels::plain::TensorArguments;
+
+/// What tensor copies and vector loads need of addresses and strides.
+pub const ALIGNMENT: usize = 16;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tensor {
+    pub address: Address,
+    pub dtype: DType,
+    pub shape: [usize; 4],
+    /// In bytes.
+    pub strides: [i64; 4],
+}
+
+/// The type of a tensor that validation has found to be a float.
+pub fn float(dtype: DType) -> Float {
+    match dtype {
+        DType::F16 => Float::Half(Half::F16),
+        DType::Bf16 => Float::Half(Half::Bf16),
+        _ => Float::Single,
+    }
+}
+
+impl Tensor {
+    pub const NULL: Self = Self { address: Address::NULL, dtype: DType::F32, shape: [1; 4], strides: [0; 4] };
+
+    /// A view of fewer than four axes gets more at the end.
+    pub fn of(view: &View) -> Self {
+        let mut tensor = Self { address: Address::Absolute(view.address), dtype: view.dtype, ..Self::NULL };
+        for (axis, (&extent, &stride)) in view.shape().iter().zip(view.strides()).enumerate() {
+            tensor.shape[axis] = extent;
+            tensor.strides[axis] = if extent == 1 { 0 } else { stride as i64 * view.dtype.bytes() as i64 };
+        }
+        tensor
+    }
+
+    pub fn optional(view: Option<View>) -> Self {
+        view.map_or(Self::NULL, |view| Self::of(&view))
+    }
+
+    /// Without gaps, last axis fastest. Like every tensor here, it has stride 0 on axes of one element.
+    pub fn dense(address: Address, dtype: DType, shape: [usize; 4]) -> Self {
+        let stride = |axis: usize| shape[axis + 1..].iter().product::<usize>() * dtype.bytes();
+        let strides = [0, 1, 2, 3].map(|axis| if shape[axis] == 1 { 0 } else { stride(axis) as i64 });
+        Self { address, dtype, shape, strides }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    pub fn permuted(&self, axes: [usize; 4]) -> Self {
+        Self { shape: axes.map(|axis| self.shape[axis]), strides: axes.map(|axis| self.strides[axis]), ..*self }
+    }
+
+    /// Whether the last axis is contiguous, and consists of whole, aligned runs of `bytes`.
+    pub fn has_aligned_rows(&self, bytes: usize) -> bool {
+        let start = self.address.resolve(Default::default()) as i64;
+        let row_bytes = (self.shape[3] * self.dtype.bytes()) as i64;
+        self.strides[3] == self.dtype.bytes() as i64
+            && [start, row_bytes].iter().chain(&self.strides[..3]).all(|offset| offset % bytes as i64 == 0)
+    }
+
+    /// Whether tensor copies can reach it where it lies.
+    pub fn is_mappable(&self) -> bool {
+        self.has_aligned_rows(ALIGNMENT) && self.strides.iter().all(|stride| (0..1 << 40).contains(stride))
+    }
+
+    /// The map of a mappable (batch, token, head, dim), for tiles of `rows` tokens.
+    /// `pipeline::coordinates` explains a `ragged` one.
+    pub fn map(&self, rows: usize, ragged: bool) -> TensorMap {
+        let [batch, tokens, heads, dim] = self.shape.map(|extent| extent as u64);
+        let stride = |axis: usize| if self.shape[axis] == 1 { ALIGNMENT as u64 } else { self.strides[axis] as u64 };
+        TensorMap {
+            address: self.address.offset(if ragged { -((tokens * stride(1)) as i64) } else { 0 }),
+            element: if self.dtype == DType::F16 { MapElement::F16 } else { MapElement::Bf16 },
+            rank: if ragged { 5 } else { 4 },
+            extents: [dim, tokens, heads, batch, tokens + 1],
+            strides: [1, 2, 0, 1].map(stride),
+            box_extents: [TileShape::PANEL_COLUMNS as u32, rows as u32, 1, 1, 1],
+            swizzle: Swizzle::Bytes128,
+        }
+    }
+
+    pub fn extents(&self) -> [i32; 4] {
+        self.shape.map(|extent| extent as i32)
+    }
+
+    pub fn arguments(&self) -> TensorArguments {
+        TensorArguments { address: self.address, strides: self.strides }
+    }
+
+    pub fn score_arguments(&self) -> ScoreTensorArguments {
+        ScoreTensorArguments { address: self.address, strides: self.strides }
+    }
+}
