@@ -24,6 +24,10 @@ pub struct Block {
     pub products: [u32; WARPS],
     /// Given up by `setmaxnreg` and not yet taken, summed over warps, for one lane of each.
     pub spare_registers: u32,
+    /// Whether a warp has waited for the previous launch.
+    pub waited: bool,
+    /// Whether a warp that did not know of such a wait has let the next launch start.
+    pub admits_early: bool,
     copy_agents: usize,
 }
 
@@ -40,6 +44,8 @@ impl Block {
             released: Clock::default(),
             products: [0; WARPS],
             spare_registers: 0,
+            waited: false,
+            admits_early: false,
             copy_agents: 0,
         }
     }

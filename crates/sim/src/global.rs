@@ -1,4 +1,4 @@
-//! Global memory: allocations far apart, and who wrote each word during this launch.
+//! Global memory: allocations far apart, and who wrote each word last.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -21,7 +21,12 @@ struct Allocation {
 #[derive(Default)]
 pub struct Memory {
     allocations: Vec<Allocation>,
+    /// Of the whole plan.
     writes: Vec<Access>,
+    /// How many of them earlier launches made.
+    inherited: usize,
+    /// How many of them are sure to be done when this launch starts. `None`: even work before the plan may still run.
+    settled: Option<usize>,
     /// For each block, what it had released, and when, as a count of the whole grid's releases.
     releases: HashMap<u32, Vec<(u32, Clock)>>,
     release_count: u32,
@@ -72,12 +77,9 @@ impl Memory {
     pub(crate) fn claim(&mut self, address: u64, bytes: u32, access: &Access, clock: &Clock) -> Result<&mut [u8]> {
         let (index, range) = self.locate(address, bytes)?;
         if self.reports_races {
-            ensure!(
-                clock.time(Agent::PREVIOUS_LAUNCH) > 0,
-                Race,
-                "{} is touched before griddepcontrol.wait, in a launch that starts early",
-                self.describe(address)
-            );
+            if clock.time(Agent::PREVIOUS_LAUNCH) == 0 {
+                self.ensure_settled(address, index, &range)?;
+            }
             if let Some(write) =
                 self.last_writes(index, &range).find(|write| access.reads && !self.is_visible(write, access, clock))
             {
@@ -107,15 +109,33 @@ impl Memory {
         Ok(())
     }
 
-    fn last_writes(&self, index: usize, range: &Range<usize>) -> impl Iterator<Item = &Access> {
+    /// Checks an access that has not waited for the previous launch.
+    fn ensure_settled(&self, address: u64, index: usize, range: &Range<usize>) -> Result<()> {
+        let running = match self.settled {
+            None => "the work before this plan may still use it",
+            Some(settled) if self.writers(index, range).any(|write| (settled..self.inherited).contains(&write)) => {
+                "an earlier launch may still write it"
+            }
+            Some(_) => return Ok(()),
+        };
+        fail!(Race, "{} is touched before griddepcontrol.wait, while {running}", self.describe(address));
+    }
+
+    /// For each word that has been written, its last write's index.
+    fn writers(&self, index: usize, range: &Range<usize>) -> impl Iterator<Item = usize> {
         let writers = self.allocations[index].writers.get(range.start / WORD..range.end.div_ceil(WORD));
-        writers.unwrap_or_default().iter().filter_map(|&writer| self.writes.get((writer as usize).wrapping_sub(1)))
+        writers.unwrap_or_default().iter().filter_map(|&writer| (writer as usize).checked_sub(1))
+    }
+
+    /// Of this launch.
+    fn last_writes(&self, index: usize, range: &Range<usize>) -> impl Iterator<Item = &Access> {
+        self.writers(index, range).filter(|&write| write >= self.inherited).map(|write| &self.writes[write])
     }
 
     /// Only whole words are recorded: their other bytes may be another block's.
     fn record(&mut self, index: usize, range: &Range<usize>, access: &Access) {
         let identity = |access: &Access| (access.block, access.agent, access.time, access.line);
-        if self.writes.last().map(identity) != Some(identity(access)) {
+        if self.writes[self.inherited..].last().map(identity) != Some(identity(access)) {
             self.writes.push(*access);
         }
         let Allocation { bytes, writers, .. } = &mut self.allocations[index];
@@ -150,9 +170,15 @@ impl Memory {
         clock.raise(Agent::ACQUIRED, self.release_count);
     }
 
-    /// All that earlier launches wrote is visible.
-    pub(crate) fn start_launch(&mut self, reports_races: bool) {
+    pub(crate) fn start_plan(&mut self, reports_races: bool) {
         self.allocations.iter_mut().for_each(|allocation| allocation.writers.clear());
         *self = Self { allocations: std::mem::take(&mut self.allocations), reports_races, ..Self::default() };
+    }
+
+    /// `waited_first`: the next launch cannot start until this one has waited for those before it.
+    pub(crate) fn end_launch(&mut self, waited_first: bool) {
+        self.settled = if waited_first { Some(self.inherited) } else { self.settled };
+        self.inherited = self.writes.len();
+        self.releases.clear();
     }
 }

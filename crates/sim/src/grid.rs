@@ -30,6 +30,9 @@ pub struct Grid<'a> {
     pub changes: u64,
     /// Counts the turns that warps have had.
     pub now: u64,
+    /// Whether some block has waited for the previous launch, and whether one did so before it let the next start.
+    waited: bool,
+    waited_first: bool,
     arguments: &'a [Argument],
     random: &'a mut SmallRng,
 }
@@ -70,11 +73,16 @@ pub fn run<K>(simulator: &mut Simulator, kernel: &Kernel, launch: &Launch<K>, ba
     let Simulator { memory, settings, random } = simulator;
     let program = Rc::new(Program::new(kernel)?);
     validate(kernel, &program, launch, bases).map_err(|report| report.placed(&kernel.name, None, ""))?;
-    memory.start_launch(settings.reports_races);
-    let grid = Grid { memory, bases, changes: 0, now: 0, arguments: &launch.arguments, random };
     let Launch { blocks, starts_early, .. } = *launch;
-    Scheduler { grid, kernel, program, settings: *settings, blocks, starts_early, admitted: 0, resident: Vec::new() }
-        .run()
+    let (arguments, waited) = (&launch.arguments, !starts_early);
+    let grid = Grid { memory, bases, changes: 0, now: 0, waited, waited_first: waited, arguments, random };
+    let (settings, resident) = (*settings, Vec::new());
+    let mut scheduler = Scheduler { grid, kernel, program, settings, blocks, starts_early, admitted: 0, resident };
+    scheduler.run()?;
+    // Otherwise its end would not tell later work that the launches before it have ended.
+    ensure!(scheduler.grid.waited, Race, "{}: it starts early, and never executes griddepcontrol.wait", kernel.name);
+    scheduler.grid.memory.end_launch(scheduler.grid.waited_first);
+    Ok(())
 }
 
 fn validate<K>(kernel: &Kernel, program: &Program, launch: &Launch<K>, bases: Bases) -> Result<()> {
@@ -178,6 +186,8 @@ impl Scheduler<'_> {
         if block.living_warps == 0 {
             copy::end_block(block, &mut self.grid)
                 .map_err(|(report, warp, line)| place(report, self.kernel, block, warp, line))?;
+            self.grid.waited |= block.waited;
+            self.grid.waited_first |= block.waited && !block.admits_early;
             self.resident.remove(slot);
         }
         Ok(())

@@ -62,6 +62,7 @@ impl Simulator {
             scratch: self.memory.allocate("scratch", vec![POISON; plan.scratch_bytes]),
             flags: self.memory.allocate("flags", vec![0; if plan.uses_flags { FLAG_BYTES } else { 0 }]),
         };
+        self.memory.start_plan(self.settings.reports_races);
         for launch in &plan.launches {
             grid::run(self, &build(&launch.kernel), launch, bases)?;
         }

@@ -270,11 +270,14 @@ pub fn register_budget(statement: &mut Statement) -> Result<Action> {
     })
 }
 
-/// `griddepcontrol`. Launches never overlap here, but global memory is closed until the wait.
+/// `griddepcontrol`. Launches run one after the other here, but what an overlap would put at risk is closed until
+/// the wait.
 pub fn previous_launch(statement: &mut Statement) -> Result<Action> {
     let waits = statement.one_of(&["wait", "launch_dependents"])? == "wait";
     action(move |step| {
         step.warp.clock.raise(Agent::PREVIOUS_LAUNCH, waits.into());
+        step.block.waited |= waits;
+        step.block.admits_early |= step.warp.clock.time(Agent::PREVIOUS_LAUNCH) == 0;
         Ok(Flow::Next)
     })
 }

@@ -18,7 +18,7 @@ use crate::attention::{Machine, Planned, simulator};
 
 const MULTIPROCESSORS: u32 = 2;
 /// How the cases report a result that the reference refutes.
-const WRONG_OUTPUT: &str = "out ";
+const WRONG_OUTPUT: &str = "out at batch";
 
 /// Gives the faulty form of a line, or `None` to leave it. It also gets the whole text.
 type Plant<'a> = &'a dyn Fn(&str, &str) -> Option<String>;

@@ -1,6 +1,6 @@
 //! Each kind of report fires, says where, and stays silent once the fault is mended.
 
-use undivided_ptx::launch::{Address, Argument, Kernel, MapElement, Plan, Swizzle, TensorMap};
+use undivided_ptx::launch::{Address, Argument, Kernel, Launch, MapElement, Plan, Swizzle, TensorMap};
 use undivided_sim::{Fault, Report, Settings, Simulator};
 
 use crate::samples::{SHARED_BYTES, Sample, fill_shared};
@@ -201,9 +201,27 @@ fn races_in_global_memory_are_reported_with_every_seed() {
     assert_caught(&hand_over, ("global.cg", "global.nc"), Fault::Race, &["as a constant"]);
     let store = sample(&format!("{START_STORE}cp.async.bulk.wait_group 0; @%first ld.global.b32 %x, [%output];"));
     assert_caught(&store, ("wait_group 0", "wait_group.read 0"), Fault::Race, &["offset 0 of output"]);
-    let early = |body| report_for_plan(body, |plan| plan.launches[0].starts_early = true);
-    assert!(early("griddepcontrol.wait; ld.global.b32 %x, [%input];").is_none());
-    assert_says(&early("ld.global.b32 %x, [%input]; griddepcontrol.wait;").unwrap(), Fault::Race, &["starts early"]);
+}
+
+#[test]
+fn a_launch_that_starts_early_keeps_off_what_may_still_be_written() {
+    let report = |bodies: &[&str]| {
+        report_for_plan("", |plan| {
+            let launch =
+                |body| Launch { kernel: sample(body).kernel(), starts_early: true, ..plan.launches[0].clone() };
+            plan.launches = bodies.iter().copied().map(launch).collect();
+        })
+    };
+    let writer = "griddepcontrol.wait; griddepcontrol.launch_dependents; @%first st.global.b32 [%input+4], 1;";
+    let hasty_writer = "griddepcontrol.launch_dependents; griddepcontrol.wait; @%first st.global.b32 [%input+4], 1;";
+    let [beside, onto] = [0, 4].map(|offset| format!("ld.global.b32 %x, [%input+{offset}]; griddepcontrol.wait;"));
+    assert!(report(&[writer, &beside]).is_none());
+    assert!(report(&[writer, "griddepcontrol.wait; ld.global.b32 %x, [%input+4];"]).is_none());
+    assert!(report(&[writer, "griddepcontrol.wait;", &onto]).is_none());
+    assert_says(&report(&[writer, &onto]).unwrap(), Fault::Race, &["an earlier launch may still write"]);
+    assert_says(&report(&[&beside]).unwrap(), Fault::Race, &["the work before this plan"]);
+    assert_says(&report(&[hasty_writer, &beside]).unwrap(), Fault::Race, &["the work before this plan"]);
+    assert_says(&report(&[""]).unwrap(), Fault::Race, &["never executes griddepcontrol.wait"]);
 }
 
 #[test]
