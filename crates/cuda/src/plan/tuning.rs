@@ -37,16 +37,16 @@ const PARTIAL_SUM_BYTES: usize = 15 << 20;
 /// Widths of a block. Wider ones gain nothing; the narrowest are for kernels that are short of registers.
 const WIDTHS: [usize; 8] = [128, 112, 96, 80, 64, 48, 32, 16];
 /// Registers for addresses, counters and the rows' state.
-const FORWARD_REGISTERS: usize = 38;
-const BACKWARD_REGISTERS: usize = 22;
+const FORWARD_REGISTERS: usize = 36;
+const BACKWARD_REGISTERS: usize = 28;
 
 /// The streamed tokens of a section stay within this, which leaves L2 room for the tiles passing through.
 pub fn section_bytes(chip: &Chip) -> usize {
     chip.l2_bytes as usize * 5 / 8
 }
 
-fn register_budget(groups: usize) -> usize {
-    register_split(groups).map_or(232, |(_, many)| many)
+fn register_budget(kind: &Kind, groups: usize) -> usize {
+    register_split(groups, &kind.features).map_or(232, |(_, many)| many)
 }
 
 fn shared_budget(chip: &Chip) -> usize {
@@ -72,7 +72,7 @@ fn suits_mask(kind: &Kind, width: usize) -> bool {
 pub fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize) -> Option<forward::Config> {
     let Kind { element, dim, value_dim, features } = *kind;
     let registers = value_dim / 2 + keys / 2 + keys / 4 + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
-    let spare = register_budget(groups).checked_sub(registers)?;
+    let spare = register_budget(kind, groups).checked_sub(registers)?;
     let queries_in_registers = spare >= dim / 4;
     // A second buffer of queries matters more than a third of keys.
     [(2, 3), (2, 2), (1, 2)]
@@ -86,6 +86,7 @@ pub fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize) -> O
             key_stages,
             query_stages,
             queries_in_registers,
+            pins: false,
             features,
         })
         .find(|config| config.shared_bytes() <= shared_budget(chip))
@@ -157,8 +158,8 @@ pub fn backward_config(
         let scores = columns / 2;
         let copies = 1 + usize::from(has_first) + usize::from(has_first && features.softcap);
         let extra = feature_registers(kind, scores) + bias_gradient.map_or(0, |_| 16);
-        let spare =
-            register_budget(groups).checked_sub(sums + copies * scores + scores / 2 + extra + BACKWARD_REGISTERS)?;
+        let spare = register_budget(kind, groups)
+            .checked_sub(sums + copies * scores + scores / 2 + extra + BACKWARD_REGISTERS)?;
         let held =
             [dim, dim + value_dim].iter().take(1 + usize::from(has_first)).filter(|&&width| width / 4 <= spare).count();
         [(2, 4), (2, 3), (2, 2), (1, 3), (1, 2)]

@@ -130,7 +130,7 @@ impl Config {
             let [inputs, results] = block.rows.rings();
             when(parameters.runs_beside_previous.eq(0), hopper::await_previous_launch);
             pipeline::specialize(
-                self.groups,
+                &block.walk,
                 &[block.items.ring, inputs, block.columns, results],
                 [parameters.kept, parameters.streamed, parameters.gradients].as_flattened(),
                 [&|| block.stream(), &|| block.describe(), &|| block.load_rows(), &|| block.store_gradients()],

@@ -40,6 +40,8 @@ pub struct Config {
     pub key_stages: usize,
     pub query_stages: usize,
     pub queries_in_registers: bool,
+    /// Keeps the softmax ahead of the wait for the values' product.
+    pub pins: bool,
     pub features: Features,
 }
 
@@ -96,7 +98,7 @@ impl Config {
                 let block = Block::new(*self, parameters, shared);
                 let [inputs, results] = block.rows.rings();
                 pipeline::specialize(
-                    self.groups,
+                    &block.walk,
                     &[block.items.ring, inputs, block.keys, block.values, results],
                     &[parameters.k, parameters.q, parameters.v, parameters.out],
                     [&|| block.load_keys(), &|| block.load_values(), &|| block.load_queries(), &|| {
@@ -306,6 +308,9 @@ impl<'a> Computation<'a> {
             self.start_values(self.key_turn - 1);
         });
         let rescale = self.weigh_scores(1, false);
+        if self.block.config.pins {
+            self.pin();
+        }
         self.await_values(self.key_turn - 1);
         self.round_weights();
         rescale.apply(&self.out);
@@ -323,6 +328,7 @@ impl<'a> Computation<'a> {
         let factors = self.close_rows(self.item_turn - 1);
         self.open_rows();
         let rescale = self.weigh_scores(1, true);
+        self.pin();
         self.await_values(self.key_turn - 1);
         self.round_weights();
         self.close_output(self.item_turn - 1, factors);
@@ -376,6 +382,12 @@ impl<'a> Computation<'a> {
         let slot = self.block.values.slot(turn);
         slot.await_full();
         start_products(|| multiply_add(&self.out, &self.weights, self.block.v.tile(&slot)));
+    }
+
+    /// The assembler lifts a wait for products above the exponentials before it, but not above a loop. This one
+    /// waits for values that have long arrived.
+    fn pin(&self) {
+        self.block.values.slot(self.key_turn - 1).await_full();
     }
 
     fn await_values(&self, turn: I32) {

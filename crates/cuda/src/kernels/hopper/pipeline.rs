@@ -8,7 +8,8 @@ use undivided_ptx::{
     Accumulator, F32, Fragments, I32, SharedMemory, SharedPointer, SharedTile, TileShape, branch, warp, when,
 };
 
-use crate::kernels::parts::geometry::{Sequence, Side};
+use crate::kernels::parts::Features;
+use crate::kernels::parts::geometry::{Batching, Sequence, Side};
 use crate::kernels::parts::walk::{Item, Walk};
 
 /// Shared memory for barriers and the queue of items.
@@ -16,10 +17,11 @@ pub const BOOKKEEPING_BYTES: usize = 768;
 
 /// Registers of each moving thread and each computing one, with this many computing warpgroups. A multiprocessor
 /// has 512 for each thread of a warpgroup, less rounding; one computing group has enough without trading.
-pub const fn register_split(groups: usize) -> Option<(usize, usize)> {
+pub fn register_split(groups: usize, features: &Features) -> Option<(usize, usize)> {
+    let walks_far = features.batching == Batching::Packed || features.mask.is_some();
     match groups {
         1 => None,
-        2 => Some((40, 232)),
+        2 => Some(if walks_far { (40, 232) } else { (24, 240) }),
         _ => Some((32, 160)),
     }
 }
@@ -57,7 +59,7 @@ impl Worker {
 
 /// Sets up `rings`, then gives each of the first four warps one of `movers`, and all others `compute`.
 pub fn specialize(
-    groups: usize,
+    walk: &Walk,
     rings: &[Ring],
     maps: &[MapHandle],
     movers: [&dyn Fn(); GROUP_WARPS],
@@ -67,7 +69,8 @@ pub fn specialize(
     when(warp.eq(0), || when(elected(), || Ring::initialize(rings)));
     when(warp.eq(1), || when(elected(), || maps.iter().for_each(|map| map.prefetch())));
     grid::sync_block();
-    let split = register_split(groups);
+    let groups = walk.tiling.rows / GROUP_ROWS;
+    let split = register_split(groups, &walk.features);
     branch(
         warp.lt(GROUP_WARPS),
         || {
