@@ -50,10 +50,10 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
         draft.launch(Variant::Backward(config), blocks, &arguments);
     }
     if let Some(dsinks) = views.dsinks {
-        let source =
-            Tensor { address: terms.address.offset(4 * RowTerms::COUNT as i64), ..terms.permuted([1, 0, 2, 3]) };
+        let (address, target) = (terms.address.offset(4 * RowTerms::COUNT as i64), Tensor::of(&dsinks));
+        let source = Tensor { address, shape: target.shape, strides: [terms.strides[1], 0, 0, 0], ..terms };
         let axes = [NO_AXIS, (sizes.batch, terms.strides[0]), (sizes.queries, terms.strides[2])];
-        sums.push(Sum { source, axes, target: Tensor::of(&dsinks) });
+        sums.push(Sum { source, axes, target });
     }
     sums.iter().try_for_each(|sum| draft.sum(&sum.source, sum.axes, &sum.target))?;
     Ok(draft.finish())

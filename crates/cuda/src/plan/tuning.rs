@@ -10,9 +10,10 @@ use crate::kernels::hopper::backward::Gradients;
 use crate::kernels::hopper::pipeline::register_split;
 use crate::kernels::hopper::{backward, forward};
 use crate::kernels::parts::bias_gradient::BiasGradient;
-use crate::kernels::parts::geometry::Batching;
+use crate::kernels::parts::geometry::{Batching, Side};
 use crate::kernels::parts::schedule::Scheme;
 use crate::kernels::parts::score_tensor::Access;
+use crate::kernels::parts::walk::Tiling;
 
 /// Multiply-adds of 16-bit elements in a cycle.
 const PRODUCT_RATE: f32 = 2048.0;
@@ -45,8 +46,8 @@ pub fn section_bytes(chip: &Chip) -> usize {
     chip.l2_bytes as usize * 5 / 8
 }
 
-fn register_budget(kind: &Kind, groups: usize) -> usize {
-    register_split(groups, &kind.features).map_or(232, |(_, many)| many)
+fn register_budget(kind: &Kind, side: Side, groups: usize, columns: usize) -> usize {
+    register_split(Tiling { side, rows: groups * GROUP_ROWS, columns }, &kind.features).map_or(232, |(_, many)| many)
 }
 
 fn shared_budget(chip: &Chip) -> usize {
@@ -72,7 +73,7 @@ fn suits_mask(kind: &Kind, width: usize) -> bool {
 pub fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize) -> Option<forward::Config> {
     let Kind { element, dim, value_dim, features } = *kind;
     let registers = value_dim / 2 + keys / 2 + keys / 4 + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
-    let spare = register_budget(kind, groups).checked_sub(registers)?;
+    let spare = register_budget(kind, Side::Queries, groups, keys).checked_sub(registers)?;
     let queries_in_registers = spare >= dim / 4;
     // A second buffer of queries matters more than a third of keys.
     [(2, 3), (2, 2), (1, 2)]
@@ -158,7 +159,7 @@ pub fn backward_config(
         let scores = columns / 2;
         let copies = 1 + usize::from(has_first) + usize::from(has_first && features.softcap);
         let extra = feature_registers(kind, scores) + bias_gradient.map_or(0, |_| 16);
-        let spare = register_budget(kind, groups)
+        let spare = register_budget(kind, gradients.side(), groups, columns)
             .checked_sub(sums + copies * scores + scores / 2 + extra + BACKWARD_REGISTERS)?;
         let held =
             [dim, dim + value_dim].iter().take(1 + usize::from(has_first)).filter(|&&width| width / 4 <= spare).count();

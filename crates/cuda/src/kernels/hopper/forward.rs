@@ -309,7 +309,7 @@ impl<'a> Computation<'a> {
         });
         let rescale = self.weigh_scores(1, false);
         if self.block.config.pins {
-            self.pin();
+            self.softmax.pin();
         }
         self.await_values(self.key_turn - 1);
         self.round_weights();
@@ -328,7 +328,7 @@ impl<'a> Computation<'a> {
         let factors = self.close_rows(self.item_turn - 1);
         self.open_rows();
         let rescale = self.weigh_scores(1, true);
-        self.pin();
+        self.softmax.pin();
         self.await_values(self.key_turn - 1);
         self.round_weights();
         self.close_output(self.item_turn - 1, factors);
@@ -382,12 +382,6 @@ impl<'a> Computation<'a> {
         let slot = self.block.values.slot(turn);
         slot.await_full();
         start_products(|| multiply_add(&self.out, &self.weights, self.block.v.tile(&slot)));
-    }
-
-    /// The assembler lifts a wait for products above the exponentials before it, but not above a loop. This one
-    /// waits for values that have long arrived.
-    fn pin(&self) {
-        self.block.values.slot(self.key_turn - 1).await_full();
     }
 
     fn await_values(&self, turn: I32) {

@@ -10,18 +10,19 @@ use undivided_ptx::{
 
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::{Batching, Sequence, Side};
-use crate::kernels::parts::walk::{Item, Walk};
+use crate::kernels::parts::walk::{Item, Tiling, Walk};
 
 /// Shared memory for barriers and the queue of items.
 pub const BOOKKEEPING_BYTES: usize = 768;
 
-/// Registers of each moving thread and each computing one, with this many computing warpgroups. A multiprocessor
+/// Registers of each moving thread and each computing one, for these tiles. A multiprocessor
 /// has 512 for each thread of a warpgroup, less rounding; one computing group has enough without trading.
-pub fn register_split(groups: usize, features: &Features) -> Option<(usize, usize)> {
-    let walks_far = features.batching == Batching::Packed || features.mask.is_some();
-    match groups {
+pub fn register_split(tiling: Tiling, features: &Features) -> Option<(usize, usize)> {
+    let carries_terms = tiling.side == Side::Keys && tiling.columns > 64;
+    let movers_are_busy = features.batching == Batching::Packed || features.mask.is_some() || carries_terms;
+    match tiling.rows / GROUP_ROWS {
         1 => None,
-        2 => Some(if walks_far { (40, 232) } else { (24, 240) }),
+        2 => Some(if movers_are_busy { (40, 232) } else { (24, 240) }),
         _ => Some((32, 160)),
     }
 }
@@ -70,7 +71,7 @@ pub fn specialize(
     when(warp.eq(1), || when(elected(), || maps.iter().for_each(|map| map.prefetch())));
     grid::sync_block();
     let groups = walk.tiling.rows / GROUP_ROWS;
-    let split = register_split(groups, &walk.features);
+    let split = register_split(walk.tiling, &walk.features);
     branch(
         warp.lt(GROUP_WARPS),
         || {

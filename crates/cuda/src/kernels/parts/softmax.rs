@@ -8,7 +8,7 @@
 use std::array::from_fn;
 use std::f32::consts::LN_2;
 
-use undivided_ptx::{Accumulator, F32, Pred, Register, warp, when};
+use undivided_ptx::{Accumulator, F32, Pred, Register, trap_if, warp, when};
 
 use super::scoring::ScoringParameters;
 
@@ -127,6 +127,12 @@ impl Softmax {
             row.total.set(scores.row(half).fold(row.total, |total, weight| total + weight));
         }
         rescale
+    }
+
+    /// Keeps the exponentials ahead of what follows. The assembler would move a wait for products above them, but
+    /// it moves none above a test of their sums.
+    pub fn pin(&self) {
+        trap_if(self.rows[0].total.min(self.rows[1].total).lt(0.0));
     }
 
     pub fn summarize(&self) -> [RowSummary; 2] {
