@@ -6,6 +6,7 @@ import torch
 import undivided
 from support import counting, int32, learning, normal, rows, run_python
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from undivided import _native, _torch
 
@@ -95,6 +96,8 @@ def test_transforms_that_hide_memory_are_errors():
         torch.vmap(undivided.attention)(q[None], k[None], v[None])
     with pytest.raises(TypeError, match="no memory"):
         torch.func.functionalize(undivided.attention)(q, k, v)
+    with pytest.raises(RuntimeError, match="cannot trace"):
+        make_fx(lambda q: undivided.attention(q, k, v))(q)
     with pytest.raises(TypeError, match="FakeTensor"), FakeTensorMode(allow_non_fake_inputs=True):
         undivided.attention(q, k, v)
 

@@ -73,17 +73,6 @@ def _with_seed(inputs: Inputs, settings: Settings, seed: object) -> tuple[Inputs
     return inputs, (*settings[:-1], seed)
 
 
-def _forward(
-    inputs: Inputs, settings: Settings, dropout: float, seed: object, return_lse: bool, deterministic: bool
-) -> Any:
-    library = library_of("q", inputs[0])
-    if dropout:
-        inputs, settings = _with_seed(inputs, settings, library.draw_seed(inputs[0]) if seed is None else seed)
-    if return_lse:
-        return library.forward(inputs, settings, True, deterministic)
-    return library.forward(inputs, settings, False, deterministic)[0]
-
-
 def _backward(
     inputs: Inputs,
     settings: Settings,
@@ -160,9 +149,16 @@ def attention(
     Raises:
         ValueError, TypeError: An argument has a wrong shape, value, type or device.
     """
-    inputs = (q, k, v, bias, sinks, alibi, *_dense(mask, key_range))
-    settings = (layout, scale, causal, diagonal, window, softcap, dropout, None)
-    return _forward(inputs, settings, dropout, seed, return_lse, deterministic)
+    library = library_of("q", q)
+    # Host time counts here, and each call or unpacking takes a tenth of a microsecond or two.
+    inputs: Inputs = (q, k, v, bias, sinks, alibi, None, None, None, None, None, None, None)
+    settings: Settings = (layout, scale, causal, diagonal, window, softcap, dropout, None)
+    if mask is not None or key_range is not None:
+        inputs = inputs[:6] + _dense(mask, key_range)
+    if dropout:
+        inputs, settings = _with_seed(inputs, settings, library.draw_seed(q) if seed is None else seed)
+    out, lse, _ = library.forward(inputs, settings, bool(return_lse), deterministic)
+    return (out, lse) if return_lse else out
 
 
 @overload
@@ -224,9 +220,13 @@ def attention_varlen(
     int32 on q's device, and the host never waits for them. Tokens in no sequence get output 0 and gradient 0.
     `max_seqlen_q` and `max_seqlen_k` are never needed, and no result depends on them.
     """
+    library = library_of("q", q)
     inputs = (q, k, v, None, sinks, alibi, *_packed(cu_seqlens_q, cu_seqlens_k))
-    settings = ("bshd", scale, causal, None, window, softcap, dropout, None)
-    return _forward(inputs, settings, dropout, seed, return_lse, deterministic)
+    settings: Settings = ("bshd", scale, causal, None, window, softcap, dropout, None)
+    if dropout:
+        inputs, settings = _with_seed(inputs, settings, library.draw_seed(q) if seed is None else seed)
+    out, lse, _ = library.forward(inputs, settings, bool(return_lse), deterministic)
+    return (out, lse) if return_lse else out
 
 
 def attention_backward(

@@ -15,7 +15,7 @@ class Library(Protocol):
     FRAMEWORK: Framework
 
     def forward(self, inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> tuple[Any, ...]:
-        """The output and the log-sum-exp or None, differentiable if the library has gradients."""
+        """`_native.forward` without statistics, differentiable if the library has gradients."""
 
     def draw_seed(self, beside: Any) -> Any:
         """A seed for dropout on the device of `beside`, or None if the caller must give one."""

@@ -31,7 +31,7 @@ FRAMEWORK = _native.Framework(_describe, _empty)
 
 
 def forward(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> tuple[Any, ...]:
-    return _native.forward(FRAMEWORK, inputs, settings, wants_lse, False)[:2]
+    return _native.forward(FRAMEWORK, inputs, settings, wants_lse, False)
 
 
 def draw_seed(beside: object) -> None:

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from ._native import Description, Inputs, Settings
 
 _DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "uint8")}
+# Private to torch, and only guards: a version without one loses the guard, not the operation.
+_is_tracing = getattr(torch._C, "_is_tracing", bool)
+_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", bool)
 
 
 def _describe(name: str, tensor: object) -> Description:
@@ -107,11 +110,13 @@ def _needs_gradient(inputs: Inputs) -> bool:
 
 
 def forward(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> tuple[Any, ...]:
+    if _dispatch_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        raise RuntimeError("make_fx cannot trace undivided's attention: its graph would hold only the allocation")
     # Forward-mode tangents and traces would pass a bare call by, without a word.
-    is_watched = forward_ad._current_level >= 0 or torch._C._is_tracing()
+    is_watched = forward_ad._current_level >= 0 or _is_tracing()
     if is_watched or (torch.is_grad_enabled() and _needs_gradient(inputs)):
-        return _Attention.apply(settings, wants_lse, deterministic, *inputs)  # type: ignore[no-any-return]
-    return _native.forward(FRAMEWORK, inputs, settings, wants_lse, False)[:2]
+        return *_Attention.apply(settings, wants_lse, deterministic, *inputs), None
+    return _native.forward(FRAMEWORK, inputs, settings, wants_lse, False)
 
 
 def draw_seed(beside: Tensor) -> Tensor:
