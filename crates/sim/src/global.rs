@@ -15,8 +15,6 @@ struct Allocation {
     bytes: Vec<u8>,
     /// For each word, 1 + its last write's index in `Memory::writes`, or 0. Empty until something is written.
     writers: Vec<u32>,
-    /// For each word, whether an earlier launch that may still be running wrote it.
-    unsettled: Vec<bool>,
 }
 
 /// The global memory of a simulated GPU.
@@ -33,16 +31,12 @@ pub struct Memory {
     releases: HashMap<u32, Vec<(u32, Clock)>>,
     release_count: u32,
     reports_races: bool,
-    /// Whether all that came before the plan is known to have ended when this launch starts.
-    earlier_plans_ended: bool,
-    /// Whether this launch has admitted the next one before it waited for the previous one.
-    admitted_early: bool,
 }
 
 impl Memory {
     /// The address of a new allocation that holds `bytes`. Reports call it `name`.
     pub fn allocate(&mut self, name: &str, bytes: Vec<u8>) -> u64 {
-        self.allocations.push(Allocation { name: name.into(), bytes, writers: Vec::new(), unsettled: Vec::new() });
+        self.allocations.push(Allocation { name: name.into(), bytes, writers: Vec::new() });
         self.allocations.len() as u64 * REGION + REGION / 2
     }
 
@@ -83,20 +77,9 @@ impl Memory {
     pub(crate) fn claim(&mut self, address: u64, bytes: u32, access: &Access, clock: &Clock) -> Result<&mut [u8]> {
         let (index, range) = self.locate(address, bytes)?;
         if self.reports_races {
-<<<<<<< HEAD
             if clock.time(Agent::PREVIOUS_LAUNCH) == 0 {
                 self.ensure_settled(address, index, &range)?;
             }
-=======
-            let unsettled = self.allocations[index].unsettled.get(range.start / WORD..range.end.div_ceil(WORD));
-            let is_settled = || self.earlier_plans_ended && !unsettled.unwrap_or_default().contains(&true);
-            ensure!(
-                clock.time(Agent::PREVIOUS_LAUNCH) > 0 || is_settled(),
-                Race,
-                "{} is touched before griddepcontrol.wait, in a launch that starts early",
-                self.describe(address)
-            );
->>>>>>> 0bf3fdc (Model overlapping launches in the simulator, and give computing warps more registers)
             if let Some(write) =
                 self.last_writes(index, &range).find(|write| access.reads && !self.is_visible(write, access, clock))
             {
@@ -187,34 +170,9 @@ impl Memory {
         clock.raise(Agent::ACQUIRED, self.release_count);
     }
 
-<<<<<<< HEAD
     pub(crate) fn start_plan(&mut self, reports_races: bool) {
         self.allocations.iter_mut().for_each(|allocation| allocation.writers.clear());
         *self = Self { allocations: std::mem::take(&mut self.allocations), reports_races, ..Self::default() };
-=======
-    /// A warp whose clock is `clock` lets the next launch start.
-    pub(crate) fn admit_next_launch(&mut self, clock: &Clock) {
-        self.admitted_early |= clock.time(Agent::PREVIOUS_LAUNCH) == 0;
-    }
-
-    /// Nothing is known of what ran before.
-    pub(crate) fn start_plan(&mut self) {
-        (self.earlier_plans_ended, self.admitted_early) = (false, true);
-    }
-
-    /// The launch before may still be running, and if it admitted this one early, so may those that it overlapped.
-    pub(crate) fn start_launch(&mut self, reports_races: bool) {
-        for Allocation { writers, unsettled, .. } in &mut self.allocations {
-            if !self.admitted_early {
-                unsettled.clear();
-            }
-            unsettled.resize(unsettled.len().max(writers.len()), false);
-            unsettled.iter_mut().zip(writers.drain(..)).for_each(|(unsettled, writer)| *unsettled |= writer != 0);
-        }
-        let earlier_plans_ended = self.earlier_plans_ended || !self.admitted_early;
-        let allocations = std::mem::take(&mut self.allocations);
-        *self = Self { allocations, reports_races, earlier_plans_ended, ..Self::default() };
->>>>>>> 0bf3fdc (Model overlapping launches in the simulator, and give computing warps more registers)
     }
 
     /// `waited_first`: the next launch cannot start until this one has waited for those before it.

@@ -62,11 +62,7 @@ impl Simulator {
             scratch: self.memory.allocate("scratch", vec![POISON; plan.scratch_bytes]),
             flags: self.memory.allocate("flags", vec![0; if plan.uses_flags { FLAG_BYTES } else { 0 }]),
         };
-<<<<<<< HEAD
         self.memory.start_plan(self.settings.reports_races);
-=======
-        self.memory.start_plan();
->>>>>>> 0bf3fdc (Model overlapping launches in the simulator, and give computing warps more registers)
         for launch in &plan.launches {
             grid::run(self, &build(&launch.kernel), launch, bases)?;
         }

@@ -270,22 +270,14 @@ pub fn register_budget(statement: &mut Statement) -> Result<Action> {
     })
 }
 
-<<<<<<< HEAD
 /// `griddepcontrol`. Launches run one after the other here, but what an overlap would put at risk is closed until
 /// the wait.
-=======
-/// `griddepcontrol`. Launches never overlap here, but until the wait, what an earlier one may still touch is closed.
->>>>>>> 0bf3fdc (Model overlapping launches in the simulator, and give computing warps more registers)
 pub fn previous_launch(statement: &mut Statement) -> Result<Action> {
     let waits = statement.one_of(&["wait", "launch_dependents"])? == "wait";
     action(move |step| {
         step.warp.clock.raise(Agent::PREVIOUS_LAUNCH, waits.into());
-<<<<<<< HEAD
         step.block.waited |= waits;
         step.block.admits_early |= step.warp.clock.time(Agent::PREVIOUS_LAUNCH) == 0;
-=======
-        step.grid.memory.admit_next_launch(&step.warp.clock);
->>>>>>> 0bf3fdc (Model overlapping launches in the simulator, and give computing warps more registers)
         Ok(Flow::Next)
     })
 }
