@@ -5,7 +5,7 @@
 
 use std::env;
 
-use undivided_cases::{Backend, Case, Pass, Tier, run, table};
+use undivided_cases::{Backend, Case, Pass, Tier, check, run, table};
 use undivided_core::attention::{Backward, Forward, Problem};
 use undivided_core::{DType, Error, ErrorKind, Result, View};
 use undivided_cuda::kernels::Variant;
@@ -40,6 +40,8 @@ pub struct Planned<M> {
     flags: bool,
     /// The address and the length of each.
     pub buffers: Vec<(u64, usize)>,
+    /// Whether a plan has used both flags and scratch, as one does whose blocks hand tiles to each other.
+    hands_over: bool,
     /// What the passes so far have written.
     pub results: Vec<(&'static str, View)>,
 }
@@ -48,11 +50,12 @@ impl<M: Machine> Planned<M> {
     pub fn new(machine: M, multiprocessors: u32, flags: bool) -> Self {
         // The cache shrinks with the chip, so that small problems are cut into groups of heads too.
         let chip = Chip { multiprocessors, l2_bytes: u64::from(multiprocessors) << 16, ..Chip::H100 };
-        Self { machine, chip, flags, buffers: Vec::new(), results: Vec::new() }
+        Self { machine, chip, flags, buffers: Vec::new(), hands_over: false, results: Vec::new() }
     }
 
     fn run(&mut self, plan: &Plan) -> Result<()> {
         assert!(self.flags || !plan.uses_flags, "the plan uses flags, though there are none");
+        self.hands_over |= plan.uses_flags && plan.scratch_bytes > 0;
         self.machine.run(plan)
     }
 }
@@ -111,7 +114,7 @@ fn cases_pass_on_two_multiprocessors_without_flags() {
     passes_on(2, false);
 }
 
-/// Few counts of tiles are a multiple of five, so blocks share the last waves.
+/// Few counts of tiles are a multiple of five, so the last wave is partly filled.
 #[test]
 fn cases_pass_on_five_multiprocessors() {
     passes_on(5, true);
@@ -121,4 +124,16 @@ fn cases_pass_on_five_multiprocessors() {
 #[test]
 fn cases_pass_on_sixteen_multiprocessors() {
     passes_on(16, true);
+}
+
+/// Sharing pays only for tiles of many steps, which the tiny cases lack.
+#[test]
+fn blocks_share_the_last_waves() {
+    let long = |dim| Case::new(format!("dim {dim}"), [1, 60, 7, dim]).lengths(60, 1900).forward_only();
+    let changed = long(128).named("softcap and dropout").with(|case| (case.softcap, case.dropout) = (Some(5.0), 0.25));
+    for case in [long(64), long(128), long(256), changed] {
+        let mut backend = Planned::new(simulator(3), 3, true);
+        assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
+        assert!(backend.hands_over, "{}: no block shares a tile; the case needs more keys", case.name);
+    }
 }
