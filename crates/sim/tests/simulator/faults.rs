@@ -5,8 +5,9 @@
 
 use std::cell::OnceCell;
 use std::collections::HashSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use cpu_time::ThreadTime;
 use undivided_cases::{Case, check};
 use undivided_core::{Error, ErrorKind, Result};
 use undivided_cuda::kernels::Variant;
@@ -27,7 +28,7 @@ struct Faulty<'a> {
     simulator: Simulator,
     plant: Plant<'a>,
     planted: usize,
-    /// In building and simulating kernels.
+    /// The CPU time of building and simulating kernels, which a busy machine does not stretch.
     spent: Duration,
 }
 
@@ -46,7 +47,7 @@ impl Machine for Faulty<'_> {
     }
 
     fn run(&mut self, plan: &Plan) -> Result<()> {
-        let start = Instant::now();
+        let start = ThreadTime::now();
         let build = |variant: &Variant| {
             let kernel = variant.build();
             let mut text = String::new();
