@@ -2,6 +2,7 @@
 //!
 //! Each operation rounds by itself: the assembler fuses none, so equal code gives equal bits wherever it stands.
 
+use std::f32::consts::LOG2_E;
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use crate::{F32, I32, Pred, Register};
@@ -86,6 +87,16 @@ impl F32 {
         self.unary("tanh.approx.f32", f32::tanh)
     }
 
+    /// Within 3 units in the last place.
+    pub fn precise_tanh(self) -> Self {
+        // Near 0, where the exponential's form would cancel, five terms of Lambert's continued fraction are enough.
+        let square = self * self;
+        let ratio = square.mul_add(-14.0, -315.0) * square.mul_add(15.0, 420.0).mul_add(square, 945.0).recip();
+        let near = (ratio * square).mul_add(self, self);
+        let far = ((self.abs() * (2.0 * LOG2_E)).exp2() + 1.0).recip().mul_add(-2.0, 1.0);
+        self.abs().lt(0.8).select(near, self.lt(0.0).select(-far, far))
+    }
+
     pub fn to_bits(self) -> I32 {
         I32::compute("mov.b32", self.in_register())
     }
@@ -133,10 +144,26 @@ pub enum Float {
 }
 
 impl Float {
-    pub fn bytes(self) -> usize {
+    pub const fn bytes(self) -> usize {
         match self {
             Self::Half(_) => 2,
             Self::Single => 4,
+        }
+    }
+
+    /// Its name as an operand of tensor cores.
+    pub(crate) fn operand_name(self) -> &'static str {
+        match self {
+            Self::Half(half) => half.name(),
+            Self::Single => "tf32",
+        }
+    }
+
+    /// The one or two values in 32 bits.
+    pub fn unpack(self, word: I32) -> Vec<F32> {
+        match self {
+            Self::Half(half) => half.unpack(word).to_vec(),
+            Self::Single => vec![F32::from_bits(word)],
         }
     }
 

@@ -1,6 +1,6 @@
 //! Matrices spread over a warp's registers, laid out as both `wgmma` and `mma.sync` want them.
 
-use crate::{F32, Half, I32, Register, warp};
+use crate::{F32, Float, I32, Register, warp};
 
 /// Where an element of an [`Accumulator`] lies, relative to [`Accumulator::origin`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,26 +75,38 @@ impl Accumulator {
     }
 }
 
-/// 16 rows of 16-bit elements, as the left operand of a product: four variables for every 16 columns.
+/// 16 rows as the left operand of a product: four variables for each step, which is 32 bytes of every row.
 #[derive(Clone)]
 pub struct Fragments {
-    pub(crate) element: Half,
+    pub(crate) element: Float,
     pub(crate) steps: Vec<[I32; 4]>,
 }
 
 impl Fragments {
+    pub(crate) const STEP_BYTES: usize = 32;
+
     /// It holds nothing yet.
-    pub fn new(element: Half, columns: usize) -> Self {
+    pub fn new(element: Float, columns: usize) -> Self {
         assert!(columns.is_multiple_of(16), "fragments have {columns} columns; they need a multiple of 16");
-        Self { element, steps: (0..columns / 16).map(|_| [(); 4].map(|()| I32::unset())).collect() }
+        let steps = columns * element.bytes() / Self::STEP_BYTES;
+        Self { element, steps: (0..steps).map(|_| [(); 4].map(|()| I32::unset())).collect() }
     }
 
-    /// Rounds `change` of each element of `source` into its place. No value moves between threads.
+    pub(crate) fn columns(&self) -> usize {
+        self.steps.len() * Self::STEP_BYTES / self.element.bytes()
+    }
+
+    /// Rounds `change` of each element of `source` into its place. No value moves between threads, so in f32 a
+    /// step has its even columns first: the order in which a product takes the rows of a tile on its right.
     pub fn round_from(&self, source: &Accumulator, change: impl Fn(Cell, F32) -> F32) {
-        assert_eq!(16 * self.steps.len(), source.columns(), "the columns of fragments and their source");
+        assert_eq!(self.columns(), source.columns(), "the columns of fragments and their source");
         let cells: Vec<_> = source.cells().collect();
-        for (register, pair) in self.steps.iter().flatten().zip(cells.chunks(2)) {
-            register.set(self.element.pack([0, 1].map(|index| change(pair[index].0, pair[index].1))));
+        let changed = |index: usize| change(cells[index].0, cells[index].1);
+        for (index, register) in self.steps.iter().flatten().enumerate() {
+            register.set(match self.element {
+                Float::Half(half) => half.pack([2 * index, 2 * index + 1].map(changed)),
+                Float::Single => changed(index / 4 * 4 + [0, 2, 1, 3][index % 4]).to_bits(),
+            });
         }
     }
 }

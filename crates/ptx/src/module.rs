@@ -63,7 +63,7 @@ pub fn build<A: Parameter>(
     body: impl FnOnce(&A::InKernel, &mut SharedMemory),
 ) -> Kernel {
     MODULE.take();
-    let mut shared = SharedMemory::new(target);
+    let mut shared = SharedMemory::new();
     body(&A::declare(""), &mut shared);
     let Module { parameters, statements, names } = MODULE.take();
     let architecture = match target {

@@ -1,29 +1,20 @@
 //! The planner of a block's shared memory.
 
-use crate::{I32, Register, SharedPointer, Target};
+use crate::{I32, Register, SharedPointer};
 
-/// Hands out parts of a block's shared memory, and checks them against the target's budget.
+/// Hands out parts of a block's shared memory, and checks them against what a block can have.
 pub struct SharedMemory {
     base: SharedPointer,
-    budget: usize,
     used: usize,
     parts: Vec<(&'static str, usize)>,
 }
 
-impl Target {
-    /// The shared memory that a block can have on every GPU of this target.
-    pub const fn shared_bytes(self) -> usize {
-        match self {
-            Self::Ampere => 99 << 10,
-            Self::Hopper => 227 << 10,
-        }
-    }
-}
-
 impl SharedMemory {
-    pub(crate) fn new(target: Target) -> Self {
-        let base = SharedPointer(I32::compute("mov.u32", "shared"));
-        Self { base, budget: target.shared_bytes(), used: 0, parts: Vec::new() }
+    /// That a block can have on any GPU. Keeping within a smaller card's is the planner's job.
+    pub const MOST_BYTES: usize = 227 << 10;
+
+    pub(crate) fn new() -> Self {
+        Self { base: SharedPointer(I32::compute("mov.u32", "shared")), used: 0, parts: Vec::new() }
     }
 
     /// Takes `bytes` at a multiple of `alignment`, which is at most 1024. Take the most aligned parts first.
@@ -32,7 +23,7 @@ impl SharedMemory {
         let offset = self.used.next_multiple_of(alignment);
         self.used = offset + bytes;
         self.parts.push((name, bytes));
-        let Self { used, budget, parts, .. } = self;
+        let (used, budget, parts) = (self.used, Self::MOST_BYTES, &self.parts);
         assert!(used <= budget, "{used} bytes of shared memory exceed the budget of {budget}: {parts:?}");
         self.base + offset
     }

@@ -1,15 +1,15 @@
-//! Matrices of 16-bit elements in shared memory.
+//! Matrices in shared memory.
 //!
-//! A tile lies as panels of 64 columns, one after the other. Each panel's rows are 128 bytes, whose 16-byte chunks
+//! A tile lies as panels of columns, one after the other. Each panel's rows are 128 bytes, whose 16-byte chunks
 //! are permuted by the row's index modulo 8 (the 128-byte swizzle), so that no access meets a bank twice.
 
 use crate::module::emit;
 use crate::value::list;
-use crate::{Fragments, Half, I32, SharedPointer, warp};
+use crate::{Float, Fragments, I32, SharedPointer, warp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TileShape {
-    pub element: Half,
+    pub element: Float,
     /// A multiple of 8.
     pub rows: usize,
     /// A multiple of 16. The last panel is stored whole.
@@ -17,13 +17,15 @@ pub struct TileShape {
 }
 
 impl TileShape {
+    /// Of 16-bit elements.
     pub const PANEL_COLUMNS: usize = 64;
     pub const ROW_BYTES: usize = 128;
+    pub const CHUNK_BYTES: usize = 16;
     /// The swizzle's period.
     pub const ALIGNMENT: usize = 1024;
 
     pub const fn panels(self) -> usize {
-        self.columns.div_ceil(Self::PANEL_COLUMNS)
+        (self.columns * self.element.bytes()).div_ceil(Self::ROW_BYTES)
     }
 
     pub const fn bytes(self) -> usize {
@@ -66,14 +68,25 @@ impl SharedTile {
         Self { shape: TileShape { columns, ..self.shape }, address, ..self }
     }
 
-    /// Where this lane points `ldmatrix` or `stmatrix`, for each 16 columns of a tile of 16 rows.
+    /// The place of a thread's own `row` and `chunk`, and of those that lie a multiple of 8 rows and some pairs of
+    /// chunks further on. Four registers serve them all.
+    pub(crate) fn places(self, row: I32, chunk: I32) -> impl Fn(usize, usize) -> SharedPointer {
+        const CHUNKS: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
+        let start = self.address + row * TileShape::ROW_BYTES;
+        let in_panel = [0, 2, 4, 6].map(|further| {
+            let chunk = chunk + further;
+            start + chunk / CHUNKS * self.panel_bytes + ((chunk ^ row) % CHUNKS) * TileShape::CHUNK_BYTES
+        });
+        move |rows, pairs| in_panel[pairs % 4] + (pairs / 4 * self.panel_bytes + rows * TileShape::ROW_BYTES)
+    }
+
+    /// Where this lane points `ldmatrix` or `stmatrix`, for each step of a tile of 16 rows.
     fn lane_addresses(self, fragments: &Fragments) -> impl Iterator<Item = SharedPointer> {
         let TileShape { element, rows, columns } = self.shape;
-        assert_eq!((element, rows, columns), (fragments.element, 16, 16 * fragments.steps.len()), "a warp's tile");
+        assert_eq!((element, rows, columns), (fragments.element, 16, fragments.columns()), "a warp's tile");
         let lane = warp::lane();
-        let row = self.address + lane % 16 * TileShape::ROW_BYTES;
-        let in_panel = [0, 2, 4, 6].map(|chunk| row + ((lane / 16 + chunk) ^ (lane % 8)) * 16);
-        (0..columns / 16).map(move |step| in_panel[step % 4] + step / 4 * self.panel_bytes)
+        let place = self.places(lane % 16, lane / 16);
+        (0..fragments.steps.len()).map(move |step| place(0, step))
     }
 
     /// The warp loads this tile of 16 rows.

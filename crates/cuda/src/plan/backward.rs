@@ -12,9 +12,10 @@ use super::schedule::{self, Division, Work};
 use super::tensor::{Tensor, float};
 use super::{Chip, Plan, tuning};
 use crate::kernels::Variant;
-use crate::kernels::hopper::backward::{Arguments, Config, Gradients};
+use crate::kernels::hopper::backward::{Arguments, Config};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::geometry::{Batching, Side};
+use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::{Features, ProblemArguments};
 use crate::kernels::plain::row_terms::{self, ROW_THREADS, RowTerms};
 
@@ -80,8 +81,8 @@ fn find_row_terms(
         terms,
     };
     let features = Features { sinks: kind.features.sinks, ..Features::default() };
-    let config =
-        row_terms::Config { element: kind.element, passes: kind.value_dim.div_ceil(8 * ROW_THREADS), features };
+    let passes = (kind.value_dim * kind.element.bytes()).div_ceil(16 * ROW_THREADS);
+    let config = row_terms::Config { element: kind.element, passes, features };
     draft.launch_tasks(Variant::RowTerms(config), &out.shape[..3], ROW_THREADS, &arguments)
 }
 

@@ -4,8 +4,8 @@ use std::f64::consts::LOG2_E;
 
 use undivided_core::attention::{MAX_LENGTH, Problem, Seed, Sequences, mask_blocks};
 use undivided_core::{Error, ErrorKind, Result, ensure};
+use undivided_ptx::Float;
 use undivided_ptx::launch::Address;
-use undivided_ptx::{Float, Half};
 
 use super::Chip;
 use super::draft::Draft;
@@ -24,7 +24,7 @@ const ORDINARY_SCALES: std::ops::Range<f64> = 1e-6..1e6;
 /// What picks a kernel, apart from its tiles.
 #[derive(Clone, Copy, Debug)]
 pub struct Kind {
-    pub element: Half,
+    pub element: Float,
     /// Rounded up to whole steps of a product.
     pub dim: usize,
     pub value_dim: usize,
@@ -34,7 +34,7 @@ pub struct Kind {
 impl Kind {
     /// For a kernel whose rows are `side`.
     pub fn new(problem: &Problem, side: Side) -> Result<Self> {
-        let Float::Half(element) = float(problem.dtype) else {
+        let element @ Float::Half(_) = float(problem.dtype) else {
             let message = format!("q is {}; the GPU takes float16 and bfloat16 (the CPU takes all)", problem.dtype);
             return Err(Error::new(ErrorKind::Unsupported, message));
         };
@@ -62,6 +62,7 @@ impl Kind {
             },
             scales_first: changes_scores || !ORDINARY_SCALES.contains(&problem.scale),
             softcap: problem.softcap.is_some(),
+            precise: element == Float::Single,
             alibi: problem.alibi.map(|slopes| float(slopes.dtype)),
             sinks: problem.sinks.map(|logits| float(logits.dtype)),
             mask: problem.mask.map(|mask| access(Tensor::of(&mask.values))),

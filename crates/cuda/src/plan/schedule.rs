@@ -102,7 +102,7 @@ pub fn arguments(
 
     // Query heads that share keys, and the parts of a tile, stream the same tokens.
     let sharers = tiling.side.pick(sizes.group(), division.parts[1]).min(units);
-    let token_bytes = 2 * (sizes.dim + sizes.value_dim) * work.walks.div_ceil(division.parts[0]);
+    let token_bytes = problem.dtype.bytes() * (sizes.dim + sizes.value_dim) * work.walks.div_ceil(division.parts[0]);
     let cached_tokens = tuning::section_bytes(draft.chip) / token_bytes;
     let section = if problem.is_packed() {
         if work.edges == 0 { 0 } else { (cached_tokens * sharers).min(1 << 30) }

@@ -1,16 +1,16 @@
 //! The model of the chip from which tiles and schedules are chosen. Times are cycles of one multiprocessor.
 
 use undivided_ptx::hopper::GROUP_ROWS;
-use undivided_ptx::{Float, Target};
+use undivided_ptx::{Float, SharedMemory};
 
 use super::Chip;
 use super::problem::Kind;
 use super::schedule::{SharedWaves, Work};
-use crate::kernels::hopper::backward::Gradients;
 use crate::kernels::hopper::pipeline::register_split;
 use crate::kernels::hopper::{backward, forward};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::geometry::{Batching, Side};
+use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::Scheme;
 use crate::kernels::parts::score_tensor::Access;
 use crate::kernels::parts::walk::Tiling;
@@ -51,7 +51,7 @@ fn register_budget(kind: &Kind, side: Side, groups: usize, columns: usize) -> us
 }
 
 fn shared_budget(chip: &Chip) -> usize {
-    Target::Hopper.shared_bytes().min(chip.shared_bytes as usize)
+    SharedMemory::MOST_BYTES.min(chip.shared_bytes as usize)
 }
 
 /// What features add to a thread's registers, with `scores` of its own in a block.

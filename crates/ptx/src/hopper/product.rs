@@ -3,7 +3,7 @@
 use super::GROUP_ROWS;
 use crate::module::emit;
 use crate::value::list;
-use crate::{Accumulator, Fragments, Half, I32, I64, Register, SharedTile, TileShape, Transposed};
+use crate::{Accumulator, Float, Fragments, I32, I64, Register, SharedTile, TileShape, Transposed};
 
 /// The inner elements that one instruction takes.
 const STEP: usize = 16;
@@ -102,7 +102,7 @@ pub fn multiply_add<'a>(sum: &Accumulator, left: impl Into<Left<'a>>, right: imp
 }
 
 fn product(sum: &Accumulator, left: Left, right: Operand, accumulate: bool) {
-    let (element, steps, transposition): (Half, Vec<String>, String) = match left {
+    let (element, steps, transposition): (Float, Vec<String>, String) = match left {
         Left::Registers(fragments) => {
             (fragments.element, fragments.steps.iter().map(|step| list(step)).collect(), String::new())
         }
@@ -112,10 +112,11 @@ fn product(sum: &Accumulator, left: Left, right: Operand, accumulate: bool) {
         }
     };
     let columns = sum.columns();
+    assert_eq!(element.bytes(), 2, "the bytes of an element of a warpgroup's product");
     assert!(columns <= 256, "a product has {columns} columns; at most 256 fit");
     assert_eq!(element, right.tile.shape.element, "the types of a product's operands");
     assert_eq!((STEP * steps.len(), columns), right.extents(), "the depth and columns of a product's right operand");
-    let (element, sum, right_transposition) = (element.name(), list(&sum.0), u8::from(right.depth_is_rows));
+    let (element, sum, right_transposition) = (element.operand_name(), list(&sum.0), u8::from(right.depth_is_rows));
     for (step, (left, right)) in steps.iter().zip(right.descriptors()).enumerate() {
         let keep = u8::from(accumulate || step > 0);
         emit!(

@@ -16,7 +16,7 @@ use undivided_ptx::hopper::{
 };
 use undivided_ptx::launch::{Address, Kernel, TensorMap};
 use undivided_ptx::{
-    Accumulator, Cell, F32, Fragments, Half, I32, Pred, SharedMemory, SharedPointer, Target, TileShape, for_range,
+    Accumulator, Cell, F32, Float, Fragments, I32, Pred, SharedMemory, SharedPointer, Target, TileShape, for_range,
     parameters, warp, when,
 };
 
@@ -24,7 +24,8 @@ use super::items::Items;
 use super::pipeline::{self, BOOKKEEPING_BYTES, RowBuffers, Transfer, Worker};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::geometry::{Patch, Side};
-use crate::kernels::parts::masking::{self, ClearColumns};
+use crate::kernels::parts::masking::ClearColumns;
+use crate::kernels::parts::probabilities::{Gradients, Probabilities, Terms};
 use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 use crate::kernels::parts::scoring::Scoring;
@@ -32,30 +33,9 @@ use crate::kernels::parts::walk::{Item, Tiling, Walk};
 use crate::kernels::parts::{Features, ProblemArguments};
 use crate::kernels::plain::row_terms::RowTerms;
 
-/// The gradients that one launch computes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Gradients {
-    Queries,
-    KeysAndValues,
-    /// For heads so wide that dk and dv don't fit the registers together.
-    Keys,
-    Values,
-}
-
-impl Gradients {
-    pub fn side(self) -> Side {
-        if self == Self::Queries { Side::Queries } else { Side::Keys }
-    }
-
-    /// Whether it has dq or dk, which need the scores' gradients, and whether it has dv.
-    pub fn wanted(self) -> [bool; 2] {
-        [self != Self::Values, matches!(self, Self::KeysAndValues | Self::Values)]
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
-    pub element: Half,
+    pub element: Float,
     /// The head dims, rounded up to multiples of 16.
     pub dim: usize,
     pub value_dim: usize,
@@ -197,8 +177,7 @@ impl<'a> Block<'a> {
     }
 
     fn row_terms(&self, item: &Item, head: I32, query: I32) -> RowTerms {
-        let number = self.parameters.problem.geometry.row_number(&item.sequence, head, query);
-        RowTerms::load_if(query.lt(item.sequence.queries.length), self.parameters.row_terms, number)
+        RowTerms::of_query(self.parameters.row_terms, &self.parameters.problem.geometry, &item.sequence, [head, query])
     }
 
     fn stream(&self) {
@@ -333,54 +312,26 @@ impl<'a> Computation<'a> {
             let item = self.block.items.read(rows.turn);
             Patch::new(self.block.walk.tiling.side, item.sequence, head, [item.row + self.worker.row(), column])
         };
-        let term = |kind: usize| -> Vec<F32> {
-            let Some(terms) = rows.terms else {
-                let own = note.term(kind, Accumulator::origin()[1]);
-                let pair = |index: usize| (own + 32 * index).load_vector::<F32, 2>();
-                return (0..columns / 8).map(pair).flat_map(|pair| [pair, pair]).flatten().collect();
-            };
-            scores.cells().map(|(cell, _)| terms[cell.half].to_array()[kind]).collect()
-        };
-        let has_offsets = match rows.terms {
-            Some([first, second]) => warp::any(first.offset.ne(0.0) | second.offset.ne(0.0)),
-            None => warp::uniform(has_offsets).ne(0),
-        };
+        let arrays = std::array::from_fn(|kind| note.term(kind, 0.into()));
+        let of_columns = || Terms::OfColumns { arrays, has_offsets: warp::uniform(has_offsets).ne(0) };
+        let terms = rows.terms.map_or_else(of_columns, Terms::OfRows);
+        let has_offsets = terms.has_offsets();
         let edges = [rows.clear.miss(features, warp::uniform(column), columns), warp::uniform(partly_masked).ne(0)];
         let scoring = Scoring::new(problem, features, &patch(), &scores);
 
         await_products(usize::from(gradients.is_some()));
-        let derivatives = scoring.apply(&scores);
-        masking::hide(problem, features, &scores, edges, patch);
-        when(has_offsets, || {
-            let offsets = term(RowTerms::OFFSET);
-            scores.update(|cell, score| score - offsets[cell.index()]);
-        });
-        let shifts = term(RowTerms::SHIFT);
-        scores.update(|cell, score| score.mul_add(problem.scoring.unit_log2, shifts[cell.index()]).exp2());
-        if features.dropout {
-            // A probability is never negative, so its sign can say that it was dropped.
-            let weights = scores.registers();
-            problem
-                .dropout
-                .decide(&patch(), &scores, |at, kept| weights[at].set(kept.select(weights[at], -weights[at])));
-        }
-        let is_dropped = |weight: F32| weight.lt(0.0) & features.dropout;
+        let probabilities =
+            Probabilities::new(problem, features, (&scoring, &scores), (&terms, has_offsets), edges, patch);
         if let Some(sum) = &self.sums[1] {
-            add_to(1, sum, &scores, &|_, weight| is_dropped(weight).select(0.0, weight));
+            add_to(1, sum, &scores, &|cell, probability| probabilities.if_kept(cell, probability));
         }
 
         if let (Some(sum), Some(gradients)) = (&self.sums[0], gradients) {
-            let deltas = term(RowTerms::DELTA);
+            let deltas = terms.each(RowTerms::DELTA, &scores);
             await_products(usize::from(self.sums[1].is_some()));
-            gradients.update(|cell, gradient| {
-                let (weight, delta) = (scores.at(cell), deltas[cell.index()]);
-                match features.dropout {
-                    true => weight.abs() * (is_dropped(weight).select(0.0, gradient * problem.dropout.gain) - delta),
-                    false => weight * (gradient - delta),
-                }
-            });
+            probabilities.differentiate(&gradients, &deltas);
             config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &patch(), &gradients));
-            add_to(0, sum, &gradients, &|cell, gradient| gradient * derivatives[cell.index()]);
+            add_to(0, sum, &gradients, &|cell, gradient| probabilities.through_softcap(cell, gradient));
         }
         await_products(0);
         warp::sync();

@@ -10,7 +10,7 @@ use undivided_ptx::hopper::{
 };
 use undivided_ptx::launch::{Address, Kernel, TensorMap};
 use undivided_ptx::{
-    Accumulator, F32, Fragments, Half, I32, Pred, Register, SharedMemory, SharedPointer, Target, TileShape, branch,
+    Accumulator, F32, Float, Fragments, I32, Pred, Register, SharedMemory, SharedPointer, Target, TileShape, branch,
     parameters, repeat, repeat_while, warp, when,
 };
 
@@ -19,16 +19,16 @@ pub use super::handover::HandoverArguments;
 use super::items::Items;
 use super::pipeline::{self, BOOKKEEPING_BYTES, Gates, RowBuffers, Transfer, Worker};
 use crate::kernels::parts::geometry::{Batching, Patch, Side};
-use crate::kernels::parts::masking::{self, ClearColumns};
+use crate::kernels::parts::masking::ClearColumns;
 use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::softmax::{Rescale, Softmax};
 use crate::kernels::parts::walk::{Item, Step, Tiling, Walk};
-use crate::kernels::parts::{Features, ProblemArguments};
+use crate::kernels::parts::{Features, ProblemArguments, weights};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
-    pub element: Half,
+    pub element: Float,
     /// The head dims, rounded up to multiples of 16. The columns beyond load as zero.
     pub dim: usize,
     pub value_dim: usize,
@@ -402,15 +402,9 @@ impl<'a> Computation<'a> {
         let scoring = Scoring::new(problem, features, &patch(), &self.scores);
         await_products(later_products);
         slot.release();
-        scoring.apply(&self.scores);
         let on_edge = self.clear.miss(features, self.column, keys);
-        masking::hide(problem, features, &self.scores, [on_edge, partly_masked], patch);
-        let rescale = self.softmax.weigh(&self.scores, is_first);
-        if features.dropout {
-            let weights = self.scores.registers();
-            problem.dropout.decide(&patch(), &self.scores, |at, kept| weights[at].set(kept.select(weights[at], 0.0)));
-        }
-        rescale
+        let (scores, edges) = ((&scoring, &self.scores), [on_edge, partly_masked]);
+        weights::weigh(problem, features, &self.softmax, scores, is_first, edges, patch)
     }
 
     fn round_weights(&self) {
@@ -418,10 +412,8 @@ impl<'a> Computation<'a> {
     }
 
     fn open_rows(&self) {
-        let (problem, item) = (&self.block.parameters.problem, self.item());
-        let is_gap = item.sequence.index.ge(problem.geometry.sequences);
-        let sink = problem.scoring.sink(self.block.config.features, item.head);
-        self.softmax.reset(sink.map(|sink| is_gap.select(f32::NEG_INFINITY, sink)));
+        let item = self.item();
+        weights::open_rows(&self.block.parameters.problem, self.block.config.features, &self.softmax, &item);
         when(self.block.shares(item.resumes), || {
             self.block.handover.restore(self.worker, 0, &self.softmax.state());
             self.softmax.note_offsets();
@@ -440,23 +432,10 @@ impl<'a> Computation<'a> {
     fn close_rows(&self, turn: I32) -> [F32; 2] {
         let (item, Parameters { problem, lse, statistics, .. }) = (self.block.items.read(turn), self.block.parameters);
         let summaries = self.softmax.summarize();
-        let write = || {
-            when(!lse.is_null() | !statistics.is_null(), || {
-                for (row, summary) in self.patch(&item).rows().into_iter().zip(summaries) {
-                    let writes = Accumulator::origin()[1].eq(0) & row.lt(item.sequence.queries.length);
-                    let number = problem.geometry.row_number(&item.sequence, item.head, row);
-                    when(writes & !lse.is_null(), || (*lse + number * 4).store(summary.lse));
-                    when(writes & !statistics.is_null(), || {
-                        (*statistics + number * 8).store(summary.offset);
-                        (*statistics + number * 8 + 4).store(summary.log_sum);
-                    });
-                }
-            });
-        };
+        let write = || weights::write_rows(problem, [*lse, *statistics], &summaries, || self.patch(&item));
         let save = || self.block.handover.save(self.worker, 0, &self.softmax.state());
         branch(self.block.shares(item.hands_over), save, write);
-        let gain = if self.block.config.features.dropout { problem.dropout.gain } else { 1.0.into() };
-        summaries.map(|summary| summary.inverse * gain)
+        weights::factors(problem, self.block.config.features, &summaries)
     }
 
     fn close_output(&self, turn: I32, factors: [F32; 2]) {

@@ -2,7 +2,7 @@
 
 use undivided_core::attention::dropout::{KEY_STEPS, MULTIPLIERS, PAIR, ROUNDS};
 use undivided_ptx::launch::Address;
-use undivided_ptx::{Accumulator, I32, I64, Pred, parameters, when};
+use undivided_ptx::{Accumulator, Cell, F32, I32, I64, parameters, when};
 
 use super::geometry::Patch;
 
@@ -32,8 +32,8 @@ fn philox(key: [I32; 2], mut counter: [I32; 4]) -> [I32; 4] {
 }
 
 impl DropoutParameters {
-    /// Calls `each` with the place of every element among the registers of `scores`, and whether it is kept.
-    pub fn decide(&self, patch: &Patch, scores: &Accumulator, mut each: impl FnMut(usize, Pred)) {
+    /// Applies `change` to those of `scores` that are dropped.
+    pub fn change_dropped(&self, patch: &Patch, scores: &Accumulator, change: impl Fn(F32) -> F32) {
         let seed = I64::variable(self.seed);
         when(!self.stored_seed.is_null(), || seed.set(self.stored_seed.load::<I64>()));
         let key = seed.halves();
@@ -43,8 +43,8 @@ impl DropoutParameters {
             let words = philox(key, [own_key, query, patch.head, patch.sequence.index]);
             for (index, word) in words.into_iter().enumerate() {
                 let [half, later] = patch.side.orient([index / 2, index % 2]);
-                let cell = undivided_ptx::Cell { half, column: cell.column + pair * later };
-                each(cell.index(), !word.below(self.threshold));
+                let score = scores.at(Cell { half, column: cell.column + pair * later });
+                score.set(word.below(self.threshold).select(change(score), score));
             }
         }
     }

@@ -5,11 +5,13 @@ pub mod bias_gradient;
 pub mod dropout;
 pub mod geometry;
 pub mod masking;
+pub mod probabilities;
 pub mod schedule;
 pub mod score_tensor;
 pub mod scoring;
 pub mod softmax;
 pub mod walk;
+pub mod weights;
 
 use undivided_ptx::{Float, parameters};
 
@@ -27,6 +29,8 @@ pub struct Features {
     /// positive, of ordinary size and the only change to the scores.
     pub scales_first: bool,
     pub softcap: bool,
+    /// Results are f32, so no function may be as coarse as 16 bits allow.
+    pub precise: bool,
     pub alibi: Option<Float>,
     pub sinks: Option<Float>,
     pub mask: Option<Access>,

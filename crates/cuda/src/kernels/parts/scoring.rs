@@ -61,7 +61,8 @@ impl<'a> Scoring<'a> {
                 return 1.0.into();
             }
             let (unscaled, factor, derivative) = if self.features.softcap {
-                let tanh = (product * parameters.scale_over_softcap).tanh();
+                let tanh = if self.features.precise { F32::precise_tanh } else { F32::tanh };
+                let tanh = tanh(product * parameters.scale_over_softcap);
                 (tanh, parameters.softcap, tanh.mul_add(-tanh, 1.0))
             } else {
                 (product, parameters.scale, 1.0.into())

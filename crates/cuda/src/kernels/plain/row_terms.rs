@@ -3,10 +3,11 @@
 use std::f32::consts::LOG2_E;
 
 use undivided_ptx::launch::{Address, Kernel};
-use undivided_ptx::{F32, Half, I32, I64, Pointer, Pred, grid, parameters, warp, when};
+use undivided_ptx::{F32, Float, I32, Pointer, grid, parameters, warp, when};
 
 use super::{TensorArguments, task};
 use crate::kernels::parts::Features;
+use crate::kernels::parts::geometry::{GeometryParameters, Sequence};
 use crate::kernels::parts::scoring::ScoringArguments;
 
 /// The threads that share a row, each reading 16 bytes at a time.
@@ -34,7 +35,8 @@ impl RowTerms {
     }
 
     /// A row that does not exist has only zero probabilities.
-    pub fn load_if(exists: Pred, all: Pointer, number: I64) -> Self {
+    pub fn of_query(all: Pointer, geometry: &GeometryParameters, sequence: &Sequence, [head, query]: [I32; 2]) -> Self {
+        let (number, exists) = (geometry.row_number(sequence, head, query), query.lt(sequence.queries.length));
         let [shift, delta, offset, _] =
             (all + exists.select(number, 0i64) * Self::BYTES as i64).load_vector::<F32, 4>();
         Self {
@@ -47,8 +49,8 @@ impl RowTerms {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
-    pub element: Half,
-    /// The value dim in units of 64, rounded up.
+    pub element: Float,
+    /// A row's bytes in units of 128, rounded up.
     pub passes: usize,
     /// Only `sinks` counts.
     pub features: Features,
@@ -76,11 +78,12 @@ impl Config {
             let Parameters { saved, grad_lse, extents: [batch, heads, queries, dim], scoring, .. } = *parameters;
             let (row, own) = (task(ROW_THREADS, [batch, heads, queries]), grid::thread() % ROW_THREADS);
             let (exists, row) = (row[0].lt(batch), [row[0].min(batch - 1), row[1], row[2]]);
+            let bytes = self.element.bytes();
             let product = (0..self.passes).fold(F32::from(0.0), |sum, pass| {
-                let column = (own + pass * ROW_THREADS) * 8;
+                let column = (own + pass * ROW_THREADS) * (16 / bytes);
                 let [out, grad] = [parameters.out, parameters.grad].map(|tensor| {
-                    let pairs = tensor.at(&row).index(column.lt(dim).select(column, 0), 2).load_vector::<I32, 4>();
-                    pairs.into_iter().flat_map(|pair| self.element.unpack(pair))
+                    let words = tensor.at(&row).index(column.lt(dim).select(column, 0), bytes).load_vector::<I32, 4>();
+                    words.into_iter().flat_map(|word| self.element.unpack(word))
                 });
                 column.lt(dim).select(out.zip(grad).fold(sum, |sum, (out, grad)| out.mul_add(grad, sum)), sum)
             });

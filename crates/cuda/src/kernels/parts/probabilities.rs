@@ -1,0 +1,114 @@
+//! What the backward pass does with each score: its probability, found again from its query's terms, and its gradient.
+
+use undivided_ptx::{Accumulator, Cell, F32, Pred, SharedPointer, warp, when};
+
+use super::geometry::{Patch, Side};
+use super::scoring::Scoring;
+use super::{Features, ProblemParameters, masking};
+use crate::kernels::plain::row_terms::RowTerms;
+
+/// The gradients that one launch computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Gradients {
+    Queries,
+    KeysAndValues,
+    /// For heads so wide that dk and dv don't fit the registers together.
+    Keys,
+    Values,
+}
+
+impl Gradients {
+    pub fn side(self) -> Side {
+        if self == Self::Queries { Side::Queries } else { Side::Keys }
+    }
+
+    /// Whether it has dq or dk, which need the scores' gradients, and whether it has dv.
+    pub fn wanted(self) -> [bool; 2] {
+        [self != Self::Values, matches!(self, Self::KeysAndValues | Self::Values)]
+    }
+}
+
+/// Where a thread finds the [`RowTerms`] of a block's queries.
+#[derive(Clone, Copy)]
+pub enum Terms {
+    /// Queries are rows: those of its two.
+    OfRows([RowTerms; 2]),
+    /// Queries are columns: an array of each kind, and whether any offset in it is nonzero.
+    OfColumns { arrays: [SharedPointer; RowTerms::COUNT], has_offsets: Pred },
+}
+
+impl Terms {
+    pub fn has_offsets(&self) -> Pred {
+        match *self {
+            Self::OfRows([first, second]) => warp::any(first.offset.ne(0.0) | second.offset.ne(0.0)),
+            Self::OfColumns { has_offsets, .. } => has_offsets,
+        }
+    }
+
+    /// The term of one kind for each of `scores`.
+    pub fn each(&self, kind: usize, scores: &Accumulator) -> Vec<F32> {
+        match self {
+            Self::OfRows(terms) => scores.cells().map(|(cell, _)| terms[cell.half].to_array()[kind]).collect(),
+            Self::OfColumns { arrays, .. } => {
+                let own = arrays[kind] + Accumulator::origin()[1] * 4;
+                let pair = |index: usize| (own + 32 * index).load_vector::<F32, 2>();
+                (0..scores.columns() / 8).map(pair).flat_map(|pair| [pair, pair]).flatten().collect()
+            }
+        }
+    }
+}
+
+/// One block's probabilities. None is ever negative, so the sign says that one was dropped.
+pub struct Probabilities<'a> {
+    problem: &'a ProblemParameters,
+    features: Features,
+    values: &'a Accumulator,
+    /// Of the softcap.
+    derivatives: Vec<F32>,
+}
+
+impl<'a> Probabilities<'a> {
+    /// Turns products q·k into probabilities, in place. `edges` and `patch` are as for [`masking::hide`].
+    pub fn new(
+        problem: &'a ProblemParameters,
+        features: Features,
+        (scoring, scores): (&Scoring, &'a Accumulator),
+        (terms, has_offsets): (&Terms, Pred),
+        edges: [Pred; 2],
+        patch: impl Fn() -> Patch,
+    ) -> Self {
+        let derivatives = scoring.apply(scores);
+        masking::hide(problem, features, scores, edges, &patch);
+        when(has_offsets, || {
+            let offsets = terms.each(RowTerms::OFFSET, scores);
+            scores.update(|cell, score| score - offsets[cell.index()]);
+        });
+        let shifts = terms.each(RowTerms::SHIFT, scores);
+        scores.update(|cell, score| score.mul_add(problem.scoring.unit_log2, shifts[cell.index()]).exp2());
+        if features.dropout {
+            problem.dropout.change_dropped(&patch(), scores, |probability| -probability);
+        }
+        Self { problem, features, values: scores, derivatives }
+    }
+
+    /// `value`, or 0 if the probability at `cell` was dropped.
+    pub fn if_kept(&self, cell: Cell, value: F32) -> F32 {
+        (self.values.at(cell).lt(0.0) & self.features.dropout).select(0.0, value)
+    }
+
+    /// Turns products dO·v into the scores' gradients, in place.
+    pub fn differentiate(&self, gradients: &Accumulator, deltas: &[F32]) {
+        gradients.update(|cell, gradient| {
+            let (probability, delta) = (self.values.at(cell), deltas[cell.index()]);
+            match self.features.dropout {
+                true => probability.abs() * (self.if_kept(cell, gradient * self.problem.dropout.gain) - delta),
+                false => probability * (gradient - delta),
+            }
+        });
+    }
+
+    /// From a score's gradient to that of its scaled product.
+    pub fn through_softcap(&self, cell: Cell, gradient: F32) -> F32 {
+        gradient * self.derivatives[cell.index()]
+    }
+}

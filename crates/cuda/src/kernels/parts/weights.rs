@@ -1,0 +1,62 @@
+//! What the forward pass does with each score and each row, around its [`Softmax`].
+
+use undivided_ptx::{Accumulator, F32, Pointer, Pred, when};
+
+use super::geometry::Patch;
+use super::scoring::Scoring;
+use super::softmax::{Rescale, RowSummary, Softmax};
+use super::walk::Item;
+use super::{Features, ProblemParameters, masking};
+
+/// Starts an item's rows. Those in a gap between packed sequences have no sink.
+pub fn open_rows(problem: &ProblemParameters, features: Features, softmax: &Softmax, item: &Item) {
+    let is_gap = item.sequence.index.ge(problem.geometry.sequences);
+    softmax.reset(problem.scoring.sink(features, item.head).map(|sink| is_gap.select(f32::NEG_INFINITY, sink)));
+}
+
+/// Turns products q·k into weights, in place. `is_first` is as for [`Softmax::weigh`], and `edges` and `patch` are as
+/// for [`masking::hide`].
+pub fn weigh(
+    problem: &ProblemParameters,
+    features: Features,
+    softmax: &Softmax,
+    (scoring, scores): (&Scoring, &Accumulator),
+    is_first: bool,
+    edges: [Pred; 2],
+    patch: impl Fn() -> Patch,
+) -> Rescale {
+    scoring.apply(scores);
+    masking::hide(problem, features, scores, edges, &patch);
+    let rescale = softmax.weigh(scores, is_first);
+    if features.dropout {
+        problem.dropout.change_dropped(&patch(), scores, |_| 0.0.into());
+    }
+    rescale
+}
+
+/// Writes the LSE and the statistics of a thread's rows. Either may be null.
+pub fn write_rows(
+    problem: &ProblemParameters,
+    [lse, statistics]: [Pointer; 2],
+    summaries: &[RowSummary; 2],
+    patch: impl FnOnce() -> Patch,
+) {
+    when(!lse.is_null() | !statistics.is_null(), || {
+        let patch = patch();
+        for (row, summary) in patch.rows().into_iter().zip(summaries) {
+            let writes = Accumulator::origin()[1].eq(0) & row.lt(patch.sequence.queries.length);
+            let number = problem.geometry.row_number(&patch.sequence, patch.head, row);
+            when(writes & !lse.is_null(), || (lse + number * 4).store(summary.lse));
+            when(writes & !statistics.is_null(), || {
+                (statistics + number * 8).store(summary.offset);
+                (statistics + number * 8 + 4).store(summary.log_sum);
+            });
+        }
+    });
+}
+
+/// What turns each row's sum of weighted values into its output.
+pub fn factors(problem: &ProblemParameters, features: Features, summaries: &[RowSummary; 2]) -> [F32; 2] {
+    let gain = if features.dropout { problem.dropout.gain } else { 1.0.into() };
+    summaries.map(|summary| summary.inverse * gain)
+}
