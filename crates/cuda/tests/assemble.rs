@@ -1,0 +1,96 @@
+//! Assembles the kernels of problems that cover every pair of options, and fails on a spill or a C75xx note: ptxas
+//! exits 0 on both, though they cost a kernel much of its speed. `PTXAS` names the assembler.
+
+mod problems;
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::Write;
+use std::process::Command;
+
+use problems::Options;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use rayon::prelude::*;
+use undivided_cuda::plan::Chip;
+use undivided_ptx::launch::Kernel;
+
+type Choice = [usize; Options::COUNTS.len()];
+/// Two options, each with one of its values.
+type Pair = [(usize, usize); 2];
+
+fn pairs(choice: Choice) -> impl Iterator<Item = Pair> {
+    (0..choice.len()).flat_map(move |second| (0..second).map(move |first| [first, second].map(|at| (at, choice[at]))))
+}
+
+/// Greedily picks valid choices until they hold every pair that valid choices can.
+fn covering_choices() -> Vec<Choice> {
+    let mut random = SmallRng::seed_from_u64(0);
+    let draw = || Some(Options::COUNTS.map(|count| random.random_range(0..count)));
+    let pool: Vec<Choice> =
+        std::iter::from_fn(draw).filter(|&choice| Options::new(choice).is_valid()).take(3000).collect();
+    let mut missing: HashSet<Pair> = pool.iter().copied().flat_map(pairs).collect();
+    let mut chosen = Vec::new();
+    while !missing.is_empty() {
+        let best =
+            *pool.iter().max_by_key(|&&choice| pairs(choice).filter(|pair| missing.contains(pair)).count()).unwrap();
+        pairs(best).for_each(|pair| drop(missing.remove(&pair)));
+        chosen.push(best);
+    }
+    chosen
+}
+
+/// What ptxas has against the kernel.
+fn complaints(ptxas: &str, kernel: &Kernel, architecture: &str) -> Vec<String> {
+    let mut source = tempfile::Builder::new().suffix(".ptx").tempfile().unwrap();
+    source.write_all(kernel.text.as_bytes()).unwrap();
+    let target = tempfile::NamedTempFile::new().unwrap();
+    let mut command = Command::new(ptxas);
+    command.args(["-v", "-arch", architecture, "-o"]).arg(target.path()).arg(source.path());
+    let output = command.output().unwrap_or_else(|error| panic!("PTXAS is {ptxas}: {error}"));
+    let report = String::from_utf8_lossy(&output.stderr);
+    if !output.status.success() || !report.contains("bytes spill stores") {
+        return vec![format!("{}: {report}", output.status)];
+    }
+    let spills = |line: &str| line.contains("spill stores") && !line.contains(" 0 bytes spill stores");
+    report.lines().filter(|line| spills(line) || line.contains("(C75")).map(|line| line.trim().to_owned()).collect()
+}
+
+fn ptxas() -> Option<String> {
+    std::env::var("PTXAS").inspect_err(|_| eprintln!("SKIPPED: PTXAS names no assembler; scripts/test sets it up")).ok()
+}
+
+fn assert_clean(problems: impl IntoIterator<Item = Options>) {
+    let Some(ptxas) = ptxas() else { return };
+    let launches =
+        problems.into_iter().flat_map(|options| options.plans(&Chip::H100, true)).flat_map(|plan| plan.launches);
+    let variants: BTreeMap<String, _> =
+        launches.map(|launch| (format!("{:?}", launch.kernel), launch.kernel)).collect();
+    let failures: Vec<String> = variants
+        .par_iter()
+        .map(|(name, variant)| (name, complaints(&ptxas, &variant.build(), "sm_90a")))
+        .filter_map(|(name, lines)| (!lines.is_empty()).then(|| format!("{name}\n    {}", lines.join("\n    "))))
+        .collect();
+    assert!(failures.is_empty(), "{} of {} kernels:\n{}", failures.len(), variants.len(), failures.join("\n"));
+}
+
+#[test]
+fn plain_kernels_assemble_cleanly() {
+    let dims = if std::env::var_os("UNDIVIDED_QUICK").is_some() { 1 } else { Options::DIMS.len() };
+    let plain = |dims| [Options { dims, ..Options::PLAIN }, Options { dims, window: [-1, 0], ..Options::PLAIN }];
+    assert_clean(Options::DIMS.into_iter().take(dims).flat_map(plain));
+}
+
+#[test]
+fn every_pair_of_options_assembles_cleanly() {
+    let count = if std::env::var_os("UNDIVIDED_QUICK").is_some() { 2 } else { usize::MAX };
+    assert_clean(covering_choices().into_iter().take(count).map(Options::new));
+}
+
+#[test]
+fn a_spill_is_noticed() {
+    let Some(ptxas) = ptxas() else { return };
+    let mut kernel = Options::PLAIN.plans(&Chip::H100, true)[0].launches[0].kernel.build();
+    let grows = kernel.text.lines().find(|line| line.contains("setmaxnreg.inc")).unwrap();
+    kernel.text = kernel.text.replace(grows, "setmaxnreg.inc.sync.aligned.u32 168;");
+    assert_ne!(complaints(&ptxas, &kernel, "sm_90a"), Vec::<String>::new());
+}

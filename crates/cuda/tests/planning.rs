@@ -1,0 +1,85 @@
+//! What holds for the plan of any problem.
+
+mod problems;
+
+use problems::Options;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use undivided_cuda::plan::{Chip, Plan};
+
+const SCRATCH_ALLOWANCE: usize = 32_000_000;
+
+/// Any options, at sizes from one token to a million, with dims that need no padded copy.
+fn any_options() -> impl Strategy<Value = Options> {
+    let size = |bits: u32| (0..=bits).prop_flat_map(|bits| 1..=1usize << bits);
+    let sizes = (size(10), size(20), size(20), size(5), size(5));
+    let choice = Options::COUNTS.map(|count| 0..count);
+    (choice, sizes, [1..=32usize, 1..=32usize])
+        .prop_map(|(choice, (batch, queries, keys, group, key_heads), dims)| Options {
+            sizes: [batch, queries, keys, group * key_heads, key_heads],
+            dims: dims.map(|eights| 8 * eights),
+            ..Options::new(choice)
+        })
+        .prop_filter("valid, and within a GPU's memory", |options| {
+            let [batch, queries, keys, heads, _] = options.sizes;
+            options.is_valid()
+                && batch * queries.max(keys) * heads < 1 << 27
+                && batch * heads * queries * keys < 1 << 36
+        })
+}
+
+fn kernels(plan: &Plan) -> Vec<String> {
+    plan.launches.iter().map(|launch| format!("{:?}", launch.kernel)).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn scratch_is_bounded(options in any_options()) {
+        let options = Options { mask: false, bias: None, ..options };
+        let ([batch, queries, keys, heads, key_heads], [dim, value_dim]) = (options.sizes, options.dims);
+        let [forward, backward] = options.plans(&Chip::H100, true);
+        prop_assert!(forward.scratch_bytes <= SCRATCH_ALLOWANCE);
+        let gradients = 4 * batch * (queries * heads * dim + keys * key_heads * (dim + value_dim));
+        prop_assert!(backward.scratch_bytes <= gradients + SCRATCH_ALLOWANCE, "{} bytes", backward.scratch_bytes);
+    }
+
+    /// The same kernels give the same bits, so a lack of flags cannot change a result.
+    #[test]
+    fn flags_change_no_kernel(options in any_options()) {
+        for (with, without) in options.plans(&Chip::H100, true).iter().zip(&options.plans(&Chip::H100, false)) {
+            prop_assert!(!without.uses_flags);
+            prop_assert_eq!(kernels(with), kernels(without));
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 100, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn every_launch_builds_and_fits(options in any_options()) {
+        for launch in options.plans(&Chip::H100, true).iter().flat_map(|plan| &plan.launches) {
+            let kernel = launch.kernel.build();
+            prop_assert!(launch.blocks > 0 && kernel.shared_bytes <= Chip::H100.shared_bytes);
+            prop_assert_eq!(kernel.text.lines().filter(|line| line.starts_with("  .param")).count(), launch.arguments.len());
+        }
+    }
+}
+
+#[test]
+fn features_that_are_off_emit_nothing() {
+    let text = |options: Options| options.plans(&Chip::H100, true)[0].launches.last().unwrap().kernel.build().text;
+    let plain = text(Options::PLAIN);
+    for (options, mark) in [
+        (Options { softcap: true, ..Options::PLAIN }, "tanh"),
+        (Options { alibi: true, ..Options::PLAIN }, "[_problem_scoring_alibi]"),
+        (Options { sinks: true, ..Options::PLAIN }, "[_problem_scoring_sinks]"),
+        (Options { mask: true, ..Options::PLAIN }, "[_problem_mask_address]"),
+        (Options { dropout: true, ..Options::PLAIN }, "[_problem_dropout_threshold]"),
+        (Options { packed: true, ..Options::PLAIN }, "[_problem_geometry_lengths_0]"),
+    ] {
+        assert!(text(options).contains(mark) && !plain.contains(mark), "{mark}");
+    }
+}
