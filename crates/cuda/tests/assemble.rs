@@ -33,7 +33,7 @@ fn covering_choices() -> Vec<Choice> {
     while !missing.is_empty() {
         let best =
             *pool.iter().max_by_key(|&&choice| pairs(choice).filter(|pair| missing.contains(pair)).count()).unwrap();
-        pairs(best).for_each(|pair| drop(missing.remove(&pair)));
+        pairs(best).for_each(|pair| _ = missing.remove(&pair));
         chosen.push(best);
     }
     chosen

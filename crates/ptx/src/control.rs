@@ -73,8 +73,3 @@ pub fn spin_until(test: impl FnOnce() -> Pred) {
     let done = test();
     emit!("@!{done} bra SPIN{label};");
 }
-
-/// Ends the launch with an error if `test` holds.
-pub fn trap_if(test: Pred) {
-    emit!("@{} trap;", test.in_register());
-}

@@ -113,8 +113,10 @@ impl Sides<'_, '_> {
         let works = [Side::Queries, Side::Keys].map(|side| Work::new(problem, side));
         let groups = tuning::backward_groups([&works[0], &works[1]], chip);
 
+        let of_keys_side = bias.filter(|bias| bias.side == Side::Keys).map(|bias| bias.kind);
+        let key_launches = tuning::key_launches(&Kind::new(problem, Side::Keys)?, chip, of_keys_side);
         let mut chosen = Vec::new();
-        for &gradients in tuning::key_launches(&Kind::new(problem, Side::Keys)?).iter().chain(&[Gradients::Queries]) {
+        for &gradients in key_launches.iter().chain(&[Gradients::Queries]) {
             let (side, kind) = (gradients.side(), Kind::new(problem, gradients.side())?);
             let bias = bias.filter(|bias| bias.side == side && gradients.wanted()[0]);
             let config = tuning::backward_config(&kind, chip, gradients, groups, bias.map(|bias| bias.kind));

@@ -9,11 +9,10 @@ use super::schedule::{SharedWaves, Work};
 use crate::kernels::hopper::pipeline::register_split;
 use crate::kernels::hopper::{backward, forward};
 use crate::kernels::parts::bias_gradient::BiasGradient;
-use crate::kernels::parts::geometry::{Batching, Side};
+use crate::kernels::parts::geometry::Batching;
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::Scheme;
 use crate::kernels::parts::score_tensor::Access;
-use crate::kernels::parts::walk::Tiling;
 
 /// Multiply-adds of 16-bit elements in a cycle.
 const PRODUCT_RATE: f32 = 2048.0;
@@ -37,8 +36,10 @@ const PARTIAL_SUM_BYTES: usize = 15 << 20;
 
 /// Widths of a block. Wider ones gain nothing; the narrowest are for kernels that are short of registers.
 const WIDTHS: [usize; 8] = [128, 112, 96, 80, 64, 48, 32, 16];
+const BACKWARD_WIDTHS: [usize; 6] = [128, 96, 64, 48, 32, NARROWEST];
+const NARROWEST: usize = 16;
 /// Registers for addresses, counters and the rows' state.
-const FORWARD_REGISTERS: usize = 36;
+const FORWARD_REGISTERS: usize = 38;
 const BACKWARD_REGISTERS: usize = 28;
 
 /// The streamed tokens of a section stay within this, which leaves L2 room for the tiles passing through.
@@ -46,8 +47,12 @@ pub fn section_bytes(chip: &Chip) -> usize {
     chip.l2_bytes as usize * 5 / 8
 }
 
-fn register_budget(kind: &Kind, side: Side, groups: usize, columns: usize) -> usize {
-    register_split(Tiling { side, rows: groups * GROUP_ROWS, columns }, &kind.features).map_or(232, |(_, many)| many)
+/// Whether a computing thread can have `registers`, and if so, whether the movers must be lean for that.
+fn grants(kind: &Kind, groups: usize, registers: usize) -> Option<bool> {
+    let features = kind.features;
+    let may_be_lean = features.batching == Batching::Dense && features.mask.is_none();
+    let budget = |lean| register_split(groups, lean).map_or(240, |(_, many)| many);
+    [false, true].into_iter().find(|&lean| registers <= budget(lean) && (may_be_lean || !lean))
 }
 
 fn shared_budget(chip: &Chip) -> usize {
@@ -73,8 +78,8 @@ fn suits_mask(kind: &Kind, width: usize) -> bool {
 pub fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize) -> Option<forward::Config> {
     let Kind { element, dim, value_dim, features } = *kind;
     let registers = value_dim / 2 + keys / 2 + keys / 4 + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
-    let spare = register_budget(kind, Side::Queries, groups, keys).checked_sub(registers)?;
-    let queries_in_registers = spare >= dim / 4;
+    let holding = |queries: usize| grants(kind, groups, registers + queries).map(|lean| (queries > 0, lean));
+    let (queries_in_registers, lean_movers) = holding(dim / 4).or(holding(0))?;
     // A second buffer of queries matters more than a third of keys.
     [(2, 3), (2, 2), (1, 2)]
         .into_iter()
@@ -83,6 +88,7 @@ pub fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize) -> O
             dim,
             value_dim,
             groups,
+            lean_movers,
             keys,
             key_stages,
             query_stages,
@@ -141,8 +147,11 @@ pub fn choose_forward(kind: &Kind, work: &Work, chip: &Chip) -> Option<(forward:
 }
 
 /// The launches on the keys' side: dk and dv go together where both fit beside a useful block.
-pub fn key_launches(kind: &Kind) -> &'static [Gradients] {
-    if kind.dim + kind.value_dim <= 320 { &[Gradients::KeysAndValues] } else { &[Gradients::Keys, Gradients::Values] }
+pub fn key_launches(kind: &Kind, chip: &Chip, bias_gradient: Option<BiasGradient>) -> &'static [Gradients] {
+    match backward_config(kind, chip, Gradients::KeysAndValues, 2, bias_gradient) {
+        Some(config) if config.columns >= 32 => &[Gradients::KeysAndValues],
+        _ => &[Gradients::Keys, Gradients::Values],
+    }
 }
 
 /// The widest block that fits, and the best use of what is left.
@@ -159,10 +168,10 @@ pub fn backward_config(
         let scores = columns / 2;
         let copies = 1 + usize::from(has_first) + usize::from(has_first && features.softcap);
         let extra = feature_registers(kind, scores) + bias_gradient.map_or(0, |_| 16);
-        let spare = register_budget(kind, gradients.side(), groups, columns)
-            .checked_sub(sums + copies * scores + scores / 2 + extra + BACKWARD_REGISTERS)?;
-        let held =
-            [dim, dim + value_dim].iter().take(1 + usize::from(has_first)).filter(|&&width| width / 4 <= spare).count();
+        let registers = sums + copies * scores + scores / 2 + extra + BACKWARD_REGISTERS;
+        let lean_movers = grants(kind, groups, registers).or((columns == NARROWEST).then_some(false))?;
+        let fits = |width: &&usize| grants(kind, groups, registers + *width / 4) == Some(lean_movers);
+        let held = [dim, dim + value_dim].iter().take(1 + usize::from(has_first)).filter(fits).count();
         [(2, 4), (2, 3), (2, 2), (1, 3), (1, 2)]
             .into_iter()
             .map(|(row_stages, column_stages)| backward::Config {
@@ -171,6 +180,7 @@ pub fn backward_config(
                 value_dim,
                 gradients,
                 groups,
+                lean_movers,
                 columns,
                 column_stages,
                 row_stages,
@@ -181,7 +191,9 @@ pub fn backward_config(
             })
             .find(|config| config.shared_bytes() <= shared_budget(chip))
     };
-    WIDTHS.into_iter().filter(|&columns| suits_mask(kind, columns) && columns != 112 && columns != 80).find_map(config)
+    // On the keys' side each column brings its terms, which need registers too.
+    let widest = gradients.side().pick(128, 96);
+    BACKWARD_WIDTHS.into_iter().filter(|&columns| columns <= widest && suits_mask(kind, columns)).find_map(config)
 }
 
 /// The time of one of a backward launch's tiles: on average, and at most.

@@ -42,6 +42,8 @@ pub struct Config {
     pub gradients: Gradients,
     /// Computing warpgroups.
     pub groups: usize,
+    /// See [`pipeline::register_split`].
+    pub lean_movers: bool,
     /// In a block.
     pub columns: usize,
     pub column_stages: usize,
@@ -110,7 +112,7 @@ impl Config {
             let [inputs, results] = block.rows.rings();
             when(parameters.runs_beside_previous.eq(0), hopper::await_previous_launch);
             pipeline::specialize(
-                &block.walk,
+                (self.groups, self.lean_movers),
                 &[block.items.ring, inputs, block.columns, results],
                 [parameters.kept, parameters.streamed, parameters.gradients].as_flattened(),
                 [&|| block.stream(), &|| block.describe(), &|| block.load_rows(), &|| block.store_gradients()],
@@ -316,7 +318,10 @@ impl<'a> Computation<'a> {
         let of_columns = || Terms::OfColumns { arrays, has_offsets: warp::uniform(has_offsets).ne(0) };
         let terms = rows.terms.map_or_else(of_columns, Terms::OfRows);
         let has_offsets = terms.has_offsets();
-        let edges = [rows.clear.miss(features, warp::uniform(column), columns), warp::uniform(partly_masked).ne(0)];
+        let edges = [
+            rows.clear.miss(features, warp::uniform(column), columns),
+            warp::uniform(partly_masked).ne(0) & features.mask.is_some(),
+        ];
         let scoring = Scoring::new(problem, features, &patch(), &scores);
 
         await_products(usize::from(gradients.is_some()));

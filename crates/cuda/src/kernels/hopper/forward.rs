@@ -34,6 +34,8 @@ pub struct Config {
     pub value_dim: usize,
     /// Computing warpgroups.
     pub groups: usize,
+    /// See [`pipeline::register_split`].
+    pub lean_movers: bool,
     /// In a block.
     pub keys: usize,
     /// Buffers for keys, and as many for values.
@@ -98,7 +100,7 @@ impl Config {
                 let block = Block::new(*self, parameters, shared);
                 let [inputs, results] = block.rows.rings();
                 pipeline::specialize(
-                    &block.walk,
+                    (self.groups, self.lean_movers),
                     &[block.items.ring, inputs, block.keys, block.values, results],
                     &[parameters.k, parameters.q, parameters.v, parameters.out],
                     [&|| block.load_keys(), &|| block.load_values(), &|| block.load_queries(), &|| {
@@ -309,7 +311,7 @@ impl<'a> Computation<'a> {
         });
         let rescale = self.weigh_scores(1, false);
         if self.block.config.pins {
-            self.softmax.pin();
+            self.softmax.pin(self.block.notes);
         }
         self.await_values(self.key_turn - 1);
         self.round_weights();
@@ -328,7 +330,7 @@ impl<'a> Computation<'a> {
         let factors = self.close_rows(self.item_turn - 1);
         self.open_rows();
         let rescale = self.weigh_scores(1, true);
-        self.softmax.pin();
+        self.softmax.pin(self.block.notes);
         self.await_values(self.key_turn - 1);
         self.round_weights();
         self.close_output(self.item_turn - 1, factors);

@@ -57,7 +57,16 @@ impl<'a> Items<'a> {
     /// A received item. Only the fields that are used get loaded, so read it again rather than hold registers.
     pub fn read(&self, turn: I32) -> Item {
         let buffer = self.ring.slot(turn).buffer;
-        let words: [I32; WORDS] = std::array::from_fn(|word| (buffer + 4 * word).load());
+        self.decode(std::array::from_fn(|word| (buffer + 4 * word).load()))
+    }
+
+    /// The same in the warp's uniform registers, from which copies take their coordinates.
+    fn read_uniform(&self, turn: I32) -> Item {
+        let buffer = self.ring.slot(turn).buffer;
+        self.decode(std::array::from_fn(|word| warp::uniform((buffer + 4 * word).load())))
+    }
+
+    fn decode(&self, words: [I32; WORDS]) -> Item {
         let [steps, high, row, resumes, head, key_head, batch, low, ..] = words;
         let [.., diagonal, hands_over, index, part, heads, _, _, _] = words;
         let (batching, tokens) = (self.walk.features.batching, self.walk.problem.geometry.tokens);
@@ -81,7 +90,7 @@ impl<'a> Items<'a> {
         repeat_while(
             || self.receive(turn),
             || {
-                body(turn, &self.read(turn));
+                body(turn, &self.read_uniform(turn));
                 self.release(turn);
                 turn.set(turn + 1);
             },

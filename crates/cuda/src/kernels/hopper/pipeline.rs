@@ -8,21 +8,19 @@ use undivided_ptx::{
     Accumulator, F32, Fragments, I32, SharedMemory, SharedPointer, SharedTile, TileShape, branch, warp, when,
 };
 
-use crate::kernels::parts::Features;
-use crate::kernels::parts::geometry::{Batching, Sequence, Side};
-use crate::kernels::parts::walk::{Item, Tiling, Walk};
+use crate::kernels::parts::geometry::{Sequence, Side};
+use crate::kernels::parts::walk::{Item, Walk};
 
 /// Shared memory for barriers and the queue of items.
 pub const BOOKKEEPING_BYTES: usize = 768;
 
-/// Registers of each moving thread and each computing one, for these tiles. A multiprocessor
-/// has 512 for each thread of a warpgroup, less rounding; one computing group has enough without trading.
-pub fn register_split(tiling: Tiling, features: &Features) -> Option<(usize, usize)> {
-    let carries_terms = tiling.side == Side::Keys && tiling.columns > 64;
-    let movers_are_busy = features.batching == Batching::Packed || features.mask.is_some() || carries_terms;
-    match tiling.rows / GROUP_ROWS {
-        1 => None,
-        2 => Some(if movers_are_busy { (40, 232) } else { (24, 240) }),
+/// Registers of each moving thread and each computing one. A multiprocessor has 512 for each thread of a warpgroup,
+/// less rounding; one computing group has enough without trading. `lean` movers have enough for plain problems only.
+pub const fn register_split(groups: usize, lean: bool) -> Option<(usize, usize)> {
+    match (groups, lean) {
+        (1, _) => None,
+        (2, true) => Some((24, 240)),
+        (2, false) => Some((40, 232)),
         _ => Some((32, 160)),
     }
 }
@@ -60,7 +58,7 @@ impl Worker {
 
 /// Sets up `rings`, then gives each of the first four warps one of `movers`, and all others `compute`.
 pub fn specialize(
-    walk: &Walk,
+    (groups, lean_movers): (usize, bool),
     rings: &[Ring],
     maps: &[MapHandle],
     movers: [&dyn Fn(); GROUP_WARPS],
@@ -70,8 +68,7 @@ pub fn specialize(
     when(warp.eq(0), || when(elected(), || Ring::initialize(rings)));
     when(warp.eq(1), || when(elected(), || maps.iter().for_each(|map| map.prefetch())));
     grid::sync_block();
-    let groups = walk.tiling.rows / GROUP_ROWS;
-    let split = register_split(walk.tiling, &walk.features);
+    let split = register_split(groups, lean_movers);
     branch(
         warp.lt(GROUP_WARPS),
         || {

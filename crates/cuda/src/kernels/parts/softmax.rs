@@ -8,7 +8,7 @@
 use std::array::from_fn;
 use std::f32::consts::LN_2;
 
-use undivided_ptx::{Accumulator, F32, Pred, Register, trap_if, warp, when};
+use undivided_ptx::{Accumulator, F32, Pred, Register, SharedPointer, warp, when};
 
 use super::scoring::ScoringParameters;
 
@@ -130,9 +130,10 @@ impl Softmax {
     }
 
     /// Keeps the exponentials ahead of what follows. The assembler would move a wait for products above them, but
-    /// it moves none above a test of their sums.
-    pub fn pin(&self) {
-        trap_if(self.rows[0].total.min(self.rows[1].total).lt(0.0));
+    /// not above a store that depends on their sums. No sum is negative, so nothing is ever stored.
+    pub fn pin(&self, unused: SharedPointer) {
+        let least = self.rows[0].total.min(self.rows[1].total);
+        when(least.lt(0.0), || unused.store(least));
     }
 
     pub fn summarize(&self) -> [RowSummary; 2] {
