@@ -6,7 +6,7 @@ use undivided_ptx::{Float, SharedMemory};
 use super::Chip;
 use super::problem::Kind;
 use super::schedule::{SharedWaves, Work};
-use crate::kernels::hopper::pipeline::register_split;
+use crate::kernels::hopper::pipeline::worker_registers;
 use crate::kernels::hopper::{backward, forward};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::geometry::Batching;
@@ -47,12 +47,20 @@ pub fn section_bytes(chip: &Chip) -> usize {
     chip.l2_bytes as usize * 5 / 8
 }
 
-/// Whether a computing thread can have `registers`, and if so, whether the movers must be lean for that.
-fn grants(kind: &Kind, groups: usize, registers: usize) -> Option<bool> {
+/// The registers that movers would like, and the fewest that do. Searching sequences and masks takes the most.
+fn mover_registers(kind: &Kind, groups: usize) -> [usize; 2] {
     let features = kind.features;
-    let may_be_lean = features.batching == Batching::Dense && features.mask.is_none();
-    let budget = |lean| register_split(groups, lean).map_or(240, |(_, many)| many);
-    [false, true].into_iter().find(|&lean| registers <= budget(lean) && (may_be_lean || !lean))
+    match (features.batching, features.mask) {
+        (Batching::Packed, _) | (_, Some(_)) => [56; 2],
+        _ if groups == 3 => [32; 2],
+        (Batching::Dense, None) if feature_registers(kind, 0) == 0 => [40, 24],
+        _ => [40; 2],
+    }
+}
+
+/// If computing threads can have `registers`, what that leaves the movers.
+fn grants(kind: &Kind, groups: usize, registers: usize) -> Option<usize> {
+    mover_registers(kind, groups).into_iter().find(|&movers| registers <= worker_registers(groups, movers))
 }
 
 fn shared_budget(chip: &Chip) -> usize {
@@ -66,7 +74,7 @@ fn feature_registers(kind: &Kind, scores: usize) -> usize {
         .bias
         .map_or(0, |bias| if matches!(bias, (Float::Half(_), Access::Pairs)) { scores / 2 + 8 } else { scores + 16 });
     let mask = features.mask.map_or(0, |_| 16);
-    bias.max(mask) + 12 * usize::from(features.dropout) + 4 * usize::from(features.alibi.is_some())
+    bias.max(mask) + 16 * usize::from(features.dropout) + 8 * usize::from(features.alibi.is_some())
 }
 
 /// With a mask, blocks that match its table's are skipped more often.
@@ -78,8 +86,8 @@ fn suits_mask(kind: &Kind, width: usize) -> bool {
 pub fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize) -> Option<forward::Config> {
     let Kind { element, dim, value_dim, features } = *kind;
     let registers = value_dim / 2 + keys / 2 + keys / 4 + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
-    let holding = |queries: usize| grants(kind, groups, registers + queries).map(|lean| (queries > 0, lean));
-    let (queries_in_registers, lean_movers) = holding(dim / 4).or(holding(0))?;
+    let holding = |queries: usize| grants(kind, groups, registers + queries).map(|movers| (queries > 0, movers));
+    let (queries_in_registers, mover_registers) = holding(dim / 4).or(holding(0))?;
     // A second buffer of queries matters more than a third of keys.
     [(2, 3), (2, 2), (1, 2)]
         .into_iter()
@@ -88,7 +96,7 @@ pub fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize) -> O
             dim,
             value_dim,
             groups,
-            lean_movers,
+            mover_registers,
             keys,
             key_stages,
             query_stages,
@@ -169,8 +177,9 @@ pub fn backward_config(
         let copies = 1 + usize::from(has_first) + usize::from(has_first && features.softcap);
         let extra = feature_registers(kind, scores) + bias_gradient.map_or(0, |_| 16);
         let registers = sums + copies * scores + scores / 2 + extra + BACKWARD_REGISTERS;
-        let lean_movers = grants(kind, groups, registers).or((columns == NARROWEST).then_some(false))?;
-        let fits = |width: &&usize| grants(kind, groups, registers + *width / 4) == Some(lean_movers);
+        let mover_registers =
+            grants(kind, groups, registers).or((columns == NARROWEST).then_some(mover_registers(kind, groups)[0]))?;
+        let fits = |width: &&usize| grants(kind, groups, registers + *width / 4) == Some(mover_registers);
         let held = [dim, dim + value_dim].iter().take(1 + usize::from(has_first)).filter(fits).count();
         [(2, 4), (2, 3), (2, 2), (1, 3), (1, 2)]
             .into_iter()
@@ -180,7 +189,7 @@ pub fn backward_config(
                 value_dim,
                 gradients,
                 groups,
-                lean_movers,
+                mover_registers,
                 columns,
                 column_stages,
                 row_stages,

@@ -42,8 +42,8 @@ pub struct Config {
     pub gradients: Gradients,
     /// Computing warpgroups.
     pub groups: usize,
-    /// See [`pipeline::register_split`].
-    pub lean_movers: bool,
+    /// What each moving thread keeps; the computing ones get the rest.
+    pub mover_registers: usize,
     /// In a block.
     pub columns: usize,
     pub column_stages: usize,
@@ -112,7 +112,7 @@ impl Config {
             let [inputs, results] = block.rows.rings();
             when(parameters.runs_beside_previous.eq(0), hopper::await_previous_launch);
             pipeline::specialize(
-                (self.groups, self.lean_movers),
+                [self.groups, self.mover_registers],
                 &[block.items.ring, inputs, block.columns, results],
                 [parameters.kept, parameters.streamed, parameters.gradients].as_flattened(),
                 [&|| block.stream(), &|| block.describe(), &|| block.load_rows(), &|| block.store_gradients()],

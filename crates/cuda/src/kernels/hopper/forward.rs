@@ -34,8 +34,8 @@ pub struct Config {
     pub value_dim: usize,
     /// Computing warpgroups.
     pub groups: usize,
-    /// See [`pipeline::register_split`].
-    pub lean_movers: bool,
+    /// What each moving thread keeps; the computing ones get the rest.
+    pub mover_registers: usize,
     /// In a block.
     pub keys: usize,
     /// Buffers for keys, and as many for values.
@@ -100,7 +100,7 @@ impl Config {
                 let block = Block::new(*self, parameters, shared);
                 let [inputs, results] = block.rows.rings();
                 pipeline::specialize(
-                    (self.groups, self.lean_movers),
+                    [self.groups, self.mover_registers],
                     &[block.items.ring, inputs, block.keys, block.values, results],
                     &[parameters.k, parameters.q, parameters.v, parameters.out],
                     [&|| block.load_keys(), &|| block.load_values(), &|| block.load_queries(), &|| {

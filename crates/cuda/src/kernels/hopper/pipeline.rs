@@ -14,15 +14,11 @@ use crate::kernels::parts::walk::{Item, Walk};
 /// Shared memory for barriers and the queue of items.
 pub const BOOKKEEPING_BYTES: usize = 768;
 
-/// Registers of each moving thread and each computing one. A multiprocessor has 512 for each thread of a warpgroup,
-/// less rounding; one computing group has enough without trading. `lean` movers have enough for plain problems only.
-pub const fn register_split(groups: usize, lean: bool) -> Option<(usize, usize)> {
-    match (groups, lean) {
-        (1, _) => None,
-        (2, true) => Some((24, 240)),
-        (2, false) => Some((40, 232)),
-        _ => Some((32, 160)),
-    }
+/// The registers that each computing thread can have, if the moving ones keep `mover_registers`.
+pub const fn worker_registers(groups: usize, mover_registers: usize) -> usize {
+    // A launch gives all threads the same multiple of 8, out of 2¹⁶ in all. One group has enough without trading.
+    let each = (1 << 16) / threads(groups) / 8 * 8;
+    if groups == 1 { 240 } else { (each * (groups + 1) - mover_registers) / groups / 8 * 8 }
 }
 
 pub const fn threads(groups: usize) -> usize {
@@ -58,7 +54,7 @@ impl Worker {
 
 /// Sets up `rings`, then gives each of the first four warps one of `movers`, and all others `compute`.
 pub fn specialize(
-    (groups, lean_movers): (usize, bool),
+    [groups, mover_registers]: [usize; 2],
     rings: &[Ring],
     maps: &[MapHandle],
     movers: [&dyn Fn(); GROUP_WARPS],
@@ -68,7 +64,7 @@ pub fn specialize(
     when(warp.eq(0), || when(elected(), || Ring::initialize(rings)));
     when(warp.eq(1), || when(elected(), || maps.iter().for_each(|map| map.prefetch())));
     grid::sync_block();
-    let split = register_split(groups, lean_movers);
+    let split = (groups > 1).then(|| (mover_registers, worker_registers(groups, mover_registers)));
     branch(
         warp.lt(GROUP_WARPS),
         || {
