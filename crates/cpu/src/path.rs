@@ -2,6 +2,8 @@
 
 use undivided_core::{Error, ErrorKind, Result, ensure};
 
+#[cfg(target_arch = "aarch64")]
+use crate::simd::Neon;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Avx2, Avx512};
 
@@ -12,7 +14,7 @@ pub enum Path {
     Avx512,
     /// AVX2 with FMA and F16C.
     Avx2,
-    /// Arm's NEON. It has no kernels yet, so it is never available.
+    /// NEON, on 64-bit Arm.
     Neon,
     /// Plain Rust, for any CPU.
     Scalar,
@@ -57,6 +59,8 @@ impl Path {
             Self::Avx512 => Avx512::<false>::detect().is_some(),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => Avx2::detect().is_some(),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => Neon::detect().is_some(),
             path => path == Self::Scalar,
         }
     }
@@ -84,6 +88,8 @@ macro_rules! dispatch {
             },
             #[cfg(target_arch = "x86_64")]
             Path::Avx2 => simd::Avx2::detect().map(|$simd| $work),
+            #[cfg(target_arch = "aarch64")]
+            Path::Neon => simd::Neon::detect().map(|$simd| $work),
             Path::Scalar => Some(simd::Scalar).map(|$simd| $work),
             _ => None,
         };

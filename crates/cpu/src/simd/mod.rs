@@ -6,12 +6,16 @@ mod avx2;
 mod avx512;
 pub mod convert;
 pub mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 pub mod prefetch;
 pub mod product;
 mod scalar;
 
 use std::ops::{Add, Div, Mul, Sub};
 
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use scalar::Scalar;
 use undivided_core::f16;
 #[cfg(target_arch = "x86_64")]
@@ -103,7 +107,7 @@ macro_rules! vectorized {
 pub(crate) use vectorized;
 
 /// Implements `+`, `-`, `*` and `/` for a wrapper of a register, by intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! operators {
     ($vector:ty: $($operator:ident $method:ident $intrinsic:ident),*) => {$(
         impl std::ops::$operator for $vector {
@@ -117,7 +121,7 @@ macro_rules! operators {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use operators;
 
 #[inline(always)]

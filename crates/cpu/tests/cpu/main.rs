@@ -72,6 +72,11 @@ fn the_table_passes_on_avx2() {
 }
 
 #[test]
+fn the_table_passes_on_neon() {
+    check_on(Path::Neon, true, &cases_for(Path::Neon));
+}
+
+#[test]
 fn the_table_passes_on_scalar() {
     check_on(Path::Scalar, true, &cases_for(Path::Scalar));
 }
