@@ -52,7 +52,8 @@ fn check_on(path: Path, bf16_products: bool, cases: &[Case]) {
 
 /// Larger cases add more tasks and blocks, which all instruction sets handle with the same code.
 fn cases_for(path: Path) -> Vec<Case> {
-    table(if path == Path::best() { Tier::Medium } else { Tier::Tiny })
+    let quick = std::env::var_os("UNDIVIDED_QUICK").is_some();
+    table(if path == Path::best() && !quick { Tier::Medium } else { Tier::Tiny })
 }
 
 #[test]
