@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use crate::instructions::barrier::{Mbarrier, NamedBarrier};
 use crate::instructions::copy::{BulkGroups, Transfer};
+use crate::instructions::thread_copy::ThreadCopies;
 use crate::order::{Agent, Clock, WARPS};
 use crate::shared::Shared;
 
@@ -18,6 +19,8 @@ pub struct Block {
     pub bulk_groups: HashMap<usize, BulkGroups>,
     /// Copies that have not ended.
     pub transfers: Vec<Transfer>,
+    /// By warp.
+    pub thread_copies: [ThreadCopies; WARPS],
     /// All that releasing stores and fences have ordered.
     pub released: Clock,
     /// How many products each warp has started.
@@ -41,6 +44,7 @@ impl Block {
             mbarriers: HashMap::new(),
             bulk_groups: HashMap::new(),
             transfers: Vec::new(),
+            thread_copies: Default::default(),
             released: Clock::default(),
             products: [0; WARPS],
             spare_registers: 0,

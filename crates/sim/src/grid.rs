@@ -34,7 +34,7 @@ pub struct Grid<'a> {
     waited: bool,
     waited_first: bool,
     arguments: &'a [Argument],
-    random: &'a mut SmallRng,
+    pub random: &'a mut SmallRng,
 }
 
 impl Grid<'_> {

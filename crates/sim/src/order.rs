@@ -32,9 +32,14 @@ impl Agent {
         Self(2 + 2 * WARPS + warp / 4)
     }
 
+    /// The copies that a warp's threads start by `cp.async`.
+    pub fn thread_copies(warp: usize) -> Self {
+        Self(2 + 2 * WARPS + WARPS / 4 + warp)
+    }
+
     /// One of the streams of copies that a block numbers as it meets them.
     pub fn copies(number: usize) -> Self {
-        Self(2 + 2 * WARPS + WARPS / 4 + number)
+        Self(2 + 3 * WARPS + WARPS / 4 + number)
     }
 }
 
@@ -79,6 +84,11 @@ impl Access {
     /// Whether a copy or a product made it, and not the warp itself.
     pub fn is_asynchronous(&self) -> bool {
         self.agent != Agent::warp(self.warp.into())
+    }
+
+    /// Whether a bulk copy or a product made it: those need a proxy fence to see other writes.
+    pub fn is_through_proxy(&self) -> bool {
+        self.is_asynchronous() && self.agent != Agent::thread_copies(self.warp.into())
     }
 
     pub fn describe(&self) -> String {

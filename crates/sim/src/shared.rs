@@ -66,7 +66,7 @@ fn record(history: &mut Vec<(Access, u16)>, access: &Access, touched: u16, clock
             if access.writes { "overwritten" } else { "read" },
             earlier.describe()
         );
-        let crosses_proxies = earlier.writes && access.is_asynchronous() && !earlier.is_asynchronous();
+        let crosses_proxies = earlier.writes && access.is_through_proxy() && !earlier.is_through_proxy();
         ensure!(
             !crosses_proxies || clock.time(Agent::fenced(earlier.warp.into())) >= earlier.time,
             MissingFence,

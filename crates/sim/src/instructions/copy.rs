@@ -119,7 +119,8 @@ pub fn land_due(block: &mut Block, grid: &mut Grid) -> Blamed {
 pub fn end_block(block: &mut Block, grid: &mut Grid) -> Blamed {
     let loads = block.transfers.iter().filter(|transfer| transfer.access.writes).map(|transfer| transfer.access);
     let stores = block.bulk_groups.values().filter_map(|groups| groups.unawaited);
-    if let Some(access) = loads.chain(stores).min_by_key(|access| (access.warp, access.line)) {
+    let of_threads = block.thread_copies.iter().filter_map(|copies| copies.unawaited);
+    if let Some(access) = loads.chain(stores).chain(of_threads).min_by_key(|access| (access.warp, access.line)) {
         let message = "the block ends, and gives up its shared memory, with no wait for this copy";
         return Err(blame(&access, Report::new(Fault::Race, message.into())));
     }

@@ -8,6 +8,8 @@ mod float;
 mod integer;
 mod memory;
 pub mod product;
+pub mod thread_copy;
+mod warp_product;
 
 use crate::block::Block;
 use crate::grid::Grid;
@@ -62,7 +64,9 @@ pub fn decode(statement: &mut Statement) -> Result<Action> {
         "mbarrier" => barrier::mbarrier(statement),
         "setmaxnreg" => barrier::register_budget(statement),
         "griddepcontrol" => barrier::previous_launch(statement),
-        "cp" => copy::bulk(statement),
+        "cp" if statement.modifiers.contains(&"bulk") => copy::bulk(statement),
+        "cp" => thread_copy::decode(statement),
+        "mma" => warp_product::mma(statement),
         "wgmma" => product::wgmma(statement),
         "bra" => {
             let (uniform, target) = (statement.has("uni"), statement.constant()? as usize);

@@ -12,10 +12,10 @@ use crate::statement::{Register, Source, Statement, Type};
 use crate::warp::Wait;
 
 /// The inner dimension of one instruction.
-const DEPTH: usize = 16;
+pub const DEPTH: usize = 16;
 
 /// Eight rows of A, or eight columns of B, by inner index.
-type Strip = [[f32; 8]; DEPTH];
+pub type Strip = [[f32; 8]; DEPTH];
 /// The addresses of a strip's chunks.
 type Chunks = [u32; DEPTH];
 
@@ -206,7 +206,7 @@ impl Product {
     }
 }
 
-fn multiply(left: &Strip, right: &Strip) -> [[f32; 8]; 8] {
+pub fn multiply(left: &Strip, right: &Strip) -> [[f32; 8]; 8] {
     let mut products = [[0.0; 8]; 8];
     for (left, right) in left.iter().zip(right) {
         for (row, left) in products.iter_mut().zip(left) {

@@ -273,3 +273,17 @@ fn copies_land_at_a_time_that_the_seed_decides() {
     assert!(first.contains(&u32::MAX) && first.contains(&0x0101_0101), "{first:x?}");
     assert_eq!(first, seen());
 }
+
+#[test]
+fn a_thread_s_copy_needs_its_wait_and_a_barrier() {
+    let sample = sample(
+        "mad.lo.s32 %a, %thread, 16, %shared; cp.async.cg.shared.global [%a], [%input], 16; cp.async.commit_group;
+        cp.async.wait_group 0; bar.sync 0; ld.shared.b32 %x, [%shared];",
+    );
+    assert_caught(&sample, ("wait_group 0", "wait_group 1"), Fault::Race, &["the write by a copy of warp 0"]);
+    assert_caught(&sample, ("cp.async.commit_group;", ""), Fault::Race, &["the write by a copy of warp 0"]);
+    assert_caught(&sample, ("bar.sync 0;", ""), Fault::Race, &["shared memory"]);
+    assert_caught(&sample, ("[%input]", "[%input+8]"), Fault::Misaligned, &["offset 8 of input"]);
+    assert_caught(&sample, ("[%input]", "[%input+4096]"), Fault::OutOfBounds, &["offset 4096 of input"]);
+    assert_caught(&sample, ("cp.async.wait_group 0; bar.sync 0; ld", "ret; ld"), Fault::Race, &["the block ends"]);
+}

@@ -1,4 +1,4 @@
-//! Tensor and bulk copies, against the same copies made an element at a time.
+//! Tensor, bulk and threads' own copies, against the same copies made an element at a time.
 
 use undivided_ptx::launch::{Address, MapElement, Swizzle, TensorMap};
 
@@ -115,6 +115,24 @@ fn bulk() -> [Sample; 3] {
     .map(|(name, body, expected)| Sample { input: input.clone(), ..Sample::new(name, 64, &body, expected) })
 }
 
+/// Each thread copies `bytes` to the place of its neighbour. Every third writes zeros, and reads nothing.
+fn by_threads(cache: &str, bytes: usize, wait: &str) -> Sample {
+    let body = format!(
+        "xor.b32 %a, %thread, 1; mad.lo.s32 %a, %a, {bytes}, %shared; mad.wide.u32 %place, %thread, {bytes}, %input;
+        rem.u32 %b, %thread, 3; setp.eq.u32 %q, %b, 0;
+        cp.async.{cache}.shared.global [%a], [%place], {bytes}, %q; {wait}; bar.sync 0;
+        {}",
+        dump_shared(64 * bytes)
+    );
+    let input = data(63 * bytes);
+    let byte = |at: usize| match (at / bytes) ^ 1 {
+        thread if thread % 3 == 0 => 0,
+        thread => input[thread * bytes + at % bytes],
+    };
+    let expected = words(&(0..64 * bytes).map(byte).collect::<Vec<_>>());
+    Sample { input, ..Sample::new(&format!("cp.async of {bytes} bytes"), 64, &body, expected) }
+}
+
 pub fn samples() -> Vec<Sample> {
     use {MapElement::*, Swizzle::*};
     let mut samples = bulk().to_vec();
@@ -137,6 +155,8 @@ pub fn samples() -> Vec<Sample> {
         store(overlapping, &[0, 1014, 13], false),
         load(ragged, &[0, 4]),
         store(ragged, &[0, 4], false),
+        by_threads("cg", 16, "cp.async.wait_all"),
+        by_threads("ca", 4, "cp.async.commit_group; cp.async.wait_group 0"),
     ]);
     samples
 }

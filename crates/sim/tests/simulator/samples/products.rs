@@ -1,4 +1,4 @@
-//! Warpgroup products of small integers, which are exact, in every layout of their operands.
+//! Products of small integers, which are exact, in every layout of their operands.
 
 use half::{bf16, f16};
 
@@ -106,6 +106,49 @@ fn product(kind: &str, columns: usize, row_bytes: usize, transposed: (Option<boo
     Sample { input, ..Sample::new(&name, 128, &body, (0..64 * columns).map(|index| sum(index).to_bits()).collect()) }
 }
 
+/// One warp's `mma.sync`. Each lane reads its ten registers from the input. TF32 operands have bits that must not count.
+fn warp_product(kind: &str) -> Sample {
+    let (depth, each) = if kind == "tf32" { (8, 1) } else { (16, 2) };
+    let encode = |value: f32| match kind {
+        "f16" => f16::from_f32(value).to_le_bytes().to_vec(),
+        "bf16" => bf16::from_f32(value).to_le_bytes().to_vec(),
+        _ => (value.to_bits() | if value == 0.0 { 0 } else { 0x1FFF }).to_le_bytes().to_vec(),
+    };
+    let (mut input, mut expected) = (Vec::new(), Vec::new());
+    for (outer, place) in (0..32).map(|lane| (lane / 4, lane % 4)) {
+        let inners = |half: usize| (0..each).map(move |at| half * depth / 2 + place * each + at);
+        for register in 0..4 {
+            input.extend(inners(register / 2).flat_map(|inner| encode(left(outer + register % 2 * 8, inner))));
+        }
+        input.extend((0..2).flat_map(inners).flat_map(|inner| encode(right(outer, inner))));
+        for (row, column) in (0..4).map(|register| (outer + register / 2 * 8, 2 * place + register % 2)) {
+            let start = (8 * row + column) as f32 + 0.5;
+            input.extend(start.to_le_bytes());
+            expected.push((0..depth).fold(start, |sum, inner| sum + left(row, inner) * right(column, inner)).to_bits());
+        }
+    }
+    let body = format!(
+        "mad.wide.u32 %place, %thread, 40, %input;
+        ld.global.v2.b32 {{%r0, %r1}}, [%place]; ld.global.v2.b32 {{%r2, %r3}}, [%place+8];
+        ld.global.v2.b32 {{%r4, %r5}}, [%place+16];
+        ld.global.v2.f32 {{%f0, %f1}}, [%place+24]; ld.global.v2.f32 {{%f2, %f3}}, [%place+32];
+        mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {{%f4, %f5, %f6, %f7}}, \
+            {{%r0, %r1, %r2, %r3}}, {{%r4, %r5}}, {{%f0, %f1, %f2, %f3}};
+        mad.wide.u32 %place, %thread, 16, %output; st.global.v4.f32 [%place], {{%f4, %f5, %f6, %f7}};"
+    );
+    Sample { input, ..Sample::new(&format!("mma {kind}"), 32, &body, expected) }
+}
+
+/// 1 + 1.75 units in the last place, which would round up.
+fn cut_off_sum() -> Sample {
+    let body = "mov.b32 %r0, 0x3F800000; mov.b32 %r1, 0; mov.f32 %f0, 0f3F800000;
+        and.b32 %a, %thread, 3; setp.eq.u32 %p, %a, 0; selp.b32 %r2, 0x34600000, 0, %p;
+        mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%f4, %f5, %f6, %f7}, \
+            {%r0, %r0, %r1, %r1}, {%r2, %r1}, {%f0, %f0, %f0, %f0};
+        @%first st.global.f32 [%output], %f4;";
+    Sample::new("mma cuts its sum off", 32, body, vec![0x3F80_0001])
+}
+
 pub fn samples() -> Vec<Sample> {
     let mut samples = Vec::new();
     for transposed in [None, Some(false), Some(true)].into_iter().flat_map(|left| [(left, false), (left, true)]) {
@@ -113,5 +156,7 @@ pub fn samples() -> Vec<Sample> {
         samples.extend([8, 80, 176].map(|columns| product("f16", columns, 128, transposed)));
     }
     samples.push(product("bf16", 256, 128, (None, true)));
+    samples.extend(["f16", "bf16", "tf32"].map(warp_product));
+    samples.push(cut_off_sum());
     samples
 }

@@ -1,0 +1,82 @@
+//! `cp.async`: copies of a few bytes for each lane. They are checked when they start, and land at once or only when
+//! they are waited for. A warp's lanes commit and wait together.
+
+use rand::Rng;
+
+use super::{Action, Flow, Step, action};
+use crate::order::{Access, Agent};
+use crate::report::{Result, ensure};
+use crate::shared::CHUNK;
+use crate::statement::Statement;
+use crate::warp::{ballot, lanes};
+
+/// One warp's copies. Their time is the number of their group, from 1.
+#[derive(Default)]
+pub struct ThreadCopies {
+    committed: u32,
+    /// The time, the place, the length and the bytes of those that have not landed.
+    late: Vec<(u32, u32, u32, [u8; CHUNK as usize])>,
+    /// The last one's write, until it is waited for.
+    pub unawaited: Option<Access>,
+}
+
+pub fn decode(statement: &mut Statement) -> Result<Action> {
+    statement.require(&["async"])?;
+    let Some(kind) = statement.any_of(&["commit_group", "wait_group", "wait_all"]) else { return start(statement) };
+    statement.whole_warp();
+    let still_running = if kind == "wait_group" { statement.constant()? as u32 } else { 0 };
+    action(move |step| {
+        step.block.thread_copies[step.warp.index].committed += u32::from(kind != "wait_group");
+        if kind != "commit_group" {
+            wait(step, still_running);
+        }
+        Ok(Flow::Next)
+    })
+}
+
+fn wait(step: &mut Step, still_running: u32) {
+    let copies = &mut step.block.thread_copies[step.warp.index];
+    let last = copies.committed.saturating_sub(still_running);
+    for (_, place, length, bytes) in copies.late.extract_if(.., |copy| copy.0 <= last) {
+        step.block.shared.at(place, length).copy_from_slice(&bytes[..length as usize]);
+    }
+    copies.unawaited.take_if(|access| access.time <= last);
+    step.warp.clock.raise(Agent::thread_copies(step.warp.index), last);
+}
+
+/// The optional last operand must be a predicate: where it is true, zeros are written and nothing is read.
+fn start(statement: &mut Statement) -> Result<Action> {
+    statement.require(&["shared", "global"])?;
+    statement.allow(&["L2::64B", "L2::128B", "L2::256B"]);
+    let lengths: &[u32] = if statement.one_of(&["ca", "cg"])? == "cg" { &[16] } else { &[4, 8, 16] };
+    let (to, from, length) = (statement.address()?, statement.address()?, statement.constant()? as u32);
+    ensure!(lengths.contains(&length), Unsupported, "this copy takes {lengths:?} bytes, not {length}");
+    let skips = statement.optional_source()?;
+    action(move |step| {
+        let (targets, sources) = (step.addresses(&to)?, step.addresses(&from)?);
+        let skipped = skips.as_ref().map_or(Ok(0), |skips| step.read(skips).map(ballot))?;
+        let time = step.block.thread_copies[step.warp.index].committed + 1;
+        let read = step.access_by(Agent::thread_copies(step.warp.index), time);
+        let (write, is_late) = (Access { reads: false, writes: true, ..read }, step.grid.random.random::<bool>());
+        for lane in lanes(step.active) {
+            let (target, source, mut bytes) = (targets[lane] as u32, sources[lane], [0; CHUNK as usize]);
+            if skipped >> lane & 1 == 0 {
+                let memory = &mut *step.grid.memory;
+                ensure!(
+                    source.is_multiple_of(length.into()),
+                    Misaligned,
+                    "{length} bytes at {}",
+                    memory.describe(source)
+                );
+                bytes[..length as usize].copy_from_slice(memory.claim(source, length, &read, &step.warp.clock)?);
+            }
+            let place = step.block.shared.claim(target, length, &write, &step.warp.clock)?;
+            match is_late {
+                true => step.block.thread_copies[step.warp.index].late.push((time, target, length, bytes)),
+                false => place.copy_from_slice(&bytes[..length as usize]),
+            }
+        }
+        step.block.thread_copies[step.warp.index].unawaited = Some(write);
+        Ok(Flow::Next)
+    })
+}
