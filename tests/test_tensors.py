@@ -139,9 +139,7 @@ def test_what_the_gpu_lacks_is_an_error():
     q, k, v = counting("cuda")
     with pytest.raises(ValueError, match="k is on cpu but q is on cuda:0"):
         undivided.attention(q, k.cpu(), v)
-    with pytest.raises((TypeError, ValueError), match="float32"):
-        undivided.attention(q.float(), k.float(), v.float())
-    with pytest.raises(ValueError, match="256"):
+    with pytest.raises(ValueError, match="512"):
         undivided.attention(*normal("cuda", dim=1024))
 
 

@@ -5,6 +5,7 @@ mod problems;
 use problems::Options;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use undivided_core::DType;
 use undivided_cuda::plan::{Chip, Plan};
 
 const SCRATCH_ALLOWANCE: usize = 32_000_000;
@@ -28,6 +29,15 @@ fn any_options() -> impl Strategy<Value = Options> {
         })
 }
 
+/// Any options that take the mma kernels, with any head dims, and a chip for them.
+fn any_for_mma() -> impl Strategy<Value = (Options, Chip)> {
+    let chips = prop::sample::select(vec![Chip { mma_only: true, ..Chip::H100 }, Chip::A100, Chip::RTX_4090]);
+    let dim = || prop_oneof![1..=64usize, Just(64)].prop_map(|eights| 8 * eights);
+    (any_options(), [dim(), dim()], any::<bool>(), chips).prop_map(|(options, dims, is_single, chip)| {
+        (Options { dims, dtype: if is_single { DType::F32 } else { options.dtype }, ..options }, chip)
+    })
+}
+
 fn kernels(plan: &Plan) -> Vec<String> {
     plan.launches.iter().map(|launch| format!("{:?}", launch.kernel)).collect()
 }
@@ -42,6 +52,17 @@ proptest! {
         let [forward, backward] = options.plans(&Chip::H100, true);
         prop_assert!(forward.scratch_bytes <= SCRATCH_ALLOWANCE);
         let gradients = 4 * batch * (queries * heads * dim + keys * key_heads * (dim + value_dim));
+        prop_assert!(backward.scratch_bytes <= gradients + SCRATCH_ALLOWANCE, "{} bytes", backward.scratch_bytes);
+    }
+
+    /// Beside each row's terms, which are four floats.
+    #[test]
+    fn scratch_is_bounded_on_the_mma_path((options, chip) in any_for_mma()) {
+        let options = Options { mask: false, bias: None, ..options };
+        let ([batch, queries, keys, heads, key_heads], [dim, value_dim]) = (options.sizes, options.dims);
+        let [forward, backward] = options.plans(&chip, true);
+        prop_assert_eq!(forward.scratch_bytes, 0);
+        let gradients = 4 * batch * (queries * heads * (dim + 4) + keys * key_heads * (dim + value_dim));
         prop_assert!(backward.scratch_bytes <= gradients + SCRATCH_ALLOWANCE, "{} bytes", backward.scratch_bytes);
     }
 
@@ -66,6 +87,15 @@ proptest! {
             prop_assert_eq!(kernel.text.lines().filter(|line| line.starts_with("  .param")).count(), launch.arguments.len());
         }
     }
+
+    #[test]
+    fn mma_launches_fit_and_need_nothing_of_hopper((options, chip) in any_for_mma()) {
+        for launch in options.plans(&chip, true).iter().flat_map(|plan| &plan.launches) {
+            let kernel = launch.kernel.build();
+            prop_assert!(launch.blocks > 0 && kernel.shared_bytes <= chip.shared_bytes);
+            prop_assert!(kernel.text.contains(".target sm_80") && !launch.starts_early);
+        }
+    }
 }
 
 #[test]
@@ -82,4 +112,24 @@ fn features_that_are_off_emit_nothing() {
     ] {
         assert!(text(options).contains(mark) && !plain.contains(mark), "{mark}");
     }
+}
+
+#[test]
+fn each_card_takes_its_path() {
+    let path = |capability| Chip { capability, ..Chip::H100 }.path().map_err(|error| error.to_string());
+    assert_eq!(
+        [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)].map(|of| path(of).unwrap()),
+        ["mma", "mma", "hopper", "mma", "mma"]
+    );
+    assert_eq!(Chip { mma_only: true, ..Chip::H100 }.path().unwrap(), "mma");
+    assert!(path((7, 5)).unwrap_err().contains("compute capability 7.5; the kernels need 8.0 (Ampere) or later"));
+}
+
+#[test]
+fn a_deterministic_pass_on_the_mma_path_has_no_atomic_additions() {
+    let adds = |deterministic| {
+        let [_, backward] = Options { deterministic, ..Options::PLAIN }.plans(&Chip::A100, true);
+        backward.launches.iter().any(|launch| launch.kernel.build().text.contains(" red."))
+    };
+    assert!(adds(false) && !adds(true));
 }

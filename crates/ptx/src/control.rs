@@ -73,3 +73,9 @@ pub fn spin_until(test: impl FnOnce() -> Pred) {
     let done = test();
     emit!("@!{done} bra SPIN{label};");
 }
+
+/// Runs `body` behind a test that always holds, which keeps the assembler from mixing it with its neighbours.
+/// No launch has 2³⁰ blocks, and each test differs so that none can be merged.
+pub(crate) fn apart(body: impl FnOnce()) {
+    when(crate::grid::blocks().ne((1 << 30) + new_name().cast_signed()), body);
+}

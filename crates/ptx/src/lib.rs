@@ -25,6 +25,7 @@
 //!
 //! This crate is internal. Its interface may change in any release; use the crate `undivided`.
 
+pub mod ampere;
 mod control;
 mod float;
 mod fragment;

@@ -69,14 +69,12 @@ impl SharedTile {
     }
 
     /// The place of a thread's own `row` and `chunk`, and of those that lie a multiple of 8 rows and some pairs of
-    /// chunks further on. Four registers serve them all.
-    pub(crate) fn places(self, row: I32, chunk: I32) -> impl Fn(usize, usize) -> SharedPointer {
+    /// chunks further on. Within a panel, adding those pairs to `chunk` must not carry.
+    pub fn places(self, row: I32, chunk: I32) -> impl Fn(usize, usize) -> SharedPointer {
         const CHUNKS: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
-        let start = self.address + row * TileShape::ROW_BYTES;
-        let in_panel = [0, 2, 4, 6].map(|further| {
-            let chunk = chunk + further;
-            start + chunk / CHUNKS * self.panel_bytes + ((chunk ^ row) % CHUNKS) * TileShape::CHUNK_BYTES
-        });
+        let own = row * TileShape::ROW_BYTES + (chunk ^ row) % CHUNKS * TileShape::CHUNK_BYTES;
+        let own = self.address + (chunk / CHUNKS * self.panel_bytes + own);
+        let in_panel = [0, 2, 4, 6].map(|further| SharedPointer(own.0 ^ (further * TileShape::CHUNK_BYTES)));
         move |rows, pairs| in_panel[pairs % 4] + (pairs / 4 * self.panel_bytes + rows * TileShape::ROW_BYTES)
     }
 

@@ -30,7 +30,7 @@ impl Device {
         Ok((0..Gpu::all()?.len()).map(Self::Cuda).collect())
     }
 
-    /// The name of the kernels that this device runs, such as `hopper` or `avx512`, or why it has none.
+    /// The name of the kernels that this device runs, such as `hopper`, `mma` or `avx512`, or why it has none.
     ///
     /// `UNDIVIDED_PATH` forces one. A CPU's path leaves GPUs alone, and a GPU's the CPU.
     pub fn path(self) -> Result<&'static str> {
@@ -42,6 +42,7 @@ impl Device {
 }
 
 const CPU_PATHS: [&str; 4] = ["avx512", "avx2", "neon", "scalar"];
+/// A GPU that takes one takes those after it too.
 const GPU_PATHS: [&str; 2] = ["hopper", "mma"];
 
 /// The path that `UNDIVIDED_PATH` forces, unless that is one of `others`.
@@ -58,7 +59,8 @@ pub(crate) fn cpu_path() -> Result<undivided_cpu::Path> {
 pub(crate) fn gpu_path(gpu: &Gpu) -> Result<&'static str> {
     let path = gpu.chip().path()?;
     if let Some(name) = forced_path(&CPU_PATHS) {
-        ensure!(name == path, Unsupported, "UNDIVIDED_PATH is {name:?}, but {gpu:?} takes only {path:?}");
+        let paths = GPU_PATHS.into_iter().skip_while(|&known| known != path).collect::<Vec<_>>().join(" or ");
+        ensure!(name == path, Unsupported, "UNDIVIDED_PATH is {name:?}, but {gpu:?} takes only {paths}");
     }
     Ok(path)
 }

@@ -3,7 +3,7 @@
 use undivided_core::DType::{Bf16, F16, F32};
 use undivided_core::attention::Layout;
 
-use crate::{Backprop, Case, Fill, Storage};
+use crate::{Backprop, Case, Fill, Operand, Storage};
 
 fn lengths() -> Vec<Case> {
     let equal =
@@ -35,6 +35,13 @@ fn heads_and_dims() -> Vec<Case> {
             cases.extend([case.typed(F16), case.named("causal").causal(), case.named("causal").causal().typed(F16)]);
         }
     }
+    for (dim, value_dim) in [(257, 257), (320, 320), (512, 512), (512, 64), (64, 400)] {
+        let case = Case { value_dim, ..Case::new(format!("dim/{dim}_{value_dim}"), [1, 70, 2, dim]) };
+        cases.extend([case.typed(Bf16), Case { key_heads: 1, ..case.named("causal").causal().typed(F32) }]);
+    }
+    // What must happen once, or the same way, in all slices of a wide head's columns.
+    let bias = Some(Operand::new(F32, &[50, 50], Fill::normal(3, 1.0)));
+    cases.push(Case { bias, dropout: 0.25, ..Case::new("dim/384_384/bias_and_dropout", [1, 50, 2, 384]).typed(F16) });
     cases
 }
 
@@ -84,6 +91,8 @@ fn large() -> Vec<Case> {
         ([1, 1536, 24, 128], 24, Bf16),
         ([3, 1999, 14, 64], 2, F16),
         ([2, 2500, 5, 256], 5, F16),
+        ([1, 1300, 3, 512], 1, Bf16),
+        ([1, 4100, 4, 128], 2, F32),
         ([1, 7001, 3, 128], 3, Bf16),
         ([150, 130, 8, 64], 4, Bf16),
     ] {

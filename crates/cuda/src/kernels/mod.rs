@@ -1,9 +1,11 @@
 //! Kernels as functions from a configuration to PTX.
 
 pub(crate) mod hopper;
+pub(crate) mod mma;
 pub(crate) mod parts;
 pub(crate) mod plain;
 
+use undivided_ptx::Target;
 use undivided_ptx::launch::Kernel;
 
 /// Names one kernel, with all that its text depends on.
@@ -11,9 +13,11 @@ use undivided_ptx::launch::Kernel;
 pub enum Variant {
     Forward(hopper::forward::Config),
     Backward(hopper::backward::Config),
-    RowTerms(plain::row_terms::Config),
-    Gather(plain::gather::Config),
-    MaskBlocks(plain::mask_blocks::Config),
+    MmaForward(mma::forward::Config),
+    MmaBackward(mma::backward::Config),
+    RowTerms(plain::row_terms::Config, Target),
+    Gather(plain::gather::Config, Target),
+    MaskBlocks(plain::mask_blocks::Config, Target),
 }
 
 impl Variant {
@@ -21,9 +25,19 @@ impl Variant {
         match self {
             Self::Forward(config) => config.build(),
             Self::Backward(config) => config.build(),
-            Self::RowTerms(config) => config.build(),
-            Self::Gather(config) => config.build(),
-            Self::MaskBlocks(config) => config.build(),
+            Self::MmaForward(config) => config.build(),
+            Self::MmaBackward(config) => config.build(),
+            Self::RowTerms(config, target) => config.build(*target),
+            Self::Gather(config, target) => config.build(*target),
+            Self::MaskBlocks(config, target) => config.build(*target),
+        }
+    }
+
+    pub fn target(&self) -> Target {
+        match *self {
+            Self::Forward(_) | Self::Backward(_) => Target::Hopper,
+            Self::MmaForward(_) | Self::MmaBackward(_) => Target::Ampere,
+            Self::RowTerms(_, target) | Self::Gather(_, target) | Self::MaskBlocks(_, target) => target,
         }
     }
 }

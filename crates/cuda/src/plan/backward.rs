@@ -4,18 +4,21 @@
 use undivided_core::attention::{Backward, Problem, Saved};
 use undivided_core::{DType, Result};
 use undivided_ptx::hopper::GROUP_ROWS;
-use undivided_ptx::launch::Address;
+use undivided_ptx::launch::{Address, Launch};
 
-use super::draft::{Draft, TermAxes};
+use super::draft::{self, Draft, TermAxes};
 use super::problem::{self, Kind};
 use super::schedule::{self, Division, Work};
 use super::tensor::{Tensor, float};
-use super::{Chip, Plan, tuning};
+use super::{Chip, Plan, mma, tuning};
 use crate::kernels::Variant;
 use crate::kernels::hopper::backward::{Arguments, Config};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::geometry::{Batching, Side};
 use crate::kernels::parts::probabilities::Gradients;
+use crate::kernels::parts::schedule::{ScheduleArguments, Scheme};
+use crate::kernels::parts::score_tensor::ScoreTensorArguments;
+use crate::kernels::parts::walk::Tiling;
 use crate::kernels::parts::{Features, ProblemArguments};
 use crate::kernels::plain::row_terms::{self, ROW_THREADS, RowTerms};
 
@@ -43,13 +46,15 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
             draft.clear(&Tensor::of(&gradient))?;
         }
     } else {
-        let mut sides = Sides { pass, draft: &mut draft, sums: &mut sums, arguments, row_terms: terms.address };
-        launches = sides.plan(&grad)?;
+        let mut bring_in = |view| draft.bring_in(&Tensor::of(view));
+        let inputs = [[bring_in(&problem.q)?, grad], [bring_in(&problem.k)?, bring_in(&problem.v)?]];
+        let (needs_mma, row_terms) = (kind.needs_mma(draft.target), terms.address);
+        let mut sides = Sides { pass, draft: &mut draft, sums: &mut sums, arguments, row_terms, inputs, bias: None };
+        sides.bias = views.dbias.map(|dbias| sides.bias_target(&Tensor::of(&dbias))).transpose()?;
+        launches = if needs_mma { mma::backward(&mut sides) } else { sides.on_hopper() }?;
     }
     find_row_terms(&mut draft, pass, &kind, &arguments, [&out, &grad], terms.address)?;
-    for (config, blocks, arguments) in launches {
-        draft.launch(Variant::Backward(config), blocks, &arguments);
-    }
+    draft.extend(launches);
     if let Some(dsinks) = views.dsinks {
         let (address, target) = (terms.address.offset(4 * RowTerms::COUNT as i64), Tensor::of(&dsinks));
         let source = Tensor { address, shape: target.shape, strides: [terms.strides[1], 0, 0, 0], ..terms };
@@ -83,44 +88,67 @@ fn find_row_terms(
     let features = Features { sinks: kind.features.sinks, ..Features::default() };
     let passes = (kind.value_dim * kind.element.bytes()).div_ceil(16 * ROW_THREADS);
     let config = row_terms::Config { element: kind.element, passes, features };
-    draft.launch_tasks(Variant::RowTerms(config), &out.shape[..3], ROW_THREADS, &arguments)
+    draft.launch_tasks(Variant::RowTerms(config, draft.target), &out.shape[..3], ROW_THREADS, &arguments)
 }
 
 /// Where the gradient of the bias is written, and by whom.
 #[derive(Clone, Copy)]
-struct BiasTarget {
+pub struct BiasTarget {
     side: Side,
-    kind: BiasGradient,
+    pub kind: BiasGradient,
     tensor: Tensor,
     serial: [bool; 2],
 }
 
+/// What is the same on both paths of the kernel that is to find some gradients.
+pub struct Outline {
+    pub gradients: Gradients,
+    pub kind: Kind,
+    pub tiling: Tiling,
+    /// The time of its longest tile.
+    pub longest: f32,
+    /// Whether it can draw tickets from a counter.
+    pub counted: bool,
+}
+
+/// What that kernel works on. Of each pair, the first is as wide as q and k, and the second as v.
+pub struct Operands {
+    pub kept: [Tensor; 2],
+    pub streamed: [Tensor; 2],
+    pub targets: [Tensor; 2],
+    pub bias_gradient: ScoreTensorArguments,
+    pub scheme: Scheme,
+    pub schedule: ScheduleArguments,
+    /// Persistent ones.
+    blocks: usize,
+}
+
 /// Plans the main launches. What must run before them goes into the draft, and what must run after into `sums`.
-struct Sides<'a, 'chip> {
-    pass: &'a Backward,
-    draft: &'a mut Draft<'chip>,
+pub struct Sides<'a, 'chip> {
+    pub pass: &'a Backward,
+    pub draft: &'a mut Draft<'chip>,
     sums: &'a mut Vec<Sum>,
-    arguments: ProblemArguments,
-    row_terms: Address,
+    pub arguments: ProblemArguments,
+    pub row_terms: Address,
+    /// q and dO, and k and v.
+    inputs: [[Tensor; 2]; 2],
+    bias: Option<BiasTarget>,
 }
 
 impl Sides<'_, '_> {
-    fn plan(&mut self, grad: &Tensor) -> Result<Vec<(Config, usize, Arguments)>> {
-        let (problem, views, chip) = (&self.pass.problem, &self.pass.views, self.draft.chip);
-        let of_queries = [self.draft.bring_in(&Tensor::of(&problem.q))?, *grad];
-        let of_keys = [self.draft.bring_in(&Tensor::of(&problem.k))?, self.draft.bring_in(&Tensor::of(&problem.v))?];
-        let bias = views.dbias.map(|dbias| self.bias_target(&Tensor::of(&dbias))).transpose()?;
+    fn on_hopper(&mut self) -> Result<Vec<Launch<Variant>>> {
+        let (problem, chip) = (&self.pass.problem, self.draft.chip);
         let works = [Side::Queries, Side::Keys].map(|side| Work::new(problem, side));
         let groups = tuning::backward_groups([&works[0], &works[1]], chip);
 
-        let of_keys_side = bias.filter(|bias| bias.side == Side::Keys).map(|bias| bias.kind);
+        let of_keys_side = self.bias_of(Gradients::Keys).map(|bias| bias.kind);
         let key_launches = tuning::key_launches(&Kind::new(problem, Side::Keys)?, chip, of_keys_side);
         let mut chosen = Vec::new();
         for &gradients in key_launches.iter().chain(&[Gradients::Queries]) {
             let (side, kind) = (gradients.side(), Kind::new(problem, gradients.side())?);
-            let bias = bias.filter(|bias| bias.side == side && gradients.wanted()[0]);
+            let bias = self.bias_of(gradients);
             let config = tuning::backward_config(&kind, chip, gradients, groups, bias.map(|bias| bias.kind));
-            chosen.push((config.ok_or_else(|| kind.does_not_fit(chip))?, side.pick(&works[0], &works[1]), bias));
+            chosen.push((config.ok_or_else(|| kind.does_not_fit(chip))?, side.pick(&works[0], &works[1]), kind));
         }
         let time = |config: &Config, work: &Work| {
             work.tiles(config.tiling()) as f32 * tuning::backward_tile_times(config, work)[0]
@@ -129,54 +157,76 @@ impl Sides<'_, '_> {
             chosen.iter().map(|(config, work, _)| time(config, work)).sum::<f32>() / chip.multiprocessors as f32;
 
         let mut launches = Vec::new();
-        for (mut config, work, bias) in chosen {
+        for (mut config, work, kind) in chosen {
             let (side, batching) = (config.gradients.side(), config.features.batching);
-            let [kept, streamed] = side.orient([of_queries, of_keys]);
-            let division = match bias {
-                Some(bias) => Division { serial: bias.serial, ..Division::NONE },
-                None => {
-                    let copy_bytes = kept[0].shape[..3].iter().product::<usize>()
-                        * 4
-                        * (config.dim + side.pick(0, config.value_dim));
-                    Division { parts: tuning::backward_parts(&config, work, fair_share, copy_bytes), ..Division::NONE }
-                }
-            };
-            let parts = division.parts[0] * division.parts[1];
-            (config.scheme.splits, config.scheme.serial) = (parts > 1, division.serial.contains(&true));
-            let mut targets = kept;
-            for at in (0..2).filter(|&at| config.gradients.wanted()[at]) {
-                let gradient = Tensor::of(&[side.pick(views.dq, views.dk), views.dv][at]);
-                targets[at] = self.target(&config, &gradient, [config.dim, config.value_dim][at], parts)?;
-            }
-            let (blocks, schedule) = schedule::arguments(self.draft, problem, work, config.tiling(), division, true)?;
+            let longest = tuning::backward_tile_times(&config, work)[1];
+            let outline =
+                Outline { gradients: config.gradients, kind, tiling: config.tiling(), longest, counted: true };
+            let Operands { kept, streamed, targets, bias_gradient, scheme, schedule, blocks } =
+                self.operands(&outline, work, fair_share)?;
+            (config.scheme.splits, config.scheme.serial) = (scheme.splits, scheme.serial);
             let [batch, tokens, heads, _] = kept[0].shape.map(|extent| extent as i64);
             let arguments = Arguments {
                 kept: kept.map(|tensor| tensor.map(GROUP_ROWS, batching.is_ragged(side))),
                 streamed: streamed.map(|tensor| tensor.map(config.columns, batching.is_ragged(side.other()))),
-                gradients: if parts > 1 { kept } else { targets }
+                gradients: if scheme.splits { kept } else { targets }
                     .map(|tensor| tensor.map(GROUP_ROWS, batching.is_ragged(side))),
                 problem: self.arguments,
                 schedule,
                 row_terms: self.row_terms,
-                bias_gradient: bias.map_or(Tensor::NULL, |bias| bias.tensor).score_arguments(),
+                bias_gradient,
                 partial_sums: targets.map(|tensor| tensor.address),
                 partial_strides: [batch * tokens * heads, tokens * heads, heads],
                 runs_beside_previous: (!launches.is_empty()).into(),
             };
-            launches.push((config, blocks, arguments));
+            launches.push(draft::launch(Variant::Backward(config), blocks, &arguments));
         }
         Ok(launches)
     }
 
+    /// The bias's gradient, if the launch for `gradients` writes it.
+    pub fn bias_of(&self, gradients: Gradients) -> Option<BiasTarget> {
+        self.bias.filter(|bias| bias.side == gradients.side() && gradients.wanted()[0])
+    }
+
+    /// Divides a kernel's tiles so that none outlasts `fair_share`, and finds places for its results.
+    pub fn operands(&mut self, outline: &Outline, work: &Work, fair_share: f32) -> Result<Operands> {
+        let (&Outline { gradients, kind, tiling, counted, .. }, views) = (outline, &self.pass.views);
+        let (side, bias) = (gradients.side(), self.bias_of(gradients));
+        let [kept, streamed] = side.orient(self.inputs);
+        let division = match bias {
+            Some(bias) => Division { serial: bias.serial, ..Division::NONE },
+            None => {
+                let copy_bytes =
+                    kept[0].shape[..3].iter().product::<usize>() * 4 * (kind.dim + side.pick(0, kind.value_dim));
+                Division { parts: tuning::backward_parts(outline, work, fair_share, copy_bytes), ..Division::NONE }
+            }
+        };
+        let parts = division.parts[0] * division.parts[1];
+        let scheme = Scheme { splits: parts > 1, serial: division.serial.contains(&true), ..Scheme::default() };
+        let mut targets = kept;
+        for at in (0..2).filter(|&at| gradients.wanted()[at]) {
+            let gradient = Tensor::of(&[side.pick(views.dq, views.dk), views.dv][at]);
+            targets[at] = self.target(outline, &gradient, [kind.dim, kind.value_dim][at], parts)?;
+        }
+        let (blocks, schedule) = schedule::arguments(self.draft, &self.pass.problem, work, tiling, division, counted)?;
+        let bias_gradient = bias.map_or(Tensor::NULL, |bias| bias.tensor).score_arguments();
+        Ok(Operands { kept, streamed, targets, bias_gradient, scheme, schedule, blocks })
+    }
+
+    pub fn copy_afterwards(&mut self, source: Tensor, target: Tensor) {
+        self.sums.push(Sum { source, axes: [NO_AXIS; 3], target });
+    }
+
     /// Where a kernel writes `gradient`: in place, to a mappable stand-in, or as `parts` of `width` columns.
-    fn target(&mut self, config: &Config, gradient: &Tensor, width: usize, parts: usize) -> Result<Tensor> {
+    fn target(&mut self, outline: &Outline, gradient: &Tensor, width: usize, parts: usize) -> Result<Tensor> {
         let [batch, tokens, heads, _] = gradient.shape;
         let written = match parts {
             1 => self.draft.mappable(gradient),
             _ => self.draft.scratch_tensor(DType::F32, [parts * batch, tokens, heads, width]),
         };
         // No tile covers the keys outside a key range.
-        if config.features.batching == Batching::Padded && config.gradients.side() == Side::Keys {
+        if outline.kind.features.batching == Batching::Padded && outline.gradients.side() == Side::Keys {
             self.draft.clear(&written)?;
         }
         if parts > 1 || !gradient.is_mappable() {

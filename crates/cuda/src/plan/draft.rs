@@ -3,7 +3,7 @@
 use undivided_core::attention::mask_blocks::BLOCK;
 use undivided_core::{DType, Result, ensure};
 use undivided_ptx::launch::{Address, FLAG_BYTES, Launch, SCRATCH_ALIGNMENT};
-use undivided_ptx::{Parameter, warp};
+use undivided_ptx::{Parameter, Target, warp};
 
 use super::tensor::{ALIGNMENT, Tensor, float};
 use super::{Chip, Plan};
@@ -14,17 +14,23 @@ use crate::kernels::plain::{self, mask_blocks};
 /// Axes to sum over: their extents, and their strides in bytes.
 pub type TermAxes = [(usize, i64); 3];
 
+pub fn launch(kernel: Variant, blocks: usize, arguments: &impl Parameter) -> Launch<Variant> {
+    let starts_early = kernel.target() == Target::Hopper;
+    Launch { kernel, blocks: blocks as u32, arguments: arguments.to_arguments(), starts_early }
+}
+
 pub struct Draft<'a> {
     pub chip: &'a Chip,
+    /// Of the chip's path.
+    pub target: Target,
     plan: Plan,
     free_flag_bytes: usize,
 }
 
 impl<'a> Draft<'a> {
     pub fn new(chip: &'a Chip, flags: bool) -> Result<Self> {
-        chip.path()?;
         let plan = Plan { launches: Vec::new(), scratch_bytes: 0, uses_flags: false };
-        Ok(Self { chip, plan, free_flag_bytes: if flags { FLAG_BYTES } else { 0 } })
+        Ok(Self { chip, target: chip.target()?, plan, free_flag_bytes: if flags { FLAG_BYTES } else { 0 } })
     }
 
     pub fn finish(self) -> Plan {
@@ -56,8 +62,11 @@ impl<'a> Draft<'a> {
     }
 
     pub fn launch(&mut self, kernel: Variant, blocks: usize, arguments: &impl Parameter) {
-        let arguments = arguments.to_arguments();
-        self.plan.launches.push(Launch { kernel, blocks: blocks as u32, arguments, starts_early: true });
+        self.extend([launch(kernel, blocks, arguments)]);
+    }
+
+    pub fn extend(&mut self, launches: impl IntoIterator<Item = Launch<Variant>>) {
+        self.plan.launches.extend(launches);
     }
 
     /// Launches a small kernel with `threads` for each of the `tasks`, if there are any.
@@ -95,7 +104,12 @@ impl<'a> Draft<'a> {
         };
         let config = gather::Config { source: float(source.dtype), target: float(target.dtype), terms };
         let ((threads, columns), [first, second, third, last]) = (terms.task(), target.shape);
-        self.launch_tasks(Variant::Gather(config), &[first, second, third, last.div_ceil(columns)], threads, &arguments)
+        self.launch_tasks(
+            Variant::Gather(config, self.target),
+            &[first, second, third, last.div_ceil(columns)],
+            threads,
+            &arguments,
+        )
     }
 
     pub fn copy(&mut self, source: &Tensor, target: &Tensor) -> Result<()> {
@@ -132,6 +146,6 @@ impl<'a> Draft<'a> {
         let config = mask_blocks::Config { wide: mask.has_aligned_rows(ALIGNMENT) };
         let arguments =
             mask_blocks::Arguments { mask: mask.arguments(), table: table.arguments(), extents: mask.extents() };
-        self.launch_tasks(Variant::MaskBlocks(config), &table.shape, warp::LANES, &arguments)
+        self.launch_tasks(Variant::MaskBlocks(config, self.target), &table.shape, warp::LANES, &arguments)
     }
 }

@@ -9,7 +9,7 @@ use super::draft::Draft;
 use super::problem::{self, Kind};
 use super::schedule::{self, Division, Work};
 use super::tensor::Tensor;
-use super::{Chip, Plan, tuning};
+use super::{Chip, Plan, mma, tuning};
 use crate::kernels::Variant;
 use crate::kernels::hopper::forward::{Arguments, HandoverArguments};
 use crate::kernels::parts::geometry::Side;
@@ -22,6 +22,9 @@ pub fn forward(pass: &Forward, chip: &Chip, flags: bool) -> Result<Plan> {
         return Ok(draft.finish());
     }
     let work = Work::new(problem, Side::Queries);
+    if kind.needs_mma(draft.target) {
+        return mma::forward(draft, pass, &kind, &work);
+    }
     let (config, waves) = tuning::choose_forward(&kind, &work, chip).ok_or_else(|| kind.does_not_fit(chip))?;
     let (batching, counted) = (kind.features.batching, !kind.features.has_equal_tiles());
     let (blocks, mut schedule) =

@@ -3,12 +3,14 @@
 mod backward;
 mod draft;
 mod forward;
+mod mma;
 mod problem;
 mod schedule;
 mod tensor;
 mod tuning;
 
-use undivided_core::{Result, View};
+use undivided_core::{Result, View, ensure};
+use undivided_ptx::Target;
 
 pub use self::backward::backward;
 use self::draft::Draft;
@@ -27,21 +29,32 @@ pub struct Chip {
     /// The most shared memory that one block can opt in to.
     pub shared_bytes: u32,
     pub l2_bytes: u64,
+    /// Takes the mma path even if it has a faster one.
+    pub mma_only: bool,
 }
 
 impl Chip {
     pub const H100: Self =
-        Self { capability: (9, 0), multiprocessors: 132, shared_bytes: 227 << 10, l2_bytes: 50 << 20 };
+        Self { capability: (9, 0), multiprocessors: 132, shared_bytes: 227 << 10, l2_bytes: 50 << 20, mma_only: false };
+    pub const A100: Self =
+        Self { capability: (8, 0), multiprocessors: 108, shared_bytes: 163 << 10, l2_bytes: 40 << 20, mma_only: false };
+    /// Like all cards of compute capability 8.6, 8.9 and 12.0, it has 99 KB.
+    pub const RTX_4090: Self =
+        Self { capability: (8, 9), multiprocessors: 128, shared_bytes: 99 << 10, l2_bytes: 72 << 20, mma_only: false };
 
     /// The name of the path that this chip takes, or why it has none.
     pub fn path(&self) -> Result<&'static str> {
+        Ok(if self.target()? == Target::Hopper { "hopper" } else { "mma" })
+    }
+
+    fn target(&self) -> Result<Target> {
         let (major, minor) = self.capability;
-        undivided_core::ensure!(
-            self.capability == (9, 0),
+        ensure!(
+            major >= 8,
             Unsupported,
-            "this GPU has compute capability {major}.{minor}; the kernels need 9.0 (Hopper: H100, H200)"
+            "this GPU has compute capability {major}.{minor}; the kernels need 8.0 (Ampere) or later"
         );
-        Ok("hopper")
+        Ok(if self.capability == (9, 0) && !self.mma_only { Target::Hopper } else { Target::Ampere })
     }
 }
 

@@ -4,8 +4,8 @@ use std::f64::consts::LOG2_E;
 
 use undivided_core::attention::{MAX_LENGTH, Problem, Seed, Sequences, mask_blocks};
 use undivided_core::{Error, ErrorKind, Result, ensure};
-use undivided_ptx::Float;
 use undivided_ptx::launch::Address;
+use undivided_ptx::{Float, Target};
 
 use super::Chip;
 use super::draft::Draft;
@@ -16,8 +16,10 @@ use crate::kernels::parts::score_tensor::Access;
 use crate::kernels::parts::scoring::ScoringArguments;
 use crate::kernels::parts::{Features, ProblemArguments};
 
-/// A thread's share of a wider output would not fit its registers.
-const MAX_DIM: usize = 256;
+/// In f32, the smallest block of wider keys and values would not leave a card of 99 KB room to work.
+const MAX_DIM: usize = 512;
+/// The most columns of a result that one launch sums. A thread's share of more would not fit its registers.
+pub const MAX_SLICE: usize = 256;
 /// Scales that can be folded into the exponent, with no danger that a score or a sink overflows by it.
 const ORDINARY_SCALES: std::ops::Range<f64> = 1e-6..1e6;
 
@@ -34,10 +36,7 @@ pub struct Kind {
 impl Kind {
     /// For a kernel whose rows are `side`.
     pub fn new(problem: &Problem, side: Side) -> Result<Self> {
-        let element @ Float::Half(_) = float(problem.dtype) else {
-            let message = format!("q is {}; the GPU takes float16 and bfloat16 (the CPU takes all)", problem.dtype);
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        };
+        let element = float(problem.dtype);
         let (dim, value_dim) = (problem.sizes.dim, problem.sizes.value_dim);
         for (name, dim) in [("q", dim), ("v", value_dim)] {
             ensure!(dim <= MAX_DIM, Unsupported, "{name} has head dim {dim}; the GPU takes 1 to {MAX_DIM}");
@@ -70,6 +69,11 @@ impl Kind {
             dropout: problem.dropout.is_some(),
         };
         Ok(Self { element, dim: dim.next_multiple_of(16), value_dim: value_dim.next_multiple_of(16), features })
+    }
+
+    /// Whether it needs the mma kernels, on a chip whose path has `target`.
+    pub fn needs_mma(&self, target: Target) -> bool {
+        target != Target::Hopper || self.element == Float::Single || self.dim.max(self.value_dim) > MAX_SLICE
     }
 
     pub fn does_not_fit(&self, chip: &Chip) -> Error {

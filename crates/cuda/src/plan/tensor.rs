@@ -4,6 +4,7 @@ use undivided_core::{DType, View};
 use undivided_ptx::launch::{Address, MapElement, Swizzle, TensorMap};
 use undivided_ptx::{Float, Half, TileShape};
 
+use crate::kernels::mma::tokens::TokenArguments;
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 use crate::kernels::plain::TensorArguments;
 
@@ -56,6 +57,13 @@ impl Tensor {
         self.shape.contains(&0)
     }
 
+    /// Up to `count` elements of the last axis, from `first`.
+    pub fn columns(&self, [first, count]: [usize; 2]) -> Self {
+        let mut part = Self { address: self.address.offset(first as i64 * self.strides[3]), ..*self };
+        part.shape[3] = count.min(self.shape[3] - first);
+        part
+    }
+
     pub fn permuted(&self, axes: [usize; 4]) -> Self {
         Self { shape: axes.map(|axis| self.shape[axis]), strides: axes.map(|axis| self.strides[axis]), ..*self }
     }
@@ -95,6 +103,15 @@ impl Tensor {
 
     pub fn arguments(&self) -> TensorArguments {
         TensorArguments { address: self.address, strides: self.strides }
+    }
+
+    /// Of a mappable (batch, token, head, dim).
+    pub fn token_arguments(&self) -> TokenArguments {
+        TokenArguments {
+            address: self.address,
+            strides: [0, 1, 2].map(|axis| self.strides[axis]),
+            dim: self.shape[3] as i32,
+        }
     }
 
     pub fn score_arguments(&self) -> ScoreTensorArguments {

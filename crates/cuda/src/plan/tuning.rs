@@ -4,6 +4,7 @@ use undivided_ptx::hopper::GROUP_ROWS;
 use undivided_ptx::{Float, SharedMemory};
 
 use super::Chip;
+use super::backward::Outline;
 use super::problem::Kind;
 use super::schedule::{SharedWaves, Work};
 use crate::kernels::hopper::pipeline::worker_registers;
@@ -68,7 +69,7 @@ fn shared_budget(chip: &Chip) -> usize {
 }
 
 /// What features add to a thread's registers, with `scores` of its own in a block.
-fn feature_registers(kind: &Kind, scores: usize) -> usize {
+pub fn feature_registers(kind: &Kind, scores: usize) -> usize {
     let features = kind.features;
     let bias = features
         .bias
@@ -221,12 +222,12 @@ pub fn backward_groups(works: [&Work; 2], chip: &Chip) -> usize {
 
 /// Splits tiles that would outlast `fair_share`, a multiprocessor's share of the whole pass: first by heads, then by
 /// blocks. `copy_bytes` is one part's scratch.
-pub fn backward_parts(config: &backward::Config, work: &Work, fair_share: f32, copy_bytes: usize) -> [usize; 2] {
-    let (longest, target) = (backward_tile_times(config, work)[1], fair_share.max(SUM_OVERHEAD));
+pub fn backward_parts(outline: &Outline, work: &Work, fair_share: f32, copy_bytes: usize) -> [usize; 2] {
+    let (longest, target) = (outline.longest, fair_share.max(SUM_OVERHEAD));
     let parts = ((longest / target).ceil() as usize).min(1 + PARTIAL_SUM_BYTES / copy_bytes.max(1));
     if parts < 2 || longest < 1.25 * target + SUM_OVERHEAD {
         return [1, 1];
     }
     let head_parts = work.walks.div_ceil(work.walks.div_ceil(parts));
-    [head_parts, (parts / head_parts).clamp(1, work.columns.div_ceil(config.columns))]
+    [head_parts, (parts / head_parts).clamp(1, work.columns.div_ceil(outline.tiling.columns))]
 }

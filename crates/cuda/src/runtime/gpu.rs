@@ -19,7 +19,8 @@ pub struct Gpu {
     ordinal: usize,
     device: sys::CUdevice,
     name: String,
-    chip: Chip,
+    /// As it is, and held to the mma path.
+    chips: [Chip; 2],
     memory_bytes: usize,
     context: Lazy<Handle<sys::CUctx_st>>,
     pub(super) memory_pool: Lazy<Handle<sys::CUmemPoolHandle_st>>,
@@ -70,12 +71,13 @@ impl Gpu {
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
+            mma_only: false,
         };
         Ok(Self {
             ordinal: ordinal as usize,
             device,
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
-            chip,
+            chips: [chip, Chip { mma_only: true, ..chip }],
             memory_bytes,
             context: Lazy::new(),
             memory_pool: Lazy::new(),
@@ -93,8 +95,9 @@ impl Gpu {
         &self.name
     }
 
+    /// `UNDIVIDED_PATH=mma` holds it to that path.
     pub fn chip(&self) -> &Chip {
-        &self.chip
+        &self.chips[usize::from(std::env::var_os("UNDIVIDED_PATH").is_some_and(|path| path == "mma"))]
     }
 
     /// All of its memory, free or not.

@@ -5,8 +5,8 @@
 
 use std::env;
 
-use undivided_cases::{Backend, Case, Pass, Tier, check, run, table};
-use undivided_core::attention::{Backward, Forward, Problem};
+use undivided_cases::{Backend, Case, Tier, check, run, table};
+use undivided_core::attention::{Backward, Forward};
 use undivided_core::{DType, Error, ErrorKind, Result, View};
 use undivided_cuda::kernels::Variant;
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -48,8 +48,12 @@ pub struct Planned<M> {
 
 impl<M: Machine> Planned<M> {
     pub fn new(machine: M, multiprocessors: u32, flags: bool) -> Self {
+        Self::like(Chip::H100, machine, multiprocessors, flags)
+    }
+
+    fn like(model: Chip, machine: M, multiprocessors: u32, flags: bool) -> Self {
         // The cache shrinks with the chip, so that small problems are cut into groups of heads too.
-        let chip = Chip { multiprocessors, l2_bytes: u64::from(multiprocessors) << 16, ..Chip::H100 };
+        let chip = Chip { multiprocessors, l2_bytes: u64::from(multiprocessors) << 16, ..model };
         Self { machine, chip, flags, buffers: Vec::new(), hands_over: false, results: Vec::new() }
     }
 
@@ -84,18 +88,14 @@ impl<M: Machine> Backend for Planned<M> {
     fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
         self.run(&plan::prepare_mask(mask, table, &self.chip)?)
     }
+}
 
-    fn lacks(&self, problem: &Problem, _pass: Pass) -> Option<&'static str> {
-        match problem.dtype {
-            DType::F32 => Some("float32 on the GPU"),
-            _ => (problem.sizes.dim.max(problem.sizes.value_dim) > 256).then_some("head dims above 256 on the GPU"),
-        }
-    }
+fn seed() -> u64 {
+    env::var("UNDIVIDED_SIM_SEED").map_or(0, |seed| seed.parse().expect("UNDIVIDED_SIM_SEED is a number"))
 }
 
 pub fn simulator(multiprocessors: u32) -> Simulator {
-    let seed = env::var("UNDIVIDED_SIM_SEED").map_or(0, |seed| seed.parse().expect("UNDIVIDED_SIM_SEED is a number"));
-    Simulator::new(Settings { multiprocessors, seed, ..Settings::default() })
+    Simulator::new(Settings { multiprocessors, seed: seed(), ..Settings::default() })
 }
 
 pub fn cases() -> Vec<Case> {
@@ -103,9 +103,34 @@ pub fn cases() -> Vec<Case> {
     table(Tier::Tiny).into_iter().map(|case| if forward_only { case.forward_only() } else { case }).collect()
 }
 
+/// On Hopper, the others take the mma kernels.
+fn takes_hopper_kernels(case: &Case) -> bool {
+    case.dtype != DType::F32 && case.dim.max(case.value_dim) <= 256
+}
+
 fn passes_on(multiprocessors: u32, flags: bool) {
     let name = format!("simulator ({multiprocessors} multiprocessors, flags {flags})");
-    run(&name, &cases(), || Planned::new(simulator(multiprocessors), multiprocessors, flags)).assert_passed();
+    let cases: Vec<Case> = cases().into_iter().filter(takes_hopper_kernels).collect();
+    run(&name, &cases, || Planned::new(simulator(multiprocessors), multiprocessors, flags)).assert_passed();
+}
+
+/// The mma kernels' tiles differ between cards mostly by head dims. The other cases are dealt out, two by two as their
+/// types alternate: `hand` is 0 or 1, and an odd seed swaps the hands.
+fn mma_passes_on(name: &str, model: Chip, multiprocessors: u32, hand: u64) {
+    let is_dealt = |(case, at): &(Case, u64)| case.name.starts_with("dim/") || (at / 2 + seed()) % 2 == hand;
+    let cases: Vec<Case> = cases().into_iter().zip(0..).filter(is_dealt).map(|(case, _)| case).collect();
+    run(name, &cases, || Planned::like(model, simulator(multiprocessors), multiprocessors, true)).assert_passed();
+}
+
+#[test]
+fn mma_cases_pass_on_a_small_card() {
+    mma_passes_on("simulator (mma, 99 KB)", Chip::RTX_4090, 7, 0);
+}
+
+/// With one multiprocessor, the largest tiles pay.
+#[test]
+fn mma_cases_pass_on_a_large_card() {
+    mma_passes_on("simulator (mma, 227 KB)", Chip { mma_only: true, ..Chip::H100 }, 1, 1);
 }
 
 /// Each block takes many tiles in turn.

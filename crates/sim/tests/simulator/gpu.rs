@@ -5,7 +5,7 @@ use std::io::Write;
 use rayon::prelude::*;
 use undivided_cases::{Backend, Case, check};
 use undivided_core::reference::Memory;
-use undivided_core::{Result, View};
+use undivided_core::{Result, View, ensure};
 use undivided_cuda::plan::Plan;
 use undivided_cuda::runtime::{Buffer, Gpu, KeptScratch, KernelKey, Stream};
 use undivided_ptx::launch;
@@ -23,7 +23,10 @@ const LEAST_RMS: f64 = 1.0 / 16.0;
 
 /// The first GPU, if it can run what the simulator models.
 fn gpu(test: &str) -> Option<&'static Gpu> {
-    let found = Gpu::get(0).and_then(|gpu| gpu.chip().path().map(|_| gpu));
+    let found = Gpu::get(0).and_then(|gpu| {
+        ensure!(gpu.chip().capability == (9, 0), Unsupported, "{gpu:?} lacks Hopper's instructions");
+        Ok(gpu)
+    });
     // Past the test harness's capture, so that a skip never looks like a pass.
     found.inspect_err(|error| drop(writeln!(std::io::stderr(), "SKIPPED {test}: {error}"))).ok()
 }

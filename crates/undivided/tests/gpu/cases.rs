@@ -1,10 +1,11 @@
 //! The table of cases on a real GPU. `UNDIVIDED_CASES` filters them by name.
 
+use std::convert::identity;
 use std::ops::RangeInclusive;
 
-use undivided_cases::{Backend, Pass, Tier, run, table};
-use undivided_core::attention::{Backward, Forward, Problem};
-use undivided_core::{DType, Result, View};
+use undivided_cases::{Backend, Tier, run, table};
+use undivided_core::attention::{Backward, Forward};
+use undivided_core::{Result, View};
 use undivided_cuda::plan::{self, Chip, Plan};
 use undivided_cuda::runtime::{Buffer, OwnedStream, Scratch, Stream, StreamScratch};
 
@@ -24,6 +25,7 @@ struct Card {
     /// Before the stream, which they are freed on.
     buffers: Vec<Buffer>,
     stream: OwnedStream,
+    chip: Chip,
     flags: bool,
 }
 
@@ -31,7 +33,7 @@ impl Card {
     fn run(&self, plan: impl Fn(&Chip, bool) -> Result<Plan>) -> Result<()> {
         let stream = self.stream.stream();
         // SAFETY: the cases give only views of what they uploaded.
-        unsafe { stream.run(|free| plan(stream.gpu().chip(), free && self.flags), &mut Poisoned::default()) }
+        unsafe { stream.run(|free| plan(&self.chip, free && self.flags), &mut Poisoned::default()) }
     }
 }
 
@@ -61,40 +63,46 @@ impl Backend for Card {
     fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
         self.run(|chip, _| plan::prepare_mask(mask, table, chip))
     }
-
-    fn lacks(&self, problem: &Problem, _pass: Pass) -> Option<&'static str> {
-        match problem.dtype {
-            DType::F32 => Some("float32 on the GPU"),
-            _ => (problem.sizes.dim.max(problem.sizes.value_dim) > 256).then_some("head dims above 256 on the GPU"),
-        }
-    }
 }
 
 /// A case's thread compiles the variants that it is first to need, so many compile at once.
-fn passes(name: &str, tiers: RangeInclusive<Tier>, flags: bool) {
+fn passes(name: &str, tiers: RangeInclusive<Tier>, flags: bool, change: fn(Chip) -> Chip) {
     let Some(gpu) = crate::gpu() else { return };
     let cases: Vec<_> = table(*tiers.end()).into_iter().filter(|case| tiers.contains(&case.tier())).collect();
-    run(name, &cases, || Card { buffers: Vec::new(), stream: OwnedStream::new(gpu).unwrap(), flags }).assert_passed();
+    let chip = change(*gpu.chip());
+    let card = || Card { buffers: Vec::new(), stream: OwnedStream::new(gpu).unwrap(), chip, flags };
+    run(&format!("{}{name}", chip.path().unwrap()), &cases, card).assert_passed();
 }
 
 #[test]
 fn with_flags() {
-    passes("hopper", Tier::Tiny..=Tier::Large, true);
+    passes("", Tier::Tiny..=Tier::Large, true, identity);
 }
 
 #[test]
 fn without_flags() {
-    passes("hopper without flags", Tier::Tiny..=Tier::Large, false);
+    passes(" without flags", Tier::Tiny..=Tier::Large, false, identity);
+}
+
+#[test]
+fn mma_kernels() {
+    passes("", Tier::Tiny..=Tier::Large, true, |chip| Chip { mma_only: true, ..chip });
+}
+
+#[test]
+fn mma_kernels_in_99_kb() {
+    let small = |chip| Chip { mma_only: true, shared_bytes: Chip::RTX_4090.shared_bytes, ..chip };
+    passes(" in 99 KB", Tier::Tiny..=Tier::Large, true, small);
 }
 
 #[test]
 #[ignore = "for compute-sanitizer: `with_flags` holds the same cases"]
 fn tiny() {
-    passes("hopper, tiny", Tier::Tiny..=Tier::Tiny, true);
+    passes(", tiny", Tier::Tiny..=Tier::Tiny, true, identity);
 }
 
 #[test]
 #[ignore = "needs tens of gigabytes: `scripts/gpu-test run huge`"]
 fn huge() {
-    passes("hopper, huge", Tier::Huge..=Tier::Huge, true);
+    passes(", huge", Tier::Huge..=Tier::Huge, true, identity);
 }

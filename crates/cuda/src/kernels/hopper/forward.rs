@@ -406,7 +406,9 @@ impl<'a> Computation<'a> {
         slot.release();
         let on_edge = self.clear.miss(features, self.column, keys);
         let (scores, edges) = ((&scoring, &self.scores), [on_edge, partly_masked]);
-        weights::weigh(problem, features, &self.softmax, scores, is_first, edges, patch)
+        let rescale = weights::score(problem, features, &self.softmax, scores, is_first, edges, patch);
+        weights::weigh(problem, features, &self.softmax, &self.scores, patch);
+        rescale
     }
 
     fn round_weights(&self) {

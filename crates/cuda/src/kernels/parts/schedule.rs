@@ -42,6 +42,8 @@ pub struct Scheme {
     pub shares: bool,
     /// Blocks may start long after each other, so even their first tickets are drawn.
     pub staggered: bool,
+    /// There is no counter. Unless sequences are packed, there is a block for each ticket.
+    pub direct: bool,
     /// Tiles are split into parts.
     pub splits: bool,
     /// One block takes all sequences or heads that add to the same element, so that their order is fixed.
@@ -69,6 +71,8 @@ impl Schedule<'_> {
     pub fn each_item(&self, body: impl FnOnce(Item)) {
         if self.walk.features.batching == Batching::Packed {
             self.each_packed_item(body);
+        } else if self.scheme.direct {
+            self.expand(self.dense_tile(grid::block()), body);
         } else if self.scheme.shares {
             self.each_shared_item(body);
         } else {
@@ -92,7 +96,7 @@ impl Schedule<'_> {
     }
 
     fn is_counted(&self) -> Pred {
-        !self.parameters.counters.is_null() & !self.scheme.shares
+        !self.parameters.counters.is_null() & !(self.scheme.shares || self.scheme.direct)
     }
 
     fn draw(&self, ticket: I32) {

@@ -109,8 +109,8 @@ impl Softmax {
         factor
     }
 
-    /// Turns scores into weights, in place. `is_first` promises that a move is likely, which saves asking.
-    pub fn weigh(&self, scores: &Accumulator, is_first: bool) -> Rescale {
+    /// Makes the references follow `scores`. `is_first` promises that a move is likely, which saves asking.
+    pub fn track(&self, scores: &Accumulator, is_first: bool) -> Rescale {
         let largest: [F32; 2] = from_fn(|half| fold_in_two_chains(scores.row(half), F32::max));
         let moves = largest[0].gt(self.rows[0].limit) | largest[1].gt(self.rows[1].limit);
         let rescale =
@@ -122,11 +122,15 @@ impl Softmax {
             self.note_offsets();
             when(self.has_offsets, || scores.update(|cell, score| score - self.rows[cell.half].offset));
         });
+        rescale
+    }
+
+    /// Turns tracked scores into weights, in place.
+    pub fn weigh(&self, scores: &Accumulator) {
         scores.update(|cell, score| self.weight(&self.rows[cell.half], score));
         for (half, row) in self.rows.iter().enumerate() {
             row.total.set(scores.row(half).fold(row.total, |total, weight| total + weight));
         }
-        rescale
     }
 
     /// Keeps the exponentials ahead of what follows. The assembler would move a wait for products above them, but

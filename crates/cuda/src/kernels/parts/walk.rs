@@ -1,7 +1,7 @@
 //! One piece of a block's work, and the walk over the blocks of columns that it needs.
 
 use undivided_core::attention::mask_blocks::{BLOCK, SOME_HIDDEN, SOME_SEEN};
-use undivided_ptx::{I32, Pred, for_range, repeat_while, warp};
+use undivided_ptx::{I32, Pred, for_range, repeat_while, warp, when};
 
 use super::geometry::{Sequence, Side};
 use super::{Features, ProblemParameters};
@@ -92,9 +92,8 @@ impl Walk<'_> {
                 repeat_while(
                     || left.ne(0),
                     || {
-                        let index = left.highest_bit();
-                        left.set(left ^ (I32::from(1) << index));
-                        visit(step(first + index, ((hidden >> index) & 1).ne(0)));
+                        let (block, partly_masked) = take_last(first, left, hidden);
+                        visit(step(block, partly_masked));
                     },
                 );
             });
@@ -115,12 +114,16 @@ impl Walk<'_> {
             || first.gt(item.low),
             || {
                 first.set(first - warp::LANES);
-                let block = first + warp::lane();
-                let kinds = self.look_up(item, head, block);
-                let bits = |kind: u8| warp::ballot(block.ge(item.low) & (kinds & i32::from(kind)).ne(0));
-                body(first, bits(SOME_SEEN), bits(SOME_HIDDEN));
+                let [seen, hidden] = self.look_up_batch(item, head, first);
+                body(first, seen, hidden);
             },
         );
+    }
+
+    fn look_up_batch(&self, item: &Item, head: I32, first: I32) -> [I32; 2] {
+        let block = first + warp::lane();
+        let kinds = self.look_up(item, head, block);
+        [SOME_SEEN, SOME_HIDDEN].map(|kind| warp::ballot(block.ge(item.low) & (kinds & i32::from(kind)).ne(0)))
     }
 
     /// Joins the entries of the mask's table that the tile's block touches. A block beyond the sequence is seen.
@@ -146,4 +149,79 @@ impl Walk<'_> {
         }
         kinds
     }
+}
+
+/// The steps of [`Walk::each_step`], one at each request: for a warp that loads a step while it works on another.
+pub struct Cursor<'a> {
+    walk: Walk<'a>,
+    item: &'a Item,
+    head: I32,
+    /// The first of the blocks that were looked at last. With a mask, a bit for each of those that are left, and for
+    /// each with hidden scores.
+    first: I32,
+    left: I32,
+    hidden: I32,
+    /// The step that it is at, if there is one.
+    pub has_step: Pred,
+    column: I32,
+    partly_masked: Pred,
+}
+
+impl<'a> Cursor<'a> {
+    /// At the item's first step.
+    pub fn new(walk: Walk<'a>, item: &'a Item) -> Self {
+        let head = if walk.tiling.side == Side::Keys { I32::variable(item.head) } else { item.head };
+        let [first, left, hidden, column] = [item.high, 0.into(), 0.into(), 0.into()].map(I32::variable);
+        let [has_step, partly_masked] = [false; 2].map(Pred::variable);
+        let cursor = Self { walk, item, head, first, left, hidden, has_step, column, partly_masked };
+        cursor.advance();
+        cursor
+    }
+
+    pub fn step(&self) -> Step {
+        let partly_masked = self.partly_masked.now() & self.walk.features.mask.is_some();
+        Step { head: self.head.now(), column: self.column.now(), partly_masked }
+    }
+
+    pub fn advance(&self) {
+        let Self { walk, item, head, first, left, hidden, .. } = *self;
+        let has_blocks = || {
+            if walk.tiling.side == Side::Queries {
+                return first.gt(item.low);
+            }
+            let is_spent = first.le(item.low);
+            head.set(is_spent.select(head + 1, head));
+            first.set(is_spent.select(item.high, first));
+            first.gt(item.low) & head.lt(item.head + item.heads)
+        };
+        if walk.features.mask.is_none() {
+            self.has_step.set(has_blocks());
+            first.set(first - 1);
+            return self.column.set(first * walk.tiling.columns);
+        }
+        let looks = || {
+            let looks = Pred::variable(false);
+            when(left.eq(0), || looks.set(has_blocks()));
+            looks
+        };
+        repeat_while(looks, || {
+            first.set(first - warp::LANES);
+            let found = walk.look_up_batch(item, head, first);
+            left.set(found[0]);
+            hidden.set(found[1]);
+        });
+        self.has_step.set(left.ne(0));
+        when(self.has_step, || {
+            let (block, partly_masked) = take_last(first, left, hidden);
+            self.column.set(block * walk.tiling.columns);
+            self.partly_masked.set(partly_masked);
+        });
+    }
+}
+
+/// Takes the last block of a batch out of `left`, and says whether it is partly masked.
+fn take_last(first: I32, left: I32, hidden: I32) -> (I32, Pred) {
+    let index = left.highest_bit();
+    left.set(left ^ (I32::from(1) << index));
+    (first + index, ((hidden >> index) & 1).ne(0))
 }

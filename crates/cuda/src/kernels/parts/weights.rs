@@ -14,9 +14,9 @@ pub fn open_rows(problem: &ProblemParameters, features: Features, softmax: &Soft
     softmax.reset(problem.scoring.sink(features, item.head).map(|sink| is_gap.select(f32::NEG_INFINITY, sink)));
 }
 
-/// Turns products q·k into weights, in place. `is_first` is as for [`Softmax::weigh`], and `edges` and `patch` are as
-/// for [`masking::hide`].
-pub fn weigh(
+/// Turns products q·k into scores, in place, and tracks them. `is_first` is as for [`Softmax::track`], and `edges` and
+/// `patch` are as for [`masking::hide`].
+pub fn score(
     problem: &ProblemParameters,
     features: Features,
     softmax: &Softmax,
@@ -26,12 +26,22 @@ pub fn weigh(
     patch: impl Fn() -> Patch,
 ) -> Rescale {
     scoring.apply(scores);
-    masking::hide(problem, features, scores, edges, &patch);
-    let rescale = softmax.weigh(scores, is_first);
+    masking::hide(problem, features, scores, edges, patch);
+    softmax.track(scores, is_first)
+}
+
+/// Turns those scores into weights, in place.
+pub fn weigh(
+    problem: &ProblemParameters,
+    features: Features,
+    softmax: &Softmax,
+    scores: &Accumulator,
+    patch: impl Fn() -> Patch,
+) {
+    softmax.weigh(scores);
     if features.dropout {
         problem.dropout.change_dropped(&patch(), scores, |_| 0.0.into());
     }
-    rescale
 }
 
 /// Writes the LSE and the statistics of a thread's rows. Either may be null.

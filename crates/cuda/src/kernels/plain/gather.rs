@@ -2,7 +2,7 @@
 //! between any strides, and with none it fills with zeros.
 
 use undivided_ptx::launch::Kernel;
-use undivided_ptx::{F32, Float, I32, SharedMemory, for_range, grid, parameters, warp, when};
+use undivided_ptx::{F32, Float, I32, SharedMemory, Target, for_range, grid, parameters, warp, when};
 
 use super::{THREADS, TensorArguments, with_task};
 
@@ -53,8 +53,8 @@ parameters! {
 }
 
 impl Config {
-    pub fn build(&self) -> Kernel {
-        super::build::<Arguments>("gather", |parameters, shared| {
+    pub fn build(&self, target: Target) -> Kernel {
+        super::build::<Arguments>("gather", target, |parameters, shared| {
             let ((threads, columns), extents) = (self.terms.task(), parameters.extents);
             with_task(threads, [extents[0], extents[1], extents[2], extents[3].div_ceil(columns)], |task| {
                 let first = task[3] * columns + grid::thread() % threads.min(columns);

@@ -2,7 +2,7 @@
 
 use undivided_core::attention::mask_blocks::{BLOCK, SOME_HIDDEN, SOME_SEEN};
 use undivided_ptx::launch::Kernel;
-use undivided_ptx::{I32, for_range, parameters, warp, when};
+use undivided_ptx::{I32, Target, for_range, parameters, warp, when};
 
 use super::{TensorArguments, with_task};
 
@@ -25,8 +25,8 @@ parameters! {
 }
 
 impl Config {
-    pub fn build(&self) -> Kernel {
-        super::build::<Arguments>("mask_blocks", |&Parameters { mask, table, extents }, _| {
+    pub fn build(&self, target: Target) -> Kernel {
+        super::build::<Arguments>("mask_blocks", target, |&Parameters { mask, table, extents }, _| {
             let [batch, heads, queries, keys] = extents;
             with_task(warp::LANES, [batch, heads, queries.div_ceil(BLOCK), keys.div_ceil(BLOCK)], |task| {
                 let width = if self.wide { 16 } else { 1 };

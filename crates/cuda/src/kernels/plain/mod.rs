@@ -24,11 +24,13 @@ impl TensorParameters {
     }
 }
 
-/// Builds a kernel whose launches start early.
-fn build<A: Parameter>(name: &str, body: impl FnOnce(&A::InKernel, &mut SharedMemory)) -> Kernel {
-    undivided_ptx::build::<A>(name, Target::Hopper, THREADS, |parameters, shared| {
-        hopper::await_previous_launch();
-        hopper::admit_next_launch();
+/// Builds a kernel whose launches start early on Hopper.
+fn build<A: Parameter>(name: &str, target: Target, body: impl FnOnce(&A::InKernel, &mut SharedMemory)) -> Kernel {
+    undivided_ptx::build::<A>(name, target, THREADS, |parameters, shared| {
+        if target == Target::Hopper {
+            hopper::await_previous_launch();
+            hopper::admit_next_launch();
+        }
         body(parameters, shared);
     })
 }

@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use undivided_ptx::launch::{Address, Kernel};
-use undivided_ptx::{F32, Float, I32, Pointer, grid, parameters, warp, when};
+use undivided_ptx::{F32, Float, I32, Pointer, Target, grid, parameters, warp, when};
 
 use super::{TensorArguments, task};
 use crate::kernels::parts::Features;
@@ -73,8 +73,8 @@ parameters! {
 }
 
 impl Config {
-    pub fn build(&self) -> Kernel {
-        super::build::<Arguments>("attention_row_terms", |parameters, _| {
+    pub fn build(&self, target: Target) -> Kernel {
+        super::build::<Arguments>("attention_row_terms", target, |parameters, _| {
             let Parameters { saved, grad_lse, extents: [batch, heads, queries, dim], scoring, .. } = *parameters;
             let (row, own) = (task(ROW_THREADS, [batch, heads, queries]), grid::thread() % ROW_THREADS);
             let (exists, row) = (row[0].lt(batch), [row[0].min(batch - 1), row[1], row[2]]);

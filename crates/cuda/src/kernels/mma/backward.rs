@@ -1,0 +1,371 @@
+//! Attention backward. As on Hopper, one kernel keeps rows of either side and their gradients, while blocks of the
+//! other side's tokens stream past.
+//!
+//! Here products are too slow to compute the scores on both sides, so the keys' side can find dq as well: its warps
+//! lay their dSᵀ side by side in shared memory, and add pieces of dqᵀ = kᵀ·dSᵀ to an f32 copy of dq. The order of
+//! those additions varies from run to run.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use undivided_ptx::ampere::{self, Left, Operand, await_copies, multiply_add};
+use undivided_ptx::launch::{Address, Kernel};
+use undivided_ptx::{
+    Accumulator, Cell, F32, Float, Fragments, I32, Pred, SharedMemory, SharedPointer, SharedTile, Target, TileShape,
+    branch, for_range, grid, parameters, repeat_while, warp, when,
+};
+
+use super::tokens::{TokenArguments, TokenParameters, Tokens};
+use super::{Strip, Team, zeros};
+use crate::kernels::parts::bias_gradient::BiasGradient;
+use crate::kernels::parts::geometry::{Patch, Side};
+use crate::kernels::parts::probabilities::{Gradients, Probabilities, Terms};
+use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
+use crate::kernels::parts::score_tensor::ScoreTensorArguments;
+use crate::kernels::parts::scoring::Scoring;
+use crate::kernels::parts::walk::{Cursor, Item, Step, Tiling, Walk};
+use crate::kernels::parts::{Features, ProblemArguments};
+use crate::kernels::plain::row_terms::RowTerms;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Config {
+    pub element: Float,
+    /// The head dims, rounded up to multiples of 16.
+    pub dim: usize,
+    pub value_dim: usize,
+    pub gradients: Gradients,
+    /// The gradients' columns that this launch finds, as far as they reach: the first, and how many.
+    pub slice: [usize; 2],
+    /// Whether it also adds to dq. It needs dk's whole width, 16-bit elements and the rows in shared memory.
+    pub adds_dq: bool,
+    pub team: Team,
+    /// In a block, and in the runs of it whose scores the registers hold.
+    pub columns: usize,
+    pub run: usize,
+    /// Buffers for blocks: one or two.
+    pub stages: usize,
+    /// Otherwise each step reads them from global memory: the last resort for the widest heads on small cards.
+    pub keeps_rows: bool,
+    /// A split tile's parts go to scratch, in f32.
+    pub scheme: Scheme,
+    pub bias_gradient: Option<BiasGradient>,
+    pub features: Features,
+}
+
+parameters! {
+    /// Of each pair, the first is as wide as q and k, and the second as v.
+    pub struct Arguments => Parameters {
+        kept: [TokenArguments; 2],
+        streamed: [TokenArguments; 2],
+        /// The parts of split tiles lie one after the other, each of `batch` entries.
+        gradients: [TokenArguments; 2],
+        batch: i32,
+        problem: ProblemArguments,
+        schedule: ScheduleArguments,
+        row_terms: Address,
+        bias_gradient: ScoreTensorArguments,
+        /// Dense f32 (batch, head, query, dim), zero at the start.
+        dq: Address,
+    }
+}
+
+impl Config {
+    pub fn tiling(&self) -> Tiling {
+        Tiling { side: self.gradients.side(), rows: self.team.rows(), columns: self.columns }
+    }
+
+    /// The columns of dq or dk, and of dv, that it sums.
+    pub fn summed(&self) -> [Option<Range<usize>>; 2] {
+        let ([first, count], dims) = (self.slice, [self.dim, self.value_dim]);
+        from_fn(|at| self.gradients.wanted()[at].then(|| first..dims[at].min(first + count)))
+    }
+
+    fn shapes(&self, rows: usize) -> [TileShape; 2] {
+        [self.dim, self.value_dim].map(|columns| TileShape { element: self.element, rows, columns })
+    }
+
+    /// Those in shared memory. For dv alone nothing but k is kept.
+    fn kept_shapes(&self) -> Vec<TileShape> {
+        let count = usize::from(self.keeps_rows) * (1 + usize::from(self.gradients.wanted()[0]));
+        self.shapes(self.team.rows())[..count].to_vec()
+    }
+
+    /// Of dSᵀ.
+    fn exchange_shape(&self) -> TileShape {
+        TileShape { element: self.element, rows: self.team.rows(), columns: self.columns }
+    }
+
+    /// Of one stage: its two tiles, its dSᵀ, and its queries' terms.
+    fn stage_bytes(&self) -> [usize; 3] {
+        [
+            self.shapes(self.columns).map(TileShape::bytes).iter().sum(),
+            self.exchange_shape().bytes() * usize::from(self.adds_dq),
+            self.gradients.side().pick(0, RowTerms::COUNT * 4 * self.columns),
+        ]
+    }
+
+    pub fn shared_bytes(&self) -> usize {
+        let kept: usize = self.kept_shapes().into_iter().map(TileShape::bytes).sum();
+        kept + self.stages * self.stage_bytes().iter().sum::<usize>()
+    }
+
+    /// The dims and the queries in a warp's piece of dqᵀ: 32 of each, if that leaves a piece for every warp.
+    pub fn piece(&self) -> [usize; 2] {
+        let suits = |&[dims, queries]: &[usize; 2]| {
+            let pieces = self.dim / dims * (self.columns / queries);
+            self.dim.is_multiple_of(dims) && self.columns.is_multiple_of(queries) && pieces >= self.team.warps
+        };
+        [[32, 32], [16, 32], [32, 16]].into_iter().find(suits).unwrap_or([16, 16])
+    }
+
+    pub fn build(&self) -> Kernel {
+        let name = self.gradients.side().pick("attention_backward_queries_mma", "attention_backward_keys_mma");
+        undivided_ptx::build::<Arguments>(name, Target::Ampere, self.team.threads(), |parameters, shared| {
+            let block = Block::new(*self, parameters, shared);
+            let scheme = Scheme { direct: true, ..self.scheme };
+            let schedule = Schedule { parameters: &parameters.schedule, walk: block.walk, scheme };
+            schedule.each_item(|item| Computation::new(&block, &item).run());
+        })
+    }
+}
+
+/// What all items of a block share.
+struct Block<'a> {
+    config: Config,
+    parameters: &'a Parameters,
+    walk: Walk<'a>,
+    kept: Vec<SharedTile>,
+    /// The stages' buffers of each kind in [`Config::stage_bytes`].
+    buffers: [SharedPointer; 3],
+}
+
+/// Where one step lies in shared memory.
+struct Stage {
+    streamed: [SharedTile; 2],
+    exchange: SharedTile,
+    terms: [SharedPointer; RowTerms::COUNT],
+}
+
+impl<'a> Block<'a> {
+    fn new(config: Config, parameters: &'a Parameters, shared: &mut SharedMemory) -> Self {
+        let walk = Walk { problem: &parameters.problem, features: config.features, tiling: config.tiling() };
+        let keep = |shape: TileShape| shape.at(shared.take("rows", shape.bytes(), TileShape::ALIGNMENT));
+        let kept = config.kept_shapes().into_iter().map(keep).collect();
+        let buffers =
+            config.stage_bytes().map(|bytes| shared.take("stages", config.stages * bytes, TileShape::ALIGNMENT));
+        Self { config, parameters, walk, kept, buffers }
+    }
+
+    fn stage(&self, index: I32) -> Stage {
+        let (config, shapes) = (self.config, self.config.shapes(self.config.columns));
+        let [tiles, exchange, terms] = from_fn(|kind| self.buffers[kind] + index * config.stage_bytes()[kind]);
+        Stage {
+            streamed: [shapes[0].at(tiles), shapes[1].at(tiles + shapes[0].bytes())],
+            exchange: config.exchange_shape().at(exchange),
+            terms: from_fn(|kind| terms + kind * 4 * config.columns),
+        }
+    }
+}
+
+/// The registers of a warp through one item.
+struct Computation<'a> {
+    block: &'a Block<'a>,
+    item: &'a Item,
+    side: Side,
+    cursor: Cursor<'a>,
+    /// With the terms of the thread's two rows, if they are queries.
+    strips: Vec<(Strip, Option<Terms>)>,
+    /// dq or dk, and dv, each with its first column.
+    sums: [Option<(usize, Vec<Accumulator>)>; 2],
+}
+
+impl<'a> Computation<'a> {
+    fn new(block: &'a Block<'a>, item: &'a Item) -> Self {
+        let (Block { config, parameters, walk, .. }, side) = (block, block.walk.tiling.side);
+        let of_query = |query| {
+            RowTerms::of_query(parameters.row_terms, &walk.problem.geometry, &item.sequence, [item.head, query])
+        };
+        let with_terms = |strip: Strip| {
+            let rows = Patch::new(side, item.sequence, item.head, [strip.row, 0.into()]).rows();
+            (strip, (side == Side::Queries).then(|| Terms::OfRows(rows.map(of_query))))
+        };
+        let strips = config.team.strips(walk, item).into_iter().map(with_terms).collect();
+        let sums =
+            config.summed().map(|summed| summed.map(|range| (range.start, zeros(config.team.strips, range.len()))));
+        Self { block, item, side, cursor: Cursor::new(*walk, item), strips, sums }
+    }
+
+    fn run(&self) {
+        let (Block { config, parameters, kept, .. }, cursor) = (self.block, &self.cursor);
+        let has_two_stages = config.stages == 2;
+        let index = if has_two_stages { I32::variable(0) } else { 0.into() };
+        when(cursor.has_step, || {
+            // The previous item may still be read.
+            grid::sync_block();
+            for (tile, tensor) in kept.iter().zip(&parameters.kept) {
+                self.own(tensor, self.item.sequence.batch).start_load(config.team, *tile, self.item.row);
+            }
+            self.load_step(index);
+            await_copies();
+            grid::sync_block();
+        });
+        let step = || {
+            let (step, stage) = (cursor.step(), self.block.stage(index));
+            cursor.advance();
+            if has_two_stages {
+                index.set(index ^ 1);
+                when(cursor.has_step, || self.load_step(index));
+            }
+            let has_offsets = self.has_offsets(&stage);
+            match config.run < config.columns {
+                true => {
+                    for_range(0, config.columns, config.run, |first| self.compute(step, &stage, has_offsets, first))
+                }
+                false => self.compute(step, &stage, has_offsets, 0.into()),
+            }
+            await_copies();
+            grid::sync_block();
+            when(cursor.has_step & !has_two_stages, || self.load_step(index));
+            if config.adds_dq {
+                self.add_to_dq(step, &stage);
+            }
+            if !has_two_stages {
+                await_copies();
+                grid::sync_block();
+            }
+        };
+        repeat_while(|| cursor.has_step, step);
+        self.finish();
+    }
+
+    /// The item's rows of a tensor on its side.
+    fn own(&self, tensor: &TokenParameters, batch: I32) -> Tokens {
+        tensor.of(batch, self.item.sequence.span(self.side), self.side.pick(self.item.head, self.item.key_head))
+    }
+
+    /// Starts to load the cursor's step into a stage.
+    fn load_step(&self, index: I32) {
+        let (Block { config, parameters, .. }, sequence) = (self.block, &self.item.sequence);
+        let (step, stage, side) = (self.cursor.step(), self.block.stage(index), self.side.other());
+        for (tile, tensor) in stage.streamed.into_iter().zip(&parameters.streamed) {
+            let tokens = tensor.of(sequence.batch, sequence.span(side), side.pick(step.head, self.item.key_head));
+            tokens.start_load(config.team, tile, step.column);
+        }
+        for first in (0..side.pick(config.columns, 0)).step_by(config.team.threads()) {
+            let own = grid::thread() + first;
+            when(own.lt(config.columns), || {
+                let number = parameters.problem.geometry.row_number(sequence, step.head, step.column + own);
+                let source = parameters.row_terms + number * RowTerms::BYTES as i64;
+                let exists = (step.column + own).lt(sequence.queries.length);
+                for (kind, array) in stage.terms.into_iter().enumerate() {
+                    ampere::start_copy(array + own * 4, source.index(kind, 4), 4, exists);
+                }
+            });
+        }
+    }
+
+    /// Whether any of a stage's queries has an offset, if queries are columns.
+    fn has_offsets(&self, stage: &Stage) -> Pred {
+        let columns = self.side.pick(0, self.block.config.columns);
+        let offset = |first| (stage.terms[RowTerms::OFFSET] + (warp::lane() + first) % columns * 4).load::<F32>();
+        warp::any((0..columns).step_by(warp::LANES).fold(false.into(), |any: Pred, first| any | offset(first).ne(0.0)))
+    }
+
+    /// Works on the run of a step that starts at its column `first`.
+    fn compute(&self, step: Step, stage: &Stage, has_offsets: Pred, first: I32) {
+        let Block { config, parameters, kept, .. } = self.block;
+        let (Config { element, team, run, features, .. }, problem) = (*config, &parameters.problem);
+        let (streamed, column) = (stage.streamed.map(|tile| tile.rows(first, run)), step.column + first);
+        let patch = |strip: &Strip| Patch::new(self.side, self.item.sequence, step.head, [strip.row, column]);
+        let of_columns = Terms::OfColumns { arrays: stage.terms.map(|array| array + first * 4), has_offsets };
+        let product = |at: usize| {
+            let tokens = self.own(&parameters.kept[at], self.item.sequence.batch);
+            let word = |row, byte| tokens.word(element, self.strips[0].0.row + row, byte);
+            let left = kept.get(at).map_or(Left::Words(&word), |&tile| Left::Shared(team.own_rows(tile).into()));
+            let result = zeros(team.strips, run);
+            multiply_add(&result, left, Operand::from(streamed[at]).transposed());
+            result
+        };
+        let rounded = |values: &Accumulator, change: &dyn Fn(Cell, F32) -> F32| {
+            let fragments = Fragments::new(element, run);
+            fragments.round_from(values, change);
+            fragments
+        };
+        let add_to = |at: usize, (first, sums): &(usize, Vec<Accumulator>), left: &[Fragments]| {
+            multiply_add(sums, Left::Registers(left), Operand::columns(streamed[at], *first, sums[0].columns()));
+        };
+
+        let scores = product(0);
+        let mut strips = Vec::new();
+        for ((strip, terms), scores) in self.strips.iter().zip(&scores) {
+            let (scoring, terms) =
+                (Scoring::new(problem, features, &patch(strip), scores), terms.unwrap_or(of_columns));
+            let edges = [strip.clear.miss(features, column, run), step.partly_masked];
+            let known = (&terms, terms.has_offsets());
+            let probabilities =
+                Probabilities::new(problem, features, (&scoring, scores), known, edges, || patch(strip));
+            strips.push((strip, terms, scores, probabilities));
+        }
+        if let Some(sums) = &self.sums[1] {
+            let each = strips.iter().map(|(.., scores, of)| rounded(scores, &|cell, value| of.if_kept(cell, value)));
+            add_to(1, sums, &each.collect::<Vec<_>>());
+        }
+
+        let Some(sums) = &self.sums[0] else { return };
+        let mut lefts = Vec::new();
+        for ((strip, terms, _, probabilities), gradients) in strips.iter().zip(product(1)) {
+            probabilities.differentiate(&gradients, &terms.each(RowTerms::DELTA, &gradients));
+            config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &patch(strip), &gradients));
+            lefts.push(rounded(&gradients, &|cell, gradient| probabilities.through_softcap(cell, gradient)));
+        }
+        add_to(0, sums, &lefts);
+        for ((strip, _), left) in self.strips.iter().zip(&lefts).filter(|_| config.adds_dq) {
+            let rows = stage.exchange.rows(strip.row - self.item.row, Accumulator::ROWS);
+            // A key beyond the sequence has scores that mean nothing, and might not be finite.
+            let exists = patch(strip).rows().map(|row| row.lt(self.item.sequence.keys.length));
+            ampere::store(Operand::columns(rows, first, run), left, exists);
+        }
+    }
+
+    fn add_to_dq(&self, step: Step, stage: &Stage) {
+        let (Block { config, parameters, kept, .. }, sequence) = (self.block, &self.item.sequence);
+        let [dims, queries] = config.piece();
+        let across = config.columns / queries;
+        for_range(warp::index(), config.dim / dims * across, config.team.warps, |piece| {
+            let (first_dim, first_query) = (piece / across * dims, piece % across * queries);
+            let sums = zeros(dims / Accumulator::ROWS, queries);
+            let keys = Operand::columns(kept[0], first_dim, dims).transposed();
+            multiply_add(&sums, Left::Shared(keys), Operand::columns(stage.exchange, first_query, queries));
+            // Transposed like this, the threads of each addition fill whole sectors of 32 bytes.
+            let [own_dim, own_query] = Accumulator::origin();
+            let query = step.column + first_query + own_query;
+            let number = parameters.problem.geometry.row_number(sequence, step.head, query);
+            let place = (parameters.dq + number * (4 * config.dim as i64)).index(first_dim + own_dim, 4);
+            let add = |is_whole: bool| {
+                for (Cell { column, .. }, _) in sums[0].cells().filter(|(cell, _)| cell.half == 0) {
+                    when((sequence.queries.length - query).gt(column) | is_whole, || {
+                        for at in 0..2 * sums.len() {
+                            let term =
+                                sums[at / 2].at(Cell { half: at % 2, column }) * parameters.problem.scoring.scale;
+                            place.index(column * config.dim + at * Cell::HALVES_APART, 4).add_floats(&[term]);
+                        }
+                    });
+                }
+            };
+            branch((step.column + config.columns).le(sequence.queries.length), || add(true), || add(false));
+        });
+    }
+
+    fn finish(&self) {
+        let Block { config, parameters, .. } = self.block;
+        let factors = [parameters.problem.scoring.scale, parameters.problem.dropout.gain];
+        let element = if config.scheme.splits { Float::Single } else { config.element };
+        for ((sums, target), factor) in self.sums.iter().zip(&parameters.gradients).zip(factors) {
+            let Some((first, sums)) = sums else { continue };
+            let target = self.own(target, self.item.part * parameters.batch + self.item.sequence.batch);
+            for ((strip, _), sums) in self.strips.iter().zip(sums) {
+                target.store(element, [strip.row, (*first).into()], sums, [factor; 2]);
+            }
+        }
+    }
+}

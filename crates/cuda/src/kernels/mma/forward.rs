@@ -1,0 +1,159 @@
+//! Attention forward.
+//!
+//! Keys and values have one buffer each, and take turns: a block's values load while its scores are computed, and
+//! the next block's keys while its values are weighed. Where two thread blocks share a multiprocessor, one's softmax
+//! runs under the other's products.
+
+use undivided_ptx::ampere::{Left, Operand, await_copies, multiply_add};
+use undivided_ptx::launch::{Address, Kernel};
+use undivided_ptx::{
+    Accumulator, Float, Fragments, SharedTile, Target, TileShape, grid, parameters, repeat_while, when,
+};
+
+use super::tokens::TokenArguments;
+use super::{Strip, Team, zeros};
+use crate::kernels::parts::geometry::{Patch, Side};
+use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
+use crate::kernels::parts::scoring::Scoring;
+use crate::kernels::parts::softmax::Softmax;
+use crate::kernels::parts::walk::{Cursor, Item, Tiling, Walk};
+use crate::kernels::parts::{Features, ProblemArguments, weights};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Config {
+    pub element: Float,
+    /// The head dims, rounded up to multiples of 16. Wide values take a launch for each slice of their columns.
+    pub dim: usize,
+    pub value_dim: usize,
+    pub team: Team,
+    /// In a block.
+    pub keys: usize,
+    pub features: Features,
+}
+
+parameters! {
+    pub struct Arguments => Parameters {
+        q: TokenArguments,
+        k: TokenArguments,
+        v: TokenArguments,
+        out: TokenArguments,
+        problem: ProblemArguments,
+        schedule: ScheduleArguments,
+        /// Either may be null.
+        lse: Address,
+        statistics: Address,
+    }
+}
+
+impl Config {
+    pub fn tiling(&self) -> Tiling {
+        Tiling { side: Side::Queries, rows: self.team.rows(), columns: self.keys }
+    }
+
+    /// Of queries, keys and values.
+    fn shapes(&self) -> [TileShape; 3] {
+        [(self.team.rows(), self.dim), (self.keys, self.dim), (self.keys, self.value_dim)]
+            .map(|(rows, columns)| TileShape { element: self.element, rows, columns })
+    }
+
+    pub fn shared_bytes(&self) -> usize {
+        self.shapes().map(TileShape::bytes).iter().sum()
+    }
+
+    pub fn build(&self) -> Kernel {
+        let (name, threads) = ("attention_forward_mma", self.team.threads());
+        undivided_ptx::build::<Arguments>(name, Target::Ampere, threads, |parameters, shared| {
+            let walk = Walk { problem: &parameters.problem, features: self.features, tiling: self.tiling() };
+            let tiles = self.shapes().map(|shape| shape.at(shared.take("tiles", shape.bytes(), TileShape::ALIGNMENT)));
+            let schedule = Schedule {
+                parameters: &parameters.schedule,
+                walk,
+                scheme: Scheme { direct: true, ..Scheme::default() },
+            };
+            schedule.each_item(|item| Computation::new(*self, parameters, walk, tiles, &item).run());
+        })
+    }
+}
+
+/// The registers of a warp through one item.
+struct Computation<'a> {
+    config: Config,
+    parameters: &'a Parameters,
+    tiles: [SharedTile; 3],
+    item: &'a Item,
+    cursor: Cursor<'a>,
+    strips: Vec<(Strip, Softmax)>,
+    out: Vec<Accumulator>,
+}
+
+impl<'a> Computation<'a> {
+    fn new(config: Config, parameters: &'a Parameters, walk: Walk<'a>, tiles: [SharedTile; 3], item: &'a Item) -> Self {
+        let open = |strip| {
+            let softmax = Softmax::new(&walk.problem.scoring);
+            weights::open_rows(walk.problem, config.features, &softmax, item);
+            (strip, softmax)
+        };
+        let strips = config.team.strips(&walk, item).into_iter().map(open).collect();
+        let out = zeros(config.team.strips, config.value_dim);
+        Self { config, parameters, tiles, item, cursor: Cursor::new(walk, item), strips, out }
+    }
+
+    fn run(&self) {
+        let Item { sequence, head, row, .. } = *self.item;
+        // The previous item's last barrier came after its last use of queries and keys.
+        when(self.cursor.has_step, || {
+            let queries = self.parameters.q.of(sequence.batch, sequence.queries, head);
+            queries.start_load(self.config.team, self.tiles[0], row);
+            self.load_keys();
+        });
+        repeat_while(|| self.cursor.has_step, || self.step());
+        self.finish();
+    }
+
+    fn load_keys(&self) {
+        let keys = self.parameters.k.of(self.item.sequence.batch, self.item.sequence.keys, self.item.key_head);
+        keys.start_load(self.config.team, self.tiles[1], self.cursor.step().column);
+    }
+
+    fn step(&self) {
+        let Config { element, team, keys, features, .. } = self.config;
+        let (problem, step, [q, k, v]) = (&self.parameters.problem, self.cursor.step(), self.tiles);
+        let Item { sequence, head, key_head, .. } = *self.item;
+        let patch = |strip: &Strip| Patch::new(Side::Queries, sequence, head, [strip.row, step.column]);
+
+        await_copies();
+        grid::sync_block();
+        self.parameters.v.of(sequence.batch, sequence.keys, key_head).start_load(team, v, step.column);
+        let scores = zeros(team.strips, keys);
+        multiply_add(&scores, Left::Shared(team.own_rows(q).into()), Operand::from(k).transposed());
+
+        await_copies();
+        grid::sync_block();
+        self.cursor.advance();
+        when(self.cursor.has_step, || self.load_keys());
+        let mut weights = Vec::new();
+        for (((strip, softmax), scores), out) in self.strips.iter().zip(&scores).zip(&self.out) {
+            let (scoring, rounded) =
+                (Scoring::new(problem, features, &patch(strip), scores), Fragments::new(element, keys));
+            let edges = [strip.clear.miss(features, step.column, keys), step.partly_masked];
+            let rescale = weights::score(problem, features, softmax, (&scoring, scores), false, edges, || patch(strip));
+            weights::weigh(problem, features, softmax, scores, || patch(strip));
+            rounded.round_from(scores, |_, weight| weight);
+            rescale.apply(out);
+            weights.push(rounded);
+        }
+        multiply_add(&self.out, Left::Registers(&weights), v.into());
+    }
+
+    fn finish(&self) {
+        let (Parameters { problem, out, lse, statistics, .. }, Item { sequence, head, .. }) =
+            (self.parameters, *self.item);
+        let out = out.of(sequence.batch, sequence.queries, head);
+        for ((strip, softmax), sums) in self.strips.iter().zip(&self.out) {
+            let (summaries, corner) = (softmax.summarize(), [strip.row, 0.into()]);
+            let patch = || Patch::new(Side::Queries, sequence, head, corner);
+            weights::write_rows(problem, [*lse, *statistics], &summaries, patch);
+            out.store(self.config.element, corner, sums, weights::factors(problem, self.config.features, &summaries));
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! The model from which the mma kernels' tiles are chosen. Times are cycles of one multiprocessor of an H100; on
+//! cards with slower products, loads matter less and the same tiles do no harm.
+
+use undivided_ptx::{Accumulator, Float, SharedMemory};
+
+use crate::kernels::mma::{Team, backward, forward};
+use crate::kernels::parts::bias_gradient::BiasGradient;
+use crate::kernels::parts::geometry::Side;
+use crate::kernels::parts::probabilities::Gradients;
+use crate::kernels::parts::schedule::Scheme;
+use crate::kernels::parts::walk::Tiling;
+use crate::plan::Chip;
+use crate::plan::problem::{Kind, MAX_SLICE};
+use crate::plan::schedule::Work;
+use crate::plan::tuning::feature_registers;
+
+/// Blocks for each multiprocessor, with packed sequences. Each block reads all lengths, so there must be a limit.
+pub const PACKED_BLOCKS: usize = 32;
+
+/// One instruction of the tensor cores, and one load of four matrices from shared memory.
+const PRODUCT_CYCLES: f32 = 1.6;
+const LOAD_CYCLES: f32 = 4.0;
+/// Bytes that copies and atomic additions move in a cycle.
+const COPY_RATE: f32 = 64.0;
+const ADDITION_RATE: f32 = 32.0;
+/// What a barrier costs each warp, and what a run of scores costs it beside its products.
+const BARRIER_CYCLES: f32 = 10.0;
+const RUN_CYCLES: f32 = 15.0;
+/// A copy that nothing hides.
+const COPY_LATENCY: f32 = 800.0;
+/// Steps' worth of loading and storing a tile's own rows.
+const TILE_STEPS: f32 = 1.5;
+
+const REGISTERS: usize = 255;
+/// With that many each, a multiprocessor holds this many warps.
+const WARPS: usize = 8;
+/// For addresses, counters and operands on their way.
+const FORWARD_REGISTERS: usize = 43;
+const BACKWARD_REGISTERS: usize = 60;
+/// The system's share of shared memory, for each block.
+const RESERVED_BYTES: usize = 1024;
+
+const WIDTHS: [usize; 4] = [128, 64, 32, 16];
+
+/// Tries teams that have a warp for each of a multiprocessor's four schedulers, then smaller ones.
+fn with_teams<T>(choose: impl Fn(&[Team]) -> Option<T>) -> Option<T> {
+    let teams =
+        |sizes: &[(usize, usize)]| sizes.iter().map(|&(warps, strips)| Team { warps, strips }).collect::<Vec<_>>();
+    choose(&teams(&[(4, 2), (8, 2), (8, 1), (4, 1)])).or_else(|| choose(&teams(&[(2, 1), (1, 1)])))
+}
+
+/// What f32 and the features add to a thread's registers, with `scores` of its own in a strip.
+fn extra_registers(kind: &Kind, strips: usize, scores: usize) -> usize {
+    feature_registers(kind, scores) + if kind.element == Float::Single { 24 + 12 * strips } else { 0 }
+}
+
+/// A warp's product. Loads and products overlap, but not wholly.
+fn product_cycles(element: Float, strips: usize, [depth, columns]: [usize; 2], loads_left: bool) -> f32 {
+    let steps = (depth * element.bytes() / 32) as f32;
+    let loads = LOAD_CYCLES * (columns / 16 + strips * usize::from(loads_left)) as f32;
+    let products = PRODUCT_CYCLES * (strips * columns / 8 * if element == Float::Single { 3 } else { 1 }) as f32;
+    steps * (loads.max(products) + 0.4 * loads.min(products))
+}
+
+/// Of a launch: the whole, a multiprocessor's fair share of it, and its longest tile.
+#[derive(Clone, Copy)]
+pub struct Times {
+    whole: f32,
+    pub fair_share: f32,
+    pub longest: f32,
+}
+
+/// `None` if a block does not fit. `step`: what one keeps a busy multiprocessor for, and what it waits if it is alone.
+fn times(work: &Work, chip: &Chip, (team, tiling): (Team, Tiling), bytes: usize, step: [f32; 2]) -> Option<Times> {
+    let room = SharedMemory::MOST_BYTES.min(chip.shared_bytes as usize) + RESERVED_BYTES;
+    let tiles = work.tiles(tiling) as f32 / chip.multiprocessors as f32;
+    let most = (room / (bytes + RESERVED_BYTES)).min(WARPS / team.warps);
+    // With fewer warps, a multiprocessor has nothing to do while they wait.
+    let time = |blocks: usize| {
+        let busy = step[0] * (0.4 + 0.6 * WARPS as f32 / (blocks * team.warps) as f32);
+        if blocks == 1 { 1.05 * busy + step[1] } else { busy }
+    };
+    let [mean, longest] = work.steps(tiling).map(|steps| steps + TILE_STEPS);
+    (most > 0).then(|| {
+        let (each, longest) = (mean * time(most.min(tiles.ceil() as usize).max(1)), longest * time(1));
+        Times { whole: longest.max(tiles.ceil() * each), fair_share: tiles * mean * time(most), longest }
+    })
+}
+
+fn fastest<C>(timed: impl Iterator<Item = (C, Times)>) -> Option<(C, Times)> {
+    timed.min_by(|a, b| a.1.whole.total_cmp(&b.1.whole))
+}
+
+/// The fastest tiles for `work`, by the model.
+pub fn forward(kind: &Kind, work: &Work, chip: &Chip) -> Option<forward::Config> {
+    let Kind { element, dim, value_dim, features } = *kind;
+    let timed = |team: Team, keys: usize| {
+        let (config, strips) = (forward::Config { element, dim, value_dim, team, keys, features }, team.strips);
+        let registers = strips * (value_dim / 2 + keys / 2 + 10) + extra_registers(kind, strips, keys / 2);
+        let of_warp = product_cycles(element, strips, [dim, keys], true)
+            + product_cycles(element, strips, [keys, value_dim], false)
+            + 2.0 * BARRIER_CYCLES
+            + strips as f32 * RUN_CYCLES;
+        let step = team.warps as f32 * of_warp + (keys * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
+        let times = times(work, chip, (team, config.tiling()), config.shared_bytes(), [step, 0.0])?;
+        // The narrowest block always stays, as there is nothing smaller.
+        (registers + FORWARD_REGISTERS <= REGISTERS || (strips, keys) == (1, 16)).then_some((config, times))
+    };
+    with_teams(|teams| fastest(teams.iter().flat_map(|&team| WIDTHS.map(|keys| timed(team, keys))).flatten()))
+        .map(|(config, _)| config)
+}
+
+/// The launches on the keys' side: dk and dv go together where both fit beside a run of scores.
+pub fn key_launches(kind: &Kind) -> &'static [Gradients] {
+    let most = if kind.element == Float::Single { 256 } else { 320 };
+    let fits = kind.dim + kind.value_dim <= most && kind.dim.max(kind.value_dim) <= MAX_SLICE;
+    if fits { &[Gradients::KeysAndValues] } else { &[Gradients::Keys, Gradients::Values] }
+}
+
+/// What a backward launch is to do.
+#[derive(Clone, Copy)]
+pub struct Wish {
+    pub gradients: Gradients,
+    pub slice: [usize; 2],
+    pub may_add_dq: bool,
+    pub bias_gradient: Option<BiasGradient>,
+}
+
+fn backward_fits_registers(kind: &Kind, config: &backward::Config) -> bool {
+    let (strips, scores, has_first) = (config.team.strips, config.run / 2, config.gradients.wanted()[0]);
+    let sums = config.summed().into_iter().flatten().map(|summed| summed.len() / 2).sum::<usize>();
+    let copies = 1 + usize::from(has_first) + usize::from(has_first && kind.features.softcap);
+    let extra = extra_registers(kind, strips, scores) + config.bias_gradient.map_or(0, |_| 16);
+    let registers = strips * (sums + copies * scores + config.gradients.side().pick(6, 0)) + extra;
+    registers + BACKWARD_REGISTERS <= REGISTERS || (strips, config.run) == (1, 16)
+}
+
+fn backward_step(config: &backward::Config) -> [f32; 2] {
+    let backward::Config { element, dim, value_dim, team, columns, run, .. } = *config;
+    let product = |extents, loads_left| product_cycles(element, team.strips, extents, loads_left);
+    let depth = dim + value_dim * usize::from(config.gradients.wanted()[0]);
+    let sums: f32 = config.summed().into_iter().flatten().map(|summed| product([run, summed.len()], false)).sum();
+    let of_run = product([depth, run], true) + sums + team.strips as f32 * RUN_CYCLES;
+    let of_warp = (columns / run) as f32 * of_run + (3 - config.stages) as f32 * BARRIER_CYCLES;
+    let busy = team.warps as f32 * of_warp + (columns * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
+    if !config.adds_dq {
+        return [busy, if config.stages == 1 { COPY_LATENCY } else { 0.0 }];
+    }
+    let [dims, queries] = config.piece();
+    let pieces = (dim / dims * (columns / queries)).next_multiple_of(team.warps) as f32;
+    let dq = pieces * product_cycles(element, dims / Accumulator::ROWS, [team.rows(), queries], true);
+    [busy + dq + (4 * dim * columns) as f32 / ADDITION_RATE, 0.0]
+}
+
+/// The fastest tiles for `work`, by the model. They add to dq if that is allowed and fits.
+pub fn backward(kind: &Kind, work: &Work, chip: &Chip, wish: Wish) -> Option<(backward::Config, Times)> {
+    let (Kind { element, dim, value_dim, features }, Wish { gradients, slice, bias_gradient, .. }) = (*kind, wish);
+    let choose = |teams: &[Team], adds_dq, keeps_rows| {
+        let config = |team, columns, run, stages| backward::Config {
+            element,
+            dim,
+            value_dim,
+            gradients,
+            slice,
+            adds_dq,
+            team,
+            columns,
+            run,
+            stages,
+            keeps_rows,
+            scheme: Scheme::default(),
+            bias_gradient,
+            features,
+        };
+        let widest_run = |team, columns, stages| {
+            let runs = WIDTHS.into_iter().filter(|&run| run <= columns);
+            runs.map(|run| config(team, columns, run, stages)).find(|config| backward_fits_registers(kind, config))
+        };
+        let tilings = teams.iter().flat_map(|&team| WIDTHS.map(|columns| [2, 1].map(|stages| (team, columns, stages))));
+        fastest(tilings.flatten().filter_map(|(team, columns, stages)| {
+            let config = widest_run(team, columns, stages)?;
+            Some((config, times(work, chip, (team, config.tiling()), config.shared_bytes(), backward_step(&config))?))
+        }))
+    };
+    let has_dk = gradients.side() == Side::Keys && gradients.wanted()[0];
+    let adds_dq = wish.may_add_dq && has_dk && element != Float::Single && dim.max(value_dim) <= MAX_SLICE;
+    with_teams(|teams| adds_dq.then(|| choose(teams, true, true)).flatten().or_else(|| choose(teams, false, true)))
+        .or_else(|| choose(&[Team { warps: 4, strips: 1 }], false, false))
+}

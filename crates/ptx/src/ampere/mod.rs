@@ -1,0 +1,32 @@
+//! What every GPU since Ampere has: copies that each thread starts, and products that each warp computes.
+
+mod product;
+
+pub use product::{Left, Operand, multiply_add};
+
+use crate::module::emit;
+use crate::{Accumulator, Cell, Fragments, Pointer, Pred, Register, SharedPointer};
+
+/// Starts to copy 4 or 16 aligned `bytes`. Where `exists` is false, nothing is read and zeros are written.
+pub fn start_copy(target: SharedPointer, source: Pointer, bytes: usize, exists: Pred) {
+    // Only whole chunks can bypass the multiprocessor's own cache.
+    let cache = if bytes == 16 { "cg" } else { "ca" };
+    emit!("cp.async.{cache}.shared.global.L2::128B {target}, {source}, {bytes}, {};", (!exists).in_register());
+}
+
+/// Waits for this thread's copies. Other threads may read them after the next barrier.
+pub fn await_copies() {
+    emit!("cp.async.wait_all;");
+}
+
+/// The warp stores 16 rows of 16-bit elements into `target`: zeros for each of a thread's two that is not `kept`.
+pub fn store(target: Operand, fragments: &Fragments, kept: [Pred; 2]) {
+    assert!(!target.transposed && fragments.element.bytes() == 2, "fragments are stored as they lie, in 16 bits");
+    let [row, column] = Accumulator::origin();
+    let places = [0, 1].map(|chunk| target.places(row, chunk.into(), column * 2));
+    for (step, registers) in fragments.steps.iter().enumerate() {
+        for (index, &register) in registers.iter().enumerate() {
+            places[index / 2](index % 2 * Cell::HALVES_APART, step).store(kept[index % 2].select(register, 0));
+        }
+    }
+}
