@@ -2,6 +2,7 @@
 //!
 //! A path implements [`Backend`], and its test calls `run("name", &table(Tier::Tiny), || backend).assert_passed()`.
 //! `UNDIVIDED_CASES=window,packed` keeps the cases whose name holds one of those texts, and `-text` drops some.
+//! `UNDIVIDED_CASES_SHARE=2/8` keeps every eighth of those, from the third, so that processes can share them.
 //! `UNDIVIDED_CASES_VERBOSE=1` names each case as it starts and ends, which finds one that hangs.
 
 mod backend;

@@ -21,6 +21,13 @@ fn is_kept(name: &str, filter: &str) -> bool {
         && !drops.iter().any(|text| name.contains(&text[1..]))
 }
 
+/// Which of how many equal shares of the cases this process takes.
+fn share() -> (usize, usize) {
+    let text = env::var("UNDIVIDED_CASES_SHARE").unwrap_or_else(|_| "0/1".into());
+    let numbers = text.split_once('/').and_then(|(share, shares)| share.parse().ok().zip(shares.parse().ok()));
+    numbers.filter(|(share, shares)| share < shares).expect("UNDIVIDED_CASES_SHARE is like 0/4, 1/4, 2/4 or 3/4")
+}
+
 fn check_guarded<Path: Backend>(case: &Case, backend: &impl Fn() -> Path) -> Outcome {
     catch_unwind(AssertUnwindSafe(|| check(case, &mut backend()))).unwrap_or_else(|panic| {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
@@ -35,6 +42,8 @@ pub fn run<Path: Backend>(path: &str, cases: &[Case], backend: impl Fn() -> Path
     let mut waiting: Vec<_> = cases.iter().filter(|case| is_kept(&case.name, &filter)).collect();
     // The largest are taken first, so that no thread is left with one at the end.
     waiting.sort_by_key(|case| case.tier());
+    let (share, shares) = share();
+    let waiting: Vec<_> = waiting.into_iter().skip(share).step_by(shares).collect();
     let (waiting, outcomes) = (Mutex::new(waiting), Mutex::new(BTreeMap::new()));
     let next = || waiting.lock().unwrap().pop();
     let work = || {

@@ -16,6 +16,7 @@ pub enum Variant {
     MmaForward(mma::forward::Config),
     MmaBackward(mma::backward::Config),
     RowTerms(plain::row_terms::Config, Target),
+    QuerySums(plain::query_sums::Config),
     Gather(plain::gather::Config, Target),
     MaskBlocks(plain::mask_blocks::Config, Target),
 }
@@ -28,6 +29,7 @@ impl Variant {
             Self::MmaForward(config) => config.build(),
             Self::MmaBackward(config) => config.build(),
             Self::RowTerms(config, target) => config.build(*target),
+            Self::QuerySums(config) => config.build(),
             Self::Gather(config, target) => config.build(*target),
             Self::MaskBlocks(config, target) => config.build(*target),
         }
@@ -35,7 +37,7 @@ impl Variant {
 
     pub fn target(&self) -> Target {
         match *self {
-            Self::Forward(_) | Self::Backward(_) => Target::Hopper,
+            Self::Forward(_) | Self::Backward(_) | Self::QuerySums(_) => Target::Hopper,
             Self::MmaForward(_) | Self::MmaBackward(_) => Target::Ampere,
             Self::RowTerms(_, target) | Self::Gather(_, target) | Self::MaskBlocks(_, target) => target,
         }

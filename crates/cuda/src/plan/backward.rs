@@ -3,6 +3,7 @@
 
 use undivided_core::attention::{Backward, Problem, Saved};
 use undivided_core::{DType, Result};
+use undivided_ptx::Float;
 use undivided_ptx::hopper::GROUP_ROWS;
 use undivided_ptx::launch::{Address, Launch};
 
@@ -20,6 +21,8 @@ use crate::kernels::parts::schedule::{ScheduleArguments, Scheme};
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 use crate::kernels::parts::walk::Tiling;
 use crate::kernels::parts::{Features, ProblemArguments};
+use crate::kernels::plain::THREADS;
+use crate::kernels::plain::query_sums::{self, QuerySumsArguments};
 use crate::kernels::plain::row_terms::{self, ROW_THREADS, RowTerms};
 
 /// A launch that turns what the main kernels wrote into one of the caller's gradients.
@@ -29,6 +32,7 @@ struct Sum {
     target: Tensor,
 }
 
+const NO_SUMS: QuerySumsArguments = QuerySumsArguments { address: Address::NULL, panel_bytes: 0 };
 const NO_AXIS: (usize, i64) = (1, 0);
 
 /// `flags`: whether the plan may use flags. They change its speed, never its result.
@@ -40,7 +44,7 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
     let sizes = &problem.sizes;
     let terms = draft.scratch_tensor(DType::F32, [sizes.batch, sizes.heads, sizes.queries, RowTerms::BYTES / 4]);
     let mut sums = Vec::new();
-    let mut launches = Vec::new();
+    let (mut launches, mut query_sums) = (Vec::new(), (NO_SUMS, 0));
     if sizes.rows() == 0 || sizes.keys == 0 {
         for gradient in [views.dq, views.dk, views.dv].into_iter().chain(views.dbias) {
             draft.clear(&Tensor::of(&gradient))?;
@@ -49,11 +53,13 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
         let mut bring_in = |view| draft.bring_in(&Tensor::of(view));
         let inputs = [[bring_in(&problem.q)?, grad], [bring_in(&problem.k)?, bring_in(&problem.v)?]];
         let (needs_mma, row_terms) = (kind.needs_mma(draft.target), terms.address);
-        let mut sides = Sides { pass, draft: &mut draft, sums: &mut sums, arguments, row_terms, inputs, bias: None };
+        let (draft, sums) = (&mut draft, &mut sums);
+        let mut sides = Sides { pass, draft, sums, arguments, row_terms, query_sums, inputs, bias: None };
         sides.bias = views.dbias.map(|dbias| sides.bias_target(&Tensor::of(&dbias))).transpose()?;
         launches = if needs_mma { mma::backward(&mut sides) } else { sides.on_hopper() }?;
+        query_sums = sides.query_sums;
     }
-    find_row_terms(&mut draft, pass, &kind, &arguments, [&out, &grad], terms.address)?;
+    find_row_terms(&mut draft, pass, &kind, &arguments, [&out, &grad], terms.address, query_sums)?;
     draft.extend(launches);
     if let Some(dsinks) = views.dsinks {
         let (address, target) = (terms.address.offset(4 * RowTerms::COUNT as i64), Tensor::of(&dsinks));
@@ -72,6 +78,7 @@ fn find_row_terms(
     problem: &ProblemArguments,
     out_and_grad: [&Tensor; 2],
     terms: Address,
+    (query_sums, sum_panels): (QuerySumsArguments, usize),
 ) -> Result<()> {
     let [out, grad] = out_and_grad.map(|tensor| tensor.permuted([0, 2, 1, 3]));
     let (Saved::Statistics(saved) | Saved::Lse(saved)) = pass.views.saved;
@@ -84,10 +91,11 @@ fn find_row_terms(
         extents: out.extents(),
         scoring: problem.scoring,
         terms,
+        query_sums,
     };
     let features = Features { sinks: kind.features.sinks, ..Features::default() };
     let passes = (kind.value_dim * kind.element.bytes()).div_ceil(16 * ROW_THREADS);
-    let config = row_terms::Config { element: kind.element, passes, features };
+    let config = row_terms::Config { element: kind.element, passes, sum_panels, features };
     draft.launch_tasks(Variant::RowTerms(config, draft.target), &out.shape[..3], ROW_THREADS, &arguments)
 }
 
@@ -130,6 +138,8 @@ pub struct Sides<'a, 'chip> {
     sums: &'a mut Vec<Sum>,
     pub arguments: ProblemArguments,
     pub row_terms: Address,
+    /// The sums of dq that the keys' side adds to, and their panels.
+    query_sums: (QuerySumsArguments, usize),
     /// q and dO, and k and v.
     inputs: [[Tensor; 2]; 2],
     bias: Option<BiasTarget>,
@@ -149,6 +159,14 @@ impl Sides<'_, '_> {
             let bias = self.bias_of(gradients);
             let config = tuning::backward_config(&kind, chip, gradients, groups, bias.map(|bias| bias.kind));
             chosen.push((config.ok_or_else(|| kind.does_not_fit(chip))?, side.pick(&works[0], &works[1]), kind));
+        }
+        let may_add = !self.pass.deterministic && self.bias_of(Gradients::Queries).is_none();
+        let (mut config, work, kind) = chosen[0];
+        if may_add && tuning::take_over_queries(&mut config, &kind, &problem.sizes, &works[0], chip) {
+            let panel_bytes = problem.sizes.rows() * query_sums::ROW_BYTES;
+            let address = self.draft.scratch(config.sum_panels() * panel_bytes);
+            self.query_sums = (QuerySumsArguments { address, panel_bytes: panel_bytes as i64 }, config.sum_panels());
+            chosen = vec![(config, work, kind)];
         }
         let time = |config: &Config, work: &Work| {
             work.tiles(config.tiling()) as f32 * tuning::backward_tile_times(config, work)[0]
@@ -174,6 +192,7 @@ impl Sides<'_, '_> {
                 problem: self.arguments,
                 schedule,
                 row_terms: self.row_terms,
+                query_sums: self.query_sums.0,
                 bias_gradient,
                 partial_sums: targets.map(|tensor| tensor.address),
                 partial_strides: [batch * tokens * heads, tokens * heads, heads],
@@ -181,7 +200,32 @@ impl Sides<'_, '_> {
             };
             launches.push(draft::launch(Variant::Backward(config), blocks, &arguments));
         }
+        if config.sums_queries > 0 {
+            launches.push(self.round_query_sums(&config));
+        }
         Ok(launches)
+    }
+
+    fn round_query_sums(&mut self, keys_side: &Config) -> Launch<Variant> {
+        let (problem, dq) = (&self.pass.problem, Tensor::of(&self.pass.views.dq));
+        let written = self.draft.mappable(&dq);
+        if !dq.is_mappable() {
+            self.copy_afterwards(written, dq);
+        }
+        let Float::Half(element) = keys_side.element else { unreachable!("Hopper's kernels take 16-bit types") };
+        let (written, (sums, panels)) = (written.permuted([0, 2, 1, 3]), self.query_sums);
+        let config = query_sums::Config { element, panels };
+        let arguments = query_sums::Arguments {
+            sums,
+            dq: written.arguments(),
+            extents: written.extents(),
+            scale: problem.scale as f32,
+        };
+        draft::launch(
+            Variant::QuerySums(config),
+            problem.sizes.rows().div_ceil(THREADS / config.row_threads()),
+            &arguments,
+        )
     }
 
     /// The bias's gradient, if the launch for `gradients` writes it.

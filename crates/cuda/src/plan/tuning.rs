@@ -1,5 +1,6 @@
 //! The model of the chip from which tiles and schedules are chosen. Times are cycles of one multiprocessor.
 
+use undivided_core::attention::Sizes;
 use undivided_ptx::hopper::GROUP_ROWS;
 use undivided_ptx::{Float, SharedMemory};
 
@@ -8,12 +9,13 @@ use super::backward::Outline;
 use super::problem::Kind;
 use super::schedule::{SharedWaves, Work};
 use crate::kernels::hopper::pipeline::worker_registers;
-use crate::kernels::hopper::{backward, forward};
+use crate::kernels::hopper::{backward, forward, query_sums};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::geometry::Batching;
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::Scheme;
 use crate::kernels::parts::score_tensor::Access;
+use crate::kernels::plain::query_sums::PANEL;
 
 /// Multiply-adds of 16-bit elements in a cycle.
 const PRODUCT_RATE: f32 = 2048.0;
@@ -32,6 +34,12 @@ const HANDOVER_OVERHEAD: f32 = 2500.0;
 pub const HANDOVER_STEPS: usize = 2;
 /// The launches that sum a split tile's parts.
 const SUM_OVERHEAD: f32 = 7000.0;
+/// Bytes of global memory in a cycle, for the whole chip.
+const MEMORY_RATE: f32 = 1700.0;
+/// One more small launch.
+const LAUNCH_OVERHEAD: f32 = 2000.0;
+/// What is left of the products that adding up dq saves, after its own waits and additions.
+const QUERY_SUMS_YIELD: f32 = 0.6;
 /// Scratch for each side's partial sums, beyond one f32 copy of its gradients.
 const PARTIAL_SUM_BYTES: usize = 15 << 20;
 
@@ -74,7 +82,7 @@ pub fn feature_registers(kind: &Kind, scores: usize) -> usize {
     let bias = features
         .bias
         .map_or(0, |bias| if matches!(bias, (Float::Half(_), Access::Pairs)) { scores / 2 + 8 } else { scores + 16 });
-    let mask = features.mask.map_or(0, |_| 16);
+    let mask = features.mask.map_or(0, |access| if access == Access::Pairs { 16 } else { scores.max(16) });
     bias.max(mask) + 16 * usize::from(features.dropout) + 8 * usize::from(features.alibi.is_some())
 }
 
@@ -102,7 +110,6 @@ pub fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize) -> O
             key_stages,
             query_stages,
             queries_in_registers,
-            pins: false,
             features,
         })
         .find(|config| config.shared_bytes() <= shared_budget(chip))
@@ -163,7 +170,23 @@ pub fn key_launches(kind: &Kind, chip: &Chip, bias_gradient: Option<BiasGradient
     }
 }
 
-/// The widest block that fits, and the best use of what is left.
+fn backward_registers(kind: &Kind, gradients: Gradients, columns: usize, bias_gradient: Option<BiasGradient>) -> usize {
+    let ([has_first, has_second], scores) = (gradients.wanted().map(usize::from), columns / 2);
+    let sums = (kind.dim * has_first + kind.value_dim * has_second) / 2;
+    let copies = 1 + has_first * (1 + usize::from(kind.features.softcap));
+    let extra = feature_registers(kind, scores) + bias_gradient.map_or(0, |_| 16);
+    sums + copies * scores + scores / 2 + extra + BACKWARD_REGISTERS
+}
+
+/// `config` with as many buffers as fit. A second one for rows matters more than a third for columns.
+fn with_stages(config: backward::Config, chip: &Chip) -> Option<backward::Config> {
+    [(2, 4), (2, 3), (2, 2), (1, 3), (1, 2)]
+        .into_iter()
+        .map(|(row_stages, column_stages)| backward::Config { row_stages, column_stages, ..config })
+        .find(|config| config.shared_bytes() <= shared_budget(chip))
+}
+
+/// The widest block that fits.
 pub fn backward_config(
     kind: &Kind,
     chip: &Chip,
@@ -171,45 +194,63 @@ pub fn backward_config(
     groups: usize,
     bias_gradient: Option<BiasGradient>,
 ) -> Option<backward::Config> {
-    let (Kind { element, dim, value_dim, features }, [has_first, has_second]) = (*kind, gradients.wanted());
-    let sums = (dim * usize::from(has_first) + value_dim * usize::from(has_second)) / 2;
+    let Kind { element, dim, value_dim, features } = *kind;
     let config = |columns: usize| {
-        let scores = columns / 2;
-        let copies = 1 + usize::from(has_first) + usize::from(has_first && features.softcap);
-        let extra = feature_registers(kind, scores) + bias_gradient.map_or(0, |_| 16);
-        let registers = sums + copies * scores + scores / 2 + extra + BACKWARD_REGISTERS;
-        let mover_registers =
-            grants(kind, groups, registers).or((columns == NARROWEST).then_some(mover_registers(kind, groups)[0]))?;
-        let fits = |width: &&usize| grants(kind, groups, registers + *width / 4) == Some(mover_registers);
-        let held = [dim, dim + value_dim].iter().take(1 + usize::from(has_first)).filter(fits).count();
-        [(2, 4), (2, 3), (2, 2), (1, 3), (1, 2)]
-            .into_iter()
-            .map(|(row_stages, column_stages)| backward::Config {
-                element,
-                dim,
-                value_dim,
-                gradients,
-                groups,
-                mover_registers,
-                columns,
-                column_stages,
-                row_stages,
-                tiles_in_registers: held,
-                scheme: Scheme { staggered: true, ..Scheme::default() },
-                bias_gradient,
-                features,
-            })
-            .find(|config| config.shared_bytes() <= shared_budget(chip))
+        let granted = grants(kind, groups, backward_registers(kind, gradients, columns, bias_gradient));
+        let config = backward::Config {
+            element,
+            dim,
+            value_dim,
+            gradients,
+            groups,
+            mover_registers: granted.or((columns == NARROWEST).then_some(mover_registers(kind, groups)[0]))?,
+            columns,
+            column_stages: 0,
+            row_stages: 0,
+            sums_queries: 0,
+            scheme: Scheme { staggered: true, ..Scheme::default() },
+            bias_gradient,
+            features,
+        };
+        with_stages(config, chip)
     };
     // On the keys' side each column brings its terms, which need registers too.
     let widest = gradients.side().pick(128, 96);
     BACKWARD_WIDTHS.into_iter().filter(|&columns| columns <= widest && suits_mask(kind, columns)).find_map(config)
 }
 
+/// Makes `config`, of the keys' side, add up dq as well, if it can and that beats a launch for `queries`.
+pub fn take_over_queries(
+    config: &mut backward::Config,
+    kind: &Kind,
+    sizes: &Sizes,
+    queries: &Work,
+    chip: &Chip,
+) -> bool {
+    let (columns, width) = (query_sums::QUERIES, kind.dim.next_multiple_of(PANEL));
+    let can = config.gradients == Gradients::KeysAndValues && config.groups == query_sums::GROUPS && width <= 2 * PANEL;
+    // The padding of the sums may take the scratch that partial sums leave.
+    let key_copy = 4 * sizes.batch * sizes.keys * sizes.key_heads * (sizes.dim + sizes.value_dim);
+    let has_room = 4 * sizes.rows() * (width - sizes.dim) <= PARTIAL_SUM_BYTES.max(key_copy);
+    let rows_each = sizes.rows() as f32 / chip.multiprocessors as f32;
+    let saved = rows_each * queries.mean_seen * (2 * kind.dim + kind.value_dim - width) as f32 / PRODUCT_RATE;
+    // The sums are cleared, read and written by the additions, and read again.
+    let spent = (sizes.rows() * width * 16) as f32 / MEMORY_RATE + LAUNCH_OVERHEAD;
+    let registers = backward_registers(kind, config.gradients, columns, config.bias_gradient);
+    let granted =
+        grants(kind, config.groups, registers).filter(|_| can && has_room && saved * QUERY_SUMS_YIELD > spent);
+    let adding = granted.and_then(|mover_registers| {
+        with_stages(backward::Config { columns, mover_registers, sums_queries: 1, ..*config }, chip)
+    });
+    *config = adding.unwrap_or(*config);
+    adding.is_some()
+}
+
 /// The time of one of a backward launch's tiles: on average, and at most.
 pub fn backward_tile_times(config: &backward::Config, work: &Work) -> [f32; 2] {
     let [has_first, has_second] = config.gradients.wanted().map(usize::from);
-    let depth = config.dim * (1 + has_first) + config.value_dim * (has_first + has_second);
+    let depth =
+        config.dim * (1 + has_first) + config.value_dim * (has_first + has_second) + config.sum_panels() * PANEL;
     let step = config.groups as f32 * product_cycles(config.columns, depth) + STEP_LATENCY;
     work.steps(config.tiling()).map(|steps| steps * step + TILE_OVERHEAD[2 - config.row_stages])
 }

@@ -3,7 +3,7 @@
 use super::Barrier;
 use crate::module::emit;
 use crate::value::list;
-use crate::{I32, I64, SharedPointer, SharedTile, TileShape};
+use crate::{I32, I64, Pointer, SharedPointer, SharedTile, TileShape};
 
 /// A [`TensorMap`](crate::launch::TensorMap) whose box is one panel of a tile, and whose axis 0 is its columns.
 #[derive(Clone, Copy)]
@@ -46,7 +46,13 @@ impl MapHandle {
     }
 }
 
-/// Waits until this thread's stores have read their tiles.
+/// Starts to add `bytes` of f32, a multiple of 16, to global memory. Each addition is atomic.
+pub fn add_floats(source: SharedPointer, target: Pointer, bytes: I32) {
+    emit!("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 {target}, {source}, {bytes};");
+    emit!("cp.async.bulk.commit_group;");
+}
+
+/// Waits until this thread's stores and additions have read their sources.
 pub fn await_stores_read() {
     emit!("cp.async.bulk.commit_group;");
     emit!("cp.async.bulk.wait_group.read 0;");

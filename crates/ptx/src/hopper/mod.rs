@@ -4,7 +4,7 @@ mod copy;
 mod product;
 mod ring;
 
-pub use copy::{MapHandle, await_stores_read, publish_shared_writes};
+pub use copy::{MapHandle, add_floats, await_stores_read, publish_shared_writes};
 pub use product::{Left, Right, await_products, multiply, multiply_add, start_products};
 pub use ring::{Barrier, Ring, Slot};
 

@@ -12,16 +12,17 @@
 //! stores gradients.
 
 use undivided_ptx::hopper::{
-    self, GROUP_ROWS, GROUP_WARPS, Left, Ring, Slot, await_products, elected, multiply, multiply_add, start_products,
+    self, GROUP_ROWS, GROUP_WARPS, Ring, Slot, await_products, elected, multiply, multiply_add, start_products,
 };
 use undivided_ptx::launch::{Address, Kernel, TensorMap};
 use undivided_ptx::{
-    Accumulator, Cell, F32, Float, Fragments, I32, Pred, SharedMemory, SharedPointer, Target, TileShape, for_range,
-    parameters, warp, when,
+    Accumulator, Cell, F32, Float, Fragments, I32, Pred, SharedMemory, SharedPointer, SharedTile, Target, TileShape,
+    for_range, parameters, warp, when,
 };
 
 use super::items::Items;
 use super::pipeline::{self, BOOKKEEPING_BYTES, RowBuffers, Transfer, Worker};
+use super::query_sums::{self, Destination, Exchange};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::geometry::{Patch, Side};
 use crate::kernels::parts::masking::ClearColumns;
@@ -31,6 +32,7 @@ use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::walk::{Item, Tiling, Walk};
 use crate::kernels::parts::{Features, ProblemArguments};
+use crate::kernels::plain::query_sums::{QuerySums, QuerySumsArguments};
 use crate::kernels::plain::row_terms::RowTerms;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,8 +50,8 @@ pub struct Config {
     pub columns: usize,
     pub column_stages: usize,
     pub row_stages: usize,
-    /// How many of the two kept tiles are held in registers.
-    pub tiles_in_registers: usize,
+    /// The keys' side adds up dq too.
+    pub sums_queries: usize,
     /// A split tile's parts go to scratch, in f32.
     pub scheme: Scheme,
     pub bias_gradient: Option<BiasGradient>,
@@ -65,6 +67,7 @@ parameters! {
         problem: ProblemArguments,
         schedule: ScheduleArguments,
         row_terms: Address,
+        query_sums: QuerySumsArguments,
         bias_gradient: ScoreTensorArguments,
         /// Dense f32 (part, batch, token, head, rounded dim).
         partial_sums: [Address; 2],
@@ -78,6 +81,11 @@ parameters! {
 impl Config {
     pub fn tiling(&self) -> Tiling {
         Tiling { side: self.gradients.side(), rows: self.groups * GROUP_ROWS, columns: self.columns }
+    }
+
+    /// Of the sums of dq, or 0.
+    pub fn sum_panels(&self) -> usize {
+        if self.sums_queries > 0 { self.shapes(GROUP_ROWS)[0].panels() } else { 0 }
     }
 
     fn shapes(&self, rows: usize) -> [TileShape; 2] {
@@ -102,7 +110,8 @@ impl Config {
 
     pub fn shared_bytes(&self) -> usize {
         let [rows, columns, note] = self.buffer_bytes();
-        self.groups * self.row_stages * rows + self.column_stages * (columns + note) + BOOKKEEPING_BYTES
+        let exchange = if self.sums_queries > 0 { query_sums::SHARED_BYTES } else { 0 };
+        self.groups * self.row_stages * rows + self.column_stages * (columns + note) + exchange + BOOKKEEPING_BYTES
     }
 
     pub fn build(&self) -> Kernel {
@@ -110,10 +119,12 @@ impl Config {
         undivided_ptx::build::<Arguments>(name, Target::Hopper, pipeline::threads(self.groups), |parameters, shared| {
             let block = Block::new(*self, parameters, shared);
             let [inputs, results] = block.rows.rings();
+            let mut rings = vec![block.items.ring, inputs, block.columns, results];
+            rings.extend(block.exchange.map(|exchange| exchange.ring));
             when(parameters.runs_beside_previous.eq(0), hopper::await_previous_launch);
             pipeline::specialize(
                 [self.groups, self.mover_registers],
-                &[block.items.ring, inputs, block.columns, results],
+                &rings,
                 [parameters.kept, parameters.streamed, parameters.gradients].as_flattened(),
                 [&|| block.stream(), &|| block.describe(), &|| block.load_rows(), &|| block.store_gradients()],
                 |worker| Computation::new(&block, worker).run(),
@@ -144,6 +155,7 @@ struct Block<'a> {
     rows: RowBuffers<'a>,
     columns: Ring,
     notes: SharedPointer,
+    exchange: Option<Exchange>,
     kept: [Transfer; 2],
     streamed: [Transfer; 2],
     gradients: [Transfer; 2],
@@ -156,6 +168,8 @@ impl<'a> Block<'a> {
         let [row_bytes, column_bytes, note_bytes] = config.buffer_bytes();
         let row_buffers = shared.take("rows", groups * row_stages * row_bytes, TileShape::ALIGNMENT);
         let column_buffers = shared.take("columns", column_stages * column_bytes, TileShape::ALIGNMENT);
+        let exchange_buffers = (config.sums_queries > 0).then(|| Exchange::buffers(shared));
+        let sums = QuerySums { parameters: parameters.query_sums, panels: config.sum_panels() };
         let workers = groups * GROUP_WARPS;
         let transfers = |maps: [_; 2], rows, second_offset| {
             [0, 1].map(|at| Transfer { map: maps[at], shape: config.shapes(rows)[at], offset: at * second_offset })
@@ -165,6 +179,8 @@ impl<'a> Block<'a> {
             parameters,
             walk,
             notes: shared.take("notes", column_stages * note_bytes, 16),
+            exchange: exchange_buffers
+                .map(|buffers| Exchange::new(shared, buffers, config.element, sums, config.sums_queries == 2)),
             items: Items::new(shared, walk, workers + GROUP_WARPS - 1),
             rows: RowBuffers::new(shared, walk, row_buffers, row_bytes, row_stages),
             columns: Ring::new(shared, column_buffers, column_bytes, column_stages, [2, workers]),
@@ -245,6 +261,8 @@ struct Computation<'a> {
     block: &'a Block<'a>,
     worker: Worker,
     turn: I32,
+    /// The head and the first column of the step before.
+    previous: [I32; 2],
     /// dq or dk, and dv.
     sums: [Option<Accumulator>; 2],
 }
@@ -254,7 +272,8 @@ struct Rows {
     turn: I32,
     slot: Slot,
     clear: ClearColumns,
-    in_registers: Vec<Fragments>,
+    /// The steps before this item.
+    first_turn: I32,
     /// Of the thread's two rows, if they are queries.
     terms: Option<[RowTerms; 2]>,
 }
@@ -263,7 +282,7 @@ impl<'a> Computation<'a> {
     fn new(block: &'a Block<'a>, worker: Worker) -> Self {
         let wanted = block.config.gradients.wanted();
         let sums = [0, 1].map(|at| wanted[at].then(|| Accumulator::new(block.kept[at].shape.columns)));
-        Self { block, worker, turn: I32::variable(0), sums }
+        Self { block, worker, turn: I32::variable(0), previous: [0; 2].map(I32::variable), sums }
     }
 
     fn run(&self) {
@@ -277,16 +296,28 @@ impl<'a> Computation<'a> {
             self.sums.iter().flatten().for_each(Accumulator::clear);
             let slot = self.block.rows.slot(turn, self.worker.group);
             slot.await_full();
-            let hold = |kept: &Transfer| {
-                let fragments = Fragments::new(config.element, kept.shape.columns);
-                self.worker.rows_of(kept.tile(&slot)).load_into(&fragments);
-                fragments
-            };
-            let in_registers = self.block.kept[..config.tiles_in_registers].iter().map(hold).collect();
-            let rows = Rows { turn, slot, clear, in_registers, terms };
-            for_range(0, warp::uniform(item.steps), 1, |_| self.step(&rows));
+            let rows = Rows { turn, slot, clear, first_turn: self.turn.now(), terms };
+            for_range(0, item.steps, 1, |_| self.step(&rows));
+            if let Some(exchange) = self.block.exchange {
+                when(item.steps.gt(0), || {
+                    exchange.settle(self.turn - 1, self.worker, self.all_keys(&rows), self.destination(&rows));
+                    exchange.await_settled(self.turn - 1);
+                });
+            }
             self.finish(turn);
         });
+        self.block.exchange.inspect(|exchange| exchange.close());
+    }
+
+    fn all_keys(&self, rows: &Rows) -> [SharedTile; query_sums::GROUPS] {
+        std::array::from_fn(|group| self.block.kept[0].tile(&self.block.rows.slot(rows.turn, group)))
+    }
+
+    /// The queries of the step before.
+    fn destination(&self, rows: &Rows) -> Destination {
+        let (sequence, [head, column]) = (self.block.items.read(rows.turn).sequence, self.previous);
+        let first = self.block.parameters.problem.geometry.row_number(&sequence, head, column);
+        Destination { first, count: sequence.queries.length - column }
     }
 
     fn step(&self, rows: &Rows) {
@@ -295,15 +326,17 @@ impl<'a> Computation<'a> {
         let slot = self.block.columns.slot(self.turn);
         slot.await_full();
         let product = |at: usize| {
-            let left = rows.in_registers.get(at).map_or_else(|| kept[at].tile(&rows.slot).into(), Left::from);
             let result = Accumulator::new(columns);
-            start_products(|| multiply(&result, left, streamed[at].tile(&slot).transposed()));
+            start_products(|| multiply(&result, kept[at].tile(&rows.slot), streamed[at].tile(&slot).transposed()));
             result
         };
-        let add_to = |at: usize, sum: &Accumulator, left: &Accumulator, change: &dyn Fn(Cell, F32) -> F32| {
+        let round = |source: &Accumulator, change: &dyn Fn(Cell, F32) -> F32| {
             let rounded = Fragments::new(config.element, columns);
-            rounded.round_from(left, change);
-            start_products(|| multiply_add(sum, &rounded, streamed[at].tile(&slot)));
+            rounded.round_from(source, change);
+            rounded
+        };
+        let add_to = |at: usize, sum: &Accumulator, left: &Fragments| {
+            start_products(|| multiply_add(sum, left, streamed[at].tile(&slot)));
         };
         let scores = product(0);
         let gradients = self.sums[0].as_ref().map(|_| product(1));
@@ -328,7 +361,7 @@ impl<'a> Computation<'a> {
         let probabilities =
             Probabilities::new(problem, features, (&scoring, &scores), (&terms, has_offsets), edges, patch);
         if let Some(sum) = &self.sums[1] {
-            add_to(1, sum, &scores, &|cell, probability| probabilities.if_kept(cell, probability));
+            add_to(1, sum, &round(&scores, &|cell, probability| probabilities.if_kept(cell, probability)));
         }
 
         if let (Some(sum), Some(gradients)) = (&self.sums[0], gradients) {
@@ -336,11 +369,20 @@ impl<'a> Computation<'a> {
             await_products(usize::from(self.sums[1].is_some()));
             probabilities.differentiate(&gradients, &deltas);
             config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &patch(), &gradients));
-            add_to(0, sum, &gradients, &|cell, gradient| probabilities.through_softcap(cell, gradient));
+            let rounded = round(&gradients, &|cell, gradient| probabilities.through_softcap(cell, gradient));
+            self.block.exchange.inspect(|exchange| exchange.put(self.turn, self.worker, &rounded));
+            add_to(0, sum, &rounded);
+            self.block.exchange.inspect(|exchange| exchange.publish(self.turn));
         }
         await_products(0);
         warp::sync();
         slot.release();
+        if let Some(exchange) = self.block.exchange {
+            when(self.turn.ne(rows.first_turn), || {
+                exchange.settle(self.turn - 1, self.worker, self.all_keys(rows), self.destination(rows));
+            });
+            self.previous.iter().zip([head, column]).for_each(|(variable, value)| variable.set(value));
+        }
         self.turn.set(self.turn + 1);
     }
 

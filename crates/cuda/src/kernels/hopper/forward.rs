@@ -42,8 +42,6 @@ pub struct Config {
     pub key_stages: usize,
     pub query_stages: usize,
     pub queries_in_registers: bool,
-    /// Keeps the softmax ahead of the wait for the values' product.
-    pub pins: bool,
     pub features: Features,
 }
 
@@ -310,9 +308,6 @@ impl<'a> Computation<'a> {
             self.start_values(self.key_turn - 1);
         });
         let rescale = self.weigh_scores(1, false);
-        if self.block.config.pins {
-            self.softmax.pin(self.block.notes);
-        }
         self.await_values(self.key_turn - 1);
         self.round_weights();
         rescale.apply(&self.out);
@@ -330,7 +325,6 @@ impl<'a> Computation<'a> {
         let factors = self.close_rows(self.item_turn - 1);
         self.open_rows();
         let rescale = self.weigh_scores(1, true);
-        self.softmax.pin(self.block.notes);
         self.await_values(self.key_turn - 1);
         self.round_weights();
         self.close_output(self.item_turn - 1, factors);

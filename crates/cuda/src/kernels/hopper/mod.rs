@@ -5,3 +5,4 @@ pub mod forward;
 mod handover;
 mod items;
 pub mod pipeline;
+pub mod query_sums;

@@ -12,7 +12,7 @@ use crate::kernels::parts::geometry::{Sequence, Side};
 use crate::kernels::parts::walk::{Item, Walk};
 
 /// Shared memory for barriers and the queue of items.
-pub const BOOKKEEPING_BYTES: usize = 768;
+pub const BOOKKEEPING_BYTES: usize = 704;
 
 /// The registers that each computing thread can have, if the moving ones keep `mover_registers`.
 pub const fn worker_registers(groups: usize, mover_registers: usize) -> usize {

@@ -3,7 +3,7 @@
 //! A tile's rows are queries or keys, and its columns are the others. Everything here works for either [`Side`].
 
 use undivided_ptx::launch::Address;
-use undivided_ptx::{Accumulator, Cell, I32, I64, parameters};
+use undivided_ptx::{Accumulator, Cell, I32, I64, Pred, parameters};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Batching {
@@ -144,6 +144,7 @@ impl GeometryParameters {
             low: before.map(|before| diagonal - before),
             high: after.map(|after| diagonal + after + 1),
             columns: sequence.span(side.other()).length,
+            rows: (side == Side::Keys).then_some(sequence.keys.length),
         }
     }
 
@@ -160,9 +161,15 @@ pub struct Band {
     low: Option<I32>,
     high: Option<I32>,
     columns: I32,
+    /// Keys beyond the sequence would add to dq. Queries beyond it touch nothing, so they need no test.
+    rows: Option<I32>,
 }
 
 impl Band {
+    pub fn has_row(&self, row: I32) -> Pred {
+        self.rows.map_or(true.into(), |rows| row.lt(rows))
+    }
+
     /// The first column that `row` sees, which may be negative; `None` if all rows see column 0.
     pub fn start(&self, row: I32) -> Option<I32> {
         self.low.map(|low| row + low)

@@ -19,7 +19,8 @@ impl ClearColumns {
 
     pub fn set(self, band: &Band, warp_row: I32) {
         self.start.set(warp::uniform(band.start(warp_row + (Accumulator::ROWS - 1)).unwrap_or(0.into())));
-        self.end.set(warp::uniform(band.end(warp_row)));
+        let is_whole = band.has_row(warp_row + (Accumulator::ROWS - 1));
+        self.end.set(warp::uniform(is_whole.select(band.end(warp_row), 0)));
     }
 
     /// Whether some of `columns` from `first` are outside.
@@ -54,8 +55,9 @@ pub fn hide(
 
 fn hide_outside_band(band: &Band, patch: &Patch, scores: &Accumulator) {
     // Counted from the thread's first column, each limit meets only constants.
-    let limits =
-        patch.rows().map(|row| (band.start(row).map(|start| start - patch.column), band.end(row) - patch.column));
+    let limits = patch.rows().map(|row| {
+        (band.start(row).map(|start| start - patch.column), band.has_row(row).select(band.end(row), 0) - patch.column)
+    });
     scores.update(|cell, score| {
         let (start, end) = limits[cell.half];
         let seen = end.gt(cell.column) & start.map_or(true.into(), |start| start.le(cell.column));

@@ -8,7 +8,7 @@
 use std::array::from_fn;
 use std::f32::consts::LN_2;
 
-use undivided_ptx::{Accumulator, F32, Pred, Register, SharedPointer, warp, when};
+use undivided_ptx::{Accumulator, F32, Pred, Register, warp, when};
 
 use super::scoring::ScoringParameters;
 
@@ -131,13 +131,6 @@ impl Softmax {
         for (half, row) in self.rows.iter().enumerate() {
             row.total.set(scores.row(half).fold(row.total, |total, weight| total + weight));
         }
-    }
-
-    /// Keeps the exponentials ahead of what follows. The assembler would move a wait for products above them, but
-    /// not above a store that depends on their sums. No sum is negative, so nothing is ever stored.
-    pub fn pin(&self, unused: SharedPointer) {
-        let least = self.rows[0].total.min(self.rows[1].total);
-        when(least.lt(0.0), || unused.store(least));
     }
 
     pub fn summarize(&self) -> [RowSummary; 2] {

@@ -2,6 +2,7 @@
 
 pub mod gather;
 pub mod mask_blocks;
+pub mod query_sums;
 pub mod row_terms;
 
 use undivided_ptx::launch::{Address, Kernel};

@@ -5,6 +5,7 @@ use std::f32::consts::LOG2_E;
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{F32, Float, I32, Pointer, Target, grid, parameters, warp, when};
 
+use super::query_sums::{QuerySums, QuerySumsArguments};
 use super::{TensorArguments, task};
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::{GeometryParameters, Sequence};
@@ -52,6 +53,8 @@ pub struct Config {
     pub element: Float,
     /// A row's bytes in units of 128, rounded up.
     pub passes: usize,
+    /// Of the [`QuerySums`] to clear, or 0.
+    pub sum_panels: usize,
     /// Only `sinks` counts.
     pub features: Features,
 }
@@ -69,6 +72,7 @@ parameters! {
         extents: [i32; 4],
         scoring: ScoringArguments,
         terms: Address,
+        query_sums: QuerySumsArguments,
     }
 }
 
@@ -88,6 +92,9 @@ impl Config {
                 column.lt(dim).select(out.zip(grad).fold(sum, |sum, (out, grad)| out.mul_add(grad, sum)), sum)
             });
             let delta = F32::variable(warp::reduce(product, ROW_THREADS, |a, b| a + b));
+            let number = (row[0].widen() * heads.widen() + row[1].widen()) * queries.widen() + row[2].widen();
+            let sums = QuerySums { parameters: parameters.query_sums, panels: self.sum_panels };
+            when(exists & (sums.panels > 0), || sums.clear(number, own, ROW_THREADS));
             when(exists & own.eq(0), || {
                 when(!grad_lse.address.is_null(), || delta.set(delta - grad_lse.at(&row).load::<F32>()));
                 let is_lse = parameters.saved_is_lse.ne(0);
@@ -103,7 +110,6 @@ impl Config {
                     let probability = (sink / scoring.unit - offset).mul_add(scoring.unit_log2, shift).exp2();
                     is_empty.select(0.0, -probability * delta)
                 });
-                let number = (row[0].widen() * heads.widen() + row[1].widen()) * queries.widen() + row[2].widen();
                 (parameters.terms + number * RowTerms::BYTES as i64).store_vector(&[shift, delta, offset, sink]);
             });
         })
