@@ -21,11 +21,11 @@ use crate::kernels::plain::query_sums::PANEL;
 const PRODUCT_RATE: f32 = 2048.0;
 /// A warpgroup's softmax, for each column: as its share of the exponential and arithmetic units, and from start to
 /// end when it has them alone.
-const SOFTMAX_SHARE: f32 = 5.5;
-const SOFTMAX_LATENCY: f32 = 7.0;
+const SOFTMAX_SHARE: f32 = 5.0;
+const SOFTMAX_LATENCY: f32 = 10.0;
 /// Barriers and the tensor cores' pipeline: what a step costs a lone warpgroup, and what others cannot hide.
 const STEP_LATENCY: f32 = 300.0;
-const STEP_OVERHEAD: f32 = 100.0;
+const STEP_OVERHEAD: f32 = 350.0;
 /// Changing tiles, with a second buffer for rows and without.
 const TILE_OVERHEAD: [f32; 2] = [700.0, 3500.0];
 /// Saving a shared tile and restoring another.
@@ -48,7 +48,7 @@ const WIDTHS: [usize; 8] = [128, 112, 96, 80, 64, 48, 32, 16];
 const BACKWARD_WIDTHS: [usize; 6] = [128, 96, 64, 48, 32, NARROWEST];
 const NARROWEST: usize = 16;
 /// Registers for addresses, counters and the rows' state.
-const FORWARD_REGISTERS: usize = 38;
+const FORWARD_REGISTERS: usize = 32;
 const BACKWARD_REGISTERS: usize = 28;
 
 /// The streamed tokens of a section stay within this, which leaves L2 room for the tiles passing through.
@@ -83,7 +83,8 @@ pub fn feature_registers(kind: &Kind, scores: usize) -> usize {
         .bias
         .map_or(0, |bias| if matches!(bias, (Float::Half(_), Access::Pairs)) { scores / 2 + 8 } else { scores + 16 });
     let mask = features.mask.map_or(0, |access| if access == Access::Pairs { 16 } else { scores.max(16) });
-    bias.max(mask) + 16 * usize::from(features.dropout) + 8 * usize::from(features.alibi.is_some())
+    let of_scores = 6 * usize::from(features.scales_first || features.sinks.is_some());
+    of_scores + bias.max(mask) + 16 * usize::from(features.dropout) + 8 * usize::from(features.alibi.is_some())
 }
 
 /// With a mask, blocks that match its table's are skipped more often.
