@@ -96,8 +96,8 @@ fn suits_mask(kind: &Kind, width: usize) -> bool {
 pub fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize) -> Option<forward::Config> {
     let Kind { element, dim, value_dim, features } = *kind;
     let registers = value_dim / 2 + keys / 2 + keys / 4 + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
-    let holding = |queries: usize| grants(kind, groups, registers + queries).map(|movers| (queries > 0, movers));
-    let (queries_in_registers, mover_registers) = holding(dim / 4).or(holding(0))?;
+    let mover_registers = mover_registers(kind, groups)[0];
+    let queries_in_registers = worker_registers(groups, mover_registers).checked_sub(registers)? >= dim / 4;
     // A second buffer of queries matters more than a third of keys.
     [(2, 3), (2, 2), (1, 2)]
         .into_iter()
@@ -234,7 +234,7 @@ pub fn take_over_queries(
     let key_copy = 4 * sizes.batch * sizes.keys * sizes.key_heads * (sizes.dim + sizes.value_dim);
     let has_room = 4 * sizes.rows() * (width - sizes.dim) <= PARTIAL_SUM_BYTES.max(key_copy);
     let rows_each = sizes.rows() as f32 / chip.multiprocessors as f32;
-    let saved = rows_each * queries.mean_seen * (2 * kind.dim + kind.value_dim - width) as f32 / PRODUCT_RATE;
+    let saved = rows_each * queries.mean_seen * ((2 * kind.dim + kind.value_dim) as f32 - width as f32) / PRODUCT_RATE;
     // The sums are cleared, read and written by the additions, and read again.
     let spent = (sizes.rows() * width * 16) as f32 / MEMORY_RATE + LAUNCH_OVERHEAD;
     let registers = backward_registers(kind, config.gradients, columns, config.bias_gradient);
