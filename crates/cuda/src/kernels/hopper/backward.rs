@@ -8,6 +8,10 @@
 //! | keys | k, v | q, dO | k·qᵀ | from v·dOᵀ | dk += dSᵀ·q, dv += Pᵀ·dO |
 //!
 //! Both sides compute the scores, but no gradient is summed across blocks by atomics: the bits are always the same.
+//! Where that is not asked for, the keys' side may add up dq instead: see [`query_sums`].
+//!
+//! The kept tiles stay in shared memory. Held in registers they gain 1%, but ptxas 13.0 may overwrite them with dS.
+//!
 //! Of the four moving warps, one schedules and streams tiles, one describes each step, one loads rows, and one
 //! stores gradients.
 
