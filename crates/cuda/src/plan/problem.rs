@@ -62,7 +62,8 @@ impl Kind {
             scales_first: changes_scores || !ORDINARY_SCALES.contains(&problem.scale),
             softcap: problem.softcap.is_some(),
             precise: element == Float::Single,
-            alibi: problem.alibi.map(|slopes| float(slopes.dtype)),
+            // Without sequences there may be no slope to read.
+            alibi: problem.alibi.filter(|_| problem.sizes.sequences > 0).map(|slopes| float(slopes.dtype)),
             sinks: problem.sinks.map(|logits| float(logits.dtype)),
             mask: problem.mask.map(|mask| access(Tensor::of(&mask.values))),
             bias: problem.bias.map(|bias| (float(bias.dtype), access(Tensor::of(&bias)))),
