@@ -5,7 +5,7 @@
 
 use std::env;
 
-use undivided_cases::{Backend, Case, Tier, check, run, table};
+use undivided_cases::{Backend, Case, Fill, Operand, Tier, check, run, table};
 use undivided_core::attention::{Backward, Forward};
 use undivided_core::{DType, Error, ErrorKind, Result, View};
 use undivided_cuda::kernels::Variant;
@@ -42,6 +42,8 @@ pub struct Planned<M> {
     pub buffers: Vec<(u64, usize)>,
     /// Whether a plan has used both flags and scratch, as one does whose blocks hand tiles to each other.
     hands_over: bool,
+    /// Those launched so far.
+    kernels: Vec<Variant>,
     /// What the passes so far have written.
     pub results: Vec<(&'static str, View)>,
 }
@@ -54,12 +56,13 @@ impl<M: Machine> Planned<M> {
     fn like(model: Chip, machine: M, multiprocessors: u32, flags: bool) -> Self {
         // The cache shrinks with the chip, so that small problems are cut into groups of heads too.
         let chip = Chip { multiprocessors, l2_bytes: u64::from(multiprocessors) << 16, ..model };
-        Self { machine, chip, flags, buffers: Vec::new(), hands_over: false, results: Vec::new() }
+        Self { machine, chip, flags, buffers: Vec::new(), hands_over: false, kernels: Vec::new(), results: Vec::new() }
     }
 
     fn run(&mut self, plan: &Plan) -> Result<()> {
         assert!(self.flags || !plan.uses_flags, "the plan uses flags, though there are none");
         self.hands_over |= plan.uses_flags && plan.scratch_bytes > 0;
+        self.kernels.extend(plan.launches.iter().map(|launch| launch.kernel));
         self.machine.run(plan)
     }
 }
@@ -156,9 +159,39 @@ fn cases_pass_on_sixteen_multiprocessors() {
 fn blocks_share_the_last_waves() {
     let long = |dim| Case::new(format!("dim {dim}"), [1, 60, 7, dim]).lengths(60, 1900).forward_only();
     let changed = long(128).named("softcap and dropout").with(|case| (case.softcap, case.dropout) = (Some(5.0), 0.25));
-    for case in [long(64), long(128), long(256), changed] {
+    let sinks = Some(Operand::new(DType::F32, &[7], Fill::by(|[.., head]| 8190.0 + 2.0 * head as f64)));
+    let huge = Case { sinks, ..long(64).named("huge scores and sinks").constant(32.0, 32.0) };
+    for case in [long(64), long(128), long(256), changed, huge] {
         let mut backend = Planned::new(simulator(3), 3, true);
         assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
         assert!(backend.hands_over, "{}: no block shares a tile; the case needs more keys", case.name);
+    }
+}
+
+/// That pays only where each multiprocessor has many scores, which the tiny cases lack. No last tile is whole.
+#[test]
+fn the_keys_side_adds_up_dq() {
+    let base = |name: &str, dim| Case { key_heads: 1, ..Case::new(name, [1, 211, 2, dim]).lengths(211, 420) };
+    let mask = Some(Operand::mask(&[211, 420], |[_, _, query, key]| key / 128 != query / 64 && (query + key) % 7 > 0));
+    let bias = Some(Operand::new(DType::F32, &[420], Fill::normal(1, 1.0)));
+    // Its last sequence holds NaN, which the others must not feel.
+    let packed = base("packed", 80).packed(&[133, 0, 201, 3], &[290, 9, 390, 2]).lengths(340, 700);
+    let packed = packed.with(|case| case.fills[0] = case.fills[0].clone().except(f64::NAN, |at| at[1] >= 334));
+    let cases = [
+        (base("one panel", 64), 1, false),
+        (base("two panels, causal", 128).causal(), 1, false),
+        (Case { value_dim: 40, dropout: 0.25, ..base("odd dims and dropout", 100) }, 1, false),
+        (Case { mask, ..base("masked", 64) }, 1, false),
+        (Case { bias, value_dim: 16, ..base("bias of keys", 64).lengths(275, 420) }, 1, false),
+        (Case { key_range: Some([vec![37], vec![300]]), ..base("padded", 96) }, 1, false),
+        (packed, 1, false),
+        (Case { key_range: Some([vec![3], vec![200]]), ..base("split and padded", 96).lengths(601, 250) }, 3, true),
+        (Case { heads: 3, ..base("split and packed", 64).packed(&[601], &[240]).lengths(610, 250) }, 3, true),
+    ];
+    for (case, multiprocessors, splits) in cases {
+        let mut backend = Planned::new(simulator(multiprocessors), multiprocessors, true);
+        assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
+        let is_meant = |kernel: &Variant| matches!(kernel, Variant::Backward(config) if config.sum_panels() > 0 && config.scheme.splits == splits);
+        assert!(backend.kernels.iter().any(is_meant), "{}: the plan is not the one that is to be tested", case.name);
     }
 }
