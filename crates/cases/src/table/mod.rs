@@ -1,5 +1,6 @@
 //! The cases. A kernel variant takes about a second to compile, so most share a type and a head dim.
 
+mod corners;
 mod features;
 mod known;
 mod random;
@@ -11,7 +12,7 @@ use crate::{Case, Tier};
 
 /// Every case up to `tier`.
 pub fn table(tier: Tier) -> Vec<Case> {
-    let named = [known::cases(), features::cases(), shapes::cases()].concat();
+    let named = [known::cases(), features::cases(), shapes::cases(), corners::cases()].concat();
     let seeded = (0..48).map(|seed| random(seed, Tier::Tiny)).chain((48..72).map(|seed| random(seed, Tier::Medium)));
     named.into_iter().chain(seeded).filter(|case| case.tier() <= tier).collect()
 }
