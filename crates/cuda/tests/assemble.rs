@@ -11,6 +11,7 @@ use problems::Options;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
+use undivided_core::DType;
 use undivided_cuda::plan::Chip;
 use undivided_ptx::launch::Kernel;
 
@@ -59,15 +60,29 @@ fn ptxas() -> Option<String> {
     std::env::var("PTXAS").inspect_err(|_| eprintln!("SKIPPED: PTXAS names no assembler; scripts/test sets it up")).ok()
 }
 
+/// A card of each architecture that takes the mma path.
+const MMA_CARDS: [(Chip, &str); 4] = [
+    (Chip::A100, "sm_80"),
+    (Chip { capability: (8, 6), multiprocessors: 82, ..Chip::RTX_4090 }, "sm_86"),
+    (Chip::RTX_4090, "sm_89"),
+    (Chip { capability: (12, 0), multiprocessors: 170, ..Chip::RTX_4090 }, "sm_120"),
+];
+
 fn assert_clean(problems: impl IntoIterator<Item = Options>) {
+    assert_clean_on(problems.into_iter().map(|options| (options, (Chip::H100, "sm_90a"))));
+}
+
+fn assert_clean_on(problems: impl IntoIterator<Item = (Options, (Chip, &'static str))>) {
     let Some(ptxas) = ptxas() else { return };
-    let launches =
-        problems.into_iter().flat_map(|options| options.plans(&Chip::H100, true)).flat_map(|plan| plan.launches);
-    let variants: BTreeMap<String, _> =
-        launches.map(|launch| (format!("{:?}", launch.kernel), launch.kernel)).collect();
+    let mut variants = BTreeMap::new();
+    for (options, (chip, architecture)) in problems {
+        for launch in options.plans(&chip, true).into_iter().flat_map(|plan| plan.launches) {
+            variants.insert(format!("{architecture}: {:?}", launch.kernel), (launch.kernel, architecture));
+        }
+    }
     let failures: Vec<String> = variants
         .par_iter()
-        .map(|(name, variant)| (name, complaints(&ptxas, &variant.build(), "sm_90a")))
+        .map(|(name, (variant, architecture))| (name, complaints(&ptxas, &variant.build(), architecture)))
         .filter_map(|(name, lines)| (!lines.is_empty()).then(|| format!("{name}\n    {}", lines.join("\n    "))))
         .collect();
     assert!(failures.is_empty(), "{} of {} kernels:\n{}", failures.len(), variants.len(), failures.join("\n"));
@@ -84,6 +99,25 @@ fn plain_kernels_assemble_cleanly() {
 fn every_pair_of_options_assembles_cleanly() {
     let count = if std::env::var_os("UNDIVIDED_QUICK").is_some() { 2 } else { usize::MAX };
     assert_clean(covering_choices().into_iter().take(count).map(Options::new));
+}
+
+#[test]
+fn plain_mma_kernels_assemble_cleanly_for_every_card() {
+    let count = if std::env::var_os("UNDIVIDED_QUICK").is_some() { 1 } else { usize::MAX };
+    let kinds = [128, 64, 256, 512].into_iter().flat_map(|dim| [DType::Bf16, DType::F32].map(|dtype| (dim, dtype)));
+    let causal =
+        kinds.take(count).map(|(dim, dtype)| Options { dims: [dim; 2], dtype, window: [-1, 0], ..Options::PLAIN });
+    assert_clean_on(causal.flat_map(|options| MMA_CARDS.map(|card| (options, card))));
+}
+
+/// The cards take turns, and every third problem is in f32.
+#[test]
+fn every_pair_of_options_assembles_cleanly_on_the_mma_path() {
+    let count = if std::env::var_os("UNDIVIDED_QUICK").is_some() { 0 } else { usize::MAX };
+    let dealt = |(turn, options): (usize, Options)| {
+        (Options { dtype: if turn % 3 == 2 { DType::F32 } else { options.dtype }, ..options }, MMA_CARDS[turn % 4])
+    };
+    assert_clean_on(covering_choices().into_iter().take(count).map(Options::new).enumerate().map(dealt));
 }
 
 #[test]

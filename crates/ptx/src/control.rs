@@ -76,6 +76,6 @@ pub fn spin_until(test: impl FnOnce() -> Pred) {
 
 /// Runs `body` behind a test that always holds, which keeps the assembler from mixing it with its neighbours.
 /// No launch has 2³⁰ blocks, and each test differs so that none can be merged.
-pub(crate) fn apart(body: impl FnOnce()) {
+pub fn apart(body: impl FnOnce()) {
     when(crate::grid::blocks().ne((1 << 30) + new_name().cast_signed()), body);
 }

@@ -19,14 +19,14 @@ pub fn await_copies() {
     emit!("cp.async.wait_all;");
 }
 
-/// The warp stores 16 rows of 16-bit elements into `target`: zeros for each of a thread's two that is not `kept`.
-pub fn store(target: Operand, fragments: &Fragments, kept: [Pred; 2]) {
+/// The warp stores 16 rows of 16-bit elements into `target`.
+pub fn store(target: Operand, fragments: &Fragments) {
     assert!(!target.transposed && fragments.element.bytes() == 2, "fragments are stored as they lie, in 16 bits");
     let [row, column] = Accumulator::origin();
     let places = [0, 1].map(|chunk| target.places(row, chunk.into(), column * 2));
     for (step, registers) in fragments.steps.iter().enumerate() {
         for (index, &register) in registers.iter().enumerate() {
-            places[index / 2](index % 2 * Cell::HALVES_APART, step).store(kept[index % 2].select(register, 0));
+            places[index / 2](index % 2 * Cell::HALVES_APART, step).store(register);
         }
     }
 }

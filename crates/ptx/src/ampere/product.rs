@@ -11,10 +11,6 @@ use crate::module::emit;
 use crate::value::list;
 use crate::{Accumulator, Cell, F32, Float, Fragments, I32, Register, SharedPointer, SharedTile, TileShape, warp};
 
-/// The f32 products of 16 × 16 × 16 that are under way together. They don't wait for each other, so without a limit
-/// the assembler starts them until it spills.
-const AT_ONCE: usize = 2;
-
 /// Columns of a tile in shared memory, or their transpose.
 #[derive(Clone, Copy)]
 pub struct Operand {
@@ -119,14 +115,17 @@ impl<'a> Left<'a> {
 }
 
 /// `sums += left × right`. In f32, `right` is transposed unless `left` is in registers.
-pub fn multiply_add(sums: &[Accumulator], left: Left, right: Operand) {
+///
+/// In f32, `at_once` products of 16 × 16 × 16 are under way together, and at least one for each strip. They don't
+/// wait for each other, so without a limit the assembler starts them until it spills.
+pub fn multiply_add(sums: &[Accumulator], left: Left, right: Operand, at_once: usize) {
     let (element, [depth, columns]) = (right.tile.shape.element, right.extents());
     assert_eq!(sums[0].columns(), columns, "the columns of a sum and of its right operand");
     let orders_agree = element != Float::Single || right.transposed != matches!(left, Left::Registers(_));
     assert!(orders_agree, "the f32 operands of a product have their steps in different orders");
     let (left, right) = (left.loader(sums.len(), depth), right.loader(!right.transposed));
     if element == Float::Single {
-        return multiply_add_singles(sums, &left, &right, depth);
+        return multiply_add_singles(sums, &left, &right, depth, at_once.max(sums.len()));
     }
     for step in 0..depth / 16 {
         let lefts: Vec<_> = (0..sums.len()).map(|strip| left(step, strip)).collect();
@@ -145,9 +144,9 @@ fn blocks(sums: &[Accumulator], run: usize) -> impl Iterator<Item = (usize, usiz
     (0..2 * sums.len()).map(block)
 }
 
-fn multiply_add_singles(sums: &[Accumulator], left: &Loader, right: &Loader, depth: usize) {
+fn multiply_add_singles(sums: &[Accumulator], left: &Loader, right: &Loader, depth: usize, at_once: usize) {
     let (strips, runs) = (sums.len(), sums[0].columns() / 16);
-    let runs_each = runs.min(AT_ONCE / strips);
+    let runs_each = runs.min(at_once / strips);
     let stretches: Vec<usize> = (0..depth / 16).collect();
     let split_left = |stretch| (0..strips).map(|strip| Split::new(left, stretch, strip)).collect::<Vec<_>>();
     let add = |lefts: &[Split], stretch: usize, run: usize| {
@@ -161,7 +160,7 @@ fn multiply_add_singles(sums: &[Accumulator], left: &Loader, right: &Loader, dep
         }
     };
     if runs_each == runs {
-        for group in stretches.chunks(AT_ONCE / (strips * runs)) {
+        for group in stretches.chunks(at_once / (strips * runs)) {
             apart(|| {
                 for &stretch in group {
                     let lefts = split_left(stretch);

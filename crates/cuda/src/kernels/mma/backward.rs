@@ -12,7 +12,7 @@ use undivided_ptx::ampere::{self, Left, Operand, await_copies, multiply_add};
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{
     Accumulator, Cell, F32, Float, Fragments, I32, Pred, SharedMemory, SharedPointer, SharedTile, Target, TileShape,
-    branch, for_range, grid, parameters, repeat_while, warp, when,
+    apart, branch, for_range, grid, parameters, repeat_while, warp, when,
 };
 
 use super::tokens::{TokenArguments, TokenParameters, Tokens};
@@ -49,6 +49,8 @@ pub struct Config {
     /// A split tile's parts go to scratch, in f32.
     pub scheme: Scheme,
     pub bias_gradient: Option<BiasGradient>,
+    /// See [`multiply_add`]. It is 0 for 16-bit elements.
+    pub at_once: usize,
     pub features: Features,
 }
 
@@ -274,7 +276,7 @@ impl<'a> Computation<'a> {
     /// Works on the run of a step that starts at its column `first`.
     fn compute(&self, step: Step, stage: &Stage, has_offsets: Pred, first: I32) {
         let Block { config, parameters, kept, .. } = self.block;
-        let (Config { element, team, run, features, .. }, problem) = (*config, &parameters.problem);
+        let (Config { element, team, run, at_once, features, .. }, problem) = (*config, &parameters.problem);
         let (streamed, column) = (stage.streamed.map(|tile| tile.rows(first, run)), step.column + first);
         let patch = |strip: &Strip| Patch::new(self.side, self.item.sequence, step.head, [strip.row, column]);
         let of_columns = Terms::OfColumns { arrays: stage.terms.map(|array| array + first * 4), has_offsets };
@@ -283,7 +285,7 @@ impl<'a> Computation<'a> {
             let word = |row, byte| tokens.word(element, self.strips[0].0.row + row, byte);
             let left = kept.get(at).map_or(Left::Words(&word), |&tile| Left::Shared(team.own_rows(tile).into()));
             let result = zeros(team.strips, run);
-            multiply_add(&result, left, Operand::from(streamed[at]).transposed());
+            multiply_add(&result, left, Operand::from(streamed[at]).transposed(), at_once);
             result
         };
         let rounded = |values: &Accumulator, change: &dyn Fn(Cell, F32) -> F32| {
@@ -292,7 +294,12 @@ impl<'a> Computation<'a> {
             fragments
         };
         let add_to = |at: usize, (first, sums): &(usize, Vec<Accumulator>), left: &[Fragments]| {
-            multiply_add(sums, Left::Registers(left), Operand::columns(streamed[at], *first, sums[0].columns()));
+            multiply_add(
+                sums,
+                Left::Registers(left),
+                Operand::columns(streamed[at], *first, sums[0].columns()),
+                at_once,
+            );
         };
 
         let scores = product(0);
@@ -308,7 +315,8 @@ impl<'a> Computation<'a> {
         }
         if let Some(sums) = &self.sums[1] {
             let each = strips.iter().map(|(.., scores, of)| rounded(scores, &|cell, value| of.if_kept(cell, value)));
-            add_to(1, sums, &each.collect::<Vec<_>>());
+            // Mixed with the next product, this one would spill.
+            apart(|| add_to(1, sums, &each.collect::<Vec<_>>()));
         }
 
         let Some(sums) = &self.sums[0] else { return };
@@ -321,9 +329,7 @@ impl<'a> Computation<'a> {
         add_to(0, sums, &lefts);
         for ((strip, _), left) in self.strips.iter().zip(&lefts).filter(|_| config.adds_dq) {
             let rows = stage.exchange.rows(strip.row - self.item.row, Accumulator::ROWS);
-            // A key beyond the sequence has scores that mean nothing, and might not be finite.
-            let exists = patch(strip).rows().map(|row| row.lt(self.item.sequence.keys.length));
-            ampere::store(Operand::columns(rows, first, run), left, exists);
+            ampere::store(Operand::columns(rows, first, run), left);
         }
     }
 
@@ -335,7 +341,7 @@ impl<'a> Computation<'a> {
             let (first_dim, first_query) = (piece / across * dims, piece % across * queries);
             let sums = zeros(dims / Accumulator::ROWS, queries);
             let keys = Operand::columns(kept[0], first_dim, dims).transposed();
-            multiply_add(&sums, Left::Shared(keys), Operand::columns(stage.exchange, first_query, queries));
+            multiply_add(&sums, Left::Shared(keys), Operand::columns(stage.exchange, first_query, queries), 0);
             // Transposed like this, the threads of each addition fill whole sectors of 32 bytes.
             let [own_dim, own_query] = Accumulator::origin();
             let query = step.column + first_query + own_query;

@@ -28,6 +28,8 @@ pub struct Config {
     pub team: Team,
     /// In a block.
     pub keys: usize,
+    /// See [`multiply_add`]. It is 0 for 16-bit elements.
+    pub at_once: usize,
     pub features: Features,
 }
 
@@ -116,7 +118,7 @@ impl<'a> Computation<'a> {
     }
 
     fn step(&self) {
-        let Config { element, team, keys, features, .. } = self.config;
+        let Config { element, team, keys, at_once, features, .. } = self.config;
         let (problem, step, [q, k, v]) = (&self.parameters.problem, self.cursor.step(), self.tiles);
         let Item { sequence, head, key_head, .. } = *self.item;
         let patch = |strip: &Strip| Patch::new(Side::Queries, sequence, head, [strip.row, step.column]);
@@ -125,7 +127,7 @@ impl<'a> Computation<'a> {
         grid::sync_block();
         self.parameters.v.of(sequence.batch, sequence.keys, key_head).start_load(team, v, step.column);
         let scores = zeros(team.strips, keys);
-        multiply_add(&scores, Left::Shared(team.own_rows(q).into()), Operand::from(k).transposed());
+        multiply_add(&scores, Left::Shared(team.own_rows(q).into()), Operand::from(k).transposed(), at_once);
 
         await_copies();
         grid::sync_block();
@@ -142,7 +144,7 @@ impl<'a> Computation<'a> {
             rescale.apply(out);
             weights.push(rounded);
         }
-        multiply_add(&self.out, Left::Registers(&weights), v.into());
+        multiply_add(&self.out, Left::Registers(&weights), v.into(), at_once);
     }
 
     fn finish(&self) {

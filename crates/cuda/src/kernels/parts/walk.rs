@@ -161,9 +161,9 @@ pub struct Cursor<'a> {
     first: I32,
     left: I32,
     hidden: I32,
-    /// The step that it is at, if there is one.
     pub has_step: Pred,
-    column: I32,
+    /// With a mask, of the step that it is at.
+    block: I32,
     partly_masked: Pred,
 }
 
@@ -171,16 +171,17 @@ impl<'a> Cursor<'a> {
     /// At the item's first step.
     pub fn new(walk: Walk<'a>, item: &'a Item) -> Self {
         let head = if walk.tiling.side == Side::Keys { I32::variable(item.head) } else { item.head };
-        let [first, left, hidden, column] = [item.high, 0.into(), 0.into(), 0.into()].map(I32::variable);
+        let [first, left, hidden, block] = [item.high, 0.into(), 0.into(), 0.into()].map(I32::variable);
         let [has_step, partly_masked] = [false; 2].map(Pred::variable);
-        let cursor = Self { walk, item, head, first, left, hidden, has_step, column, partly_masked };
+        let cursor = Self { walk, item, head, first, left, hidden, has_step, block, partly_masked };
         cursor.advance();
         cursor
     }
 
     pub fn step(&self) -> Step {
         let partly_masked = self.partly_masked.now() & self.walk.features.mask.is_some();
-        Step { head: self.head.now(), column: self.column.now(), partly_masked }
+        let block = if self.walk.features.mask.is_some() { self.block } else { self.first };
+        Step { head: self.head.now(), column: block * self.walk.tiling.columns, partly_masked }
     }
 
     pub fn advance(&self) {
@@ -196,8 +197,7 @@ impl<'a> Cursor<'a> {
         };
         if walk.features.mask.is_none() {
             self.has_step.set(has_blocks());
-            first.set(first - 1);
-            return self.column.set(first * walk.tiling.columns);
+            return first.set(first - 1);
         }
         let looks = || {
             let looks = Pred::variable(false);
@@ -213,7 +213,7 @@ impl<'a> Cursor<'a> {
         self.has_step.set(left.ne(0));
         when(self.has_step, || {
             let (block, partly_masked) = take_last(first, left, hidden);
-            self.column.set(block * walk.tiling.columns);
+            self.block.set(block);
             self.partly_masked.set(partly_masked);
         });
     }

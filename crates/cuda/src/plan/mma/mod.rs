@@ -57,7 +57,8 @@ pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
     // The f32 copy of dq has no padding.
     let may_add_dq = !pass.deterministic && sizes.dim == of_keys.dim && sides.bias_of(Gradients::Queries).is_none();
     let mut dq = Address::NULL;
-    for &gradients in tuning::key_launches(&of_keys).iter().chain(&[Gradients::Queries]) {
+    let key_launches = tuning::key_launches(&of_keys, sides.bias_of(Gradients::Keys).map(|bias| bias.kind));
+    for &gradients in key_launches.iter().chain(&[Gradients::Queries]) {
         if gradients == Gradients::Queries && dq != Address::NULL {
             break;
         }

@@ -5,7 +5,7 @@ use undivided_ptx::{Accumulator, Float, SharedMemory};
 
 use crate::kernels::mma::{Team, backward, forward};
 use crate::kernels::parts::bias_gradient::BiasGradient;
-use crate::kernels::parts::geometry::Side;
+use crate::kernels::parts::geometry::{Batching, Side};
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::Scheme;
 use crate::kernels::parts::walk::Tiling;
@@ -37,6 +37,8 @@ const WARPS: usize = 8;
 /// For addresses, counters and operands on their way.
 const FORWARD_REGISTERS: usize = 43;
 const BACKWARD_REGISTERS: usize = 60;
+/// For so many f32 products at once, with one strip; each further strip takes a quarter more.
+const SPLIT_REGISTERS: [(usize, usize); 2] = [(4, 84), (2, 40)];
 /// The system's share of shared memory, for each block.
 const RESERVED_BYTES: usize = 1024;
 
@@ -49,9 +51,19 @@ fn with_teams<T>(choose: impl Fn(&[Team]) -> Option<T>) -> Option<T> {
     choose(&teams(&[(4, 2), (8, 2), (8, 1), (4, 1)])).or_else(|| choose(&teams(&[(2, 1), (1, 1)])))
 }
 
-/// What f32 and the features add to a thread's registers, with `scores` of its own in a strip.
-fn extra_registers(kind: &Kind, strips: usize, scores: usize) -> usize {
-    feature_registers(kind, scores) + if kind.element == Float::Single { 24 + 12 * strips } else { 0 }
+/// What the features add to a thread's registers, with `scores` of its own in a strip.
+fn extra_registers(kind: &Kind, scores: usize) -> usize {
+    let features = kind.features;
+    let small = [features.softcap, features.bias.is_some(), features.batching == Batching::Packed];
+    feature_registers(kind, scores) + 8 * small.into_iter().filter(|&is_on| is_on).count()
+}
+
+/// The f32 products that can be under way beside `registers`, or `None` if those are too many. The smallest tiles
+/// always fit, as there are none to fall back on.
+fn at_once(kind: &Kind, strips: usize, registers: usize, is_smallest: bool) -> Option<usize> {
+    let choices: &[(usize, usize)] = if kind.element == Float::Single { &SPLIT_REGISTERS } else { &[(0, 0)] };
+    let fits = |&&(_, more): &&(usize, usize)| registers + more * (3 + strips) / 4 <= REGISTERS;
+    choices.iter().find(fits).map(|&(count, _)| count).or(is_smallest.then_some(choices[0].0.min(1)))
 }
 
 /// A warp's product. Loads and products overlap, but not wholly.
@@ -95,25 +107,26 @@ fn fastest<C>(timed: impl Iterator<Item = (C, Times)>) -> Option<(C, Times)> {
 pub fn forward(kind: &Kind, work: &Work, chip: &Chip) -> Option<forward::Config> {
     let Kind { element, dim, value_dim, features } = *kind;
     let timed = |team: Team, keys: usize| {
-        let (config, strips) = (forward::Config { element, dim, value_dim, team, keys, features }, team.strips);
-        let registers = strips * (value_dim / 2 + keys / 2 + 10) + extra_registers(kind, strips, keys / 2);
+        let strips = team.strips;
+        let registers = strips * (value_dim / 2 + keys / 2 + 10) + extra_registers(kind, keys / 2) + FORWARD_REGISTERS;
+        let at_once = at_once(kind, strips, registers, (strips, keys) == (1, 16))?;
+        let config = forward::Config { element, dim, value_dim, team, keys, at_once, features };
         let of_warp = product_cycles(element, strips, [dim, keys], true)
             + product_cycles(element, strips, [keys, value_dim], false)
             + 2.0 * BARRIER_CYCLES
             + strips as f32 * RUN_CYCLES;
         let step = team.warps as f32 * of_warp + (keys * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
-        let times = times(work, chip, (team, config.tiling()), config.shared_bytes(), [step, 0.0])?;
-        // The narrowest block always stays, as there is nothing smaller.
-        (registers + FORWARD_REGISTERS <= REGISTERS || (strips, keys) == (1, 16)).then_some((config, times))
+        Some((config, times(work, chip, (team, config.tiling()), config.shared_bytes(), [step, 0.0])?))
     };
     with_teams(|teams| fastest(teams.iter().flat_map(|&team| WIDTHS.map(|keys| timed(team, keys))).flatten()))
         .map(|(config, _)| config)
 }
 
-/// The launches on the keys' side: dk and dv go together where both fit beside a run of scores.
-pub fn key_launches(kind: &Kind) -> &'static [Gradients] {
-    let most = if kind.element == Float::Single { 256 } else { 320 };
-    let fits = kind.dim + kind.value_dim <= most && kind.dim.max(kind.value_dim) <= MAX_SLICE;
+/// The launches on the keys' side: dk and dv go together where both fit beside the narrowest run of scores.
+pub fn key_launches(kind: &Kind, bias_gradient: Option<BiasGradient>) -> &'static [Gradients] {
+    let registers =
+        backward_registers(kind, Gradients::KeysAndValues, bias_gradient, [1, kind.dim + kind.value_dim, 16]);
+    let fits = at_once(kind, 1, registers, false).is_some() && kind.dim.max(kind.value_dim) <= MAX_SLICE;
     if fits { &[Gradients::KeysAndValues] } else { &[Gradients::Keys, Gradients::Values] }
 }
 
@@ -126,13 +139,24 @@ pub struct Wish {
     pub bias_gradient: Option<BiasGradient>,
 }
 
-fn backward_fits_registers(kind: &Kind, config: &backward::Config) -> bool {
-    let (strips, scores, has_first) = (config.team.strips, config.run / 2, config.gradients.wanted()[0]);
-    let sums = config.summed().into_iter().flatten().map(|summed| summed.len() / 2).sum::<usize>();
+/// Of a thread with `strips`, which sums `summed` columns and holds the scores of `run`.
+fn backward_registers(
+    kind: &Kind,
+    gradients: Gradients,
+    bias_gradient: Option<BiasGradient>,
+    [strips, summed, run]: [usize; 3],
+) -> usize {
+    let has_first = gradients.wanted()[0];
     let copies = 1 + usize::from(has_first) + usize::from(has_first && kind.features.softcap);
-    let extra = extra_registers(kind, strips, scores) + config.bias_gradient.map_or(0, |_| 16);
-    let registers = strips * (sums + copies * scores + config.gradients.side().pick(6, 0)) + extra;
-    registers + BACKWARD_REGISTERS <= REGISTERS || (strips, config.run) == (1, 16)
+    let extra = extra_registers(kind, run / 2) + bias_gradient.map_or(0, |_| 16);
+    strips * ((summed + copies * run) / 2 + gradients.side().pick(6, 0)) + extra + BACKWARD_REGISTERS
+}
+
+/// `config` with its products at once, if it fits the registers.
+fn within_registers(kind: &Kind, config: backward::Config) -> Option<backward::Config> {
+    let (strips, summed) = (config.team.strips, config.summed().into_iter().flatten().map(|summed| summed.len()).sum());
+    let registers = backward_registers(kind, config.gradients, config.bias_gradient, [strips, summed, config.run]);
+    Some(backward::Config { at_once: at_once(kind, strips, registers, (strips, config.run) == (1, 16))?, ..config })
 }
 
 fn backward_step(config: &backward::Config) -> [f32; 2] {
@@ -170,11 +194,12 @@ pub fn backward(kind: &Kind, work: &Work, chip: &Chip, wish: Wish) -> Option<(ba
             keeps_rows,
             scheme: Scheme::default(),
             bias_gradient,
+            at_once: 0,
             features,
         };
         let widest_run = |team, columns, stages| {
-            let runs = WIDTHS.into_iter().filter(|&run| run <= columns);
-            runs.map(|run| config(team, columns, run, stages)).find(|config| backward_fits_registers(kind, config))
+            let mut runs = WIDTHS.into_iter().filter(|&run| run <= columns);
+            runs.find_map(|run| within_registers(kind, config(team, columns, run, stages)))
         };
         let tilings = teams.iter().flat_map(|&team| WIDTHS.map(|columns| [2, 1].map(|stages| (team, columns, stages))));
         fastest(tilings.flatten().filter_map(|(team, columns, stages)| {
