@@ -18,7 +18,7 @@ def device(request):
 
 @pytest.fixture
 def dtype(device):
-    """The most exact type that the device takes."""
+    """An exact type, on the device's fastest path."""
     return torch.float32 if device == "cpu" else torch.float16
 
 

@@ -50,11 +50,21 @@ def test_each_option_in_float32(name):
     check(*normal("cpu", torch.float32, **SIZES), **{name: everything("cpu")[name]})
 
 
+def test_float32(device):
+    check(*normal(device, torch.float32, **SIZES), causal=True)
+
+
+@pytest.mark.gpu
+def test_the_mma_path(monkeypatch):
+    monkeypatch.setenv("UNDIVIDED_PATH", "mma")
+    check(*normal("cuda", **SIZES), causal=True)
+
+
 def test_all_options_together(device):
     check(*normal(device, **SIZES), **everything(device))
 
 
-@pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (46, 7)])
+@pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (46, 7), (512, 320)])
 def test_head_dims(device, dim, value_dim):
     check(*normal(device, **SIZES, dim=dim, value_dim=value_dim), causal=True)
 

@@ -128,7 +128,7 @@ def attention(
     log-sum-exp −∞ and gradients 0. The output has q's stride order.
 
     Args:
-        q, k, v: float16, bfloat16 or (on the CPU) float32, with any strides. q's heads are a multiple of k's and v's,
+        q, k, v: float16, bfloat16 or float32, with any strides. q's heads are a multiple of k's and v's,
             and v's dim may differ from q's and k's.
         layout: "bshd" is (batch, sequence, heads, dim), and "bhsd" (batch, heads, sequence, dim).
         mask: Booleans that broadcast to (batch, heads, queries, keys), where True means seen; or a prepared mask.

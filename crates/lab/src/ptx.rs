@@ -5,6 +5,7 @@ use undivided::{Device, Error, ErrorKind, Result};
 use undivided_core::attention::{MAX_LENGTH, mask_blocks};
 use undivided_core::{View, ensure};
 use undivided_cuda::plan::{self, Chip};
+use undivided_cuda::runtime::is_mma_forced;
 
 use crate::cli::Changes;
 use crate::ours::{Outputs, Passes};
@@ -60,9 +61,10 @@ pub fn ptx(arguments: &Arguments) -> Result<String> {
     let outputs = Outputs { out, statistics: 256, gradients: [q, k, v], mask_blocks };
     let passes =
         Passes { workload: &workload, form: if arguments.mask { Form::Mask } else { Form::Native }, operands, outputs };
+    let chip = Chip { mma_only: is_mma_forced(), ..Chip::H100 };
     let plan = match workload.backward {
-        true => plan::backward(&passes.backward()?, &Chip::H100, true)?,
-        false => plan::forward(&passes.forward()?, &Chip::H100, true)?,
+        true => plan::backward(&passes.backward()?, &chip, true)?,
+        false => plan::forward(&passes.forward()?, &chip, true)?,
     };
 
     let count = plan.launches.len();

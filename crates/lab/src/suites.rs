@@ -17,13 +17,15 @@ pub struct Suite {
     workloads: fn(Device) -> Vec<Workload>,
 }
 
-pub const SUITES: [Suite; 6] = [
+pub const SUITES: [Suite; 8] = [
     Suite { name: "flux", about: "a diffusion transformer's attention, from kernels-benchmarks", workloads: flux },
     Suite { name: "hub", about: "the attention benchmarks of Hugging Face kernels", workloads: hub },
     Suite { name: "long", about: "16,384 tokens, forward and backward", workloads: long },
     Suite { name: "regression", about: "TileLang's flash attention examples", workloads: regression },
     Suite { name: "masks", about: "windows, documents, a bias and unusual head dims", workloads: masks },
     Suite { name: "odd", about: "seeded lengths, batches and head counts that no model chose", workloads: odd },
+    Suite { name: "float32", about: "8,192 tokens in float32, forward and backward", workloads: float32 },
+    Suite { name: "wide", about: "head dims above 256, forward and backward", workloads: wide },
 ];
 
 impl Suite {
@@ -128,4 +130,24 @@ fn odd(_: Device) -> Vec<Workload> {
         Workload { causal, key_heads, ..Workload::new(name, [batch, length, heads, dim]) }
     };
     (0..12).map(workload).collect()
+}
+
+/// Forward and backward, full and causal, on four sequences of 2048.
+fn each_pass(suite: &str, dims: &[usize], dtype: DType) -> Vec<Workload> {
+    let mut workloads = Vec::new();
+    for (backward, pass) in [(false, "fwd"), (true, "bwd")] {
+        for (dim, (causal, mask)) in dims.iter().flat_map(|&dim| [(dim, (false, "full")), (dim, (true, "causal"))]) {
+            let plain = Workload::new(format!("{suite}_{pass}_d{dim}_{mask}"), [4, 2048, 2048 / dim, dim]);
+            workloads.push(Workload { backward, causal, dtype, ..plain });
+        }
+    }
+    workloads
+}
+
+fn float32(_: Device) -> Vec<Workload> {
+    each_pass("float32", &[64, 128, 256], DType::F32)
+}
+
+fn wide(_: Device) -> Vec<Workload> {
+    each_pass("wide", &[320, 512], DType::Bf16)
 }

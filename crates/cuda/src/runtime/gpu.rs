@@ -29,6 +29,11 @@ pub struct Gpu {
     pub(super) kernels: Cache<Kernel>,
 }
 
+/// Whether `UNDIVIDED_PATH` holds every GPU to the mma path.
+pub fn is_mma_forced() -> bool {
+    std::env::var_os("UNDIVIDED_PATH").is_some_and(|path| path == "mma")
+}
+
 impl Gpu {
     /// Every GPU that the driver shows, or why there is none.
     pub fn all() -> Result<&'static [Gpu]> {
@@ -95,9 +100,8 @@ impl Gpu {
         &self.name
     }
 
-    /// `UNDIVIDED_PATH=mma` holds it to that path.
     pub fn chip(&self) -> &Chip {
-        &self.chips[usize::from(std::env::var_os("UNDIVIDED_PATH").is_some_and(|path| path == "mma"))]
+        &self.chips[usize::from(is_mma_forced())]
     }
 
     /// All of its memory, free or not.

@@ -15,6 +15,6 @@ mod stream;
 pub use attention::{backward, forward, prepare_mask};
 pub use compile::KernelKey;
 pub use driver::version as driver_version;
-pub use gpu::Gpu;
+pub use gpu::{Gpu, is_mma_forced};
 pub use memory::{Buffer, KeptScratch, Scratch, StreamScratch};
 pub use stream::{Event, Graph, OwnedStream, Stream};

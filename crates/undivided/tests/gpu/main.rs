@@ -1,4 +1,4 @@
-//! The tests that need a Hopper GPU. Without one, each says that it was skipped. `scripts/gpu-test` runs them.
+//! The tests that need a GPU. Without one, each says that it was skipped. `scripts/gpu-test` runs them.
 
 mod api;
 mod cases;
