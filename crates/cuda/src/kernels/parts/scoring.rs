@@ -68,7 +68,11 @@ impl<'a> Scoring<'a> {
                 (product, parameters.scale, 1.0.into())
             };
             let mut score = match self.features.bias {
-                Some((float, _)) => unscaled.mul_add(factor, float.decode(self.bias[index])),
+                // A bias of −∞ hides its key, even one that holds NaN.
+                Some((float, _)) => {
+                    let term = float.decode(self.bias[index]);
+                    term.eq(f32::NEG_INFINITY).select(term, unscaled.mul_add(factor, term))
+                }
                 None => unscaled * factor,
             };
             if let Some((slope, distances)) = self.alibi {

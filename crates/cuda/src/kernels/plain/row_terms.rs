@@ -14,6 +14,9 @@ use crate::kernels::parts::scoring::ScoringArguments;
 /// The threads that share a row, each reading 16 bytes at a time.
 pub const ROW_THREADS: usize = 8;
 
+/// A larger LSE is subtracted as the offset: as a shift, its rounding could overflow the probabilities.
+const LARGEST_PLAIN_LSE: f32 = 65536.0;
+
 /// A probability is `exp2((score − offset) · unit + shift)`, and a score's gradient is that times the
 /// probability's gradient less `delta`.
 #[derive(Clone, Copy)]
@@ -101,8 +104,7 @@ impl Config {
                 let [first, last] =
                     [0.into(), is_lse.select(0, 1)].map(|at: I32| saved.at(&row).index(at, 4).load::<F32>());
                 let is_empty = last.eq(f32::NEG_INFINITY);
-                // An LSE near the lowest f32 would overflow as a shift.
-                let lse_is_huge = is_lse & !is_empty & (last * LOG2_E).abs().eq(f32::INFINITY);
+                let lse_is_huge = is_lse & !is_empty & last.abs().gt(LARGEST_PLAIN_LSE);
                 let offset = is_lse.select(lse_is_huge.select(last / scoring.unit, 0.0), first);
                 let log_sum = is_lse.select(lse_is_huge.select(0.0, last * LOG2_E), last);
                 let shift = is_empty.select(f32::NEG_INFINITY, -log_sum);
