@@ -4,7 +4,7 @@ use undivided_core::DType::{Bf16, F32};
 use undivided_core::attention::MAX_LENGTH;
 
 use super::features::{blocky_mask, slopes};
-use crate::{Case, Fill, Operand};
+use crate::{Backprop, Case, Fill, Operand};
 
 fn corner(name: &str, shape: [usize; 4]) -> Case {
     Case::new(format!("corner/{name}"), shape)
@@ -66,7 +66,14 @@ fn far_windows() -> Vec<Case> {
 
 fn extreme_scores() -> Vec<Case> {
     let base = |name| corner(name, [1, 20, 2, 64]).lengths(20, 150);
+    let bias = |fill| Some(Operand::new(F32, &[20, 150], fill));
+    let hiding = bias(Fill::normal(1, 1.0).except(f64::NEG_INFINITY, |[.., key]| key == 3));
+    let spoil = |case: &mut Case| case.fills[1] = case.fills[1].clone().except(f64::NAN, |[_, key, _, _]| key == 3);
+    // One key stands out, so that the LSE has no sum to lose.
+    let low = bias(Fill::all(-3e10).except(-1e10, |[_, _, query, key]| query == key));
     vec![
+        Case { bias: hiding, ..base("nan_in_a_key_that_a_bias_hides").with(spoil).forward_only() },
+        Case { bias: low, backprop: Backprop::FromLse, ..base("huge_lse") },
         Case { sinks: sinks([3e4, -3e4]), ..base("huge_sinks") },
         Case { sinks: sinks([8193.0, f64::NEG_INFINITY]), ..base("sinks_beside_huge_scores").constant(32.0, 32.0) },
         Case { scale: Some(1e-20), sinks: sinks([1.0, -2.0]), ..base("tiny_scale") },
