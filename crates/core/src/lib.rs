@@ -5,6 +5,8 @@
 pub mod attention;
 mod element;
 mod error;
+pub mod matmul;
+mod overlap;
 pub mod reference;
 mod view;
 

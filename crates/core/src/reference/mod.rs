@@ -9,11 +9,13 @@ mod block;
 mod expectation;
 mod inputs;
 mod memory;
+mod product;
 mod rule;
 mod sampling;
 mod tally;
 
 pub use expectation::{Expectation, Output, Upstream};
 pub use memory::{Memory, Reader, encode, rounded};
+pub use product::ExpectedProduct;
 pub use rule::{Expected, Finding};
 pub use sampling::Coverage;

@@ -145,7 +145,7 @@ impl Errors {
 }
 
 /// Zero where both are NaN, or the same infinity in `dtype`; infinite where only one is not finite.
-fn distance(dtype: DType, got: f64, exact: f64) -> f64 {
+pub(super) fn distance(dtype: DType, got: f64, exact: f64) -> f64 {
     match (got - exact).abs() {
         error if error.is_finite() => error,
         _ if got == rounded(dtype, exact) || (got.is_nan() && exact.is_nan()) => 0.0,

@@ -51,13 +51,17 @@ pub struct Job<'a> {
     pub purpose: Purpose,
 }
 
-struct Random {
+pub struct Random {
     seed: u64,
     drawn: u32,
 }
 
 impl Random {
-    fn below(&mut self, end: usize) -> usize {
+    pub fn new(seed: u64) -> Self {
+        Self { seed, drawn: 0 }
+    }
+
+    pub fn below(&mut self, end: usize) -> usize {
         self.drawn += 1;
         dropout::philox(self.seed, [self.drawn, 0, 0, 0])[0] as usize % end
     }
@@ -102,7 +106,7 @@ pub fn jobs<'a>(
         _ => return (heads.into_iter().map(|head| whole(head, Purpose::Everything)).collect(), false),
     };
 
-    let mut random = Random { seed, drawn: 0 };
+    let mut random = Random::new(seed);
     let keys = heads.iter().map(|(sequence, _)| sequence.keys).sum::<usize>() / heads.len();
     // Loading a head's keys takes about as long as a block of rows.
     let affordable = budget / (2 * pair * (BLOCK_ROWS * (keys + BLOCK_ROWS)) as u64);

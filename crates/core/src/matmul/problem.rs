@@ -1,0 +1,142 @@
+//! The checks that turn a call into a problem. No path repeats them.
+
+use super::Activation;
+use crate::{DType, Result, View, ensure};
+
+/// The most rows, columns, terms of a sum, or matrices in a batch. Sums of two of them fit 32 bits.
+pub const MAX_SIZE: usize = 1 << 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Sizes {
+    pub batch: [usize; 2],
+    pub rows: usize,
+    /// The terms of each sum. With none the sum is 0, and bias and activation still apply.
+    pub depth: usize,
+    pub columns: usize,
+}
+
+impl Sizes {
+    /// In the batch.
+    pub fn matrices(&self) -> usize {
+        self.batch[0] * self.batch[1]
+    }
+
+    /// A multiplication and an addition for each term.
+    pub fn operations(&self) -> f64 {
+        2.0 * self.matrices() as f64 * self.rows as f64 * self.depth as f64 * self.columns as f64
+    }
+}
+
+/// A checked product, without a place for its result.
+#[derive(Clone, Copy, Debug)]
+pub struct Problem {
+    pub dtype: DType,
+    pub sizes: Sizes,
+    /// (batch, batch, rows, depth), with any strides: 0 where it broadcasts, and on every axis of one element.
+    pub a: View,
+    /// (batch, batch, depth, columns), likewise.
+    pub b: View,
+    /// (columns), of any float type and stride.
+    pub bias: Option<View>,
+    pub activation: Option<Activation>,
+    /// Which of (batch, batch, rows, columns) the caller's output has.
+    kept: [bool; 4],
+    /// What the caller calls `a` and `b`.
+    pub(super) names: [&'static str; 2],
+}
+
+impl Problem {
+    /// `a · b` with the shapes of `torch.matmul`: leading axes broadcast, and a vector is a row of `a` or a column of `b`.
+    pub fn matmul(a: &View, b: &View) -> Result<Self> {
+        Self::new(["a", "b"], a, b, b.shape().len().saturating_sub(2))
+    }
+
+    /// `activation(x · weightᵀ + bias)`, where `weight` is (out, in) or (in).
+    pub fn linear(x: &View, weight: &View, bias: Option<&View>, activation: Option<Activation>) -> Result<Self> {
+        let (shape, rank) = (weight.shape(), weight.shape().len());
+        ensure!(matches!(rank, 1 | 2), Value, "weight has shape {shape:?}; it must be (out, in)");
+        let problem = Self::new(["x", "weight"], x, weight, rank - 1)?;
+        let columns = problem.sizes.columns;
+        let bias = bias.map(|bias| {
+            let (dtype, wanted) = (bias.dtype, problem.dtype);
+            let fits = dtype == wanted || dtype == DType::F32;
+            ensure!(fits, Type, "bias is {dtype} but x is {wanted}; they must agree, or bias be float32");
+            let fits = matches!(bias.shape(), [] | [1]) || bias.shape() == [columns];
+            ensure!(fits, Value, "bias has shape {:?}; weight's {shape:?} needs [{columns}]", bias.shape());
+            View::new("bias", bias.address, dtype, &[columns], bias.broadcastable::<1>().strides())
+        });
+        Ok(Self { bias: bias.transpose()?, activation, ..problem })
+    }
+
+    /// The axis `inner` of `b` is summed over.
+    fn new(names: [&'static str; 2], a: &View, b: &View, inner: usize) -> Result<Self> {
+        let ([left, right], dtype) = (names, a.dtype);
+        let (a_shape, b_shape) = (a.shape(), b.shape());
+        ensure!(dtype.is_float(), Type, "{left} is {dtype}; float16, bfloat16 or float32 would fit");
+        ensure!(b.dtype == dtype, Type, "{right} is {} but {left} is {dtype}; they must agree", b.dtype);
+        for (name, shape) in [(left, a_shape), (right, b_shape)] {
+            ensure!(!shape.is_empty(), Value, "{name} has no axes; it must have at least one");
+        }
+        let (a_rank, b_rank) = (a_shape.len(), b_shape.len());
+        let depth = a_shape[a_rank - 1];
+        ensure!(
+            depth == b_shape[inner],
+            Value,
+            "the inner sizes differ: {left} has {depth} (shape {a_shape:?}) but {right} has {} (shape {b_shape:?})",
+            b_shape[inner]
+        );
+        let from_end = |rank: usize, back: usize| rank.checked_sub(back);
+        let b_columns = from_end(b_rank, 2).map(|first| 2 * first + 1 - inner);
+        let a = a.rearranged([4, 3, 2, 1].map(|back| from_end(a_rank, back)));
+        let b = b.rearranged([from_end(b_rank, 4), from_end(b_rank, 3), Some(inner), b_columns]);
+        let mut batch = [1; 2];
+        for (extent, (&of_a, &of_b)) in batch.iter_mut().zip(a.shape().iter().zip(b.shape())) {
+            ensure!(
+                of_a == of_b || of_a == 1 || of_b == 1,
+                Value,
+                "the batches of {left} (shape {a_shape:?}) and {right} (shape {b_shape:?}) do not broadcast: {of_a} \
+                 meets {of_b}"
+            );
+            *extent = if of_a == 1 { of_b } else { of_a };
+        }
+        let (rows, columns) = (a.shape()[2], b.shape()[3]);
+        let matrices = batch[0].saturating_mul(batch[1]);
+        for (what, size) in [("rows", rows), ("terms", depth), ("columns", columns), ("matrices", matrices)] {
+            ensure!(size <= MAX_SIZE, Unsupported, "the product has {size} {what}; at most {MAX_SIZE} fit");
+        }
+        let spread = |name, view: View| {
+            let shape = [batch[0], batch[1], view.shape()[2], view.shape()[3]];
+            View::new(name, view.address, dtype, &shape, view.broadcastable::<4>().strides())
+        };
+        Ok(Self {
+            dtype,
+            sizes: Sizes { batch, rows, depth, columns },
+            a: spread(left, a)?,
+            b: spread(right, b)?,
+            bias: None,
+            activation: None,
+            kept: [a_rank.max(b_rank) > 3, a_rank.max(b_rank) > 2, a_rank > 1, b_rank > 1],
+            names,
+        })
+    }
+
+    /// Contiguous, at address 0 and in the caller's shape, for whoever allocates the result.
+    pub fn output_layout(&self) -> Result<View> {
+        let Sizes { batch, rows, columns, .. } = self.sizes;
+        let (mut shape, mut rank) = ([0; 4], 0);
+        for (extent, _) in [batch[0], batch[1], rows, columns].into_iter().zip(self.kept).filter(|(_, kept)| *kept) {
+            (shape[rank], rank) = (extent, rank + 1);
+        }
+        View::contiguous("the product", 0, self.dtype, &shape[..rank])
+    }
+
+    /// An output in the caller's shape as (batch, batch, rows, columns).
+    pub fn with_all_axes(&self, out: &View) -> Result<View> {
+        let layout = self.output_layout()?;
+        ensure!(out.dtype == self.dtype, Type, "out is {}; it must be {}", out.dtype, self.dtype);
+        let (shape, wanted) = (out.shape(), layout.shape());
+        ensure!(shape == wanted, Value, "out has shape {shape:?}; it must be {wanted:?}");
+        let mut axes = 0..;
+        Ok(out.rearranged(self.kept.map(|kept| if kept { axes.next() } else { None })))
+    }
+}

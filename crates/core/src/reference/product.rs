@@ -1,0 +1,193 @@
+//! The matrix product in f64, and the rule by which it judges.
+//!
+//! An element may be off by one rounding to its type, plus what a sum in f32 loses. That loss is a rounding of the
+//! running sum for each term, taken as independent errors. Tensor cores cut their sums off rather than round them, so
+//! for 16-bit inputs a rounding for every 8 terms may also fall on the same side. TF32's products, and partial sums
+//! kept in 16 bits, fail. NaN or infinity on one side only fails.
+
+use std::collections::BTreeSet;
+
+use ndarray::{Array2, Zip};
+use rayon::prelude::*;
+
+use super::rule::distance;
+use super::sampling::Random;
+use super::{Coverage, Finding, Memory, Output, Reader, rounded};
+use crate::matmul::{Problem, Sizes};
+use crate::{DType, Result, View, bf16, f16};
+
+/// Terms summed between two looks at the running sum.
+const STRETCH: usize = 128;
+/// Rows and columns that one thread works out at a time.
+const BLOCK: usize = 128;
+/// A sample has at least this many rows and columns, however deep the sums are.
+const FEWEST: usize = 16;
+/// A sample has at most this many elements, however shallow they are.
+const MOST: u64 = 1 << 22;
+/// No activation is steeper.
+const STEEPEST: f64 = 1.13;
+
+/// Some rows of one matrix, crossed with some of its columns.
+struct Block {
+    batch: [usize; 2],
+    rows: Vec<usize>,
+    columns: Vec<usize>,
+    exact: Array2<f64>,
+    allowed: Array2<f64>,
+}
+
+/// The right values of a product, and the errors allowed. It judges any number of results.
+pub struct ExpectedProduct {
+    problem: Problem,
+    blocks: Vec<Block>,
+    /// Whether only some elements were worked out: seeded rows and columns, spread evenly, with the first and the last.
+    /// The others need only be finite.
+    pub sampled: bool,
+}
+
+/// About `count` indices below `end`, or all: both ends, and one from each of as many equal stretches, so that every
+/// tile of that length has one.
+fn spread(random: &mut Random, count: usize, end: usize) -> Vec<usize> {
+    let stretch = end.div_ceil(count.max(1)).max(1);
+    let drawn = (0..end).step_by(stretch).map(|start| start + random.below(stretch.min(end - start)));
+    drawn.chain([0, end - 1]).collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+/// The matrices, rows and columns to work out.
+fn choose(sizes: &Sizes, coverage: Coverage) -> [Vec<usize>; 3] {
+    let all = [sizes.matrices(), sizes.rows, sizes.columns];
+    let (seed, affordable) = match coverage {
+        Coverage::Sampled { seed, budget } if !all.contains(&0) => {
+            (seed, (budget / sizes.depth.max(1) as u64).min(MOST) as f64)
+        }
+        _ => return all.map(|end| (0..end).collect()),
+    };
+    let [matrices, rows, columns] = all.map(|extent| extent as f64);
+    let some_matrices = matrices.min(affordable / (rows * columns).min((BLOCK * BLOCK) as f64)).max(1.0);
+    let each = affordable / some_matrices;
+    let some_rows = (each * rows / columns).sqrt().max(FEWEST as f64).max(each / columns).min(rows);
+    let some_columns = (each / some_rows).max(FEWEST as f64);
+    let (mut random, some) = (Random::new(seed), [some_matrices, some_rows, some_columns]);
+    std::array::from_fn(|axis| spread(&mut random, some[axis].ceil() as usize, all[axis]))
+}
+
+impl Block {
+    fn new(
+        problem: &Problem,
+        (a, b, bias): (Reader, Reader, Option<Reader>),
+        batch: [usize; 2],
+        rows: &[usize],
+        columns: &[usize],
+    ) -> Self {
+        let (depth, shape) = (problem.sizes.depth, (rows.len(), columns.len()));
+        let [mut sums, mut squares, mut peaks] = [(); 3].map(|()| Array2::<f64>::zeros(shape));
+        for start in (0..depth).step_by(STRETCH) {
+            let terms = STRETCH.min(depth - start);
+            let left = |(row, term): (usize, usize)| a.get(&[batch[0], batch[1], rows[row], start + term]);
+            let right = |(term, column): (usize, usize)| b.get(&[batch[0], batch[1], start + term, columns[column]]);
+            let left = Array2::from_shape_fn((shape.0, terms), left);
+            let right = Array2::from_shape_fn((terms, shape.1), right);
+            sums += &left.dot(&right);
+            squares += &left.pow2().dot(&right.pow2());
+            peaks.zip_mut_with(&sums, |peak, sum| *peak = peak.max(sum.abs()));
+        }
+        let (rounding, underflow, cuts) = match problem.dtype {
+            DType::F16 => (f16::EPSILON.to_f64(), f16::MIN_POSITIVE_SUBNORMAL.to_f64(), depth as f64 / 8.0),
+            DType::Bf16 => (bf16::EPSILON.to_f64(), f32::MIN_POSITIVE.into(), depth as f64 / 8.0),
+            _ => (f32::EPSILON.into(), f32::MIN_POSITIVE.into(), 0.0),
+        };
+        let mut allowed = peaks;
+        Zip::indexed(&mut sums).and(&mut allowed).and(&squares).for_each(|(_, column), sum, allowed, squares| {
+            let (peak, bias) = (*allowed, bias.map_or(0.0, |bias| bias.get(&[columns[column]])));
+            let running = squares.sqrt() + peak;
+            let lost = (4.0 + (depth as f64).sqrt()) * running + cuts * peak + 4.0 * bias.abs();
+            *sum = problem.activation.map_or(*sum + bias, |activation| activation.apply(*sum + bias));
+            let error = rounding / 2.0 * sum.abs() + STEEPEST * f64::from(f32::EPSILON) * lost;
+            *allowed = underflow + if error.is_finite() { error } else { 0.0 };
+        });
+        Self { batch, rows: rows.to_vec(), columns: columns.to_vec(), exact: sums, allowed }
+    }
+
+    /// The index, the right value and the allowed error of each element.
+    fn elements(&self) -> impl Iterator<Item = ([usize; 4], f64, f64)> {
+        self.exact.indexed_iter().zip(&self.allowed).map(|(((row, column), &exact), &allowed)| {
+            ([self.batch[0], self.batch[1], self.rows[row], self.columns[column]], exact, allowed)
+        })
+    }
+}
+
+impl ExpectedProduct {
+    /// `memory` holds the problem's inputs.
+    pub fn new(problem: &Problem, memory: &Memory, coverage: Coverage) -> Result<Self> {
+        let bias = problem.bias.map(|bias| memory.reader(&bias)).transpose()?;
+        let (inputs, sizes) = ((memory.reader(&problem.a)?, memory.reader(&problem.b)?, bias), &problem.sizes);
+        let [matrices, rows, columns] = choose(sizes, coverage);
+        let sampled = [matrices.len(), rows.len(), columns.len()] != [sizes.matrices(), sizes.rows, sizes.columns];
+        let mut jobs = Vec::new();
+        for batch in matrices.into_iter().map(|matrix| [matrix / sizes.batch[1], matrix % sizes.batch[1]]) {
+            jobs.extend(rows.chunks(BLOCK).flat_map(|rows| columns.chunks(BLOCK).map(move |some| (batch, rows, some))));
+        }
+        let blocks = jobs.into_par_iter().map(|(batch, rows, some)| Block::new(problem, inputs, batch, rows, some));
+        Ok(Self { problem: *problem, blocks: blocks.collect(), sampled })
+    }
+
+    /// Judges `result`, which has the caller's shape and lies in `memory`. The finding's rows are single elements.
+    pub fn judge(&self, result: &View, memory: &Memory) -> Result<Finding> {
+        let (reader, dtype) = (memory.reader(&self.problem.with_all_axes(result)?)?, self.problem.dtype);
+        let mut finding = Finding {
+            output: Output::Out,
+            checked_rows: 0,
+            rows: result.elements(),
+            largest_error: 0.0,
+            mean_error: 0.0,
+            mean_square_error: 0.0,
+            plain_error: 0.0,
+            allowance_used: 0.0,
+            rms_ratio: None,
+            failure: None,
+        };
+        let (mut wrong, mut worst) = (0, None);
+        for (index, exact, allowed) in self.blocks.iter().flat_map(Block::elements) {
+            let error = distance(dtype, reader.get(&index), exact);
+            finding.checked_rows += 1;
+            finding.largest_error = finding.largest_error.max(error);
+            finding.mean_error += error;
+            finding.mean_square_error += error * error;
+            finding.plain_error = finding.plain_error.max(distance(dtype, rounded(dtype, exact), exact));
+            wrong += usize::from(error > allowed);
+            if error / allowed > finding.allowance_used {
+                (finding.allowance_used, worst) = (error / allowed, Some((index, exact, allowed)));
+            }
+        }
+        let checked = finding.checked_rows;
+        finding.mean_error /= checked.max(1) as f64;
+        finding.mean_square_error /= checked.max(1) as f64;
+        if let Some((index, exact, allowed)) = worst.filter(|_| wrong > 0) {
+            let (place, got) = (self.place(index), reader.get(&index));
+            finding.failure = Some(format!(
+                "out at {place} is {got:.6e} but the reference has {exact:.6e}: off by {:.2e}, where {allowed:.2e} is \
+                 allowed ({wrong} of {checked} wrong)",
+                (got - exact).abs()
+            ));
+        } else if let Some(index) = self.sampled.then(|| self.first_not_finite(&reader)).flatten() {
+            (finding.largest_error, finding.allowance_used) = (f64::INFINITY, f64::INFINITY);
+            finding.failure =
+                Some(format!("out at {} is {} but must be finite", self.place(index), reader.get(&index)));
+        }
+        Ok(finding)
+    }
+
+    fn first_not_finite(&self, result: &Reader) -> Option<[usize; 4]> {
+        let Sizes { batch, rows, .. } = self.problem.sizes;
+        (0..batch[0] * batch[1] * rows).into_par_iter().find_map_first(|at| {
+            let [outer, inner, row] = [at / rows / batch[1], at / rows % batch[1], at % rows];
+            let column = result.row([outer, inner, row]).position(|value| !value.is_finite());
+            column.map(|column| [outer, inner, row, column])
+        })
+    }
+
+    fn place(&self, [outer, inner, row, column]: [usize; 4]) -> String {
+        let matrix = (self.problem.sizes.matrices() > 1).then(|| format!("matrix ({outer}, {inner}), "));
+        format!("{}row {row}, column {column}", matrix.unwrap_or_default())
+    }
+}
