@@ -25,3 +25,8 @@ def dtype(device):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()

@@ -89,8 +89,8 @@ def test_checkpointing_keeps_dropouts_mask(device, reentrant):
 
 
 @pytest.mark.slow
-def test_compiled_code_calls_it_eagerly():
-    compiled = torch.compile(lambda q, k, v: dropped(q * 1, k, v) * 1, backend="aot_eager")
+def test_compiled_code_draws_eagers_seed():
+    compiled = torch.compile(lambda q, k, v: dropped(q * 1, k, v) * 1, fullgraph=True, backend="aot_eager")
     assert_same_training_step(compiled, "cpu")
 
 

@@ -5,9 +5,6 @@ import pytest
 import torch
 import undivided
 from support import counting, int32, learning, normal, rows, run_python
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.testing._internal.two_tensor import TwoTensor
 from undivided import _native, _torch
 
 
@@ -68,8 +65,6 @@ def without_storage(x):
 
 
 UNREADABLE = {
-    "fake": lambda x: FakeTensorMode().from_tensor(x),
-    "wrapper": lambda x: TwoTensor(x, x),
     "meta": lambda x: x.to("meta"),
     "sparse": lambda x: x.to_sparse(),
     "freed": without_storage,
@@ -96,10 +91,8 @@ def test_transforms_that_hide_memory_are_errors():
         torch.vmap(undivided.attention)(q[None], k[None], v[None])
     with pytest.raises(TypeError, match="no memory"):
         torch.func.functionalize(undivided.attention)(q, k, v)
-    with pytest.raises(RuntimeError, match="cannot trace"):
-        make_fx(lambda q: undivided.attention(q, k, v))(q)
-    with pytest.raises(TypeError, match="FakeTensor"), FakeTensorMode(allow_non_fake_inputs=True):
-        undivided.attention(q, k, v)
+    with pytest.raises(TypeError, match="no memory"):
+        torch.func.grad(lambda q: undivided.attention(q, k, v).sum())(q)
 
 
 @pytest.mark.parametrize(

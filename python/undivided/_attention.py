@@ -81,9 +81,15 @@ def _backward(
     wants_dbias: bool,
     deterministic: bool,
 ) -> Gradients[Any]:
-    framework = library_of("q", inputs[0]).FRAMEWORK
+    library = library_of("q", inputs[0])
     inputs, settings = _with_seed(inputs, settings, seed)
-    found = _native.backward(framework, inputs, settings, results, bool(wants_dbias), True, bool(deterministic))
+    choices = bool(wants_dbias), True, bool(deterministic)
+    if library.is_direct(*inputs, *results):
+        found = _native.backward(library.FRAMEWORK, inputs, settings, results, *choices)
+    else:
+        from . import ops
+
+        found = ops.attention_backward(inputs, settings, results, *choices)
     gradients: Gradients[Any] = Gradients(found[:3])
     gradients.dbias, gradients.dsinks = found[3:]
     return gradients
@@ -157,7 +163,12 @@ def attention(
         inputs = inputs[:6] + _dense(mask, key_range)
     if dropout:
         inputs, settings = _with_seed(inputs, settings, library.draw_seed(q) if seed is None else seed)
-    out, lse, _ = library.forward(inputs, settings, bool(return_lse), deterministic)
+    if library.is_direct(q, k, v, bias, sinks, alibi):
+        out, lse, _ = _native.forward(library.FRAMEWORK, inputs, settings, bool(return_lse), False)
+    else:
+        from . import ops
+
+        out, lse = ops.attention(inputs, settings, bool(return_lse), bool(deterministic))
     return (out, lse) if return_lse else out
 
 
@@ -225,7 +236,12 @@ def attention_varlen(
     settings: Settings = ("bshd", scale, causal, None, window, softcap, dropout, None)
     if dropout:
         inputs, settings = _with_seed(inputs, settings, library.draw_seed(q) if seed is None else seed)
-    out, lse, _ = library.forward(inputs, settings, bool(return_lse), deterministic)
+    if library.is_direct(q, k, v, sinks, alibi):
+        out, lse, _ = _native.forward(library.FRAMEWORK, inputs, settings, bool(return_lse), False)
+    else:
+        from . import ops
+
+        out, lse = ops.attention(inputs, settings, bool(return_lse), bool(deterministic))
     return (out, lse) if return_lse else out
 
 

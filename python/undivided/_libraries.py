@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from ._native import Framework, Inputs, Settings
+    from ._native import Framework
 
 
 class Library(Protocol):
@@ -14,8 +14,8 @@ class Library(Protocol):
 
     FRAMEWORK: Framework
 
-    def forward(self, inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> tuple[Any, ...]:
-        """`_native.forward` without statistics, differentiable if the library has gradients."""
+    def is_direct(self, *tensors: Any) -> bool:
+        """Whether a call on these tensors or Nones may go straight to `_native`. If not, it goes to `ops`."""
 
     def draw_seed(self, beside: Any) -> Any:
         """A seed for dropout on the device of `beside`, or None if the caller must give one."""
@@ -28,6 +28,10 @@ _BY_TYPE: dict[type, Library] = {}
 
 
 def library_of(name: str, tensor: object) -> Library:
+    torch = sys.modules.get("torch")
+    # torch.compile would guard on the table, and compile again once it had grown.
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        return _find(name, tensor)
     return _BY_TYPE.get(type(tensor)) or _BY_TYPE.setdefault(type(tensor), _find(name, tensor))
 
 

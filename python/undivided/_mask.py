@@ -18,11 +18,17 @@ class PreparedMask(Generic[Array]):
     def __init__(self, mask: Array) -> None:
         library = library_of("mask", mask)
         self._values = mask
-        self._blocks: Array = _native.prepare_mask(library.FRAMEWORK, mask)
+        if library.is_direct(mask):
+            self._blocks: Array = _native.prepare_mask(library.FRAMEWORK, mask)
+        else:
+            from . import ops
+
+            self._blocks = ops.prepare_mask(mask)
         self._version = library.version(mask)
 
     def _tensors(self) -> tuple[Array, Array]:
-        if library_of("mask", self._values).version(self._values) != self._version:
+        now = library_of("mask", self._values).version(self._values)
+        if now is not None and self._version is not None and now != self._version:
             raise ValueError("mask was changed after prepare_mask; prepare it again")
         return self._values, self._blocks
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from . import _native
 
 if TYPE_CHECKING:
-    from ._native import Description, Inputs, Settings
+    from ._native import Description
 
 
 def _describe(name: str, array: object) -> Description:
@@ -30,8 +30,8 @@ def _empty(beside: object, shape: tuple[int, ...], strides: tuple[int, ...], dty
 FRAMEWORK = _native.Framework(_describe, _empty)
 
 
-def forward(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> tuple[Any, ...]:
-    return _native.forward(FRAMEWORK, inputs, settings, wants_lse, False)
+def is_direct(*arrays: object) -> bool:
+    return True
 
 
 def draw_seed(beside: object) -> None:

@@ -1,22 +1,24 @@
-"""torch's tensors, and autograd."""
+"""torch's tensors."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled as _any_autocast
+from torch._C import _is_tracing
+from torch._C import _len_torch_dispatch_stack as _dispatch_modes
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from . import _native
 
 if TYPE_CHECKING:
-    from ._native import Description, Inputs, Settings
+    from ._native import Description
 
 _DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "uint8")}
-# Private to torch, and only guards: a version without one loses the guard, not the operation.
-_is_tracing = getattr(torch._C, "_is_tracing", bool)
-_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", bool)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def _describe(name: str, tensor: object) -> Description:
@@ -53,70 +55,22 @@ def _stream(index: int) -> int:
     return int(torch.cuda.current_stream(index).cuda_stream)
 
 
-FRAMEWORK = _native.Framework(_describe, _empty, _stream, (Tensor, torch.nn.Parameter))
+FRAMEWORK = _native.Framework(_describe, _empty, _stream, PLAIN_TYPES)
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, settings: Settings, wants_lse: bool, deterministic: bool, *inputs: Any) -> tuple[Any, Any]:
-        out, lse, statistics = _native.forward(FRAMEWORK, inputs, settings, wants_lse, True)
-        ctx.save_for_backward(out, statistics, *inputs)
-        ctx.set_materialize_grads(False)
-        ctx.settings, ctx.deterministic = settings, deterministic
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors
-        out, statistics, inputs = saved[0], saved[1], saved[2:]
-        if grad is None:
-            grad = out.new_zeros(()).expand(out.shape)
-        wants_dbias, wants_dsinks = ctx.needs_input_grad[6:8]
-        deterministic = bool(ctx.deterministic) or torch.are_deterministic_algorithms_enabled()
-        results = (grad, grad_lse, out, None, statistics)
-        gradients = _native.backward(FRAMEWORK, inputs, ctx.settings, results, wants_dbias, wants_dsinks, deterministic)
-        if torch.is_grad_enabled():
-            gradients = _Final.apply(gradients, grad, grad_lse, *inputs)
-        return (None, None, None, *gradients, *[None] * (len(inputs) - len(gradients)))
-
-
-class _Final(torch.autograd.Function):
-    """Ties gradients to all that they depend on. `once_differentiable` would let some pass for constants."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: tuple[Any, ...], *dependencies: Any) -> tuple[Any, ...]:
-        return gradients
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> NoReturn:
-        raise RuntimeError("undivided's attention has no second derivative: it cannot be differentiated twice")
-
-
-def _needs_gradient(inputs: Inputs) -> bool:
-    q, k, v, bias, sinks, alibi = inputs[:6]
-    if alibi is not None and getattr(alibi, "requires_grad", False):
-        raise ValueError("alibi requires a gradient, but slopes get none; detach them, or give their terms as bias")
-    try:
-        return bool(
-            q.requires_grad
-            or k.requires_grad
-            or v.requires_grad
-            or (bias is not None and bias.requires_grad)
-            or (sinks is not None and sinks.requires_grad)
-        )
-    except AttributeError:
-        # One is no tensor, and the forward pass will say which.
+def is_direct(*tensors: Any) -> bool:
+    # Each of these would pass a bare call by, without a word.
+    if is_dynamo_compiling() or _dispatch_modes() or _is_tracing() or _any_autocast() or forward_ad._current_level >= 0:
         return False
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in PLAIN_TYPES or (tensor.requires_grad and is_grad_enabled())):
+            return False
+    return True
 
 
-def forward(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> tuple[Any, ...]:
-    if _dispatch_modes() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
-        raise RuntimeError("make_fx cannot trace undivided's attention: its graph would hold only the allocation")
-    # Forward-mode tangents and traces would pass a bare call by, without a word.
-    is_watched = forward_ad._current_level >= 0 or _is_tracing()
-    if is_watched or (torch.is_grad_enabled() and _needs_gradient(inputs)):
-        return *_Attention.apply(settings, wants_lse, deterministic, *inputs), None
-    return _native.forward(FRAMEWORK, inputs, settings, wants_lse, False)
+def is_traced() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode must see each operation."""
+    return is_dynamo_compiling() or _dispatch_modes() > 0 or _is_tracing()
 
 
 def draw_seed(beside: Tensor) -> Tensor:
@@ -125,4 +79,4 @@ def draw_seed(beside: Tensor) -> Tensor:
 
 
 def version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
+    return None if is_dynamo_compiling() or tensor.is_inference() else tensor._version

@@ -1,0 +1,8 @@
+"""Registers the operations as `torch.ops.undivided.*`, which a saved `torch.export` program needs before it is loaded.
+
+The names in here are internal. A public function comes here when autograd, autocast or a tracer must see its call.
+"""
+
+from ._attention import attention, attention_backward, prepare_mask
+
+__all__ = ["attention", "attention_backward", "prepare_mask"]

@@ -1,0 +1,163 @@
+"""Attention's passes as operations. Their arguments are those of `_native`, laid end to end."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .. import _native, _torch
+from ._operation import Operation, autocast, dense_like, is_dispatched
+
+if TYPE_CHECKING:
+    from .._native import Inputs, Results, Settings
+
+_CALL = (
+    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? alibi, Tensor? mask, Tensor? mask_blocks, "
+    "Tensor? key_start, Tensor? key_end, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? stored_seed, "
+    "str layout, float? scale, str causal, SymInt? diagonal, SymInt[]? window, float? softcap, float dropout, "
+    "SymInt? seed"
+)
+# Where the settings start and end among the arguments.
+_SETTINGS, _REST = 13, 21
+# `mask_blocks::BLOCK`.
+_MASK_BLOCK = 64
+
+
+def attention(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> tuple[Any, Any]:
+    """The output and, if it is wanted, the log-sum-exp."""
+    trains = torch.is_grad_enabled()
+    if trains and getattr(inputs[5], "requires_grad", False):
+        raise ValueError("alibi requires a gradient, but slopes get none; detach them, or give their terms as bias")
+    inputs = (*autocast(*inputs[:3]), *inputs[3:])
+    if inputs[7] is not None:
+        inputs = (*inputs[:6], _unexpanded(inputs[6]), *inputs[7:])
+    trains = trains and _any_requires_grad(inputs[:5])
+    if is_dispatched(inputs):
+        out, lse, _ = _FORWARD.op(*inputs, *_typed(settings), wants_lse, trains, deterministic)
+    else:
+        out, lse, _ = _FORWARD.eager(*inputs, *settings, wants_lse, trains, deterministic)
+    return out, lse
+
+
+def attention_backward(inputs: Inputs, settings: Settings, results: Results, *choices: bool) -> Any:
+    """`_native.backward`. It records nothing for autograd."""
+    with torch.no_grad():
+        return _gradients((*autocast(*inputs[:3]), *inputs[3:]), settings, results, *choices)
+
+
+def _unexpanded(mask: Tensor) -> Tensor:
+    """A prepared table has one entry on an expanded axis, and would not fit a copy that a hook or a compiler makes."""
+    for axis, stride in enumerate(mask.stride()):
+        if stride == 0 and mask.shape[axis] > 1:
+            mask = mask.narrow(axis, 0, 1)
+    return mask
+
+
+def _any_requires_grad(tensors: tuple[Any, ...]) -> bool:
+    for tensor in tensors:  # noqa: SIM110 (a generator takes twice as long)
+        if getattr(tensor, "requires_grad", False):
+            return True
+    return False
+
+
+def _gradients(inputs: Inputs, settings: Settings, results: Results, *choices: bool) -> Any:
+    if is_dispatched((*inputs, *results)):
+        return _BACKWARD.op(*inputs, *_typed(settings), *results, *choices)
+    return _BACKWARD.eager(*inputs, *settings, *results, *choices)
+
+
+def _typed(settings: tuple[Any, ...]) -> Settings:
+    """The settings in the schema's types."""
+    layout, scale, causal, diagonal, window, softcap, dropout, seed = settings
+    if not isinstance(causal, str):
+        causal = "bottom_right" if causal else "no"
+    if window is not None:
+        window = [-1 if side is None else side for side in window]
+    if seed is not None and seed >= 2**63:
+        seed -= 2**64
+    return layout, scale, causal, diagonal, window, softcap, dropout, seed
+
+
+def _settings(arguments: tuple[Any, ...]) -> Settings:
+    settings = arguments[_SETTINGS:_REST]
+    return (*settings[:2], False, *settings[3:]) if settings[2] == "no" else settings
+
+
+def _run_forward(*arguments: Any) -> Any:
+    return _native.forward(_torch.FRAMEWORK, arguments[:_SETTINGS], _settings(arguments), *arguments[_REST:-1])
+
+
+def _fake_forward(*arguments: Any) -> Any:
+    q, _, v, *_, cu_seqlens_q, _, _, layout = arguments[: _SETTINGS + 1]
+    wants_lse, wants_statistics, _ = arguments[_REST:]
+    rank = 4 if cu_seqlens_q is None else 3
+    if q.dim() != rank or v.dim() != rank:
+        raise ValueError(f"q has shape {list(q.shape)} and v {list(v.shape)}; both must have {rank} axes")
+    rows = q.shape[:3] if layout == "bhsd" else (*q.shape[:-3], q.shape[-2], q.shape[-3])
+    lse = q.new_empty(rows, dtype=torch.float32) if wants_lse else None
+    statistics = q.new_empty((*rows, 2), dtype=torch.float32) if wants_statistics else None
+    return dense_like(q, v.shape[-1]), lse, statistics
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    out, _, statistics = output
+    ctx.save_for_backward(out, statistics, *inputs[:_SETTINGS])
+    if statistics is not None:
+        ctx.mark_non_differentiable(statistics)
+    ctx.set_materialize_grads(False)
+    ctx.settings, ctx.deterministic = inputs[_SETTINGS:_REST], inputs[-1]
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Any, ...]:
+    saved = ctx.saved_tensors
+    out, statistics, inputs = saved[0], saved[1], saved[2:]
+    if statistics is None:
+        # The call was traced for inference, and its graph is trained after all.
+        statistics = _FORWARD(*inputs, *ctx.settings, False, True, False)[2]
+    if grad is None:
+        grad = out.new_zeros(()).expand(out.shape)
+    needed = ctx.needs_input_grad
+    deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
+    results = (grad, grad_lse, out, None, statistics)
+    gradients = _gradients(inputs, ctx.settings, results, needed[3], needed[4], deterministic)
+    return (*gradients, *[None] * (len(needed) - len(gradients)))
+
+
+def _run_backward(*arguments: Any) -> Any:
+    inputs, results = arguments[:_SETTINGS], arguments[_REST:-3]
+    return _native.backward(_torch.FRAMEWORK, inputs, _settings(arguments), results, *arguments[-3:])
+
+
+def _fake_backward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None, *rest: Any) -> Any:
+    wants_dbias, wants_dsinks, _ = rest[-3:]
+    dbias = bias.new_empty(bias.shape) if wants_dbias and bias is not None else None
+    dsinks = sinks.new_empty(sinks.shape) if wants_dsinks and sinks is not None else None
+    return dense_like(q), dense_like(k), dense_like(v), dbias, dsinks
+
+
+def _fake_mask_blocks(mask: Tensor) -> Tensor:
+    own = [1 if stride == 0 and size != 0 else size for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+    batch, heads, *sides = [1] * (4 - len(own)) + own
+    return mask.new_empty(
+        (batch, heads, *((side + _MASK_BLOCK - 1) // _MASK_BLOCK for side in sides)), dtype=torch.uint8
+    )
+
+
+_FORWARD = Operation(
+    f"attention({_CALL}, bool wants_lse, bool wants_statistics, bool deterministic) -> (Tensor, Tensor, Tensor)",
+    _run_forward,
+    _fake_forward,
+    _save,
+    _differentiate,
+)
+_BACKWARD = Operation(
+    f"attention_backward({_CALL}, Tensor grad, Tensor? grad_lse, Tensor out, Tensor? lse, Tensor? statistics, "
+    "bool wants_dbias, bool wants_dsinks, bool deterministic) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _run_backward,
+    _fake_backward,
+)
+prepare_mask = Operation(
+    "prepare_mask(Tensor mask) -> Tensor", lambda mask: _native.prepare_mask(_torch.FRAMEWORK, mask), _fake_mask_blocks
+)

@@ -1,0 +1,149 @@
+"""torch.compile, torch.export, opcheck and autocast."""
+
+import io
+
+import pytest
+import torch
+import undivided
+from support import counting, learning, normal, rows
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
+from tracing import assert_compiles, assert_passes_opcheck, step
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+def small(device, dtype, length=5, batch=2):
+    return normal(device, dtype, batch=batch, queries=length, keys=length + 2, heads=6, key_heads=3)
+
+
+def transposed(q, k, v):
+    return undivided.attention(q.transpose(1, 2).contiguous().transpose(1, 2), k, v, causal=True, deterministic=True)
+
+
+def everything(q, k, v):
+    mask = undivided.prepare_mask((q[:, None, :, 0, :1] > k[:, None, None, :, 0, 0]).expand(-1, 6, -1, -1))
+    options = {"window": (3, None), "softcap": 5.0, "diagonal": k.shape[1] - q.shape[1], "dropout": 0.2, "seed": 2**63}
+    bias, sinks = k[:, None, None, :, 0, 1] * 2, q[0, 0, :, 0] * 2
+    return undivided.attention(
+        q, k, v, mask=mask, bias=bias, sinks=sinks, return_lse=True, deterministic=True, **options
+    )
+
+
+def packed(q, k, v):
+    offsets = [torch.arange(x.shape[0] + 1, dtype=torch.int32, device=x.device) * x.shape[1] for x in (q, k)]
+    longest = offsets[0].diff().max()
+    tokens = (x.flatten(0, 1) for x in (q, k, v))
+    return undivided.attention_varlen(*tokens, *offsets, max_seqlen_q=longest, causal=True, deterministic=True)
+
+
+def explicit(q, k, v):
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out, lse = undivided.attention(q, k, v, layout="bhsd", return_lse=True, deterministic=True)
+    dq, dk, dv = undivided.attention_backward(q, q, k, v, out, lse, layout="bhsd", deterministic=True)
+    return out, dq, dk, dv
+
+
+CALLS = [transposed, everything, packed, explicit]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", CALLS)
+def test_opcheck(device, dtype, call):
+    assert_passes_opcheck(call, *small(device, dtype))
+
+
+@pytest.mark.parametrize("call", [transposed, *(pytest.param(call, marks=pytest.mark.slow) for call in CALLS[1:])])
+def test_one_graph_trains_at_every_size(device, dtype, call):
+    assert_compiles(call, small(device, dtype), small(device, dtype, length=9, batch=4))
+
+
+@pytest.mark.slow
+def test_inductor_gives_eagers_values_and_strides(device, dtype):
+    def calls(*inputs):
+        return transposed(*inputs), *everything(*inputs), packed(*inputs)
+
+    assert_compiles(calls, small(device, dtype), small(device, dtype, length=9, batch=4), backend="inductor")
+
+
+def dropped(q, k, v):
+    return undivided.attention(q, k, v, dropout=0.5, deterministic=True)
+
+
+@pytest.mark.slow
+def test_two_calls_with_dropout_are_not_merged():
+    first, second = torch.compile(lambda *x: (dropped(*x), dropped(*x)), fullgraph=True, backend="aot_eager")(
+        *learning(*normal("cpu"))
+    )
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.slow
+def test_a_compiled_checkpoint_keeps_dropouts_mask(device, dtype):
+    compiled = torch.compile(lambda *x: checkpoint(dropped, *x, use_reentrant=False), fullgraph=True)
+    q, k, v = learning(*normal(device, dtype, batch=1, queries=64, keys=64, heads=1, key_heads=1))
+    # With v the identity the output is the kept weights, and with that gradient dv is their transpose.
+    identity = torch.eye(64, device=device, dtype=dtype).view(v.shape).requires_grad_()
+    out = compiled(q, k, identity)
+    out.backward(identity.detach())
+    assert 0.4 < (out == 0).float().mean() < 0.6
+    assert torch.equal(out.squeeze() == 0, identity.grad.squeeze().T == 0)
+
+
+@pytest.mark.gpu
+def test_compiled_cuda_graphs_train_and_drop_anew():
+    compiled = torch.compile(lambda *x: (transposed(*x), dropped(*x).detach()), fullgraph=True, mode="reduce-overhead")
+    torch._dynamo.utils.counters.clear()
+    patterns = []
+    for _ in range(4):
+        inputs = normal("cuda", torch.float16, queries=64, keys=64)
+        inputs[2] = torch.eye(64, device="cuda", dtype=torch.float16)[None, :, None].repeat(2, 1, 4, 1)
+        out, weights, *gradients = step(compiled, inputs)
+        torch.testing.assert_close([out, *gradients], step(transposed, inputs))
+        patterns.append(weights == 0)
+    assert not torch.equal(*patterns[-2:])
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_mask_prepared_outside_a_graph_serves_inside():
+    inputs, mask = normal("cpu"), undivided.prepare_mask(torch.rand(70, 70) > 0.5)
+    compiled = torch.compile(undivided.attention, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(*inputs, mask=mask), undivided.attention(*inputs, mask=mask))
+
+
+@pytest.mark.slow
+def test_a_program_exported_for_inference_is_saved_and_trained():
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return transposed(q, k, v)
+
+    inputs, saved = small("cpu", torch.float32), io.BytesIO()
+    torch.export.save(torch.export.export(Layer(), tuple(inputs)), saved)
+    saved.seek(0)
+    torch.testing.assert_close(step(torch.export.load(saved).module(), inputs), step(transposed, inputs))
+
+
+def test_tracers_and_wrappers_see_the_operation():
+    q, k, v = counting("cpu")
+    assert rows(make_fx(lambda v: undivided.attention(q, k, v))(v)(2 * v)) == [3] * 4
+    both = undivided.attention(q, k, TwoTensor(v, 2 * v))
+    assert (rows(both.a), rows(both.b)) == ([1.5] * 4, [3] * 4)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert undivided.attention(q, k, v[..., :8]).shape == (1, 4, 1, 8)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_autocast_casts_the_inputs(device, compiled):
+    q, k, v = counting(device)
+    q, k = learning(q.float(), k.float())
+    attend = (
+        torch.compile(undivided.attention, fullgraph=True, backend="aot_eager") if compiled else undivided.attention
+    )
+    with torch.autocast(device, torch.bfloat16):
+        out = attend(q, k, v)
+    out.sum().backward()
+    assert (out.dtype, rows(out), q.grad.dtype) == (torch.bfloat16, [1.5] * 4, torch.float32)
+    with pytest.raises(TypeError, match="v is bfloat16 but q is float32"):
+        undivided.attention(q, k, v)
