@@ -1,0 +1,92 @@
+//! candle's storage as the kernels' views.
+
+use candle_core::backend::BackendStorage;
+use candle_core::{CpuStorage, Error, Layout, Result, Shape, Storage, Tensor, bail};
+use undivided_core::{DType, Element, View, bf16, f16};
+
+pub fn ensure_on_cpu(name: &str, tensor: &Tensor) -> Result<()> {
+    if !tensor.device().is_cpu() {
+        let device = tensor.device().location();
+        bail!("{name} is on {device:?}, but undivided-candle runs only on the CPU; on CUDA, use candle-flash-attn");
+    }
+    Ok(())
+}
+
+fn start_of<T: Element>(elements: &[T]) -> (u64, DType, usize) {
+    (elements.as_ptr().expose_provenance() as u64, T::DTYPE, elements.len())
+}
+
+/// All of `elements`, to be read while they are borrowed.
+pub fn view_of_slice<T: Element>(name: &str, elements: &[T], shape: &[usize]) -> Result<View> {
+    debug_assert_eq!(elements.len(), shape.iter().product::<usize>());
+    View::contiguous(name, start_of(elements).0, T::DTYPE, shape).map_err(Error::wrap)
+}
+
+/// The floats of the argument `name`, to be read while `storage` is borrowed.
+pub fn view_of_floats(name: &str, storage: &CpuStorage, layout: &Layout) -> Result<View> {
+    let (start, dtype, stored) = match storage {
+        CpuStorage::F16(elements) => start_of(elements),
+        CpuStorage::BF16(elements) => start_of(elements),
+        CpuStorage::F32(elements) => start_of(elements),
+        other => bail!("{name} is {}; it must be f16, bf16 or f32", other.dtype().as_str()),
+    };
+    let strides: Vec<_> = layout.stride().iter().map(|&stride| stride as isize).collect();
+    let address = start.wrapping_add(layout.start_offset().wrapping_mul(dtype.bytes()) as u64);
+    let view = View::new(name, address, dtype, layout.dims(), &strides).map_err(Error::wrap)?;
+    // Safe code can pair any storage with any shape.
+    let reaches = layout.dims().iter().zip(layout.stride()).map(|(extent, stride)| extent.saturating_sub(1) * stride);
+    if view.elements() > 0 && reaches.fold(layout.start_offset(), usize::saturating_add) >= stored {
+        bail!("{name} has {layout:?}, which reaches beyond the {stored} elements of its storage");
+    }
+    Ok(view)
+}
+
+/// Like [`view_of_floats`], for a tensor's locked storage.
+pub fn view_of_locked(name: &str, storage: &Storage, layout: &Layout) -> Result<View> {
+    match storage {
+        Storage::Cpu(storage) => view_of_floats(name, storage, layout),
+        _ => bail!("{name} must be on the CPU"),
+    }
+}
+
+/// Zeros, or an error if the host has no room for them.
+pub fn zeros<T: Element>(count: usize) -> Result<Vec<T>> {
+    let mut elements = Vec::new();
+    if elements.try_reserve_exact(count).is_err() {
+        bail!("the host has no room for {count} elements of {}", T::DTYPE);
+    }
+    elements.resize(count, T::default());
+    Ok(elements)
+}
+
+/// A new contiguous tensor for a kernel to write.
+pub struct Output {
+    storage: CpuStorage,
+    pub view: View,
+}
+
+impl Output {
+    /// With the type and the shape of `layout`.
+    pub fn like(layout: &View) -> Result<Self> {
+        fn new<T: Element>(shape: &[usize], stored: fn(Vec<T>) -> CpuStorage) -> Result<Output> {
+            let unplaced = View::contiguous("the result", 0, T::DTYPE, shape).map_err(Error::wrap)?;
+            let mut elements = zeros::<T>(unplaced.elements())?;
+            let view = unplaced.at(elements.as_mut_ptr().expose_provenance() as u64);
+            Ok(Output { storage: stored(elements), view })
+        }
+        match layout.dtype {
+            DType::F16 => new::<f16>(layout.shape(), CpuStorage::F16),
+            DType::Bf16 => new::<bf16>(layout.shape(), CpuStorage::BF16),
+            _ => new::<f32>(layout.shape(), CpuStorage::F32),
+        }
+    }
+
+    pub fn into_parts(self) -> (CpuStorage, Shape) {
+        (self.storage, self.view.shape().into())
+    }
+
+    pub fn into_tensor(self) -> Tensor {
+        let (storage, shape) = self.into_parts();
+        Tensor::from_storage(Storage::Cpu(storage), shape, candle_core::op::BackpropOp::none(), false)
+    }
+}

@@ -1,0 +1,68 @@
+//! Tensors of lengths and indices, read and checked.
+
+use std::ops::Range;
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use crate::memory::ensure_on_cpu;
+
+/// The elements of the argument `name`, which must have as many axes as `axes` names.
+pub fn integers(name: &str, tensor: &Tensor, axes: &[&str]) -> Result<Vec<i64>> {
+    ensure_on_cpu(name, tensor)?;
+    if !matches!(tensor.dtype(), DType::U32 | DType::I32 | DType::I64) {
+        bail!("{name} is {}; it must be u32, i32 or i64", tensor.dtype().as_str());
+    }
+    if tensor.rank() != axes.len() {
+        bail!("{name} has shape {:?}; it must be ({})", tensor.dims(), axes.join(", "));
+    }
+    tensor.to_dtype(DType::I64)?.flatten_all()?.to_vec1()
+}
+
+/// Where each sequence starts, and where the last ends. They never fall.
+#[derive(Clone)]
+pub struct Offsets(Vec<i32>);
+
+impl Offsets {
+    /// Those of the queries and of the keys, which have the same number of sequences.
+    pub fn of_both(tensors: [&Tensor; 2], longest: [usize; 2]) -> Result<[Self; 2]> {
+        let both = [Self::new("q", tensors[0], longest[0])?, Self::new("k", tensors[1], longest[1])?];
+        let (count, key_count) = (both[0].0.len(), both[1].0.len());
+        if count != key_count || count == 0 {
+            bail!("seqlens_q has {count} entries and seqlens_k {key_count}; each needs one more than the sequences");
+        }
+        Ok(both)
+    }
+
+    fn new(side: &str, tensor: &Tensor, longest: usize) -> Result<Self> {
+        let (name, mut offsets) = (format!("seqlens_{side}"), Vec::new());
+        for (at, given) in integers(&name, tensor, &["sequences + 1"])?.into_iter().enumerate() {
+            let previous = offsets.last().copied().unwrap_or(0);
+            let Some(offset) = i32::try_from(given).ok().filter(|&offset| offset >= previous) else {
+                bail!("{name}[{at}] is {given}; it must lie between {previous} and {}", i32::MAX);
+            };
+            if at > 0 && (offset - previous) as usize > longest {
+                bail!("max_seqlen_{side} is {longest}, but sequence {} has {} tokens", at - 1, offset - previous);
+            }
+            offsets.push(offset);
+        }
+        Ok(Self(offsets))
+    }
+
+    pub fn as_slice(&self) -> &[i32] {
+        &self.0
+    }
+
+    /// The tokens of each sequence.
+    pub fn sequences(&self) -> impl ExactSizeIterator<Item = Range<usize>> {
+        self.0.windows(2).map(|pair| pair[0] as usize..pair[1] as usize)
+    }
+
+    /// From the first sequence's start to the last one's end.
+    pub fn span(&self) -> Range<usize> {
+        self.0[0] as usize..self.0[self.0.len() - 1] as usize
+    }
+
+    pub fn shifted_to_zero(&self) -> Self {
+        Self(self.0.iter().map(|offset| offset - self.0[0]).collect())
+    }
+}
