@@ -25,6 +25,7 @@ struct Statement {
 #[derive(Default)]
 struct Module {
     parameters: Vec<String>,
+    directives: String,
     statements: Vec<Statement>,
     /// Registers of all types, and labels, share one count.
     names: u32,
@@ -49,6 +50,10 @@ pub(crate) fn declare_parameter(declaration: String) {
     MODULE.with_borrow_mut(|module| module.parameters.push(declaration));
 }
 
+pub(crate) fn declare_directive(directive: String) {
+    MODULE.with_borrow_mut(|module| module.directives.extend([&directive, " "]));
+}
+
 /// Appends a statement that has an effect.
 macro_rules! emit {
     ($($text:tt)*) => { $crate::module::push(format!($($text)*), None) };
@@ -65,7 +70,7 @@ pub fn build<A: Parameter>(
     MODULE.take();
     let mut shared = SharedMemory::new();
     body(&A::declare(""), &mut shared);
-    let Module { parameters, statements, names } = MODULE.take();
+    let Module { parameters, directives, statements, names } = MODULE.take();
     let architecture = match target {
         Target::Ampere => "sm_80",
         Target::Hopper => "sm_90a",
@@ -73,7 +78,7 @@ pub fn build<A: Parameter>(
     // Without a bound on threads and blocks, the assembler ignores `setmaxnreg`.
     let mut text = format!(
         ".version 8.4\n.target {architecture}\n.address_size 64\n.extern .shared .align 1024 .b8 shared[];\n\
-         .entry {name}(\n  {}\n) .maxntid {threads} .minnctapersm 1 {{\n  .reg .b32 %r<{names}>;\n  \
+         .entry {name}(\n  {}\n) .maxntid {threads} .minnctapersm 1 {directives}{{\n  .reg .b32 %r<{names}>;\n  \
          .reg .b64 %d<{names}>;\n  .reg .f32 %f<{names}>;\n  .reg .pred %p<{names}>;\n",
         parameters.join(",\n  ")
     );

@@ -1,18 +1,33 @@
-//! What the warps of a block share.
+//! What the warps of a block share. The blocks of a cluster are the members of one, whose warps are numbered through.
 
 use std::collections::HashMap;
 
 use crate::instructions::barrier::{Mbarrier, NamedBarrier};
+use crate::instructions::cluster::ClusterBarrier;
 use crate::instructions::copy::{BulkGroups, Transfer};
 use crate::instructions::thread_copy::ThreadCopies;
-use crate::order::{Agent, Clock, WARPS};
+use crate::order::{Agent, Clock};
 use crate::shared::Shared;
 
-pub struct Block {
-    pub index: u32,
+/// What each block of a cluster has to itself.
+#[derive(Default)]
+pub struct Member {
     pub living_warps: u32,
-    pub shared: Shared,
     pub named_barriers: [NamedBarrier; 16],
+    /// Given up by `setmaxnreg` and not yet taken, summed over warps, for one lane of each.
+    pub spare_registers: u32,
+    /// All that its warps came after when they ended.
+    pub ended: Clock,
+}
+
+pub struct Block {
+    /// Of its first member.
+    pub index: u32,
+    pub members: Vec<Member>,
+    /// From a member's first warp to the next one's: whole warpgroups.
+    pub member_warps: usize,
+    pub cluster_barrier: ClusterBarrier,
+    pub shared: Shared,
     /// By address.
     pub mbarriers: HashMap<u32, Mbarrier>,
     /// By thread.
@@ -20,13 +35,11 @@ pub struct Block {
     /// Copies that have not ended.
     pub transfers: Vec<Transfer>,
     /// By warp.
-    pub thread_copies: [ThreadCopies; WARPS],
+    pub thread_copies: Vec<ThreadCopies>,
     /// All that releasing stores and fences have ordered.
     pub released: Clock,
     /// How many products each warp has started.
-    pub products: [u32; WARPS],
-    /// Given up by `setmaxnreg` and not yet taken, summed over warps, for one lane of each.
-    pub spare_registers: u32,
+    pub products: Vec<u32>,
     /// Whether a warp has waited for the previous launch.
     pub waited: bool,
     /// Whether a warp that did not know of such a wait has let the next launch start.
@@ -35,23 +48,33 @@ pub struct Block {
 }
 
 impl Block {
-    pub fn new(index: u32, warps: u32, shared: Shared) -> Self {
+    pub fn new(index: u32, members: usize, warps: u32, shared: Shared) -> Self {
+        let member_warps = warps.next_multiple_of(4) as usize;
         Self {
             index,
-            living_warps: warps,
+            members: (0..members).map(|_| Member { living_warps: warps, ..Member::default() }).collect(),
+            member_warps,
+            cluster_barrier: ClusterBarrier::default(),
             shared,
-            named_barriers: Default::default(),
             mbarriers: HashMap::new(),
             bulk_groups: HashMap::new(),
             transfers: Vec::new(),
-            thread_copies: Default::default(),
+            thread_copies: (0..members * member_warps).map(|_| ThreadCopies::default()).collect(),
             released: Clock::default(),
-            products: [0; WARPS],
-            spare_registers: 0,
+            products: vec![0; members * member_warps],
             waited: false,
             admits_early: false,
             copy_agents: 0,
         }
+    }
+
+    pub fn living_warps(&self) -> u32 {
+        self.members.iter().map(|member| member.living_warps).sum()
+    }
+
+    /// The block that a warp belongs to, and its index there.
+    pub fn locate(&self, warp: usize) -> (usize, usize) {
+        (self.index as usize + warp / self.member_warps, warp % self.member_warps)
     }
 
     pub fn new_agent(&mut self) -> Agent {

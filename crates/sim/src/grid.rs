@@ -12,7 +12,7 @@ use crate::instructions::{Flow, Step, barrier, copy, product};
 use crate::order::Agent;
 use crate::program::{Instruction, PARAMETER_STRIDE, PARAMETERS, Program};
 use crate::report::{Fault, Report, Result, ensure, fail};
-use crate::shared::Shared;
+use crate::shared::{self, Shared};
 use crate::statement::Register;
 use crate::warp::{Path, Wait, Warp, ballot};
 use crate::{Settings, Simulator, tensor_map};
@@ -90,6 +90,9 @@ fn validate<K>(kernel: &Kernel, program: &Program, launch: &Launch<K>, bases: Ba
     ensure!((1..=most).contains(&threads), BadLaunch, "a block has {threads} threads; 1 to {most} fit");
     ensure!(shared <= MOST_SHARED_BYTES, BadLaunch, "a block has {shared} shared bytes; {MOST_SHARED_BYTES} fit");
     ensure!((1..1 << 31).contains(&launch.blocks), BadLaunch, "there are {} blocks; 1 to 2^31 - 1 fit", launch.blocks);
+    let (blocks, cluster) = (launch.blocks, program.cluster);
+    ensure!((1..=8).contains(&cluster), BadLaunch, "a cluster has {cluster} blocks; 1 to 8 fit");
+    ensure!(blocks.is_multiple_of(cluster), BadLaunch, "{blocks} blocks do not make whole clusters of {cluster}");
     let (given, wanted) = (launch.arguments.len(), program.parameters.len());
     ensure!(given == wanted, BadLaunch, "there are {given} arguments for {wanted} parameters");
     for (argument, parameter) in launch.arguments.iter().zip(&program.parameters) {
@@ -113,7 +116,8 @@ impl Scheduler<'_> {
     fn run(&mut self) -> Result<()> {
         // Blocks of 1 KB more than they ask for share a multiprocessor's 228 KB.
         let fitting = (MOST_SHARED_BYTES + 1024) / (self.kernel.shared_bytes + 1024);
-        let room = self.settings.multiprocessors * self.program.least_blocks.min(fitting);
+        let room =
+            (self.settings.multiprocessors * self.program.least_blocks.min(fitting) / self.program.cluster).max(1);
         let (mut fruitless, mut changes) = (0, 0);
         loop {
             while self.admitted < self.blocks && self.resident.len() < room as usize {
@@ -148,11 +152,17 @@ impl Scheduler<'_> {
         let (threads, index) = (self.kernel.threads, self.admitted);
         let count = threads.div_ceil(32);
         let register_budget = (REGISTER_FILE / (32 * count * self.program.least_blocks) / 8 * 8).min(256);
-        let warps = (0..count).map(|number| {
+        let members = self.program.cluster;
+        let shared = Shared::new(self.kernel.shared_bytes, members as usize, self.settings.reports_races);
+        let block = Block::new(index, members as usize, count, shared);
+        let warps = (0..members * count).map(|at| (at / count, at % count)).map(|(rank, number)| {
             let lanes = u32::MAX >> (32 * (number + 1)).saturating_sub(threads);
-            let mut warp = Warp::new(number as usize, &self.program, lanes, register_budget);
+            let (in_cluster, shared) =
+                (rank as usize * block.member_warps + number as usize, shared::in_block(shared::BASE, rank));
+            let mut warp = Warp::new(in_cluster, rank as usize, &self.program, lanes, register_budget);
             for lane in 0..32 {
-                let special = [32 * number + lane, threads, index, self.blocks, lane, (1 << lane) - 1];
+                let special =
+                    [32 * number + lane, threads, index + rank, self.blocks, lane, (1 << lane) - 1, rank, 0, shared];
                 for (register, value) in special.into_iter().enumerate() {
                     warp.registers.unchecked(Register(register))[lane as usize] = value.into();
                 }
@@ -160,14 +170,14 @@ impl Scheduler<'_> {
             warp.clock.raise(Agent::PREVIOUS_LAUNCH, (!self.starts_early).into());
             warp
         });
-        let shared = Shared::new(self.kernel.shared_bytes, self.settings.reports_races);
-        self.resident.push((Block::new(index, count, shared), warps.collect()));
-        self.admitted += 1;
+        let warps = warps.collect();
+        self.resident.push((block, warps));
+        self.admitted += members;
     }
 
     /// The first warp that can run, from a random place on.
     fn choose(&mut self) -> Option<(usize, usize)> {
-        let warps = self.kernel.threads.div_ceil(32) as usize;
+        let warps = (self.kernel.threads.div_ceil(32) * self.program.cluster) as usize;
         let all = self.resident.len() * warps;
         let start = self.grid.random.random_range(0..all);
         (start..all).chain(0..start).map(|index| (index / warps, index % warps)).find(|&(block, warp)| {
@@ -181,9 +191,9 @@ impl Scheduler<'_> {
         let length = self.grid.any_magnitude(11);
         let mut step = Step { warp: &mut warps[warp], block, grid: &mut self.grid, active: 0, line: 0 };
         let outcome = turn(&mut step, &self.program, length, self.settings.patience);
-        let line = step.line;
+        let (line, warp) = (step.line, step.warp.index);
         outcome.map_err(|report| place(report, self.kernel, block, warp, line))?;
-        if block.living_warps == 0 {
+        if block.living_warps() == 0 {
             copy::end_block(block, &mut self.grid)
                 .map_err(|(report, warp, line)| place(report, self.kernel, block, warp, line))?;
             self.grid.waited |= block.waited;
@@ -196,11 +206,11 @@ impl Scheduler<'_> {
     fn deadlock(&self) -> Box<Report> {
         let mut message = String::from("no warp can go on");
         for (block, warps) in &self.resident {
-            let states: Vec<(usize, String)> =
-                warps.iter().map(|warp| (warp.index, self.describe(block, warp))).collect();
-            for alike in states.chunk_by(|(_, one), (_, other)| one == other) {
-                let warps: Vec<usize> = alike.iter().map(|(warp, _)| *warp).collect();
-                message += &format!("\n  block {}, warps {warps:?}: {}", block.index, alike[0].1);
+            let states: Vec<_> =
+                warps.iter().map(|warp| (block.locate(warp.index), self.describe(block, warp))).collect();
+            for alike in states.chunk_by(|one, other| (one.0.0, &one.1) == (other.0.0, &other.1)) {
+                let warps: Vec<usize> = alike.iter().map(|((_, warp), _)| *warp).collect();
+                message += &format!("\n  block {}, warps {warps:?}: {}", alike[0].0.0, alike[0].1);
             }
         }
         if self.admitted < self.blocks {
@@ -211,20 +221,23 @@ impl Scheduler<'_> {
 
     fn describe(&self, block: &Block, warp: &Warp) -> String {
         let Some((wait, line)) = warp.wait.filter(|_| !warp.paths.is_empty()) else { return "ended".into() };
+        let member = &block.members[warp.rank];
         let what = match wait {
             Wait::Phase { barrier, parity } => barrier::describe_phase(block, barrier, parity),
-            Wait::NamedBarrier(number) => format!("barrier {number}, {}", block.named_barriers[number].describe()),
+            Wait::NamedBarrier(number) => format!("barrier {number}, {}", member.named_barriers[number].describe()),
+            Wait::Cluster => format!("the cluster's barrier, which has {} warps", block.cluster_barrier.arrived),
             Wait::Warpgroup => "the rest of the warpgroup to start the same products".into(),
-            Wait::Registers => format!("registers, of which {} a lane are spare", block.spare_registers),
+            Wait::Registers => format!("registers, of which {} a lane are spare", member.spare_registers),
             Wait::Global(address) => format!("a change at {}", self.grid.memory.describe(address)),
-            Wait::Shared(address) => format!("a change at offset {} of shared memory", address - crate::shared::BASE),
+            Wait::Shared(address) => format!("a change at offset {} of shared memory", shared::offset_of(address)),
         };
         format!("wait at line {line} for {what}")
     }
 }
 
 fn place(report: Box<Report>, kernel: &Kernel, block: &Block, warp: usize, line: u32) -> Box<Report> {
-    report.placed(&format!("{}, block {}, warp {warp}", kernel.name, block.index), Some(line), &kernel.text)
+    let (block, warp) = block.locate(warp);
+    report.placed(&format!("{}, block {block}, warp {warp}", kernel.name), Some(line), &kernel.text)
 }
 
 /// Runs a warp for `length` instructions, or until it waits or ends.
@@ -245,9 +258,24 @@ fn turn(step: &mut Step, program: &Program, length: u64, patience: u64) -> Resul
             break;
         }
         if step.warp.paths.is_empty() {
-            step.block.living_warps -= 1;
-            step.grid.changes += 1;
-            break;
+            return end_warp(step);
+        }
+    }
+    Ok(())
+}
+
+/// With its last warp a block gives up its shared memory, so the rest of its cluster must be done with that.
+fn end_warp(step: &mut Step) -> Result<()> {
+    let (Block { members, shared, member_warps, .. }, rank) = (&mut *step.block, step.warp.rank);
+    let (is_alone, member) = (members.len() == 1, &mut members[rank]);
+    member.living_warps -= 1;
+    member.ended.join(&step.warp.clock);
+    step.grid.changes += 1;
+    if member.living_warps == 0 && !is_alone {
+        let mut foreign =
+            shared.latest_accesses(rank).filter(|access| usize::from(access.warp) / *member_warps != rank);
+        if let Some(access) = foreign.find(|access| !member.ended.follows(access)) {
+            fail!(Race, "the block ends, with no wait for {} in another block", access.describe());
         }
     }
     Ok(())

@@ -4,9 +4,6 @@
 //! time that the warp is known to come after. Barriers and waits pass clocks on. A race is thus found whichever way
 //! it happened to fall.
 
-/// The most warps in a block.
-pub const WARPS: usize = 32;
-
 /// An entry of a [`Clock`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Agent(usize);
@@ -17,29 +14,34 @@ impl Agent {
     /// Its time is 1 once the previous launch is known to have ended.
     pub const PREVIOUS_LAUNCH: Self = Self(1);
 
+    /// The kinds take turns, so that a clock is only as long as its block needs.
+    fn numbered(kind: usize, number: usize) -> Self {
+        Self(2 + 5 * number + kind)
+    }
+
     /// A warp's own loads and stores.
     pub fn warp(warp: usize) -> Self {
-        Self(2 + warp)
+        Self::numbered(0, warp)
     }
 
     /// How far a proxy fence has shown a warp's own stores to the asynchronous units.
     pub fn fenced(warp: usize) -> Self {
-        Self(2 + WARPS + warp)
+        Self::numbered(1, warp)
     }
 
     /// The products of a warp's warpgroup.
     pub fn products(warp: usize) -> Self {
-        Self(2 + 2 * WARPS + warp / 4)
+        Self::numbered(2, warp / 4)
     }
 
     /// The copies that a warp's threads start by `cp.async`.
     pub fn thread_copies(warp: usize) -> Self {
-        Self(2 + 2 * WARPS + WARPS / 4 + warp)
+        Self::numbered(3, warp)
     }
 
     /// One of the streams of copies that a block numbers as it meets them.
     pub fn copies(number: usize) -> Self {
-        Self(2 + 3 * WARPS + WARPS / 4 + number)
+        Self::numbered(4, number)
     }
 }
 

@@ -6,15 +6,16 @@ use undivided_ptx::launch::Kernel;
 
 use crate::instructions::{self, Action};
 use crate::report::{Result, ensure, fail};
-use crate::shared;
 use crate::statement::{Address, Operand, Register, Source, Statement};
 
 /// Parameter `i` has the address `PARAMETERS + i * PARAMETER_STRIDE`.
 pub const PARAMETERS: u64 = 1 << 20;
 pub const PARAMETER_STRIDE: u64 = 128;
 
-/// The first registers of every program. A warp sets all but the sink when it starts.
-pub const SPECIAL: [&str; 7] = ["%tid.x", "%ntid.x", "%ctaid.x", "%nctaid.x", "%laneid", "%lanemask_lt", "_"];
+/// The first registers of every program. A warp sets all but the sink when it starts. The last is the
+/// address of its block's shared memory.
+pub const SPECIAL: [&str; 9] =
+    ["%tid.x", "%ntid.x", "%ctaid.x", "%nctaid.x", "%laneid", "%lanemask_lt", "%cluster_ctarank", "_", "shared"];
 
 pub struct Instruction {
     pub line: u32,
@@ -38,6 +39,8 @@ pub struct Program {
     pub most_threads: Option<u32>,
     /// How many blocks a multiprocessor is sure to hold.
     pub least_blocks: u32,
+    /// Blocks in a cluster.
+    pub cluster: u32,
     /// What each register, label, parameter and shared array stands for.
     names: HashMap<String, Source>,
     /// The prefix and the count of each `.reg` declaration.
@@ -109,10 +112,11 @@ impl Program {
         ensure!(after(".entry") == Some(name), BadLaunch, "the text has no entry of that name");
         self.most_threads = after(".maxntid").or(after(".reqntid")).and_then(|word| word.parse().ok());
         self.least_blocks = after(".minnctapersm").and_then(|word| word.parse().ok()).unwrap_or(1);
+        self.cluster = after(".reqnctapercluster").and_then(|word| word.parse().ok()).unwrap_or(1);
         for start in 0..words.len() {
             let (name, bytes) = match words[start..] {
                 [".extern", ".shared", ".align", _, _, name, ..] => {
-                    self.names.insert(name.into(), Source::constant(shared::BASE.into()));
+                    self.names.insert(name.into(), Source::Register(Register(SPECIAL.len() - 1)));
                     continue;
                 }
                 [".param", ".align", _, ".b8", name, bytes, ..] => (name, bytes.parse().unwrap_or(0)),

@@ -129,6 +129,7 @@ pub struct Path {
 pub enum Wait {
     Phase { barrier: u32, parity: u32 },
     NamedBarrier(usize),
+    Cluster,
     Warpgroup,
     Registers,
     Global(u64),
@@ -136,7 +137,10 @@ pub enum Wait {
 }
 
 pub struct Warp {
+    /// In its cluster.
     pub index: usize,
+    /// Of its block in the cluster.
+    pub rank: usize,
     pub registers: Registers,
     /// In the text's order. The first that is not parked runs, so lanes meet again where their branches join.
     pub paths: Vec<Path>,
@@ -148,6 +152,10 @@ pub struct Warp {
     pub asleep_at: Option<u64>,
     /// The round of the named barrier at which it has arrived and waits.
     pub barrier_round: Option<u64>,
+    /// How often it has arrived at the cluster's barrier or waited there.
+    pub cluster_steps: u32,
+    /// Its clock at its last `fence.mbarrier_init`.
+    pub initialized: Clock,
     /// Products that have not taken effect yet.
     pub products: VecDeque<Product>,
     /// The last product of each committed group.
@@ -157,11 +165,12 @@ pub struct Warp {
 }
 
 impl Warp {
-    pub fn new(index: usize, program: &Rc<Program>, lanes: u32, register_budget: u32) -> Self {
+    pub fn new(index: usize, rank: usize, program: &Rc<Program>, lanes: u32, register_budget: u32) -> Self {
         let usage = vec![Usage::default(); program.register_names.len()];
         let (program, values) = (program.clone(), vec![FRESH]);
         Self {
             index,
+            rank,
             registers: Registers { program, values, usage, product_lines: Vec::new(), awaited: 0, fences: 0 },
             paths: vec![Path { position: 0, lanes, parked: false }],
             clock: Clock::default(),
@@ -169,6 +178,8 @@ impl Warp {
             wait: None,
             asleep_at: None,
             barrier_round: None,
+            cluster_steps: 0,
+            initialized: Clock::default(),
             products: VecDeque::new(),
             product_groups: Vec::new(),
             register_budget,

@@ -31,6 +31,15 @@ impl MapHandle {
         });
     }
 
+    /// Like [`Self::load`], into the same place in each of the cluster's `blocks`. Each one's own `done` counts it.
+    pub fn multicast(self, tile: SharedTile, place: &[I32], done: Barrier, blocks: usize) {
+        self.each_panel(tile, place, |panel, source| {
+            let direction = "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster";
+            let (rank, all) = (place.len(), (1 << blocks) - 1);
+            emit!("cp.async.bulk.tensor.{rank}d.{direction} {panel}, {source}, {}, {all};", done.0);
+        });
+    }
+
     /// Starts to bring what [`Self::load`] would read into L2.
     pub fn prefetch_tile(self, tile: SharedTile, place: &[I32]) {
         self.each_panel(tile, place, |_, source| {
@@ -54,8 +63,18 @@ pub fn add_floats(source: SharedPointer, target: Pointer, bytes: I32) {
 
 /// Waits until this thread's stores and additions have read their sources.
 pub fn await_stores_read() {
+    commit_stores();
+    await_stores_read_but(0);
+}
+
+/// Makes a group of the stores that this thread has started since the last.
+pub fn commit_stores() {
     emit!("cp.async.bulk.commit_group;");
-    emit!("cp.async.bulk.wait_group.read 0;");
+}
+
+/// Waits until all of this thread's groups but the newest `still_reading` have read their sources.
+pub fn await_stores_read_but(still_reading: usize) {
+    emit!("cp.async.bulk.wait_group.read {still_reading};");
 }
 
 /// Makes this thread's writes to shared memory visible to copies and products that start after its next barrier.

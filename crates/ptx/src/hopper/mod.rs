@@ -1,10 +1,11 @@
 //! Hopper's asynchronous units: barriers in shared memory, tensor copies and warpgroup products.
 
+pub mod cluster;
 mod copy;
 mod product;
 mod ring;
 
-pub use copy::{MapHandle, add_floats, await_stores_read, publish_shared_writes};
+pub use copy::{MapHandle, add_floats, await_stores_read, await_stores_read_but, commit_stores, publish_shared_writes};
 pub use product::{Left, Right, await_products, multiply, multiply_add, start_products};
 pub use ring::{Barrier, Ring, Slot};
 

@@ -2,7 +2,7 @@
 
 use super::elected;
 use crate::module::emit;
-use crate::{I32, Pred, Register, SharedMemory, SharedPointer, spin_until, when};
+use crate::{I32, Pred, Register, SharedMemory, SharedPointer, spin_until, warp, when};
 
 /// An `mbarrier`. Its phase ends when all arrivals, and all bytes that it expects, have come.
 #[derive(Clone, Copy)]
@@ -106,5 +106,14 @@ impl Slot {
     /// This warp has read the buffer. After plain loads, sync the warp first.
     pub fn release(self) {
         self.empty.arrive();
+    }
+
+    /// Like [`Self::release`], in each of the cluster's `blocks`: for a buffer that all of them fill.
+    pub fn release_in_cluster(self, blocks: usize) {
+        if blocks == 1 {
+            return self.release();
+        }
+        let lane = warp::lane();
+        emit!("@{} mbarrier.arrive.shared::cluster.b64 _, {};", lane.lt(blocks), self.empty.0.in_block(lane % blocks));
     }
 }

@@ -1,6 +1,6 @@
 //! Named barriers, mbarriers, and the other instructions at which a warp waits for its block or its grid.
 
-use super::{Action, Flow, Step, action};
+use super::{Action, Flow, Step, action, cluster};
 use crate::block::Block;
 use crate::order::{Access, Agent, Clock};
 use crate::report::{Result, ensure, fail};
@@ -78,7 +78,8 @@ pub fn named(statement: &mut Statement) -> Result<Action> {
         let threads =
             threads.as_ref().map(|threads| step.uniform(threads).map(|threads| threads as u32)).transpose()?;
         let yes = reduction.as_ref().map_or(Ok(0), |(_, _, vote)| step.read(vote).map(ballot))? & step.active;
-        let Some(barrier) = step.block.named_barriers.get_mut(number) else {
+        let member = &mut step.block.members[step.warp.rank];
+        let Some(barrier) = member.named_barriers.get_mut(number) else {
             fail!(Undefined, "there is no barrier {number}")
         };
         if step.warp.barrier_round.is_none() {
@@ -87,7 +88,7 @@ pub fn named(statement: &mut Statement) -> Result<Action> {
             step.warp.barrier_round = Some(barrier.round);
         }
         if step.warp.barrier_round == Some(barrier.round) {
-            if barrier.pass_if_full(step.block.living_warps) {
+            if barrier.pass_if_full(member.living_warps) {
                 step.grid.changes += 1;
             } else if mode != "arrive" {
                 return Ok(Flow::Blocked(Wait::NamedBarrier(number)));
@@ -118,7 +119,7 @@ pub struct Mbarrier {
     arrivals: i64,
     missing_arrivals: i64,
     missing_bytes: i64,
-    gathered: Clock,
+    pub gathered: Clock,
     passed: Clock,
 }
 
@@ -154,7 +155,7 @@ pub fn describe_phase(block: &Block, address: u32, parity: u32) -> String {
     format!(
         "parity {parity} of the mbarrier at offset {}, whose phase {phase} lacks {missing_arrivals} of {arrivals} \
          arrivals and {missing_bytes} bytes",
-        address - shared::BASE
+        shared::offset_of(address)
     )
 }
 
@@ -164,13 +165,16 @@ pub fn find<'a>(step: &'a mut Step, address: u32) -> Result<(&'a mut Mbarrier, &
     step.block.shared.claim(address, 8, &access, &step.warp.clock)?;
     match step.block.mbarriers.get_mut(&address) {
         Some(barrier) => Ok((barrier, &mut step.warp.clock)),
-        None => fail!(Undefined, "no mbarrier has been initialized at offset {}", address - shared::BASE),
+        None => fail!(Undefined, "no mbarrier has been initialized at offset {}", shared::offset_of(address)),
     }
 }
 
 pub fn mbarrier(statement: &mut Statement) -> Result<Action> {
-    statement.one_of(&["shared", "shared::cta"])?;
-    statement.allow(&["b64", "cta"]);
+    let other_blocks = statement.modifiers.contains(&"arrive") && statement.has("shared::cluster");
+    if !other_blocks {
+        statement.one_of(&["shared", "shared::cta"])?;
+    }
+    statement.allow(&["b64", "cta", "cluster"]);
     match statement.one_of(&["init", "arrive", "expect_tx", "try_wait", "test_wait"])? {
         "init" => for_each_mbarrier(statement, None, |step, address, arrivals| {
             ensure!((1..=MOST_COUNTED).contains(&arrivals), Undefined, "an mbarrier cannot count {arrivals} arrivals");
@@ -196,6 +200,7 @@ pub fn mbarrier(statement: &mut Statement) -> Result<Action> {
             statement.register()?;
             let announces = statement.has("expect_tx");
             for_each_mbarrier(statement, Some(1), move |step, address, count| {
+                cluster::ensure_in_reach(step, address, other_blocks)?;
                 let (barrier, clock) = find(step, address)?;
                 barrier.gathered.join(clock);
                 let ended = if announces { barrier.count(1, -count)? } else { barrier.count(count, 0)? };
@@ -261,10 +266,11 @@ pub fn register_budget(statement: &mut Statement) -> Result<Action> {
     action(move |step| {
         let held = step.warp.register_budget;
         ensure!(wanted == held || grows == (wanted > held), Undefined, "the warp has {held} registers a thread");
-        let Some(spare) = (step.block.spare_registers + held).checked_sub(wanted) else {
+        let member = &mut step.block.members[step.warp.rank];
+        let Some(spare) = (member.spare_registers + held).checked_sub(wanted) else {
             return Ok(Flow::Blocked(Wait::Registers));
         };
-        (step.block.spare_registers, step.warp.register_budget) = (spare, wanted);
+        (member.spare_registers, step.warp.register_budget) = (spare, wanted);
         step.grid.changes += 1;
         Ok(Flow::Next)
     })

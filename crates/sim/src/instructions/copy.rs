@@ -2,12 +2,12 @@
 
 use undivided_ptx::launch::{Argument, MapElement};
 
-use super::{Action, Flow, Step, action, barrier, float, hint, memory};
+use super::{Action, Flow, Step, action, barrier, cluster, float, hint, memory};
 use crate::block::Block;
 use crate::grid::Grid;
 use crate::order::{Access, Agent};
 use crate::report::{Fault, Report, Result, ensure, fail};
-use crate::shared::CHUNK;
+use crate::shared::{CHUNK, in_block, rank_of};
 use crate::statement::{Address, Source, Statement};
 use crate::tensor_map;
 use crate::warp::lanes;
@@ -243,14 +243,21 @@ fn start(statement: &mut Statement) -> Result<Action> {
     }
     let ends = Ends { shared, global, bytes: (!is_tensor).then(|| statement.source()).transpose()?, adds };
     let barrier = loads.then(|| statement.address()).transpose()?;
+    let receivers = (loads && statement.has("multicast::cluster")).then(|| statement.source()).transpose()?;
     if statement.has("L2::cache_hint") {
         statement.source()?;
     }
     action(move |step| {
-        for lane in lanes(step.active) {
-            let pieces = ends.pieces(step, lane, loads)?;
+        // A multicast is a copy for each block that it names.
+        let masks = receivers.as_ref().map_or(Ok([1 << step.warp.rank; 32]), |masks| step.read(masks).copied())?;
+        let ranks = |lane: usize| lanes(masks[lane] as u16 as u32).map(move |rank| (lane, rank as u32));
+        for (lane, rank) in lanes(step.active).flat_map(ranks) {
+            let mut pieces = ends.pieces(step, lane, loads)?;
+            let placed = |address: u32| if receivers.is_some() { in_block(address, rank) } else { address };
+            pieces.iter_mut().for_each(|piece| piece.shared = placed(piece.shared));
+            pieces.first().map_or(Ok(()), |piece| cluster::ensure_in_reach(step, piece.shared, loads))?;
             let (direction, shared, global) = match &barrier {
-                Some(barrier) => load(step, step.addresses(barrier)?[lane] as u32)?,
+                Some(barrier) => load(step, placed(step.addresses(barrier)?[lane] as u32))?,
                 None => store(step, lane, adds),
             };
             for piece in &pieces {
@@ -267,7 +274,12 @@ fn start(statement: &mut Statement) -> Result<Action> {
 
 /// A load, and its accesses to shared and to global memory.
 fn load(step: &mut Step, barrier: u32) -> Result<(Direction, Access, Access)> {
-    let (found, _) = barrier::find(step, barrier)?;
+    let is_foreign = rank_of(barrier) != step.warp.rank;
+    let (found, clock) = barrier::find(step, barrier)?;
+    if is_foreign {
+        // Whoever has waited for the copy knows that this warp is done with their block.
+        found.gathered.join(clock);
+    }
     let (agent, time) = (found.agent, found.phase + 1);
     let read = step.access_by(agent, time);
     Ok((Direction::Load { barrier }, Access { reads: false, writes: true, ..read }, read))

@@ -2,8 +2,8 @@
 
 use undivided_ptx::launch::Argument;
 
-use super::{Action, Flow, Step, action, float};
-use crate::order::{Access, Agent, WARPS};
+use super::{Action, Flow, Step, action, cluster, float};
+use crate::order::{Access, Agent};
 use crate::report::{Result, ensure, fail};
 use crate::statement::{Statement, Type};
 use crate::warp::{FRESH, Wait, lanes};
@@ -64,6 +64,8 @@ impl Semantics {
 #[derive(Clone, Copy)]
 struct Form {
     global: bool,
+    /// Whether it reaches the shared memory of the whole cluster.
+    cluster: bool,
     kind: Type,
     /// In a vector, or 1.
     elements: usize,
@@ -77,8 +79,10 @@ impl Form {
             statement.operands.pop_back();
         }
         statement.modifiers.retain(|word| !word.starts_with("L1::") && !word.starts_with("L2::"));
+        let space = statement.one_of(&["global", "shared", "shared::cta", "shared::cluster"])?;
         Ok(Self {
-            global: statement.one_of(&["global", "shared", "shared::cta"])? == "global",
+            global: space == "global",
+            cluster: space == "shared::cluster",
             kind: statement.data_type()?,
             elements: statement.number("v", "").unwrap_or(1),
             semantics: Semantics::decode(statement, order),
@@ -106,8 +110,9 @@ impl Form {
             (Access { reads, writes, strong: self.semantics.strong, ..step.own_access() }, self.bytes());
         self.semantics.release(step);
         for lane in lanes(step.active) {
-            let (address, memory) = (addresses[lane], &mut *step.grid.memory);
+            let address = addresses[lane];
             let claimed = if self.global {
+                let memory = &mut *step.grid.memory;
                 ensure!(
                     address.is_multiple_of(bytes.into()),
                     Misaligned,
@@ -116,6 +121,7 @@ impl Form {
                 );
                 memory.claim(address, bytes, &access, &step.warp.clock)
             } else {
+                cluster::ensure_in_reach(step, address as u32, self.cluster)?;
                 step.block.shared.claim(address as u32, bytes, &access, &step.warp.clock)
             };
             let vector = claimed.map_err(|mut report| {
@@ -236,14 +242,17 @@ pub fn load_parameter(statement: &mut Statement) -> Result<Action> {
 pub fn fence(statement: &mut Statement) -> Result<Action> {
     if statement.has("mbarrier_init") {
         statement.require(&["release", "cluster"])?;
-        return action(|_| Ok(Flow::Next));
+        return action(|step| {
+            step.warp.initialized.clone_from(&step.warp.clock);
+            Ok(Flow::Next)
+        });
     }
     if statement.has("proxy") {
         statement.require(&["async"])?;
         let covers_shared = statement.any_of(&["global", "shared::cta", "shared::cluster"]) != Some("global");
         return action(move |step| {
             let clock = &mut step.warp.clock;
-            (0..WARPS)
+            (0..step.block.products.len())
                 .filter(|_| covers_shared)
                 .for_each(|warp| clock.raise(Agent::fenced(warp), clock.time(Agent::warp(warp))));
             Ok(Flow::Next)

@@ -1,6 +1,7 @@
 //! Each instruction is one function from its [`Statement`] to a closure that executes it for a warp.
 
 pub mod barrier;
+pub mod cluster;
 mod collective;
 mod convert;
 pub mod copy;
@@ -60,6 +61,8 @@ pub fn decode(statement: &mut Statement) -> Result<Action> {
         "vote" => collective::vote(statement),
         "redux" => collective::reduce(statement),
         "elect" => collective::elect(statement),
+        "mapa" => cluster::map_address(statement),
+        "barrier" if statement.has("cluster") => cluster::barrier(statement),
         "bar" | "barrier" => barrier::named(statement),
         "mbarrier" => barrier::mbarrier(statement),
         "setmaxnreg" => barrier::register_budget(statement),

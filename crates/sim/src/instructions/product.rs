@@ -7,7 +7,7 @@ use super::convert::widened;
 use super::{Action, Flow, Step, action, float};
 use crate::order::Agent;
 use crate::report::{Result, ensure};
-use crate::shared::{CHUNK, Shared, swizzled};
+use crate::shared::{CHUNK, Shared, in_block, swizzled};
 use crate::statement::{Register, Source, Statement, Type};
 use crate::warp::Wait;
 
@@ -117,7 +117,8 @@ fn start(step: &mut Step, form: &Rc<Form>) -> Result<Flow> {
             Unsupported,
             "descriptor {descriptor:#x} has a base offset, which is not modelled"
         );
-        let strips: Vec<Chunks> = strips.map(|strip| locate(descriptor, transposed, strip)).collect();
+        let own = |address| in_block(address, step.warp.rank as u32);
+        let strips: Vec<Chunks> = strips.map(|strip| locate(descriptor, transposed, strip).map(own)).collect();
         for &address in strips.as_flattened() {
             step.block.shared.claim(address, CHUNK, &access, &step.warp.clock)?;
         }

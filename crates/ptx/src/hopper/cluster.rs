@@ -1,0 +1,78 @@
+//! Clusters: blocks that run at the same time, and reach each other's shared memory.
+//!
+//! Adjacent blocks form one, so a launch's blocks must be a multiple of its size. A block may be reached only after a
+//! [`sync`] has shown that it runs, and may not end while another still reaches it.
+
+use std::fmt::{self, Display};
+
+use crate::module::{declare_directive, emit};
+use crate::value::list;
+use crate::{I32, Register, SharedPointer};
+
+/// That every Hopper GPU can run.
+pub const MOST_BLOCKS: usize = 8;
+
+/// Makes the kernel that is being built run in clusters of `blocks`, and gives this block's rank in its own.
+pub fn declare(blocks: usize) -> I32 {
+    assert!((1..=MOST_BLOCKS).contains(&blocks), "a cluster has {blocks} blocks; 1 to {MOST_BLOCKS} fit");
+    if blocks == 1 {
+        return 0.into();
+    }
+    declare_directive(format!(".explicitcluster .reqnctapercluster {blocks}"));
+    I32::compute("mov.u32", "%cluster_ctarank")
+}
+
+/// Each warp of the cluster arrives once. Those that then [`wait`] see what it wrote before.
+pub fn arrive() {
+    emit!("barrier.cluster.arrive.aligned;");
+}
+
+/// Like [`arrive`], but cheaper: it orders only the setting up of [rings](super::Ring::initialize).
+pub fn arrive_relaxed() {
+    emit!("barrier.cluster.arrive.relaxed.aligned;");
+}
+
+/// Waits until all have arrived. One follows each arrival.
+pub fn wait() {
+    emit!("barrier.cluster.wait.aligned;");
+}
+
+pub fn sync() {
+    arrive();
+    wait();
+}
+
+/// An address in the shared memory of any block of the cluster.
+#[derive(Clone, Copy)]
+pub struct ClusterPointer(I32);
+
+impl SharedPointer {
+    /// The same place in the block of that `rank`.
+    pub fn in_block(self, rank: impl Into<I32>) -> ClusterPointer {
+        ClusterPointer(I32::compute("mapa.shared::cluster.u32", format_args!("{}, {}", self.0, rank.into())))
+    }
+}
+
+impl Display for ClusterPointer {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "[{}]", self.0)
+    }
+}
+
+impl ClusterPointer {
+    /// One, two or four values, aligned to their joint size.
+    pub fn load<R: Register, const COUNT: usize>(self) -> [R; COUNT] {
+        let values = [(); COUNT].map(|()| R::unset());
+        emit!("ld.shared::cluster{}.{} {}, {self};", vector(COUNT), R::BITS, list(&values));
+        values
+    }
+
+    /// One, two or four values, aligned to their joint size.
+    pub fn store<R: Register>(self, values: &[R]) {
+        emit!("st.shared::cluster{}.{} {self}, {};", vector(values.len()), R::BITS, list(values));
+    }
+}
+
+fn vector(count: usize) -> String {
+    if count == 1 { String::new() } else { format!(".v{count}") }
+}

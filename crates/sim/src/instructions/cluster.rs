@@ -1,0 +1,70 @@
+//! What only clusters have: their barrier, and addresses in each other's shared memory.
+
+use super::{Action, Flow, Step, action};
+use crate::order::Clock;
+use crate::report::{Result, ensure};
+use crate::shared::{in_block, rank_of};
+use crate::statement::Statement;
+use crate::warp::{Wait, lanes};
+
+#[derive(Default)]
+pub struct ClusterBarrier {
+    /// How many rounds have ended.
+    round: u32,
+    /// In this round.
+    pub arrived: u32,
+    gathered: Clock,
+    passed: Clock,
+}
+
+/// `barrier.cluster`. A warp's count of these instructions is odd between its arrival and its wait.
+pub fn barrier(statement: &mut Statement) -> Result<Action> {
+    statement.whole_warp();
+    let waits = statement.one_of(&["arrive", "wait"])? == "wait";
+    let relaxed = statement.any_of(if waits { &["acquire"] } else { &["release", "relaxed"] }) == Some("relaxed");
+    action(move |step| {
+        let (living, warp) = (step.block.living_warps(), &mut *step.warp);
+        let barrier = &mut step.block.cluster_barrier;
+        ensure!(waits == (warp.cluster_steps % 2 == 1), Undefined, "a cluster's arrivals and waits must alternate");
+        if !waits {
+            barrier.arrived += 1;
+            barrier.gathered.join(if relaxed { &warp.initialized } else { &warp.clock });
+        }
+        if barrier.arrived >= living {
+            (barrier.round, barrier.arrived, barrier.passed) = (barrier.round + 1, 0, barrier.gathered.clone());
+            step.grid.changes += 1;
+        }
+        if waits {
+            if barrier.round == warp.cluster_steps / 2 {
+                return Ok(Flow::Blocked(Wait::Cluster));
+            }
+            warp.clock.join(&barrier.passed);
+        }
+        warp.cluster_steps += 1;
+        Ok(Flow::Next)
+    })
+}
+
+/// `mapa`.
+pub fn map_address(statement: &mut Statement) -> Result<Action> {
+    statement.require(&["shared::cluster", "u32"])?;
+    let (result, address, rank) = (statement.register()?, statement.source()?, statement.source()?);
+    action(move |step| {
+        let (mut addresses, ranks) = (*step.read(&address)?, step.read(&rank)?);
+        for lane in lanes(step.active) {
+            addresses[lane] = in_block(addresses[lane] as u32, ranks[lane] as u32).into();
+        }
+        step.write(result, &addresses)
+    })
+}
+
+/// Checks that the warp may use a shared `address`. Only some instructions reach `other_blocks`.
+pub fn ensure_in_reach(step: &Step, address: u32, other_blocks: bool) -> Result<()> {
+    let rank = rank_of(address);
+    if let Some(member) = step.block.members.get(rank).filter(|_| rank != step.warp.rank) {
+        ensure!(other_blocks, OutOfBounds, "{address:#x} is in the shared memory of the cluster's block {rank}");
+        ensure!(step.warp.cluster_steps >= 2, Race, "the cluster's block {rank} is reached before a cluster barrier");
+        ensure!(member.living_warps > 0, Race, "the cluster's block {rank} is reached after it has ended");
+    }
+    Ok(())
+}
