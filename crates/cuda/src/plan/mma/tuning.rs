@@ -26,6 +26,8 @@ const ADDITION_RATE: f32 = 32.0;
 /// What a barrier costs each warp, and what a run of scores costs it beside its products.
 const BARRIER_CYCLES: f32 = 10.0;
 const RUN_CYCLES: f32 = 15.0;
+/// The warps of a lone block all take their exponentials at the same time, while the tensor cores idle.
+const LOCKSTEP: f32 = 1.2;
 /// A copy that nothing hides.
 const COPY_LATENCY: f32 = 800.0;
 /// Steps' worth of loading and storing a tile's own rows.
@@ -90,7 +92,7 @@ fn times(work: &Work, chip: &Chip, (team, tiling): (Team, Tiling), bytes: usize,
     // With fewer warps, a multiprocessor has nothing to do while they wait.
     let time = |blocks: usize| {
         let busy = step[0] * (0.4 + 0.6 * WARPS as f32 / (blocks * team.warps) as f32);
-        if blocks == 1 { 1.05 * busy + step[1] } else { busy }
+        if blocks == 1 { LOCKSTEP * busy + step[1] } else { busy }
     };
     let [mean, longest] = work.steps(tiling).map(|steps| steps + TILE_STEPS);
     (most > 0).then(|| {
