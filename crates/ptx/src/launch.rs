@@ -77,10 +77,10 @@ pub enum Swizzle {
 }
 
 /// What the driver's opaque tensor map is made from. Axis 0 is the innermost, and its elements are adjacent.
-/// Elements outside the extents load as zero and are not stored.
+/// Elements outside the extents load as zero and are not stored, save that a row is stored up to a multiple of 16 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TensorMap {
-    /// Axes may overlap, and this may lie before the tensor: only the elements that a kernel copies must exist.
+    /// Axes may overlap, and addresses wrap. Only the elements that a kernel copies must exist, and this first one.
     pub address: Address,
     pub element: MapElement,
     /// How many of the entries below count.

@@ -60,6 +60,10 @@ impl Memory {
         Ok((index, offset as usize..end as usize))
     }
 
+    pub(crate) fn exists(&self, address: u64) -> bool {
+        self.locate(address, 1).is_ok()
+    }
+
     /// An address in words that a reader can use.
     pub(crate) fn describe(&self, address: u64) -> String {
         let named = |(index, range): (usize, Range<usize>)| {

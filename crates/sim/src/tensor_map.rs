@@ -29,11 +29,13 @@ pub fn validate(name: &str, map: &TensorMap, bases: Bases) -> Result<()> {
 }
 
 /// The box whose first element is at `corner`, laid out from `shared` on.
-pub fn pieces(map: &TensorMap, bases: Bases, corner: &[i64], shared: u32) -> Result<Vec<Piece>> {
+pub fn pieces(map: &TensorMap, bases: Bases, corner: &[i64], shared: u32, loads: bool) -> Result<Vec<Piece>> {
     ensure!(corner.len() == map.rank, Undefined, "{} coordinates for a map of rank {}", corner.len(), map.rank);
     ensure!(shared.is_multiple_of(128), Misaligned, "a box must start at a multiple of 128 in shared memory");
     let element = i64::from(map.element.bytes());
     let (first, extent) = (corner[0] * element, map.extents[0] as i64 * element);
+    // A store writes whole chunks.
+    let extent = if loads { extent } else { (extent + 15) / 16 * 16 };
     ensure!(first % 16 == 0, Misaligned, "a box starts {first} bytes into a row; that must be a multiple of 16");
     let mut pieces = Vec::new();
     for row in 0..map.box_extents[1..map.rank].iter().map(|&extent| i64::from(extent)).product() {

@@ -184,11 +184,13 @@ impl Sides<'_, '_> {
                 self.operands(&outline, work, fair_share)?;
             (config.scheme.splits, config.scheme.serial) = (scheme.splits, scheme.serial);
             let [batch, tokens, heads, _] = kept[0].shape.map(|extent| extent as i64);
+            let maps = |[first, second]: [Tensor; 2], rows, side| -> Result<_> {
+                Ok([first.map(rows, batching.is_ragged(side))?, second.map(rows, batching.is_ragged(side))?])
+            };
             let arguments = Arguments {
-                kept: kept.map(|tensor| tensor.map(GROUP_ROWS, batching.is_ragged(side))),
-                streamed: streamed.map(|tensor| tensor.map(config.columns, batching.is_ragged(side.other()))),
-                gradients: if scheme.splits { kept } else { targets }
-                    .map(|tensor| tensor.map(GROUP_ROWS, batching.is_ragged(side))),
+                kept: maps(kept, GROUP_ROWS, side)?,
+                streamed: maps(streamed, config.columns, side.other())?,
+                gradients: maps(if scheme.splits { kept } else { targets }, GROUP_ROWS, side)?,
                 problem: self.arguments,
                 schedule,
                 row_terms: self.row_terms,
@@ -200,7 +202,7 @@ impl Sides<'_, '_> {
             };
             launches.push(draft::launch(Variant::Backward(config), blocks, &arguments));
         }
-        if config.sums_queries > 0 {
+        if config.sums_queries {
             launches.push(self.round_query_sums(&config));
         }
         Ok(launches)

@@ -43,15 +43,15 @@ pub fn forward(pass: &Forward, chip: &Chip, flags: bool) -> Result<Plan> {
             empty if empty.is_empty() => Tensor { shape: [1, 1, 1, q.shape[3]], ..q },
             tensor => draft.bring_in(&tensor)?,
         };
-        Ok(tensor.map(config.keys, batching.is_ragged(Side::Keys)))
+        tensor.map(config.keys, batching.is_ragged(Side::Keys))
     };
     let (k, v, out) = (key_map(&problem.k)?, key_map(&problem.v)?, Tensor::of(&pass.out));
     let mappable_out = draft.mappable(&out);
     let arguments = Arguments {
-        q: q.map(GROUP_ROWS, batching.is_ragged(Side::Queries)),
+        q: q.map(GROUP_ROWS, batching.is_ragged(Side::Queries))?,
         k,
         v,
-        out: mappable_out.map(GROUP_ROWS, batching.is_ragged(Side::Queries)),
+        out: mappable_out.map(GROUP_ROWS, batching.is_ragged(Side::Queries))?,
         problem: problem::arguments(&mut draft, problem, &kind.features)?,
         schedule,
         handover,

@@ -1,9 +1,10 @@
 //! Tensors as a plan knows them: the caller's, and those in scratch.
 
-use undivided_core::{DType, View};
+use undivided_core::{DType, Result, View, ensure};
 use undivided_ptx::launch::{Address, MapElement, Swizzle, TensorMap};
 use undivided_ptx::{Float, Half, TileShape};
 
+use crate::kernels::hopper::transfer::{MapArguments, RAGGED_TOKENS};
 use crate::kernels::mma::tokens::TokenArguments;
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 use crate::kernels::plain::TensorArguments;
@@ -27,6 +28,10 @@ pub fn float(dtype: DType) -> Float {
         DType::Bf16 => Float::Half(Half::Bf16),
         _ => Float::Single,
     }
+}
+
+fn greatest_common_divisor([first, second]: [u64; 2]) -> u64 {
+    if second == 0 { first } else { greatest_common_divisor([second, first % second]) }
 }
 
 impl Tensor {
@@ -81,20 +86,38 @@ impl Tensor {
         self.has_aligned_rows(ALIGNMENT) && self.strides.iter().all(|stride| (0..1 << 40).contains(stride))
     }
 
-    /// The map of a mappable (batch, token, head, dim), for tiles of `rows` tokens.
-    /// `pipeline::coordinates` explains a `ragged` one.
-    pub fn map(&self, rows: usize, ragged: bool) -> TensorMap {
+    /// The [map](crate::kernels::hopper::transfer) of a mappable (batch, token, head, dim), for tiles of `rows` tokens.
+    pub fn map(&self, rows: usize, ragged: bool) -> Result<MapArguments> {
         let [batch, tokens, heads, dim] = self.shape.map(|extent| extent as u64);
         let stride = |axis: usize| if self.shape[axis] == 1 { ALIGNMENT as u64 } else { self.strides[axis] as u64 };
-        TensorMap {
-            address: self.address.offset(if ragged { -((tokens * stride(1)) as i64) } else { 0 }),
+        let mut map = TensorMap {
+            address: self.address,
             element: if self.dtype == DType::F16 { MapElement::F16 } else { MapElement::Bf16 },
-            rank: if ragged { 5 } else { 4 },
-            extents: [dim, tokens, heads, batch, tokens + 1],
-            strides: [1, 2, 0, 1].map(stride),
+            rank: 4,
+            extents: [dim, tokens, heads, batch, 1],
+            strides: [1, 2, 0, 0].map(stride),
             box_extents: [TileShape::PANEL_COLUMNS as u32, rows as u32, 1, 1, 1],
             swizzle: Swizzle::Bytes128,
+        };
+        if !ragged {
+            return Ok(MapArguments { map, steps: [0; 2] });
         }
+        let strides = [self.strides[0] as u64, stride(1)];
+        let unit = greatest_common_divisor(strides).max(ALIGNMENT as u64);
+        let (steps, length) = (strides.map(|stride| stride / unit), RAGGED_TOKENS as u64);
+        let last_end = (batch - 1) * steps[0] + tokens * steps[1];
+        ensure!(
+            last_end < i32::MAX as u64,
+            Unsupported,
+            "a tensor of shape {:?} has batch and token strides of {strides:?} bytes; at that size, key_range needs the \
+             first to be a multiple of the second, as in a contiguous copy",
+            self.shape
+        );
+        // `length` times this, plus `length` tokens, is a multiple of 2⁶⁴.
+        let wrap = stride(1).wrapping_neg() % (u64::MAX / length + 1);
+        (map.rank, map.extents) = (5, [dim, length, heads, last_end + 1, length + 1]);
+        map.strides = [stride(1), stride(2), unit, wrap];
+        Ok(MapArguments { map, steps: steps.map(|step| step as i32) })
     }
 
     pub fn extents(&self) -> [i32; 4] {

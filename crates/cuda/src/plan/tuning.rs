@@ -38,8 +38,8 @@ const SUM_OVERHEAD: f32 = 7000.0;
 const MEMORY_RATE: f32 = 1700.0;
 /// One more small launch.
 const LAUNCH_OVERHEAD: f32 = 2000.0;
-/// What is left of the products that adding up dq saves, after its own waits and additions.
-const QUERY_SUMS_YIELD: f32 = 0.6;
+/// What is left of the products that adding up dq saves, after its own waits and additions: with one panel, and two.
+const QUERY_SUMS_YIELD: [f32; 2] = [0.4, 0.8];
 /// Scratch for each side's partial sums, beyond one f32 copy of its gradients.
 const PARTIAL_SUM_BYTES: usize = 15 << 20;
 
@@ -208,7 +208,7 @@ pub fn backward_config(
             columns,
             column_stages: 0,
             row_stages: 0,
-            sums_queries: 0,
+            sums_queries: false,
             scheme: Scheme { staggered: true, ..Scheme::default() },
             bias_gradient,
             features,
@@ -238,10 +238,10 @@ pub fn take_over_queries(
     // The sums are cleared, read and written by the additions, and read again.
     let spent = (sizes.rows() * width * 16) as f32 / MEMORY_RATE + LAUNCH_OVERHEAD;
     let registers = backward_registers(kind, config.gradients, columns, config.bias_gradient);
-    let granted =
-        grants(kind, config.groups, registers).filter(|_| can && has_room && saved * QUERY_SUMS_YIELD > spent);
+    let granted = grants(kind, config.groups, registers)
+        .filter(|_| can && has_room && saved * QUERY_SUMS_YIELD[width / PANEL - 1] > spent);
     let adding = granted.and_then(|mover_registers| {
-        with_stages(backward::Config { columns, mover_registers, sums_queries: 1, ..*config }, chip)
+        with_stages(backward::Config { columns, mover_registers, sums_queries: true, ..*config }, chip)
     });
     *config = adding.unwrap_or(*config);
     adding.is_some()

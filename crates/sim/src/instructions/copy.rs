@@ -216,10 +216,18 @@ impl Ends {
             Undefined,
             "a box is stored at {corner:?}; only loads may start before a tensor"
         );
-        tensor_map::pieces(&map, step.grid.bases, &corner, shared).map_err(|mut report| {
+        let with_box = |mut report: Box<Report>| {
             report.message += &format!(" (the box at {corner:?})");
             report
-        })
+        };
+        let pieces = tensor_map::pieces(&map, step.grid.bases, &corner, shared, loads).map_err(with_box)?;
+        let start = map.address.resolve(step.grid.bases);
+        ensure!(
+            step.grid.memory.exists(start) || pieces.iter().all(|piece| piece.bytes > 0),
+            OutOfBounds,
+            "the box at {corner:?} passes an edge, so it touches its map's start, and there is no memory at {start:#x}"
+        );
+        Ok(pieces)
     }
 }
 

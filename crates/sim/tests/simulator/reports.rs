@@ -102,6 +102,9 @@ fn accesses_stay_in_bounds_and_aligned() {
     assert_caught(&copy, ("{0, 0}", "{4, 0}"), Fault::Misaligned, &["8 bytes into a row"]);
     let short = Sample { input: vec![0; 1024], ..copy };
     assert_caught(&short, ("{0, 0}", "{0, 1}"), Fault::OutOfBounds, &["offset 1024 of input"]);
+    let early = Sample { map: Some(TensorMap { address: Address::NULL.offset(-1024), ..MAP }), ..short };
+    let early = Sample { body: early.body.replace("{0, 0}", "{0, 8}"), ..early };
+    assert_caught(&early, ("{0, 8}", "{0, 32}"), Fault::OutOfBounds, &["its map's start"]);
 }
 
 #[test]

@@ -18,15 +18,16 @@
 use undivided_ptx::hopper::{
     self, GROUP_ROWS, GROUP_WARPS, Ring, Slot, await_products, elected, multiply, multiply_add, start_products,
 };
-use undivided_ptx::launch::{Address, Kernel, TensorMap};
+use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{
     Accumulator, Cell, F32, Float, Fragments, I32, Pred, SharedMemory, SharedPointer, SharedTile, Target, TileShape,
     for_range, parameters, warp, when,
 };
 
 use super::items::Items;
-use super::pipeline::{self, BOOKKEEPING_BYTES, RowBuffers, Transfer, Worker};
+use super::pipeline::{self, BOOKKEEPING_BYTES, RowBuffers, Worker};
 use super::query_sums::{self, Destination, Exchange};
+use super::transfer::{self, MapArguments, Place, Transfer};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::geometry::{Patch, Side};
 use crate::kernels::parts::masking::ClearColumns;
@@ -55,7 +56,7 @@ pub struct Config {
     pub column_stages: usize,
     pub row_stages: usize,
     /// The keys' side adds up dq too.
-    pub sums_queries: usize,
+    pub sums_queries: bool,
     /// A split tile's parts go to scratch, in f32.
     pub scheme: Scheme,
     pub bias_gradient: Option<BiasGradient>,
@@ -65,9 +66,9 @@ pub struct Config {
 parameters! {
     /// Of each pair, the first is as wide as q and k, and the second as v.
     pub struct Arguments => Parameters {
-        kept: [TensorMap; 2],
-        streamed: [TensorMap; 2],
-        gradients: [TensorMap; 2],
+        kept: [MapArguments; 2],
+        streamed: [MapArguments; 2],
+        gradients: [MapArguments; 2],
         problem: ProblemArguments,
         schedule: ScheduleArguments,
         row_terms: Address,
@@ -89,7 +90,7 @@ impl Config {
 
     /// Of the sums of dq, or 0.
     pub fn sum_panels(&self) -> usize {
-        if self.sums_queries > 0 { self.shapes(GROUP_ROWS)[0].panels() } else { 0 }
+        if self.sums_queries { self.shapes(GROUP_ROWS)[0].panels() } else { 0 }
     }
 
     fn shapes(&self, rows: usize) -> [TileShape; 2] {
@@ -114,7 +115,7 @@ impl Config {
 
     pub fn shared_bytes(&self) -> usize {
         let [rows, columns, note] = self.buffer_bytes();
-        let exchange = if self.sums_queries > 0 { query_sums::SHARED_BYTES } else { 0 };
+        let exchange = if self.sums_queries { query_sums::SHARED_BYTES } else { 0 };
         self.groups * self.row_stages * rows + self.column_stages * (columns + note) + exchange + BOOKKEEPING_BYTES
     }
 
@@ -172,19 +173,18 @@ impl<'a> Block<'a> {
         let [row_bytes, column_bytes, note_bytes] = config.buffer_bytes();
         let row_buffers = shared.take("rows", groups * row_stages * row_bytes, TileShape::ALIGNMENT);
         let column_buffers = shared.take("columns", column_stages * column_bytes, TileShape::ALIGNMENT);
-        let exchange_buffers = (config.sums_queries > 0).then(|| Exchange::buffers(shared));
+        let exchange_buffers = config.sums_queries.then(|| Exchange::buffers(shared));
         let sums = QuerySums { parameters: parameters.query_sums, panels: config.sum_panels() };
         let workers = groups * GROUP_WARPS;
         let transfers = |maps: [_; 2], rows, second_offset| {
-            [0, 1].map(|at| Transfer { map: maps[at], shape: config.shapes(rows)[at], offset: at * second_offset })
+            [0, 1].map(|at| Transfer { tensor: maps[at], shape: config.shapes(rows)[at], offset: at * second_offset })
         };
         Self {
             config,
             parameters,
             walk,
             notes: shared.take("notes", column_stages * note_bytes, 16),
-            exchange: exchange_buffers
-                .map(|buffers| Exchange::new(shared, buffers, config.element, sums, config.sums_queries == 2)),
+            exchange: exchange_buffers.map(|buffers| Exchange::new(shared, buffers, config.element, sums)),
             items: Items::new(shared, walk, workers + GROUP_WARPS - 1),
             rows: RowBuffers::new(shared, walk, row_buffers, row_bytes, row_stages),
             columns: Ring::new(shared, column_buffers, column_bytes, column_stages, [2, workers]),
@@ -210,10 +210,10 @@ impl<'a> Block<'a> {
             item_turn.set(item_turn + 1);
             self.walk.each_step(&item, |step| {
                 let head = side.pick(step.head, item.key_head);
-                let place = pipeline::coordinates(&self.walk, side, &item.sequence, head, step.column);
+                let place = Place::new(self.config.features.batching, side, &item.sequence, head, step.column);
                 let slot = self.columns.slot(turn);
                 slot.await_empty();
-                pipeline::load(&slot, &self.streamed, &place);
+                transfer::load(&slot, &self.streamed, place);
                 turn.set(turn + 1);
             });
         });

@@ -8,7 +8,7 @@
 use undivided_ptx::hopper::{
     self, GROUP_ROWS, GROUP_WARPS, Left, Ring, Slot, await_products, elected, multiply, multiply_add, start_products,
 };
-use undivided_ptx::launch::{Address, Kernel, TensorMap};
+use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{
     Accumulator, F32, Float, Fragments, I32, Pred, Register, SharedMemory, SharedPointer, Target, TileShape, branch,
     parameters, repeat, repeat_while, warp, when,
@@ -17,7 +17,8 @@ use undivided_ptx::{
 use super::handover::Handover;
 pub use super::handover::HandoverArguments;
 use super::items::Items;
-use super::pipeline::{self, BOOKKEEPING_BYTES, Gates, RowBuffers, Transfer, Worker};
+use super::pipeline::{self, BOOKKEEPING_BYTES, Gates, RowBuffers, Worker};
+use super::transfer::{self, MapArguments, Place, Transfer};
 use crate::kernels::parts::geometry::{Batching, Patch, Side};
 use crate::kernels::parts::masking::ClearColumns;
 use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
@@ -47,10 +48,10 @@ pub struct Config {
 
 parameters! {
     pub struct Arguments => Parameters {
-        q: TensorMap,
-        k: TensorMap,
-        v: TensorMap,
-        out: TensorMap,
+        q: MapArguments,
+        k: MapArguments,
+        v: MapArguments,
+        out: MapArguments,
         problem: ProblemArguments,
         schedule: ScheduleArguments,
         handover: HandoverArguments,
@@ -138,7 +139,7 @@ impl<'a> Block<'a> {
         let key_buffers = shared.take("keys", key_stages * key_bytes, TileShape::ALIGNMENT);
         let value_buffers = shared.take("values", key_stages * value_bytes, TileShape::ALIGNMENT);
         let workers = groups * GROUP_WARPS;
-        let transfer = |map, rows, columns| Transfer { map, shape: config.shape(rows, columns), offset: 0 };
+        let transfer = |tensor, rows, columns| Transfer { tensor, shape: config.shape(rows, columns), offset: 0 };
         Self {
             config,
             parameters,
@@ -197,11 +198,12 @@ impl<'a> Block<'a> {
 
     fn stream(&self, item: &Item, ring: Ring, transfer: Transfer, turn: I32, describe: impl FnOnce(&Slot, Step)) {
         self.walk.each_step(item, |step| {
-            let place = pipeline::coordinates(&self.walk, Side::Keys, &item.sequence, item.key_head, step.column);
+            let place =
+                Place::new(self.config.features.batching, Side::Keys, &item.sequence, item.key_head, step.column);
             let slot = ring.slot(turn);
             slot.await_empty();
             describe(&slot, step);
-            pipeline::load(&slot, &[transfer], &place);
+            transfer::load(&slot, &[transfer], place);
             turn.set(turn + 1);
         });
     }

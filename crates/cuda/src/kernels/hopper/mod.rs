@@ -6,3 +6,4 @@ mod handover;
 mod items;
 pub mod pipeline;
 pub mod query_sums;
+pub mod transfer;

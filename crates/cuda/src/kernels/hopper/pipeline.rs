@@ -1,14 +1,10 @@
 //! What the forward and backward kernels share: the warps' roles, and the way of tiles in and out.
 
 use undivided_ptx::grid::{self, NamedBarrier};
-use undivided_ptx::hopper::{
-    self, GROUP_ROWS, GROUP_THREADS, GROUP_WARPS, MapHandle, Ring, Slot, await_stores_read, elected,
-};
-use undivided_ptx::{
-    Accumulator, F32, Fragments, I32, SharedMemory, SharedPointer, SharedTile, TileShape, branch, warp, when,
-};
+use undivided_ptx::hopper::{self, GROUP_ROWS, GROUP_THREADS, GROUP_WARPS, Ring, Slot, await_stores_read, elected};
+use undivided_ptx::{Accumulator, F32, Fragments, I32, SharedMemory, SharedPointer, SharedTile, branch, warp, when};
 
-use crate::kernels::parts::geometry::{Sequence, Side};
+use super::transfer::{self, MapParameters, Place, Transfer};
 use crate::kernels::parts::walk::{Item, Walk};
 
 /// Shared memory for barriers and the queue of items.
@@ -56,13 +52,13 @@ impl Worker {
 pub fn specialize(
     [groups, mover_registers]: [usize; 2],
     rings: &[Ring],
-    maps: &[MapHandle],
+    tensors: &[MapParameters],
     movers: [&dyn Fn(); GROUP_WARPS],
     compute: impl FnOnce(Worker),
 ) {
     let warp = warp::index();
     when(warp.eq(0), || when(elected(), || Ring::initialize(rings)));
-    when(warp.eq(1), || when(elected(), || maps.iter().for_each(|map| map.prefetch())));
+    when(warp.eq(1), || when(elected(), || tensors.iter().for_each(|tensor| tensor.map.prefetch())));
     grid::sync_block();
     let split = (groups > 1).then(|| (mover_registers, worker_registers(groups, mover_registers)));
     branch(
@@ -77,43 +73,6 @@ pub fn specialize(
             compute(Worker { group: if groups == 1 { 0.into() } else { warp / GROUP_WARPS }, warp });
         },
     );
-}
-
-/// The coordinates of a sequence's `token` in a map of q, k, v or one of their like.
-///
-/// A ragged map has one more axis, with the tokens' stride, and starts a whole batch entry before the tensor.
-/// Putting the sequence's end on that axis moves the map's edge there: tokens beyond it load as zero, and are
-/// never stored.
-pub fn coordinates(walk: &Walk, side: Side, sequence: &Sequence, head: I32, token: I32) -> Vec<I32> {
-    let (span, tokens) = (sequence.span(side), walk.problem.geometry.tokens);
-    match walk.features.batching.is_ragged(side) {
-        true => {
-            let shifted = side.pick(tokens[0], tokens[1]) - span.length + token;
-            vec![0.into(), shifted, head, sequence.batch, span.start + span.length]
-        }
-        false => vec![0.into(), token, head, sequence.batch],
-    }
-}
-
-/// A tile within a buffer, and the tensor that it comes from or goes to.
-#[derive(Clone, Copy)]
-pub struct Transfer {
-    pub map: MapHandle,
-    pub shape: TileShape,
-    /// Bytes from the buffer's start.
-    pub offset: usize,
-}
-
-impl Transfer {
-    pub fn tile(&self, slot: &Slot) -> SharedTile {
-        self.shape.at(slot.buffer + self.offset)
-    }
-}
-
-/// Starts to load `transfers` from `place` into an empty slot.
-pub fn load(slot: &Slot, transfers: &[Transfer], place: &[I32]) {
-    let bytes = transfers.iter().map(|transfer| transfer.shape.bytes()).sum();
-    slot.fill(bytes, |done| transfers.iter().for_each(|transfer| transfer.map.load(transfer.tile(slot), place, done)));
 }
 
 /// Each warpgroup's buffer for its own rows. An item's inputs are loaded into it and its results leave from it.
@@ -144,15 +103,9 @@ impl<'a> RowBuffers<'a> {
         self.inputs.slot(turn * self.groups + group)
     }
 
-    fn place(&self, item: &Item, group: usize) -> Vec<I32> {
-        let side = self.walk.tiling.side;
-        coordinates(
-            &self.walk,
-            side,
-            &item.sequence,
-            side.pick(item.head, item.key_head),
-            item.row + group * GROUP_ROWS,
-        )
+    fn place(&self, item: &Item, group: usize) -> Place {
+        let (side, row) = (self.walk.tiling.side, item.row + group * GROUP_ROWS);
+        Place::new(self.walk.features.batching, side, &item.sequence, side.pick(item.head, item.key_head), row)
     }
 
     /// Loads each group's rows, once `ready` has returned for it.
@@ -160,10 +113,8 @@ impl<'a> RowBuffers<'a> {
         if self.stages == 1 {
             // The buffer is busy until the previous result has left, so at least shorten the way from there.
             when(turn.gt(0) & elected(), || {
-                for (group, transfer) in
-                    (0..self.groups).flat_map(|group| transfers.iter().map(move |each| (group, each)))
-                {
-                    transfer.map.prefetch_tile(transfer.tile(&self.slot(turn, group)), &self.place(item, group));
+                for group in 0..self.groups {
+                    transfers.iter().for_each(|each| each.prefetch(&self.slot(turn, group), self.place(item, group)));
                 }
             });
         }
@@ -171,7 +122,7 @@ impl<'a> RowBuffers<'a> {
             let slot = self.slot(turn, group);
             slot.await_empty();
             ready(group);
-            load(&slot, transfers, &self.place(item, group));
+            transfer::load(&slot, transfers, self.place(item, group));
         }
     }
 
@@ -189,7 +140,7 @@ impl<'a> RowBuffers<'a> {
             let (slot, place) = (self.slot(turn, group), self.place(item, group));
             self.results.slot(turn * self.groups + group).await_full();
             let store = || {
-                transfers.iter().for_each(|transfer| transfer.map.store(transfer.tile(&slot), &place));
+                transfers.iter().for_each(|transfer| transfer.store(&slot, place));
                 await_stores_read();
             };
             when(elected(), || dispatch(group, &store));

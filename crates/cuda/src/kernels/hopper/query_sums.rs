@@ -5,7 +5,7 @@
 //! add in any order, so the last bits of dq vary between runs.
 
 use undivided_ptx::hopper::{
-    self, GROUP_ROWS, GROUP_WARPS, Ring, Slot, await_products, elected, multiply, multiply_add, start_products,
+    self, GROUP_ROWS, GROUP_WARPS, Ring, await_products, elected, multiply, multiply_add, start_products,
 };
 use undivided_ptx::{
     Accumulator, F32, Float, Fragments, I32, I64, Pointer, SharedMemory, SharedPointer, SharedTile, TileShape, warp,
@@ -30,7 +30,6 @@ pub struct Exchange {
     shape: TileShape,
     staging: SharedPointer,
     sums: QuerySums,
-    pub direct: bool,
 }
 
 /// The queries of one step.
@@ -47,16 +46,10 @@ impl Exchange {
         shared.take("exchange", SHARED_BYTES, TileShape::ALIGNMENT)
     }
 
-    pub fn new(
-        shared: &mut SharedMemory,
-        buffers: SharedPointer,
-        element: Float,
-        sums: QuerySums,
-        direct: bool,
-    ) -> Self {
+    pub fn new(shared: &mut SharedMemory, buffers: SharedPointer, element: Float, sums: QuerySums) -> Self {
         let shape = TileShape { element, rows: GROUPS * GROUP_ROWS, columns: QUERIES };
         let ring = Ring::new(shared, buffers, shape.bytes(), STAGES, [GROUPS * GROUP_WARPS; 2]);
-        Self { ring, shape, staging: buffers + STAGES * shape.bytes(), sums, direct }
+        Self { ring, shape, staging: buffers + STAGES * shape.bytes(), sums }
     }
 
     /// Shares this warp's rows of dSᵀ.
@@ -73,16 +66,15 @@ impl Exchange {
     }
 
     /// Whether each warpgroup has a panel in every step. With only one, they take it in turns.
-    pub fn is_shared(&self) -> bool {
+    fn is_shared(&self) -> bool {
         self.sums.panels == GROUPS
     }
 
     /// Starts this group's part of dq for the step at `turn`. `keys` is each group's tile of k.
-    pub fn start(&self, turn: I32, worker: Worker, keys: [SharedTile; GROUPS]) -> Accumulator {
+    fn start(&self, turn: I32, worker: Worker, keys: [SharedTile; GROUPS]) -> Accumulator {
         let (slot, sum) = (self.ring.slot(turn), Accumulator::new(PANEL));
         let gradients = |group: usize| self.shape.at(slot.buffer).rows(group * GROUP_ROWS, GROUP_ROWS).transposed();
         let keys = keys.map(|tile| tile.panels(self.panel(worker), PANEL));
-        slot.await_full();
         start_products(|| {
             multiply(&sum, gradients(0), keys[0]);
             multiply_add(&sum, gradients(1), keys[1]);
@@ -95,7 +87,7 @@ impl Exchange {
     }
 
     /// Adds a finished product to the sums.
-    pub fn add(&self, worker: Worker, sum: &Accumulator, to: Destination) {
+    fn add(&self, worker: Worker, sum: &Accumulator, to: Destination) {
         let (warp_row, [row, column]) = (worker.warp % GROUP_WARPS * Accumulator::ROWS, Accumulator::origin());
         let (first, rows) = (to.first + warp_row.widen(), (to.count - warp_row).min(Accumulator::ROWS));
         let target: Pointer = self.sums.row(self.panel(worker), first);
@@ -106,14 +98,6 @@ impl Exchange {
                 move |group: usize| (row + 8 * half) * ROW_BYTES + QuerySums::chunk(group.into(), column / 2, parity);
             (0..PANEL / 16).map(move |group| (place(group), own[4 * group..][..4].to_vec()))
         };
-        if self.direct {
-            for half in 0..2 {
-                when((row + 8 * half).lt(rows), || {
-                    chunks(half).for_each(|(at, four)| target.index(at, 1).add_floats(&four))
-                });
-            }
-            return;
-        }
         let staging = self.staging + worker.warp * STAGING_BYTES;
         when(elected(), hopper::await_stores_read);
         warp::sync();
@@ -123,7 +107,7 @@ impl Exchange {
         when(rows.gt(0) & elected(), || hopper::add_floats(staging, target, rows * ROW_BYTES));
     }
 
-    /// All of it for the step at `turn`, with nothing to overlap.
+    /// Finds this group's part of dq for the step at `turn`, and adds it to the sums.
     pub fn settle(&self, turn: I32, worker: Worker, keys: [SharedTile; GROUPS], to: Destination) {
         // The slot's phases must be seen in order by those who skip it too.
         self.ring.slot(turn).await_full();
@@ -132,11 +116,7 @@ impl Exchange {
             await_products(0);
             self.add(worker, &sum, to);
         });
-        self.slot(turn).release();
-    }
-
-    pub fn slot(&self, turn: I32) -> Slot {
-        self.ring.slot(turn)
+        self.ring.slot(turn).release();
     }
 
     /// Waits until no group needs the keys for the step at `turn` any longer.

@@ -37,7 +37,8 @@ fn places(map: &TensorMap, corner: &[i64]) -> Vec<(usize, Option<usize>)> {
         for axis in 0..map.rank {
             let index = corner[axis] + (rest % map.box_extents[axis] as usize) as i64;
             (0..map.extents[axis] as i64).contains(&index).then_some(())?;
-            (rest, offset) = (rest / map.box_extents[axis] as usize, offset + index * strides[axis] as i64);
+            (rest, offset) =
+                (rest / map.box_extents[axis] as usize, offset.wrapping_add(index.wrapping_mul(strides[axis] as i64)));
         }
         Some(offset as usize + byte % width)
     };
@@ -79,7 +80,10 @@ fn doubled(words: &[u32]) -> Vec<u32> {
 
 /// If it `adds`, it does so twice.
 fn store(map: TensorMap, corner: &[i64], adds: bool) -> Sample {
-    let places = places(&map, corner);
+    // Rows are stored up to a multiple of 16 bytes.
+    let mut reach = map;
+    reach.extents[0] = map.extents[0].next_multiple_of(u64::from(16 / map.element.bytes()));
+    let places = places(&reach, corner);
     let (input, mut tensor) = (data(places.len()), vec![0; TENSOR_BYTES]);
     places
         .iter()
@@ -143,16 +147,21 @@ pub fn samples() -> Vec<Sample> {
     }
     let five_axes = map(U8, None, 0, &[(40, 32, 0), (3, 2, 48), (3, 2, 160), (4, 3, 512), (2, 2, 4096)]);
     let floats = map(F32, Bytes128, 0, &[(40, 32, 0), (12, 8, 176)]);
-    // Axis 2 steps a row at a time as well, so that a box can end at any row; the address lies before the tensor.
-    let overlapping = map(F16, Bytes128, -1024 * 128, &[(64, 64, 0), (1024, 16, 128), (1 << 20, 1, 128)]);
+    // Axis 2 steps a row at a time as well, so that a box can end at any row; axis 3 wraps the address around.
+    let overlapping = map(
+        F16,
+        Bytes128,
+        0,
+        &[(64, 64, 0), (1 << 30, 16, 128), (1 << 20, 1, 128), ((1 << 30) + 1, 1, (1 << 34) - 128)],
+    );
     // Rows that end within a chunk.
     let ragged = map(F16, Bytes128, 0, &[(45, 64, 0), (10, 8, 96)]);
     samples.extend([
         load(map(F32, None, 16, &[(100, 64, 0)]), &[60]),
         load(five_axes, &[16, 2, -1, 2, 0]),
         store(floats, &[16, 8], true),
-        load(overlapping, &[0, 1014, 13]),
-        store(overlapping, &[0, 1014, 13], false),
+        load(overlapping, &[0, (1 << 30) - 10, 13, 1 << 30]),
+        store(overlapping, &[0, (1 << 30) - 10, 13, 1 << 30], false),
         load(ragged, &[0, 4]),
         store(ragged, &[0, 4], false),
         by_threads("cg", 16, "cp.async.wait_all"),

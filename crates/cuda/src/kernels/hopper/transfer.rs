@@ -1,0 +1,87 @@
+//! Tiles on their way between shared memory and q, k, v or one of their like.
+//!
+//! A dense tensor's map has the axes (dim, token, head, batch). Where sequences end within a tensor, its map is
+//! *ragged*: (dim, token, head, end, wrap). The token axis has [`RAGGED_TOKENS`], and the next but one steps to a
+//! sequence's end, which puts the map's edge there: tokens beyond it load as zero, and are never stored. The last axis
+//! takes the token axis's length off again, by an address that wraps around 2⁶⁴. The map could not simply start that
+//! much earlier: a copy touches its start for whatever lies beyond an edge.
+
+use undivided_ptx::hopper::Slot;
+use undivided_ptx::launch::TensorMap;
+use undivided_ptx::{I32, SharedTile, TileShape, parameters};
+
+use crate::kernels::parts::geometry::{Batching, Sequence, Side};
+
+pub const RAGGED_TOKENS: usize = 1 << 30;
+
+parameters! {
+    pub struct MapArguments => MapParameters {
+        map: TensorMap,
+        /// Along a ragged map's axis of ends: a batch entry, and a token.
+        steps: [i32; 2],
+    }
+}
+
+/// Where in a tensor a tile starts.
+#[derive(Clone, Copy)]
+pub struct Place {
+    batch: I32,
+    head: I32,
+    token: I32,
+    /// The sequence's, if the map is ragged.
+    end: Option<I32>,
+}
+
+impl Place {
+    /// `token` counts from the sequence's start.
+    pub fn new(batching: Batching, side: Side, sequence: &Sequence, head: I32, token: I32) -> Self {
+        let (span, batch) = (sequence.span(side), sequence.batch);
+        match batching.is_ragged(side) {
+            true => {
+                Self { batch, head, token: token - span.length + RAGGED_TOKENS, end: Some(span.start + span.length) }
+            }
+            false => Self { batch, head, token, end: None },
+        }
+    }
+}
+
+/// A tile within a buffer, and the tensor that it comes from or goes to.
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub tensor: MapParameters,
+    pub shape: TileShape,
+    /// Bytes from the buffer's start.
+    pub offset: usize,
+}
+
+impl Transfer {
+    pub fn tile(&self, slot: &Slot) -> SharedTile {
+        self.shape.at(slot.buffer + self.offset)
+    }
+
+    fn coordinates(&self, Place { batch, head, token, end }: Place) -> Vec<I32> {
+        let [batch_step, token_step] = self.tensor.steps;
+        match end {
+            Some(end) => vec![0.into(), token, head, batch * batch_step + end * token_step, RAGGED_TOKENS.into()],
+            None => vec![0.into(), token, head, batch],
+        }
+    }
+
+    pub fn prefetch(&self, slot: &Slot, place: Place) {
+        self.tensor.map.prefetch_tile(self.tile(slot), &self.coordinates(place));
+    }
+
+    pub fn store(&self, slot: &Slot, place: Place) {
+        self.tensor.map.store(self.tile(slot), &self.coordinates(place));
+    }
+}
+
+/// Starts to load `transfers` from `place` into an empty slot.
+pub fn load(slot: &Slot, transfers: &[Transfer], place: Place) {
+    let bytes = transfers.iter().map(|transfer| transfer.shape.bytes()).sum();
+    slot.fill(bytes, |done| {
+        for transfer in transfers {
+            transfer.tensor.map.load(transfer.tile(slot), &transfer.coordinates(place), done);
+        }
+    });
+}
