@@ -6,13 +6,17 @@ Importing it imports neither library and starts no CUDA.
 from ._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
 from ._mask import PreparedMask, prepare_mask
 from ._native import __version__
+from ._rowwise import add, log_softmax, softmax
 
 __all__ = [
     "PreparedMask",
     "__version__",
+    "add",
     "attention",
     "attention_backward",
     "attention_varlen",
     "attention_varlen_backward",
+    "log_softmax",
     "prepare_mask",
+    "softmax",
 ]

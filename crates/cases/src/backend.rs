@@ -27,6 +27,11 @@ pub trait Backend {
     /// Fills `table`, a [`table_for`](undivided_core::attention::mask_blocks::table_for) `mask`.
     fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()>;
 
+    /// Softmax, add, or one of their gradients.
+    fn rowwise(&mut self, _pass: &undivided_core::rowwise::Pass) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "this backend runs only attention"))
+    }
+
     /// What this path is known to lack for a pass, if anything. Only then is `Unsupported` a skip and no failure.
     fn lacks(&self, _problem: &Problem, _pass: Pass) -> Option<&'static str> {
         None

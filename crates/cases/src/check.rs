@@ -6,7 +6,7 @@ use undivided_core::reference::{Coverage, Expectation, Output, Upstream, rounded
 use undivided_core::{DType, Error, ErrorKind, Result, View};
 
 use crate::stage::Stage;
-use crate::{Backend, Backprop, Case, Fill, Pass, Storage, Tier};
+use crate::{Backend, Backprop, Case, Checked, Fill, Pass, Storage, Tier};
 
 /// Cases run side by side, so this is about a second of one core, and the same rows on every machine.
 const LARGE_COVERAGE: Coverage = Coverage::Sampled { seed: 1, budget: 2_000_000_000 };
@@ -23,11 +23,25 @@ pub struct Outcome {
 }
 
 pub fn check(case: &Case, backend: &mut dyn Backend) -> Outcome {
-    let mut run = Run { case, stage: Stage::new(case, backend), outcome: Outcome::default(), pass: None };
+    let mut run = Run { case, stage: Stage::new(backend), outcome: Outcome::default(), pass: None };
     if let Err(error) = run.passes() {
         run.stopped_by(&error);
     }
     run.outcome
+}
+
+impl Checked for Case {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn tier(&self) -> Tier {
+        self.tier()
+    }
+
+    fn check(&self, backend: &mut dyn Backend) -> Outcome {
+        check(self, backend)
+    }
 }
 
 type Results = Vec<(Output, View)>;
@@ -51,7 +65,7 @@ impl Run<'_> {
     }
 
     fn passes(&mut self) -> Result<()> {
-        let (case, mut call) = (self.case, self.stage.call()?);
+        let (case, mut call) = (self.case, self.stage.call(self.case)?);
         self.pass = Some((Problem::new(&call)?, Pass::Forward));
         if let Some(mask) = call.mask.filter(|_| case.prepared) {
             call.mask_blocks = Some(self.prepare(&mask)?);
@@ -74,7 +88,7 @@ impl Run<'_> {
         let grad_lse = |fill| self.stage.tensor("grad_lse", DType::F32, rows.shape(), case.result_storage, Some(fill));
         let upstream = Upstream {
             grad_lse: case.grad_lse.as_ref().map(grad_lse).transpose()?,
-            grad: self.stage.tokens(3)?,
+            grad: self.stage.tokens(case, 3)?,
             dbias: case.extra_gradients && call.bias.is_some(),
             dsinks: case.extra_gradients && call.sinks.is_some(),
         };

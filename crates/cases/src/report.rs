@@ -6,7 +6,16 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
-use crate::{Backend, Case, Outcome, check};
+use crate::{Backend, Outcome, Tier};
+
+/// A case of any operation.
+pub trait Checked: Sync {
+    fn name(&self) -> &str;
+
+    fn tier(&self) -> Tier;
+
+    fn check(&self, backend: &mut dyn Backend) -> Outcome;
+}
 
 /// What came of each case that the filter kept.
 pub struct Report {
@@ -28,18 +37,18 @@ fn share() -> (usize, usize) {
     numbers.filter(|(share, shares)| share < shares).expect("UNDIVIDED_CASES_SHARE is like 0/4, 1/4, 2/4 or 3/4")
 }
 
-fn check_guarded<Path: Backend>(case: &Case, backend: &impl Fn() -> Path) -> Outcome {
-    catch_unwind(AssertUnwindSafe(|| check(case, &mut backend()))).unwrap_or_else(|panic| {
+fn check_guarded<Path: Backend>(case: &impl Checked, backend: &impl Fn() -> Path) -> Outcome {
+    catch_unwind(AssertUnwindSafe(|| case.check(&mut backend()))).unwrap_or_else(|panic| {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
         Outcome { failures: vec![format!("panicked: {}", message.unwrap_or_default())], ..Outcome::default() }
     })
 }
 
 /// Runs `cases` on a thread for each core. `backend` is called once for each case, on the thread that runs it.
-pub fn run<Path: Backend>(path: &str, cases: &[Case], backend: impl Fn() -> Path + Sync) -> Report {
+pub fn run<Path: Backend>(path: &str, cases: &[impl Checked], backend: impl Fn() -> Path + Sync) -> Report {
     let (filter, start) = (env::var("UNDIVIDED_CASES").unwrap_or_default(), Instant::now());
     let verbose = env::var_os("UNDIVIDED_CASES_VERBOSE").is_some();
-    let mut waiting: Vec<_> = cases.iter().filter(|case| is_kept(&case.name, &filter)).collect();
+    let mut waiting: Vec<_> = cases.iter().filter(|case| is_kept(case.name(), &filter)).collect();
     // The largest are taken first, so that no thread is left with one at the end.
     waiting.sort_by_key(|case| case.tier());
     let (share, shares) = share();
@@ -50,13 +59,13 @@ pub fn run<Path: Backend>(path: &str, cases: &[Case], backend: impl Fn() -> Path
         while let Some(case) = next() {
             let start = Instant::now();
             if verbose {
-                eprintln!("{path}: {} starts", case.name);
+                eprintln!("{path}: {} starts", case.name());
             }
             let outcome = check_guarded(case, &backend);
             if verbose {
-                eprintln!("{path}: {} ends after {:.2?}: {outcome:.2?}", case.name, start.elapsed());
+                eprintln!("{path}: {} ends after {:.2?}: {outcome:.2?}", case.name(), start.elapsed());
             }
-            outcomes.lock().unwrap().insert(case.name.clone(), outcome);
+            outcomes.lock().unwrap().insert(case.name().to_owned(), outcome);
         }
     };
     thread::scope(|scope| {

@@ -24,13 +24,12 @@ struct Buffer {
 
 pub struct Stage<'a> {
     pub backend: &'a mut dyn Backend,
-    case: &'a Case,
     buffers: Vec<Buffer>,
 }
 
 impl<'a> Stage<'a> {
-    pub fn new(case: &'a Case, backend: &'a mut dyn Backend) -> Self {
-        Self { backend, case, buffers: Vec::new() }
+    pub fn new(backend: &'a mut dyn Backend) -> Self {
+        Self { backend, buffers: Vec::new() }
     }
 
     /// An input, or without a fill an output.
@@ -61,10 +60,15 @@ impl<'a> Stage<'a> {
         operand.as_ref().map(place).transpose()
     }
 
-    fn integers(&mut self, name: &'static str, lists: &Option<[Vec<i32>; 2]>) -> Result<Option<[View; 2]>> {
+    fn integers(
+        &mut self,
+        name: &'static str,
+        storage: Storage,
+        lists: &Option<[Vec<i32>; 2]>,
+    ) -> Result<Option<[View; 2]>> {
         let Some(lists) = lists else { return Ok(None) };
         let [first, second] = lists.clone().map(|list| {
-            let (shape, storage) = ([list.len()], self.case.storages[0]);
+            let shape = [list.len()];
             let storage = if matches!(storage, Storage::Expanded(_)) { Storage::Dense } else { storage };
             self.tensor(name, DType::I32, &shape, storage, Some(&Fill::by(move |[.., at]| list[at].into())))
         });
@@ -72,8 +76,7 @@ impl<'a> Stage<'a> {
     }
 
     /// Input `which` of q, k, v and the output's gradient, in the caller's order.
-    pub fn tokens(&mut self, which: usize) -> Result<View> {
-        let case = self.case;
+    pub fn tokens(&mut self, case: &Case, which: usize) -> Result<View> {
         let of_keys = matches!(which, 1 | 2);
         let (tokens, heads) = if of_keys { (case.keys, case.key_heads) } else { (case.queries, case.heads) };
         let dim = if which < 2 { case.dim } else { case.value_dim };
@@ -98,13 +101,12 @@ impl<'a> Stage<'a> {
     }
 
     /// Uploads the inputs of the forward pass.
-    pub fn call(&mut self) -> Result<Call> {
-        let case = self.case;
+    pub fn call(&mut self, case: &Case) -> Result<Call> {
         let stored_seed = case.stored_seed.then(|| Operand::new(DType::I64, &[1], Fill::all(SEED as f64)));
         Ok(Call {
             layout: case.layout,
-            offsets: self.integers("cu_seqlens", &case.offsets)?,
-            key_range: self.integers("key_range", &case.key_range)?,
+            offsets: self.integers("cu_seqlens", case.storages[0], &case.offsets)?,
+            key_range: self.integers("key_range", case.storages[0], &case.key_range)?,
             scale: case.scale,
             causal: case.causal,
             diagonal: case.diagonal,
@@ -116,7 +118,7 @@ impl<'a> Stage<'a> {
             bias: self.operand("bias", &case.bias)?,
             dropout: case.dropout,
             seed: Some(self.operand("seed", &stored_seed)?.map_or(Seed::Value(SEED), Seed::Stored)),
-            ..Call::new(self.tokens(0)?, self.tokens(1)?, self.tokens(2)?)
+            ..Call::new(self.tokens(case, 0)?, self.tokens(case, 1)?, self.tokens(case, 2)?)
         })
     }
 

@@ -29,9 +29,9 @@ pub enum Storage {
 impl Storage {
     /// A view whose address counts from the start of its buffer, and the buffer's length.
     pub fn lay_out(self, dtype: DType, shape: &[usize]) -> Result<(View, usize)> {
-        let last = shape.len() - 1;
+        let last = shape.len().saturating_sub(1);
         let (mut strides, mut elements, mut first) = (vec![0; shape.len()], 1, usize::from(self == Self::Misaligned));
-        for step in 0..=last {
+        for step in 0..shape.len() {
             let axis = if self == Self::Transposed { step } else { last - step };
             if matches!(self, Self::Expanded(axes) if axes >> axis & 1 == 1) {
                 continue;

@@ -8,6 +8,7 @@ mod error;
 pub mod matmul;
 mod overlap;
 pub mod reference;
+pub mod rowwise;
 mod view;
 
 pub use element::{DType, Element};

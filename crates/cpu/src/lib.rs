@@ -6,6 +6,7 @@ mod attention;
 mod memory;
 mod path;
 mod pool;
+mod rowwise;
 mod simd;
 mod tile;
 mod tuning;
@@ -57,6 +58,17 @@ impl Runner<'_> {
         let memory = unsafe { Memory::vouched_for() };
         let team = Team::new(self.threads, self.should_stop)?;
         dispatch!(self, pass.problem.dtype, |simd| attention::backward(simd, memory, &team, pass))
+    }
+
+    /// Runs a softmax, an add, or one of their gradients.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`].
+    pub unsafe fn rowwise(&self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
+        // SAFETY: this function's own contract.
+        let memory = unsafe { Memory::vouched_for() };
+        let team = Team::new(self.threads, self.should_stop)?;
+        dispatch!(self, |simd| rowwise::run(simd, memory, &team, pass))
     }
 }
 

@@ -175,6 +175,10 @@ impl Matrix {
         unsafe { slice::from_raw_parts_mut(self.pointer(row, 0), self.size[1] * usize::from(self.has_dense_rows())) }
     }
 
+    pub fn transposed(self) -> Self {
+        Self { size: [self.size[1], self.size[0]], steps: [self.steps[1], self.steps[0]], ..self }
+    }
+
     /// Makes `tile` a copy of this matrix, padded with zeros.
     pub fn load<S: Simd>(self, tile: &mut Tile<S>) {
         tile.reshape(self.size[0], self.size[1]);

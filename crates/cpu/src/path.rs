@@ -76,16 +76,26 @@ impl Path {
     }
 }
 
-/// Evaluates `$work` with `$simd` as the instruction set that a runner asks for, given the inputs' type.
+/// Evaluates `$work` with `$simd` as the instruction set that a runner asks for, given the type that it multiplies,
+/// if any.
 macro_rules! dispatch {
-    ($runner:expr, $dtype:expr, |$simd:ident| $work:expr) => {{
+    ($runner:expr, $dtype:expr, |$simd:ident| $work:expr) => {
+        match $runner.path {
+            #[cfg(target_arch = "x86_64")]
+            Path::Avx512 if $runner.bf16_products && $dtype == undivided_core::DType::Bf16 => {
+                match simd::Avx512::<true>::detect() {
+                    Some($simd) => $work,
+                    None => dispatch!($runner, |$simd| $work),
+                }
+            }
+            _ => dispatch!($runner, |$simd| $work),
+        }
+    };
+    ($runner:expr, |$simd:ident| $work:expr) => {{
         let path = $runner.path;
         let done = match path {
             #[cfg(target_arch = "x86_64")]
-            Path::Avx512 => match simd::Avx512::<true>::detect() {
-                Some($simd) if $runner.bf16_products && $dtype == undivided_core::DType::Bf16 => Some($work),
-                _ => simd::Avx512::<false>::detect().map(|$simd| $work),
-            },
+            Path::Avx512 => simd::Avx512::<false>::detect().map(|$simd| $work),
             #[cfg(target_arch = "x86_64")]
             Path::Avx2 => simd::Avx2::detect().map(|$simd| $work),
             #[cfg(target_arch = "aarch64")]

@@ -77,10 +77,23 @@ impl Pointer {
 
     /// 1, 2 or 4 bytes, extended with zeros. Where `test` is false nothing is read, and the result is zero.
     pub fn load_bits_if(self, test: Pred, bytes: usize) -> I32 {
-        let bits = I32::variable(0);
+        self.load_words_if(test, bytes, 0)[0]
+    }
+
+    /// 1, 2, 4, 8 or 16 aligned bytes. Where `test` is false nothing is read, and each word is `otherwise`.
+    pub fn load_words_if(self, test: Pred, bytes: usize, otherwise: i32) -> Vec<I32> {
+        let words: Vec<I32> = (0..bytes.div_ceil(4)).map(|_| I32::variable(otherwise)).collect();
         let guard = if test.constant() == Some(true) { String::new() } else { format!("@{} ", test.in_register()) };
-        emit!("{guard}ld.global.u{} {bits}, {self};", 8 * bytes);
-        bits
+        match words[..] {
+            [bits] => emit!("{guard}ld.global.u{} {bits}, {self};", 8 * bytes),
+            _ => emit!("{guard}ld.global.v{}.b32 {}, {self};", words.len(), list(&words)),
+        }
+        words
+    }
+
+    /// From here up to an address that is a multiple of `bytes`, a power of two.
+    pub fn bytes_to_multiple(self, bytes: usize) -> I32 {
+        -self.0.halves()[0] & (bytes - 1)
     }
 
     /// The low 1, 2 or 4 bytes of `bits`.

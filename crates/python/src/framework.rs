@@ -83,14 +83,15 @@ impl Framework {
 pub struct Operands<'a, 'py> {
     framework: &'a Framework,
     first: &'a Bound<'py, PyAny>,
+    first_name: &'a str,
     device: Device,
     /// Copies that views point into.
     held: Vec<Bound<'py, PyAny>>,
 }
 
 impl<'a, 'py> Operands<'a, 'py> {
-    pub fn new(framework: &'a Framework, name: &str, first: &'a Bound<'py, PyAny>) -> Outcome<(Self, View)> {
-        let mut operands = Self { framework, first, device: Device::Cpu, held: Vec::new() };
+    pub fn new(framework: &'a Framework, name: &'a str, first: &'a Bound<'py, PyAny>) -> Outcome<(Self, View)> {
+        let mut operands = Self { framework, first, first_name: name, device: Device::Cpu, held: Vec::new() };
         let (view, device) = operands.locate(name, first)?;
         Ok((Self { device, ..operands }, view))
     }
@@ -110,7 +111,7 @@ impl<'a, 'py> Operands<'a, 'py> {
     /// The caller keeps `tensor` alive.
     pub fn input(&mut self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<View> {
         let (view, device) = self.locate(name, tensor)?;
-        ensure_same_device(name, device, self.device)?;
+        ensure_same_device(name, device, self.first_name, self.device)?;
         Ok(view)
     }
 

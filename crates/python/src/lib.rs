@@ -8,6 +8,7 @@ mod dlpack;
 mod error;
 mod framework;
 mod lab;
+mod rowwise;
 mod scratch;
 mod settings;
 
@@ -20,6 +21,10 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(attention::forward, module)?)?;
     module.add_function(wrap_pyfunction!(attention::backward, module)?)?;
     module.add_function(wrap_pyfunction!(attention::prepare_mask, module)?)?;
+    module.add_function(wrap_pyfunction!(rowwise::softmax, module)?)?;
+    module.add_function(wrap_pyfunction!(rowwise::softmax_backward, module)?)?;
+    module.add_function(wrap_pyfunction!(rowwise::add, module)?)?;
+    module.add_function(wrap_pyfunction!(rowwise::add_backward, module)?)?;
     module.add_function(wrap_pyfunction!(lab::lab, module)?)?;
     Ok(())
 }

@@ -126,11 +126,11 @@ impl Stream {
         }))
     }
 
-    /// Checks that the argument `name`, which belongs to this stream, can be used with q.
-    pub(crate) fn ensure_with_q(self, name: &str, q: Self) -> Result<()> {
-        crate::internal::ensure_same_device(name, self.device, q.device)?;
-        let (own, wanted) = (self.handle, q.handle);
-        ensure!(own == wanted, Value, "{name} is on stream {own:#x} but q is on {wanted:#x}; they must agree");
+    /// Checks that the argument `name`, which belongs to this stream, can be used with `first`, which is on `stream`.
+    pub(crate) fn ensure_with(self, name: &str, first: &str, stream: Self) -> Result<()> {
+        crate::internal::ensure_same_device(name, self.device, first, stream.device)?;
+        let (own, wanted) = (self.handle, stream.handle);
+        ensure!(own == wanted, Value, "{name} is on stream {own:#x} but {first} is on {wanted:#x}; they must agree");
         Ok(())
     }
 }

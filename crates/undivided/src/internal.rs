@@ -41,6 +41,21 @@ pub unsafe fn prepare_mask(mask: &View, table: &View, stream: Stream, scratch: &
     }
 }
 
+/// Softmax, add, or one of their gradients.
+///
+/// # Safety
+/// As for [`forward`].
+pub unsafe fn rowwise(pass: &undivided_core::rowwise::Pass, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: the caller vouches for the views.
+    unsafe {
+        dispatch(
+            stream,
+            |path| undivided_cpu::Runner::new(path).rowwise(pass),
+            |gpu| runtime::rowwise(pass, gpu, scratch),
+        )
+    }
+}
+
 fn dispatch(
     stream: Stream,
     on_cpu: impl FnOnce(undivided_cpu::Path) -> Result<()>,
@@ -57,9 +72,9 @@ fn dispatch(
     })
 }
 
-/// Checks that the argument `name` is on q's device.
-pub fn ensure_same_device(name: &str, own: Device, q: Device) -> Result<()> {
-    ensure!(own == q, Value, "{name} is on {own} but q is on {q}; they must agree");
+/// Checks that the argument `name` is on the device of the argument `first`.
+pub fn ensure_same_device(name: &str, own: Device, first: &str, wanted: Device) -> Result<()> {
+    ensure!(own == wanted, Value, "{name} is on {own} but {first} is on {wanted}; they must agree");
     Ok(())
 }
 

@@ -23,21 +23,26 @@
 
 #![warn(missing_docs)]
 
+mod add;
 mod attention;
 mod device;
 mod gradients;
 #[doc(hidden)]
 pub mod internal;
 mod mask;
+mod softmax;
 mod storage;
 mod tensor;
 mod view;
 
+pub use add::{add, add_backward, add_into};
 pub use attention::Attention;
 pub use device::{Device, Stream};
 pub use gradients::{Gradients, Saved, Upstream};
 pub use mask::{PreparedMask, prepare_mask};
+pub use softmax::{Softmax, log_softmax, softmax};
 pub use tensor::Tensor;
 pub use undivided_core::attention::Layout;
+pub use undivided_core::rowwise::Algorithm;
 pub use undivided_core::{DType, Element, Error, ErrorKind, Result, bf16, f16};
 pub use view::{TensorView, TensorViewMut};

@@ -126,7 +126,12 @@ impl<'a> TensorView<'a> {
 
     /// As the argument `name` of an operation whose q is on `stream`.
     pub(crate) fn beside_q(self, name: &str, stream: Stream) -> Result<View> {
-        self.stream.ensure_with_q(name, stream).map(|()| self.view)
+        self.beside(name, "q", stream)
+    }
+
+    /// As the argument `name` of an operation whose argument `first` is on `stream`.
+    pub(crate) fn beside(self, name: &str, first: &str, stream: Stream) -> Result<View> {
+        self.stream.ensure_with(name, first, stream).map(|()| self.view)
     }
 }
 

@@ -4,5 +4,6 @@ The names in here are internal. A public function comes here when autograd, auto
 """
 
 from ._attention import attention, attention_backward, prepare_mask
+from ._rowwise import add, softmax
 
-__all__ = ["attention", "attention_backward", "prepare_mask"]
+__all__ = ["add", "attention", "attention_backward", "prepare_mask", "softmax"]

@@ -12,5 +12,6 @@ mod problem;
 
 pub use call::{Call, Causal, Layout, Seed};
 pub use geometry::{Sequence, Sequences, Window};
+pub(crate) use passes::ensure_like;
 pub use passes::{Backward, BackwardViews, Forward, Saved};
 pub use problem::{Dropout, MAX_LENGTH, Mask, Problem, Sizes};

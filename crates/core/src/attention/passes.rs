@@ -28,7 +28,7 @@ impl Problem {
     }
 }
 
-fn ensure_like(name: &str, view: &View, layout: &View) -> Result<()> {
+pub(crate) fn ensure_like(name: &str, view: &View, layout: &View) -> Result<()> {
     ensure!(view.dtype == layout.dtype, Type, "{name} is {}; it must be {}", view.dtype, layout.dtype);
     let (shape, wanted) = (view.shape(), layout.shape());
     ensure!(shape == wanted, Value, "{name} has shape {shape:?}; it must be {wanted:?}");

@@ -67,7 +67,7 @@ impl Random {
     }
 
     /// `count` indices below `end`, or all there are: both ends, the two sides of tiles' edges, and any.
-    fn indices(&mut self, count: usize, end: usize) -> Vec<usize> {
+    pub fn indices(&mut self, count: usize, end: usize) -> Vec<usize> {
         if end <= count {
             return (0..end).collect();
         }

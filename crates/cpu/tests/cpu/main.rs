@@ -1,5 +1,6 @@
 //! The table of cases on each instruction set, and what only the CPU promises.
 
+mod rowwise;
 mod threads;
 
 use undivided_cases::{Backend, Case, HostMemory, Tier, random, run, table};
@@ -35,6 +36,11 @@ impl Backend for Cpu<'_> {
     fn backward(&mut self, pass: &Backward) -> Result<()> {
         // SAFETY: as for `forward`.
         unsafe { self.runner.backward(pass) }
+    }
+
+    fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
+        // SAFETY: as for `forward`.
+        unsafe { self.runner.rowwise(pass) }
     }
 
     fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {

@@ -8,12 +8,16 @@ use undivided_cpu::{Path, Runner};
 use crate::Cpu;
 
 /// Runs each pass on one thread and then on several, and compares every buffer.
-struct EveryCount {
+pub struct EveryCount {
     cpu: Cpu<'static>,
     buffers: Vec<(u64, usize)>,
 }
 
 impl EveryCount {
+    pub fn new() -> Self {
+        Self { cpu: Cpu::new(Runner::new(Path::best())), buffers: Vec::new() }
+    }
+
     fn contents(&mut self) -> Result<Vec<Vec<u8>>> {
         self.buffers.iter().map(|&(address, length)| self.cpu.download(address, length)).collect()
     }
@@ -50,6 +54,10 @@ impl Backend for EveryCount {
         self.compare(|cpu| cpu.backward(pass))
     }
 
+    fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
+        self.compare(|cpu| cpu.rowwise(pass))
+    }
+
     fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
         self.cpu.prepare_mask(mask, table)
     }
@@ -68,7 +76,7 @@ fn any_number_of_threads_gives_the_same_bits() {
     ];
     let typed = shaped.iter().flat_map(|case| [case.typed(DType::F32), case.typed(DType::Bf16)]);
     for case in typed.chain((2000..2020).map(|seed| random(seed, Tier::Medium))) {
-        let mut backend = EveryCount { cpu: Cpu::new(Runner::new(Path::best())), buffers: Vec::new() };
+        let mut backend = EveryCount::new();
         let failures = check(&case, &mut backend).failures;
         assert!(failures.is_empty(), "{}: {failures:?}", case.name);
     }

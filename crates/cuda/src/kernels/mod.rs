@@ -4,6 +4,7 @@ pub(crate) mod hopper;
 pub(crate) mod mma;
 pub(crate) mod parts;
 pub(crate) mod plain;
+pub(crate) mod rowwise;
 
 use undivided_ptx::Target;
 use undivided_ptx::launch::Kernel;
@@ -15,6 +16,7 @@ pub enum Variant {
     Backward(hopper::backward::Config),
     MmaForward(mma::forward::Config),
     MmaBackward(mma::backward::Config),
+    Rowwise(rowwise::Config, Target),
     RowTerms(plain::row_terms::Config, Target),
     QuerySums(plain::query_sums::Config),
     Gather(plain::gather::Config, Target),
@@ -28,6 +30,7 @@ impl Variant {
             Self::Backward(config) => config.build(),
             Self::MmaForward(config) => config.build(),
             Self::MmaBackward(config) => config.build(),
+            Self::Rowwise(config, target) => config.build(*target),
             Self::RowTerms(config, target) => config.build(*target),
             Self::QuerySums(config) => config.build(),
             Self::Gather(config, target) => config.build(*target),
@@ -39,6 +42,7 @@ impl Variant {
         match *self {
             Self::Forward(_) | Self::Backward(_) | Self::QuerySums(_) => Target::Hopper,
             Self::MmaForward(_) | Self::MmaBackward(_) => Target::Ampere,
+            Self::Rowwise(_, target) => target,
             Self::RowTerms(_, target) | Self::Gather(_, target) | Self::MaskBlocks(_, target) => target,
         }
     }

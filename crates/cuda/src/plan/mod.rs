@@ -5,6 +5,7 @@ mod draft;
 mod forward;
 mod mma;
 mod problem;
+mod rowwise;
 mod schedule;
 mod tensor;
 mod tuning;
@@ -15,6 +16,7 @@ use undivided_ptx::Target;
 pub use self::backward::backward;
 use self::draft::Draft;
 pub use self::forward::forward;
+pub use self::rowwise::rowwise;
 use self::tensor::Tensor;
 use crate::kernels::Variant;
 

@@ -10,6 +10,7 @@ mod flags;
 mod gpu;
 mod launch;
 mod memory;
+mod rowwise;
 mod stream;
 
 pub use attention::{backward, forward, prepare_mask};
@@ -17,4 +18,5 @@ pub use compile::KernelKey;
 pub use driver::version as driver_version;
 pub use gpu::{Gpu, is_mma_forced};
 pub use memory::{Buffer, KeptScratch, Scratch, StreamScratch};
+pub use rowwise::rowwise;
 pub use stream::{Event, Graph, OwnedStream, Stream};

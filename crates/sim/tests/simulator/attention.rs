@@ -43,7 +43,7 @@ pub struct Planned<M> {
     /// Whether a plan has used both flags and scratch, as one does whose blocks hand tiles to each other.
     hands_over: bool,
     /// Those launched so far.
-    kernels: Vec<Variant>,
+    pub kernels: Vec<Variant>,
     /// What the passes so far have written.
     pub results: Vec<(&'static str, View)>,
 }
@@ -53,7 +53,7 @@ impl<M: Machine> Planned<M> {
         Self::like(Chip::H100, machine, multiprocessors, flags)
     }
 
-    fn like(model: Chip, machine: M, multiprocessors: u32, flags: bool) -> Self {
+    pub fn like(model: Chip, machine: M, multiprocessors: u32, flags: bool) -> Self {
         // The cache shrinks with the chip, so that small problems are cut into groups of heads too.
         let chip = Chip { multiprocessors, l2_bytes: u64::from(multiprocessors) << 16, ..model };
         Self { machine, chip, flags, buffers: Vec::new(), hands_over: false, kernels: Vec::new(), results: Vec::new() }
@@ -86,6 +86,10 @@ impl<M: Machine> Backend for Planned<M> {
         self.run(&plan::backward(pass, &self.chip, self.flags)?)?;
         self.results.extend([("dq", pass.views.dq), ("dk", pass.views.dk), ("dv", pass.views.dv)]);
         Ok(())
+    }
+
+    fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
+        self.run(&plan::rowwise(pass, &self.chip)?)
     }
 
     fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {

@@ -5,4 +5,5 @@ mod clusters;
 mod faults;
 mod gpu;
 mod reports;
+mod rowwise;
 mod samples;

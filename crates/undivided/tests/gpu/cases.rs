@@ -3,7 +3,7 @@
 use std::convert::identity;
 use std::ops::RangeInclusive;
 
-use undivided_cases::{Backend, Tier, run, table};
+use undivided_cases::{Backend, Checked, Tier, rowwise, run, table};
 use undivided_core::attention::{Backward, Forward};
 use undivided_core::{Result, View};
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -60,6 +60,10 @@ impl Backend for Card {
         self.run(|chip, flags| plan::backward(pass, chip, flags))
     }
 
+    fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
+        self.run(|chip, _| plan::rowwise(pass, chip))
+    }
+
     fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
         self.run(|chip, _| plan::prepare_mask(mask, table, chip))
     }
@@ -67,8 +71,18 @@ impl Backend for Card {
 
 /// A case's thread compiles the variants that it is first to need, so many compile at once.
 fn passes(name: &str, tiers: RangeInclusive<Tier>, flags: bool, change: fn(Chip) -> Chip) {
+    passes_of(table(*tiers.end()), name, tiers, flags, change);
+}
+
+fn passes_of(
+    mut cases: Vec<impl Checked>,
+    name: &str,
+    tiers: RangeInclusive<Tier>,
+    flags: bool,
+    change: fn(Chip) -> Chip,
+) {
     let Some(gpu) = crate::gpu() else { return };
-    let cases: Vec<_> = table(*tiers.end()).into_iter().filter(|case| tiers.contains(&case.tier())).collect();
+    cases.retain(|case| tiers.contains(&case.tier()));
     let chip = change(*gpu.chip());
     let card = || Card { buffers: Vec::new(), stream: OwnedStream::new(gpu).unwrap(), chip, flags };
     run(&format!("{}{name}", chip.path().unwrap()), &cases, card).assert_passed();
@@ -82,6 +96,17 @@ fn with_flags() {
 #[test]
 fn without_flags() {
     passes(" without flags", Tier::Tiny..=Tier::Large, false, identity);
+}
+
+#[test]
+fn with_softmax_and_add() {
+    passes_of(rowwise::table(Tier::Large), ", softmax and add", Tier::Tiny..=Tier::Large, false, identity);
+}
+
+#[test]
+fn mma_softmax_and_add() {
+    let mma = |chip| Chip { mma_only: true, ..chip };
+    passes_of(rowwise::table(Tier::Large), ", softmax and add", Tier::Tiny..=Tier::Large, false, mma);
 }
 
 #[test]

@@ -1,0 +1,125 @@
+//! The arithmetic on a line of vectors: a run of one row, or the same columns of as many rows as there are lanes.
+
+use undivided_core::rowwise::Operation;
+
+use crate::simd::math::Exp;
+use crate::simd::{MAX_LANES, Simd, Vector, floats, floats_mut};
+
+/// Vectors that are summed in f32 before they join a sum in f64. More would let the error of equal terms pile up.
+const SUMMED_IN_F32: usize = 32;
+
+/// What the results need to know of each lane's row.
+#[derive(Clone, Copy)]
+pub struct Summary<V> {
+    pub total: V,
+    /// What a softmax's exponents are counted from. It is never −∞, so that a part that is all −∞ has a total of 0.
+    pub largest: V,
+}
+
+pub struct Line<'a, S: Simd> {
+    pub simd: S,
+    pub operation: Operation,
+    pub first: &'a mut [S::Vector],
+    pub second: &'a [S::Vector],
+    /// From one vector to the next.
+    pub step: usize,
+    pub count: usize,
+    /// Whether each lane belongs to another row.
+    pub across: bool,
+}
+
+/// Evaluates to the sum of `$term` over the places `$at` of a line. No closure would be sure to be inlined.
+macro_rules! total {
+    ($line:expr, |$at:ident| $term:expr) => {{
+        let mut totals = [0.0; MAX_LANES];
+        for start in (0..$line.count).step_by(SUMMED_IN_F32) {
+            let mut sum = $line.simd.splat(0.0);
+            for index in start..$line.count.min(start + SUMMED_IN_F32) {
+                let $at = index * $line.step;
+                sum = sum + $term;
+            }
+            for (total, &lane) in totals.iter_mut().zip(floats(&[sum])) {
+                *total += f64::from(lane);
+            }
+        }
+        let mut total = [$line.simd.splat(0.0)];
+        for (lane, &wide) in floats_mut(&mut total).iter_mut().zip(&totals) {
+            *lane = wide as f32;
+        }
+        if $line.across { total[0] } else { over_lanes::<S, false>(total[0]) }
+    }};
+}
+
+/// The greatest of the lanes, or else their sum, in every lane.
+#[inline(always)]
+fn over_lanes<S: Simd, const GREATEST: bool>(mut vector: S::Vector) -> S::Vector {
+    for _ in 0..S::LANES.ilog2() {
+        let [low, high] = vector.interleave(vector);
+        vector = if GREATEST { low.max(high) } else { low + high };
+    }
+    vector
+}
+
+impl<S: Simd> Line<'_, S> {
+    /// A softmax leaves its exponentials in the line.
+    #[inline(always)]
+    pub fn summarise(&mut self) -> Summary<S::Vector> {
+        let (exp, mut largest) = (Exp::new(self.simd, 1.0), self.simd.splat(f32::MIN));
+        if self.operation.is_softmax() {
+            for index in 0..self.count {
+                largest = self.first[index * self.step].max(largest);
+            }
+            largest = if self.across { largest } else { over_lanes::<S, true>(largest) };
+        }
+        let total = match self.operation {
+            Operation::Softmax => total!(self, |at| {
+                self.first[at] = exp.of(self.first[at] - largest);
+                self.first[at]
+            }),
+            Operation::LogSoftmax => total!(self, |at| exp.of(self.first[at] - largest)),
+            Operation::SoftmaxGradient => total!(self, |at| self.first[at] * self.second[at]),
+            _ => total!(self, |at| self.first[at]),
+        };
+        Summary { total, largest }
+    }
+
+    /// Leaves the results in the line. `summarised` says that the summary is this line's own.
+    #[inline(always)]
+    pub fn finish(&mut self, Summary { total, largest }: Summary<S::Vector>, summarised: bool) {
+        let (simd, exp, step) = (self.simd, Exp::new(self.simd, 1.0), self.step);
+        macro_rules! each {
+            (|$value:ident, $at:pat_param| $result:expr) => {
+                for index in 0..self.count {
+                    let ($value, $at) = (self.first[index * step], index * step);
+                    self.first[index * step] = $result;
+                }
+            };
+        }
+        match self.operation {
+            Operation::Softmax => {
+                let factor = simd.splat(1.0) / total;
+                match summarised {
+                    true => each!(|power, _| power * factor),
+                    false => each!(|x, _| exp.of(x - largest) * factor),
+                }
+            }
+            Operation::LogSoftmax => {
+                let log_total = self.logarithm(total);
+                each!(|x, _| x - largest - log_total);
+            }
+            Operation::SoftmaxGradient => each!(|grad, at| self.second[at] * (grad - total)),
+            Operation::LogSoftmaxGradient => each!(|grad, at| grad - exp.of(self.second[at]) * total),
+            Operation::Add | Operation::Sum => {}
+        }
+    }
+
+    #[inline(always)]
+    fn logarithm(&self, total: S::Vector) -> S::Vector {
+        let mut total = [total];
+        if !self.across {
+            return self.simd.splat(floats(&total)[0].ln());
+        }
+        floats_mut(&mut total).iter_mut().for_each(|lane| *lane = lane.ln());
+        total[0]
+    }
+}

@@ -1,0 +1,221 @@
+//! Softmax, add and their gradients.
+//!
+//! A task copies a **piece** of the inputs into tiles: some rows, and all their columns or one part of them. Where rows
+//! are cut into parts, one round of tasks summarises each part, and after the summaries are merged a second writes
+//! the results. The cuts depend on the shape alone, so any number of threads gives the same bits.
+
+mod line;
+mod tuning;
+
+use undivided_core::rowwise::{Operation, Pass};
+use undivided_core::{DType, Result, View};
+
+use self::line::{Line, Summary};
+use self::tuning::{Cuts, ELEMENT_WORK};
+use crate::memory::{Matrix, Memory, Scratch};
+use crate::pool::Team;
+use crate::simd::{Simd, floats, floats_mut, vectorized};
+use crate::tile::{Tile, tile_bytes};
+use crate::tuning::{Footprint, threads_for};
+
+pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Pass) -> Result<()> {
+    if pass.out.elements() == 0 {
+        return Ok(());
+    }
+    if pass.columns() == 0 {
+        (0..pass.rows()).map(|row| pass.row_index(row)).for_each(|[a, b, c]| memory.set(&pass.out, &[a, b, c, 0], 0.0));
+        return Ok(());
+    }
+    let job = Job::new(simd, memory, pass);
+    if job.parts == 1 || pass.operation == Operation::Add {
+        return job.share(team, job.parts, |worker, piece| {
+            worker.load(piece);
+            worker.sweep(piece, Sweep::Whole);
+            worker.store(piece);
+        });
+    }
+    let summaries =
+        Scratch::new(View::contiguous("scratch", 0, DType::F32, &[job.groups, job.parts, 2, job.cuts.rows])?)?;
+    let summaries = &summaries.view;
+    let of_part = |piece: Piece, part| memory.pairs(summaries, piece.group, part, 0..2, 0..piece.rows);
+    job.share(team, job.parts, |worker, piece| {
+        worker.load(piece);
+        worker.sweep(piece, Sweep::Summarise);
+        of_part(piece, piece.part).store(&worker.summaries);
+    })?;
+    job.share(team, 1, |worker, piece| {
+        worker.merge(piece, (0..job.parts).map(|part| of_part(piece, part)));
+        of_part(piece, 0).store(&worker.summaries);
+        if pass.operation == Operation::Sum {
+            worker.store(piece);
+        }
+    })?;
+    job.share(team, if pass.operation == Operation::Sum { 0 } else { job.parts }, |worker, piece| {
+        worker.load(piece);
+        of_part(piece, 0).load(&mut worker.summaries);
+        worker.sweep(piece, Sweep::Finish);
+        worker.store(piece);
+    })
+}
+
+struct Job<'a, S> {
+    simd: S,
+    memory: Memory,
+    pass: &'a Pass,
+    cuts: Cuts,
+    /// Of rows that share a piece. None reaches over the end of the third axis.
+    groups: usize,
+    /// Of a row.
+    parts: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Piece {
+    group: usize,
+    part: usize,
+    /// The indices of its first element.
+    corner: [usize; 4],
+    rows: usize,
+    columns: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sweep {
+    Whole,
+    Summarise,
+    Finish,
+}
+
+impl<'a, S: Simd> Job<'a, S> {
+    fn new(simd: S, memory: Memory, pass: &'a Pass) -> Self {
+        let (cuts, shape) = (Cuts::new(pass), pass.out.shape());
+        let groups = shape[0] * shape[1] * shape[2].div_ceil(cuts.rows);
+        Self { simd, memory, pass, cuts, groups, parts: pass.columns().div_ceil(cuts.columns) }
+    }
+
+    fn piece(&self, group: usize, part: usize) -> Piece {
+        let (shape, Cuts { rows, columns, .. }) = (self.pass.inputs[0].shape(), self.cuts);
+        let along_third = shape[2].div_ceil(rows);
+        let outer = group / along_third;
+        let corner = [outer / shape[1], outer % shape[1], group % along_third * rows, part * columns];
+        Piece { group, part, corner, rows: rows.min(shape[2] - corner[2]), columns: columns.min(shape[3] - corner[3]) }
+    }
+
+    /// The piece of a view, turned so that its rows are a tile's.
+    fn matrix(&self, view: &View, piece: Piece) -> Matrix {
+        let [first, second, row, column] = piece.corner;
+        let columns = column..view.shape()[3].min(column + piece.columns);
+        let matrix = self.memory.pairs(view, first, second, row..row + piece.rows, columns);
+        if self.cuts.across { matrix.transposed() } else { matrix }
+    }
+
+    /// Runs `work` on the first `parts` pieces of every group.
+    fn share(&self, team: &Team, parts: usize, work: impl Fn(&mut Worker<S>, Piece) + Sync) -> Result<()> {
+        let (pieces, Cuts { rows, columns, across, pieces_per_task }) = (self.groups * parts, self.cuts);
+        let [height, width] = if across { [columns, rows] } else { [rows, columns] };
+        let footprint = Footprint { fixed: 2 * tile_bytes(height, width), per_panel: 0 };
+        let work_in_all = (pieces as u64).saturating_mul((rows * columns) as u64 * ELEMENT_WORK);
+        let threads = footprint.threads_within_budget(threads_for(work_in_all, team.threads));
+        team.share(pieces.div_ceil(pieces_per_task), threads, &|tasks| {
+            let tile = |index| Tile::new(self.simd, if index < self.pass.read().len() { height } else { 0 }, width);
+            let (tiles, summaries) = ([tile(0)?, tile(1)?], Tile::new(self.simd, 2, rows)?);
+            let mut worker = Worker { job: self, tiles, summaries };
+            for task in tasks {
+                for number in task * pieces_per_task..pieces.min((task + 1) * pieces_per_task) {
+                    work(&mut worker, self.piece(number / parts, number % parts));
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+struct Worker<'a, S: Simd> {
+    job: &'a Job<'a, S>,
+    /// The results take the first input's place.
+    tiles: [Tile<S>; 2],
+    /// The totals and then the maxima, with a lane for each row of the piece.
+    summaries: Tile<S>,
+}
+
+impl<S: Simd> Worker<'_, S> {
+    fn load(&mut self, piece: Piece) {
+        for (view, tile) in self.job.pass.read().iter().zip(&mut self.tiles) {
+            self.job.matrix(view, piece).load(tile);
+        }
+        self.summaries.reshape(2, piece.rows);
+    }
+
+    fn store(&mut self, piece: Piece) {
+        let (job, out) = (self.job, self.job.matrix(&self.job.pass.out, piece));
+        match job.pass.operation {
+            Operation::Sum => if job.cuts.across { out } else { out.transposed() }.store(&self.summaries),
+            _ => out.store(&self.tiles[0]),
+        }
+    }
+
+    fn sweep(&mut self, piece: Piece, sweep: Sweep) {
+        let (simd, operation, across) = (self.job.simd, self.job.pass.operation, self.job.cuts.across);
+        let ([first, second], summaries) = (&mut self.tiles, &mut self.summaries);
+        let (width, maxima) = (first.width(), summaries.width());
+        vectorized!(simd, {
+            let (first, second, summaries) = (first.vectors_mut(), second.vectors(), summaries.vectors_mut());
+            if operation == Operation::Add {
+                for (x, &y) in first.iter_mut().zip(second) {
+                    *x = *x + y;
+                }
+                return;
+            }
+            let lines = if across { width } else { piece.rows };
+            for index in 0..lines {
+                let (start, step, count) =
+                    if across { (index, width, piece.columns) } else { (index * width, 1, width) };
+                let first = &mut first[start..][..(count - 1) * step + 1];
+                if !across && operation.is_softmax() {
+                    floats_mut(first)[piece.columns..].fill(f32::NEG_INFINITY);
+                }
+                let second = second.get(start..).unwrap_or_default();
+                let mut line = Line { simd, operation, first, second, step, count, across };
+                let summary = match sweep {
+                    Sweep::Finish if across => Summary { total: summaries[index], largest: summaries[maxima + index] },
+                    Sweep::Finish => {
+                        let (lanes, maxima) = (floats(summaries), maxima * S::LANES);
+                        Summary { total: simd.splat(lanes[index]), largest: simd.splat(lanes[maxima + index]) }
+                    }
+                    _ => line.summarise(),
+                };
+                if across {
+                    (summaries[index], summaries[maxima + index]) = (summary.total, summary.largest);
+                } else {
+                    let lanes = floats_mut(summaries);
+                    lanes[index] = floats(&[summary.total])[0];
+                    lanes[maxima * S::LANES + index] = floats(&[summary.largest])[0];
+                }
+                if sweep != Sweep::Summarise {
+                    line.finish(summary, sweep == Sweep::Whole);
+                }
+            }
+        });
+    }
+
+    /// Leaves the summaries of whole rows. It works in f64, since a row may have very many parts.
+    fn merge(&mut self, piece: Piece, parts: impl Iterator<Item = Matrix>) {
+        let mut merged = vec![(0.0, f64::from(f32::MIN)); piece.rows];
+        for part in parts {
+            part.load(&mut self.summaries);
+            let (totals, maxima) = self.summaries.floats().split_at(self.summaries.width() * S::LANES);
+            for ((total, largest), (&own_total, &own)) in merged.iter_mut().zip(totals.iter().zip(maxima)) {
+                let (own_total, own) = (f64::from(own_total), f64::from(own));
+                if own > *largest {
+                    (*total, *largest) = (*total * (*largest - own).exp(), own);
+                }
+                *total += if own == *largest { own_total } else { own_total * (own - *largest).exp() };
+            }
+        }
+        let maxima = self.summaries.width() * S::LANES;
+        let lanes = self.summaries.floats_mut();
+        for (row, (total, largest)) in merged.into_iter().enumerate() {
+            (lanes[row], lanes[maxima + row]) = (total as f32, largest as f32);
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Which elements fall to a thread, and their way between memory and registers.
+
+use undivided_core::rowwise::Operation;
+use undivided_ptx::{F32, Float, Half, I32, I64, Pointer, Pred, for_range, grid, when};
+
+use super::{Access, Config, Parameters, SUMMARY_BYTES, Stage, VECTOR_BYTES};
+
+pub struct Span<'a> {
+    config: &'a Config,
+    parameters: &'a Parameters,
+    /// Its number among the block's spans.
+    pub local: I32,
+    /// This thread's number among those that share it.
+    pub slot: I32,
+    /// Its number among the row's spans.
+    pub part: I32,
+    /// A span beyond the last row stands in for that row, with no elements.
+    pub exists: Pred,
+    row: I64,
+    /// Of its first element in each tensor.
+    pub starts: [Pointer; 3],
+    length: I32,
+    /// Elements before the first whole load.
+    head: I32,
+    /// Whole loads.
+    count: I32,
+}
+
+struct Load {
+    exists: Pred,
+    /// In each tensor.
+    places: [Pointer; 3],
+    /// Each has a value of both inputs. Those that don't exist add nothing to a summary.
+    elements: Vec<[F32; 2]>,
+}
+
+pub struct Chunk(Vec<Load>);
+
+impl Chunk {
+    pub fn elements(&mut self) -> impl Iterator<Item = &mut [F32; 2]> {
+        self.0.iter_mut().flat_map(|load| &mut load.elements)
+    }
+}
+
+impl<'a> Span<'a> {
+    pub fn new(config: &'a Config, parameters: &'a Parameters) -> Self {
+        let (local, slot) = match config.access {
+            Access::Across => (grid::thread() % config.rows, grid::thread() / config.rows),
+            _ if config.rows == 1 => (0.into(), grid::thread()),
+            _ => (grid::thread() / config.threads, grid::thread() % config.threads),
+        };
+        let has_parts = match config.operation {
+            Operation::Add => true,
+            Operation::Sum => config.stage == Stage::Summarise,
+            _ => config.stage != Stage::Whole,
+        };
+        let (group, part) = grid::block().div_rem(if has_parts { parameters.parts } else { 1.into() });
+        let part = if has_parts { part } else { 0.into() };
+        let row = group.widen() * config.rows as i64 + local.widen();
+        let exists = row.lt(parameters.rows) | (config.rows == 1);
+        let row = exists.select(row, parameters.rows - 1i64);
+        let mut indices = [0i64.into(), 0i64.into(), row, part.widen() * parameters.span.widen()];
+        for axis in [2, 1].into_iter().filter(|_| config.nested) {
+            let (outer, index) = I64::div_rem(indices[axis], parameters.extents[axis - 1]);
+            (indices[axis - 1], indices[axis]) = (outer, index.widen());
+        }
+        let starts = parameters.tensors.map(|tensor| {
+            indices.iter().zip(tensor.strides).fold(tensor.address, |place, (&index, stride)| place + index * stride)
+        });
+        let left = parameters.columns - indices[3];
+        let length = exists.select(left.lt(parameters.span.widen()).select(left.halves()[0], parameters.span), 0);
+        let head = match config.access {
+            Access::Peeled => (starts[0].bytes_to_multiple(VECTOR_BYTES) / config.input.bytes()).min(length),
+            _ => 0.into(),
+        };
+        let count = (length - head) / config.width();
+        Self { config, parameters, local, slot, part, exists, row, starts, length, head, count }
+    }
+
+    /// Where the summary of one part of this row lies. Neighbouring lanes read neighbouring ones.
+    pub fn summary(&self, part: I32) -> Pointer {
+        let index = match self.config.access {
+            Access::Across => part.widen() * self.parameters.rows + self.row,
+            _ => self.row * self.parameters.parts.widen() + part.widen(),
+        };
+        self.parameters.summaries + index * SUMMARY_BYTES as i64
+    }
+
+    /// This thread's share of a span that is no longer than a chunk.
+    pub fn load_all(&self) -> Chunk {
+        Chunk(self.whole_loads(0.into()).into_iter().chain(self.edge()).collect())
+    }
+
+    pub fn for_each_chunk(&self, body: impl Fn(&mut Chunk)) {
+        let step = self.config.threads * self.config.loads;
+        for_range(0, self.count, step, |first| body(&mut Chunk(self.whole_loads(first))));
+        self.edge().into_iter().for_each(|edge| body(&mut Chunk(vec![edge])));
+    }
+
+    /// Bytes from one column of a tensor to the next.
+    fn stride(&self, tensor: usize) -> I64 {
+        match self.config.width() {
+            1 => self.parameters.tensors[tensor].strides[3],
+            _ => (self.config.input.bytes() as i64).into(),
+        }
+    }
+
+    fn places(&self, column: I32) -> [Pointer; 3] {
+        [0, 1, 2].map(|tensor| self.starts[tensor] + column.widen() * self.stride(tensor))
+    }
+
+    fn whole_loads(&self, first: I32) -> Vec<Load> {
+        let (Config { threads, loads, .. }, width) = (*self.config, self.config.width());
+        let own = first + self.slot;
+        let (places, left) = (self.places(self.head + own * width), self.count - own);
+        let load = |index: usize| {
+            let places = [0, 1, 2].map(|at| places[at] + self.stride(at) * (index * threads * width) as i64);
+            self.load(left.gt(index * threads), places, width)
+        };
+        (0..loads).map(load).collect()
+    }
+
+    /// One of the elements that no vector covers. There are fewer of them than threads.
+    fn edge(&self) -> Option<Load> {
+        (self.config.access == Access::Peeled).then(|| {
+            let column = self.slot.lt(self.head).select(self.slot, self.slot + self.count * self.config.width());
+            self.load(column.lt(self.length), self.places(column), 1)
+        })
+    }
+
+    fn load(&self, exists: Pred, places: [Pointer; 3], width: usize) -> Load {
+        let Config { operation, input, .. } = *self.config;
+        let absent: u32 = match input {
+            _ if !operation.is_softmax() => 0,
+            // −∞, as often as a word has room for.
+            Float::Half(Half::F16) => 0xFC00_FC00,
+            Float::Half(Half::Bf16) => 0xFF80_FF80,
+            Float::Single => 0xFF80_0000,
+        };
+        let values = |place: &Pointer| -> Vec<F32> {
+            let words = place.load_words_if(exists, width * input.bytes(), absent.cast_signed());
+            words.into_iter().flat_map(|word| input.unpack(word)).collect()
+        };
+        let inputs: Vec<_> = places[..operation.inputs()].iter().map(values).collect();
+        Load { exists, places, elements: (0..width).map(|at| [inputs[0][at], inputs[inputs.len() - 1][at]]).collect() }
+    }
+
+    /// Writes a function of each element.
+    pub fn store(&self, chunk: &Chunk, result: impl Fn([F32; 2]) -> F32) {
+        for Load { exists, places: [.., place], elements } in &chunk.0 {
+            let results: Vec<F32> = elements.iter().copied().map(&result).collect();
+            when(*exists, || match (self.config.output, &results[..]) {
+                (output, &[single]) => place.store_float(output, single),
+                (Float::Single, _) => place.store_vector(&results),
+                (Float::Half(half), _) => {
+                    place.store_vector(&results.as_chunks().0.iter().map(|&pair| half.pack(pair)).collect::<Vec<_>>());
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Softmax, add and their gradients: how threads and blocks share the rows, with the reason for each number.
+
+use undivided_core::rowwise::{Algorithm, Operation, Pass};
+use undivided_core::{Result, ensure};
+use undivided_ptx::launch::Address;
+use undivided_ptx::warp;
+
+use super::tensor::{Tensor, float};
+use super::{Chip, Draft, Plan};
+use crate::kernels::Variant;
+use crate::kernels::rowwise::{Access, Arguments, Config, SUMMARY_BYTES, Stage, VECTOR_BYTES};
+
+/// Threads in a block, unless one row needs more.
+const THREADS: usize = 256;
+const MOST_THREADS: usize = 1024;
+/// Values that a thread holds at most: half of the 64 registers that it has in the largest block.
+const VALUES: usize = 32;
+/// Vectors that a thread has in flight where rows are short: enough to cover memory's latency at any occupancy.
+const VECTORS: usize = 4;
+/// Single elements likewise.
+const SINGLES: usize = 16;
+/// Threads that share a short row, so that a load covers whole lines of the cache.
+const FEWEST_THREADS: usize = 8;
+/// Shorter misaligned rows would be mostly edges.
+const SHORTEST_PEELED: usize = 64;
+/// Blocks for each multiprocessor that long rows are cut into, so that the last wave is a small part of the time.
+const BLOCKS_EACH: usize = 16;
+/// One block reads more bytes than this more slowly than a second launch starts.
+const WORTH_SPREADING: usize = 64 << 10;
+/// Indices within a span have 32 bits.
+const LONGEST_SPAN: usize = 1 << 30;
+
+pub fn rowwise(pass: &Pass, chip: &Chip) -> Result<Plan> {
+    let mut draft = Draft::new(chip, false)?;
+    if pass.out.elements() == 0 {
+        return Ok(draft.finish());
+    }
+    let tensors = [&pass.inputs[0], &pass.inputs[1], &pass.out].map(Tensor::of);
+    let (config, span) = choose(pass, access(pass, &tensors), chip);
+    let (shape, parts) = (pass.out.shape(), pass.columns().div_ceil(span).max(1));
+    let groups = pass.rows().div_ceil(config.rows);
+    let fits = |count: usize| i32::try_from(count).is_ok();
+    ensure!(
+        fits(groups.saturating_mul(parts)) && (!config.nested || shape[1..3].iter().copied().all(fits)),
+        Unsupported,
+        "a tensor of {:?} elements is too large for one launch",
+        pass.inputs[0].shape()
+    );
+    let is_split = parts > 1 && pass.operation != Operation::Add;
+    let arguments = Arguments {
+        tensors: tensors.map(|tensor| tensor.arguments()),
+        rows: pass.rows() as i64,
+        extents: [shape[1] as i32, shape[2] as i32],
+        columns: pass.columns() as i64,
+        parts: parts as i32,
+        span: span as i32,
+        summaries: if is_split { draft.scratch(pass.rows() * parts * SUMMARY_BYTES) } else { Address::NULL },
+    };
+    for &stage in if is_split { &[Stage::Summarise, Stage::Finish][..] } else { &[Stage::Whole] } {
+        // A sum's last stage reads only the summaries.
+        let only_merges = stage == Stage::Finish && pass.operation == Operation::Sum;
+        let config = Config { stage, loops: config.loops || only_merges, ..config };
+        draft.launch(
+            Variant::Rowwise(config, draft.target),
+            if only_merges { groups } else { groups * parts },
+            &arguments,
+        );
+    }
+    Ok(draft.finish())
+}
+
+fn access(pass: &Pass, tensors: &[Tensor; 3]) -> Access {
+    let tensors = &tensors[..if pass.operation == Operation::Sum { 2 } else { 3 }];
+    let misalignment = |tensor: &Tensor| {
+        let [first, second, third, _] = tensor.strides;
+        [tensor.address.resolve(Default::default()) as i64, first, second, third]
+            .map(|at| at.rem_euclid(VECTOR_BYTES as i64))
+    };
+    let is_like_first = |tensor: &Tensor| {
+        tensor.strides[3] == tensor.dtype.bytes() as i64 && misalignment(tensor) == misalignment(&tensors[0])
+    };
+    if pass.lies_across() {
+        Access::Across
+    } else if tensors.iter().all(|tensor| tensor.has_aligned_rows(VECTOR_BYTES)) {
+        Access::Aligned
+    } else if pass.columns() >= SHORTEST_PEELED && tensors.iter().all(is_like_first) {
+        Access::Peeled
+    } else {
+        Access::Single
+    }
+}
+
+/// The kernel, and the columns in a span.
+fn choose(pass: &Pass, access: Access, chip: &Chip) -> (Config, usize) {
+    let (operation, columns, multiprocessors) = (pass.operation, pass.columns().max(1), chip.multiprocessors as usize);
+    let base = Config {
+        operation,
+        input: float(pass.inputs[0].dtype),
+        output: float(pass.out.dtype),
+        access,
+        stage: Stage::Whole,
+        rows: 1,
+        threads: 1,
+        loads: 1,
+        loops: false,
+        nested: pass.rows() != pass.out.shape()[2],
+    };
+    let width = base.width();
+    let most_loads = if width == 1 { SINGLES } else { VALUES / width } / operation.inputs();
+    let usual_loads = most_loads.min(if width == 1 { SINGLES } else { VECTORS } / operation.inputs());
+    let (fewest_threads, fewest_rows) = match access {
+        Access::Across => (1, warp::LANES),
+        Access::Peeled => (2 * width, 1),
+        _ => (FEWEST_THREADS.min(columns.div_ceil(width).next_power_of_two()), 1),
+    };
+    // The smallest block that holds a span in its registers.
+    let holding = |span: usize| {
+        let threads_with = |loads: usize| span.div_ceil(width * loads).next_power_of_two().max(fewest_threads);
+        let threads = threads_with(usual_loads).min((THREADS / fewest_rows).max(threads_with(most_loads)));
+        Config { threads, rows: (THREADS / threads).max(fewest_rows), loads: span.div_ceil(width * threads), ..base }
+    };
+    let chunk = THREADS / fewest_rows * usual_loads * width;
+    if operation == Operation::Add {
+        return (holding(columns.min(chunk)), chunk);
+    }
+
+    let (held, streamed) = (holding(columns), holding(chunk));
+    let is_forced = pass.algorithm == Some(Algorithm::Row);
+    let is_sparse = 2 * pass.rows().div_ceil(held.rows) <= multiprocessors;
+    let block_bytes = held.rows * columns * base.input.bytes() * operation.inputs();
+    if held.rows * held.threads <= MOST_THREADS && (is_forced || !is_sparse || block_bytes <= WORTH_SPREADING) {
+        return (held, columns);
+    }
+    // Every part merges the summaries of all parts, so there should be fewer of those than it has columns.
+    let filling = (BLOCKS_EACH * multiprocessors).div_ceil(pass.rows().div_ceil(streamed.rows));
+    let parts = if is_forced { 1 } else { filling.min(columns.isqrt().div_ceil(2)) };
+    let span = columns.div_ceil(parts).next_multiple_of(chunk).min(LONGEST_SPAN);
+    (Config { loops: span > chunk, ..streamed }, span)
+}
