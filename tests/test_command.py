@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from undivided import _native, _peers
-from undivided._peers import kernels
+from undivided._peers import attention
 from undivided._peers.contender import Kernel
 
 
@@ -65,7 +65,7 @@ def test_a_faulty_peer_gets_its_record_and_the_run_goes_on(bench, monkeypatch, c
     faults = {"wrong": lambda q, k, v: v.clone(), "short": lambda q, k, v: v[:, 1:].clone(), "declines": declines}
     for name, attend in faults.items():
         monkeypatch.setitem(_peers.PEERS, name, _peers.Peer(("cpu",)))
-        monkeypatch.setitem(kernels.KERNELS, name, lambda job, attend=attend: Kernel(attend))
+        monkeypatch.setitem(attention.KERNELS, name, lambda job, attend=attend: Kernel(attend))
     ours, wrong, short, declined = bench("flux", "--filter=L64", "--peers", ",".join(faults))
     assert ours["ok"] and not wrong["ok"] and wrong["absmax"] > 1
     assert "must be [((1, 576, 8, 64)" in short["err"]["msg"]

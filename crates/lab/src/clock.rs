@@ -3,23 +3,37 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use undivided::{DType, Result};
+use undivided::{DType, ErrorKind, Result};
 use undivided_core::View;
 
-use crate::Contender;
+use crate::contender::Runner;
+use crate::operation::Work;
 use crate::rig::{Copies, Rig};
+use crate::statistics::quantile;
 
 /// The sets of inputs on a GPU together exceed any L2 cache.
-pub const ROTATED_BYTES: usize = 128 << 20;
+const ROTATED_BYTES: usize = 128 << 20;
+/// With more sets than a sample has calls, none is used twice after the lead-in has emptied the cache.
+const MOST_SETS: usize = 256;
 /// Before each sample. Without it a GPU throttles whoever runs later, and a CPU peer's threads are still spinning.
 const REST: Duration = Duration::from_millis(30);
-/// A sample's length in seconds, and the operations a second and the least seconds a call that are assumed to reach it.
-const GPU_SAMPLE: (f64, f64, f64) = (2e-3, 500e12, 10e-6);
-const CPU_SAMPLE: (f64, f64, f64) = (20e-3, 100e9, 100e-6);
 /// Filling this takes a GPU about 0.3 ms, in which the host launches the graph, so no sample starts with an idle GPU.
 const LEAD_IN: (usize, usize) = (256 << 20, 4);
 /// Batches of calls before the samples. They give the host's time, so each must fit the driver's queue.
 const WARM_UP: (usize, usize) = (3, 64);
+/// A GPU that is still busy this long after the lab's stream is done has work on another stream.
+const ELSEWHERE: Duration = Duration::from_micros(100);
+
+/// A sample's length, and the speeds that are assumed to reach it.
+struct Pace {
+    seconds: f64,
+    flops: f64,
+    bytes: f64,
+    shortest_call: f64,
+}
+
+const GPU_PACE: Pace = Pace { seconds: 2e-3, flops: 500e12, bytes: 3e12, shortest_call: 10e-6 };
+const CPU_PACE: Pace = Pace { seconds: 20e-3, flops: 100e9, bytes: 20e9, shortest_call: 100e-6 };
 
 /// What a sample measures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +42,7 @@ pub enum Method {
     Graph,
     /// CUDA events around calls that could not be captured.
     Events,
-    /// The host's clock around calls on the CPU.
+    /// The host's clock, around calls on the CPU or on streams of their own.
     Wall,
 }
 
@@ -36,18 +50,13 @@ pub enum Method {
 #[derive(Clone, Debug)]
 pub struct Timing {
     pub method: Method,
+    /// Why a GPU's calls are not timed in a graph.
+    pub reason: Option<String>,
     pub samples: Vec<f64>,
     /// The host's part of a GPU call.
     pub host: Option<f64>,
     pub calls: usize,
     pub warm_up_calls: usize,
-}
-
-/// Quantile q of n values is the sorted one at floor(q(n − 1)).
-pub fn quantile(values: &[f64], share: f64) -> f64 {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted[(share * (sorted.len() - 1) as f64) as usize]
 }
 
 impl Timing {
@@ -56,65 +65,122 @@ impl Timing {
     }
 }
 
+/// How many calls make a sample.
+#[derive(Clone, Copy, Debug)]
+pub enum Length {
+    /// The same number for every contender, which goes through the sets of inputs a whole number of times.
+    Estimated { work: Work, sets: usize },
+    /// As many as each contender's own speed asks for, found after this many calls.
+    Measured { warm_up_calls: usize },
+}
+
+/// The sets of inputs to time with, if each has this many bytes.
+pub fn sets_for(rig: &Rig, bytes: usize) -> usize {
+    if rig.gpu().is_some() { ROTATED_BYTES.div_ceil(bytes.max(1)).min(MOST_SETS) } else { 1 }
+}
+
+/// One batch of plain calls.
+struct Batch {
+    /// Until the last call returned, the lab's stream was done, and the device was.
+    host: Duration,
+    stream: Duration,
+    device: Duration,
+}
+
 pub struct Clock<'a> {
     rig: &'a Rig,
-    /// In a sample: the same for every contender.
-    calls: usize,
+    length: Length,
     lead_in: Option<Copies<'a>>,
 }
 
 impl<'a> Clock<'a> {
-    pub fn new(rig: &'a Rig, operations: u64, sets: usize) -> Result<Self> {
-        let (length, rate, shortest) = if rig.gpu().is_some() { GPU_SAMPLE } else { CPU_SAMPLE };
-        let calls = (length / (operations as f64 / rate).max(shortest)).ceil() as usize;
+    pub fn new(rig: &'a Rig, length: Length) -> Result<Self> {
         let lead_in = View::contiguous("the lead-in", 0, DType::U8, &[LEAD_IN.0])?;
-        let lead_in = rig.gpu().map(|_| rig.allocate(&lead_in, 1)).transpose()?;
-        Ok(Self { rig, calls: calls.next_multiple_of(sets), lead_in })
+        Ok(Self { rig, length, lead_in: rig.gpu().map(|_| rig.allocate(&lead_in, 1)).transpose()? })
     }
 
-    /// Warms `contender` up and captures it. The timing has no samples yet.
-    pub fn prepare(&self, contender: &mut dyn Contender) -> Result<Timing> {
-        let calls = self.calls.min(WARM_UP.1);
-        let batch = |_| {
-            let start = Instant::now();
-            contender.run(calls)?;
-            let host = start.elapsed().as_secs_f64() / calls as f64;
-            self.rig.synchronize().map(|()| host)
-        };
-        let host = quantile(&(0..WARM_UP.0).map(batch).collect::<Result<Vec<_>>>()?, 0.5);
-        let method = match self.rig.gpu() {
-            None => Method::Wall,
-            Some(_) if contender.capture(self.calls).is_ok() => Method::Graph,
-            Some(_) => Method::Events,
-        };
-        if method == Method::Graph {
-            // The first launch uploads the graph.
-            contender.replay()?;
-        }
+    fn batch(&self, runner: &mut (impl Runner + ?Sized), calls: usize) -> Result<Batch> {
         self.rig.synchronize()?;
-        let (host, warm_up_calls) = (self.rig.gpu().map(|_| host), WARM_UP.0 * calls);
-        Ok(Timing { method, samples: Vec::new(), host, calls: self.calls, warm_up_calls })
+        let start = Instant::now();
+        runner.run(calls)?;
+        let host = start.elapsed();
+        self.rig.stream().synchronize()?;
+        let stream = start.elapsed();
+        self.rig.synchronize()?;
+        Ok(Batch { host, stream, device: start.elapsed() })
     }
 
-    pub fn sample(&mut self, contender: &mut dyn Contender, timing: &mut Timing) -> Result<()> {
+    /// The calls in a sample, and those that were made to find out.
+    fn calls(&self, runner: &mut (impl Runner + ?Sized)) -> Result<(usize, usize)> {
+        let pace = if self.rig.gpu().is_some() { GPU_PACE } else { CPU_PACE };
+        let to_fill = |seconds: f64| (pace.seconds / seconds.max(pace.shortest_call)).ceil() as usize;
+        match self.length {
+            Length::Estimated { work, sets } => {
+                let seconds = (work.flops as f64 / pace.flops).max(work.bytes as f64 / pace.bytes);
+                Ok((to_fill(seconds).next_multiple_of(sets), 0))
+            }
+            Length::Measured { warm_up_calls } => {
+                let mut fastest = Duration::MAX;
+                for _ in 0..warm_up_calls.max(1) {
+                    fastest = fastest.min(self.batch(runner, 1)?.device);
+                }
+                // A power of two, so that runs of the same code mostly agree on it.
+                Ok((to_fill(fastest.as_secs_f64()).next_power_of_two(), warm_up_calls.max(1)))
+            }
+        }
+    }
+
+    /// Warms `runner` up and captures it. The timing has no samples yet.
+    pub fn prepare(&self, runner: &mut (impl Runner + ?Sized)) -> Result<Timing> {
+        let (calls, warm_up_calls) = self.calls(runner)?;
+        let mut timing =
+            Timing { method: Method::Wall, reason: None, samples: Vec::new(), host: None, calls, warm_up_calls };
+        if self.rig.gpu().is_none() && warm_up_calls > 0 {
+            return Ok(timing);
+        }
+        let in_batch = calls.min(WARM_UP.1);
+        let batches = (0..WARM_UP.0).map(|_| self.batch(runner, in_batch)).collect::<Result<Vec<_>>>()?;
+        timing.warm_up_calls += WARM_UP.0 * in_batch;
+        if self.rig.gpu().is_none() {
+            return Ok(timing);
+        }
+        let host: Vec<_> = batches.iter().map(|batch| batch.host.as_secs_f64() / in_batch as f64).collect();
+        timing.host = Some(quantile(&host, 0.5));
+        if batches.iter().all(|batch| batch.device - batch.stream > ELSEWHERE) {
+            timing.reason = Some("it works on another stream".into());
+            return Ok(timing);
+        }
+        match runner.capture(calls) {
+            // The first launch uploads the graph.
+            Ok(()) => timing.method = runner.replay().map(|()| Method::Graph)?,
+            Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
+            Err(error) => (timing.method, timing.reason) = (Method::Events, Some(error.to_string())),
+        }
+        self.rig.synchronize().map(|()| timing)
+    }
+
+    pub fn sample(&mut self, runner: &mut (impl Runner + ?Sized), timing: &mut Timing) -> Result<()> {
         thread::sleep(REST);
-        let seconds = if let Some((stream, lead_in)) = self.rig.gpu().zip(self.lead_in.as_mut()) {
+        if let Some(lead_in) = &mut self.lead_in {
             (0..LEAD_IN.1).try_for_each(|_| lead_in.poison())?;
-            let start = stream.record()?;
-            if timing.method == Method::Graph { contender.replay() } else { contender.run(self.calls) }?;
-            stream.record()?.seconds_since(&start)?
-        } else {
-            let start = Instant::now();
-            contender.run(self.calls)?;
-            start.elapsed().as_secs_f64()
+        }
+        let seconds = match (self.rig.gpu(), timing.method) {
+            (Some(stream), Method::Graph) => {
+                let start = stream.record()?;
+                runner.replay()?;
+                stream.record()?.seconds_since(&start)?
+            }
+            (Some(stream), Method::Events) => {
+                // No other stream may start before the first event, or end after the second.
+                self.rig.synchronize()?;
+                let start = stream.record()?;
+                runner.run(timing.calls)?;
+                self.rig.synchronize()?;
+                stream.record()?.seconds_since(&start)?
+            }
+            _ => self.batch(runner, timing.calls)?.device.as_secs_f64(),
         };
-        timing.samples.push(seconds / self.calls as f64);
+        timing.samples.push(seconds / timing.calls as f64);
         Ok(())
     }
-}
-
-#[test]
-fn quantiles_round_down() {
-    let values = [5.0, 1.0, 4.0, 2.0, 3.0];
-    assert_eq!([0.1, 0.5, 0.9, 1.0].map(|share| quantile(&values, share)), [1.0, 3.0, 4.0, 5.0]);
 }

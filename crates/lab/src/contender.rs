@@ -2,11 +2,8 @@
 
 use undivided::{Device, Result};
 
-/// An implementation that is ready to run one workload. On a GPU its work goes to the lab's stream.
-///
-/// # Safety
-/// [`results`](Self::results) must give what it says.
-pub unsafe trait Contender {
+/// An implementation that is ready to run one workload. On a GPU its work should go to the lab's stream.
+pub trait Runner {
     /// Makes this many calls, on the sets of inputs in turn from the first.
     fn run(&mut self, calls: usize) -> Result<()>;
 
@@ -18,8 +15,24 @@ pub unsafe trait Contender {
     /// Spoils the results so far, so that only later calls can pass the check.
     fn poison(&mut self) -> Result<()>;
 
-    /// The addresses of the last call's output, or of its dq, dk and dv. Each is contiguous on the device, has the
-    /// type and the shape that the inputs imply, and stays until the contender is next used.
+    /// The most memory that a call takes on a GPU, with its results and without its inputs. It may make a call.
+    fn peak_bytes(&mut self) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// The name of the kernel that a call runs, where that is of interest. It may make a call.
+    fn kernel(&mut self) -> Result<Option<String>> {
+        Ok(None)
+    }
+}
+
+/// A runner whose results the lab reads where they lie.
+///
+/// # Safety
+/// [`results`](Self::results) must give what it says.
+pub unsafe trait Contender: Runner {
+    /// The addresses of the last call's results. Each is contiguous on the device, has the type and the shape that
+    /// the operation states, and stays until the contender is next used.
     fn results(&mut self) -> Result<Vec<u64>>;
 }
 
@@ -38,8 +51,9 @@ pub trait Peers {
     /// The versions of their libraries, by the key that each has in a record's `env`.
     fn versions(&mut self) -> Result<Vec<(String, String)>>;
 
-    /// Makes `name` ready for `job`, a JSON object with the workload, the stream, the number of threads and where the
-    /// inputs lie. Those stay until the contender is dropped. `None`: it is no peer for this kind of workload.
+    /// Makes `name` ready for `job`, a JSON object with the workload, the stream, the number of threads, the
+    /// results' layouts and where the inputs lie. Those stay until the contender is dropped. `None`: it is no peer
+    /// for this kind of workload.
     fn prepare(&mut self, name: &str, job: &str) -> Result<Option<Box<dyn Contender>>>;
 }
 

@@ -4,7 +4,7 @@ use undivided::internal::runtime::{self, Gpu};
 use undivided::{Device, Result};
 
 use crate::Peers;
-use crate::suites::SUITES;
+use crate::operations::suites;
 
 fn path(device: Device) -> String {
     device.path().map_or_else(|error| format!("no path: {error}"), |path| format!("path {path}"))
@@ -49,12 +49,15 @@ pub fn info(peers: &mut dyn Peers) -> Result<String> {
 }
 
 pub fn list(device: Device) -> String {
-    let mut text = format!("Workloads for {device}, as (batch, queries/keys, heads/key heads, dim/value dim).\n");
-    for suite in &SUITES {
+    let mut text =
+        format!("Workloads for {device}. Attention is (batch, queries/keys, heads/key heads, dim/value dim).\n");
+    for suite in suites() {
         text += &format!("\n{}: {}\n", suite.name, suite.about);
         let workloads = suite.workloads(device);
         let width = workloads.iter().map(|workload| workload.name.len()).max().unwrap_or(0);
-        text.extend(workloads.iter().map(|workload| format!("  {:width$}  {}\n", workload.name, workload.describe())));
+        for workload in workloads {
+            text += &format!("  {:width$}  {}\n", workload.name, workload.operation.describe());
+        }
     }
     text
 }

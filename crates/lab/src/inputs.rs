@@ -5,35 +5,91 @@ use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 use rayon::prelude::*;
 use serde_json::{Value, json};
-use undivided_core::reference::{Coverage, Expectation, Memory, Upstream, encode};
-use undivided_core::{Result, View};
+use undivided::{Error, ErrorKind};
+use undivided_core::reference::{Coverage, Memory, encode};
+use undivided_core::{Result, View, ensure};
 
 use crate::rig::{Copies, Rig};
-use crate::workload::{Distribution, Operands, Workload};
 
 /// Elements from one generator. It is fixed, so that inputs don't depend on the number of threads.
 const CHUNK: usize = 1 << 16;
-const TOKENS: [&str; 4] = ["q", "k", "v", "grad"];
-const OFFSETS: [&str; 2] = ["cu_seqlens_q", "cu_seqlens_k"];
+/// Sets the fresh inputs' generators apart from the first ones'.
+const FRESH: u64 = 1 << 31;
+/// The fresh check has this many times fewer rows than the first.
+const FRESH_THINNING: u64 = 4;
 
-struct Input<'a> {
-    name: &'static str,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Distribution {
+    Normal,
+    /// Normal, times an integer from 1 to 4.
+    Spiky,
+    /// Between −1 and 1.
+    Uniform,
+}
+
+impl Distribution {
+    pub const NAMES: [(&str, Self); 3] = [("normal", Self::Normal), ("spiky", Self::Spiky), ("uniform", Self::Uniform)];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].0
+    }
+}
+
+pub enum Fill {
+    Drawn(Distribution),
+    /// It is asked for the bytes once there is room for them.
+    Given(Box<dyn Fn() -> Vec<u8>>),
+}
+
+/// One contiguous tensor that an operation reads.
+pub struct Input {
+    pub name: &'static str,
+    pub layout: View,
+    pub fill: Fill,
+    /// Each set has a copy of its own. Otherwise they share one, which may stay in a cache.
+    pub rotated: bool,
+    /// It is drawn anew for the check after the timing, so no contender may prepare anything from its values.
+    pub refreshed: bool,
+    /// Calls may change it, as long as each leaves the same as the first.
+    pub written: bool,
+}
+
+impl Input {
+    /// Rotated and refreshed.
+    pub fn drawn(name: &'static str, layout: View, distribution: Distribution) -> Self {
+        Self { name, layout, fill: Fill::Drawn(distribution), rotated: true, refreshed: true, written: false }
+    }
+
+    /// Neither rotated nor refreshed.
+    pub fn given(name: &'static str, layout: View, bytes: impl Fn() -> Vec<u8> + 'static) -> Self {
+        Self { name, layout, fill: Fill::Given(Box::new(bytes)), rotated: false, refreshed: false, written: false }
+    }
+
+    pub fn integers(name: &'static str, layout: View, values: Vec<i32>) -> Self {
+        Self::given(name, layout, move || values.iter().flat_map(|value| value.to_ne_bytes()).collect())
+    }
+}
+
+struct Placed<'a> {
+    input: Input,
     on_device: Copies<'a>,
     on_host: Vec<u8>,
 }
 
-/// Sets of inputs with the same values, which share their offsets, mask and bias.
+/// Sets of inputs with the same values.
 pub struct Inputs<'a> {
-    pub workload: &'a Workload,
+    rig: &'a Rig,
     pub sets: usize,
-    layouts: Operands,
-    tensors: Vec<Input<'a>>,
+    seed: u64,
+    /// Whether they have been drawn anew.
+    pub fresh: bool,
+    tensors: Vec<Placed<'a>>,
 }
 
 fn drawn(layout: &View, distribution: Distribution, seed: u64) -> Vec<u8> {
     let (mut bytes, size) = (vec![0; layout.dense_bytes()], layout.dtype.bytes());
     bytes.par_chunks_mut(CHUNK * size).enumerate().for_each(|(chunk, bytes)| {
-        let mut random = SmallRng::seed_from_u64(seed << 32 | chunk as u64);
+        let mut random = SmallRng::seed_from_u64(seed | chunk as u64);
         for element in bytes.chunks_exact_mut(size) {
             let value: f64 = match distribution {
                 Distribution::Normal => random.sample(StandardNormal),
@@ -46,70 +102,96 @@ fn drawn(layout: &View, distribution: Distribution, seed: u64) -> Vec<u8> {
     bytes
 }
 
+/// The indices of a contiguous tensor's element.
+pub fn unravel(mut element: usize, shape: &[usize]) -> Vec<usize> {
+    let mut index = vec![0; shape.len()];
+    for (place, &extent) in index.iter_mut().zip(shape).rev() {
+        (*place, element) = (element % extent.max(1), element / extent.max(1));
+    }
+    index
+}
+
 impl<'a> Inputs<'a> {
-    /// Enough sets that together they have `least_bytes`, and at least one.
-    pub fn new(rig: &'a Rig, workload: &'a Workload, least_bytes: usize) -> Result<Self> {
-        let layouts = workload.operands()?;
-        let tokens = &layouts.tokens[..3 + usize::from(workload.backward)];
-        let sets = least_bytes.div_ceil(tokens.iter().map(View::dense_bytes).sum()).max(1);
-        let mut tensors = Vec::new();
-        let mut add = |name, layout: &View, count, on_host: Vec<u8>| {
-            let mut on_device = rig.allocate(layout, count)?;
-            on_device.upload(&on_host).map(|()| tensors.push(Input { name, on_device, on_host }))
+    pub fn new(rig: &'a Rig, inputs: Vec<Input>, seed: u64, sets: usize) -> Result<Self> {
+        let place = |input: Input| {
+            let on_device = rig.allocate(&input.layout, if input.rotated { sets } else { 1 })?;
+            Ok(Placed { input, on_device, on_host: Vec::new() })
         };
-        let draw = |layout: &View, which: usize| drawn(layout, workload.distribution, 8 * workload.seed + which as u64);
-        for (which, layout) in tokens.iter().enumerate() {
-            add(TOKENS[which], layout, sets, draw(layout, which))?;
+        let tensors = inputs.into_iter().map(place).collect::<Result<_>>()?;
+        let mut inputs = Self { rig, sets, seed, fresh: false, tensors };
+        inputs.fill().map(|()| inputs)
+    }
+
+    fn fill(&mut self) -> Result<()> {
+        for (which, Placed { input, on_device, on_host }) in self.tensors.iter_mut().enumerate() {
+            if self.fresh && !input.refreshed {
+                continue;
+            }
+            let seed = (8 * self.seed + which as u64) << 32 | if self.fresh { FRESH } else { 0 };
+            *on_host = match &input.fill {
+                Fill::Drawn(distribution) => drawn(&input.layout, *distribution, seed),
+                Fill::Given(bytes) => bytes(),
+            };
+            let (name, given, wanted) = (input.name, on_host.len(), input.layout.dense_bytes());
+            ensure!(given == wanted, Value, "the input {name} has {given} bytes; {wanted} would fit");
+            on_device.upload(on_host)?;
         }
-        if let Some(layout) = &layouts.bias {
-            add("bias", layout, 1, draw(layout, TOKENS.len()))?;
-        }
-        if let Some(([layout, _], lists)) = layouts.offsets.zip(workload.offsets()) {
-            for (name, offsets) in OFFSETS.into_iter().zip(lists) {
-                add(name, &layout, 1, offsets.into_iter().flat_map(i32::to_ne_bytes).collect())?;
+        self.rig.synchronize()
+    }
+
+    /// Gives the refreshed inputs other values, where they lie.
+    pub fn refresh(&mut self) -> Result<()> {
+        self.fresh = true;
+        self.fill()
+    }
+
+    /// Says where a call has changed the first set, and puts that right.
+    pub fn restore(&mut self) -> Result<Option<String>> {
+        let mut changes = Vec::new();
+        for Placed { input, on_device, on_host } in self.tensors.iter_mut().filter(|placed| !placed.input.written) {
+            if let Some(byte) = on_device.first_difference(on_host)? {
+                let index = unravel(byte / input.layout.dtype.bytes(), input.layout.shape());
+                changes.push(format!("it changed its input {}, first at {index:?}", input.name));
+                on_device.upload(on_host)?;
             }
         }
-        if let Some(layout) = &layouts.mask {
-            let row = |query| (0..workload.keys).map(|key| u8::from(workload.sees(query, key))).collect();
-            add("mask", layout, 1, (0..workload.queries).into_par_iter().map(row).collect::<Vec<Vec<_>>>().concat())?;
-        }
-        rig.synchronize()?;
-        Ok(Self { workload, sets, layouts, tensors })
+        Ok((!changes.is_empty()).then(|| changes.join("; ")))
     }
 
     /// The sets repeat, so any index has one.
-    pub fn operands(&self, set: usize) -> Operands {
-        let find = |name| self.tensors.iter().find(|input| input.name == name).map(|input| input.on_device.view(set));
-        Operands {
-            tokens: std::array::from_fn(|which| find(TOKENS[which]).unwrap_or(self.layouts.tokens[which])),
-            offsets: find(OFFSETS[0]).zip(find(OFFSETS[1])).map(Into::into),
-            mask: find("mask"),
-            bias: find("bias"),
-        }
+    pub fn find(&self, name: &str, set: usize) -> Option<View> {
+        self.tensors.iter().find(|placed| placed.input.name == name).map(|placed| placed.on_device.view(set))
     }
 
-    /// The layouts of the output, or of dq, dk and dv.
-    pub fn result_layouts(&self) -> &[View] {
-        &self.layouts.tokens[if self.workload.backward { 0..3 } else { 3..4 }]
+    pub fn view(&self, name: &str, set: usize) -> Result<View> {
+        self.find(name, set).ok_or_else(|| Error::new(ErrorKind::Value, format!("there is no input {name}")))
     }
 
-    pub fn expectation(&self) -> Result<Expectation> {
-        let on_host = self.tensors.iter().map(|input| (input.on_device.view(0).address, input.on_host.as_slice()));
-        let (memory, operands): (Memory, _) = (on_host.collect(), self.operands(0));
-        let (problem, coverage) = (self.workload.problem(&operands)?, Coverage::quick(self.workload.seed));
-        let upstream = Upstream { grad: operands.tokens[3], grad_lse: None, dbias: false, dsinks: false };
-        match self.workload.backward {
-            true => Expectation::backward(&problem, &upstream, &memory, coverage),
-            false => Expectation::forward(&problem, &memory, coverage),
+    /// The host's copies, by the addresses of the first set.
+    pub fn regions(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        self.tensors.iter().map(|placed| (placed.on_device.view(0).address, placed.on_host.as_slice()))
+    }
+
+    pub fn memory(&self) -> Memory<'_> {
+        self.regions().collect()
+    }
+
+    /// How much of a large result to check.
+    pub fn coverage(&self) -> Coverage {
+        match Coverage::quick(self.seed + u64::from(self.fresh)) {
+            Coverage::Sampled { seed, budget } if self.fresh => {
+                Coverage::Sampled { seed, budget: budget / FRESH_THINNING }
+            }
+            coverage => coverage,
         }
     }
 
     /// Where each input lies, for peers.
     pub fn places(&self) -> Value {
-        let place = |Input { name, on_device: copies, .. }: &Input| {
+        let place = |Placed { input, on_device: copies, .. }: &Placed| {
             let (view, count, step) = (copies.view(0), copies.count(), copies.step());
             let (address, dtype, shape) = (view.address, view.dtype.name(), view.shape());
-            (*name, json!({"address": address, "dtype": dtype, "shape": shape, "count": count, "step": step}))
+            (input.name, json!({"address": address, "dtype": dtype, "shape": shape, "count": count, "step": step}))
         };
         self.tensors.iter().map(place).collect()
     }

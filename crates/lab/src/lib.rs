@@ -5,16 +5,23 @@
 mod cli;
 mod clock;
 mod contender;
+pub mod fields;
 mod info;
-mod inputs;
+pub mod inputs;
+mod limits;
+pub mod operation;
+mod operations;
 mod ours;
+mod output;
 mod ptx;
 mod race;
 mod record;
 mod rig;
-mod suites;
+mod session;
+mod statistics;
 mod table;
-mod workload;
+pub mod verdict;
 
 pub use cli::main;
-pub use contender::{Contender, NoPeers, Peer, Peers};
+pub use clock::Length;
+pub use contender::{Contender, NoPeers, Peer, Peers, Runner};

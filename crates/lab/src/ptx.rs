@@ -1,16 +1,14 @@
 //! `undivided ptx`: the kernels that a problem gets on an H100. It needs no GPU.
 
 use clap::builder::RangedU64ValueParser;
-use undivided::{Device, Error, ErrorKind, Result};
+use undivided::{Error, ErrorKind, Result};
 use undivided_core::attention::{MAX_LENGTH, mask_blocks};
 use undivided_core::{View, ensure};
 use undivided_cuda::plan::{self, Chip};
 use undivided_cuda::runtime::is_mma_forced;
 
 use crate::cli::Changes;
-use crate::ours::{Outputs, Passes};
-use crate::suites::SUITES;
-use crate::workload::{Form, Operands, Workload};
+use crate::operations::attention::{self, Attention, Form, Operands, Outputs, Passes};
 
 fn extent() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=MAX_LENGTH as u64)
@@ -37,21 +35,23 @@ pub struct Arguments {
     changes: Changes,
 }
 
-fn workload(arguments: &Arguments) -> Result<Workload> {
+fn workload(arguments: &Arguments) -> Result<Attention> {
     let wrong = |message| Error::new(ErrorKind::Value, message);
     let Some(name) = &arguments.workload else {
         let shape = arguments.shape.as_slice();
         let shape =
             shape.try_into().map_err(|_| wrong(format!("--shape is {shape:?}; BATCH,LENGTH,HEADS,DIM would fit")))?;
-        return Ok(Workload::new("--shape", shape));
+        return Ok(Attention::new(shape));
     };
-    let found =
-        SUITES.iter().flat_map(|suite| suite.workloads(Device::Cuda(0))).find(|workload| workload.name == *name);
-    found.ok_or_else(|| wrong(format!("there is no workload {name:?}; `undivided list --device cuda` names them")))
+    attention::named(name).ok_or_else(|| {
+        wrong(format!("there is no attention workload {name:?}; `undivided list --device cuda` names them"))
+    })
 }
 
 pub fn ptx(arguments: &Arguments) -> Result<String> {
-    let mut workload = arguments.changes.applied_to(workload(arguments)?);
+    let mut workload = workload(arguments)?;
+    workload.backward |= arguments.changes.backward;
+    workload.dtype = arguments.changes.dtype.unwrap_or(workload.dtype);
     workload.causal |= arguments.causal;
     // Plans depend on how addresses are aligned, and not on where they are.
     let operands @ Operands { tokens: [q, k, v, out], .. } = workload.operands()?;

@@ -1,20 +1,40 @@
-//! Runs every contender on one workload: times them if asked, and checks what each gave last.
+//! Every contender on one workload: a first call and its check, then the timing and a check on fresh inputs.
 
 use std::time::{Duration, Instant};
 
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
-use serde_json::json;
-use undivided::{Error, ErrorKind, Result};
-use undivided_core::reference::{Expectation, Finding};
+use undivided::{ErrorKind, Result};
 
-use crate::clock::{Clock, ROTATED_BYTES, Timing};
-use crate::inputs::Inputs;
-use crate::ours::Ours;
+use crate::clock::{Clock, Length, Method, Timing};
+use crate::contender::Runner;
+use crate::limits::Limits;
+use crate::operation::{OURS, Work};
 use crate::rig::Rig;
-use crate::workload::{Form, Workload};
-use crate::{Contender, Peers, record};
+use crate::verdict::Verdict;
+
+/// A workload's inputs, and what is right for them.
+///
+/// An error stops the contender that it came with. One of the kind `Interrupted` stops the race.
+pub trait Trial {
+    type Runner: Runner + ?Sized;
+
+    /// The names of those who may take part.
+    fn contenders(&self) -> Vec<String>;
+
+    /// `None`: it is not meant for this workload.
+    fn prepare(&mut self, name: &str) -> Result<Option<Box<Self::Runner>>>;
+
+    /// Of the runner's last call.
+    fn judge(&mut self, runner: &mut Self::Runner) -> Result<Verdict>;
+
+    /// Says where calls have changed the inputs, and puts that right.
+    fn restore(&mut self) -> Result<Option<String>>;
+
+    /// Gives the inputs values that the next runner has not seen, where they lie.
+    fn refresh(&mut self) -> Result<()>;
+}
 
 /// What came of one contender on one workload.
 pub struct Entry {
@@ -23,139 +43,152 @@ pub struct Entry {
 }
 
 pub struct Measured {
-    pub findings: Vec<Finding>,
+    pub verdict: Verdict,
     /// From nothing to the first result, compilation included.
     pub first_call: Duration,
     pub timing: Option<Timing>,
+    pub peak_bytes: Option<u64>,
+    pub kernel: Option<String>,
+    /// Of the card's theoretical limit. No honest time is above 1.
+    pub share: Option<f64>,
 }
 
 impl Measured {
-    pub fn failures(&self) -> impl Iterator<Item = &String> {
-        self.findings.iter().filter_map(|finding| finding.failure.as_ref())
-    }
-
-    pub fn largest_error(&self) -> f64 {
-        self.findings.iter().map(|finding| finding.largest_error).fold(0.0, f64::max)
+    /// What makes the time doubtful.
+    pub fn warnings(&self) -> Vec<String> {
+        let impossible = |share| format!("faster than the card's theoretical peak: {:.0}% of it", share * 100.0);
+        self.share.filter(|&share| share > 1.0).map(impossible).into_iter().collect()
     }
 }
 
 impl Entry {
     pub fn is_ours(&self) -> bool {
-        self.name.starts_with(Form::Native.name())
+        self.name.starts_with(OURS)
     }
 
     pub fn passed(&self) -> bool {
-        self.outcome.as_ref().is_ok_and(|measured| measured.failures().next().is_none())
+        self.outcome.as_ref().is_ok_and(|measured| measured.verdict.passed())
     }
 
     /// The median, if the result was right.
     pub fn seconds(&self) -> Option<f64> {
         self.outcome.as_ref().ok().filter(|_| self.passed())?.timing.as_ref().map(Timing::median)
     }
-}
 
-struct Running<'a> {
-    contender: Box<dyn Contender + 'a>,
-    first_call: Duration,
-    timing: Option<Timing>,
-}
-
-/// A contender, or what stopped it.
-struct Lane<'a> {
-    name: String,
-    state: Result<Running<'a>>,
-}
-
-impl<'a> Lane<'a> {
-    fn start(rig: &Rig, name: &str, prepare: impl FnOnce() -> Result<Option<Box<dyn Contender + 'a>>>) -> Option<Self> {
-        let start = Instant::now();
-        let state = prepare().transpose()?.and_then(|mut contender| {
-            contender.poison()?;
-            contender.run(1)?;
-            rig.synchronize()?;
-            Ok(Running { contender, first_call: start.elapsed(), timing: None })
-        });
-        Some(Self { name: name.into(), state })
-    }
-
-    fn step(&mut self, step: impl FnOnce(&mut dyn Contender, &mut Option<Timing>) -> Result<()>) {
-        if let Ok(running) = &mut self.state
-            && let Err(error) = step(running.contender.as_mut(), &mut running.timing)
-        {
-            self.state = Err(error);
+    /// Holds the time against what the card could do with elements of this size.
+    pub fn weigh(&mut self, limits: &Limits, work: &Work, element_bytes: usize) {
+        if let Ok(Measured { timing: Some(timing), share, .. }) = &mut self.outcome {
+            *share = Some(limits.share(work, element_bytes, timing.median(), timing.calls));
         }
     }
-
-    fn finish(self, rig: &Rig, inputs: &Inputs, expectation: &Expectation) -> Entry {
-        let outcome = self.state.and_then(|Running { mut contender, first_call, timing }| {
-            let (addresses, layouts) = (contender.results()?, inputs.result_layouts());
-            if addresses.len() != layouts.len() {
-                let message = format!("it gave {} tensors; {} would fit", addresses.len(), layouts.len());
-                return Err(Error::new(ErrorKind::Value, message));
-            }
-            let mut findings = Vec::new();
-            for ((address, layout), expected) in addresses.into_iter().zip(layouts).zip(&expectation.tensors) {
-                // SAFETY: a contender vouches for its results.
-                let bytes = unsafe { rig.download(&layout.at(address)) }?;
-                findings.push(expected.judge(layout, &[(0, bytes.as_slice())].into_iter().collect())?);
-            }
-            Ok(Measured { findings, first_call, timing })
-        });
-        Entry { name: self.name, outcome }
-    }
 }
 
-pub struct Race<'a> {
-    pub rig: &'a Rig,
-    pub peers: &'a mut dyn Peers,
-    pub peer_names: Vec<String>,
-    /// Samples of each contender. With none, results are only checked.
+/// How contenders are timed.
+#[derive(Clone, Copy)]
+pub struct Schedule {
+    /// Samples of each contender.
     pub rounds: usize,
+    pub length: Length,
 }
 
-impl Race<'_> {
-    /// Ours come first. An error here is the lab's own; a contender's is in its entry.
-    pub fn run(&mut self, workload: &Workload) -> Result<Vec<Entry>> {
-        let rig = self.rig;
-        let rotated = if rig.gpu().is_some() && self.rounds > 0 { ROTATED_BYTES } else { 0 };
-        let inputs = Inputs::new(rig, workload, rotated)?;
-        let expectation = inputs.expectation()?;
-        let job = json!({
-            "workload": record::workload(workload, rig.device)?,
-            "stream": rig.gpu().map(|stream| stream.handle().expose_provenance()),
-            "threads": undivided_cpu::threads(),
-            "inputs": inputs.places(),
+struct Lane<R: ?Sized> {
+    entry: Entry,
+    /// Until it raises, or spoils the inputs that the others are timed on.
+    runner: Option<Box<R>>,
+}
+
+impl<R: Runner + ?Sized> Lane<R> {
+    fn start(rig: &Rig, trial: &mut impl Trial<Runner = R>, name: String) -> Result<Option<Self>> {
+        let start = Instant::now();
+        let Some(prepared) = trial.prepare(&name).transpose() else { return Ok(None) };
+        let started = prepared.and_then(|mut runner| {
+            runner.poison()?;
+            rig.synchronize()?;
+            runner.run(1)?;
+            rig.synchronize()?;
+            let (first_call, verdict) = (start.elapsed(), trial.judge(&mut runner)?);
+            Ok((runner, Measured { verdict, first_call, timing: None, peak_bytes: None, kernel: None, share: None }))
         });
-
-        let mut lanes = Vec::new();
-        for &form in &workload.forms {
-            lanes.extend(Lane::start(rig, form.name(), || Ok(Some(Box::new(Ours::new(rig, &inputs, form)?)))));
-        }
-        for name in &self.peer_names {
-            lanes.extend(Lane::start(rig, name, || {
-                self.peers.prepare(name, &job.to_string()).map(|peer| peer.map(|peer| peer as _))
-            }));
-        }
-        if self.rounds > 0 {
-            self.time(&mut lanes, Clock::new(rig, workload.operations()?, inputs.sets)?);
-        }
-        Ok(lanes.into_iter().map(|lane| lane.finish(rig, &inputs, &expectation)).collect())
+        let (runner, outcome) = match started {
+            Ok((runner, measured)) => (Some(runner), Ok(measured)),
+            Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
+            Err(error) => (None, Err(error)),
+        };
+        let mut lane = Self { entry: Entry { name, outcome }, runner };
+        lane.answer_for_inputs(trial).map(|()| Some(lane))
     }
 
-    fn time(&self, lanes: &mut [Lane], mut clock: Clock) {
-        for lane in lanes.iter_mut() {
-            lane.step(|contender, timing| {
-                *timing = Some(clock.prepare(contender)?);
-                contender.poison()?;
-                self.rig.synchronize()
-            });
+    fn answer_for_inputs(&mut self, trial: &mut impl Trial) -> Result<()> {
+        match (trial.restore(), &mut self.entry.outcome) {
+            (Err(error), _) if error.kind() == ErrorKind::Interrupted => return Err(error),
+            (Ok(None), _) | (_, Err(_)) => return Ok(()),
+            (Ok(Some(change)), Ok(measured)) => measured.verdict.failures.insert(0, change),
+            (Err(error), outcome) => *outcome = Err(error),
         }
-        let (mut order, mut random): (Vec<_>, _) = (lanes.iter_mut().collect(), SmallRng::seed_from_u64(0));
-        for _ in 0..self.rounds {
-            order.shuffle(&mut random);
-            for lane in &mut order {
-                lane.step(|contender, timing| timing.iter_mut().try_for_each(|timing| clock.sample(contender, timing)));
-            }
+        self.runner = None;
+        Ok(())
+    }
+
+    fn step(&mut self, step: impl FnOnce(&mut R, &mut Measured) -> Result<()>) -> Result<()> {
+        let (Some(runner), Ok(measured)) = (&mut self.runner, &mut self.entry.outcome) else { return Ok(()) };
+        match step(runner, measured) {
+            Ok(()) => {}
+            Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
+            Err(error) => (self.entry.outcome, self.runner) = (Err(error), None),
+        }
+        Ok(())
+    }
+}
+
+/// Without a schedule, results are only checked. An error here is the lab's own; a contender's is in its entry.
+pub fn race<T: Trial>(rig: &Rig, trial: &mut T, schedule: Option<Schedule>) -> Result<Vec<Entry>> {
+    let mut lanes = Vec::new();
+    for name in trial.contenders() {
+        lanes.extend(Lane::start(rig, trial, name)?);
+    }
+    if let Some(schedule) = schedule {
+        time(rig, &mut lanes, schedule)?;
+        for lane in lanes.iter_mut().filter(|lane| lane.runner.is_some()) {
+            lane.step(|runner, measured| check_again(rig, trial, runner, measured))?;
+            lane.answer_for_inputs(trial)?;
         }
     }
+    Ok(lanes.into_iter().map(|lane| lane.entry).collect())
+}
+
+fn time<R: Runner + ?Sized>(rig: &Rig, lanes: &mut [Lane<R>], schedule: Schedule) -> Result<()> {
+    let mut clock = Clock::new(rig, schedule.length)?;
+    for lane in lanes.iter_mut() {
+        lane.step(|runner, measured| {
+            measured.kernel = runner.kernel()?;
+            measured.peak_bytes = if rig.gpu().is_some() { runner.peak_bytes()? } else { None };
+            clock.prepare(runner).map(|timing| measured.timing = Some(timing))
+        })?;
+    }
+    let (mut order, mut random): (Vec<_>, _) = (lanes.iter_mut().collect(), SmallRng::seed_from_u64(0));
+    for _ in 0..schedule.rounds {
+        order.shuffle(&mut random);
+        for lane in &mut order {
+            lane.step(|runner, measured| {
+                measured.timing.iter_mut().try_for_each(|timing| clock.sample(runner, timing))
+            })?;
+        }
+    }
+    Ok(())
+}
+
+/// Runs what was timed once more, on inputs that it has not seen.
+fn check_again<T: Trial>(rig: &Rig, trial: &mut T, runner: &mut T::Runner, measured: &mut Measured) -> Result<()> {
+    if !measured.verdict.passed() {
+        return Ok(());
+    }
+    trial.refresh()?;
+    runner.poison()?;
+    rig.synchronize()?;
+    match &measured.timing {
+        Some(Timing { method: Method::Graph, .. }) => runner.replay()?,
+        _ => runner.run(1)?,
+    }
+    rig.synchronize()?;
+    trial.judge(runner).map(|fresh| measured.verdict.add_fresh(fresh))
 }

@@ -4,10 +4,14 @@ use std::{ptr, slice};
 
 use undivided::internal::runtime::{self, Gpu, OwnedStream};
 use undivided::{DType, Device, Result, Stream, Tensor};
-use undivided_core::View;
+use undivided_core::{View, ensure};
+
+use crate::limits::Limits;
 
 /// What GPU kernels may assume of a tensor that an allocator gave.
 const ALIGNMENT: usize = 256;
+/// Of a tensor on a GPU, at a time, when it is compared with the host's copy.
+const PIECE_BYTES: usize = 16 << 20;
 
 pub struct Rig {
     pub device: Device,
@@ -23,6 +27,13 @@ pub struct Copies<'a> {
     layout: View,
 }
 
+fn free_host_bytes() -> Option<u128> {
+    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let kibibytes = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.split_whitespace().next()?;
+    let of_group = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
+    Some((kibibytes.parse::<u128>().ok()? << 10).min(of_group.unwrap_or(u128::MAX)))
+}
+
 impl Rig {
     pub fn new(device: Device) -> Result<Self> {
         let path = device.path()?;
@@ -34,14 +45,33 @@ impl Rig {
         self.owned.as_ref().map(OwnedStream::stream)
     }
 
+    pub fn limits(&self) -> Option<Limits> {
+        Limits::of(self.gpu()?.gpu())
+    }
+
     pub fn stream(&self) -> Stream {
         // SAFETY: the stream is ours, and what is made on it borrows the rig.
         let on_gpu = |stream: runtime::Stream| unsafe { Stream::from_cuda(stream.gpu().ordinal(), stream.handle()) };
         self.gpu().map_or(Device::Cpu.into(), on_gpu)
     }
 
+    /// Waits for the work on every stream, since a contender may have used others.
     pub fn synchronize(&self) -> Result<()> {
-        self.stream().synchronize()
+        self.gpu().map_or(Ok(()), |stream| stream.gpu().synchronize())
+    }
+
+    /// Fails if a workload whose tensors have this many bytes cannot fit. Linux would grant the memory, and then kill
+    /// the process that uses it.
+    pub fn ensure_room(&self, bytes: u128) -> Result<()> {
+        if let Some(gpu) = self.gpu().map(runtime::Stream::gpu) {
+            let all = gpu.memory_bytes();
+            ensure!(bytes <= all as u128, OutOfMemory, "{bytes} bytes are needed on {gpu:?}, which has {all}");
+        }
+        // The host keeps a copy of each tensor.
+        let needed = if self.gpu().is_some() { bytes } else { 2 * bytes };
+        let free = free_host_bytes().unwrap_or(isize::MAX as u128);
+        ensure!(needed <= free, OutOfMemory, "{needed} bytes are needed on the host, which has {free} free");
+        Ok(())
     }
 
     /// They hold zeros.
@@ -94,6 +124,26 @@ impl Copies<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The first byte in which the first copy differs from `bytes`.
+    pub fn first_difference(&self, bytes: &[u8]) -> Result<Option<usize>> {
+        assert_eq!(bytes.len(), self.layout.dense_bytes());
+        let mut buffer = vec![0; if self.rig.gpu().is_some() { bytes.len().min(PIECE_BYTES) } else { 0 }];
+        for (start, wanted) in (0..).step_by(PIECE_BYTES).zip(bytes.chunks(PIECE_BYTES)) {
+            let (address, length) = (self.memory.address() + start as u64, wanted.len());
+            // SAFETY: the piece lies within the first copy.
+            let found = unsafe {
+                match self.rig.gpu() {
+                    Some(stream) => stream.download(address, &mut buffer[..length]).map(|()| &buffer[..length])?,
+                    None => slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), length),
+                }
+            };
+            if found != wanted {
+                return Ok(found.iter().zip(wanted).position(|(found, wanted)| found != wanted).map(|at| start + at));
+            }
+        }
+        Ok(None)
     }
 
     /// Makes every float NaN, in the order of the stream.

@@ -3,17 +3,19 @@
 use undivided::{ErrorKind, Result};
 
 use crate::clock::Method;
+use crate::operation::{OURS, Rate, Workload};
+use crate::output::{duration, throughput};
 use crate::race::Entry;
 use crate::rig::Rig;
-use crate::workload::{Form, Workload};
+use crate::statistics::geometric_mean;
 
-const HEADINGS: [&str; 8] = ["workload", "path", "verdict", "error", "time", "TFLOP/s", "host", "speed-up"];
+const HEADINGS: [&str; 9] = ["workload", "path", "verdict", "error", "time", "TFLOP/s", "TB/s", "host", "speed-up"];
 /// The columns before this one hold words and align left, like the last.
 const FIRST_NUMBER: usize = 3;
 /// Of an error's message in a row. The record has all of it.
 const NOTE_CHARACTERS: usize = 160;
 
-type Cells = [String; 8];
+type Cells = [String; 9];
 
 /// The speed-ups over the best peer of one of our forms, in one suite and pass.
 struct Group {
@@ -24,26 +26,28 @@ struct Group {
 pub struct Table {
     path: &'static str,
     /// Zero hides a column.
-    widths: [usize; 8],
+    widths: [usize; 9],
     groups: Vec<Group>,
     passed: usize,
     pub failed: usize,
+    /// Those of ours that did not fit in memory. They do not count as failed.
+    pub too_large: usize,
     sampled: bool,
 }
 
-fn duration(seconds: f64) -> String {
-    match seconds {
-        ..100e-6 => format!("{:.2} µs", seconds * 1e6),
-        ..10e-3 => format!("{:.1} µs", seconds * 1e6),
-        _ => format!("{:.2} ms", seconds * 1e3),
-    }
-}
-
 impl Table {
-    pub fn new(rig: &Rig, workloads: &[Workload], peers: &[String], timed: bool) -> Self {
-        let mut table =
-            Self { path: rig.path, widths: [0; 8], groups: Vec::new(), passed: 0, failed: 0, sampled: false };
-        let forms = workloads.iter().flat_map(|workload| &workload.forms).map(|form| form.name());
+    pub fn new(rig: &Rig, workloads: &[Workload], peers: &[String], timed: bool) -> Result<Self> {
+        let mut table = Self {
+            path: rig.path,
+            widths: [0; 9],
+            groups: Vec::new(),
+            passed: 0,
+            failed: 0,
+            too_large: 0,
+            sampled: false,
+        };
+        let forms = workloads.iter().flat_map(|workload| workload.operation.forms());
+        let rates = workloads.iter().map(|workload| Ok(workload.operation.work()?.rate)).collect::<Result<Vec<_>>>()?;
         let paths = forms.chain(peers.iter().map(String::as_str)).map(|name| table.label(name).len()).max();
         let names = workloads.iter().map(|workload| workload.name.len()).max();
         let shown = |shown: bool, width: usize| if shown { width } else { 0 };
@@ -53,22 +57,23 @@ impl Table {
             7,
             8,
             shown(timed, 10),
-            shown(timed, 7),
+            shown(timed && rates.contains(&Rate::Flops), 7),
+            shown(timed && rates.contains(&Rate::Bytes), 6),
             shown(timed && rig.gpu().is_some(), 9),
             shown(timed && !peers.is_empty(), 8),
         ];
-        table
+        Ok(table)
     }
 
     /// Our kernels go by the name of their path.
     fn label(&self, name: &str) -> String {
-        name.replacen(Form::Native.name(), self.path, 1)
+        name.replacen(OURS, self.path, 1)
     }
 
     fn line(&self, cells: &Cells, note: &str) -> String {
         let cell = |(column, (text, width)): (usize, (&String, usize))| match column {
             _ if width == 0 => String::new(),
-            ..FIRST_NUMBER | 7 => format!("{text:width$}  "),
+            ..FIRST_NUMBER | 8 => format!("{text:width$}  "),
             _ => format!("{text:>width$}  "),
         };
         let cells: String = cells.iter().zip(self.widths).enumerate().map(cell).collect();
@@ -83,42 +88,53 @@ impl Table {
         let peers =
             entries.iter().filter(|entry| !entry.is_ours()).filter_map(|peer| Some((peer.seconds()?, &peer.name)));
         let best = peers.min_by(|one, other| one.0.total_cmp(&other.0));
-        let (operations, mut text) = (workload.operations()? as f64, String::new());
+        let (work, mut text) = (workload.operation.work()?, String::new());
         for (at, entry) in entries.iter().enumerate() {
             let (mut cells, mut notes) = (Cells::default(), Vec::new());
             (cells[0], cells[1]) = (workload.name.clone(), self.label(&entry.name));
             match &entry.outcome {
                 Ok(measured) => {
-                    let sampled = measured.findings.iter().any(|finding| finding.checked_rows < finding.rows);
-                    self.sampled |= sampled;
-                    cells[2] = if entry.passed() { "ok" } else { "FAIL" }.to_owned() + if sampled { "*" } else { "" };
-                    cells[3] = format!("{:.1e}", measured.largest_error());
-                    notes.extend(measured.failures().cloned());
+                    let verdict = &measured.verdict;
+                    self.sampled |= verdict.sampled;
+                    cells[2] =
+                        if entry.passed() { "ok" } else { "FAIL" }.to_owned() + if verdict.sampled { "*" } else { "" };
+                    cells[3] = verdict.largest_error.map(|error| format!("{error:.1e}")).unwrap_or_default();
+                    notes.extend(verdict.failures.iter().cloned().chain(measured.warnings()));
+                    notes.extend(measured.kernel.clone());
                     if let Some(timing) = &measured.timing {
-                        let rate = operations / timing.median() / 1e12;
                         cells[4] = duration(timing.median());
-                        cells[5] = format!("{rate:.*}", if rate < 10.0 { 3 } else { 1 });
-                        cells[6] = timing.host.map(duration).unwrap_or_default();
-                        notes.extend((timing.method == Method::Events).then(|| "timed without a graph".into()));
+                        cells[if work.rate == Rate::Flops { 5 } else { 6 }] =
+                            throughput(work.throughput(timing.median()));
+                        cells[7] = timing.host.map(duration).unwrap_or_default();
+                        let without_graph = timing.host.is_some() && timing.method != Method::Graph;
+                        notes.extend(without_graph.then(|| "timed without a graph".into()));
                     }
                 }
                 Err(error) => {
-                    let declined = error.kind() == ErrorKind::Unsupported && !entry.is_ours();
-                    cells[2] = if declined { "skipped" } else { "ERROR" }.into();
+                    cells[2] = match error.kind() {
+                        ErrorKind::Unsupported if !entry.is_ours() => "skipped",
+                        ErrorKind::OutOfMemory => "NO ROOM",
+                        _ => "ERROR",
+                    }
+                    .into();
                     let most = if entry.is_ours() { usize::MAX } else { NOTE_CHARACTERS };
                     notes.push(error.to_string().replace('\n', " ").chars().take(most).collect());
                 }
             }
             if let Some((seconds, (best, peer))) = entry.seconds().zip(best).filter(|_| entry.is_ours()) {
-                cells[7] = format!("{:.2}x", best / seconds);
+                cells[8] = format!("{:.2}x", best / seconds);
                 notes.push(format!("over {peer}"));
                 self.note_ratio(workload, &cells[1], best / seconds);
             }
             if at == 0 && workload.scaled_down {
-                notes.push(format!("scaled down to {}", workload.describe()));
+                notes.push(format!("scaled down to {}", workload.operation.describe()));
             }
-            self.passed += usize::from(entry.is_ours() && entry.passed());
-            self.failed += usize::from(entry.is_ours() && !entry.passed());
+            match &entry.outcome {
+                _ if !entry.is_ours() => {}
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => self.too_large += 1,
+                _ if entry.passed() => self.passed += 1,
+                _ => self.failed += 1,
+            }
             text += &self.line(&cells, &notes.join("; "));
         }
         Ok(text)
@@ -126,7 +142,7 @@ impl Table {
 
     fn note_ratio(&mut self, workload: &Workload, label: &str, ratio: f64) {
         let (title, ratio) =
-            (format!("{} {}, {label}", workload.suite, workload.pass()), (ratio, workload.name.clone()));
+            (format!("{} {}, {label}", workload.suite, workload.operation.pass()), (ratio, workload.name.clone()));
         match self.groups.iter_mut().find(|group| group.title == title) {
             Some(group) => group.ratios.push(ratio),
             None => self.groups.push(Group { title, ratios: vec![ratio] }),
@@ -139,13 +155,15 @@ impl Table {
             text += "* checked on seeded rows, with the edges of tiles; the rest only for NaN\n";
         }
         for Group { title, ratios } in &self.groups {
-            let mean = (ratios.iter().map(|(ratio, _)| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+            let mean = geometric_mean(ratios.iter().map(|&(ratio, _)| ratio));
             let (least, name) =
                 ratios.iter().fold(&ratios[0], |least, next| if next.0 < least.0 { next } else { least });
             let count = ratios.len();
             text +=
                 &format!("{title}: {mean:.2}x the best peer (geometric mean of {count}); least {least:.2}x, {name}\n");
         }
-        text + &format!("{} passed, {} failed\n", self.passed, self.failed)
+        let too_large =
+            if self.too_large > 0 { format!(", {} did not fit in memory", self.too_large) } else { String::new() };
+        text + &format!("{} passed, {} failed{too_large}\n", self.passed, self.failed)
     }
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::Value;
 use undivided::{Device, Error, ErrorKind, Result};
-use undivided_lab::{Contender, Peer, Peers};
+use undivided_lab::{Contender, Peer, Peers, Runner};
 
 /// The exit status, and all that it printed.
 fn undivided(arguments: &str) -> (i32, String) {
@@ -42,8 +42,13 @@ fn info_and_list_describe_the_machine_and_the_suites() {
 
 #[test]
 fn every_workload_verifies() {
-    let words = ["scaled down to", "-mask", "-packed", "-deterministic", "80 passed, 0 failed"];
-    assert!(!assert_prints("verify --device cpu", 0, &words).contains("TFLOP/s"));
+    let words = ["scaled down to", "-mask", "-packed", "-deterministic", " passed, 0 failed\n"];
+    let text = assert_prints("verify --device cpu", 0, &words);
+    assert!(!text.contains("TFLOP/s"));
+    for line in undivided("list --device cpu").1.lines().filter(|line| line.starts_with("  ")) {
+        let name = line.split_whitespace().next().unwrap();
+        assert!(text.contains(&format!("\n{name} ")), "{name} has no row");
+    }
     assert_prints(
         "verify masks --device cpu --backward --dtype float16",
         0,
@@ -95,8 +100,7 @@ fn bench_appends_whole_records() {
 /// It answers at once, with zeros.
 struct Zeros(Vec<f32>);
 
-// SAFETY: the tests give it only the workload whose output it is as large as.
-unsafe impl Contender for Zeros {
+impl Runner for Zeros {
     fn run(&mut self, _: usize) -> Result<()> {
         Ok(())
     }
@@ -112,7 +116,10 @@ unsafe impl Contender for Zeros {
     fn poison(&mut self) -> Result<()> {
         Ok(())
     }
+}
 
+// SAFETY: the tests give it only the workload whose output it is as large as.
+unsafe impl Contender for Zeros {
     fn results(&mut self) -> Result<Vec<u64>> {
         Ok(vec![self.0.as_ptr().expose_provenance() as u64])
     }

@@ -3,10 +3,9 @@
 use std::ffi::OsString;
 
 use pyo3::call::PyCallArgs;
-use pyo3::exceptions::PyNotImplementedError;
 use pyo3::prelude::*;
 use undivided::{Device, Error, ErrorKind, Result};
-use undivided_lab::{Contender, Peer, Peers};
+use undivided_lab::{Contender, Peer, Peers, Runner};
 
 /// An object of `undivided._peers`, whose methods mirror one of the lab's traits.
 struct Object(Py<PyAny>);
@@ -20,9 +19,11 @@ impl Object {
         Python::attach(|py| {
             let returned = self.0.bind(py).call_method1(method, arguments);
             returned.and_then(|value| value.extract::<T>().map_err(Into::into)).map_err(|error| {
-                match error.is_instance_of::<PyNotImplementedError>(py) {
-                    true => Error::new(ErrorKind::Unsupported, error.value(py).to_string()),
-                    false => Error::new(ErrorKind::Device, error.to_string()),
+                let kind = error.get_type(py).name().map(|name| name.to_string()).unwrap_or_default();
+                match kind.as_str() {
+                    "NotImplementedError" => Error::new(ErrorKind::Unsupported, error.value(py).to_string()),
+                    "MemoryError" | "OutOfMemoryError" => Error::new(ErrorKind::OutOfMemory, error.to_string()),
+                    _ => Error::new(ErrorKind::Device, error.to_string()),
                 }
             })
         })
@@ -33,8 +34,7 @@ impl Object {
     }
 }
 
-// SAFETY: the Python contender checks each result's device, type and shape, and keeps a contiguous one.
-unsafe impl Contender for Object {
+impl Runner for Object {
     fn run(&mut self, calls: usize) -> Result<()> {
         self.tell("run", (calls,))
     }
@@ -51,6 +51,17 @@ unsafe impl Contender for Object {
         self.tell("poison", ())
     }
 
+    fn peak_bytes(&mut self) -> Result<Option<u64>> {
+        self.call("peak_bytes", ())
+    }
+
+    fn kernel(&mut self) -> Result<Option<String>> {
+        self.call("kernel", ())
+    }
+}
+
+// SAFETY: the Python contender checks each result's device, type and shape, and keeps a contiguous one.
+unsafe impl Contender for Object {
     fn results(&mut self) -> Result<Vec<u64>> {
         self.call("results", ())
     }

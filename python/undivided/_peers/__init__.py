@@ -30,6 +30,11 @@ PEERS = {
     "undivided-python": Peer(("cpu", "cuda"), on_request=True),
 }
 
+#: The module that says how each peer takes an operation: its KERNELS map a peer to a function from a Job to a Kernel.
+OPERATIONS = {
+    "attention": "attention",
+}
+
 
 def _why_missing(peer: Peer, device_type: str) -> str | None:
     try:
@@ -66,7 +71,6 @@ class Peers:
         import torch
 
         from .contender import Contender, Job
-        from .kernels import KERNELS
 
         if job != self._last_job:
             # The last workload's graphs are gone, but only this frees their memory.
@@ -74,5 +78,6 @@ class Peers:
             self._last_job = job
         parsed = Job(**json.loads(job))
         with parsed.on_stream():
-            kernel = KERNELS[name](parsed)
+            kernels = importlib.import_module(f".{OPERATIONS[parsed.workload.op]}", __name__).KERNELS
+            kernel = kernels[name](parsed) if name in kernels else None
         return kernel and Contender(parsed, kernel)

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,19 +16,26 @@ from torch import Tensor
 
 
 class Kernel(NamedTuple):
-    #: From q, k and v to the output, all in the workload's layout.
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    #: From the inputs to the output.
+    call: Callable[..., Tensor]
     #: Entered once for each run of calls.
     context: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+    #: The names of the inputs that `call` takes. A backward pass finds their gradients from the input "grad".
+    inputs: Sequence[str] = ("q", "k", "v")
+    #: Is given a function that makes one call, and says which kernel that runs.
+    name: Callable[[Callable[[], object]], str | None] | None = None
 
 
 class Job:
     """A workload whose inputs lie in the lab's memory. `workload` has the keys of a record's `wl`."""
 
-    def __init__(self, workload: dict[str, Any], stream: int | None, threads: int, inputs: dict[str, Any]) -> None:
+    def __init__(
+        self, workload: dict[str, Any], stream: int | None, threads: int, inputs: dict[str, Any], results: list[Any]
+    ) -> None:
         self.workload = SimpleNamespace(**workload)
         self.backward = workload["pass"] == "backward"
         self.device = torch.device(workload["device"])
+        self.results = [(tuple(result["shape"]), getattr(torch, result["dtype"])) for result in results]
         self._inputs = inputs
         self._stream = None
         if stream is None:
@@ -66,10 +73,11 @@ class Contender:
         self._handed_over: list[Tensor] = []
         self._last = 0
         with self._running():
-            sets = zip(*map(job.copies, "qkv"), strict=True)
+            copies = [job.copies(name) for name in kernel.inputs]
+            sets = ([each[at % len(each)] for each in copies] for at in range(max(map(len, copies))))
             self._sets = [[tensor.detach().requires_grad_(job.backward) for tensor in inputs] for inputs in sets]
             self._grads = job.copies("grad") if job.backward else []
-            self._outs = [kernel.attend(*inputs) for inputs in self._sets] if job.backward else []
+            self._outs = [kernel.call(*inputs) for inputs in self._sets] if job.backward else []
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -86,7 +94,7 @@ class Contender:
                     out, inputs, grad = self._outs[at], self._sets[at], self._grads[at]
                     self._results[at] = torch.autograd.grad(out, inputs, grad, retain_graph=True)
                 else:
-                    self._results[at] = (self._kernel.attend(*self._sets[at]),)
+                    self._results[at] = (self._kernel.call(*self._sets[at]),)
 
     def capture(self, calls: int) -> None:
         graph = torch.cuda.CUDAGraph()
@@ -109,11 +117,19 @@ class Contender:
             for result in self._results.get(self._last, ()):
                 result.fill_(math.nan)
 
+    def peak_bytes(self) -> int:
+        self._results.clear()
+        before = torch.cuda.memory_allocated(self._job.device)
+        torch.cuda.reset_peak_memory_stats(self._job.device)
+        self.run(1)
+        return torch.cuda.max_memory_allocated(self._job.device) - before
+
+    def kernel(self) -> str | None:
+        return self._kernel.name(lambda: self.run(1)) if self._kernel.name else None
+
     def results(self) -> list[int]:
-        q, k, v = self._sets[0]
-        shapes = [q.shape, k.shape, v.shape] if self._job.backward else [(*q.shape[:-1], v.shape[-1])]
         found = [(tuple(result.shape), result.dtype, result.device) for result in self._results[self._last]]
-        wanted = [(tuple(shape), q.dtype, q.device) for shape in shapes]
+        wanted = [(shape, dtype, self._job.device) for shape, dtype in self._job.results]
         if found != wanted:
             raise ValueError(f"the results are {found}; they must be {wanted}")
         with self._job.on_stream():

@@ -34,6 +34,12 @@ pub fn is_mma_forced() -> bool {
     std::env::var_os("UNDIVIDED_PATH").is_some_and(|path| path == "mma")
 }
 
+fn attribute(device: sys::CUdevice, which: Attribute) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value as u32)
+}
+
 impl Gpu {
     /// Every GPU that the driver shows, or why there is none.
     pub fn all() -> Result<&'static [Gpu]> {
@@ -63,11 +69,7 @@ impl Gpu {
             call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
             call!(cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
         }
-        let attribute = |which| {
-            let mut value = 0;
-            // SAFETY: the pointer is to a local.
-            unsafe { call!(cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value as u32)
-        };
+        let attribute = |which| attribute(device, which);
         let chip = Chip {
             capability: (
                 attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
@@ -107,6 +109,21 @@ impl Gpu {
     /// All of its memory, free or not.
     pub fn memory_bytes(&self) -> usize {
         self.memory_bytes
+    }
+
+    /// Waits for the work on all of its streams, and reports a fault.
+    pub fn synchronize(&self) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: the context is current.
+        unsafe { call!(cuCtxSynchronize()) }
+    }
+
+    /// The most cycles a second of its multiprocessors, and the most bytes a second of its memory.
+    pub fn top_speeds(&self) -> Result<(f64, f64)> {
+        let number = |which| attribute(self.device, which).map(f64::from);
+        let transfers = 2e3 * number(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        let bus_bytes = number(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8.0;
+        Ok((1e3 * number(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?, transfers * bus_bytes))
     }
 
     /// Makes the primary context current, until the guard is dropped.

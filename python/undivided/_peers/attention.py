@@ -1,7 +1,7 @@
-"""How each peer takes a workload.
+"""How each peer takes a workload of attention.
 
 One gives None for a kind of workload that it is not meant for, and raises NotImplementedError for one that it cannot
-run. Causal workloads have as many queries as keys, so the alignment of the mask does not matter.
+run.
 """
 
 from __future__ import annotations
@@ -53,7 +53,10 @@ def _is_grouped(job: Job) -> bool:
 
 def _sdpa(job: Job) -> Attend:
     mask = job.shared("bias" if job.workload.bias else "mask")
-    causal, grouped = job.workload.causal and mask is None, _is_grouped(job)
+    causal, grouped = job.workload.causal and job.shared("mask") is None, _is_grouped(job)
+    lengths = job.workload.lengths or [job.workload.seq_len, job.workload.kv_len]
+    if causal and (mask is not None or lengths[0] != lengths[1]):
+        raise NotImplementedError("its causal mask takes no bias, and starts at the first key")
     return functools.partial(scaled_dot_product_attention, attn_mask=mask, is_causal=causal, enable_gqa=grouped)
 
 

@@ -3,15 +3,8 @@
 use undivided_core::attention::{Call, Causal, Layout, Problem};
 use undivided_core::{DType, Result, View};
 
-/// What the elements of q, k, v and the output's gradient are drawn from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Distribution {
-    Normal,
-    /// Normal, times an integer from 1 to 4.
-    Spiky,
-    /// Between −1 and 1.
-    Uniform,
-}
+use crate::inputs::Distribution;
+use crate::operation::OURS;
 
 /// A way to state a workload. All of a workload's forms have the same inputs and the same right result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +21,7 @@ pub enum Form {
 impl Form {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Native => "undivided",
+            Self::Native => OURS,
             Self::Mask => "undivided-mask",
             Self::Packed => "undivided-packed",
             Self::Deterministic => "undivided-deterministic",
@@ -37,9 +30,7 @@ impl Form {
 }
 
 #[derive(Clone, Debug)]
-pub struct Workload {
-    pub suite: &'static str,
-    pub name: String,
+pub struct Attention {
     pub backward: bool,
     pub dtype: DType,
     pub layout: Layout,
@@ -60,9 +51,7 @@ pub struct Workload {
     /// A bias of (heads, queries, keys).
     pub bias: bool,
     pub distribution: Distribution,
-    pub seed: u64,
     pub forms: Vec<Form>,
-    pub scaled_down: bool,
 }
 
 /// A workload's inputs, all contiguous.
@@ -75,12 +64,10 @@ pub struct Operands {
     pub bias: Option<View>,
 }
 
-impl Workload {
+impl Attention {
     /// The forward pass of normal bf16 inputs, (batch, tokens, heads, dim).
-    pub fn new(name: impl Into<String>, [batch, tokens, heads, dim]: [usize; 4]) -> Self {
+    pub fn new([batch, tokens, heads, dim]: [usize; 4]) -> Self {
         Self {
-            suite: "",
-            name: name.into(),
             backward: false,
             dtype: DType::Bf16,
             layout: Layout::Bshd,
@@ -97,9 +84,7 @@ impl Workload {
             ragged: None,
             bias: false,
             distribution: Distribution::Normal,
-            seed: 0,
             forms: vec![Form::Native],
-            scaled_down: false,
         }
     }
 
@@ -107,10 +92,6 @@ impl Workload {
         let longest = |lengths: &[usize]| lengths.iter().copied().max().unwrap_or(0);
         let ragged = Some([queries.to_vec(), keys.to_vec()]);
         Self { batch: queries.len(), queries: longest(queries), keys: longest(keys), ragged, ..self }
-    }
-
-    pub fn pass(&self) -> &'static str {
-        if self.backward { "backward" } else { "forward" }
     }
 
     /// Where the sequences of queries and of keys start and end, if some form or peer may take them packed.
@@ -141,7 +122,7 @@ impl Workload {
 
     /// The layouts of its inputs, at address 0.
     pub fn operands(&self) -> Result<Operands> {
-        let layout = |dtype, shape: &[usize]| View::contiguous(&self.name, 0, dtype, shape);
+        let layout = |dtype, shape: &[usize]| View::contiguous("a tensor of the workload", 0, dtype, shape);
         let tokens = |side: usize, dim| {
             let (tokens, heads) = [(self.queries, self.heads), (self.keys, self.key_heads)][side];
             match (&self.ragged, self.layout) {
@@ -172,7 +153,7 @@ impl Workload {
     pub fn shaped(&self, form: Form, view: View) -> Result<View> {
         match *view.shape() {
             [batch, tokens, heads, dim] if self.is_packed(form) => {
-                View::contiguous(&self.name, view.address, view.dtype, &[batch * tokens, heads, dim])
+                View::contiguous("a tensor of the workload", view.address, view.dtype, &[batch * tokens, heads, dim])
             }
             _ => Ok(view),
         }
@@ -205,49 +186,27 @@ impl Workload {
         let sequences = problem.list_sequences(|_| Ok(offsets.next().unwrap_or_default()))?;
         let pairs: u64 = sequences.iter().map(|sequence| sequence.visible_pairs(problem.window)).sum();
         let depth = if self.backward { 3 * self.dim + 2 * self.value_dim } else { self.dim + self.value_dim };
-        Ok(2 * pairs * (self.heads * depth) as u64)
+        Ok(pairs.saturating_mul(self.heads as u64).saturating_mul(2 * depth as u64))
     }
 
-    /// With a smaller batch, then fewer heads, then shorter sequences, until it takes at most `most` operations.
-    pub fn scaled_to(mut self, most: u64) -> Result<Self> {
-        while self.operations()? > most {
-            self.scaled_down = true;
-            let group = self.heads / self.key_heads;
-            if self.batch > 1 && self.ragged.is_none() {
-                self.batch /= 2;
-            } else if self.heads > 2 && self.key_heads > 1 {
-                self.key_heads = self.key_heads.div_ceil(2);
-                self.heads = self.key_heads * group;
-            } else if self.heads > 2 {
-                self.heads = self.heads.div_ceil(2);
-            } else {
-                let lengths =
-                    [&mut self.queries, &mut self.keys].into_iter().chain(self.ragged.iter_mut().flatten().flatten());
-                lengths
-                    .chain(&mut self.window)
-                    .chain(&mut self.document)
-                    .for_each(|length| *length = length.div_ceil(2));
-            }
+    /// With a smaller batch, or else fewer heads, or else shorter sequences.
+    pub fn smaller(mut self) -> Option<Self> {
+        let group = self.heads / self.key_heads;
+        if self.batch > 1 && self.ragged.is_none() {
+            self.batch /= 2;
+        } else if self.heads > 2 && self.key_heads > 1 {
+            self.key_heads = self.key_heads.div_ceil(2);
+            self.heads = self.key_heads * group;
+        } else if self.heads > 2 {
+            self.heads = self.heads.div_ceil(2);
+        } else if self.queries.max(self.keys) > 1 {
+            let lengths =
+                [&mut self.queries, &mut self.keys].into_iter().chain(self.ragged.iter_mut().flatten().flatten());
+            lengths.chain(&mut self.window).chain(&mut self.document).for_each(|length| *length = length.div_ceil(2));
+        } else {
+            return None;
         }
-        Ok(self)
-    }
-
-    /// Its sizes and options, in a line.
-    pub fn describe(&self) -> String {
-        let pair = |first: usize, second| if first == second { first.to_string() } else { format!("{first}/{second}") };
-        let (heads, dims) = (pair(self.heads, self.key_heads), pair(self.dim, self.value_dim));
-        let sizes = format!("({}, {}, {heads}, {dims})", self.batch, pair(self.queries, self.keys));
-        let flags = [
-            ("packed", self.ragged.is_some()),
-            ("bhsd", self.layout == Layout::Bhsd),
-            ("causal", self.causal),
-            ("bias", self.bias),
-        ];
-        let mut words = vec![self.pass().into(), self.dtype.to_string(), sizes];
-        words.extend(flags.iter().filter(|(_, on)| *on).map(|(word, _)| word.to_string()));
-        words.extend(self.window.map(|keys| format!("window {keys}")));
-        words.extend(self.document.map(|tokens| format!("documents of {tokens}")));
-        words.join(" ")
+        Some(self)
     }
 }
 
@@ -257,17 +216,17 @@ mod tests {
 
     #[test]
     fn operations_count_only_visible_pairs() {
-        let plain = Workload { value_dim: 2, ..Workload::new("", [2, 10, 3, 4]) };
-        let causal = Workload { causal: true, ..plain.clone() };
+        let plain = Attention { value_dim: 2, ..Attention::new([2, 10, 3, 4]) };
+        let causal = Attention { causal: true, ..plain.clone() };
         for (workload, pairs) in [
             (plain.clone(), 200),
             (causal.clone(), 110),
-            (Workload { window: Some(1), ..causal.clone() }, 38),
-            (Workload { document: Some(4), ..causal }, 46),
+            (Attention { window: Some(1), ..causal.clone() }, 38),
+            (Attention { document: Some(4), ..causal }, 46),
             (plain.ragged(&[1, 1], &[1, 1023]), 1024),
         ] {
             assert_eq!(workload.operations(), Ok(2 * pairs * 3 * (4 + 2)), "{workload:?}");
-            assert_eq!(Workload { backward: true, ..workload }.operations(), Ok(2 * pairs * 3 * (12 + 4)));
+            assert_eq!(Attention { backward: true, ..workload }.operations(), Ok(2 * pairs * 3 * (12 + 4)));
         }
     }
 }

@@ -1,0 +1,107 @@
+//! The keys of one workload in a user's file, as an operation reads them.
+
+use serde_json::{Map, Value};
+use undivided::{DType, Error, ErrorKind, Result};
+
+/// Every size fits an i32, as lengths on a GPU do.
+const LARGEST_SIZE: u64 = i32::MAX as u64;
+
+/// The names of the float types: torch's, and the short ones.
+const TYPES: [(&str, DType); 11] = [
+    ("bfloat16", DType::Bf16),
+    ("float16", DType::F16),
+    ("float32", DType::F32),
+    ("bf16", DType::Bf16),
+    ("f16", DType::F16),
+    ("fp16", DType::F16),
+    ("half", DType::F16),
+    ("f32", DType::F32),
+    ("fp32", DType::F32),
+    ("float", DType::F32),
+    ("single", DType::F32),
+];
+
+/// In any letter case, with or without `torch.`.
+pub fn float_type(name: &str) -> Option<DType> {
+    let name = name.trim().to_ascii_lowercase();
+    TYPES.iter().find(|(known, _)| *known == name.trim_start_matches("torch.")).map(|&(_, dtype)| dtype)
+}
+
+/// Each reader gives `None` for a key that is left out.
+pub struct Fields {
+    values: Map<String, Value>,
+    asked: Vec<&'static str>,
+}
+
+fn whole(value: &Value, least: u64) -> Option<usize> {
+    value.as_u64().filter(|number| (least..=LARGEST_SIZE).contains(number)).map(|number| number as usize)
+}
+
+impl Fields {
+    pub fn new(values: Map<String, Value>) -> Self {
+        Self { values, asked: Vec::new() }
+    }
+
+    /// `fitting` says what `read` takes.
+    pub fn get<T>(
+        &mut self,
+        key: &'static str,
+        fitting: &str,
+        read: impl FnOnce(&Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.asked.push(key);
+        let Some(value) = self.values.get(key) else { return Ok(None) };
+        let wrong = || Error::new(ErrorKind::Value, format!("{key} is {value}; {fitting} would fit"));
+        read(value).map(Some).ok_or_else(wrong)
+    }
+
+    /// A whole number from 1.
+    pub fn size(&mut self, key: &'static str) -> Result<Option<usize>> {
+        self.get(key, &format!("a whole number from 1 to {LARGEST_SIZE}"), |value| whole(value, 1))
+    }
+
+    pub fn required_size(&mut self, key: &'static str) -> Result<usize> {
+        self.size(key)?.ok_or_else(|| self.missing(key))
+    }
+
+    /// A whole number from 0.
+    pub fn count(&mut self, key: &'static str) -> Result<Option<usize>> {
+        self.get(key, &format!("a whole number from 0 to {LARGEST_SIZE}"), |value| whole(value, 0))
+    }
+
+    /// One or more whole numbers from 1.
+    pub fn sizes(&mut self, key: &'static str) -> Result<Option<Vec<usize>>> {
+        self.get(key, &format!("a list of whole numbers from 1 to {LARGEST_SIZE}"), |value| {
+            value.as_array().filter(|list| !list.is_empty())?.iter().map(|value| whole(value, 1)).collect()
+        })
+    }
+
+    /// False if it is left out.
+    pub fn flag(&mut self, key: &'static str) -> Result<bool> {
+        Ok(self.get(key, "true or false", Value::as_bool)?.unwrap_or(false))
+    }
+
+    /// One of some names, in any letter case.
+    pub fn choice<T: Copy>(&mut self, key: &'static str, choices: &[(&str, T)]) -> Result<Option<T>> {
+        let names: Vec<_> = choices.iter().map(|(name, _)| format!("{name:?}")).collect();
+        self.get(key, &names.join(" or "), |value| {
+            let text = value.as_str()?.trim();
+            choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|&(_, choice)| choice)
+        })
+    }
+
+    pub fn dtype(&mut self) -> Result<Option<DType>> {
+        self.get("dtype", r#""bfloat16" or "float16" or "float32""#, |value| float_type(value.as_str()?))
+    }
+
+    pub fn missing(&self, key: &str) -> Error {
+        let given: Vec<_> = self.values.keys().map(String::as_str).collect();
+        Error::new(ErrorKind::Value, format!("{key} is missing; it has only {}", given.join(", ")))
+    }
+
+    /// Fails on a key that nobody asked for.
+    pub fn finish(self) -> Result<()> {
+        let Some(key) = self.values.keys().find(|key| !self.asked.contains(&key.as_str())) else { return Ok(()) };
+        Err(Error::new(ErrorKind::Value, format!("{key} is no key of it; these would fit: {}", self.asked.join(", "))))
+    }
+}

@@ -1,0 +1,163 @@
+//! Attention, forward and backward, as one of the lab's operations.
+
+mod passes;
+mod problem;
+mod read;
+mod suites;
+
+use std::rc::Rc;
+
+use rayon::prelude::*;
+use serde_json::{Value, json};
+use undivided::{DType, Layout, Result};
+use undivided_core::View;
+use undivided_core::reference::{Expectation, Upstream};
+
+pub use self::passes::{Outputs, Passes};
+pub use self::problem::{Attention, Form, Operands};
+pub use self::suites::named;
+use crate::inputs::{Input, Inputs};
+use crate::operation::{Call, Change, Check, Kind, Operation, Rate, Work};
+use crate::rig::Rig;
+
+pub const KIND: Kind = Kind { name: "attention", suites: &suites::SUITES, read: read::read };
+
+const TOKENS: [&str; 4] = ["q", "k", "v", "grad"];
+const OFFSETS: [&str; 2] = ["cu_seqlens_q", "cu_seqlens_k"];
+
+impl Attention {
+    fn placed(&self, inputs: &Inputs, set: usize) -> Result<Operands> {
+        let (layouts, find) = (self.operands()?, |name| inputs.find(name, set));
+        Ok(Operands {
+            tokens: std::array::from_fn(|which| find(TOKENS[which]).unwrap_or(layouts.tokens[which])),
+            offsets: find(OFFSETS[0]).zip(find(OFFSETS[1])).map(Into::into),
+            mask: find("mask"),
+            bias: find("bias"),
+        })
+    }
+
+    fn mask_bytes(&self) -> Vec<u8> {
+        let row = |query| (0..self.keys).map(move |key| u8::from(self.sees(query, key)));
+        (0..self.queries).into_par_iter().flat_map_iter(row).collect()
+    }
+}
+
+impl Operation for Attention {
+    fn kind(&self) -> &'static str {
+        KIND.name
+    }
+
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn pass(&self) -> &'static str {
+        if self.backward { "backward" } else { "forward" }
+    }
+
+    fn describe(&self) -> String {
+        let pair = |first: usize, second| if first == second { first.to_string() } else { format!("{first}/{second}") };
+        let (heads, dims) = (pair(self.heads, self.key_heads), pair(self.dim, self.value_dim));
+        let sizes = format!("({}, {}, {heads}, {dims})", self.batch, pair(self.queries, self.keys));
+        let flags = [
+            ("packed", self.ragged.is_some()),
+            ("bhsd", self.layout == Layout::Bhsd),
+            ("causal", self.causal),
+            ("bias", self.bias),
+        ];
+        let mut words = vec![self.pass().into(), self.dtype.to_string(), sizes];
+        words.extend(flags.iter().filter(|(_, on)| *on).map(|(word, _)| word.to_string()));
+        words.extend(self.window.map(|keys| format!("window {keys}")));
+        words.extend(self.document.map(|tokens| format!("documents of {tokens}")));
+        words.join(" ")
+    }
+
+    fn fields(&self) -> Value {
+        let layout = match self.layout {
+            _ if self.ragged.is_some() => "thd",
+            Layout::Bshd => "bshd",
+            Layout::Bhsd => "bhsd",
+        };
+        json!({
+            "layout": layout,
+            "batch": self.batch,
+            "seq_len": self.queries,
+            "kv_len": self.keys,
+            "heads": self.heads,
+            "kv_heads": self.key_heads,
+            "head_dim": self.dim,
+            "value_dim": self.value_dim,
+            "causal": self.causal,
+            "window": self.window,
+            "document": self.document,
+            "lengths": self.ragged,
+            "bias": self.bias,
+            "inputs": self.distribution.name(),
+        })
+    }
+
+    fn work(&self) -> Result<Work> {
+        // The backward pass reads the output and its gradient, and writes a gradient for each input.
+        let tokens: u64 = self.operands()?.tokens.iter().map(|view| view.dense_bytes() as u64).sum();
+        Ok(Work { flops: self.operations()?, bytes: tokens << u32::from(self.backward), rate: Rate::Flops })
+    }
+
+    fn inputs(&self) -> Result<Vec<Input>> {
+        let layouts = self.operands()?;
+        // A backward pass starts from a forward pass that has run, so only the gradient can be drawn anew.
+        let token = |(name, layout)| Input {
+            refreshed: !self.backward || name == "grad",
+            ..Input::drawn(name, layout, self.distribution)
+        };
+        let mut inputs: Vec<_> =
+            TOKENS.into_iter().zip(layouts.tokens).take(3 + usize::from(self.backward)).map(token).collect();
+        let bias =
+            |layout| Input { rotated: false, refreshed: false, ..Input::drawn("bias", layout, self.distribution) };
+        inputs.extend(layouts.bias.map(bias));
+        if let Some(([layout, _], lists)) = layouts.offsets.zip(self.offsets()) {
+            inputs.extend(OFFSETS.into_iter().zip(lists).map(|(name, list)| Input::integers(name, layout, list)));
+        }
+        let own = self.clone();
+        inputs.extend(layouts.mask.map(|layout| Input::given("mask", layout, move || own.mask_bytes())));
+        Ok(inputs)
+    }
+
+    fn results(&self) -> Result<Vec<View>> {
+        Ok(self.operands()?.tokens[if self.backward { 0..3 } else { 3..4 }].to_vec())
+    }
+
+    fn forms(&self) -> Vec<&'static str> {
+        self.forms.iter().map(|form| form.name()).collect()
+    }
+
+    fn prepare<'a>(&'a self, form: &str, rig: &'a Rig, inputs: &Inputs) -> Result<Call<'a>> {
+        let form = self.forms.iter().copied().find(|known| known.name() == form).unwrap_or(Form::Native);
+        let sets = (0..inputs.sets).map(|set| self.placed(inputs, set)).collect::<Result<Vec<_>>>()?;
+        passes::prepare(self, form, rig, &sets)
+    }
+
+    fn check(&self, inputs: &Inputs) -> Result<Check> {
+        let (memory, operands) = (inputs.memory(), self.placed(inputs, 0)?);
+        let upstream = Upstream { grad: operands.tokens[3], grad_lse: None, dbias: false, dsinks: false };
+        let expectation = match self.backward {
+            true => Expectation::backward(&self.problem(&operands)?, &upstream, &memory, inputs.coverage())?,
+            false => Expectation::forward(&self.problem(&operands)?, &memory, inputs.coverage())?,
+        };
+        Ok(Box::new(move |results, memory| {
+            let pairs = expectation.tensors.iter().zip(results);
+            pairs.map(|(expected, result)| expected.judge(result, memory).map(Into::into)).collect()
+        }))
+    }
+
+    fn changed(&self, change: Change) -> Result<Option<Rc<dyn Operation>>> {
+        Ok(match change {
+            Change::Backward if !self.backward => Some(Rc::new(Self { backward: true, ..self.clone() })),
+            Change::Type(dtype) if dtype != self.dtype => Some(Rc::new(Self { dtype, ..self.clone() })),
+            _ => None,
+        })
+    }
+
+    fn halved(&self) -> Option<Rc<dyn Operation>> {
+        Some(Rc::new(self.clone().smaller()?))
+    }
+}

@@ -1,0 +1,181 @@
+//! The suites of attention.
+
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use undivided::Device;
+use undivided_core::DType;
+use undivided_core::attention::Layout;
+
+use super::{Attention, Form};
+use crate::inputs::Distribution;
+use crate::operation::{Suite, Workload};
+
+type Named = Vec<(String, Attention)>;
+
+pub const SUITES: [Suite; 8] = [
+    Suite {
+        name: "flux",
+        about: "a diffusion transformer's attention, from kernels-benchmarks",
+        make: |device| listed(flux(device), 0),
+    },
+    Suite {
+        name: "hub",
+        about: "the attention benchmarks of Hugging Face kernels",
+        make: |device| listed(hub(device), 42),
+    },
+    Suite { name: "long", about: "16,384 tokens, forward and backward", make: |device| listed(long(device), 0) },
+    Suite {
+        name: "regression",
+        about: "TileLang's flash attention examples",
+        make: |device| listed(regression(device), 0),
+    },
+    Suite {
+        name: "masks",
+        about: "windows, documents, a bias and unusual head dims",
+        make: |device| listed(masks(device), 0),
+    },
+    Suite {
+        name: "odd",
+        about: "seeded lengths, batches and head counts that no model chose",
+        make: |device| listed(odd(device), 0),
+    },
+    Suite {
+        name: "float32",
+        about: "8,192 tokens in float32, forward and backward",
+        make: |device| listed(float32(device), 0),
+    },
+    Suite { name: "wide", about: "head dims above 256, forward and backward", make: |device| listed(wide(device), 0) },
+];
+
+fn listed(named: Named, seed: u64) -> Vec<Workload> {
+    named.into_iter().map(|(name, attention)| Workload { seed, ..Workload::new(name, attention) }).collect()
+}
+
+/// A workload of these suites, at its size on a GPU.
+pub fn named(name: &str) -> Option<Attention> {
+    let all =
+        [flux, hub, long, regression, masks, odd, float32, wide].into_iter().flat_map(|make| make(Device::Cuda(0)));
+    all.into_iter().find(|(known, _)| known == name).map(|(_, attention)| attention)
+}
+
+fn flux(device: Device) -> Named {
+    let (texts, image, heads, dim, dtype): (&[usize], _, _, _, _) = match device {
+        Device::Cpu => (&[64, 128, 192, 256], 512, 8, 64, DType::F32),
+        _ => (&[128, 256, 320, 384, 448, 512], 1024, 24, 128, DType::Bf16),
+    };
+    let sized =
+        |text| Attention { dtype, distribution: Distribution::Spiky, ..Attention::new([1, image + text, heads, dim]) };
+    texts.iter().map(|text| (format!("flux_L{text}"), sized(text))).collect()
+}
+
+fn hub(_: Device) -> Named {
+    let sizes: [(_, _, &[usize]); 3] = [
+        ("small", [2, 128, 8, 64], &[32, 48, 64]),
+        ("medium", [4, 512, 16, 64], &[128, 192, 256, 200, 150]),
+        ("large", [8, 1024, 32, 128], &[256, 384, 512, 448, 320, 480, 400, 512]),
+    ];
+    let kinds = |(size, shape, lengths)| {
+        let new = || Attention { dtype: DType::F16, ..Attention::new(shape) };
+        [("plain", new()), ("causal", Attention { causal: true, ..new() }), ("varlen", new().ragged(lengths, lengths))]
+            .map(|(kind, attention)| (format!("hub_{kind}_{size}"), attention))
+    };
+    sizes.into_iter().flat_map(kinds).collect()
+}
+
+fn long(_: Device) -> Named {
+    let mut workloads = Vec::new();
+    for (backward, length) in [(false, 2048), (false, 8192), (true, 2048), (true, 8192)] {
+        for (dim, causal) in [64, 128, 256].into_iter().flat_map(|dim| [(dim, false), (dim, true)]) {
+            let (pass, mask) = (if backward { "bwd" } else { "fwd" }, if causal { "causal" } else { "full" });
+            let mut attention =
+                Attention { backward, causal, ..Attention::new([16384 / length, length, 2048 / dim, dim]) };
+            attention.forms.extend((backward && length == 8192).then_some(Form::Deterministic));
+            workloads.push((format!("long_{pass}_s{length}_d{dim}_{mask}"), attention));
+        }
+    }
+    workloads
+}
+
+fn regression(_: Device) -> Named {
+    let grouped_backward = || Attention { key_heads: 2, value_dim: 128, ..Attention::new([1, 256, 32, 192]) };
+    let grouped_forward = || Attention { key_heads: 1, ..Attention::new([1, 1024, 16, 128]) };
+    let uniform = |dim| Attention { distribution: Distribution::Uniform, ..Attention::new([1, 256, 32, dim]) };
+    let examples = [
+        ("gqa_bwd_tma_reduce_varlen", grouped_backward().ragged(&[256], &[256])),
+        ("gqa_bwd", grouped_backward()),
+        ("gqa_bwd_wgmma_pipelined", grouped_backward()),
+        ("mha_bwd_bshd", Attention::new([1, 512, 16, 64])),
+        ("mha_bwd_bhsd", Attention::new([1, 512, 16, 64])),
+        ("mha_bwd_bshd_wgmma_pipelined", Attention::new([1, 256, 32, 64])),
+        ("gqa_fwd_bshd_wgmma_pipelined", grouped_forward()),
+        ("gqa_fwd_bshd", grouped_forward()),
+        ("mha_fwd_bhsd_wgmma_pipelined", uniform(128)),
+        ("mha_fwd_bhsd", uniform(64)),
+        ("mha_fwd_bshd_wgmma_pipelined", Attention::new([1, 256, 32, 128])),
+        ("mha_fwd_bshd", uniform(128)),
+        // The original draws each length from 492 to 512; this is one such draw.
+        ("mha_fwd_varlen", Attention::new([4, 512, 16, 64]).ragged(&[505, 512, 493, 500], &[497, 509, 502, 511])),
+    ];
+    let example = |(name, attention): (&str, _)| {
+        let layout = if name.contains("_bhsd") { Layout::Bhsd } else { Layout::Bshd };
+        (
+            format!("example_{name}"),
+            Attention { dtype: DType::F16, backward: name.contains("_bwd"), layout, ..attention },
+        )
+    };
+    examples.map(example).into()
+}
+
+fn masks(_: Device) -> Named {
+    let new = |dim| Attention::new([2, 8192, 16, dim]);
+    let masked = || Attention { causal: true, forms: vec![Form::Native, Form::Mask], ..new(128) };
+    let packed = || Attention { forms: vec![Form::Native, Form::Packed], ..new(128) };
+    let workloads = [
+        ("window", Attention { window: Some(1024), ..masked() }),
+        ("documents", Attention { document: Some(1500), ..masked() }),
+        ("equal_full", packed()),
+        ("equal_causal", Attention { causal: true, ..packed() }),
+        ("d80", new(80)),
+        ("d96", new(96)),
+        ("d192", new(192)),
+        // At the suite's length, the bias alone would be 2 GB.
+        ("bias", Attention { bias: true, queries: 4096, keys: 4096, ..new(128) }),
+    ];
+    workloads.map(|(name, attention)| (format!("masks_{name}"), attention)).into()
+}
+
+fn odd(_: Device) -> Named {
+    let mut random = SmallRng::seed_from_u64(0);
+    let workload = |turn: usize| {
+        let (dim, causal) = ([128, 64, 128, 256][turn / 2 % 4], turn % 2 == 1);
+        // Lengths rise from about 200 to about 12,000.
+        let length = (200.0 * 1.4f64.powf(turn as f64 + random.random::<f64>())) as usize | 1;
+        let batch = random.random_range(1..=(25_000 / length).clamp(1, 7));
+        let group = [1, 1, 1, 3, 5][random.random_range(0..5)];
+        let key_heads = random.random_range(5..=37usize).div_ceil(group);
+        let (heads, mask) = (key_heads * group, if causal { "causal" } else { "full" });
+        let name = format!("odd_b{batch}_s{length}_h{heads}_d{dim}_{mask}");
+        (name, Attention { causal, key_heads, ..Attention::new([batch, length, heads, dim]) })
+    };
+    (0..12).map(workload).collect()
+}
+
+/// Forward and backward, full and causal, on four sequences of 2048.
+fn each_pass(suite: &str, dims: &[usize], dtype: DType) -> Named {
+    let mut workloads = Vec::new();
+    for (backward, pass) in [(false, "fwd"), (true, "bwd")] {
+        for (dim, (causal, mask)) in dims.iter().flat_map(|&dim| [(dim, (false, "full")), (dim, (true, "causal"))]) {
+            let attention = Attention { backward, causal, dtype, ..Attention::new([4, 2048, 2048 / dim, dim]) };
+            workloads.push((format!("{suite}_{pass}_d{dim}_{mask}"), attention));
+        }
+    }
+    workloads
+}
+
+fn float32(_: Device) -> Named {
+    each_pass("float32", &[64, 128, 256], DType::F32)
+}
+
+fn wide(_: Device) -> Named {
+    each_pass("wide", &[320, 512], DType::Bf16)
+}

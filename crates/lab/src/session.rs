@@ -1,0 +1,188 @@
+//! One run of the command: a device, the peers that take part, and where the records go.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+use undivided::{Device, Error, ErrorKind, Result};
+use undivided_core::{View, ensure};
+
+use crate::clock::{self, Length};
+use crate::contender::{Contender, Peers};
+use crate::inputs::Inputs;
+use crate::operation::{Check, OURS, Workload};
+use crate::ours::Ours;
+use crate::output::{Progress, print};
+use crate::race::{self, Entry, Schedule, Trial};
+use crate::record::{self, Recorder};
+use crate::rig::Rig;
+use crate::table::Table;
+use crate::verdict::Verdict;
+
+/// The options of a command that times. The default only checks.
+#[derive(clap::Args, Default)]
+pub struct Timed {
+    /// Append a JSON record of each row to this file
+    #[arg(long, value_name = "FILE.jsonl")]
+    pub out: Option<PathBuf>,
+    /// Run only these peers, which `undivided info` lists, or `none`
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub peers: Option<Vec<String>>,
+    /// Samples of each contender
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
+    pub rounds: u16,
+}
+
+impl Timed {
+    fn peer_names(&self, peers: &mut dyn Peers, device: Device) -> Result<Vec<String>> {
+        if self.rounds == 0 || self.peers.as_ref().is_some_and(|names| names == &["none"]) {
+            return Ok(Vec::new());
+        }
+        let known = peers.list(device)?;
+        let Some(names) = &self.peers else {
+            let usual = known.into_iter().filter(|peer| peer.missing.is_none() && !peer.on_request);
+            return Ok(usual.map(|peer| peer.name).collect());
+        };
+        for name in names {
+            let choices: Vec<_> = known.iter().map(|peer| peer.name.as_str()).chain(["none"]).collect();
+            let (peer, choices) = (known.iter().find(|peer| peer.name == *name), choices.join(", "));
+            let hint = if known.is_empty() { " (peers come with the Python package)" } else { "" };
+            ensure!(peer.is_some(), Value, "--peers has {name:?}; on {device} these would fit: {choices}{hint}");
+            let missing = peer.and_then(|peer| peer.missing.as_deref());
+            ensure!(
+                missing.is_none(),
+                Value,
+                "--peers has {name:?}, which is unavailable: {}",
+                missing.unwrap_or_default()
+            );
+        }
+        Ok(names.clone())
+    }
+}
+
+pub struct Session<'a> {
+    pub rig: Rig,
+    peers: &'a mut dyn Peers,
+    pub peer_names: Vec<String>,
+    rounds: usize,
+    recorder: Option<Recorder>,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(device: Device, timed: &Timed, peers: &'a mut dyn Peers) -> Result<Self> {
+        let unusable = |error| Error::new(ErrorKind::Value, format!("{device} cannot be used: {error}"));
+        let (rig, peer_names) = (Rig::new(device).map_err(unusable)?, timed.peer_names(peers, device)?);
+        let versions = if peer_names.is_empty() { Vec::new() } else { peers.versions()? };
+        let environment = record::environment(&rig, versions);
+        let recorder = timed.out.as_ref().map(|path| Recorder::new("--out", path, environment)).transpose()?;
+        Ok(Self { rig, peers, peer_names, rounds: timed.rounds.into(), recorder })
+    }
+
+    /// Races one workload and appends its records. Ours come first. One that does not fit in memory has one entry,
+    /// with that error.
+    pub fn run(&mut self, workload: &Workload) -> Result<Vec<Entry>> {
+        let (operation, fields) = (&workload.operation, workload.record(self.rig.device)?);
+        let (work, limits) = (operation.work()?, self.rig.limits());
+        let mut entries = match self.race(workload, &fields) {
+            Ok(entries) => entries,
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                vec![Entry { name: OURS.into(), outcome: Err(error) }]
+            }
+            Err(error) => return Err(Error::new(error.kind(), format!("{}: {error}", workload.name))),
+        };
+        for entry in &mut entries {
+            limits.iter().for_each(|limits| entry.weigh(limits, &work, operation.dtype().bytes()));
+            let tags = json!({"family": if entry.is_ours() { OURS } else { "peer" }});
+            self.recorder.iter_mut().try_for_each(|recorder| recorder.append(&fields, Some(work), &tags, entry))?;
+        }
+        Ok(entries)
+    }
+
+    /// Runs them all, and prints their table as it goes.
+    pub fn run_all(&mut self, workloads: &[Workload]) -> Result<Table> {
+        let mut table = Table::new(&self.rig, workloads, &self.peer_names, self.rounds > 0)?;
+        print(&format!("{}\n\n{}", crate::info::describe(self.rig.device)?, table.heading()))?;
+        let progress = Progress::new(workloads.len());
+        for workload in workloads {
+            progress.begin(&workload.name);
+            let entries = self.run(workload)?;
+            progress.end(&table.rows(workload, &entries)?)?;
+        }
+        drop(progress);
+        print(&table.summary()).map(|()| table)
+    }
+
+    fn race(&mut self, workload: &Workload, fields: &Value) -> Result<Vec<Entry>> {
+        let (rig, operation) = (&self.rig, &workload.operation);
+        let (inputs, results) = (operation.inputs()?, operation.results()?);
+        let tensors = inputs.iter().map(|input| &input.layout).chain(&results);
+        rig.ensure_room(tensors.map(|layout| layout.dense_bytes() as u128).sum())?;
+        let rotated = inputs.iter().filter(|input| input.rotated).map(|input| input.layout.dense_bytes()).sum();
+        let sets = if self.rounds > 0 { clock::sets_for(rig, rotated) } else { 1 };
+        let inputs = Inputs::new(rig, inputs, workload.seed, sets)?;
+        let layout = |view: &View| json!({"dtype": view.dtype.name(), "shape": view.shape()});
+        let job = json!({
+            "workload": fields,
+            "stream": rig.gpu().map(|stream| stream.handle().expose_provenance()),
+            "threads": undivided_cpu::threads(),
+            "inputs": inputs.places(),
+            "results": results.iter().map(layout).collect::<Value>(),
+        });
+        let (check, job, peers, peer_names) =
+            (operation.check(&inputs)?, job.to_string(), &mut *self.peers, &self.peer_names);
+        let length = Length::Estimated { work: operation.work()?, sets };
+        let schedule = (self.rounds > 0).then_some(Schedule { rounds: self.rounds, length });
+        race::race(rig, &mut Known { rig, workload, inputs, results, check, job, peers, peer_names }, schedule)
+    }
+}
+
+/// A workload of one of the lab's own operations.
+struct Known<'a> {
+    rig: &'a Rig,
+    workload: &'a Workload,
+    inputs: Inputs<'a>,
+    results: Vec<View>,
+    check: Check,
+    job: String,
+    peers: &'a mut dyn Peers,
+    peer_names: &'a [String],
+}
+
+impl<'a> Trial for Known<'a> {
+    type Runner = dyn Contender + 'a;
+
+    fn contenders(&self) -> Vec<String> {
+        self.workload.operation.forms().into_iter().map(Into::into).chain(self.peer_names.iter().cloned()).collect()
+    }
+
+    fn prepare(&mut self, name: &str) -> Result<Option<Box<Self::Runner>>> {
+        let operation = self.workload.operation.as_ref();
+        match operation.forms().contains(&name) {
+            true => Ok(Some(Box::new(Ours::new(self.rig, operation, name, &self.inputs)?))),
+            false => Ok(self.peers.prepare(name, &self.job)?.map(|peer| peer as _)),
+        }
+    }
+
+    fn judge(&mut self, contender: &mut Self::Runner) -> Result<Verdict> {
+        let (addresses, wanted) = (contender.results()?, self.results.len());
+        ensure!(addresses.len() == wanted, Value, "it gave {} tensors; {wanted} would fit", addresses.len());
+        let views: Vec<_> = self.results.iter().zip(&addresses).map(|(layout, &address)| layout.at(address)).collect();
+        // SAFETY: a contender vouches for its results.
+        let copies = views.iter().map(|view| unsafe { self.rig.download(view) }).collect::<Result<Vec<_>>>()?;
+        let results = addresses.into_iter().zip(copies.iter().map(Vec::as_slice));
+        let findings = (self.check)(&views, &results.chain(self.inputs.regions()).collect())?;
+        Ok(Verdict::new(&format!("{}_f64", self.workload.operation.kind()), &findings))
+    }
+
+    fn restore(&mut self) -> Result<Option<String>> {
+        self.inputs.restore()
+    }
+
+    /// One fresh set serves all contenders, whose results are poisoned first.
+    fn refresh(&mut self) -> Result<()> {
+        if !self.inputs.fresh {
+            self.inputs.refresh()?;
+            self.check = self.workload.operation.check(&self.inputs)?;
+        }
+        Ok(())
+    }
+}
