@@ -18,7 +18,7 @@ pub enum Variant {
     MmaBackward(mma::backward::Config),
     Rowwise(rowwise::Config, Target),
     RowTerms(plain::row_terms::Config, Target),
-    QuerySums(plain::query_sums::Config),
+    QuerySums(plain::query_sums::Config, Target),
     Gather(plain::gather::Config, Target),
     MaskBlocks(plain::mask_blocks::Config, Target),
 }
@@ -32,7 +32,7 @@ impl Variant {
             Self::MmaBackward(config) => config.build(),
             Self::Rowwise(config, target) => config.build(*target),
             Self::RowTerms(config, target) => config.build(*target),
-            Self::QuerySums(config) => config.build(),
+            Self::QuerySums(config, target) => config.build(*target),
             Self::Gather(config, target) => config.build(*target),
             Self::MaskBlocks(config, target) => config.build(*target),
         }
@@ -40,10 +40,13 @@ impl Variant {
 
     pub fn target(&self) -> Target {
         match *self {
-            Self::Forward(_) | Self::Backward(_) | Self::QuerySums(_) => Target::Hopper,
+            Self::Forward(_) | Self::Backward(_) => Target::Hopper,
             Self::MmaForward(_) | Self::MmaBackward(_) => Target::Ampere,
             Self::Rowwise(_, target) => target,
-            Self::RowTerms(_, target) | Self::Gather(_, target) | Self::MaskBlocks(_, target) => target,
+            Self::RowTerms(_, target)
+            | Self::QuerySums(_, target)
+            | Self::Gather(_, target)
+            | Self::MaskBlocks(_, target) => target,
         }
     }
 }

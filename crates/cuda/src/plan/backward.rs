@@ -4,16 +4,14 @@
 use undivided_core::attention::{Backward, Problem, Saved};
 use undivided_core::{DType, Result};
 use undivided_ptx::Float;
-use undivided_ptx::hopper::GROUP_ROWS;
 use undivided_ptx::launch::{Address, Launch};
 
 use super::draft::{self, Draft, TermAxes};
 use super::problem::{self, Kind};
 use super::schedule::{self, Division, Work};
 use super::tensor::{Tensor, float};
-use super::{Chip, Plan, mma, tuning};
+use super::{Chip, Plan, hopper, mma, tuning};
 use crate::kernels::Variant;
-use crate::kernels::hopper::backward::{Arguments, Config};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::geometry::{Batching, Side};
 use crate::kernels::parts::probabilities::Gradients;
@@ -22,7 +20,7 @@ use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 use crate::kernels::parts::walk::Tiling;
 use crate::kernels::parts::{Features, ProblemArguments};
 use crate::kernels::plain::THREADS;
-use crate::kernels::plain::query_sums::{self, QuerySumsArguments};
+use crate::kernels::plain::query_sums::{self, Order, QuerySumsArguments};
 use crate::kernels::plain::row_terms::{self, ROW_THREADS, RowTerms};
 
 /// A launch that turns what the main kernels wrote into one of the caller's gradients.
@@ -44,7 +42,7 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
     let sizes = &problem.sizes;
     let terms = draft.scratch_tensor(DType::F32, [sizes.batch, sizes.heads, sizes.queries, RowTerms::BYTES / 4]);
     let mut sums = Vec::new();
-    let (mut launches, mut query_sums) = (Vec::new(), (NO_SUMS, 0));
+    let (mut launches, mut query_sums) = (Vec::new(), (NO_SUMS, None));
     if sizes.rows() == 0 || sizes.keys == 0 {
         for gradient in [views.dq, views.dk, views.dv].into_iter().chain(views.dbias) {
             draft.clear(&Tensor::of(&gradient))?;
@@ -54,10 +52,21 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
         let inputs = [[bring_in(&problem.q)?, grad], [bring_in(&problem.k)?, bring_in(&problem.v)?]];
         let (needs_mma, row_terms) = (kind.needs_mma(draft.target), terms.address);
         let (draft, sums) = (&mut draft, &mut sums);
-        let mut sides = Sides { pass, draft, sums, arguments, row_terms, query_sums, inputs, bias: None };
+        let mut sides = Sides {
+            pass,
+            draft,
+            sums,
+            arguments,
+            row_terms,
+            query_sums: NO_SUMS,
+            query_order: None,
+            inputs,
+            bias: None,
+        };
         sides.bias = views.dbias.map(|dbias| sides.bias_target(&Tensor::of(&dbias))).transpose()?;
-        launches = if needs_mma { mma::backward(&mut sides) } else { sides.on_hopper() }?;
-        query_sums = sides.query_sums;
+        launches = if needs_mma { mma::backward(&mut sides) } else { hopper::backward(&mut sides) }?;
+        launches.extend(sides.query_order.map(|order| sides.round_query_sums(order)));
+        query_sums = (sides.query_sums, sides.query_order);
     }
     find_row_terms(&mut draft, pass, &kind, &arguments, [&out, &grad], terms.address, query_sums)?;
     draft.extend(launches);
@@ -78,7 +87,7 @@ fn find_row_terms(
     problem: &ProblemArguments,
     out_and_grad: [&Tensor; 2],
     terms: Address,
-    (query_sums, sum_panels): (QuerySumsArguments, usize),
+    (query_sums, query_order): (QuerySumsArguments, Option<Order>),
 ) -> Result<()> {
     let [out, grad] = out_and_grad.map(|tensor| tensor.permuted([0, 2, 1, 3]));
     let (Saved::Statistics(saved) | Saved::Lse(saved)) = pass.views.saved;
@@ -95,7 +104,7 @@ fn find_row_terms(
     };
     let features = Features { sinks: kind.features.sinks, ..Features::default() };
     let passes = (kind.value_dim * kind.element.bytes()).div_ceil(16 * ROW_THREADS);
-    let config = row_terms::Config { element: kind.element, passes, sum_panels, features };
+    let config = row_terms::Config { element: kind.element, passes, query_sums: query_order, features };
     draft.launch_tasks(Variant::RowTerms(config, draft.target), &out.shape[..3], ROW_THREADS, &arguments)
 }
 
@@ -128,7 +137,7 @@ pub struct Operands {
     pub scheme: Scheme,
     pub schedule: ScheduleArguments,
     /// Persistent ones.
-    blocks: usize,
+    pub blocks: usize,
 }
 
 /// Plans the main launches. What must run before them goes into the draft, and what must run after into `sums`.
@@ -138,96 +147,33 @@ pub struct Sides<'a, 'chip> {
     sums: &'a mut Vec<Sum>,
     pub arguments: ProblemArguments,
     pub row_terms: Address,
-    /// The sums of dq that the keys' side adds to, and their panels.
-    query_sums: (QuerySumsArguments, usize),
+    pub query_sums: QuerySumsArguments,
+    query_order: Option<Order>,
     /// q and dO, and k and v.
     inputs: [[Tensor; 2]; 2],
     bias: Option<BiasTarget>,
 }
 
 impl Sides<'_, '_> {
-    fn on_hopper(&mut self) -> Result<Vec<Launch<Variant>>> {
-        let (problem, chip) = (&self.pass.problem, self.draft.chip);
-        let works = [Side::Queries, Side::Keys].map(|side| Work::new(problem, side));
-        let groups = tuning::backward_groups([&works[0], &works[1]], chip);
-
-        let of_keys_side = self.bias_of(Gradients::Keys).map(|bias| bias.kind);
-        let key_launches = tuning::key_launches(&Kind::new(problem, Side::Keys)?, chip, of_keys_side);
-        let mut chosen = Vec::new();
-        for &gradients in key_launches.iter().chain(&[Gradients::Queries]) {
-            let (side, kind) = (gradients.side(), Kind::new(problem, gradients.side())?);
-            let bias = self.bias_of(gradients);
-            let config = tuning::backward_config(&kind, chip, gradients, groups, bias.map(|bias| bias.kind));
-            chosen.push((config.ok_or_else(|| kind.does_not_fit(chip))?, side.pick(&works[0], &works[1]), kind));
-        }
-        let may_add = !self.pass.deterministic && self.bias_of(Gradients::Queries).is_none();
-        let (mut config, work, kind) = chosen[0];
-        if may_add && tuning::take_over_queries(&mut config, &kind, &problem.sizes, &works[0], chip) {
-            let panel_bytes = problem.sizes.rows() * query_sums::ROW_BYTES;
-            let address = self.draft.scratch(config.sum_panels() * panel_bytes);
-            self.query_sums = (QuerySumsArguments { address, panel_bytes: panel_bytes as i64 }, config.sum_panels());
-            chosen = vec![(config, work, kind)];
-        }
-        let time = |config: &Config, work: &Work| {
-            work.tiles(config.tiling()) as f32 * tuning::backward_tile_times(config, work)[0]
-        };
-        let fair_share =
-            chosen.iter().map(|(config, work, _)| time(config, work)).sum::<f32>() / chip.multiprocessors as f32;
-
-        let mut launches = Vec::new();
-        for (mut config, work, kind) in chosen {
-            let (side, batching) = (config.gradients.side(), config.features.batching);
-            let longest = tuning::backward_tile_times(&config, work)[1];
-            let outline =
-                Outline { gradients: config.gradients, kind, tiling: config.tiling(), longest, counted: true };
-            let Operands { kept, streamed, targets, bias_gradient, scheme, schedule, blocks } =
-                self.operands(&outline, work, fair_share)?;
-            (config.scheme.splits, config.scheme.serial) = (scheme.splits, scheme.serial);
-            let [batch, tokens, heads, _] = kept[0].shape.map(|extent| extent as i64);
-            let maps = |[first, second]: [Tensor; 2], rows, side| -> Result<_> {
-                Ok([first.map(rows, batching.is_ragged(side))?, second.map(rows, batching.is_ragged(side))?])
-            };
-            let arguments = Arguments {
-                kept: maps(kept, GROUP_ROWS, side)?,
-                streamed: maps(streamed, config.columns, side.other())?,
-                gradients: maps(if scheme.splits { kept } else { targets }, GROUP_ROWS, side)?,
-                problem: self.arguments,
-                schedule,
-                row_terms: self.row_terms,
-                query_sums: self.query_sums.0,
-                bias_gradient,
-                partial_sums: targets.map(|tensor| tensor.address),
-                partial_strides: [batch * tokens * heads, tokens * heads, heads],
-                runs_beside_previous: (!launches.is_empty()).into(),
-            };
-            launches.push(draft::launch(Variant::Backward(config), blocks, &arguments));
-        }
-        if config.sums_queries {
-            launches.push(self.round_query_sums(&config));
-        }
-        Ok(launches)
+    /// Makes room for the sums of dq that the keys' side adds to. They are cleared before it, and rounded after.
+    pub fn add_up_queries(&mut self, order: Order) {
+        let rows = self.pass.problem.sizes.rows();
+        let (address, panel_bytes) = (self.draft.scratch(order.bytes(rows)), (rows * query_sums::ROW_BYTES) as i64);
+        (self.query_sums, self.query_order) = (QuerySumsArguments { address, panel_bytes }, Some(order));
     }
 
-    fn round_query_sums(&mut self, keys_side: &Config) -> Launch<Variant> {
+    fn round_query_sums(&mut self, order: Order) -> Launch<Variant> {
         let (problem, dq) = (&self.pass.problem, Tensor::of(&self.pass.views.dq));
         let written = self.draft.mappable(&dq);
         if !dq.is_mappable() {
-            self.copy_afterwards(written, dq);
+            self.sums.push(Sum { source: written, axes: [NO_AXIS; 3], target: dq });
         }
-        let Float::Half(element) = keys_side.element else { unreachable!("Hopper's kernels take 16-bit types") };
-        let (written, (sums, panels)) = (written.permuted([0, 2, 1, 3]), self.query_sums);
-        let config = query_sums::Config { element, panels };
-        let arguments = query_sums::Arguments {
-            sums,
-            dq: written.arguments(),
-            extents: written.extents(),
-            scale: problem.scale as f32,
-        };
-        draft::launch(
-            Variant::QuerySums(config),
-            problem.sizes.rows().div_ceil(THREADS / config.row_threads()),
-            &arguments,
-        )
+        let Float::Half(element) = float(dq.dtype) else { unreachable!("only 16-bit types add up dq") };
+        let (written, config) = (written.permuted([0, 2, 1, 3]), query_sums::Config { element, order });
+        let (sums, scale) = (self.query_sums, problem.scale as f32);
+        let arguments = query_sums::Arguments { sums, dq: written.arguments(), extents: written.extents(), scale };
+        let blocks = problem.sizes.rows().div_ceil(THREADS / config.row_threads());
+        draft::launch(Variant::QuerySums(config, self.draft.target), blocks, &arguments)
     }
 
     /// The bias's gradient, if the launch for `gradients` writes it.
@@ -258,10 +204,6 @@ impl Sides<'_, '_> {
         let (blocks, schedule) = schedule::arguments(self.draft, &self.pass.problem, work, tiling, division, counted)?;
         let bias_gradient = bias.map_or(Tensor::NULL, |bias| bias.tensor).score_arguments();
         Ok(Operands { kept, streamed, targets, bias_gradient, scheme, schedule, blocks })
-    }
-
-    pub fn copy_afterwards(&mut self, source: Tensor, target: Tensor) {
-        self.sums.push(Sum { source, axes: [NO_AXIS; 3], target });
     }
 
     /// Where a kernel writes `gradient`: in place, to a mappable stand-in, or as `parts` of `width` columns.

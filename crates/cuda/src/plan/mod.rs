@@ -3,6 +3,7 @@
 mod backward;
 mod draft;
 mod forward;
+mod hopper;
 mod mma;
 mod problem;
 mod rowwise;

@@ -37,7 +37,7 @@ use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::walk::{Item, Tiling, Walk};
 use crate::kernels::parts::{Features, ProblemArguments};
-use crate::kernels::plain::query_sums::{QuerySums, QuerySumsArguments};
+use crate::kernels::plain::query_sums::QuerySumsArguments;
 use crate::kernels::plain::row_terms::RowTerms;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -174,7 +174,6 @@ impl<'a> Block<'a> {
         let row_buffers = shared.take("rows", groups * row_stages * row_bytes, TileShape::ALIGNMENT);
         let column_buffers = shared.take("columns", column_stages * column_bytes, TileShape::ALIGNMENT);
         let exchange_buffers = config.sums_queries.then(|| Exchange::buffers(shared));
-        let sums = QuerySums { parameters: parameters.query_sums, panels: config.sum_panels() };
         let workers = groups * GROUP_WARPS;
         let transfers = |maps: [_; 2], rows, second_offset| {
             [0, 1].map(|at| Transfer { tensor: maps[at], shape: config.shapes(rows)[at], offset: at * second_offset })
@@ -184,7 +183,9 @@ impl<'a> Block<'a> {
             parameters,
             walk,
             notes: shared.take("notes", column_stages * note_bytes, 16),
-            exchange: exchange_buffers.map(|buffers| Exchange::new(shared, buffers, config.element, sums)),
+            exchange: exchange_buffers.map(|buffers| {
+                Exchange::new(shared, buffers, config.element, parameters.query_sums, config.sum_panels())
+            }),
             items: Items::new(shared, walk, workers + GROUP_WARPS - 1),
             rows: RowBuffers::new(shared, walk, row_buffers, row_bytes, row_stages),
             columns: Ring::new(shared, column_buffers, column_bytes, column_stages, [2, workers]),

@@ -1,7 +1,7 @@
 //! dq as a by-product of the keys' side, which saves computing the scores a second time.
 //!
 //! Both warpgroups put their dSᵀ in shared memory. One step later, so that neither waits for the other, each
-//! multiplies all of it by one panel of the block's keys, and adds that to the f32 [`QuerySums`] in scratch. Blocks
+//! multiplies all of it by one panel of the block's keys, and adds that to the f32 sums in scratch. Blocks
 //! add in any order, so the last bits of dq vary between runs.
 
 use undivided_ptx::hopper::{
@@ -13,7 +13,7 @@ use undivided_ptx::{
 };
 
 use super::pipeline::Worker;
-use crate::kernels::plain::query_sums::{PANEL, QuerySums, ROW_BYTES};
+use crate::kernels::plain::query_sums::{PANEL, QuerySumsParameters, ROW_BYTES};
 
 /// The warpgroups, and the queries in a block, that this works with.
 pub const GROUPS: usize = 2;
@@ -29,7 +29,8 @@ pub struct Exchange {
     /// Of dSᵀ: the block's keys by a step's queries.
     shape: TileShape,
     staging: SharedPointer,
-    sums: QuerySums,
+    sums: QuerySumsParameters,
+    panels: usize,
 }
 
 /// The queries of one step.
@@ -46,10 +47,16 @@ impl Exchange {
         shared.take("exchange", SHARED_BYTES, TileShape::ALIGNMENT)
     }
 
-    pub fn new(shared: &mut SharedMemory, buffers: SharedPointer, element: Float, sums: QuerySums) -> Self {
+    pub fn new(
+        shared: &mut SharedMemory,
+        buffers: SharedPointer,
+        element: Float,
+        sums: QuerySumsParameters,
+        panels: usize,
+    ) -> Self {
         let shape = TileShape { element, rows: GROUPS * GROUP_ROWS, columns: QUERIES };
         let ring = Ring::new(shared, buffers, shape.bytes(), STAGES, [GROUPS * GROUP_WARPS; 2]);
-        Self { ring, shape, staging: buffers + STAGES * shape.bytes(), sums }
+        Self { ring, shape, staging: buffers + STAGES * shape.bytes(), sums, panels }
     }
 
     /// Shares this warp's rows of dSᵀ.
@@ -67,7 +74,7 @@ impl Exchange {
 
     /// Whether each warpgroup has a panel in every step. With only one, they take it in turns.
     fn is_shared(&self) -> bool {
-        self.sums.panels == GROUPS
+        self.panels == GROUPS
     }
 
     /// Starts this group's part of dq for the step at `turn`. `keys` is each group's tile of k.
@@ -94,8 +101,9 @@ impl Exchange {
         let parity = (first.halves()[0] + row) & 1;
         let chunks = |half: usize| {
             let own: Vec<F32> = sum.row(half).collect();
-            let place =
-                move |group: usize| (row + 8 * half) * ROW_BYTES + QuerySums::chunk(group.into(), column / 2, parity);
+            let place = move |group: usize| {
+                (row + 8 * half) * ROW_BYTES + QuerySumsParameters::chunk(group.into(), column / 2, parity)
+            };
             (0..PANEL / 16).map(move |group| (place(group), own[4 * group..][..4].to_vec()))
         };
         let staging = self.staging + worker.warp * STAGING_BYTES;

@@ -2,7 +2,7 @@
 //! other side's tokens stream past.
 //!
 //! Here products are too slow to compute the scores on both sides, so the keys' side can find dq as well: its warps
-//! lay their dSᵀ side by side in shared memory, and add pieces of dqᵀ = kᵀ·dSᵀ to an f32 copy of dq. The order of
+//! lay their dSᵀ side by side in shared memory, and add pieces of dqᵀ = kᵀ·dSᵀ to f32 sums in scratch. The order of
 //! those additions varies from run to run.
 
 use std::array::from_fn;
@@ -25,6 +25,7 @@ use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::walk::{Cursor, Item, Step, Tiling, Walk};
 use crate::kernels::parts::{Features, ProblemArguments};
+use crate::kernels::plain::query_sums::{QuerySumsArguments, SQUARE, SQUARE_BYTES};
 use crate::kernels::plain::row_terms::RowTerms;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -66,8 +67,7 @@ parameters! {
         schedule: ScheduleArguments,
         row_terms: Address,
         bias_gradient: ScoreTensorArguments,
-        /// Dense f32 (batch, head, query, dim), zero at the start.
-        dq: Address,
+        query_sums: QuerySumsArguments,
     }
 }
 
@@ -342,18 +342,20 @@ impl<'a> Computation<'a> {
             let sums = zeros(dims / Accumulator::ROWS, queries);
             let keys = Operand::columns(kept[0], first_dim, dims).transposed();
             multiply_add(&sums, Left::Shared(keys), Operand::columns(stage.exchange, first_query, queries), 0);
-            // Transposed like this, the threads of each addition fill whole sectors of 32 bytes.
+            // Transposed like this, the threads of each addition fill half a square: one line of the cache.
             let [own_dim, own_query] = Accumulator::origin();
             let query = step.column + first_query + own_query;
             let number = parameters.problem.geometry.row_number(sequence, step.head, query);
-            let place = (parameters.dq + number * (4 * config.dim as i64)).index(first_dim + own_dim, 4);
+            let places = [number, number + 1i64].map(|number| {
+                let row = parameters.query_sums.square_row(config.dim, number);
+                row.index(first_dim / SQUARE, SQUARE_BYTES).index(own_dim, 4)
+            });
             let add = |is_whole: bool| {
                 for (Cell { column, .. }, _) in sums[0].cells().filter(|(cell, _)| cell.half == 0) {
                     when((sequence.queries.length - query).gt(column) | is_whole, || {
+                        let place = places[column % 2].index(column / SQUARE * config.dim / SQUARE, SQUARE_BYTES);
                         for at in 0..2 * sums.len() {
-                            let term =
-                                sums[at / 2].at(Cell { half: at % 2, column }) * parameters.problem.scoring.scale;
-                            place.index(column * config.dim + at * Cell::HALVES_APART, 4).add_floats(&[term]);
+                            place.index(at, SQUARE_BYTES).add_floats(&[sums[at / 2].at(Cell { half: at % 2, column })]);
                         }
                     });
                 }

@@ -1,7 +1,6 @@
 //! The f32 sums of dq that blocks on the keys' side add to, and the kernel that turns them into dq.
-//!
-//! They lie as (panel, row number, 64 columns). Within a row, columns are in the order in which an accumulator's
-//! threads hold them, so that each thread writes 16 bytes at once.
+
+use std::array::from_fn;
 
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{F32, Half, I32, I64, Pointer, Target, grid, parameters, when};
@@ -10,6 +9,29 @@ use super::{TensorArguments, with_task};
 
 pub const PANEL: usize = 64;
 pub const ROW_BYTES: usize = 4 * PANEL;
+/// Rows, and columns, in a square.
+pub const SQUARE: usize = 8;
+pub const SQUARE_BYTES: usize = 4 * SQUARE * SQUARE;
+
+/// How sums of so many columns lie, so that each path's additions fill whole lines of the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Order {
+    /// For bulk additions: (panel, row number, 64 columns), with the columns as an accumulator's threads hold them.
+    Panels(usize),
+    /// For a warp's own additions: in squares, each with its even rows first.
+    Squares(usize),
+}
+
+impl Order {
+    fn columns(self) -> usize {
+        let (Self::Panels(columns) | Self::Squares(columns)) = self;
+        columns
+    }
+
+    pub fn bytes(self, rows: usize) -> usize {
+        4 * rows.next_multiple_of(SQUARE) * self.columns()
+    }
+}
 
 parameters! {
     pub struct QuerySumsArguments => QuerySumsParameters {
@@ -18,29 +40,53 @@ parameters! {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct QuerySums {
-    pub parameters: QuerySumsParameters,
-    pub panels: usize,
-}
-
-impl QuerySums {
+impl QuerySumsParameters {
+    /// A row of a panel.
     pub fn row(&self, panel: I32, number: I64) -> Pointer {
-        self.parameters.address + panel.widen() * self.parameters.panel_bytes + number * ROW_BYTES as i64
+        self.address + panel.widen() * self.panel_bytes + number * ROW_BYTES as i64
     }
 
-    /// Where a row has the four columns `16 · group + 2 · thread + {0, 1, 8, 9}`. Odd rows swap groups in pairs, which
-    /// keeps two rows in shared memory on different banks.
+    /// Where that row has the four columns `16 · group + 2 · thread + {0, 1, 8, 9}`. Odd rows swap groups in pairs,
+    /// which keeps two rows in shared memory on different banks.
     pub fn chunk(group: I32, thread: I32, parity: I32) -> I32 {
         (group ^ parity) * 64 + thread * 16
     }
 
+    /// A row's part of the first square, of those that cover `columns`.
+    pub fn square_row(&self, columns: usize, number: I64) -> Pointer {
+        let within = number.halves()[0] & (SQUARE as i32 - 1);
+        let place = within % 2 * (SQUARE / 2) + within / 2;
+        (self.address + (number - within.widen()) * (4 * columns as i64)).index(place, 4 * SQUARE)
+    }
+
     /// Clears a row. Each of `threads` calls this with its own number.
-    pub fn clear(&self, number: I64, own: I32, threads: usize) {
-        for (panel, first) in
-            (0..self.panels).flat_map(|panel| (0..PANEL / 4).step_by(threads).map(move |first| (panel, first)))
-        {
-            self.row(panel.into(), number).index(own + first, 16).store_vector(&[F32::from(0.0); 4]);
+    pub fn clear(&self, order: Order, number: I64, own: I32, threads: usize) {
+        let chunks = order.columns() / 4;
+        for first in (0..chunks).step_by(threads) {
+            let place = match order {
+                Order::Panels(_) => self.row((4 * first / PANEL).into(), number).index(own + first % (PANEL / 4), 16),
+                Order::Squares(columns) => {
+                    self.square_row(columns, number).index((own + first) / 2, SQUARE_BYTES).index(own % 2, 16)
+                }
+            };
+            when(own.lt(chunks - first) | (first + threads <= chunks), || place.store_vector(&[F32::from(0.0); 4]));
+        }
+    }
+
+    /// A row's 16 columns from `16 · group`, as two runs of four pairs.
+    fn load(&self, order: Order, number: I64, group: I32) -> [[[F32; 2]; 4]; 2] {
+        match order {
+            Order::Panels(_) => {
+                let ((panel, group), parity) = (group.div_rem(PANEL / 16), number.halves()[0] & 1);
+                let place = |thread: usize| self.row(panel, number).index(Self::chunk(group, thread.into(), parity), 1);
+                let chunks: [[F32; 4]; 4] = from_fn(|thread| place(thread).load_vector());
+                from_fn(|half| chunks.map(|four| [four[2 * half], four[2 * half + 1]]))
+            }
+            Order::Squares(columns) => from_fn(|half| {
+                let place = self.square_row(columns, number).index(group * 2 + half, SQUARE_BYTES);
+                let chunks: [[F32; 4]; 2] = from_fn(|chunk| place.index(chunk, 16).load_vector());
+                from_fn(|pair| from_fn(|at| chunks[pair / 2][pair % 2 * 2 + at]))
+            }),
         }
     }
 }
@@ -48,7 +94,7 @@ impl QuerySums {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     pub element: Half,
-    pub panels: usize,
+    pub order: Order,
 }
 
 parameters! {
@@ -64,30 +110,23 @@ parameters! {
 impl Config {
     /// The threads that share a row, each taking 16 columns.
     pub fn row_threads(&self) -> usize {
-        self.panels * PANEL / 16
+        (self.order.columns() / 16).next_power_of_two()
     }
 
-    pub fn build(&self) -> Kernel {
-        super::build::<Arguments>(
-            "attention_query_sums",
-            Target::Hopper,
-            |&Parameters { sums, dq, extents, scale }, _| {
-                let ([batch, heads, queries, dim], sums) =
-                    (extents, QuerySums { parameters: sums, panels: self.panels });
-                with_task(self.row_threads(), [batch, heads, queries], |row| {
-                    let number = (row[0].widen() * heads.widen() + row[1].widen()) * queries.widen() + row[2].widen();
-                    let own = grid::thread() % self.row_threads();
-                    let (panel, group) = own.div_rem(PANEL / 16);
-                    let place = |thread: i32| QuerySums::chunk(group, thread.into(), number.halves()[0] & 1);
-                    let chunks = [0, 1, 2, 3]
-                        .map(|thread| sums.row(panel, number).index(place(thread), 1).load_vector::<F32, 4>());
-                    for half in 0..2 {
-                        let pairs = chunks.map(|four| self.element.pack([0, 1].map(|at| four[2 * half + at] * scale)));
+    pub fn build(&self, target: Target) -> Kernel {
+        super::build::<Arguments>("attention_query_sums", target, |parameters, _| {
+            let Parameters { sums, dq, extents: [batch, heads, queries, dim], scale } = *parameters;
+            with_task(self.row_threads(), [batch, heads, queries], |row| {
+                let number = (row[0].widen() * heads.widen() + row[1].widen()) * queries.widen() + row[2].widen();
+                let own = grid::thread() % self.row_threads();
+                when((own * 16).lt(dim), || {
+                    for (half, pairs) in sums.load(self.order, number, own).into_iter().enumerate() {
+                        let rounded = pairs.map(|pair| self.element.pack(pair.map(|sum| sum * scale)));
                         let column = own * 16 + 8 * half;
-                        when(column.lt(dim), || dq.at(&row).index(column, 2).store_vector(&pairs));
+                        when(column.lt(dim), || dq.at(&row).index(column, 2).store_vector(&rounded));
                     }
                 });
-            },
-        )
+            });
+        })
     }
 }

@@ -5,7 +5,7 @@ use std::f32::consts::LOG2_E;
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{F32, Float, I32, Pointer, Target, grid, parameters, warp, when};
 
-use super::query_sums::{QuerySums, QuerySumsArguments};
+use super::query_sums::{Order, QuerySumsArguments};
 use super::{TensorArguments, task};
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::{GeometryParameters, Sequence};
@@ -56,8 +56,8 @@ pub struct Config {
     pub element: Float,
     /// A row's bytes in units of 128, rounded up.
     pub passes: usize,
-    /// Of the [`QuerySums`] to clear, or 0.
-    pub sum_panels: usize,
+    /// Of the sums of dq, if there are any to clear.
+    pub query_sums: Option<Order>,
     /// Only `sinks` counts.
     pub features: Features,
 }
@@ -96,8 +96,9 @@ impl Config {
             });
             let delta = F32::variable(warp::reduce(product, ROW_THREADS, |a, b| a + b));
             let number = (row[0].widen() * heads.widen() + row[1].widen()) * queries.widen() + row[2].widen();
-            let sums = QuerySums { parameters: parameters.query_sums, panels: self.sum_panels };
-            when(exists & (sums.panels > 0), || sums.clear(number, own, ROW_THREADS));
+            if let Some(order) = self.query_sums {
+                when(exists, || parameters.query_sums.clear(order, number, own, ROW_THREADS));
+            }
             when(exists & own.eq(0), || {
                 when(!grad_lse.address.is_null(), || delta.set(delta - grad_lse.at(&row).load::<F32>()));
                 let is_lse = parameters.saved_is_lse.ne(0);

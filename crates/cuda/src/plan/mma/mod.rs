@@ -2,8 +2,8 @@
 
 mod tuning;
 
+use undivided_core::Result;
 use undivided_core::attention::{Forward, Problem};
-use undivided_core::{DType, Result};
 use undivided_ptx::launch::{Address, Launch};
 
 use super::backward::{Outline, Sides};
@@ -17,6 +17,7 @@ use crate::kernels::mma::{backward, forward};
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::ScheduleArguments;
+use crate::kernels::plain::query_sums::Order;
 
 /// The fewest slices of about equal width that cover `dim`: the first column of each, and its width.
 fn slices(dim: usize) -> impl Iterator<Item = [usize; 2]> {
@@ -56,10 +57,10 @@ pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
     let (problem, sizes, of_keys) = (&pass.problem, &pass.problem.sizes, Kind::new(&pass.problem, Side::Keys)?);
     // The f32 copy of dq has no padding.
     let may_add_dq = !pass.deterministic && sizes.dim == of_keys.dim && sides.bias_of(Gradients::Queries).is_none();
-    let mut dq = Address::NULL;
+    let mut has_dq = false;
     let key_launches = tuning::key_launches(&of_keys, sides.bias_of(Gradients::Keys).map(|bias| bias.kind));
     for &gradients in key_launches.iter().chain(&[Gradients::Queries]) {
-        if gradients == Gradients::Queries && dq != Address::NULL {
+        if gradients == Gradients::Queries && has_dq {
             break;
         }
         let (kind, work) = (Kind::new(problem, gradients.side())?, Work::new(problem, gradients.side()));
@@ -74,10 +75,8 @@ pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
         let outline = Outline { gradients, tiling: config.tiling(), kind, longest: times.longest, counted: false };
         let operands = sides.operands(&outline, &work, times.fair_share)?;
         if config.adds_dq {
-            let copy = sides.draft.scratch_tensor(DType::F32, [sizes.batch, sizes.heads, sizes.queries, sizes.dim]);
-            sides.draft.clear(&copy)?;
-            sides.copy_afterwards(copy.permuted([0, 2, 1, 3]), Tensor::of(&pass.views.dq));
-            dq = copy.address;
+            sides.add_up_queries(Order::Squares(kind.dim));
+            has_dq = true;
         }
         let [kept, streamed, targets] = [operands.kept, operands.streamed, operands.targets]
             .map(|pair| pair.map(|tensor| tensor.token_arguments()));
@@ -90,7 +89,7 @@ pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
             schedule: operands.schedule,
             row_terms: sides.row_terms,
             bias_gradient: operands.bias_gradient,
-            dq,
+            query_sums: sides.query_sums,
         };
         for slice in slices {
             let bias_gradient = bias_gradient.filter(|_| slice[0] == 0);
