@@ -20,7 +20,7 @@ pub fn rank_of(address: u32) -> usize {
 
 /// The same place in the block of that `rank`.
 pub fn in_block(address: u32, rank: u32) -> u32 {
-    address % (1 << RANK_SHIFT) | rank.min(u8::MAX.into()) << RANK_SHIFT
+    (address % (1 << RANK_SHIFT)) | (rank.min(u8::MAX.into()) << RANK_SHIFT)
 }
 
 /// From the start of its block's dynamic shared memory.
