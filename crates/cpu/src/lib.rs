@@ -3,6 +3,7 @@
 //! This crate is internal. Its interface may change in any release; use the crate `undivided`.
 
 mod attention;
+mod matmul;
 mod memory;
 mod path;
 mod pool;
@@ -58,6 +59,17 @@ impl Runner<'_> {
         let memory = unsafe { Memory::vouched_for() };
         let team = Team::new(self.threads, self.should_stop)?;
         dispatch!(self, pass.problem.dtype, |simd| attention::backward(simd, memory, &team, pass))
+    }
+
+    /// Runs `matmul` or `linear`.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`].
+    pub unsafe fn matmul(&self, product: &undivided_core::matmul::Product) -> Result<()> {
+        // SAFETY: this function's own contract.
+        let memory = unsafe { Memory::vouched_for() };
+        let team = Team::new(self.threads, self.should_stop)?;
+        dispatch!(self, product.dtype, |simd| matmul::run(simd, memory, &team, product))
     }
 
     /// Runs a softmax, an add, or one of their gradients.

@@ -6,7 +6,7 @@ use std::slice;
 use undivided_core::{DType, Error, ErrorKind, Result, View, bf16, f16};
 
 use crate::simd::convert::Stored;
-use crate::simd::prefetch::{Prefetcher, Rows};
+use crate::simd::prefetch::{CACHE_LINE, Prefetcher, Rows};
 use crate::simd::{MAX_LANES, Simd, vectorized};
 use crate::tile::Tile;
 
@@ -158,13 +158,13 @@ impl Matrix {
     }
 
     #[inline(always)]
-    fn has_dense_rows(&self) -> bool {
+    pub fn has_dense_rows(&self) -> bool {
         self.steps[1] == self.dtype.bytes() as isize
     }
 
     /// A row if it has no gaps, and otherwise nothing.
     #[inline(always)]
-    fn dense_row<T: Stored>(&self, row: usize) -> &[T] {
+    pub fn dense_row<T: Stored>(&self, row: usize) -> &[T] {
         // SAFETY: the elements lie within the view, and nobody writes them now.
         unsafe { slice::from_raw_parts(self.pointer(row, 0), self.size[1] * usize::from(self.has_dense_rows())) }
     }
@@ -173,6 +173,45 @@ impl Matrix {
     fn dense_row_mut<T: Stored>(&mut self, row: usize) -> &mut [T] {
         // SAFETY: the elements lie within the view, and this thread alone holds them.
         unsafe { slice::from_raw_parts_mut(self.pointer(row, 0), self.size[1] * usize::from(self.has_dense_rows())) }
+    }
+
+    /// Rows and columns.
+    #[inline(always)]
+    pub fn size(&self) -> [usize; 2] {
+        self.size
+    }
+
+    /// Bytes to the next row and the next column.
+    pub fn steps(&self) -> [isize; 2] {
+        self.steps
+    }
+
+    /// What lies within this matrix of `size` elements from `corner`, which may be nothing.
+    #[inline(always)]
+    pub fn part(self, corner: [usize; 2], size: [usize; 2]) -> Self {
+        let [row, column] = [corner[0].min(self.size[0]), corner[1].min(self.size[1])];
+        let size = [size[0].min(self.size[0] - row), size[1].min(self.size[1] - column)];
+        Self { address: self.address_of(row, column), size, ..self }
+    }
+
+    /// Copies a row's elements from `corner` on, as far as they exist and `to` has room.
+    pub fn gather<T: Stored>(self, corner: [usize; 2], to: &mut [T]) {
+        let part = self.part(corner, [1, to.len()]);
+        match &mut to[..part.size[0] * part.size[1]] {
+            [] => {}
+            to if part.has_dense_rows() => to.copy_from_slice(part.dense_row(0)),
+            to => to.iter_mut().enumerate().for_each(|(column, element)| *element = part.read(0, column)),
+        }
+    }
+
+    /// Gives the address of each of its lines of the cache, unless its rows have gaps.
+    #[inline(always)]
+    pub fn for_each_line(self, mut visit: impl FnMut(usize)) {
+        for row in 0..self.size[0] * usize::from(self.has_dense_rows()) {
+            for line in self.address_of(row, 0) / CACHE_LINE..self.address_of(row, self.size[1]).div_ceil(CACHE_LINE) {
+                visit(line * CACHE_LINE);
+            }
+        }
     }
 
     pub fn transposed(self) -> Self {

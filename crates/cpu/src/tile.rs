@@ -7,7 +7,7 @@ use undivided_core::Result;
 use crate::memory::reserve;
 use crate::simd::prefetch::Prefetcher;
 use crate::simd::product::{Left, Old, multiply};
-use crate::simd::{MAX_LANES, Simd, Vector, floats, floats_mut, vectorized};
+use crate::simd::{MAX_LANES, Simd, floats, floats_mut, transpose, vectorized};
 
 /// Each row is a whole number of vectors.
 pub struct Tile<S: Simd> {
@@ -48,6 +48,11 @@ impl<S: Simd> Tile<S> {
             let (simd, vectors) = (self.simd, &mut self.vectors);
             vectorized!(simd, { vectors.resize(length, simd.splat(0.0)) });
         }
+    }
+
+    pub fn with_shape(mut self, rows: usize, columns: usize) -> Self {
+        self.reshape(rows, columns);
+        self
     }
 
     pub fn reset(&mut self, rows: usize, columns: usize, value: f32) {
@@ -121,13 +126,7 @@ impl<S: Simd> Tile<S> {
                 for (row, vector) in square[..S::LANES].iter_mut().enumerate() {
                     *vector = *from.get((across * S::LANES + row) * source_width + down).unwrap_or(&zero);
                 }
-                // Each perfect shuffle moves one bit of the row's number into the lane's.
-                for _ in 0..S::LANES.ilog2() {
-                    let before = square;
-                    for row in 0..S::LANES / 2 {
-                        [square[2 * row], square[2 * row + 1]] = before[row].interleave(before[row + S::LANES / 2]);
-                    }
-                }
+                transpose::<S>(&mut square);
                 for (row, &vector) in square[..S::LANES].iter().enumerate() {
                     if let Some(place) = to.get_mut((down * S::LANES + row) * width + across) {
                         *place = vector;

@@ -16,7 +16,7 @@ pub const BIAS_SPAN: usize = 8 * KEY_BLOCK;
 const TASK_BYTES: usize = 512 << 10;
 
 /// All threads' tiles together. It leaves room for the lists of sequences within 32 MB.
-const SCRATCH_BYTES: usize = 24 << 20;
+pub const SCRATCH_BYTES: usize = 24 << 20;
 
 /// Waking a thread takes about as long as this many multiply-adds (40 µs).
 const WORK_PER_THREAD: u64 = 2 << 20;
@@ -25,7 +25,7 @@ const WORK_PER_THREAD: u64 = 2 << 20;
 pub const WAIT_AWAKE: Duration = Duration::from_micros(500);
 
 /// With fewer tasks for each thread, the last ones leave cores idle; with more, keys are packed more often.
-const TASKS_PER_THREAD: usize = 4;
+pub const TASKS_PER_THREAD: usize = 4;
 
 /// Each thread's last task is cut into this many, so that threads end together even if one core is slower.
 pub const LAST_TASK_PARTS: usize = 3;

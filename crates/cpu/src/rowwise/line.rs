@@ -3,7 +3,7 @@
 use undivided_core::rowwise::Operation;
 
 use crate::simd::math::Exp;
-use crate::simd::{MAX_LANES, Simd, Vector, floats, floats_mut};
+use crate::simd::{MAX_LANES, Simd, Vector, floats, floats_mut, over_lanes};
 
 /// Vectors that are summed in f32 before they join a sum in f64. More would let the error of equal terms pile up.
 const SUMMED_IN_F32: usize = 32;
@@ -48,16 +48,6 @@ macro_rules! total {
         }
         if $line.across { total[0] } else { over_lanes::<S, false>(total[0]) }
     }};
-}
-
-/// The greatest of the lanes, or else their sum, in every lane.
-#[inline(always)]
-fn over_lanes<S: Simd, const GREATEST: bool>(mut vector: S::Vector) -> S::Vector {
-    for _ in 0..S::LANES.ilog2() {
-        let [low, high] = vector.interleave(vector);
-        vector = if GREATEST { low.max(high) } else { low + high };
-    }
-    vector
 }
 
 impl<S: Simd> Line<'_, S> {

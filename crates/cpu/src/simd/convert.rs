@@ -40,6 +40,26 @@ pub fn narrow_each<S: Simd, T: Stored>(vector: S::Vector, to: &mut [T]) {
     }
 }
 
+/// Two vectors' worth of bf16, two to a lane.
+#[inline(always)]
+pub fn pairs_along<S: Simd, T: Stored>(_simd: S, from: &[T]) -> S::Vector {
+    assert_eq!(size_of_val(from), size_of::<S::Vector>());
+    // SAFETY: the slice is as long as the read, any bits are a valid vector, and `_simd` proves its instructions.
+    unsafe { from.as_ptr().cast::<S::Vector>().read_unaligned() }
+}
+
+/// Lane `i` is the pair of bf16 `first[i], second[i]`.
+#[inline(always)]
+pub fn pairs_across<S: Simd, T: Stored>(simd: S, first: &[T], second: &[T]) -> S::Vector {
+    let mut vector = [simd.splat(0.0)];
+    for (lane, (first, second)) in
+        floats_mut(&mut vector).iter_mut().zip(first[..S::LANES].iter().zip(&second[..S::LANES]))
+    {
+        *lane = f32::from_bits(first.to_float().to_bits() >> 16 | second.to_float().to_bits());
+    }
+    vector[0]
+}
+
 impl Stored for f32 {
     #[inline(always)]
     fn to_float(self) -> f32 {

@@ -1,5 +1,6 @@
 //! What the kernels need of an instruction set. Each set is one file that implements [`Simd`] and [`Vector`].
 
+pub mod activation;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -8,6 +9,7 @@ pub mod convert;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+pub mod panel;
 pub mod prefetch;
 pub mod product;
 mod scalar;
@@ -144,4 +146,26 @@ pub fn lane_numbers<S: Simd>(simd: S) -> S::Vector {
         *number = lane as f32;
     }
     numbers[0]
+}
+
+/// The greatest of the lanes, or else their sum, in every lane.
+#[inline(always)]
+pub fn over_lanes<S: Simd, const GREATEST: bool>(mut vector: S::Vector) -> S::Vector {
+    for _ in 0..S::LANES.ilog2() {
+        let [low, high] = vector.interleave(vector);
+        vector = if GREATEST { low.max(high) } else { low + high };
+    }
+    vector
+}
+
+/// Transposes the first `S::LANES` vectors.
+#[inline(always)]
+pub fn transpose<S: Simd>(square: &mut [S::Vector; MAX_LANES]) {
+    // Each perfect shuffle moves one bit of the row's number into the lane's.
+    for _ in 0..S::LANES.ilog2() {
+        let before = *square;
+        for row in 0..S::LANES / 2 {
+            [square[2 * row], square[2 * row + 1]] = before[row].interleave(before[row + S::LANES / 2]);
+        }
+    }
 }

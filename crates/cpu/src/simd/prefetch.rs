@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use super::Simd;
 use crate::tuning::PREFETCHED_LINES;
 
-const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// Beyond this many waiting sets of rows, the oldest has been loaded already.
 const MOST_WAITING: usize = 8;

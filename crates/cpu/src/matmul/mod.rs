@@ -1,0 +1,129 @@
+//! `matmul` and `linear`.
+//!
+//! A task is one block of the output, summed over the whole depth in an order that no count of threads changes.
+
+mod blocked;
+mod few_rows;
+mod pack;
+mod tuning;
+
+use undivided_core::matmul::{Activation, Product};
+use undivided_core::{DType, Result, bf16, f16};
+
+use self::tuning::{Cuts, Way};
+use crate::memory::{Matrix, Memory};
+use crate::pool::{Claims, Team};
+use crate::simd::activation::activate;
+use crate::simd::convert::Stored;
+use crate::simd::{Simd, vectorized};
+use crate::tile::Tile;
+
+/// `out = a · b + bias`. The bias has the output's size, and steps of zero.
+#[derive(Clone, Copy)]
+struct Operands {
+    a: Matrix,
+    b: Matrix,
+    bias: Option<Matrix>,
+    out: Matrix,
+}
+
+impl Operands {
+    fn new(memory: Memory, product: &Product, matrix: usize) -> Self {
+        let (sizes, bias) = (product.sizes, product.bias.map(|bias| bias.rearranged([None, None, None, Some(0)])));
+        let of = |view, rows, columns| {
+            memory.pairs(view, matrix / sizes.batch[1], matrix % sizes.batch[1], 0..rows, 0..columns)
+        };
+        Self {
+            a: of(&product.a, sizes.rows, sizes.depth),
+            b: of(&product.b, sizes.depth, sizes.columns),
+            bias: bias.as_ref().map(|bias| of(bias, sizes.rows, sizes.columns)),
+            out: of(&product.out, sizes.rows, sizes.columns),
+        }
+    }
+
+    /// The same product, with rows and columns swapped if `swaps`.
+    fn swapped_if(self, swaps: bool) -> Self {
+        let Self { a, b, bias, out } = self;
+        let swapped =
+            Self { a: b.transposed(), b: a.transposed(), bias: bias.map(Matrix::transposed), out: out.transposed() };
+        if swaps { swapped } else { self }
+    }
+
+    /// What a block of the output of at most `size` needs.
+    fn block(self, corner: [usize; 2], size: [usize; 2]) -> Self {
+        Self {
+            a: self.a.part([corner[0], 0], [size[0], usize::MAX]),
+            b: self.b.part([0, corner[1]], [usize::MAX, size[1]]),
+            bias: self.bias.map(|bias| bias.part(corner, size)),
+            out: self.out.part(corner, size),
+        }
+    }
+}
+
+pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, product: &Product) -> Result<()> {
+    if product.is_empty() {
+        return Ok(());
+    }
+    let first = Operands::new(memory, product, 0);
+    let swaps = tuning::swaps(first.out);
+    let cuts = Cuts::new::<S>(&first.swapped_if(swaps), product, team.threads);
+    let [down, across] = cuts.blocks;
+    let task = |number: usize| {
+        let (matrix, block) = (number / (down * across), number % (down * across));
+        let corner = [block / across * cuts.size[0], block % across * cuts.size[1]];
+        Operands::new(memory, product, matrix).swapped_if(swaps).block(corner, cuts.size)
+    };
+    team.share(product.sizes.matrices() * down * across, cuts.threads, &|claims: Claims| {
+        let (tasks, epilogue) = (&mut claims.map(task), &mut Epilogue::new(simd, product.activation, cuts.size[1])?);
+        match product.dtype {
+            dtype if S::PAIRS || dtype == DType::Bf16 => work::<S, bf16>(simd, &cuts, tasks, epilogue),
+            DType::F16 => work::<S, f16>(simd, &cuts, tasks, epilogue),
+            _ => work::<S, f32>(simd, &cuts, tasks, epilogue),
+        }
+    })
+}
+
+type Tasks<'a> = &'a mut dyn Iterator<Item = Operands>;
+
+fn work<S: Simd, T: Stored>(simd: S, cuts: &Cuts, tasks: Tasks, epilogue: &mut Epilogue<S>) -> Result<()> {
+    match cuts.way {
+        Way::Blocked => blocked::work::<S, T>(simd, cuts, tasks, epilogue),
+        Way::Dots => few_rows::dots::<S, T>(simd, cuts, tasks, epilogue),
+        Way::ScaledRows => few_rows::scaled_rows::<S, T>(simd, cuts, tasks, epilogue),
+    }
+}
+
+/// From sums to the output.
+struct Epilogue<S: Simd> {
+    activation: Option<Activation>,
+    bias: Tile<S>,
+}
+
+impl<S: Simd> Epilogue<S> {
+    fn new(simd: S, activation: Option<Activation>, columns: usize) -> Result<Self> {
+        Ok(Self { activation, bias: Tile::new(simd, 1, columns)? })
+    }
+
+    /// Writes all of a block, whose sums are the first rows and columns of `sums`.
+    fn finish(&mut self, sums: &mut Tile<S>, block: &Operands) {
+        let (simd, activation) = (sums.simd, self.activation);
+        let has_work = block.bias.is_some() || activation.is_some();
+        for (row, sums) in sums.rows_mut().take(if has_work { block.out.size()[0] } else { 0 }).enumerate() {
+            if let Some(bias) = block.bias.filter(|bias| row == 0 || bias.steps()[0] != 0) {
+                bias.part([row, 0], [1, usize::MAX]).load(&mut self.bias);
+            }
+            let bias = self.bias.vectors();
+            vectorized!(simd, {
+                for (sum, &bias) in sums.iter_mut().zip(bias) {
+                    *sum = *sum + bias;
+                }
+                if let Some(activation) = activation {
+                    for sum in sums {
+                        *sum = activate(simd, activation, *sum);
+                    }
+                }
+            });
+        }
+        block.out.store(sums);
+    }
+}
