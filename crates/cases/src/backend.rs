@@ -32,6 +32,10 @@ pub trait Backend {
         Err(Error::new(ErrorKind::Unsupported, "this backend runs only attention"))
     }
 
+    fn matmul(&mut self, _product: &undivided_core::matmul::Product) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "this backend has no matrix product"))
+    }
+
     /// What this path is known to lack for a pass, if anything. Only then is `Unsupported` a skip and no failure.
     fn lacks(&self, _problem: &Problem, _pass: Pass) -> Option<&'static str> {
         None

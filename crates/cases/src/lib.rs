@@ -8,6 +8,7 @@
 mod backend;
 mod case;
 mod check;
+pub mod matmul;
 mod report;
 pub mod rowwise;
 mod stage;

@@ -2,6 +2,7 @@
 //! exits 0 on both, though they cost a kernel much of its speed. `PTXAS` names the assembler.
 
 mod problems;
+mod products;
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::Write;

@@ -36,6 +36,11 @@ impl Accumulator {
         2 * self.0.len()
     }
 
+    /// The same variables for `count` of its columns from `first`. Both are multiples of 8.
+    pub fn part(&self, first: usize, count: usize) -> Self {
+        Self(self.0[first / 2..][..count / 2].to_vec())
+    }
+
     /// The row and the column of this thread's first element.
     pub fn origin() -> [I32; 2] {
         let lane = warp::lane();

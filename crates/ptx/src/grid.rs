@@ -1,7 +1,7 @@
 //! A thread's place in the launch, and barriers between the warps of a block.
 
 use crate::module::emit;
-use crate::{I32, Register};
+use crate::{I32, Pred, Register};
 
 /// This thread's index in its block.
 pub fn thread() -> I32 {
@@ -19,6 +19,13 @@ pub fn blocks() -> I32 {
 /// Waits for all threads of the block.
 pub fn sync_block() {
     emit!("bar.sync 0;");
+}
+
+/// Waits for all threads of the block, and tells whether `test` holds in any.
+pub fn any_in_block(test: Pred) -> Pred {
+    let any = Pred::unset();
+    emit!("bar.red.or.pred {any}, 0, {};", test.in_register());
+    any
 }
 
 /// One of a block's barriers 1 to 15, at which `threads` meet.

@@ -56,6 +56,25 @@ pub unsafe fn rowwise(pass: &undivided_core::rowwise::Pass, stream: Stream, scra
     }
 }
 
+/// A matrix product.
+///
+/// # Safety
+/// As for [`forward`].
+pub unsafe fn matmul(
+    product: &undivided_core::matmul::Product,
+    stream: Stream,
+    scratch: &mut dyn Scratch,
+) -> Result<()> {
+    // SAFETY: the caller vouches for the views.
+    unsafe {
+        dispatch(
+            stream,
+            |path| undivided_cpu::Runner::new(path).matmul(product),
+            |gpu| runtime::matmul(product, gpu, scratch),
+        )
+    }
+}
+
 fn dispatch(
     stream: Stream,
     on_cpu: impl FnOnce(undivided_cpu::Path) -> Result<()>,

@@ -1,6 +1,7 @@
 //! Kernels as functions from a configuration to PTX.
 
 pub(crate) mod hopper;
+pub(crate) mod matmul;
 pub(crate) mod mma;
 pub(crate) mod parts;
 pub(crate) mod plain;
@@ -16,6 +17,10 @@ pub enum Variant {
     Backward(hopper::backward::Config),
     MmaForward(mma::forward::Config),
     MmaBackward(mma::backward::Config),
+    Matmul(matmul::hopper::Config),
+    MmaMatmul(matmul::mma::Config),
+    ProductSums(plain::product_sums::Config, Target),
+    Realign(plain::realign::Config, Target),
     Rowwise(rowwise::Config, Target),
     RowTerms(plain::row_terms::Config, Target),
     QuerySums(plain::query_sums::Config, Target),
@@ -30,6 +35,10 @@ impl Variant {
             Self::Backward(config) => config.build(),
             Self::MmaForward(config) => config.build(),
             Self::MmaBackward(config) => config.build(),
+            Self::Matmul(config) => config.build(),
+            Self::MmaMatmul(config) => config.build(),
+            Self::ProductSums(config, target) => config.build(*target),
+            Self::Realign(config, target) => config.build(*target),
             Self::Rowwise(config, target) => config.build(*target),
             Self::RowTerms(config, target) => config.build(*target),
             Self::QuerySums(config, target) => config.build(*target),
@@ -42,6 +51,9 @@ impl Variant {
         match *self {
             Self::Forward(_) | Self::Backward(_) => Target::Hopper,
             Self::MmaForward(_) | Self::MmaBackward(_) => Target::Ampere,
+            Self::Matmul(_) => Target::Hopper,
+            Self::MmaMatmul(_) => Target::Ampere,
+            Self::ProductSums(_, target) | Self::Realign(_, target) => target,
             Self::Rowwise(_, target) => target,
             Self::RowTerms(_, target)
             | Self::QuerySums(_, target)

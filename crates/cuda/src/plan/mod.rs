@@ -4,6 +4,7 @@ mod backward;
 mod draft;
 mod forward;
 mod hopper;
+mod matmul;
 mod mma;
 mod problem;
 mod rowwise;
@@ -17,6 +18,7 @@ use undivided_ptx::Target;
 pub use self::backward::backward;
 use self::draft::Draft;
 pub use self::forward::forward;
+pub use self::matmul::{Estimate, matmul, matmul_candidates, matmul_estimate};
 pub use self::rowwise::rowwise;
 use self::tensor::Tensor;
 use crate::kernels::Variant;
@@ -24,7 +26,7 @@ use crate::kernels::Variant;
 pub type Plan = undivided_ptx::launch::Plan<Variant>;
 
 /// What the planner knows of a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Chip {
     /// Compute capability, major and minor.
     pub capability: (u32, u32),

@@ -19,6 +19,16 @@ pub fn await_copies() {
     emit!("cp.async.wait_all;");
 }
 
+/// Makes a group of the copies that this thread has started since the last.
+pub fn commit_copies() {
+    emit!("cp.async.commit_group;");
+}
+
+/// Like [`await_copies`], for all groups but the newest `still_running`.
+pub fn await_copies_but(still_running: usize) {
+    emit!("cp.async.wait_group {still_running};");
+}
+
 /// The warp stores 16 rows of 16-bit elements into `target`.
 pub fn store(target: Operand, fragments: &Fragments) {
     assert!(!target.transposed && fragments.element.bytes() == 2, "fragments are stored as they lie, in 16 bits");

@@ -18,11 +18,12 @@ pub struct Operand {
     /// The pairs of chunks before its first column.
     skipped: I32,
     pub(super) transposed: bool,
+    interleaved: bool,
 }
 
 impl From<SharedTile> for Operand {
     fn from(tile: SharedTile) -> Self {
-        Self { tile, skipped: 0.into(), transposed: false }
+        Self { tile, skipped: 0.into(), transposed: false, interleaved: false }
     }
 }
 
@@ -47,6 +48,16 @@ impl Operand {
         Self { transposed: !self.transposed, ..self }
     }
 
+    /// Says that its rows, in f32, lie where [`Self::interleaved_row`] puts them. They are then read in their own order.
+    pub fn interleaved(self) -> Self {
+        Self { interleaved: true, ..self }
+    }
+
+    /// In each eight rows, the first four take the even places.
+    pub fn interleaved_row(row: I32) -> I32 {
+        (row & -8) + row % 4 * 2 + row / 4 % 2
+    }
+
     /// Its rows and its columns.
     fn extents(self) -> [usize; 2] {
         let TileShape { rows, columns, .. } = self.tile.shape;
@@ -58,10 +69,11 @@ impl Operand {
         let lane = warp::lane();
         if depth_is_rows && self.tile.shape.element == Float::Single {
             // No instruction transposes words. Even rows come first, as in `Fragments::round_from`.
-            assert!(!self.transposed, "f32 is not transposed on the left of a product");
+            assert!(self.interleaved || !self.transposed, "f32 is transposed on the left only if it is interleaved");
             let [column, row] = Accumulator::origin();
             let places = [0, 1].map(|odd| self.places(row + odd, column / 4, column % 4 * 4));
-            return Box::new(move |step, at| from_fn(|index| places[index % 2](8 * step, 2 * at + index / 2).load()));
+            let order = if self.transposed { [0, 2, 1, 3] } else { [0, 1, 2, 3] };
+            return Box::new(move |step, at| order.map(|index| places[index % 2](8 * step, 2 * at + index / 2).load()));
         }
         // Each eight lanes point at one of four matrices. Either way, the second lies below the operand's first.
         let (row, chunk) =
@@ -114,14 +126,15 @@ impl<'a> Left<'a> {
     }
 }
 
-/// `sums += left × right`. In f32, `right` is transposed unless `left` is in registers.
+/// `sums += left × right`. In f32, `right` is transposed or interleaved unless `left` is in registers.
 ///
 /// In f32, `at_once` products of 16 × 16 × 16 are under way together, and at least one for each strip. They don't
 /// wait for each other, so without a limit the assembler starts them until it spills.
 pub fn multiply_add(sums: &[Accumulator], left: Left, right: Operand, at_once: usize) {
     let (element, [depth, columns]) = (right.tile.shape.element, right.extents());
     assert_eq!(sums[0].columns(), columns, "the columns of a sum and of its right operand");
-    let orders_agree = element != Float::Single || right.transposed != matches!(left, Left::Registers(_));
+    let orders_agree =
+        element != Float::Single || (right.transposed || right.interleaved) != matches!(left, Left::Registers(_));
     assert!(orders_agree, "the f32 operands of a product have their steps in different orders");
     let (left, right) = (left.loader(sums.len(), depth), right.loader(!right.transposed));
     if element == Float::Single {

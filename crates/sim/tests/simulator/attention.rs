@@ -12,6 +12,8 @@ use undivided_cuda::kernels::Variant;
 use undivided_cuda::plan::{self, Chip, Plan};
 use undivided_sim::{Settings, Simulator};
 
+pub const NO_SUCH_CANDIDATE: &str = "the product has fewer candidates";
+
 /// Memory, and a way to run plans on it.
 pub trait Machine {
     fn upload(&mut self, bytes: &[u8]) -> Result<u64>;
@@ -42,6 +44,8 @@ pub struct Planned<M> {
     pub buffers: Vec<(u64, usize)>,
     /// Whether a plan has used both flags and scratch, as one does whose blocks hand tiles to each other.
     hands_over: bool,
+    /// The plan that a matrix product takes in place of the best.
+    pub candidate: Option<usize>,
     /// Those launched so far.
     pub kernels: Vec<Variant>,
     /// What the passes so far have written.
@@ -56,7 +60,16 @@ impl<M: Machine> Planned<M> {
     pub fn like(model: Chip, machine: M, multiprocessors: u32, flags: bool) -> Self {
         // The cache shrinks with the chip, so that small problems are cut into groups of heads too.
         let chip = Chip { multiprocessors, l2_bytes: u64::from(multiprocessors) << 16, ..model };
-        Self { machine, chip, flags, buffers: Vec::new(), hands_over: false, kernels: Vec::new(), results: Vec::new() }
+        Self {
+            machine,
+            chip,
+            flags,
+            buffers: Vec::new(),
+            hands_over: false,
+            candidate: None,
+            kernels: Vec::new(),
+            results: Vec::new(),
+        }
     }
 
     fn run(&mut self, plan: &Plan) -> Result<()> {
@@ -86,6 +99,12 @@ impl<M: Machine> Backend for Planned<M> {
         self.run(&plan::backward(pass, &self.chip, self.flags)?)?;
         self.results.extend([("dq", pass.views.dq), ("dk", pass.views.dk), ("dv", pass.views.dv)]);
         Ok(())
+    }
+
+    fn matmul(&mut self, product: &undivided_core::matmul::Product) -> Result<()> {
+        let Some(candidate) = self.candidate else { return self.run(&plan::matmul(product, &self.chip)?) };
+        let candidates = plan::matmul_candidates(product, &self.chip)?;
+        self.run(&candidates.get(candidate).ok_or_else(|| Error::new(ErrorKind::Value, NO_SUCH_CANDIDATE))?.1)
     }
 
     fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {

@@ -4,6 +4,7 @@ mod attention;
 mod clusters;
 mod faults;
 mod gpu;
+mod matmul;
 mod reports;
 mod rowwise;
 mod samples;

@@ -3,7 +3,7 @@
 use std::convert::identity;
 use std::ops::RangeInclusive;
 
-use undivided_cases::{Backend, Checked, Tier, rowwise, run, table};
+use undivided_cases::{Backend, Checked, Tier, matmul, rowwise, run, table};
 use undivided_core::attention::{Backward, Forward};
 use undivided_core::{Result, View};
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -60,6 +60,10 @@ impl Backend for Card {
         self.run(|chip, flags| plan::backward(pass, chip, flags))
     }
 
+    fn matmul(&mut self, product: &undivided_core::matmul::Product) -> Result<()> {
+        self.run(|chip, _| plan::matmul(product, chip))
+    }
+
     fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
         self.run(|chip, _| plan::rowwise(pass, chip))
     }
@@ -107,6 +111,17 @@ fn with_softmax_and_add() {
 fn mma_softmax_and_add() {
     let mma = |chip| Chip { mma_only: true, ..chip };
     passes_of(rowwise::table(Tier::Large), ", softmax and add", Tier::Tiny..=Tier::Large, false, mma);
+}
+
+#[test]
+fn with_matrix_products() {
+    passes_of(matmul::table(Tier::Large), ", matrix products", Tier::Tiny..=Tier::Large, false, identity);
+}
+
+#[test]
+fn mma_matrix_products() {
+    let mma = |chip| Chip { mma_only: true, ..chip };
+    passes_of(matmul::table(Tier::Large), ", matrix products", Tier::Tiny..=Tier::Large, false, mma);
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 pub mod gather;
 pub mod mask_blocks;
+pub mod product_sums;
 pub mod query_sums;
+pub mod realign;
 pub mod row_terms;
 
 use undivided_ptx::launch::{Address, Kernel};

@@ -1,0 +1,261 @@
+//! The matrix product on Hopper.
+//!
+//! Blocks are persistent. One warp loads steps of both operands into a ring of stages, and runs ahead into the next
+//! tile. One to three warpgroups multiply, each its own rows. The two blocks of a cluster take neighbouring tiles: each
+//! loads half of the operand that they share, into both.
+
+use undivided_ptx::hopper::{self, GROUP_ROWS, GROUP_WARPS, Left, Right, Ring, Slot, cluster};
+use undivided_ptx::launch::{Kernel, TensorMap};
+use undivided_ptx::{
+    Accumulator, Float, I32, SharedTile, Target, TileShape, build, for_range, grid, parameters, warp, when,
+};
+
+use super::order::{OrderArguments, Piece};
+use super::output::{Direct, Finish, OutputArguments};
+use super::staging::{Staged, Staging};
+use super::{Corner, Layout};
+use crate::kernels::hopper::pipeline::{self, Worker};
+
+/// How results leave a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Exit {
+    Staged(Staged),
+    Direct(Direct),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Config {
+    pub element: Float,
+    pub layouts: [Layout; 2],
+    pub groups: usize,
+    /// Of 64 rows, for each warpgroup.
+    pub strips: usize,
+    pub columns: usize,
+    /// Of a step.
+    pub depth: usize,
+    pub stages: usize,
+    /// Of the left operand's tile. Where a product has fewer rows than a tile, the others may hold anything.
+    pub loaded_rows: usize,
+    /// Blocks down and across. At most one is 2.
+    pub cluster: [usize; 2],
+    /// Whether a warpgroup starts a step before it has waited for the last.
+    pub overlaps: bool,
+    pub finish: Finish,
+    pub exit: Exit,
+}
+
+parameters! {
+    pub struct Arguments => Parameters {
+        /// Of a (batch, batch, rows, columns) as it lies, with the boxes of [`Config::loaded`].
+        operands: [TensorMap; 2],
+        /// Where the output is [`Staged::mapped`].
+        out: TensorMap,
+        order: OrderArguments,
+        output: OutputArguments,
+    }
+}
+
+impl Config {
+    pub fn tile(&self) -> [usize; 2] {
+        [self.groups * self.strips * GROUP_ROWS, self.columns]
+    }
+
+    pub fn cluster_blocks(&self) -> usize {
+        self.cluster[0] * self.cluster[1]
+    }
+
+    /// Of the left (0) or the right operand in a stage.
+    fn shape(&self, side: usize) -> TileShape {
+        self.layouts[side].shape(self.element, self.tile()[side], self.depth)
+    }
+
+    /// The blocks that have an operand's tile in common.
+    pub fn sharers(&self, side: usize) -> usize {
+        self.cluster[1 - side]
+    }
+
+    /// The part of an operand's tile that one block loads.
+    pub fn loaded(&self, side: usize) -> TileShape {
+        let shape = self.layouts[side].shape(self.element, [self.loaded_rows, self.columns][side], self.depth);
+        TileShape { rows: shape.rows / self.sharers(side), ..shape }
+    }
+
+    pub fn stage_bytes(&self) -> usize {
+        self.shape(0).bytes() + self.shape(1).bytes()
+    }
+
+    pub fn staging_bytes(&self) -> usize {
+        if let Exit::Staged(staged) = self.exit { staged.bytes(self.groups) } else { 0 }
+    }
+
+    pub fn name(&self) -> String {
+        let ([rows, columns], [down, across]) = (self.tile(), self.cluster);
+        let name = super::name("hopper", self.element, self.layouts, [rows, columns, self.depth]);
+        let cluster = if down * across > 1 { format!("_cluster{down}x{across}") } else { String::new() };
+        let exit = match self.exit {
+            Exit::Staged(Staged { mapped: false, .. }) => "_unaligned",
+            Exit::Direct(Direct { element: Float::Single, .. }) => "_split",
+            _ => "",
+        };
+        format!("{name}{cluster}{}{exit}", self.finish.suffix())
+    }
+
+    pub fn build(&self) -> Kernel {
+        let Self { groups, stages, .. } = *self;
+        build::<Arguments>(&self.name(), Target::Hopper, pipeline::threads(groups), |parameters, shared| {
+            let (rank, blocks) = (cluster::declare(self.cluster_blocks()), self.cluster_blocks());
+            let buffers = shared.take("stages", stages * self.stage_bytes(), TileShape::ALIGNMENT);
+            let results = shared.take("results", self.staging_bytes(), TileShape::ALIGNMENT);
+            let ring = Ring::new(shared, buffers, self.stage_bytes(), stages, [1, blocks * groups * GROUP_WARPS]);
+            let (mut rings, mut maps, mut staging) = (vec![ring], parameters.operands.to_vec(), None);
+            if let Exit::Staged(staged) = self.exit {
+                let (extents, target) = ([groups, self.strips, self.columns], (parameters.out, &parameters.output));
+                rings.push(staging.insert(staged.at((shared, results), self.element, extents, target)).ring);
+                maps.extend(staged.mapped.then_some(parameters.out));
+            }
+            when(grid::thread().eq(warp::LANES), || maps.iter().for_each(|map| map.prefetch()));
+            let block = Block { config: self, parameters, rank, ring, staging };
+            // What is left when three warpgroups have 160, or two have 232.
+            let mover_registers = if groups == 3 { 32 } else { 40 };
+            let stores = [0, 1, 2].map(|group| move || block.store(group));
+            let movers: [&dyn Fn(); GROUP_WARPS] = [&|| block.load(), &stores[0], &stores[1], &stores[2]];
+            pipeline::specialize([groups, mover_registers], &rings, &[], movers, |worker| block.compute(worker));
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Block<'a> {
+    config: &'a Config,
+    parameters: &'a Parameters,
+    rank: I32,
+    ring: Ring,
+    staging: Option<Staging<'a>>,
+}
+
+impl Block<'_> {
+    /// Every warp waits until the whole cluster's barriers are set up.
+    fn join_cluster(&self) {
+        if self.config.cluster_blocks() > 1 {
+            cluster::arrive_relaxed();
+            cluster::wait();
+        }
+    }
+
+    /// Runs `body` on each of the block's pieces, with the count of those before.
+    fn for_each_piece(&self, body: impl FnOnce(Piece, I32)) {
+        let (order, [rows, columns], [down, across]) =
+            (&self.parameters.order, self.config.tile(), self.config.cluster);
+        let (blocks, count) = (down * across, I32::variable(0));
+        for_range(grid::block() / blocks, order.tickets, grid::blocks() / blocks, |ticket| {
+            let piece = order.piece(ticket, [down * rows, across * columns]);
+            let corner = piece.corner.further(self.rank * ((down - 1) * rows), self.rank * ((across - 1) * columns));
+            // As late as can be: the divisions above run while the previous launch ends.
+            hopper::await_previous_launch();
+            body(Piece { corner, ..piece }, count.now());
+            count.set(count + 1);
+        });
+    }
+
+    fn tiles(&self, slot: Slot) -> [SharedTile; 2] {
+        [0, 1].map(|side| self.config.shape(side).at(slot.buffer + side * self.config.shape(0).bytes()))
+    }
+
+    fn load(&self) {
+        let (config, turn) = (self.config, I32::variable(0));
+        let bytes = (0..2).map(|side| config.loaded(side).bytes() * config.sharers(side)).sum();
+        self.join_cluster();
+        self.for_each_piece(|Piece { corner, first_step, end_step, .. }, _| {
+            hopper::admit_next_launch();
+            for_range(first_step, end_step, 1, |step| {
+                let slot = self.ring.slot(turn);
+                slot.await_empty();
+                slot.fill(bytes, |done| {
+                    for (side, tile) in self.tiles(slot).into_iter().enumerate() {
+                        let (map, sharers, rows) =
+                            (self.parameters.operands[side], config.sharers(side), config.loaded(side).rows);
+                        let [row, column] =
+                            config.layouts[side].place([corner.row, corner.column][side], step * config.depth);
+                        let own = self.rank * ((sharers - 1) * rows);
+                        let (part, place) =
+                            (tile.rows(own, rows), [column, row + own, corner.batch[1], corner.batch[0]]);
+                        if sharers == 1 {
+                            map.load(part, &place, done)
+                        } else {
+                            map.multicast(part, &place, done, sharers)
+                        }
+                    }
+                });
+                turn.set(turn + 1);
+            });
+        });
+        // The other block's warps release stages here, so this one must outlast them.
+        if config.cluster_blocks() > 1 {
+            for_range(turn.now(), turn + config.stages, 1, |turn| self.ring.slot(turn).await_empty());
+        }
+    }
+
+    /// The first element of a warpgroup's rows.
+    fn corner_of(&self, piece: &Piece, group: I32) -> Corner {
+        piece.corner.further(group * (self.config.strips * GROUP_ROWS), 0)
+    }
+
+    fn store(&self, group: usize) {
+        self.join_cluster();
+        if let Some(staging) = self.staging.filter(|_| group < self.config.groups) {
+            self.for_each_piece(|piece, count| {
+                staging.empty(group.into(), count, self.corner_of(&piece, group.into()))
+            });
+        }
+    }
+
+    fn compute(&self, worker: Worker) {
+        let (config, output, turn) = (self.config, &self.parameters.output, I32::variable(0));
+        let sums: Vec<_> = (0..config.strips).map(|_| Accumulator::new(config.columns)).collect();
+        let release = |still_running: usize| {
+            hopper::await_products(still_running);
+            self.ring.slot(turn - (1 + still_running)).release_in_cluster(config.cluster_blocks());
+        };
+        let step = |is_first: bool| {
+            let slot = self.ring.slot(turn);
+            slot.await_full();
+            self.start_products(worker, slot, &sums, is_first);
+            turn.set(turn + 1);
+            if !(is_first && config.overlaps) {
+                release(config.overlaps.into());
+            }
+        };
+        self.join_cluster();
+        self.for_each_piece(|piece, count| {
+            let finisher = config.finish.prepare(output, piece.corner.column, config.columns);
+            step(true);
+            for_range(piece.first_step + 1, piece.end_step, 1, |_| step(false));
+            if config.overlaps {
+                release(0);
+            }
+            self.staging.inspect(|staging| staging.fill(worker, count, &sums, &finisher));
+            if let Exit::Direct(direct) = config.exit {
+                let corner =
+                    self.corner_of(&piece, worker.group).further(worker.warp % GROUP_WARPS * Accumulator::ROWS, 0);
+                for (strip, sums) in sums.iter().enumerate() {
+                    direct.store(output, corner.further(strip * GROUP_ROWS, 0), piece.split, sums, &finisher);
+                }
+            }
+        });
+    }
+
+    fn start_products(&self, worker: Worker, slot: Slot, sums: &[Accumulator], is_first: bool) {
+        let ([left, right], layouts) = (self.tiles(slot), self.config.layouts);
+        let right: Right = if layouts[1] == Layout::Along { right.transposed().into() } else { right.into() };
+        hopper::start_products(|| {
+            for (strip, sums) in sums.iter().enumerate() {
+                let strip = worker.group * self.config.strips + strip;
+                let left: Left = match layouts[0] {
+                    Layout::Along => left.rows(strip * GROUP_ROWS, GROUP_ROWS).into(),
+                    Layout::Across => left.panels(strip, GROUP_ROWS).transposed().into(),
+                };
+                if is_first { hopper::multiply(sums, left, right) } else { hopper::multiply_add(sums, left, right) }
+            }
+        });
+    }
+}

@@ -1,0 +1,117 @@
+//! From sums to results: bias and activation, and stores straight from the registers.
+
+use undivided_core::matmul::Activation;
+use undivided_ptx::launch::Address;
+use undivided_ptx::{Accumulator, Cell, F32, Float, I32, Pointer, parameters, warp, when};
+
+use super::{Corner, activation};
+
+parameters! {
+    pub struct OutputArguments => OutputParameters {
+        /// Of a (batch, batch, rows, columns).
+        address: Address,
+        /// In bytes, like the other strides.
+        strides: [i64; 4],
+        split_stride: i64,
+        /// Rows and columns.
+        extents: [i32; 2],
+        bias: Address,
+        bias_stride: i64,
+    }
+}
+
+impl OutputParameters {
+    pub fn at(&self, Corner { batch, row, column }: Corner) -> Pointer {
+        self.address.strided(&[batch[0], batch[1], row, column], &self.strides)
+    }
+
+    /// The bits of a column's bias, if it has one.
+    pub fn bias_bits(&self, bias: Float, column: I32) -> I32 {
+        self.bias.strided(&[column], &[self.bias_stride]).load_bits_if(column.lt(self.extents[1]), bias.bytes())
+    }
+}
+
+/// What is done to a sum before it is rounded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Finish {
+    pub bias: Option<Float>,
+    pub activation: Option<Activation>,
+}
+
+impl Finish {
+    /// A part of the kernel's name.
+    pub fn suffix(self) -> String {
+        let activation = self.activation.map(|activation| format!("_{activation}"));
+        format!("{}{}", if self.bias.is_some() { "_bias" } else { "" }, activation.unwrap_or_default())
+    }
+
+    pub fn apply(self, sum: F32, bias: Option<F32>) -> F32 {
+        let sum = bias.map_or(sum, |bias| sum + bias);
+        self.activation.map_or(sum, |activation| activation::apply(activation, sum))
+    }
+
+    /// A warp starts to load the biases of `count` columns from `first`. They arrive while it sums.
+    pub fn prepare(self, output: &OutputParameters, first: I32, count: usize) -> Finisher {
+        let lanes =
+            |bias| (0..count).step_by(warp::LANES).map(move |at| output.bias_bits(bias, first + warp::lane() + at));
+        Finisher { finish: self, biases: self.bias.into_iter().flat_map(lanes).collect() }
+    }
+}
+
+/// A [`Finish`] with its biases, one column in each lane.
+pub struct Finisher {
+    finish: Finish,
+    biases: Vec<I32>,
+}
+
+impl Finisher {
+    /// What finishes the cells of an accumulator of `count` columns from `first`.
+    pub fn of_columns(&self, first: usize, count: usize) -> impl Fn(Cell, F32) -> F32 + use<> {
+        let (finish, [_, own]) = (self.finish, Accumulator::origin());
+        let fetch = |column: usize| {
+            let bits = |bias: Float| bias.decode(self.biases[column / warp::LANES]);
+            finish.bias.filter(|_| column % 8 < 2).map(|bias| warp::from_lane(bits(bias), own + column % warp::LANES))
+        };
+        let biases: Vec<_> = (first..first + count).map(fetch).collect();
+        move |cell, sum| finish.apply(sum, biases[cell.column])
+    }
+}
+
+/// Stores from the registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Direct {
+    pub element: Float,
+    /// Whether the rows consist of aligned pairs of adjacent elements.
+    pub paired: bool,
+}
+
+impl Direct {
+    /// A warp finishes and stores the `sums` that start at `corner`.
+    pub fn store(self, output: &OutputParameters, corner: Corner, split: I32, sums: &Accumulator, finisher: &Finisher) {
+        let [own_row, own_column] = Accumulator::origin();
+        let (own, [rows, columns]) = (corner.further(own_row, own_column), output.extents);
+        let start = output.at(own).strided(&[split], &[output.split_stride]);
+        let starts = [start, start + output.strides[2] * Cell::HALVES_APART as i64];
+        let (has_row, columns_left) =
+            ([0, Cell::HALVES_APART].map(|below| (own.row + below).lt(rows)), columns - own.column);
+        for column in (0..sums.columns()).step_by(8) {
+            let (part, finish) = (sums.part(column, 8), finisher.of_columns(column, 8));
+            for half in 0..2 {
+                let pair = [0, 1].map(|column| Cell { half, column }).map(|cell| finish(cell, part.at(cell)));
+                let exists = |column: usize| has_row[half] & columns_left.gt(column);
+                if self.paired {
+                    let place = starts[half].index(column, self.element.bytes());
+                    when(exists(column), || match self.element {
+                        Float::Half(half) => place.store(half.pack(pair)),
+                        Float::Single => place.store_vector(&pair),
+                    });
+                    continue;
+                }
+                for (value, column) in pair.into_iter().zip(column..) {
+                    let place = starts[half] + output.strides[3] * column as i64;
+                    when(exists(column), || place.store_float(self.element, value));
+                }
+            }
+        }
+    }
+}

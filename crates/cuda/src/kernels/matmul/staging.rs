@@ -1,0 +1,134 @@
+//! The way of a Hopper block's results through shared memory, in panels of 64 × 64.
+//!
+//! Each warpgroup fills buffers of its own and goes on to its next tile, while a moving warp empties them.
+
+use undivided_ptx::hopper::{self, GROUP_ROWS, GROUP_WARPS, MapHandle, Ring, Slot, elected};
+use undivided_ptx::{
+    Accumulator, Float, Fragments, I32, SharedMemory, SharedPointer, SharedTile, TileShape, for_range, warp, when,
+};
+
+use super::Corner;
+use super::output::{Finisher, OutputParameters};
+use crate::kernels::hopper::pipeline::Worker;
+
+pub const PANEL: usize = TileShape::PANEL_COLUMNS;
+pub const PANEL_BYTES: usize = GROUP_ROWS * TileShape::ROW_BYTES;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Staged {
+    /// Of each warpgroup.
+    pub buffers: usize,
+    /// Whether tensor copies can reach the output. If not, the moving warps store it an element at a time.
+    pub mapped: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Staging<'a> {
+    pub ring: Ring,
+    staged: Staged,
+    element: Float,
+    groups: usize,
+    /// Strips of 64 rows, and columns, of each warpgroup.
+    extents: [usize; 2],
+    map: MapHandle,
+    output: &'a OutputParameters,
+}
+
+impl Staged {
+    pub fn bytes(self, groups: usize) -> usize {
+        groups * self.buffers * PANEL_BYTES
+    }
+
+    pub fn at<'a>(
+        self,
+        (shared, buffers): (&mut SharedMemory, SharedPointer),
+        element: Float,
+        [groups, strips, columns]: [usize; 3],
+        (map, output): (MapHandle, &'a OutputParameters),
+    ) -> Staging<'a> {
+        let ring = Ring::new(shared, buffers, PANEL_BYTES, groups * self.buffers, [GROUP_WARPS, 1]);
+        Staging { ring, staged: self, element, groups, extents: [strips, columns], map, output }
+    }
+}
+
+impl Staging<'_> {
+    /// The strip and the first column of each of a warpgroup's panels. The last of a strip may overlap the one before.
+    fn panels(&self) -> Vec<(usize, usize)> {
+        let [strips, columns] = self.extents;
+        let firsts = || (0..columns).step_by(PANEL).map(|first| first.min(columns - PANEL));
+        (0..strips).flat_map(|strip| firsts().map(move |first| (strip, first))).collect()
+    }
+
+    /// The buffer of a `panel` of the block's `tile`, counted from 0.
+    fn buffer(&self, group: I32, tile: I32, panel: usize) -> (Slot, SharedTile) {
+        let slot = self.ring.slot((tile * self.panels().len() + panel) * self.groups + group);
+        (slot, TileShape { element: self.element, rows: GROUP_ROWS, columns: PANEL }.at(slot.buffer))
+    }
+
+    /// A computing warp finishes and hands over its sums.
+    pub fn fill(&self, worker: Worker, tile: I32, sums: &[Accumulator], finisher: &Finisher) {
+        for (panel, (strip, first)) in self.panels().into_iter().enumerate() {
+            let (rounded, (slot, buffer)) =
+                (Fragments::new(self.element, PANEL), self.buffer(worker.group, tile, panel));
+            rounded.round_from(&sums[strip].part(first, PANEL), finisher.of_columns(first, PANEL));
+            slot.await_empty();
+            worker.rows_of(buffer).store(&rounded);
+            if self.staged.mapped {
+                hopper::publish_shared_writes();
+            }
+            warp::sync();
+            slot.publish();
+        }
+    }
+
+    /// A moving warp stores the results of a `group`, which start at `corner`.
+    pub fn empty(&self, group: I32, tile: I32, corner: Corner) {
+        let panels = self.panels();
+        // Stores that are under way together.
+        let lag = if self.staged.mapped { self.staged.buffers.min(panels.len()) } else { 1 };
+        let release = |panel: usize, newer: usize| {
+            if self.staged.mapped {
+                when(elected(), || hopper::await_stores_read_but(newer));
+            }
+            warp::sync();
+            self.buffer(group, tile, panel).0.release();
+        };
+        for (panel, &(strip, first)) in panels.iter().enumerate() {
+            let ((slot, buffer), corner) = (self.buffer(group, tile, panel), corner.further(strip * GROUP_ROWS, first));
+            slot.await_full();
+            match self.staged.mapped {
+                true => when(elected(), || {
+                    self.map.store(buffer, &[corner.column, corner.row, corner.batch[1], corner.batch[0]]);
+                    hopper::commit_stores();
+                }),
+                false => self.drain(buffer, corner),
+            }
+            (panel + 1).checked_sub(lag).inspect(|&oldest| release(oldest, lag - 1));
+        }
+        (0..lag - 1).rev().for_each(|newer| release(panels.len() - 1 - newer, newer));
+    }
+
+    /// Stores a panel with any strides and alignment. Adjacent lanes take adjacent elements.
+    fn drain(&self, buffer: SharedTile, corner: Corner) {
+        const ROWS_AT_ONCE: usize = 4;
+        let (lane, [rows, columns], [.., row_stride, column_stride]) =
+            (warp::lane(), self.output.extents, self.output.strides);
+        let (own, rows_left) = (corner.further(0, lane), (rows - corner.row).min(GROUP_ROWS));
+        let (start, has_column) =
+            (self.output.at(own), [0, warp::LANES].map(|further| (own.column + further).lt(columns)));
+        for_range(0, rows_left, ROWS_AT_ONCE, |first| {
+            let load = |below: usize| {
+                let place = buffer.places(first + below, lane / 8);
+                [0, 2].map(|pairs| (place(0, pairs) + lane % 8 / 2 * 4).load::<I32>() >> (lane % 2 * 16))
+            };
+            let mut target = start + first.widen() * row_stride;
+            for (below, halves) in std::array::from_fn::<_, ROWS_AT_ONCE, _>(load).into_iter().enumerate() {
+                for (half, bits) in halves.into_iter().enumerate() {
+                    let place = target + column_stride * (half * warp::LANES) as i64;
+                    when((first + below).lt(rows_left) & has_column[half], || place.store_bits(bits, 2));
+                }
+                target = target + row_stride;
+            }
+        });
+    }
+}

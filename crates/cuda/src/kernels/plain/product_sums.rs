@@ -1,0 +1,70 @@
+//! Adds up the splits of a matrix product in a fixed order, and finishes the sums. With no splits they are zero.
+
+use undivided_ptx::launch::{Address, Kernel};
+use undivided_ptx::{F32, Float, Target, for_range, grid, parameters, when};
+
+use super::THREADS;
+use crate::kernels::matmul::Corner;
+use crate::kernels::matmul::output::{Finish, OutputArguments};
+
+/// Columns of a thread.
+pub const WIDTH: usize = 4;
+/// Loads that a thread has in flight.
+const DEPTH: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Config {
+    pub element: Float,
+    pub finish: Finish,
+}
+
+parameters! {
+    pub struct Arguments => Parameters {
+        /// Dense f32 (split, batch, batch, rows, columns), with the columns rounded up to [`WIDTH`].
+        splits: Address,
+        count: i32,
+        /// Threads with work: a split's elements over [`WIDTH`].
+        tasks: i32,
+        /// The extent of the batch's second axis.
+        inner_batch: i32,
+        output: OutputArguments,
+    }
+}
+
+impl Config {
+    pub fn build(&self, target: Target) -> Kernel {
+        super::build::<Arguments>(
+            "product_sums",
+            target,
+            |Parameters { splits, count, tasks, inner_batch, output }, _| {
+                let (task, [rows, columns]) = (grid::block() * THREADS + grid::thread(), output.extents);
+                when(task.lt(*tasks), || {
+                    let (line, run) = task.div_rem(columns.div_ceil(WIDTH));
+                    let (matrix, row) = line.div_rem(rows);
+                    let corner = Corner { batch: matrix.div_rem(*inner_batch).into(), row, column: run * WIDTH };
+                    let bias = |at: usize| {
+                        self.finish.bias.map(|bias| bias.decode(output.bias_bits(bias, corner.column + at)))
+                    };
+                    let (biases, sums) = (std::array::from_fn::<_, WIDTH, _>(bias), [0.0; WIDTH].map(F32::variable));
+                    for_range(0, *count, DEPTH, |first| {
+                        let load = |further: usize| {
+                            let (split, terms) = (first + further, [0.0; WIDTH].map(F32::variable));
+                            when(split.lt(*count), || {
+                                splits.index(split * *tasks + task, 4 * WIDTH).reload_into(&terms)
+                            });
+                            terms
+                        };
+                        for terms in std::array::from_fn::<_, DEPTH, _>(load) {
+                            sums.iter().zip(terms).for_each(|(&sum, term)| sum.set(sum + term));
+                        }
+                    });
+                    for (at, (sum, bias)) in sums.into_iter().zip(biases).enumerate() {
+                        let (place, result) =
+                            (output.at(corner) + output.strides[3] * at as i64, self.finish.apply(sum, bias));
+                        when((corner.column + at).lt(columns), || place.store_float(self.element, result));
+                    }
+                });
+            },
+        )
+    }
+}

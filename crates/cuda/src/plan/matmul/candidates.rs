@@ -1,0 +1,214 @@
+//! The kernels that could run a product, each fitted to the chip.
+
+use undivided_core::matmul::Sizes;
+use undivided_ptx::Float;
+use undivided_ptx::hopper::GROUP_ROWS;
+
+use crate::kernels::matmul::hopper::{self, Exit};
+use crate::kernels::matmul::output::{Direct, Finish};
+use crate::kernels::matmul::staging::{PANEL, Staged};
+use crate::kernels::matmul::{Layout, mma};
+use crate::plan::Chip;
+
+/// Warpgroups, strips of each, and the widths that go with them. Odd widths fill the last wave; the widest fills the
+/// registers.
+const HOPPER_TILES: [(usize, usize, &[usize]); 4] = [
+    (1, 1, &[16, 32, 64, 96, 128, 192, 256]),
+    (2, 1, &[16, 32, 64, 96, 128, 144, 160, 176, 192, 208, 224, 240, 256]),
+    (3, 1, &[128, 160, 192, 224, 256]),
+    (2, 2, &[96, 128, 144, 160, 176, 192]),
+];
+/// Warps down and across, and the tile of each.
+type MmaTile = ([usize; 2], [usize; 2]);
+const HALF_TILES: [MmaTile; 5] =
+    [([2, 4], [64, 64]), ([2, 2], [64, 64]), ([2, 2], [32, 64]), ([2, 2], [32, 32]), ([1, 4], [16, 16])];
+/// A split operand takes twice the registers.
+const SINGLE_TILES: [MmaTile; 4] = [([2, 4], [64, 32]), ([2, 4], [32, 32]), ([2, 2], [32, 32]), ([1, 4], [16, 16])];
+/// With fewer, loads cannot keep ahead of the tensor cores.
+const FEWEST_STAGES: usize = 3;
+/// Shared memory for barriers.
+const BOOKKEEPING_BYTES: usize = 1024;
+/// The sums of all splits together.
+const MOST_SPLIT_BYTES: usize = 31 << 20;
+
+/// All that the choice depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub element: Float,
+    pub on_hopper: bool,
+    pub sizes: Sizes,
+    pub layouts: [Layout; 2],
+    /// Of both, without what is broadcast.
+    pub operand_bytes: u64,
+    pub finish: Finish,
+    pub out_is_mappable: bool,
+    pub out_is_paired: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kernel {
+    Hopper(hopper::Config),
+    Mma(mma::Config),
+}
+
+impl Kernel {
+    pub fn name(&self) -> String {
+        match self {
+            Self::Hopper(config) => config.name(),
+            Self::Mma(config) => config.name(),
+        }
+    }
+
+    /// Rows, columns, and the depth of a step.
+    pub fn tile(&self) -> [usize; 3] {
+        let ([rows, columns], depth) = match self {
+            Self::Hopper(config) => (config.tile(), config.depth),
+            Self::Mma(config) => (config.tile(), config.depth()),
+        };
+        [rows, columns, depth]
+    }
+
+    pub fn cluster(&self) -> [usize; 2] {
+        if let Self::Hopper(config) = self { config.cluster } else { [1, 1] }
+    }
+
+    /// The rows and the columns that a cluster covers.
+    fn cluster_tile(&self) -> [usize; 2] {
+        [0, 1].map(|side| self.tile()[side] * self.cluster()[side])
+    }
+
+    /// Of clusters, down and across a matrix.
+    pub fn tiles(&self, sizes: &Sizes) -> [usize; 2] {
+        let [rows, columns] = self.cluster_tile();
+        [sizes.rows.div_ceil(rows), sizes.columns.div_ceil(columns)]
+    }
+
+    pub fn steps(&self, sizes: &Sizes) -> usize {
+        sizes.depth.div_ceil(self.tile()[2])
+    }
+
+    pub fn blocks_at_once(&self, chip: &Chip) -> usize {
+        let multiprocessors = chip.multiprocessors as usize;
+        match self {
+            Self::Hopper(config) => multiprocessors / config.cluster_blocks() * config.cluster_blocks(),
+            Self::Mma(config) => {
+                // The sums, and about as many again for operands and addresses; f32 splits its operands in two.
+                let others = if config.element == Float::Single { 128 } else { 80 };
+                let registers = (config.warp_tile[0] * config.warp_tile[1] / 32 + others) * config.threads();
+                let by_memory = (chip.shared_bytes as usize + 1024) / (config.stages * config.stage_bytes() + 1024);
+                multiprocessors * by_memory.min((1 << 16) / registers).max(1)
+            }
+        }
+    }
+
+    /// The rows of tiles for which a wave is nearest to a square, evened out over the bands.
+    pub fn band(&self, sizes: &Sizes, chip: &Chip) -> usize {
+        let ([rows, columns, _], [down, _]) = (self.tile(), self.tiles(sizes));
+        let side = (self.blocks_at_once(chip) * rows * columns).isqrt();
+        let bands = (down * self.cluster_tile()[0] + side / 2) / side;
+        down.div_ceil(bands.max(1))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Choice {
+    pub kernel: Kernel,
+    pub splits: usize,
+}
+
+impl Choice {
+    /// The work of one block each.
+    pub fn pieces(&self, sizes: &Sizes) -> usize {
+        let factors = [self.kernel.tiles(sizes), self.kernel.cluster(), [sizes.matrices(), self.splits]];
+        factors.as_flattened().iter().fold(1, |pieces, &factor| pieces.saturating_mul(factor))
+    }
+
+    pub fn steps_each(&self, sizes: &Sizes) -> usize {
+        self.kernel.steps(sizes).div_ceil(self.splits)
+    }
+}
+
+pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
+    let (sizes, mut choices) = (&shape.sizes, Vec::new());
+    let sums = Shape { finish: Finish::default(), ..*shape };
+    let kernels =
+        |shape, exit| if sums.on_hopper { hopper_kernels(shape, exit, chip) } else { mma_kernels(shape, exit, chip) };
+    choices.extend(kernels(shape, None).into_iter().map(|kernel| Choice { kernel, splits: 1 }));
+    // The depth is split only to fill the chip once.
+    for kernel in kernels(&sums, Some(Direct { element: Float::Single, paired: true })) {
+        let (steps, fitting) =
+            (kernel.steps(sizes), kernel.blocks_at_once(chip) / Choice { kernel, splits: 1 }.pieces(sizes));
+        if fitting > 1 {
+            let split_bytes = 4 * sizes.matrices() * sizes.rows * sizes.columns.next_multiple_of(4);
+            let splits = steps.div_ceil(steps.div_ceil(fitting.min(MOST_SPLIT_BYTES / split_bytes).max(1)).max(2));
+            choices.extend((splits > 1).then_some(Choice { kernel, splits }));
+        }
+    }
+    choices
+}
+
+fn hopper_kernels(shape: &Shape, exit: Option<Direct>, chip: &Chip) -> Vec<Kernel> {
+    let (Shape { element, layouts, finish, sizes, .. }, mut kernels) = (*shape, Vec::new());
+    let direct = exit.unwrap_or(Direct { element, paired: shape.out_is_paired });
+    for (groups, strips, widths) in HOPPER_TILES {
+        let rows = groups * strips * GROUP_ROWS;
+        // Neither half of a tile may be idle.
+        let is_needed =
+            |&&columns: &&usize| (rows == GROUP_ROWS || rows < 2 * sizes.rows) && columns < 2 * sizes.columns.max(16);
+        for (&columns, cluster) in
+            widths.iter().filter(is_needed).flat_map(|width| [[1, 1], [2, 1], [1, 2]].map(|cluster| (width, cluster)))
+        {
+            let pairs_up = |side: usize| cluster[side] == 1 || [sizes.rows > rows, sizes.columns > columns][side];
+            let has_few_rows = sizes.rows <= GROUP_ROWS / 2 && layouts[0] == Layout::Along;
+            let loaded_rows = if has_few_rows { sizes.rows.next_power_of_two().max(16) } else { rows };
+            let plain = hopper::Config {
+                element,
+                layouts,
+                groups,
+                strips,
+                columns,
+                // Small tiles take deeper steps, or their barriers would set the pace.
+                depth: if rows + columns <= 128 && sizes.depth > 64 { 128 } else { 64 },
+                stages: 0,
+                loaded_rows,
+                cluster,
+                overlaps: true,
+                finish,
+                exit: Exit::Direct(direct),
+            };
+            let is_staged = exit.is_none() && columns >= PANEL && !has_few_rows;
+            let config = with_stages(plain, is_staged.then_some(shape.out_is_mappable), chip);
+            let fits = config.stages >= FEWEST_STAGES && config.cluster_blocks() <= chip.multiprocessors as usize;
+            kernels.extend((fits && pairs_up(0) && pairs_up(1)).then_some(Kernel::Hopper(config)));
+        }
+    }
+    kernels
+}
+
+/// Shares the memory between stages and, if results are `mapped` or not, their buffers.
+fn with_stages(config: hopper::Config, mapped: Option<bool>, chip: &Chip) -> hopper::Config {
+    let fitted = |exit: Exit| {
+        let config = hopper::Config { exit, ..config };
+        let free = (chip.shared_bytes as usize).saturating_sub(BOOKKEEPING_BYTES + config.staging_bytes());
+        hopper::Config { stages: (free / config.stage_bytes()).min(12), ..config }
+    };
+    let Some(mapped) = mapped else { return fitted(config.exit) };
+    let panels = config.strips * config.columns.div_ceil(PANEL);
+    // A whole tile's buffers never make a warpgroup wait, but a fourth stage is worth more, unless stores are slow.
+    let worth = |config: &hopper::Config| config.stages.min(if mapped { 4 } else { FEWEST_STAGES });
+    let all = (panels.min(2)..=panels).map(|buffers| fitted(Exit::Staged(Staged { buffers, mapped })));
+    all.max_by_key(worth).unwrap_or(config)
+}
+
+fn mma_kernels(shape: &Shape, exit: Option<Direct>, chip: &Chip) -> Vec<Kernel> {
+    let Shape { element, layouts, finish, .. } = *shape;
+    let exit = exit.unwrap_or(Direct { element, paired: shape.out_is_paired });
+    let fitted = |&(warps, warp_tile): &MmaTile| {
+        let config = mma::Config { element, layouts, warps, warp_tile, stages: 0, at_once: 8, finish, exit };
+        // Only the smallest tiles take their steps so fast that they need a fourth stage.
+        let wanted = if warp_tile[0] < 32 { 4 } else { FEWEST_STAGES };
+        let stages = wanted.min(chip.shared_bytes as usize / config.stage_bytes());
+        (stages >= FEWEST_STAGES).then_some(Kernel::Mma(mma::Config { stages, ..config }))
+    };
+    if element == Float::Single { &SINGLE_TILES[..] } else { &HALF_TILES }.iter().filter_map(fitted).collect()
+}

@@ -1,0 +1,218 @@
+//! The launches of a matrix product.
+
+mod candidates;
+mod model;
+mod operand;
+
+use std::cell::RefCell;
+
+use rustc_hash::FxHashMap;
+use undivided_core::matmul::{Product, Sizes};
+use undivided_core::{DType, Result, ensure};
+use undivided_ptx::hopper::GROUP_ROWS;
+use undivided_ptx::launch::Address;
+use undivided_ptx::{Float, Target};
+
+use self::candidates::{Choice, Kernel, Shape};
+use self::operand::Operand;
+use super::draft::Draft;
+use super::tensor::{Tensor, float};
+use super::{Chip, Plan};
+use crate::kernels::Variant;
+use crate::kernels::matmul::hopper::{self, Exit};
+use crate::kernels::matmul::mma;
+use crate::kernels::matmul::order::OrderArguments;
+use crate::kernels::matmul::output::{Finish, OutputArguments};
+use crate::kernels::matmul::staging::Staged;
+use crate::kernels::plain::product_sums;
+
+/// The plan with the least estimated time. It uses no flags.
+pub fn matmul(product: &Product, chip: &Chip) -> Result<Plan> {
+    let job = Job::new(product, chip)?;
+    job.plan(job.choose()?)
+}
+
+/// Every plan that [`matmul`] chooses from.
+pub fn matmul_candidates(product: &Product, chip: &Chip) -> Result<Vec<(Estimate, Plan)>> {
+    let job = Job::new(product, chip)?;
+    candidates::all(&job.shape, chip)
+        .into_iter()
+        .map(|choice| Ok((job.estimate(&choice), job.plan(Some(choice))?)))
+        .collect()
+}
+
+/// What [`matmul`] would do, for a product with no size of 0.
+pub fn matmul_estimate(product: &Product, chip: &Chip) -> Result<Estimate> {
+    let job = Job::new(product, chip)?;
+    let choice = job.choose()?;
+    ensure!(choice.is_some(), Value, "a product of {:?} has nothing to multiply", product.sizes);
+    Ok(job.estimate(&choice.expect("it was checked")))
+}
+
+/// How a product is cut up, and how long the model expects it to take.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Estimate {
+    /// The name that a profiler shows.
+    pub kernel: String,
+    /// Rows, columns, and the depth of a step.
+    pub tile: [usize; 3],
+    /// Blocks in a cluster.
+    pub cluster: usize,
+    /// Of the depth.
+    pub splits: usize,
+    /// Of the whole batch, counting each split, and the empty ones that complete a cluster.
+    pub tiles: usize,
+    pub blocks_at_once: usize,
+    /// `tiles` over `blocks_at_once`.
+    pub waves: f64,
+    /// With the copies.
+    pub seconds: f64,
+    /// Of `a` and `b`, those that are first copied to align their rows.
+    pub copied: Vec<&'static str>,
+}
+
+/// A product as the kernels see it.
+struct Job<'a> {
+    chip: &'a Chip,
+    shape: Shape,
+    operands: [Operand; 2],
+    names: [&'static str; 2],
+    out: Tensor,
+    bias: Tensor,
+}
+
+impl<'a> Job<'a> {
+    fn new(product: &Product, chip: &'a Chip) -> Result<Self> {
+        let Product { dtype, mut sizes, bias, activation, .. } = *product;
+        let transposed = |tensor: Tensor| tensor.permuted([0, 1, 3, 2]);
+        let (mut tensors, mut names) = ([Tensor::of(&product.a), transposed(Tensor::of(&product.b))], ["a", "b"]);
+        let mut out = Tensor::of(&product.out);
+        // Results are stored along their rows, so one that lies transposed is found as bᵀ·aᵀ.
+        if bias.is_none() && out.strides[2] != 0 && out.strides[2].abs() < out.strides[3].abs() {
+            (out, sizes) = (transposed(out), Sizes { rows: sizes.columns, columns: sizes.rows, ..sizes });
+            tensors.reverse();
+            names.reverse();
+        }
+        let on_hopper = chip.target()? == Target::Hopper && dtype != DType::F32;
+        let (operands, out) =
+            (tensors.map(|tensor| Operand::new(&tensor, on_hopper)), operand::with_column_stride(out));
+        let shape = Shape {
+            element: float(dtype),
+            on_hopper,
+            sizes,
+            layouts: operands.map(|operand| operand.layout),
+            operand_bytes: operands.iter().map(Operand::bytes).sum::<f64>() as u64,
+            finish: Finish { bias: bias.map(|bias| float(bias.dtype)), activation },
+            out_is_mappable: out.is_mappable(),
+            out_is_paired: out.has_aligned_rows(2 * dtype.bytes()),
+        };
+        Ok(Self { chip, shape, operands, names, out, bias: Tensor::optional(bias) })
+    }
+
+    /// `None` if there is nothing to multiply.
+    fn choose(&self) -> Result<Option<Choice>> {
+        /// Weighing the candidates takes longer than a launch, and a model has few shapes.
+        const REMEMBERED: usize = 1024;
+        thread_local! {
+            static CHOSEN: RefCell<FxHashMap<(Shape, Chip), Option<Choice>>> = RefCell::default();
+        }
+        if self.out.is_empty() || self.shape.sizes.depth == 0 {
+            return Ok(None);
+        }
+        let best = CHOSEN.with_borrow_mut(|chosen| {
+            if chosen.len() >= REMEMBERED {
+                chosen.clear();
+            }
+            *chosen.entry((self.shape, *self.chip)).or_insert_with(|| {
+                let timed = |choice: Choice| (model::seconds(&self.shape, &choice, self.chip), choice);
+                let all = candidates::all(&self.shape, self.chip).into_iter().map(timed);
+                all.min_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, choice)| choice)
+            })
+        });
+        ensure!(best.is_some(), Unsupported, "no kernel for {:?} fits {:?}", self.shape.sizes, self.chip);
+        Ok(best)
+    }
+
+    fn estimate(&self, choice: &Choice) -> Estimate {
+        let copies = || self.operands.iter().zip(self.names).filter(|(operand, _)| operand.needs_copy);
+        let copying: f64 = copies().map(|(operand, _)| model::copy_seconds(operand.bytes(), self.chip)).sum();
+        let (tiles, blocks_at_once) = (choice.pieces(&self.shape.sizes), choice.kernel.blocks_at_once(self.chip));
+        Estimate {
+            kernel: choice.kernel.name(),
+            tile: choice.kernel.tile(),
+            cluster: choice.kernel.cluster().iter().product(),
+            splits: choice.splits,
+            tiles,
+            blocks_at_once,
+            waves: tiles as f64 / blocks_at_once as f64,
+            seconds: model::seconds(&self.shape, choice, self.chip) + copying,
+            copied: copies().map(|(_, name)| name).collect(),
+        }
+    }
+
+    fn plan(&self, choice: Option<Choice>) -> Result<Plan> {
+        let (mut draft, sizes) = (Draft::new(self.chip, false)?, &self.shape.sizes);
+        let splits = choice.map_or(0, |choice| choice.splits);
+        if let Some(choice) = choice.filter(|_| splits == 1) {
+            self.multiply(&mut draft, &choice, self.output(&self.out, 0))?;
+            return Ok(draft.finish());
+        }
+        let shape = [sizes.batch[0], sizes.batch[1], sizes.rows, sizes.columns.next_multiple_of(product_sums::WIDTH)];
+        let elements = shape.iter().fold(1usize, |elements, &extent| elements.saturating_mul(extent));
+        let (tasks, split_bytes) = (elements / product_sums::WIDTH, elements * Float::Single.bytes());
+        ensure!(tasks < 1 << 30, Unsupported, "a result of {shape:?} with no terms is too large for one launch");
+        let sums = Tensor::dense(draft.scratch(splits * split_bytes), DType::F32, shape);
+        if let Some(choice) = choice {
+            self.multiply(&mut draft, &choice, self.output(&sums, split_bytes))?;
+        }
+        let arguments = product_sums::Arguments {
+            splits: if splits == 0 { Address::NULL } else { sums.address },
+            count: splits as i32,
+            tasks: tasks as i32,
+            inner_batch: sizes.batch[1] as i32,
+            output: self.output(&self.out, 0),
+        };
+        let config = product_sums::Config { element: self.shape.element, finish: self.shape.finish };
+        draft.launch_tasks(Variant::ProductSums(config, draft.target), &[tasks], 1, &arguments)?;
+        Ok(draft.finish())
+    }
+
+    fn output(&self, target: &Tensor, split_bytes: usize) -> OutputArguments {
+        OutputArguments {
+            address: target.address,
+            strides: target.strides,
+            split_stride: split_bytes as i64,
+            extents: [self.shape.sizes.rows as i32, self.shape.sizes.columns as i32],
+            bias: self.bias.address,
+            bias_stride: self.bias.strides[0],
+        }
+    }
+
+    fn multiply(&self, draft: &mut Draft, choice: &Choice, output: OutputArguments) -> Result<()> {
+        let (sizes, pieces) = (&self.shape.sizes, choice.pieces(&self.shape.sizes));
+        ensure!(pieces < 1 << 30, Unsupported, "a product of {sizes:?} is too large for one launch");
+        let tensors = [self.operands[0].bring_in(draft)?, self.operands[1].bring_in(draft)?];
+        let order = OrderArguments {
+            tiles: choice.kernel.tiles(sizes).map(|tiles| tiles as i32),
+            band: choice.kernel.band(sizes, self.chip) as i32,
+            inner_batch: sizes.batch[1] as i32,
+            splits: choice.splits as i32,
+            steps: [choice.kernel.steps(sizes), choice.steps_each(sizes)].map(|steps| steps as i32),
+            tickets: (pieces / choice.kernel.cluster().iter().product::<usize>()) as i32,
+        };
+        match choice.kernel {
+            Kernel::Hopper(config) => {
+                let operands = [0, 1].map(|side| operand::map(&tensors[side], config.loaded(side).rows));
+                let is_mapped = matches!(config.exit, Exit::Staged(Staged { mapped: true, .. }));
+                let out = if is_mapped { operand::map(&self.out, GROUP_ROWS) } else { operands[0] };
+                let blocks = pieces.min(choice.kernel.blocks_at_once(self.chip));
+                draft.launch(Variant::Matmul(config), blocks, &hopper::Arguments { operands, out, order, output });
+            }
+            Kernel::Mma(config) => {
+                let operands = tensors.each_ref().map(operand::matrix_arguments);
+                draft.launch(Variant::MmaMatmul(config), pieces, &mma::Arguments { operands, order, output });
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! A product's operands as the kernels can load them: where they lie, or as padded copies.
+
+use undivided_core::Result;
+use undivided_ptx::launch::{MapElement, Swizzle, TensorMap};
+use undivided_ptx::{TileShape, warp};
+
+use crate::kernels::Variant;
+use crate::kernels::matmul::Layout;
+use crate::kernels::matmul::mma::MatrixArguments;
+use crate::kernels::plain::realign;
+use crate::plan::draft::Draft;
+use crate::plan::tensor::{ALIGNMENT, Tensor};
+
+/// Shorter rows would leave most of `realign`'s lanes idle.
+const LONG_ROW_BYTES: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Operand {
+    pub layout: Layout,
+    /// (batch, batch, rows, columns), in that layout.
+    stored: Tensor,
+    pub needs_copy: bool,
+}
+
+/// With the stride that an only column may be said to have.
+pub fn with_column_stride(mut tensor: Tensor) -> Tensor {
+    if tensor.shape[3] == 1 {
+        tensor.strides[3] = tensor.dtype.bytes() as i64;
+    }
+    tensor
+}
+
+/// The map of a (batch, batch, rows, columns) of 16-bit elements, for panels of `rows`.
+pub fn map(tensor: &Tensor, rows: usize) -> TensorMap {
+    let extent = |axis: usize| tensor.shape[axis] as u64;
+    let stride = |axis: usize| if extent(axis) == 1 { ALIGNMENT as u64 } else { tensor.strides[axis] as u64 };
+    TensorMap {
+        address: tensor.address,
+        // Either type is copied alike, and has the same zero.
+        element: MapElement::F16,
+        rank: 4,
+        extents: [extent(3), extent(2), extent(1), extent(0), 1],
+        strides: [stride(2), stride(1), stride(0), 0],
+        box_extents: [TileShape::PANEL_COLUMNS as u32, rows as u32, 1, 1, 1],
+        swizzle: Swizzle::Bytes128,
+    }
+}
+
+impl Operand {
+    /// `tensor` is (batch, batch, outer, depth). Tensor copies, if it is `mapped`, take rows that end anywhere.
+    pub fn new(tensor: &Tensor, mapped: bool) -> Self {
+        let lying = |layout: Layout| {
+            let [rows, columns] = layout.place(2, 3);
+            let stored = with_column_stride(tensor.permuted([0, 1, rows, columns]));
+            let whole_chunks = Tensor { shape: [ALIGNMENT; 4], ..stored };
+            let fits = if mapped { whole_chunks.is_mappable() } else { stored.has_aligned_rows(ALIGNMENT) };
+            Self { layout, stored, needs_copy: !fits }
+        };
+        // A copy reads fastest along the shortest stride, and pads least if its rows have more than one element.
+        let cost = |operand: &Self| {
+            let Tensor { shape, strides, .. } = operand.stored;
+            (operand.needs_copy, shape[3] == 1, strides[3] == 0, strides[3].abs())
+        };
+        std::cmp::min_by_key(lying(Layout::Along), lying(Layout::Across), cost)
+    }
+
+    /// Its distinct rows.
+    fn collapsed(&self) -> Tensor {
+        let Tensor { shape, strides, .. } = self.stored;
+        let extent = |axis: usize| if axis < 3 && strides[axis] == 0 { 1 } else { shape[axis] };
+        Tensor { shape: [0, 1, 2, 3].map(extent), ..self.stored }
+    }
+
+    /// Of its distinct rows.
+    pub fn bytes(&self) -> f64 {
+        self.collapsed().shape.iter().fold(self.stored.dtype.bytes() as f64, |bytes, &extent| bytes * extent as f64)
+    }
+
+    /// Itself, or its copy.
+    pub fn bring_in(&self, draft: &mut Draft) -> Result<Tensor> {
+        if !self.needs_copy {
+            return Ok(self.stored);
+        }
+        let (source, bytes) = (self.collapsed(), self.stored.dtype.bytes());
+        let [outer, inner, rows, columns] = source.shape;
+        // Rows that start on a line of the cache load fastest. Short ones would grow too much.
+        let alignment = if columns * bytes >= 64 * TileShape::ROW_BYTES { TileShape::ROW_BYTES } else { ALIGNMENT };
+        let padded = columns.next_multiple_of(alignment / bytes);
+        let copy = draft.scratch_tensor(source.dtype, [outer, inner, rows, padded]);
+        if columns * bytes < LONG_ROW_BYTES {
+            draft.copy(&source, &copy)?;
+        } else {
+            let arguments = realign::Arguments {
+                source: source.arguments(),
+                target: copy.arguments(),
+                extents: copy.extents(),
+                source_columns: columns as i32,
+            };
+            let tasks = [outer, inner, rows, (padded * bytes).div_ceil(realign::TASK_BYTES)];
+            let kernel = Variant::Realign(realign::Config { bytes }, draft.target);
+            draft.launch_tasks(kernel, &tasks, warp::LANES, &arguments)?;
+        }
+        Ok(Tensor { shape: self.stored.shape, ..copy })
+    }
+}
+
+pub fn matrix_arguments(tensor: &Tensor) -> MatrixArguments {
+    let ([.., rows, columns], [outer, inner, row, _]) = (tensor.extents(), tensor.strides);
+    MatrixArguments { address: tensor.address, strides: [outer, inner, row], extents: [rows, columns] }
+}

@@ -1,0 +1,14 @@
+//! The matrix product on a stream.
+
+use undivided_core::Result;
+use undivided_core::matmul::Product;
+
+use super::{Scratch, Stream};
+use crate::plan;
+
+/// # Safety
+/// The views must be of memory on the stream's GPU that is there for the product in stream order.
+pub unsafe fn matmul(product: &Product, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: the caller vouches for the views, and the planner for its launches.
+    unsafe { stream.run(|_| plan::matmul(product, stream.gpu().chip()), scratch) }
+}

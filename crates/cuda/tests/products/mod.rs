@@ -1,0 +1,106 @@
+//! The matrix product's plans: what they choose, what they need, and that their kernels assemble.
+
+use std::collections::HashSet;
+
+use rayon::prelude::*;
+use undivided_core::matmul::{Activation, Problem, Product};
+use undivided_core::{DType, View};
+use undivided_cuda::plan::{self, Chip};
+
+use crate::{MMA_CARDS, complaints, ptxas};
+
+const LAYOUTS: [[bool; 2]; 4] = [[false, true], [false, false], [true, false], [true, true]];
+
+/// Dense, with a and b transposed in memory or not.
+fn product(dtype: DType, [rows, depth, columns]: [usize; 3], transposed: [bool; 2]) -> Product {
+    let matrix = |at: u64, shape: [usize; 2], transposed: bool| {
+        let strides = if transposed { [1, shape[0] as isize] } else { [shape[1] as isize, 1] };
+        View::new("it", at << 44, dtype, &shape, &strides).unwrap()
+    };
+    let (a, b) = (matrix(1, [rows, depth], transposed[0]), matrix(2, [depth, columns], transposed[1]));
+    Product::new(&Problem::matmul(&a, &b).unwrap(), &matrix(3, [rows, columns], false)).unwrap()
+}
+
+fn finished(product: Product, activation: Activation) -> Product {
+    let bias = View::contiguous("bias", 4 << 44, product.dtype, &[product.sizes.columns]).ok();
+    Product { bias, activation: Some(activation), ..product }
+}
+
+/// The products take turns through the candidates.
+fn assert_candidates_are_clean(products: &[Product], (chip, architecture): (Chip, &str)) {
+    let Some(ptxas) = ptxas() else { return };
+    let step = products.len() * if std::env::var_os("UNDIVIDED_QUICK").is_some() { 40 } else { 1 };
+    let plans = products.iter().enumerate().flat_map(|(turn, product)| {
+        plan::matmul_candidates(product, &chip).unwrap().into_iter().skip(turn).step_by(step)
+    });
+    let variants: HashSet<_> = plans.flat_map(|(_, plan)| plan.launches).map(|launch| launch.kernel).collect();
+    let failures: Vec<String> = variants
+        .par_iter()
+        .flat_map_iter(|variant| {
+            complaints(&ptxas, &variant.build(), architecture)
+                .into_iter()
+                .map(move |line| format!("{variant:?}: {line}"))
+        })
+        .collect();
+    assert!(failures.is_empty(), "{architecture}, of {} kernels:\n{}", variants.len(), failures.join("\n"));
+}
+
+#[test]
+fn hopper_products_assemble_cleanly() {
+    let mut products = LAYOUTS.map(|layout| product(DType::Bf16, [4096; 3], layout)).to_vec();
+    let odd = product(DType::F16, [4096, 4095, 4095], LAYOUTS[0]);
+    products.extend([odd, finished(odd, Activation::Silu), finished(products[0], Activation::Gelu)]);
+    assert_candidates_are_clean(&products, (Chip::H100, "sm_90a"));
+    let small =
+        [[8, 8192, 4096], [256, 8192, 256], [8, 8192, 4095]].map(|sizes| product(DType::F16, sizes, LAYOUTS[0]));
+    assert_candidates_are_clean(
+        &[small, small.map(|small| finished(small, Activation::GeluTanh))].concat(),
+        (Chip::H100, "sm_90a"),
+    );
+}
+
+#[test]
+fn mma_products_assemble_cleanly_for_every_card() {
+    for (card, layout) in MMA_CARDS.into_iter().chain([(Chip::H100, "sm_90a")]).zip(LAYOUTS.into_iter().cycle()) {
+        for dtype in [DType::F32, DType::Bf16].into_iter().filter(|&dtype| dtype == DType::F32 || card.0 != Chip::H100)
+        {
+            let odd = finished(product(dtype, [4096, 4096, 4095], layout), Activation::Gelu);
+            assert_candidates_are_clean(&[product(dtype, [4096; 3], layout), odd], card);
+        }
+    }
+}
+
+#[test]
+fn scratch_is_at_most_a_copy_of_each_misaligned_operand_and_32_mb() {
+    let sides = [1, 7, 16, 200, 1024, 2560, 50257];
+    for sizes in sides
+        .into_iter()
+        .flat_map(|rows| sides.into_iter().flat_map(move |depth| sides.map(|columns| [rows, depth, columns])))
+    {
+        for (chip, transposed) in
+            [Chip::H100, Chip::A100].into_iter().flat_map(|chip| LAYOUTS.map(|layout| (chip, layout)))
+        {
+            let padded = |shape: [usize; 2], transposed: bool| {
+                let (rows, columns) = (shape[usize::from(transposed)], shape[usize::from(!transposed)]);
+                if columns % 8 == 0 { 0 } else { 2 * rows * columns.next_multiple_of(64) }
+            };
+            let copies = padded([sizes[0], sizes[1]], transposed[0]) + padded([sizes[1], sizes[2]], transposed[1]);
+            let plan = plan::matmul(&product(DType::Bf16, sizes, transposed), &chip).unwrap();
+            assert!(plan.scratch_bytes <= copies + (32 << 20), "{sizes:?} {transposed:?}: {}", plan.scratch_bytes);
+        }
+    }
+}
+
+#[test]
+fn a_misaligned_result_is_written_in_place() {
+    let plan = plan::matmul(&product(DType::F16, [8192, 2560, 50257], LAYOUTS[0]), &Chip::H100).unwrap();
+    assert_eq!((plan.launches.len(), plan.scratch_bytes), (1, 0));
+}
+
+#[test]
+fn few_rows_and_few_tiles_fill_the_chip() {
+    for sizes in [[1, 8192, 8192], [16, 14336, 4096], [128, 65536, 128]] {
+        let estimate = plan::matmul_estimate(&product(DType::Bf16, sizes, LAYOUTS[0]), &Chip::H100).unwrap();
+        assert!(estimate.waves > 0.45 && estimate.copied.is_empty(), "{sizes:?}: {estimate:?}");
+    }
+}

@@ -1,0 +1,79 @@
+//! Matrix products, as the launches that the real planner makes and as those that it passes over.
+
+use undivided_cases::matmul::{Case, table};
+use undivided_cases::{Checked, Storage, Tier, run};
+use undivided_core::DType;
+use undivided_core::matmul::Activation;
+use undivided_cuda::plan::Chip;
+
+use crate::attention::{NO_SUCH_CANDIDATE, Planned, simulator};
+
+fn thinning() -> usize {
+    if std::env::var_os("UNDIVIDED_QUICK").is_some() { 7 } else { 1 }
+}
+
+fn passes_on(name: &str, model: Chip, multiprocessors: u32) {
+    let cases: Vec<Case> = table(Tier::Tiny).into_iter().step_by(thinning()).collect();
+    run(name, &cases, || Planned::like(model, simulator(multiprocessors), multiprocessors, false)).assert_passed();
+}
+
+/// Most of it would idle, so the depth is split.
+#[test]
+fn cases_pass_on_a_large_hopper_chip() {
+    passes_on("simulator (Hopper, 16 multiprocessors)", Chip::H100, 16);
+}
+
+/// Each block takes several tiles.
+#[test]
+fn cases_pass_on_a_small_hopper_chip() {
+    passes_on("simulator (Hopper, 2 multiprocessors)", Chip::H100, 2);
+}
+
+#[test]
+fn cases_pass_in_99_kb() {
+    passes_on("simulator (99 KB, 3 multiprocessors)", Chip::RTX_4090, 3);
+}
+
+/// The cases take turns through the candidates, which are in the same order for each.
+fn candidates_pass(cases: &[Case], model: Chip, multiprocessors: u32) {
+    for (turn, candidate) in (0..).step_by(thinning()).enumerate() {
+        let mut backend = Planned::like(model, simulator(multiprocessors), multiprocessors, false);
+        backend.candidate = Some(candidate);
+        let case = &cases[turn % cases.len()];
+        let failures = case.check(&mut backend).failures;
+        if candidate > 0 && failures == [NO_SUCH_CANDIDATE] {
+            return;
+        }
+        assert!(failures.is_empty(), "{} with {:?}: {failures:#?}", case.name, backend.kernels);
+    }
+}
+
+fn in_every_layout(case: Case) -> Vec<Case> {
+    [[false, true], [false, false], [true, false], [true, true]]
+        .map(|[a, b]| case.clone().transposed([a, b, false]))
+        .into()
+}
+
+#[test]
+fn every_hopper_tile_and_cluster_passes() {
+    let case = Case::new("candidates", DType::Bf16, [264, 136, 528]);
+    let mut cases = in_every_layout(case.clone());
+    let misaligned = case.stored([Storage::Dense, Storage::Dense, Storage::Misaligned]);
+    cases.push(misaligned.finished(Some(DType::Bf16), Some(Activation::Relu)));
+    candidates_pass(&cases, Chip::H100, 2);
+}
+
+#[test]
+fn every_split_and_every_plan_for_few_rows_passes() {
+    candidates_pass(&in_every_layout(Case::new("split", DType::F16, [72, 328, 104]))[..3], Chip::H100, 12);
+    candidates_pass(&in_every_layout(Case::new("few_rows", DType::F16, [24, 1000, 136]))[..2], Chip::H100, 6);
+}
+
+#[test]
+fn every_mma_tile_passes_in_every_layout() {
+    for dtype in [DType::F16, DType::F32] {
+        for case in in_every_layout(Case::new("candidates", dtype, [136, 264, 136])).into_iter().step_by(thinning()) {
+            candidates_pass(&[case], Chip::A100, 8);
+        }
+    }
+}
