@@ -15,12 +15,14 @@ impl MapHandle {
         emit!("prefetch.tensormap [{}];", self.0);
     }
 
-    /// Calls `copy` with each panel's address, and the map and coordinates of its box.
+    /// The map, and the coordinates of a panel's box.
+    fn panel(self, place: &[I32], panel: usize) -> String {
+        format!("[{}, {}]", self.0, list(&[&[place[0] + panel * TileShape::PANEL_COLUMNS], &place[1..]].concat()))
+    }
+
+    /// Calls `copy` with each panel's address and box.
     fn each_panel(self, tile: SharedTile, place: &[I32], copy: impl Fn(SharedPointer, String)) {
-        for panel in 0..tile.shape.panels() {
-            let coordinates = [&[place[0] + panel * TileShape::PANEL_COLUMNS], &place[1..]].concat();
-            copy(tile.address + panel * tile.panel_bytes, format!("[{}, {}]", self.0, list(&coordinates)));
-        }
+        (0..tile.shape.panels()).for_each(|at| copy(tile.address + at * tile.panel_bytes, self.panel(place, at)));
     }
 
     /// Starts to fill `tile` from the coordinates `place`.
@@ -41,10 +43,10 @@ impl MapHandle {
     }
 
     /// Starts to bring what [`Self::load`] would read into L2.
-    pub fn prefetch_tile(self, tile: SharedTile, place: &[I32]) {
-        self.each_panel(tile, place, |_, source| {
-            emit!("cp.async.bulk.prefetch.tensor.{}d.L2.global {source};", place.len())
-        });
+    pub fn prefetch_tile(self, shape: TileShape, place: &[I32]) {
+        for panel in 0..shape.panels() {
+            emit!("cp.async.bulk.prefetch.tensor.{}d.L2.global {};", place.len(), self.panel(place, panel));
+        }
     }
 
     /// Starts to write `tile` to the coordinates `place`.

@@ -162,10 +162,14 @@ impl<'a> Block<'a> {
         if self.config.features.has_equal_tiles() { warp::uniform(field).ne(0) } else { false.into() }
     }
 
+    /// Only a dense schedule can be worked out while the previous launch still runs.
+    fn schedules_early(&self) -> bool {
+        self.config.features.batching == Batching::Dense && self.config.features.mask.is_none()
+    }
+
     fn load_keys(&self) {
         let features = self.config.features;
-        // Only a dense schedule can be worked out while the previous launch still runs.
-        if features.batching != Batching::Dense || features.mask.is_some() {
+        if !self.schedules_early() {
             hopper::await_previous_launch();
         }
         let scheme = Scheme { shares: features.has_equal_tiles(), ..Scheme::default() };
@@ -216,7 +220,22 @@ impl<'a> Block<'a> {
         });
     }
 
+    /// Brings the first tiles into L2 while the previous launch ends. L2 sees whatever that still writes.
+    fn prefetch(&self) {
+        let item = self.items.read_uniform(0.into());
+        let column = (item.high - 1) * self.config.keys;
+        let place = Place::new(Batching::Dense, Side::Keys, &item.sequence, item.key_head, column);
+        when(elected(), || {
+            self.k.prefetch(place);
+            self.rows.prefetch(&item, &[self.q]);
+            self.v.prefetch(place);
+        });
+    }
+
     fn store_outputs(&self) {
+        if self.schedules_early() {
+            when(self.items.receive(0.into()), || self.prefetch());
+        }
         hopper::await_previous_launch();
         hopper::admit_next_launch();
         self.items.each(|turn, item| {

@@ -61,7 +61,7 @@ impl<'a> Items<'a> {
     }
 
     /// The same in the warp's uniform registers, from which copies take their coordinates.
-    fn read_uniform(&self, turn: I32) -> Item {
+    pub fn read_uniform(&self, turn: I32) -> Item {
         let buffer = self.ring.slot(turn).buffer;
         self.decode(std::array::from_fn(|word| warp::uniform((buffer + 4 * word).load())))
     }

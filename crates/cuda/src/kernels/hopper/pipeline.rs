@@ -108,15 +108,18 @@ impl<'a> RowBuffers<'a> {
         Place::new(self.walk.features.batching, side, &item.sequence, side.pick(item.head, item.key_head), row)
     }
 
+    /// One lane asks for each group's rows to be brought into L2.
+    pub fn prefetch(&self, item: &Item, transfers: &[Transfer]) {
+        for group in 0..self.groups {
+            transfers.iter().for_each(|transfer| transfer.prefetch(self.place(item, group)));
+        }
+    }
+
     /// Loads each group's rows, once `ready` has returned for it.
     pub fn load(&self, turn: I32, item: &Item, transfers: &[Transfer], ready: impl Fn(usize)) {
         if self.stages == 1 {
             // The buffer is busy until the previous result has left, so at least shorten the way from there.
-            when(turn.gt(0) & elected(), || {
-                for group in 0..self.groups {
-                    transfers.iter().for_each(|each| each.prefetch(&self.slot(turn, group), self.place(item, group)));
-                }
-            });
+            when(turn.gt(0) & elected(), || self.prefetch(item, transfers));
         }
         for group in 0..self.groups {
             let slot = self.slot(turn, group);

@@ -67,8 +67,8 @@ impl Transfer {
         }
     }
 
-    pub fn prefetch(&self, slot: &Slot, place: Place) {
-        self.tensor.map.prefetch_tile(self.tile(slot), &self.coordinates(place));
+    pub fn prefetch(&self, place: Place) {
+        self.tensor.map.prefetch_tile(self.shape, &self.coordinates(place));
     }
 
     pub fn store(&self, slot: &Slot, place: Place) {
