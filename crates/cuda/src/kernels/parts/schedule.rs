@@ -114,11 +114,12 @@ impl Schedule<'_> {
         branch(self.is_counted(), || self.draw(ticket), || ticket.set(ticket + grid::blocks()));
     }
 
-    /// The unit and the rank of a ticket among those of `units` units.
+    /// The unit and the rank of a ticket among those of `units` units. The part-filled section comes first: at the
+    /// end, its few short tiles could not even out its long ones.
     fn in_sections(ticket: I32, tiles: I32, units: I32, section: I32) -> (I32, I32) {
-        let (index, within) = ticket.div_rem(section * tiles);
-        let (rank, unit) = within.div_rem(section.min(units - index * section));
-        (index * section + unit, rank)
+        let (index, within) = (units * tiles - 1 - ticket).div_rem(section * tiles);
+        let (later, unit) = within.div_rem(section.min(units - index * section));
+        (index * section + unit, tiles - 1 - later)
     }
 
     fn dense_tile(&self, ticket: I32) -> Tile {
