@@ -17,7 +17,7 @@ pub trait Parameter {
 
     /// The arguments of a launch, in the order of their declaration.
     fn to_arguments(&self) -> Vec<Argument> {
-        let mut arguments = Vec::with_capacity(64);
+        let mut arguments = Vec::with_capacity(96);
         self.push(&mut arguments);
         arguments
     }

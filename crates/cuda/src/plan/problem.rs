@@ -24,7 +24,7 @@ pub const MAX_SLICE: usize = 256;
 const ORDINARY_SCALES: std::ops::Range<f64> = 1e-6..1e6;
 
 /// What picks a kernel, apart from its tiles.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Kind {
     pub element: Float,
     /// Rounded up to whole steps of a product.

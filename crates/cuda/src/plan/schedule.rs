@@ -11,7 +11,7 @@ use crate::kernels::parts::schedule::ScheduleArguments;
 use crate::kernels::parts::walk::Tiling;
 
 /// A problem's size as seen from one side. Packed sequences are taken to have their mean length.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Work {
     pub sequences: usize,
     /// That own rows.

@@ -1,5 +1,7 @@
 //! The model of the chip from which tiles and schedules are chosen. Times are cycles of one multiprocessor.
 
+use std::cell::Cell;
+
 use undivided_core::attention::Sizes;
 use undivided_ptx::hopper::GROUP_ROWS;
 use undivided_ptx::{Float, SharedMemory};
@@ -151,8 +153,21 @@ fn forward_time(config: &forward::Config, work: &Work, blocks: usize) -> (f32, O
     if shared < whole { (shared, waves) } else { (whole, None) }
 }
 
+pub type ForwardChoice = Option<(forward::Config, Option<SharedWaves>)>;
+
 /// The fastest tiles for `work`, by the model.
-pub fn choose_forward(kind: &Kind, work: &Work, chip: &Chip) -> Option<(forward::Config, Option<SharedWaves>)> {
+pub fn choose_forward(kind: &Kind, work: &Work, chip: &Chip) -> ForwardChoice {
+    // The search takes half as long as a launch, and a model's layers ask the same.
+    type Question = (Kind, Work, Chip);
+    thread_local!(static LAST: Cell<Option<(Question, ForwardChoice)>> = const { Cell::new(None) });
+    let question = (*kind, *work, *chip);
+    let known = LAST.get().filter(|(last, _)| *last == question);
+    let choice = known.map_or_else(|| search_forward(kind, work, chip), |(_, choice)| choice);
+    LAST.set(Some((question, choice)));
+    choice
+}
+
+fn search_forward(kind: &Kind, work: &Work, chip: &Chip) -> ForwardChoice {
     let fitting = |groups| {
         let widths = WIDTHS.into_iter().filter(|&keys| suits_mask(kind, keys));
         // Each further width is one more kernel to compile, for less and less.
