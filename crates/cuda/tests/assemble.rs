@@ -3,6 +3,7 @@
 
 mod problems;
 mod products;
+mod rowwise;
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::Write;

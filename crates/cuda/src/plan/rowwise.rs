@@ -2,8 +2,9 @@
 
 use undivided_core::rowwise::{Algorithm, Operation, Pass};
 use undivided_core::{Result, ensure};
+use undivided_ptx::hopper::cluster::MOST_BLOCKS;
 use undivided_ptx::launch::Address;
-use undivided_ptx::warp;
+use undivided_ptx::{Target, warp};
 
 use super::tensor::{Tensor, float};
 use super::{Chip, Draft, Plan};
@@ -27,6 +28,10 @@ const SHORTEST_PEELED: usize = 64;
 const BLOCKS_EACH: usize = 16;
 /// One block reads more bytes than this more slowly than a second launch starts.
 const WORTH_SPREADING: usize = 64 << 10;
+/// In blocks up to this size a multiprocessor has several, and one loads while another waits for its summary.
+const OVERLAPPING_THREADS: usize = 512;
+/// Columns that a cluster's spans are a multiple of: whole lines of the cache.
+const SPAN_UNIT: usize = 64;
 /// Indices within a span have 32 bits.
 const LONGEST_SPAN: usize = 1 << 30;
 
@@ -36,7 +41,7 @@ pub fn rowwise(pass: &Pass, chip: &Chip) -> Result<Plan> {
         return Ok(draft.finish());
     }
     let tensors = [&pass.inputs[0], &pass.inputs[1], &pass.out].map(Tensor::of);
-    let (config, span) = choose(pass, access(pass, &tensors), chip);
+    let (config, span) = choose(pass, access(pass, &tensors), chip, draft.target);
     let (shape, parts) = (pass.out.shape(), pass.columns().div_ceil(span).max(1));
     let groups = pass.rows().div_ceil(config.rows);
     let fits = |count: usize| i32::try_from(count).is_ok();
@@ -46,7 +51,7 @@ pub fn rowwise(pass: &Pass, chip: &Chip) -> Result<Plan> {
         "a tensor of {:?} elements is too large for one launch",
         pass.inputs[0].shape()
     );
-    let is_split = parts > 1 && pass.operation != Operation::Add;
+    let is_split = parts > config.cluster && pass.operation != Operation::Add;
     let arguments = Arguments {
         tensors: tensors.map(|tensor| tensor.arguments()),
         rows: pass.rows() as i64,
@@ -91,7 +96,7 @@ fn access(pass: &Pass, tensors: &[Tensor; 3]) -> Access {
 }
 
 /// The kernel, and the columns in a span.
-fn choose(pass: &Pass, access: Access, chip: &Chip) -> (Config, usize) {
+fn choose(pass: &Pass, access: Access, chip: &Chip, target: Target) -> (Config, usize) {
     let (operation, columns, multiprocessors) = (pass.operation, pass.columns().max(1), chip.multiprocessors as usize);
     let base = Config {
         operation,
@@ -101,6 +106,7 @@ fn choose(pass: &Pass, access: Access, chip: &Chip) -> (Config, usize) {
         stage: Stage::Whole,
         rows: 1,
         threads: 1,
+        cluster: 1,
         loads: 1,
         loops: false,
         nested: pass.rows() != pass.out.shape()[2],
@@ -124,13 +130,23 @@ fn choose(pass: &Pass, access: Access, chip: &Chip) -> (Config, usize) {
         return (holding(columns.min(chunk)), chunk);
     }
 
-    let (held, streamed) = (holding(columns), holding(chunk));
+    // Whether blocks of this kind hold their spans, and either are enough for the chip or have little to read.
     let is_forced = pass.algorithm == Some(Algorithm::Row);
-    let is_sparse = 2 * pass.rows().div_ceil(held.rows) <= multiprocessors;
-    let block_bytes = held.rows * columns * base.input.bytes() * operation.inputs();
-    if held.rows * held.threads <= MOST_THREADS && (is_forced || !is_sparse || block_bytes <= WORTH_SPREADING) {
-        return (held, columns);
+    let serves = |config: &Config, span: usize| {
+        let is_sparse = 2 * pass.rows().div_ceil(config.rows) * config.cluster <= multiprocessors;
+        let bytes = config.rows * span * base.input.bytes() * operation.inputs();
+        config.rows * config.threads <= MOST_THREADS && (is_forced || !is_sparse || bytes <= WORTH_SPREADING)
+    };
+    let has_clusters = target == Target::Hopper && access != Access::Across && !is_forced;
+    let clusters = (0..=if has_clusters { MOST_BLOCKS.ilog2() } else { 0 }).map(|doublings| {
+        let span = if doublings == 0 { columns } else { columns.div_ceil(1 << doublings).next_multiple_of(SPAN_UNIT) };
+        (Config { cluster: 1 << doublings, ..holding(span) }, span)
+    });
+    let held = clusters.filter(|(config, span)| serves(config, *span));
+    if let Some(best) = held.min_by_key(|(config, _)| config.threads.max(OVERLAPPING_THREADS)) {
+        return best;
     }
+    let streamed = holding(chunk);
     // Every part merges the summaries of all parts, so there should be fewer of those than it has columns.
     let filling = (BLOCKS_EACH * multiprocessors).div_ceil(pass.rows().div_ceil(streamed.rows));
     let parts = if is_forced { 1 } else { filling.min(columns.isqrt().div_ceil(2)) };

@@ -9,6 +9,7 @@ mod summary;
 use std::f32::consts::LN_2;
 
 use undivided_core::rowwise::Operation;
+use undivided_ptx::hopper::cluster;
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{F32, Float, Target, for_range, hopper, parameters, when};
 
@@ -54,6 +55,8 @@ pub struct Config {
     pub rows: usize,
     /// Threads that share a span: a power of two.
     pub threads: usize,
+    /// Blocks that share a row, with a span each, and merge their summaries in each other's shared memory.
+    pub cluster: usize,
     /// Of each input, in a thread's chunk.
     pub loads: usize,
     /// Whether a span may be longer than a chunk.
@@ -82,12 +85,13 @@ impl Config {
     pub fn name(&self) -> String {
         let way = match self.stage {
             _ if self.operation == Operation::Add => "",
-            Stage::Whole if self.loops => "_online",
+            Stage::Whole if self.loops || self.cluster > 1 => "_online",
             Stage::Whole => "_row",
             Stage::Summarise => "_parts",
             Stage::Finish => "_merge",
         };
-        format!("{}{way}_{}x{}", self.operation.name(), self.threads, self.loads * self.width())
+        let cluster = if self.cluster > 1 { format!("_c{}", self.cluster) } else { String::new() };
+        format!("{}{way}_{}x{}{cluster}", self.operation.name(), self.threads, self.loads * self.width())
     }
 
     /// Elements in a load.
@@ -98,6 +102,10 @@ impl Config {
     pub fn build(&self, target: Target) -> Kernel {
         undivided_ptx::build::<Arguments>(&self.name(), target, self.rows * self.threads, |parameters, shared| {
             let span = Span::new(self, parameters);
+            if self.cluster > 1 {
+                // By the time that summaries are sent, every block has long shown that it runs.
+                cluster::arrive_relaxed();
+            }
             if target == Target::Hopper {
                 hopper::await_previous_launch();
                 hopper::admit_next_launch();
@@ -118,7 +126,7 @@ impl Config {
             if self.stage == Stage::Summarise {
                 when(leads, || whole.store(span.summary(span.part)));
             } else if self.operation == Operation::Sum {
-                when(leads, || span.starts[2].store_float(self.output, whole.total));
+                when(leads & span.part.eq(0), || span.starts[2].store_float(self.output, whole.total));
             } else if let Some(chunk) = &held {
                 self.finish(&span, chunk, whole, (self.stage == Stage::Whole).then_some(own));
             } else {

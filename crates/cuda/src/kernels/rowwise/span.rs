@@ -1,6 +1,7 @@
 //! Which elements fall to a thread, and their way between memory and registers.
 
 use undivided_core::rowwise::Operation;
+use undivided_ptx::hopper::cluster;
 use undivided_ptx::{F32, Float, Half, I32, I64, Pointer, Pred, for_range, grid, when};
 
 use super::{Access, Config, Parameters, SUMMARY_BYTES, Stage, VECTOR_BYTES};
@@ -54,8 +55,10 @@ impl<'a> Span<'a> {
             Operation::Sum => config.stage == Stage::Summarise,
             _ => config.stage != Stage::Whole,
         };
-        let (group, part) = grid::block().div_rem(if has_parts { parameters.parts } else { 1.into() });
-        let part = if has_parts { part } else { 0.into() };
+        let (group, part) = match has_parts {
+            true => grid::block().div_rem(parameters.parts),
+            false => (grid::block() / config.cluster, cluster::declare(config.cluster)),
+        };
         let row = group.widen() * config.rows as i64 + local.widen();
         let exists = row.lt(parameters.rows) | (config.rows == 1);
         let row = exists.select(row, parameters.rows - 1i64);

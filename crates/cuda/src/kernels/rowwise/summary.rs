@@ -2,7 +2,8 @@
 
 use std::f32::consts::LOG2_E;
 
-use undivided_ptx::{F32, Pointer, SharedMemory, SharedPointer, grid, warp, when};
+use undivided_ptx::hopper::cluster;
+use undivided_ptx::{F32, I32, Pointer, SharedMemory, SharedPointer, grid, warp, when};
 
 use super::span::Span;
 use super::{Access, Config, SUMMARY_BYTES, in_pairs};
@@ -63,23 +64,29 @@ impl Summary {
         Self { total: over_all(&|part| part.total * exp(part.largest - largest), |a, b| a + b), largest }
     }
 
-    /// Of all threads that share the span. They get the same bits.
+    /// Of all threads that share the span, or in a cluster the row. They get the same bits.
     pub fn shared_by_span(self, config: &Config, span: &Span, shared: &mut SharedMemory) -> Self {
         let across = config.access == Access::Across;
         let lanes = if across { 1 } else { config.threads.min(warp::LANES) };
-        let (of_warp, warps) =
-            (if lanes == 1 { self } else { Self::merged(&[self], lanes, config) }, config.threads / lanes);
-        if warps == 1 {
+        let of_warp = if lanes == 1 { self } else { Self::merged(&[self], lanes, config) };
+        let (warps, values) = (config.threads / lanes, [of_warp.total, of_warp.largest]);
+        let entries = warps * config.cluster;
+        if entries == 1 {
             return of_warp;
         }
-        let table =
-            shared.take("summaries", warps * config.rows * SUMMARY_BYTES, SUMMARY_BYTES) + span.local * SUMMARY_BYTES;
-        let entry = |warp| table + warp * (config.rows * SUMMARY_BYTES);
+        let table = shared.take("summaries", entries * config.rows * SUMMARY_BYTES, SUMMARY_BYTES);
+        let entry = |number: I32| table + (number * config.rows + span.local) * SUMMARY_BYTES;
         let (warp, lane) = span.slot.div_rem(lanes);
-        when(lane.eq(0) | across, || entry(warp).store_vector(&[of_warp.total, of_warp.largest]));
-        grid::sync_block();
-        let readers = warps.min(lanes);
+        if config.cluster == 1 {
+            when(lane.eq(0) | across, || entry(warp).store_vector(&values));
+            grid::sync_block();
+        } else {
+            cluster::wait();
+            when(lane.lt(config.cluster), || entry(span.part * warps + warp).in_block(lane).store(&values));
+            cluster::sync();
+        }
+        let readers = entries.min(lanes);
         let read = |first: usize| Self::load_shared(entry(lane % readers + first));
-        Self::merged(&(0..warps).step_by(readers).map(read).collect::<Vec<_>>(), readers, config)
+        Self::merged(&(0..entries).step_by(readers).map(read).collect::<Vec<_>>(), readers, config)
     }
 }

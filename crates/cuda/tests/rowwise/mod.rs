@@ -1,0 +1,58 @@
+//! The kernels of softmax and add, at the sizes where threads hold the most.
+
+use rayon::prelude::*;
+use undivided_core::rowwise::{Algorithm, Pass, Softmax};
+use undivided_core::{DType, Error, View};
+use undivided_cuda::plan::{self, Chip};
+
+use crate::{MMA_CARDS, complaints, ptxas};
+
+fn passes(dtype: DType, log: bool) -> Vec<Pass> {
+    let dense = |shape: &[usize]| View::contiguous("a tensor", 1 << 40, dtype, shape).unwrap();
+    let mut passes = Vec::new();
+    let shapes: [(&[usize], i64); 8] = [
+        (&[512, 4096], 1),
+        (&[512, 131_072], 1),
+        (&[512, 131_071], 1),
+        (&[512, 262_143], 1),
+        (&[2, 1 << 22], 1),
+        (&[64, 256, 512], 1),
+        (&[64, 512, 512], 1),
+        (&[100_000, 64], 0),
+    ];
+    for (shape, dim) in shapes {
+        let (x, options) = (dense(shape), Softmax { dim, log, algorithm: None });
+        passes.extend([Pass::softmax(options, &x, &x), Pass::softmax_gradient(options, &x, &x, &x)]);
+    }
+    let (x, row, column) = (dense(&[4096, 50_257]), dense(&[50_257]), dense(&[4096, 1]));
+    let forced = Softmax { dim: 1, log, algorithm: Some(Algorithm::Row) };
+    passes.extend([Pass::softmax(forced, &x, &x), Pass::add(&x, if log { &row } else { &x }, &x)]);
+    let sums = Pass::sums(&x, if log { row } else { column }.shape(), |layout| Ok::<_, Error>(*layout));
+    passes.into_iter().map(Result::unwrap).chain(sums.unwrap()).collect()
+}
+
+#[test]
+fn softmax_and_add_assemble_cleanly() {
+    let Some(ptxas) = ptxas() else { return };
+    let hopper = (Chip::H100, "sm_90a");
+    let turns = [
+        (DType::Bf16, false, hopper),
+        (DType::F32, true, hopper),
+        (DType::F16, true, MMA_CARDS[0]),
+        (DType::F32, false, MMA_CARDS[3]),
+    ];
+    let mut kernels = Vec::new();
+    for (dtype, log, (chip, architecture)) in turns {
+        let plans = passes(dtype, log).into_iter().map(|pass| plan::rowwise(&pass, &chip).unwrap());
+        for launch in plans.flat_map(|plan| plan.launches) {
+            kernels.extend(Some((launch.kernel, architecture)).filter(|kernel| !kernels.contains(kernel)));
+        }
+    }
+    kernels.truncate(if std::env::var_os("UNDIVIDED_QUICK").is_some() { 4 } else { usize::MAX });
+    let failures: Vec<_> = kernels
+        .par_iter()
+        .map(|(variant, architecture)| (variant, architecture, complaints(&ptxas, &variant.build(), architecture)))
+        .filter(|(.., lines)| !lines.is_empty())
+        .collect();
+    assert!(failures.is_empty(), "{} of {} kernels: {failures:#?}", failures.len(), kernels.len());
+}
