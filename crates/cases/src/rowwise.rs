@@ -3,6 +3,7 @@
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
+use undivided_core::matmul::Activation;
 use undivided_core::reference::{Coverage, judge_rows};
 use undivided_core::rowwise::{self, Algorithm, Pass, Softmax};
 use undivided_core::{DType, Result, View};
@@ -19,6 +20,7 @@ const ALGORITHMS: [Option<Algorithm>; 3] = [None, Some(Algorithm::Row), Some(Alg
 enum Work {
     Softmax(Softmax),
     Add(Operand),
+    Activate(Activation),
 }
 
 /// One operation and then its gradient.
@@ -88,6 +90,14 @@ impl Case {
                 let (grad, dx) = (grad_of(stage, &out)?, stage.output("dx", &x, self.result_storage)?);
                 run(stage, &[Pass::softmax_gradient(options, &grad, &out, &dx)?])
             }
+            &Work::Activate(activation) => {
+                let out = stage.output("out", &x, self.result_storage)?;
+                let (grad, dx) = (grad_of(stage, &out)?, stage.output("dx", &x, self.result_storage)?);
+                run(
+                    stage,
+                    &[Pass::activate(activation, &x, None, &out)?, Pass::activate(activation, &x, Some(&grad), &dx)?],
+                )
+            }
             Work::Add(y) => {
                 let y = place(stage, "y", y)?;
                 let out = stage.output("out", &rowwise::add_layout(&x, &y)?, self.result_storage)?;
@@ -129,7 +139,7 @@ impl Checked for Case {
 
 /// Every case up to `tier`.
 pub fn table(tier: Tier) -> Vec<Case> {
-    let cases = [sizes(), hard_values(), layouts(), adds(), (0..60).map(random).collect()].concat();
+    let cases = [sizes(), hard_values(), layouts(), adds(), activations(), (0..60).map(random).collect()].concat();
     cases.into_iter().filter(|case| case.tier() <= tier).collect()
 }
 
@@ -251,6 +261,20 @@ fn adds() -> Vec<Case> {
     equal_terms.grad.0 = Fill::all(0.1);
     cases.push(equal_terms);
     cases
+}
+
+fn activations() -> Vec<Case> {
+    const SPECIAL: [f64; 10] =
+        [0.0, -0.0, 1e-30, 101.0, -101.0, 1e30, -1e30, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
+    let fill =
+        Fill::by(|[.., row, column]| *SPECIAL.get(column).unwrap_or(&((row * 1001 + column) as f64 / 200.0 - 20.0)));
+    let case = |activation: Activation, dtype| {
+        let x = Operand::new(dtype, &[8, 1001], fill.clone());
+        Case::new(format!("activation/{activation} {dtype}"), Work::Activate(activation), x)
+    };
+    let transposed = [Storage::Dense, Storage::Transposed, Storage::Dense];
+    let of_kind = |kind| [case(kind, DType::F32), case(kind, DType::Bf16), case(kind, DType::F16).stored(transposed)];
+    Activation::ALL.into_iter().flat_map(of_kind).collect()
 }
 
 /// A tiny case with any shape, strides and options.

@@ -26,6 +26,7 @@ struct Statement {
 struct Module {
     parameters: Vec<String>,
     directives: String,
+    resident_blocks: Option<usize>,
     statements: Vec<Statement>,
     /// Registers of all types, and labels, share one count.
     names: u32,
@@ -54,6 +55,11 @@ pub(crate) fn declare_directive(directive: String) {
     MODULE.with_borrow_mut(|module| module.directives.extend([&directive, " "]));
 }
 
+/// Limits the registers of the kernel that is being built, so that a multiprocessor holds at least this many blocks.
+pub fn keep_resident(blocks: usize) {
+    MODULE.with_borrow_mut(|module| module.resident_blocks = Some(blocks));
+}
+
 /// Appends a statement that has an effect.
 macro_rules! emit {
     ($($text:tt)*) => { $crate::module::push(format!($($text)*), None) };
@@ -70,7 +76,8 @@ pub fn build<A: Parameter>(
     MODULE.take();
     let mut shared = SharedMemory::new();
     body(&A::declare(""), &mut shared);
-    let Module { parameters, directives, statements, names } = MODULE.take();
+    let Module { parameters, directives, resident_blocks, statements, names } = MODULE.take();
+    let blocks = resident_blocks.unwrap_or(1);
     let architecture = match target {
         Target::Ampere => "sm_80",
         Target::Hopper => "sm_90a",
@@ -78,7 +85,7 @@ pub fn build<A: Parameter>(
     // Without a bound on threads and blocks, the assembler ignores `setmaxnreg`.
     let mut text = format!(
         ".version 8.4\n.target {architecture}\n.address_size 64\n.extern .shared .align 1024 .b8 shared[];\n\
-         .entry {name}(\n  {}\n) .maxntid {threads} .minnctapersm 1 {directives}{{\n  .reg .b32 %r<{names}>;\n  \
+         .entry {name}(\n  {}\n) .maxntid {threads} .minnctapersm {blocks} {directives}{{\n  .reg .b32 %r<{names}>;\n  \
          .reg .b64 %d<{names}>;\n  .reg .f32 %f<{names}>;\n  .reg .pred %p<{names}>;\n",
         parameters.join(",\n  ")
     );

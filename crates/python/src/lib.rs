@@ -23,6 +23,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(attention::prepare_mask, module)?)?;
     module.add_function(wrap_pyfunction!(rowwise::softmax, module)?)?;
     module.add_function(wrap_pyfunction!(rowwise::softmax_backward, module)?)?;
+    module.add_function(wrap_pyfunction!(rowwise::activate, module)?)?;
+    module.add_function(wrap_pyfunction!(rowwise::activate_backward, module)?)?;
     module.add_function(wrap_pyfunction!(rowwise::add, module)?)?;
     module.add_function(wrap_pyfunction!(rowwise::add_backward, module)?)?;
     module.add_function(wrap_pyfunction!(lab::lab, module)?)?;

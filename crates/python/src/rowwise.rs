@@ -64,6 +64,26 @@ pub fn add<'py>(framework: &Bound<Framework>, x: &Tensor<'py>, y: &Tensor<'py>) 
     run(&operands, &Pass::add(&x, &y, &out)?).map(|()| tensor)
 }
 
+#[pyfunction]
+pub fn activate<'py>(framework: &Bound<Framework>, z: &Tensor<'py>, activation: &str) -> Outcome<Tensor<'py>> {
+    let (operands, z) = Operands::new(framework.get(), "z", z)?;
+    let (tensor, out) = operands.output(&softmax_layout("z", &z)?)?;
+    run(&operands, &Pass::activate(activation.parse()?, &z, None, &out)?).map(|()| tensor)
+}
+
+#[pyfunction]
+pub fn activate_backward<'py>(
+    framework: &Bound<Framework>,
+    grad: &Tensor<'py>,
+    z: &Tensor<'py>,
+    activation: &str,
+) -> Outcome<Tensor<'py>> {
+    let (mut operands, z) = Operands::new(framework.get(), "z", z)?;
+    let grad = operands.input("grad", grad)?;
+    let (tensor, dz) = operands.output(&softmax_layout("z", &z)?)?;
+    run(&operands, &Pass::activate(activation.parse()?, &z, Some(&grad), &dz)?).map(|()| tensor)
+}
+
 /// `grad` summed to `shape`, or None if there is nothing to sum.
 #[pyfunction]
 pub fn add_backward<'py>(

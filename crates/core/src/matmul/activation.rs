@@ -33,6 +33,10 @@ impl Activation {
         [linear, linear * 0.044715]
     };
 
+    /// Beyond this, in either direction, every slope is 0 or 1 in f32.
+    #[doc(hidden)]
+    pub const FLAT: f32 = 100.0;
+
     /// The name that Python's `linear` takes.
     pub const fn name(self) -> &'static str {
         match self {

@@ -18,7 +18,9 @@ use crate::{DType, Result, bf16, f16};
 const EPSILON: f64 = f32::EPSILON as f64;
 /// A vector exponential gives zero from about the smallest normal f32 down.
 const FLUSHED: f64 = 4.0 * f32::MIN_POSITIVE as f64;
-/// The elements of `add` are independent, so its rows are checked in runs of this many.
+/// An activation is its argument times a gate from 0 to 1. This is that gate's error.
+const GATE_ERROR: f64 = 4.0 * EPSILON;
+/// Rows of independent elements are checked in runs of this many.
 const RUN: usize = 4096;
 /// An element's exponential takes about as long as this many multiply-adds.
 const ELEMENT_COST: u64 = 128;
@@ -77,6 +79,11 @@ fn expected(operation: Operation, first: &[f64], second: &[f64]) -> Vec<Bounded>
             pairs().map(element).collect()
         }
         Operation::Add => pairs().map(|(x, y)| (x + y, 0.0)).collect(),
+        Operation::Activate(activation) => first.iter().map(|&x| (activation.apply(x), GATE_ERROR * x.abs())).collect(),
+        Operation::ActivationGradient(activation) => {
+            let slope = |x: f64| activation.slope(x.clamp(f32::MIN.into(), f32::MAX.into()));
+            pairs().map(|(grad, x)| (grad * slope(x), 2.0 * GATE_ERROR * grad.abs())).collect()
+        }
         Operation::Sum => vec![sum(first.iter().copied())],
     }
 }
@@ -143,7 +150,7 @@ impl Errors {
 pub fn judge_rows(pass: &Pass, memory: &Memory, coverage: Coverage) -> Result<Finding> {
     let inputs = pass.read().iter().map(|view| memory.reader(view)).collect::<Result<Vec<_>>>()?;
     let (out, operation, columns) = (memory.reader(&pass.out)?, pass.operation, pass.columns());
-    let length = if operation == Operation::Add { RUN.min(columns) } else { columns }.max(1);
+    let length = if operation.is_elementwise() { RUN.min(columns) } else { columns }.max(1);
     let runs_in_row = columns.div_ceil(length).max(1);
     let runs = if pass.out.elements() == 0 { 0 } else { pass.rows() * runs_in_row };
     let sample: Option<HashSet<usize>> = match coverage {

@@ -7,6 +7,7 @@ mod axes;
 use axes::Axes;
 
 use crate::attention::ensure_like;
+use crate::matmul::Activation;
 use crate::{DType, Error, Result, View, ensure};
 
 /// How a softmax goes through a row. Both take rows of any length, and meet the same accuracy.
@@ -41,12 +42,20 @@ pub enum Operation {
     Add,
     /// One number for each row: the gradient of an operand of `add` that was broadcast.
     Sum,
+    Activate(Activation),
+    /// From `grad` and the activation's argument: `grad` times the slope there.
+    ActivationGradient(Activation),
 }
 
 impl Operation {
     /// How many inputs it reads.
     pub const fn inputs(self) -> usize {
-        if matches!(self, Self::Softmax | Self::LogSoftmax | Self::Sum) { 1 } else { 2 }
+        if matches!(self, Self::Softmax | Self::LogSoftmax | Self::Sum | Self::Activate(_)) { 1 } else { 2 }
+    }
+
+    /// Whether a result depends on nothing else in its row.
+    pub const fn is_elementwise(self) -> bool {
+        matches!(self, Self::Add | Self::Activate(_) | Self::ActivationGradient(_))
     }
 
     /// Whether it needs a row's maximum.
@@ -62,6 +71,8 @@ impl Operation {
             Self::LogSoftmaxGradient => "log_softmax_gradient",
             Self::Add => "add",
             Self::Sum => "sum",
+            Self::Activate(activation) => activation.name(),
+            Self::ActivationGradient(_) => "activation_gradient",
         }
     }
 }
@@ -110,8 +121,21 @@ impl Pass {
 
     pub fn add(x: &View, y: &View, out: &View) -> Result<Self> {
         ensure_like("out", out, &add_layout(x, y)?)?;
-        let (rows, along) = Axes::of(out.shape(), [x, y, out]).merged(2).split_last();
-        Self::new(Operation::Add, rows, along, [x, y, out])
+        Self::elementwise(Operation::Add, [x, y, out])
+    }
+
+    /// The activation of `x`, or with `grad` the gradient of `x`. Training a `linear` needs both.
+    pub fn activate(activation: Activation, x: &View, grad: Option<&View>, out: &View) -> Result<Self> {
+        let layout = softmax_layout("x", x)?;
+        ensure_like("out", out, &layout)?;
+        let Some(grad) = grad else { return Self::elementwise(Operation::Activate(activation), [x, x, out]) };
+        ensure_like("grad", grad, &layout)?;
+        Self::elementwise(Operation::ActivationGradient(activation), [grad, x, out])
+    }
+
+    fn elementwise(operation: Operation, views: [&View; 3]) -> Result<Self> {
+        let (rows, along) = Axes::of(views[2].shape(), views).merged(2).split_last();
+        Self::new(operation, rows, along, views)
     }
 
     /// The passes that sum `grad` over the axes along which a tensor of `shape` was broadcast to it. Axes that don't
@@ -178,7 +202,7 @@ impl Pass {
     }
 }
 
-/// For the result of a softmax of `like`, or of its gradient: dense, in its stride order, at address 0.
+/// For a softmax or an activation of `like`, or their gradients: dense, in its stride order, at address 0.
 pub fn softmax_layout(name: &str, like: &View) -> Result<View> {
     ensure_float(name, like)?;
     Ok(dense_like(like))

@@ -2,6 +2,7 @@
 
 use undivided_core::rowwise::Operation;
 
+use crate::simd::activation::{activate, slope};
 use crate::simd::math::Exp;
 use crate::simd::{MAX_LANES, Simd, Vector, floats, floats_mut, over_lanes};
 
@@ -99,7 +100,10 @@ impl<S: Simd> Line<'_, S> {
             }
             Operation::SoftmaxGradient => each!(|grad, at| self.second[at] * (grad - total)),
             Operation::LogSoftmaxGradient => each!(|grad, at| grad - exp.of(self.second[at]) * total),
-            Operation::Add | Operation::Sum => {}
+            Operation::Add => each!(|x, at| x + self.second[at]),
+            Operation::Activate(kind) => each!(|x, _| activate(simd, kind, x)),
+            Operation::ActivationGradient(kind) => each!(|grad, at| grad * slope(simd, kind, self.second[at])),
+            Operation::Sum => {}
         }
     }
 

@@ -27,7 +27,7 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Pass) -> Result
         return Ok(());
     }
     let job = Job::new(simd, memory, pass);
-    if job.parts == 1 || pass.operation == Operation::Add {
+    if job.parts == 1 || pass.operation.is_elementwise() {
         return job.share(team, job.parts, |worker, piece| {
             worker.load(piece);
             worker.sweep(piece, Sweep::Whole);
@@ -160,11 +160,10 @@ impl<S: Simd> Worker<'_, S> {
         let (width, maxima) = (first.width(), summaries.width());
         vectorized!(simd, {
             let (first, second, summaries) = (first.vectors_mut(), second.vectors(), summaries.vectors_mut());
-            if operation == Operation::Add {
-                for (x, &y) in first.iter_mut().zip(second) {
-                    *x = *x + y;
-                }
-                return;
+            if operation.is_elementwise() {
+                let count = first.len();
+                let mut all = Line { simd, operation, first, second, step: 1, count, across };
+                return all.finish(Summary { total: simd.splat(0.0), largest: simd.splat(0.0) }, false);
             }
             let lines = if across { width } else { piece.rows };
             for index in 0..lines {

@@ -36,7 +36,7 @@ impl Cuts {
         let (fewest_rows, part) = if across { (ROWS_ACROSS, COLUMNS_ACROSS) } else { (1, PIECE) };
         let whole = match pass.algorithm {
             Some(algorithm) => algorithm == Algorithm::Row,
-            None if matches!(pass.operation, Operation::Add | Operation::Sum) => false,
+            None if pass.operation.is_elementwise() || pass.operation == Operation::Sum => false,
             None => length * fewest_rows <= LONGEST_PIECE,
         };
         let columns = if whole { length } else { length.min(part) };

@@ -1,5 +1,6 @@
 //! The table of cases on each instruction set, and what only the CPU promises.
 
+mod matmul;
 mod rowwise;
 mod threads;
 
@@ -41,6 +42,11 @@ impl Backend for Cpu<'_> {
     fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
         // SAFETY: as for `forward`.
         unsafe { self.runner.rowwise(pass) }
+    }
+
+    fn matmul(&mut self, product: &undivided_core::matmul::Product) -> Result<()> {
+        // SAFETY: as for `forward`.
+        unsafe { self.runner.matmul(product) }
     }
 
     fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {

@@ -58,6 +58,10 @@ impl Backend for EveryCount {
         self.compare(|cpu| cpu.rowwise(pass))
     }
 
+    fn matmul(&mut self, product: &undivided_core::matmul::Product) -> Result<()> {
+        self.compare(|cpu| cpu.matmul(product))
+    }
+
     fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
         self.cpu.prepare_mask(mask, table)
     }

@@ -9,11 +9,10 @@ use undivided_ptx::{Target, warp};
 use super::tensor::{Tensor, float};
 use super::{Chip, Draft, Plan};
 use crate::kernels::Variant;
-use crate::kernels::rowwise::{Access, Arguments, Config, SUMMARY_BYTES, Stage, VECTOR_BYTES};
+use crate::kernels::rowwise::{Access, Arguments, Config, MOST_THREADS, SUMMARY_BYTES, Stage, VECTOR_BYTES};
 
 /// Threads in a block, unless one row needs more.
 const THREADS: usize = 256;
-const MOST_THREADS: usize = 1024;
 /// Values that a thread holds at most: half of the 64 registers that it has in the largest block.
 const VALUES: usize = 32;
 /// Vectors that a thread has in flight where rows are short: enough to cover memory's latency at any occupancy.
@@ -51,7 +50,7 @@ pub fn rowwise(pass: &Pass, chip: &Chip) -> Result<Plan> {
         "a tensor of {:?} elements is too large for one launch",
         pass.inputs[0].shape()
     );
-    let is_split = parts > config.cluster && pass.operation != Operation::Add;
+    let is_split = parts > config.cluster && !pass.operation.is_elementwise();
     let arguments = Arguments {
         tensors: tensors.map(|tensor| tensor.arguments()),
         rows: pass.rows() as i64,
@@ -126,7 +125,7 @@ fn choose(pass: &Pass, access: Access, chip: &Chip, target: Target) -> (Config, 
         Config { threads, rows: (THREADS / threads).max(fewest_rows), loads: span.div_ceil(width * threads), ..base }
     };
     let chunk = THREADS / fewest_rows * usual_loads * width;
-    if operation == Operation::Add {
+    if operation.is_elementwise() {
         return (holding(columns.min(chunk)), chunk);
     }
 

@@ -9,6 +9,17 @@ pub fn apply(activation: Activation, x: F32) -> F32 {
     if activation == Activation::Relu { x.le(0.0).select(0.0, x) } else { x * gate(activation, x).0 }
 }
 
+/// The slopes at `x` and `−x` sum to 1. The negative side is worked out, since nothing cancels there.
+pub fn slope(activation: Activation, x: F32) -> F32 {
+    if activation == Activation::Relu {
+        return gate(activation, x).0;
+    }
+    let negative = -x.abs().gt(Activation::FLAT).select(Activation::FLAT, x.abs());
+    let (gate, derivative) = gate(activation, negative);
+    let slope = derivative.mul_add(negative, gate);
+    x.lt(0.0).select(slope, -slope + 1.0)
+}
+
 /// The gate, and its derivative.
 fn gate(activation: Activation, x: F32) -> (F32, F32) {
     let [linear, cubic] = Activation::CUBIC.map(|factor| factor as f32);

@@ -11,14 +11,17 @@ use std::f32::consts::LN_2;
 use undivided_core::rowwise::Operation;
 use undivided_ptx::hopper::cluster;
 use undivided_ptx::launch::{Address, Kernel};
-use undivided_ptx::{F32, Float, Target, for_range, hopper, parameters, when};
+use undivided_ptx::{F32, Float, Target, for_range, hopper, keep_resident, parameters, when};
 
 use self::span::{Chunk, Span};
 use self::summary::{Summary, exp};
+use super::matmul::activation;
 use super::plain::TensorArguments;
 
 /// Bytes in the widest load.
 pub const VECTOR_BYTES: usize = 16;
+/// In a block. A multiprocessor always holds this many, which leaves each 64 registers.
+pub const MOST_THREADS: usize = 1024;
 /// Two f32.
 pub const SUMMARY_BYTES: usize = 8;
 
@@ -84,7 +87,7 @@ parameters! {
 impl Config {
     pub fn name(&self) -> String {
         let way = match self.stage {
-            _ if self.operation == Operation::Add => "",
+            _ if self.operation.is_elementwise() => "",
             Stage::Whole if self.loops || self.cluster > 1 => "_online",
             Stage::Whole => "_row",
             Stage::Summarise => "_parts",
@@ -101,6 +104,7 @@ impl Config {
 
     pub fn build(&self, target: Target) -> Kernel {
         undivided_ptx::build::<Arguments>(&self.name(), target, self.rows * self.threads, |parameters, shared| {
+            keep_resident(MOST_THREADS / (self.rows * self.threads));
             let span = Span::new(self, parameters);
             if self.cluster > 1 {
                 // By the time that summaries are sent, every block has long shown that it runs.
@@ -112,7 +116,7 @@ impl Config {
             }
             let mut held = (!self.loops).then(|| span.load_all());
             let own = match &mut held {
-                _ if self.operation == Operation::Add => Summary::none(),
+                _ if self.operation.is_elementwise() => Summary::none(),
                 _ if self.stage == Stage::Finish => self.read_summaries(&span, parameters),
                 Some(chunk) => self.summarise(chunk),
                 None => {
@@ -121,7 +125,7 @@ impl Config {
                     running
                 }
             };
-            let whole = if self.operation == Operation::Add { own } else { own.shared_by_span(self, &span, shared) };
+            let whole = if self.operation.is_elementwise() { own } else { own.shared_by_span(self, &span, shared) };
             let leads = span.exists & span.slot.eq(0);
             if self.stage == Stage::Summarise {
                 when(leads, || whole.store(span.summary(span.part)));
@@ -172,6 +176,8 @@ impl Config {
             Operation::LogSoftmax => first - largest - log_total,
             Operation::SoftmaxGradient => second * (first - total),
             Operation::LogSoftmaxGradient => exp(second).mul_add(-total, first),
+            Operation::Activate(kind) => activation::apply(kind, first),
+            Operation::ActivationGradient(kind) => first * activation::slope(kind, second),
             Operation::Add | Operation::Sum => first + second,
         });
     }

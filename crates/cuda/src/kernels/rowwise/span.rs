@@ -29,8 +29,8 @@ pub struct Span<'a> {
 
 struct Load {
     exists: Pred,
-    /// In each tensor.
-    places: [Pointer; 3],
+    /// Where a thread's first load starts in each tensor, and the columns from there to this one.
+    place: ([Pointer; 3], usize),
     /// Each has a value of both inputs. Those that don't exist add nothing to a summary.
     elements: Vec<[F32; 2]>,
 }
@@ -51,7 +51,7 @@ impl<'a> Span<'a> {
             _ => (grid::thread() / config.threads, grid::thread() % config.threads),
         };
         let has_parts = match config.operation {
-            Operation::Add => true,
+            operation if operation.is_elementwise() => true,
             Operation::Sum => config.stage == Stage::Summarise,
             _ => config.stage != Stage::Whole,
         };
@@ -112,26 +112,26 @@ impl<'a> Span<'a> {
         [0, 1, 2].map(|tensor| self.starts[tensor] + column.widen() * self.stride(tensor))
     }
 
+    fn address(&self, (places, columns): ([Pointer; 3], usize), tensor: usize) -> Pointer {
+        places[tensor] + self.stride(tensor) * columns as i64
+    }
+
     fn whole_loads(&self, first: I32) -> Vec<Load> {
         let (Config { threads, loads, .. }, width) = (*self.config, self.config.width());
         let own = first + self.slot;
         let (places, left) = (self.places(self.head + own * width), self.count - own);
-        let load = |index: usize| {
-            let places = [0, 1, 2].map(|at| places[at] + self.stride(at) * (index * threads * width) as i64);
-            self.load(left.gt(index * threads), places, width)
-        };
-        (0..loads).map(load).collect()
+        (0..loads).map(|at| self.load(left.gt(at * threads), (places, at * threads * width), width)).collect()
     }
 
     /// One of the elements that no vector covers. There are fewer of them than threads.
     fn edge(&self) -> Option<Load> {
         (self.config.access == Access::Peeled).then(|| {
             let column = self.slot.lt(self.head).select(self.slot, self.slot + self.count * self.config.width());
-            self.load(column.lt(self.length), self.places(column), 1)
+            self.load(column.lt(self.length), (self.places(column), 0), 1)
         })
     }
 
-    fn load(&self, exists: Pred, places: [Pointer; 3], width: usize) -> Load {
+    fn load(&self, exists: Pred, place: ([Pointer; 3], usize), width: usize) -> Load {
         let Config { operation, input, .. } = *self.config;
         let absent: u32 = match input {
             _ if !operation.is_softmax() => 0,
@@ -140,17 +140,18 @@ impl<'a> Span<'a> {
             Float::Half(Half::Bf16) => 0xFF80_FF80,
             Float::Single => 0xFF80_0000,
         };
-        let values = |place: &Pointer| -> Vec<F32> {
-            let words = place.load_words_if(exists, width * input.bytes(), absent.cast_signed());
+        let values = |tensor: usize| -> Vec<F32> {
+            let words = self.address(place, tensor).load_words_if(exists, width * input.bytes(), absent.cast_signed());
             words.into_iter().flat_map(|word| input.unpack(word)).collect()
         };
-        let inputs: Vec<_> = places[..operation.inputs()].iter().map(values).collect();
-        Load { exists, places, elements: (0..width).map(|at| [inputs[0][at], inputs[inputs.len() - 1][at]]).collect() }
+        let inputs: Vec<_> = (0..operation.inputs()).map(values).collect();
+        Load { exists, place, elements: (0..width).map(|at| [inputs[0][at], inputs[inputs.len() - 1][at]]).collect() }
     }
 
     /// Writes a function of each element.
     pub fn store(&self, chunk: &Chunk, result: impl Fn([F32; 2]) -> F32) {
-        for Load { exists, places: [.., place], elements } in &chunk.0 {
+        for Load { exists, place, elements } in &chunk.0 {
+            let place = self.address(*place, 2);
             let results: Vec<F32> = elements.iter().copied().map(&result).collect();
             when(*exists, || match (self.config.output, &results[..]) {
                 (output, &[single]) => place.store_float(output, single),
