@@ -54,5 +54,5 @@ fn softmax_and_add_assemble_cleanly() {
         .map(|(variant, architecture)| (variant, architecture, complaints(&ptxas, &variant.build(), architecture)))
         .filter(|(.., lines)| !lines.is_empty())
         .collect();
-    assert!(failures.is_empty(), "{} of {} kernels: {failures:#?}", failures.len(), kernels.len());
+    assert!(failures.is_empty(), "{} of {} kernels: {failures:?}", failures.len(), kernels.len());
 }

@@ -66,9 +66,14 @@ impl Summary {
 
     /// Of all threads that share the span, or in a cluster the row. They get the same bits.
     pub fn shared_by_span(self, config: &Config, span: &Span, shared: &mut SharedMemory) -> Self {
-        let across = config.access == Access::Across;
-        let lanes = if across { 1 } else { config.threads.min(warp::LANES) };
-        let of_warp = if lanes == 1 { self } else { Self::merged(&[self], lanes, config) };
+        if config.threads == 1 {
+            return self;
+        }
+        if config.access == Access::Across {
+            return self.shared_across(config, span, shared);
+        }
+        let lanes = config.threads.min(warp::LANES);
+        let of_warp = Self::merged(&[self], lanes, config);
         let (warps, values) = (config.threads / lanes, [of_warp.total, of_warp.largest]);
         let entries = warps * config.cluster;
         if entries == 1 {
@@ -78,7 +83,7 @@ impl Summary {
         let entry = |number: I32| table + (number * config.rows + span.local) * SUMMARY_BYTES;
         let (warp, lane) = span.slot.div_rem(lanes);
         if config.cluster == 1 {
-            when(lane.eq(0) | across, || entry(warp).store_vector(&values));
+            when(lane.eq(0), || entry(warp).store_vector(&values));
             grid::sync_block();
         } else {
             cluster::wait();
@@ -88,5 +93,20 @@ impl Summary {
         let readers = entries.min(lanes);
         let read = |first: usize| Self::load_shared(entry(lane % readers + first));
         Self::merged(&(0..entries).step_by(readers).map(read).collect::<Vec<_>>(), readers, config)
+    }
+
+    /// A span's threads are in different warps, so the summaries are dealt out anew, with a span's in adjacent lanes.
+    fn shared_across(self, config: &Config, span: &Span, shared: &mut SharedMemory) -> Self {
+        // The extra entry holds a span's result, and spreads the spans over the banks.
+        let (threads, entries) = (config.threads, config.threads + 1);
+        let table = shared.take("summaries", config.rows * entries * SUMMARY_BYTES, SUMMARY_BYTES);
+        let entry = |local: I32, slot: I32| table + (local * entries + slot) * SUMMARY_BYTES;
+        entry(span.local, span.slot).store_vector(&[self.total, self.largest]);
+        grid::sync_block();
+        let (local, slot) = grid::thread().div_rem(threads);
+        let whole = Self::merged(&[Self::load_shared(entry(local, slot))], threads, config);
+        when(slot.eq(0), || entry(local, threads.into()).store_vector(&[whole.total, whole.largest]));
+        grid::sync_block();
+        Self::load_shared(entry(span.local, threads.into()))
     }
 }
