@@ -9,6 +9,7 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled as _any_autocast
 from torch._C import _is_tracing
 from torch._C import _len_torch_dispatch_stack as _dispatch_modes
+from torch._C._dynamo import guards
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 _DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "uint8")}
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# Compiled code allocates with these, in under half the time of a public factory.
+_empty_on_current_gpu = getattr(guards, "_empty_strided_cuda", None)
+_empty_on_cpu = getattr(guards, "_empty_strided_cpu", None)
 
 
 def _describe(name: str, tensor: object) -> Description:
@@ -44,10 +48,11 @@ def _describe(name: str, tensor: object) -> Description:
     return plain, address, dtype, plain.shape, plain.stride(), plain.device.index if plain.is_cuda else None
 
 
-def _empty(beside: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Tensor:
-    # torch takes longer to parse a keyword than to allocate.
-    if beside.dtype is _DTYPES[dtype]:
-        return beside.new_empty_strided(shape, strides)
+def _empty(beside: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> object:
+    if _empty_on_current_gpu and beside.is_cuda and beside.get_device() == torch._C._cuda_getDevice():
+        return _empty_on_current_gpu(shape, strides, _DTYPES[dtype])
+    if _empty_on_cpu and beside.is_cpu:
+        return _empty_on_cpu(shape, strides, _DTYPES[dtype])
     return beside.new_empty_strided(shape, strides, dtype=_DTYPES[dtype])
 
 

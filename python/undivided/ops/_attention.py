@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _native, _torch
-from ._operation import Operation, autocast, dense_like, is_dispatched
+from ._operation import Operation, autocast, autograd_function, dense_like, is_dispatched, is_recorded
 
 if TYPE_CHECKING:
     from .._native import Inputs, Results, Settings
@@ -25,20 +25,21 @@ _SETTINGS, _REST = 13, 21
 _MASK_BLOCK = 64
 
 
-def attention(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> tuple[Any, Any]:
+def attention(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> Any:
     """The output and, if it is wanted, the log-sum-exp."""
-    trains = torch.is_grad_enabled()
-    if trains and getattr(inputs[5], "requires_grad", False):
+    if inputs[5] is not None and getattr(inputs[5], "requires_grad", False) and torch.is_grad_enabled():
         raise ValueError("alibi requires a gradient, but slopes get none; detach them, or give their terms as bias")
-    inputs = (*autocast(*inputs[:3]), *inputs[3:])
+    if torch._C._is_any_autocast_enabled():
+        inputs = (*autocast(*inputs[:3]), *inputs[3:])
     if inputs[7] is not None:
         inputs = (*inputs[:6], _unexpanded(inputs[6]), *inputs[7:])
-    trains = trains and _any_requires_grad(inputs[:5])
+    differentiable = inputs[:5]
     if is_dispatched(inputs):
-        out, lse, _ = _FORWARD.op(*inputs, *_typed(settings), wants_lse, trains, deterministic)
-    else:
-        out, lse, _ = _FORWARD.eager(*inputs, *settings, wants_lse, trains, deterministic)
-    return out, lse
+        trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in differentiable)
+        return _FORWARD.op(*inputs, *_typed(settings), wants_lse, trains, deterministic)[:2]
+    if is_recorded(*differentiable):
+        return _record(*differentiable, (inputs, settings, wants_lse, deterministic))
+    return _native.forward(_torch.FRAMEWORK, inputs, settings, wants_lse, False)[:2]
 
 
 def attention_backward(inputs: Inputs, settings: Settings, results: Results, *choices: bool) -> Any:
@@ -53,13 +54,6 @@ def _unexpanded(mask: Tensor) -> Tensor:
         if stride == 0 and mask.shape[axis] > 1:
             mask = mask.narrow(axis, 0, 1)
     return mask
-
-
-def _any_requires_grad(tensors: tuple[Any, ...]) -> bool:
-    for tensor in tensors:  # noqa: SIM110 (a generator takes twice as long)
-        if getattr(tensor, "requires_grad", False):
-            return True
-    return False
 
 
 def _gradients(inputs: Inputs, settings: Settings, results: Results, *choices: bool) -> Any:
@@ -101,16 +95,29 @@ def _fake_forward(*arguments: Any) -> Any:
     return dense_like(q, v.shape[-1]), lse, statistics
 
 
+def _keep(
+    ctx: Any, out: Tensor, statistics: Tensor | None, inputs: Inputs, settings: Settings, deterministic: bool
+) -> None:
+    ctx.save_for_backward(out, statistics, *inputs)
+    ctx.set_materialize_grads(False)
+    ctx.settings, ctx.deterministic = settings, deterministic
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     out, _, statistics = output
-    ctx.save_for_backward(out, statistics, *inputs[:_SETTINGS])
     if statistics is not None:
         ctx.mark_non_differentiable(statistics)
-    ctx.set_materialize_grads(False)
-    ctx.settings, ctx.deterministic = inputs[_SETTINGS:_REST], inputs[-1]
+    _keep(ctx, out, statistics, inputs[:_SETTINGS], inputs[_SETTINGS:_REST], inputs[-1])
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Any, ...]:
+def _run_and_save(ctx: Any, *arguments: Any) -> tuple[Any, Any]:
+    inputs, settings, wants_lse, deterministic = arguments[-1]
+    out, lse, statistics = _native.forward(_torch.FRAMEWORK, inputs, settings, wants_lse, True)
+    _keep(ctx, out, statistics, inputs, settings, deterministic)
+    return out, lse
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
     out, statistics, inputs = saved[0], saved[1], saved[2:]
     if statistics is None:
@@ -152,6 +159,8 @@ _FORWARD = Operation(
     _save,
     _differentiate,
 )
+# Autograd takes time for each argument and result, so eager calls show it only those that have gradients.
+_record = autograd_function("attention", _run_and_save, _differentiate)
 _BACKWARD = Operation(
     f"attention_backward({_CALL}, Tensor grad, Tensor? grad_lse, Tensor out, Tensor? lse, Tensor? statistics, "
     "bool wants_dbias, bool wants_dsinks, bool deterministic) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",

@@ -48,19 +48,30 @@ class Operation:
         if not self.op._schema.is_mutable:
             torch.library.register_autograd(self.op, backward, setup_context=save, lib=_LIBRARY)
         self._run = run
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            results = run(*arguments)
+            save(ctx, arguments, results)
+            return results
+
         # An autograd function does not look into lists.
-        self._recorded = self.op if "Tensor[]" in schema else _autograd_function(name, run, save, backward)
+        self._recorded = self.op if "Tensor[]" in schema else autograd_function(name, forward, backward)
 
     def __call__(self, *arguments: Any) -> Any:
         return self.op(*arguments) if is_dispatched(arguments) else self.eager(*arguments)
 
     def eager(self, *arguments: Any) -> Any:
         """For arguments that are not `is_dispatched`. The dispatcher would take longer than a small kernel."""
-        if (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)) or forward_ad._current_level >= 0:
-            if torch._C._are_functorch_transforms_active():
-                raise TypeError("undivided does not work under torch.func's transforms, whose tensors have no memory")
-            return self._recorded(*arguments)
-        return self._run(*arguments)
+        return self._recorded(*arguments) if is_recorded(*arguments) else self._run(*arguments)
+
+
+def is_recorded(*arguments: Any) -> bool:
+    """Whether autograd must see an eager call. It then also turns forward-mode tangents into an error."""
+    if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)) and forward_ad._current_level < 0:
+        return False
+    if torch._C._are_functorch_transforms_active():
+        raise TypeError("undivided does not work under torch.func's transforms, whose tensors have no memory")
+    return True
 
 
 def is_dispatched(arguments: Sequence[Any]) -> bool:
@@ -123,14 +134,8 @@ def _refusal(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _autograd_function(
-    name: str, run: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
-) -> Callable[..., Any]:
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        results = run(*arguments)
-        save(ctx, arguments, results)
-        return results
-
+def autograd_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For calls that are `is_recorded`."""
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"Undivided{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
     # `Function.apply` spends several microseconds on torch.func's transforms before it calls this.
