@@ -8,9 +8,11 @@ use undivided::{DType, Device, Error, ErrorKind, Result};
 use undivided_core::ensure;
 
 use crate::operation::{Change, Workload};
+use crate::operations::basics::{self, TASKS};
 use crate::operations::suites;
 use crate::output::print;
 use crate::session::{Session, Timed};
+use crate::sizing::{size, sweep};
 use crate::{Peers, fields, info, ptx};
 
 pub const WELL: u8 = 0;
@@ -36,6 +38,9 @@ enum Command {
         /// [default: all]
         #[arg(value_name = "SUITE", value_parser = suite_names())]
         suites: Vec<String>,
+        /// Check only these tasks of the suite `basics`
+        #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = PossibleValuesParser::new(TASKS))]
+        task: Vec<String>,
         #[command(flatten)]
         choice: Choice,
     },
@@ -48,6 +53,11 @@ enum Command {
         #[command(flatten)]
         bench: Timed,
     },
+    /// Check and time products or layers over lists and ranges of sizes
+    #[command(subcommand)]
+    Sweep(sweep::Sweep),
+    /// Say what a model's sizes waste on a GPU, and propose nearby ones
+    Size(size::Arguments),
     /// Print the kernels that a problem gets on an H100
     Ptx(ptx::Arguments),
 }
@@ -120,13 +130,24 @@ fn race(suites: &[String], choice: &Choice, timed: &Timed, peers: &mut dyn Peers
     Ok(if table.failed + table.too_large == 0 { WELL } else { FAILED })
 }
 
+fn verify(mut suites: Vec<String>, tasks: Vec<String>, mut choice: Choice, peers: &mut dyn Peers) -> Result<u8> {
+    if !tasks.is_empty() {
+        let alone = choice.filter.is_empty() && suites.iter().all(|name| name == basics::SUITE.name);
+        ensure!(alone, Value, "--task picks from the suite basics, so it goes with no other suite and no --filter");
+        (suites, choice.filter) = (vec![basics::SUITE.name.into()], tasks);
+    }
+    race(&suites, &choice, &Timed::default(), peers)
+}
+
 /// Runs the command, whose first argument is its own name, and gives its exit status.
 pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>, peers: &mut dyn Peers) -> u8 {
     let done = match Command::try_parse_from(arguments) {
         Ok(Command::Info) => info::info(peers).and_then(|text| show(&text)),
         Ok(Command::List { device }) => show(&info::list(device.unwrap_or_else(Device::best))),
-        Ok(Command::Verify { suites, choice }) => race(&suites, &choice, &Timed::default(), peers),
+        Ok(Command::Verify { suites, task, choice }) => verify(suites, task, choice, peers),
         Ok(Command::Bench { suites, choice, bench }) => race(&suites, &choice, &bench, peers),
+        Ok(Command::Sweep(arguments)) => sweep::sweep(&arguments, peers),
+        Ok(Command::Size(arguments)) => size::size(&arguments, peers),
         Ok(Command::Ptx(arguments)) => ptx::ptx(&arguments).and_then(|text| show(&text)),
         Err(usage) => {
             let _ = usage.print();

@@ -18,8 +18,10 @@ mod race;
 mod record;
 mod rig;
 mod session;
+mod sizing;
 mod statistics;
 mod table;
+mod text;
 pub mod verdict;
 
 pub use cli::main;

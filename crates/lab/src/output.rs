@@ -45,3 +45,20 @@ impl Progress {
         self.0.suspend(|| print(text))
     }
 }
+
+/// A plain table, without its empty columns. The first `words` columns align left, and the others right.
+pub fn columns(headings: &[&str], words: usize, rows: &[Vec<String>]) -> String {
+    let width = |at: usize| {
+        let widest = rows.iter().map(|row| row[at].chars().count()).max().filter(|&widest| widest > 0)?;
+        Some((at, widest.max(headings[at].chars().count())))
+    };
+    let widths: Vec<_> = (0..headings.len()).filter_map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cell = |&(at, width): &(usize, usize)| match at < words {
+            true => format!("{:width$}  ", row[at]),
+            false => format!("{:>width$}  ", row[at]),
+        };
+        format!("{}\n", widths.iter().map(cell).collect::<String>().trim_end())
+    };
+    [&headings.iter().map(|&heading| heading.into()).collect()].into_iter().chain(rows).map(line).collect()
+}

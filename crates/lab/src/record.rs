@@ -104,6 +104,7 @@ impl Recorder {
             "kernel": measured.and_then(|measured| measured.kernel.as_ref()),
             "wl": workload,
             "work": amount.map(work),
+            "throughput": amount.zip(timing).map(|(work, timing)| work.throughput(timing.median())),
             "env": self.environment,
             "lat_ms": timing.map(latency),
             "host_ms": timing.and_then(|timing| timing.host).map(|seconds| seconds * 1e3),

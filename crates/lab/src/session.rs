@@ -99,12 +99,18 @@ impl<'a> Session<'a> {
 
     /// Runs them all, and prints their table as it goes.
     pub fn run_all(&mut self, workloads: &[Workload]) -> Result<Table> {
+        self.run_each(workloads, |_| ())
+    }
+
+    /// The same, and shows `note` the entries of each in turn.
+    pub fn run_each(&mut self, workloads: &[Workload], mut note: impl FnMut(&[Entry])) -> Result<Table> {
         let mut table = Table::new(&self.rig, workloads, &self.peer_names, self.rounds > 0)?;
         print(&format!("{}\n\n{}", crate::info::describe(self.rig.device)?, table.heading()))?;
         let progress = Progress::new(workloads.len());
         for workload in workloads {
             progress.begin(&workload.name);
             let entries = self.run(workload)?;
+            note(&entries);
             progress.end(&table.rows(workload, &entries)?)?;
         }
         drop(progress);

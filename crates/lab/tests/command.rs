@@ -1,35 +1,13 @@
 //! The command as its users meet it, on the CPU.
 
-use std::path::PathBuf;
+mod support;
+
 use std::process::Command;
 
 use serde_json::Value;
+use support::{Zeros, assert_prints, new_file, records, undivided};
 use undivided::{Device, Error, ErrorKind, Result};
-use undivided_lab::{Contender, Peer, Peers, Runner};
-
-/// The exit status, and all that it printed.
-fn undivided(arguments: &str) -> (i32, String) {
-    let output = Command::new(env!("CARGO_BIN_EXE_undivided")).args(arguments.split_whitespace()).output().unwrap();
-    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
-}
-
-#[track_caller]
-fn assert_prints(arguments: &str, status: i32, words: &[&str]) -> String {
-    let (found, text) = undivided(arguments);
-    assert_eq!(found, status, "{arguments}:\n{text}");
-    words.iter().for_each(|word| assert!(text.contains(word), "{arguments} does not print {word:?}:\n{text}"));
-    text
-}
-
-fn new_file(name: &str) -> PathBuf {
-    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
-    std::fs::write(&path, "").unwrap();
-    path
-}
-
-fn records(path: &PathBuf) -> Vec<Value> {
-    std::fs::read_to_string(path).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
+use undivided_lab::{Contender, Peer, Peers};
 
 #[test]
 fn info_and_list_describe_the_machine_and_the_suites() {
@@ -95,34 +73,6 @@ fn bench_appends_whole_records() {
     times.sort_by(f64::total_cmp);
     assert_eq!((times.len(), first["lat_ms"]["p50"].as_f64()), (3, Some(times[1])));
     assert!(first["absmax"].as_f64().is_some_and(|error| 0.0 < error && error < 1e-3));
-}
-
-/// It answers at once, with zeros.
-struct Zeros(Vec<f32>);
-
-impl Runner for Zeros {
-    fn run(&mut self, _: usize) -> Result<()> {
-        Ok(())
-    }
-
-    fn capture(&mut self, _: usize) -> Result<()> {
-        unreachable!("the CPU has no graphs")
-    }
-
-    fn replay(&mut self) -> Result<()> {
-        unreachable!("the CPU has no graphs")
-    }
-
-    fn poison(&mut self) -> Result<()> {
-        Ok(())
-    }
-}
-
-// SAFETY: the tests give it only the workload whose output it is as large as.
-unsafe impl Contender for Zeros {
-    fn results(&mut self) -> Result<Vec<u64>> {
-        Ok(vec![self.0.as_ptr().expose_provenance() as u64])
-    }
 }
 
 /// One peer named "undivided-…" stands for a fault in our own kernels.

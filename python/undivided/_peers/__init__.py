@@ -20,7 +20,9 @@ class Peer(NamedTuple):
 
 
 PEERS = {
-    "torch": Peer(("cpu",)),
+    "torch": Peer(("cpu", "cuda")),
+    "numpy": Peer(("cpu",), "numpy"),
+    "cublas": Peer(("cuda",)),
     "fa2": Peer(("cuda",)),
     "cudnn": Peer(("cuda",)),
     "efficient": Peer(("cuda",)),
@@ -33,6 +35,9 @@ PEERS = {
 #: The module that says how each peer takes an operation: its KERNELS map a peer to a function from a Job to a Kernel.
 OPERATIONS = {
     "attention": "attention",
+    "matmul": "matmul",
+    "softmax": "rowwise",
+    "add": "rowwise",
 }
 
 

@@ -77,7 +77,9 @@ def sdpa_backend(backend: SDPBackend, job: Job) -> Kernel | None:
     return Kernel(_in_layout("bhsd", job, _sdpa(job)), functools.partial(_only, backend))
 
 
-def torch_on_cpu(job: Job) -> Kernel:
+def torch_on_cpu(job: Job) -> Kernel | None:
+    if job.device.type != "cpu":
+        return None
     attend, lengths = _sdpa(job), job.workload.lengths
     if not lengths:
         return Kernel(_in_layout("bhsd", job, attend))

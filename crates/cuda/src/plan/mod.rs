@@ -1,5 +1,6 @@
 //! From a problem and a chip to launches.
 
+mod attention_estimate;
 mod backward;
 mod draft;
 mod forward;
@@ -15,6 +16,7 @@ mod tuning;
 use undivided_core::{Result, View, ensure};
 use undivided_ptx::Target;
 
+pub use self::attention_estimate::{AttentionEstimate, attention_estimate};
 pub use self::backward::backward;
 use self::draft::Draft;
 pub use self::forward::forward;

@@ -136,7 +136,7 @@ fn forward_step(config: &forward::Config) -> f32 {
 }
 
 /// The time of a forward launch, and its shared waves if they pay.
-fn forward_time(config: &forward::Config, work: &Work, blocks: usize) -> (f32, Option<SharedWaves>) {
+pub fn forward_time(config: &forward::Config, work: &Work, blocks: usize) -> (f32, Option<SharedWaves>) {
     let (tiles, step, change) =
         (work.tiles(config.tiling()), forward_step(config), TILE_OVERHEAD[2 - config.query_stages]);
     let steps = work.steps(config.tiling());

@@ -1,11 +1,14 @@
 //! The operations that the lab knows.
 
 pub mod attention;
+pub mod basics;
+pub mod matmul;
+mod rowwise;
 
 use crate::operation::{Kind, Suite};
 
-pub const KINDS: &[Kind] = &[attention::KIND];
+pub const KINDS: &[Kind] = &[attention::KIND, matmul::KIND, rowwise::SOFTMAX, rowwise::ADD];
 
 pub fn suites() -> impl Iterator<Item = &'static Suite> {
-    KINDS.iter().flat_map(|kind| kind.suites)
+    KINDS.iter().flat_map(|kind| kind.suites).chain([&basics::SUITE])
 }

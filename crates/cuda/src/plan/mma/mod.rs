@@ -17,6 +17,7 @@ use crate::kernels::mma::{backward, forward};
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::ScheduleArguments;
+use crate::kernels::parts::walk::Tiling;
 use crate::kernels::plain::query_sums::Order;
 
 /// The fewest slices of about equal width that cover `dim`: the first column of each, and its width.
@@ -37,7 +38,7 @@ pub fn forward(mut draft: Draft, pass: &Forward, kind: &Kind, work: &Work) -> Re
     let (q, k, v) = (bring_in(&problem.q)?, bring_in(&problem.k)?, bring_in(&problem.v)?);
     let (mappable_out, arguments) = (draft.mappable(&out), problem::arguments(&mut draft, problem, &kind.features)?);
     for slice @ [first, value_dim] in slices(kind.value_dim) {
-        let config =
+        let (config, _) =
             tuning::forward(&Kind { value_dim, ..*kind }, work, chip).ok_or_else(|| kind.does_not_fit(chip))?;
         let (_, schedule) = schedule::arguments(&mut draft, problem, work, config.tiling(), Division::NONE, false)?;
         let [lse, statistics] = [pass.lse, pass.statistics]
@@ -49,6 +50,13 @@ pub fn forward(mut draft: Draft, pass: &Forward, kind: &Kind, work: &Work) -> Re
     }
     draft.bring_out(&mappable_out, &out)?;
     Ok(draft.finish())
+}
+
+/// The expected time of [`forward`]'s launches, and the tiling of the last.
+pub fn forward_cycles(kind: &Kind, work: &Work, chip: &Chip) -> Option<(f32, Tiling)> {
+    let timed = slices(kind.value_dim).map(|[_, value_dim]| tuning::forward(&Kind { value_dim, ..*kind }, work, chip));
+    let timed: Vec<_> = timed.collect::<Option<_>>()?;
+    Some((timed.iter().map(|(_, times)| times.whole).sum(), timed.last()?.0.tiling()))
 }
 
 /// The main launches of the backward pass: the keys' side, then the queries' side unless that has found dq too.

@@ -79,7 +79,7 @@ fn product_cycles(element: Float, strips: usize, [depth, columns]: [usize; 2], l
 /// Of a launch: the whole, a multiprocessor's fair share of it, and its longest tile.
 #[derive(Clone, Copy)]
 pub struct Times {
-    whole: f32,
+    pub whole: f32,
     pub fair_share: f32,
     pub longest: f32,
 }
@@ -106,7 +106,7 @@ fn fastest<C>(timed: impl Iterator<Item = (C, Times)>) -> Option<(C, Times)> {
 }
 
 /// The fastest tiles for `work`, by the model.
-pub fn forward(kind: &Kind, work: &Work, chip: &Chip) -> Option<forward::Config> {
+pub fn forward(kind: &Kind, work: &Work, chip: &Chip) -> Option<(forward::Config, Times)> {
     let Kind { element, dim, value_dim, features } = *kind;
     let timed = |team: Team, keys: usize| {
         let strips = team.strips;
@@ -121,7 +121,6 @@ pub fn forward(kind: &Kind, work: &Work, chip: &Chip) -> Option<forward::Config>
         Some((config, times(work, chip, (team, config.tiling()), config.shared_bytes(), [step, 0.0])?))
     };
     with_teams(|teams| fastest(teams.iter().flat_map(|&team| WIDTHS.map(|keys| timed(team, keys))).flatten()))
-        .map(|(config, _)| config)
 }
 
 /// The launches on the keys' side: dk and dv go together where both fit beside the narrowest run of scores.

@@ -1,0 +1,225 @@
+//! The matrix product, forward and backward, as one of the lab's operations.
+
+use std::rc::Rc;
+
+use serde_json::{Value, json};
+use undivided::internal::{self, runtime::Stream};
+use undivided::{DType, Device, Error, ErrorKind, Result};
+use undivided_core::View;
+use undivided_core::matmul::{Problem, Product};
+use undivided_core::reference::ExpectedProduct;
+use undivided_cuda::plan::{self, Chip, Estimate};
+
+use crate::fields::Fields;
+use crate::inputs::{Distribution, Input, Inputs};
+use crate::operation::{Call, Change, Check, Kind, Operation, Rate, Suite, Work, Workload};
+use crate::rig::Rig;
+use crate::verdict::Finding;
+
+pub const KIND: Kind = Kind {
+    name: "matmul",
+    suites: &[
+        Suite { name: "sizing", about: "two projections to q, k and v, from TransformerSizing", make: sizing },
+        Suite { name: "matmul", about: "squares, a vocabulary of 50,257, few rows and float32", make: matmul },
+    ],
+    read,
+};
+
+const INPUTS: [&str; 3] = ["a", "b", "grad"];
+/// A CPU has time for this much, 2048³, as it multiplies faster than it attends.
+const CPU_OPERATIONS: f64 = (2u64 << 33) as f64;
+
+/// (batch, rows, inner) times (batch, inner, columns). A batch of one has no axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Matmul {
+    pub dtype: DType,
+    pub batch: usize,
+    pub rows: usize,
+    pub inner: usize,
+    pub columns: usize,
+    /// Whether `b` is stored as (columns, inner), like a layer's weight.
+    pub transposed: bool,
+    pub backward: bool,
+}
+
+fn transpose(view: &View) -> View {
+    match view.shape().len() {
+        2 => view.rearranged([1, 0].map(Some)),
+        _ => view.rearranged([0, 2, 1].map(Some)),
+    }
+}
+
+impl Matmul {
+    pub fn new(dtype: DType, [rows, inner, columns]: [usize; 3]) -> Self {
+        Self { dtype, batch: 1, rows, inner, columns, transposed: false, backward: false }
+    }
+
+    pub fn linear(dtype: DType, sizes: [usize; 3]) -> Self {
+        Self { transposed: true, ..Self::new(dtype, sizes) }
+    }
+
+    /// Of the forward pass.
+    pub fn operations(&self) -> f64 {
+        2.0 * [self.batch, self.rows, self.inner, self.columns].map(|size| size as f64).iter().product::<f64>()
+    }
+
+    /// As in `8x512x64x512`.
+    pub fn label(&self) -> String {
+        let batch = if self.batch > 1 { format!("{}x", self.batch) } else { String::new() };
+        format!("{batch}{}x{}x{}", self.rows, self.inner, self.columns)
+    }
+
+    /// The rows and columns of `a`, `b` and the result, as they are stored.
+    pub fn matrices(&self) -> [[usize; 2]; 3] {
+        let Self { rows, inner, columns, .. } = *self;
+        [[rows, inner], if self.transposed { [columns, inner] } else { [inner, columns] }, [rows, columns]]
+    }
+
+    /// Those three, far apart.
+    fn layouts(&self) -> Result<[View; 3]> {
+        let layout = |which: usize| {
+            let [rows, columns] = self.matrices()[which];
+            let shape = &[self.batch, rows, columns][usize::from(self.batch == 1)..];
+            let view = View::contiguous(["a", "b", "the result"][which], (which as u64) << 60, self.dtype, shape);
+            view.map_err(|error| Error::new(ErrorKind::OutOfMemory, error.to_string()))
+        };
+        Ok([layout(0)?, layout(1)?, layout(2)?])
+    }
+
+    /// The product, or those that give the gradients of `a` and of `b`.
+    fn problems(&self, inputs: &Inputs, set: usize) -> Result<Vec<Problem>> {
+        let (a, stored) = (inputs.view("a", set)?, inputs.view("b", set)?);
+        let b = if self.transposed { transpose(&stored) } else { stored };
+        let Some(grad) = inputs.find("grad", set) else { return Ok(vec![Problem::matmul(&a, &b)?]) };
+        let [left, right] = if self.transposed { [grad, a] } else { [a, grad] };
+        Ok(vec![Problem::matmul(&grad, &transpose(&b))?, Problem::matmul(&transpose(&left), &right)?])
+    }
+
+    /// How the planner would run the forward pass.
+    pub fn estimate(&self, chip: &Chip) -> Result<Estimate> {
+        let [a, b, out] = self.layouts()?;
+        let problem = Problem::matmul(&a, &if self.transposed { transpose(&b) } else { b })?;
+        plan::matmul_estimate(&Product::new(&problem, &out)?, chip)
+    }
+}
+
+impl Operation for Matmul {
+    fn kind(&self) -> &'static str {
+        KIND.name
+    }
+
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn pass(&self) -> &'static str {
+        if self.backward { "backward" } else { "forward" }
+    }
+
+    fn describe(&self) -> String {
+        let batch = if self.batch > 1 { format!("{}, ", self.batch) } else { String::new() };
+        let [a, b, _] = self.matrices().map(|[rows, columns]| format!("({batch}{rows}, {columns})"));
+        format!("{} {} {a} by {b}{}", self.pass(), self.dtype, if self.transposed { " transposed" } else { "" })
+    }
+
+    fn fields(&self) -> Value {
+        let Self { batch, rows, inner, columns, transposed, .. } = self;
+        json!({"batch": batch, "rows": rows, "inner": inner, "columns": columns, "transposed": transposed})
+    }
+
+    fn work(&self) -> Result<Work> {
+        let [a, b, out] = self.matrices().map(|[rows, columns]| rows as f64 * columns as f64);
+        let passes = 1.0 + f64::from(self.backward);
+        let bytes = (passes * (a + b) + out) * (self.batch * self.dtype.bytes()) as f64;
+        Ok(Work { flops: (passes * self.operations()) as u64, bytes: bytes as u64, rate: Rate::Flops })
+    }
+
+    fn inputs(&self) -> Result<Vec<Input>> {
+        let inputs = INPUTS.into_iter().zip(self.layouts()?).take(2 + usize::from(self.backward));
+        Ok(inputs.map(|(name, layout)| Input::drawn(name, layout.at(0), Distribution::Normal)).collect())
+    }
+
+    fn results(&self) -> Result<Vec<View>> {
+        Ok(self.layouts()?.map(|layout| layout.at(0))[if self.backward { 0..2 } else { 2..3 }].to_vec())
+    }
+
+    fn prepare<'a>(&'a self, _form: &str, rig: &'a Rig, inputs: &Inputs) -> Result<Call<'a>> {
+        let sets = (0..inputs.sets).map(|set| self.problems(inputs, set)).collect::<Result<Vec<_>>>()?;
+        Ok(Box::new(move |set, results, scratch| {
+            sets[set].iter().zip(results).try_for_each(|(problem, out)| {
+                // SAFETY: the inputs and the results are the lab's, on its stream, and apart.
+                unsafe { internal::matmul(&Product::new(problem, out)?, rig.stream(), scratch) }
+            })
+        }))
+    }
+
+    fn kernel(&self, rig: &Rig) -> Option<String> {
+        match rig.gpu().map(Stream::gpu) {
+            _ if self.backward => None,
+            Some(gpu) => self.estimate(gpu.chip()).ok().map(|estimate| estimate.kernel),
+            None => Some(format!("matmul_{}", rig.path)),
+        }
+    }
+
+    fn check(&self, inputs: &Inputs) -> Result<Check> {
+        let expect = |problem: &Problem| ExpectedProduct::new(problem, &inputs.memory(), inputs.coverage());
+        let expected = self.problems(inputs, 0)?.iter().map(expect).collect::<Result<Vec<_>>>()?;
+        let names: &[&str] = if self.backward { &["da", "db"] } else { &["out"] };
+        Ok(Box::new(move |results, memory| {
+            let judge = |at: usize| {
+                let finding = Finding::from(expected[at].judge(&results[at], memory)?);
+                let failure = finding.failure.as_ref().map(|failure| failure.replacen("out", names[at], 1));
+                Ok(Finding { output: names[at].into(), failure, ..finding })
+            };
+            (0..names.len()).map(judge).collect()
+        }))
+    }
+
+    fn changed(&self, change: Change) -> Result<Option<Rc<dyn Operation>>> {
+        let changed = match change {
+            Change::Backward => Self { backward: true, ..*self },
+            Change::Type(dtype) => Self { dtype, ..*self },
+        };
+        Ok((changed != *self).then(|| Rc::new(changed) as _))
+    }
+
+    fn halved(&self) -> Option<Rc<dyn Operation>> {
+        let mut smaller = *self;
+        let sizes = [&mut smaller.columns, &mut smaller.inner, &mut smaller.rows];
+        let size = if self.batch > 1 { &mut smaller.batch } else { sizes.into_iter().max_by_key(|size| **size)? };
+        *size = size.div_ceil(2);
+        (self.operations() > CPU_OPERATIONS).then(|| Rc::new(smaller) as _)
+    }
+}
+
+fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
+    Ok(Rc::new(Matmul {
+        batch: fields.size("batch")?.unwrap_or(1),
+        rows: fields.required_size("rows")?,
+        inner: fields.required_size("inner")?,
+        columns: fields.required_size("columns")?,
+        transposed: fields.flag("transposed")?,
+        dtype: fields.dtype()?.unwrap_or(DType::Bf16),
+        backward: fields.choice("pass", &[("forward", false), ("backward", true)])?.unwrap_or(false),
+    }))
+}
+
+fn sizing(_: Device) -> Vec<Workload> {
+    let projection = |hidden| Matmul::linear(DType::F16, [8192, hidden, 3 * hidden]);
+    [9408, 9472].map(|hidden| Workload::new(format!("sizing_qkv_{hidden}"), projection(hidden))).into()
+}
+
+fn matmul(device: Device) -> Vec<Workload> {
+    let (dtype, squares, single, [tokens, hidden], wide): (_, &[usize], _, _, _) = match device {
+        Device::Cpu => (DType::Bf16, &[1024, 2048], 2048, [256, 256], 2048),
+        _ => (DType::F16, &[1024, 2048, 4096, 8192], 4096, [8192, 2560], 8192),
+    };
+    let mut products: Vec<_> =
+        squares.iter().map(|&size| (format!("square_{size}"), Matmul::new(dtype, [size; 3]))).collect();
+    let logits = |vocab| Matmul::linear(dtype, [tokens, hidden, vocab]);
+    products.extend([50257, 50304].map(|vocab| (format!("vocab_{vocab}"), logits(vocab))));
+    products.push(("vocab_50257_bwd".into(), Matmul { backward: true, ..logits(50257) }));
+    products.extend([1, 4, 16].map(|rows| (format!("rows_{rows}"), Matmul::linear(dtype, [rows, wide, wide]))));
+    products.push((format!("float32_{single}"), Matmul::new(DType::F32, [single; 3])));
+    products.into_iter().map(|(name, product)| Workload::new(format!("matmul_{name}"), product)).collect()
+}

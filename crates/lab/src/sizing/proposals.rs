@@ -1,0 +1,182 @@
+//! The search for nearby sizes that run faster with about the same number of parameters.
+
+use undivided_core::Result;
+
+use super::forecast::Forecaster;
+use super::model::Model;
+
+/// A row of 64 16-bit elements is a cache line, and a tile's depth. Proposed sizes give each rank a multiple of it.
+const GRID: usize = 64;
+/// How far a size may move. The MLP moves further, to make up for the hidden size.
+const VOCAB_REACH: f64 = 0.01;
+const HIDDEN_REACH: f64 = 0.1;
+const MLP_REACH: f64 = 0.3;
+/// Where there are more candidates than this for a size, only the rounder ones are tried.
+const CANDIDATES: usize = 24;
+/// Dims that attention kernels take without padding. Few models train well with wider heads than the last.
+const HEAD_DIMS: [usize; 6] = [32, 64, 80, 96, 112, 128];
+/// A gain below this is within the forecast's error, and not worth a change.
+pub const WORTHWHILE: f64 = 1.005;
+/// What a candidate must gain over one that is nearer to the model.
+const TIE: f64 = 1.002;
+
+pub struct Proposal {
+    /// What it changes.
+    pub kind: &'static str,
+    /// `None`: nothing nearby is worth a change.
+    pub model: Option<Model>,
+}
+
+/// Multiples of `unit` from `low` to `high`.
+fn multiples(unit: usize, low: f64, high: f64) -> impl Iterator<Item = usize> {
+    let (low, high) = (low.max(1.0).ceil() as usize, high as usize);
+    let unit = unit * (high.saturating_sub(low) / unit).div_ceil(CANDIDATES).next_power_of_two();
+    (low.next_multiple_of(unit)..=high).step_by(unit)
+}
+
+struct Search<'a> {
+    original: Model,
+    forecaster: &'a mut Forecaster,
+    /// The share by which the parameters may change.
+    tolerance: f64,
+}
+
+impl Search<'_> {
+    /// The vocabulary only grows, by tokens that are never used.
+    fn vocabularies(&self, model: Model) -> impl Iterator<Item = Model> + use<> {
+        let (unit, vocab) = (GRID * self.forecaster.setting.vocab_ranks(), model.vocab as f64);
+        let most = (vocab * (1.0 + VOCAB_REACH)).max(model.vocab.next_multiple_of(unit) as f64);
+        multiples(unit, vocab, most).map(move |vocab| Model { vocab, ..model })
+    }
+
+    /// Those that bring the parameters near to the original's.
+    fn mlps(&self, model: Model) -> impl Iterator<Item = Model> + use<> {
+        let (wanted, old) = (self.original.parameters(), self.original.mlp as f64);
+        let column = model.layers as f64 * (model.hidden * model.mlp_matrices()) as f64;
+        let (exact, slack) =
+            (model.mlp as f64 + (wanted - model.parameters()) / column, wanted * self.tolerance / column);
+        let (low, high) = ((exact - slack).max(old * (1.0 - MLP_REACH)), (exact + slack).min(old * (1.0 + MLP_REACH)));
+        multiples(GRID * self.forecaster.setting.ranks, low, high).map(move |mlp| Model { mlp, ..model })
+    }
+
+    /// Heads that together are as wide, for each unit of the hidden size, as the original's. They keep its key heads
+    /// or its groups.
+    fn heads(&self, model: Model) -> Vec<Model> {
+        let old = self.original;
+        let width = (old.heads * old.head_dim) as u128 * model.hidden as u128;
+        let near = |dim: &usize| (old.head_dim.div_ceil(2)..=old.head_dim * 2).contains(dim);
+        let mut found = Vec::new();
+        for head_dim in HEAD_DIMS.into_iter().chain([old.head_dim.next_multiple_of(16)]).filter(near) {
+            let each = (old.hidden * head_dim) as u128;
+            let Some(heads) = usize::try_from(width / each).ok().filter(|_| width.is_multiple_of(each)) else {
+                continue;
+            };
+            let group = old.heads / old.key_heads;
+            let keeps_group =
+                (heads.is_multiple_of(group) && (old.key_heads > 1 || group == 1)).then_some(heads / group);
+            let key_heads = keeps_group.into_iter().chain((group > 1).then_some(old.key_heads));
+            found.extend(key_heads.map(|key_heads| Model { heads, key_heads, head_dim, ..model }));
+        }
+        found
+    }
+
+    /// Each with heads and an MLP to suit.
+    fn hiddens(&self, model: Model) -> Vec<Model> {
+        let [low, high] = [-1.0, 1.0].map(|side| model.hidden as f64 * (1.0 + side * HIDDEN_REACH));
+        let hiddens = multiples(GRID, low, high).filter(|&hidden| hidden != model.hidden);
+        let headed = hiddens.flat_map(|hidden| self.heads(Model { hidden, ..model }));
+        headed.flat_map(|model| self.mlps(model)).collect()
+    }
+
+    /// The fastest of those that can run and have about the original's parameters, and its gain.
+    fn fastest(&mut self, candidates: impl IntoIterator<Item = Model>) -> Option<(Model, f64)> {
+        let old = self.original;
+        let moved = |model: &Model| (model.parameters() / old.parameters() - 1.0).abs();
+        let mut candidates: Vec<_> = candidates.into_iter().filter(|model| moved(model) <= self.tolerance).collect();
+        let distance = |model: &Model| (model.hidden.abs_diff(old.hidden), model.head_dim.abs_diff(old.head_dim));
+        candidates.sort_by(|one, other| distance(one).cmp(&distance(other)).then(moved(one).total_cmp(&moved(other))));
+        let gains = candidates.into_iter().filter_map(|model| Some((model, self.forecaster.gain(&old, &model).ok()?)));
+        gains.reduce(|best, next| if next.1 > best.1 * TIE { next } else { best })
+    }
+
+    /// A size off the grid is always worth leaving, since other libraries suffer more from it than our kernels.
+    fn worthwhile(&mut self, off_grid: bool, candidates: impl IntoIterator<Item = Model>) -> Option<Model> {
+        let old = self.original;
+        let (model, gain) = self.fastest(candidates.into_iter().filter(|&model| model != old))?;
+        (gain >= WORTHWHILE || off_grid).then_some(model)
+    }
+}
+
+/// The best change of each size alone, and of several together if that is another.
+pub fn proposals(model: &Model, forecaster: &mut Forecaster, tolerance: f64) -> Result<Vec<Proposal>> {
+    forecaster.gain(model, model)?;
+    let (old, setting) = (*model, forecaster.setting);
+    let mut search = Search { original: old, forecaster, tolerance };
+    let off_grid = |size: usize, ranks: usize| !size.is_multiple_of(GRID * ranks);
+    let [odd_hidden, odd_heads] = [off_grid(old.hidden, 1), !old.head_dim.is_multiple_of(16)];
+    let [odd_mlp, odd_vocab] = [off_grid(old.mlp, setting.ranks), off_grid(old.vocab, setting.vocab_ranks())];
+    let alone = [
+        ("vocabulary", search.worthwhile(odd_vocab, search.vocabularies(old))),
+        ("MLP", search.worthwhile(odd_mlp, search.mlps(old))),
+        ("heads", search.worthwhile(odd_heads, search.heads(old))),
+        ("hidden", search.worthwhile(odd_hidden, search.hiddens(old))),
+    ];
+
+    let [padded, widened, headed, _] = alone.map(|(_, model)| model.unwrap_or(old));
+    let merged = Model { vocab: padded.vocab, mlp: widened.mlp, ..headed };
+    let mut together: Vec<_> = [merged].into_iter().chain(search.mlps(merged)).filter(|_| !odd_hidden).collect();
+    // The hidden size and the MLP stay unless they have earned a change alone.
+    together.retain(|model| widened != old || model.mlp == old.mlp);
+    together.extend(alone[3].1.iter().flat_map(|_| search.hiddens(padded)));
+    let together = search.worthwhile(odd_hidden || odd_heads || odd_mlp || odd_vocab, together);
+    let together = together.filter(|&model| alone.iter().all(|(_, single)| *single != Some(model)));
+    let all = alone.into_iter().chain(together.map(|model| ("together", Some(model))));
+    Ok(all.map(|(kind, model)| Proposal { kind, model }).collect())
+}
+
+#[cfg(test)]
+pub mod tests {
+    use undivided_cuda::plan::Chip;
+
+    use super::*;
+    use crate::sizing::model::Setting;
+    use crate::sizing::model::tests::{GPT_3, LLAMA_3, SETTING};
+
+    /// The proposals, after checking what holds for all.
+    pub fn advice(old: &Model, setting: &Setting) -> Result<Vec<Proposal>> {
+        let found = proposals(old, &mut Forecaster::new(Chip::H100, *setting), 0.02)?;
+        for model in found.iter().filter_map(|proposal| proposal.model) {
+            assert!(model != *old && model.check(setting.ranks).is_ok(), "{model:?}");
+            assert!((model.parameters() / old.parameters() - 1.0).abs() <= 0.02, "{model:?}");
+            assert!(model.vocab >= old.vocab && (model.layers, model.gated) == (old.layers, old.gated), "{model:?}");
+        }
+        Ok(found)
+    }
+
+    fn proposed(kind: &str, old: &Model, setting: &Setting) -> Option<Model> {
+        advice(old, setting).unwrap().into_iter().find(|proposal| proposal.kind == kind)?.model
+    }
+
+    #[test]
+    fn the_vocabulary_is_padded_for_each_rank() {
+        assert_eq!(proposed("vocabulary", &GPT_3, &SETTING), Some(Model { vocab: 50304, ..GPT_3 }));
+        let split = Setting { ranks: 8, split_vocab: true, ..SETTING };
+        assert_eq!(proposed("vocabulary", &GPT_3, &split), Some(Model { vocab: 50688, ..GPT_3 }));
+        assert_eq!(proposed("vocabulary", &LLAMA_3, &SETTING), None);
+    }
+
+    #[test]
+    fn odd_sizes_get_round_ones() {
+        let odd = Model { hidden: 4100, heads: 41, key_heads: 41, head_dim: 100, mlp: 10933, vocab: 32001, ..LLAMA_3 };
+        assert!(proposed("MLP", &odd, &SETTING).unwrap().mlp.is_multiple_of(64));
+        let Model { hidden, heads, head_dim, mlp, vocab, .. } = proposed("together", &odd, &SETTING).unwrap();
+        assert_eq!([hidden % 64, head_dim % 16, mlp % 64, vocab % 64, hidden - heads * head_dim], [0; 5]);
+    }
+
+    #[test]
+    fn narrow_heads_are_widened_where_attention_counts() {
+        let long = Setting { batch: 1, length: 16384, ..SETTING };
+        let wider = Model { heads: 20, key_heads: 20, head_dim: 128, ..GPT_3 };
+        assert_eq!(proposed("heads", &GPT_3, &long), Some(wider));
+    }
+}

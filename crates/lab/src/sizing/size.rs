@@ -1,0 +1,229 @@
+//! `undivided size`: a model's products, what they waste, and nearby sizes that run faster.
+
+use std::path::PathBuf;
+
+use undivided::internal::runtime::Gpu;
+use undivided::{DType, Device, Result};
+use undivided_core::ensure;
+use undivided_cuda::plan::Chip;
+
+use super::config::{Config, Given};
+use super::forecast::Forecaster;
+use super::measure::{Measured, SIDES};
+use super::model::{Block, Heads, Model, Setting, Shape};
+use super::proposals::{Proposal, WORTHWHILE, proposals};
+use super::sizes::size as one_size;
+use crate::Peers;
+use crate::cli::{WELL, float_type};
+use crate::output::{columns, duration, print, throughput};
+use crate::session::{Session, Timed};
+
+const USUAL_LENGTH: usize = 2048;
+
+fn percentage(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim_end_matches('%').parse().ok().filter(|number| (0.0..=50.0).contains(number));
+    number.map(|number: f64| number / 100.0).ok_or("a percentage from 0 to 50 would fit")
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A Hugging Face config.json, or its folder. Flags replace its sizes
+    #[arg(value_name = "CONFIG", required_unless_present = "hidden")]
+    config: Option<PathBuf>,
+    /// The hidden size
+    #[arg(long, value_name = "H", value_parser = one_size)]
+    hidden: Option<usize>,
+    /// Heads of attention
+    #[arg(long, value_name = "A", value_parser = one_size)]
+    heads: Option<usize>,
+    /// Tokens in the vocabulary
+    #[arg(long, value_name = "V", value_parser = one_size)]
+    vocab: Option<usize>,
+    /// Heads of keys and values [default: as many]
+    #[arg(long, value_name = "N", value_parser = one_size)]
+    kv_heads: Option<usize>,
+    /// [default: hidden / heads]
+    #[arg(long, value_name = "N", value_parser = one_size)]
+    head_dim: Option<usize>,
+    /// The MLP's width [default: 4 × hidden, or about 8/3 if gated]
+    #[arg(long, value_name = "N", value_parser = one_size)]
+    mlp: Option<usize>,
+    /// [default: 32]
+    #[arg(long, value_name = "N", value_parser = one_size)]
+    layers: Option<usize>,
+    /// Whether the MLP has a gate, as SwiGLU does
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    gated: Option<bool>,
+    /// Whether the logits use the embedding's weights
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    tied: Option<bool>,
+    /// Sequences in a microbatch
+    #[arg(long, value_name = "N", value_parser = one_size, default_value_t = 4)]
+    batch: usize,
+    /// Tokens in a sequence [default: 2048, or the model's most if that is less]
+    #[arg(long, value_name = "N", value_parser = one_size)]
+    seq: Option<usize>,
+    /// The tensor-parallel degree
+    #[arg(long, visible_alias = "tensor-parallel", value_name = "N", value_parser = one_size, default_value_t = 1)]
+    tp: usize,
+    /// Share out the vocabulary among the ranks too
+    #[arg(long)]
+    split_vocab: bool,
+    /// Take attention as two batches of products, in place of one causal kernel
+    #[arg(long)]
+    unfused: bool,
+    /// float16, bfloat16 or float32 [default: the config's if it has 16 bits, or else float16]
+    #[arg(long, value_parser = float_type)]
+    dtype: Option<DType>,
+    /// How far a proposal's parameters may be from the model's
+    #[arg(long, value_name = "PERCENT", value_parser = percentage, default_value = "2")]
+    tolerance: f64,
+    /// cpu, cuda or cuda:N [default: a GPU if there is one]
+    #[arg(long)]
+    device: Option<Device>,
+    /// Only predict, even with a GPU
+    #[arg(long, conflicts_with_all = ["measure", "out", "peers"])]
+    predict: bool,
+    /// Measure even on the CPU. The proposals are still those for a GPU
+    #[arg(long)]
+    measure: bool,
+    #[command(flatten)]
+    timed: Timed,
+}
+
+impl Arguments {
+    fn resolved(&self) -> Result<(Model, Setting)> {
+        let config = self.config.as_deref().map(Config::read).transpose()?;
+        let Self { hidden, heads, kv_heads: key_heads, head_dim, mlp, vocab, layers, gated, tied, .. } = *self;
+        let given = Given { hidden, heads, key_heads, head_dim, mlp, vocab, layers, gated, tied };
+        let context = config.as_ref().and_then(|config| config.context).unwrap_or(USUAL_LENGTH);
+        let setting = Setting {
+            batch: self.batch,
+            length: self.seq.unwrap_or(context.min(USUAL_LENGTH)),
+            ranks: self.tp,
+            split_vocab: self.split_vocab,
+            fused: !self.unfused,
+            dtype: self.dtype.or(config.as_ref().and_then(|config| config.dtype)).unwrap_or(DType::F16),
+        };
+        Ok((given.model(config.as_ref())?, setting))
+    }
+}
+
+fn parameters(model: &Model) -> String {
+    match model.parameters() {
+        count @ ..1e9 => format!("{:.1} M", count / 1e6),
+        count => format!("{:.3} B", count / 1e9),
+    }
+}
+
+/// The table of blocks, and the list of what they waste.
+fn blocks(model: &Model, forecaster: &mut Forecaster) -> Result<String> {
+    let (whole, mut rows, mut waste) = (forecaster.seconds(model)?, Vec::new(), String::new());
+    for block in model.blocks(&forecaster.setting)? {
+        let forecast = forecaster.block(&block)?;
+        let sizes = match block.shape {
+            Shape::Product(product) => [product.batch, product.rows, product.inner, product.columns],
+            Shape::Attention(Heads { sizes: [batch, length, heads, dim], .. }) => [batch * heads, length, dim, length],
+        };
+        let figures = [
+            format!("{}x{}", forecast.tile[0], forecast.tile[1]),
+            forecast.tiles.to_string(),
+            format!("{:.2}", forecast.waves),
+            duration(forecast.seconds),
+            throughput(block.shape.operations() / forecast.seconds / 1e12),
+            format!("{:.1}%", 100.0 * block.repeats(model) * forecast.seconds / whole),
+        ];
+        rows.push(
+            [block.name.to_owned()].into_iter().chain(sizes.map(|size| size.to_string())).chain(figures).collect(),
+        );
+        waste.extend(forecast.waste.iter().map(|clause| format!("  {}: {clause}\n", block.name)));
+    }
+    let headings = ["block", "batch", "rows", "in", "out", "tile", "tiles", "waves", "predicted", "TFLOP/s", "share"];
+    let waste = if waste.is_empty() { "  none of 1% or more\n" } else { &waste };
+    Ok(format!("{}\nWaste:\n{waste}", columns(&headings, 1, &rows)))
+}
+
+/// What `new` has that `old` has not.
+fn changes(old: &Model, new: &Model) -> String {
+    let heads = |model: &Model| (model.heads, model.key_heads, model.head_dim);
+    let changes = [
+        (new.hidden != old.hidden).then(|| format!("hidden {}", new.hidden)),
+        (heads(new) != heads(old)).then(|| new.describe_heads()),
+        (new.mlp != old.mlp).then(|| format!("MLP {}", new.mlp)),
+        (new.vocab != old.vocab).then(|| format!("vocabulary {}", new.vocab)),
+    ];
+    changes.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn advice(old: &Model, found: &[Proposal], forecaster: &mut Forecaster, measured: Option<&Measured>) -> Result<String> {
+    let setting = forecaster.setting;
+    // Predicted, then measured.
+    let mut seconds = |model: &Model| -> Result<[Option<f64>; 1 + SIDES]> {
+        let blocks = model.blocks(&setting)?;
+        let repeated = blocks.iter().map(|block| (block, block.repeats(model)));
+        let [ours, peers] = measured.map(|measured| measured.total(repeated)).unwrap_or_default();
+        Ok([Some(forecaster.seconds(model)?), ours, peers])
+    };
+    let (before, mut rows) = (seconds(old)?, Vec::new());
+    let proposed = found.iter().filter_map(|proposal| Some((proposal.kind, proposal.model?)));
+    for (kind, model) in [("none", *old)].into_iter().chain(proposed) {
+        let moved = 100.0 * (model.parameters() / old.parameters() - 1.0);
+        let (sizes, moved) = if model == *old {
+            ("as given".into(), String::new())
+        } else {
+            (changes(old, &model), format!("{moved:+.2}%"))
+        };
+        let (mut row, work) = (vec![kind.into(), sizes, parameters(&model), moved], model.work_beside(old, &setting)?);
+        for (before, after) in before.into_iter().zip(seconds(&model)?) {
+            let gain = before.zip(after).filter(|_| model != *old).map(|(before, after)| before / after * work);
+            row.extend([after.map(duration), gain.map(|gain| format!("{gain:.3}x"))].map(Option::unwrap_or_default));
+        }
+        rows.push(row);
+    }
+    let headings = ["change", "sizes", "parameters", "", "predicted", "gain", "measured", "gain", "best peers", "gain"];
+    let mut text = format!("Proposals:\n{}", columns(&headings, 2, &rows));
+    let kept: Vec<_> = found.iter().filter(|proposal| proposal.model.is_none()).map(|proposal| proposal.kind).collect();
+    if !kept.is_empty() {
+        let least = 100.0 * (WORTHWHILE - 1.0);
+        text += &format!("\nKeep: {}. No nearby size is predicted to gain {least:.1}%.\n", kept.join(", "));
+    }
+    text += "\nA time is the sum of one rank's blocks in a forward pass. A gain is in operations a second.\n";
+    let has_peers = before[2].is_some();
+    Ok(text + if has_peers { "On a GPU the best peer of each product is cuBLAS.\n" } else { "" })
+}
+
+pub fn size(arguments: &Arguments, peers: &mut dyn Peers) -> Result<u8> {
+    let ((model, setting), device) = (arguments.resolved()?, arguments.device.unwrap_or_else(Device::best));
+    let measures = !arguments.predict && (device != Device::Cpu || arguments.measure);
+    let Timed { out, peers: named, .. } = &arguments.timed;
+    let wants_times = out.is_some() || named.is_some();
+    ensure!(measures || !wants_times, Value, "--out and --peers need measurements: a GPU, or else --measure");
+    let mut session = measures.then(|| Session::new(device, &arguments.timed, peers)).transpose()?;
+    let gpu = if let Device::Cuda(ordinal) = device { Some(Gpu::get(ordinal)?) } else { None };
+    let mut forecaster = Forecaster::new(gpu.map_or(Chip::H100, |gpu| *gpu.chip()), setting);
+    let found = proposals(&model, &mut forecaster, arguments.tolerance)?;
+
+    let chip = gpu.map_or("an H100".into(), |gpu| format!("{} at an H100's clocks", gpu.name()));
+    let how = match measures {
+        true => format!("and then measured on {device}"),
+        false if arguments.predict => "and not measured".into(),
+        false => "and not measured, as no GPU is in use".into(),
+    };
+    print(&format!(
+        "Model: {}, {} layers; {} parameters\nRun: {}\nTimes are predicted for undivided's kernels on {chip}, {how}.\n\n{}\n",
+        model.describe(),
+        model.layers,
+        parameters(&model),
+        setting.describe(),
+        blocks(&model, &mut forecaster)?
+    ))?;
+    let mut measured = None;
+    if let Some(session) = &mut session {
+        let models = [model].into_iter().chain(found.iter().filter_map(|proposal| proposal.model));
+        let blocks: Vec<Vec<Block>> = models.map(|model| model.blocks(&setting)).collect::<Result<_>>()?;
+        measured = Some(Measured::run(session, "size", blocks.concat())?);
+        print("\n")?;
+    }
+    print(&advice(&model, &found, &mut forecaster, measured.as_ref())?)?;
+    Ok(measured.map_or(WELL, |measured| measured.status))
+}

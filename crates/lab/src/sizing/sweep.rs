@@ -1,0 +1,214 @@
+//! `undivided sweep`: throughput against sizes.
+
+use clap::builder::PossibleValuesParser;
+use clap::{Args, Subcommand};
+use undivided::{DType, Device, Error, ErrorKind, Result};
+use undivided_core::ensure;
+
+use super::config::Given;
+use super::measure::Measured;
+use super::model::{BLOCKS, Block, Setting};
+use super::sizes::{Sizes, combinations};
+use crate::Peers;
+use crate::cli::{FAILED, WELL, float_type};
+use crate::operation::Workload;
+use crate::operations::matmul::Matmul;
+use crate::output::{columns, duration, print, throughput};
+use crate::session::{Session, Timed};
+
+const SIZES: &str = "SIZES are sizes and ranges with commas between them: 1,2,64:256:64,1024:8192:x2. A range is \
+    FIRST:LAST:STEP or FIRST:LAST:xFACTOR, and includes its end. Every combination runs.";
+
+#[derive(Subcommand)]
+pub enum Sweep {
+    /// Products of (rows, inner) by (inner, columns)
+    #[command(after_help = SIZES)]
+    Mm(Products),
+    /// Batches of such products
+    #[command(after_help = SIZES)]
+    Bmm {
+        /// Matrices in a batch
+        #[arg(long, value_name = "SIZES")]
+        batch: Sizes,
+        #[command(flatten)]
+        products: Products,
+    },
+    /// The products of a transformer's layer
+    #[command(after_help = SIZES)]
+    Layer(Layers),
+}
+
+#[derive(Args)]
+pub struct Products {
+    /// Of the first matrix and of the result
+    #[arg(long, value_name = "SIZES")]
+    rows: Sizes,
+    /// The size that is summed over
+    #[arg(long, value_name = "SIZES")]
+    inner: Sizes,
+    /// Of the result
+    #[arg(long, value_name = "SIZES")]
+    columns: Sizes,
+    /// Store the second matrix as (columns, inner), like a layer's weight
+    #[arg(long)]
+    transposed: bool,
+    /// Time the two products that give the gradients
+    #[arg(long)]
+    backward: bool,
+    #[command(flatten)]
+    run: Run,
+}
+
+#[derive(Args)]
+pub struct Layers {
+    #[arg(long, value_name = "SIZES")]
+    hidden: Sizes,
+    #[arg(long, value_name = "SIZES")]
+    heads: Sizes,
+    /// Heads of keys and values [default: as many]
+    #[arg(long, value_name = "SIZES")]
+    kv_heads: Option<Sizes>,
+    /// The MLP's width [default: 4 × hidden, or about 8/3 if gated]
+    #[arg(long, value_name = "SIZES")]
+    mlp: Option<Sizes>,
+    /// Run the logits too, for this vocabulary
+    #[arg(long, value_name = "SIZES", required_if_eq("blocks", "logit_block"))]
+    vocab: Option<Sizes>,
+    /// Sequences in a microbatch
+    #[arg(long, value_name = "SIZES", default_value = "4")]
+    batch: Sizes,
+    /// Tokens in a sequence
+    #[arg(long, value_name = "SIZES", default_value = "2048")]
+    seq: Sizes,
+    /// The tensor-parallel degree
+    #[arg(long, visible_alias = "tensor-parallel", value_name = "SIZES", default_value = "1")]
+    tp: Sizes,
+    /// Give the MLP a gate, as SwiGLU has
+    #[arg(long)]
+    gated: bool,
+    /// Share out the vocabulary among the ranks too
+    #[arg(long)]
+    split_vocab: bool,
+    /// Run the block `attention`, one causal kernel, in place of its two products
+    #[arg(long)]
+    fused: bool,
+    /// Run only these blocks
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = PossibleValuesParser::new(BLOCKS))]
+    blocks: Vec<String>,
+    #[command(flatten)]
+    run: Run,
+}
+
+#[derive(Args)]
+struct Run {
+    /// float16, bfloat16 or float32 [default: float16, or float32 on the CPU]
+    #[arg(long, value_parser = float_type)]
+    dtype: Option<DType>,
+    /// cpu, cuda or cuda:N [default: a GPU if there is one]
+    #[arg(long)]
+    device: Option<Device>,
+    #[command(flatten)]
+    timed: Timed,
+}
+
+impl Run {
+    fn resolved(&self) -> (Device, DType) {
+        let device = self.device.unwrap_or_else(Device::best);
+        (device, self.dtype.unwrap_or(if device == Device::Cpu { DType::F32 } else { DType::F16 }))
+    }
+}
+
+fn points<const COUNT: usize>(lists: [&[usize]; COUNT]) -> Result<Vec<[usize; COUNT]>> {
+    combinations(lists).map_err(|message| Error::new(ErrorKind::Value, message))
+}
+
+impl Products {
+    fn sweep(&self, kind: &str, batches: &[usize], peers: &mut dyn Peers) -> Result<u8> {
+        let ((device, dtype), &Self { transposed, backward, .. }) = (self.run.resolved(), self);
+        let workload = |[batch, rows, inner, columns]: [usize; 4]| {
+            let product = Matmul { dtype, batch, rows, inner, columns, transposed, backward };
+            let (layout, pass) = (if transposed { "_t" } else { "" }, if backward { "_bwd" } else { "" });
+            let name = format!("{kind}_{}{layout}{pass}", product.label());
+            Workload { suite: format!("sweep_{kind}"), ..Workload::new(name, product) }
+        };
+        let points = points([batches, &self.rows.0, &self.inner.0, &self.columns.0])?;
+        let workloads: Vec<_> = points.into_iter().map(workload).collect();
+        let table = Session::new(device, &self.run.timed, peers)?.run_all(&workloads)?;
+        Ok(if table.failed == 0 { WELL } else { FAILED })
+    }
+}
+
+/// One layer of a sweep.
+struct Point {
+    /// Under [`HEADINGS`].
+    sizes: [usize; 8],
+    blocks: Vec<Block>,
+}
+
+const HEADINGS: [&str; 8] = ["hidden", "heads", "kv-heads", "mlp", "vocab", "batch", "seq", "tp"];
+
+impl Layers {
+    /// A size of 0 is one that was not given.
+    fn point(&self, sizes: [usize; 8], dtype: DType) -> Result<Point> {
+        let [hidden, heads, key_heads, mlp, vocab, ..] = sizes.map(|size| (size > 0).then_some(size));
+        let [.., batch, length, ranks] = sizes;
+        let (gated, vocab) = (Some(self.gated), vocab.or(Some(1)));
+        let model = Given { hidden, heads, key_heads, mlp, vocab, gated, ..Given::default() }.model(None)?;
+        let named = |name: &str| self.blocks.iter().any(|block| block == name);
+        let setting = |fused| Setting { batch, length, ranks, split_vocab: self.split_vocab, fused, dtype };
+        let mut blocks = model.blocks(&setting(self.fused))?;
+        // A block that is named runs, whichever way attention goes.
+        let others = model.blocks(&setting(!self.fused))?.into_iter().filter(|block| named(block.name));
+        blocks.extend(others.filter(|block| block.is_attention()));
+        blocks.retain(|block| self.blocks.is_empty() || named(block.name));
+        blocks.retain(|block| block.is_in_layer() || self.vocab.is_some());
+        Ok(Point {
+            sizes: [model.hidden, model.heads, model.key_heads, model.mlp, sizes[4], batch, length, ranks],
+            blocks,
+        })
+    }
+
+    fn sweep(&self, peers: &mut dyn Peers) -> Result<u8> {
+        let (device, dtype) = self.run.resolved();
+        let [key_heads, mlp, vocab] =
+            [&self.kv_heads, &self.mlp, &self.vocab].map(|sizes| sizes.as_ref().map_or(&[0][..], |sizes| &sizes.0));
+        let lists = [&self.hidden.0, &self.heads.0, key_heads, mlp, vocab, &self.batch.0, &self.seq.0, &self.tp.0];
+        let (mut layers, mut refusals) = (Vec::new(), Vec::new());
+        for sizes in points(lists)? {
+            self.point(sizes, dtype).map_or_else(|error| refusals.push(error), |point| layers.push(point));
+        }
+        ensure!(!layers.is_empty(), Value, "no combination of these sizes is a layer: {}", refusals[0]);
+        if let Some(first) = refusals.first() {
+            eprintln!("note: {} combinations are no layer, and are left out; the first: {first}", refusals.len());
+        }
+        let mut session = Session::new(device, &self.run.timed, peers)?;
+        let blocks = layers.iter().flat_map(|point| point.blocks.iter().copied());
+        let measured = Measured::run(&mut session, "sweep", blocks)?;
+        if layers[0].blocks.iter().any(Block::is_in_layer) {
+            print(&format!("\nThe sum of each layer's blocks, without the logits:\n{}", totals(&layers, &measured)))?;
+        }
+        Ok(measured.status)
+    }
+}
+
+fn totals(layers: &[Point], measured: &Measured) -> String {
+    let row = |point: &Point| {
+        let blocks = point.blocks.iter().filter(|block| block.is_in_layer());
+        let operations: f64 = blocks.clone().map(|block| block.shape.operations()).sum();
+        let figures = |seconds: f64| [duration(seconds), throughput(operations / seconds / 1e12)];
+        let sides = measured.total(blocks.map(|block| (block, 1.0))).map(|seconds| seconds.map(figures));
+        let sizes = point.sizes.map(|size| if size > 0 { size.to_string() } else { String::new() });
+        sizes.into_iter().chain(sides.into_iter().flat_map(Option::unwrap_or_default)).collect()
+    };
+    let headings = [&HEADINGS[..], &["time", "TFLOP/s", "best peers", "TFLOP/s"]].concat();
+    columns(&headings, 0, &layers.iter().map(row).collect::<Vec<_>>())
+}
+
+/// A point that does not fit in memory gets its row and its record, and leaves the status alone.
+pub fn sweep(sweep: &Sweep, peers: &mut dyn Peers) -> Result<u8> {
+    match sweep {
+        Sweep::Mm(products) => products.sweep("mm", &[1], peers),
+        Sweep::Bmm { batch, products } => products.sweep("bmm", &batch.0, peers),
+        Sweep::Layer(layers) => layers.sweep(peers),
+    }
+}

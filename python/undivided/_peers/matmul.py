@@ -1,0 +1,67 @@
+"""How each peer takes a matrix product."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+from .contender import Job, Kernel
+
+Multiply = Callable[[Tensor, Tensor], Tensor]
+#: With these cuBLAS may round partial sums to 16 bits, or f32 inputs to TF32, and then fails the check.
+_SHORTCUTS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction", "allow_tf32")
+
+
+def _kernel(job: Job, multiply: Multiply) -> Kernel:
+    return Kernel((lambda a, b: multiply(a, b.mT)) if job.workload.transposed else multiply, inputs="ab")
+
+
+@contextlib.contextmanager
+def _summing_in_f32() -> Iterator[None]:
+    settings = torch.backends.cuda.matmul
+    allowed = [name for name in _SHORTCUTS if getattr(settings, name)]
+    try:
+        for name in allowed:
+            setattr(settings, name, False)
+        yield
+    finally:
+        for name in allowed:
+            setattr(settings, name, True)
+
+
+def _longest_kernel(call: Callable[[], object]) -> str:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        call()
+        torch.cuda.synchronize()
+    events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+    if not events:
+        return "unknown: the profiler saw no kernel"
+    name: str = max(events, key=lambda event: event.time_range.elapsed_us()).name
+    return name.removeprefix("void ").replace("(anonymous namespace)::", "").partition("(")[0]
+
+
+def cublas(job: Job) -> Kernel:
+    return _kernel(job, torch.matmul)._replace(context=_summing_in_f32, name=_longest_kernel)
+
+
+def torch_on_cpu(job: Job) -> Kernel | None:
+    return _kernel(job, torch.matmul) if job.device.type == "cpu" else None
+
+
+def numpy(job: Job) -> Kernel | None:
+    if job.workload.dtype != "float32" or job.backward:
+        return None
+    matmul = importlib.import_module("numpy").matmul
+    return _kernel(job, lambda a, b: torch.from_numpy(matmul(a.numpy(), b.numpy())))
+
+
+KERNELS: dict[str, Callable[[Job], Kernel | None]] = {
+    "cublas": cublas,
+    "torch": torch_on_cpu,
+    "numpy": numpy,
+}
