@@ -2,6 +2,7 @@
 //!
 //! This crate is internal. Its interface may change in any release; use the crate `undivided`.
 
+pub mod allocation;
 pub mod attention;
 mod element;
 mod error;

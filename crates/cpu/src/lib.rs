@@ -12,6 +12,8 @@ mod simd;
 mod tile;
 mod tuning;
 
+use std::sync::OnceLock;
+
 use undivided_core::attention::{Backward, Forward};
 use undivided_core::{Result, View};
 
@@ -20,6 +22,13 @@ pub use path::Path;
 use path::dispatch;
 use pool::Team;
 pub use pool::threads;
+
+static SHOULD_STOP: OnceLock<fn() -> bool> = OnceLock::new();
+
+/// Gives every later [`Runner::new`] this `should_stop`. Only the first call in a process counts.
+pub fn stop_when(should_stop: fn() -> bool) {
+    SHOULD_STOP.get_or_init(|| should_stop);
+}
 
 /// How a call runs. Only `path` and `bf16_products` can change a result's bits.
 #[derive(Clone, Copy)]
@@ -35,7 +44,7 @@ pub struct Runner<'a> {
 
 impl Runner<'_> {
     pub fn new(path: Path) -> Self {
-        Self { path, bf16_products: true, threads: None, should_stop: None }
+        Self { path, bf16_products: true, threads: None, should_stop: SHOULD_STOP.get().map(|ask| ask as _) }
     }
 
     /// Runs attention's forward pass.
@@ -109,5 +118,5 @@ pub unsafe fn backward(pass: &Backward, path: Path) -> Result<()> {
 pub unsafe fn prepare_mask(mask: &View, table: &View) -> Result<()> {
     // SAFETY: this function's own contract.
     let memory = unsafe { Memory::vouched_for() };
-    attention::prepare_mask(memory, &Team::new(None, None)?, mask, table)
+    attention::prepare_mask(memory, &Team::new(None, SHOULD_STOP.get().map(|ask| ask as _))?, mask, table)
 }

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::slice;
 
-use undivided_core::{DType, Error, ErrorKind, Result, View, bf16, f16};
+pub use undivided_core::allocation::reserve;
+use undivided_core::{DType, Result, View, bf16, f16};
 
 use crate::simd::convert::Stored;
 use crate::simd::prefetch::{CACHE_LINE, Prefetcher, Rows};
@@ -24,16 +25,6 @@ macro_rules! with_stored_type {
             dtype => unreachable!("{dtype} is not read as numbers"),
         }
     };
-}
-
-/// An empty vector with room for `length` elements.
-pub fn reserve<T>(length: usize) -> Result<Vec<T>> {
-    let mut vector = Vec::new();
-    vector.try_reserve_exact(length).map_err(|_| {
-        let bytes = length.saturating_mul(size_of::<T>());
-        Error::new(ErrorKind::OutOfMemory, format!("the host has no room for {bytes} bytes of scratch"))
-    })?;
-    Ok(vector)
 }
 
 /// A tensor of our own, reached through its view like any other. Each element must be written before it is read.

@@ -114,6 +114,20 @@ fn a_huge_batch_without_tokens_takes_no_memory() -> Result<()> {
 }
 
 #[test]
+fn a_batch_too_large_to_list_is_an_error() -> Result<()> {
+    let mut job = Job::new(1, [-1, -1])?;
+    let mut outputs = vec![bf16::ZERO; 1 << 20];
+    let out = View::contiguous("out", outputs.as_mut_ptr() as u64, DType::Bf16, &[1 << 20, 1, 1, 1])?;
+    let q = View::new("q", job.forward.problem.q.address, DType::Bf16, out.shape(), &[0; 4])?;
+    job.forward = Forward::new(Problem::new(&Call::new(q, q, q))?, &out, None, None)?;
+    LARGEST_GRANTED.store(1 << 22, Relaxed);
+    let forward = job.forward(on(2));
+    LARGEST_GRANTED.store(usize::MAX, Relaxed);
+    assert_eq!(forward.map_err(|error| error.kind()), Err(ErrorKind::OutOfMemory));
+    Ok(())
+}
+
+#[test]
 fn a_failed_allocation_is_an_error_and_the_next_call_works() -> Result<()> {
     let mut job = Job::new(1024, [-1, -1])?;
     assert!(job.forward(on(2))?);

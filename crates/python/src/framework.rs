@@ -13,6 +13,7 @@ use undivided_core::View;
 use crate::dlpack::Exchange;
 use crate::error::Outcome;
 use crate::scratch::FrameworkScratch;
+use crate::signals;
 
 const DTYPES: [DType; 7] = [DType::F16, DType::Bf16, DType::F32, DType::I32, DType::I64, DType::Bool, DType::U8];
 
@@ -132,7 +133,8 @@ impl<'a, 'py> Operands<'a, 'py> {
         let (framework, stream, beside) = (self.framework, self.stream()?, self.first.as_unbound());
         self.first.py().detach(|| {
             let mut scratch = FrameworkScratch::new(framework, beside);
-            work(stream, &mut scratch).map_err(|error| scratch.raised.take().unwrap_or_else(|| error.into()))
+            let outcome = signals::watching(|| work(stream, &mut scratch))?;
+            outcome.map_err(|error| scratch.raised.take().unwrap_or_else(|| error.into()))
         })
     }
 

@@ -11,11 +11,13 @@ mod lab;
 mod rowwise;
 mod scratch;
 mod settings;
+mod signals;
 
 use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    undivided::internal::stop_when(signals::should_stop);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<framework::Framework>()?;
     module.add_function(wrap_pyfunction!(attention::forward, module)?)?;

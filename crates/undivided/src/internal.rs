@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use undivided_core::attention::{Backward, Forward};
 use undivided_core::{View, ensure};
+pub use undivided_cpu::stop_when;
 pub use undivided_cuda::runtime;
 use undivided_cuda::runtime::Scratch;
 

@@ -22,7 +22,7 @@ unsafe impl Send for Storage {}
 // SAFETY: as above.
 unsafe impl Sync for Storage {}
 
-pub(crate) fn no_host_memory(bytes: usize) -> Error {
+fn no_host_memory(bytes: usize) -> Error {
     Error::new(ErrorKind::OutOfMemory, format!("{bytes} bytes are needed on the host, which has too few"))
 }
 

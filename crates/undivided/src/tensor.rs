@@ -2,9 +2,10 @@
 
 use std::{ptr, slice};
 
+use undivided_core::allocation::reserve;
 use undivided_core::{View, ensure};
 
-use crate::storage::{Storage, no_host_memory};
+use crate::storage::Storage;
 use crate::{DType, Device, Element, Result, Stream, TensorView, TensorViewMut};
 
 /// A tensor of up to four axes that owns its memory, on the CPU or a GPU.
@@ -64,7 +65,7 @@ impl Tensor {
             // SAFETY: the tensor is dense, aligned and written, and holds `T`.
             return in_index_order(unsafe { slice::from_raw_parts(self.on_host(), count) }, &self.view);
         };
-        let mut stored = with_room::<T>(count)?;
+        let mut stored = reserve::<T>(count)?;
         stored.resize(count, T::default());
         // SAFETY: as above, so its bytes are valid elements.
         unsafe {
@@ -115,15 +116,9 @@ impl Tensor {
     }
 }
 
-fn with_room<T>(count: usize) -> Result<Vec<T>> {
-    let mut elements = Vec::new();
-    elements.try_reserve_exact(count).map_err(|_| no_host_memory(count.saturating_mul(size_of::<T>())))?;
-    Ok(elements)
-}
-
 /// The elements that the dense `layout` keeps in `stored`.
 fn in_index_order<T: Copy>(stored: &[T], layout: &View) -> Result<Vec<T>> {
-    let (mut elements, layout) = (with_room(stored.len())?, layout.broadcastable::<4>());
+    let (mut elements, layout) = (reserve(stored.len())?, layout.broadcastable::<4>());
     let (shape, stride) = (layout.shape(), |axis: usize| layout.strides()[axis] as usize);
     for row in 0..stored.len() / shape[3].max(1) {
         let (outer, third) = (row / shape[2], row % shape[2]);

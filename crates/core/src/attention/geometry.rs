@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Problem;
+use crate::allocation::list;
 use crate::{Result, View, ensure};
 
 /// How a problem's tokens form sequences. The views hold int32 and have one axis.
@@ -81,9 +82,8 @@ impl Problem {
                 None => keys.len() as i64 - queries.len() as i64,
             },
         };
-        let batches = 0..sizes.batch;
         match &self.sequences {
-            Sequences::Dense => Ok(batches.map(|at| sequence(at, at, 0..sizes.queries, 0..sizes.keys, 0)).collect()),
+            Sequences::Dense => list(sizes.batch, |at| Ok(sequence(at, at, 0..sizes.queries, 0..sizes.keys, 0))),
             Sequences::Padded { start, end } => {
                 let (starts, ends) = (read(start)?, read(end)?);
                 let padded = |at: usize| {
@@ -96,24 +96,25 @@ impl Problem {
                     );
                     Ok(sequence(at, at, 0..sizes.queries, start as usize..end as usize, start as usize))
                 };
-                batches.map(padded).collect()
+                list(sizes.batch, padded)
             }
             Sequences::Packed { query_offsets, key_offsets } => {
-                let queries = checked_offsets("cu_seqlens_q", &read(query_offsets)?, sizes.queries)?;
-                let keys = checked_offsets("cu_seqlens_k", &read(key_offsets)?, sizes.keys)?;
-                let pairs = queries.into_iter().zip(keys).enumerate();
-                Ok(pairs.map(|(index, (queries, keys))| sequence(index, 0, queries, keys, 0)).collect())
+                let (queries, keys) = (read(query_offsets)?, read(key_offsets)?);
+                check_offsets("cu_seqlens_q", &queries, sizes.queries)?;
+                check_offsets("cu_seqlens_k", &keys, sizes.keys)?;
+                let span = |offsets: &[i32], at: usize| offsets[at] as usize..offsets[at + 1] as usize;
+                list(sizes.sequences, |at| Ok(sequence(at, 0, span(&queries, at), span(&keys, at), 0)))
             }
         }
     }
 }
 
-fn checked_offsets(name: &str, offsets: &[i32], tokens: usize) -> Result<Vec<Range<usize>>> {
+fn check_offsets(name: &str, offsets: &[i32], tokens: usize) -> Result<()> {
     let mut previous = 0;
     for (at, &offset) in offsets.iter().enumerate() {
         ensure!(offset >= previous, Value, "{name}[{at}] is {offset}, below {previous}; offsets rise from 0 or more");
         ensure!(offset as usize <= tokens, Value, "{name}[{at}] is {offset}, beyond the {tokens} tokens there are");
         previous = offset;
     }
-    Ok(offsets.windows(2).map(|pair| pair[0] as usize..pair[1] as usize).collect())
+    Ok(())
 }

@@ -38,10 +38,14 @@ pub(super) fn failure(function: &str, status: CUresult) -> Error {
         if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
     };
     let message = format!("{function} failed: {} (CUDA error {})", meaning.to_string_lossy(), status as u32);
+    let advised = |advice: &str| Error::new(ErrorKind::Device, format!("{message}; {advice}"));
     match status {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => Error::new(ErrorKind::OutOfMemory, message),
         // We always call cuInit first, so another library of the parent's had started CUDA.
-        CUresult::CUDA_ERROR_NOT_INITIALIZED => Error::new(ErrorKind::Device, format!("{message}. {AFTER_FORK}")),
+        CUresult::CUDA_ERROR_NOT_INITIALIZED => advised(AFTER_FORK),
+        CUresult::CUDA_ERROR_STUB_LIBRARY => advised(WHAT_TO_INSTALL),
+        CUresult::CUDA_ERROR_NO_DEVICE => advised("check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows a GPU"),
+        CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => advised("if the driver was just updated, reboot"),
         _ => Error::new(ErrorKind::Device, message),
     }
 }
