@@ -20,6 +20,9 @@ class Library(Protocol):
     def draw_seed(self, beside: Any) -> Any:
         """A seed for dropout on the device of `beside`, or None if the caller must give one."""
 
+    def announce_write(self, name: str, tensor: Any) -> None:
+        """Comes before `tensor` is changed in place. It raises if that is forbidden."""
+
     def version(self, tensor: Any) -> int | None:
         """A number that changes when the tensor does, if the library keeps one."""
 

@@ -11,6 +11,10 @@ Inputs: TypeAlias = tuple[Any, ...]
 Settings: TypeAlias = tuple[object, ...]
 # grad, grad_lse, out, and either lse or statistics: tensors or None.
 Results: TypeAlias = tuple[Any, Any, Any, Any, Any]
+# q, k_cache, v_cache, lengths, pages, rows, starts, new_k, new_v, cos, sin, cu_seqlens_q, alibi, sinks.
+CachedInputs: TypeAlias = tuple[Any, ...]
+# scale, causal, window, softcap, interleaved, where rotary puts queries ("own", "rising", "fixed"), batch_invariant.
+CachedSettings: TypeAlias = tuple[Any, ...]
 
 class Framework:
     """A library of tensors.
@@ -40,6 +44,13 @@ def backward(
     wants_dsinks: bool,
     deterministic: bool,
 ) -> tuple[Any, Any, Any, Any, Any]: ...
+def attention_cached(
+    framework: Framework, inputs: CachedInputs, settings: CachedSettings, wants_lse: bool
+) -> tuple[Any, Any]: ...
+def merge(framework: Framework, outs: Sequence[Any], lses: Sequence[Any], layout: str) -> tuple[Any, Any]: ...
+def merge_backward(
+    framework: Framework, outs: Sequence[Any], lses: Sequence[Any], layout: str, results: tuple[Any, ...]
+) -> tuple[list[Any], list[Any]]: ...
 def prepare_mask(framework: Framework, mask: object) -> Any: ...
 def softmax(framework: Framework, x: object, dim: int, log: bool, algorithm: str | None) -> Any: ...
 def softmax_backward(

@@ -38,5 +38,10 @@ def draw_seed(beside: object) -> None:
     return None
 
 
+def announce_write(name: str, array: object) -> None:
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only, but is to be written in place")
+
+
 def version(tensor: object) -> None:
     return None

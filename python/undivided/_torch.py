@@ -83,5 +83,11 @@ def draw_seed(beside: Tensor) -> Tensor:
     return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=beside.device)
 
 
+def announce_write(name: str, tensor: object) -> None:
+    # Autograd then notices if it had saved the old values.
+    if isinstance(tensor, Tensor):
+        torch._C._increment_version((tensor,))
+
+
 def version(tensor: Tensor) -> int | None:
     return None if is_dynamo_compiling() or tensor.is_inference() else tensor._version

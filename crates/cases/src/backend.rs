@@ -1,6 +1,6 @@
 //! What the cases need of a path.
 
-use undivided_core::attention::{Backward, Forward, Problem};
+use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward, Problem};
 use undivided_core::reference::Memory;
 use undivided_core::{Error, ErrorKind, Result, View};
 
@@ -29,7 +29,19 @@ pub trait Backend {
 
     /// Softmax, add, or one of their gradients.
     fn rowwise(&mut self, _pass: &undivided_core::rowwise::Pass) -> Result<()> {
-        Err(Error::new(ErrorKind::Unsupported, "this backend runs only attention"))
+        only_attention()
+    }
+
+    fn cached(&mut self, _pass: &Cached) -> Result<()> {
+        only_attention()
+    }
+
+    fn merge(&mut self, _pass: &Merge) -> Result<()> {
+        only_attention()
+    }
+
+    fn merge_backward(&mut self, _pass: &MergeBackward) -> Result<()> {
+        only_attention()
     }
 
     fn matmul(&mut self, _product: &undivided_core::matmul::Product) -> Result<()> {
@@ -40,6 +52,10 @@ pub trait Backend {
     fn lacks(&self, _problem: &Problem, _pass: Pass) -> Option<&'static str> {
         None
     }
+}
+
+fn only_attention() -> Result<()> {
+    Err(Error::new(ErrorKind::Unsupported, "this backend runs only attention"))
 }
 
 /// The buffers of a backend that runs on the host. Their addresses are real, and may be written through.

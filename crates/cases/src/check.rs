@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 use undivided_core::attention::{Backward, BackwardViews, Call, Forward, Problem, Saved, mask_blocks};
-use undivided_core::reference::{Coverage, Expectation, Output, Upstream, rounded};
+use undivided_core::reference::{Coverage, Expectation, Finding, Output, Upstream, rounded};
 use undivided_core::{DType, Error, ErrorKind, Result, View};
 
 use crate::stage::Stage;
@@ -20,6 +20,14 @@ pub struct Outcome {
     /// The largest share of its allowance that an error took.
     pub allowance_used: f64,
     pub rms_ratio: f64,
+}
+
+impl Outcome {
+    pub(crate) fn note(&mut self, finding: Finding) {
+        self.allowance_used = self.allowance_used.max(finding.allowance_used);
+        self.rms_ratio = self.rms_ratio.max(finding.rms_ratio.unwrap_or_default());
+        self.failures.extend(finding.failure);
+    }
 }
 
 pub fn check(case: &Case, backend: &mut dyn Backend) -> Outcome {
@@ -167,10 +175,7 @@ impl Run<'_> {
         let (memory, outcome) = (self.stage.memory(), &mut self.outcome);
         for (expected, (output, view)) in expectation.tensors.iter().zip(results) {
             assert_eq!(expected.output, *output);
-            let finding = expected.judge(view, &memory)?;
-            outcome.allowance_used = outcome.allowance_used.max(finding.allowance_used);
-            outcome.rms_ratio = outcome.rms_ratio.max(finding.rms_ratio.unwrap_or_default());
-            outcome.failures.extend(finding.failure);
+            outcome.note(expected.judge(view, &memory)?);
             for (_, literal) in self.case.literals.iter().filter(|(of, _)| of == output) {
                 let view = output.in_row_order(problem, view);
                 let reader = memory.reader(&view)?;

@@ -6,6 +6,7 @@
 //! `UNDIVIDED_CASES_VERBOSE=1` names each case as it starts and ends, which finds one that hangs.
 
 mod backend;
+pub mod cached;
 mod case;
 mod check;
 pub mod matmul;

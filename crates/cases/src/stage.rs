@@ -55,7 +55,7 @@ impl<'a> Stage<'a> {
         self.tensor(name, like.dtype, like.shape(), storage, None)
     }
 
-    fn operand(&mut self, name: &'static str, operand: &Option<Operand>) -> Result<Option<View>> {
+    pub fn operand(&mut self, name: &'static str, operand: &Option<Operand>) -> Result<Option<View>> {
         let place = |given: &Operand| self.tensor(name, given.dtype, &given.shape, given.storage, Some(&given.fill));
         operand.as_ref().map(place).transpose()
     }
@@ -148,9 +148,26 @@ impl<'a> Stage<'a> {
         self.buffers.iter().map(|buffer| (buffer.address, buffer.bytes.as_slice())).collect()
     }
 
+    fn place_of(&self, view: &View) -> usize {
+        let place = self.buffers.iter().position(|buffer| buffer.address + buffer.view.address == view.address);
+        place.expect("the view is of this stage")
+    }
+
     /// The whole buffer behind `view`.
     pub fn bytes(&self, view: &View) -> &[u8] {
-        let buffer = self.buffers.iter().find(|buffer| buffer.address + buffer.view.address == view.address);
-        &buffer.expect("the view is of this stage").bytes
+        &self.buffers[self.place_of(view)].bytes
+    }
+
+    /// Where that buffer starts.
+    pub fn address(&self, view: &View) -> u64 {
+        self.buffers[self.place_of(view)].address
+    }
+
+    /// Lets the next pass change the elements of an input.
+    pub fn await_again(&mut self, view: &View) {
+        let place = self.place_of(view);
+        let buffer = &mut self.buffers[place];
+        for_each_element(&buffer.view, &mut buffer.bytes, |_, bytes| bytes.fill(POISON));
+        buffer.awaited = true;
     }
 }

@@ -14,7 +14,7 @@ mod tuning;
 
 use std::sync::OnceLock;
 
-use undivided_core::attention::{Backward, Forward};
+use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{Result, View};
 
 use memory::Memory;
@@ -57,6 +57,32 @@ impl Runner<'_> {
         let memory = unsafe { Memory::vouched_for() };
         let team = Team::new(self.threads, self.should_stop)?;
         dispatch!(self, pass.problem.dtype, |simd| attention::forward(simd, memory, &team, pass))
+    }
+
+    /// Appends to a cache, and runs attention over it.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`]. If there is anything to append, the caches are outputs too.
+    pub unsafe fn cached(&self, pass: &Cached) -> Result<()> {
+        // SAFETY: this function's own contract.
+        let (memory, team) = (unsafe { Memory::vouched_for() }, Team::new(self.threads, self.should_stop)?);
+        dispatch!(self, pass.problem.attention.dtype, |simd| attention::cached(simd, memory, &team, pass))
+    }
+
+    /// # Safety
+    /// As for [`Self::forward`].
+    pub unsafe fn merge(&self, pass: &Merge) -> Result<()> {
+        // SAFETY: this function's own contract.
+        let (memory, team) = (unsafe { Memory::vouched_for() }, Team::new(self.threads, self.should_stop)?);
+        dispatch!(self, pass.merged.out.dtype, |simd| attention::merge(simd, memory, &team, pass))
+    }
+
+    /// # Safety
+    /// As for [`Self::forward`].
+    pub unsafe fn merge_backward(&self, pass: &MergeBackward) -> Result<()> {
+        // SAFETY: this function's own contract.
+        let (memory, team) = (unsafe { Memory::vouched_for() }, Team::new(self.threads, self.should_stop)?);
+        dispatch!(self, pass.merged.out.dtype, |simd| attention::merge_backward(simd, memory, &team, pass))
     }
 
     /// Runs attention's backward pass.

@@ -212,13 +212,19 @@ impl Matrix {
     /// Makes `tile` a copy of this matrix, padded with zeros.
     pub fn load<S: Simd>(self, tile: &mut Tile<S>) {
         tile.reshape(self.size[0], self.size[1]);
-        with_stored_type!(self, T => self.load_from::<S, T>(tile));
+        self.load_at(tile, 0);
     }
 
-    fn load_from<S: Simd, T: Stored>(self, tile: &mut Tile<S>) {
+    /// Fills the rows from `first` of a tile that is as wide, and gives the row after them.
+    pub fn load_at<S: Simd>(self, tile: &mut Tile<S>, first: usize) -> usize {
+        with_stored_type!(self, T => self.load_from::<S, T>(tile, first));
+        first + self.size[0]
+    }
+
+    fn load_from<S: Simd, T: Stored>(self, tile: &mut Tile<S>, first: usize) {
         let simd = tile.simd;
         vectorized!(simd, {
-            for (row, vectors) in tile.rows_mut().enumerate() {
+            for (row, vectors) in tile.rows_mut().skip(first).take(self.size[0]).enumerate() {
                 let whole = self.dense_row::<T>(row).chunks_exact(S::LANES);
                 let done = whole.len();
                 for (vector, elements) in vectors.iter_mut().zip(whole) {
@@ -237,14 +243,19 @@ impl Matrix {
 
     /// Rounds the first rows and columns of `tile` into this matrix.
     pub fn store<S: Simd>(self, tile: &Tile<S>) {
-        assert!(self.size[0] <= tile.height() && self.size[1] <= tile.width() * S::LANES);
-        with_stored_type!(self, T => self.store_as::<S, T>(tile));
+        self.store_from(tile, 0);
     }
 
-    fn store_as<S: Simd, T: Stored>(mut self, tile: &Tile<S>) {
+    /// Like [`Self::store`], from the tile's row `first` on.
+    pub fn store_from<S: Simd>(self, tile: &Tile<S>, first: usize) {
+        assert!(first + self.size[0] <= tile.height() && self.size[1] <= tile.width() * S::LANES);
+        with_stored_type!(self, T => self.store_as::<S, T>(tile, first));
+    }
+
+    fn store_as<S: Simd, T: Stored>(mut self, tile: &Tile<S>, first: usize) {
         let simd = tile.simd;
         vectorized!(simd, {
-            for (row, vectors) in tile.rows().take(self.size[0]).enumerate() {
+            for (row, vectors) in tile.rows().skip(first).take(self.size[0]).enumerate() {
                 let whole = self.dense_row_mut::<T>(row).chunks_exact_mut(S::LANES);
                 let done = whole.len();
                 for (&vector, elements) in vectors.iter().zip(whole) {

@@ -4,10 +4,10 @@ use std::slice::{ChunksExact, ChunksExactMut};
 
 use undivided_core::Result;
 
-use crate::memory::reserve;
+use crate::memory::{Matrix, reserve};
 use crate::simd::prefetch::Prefetcher;
 use crate::simd::product::{Left, Old, multiply};
-use crate::simd::{MAX_LANES, Simd, floats, floats_mut, transpose, vectorized};
+use crate::simd::{MAX_LANES, Simd, Vector, floats, floats_mut, transpose, vectorized};
 
 /// Each row is a whole number of vectors.
 pub struct Tile<S: Simd> {
@@ -104,6 +104,25 @@ impl<S: Simd> Tile<S> {
                 }
             }
         });
+    }
+
+    /// Each row becomes a sum of itself and the row of `other`, each times its factor.
+    pub fn blend(&mut self, other: &Self, factors_of: impl Fn(usize) -> [f32; 2]) {
+        let simd = self.simd;
+        vectorized!(simd, {
+            for (index, (row, others)) in self.rows_mut().zip(other.rows()).enumerate() {
+                let [own_factor, other_factor] = factors_of(index);
+                for (own, other) in row.iter_mut().zip(others) {
+                    *own = other.mul_add(simd.splat(other_factor), *own * simd.splat(own_factor));
+                }
+            }
+        });
+    }
+
+    /// Becomes `parts`, one below the other. Together they have just these rows and columns.
+    pub fn gather(&mut self, [rows, columns]: [usize; 2], parts: impl Iterator<Item = Matrix>) {
+        self.reshape(rows, columns);
+        assert_eq!(parts.fold(0, |row, part| part.load_at(self, row)), rows);
     }
 
     /// Multiplies lane by lane.

@@ -38,6 +38,18 @@ pub const PREFETCHED_LINES: usize = 12;
 /// but not to lose them again, as rows with a large stride share few of the cache's sets.
 pub const PREFETCH_LEAD: usize = 4;
 
+/// A cache is cut into parts of at least this many keys, so that one sequence can occupy many threads. Joining two
+/// parts costs about as much as one key.
+pub const PART_KEYS: usize = 1024;
+/// With a few key heads, this many parts are enough for the largest CPUs.
+pub const MOST_PARTS: usize = 32;
+
+/// The key heads that take turns on a block of a cache. Their rows of a slot are neighbours, and make half a page.
+pub const HEADS_IN_TURN: usize = 8;
+
+/// Loading a row from memory takes about as long as multiplying it by this many others.
+pub const LOAD_ROWS: usize = 16;
+
 /// The threads worth waking for `work` multiply-adds.
 pub fn threads_for(work: u64, most: usize) -> usize {
     (work / WORK_PER_THREAD).clamp(1, most as u64) as usize

@@ -109,6 +109,22 @@ impl Pointer {
         self.store_bits(float.encode(value), float.bytes());
     }
 
+    /// Four adjacent values, aligned to their joint size.
+    pub fn load_four(self, float: Float) -> [F32; 4] {
+        let Float::Half(half) = float else { return self.load_vector() };
+        let pairs = self.load_vector::<I32, 2>().map(|pair| half.unpack(pair));
+        std::array::from_fn(|at| pairs[at / 2][at % 2])
+    }
+
+    /// Two or four adjacent values, aligned to their joint size.
+    pub fn store_floats(self, float: Float, values: &[F32]) {
+        let Float::Half(half) = float else { return self.store_vector(values) };
+        match values.as_chunks().0.iter().map(|&pair| half.pack(pair)).collect::<Vec<_>>()[..] {
+            [word] => self.store(word),
+            ref words => self.store_vector(words),
+        }
+    }
+
     /// Loads into variables, past the multiprocessor's own cache: for what another block wrote in this launch.
     pub fn reload_into(self, variables: &[F32]) {
         emit!("ld.global.cg.v{}.f32 {}, {self};", variables.len(), list(variables));

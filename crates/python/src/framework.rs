@@ -116,6 +116,16 @@ impl<'a, 'py> Operands<'a, 'py> {
         Ok(view)
     }
 
+    /// An input that is also written, so no copy will do.
+    pub fn in_place(&mut self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<View> {
+        let (held, view) = (self.held.len(), self.input(name, tensor)?);
+        if self.held[held..].iter().any(|holder| !holder.is(tensor)) {
+            let message = format!("{name} is misaligned, byte-swapped or lazy, so it cannot be written in place");
+            return Err(Error::new(ErrorKind::Value, message).into());
+        }
+        Ok(view)
+    }
+
     pub fn optional(&mut self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<Option<View>> {
         (!tensor.is_none()).then(|| self.input(name, tensor)).transpose()
     }

@@ -4,6 +4,7 @@
 //! This crate is internal. Its interface may change in any release; use the Python package.
 
 mod attention;
+mod cached;
 mod dlpack;
 mod error;
 mod framework;
@@ -23,6 +24,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(attention::forward, module)?)?;
     module.add_function(wrap_pyfunction!(attention::backward, module)?)?;
     module.add_function(wrap_pyfunction!(attention::prepare_mask, module)?)?;
+    module.add_function(wrap_pyfunction!(cached::attention_cached, module)?)?;
+    module.add_function(wrap_pyfunction!(cached::merge, module)?)?;
+    module.add_function(wrap_pyfunction!(cached::merge_backward, module)?)?;
     module.add_function(wrap_pyfunction!(rowwise::softmax, module)?)?;
     module.add_function(wrap_pyfunction!(rowwise::softmax_backward, module)?)?;
     module.add_function(wrap_pyfunction!(rowwise::activate, module)?)?;

@@ -10,12 +10,28 @@ use undivided_core::attention::{Call, Causal, Seed};
 /// `settings` is `_native.Settings`.
 pub fn apply(settings: &Bound<PyTuple>, call: &mut Call) -> PyResult<()> {
     let [layout, scale, causal, diagonal, window, softcap, dropout, seed] = items(settings)?;
-    call.layout = match text(&layout) {
-        Some("bshd") => Layout::Bshd,
-        Some("bhsd") => Layout::Bhsd,
-        _ => return Err(PyValueError::new_err(misfit("layout", &layout, r#""bshd" or "bhsd""#))),
-    };
-    call.causal = match text(&causal) {
+    call.layout = self::layout(&layout)?;
+    apply_shared([&scale, &causal, &window, &softcap], call)?;
+    call.diagonal = optional(&diagonal, |diagonal| integer("diagonal", diagonal))?;
+    call.dropout = number("dropout", &dropout)?;
+    if !seed.is_none() {
+        let bits = seed.extract::<u64>().or_else(|_| integer("seed", &seed).map(i64::cast_unsigned))?;
+        call.seed = Some(Seed::Value(bits));
+    }
+    Ok(())
+}
+
+pub fn layout(name: &Bound<PyAny>) -> PyResult<Layout> {
+    match text(name) {
+        Some("bshd") => Ok(Layout::Bshd),
+        Some("bhsd") => Ok(Layout::Bhsd),
+        _ => Err(PyValueError::new_err(misfit("layout", name, r#""bshd" or "bhsd""#))),
+    }
+}
+
+/// The settings that every kind of attention has.
+pub fn apply_shared([scale, causal, window, softcap]: [&Bound<PyAny>; 4], call: &mut Call) -> PyResult<()> {
+    call.causal = match text(causal) {
         Some("top_left") => Causal::TopLeft,
         Some("bottom_right") => Causal::BottomRight,
         _ => match causal.extract() {
@@ -23,19 +39,13 @@ pub fn apply(settings: &Bound<PyTuple>, call: &mut Call) -> PyResult<()> {
             Ok(false) => Causal::No,
             Err(_) => {
                 let fits = r#"True, False, "top_left" or "bottom_right""#;
-                return Err(PyValueError::new_err(misfit("causal", &causal, fits)));
+                return Err(PyValueError::new_err(misfit("causal", causal, fits)));
             }
         },
     };
-    call.scale = optional(&scale, |scale| number("scale", scale))?;
-    call.diagonal = optional(&diagonal, |diagonal| integer("diagonal", diagonal))?;
-    call.window = optional(&window, sides)?.unwrap_or(call.window);
-    call.softcap = optional(&softcap, |softcap| number("softcap", softcap))?;
-    call.dropout = number("dropout", &dropout)?;
-    if !seed.is_none() {
-        let bits = seed.extract::<u64>().or_else(|_| integer("seed", &seed).map(i64::cast_unsigned))?;
-        call.seed = Some(Seed::Value(bits));
-    }
+    call.scale = optional(scale, |scale| number("scale", scale))?;
+    call.window = optional(window, sides)?.unwrap_or(call.window);
+    call.softcap = optional(softcap, |softcap| number("softcap", softcap))?;
     Ok(())
 }
 

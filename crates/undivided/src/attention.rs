@@ -181,14 +181,19 @@ impl<'a> Attention<'a> {
     }
 
     /// The checked problem, and the stream that all of its views are on.
-    pub(crate) fn problem(&self, [q, k, v]: [TensorView; 3]) -> Result<(Problem, Stream)> {
+    pub(crate) fn problem(&self, inputs: [TensorView; 3]) -> Result<(Problem, Stream)> {
+        Ok((Problem::new(&self.call(inputs)?)?, inputs[0].stream))
+    }
+
+    /// All of its views are on q's stream.
+    pub(crate) fn call(&self, [q, k, v]: [TensorView; 3]) -> Result<Call> {
         let stream = q.stream;
         let one = |name, view: Option<TensorView>| view.map(|view| view.beside_q(name, stream)).transpose();
         let two = |names: [&str; 2], views: Option<[TensorView; 2]>| -> Result<_> {
             let Some([first, second]) = views else { return Ok(None) };
             Ok(Some([first.beside_q(names[0], stream)?, second.beside_q(names[1], stream)?]))
         };
-        let call = Call {
+        Ok(Call {
             q: q.view,
             k: k.beside_q("k", stream)?,
             v: v.beside_q("v", stream)?,
@@ -207,8 +212,7 @@ impl<'a> Attention<'a> {
             bias: one("bias", self.bias)?,
             dropout: self.dropout,
             seed: Some(one("seed", self.stored_seed)?.map_or(Seed::Value(self.seed), Seed::Stored)),
-        };
-        Ok((Problem::new(&call)?, stream))
+        })
     }
 }
 

@@ -4,8 +4,9 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use undivided_core::attention::{Backward, Forward};
+use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{View, ensure};
+use undivided_cpu::Runner;
 pub use undivided_cpu::stop_when;
 pub use undivided_cuda::runtime;
 use undivided_cuda::runtime::Scratch;
@@ -48,13 +49,7 @@ pub unsafe fn prepare_mask(mask: &View, table: &View, stream: Stream, scratch: &
 /// As for [`forward`].
 pub unsafe fn rowwise(pass: &undivided_core::rowwise::Pass, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views.
-    unsafe {
-        dispatch(
-            stream,
-            |path| undivided_cpu::Runner::new(path).rowwise(pass),
-            |gpu| runtime::rowwise(pass, gpu, scratch),
-        )
-    }
+    unsafe { dispatch(stream, |path| Runner::new(path).rowwise(pass), |gpu| runtime::rowwise(pass, gpu, scratch)) }
 }
 
 /// A matrix product.
@@ -67,11 +62,32 @@ pub unsafe fn matmul(
     scratch: &mut dyn Scratch,
 ) -> Result<()> {
     // SAFETY: the caller vouches for the views.
+    unsafe { dispatch(stream, |path| Runner::new(path).matmul(product), |gpu| runtime::matmul(product, gpu, scratch)) }
+}
+
+/// # Safety
+/// As for [`forward`]. If there is anything to append, the caches are outputs too.
+pub unsafe fn cached(pass: &Cached, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: the caller vouches for the views.
+    unsafe { dispatch(stream, |path| Runner::new(path).cached(pass), |gpu| runtime::cached(pass, gpu, scratch)) }
+}
+
+/// # Safety
+/// As for [`forward`].
+pub unsafe fn merge(pass: &Merge, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: the caller vouches for the views.
+    unsafe { dispatch(stream, |path| Runner::new(path).merge(pass), |gpu| runtime::merge(pass, gpu, scratch)) }
+}
+
+/// # Safety
+/// As for [`forward`].
+pub unsafe fn merge_backward(pass: &MergeBackward, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: the caller vouches for the views.
     unsafe {
         dispatch(
             stream,
-            |path| undivided_cpu::Runner::new(path).matmul(product),
-            |gpu| runtime::matmul(product, gpu, scratch),
+            |path| Runner::new(path).merge_backward(pass),
+            |gpu| runtime::merge_backward(pass, gpu, scratch),
         )
     }
 }

@@ -25,12 +25,14 @@
 
 mod add;
 mod attention;
+mod cache;
 mod device;
 mod gradients;
 #[doc(hidden)]
 pub mod internal;
 mod mask;
 mod matmul;
+mod merge;
 mod softmax;
 mod storage;
 mod tensor;
@@ -38,10 +40,12 @@ mod view;
 
 pub use add::{add, add_backward, add_into};
 pub use attention::Attention;
+pub use cache::{Cache, Rotary};
 pub use device::{Device, Stream};
 pub use gradients::{Gradients, Saved, Upstream};
 pub use mask::{PreparedMask, prepare_mask};
 pub use matmul::{Linear, matmul, matmul_into};
+pub use merge::merge;
 pub use softmax::{Softmax, log_softmax, softmax};
 pub use tensor::Tensor;
 pub use undivided_core::attention::Layout;

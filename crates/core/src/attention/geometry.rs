@@ -52,6 +52,14 @@ impl Sequence {
         clamped(low, window.right.map_or(i64::MAX, |right| own + i64::from(right) + 1), self.keys)
     }
 
+    /// The keys that any of `queries` sees through `window`.
+    pub fn keys_in_reach(&self, queries: &Range<usize>, window: Window) -> Range<usize> {
+        if queries.is_empty() {
+            return 0..0;
+        }
+        self.keys_seen_by(queries.start, window).start..self.keys_seen_by(queries.end - 1, window).end
+    }
+
     /// The queries that see `key` through `window`.
     pub fn queries_seeing(&self, key: usize, window: Window) -> Range<usize> {
         let owner = key as i64 - self.diagonal;
@@ -109,7 +117,7 @@ impl Problem {
     }
 }
 
-fn check_offsets(name: &str, offsets: &[i32], tokens: usize) -> Result<()> {
+pub(super) fn check_offsets(name: &str, offsets: &[i32], tokens: usize) -> Result<()> {
     let mut previous = 0;
     for (at, &offset) in offsets.iter().enumerate() {
         ensure!(offset >= previous, Value, "{name}[{at}] is {offset}, below {previous}; offsets rise from 0 or more");

@@ -3,15 +3,21 @@
 //! A [`Call`] is checked into a [`Problem`]; with its outputs that is a [`Forward`] or a [`Backward`], which any
 //! path can run.
 
+mod cached;
 mod call;
 pub mod dropout;
 mod geometry;
 pub mod mask_blocks;
+mod merge;
 mod passes;
 mod problem;
+mod slots;
 
+pub use cached::{Cache, Cached, CachedProblem, QueryPositions, Rotary};
 pub use call::{Call, Causal, Layout, Seed};
 pub use geometry::{Sequence, Sequences, Window};
+pub use merge::{Merge, MergeBackward, MergeProblem, Part};
 pub(crate) use passes::ensure_like;
 pub use passes::{Backward, BackwardViews, Forward, Saved};
 pub use problem::{Dropout, MAX_LENGTH, Mask, Problem, Sizes};
+pub use slots::Located;

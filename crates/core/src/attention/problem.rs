@@ -97,7 +97,7 @@ impl Problem {
                 "{name} has shape {shape:?}; no axis may exceed {MAX_LENGTH}"
             );
         }
-        let [q, k, v] = [call.q, call.k, call.v].map(|view| in_token_order(&view, call.layout));
+        let [q, k, v] = [call.q, call.k, call.v].map(|view| call.layout.in_token_order(&view));
         let mut sizes = sizes(&q, &k, &v)?;
         let sequences = sequences(call, &mut sizes)?;
         let scale = call.scale.unwrap_or(1.0 / (sizes.dim as f64).sqrt());
@@ -132,20 +132,22 @@ impl Problem {
 
     /// A tensor in the caller's layout as (batch, tokens, heads, dim).
     pub fn in_token_order(&self, view: &View) -> View {
-        in_token_order(view, self.layout)
+        self.layout.in_token_order(view)
     }
 
     /// The inverse of [`Self::in_token_order`].
     pub fn in_callers_order(&self, view: &View) -> View {
-        if self.is_packed() { view.rearranged([1, 2, 3].map(Some)) } else { in_token_order(view, self.layout) }
+        if self.is_packed() { view.rearranged([1, 2, 3].map(Some)) } else { self.layout.in_token_order(view) }
     }
 }
 
-fn in_token_order(view: &View, layout: Layout) -> View {
-    match (view.shape().len(), layout) {
-        (3, _) => view.rearranged([None, Some(0), Some(1), Some(2)]),
-        (_, Layout::Bshd) => *view,
-        (_, Layout::Bhsd) => view.rearranged([0, 2, 1, 3].map(Some)),
+impl Layout {
+    pub(super) fn in_token_order(self, view: &View) -> View {
+        match (view.shape().len(), self) {
+            (3, _) => view.rearranged([None, Some(0), Some(1), Some(2)]),
+            (_, Self::Bshd) => *view,
+            (_, Self::Bhsd) => view.rearranged([0, 2, 1, 3].map(Some)),
+        }
     }
 }
 
@@ -218,7 +220,7 @@ fn window(call: &Call) -> Result<Window> {
     Ok(Window { left: side(left), right: if call.causal == Causal::No { side(right) } else { Some(0) } })
 }
 
-fn ensure_float(name: &str, view: &View) -> Result<()> {
+pub(super) fn ensure_float(name: &str, view: &View) -> Result<()> {
     ensure!(view.dtype.is_float(), Type, "{name} is {}; it must be float16, bfloat16 or float32", view.dtype);
     Ok(())
 }

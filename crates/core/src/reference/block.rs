@@ -40,10 +40,10 @@ impl Real for f32 {
     }
 }
 
-fn gather<T: Real>(tensor: &Reader, rows: impl ExactSizeIterator<Item = [usize; 3]>, width: usize) -> Array2<T> {
+fn gather<T: Real>(rows: impl ExactSizeIterator<Item: IntoIterator<Item = f64>>, width: usize) -> Array2<T> {
     let shape = (rows.len(), width);
     let mut values = Vec::with_capacity(shape.0 * width);
-    rows.for_each(|index| values.extend(tensor.row(index).map(T::of)));
+    rows.for_each(|row| values.extend(row.into_iter().map(T::of)));
     Array2::from_shape_vec(shape, values).expect("each row is `width` long")
 }
 
@@ -84,9 +84,9 @@ pub struct Gradients<T> {
 
 impl<'a, T: Real> Head<'a, T> {
     pub fn load(inputs: &'a Inputs<'a>, sequence: &'a Sequence, key_head: usize) -> Self {
-        let tokens = || (0..sequence.keys).map(|key| [sequence.batch, sequence.key_start + key, key_head]);
+        let rows = |which| (0..sequence.keys).map(move |key| inputs.key(which, sequence, key, key_head));
         let sizes = &inputs.problem.sizes;
-        let (k, v) = (gather(&inputs.k, tokens(), sizes.dim), gather(&inputs.v, tokens(), sizes.value_dim));
+        let (k, v) = (gather(rows(0), sizes.dim), gather(rows(1), sizes.value_dim));
         Self { inputs, sequence, k, v }
     }
 
@@ -96,7 +96,7 @@ impl<'a, T: Real> Head<'a, T> {
         let seen = rows.iter().map(|row| sequence.keys_seen_by(row.query, problem.window));
         let span = seen.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or(0..0);
 
-        let q = gather::<T>(&inputs.q, rows.iter().map(|row| row.index(sequence)), problem.sizes.dim);
+        let q = gather::<T>(rows.iter().map(|&row| inputs.query(sequence, row)), problem.sizes.dim);
         let products = q.dot(&self.k.slice(s![span.clone(), ..]).t());
         let (mut probabilities, mut weights) = (Array2::zeros(products.dim()), Array2::zeros(products.dim()));
         let (mut shifts, mut log_sums, mut sink_probabilities) = (Vec::new(), Vec::new(), Vec::new());
@@ -130,7 +130,7 @@ impl<'a, T: Real> Head<'a, T> {
         (grad, grad_lse): (&Reader, Option<&Reader>),
     ) -> Gradients<T> {
         let (inputs, sequence, problem) = (self.inputs, self.sequence, self.inputs.problem);
-        let grad = gather::<T>(grad, rows.iter().map(|row| row.index(sequence)), problem.sizes.value_dim);
+        let grad = gather::<T>(rows.iter().map(|row| grad.row(row.index(sequence))), problem.sizes.value_dim);
         let delta = |(at, row): (usize, &Query)| {
             let [batch, token, head] = row.index(sequence);
             grad.row(at).dot(&softmax.out.row(at)).into() - grad_lse.map_or(0.0, |lse| lse.get(&[batch, head, token]))

@@ -6,8 +6,8 @@ use rayon::prelude::*;
 
 use super::inputs::Inputs;
 use super::tally::{self, Flow, Tally};
-use super::{Coverage, Expected, Memory, sampling};
-use crate::attention::Problem;
+use super::{CachedRows, Coverage, Expected, Memory, sampling};
+use crate::attention::{CachedProblem, Problem};
 use crate::{Result, View};
 
 /// A tensor that a pass writes.
@@ -68,7 +68,14 @@ pub struct Expectation {
 impl Expectation {
     /// `memory` holds the problem's inputs.
     pub fn forward(problem: &Problem, memory: &Memory, coverage: Coverage) -> Result<Self> {
-        Self::new(problem, memory, coverage, None, &[Output::Out, Output::Lse])
+        Self::new(Inputs::new(problem, memory)?, memory, coverage, None, &[Output::Out, Output::Lse])
+    }
+
+    /// Like [`Self::forward`]. `memory` may be from before the append or after it.
+    pub fn cached(problem: &CachedProblem, memory: &Memory, coverage: Coverage) -> Result<Self> {
+        let mut inputs = Inputs::new(&problem.attention, memory)?;
+        inputs.cached = Some(CachedRows::new(problem, memory)?);
+        Self::new(inputs, memory, coverage, None, &[Output::Out, Output::Lse])
     }
 
     /// The gradients of a bias and of sinks are sums over rows, so asking for one makes the coverage whole.
@@ -82,18 +89,21 @@ impl Expectation {
         outputs.extend(upstream.dbias.then_some(Output::Dbias));
         outputs.extend(upstream.dsinks.then_some(Output::Dsinks));
         let coverage = if upstream.dbias || upstream.dsinks { Coverage::All } else { coverage };
-        Self::new(problem, memory, coverage, Some(&flow), &outputs)
+        Self::new(Inputs::new(problem, memory)?, memory, coverage, Some(&flow), &outputs)
     }
 
     fn new(
-        problem: &Problem,
+        inputs: Inputs,
         memory: &Memory,
         coverage: Coverage,
         flow: Option<&Flow>,
         outputs: &[Output],
     ) -> Result<Self> {
-        let inputs = Inputs::new(problem, memory)?;
-        let sequences = problem.list_sequences(|view| memory.integers(view))?;
+        let problem = inputs.problem;
+        let sequences = match &inputs.cached {
+            Some(cached) => cached.sequences.iter().map(|located| located.sequence).collect(),
+            None => problem.list_sequences(|view| memory.integers(view))?,
+        };
         let (jobs, sampled) = sampling::jobs(problem, &sequences, coverage, flow.is_some());
         let tallies: Vec<_> = jobs.par_iter().map(|job| tally::run(&inputs, job, flow)).collect();
         let mut tally = tallies.into_iter().fold(Tally::default(), Tally::merged);

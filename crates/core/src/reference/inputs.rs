@@ -1,6 +1,6 @@
 //! A problem's inputs as numbers, and what its options do to one score.
 
-use super::{Memory, Reader};
+use super::{CachedRows, Memory, Reader};
 use crate::attention::{Problem, Seed, Sequence, dropout};
 use crate::{Result, View};
 
@@ -20,9 +20,10 @@ impl Query {
 
 pub struct Inputs<'a> {
     pub problem: &'a Problem,
-    pub q: Reader<'a>,
-    pub k: Reader<'a>,
-    pub v: Reader<'a>,
+    q: Reader<'a>,
+    /// k and v.
+    keys: [Reader<'a>; 2],
+    pub cached: Option<CachedRows<'a>>,
     alibi: Option<Reader<'a>>,
     sinks: Option<Reader<'a>>,
     mask: Option<Reader<'a>>,
@@ -36,8 +37,8 @@ impl<'a> Inputs<'a> {
         Ok(Self {
             problem,
             q: memory.reader(&problem.q)?,
-            k: memory.reader(&problem.k)?,
-            v: memory.reader(&problem.v)?,
+            keys: [memory.reader(&problem.k)?, memory.reader(&problem.v)?],
+            cached: None,
             alibi: optional(problem.alibi)?,
             sinks: optional(problem.sinks)?,
             mask: optional(problem.mask.map(|mask| mask.values))?,
@@ -48,6 +49,25 @@ impl<'a> Inputs<'a> {
                 None => 0,
             },
         })
+    }
+
+    pub fn query(&self, sequence: &Sequence, row: Query) -> Vec<f64> {
+        let values = self.q.row(row.index(sequence)).collect();
+        match &self.cached {
+            Some(cached) => cached.query(sequence.index, row.query, values),
+            None => values,
+        }
+    }
+
+    /// A key if `which` is 0, and its value if it is 1. In a cache, one that no query sees need not exist.
+    pub fn key(&self, which: usize, sequence: &Sequence, key: usize, head: usize) -> Vec<f64> {
+        match &self.cached {
+            None => self.keys[which].row([sequence.batch, sequence.key_start + key, head]).collect(),
+            Some(cached) if cached.sequences[sequence.index].seen.contains(&key) => {
+                cached.slot(which, sequence.index, sequence.key_start + key, head)
+            }
+            Some(_) => vec![0.0; [self.problem.sizes.dim, self.problem.sizes.value_dim][which]],
+        }
     }
 
     /// For one row, the score of a key from its `q·k`; −∞ if the key is hidden.

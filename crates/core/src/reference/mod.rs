@@ -6,17 +6,21 @@
 //! A NaN that is hidden from a row but lies among the values of its sequence may reach that row, here as on any path.
 
 mod block;
+mod cached;
 mod expectation;
 mod inputs;
 mod memory;
+mod merge;
 mod product;
 mod rowwise;
 mod rule;
 mod sampling;
 mod tally;
 
+pub use cached::CachedRows;
 pub use expectation::{Expectation, Output, Upstream};
 pub use memory::{Memory, Reader, encode, rounded};
+pub use merge::{judge_merge, judge_merge_backward};
 pub use product::ExpectedProduct;
 pub use rowwise::judge_rows;
 pub use rule::{Expected, Finding};

@@ -5,9 +5,11 @@
 
 mod backward;
 mod bias_gradient;
+mod cached;
 mod dropout;
 mod forward;
 mod mask;
+mod merge;
 mod ranges;
 mod schedule;
 mod score_gradient;
@@ -17,5 +19,7 @@ mod task;
 mod turns;
 
 pub use backward::backward;
+pub use cached::cached;
 pub use forward::forward;
 pub use mask::prepare_mask;
+pub use merge::{merge, merge_backward};

@@ -15,17 +15,9 @@ pub fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<us
     range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
 
-/// The keys that any of `queries` sees through `window`.
-pub fn keys_in_reach(sequence: &Sequence, queries: &Range<usize>, window: Window) -> Range<usize> {
-    if queries.is_empty() {
-        return 0..0;
-    }
-    sequence.keys_seen_by(queries.start, window).start..sequence.keys_seen_by(queries.end - 1, window).end
-}
-
-/// [`keys_in_reach`], widened to whole blocks. Blocks lie alike for every task, and so do the sums over them.
+/// [`Sequence::keys_in_reach`], widened to whole blocks. Blocks lie alike for every task, and so do the sums over them.
 pub fn blocks_in_reach(sequence: &Sequence, queries: &Range<usize>, window: Window) -> Range<usize> {
-    match keys_in_reach(sequence, queries, window) {
+    match sequence.keys_in_reach(queries, window) {
         keys if keys.is_empty() => 0..0,
         keys => keys.start / KEY_BLOCK * KEY_BLOCK..keys.end.next_multiple_of(KEY_BLOCK).min(sequence.keys),
     }

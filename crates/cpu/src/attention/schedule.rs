@@ -7,7 +7,6 @@
 use undivided_core::Result;
 use undivided_core::attention::{Problem, Sequence, Sequences, Sizes, Window};
 
-use super::ranges::keys_in_reach;
 use super::task::Task;
 use crate::memory::{Memory, reserve};
 use crate::simd::MAX_LANES;
@@ -26,7 +25,7 @@ fn work(problem: &Problem, sequences: &[Sequence]) -> u64 {
     let Sizes { heads, dim, value_dim, .. } = problem.sizes;
     let pairs = |sequence: &Sequence| {
         let middle = sequence.queries / 2;
-        let keys = keys_in_reach(sequence, &(middle..middle + PANEL), problem.window).len();
+        let keys = sequence.keys_in_reach(&(middle..middle + PANEL), problem.window).len();
         // Even a panel without keys has to be loaded and stored.
         (sequence.queries.next_multiple_of(MAX_LANES) * (keys + MAX_LANES)) as f64
     };

@@ -9,7 +9,7 @@ use undivided_core::{Result, View};
 
 use super::dropout::Dropout;
 use super::mask::PreparedMask;
-use super::ranges::{keys_in_reach, shifted};
+use super::ranges::shifted;
 use super::task::Panel;
 use crate::memory::Memory;
 use crate::pool::Team;
@@ -75,7 +75,7 @@ impl<'a> Scoring<'a> {
 
     /// `block` without its last keys that the panel cannot see, or `None` if it sees none.
     pub fn keys_to_score(&self, panel: &Panel, block: &Range<usize>) -> Option<Range<usize>> {
-        let reach = keys_in_reach(panel.sequence, &panel.queries, self.problem.window);
+        let reach = panel.sequence.keys_in_reach(&panel.queries, self.problem.window);
         let keys = block.start..block.end.min(reach.end);
         let seen = reach.start.max(keys.start) < keys.end
             && self.mask.as_ref().is_none_or(|mask| mask.entry(self.memory, panel, &keys) & SOME_SEEN != 0);

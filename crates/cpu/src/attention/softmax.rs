@@ -7,6 +7,15 @@ use crate::simd::{Simd, Vector, vectorized};
 use crate::tile::Tile;
 use crate::tuning::PANEL;
 
+/// A row's first maximum and sum. A sink is a first score without a value, and there is none at −∞.
+pub fn after_sink(sink: f32) -> (f32, f32) {
+    match sink {
+        f32::NEG_INFINITY => (sink, 0.0),
+        _ if sink.is_finite() => (sink, 1.0),
+        _ => (0.0, f32::NAN),
+    }
+}
+
 /// Each tile is one row, with a lane for each query.
 pub struct Softmax<S: Simd> {
     /// The greatest score so far, leaving out NaN.
@@ -23,13 +32,8 @@ impl<S: Simd> Softmax<S> {
         Ok(Self { maximum: row()?, sum: row()?, decay: row()? })
     }
 
-    /// A sink is a first score without a value. There is none at −∞.
     pub fn start(&mut self, queries: usize, sink: f32) {
-        let (maximum, sum) = match sink {
-            f32::NEG_INFINITY => (sink, 0.0),
-            _ if sink.is_finite() => (sink, 1.0),
-            _ => (0.0, f32::NAN),
-        };
+        let (maximum, sum) = after_sink(sink);
         self.maximum.reset(1, queries, maximum);
         self.sum.reset(1, queries, sum);
         self.decay.reshape(1, queries);

@@ -1,11 +1,12 @@
 //! The table of cases on each instruction set, and what only the CPU promises.
 
+mod cached;
 mod matmul;
 mod rowwise;
 mod threads;
 
 use undivided_cases::{Backend, Case, HostMemory, Tier, random, run, table};
-use undivided_core::attention::{Backward, Forward};
+use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{DType, ErrorKind, Result, View};
 use undivided_cpu::{Path, Runner};
 
@@ -47,6 +48,21 @@ impl Backend for Cpu<'_> {
     fn matmul(&mut self, product: &undivided_core::matmul::Product) -> Result<()> {
         // SAFETY: as for `forward`.
         unsafe { self.runner.matmul(product) }
+    }
+
+    fn cached(&mut self, pass: &Cached) -> Result<()> {
+        // SAFETY: as for `forward`.
+        unsafe { self.runner.cached(pass) }
+    }
+
+    fn merge(&mut self, pass: &Merge) -> Result<()> {
+        // SAFETY: as for `forward`.
+        unsafe { self.runner.merge(pass) }
+    }
+
+    fn merge_backward(&mut self, pass: &MergeBackward) -> Result<()> {
+        // SAFETY: as for `forward`.
+        unsafe { self.runner.merge_backward(pass) }
     }
 
     fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Kernels as functions from a configuration to PTX.
 
+pub(crate) mod cached;
 pub(crate) mod hopper;
 pub(crate) mod matmul;
 pub(crate) mod mma;
@@ -7,8 +8,8 @@ pub(crate) mod parts;
 pub(crate) mod plain;
 pub(crate) mod rowwise;
 
-use undivided_ptx::Target;
 use undivided_ptx::launch::Kernel;
+use undivided_ptx::{Float, Target};
 
 /// Names one kernel, with all that its text depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,6 +23,11 @@ pub enum Variant {
     ProductSums(plain::product_sums::Config, Target),
     Realign(plain::realign::Config, Target),
     Rowwise(rowwise::Config, Target),
+    Append(cached::append::Config, Target),
+    Attend(cached::attend::Config, Target),
+    Combine(cached::combine::Config, Target),
+    Merge(plain::merge::Config, Target),
+    MergeBackward(Float, Target),
     RowTerms(plain::row_terms::Config, Target),
     QuerySums(plain::query_sums::Config, Target),
     Gather(plain::gather::Config, Target),
@@ -40,6 +46,11 @@ impl Variant {
             Self::ProductSums(config, target) => config.build(*target),
             Self::Realign(config, target) => config.build(*target),
             Self::Rowwise(config, target) => config.build(*target),
+            Self::Append(config, target) => config.build(*target),
+            Self::Attend(config, target) => config.build(*target),
+            Self::Combine(config, target) => config.build(*target),
+            Self::Merge(config, target) => config.build(*target),
+            Self::MergeBackward(float, target) => plain::merge::build_backward(*float, *target),
             Self::RowTerms(config, target) => config.build(*target),
             Self::QuerySums(config, target) => config.build(*target),
             Self::Gather(config, target) => config.build(*target),
@@ -59,6 +70,8 @@ impl Variant {
             | Self::QuerySums(_, target)
             | Self::Gather(_, target)
             | Self::MaskBlocks(_, target) => target,
+            Self::Append(_, target) | Self::Attend(_, target) | Self::Combine(_, target) => target,
+            Self::Merge(_, target) | Self::MergeBackward(_, target) => target,
         }
     }
 }

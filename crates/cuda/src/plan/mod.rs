@@ -2,10 +2,12 @@
 
 mod attention_estimate;
 mod backward;
+mod cached;
 mod draft;
 mod forward;
 mod hopper;
 mod matmul;
+mod merge;
 mod mma;
 mod problem;
 mod rowwise;
@@ -18,9 +20,11 @@ use undivided_ptx::Target;
 
 pub use self::attention_estimate::{AttentionEstimate, attention_estimate};
 pub use self::backward::backward;
+pub use self::cached::cached;
 use self::draft::Draft;
 pub use self::forward::forward;
 pub use self::matmul::{Estimate, matmul, matmul_candidates, matmul_estimate};
+pub use self::merge::{merge, merge_backward};
 pub use self::rowwise::rowwise;
 use self::tensor::Tensor;
 use crate::kernels::Variant;

@@ -3,7 +3,7 @@
 use std::f64::consts::LOG2_E;
 
 use undivided_core::attention::{MAX_LENGTH, Problem, Seed, Sequences, mask_blocks};
-use undivided_core::{Error, ErrorKind, Result, ensure};
+use undivided_core::{DType, Error, ErrorKind, Result, ensure};
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Float, Target};
 
@@ -41,34 +41,7 @@ impl Kind {
         for (name, dim) in [("q", dim), ("v", value_dim)] {
             ensure!(dim <= MAX_DIM, Unsupported, "{name} has head dim {dim}; the GPU takes 1 to {MAX_DIM}");
         }
-        let batching = match problem.sequences {
-            Sequences::Dense => Batching::Dense,
-            Sequences::Padded { .. } => Batching::Padded,
-            Sequences::Packed { .. } => Batching::Packed,
-        };
-        // A key range may start at an odd key.
-        let access = |tensor: Tensor| match side == Side::Queries && batching == Batching::Dense {
-            true if tensor.has_aligned_rows(2 * tensor.dtype.bytes()) => Access::Pairs,
-            _ => Access::Strided,
-        };
-        let changes_scores = problem.softcap.is_some() || problem.alibi.is_some() || problem.bias.is_some();
-        let features = Features {
-            batching,
-            bounds: match (problem.window.left, problem.window.right) {
-                (None, None) => Bounds::None,
-                (None, Some(_)) => Bounds::Right,
-                (Some(_), _) => Bounds::Both,
-            },
-            scales_first: changes_scores || !ORDINARY_SCALES.contains(&problem.scale),
-            softcap: problem.softcap.is_some(),
-            precise: element == Float::Single,
-            // Without sequences there may be no slope to read.
-            alibi: problem.alibi.filter(|_| problem.sizes.sequences > 0).map(|slopes| float(slopes.dtype)),
-            sinks: problem.sinks.map(|logits| float(logits.dtype)),
-            mask: problem.mask.map(|mask| access(Tensor::of(&mask.values))),
-            bias: problem.bias.map(|bias| (float(bias.dtype), access(Tensor::of(&bias)))),
-            dropout: problem.dropout.is_some(),
-        };
+        let features = features(problem, side);
         Ok(Self { element, dim: dim.next_multiple_of(16), value_dim: value_dim.next_multiple_of(16), features })
     }
 
@@ -82,6 +55,38 @@ impl Kind {
         let message =
             format!("no tile for head dims {dim} and {value_dim} fits this GPU's {bytes} bytes of shared memory");
         Error::new(ErrorKind::Unsupported, message)
+    }
+}
+
+/// For a kernel whose rows are `side`.
+pub fn features(problem: &Problem, side: Side) -> Features {
+    let batching = match problem.sequences {
+        Sequences::Dense => Batching::Dense,
+        Sequences::Padded { .. } => Batching::Padded,
+        Sequences::Packed { .. } => Batching::Packed,
+    };
+    // A key range may start at an odd key.
+    let access = |tensor: Tensor| match side == Side::Queries && batching == Batching::Dense {
+        true if tensor.has_aligned_rows(2 * tensor.dtype.bytes()) => Access::Pairs,
+        _ => Access::Strided,
+    };
+    let changes_scores = problem.softcap.is_some() || problem.alibi.is_some() || problem.bias.is_some();
+    Features {
+        batching,
+        bounds: match (problem.window.left, problem.window.right) {
+            (None, None) => Bounds::None,
+            (None, Some(_)) => Bounds::Right,
+            (Some(_), _) => Bounds::Both,
+        },
+        scales_first: changes_scores || !ORDINARY_SCALES.contains(&problem.scale),
+        softcap: problem.softcap.is_some(),
+        precise: problem.dtype == DType::F32,
+        // Without sequences there may be no slope to read.
+        alibi: problem.alibi.filter(|_| problem.sizes.sequences > 0).map(|slopes| float(slopes.dtype)),
+        sinks: problem.sinks.map(|logits| float(logits.dtype)),
+        mask: problem.mask.map(|mask| access(Tensor::of(&mask.values))),
+        bias: problem.bias.map(|bias| (float(bias.dtype), access(Tensor::of(&bias)))),
+        dropout: problem.dropout.is_some(),
     }
 }
 

@@ -34,24 +34,34 @@ pub unsafe fn prepare_mask(mask: &View, table: &View, stream: Stream, scratch: &
     unsafe { stream.run(|_| plan::prepare_mask(mask, table, stream.gpu().chip()), scratch) }
 }
 
-/// With `UNDIVIDED_CHECK=1`, waits for the lengths and checks them. Under capture they do not exist yet.
 unsafe fn check_lengths(problem: &Problem, stream: Stream) -> Result<()> {
-    if problem.sequences == Sequences::Dense || std::env::var_os("UNDIVIDED_CHECK").is_none_or(|value| value != "1") {
-        return Ok(());
+    if problem.sequences != Sequences::Dense && checks_lengths(stream)? {
+        // SAFETY: the caller vouches for the views.
+        problem.list_sequences(|view| unsafe { read_integers(view, stream) })?;
+    }
+    Ok(())
+}
+
+/// With `UNDIVIDED_CHECK=1`, a call waits for its lengths and checks them. Under capture they do not exist yet.
+pub(super) fn checks_lengths(stream: Stream) -> Result<bool> {
+    if std::env::var_os("UNDIVIDED_CHECK").is_none_or(|value| value != "1") {
+        return Ok(false);
     }
     let _entered = stream.gpu().enter()?;
-    if stream.capture_in_progress()?.is_some() {
-        return Ok(());
-    }
-    let read = |view: &View| {
-        let Some(last) = view.elements().checked_sub(1) else { return Ok(Vec::new()) };
-        let (first, last) = (view.address, view.address_of(&[last]));
-        let mut span = vec![0; first.abs_diff(last) as usize + size_of::<i32>()];
-        // SAFETY: the caller vouches for the view, and these are the bytes from one of its ends to the other.
-        unsafe { stream.download(first.min(last), &mut span) }?;
-        let (words, _) = span.as_chunks();
-        let word = |index| words[(view.address_of(&[index]) - first.min(last)) as usize / size_of::<i32>()];
-        Ok((0..view.elements()).map(|index| i32::from_ne_bytes(word(index))).collect())
-    };
-    problem.list_sequences(read).map(drop)
+    Ok(stream.capture_in_progress()?.is_none())
+}
+
+/// Waits for the int32 values of a view with one axis.
+///
+/// # Safety
+/// The view must be of memory on the stream's GPU.
+pub(super) unsafe fn read_integers(view: &View, stream: Stream) -> Result<Vec<i32>> {
+    let Some(last) = view.elements().checked_sub(1) else { return Ok(Vec::new()) };
+    let (first, last) = (view.address, view.address_of(&[last]));
+    let mut span = vec![0; first.abs_diff(last) as usize + size_of::<i32>()];
+    // SAFETY: the caller vouches for the view, and these are the bytes from one of its ends to the other.
+    unsafe { stream.download(first.min(last), &mut span) }?;
+    let (words, _) = span.as_chunks();
+    let word = |index| words[(view.address_of(&[index]) - first.min(last)) as usize / size_of::<i32>()];
+    Ok((0..view.elements()).map(|index| i32::from_ne_bytes(word(index))).collect())
 }

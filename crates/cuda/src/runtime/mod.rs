@@ -4,6 +4,7 @@
 //! it was. Nothing on the way to a launch waits for that stream, so all of it may be captured in a graph.
 
 mod attention;
+mod cached;
 mod compile;
 mod driver;
 mod flags;
@@ -15,6 +16,7 @@ mod rowwise;
 mod stream;
 
 pub use attention::{backward, forward, prepare_mask};
+pub use cached::{cached, merge, merge_backward};
 pub use compile::KernelKey;
 pub use driver::version as driver_version;
 pub use gpu::{Gpu, is_mma_forced};

@@ -6,7 +6,7 @@
 use std::env;
 
 use undivided_cases::{Backend, Case, Fill, Operand, Tier, check, run, table};
-use undivided_core::attention::{Backward, Forward};
+use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{DType, Error, ErrorKind, Result, View};
 use undivided_cuda::kernels::Variant;
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -109,6 +109,18 @@ impl<M: Machine> Backend for Planned<M> {
 
     fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
         self.run(&plan::rowwise(pass, &self.chip)?)
+    }
+
+    fn cached(&mut self, pass: &Cached) -> Result<()> {
+        self.run(&plan::cached(pass, &self.chip)?)
+    }
+
+    fn merge(&mut self, pass: &Merge) -> Result<()> {
+        self.run(&plan::merge(pass, &self.chip)?)
+    }
+
+    fn merge_backward(&mut self, pass: &MergeBackward) -> Result<()> {
+        self.run(&plan::merge_backward(pass, &self.chip)?)
     }
 
     fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The simulator's own tests, and the product's kernels on it.
 
 mod attention;
+mod cached;
 mod clusters;
 mod faults;
 mod gpu;

@@ -3,8 +3,8 @@
 use std::convert::identity;
 use std::ops::RangeInclusive;
 
-use undivided_cases::{Backend, Checked, Tier, matmul, rowwise, run, table};
-use undivided_core::attention::{Backward, Forward};
+use undivided_cases::{Backend, Checked, Tier, cached, matmul, rowwise, run, table};
+use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{Result, View};
 use undivided_cuda::plan::{self, Chip, Plan};
 use undivided_cuda::runtime::{Buffer, OwnedStream, Scratch, Stream, StreamScratch};
@@ -68,6 +68,18 @@ impl Backend for Card {
         self.run(|chip, _| plan::rowwise(pass, chip))
     }
 
+    fn cached(&mut self, pass: &Cached) -> Result<()> {
+        self.run(|chip, _| plan::cached(pass, chip))
+    }
+
+    fn merge(&mut self, pass: &Merge) -> Result<()> {
+        self.run(|chip, _| plan::merge(pass, chip))
+    }
+
+    fn merge_backward(&mut self, pass: &MergeBackward) -> Result<()> {
+        self.run(|chip, _| plan::merge_backward(pass, chip))
+    }
+
     fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
         self.run(|chip, _| plan::prepare_mask(mask, table, chip))
     }
@@ -122,6 +134,18 @@ fn with_matrix_products() {
 fn mma_matrix_products() {
     let mma = |chip| Chip { mma_only: true, ..chip };
     passes_of(matmul::table(Tier::Large), ", matrix products", Tier::Tiny..=Tier::Large, false, mma);
+}
+
+#[test]
+fn with_a_cache() {
+    passes_of(cached::table(Tier::Large), ", over a cache", Tier::Tiny..=Tier::Large, false, identity);
+    passes_of(cached::merge::table(), ", merging", Tier::Tiny..=Tier::Large, false, identity);
+}
+
+#[test]
+fn mma_with_a_cache_in_99_kb() {
+    let small = |chip| Chip { mma_only: true, shared_bytes: Chip::RTX_4090.shared_bytes, ..chip };
+    passes_of(cached::table(Tier::Large), " in 99 KB, over a cache", Tier::Tiny..=Tier::Large, false, small);
 }
 
 #[test]

@@ -37,7 +37,7 @@ impl Team {
         self.warps * self.warp_rows()
     }
 
-    fn warp_rows(self) -> usize {
+    pub fn warp_rows(self) -> usize {
         self.strips * Accumulator::ROWS
     }
 
@@ -62,6 +62,6 @@ impl Team {
 }
 
 /// Zeros, for each of `strips`.
-fn zeros(strips: usize, columns: usize) -> Vec<Accumulator> {
+pub fn zeros(strips: usize, columns: usize) -> Vec<Accumulator> {
     (0..strips).map(|_| Accumulator::new(columns)).inspect(Accumulator::clear).collect()
 }

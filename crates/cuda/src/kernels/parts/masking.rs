@@ -41,7 +41,8 @@ pub fn hide(
 ) {
     when(on_edge, || {
         let patch = patch();
-        hide_outside_band(&problem.geometry.band(features.bounds, patch.side, &patch.sequence), &patch, scores);
+        let band = problem.geometry.band(features.bounds, patch.side, &patch.sequence);
+        hide_outside_band(&band, (patch.rows(), patch.column), scores);
     });
     if let Some(access) = features.mask {
         when(partly_masked, || {
@@ -53,11 +54,11 @@ pub fn hide(
     }
 }
 
-fn hide_outside_band(band: &Band, patch: &Patch, scores: &Accumulator) {
+/// `rows` are the thread's two, and `column` is its first.
+pub fn hide_outside_band(band: &Band, (rows, column): ([I32; 2], I32), scores: &Accumulator) {
     // Counted from the thread's first column, each limit meets only constants.
-    let limits = patch.rows().map(|row| {
-        (band.start(row).map(|start| start - patch.column), band.has_row(row).select(band.end(row), 0) - patch.column)
-    });
+    let limits = rows
+        .map(|row| (band.start(row).map(|start| start - column), band.has_row(row).select(band.end(row), 0) - column));
     scores.update(|cell, score| {
         let (start, end) = limits[cell.half];
         let seen = end.gt(cell.column) & start.map_or(true.into(), |start| start.le(cell.column));

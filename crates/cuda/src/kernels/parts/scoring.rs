@@ -30,8 +30,8 @@ pub struct Scoring<'a> {
     parameters: &'a ScoringParameters,
     features: Features,
     bias: Vec<I32>,
-    /// Minus the slope, and the distance from each of the thread's rows to its first column.
-    alibi: Option<(F32, [F32; 2])>,
+    /// For each of the thread's rows: its [`slope`](ScoringParameters::slope), and the distance to its first column.
+    alibi: Option<[[F32; 2]; 2]>,
 }
 
 impl<'a> Scoring<'a> {
@@ -43,14 +43,18 @@ impl<'a> Scoring<'a> {
             }
             parameters.bias.load(patch, access, float.bytes(), scores)
         });
-        let alibi = features.alibi.map(|float| {
-            // A gap between packed sequences has no slope, and needs none.
-            let sequence = patch.sequence.index.min(problem.geometry.sequences - 1).max(0);
-            let slope = parameters.alibi.strided(&[sequence, patch.head], &parameters.alibi_strides).load_float(float);
+        // A gap between packed sequences has no slope, and needs none.
+        let sequence = patch.sequence.index.min(problem.geometry.sequences - 1).max(0);
+        let alibi = parameters.slope(features, sequence, patch.head).map(|slope| {
             let diagonal = patch.side.pick(patch.sequence.diagonal, -patch.sequence.diagonal);
-            (-slope, patch.rows().map(|row| (row + diagonal - patch.column).to_float()))
+            [[slope; 2], patch.rows().map(|row| (row + diagonal - patch.column).to_float())]
         });
         Self { parameters, features, bias, alibi }
+    }
+
+    /// For rows that may be of different heads. There is no bias.
+    pub fn of_rows(parameters: &'a ScoringParameters, features: Features, alibi: Option<[[F32; 2]; 2]>) -> Self {
+        Self { parameters, features, bias: Vec::new(), alibi }
     }
 
     /// Changes `scores` in place. Returns the softcap's derivative at each of them, which is 1 without a softcap.
@@ -75,8 +79,8 @@ impl<'a> Scoring<'a> {
                 }
                 None => unscaled * factor,
             };
-            if let Some((slope, distances)) = self.alibi {
-                score = (distances[cell.half] - cell.column as f32).abs().mul_add(slope, score);
+            if let Some([slopes, distances]) = self.alibi {
+                score = (distances[cell.half] - cell.column as f32).abs().mul_add(slopes[cell.half], score);
             }
             product.set(score);
             derivative
@@ -86,6 +90,11 @@ impl<'a> Scoring<'a> {
 }
 
 impl ScoringParameters {
+    /// What a step away from its own key adds to a query's score: minus ALiBi's slope.
+    pub fn slope(&self, features: Features, sequence: I32, head: I32) -> Option<F32> {
+        features.alibi.map(|float| -self.alibi.strided(&[sequence, head], &self.alibi_strides).load_float(float))
+    }
+
     /// A head's sink logit, as a true score.
     pub fn sink(&self, features: Features, head: I32) -> Option<F32> {
         features.sinks.map(|float| self.sinks.strided(&[head], &[self.sink_stride]).load_float(float))

@@ -67,17 +67,22 @@ impl Softmax {
 
     /// Starts rows that have seen nothing but the sink, a true score.
     pub fn reset(&self, sink: Option<F32>) {
-        for row in &self.rows {
+        self.reset_rows(sink.map(|sink| [sink; 2]));
+    }
+
+    /// Like [`Self::reset`], for rows of different heads.
+    pub fn reset_rows(&self, sinks: Option<[F32; 2]>) {
+        for (half, row) in self.rows.iter().enumerate() {
             row.limit.set(f32::NEG_INFINITY);
             [row.offset, row.shift, row.total].iter().for_each(|variable| variable.set(0.0));
-            if let Some(sink) = sink {
-                let score = sink / self.unit;
+            if let Some(sinks) = sinks {
+                let score = sinks[half] / self.unit;
                 self.follow(row, score);
                 // Each of the row's four threads holds a quarter.
                 row.total.set(self.weight(row, score - row.offset) * 0.25);
             }
         }
-        if sink.is_some() { self.note_offsets() } else { self.has_offsets.set(false) }
+        if sinks.is_some() { self.note_offsets() } else { self.has_offsets.set(false) }
     }
 
     /// The variables from which rows can go on elsewhere. After setting them, call [`Self::note_offsets`].

@@ -2,6 +2,7 @@
 
 pub mod gather;
 pub mod mask_blocks;
+pub mod merge;
 pub mod product_sums;
 pub mod query_sums;
 pub mod realign;
@@ -22,25 +23,30 @@ parameters! {
 
 impl TensorParameters {
     /// Missing indices are zero.
-    fn at(&self, indices: &[I32]) -> Pointer {
+    pub fn at(&self, indices: &[I32]) -> Pointer {
         self.address.strided(indices, &self.strides)
     }
 }
 
+/// What a kernel whose launches start early on Hopper does before it touches global memory.
+pub fn follow_previous_launch(target: Target) {
+    if target == Target::Hopper {
+        hopper::await_previous_launch();
+        hopper::admit_next_launch();
+    }
+}
+
 /// Builds a kernel whose launches start early on Hopper.
-fn build<A: Parameter>(name: &str, target: Target, body: impl FnOnce(&A::InKernel, &mut SharedMemory)) -> Kernel {
+pub fn build<A: Parameter>(name: &str, target: Target, body: impl FnOnce(&A::InKernel, &mut SharedMemory)) -> Kernel {
     undivided_ptx::build::<A>(name, target, THREADS, |parameters, shared| {
-        if target == Target::Hopper {
-            hopper::await_previous_launch();
-            hopper::admit_next_launch();
-        }
+        follow_previous_launch(target);
         body(parameters, shared);
     })
 }
 
 /// The indices of this thread's task within `extents`, last axis fastest. Each `threads` adjacent threads have the
 /// same task. The first index may be beyond its extent.
-fn task<const RANK: usize>(threads: usize, extents: [I32; RANK]) -> [I32; RANK] {
+pub fn task<const RANK: usize>(threads: usize, extents: [I32; RANK]) -> [I32; RANK] {
     let mut number = grid::block().widen() * (THREADS / threads) as i64 + (grid::thread() / threads).widen();
     let mut indices = extents;
     for axis in (1..RANK).rev() {
@@ -51,7 +57,7 @@ fn task<const RANK: usize>(threads: usize, extents: [I32; RANK]) -> [I32; RANK] 
 }
 
 /// Runs `body` on this thread's [`task`], if it has one.
-fn with_task<const RANK: usize>(threads: usize, extents: [I32; RANK], body: impl FnOnce([I32; RANK])) {
+pub fn with_task<const RANK: usize>(threads: usize, extents: [I32; RANK], body: impl FnOnce([I32; RANK])) {
     let indices = task(threads, extents);
     when(indices[0].lt(extents[0]), || body(indices));
 }

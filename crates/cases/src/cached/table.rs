@@ -1,0 +1,245 @@
+//! The table of cases over a cache.
+
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+use undivided_core::DType::{self, Bf16, F16, F32};
+use undivided_core::attention::{Causal, QueryPositions};
+
+use super::{Case, Fault, Rotation};
+use crate::{Fill, Operand, Storage, Tier};
+
+/// All cases up to `tier`.
+pub fn table(tier: Tier) -> Vec<Case> {
+    let all = [shapes(), features(), hard_inputs(), faults(), large(), (0..40).map(random).collect()];
+    all.into_iter().flatten().filter(|case| case.size() <= tier).collect()
+}
+
+fn base(name: &str) -> Case {
+    Case::new(name, &[150, 0, 33, 64], [8, 2, 64])
+}
+
+impl Case {
+    fn queries(self, each: usize) -> Self {
+        Self { queries: vec![each; self.lengths.len()], ..self }
+    }
+
+    fn ragged(self, queries: &[usize]) -> Self {
+        Self { queries: queries.to_vec(), packed: true, ..self }
+    }
+
+    fn paged(self, size: usize) -> Self {
+        Self { page_size: Some(size), ..self }
+    }
+
+    fn appending(self, new: usize) -> Self {
+        Self { new, ..self }
+    }
+
+    fn rotating(self, dtype: DType, pairs: usize, interleaved: bool, queries: QueryPositions) -> Self {
+        Self { rotation: Some(Rotation { dtype, pairs, interleaved, queries }), ..self }
+    }
+
+    fn invariant(self) -> Self {
+        Self { batch_invariant: true, ..self }
+    }
+
+    /// All scores are equal, so an output is the mean of the slots that it sees.
+    fn counting(self, q: f64, k: f64, known: f64) -> Self {
+        Self { fills: [Fill::all(q), Fill::all(k), Fill::by(|at| at[1] as f64)], known: Some(known), ..self }
+    }
+}
+
+fn slopes(shape: &[usize]) -> Option<Operand> {
+    Some(Operand::new(F32, shape, Fill::by(|[.., sequence, head]| 0.3 / (1 + head + sequence) as f64)))
+}
+
+fn sinks(dtype: DType, heads: usize) -> Option<Operand> {
+    Some(Operand::new(dtype, &[heads], Fill::normal(9, 3.0)))
+}
+
+fn latent(name: &str, lengths: &[usize], heads: usize) -> Case {
+    Case { value_dim: 512, latent: true, ..Case::new(name, lengths, [heads, 1, 576]) }
+}
+
+fn shapes() -> Vec<Case> {
+    let mut cases = Vec::new();
+    let dims =
+        [[1, 3], [8, 8], [46, 46], [63, 17], [80, 80], [128, 128], [192, 128], [256, 256], [320, 320], [512, 512]];
+    for (at, [dim, value_dim]) in dims.into_iter().enumerate() {
+        for dtype in [[Bf16, F16][at % 2], F32] {
+            let case = Case::new(format!("dim/{dim}, {value_dim}, {dtype}"), &[70, 21], [4, 2, dim]);
+            cases.push(Case { dtype, value_dim, ..case.appending(1) });
+        }
+    }
+    for (heads, key_heads, queries) in [(3, 3, 1), (7, 1, 1), (16, 1, 1), (8, 1, 4), (6, 2, 19), (8, 2, 70), (71, 1, 2)]
+    {
+        let name = format!("rows/{heads} heads on {key_heads}, {queries} queries");
+        cases.push(Case::new(name, &[131, 9], [heads, key_heads, 32]).queries(queries).appending(queries));
+    }
+    cases.extend(
+        [1, 3, 4, 16, 24, 256].map(|size| base(&format!("pages/of {size}")).paged(size).appending(2).queries(2)),
+    );
+    for storage in [Storage::Sliced, Storage::Misaligned, Storage::Transposed, Storage::Reversed, Storage::Mirrored] {
+        let case = Case::new(format!("storage/{storage:?}"), &[50, 7], [4, 2, 40]).paged(8).appending(1);
+        cases.push(Case { storages: [storage; 3], ..case.rotating(F32, 8, false, QueryPositions::Own) });
+    }
+    let many: Vec<usize> = (0..75).map(|sequence| sequence * 37 % 50).collect();
+    cases.extend([
+        Case::new("lengths/one long", &[2300], [4, 1, 32]),
+        Case::new("lengths/one long among short", &[20, 2100, 3, 40], [4, 2, 16]).paged(16),
+        Case::new("lengths/many", &many, [2, 1, 16]),
+        Case::new("lengths/many, ragged", &many, [2, 1, 16]).ragged(&many.iter().map(|it| it % 3).collect::<Vec<_>>()),
+        Case::new("ragged/decode and prefill", &[200, 0, 90, 17, 60], [8, 2, 64])
+            .ragged(&[1, 75, 0, 4, 1])
+            .paged(16)
+            .appending(1),
+        Case { causal: Causal::No, ..base("ragged/not causal").ragged(&[3, 2, 0, 20]) },
+        latent("latent/16 heads", &[100, 33], 16).paged(64).appending(1),
+        latent("latent/40 heads, 2 queries", &[70], 40).queries(2),
+        Case { overlaid: true, dtype: F16, ..latent("latent/with new values", &[20], 4).appending(2) },
+        Case { latent: true, value_dim: 20, dtype: F32, ..base("latent/narrow").appending(1) },
+    ]);
+    cases
+}
+
+fn features() -> Vec<Case> {
+    use QueryPositions::{Fixed, Own, Rising};
+    let starts = Some(vec![37, 0, 33, 5]);
+    let long = |name| Case::new(name, &[1500, 40, 700], [4, 2, 16]).invariant();
+    vec![
+        Case { picks_rows: true, ..base("feature/rows").appending(1) },
+        Case { picks_rows: true, ..base("feature/rows of a table").paged(16) },
+        Case { starts: starts.clone(), ..base("feature/starts").appending(3).queries(3) },
+        Case { starts: starts.clone(), ..base("feature/starts in pages").paged(16) },
+        Case { starts, causal: Causal::TopLeft, ..base("feature/top left").queries(45) },
+        Case { window: [40, -1], ..base("feature/window").paged(4).appending(1) },
+        Case { window: [0, 0], ..base("feature/window of one").queries(5) },
+        Case { window: [20, 2], causal: Causal::No, ..base("feature/window on both sides").queries(40) },
+        Case { softcap: Some(2.0), ..base("feature/softcap") },
+        Case { softcap: Some(2.0), dtype: F32, ..base("feature/softcap in f32") },
+        Case { alibi: slopes(&[4, 8]), causal: Causal::No, ..base("feature/alibi").queries(5) },
+        Case { sinks: sinks(Bf16, 8), ..base("feature/sinks").queries(3) },
+        Case { scale: Some(-0.2), sinks: sinks(F32, 8), ..base("feature/negative scale and sinks") },
+        base("feature/more new keys than queries").appending(7).queries(2),
+        base("rotary/halves").appending(3).queries(3).rotating(Bf16, 32, false, Own),
+        base("rotary/interleaved, part").appending(1).rotating(F32, 9, true, Own).paged(16),
+        base("rotary/ragged").appending(1).ragged(&[2, 30, 0, 1]).rotating(F16, 24, false, Own),
+        base("rotary/of queries alone").queries(2).rotating(F32, 16, true, Own),
+        base("rotary/rising").appending(1).queries(3).rotating(F32, 16, true, Rising),
+        Case { dtype: F32, ..base("rotary/fixed").appending(3).queries(3).rotating(F32, 16, false, Fixed) },
+        long("invariant/decode").appending(1),
+        Case { sinks: sinks(F32, 4), ..long("invariant/ragged").ragged(&[1, 80, 3]).appending(1).paged(16) },
+        Case { window: [600, 0], starts: Some(vec![11, 3, 0]), ..long("invariant/window").ragged(&[12, 40, 1]) },
+    ]
+}
+
+fn hard_inputs() -> Vec<Case> {
+    let one = |name, length| Case::new(name, &[length], [1, 1, 64]);
+    let huge = 131_072.0;
+    vec![
+        Case { spare: 500, ..one("hard/length 0", 0).counting(0.0, 0.0, 0.0) },
+        Case { spare: 125, ..one("hard/3 of 128", 3).counting(0.0, 0.0, 1.0) },
+        Case { spare: 47, ..one("hard/the tail of a table", 17).paged(16).counting(0.0, 0.0, 8.0) },
+        Case { dtype: F16, ..one("hard/huge negative scores", 201).counting(256.0, -256.0, 100.0) },
+        one("hard/huge scores in unequal parts", 201).counting(huge, huge, 100.0),
+        one("hard/huge scores in a long cache", 2049).counting(huge, huge, 1024.0).invariant(),
+        Case { scale: Some(0.0), ..one("hard/scale 0", 99).counting(1.0, 1.0, 49.0) },
+        Case { spare: 0, ..one("hard/no capacity", 0) },
+        Case { spare: 0, ..one("hard/an empty table", 0).paged(4) },
+        Case { spare: 0, ..one("hard/a full cache", 31).paged(16).appending(1) },
+        Case::new("hard/no sequences", &[], [2, 1, 8]).appending(1),
+        Case::new("hard/no sequences, ragged", &[], [2, 1, 8]).ragged(&[]).appending(1),
+        base("hard/no queries").queries(0).appending(2),
+        Case {
+            fills: [
+                Fill::normal(1, 1.0).except(f64::NAN, |at| at[2] == 1),
+                Fill::normal(2, 1.0).except(f64::NAN, |at| at[..3] == [0, 77, 1]),
+                Fill::normal(3, 1.0),
+            ],
+            ..Case::new("hard/NaN that is seen", &[150, 33], [8, 2, 64])
+        },
+    ]
+}
+
+fn faults() -> Vec<Case> {
+    let faults: [Fault; 10] = [
+        ("capacity", |tables| tables.lengths[0] = 160),
+        ("lengths", |tables| tables.lengths[2] = i32::MAX),
+        ("lengths", |tables| tables.lengths[2] = -1),
+        ("rows", |tables| tables.rows[0] = 5),
+        ("rows", |tables| tables.rows[3] = -1),
+        ("starts", |tables| tables.starts[..2].copy_from_slice(&[i32::MIN, i32::MAX])),
+        ("pages", |tables| tables.pages[4][9] = 9999),
+        ("pages", |tables| tables.pages.iter_mut().for_each(|row| row[0] = -7)),
+        ("cu_seqlens_q", |tables| tables.offsets[2] = i32::MAX),
+        ("cu_seqlens_q", |tables| tables.offsets.copy_from_slice(&[0, 4, -3, 6, 2])),
+    ];
+    let spoiled = |(at, fault): (usize, Fault)| {
+        let case = Case { picks_rows: true, starts: Some(vec![0; 4]), ..base(&format!("fault/{at}: {}", fault.0)) };
+        // Bad offsets append to other slots of the sequence's own.
+        let case = if at < 8 {
+            case.appending(1).rotating(F32, 4, true, QueryPositions::Own)
+        } else {
+            case.ragged(&[1, 2, 1, 1])
+        };
+        Case { fault: Some(fault), ..case.paged(16) }
+    };
+    faults.into_iter().enumerate().map(spoiled).collect()
+}
+
+fn large() -> Vec<Case> {
+    let llama = |name, lengths: &[usize]| Case::new(name, lengths, [32, 8, 128]);
+    let mixed: Vec<usize> = (0..64).map(|sequence| if sequence == 16 { 5000 } else { sequence * 97 % 700 }).collect();
+    let queries: Vec<usize> = (0..64).map(|sequence| [1, 1, 4, 1, 1, 300, 1, 0][sequence % 8]).collect();
+    vec![
+        llama("large/one sequence", &[4096]).appending(1),
+        llama("large/one long sequence", &[30_001]).paged(16),
+        llama("large/mixed", &mixed).paged(16).appending(1),
+        llama("large/mixed, invariant", &mixed).paged(16).invariant(),
+        llama("large/mixed, ragged", &mixed).paged(16).ragged(&queries).appending(1),
+        llama("large/speculation", &[3000, 900, 2047]).queries(8).appending(8),
+        llama("large/prefill", &[1000, 0]).queries(1100).appending(1100),
+        Case { dtype: F32, ..llama("large/f32", &[3000, 1000]) },
+        latent("large/latent", &[4000, 1, 777], 128).paged(64).appending(1),
+        Case { spare: 0, ..Case::new("large/70000 sequences", &[4; 70_000], [1, 1, 64]).counting(0.0, 0.0, 1.5) },
+    ]
+}
+
+/// A tiny case with any options.
+pub fn random(seed: u64) -> Case {
+    let random = &mut SmallRng::seed_from_u64(seed);
+    let mut pick = |choices: &[usize]| *choices.choose(random).expect("there are choices");
+    let (key_heads, group, dim) = (pick(&[1, 2, 3]), pick(&[1, 2, 4, 5]), pick(&[6, 16, 40, 64, 72]));
+    let (sequences, most, heads) = (pick(&[1, 2, 5]), pick(&[1, 1, 3, 9, 30]), key_heads * group);
+    let (value_dim, page_size, dtype) = (pick(&[dim, dim, 24]), pick(&[0, 0, 1, 5, 16, 32]), pick(&[0, 1, 2]));
+    let longest = pick(&[20, 100, 300]);
+    let lengths: Vec<usize> = (0..sequences).map(|_| random.random_range(0..longest)).collect();
+    let mut case = Case::new(format!("random/{seed}"), &lengths, [heads, key_heads, dim]).queries(most);
+    if random.random_bool(0.4) {
+        case = case.ragged(&(0..sequences).map(|_| random.random_range(0..=most)).collect::<Vec<_>>());
+    }
+    if random.random_bool(0.3) {
+        case = case.rotating(F32, random.random_range(1..=dim / 2), random.random(), QueryPositions::Own);
+    }
+    let storages = [Storage::Dense, Storage::Dense, Storage::Sliced, Storage::Misaligned, Storage::Reversed];
+    Case {
+        dtype: [Bf16, F16, F32][dtype],
+        value_dim,
+        latent: value_dim <= dim && random.random_bool(0.15),
+        new: if random.random() { most } else { 0 },
+        page_size: (page_size > 0).then_some(page_size),
+        picks_rows: random.random(),
+        starts: random
+            .random_bool(0.3)
+            .then(|| lengths.iter().map(|&length| random.random_range(0..=length)).collect()),
+        causal: if random.random_bool(0.7) { Causal::BottomRight } else { Causal::No },
+        window: [0.3, 0.2].map(|chance| if random.random_bool(chance) { random.random_range(0..70) } else { -1 }),
+        softcap: random.random_bool(0.2).then_some(3.0),
+        alibi: slopes(&[sequences, heads]).filter(|_| random.random_bool(0.2)),
+        sinks: sinks(F32, heads).filter(|_| random.random_bool(0.3)),
+        batch_invariant: random.random_bool(0.3),
+        storages: [(); 3].map(|()| storages[random.random_range(0..storages.len())]),
+        ..case
+    }
+}

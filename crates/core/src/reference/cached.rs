@@ -1,0 +1,68 @@
+//! The queries, keys and values of a cached problem, as attention sees them.
+
+use super::{Memory, Reader, rounded};
+use crate::Result;
+use crate::attention::{CachedProblem, Located};
+
+/// It gives the same rows whether `memory` is from before the append or after it.
+pub struct CachedRows<'a> {
+    problem: &'a CachedProblem,
+    pub sequences: Vec<Located>,
+    /// Of keys and of values.
+    caches: [Reader<'a>; 2],
+    new: [Option<Reader<'a>>; 2],
+    cos_and_sin: Option<[Reader<'a>; 2]>,
+}
+
+impl<'a> CachedRows<'a> {
+    pub fn new(problem: &'a CachedProblem, memory: &Memory<'a>) -> Result<Self> {
+        let CachedProblem { attention, cache } = problem;
+        let optional = |view: Option<_>| view.map(|view| memory.reader(&view)).transpose();
+        let (cos, sin) = (optional(cache.rotary.map(|it| it.cos))?, optional(cache.rotary.map(|it| it.sin))?);
+        Ok(Self {
+            problem,
+            sequences: problem.locate(|view| memory.integers(view))?,
+            caches: [memory.reader(&attention.k)?, memory.reader(&attention.v)?],
+            new: [optional(cache.new_k)?, optional(cache.new_v)?],
+            cos_and_sin: cos.zip(sin).map(<[_; 2]>::from),
+        })
+    }
+
+    /// A rotated row is rounded to the problem's type, as a model would round it before attention.
+    fn rotated(&self, mut row: Vec<f64>, position: usize) -> Vec<f64> {
+        let Some((rotary, tables)) = self.problem.cache.rotary.zip(self.cos_and_sin) else { return row };
+        for pair in 0..rotary.pairs() {
+            let ([first, second], [cos, sin]) = (rotary.columns(pair), tables.map(|it| it.get(&[position, pair])));
+            let (x, y) = (row[first], row[second]);
+            [row[first], row[second]] =
+                [x * cos - y * sin, y * cos + x * sin].map(|value| rounded(self.problem.attention.dtype, value));
+        }
+        row
+    }
+
+    /// `row` is as q has it.
+    pub(super) fn query(&self, sequence: usize, query: usize, row: Vec<f64>) -> Vec<f64> {
+        let Some(rotary) = self.problem.cache.rotary else { return row };
+        self.rotated(row, self.sequences[sequence].position(query, rotary.queries))
+    }
+
+    /// What a slot that is seen or appended holds after the append: its key if `which` is 0, its value if it is 1.
+    pub fn slot(&self, which: usize, sequence: usize, slot: usize, head: usize) -> Vec<f64> {
+        let located = &self.sequences[sequence];
+        if !located.appended.contains(&slot) {
+            let [page, place] = located.place(slot);
+            return self.caches[which].row([page, place, head]).collect();
+        }
+        let token = [located.sequence.batch, located.sequence.query_start + slot - located.appended.start, head];
+        let [key, value] = self.new.map(|new| new.map(|new| new.row(token).collect::<Vec<_>>()));
+        let mut key = self.rotated(key.unwrap_or_default(), slot);
+        // Values that are a view of the keys are written after them.
+        if let Some(value) = value.as_ref().filter(|_| self.problem.is_latent()) {
+            key[..value.len()].copy_from_slice(value);
+        }
+        match which {
+            0 => key,
+            _ => value.unwrap_or_else(|| key[..self.problem.attention.sizes.value_dim].to_vec()),
+        }
+    }
+}

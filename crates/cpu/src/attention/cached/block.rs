@@ -1,0 +1,191 @@
+//! One block of keys against one panel, and the panel's running softmax.
+
+use std::ops::Range;
+
+use undivided_core::Result;
+use undivided_core::attention::Sizes;
+
+use super::{Panel, Pass};
+use crate::simd::math::{self, Exp};
+use crate::simd::prefetch::Prefetcher;
+use crate::simd::product::Old;
+use crate::simd::{Simd, Vector, floats, lane_numbers, vectorized};
+use crate::tile::Tile;
+use crate::tuning::{KEY_BLOCK, PANEL};
+
+/// What a task holds of one panel.
+pub struct Running<S: Simd> {
+    q: Tile<S>,
+    /// Not yet divided by the sums.
+    out: Tile<S>,
+    rows: Vec<Row>,
+}
+
+#[derive(Clone, Copy)]
+struct Row {
+    /// The greatest score so far, leaving out NaN.
+    maximum: f32,
+    /// Of the weights so far, each relative to the maximum.
+    sum: f32,
+    query: usize,
+    slope: f32,
+}
+
+impl<S: Simd> Running<S> {
+    pub fn start(simd: S, pass: &Pass, panel: &Panel, takes_sinks: bool) -> Result<Self> {
+        let (memory, problem, count) = (pass.memory, &pass.problem.attention, panel.rows.len());
+        let Sizes { dim, value_dim, .. } = problem.sizes;
+        let (mut q, mut out) = (Tile::new(simd, count, dim)?, Tile::new(simd, count, value_dim)?);
+        q.gather([count, dim], panel.rows_of(memory, &pass.q));
+        q.ready_to_sum_across();
+        out.reset(count, value_dim, 0.0);
+        let row = |[query, head]: [usize; 2]| {
+            let sink = problem.sinks.filter(|_| takes_sinks).map_or(f32::NEG_INFINITY, |it| memory.get(&it, &[head]));
+            let (maximum, sum) = crate::attention::softmax::after_sink(sink);
+            let slope = problem.alibi.map_or(0.0, |it| memory.get(&it, &[panel.located.sequence.index, head]));
+            Row { maximum, sum, query, slope }
+        };
+        Ok(Self { q, out, rows: panel.places().map(row).collect() })
+    }
+
+    /// Takes in the same rows over other keys.
+    pub fn join(&mut self, other: &Self) {
+        let join = |(own, other): (&mut Row, &Row)| {
+            let maximum = own.maximum.max(other.maximum);
+            let factors = [own.maximum, other.maximum].map(|old| (old - maximum.max(f32::MIN)).exp());
+            (own.maximum, own.sum) = (maximum, own.sum * factors[0] + other.sum * factors[1]);
+            factors
+        };
+        let factors: Vec<[f32; 2]> = self.rows.iter_mut().zip(&other.rows).map(join).collect();
+        self.out.blend(&other.out, |row| factors[row]);
+    }
+
+    pub fn finish(&mut self, pass: &Pass, panel: &Panel) {
+        let (memory, sequence, rows) = (pass.memory, &panel.located.sequence, &self.rows);
+        self.out.scale_rows(|row| if rows[row].sum == 0.0 { 0.0 } else { rows[row].sum.recip() });
+        panel.rows_of(memory, &pass.out).enumerate().for_each(|(row, target)| target.store_from(&self.out, row));
+        let Some(lse) = &pass.lse else { return };
+        for ([query, head], row) in panel.places().zip(rows) {
+            memory.set(lse, &[sequence.batch, head, sequence.query_start + query], row.maximum + row.sum.ln());
+        }
+    }
+}
+
+/// One thread's tiles.
+pub struct Block<S: Simd> {
+    /// Keys on their way to being transposed.
+    staged: Tile<S>,
+    k: Tile<S>,
+    v: Tile<S>,
+    scores: Tile<S>,
+    ahead: Prefetcher,
+}
+
+impl<S: Simd> Block<S> {
+    pub fn new(simd: S, &Sizes { dim, value_dim, .. }: &Sizes) -> Result<Self> {
+        Ok(Self {
+            staged: Tile::new(simd, KEY_BLOCK, dim)?,
+            k: Tile::new(simd, dim, KEY_BLOCK)?,
+            v: Tile::new(simd, KEY_BLOCK, value_dim)?,
+            scores: Tile::new(simd, PANEL, KEY_BLOCK)?,
+            ahead: Prefetcher::default(),
+        })
+    }
+
+    pub fn simd(&self) -> S {
+        self.k.simd
+    }
+
+    /// Loads a panel's `keys`, and asks for the `next` ones.
+    pub fn load(&mut self, pass: &Pass, (panel, keys): (&Panel, &Range<usize>), next: Option<(&Panel, &Range<usize>)>) {
+        let (memory, problem) = (pass.memory, &pass.problem.attention);
+        self.ahead.clear();
+        for (cache, (panel, keys)) in [&problem.k, &problem.v].into_iter().zip(next.into_iter().cycle()) {
+            panel.keys_of(memory, cache, keys).for_each(|rows| rows.prefetch(&mut self.ahead));
+        }
+        self.staged.gather([keys.len(), problem.sizes.dim], panel.keys_of(memory, &problem.k, keys));
+        self.staged.ready_to_sum_across();
+        self.k.transpose_from(&self.staged);
+        self.v.gather([keys.len(), problem.sizes.value_dim], panel.keys_of(memory, &problem.v, keys));
+        self.v.ready_to_sum_down();
+    }
+
+    pub fn attend(&mut self, pass: &Pass, panel: &Panel, keys: &Range<usize>, running: &mut Running<S>) {
+        let (problem, sequence, simd) = (&pass.problem.attention, &panel.located.sequence, self.simd());
+        self.scores.multiply(running.q.upright(), &self.k, Old::Dropped, &mut self.ahead);
+        let mut decays = [0.0; PANEL];
+        let rows = self.scores.rows_mut().zip(&mut running.rows).zip(&mut decays);
+        vectorized!(simd, {
+            for ((scores, row), decay) in rows {
+                change(simd, scores, problem.scale as f32, problem.softcap.map(|cap| cap as f32));
+                if problem.alibi.is_some() {
+                    add_alibi(simd, scores, row.slope, row.query as i64 + sequence.diagonal - keys.start as i64);
+                }
+                let seen = sequence.keys_seen_by(row.query, problem.window);
+                let lanes = [seen.start, seen.end].map(|edge| edge.clamp(keys.start, keys.end) - keys.start);
+                if lanes != [0, scores.len() * S::LANES] {
+                    hide_outside(simd, scores, lanes);
+                }
+                *decay = weigh(simd, scores, row);
+            }
+        });
+        self.scores.ready_to_sum_across();
+        running.out.multiply(self.scores.upright(), &self.v, Old::Scaled(&decays), &mut self.ahead);
+    }
+}
+
+#[inline(always)]
+fn change<S: Simd>(simd: S, scores: &mut [S::Vector], scale: f32, softcap: Option<f32>) {
+    for score in scores {
+        *score = *score * simd.splat(scale);
+        if let Some(softcap) = softcap {
+            *score = math::tanh(simd, *score * simd.splat(softcap.recip())) * simd.splat(softcap);
+        }
+    }
+}
+
+/// `own`: the lane of the row's own key.
+#[inline(always)]
+fn add_alibi<S: Simd>(simd: S, scores: &mut [S::Vector], slope: f32, own: i64) {
+    for (at, score) in scores.iter_mut().enumerate() {
+        let distances = math::abs(simd, simd.splat((own - (at * S::LANES) as i64) as f32) - lane_numbers(simd));
+        *score = distances.mul_add(simd.splat(-slope), *score);
+    }
+}
+
+#[inline(always)]
+fn hide_outside<S: Simd>(simd: S, scores: &mut [S::Vector], [start, end]: [usize; 2]) {
+    let (hidden, start, end) = (simd.splat(f32::NEG_INFINITY), simd.splat(start as f32), simd.splat(end as f32));
+    for (at, score) in scores.iter_mut().enumerate() {
+        let lanes = lane_numbers(simd) + simd.splat((at * S::LANES) as f32);
+        *score = lanes.if_below(start, hidden, lanes.if_below(end, *score, hidden));
+    }
+}
+
+/// Turns a row's scores into weights relative to its new maximum, and gives the factor for its earlier weights.
+#[inline(always)]
+fn weigh<S: Simd>(simd: S, scores: &mut [S::Vector], row: &mut Row) -> f32 {
+    let (exp, before) = (Exp::new(simd, 1.0), simd.splat(row.maximum));
+    let (mut maximum, mut sum) = (before, simd.splat(0.0));
+    for score in &*scores {
+        maximum = score.max(maximum);
+    }
+    // Each round combines the two halves of the lanes, until every lane has seen all.
+    for _ in 0..S::LANES.ilog2() {
+        let [low, high] = maximum.interleave(maximum);
+        maximum = low.max(high);
+    }
+    // While a row has seen nothing, −∞ − −∞ would be NaN.
+    let base = maximum.max(simd.splat(f32::MIN));
+    for score in scores {
+        *score = exp.of(*score - base);
+        sum = sum + *score;
+    }
+    for _ in 0..S::LANES.ilog2() {
+        let [low, high] = sum.interleave(sum);
+        sum = low + high;
+    }
+    let decay = floats(&[exp.of(before - base)])[0];
+    (row.maximum, row.sum) = (floats(&[maximum])[0], row.sum * decay + floats(&[sum])[0]);
+    decay
+}

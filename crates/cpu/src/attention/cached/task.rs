@@ -1,0 +1,94 @@
+//! Cuts a cached problem into tasks. Where keys are cut depends only on their own sequence, and so do a result's bits.
+
+use std::ops::Range;
+
+use undivided_core::attention::{Located, Problem};
+use undivided_core::{Result, View};
+
+use crate::attention::ranges::pieces;
+use crate::memory::{Matrix, Memory, reserve};
+use crate::tuning::{HEADS_IN_TURN, KEY_BLOCK, LOAD_ROWS, MOST_PARTS, PANEL, PART_KEYS, TASKS_PER_THREAD};
+
+/// Up to [`PANEL`] rows of one key head.
+pub struct Panel<'a> {
+    pub located: &'a Located,
+    pub key_head: usize,
+    pub rows: Range<usize>,
+    group: usize,
+}
+
+impl Panel<'_> {
+    /// The query and the head of each row.
+    pub fn places(&self) -> impl Iterator<Item = [usize; 2]> {
+        self.rows.clone().map(|row| [row / self.group, self.key_head * self.group + row % self.group])
+    }
+
+    /// Each of its rows in q, or in a tensor like it.
+    pub fn rows_of(&self, memory: Memory, view: &View) -> impl Iterator<Item = Matrix> {
+        let (batch, first) = (self.located.sequence.batch, self.located.sequence.query_start);
+        self.places().map(move |[query, head]| memory.tokens(view, batch, head, first + query..first + query + 1))
+    }
+
+    /// `keys` in a cache, a page at a time.
+    pub fn keys_of(&self, memory: Memory, cache: &View, keys: &Range<usize>) -> impl Iterator<Item = Matrix> {
+        let start = self.located.sequence.key_start;
+        let runs = self.located.runs(start + keys.start..start + keys.end);
+        runs.map(move |(page, slots)| memory.tokens(cache, page, self.key_head, slots))
+    }
+}
+
+/// The same rows of some key heads, against one of the `parts` of the keys that they see.
+pub struct Task<'a> {
+    located: &'a Located,
+    key_heads: Range<usize>,
+    rows: Range<usize>,
+    group: usize,
+    pub keys: Range<usize>,
+    pub parts: usize,
+    /// The first part takes the sinks.
+    pub is_first: bool,
+}
+
+impl<'a> Task<'a> {
+    pub fn panels(&self) -> impl Iterator<Item = Panel<'a>> {
+        let Self { located, group, .. } = *self;
+        self.key_heads.clone().map(move |key_head| Panel { located, key_head, rows: self.rows.clone(), group })
+    }
+}
+
+/// The tasks, and roughly their multiply-adds.
+pub fn list<'a>(problem: &Problem, sequences: &'a [Located], threads: usize) -> Result<(Vec<Task<'a>>, u64)> {
+    let (sizes, group) = (&problem.sizes, problem.sizes.group());
+    let rows = |located: &Located| if sizes.heads == 0 { 0 } else { located.sequence.queries * group };
+    // Several panels are tasks enough.
+    let parts = |located: &Located| match rows(located) {
+        0..=PANEL => (located.seen.len() / PART_KEYS).clamp(1, MOST_PARTS),
+        _ => 1,
+    };
+    let of_one_head: usize = sequences.iter().map(|located| rows(located).div_ceil(PANEL) * parts(located)).sum();
+    let in_turn = (of_one_head * sizes.key_heads / (threads * TASKS_PER_THREAD)).clamp(1, HEADS_IN_TURN);
+    let (mut tasks, mut work) = (reserve(of_one_head * sizes.key_heads.div_ceil(in_turn))?, 0);
+    for located in sequences {
+        let parts = parts(located);
+        // Last rows first: under a causal mask they are the longest.
+        for first in (0..rows(located)).step_by(PANEL).rev() {
+            let rows = first..rows(located).min(first + PANEL);
+            let seen = located.sequence.keys_in_reach(&(first / group..rows.end.div_ceil(group)), problem.window);
+            let each = seen.len().div_ceil(parts).next_multiple_of(KEY_BLOCK);
+            let edge = |part: usize| seen.end.min(seen.start + part * each);
+            work += ((rows.len() + LOAD_ROWS) * (seen.len() + KEY_BLOCK) * sizes.key_heads) as u64;
+            for key_heads in pieces(0..sizes.key_heads, in_turn) {
+                tasks.extend((0..parts).map(|part| Task {
+                    located,
+                    key_heads: key_heads.clone(),
+                    rows: rows.clone(),
+                    group,
+                    keys: edge(part)..edge(part + 1),
+                    parts,
+                    is_first: part == 0,
+                }));
+            }
+        }
+    }
+    Ok((tasks, work.saturating_mul((sizes.dim + sizes.value_dim) as u64)))
+}

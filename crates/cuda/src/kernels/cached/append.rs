@@ -1,0 +1,156 @@
+//! Writes new keys and values into the cache, and rotates those keys and the queries. A warp takes one head of one
+//! token, with any strides.
+
+use undivided_core::attention::QueryPositions;
+use undivided_ptx::launch::Kernel;
+use undivided_ptx::{Float, I32, Pointer, Pred, Target, branch, parameters, repeat_while, warp, when};
+
+use super::slots::{Located, SlotArguments};
+use crate::kernels::parts::geometry::{Batching, GeometryArguments, GeometryParameters};
+use crate::kernels::plain::{self, TensorArguments, TensorParameters};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Rotation {
+    /// Of the cosines and the sines.
+    pub float: Float,
+    pub pairs: usize,
+    pub interleaved: bool,
+    pub queries: QueryPositions,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Config {
+    pub element: Float,
+    pub dim: usize,
+    /// Of the rotated queries, which end in zeros.
+    pub padded_dim: usize,
+    /// 0 without new values.
+    pub value_dim: usize,
+    /// The keys' first columns that are not written, as the values lie there.
+    pub overlaid: usize,
+    pub batching: Batching,
+    pub page_size: Option<usize>,
+    pub rotation: Option<Rotation>,
+}
+
+parameters! {
+    pub struct Arguments => Parameters {
+        /// Keys, values and queries; and the caches and the rotated queries.
+        sources: [TensorArguments; 3],
+        targets: [TensorArguments; 3],
+        /// Cosines and sines, as (position, pair).
+        tables: [TensorArguments; 2],
+        last_position: i32,
+        /// Batch entries, tokens, and heads: those of the new keys, then those of the queries to rotate.
+        extents: [i32; 3],
+        key_heads: i32,
+        geometry: GeometryArguments,
+        slots: SlotArguments,
+    }
+}
+
+/// The last sequence that starts no later than `token`, if the offsets rise.
+fn sequence_of(geometry: &GeometryParameters, token: I32) -> I32 {
+    let (low, end) = (I32::variable(0), I32::variable(geometry.sequences));
+    repeat_while(
+        || (end - low).gt(1),
+        || {
+            let middle = (low + end) / 2;
+            let is_later = geometry.lengths[0].strided(&[middle], &geometry.length_strides).load::<I32>().gt(token);
+            end.set(is_later.select(middle, end));
+            low.set(is_later.select(low, middle));
+        },
+    );
+    low.now()
+}
+
+/// One head of one token.
+#[derive(Clone, Copy)]
+struct Row<'a>(&'a TensorParameters, [I32; 3]);
+
+impl Row<'_> {
+    fn at(&self, column: I32) -> Pointer {
+        self.0.at(&self.1).strided(&[column], &self.0.strides[3..])
+    }
+}
+
+/// A lane's columns below `end`.
+fn columns(end: usize) -> impl Iterator<Item = (I32, Pred)> {
+    (0..end).step_by(warp::LANES).map(|first| warp::lane() + first).map(move |column| (column, column.lt(end)))
+}
+
+impl Config {
+    pub fn build(&self, target: Target) -> Kernel {
+        plain::build::<Arguments>("attention_cached_append", target, |parameters, _| {
+            plain::with_task(warp::LANES, parameters.extents, |[batch, token, head]| {
+                let Parameters { geometry, slots, key_heads, .. } = parameters;
+                let index = if self.batching == Batching::Packed { sequence_of(geometry, token) } else { batch };
+                let located = slots.locate(geometry, self.batching, index);
+                branch(
+                    head.lt(*key_heads) | self.rotation.is_none(),
+                    || self.append(parameters, &located, [batch, token, head]),
+                    || self.rotate_query(parameters, &located, [batch, token, head - *key_heads]),
+                );
+            });
+        })
+    }
+
+    fn append(&self, parameters: &Parameters, located: &Located, indices: [I32; 3]) {
+        let Parameters { sources, targets, slots, .. } = parameters;
+        let number = indices[1] - located.sequence.queries.start;
+        when(number.below(located.appended.length), || {
+            let slot = located.appended.start + number;
+            let page = slots.page_of(self.page_size, located.row, slot);
+            let key = self.load(parameters, Row(&sources[0], indices), [self.dim; 2], Some(slot));
+            let value = self.load(parameters, Row(&sources[1], indices), [self.value_dim; 2], None);
+            let ([page, place], exists) = slots.place(self.page_size, page, slot);
+            when(exists, || {
+                self.store(Row(&targets[0], [page, place, indices[2]]), [self.overlaid, self.dim], &key);
+                self.store(Row(&targets[1], [page, place, indices[2]]), [0, self.value_dim], &value);
+            });
+        });
+    }
+
+    fn rotate_query(&self, parameters: &Parameters, located: &Located, indices: [I32; 3]) {
+        let (Some(rotation), Located { sequence, appended, .. }) = (self.rotation, located) else { return };
+        let query = indices[1] - sequence.queries.start;
+        let position = match rotation.queries {
+            QueryPositions::Own => (appended.start + appended.length + query - sequence.queries.length).max(0),
+            QueryPositions::Rising => appended.start + query,
+            QueryPositions::Fixed => appended.start,
+        };
+        when(query.below(sequence.queries.length), || {
+            let row = Row(&parameters.sources[2], indices);
+            let rotated = self.load(parameters, row, [self.dim, self.padded_dim], Some(position));
+            self.store(Row(&parameters.targets[2], indices), [0, self.padded_dim], &rotated);
+        });
+    }
+
+    /// The bits of a lane's columns below `end`, which are zero from `dim` on; rotated if there is a position.
+    fn load(&self, parameters: &Parameters, row: Row, [dim, end]: [usize; 2], position: Option<I32>) -> Vec<I32> {
+        let element = self.element;
+        let load = |(turn, (column, _)): (usize, (I32, Pred))| {
+            let bits = row.at(column).load_bits_if(column.lt(dim), element.bytes());
+            let rotation = self.rotation.filter(|rotation| turn * warp::LANES < 2 * rotation.pairs);
+            let Some((Rotation { float, pairs, interleaved, .. }, position)) = rotation.zip(position) else {
+                return bits;
+            };
+            let is_first = if interleaved { (column % 2).eq(0) } else { column.lt(pairs) };
+            let (apart, turns) = (if interleaved { 1 } else { pairs as i32 }, column.lt(2 * pairs));
+            let pair = if interleaved { column / 2 } else { is_first.select(column, column - pairs) };
+            let read = |place: Pointer, float: Float| float.decode(place.load_bits_if(turns, float.bytes()));
+            let partner = read(row.at(column + is_first.select(apart, -apart)), element);
+            let [cos, sin] =
+                parameters.tables.map(|it| read(it.at(&[position.min(parameters.last_position), pair]), float));
+            let rotated = element.decode(bits) * cos + is_first.select(-partner, partner) * sin;
+            turns.select(element.encode(rotated), bits)
+        };
+        columns(end).enumerate().map(load).collect()
+    }
+
+    fn store(&self, row: Row, [first, end]: [usize; 2], bits: &[I32]) {
+        for ((column, exists), &bits) in columns(end).zip(bits) {
+            when(exists & (column.ge(first) | (first == 0)), || row.at(column).store_bits(bits, self.element.bytes()));
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! Joins the parts of each row in f32, in a fixed order, and writes the rows that lie in no sequence.
+
+use std::f32::consts::LN_2;
+
+use undivided_ptx::launch::{Address, Kernel};
+use undivided_ptx::{F32, Float, I32, Pointer, Pred, SharedMemory, Target, for_range, grid, parameters, warp, when};
+
+use crate::kernels::parts::geometry::GeometryArguments;
+use crate::kernels::plain::{self, THREADS, TensorArguments};
+
+/// Of a thread, and of a task.
+const OWN_COLUMNS: usize = 4;
+pub const COLUMNS: usize = OWN_COLUMNS * warp::LANES;
+
+parameters! {
+    /// The results of parts of rows.
+    pub struct PartialArguments => PartialParameters {
+        /// (batch, token, head), each a [`Record`].
+        records: TensorArguments,
+        /// For each place, an output in f32; and a [`Level`].
+        values: Address,
+        levels: Address,
+        places: i32,
+        /// The output's dim, in whole chunks.
+        dim: i32,
+    }
+}
+
+impl PartialParameters {
+    pub fn values_at(&self, place: I32) -> Pointer {
+        self.values.strided(&[place], &[self.dim.widen() * 4i64])
+    }
+
+    pub fn level_at(&self, place: I32) -> Pointer {
+        self.levels.index(place, Level::BYTES)
+    }
+}
+
+/// Where the parts of a row are: the first at `first`, and part `j` at `place + j · stride`.
+pub struct Record {
+    pub parts: I32,
+    pub first: I32,
+    pub place: I32,
+    pub stride: I32,
+}
+
+impl Record {
+    pub const WORDS: usize = 4;
+
+    pub fn store(&self, target: Pointer) {
+        target.store_vector(&[self.parts, self.first, self.place, self.stride]);
+    }
+
+    fn load(source: Pointer) -> Self {
+        let [parts, first, place, stride] = source.load_vector();
+        Self { parts, first, place, stride }
+    }
+}
+
+/// A part's sum of weights is `exp2(offset · unit + log_sum)`. One f32 would lose it at huge scores.
+#[derive(Clone, Copy)]
+pub struct Level {
+    offset: F32,
+    log_sum: F32,
+}
+
+impl Level {
+    pub const BYTES: usize = 8;
+
+    fn is_empty(self) -> Pred {
+        self.log_sum.eq(f32::NEG_INFINITY)
+    }
+
+    /// In powers of 2.
+    fn above(self, other: Self, unit: F32) -> F32 {
+        (self.offset - other.offset).mul_add(unit, self.log_sum - other.log_sum)
+    }
+
+    fn highest(levels: &[Self], unit: F32) -> Self {
+        if let [only] = *levels {
+            return only;
+        }
+        let (one, other) = levels.split_at(levels.len() / 2);
+        let (one, other) = (Self::highest(one, unit), Self::highest(other, unit));
+        let wins = one.above(other, unit).gt(0.0) | other.is_empty();
+        Self { offset: wins.select(one.offset, other.offset), log_sum: wins.select(one.log_sum, other.log_sum) }
+    }
+}
+
+/// A thread's columns of the output over some keys.
+#[derive(Clone, Copy)]
+struct Part {
+    level: Level,
+    values: [F32; OWN_COLUMNS],
+}
+
+impl Part {
+    fn new([offset, log_sum]: [F32; 2], values: [F32; OWN_COLUMNS]) -> Self {
+        Self { level: Level { offset, log_sum }, values }
+    }
+
+    fn registers(&self) -> impl Iterator<Item = F32> {
+        [self.level.offset, self.level.log_sum].into_iter().chain(self.values)
+    }
+
+    fn union(parts: &[Self], unit: F32) -> Self {
+        let top = Level::highest(&parts.iter().map(|part| part.level).collect::<Vec<_>>(), unit);
+        let (mut total, mut sums) = (F32::from(0.0), [F32::from(0.0); OWN_COLUMNS]);
+        for Self { level, values } in parts {
+            let weight = level.is_empty().select(0.0, level.above(top, unit).exp2());
+            total = total + weight;
+            sums = std::array::from_fn(|column| values[column].mul_add(weight, sums[column]));
+        }
+        let inverse = total.eq(0.0).select(0.0, total.recip());
+        Self::new([top.offset, top.log_sum + total.log2()], sums.map(|sum| sum * inverse))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Config {
+    pub element: Float,
+    pub packed: bool,
+    /// A whole block shares a task's parts, in place of one warp.
+    pub by_block: bool,
+    /// The parts that a warp loads at once.
+    pub depth: usize,
+}
+
+parameters! {
+    pub struct Arguments => Parameters {
+        partial: PartialArguments,
+        out: TensorArguments,
+        /// (batch, token, head), or null.
+        lse: TensorArguments,
+        geometry: GeometryArguments,
+        batch: i32,
+        most_parts: i32,
+        /// As in the main kernel's scoring.
+        unit: f32,
+        unit_log2: f32,
+    }
+}
+
+impl Config {
+    /// That share a task.
+    pub fn threads(&self) -> usize {
+        if self.by_block { THREADS } else { warp::LANES }
+    }
+
+    pub fn build(&self, target: Target) -> Kernel {
+        undivided_ptx::build::<Arguments>("attention_cached_combine", target, THREADS, |parameters, shared| {
+            let Parameters { partial, geometry, out, lse, .. } = parameters;
+            // The divisions are done while the main kernel still runs.
+            let extents = [parameters.batch, geometry.tokens[0], geometry.heads, partial.dim.div_ceil(COLUMNS)];
+            let [batch, token, head, slice] = plain::task(self.threads(), extents);
+            let (indices, column) = ([batch, token, head], slice * COLUMNS + warp::lane() * OWN_COLUMNS);
+            let (record, out, lse) = (partial.records.at(&indices), out.at(&indices), (lse.address, lse.at(&indices)));
+            plain::follow_previous_launch(target);
+            when(batch.lt(parameters.batch), || {
+                let record = self.record(parameters, record, token);
+                when(record.parts.ne(1), || {
+                    let mut part = self.join(parameters, &record, column.min(partial.dim - OWN_COLUMNS));
+                    if self.by_block {
+                        part = across_warps(part, parameters.unit_log2, shared);
+                    }
+                    let Part { level, values } = part;
+                    when(column.lt(partial.dim) & (grid::thread().lt(warp::LANES) | !self.by_block), || {
+                        out.index(column, self.element.bytes()).store_floats(self.element, &values);
+                        let natural = level.offset.mul_add(parameters.unit, level.log_sum * LN_2);
+                        when(column.eq(0) & !lse.0.is_null(), || lse.1.store(natural));
+                    });
+                });
+            });
+        })
+    }
+
+    /// A token in no sequence has no record, and no parts. With bad offsets, others may have none either.
+    fn record(&self, parameters: &Parameters, source: Pointer, token: I32) -> Record {
+        let (geometry, mut record) = (&parameters.geometry, Record::load(source));
+        if self.packed {
+            let offset = |at: I32| geometry.lengths[0].strided(&[at], &geometry.length_strides).load::<I32>();
+            let is_inside = token.ge(offset(0.into())) & token.lt(offset(geometry.sequences));
+            record.parts = is_inside.select(record.parts.clamp(0, parameters.most_parts), 0);
+        }
+        record
+    }
+
+    /// The union of this warp's share of the parts.
+    fn join(&self, parameters: &Parameters, record: &Record, column: I32) -> Part {
+        let (partial, warps) = (&parameters.partial, self.threads() / warp::LANES);
+        let joined = Part::new([0.0, f32::NEG_INFINITY].map(F32::variable), [0.0; OWN_COLUMNS].map(F32::variable));
+        let load = |number: I32| {
+            let within = number.min(record.parts - 1);
+            let place = within.eq(0).select(record.first, record.place + within * record.stride);
+            let place = place.clamp(0, partial.places - 1);
+            let [offset, log_sum] = partial.level_at(place).load_vector::<F32, 2>();
+            let log_sum = number.lt(record.parts).select(log_sum, f32::NEG_INFINITY);
+            Part::new([offset, log_sum], partial.values_at(place).index(column, 4).load_vector())
+        };
+        for_range(grid::thread() / warp::LANES % warps, record.parts, warps * self.depth, |first| {
+            let parts: Vec<Part> = (0..self.depth).map(|turn| load(first + turn * warps)).chain([joined]).collect();
+            let union = Part::union(&parts, parameters.unit_log2);
+            joined.registers().zip(union.registers()).for_each(|(variable, value)| variable.set(value));
+        });
+        joined
+    }
+}
+
+/// The union of all warps' parts.
+fn across_warps(own: Part, unit: F32, shared: &mut SharedMemory) -> Part {
+    let (values, levels) = (shared.take("values", 16 * THREADS, 16), shared.take("levels", Level::BYTES * THREADS, 16));
+    (values + grid::thread() * 16).store_vector(&own.values);
+    (levels + grid::thread() * Level::BYTES).store_vector(&[own.level.offset, own.level.log_sum]);
+    grid::sync_block();
+    let of_thread =
+        |thread: I32| Part::new((levels + thread * Level::BYTES).load_vector(), (values + thread * 16).load_vector());
+    let parts: Vec<Part> = (0..THREADS).step_by(warp::LANES).map(|first| of_thread(warp::lane() + first)).collect();
+    Part::union(&parts, unit)
+}

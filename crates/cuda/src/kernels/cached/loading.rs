@@ -1,0 +1,136 @@
+//! The way of scattered rows into a block's tiles. Eight threads share a row, each with 16 bytes of every panel.
+
+use undivided_ptx::{I32, Pointer, Pred, SharedTile, TileShape, ampere, grid, when};
+
+use super::slots::{Located, SlotParameters};
+use crate::kernels::plain::TensorParameters;
+
+const SHARERS: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
+
+/// The largest aligned pieces that a tensor's rows consist of. A cache is never copied to gain larger ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Grain {
+    /// Of 16 bits, with any stride. They pass through registers, so the thread waits for them.
+    Halves,
+    Words,
+    Chunks,
+}
+
+/// Rows that each thread finds for itself.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub tensor: &'a TensorParameters,
+    pub grain: Grain,
+    /// Columns beyond it load as zero.
+    pub dim: usize,
+}
+
+/// How a block's threads share the rows of tiles.
+#[derive(Clone, Copy)]
+pub struct Loader {
+    pub threads: usize,
+}
+
+impl Loader {
+    /// This thread's first row.
+    pub fn own_row(self) -> I32 {
+        grid::thread() / SHARERS
+    }
+
+    fn apart(self) -> usize {
+        self.threads / SHARERS
+    }
+
+    /// How far below its first each of a thread's rows is, in a tile of `rows`.
+    pub fn depths(self, rows: usize) -> impl Iterator<Item = usize> {
+        (0..rows).step_by(self.apart())
+    }
+
+    /// Starts to fill `tile`. `rows` has the place of each of the thread's rows, and whether it exists.
+    pub fn start_load(self, tile: SharedTile, source: Source, rows: &[(Pointer, Pred)]) {
+        let (shape, own_row, chunk) = (tile.shape, self.own_row(), grid::thread() % SHARERS);
+        let (bytes, column_stride) = (shape.element.bytes(), source.tensor.strides[3]);
+        let (chunk_columns, panel_columns) = (TileShape::CHUNK_BYTES / bytes, TileShape::ROW_BYTES / bytes);
+        let own_column = chunk * chunk_columns;
+        let column_of = |row: Pointer, column: usize| match source.grain {
+            Grain::Chunks => row.index(own_column, bytes).index(column, bytes),
+            _ => row + own_column.widen() * column_stride + column_stride * column as i64,
+        };
+        let has_column = |column: usize| {
+            own_column.lt(source.dim as i32 - column as i32) | (column + panel_columns - chunk_columns < source.dim)
+        };
+        // The swizzle repeats after eight rows, and a lone warp takes only four at a time.
+        let places: Vec<_> = self.depths(8).map(|below| tile.places(own_row + below, chunk)).collect();
+        let piece_bytes = if source.grain == Grain::Chunks { TileShape::CHUNK_BYTES } else { 4 };
+        let pieces = (0..shape.panels())
+            .flat_map(|panel| (0..TileShape::CHUNK_BYTES).step_by(piece_bytes).map(move |byte| (panel, byte)));
+        for (below, &(row, exists)) in self.depths(shape.rows).zip(rows) {
+            when(own_row.lt(shape.rows - below) | (below + self.apart() <= shape.rows), || {
+                for (panel, byte) in pieces.clone() {
+                    let target = places[below % 8 / self.apart()](below / 8 * 8, panel * SHARERS / 2) + byte;
+                    let column = panel * panel_columns + byte / bytes;
+                    if source.grain == Grain::Halves {
+                        let [low, high] = [column, column + 1]
+                            .map(|column| column_of(row, column).load_bits_if(exists & has_column(column), 2));
+                        target.store(low | high << 16);
+                    } else {
+                        ampere::start_copy(target, column_of(row, column), piece_bytes, exists & has_column(column));
+                    }
+                }
+            });
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Paging {
+    /// `None` for a contiguous cache.
+    pub size: Option<usize>,
+    /// Each aligned run of this many of a step's keys lies in one page. It is a power of 2.
+    pub together: usize,
+}
+
+/// The keys of one sequence and key head, a step at a time.
+pub struct KeyStream<'a> {
+    pub loader: Loader,
+    pub slots: &'a SlotParameters,
+    pub paging: Paging,
+    /// In a step.
+    pub keys: usize,
+    pub located: Located,
+    pub key_head: I32,
+    /// The first key to read and the end. All others load as zero.
+    pub wanted: [I32; 2],
+}
+
+impl KeyStream<'_> {
+    /// The thread's first key in a step.
+    fn own_key(&self, step: I32) -> I32 {
+        step * self.keys + self.loader.own_row()
+    }
+
+    /// The pages of this thread's rows in `step`. Looking a step ahead hides the wait for them.
+    pub fn look_up(&self, step: I32) -> Vec<I32> {
+        let slot = self.located.sequence.keys.start + self.own_key(step);
+        let firsts = self.loader.depths(self.keys).filter(|below| below.is_multiple_of(self.paging.together));
+        firsts.map(|below| self.slots.page_of(self.paging.size, self.located.row, slot + below)).collect()
+    }
+
+    pub fn start_load(&self, step: I32, pages: &[I32], tile: SharedTile, source: Source) {
+        let (key, [low, end], strides) = (self.own_key(step), self.wanted, source.tensor.strides);
+        let (slot, beyond_low) = (self.located.sequence.keys.start + key, key - low);
+        let head = source.tensor.address.strided(&[self.key_head], &strides[2..]);
+        let (mut pages, mut run, mut rows) = (pages.iter(), (head, false.into()), Vec::new());
+        for below in self.loader.depths(self.keys) {
+            run = match below.is_multiple_of(self.paging.together).then(|| pages.next()).flatten() {
+                Some(&page) => {
+                    let (indices, exists) = self.slots.place(self.paging.size, page, slot + below);
+                    (head.strided(&indices, &strides), exists)
+                }
+                None => (run.0 + strides[1] * self.loader.apart() as i64, run.1),
+            };
+            rows.push((run.0, run.1 & (beyond_low + below).below(end - low)));
+        }
+        self.loader.start_load(tile, source, &rows);
+    }
+}

@@ -1,0 +1,75 @@
+//! Where a sequence's keys lie in the cache. Lengths, rows and pages are not trusted: what is out of range is not
+//! followed.
+
+use undivided_ptx::launch::Address;
+use undivided_ptx::{I32, Pred, parameters};
+
+use crate::kernels::parts::geometry::{Batching, GeometryParameters, Sequence, Side, Span};
+
+parameters! {
+    /// An int32 for each sequence, or null.
+    pub struct ListArguments => ListParameters {
+        address: Address,
+        stride: i64,
+    }
+}
+
+impl ListParameters {
+    fn read_or(&self, index: I32, otherwise: I32) -> I32 {
+        let exists = !self.address.is_null();
+        exists.select(self.address.strided(&[index], &[self.stride]).load_bits_if(exists, 4), otherwise)
+    }
+}
+
+parameters! {
+    pub struct SlotArguments => SlotParameters {
+        lengths: ListArguments,
+        rows: ListArguments,
+        starts: ListArguments,
+        /// Keys appended to each sequence; with packed queries, for each query.
+        new_keys: i32,
+        row_count: i32,
+        page_count: i32,
+        table: Address,
+        table_strides: [i64; 2],
+        last_entry: i32,
+    }
+}
+
+/// A sequence after the append. Its `keys` are slots.
+#[derive(Clone, Copy)]
+pub struct Located {
+    pub sequence: Sequence,
+    /// Of the cache or the table. It exists if there are any keys, or any room.
+    pub row: I32,
+    /// The slots that the append fills, as far as there is room.
+    pub appended: Span,
+}
+
+impl SlotParameters {
+    pub fn locate(&self, geometry: &GeometryParameters, batching: Batching, index: I32) -> Located {
+        let Sequence { batch, queries, .. } = geometry.sequence(batching, Side::Queries, index);
+        let given = self.lengths.address.strided(&[index], &[self.lengths.stride]).load::<I32>();
+        let (row, start) = (self.rows.read_or(index, index), self.starts.read_or(index, 0.into()));
+        let capacity = row.below(self.row_count).select(geometry.tokens[1], 0);
+        let new = if batching == Batching::Packed { self.new_keys * queries.length } else { self.new_keys };
+        let length = given.clamp(0, capacity);
+        let appended = Span { start: length, length: given.lt(0).select(0, new).min(capacity - length) };
+        let end = length + appended.length;
+        let start = start.clamp(0, end);
+        let keys = Span { start, length: end - start };
+        let diagonal = geometry.diagonal_is_given.ne(0).select(geometry.diagonal - start, keys.length - queries.length);
+        Located { sequence: Sequence { index, batch, queries, keys, diagonal }, row, appended }
+    }
+
+    /// The table's entry for a slot, which may be anything. Without pages, it is the row.
+    pub fn page_of(&self, page_size: Option<usize>, row: I32, slot: I32) -> I32 {
+        let Some(size) = page_size else { return row };
+        self.table.strided(&[row, (slot / size).min(self.last_entry)], &self.table_strides).load()
+    }
+
+    /// A slot's indices on the first two axes of the cache, and whether they exist.
+    pub fn place(&self, page_size: Option<usize>, page: I32, slot: I32) -> ([I32; 2], Pred) {
+        page_size.map_or(([page, slot], true.into()), |size| ([page, slot % size], page.below(self.page_count)))
+    }
+}

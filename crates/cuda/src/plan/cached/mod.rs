@@ -1,0 +1,194 @@
+//! The launches of attention over a cache. Nothing here depends on a length, so one plan serves every step.
+
+mod tuning;
+
+use undivided_core::attention::{Cached, CachedProblem, Problem};
+use undivided_core::{DType, Error, ErrorKind, Result, View, ensure};
+use undivided_ptx::{Float, warp};
+
+use super::draft::Draft;
+use super::tensor::{ALIGNMENT, Tensor, float};
+use super::{Chip, Plan, problem};
+use crate::kernels::Variant;
+use crate::kernels::cached::combine::{self, Level, PartialArguments, Record};
+use crate::kernels::cached::loading::Grain;
+use crate::kernels::cached::schedule::ScheduleArguments;
+use crate::kernels::cached::slots::{ListArguments, SlotArguments};
+use crate::kernels::cached::{append, attend};
+use crate::kernels::parts::geometry::Side;
+use crate::kernels::parts::{Features, ProblemArguments};
+
+/// Those of latent attention.
+const MAX_DIMS: [usize; 2] = [576, 512];
+/// The kernels count rows, steps and places in 32 bits.
+const MOST_COUNTED: usize = 1 << 30;
+
+pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
+    let (problem, attention, mut draft) = (&pass.problem, &pass.problem.attention, Draft::new(chip, false)?);
+    let sizes = &attention.sizes;
+    for ((name, dim), most) in [("q", sizes.dim), ("v_cache", sizes.value_dim)].into_iter().zip(MAX_DIMS) {
+        ensure!(dim <= most, Unsupported, "{name} has head dim {dim}; over a cache the GPU takes 1 to {most}");
+    }
+    let features = problem::features(attention, Side::Queries);
+    let shared = problem::arguments(&mut draft, attention, &features)?;
+    let q = append(&mut draft, problem, features, &shared)?;
+    if sizes.rows() == 0 {
+        return Ok(draft.finish());
+    }
+
+    let (config, blocks) =
+        tuning::choose(problem, features, grain(attention), chip).ok_or_else(|| too_wide(attention, chip))?;
+    let (schedule, [places, most_parts]) = schedule(problem, &config, blocks)?;
+    let (out, dim) = (Tensor::of(&pass.out), config.padded(sizes.value_dim));
+    let mappable_out = draft.mappable(&out);
+    let partial = PartialArguments {
+        records: draft.scratch_tensor(DType::I32, [sizes.batch, sizes.queries, sizes.heads, Record::WORDS]).arguments(),
+        values: draft.scratch(places * dim * size_of::<f32>()),
+        levels: draft.scratch(places * Level::BYTES),
+        places: places as i32,
+        dim: dim as i32,
+    };
+    let lse = pass.lse.map(|address| attention.lse_layout().map(|layout| layout.at(address).broadcastable::<3>()));
+    let lse = Tensor::optional(lse.transpose()?).permuted([0, 2, 1, 3]).arguments();
+    let ProblemArguments { geometry, scoring, .. } = shared;
+    if sizes.sequences > 0 {
+        let [q, k, v, out] =
+            [q, Tensor::of(&attention.k), Tensor::of(&attention.v), mappable_out].map(|it| it.arguments());
+        let arguments =
+            attend::Arguments { q, k, v, out, lse, partial, geometry, scoring, slots: slots(problem), schedule };
+        draft.launch(Variant::Attend(config, draft.target), schedule.runs as usize * sizes.key_heads, &arguments);
+    }
+    if most_parts > 1 || attention.is_packed() {
+        let tasks = [sizes.rows(), dim.div_ceil(combine::COLUMNS)];
+        let config = tuning::combine(problem, tasks[0] * tasks[1], chip);
+        let arguments = combine::Arguments {
+            partial,
+            out: mappable_out.arguments(),
+            lse,
+            geometry,
+            batch: sizes.batch as i32,
+            most_parts: most_parts as i32,
+            unit: scoring.unit,
+            unit_log2: scoring.unit_log2,
+        };
+        draft.launch_tasks(Variant::Combine(config, draft.target), &tasks, config.threads(), &arguments)?;
+    }
+    draft.bring_out(&mappable_out, &out)?;
+    Ok(draft.finish())
+}
+
+fn too_wide(problem: &Problem, chip: &Chip) -> Error {
+    let (dim, value_dim, dtype, bytes) = (problem.sizes.dim, problem.sizes.value_dim, problem.dtype, chip.shared_bytes);
+    let message = format!(
+        "no tile for head dims {dim} and {value_dim} in {dtype} fits this GPU's {bytes} bytes of shared memory"
+    );
+    Error::new(ErrorKind::Unsupported, message)
+}
+
+fn grain(problem: &Problem) -> Grain {
+    let of = |cache: &View| match Tensor::of(cache) {
+        cache if cache.has_aligned_rows(ALIGNMENT) => Grain::Chunks,
+        cache if cache.has_aligned_rows(4) || cache.dtype == DType::F32 => Grain::Words,
+        _ => Grain::Halves,
+    };
+    of(&problem.k).min(of(&problem.v))
+}
+
+/// With the places for partial results, and the most parts of a row. Neither depends on the cache's capacity.
+fn schedule(
+    problem: &CachedProblem,
+    config: &attend::Config,
+    blocks: usize,
+) -> Result<(ScheduleArguments, [usize; 2])> {
+    let (sizes, window, tile_rows) = (&problem.attention.sizes, problem.attention.window, config.team.rows());
+    let (runs, rows) = ((blocks / sizes.key_heads).max(1), tile_rows.min(sizes.queries * config.group));
+    let (room, places, most_parts) = if config.batch_invariant {
+        let parts = tuning::invariant_parts(sizes.heads);
+        (parts, sizes.sequences * sizes.heads * parts, parts)
+    } else {
+        (rows, if runs > 1 { 2 * runs * sizes.key_heads * rows } else { 0 }, runs)
+    };
+    let seen = window.left.zip(window.right).map_or(sizes.keys, |(left, right)| {
+        sizes.keys.min(left as usize + right as usize + rows.div_ceil(config.group) + 1)
+    });
+    let (overhead, least_steps) = (tuning::overhead(config), tuning::least_steps(config, rows));
+    let most_steps = seen.div_ceil(config.keys) + 1;
+    let tiles = sizes.sequences + sizes.batch * sizes.queries * config.group / tile_rows;
+    let units = if config.batch_invariant { most_parts } else { 1 };
+    let line = tiles.saturating_mul(2 * most_steps + units * (overhead + least_steps));
+    ensure!(
+        line.max(places).max(sizes.rows()) <= MOST_COUNTED,
+        Unsupported,
+        "{} sequences with {} rows of queries and a capacity of {} are too much for one call; split the batch",
+        sizes.sequences,
+        sizes.rows(),
+        sizes.keys
+    );
+    let [key_heads, runs, overhead, least_steps, most_steps, room] =
+        [sizes.key_heads, runs, overhead, least_steps, most_steps, room].map(|number| number as i32);
+    Ok((ScheduleArguments { key_heads, runs, overhead, least_steps, most_steps, room }, [places.max(1), most_parts]))
+}
+
+fn slots(problem: &CachedProblem) -> SlotArguments {
+    let (cache, table) = (&problem.cache, Tensor::optional(problem.cache.pages));
+    let list = |view: Option<View>| {
+        let list = Tensor::optional(view);
+        ListArguments { address: list.address, stride: list.strides[0] }
+    };
+    let new_keys = cache.new_k.map_or(0, |new_k| if problem.attention.is_packed() { 1 } else { new_k.shape()[1] });
+    SlotArguments {
+        lengths: list(Some(cache.lengths)),
+        rows: list(cache.rows),
+        starts: list(cache.starts),
+        new_keys: new_keys as i32,
+        row_count: problem.row_count() as i32,
+        page_count: problem.page_count() as i32,
+        table: table.address,
+        table_strides: [table.strides[0], table.strides[1]],
+        last_entry: table.shape[1] as i32 - 1,
+    }
+}
+
+/// Adds the launch that appends and rotates, if there is anything to do. Gives the queries as the main kernel takes
+/// them.
+fn append(draft: &mut Draft, problem: &CachedProblem, features: Features, shared: &ProblemArguments) -> Result<Tensor> {
+    let (CachedProblem { attention, cache }, sizes) = (problem, &problem.attention.sizes);
+    let (q, element): (Tensor, Float) = (Tensor::of(&attention.q), float(attention.dtype));
+    let padded_dim = sizes.dim.next_multiple_of(ALIGNMENT / element.bytes());
+    let ready = match cache.rotary {
+        Some(_) => draft.scratch_tensor(q.dtype, [sizes.batch, sizes.queries, sizes.heads, padded_dim]),
+        None => draft.bring_in(&q)?,
+    };
+    let [new_keys, key_heads] = cache.new_k.map_or([0; 2], |new_k| [new_k.shape()[1], sizes.key_heads]);
+    let [queries, heads] = cache.rotary.map_or([0; 2], |_| [sizes.queries, sizes.heads]);
+    let extents = [sizes.batch.min(sizes.sequences), new_keys.max(queries), key_heads + heads];
+    let value_dim = cache.new_v.map_or(0, |_| sizes.value_dim);
+    let config = append::Config {
+        element,
+        dim: sizes.dim,
+        padded_dim,
+        value_dim,
+        overlaid: if problem.is_latent() { value_dim } else { 0 },
+        batching: features.batching,
+        page_size: cache.pages.map(|_| problem.page_size()),
+        rotation: cache.rotary.map(|rotary| append::Rotation {
+            float: float(rotary.cos.dtype),
+            pairs: rotary.pairs(),
+            interleaved: rotary.interleaved,
+            queries: rotary.queries,
+        }),
+    };
+    let arguments = append::Arguments {
+        sources: [Tensor::optional(cache.new_k), Tensor::optional(cache.new_v), q].map(|it| it.arguments()),
+        targets: [Tensor::of(&attention.k), Tensor::of(&attention.v), ready].map(|it| it.arguments()),
+        tables: [cache.rotary.map(|it| it.cos), cache.rotary.map(|it| it.sin)]
+            .map(|it| Tensor::optional(it).arguments()),
+        last_position: cache.rotary.map_or(0, |rotary| rotary.positions() as i32 - 1),
+        extents: extents.map(|extent| extent as i32),
+        key_heads: key_heads as i32,
+        geometry: shared.geometry,
+        slots: slots(problem),
+    };
+    draft.launch_tasks(Variant::Append(config, draft.target), &extents, warp::LANES, &arguments)?;
+    Ok(ready)
+}

@@ -1,0 +1,139 @@
+//! The numbers that set the speed of attention over a cache, each with its reason.
+
+use undivided_core::attention::CachedProblem;
+use undivided_ptx::{Float, SharedMemory};
+
+use crate::kernels::cached::loading::{Grain, Paging};
+use crate::kernels::cached::{attend, combine};
+use crate::kernels::mma::Team;
+use crate::kernels::parts::Features;
+use crate::plan::Chip;
+use crate::plan::tensor::float;
+
+/// On a multiprocessor: one warp for each scheduler already multiplies faster than memory delivers, and each further
+/// block only adds parts to combine.
+const MOST_BLOCKS: usize = 4;
+/// With up to 255 registers each, a multiprocessor holds this many warps.
+const MOST_WARPS: usize = 8;
+/// The system's share of shared memory, for each block.
+const RESERVED_BYTES: usize = 1024;
+/// More copies on their way gain nothing.
+const MOST_STAGES: usize = 4;
+/// A warp's sums of this many bytes of each value take half of its registers in 16 bits, and leave room for split
+/// products in f32.
+const SLICE_BYTES: usize = 512;
+/// A step has 32 keys where those take no more than this, and else 16.
+const STAGE_BYTES: usize = 16 << 10;
+
+/// What a multiprocessor of an H100 gets from memory in a cycle, in bytes; and its 16-bit multiply-adds.
+const MEMORY_RATE: f32 = 14.0;
+const PRODUCT_RATE: f32 = 700.0;
+
+/// Warps and strips, from the fewest rows to the most.
+const TEAMS: [(usize, usize); 5] = [(1, 1), (2, 1), (4, 1), (4, 2), (8, 1)];
+
+/// The fastest kernel, and how many of its blocks the chip holds. A row's bits depend on the keys in a step, so those
+/// depend on nothing but the cache's type and dims, and the chip.
+pub fn choose(
+    problem: &CachedProblem,
+    features: Features,
+    grain: Grain,
+    chip: &Chip,
+) -> Option<(attend::Config, usize)> {
+    let (sizes, element) = (&problem.attention.sizes, float(problem.attention.dtype));
+    let mut narrow = attend::Config {
+        element,
+        dim: sizes.dim,
+        value_dim: sizes.value_dim,
+        latent: false,
+        grain,
+        paging: Paging { size: None, together: 1 },
+        group: sizes.group(),
+        team: Team { warps: 1, strips: 1 },
+        slices: (sizes.value_dim * element.bytes()).div_ceil(SLICE_BYTES).next_power_of_two(),
+        keys: 32,
+        stages: 2,
+        at_once: if element == Float::Single { 2 } else { 0 },
+        batch_invariant: problem.cache.batch_invariant,
+        features,
+    };
+    narrow.latent = problem.is_latent() && narrow.shapes()[2].columns <= narrow.shapes()[1].columns;
+    // Latent keys are wide, and their products would wait for each other with only 16.
+    if narrow.stage_bytes() > STAGE_BYTES && !(narrow.latent && 2 * narrow.shared_bytes() <= room(chip)) {
+        narrow.keys = 16;
+    }
+    narrow.paging = paging(problem, narrow.keys);
+    let teams = TEAMS.into_iter().map(|(warps, strips)| attend::Config { team: Team { warps, strips }, ..narrow });
+    let fitted = teams.filter(fits_registers).filter_map(|config| with_stages(config, chip));
+    let (config, blocks) = fitted.min_by(|one, other| time(problem, &one.0).total_cmp(&time(problem, &other.0)))?;
+    Some((config, blocks * chip.multiprocessors as usize))
+}
+
+fn paging(problem: &CachedProblem, keys: usize) -> Paging {
+    let size = problem.cache.pages.map(|_| problem.page_size());
+    // Steps count from a sequence's start, which may lie anywhere in a page.
+    let aligned = |size: usize| if problem.cache.starts.is_some() { 1 } else { 1 << size.trailing_zeros() };
+    Paging { size, together: size.map_or(keys, aligned).min(keys) }
+}
+
+fn fits_registers(config: &attend::Config) -> bool {
+    let is_light = config.element != Float::Single && config.slice() <= 128 && config.grain == Grain::Chunks;
+    config.warps() <= MOST_WARPS && (config.team.strips == 1 || is_light)
+}
+
+/// The shared memory of a multiprocessor.
+fn room(chip: &Chip) -> usize {
+    SharedMemory::MOST_BYTES.min(chip.shared_bytes as usize) + RESERVED_BYTES
+}
+
+/// `config` with as many stages as fit, and its blocks on a multiprocessor: the most that have two stages each.
+fn with_stages(config: attend::Config, chip: &Chip) -> Option<(attend::Config, usize)> {
+    let bytes = |stages| attend::Config { stages, ..config }.shared_bytes() + RESERVED_BYTES;
+    let blocks = (room(chip) / bytes(2)).clamp(1, MOST_BLOCKS.min(MOST_WARPS / config.warps()));
+    let stages = (1..=MOST_STAGES).rev().find(|&stages| blocks * bytes(stages) <= room(chip))?;
+    Some((attend::Config { stages, ..config }, blocks))
+}
+
+/// Of one step of every tile. Packed sequences are taken to be one long one, and others of one query.
+fn time(problem: &CachedProblem, config: &attend::Config) -> f32 {
+    let (sizes, tile_rows) = (&problem.attention.sizes, config.team.rows());
+    let tiles_of = |queries: usize| (queries * config.group).div_ceil(tile_rows) as f32;
+    let short = if problem.attention.is_packed() { sizes.sequences.min(sizes.queries).saturating_sub(1) } else { 0 };
+    let columns = config.dim * config.slices + config.value_dim;
+    let products = (tile_rows * config.keys * columns) as f32 * if config.element == Float::Single { 6.0 } else { 1.0 };
+    // One strip has to load twice as much from shared memory for each product.
+    let rate = PRODUCT_RATE * if config.team.strips == 1 { 0.8 } else { 1.0 };
+    let [memory, products] = [config.stage_bytes() as f32 / MEMORY_RATE, products / rate];
+    let overlap = if config.stages == 1 { 1.0 } else { 0.2 };
+    let step = memory.max(products) + overlap * memory.min(products);
+    (short as f32 * tiles_of(1) + tiles_of(sizes.queries - short)) * step
+}
+
+/// A piece waits once for memory with nothing else on its way, and writes its rows.
+pub fn overhead(config: &attend::Config) -> usize {
+    config.team.rows().max(32).div_ceil(config.keys)
+}
+
+/// A row of a part takes as many bytes as one key, and is both written and read: so a part has twice as many keys as
+/// it has `rows`. With batch invariance, many long sequences make many parts, which must be worth more.
+pub fn least_steps(config: &attend::Config, rows: usize) -> usize {
+    (if config.batch_invariant { 256 } else { 2 * rows }).div_ceil(config.keys)
+}
+
+/// With batch invariance, the most parts of one query: enough for one sequence to keep memory busy, and at most 1024
+/// rows of scratch for each sequence.
+pub fn invariant_parts(heads: usize) -> usize {
+    (1024 / heads).clamp(2, 64)
+}
+
+/// Few tasks have many parts each, and wait for memory; many have few, and need many warps at once. With batch
+/// invariance, the order of the sums is fixed.
+pub fn combine(problem: &CachedProblem, tasks: usize, chip: &Chip) -> combine::Config {
+    let (by_block, depth) = match tasks.div_ceil(chip.multiprocessors as usize) {
+        _ if problem.cache.batch_invariant => (false, 8),
+        0..=2 => (true, 9),
+        3..=16 => (false, 16),
+        _ => (false, 4),
+    };
+    combine::Config { element: float(problem.attention.dtype), packed: problem.attention.is_packed(), by_block, depth }
+}

@@ -1,0 +1,33 @@
+//! Attention over a cache, and merging, on a stream.
+
+use undivided_core::Result;
+use undivided_core::attention::{Cached, Merge, MergeBackward};
+
+use super::attention::{checks_lengths, read_integers};
+use super::{Scratch, Stream};
+use crate::plan;
+
+/// # Safety
+/// As for [`forward`](super::forward). If there is anything to append, the caches are outputs too.
+pub unsafe fn cached(pass: &Cached, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    if checks_lengths(stream)? {
+        // SAFETY: the caller vouches for the views.
+        pass.problem.locate(|view| unsafe { read_integers(view, stream) })?;
+    }
+    // SAFETY: the caller vouches for the views, and the planner for its launches.
+    unsafe { stream.run(|_| plan::cached(pass, stream.gpu().chip()), scratch) }
+}
+
+/// # Safety
+/// As for [`forward`](super::forward).
+pub unsafe fn merge(pass: &Merge, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: the caller vouches for the views, and the planner for its launches.
+    unsafe { stream.run(|_| plan::merge(pass, stream.gpu().chip()), scratch) }
+}
+
+/// # Safety
+/// As for [`forward`](super::forward).
+pub unsafe fn merge_backward(pass: &MergeBackward, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: the caller vouches for the views, and the planner for its launches.
+    unsafe { stream.run(|_| plan::merge_backward(pass, stream.gpu().chip()), scratch) }
+}

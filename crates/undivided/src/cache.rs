@@ -1,0 +1,206 @@
+//! Attention over a cache of keys and values.
+
+use undivided_core::attention::{self, Cached, CachedProblem, QueryPositions};
+
+use crate::internal::{self, runtime::StreamScratch};
+use crate::{Attention, Result, Stream, Tensor, TensorView, TensorViewMut};
+
+/// A rotary embedding of the queries and the new keys.
+///
+/// A key's position is its slot in its sequence, and the last query's is the last key's.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Rotary<'a> {
+    cos: TensorView<'a>,
+    sin: TensorView<'a>,
+    interleaved: bool,
+}
+
+impl<'a> Rotary<'a> {
+    /// Both are (positions, pairs), of any float type. Columns `i` and `i + pairs` of a head turn together, and those
+    /// from `2 · pairs` on are left as they are.
+    pub fn new(cos: impl Into<TensorView<'a>>, sin: impl Into<TensorView<'a>>) -> Self {
+        Self { cos: cos.into(), sin: sin.into(), interleaved: false }
+    }
+
+    /// Whether columns `2i` and `2i + 1` turn together instead.
+    pub fn interleaved(self, interleaved: bool) -> Self {
+        Self { interleaved, ..self }
+    }
+}
+
+/// A cache of keys and values, as one call of [`Attention::forward_cached`] uses it.
+///
+/// The caches are (batch, capacity, heads, dim). `lengths` is i32, and counts each sequence's slots in use before
+/// anything is appended; it is not changed. Other slots are never felt. On a GPU the host reads none of the integers,
+/// so a captured call serves every step.
+///
+/// ```
+/// # use undivided::{Attention, Cache, TensorView, TensorViewMut};
+/// let (mut k, mut v) = ([0f32; 4], [0.0, 2.0, f32::NAN, f32::NAN]);
+/// let (zero, four) = (TensorView::from_slice(&[0f32], &[1; 4])?, TensorView::from_slice(&[4f32], &[1; 4])?);
+/// let [k_cache, v_cache] = [&mut k, &mut v].map(|cache| TensorViewMut::from_slice(cache, &[1, 4, 1, 1]));
+/// let cache = Cache::appending(k_cache?, v_cache?, TensorView::from_slice(&[2], &[1])?, zero, four);
+/// assert_eq!(Attention::new().forward_cached(zero, cache)?.to_vec::<f32>()?, [2.0]);
+/// assert_eq!(v[..3], [0.0, 2.0, 4.0]);
+/// # Ok::<(), undivided::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use]
+pub struct Cache<'a> {
+    /// Both were borrowed exclusively if there is anything to append. That is why a call consumes the cache.
+    k: TensorView<'a>,
+    values: Values<'a>,
+    lengths: TensorView<'a>,
+    new: [Option<TensorView<'a>>; 2],
+    pages: Option<TensorView<'a>>,
+    rows: Option<TensorView<'a>>,
+    starts: Option<TensorView<'a>>,
+    rotary: Option<Rotary<'a>>,
+    query_offsets: Option<TensorView<'a>>,
+    batch_invariant: bool,
+}
+
+#[derive(Debug)]
+enum Values<'a> {
+    Apart(TensorView<'a>),
+    /// This many of the keys' first columns.
+    Latent(usize),
+}
+
+impl<'a> Cache<'a> {
+    fn of(k: TensorView<'a>, values: Values<'a>, lengths: TensorView<'a>, new: [Option<TensorView<'a>>; 2]) -> Self {
+        let (pages, rows, starts, rotary, query_offsets) = (None, None, None, None, None);
+        Self { k, values, lengths, new, pages, rows, starts, rotary, query_offsets, batch_invariant: false }
+    }
+
+    /// A cache that is only read.
+    pub fn new(k: impl Into<TensorView<'a>>, v: impl Into<TensorView<'a>>, lengths: impl Into<TensorView<'a>>) -> Self {
+        Self::of(k.into(), Values::Apart(v.into()), lengths.into(), [None; 2])
+    }
+
+    /// A cache to which `new_k` and `new_v`, (batch, tokens, heads, dim), are appended first.
+    pub fn appending(
+        k: impl Into<TensorViewMut<'a>>,
+        v: impl Into<TensorViewMut<'a>>,
+        lengths: impl Into<TensorView<'a>>,
+        new_k: impl Into<TensorView<'a>>,
+        new_v: impl Into<TensorView<'a>>,
+    ) -> Self {
+        Self::of(k.into().0, Values::Apart(v.into().0), lengths.into(), [Some(new_k.into()), Some(new_v.into())])
+    }
+
+    /// For latent attention: the values are the first `value_dim` columns of the keys.
+    pub fn latent(k: impl Into<TensorView<'a>>, value_dim: usize, lengths: impl Into<TensorView<'a>>) -> Self {
+        Self::of(k.into(), Values::Latent(value_dim), lengths.into(), [None; 2])
+    }
+
+    /// Like [`latent`](Self::latent), with `new_k` appended first.
+    pub fn latent_appending(
+        k: impl Into<TensorViewMut<'a>>,
+        value_dim: usize,
+        lengths: impl Into<TensorView<'a>>,
+        new_k: impl Into<TensorView<'a>>,
+    ) -> Self {
+        Self::of(k.into().0, Values::Latent(value_dim), lengths.into(), [Some(new_k.into()), None])
+    }
+
+    /// Makes the caches (pages, page size, heads, dim). `table` is i32 (batch, pages of a sequence); entries that a
+    /// call does not need may hold anything.
+    pub fn pages(self, table: impl Into<TensorView<'a>>) -> Self {
+        Self { pages: Some(table.into()), ..self }
+    }
+
+    /// An i32 for each sequence, which picks its row of the caches, or of the table of pages.
+    pub fn rows(self, rows: impl Into<TensorView<'a>>) -> Self {
+        Self { rows: Some(rows.into()), ..self }
+    }
+
+    /// An i32 for each sequence: the slots before it are padding. Lengths count them too.
+    pub fn starts(self, starts: impl Into<TensorView<'a>>) -> Self {
+        Self { starts: Some(starts.into()), ..self }
+    }
+
+    /// Rotates the queries, and the new keys on their way into the cache.
+    pub fn rotary(self, rotary: Rotary<'a>) -> Self {
+        Self { rotary: Some(rotary), ..self }
+    }
+
+    /// Makes q and the new keys and values (tokens, heads, dim). Sequence `i` has the tokens from `cu_seqlens_q[i]` up
+    /// to `cu_seqlens_q[i + 1]`, which is i32. Tokens in no sequence get output 0.
+    pub fn packed(self, cu_seqlens_q: impl Into<TensorView<'a>>) -> Self {
+        Self { query_offsets: Some(cu_seqlens_q.into()), ..self }
+    }
+
+    /// Whether a sequence's result has the same bits whatever else is in the batch. On the CPU it always has.
+    pub fn batch_invariant(self, batch_invariant: bool) -> Self {
+        Self { batch_invariant, ..self }
+    }
+
+    fn problem(&self, attention: &Attention, q: TensorView) -> Result<CachedProblem> {
+        let optional = |name, view: Option<TensorView>| view.map(|view| view.beside_q(name, q.stream)).transpose();
+        let v = match self.values {
+            Values::Apart(v) => v,
+            Values::Latent(value_dim) => self.k.narrow(3, 0, value_dim)?,
+        };
+        let rotary = |Rotary { cos, sin, interleaved }| {
+            let (cos, sin) = (cos.beside_q("rotary's cos", q.stream)?, sin.beside_q("rotary's sin", q.stream)?);
+            Ok(attention::Rotary { cos, sin, interleaved, queries: QueryPositions::Own })
+        };
+        let cache = attention::Cache {
+            lengths: self.lengths.beside_q("lengths", q.stream)?,
+            pages: optional("pages", self.pages)?,
+            rows: optional("rows", self.rows)?,
+            starts: optional("starts", self.starts)?,
+            new_k: optional("new_k", self.new[0])?,
+            new_v: optional("new_v", self.new[1])?,
+            rotary: self.rotary.map(rotary).transpose()?,
+            query_offsets: optional("cu_seqlens_q", self.query_offsets)?,
+            batch_invariant: self.batch_invariant,
+        };
+        CachedProblem::new(&attention.call([q, self.k, v])?, &cache)
+    }
+}
+
+/// Over a cache, masks, biases, dropout and key ranges are errors. There is no backward pass.
+impl Attention<'_> {
+    /// Appends what `cache` has to append, and gives the output over all of its keys. For several queries of a
+    /// sequence, you will usually want [`causal`](Self::causal).
+    pub fn forward_cached<'t>(&self, q: impl Into<TensorView<'t>>, cache: Cache) -> Result<Tensor> {
+        let q = q.into();
+        let problem = cache.problem(self, q)?;
+        let mut out = Tensor::unwritten(&problem.attention.output_layout(), q.stream)?;
+        run(problem, q.stream, out.view_mut(), None)?;
+        Ok(out)
+    }
+
+    /// The output and the log-sum-exp, as from [`forward_with_lse`](Self::forward_with_lse).
+    pub fn forward_cached_with_lse<'t>(&self, q: impl Into<TensorView<'t>>, cache: Cache) -> Result<(Tensor, Tensor)> {
+        let q = q.into();
+        let problem = cache.problem(self, q)?;
+        let mut out = Tensor::unwritten(&problem.attention.output_layout(), q.stream)?;
+        let mut lse = Tensor::unwritten(&problem.attention.lse_layout()?, q.stream)?;
+        run(problem, q.stream, out.view_mut(), Some(lse.view_mut()))?;
+        Ok((out, lse))
+    }
+
+    /// Writes the results into the caller's memory, like [`forward_into`](Self::forward_into).
+    pub fn forward_cached_into<'t>(
+        &self,
+        q: impl Into<TensorView<'t>>,
+        cache: Cache,
+        out: impl Into<TensorViewMut<'t>>,
+        lse: Option<TensorViewMut>,
+    ) -> Result<()> {
+        let q = q.into();
+        run(cache.problem(self, q)?, q.stream, out.into(), lse)
+    }
+}
+
+/// The problem's views must still be borrowed.
+fn run(problem: CachedProblem, stream: Stream, out: TensorViewMut, lse: Option<TensorViewMut>) -> Result<()> {
+    let lse = lse.map(|lse| lse.0.beside_q("lse", stream)).transpose()?;
+    let pass = Cached::new(problem, &out.0.beside_q("out", stream)?, lse.as_ref())?;
+    // SAFETY: every view is borrowed and on the stream, and those that are written are borrowed exclusively.
+    unsafe { internal::cached(&pass, stream, &mut StreamScratch::default()) }
+}
