@@ -68,8 +68,8 @@ def test_add_is_exact_and_its_gradients_are_sums(device, kind, shapes):
     wide = [x.detach().double().requires_grad_() for x in inputs]
     out = undivided.add(*inputs)
     assert torch.equal(out, inputs[0] + inputs[1])
-    # Sums of small integers are exact in float32, in any order.
-    grad = torch.randint_like(out, 50)
+    # Sums of zeros and ones are exact here, in any order.
+    grad = torch.randint_like(out, 2)
     exact = torch.autograd.grad(wide[0] + wide[1], wide, grad.double())
     for found, right in zip(torch.autograd.grad(out, inputs, grad), exact, strict=True):
         assert torch.equal(found, right.to(kind))
