@@ -6,6 +6,7 @@ Importing it imports neither library and starts no CUDA.
 from ._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
 from ._cached import Rotary, attention_cached, merge
 from ._mask import PreparedMask, prepare_mask
+from ._matmul import linear, matmul
 from ._native import __version__
 from ._rowwise import add, log_softmax, softmax
 
@@ -19,7 +20,9 @@ __all__ = [
     "attention_cached",
     "attention_varlen",
     "attention_varlen_backward",
+    "linear",
     "log_softmax",
+    "matmul",
     "merge",
     "prepare_mask",
     "softmax",

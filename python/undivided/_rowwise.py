@@ -11,7 +11,7 @@ from ._libraries import library_of
 
 Array = TypeVar("Array")
 # `MAX_RANK`.
-_MOST_AXES = 4
+MOST_AXES = 4
 
 
 def softmax(x: Array, dim: int = -1, *, algorithm: Literal["row", "online"] | None = None) -> Array:
@@ -50,7 +50,7 @@ def _softmax(x: Any, dim: int, log: bool, algorithm: str | None) -> Any:
         raise TypeError(f"dim is {dim!r}; an integer would fit") from None
     if not -rank <= dim < rank:
         raise ValueError(f"dim is {dim}; shape {list(x.shape)} takes {-rank} to {rank - 1}")
-    if rank > _MOST_AXES:
+    if rank > MOST_AXES:
         shape, dim = x.shape, dim % rank
         folded = x.reshape(math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
         return _softmax(folded, 1, log, algorithm).reshape(shape)
@@ -65,7 +65,7 @@ def _add(x: Any, y: Any) -> Any:
     library = library_of("x", x)
     if type(y) is not type(x) and library_of("y", y) is not library:
         raise TypeError(f"y is of type {type(y).__name__} but x of {type(x).__name__}; they must be of one library")
-    if x.ndim > _MOST_AXES or y.ndim > _MOST_AXES:
+    if x.ndim > MOST_AXES or y.ndim > MOST_AXES:
         return _add_with_fewer_axes(x, y)
     if library.is_direct(x, y):
         return _native.add(library.FRAMEWORK, x, y)
@@ -97,12 +97,12 @@ def _add_with_fewer_axes(x: Any, y: Any) -> Any:
     for operand, own in zip((x, y), shapes, strict=True):
         if own[pair] not in ([1, 1], shape[pair]):
             own[pair] = shape[pair]
-            operand = _broadcast_to(operand, own)
+            operand = broadcast_to(operand, own)
         merged.append(operand.reshape([*own[: pair.start], math.prod(own[pair]), *own[pair.stop :]]))
     return _add(*merged).reshape(shape)
 
 
-def _broadcast_to(operand: Any, shape: list[int]) -> Any:
+def broadcast_to(operand: Any, shape: list[int]) -> Any:
     if hasattr(operand, "broadcast_to"):
         return operand.broadcast_to(shape)
     import numpy as np

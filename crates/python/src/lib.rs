@@ -9,6 +9,7 @@ mod dlpack;
 mod error;
 mod framework;
 mod lab;
+mod matmul;
 mod rowwise;
 mod scratch;
 mod settings;
@@ -33,6 +34,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(rowwise::activate_backward, module)?)?;
     module.add_function(wrap_pyfunction!(rowwise::add, module)?)?;
     module.add_function(wrap_pyfunction!(rowwise::add_backward, module)?)?;
+    module.add_function(wrap_pyfunction!(matmul::matmul, module)?)?;
+    module.add_function(wrap_pyfunction!(matmul::linear, module)?)?;
     module.add_function(wrap_pyfunction!(lab::lab, module)?)?;
     Ok(())
 }

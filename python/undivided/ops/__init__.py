@@ -5,6 +5,18 @@ The names in here are internal. A public function comes here when autograd, auto
 
 from ._attention import attention, attention_backward, prepare_mask
 from ._cached import attention_cached, merge
+from ._matmul import copy_product, linear, matmul
 from ._rowwise import add, softmax
 
-__all__ = ["add", "attention", "attention_backward", "attention_cached", "merge", "prepare_mask", "softmax"]
+__all__ = [
+    "add",
+    "attention",
+    "attention_backward",
+    "attention_cached",
+    "copy_product",
+    "linear",
+    "matmul",
+    "merge",
+    "prepare_mask",
+    "softmax",
+]

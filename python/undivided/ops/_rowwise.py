@@ -52,10 +52,10 @@ def _save_shapes(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> Non
 
 def _differentiate_add(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     wanted = zip(ctx.shapes, ctx.needs_input_grad, strict=True)
-    return tuple(_summed_to(grad, shape) if needed else None for shape, needed in wanted)
+    return tuple(summed_to(grad, shape) if needed else None for shape, needed in wanted)
 
 
-def _summed_to(grad: Tensor, shape: Sequence[int]) -> Any:
+def summed_to(grad: Tensor, shape: Sequence[int]) -> Any:
     if list(grad.shape) == [1] * (grad.dim() - len(shape)) + list(shape):
         return grad.reshape(shape)
     return _ADD_BACKWARD(grad, shape)

@@ -115,8 +115,8 @@ impl Config {
             }
             when(grid::thread().eq(warp::LANES), || maps.iter().for_each(|map| map.prefetch()));
             let block = Block { config: self, parameters, rank, ring, staging };
-            // What is left when three warpgroups have 160, or two have 232.
-            let mover_registers = if groups == 3 { 32 } else { 40 };
+            // What is left when three warpgroups have 152, or two have 232.
+            let mover_registers = if groups == 3 { 56 } else { 40 };
             let stores = [0, 1, 2].map(|group| move || block.store(group));
             let movers: [&dyn Fn(); GROUP_WARPS] = [&|| block.load(), &stores[0], &stores[1], &stores[2]];
             pipeline::specialize([groups, mover_registers], &rings, &[], movers, |worker| block.compute(worker));
