@@ -146,7 +146,7 @@ def test_numpy_arrays():
         )
     with pytest.raises(ValueError, match="out is read-only"):
         undivided.matmul(b.T, b, out=np.broadcast_to(np.float32(0), (4, 4)))
-    with pytest.raises(ValueError, match="out is .* byte-swapped"):
+    with pytest.raises(ValueError, match=r"out is .* byte-swapped"):
         undivided.matmul(b.T, b, out=np.zeros((4, 4), ">f4"))
 
 
