@@ -1,5 +1,8 @@
+from collections import Counter
+
 import pytest
 import torch
+from undivided import _native
 
 NO_GPU = "skipped without a Hopper GPU"
 
@@ -30,3 +33,21 @@ def seeded():
 @pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """Counts attention's passes, to show that a library's calls reach them."""
+    counts = Counter()
+
+    def counting(name, run):
+        def counted(*arguments):
+            results = run(*arguments)
+            counts[name] += 1
+            return results
+
+        return counted
+
+    for name in ("forward", "backward", "attention_cached"):
+        monkeypatch.setattr(_native, name, counting(name, getattr(_native, name)))
+    return counts

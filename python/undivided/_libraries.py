@@ -48,3 +48,15 @@ def _find(name: str, tensor: object) -> Library:
 
         return _numpy
     raise TypeError(f"{name} is of type {type(tensor).__name__}; a torch tensor or a NumPy array would fit")
+
+
+def offer_to_torch() -> None:
+    """Makes "undivided" a name that `torch.nn.attention.activate_flash_attention_impl` knows."""
+
+    def activate() -> object:
+        from ._aten import Activation
+
+        return Activation()
+
+    if register := getattr(sys.modules.get("torch.nn.attention"), "register_flash_attention_impl", None):
+        register("undivided", register_fn=activate)

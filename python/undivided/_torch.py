@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from . import _native
+from ._libraries import offer_to_torch
 
 if TYPE_CHECKING:
     from ._native import Description
@@ -61,6 +62,7 @@ def _stream(index: int) -> int:
 
 
 FRAMEWORK = _native.Framework(_describe, _empty, _stream, PLAIN_TYPES)
+offer_to_torch()
 
 
 def is_direct(*tensors: Any) -> bool:

@@ -1,0 +1,75 @@
+"""Which calls of the drop-ins for torch must go on to torch itself, and the warning that says so."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from ._torch import PLAIN_TYPES
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_WIDEST_ON_A_GPU = 512
+_warned: set[str] = set()
+
+
+def obstacle(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
+    """Why the kernels cannot take a call that torch may. A call that neither takes is left for our own errors."""
+    for name, tensor in ("query", query), ("key", key), ("value", value), ("attn_mask", mask):
+        if tensor is None and name == "attn_mask":
+            break
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} is of type {type(tensor).__name__}; a torch tensor would fit")
+        if tensor.is_nested:
+            return "nested tensors"
+        if type(tensor) not in PLAIN_TYPES and _wraps_others(tensor):
+            return f"a {type(tensor).__name__}"
+    if query.dtype not in _FLOATS:
+        return str(query.dtype)
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return "torch.func's transforms and forward-mode derivatives"
+    dims = (*query.shape[-1:], *value.shape[-1:])
+    if 0 in dims:
+        return "a head dim of 0"
+    if query.is_cuda:
+        if any(dim > _WIDEST_ON_A_GPU for dim in dims):
+            return f"head dims above {_WIDEST_ON_A_GPU} on a GPU"
+        return None if _has_kernels(query.get_device()) else "a GPU that is not NVIDIA's, or is older than Ampere"
+    return None if query.is_cpu else f"the device {query.device.type}"
+
+
+def _wraps_others(tensor: Tensor) -> bool:
+    is_tracers = isinstance(tensor, FakeTensor | FunctionalTensor)
+    return not is_tracers and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _while_compiling(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would spend a second on importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_while_compiling
+def _has_kernels(gpu: int) -> bool:
+    return _is_ampere_or_later(gpu)
+
+
+@functools.cache
+def _is_ampere_or_later(gpu: int) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(gpu) >= (8, 0)
+
+
+@_while_compiling
+def warn_once(reason: str) -> None:
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"undivided cannot take {reason}, so torch's own attention runs these calls", stacklevel=3)

@@ -1,0 +1,70 @@
+"""Packed sequences as flash-attn and torch also describe them: partly used, or with their keys in pages."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._attention import attention_varlen
+from ._cached import attention_cached
+
+
+def attend_used(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Any,
+    seqused_q: Tensor | None,
+    seqused_k: Tensor | None,
+    options: dict[str, Any],
+) -> Any:
+    """`attention_varlen` on the first `seqused` tokens of each sequence."""
+    if seqused_q is not None or seqused_k is not None:
+        cu_seqlens_q, cu_seqlens_k, options = used_offsets(cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, options)
+    return attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+
+
+def used_offsets(
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seqused_q: Tensor | None,
+    seqused_k: Tensor | None,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """Each sequence as three: its used tokens, its unused queries with no key, and its unused keys with no query."""
+    used_q, used_k = _used_ends("seqused_q", cu_seqlens_q, seqused_q), _used_ends("seqused_k", cu_seqlens_k, seqused_k)
+    query_ends = torch.stack([used_q, cu_seqlens_q[1:], cu_seqlens_q[1:]], 1).flatten()
+    key_ends = torch.stack([used_k, used_k, cu_seqlens_k[1:]], 1).flatten()
+    if (slopes := options.get("alibi")) is not None and slopes.dim() == 2 and slopes.shape[0] > 1:
+        options = {**options, "alibi": slopes.repeat_interleave(3, 0)}
+    return torch.cat([cu_seqlens_q[:1], query_ends]), torch.cat([cu_seqlens_k[:1], key_ends]), options
+
+
+def _used_ends(name: str, offsets: Tensor, used: Tensor | None) -> Tensor:
+    if used is None:
+        return offsets[1:]
+    if used.dtype != torch.int32 or used.shape != offsets[1:].shape:
+        raise ValueError(f"{name} is {used.dtype} {list(used.shape)}; int32 [{offsets.shape[0] - 1}] would fit")
+    return offsets[:-1] + used
+
+
+def attend_pages(
+    q: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Any,
+    seqused_k: Tensor | None,
+    block_table: Tensor,
+    options: dict[str, Any],
+) -> Any:
+    """`attention_cached` with the options of `attention_varlen`."""
+    if options.get("dropout"):
+        raise ValueError(f"dropout_p is {options['dropout']}, but there is none with a block_table; 0 would fit")
+    # With no backward pass, every result is deterministic.
+    options = {name: value for name, value in options.items() if name not in ("dropout", "seed", "deterministic")}
+    lengths = cu_seqlens_k.diff() if seqused_k is None else seqused_k
+    return attention_cached(q, k_pages, v_pages, lengths, pages=block_table, cu_seqlens_q=cu_seqlens_q, **options)

@@ -1,0 +1,333 @@
+"""`scaled_dot_product_attention`, `patch` and the operators' override, against torch's own in float64."""
+
+import warnings
+from collections import Counter
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+import undivided
+from support import assert_accurate, counting, int32, learning, normal, plain_attention, rows, run_python
+from torch.nn import attention as registry
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from tracing import assert_compiles, step
+from undivided import _aten, _handover, scaled_dot_product_attention
+
+TORCHS = F.scaled_dot_product_attention
+
+
+def assert_matches_torch(attend, inputs, reference=TORCHS):
+    """The output and every gradient, by the accuracy rule."""
+    ours = step(attend, inputs)
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    with sdpa_kernel(SDPBackend.MATH):
+        exact = step(reference, [x.double() if x.is_floating_point() else x for x in inputs])
+        rounded = step(reference, inputs)
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
+    for results in zip(ours, exact, rounded, strict=True):
+        assert results[0].shape == results[1].shape
+        if results[0].numel():
+            assert_accurate("a result", *results, 3)
+
+
+def plain(**options):
+    return lambda q, k, v: plain_attention(q, k, v, dtype=q.dtype, **options)[0]
+
+
+def heads_first(*inputs):
+    return [x.transpose(1, 2) for x in inputs]
+
+
+# The leading axes of query, key and value, the mask's shape, and the keywords. There are 5 queries and 7 keys.
+CALLS = {
+    "plain": ((2, 3), (2, 3), (2, 3), None, {}),
+    "causal and scaled": ((2, 3), (2, 3), (2, 3), None, {"is_causal": True, "scale": -0.3}),
+    "two axes": ((), (), (), (5, 7), {}),
+    "three axes": ((3,), (3,), (3,), (3, 1, 7), {}),
+    "five axes": ((2, 3, 2), (2, 3, 2), (2, 3, 2), (2, 3, 1, 5, 7), {}),
+    "a mask over some of the batch axes": ((2, 3, 2), (2, 1, 2), (3, 2), (2, 1, 1, 5, 7), {}),
+    "six axes": ((2, 1, 3, 2), (2, 2, 1, 1), (1,), (2, 1, 1, 5, 7), {}),
+    "mixed ranks": ((3,), (2, 1), (), (1, 7), {}),
+    "queries broadcast": ((1, 1), (2, 3), (2, 3), (2, 1, 5, 7), {}),
+    "one key head": ((2, 4), (2, 1), (2, 1), None, {}),
+    "one value head": ((2, 4), (2, 4), (2, 1), None, {}),
+    "grouped": ((2, 6), (2, 2), (2, 2), (6, 5, 7), {"enable_gqa": True}),
+    "grouped unequally": ((2, 12), (1, 2), (2, 3), None, {"enable_gqa": True}),
+    "no batch": ((0, 3), (0, 3), (0, 3), None, {}),
+}
+
+
+@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize("name", CALLS)
+def test_shapes_and_masks_mean_what_torchs_do(device, dtype, name, additive):
+    *leading, mask_shape, keywords = CALLS[name]
+    ends = (5, 64), (7, 64), (7, 32 if additive and device == "cpu" else 64)
+    inputs = [torch.randn(*axes, *end, device=device, dtype=dtype) for axes, end in zip(leading, ends, strict=True)]
+    if mask_shape:
+        terms = torch.randn(mask_shape, device=device, dtype=dtype)
+        inputs.append(terms.masked_fill(terms < -1, -torch.inf) if additive else terms > -0.5)
+    ours = partial(scaled_dot_product_attention, **keywords)
+    assert_matches_torch(ours, inputs, partial(TORCHS, **keywords))
+    torch.testing.assert_close(ours(*inputs), step(ours, inputs)[0])
+
+
+def test_known_values(device):
+    attend = scaled_dot_product_attention
+    assert rows(attend(*heads_first(*counting(device, 2, 5)), is_causal=True)) == [0, 0.5]
+    assert rows(attend(*heads_first(*counting(device, 4, 0)))) == [0] * 4
+    q, k, v = learning(*heads_first(*counting(device)))
+    assert rows(attend(q, k, v, dropout_p=1.0)) == [0] * 4
+    mask = torch.ones(4, 4, dtype=torch.bool, device=device).index_fill(0, torch.tensor(2, device=device), False)
+    assert rows(attend(q, k, v, mask)) == [1.5, 1.5, 0, 1.5]
+    out = attend(q, k, v, torch.full((4, 4), torch.finfo(torch.float32).min, device=device))
+    out.sum().backward()
+    assert (rows(out), rows(v.grad)) == ([1.5] * 4, [1] * 4)
+
+
+def test_the_output_keeps_the_querys_stride_order(device):
+    q, k, v = heads_first(*normal(device, queries=5, heads=3, key_heads=3))
+    assert scaled_dot_product_attention(q, k, v).stride() == q.stride()
+
+
+def test_dropout_applies_without_gradients_and_follows_the_seed(device):
+    def dropped(seed):
+        torch.manual_seed(seed)
+        return scaled_dot_product_attention(*inputs, dropout_p=0.5)
+
+    inputs = normal(device)
+    with torch.no_grad():
+        assert torch.equal(dropped(1), dropped(1)) and not torch.equal(dropped(1), dropped(2))
+
+
+def test_autocast(device):
+    q, k, v = heads_first(*counting(device))
+    with torch.autocast(device, torch.bfloat16):
+        out = scaled_dot_product_attention(q.float(), k.float(), v)
+    assert (out.dtype, rows(out)) == (torch.bfloat16, [1.5] * 4)
+
+
+@pytest.mark.parametrize("make", [causal_lower_right, causal_upper_left])
+@pytest.mark.parametrize("kind", [torch.float32, torch.float64])
+@pytest.mark.filterwarnings("ignore:undivided cannot take")
+def test_torchs_causal_biases_work_under_the_patch(make, kind):
+    inputs, bias = heads_first(*counting("cpu", 2, 5, kind)), make(2, 5)
+    with undivided.patch():
+        found = rows(F.scaled_dot_product_attention(*inputs, bias))
+    assert found == pytest.approx([1.5, 2] if make is causal_lower_right else [0, 0.5])
+
+
+def zeros(*shape, dtype=torch.float32):
+    return torch.zeros(shape, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"attn_mask": zeros(5, 7), "is_causal": True}, "attn_mask came with is_causal"),
+        ({"key": zeros(2, 2, 7, 8), "value": zeros(2, 2, 7, 8)}, r"without enable_gqa.*\[4, 2, 2\]"),
+        ({"key": zeros(2, 3, 7, 8), "value": zeros(2, 3, 7, 8), "enable_gqa": True}, "4 heads but k and v have 3"),
+        ({"key": zeros(2, 3, 7, 8), "enable_gqa": True}, "multiple of 3 and of 4"),
+        ({"key": zeros(3, 4, 7, 8)}, r"batch sizes.*\[2, 3, 2\]"),
+        ({"value": zeros(2, 4, 6, 8)}, "k has length 7 but v has length 6"),
+        ({"value": zeros(8)}, r"value has shape \[8\]"),
+        ({"value": None}, "value is of type NoneType"),
+        ({"key": zeros(2, 4, 7, 8, dtype=torch.bfloat16)}, "k is bfloat16 but q is float32"),
+        ({"attn_mask": zeros(3, 1, 5, 7)}, "does not broadcast"),
+        ({"attn_mask": zeros(1, 2, 4, 5, 7)}, "5 axes"),
+        ({"attn_mask": zeros(5, 7, dtype=torch.int64)}, "is int64"),
+        ({"attn_mask": causal_lower_right(5, 6)}, r"sizes \(5, 6\)"),
+        ({"dropout_p": -0.5}, "dropout is -0.5"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_arguments_are_named(change, message):
+    inputs = {"query": zeros(2, 4, 5, 8), "key": zeros(2, 4, 7, 8), "value": zeros(2, 4, 7, 8)}
+    with pytest.raises((TypeError, ValueError), match=message):
+        scaled_dot_product_attention(**inputs | change)
+
+
+@pytest.fixture
+def unwarned(monkeypatch):
+    monkeypatch.setattr(_handover, "_warned", set())
+
+
+def jagged(x):
+    return torch.nested.as_nested_tensor([x[0, :, :3].transpose(0, 1), x[1].transpose(0, 1)], layout=torch.jagged)
+
+
+HANDED_OVER = {
+    "float64": lambda attend, x: attend(x.double(), x.double(), x.double(), is_causal=True, scale=0.3),
+    "device meta": lambda attend, x: torch.tensor(attend(*[x.to("meta")] * 3).shape),
+    "nested": lambda attend, x: attend(*[jagged(x).transpose(1, 2)] * 3).values(),
+    "transforms": lambda attend, x: torch.func.grad(lambda x: torch.vmap(attend)(x, x, x).sum())(x),
+    "head dim of 0": lambda attend, x: attend(x[..., :0], x[..., :0], x, scale=1.0),
+}
+
+
+@pytest.mark.parametrize("reason", HANDED_OVER)
+def test_what_we_cannot_take_goes_to_torch_with_one_warning(reason, unwarned):
+    call, x = HANDED_OVER[reason], torch.randn(2, 3, 5, 8)
+    with warnings.catch_warnings(record=True) as caught, undivided.patch():
+        warnings.simplefilter("always")
+        found = [call(F.scaled_dot_product_attention, x) for _ in range(2)]
+    torch.testing.assert_close(found, [call(TORCHS, x)] * 2)
+    (message,) = (str(warning.message) for warning in caught if "undivided" in str(warning.message))
+    assert reason in message
+
+
+@pytest.mark.gpu
+def test_wide_heads_on_a_gpu_go_to_torch(unwarned):
+    x = torch.randn(1, 2, 5, 1024, device="cuda", dtype=torch.float16)
+    with pytest.warns(UserWarning, match="above 512"):
+        assert torch.equal(scaled_dot_product_attention(x, x, x), TORCHS(x, x, x))
+
+
+def test_patches_end_in_any_order():
+    first, second = undivided.patch(), undivided.patch()
+    first.remove()
+    first.remove()
+    assert F.scaled_dot_product_attention is scaled_dot_product_attention
+    second.remove()
+    assert F.scaled_dot_product_attention is TORCHS
+    with pytest.raises(KeyError), undivided.patch():
+        raise KeyError
+    assert F.scaled_dot_product_attention is TORCHS
+
+
+def test_the_patch_reaches_torchs_own_layers(kernel_calls):
+    layer = torch.nn.TransformerEncoderLayer(32, 4, 32, dropout=0.0, batch_first=True)
+    inputs = torch.randn(2, 9, 32), torch.arange(9) >= torch.tensor([[9], [4]])
+    expected = step(lambda x, padding: layer(x, src_key_padding_mask=padding), inputs)
+    with undivided.patch():
+        torch.testing.assert_close(step(lambda x, padding: layer(x, src_key_padding_mask=padding), inputs), expected)
+    assert kernel_calls == Counter(forward=1, backward=1)
+
+
+@pytest.mark.slow
+def test_patched_code_compiles_whole(device, dtype, fresh_compiler, kernel_calls):
+    def calls(q, k, v):
+        grouped = F.scaled_dot_product_attention(q, k[:, :2], v[:, :2], is_causal=True, enable_gqa=True)
+        return grouped, F.scaled_dot_product_attention(q[0], k, v[:, :1], q[0, 0, :, :1] > k[0, 0, :, 0])
+
+    samples = (heads_first(*normal(device, dtype, batch=n, queries=n + 2, keys=n + 5)) for n in (3, 5))
+    with undivided.patch():
+        assert_compiles(calls, *samples)
+    assert kernel_calls == Counter(forward=8, backward=8)
+
+
+@pytest.mark.slow
+def test_a_compiled_call_is_handed_over_too(fresh_compiler, unwarned):
+    x = torch.randn(2, 3, 5, 8, dtype=torch.float64)
+    with pytest.warns(UserWarning, match="float64"):
+        found = torch.compile(scaled_dot_product_attention, fullgraph=True, backend="eager")(x, x, x)
+    assert torch.equal(found, TORCHS(x, x, x))
+
+
+@pytest.mark.slow
+def test_the_first_use_may_be_compiled_and_a_patch_recompiles():
+    run_python("""
+        import torch
+        import undivided
+
+        graphs = []
+        def keep(graph, inputs):
+            graphs.append(graph.code)
+            return graph
+
+        x = torch.ones(1, 2, 4, 8)
+        def ours(x):
+            return undivided.attention(x, x, x) + undivided.scaled_dot_product_attention(x, x, x)
+        for attend in torch.compile(ours, fullgraph=True, backend=keep), ours, torch.compile(ours, backend=keep):
+            assert (attend(x) == 2).all()
+        assert len(graphs) == 1
+
+        attend = torch.compile(lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x), backend=keep)
+        attend(x)
+        with undivided.patch():
+            attend(x)
+        assert ["ops.undivided" in code for code in graphs] == [True, False, True], graphs
+    """)
+
+
+@pytest.fixture
+def activated():
+    registry.activate_flash_attention_impl("undivided")
+    yield
+    registry.restore_flash_attention_impl()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_activation_takes_torchs_own_calls(device, dtype, causal, activated, kernel_calls):
+    inputs = heads_first(*normal(device, dtype, key_heads=2))
+    attend = partial(TORCHS, is_causal=causal, scale=0.2, enable_gqa=True)
+    assert_matches_torch(attend, inputs, attend)
+    assert kernel_calls == Counter(forward=1, backward=1)
+
+
+def test_activation_takes_masks_on_the_cpu_hands_over_and_ends(unwarned, kernel_calls):
+    inputs = [*heads_first(*normal("cpu", torch.float32, queries=9)), torch.rand(9, 70) > 0.5]
+    registry.activate_flash_attention_impl("undivided")
+    try:
+        assert_matches_torch(TORCHS, inputs)
+        with pytest.warns(UserWarning, match="float64"):
+            found = step(TORCHS, [x.double() for x in inputs[:3]])
+    finally:
+        registry.restore_flash_attention_impl()
+    torch.testing.assert_close(found, step(TORCHS, [x.double() for x in inputs[:3]]))
+    TORCHS(*inputs)
+    assert kernel_calls == Counter(forward=1, backward=1)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.slow
+def test_compiled_code_gets_the_strides_that_it_expects(device, dtype, activated, fresh_compiler, kernel_calls):
+    inputs = [x.contiguous() for x in heads_first(*normal(device, dtype))]
+    torch.testing.assert_close(step(torch.compile(TORCHS, fullgraph=True), inputs), step(TORCHS, inputs))
+    assert kernel_calls == Counter(forward=2, backward=2)
+
+
+@pytest.fixture
+def gpu_operators(device, monkeypatch):
+    """Activates. Without a GPU, the kernels of its operators are registered for the CPU."""
+    if device == "cpu":
+        monkeypatch.setattr(_aten, "KERNELS", {"CPU": _aten.KERNELS["CUDA"]})
+        monkeypatch.setattr(torch.library, "get_kernel", lambda *arguments: None)
+    registry.activate_flash_attention_impl("undivided")
+    yield
+    registry.restore_flash_attention_impl()
+
+
+def test_the_flash_operator_counts_from_the_bottom_right_and_keeps_its_seed(device, gpu_operators):
+    flash = torch.ops.aten._scaled_dot_product_flash_attention
+    assert rows(flash(*heads_first(*counting(device, 2, 5)), 0.0, True)[0]) == [1.5, 2]
+    q, k, _ = heads_first(*normal(device, batch=1, queries=64, keys=64, heads=1, key_heads=1))
+    identity = torch.eye(64, device=device, dtype=q.dtype)[None, None].requires_grad_()
+    out = flash(q, k, identity, 0.5)[0]
+    out.backward(identity.detach())
+    assert 0.4 < (out == 0).float().mean() < 0.6 and torch.equal(out == 0, identity.grad.mT == 0)
+
+
+def test_the_packed_operator(device, dtype, gpu_operators, kernel_calls):
+    def packed(q, k, v):
+        offsets, window = int32([0, 70, 140], device), {"window_size_left": 9, "window_size_right": 0}
+        tokens = (x.flatten(0, 1) for x in (q, k, v))
+        out = torch.ops.aten._flash_attention_forward(*tokens, offsets, offsets, 70, 70, 0.0, True, False, **window)[0]
+        return out.view(q.shape)
+
+    assert_matches_torch(packed, normal(device, dtype), plain(window=(9, 0)))
+    assert kernel_calls == Counter(forward=1, backward=1)
+
+
+@pytest.mark.gpu
+def test_activation_takes_torchs_varlen_attn(activated, kernel_calls):
+    from torch.nn.attention.varlen import varlen_attn
+
+    def packed(q, k, v):
+        offsets = int32([0, 70, 140], "cuda")
+        tokens = (x.flatten(0, 1) for x in (q, k, v))
+        return varlen_attn(*tokens, offsets, offsets, 70, 70, window_size=(-1, 0)).view(q.shape)
+
+    assert_matches_torch(packed, normal("cuda"), plain(causal=True))
+    assert kernel_calls == Counter(forward=1, backward=1)
