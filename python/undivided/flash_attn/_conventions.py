@@ -1,0 +1,193 @@
+"""flash-attn's arguments as ours, and our results as its."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._attention import attention, attention_varlen
+from .._cached import cached
+from .._packed import attend_pages, attend_used
+
+Options = dict[str, Any]
+Offsets = tuple[Tensor, Tensor]
+
+# flash-attn rounds the sides of `S_dmask` up to this, which is a head dim that every path runs well.
+_SIDE = 128
+
+
+def options_of(
+    keys: object,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Any,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+) -> Options:
+    """The keywords of `attention`, for sequences of at most `keys` keys. One that is off is left out, to save time."""
+    options: Options = {"scale": softmax_scale, "causal": bool(causal)}
+    left, right = window_size
+    if left != -1 or right != -1:
+        options["window"] = _side(left, keys), _side(right, keys)
+    if softcap is not None and not softcap <= 0:
+        options["softcap"] = softcap
+    if alibi_slopes is not None:
+        options["alibi"] = alibi_slopes.detach()
+    if dropout_p:
+        options["dropout"] = dropout_p
+    if deterministic:
+        options["deterministic"] = True
+    return options
+
+
+def _side(side: int | None, keys: object) -> int:
+    """flash-attn takes a side as long as the keys as unbounded, even where there are more queries than keys."""
+    is_long = side is not None and isinstance(keys, int | torch.SymInt) and side >= keys
+    return -1 if side is None or side < 0 or is_long else side
+
+
+def refuse(**unused: tuple[object, object]) -> None:
+    """Each keyword is an option that undivided lacks: what came, and what turns it off."""
+    for name, (value, off) in unused.items():
+        if value is not off and (off is None or value != off):
+            came = "a tensor" if isinstance(value, Tensor) else repr(value)
+            raise ValueError(f"{name} is {came}, but undivided does not have this option; {off!r} would fit")
+
+
+def flip_empty_rows(lse: Tensor, own: float = -math.inf) -> Tensor:
+    """flash-attn 2 gives a row that sees no key the LSE +∞, and gives no LSE a gradient."""
+    return lse.detach().masked_fill(lse == own, -own)
+
+
+def draw_state(q: Tensor, options: Options) -> Tensor:
+    """`rng_state`, whose first half becomes the seed in `options`."""
+    if not options.get("dropout"):
+        return q.new_empty(2, dtype=torch.int64)
+    options["seed"] = _torch.draw_seed(q)
+    return torch.cat([options["seed"], torch.zeros_like(options["seed"])])
+
+
+def dense_results(q: Tensor, k: Tensor, v: Tensor, options: Options, wants_weights: bool) -> tuple[Tensor, ...]:
+    """The output, the LSE, `S_dmask` and `rng_state`."""
+    state = draw_state(q, options)
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    weights = q.new_empty(0)
+    if wants_weights and options.get("dropout"):
+        places = torch.arange(k.shape[1], device=k.device).expand(k.shape[:2])
+        weights = _signed_weights(attention, q, k, places, k.shape[1], (), options).transpose(1, 2)
+        weights = torch.nn.functional.pad(weights, (0, 0, 0, -q.shape[1] % _SIDE))
+    return out, flip_empty_rows(lse), weights, state
+
+
+def packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Offsets,
+    longest: tuple[Any, Any],
+    options: Options,
+    return_attn_probs: bool,
+    block_table: Tensor | None,
+) -> Any:
+    """What `flash_attn_varlen_func` returns."""
+    if return_attn_probs:
+        return packed_results(q, k, v, offsets, longest, options, True, block_table)[:3]
+    if block_table is None:
+        return attention_varlen(q, k, v, *offsets, **options)
+    return attend_pages(q, k, v, *offsets, None, block_table, options)
+
+
+def packed_results(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Offsets,
+    longest: tuple[Any, Any],
+    options: Options,
+    wants_weights: bool,
+    block_table: Tensor | None,
+    seqused_k: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """`dense_results` for packed sequences."""
+    state = draw_state(q, options)
+    if block_table is None:
+        out, lse = attend_used(q, k, v, *offsets, None, seqused_k, {**options, "return_lse": True})
+    else:
+        out, lse = attend_pages(q, k, v, *offsets, seqused_k, block_table, {**options, "return_lse": True})
+    weights = q.new_empty(0)
+    if wants_weights and options.get("dropout"):
+        refuse(seqused_k=(seqused_k, None))
+        (sequences, rows), (_, places) = _places(offsets[0], q.shape[0]), _places(offsets[1], k.shape[0])
+        found = _signed_weights(attention_varlen, q, k, places, int(longest[1]), offsets, options)
+        queries = int(longest[0])
+        weights = found.new_zeros(offsets[0].shape[0] - 1, q.shape[1], queries + -queries % _SIDE, found.shape[-1])
+        is_used = (sequences >= 0) & (sequences < weights.shape[0])
+        weights[sequences[is_used], :, rows[is_used]] = found[is_used]
+    return out, flip_empty_rows(lse), weights, state
+
+
+def _places(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each token's sequence, and its place in that."""
+    token = torch.arange(tokens, device=offsets.device, dtype=offsets.dtype)
+    sequences = torch.searchsorted(offsets, token, right=True) - 1
+    return sequences, token - offsets[sequences]
+
+
+def _signed_weights(
+    attend: Any, q: Tensor, k: Tensor, places: Tensor, keys: int, offsets: tuple[Tensor, ...], options: Options
+) -> Tensor:
+    """The softmax's weights, negative where dropped: attention's output when the values are the identity's rows."""
+    q, k, columns = q.detach(), k.detach(), torch.arange(_SIDE, device=k.device)
+    parts = [q.new_empty(*q.shape[:-1], 0)]
+    for first in range(0, keys, _SIDE):
+        identity = (places[..., None, None] == first + columns).to(k.dtype).expand(*k.shape[:-1], _SIDE)
+        weights = attend(q, k, identity, *offsets, **{**options, "dropout": 0.0})
+        parts.append(torch.where(attend(q, k, identity, *offsets, **options) == 0, -weights, weights))
+    return torch.cat(parts, -1)
+
+
+def attend_cache(
+    q: Tensor,
+    caches: tuple[Tensor, Tensor],
+    new: tuple[Tensor | None, Tensor | None],
+    rotary: tuple[Tensor | None, Tensor | None, bool],
+    lengths: int | Tensor | None,
+    tables: tuple[Tensor | None, Tensor | None, Tensor | None],
+    cu_seqlens_q: Tensor | None,
+    options: Options,
+    num_splits: int,
+    wants_lse: bool,
+) -> tuple[Tensor, Any]:
+    """The output and the LSE of `flash_attn_with_kvcache`. `tables` are `attention_cached`'s pages, rows and starts."""
+    cos, sin, interleaved = rotary
+    if new[0] is None and (cos is not None or sin is not None):
+        raise ValueError("rotary_cos and rotary_sin came without k; they apply only when keys are appended")
+    if new[0] is not None and lengths is None:
+        raise ValueError("k came without cache_seqlens, which says where to append it")
+    if not isinstance(lengths, Tensor):
+        sequences = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+        length = capacity(caches[0], tables[0]) if lengths is None else lengths
+        lengths = torch.full((sequences,), length, dtype=torch.int32, device=q.device)
+    causal, window = options["causal"], options.get("window")
+    positions = "rising" if causal or window not in (None, (-1, -1)) else "fixed"
+    inputs = (q, *caches, lengths, *tables, *new, cos, sin, cu_seqlens_q, options.get("alibi"), options.get("sinks"))
+    # A fixed number of splits is how flash-attn's users ask for bits that do not depend on the batch.
+    settings = (options["scale"], causal, window, options.get("softcap"), bool(interleaved), positions, num_splits > 0)
+    return cached(inputs, settings, wants_lse)
+
+
+def capacity(k_cache: Tensor, pages: Tensor | None) -> int:
+    return k_cache.shape[1] * (1 if pages is None else pages.shape[-1])
+
+
+def unpacked(name: str, tensor: Tensor, rank: int, parts: int) -> tuple[Tensor, ...]:
+    if tensor.dim() != rank or tensor.shape[-3] != parts:
+        tokens = "batch, sequence" if rank == 5 else "tokens"
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; ({tokens}, {parts}, heads, dim) would fit")
+    return tensor.unbind(-3)

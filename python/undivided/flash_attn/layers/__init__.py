@@ -1,0 +1,1 @@
+"""Of flash-attn's layers, the rotary embedding."""

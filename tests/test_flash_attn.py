@@ -1,0 +1,323 @@
+"""flash-attn's interface: its parameters, its conventions, and its helpers."""
+
+import inspect
+import math
+
+import pytest
+import torch
+from support import assert_matches_plain, counting, int32, learning, normal, plain_attention, rows, run_python
+from tracing import assert_compiles, step
+from undivided import flash_attn
+from undivided.flash_attn import bert_padding, hopper
+from undivided.flash_attn import flash_attn_interface as interface
+from undivided.flash_attn.layers import rotary
+
+INF = math.inf
+TAIL = (
+    "dropout_p=0.0 softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0 alibi_slopes=None "
+    "deterministic=False return_attn_probs=False"
+)
+LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+MIDDLE = "dropout_p softmax_scale causal window_size_left window_size_right softcap alibi_slopes"
+PARAMETERS = {
+    "flash_attn_func": f"q k v {TAIL}",
+    "flash_attn_qkvpacked_func": f"qkv {TAIL}",
+    "flash_attn_kvpacked_func": f"q kv {TAIL}",
+    "flash_attn_varlen_func": f"q k v {LENGTHS} {TAIL} block_table=None",
+    "flash_attn_varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {TAIL}",
+    "flash_attn_varlen_kvpacked_func": f"q kv {LENGTHS} {TAIL}",
+    "flash_attn_with_kvcache": "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None cache_seqlens=None "
+    "cache_batch_idx=None cache_leftpad=None block_table=None softmax_scale=None causal=False window_size=(-1,-1) "
+    "softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0 return_softmax_lse=False",
+    "_wrapped_flash_attn_forward": f"q k v {MIDDLE} return_softmax",
+    "_wrapped_flash_attn_backward": f"dout q k v out softmax_lse dq dk dv {MIDDLE} deterministic rng_state=None",
+}
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_parameters_come_in_flash_attns_order(name):
+    parameters = inspect.signature(getattr(interface, name)).parameters.values()
+    assert [str(x.replace(annotation=x.empty)).replace(" ", "") for x in parameters] == PARAMETERS[name].split()
+
+
+def as_tokens(function):
+    """A packed function as a dense one."""
+
+    def dense(*arguments):
+        tensors = [x for x in arguments if isinstance(x, torch.Tensor) and x.dim() >= 4]
+        batch, length = tensors[0].shape[:2]
+        offsets = int32(range(0, (batch + 1) * length, length), tensors[0].device)
+        lengths = (offsets, length) if len(tensors) == 1 else (offsets, offsets, length, length)
+        out = function(*(x.flatten(0, 1) for x in tensors), *lengths, *arguments[len(tensors) :])
+        return out.unflatten(0, (batch, length))
+
+    return dense
+
+
+FUNCTIONS = {
+    "func": (flash_attn.flash_attn_func, 3),
+    "kvpacked": (flash_attn.flash_attn_kvpacked_func, 2),
+    "qkvpacked": (flash_attn.flash_attn_qkvpacked_func, 1),
+    "varlen": (as_tokens(flash_attn.flash_attn_varlen_func), 3),
+    "varlen_kvpacked": (as_tokens(flash_attn.flash_attn_varlen_kvpacked_func), 2),
+    "varlen_qkvpacked": (as_tokens(flash_attn.flash_attn_varlen_qkvpacked_func), 1),
+}
+
+
+def without_lse(out):
+    return out, out.flatten()[:1] * 0
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_each_function_takes_every_option_by_position(device, dtype, name):
+    (function, tensors), slopes = FUNCTIONS[name], torch.rand(2, 4, device=device)
+
+    def ours(q, k, v):
+        inputs = [q, k, v] if tensors == 3 else [*[q][: tensors - 1], torch.stack([q, k, v][tensors - 1 :], 2)]
+        return without_lse(function(*inputs, 0.0, 0.2, True, (20, 5), 3.0, slopes, True))
+
+    def plain(dtype, q, k, v):
+        options = {"scale": 0.2, "window": (20, 0), "softcap": 3.0, "alibi": slopes}
+        return without_lse(plain_attention(q, k, v, dtype=dtype, **options)[0])
+
+    leaves = dict(zip("qkv", normal(device, dtype, key_heads=4 if tensors == 1 else 2), strict=True))
+    assert_matches_plain(ours, plain, leaves)
+
+
+def test_conventions(device):
+    assert rows(flash_attn.flash_attn_func(*counting(device, 2, 5), causal=True)) == [1.5, 2]
+    # A window as long as the keys is unbounded, though the first queries lie further from them than that.
+    assert rows(flash_attn.flash_attn_func(*counting(device, 5, 2), window_size=(-1, 2))) == [0.5] * 5
+    inputs = learning(*counting(device, 5, 2))
+    out, lse, weights = flash_attn.flash_attn_func(*inputs, causal=True, return_attn_probs=True)
+    assert rows(out) == [0, 0, 0, 0, 0.5] and weights.numel() == 0 and not lse.requires_grad
+    assert lse.tolist() == [[pytest.approx([INF, INF, INF, 0, math.log(2)], abs=1e-6)]]
+    out, lse = hopper.flash_attn_func(*inputs, None, True, return_attn_probs=True)
+    assert lse.tolist() == [[pytest.approx([-INF, -INF, -INF, 0, math.log(2)], abs=1e-6)]]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_s_dmask_tells_what_was_dropped(device, dtype, packed):
+    q, k, v = normal(device, dtype, queries=70, keys=130)
+    if packed:
+        offsets = int32([0, 70, 140], device), int32([0, 130, 260], device)
+        arguments = *(x.flatten(0, 1) for x in (q, k, v)), *offsets, 70, 130
+        out, _, weights = flash_attn.flash_attn_varlen_func(*arguments, 0.25, return_attn_probs=True)
+    else:
+        out, _, weights = flash_attn.flash_attn_func(q, k, v, 0.25, return_attn_probs=True)
+    assert weights.shape == (2, 4, 128, 256)
+    kept = weights[..., :70, :130] >= 0
+    assert 0.73 < kept.float().mean() < 0.77
+    tolerances = {"rtol": 0, "atol": 3e-3, "check_dtype": False}
+    torch.testing.assert_close(out.view(q.shape), plain_attention(q, k, v, kept=kept / 0.75)[0], **tolerances)
+    torch.testing.assert_close(weights[:, :, :70].abs().sum(-1), torch.ones_like(kept[..., 0]).float(), **tolerances)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_private_passes_agree_with_autograd(device, dtype, packed):
+    # The first queries see no key.
+    inputs, lengths, suffix = normal(device, dtype, keys=50, key_heads=2), (), ""
+    if packed:
+        inputs, suffix = [x.flatten(0, 1) for x in inputs], "_varlen"
+        lengths = int32([0, 70, 140], device), int32([0, 50, 100], device), 70, 50
+    middle, grad = (0.3, 0.2, True, 20, -1, 0.0, None), torch.randn_like(inputs[0])
+    torch.manual_seed(1)
+    out, lse, _, state = getattr(interface, f"_flash_attn{suffix}_forward")(*inputs, *lengths, *middle, False)
+    filled = [torch.full_like(x, torch.nan) for x in inputs]
+    getattr(interface, f"_flash_attn{suffix}_backward")(
+        grad, *inputs, out, lse, *filled, *lengths, *middle, True, state
+    )
+
+    torch.manual_seed(1)
+    leaves = learning(*inputs)
+    expected = getattr(flash_attn, f"flash_attn{suffix}_func")(*leaves, *lengths, 0.3, 0.2, True, (20, -1))
+    tolerance = 16 * torch.finfo(dtype).eps
+    expected = [expected, *torch.autograd.grad(expected, leaves, grad)]
+    torch.testing.assert_close([out, *filled], expected, rtol=tolerance, atol=tolerance)
+
+
+def rotated(x, angles, interleaved):
+    """By complex multiplication. `angles` is (..., tokens, pairs)."""
+    x, pairs = x.double().clone(), angles.shape[-1]
+    columns = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    turned = (x[..., columns[0]] + 1j * x[..., columns[1]]) * (1j * angles.double()).exp().unsqueeze(-2)
+    x[..., columns[0]], x[..., columns[1]] = turned.real, turned.imag
+    return x
+
+
+def assert_near(found, expected):
+    tolerance = 1e-5 if found.dtype == torch.float32 else 6e-3
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
+
+
+@pytest.mark.parametrize(("causal", "interleaved"), [(True, True), (False, False)])
+def test_the_cache_takes_rotated_keys_in_place(device, dtype, causal, interleaved):
+    _, k_cache, v_cache = normal(device, dtype, batch=3, keys=40, key_heads=2)
+    q, k, v = normal(device, dtype, queries=3, keys=3, key_heads=2)
+    lengths, picked, pads = ([20, 7], [2, 0], [4, 0])
+    angles = torch.rand(40, 16, device=device) * 6
+    expected_k, expected_v = k_cache.double(), v_cache.double()
+    tables = (int32(values, device) for values in (lengths, picked, pads))
+    arguments = q, k_cache, v_cache, k, v, angles.cos(), angles.sin(), *tables
+    out, lse = flash_attn.flash_attn_with_kvcache(
+        *arguments, causal=causal, rotary_interleaved=interleaved, return_softmax_lse=True
+    )
+    for i, (length, row, pad) in enumerate(zip(lengths, picked, pads, strict=True)):
+        new = slice(length, length + 3)
+        expected_k[row, new], expected_v[row, new] = rotated(k[i], angles[new], interleaved), v[i]
+        queries = rotated(q[i], angles[new] if causal else angles[[length] * 3], interleaved)
+        used = (x[row, None, pad : length + 3] for x in (expected_k, expected_v))
+        expected = plain_attention(queries[None], *used, causal=causal)
+        assert_near(out[i], expected[0][0])
+        assert_near(lse[i].to(dtype), expected[1][0])
+    assert_near(k_cache, expected_k)
+    assert_near(v_cache, expected_v)
+
+
+def test_the_caches_lengths_may_be_a_number_or_absent(device):
+    inputs = counting(device, 1, 8)
+    assert rows(flash_attn.flash_attn_with_kvcache(*inputs)) == [3.5]
+    assert rows(flash_attn.flash_attn_with_kvcache(*inputs, cache_seqlens=3, num_splits=1)) == [1]
+    assert rows(hopper.flash_attn_with_kvcache(*inputs, cache_seqlens=3)) == [1]
+    out, lse = flash_attn.flash_attn_with_kvcache(*inputs, cache_seqlens=0, return_softmax_lse=True)
+    assert (rows(out), lse.item()) == ([0], INF)
+
+
+def test_packed_queries_over_pages(device):
+    q, k, v = counting(device, 3, 64)
+    pages, table = [x.view(4, 16, 1, 64) for x in (k, v)], int32([[3, 9999], [0, 1]], device)
+    offsets = int32([0, 2, 3], device), int32([0, 4, 21], device)
+    out = flash_attn.flash_attn_varlen_func(q[0], *pages, *offsets, 2, 17, causal=True, block_table=table)
+    assert rows(out) == [49, 49.5, 8]
+
+
+def test_only_the_used_tokens_count(device):
+    q, k, v = (x[0] for x in counting(device, 6, 8))
+    lengths = int32([0, 3, 6], device), int32([0, 4, 8], device), 3, 4
+    out = hopper.flash_attn_varlen_func(q, k, v, *lengths, int32([2, 3], device), int32([3, 2], device), causal=True)
+    assert rows(out) == [0.5, 1, 0, 0, 4, 4.5]
+    slopes = torch.tensor([[0.0], [100.0]], device=device)
+    arguments = q, k, v, *lengths, 0.0, None, False
+    out = interface._flash_attn_varlen_forward(*arguments, alibi_slopes=slopes, seqused_k=int32([2, 3], device))[0]
+    assert rows(out) == [0.5, 0.5, 0.5, 4, 5, 6]
+
+
+def test_flash_attention_3s_other_functions():
+    q, k, v = normal("cpu", torch.float32, key_heads=2)
+    out, lse = hopper.flash_attn_qkvpacked_func(torch.cat([q, k, v], 2), 0.2, num_heads_q=4, return_attn_probs=True)
+    assert_near(out, plain_attention(q, k, v, scale=0.2)[0])
+    halves = [
+        hopper.flash_attn_func(q, k[:, s], v[:, s], 0.2, return_attn_probs=True) for s in (slice(9), slice(9, 70))
+    ]
+    outs, lses = map(torch.stack, zip(*halves, strict=True))
+    torch.testing.assert_close(hopper.flash_attn_combine(outs, lses.transpose(2, 3)), (out, lse.transpose(1, 2)))
+
+
+ONE = torch.ones(1)
+
+
+@pytest.mark.parametrize(
+    ("function", "keywords"),
+    [
+        *((hopper.flash_attn_func, {name: ONE}) for name in ("qv", "q_descale", "k_descale", "v_descale")),
+        *((hopper.flash_attn_func, {name: 2}) for name in ("attention_chunk", "num_splits", "pack_gqa", "sm_margin")),
+        (hopper.flash_attn_func, {"pack_gqa": False}),
+        *((hopper.flash_attn_with_kvcache, {name: ONE}) for name in ("rotary_seqlens", "scheduler_metadata")),
+        (flash_attn.flash_attn_with_kvcache, {"rotary_cos": ONE}),
+        (flash_attn.flash_attn_with_kvcache, {"k": ONE}),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_an_option_that_we_lack_is_an_error(function, keywords):
+    with pytest.raises(ValueError, match=f"^{next(iter(keywords))} "):
+        function(*counting("cpu"), **keywords)
+
+
+@pytest.mark.slow
+def test_the_functions_compile_whole(fresh_compiler):
+    def calls(qkv, offsets):
+        longest = offsets.diff().max()
+        packed = flash_attn.flash_attn_varlen_qkvpacked_func(qkv.flatten(0, 1), offsets, longest, window_size=(3, 0))
+        return packed, *flash_attn.flash_attn_qkvpacked_func(qkv, causal=True, return_attn_probs=True)
+
+    samples = ([torch.randn(2, n, 3, 4, 16), int32([0, 3, n, 2 * n], "cpu")] for n in (5, 9))
+    assert_compiles(calls, *samples)
+
+
+def test_unpadding_and_padding():
+    x, mask = torch.randn(2, 3, 5), torch.tensor([[1, 1, 0], [0, 1, 0]])
+    tokens, indices, offsets, longest, used = bert_padding.unpad_input(x, mask)
+    assert (indices.tolist(), offsets.tolist(), longest, used.tolist()) == ([0, 1, 4], [0, 2, 3], 2, [2, 1])
+    assert offsets.dtype == used.dtype == torch.int32 and torch.equal(tokens, x[mask.bool()])
+    there_and_back = step(lambda x: bert_padding.pad_input(bert_padding.unpad_input(x, mask)[0], indices, 2, 3), [x])
+    torch.testing.assert_close(there_and_back, step(lambda x: x * mask[..., None], [x]))
+
+    _, _, offsets, longest, used = bert_padding.unpad_input(x, mask, torch.tensor([[0, 0, 1], [0, 0, 0]]))
+    assert (offsets.tolist(), longest, used.tolist()) == ([0, 3, 4], 3, [2, 1])
+    _, indices, offsets, longest = bert_padding.unpad_input_for_concatenated_sequences(
+        x, torch.tensor([[1, 1, 0], [3, 0, 0]])
+    )
+    assert (indices.tolist(), offsets.tolist(), longest) == ([0, 1, 3, 4, 5], [0, 1, 2, 5], 3)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_rotary_function(interleaved):
+    x, angles = torch.randn(2, 5, 3, 16), torch.rand(12, 6) * 6
+    tables = angles.cos(), angles.sin()
+    assert_near(rotary.apply_rotary_emb(x, *tables, interleaved, False, 7), rotated(x, angles[7:], interleaved))
+    offsets, expected = int32([0, 4], "cpu"), rotated(x, torch.stack([angles[:5], angles[4:9]]), interleaved)
+    assert_near(rotary.apply_rotary_emb(x, *tables, interleaved, False, offsets), expected)
+    tokens = x.flatten(0, 1)
+    assert rotary.apply_rotary_emb(tokens, *tables, interleaved, True, offsets, int32([0, 5, 10], "cpu"), 5) is tokens
+    assert_near(x, expected)
+    with pytest.raises(ValueError, match="cos has 12 positions"):
+        rotary.apply_rotary_emb(x, *tables, seqlen_offsets=8)
+
+
+def test_the_rotary_module_and_its_gradient():
+    module, qkv = rotary.RotaryEmbedding(8, base=100), torch.randn(2, 5, 3, 2, 16)
+    angles = torch.arange(3, 8)[:, None] * 100 ** -(torch.arange(4) / 4)
+
+    def plain(qkv):
+        q, k, v = qkv.unbind(2)
+        return torch.stack([rotated(q, angles, False).float(), rotated(k, angles, False).float(), v], 2)
+
+    def apart(qkv):
+        q, kv = module(qkv[:, :, 0].clone(), qkv[:, :, 1:].clone(), 3)
+        return torch.cat([q[:, :, None], kv], 2)
+
+    def by_heads(qkv):
+        return module(qkv.flatten(2, 3).clone(), seqlen_offset=3, num_heads_q=2).view(qkv.shape)
+
+    for call in (lambda qkv: module(qkv.clone(), seqlen_offset=3)), apart, by_heads:
+        torch.testing.assert_close(step(call, [qkv]), step(plain, [qkv]))
+
+
+@pytest.mark.slow
+def test_install_answers_imports_and_finders():
+    run_python("""
+        import importlib.metadata
+        import sys
+        import pytest
+        import undivided
+
+        sys.modules["flash_attn"] = pytest
+        with pytest.raises(RuntimeError, match="imported already"):
+            undivided.flash_attn.install()
+        del sys.modules["flash_attn"]
+        undivided.flash_attn.install()
+        undivided.flash_attn.install()
+
+        import flash_attn.bert_padding
+        import flash_attn_interface
+        from flash_attn.flash_attn_interface import _flash_attn_forward, flash_attn_func
+        from flash_attn.layers.rotary import apply_rotary_emb
+        assert flash_attn_func is flash_attn.flash_attn_func is undivided.flash_attn.flash_attn_func
+        assert flash_attn_interface.flash_attn_func is undivided.flash_attn.hopper.flash_attn_func
+        assert importlib.metadata.version("flash-attn") == flash_attn.__version__
+        assert importlib.metadata.packages_distributions()["flash_attn"] == ["flash_attn"]
+        with pytest.raises(ModuleNotFoundError, match="undivided has no flash_attn.ops"):
+            import flash_attn.ops
+    """)
