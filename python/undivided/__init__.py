@@ -3,12 +3,24 @@
 Importing it imports neither library and starts no CUDA.
 """
 
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from ._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
 from ._cached import Rotary, attention_cached, merge
+from ._libraries import offer_to_torch
 from ._mask import PreparedMask, prepare_mask
 from ._matmul import linear, matmul
 from ._native import __version__
 from ._rowwise import add, log_softmax, softmax
+
+if TYPE_CHECKING:
+    from . import distributed as distributed
+    from . import flash_attn as flash_attn
+    from . import transformers as transformers
+    from ._sdpa import patch as patch
+    from ._sdpa import scaled_dot_product_attention as scaled_dot_product_attention
 
 __all__ = [
     "PreparedMask",
@@ -27,3 +39,16 @@ __all__ = [
     "prepare_mask",
     "softmax",
 ]
+
+if sys.modules.get("torch") is not None:
+    offer_to_torch()
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """These need torch, so they are imported on first use."""
+        if name in ("distributed", "flash_attn", "transformers"):
+            return import_module(f".{name}", __name__)
+        if name in ("patch", "scaled_dot_product_attention"):
+            return globals().setdefault(name, getattr(import_module("._sdpa", __name__), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,76 @@
+"""Ulysses: the ranks trade a part of the sequence for a part of the heads, attend, and trade back."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _torch
+from .._attention import Layout, attention
+from .._mask import PreparedMask
+from ..ops._operation import autocast
+from ._group import Group
+
+# The axis of each option that runs over the heads.
+_HEAD_AXES = {"alibi": -1, "sinks": -1, "mask": -3, "bias": -3}
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def ulysses_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: dist.ProcessGroup | None = None,
+    layout: Layout = "bshd",
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """`attention` on the whole sequence, for this rank's queries. Rank r holds the r-th of equal runs of tokens.
+
+    q's heads are a multiple of the group's size. The options are `attention`'s, for all heads and the whole sequence.
+    """
+    ranks = Group(group)
+    ranks.check(q, k, v)
+    if layout not in ("bshd", "bhsd"):
+        raise ValueError(f'layout is {layout!r}; "bshd" or "bhsd" would fit')
+    q, k, v = (x.transpose(1, 2) if layout == "bhsd" else x for x in autocast(q, k, v))
+    heads, key_heads = q.shape[2], k.shape[2]
+    if heads % ranks.size:
+        raise ValueError(f"q has {heads} heads; a multiple of {ranks.size} ranks would fit, or else ring_attention")
+    if not key_heads or heads % key_heads or v.shape[2] != key_heads:
+        raise ValueError(f"q, k and v have {heads}, {key_heads} and {v.shape[2]} heads; a multiple and two equal fit")
+    if (copies := math.lcm(key_heads, ranks.size) // key_heads) > 1:
+        k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
+    for name, axis in _HEAD_AXES.items():
+        if options.get(name) is not None:
+            options[name] = _own_heads(name, options[name], axis, heads, ranks)
+    if options.get("dropout"):
+        # Ranks that were seeded alike would drop the same weights of different heads.
+        options["seed"] = (_torch.draw_seed(q) if options.get("seed") is None else options["seed"]) ^ ranks.rank
+
+    q, k, v = (_trade(x, 2, 1, ranks) for x in (q, k, v))
+    results: Any = attention(q, k, v, return_lse=return_lse, **options)
+    out = _trade(results[0] if return_lse else results, 1, 2, ranks)
+    out = out.transpose(1, 2) if layout == "bhsd" else out
+    return (out, _trade(results[1], 2, 1, ranks)) if return_lse else out
+
+
+def _own_heads(name: str, option: Any, axis: int, heads: int, group: Group) -> Any:
+    tensor = option._tensors()[0] if isinstance(option, PreparedMask) else option
+    if tensor.dim() < -axis or (axis == -3 and tensor.shape[axis] == 1):
+        return option
+    if tensor.shape[axis] != heads:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; one for all {heads} heads would fit")
+    return tensor.narrow(axis, group.rank * heads // group.size, heads // group.size)
+
+
+def _trade(tensor: Tensor, scattered: int, gathered: int, group: Group) -> Tensor:
+    """Splits one axis among the ranks, and joins their parts of another."""
+    shape, ones = tensor.shape, [1] * group.size
+    parts = tensor.view(*shape[:scattered], group.size, shape[scattered] // group.size, *shape[scattered + 1 :])
+    return group.exchange(parts.movedim(scattered, 0), ones, ones).movedim(0, gathered).flatten(gathered, gathered + 1)
