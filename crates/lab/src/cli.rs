@@ -1,6 +1,7 @@
 //! The command's arguments, and what each subcommand does with them.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser};
@@ -60,6 +61,8 @@ enum Command {
     Size(size::Arguments),
     /// Print the kernels that a problem gets on an H100
     Ptx(ptx::Arguments),
+    /// Write a local package for Hugging Face `kernels` (only in the wheel's command)
+    ExportKernel { dir: PathBuf },
 }
 
 fn suite_names() -> PossibleValuesParser {
@@ -149,6 +152,11 @@ pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>, pe
         Ok(Command::Sweep(arguments)) => sweep::sweep(&arguments, peers),
         Ok(Command::Size(arguments)) => size::size(&arguments, peers),
         Ok(Command::Ptx(arguments)) => ptx::ptx(&arguments).and_then(|text| show(&text)),
+        // The wheel's command takes it before it comes here.
+        Ok(Command::ExportKernel { dir }) => Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("export-kernel copies the Python package; `python -m undivided export-kernel {dir:?}` would fit"),
+        )),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { BAD_USAGE } else { WELL })
