@@ -1,6 +1,7 @@
 //! The cases. A kernel variant takes about a second to compile, so most share a type and a head dim.
 
 mod corners;
+mod extremes;
 mod features;
 mod known;
 mod random;
@@ -14,5 +15,5 @@ use crate::{Case, Tier};
 pub fn table(tier: Tier) -> Vec<Case> {
     let named = [known::cases(), features::cases(), shapes::cases(), corners::cases()].concat();
     let seeded = (0..48).map(|seed| random(seed, Tier::Tiny)).chain((48..72).map(|seed| random(seed, Tier::Medium)));
-    named.into_iter().chain(seeded).filter(|case| case.tier() <= tier).collect()
+    named.into_iter().chain(seeded).chain((0..24).map(extremes::extreme)).filter(|case| case.tier() <= tier).collect()
 }

@@ -8,18 +8,22 @@ use undivided_core::attention::{Causal, Layout};
 use super::features::{blocky_mask, slopes};
 use crate::{Backprop, Case, Fill, Operand, Storage, Tier};
 
-struct Dice(SmallRng);
+pub struct Dice(SmallRng);
 
 impl Dice {
-    fn one_in(&mut self, count: u32) -> bool {
+    pub fn new(seed: u64) -> Self {
+        Self(SmallRng::seed_from_u64(seed))
+    }
+
+    pub fn one_in(&mut self, count: u32) -> bool {
         self.0.random_ratio(1, count)
     }
 
-    fn up_to(&mut self, most: usize) -> usize {
+    pub fn up_to(&mut self, most: usize) -> usize {
         self.0.random_range(0..=most)
     }
 
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.up_to(choices.len() - 1)]
     }
 
@@ -45,7 +49,7 @@ impl Dice {
 
 /// The case of `seed`, within `tier`.
 pub fn random(seed: u64, tier: Tier) -> Case {
-    let mut dice = Dice(SmallRng::seed_from_u64(seed));
+    let mut dice = Dice::new(seed);
     let longest = if tier == Tier::Tiny { 260 } else { 800 };
     loop {
         let case = options(shape(seed, longest, &mut dice), &mut dice);
