@@ -47,7 +47,7 @@ pub fn extreme(seed: u64) -> Case {
         "bias" if case.offsets.is_none() => case.bias = Some(hiding_bias(&case, &mut dice)),
         "alibi" => case.alibi = Some(Operand::new(F32, &[case.heads], each_head(dice.pick(&[-3.0, 50.0, 1e9])))),
         "sinks" => case.sinks = Some(Operand::new(F32, &[case.heads], each_head(dice.pick(&[-1e35, 40.0, 1e35])))),
-        _ => case.softcap = Some(dice.pick(&[1e-20, 1e-3, 1e4, 1e20])),
+        _ => case.softcap = Some(dice.pick(&[1e-20, 0.1, 1e4, 1e20])),
     }
     // One LSE cannot hold the sum of a row of huge scores.
     Case { name: format!("extreme/{seed:03}/{kind}/{}", case.dtype), backprop: Backprop::FromStatistics, ..case }

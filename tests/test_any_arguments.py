@@ -1,0 +1,151 @@
+"""Whatever a caller passes or does, an operation gives a result or an ordinary error, and the next call works."""
+
+import math
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+import undivided
+from support import run_python
+
+
+def floats(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def integers(*values):
+    return np.array(values, np.int32)
+
+
+def valid_calls():
+    """Each function, with a value for every argument that can go with the others."""
+    qkv = {"q": floats(2, 5, 4, 8), "k": floats(2, 7, 2, 8), "v": floats(2, 7, 2, 6)}
+    shared = {"scale": 0.3, "causal": True, "window": (3, 0), "softcap": 5.0, "alibi": floats(4), "sinks": floats(4)}
+    training = {**shared, "dropout": 0.1, "seed": 3, "deterministic": True}
+    dense = {**qkv, **training, "layout": "bshd", "mask": floats(5, 7) > 0, "bias": floats(4, 1, 7), "diagonal": 1}
+    dense["key_range"] = (integers(0, 2), integers(7, 5))
+    packed = {name: x[0] for name, x in qkv.items()} | training
+    packed |= {"cu_seqlens_q": integers(0, 2, 5), "cu_seqlens_k": integers(0, 3, 7)}
+    out, lse = floats(2, 5, 4, 6), floats(2, 4, 5)
+    cached = {"q": qkv["q"], "k_cache": floats(6, 4, 2, 8), "v_cache": floats(6, 4, 2, 6), "lengths": integers(3, 1)}
+    cached |= {"pages": integers([0, 1, 2], [5, 4, 3]), "rows": integers(1, 0), "starts": integers(1, 0)}
+    cached |= {"new_k": floats(2, 5, 2, 8), "new_v": floats(2, 5, 2, 6), "batch_invariant": True}
+    cached["rotary"] = undivided.Rotary(floats(12, 3), floats(12, 3))
+    linear = {"x": floats(2, 3, 4), "weight": floats(5, 4), "bias": floats(5), "activation": "gelu"}
+    return {
+        undivided.attention: {**dense, "return_lse": True},
+        undivided.attention_backward: {**dense, "grad": out, "out": out, "lse": lse, "grad_lse": lse},
+        undivided.attention_varlen: {**packed, "max_seqlen_q": 3},
+        undivided.attention_varlen_backward: {**packed, "grad": out[0], "out": out[0], "lse": lse[0]},
+        undivided.attention_cached: {**cached, **shared},
+        undivided.prepare_mask: {"mask": floats(2, 1, 5, 7) > 0},
+        undivided.merge: {"outs": [out, out], "lses": [lse, lse], "layout": "bshd"},
+        undivided.matmul: {"a": floats(2, 3, 4), "b": floats(4, 5), "out": floats(2, 3, 5)},
+        undivided.linear: {**linear, "out": floats(2, 3, 5)},
+        undivided.softmax: {"x": floats(2, 3, 4), "dim": 1, "algorithm": "online"},
+        undivided.log_softmax: {"x": floats(2, 3, 4), "dim": -1},
+        undivided.add: {"x": floats(2, 3, 4), "y": floats(3, 1)},
+    }
+
+
+NUMBERS = [0, 1, -1, -2, 2**28 + 1, 2**31, -(2**31), 2**63, -(2**63), 2**70, 1e-320, 1e300, math.inf, math.nan]
+STRANGERS = [None, "", "bhsd", True, (), [1], (1, 2, 3), {}, object(), 1j, b"x"]
+
+
+def spoiled(value, dice):
+    if isinstance(value, tuple | list) and value and dice.random() < 0.7:
+        at = dice.randrange(len(value))
+        return type(value)([*value[:at], spoiled(value[at], dice), *value[at + 1 :]])
+    if isinstance(value, undivided.Rotary):
+        return undivided.Rotary(spoiled(value.cos, dice), value.sin)
+    if not isinstance(value, np.ndarray) or value.size == 0 or value.ndim == 0 or dice.random() < 0.15:
+        return dice.choice(NUMBERS + STRANGERS)
+    axis, extreme = dice.randrange(value.ndim), dice.choice([2**31 - 1, -(2**31), -1, 9999])
+    return dice.choice(
+        [
+            lambda: value.astype(dice.choice(["f2", "f8", "i4", "i8", "u1", "?", ">f4", "c8", "O"])),
+            lambda: value.take(range(dice.randrange(value.shape[axis])), axis),
+            lambda: value.repeat(2, axis),
+            lambda: value.take(0, axis),
+            lambda: np.expand_dims(value, axis),
+            lambda: np.flip(value, axis),
+            lambda: value.swapaxes(0, axis),
+            lambda: np.broadcast_to(value.flat[0], value.shape),
+            lambda: np.empty((*value.shape[:axis], 0, *[2**19] * (value.ndim - axis - 1)), value.dtype),
+            lambda: np.full_like(value, extreme if value.dtype == np.int32 else dice.choice([math.inf, math.nan])),
+        ]
+    )()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("function", valid_calls(), ids=lambda function: function.__name__)
+def test_spoiled_arguments(function):
+    dice, refused = random.Random(function.__name__), 0
+    for _ in range(1500):
+        arguments = valid_calls()[function]
+        names = dice.choices(sorted(arguments), k=dice.randint(1, 3))
+        arguments |= {name: spoiled(arguments[name], dice) for name in names}
+        try:
+            function(**arguments)
+        except (ValueError, TypeError, MemoryError):
+            refused += 1
+        except BaseException as error:
+            raise AssertionError({name: arguments[name] for name in names}) from error
+    assert 0 < refused < 1500
+    function(**valid_calls()[function])
+
+
+@pytest.mark.slow
+def test_a_result_that_the_host_cannot_hold():
+    run_python("""
+        import resource
+        import numpy as np
+        import pytest
+        import undivided
+
+        def ones(*shape):
+            return np.broadcast_to(np.float32(1), shape)
+
+        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        many, one, lengths = ones(2**27, 1, 1, 1), ones(1, 1, 1, 64), np.broadcast_to(np.int32(1), 2**27)
+        for call in [
+            lambda: undivided.attention(ones(1, 2**27, 1, 64), one, one),
+            lambda: undivided.attention(many, many, many),
+            lambda: undivided.attention(many, many, many, key_range=(lengths, lengths)),
+            lambda: undivided.attention_cached(many, many, many, lengths),
+            lambda: undivided.matmul(ones(2**20, 1), ones(1, 2**20)),
+            lambda: undivided.softmax(ones(2**20, 2**20)),
+        ]:
+            with pytest.raises(MemoryError):
+                call()
+            assert (undivided.attention(one, one, one) == 1).all()
+    """)
+
+
+def ones(*shape):
+    return np.broadcast_to(np.float16(1), shape)
+
+
+# Each would take many minutes.
+LONG_CALLS = {
+    "forward": lambda: undivided.attention(*[ones(1, 300_000, 8, 8)] * 3),
+    "backward": lambda: undivided.attention_backward(*[ones(1, 300_000, 8, 8)] * 5, ones(1, 8, 300_000).astype("f4")),
+    "cached": lambda: undivided.attention_cached(*[ones(1, 300_000, 8, 8)] * 3, integers(300_000)),
+    "matmul": lambda: undivided.matmul(ones(2**15, 2**15), ones(2**15, 2**15)),
+}
+
+
+@pytest.mark.parametrize("name", LONG_CALLS)
+def test_ctrl_c_stops_a_long_call(name):
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    start = time.monotonic()
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(KeyboardInterrupt):
+            LONG_CALLS[name]()
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert time.monotonic() - start < 60
+    assert (undivided.matmul(ones(2, 3), ones(3, 2)) == 3).all()

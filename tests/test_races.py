@@ -1,0 +1,137 @@
+"""Every deterministic kernel gives the same bits again and again, whatever else the device is doing."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+import undivided
+from support import int32
+
+pytestmark = pytest.mark.gpu
+REPEATS = 1000
+
+
+def random(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+def forward(*shape, dtype=torch.bfloat16, **options):
+    return partial(undivided.attention, *random(3, *shape, dtype=dtype), return_lse=True, **options)
+
+
+def backward(*shape, key_heads, dtype=torch.bfloat16, **options):
+    (q, grad), (k, v) = random(2, *shape, dtype=dtype), random(2, *shape[:2], key_heads, shape[3], dtype=dtype)
+    out, lse = undivided.attention(q, k, v, return_lse=True, **options)
+    return partial(undivided.attention_backward, grad, q, k, v, out, lse, deterministic=True, **options)
+
+
+def packed():
+    offsets = int32([0, 5, 5, 700, 1500, 1501, 3000], "cuda")
+    return partial(undivided.attention_varlen, *random(3, 3000, 16, 64), offsets, offsets, causal=True)
+
+
+def cached(lengths, heads, key_heads, dim, value_dim):
+    q, cache = random(len(lengths), 1, heads, dim), random(len(lengths), max(lengths), key_heads, dim)
+    return partial(undivided.attention_cached, q, cache, cache[..., :value_dim], int32(lengths, "cuda"))
+
+
+def product(rows, inner, columns, dtype=torch.bfloat16):
+    return partial(undivided.linear, random(rows, inner, dtype=dtype), random(columns, inner, dtype=dtype))
+
+
+# Each way in which blocks or launches depend on each other.
+CALLS = {
+    "shared waves": lambda: forward(1, 1536, 24, 128),
+    "tickets": lambda: forward(1, 1500, 24, 64, causal=True),
+    "packed": packed,
+    "mma forward": lambda: forward(1, 600, 8, 64, dtype=torch.float32),
+    "backward": lambda: backward(1, 1100, 16, 128, key_heads=16, causal=True),
+    "backward in parts": lambda: backward(1, 256, 32, 128, key_heads=2),
+    "mma backward": lambda: backward(1, 300, 8, 64, key_heads=2, dtype=torch.float32),
+    "split cache": lambda: cached([9000, 3, 700], 32, 8, 128, 128),
+    "latent cache": lambda: cached([3000, 100], 16, 1, 576, 512),
+    "product": lambda: product(2048, 1024, 4096),
+    "split product": lambda: product(128, 16384, 256),
+    "few rows": lambda: product(4, 4096, 4096),
+    "mma product": lambda: product(500, 700, 900, torch.float32),
+    "short rows": lambda: partial(undivided.softmax, random(3000, 1000)),
+    "long rows": lambda: partial(undivided.softmax, random(200, 100_000)),
+    "few long rows": lambda: partial(undivided.softmax, random(2, 3_000_000)),
+}
+
+
+@pytest.fixture(params=CALLS)
+def count_mismatches(request):
+    """Adds to a tally on the device whether the call's results differ from its first ones."""
+    call = CALLS[request.param]()
+
+    def results():
+        found = call()
+        return found if isinstance(found, tuple) else (found,)
+
+    expected = results()
+    assert all(x.isfinite().all() for x in expected)
+    return lambda tally: [tally.add_((x != y).any()) for x, y in zip(results(), expected, strict=True)]
+
+
+def new_tally():
+    tally = torch.zeros((), device="cuda", dtype=torch.int64)
+    torch.cuda.synchronize()
+    return tally
+
+
+@contextlib.contextmanager
+def a_busy_stream():
+    """Takes some multiprocessors, or all, for varying times."""
+    done, matrix, stream = threading.Event(), random(2048, 2048), torch.cuda.Stream()
+
+    def work():
+        with torch.cuda.stream(stream):
+            while not done.is_set():
+                for rows in (2048, 128, 1024, 384):
+                    matrix[:rows] @ matrix
+                stream.synchronize()
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(work)
+        try:
+            yield
+        finally:
+            done.set()
+        running.result()
+
+
+def test_beside_a_busy_stream(count_mismatches):
+    tally = new_tally()
+    with a_busy_stream():
+        for _ in range(REPEATS):
+            count_mismatches(tally)
+        assert tally.item() == 0
+
+
+def test_from_threads_and_graphs_at_once(count_mismatches):
+    def lane(captures):
+        stream, tally, graph = torch.cuda.Stream(), new_tally(), torch.cuda.CUDAGraph()
+
+        def ten_calls():
+            for _ in range(10):
+                count_mismatches(tally)
+
+        if captures:
+            with torch.cuda.graph(graph):
+                ten_calls()
+        return stream, tally, graph.replay if captures else ten_calls
+
+    def run(stream, tally, ten_calls):
+        with torch.cuda.stream(stream):
+            for _ in range(REPEATS // 40):
+                ten_calls()
+            return tally.item()
+
+    lanes = [lane(captures) for captures in (True, True, True, False)]
+    with ThreadPoolExecutor(len(lanes)) as pool:
+        assert list(pool.map(run, *zip(*lanes, strict=True))) == [0] * len(lanes)
