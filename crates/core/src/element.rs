@@ -26,6 +26,7 @@ pub enum DType {
 
 impl DType {
     /// Bytes in one element.
+    #[inline]
     pub const fn bytes(self) -> usize {
         match self {
             Self::Bool | Self::U8 => 1,

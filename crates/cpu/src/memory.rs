@@ -173,6 +173,7 @@ impl Matrix {
     }
 
     /// Bytes to the next row and the next column.
+    #[inline(always)]
     pub fn steps(&self) -> [isize; 2] {
         self.steps
     }
@@ -195,14 +196,13 @@ impl Matrix {
         }
     }
 
-    /// Gives the address of each of its lines of the cache, unless its rows have gaps.
+    /// The numbers of the cache's lines that a row lies in; none if it has gaps or does not exist.
     #[inline(always)]
-    pub fn for_each_line(self, mut visit: impl FnMut(usize)) {
-        for row in 0..self.size[0] * usize::from(self.has_dense_rows()) {
-            for line in self.address_of(row, 0) / CACHE_LINE..self.address_of(row, self.size[1]).div_ceil(CACHE_LINE) {
-                visit(line * CACHE_LINE);
-            }
+    pub fn lines(&self, row: usize) -> Range<usize> {
+        if row >= self.size[0] || !self.has_dense_rows() {
+            return 0..0;
         }
+        self.address_of(row, 0) / CACHE_LINE..self.address_of(row, self.size[1]).div_ceil(CACHE_LINE)
     }
 
     pub fn transposed(self) -> Self {

@@ -2,7 +2,8 @@
 
 use undivided_core::Result;
 
-use super::pack::{self, lies_transposed, terms};
+use super::pack::{self, lies_transposed};
+use super::source::terms;
 use super::tuning::{Cuts, TRANSPOSED_ROWS};
 use super::{Epilogue, Operands, Tasks};
 use crate::memory::Matrix;
@@ -90,7 +91,8 @@ impl<S: Simd> Worker<'_, S> {
         self.ahead.clear();
         let mut list = |matrix: Matrix| {
             let part = matrix.part([start, 0], [group, usize::MAX]);
-            if lies_transposed(matrix) { part.transposed() } else { part }.for_each_line(|line| self.ahead.push(line));
+            let part = if lies_transposed(matrix) { part.transposed() } else { part };
+            (0..part.size()[0]).for_each(|row| self.ahead.extend(part.lines(row).map(|line| line * CACHE_LINE)));
         };
         list(slice.a);
         if is_last {

@@ -2,11 +2,12 @@
 
 use undivided_core::Result;
 
+use super::source::Source;
 use super::tuning::{Cuts, DOT_DEPTH, FEW_ROWS, SCALED_DEPTH};
 use super::{Epilogue, Tasks};
 use crate::memory::Matrix;
 use crate::simd::convert::Stored;
-use crate::simd::{MAX_LANES, Simd, Vector, floats, floats_mut, over_lanes, vectorized};
+use crate::simd::{Simd, floats, floats_mut, over_lanes, vectorized};
 use crate::tile::Tile;
 
 /// Dense rows that are read side by side. Each is a stream for the CPU's prefetching.
@@ -26,6 +27,7 @@ fn in_slices<S: Simd>(
         sums.reset(task.out.size()[0], task.out.size()[1], 0.0);
         for start in (0..cuts.depth).step_by(depth) {
             task.a.part([0, start], [usize::MAX, depth]).load(&mut a);
+            a.ready_to_sum_across();
             add(&a, task.b.part([start, 0], [depth, usize::MAX]), &mut sums);
         }
         epilogue.finish(&mut sums, &task);
@@ -33,70 +35,69 @@ fn in_slices<S: Simd>(
     Ok(())
 }
 
-/// [`STREAMS`] rows from `first` on. The last row stands in for those beyond it.
-#[inline(always)]
-fn streams<T: Stored>(matrix: &Matrix, first: usize) -> [&[T]; STREAMS] {
-    std::array::from_fn(|stream| matrix.dense_row((first + stream).min(matrix.size()[0] - 1)))
+/// Evaluates `$work` for each vector `$at` of a row of `$source`, with `$vectors` as that vector of [`STREAMS`] rows
+/// from `$first` on. Edges have a loop of their own, which leaves the other without calls and branches.
+macro_rules! for_each_vector {
+    ($source:ident, $first:expr, |$at:ident, $vectors:ident| $work:expr) => {{
+        let ([whole_rows, whole], mut $vectors) = ($source.whole_size(), [$source.0.splat(0.0); STREAMS]);
+        let whole = if $first + STREAMS <= whole_rows { whole } else { 0 };
+        if whole > 0 {
+            let mut streams: [_; STREAMS] = std::array::from_fn(|stream| $source.whole::<T>($first + stream));
+            for $at in 0..whole {
+                for (vector, [one, other]) in $vectors.iter_mut().zip(&mut streams) {
+                    let (one, other) = (one.next().unwrap_or_default(), other.next().unwrap_or_default());
+                    $source.prefetch_below(one, STREAMS);
+                    *vector = $source.joined(one, other);
+                }
+                $work
+            }
+        }
+        for $at in whole..$source.size()[1].div_ceil(S::LANES) {
+            for (stream, vector) in $vectors.iter_mut().enumerate() {
+                *vector = $source.padded::<T>($first + stream, $at);
+            }
+            $work
+        }
+    }};
 }
 
-/// The same vector of each stream, with zeros beyond their ends.
-#[inline(always)]
-fn vectors_at<S: Simd, T: Stored>(simd: S, streams: &[&[T]; STREAMS], at: usize) -> [S::Vector; STREAMS] {
-    let mut vectors = [simd.splat(0.0); STREAMS];
-    for (vector, stream) in vectors.iter_mut().zip(streams) {
-        *vector = match stream.get(at * S::LANES..(at + 1) * S::LANES) {
-            Some(whole) => T::widen(simd, whole),
-            None => T::widen(simd, &padded(&stream[at * S::LANES..])),
-        };
-    }
-    vectors
+/// Calls `$add` on groups of the rows of `$a`, with the count in each as a constant. Beyond the end, the last repeats.
+macro_rules! in_groups {
+    ($add:ident, $a:ident, $b:expr, $sums:ident) => {
+        for row in (0..$a.height()).step_by(S::TILE_WIDTH) {
+            match $a.height() - row {
+                3.. if S::TILE_WIDTH >= 4 => $add::<S, T, 4>($a, row, $b, $sums),
+                2.. => $add::<S, T, 2>($a, row, $b, $sums),
+                _ => $add::<S, T, 1>($a, row, $b, $sums),
+            }
+        }
+    };
 }
 
-#[cold]
-fn padded<T: Stored>(end: &[T]) -> [T; MAX_LANES] {
-    let mut elements = [T::default(); MAX_LANES];
-    elements[..end.len()].copy_from_slice(end);
-    elements
+fn rows_from<S: Simd, const ROWS: usize>(a: &Tile<S>, first: usize) -> [&[S::Vector]; ROWS] {
+    std::array::from_fn(|at| &a.vectors()[(first + at).min(a.height() - 1) * a.width()..][..a.width()])
 }
 
 /// For a `b` with dense columns, as a weight of `linear` has: each sum runs along the lanes.
 pub fn dots<S: Simd, T: Stored>(simd: S, cuts: &Cuts, tasks: Tasks, epilogue: &mut Epilogue<S>) -> Result<()> {
-    in_slices(simd, (cuts, DOT_DEPTH), tasks, epilogue, |a, b, sums| {
-        let (b, height) = (b.transposed(), if a.height() == 1 { 1 } else { S::TILE_WIDTH });
-        for column in (0..b.size()[0]).step_by(STREAMS) {
-            for row in (0..a.height()).step_by(height) {
-                match height.min(a.height() - row) {
-                    1 => add_dots::<S, T, 1>(a, &b, [row, column], sums),
-                    2 => add_dots::<S, T, 2>(a, &b, [row, column], sums),
-                    _ => add_dots::<S, T, 4>(a, &b, [row, column], sums),
-                }
-            }
-        }
-    })
+    in_slices(simd, (cuts, DOT_DEPTH), tasks, epilogue, |a, b, sums| in_groups!(add_dots, a, b.transposed(), sums))
 }
 
-fn add_dots<S: Simd, T: Stored, const ROWS: usize>(
-    a: &Tile<S>,
-    b: &Matrix,
-    [row, column]: [usize; 2],
-    sums: &mut Tile<S>,
-) {
-    let (simd, width, streams) = (a.simd, a.width(), streams::<T>(b, column));
-    let rows: [_; ROWS] = std::array::from_fn(|at| &a.vectors()[(row + at).min(a.height() - 1) * width..][..width]);
+fn add_dots<S: Simd, T: Stored, const ROWS: usize>(a: &Tile<S>, first_row: usize, b: Matrix, sums: &mut Tile<S>) {
+    let (simd, rows, source) = (a.simd, rows_from::<S, ROWS>(a, first_row), Source::<S, true>(a.simd, b));
     vectorized!(simd, {
-        let mut dots = [[simd.splat(0.0); STREAMS]; ROWS];
-        for at in 0..width {
-            let vectors = vectors_at(simd, &streams, at);
-            for (dots, row) in dots.iter_mut().zip(rows) {
+        for column in (0..b.size()[0]).step_by(STREAMS) {
+            let mut dots = [[simd.splat(0.0); STREAMS]; ROWS];
+            for_each_vector!(source, column, |at, vectors| for (dots, row) in dots.iter_mut().zip(rows) {
                 for (dot, vector) in dots.iter_mut().zip(vectors) {
-                    *dot = row[at].mul_add(vector, *dot);
+                    *dot = simd.accumulate(*dot, row[at], vector);
                 }
-            }
-        }
-        for (sums, dots) in sums.rows_mut().skip(row).zip(dots) {
-            // A row of the tile has room for whole groups of streams.
-            for (sum, dot) in floats_mut(sums)[column..][..STREAMS].iter_mut().zip(dots) {
-                *sum += floats(&[over_lanes::<S, false>(dot)])[0];
+            });
+            for (sums, dots) in sums.rows_mut().skip(first_row).zip(dots) {
+                // A row of the tile has room for whole groups of streams.
+                for (sum, dot) in floats_mut(sums)[column..][..STREAMS].iter_mut().zip(dots) {
+                    *sum += floats(&[over_lanes::<S, false>(dot)])[0];
+                }
             }
         }
     });
@@ -104,23 +105,30 @@ fn add_dots<S: Simd, T: Stored, const ROWS: usize>(
 
 /// For a `b` with dense rows: each joins the sums, scaled by its term of `a`.
 pub fn scaled_rows<S: Simd, T: Stored>(simd: S, cuts: &Cuts, tasks: Tasks, epilogue: &mut Epilogue<S>) -> Result<()> {
-    in_slices(simd, (cuts, SCALED_DEPTH), tasks, epilogue, |a, b, sums| {
-        let (terms, width) = (b.size()[0], sums.width());
-        vectorized!(simd, {
-            for first in (0..terms).step_by(STREAMS) {
-                let (streams, count) = (streams::<T>(&b, first), STREAMS.min(terms - first));
-                for (a, sums) in a.rows().zip(sums.rows_mut()) {
-                    let factors = &floats(a)[first..][..STREAMS];
-                    for (at, sum) in sums[..width].iter_mut().enumerate() {
-                        let (vectors, mut part) = (vectors_at(simd, &streams, at), simd.splat(0.0));
-                        for (stream, (vector, &factor)) in vectors.into_iter().zip(factors).enumerate() {
-                            // A stand-in may hold an infinity, which a factor of zero would turn into NaN.
-                            part = if stream < count { vector.mul_add(simd.splat(factor), part) } else { part };
-                        }
-                        *sum = *sum + part;
-                    }
+    in_slices(simd, (cuts, SCALED_DEPTH), tasks, epilogue, |a, b, sums| in_groups!(add_scaled, a, b, sums))
+}
+
+fn add_scaled<S: Simd, T: Stored, const ROWS: usize>(a: &Tile<S>, first_row: usize, b: Matrix, sums: &mut Tile<S>) {
+    let (simd, rows, source) = (a.simd, rows_from::<S, ROWS>(a, first_row), Source::<S, false>(a.simd, b));
+    let (width, height) = (sums.width(), sums.height() - first_row);
+    vectorized!(simd, {
+        let sums = &mut sums.vectors_mut()[first_row * width..];
+        for lane in (0..source.size()[0]).step_by(STREAMS) {
+            let mut factors = [[simd.splat(0.0); STREAMS]; ROWS];
+            for (factors, row) in factors.iter_mut().zip(rows) {
+                for (factor, &term) in factors.iter_mut().zip(&floats(row)[lane..][..STREAMS]) {
+                    *factor = simd.splat(term);
                 }
             }
-        });
-    })
+            for_each_vector!(source, lane, |at, vectors| for (row, factors) in factors.iter().enumerate() {
+                let mut part = simd.splat(0.0);
+                for (vector, &factor) in vectors.into_iter().zip(factors) {
+                    part = simd.accumulate(part, factor, vector);
+                }
+                if row < height {
+                    sums[row * width + at] = sums[row * width + at] + part;
+                }
+            });
+        }
+    });
 }

@@ -5,6 +5,7 @@
 mod blocked;
 mod few_rows;
 mod pack;
+mod source;
 mod tuning;
 
 use undivided_core::matmul::{Activation, Product};

@@ -1,18 +1,11 @@
 //! Copies part of an operand into the order that the product reads, whichever way round it lies.
-//!
-//! A **lane** holds one term of a sum, or two where the instruction set multiplies pairs of bf16. Beyond an operand's
-//! edges all is zero.
 
+use super::source::{Source, terms};
 use super::tuning::PACKED_AHEAD;
 use crate::memory::Matrix;
-use crate::simd::convert::{Stored, pairs_across, pairs_along};
+use crate::simd::convert::Stored;
 use crate::simd::panel::ROW_STRIDE;
 use crate::simd::{MAX_LANES, Simd, transpose, vectorized};
-
-/// Terms in a lane.
-pub const fn terms<S: Simd>() -> usize {
-    if S::PAIRS { 2 } else { 1 }
-}
 
 /// Whether a matrix is better read down its columns.
 pub fn lies_transposed(matrix: Matrix) -> bool {
@@ -40,54 +33,6 @@ pub fn right<S: Simd, T: Stored>(simd: S, b: Matrix, to: &mut [S::Vector]) {
     }
 }
 
-/// A matrix as rows of vectors. `ALONG` says that sums run along its rows.
-#[derive(Clone, Copy)]
-struct Source<S, const ALONG: bool>(S, Matrix);
-
-impl<S: Simd, const ALONG: bool> Source<S, ALONG> {
-    /// The matrix's rows in a row of vectors, and its columns in a lane.
-    const TERMS: [usize; 2] = if ALONG { [1, terms::<S>()] } else { [terms::<S>(), 1] };
-
-    /// Rows of vectors, and lanes in each.
-    #[inline(always)]
-    fn size(self) -> [usize; 2] {
-        [self.1.size()[0].div_ceil(Self::TERMS[0]), self.1.size()[1].div_ceil(Self::TERMS[1])]
-    }
-
-    /// The rows of vectors, and the vectors in each, that [`Self::whole`] can read.
-    #[inline(always)]
-    fn whole_size(self) -> [usize; 2] {
-        let [rows, columns] = if self.1.has_dense_rows() { self.1.size() } else { [0, 0] };
-        [rows / Self::TERMS[0], columns / (Self::TERMS[1] * S::LANES)]
-    }
-
-    #[inline(always)]
-    fn whole<T: Stored>(self, row: usize, vector: usize) -> S::Vector {
-        let (row, count) = (row * Self::TERMS[0], Self::TERMS[1] * S::LANES);
-        let first = &self.1.dense_row::<T>(row)[vector * count..][..count];
-        self.joined(first, &self.1.dense_row(row + Self::TERMS[0] - 1)[vector * count..][..count])
-    }
-
-    /// Any vector, on the edges or beyond them.
-    #[inline(always)]
-    fn padded<T: Stored>(self, row: usize, vector: usize) -> S::Vector {
-        let (mut rows, count) = ([[T::default(); 2 * MAX_LANES]; 2], Self::TERMS[1] * S::LANES);
-        for (at, elements) in rows[..Self::TERMS[0]].iter_mut().enumerate() {
-            self.1.gather([row * Self::TERMS[0] + at, vector * count], &mut elements[..count]);
-        }
-        self.joined(&rows[0][..count], &rows[1][..count])
-    }
-
-    #[inline(always)]
-    fn joined<T: Stored>(self, first: &[T], second: &[T]) -> S::Vector {
-        match (S::PAIRS, ALONG) {
-            (false, _) => T::widen(self.0, first),
-            (true, true) => pairs_along(self.0, first),
-            (true, false) => pairs_across(self.0, first, second),
-        }
-    }
-}
-
 fn copy<S: Simd, T: Stored, const ALONG: bool>(
     simd: S,
     matrix: Matrix,
@@ -99,15 +44,14 @@ fn copy<S: Simd, T: Stored, const ALONG: bool>(
         let ([rows, lanes], [whole_rows, whole_vectors]) = (source.size(), source.whole_size());
         for row in 0..rows {
             let whole = if row < whole_rows { whole_vectors } else { 0 };
-            if !ALONG {
-                let ahead = matrix.part([row * terms::<S>() + PACKED_AHEAD, 0], [terms::<S>(), usize::MAX]);
-                ahead.for_each_line(
-                    #[inline(always)]
-                    |address| simd.prefetch(address),
-                );
-            }
-            for vector in 0..whole {
-                to[place(row, vector)] = source.whole::<T>(row, vector);
+            if whole > 0 {
+                let [first, second] = source.whole::<T>(row);
+                for (vector, (first, second)) in first.zip(second).enumerate() {
+                    if !ALONG {
+                        source.prefetch_below(first, PACKED_AHEAD);
+                    }
+                    to[place(row, vector)] = source.joined(first, second);
+                }
             }
             for vector in whole..lanes.div_ceil(S::LANES) {
                 to[place(row, vector)] = source.padded::<T>(row, vector);
@@ -130,7 +74,12 @@ fn copy_transposed<S: Simd, T: Stored, const ALONG: bool>(
                 let (mut square, first) = ([simd.splat(0.0); MAX_LANES], down * S::LANES);
                 if first + S::LANES <= whole_rows && across < whole_vectors {
                     for (row, vector) in square[..S::LANES].iter_mut().enumerate() {
-                        *vector = source.whole::<T>(first + row, across);
+                        let [mut one, mut other] = source.whole::<T>(first + row);
+                        let (one, other) = (one.nth(across).unwrap_or_default(), other.nth(across).unwrap_or_default());
+                        *vector = source.joined(one, other);
+                        if ALONG {
+                            source.prefetch_below(one, S::LANES);
+                        }
                     }
                 } else {
                     let mut edge = square;

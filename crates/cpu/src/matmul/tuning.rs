@@ -16,8 +16,8 @@ pub const FEW_ROWS: usize = 4;
 pub const DOT_DEPTH: usize = 8192;
 /// Terms of a slice for scaled rows. Only the size of a tile depends on it.
 pub const SCALED_DEPTH: usize = 1024;
-/// Columns of a block of few rows: a page or two of each row of `b`, while the sums stay in L1.
-const STREAMED_COLUMNS: usize = 2048;
+/// Columns of a block of few rows: some pages of each row of `b`, while a row of sums stays in L1.
+const STREAMED_COLUMNS: usize = 4096;
 /// Rows that are packed together from an `a` that lies transposed: whole vectors, and whole panels.
 pub const TRANSPOSED_ROWS: usize = 8 * ROWS;
 /// Rows of `b` between the one that is packed and the one that is asked for: about memory's latency.
