@@ -226,9 +226,13 @@ impl Matrix {
         vectorized!(simd, {
             for (row, vectors) in tile.rows_mut().skip(first).take(self.size[0]).enumerate() {
                 let whole = self.dense_row::<T>(row).chunks_exact(S::LANES);
-                let done = whole.len();
+                let (mut done, rest) = (whole.len(), whole.remainder());
                 for (vector, elements) in vectors.iter_mut().zip(whole) {
                     *vector = T::widen(simd, elements);
+                }
+                if !rest.is_empty() {
+                    vectors[done] = T::widen(simd, &simd.padded(rest)[..S::LANES]);
+                    done += 1;
                 }
                 for (at, vector) in vectors.iter_mut().enumerate().skip(done) {
                     let mut elements = [T::default(); MAX_LANES];
@@ -256,12 +260,18 @@ impl Matrix {
         let simd = tile.simd;
         vectorized!(simd, {
             for (row, vectors) in tile.rows().skip(first).take(self.size[0]).enumerate() {
-                let whole = self.dense_row_mut::<T>(row).chunks_exact_mut(S::LANES);
-                let done = whole.len();
-                for (&vector, elements) in vectors.iter().zip(whole) {
+                let dense = self.dense_row_mut::<T>(row);
+                let (whole, rest) = dense.split_at_mut(dense.len() / S::LANES * S::LANES);
+                for (&vector, elements) in vectors.iter().zip(whole.chunks_exact_mut(S::LANES)) {
                     T::narrow(simd, vector, elements);
                 }
-                for (at, &vector) in vectors.iter().enumerate().skip(done) {
+                if !rest.is_empty() {
+                    let mut elements = [T::default(); MAX_LANES];
+                    T::narrow(simd, vectors[whole.len() / S::LANES], &mut elements[..S::LANES]);
+                    simd.copy_start(&elements, rest);
+                }
+                for (at, &vector) in vectors[..if self.has_dense_rows() { 0 } else { vectors.len() }].iter().enumerate()
+                {
                     let mut elements = [T::default(); MAX_LANES];
                     T::narrow(simd, vector, &mut elements[..S::LANES]);
                     for (&element, column) in elements[..S::LANES].iter().zip(at * S::LANES..self.size[1]) {

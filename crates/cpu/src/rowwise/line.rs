@@ -3,8 +3,8 @@
 use undivided_core::rowwise::Operation;
 
 use crate::simd::activation::{activate, slope};
-use crate::simd::math::Exp;
-use crate::simd::{MAX_LANES, Simd, Vector, floats, floats_mut, over_lanes};
+use crate::simd::math::{Exp, ln};
+use crate::simd::{MAX_LANES, Simd, Vector, floats_mut, over_lanes};
 
 /// Vectors that are summed in f32 before they join a sum in f64. More would let the error of equal terms pile up.
 const SUMMED_IN_F32: usize = 32;
@@ -32,37 +32,43 @@ pub struct Line<'a, S: Simd> {
 /// Evaluates to the sum of `$term` over the places `$at` of a line. No closure would be sure to be inlined.
 macro_rules! total {
     ($line:expr, |$at:ident| $term:expr) => {{
-        let mut totals = [0.0; MAX_LANES];
+        let (mut total, mut totals) = ([$line.simd.splat(0.0)], [0.0; MAX_LANES]);
         for start in (0..$line.count).step_by(SUMMED_IN_F32) {
-            let mut sum = $line.simd.splat(0.0);
+            total = [$line.simd.splat(0.0)];
             for index in start..$line.count.min(start + SUMMED_IN_F32) {
                 let $at = index * $line.step;
-                sum = sum + $term;
+                total[0] = total[0] + $term;
             }
-            for (total, &lane) in totals.iter_mut().zip(floats(&[sum])) {
-                *total += f64::from(lane);
+            if $line.count > SUMMED_IN_F32 {
+                for (lane, wide) in floats_mut(&mut total).iter_mut().zip(&mut totals) {
+                    *wide += f64::from(*lane);
+                    *lane = *wide as f32;
+                }
             }
-        }
-        let mut total = [$line.simd.splat(0.0)];
-        for (lane, &wide) in floats_mut(&mut total).iter_mut().zip(&totals) {
-            *lane = wide as f32;
         }
         if $line.across { total[0] } else { over_lanes::<S, false>(total[0]) }
     }};
 }
 
 impl<S: Simd> Line<'_, S> {
+    /// See [`Summary::largest`].
+    #[inline(always)]
+    pub fn largest(&self) -> S::Vector {
+        let mut largest = self.simd.splat(f32::MIN);
+        if !self.operation.is_softmax() {
+            return largest;
+        }
+        for index in 0..self.count {
+            largest = self.first[index * self.step].max(largest);
+        }
+        if self.across { largest } else { over_lanes::<S, true>(largest) }
+    }
+
     /// A softmax leaves its exponentials in the line.
     #[inline(always)]
-    pub fn summarise(&mut self) -> Summary<S::Vector> {
-        let (exp, mut largest) = (Exp::new(self.simd, 1.0), self.simd.splat(f32::MIN));
-        if self.operation.is_softmax() {
-            for index in 0..self.count {
-                largest = self.first[index * self.step].max(largest);
-            }
-            largest = if self.across { largest } else { over_lanes::<S, true>(largest) };
-        }
-        let total = match self.operation {
+    pub fn total(&mut self, largest: S::Vector) -> S::Vector {
+        let exp = Exp::new(self.simd, 1.0);
+        match self.operation {
             Operation::Softmax => total!(self, |at| {
                 self.first[at] = exp.of(self.first[at] - largest);
                 self.first[at]
@@ -70,8 +76,7 @@ impl<S: Simd> Line<'_, S> {
             Operation::LogSoftmax => total!(self, |at| exp.of(self.first[at] - largest)),
             Operation::SoftmaxGradient => total!(self, |at| self.first[at] * self.second[at]),
             _ => total!(self, |at| self.first[at]),
-        };
-        Summary { total, largest }
+        }
     }
 
     /// Leaves the results in the line. `summarised` says that the summary is this line's own.
@@ -95,7 +100,7 @@ impl<S: Simd> Line<'_, S> {
                 }
             }
             Operation::LogSoftmax => {
-                let log_total = self.logarithm(total);
+                let log_total = ln(simd, total);
                 each!(|x, _| x - largest - log_total);
             }
             Operation::SoftmaxGradient => each!(|grad, at| self.second[at] * (grad - total)),
@@ -105,15 +110,5 @@ impl<S: Simd> Line<'_, S> {
             Operation::ActivationGradient(kind) => each!(|grad, at| grad * slope(simd, kind, self.second[at])),
             Operation::Sum => {}
         }
-    }
-
-    #[inline(always)]
-    fn logarithm(&self, total: S::Vector) -> S::Vector {
-        let mut total = [total];
-        if !self.across {
-            return self.simd.splat(floats(&total)[0].ln());
-        }
-        floats_mut(&mut total).iter_mut().for_each(|lane| *lane = lane.ln());
-        total[0]
     }
 }

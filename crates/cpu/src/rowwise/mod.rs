@@ -7,6 +7,8 @@
 mod line;
 mod tuning;
 
+use std::slice::from_ref;
+
 use undivided_core::rowwise::{Operation, Pass};
 use undivided_core::{DType, Result, View};
 
@@ -14,7 +16,7 @@ use self::line::{Line, Summary};
 use self::tuning::{Cuts, ELEMENT_WORK};
 use crate::memory::{Matrix, Memory, Scratch};
 use crate::pool::Team;
-use crate::simd::{Simd, floats, floats_mut, vectorized};
+use crate::simd::{Simd, Vector, floats, lane_numbers, vectorized};
 use crate::tile::{Tile, tile_bytes};
 use crate::tuning::{Footprint, threads_for};
 
@@ -31,6 +33,9 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Pass) -> Result
         return job.share(team, job.parts, |worker, piece| {
             worker.load(piece);
             worker.sweep(piece, Sweep::Whole);
+            if pass.operation == Operation::Sum {
+                worker.gather_summaries(piece);
+            }
             worker.store(piece);
         });
     }
@@ -41,6 +46,7 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Pass) -> Result
     job.share(team, job.parts, |worker, piece| {
         worker.load(piece);
         worker.sweep(piece, Sweep::Summarise);
+        worker.gather_summaries(piece);
         of_part(piece, piece.part).store(&worker.summaries);
     })?;
     job.share(team, 1, |worker, piece| {
@@ -53,6 +59,7 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Pass) -> Result
     job.share(team, if pass.operation == Operation::Sum { 0 } else { job.parts }, |worker, piece| {
         worker.load(piece);
         of_part(piece, 0).load(&mut worker.summaries);
+        worker.spread_summaries(piece);
         worker.sweep(piece, Sweep::Finish);
         worker.store(piece);
     })
@@ -119,7 +126,10 @@ impl<'a, S: Simd> Job<'a, S> {
         team.share(pieces.div_ceil(pieces_per_task), threads, &|tasks| {
             let tile = |index| Tile::new(self.simd, if index < self.pass.read().len() { height } else { 0 }, width);
             let (tiles, summaries) = ([tile(0)?, tile(1)?], Tile::new(self.simd, 2, rows)?);
-            let mut worker = Worker { job: self, tiles, summaries };
+            let zero = vectorized!(self.simd, { self.simd.splat(0.0) });
+            let of_lines =
+                vec![Summary { total: zero, largest: zero }; if across { rows.div_ceil(S::LANES) } else { rows }];
+            let mut worker = Worker { job: self, tiles, summaries, of_lines };
             for task in tasks {
                 for number in task * pieces_per_task..pieces.min((task + 1) * pieces_per_task) {
                     work(&mut worker, self.piece(number / parts, number % parts));
@@ -136,6 +146,7 @@ struct Worker<'a, S: Simd> {
     tiles: [Tile<S>; 2],
     /// The totals and then the maxima, with a lane for each row of the piece.
     summaries: Tile<S>,
+    of_lines: Vec<Summary<S::Vector>>,
 }
 
 impl<S: Simd> Worker<'_, S> {
@@ -143,7 +154,6 @@ impl<S: Simd> Worker<'_, S> {
         for (view, tile) in self.job.pass.read().iter().zip(&mut self.tiles) {
             self.job.matrix(view, piece).load(tile);
         }
-        self.summaries.reshape(2, piece.rows);
     }
 
     fn store(&mut self, piece: Piece) {
@@ -154,45 +164,75 @@ impl<S: Simd> Worker<'_, S> {
         }
     }
 
+    /// Each step is taken on all lines before the next, so that the CPU can overlap those of short lines.
     fn sweep(&mut self, piece: Piece, sweep: Sweep) {
         let (simd, operation, across) = (self.job.simd, self.job.pass.operation, self.job.cuts.across);
-        let ([first, second], summaries) = (&mut self.tiles, &mut self.summaries);
-        let (width, maxima) = (first.width(), summaries.width());
+        let ([first, second], summaries) = (&mut self.tiles, &mut self.of_lines);
+        let width = first.width();
+        // How many lines there are, from one's start to the next one's, and each one's step and count.
+        let [lines, apart, step, count] = match across {
+            _ if operation.is_elementwise() => [1, 0, 1, first.vectors().len()],
+            true => [width, 1, width, piece.columns],
+            false => [piece.rows, width, 1, width],
+        };
         vectorized!(simd, {
-            let (first, second, summaries) = (first.vectors_mut(), second.vectors(), summaries.vectors_mut());
-            if operation.is_elementwise() {
-                let count = first.len();
-                let mut all = Line { simd, operation, first, second, step: 1, count, across };
-                return all.finish(Summary { total: simd.splat(0.0), largest: simd.splat(0.0) }, false);
-            }
-            let lines = if across { width } else { piece.rows };
-            for index in 0..lines {
-                let (start, step, count) =
-                    if across { (index, width, piece.columns) } else { (index * width, 1, width) };
-                let first = &mut first[start..][..(count - 1) * step + 1];
-                if !across && operation.is_softmax() {
-                    floats_mut(first)[piece.columns..].fill(f32::NEG_INFINITY);
-                }
-                let second = second.get(start..).unwrap_or_default();
-                let mut line = Line { simd, operation, first, second, step, count, across };
-                let summary = match sweep {
-                    Sweep::Finish if across => Summary { total: summaries[index], largest: summaries[maxima + index] },
-                    Sweep::Finish => {
-                        let (lanes, maxima) = (floats(summaries), maxima * S::LANES);
-                        Summary { total: simd.splat(lanes[index]), largest: simd.splat(lanes[maxima + index]) }
+            let (first, second) = (first.vectors_mut(), second.vectors());
+            macro_rules! for_each_line {
+                (|$line:pat_param, $summary:ident| $work:expr) => {
+                    for (index, $summary) in summaries[..lines].iter_mut().enumerate() {
+                        let (first, second) =
+                            (&mut first[index * apart..], second.get(index * apart..).unwrap_or_default());
+                        let $line = Line { simd, operation, first, second, step, count, across };
+                        $work;
                     }
-                    _ => line.summarise(),
                 };
-                if across {
-                    (summaries[index], summaries[maxima + index]) = (summary.total, summary.largest);
-                } else {
-                    let lanes = floats_mut(summaries);
-                    lanes[index] = floats(&[summary.total])[0];
-                    lanes[maxima * S::LANES + index] = floats(&[summary.largest])[0];
+            }
+            if operation.is_softmax() && !across && !piece.columns.is_multiple_of(S::LANES) {
+                let (numbers, used) = (lane_numbers(simd), simd.splat((piece.columns % S::LANES) as f32));
+                for last in first[width - 1..].iter_mut().step_by(width) {
+                    *last = numbers.if_below(used, *last, simd.splat(f32::NEG_INFINITY));
                 }
-                if sweep != Sweep::Summarise {
-                    line.finish(summary, sweep == Sweep::Whole);
-                }
+            }
+            if sweep != Sweep::Finish && !operation.is_elementwise() {
+                for_each_line!(|line, summary| summary.largest = line.largest());
+                for_each_line!(|mut line, summary| summary.total = line.total(summary.largest));
+            }
+            if sweep != Sweep::Summarise {
+                for_each_line!(|mut line, summary| line.finish(*summary, sweep == Sweep::Whole));
+            }
+        });
+    }
+
+    /// The line and the lane that hold a row's summary.
+    fn place_of(&self, row: usize) -> [usize; 2] {
+        if self.job.cuts.across { [row / S::LANES, row % S::LANES] } else { [row, 0] }
+    }
+
+    /// From the lines' summaries to the rows'.
+    fn gather_summaries(&mut self, piece: Piece) {
+        self.summaries.reshape(2, piece.rows);
+        let maxima = self.summaries.width() * S::LANES;
+        for row in 0..piece.rows {
+            let ([line, lane], lanes) = (self.place_of(row), self.summaries.floats_mut());
+            let Summary { total, largest } = &self.of_lines[line];
+            [lanes[row], lanes[maxima + row]] = [total, largest].map(|part| floats(from_ref(part))[lane]);
+        }
+    }
+
+    /// From the rows' summaries to the lines'.
+    fn spread_summaries(&mut self, piece: Piece) {
+        let (simd, across, (vectors, maxima)) =
+            (self.job.simd, self.job.cuts.across, (self.summaries.vectors(), self.summaries.width()));
+        let lines = &mut self.of_lines[..if across { maxima } else { piece.rows }];
+        vectorized!(simd, {
+            let (totals, largest) = vectors.split_at(maxima);
+            for (at, line) in lines.iter_mut().enumerate() {
+                *line = match across {
+                    true => Summary { total: totals[at], largest: largest[at] },
+                    false => {
+                        Summary { total: simd.splat(floats(totals)[at]), largest: simd.splat(floats(largest)[at]) }
+                    }
+                };
             }
         });
     }

@@ -1,11 +1,12 @@
 //! AVX-512, with and without its bf16 products.
 
 use std::arch::x86_64::*;
-use std::mem::transmute;
+use std::mem::{transmute, transmute_copy};
 
 use undivided_core::f16;
 
-use super::{Simd, Vector, operators};
+use super::convert::Stored;
+use super::{MAX_LANES, Simd, Vector, operators};
 
 #[derive(Clone, Copy)]
 pub struct Avx512<const BF16: bool>(());
@@ -41,6 +42,13 @@ const INTERLEAVED_WORDS: [u16; 32] = {
     words
 };
 
+/// A bit for each byte of at most a vector's worth of elements.
+#[inline(always)]
+fn byte_mask<T>(elements: &[T]) -> u64 {
+    assert!(size_of::<T>() <= size_of::<f32>() && elements.len() <= MAX_LANES);
+    !u64::MAX.unbounded_shl(size_of_val(elements) as u32)
+}
+
 impl<const BF16: bool> Simd for Avx512<BF16> {
     type Vector = Floats;
     const TILE_WIDTH: usize = 4;
@@ -69,6 +77,23 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         // SAFETY: `self` proves AVX-512, and the slice is as long as the store.
         unsafe {
             _mm256_storeu_si256(to[..16].as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector.0))
+        }
+    }
+
+    #[inline(always)]
+    fn padded<T: Stored>(self, from: &[T]) -> [T; MAX_LANES] {
+        // SAFETY: `self` proves AVX-512 BW, only the slice's bytes are read, and any bits are valid elements.
+        unsafe { transmute_copy(&_mm512_maskz_loadu_epi8(byte_mask(from), from.as_ptr().cast())) }
+    }
+
+    #[inline(always)]
+    fn copy_start<T: Stored>(self, from: &[T; MAX_LANES], to: &mut [T]) {
+        let mut bytes = [self.splat(0.0).0];
+        // SAFETY: `self` proves AVX-512 BW, `byte_mask` sees that the elements fit, and only the slice is written.
+        unsafe {
+            let mask = byte_mask(to);
+            bytes.as_mut_ptr().cast::<[T; MAX_LANES]>().write(*from);
+            _mm512_mask_storeu_epi8(to.as_mut_ptr().cast(), mask, _mm512_castps_si512(bytes[0]));
         }
     }
 

@@ -95,8 +95,8 @@ impl Stored for bf16 {
     fn from_float(value: f32) -> Self {
         let bits = value.to_bits();
         // All ones for a NaN, which must be neither rounded nor cut down to an infinity.
-        let nan = ((0x7F80_0000 - (bits & 0x7FFF_FFFF) as i32) >> 31) as u32;
-        let rounded = (bits + (!nan & (0x7FFF + (bits >> 16 & 1)))) | (nan & 1 << 22);
+        let nan = (0x7F80_0000i32.wrapping_sub((bits & 0x7FFF_FFFF) as i32) >> 31) as u32;
+        let rounded = bits.wrapping_add(!nan & (0x7FFF + (bits >> 16 & 1))) | (nan & 1 << 22);
         Self::from_bits((rounded >> 16) as u16)
     }
 }

@@ -1,9 +1,9 @@
-//! exp and tanh on vectors.
+//! exp, ln and tanh on vectors.
 
-use std::f32::consts::LN_2;
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2};
 use std::f64::consts::LOG2_E;
 
-use super::{Simd, Vector};
+use super::{Simd, Vector, floats_mut};
 
 /// Adding this rounds to an integer `n`, and leaves `n + 127`, the exponent of 2ⁿ, in the lowest bits.
 const ROUNDER: f32 = 12_582_912.0 + 127.0;
@@ -59,6 +59,22 @@ impl<S: Simd> Exp<S> {
 #[inline(always)]
 pub fn abs<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     x.max(simd.splat(0.0) - x)
+}
+
+/// For positive normal numbers. Zero and NaN give NaN.
+#[inline(always)]
+pub fn ln<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    // x is 2ⁿ·m with m between √½ and √2, and ln m is 2·artanh(s) with s = (m − 1) / (m + 1).
+    let (mut n, mut m, one) = ([x], [x], simd.splat(1.0));
+    for (n, m) in floats_mut(&mut n).iter_mut().zip(floats_mut(&mut m)) {
+        let exponent = m.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()).cast_signed() >> 23;
+        (*n, *m) = (exponent as f32, f32::from_bits(m.to_bits().wrapping_sub((exponent << 23).cast_unsigned())));
+    }
+    let (s, mut series) = ((m[0] - one) / (m[0] + one), simd.splat(2.0 / 9.0));
+    for odd in [7.0, 5.0, 3.0, 1.0] {
+        series = series.mul_add(s * s, simd.splat(2.0 / odd));
+    }
+    simd.splat(0.0).if_below(x, n[0].mul_add(simd.splat(LN_2), series * s), simd.splat(f32::NAN))
 }
 
 /// Its error is relative also near 0, since a softcap multiplies it by a large number.

@@ -23,6 +23,8 @@ use undivided_core::f16;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
+use self::convert::Stored;
+
 /// The most lanes that a vector has.
 pub const MAX_LANES: usize = 16;
 
@@ -73,6 +75,18 @@ pub trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn narrow_f16(self, vector: Self::Vector, to: &mut [f16]) {
         convert::narrow_each::<Self, f16>(vector, to);
+    }
+
+    /// `from`, which is at most a vector's worth, and then zeros.
+    #[inline(always)]
+    fn padded<T: Stored>(self, from: &[T]) -> [T; MAX_LANES] {
+        std::array::from_fn(|at| from.get(at).copied().unwrap_or_default())
+    }
+
+    /// Fills `to`, which is at most a vector's worth, from the start of `from`.
+    #[inline(always)]
+    fn copy_start<T: Stored>(self, from: &[T; MAX_LANES], to: &mut [T]) {
+        to.copy_from_slice(&from[..to.len()]);
     }
 
     /// Starts to bring a cache line into L2. It is a hint, so any address will do.
