@@ -18,6 +18,7 @@ from ._rowwise import add, log_softmax, softmax
 if TYPE_CHECKING:
     from . import distributed as distributed
     from . import flash_attn as flash_attn
+    from . import lab as lab
     from . import transformers as transformers
     from ._sdpa import patch as patch
     from ._sdpa import scaled_dot_product_attention as scaled_dot_product_attention
@@ -47,7 +48,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """These need torch, so they are imported on first use."""
-        if name in ("distributed", "flash_attn", "transformers"):
+        if name in ("distributed", "flash_attn", "lab", "transformers"):
             return import_module(f".{name}", __name__)
         if name in ("patch", "scaled_dot_product_attention"):
             return globals().setdefault(name, getattr(import_module("._sdpa", __name__), name))

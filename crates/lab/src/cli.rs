@@ -1,7 +1,7 @@
 //! The command's arguments, and what each subcommand does with them.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser};
@@ -11,10 +11,10 @@ use undivided_core::ensure;
 use crate::operation::{Change, Workload};
 use crate::operations::basics::{self, TASKS};
 use crate::operations::suites;
-use crate::output::print;
+use crate::output::{print, warn};
 use crate::session::{Session, Timed};
 use crate::sizing::{size, sweep};
-use crate::{Peers, fields, info, ptx};
+use crate::{Peers, compare, fields, info, ptx, report, workload_file};
 
 pub const WELL: u8 = 0;
 pub const FAILED: u8 = 1;
@@ -22,7 +22,7 @@ const BAD_USAGE: u8 = 2;
 
 /// Verifies and times kernels.
 ///
-/// Exit status: 0 if all is well, 1 if a check failed, 2 for bad usage or input.
+/// Exit status: 0 if all is well, 1 for a failed check or a regression, 2 for bad usage or input.
 #[derive(Parser)]
 #[command(name = "undivided", bin_name = "undivided", version)]
 enum Command {
@@ -36,8 +36,8 @@ enum Command {
     },
     /// Check workloads against the f64 reference
     Verify {
-        /// [default: all]
-        #[arg(value_name = "SUITE", value_parser = suite_names())]
+        /// Suites that `undivided list` shows, or files of workloads [default: all suites]
+        #[arg(value_name = "SUITE|FILE.toml", value_parser = suite_or_file)]
         suites: Vec<String>,
         /// Check only these tasks of the suite `basics`
         #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = PossibleValuesParser::new(TASKS))]
@@ -47,7 +47,8 @@ enum Command {
     },
     /// Check workloads and time them, beside the peers that are installed
     Bench {
-        #[arg(required = true, value_name = "SUITE", value_parser = suite_names())]
+        /// Suites that `undivided list` shows, or files of workloads
+        #[arg(required = true, value_name = "SUITE|FILE.toml", value_parser = suite_or_file)]
         suites: Vec<String>,
         #[command(flatten)]
         choice: Choice,
@@ -59,14 +60,23 @@ enum Command {
     Sweep(sweep::Sweep),
     /// Say what a model's sizes waste on a GPU, and propose nearby ones
     Size(size::Arguments),
+    /// Say what has become faster or slower, or has begun to fail
+    Compare(compare::Arguments),
+    /// Draw records as one file of HTML, SVG or Markdown
+    Report(report::Arguments),
     /// Print the kernels that a problem gets on an H100
     Ptx(ptx::Arguments),
     /// Write a local package for Hugging Face `kernels` (only in the wheel's command)
     ExportKernel { dir: PathBuf },
 }
 
-fn suite_names() -> PossibleValuesParser {
-    PossibleValuesParser::new(suites().map(|suite| suite.name))
+fn suite_or_file(argument: &str) -> Result<String, String> {
+    let names: Vec<_> = suites().map(|suite| suite.name).collect();
+    match names.iter().find(|name| name.eq_ignore_ascii_case(argument)) {
+        Some(&name) => Ok(name.into()),
+        None if workload_file::is_named(argument) => Ok(argument.into()),
+        None => Err(format!("FILE.toml or one of these would fit: {}", names.join(", "))),
+    }
 }
 
 pub fn float_type(name: &str) -> Result<DType, &'static str> {
@@ -110,9 +120,15 @@ impl Choice {
         let suites = suites().filter(|suite| names.is_empty() || names.iter().any(|name| name == suite.name));
         let kept =
             |workload: &Workload| self.filter.is_empty() || self.filter.iter().any(|text| workload.name.contains(text));
-        let workloads = suites.flat_map(|suite| suite.workloads(device)).filter(kept);
-        let workloads = workloads.map(|workload| self.changes.applied_to(workload)?.scaled_for(device));
-        let (workloads, filter) = (workloads.collect::<Result<Vec<_>>>()?, self.filter.join(","));
+        let known = suites.flat_map(|suite| suite.workloads(device)).filter(kept);
+        let known = known.map(|workload| self.changes.applied_to(workload)?.scaled_for(device));
+        let (mut workloads, filter) = (known.collect::<Result<Vec<_>>>()?, self.filter.join(","));
+        // Users' own keep their size on the CPU.
+        for name in names.iter().filter(|name| workload_file::is_named(name)) {
+            for workload in workload_file::read(Path::new(name))?.into_iter().filter(kept) {
+                workloads.push(self.changes.applied_to(workload)?);
+            }
+        }
         ensure!(
             !workloads.is_empty(),
             Value,
@@ -151,6 +167,11 @@ pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>, pe
         Ok(Command::Bench { suites, choice, bench }) => race(&suites, &choice, &bench, peers),
         Ok(Command::Sweep(arguments)) => sweep::sweep(&arguments, peers),
         Ok(Command::Size(arguments)) => size::size(&arguments, peers),
+        Ok(Command::Compare(arguments)) => compare::compare(&arguments).map(|alarm| if alarm { FAILED } else { WELL }),
+        Ok(Command::Report(report::Arguments { files, out })) => report::report(&files, &out).map(|warnings| {
+            warnings.iter().for_each(|warning| warn(warning));
+            WELL
+        }),
         Ok(Command::Ptx(arguments)) => ptx::ptx(&arguments).and_then(|text| show(&text)),
         // The wheel's command takes it before it comes here.
         Ok(Command::ExportKernel { dir }) => Err(Error::new(

@@ -1,7 +1,9 @@
 //! How a contender is timed.
 
-use std::thread;
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use undivided::{DType, ErrorKind, Result};
 use undivided_core::View;
@@ -53,6 +55,8 @@ pub struct Timing {
     /// Why a GPU's calls are not timed in a graph.
     pub reason: Option<String>,
     pub samples: Vec<f64>,
+    /// The share of each sample on the CPU in which a thread was ready but had no core, where the system tells.
+    pub waits: Vec<f64>,
     /// The host's part of a GPU call.
     pub host: Option<f64>,
     pub calls: usize,
@@ -77,6 +81,15 @@ pub enum Length {
 /// The sets of inputs to time with, if each has this many bytes.
 pub fn sets_for(rig: &Rig, bytes: usize) -> usize {
     if rig.gpu().is_some() { ROTATED_BYTES.div_ceil(bytes.max(1)).min(MOST_SETS) } else { 1 }
+}
+
+/// The seconds that each of our threads has waited for a core so far.
+fn waits() -> HashMap<PathBuf, f64> {
+    let of_thread = |path: PathBuf| {
+        let nanoseconds: f64 = fs::read_to_string(path.join("schedstat")).ok()?.split(' ').nth(1)?.parse().ok()?;
+        Some((path, nanoseconds / 1e9))
+    };
+    fs::read_dir("/proc/self/task").into_iter().flatten().filter_map(|thread| of_thread(thread.ok()?.path())).collect()
 }
 
 /// One batch of plain calls.
@@ -133,8 +146,15 @@ impl<'a> Clock<'a> {
     /// Warms `runner` up and captures it. The timing has no samples yet.
     pub fn prepare(&self, runner: &mut (impl Runner + ?Sized)) -> Result<Timing> {
         let (calls, warm_up_calls) = self.calls(runner)?;
-        let mut timing =
-            Timing { method: Method::Wall, reason: None, samples: Vec::new(), host: None, calls, warm_up_calls };
+        let mut timing = Timing {
+            method: Method::Wall,
+            reason: None,
+            samples: Vec::new(),
+            waits: Vec::new(),
+            host: None,
+            calls,
+            warm_up_calls,
+        };
         if self.rig.gpu().is_none() && warm_up_calls > 0 {
             return Ok(timing);
         }
@@ -178,7 +198,13 @@ impl<'a> Clock<'a> {
                 self.rig.synchronize()?;
                 stream.record()?.seconds_since(&start)?
             }
-            _ => self.batch(runner, timing.calls)?.device.as_secs_f64(),
+            (Some(_), Method::Wall) => self.batch(runner, timing.calls)?.device.as_secs_f64(),
+            (None, _) => {
+                let (before, seconds) = (waits(), self.batch(runner, timing.calls)?.device.as_secs_f64());
+                let waited = waits().into_iter().filter_map(|(thread, after)| Some(after - before.get(&thread)?));
+                timing.waits.extend(waited.reduce(f64::max).map(|waited| (waited / seconds).min(1.0)));
+                seconds
+            }
         };
         timing.samples.push(seconds / timing.calls as f64);
         Ok(())

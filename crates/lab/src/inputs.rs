@@ -15,6 +15,10 @@ use crate::rig::{Copies, Rig};
 const CHUNK: usize = 1 << 16;
 /// Sets the fresh inputs' generators apart from the first ones'.
 const FRESH: u64 = 1 << 31;
+/// Elements by which large inputs move to become fresh: each by another prime, so that they meet in new pairs.
+const FRESH_SHIFTS: [usize; 4] = [13, 29, 43, 61];
+/// The reference has up to this many threads' worth of this many multiply-adds. More threads only end sooner.
+const CHECK_BUDGET: (usize, u64) = (4, 500_000_000);
 /// The fresh check has this many times fewer rows than the first.
 const FRESH_THINNING: u64 = 4;
 
@@ -128,10 +132,14 @@ impl<'a> Inputs<'a> {
                 continue;
             }
             let seed = (8 * self.seed + which as u64) << 32 | if self.fresh { FRESH } else { 0 };
-            *on_host = match &input.fill {
-                Fill::Drawn(distribution) => drawn(&input.layout, *distribution, seed),
-                Fill::Given(bytes) => bytes(),
-            };
+            match &input.fill {
+                // Moving the values is much faster than drawing them, and gives each row others just as well.
+                Fill::Drawn(_) if self.fresh && input.layout.elements() > CHUNK => {
+                    on_host.rotate_left(FRESH_SHIFTS[which % FRESH_SHIFTS.len()] * input.layout.dtype.bytes());
+                }
+                Fill::Drawn(distribution) => *on_host = drawn(&input.layout, *distribution, seed),
+                Fill::Given(bytes) => *on_host = bytes(),
+            }
             let (name, given, wanted) = (input.name, on_host.len(), input.layout.dense_bytes());
             ensure!(given == wanted, Value, "the input {name} has {given} bytes; {wanted} would fit");
             on_device.upload(on_host)?;
@@ -146,10 +154,10 @@ impl<'a> Inputs<'a> {
     }
 
     /// Says where a call has changed the first set, and puts that right.
-    pub fn restore(&mut self) -> Result<Option<String>> {
+    pub fn restore(&mut self, whole: bool) -> Result<Option<String>> {
         let mut changes = Vec::new();
         for Placed { input, on_device, on_host } in self.tensors.iter_mut().filter(|placed| !placed.input.written) {
-            if let Some(byte) = on_device.first_difference(on_host)? {
+            if let Some(byte) = on_device.first_difference(on_host, whole)? {
                 let index = unravel(byte / input.layout.dtype.bytes(), input.layout.shape());
                 changes.push(format!("it changed its input {}, first at {index:?}", input.name));
                 on_device.upload(on_host)?;
@@ -178,12 +186,9 @@ impl<'a> Inputs<'a> {
 
     /// How much of a large result to check.
     pub fn coverage(&self) -> Coverage {
-        match Coverage::quick(self.seed + u64::from(self.fresh)) {
-            Coverage::Sampled { seed, budget } if self.fresh => {
-                Coverage::Sampled { seed, budget: budget / FRESH_THINNING }
-            }
-            coverage => coverage,
-        }
+        let budget = rayon::current_num_threads().min(CHECK_BUDGET.0) as u64 * CHECK_BUDGET.1;
+        let thinning = if self.fresh { FRESH_THINNING } else { 1 };
+        Coverage::Sampled { seed: self.seed + u64::from(self.fresh), budget: budget / thinning }
     }
 
     /// Where each input lies, for peers.

@@ -4,8 +4,13 @@
 
 mod cli;
 mod clock;
+mod closeness;
+mod compare;
 mod contender;
 pub mod fields;
+mod files;
+mod grid;
+pub mod guests;
 mod info;
 pub mod inputs;
 mod limits;
@@ -15,15 +20,18 @@ mod ours;
 mod output;
 mod ptx;
 mod race;
-mod record;
+mod records;
+mod report;
 mod rig;
 mod session;
 mod sizing;
 mod statistics;
 mod table;
-mod text;
 pub mod verdict;
+mod workload_file;
 
 pub use cli::main;
-pub use clock::Length;
+pub use closeness::{Numbers, Tolerance};
 pub use contender::{Contender, NoPeers, Peer, Peers, Runner};
+pub use report::{Latency, report, summarize};
+pub use rig::Rig;

@@ -5,12 +5,19 @@ use std::io::{self, Write};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use undivided::{Error, ErrorKind, Result};
 
+use crate::grid::Grid;
+
 pub fn print(text: &str) -> Result<()> {
     let mut output = io::stdout().lock();
     output.write_all(text.as_bytes()).and_then(|()| output.flush()).map_err(|error| {
         let kind = if error.kind() == io::ErrorKind::BrokenPipe { ErrorKind::Interrupted } else { ErrorKind::Value };
         Error::new(kind, format!("the output cannot be written: {error}"))
     })
+}
+
+pub fn warn(text: &str) {
+    // Nobody can be told that this has failed.
+    let _ = writeln!(io::stderr(), "warning: {text}");
 }
 
 pub fn duration(seconds: f64) -> String {
@@ -48,17 +55,7 @@ impl Progress {
 
 /// A plain table, without its empty columns. The first `words` columns align left, and the others right.
 pub fn columns(headings: &[&str], words: usize, rows: &[Vec<String>]) -> String {
-    let width = |at: usize| {
-        let widest = rows.iter().map(|row| row[at].chars().count()).max().filter(|&widest| widest > 0)?;
-        Some((at, widest.max(headings[at].chars().count())))
-    };
-    let widths: Vec<_> = (0..headings.len()).filter_map(width).collect();
-    let line = |row: &Vec<String>| {
-        let cell = |&(at, width): &(usize, usize)| match at < words {
-            true => format!("{:width$}  ", row[at]),
-            false => format!("{:>width$}  ", row[at]),
-        };
-        format!("{}\n", widths.iter().map(cell).collect::<String>().trim_end())
-    };
-    [&headings.iter().map(|&heading| heading.into()).collect()].into_iter().chain(rows).map(line).collect()
+    let mut grid = Grid::aligned(headings.iter().enumerate().map(|(at, &heading)| (heading, at >= words)));
+    rows.iter().for_each(|row| grid.push(row.clone(), false));
+    grid.text()
 }

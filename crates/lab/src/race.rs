@@ -29,8 +29,8 @@ pub trait Trial {
     /// Of the runner's last call.
     fn judge(&mut self, runner: &mut Self::Runner) -> Result<Verdict>;
 
-    /// Says where calls have changed the inputs, and puts that right.
-    fn restore(&mut self) -> Result<Option<String>>;
+    /// Says where calls have changed the inputs, and puts that right. Unless `whole` is set, a glance will do.
+    fn restore(&mut self, whole: bool) -> Result<Option<String>>;
 
     /// Gives the inputs values that the next runner has not seen, where they lie.
     fn refresh(&mut self) -> Result<()>;
@@ -115,11 +115,11 @@ impl<R: Runner + ?Sized> Lane<R> {
             Err(error) => (None, Err(error)),
         };
         let mut lane = Self { entry: Entry { name, outcome }, runner };
-        lane.answer_for_inputs(trial).map(|()| Some(lane))
+        lane.answer_for_inputs(trial, false).map(|()| Some(lane))
     }
 
-    fn answer_for_inputs(&mut self, trial: &mut impl Trial) -> Result<()> {
-        match (trial.restore(), &mut self.entry.outcome) {
+    fn answer_for_inputs(&mut self, trial: &mut impl Trial, whole: bool) -> Result<()> {
+        match (trial.restore(whole), &mut self.entry.outcome) {
             (Err(error), _) if error.kind() == ErrorKind::Interrupted => return Err(error),
             (Ok(None), _) | (_, Err(_)) => return Ok(()),
             (Ok(Some(change)), Ok(measured)) => measured.verdict.failures.insert(0, change),
@@ -148,16 +148,23 @@ pub fn race<T: Trial>(rig: &Rig, trial: &mut T, schedule: Option<Schedule>) -> R
     }
     if let Some(schedule) = schedule {
         time(rig, &mut lanes, schedule)?;
+    }
+    blame_for_inputs(rig, trial, &mut lanes)?;
+    if schedule.is_some() {
         for lane in lanes.iter_mut().filter(|lane| lane.runner.is_some()) {
             lane.step(|runner, measured| check_again(rig, trial, runner, measured))?;
-            lane.answer_for_inputs(trial)?;
+            lane.answer_for_inputs(trial, false)?;
         }
     }
     Ok(lanes.into_iter().map(|lane| lane.entry).collect())
 }
 
 fn time<R: Runner + ?Sized>(rig: &Rig, lanes: &mut [Lane<R>], schedule: Schedule) -> Result<()> {
-    let mut clock = Clock::new(rig, schedule.length)?;
+    let mut clock = match Clock::new(rig, schedule.length) {
+        Ok(clock) => clock,
+        // A contender's fault may have ended all work on the GPU, and its record must still be written.
+        Err(error) => return lanes.iter_mut().try_for_each(|lane| lane.step(|_, _| Err(error.clone()))),
+    };
     for lane in lanes.iter_mut() {
         lane.step(|runner, measured| {
             measured.kernel = runner.kernel()?;
@@ -173,6 +180,20 @@ fn time<R: Runner + ?Sized>(rig: &Rig, lanes: &mut [Lane<R>], schedule: Schedule
                 measured.timing.iter_mut().try_for_each(|timing| clock.sample(runner, timing))
             })?;
         }
+    }
+    Ok(())
+}
+
+/// One look at all of the inputs serves all contenders. Only if they have changed is each asked again.
+fn blame_for_inputs<T: Trial>(rig: &Rig, trial: &mut T, lanes: &mut [Lane<T::Runner>]) -> Result<()> {
+    match trial.restore(true) {
+        Ok(None) => return Ok(()),
+        Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
+        _ => {}
+    }
+    for lane in lanes.iter_mut().filter(|lane| lane.runner.is_some()) {
+        lane.step(|runner, _| runner.run(1).and_then(|()| rig.synchronize()))?;
+        lane.answer_for_inputs(trial, true)?;
     }
     Ok(())
 }

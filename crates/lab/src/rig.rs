@@ -2,6 +2,7 @@
 
 use std::{ptr, slice};
 
+use rayon::prelude::*;
 use undivided::internal::runtime::{self, Gpu, OwnedStream};
 use undivided::{DType, Device, Result, Stream, Tensor};
 use undivided_core::{View, ensure};
@@ -10,14 +11,18 @@ use crate::limits::Limits;
 
 /// What GPU kernels may assume of a tensor that an allocator gave.
 const ALIGNMENT: usize = 256;
+const PAGE_BYTES: usize = 4096;
 /// Of a tensor on a GPU, at a time, when it is compared with the host's copy.
-const PIECE_BYTES: usize = 16 << 20;
+const PIECE_BYTES: usize = 4 << 20;
+/// A glance at a tensor on a GPU takes in this many pieces of this size, from its start to its end.
+const GLANCE: (usize, usize) = (8, 64 << 10);
 
 pub struct Rig {
     pub device: Device,
     pub path: &'static str,
+    gpu: Option<runtime::Stream>,
     /// The default stream cannot be captured.
-    owned: Option<OwnedStream>,
+    _owned: Option<OwnedStream>,
 }
 
 /// Copies of one contiguous tensor, end to end.
@@ -38,11 +43,22 @@ impl Rig {
     pub fn new(device: Device) -> Result<Self> {
         let path = device.path()?;
         let owned = if let Device::Cuda(ordinal) = device { Some(OwnedStream::new(Gpu::get(ordinal)?)?) } else { None };
-        Ok(Self { device, path, owned })
+        Ok(Self { device, path, gpu: owned.as_ref().map(OwnedStream::stream), _owned: owned })
+    }
+
+    /// For others' kernels, which may run on a GPU that ours do not.
+    ///
+    /// # Safety
+    /// On a GPU, `stream` must be a stream of its primary context that outlives the rig.
+    pub unsafe fn borrowing(device: Device, stream: usize) -> Result<Self> {
+        let gpu = if let Device::Cuda(ordinal) = device { Some(Gpu::get(ordinal)?) } else { None };
+        // SAFETY: the caller vouches for the stream.
+        let gpu = gpu.map(|gpu| unsafe { runtime::Stream::from_raw(gpu, ptr::with_exposed_provenance_mut(stream)) });
+        Ok(Self { device, path: device.path().unwrap_or("none"), gpu, _owned: None })
     }
 
     pub fn gpu(&self) -> Option<runtime::Stream> {
-        self.owned.as_ref().map(OwnedStream::stream)
+        self.gpu
     }
 
     pub fn limits(&self) -> Option<Limits> {
@@ -50,7 +66,7 @@ impl Rig {
     }
 
     pub fn stream(&self) -> Stream {
-        // SAFETY: the stream is ours, and what is made on it borrows the rig.
+        // SAFETY: the stream outlives the rig, and what is made on it borrows the rig.
         let on_gpu = |stream: runtime::Stream| unsafe { Stream::from_cuda(stream.gpu().ordinal(), stream.handle()) };
         self.gpu().map_or(Device::Cpu.into(), on_gpu)
     }
@@ -80,17 +96,21 @@ impl Rig {
         Ok(Copies { rig: self, memory: Tensor::zeros(DType::U8, &[count, step], self.stream())?, layout: *layout })
     }
 
+    /// The bytes on the host: in `buffer`, which is kept because new memory is slow to touch, or where they lie.
+    ///
     /// # Safety
-    /// `view` must be of contiguous, readable memory on this device.
-    pub unsafe fn download(&self, view: &View) -> Result<Vec<u8>> {
+    /// They must be readable memory on this device, and stay so.
+    pub unsafe fn read<'a>(&self, address: u64, length: usize, buffer: &'a mut Vec<u8>) -> Result<&'a [u8]> {
         let Some(stream) = self.gpu() else {
-            let start = ptr::with_exposed_provenance(view.address as usize);
             // SAFETY: the caller vouches for the memory.
-            return Ok(unsafe { slice::from_raw_parts(start, view.dense_bytes()) }.to_vec());
+            return Ok(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), length) });
         };
-        let mut bytes = vec![0; view.dense_bytes()];
+        if buffer.len() < length {
+            *buffer = vec![0; length];
+            buffer.par_iter_mut().step_by(PAGE_BYTES).for_each(|byte| *std::hint::black_box(byte) = 1);
+        }
         // SAFETY: as above.
-        unsafe { stream.download(view.address, &mut bytes) }.map(|()| bytes)
+        unsafe { stream.download(address, &mut buffer[..length]) }.map(|()| &buffer[..length])
     }
 }
 
@@ -126,19 +146,18 @@ impl Copies<'_> {
         Ok(())
     }
 
-    /// The first byte in which the first copy differs from `bytes`.
-    pub fn first_difference(&self, bytes: &[u8]) -> Result<Option<usize>> {
+    /// A byte in which the first copy differs from `bytes`: the first, or on a GPU the first that a glance shows.
+    pub fn first_difference(&self, bytes: &[u8], whole: bool) -> Result<Option<usize>> {
         assert_eq!(bytes.len(), self.layout.dense_bytes());
-        let mut buffer = vec![0; if self.rig.gpu().is_some() { bytes.len().min(PIECE_BYTES) } else { 0 }];
-        for (start, wanted) in (0..).step_by(PIECE_BYTES).zip(bytes.chunks(PIECE_BYTES)) {
-            let (address, length) = (self.memory.address() + start as u64, wanted.len());
+        let (step, length) = match whole || self.rig.gpu().is_none() || bytes.len() <= PIECE_BYTES {
+            true => (PIECE_BYTES, PIECE_BYTES),
+            false => ((bytes.len() - GLANCE.1) / (GLANCE.0 - 1), GLANCE.1),
+        };
+        let mut buffer = Vec::new();
+        for start in (0..bytes.len()).step_by(step) {
+            let wanted = &bytes[start..bytes.len().min(start + length)];
             // SAFETY: the piece lies within the first copy.
-            let found = unsafe {
-                match self.rig.gpu() {
-                    Some(stream) => stream.download(address, &mut buffer[..length]).map(|()| &buffer[..length])?,
-                    None => slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), length),
-                }
-            };
+            let found = unsafe { self.rig.read(self.memory.address() + start as u64, wanted.len(), &mut buffer) }?;
             if found != wanted {
                 return Ok(found.iter().zip(wanted).position(|(found, wanted)| found != wanted).map(|at| start + at));
             }

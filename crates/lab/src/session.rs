@@ -13,7 +13,7 @@ use crate::operation::{Check, OURS, Workload};
 use crate::ours::Ours;
 use crate::output::{Progress, print};
 use crate::race::{self, Entry, Schedule, Trial};
-use crate::record::{self, Recorder};
+use crate::records::{self, Recorder};
 use crate::rig::Rig;
 use crate::table::Table;
 use crate::verdict::Verdict;
@@ -65,6 +65,9 @@ pub struct Session<'a> {
     pub peer_names: Vec<String>,
     rounds: usize,
     recorder: Option<Recorder>,
+    environment: Value,
+    /// For results on their way from a GPU.
+    buffers: Vec<Vec<u8>>,
 }
 
 impl<'a> Session<'a> {
@@ -72,9 +75,9 @@ impl<'a> Session<'a> {
         let unusable = |error| Error::new(ErrorKind::Value, format!("{device} cannot be used: {error}"));
         let (rig, peer_names) = (Rig::new(device).map_err(unusable)?, timed.peer_names(peers, device)?);
         let versions = if peer_names.is_empty() { Vec::new() } else { peers.versions()? };
-        let environment = record::environment(&rig, versions);
-        let recorder = timed.out.as_ref().map(|path| Recorder::new("--out", path, environment)).transpose()?;
-        Ok(Self { rig, peers, peer_names, rounds: timed.rounds.into(), recorder })
+        let environment = records::environment(&rig, versions);
+        let recorder = timed.out.as_ref().map(|path| Recorder::new("--out", path)).transpose()?;
+        Ok(Self { rig, peers, peer_names, rounds: timed.rounds.into(), recorder, environment, buffers: Vec::new() })
     }
 
     /// Races one workload and appends its records. Ours come first. One that does not fit in memory has one entry,
@@ -92,7 +95,9 @@ impl<'a> Session<'a> {
         for entry in &mut entries {
             limits.iter().for_each(|limits| entry.weigh(limits, &work, operation.dtype().bytes()));
             let tags = json!({"family": if entry.is_ours() { OURS } else { "peer" }});
-            self.recorder.iter_mut().try_for_each(|recorder| recorder.append(&fields, Some(work), &tags, entry))?;
+            if let Some(recorder) = &mut self.recorder {
+                recorder.append(&recorder.record(&self.environment, &fields, Some(work), &tags, entry))?;
+            }
         }
         Ok(entries)
     }
@@ -135,9 +140,10 @@ impl<'a> Session<'a> {
         });
         let (check, job, peers, peer_names) =
             (operation.check(&inputs)?, job.to_string(), &mut *self.peers, &self.peer_names);
+        let buffers = &mut self.buffers;
         let length = Length::Estimated { work: operation.work()?, sets };
         let schedule = (self.rounds > 0).then_some(Schedule { rounds: self.rounds, length });
-        race::race(rig, &mut Known { rig, workload, inputs, results, check, job, peers, peer_names }, schedule)
+        race::race(rig, &mut Known { rig, workload, inputs, results, check, job, peers, peer_names, buffers }, schedule)
     }
 }
 
@@ -151,6 +157,7 @@ struct Known<'a> {
     job: String,
     peers: &'a mut dyn Peers,
     peer_names: &'a [String],
+    buffers: &'a mut Vec<Vec<u8>>,
 }
 
 impl<'a> Trial for Known<'a> {
@@ -172,15 +179,18 @@ impl<'a> Trial for Known<'a> {
         let (addresses, wanted) = (contender.results()?, self.results.len());
         ensure!(addresses.len() == wanted, Value, "it gave {} tensors; {wanted} would fit", addresses.len());
         let views: Vec<_> = self.results.iter().zip(&addresses).map(|(layout, &address)| layout.at(address)).collect();
-        // SAFETY: a contender vouches for its results.
-        let copies = views.iter().map(|view| unsafe { self.rig.download(view) }).collect::<Result<Vec<_>>>()?;
-        let results = addresses.into_iter().zip(copies.iter().map(Vec::as_slice));
+        self.buffers.resize_with(self.buffers.len().max(wanted), Vec::new);
+        let read = |(view, buffer): (&View, _)| {
+            // SAFETY: a contender vouches for its results, and is not used until they are judged.
+            unsafe { self.rig.read(view.address, view.dense_bytes(), buffer) }.map(|bytes| (view.address, bytes))
+        };
+        let results = views.iter().zip(self.buffers.iter_mut()).map(read).collect::<Result<Vec<_>>>()?.into_iter();
         let findings = (self.check)(&views, &results.chain(self.inputs.regions()).collect())?;
         Ok(Verdict::new(&format!("{}_f64", self.workload.operation.kind()), &findings))
     }
 
-    fn restore(&mut self) -> Result<Option<String>> {
-        self.inputs.restore()
+    fn restore(&mut self, whole: bool) -> Result<Option<String>> {
+        self.inputs.restore(whole)
     }
 
     /// One fresh set serves all contenders, whose results are poisoned first.

@@ -1,10 +1,19 @@
 //! What is said of samples.
 
+use statrs::distribution::{ContinuousCDF, StudentsT};
+
+/// The share of the samples at each end that a comparison does not trust.
+const TRIMMED: f64 = 0.2;
+
+fn sorted(values: impl IntoIterator<Item = f64>) -> Vec<f64> {
+    let mut sorted: Vec<_> = values.into_iter().collect();
+    sorted.sort_by(f64::total_cmp);
+    sorted
+}
+
 /// Quantile q of n values is the sorted one at floor(q(n − 1)).
 pub fn quantile(values: &[f64], share: f64) -> f64 {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    sorted[(share * (sorted.len() - 1) as f64) as usize]
+    sorted(values.iter().copied())[(share * (values.len() - 1) as f64) as usize]
 }
 
 pub fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
@@ -12,8 +21,64 @@ pub fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     (values.map(f64::ln).sum::<f64>() / count).exp()
 }
 
-#[test]
-fn quantiles_round_down() {
-    let values = [5.0, 1.0, 4.0, 2.0, 3.0];
-    assert_eq!([0.1, 0.5, 0.9, 1.0].map(|share| quantile(&values, share)), [1.0, 3.0, 4.0, 5.0]);
+/// The trimmed mean of the logarithms of times, with its squared error and its degrees of freedom, after Yuen.
+fn trimmed(times: &[f64]) -> (f64, f64, f64) {
+    let logarithms = sorted(times.iter().map(|time| time.ln()));
+    let cut = (TRIMMED * times.len() as f64) as usize;
+    let middle = &logarithms[cut..times.len() - cut];
+    let kept = middle.len() as f64;
+    let winsorized = || logarithms.iter().map(|value| value.clamp(middle[0], middle[middle.len() - 1]));
+    let centre = winsorized().sum::<f64>() / times.len() as f64;
+    let squares: f64 = winsorized().map(|value| (value - centre).powi(2)).sum();
+    (middle.iter().sum::<f64>() / kept, squares / (kept * (kept - 1.0)), kept - 1.0)
+}
+
+/// The logarithm of new times over old ones.
+#[derive(Clone, Copy, Debug)]
+pub struct Shift {
+    pub mean: f64,
+    /// The mean's squared error, as the samples show it, and its degrees of freedom. One sample shows none.
+    noise: Option<(f64, f64)>,
+}
+
+impl Shift {
+    pub fn new(old: &[f64], new: &[f64]) -> Self {
+        let ((old_mean, old_noise, old_freedom), (new_mean, new_noise, new_freedom)) = (trimmed(old), trimmed(new));
+        let noise = (old_noise + new_noise).max(1e-24);
+        let freedom = noise.powi(2) / (old_noise.powi(2) / old_freedom + new_noise.powi(2) / new_freedom).max(1e-60);
+        Self { mean: new_mean - old_mean, noise: (old.len().min(new.len()) > 1).then_some((noise, freedom)) }
+    }
+
+    /// The mean's squared error within the two runs.
+    pub fn variance(&self) -> Option<f64> {
+        self.noise.map(|(variance, _)| variance)
+    }
+
+    /// Half the width of the interval that misses the truth with this chance. `drift` is the variance between runs.
+    pub fn margin(&self, chance: f64, drift: f64) -> Option<f64> {
+        let (variance, freedom) = self.noise?;
+        let freedom = (freedom * ((variance + drift) / variance).powi(2)).clamp(1.0, 200.0);
+        Some(StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(1.0 - chance / 2.0) * (variance + drift).sqrt())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantiles_round_down() {
+        let values = [5.0, 1.0, 4.0, 2.0, 3.0];
+        assert_eq!([0.1, 0.5, 0.9, 1.0].map(|share| quantile(&values, share)), [1.0, 3.0, 4.0, 5.0]);
+    }
+
+    #[test]
+    fn a_margin_is_yuens_and_ignores_one_outlier() {
+        let times = |logarithms: [f64; 5]| logarithms.map(f64::exp);
+        let shift = Shift::new(&times([-9.0, 1.0, 2.0, 3.0, 4.0]), &times([0.0, 2.0, 3.0, 4.0, 90.0]));
+        // Each side has a squared error of 4 / (3 · 2), and t is 2.776 at four degrees of freedom.
+        assert!((shift.mean - 1.0).abs() < 1e-12);
+        assert!((shift.margin(0.05, 0.0).unwrap() - 2.776 * (4.0f64 / 3.0).sqrt()).abs() < 1e-3);
+        assert_eq!(Shift::new(&[1.0], &[1.0, 2.0]).margin(0.05, 0.0), None);
+    }
 }

@@ -1,35 +1,40 @@
 //! The `undivided` command inside the wheel, where Python objects are its peers.
 
 use std::ffi::OsString;
+use std::rc::Rc;
 
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use undivided::{Device, Error, ErrorKind, Result};
 use undivided_lab::{Contender, Peer, Peers, Runner};
 
-/// An object of `undivided._peers`, whose methods mirror one of the lab's traits.
-struct Object(Py<PyAny>);
+/// Says what an exception means to the lab.
+pub type Translate = Rc<dyn Fn(Python, PyErr) -> Error>;
+
+/// A Python object whose methods mirror one of the lab's traits.
+pub struct Object(pub Py<PyAny>, pub Translate);
+
+fn of_peer(py: Python, error: PyErr) -> Error {
+    match error.get_type(py).name().map(|name| name.to_string()).unwrap_or_default().as_str() {
+        "NotImplementedError" => Error::new(ErrorKind::Unsupported, error.value(py).to_string()),
+        "MemoryError" | "OutOfMemoryError" => Error::new(ErrorKind::OutOfMemory, error.to_string()),
+        _ => Error::new(ErrorKind::Device, error.to_string()),
+    }
+}
 
 impl Object {
-    fn call<T: for<'py> FromPyObjectOwned<'py>>(
+    pub fn call<T: for<'py> FromPyObjectOwned<'py>>(
         &self,
         method: &str,
         arguments: impl for<'py> PyCallArgs<'py>,
     ) -> Result<T> {
         Python::attach(|py| {
             let returned = self.0.bind(py).call_method1(method, arguments);
-            returned.and_then(|value| value.extract::<T>().map_err(Into::into)).map_err(|error| {
-                let kind = error.get_type(py).name().map(|name| name.to_string()).unwrap_or_default();
-                match kind.as_str() {
-                    "NotImplementedError" => Error::new(ErrorKind::Unsupported, error.value(py).to_string()),
-                    "MemoryError" | "OutOfMemoryError" => Error::new(ErrorKind::OutOfMemory, error.to_string()),
-                    _ => Error::new(ErrorKind::Device, error.to_string()),
-                }
-            })
+            returned.and_then(|value| value.extract::<T>().map_err(Into::into)).map_err(|error| self.1(py, error))
         })
     }
 
-    fn tell(&self, method: &str, arguments: impl for<'py> PyCallArgs<'py>) -> Result<()> {
+    pub fn tell(&self, method: &str, arguments: impl for<'py> PyCallArgs<'py>) -> Result<()> {
         self.call::<Py<PyAny>>(method, arguments).map(drop)
     }
 }
@@ -79,12 +84,12 @@ impl Peers for Object {
 
     fn prepare(&mut self, name: &str, job: &str) -> Result<Option<Box<dyn Contender>>> {
         let contender: Option<Py<PyAny>> = self.call("prepare", (name, job))?;
-        Ok(contender.map(|contender| Box::new(Self(contender)) as _))
+        Ok(contender.map(|contender| Box::new(Self(contender, self.1.clone())) as _))
     }
 }
 
 /// Runs the command and gives its exit status. It keeps the GIL, so that a peer is freed as soon as it is dropped.
 #[pyfunction]
 pub fn lab(arguments: Vec<OsString>, peers: Py<PyAny>) -> u8 {
-    undivided_lab::main(arguments, &mut Object(peers))
+    undivided_lab::main(arguments, &mut Object(peers, Rc::new(of_peer)))
 }

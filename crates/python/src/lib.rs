@@ -8,6 +8,7 @@ mod cached;
 mod dlpack;
 mod error;
 mod framework;
+mod guests;
 mod lab;
 mod matmul;
 mod rowwise;
@@ -37,5 +38,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(matmul::matmul, module)?)?;
     module.add_function(wrap_pyfunction!(matmul::linear, module)?)?;
     module.add_function(wrap_pyfunction!(lab::lab, module)?)?;
+    module.add_class::<guests::LabRun>()?;
+    module.add_function(wrap_pyfunction!(guests::lab_allclose, module)?)?;
+    module.add_function(wrap_pyfunction!(guests::lab_report, module)?)?;
+    module.add_function(wrap_pyfunction!(guests::lab_summarize, module)?)?;
     Ok(())
 }

@@ -29,6 +29,9 @@ PEERS = {
     "fa3": Peer(("cuda",), "fa3_fwd_interface"),
     "varlen": Peer(("cuda",), "torch.nn.attention.varlen"),
     "flex": Peer(("cuda",), "torch.nn.attention.flex_attention"),
+    # These two take seconds to compile for each shape.
+    "torch_flash_compiled_default": Peer(("cpu", "cuda"), on_request=True),
+    "torch_flash_compiled_max_autotune": Peer(("cpu", "cuda"), on_request=True),
     "undivided-python": Peer(("cpu", "cuda"), on_request=True),
 }
 
@@ -53,6 +56,16 @@ def _why_missing(peer: Peer, device_type: str) -> str | None:
     return None
 
 
+def versions() -> dict[str, str]:
+    """Of Python and, if it has been imported, of torch."""
+    found = {"py": platform.python_version()}
+    if torch := sys.modules.get("torch"):
+        found |= {"torch": torch.__version__, "cuda": torch.version.cuda}
+        if torch.cuda.is_available():
+            found["cudnn"] = torch.backends.cudnn.version()
+    return {library: str(version) for library, version in found.items() if version}
+
+
 class Peers:
     """The Python side of the lab's trait of that name. It imports torch only when it is asked for a peer."""
 
@@ -65,12 +78,7 @@ class Peers:
         return [(name, _why_missing(peer, kind), peer.on_request) for name, peer in peers]
 
     def versions(self) -> list[tuple[str, str]]:
-        versions = {"py": platform.python_version()}
-        if torch := sys.modules.get("torch"):
-            versions |= {"torch": torch.__version__, "cuda": torch.version.cuda}
-            if torch.cuda.is_available():
-                versions["cudnn"] = torch.backends.cudnn.version()
-        return [(library, str(version)) for library, version in versions.items() if version]
+        return list(versions().items())
 
     def prepare(self, name: str, job: str) -> Contender | None:
         import torch

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch._dynamo.config
 import torch._functorch.config
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -135,6 +136,22 @@ def flex(job: Job) -> Kernel | None:
     return Kernel(_in_layout("bhsd", job, functools.partial(attend, block_mask=blocks, enable_gqa=_is_grouped(job))))
 
 
+def compiled_flash(mode: str, job: Job) -> Kernel | None:
+    """The baselines of kernels-benchmarks' flux: flash SDPA with its copies to and from (batch, heads, tokens, dim)."""
+    if job.backward or job.workload.layout != "bshd" or job.workload.document:
+        return None
+    attend = _sdpa(job)
+
+    def transposed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            out = attend(*(x.transpose(1, 2).contiguous() for x in (q, k, v)))
+        return out.transpose(1, 2).contiguous()
+
+    # Every shape is compiled anew, in both modes.
+    torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit
+    return Kernel(torch.compile(transposed, mode=mode, fullgraph=True, dynamic=False))
+
+
 def ours_from_python(job: Job) -> Kernel:
     workload = job.workload
     options = {"causal": workload.causal, "window": None if workload.window is None else (workload.window, -1)}
@@ -153,5 +170,8 @@ KERNELS: dict[str, Callable[[Job], Kernel | None]] = {
     "fa3": fa3,
     "varlen": varlen,
     "flex": flex,
+    "torch_flash_compiled_default": functools.partial(compiled_flash, "default"),
+    # The lab's graph takes the place of this mode's own.
+    "torch_flash_compiled_max_autotune": functools.partial(compiled_flash, "max-autotune-no-cudagraphs"),
     "undivided-python": ours_from_python,
 }

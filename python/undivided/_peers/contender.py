@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .graphs import captured, peak_bytes
+
 
 class Kernel(NamedTuple):
     #: From the inputs to the output.
@@ -97,15 +99,8 @@ class Contender:
                     self._results[at] = (self._kernel.call(*self._sets[at]),)
 
     def capture(self, calls: int) -> None:
-        graph = torch.cuda.CUDAGraph()
-        # Unlike torch.cuda.graph, this does not collect garbage and empty the allocator for each contender.
         with self._job.on_stream():
-            graph.capture_begin()
-            try:
-                self.run(calls)
-            finally:
-                graph.capture_end()
-        self._graph = graph
+            self._graph = captured(lambda: self.run(calls))
 
     def replay(self) -> None:
         assert self._graph is not None
@@ -119,10 +114,7 @@ class Contender:
 
     def peak_bytes(self) -> int:
         self._results.clear()
-        before = torch.cuda.memory_allocated(self._job.device)
-        torch.cuda.reset_peak_memory_stats(self._job.device)
-        self.run(1)
-        return torch.cuda.max_memory_allocated(self._job.device) - before
+        return peak_bytes(lambda: self.run(1), self._job.device)
 
     def kernel(self) -> str | None:
         return self._kernel.name(lambda: self.run(1)) if self._kernel.name else None

@@ -119,7 +119,7 @@ impl Config {
 
     fn parse(bytes: &[u8]) -> Result<Self> {
         ensure!(bytes.len() as u64 <= MAX_BYTES, Value, "it has more than {} MB, so it is no config", MAX_BYTES >> 20);
-        let json = serde_json::from_str(&crate::text::decoded(bytes)?);
+        let json = serde_json::from_str(&crate::files::decoded(bytes)?);
         let json: Value = json.map_err(|error| wrong(format!("it is no JSON: {error}")))?;
         let outer = json.as_object().ok_or_else(|| wrong("it holds no JSON object, so it is no config"))?;
         let keys = Keys([outer.get("text_config").and_then(Value::as_object).unwrap_or(outer), outer]);

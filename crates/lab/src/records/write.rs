@@ -1,7 +1,7 @@
-//! Results as JSON lines. The format is public: keys may be added, but none changes its meaning.
+//! Appends records to a file.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -9,13 +9,18 @@ use serde_json::{Value, json};
 use undivided::internal::runtime;
 use undivided::{Error, ErrorKind, Result};
 
+use super::FORMAT;
+use super::read::is_cut_off;
 use crate::clock::Timing;
+use crate::files::{BYTE_ORDER_MARK, is_utf16};
 use crate::operation::Work;
+use crate::output::warn;
 use crate::race::{Entry, Measured};
 use crate::rig::Rig;
 use crate::statistics::quantile;
 
-const FORMAT: u32 = 1;
+/// How far back the start of a cut-off line is looked for.
+const TAIL_BYTES: u64 = 4 << 20;
 
 fn processor() -> Option<String> {
     let text = std::fs::read_to_string("/proc/cpuinfo").ok()?;
@@ -60,6 +65,7 @@ fn latency(timing: &Timing) -> Value {
         "calls": timing.calls,
         "clock": format!("{:?}", timing.method).to_lowercase(),
         "clock_reason": timing.reason,
+        "waited": (!timing.waits.is_empty()).then(|| quantile(&timing.waits, 0.5)),
         "raw_times": times,
     })
 }
@@ -76,26 +82,65 @@ pub struct Recorder {
     source: (&'static str, PathBuf),
     file: File,
     run: String,
-    environment: Value,
 }
 
-fn unwritable((argument, path): &(&str, PathBuf), error: std::io::Error) -> Error {
+fn unwritable((argument, path): &(&str, PathBuf), error: io::Error) -> Error {
     Error::new(ErrorKind::Value, format!("{argument} is {}, which cannot be written: {error}", path.display()))
 }
 
+/// Makes the file end with a whole line, so that the next record is not joined to what is there.
+fn mend(file: &mut File, path: &Path) -> io::Result<()> {
+    let metadata = file.metadata()?;
+    if !metadata.is_file() || metadata.len() == 0 {
+        return Ok(());
+    }
+    let (mut reader, mut start, mut tail) = (File::open(path)?, Vec::new(), Vec::new());
+    (&mut reader).take(2).read_to_end(&mut start)?;
+    if is_utf16(&start) {
+        return Err(io::Error::other("it is UTF-16; save it as UTF-8"));
+    }
+    let offset = reader.seek(SeekFrom::Start(metadata.len().saturating_sub(TAIL_BYTES)))?;
+    reader.take(TAIL_BYTES).read_to_end(&mut tail)?;
+    let text = tail.trim_ascii_end();
+    let last = text.iter().rposition(|byte| b"\n\r".contains(byte)).map(|end| end + 1).or((offset == 0).then_some(0));
+    match last
+        .filter(|&last| is_cut_off(text[last..].strip_prefix(BYTE_ORDER_MARK).unwrap_or(&text[last..]).trim_ascii()))
+    {
+        Some(last) => {
+            warn(&format!("the last line of {} was cut off, and is removed", path.display()));
+            file.set_len(offset + last as u64)
+        }
+        None if tail.ends_with(b"\n") => Ok(()),
+        None => file.write_all(b"\n"),
+    }
+}
+
 impl Recorder {
-    pub fn new(argument: &'static str, path: &Path, environment: Value) -> Result<Self> {
+    /// It makes the file's folder too.
+    pub fn new(argument: &'static str, path: &Path) -> Result<Self> {
+        let open = || {
+            path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+            let mut file = File::options().create(true).append(true).open(path)?;
+            mend(&mut file, path).map(|()| file)
+        };
         let source = (argument, path.to_owned());
-        let file = File::options().create(true).append(true).open(path).map_err(|error| unwritable(&source, error))?;
-        Ok(Self { source, file, run: uuid::Uuid::new_v4().simple().to_string(), environment })
+        let file = open().map_err(|error| unwritable(&source, error))?;
+        Ok(Self { source, file, run: uuid::Uuid::new_v4().simple().to_string() })
     }
 
-    pub fn append(&mut self, workload: &Value, amount: Option<Work>, tags: &Value, entry: &Entry) -> Result<()> {
+    pub fn record(
+        &self,
+        environment: &Value,
+        workload: &Value,
+        amount: Option<Work>,
+        tags: &Value,
+        entry: &Entry,
+    ) -> Value {
         let measured = entry.outcome.as_ref().ok();
         let timing = measured.and_then(|measured| measured.timing.as_ref());
         let error = |error: &Error| json!({"type": format!("{:?}", error.kind()), "msg": error.to_string()});
         let work = |work: Work| json!({"flops": work.flops, "bytes": work.bytes, "unit": work.rate.unit()});
-        let record = json!({
+        json!({
             "format": FORMAT,
             "ts": humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
             "run": self.run,
@@ -105,7 +150,7 @@ impl Recorder {
             "wl": workload,
             "work": amount.map(work),
             "throughput": amount.zip(timing).map(|(work, timing)| work.throughput(timing.median())),
-            "env": self.environment,
+            "env": environment,
             "lat_ms": timing.map(latency),
             "host_ms": timing.and_then(|timing| timing.host).map(|seconds| seconds * 1e3),
             "compile_ms": measured.map(|measured| measured.first_call.as_secs_f64() * 1e3),
@@ -116,7 +161,10 @@ impl Recorder {
             "absmax": measured.and_then(|measured| measured.verdict.largest_error),
             "corr": measured.map_or(json!({}), correctness),
             "err": entry.outcome.as_ref().err().map(error),
-        });
+        })
+    }
+
+    pub fn append(&mut self, record: &Value) -> Result<()> {
         // One write for each line, so that an interrupted run leaves whole records.
         self.file.write_all(format!("{record}\n").as_bytes()).map_err(|error| unwritable(&self.source, error))
     }

@@ -1,0 +1,238 @@
+//! `undivided compare`: what has changed between two files of records.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
+
+use rayon::prelude::*;
+use undivided::Result;
+
+use crate::files::shortened;
+use crate::grid::{self, Grid};
+use crate::output::{duration, print, warn};
+use crate::records::{self, Record, Status};
+use crate::statistics::{Shift, geometric_mean, quantile};
+
+/// That an interval misses the truth, and that chance alone makes any entry of a comparison slower or faster.
+const CHANCE: f64 = 0.05;
+/// Samples come within a second of each other, so they understate how a machine varies from run to run. The variance
+/// between runs is taken as this many times the squared error within them: of the entry, or of the median entry if
+/// that is more.
+const DRIFT: Drift = Drift { gpu: 1.0, cpu: 4.0 };
+
+struct Drift {
+    gpu: f64,
+    cpu: f64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    Table,
+    #[value(alias = "md")]
+    Markdown,
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[arg(value_name = "OLD.jsonl")]
+    old: PathBuf,
+    #[arg(value_name = "NEW.jsonl")]
+    new: PathBuf,
+    /// The share by which a time may change and be the same
+    #[arg(long, default_value_t = 0.03, value_parser = threshold)]
+    threshold: f64,
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table)]
+    format: Format,
+}
+
+fn threshold(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|share| (0.0..1.0).contains(share))
+        .ok_or("a share from 0 to under 1, such as 0.03, would fit")
+}
+
+/// The worst comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Outcome {
+    NewlyFailing,
+    Missing,
+    Slower,
+    StillFailing,
+    Inconclusive,
+    Same,
+    Faster,
+    Fixed,
+    New,
+    Skipped,
+}
+
+impl Outcome {
+    const WORDS: [&str; 10] = [
+        "newly failing",
+        "missing",
+        "slower",
+        "still failing",
+        "inconclusive",
+        "same",
+        "faster",
+        "fixed",
+        "new",
+        "skipped",
+    ];
+
+    fn word(self) -> &'static str {
+        Self::WORDS[self as usize]
+    }
+
+    fn is_alarm(self) -> bool {
+        self <= Self::Slower
+    }
+}
+
+struct Row<'a> {
+    /// The newer of the two, where there are both.
+    record: &'a Record,
+    seconds: [Option<f64>; 2],
+    outcome: Outcome,
+    shift: Option<Shift>,
+    /// How much of the shift may be that other processes took more of one run than of the other.
+    crowding: f64,
+    margin: Option<f64>,
+    note: String,
+}
+
+impl<'a> Row<'a> {
+    /// One with a shift has yet to be judged.
+    fn new(record: &'a Record, old: Option<&Record>, new: Option<&Record>) -> Self {
+        let (mut shift, mut note) = (None, shortened(new.map_or("", |new| new.status.reason()), 200));
+        let passed = |record: &Record| record.status == Status::Passed;
+        let outcome = match (old, new) {
+            (Some(Record { status: Status::Skipped(_), .. }), None) => Outcome::Skipped,
+            (_, None) => Outcome::Missing,
+            (Some(old), Some(new)) if old.status.is_fault() && new.status.is_fault() => Outcome::StillFailing,
+            (_, Some(new)) if new.status.is_fault() => Outcome::NewlyFailing,
+            (Some(old), Some(new)) if passed(old) && !passed(new) => Outcome::Missing,
+            (_, Some(new)) if !passed(new) => Outcome::Skipped,
+            (Some(old), _) if old.status.is_fault() => Outcome::Fixed,
+            (Some(old), Some(new)) if passed(old) => {
+                if let Some(key) = old.other_problem(new) {
+                    note = format!("the workloads differ in {}", crate::files::printable(&key));
+                } else if old.samples.is_empty() || new.samples.is_empty() {
+                    note = "it was not timed".into();
+                } else {
+                    shift = Some(Shift::new(&old.samples, &new.samples));
+                    let clocks = old.clock.as_ref().zip(new.clock.as_ref()).filter(|(old, new)| old != new);
+                    note = clocks.map(|(old, new)| format!("its clock was {old} and is {new}")).unwrap_or_default();
+                }
+                Outcome::Inconclusive
+            }
+            _ => Outcome::New,
+        };
+        let [before, after] =
+            [old, new].map(|record| (1.0 - record.map_or(0.0, |record| record.waited.clamp(0.0, 0.9))).ln());
+        let crowding = (after - before).abs();
+        Self {
+            record,
+            crowding,
+            seconds: [old, new].map(|record| record?.seconds()),
+            outcome,
+            shift,
+            margin: None,
+            note,
+        }
+    }
+
+    /// `usual` is the median entry's variance, of `count` entries.
+    fn judge(&mut self, threshold: f64, usual: f64, count: usize) {
+        let Some(shift) = self.shift else { return };
+        let drift =
+            if self.record.is_on_cpu() { DRIFT.cpu } else { DRIFT.gpu } * shift.variance().unwrap_or(0.0).max(usual);
+        let (crowding, margin_at) = (self.crowding, |chance| shift.margin(chance, drift));
+        self.margin = margin_at(CHANCE).map(|margin| margin + crowding);
+        let Some(margin) = self.margin else { return self.note = "one sample shows no noise".into() };
+        let (size, bound) = (shift.mean.abs(), threshold.ln_1p());
+        // Among many entries some leave their interval by chance, so a change must also stand out of them all.
+        let stands_out = || margin_at(CHANCE / count as f64).is_some_and(|margin| size > margin + crowding);
+        if size - margin > bound && stands_out() {
+            self.outcome = if shift.mean > 0.0 { Outcome::Slower } else { Outcome::Faster };
+        } else if size + margin <= bound + 1e-9 {
+            self.outcome = Outcome::Same;
+        } else if crowding > bound && self.note.is_empty() {
+            self.note = "other processes took a part of the CPU".into();
+        }
+    }
+
+    fn cells(&self) -> [String; 8] {
+        let [old, new] = self.seconds.map(|seconds| seconds.map(duration).unwrap_or_default());
+        let interval = |(shift, margin): (Shift, f64)| {
+            format!("{:.3} to {:.3}", (shift.mean - margin).exp(), (shift.mean + margin).exp().min(1e6))
+        };
+        [
+            self.record.workload.name.clone(),
+            self.record.implementation.clone(),
+            old,
+            new,
+            self.shift.map(|shift| format!("{:.3}", shift.mean.exp())).unwrap_or_default(),
+            self.shift.zip(self.margin).map(interval).unwrap_or_default(),
+            self.outcome.word().into(),
+            self.note.clone(),
+        ]
+    }
+}
+
+/// The worst first, and how the machines differ.
+fn rows<'a>(old: &'a [Record], new: &'a [Record], threshold: f64) -> (Vec<Row<'a>>, BTreeSet<String>) {
+    let key = |record: &'a Record| (&record.implementation, &record.workload);
+    let mut unmatched: HashMap<_, _> = old.iter().map(|record| (key(record), record)).collect();
+    let pairs: Vec<_> = new.iter().map(|record| (record, unmatched.remove(&key(record)))).collect();
+    let mut rows: Vec<_> = pairs.par_iter().map(|&(new, old)| Row::new(new, old, Some(new))).collect();
+    rows.extend(old.iter().filter(|old| unmatched.contains_key(&key(old))).map(|old| Row::new(old, Some(old), None)));
+
+    let variances: Vec<_> = rows.iter().filter_map(|row| row.shift?.variance()).collect();
+    let usual = if variances.is_empty() { 0.0 } else { quantile(&variances, 0.5) };
+    rows.par_iter_mut().for_each(|row| row.judge(threshold, usual, variances.len()));
+    let slowdown = |row: &Row| row.shift.map_or(f64::NEG_INFINITY, |shift| shift.mean);
+    rows.sort_by(|one, other| one.outcome.cmp(&other.outcome).then(slowdown(other).total_cmp(&slowdown(one))));
+
+    let mut matched: Vec<_> =
+        pairs.iter().filter_map(|&(new, old)| Some((&old?.environment, &new.environment))).collect();
+    if matched.is_empty() {
+        matched.extend(old.last().zip(new.last()).map(|(old, new)| (&old.environment, &new.environment)));
+    }
+    matched.dedup();
+    (rows, matched.into_iter().flat_map(|(old, new)| old.differences(new)).take(8).collect())
+}
+
+fn summary(rows: &[Row], threshold: f64) -> String {
+    let counts = rows.chunk_by(|one, other| one.outcome == other.outcome);
+    let counts: Vec<_> = counts.map(|rows| format!("{} {}", rows.len(), rows[0].outcome.word())).collect();
+    let ratios: Vec<_> = rows.iter().filter_map(|row| Some(row.shift?.mean.exp())).collect();
+    let mean = (!ratios.is_empty())
+        .then(|| format!("; geometric mean of the ratios {:.3}", geometric_mean(ratios.into_iter())));
+    format!("{} (threshold {:.1}%){}", counts.join(", "), threshold * 100.0, mean.unwrap_or_default())
+}
+
+/// Prints the comparison, and says whether it raises an alarm.
+pub fn compare(arguments: &Arguments) -> Result<bool> {
+    let newest = |path: &PathBuf| {
+        let read = records::read(&[path])?;
+        read.warnings.iter().for_each(|warning| warn(warning));
+        Result::<_>::Ok(records::newest(&read.records, |_| ()))
+    };
+    let (old, new) = (newest(&arguments.old)?, newest(&arguments.new)?);
+    let (rows, differences) = rows(&old, &new, arguments.threshold);
+    let mut grid = Grid::new(&["workload", "impl", ">old", ">new", ">new/old", ">95% interval", "verdict", "note"]);
+    rows.iter().for_each(|row| grid.push(row.cells(), row.outcome.is_alarm()));
+
+    let (summary, differences) = (summary(&rows, arguments.threshold), Vec::from_iter(differences).join("; "));
+    let warning = (!differences.is_empty()).then(|| format!("the machines differ: {differences}"));
+    warning.iter().for_each(|warning| warn(warning));
+    print(&match arguments.format {
+        Format::Table => format!("{}\n{summary}\n", grid.text()),
+        Format::Markdown => {
+            let warning = warning.map(|warning| format!("**Warning:** {}\n\n", grid::markdown(&warning)));
+            format!("{}{}\n{summary}\n", warning.unwrap_or_default(), grid.markdown())
+        }
+    })?;
+    Ok(rows.iter().any(|row| row.outcome.is_alarm()))
+}

@@ -1,0 +1,186 @@
+//! Results as JSON lines. The format is public: keys may be added, but none changes its meaning.
+
+mod read;
+mod write;
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+use serde_json::{Map, Value};
+
+pub use self::read::{Records, json_of_python, read};
+pub use self::write::{Recorder, environment};
+use crate::operation::Work;
+
+const FORMAT: u32 = 1;
+/// The keys of `wl` that are no size or option of the problem.
+const LABELS: [&str; 8] = ["name", "suite", "device", "dtype", "seed", "flops", "bytes", "scaled_down"];
+/// The keys of `env` that say which machine it was.
+const MACHINE: [&str; 4] = ["gpu", "cpu", "threads", "plat"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Status {
+    Passed,
+    /// It passed, with a time that cannot be true.
+    Flagged(String),
+    /// Its result was wrong.
+    Failed(String),
+    /// It gave no result.
+    Raised(String),
+    /// A peer that does not take the workload.
+    Skipped(String),
+}
+
+impl Status {
+    pub fn word(&self) -> &'static str {
+        match self {
+            Self::Passed => "ok",
+            Self::Flagged(_) => "FLAGGED",
+            Self::Failed(_) => "FAIL",
+            Self::Raised(_) => "ERROR",
+            Self::Skipped(_) => "skipped",
+        }
+    }
+
+    pub fn reason(&self) -> &str {
+        match self {
+            Self::Passed => "",
+            Self::Flagged(why) | Self::Failed(why) | Self::Raised(why) | Self::Skipped(why) => why,
+        }
+    }
+
+    pub fn is_fault(&self) -> bool {
+        !matches!(self, Self::Passed | Self::Skipped(_))
+    }
+}
+
+/// What tells one workload from another, in any run.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Identity {
+    pub name: String,
+    pub dtype: String,
+    /// `cpu` or `cuda`, without an ordinal.
+    pub device: String,
+}
+
+/// One record, as reports need it. Its texts are printable, and its times in seconds.
+#[derive(Clone, Debug)]
+pub struct Record {
+    pub implementation: String,
+    pub workload: Identity,
+    /// The suite, the operation and the pass.
+    pub family: [String; 3],
+    pub time_stamp: String,
+    run: String,
+    /// `wl`, which is parsed again for the few that need more of it.
+    fields: Box<str>,
+    pub environment: std::sync::Arc<Environment>,
+    pub status: Status,
+    pub median: Option<f64>,
+    pub samples: Vec<f64>,
+    pub clock: Option<String>,
+    /// The share of its time that other processes took from it.
+    pub waited: f64,
+    pub host: Option<f64>,
+    pub first_call: Option<f64>,
+    pub peak_bytes: Option<f64>,
+    pub largest_error: Option<f64>,
+    pub share: Option<f64>,
+    pub work: Option<Work>,
+    pub kernel: Option<String>,
+}
+
+/// A record's `env`, less what is null or empty.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Environment(Vec<(String, String)>);
+
+impl Environment {
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.iter().find(|(known, _)| known == key).map(|(_, value)| value.as_str())
+    }
+
+    /// How another machine differs, in words.
+    pub fn differences(&self, other: &Self) -> Vec<String> {
+        let differing = |key: &&str| {
+            let (own, others) = (self.get(key), other.get(key));
+            // Only a missing GPU says something; the other keys are missing from older records.
+            (own != others && (*key == "gpu" || own.and(others).is_some()))
+                .then(|| format!("{key} {} against {}", own.unwrap_or("none"), others.unwrap_or("none")))
+        };
+        MACHINE.iter().filter_map(differing).collect()
+    }
+}
+
+impl Record {
+    /// The median, if it can be trusted.
+    pub fn seconds(&self) -> Option<f64> {
+        self.median.filter(|_| self.status == Status::Passed)
+    }
+
+    pub fn is_on_cpu(&self) -> bool {
+        self.workload.device == "cpu" || self.environment.get("gpu").is_none()
+    }
+
+    /// The processor that ran it.
+    pub fn machine(&self) -> &str {
+        self.environment.get(if self.is_on_cpu() { "cpu" } else { "gpu" }).unwrap_or("CPU")
+    }
+
+    /// The workload's sizes and options.
+    pub fn fields(&self) -> Map<String, Value> {
+        let mut fields: Map<_, _> = serde_json::from_str(&self.fields).unwrap_or_default();
+        fields.retain(|key, _| !LABELS.contains(&key.as_str()));
+        fields
+    }
+
+    /// A size or an option that both have, but not alike.
+    pub fn other_problem(&self, other: &Self) -> Option<String> {
+        if self.fields == other.fields {
+            return None;
+        }
+        let others = other.fields();
+        self.fields()
+            .into_iter()
+            .find(|(key, own)| others.get(key).is_some_and(|value| value != own))
+            .map(|(key, _)| key)
+    }
+}
+
+/// The newest record of each entry, in the order in which entries first came. `apart` tells more entries apart.
+///
+/// Two workloads of one run that have the same name stay two, and the later gets a number.
+pub fn newest<'a, Apart: Eq + Hash + Clone>(records: &'a [Record], apart: impl Fn(&'a Record) -> Apart) -> Vec<Record> {
+    let (mut places, mut kept) = (HashMap::new(), Vec::<(&Record, usize)>::new());
+    let mut namesakes: HashMap<_, HashMap<&str, usize>> = HashMap::new();
+    for record in records {
+        let known = namesakes.entry((&record.run, &record.workload)).or_default();
+        let next = known.len();
+        let number = if record.run.is_empty() { 0 } else { *known.entry(&record.fields).or_insert(next) };
+        let place =
+            *places.entry((&record.implementation, &record.workload, number, apart(record))).or_insert(kept.len());
+        match kept.get_mut(place) {
+            Some((old, _)) if old.time_stamp <= record.time_stamp => *old = record,
+            Some(_) => {}
+            None => kept.push((record, number)),
+        }
+    }
+    let numbered = |(record, number): (&Record, usize)| {
+        let mut record = record.clone();
+        if number > 0 {
+            record.workload.name += &format!(" ({})", number + 1);
+        }
+        record
+    };
+    kept.into_iter().map(numbered).collect()
+}
+
+/// Items by a key, in the order in which keys first came.
+pub fn grouped<T, Key: Eq + Hash>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> Key) -> Vec<Vec<T>> {
+    let (mut places, mut groups) = (HashMap::new(), Vec::<Vec<T>>::new());
+    for item in items {
+        let place = *places.entry(key(&item)).or_insert(groups.len());
+        groups.resize_with(groups.len().max(place + 1), Vec::new);
+        groups[place].push(item);
+    }
+    groups
+}

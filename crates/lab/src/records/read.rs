@@ -1,0 +1,278 @@
+//! Reads files of records: ours, and those of kernels-benchmark-tools.
+
+use std::borrow::Cow;
+use std::path::Path;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+use undivided::Result;
+use undivided_core::ensure;
+
+use super::{Environment, FORMAT, Identity, Record, Status};
+use crate::fields::float_type;
+use crate::files::{self, BYTE_ORDER_MARK, printable, shortened};
+use crate::operation::{OURS, Rate, Work};
+
+const MOST_FILE_BYTES: u64 = 1 << 30;
+const MOST_LINE_BYTES: usize = 4 << 20;
+const REASON_CHARACTERS: usize = 600;
+/// Milliseconds from a picosecond to a year. Ratios and logarithms of them stay finite.
+const TIMES: std::ops::RangeInclusive<f64> = 1e-9..=3.2e10;
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct Line<'a> {
+    format: Option<u32>,
+    ts: Option<String>,
+    run: Option<String>,
+    #[serde(rename = "impl")]
+    implementation: String,
+    kernel: Option<String>,
+    #[serde(borrow)]
+    wl: &'a RawValue,
+    #[serde(borrow)]
+    env: Option<&'a RawValue>,
+    work: Option<Amount>,
+    lat_ms: Option<Latency>,
+    host_ms: Option<f64>,
+    compile_ms: Option<f64>,
+    peak_bytes: Option<f64>,
+    share_of_peak: Option<f64>,
+    warnings: Option<Vec<String>>,
+    ok: bool,
+    /// It comes from a user's own comparison, and may be anything.
+    absmax: Option<Value>,
+    corr: Option<Correctness>,
+    err: Option<Raised>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct Amount {
+    flops: u64,
+    bytes: u64,
+    unit: String,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct Latency {
+    p10: Option<f64>,
+    p50: f64,
+    p90: Option<f64>,
+    raw_times: Option<Vec<f64>>,
+    clock: Option<String>,
+    waited: Option<f64>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(expecting = "an object")]
+struct Correctness {
+    #[serde(rename = "ref")]
+    reference: Option<Value>,
+    failures: Option<Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct Raised {
+    #[serde(rename = "type", default)]
+    kind: String,
+    #[serde(default)]
+    msg: String,
+}
+
+/// Python's JSON has `NaN` and `Infinity`, which become null.
+pub fn json_of_python(text: &[u8]) -> Vec<u8> {
+    let (mut plain, mut rest, mut quoted) = (Vec::new(), text, false);
+    while let [byte, ..] = rest {
+        let word =
+            ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| !quoted && rest.starts_with(word.as_bytes()));
+        let length = word.map_or(if quoted && *byte == b'\\' { rest.len().min(2) } else { 1 }, str::len);
+        quoted ^= *byte == b'"';
+        plain.extend(if word.is_some() { b"null" } else { &rest[..length] });
+        rest = &rest[length..];
+    }
+    plain
+}
+
+fn text_of(value: Option<&Value>) -> String {
+    match value {
+        None | Some(Value::Null) => String::new(),
+        Some(Value::String(text)) => printable(text),
+        Some(other) => printable(&other.to_string()),
+    }
+}
+
+fn object(key: &str, raw: &RawValue) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(raw.get()).map_err(|_| format!("{key} is {}; an object would fit", shortened(raw.get(), 40)))
+}
+
+impl Line<'_> {
+    fn status(&self, corr: &Correctness) -> Status {
+        let reason = |text: String| shortened(&printable(&text), REASON_CHARACTERS);
+        match (&self.err, &self.warnings) {
+            (Some(Raised { kind, msg }), _) if kind == "Unsupported" && !self.implementation.starts_with(OURS) => {
+                Status::Skipped(reason(msg.clone()))
+            }
+            (Some(Raised { kind, msg }), _) => Status::Raised(reason(format!("{kind}: {msg}"))),
+            _ if !self.ok => {
+                let listed = corr.failures.as_ref().and_then(Value::as_array).into_iter().flatten();
+                let listed = listed.map(|failure| text_of(Some(failure))).collect::<Vec<_>>().join("; ");
+                let error = self.absmax.as_ref().and_then(Value::as_f64).map(|error| format!(" by up to {error:.2e}"));
+                let plain = format!("it differs from the reference{}", error.unwrap_or_default());
+                Status::Failed(reason(if listed.is_empty() { plain } else { listed }))
+            }
+            (_, Some(warnings)) if !warnings.is_empty() => Status::Flagged(reason(warnings.join("; "))),
+            _ => Status::Passed,
+        }
+    }
+
+    fn work(&self, fields: &Map<String, Value>, corr: &Correctness) -> Option<Work> {
+        if let Some(Amount { flops, bytes, unit }) = &self.work {
+            let rate = if unit == Rate::Bytes.unit() { Rate::Bytes } else { Rate::Flops };
+            return Some(Work { flops: *flops, bytes: *bytes, rate });
+        }
+        let size = |key| fields.get(key)?.as_u64();
+        // The one reference of kernels-benchmark-tools that says what was computed: attention without a mask.
+        let attention = || {
+            corr.reference.as_ref().filter(|name| *name == "sdpa_math_fp32")?;
+            ["batch", "seq_len", "seq_len", "heads", "head_dim"]
+                .into_iter()
+                .try_fold(4, |all: u64, key| all.checked_mul(size(key)?))
+        };
+        Some(Work { flops: size("flops").or_else(attention)?, bytes: 0, rate: Rate::Flops })
+    }
+
+    /// `last` is the environment of the line before, which is mostly the same.
+    fn record(mut self, last: &mut (String, Arc<Environment>)) -> Result<Record, String> {
+        if let Some(format) = self.format.filter(|&format| format > FORMAT) {
+            return Err(format!("format is {format}, but this version reads {FORMAT}; a newer undivided would fit"));
+        }
+        let (fields, corr) = (object("wl", self.wl)?, self.corr.take().unwrap_or_default());
+        let environment = self.env.map_or("{}", RawValue::get);
+        if environment != last.0 {
+            let all = self.env.map(|raw| object("env", raw)).transpose()?.unwrap_or_default();
+            let pairs = all.into_iter().map(|(key, value)| (key, text_of(Some(&value))));
+            *last = (environment.into(), Arc::new(Environment(pairs.filter(|(_, text)| !text.is_empty()).collect())));
+        }
+        let waited = self.lat_ms.as_ref().and_then(|latency| latency.waited).unwrap_or(0.0);
+        let median = self.lat_ms.as_ref().map(|latency| latency.p50);
+        let (samples, clock) =
+            self.lat_ms.take().map_or_else(Default::default, |Latency { p10, p50, p90, raw_times, clock, .. }| {
+                let quantiles = || [p10, Some(p50), p90].into_iter().flatten().collect();
+                (raw_times.filter(|times| !times.is_empty()).unwrap_or_else(quantiles), clock)
+            });
+        if let Some(time) = samples.iter().chain(&median).find(|time| !TIMES.contains(time)) {
+            return Err(format!(
+                "lat_ms has the time {time:?}; one from {:e} to {:e} would fit",
+                TIMES.start(),
+                TIMES.end()
+            ));
+        }
+
+        let (text, seconds) = (|key| text_of(fields.get(key)), |milliseconds: f64| milliseconds / 1e3);
+        let name = Some(text("name")).filter(|name| !name.is_empty());
+        let workload = Identity {
+            name: name.unwrap_or_else(|| printable(&Value::from(fields.clone()).to_string())),
+            dtype: float_type(&text("dtype")).map_or_else(|| text("dtype").to_lowercase(), |dtype| dtype.name().into()),
+            device: text("device").split(':').next().unwrap_or_default().trim().to_lowercase(),
+        };
+        Ok(Record {
+            implementation: printable(&self.implementation),
+            workload,
+            family: ["suite", "op", "pass"].map(text),
+            status: self.status(&corr),
+            work: self.work(&fields, &corr),
+            time_stamp: printable(&self.ts.unwrap_or_default()),
+            run: self.run.unwrap_or_default(),
+            fields: self.wl.get().into(),
+            environment: last.1.clone(),
+            median: median.map(seconds),
+            samples: samples.into_iter().map(seconds).collect(),
+            clock: clock.as_deref().map(printable),
+            waited,
+            host: self.host_ms.map(seconds),
+            first_call: self.compile_ms.map(seconds),
+            peak_bytes: self.peak_bytes,
+            largest_error: self.absmax.as_ref().and_then(Value::as_f64),
+            share: self.share_of_peak,
+            kernel: self.kernel.as_deref().map(printable),
+        })
+    }
+}
+
+/// Whether a line is the start of a record and no more.
+pub(super) fn is_cut_off(line: &[u8]) -> bool {
+    let ends_early = |line: &[u8]| {
+        serde_json::from_slice::<serde::de::IgnoredAny>(&json_of_python(line)).is_err_and(|error| error.is_eof())
+    };
+    // The cut may be within a number, or a word such as `Infinity`.
+    let word = line.iter().rev().take_while(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(byte)).count();
+    line.starts_with(b"{") && ends_early(&line[..line.len() - word])
+}
+
+fn parse(line: &[u8], last: &mut (String, Arc<Environment>)) -> Result<Record, String> {
+    if line.len() > MOST_LINE_BYTES {
+        return Err(format!("it has {} bytes; a record of at most {MOST_LINE_BYTES} would fit", line.len()));
+    }
+    if !line.starts_with(b"{") {
+        let start = shortened(&String::from_utf8_lossy(line), 40);
+        return Err(format!("it is {start:?}; a record, which is a JSON object on one line, would fit"));
+    }
+    let mut text = Cow::Borrowed(line);
+    loop {
+        match serde_json::from_slice::<Line>(&text) {
+            Ok(line) => return line.record(last),
+            Err(error) if error.is_syntax() && matches!(text, Cow::Borrowed(_)) => {}
+            Err(error) => return Err(shortened(&error.to_string().replace(" at line 1 column ", " at column "), 200)),
+        }
+        text = Cow::Owned(json_of_python(line));
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Records {
+    pub records: Vec<Record>,
+    pub warnings: Vec<String>,
+}
+
+impl Records {
+    pub(crate) fn add(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
+        // Files that were joined have byte order marks in the middle.
+        let lines = bytes.split(|&byte| byte == b'\n').map(|line| line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line));
+        let mut lines: Vec<_> = (1..).zip(lines.map(<[u8]>::trim_ascii)).filter(|(_, line)| !line.is_empty()).collect();
+        if let Some((number, _)) = lines.pop_if(|(_, line)| is_cut_off(line)) {
+            self.warnings.push(files::damage(path, number, "the last line is cut off, and is left out").to_string());
+        }
+        let parsed = lines
+            .par_iter()
+            .map_init(Default::default, |last, &(number, line)| parse(line, last).map_err(|what| (number, what)));
+        match parsed.collect::<Result<Vec<_>, _>>() {
+            Ok(mut records) => self.records.append(&mut records),
+            Err(any) => {
+                // Threads stop at any damage, but the message is of the first.
+                let damaged =
+                    |&(number, line): &(usize, _)| Some((number, parse(line, &mut Default::default()).err()?));
+                let (number, what) = lines.par_iter().find_map_first(damaged).unwrap_or(any);
+                return Err(files::damage(path, number, printable(&what)));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The records of all the files, of which there must be some.
+pub fn read(paths: &[impl AsRef<Path>]) -> Result<Records> {
+    let mut all = Records::default();
+    for path in paths.iter().map(AsRef::as_ref) {
+        all.add(path, &files::read(path, MOST_FILE_BYTES)?)?;
+    }
+    let names: Vec<_> = paths.iter().map(|path| path.as_ref().display().to_string()).collect();
+    let cut: String = all.warnings.iter().map(|warning| format!(" ({warning})")).collect();
+    ensure!(!all.records.is_empty(), Value, "there is no record in [{}]{cut}", names.join(", "));
+    Ok(all)
+}

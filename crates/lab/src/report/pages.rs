@@ -1,0 +1,217 @@
+//! A report in each format.
+
+use super::Section;
+use super::chart::{self, Chart, Looks, WIDTH};
+use super::figure::{Figure, Measure};
+use crate::grid::{self, Grid, xml};
+use crate::operation::Rate;
+use crate::output::{duration, throughput};
+use crate::records::Record;
+
+/// Of a report, so that a browser can open it. It says what it leaves out.
+const MOST_SECTIONS: usize = 100;
+const MOST_FIGURES: usize = 100;
+const MOST_ROWS: usize = 5000;
+const MOST_FAULTS: usize = 1000;
+/// Of a figure.
+const MOST_CLIFFS: usize = 12;
+const VERSIONS: [&str; 5] = ["undivided", "torch", "cuda", "cudnn", "driver"];
+
+/// A part of a page.
+enum Block<'a> {
+    Heading(u8, String),
+    /// With its class.
+    Text(&'static str, String),
+    Table(Grid),
+    Figure(Figure<'a>),
+}
+
+fn left_out<'a>(count: usize, most: usize, what: &str) -> Option<Block<'a>> {
+    (count > most).then(|| Block::Text("muted", format!("{} more {what} are left out.", count - most)))
+}
+
+fn setting(section: &Section) -> String {
+    let newest = section.records().max_by_key(|record| &record.time_stamp);
+    let versions = VERSIONS.iter().filter_map(|key| Some(format!("{key} {}", newest?.environment.get(key)?)));
+    let day = newest.and_then(|record| record.time_stamp.get(..10)).map(Into::into);
+    [section.machine.to_owned()].into_iter().chain(versions).chain(day).collect::<Vec<_>>().join(" · ")
+}
+
+fn table(section: &Section, most: usize) -> Grid {
+    let mut grid = Grid::new(&[
+        "workload",
+        "impl",
+        "verdict",
+        ">error",
+        ">time",
+        ">TFLOP/s",
+        ">TB/s",
+        ">speed-up",
+        ">of limit",
+        ">host",
+        ">first call",
+        ">memory",
+        "kernel",
+        "note",
+    ]);
+    let records = section.points.iter().flat_map(|point| point.records.iter().map(move |&record| (point, record)));
+    for (point, record) in records.take(most) {
+        let text = |measure: Measure| measure.of(point, record).map(|value| measure.text(value));
+        let rate = |rate| Measure::Throughput(rate).of(point, record).map(throughput);
+        let cells = [
+            Some(record.workload.name.clone()),
+            Some(record.implementation.clone()),
+            Some(record.status.word().into()),
+            record.largest_error.map(|error| Measure::Error.text(error)),
+            record.median.map(duration),
+            rate(Rate::Flops),
+            rate(Rate::Bytes),
+            text(Measure::SpeedUp),
+            text(Measure::Share),
+            record.host.map(duration),
+            record.first_call.map(duration),
+            record.peak_bytes.map(|bytes| format!("{:.1} MB", bytes / 1e6)),
+            record.kernel.clone(),
+            // Failures have a table of their own.
+            (!record.status.is_fault()).then(|| record.status.reason().into()),
+        ];
+        grid.push(cells.map(Option::unwrap_or_default), record.status.is_fault());
+    }
+    grid
+}
+
+fn cliffs<'a>(figure: &Figure) -> Vec<Block<'a>> {
+    let mut cliffs = Vec::new();
+    for (series, measure) in figure.series().iter().flat_map(|series| Measure::ALL.map(|measure| (series, measure))) {
+        for pair in figure.cliffs(series, measure) {
+            let [before, after] = pair.map(|mark| mark.value(measure).unwrap_or_default());
+            cliffs.push((after / before, pair, measure));
+        }
+    }
+    cliffs.sort_by(|one, other| one.0.total_cmp(&other.0));
+    let words = cliffs.iter().take(MOST_CLIFFS).map(|&(share, pair, measure)| {
+        let [before, after] = pair.map(|mark| {
+            format!("{} at {}", measure.text(mark.value(measure).unwrap_or_default()), mark.record.workload.name)
+        });
+        let (name, fall) = (&pair[0].record.implementation, 100.0 * (1.0 - share));
+        Block::Text("", format!("Cliff: {name} falls by {fall:.0}%, from {before} to {after}."))
+    });
+    words.chain(left_out(cliffs.len(), MOST_CLIFFS, "cliffs")).collect()
+}
+
+fn faults<'a>(sections: &[Section]) -> Vec<Block<'a>> {
+    let records = || sections.iter().flat_map(Section::records);
+    let faults: Vec<&Record> = records().filter(|record| record.status.is_fault()).collect();
+    let ran = records().filter(|record| record.status.word() != "skipped").count();
+    if faults.is_empty() {
+        return vec![Block::Text("good", format!("All {ran} results passed their checks."))];
+    }
+    let mut grid = Grid::new(&["workload", "impl", "verdict", "note"]);
+    for Record { workload, implementation, status, .. } in faults.iter().take(MOST_FAULTS) {
+        grid.push([workload.name.as_str(), implementation, status.word(), status.reason()].map(String::from), true);
+    }
+    let blocks = [Block::Text("bad", format!("{} of {ran} results failed.", faults.len())), Block::Table(grid)];
+    blocks.into_iter().chain(left_out(faults.len(), MOST_FAULTS, "failures")).collect()
+}
+
+fn blocks<'a>(sections: &'a [Section]) -> Vec<Block<'a>> {
+    let mut blocks = vec![Block::Heading(1, "Benchmark report".into())];
+    blocks.extend(faults(sections));
+    let (rows, mut room) = (MOST_ROWS / sections.len().clamp(1, MOST_SECTIONS), MOST_FIGURES);
+    for section in sections.iter().take(MOST_SECTIONS) {
+        blocks.extend([Block::Heading(2, section.title.clone()), Block::Text("muted", setting(section))]);
+        blocks.extend(section.headline().map(|headline| Block::Text("", headline + ".")));
+        let figures = section.figures();
+        let (count, drawn) = (figures.len(), figures.len().min(room));
+        for figure in figures.into_iter().take(drawn) {
+            let cliffs = cliffs(&figure);
+            blocks.extend([Block::Figure(figure)].into_iter().chain(cliffs));
+        }
+        room -= drawn;
+        blocks.extend(left_out(count, drawn, "figures"));
+        blocks.push(Block::Table(table(section, rows)));
+        blocks.extend(left_out(section.records().count(), rows, "rows"));
+    }
+    blocks.extend(left_out(sections.len(), MOST_SECTIONS, "suites"));
+    blocks
+}
+
+/// On a card with a background of its own, so that it can be read on any page.
+fn framed(attributes: &str, body: &str, height: f64) -> String {
+    let card = format!(
+        "<rect class=\"card\" x=\"0.5\" y=\"0.5\" width=\"{}\" height=\"{}\" rx=\"8\"/>",
+        WIDTH - 1.0,
+        height - 1.0
+    );
+    format!("<svg {attributes}class=\"chart\" role=\"img\" viewBox=\"0 0 {WIDTH} {height}\">\n{card}\n{body}</svg>\n")
+}
+
+pub fn html(sections: &[Section]) -> String {
+    let mut looks = Looks::default();
+    let block = |block: Block| match block {
+        Block::Heading(level, text) => format!("<h{level}>{}</h{level}>\n", xml(&text)),
+        Block::Text(class, text) => format!("<p class=\"{class}\">{}</p>\n", xml(&text)),
+        Block::Table(grid) => grid.html(),
+        Block::Figure(figure) => {
+            let mut chart = Chart::new(&figure, &mut looks);
+            if !figure.facet.is_empty() {
+                chart.caption("strong", &figure.facet);
+            }
+            chart.legend();
+            chart.panels(&figure.measures());
+            framed("", &chart.svg, chart.height)
+        }
+    };
+    let (body, style) = (
+        blocks(sections).into_iter().map(block).collect::<String>(),
+        [include_str!("page.css"), chart::STYLE].concat(),
+    );
+    format!(
+        "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
+         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
+         <title>Benchmark report</title>\n<style>\n{style}</style>\n{body}</html>\n"
+    )
+}
+
+pub fn markdown(sections: &[Section]) -> String {
+    let block = |block: Block| match block {
+        Block::Heading(level, text) => Some(format!("{} {}\n", "#".repeat(level.into()), grid::markdown(&text))),
+        Block::Text("bad", text) => Some(format!("**{}**\n", grid::markdown(&text))),
+        Block::Text(_, text) => Some(grid::markdown(&text) + "\n"),
+        Block::Table(grid) => Some(grid.markdown()),
+        Block::Figure(_) => None,
+    };
+    blocks(sections).into_iter().filter_map(block).collect::<Vec<_>>().join("\n")
+}
+
+/// Throughput and time alone, with the failures in words.
+pub fn svg(sections: &[Section]) -> String {
+    let (mut looks, mut body, mut height) = (Looks::default(), String::new(), 0.0);
+    let mut figures =
+        sections.iter().flat_map(|section| section.figures().into_iter().map(move |figure| (section, figure)));
+    let shown: Vec<_> = figures.by_ref().take(MOST_FIGURES).collect();
+    let is_cut = figures.next().is_some();
+    for (at, (section, figure)) in shown.iter().enumerate() {
+        let mut chart = Chart::new(figure, &mut looks);
+        let facet = if figure.facet.is_empty() { String::new() } else { format!(", {}", figure.facet) };
+        chart.caption("title", &format!("{}{facet}", section.title));
+        if at == 0 || !std::ptr::eq(shown[at - 1].0, *section) {
+            chart.caption("muted", &setting(section));
+            section.headline().iter().for_each(|headline| chart.caption("label", headline));
+        }
+        chart.legend();
+        let mut measures = figure.measures();
+        measures.retain(|measure| matches!(measure, Measure::Throughput(_) | Measure::Latency));
+        chart.panels(&measures);
+        chart.faults();
+        if is_cut && at + 1 == shown.len() {
+            let failed = sections.iter().flat_map(Section::records).filter(|record| record.status.is_fault()).count();
+            chart.caption("bad", &format!("More figures are left out. In all, {failed} results failed."));
+            chart.height += 10.0;
+        }
+        body += &format!("<g transform=\"translate(0 {height})\">\n{}</g>\n", chart.svg);
+        height += chart.height;
+    }
+    let attributes = format!("xmlns=\"http://www.w3.org/2000/svg\" width=\"{WIDTH}\" height=\"{height}\" ");
+    framed(&attributes, &format!("<style>\n{}</style>\n{body}", chart::STYLE), height)
+}

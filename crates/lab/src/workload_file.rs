@@ -1,0 +1,131 @@
+//! Users' own workloads, from a TOML file.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use serde_json::{Map, Value};
+use toml::de::{DeTable, DeValue};
+use undivided::{Error, ErrorKind, Result};
+use undivided_core::ensure;
+
+use crate::fields::Fields;
+use crate::files::{self, printable, shortened};
+use crate::operation::Workload;
+use crate::operations::KINDS;
+
+const MOST_BYTES: u64 = 1 << 20;
+const MOST_WORKLOADS: usize = 10_000;
+
+pub fn is_named(argument: &str) -> bool {
+    Path::new(argument).extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+}
+
+fn object(table: &DeTable) -> Map<String, Value> {
+    table.iter().map(|(key, value)| (key.get_ref().to_string(), plain(value.get_ref()))).collect()
+}
+
+/// What JSON cannot hold becomes text, which no key takes for a number.
+fn plain(value: &DeValue) -> Value {
+    match value {
+        DeValue::String(text) => text.as_ref().into(),
+        DeValue::Integer(number) => {
+            i64::from_str_radix(number.as_str(), number.radix()).map_or_else(|_| number.as_str().into(), Into::into)
+        }
+        DeValue::Float(number) => match number.as_str().parse::<f64>() {
+            Ok(number) if number.is_finite() => number.into(),
+            _ => number.as_str().into(),
+        },
+        DeValue::Boolean(truth) => (*truth).into(),
+        DeValue::Datetime(time) => time.to_string().into(),
+        DeValue::Array(values) => values.iter().map(|value| plain(value.get_ref())).collect(),
+        DeValue::Table(table) => object(table).into(),
+    }
+}
+
+/// The table's keys with each combination of those of its `sweep`, and what that adds to the name.
+fn swept(mut values: Map<String, Value>, room: usize) -> Result<Vec<(String, Map<String, Value>)>> {
+    let sweep = values.remove("sweep").unwrap_or_else(|| Map::new().into());
+    ensure!(sweep.is_object(), Value, "sweep is {sweep}; a table such as {{ seq_len = [512, 1024] }} would fit");
+    let axes = sweep.as_object().into_iter().flatten();
+    let count =
+        axes.clone().fold(1, |count: usize, (_, list)| count.saturating_mul(list.as_array().map_or(1, Vec::len)));
+    ensure!(count <= room, Value, "it makes too many workloads; a file of at most {MOST_WORKLOADS} would fit");
+    let mut points = vec![(String::new(), values)];
+    for (key, list) in axes {
+        let choices = list.as_array().map_or(&[][..], Vec::as_slice);
+        ensure!(!choices.is_empty(), Value, "{key} is {list} in sweep; a list of one value or more would fit");
+        ensure!(!points[0].1.contains_key(key), Value, "{key} is given both alone and in sweep");
+        let with = |(name, values): &(String, Map<_, _>), choice: &Value| {
+            let mut values = values.clone();
+            values.insert(key.clone(), choice.clone());
+            (format!("{name}_{key}={}", choice.as_str().map_or_else(|| choice.to_string(), Into::into)), values)
+        };
+        points = points.iter().flat_map(|point| choices.iter().map(move |choice| with(point, choice))).collect();
+    }
+    Ok(points)
+}
+
+fn workload(suite: &str, ending: &str, values: Map<String, Value>) -> Result<Workload> {
+    let mut fields = Fields::new(values);
+    let name = fields
+        .get("name", "some text", |value| value.as_str().map(printable).filter(|name| !name.trim().is_empty()))?;
+    let name = name.ok_or_else(|| fields.missing("name"))? + &printable(ending);
+    let kind =
+        fields.choice("op", &KINDS.iter().map(|kind| (kind.name, kind)).collect::<Vec<_>>())?.unwrap_or(&KINDS[0]);
+    let seed = fields.count("seed")?.unwrap_or(0) as u64;
+    let operation = (kind.read)(&mut fields)?;
+    fields.finish()?;
+    // This states the problem, and so finds what else is wrong with it.
+    operation.work()?;
+    Ok(Workload { suite: suite.into(), name, seed, scaled_down: false, operation })
+}
+
+fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Workload>> {
+    let damage = |offset: usize, what: &str| {
+        let line = 1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count();
+        files::damage(path, line, shortened(&printable(what), 400))
+    };
+    let text =
+        str::from_utf8(bytes).map_err(|error| damage(error.valid_up_to(), "it is not UTF-8; save it as that"))?;
+    let document =
+        DeTable::parse(text).map_err(|error| damage(error.span().map_or(0, |span| span.start), error.message()))?;
+    let suite = printable(&path.file_stem().unwrap_or_default().to_string_lossy());
+    let (mut workloads, mut names) = (Vec::new(), HashSet::new());
+    for (key, tables) in document.get_ref() {
+        let Some(tables) = tables.get_ref().as_array().filter(|_| key.get_ref() == "workload") else {
+            return Err(damage(
+                key.span().start,
+                &format!("it has {}; only tables headed [[workload]] fit", key.get_ref()),
+            ));
+        };
+        for table in tables.iter() {
+            let Some(keys) = table.get_ref().as_table() else {
+                return Err(damage(table.span().start, "a workload must be a table"));
+            };
+            let read = swept(object(keys), MOST_WORKLOADS - workloads.len()).and_then(|points| {
+                points.into_iter().try_for_each(|(ending, values)| {
+                    let workload = workload(&suite, &ending, values)?;
+                    let name = &workload.name;
+                    ensure!(names.insert(name.clone()), Value, "name is {name:?}, which an earlier workload has");
+                    workloads.push(workload);
+                    Ok(())
+                })
+            });
+            // A message starts with the key that it is about.
+            read.map_err(|error| {
+                let message = error.to_string();
+                let key = keys.keys().find(|key| message.starts_with(&format!("{} ", key.get_ref())));
+                damage(key.map_or(table.span().start, |key| key.span().start), &message)
+            })?;
+        }
+    }
+    match workloads.is_empty() {
+        true => Err(Error::new(ErrorKind::Value, format!("{} has no table headed [[workload]]", path.display()))),
+        false => Ok(workloads),
+    }
+}
+
+/// The file's name is their suite's.
+pub fn read(path: &Path) -> Result<Vec<Workload>> {
+    parse(path, &files::read(path, MOST_BYTES)?)
+}

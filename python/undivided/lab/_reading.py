@@ -1,0 +1,56 @@
+"""`summarize` and `viz`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import math
+import os
+import warnings
+from collections.abc import Iterable
+
+from .. import _native
+
+Path = str | os.PathLike[str]
+
+
+def _paths(files: Path | Iterable[Path]) -> list[str]:
+    return [os.fspath(files)] if isinstance(files, (str, os.PathLike)) else [os.fspath(file) for file in files]
+
+
+def _warn(messages: list[str]) -> None:
+    for message in messages:
+        warnings.warn(message, stacklevel=3)
+
+
+def summarize(jsonl_files: Path | Iterable[Path]) -> None:
+    """Prints each entry's newest run: its median time, whether it passed, and why not."""
+    text, _, messages = _native.lab_summarize(_paths(jsonl_files))
+    _warn(messages)
+    print(text, end="")
+
+
+def _draw_png(files: list[str], path: str) -> None:
+    times = {(name, workload): time for name, workload, time in _native.lab_summarize(files)[1]}
+    names, workloads = (list(dict.fromkeys(key[side] for key in times)) for side in (0, 1))
+    figure = importlib.import_module("matplotlib.figure").Figure(figsize=(10, 6), layout="constrained")
+    axes = figure.subplots()
+    lines = [axes.plot([times.get((name, workload)) or math.nan for workload in workloads], "o-")[0] for name in names]
+    axes.set_xticks(range(len(workloads)), workloads, rotation=30, ha="right", parse_math=False)
+    axes.set_ylabel("median time in ms")
+    for text in axes.legend(lines, names).get_texts():
+        text.set_parse_math(False)
+    figure.savefig(path)
+
+
+def viz(jsonl_files: Path | Iterable[Path], out: Path | None = None) -> None:
+    """Writes what `undivided report` does to `out`, which ends in .svg, .html or .md.
+
+    By default that is latency.svg. Where matplotlib is installed, latency.png then gets the passing times too.
+    """
+    files, written = _paths(jsonl_files), [os.fspath(out or "latency.svg")]
+    _warn(_native.lab_report(files, written[0]))
+    if out is None and importlib.util.find_spec("matplotlib"):
+        written.append("latency.png")
+        _draw_png(files, written[1])
+    print(f"Saved {' and '.join(written)}")
