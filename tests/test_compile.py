@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 import undivided
-from support import counting, learning, normal, rows
+from support import counting, int32, learning, normal, rows
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
@@ -49,10 +49,31 @@ def explicit(q, k, v):
 CALLS = [transposed, everything, packed, explicit]
 
 
+def layer(q, k, v):
+    """The other operations that have gradients."""
+    parts = [
+        undivided.attention(q, k[:, s], v[:, s], return_lse=True, deterministic=True)
+        for s in (slice(3), slice(3, None))
+    ]
+    out = undivided.merge([part[0] for part in parts], [part[1] for part in parts])[0]
+    hidden = undivided.linear(undivided.add(out, v[0, 0, 0]), k[0, :, 0] / 8, v[0, :, 0, 0], activation="gelu")
+    return undivided.log_softmax(undivided.matmul(undivided.softmax(hidden), v[0, :, 1]), 1)
+
+
+def decoding(q, k_cache, v_cache):
+    lengths = torch.arange(q.shape[0], dtype=torch.int32, device=q.device) + 1
+    rotary = undivided.Rotary(k_cache[0, :, 0, :8].cos(), k_cache[0, :, 0, :8].sin())
+    new = {"new_k": q[:, :1, :3] * 2, "new_v": q[:, :1, 3:], "rotary": rotary}
+    appending = undivided.attention_cached(q[:, :1], k_cache, v_cache, lengths, causal=True, **new)
+    return appending, *undivided.attention_cached(q, k_cache, v_cache, lengths + 1, window=(2, None), return_lse=True)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("call", CALLS)
-def test_opcheck(device, dtype, call):
-    assert_passes_opcheck(call, *small(device, dtype))
+def test_every_operation_passes_opcheck(device, dtype):
+    checked = assert_passes_opcheck(decoding, *small(device, dtype), trains=False)
+    for call in *CALLS, layer:
+        checked |= assert_passes_opcheck(call, *small(device, dtype))
+    assert checked == {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("undivided::")}
 
 
 @pytest.mark.parametrize("call", [transposed, *(pytest.param(call, marks=pytest.mark.slow) for call in CALLS[1:])])
@@ -63,9 +84,39 @@ def test_one_graph_trains_at_every_size(device, dtype, call):
 @pytest.mark.slow
 def test_inductor_gives_eagers_values_and_strides(device, dtype):
     def calls(*inputs):
-        return transposed(*inputs), *everything(*inputs), packed(*inputs)
+        return transposed(*inputs), *everything(*inputs), packed(*inputs), layer(*inputs)
 
     assert_compiles(calls, small(device, dtype), small(device, dtype, length=9, batch=4), backend="inductor")
+
+
+@pytest.mark.slow
+def test_inductor_appends_to_a_cache_where_it_lies(device, dtype, monkeypatch):
+    samples = small(device, dtype), small(device, dtype, length=9, batch=4)
+    assert_compiles(decoding, *samples, trains=False, backend="inductor")
+
+    def latent(q, cache, lengths):
+        return undivided.attention_cached(q, cache, cache[..., :32], lengths, new_k=q[:, :, :3])
+
+    q, k_cache, v_cache = samples[0]
+    lengths, places, run = int32([1, 2], device), [], undivided._native.attention_cached
+    expected = step(latent, [q, k_cache, lengths], trains=False)
+    monkeypatch.setattr(undivided._native, "attention_cached", lambda *x: places.append(x[1][1].data_ptr()) or run(*x))
+    torch.testing.assert_close([torch.compile(latent, fullgraph=True)(q, k_cache, lengths), q, k_cache], expected[:3])
+    torch.compile(decoding, fullgraph=True, dynamic=True)(q, k_cache, v_cache)
+    assert places == [k_cache.data_ptr()] * 3
+
+
+@pytest.mark.gpu
+def test_a_compiled_cuda_graph_decodes():
+    compiled, inputs = torch.compile(decoding, fullgraph=True, mode="reduce-overhead"), small("cuda", torch.float16)
+    for cache in inputs[1:]:
+        torch._dynamo.mark_static_address(cache)
+    torch._dynamo.utils.counters.clear()
+    for _ in range(4):
+        inputs[0].normal_()
+        expected = step(decoding, inputs, trains=False)
+        torch.testing.assert_close([*compiled(*inputs), *inputs], expected, rtol=5e-3, atol=5e-3)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 def dropped(q, k, v):

@@ -40,7 +40,10 @@ def masks(monkeypatch):
 
 def training_step(model, used=None, **inputs):
     logits = model(**inputs).logits
-    logits = logits if used is None else logits[used.bool()]
+    return with_gradients(model, logits if used is None else logits[used.bool()])
+
+
+def with_gradients(model, logits):
     return [logits, *torch.autograd.grad(logits.sin().mean(), list(model.parameters()), materialize_grads=True)]
 
 
@@ -63,10 +66,10 @@ def test_packed_sequences_stay_apart(device, kind, told, masks):
     inputs = {"input_ids": tokens, "position_ids": positions}
     offsets = torch.tensor([0, *lengths], device=device).cumsum(0)
     extra = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets} if told == "cu_seq_lens" else {"use_cache": False}
-    found = training_step(ours, **inputs, **extra)
-    assert_close_to_eager(found, training_step(eager, **inputs, use_cache=False))
-    alone = [eager(sequence[None]).logits[0] for sequence in tokens.flatten().split(lengths)]
-    assert_close_to_eager([found[0].flatten(0, 1)], [torch.cat(alone)])
+    alone = torch.cat([eager(sequence[None]).logits[0] for sequence in tokens.flatten().split(lengths)]).view(2, 20, -1)
+    if told == "position_ids" and not torch.allclose(eager(**inputs, **extra).logits, alone, atol=1e-2):
+        pytest.skip(f"skipped: {kind} does not pack by position in transformers {transformers.__version__}")
+    assert_close_to_eager(training_step(ours, **inputs, **extra), with_gradients(eager, alone))
     assert not masks
 
 

@@ -21,7 +21,9 @@ def assert_compiles(call, *samples, trains=True, backend="aot_eager"):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for inputs in samples:
             found, expected = step(compiled, inputs, trains), step(call, inputs, trains)
-            torch.testing.assert_close(found, expected)
+            # Inductor rounds torch's own 16-bit operations less often than eager does.
+            tolerance = 2e-2 if backend == "inductor" and inputs[0].element_size() == 2 else None
+            torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
             assert found[0].stride() == expected[0].stride()
 
 
@@ -47,3 +49,4 @@ def assert_passes_opcheck(call, *inputs, trains=True):
     assert calls
     for op, arguments in calls:
         torch.library.opcheck(op, arguments)
+    return {op.name() for op, _ in calls}
