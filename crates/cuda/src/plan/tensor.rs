@@ -42,7 +42,7 @@ impl Tensor {
         let mut tensor = Self { address: Address::Absolute(view.address), dtype: view.dtype, ..Self::NULL };
         for (axis, (&extent, &stride)) in view.shape().iter().zip(view.strides()).enumerate() {
             tensor.shape[axis] = extent;
-            tensor.strides[axis] = if extent == 1 { 0 } else { stride as i64 * view.dtype.bytes() as i64 };
+            tensor.strides[axis] = if extent < 2 { 0 } else { stride as i64 * view.dtype.bytes() as i64 };
         }
         tensor
     }
