@@ -81,10 +81,11 @@ impl Report {
         self.outcomes.iter().filter(|(_, outcome)| !outcome.failures.is_empty())
     }
 
-    /// Prints the report, and panics if a case failed or there was none.
+    /// Prints the report, and panics if a case failed or there was none. One share of the cases may be empty.
     pub fn assert_passed(&self) {
         println!("{self}");
-        assert!(!self.outcomes.is_empty(), "{}: UNDIVIDED_CASES matches no case", self.path);
+        let is_shared = share().1 > 1;
+        assert!(is_shared || !self.outcomes.is_empty(), "{}: UNDIVIDED_CASES matches no case", self.path);
         let failed = self.failed().count();
         assert!(failed == 0, "{}: {failed} cases failed; UNDIVIDED_CASES=name runs one alone", self.path);
     }

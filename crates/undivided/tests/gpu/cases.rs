@@ -160,9 +160,17 @@ fn mma_kernels_in_99_kb() {
 }
 
 #[test]
-#[ignore = "for compute-sanitizer: `with_flags` holds the same cases"]
+#[ignore = "for compute-sanitizer: other tests hold the same cases"]
 fn tiny() {
-    passes(", tiny", Tier::Tiny..=Tier::Tiny, true, identity);
+    let tiny = || Tier::Tiny..=Tier::Tiny;
+    let paths: [fn(Chip) -> Chip; 2] = [identity, |chip| Chip { mma_only: true, ..chip }];
+    for path in paths {
+        passes(", tiny", tiny(), true, path);
+        passes_of(cached::table(Tier::Tiny), ", tiny, over a cache", tiny(), false, path);
+        passes_of(cached::merge::table(), ", tiny, merging", tiny(), false, path);
+        passes_of(matmul::table(Tier::Tiny), ", tiny matrix products", tiny(), false, path);
+        passes_of(rowwise::table(Tier::Tiny), ", tiny softmax and add", tiny(), false, path);
+    }
 }
 
 #[test]
