@@ -1,6 +1,7 @@
 //! Assembles the kernels of problems that cover every pair of options, and fails on a spill or a C75xx note: ptxas
 //! exits 0 on both, though they cost a kernel much of its speed. `PTXAS` names the assembler.
 
+mod caches;
 mod problems;
 mod products;
 mod rowwise;
@@ -14,7 +15,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
 use undivided_core::DType;
-use undivided_cuda::plan::Chip;
+use undivided_cuda::plan::{Chip, Plan};
 use undivided_ptx::launch::Kernel;
 
 type Choice = [usize; Options::COUNTS.len()];
@@ -75,10 +76,16 @@ fn assert_clean(problems: impl IntoIterator<Item = Options>) {
 }
 
 fn assert_clean_on(problems: impl IntoIterator<Item = (Options, (Chip, &'static str))>) {
+    assert_plans_are_clean(problems.into_iter().flat_map(|(options, (chip, architecture))| {
+        options.plans(&chip, true).into_iter().map(move |plan| (plan, architecture))
+    }));
+}
+
+fn assert_plans_are_clean(plans: impl Iterator<Item = (Plan, &'static str)>) {
     let Some(ptxas) = ptxas() else { return };
     let mut variants = BTreeMap::new();
-    for (options, (chip, architecture)) in problems {
-        for launch in options.plans(&chip, true).into_iter().flat_map(|plan| plan.launches) {
+    for (plan, architecture) in plans {
+        for launch in plan.launches {
             variants.insert(format!("{architecture}: {:?}", launch.kernel), (launch.kernel, architecture));
         }
     }

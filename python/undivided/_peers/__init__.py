@@ -38,6 +38,7 @@ PEERS = {
 #: The module that says how each peer takes an operation: its KERNELS map a peer to a function from a Job to a Kernel.
 OPERATIONS = {
     "attention": "attention",
+    "decode": "decode",
     "matmul": "matmul",
     "softmax": "rowwise",
     "add": "rowwise",

@@ -62,7 +62,7 @@ def _sdpa(job: Job) -> Attend:
 
 
 @contextlib.contextmanager
-def _only(backend: SDPBackend) -> Iterator[None]:
+def only(backend: SDPBackend) -> Iterator[None]:
     try:
         with sdpa_kernel(backend):
             yield
@@ -75,7 +75,7 @@ def _only(backend: SDPBackend) -> Iterator[None]:
 def sdpa_backend(backend: SDPBackend, job: Job) -> Kernel | None:
     if job.workload.lengths:
         return None
-    return Kernel(_in_layout("bhsd", job, _sdpa(job)), functools.partial(_only, backend))
+    return Kernel(_in_layout("bhsd", job, _sdpa(job)), functools.partial(only, backend))
 
 
 def torch_on_cpu(job: Job) -> Kernel | None:

@@ -33,7 +33,7 @@ const PRODUCT_RATE: f32 = 700.0;
 const TEAMS: [(usize, usize); 5] = [(1, 1), (2, 1), (4, 1), (4, 2), (8, 1)];
 
 /// The fastest kernel, and how many of its blocks the chip holds. A row's bits depend on the keys in a step, so those
-/// depend on nothing but the cache's type and dims, and the chip.
+/// depend on nothing but the cache's layout and the chip.
 pub fn choose(
     problem: &CachedProblem,
     features: Features,
@@ -59,7 +59,9 @@ pub fn choose(
     };
     narrow.latent = problem.is_latent() && narrow.shapes()[2].columns <= narrow.shapes()[1].columns;
     // Latent keys are wide, and their products would wait for each other with only 16.
-    if narrow.stage_bytes() > STAGE_BYTES && !(narrow.latent && 2 * narrow.shared_bytes() <= room(chip)) {
+    let is_small = narrow.stage_bytes() <= STAGE_BYTES || (narrow.latent && 2 * narrow.shared_bytes() <= room(chip));
+    // Halves pass through registers.
+    if !is_small || grain == Grain::Halves {
         narrow.keys = 16;
     }
     narrow.paging = paging(problem, narrow.keys);
@@ -78,7 +80,7 @@ fn paging(problem: &CachedProblem, keys: usize) -> Paging {
 
 fn fits_registers(config: &attend::Config) -> bool {
     let is_light = config.element != Float::Single && config.slice() <= 128 && config.grain == Grain::Chunks;
-    config.warps() <= MOST_WARPS && (config.team.strips == 1 || is_light)
+    config.warps() <= MOST_WARPS && (config.team.strips == 1 || (is_light && config.features.alibi.is_none()))
 }
 
 /// The shared memory of a multiprocessor.

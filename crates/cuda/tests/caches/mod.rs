@@ -1,0 +1,105 @@
+//! The plans of attention over a cache: what they need, and that their kernels assemble.
+
+use undivided_core::DType::{self, Bf16, F16, F32};
+use undivided_core::attention::{Cache, Cached, CachedProblem, Call, Causal, QueryPositions, Rotary};
+use undivided_core::{ErrorKind, Result, View};
+use undivided_cuda::plan::{self, Chip, Plan};
+
+use crate::{MMA_CARDS, assert_plans_are_clean};
+
+#[derive(Clone, Copy)]
+struct Serving {
+    dtype: DType,
+    /// Of keys and of values, which are latent at 576.
+    dims: [usize; 2],
+    sequences: usize,
+    queries: usize,
+    capacity: usize,
+    page_size: Option<usize>,
+    /// Packed queries, an append, padding and every change to the scores.
+    has_all_options: bool,
+    batch_invariant: bool,
+}
+
+const PLAIN: Serving = Serving {
+    dtype: Bf16,
+    dims: [128; 2],
+    sequences: 8,
+    queries: 1,
+    capacity: 4096,
+    page_size: None,
+    has_all_options: false,
+    batch_invariant: false,
+};
+
+impl Serving {
+    fn plan(&self, chip: &Chip) -> Result<Plan> {
+        let Self { dtype, dims: [dim, value_dim], sequences, queries, capacity, .. } = *self;
+        let view = |at: u64, dtype, shape: &[usize]| View::contiguous("it", at << 48, dtype, shape).unwrap();
+        let tokens = |at, heads, dim| match self.has_all_options {
+            true => view(at, dtype, &[sequences * queries, heads, dim]),
+            false => view(at, dtype, &[sequences, queries, heads, dim]),
+        };
+        let (size, list) = (self.page_size.unwrap_or(capacity), view(1, DType::I32, &[sequences]));
+        let [k, mut v] = [(2, dim), (3, value_dim)].map(|(at, dim)| view(at, dtype, &[sequences, size, 8, dim]));
+        if dim == 576 {
+            v = View::new("v", k.address, dtype, v.shape(), k.strides())?;
+        }
+        let mut call = Call { causal: Causal::BottomRight, ..Call::new(tokens(4, 32, dim), k, v) };
+        let pages = self.page_size.map(|size| view(5, DType::I32, &[sequences, capacity / size]));
+        let mut cache = Cache { pages, batch_invariant: self.batch_invariant, ..Cache::new(list) };
+        if self.has_all_options {
+            let (of_heads, table) = (Some(view(6, F32, &[32])), view(7, F32, &[capacity, 16]));
+            call = Call { window: [100, 0], softcap: Some(30.0), alibi: of_heads, sinks: of_heads, ..call };
+            cache.rotary = Some(Rotary { cos: table, sin: table, interleaved: false, queries: QueryPositions::Own });
+            (cache.new_k, cache.new_v) = (Some(tokens(8, 8, dim)), Some(tokens(9, 8, value_dim)));
+            (cache.starts, cache.query_offsets) = (Some(list), Some(view(10, DType::I32, &[sequences + 1])));
+        }
+        plan::cached(&Cached::new(CachedProblem::new(&call, &cache)?, &tokens(11, 32, value_dim), None)?, chip)
+    }
+}
+
+#[test]
+fn scratch_does_not_grow_with_the_capacity() {
+    for (queries, batch_invariant) in [(1, false), (1, true), (500, false), (500, true)] {
+        let scratch =
+            |capacity| Serving { capacity, queries, batch_invariant, ..PLAIN }.plan(&Chip::H100).unwrap().scratch_bytes;
+        assert_eq!(scratch(512), scratch(1 << 22));
+        assert!(scratch(512) < 40 << 20, "{} bytes", scratch(512));
+    }
+}
+
+#[test]
+fn what_the_kernels_cannot_take_is_named() {
+    for (serving, chip, words) in [
+        (Serving { dims: [584, 64], ..PLAIN }, Chip::H100, "1 to 576"),
+        (
+            Serving { sequences: 1 << 20, capacity: 1 << 20, page_size: Some(16), ..PLAIN },
+            Chip::H100,
+            "split the batch",
+        ),
+        (Serving { dims: [568, 512], dtype: F32, ..PLAIN }, Chip::RTX_4090, "shared memory"),
+    ] {
+        let error = serving.plan(&chip).unwrap_err();
+        assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains(words), "{error}");
+    }
+}
+
+/// Each kind of head takes few rows and many, plainly and with every option. The other cards take turns.
+#[test]
+fn kernels_assemble_cleanly() {
+    let kinds =
+        [(Bf16, [128; 2]), (F16, [64; 2]), (Bf16, [256; 2]), (Bf16, [576, 512]), (F32, [128; 2]), (F16, [47, 100])];
+    let count = if std::env::var_os("UNDIVIDED_QUICK").is_some() { 1 } else { usize::MAX };
+    let servings = kinds.into_iter().flat_map(|(dtype, dims)| {
+        [(1, false), (1, true), (512, false), (512, true)].map(|(queries, has_all_options)| {
+            let (page_size, batch_invariant) = (Some(if has_all_options { 5 } else { 16 }), has_all_options);
+            Serving { dtype, dims, queries, page_size, has_all_options, batch_invariant, ..PLAIN }
+        })
+    });
+    let dealt = servings.take(count).enumerate().flat_map(|(turn, serving)| {
+        let cards = [(Chip::H100, "sm_90a")].into_iter().chain((turn % 3 == 0).then_some(MMA_CARDS[turn / 3 % 4]));
+        cards.map(move |(chip, architecture)| (serving.plan(&chip).unwrap(), architecture))
+    });
+    assert_plans_are_clean(dealt);
+}

@@ -1,0 +1,205 @@
+//! Causal attention over a cache, as one of the lab's operations.
+
+mod read;
+mod suite;
+
+use std::rc::Rc;
+
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+use rand::seq::SliceRandom;
+use serde_json::{Value, json};
+use undivided::{DType, Result, internal};
+use undivided_core::attention::{self, Cache, Cached, CachedProblem, Causal};
+use undivided_core::reference::Expectation;
+use undivided_core::{View, ensure};
+
+use crate::inputs::{Distribution, Input, Inputs};
+use crate::operation::{Call, Change, Check, Kind, OURS, Operation, Rate, Work};
+use crate::rig::Rig;
+
+pub const KIND: Kind = Kind { name: "decode", suites: &[suite::SUITE], read: read::read };
+
+const INVARIANT: &str = "undivided-invariant";
+
+#[derive(Clone, Debug)]
+pub struct Decode {
+    dtype: DType,
+    /// Each sequence's queries, which are packed unless all have as many; and its keys, the queries' own included.
+    queries: Vec<usize>,
+    keys: Vec<usize>,
+    heads: usize,
+    key_heads: usize,
+    dim: usize,
+    value_dim: usize,
+    /// The values are the keys' first columns.
+    latent: bool,
+    /// The pages lie in a random order.
+    page_size: Option<usize>,
+    /// Whether the batch-invariant form gets a row too.
+    invariant: bool,
+}
+
+impl Decode {
+    fn is_packed(&self) -> bool {
+        self.queries.iter().any(|&count| count != self.queries[0])
+    }
+
+    fn longest(&self) -> usize {
+        self.keys.iter().copied().max().unwrap_or(0)
+    }
+
+    /// Of q, or of the output.
+    fn tokens(&self, name: &str, dim: usize) -> Result<View> {
+        let shape = match self.is_packed() {
+            true => vec![self.queries.iter().sum(), self.heads, dim],
+            false => vec![self.queries.len(), self.queries[0], self.heads, dim],
+        };
+        View::contiguous(name, 0, self.dtype, &shape)
+    }
+
+    fn page_count(&self, size: usize) -> usize {
+        self.keys.iter().map(|keys| keys.div_ceil(size)).sum()
+    }
+
+    fn cache(&self, name: &str, dim: usize) -> Result<View> {
+        let [count, size] =
+            self.page_size.map_or([self.keys.len(), self.longest()], |size| [self.page_count(size), size]);
+        View::contiguous(name, 0, self.dtype, &[count, size, self.key_heads, dim])
+    }
+
+    fn table(&self, size: usize) -> Vec<u8> {
+        let mut free: Vec<i32> = (0..self.page_count(size) as i32).collect();
+        free.shuffle(&mut SmallRng::seed_from_u64(0));
+        let entries = self.keys.iter().flat_map(|&keys| (0..self.longest()).step_by(size).map(move |slot| slot < keys));
+        entries.flat_map(|is_used| free.pop_if(|_| is_used).unwrap_or(-1).to_ne_bytes()).collect()
+    }
+
+    fn problem(&self, inputs: &Inputs, set: usize, batch_invariant: bool) -> Result<CachedProblem> {
+        let k = inputs.view("k", set)?;
+        let columns = || View::new("v", k.address, k.dtype, self.cache("v", self.value_dim)?.shape(), k.strides());
+        let v = inputs.find("v", set).map_or_else(columns, Ok)?;
+        let call =
+            attention::Call { causal: Causal::BottomRight, ..attention::Call::new(inputs.view("q", set)?, k, v) };
+        let (pages, query_offsets) = (inputs.find("pages", set), inputs.find("cu_seqlens_q", set));
+        let cache = Cache { pages, query_offsets, batch_invariant, ..Cache::new(inputs.view("lengths", set)?) };
+        CachedProblem::new(&call, &cache)
+    }
+}
+
+/// One number if all are equal, and else their range.
+fn spread(counts: &[usize]) -> String {
+    let (least, most) = (counts.iter().min().unwrap_or(&0), counts.iter().max().unwrap_or(&0));
+    if least == most { most.to_string() } else { format!("{least}..{most}") }
+}
+
+impl Operation for Decode {
+    fn kind(&self) -> &'static str {
+        KIND.name
+    }
+
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn describe(&self) -> String {
+        let Self { dtype, heads, key_heads, dim, value_dim, .. } = self;
+        let (batch, queries, keys) = (self.keys.len(), spread(&self.queries), spread(&self.keys));
+        let dims = if dim == value_dim { dim.to_string() } else { format!("{dim}/{value_dim}") };
+        let mut words = vec![format!("decode {dtype} ({batch}, {queries}/{keys}, {heads}/{key_heads}, {dims})")];
+        words.extend(self.latent.then(|| "latent".into()));
+        words.extend(self.page_size.map(|size| format!("pages of {size}")));
+        words.join(" ")
+    }
+
+    fn fields(&self) -> Value {
+        json!({
+            "batch": self.keys.len(),
+            "seq_len": self.queries.iter().max(),
+            "kv_len": self.longest(),
+            "lengths": self.queries,
+            "kv_lengths": self.keys,
+            "heads": self.heads,
+            "kv_heads": self.key_heads,
+            "head_dim": self.dim,
+            "value_dim": self.value_dim,
+            "latent": self.latent,
+            "page_size": self.page_size,
+        })
+    }
+
+    fn work(&self) -> Result<Work> {
+        let sequences =
+            self.queries.iter().zip(&self.keys).map(|(&queries, &keys)| [queries, keys].map(|it| it as f64));
+        let pairs: f64 = sequences.map(|[queries, keys]| queries * (keys - (queries - 1.0) / 2.0)).sum();
+        let [queries, keys] = [&self.queries, &self.keys].map(|counts| counts.iter().sum::<usize>() as f64);
+        let of_query = self.heads as f64 * (self.dim + self.value_dim) as f64;
+        let of_key = self.key_heads as f64 * (self.dim + if self.latent { 0 } else { self.value_dim }) as f64;
+        let bytes = (queries * of_query + keys * of_key) * self.dtype.bytes() as f64;
+        Ok(Work { flops: (2.0 * pairs * of_query) as u64, bytes: bytes as u64, rate: Rate::Bytes })
+    }
+
+    fn inputs(&self) -> Result<Vec<Input>> {
+        let integers = |name, list: Vec<usize>| {
+            let layout = View::contiguous(name, 0, DType::I32, &[list.len()])?;
+            Ok(Input::integers(name, layout, list.into_iter().map(|number| number as i32).collect()))
+        };
+        // Peers without pages copy the caches beforehand.
+        let cache = |name, dim| {
+            Ok(Input { refreshed: false, ..Input::drawn(name, self.cache(name, dim)?, Distribution::Normal) })
+        };
+        let q = Input::drawn("q", self.tokens("q", self.dim)?, Distribution::Normal);
+        let mut inputs = vec![Ok(q), cache("k", self.dim), integers("lengths", self.keys.clone())];
+        inputs.extend((!self.latent).then(|| cache("v", self.value_dim)));
+        if self.is_packed() {
+            let ends = self.queries.iter().scan(0, |end, count| Some(*end + count).inspect(|&next| *end = next));
+            inputs.push(integers("cu_seqlens_q", [0].into_iter().chain(ends).collect()));
+        }
+        if let Some(size) = self.page_size {
+            let (shape, own) = ([self.keys.len(), self.longest().div_ceil(size)], self.clone());
+            let layout = View::contiguous("pages", 0, DType::I32, &shape)?;
+            inputs.push(Ok(Input::given("pages", layout, move || own.table(size))));
+        }
+        inputs.into_iter().collect()
+    }
+
+    fn results(&self) -> Result<Vec<View>> {
+        Ok(vec![self.tokens("out", self.value_dim)?])
+    }
+
+    fn forms(&self) -> Vec<&'static str> {
+        [OURS].into_iter().chain(self.invariant.then_some(INVARIANT)).collect()
+    }
+
+    fn prepare<'a>(&'a self, form: &str, rig: &'a Rig, inputs: &Inputs) -> Result<Call<'a>> {
+        let sets =
+            (0..inputs.sets).map(|set| self.problem(inputs, set, form == INVARIANT)).collect::<Result<Vec<_>>>()?;
+        Ok(Box::new(move |set, results, scratch| {
+            // SAFETY: the inputs and the results outlive the call, and all are on the rig's stream.
+            unsafe { internal::cached(&Cached::new(sets[set], &results[0], None)?, rig.stream(), scratch) }
+        }))
+    }
+
+    fn check(&self, inputs: &Inputs) -> Result<Check> {
+        let expectation = Expectation::cached(&self.problem(inputs, 0, false)?, &inputs.memory(), inputs.coverage())?;
+        Ok(Box::new(move |results, memory| Ok(vec![expectation.tensors[0].judge(&results[0], memory)?.into()])))
+    }
+
+    fn changed(&self, change: Change) -> Result<Option<Rc<dyn Operation>>> {
+        ensure!(!matches!(change, Change::Backward), Value, "attention over a cache has no backward pass");
+        Ok(match change {
+            Change::Type(dtype) if dtype != self.dtype => Some(Rc::new(Self { dtype, ..self.clone() })),
+            _ => None,
+        })
+    }
+
+    /// Large batches lose sequences, and others keys.
+    fn halved(&self) -> Option<Rc<dyn Operation>> {
+        let half = |counts: &[usize]| match counts.len() {
+            count @ 9.. => counts[..count / 2].to_vec(),
+            _ => counts.iter().map(|count| count.div_ceil(2)).collect(),
+        };
+        let halved = Self { queries: half(&self.queries), keys: half(&self.keys), ..self.clone() };
+        (halved.keys != self.keys).then(|| Rc::new(halved) as _)
+    }
+}
