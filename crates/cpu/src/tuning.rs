@@ -47,6 +47,9 @@ pub const MOST_PARTS: usize = 32;
 /// The key heads that take turns on a block of a cache. Their rows of a slot are neighbours, and make half a page.
 pub const HEADS_IN_TURN: usize = 8;
 
+/// Up to this many rows read a cache where it lies. More gain from a copy that is laid out for their products.
+pub const STREAMED_ROWS: usize = 32;
+
 /// Loading a row from memory takes about as long as multiplying it by this many others.
 pub const LOAD_ROWS: usize = 16;
 

@@ -2,16 +2,19 @@
 
 use std::ops::Range;
 
-use undivided_core::Result;
-use undivided_core::attention::Sizes;
+use undivided_core::attention::{Problem, Sizes};
+use undivided_core::{DType, Result, bf16, f16};
 
+use super::streaming::{Slots, key_elements};
 use super::{Panel, Pass};
+use crate::memory::Matrix;
+use crate::simd::convert::Stored;
 use crate::simd::math::{self, Exp};
 use crate::simd::prefetch::Prefetcher;
 use crate::simd::product::Old;
-use crate::simd::{Simd, Vector, floats, lane_numbers, vectorized};
+use crate::simd::{Simd, Vector, floats, lane_numbers, over_lanes, vectorized};
 use crate::tile::Tile;
-use crate::tuning::{KEY_BLOCK, PANEL};
+use crate::tuning::{KEY_BLOCK, PANEL, STREAMED_ROWS};
 
 /// What a task holds of one panel.
 pub struct Running<S: Simd> {
@@ -71,6 +74,9 @@ impl<S: Simd> Running<S> {
     }
 }
 
+/// A panel, and the block of its keys whose turn it is.
+pub type Turn<'a> = (&'a Panel<'a>, &'a Range<usize>);
+
 /// One thread's tiles.
 pub struct Block<S: Simd> {
     /// Keys on their way to being transposed.
@@ -79,6 +85,8 @@ pub struct Block<S: Simd> {
     v: Tile<S>,
     scores: Tile<S>,
     ahead: Prefetcher,
+    /// Where the keys, the values and the next keys lie.
+    runs: [Vec<Matrix>; 3],
 }
 
 impl<S: Simd> Block<S> {
@@ -89,6 +97,7 @@ impl<S: Simd> Block<S> {
             v: Tile::new(simd, KEY_BLOCK, value_dim)?,
             scores: Tile::new(simd, PANEL, KEY_BLOCK)?,
             ahead: Prefetcher::default(),
+            runs: Default::default(),
         })
     }
 
@@ -96,23 +105,53 @@ impl<S: Simd> Block<S> {
         self.k.simd
     }
 
-    /// Loads a panel's `keys`, and asks for the `next` ones.
-    pub fn load(&mut self, pass: &Pass, (panel, keys): (&Panel, &Range<usize>), next: Option<(&Panel, &Range<usize>)>) {
-        let (memory, problem) = (pass.memory, &pass.problem.attention);
-        self.ahead.clear();
-        for (cache, (panel, keys)) in [&problem.k, &problem.v].into_iter().zip(next.into_iter().cycle()) {
-            panel.keys_of(memory, cache, keys).for_each(|rows| rows.prefetch(&mut self.ahead));
+    /// Takes `turn` into `running`, and asks for the `next` turn's keys.
+    pub fn attend(&mut self, pass: &Pass, turn: Turn, next: Turn, running: &mut Running<S>) {
+        let (memory, problem, (panel, keys)) = (pass.memory, &pass.problem.attention, turn);
+        let Sizes { dim, value_dim, .. } = problem.sizes;
+        let are_whole = [(&problem.k, dim % key_elements::<S>()), (&problem.v, value_dim % S::LANES)];
+        if panel.rows.len() <= STREAMED_ROWS
+            && are_whole.iter().all(|(cache, rest)| cache.strides()[3] == 1 && *rest == 0)
+        {
+            return match problem.dtype {
+                dtype if S::PAIRS || dtype == DType::Bf16 => self.stream::<bf16>(pass, turn, next, running),
+                DType::F16 => self.stream::<f16>(pass, turn, next, running),
+                _ => self.stream::<f32>(pass, turn, next, running),
+            };
         }
-        self.staged.gather([keys.len(), problem.sizes.dim], panel.keys_of(memory, &problem.k, keys));
+        self.ahead.clear();
+        for cache in [&problem.k, &problem.v] {
+            next.0.keys_of(memory, cache, next.1).for_each(|rows| rows.prefetch(&mut self.ahead));
+        }
+        self.staged.gather([keys.len(), dim], panel.keys_of(memory, &problem.k, keys));
         self.staged.ready_to_sum_across();
         self.k.transpose_from(&self.staged);
-        self.v.gather([keys.len(), problem.sizes.value_dim], panel.keys_of(memory, &problem.v, keys));
+        self.scores.multiply(running.q.upright(), &self.k, Old::Dropped, &mut self.ahead);
+        let decays = self.find_weights(problem, turn, running);
+        self.scores.ready_to_sum_across();
+        self.v.gather([keys.len(), value_dim], panel.keys_of(memory, &problem.v, keys));
         self.v.ready_to_sum_down();
+        running.out.multiply(self.scores.upright(), &self.v, Old::Scaled(&decays), &mut self.ahead);
     }
 
-    pub fn attend(&mut self, pass: &Pass, panel: &Panel, keys: &Range<usize>, running: &mut Running<S>) {
-        let (problem, sequence, simd) = (&pass.problem.attention, &panel.located.sequence, self.simd());
-        self.scores.multiply(running.q.upright(), &self.k, Old::Dropped, &mut self.ahead);
+    fn stream<T: Stored>(&mut self, pass: &Pass, turn: Turn, next: Turn, running: &mut Running<S>) {
+        let (problem, mut runs) = (&pass.problem.attention, std::mem::take(&mut self.runs));
+        for (runs, (cache, (panel, keys))) in
+            runs.iter_mut().zip([(&problem.k, turn), (&problem.v, turn), (&problem.k, next)])
+        {
+            runs.clear();
+            runs.extend(panel.keys_of(pass.memory, cache, keys));
+        }
+        let [k, v, next_k] = runs.each_ref().map(|runs| Slots::<T>::new(runs));
+        k.score(&running.q, &mut self.scores, &v);
+        let decays = self.find_weights(problem, turn, running);
+        v.weigh(&self.scores, &decays, &mut running.out, &next_k);
+        self.runs = runs;
+    }
+
+    /// Turns products into weights, and gives each row's factor for its earlier ones.
+    fn find_weights(&mut self, problem: &Problem, (panel, keys): Turn, running: &mut Running<S>) -> [f32; PANEL] {
+        let (sequence, simd) = (&panel.located.sequence, self.simd());
         let mut decays = [0.0; PANEL];
         let rows = self.scores.rows_mut().zip(&mut running.rows).zip(&mut decays);
         vectorized!(simd, {
@@ -129,8 +168,7 @@ impl<S: Simd> Block<S> {
                 *decay = weigh(simd, scores, row);
             }
         });
-        self.scores.ready_to_sum_across();
-        running.out.multiply(self.scores.upright(), &self.v, Old::Scaled(&decays), &mut self.ahead);
+        decays
     }
 }
 
@@ -170,22 +208,14 @@ fn weigh<S: Simd>(simd: S, scores: &mut [S::Vector], row: &mut Row) -> f32 {
     for score in &*scores {
         maximum = score.max(maximum);
     }
-    // Each round combines the two halves of the lanes, until every lane has seen all.
-    for _ in 0..S::LANES.ilog2() {
-        let [low, high] = maximum.interleave(maximum);
-        maximum = low.max(high);
-    }
+    let maximum = over_lanes::<S, true>(maximum);
     // While a row has seen nothing, −∞ − −∞ would be NaN.
     let base = maximum.max(simd.splat(f32::MIN));
     for score in scores {
         *score = exp.of(*score - base);
         sum = sum + *score;
     }
-    for _ in 0..S::LANES.ilog2() {
-        let [low, high] = sum.interleave(sum);
-        sum = low + high;
-    }
     let decay = floats(&[exp.of(before - base)])[0];
-    (row.maximum, row.sum) = (floats(&[maximum])[0], row.sum * decay + floats(&[sum])[0]);
+    (row.maximum, row.sum) = (floats(&[maximum])[0], row.sum * decay + floats(&[over_lanes::<S, false>(sum)])[0]);
     decay
 }

@@ -5,8 +5,10 @@
 
 mod append;
 mod block;
+mod streaming;
 mod task;
 
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use undivided_core::attention::{Cached, CachedProblem};
@@ -68,7 +70,7 @@ struct Pass<'a> {
 
 impl Pass<'_> {
     /// Writes the results of the tokens that are not `covered` by a sequence.
-    fn clear_gaps(&self, covered: &mut dyn Iterator<Item = (usize, std::ops::Range<usize>)>) {
+    fn clear_gaps(&self, covered: &mut dyn Iterator<Item = (usize, Range<usize>)>) {
         let (memory, sizes) = (self.memory, &self.problem.attention.sizes);
         for_each_gap([sizes.batch, sizes.queries], covered, &mut |batch, tokens| {
             for head in 0..sizes.heads {
@@ -85,12 +87,16 @@ impl Pass<'_> {
         let panels: Vec<Panel> = task.panels().collect();
         let start = |panel| Running::start(block.simd(), self, panel, task.is_first);
         let mut heads = panels.iter().map(start).collect::<Result<Vec<_>>>()?;
-        let turns = |keys: std::ops::Range<usize>| (0..panels.len()).map(move |head| (head, keys.clone()));
+        let turns = |keys: Range<usize>| (0..panels.len()).map(move |head| (head, keys.clone()));
         let mut steps = pieces(task.keys.clone(), KEY_BLOCK).flat_map(turns).peekable();
         while let Some((head, keys)) = steps.next() {
-            let next = steps.peek().map(|(head, keys)| (&panels[*head], keys));
-            block.load(self, (&panels[head], &keys), next);
-            block.attend(self, &panels[head], &keys, &mut heads[head]);
+            let turn = (&panels[head], &keys);
+            block.attend(
+                self,
+                turn,
+                steps.peek().map_or(turn, |(head, keys)| (&panels[*head], keys)),
+                &mut heads[head],
+            );
         }
         Ok(heads)
     }
