@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use undivided_core::f16;
+use undivided_core::{bf16, f16};
 
 use super::{Simd, Vector, operators};
 
@@ -42,6 +42,16 @@ impl Simd for Avx2 {
     fn widen_f16(self, from: &[f16]) -> Floats {
         // SAFETY: `self` proves F16C, and the slice is as long as the load.
         Floats(unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from[..8].as_ptr().cast())) })
+    }
+
+    #[inline(always)]
+    fn widen_bf16(self, from: &[bf16]) -> Floats {
+        // SAFETY: `self` proves AVX2, and the slice is as long as the load.
+        Floats(unsafe {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(
+                from[..8].as_ptr().cast(),
+            ))))
+        })
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::{transmute, transmute_copy};
 
-use undivided_core::f16;
+use undivided_core::{bf16, f16};
 
 use super::convert::Stored;
 use super::{MAX_LANES, Simd, Vector, operators};
@@ -70,6 +70,16 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     fn widen_f16(self, from: &[f16]) -> Floats {
         // SAFETY: `self` proves AVX-512, and the slice is as long as the load.
         Floats(unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from[..16].as_ptr().cast())) })
+    }
+
+    #[inline(always)]
+    fn widen_bf16(self, from: &[bf16]) -> Floats {
+        // SAFETY: `self` proves AVX-512, and the slice is as long as the load.
+        Floats(unsafe {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(
+                from[..16].as_ptr().cast(),
+            ))))
+        })
     }
 
     #[inline(always)]

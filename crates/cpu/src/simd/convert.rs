@@ -99,6 +99,11 @@ impl Stored for bf16 {
         let rounded = bits.wrapping_add(!nan & (0x7FFF + (bits >> 16 & 1))) | (nan & 1 << 22);
         Self::from_bits((rounded >> 16) as u16)
     }
+
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, from: &[Self]) -> S::Vector {
+        simd.widen_bf16(from)
+    }
 }
 
 impl Stored for f16 {

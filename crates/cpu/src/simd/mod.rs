@@ -19,7 +19,7 @@ use std::ops::{Add, Div, Mul, Sub};
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
 pub use scalar::Scalar;
-use undivided_core::f16;
+use undivided_core::{bf16, f16};
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
@@ -68,6 +68,12 @@ pub trait Simd: Copy + Send + Sync {
     /// `from` is a vector's worth.
     #[inline(always)]
     fn widen_f16(self, from: &[f16]) -> Self::Vector {
+        convert::widen_each(self, from)
+    }
+
+    /// `from` is a vector's worth. The compiler does not always vectorise the plain loop.
+    #[inline(always)]
+    fn widen_bf16(self, from: &[bf16]) -> Self::Vector {
         convert::widen_each(self, from)
     }
 

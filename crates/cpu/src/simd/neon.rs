@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use undivided_core::f16;
+use undivided_core::{bf16, f16};
 
 use super::{Simd, Vector, operators};
 
@@ -47,6 +47,12 @@ impl Simd for Neon {
             asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) wide, in(vreg) narrow, options(pure, nomem, nostack));
         }
         Floats(wide)
+    }
+
+    #[inline(always)]
+    fn widen_bf16(self, from: &[bf16]) -> Floats {
+        // SAFETY: `self` proves NEON, and the slice is as long as the load.
+        Floats(unsafe { vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from[..4].as_ptr().cast()))) })
     }
 
     #[inline(always)]

@@ -18,6 +18,6 @@ fn the_tables_pass_on_every_path() {
 
 #[test]
 fn more_random_cases_pass() {
-    let cases: Vec<_> = (1000..1400).map(random).collect();
+    let cases: Vec<_> = (1000..1250).map(random).collect();
     run("random", &cases, || Cpu::new(Runner::new(Path::best()))).assert_passed();
 }

@@ -11,9 +11,8 @@ use crate::simd::{MAX_LANES, Simd, Vector, vectorized};
 use crate::tile::Tile;
 use crate::tuning::KEY_BLOCK;
 
-/// Rows, and keys or vectors of a value, whose sums stay in registers together.
+/// Rows whose sums stay in registers together.
 const ROWS: usize = 4;
-const WIDEST: usize = 4;
 
 /// The elements of a key that one vector holds.
 pub fn key_elements<S: Simd>() -> usize {
@@ -51,41 +50,58 @@ impl<'a, T: Stored> Slots<'a, T> {
     /// `scores = q · keysᵀ`. q is ready to be summed across, and keys are whole vectors.
     pub fn score<S: Simd>(&self, q: &Tile<S>, scores: &mut Tile<S>, ahead: &Self) {
         scores.reshape(q.height(), self.count);
-        let whole = q.height() / ROWS * ROWS;
-        (0..whole).step_by(ROWS).for_each(|row| self.score_rows::<S, ROWS>(q, row, scores, ahead));
-        (whole..q.height()).for_each(|row| self.score_rows::<S, 1>(q, row, scores, ahead));
+        let mut row = 0;
+        while row < q.height() {
+            row += match q.height() - row {
+                ROWS.. if S::TILE_WIDTH >= 4 => self.score_rows::<S, ROWS, 4>(q, row, scores, ahead),
+                ROWS.. => self.score_rows::<S, ROWS, 2>(q, row, scores, ahead),
+                _ => self.score_rows::<S, 1, 4>(q, row, scores, ahead),
+            };
+        }
     }
 
-    fn score_rows<S: Simd, const COUNT: usize>(&self, q: &Tile<S>, first: usize, scores: &mut Tile<S>, ahead: &Self) {
-        let (simd, depth, width, each) = (q.simd, q.width(), scores.width(), key_elements::<S>());
-        let (queries, together): ([_; COUNT], _) =
-            (from_fn(|row| &q.vectors()[(first + row) * depth..][..depth]), S::TILE_WIDTH.min(S::LANES));
+    /// Takes `KEYS` at a time, and returns `COUNT`.
+    fn score_rows<S: Simd, const COUNT: usize, const KEYS: usize>(
+        &self,
+        q: &Tile<S>,
+        first: usize,
+        scores: &mut Tile<S>,
+        ahead: &Self,
+    ) -> usize {
+        let simd = q.simd;
         vectorized!(simd, {
+            let (depth, width, each) = (q.width(), scores.width(), key_elements::<S>());
+            let queries: [_; COUNT] = from_fn(|row| &q.vectors()[(first + row) * depth..][..depth]);
+            // Each row's products with each key, not yet summed over the lanes.
+            let mut products = [[simd.splat(0.0); MAX_LANES]; COUNT];
             for vector in 0..width {
-                // Each key's products with each row, not yet summed over the lanes.
-                let mut products = [[simd.splat(0.0); MAX_LANES]; COUNT];
-                for lane in (0..S::LANES).step_by(together) {
+                for lane in (0..S::LANES).step_by(KEYS) {
                     let slot = vector * S::LANES + lane;
-                    let (mut sums, mut keys) = ([[simd.splat(0.0); COUNT]; WIDEST], [self.rows[0]; WIDEST]);
-                    for (at, key) in keys[..together].iter_mut().enumerate() {
-                        *key = &self.rows[slot + at][..depth * each];
-                        if first == 0 {
-                            ahead.prefetch(simd, slot + at);
+                    if first == 0 {
+                        for slot in slot..slot + KEYS {
+                            ahead.prefetch(simd, slot);
                         }
                     }
+                    let mut keys = [self.rows[0]; KEYS];
+                    keys.copy_from_slice(&self.rows[slot..][..KEYS]);
+                    let mut sums = [[simd.splat(0.0); KEYS]; COUNT];
                     for step in 0..depth {
-                        for (sums, key) in sums[..together].iter_mut().zip(keys) {
-                            let elements = &key[step * each..][..each];
-                            let key = if S::PAIRS { pairs_along(simd, elements) } else { T::widen(simd, elements) };
-                            for (sum, query) in sums.iter_mut().zip(queries) {
-                                *sum = simd.accumulate(*sum, query[step], key);
+                        let (mut lefts, mut rights) = ([simd.splat(0.0); COUNT], [simd.splat(0.0); KEYS]);
+                        for (left, query) in lefts.iter_mut().zip(&queries) {
+                            *left = query[step];
+                        }
+                        for (right, key) in rights.iter_mut().zip(&keys) {
+                            let elements = &key[step * each..(step + 1) * each];
+                            *right = if S::PAIRS { pairs_along(simd, elements) } else { T::widen(simd, elements) };
+                        }
+                        for (sums, &left) in sums.iter_mut().zip(&lefts) {
+                            for (sum, &right) in sums.iter_mut().zip(&rights) {
+                                *sum = simd.accumulate(*sum, left, right);
                             }
                         }
                     }
-                    for (at, sums) in sums[..together].iter().enumerate() {
-                        for (products, &sum) in products.iter_mut().zip(sums) {
-                            products[lane + at] = sum;
-                        }
+                    for (products, sums) in products.iter_mut().zip(sums) {
+                        products[lane..][..KEYS].copy_from_slice(&sums);
                     }
                 }
                 for (row, products) in products.iter_mut().enumerate() {
@@ -93,6 +109,7 @@ impl<'a, T: Stored> Slots<'a, T> {
                 }
             }
         });
+        COUNT
     }
 
     /// `out = decays · out + weights · values`. Values are whole vectors.
@@ -101,20 +118,21 @@ impl<'a, T: Stored> Slots<'a, T> {
         while row < out.height() {
             let (is_tall, mut column) = (row + ROWS <= out.height(), 0);
             while column < width {
-                let (corner, asks) = ([row, column], (row == 0 && column == 0).then_some(ahead));
-                column += match (is_tall, column + S::TILE_WIDTH <= width) {
-                    (true, true) => self.weigh_part::<S, ROWS, true>(weights, decays, out, corner, asks),
-                    (true, false) => self.weigh_part::<S, ROWS, false>(weights, decays, out, corner, asks),
-                    (false, true) => self.weigh_part::<S, 1, true>(weights, decays, out, corner, asks),
-                    (false, false) => self.weigh_part::<S, 1, false>(weights, decays, out, corner, asks),
+                let weigh = match (is_tall, width - column) {
+                    (true, 4..) if S::TILE_WIDTH >= 4 => Self::weigh_part::<S, ROWS, 4>,
+                    (true, 2..) => Self::weigh_part::<S, ROWS, 2>,
+                    (true, _) => Self::weigh_part::<S, ROWS, 1>,
+                    (false, 4..) => Self::weigh_part::<S, 1, 4>,
+                    (false, _) => Self::weigh_part::<S, 1, 1>,
                 };
+                column += weigh(self, weights, decays, out, [row, column], (row == 0 && column == 0).then_some(ahead));
             }
             row += if is_tall { ROWS } else { 1 };
         }
     }
 
-    /// Gives the vectors that it covered.
-    fn weigh_part<S: Simd, const COUNT: usize, const WIDE: bool>(
+    /// Takes `COUNT` rows and `WIDTH` vectors from a corner of `out`, and returns `WIDTH`.
+    fn weigh_part<S: Simd, const COUNT: usize, const WIDTH: usize>(
         &self,
         weights: &Tile<S>,
         decays: &[f32],
@@ -122,31 +140,36 @@ impl<'a, T: Stored> Slots<'a, T> {
         [first, column]: [usize; 2],
         ahead: Option<&Self>,
     ) -> usize {
-        let (simd, width, lanes) = (out.simd, out.width(), weights.width() * S::LANES);
-        let weights: [_; COUNT] = from_fn(|row| &weights.floats()[(first + row) * lanes..][..self.count]);
+        let simd = out.simd;
         vectorized!(simd, {
-            let together = if WIDE { S::TILE_WIDTH } else { 1 };
-            let mut sums = [[simd.splat(0.0); COUNT]; WIDEST];
-            for (slot, value) in self.rows[..self.count].iter().enumerate() {
+            let (width, lanes, values) = (out.width(), weights.width() * S::LANES, &self.rows[..self.count]);
+            let weights: [_; COUNT] = from_fn(|row| &weights.floats()[(first + row) * lanes..][..values.len()]);
+            let mut sums = [[simd.splat(0.0); WIDTH]; COUNT];
+            for (slot, value) in values.iter().enumerate() {
                 if let Some(ahead) = ahead {
                     ahead.prefetch(simd, slot);
                 }
-                let value = &value[column * S::LANES..][..together * S::LANES];
-                for (at, sums) in sums[..together].iter_mut().enumerate() {
-                    let value = T::widen(simd, &value[at * S::LANES..][..S::LANES]);
-                    for (sum, weights) in sums.iter_mut().zip(weights) {
-                        *sum = simd.splat(weights[slot]).mul_add(value, *sum);
+                let (mut lefts, mut rights) = ([simd.splat(0.0); COUNT], [simd.splat(0.0); WIDTH]);
+                for (left, weights) in lefts.iter_mut().zip(&weights) {
+                    *left = simd.splat(weights[slot]);
+                }
+                let value = &value[column * S::LANES..(column + WIDTH) * S::LANES];
+                for (at, right) in rights.iter_mut().enumerate() {
+                    *right = T::widen(simd, &value[at * S::LANES..(at + 1) * S::LANES]);
+                }
+                for (sums, left) in sums.iter_mut().zip(&lefts) {
+                    for (sum, &right) in sums.iter_mut().zip(&rights) {
+                        *sum = left.mul_add(right, *sum);
                     }
                 }
             }
-            for (at, sums) in sums[..together].iter().enumerate() {
-                for (row, &sum) in (first..).zip(sums) {
-                    let old = &mut out.vectors_mut()[row * width + column + at];
+            for (row, sums) in (first..).zip(sums) {
+                for (old, sum) in out.vectors_mut()[row * width + column..][..WIDTH].iter_mut().zip(sums) {
                     *old = old.mul_add(simd.splat(decays[row]), sum);
                 }
             }
-            together
-        })
+        });
+        WIDTH
     }
 }
 
