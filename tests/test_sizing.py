@@ -26,7 +26,7 @@ def command(tmp_path):
 def test_every_basic_task_has_its_peers(command):
     records = command("bench basics --device=cpu --peers=torch,numpy,undivided-python")
     names = [record["impl"] for record in records]
-    assert [names.count(name) for name in ("undivided", "torch", "numpy", "undivided-python")] == [5, 5, 1, 4]
+    assert [names.count(name) for name in ("undivided", "torch", "numpy", "undivided-python")] == [5, 5, 1, 5]
 
 
 @pytest.mark.parametrize("options", ["", "--transposed", "--backward", "--transposed --backward"])

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
+import undivided
+
 from .contender import Job, Kernel
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
@@ -64,4 +66,5 @@ KERNELS: dict[str, Callable[[Job], Kernel | None]] = {
     "cublas": cublas,
     "torch": torch_on_cpu,
     "numpy": numpy,
+    "undivided-python": lambda job: _kernel(job, undivided.matmul),
 }

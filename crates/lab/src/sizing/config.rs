@@ -9,9 +9,13 @@ use undivided_core::{DType, Error, ErrorKind, Result, ensure};
 
 use super::model::Model;
 use super::sizes::MAX_SIZE;
+use crate::files::decoded;
+use crate::records::json_of_python;
 
 /// The largest configs list labels, and have about 1 MB. This keeps a file of weights from being read.
 const MAX_BYTES: u64 = 16 << 20;
+/// Where flags alone give a model. Layers only weigh the logits against the rest.
+const USUAL_LAYERS: usize = 32;
 
 /// A size's flag, and its keys: Llama's and GPT-NeoX's spelling, GPT-2's, and others.
 type Spellings = (&'static str, &'static [&'static str]);
@@ -119,7 +123,7 @@ impl Config {
 
     fn parse(bytes: &[u8]) -> Result<Self> {
         ensure!(bytes.len() as u64 <= MAX_BYTES, Value, "it has more than {} MB, so it is no config", MAX_BYTES >> 20);
-        let json = serde_json::from_str(&crate::files::decoded(bytes)?);
+        let json = serde_json::from_slice(&json_of_python(decoded(bytes)?.as_bytes()));
         let json: Value = json.map_err(|error| wrong(format!("it is no JSON: {error}")))?;
         let outer = json.as_object().ok_or_else(|| wrong("it holds no JSON object, so it is no config"))?;
         let keys = Keys([outer.get("text_config").and_then(Value::as_object).unwrap_or(outer), outer]);
@@ -128,8 +132,8 @@ impl Config {
             ensure!(value.is_none(), Value, "{key} says that the model has {kind}; only dense layers can be sized");
         }
         let kind = keys.word(&["model_type"]);
-        let is_among =
-            |types: &[&str]| types.iter().any(|known| kind == *known || (*known == "gemma" && kind.starts_with(known)));
+        let kind = if kind.starts_with("gemma") { "gemma" } else { &kind };
+        let is_among = |types: &[&str]| types.contains(&kind);
         let activation = keys.word(&["hidden_activation", "hidden_act", "activation_function"]);
         let spelled_as_gpt2 = keys.get("n_embd").is_some();
         // Falcon's first models have one key head, whatever `num_kv_heads` says.
@@ -163,17 +167,15 @@ impl Given {
         let stored = config.map(|config| config.given.clone()).unwrap_or_default();
         let needed = |size: Option<usize>, (flag, keys): Spellings| {
             size.ok_or_else(|| match config {
-                Some(_) => wrong(
-                    format!("the config has no {} (nor {}); give {flag}", keys[0], keys[1..].join(", "))
-                        .replace(" (nor )", ""),
-                ),
+                Some(_) => wrong(format!("the config has no {}; give {flag}", keys.join(" or "))),
                 None => wrong(format!("{flag} is missing; give it, or a config.json")),
             })
         };
         let (hidden, heads) =
             (needed(self.hidden.or(stored.hidden), HIDDEN)?, needed(self.heads.or(stored.heads), HEADS)?);
         // What a config merely spells out follows the flags, as it would if it were left out.
-        let stored_dim = stored.head_dim.filter(|&dim| stored.heads.map(|heads| heads * dim) != stored.hidden);
+        let stored_dim =
+            stored.head_dim.filter(|&dim| stored.heads.is_none_or(|heads| Some(heads * dim) != stored.hidden));
         let stored_key_heads = stored.key_heads.filter(|_| stored.key_heads != stored.heads);
         let head_dim = self.head_dim.or(stored_dim).or(hidden.is_multiple_of(heads).then_some(hidden / heads));
         let uneven =
@@ -195,9 +197,6 @@ impl Given {
         })
     }
 }
-
-/// Where flags alone give a model. Layers only weigh the logits against the rest.
-pub const USUAL_LAYERS: usize = 32;
 
 #[cfg(test)]
 mod tests {
@@ -250,6 +249,12 @@ mod tests {
     }
 
     #[test]
+    fn pythons_infinity_is_no_obstacle() {
+        let text = llama().to_string().replacen('{', r#"{"limit": [0, Infinity],"#, 1);
+        assert_eq!(Config::parse(text.as_bytes()), Config::parse(llama().to_string().as_bytes()));
+    }
+
+    #[test]
     fn flags_replace_a_configs_sizes() {
         let flags = Given { heads: Some(64), gated: Some(false), ..Given::default() };
         assert_eq!(model(&llama(), &flags), Ok(Model { heads: 64, head_dim: 64, gated: false, ..LLAMA_3 }));
@@ -258,7 +263,7 @@ mod tests {
     #[test]
     fn a_size_that_is_missing_or_wrong_is_named() {
         for (key, value, wanted) in [
-            ("hidden_size", Value::Null, "has no hidden_size (nor n_embd, n_embed, d_model); give --hidden"),
+            ("hidden_size", Value::Null, "has no hidden_size or n_embd or n_embed or d_model; give --hidden"),
             ("intermediate_size", Value::Null, "has no intermediate_size"),
             ("vocab_size", Value::Null, "has no vocab_size; give --vocab"),
             ("num_hidden_layers", 0.into(), "num_hidden_layers is 0"),
@@ -290,7 +295,7 @@ mod tests {
                 config[*which.get(&keys)] = value;
             }
             let advice = model(&config, &Given::default()).and_then(|model| proposals::tests::advice(&model, &SETTING));
-            prop_assert!(advice.is_ok() || advice.is_err_and(|error| error.kind() != ErrorKind::Device));
+            prop_assert!(advice.is_ok() || advice.is_err_and(|error| error.kind() == ErrorKind::Value));
         }
 
         #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use undivided_core::{DType, Error, Result};
+use undivided_core::{DType, Error, ErrorKind, Result};
 use undivided_cuda::plan::{self, Chip};
 
 use super::model::{Block, Model, Setting, Shape};
@@ -110,7 +110,7 @@ impl Forecaster {
             Shape::Product(product) => of_product(&product, &self.chip),
             Shape::Attention(heads) => of_attention(&heads.attention(), &self.chip),
         });
-        forecast.as_ref().map_err(|error| Error::new(error.kind(), format!("{}: {error}", block.name)))
+        forecast.as_ref().map_err(|error| Error::new(ErrorKind::Value, format!("{}: {error}", block.name)))
     }
 
     /// Of a forward pass.

@@ -185,7 +185,10 @@ fn advice(old: &Model, found: &[Proposal], forecaster: &mut Forecaster, measured
     let kept: Vec<_> = found.iter().filter(|proposal| proposal.model.is_none()).map(|proposal| proposal.kind).collect();
     if !kept.is_empty() {
         let least = 100.0 * (WORTHWHILE - 1.0);
-        text += &format!("\nKeep: {}. No nearby size is predicted to gain {least:.1}%.\n", kept.join(", "));
+        text += &format!(
+            "\nKeep: {}. No nearby size within the tolerance is predicted to gain {least:.1}%.\n",
+            kept.join(", ")
+        );
     }
     text += "\nA time is the sum of one rank's blocks in a forward pass. A gain is in operations a second.\n";
     let has_peers = before[2].is_some();
