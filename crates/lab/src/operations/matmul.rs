@@ -3,8 +3,7 @@
 use std::rc::Rc;
 
 use serde_json::{Value, json};
-use undivided::internal::{self, runtime::Stream};
-use undivided::{DType, Device, Error, ErrorKind, Result};
+use undivided::{DType, Device, Error, ErrorKind, Result, internal};
 use undivided_core::View;
 use undivided_core::matmul::{Problem, Product};
 use undivided_core::reference::ExpectedProduct;
@@ -87,19 +86,26 @@ impl Matmul {
     }
 
     /// The product, or those that give the gradients of `a` and of `b`.
-    fn problems(&self, inputs: &Inputs, set: usize) -> Result<Vec<Problem>> {
-        let (a, stored) = (inputs.view("a", set)?, inputs.view("b", set)?);
+    fn problems(&self, [a, stored, grad]: [View; 3]) -> Result<Vec<Problem>> {
         let b = if self.transposed { transpose(&stored) } else { stored };
-        let Some(grad) = inputs.find("grad", set) else { return Ok(vec![Problem::matmul(&a, &b)?]) };
+        if !self.backward {
+            return Ok(vec![Problem::matmul(&a, &b)?]);
+        }
         let [left, right] = if self.transposed { [grad, a] } else { [a, grad] };
         Ok(vec![Problem::matmul(&grad, &transpose(&b))?, Problem::matmul(&transpose(&left), &right)?])
     }
 
-    /// How the planner would run the forward pass.
-    pub fn estimate(&self, chip: &Chip) -> Result<Estimate> {
-        let [a, b, out] = self.layouts()?;
-        let problem = Problem::matmul(&a, &if self.transposed { transpose(&b) } else { b })?;
-        plan::matmul_estimate(&Product::new(&problem, &out)?, chip)
+    fn placed(&self, inputs: &Inputs, set: usize) -> Result<Vec<Problem>> {
+        let layouts = self.layouts()?;
+        self.problems(std::array::from_fn(|which| inputs.find(INPUTS[which], set).unwrap_or(layouts[which])))
+    }
+
+    /// How the planner would run each of its products.
+    pub fn estimates(&self, chip: &Chip) -> Result<Vec<Estimate>> {
+        let estimate = |problem: &Problem| {
+            plan::matmul_estimate(&Product::new(problem, &problem.output_layout()?.at(3 << 60))?, chip)
+        };
+        self.problems(self.layouts()?)?.iter().map(estimate).collect()
     }
 }
 
@@ -144,7 +150,7 @@ impl Operation for Matmul {
     }
 
     fn prepare<'a>(&'a self, _form: &str, rig: &'a Rig, inputs: &Inputs) -> Result<Call<'a>> {
-        let sets = (0..inputs.sets).map(|set| self.problems(inputs, set)).collect::<Result<Vec<_>>>()?;
+        let sets = (0..inputs.sets).map(|set| self.placed(inputs, set)).collect::<Result<Vec<_>>>()?;
         Ok(Box::new(move |set, results, scratch| {
             sets[set].iter().zip(results).try_for_each(|(problem, out)| {
                 // SAFETY: the inputs and the results are the lab's, on its stream, and apart.
@@ -154,16 +160,14 @@ impl Operation for Matmul {
     }
 
     fn kernel(&self, rig: &Rig) -> Option<String> {
-        match rig.gpu().map(Stream::gpu) {
-            _ if self.backward => None,
-            Some(gpu) => self.estimate(gpu.chip()).ok().map(|estimate| estimate.kernel),
-            None => Some(format!("matmul_{}", rig.path)),
-        }
+        let Some(stream) = rig.gpu() else { return Some(format!("matmul_{}", rig.path)) };
+        let estimates = self.estimates(stream.gpu().chip()).ok()?;
+        Some(estimates.into_iter().map(|estimate| estimate.kernel).collect::<Vec<_>>().join(" + "))
     }
 
     fn check(&self, inputs: &Inputs) -> Result<Check> {
         let expect = |problem: &Problem| ExpectedProduct::new(problem, &inputs.memory(), inputs.coverage());
-        let expected = self.problems(inputs, 0)?.iter().map(expect).collect::<Result<Vec<_>>>()?;
+        let expected = self.placed(inputs, 0)?.iter().map(expect).collect::<Result<Vec<_>>>()?;
         let names: &[&str] = if self.backward { &["da", "db"] } else { &["out"] };
         Ok(Box::new(move |results, memory| {
             let judge = |at: usize| {

@@ -44,7 +44,7 @@ fn misaligned(elements: usize, whose: &str, dtype: DType) -> Option<String> {
 }
 
 fn of_product(product: &Matmul, chip: &Chip) -> Result<Forecast> {
-    let (estimate, mut waste) = (product.estimate(chip)?, Vec::new());
+    let (estimate, mut waste) = (product.estimates(chip)?.remove(0), Vec::new());
     let [rows, columns, depth] = estimate.tile;
     let mut widths = product.matrices().map(|[_, width]| width).to_vec();
     widths.dedup();
