@@ -176,6 +176,14 @@ def test_the_cache_takes_rotated_keys_in_place(device, dtype, causal, interleave
     assert_near(v_cache, expected_v)
 
 
+def test_a_decoding_step_takes_the_kernels_for_caches(device, dtype, kernel_calls):
+    inputs, slopes = normal(device, dtype, queries=3, keys=2100, key_heads=2), torch.rand(4, device=device) / 99
+    out = flash_attn.flash_attn_func(*inputs, 0.0, 0.2, True, (2000, -1), 3.0, slopes)
+    assert_near(out, plain_attention(*inputs, scale=0.2, window=(2000, 0), softcap=3.0, alibi=slopes)[0])
+    flash_attn.flash_attn_func(*learning(*inputs)).sum().backward()
+    assert kernel_calls == {"attention_cached": 1, "forward": 1, "backward": 1}
+
+
 def test_the_caches_lengths_may_be_a_number_or_absent(device):
     inputs = counting(device, 1, 8)
     assert rows(flash_attn.flash_attn_with_kvcache(*inputs)) == [3.5]
@@ -233,6 +241,19 @@ ONE = torch.ones(1)
 def test_an_option_that_we_lack_is_an_error(function, keywords):
     with pytest.raises(ValueError, match=f"^{next(iter(keywords))} "):
         function(*counting("cpu"), **keywords)
+
+
+def test_bad_arguments_are_named():
+    q, k, v = counting("cpu")
+    calls = {
+        "window_size is 3": lambda: flash_attn.flash_attn_func(q, k, v, window_size=3),
+        "k is of type NoneType": lambda: flash_attn.flash_attn_func(q, None, v),
+        "qkv has shape": lambda: flash_attn.flash_attn_qkvpacked_func(q),
+        "k_cache is no tensor of 4 axes": lambda: flash_attn.flash_attn_with_kvcache(q, k[0], v),
+    }
+    for message, call in calls.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
 
 
 @pytest.mark.slow
@@ -299,6 +320,7 @@ def test_the_rotary_module_and_its_gradient():
 def test_install_answers_imports_and_finders():
     run_python("""
         import importlib.metadata
+        import importlib.util
         import sys
         import pytest
         import undivided
@@ -318,6 +340,5 @@ def test_install_answers_imports_and_finders():
         assert flash_attn_interface.flash_attn_func is undivided.flash_attn.hopper.flash_attn_func
         assert importlib.metadata.version("flash-attn") == flash_attn.__version__
         assert importlib.metadata.packages_distributions()["flash_attn"] == ["flash_attn"]
-        with pytest.raises(ModuleNotFoundError, match="undivided has no flash_attn.ops"):
-            import flash_attn.ops
+        assert importlib.util.find_spec("flash_attn") and not importlib.util.find_spec("flash_attn.ops")
     """)

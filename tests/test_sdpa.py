@@ -73,6 +73,19 @@ def test_shapes_and_masks_mean_what_torchs_do(device, dtype, name, additive):
     torch.testing.assert_close(ours(*inputs), step(ours, inputs)[0])
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_decoding_step_takes_the_kernels_for_caches(device, dtype, causal, kernel_calls):
+    q, k, v = (x.contiguous() for x in heads_first(*normal(device, dtype, queries=2, keys=2100, key_heads=2)))
+    out = scaled_dot_product_attention(q, k, v, is_causal=causal, scale=0.2, enable_gqa=True)
+    expected = (
+        TORCHS(*(x.to(kind) for x in (q, k, v)), is_causal=causal, scale=0.2, enable_gqa=True)
+        for kind in (torch.float64, dtype)
+    )
+    assert_accurate("out", out, *expected, 3)
+    assert out.stride() == q.stride() and kernel_calls == Counter(["forward" if causal else "attention_cached"])
+    assert scaled_dot_product_attention(q[:1], k, v, enable_gqa=True).shape == q.shape
+
+
 def test_known_values(device):
     attend = scaled_dot_product_attention
     assert rows(attend(*heads_first(*counting(device, 2, 5)), is_causal=True)) == [0, 0.5]
@@ -136,7 +149,7 @@ def zeros(*shape, dtype=torch.float32):
         ({"key": zeros(2, 4, 7, 8, dtype=torch.bfloat16)}, "k is bfloat16 but q is float32"),
         ({"attn_mask": zeros(3, 1, 5, 7)}, "does not broadcast"),
         ({"attn_mask": zeros(1, 2, 4, 5, 7)}, "5 axes"),
-        ({"attn_mask": zeros(5, 7, dtype=torch.int64)}, "is int64"),
+        ({"attn_mask": zeros(5, 7, dtype=torch.int64)}, "attn_mask is torch.int64"),
         ({"attn_mask": causal_lower_right(5, 6)}, r"sizes \(5, 6\)"),
         ({"dropout_p": -0.5}, "dropout is -0.5"),
     ],

@@ -73,6 +73,17 @@ def test_packed_sequences_stay_apart(device, kind, told, masks):
     assert not masks
 
 
+def test_checkpointed_layers_train_with_dropout(device):
+    tokens, used = tokens_and_padding("left", device)
+    model, steps = pair("mistral", device, attention_dropout=0.5)[0], []
+    for change in model.eval, model.train, model.gradient_checkpointing_enable:
+        change()
+        torch.manual_seed(1)
+        steps.append(training_step(model, used, input_ids=tokens, attention_mask=used, use_cache=False))
+    assert not torch.allclose(steps[0][0], steps[1][0], atol=0.1)
+    assert_close_to_eager(*steps[1:])
+
+
 def generated(model, tokens, used, **options):
     options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
     return model.generate(tokens, attention_mask=used, max_new_tokens=6, min_new_tokens=6, **options).logits

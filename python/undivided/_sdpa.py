@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import _native, _torch, ops
 from ._handover import obstacle, warn_once
+from ._steps import FEWEST_KEYS, MOST_QUERIES, attend_step
 from ._torch import is_direct
 
 _NO_OTHER_INPUTS = (None,) * 10
@@ -35,7 +36,11 @@ def scaled_dot_product_attention(
     if attn_mask is None and not dropout_p and is_direct(query, key, value):
         # Most calls need no reshaping, and trying takes less host time than finding that out.
         try:
-            if enable_gqa or query.shape[1] == key.shape[1]:
+            (_, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
+            if enable_gqa or heads == key_heads:
+                if queries <= MOST_QUERIES and keys >= FEWEST_KEYS and not is_causal:
+                    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+                    return attend_step(q, k, v, scale=scale).transpose(1, 2)  # type: ignore[no-any-return]
                 inputs = (query, key, value, *_NO_OTHER_INPUTS)
                 settings = ("bhsd", scale, causal, None, None, None, 0.0, None)
                 return _native.forward(_torch.FRAMEWORK, inputs, settings, False, False)[0]  # type: ignore[no-any-return]
@@ -78,6 +83,8 @@ def _without_values(bias: Any, query: Tensor, key: Tensor) -> tuple[Tensor | Non
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
     mask, bias = (attn_mask, None) if attn_mask is None or attn_mask.dtype == torch.bool else (None, attn_mask)
+    if bias is not None and not bias.is_floating_point():
+        raise TypeError(f"attn_mask is {bias.dtype}; bool or a float type would fit")
     seed = _torch.draw_seed(query) if settings[6] else None
     inputs = (query, key, value, bias, None, None, mask, None, None, None, None, None, seed)
     out: Tensor = ops.attention(inputs, settings, False, False)[0]

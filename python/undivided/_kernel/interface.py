@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from .._attention import attention
 from ..flash_attn import (
     flash_attn_interface,
     flash_attn_kvpacked_func,
@@ -18,7 +17,7 @@ from ..flash_attn import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
-from ..flash_attn._conventions import dense_results, options_of, packed
+from ..flash_attn._conventions import dense, options_of, packed
 
 __all__ = [
     "flash_attn_func",
@@ -47,11 +46,9 @@ def flash_attn_func(
     s_aux: Tensor | None = None,
 ) -> Any:
     """flash-attn's, with `s_aux` as a sink's logit for each head."""
-    options = options_of(
-        k.shape[1], dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    )
+    options = options_of(k, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     options["sinks"] = s_aux
-    return dense_results(q, k, v, options, True)[:3] if return_attn_probs else attention(q, k, v, **options)
+    return dense(q, k, v, options, return_attn_probs)
 
 
 def flash_attn_varlen_func(

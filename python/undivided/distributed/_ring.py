@@ -49,6 +49,8 @@ def ring_attention(
     if layout not in ("bshd", "bhsd"):
         raise ValueError(f'layout is {layout!r}; "bshd" or "bhsd" would fit')
     q, k, v = (x.transpose(1, 2) if layout == "bhsd" else x for x in autocast(q, k, v))
+    if causal not in (False, True):
+        raise ValueError(f"causal is {causal!r}; True or False would fit")
     is_positional = causal or window is not None or alibi is not None
     if is_positional and q.shape[1] != k.shape[1]:
         lengths = f"q has {q.shape[1]} tokens but k has {k.shape[1]}"
@@ -60,7 +62,7 @@ def ring_attention(
     travels = causal and not zigzag and ranks.size > 1 and (window is None or window[0] in (None, -1))
     if travels:
         q, k, v = (reorder(x, 1, ranks, to_zigzag=True) for x in (q, k, v))
-    options = {"scale": scale, "causal": bool(causal), "window": window, "softcap": softcap, "alibi": alibi}
+    options = {"scale": scale, "causal": causal, "window": window, "softcap": softcap, "alibi": alibi}
     options.update(dropout=dropout, deterministic=deterministic)
     seed = _torch.draw_seed(q) if dropout and seed is None else seed
     schedule = _Schedule(ranks, bool(is_positional and (zigzag or travels)), q.shape[1], k.shape[1], options, seed)

@@ -1,5 +1,6 @@
 """flash-attn 2's functions, with their parameters and conventions. `install()` lets `import flash_attn` find them."""
 
+from . import bert_padding, hopper, layers
 from ._install import VERSION as __version__
 from ._install import install
 from .flash_attn_interface import (
@@ -14,6 +15,7 @@ from .flash_attn_interface import (
 
 __all__ = [
     "__version__",
+    "bert_padding",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
@@ -21,5 +23,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "hopper",
     "install",
+    "layers",
 ]

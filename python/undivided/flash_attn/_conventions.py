@@ -12,6 +12,7 @@ from .. import _torch
 from .._attention import attention, attention_varlen
 from .._cached import cached
 from .._packed import attend_pages, attend_used
+from .._steps import FEWEST_KEYS, MOST_QUERIES, attend_step
 
 Options = dict[str, Any]
 Offsets = tuple[Tensor, Tensor]
@@ -30,11 +31,16 @@ def options_of(
     alibi_slopes: Tensor | None,
     deterministic: bool,
 ) -> Options:
-    """The keywords of `attention`, for sequences of at most `keys` keys. One that is off is left out, to save time."""
+    """The keywords of `attention`, of which those that are off are left out, to save time.
+
+    `keys` is the most keys of a sequence, or the dense k, or anything else if that is not known.
+    """
     options: Options = {"scale": softmax_scale, "causal": bool(causal)}
-    left, right = window_size
-    if left != -1 or right != -1:
-        options["window"] = _side(left, keys), _side(right, keys)
+    if window_size != (-1, -1):
+        if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+            raise TypeError(f"window_size is {window_size!r}; a pair (left, right) would fit")
+        keys = keys.shape[1] if isinstance(keys, Tensor) and keys.dim() == 4 else keys
+        options["window"] = _side(window_size[0], keys), _side(window_size[1], keys)
     if softcap is not None and not softcap <= 0:
         options["softcap"] = softcap
     if alibi_slopes is not None:
@@ -71,6 +77,28 @@ def draw_state(q: Tensor, options: Options) -> Tensor:
         return q.new_empty(2, dtype=torch.int64)
     options["seed"] = _torch.draw_seed(q)
     return torch.cat([options["seed"], torch.zeros_like(options["seed"])])
+
+
+def dense(q: Tensor, k: Tensor, v: Tensor, options: Options, return_attn_probs: bool) -> Any:
+    """What `flash_attn_func` returns."""
+    if return_attn_probs:
+        return dense_results(q, k, v, options, True)[:3]
+    if _is_step(q, k, v, options):
+        return attend_step(q, k, v, **options)
+    return attention(q, k, v, **options)
+
+
+def _is_step(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
+    # Compiled code would guard on the lengths.
+    if type(q) is not Tensor or torch.compiler.is_dynamo_compiling() or q.dim() != 4 or q.shape[1] > MOST_QUERIES:
+        return False
+    is_plain = "dropout" not in options and "deterministic" not in options
+    return (
+        is_plain
+        and _torch.is_direct(q, k, v, options.get("sinks"))
+        and getattr(k, "ndim", 0) == 4
+        and k.shape[1] >= FEWEST_KEYS
+    )
 
 
 def dense_results(q: Tensor, k: Tensor, v: Tensor, options: Options, wants_weights: bool) -> tuple[Tensor, ...]:
@@ -183,10 +211,14 @@ def attend_cache(
 
 
 def capacity(k_cache: Tensor, pages: Tensor | None) -> int:
+    if not isinstance(k_cache, Tensor) or k_cache.dim() != 4:
+        raise ValueError("k_cache is no tensor of 4 axes; (batch or pages, slots, heads, dim) would fit")
     return k_cache.shape[1] * (1 if pages is None else pages.shape[-1])
 
 
 def unpacked(name: str, tensor: Tensor, rank: int, parts: int) -> tuple[Tensor, ...]:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is of type {type(tensor).__name__}; a torch tensor would fit")
     if tensor.dim() != rank or tensor.shape[-3] != parts:
         tokens = "batch, sequence" if rank == 5 else "tokens"
         raise ValueError(f"{name} has shape {list(tensor.shape)}; ({tokens}, {parts}, heads, dim) would fit")

@@ -53,9 +53,7 @@ class _Finder:
     _DISTRIBUTIONS = (("flash_attn", VERSION, "flash_attn"), ("flash_attn_3", "3.0.0", "flash_attn_interface"))
 
     def find_spec(self, name: str, *arguments: object) -> None:
-        # The search would go on in this folder, and load a private module a second time.
-        if name.startswith("flash_attn."):
-            raise ModuleNotFoundError(f"undivided has no {name}; it has {', '.join(_MODULES)}", name=name)
+        """The modules are in `sys.modules` already."""
 
     def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
         wanted = getattr(context, "name", None)

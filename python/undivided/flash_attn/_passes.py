@@ -26,7 +26,7 @@ def _flash_attn_forward(
 ) -> tuple[Tensor, ...]:
     """`(out, lse, S_dmask, rng_state)`."""
     window = window_size_left, window_size_right
-    options = options_of(k.shape[1], dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, False)
+    options = options_of(k, dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, False)
     return dense_results(q, k, v, options, return_softmax)
 
 
@@ -81,7 +81,7 @@ def _flash_attn_backward(
 ) -> Tensor:
     """Fills dq, dk and dv. It returns an empty tensor where flash-attn returns its scratch."""
     window = window_size_left, window_size_right
-    options = options_of(k.shape[1], dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
+    options = options_of(k, dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
     lse = flip_empty_rows(softmax_lse, math.inf)
     return _fill((dq, dk, dv), attention_backward(dout, q, k, v, out, lse, **_seeded(options, rng_state)))
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._attention import attention
-from ._conventions import attend_cache, capacity, dense_results, flip_empty_rows, options_of, packed, unpacked
+from ._conventions import attend_cache, capacity, dense, flip_empty_rows, options_of, packed, unpacked
 from ._passes import _flash_attn_backward, _flash_attn_forward, _flash_attn_varlen_backward, _flash_attn_varlen_forward
 
 # What diffusers imports.
@@ -31,10 +30,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on (batch, sequence, heads, dim): the output, or `(out, lse, S_dmask)` with `return_attn_probs`."""
-    options = options_of(
-        k.shape[1], dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    )
-    return dense_results(q, k, v, options, True)[:3] if return_attn_probs else attention(q, k, v, **options)
+    options = options_of(k, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return dense(q, k, v, options, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._attention import attention
 from .._cached import merge
 from .._packed import attend_used
-from ._conventions import attend_cache, options_of, refuse, unpacked
+from ._conventions import attend_cache, dense, options_of, refuse, unpacked
 
 
 def _refuse_extras(
@@ -45,8 +45,10 @@ def flash_attn_func(
     """Attention on (batch, sequence, heads, dim): the output, or `(out, lse)` with `return_attn_probs`."""
     _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk, pack_gqa, sm_margin, num_splits)
     options = options_of(None, 0.0, softmax_scale, causal, window_size, softcap, None, deterministic)
-    results: Any = attention(q, k, v, return_lse=return_attn_probs, **options)
-    return (results[0], results[1].detach()) if return_attn_probs else results
+    if not return_attn_probs:
+        return dense(q, k, v, options, False)
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    return out, lse.detach()
 
 
 def flash_attn_qkvpacked_func(

@@ -11,10 +11,9 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from .._mask import prepare_mask
+from .._steps import MOST_QUERIES
 from ._geometry import Geometry
 
-# Up to here a step only reads the cache, so it gains from splitting the keys and from sharing them between heads.
-_MOST_QUERIES_OF_A_DECODING_STEP = 8
 _COMPILER_READS_CLOSURES = torch.__version__ >= "2.16"
 
 
@@ -108,7 +107,7 @@ def _find_keys(geometry: Geometry, diagonal: int | Tensor, used: Tensor | None) 
     if not is_whole:
         geometry.key_range = starts, ends
     is_plain = geometry.causal and geometry.diagonal is None and geometry.mask is None
-    if is_plain and queries <= _MOST_QUERIES_OF_A_DECODING_STEP:
+    if is_plain and queries <= MOST_QUERIES:
         geometry.lengths = ends
 
 

@@ -1,1 +1,5 @@
 """Of flash-attn's layers, the rotary embedding."""
+
+from . import rotary
+
+__all__ = ["rotary"]
