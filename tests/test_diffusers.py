@@ -1,5 +1,6 @@
 """Flux's transformer, through the patch and through flash-attn's name."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -7,11 +8,13 @@ import torch
 import undivided
 from support import run_python
 
-diffusers = pytest.importorskip("diffusers", reason="skipped without diffusers")
+pytestmark = pytest.mark.skipif(not find_spec("diffusers"), reason="skipped without diffusers")
 
 
 def flux(device, dtype):
     """A call of a tiny model with one block of each kind, and the model."""
+    import diffusers
+
     sizes = {"in_channels": 8, "joint_attention_dim": 16, "pooled_projection_dim": 16, "axes_dims_rope": (16, 24, 24)}
     blocks = {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 64, "num_attention_heads": 2}
     model = diffusers.FluxTransformer2DModel(**sizes, **blocks).to(device).to(dtype)

@@ -9,7 +9,13 @@ import pytest
 import torch
 from support import counting, int32, rows, run_python
 
-kernels = pytest.importorskip("kernels", reason="skipped without kernels")
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("kernels"), reason="skipped without kernels")
+
+
+def load(folder):
+    import kernels
+
+    return kernels.get_local_kernel(folder)
 
 
 def export(*arguments):
@@ -26,6 +32,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_bad_usage_replaces_nothing(folder):
     for arguments, message in ([folder], "exists already"), ([], "<DIR>"), ([Path(__file__) / "x"], "Not a directory"):
         done = export(*arguments)
@@ -33,7 +40,7 @@ def test_bad_usage_replaces_nothing(folder):
 
 
 def test_the_kernel_loads_beside_the_package_and_trains(device, folder):
-    kernel, (q, k, v) = kernels.get_local_kernel(folder), counting(device)
+    kernel, (q, k, v) = load(folder), counting(device)
     out = kernel.flash_attn_func(q, k, v.requires_grad_(), causal=True)
     out.sum().backward()
     assert rows(out) == [0, 0.5, 1, 1.5] and rows(v.grad)[3] == 0.25
@@ -55,7 +62,7 @@ def test_the_benchmarks_verify_as_the_runner_does(device, folder):
     for make in classes[1:]:
         for size in ["small"] if device == "cpu" else ["small", "medium", "large"]:
             benchmark = make()
-            benchmark.kernel, benchmark.device = kernels.get_local_kernel(folder), device
+            benchmark.kernel, benchmark.device = load(folder), device
             getattr(benchmark, f"setup_{size}")()
             getattr(benchmark, f"benchmark_{size}")()
             assert torch.allclose(benchmark.out, getattr(benchmark, f"verify_{size}")(), atol=1e-2)

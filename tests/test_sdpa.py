@@ -44,6 +44,7 @@ def heads_first(*inputs):
 CALLS = {
     "plain": ((2, 3), (2, 3), (2, 3), None, {}),
     "causal and scaled": ((2, 3), (2, 3), (2, 3), None, {"is_causal": True, "scale": -0.3}),
+    "a tensor as the scale": ((2, 3), (2, 3), (2, 3), None, {"scale": torch.tensor(0.2)}),
     "two axes": ((), (), (), (5, 7), {}),
     "three axes": ((3,), (3,), (3,), (3, 1, 7), {}),
     "five axes": ((2, 3, 2), (2, 3, 2), (2, 3, 2), (2, 3, 1, 5, 7), {}),

@@ -17,7 +17,7 @@ from ._torch import PLAIN_TYPES
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _WIDEST_ON_A_GPU = 512
 _warned: set[str] = set()
 
@@ -33,7 +33,7 @@ def obstacle(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> 
             return "nested tensors"
         if type(tensor) not in PLAIN_TYPES and _wraps_others(tensor):
             return f"a {type(tensor).__name__}"
-    if query.dtype not in _FLOATS:
+    if query.dtype not in FLOATS:
         return str(query.dtype)
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return "torch.func's transforms and forward-mode derivatives"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _native, _torch, ops
-from ._handover import obstacle, warn_once
+from ._handover import FLOATS, obstacle, warn_once
 from ._steps import FEWEST_KEYS, MOST_QUERIES, attend_step
 from ._torch import is_direct
 
@@ -44,7 +44,7 @@ def scaled_dot_product_attention(
                 inputs = (query, key, value, *_NO_OTHER_INPUTS)
                 settings = ("bhsd", scale, causal, None, None, None, 0.0, None)
                 return _native.forward(_torch.FRAMEWORK, inputs, settings, False, False)[0]  # type: ignore[no-any-return]
-        except (AttributeError, IndexError, TypeError, ValueError):
+        except (AttributeError, TypeError, ValueError):
             pass
 
     if attn_mask is not None and is_causal:
@@ -61,6 +61,8 @@ def scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, causal == "top_left", scale=scale, enable_gqa=enable_gqa
         )
 
+    # torch takes a tensor of one element for a number, unless it wants a gradient.
+    scale = scale.item() if isinstance(scale, Tensor) and not scale.requires_grad else scale
     settings = ("bhsd", scale, causal, None, None, None, dropout_p, None)
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     if (
@@ -83,8 +85,8 @@ def _without_values(bias: Any, query: Tensor, key: Tensor) -> tuple[Tensor | Non
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
     mask, bias = (attn_mask, None) if attn_mask is None or attn_mask.dtype == torch.bool else (None, attn_mask)
-    if bias is not None and not bias.is_floating_point():
-        raise TypeError(f"attn_mask is {bias.dtype}; bool or a float type would fit")
+    if bias is not None and bias.dtype not in FLOATS:
+        raise TypeError(f"attn_mask is {bias.dtype}; bool, float16, bfloat16 or float32 would fit")
     seed = _torch.draw_seed(query) if settings[6] else None
     inputs = (query, key, value, bias, None, None, mask, None, None, None, None, None, seed)
     out: Tensor = ops.attention(inputs, settings, False, False)[0]

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled as _any_autocast
-from torch._C import _is_tracing
 from torch._C import _len_torch_dispatch_stack as _dispatch_modes
 from torch._C._dynamo import guards
 from torch.autograd import forward_ad
@@ -21,6 +20,8 @@ if TYPE_CHECKING:
 
 _DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "uint8")}
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# TorchScript's tracer, which torch is removing.
+_is_tracing = getattr(torch._C, "_is_tracing", bool)
 # Compiled code allocates with these, in under half the time of a public factory.
 _empty_on_current_gpu = getattr(guards, "_empty_strided_cuda", None)
 _empty_on_cpu = getattr(guards, "_empty_strided_cpu", None)
