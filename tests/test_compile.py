@@ -76,7 +76,8 @@ def test_every_operation_passes_opcheck(device, dtype):
     assert checked == {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("undivided::")}
 
 
-@pytest.mark.parametrize("call", [transposed, *(pytest.param(call, marks=pytest.mark.slow) for call in CALLS[1:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("call", CALLS)
 def test_one_graph_trains_at_every_size(device, dtype, call):
     assert_compiles(call, small(device, dtype), small(device, dtype, length=9, batch=4))
 

@@ -58,5 +58,7 @@ def offer_to_torch() -> None:
 
         return Activation()
 
-    if register := getattr(sys.modules.get("torch.nn.attention"), "register_flash_attention_impl", None):
+    register = getattr(sys.modules.get("torch.nn.attention"), "register_flash_attention_impl", None)
+    # The copy in an exported kernel leaves the name to the installed package.
+    if register and __package__ == "undivided":
         register("undivided", register_fn=activate)
