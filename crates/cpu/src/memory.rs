@@ -282,6 +282,29 @@ impl Matrix {
         });
     }
 
+    /// Rounds `x + y` into this matrix. All three have one size, one type and dense rows.
+    pub fn store_sum<S: Simd>(self, simd: S, x: Self, y: Self) {
+        assert!([self, x, y].iter().all(|each| each.has_dense_rows() && each.size == self.size));
+        with_stored_type!(self, T => self.store_sum_as::<S, T>(simd, x, y), F32 f32, Bf16 bf16, F16 f16);
+    }
+
+    fn store_sum_as<S: Simd, T: Stored>(mut self, simd: S, x: Self, y: Self) {
+        vectorized!(simd, {
+            for row in 0..self.size[0] {
+                let (x, y) =
+                    (x.dense_row::<T>(row).chunks_exact(S::LANES), y.dense_row::<T>(row).chunks_exact(S::LANES));
+                let (rest, mut last) =
+                    ([simd.padded(x.remainder()), simd.padded(y.remainder())], [T::default(); MAX_LANES]);
+                let mut out = self.dense_row_mut(row).chunks_exact_mut(S::LANES);
+                for ((x, y), out) in x.zip(y).zip(&mut out) {
+                    T::narrow(simd, T::widen(simd, x) + T::widen(simd, y), out);
+                }
+                T::narrow(simd, T::widen(simd, &rest[0]) + T::widen(simd, &rest[1]), &mut last);
+                simd.copy_start(&last, out.into_remainder());
+            }
+        });
+    }
+
     /// Sets each element to a function of its row and column.
     pub fn fill(self, value_at: impl Fn(usize, usize) -> f32) {
         with_stored_type!(self, T => for row in 0..self.size[0] {

@@ -131,7 +131,11 @@ impl<'a, 'py> Operands<'a, 'py> {
     }
 
     pub fn output(&self, layout: &View) -> Outcome<(Bound<'py, PyAny>, View)> {
-        self.framework.empty(self.first, layout)
+        let (tensor, view) = self.framework.empty(self.first, layout)?;
+        if self.device == Device::Cpu {
+            undivided::internal::prefer_huge_pages(view.address, view.dense_bytes());
+        }
+        Ok((tensor, view))
     }
 
     pub fn optional_output(&self, layout: Option<View>) -> Outcome<(Option<Bound<'py, PyAny>>, Option<View>)> {

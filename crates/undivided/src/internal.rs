@@ -12,6 +12,7 @@ pub use undivided_cuda::runtime;
 use undivided_cuda::runtime::Scratch;
 
 use crate::device::{cpu_path, gpu_path};
+pub use crate::storage::prefer_huge_pages;
 use crate::{Device, Error, ErrorKind, Result, Stream, Tensor, TensorView};
 
 /// Runs a pass on the device of `stream`. Only a GPU takes `scratch`.

@@ -26,6 +26,24 @@ fn no_host_memory(bytes: usize) -> Error {
     Error::new(ErrorKind::OutOfMemory, format!("{bytes} bytes are needed on the host, which has too few"))
 }
 
+/// Asks for huge pages behind a new tensor on the host, if it is so large that allocators map it afresh. Its first
+/// writes would otherwise spend longer on page faults than a softmax takes.
+pub fn prefer_huge_pages(address: u64, bytes: usize) {
+    const MAPPED_AFRESH: usize = 32 << 20;
+    const HUGE_PAGE: usize = 2 << 20;
+    if bytes >= MAPPED_AFRESH {
+        let skipped = (address as usize).wrapping_neg() % HUGE_PAGE;
+        let whole = (address as usize + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE);
+        #[cfg(target_os = "linux")]
+        // SAFETY: this advice changes no memory's contents or validity, and a refusal does no harm.
+        unsafe {
+            libc::madvise(std::ptr::without_provenance_mut(whole.0), whole.1, libc::MADV_HUGEPAGE)
+        };
+        #[cfg(not(target_os = "linux"))]
+        let _ = whole;
+    }
+}
+
 impl Storage {
     pub fn new(bytes: usize, stream: Stream) -> Result<Self> {
         if let Some(stream) = stream.on_gpu()? {
@@ -34,7 +52,9 @@ impl Storage {
         let layout = Layout::from_size_align(bytes.max(1), HOST_ALIGNMENT).map_err(|_| no_host_memory(bytes))?;
         // SAFETY: the size is not zero.
         let start = NonNull::new(unsafe { alloc::alloc(layout) });
-        start.map(|start| Self::Host(start, layout)).ok_or_else(|| no_host_memory(bytes))
+        let storage = start.map(|start| Self::Host(start, layout)).ok_or_else(|| no_host_memory(bytes))?;
+        prefer_huge_pages(storage.address(), bytes);
+        Ok(storage)
     }
 
     pub fn address(&self) -> u64 {

@@ -29,6 +29,14 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Pass) -> Result
         return Ok(());
     }
     let job = Job::new(simd, memory, pass);
+    let is_dense = |view: &View| view.strides()[3] == 1;
+    if pass.operation == Operation::Add && !job.cuts.across && pass.read().iter().chain([&pass.out]).all(is_dense) {
+        // There is too little arithmetic to pay for a copy into tiles.
+        return job.share(team, job.parts, |_, piece| {
+            let [x, y, out] = [&pass.inputs[0], &pass.inputs[1], &pass.out].map(|view| job.matrix(view, piece));
+            out.store_sum(simd, x, y);
+        });
+    }
     if job.parts == 1 || pass.operation.is_elementwise() {
         return job.share(team, job.parts, |worker, piece| {
             worker.load(piece);
