@@ -126,7 +126,7 @@ pub struct Matrix {
 
 impl Matrix {
     #[inline(always)]
-    fn address_of(&self, row: usize, column: usize) -> usize {
+    pub fn address_of(&self, row: usize, column: usize) -> usize {
         self.address.wrapping_add_signed(row as isize * self.steps[0] + column as isize * self.steps[1])
     }
 

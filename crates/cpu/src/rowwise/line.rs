@@ -27,6 +27,8 @@ pub struct Line<'a, S: Simd> {
     pub count: usize,
     /// Whether each lane belongs to another row.
     pub across: bool,
+    /// Runs of memory to prefetch during the sum, and the bytes of each to ask for at each vector.
+    pub ahead: ([usize; 2], usize),
 }
 
 /// Evaluates to the sum of `$term` over the places `$at` of a line. No closure would be sure to be inlined.
@@ -37,6 +39,9 @@ macro_rules! total {
             total = [$line.simd.splat(0.0)];
             for index in start..$line.count.min(start + SUMMED_IN_F32) {
                 let $at = index * $line.step;
+                for start in $line.ahead.0 {
+                    $line.simd.prefetch(start.wrapping_add(index * $line.ahead.1));
+                }
                 total[0] = total[0] + $term;
             }
             if $line.count > SUMMED_IN_F32 {

@@ -13,7 +13,7 @@ use undivided_core::rowwise::{Operation, Pass};
 use undivided_core::{DType, Result, View};
 
 use self::line::{Line, Summary};
-use self::tuning::{Cuts, ELEMENT_WORK};
+use self::tuning::{Cuts, ELEMENT_WORK, LONGEST_PREFETCHED};
 use crate::memory::{Matrix, Memory, Scratch};
 use crate::pool::Team;
 use crate::simd::{Simd, Vector, floats, lane_numbers, vectorized};
@@ -183,6 +183,10 @@ impl<S: Simd> Worker<'_, S> {
             true => [width, 1, width, piece.columns],
             false => [piece.rows, width, 1, width],
         };
+        // Memory would idle during the exponentials, so the next rows and the place of these ones' results are fetched.
+        let [input, out] = [&self.job.pass.inputs[0], &self.job.pass.out].map(|view| self.job.matrix(view, piece));
+        let prefetches = !across && sweep == Sweep::Whole && piece.columns <= LONGEST_PREFETCHED;
+        let ahead_bytes = if prefetches { S::LANES * self.job.pass.out.dtype.bytes() } else { 0 };
         vectorized!(simd, {
             let (first, second) = (first.vectors_mut(), second.vectors());
             macro_rules! for_each_line {
@@ -190,7 +194,8 @@ impl<S: Simd> Worker<'_, S> {
                     for (index, $summary) in summaries[..lines].iter_mut().enumerate() {
                         let (first, second) =
                             (&mut first[index * apart..], second.get(index * apart..).unwrap_or_default());
-                        let $line = Line { simd, operation, first, second, step, count, across };
+                        let ahead = ([input.address_of(piece.rows + index, 0), out.address_of(index, 0)], ahead_bytes);
+                        let $line = Line { simd, operation, first, second, step, count, across, ahead };
                         $work;
                     }
                 };

@@ -10,6 +10,8 @@ pub const ELEMENT_WORK: u64 = 16;
 const PIECE: usize = 4096;
 /// Elements in the longest piece of whole rows: 1 MB. From L2 it is still faster than taking the exponentials twice.
 const LONGEST_PIECE: usize = 256 << 10;
+/// Longer rows would push each other out of L2.
+pub const LONGEST_PREFETCHED: usize = 32 << 10;
 /// Rows in a piece whose lanes run across them: whole cache lines of any type, and several of them.
 const ROWS_ACROSS: usize = 64;
 /// Their columns in one part of a long row: enough that merging costs little.

@@ -26,8 +26,11 @@ const SHORTEST_PEELED: usize = 64;
 /// Blocks for each multiprocessor that long rows are cut into, so that the last wave is a small part of the time.
 const BLOCKS_EACH: usize = 16;
 /// One block reads more bytes than this more slowly than a second launch starts.
-const WORTH_SPREADING: usize = 64 << 10;
-/// In blocks up to this size a multiprocessor has several, and one loads while another waits for its summary.
+const WORTH_A_LAUNCH: usize = 64 << 10;
+/// And more than this more slowly than a cluster meets.
+const WORTH_A_CLUSTER: usize = 16 << 10;
+/// In blocks up to this size a multiprocessor has several, and one loads while another waits for its cluster. That
+/// gains 5% in 16 bits. In f32 a block has twice the bytes to load, and half as many blocks gain 6%.
 const OVERLAPPING_THREADS: usize = 512;
 /// Columns that a cluster's spans are a multiple of: whole lines of the cache.
 const SPAN_UNIT: usize = 64;
@@ -129,20 +132,26 @@ fn choose(pass: &Pass, access: Access, chip: &Chip, target: Target) -> (Config, 
         return (holding(columns.min(chunk)), chunk);
     }
 
-    // Whether blocks of this kind hold their spans, and either are enough for the chip or have little to read.
     let is_forced = pass.algorithm == Some(Algorithm::Row);
-    let serves = |config: &Config, span: usize| {
-        let is_sparse = 2 * pass.rows().div_ceil(config.rows) * config.cluster <= multiprocessors;
-        let bytes = config.rows * span * base.input.bytes() * operation.inputs();
-        config.rows * config.threads <= MOST_THREADS && (is_forced || !is_sparse || bytes <= WORTH_SPREADING)
+    // The bytes that a block reads, if there are too few blocks to fill the chip.
+    let burden = |config: &Config, span: usize| {
+        let is_sparse = !is_forced && 2 * pass.rows().div_ceil(config.rows) * config.cluster <= multiprocessors;
+        if is_sparse { config.rows * span * base.input.bytes() * operation.inputs() } else { 0 }
     };
     let has_clusters = target == Target::Hopper && access != Access::Across && !is_forced;
     let clusters = (0..=if has_clusters { MOST_BLOCKS.ilog2() } else { 0 }).map(|doublings| {
         let span = if doublings == 0 { columns } else { columns.div_ceil(1 << doublings).next_multiple_of(SPAN_UNIT) };
         (Config { cluster: 1 << doublings, ..holding(span) }, span)
     });
-    let held = clusters.filter(|(config, span)| serves(config, *span));
-    if let Some(best) = held.min_by_key(|(config, _)| config.threads.max(OVERLAPPING_THREADS)) {
+    let held = clusters.filter(|(config, span)| {
+        config.rows * config.threads <= MOST_THREADS && burden(config, *span) <= WORTH_A_LAUNCH
+    });
+    // Otherwise the smallest cluster is fastest.
+    let drawbacks = |(config, span): &(Config, usize)| {
+        let is_crowded = config.cluster > 1 && base.input.bytes() == 2 && config.threads > OVERLAPPING_THREADS;
+        (burden(config, *span).max(WORTH_A_CLUSTER), is_crowded)
+    };
+    if let Some(best) = held.min_by_key(drawbacks) {
         return best;
     }
     let streamed = holding(chunk);

@@ -29,7 +29,7 @@ fn cases_pass_on_one_multiprocessor() {
 #[test]
 fn a_long_row_takes_the_kernels_that_are_meant_for_it() {
     let ways = [
-        (Chip::H100, None, "_c4"),
+        (Chip::H100, None, "_c8"),
         (Chip::H100, Some(Algorithm::Row), "softmax_online_256x32"),
         (Chip::A100, None, "softmax_parts_256x32"),
     ];
