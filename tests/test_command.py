@@ -1,5 +1,6 @@
 """The wheel's command, whose table has torch's kernels beside ours."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -71,6 +72,46 @@ def test_a_faulty_peer_gets_its_record_and_the_run_goes_on(bench, monkeypatch, c
     assert "must be [((1, 576, 8, 64)" in short["err"]["msg"]
     assert declined["err"] == {"type": "Unsupported", "msg": "planted"}
     assert "best peer" not in capfd.readouterr().out
+
+
+def test_a_peer_that_changes_its_inputs_or_replays_an_answer_fails_alone(bench, monkeypatch):
+    def attend(q, k, v):
+        return scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+
+    def zeroes(q, k, v):
+        return attend(q, k, v), k[0, 5].zero_()
+
+    def replays(q, k, v):
+        first[:] = first or [attend(q, k, v)]
+        return first[0].clone()
+
+    first, calls = [], itertools.count()
+    faults = {
+        "zeroes": lambda *inputs: zeroes(*inputs)[0],
+        "later": lambda *inputs: zeroes(*inputs)[0] if next(calls) else attend(*inputs),
+        "replays": replays,
+        "right": attend,
+    }
+    for name, call in faults.items():
+        monkeypatch.setitem(_peers.PEERS, name, _peers.Peer(("cpu",)))
+        monkeypatch.setitem(attention.KERNELS, name, lambda job, call=call: Kernel(call))
+    records = bench("flux", "--filter=L64", "--peers", ",".join(faults))
+    ours, zeroed, later, replayed, right = (record["corr"]["failures"] for record in records)
+    assert ours == right == [] and zeroed == later == ["it changed its input k, first at [0, 5, 0, 0]"]
+    assert replayed[0].startswith("on fresh inputs after the timing, out at batch 0")
+
+
+@pytest.mark.slow
+def test_the_compiled_baselines_are_given_the_right_problem(bench, monkeypatch):
+    compile, modes = torch.compile, []
+
+    def without_inductor(call, mode, **options):
+        modes.append(mode)
+        return compile(call, backend="eager", **options)
+
+    monkeypatch.setattr(torch, "compile", without_inductor)
+    records = bench("flux", "--filter=L64", "--peers=torch_flash_compiled_default,torch_flash_compiled_max_autotune")
+    assert [record["ok"] for record in records] == [True] * 3 and modes == ["default", "max-autotune-no-cudagraphs"]
 
 
 def packed_stand_in(q, k, v, offsets_q, offsets_k, longest_q, longest_k, *, causal=False, window_size=(-1, -1)):

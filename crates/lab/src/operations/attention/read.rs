@@ -12,6 +12,8 @@ use crate::operation::Operation;
 
 /// The most documents in a batch, which bounds the list of their offsets.
 const MOST_SEQUENCES: usize = 1 << 20;
+/// Counting a workload's operations takes a step for each token.
+const MOST_TOKENS: usize = 1 << 26;
 
 pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
     let (heads, dim) = (fields.required_size("heads")?, fields.required_size("head_dim")?);
@@ -56,7 +58,7 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
         None => [batch * queries, batch * keys],
     };
     let tokens = totals[0].max(totals[1]);
-    ensure!(tokens <= i32::MAX as usize, Value, "it has {tokens} tokens in all; at most {} would fit", i32::MAX);
+    ensure!(tokens <= MOST_TOKENS, Value, "it has {tokens} tokens in all; at most {MOST_TOKENS} would fit");
     if window.is_some() || document.is_some() {
         ensure!(queries == keys, Value, "kv_len is {keys}; with a window or documents it must be seq_len, {queries}");
     }
