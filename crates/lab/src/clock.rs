@@ -164,7 +164,11 @@ impl<'a> Clock<'a> {
         if self.rig.gpu().is_none() {
             return Ok(timing);
         }
-        let host: Vec<_> = batches.iter().map(|batch| batch.host.as_secs_f64() / in_batch as f64).collect();
+        // Getting to a batch, such as by way of Python, is no part of a call.
+        let empty = (0..WARM_UP.0).map(|_| self.batch(runner, 0)).collect::<Result<Vec<_>>>()?;
+        let entering = empty.iter().map(|batch| batch.host).min().unwrap_or_default();
+        let of_call = |batch: &Batch| batch.host.saturating_sub(entering).as_secs_f64() / in_batch as f64;
+        let host: Vec<_> = batches.iter().map(of_call).collect();
         timing.host = Some(quantile(&host, 0.5));
         if batches.iter().all(|batch| batch.device - batch.stream > ELSEWHERE) {
             timing.reason = Some("it works on another stream".into());

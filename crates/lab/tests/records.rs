@@ -91,7 +91,7 @@ fn compare_gives_each_verdict_and_puts_the_worst_first() {
     let order: Vec<_> = text.lines().skip(1).take(11).map(|line| line.split(' ').next().unwrap()).collect();
     assert_eq!(order.join(" "), "broken gone slowest slower bad noisy resized same faster mended added");
     assert_eq!((status, errors.as_str()), (1, ""));
-    assert_has(&text, &["1000.0 µs 1100.0 µs 1.100 1.095 to 1.105 slower", "the workloads differ in rows"]);
+    assert_has(&text, &["1000.0 µs 1100.0 µs 1.100 1.096 to 1.104 slower", "the workloads differ in rows"]);
     assert_has(
         &text,
         &["1 newly failing, 1 missing, 2 slower, 1 still failing, 2 inconclusive, 1 same, 1 faster, 1 fixed, 1 new"],

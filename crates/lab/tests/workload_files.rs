@@ -70,7 +70,7 @@ fn a_fault_is_named_with_its_line() {
         (SMALL.replace("heads = 2\n", ""), "line 1: heads is missing"),
         (SMALL.replace('9', "0"), "line 5: seq_len is 0; a whole number from 1"),
         (SMALL.replace('9', "9.5"), "line 5: seq_len is 9.5"),
-        (SMALL.replace("16", "100000"), "line 1: "),
+        (SMALL.replace('9', "100000000"), "line 1: it has 100000000 tokens"),
         (SMALL.repeat(2), "line 7: name is \"a\", which an earlier"),
         (added("causal"), "line 6: "),
         (added("casual = true"), "line 6: casual is no key of it; these would fit: "),

@@ -20,7 +20,7 @@ pub enum Coverage {
     All,
     /// All, if that takes at most `budget` multiply-adds. Otherwise seeded rows, with the first, the last and the
     /// edges of tiles among them; the others need only not be NaN. A key's gradient depends on every query, so keys
-    /// come from as many heads as the budget buys, and at least one.
+    /// come from as many heads as the budget buys, and at least one unless it is 0.
     Sampled {
         seed: u64,
         budget: u64,
@@ -111,7 +111,7 @@ pub fn jobs<'a>(
     // Loading a head's keys takes about as long as a block of rows.
     let affordable = budget / (2 * pair * (BLOCK_ROWS * (keys + BLOCK_ROWS)) as u64);
     let mut jobs = Vec::new();
-    if backward {
+    if backward && budget > 0 {
         for at in random.indices((budget / (total / heads.len() as u64)).max(1) as usize, heads.len()) {
             jobs.push(whole(heads[at], Purpose::Keys(random.indices(KEYS, heads[at].0.keys))));
         }

@@ -153,7 +153,7 @@ pub fn newest<'a, Apart: Eq + Hash + Clone>(records: &'a [Record], apart: impl F
     let (mut places, mut kept) = (HashMap::new(), Vec::<(&Record, usize)>::new());
     let mut namesakes: HashMap<_, HashMap<&str, usize>> = HashMap::new();
     for record in records {
-        let known = namesakes.entry((&record.run, &record.workload)).or_default();
+        let known = namesakes.entry((&record.run, &record.implementation, &record.workload)).or_default();
         let next = known.len();
         let number = if record.run.is_empty() { 0 } else { *known.entry(&record.fields).or_insert(next) };
         let place =

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use serde_json::{Value, json};
 use undivided::{DType, Layout, Result};
 use undivided_core::View;
-use undivided_core::reference::{Expectation, Upstream};
+use undivided_core::reference::{Coverage, Expectation, Upstream};
 
 pub use self::passes::{Outputs, Passes};
 pub use self::problem::{Attention, Form, Operands};
@@ -139,8 +139,10 @@ impl Operation for Attention {
     fn check(&self, inputs: &Inputs) -> Result<Check> {
         let (memory, operands) = (inputs.memory(), self.placed(inputs, 0)?);
         let upstream = Upstream { grad: operands.tokens[3], grad_lse: None, dbias: false, dsinks: false };
+        // dk and dv need every query of a head, which takes seconds. The fresh check compares dq alone.
+        let coverage = if inputs.fresh { Coverage::Sampled { seed: 1, budget: 0 } } else { inputs.coverage() };
         let expectation = match self.backward {
-            true => Expectation::backward(&self.problem(&operands)?, &upstream, &memory, inputs.coverage())?,
+            true => Expectation::backward(&self.problem(&operands)?, &upstream, &memory, coverage)?,
             false => Expectation::forward(&self.problem(&operands)?, &memory, inputs.coverage())?,
         };
         Ok(Box::new(move |results, memory| {
