@@ -18,6 +18,8 @@ const CHANCE: f64 = 0.05;
 /// between runs is taken as this many times the squared error within them: of the entry, or of the median entry if
 /// that is more.
 const DRIFT: Drift = Drift { gpu: 1.0, cpu: 4.0 };
+/// Of what other processes have taken from both runs, this share may have fallen on one alone.
+const CROWDING_DOUBT: f64 = 0.25;
 
 struct Drift {
     gpu: f64,
@@ -129,8 +131,8 @@ impl<'a> Row<'a> {
             _ => Outcome::New,
         };
         let [before, after] =
-            [old, new].map(|record| (1.0 - record.map_or(0.0, |record| record.waited.clamp(0.0, 0.9))).ln());
-        let crowding = (after - before).abs();
+            [old, new].map(|record| (1.0 - record.map_or(0.0, |record| record.waited.clamp(0.0, 0.95))).ln());
+        let crowding = (after - before).abs() - CROWDING_DOUBT * after.max(before);
         Self {
             record,
             crowding,
@@ -217,12 +219,13 @@ pub fn compare(arguments: &Arguments) -> Result<bool> {
     let newest = |path: &PathBuf| {
         let read = records::read(&[path])?;
         read.warnings.iter().for_each(|warning| warn(warning));
-        Result::<_>::Ok(records::newest(&read.records, |_| ()))
+        Result::<_>::Ok(records::newest(read.records, false))
     };
     let (old, new) = (newest(&arguments.old)?, newest(&arguments.new)?);
     let (rows, differences) = rows(&old, &new, arguments.threshold);
     let mut grid = Grid::new(&["workload", "impl", ">old", ">new", ">new/old", ">95% interval", "verdict", "note"]);
-    rows.iter().for_each(|row| grid.push(row.cells(), row.outcome.is_alarm()));
+    let cells: Vec<_> = rows.par_iter().map(|row| (row.cells(), row.outcome.is_alarm())).collect();
+    cells.into_iter().for_each(|(cells, is_alarm)| grid.push(cells, is_alarm));
 
     let (summary, differences) = (summary(&rows, arguments.threshold), Vec::from_iter(differences).join("; "));
     let warning = (!differences.is_empty()).then(|| format!("the machines differ: {differences}"));

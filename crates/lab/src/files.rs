@@ -37,7 +37,10 @@ pub fn decoded(bytes: &[u8]) -> Result<String> {
 pub fn read(path: &Path, most_bytes: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)
-        .and_then(|file| file.take(most_bytes + 1).read_to_end(&mut bytes))
+        .and_then(|file| {
+            bytes.try_reserve(file.metadata()?.len().min(most_bytes) as usize + 1)?;
+            file.take(most_bytes + 1).read_to_end(&mut bytes)
+        })
         .map_err(|error| Error::new(ErrorKind::Value, format!("{} cannot be read: {error}", path.display())))?;
     let (name, mebibytes) = (path.display(), most_bytes >> 20);
     ensure!(

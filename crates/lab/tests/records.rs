@@ -135,6 +135,7 @@ fn a_crowded_cpu_explains_a_slowdown() {
     let on_cpu = |time, waited| [with(with(record("a", time), "wl.device", "cpu"), "lat_ms.waited", waited)];
     let folder = Folder::new();
     assert_has(&folder.compare(&on_cpu(1.0, 0.0), &on_cpu(2.0, 0.5), "").1, &["inconclusive other processes"]);
+    assert_eq!(folder.compare(&on_cpu(1.0, 0.9), &on_cpu(1.5, 0.9), "").0, 0);
     assert_eq!(folder.compare(&on_cpu(1.0, 0.0), &on_cpu(2.0, 0.0), "").0, 1);
 }
 
@@ -178,6 +179,7 @@ fn files_read_the_same_however_they_were_saved() {
         FOREIGN.replace('\n', "\r"),
         FOREIGN.trim_end().into(),
         format!("\u{FEFF}{}", FOREIGN.replace('\n', "\n \t\n\u{FEFF}")),
+        FOREIGN.replace(": 1000,", ": 1000.0,").replace(r#"{"ts""#, r#"{"format": 1.0, "ts""#),
         FOREIGN.replacen("bfloat16", "BFloat16", 1),
     ];
     for bytes in texts.map(String::into_bytes).into_iter().chain([wide]) {

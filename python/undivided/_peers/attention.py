@@ -14,8 +14,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch._dynamo.config
-import torch._functorch.config
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -130,7 +128,7 @@ def flex(job: Job) -> Kernel | None:
         return seen
 
     # The backward pass runs many times on one graph, so it may not overwrite what the forward pass saved.
-    torch._functorch.config.donated_buffer = False
+    importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
     blocks = library.create_block_mask(sees, None, None, workload.seq_len, workload.kv_len, device=job.device)
     attend = torch.compile(library.flex_attention, dynamic=False)
     return Kernel(_in_layout("bhsd", job, functools.partial(attend, block_mask=blocks, enable_gqa=_is_grouped(job))))
@@ -148,7 +146,8 @@ def compiled_flash(mode: str, job: Job) -> Kernel | None:
         return out.transpose(1, 2).contiguous()
 
     # Every shape is compiled anew, in both modes.
-    torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit
+    config: Any = importlib.import_module("torch._dynamo.config")
+    config.cache_size_limit = config.accumulated_cache_size_limit
     return Kernel(torch.compile(transposed, mode=mode, fullgraph=True, dynamic=False))
 
 

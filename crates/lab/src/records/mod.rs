@@ -139,39 +139,44 @@ impl Record {
             return None;
         }
         let others = other.fields();
+        let differ =
+            |one: &Value, other: &Value| one != other && one.as_f64().is_none_or(|size| other.as_f64() != Some(size));
         self.fields()
             .into_iter()
-            .find(|(key, own)| others.get(key).is_some_and(|value| value != own))
+            .find(|(key, own)| others.get(key).is_some_and(|value| differ(own, value)))
             .map(|(key, _)| key)
     }
 }
 
-/// The newest record of each entry, in the order in which entries first came. `apart` tells more entries apart.
+/// The newest record of each entry, on each machine or on any, in the order in which entries first came.
 ///
 /// Two workloads of one run that have the same name stay two, and the later gets a number.
-pub fn newest<'a, Apart: Eq + Hash + Clone>(records: &'a [Record], apart: impl Fn(&'a Record) -> Apart) -> Vec<Record> {
-    let (mut places, mut kept) = (HashMap::new(), Vec::<(&Record, usize)>::new());
-    let mut namesakes: HashMap<_, HashMap<&str, usize>> = HashMap::new();
-    for record in records {
-        let known = namesakes.entry((&record.run, &record.implementation, &record.workload)).or_default();
-        let next = known.len();
-        let number = if record.run.is_empty() { 0 } else { *known.entry(&record.fields).or_insert(next) };
-        let place =
-            *places.entry((&record.implementation, &record.workload, number, apart(record))).or_insert(kept.len());
+pub fn newest(records: Vec<Record>, on_each_machine: bool) -> Vec<Record> {
+    // The index of each entry's newest record, and its number among its namesakes.
+    let mut kept = Vec::<(usize, usize)>::new();
+    let (mut places, mut counts, mut numbers) = (HashMap::new(), HashMap::new(), HashMap::new());
+    for (at, record) in records.iter().enumerate() {
+        let entry = (&record.implementation, &record.workload);
+        let next = || *counts.entry((entry, &record.run)).and_modify(|count| *count += 1).or_insert(0);
+        let number = *numbers.entry((entry, &record.run, &record.fields)).or_insert_with(next);
+        let number = if record.run.is_empty() { 0 } else { number };
+        let place = *places.entry((entry, number, on_each_machine.then(|| record.machine()))).or_insert(kept.len());
         match kept.get_mut(place) {
-            Some((old, _)) if old.time_stamp <= record.time_stamp => *old = record,
+            Some((old, _)) if records[*old].time_stamp <= record.time_stamp => *old = at,
             Some(_) => {}
-            None => kept.push((record, number)),
+            None => kept.push((at, number)),
         }
     }
-    let numbered = |(record, number): (&Record, usize)| {
-        let mut record = record.clone();
+    drop((places, counts, numbers));
+    let mut records: Vec<_> = records.into_iter().map(Some).collect();
+    let numbered = |(at, number): (usize, usize)| {
+        let mut record = records[at].take()?;
         if number > 0 {
             record.workload.name += &format!(" ({})", number + 1);
         }
-        record
+        Some(record)
     };
-    kept.into_iter().map(numbered).collect()
+    kept.into_iter().filter_map(numbered).collect()
 }
 
 /// Items by a key, in the order in which keys first came.

@@ -1,11 +1,13 @@
 //! Reads files of records: ours, and those of kernels-benchmark-tools.
 
 use std::borrow::Cow;
+use std::io::BufRead;
 use std::path::Path;
 use std::sync::Arc;
 
 use rayon::prelude::*;
 use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 use undivided::Result;
@@ -22,10 +24,11 @@ const REASON_CHARACTERS: usize = 600;
 /// Milliseconds from a picosecond to a year. Ratios and logarithms of them stay finite.
 const TIMES: std::ops::RangeInclusive<f64> = 1e-9..=3.2e10;
 
+/// Every number is an f64, since tools such as pandas write whole ones with a point.
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
 struct Line<'a> {
-    format: Option<u32>,
+    format: Option<f64>,
     ts: Option<String>,
     run: Option<String>,
     #[serde(rename = "impl")]
@@ -49,11 +52,28 @@ struct Line<'a> {
     err: Option<Raised>,
 }
 
+/// What every record's `wl` is read for. It is a user's dict, whose values may be anything.
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct Labels {
+    name: Value,
+    suite: Value,
+    op: Value,
+    pass: Value,
+    dtype: Value,
+    device: Value,
+    flops: Value,
+    batch: Value,
+    seq_len: Value,
+    heads: Value,
+    head_dim: Value,
+}
+
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
 struct Amount {
-    flops: u64,
-    bytes: u64,
+    flops: f64,
+    bytes: f64,
     unit: String,
 }
 
@@ -99,16 +119,17 @@ pub fn json_of_python(text: &[u8]) -> Vec<u8> {
     plain
 }
 
-fn text_of(value: Option<&Value>) -> String {
+fn text_of(value: &Value) -> String {
     match value {
-        None | Some(Value::Null) => String::new(),
-        Some(Value::String(text)) => printable(text),
-        Some(other) => printable(&other.to_string()),
+        Value::Null => String::new(),
+        Value::String(text) => printable(text),
+        other => printable(&other.to_string()),
     }
 }
 
-fn object(key: &str, raw: &RawValue) -> Result<Map<String, Value>, String> {
-    serde_json::from_str(raw.get()).map_err(|_| format!("{key} is {}; an object would fit", shortened(raw.get(), 40)))
+fn object<T: DeserializeOwned>(key: &str, raw: &RawValue) -> Result<T, String> {
+    let parsed = serde_json::from_str(raw.get()).ok().filter(|_| raw.get().starts_with('{'));
+    parsed.ok_or_else(|| format!("{key} is {}; an object would fit", shortened(raw.get(), 40)))
 }
 
 impl Line<'_> {
@@ -121,7 +142,7 @@ impl Line<'_> {
             (Some(Raised { kind, msg }), _) => Status::Raised(reason(format!("{kind}: {msg}"))),
             _ if !self.ok => {
                 let listed = corr.failures.as_ref().and_then(Value::as_array).into_iter().flatten();
-                let listed = listed.map(|failure| text_of(Some(failure))).collect::<Vec<_>>().join("; ");
+                let listed = listed.map(text_of).collect::<Vec<_>>().join("; ");
                 let error = self.absmax.as_ref().and_then(Value::as_f64).map(|error| format!(" by up to {error:.2e}"));
                 let plain = format!("it differs from the reference{}", error.unwrap_or_default());
                 Status::Failed(reason(if listed.is_empty() { plain } else { listed }))
@@ -131,32 +152,30 @@ impl Line<'_> {
         }
     }
 
-    fn work(&self, fields: &Map<String, Value>, corr: &Correctness) -> Option<Work> {
+    fn work(&self, labels: &Labels, corr: &Correctness) -> Option<Work> {
         if let Some(Amount { flops, bytes, unit }) = &self.work {
             let rate = if unit == Rate::Bytes.unit() { Rate::Bytes } else { Rate::Flops };
-            return Some(Work { flops: *flops, bytes: *bytes, rate });
+            return Some(Work { flops: *flops as u64, bytes: *bytes as u64, rate });
         }
-        let size = |key| fields.get(key)?.as_u64();
         // The one reference of kernels-benchmark-tools that says what was computed: attention without a mask.
         let attention = || {
             corr.reference.as_ref().filter(|name| *name == "sdpa_math_fp32")?;
-            ["batch", "seq_len", "seq_len", "heads", "head_dim"]
-                .into_iter()
-                .try_fold(4, |all: u64, key| all.checked_mul(size(key)?))
+            let sizes = [&labels.batch, &labels.seq_len, &labels.seq_len, &labels.heads, &labels.head_dim];
+            sizes.into_iter().try_fold(4.0, |all, size| Some(all * size.as_f64()?))
         };
-        Some(Work { flops: size("flops").or_else(attention)?, bytes: 0, rate: Rate::Flops })
+        Some(Work { flops: labels.flops.as_f64().or_else(attention)? as u64, bytes: 0, rate: Rate::Flops })
     }
 
     /// `last` is the environment of the line before, which is mostly the same.
     fn record(mut self, last: &mut (String, Arc<Environment>)) -> Result<Record, String> {
-        if let Some(format) = self.format.filter(|&format| format > FORMAT) {
+        if let Some(format) = self.format.filter(|&format| format > FORMAT.into()) {
             return Err(format!("format is {format}, but this version reads {FORMAT}; a newer undivided would fit"));
         }
-        let (fields, corr) = (object("wl", self.wl)?, self.corr.take().unwrap_or_default());
+        let (labels, corr): (Labels, _) = (object("wl", self.wl)?, self.corr.take().unwrap_or_default());
         let environment = self.env.map_or("{}", RawValue::get);
         if environment != last.0 {
-            let all = self.env.map(|raw| object("env", raw)).transpose()?.unwrap_or_default();
-            let pairs = all.into_iter().map(|(key, value)| (key, text_of(Some(&value))));
+            let all: Map<_, _> = self.env.map(|raw| object("env", raw)).transpose()?.unwrap_or_default();
+            let pairs = all.into_iter().map(|(key, value)| (key, text_of(&value)));
             *last = (environment.into(), Arc::new(Environment(pairs.filter(|(_, text)| !text.is_empty()).collect())));
         }
         let waited = self.lat_ms.as_ref().and_then(|latency| latency.waited).unwrap_or(0.0);
@@ -174,19 +193,18 @@ impl Line<'_> {
             ));
         }
 
-        let (text, seconds) = (|key| text_of(fields.get(key)), |milliseconds: f64| milliseconds / 1e3);
-        let name = Some(text("name")).filter(|name| !name.is_empty());
+        let (name, dtype, seconds) = (text_of(&labels.name), text_of(&labels.dtype), |time: f64| time / 1e3);
         let workload = Identity {
-            name: name.unwrap_or_else(|| printable(&Value::from(fields.clone()).to_string())),
-            dtype: float_type(&text("dtype")).map_or_else(|| text("dtype").to_lowercase(), |dtype| dtype.name().into()),
-            device: text("device").split(':').next().unwrap_or_default().trim().to_lowercase(),
+            name: if name.is_empty() { text_of(&object("wl", self.wl)?) } else { name },
+            dtype: float_type(&dtype).map_or_else(|| dtype.to_lowercase(), |dtype| dtype.name().into()),
+            device: text_of(&labels.device).split(':').next().unwrap_or_default().trim().to_lowercase(),
         };
         Ok(Record {
             implementation: printable(&self.implementation),
             workload,
-            family: ["suite", "op", "pass"].map(text),
+            family: [&labels.suite, &labels.op, &labels.pass].map(text_of),
             status: self.status(&corr),
-            work: self.work(&fields, &corr),
+            work: self.work(&labels, &corr),
             time_stamp: printable(&self.ts.unwrap_or_default()),
             run: self.run.unwrap_or_default(),
             fields: self.wl.get().into(),
@@ -207,9 +225,8 @@ impl Line<'_> {
 
 /// Whether a line is the start of a record and no more.
 pub(super) fn is_cut_off(line: &[u8]) -> bool {
-    let ends_early = |line: &[u8]| {
-        serde_json::from_slice::<serde::de::IgnoredAny>(&json_of_python(line)).is_err_and(|error| error.is_eof())
-    };
+    let ends_early =
+        |line: &[u8]| serde_json::from_slice::<IgnoredAny>(&json_of_python(line)).is_err_and(|error| error.is_eof());
     // The cut may be within a number, or a word such as `Infinity`.
     let word = line.iter().rev().take_while(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(byte)).count();
     line.starts_with(b"{") && ends_early(&line[..line.len() - word])
@@ -234,6 +251,14 @@ fn parse(line: &[u8], last: &mut (String, Arc<Environment>)) -> Result<Record, S
     }
 }
 
+/// Several times as fast as `split`.
+fn lines(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let start = rest;
+        rest.skip_until(b'\n').ok().filter(|&length| length > 0).map(|length| &start[..length])
+    })
+}
+
 #[derive(Debug, Default)]
 pub struct Records {
     pub records: Vec<Record>,
@@ -243,8 +268,8 @@ pub struct Records {
 impl Records {
     pub(crate) fn add(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
         // Files that were joined have byte order marks in the middle.
-        let lines = bytes.split(|&byte| byte == b'\n').map(|line| line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line));
-        let mut lines: Vec<_> = (1..).zip(lines.map(<[u8]>::trim_ascii)).filter(|(_, line)| !line.is_empty()).collect();
+        let trimmed = |line| <[u8]>::strip_prefix(line, BYTE_ORDER_MARK).unwrap_or(line).trim_ascii();
+        let mut lines: Vec<_> = (1..).zip(lines(bytes).map(trimmed)).filter(|(_, line)| !line.is_empty()).collect();
         if let Some((number, _)) = lines.pop_if(|(_, line)| is_cut_off(line)) {
             self.warnings.push(files::damage(path, number, "the last line is cut off, and is left out").to_string());
         }
@@ -252,7 +277,8 @@ impl Records {
             .par_iter()
             .map_init(Default::default, |last, &(number, line)| parse(line, last).map_err(|what| (number, what)));
         match parsed.collect::<Result<Vec<_>, _>>() {
-            Ok(mut records) => self.records.append(&mut records),
+            Ok(records) if self.records.is_empty() => self.records = records,
+            Ok(records) => self.records.extend(records),
             Err(any) => {
                 // Threads stop at any damage, but the message is of the first.
                 let damaged =

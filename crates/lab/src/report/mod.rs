@@ -90,8 +90,7 @@ pub fn report(files: &[PathBuf], out: &Path) -> Result<Vec<String>> {
         _ => return Err(wrong("; a name that ends in .html, .svg or .md would fit".into())),
     };
     let records::Records { records, warnings } = records::read(files)?;
-    let newest = records::newest(&records, Record::machine);
-    drop(records);
+    let newest = records::newest(records, true);
     std::fs::write(out, page(&sections(&newest)))
         .map_err(|error| wrong(format!(", which cannot be written: {error}")))?;
     Ok(warnings)
@@ -103,7 +102,7 @@ pub type Latency = (String, String, Option<f64>);
 /// Each entry's newest run, as kernels-benchmark-tools prints it and as numbers, and the warnings about the files.
 pub fn summarize(files: &[PathBuf]) -> Result<(String, Vec<Latency>, Vec<String>)> {
     let records::Records { records, warnings } = records::read(files)?;
-    let mut newest = records::newest(&records, |_| ());
+    let mut newest = records::newest(records, false);
     let latency = |record: &Record| {
         (record.implementation.clone(), record.workload.name.clone(), record.seconds().map(|seconds| seconds * 1e3))
     };
