@@ -87,7 +87,7 @@ fn a_fault_is_named_with_its_line() {
         let (status, printed) = run("verify", text);
         assert!(status == 2 && printed.contains(words), "{words} is not in {printed}");
     }
-    let (status, text) = run("verify", SMALL.replace("heads = 2", "heads = 2000000000") + "batch = 10000");
+    let (status, text) = run("verify", SMALL.replace("heads = 2", "heads = 200000000") + "batch = 10000");
     assert!(status == 1 && text.contains("did not fit in memory"), "{text}");
 }
 
