@@ -104,7 +104,9 @@ def test_more_than_a_grid_axis_holds(batch, heads):
 
 @pytest.mark.gpu
 @pytest.mark.huge
-def test_a_bias_beyond_32_bit_offsets():
+@pytest.mark.parametrize("path", ["hopper", "mma"])
+def test_a_bias_beyond_32_bit_offsets(path, monkeypatch):
+    monkeypatch.setenv("UNDIVIDED_PATH", path)
     q, k, v = normal("cuda", batch=1, queries=66000, keys=66000, heads=1, key_heads=1)
     bias = torch.full((66000, 66000), -INF, device="cuda", dtype=torch.bfloat16).fill_diagonal_(0)
     torch.testing.assert_close(undivided.attention(q, k, v, bias=bias), v)

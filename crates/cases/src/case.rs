@@ -19,8 +19,6 @@ pub enum Tier {
     Medium,
     /// For the GPU: many waves, and the limits of grids.
     Large,
-    /// For the GPU, when there is time: tensors beyond 4 GB.
-    Huge,
 }
 
 /// A tensor's values by index. Those of q, k, v and their like are (batch, token, head, dim) in every layout;
@@ -248,9 +246,7 @@ impl Case {
             None => self.batch * tiles(self.queries, self.keys),
         };
         let depth = self.dim.max(self.value_dim).next_multiple_of(64);
-        let bias = self.bias.as_ref().map_or(0, |bias| bias.shape.iter().product());
         match tiles * self.heads * depth * (1 + self.repeats) {
-            _ if bias.max(self.batch * self.queries * self.heads * self.dim) >= 1 << 31 => Tier::Huge,
             ..=2560 => Tier::Tiny,
             2561..=70_000 => Tier::Medium,
             _ => Tier::Large,

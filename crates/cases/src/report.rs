@@ -44,16 +44,19 @@ fn check_guarded<Path: Backend>(case: &impl Checked, backend: &impl Fn() -> Path
     })
 }
 
+/// The cases that the environment's filter and share leave to this process, the largest last.
+pub fn chosen<Case: Checked>(cases: &[Case]) -> Vec<&Case> {
+    let (filter, (share, shares)) = (env::var("UNDIVIDED_CASES").unwrap_or_default(), share());
+    let mut kept: Vec<_> = cases.iter().filter(|case| is_kept(case.name(), &filter)).collect();
+    kept.sort_by_key(|case| case.tier());
+    kept.into_iter().skip(share).step_by(shares).collect()
+}
+
 /// Runs `cases` on a thread for each core. `backend` is called once for each case, on the thread that runs it.
 pub fn run<Path: Backend>(path: &str, cases: &[impl Checked], backend: impl Fn() -> Path + Sync) -> Report {
-    let (filter, start) = (env::var("UNDIVIDED_CASES").unwrap_or_default(), Instant::now());
-    let verbose = env::var_os("UNDIVIDED_CASES_VERBOSE").is_some();
-    let mut waiting: Vec<_> = cases.iter().filter(|case| is_kept(case.name(), &filter)).collect();
+    let (verbose, start) = (env::var_os("UNDIVIDED_CASES_VERBOSE").is_some(), Instant::now());
     // The largest are taken first, so that no thread is left with one at the end.
-    waiting.sort_by_key(|case| case.tier());
-    let (share, shares) = share();
-    let waiting: Vec<_> = waiting.into_iter().skip(share).step_by(shares).collect();
-    let (waiting, outcomes) = (Mutex::new(waiting), Mutex::new(BTreeMap::new()));
+    let (waiting, outcomes) = (Mutex::new(chosen(cases)), Mutex::new(BTreeMap::new()));
     let next = || waiting.lock().unwrap().pop();
     let work = || {
         while let Some(case) = next() {

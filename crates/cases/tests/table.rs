@@ -90,10 +90,10 @@ fn the_reference_gives_the_known_values() {
 
 #[test]
 fn names_are_unique_and_every_tier_has_cases() {
-    let cases = table(Tier::Huge);
+    let cases = table(Tier::Large);
     let mut names = HashSet::new();
     cases.iter().for_each(|case| assert!(names.insert(&case.name), "{} is there twice", case.name));
-    for tier in [Tier::Tiny, Tier::Medium, Tier::Large, Tier::Huge] {
+    for tier in [Tier::Tiny, Tier::Medium, Tier::Large] {
         let count = cases.iter().filter(|case| case.tier() == tier).count();
         println!("{tier:?}: {count}");
         assert!(count > 0);

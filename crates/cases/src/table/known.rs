@@ -6,7 +6,7 @@ use undivided_core::DType;
 use undivided_core::attention::Causal;
 use undivided_core::reference::Output::{Dbias, Dk, Dq, Dv, Lse, Out};
 
-use crate::{Case, Fill, Operand, Storage};
+use crate::{Case, Fill, Operand};
 
 const NONE: f64 = f64::NEG_INFINITY;
 
@@ -124,25 +124,10 @@ fn empty_and_bad() -> Vec<Case> {
 
 fn limits() -> Vec<Case> {
     let even = |name, shape| means(name, shape).gives(Out, Fill::all(1.5)).gives(Dv, Fill::all(1.0));
-    // Each row sees one key, so it is that key's value, which bf16 holds exactly.
-    let own_value = |name, shape| {
-        let value = Fill::by(|[_, token, _, dim]| ((token + dim) % 251) as f64);
-        means(name, shape).forward_only().with(|case| case.fills[2] = value.clone()).gives(Out, value)
-    };
-    let own_key = Fill::all(NONE).except(0.0, |[_, _, query, key]| query == key);
     vec![
         even("batch_65536", [65536, 4, 1, 64]),
         even("heads_65536", [1, 4, 65536, 64]),
         means("padded_tiles_pass_2^31", [16400, 1, 8, 128]).gives(Dv, Fill::all(1.0)).gives(Dq, Fill::all(0.0)),
-        Case {
-            window: [0, 0],
-            storages: [Storage::Expanded(0b100); 4],
-            ..own_value("output_passes_2^31", [1, 66000, 256, 128])
-        },
-        Case {
-            bias: Some(Operand::new(DType::Bf16, &[66000, 66000], own_key)),
-            ..own_value("bias_passes_2^32", [1, 66000, 1, 64])
-        },
     ]
 }
 

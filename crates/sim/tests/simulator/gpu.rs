@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use rayon::prelude::*;
-use undivided_cases::{Backend, Case, check};
+use undivided_cases::{Backend, Case, check, chosen};
 use undivided_core::reference::Memory;
 use undivided_core::{Result, View, ensure};
 use undivided_cuda::plan::Plan;
@@ -141,6 +141,7 @@ fn cases_agree_with_a_gpu() {
     let Some(gpu) = gpu("cases_agree_with_a_gpu") else { return };
     // With bad lengths the results mean nothing.
     let cases: Vec<Case> = cases().into_iter().filter(|case| !case.bad_lengths).collect();
+    let cases = chosen(&cases);
     let outcomes: Vec<_> = cases.par_iter().map(|case| (&case.name, compare(case, Card::new(gpu)))).collect();
     let failures: Vec<String> =
         outcomes.iter().filter_map(|(name, outcome)| Some(format!("{name}: {}", outcome.as_ref().err()?))).collect();

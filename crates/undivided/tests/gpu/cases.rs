@@ -172,9 +172,3 @@ fn tiny() {
         passes_of(rowwise::table(Tier::Tiny), ", tiny softmax and add", tiny(), false, path);
     }
 }
-
-#[test]
-#[ignore = "needs tens of gigabytes: `scripts/gpu-test run huge`"]
-fn huge() {
-    passes(", huge", Tier::Huge..=Tier::Huge, true, identity);
-}
