@@ -56,6 +56,13 @@ macro_rules! plain_access {
 plain_access!(Pointer, I64, "global");
 plain_access!(SharedPointer, I32, "shared");
 
+impl SharedPointer {
+    /// Two bytes, extended with zeros.
+    pub fn load_half_word(self) -> I32 {
+        I32::compute("ld.shared.u16", self)
+    }
+}
+
 impl Pointer {
     /// The place of element `index`, each being `bytes` long. The product has 64 bits.
     pub fn index(self, index: impl Into<I32>, bytes: usize) -> Self {
@@ -99,6 +106,11 @@ impl Pointer {
     /// The low 1, 2 or 4 bytes of `bits`.
     pub fn store_bits(self, bits: I32, bytes: usize) {
         emit!("st.global.u{} {self}, {};", 8 * bytes, bits.in_register());
+    }
+
+    /// [`Self::store_bits`] where `test` holds, without a branch.
+    pub fn store_bits_if(self, test: Pred, bits: I32, bytes: usize) {
+        emit!("@{} st.global.u{} {self}, {};", test.in_register(), 8 * bytes, bits.in_register());
     }
 
     pub fn load_float(self, float: Float) -> F32 {

@@ -26,12 +26,17 @@ fn finished(product: Product, activation: Activation) -> Product {
     Product { bias, activation: Some(activation), ..product }
 }
 
-/// The products take turns through the candidates.
-fn assert_candidates_are_clean(products: &[Product], (chip, architecture): (Chip, &str)) {
+/// The products take turns through the candidates whose tiles are `wanted`.
+fn assert_candidates_are_clean(
+    products: &[Product],
+    wanted: fn([usize; 3]) -> bool,
+    (chip, architecture): (Chip, &str),
+) {
     let Some(ptxas) = ptxas() else { return };
     let step = products.len() * if std::env::var_os("UNDIVIDED_QUICK").is_some() { 40 } else { 1 };
     let plans = products.iter().enumerate().flat_map(|(turn, product)| {
-        plan::matmul_candidates(product, &chip).unwrap().into_iter().skip(turn).step_by(step)
+        let candidates = plan::matmul_candidates(product, &chip).unwrap().into_iter();
+        candidates.filter(move |(estimate, _)| wanted(estimate.tile)).skip(turn).step_by(step)
     });
     let variants: HashSet<_> = plans.flat_map(|(_, plan)| plan.launches).map(|launch| launch.kernel).collect();
     let failures: Vec<String> = variants
@@ -50,13 +55,26 @@ fn hopper_products_assemble_cleanly() {
     let mut products = LAYOUTS.map(|layout| product(DType::Bf16, [4096; 3], layout)).to_vec();
     let odd = product(DType::F16, [4096, 4095, 4095], LAYOUTS[0]);
     products.extend([odd, finished(odd, Activation::Silu), finished(products[0], Activation::Gelu)]);
-    assert_candidates_are_clean(&products, (Chip::H100, "sm_90a"));
+    assert_candidates_are_clean(&products, |_| true, (Chip::H100, "sm_90a"));
     let small =
         [[8, 8192, 4096], [256, 8192, 256], [8, 8192, 4095]].map(|sizes| product(DType::F16, sizes, LAYOUTS[0]));
     assert_candidates_are_clean(
         &[small, small.map(|small| finished(small, Activation::GeluTanh))].concat(),
+        |_| true,
         (Chip::H100, "sm_90a"),
     );
+}
+
+/// Each of these fills the registers of its number of warpgroups.
+#[test]
+fn the_largest_tiles_take_the_costliest_finish_by_every_exit() {
+    let [aligned, odd] = [4096, 4095].map(|columns| product(DType::F16, [4096, 4096, columns], LAYOUTS[0]));
+    let transposed = Product { out: aligned.out.rearranged([0, 1, 3, 2].map(Some)), ..aligned };
+    let products = [aligned, odd, transposed].map(|product| finished(product, Activation::Gelu));
+    let is_largest = |[rows, columns, _]: [usize; 3]| [[128, 256], [192, 192], [256, 176]].contains(&[rows, columns]);
+    assert_candidates_are_clean(&products, is_largest, (Chip::H100, "sm_90a"));
+    let only_bias = products.map(|product| Product { activation: None, ..product });
+    assert_candidates_are_clean(&only_bias, |tile| tile == [256, 192, 64], (Chip::H100, "sm_90a"));
 }
 
 #[test]
@@ -65,7 +83,7 @@ fn mma_products_assemble_cleanly_for_every_card() {
         for dtype in [DType::F32, DType::Bf16].into_iter().filter(|&dtype| dtype == DType::F32 || card.0 != Chip::H100)
         {
             let odd = finished(product(dtype, [4096, 4096, 4095], layout), Activation::Gelu);
-            assert_candidates_are_clean(&[product(dtype, [4096; 3], layout), odd], card);
+            assert_candidates_are_clean(&[product(dtype, [4096; 3], layout), odd], |_| true, card);
         }
     }
 }
@@ -102,5 +120,14 @@ fn few_rows_and_few_tiles_fill_the_chip() {
     for sizes in [[1, 8192, 8192], [16, 14336, 4096], [128, 65536, 128]] {
         let estimate = plan::matmul_estimate(&product(DType::Bf16, sizes, LAYOUTS[0]), &Chip::H100).unwrap();
         assert!(estimate.waves > 0.45 && estimate.copied.is_empty(), "{sizes:?}: {estimate:?}");
+    }
+}
+
+/// Its loads would straddle lines of the cache, which costs more than a fuller last wave gains.
+#[test]
+fn no_odd_width_runs_across_the_rows_of_a_square() {
+    for side in [3072, 5120, 8192] {
+        let estimate = plan::matmul_estimate(&product(DType::F16, [side; 3], LAYOUTS[1]), &Chip::H100).unwrap();
+        assert!(estimate.tile[1].is_multiple_of(64), "{side}: {estimate:?}");
     }
 }

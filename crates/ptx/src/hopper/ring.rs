@@ -87,7 +87,8 @@ impl Slot {
     }
 
     /// Runs `copy` in one lane, to start copies of `bytes` in all. This warp's part is full when they have landed.
-    pub fn fill(self, bytes: usize, copy: impl FnOnce(Barrier)) {
+    pub fn fill(self, bytes: impl Into<I32>, copy: impl FnOnce(Barrier)) {
+        let bytes = bytes.into();
         when(elected(), || {
             emit!("mbarrier.arrive.expect_tx.shared::cta.b64 _, {}, {bytes};", self.full.0);
             copy(self.full);

@@ -78,7 +78,7 @@ impl Transfer {
 
 /// Starts to load `transfers` from `place` into an empty slot.
 pub fn load(slot: &Slot, transfers: &[Transfer], place: Place) {
-    let bytes = transfers.iter().map(|transfer| transfer.shape.bytes()).sum();
+    let bytes: usize = transfers.iter().map(|transfer| transfer.shape.bytes()).sum();
     slot.fill(bytes, |done| {
         for transfer in transfers {
             transfer.tensor.map.load(transfer.tile(slot), &transfer.coordinates(place), done);

@@ -3,6 +3,10 @@
 //! Blocks are persistent. One warp loads steps of both operands into a ring of stages, and runs ahead into the next
 //! tile. One to three warpgroups multiply, each its own rows. The two blocks of a cluster take neighbouring tiles: each
 //! loads half of the operand that they share, into both.
+//!
+//! A tensor copy takes several times longer over a row that does not exist than over one that does. So the last tile
+//! of a row or a column of tiles moves back into the matrix, and writes some of its neighbour's results again, with the
+//! same bits. Where the matrix is smaller than a tile, the copy is cut short, and sums that nobody stores are garbage.
 
 use undivided_ptx::hopper::{self, GROUP_ROWS, GROUP_WARPS, Left, Right, Ring, Slot, cluster};
 use undivided_ptx::launch::{Kernel, TensorMap};
@@ -34,8 +38,6 @@ pub struct Config {
     /// Of a step.
     pub depth: usize,
     pub stages: usize,
-    /// Of the left operand's tile. Where a product has fewer rows than a tile, the others may hold anything.
-    pub loaded_rows: usize,
     /// Blocks down and across. At most one is 2.
     pub cluster: [usize; 2],
     /// Whether a warpgroup starts a step before it has waited for the last.
@@ -46,8 +48,12 @@ pub struct Config {
 
 parameters! {
     pub struct Arguments => Parameters {
-        /// Of a (batch, batch, rows, columns) as it lies, with the boxes of [`Config::loaded`].
+        /// Of a (batch, batch, rows, columns) as it lies, with the boxes of [`Config::loaded`] or shorter ones.
         operands: [TensorMap; 2],
+        /// That arrive in a stage.
+        step_bytes: i32,
+        /// The row and the column at which the last tiles start: multiples of 8.
+        last_corner: [i32; 2],
         /// Where the output is [`Staged::mapped`].
         out: TensorMap,
         order: OrderArguments,
@@ -76,7 +82,7 @@ impl Config {
 
     /// The part of an operand's tile that one block loads.
     pub fn loaded(&self, side: usize) -> TileShape {
-        let shape = self.layouts[side].shape(self.element, [self.loaded_rows, self.columns][side], self.depth);
+        let shape = self.shape(side);
         TileShape { rows: shape.rows / self.sharers(side), ..shape }
     }
 
@@ -115,8 +121,8 @@ impl Config {
             }
             when(grid::thread().eq(warp::LANES), || maps.iter().for_each(|map| map.prefetch()));
             let block = Block { config: self, parameters, rank, ring, staging };
-            // What is left when three warpgroups have 152, or two have 232.
-            let mover_registers = if groups == 3 { 56 } else { 40 };
+            // The widest tiles need 232 registers to compute.
+            let mover_registers = if self.strips * self.columns > 256 { 40 } else { 56 };
             let stores = [0, 1, 2].map(|group| move || block.store(group));
             let movers: [&dyn Fn(); GROUP_WARPS] = [&|| block.load(), &stores[0], &stores[1], &stores[2]];
             pipeline::specialize([groups, mover_registers], &rings, &[], movers, |worker| block.compute(worker));
@@ -150,6 +156,8 @@ impl Block<'_> {
         for_range(grid::block() / blocks, order.tickets, grid::blocks() / blocks, |ticket| {
             let piece = order.piece(ticket, [down * rows, across * columns]);
             let corner = piece.corner.further(self.rank * ((down - 1) * rows), self.rank * ((across - 1) * columns));
+            let [row, column] = self.parameters.last_corner;
+            let corner = Corner { row: corner.row.min(row), column: corner.column.min(column), ..corner };
             // As late as can be: the divisions above run while the previous launch ends.
             hopper::await_previous_launch();
             body(Piece { corner, ..piece }, count.now());
@@ -163,14 +171,13 @@ impl Block<'_> {
 
     fn load(&self) {
         let (config, turn) = (self.config, I32::variable(0));
-        let bytes = (0..2).map(|side| config.loaded(side).bytes() * config.sharers(side)).sum();
         self.join_cluster();
         self.for_each_piece(|Piece { corner, first_step, end_step, .. }, _| {
             hopper::admit_next_launch();
             for_range(first_step, end_step, 1, |step| {
                 let slot = self.ring.slot(turn);
                 slot.await_empty();
-                slot.fill(bytes, |done| {
+                slot.fill(self.parameters.step_bytes, |done| {
                     for (side, tile) in self.tiles(slot).into_iter().enumerate() {
                         let (map, sharers, rows) =
                             (self.parameters.operands[side], config.sharers(side), config.loaded(side).rows);

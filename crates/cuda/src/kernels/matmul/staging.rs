@@ -18,7 +18,8 @@ pub const PANEL_BYTES: usize = GROUP_ROWS * TileShape::ROW_BYTES;
 pub struct Staged {
     /// Of each warpgroup.
     pub buffers: usize,
-    /// Whether tensor copies can reach the output. If not, the moving warps store it an element at a time.
+    /// Whether tensor copies can reach the output. If not, the moving warps store it an element at a time; its
+    /// columns must still be adjacent.
     pub mapped: bool,
 }
 
@@ -108,26 +109,26 @@ impl Staging<'_> {
         (0..lag - 1).rev().for_each(|newer| release(panels.len() - 1 - newer, newer));
     }
 
-    /// Stores a panel with any strides and alignment. Adjacent lanes take adjacent elements.
+    /// Stores a panel of any alignment. Adjacent lanes take adjacent elements.
     fn drain(&self, buffer: SharedTile, corner: Corner) {
-        const ROWS_AT_ONCE: usize = 4;
-        let (lane, [rows, columns], [.., row_stride, column_stride]) =
-            (warp::lane(), self.output.extents, self.output.strides);
+        /// The swizzle's period.
+        const ROWS: usize = 8;
+        let (lane, [rows, columns]) = (warp::lane(), self.output.extents);
         let (own, rows_left) = (corner.further(0, lane), (rows - corner.row).min(GROUP_ROWS));
-        let (start, has_column) =
-            (self.output.at(own), [0, warp::LANES].map(|further| (own.column + further).lt(columns)));
-        for_range(0, rows_left, ROWS_AT_ONCE, |first| {
-            let load = |below: usize| {
-                let place = buffer.places(first + below, lane / 8);
-                [0, 2].map(|pairs| (place(0, pairs) + lane % 8 / 2 * 4).load::<I32>() >> (lane % 2 * 16))
+        let has_column = [0, warp::LANES].map(|further| (own.column + further).lt(columns));
+        let start = self.output.at(own);
+        for_range(0, rows_left, ROWS, |first| {
+            let (eight, mut target) = (buffer.rows(first, ROWS), start + first.widen() * self.output.strides[2]);
+            let load = |row: usize| {
+                let place = eight.places(row.into(), lane / 8);
+                [0, 2].map(|pairs| (place(0, pairs) + lane % 8 * 2).load_half_word())
             };
-            let mut target = start + first.widen() * row_stride;
-            for (below, halves) in std::array::from_fn::<_, ROWS_AT_ONCE, _>(load).into_iter().enumerate() {
+            for (row, halves) in std::array::from_fn::<_, ROWS, _>(load).into_iter().enumerate() {
                 for (half, bits) in halves.into_iter().enumerate() {
-                    let place = target + column_stride * (half * warp::LANES) as i64;
-                    when((first + below).lt(rows_left) & has_column[half], || place.store_bits(bits, 2));
+                    let exists = (rows_left - first).gt(row) & has_column[half];
+                    target.index(half * warp::LANES, 2).store_bits_if(exists, bits, 2);
                 }
-                target = target + row_stride;
+                target = target + self.output.strides[2];
             }
         });
     }

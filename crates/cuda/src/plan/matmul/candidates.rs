@@ -1,8 +1,8 @@
 //! The kernels that could run a product, each fitted to the chip.
 
 use undivided_core::matmul::Sizes;
-use undivided_ptx::Float;
 use undivided_ptx::hopper::GROUP_ROWS;
+use undivided_ptx::{Float, TileShape};
 
 use crate::kernels::matmul::hopper::{self, Exit};
 use crate::kernels::matmul::output::{Direct, Finish};
@@ -15,17 +15,21 @@ use crate::plan::Chip;
 const HOPPER_TILES: [(usize, usize, &[usize]); 4] = [
     (1, 1, &[16, 32, 64, 96, 128, 192, 256]),
     (2, 1, &[16, 32, 64, 96, 128, 144, 160, 176, 192, 208, 224, 240, 256]),
-    (3, 1, &[96, 128, 160, 192]),
+    (3, 1, &[64, 96, 128, 160, 192]),
     (2, 2, &[96, 128, 144, 160, 176, 192]),
 ];
 /// Warps down and across, and the tile of each.
 type MmaTile = ([usize; 2], [usize; 2]);
 const HALF_TILES: [MmaTile; 5] =
-    [([2, 4], [64, 64]), ([2, 2], [64, 64]), ([2, 2], [32, 64]), ([2, 2], [32, 32]), ([1, 4], [16, 16])];
-/// A split operand takes twice the registers.
-const SINGLE_TILES: [MmaTile; 4] = [([2, 4], [64, 32]), ([2, 4], [32, 32]), ([2, 2], [32, 32]), ([1, 4], [16, 16])];
+    [([2, 2], [64, 64]), ([2, 4], [64, 64]), ([2, 2], [32, 64]), ([2, 2], [32, 32]), ([1, 4], [16, 16])];
+/// The first fills the registers, and is only for Hopper, where two such blocks share a multiprocessor.
+const SINGLE_TILES: [MmaTile; 4] = [([2, 2], [64, 64]), ([2, 2], [64, 32]), ([2, 2], [32, 32]), ([1, 4], [16, 16])];
 /// With fewer, loads cannot keep ahead of the tensor cores.
-const FEWEST_STAGES: usize = 3;
+pub const FEWEST_STAGES: usize = 3;
+/// Of all strips of a warpgroup. More sums leave an activation too few registers.
+const MOST_ACTIVATED_COLUMNS: usize = 352;
+/// Results of up to this many rows leave straight from the registers.
+const FEW_ROWS: usize = 32;
 /// Shared memory for barriers.
 const BOOKKEEPING_BYTES: usize = 1024;
 /// The sums of all splits together.
@@ -38,10 +42,13 @@ pub struct Shape {
     pub on_hopper: bool,
     pub sizes: Sizes,
     pub layouts: [Layout; 2],
+    /// Whether an operand's rows all start on a line of the cache.
+    pub on_lines: [bool; 2],
     /// Of both, without what is broadcast.
     pub operand_bytes: u64,
     pub finish: Finish,
     pub out_is_mappable: bool,
+    pub out_has_adjacent_columns: bool,
     pub out_is_paired: bool,
 }
 
@@ -101,10 +108,11 @@ impl Kernel {
         }
     }
 
-    /// The rows of tiles for which a wave is nearest to a square, evened out over the bands.
+    /// The rows of tiles for which a wave is nearly a square, evened out over the bands. A little less tall is
+    /// faster, as more of a band stays in L2 from one wave to the next.
     pub fn band(&self, sizes: &Sizes, chip: &Chip) -> usize {
         let ([rows, columns, _], [down, _]) = (self.tile(), self.tiles(sizes));
-        let side = (self.blocks_at_once(chip) * rows * columns).isqrt();
+        let side = (self.blocks_at_once(chip) * rows * columns).isqrt() * 9 / 10;
         let bands = (down * self.cluster_tile()[0] + side / 2) / side;
         down.div_ceil(bands.max(1))
     }
@@ -147,39 +155,52 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
     choices
 }
 
+/// What one block loads of an operand in a step: no rows that the matrix lacks, unless the cluster shares them.
+pub fn loaded(config: &hopper::Config, side: usize, sizes: &Sizes) -> TileShape {
+    let (shape, extent) = (config.loaded(side), [sizes.rows, sizes.columns][side]);
+    let is_cut = config.layouts[side] == Layout::Along && config.sharers(side) == 1;
+    TileShape { rows: if is_cut { shape.rows.min(extent) } else { shape.rows }, ..shape }
+}
+
+/// `exit` is that of a split.
 fn hopper_kernels(shape: &Shape, exit: Option<Direct>, chip: &Chip) -> Vec<Kernel> {
     let (Shape { element, layouts, finish, sizes, .. }, mut kernels) = (*shape, Vec::new());
-    let direct = exit.unwrap_or(Direct { element, paired: shape.out_is_paired });
+    let direct = Exit::Direct(exit.unwrap_or(Direct { element, paired: shape.out_is_paired }));
+    let can_stage = exit.is_none() && shape.out_has_adjacent_columns && sizes.rows > FEW_ROWS;
     for (groups, strips, widths) in HOPPER_TILES {
         let rows = groups * strips * GROUP_ROWS;
         // Neither half of a tile may be idle.
-        let is_needed =
-            |&&columns: &&usize| (rows == GROUP_ROWS || rows < 2 * sizes.rows) && columns < 2 * sizes.columns.max(16);
-        for (&columns, cluster) in
-            widths.iter().filter(is_needed).flat_map(|width| [[1, 1], [2, 1], [1, 2]].map(|cluster| (width, cluster)))
+        let has_rows = rows == GROUP_ROWS || rows < 2 * sizes.rows;
+        let widest = if finish.activation.is_some() { MOST_ACTIVATED_COLUMNS / strips } else { usize::MAX };
+        for &columns in widths.iter().filter(|&&width| has_rows && width <= widest && width < 2 * sizes.columns.max(16))
         {
-            let pairs_up = |side: usize| cluster[side] == 1 || [sizes.rows > rows, sizes.columns > columns][side];
-            let has_few_rows = sizes.rows <= GROUP_ROWS / 2 && layouts[0] == Layout::Along;
-            let loaded_rows = if has_few_rows { sizes.rows.next_power_of_two().max(16) } else { rows };
+            // Small tiles take deeper steps, or their barriers would set the pace.
+            let depth = if rows + columns <= 128 && sizes.depth > 64 { 128 } else { 64 };
+            let (cluster, stages, overlaps, exit) = ([1, 1], 0, true, direct);
             let plain = hopper::Config {
                 element,
                 layouts,
                 groups,
                 strips,
                 columns,
-                // Small tiles take deeper steps, or their barriers would set the pace.
-                depth: if rows + columns <= 128 && sizes.depth > 64 { 128 } else { 64 },
-                stages: 0,
-                loaded_rows,
+                depth,
+                stages,
                 cluster,
-                overlaps: true,
+                overlaps,
                 finish,
-                exit: Exit::Direct(direct),
+                exit,
             };
-            let is_staged = exit.is_none() && columns >= PANEL && !has_few_rows;
-            let config = with_stages(plain, is_staged.then_some(shape.out_is_mappable), chip);
-            let fits = config.stages >= FEWEST_STAGES && config.cluster_blocks() <= chip.multiprocessors as usize;
-            kernels.extend((fits && pairs_up(0) && pairs_up(1)).then_some(Kernel::Hopper(config)));
+            let config = with_stages(plain, (can_stage && columns >= PANEL).then_some(shape.out_is_mappable), chip);
+            // With few stages, freeing each at once is worth more; the other warpgroup fills the gap.
+            let config = hopper::Config { overlaps: groups == 1 || config.stages > 4, ..config };
+            let pairs = [
+                ([2, 1], sizes.rows > rows && sizes.columns >= columns),
+                ([1, 2], sizes.columns > columns && sizes.rows >= rows),
+            ];
+            let pairs =
+                pairs.into_iter().filter_map(|(cluster, fits)| (fits && chip.multiprocessors > 1).then_some(cluster));
+            let clusters = [cluster].into_iter().chain(pairs).filter(|_| config.stages >= FEWEST_STAGES);
+            kernels.extend(clusters.map(|cluster| Kernel::Hopper(hopper::Config { cluster, ..config })));
         }
     }
     kernels
@@ -204,11 +225,14 @@ fn mma_kernels(shape: &Shape, exit: Option<Direct>, chip: &Chip) -> Vec<Kernel> 
     let Shape { element, layouts, finish, .. } = *shape;
     let exit = exit.unwrap_or(Direct { element, paired: shape.out_is_paired });
     let fitted = |&(warps, warp_tile): &MmaTile| {
-        let config = mma::Config { element, layouts, warps, warp_tile, stages: 0, at_once: 8, finish, exit };
+        // In f32, the largest tile has no registers for more.
+        let at_once = if warp_tile == [64, 64] { 4 } else { 8 };
+        let config = mma::Config { element, layouts, warps, warp_tile, stages: 0, at_once, finish, exit };
         // Only the smallest tiles take their steps so fast that they need a fourth stage.
         let wanted = if warp_tile[0] < 32 { 4 } else { FEWEST_STAGES };
         let stages = wanted.min(chip.shared_bytes as usize / config.stage_bytes());
         (stages >= FEWEST_STAGES).then_some(Kernel::Mma(mma::Config { stages, ..config }))
     };
-    if element == Float::Single { &SINGLE_TILES[..] } else { &HALF_TILES }.iter().filter_map(fitted).collect()
+    let singles = &SINGLE_TILES[usize::from(chip.capability != (9, 0))..];
+    if element == Float::Single { singles } else { &HALF_TILES }.iter().filter_map(fitted).collect()
 }

@@ -101,9 +101,11 @@ impl<'a> Job<'a> {
             on_hopper,
             sizes,
             layouts: operands.map(|operand| operand.layout),
+            on_lines: operands.each_ref().map(Operand::starts_on_lines),
             operand_bytes: operands.iter().map(Operand::bytes).sum::<f64>() as u64,
             finish: Finish { bias: bias.map(|bias| float(bias.dtype)), activation },
             out_is_mappable: out.is_mappable(),
+            out_has_adjacent_columns: out.strides[3] == dtype.bytes() as i64,
             out_is_paired: out.has_aligned_rows(2 * dtype.bytes()),
         };
         Ok(Self { chip, shape, operands, names, out, bias: Tensor::optional(bias) })
@@ -202,11 +204,20 @@ impl<'a> Job<'a> {
         };
         match choice.kernel {
             Kernel::Hopper(config) => {
-                let operands = [0, 1].map(|side| operand::map(&tensors[side], config.loaded(side).rows));
+                let (extents, tile) = ([sizes.rows, sizes.columns], config.tile());
+                let boxes = [0, 1].map(|side| candidates::loaded(&config, side, sizes));
+                let operands = [0, 1].map(|side| operand::map(&tensors[side], boxes[side].rows));
+                let step_bytes = (0..2).map(|side| boxes[side].bytes() * config.sharers(side)).sum::<usize>() as i32;
+                let last_corner =
+                    [0, 1].map(|side| extents[side].saturating_sub(tile[side]).next_multiple_of(8) as i32);
                 let is_mapped = matches!(config.exit, Exit::Staged(Staged { mapped: true, .. }));
                 let out = if is_mapped { operand::map(&self.out, GROUP_ROWS) } else { operands[0] };
                 let blocks = pieces.min(choice.kernel.blocks_at_once(self.chip));
-                draft.launch(Variant::Matmul(config), blocks, &hopper::Arguments { operands, out, order, output });
+                draft.launch(
+                    Variant::Matmul(config),
+                    blocks,
+                    &hopper::Arguments { operands, step_bytes, last_corner, out, order, output },
+                );
             }
             Kernel::Mma(config) => {
                 let operands = tensors.each_ref().map(operand::matrix_arguments);

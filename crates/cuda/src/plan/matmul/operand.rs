@@ -13,6 +13,7 @@ use crate::plan::tensor::{ALIGNMENT, Tensor};
 
 /// Shorter rows would leave most of `realign`'s lanes idle.
 const LONG_ROW_BYTES: usize = 256;
+const LINE_BYTES: usize = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Operand {
@@ -28,6 +29,11 @@ pub fn with_column_stride(mut tensor: Tensor) -> Tensor {
         tensor.strides[3] = tensor.dtype.bytes() as i64;
     }
     tensor
+}
+
+/// For checks of alignment that are to ignore where rows end.
+fn starts_only(tensor: &Tensor) -> Tensor {
+    Tensor { shape: [0; 4], ..*tensor }
 }
 
 /// The map of a (batch, batch, rows, columns) of 16-bit elements, for panels of `rows`.
@@ -52,8 +58,7 @@ impl Operand {
         let lying = |layout: Layout| {
             let [rows, columns] = layout.place(2, 3);
             let stored = with_column_stride(tensor.permuted([0, 1, rows, columns]));
-            let whole_chunks = Tensor { shape: [ALIGNMENT; 4], ..stored };
-            let fits = if mapped { whole_chunks.is_mappable() } else { stored.has_aligned_rows(ALIGNMENT) };
+            let fits = if mapped { starts_only(&stored).is_mappable() } else { stored.has_aligned_rows(ALIGNMENT) };
             Self { layout, stored, needs_copy: !fits }
         };
         // A copy reads fastest along the shortest stride, and pads least if its rows have more than one element.
@@ -76,6 +81,20 @@ impl Operand {
         self.collapsed().shape.iter().fold(self.stored.dtype.bytes() as f64, |bytes, &extent| bytes * extent as f64)
     }
 
+    /// In a copy. Rows that start on a line of the cache load fastest, but short ones would grow too much.
+    fn padded_row_bytes(&self) -> usize {
+        let bytes = self.stored.shape[3] * self.stored.dtype.bytes();
+        bytes.next_multiple_of(if bytes >= 8 * LINE_BYTES { LINE_BYTES } else { ALIGNMENT })
+    }
+
+    /// Whether every row that the kernels load starts on a line of the cache.
+    pub fn starts_on_lines(&self) -> bool {
+        match self.needs_copy {
+            true => self.padded_row_bytes().is_multiple_of(LINE_BYTES),
+            false => starts_only(&self.stored).has_aligned_rows(LINE_BYTES),
+        }
+    }
+
     /// Itself, or its copy.
     pub fn bring_in(&self, draft: &mut Draft) -> Result<Tensor> {
         if !self.needs_copy {
@@ -83,9 +102,7 @@ impl Operand {
         }
         let (source, bytes) = (self.collapsed(), self.stored.dtype.bytes());
         let [outer, inner, rows, columns] = source.shape;
-        // Rows that start on a line of the cache load fastest. Short ones would grow too much.
-        let alignment = if columns * bytes >= 64 * TileShape::ROW_BYTES { TileShape::ROW_BYTES } else { ALIGNMENT };
-        let padded = columns.next_multiple_of(alignment / bytes);
+        let padded = self.padded_row_bytes() / bytes;
         let copy = draft.scratch_tensor(source.dtype, [outer, inner, rows, padded]);
         if columns * bytes < LONG_ROW_BYTES {
             draft.copy(&source, &copy)?;
