@@ -104,15 +104,18 @@ pub fn arguments(
     let sharers = tiling.side.pick(sizes.group(), division.parts[1]).min(units);
     let token_bytes = problem.dtype.bytes() * (sizes.dim + sizes.value_dim) * work.walks.div_ceil(division.parts[0]);
     let cached_tokens = tuning::section_bytes(draft.chip) / token_bytes;
+    // With too few tiles in the last section, its long ones would end long after the rest: that costs more than L2 saves.
+    let multiprocessors = draft.chip.multiprocessors as usize;
+    let least_tiles = if work.edges == 0 { 0 } else { tuning::section_tiles(draft.chip) };
     let section = if problem.is_packed() {
-        if work.edges == 0 { 0 } else { (cached_tokens * sharers).min(1 << 30) }
+        if work.edges == 0 { 0 } else { (cached_tokens * sharers).max(multiprocessors * tiling.rows).min(1 << 30) }
     } else {
         let owners = (tickets / tiles).div_ceil(sharers);
         let sections = owners.div_ceil((cached_tokens / work.columns.max(1)).max(1));
-        (owners.div_ceil(sections) * sharers).min(tickets / tiles)
+        let least_owners = least_tiles.div_ceil(tiles * sharers).next_power_of_two();
+        (owners.div_ceil(sections).max(least_owners) * sharers).min(tickets / tiles)
     };
 
-    let multiprocessors = draft.chip.multiprocessors as usize;
     let schedule = ScheduleArguments {
         tiles: tiles as i32,
         tickets: tickets as i32,

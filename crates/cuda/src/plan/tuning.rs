@@ -58,6 +58,11 @@ pub fn section_bytes(chip: &Chip) -> usize {
     chip.l2_bytes as usize * 5 / 8
 }
 
+/// The fewest tiles in a section of uneven ones: about one for each multiprocessor.
+pub fn section_tiles(chip: &Chip) -> usize {
+    chip.multiprocessors as usize * 15 / 16
+}
+
 /// The registers that movers would like, and the fewest that do. Searching sequences and masks takes the most.
 fn mover_registers(kind: &Kind, groups: usize) -> [usize; 2] {
     let features = kind.features;
