@@ -7,6 +7,7 @@ import pytest
 import torch
 import undivided
 from support import run_python
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 pytestmark = pytest.mark.skipif(not find_spec("diffusers"), reason="skipped without diffusers")
 
@@ -31,9 +32,12 @@ def test_flux_gives_the_same_result_under_the_patch(device, dtype, kernel_calls)
         image = run()
         return image, *torch.autograd.grad(image.square().mean(), model.x_embedder.weight)
 
-    expected, tolerance = step(), 1e-5 if dtype == torch.float32 else 1e-2
+    # cuDNN's gradient is wrong here in torch 2.11.
+    with sdpa_kernel(SDPBackend.MATH):
+        expected, tolerance = step(), 1e-5 if dtype == torch.float32 else 1e-2
     with undivided.patch():
-        torch.testing.assert_close(step(), expected, rtol=tolerance, atol=tolerance)
+        for ours, torchs in zip(step(), expected, strict=True):
+            torch.testing.assert_close(ours, torchs, rtol=0, atol=tolerance * torchs.abs().max().item())
     assert kernel_calls["forward"] == kernel_calls["backward"] == 2
 
 

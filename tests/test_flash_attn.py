@@ -84,6 +84,14 @@ def test_each_function_takes_every_option_by_position(device, dtype, name):
     assert_matches_plain(ours, plain, leaves)
 
 
+def test_a_call_with_few_options_trains(device, dtype):
+    assert_matches_plain(
+        lambda **leaves: without_lse(flash_attn.flash_attn_func(**leaves, softmax_scale=0.2, causal=True)),
+        lambda dtype, **leaves: without_lse(plain_attention(**leaves, dtype=dtype, scale=0.2, causal=True)[0]),
+        dict(zip("qkv", normal(device, dtype, queries=50, key_heads=2), strict=True)),
+    )
+
+
 def test_conventions(device):
     assert rows(flash_attn.flash_attn_func(*counting(device, 2, 5), causal=True)) == [1.5, 2]
     # A window as long as the keys is unbounded, though the first queries lie further from them than that.
@@ -177,7 +185,7 @@ def test_the_cache_takes_rotated_keys_in_place(device, dtype, causal, interleave
 
 
 def test_a_decoding_step_takes_the_kernels_for_caches(device, dtype, kernel_calls):
-    inputs, slopes = normal(device, dtype, queries=3, keys=2100, key_heads=2), torch.rand(4, device=device) / 99
+    inputs, slopes = normal(device, dtype, queries=3, keys=4100, key_heads=2), torch.rand(4, device=device) / 99
     out = flash_attn.flash_attn_func(*inputs, 0.0, 0.2, True, (2000, -1), 3.0, slopes)
     assert_near(out, plain_attention(*inputs, scale=0.2, window=(2000, 0), softcap=3.0, alibi=slopes)[0])
     flash_attn.flash_attn_func(*learning(*inputs)).sum().backward()

@@ -76,7 +76,7 @@ def test_shapes_and_masks_mean_what_torchs_do(device, dtype, name, additive):
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_decoding_step_takes_the_kernels_for_caches(device, dtype, causal, kernel_calls):
-    q, k, v = (x.contiguous() for x in heads_first(*normal(device, dtype, queries=2, keys=2100, key_heads=2)))
+    q, k, v = (x.contiguous() for x in heads_first(*normal(device, dtype, queries=2, keys=4100, key_heads=2)))
     out = scaled_dot_product_attention(q, k, v, is_causal=causal, scale=0.2, enable_gqa=True)
     expected = (
         TORCHS(*(x.to(kind) for x in (q, k, v)), is_causal=causal, scale=0.2, enable_gqa=True)
@@ -113,6 +113,13 @@ def test_dropout_applies_without_gradients_and_follows_the_seed(device):
     inputs = normal(device)
     with torch.no_grad():
         assert torch.equal(dropped(1), dropped(1)) and not torch.equal(dropped(1), dropped(2))
+
+
+def test_a_second_derivative_is_an_error():
+    q, k, v = learning(*normal("cpu"))
+    (dq,) = torch.autograd.grad(scaled_dot_product_attention(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        dq.sum().backward()
 
 
 def test_autocast(device):

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from . import _native, _torch, ops
 from ._handover import FLOATS, obstacle, warn_once
-from ._steps import FEWEST_KEYS, MOST_QUERIES, attend_step
-from ._torch import is_direct
-
-_NO_OTHER_INPUTS = (None,) * 10
+from ._steps import MOST_QUERIES, attend_step, has_many_keys
+from ._torch import is_bare_training, is_direct
+from .ops._attention import NO_OTHER_INPUTS, train_bare_attention
 
 
 def scaled_dot_product_attention(
@@ -33,16 +32,19 @@ def scaled_dot_product_attention(
     What the kernels cannot take, such as float64, goes on to torch, with one warning for each reason.
     """
     causal = "top_left" if is_causal else False
-    if attn_mask is None and not dropout_p and is_direct(query, key, value):
+    is_bare = attn_mask is None and not dropout_p
+    if is_bare and ((direct := is_direct(query, key, value)) or is_bare_training(query, key, value)):
         # Most calls need no reshaping, and trying takes less host time than finding that out.
         try:
-            (_, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
+            (batch, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
             if enable_gqa or heads == key_heads:
-                if queries <= MOST_QUERIES and keys >= FEWEST_KEYS and not is_causal:
+                settings = ("bhsd", scale, causal, None, None, None, 0.0, None)
+                if not direct:
+                    return train_bare_attention(query, key, value, settings)  # type: ignore[no-any-return]
+                if queries <= MOST_QUERIES and not is_causal and has_many_keys(batch, keys):
                     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
                     return attend_step(q, k, v, scale=scale).transpose(1, 2)  # type: ignore[no-any-return]
-                inputs = (query, key, value, *_NO_OTHER_INPUTS)
-                settings = ("bhsd", scale, causal, None, None, None, 0.0, None)
+                inputs = (query, key, value, *NO_OTHER_INPUTS)
                 return _native.forward(_torch.FRAMEWORK, inputs, settings, False, False)[0]  # type: ignore[no-any-return]
         except (AttributeError, TypeError, ValueError):
             pass

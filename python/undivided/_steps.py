@@ -11,8 +11,11 @@ from ._cached import attention_cached
 
 # Up to here a call mostly reads, so it gains from splitting the keys and from sharing them between heads.
 MOST_QUERIES = 8
-# Below this, making the lengths takes the host longer than the split saves the device.
-FEWEST_KEYS = 2048
+
+
+def has_many_keys(batch: int, keys: int) -> bool:
+    """With fewer, making the lengths takes the host longer than an H100 saves."""
+    return keys >= 4096 or (keys >= 512 and batch * keys >= 16384)
 
 
 def attend_step(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch._C import _are_functorch_transforms_active
 from torch._C import _is_any_autocast_enabled as _any_autocast
 from torch._C import _len_torch_dispatch_stack as _dispatch_modes
 from torch._C._dynamo import guards
@@ -74,6 +75,15 @@ def is_direct(*tensors: Any) -> bool:
         if tensor is not None and (type(tensor) not in PLAIN_TYPES or (tensor.requires_grad and is_grad_enabled())):
             return False
     return True
+
+
+def is_bare_training(q: Any, k: Any, v: Any) -> bool:
+    """Whether only autograd keeps a call from being direct."""
+    if is_dynamo_compiling() or _dispatch_modes() or _is_tracing() or _any_autocast() or forward_ad._current_level >= 0:
+        return False
+    is_plain = type(q) in PLAIN_TYPES and type(k) in PLAIN_TYPES and type(v) in PLAIN_TYPES
+    trains = is_plain and (q.requires_grad or k.requires_grad or v.requires_grad) and is_grad_enabled()
+    return trains and not _are_functorch_transforms_active()
 
 
 def is_traced() -> bool:

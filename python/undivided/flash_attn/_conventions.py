@@ -12,7 +12,8 @@ from .. import _torch
 from .._attention import attention, attention_varlen
 from .._cached import cached
 from .._packed import attend_pages, attend_used
-from .._steps import FEWEST_KEYS, MOST_QUERIES, attend_step
+from .._steps import MOST_QUERIES, attend_step, has_many_keys
+from ..ops._attention import train_bare_attention
 
 Options = dict[str, Any]
 Offsets = tuple[Tensor, Tensor]
@@ -85,6 +86,9 @@ def dense(q: Tensor, k: Tensor, v: Tensor, options: Options, return_attn_probs: 
         return dense_results(q, k, v, options, True)[:3]
     if _is_step(q, k, v, options):
         return attend_step(q, k, v, **options)
+    # Only the scale and `causal` are set.
+    if len(options) == 2 and _torch.is_bare_training(q, k, v):
+        return train_bare_attention(q, k, v, ("bshd", options["scale"], options["causal"], None, None, None, 0.0, None))
     return attention(q, k, v, **options)
 
 
@@ -93,12 +97,8 @@ def _is_step(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
     if type(q) is not Tensor or torch.compiler.is_dynamo_compiling() or q.dim() != 4 or q.shape[1] > MOST_QUERIES:
         return False
     is_plain = "dropout" not in options and "deterministic" not in options
-    return (
-        is_plain
-        and _torch.is_direct(q, k, v, options.get("sinks"))
-        and getattr(k, "ndim", 0) == 4
-        and k.shape[1] >= FEWEST_KEYS
-    )
+    is_direct = is_plain and _torch.is_direct(q, k, v, options.get("sinks"))
+    return is_direct and getattr(k, "ndim", 0) == 4 and has_many_keys(*k.shape[:2])
 
 
 def dense_results(q: Tensor, k: Tensor, v: Tensor, options: Options, wants_weights: bool) -> tuple[Tensor, ...]:

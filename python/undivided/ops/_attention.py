@@ -21,6 +21,7 @@ _CALL = (
 )
 # Where the settings start and end among the arguments.
 _SETTINGS, _REST = 13, 21
+NO_OTHER_INPUTS = (None,) * (_SETTINGS - 3)
 # `mask_blocks::BLOCK`.
 _MASK_BLOCK = 64
 
@@ -132,6 +133,22 @@ def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, *_: N
     return (*gradients, *[None] * (len(needed) - len(gradients)))
 
 
+def _run_and_save_bare(ctx: Any, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Any:
+    out, _, statistics = _native.forward(_torch.FRAMEWORK, (q, k, v, *NO_OTHER_INPUTS), settings, False, True)
+    ctx.save_for_backward(q, k, v, out, statistics)
+    ctx.settings = settings
+    return out
+
+
+def _differentiate_bare(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    q, k, v, out, statistics = ctx.saved_tensors
+    call = (q, k, v, *NO_OTHER_INPUTS), ctx.settings, (grad, None, out, None, statistics)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    if _torch.is_direct(grad, out):
+        return _native.backward(_torch.FRAMEWORK, *call, False, False, deterministic)[:4]
+    return tuple(_gradients(*call, False, False, deterministic)[:4])
+
+
 def _run_backward(*arguments: Any) -> Any:
     inputs, results = arguments[:_SETTINGS], arguments[_REST:-3]
     return _native.backward(_torch.FRAMEWORK, inputs, _settings(arguments), results, *arguments[-3:])
@@ -161,6 +178,8 @@ _FORWARD = Operation(
 )
 # Autograd takes time for each argument and result, so eager calls show it only those that have gradients.
 _record = autograd_function("attention", _run_and_save, _differentiate)
+# `(q, k, v, settings)`, for a call that `is_bare_training` and has no other input, no LSE and no `deterministic`.
+train_bare_attention = autograd_function("bare_attention", _run_and_save_bare, _differentiate_bare)
 _BACKWARD = Operation(
     f"attention_backward({_CALL}, Tensor grad, Tensor? grad_lse, Tensor out, Tensor? lse, Tensor? statistics, "
     "bool wants_dbias, bool wants_dsinks, bool deterministic) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
