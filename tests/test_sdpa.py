@@ -182,6 +182,7 @@ HANDED_OVER = {
     "float64": lambda attend, x: attend(x.double(), x.double(), x.double(), is_causal=True, scale=0.3),
     "device meta": lambda attend, x: torch.tensor(attend(*[x.to("meta")] * 3).shape),
     "nested": lambda attend, x: attend(*[jagged(x).transpose(1, 2)] * 3).values(),
+    "nested tensors": lambda attend, x: attend(*[torch.nested.nested_tensor([x[0, :, :3], x[1]])] * 3).unbind(),
     "transforms": lambda attend, x: torch.func.grad(lambda x: torch.vmap(attend)(x, x, x).sum())(x),
     "head dim of 0": lambda attend, x: attend(x[..., :0], x[..., :0], x, scale=1.0),
 }

@@ -32,7 +32,7 @@ def scaled_dot_product_attention(
     What the kernels cannot take, such as float64, goes on to torch, with one warning for each reason.
     """
     causal = "top_left" if is_causal else False
-    is_bare = attn_mask is None and not dropout_p
+    is_bare = attn_mask is None and not dropout_p and not getattr(query, "is_nested", True)
     if is_bare and ((direct := is_direct(query, key, value)) or is_bare_training(query, key, value)):
         # Most calls need no reshaping, and trying takes less host time than finding that out.
         try:
