@@ -29,9 +29,11 @@ fn paged(decode: Decode) -> Decode {
     Decode { page_size: Some(16), ..decode }
 }
 
-fn make(_: Device) -> Vec<Workload> {
+fn make(device: Device) -> Vec<Workload> {
     let mut named = Vec::new();
-    for (batch, keys) in [(1, 4096), (1, 131_072), (16, 4096), (64, 8192)] {
+    // On the CPU the last two would be scaled down to about the second.
+    let sizes = [(1, 4096), (16, 4096), (1, 131_072), (64, 8192)];
+    for &(batch, keys) in &sizes[..if device == Device::Cpu { 2 } else { 4 }] {
         let contiguous = llama(vec![keys; batch]);
         named.push((format!("b{batch}_k{keys}"), contiguous.clone()));
         named.push((format!("b{batch}_k{keys}_paged"), Decode { invariant: false, ..paged(contiguous) }));
@@ -50,5 +52,7 @@ fn make(_: Device) -> Vec<Workload> {
         let sized = Decode { heads, key_heads: 1, dim: 576, value_dim: 512, ..llama(vec![4096; 32]) };
         (format!("latent_h{heads}"), Decode { latent: true, page_size: Some(64), ..sized })
     }));
+    // The CPU has only the invariant form.
+    named.iter_mut().for_each(|(_, decode)| decode.invariant &= device != Device::Cpu);
     named.into_iter().map(|(name, decode)| Workload::new(format!("decode_{name}"), decode)).collect()
 }
