@@ -45,7 +45,7 @@ pub use control::{apart, branch, for_range, repeat, repeat_while, spin_until, wh
 pub use float::{Float, Half};
 pub use fragment::{Accumulator, Cell, Fragments};
 pub use memory::{Pointer, SharedPointer};
-pub use module::{Target, build, keep_resident};
+pub use module::{Target, build, guessing, keep_resident};
 pub use parameter::Parameter;
 pub use shared::SharedMemory;
 pub use tile::{SharedTile, TileShape, Transposed};

@@ -47,6 +47,18 @@ pub(crate) fn push(text: String, defines: Option<u32>) {
     MODULE.with_borrow_mut(|module| module.statements.push(Statement { text, defines }));
 }
 
+/// Runs `body`, whose loads from global memory are only guesses: they may come before the wait for the previous launch,
+/// and leave nothing in the multiprocessor's own cache. No result may depend on them.
+pub fn guessing(body: impl FnOnce()) {
+    let first = MODULE.with_borrow(|module| module.statements.len());
+    body();
+    MODULE.with_borrow_mut(|module| {
+        for Statement { text, .. } in &mut module.statements[first..] {
+            *text = text.replace("ld.global.", "ld.global.cv.");
+        }
+    });
+}
+
 pub(crate) fn declare_parameter(declaration: String) {
     MODULE.with_borrow_mut(|module| module.parameters.push(declaration));
 }

@@ -77,6 +77,11 @@ impl Memory {
         Ok(&mut self.allocations[index].bytes[range])
     }
 
+    /// For a guess, which nothing need order.
+    pub(crate) fn peek(&mut self, address: u64, bytes: u32) -> Result<&mut [u8]> {
+        self.locate(address, bytes).map(|(index, range)| &mut self.allocations[index].bytes[range])
+    }
+
     /// Checks and records an access made by a warp whose clock is `clock`.
     pub(crate) fn claim(&mut self, address: u64, bytes: u32, access: &Access, clock: &Clock) -> Result<&mut [u8]> {
         let (index, range) = self.locate(address, bytes)?;

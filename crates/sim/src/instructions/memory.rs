@@ -66,6 +66,8 @@ struct Form {
     global: bool,
     /// Whether it reaches the shared memory of the whole cluster.
     cluster: bool,
+    /// See [`undivided_ptx::guessing`].
+    guesses: bool,
     kind: Type,
     /// In a vector, or 1.
     elements: usize,
@@ -74,7 +76,8 @@ struct Form {
 
 impl Form {
     fn decode(statement: &mut Statement, order: &'static str) -> Result<Self> {
-        statement.allow(&["ca", "cg", "cs", "cv", "wb", "wt"]);
+        let guesses = statement.has("cv");
+        statement.allow(&["ca", "cg", "cs", "wb", "wt"]);
         if statement.has("L2::cache_hint") {
             statement.operands.pop_back();
         }
@@ -83,6 +86,7 @@ impl Form {
         Ok(Self {
             global: space == "global",
             cluster: space == "shared::cluster",
+            guesses,
             kind: statement.data_type()?,
             elements: statement.number("v", "").unwrap_or(1),
             semantics: Semantics::decode(statement, order),
@@ -119,7 +123,11 @@ impl Form {
                     "lane {lane}: {bytes} bytes at {}",
                     memory.describe(address)
                 );
-                memory.claim(address, bytes, &access, &step.warp.clock)
+                if self.guesses {
+                    memory.peek(address, bytes)
+                } else {
+                    memory.claim(address, bytes, &access, &step.warp.clock)
+                }
             } else {
                 cluster::ensure_in_reach(step, address as u32, self.cluster)?;
                 step.block.shared.claim(address as u32, bytes, &access, &step.warp.clock)

@@ -7,7 +7,7 @@ use undivided_ptx::ampere::{Left, Operand, await_copies_but, commit_copies, mult
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{
     Accumulator, Cell, F32, Float, Fragments, I32, Pointer, Pred, SharedPointer, SharedTile, Target, TileShape, branch,
-    for_range, grid, parameters, warp, when,
+    for_range, grid, guessing, parameters, warp, when,
 };
 
 use super::combine::{PartialArguments, Record};
@@ -57,6 +57,8 @@ parameters! {
         scoring: ScoringArguments,
         slots: SlotArguments,
         schedule: ScheduleArguments,
+        /// The steps that a block asks for while the previous launch ends.
+        early_steps: i32,
     }
 }
 
@@ -93,24 +95,43 @@ impl Config {
     }
 
     pub fn build(&self, target: Target) -> Kernel {
-        let Self { group, keys, batch_invariant, features, .. } = *self;
-        undivided_ptx::build::<Arguments>(
-            "attention_cached",
-            target,
-            self.warps() * warp::LANES,
-            |parameters, shared| {
-                let q = self.shapes()[0].at(shared.take("queries", self.shapes()[0].bytes(), TileShape::ALIGNMENT));
-                let ring = shared.take("keys and values", self.stages * self.stage_bytes(), TileShape::ALIGNMENT);
-                let Parameters { geometry, slots, schedule, .. } = parameters;
-                let tiling = Tiling { group, rows: self.team.rows(), keys, batch_invariant };
-                plain::follow_previous_launch(target);
-                Schedule { parameters: schedule, geometry, slots, features, tiling }.each_piece(|piece| {
-                    let computation = Computation::new(self, parameters, piece, q, ring);
-                    when(piece.steps[0].lt(piece.steps[1]), || computation.stream_keys());
-                    when(computation.has_rows, || computation.finish());
+        let (Self { group, keys, batch_invariant, features, .. }, threads) = (*self, self.warps() * warp::LANES);
+        undivided_ptx::build::<Arguments>("attention_cached", target, threads, |parameters, shared| {
+            let q = self.shapes()[0].at(shared.take("queries", self.shapes()[0].bytes(), TileShape::ALIGNMENT));
+            let ring = shared.take("keys and values", self.stages * self.stage_bytes(), TileShape::ALIGNMENT);
+            let Parameters { geometry, slots, schedule, .. } = parameters;
+            let tiling = Tiling { group, rows: self.team.rows(), keys, batch_invariant };
+            let schedule = Schedule { parameters: schedule, geometry, slots, features, tiling };
+            // Memory would idle until the previous launch has ended. That seldom changes a length, and if it does,
+            // only the wrong keys are warm.
+            if target == Target::Hopper && self.grain == Grain::Chunks {
+                when(parameters.early_steps.gt(0), || {
+                    guessing(|| schedule.first_piece(|piece| self.prefetch(parameters, piece)))
                 });
-            },
-        )
+            }
+            plain::follow_previous_launch(target);
+            schedule.each_piece(|piece| {
+                let computation = Computation::new(self, parameters, piece, q, ring);
+                when(piece.steps[0].lt(piece.steps[1]), || computation.stream_keys());
+                when(computation.has_rows, || computation.finish());
+            });
+        })
+    }
+
+    fn stream<'a>(&self, parameters: &'a Parameters, &Piece { located, key_head, seen, .. }: &Piece) -> KeyStream<'a> {
+        let (Self { paging, keys, .. }, loader) = (*self, Loader { threads: self.warps() * warp::LANES });
+        KeyStream { loader, slots: &parameters.slots, paging, keys, located, key_head, wanted: seen }
+    }
+
+    fn prefetch(&self, parameters: &Parameters, piece: &Piece) {
+        let (stream, [first, end]) = (self.stream(parameters, piece), piece.steps);
+        for_range(first, end.min(first + parameters.early_steps), 1, |step| {
+            let pages = stream.look_up(step);
+            stream.prefetch(step, &pages, &parameters.k, self.dim * self.element.bytes());
+            if !self.latent {
+                stream.prefetch(step, &pages, &parameters.v, self.value_dim * self.element.bytes());
+            }
+        });
     }
 }
 
@@ -195,10 +216,9 @@ impl<'a> Computation<'a> {
     }
 
     fn stream_keys(&self) {
-        let (Config { keys, stages, paging, grain, .. }, parameters) = (*self.config, self.parameters);
-        let (&Piece { located, key_head, seen, steps: [first, end], .. }, config) = (self.piece, self.config);
-        let loader = Loader { threads: config.warps() * warp::LANES };
-        let stream = KeyStream { loader, slots: &parameters.slots, paging, keys, located, key_head, wanted: seen };
+        let (config, parameters, [first, end]) = (self.config, self.parameters, self.piece.steps);
+        let (Config { keys, stages, grain, .. }, stream) = (*config, config.stream(parameters, self.piece));
+        let loader = stream.loader;
         let pages: Vec<I32> = stream.look_up(first).into_iter().map(I32::variable).collect();
 
         // The previous piece's last barrier came after its last use of any tile.

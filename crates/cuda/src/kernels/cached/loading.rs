@@ -117,9 +117,26 @@ impl KeyStream<'_> {
     }
 
     pub fn start_load(&self, step: I32, pages: &[I32], tile: SharedTile, source: Source) {
-        let (key, [low, end], strides) = (self.own_key(step), self.wanted, source.tensor.strides);
+        self.loader.start_load(tile, source, &self.rows(step, pages, source.tensor));
+    }
+
+    /// Asks for the first `bytes` of a step's rows to be brought into L2.
+    pub fn prefetch(&self, step: I32, pages: &[I32], tensor: &TensorParameters, bytes: usize) {
+        const SECTOR_BYTES: usize = 32;
+        let own = grid::thread() % SHARERS * SECTOR_BYTES;
+        for (row, exists) in self.rows(step, pages, tensor) {
+            for byte in (0..bytes).step_by(SHARERS * SECTOR_BYTES) {
+                let is_inside = own.lt(bytes - byte) | (byte + SHARERS * SECTOR_BYTES <= bytes);
+                when(exists & is_inside, || row.index(own + byte, 1).prefetch());
+            }
+        }
+    }
+
+    /// The place of each of this thread's rows in `step`, and whether it is to be read.
+    fn rows(&self, step: I32, pages: &[I32], tensor: &TensorParameters) -> Vec<(Pointer, Pred)> {
+        let (key, [low, end], strides) = (self.own_key(step), self.wanted, tensor.strides);
         let (slot, beyond_low) = (self.located.sequence.keys.start + key, key - low);
-        let head = source.tensor.address.strided(&[self.key_head], &strides[2..]);
+        let head = tensor.address.strided(&[self.key_head], &strides[2..]);
         let (mut pages, mut run, mut rows) = (pages.iter(), (head, false.into()), Vec::new());
         for below in self.loader.depths(self.keys) {
             run = match below.is_multiple_of(self.paging.together).then(|| pages.next()).flatten() {
@@ -131,6 +148,6 @@ impl KeyStream<'_> {
             };
             rows.push((run.0, run.1 & (beyond_low + below).below(end - low)));
         }
-        self.loader.start_load(tile, source, &rows);
+        rows
     }
 }

@@ -137,6 +137,14 @@ impl Schedule<'_> {
 
     /// Runs `body` on each piece of this block's run. All warps of a block agree.
     pub fn each_piece(&self, body: impl FnOnce(&Piece)) {
+        self.pieces(false, body);
+    }
+
+    pub fn first_piece(&self, body: impl FnOnce(&Piece)) {
+        self.pieces(true, body);
+    }
+
+    fn pieces(&self, only_first: bool, body: impl FnOnce(&Piece)) {
         let (run, key_head) = grid::block().div_rem(self.parameters.key_heads);
         let (length, first) = self.measure(run);
         let ([index, start], position) = (first.map(I32::variable), I32::variable(run * length));
@@ -155,6 +163,9 @@ impl Schedule<'_> {
                     position.set(position - offset + stretch.width);
                     when(offset.eq(0) | !self.tiling.batch_invariant, || {
                         body(&self.piece(&stretch, unit, key_head, &cut));
+                        if only_first {
+                            position.set(end);
+                        }
                     });
                 };
                 branch(warp::any(!unit.below(stretch.units())), leave, enter);

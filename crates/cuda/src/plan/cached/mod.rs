@@ -54,8 +54,19 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
     if sizes.sequences > 0 {
         let [q, k, v, out] =
             [q, Tensor::of(&attention.k), Tensor::of(&attention.v), mappable_out].map(|it| it.arguments());
-        let arguments =
-            attend::Arguments { q, k, v, out, lse, partial, geometry, scoring, slots: slots(problem), schedule };
+        let arguments = attend::Arguments {
+            q,
+            k,
+            v,
+            out,
+            lse,
+            partial,
+            geometry,
+            scoring,
+            slots: slots(problem),
+            schedule,
+            early_steps: tuning::early_steps(&config, blocks) as i32,
+        };
         draft.launch(Variant::Attend(config, draft.target), schedule.runs as usize * sizes.key_heads, &arguments);
     }
     if most_parts > 1 || attention.is_packed() {

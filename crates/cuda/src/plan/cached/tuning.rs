@@ -10,14 +10,13 @@ use crate::kernels::parts::Features;
 use crate::plan::Chip;
 use crate::plan::tensor::float;
 
-/// On a multiprocessor: one warp for each scheduler already multiplies faster than memory delivers, and each further
-/// block only adds parts to combine.
-const MOST_BLOCKS: usize = 4;
+/// On a multiprocessor: two warps barely keep up with memory, and each block beyond three only adds parts to combine.
+const MOST_BLOCKS: usize = 3;
 /// With up to 255 registers each, a multiprocessor holds this many warps.
 const MOST_WARPS: usize = 8;
 /// The system's share of shared memory, for each block.
 const RESERVED_BYTES: usize = 1024;
-/// More copies on their way gain nothing.
+/// With two, long caches take 5% longer; more than four gain nothing.
 const MOST_STAGES: usize = 4;
 /// A warp's sums of this many bytes of each value take half of its registers in 16 bits, and leave room for split
 /// products in f32.
@@ -109,6 +108,13 @@ fn time(problem: &CachedProblem, config: &attend::Config) -> f32 {
     let overlap = if config.stages == 1 { 1.0 } else { 0.2 };
     let step = memory.max(products) + overlap * memory.min(products);
     (short as f32 * tiles_of(1) + tiles_of(sizes.queries - short)) * step
+}
+
+/// About what memory delivers between one launch's last read and the next one's first.
+const EARLY_BYTES: usize = 12 << 20;
+
+pub fn early_steps(config: &attend::Config, blocks: usize) -> usize {
+    EARLY_BYTES.div_ceil(blocks * config.stage_bytes())
 }
 
 /// A piece waits once for memory with nothing else on its way, and writes its rows.
