@@ -139,6 +139,12 @@ def test_a_kernel_that_changes_its_inputs_fails_alone(device):
     assert records["right"]["ok"]
 
 
+def test_inputs_that_change_once_in_the_timing_are_noticed():
+    calls = itertools.count()
+    record = race({"once": lambda x: softmax(x.add_(1) if next(calls) == 2 else x)})["once"]
+    assert failure(record) == "it changed inputs[0], first at [0, 0]"
+
+
 def test_stale_memory_and_replayed_answers_fail(device):
     answers, shared = {}, torch.empty(128, 257, device=device)
 

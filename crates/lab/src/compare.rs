@@ -131,7 +131,7 @@ impl<'a> Row<'a> {
             _ => Outcome::New,
         };
         let [before, after] =
-            [old, new].map(|record| (1.0 - record.map_or(0.0, |record| record.waited.clamp(0.0, 0.95))).ln());
+            [old, new].map(|record| (1.0 - record.map_or(0.0, |record| record.waited.clamp(0.0, 0.999))).ln());
         let crowding = (after - before).abs() - CROWDING_DOUBT * after.max(before);
         Self {
             record,

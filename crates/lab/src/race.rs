@@ -140,18 +140,23 @@ impl<R: Runner + ?Sized> Lane<R> {
     }
 }
 
+fn running<R: ?Sized>(lanes: &mut [Lane<R>]) -> impl Iterator<Item = &mut Lane<R>> {
+    lanes.iter_mut().filter(|lane| lane.runner.is_some())
+}
+
 /// Without a schedule, results are only checked. An error here is the lab's own; a contender's is in its entry.
 pub fn race<T: Trial>(rig: &Rig, trial: &mut T, schedule: Option<Schedule>) -> Result<Vec<Entry>> {
     let mut lanes = Vec::new();
     for name in trial.contenders() {
         lanes.extend(Lane::start(rig, trial, name)?);
     }
+    let starters = running(&mut lanes).count();
     if let Some(schedule) = schedule {
         time(rig, &mut lanes, schedule)?;
     }
-    blame_for_inputs(rig, trial, &mut lanes)?;
+    blame_for_inputs(rig, trial, &mut lanes, starters)?;
     if schedule.is_some() {
-        for lane in lanes.iter_mut().filter(|lane| lane.runner.is_some()) {
+        for lane in running(&mut lanes) {
             lane.step(|runner, measured| check_again(rig, trial, runner, measured))?;
             lane.answer_for_inputs(trial, false)?;
         }
@@ -185,15 +190,23 @@ fn time<R: Runner + ?Sized>(rig: &Rig, lanes: &mut [Lane<R>], schedule: Schedule
 }
 
 /// One look at all of the inputs serves all contenders. Only if they have changed is each asked again.
-fn blame_for_inputs<T: Trial>(rig: &Rig, trial: &mut T, lanes: &mut [Lane<T::Runner>]) -> Result<()> {
-    match trial.restore(true) {
+fn blame_for_inputs<T: Trial>(rig: &Rig, trial: &mut T, lanes: &mut [Lane<T::Runner>], starters: usize) -> Result<()> {
+    let change = match trial.restore(true) {
         Ok(None) => return Ok(()),
+        Ok(Some(change)) => change,
         Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
-        _ => {}
-    }
-    for lane in lanes.iter_mut().filter(|lane| lane.runner.is_some()) {
+        Err(error) => return running(lanes).try_for_each(|lane| lane.step(|_, _| Err(error.clone()))),
+    };
+    for lane in running(lanes) {
         lane.step(|runner, _| runner.run(1).and_then(|()| rig.synchronize()))?;
         lane.answer_for_inputs(trial, true)?;
+    }
+    // If none does it again and none has dropped out, no one's time can be trusted.
+    if running(lanes).count() == starters {
+        let doubt = if starters > 1 { ", unless another contender did" } else { "" };
+        for measured in running(lanes).filter_map(|lane| lane.entry.outcome.as_mut().ok()) {
+            measured.verdict.failures.push(format!("{change}{doubt}"));
+        }
     }
     Ok(())
 }
