@@ -32,7 +32,7 @@ pub fn should_stop() -> bool {
     let watch = match WATCH.replace(Watch::Off) {
         Watch::On(None) => Watch::On(Some(Instant::now())),
         Watch::On(Some(last)) if last.elapsed() >= INTERVAL => {
-            Python::attach(|py| py.check_signals()).map_or_else(Watch::Raised, |()| Watch::On(None))
+            Python::attach(|py| py.check_signals()).map_or_else(Watch::Raised, |()| Watch::On(Some(Instant::now())))
         }
         unchanged => unchanged,
     };
