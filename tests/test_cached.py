@@ -246,3 +246,14 @@ def test_merging_takes_stacks_and_ignores_empty_parts():
     ]:
         with pytest.raises(ValueError, match=words):
             merge(*arguments)
+
+
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy])
+def test_new_keys_may_be_views_of_the_caches(convert):
+    q, k, v = torch.randn(3, 1, 8, 2, 16)
+    k_cache, v_cache = convert(k.clone()), convert(v.clone())
+    attention_cached(
+        convert(q), k_cache, v_cache, convert(int32([1], "cpu")), new_k=k_cache[:, :5], new_v=k_cache[:, 2:7]
+    )
+    assert k_cache[:, 1:6].tolist() == k[:, :5].tolist()
+    assert v_cache[:, 1:6].tolist() == k[:, 2:7].tolist()

@@ -24,7 +24,7 @@ class Rotary(Generic[Array]):
     A key's position is its slot in its sequence, padding included, and the last query's is the last key's.
 
     Args:
-        cos, sin: (positions, pairs), of any float type. A head's columns from 2·pairs on are left as they are.
+        cos, sin: (positions, pairs), of 16 or 32 bits. A head's columns from 2·pairs on are left as they are.
         interleaved: Whether columns 2i and 2i + 1 turn together, in place of i and i + pairs.
     """
 

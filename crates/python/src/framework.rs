@@ -130,6 +130,17 @@ impl<'a, 'py> Operands<'a, 'py> {
         (!tensor.is_none()).then(|| self.input(name, tensor)).transpose()
     }
 
+    /// An optional input, or a copy of it if it lies in what is `written`.
+    pub fn apart_from(&mut self, written: &[View], name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<Option<View>> {
+        let view = self.optional(name, tensor)?;
+        if !view.is_some_and(|view| written.iter().any(|target| target.may_overlap(&view))) {
+            return Ok(view);
+        }
+        let copy = tensor.call_method0(if tensor.hasattr("clone")? { "clone" } else { "copy" })?;
+        self.held.push(copy.clone());
+        self.optional(name, &copy)
+    }
+
     pub fn output(&self, layout: &View) -> Outcome<(Bound<'py, PyAny>, View)> {
         let (tensor, view) = self.framework.empty(self.first, layout)?;
         if self.device == Device::Cpu {
