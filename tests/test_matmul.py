@@ -150,7 +150,19 @@ def test_numpy_arrays():
         undivided.matmul(b.T, b, out=np.zeros((4, 4), ">f4"))
 
 
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_out_with_many_axes(convert, is_transposed):
+    x, weight = torch.randint(9, (2, 3, 2, 4, 4)).float(), torch.randint(9, (4, 4)).float()
+    for function, right in (undivided.matmul, x @ weight), (undivided.linear, x @ weight.T):
+        out = convert(torch.full_like(x, torch.nan).mT if is_transposed else torch.full_like(x, torch.nan))
+        assert function(convert(x), convert(weight), out=out) is out
+        assert out.tolist() == right.tolist()
+
+
 SQUARE = torch.ones(4, 4)
+DEEP = torch.ones(2, 2, 2, 4, 4)
+TALL = torch.ones(1, 1).expand(2**28, 1)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +179,10 @@ SQUARE = torch.ones(4, 4)
         (lambda: undivided.matmul(SQUARE, SQUARE, out=torch.ones(4)), ValueError, r"out has shape \[4\]"),
         (lambda: undivided.matmul(SQUARE, SQUARE, out=torch.ones(4, 4, requires_grad=True)), ValueError, "gradient"),
         (lambda: undivided.linear(SQUARE + 1, SQUARE, out=SQUARE), ValueError, "out overlaps weight"),
+        (lambda: undivided.matmul(DEEP, SQUARE + 1, out=DEEP), ValueError, "out overlaps a"),
+        (lambda: undivided.linear(DEEP, SQUARE + 1, out=DEEP), ValueError, "out overlaps x"),
         (lambda: undivided.linear(SQUARE, None), TypeError, "weight is of type NoneType"),
+        (lambda: undivided.matmul(TALL, TALL.T), torch.OutOfMemoryError, "out of host memory"),
         (lambda: undivided.linear(SQUARE, SQUARE, torch.ones(3)), ValueError, r"bias has shape \[3\]"),
         (lambda: undivided.linear(SQUARE, SQUARE, activation="tanh"), ValueError, "activation is 'tanh'"),
     ],

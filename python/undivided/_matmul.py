@@ -55,6 +55,9 @@ def _matmul(a: Any, b: Any, out: Any) -> Any:
         _check_out(library, "a", out)
     if a.ndim > MOST_AXES or b.ndim > MOST_AXES:
         shape, (left, right) = product_shape(a.shape, b.shape), _with_one_batch_axis(a, b)
+        if _is_contiguous(out) and list(out.shape) == shape:
+            _matmul(left, right, out.reshape(product_shape(left.shape, right.shape)))
+            return out
         return _filled(out, _matmul(left, right, None).reshape(shape))
     if library.is_direct(a, b) and (out is None or hasattr(out, "flags")):
         return _native.matmul(library.FRAMEWORK, a, b, out)
@@ -68,7 +71,11 @@ def _linear(x: Any, weight: Any, bias: Any, activation: str | None, out: Any) ->
     if out is not None:
         _check_out(library, "x", out)
     if x.ndim > MOST_AXES:
-        rows = _linear(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight, bias, activation, None)
+        matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        if _is_contiguous(out) and out.shape[:-1] == x.shape[:-1]:
+            _linear(matrix, weight, bias, activation, out.reshape(matrix.shape[0], out.shape[-1]))
+            return out
+        rows = _linear(matrix, weight, bias, activation, None)
         return _filled(out, rows.reshape(*x.shape[:-1], *rows.shape[1:]))
     if library.is_direct(x, weight, bias) and (out is None or hasattr(out, "flags")):
         return _native.linear(library.FRAMEWORK, x, weight, bias, activation, out)
@@ -89,6 +96,11 @@ def _check_out(library: Library, first: str, out: Any) -> None:
     _check_library(library, first, "out", out)
     if hasattr(out, "flags") and not out.flags.writeable:
         raise ValueError("out is read-only; a writable array would fit")
+
+
+def _is_contiguous(out: Any) -> bool:
+    """Whether `reshape` is sure to give a view."""
+    return out is not None and bool(out.flags.c_contiguous if hasattr(out, "flags") else out.is_contiguous())
 
 
 def product_shape(a: Sequence[int], b: Sequence[int], names: Sequence[str] = ("a", "b")) -> list[int]:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def _describe(name: str, array: object) -> Description:
     if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
-        raise TypeError(f"{name} is of type {type(array).__name__}; a plain NumPy array would fit, as q must be too")
+        raise TypeError(f"{name} is of type {type(array).__name__}; plain NumPy arrays would fit, or all torch tensors")
     if not (array.flags.aligned and array.dtype.isnative):
         array = array.astype(array.dtype.newbyteorder("="))
     strides = [stride // max(array.itemsize, 1) for stride in array.strides]

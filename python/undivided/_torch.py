@@ -30,7 +30,7 @@ _empty_on_cpu = getattr(guards, "_empty_strided_cpu", None)
 
 def _describe(name: str, tensor: object) -> Description:
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is of type {type(tensor).__name__}; a torch tensor would fit, as q is one")
+        raise TypeError(f"{name} is of type {type(tensor).__name__}; a torch tensor would fit, like the others")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"{name} is a {type(tensor).__name__}, whose memory cannot be read; a plain tensor would fit")
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -54,9 +54,15 @@ def _describe(name: str, tensor: object) -> Description:
 def _empty(beside: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> object:
     if _empty_on_current_gpu and beside.is_cuda and beside.get_device() == torch._C._cuda_getDevice():
         return _empty_on_current_gpu(shape, strides, _DTYPES[dtype])
-    if _empty_on_cpu and beside.is_cpu:
-        return _empty_on_cpu(shape, strides, _DTYPES[dtype])
-    return beside.new_empty_strided(shape, strides, dtype=_DTYPES[dtype])
+    try:
+        if _empty_on_cpu and beside.is_cpu:
+            return _empty_on_cpu(shape, strides, _DTYPES[dtype])
+        return beside.new_empty_strided(shape, strides, dtype=_DTYPES[dtype])
+    except RuntimeError as error:
+        # torch's CPU allocator, unlike its GPU's, raises no type of its own.
+        if "DefaultCPUAllocator" in str(error):
+            raise torch.OutOfMemoryError(f"out of host memory for a {dtype} tensor of shape {list(shape)}") from error
+        raise
 
 
 def _stream(index: int) -> int:
