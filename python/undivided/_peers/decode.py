@@ -47,6 +47,9 @@ def _on_copies(job: Job, attend: Attend) -> Kernel:
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     queries, keys = q.shape[1], k.shape[1]
+    if queries == k.shape[2] == 1:
+        # The heads pass for queries. With latent dims, torch would otherwise copy the cache for each of them.
+        return scaled_dot_product_attention(q, k.transpose(1, 2), v.transpose(1, 2))
     mask = None if queries == 1 else q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1]).transpose(1, 2)
