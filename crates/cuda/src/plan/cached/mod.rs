@@ -65,7 +65,7 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
             scoring,
             slots: slots(problem),
             schedule,
-            early_steps: tuning::early_steps(&config, blocks) as i32,
+            early_steps: tuning::EARLY_STEPS,
         };
         draft.launch(Variant::Attend(config, draft.target), schedule.runs as usize * sizes.key_heads, &arguments);
     }

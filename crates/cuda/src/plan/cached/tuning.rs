@@ -12,6 +12,8 @@ use crate::plan::tensor::float;
 
 /// On a multiprocessor: two warps barely keep up with memory, and each block beyond three only adds parts to combine.
 const MOST_BLOCKS: usize = 3;
+/// With batch invariance blocks add no parts, and some find none to take.
+const MOST_INVARIANT_BLOCKS: usize = 4;
 /// With up to 255 registers each, a multiprocessor holds this many warps.
 const MOST_WARPS: usize = 8;
 /// The system's share of shared memory, for each block.
@@ -90,7 +92,8 @@ fn room(chip: &Chip) -> usize {
 /// `config` with as many stages as fit, and its blocks on a multiprocessor: the most that have two stages each.
 fn with_stages(config: attend::Config, chip: &Chip) -> Option<(attend::Config, usize)> {
     let bytes = |stages| attend::Config { stages, ..config }.shared_bytes() + RESERVED_BYTES;
-    let blocks = (room(chip) / bytes(2)).clamp(1, MOST_BLOCKS.min(MOST_WARPS / config.warps()));
+    let most = if config.batch_invariant { MOST_INVARIANT_BLOCKS } else { MOST_BLOCKS };
+    let blocks = (room(chip) / bytes(2)).clamp(1, most.min(MOST_WARPS / config.warps()));
     let stages = (1..=MOST_STAGES).rev().find(|&stages| blocks * bytes(stages) <= room(chip))?;
     Some((attend::Config { stages, ..config }, blocks))
 }
@@ -110,12 +113,8 @@ fn time(problem: &CachedProblem, config: &attend::Config) -> f32 {
     (short as f32 * tiles_of(1) + tiles_of(sizes.queries - short)) * step
 }
 
-/// About what memory delivers between one launch's last read and the next one's first.
-const EARLY_BYTES: usize = 12 << 20;
-
-pub fn early_steps(config: &attend::Config, blocks: usize) -> usize {
-    EARLY_BYTES.div_ceil(blocks * config.stage_bytes())
-}
+/// The steps that a block asks for while the previous launch ends. One saves 1 µs; more hold up its first true loads.
+pub const EARLY_STEPS: i32 = 1;
 
 /// A piece waits once for memory with nothing else on its way, and writes its rows.
 pub fn overhead(config: &attend::Config) -> usize {
