@@ -45,8 +45,8 @@ pub struct Config {
     pub run: usize,
     /// Buffers for blocks: one or two.
     pub stages: usize,
-    /// How many of its rows' two tensors stay in shared memory. Each step reads any other from global memory.
-    pub kept: usize,
+    /// Otherwise each step reads them from global memory: the last resort for the widest heads on small cards.
+    pub keeps_rows: bool,
     /// A split tile's parts go to scratch, in f32.
     pub scheme: Scheme,
     pub bias_gradient: Option<BiasGradient>,
@@ -88,7 +88,7 @@ impl Config {
 
     /// Those in shared memory. For dv alone nothing but k is kept.
     fn kept_shapes(&self) -> Vec<TileShape> {
-        let count = self.kept.min(1 + usize::from(self.gradients.wanted()[0]));
+        let count = usize::from(self.keeps_rows) * (1 + usize::from(self.gradients.wanted()[0]));
         self.shapes(self.team.rows())[..count].to_vec()
     }
 

@@ -23,8 +23,6 @@ const LOAD_CYCLES: f32 = 4.0;
 /// Bytes that copies and atomic additions move in a cycle.
 const COPY_RATE: f32 = 64.0;
 const ADDITION_RATE: f32 = 32.0;
-/// A product's own loads from global memory take half a sector each.
-const REREAD_COST: usize = 2;
 /// What a barrier costs each warp, and what a run of scores costs it beside its products.
 const BARRIER_CYCLES: f32 = 10.0;
 const RUN_CYCLES: f32 = 15.0;
@@ -169,9 +167,7 @@ fn backward_step(config: &backward::Config) -> [f32; 2] {
     let sums: f32 = config.summed().into_iter().flatten().map(|summed| product([run, summed.len()], false)).sum();
     let of_run = product([depth, run], true) + sums + team.strips as f32 * RUN_CYCLES;
     let of_warp = (columns / run) as f32 * of_run + (3 - config.stages) as f32 * BARRIER_CYCLES;
-    let read_again = if config.kept < 2 { REREAD_COST * team.rows() * value_dim * (columns / run) } else { 0 };
-    let copied = (columns * (dim + value_dim) + read_again) * element.bytes();
-    let busy = team.warps as f32 * of_warp + copied as f32 / COPY_RATE;
+    let busy = team.warps as f32 * of_warp + (columns * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
     if !config.adds_dq {
         return [busy, if config.stages == 1 { COPY_LATENCY } else { 0.0 }];
     }
@@ -184,7 +180,7 @@ fn backward_step(config: &backward::Config) -> [f32; 2] {
 /// The fastest tiles for `work`, by the model. They add to dq if that is allowed and fits.
 pub fn backward(kind: &Kind, work: &Work, chip: &Chip, wish: Wish) -> Option<(backward::Config, Times)> {
     let (Kind { element, dim, value_dim, features }, Wish { gradients, slice, bias_gradient, .. }) = (*kind, wish);
-    let choose = |teams: &[Team], adds_dq, kept| {
+    let choose = |teams: &[Team], adds_dq, keeps_rows| {
         let config = |team, columns, run, stages| backward::Config {
             element,
             dim,
@@ -196,7 +192,7 @@ pub fn backward(kind: &Kind, work: &Work, chip: &Chip, wish: Wish) -> Option<(ba
             columns,
             run,
             stages,
-            kept,
+            keeps_rows,
             scheme: Scheme::default(),
             bias_gradient,
             at_once: 0,
@@ -214,9 +210,6 @@ pub fn backward(kind: &Kind, work: &Work, chip: &Chip, wish: Wish) -> Option<(ba
     };
     let has_dk = gradients.side() == Side::Keys && gradients.wanted()[0];
     let adds_dq = wish.may_add_dq && has_dk && element != Float::Single && dim.max(value_dim) <= MAX_SLICE;
-    // In f32 the products are slow enough to hide reading one tensor again in each step, if that makes room for warps.
-    let least_kept = if element == Float::Single && gradients.wanted()[0] { 1 } else { 2 };
-    let without_dq = |teams: &[Team]| fastest((least_kept..=2).filter_map(|kept| choose(teams, false, kept)));
-    with_teams(|teams| adds_dq.then(|| choose(teams, true, 2)).flatten().or_else(|| without_dq(teams)))
-        .or_else(|| choose(&[Team { warps: 4, strips: 1 }], false, 0))
+    with_teams(|teams| adds_dq.then(|| choose(teams, true, true)).flatten().or_else(|| choose(teams, false, true)))
+        .or_else(|| choose(&[Team { warps: 4, strips: 1 }], false, false))
 }
