@@ -91,7 +91,8 @@ pub fn report(files: &[PathBuf], out: &Path) -> Result<Vec<String>> {
     };
     let records::Records { records, warnings } = records::read(files)?;
     let newest = records::newest(records, true);
-    std::fs::write(out, page(&sections(&newest)))
+    (out.parent().map_or(Ok(()), std::fs::create_dir_all))
+        .and_then(|()| std::fs::write(out, page(&sections(&newest))))
         .map_err(|error| wrong(format!(", which cannot be written: {error}")))?;
     Ok(warnings)
 }
