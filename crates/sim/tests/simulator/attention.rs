@@ -12,6 +12,8 @@ use undivided_cuda::kernels::Variant;
 use undivided_cuda::plan::{self, Chip, Plan};
 use undivided_sim::{Settings, Simulator};
 
+use crate::tables::thinning;
+
 pub const NO_SUCH_CANDIDATE: &str = "the product has fewer candidates";
 
 /// Memory, and a way to run plans on it.
@@ -148,7 +150,7 @@ fn takes_hopper_kernels(case: &Case) -> bool {
 
 fn passes_on(multiprocessors: u32, flags: bool) {
     let name = format!("simulator ({multiprocessors} multiprocessors, flags {flags})");
-    let cases: Vec<Case> = cases().into_iter().filter(takes_hopper_kernels).collect();
+    let cases: Vec<Case> = cases().into_iter().filter(takes_hopper_kernels).step_by(thinning()).collect();
     run(&name, &cases, || Planned::new(simulator(multiprocessors), multiprocessors, flags)).assert_passed();
 }
 
@@ -156,7 +158,8 @@ fn passes_on(multiprocessors: u32, flags: bool) {
 /// types alternate: `hand` is 0 or 1, and an odd seed swaps the hands.
 fn mma_passes_on(name: &str, model: Chip, multiprocessors: u32, hand: u64) {
     let is_dealt = |(case, at): &(Case, u64)| case.name.starts_with("dim/") || (at / 2 + seed()) % 2 == hand;
-    let cases: Vec<Case> = cases().into_iter().zip(0..).filter(is_dealt).map(|(case, _)| case).collect();
+    let cases: Vec<Case> =
+        cases().into_iter().zip(0..).filter(is_dealt).map(|(case, _)| case).step_by(thinning()).collect();
     run(name, &cases, || Planned::like(model, simulator(multiprocessors), multiprocessors, true)).assert_passed();
 }
 

@@ -9,3 +9,4 @@ mod matmul;
 mod reports;
 mod rowwise;
 mod samples;
+mod tables;

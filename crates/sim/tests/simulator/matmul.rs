@@ -1,37 +1,29 @@
 //! Matrix products, as the launches that the real planner makes and as those that it passes over.
 
 use undivided_cases::matmul::{Case, table};
-use undivided_cases::{Checked, Storage, Tier, run};
+use undivided_cases::{Checked, Storage, Tier};
 use undivided_core::DType;
 use undivided_core::matmul::Activation;
 use undivided_cuda::plan::Chip;
 
 use crate::attention::{NO_SUCH_CANDIDATE, Planned, simulator};
-
-fn thinning() -> usize {
-    if std::env::var_os("UNDIVIDED_QUICK").is_some() { 7 } else { 1 }
-}
-
-fn passes_on(name: &str, model: Chip, multiprocessors: u32) {
-    let cases: Vec<Case> = table(Tier::Tiny).into_iter().step_by(thinning()).collect();
-    run(name, &cases, || Planned::like(model, simulator(multiprocessors), multiprocessors, false)).assert_passed();
-}
+use crate::tables::{passes_on, thinning};
 
 /// Most of it would idle, so the depth is split.
 #[test]
 fn cases_pass_on_a_large_hopper_chip() {
-    passes_on("simulator (Hopper, 16 multiprocessors)", Chip::H100, 16);
+    passes_on(table(Tier::Tiny), "simulator (Hopper, 16 multiprocessors)", Chip::H100, 16);
 }
 
 /// Each block takes several tiles.
 #[test]
 fn cases_pass_on_a_small_hopper_chip() {
-    passes_on("simulator (Hopper, 2 multiprocessors)", Chip::H100, 2);
+    passes_on(table(Tier::Tiny), "simulator (Hopper, 2 multiprocessors)", Chip::H100, 2);
 }
 
 #[test]
 fn cases_pass_in_99_kb() {
-    passes_on("simulator (99 KB, 3 multiprocessors)", Chip::RTX_4090, 3);
+    passes_on(table(Tier::Tiny), "simulator (99 KB, 3 multiprocessors)", Chip::RTX_4090, 3);
 }
 
 /// The cases take turns through the candidates, which are in the same order for each.
