@@ -160,12 +160,9 @@ impl Pointer {
         before
     }
 
-    /// Adds one, two or four adjacent values, each atomically.
-    pub fn add_floats(self, terms: &[F32]) {
-        match terms {
-            [term] => emit!("red.relaxed.gpu.global.add.f32 {self}, {term};"),
-            _ => emit!("red.relaxed.gpu.global.add.v{}.f32 {self}, {};", terms.len(), list(terms)),
-        }
+    /// Adds atomically.
+    pub fn add_float(self, term: F32) {
+        emit!("red.relaxed.gpu.global.add.f32 {self}, {term};");
     }
 
     /// Asks for this address's line to be brought into L2.

@@ -92,13 +92,6 @@ impl Stream {
         // SAFETY: both are alive.
         unsafe { call!(cuEventRecord(handle, self.handle.0)) }.map(|()| event)
     }
-
-    /// Makes the stream's later work wait for `event`.
-    pub fn wait_for(self, event: &Event) -> Result<()> {
-        let _entered = self.gpu.enter()?;
-        // SAFETY: both are alive.
-        unsafe { call!(cuStreamWaitEvent(self.handle.0, event.handle.0, 0)) }
-    }
 }
 
 /// A new stream, which does not wait for the default one.

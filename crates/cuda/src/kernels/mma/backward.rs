@@ -355,7 +355,7 @@ impl<'a> Computation<'a> {
                     when((sequence.queries.length - query).gt(column) | is_whole, || {
                         let place = places[column % 2].index(column / SQUARE * config.dim / SQUARE, SQUARE_BYTES);
                         for at in 0..2 * sums.len() {
-                            place.index(at, SQUARE_BYTES).add_floats(&[sums[at / 2].at(Cell { half: at % 2, column })]);
+                            place.index(at, SQUARE_BYTES).add_float(sums[at / 2].at(Cell { half: at % 2, column }));
                         }
                     });
                 }

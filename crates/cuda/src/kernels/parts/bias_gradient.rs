@@ -26,15 +26,13 @@ impl BiasGradient {
             if self == Self::RowSums {
                 let own = gradients.row(half).fold(F32::from(0.0), |sum, gradient| sum + gradient);
                 let sum = Accumulator::across_row(own, |a, b| a + b);
-                when(has_row & Accumulator::origin()[1].eq(0), || {
-                    places.of(Cell { half, column: 0 }).add_floats(&[sum])
-                });
+                when(has_row & Accumulator::origin()[1].eq(0), || places.of(Cell { half, column: 0 }).add_float(sum));
                 continue;
             }
             for (cell, gradient) in gradients.cells().filter(|(cell, _)| cell.half == half) {
                 when(has_row & places.has_column(cell), || match self {
                     Self::Stored(float) => places.of(cell).store_float(float, gradient),
-                    _ => places.of(cell).add_floats(&[gradient]),
+                    _ => places.of(cell).add_float(gradient),
                 });
             }
         }
