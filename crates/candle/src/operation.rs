@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use candle_core::{CpuStorage, CustomOp3, Error, Layout, Result, Shape, Tensor, bail};
 use undivided_core::View;
 use undivided_core::attention::{Backward, BackwardViews, Call, Forward, Problem, Saved};
-use undivided_cpu::Path;
+use undivided_cpu::{Path, Runner};
 
 use crate::memory::{Output, ensure_on_cpu, view_of_floats, view_of_locked, view_of_slice, zeros};
 use crate::sequences::Offsets;
@@ -84,7 +84,7 @@ impl CustomOp3 for Node {
         let rows = rows.at(statistics.as_mut_ptr().expose_provenance() as u64);
         let pass = Forward::new(problem, &out.view, None, Some(&rows)).map_err(Error::wrap)?;
         // SAFETY: the inputs are borrowed and within their storage, the options are ours, and the outputs are new.
-        unsafe { undivided_cpu::forward(&pass, Path::best()) }.map_err(Error::wrap)?;
+        unsafe { Runner::new(Path::best()).forward(&pass) }.map_err(Error::wrap)?;
         self.statistics.get_or_init(|| statistics);
         Ok(out.into_parts())
     }
@@ -118,7 +118,7 @@ impl CustomOp3 for Node {
         };
         let pass = Backward::new(problem, &views, true).map_err(Error::wrap)?;
         // SAFETY: the inputs are locked and within their storage, the options are ours, and the gradients are new.
-        unsafe { undivided_cpu::backward(&pass, Path::best()) }.map_err(Error::wrap)?;
+        unsafe { Runner::new(Path::best()).backward(&pass) }.map_err(Error::wrap)?;
         Ok((Some(dq.into_tensor()), Some(dk.into_tensor()), Some(dv.into_tensor())))
     }
 }

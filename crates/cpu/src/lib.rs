@@ -85,7 +85,7 @@ impl Runner<'_> {
         dispatch!(self, pass.merged.out.dtype, |simd| attention::merge_backward(simd, memory, &team, pass))
     }
 
-    /// Runs attention's backward pass.
+    /// Runs attention's backward pass. The result has the same bits for any number of threads.
     ///
     /// # Safety
     /// As for [`Self::forward`].
@@ -94,6 +94,16 @@ impl Runner<'_> {
         let memory = unsafe { Memory::vouched_for() };
         let team = Team::new(self.threads, self.should_stop)?;
         dispatch!(self, pass.problem.dtype, |simd| attention::backward(simd, memory, &team, pass))
+    }
+
+    /// Fills `table`, laid out by [`table_for`](undivided_core::attention::mask_blocks::table_for), for `mask`.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`], with `mask` as the input and `table` as the output.
+    pub unsafe fn prepare_mask(&self, mask: &View, table: &View) -> Result<()> {
+        // SAFETY: this function's own contract.
+        let memory = unsafe { Memory::vouched_for() };
+        attention::prepare_mask(memory, &Team::new(self.threads, self.should_stop)?, mask, table)
     }
 
     /// Runs `matmul` or `linear`.
@@ -117,32 +127,4 @@ impl Runner<'_> {
         let team = Team::new(self.threads, self.should_stop)?;
         dispatch!(self, |simd| rowwise::run(simd, memory, &team, pass))
     }
-}
-
-/// Runs attention's forward pass on `path`.
-///
-/// # Safety
-/// As for [`Runner::forward`].
-pub unsafe fn forward(pass: &Forward, path: Path) -> Result<()> {
-    // SAFETY: the same contract.
-    unsafe { Runner::new(path).forward(pass) }
-}
-
-/// Runs attention's backward pass on `path`. The result has the same bits for any number of threads.
-///
-/// # Safety
-/// As for [`Runner::forward`].
-pub unsafe fn backward(pass: &Backward, path: Path) -> Result<()> {
-    // SAFETY: the same contract.
-    unsafe { Runner::new(path).backward(pass) }
-}
-
-/// Fills `table`, laid out by [`table_for`](undivided_core::attention::mask_blocks::table_for), for `mask`.
-///
-/// # Safety
-/// As for [`Runner::forward`], with `mask` as the input and `table` as the output.
-pub unsafe fn prepare_mask(mask: &View, table: &View) -> Result<()> {
-    // SAFETY: this function's own contract.
-    let memory = unsafe { Memory::vouched_for() };
-    attention::prepare_mask(memory, &Team::new(None, SHOULD_STOP.get().map(|ask| ask as _))?, mask, table)
 }

@@ -21,14 +21,14 @@ use crate::{Device, Error, ErrorKind, Result, Stream, Tensor, TensorView};
 /// The views must be of memory on that device which is there for the pass. Outputs may overlap nothing.
 pub unsafe fn forward(pass: &Forward, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views.
-    unsafe { dispatch(stream, |path| undivided_cpu::forward(pass, path), |gpu| runtime::forward(pass, gpu, scratch)) }
+    unsafe { dispatch(stream, |cpu| cpu.forward(pass), |gpu| runtime::forward(pass, gpu, scratch)) }
 }
 
 /// # Safety
 /// As for [`forward`].
 pub unsafe fn backward(pass: &Backward, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views.
-    unsafe { dispatch(stream, |path| undivided_cpu::backward(pass, path), |gpu| runtime::backward(pass, gpu, scratch)) }
+    unsafe { dispatch(stream, |cpu| cpu.backward(pass), |gpu| runtime::backward(pass, gpu, scratch)) }
 }
 
 /// # Safety
@@ -36,11 +36,7 @@ pub unsafe fn backward(pass: &Backward, stream: Stream, scratch: &mut dyn Scratc
 pub unsafe fn prepare_mask(mask: &View, table: &View, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views.
     unsafe {
-        dispatch(
-            stream,
-            |_| undivided_cpu::prepare_mask(mask, table),
-            |gpu| runtime::prepare_mask(mask, table, gpu, scratch),
-        )
+        dispatch(stream, |cpu| cpu.prepare_mask(mask, table), |gpu| runtime::prepare_mask(mask, table, gpu, scratch))
     }
 }
 
@@ -50,7 +46,7 @@ pub unsafe fn prepare_mask(mask: &View, table: &View, stream: Stream, scratch: &
 /// As for [`forward`].
 pub unsafe fn rowwise(pass: &undivided_core::rowwise::Pass, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views.
-    unsafe { dispatch(stream, |path| Runner::new(path).rowwise(pass), |gpu| runtime::rowwise(pass, gpu, scratch)) }
+    unsafe { dispatch(stream, |cpu| cpu.rowwise(pass), |gpu| runtime::rowwise(pass, gpu, scratch)) }
 }
 
 /// A matrix product.
@@ -63,43 +59,37 @@ pub unsafe fn matmul(
     scratch: &mut dyn Scratch,
 ) -> Result<()> {
     // SAFETY: the caller vouches for the views.
-    unsafe { dispatch(stream, |path| Runner::new(path).matmul(product), |gpu| runtime::matmul(product, gpu, scratch)) }
+    unsafe { dispatch(stream, |cpu| cpu.matmul(product), |gpu| runtime::matmul(product, gpu, scratch)) }
 }
 
 /// # Safety
 /// As for [`forward`]. If there is anything to append, the caches are outputs too.
 pub unsafe fn cached(pass: &Cached, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views.
-    unsafe { dispatch(stream, |path| Runner::new(path).cached(pass), |gpu| runtime::cached(pass, gpu, scratch)) }
+    unsafe { dispatch(stream, |cpu| cpu.cached(pass), |gpu| runtime::cached(pass, gpu, scratch)) }
 }
 
 /// # Safety
 /// As for [`forward`].
 pub unsafe fn merge(pass: &Merge, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views.
-    unsafe { dispatch(stream, |path| Runner::new(path).merge(pass), |gpu| runtime::merge(pass, gpu, scratch)) }
+    unsafe { dispatch(stream, |cpu| cpu.merge(pass), |gpu| runtime::merge(pass, gpu, scratch)) }
 }
 
 /// # Safety
 /// As for [`forward`].
 pub unsafe fn merge_backward(pass: &MergeBackward, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views.
-    unsafe {
-        dispatch(
-            stream,
-            |path| Runner::new(path).merge_backward(pass),
-            |gpu| runtime::merge_backward(pass, gpu, scratch),
-        )
-    }
+    unsafe { dispatch(stream, |cpu| cpu.merge_backward(pass), |gpu| runtime::merge_backward(pass, gpu, scratch)) }
 }
 
 fn dispatch(
     stream: Stream,
-    on_cpu: impl FnOnce(undivided_cpu::Path) -> Result<()>,
+    on_cpu: impl FnOnce(Runner) -> Result<()>,
     on_gpu: impl FnOnce(runtime::Stream) -> Result<()>,
 ) -> Result<()> {
     let run = || match stream.on_gpu()? {
-        None => on_cpu(cpu_path()?),
+        None => on_cpu(Runner::new(cpu_path()?)),
         Some(stream) => gpu_path(stream.gpu()).and_then(|_| on_gpu(stream)),
     };
     // The kernel builder asserts its rules. Should a variant break one, the caller's process goes on.

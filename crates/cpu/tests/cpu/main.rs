@@ -67,7 +67,7 @@ impl Backend for Cpu<'_> {
 
     fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
         // SAFETY: as for `forward`.
-        unsafe { undivided_cpu::prepare_mask(mask, table) }
+        unsafe { self.runner.prepare_mask(mask, table) }
     }
 }
 
