@@ -5,7 +5,8 @@ use undivided_core::attention::Problem;
 
 use super::problem::Kind;
 use super::schedule::Work;
-use super::{Chip, mma, tuning};
+use super::tuning::forward as tuning;
+use super::{Chip, mma};
 use crate::kernels::parts::geometry::Side;
 
 /// Of an H100 whose tensor cores are busy.

@@ -1,62 +1,20 @@
-//! The launches of the Hopper kernels.
+//! The launches of the Hopper backward kernel.
 
 use undivided_core::Result;
-use undivided_core::attention::Forward;
-use undivided_ptx::hopper::{GROUP_ROWS, GROUP_THREADS};
-use undivided_ptx::launch::{Address, Launch};
+use undivided_ptx::hopper::GROUP_ROWS;
+use undivided_ptx::launch::Launch;
 
-use super::backward::{Operands, Outline, Sides};
-use super::draft::{self, Draft};
-use super::problem::{self, Kind};
-use super::schedule::{self, Division, Work};
-use super::tensor::Tensor;
-use super::{Plan, tuning};
 use crate::kernels::Variant;
-use crate::kernels::hopper::forward::HandoverArguments;
-use crate::kernels::hopper::{backward, forward};
+use crate::kernels::hopper::backward;
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::plain::query_sums::{Order, PANEL};
-
-pub fn forward(mut draft: Draft, pass: &Forward, kind: &Kind, work: &Work) -> Result<Plan> {
-    let (problem, chip) = (&pass.problem, draft.chip);
-    let (config, waves) = tuning::choose_forward(kind, work, chip).ok_or_else(|| kind.does_not_fit(chip))?;
-    let (batching, counted) = (kind.features.batching, !kind.features.has_equal_tiles());
-    let (blocks, mut schedule) =
-        schedule::arguments(&mut draft, problem, work, config.tiling(), Division::NONE, counted)?;
-    let mut handover = HandoverArguments { registers: Address::NULL, flags: Address::NULL };
-    if let Some(waves) = waves.filter(|_| draft.has_flags(blocks * config.groups)) {
-        waves.apply(blocks, &mut schedule);
-        handover.flags = draft.flags(blocks * config.groups);
-        handover.registers = draft.scratch(blocks * config.groups * GROUP_THREADS * config.handover_registers() * 4);
-    }
-
-    let q = draft.bring_in(&Tensor::of(&problem.q))?;
-    let mut key_map = |view| -> Result<_> {
-        // A map cannot be empty. Without keys, the kernel only reads beyond its edge.
-        let tensor = match Tensor::of(view) {
-            empty if empty.is_empty() => Tensor { shape: [1, 1, 1, q.shape[3]], ..q },
-            tensor => draft.bring_in(&tensor)?,
-        };
-        tensor.map(config.keys, batching.is_ragged(Side::Keys))
-    };
-    let (k, v, out) = (key_map(&problem.k)?, key_map(&problem.v)?, Tensor::of(&pass.out));
-    let mappable_out = draft.mappable(&out);
-    let arguments = forward::Arguments {
-        q: q.map(GROUP_ROWS, batching.is_ragged(Side::Queries))?,
-        k,
-        v,
-        out: mappable_out.map(GROUP_ROWS, batching.is_ragged(Side::Queries))?,
-        problem: problem::arguments(&mut draft, problem, &kind.features)?,
-        schedule,
-        handover,
-        lse: pass.lse.map_or(Address::NULL, Address::Absolute),
-        statistics: pass.statistics.map_or(Address::NULL, Address::Absolute),
-    };
-    draft.launch(Variant::Forward(config), blocks, &arguments);
-    draft.bring_out(&mappable_out, &out)?;
-    Ok(draft.finish())
-}
+use crate::plan::backward::{Operands, Outline, Sides};
+use crate::plan::draft;
+use crate::plan::problem::Kind;
+use crate::plan::schedule::Work;
+use crate::plan::tensor::Tensor;
+use crate::plan::tuning::backward as tuning;
 
 /// The main launches of the backward pass: the keys' side, then the queries' side unless that has found dq too.
 pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {

@@ -1,0 +1,66 @@
+//! The model of the chip from which tiles and schedules are chosen. Times are cycles of one multiprocessor.
+
+pub mod backward;
+pub mod forward;
+
+use undivided_ptx::hopper::GROUP_ROWS;
+use undivided_ptx::{Float, SharedMemory};
+
+use super::Chip;
+use super::problem::Kind;
+use crate::kernels::parts::geometry::Batching;
+use crate::kernels::parts::score_tensor::Access;
+
+/// Multiply-adds of 16-bit elements in a cycle.
+const PRODUCT_RATE: f32 = 2048.0;
+/// Barriers and the tensor cores' pipeline: what a step costs a lone warpgroup.
+const STEP_LATENCY: f32 = 300.0;
+/// Changing tiles, with a second buffer for rows and without.
+const TILE_OVERHEAD: [f32; 2] = [700.0, 3500.0];
+/// The steps by which a run must exceed a tile, so that no block waits for its neighbour's handover.
+pub const HANDOVER_STEPS: usize = 2;
+
+/// The streamed tokens of a section stay within this, which leaves L2 room for the tiles passing through.
+pub fn section_bytes(chip: &Chip) -> usize {
+    chip.l2_bytes as usize * 5 / 8
+}
+
+/// The fewest tiles in a section of uneven ones: about one for each multiprocessor.
+pub fn section_tiles(chip: &Chip) -> usize {
+    chip.multiprocessors as usize * 15 / 16
+}
+
+/// The registers that movers would like, and the fewest that do. Searching sequences and masks takes the most.
+fn mover_registers(kind: &Kind, groups: usize) -> [usize; 2] {
+    let features = kind.features;
+    match (features.batching, features.mask) {
+        (Batching::Packed, _) | (_, Some(_)) => [56; 2],
+        _ if groups == 3 => [32; 2],
+        (Batching::Dense, None) if feature_registers(kind, 0) == 0 => [40, 24],
+        _ => [40; 2],
+    }
+}
+
+fn shared_budget(chip: &Chip) -> usize {
+    SharedMemory::MOST_BYTES.min(chip.shared_bytes as usize)
+}
+
+/// What features add to a thread's registers, with `scores` of its own in a block.
+pub fn feature_registers(kind: &Kind, scores: usize) -> usize {
+    let features = kind.features;
+    let bias = features
+        .bias
+        .map_or(0, |bias| if matches!(bias, (Float::Half(_), Access::Pairs)) { scores / 2 + 8 } else { scores + 16 });
+    let mask = features.mask.map_or(0, |access| if access == Access::Pairs { 16 } else { scores.max(16) });
+    let of_scores = 6 * usize::from(features.scales_first || features.sinks.is_some());
+    of_scores + bias.max(mask) + 16 * usize::from(features.dropout) + 8 * usize::from(features.alibi.is_some())
+}
+
+/// With a mask, blocks that match its table's are skipped more often.
+fn suits_mask(kind: &Kind, width: usize) -> bool {
+    kind.features.mask.is_none() || width.is_power_of_two()
+}
+
+fn product_cycles(columns: usize, depth: usize) -> f32 {
+    (GROUP_ROWS * columns * depth) as f32 / PRODUCT_RATE
+}
