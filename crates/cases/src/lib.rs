@@ -4,6 +4,7 @@
 //! `UNDIVIDED_CASES=window,packed` keeps the cases whose name holds one of those texts, and `-text` drops some.
 //! `UNDIVIDED_CASES_SHARE=2/8` keeps every eighth of those, from the third, so that processes can share them.
 //! `UNDIVIDED_CASES_VERBOSE=1` names each case as it starts and ends, which finds one that hangs.
+//! `UNDIVIDED_QUICK=1` asks every test that has a shorter form for it.
 
 mod backend;
 pub mod cached;
@@ -19,6 +20,6 @@ mod table;
 pub use backend::{Backend, HostMemory, Pass};
 pub use case::{Backprop, Case, Fill, Operand, Tier};
 pub use check::{Outcome, check};
-pub use report::{Checked, Report, chosen, run};
+pub use report::{Checked, Report, chosen, is_quick, run};
 pub use storage::Storage;
 pub use table::{random, table};

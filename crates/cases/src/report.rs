@@ -24,6 +24,11 @@ pub struct Report {
     pub elapsed: Duration,
 }
 
+/// Whether this run is for daily work, as `scripts/test --quick` is.
+pub fn is_quick() -> bool {
+    env::var_os("UNDIVIDED_QUICK").is_some()
+}
+
 fn is_kept(name: &str, filter: &str) -> bool {
     let (drops, keeps): (Vec<_>, Vec<_>) = filter.split_terminator(',').partition(|text| text.starts_with('-'));
     (keeps.is_empty() || keeps.iter().any(|text| name.contains(text)))

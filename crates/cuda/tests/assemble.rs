@@ -14,6 +14,7 @@ use problems::Options;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
+use undivided_cases::is_quick;
 use undivided_core::DType;
 use undivided_cuda::plan::{Chip, Plan};
 use undivided_ptx::launch::Kernel;
@@ -99,20 +100,20 @@ fn assert_plans_are_clean(plans: impl Iterator<Item = (Plan, &'static str)>) {
 
 #[test]
 fn plain_kernels_assemble_cleanly() {
-    let dims = if std::env::var_os("UNDIVIDED_QUICK").is_some() { 1 } else { Options::DIMS.len() };
+    let dims = if is_quick() { 1 } else { Options::DIMS.len() };
     let plain = |dims| [Options { dims, ..Options::PLAIN }, Options { dims, window: [-1, 0], ..Options::PLAIN }];
     assert_clean(Options::DIMS.into_iter().take(dims).flat_map(plain));
 }
 
 #[test]
 fn every_pair_of_options_assembles_cleanly() {
-    let count = if std::env::var_os("UNDIVIDED_QUICK").is_some() { 2 } else { usize::MAX };
+    let count = if is_quick() { 2 } else { usize::MAX };
     assert_clean(covering_choices().into_iter().take(count).map(Options::new));
 }
 
 #[test]
 fn plain_mma_kernels_assemble_cleanly_for_every_card() {
-    let count = if std::env::var_os("UNDIVIDED_QUICK").is_some() { 1 } else { usize::MAX };
+    let count = if is_quick() { 1 } else { usize::MAX };
     let kinds = [128, 64, 256, 512].into_iter().flat_map(|dim| [DType::Bf16, DType::F32].map(|dtype| (dim, dtype)));
     let causal =
         kinds.take(count).map(|(dim, dtype)| Options { dims: [dim; 2], dtype, window: [-1, 0], ..Options::PLAIN });
@@ -122,7 +123,7 @@ fn plain_mma_kernels_assemble_cleanly_for_every_card() {
 /// The cards take turns, and every third problem is in f32.
 #[test]
 fn every_pair_of_options_assembles_cleanly_on_the_mma_path() {
-    let count = if std::env::var_os("UNDIVIDED_QUICK").is_some() { 0 } else { usize::MAX };
+    let count = if is_quick() { 0 } else { usize::MAX };
     let dealt = |(turn, options): (usize, Options)| {
         (Options { dtype: if turn % 3 == 2 { DType::F32 } else { options.dtype }, ..options }, MMA_CARDS[turn % 4])
     };

@@ -1,16 +1,15 @@
 //! Attention over a cache, and merging, on each instruction set.
 
 use undivided_cases::cached::{merge, random, table};
-use undivided_cases::{Tier, run};
+use undivided_cases::run;
 use undivided_cpu::{Path, Runner};
 
-use crate::Cpu;
+use crate::{Cpu, paths, tier_for};
 
 #[test]
 fn the_tables_pass_on_every_path() {
-    let quick = std::env::var_os("UNDIVIDED_QUICK").is_some();
-    for path in Path::available().into_iter().take(if quick { 1 } else { usize::MAX }) {
-        let cases = table(if path == Path::best() && !quick { Tier::Medium } else { Tier::Tiny });
+    for path in paths() {
+        let cases = table(tier_for(path));
         run(path.name(), &cases, || Cpu::new(Runner::new(path))).assert_passed();
         run(path.name(), &merge::table(), || Cpu::new(Runner::new(path))).assert_passed();
     }

@@ -5,7 +5,7 @@ mod matmul;
 mod rowwise;
 mod threads;
 
-use undivided_cases::{Backend, Case, HostMemory, Tier, random, run, table};
+use undivided_cases::{Backend, Case, HostMemory, Tier, is_quick, random, run, table};
 use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{DType, ErrorKind, Result, View};
 use undivided_cpu::{Path, Runner};
@@ -79,9 +79,17 @@ fn check_on(path: Path, bf16_products: bool, cases: &[Case]) {
 }
 
 /// Larger cases add more tasks and blocks, which all instruction sets handle with the same code.
+fn tier_for(path: Path) -> Tier {
+    if path == Path::best() && !is_quick() { Tier::Medium } else { Tier::Tiny }
+}
+
 fn cases_for(path: Path) -> Vec<Case> {
-    let quick = std::env::var_os("UNDIVIDED_QUICK").is_some();
-    table(if path == Path::best() && !quick { Tier::Medium } else { Tier::Tiny })
+    table(tier_for(path))
+}
+
+/// The best comes first.
+fn paths() -> Vec<Path> {
+    if is_quick() { vec![Path::best()] } else { Path::available() }
 }
 
 #[test]

@@ -6,8 +6,8 @@ use undivided_core::DType;
 use undivided_core::matmul::Activation;
 use undivided_cpu::{Path, Runner};
 
-use crate::Cpu;
 use crate::threads::EveryCount;
+use crate::{Cpu, paths};
 
 /// Across the edges of the CPU's own blocks, slices and ways. Types and layouts take turns.
 fn own_edges() -> Vec<Case> {
@@ -28,7 +28,7 @@ fn own_edges() -> Vec<Case> {
 #[test]
 fn the_table_passes_on_every_path() {
     let cases = [table(Tier::Tiny), own_edges()].concat();
-    let paths = if std::env::var_os("UNDIVIDED_QUICK").is_some() { vec![Path::best()] } else { Path::available() };
+    let paths = paths();
     let without_bf16 = (paths[0] == Path::Avx512).then_some((Path::Avx512, false));
     for (path, bf16_products) in paths.into_iter().map(|path| (path, true)).chain(without_bf16) {
         run(path.name(), &cases, || Cpu::new(Runner { bf16_products, ..Runner::new(path) })).assert_passed();

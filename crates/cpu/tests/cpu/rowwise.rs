@@ -4,14 +4,13 @@ use undivided_cases::rowwise::{random, table};
 use undivided_cases::{Tier, run};
 use undivided_cpu::{Path, Runner};
 
-use crate::Cpu;
 use crate::threads::EveryCount;
+use crate::{Cpu, paths, tier_for};
 
 #[test]
 fn the_table_passes_on_every_path() {
-    let quick = std::env::var_os("UNDIVIDED_QUICK").is_some();
-    for path in Path::available().into_iter().take(if quick { 1 } else { usize::MAX }) {
-        let cases = table(if path == Path::best() && !quick { Tier::Medium } else { Tier::Tiny });
+    for path in paths() {
+        let cases = table(tier_for(path));
         run(path.name(), &cases, || Cpu::new(Runner::new(path))).assert_passed();
     }
 }

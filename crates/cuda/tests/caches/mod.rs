@@ -1,5 +1,6 @@
 //! The plans of attention over a cache: what they need, and that their kernels assemble.
 
+use undivided_cases::is_quick;
 use undivided_core::DType::{self, Bf16, F16, F32};
 use undivided_core::attention::{Cache, Cached, CachedProblem, Call, Causal, QueryPositions, Rotary};
 use undivided_core::{ErrorKind, Result, View};
@@ -90,7 +91,7 @@ fn what_the_kernels_cannot_take_is_named() {
 fn kernels_assemble_cleanly() {
     let kinds =
         [(Bf16, [128; 2]), (F16, [64; 2]), (Bf16, [256; 2]), (Bf16, [576, 512]), (F32, [128; 2]), (F16, [47, 100])];
-    let count = if std::env::var_os("UNDIVIDED_QUICK").is_some() { 1 } else { usize::MAX };
+    let count = if is_quick() { 1 } else { usize::MAX };
     let servings = kinds.into_iter().flat_map(|(dtype, dims)| {
         [(1, false), (1, true), (512, false), (512, true)].map(|(queries, has_all_options)| {
             let (page_size, batch_invariant) = (Some(if has_all_options { 5 } else { 16 }), has_all_options);

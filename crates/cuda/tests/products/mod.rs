@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use rayon::prelude::*;
+use undivided_cases::is_quick;
 use undivided_core::matmul::{Activation, Problem, Product};
 use undivided_core::{DType, View};
 use undivided_cuda::plan::{self, Chip};
@@ -33,7 +34,7 @@ fn assert_candidates_are_clean(
     (chip, architecture): (Chip, &str),
 ) {
     let Some(ptxas) = ptxas() else { return };
-    let step = products.len() * if std::env::var_os("UNDIVIDED_QUICK").is_some() { 40 } else { 1 };
+    let step = products.len() * if is_quick() { 40 } else { 1 };
     let plans = products.iter().enumerate().flat_map(|(turn, product)| {
         let candidates = plan::matmul_candidates(product, &chip).unwrap().into_iter();
         candidates.filter(move |(estimate, _)| wanted(estimate.tile)).skip(turn).step_by(step)

@@ -1,6 +1,7 @@
 //! The kernels of softmax and add, at the sizes where threads hold the most.
 
 use rayon::prelude::*;
+use undivided_cases::is_quick;
 use undivided_core::rowwise::{Algorithm, Pass, Softmax};
 use undivided_core::{DType, Error, View};
 use undivided_cuda::plan::{self, Chip};
@@ -48,7 +49,7 @@ fn softmax_and_add_assemble_cleanly() {
             kernels.extend(Some((launch.kernel, architecture)).filter(|kernel| !kernels.contains(kernel)));
         }
     }
-    kernels.truncate(if std::env::var_os("UNDIVIDED_QUICK").is_some() { 4 } else { usize::MAX });
+    kernels.truncate(if is_quick() { 4 } else { usize::MAX });
     let failures: Vec<_> = kernels
         .par_iter()
         .map(|(variant, architecture)| (variant, architecture, complaints(&ptxas, &variant.build(), architecture)))

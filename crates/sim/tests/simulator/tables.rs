@@ -1,13 +1,13 @@
 //! Runs an operation's table of cases on a simulated chip.
 
-use undivided_cases::{Checked, run};
+use undivided_cases::{Checked, is_quick, run};
 use undivided_cuda::plan::Chip;
 
 use crate::attention::{Planned, simulator};
 
 /// A quick run takes every so many cases.
 pub fn thinning() -> usize {
-    if std::env::var_os("UNDIVIDED_QUICK").is_some() { 7 } else { 1 }
+    if is_quick() { 7 } else { 1 }
 }
 
 pub fn passes_on(table: Vec<impl Checked>, name: &str, model: Chip, multiprocessors: u32) {
