@@ -6,19 +6,19 @@
 use undivided_ptx::ampere::{Left, Operand, await_copies_but, commit_copies, multiply_add};
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{
-    Accumulator, Cell, F32, Float, Fragments, I32, Pointer, Pred, SharedPointer, SharedTile, Target, TileShape, branch,
-    for_range, grid, guessing, parameters, warp, when,
+    Accumulator, Float, Fragments, I32, Pred, SharedPointer, SharedTile, Target, TileShape, for_range, grid, guessing,
+    parameters, warp, when,
 };
 
-use super::combine::{PartialArguments, Record};
+use super::combine::PartialArguments;
 use super::loading::{Grain, KeyStream, Loader, Paging, Source};
+use super::rows::{Rows, Strip};
 use super::schedule::{Piece, Schedule, ScheduleArguments, Tiling};
 use super::slots::SlotArguments;
 use crate::kernels::mma::{Team, zeros};
+use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::GeometryArguments;
-use crate::kernels::parts::scoring::{Scoring, ScoringArguments};
-use crate::kernels::parts::softmax::{RowSummary, Softmax};
-use crate::kernels::parts::{Features, masking};
+use crate::kernels::parts::scoring::ScoringArguments;
 use crate::kernels::plain::{self, TensorArguments};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -135,16 +135,6 @@ impl Config {
     }
 }
 
-/// One of a thread's rows.
-#[derive(Clone, Copy)]
-struct Row {
-    in_tile: I32,
-    exists: Pred,
-    /// Rows beyond the sequence take its last one's.
-    query: I32,
-    head: I32,
-}
-
 /// The registers of a warp through one piece.
 struct Computation<'a> {
     config: &'a Config,
@@ -152,17 +142,10 @@ struct Computation<'a> {
     piece: &'a Piece,
     q: SharedTile,
     ring: SharedPointer,
-    /// The warp's first row in the tile, and its first column of the values.
-    corner: [I32; 2],
+    rows: Rows<'a>,
     has_rows: Pred,
     strips: Vec<Strip>,
     out: Vec<Accumulator>,
-}
-
-struct Strip {
-    softmax: Softmax,
-    queries: [I32; 2],
-    slopes: Option<[F32; 2]>,
 }
 
 impl<'a> Computation<'a> {
@@ -173,40 +156,10 @@ impl<'a> Computation<'a> {
         q: SharedTile,
         ring: SharedPointer,
     ) -> Self {
-        let (Config { team, features, .. }, scoring) = (*config, &parameters.scoring);
-        let (slice, member) =
-            if config.warps() == 1 { (0.into(), 0.into()) } else { warp::index().div_rem(team.warps) };
-        let corner = [member * team.warp_rows(), if config.slices == 1 { 0.into() } else { slice * config.slice() }];
-        let has_rows = (piece.row + corner[0]).lt(piece.rows) | (team.warps == 1);
-        let out = zeros(team.strips, config.slice());
-        let mut computation = Self { config, parameters, piece, q, ring, corner, has_rows, strips: Vec::new(), out };
-        for strip in 0..team.strips {
-            let (rows, softmax) = (computation.rows(strip), Softmax::new(scoring));
-            let both = |[first, second]: [Option<F32>; 2]| first.zip(second).map(<[F32; 2]>::from);
-            let sinks = both(rows.map(|row| scoring.sink(features, row.head)));
-            softmax
-                .reset_rows(sinks.map(|sinks| sinks.map(|sink| piece.share.is_first.select(sink, f32::NEG_INFINITY))));
-            let slopes = both(rows.map(|row| scoring.slope(features, piece.located.sequence.index, row.head)));
-            computation.strips.push(Strip { softmax, queries: rows.map(|row| row.query), slopes });
-        }
-        computation
-    }
-
-    fn row(&self, in_tile: I32) -> Row {
-        let (piece, group) = (self.piece, self.config.group);
-        let (query, member) = (piece.row + in_tile).min(piece.rows - 1).div_rem(group);
-        Row { in_tile, exists: (piece.row + in_tile).lt(piece.rows), query, head: piece.key_head * group + member }
-    }
-
-    fn rows(&self, strip: usize) -> [Row; 2] {
-        let first = self.corner[0] + Accumulator::origin()[0] + strip * Accumulator::ROWS;
-        [0, Cell::HALVES_APART].map(|below| self.row(first + below))
-    }
-
-    /// Its batch entry, token and head.
-    fn indices(&self, row: &Row) -> [I32; 3] {
-        let sequence = &self.piece.located.sequence;
-        [sequence.batch, sequence.queries.start + row.query, row.head]
+        let rows = Rows::new(config, parameters, piece, warp::index());
+        let out = zeros(config.team.strips, config.slice());
+        let strips = (0..config.team.strips).map(|strip| rows.open(strip)).collect();
+        Self { config, parameters, piece, q, ring, rows, has_rows: rows.exist(), strips, out }
     }
 
     /// The keys and the values in the stage that lies `offset` bytes into the ring.
@@ -222,8 +175,8 @@ impl<'a> Computation<'a> {
         let pages: Vec<I32> = stream.look_up(first).into_iter().map(I32::variable).collect();
 
         // The previous piece's last barrier came after its last use of any tile.
-        let rows = loader.depths(self.q.shape.rows).map(|below| self.row(loader.own_row() + below));
-        let rows: Vec<_> = rows.map(|row| (parameters.q.at(&self.indices(&row)), row.exists)).collect();
+        let rows: Vec<_> =
+            loader.depths(self.q.shape.rows).map(|below| self.rows.query(loader.own_row() + below)).collect();
         let source = Source { tensor: &parameters.q, grain: Grain::Chunks, dim: config.padded(config.dim) };
         loader.start_load(self.q, source, &rows);
 
@@ -257,69 +210,24 @@ impl<'a> Computation<'a> {
     }
 
     fn step(&self, first_key: I32, [k, v]: [SharedTile; 2]) {
-        let (Config { element, team, keys, at_once, features, .. }, piece) = (*self.config, self.piece);
-        let (scores, column) = (zeros(team.strips, keys), first_key + Accumulator::origin()[1]);
-        let q = self.q.rows(self.corner[0], team.warp_rows());
+        let (Config { element, team, keys, at_once, .. }, corner) = (*self.config, self.rows.corner);
+        let (scores, q) = (zeros(team.strips, keys), self.q.rows(corner[0], team.warp_rows()));
         multiply_add(&scores, Left::Shared(q.into()), Operand::from(k).transposed(), at_once);
 
         let mut weights = Vec::new();
         for ((strip, scores), out) in self.strips.iter().zip(&scores).zip(&self.out) {
-            let distances = strip.queries.map(|query| (query + piece.located.sequence.diagonal - column).to_float());
-            let alibi = strip.slopes.map(|slopes| [slopes, distances]);
-            Scoring::of_rows(&self.parameters.scoring, features, alibi).apply(scores);
-            // A thread's second row has the later query.
-            let starts_late = piece.band.start(strip.queries[1]).map_or(false.into(), |start| start.gt(first_key));
-            when(warp::any(starts_late | piece.band.end(strip.queries[0]).lt(first_key + keys)), || {
-                masking::hide_outside_band(&piece.band, (strip.queries, column), scores);
-            });
-            let (rescale, rounded) = (strip.softmax.track(scores, false), Fragments::new(element, keys));
-            strip.softmax.weigh(scores);
+            let (rescale, rounded) = (self.rows.weigh(strip, first_key, scores), Fragments::new(element, keys));
             rounded.round_from(scores, |_, weight| weight);
             rescale.apply(out);
             weights.push(rounded);
         }
-        let values = Operand::columns(v, self.corner[1], self.config.slice());
+        let values = Operand::columns(v, corner[1], self.config.slice());
         multiply_add(&self.out, Left::Registers(&weights), values, at_once);
     }
 
     fn finish(&self) {
         for (index, (strip, sums)) in self.strips.iter().zip(&self.out).enumerate() {
-            for (half, (row, summary)) in self.rows(index).iter().zip(strip.softmax.summarize()).enumerate() {
-                let values: Vec<F32> = sums.row(half).map(|sum| sum * summary.inverse).collect();
-                when(row.exists, || self.finish_row(row, &summary, &values));
-            }
-        }
-    }
-
-    /// The only piece of a tile writes its results. Any other leaves them to [`combine`](super::combine).
-    fn finish_row(&self, row: &Row, summary: &RowSummary, values: &[F32]) {
-        let (Parameters { out, lse, partial, .. }, share) = (self.parameters, &self.piece.share);
-        let (indices, own_place) = (self.indices(row), share.own_place + row.in_tile);
-        let column = self.corner[1] + Accumulator::origin()[1];
-        when(share.is_first & column.eq(0), || {
-            let record =
-                Record { parts: share.parts, first: own_place, place: share.place + row.in_tile, stride: share.stride };
-            record.store(partial.records.at(&indices));
-        });
-        let write_results = || {
-            self.store(out.at(&indices), self.config.element, column, values);
-            when(column.eq(0) & !lse.address.is_null(), || lse.at(&indices).store(summary.lse));
-        };
-        let write_part = || {
-            self.store(partial.values_at(own_place), Float::Single, column, values);
-            when(column.eq(0), || partial.level_at(own_place).store_vector(&[summary.offset, summary.log_sum]));
-        };
-        branch(share.is_first & share.parts.eq(1), write_results, write_part);
-    }
-
-    /// `values` are pairs, 8 columns apart from `column` on.
-    fn store(&self, row: Pointer, float: Float, column: I32, values: &[F32]) {
-        let (config, place) = (self.config, row.index(column, float.bytes()));
-        let (dim, last_slice) = (config.padded(config.value_dim), (config.slices - 1) * config.slice());
-        for (pair, further) in values.chunks(2).zip((0..).step_by(8)) {
-            when(column.lt(dim as i32 - further as i32) | (last_slice + further + 8 <= dim), || {
-                place.index(further, float.bytes()).store_floats(float, pair);
-            });
+            self.rows.finish(index, strip, sums);
         }
     }
 }

@@ -7,5 +7,6 @@ pub mod append;
 pub mod attend;
 pub mod combine;
 pub mod loading;
+mod rows;
 pub mod schedule;
 pub mod slots;
