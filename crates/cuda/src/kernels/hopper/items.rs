@@ -1,34 +1,32 @@
-//! The queue through which the scheduling warp tells a block's other warps their items.
+//! Items as the entries of a [`Queue`].
 
-use undivided_ptx::hopper::{Ring, elected};
-use undivided_ptx::{I32, Pred, SharedMemory, repeat_while, warp, when};
+use std::ops::Deref;
 
+use undivided_ptx::{I32, SharedMemory, repeat_while, warp};
+
+use super::queue::Queue;
 use crate::kernels::parts::geometry::{Batching, Sequence, Side, Span};
 use crate::kernels::parts::walk::{Item, Walk};
 
-/// The readers of one item may still store its result while others have begun the next, and a third is on its way.
-const SLOTS: usize = 4;
 const WORDS: usize = 20;
-/// The `steps` that end the queue.
-const END: i32 = -1;
 
 #[derive(Clone, Copy)]
 pub struct Items<'a> {
-    pub ring: Ring,
+    queue: Queue<WORDS>,
     walk: Walk<'a>,
+}
+
+impl Deref for Items<'_> {
+    type Target = Queue<WORDS>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.queue
+    }
 }
 
 impl<'a> Items<'a> {
     pub fn new(shared: &mut SharedMemory, walk: Walk<'a>, reading_warps: usize) -> Self {
-        let buffers = shared.take("items", SLOTS * WORDS * 4, 16);
-        Self { ring: Ring::new(shared, buffers, WORDS * 4, SLOTS, [1, reading_warps]), walk }
-    }
-
-    fn send_words(&self, turn: I32, words: &[I32]) {
-        let slot = self.ring.slot(turn);
-        slot.await_empty();
-        when(elected(), || words.chunks(4).zip(0..).for_each(|(four, at)| (slot.buffer + 16 * at).store_vector(four)));
-        slot.publish();
+        Self { queue: Queue::new(shared, reading_warps), walk }
     }
 
     pub fn send(&self, turn: I32, item: &Item) {
@@ -41,29 +39,16 @@ impl<'a> Items<'a> {
             [diagonal, hands_over, index, part],
             [heads; 4],
         ];
-        self.send_words(turn, words.as_flattened());
+        self.queue.send(turn, words.as_flattened());
     }
 
-    pub fn end(&self, turn: I32) {
-        self.send_words(turn, &[END.into(); 4]);
-    }
-
-    /// Waits for the queue's next entry, and returns whether it is an item.
-    pub fn receive(&self, turn: I32) -> Pred {
-        self.ring.slot(turn).await_full();
-        warp::uniform(self.read(turn).steps).ne(END)
-    }
-
-    /// A received item. Only the fields that are used get loaded, so read it again rather than hold registers.
     pub fn read(&self, turn: I32) -> Item {
-        let buffer = self.ring.slot(turn).buffer;
-        self.decode(std::array::from_fn(|word| (buffer + 4 * word).load()))
+        self.decode(self.queue.read(turn))
     }
 
     /// The same in the warp's uniform registers, from which copies take their coordinates.
     pub fn read_uniform(&self, turn: I32) -> Item {
-        let buffer = self.ring.slot(turn).buffer;
-        self.decode(std::array::from_fn(|word| warp::uniform((buffer + 4 * word).load())))
+        self.decode(self.queue.read(turn).map(warp::uniform))
     }
 
     fn decode(&self, words: [I32; WORDS]) -> Item {
@@ -77,11 +62,6 @@ impl<'a> Items<'a> {
         let batch = if batching == Batching::Packed { 0.into() } else { batch };
         let sequence = Sequence { index, batch, queries: span(Side::Queries, 8), keys: span(Side::Keys, 10), diagonal };
         Item { sequence, head, heads, key_head, row, low, high, steps, part, resumes, hands_over }
-    }
-
-    pub fn release(&self, turn: I32) {
-        warp::sync();
-        self.ring.slot(turn).release();
     }
 
     /// Runs `body` on each item and its turn.

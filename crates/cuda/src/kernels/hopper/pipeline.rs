@@ -50,10 +50,22 @@ impl Worker {
 
 /// Sets up `rings`, then gives each of the first four warps one of `movers`, and all others `compute`.
 pub fn specialize(
-    [groups, mover_registers]: [usize; 2],
+    sizes: [usize; 2],
     rings: &[Ring],
     tensors: &[MapParameters],
     movers: [&dyn Fn(); GROUP_WARPS],
+    compute: impl FnOnce(Worker),
+) {
+    let deal = |warp: I32| movers.iter().zip(0..).for_each(|(mover, index)| when(warp.eq(index), mover));
+    divide(sizes, rings, tensors, deal, compute);
+}
+
+/// Like [`specialize`], with one `mover` for the first four warps, which is told its warp.
+pub fn divide(
+    [groups, mover_registers]: [usize; 2],
+    rings: &[Ring],
+    tensors: &[MapParameters],
+    mover: impl FnOnce(I32),
     compute: impl FnOnce(Worker),
 ) {
     let warp = warp::index();
@@ -65,7 +77,7 @@ pub fn specialize(
         warp.lt(GROUP_WARPS),
         || {
             split.inspect(|&(few, _)| hopper::shrink_registers(few));
-            movers.iter().zip(0..).for_each(|(mover, index)| when(warp.eq(index), mover));
+            mover(warp);
         },
         || {
             split.inspect(|&(_, many)| hopper::grow_registers(many));
