@@ -160,8 +160,15 @@ def test_out_with_many_axes(convert, is_transposed):
         assert out.tolist() == right.tolist()
 
 
+def test_out_with_many_axes_may_lie_beside_an_input():
+    both, weight = torch.randint(9, (2, 3, 2, 4, 8)).float(), torch.randint(9, (4, 4)).float()
+    x, out = both.split(4, -1)
+    assert torch.equal(undivided.matmul(x, weight, out=out), x @ weight)
+
+
 SQUARE = torch.ones(4, 4)
 DEEP = torch.ones(2, 2, 2, 4, 4)
+SLIDING = torch.ones(128).as_strided(DEEP.shape, (16, 32, 16, 4, 1))
 TALL = torch.ones(1, 1).expand(2**28, 1)
 
 
@@ -181,6 +188,12 @@ TALL = torch.ones(1, 1).expand(2**28, 1)
         (lambda: undivided.linear(SQUARE + 1, SQUARE, out=SQUARE), ValueError, "out overlaps weight"),
         (lambda: undivided.matmul(DEEP, SQUARE + 1, out=DEEP), ValueError, "out overlaps a"),
         (lambda: undivided.linear(DEEP, SQUARE + 1, out=DEEP), ValueError, "out overlaps x"),
+        (lambda: undivided.matmul(DEEP, SQUARE + 1, out=DEEP.mT), ValueError, "out overlaps a"),
+        (lambda: undivided.matmul(DEEP + 1, DEEP[:1], out=DEEP), ValueError, "out overlaps b"),
+        (lambda: undivided.linear(DEEP.transpose(0, 2), SQUARE, out=DEEP), ValueError, "out overlaps x"),
+        (lambda: undivided.linear(DEEP + 1, SQUARE, DEEP[0, 0, 0, 0], out=DEEP.mT), ValueError, "out overlaps bias"),
+        (lambda: undivided.matmul(DEEP, SQUARE, out=SLIDING), ValueError, "overlaps itself"),
+        (lambda: undivided.matmul(DEEP.numpy(), SQUARE.numpy(), out=SLIDING.numpy()), ValueError, "overlaps itself"),
         (lambda: undivided.linear(SQUARE, None), TypeError, "weight is of type NoneType"),
         (lambda: undivided.matmul(TALL, TALL.T), torch.OutOfMemoryError, "out of host memory"),
         (lambda: undivided.linear(SQUARE, SQUARE, torch.ones(3)), ValueError, r"bias has shape \[3\]"),

@@ -85,6 +85,45 @@ def test_unreadable_tensors_are_named(name, argument):
         undivided.attention(**inputs)
 
 
+def cached(q, k_cache, v_cache, new_k):
+    return undivided.attention_cached(q, k_cache, v_cache, int32([0, 0], q.device), new_k=new_k, new_v=q)
+
+
+# A function, the names of its tensors, and their rank.
+OPERATIONS = {
+    "attention": (undivided.attention, ("q", "k", "v"), 4),
+    "attention_cached": (cached, ("q", "k_cache", "v_cache", "new_k"), 4),
+    "matmul": (undivided.matmul, ("a", "b", "out"), 2),
+    "matmul of many axes": (undivided.matmul, ("a", "b", "out"), 5),
+    "linear": (undivided.linear, ("x", "weight", "out"), 2),
+    "softmax": (undivided.softmax, ("x",), 2),
+    "softmax of many axes": (undivided.softmax, ("x",), 6),
+    "add of many axes": (undivided.add, ("x", "y"), 5),
+}
+
+
+@pytest.mark.parametrize("kept", [0, 4, -4], ids=["freed", "one element", "all but one element"])
+@pytest.mark.parametrize("view", [torch.Tensor.detach, torch._neg_view])
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_shrunk_storage_is_named(device, name, view, kept):
+    function, names, rank = OPERATIONS[name]
+    for shrunk in names:
+        tensors = {name: torch.ones(2, *[2] * rank, device=device)[1].transpose(0, 1) for name in names}
+        tensors[shrunk] = view(tensors[shrunk])
+        storage = tensors[shrunk].untyped_storage()
+        storage.resize_(kept % storage.nbytes())
+        with pytest.raises(TypeError, match=f"^{shrunk} needs .* freed or shrunk"):
+            function(**tensors)
+
+
+def test_storage_freed_between_the_passes_is_named(device):
+    q, k, v = learning(*normal(device))
+    out = undivided.attention(q, k, v)
+    k.untyped_storage().resize_(16)
+    with pytest.raises(TypeError, match=r"^k needs"):
+        out.sum().backward()
+
+
 def test_transforms_that_hide_memory_are_errors():
     q, k, v = counting("cpu")
     with pytest.raises(TypeError, match="no memory"):

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from ._native import Framework
+from . import _native
 
 
 class Library(Protocol):
     """What `_torch` and `_numpy` both have."""
 
-    FRAMEWORK: Framework
+    FRAMEWORK: _native.Framework
 
     def is_direct(self, *tensors: Any) -> bool:
         """Whether a call on these tensors or Nones may go straight to `_native`. If not, it goes to `ops`."""
+
+    def is_concrete(self, *tensors: Any) -> bool:
+        """Whether these tensors or Nones have their memory now, unlike a tracer's and those that wrap others."""
 
     def draw_seed(self, beside: Any) -> Any:
         """A seed for dropout on the device of `beside`, or None if the caller must give one."""
@@ -48,6 +50,12 @@ def _find(name: str, tensor: object) -> Library:
 
         return _numpy
     raise TypeError(f"{name} is of type {type(tensor).__name__}; a torch tensor or a NumPy array would fit")
+
+
+def check_before_reshaping(library: Library, out: object = None, **inputs: object) -> None:
+    """For tensors with more axes than `_native` takes. It may see only their copies, and torch copies unchecked."""
+    if library.is_concrete(out, *inputs.values()):
+        _native.check_memory(library.FRAMEWORK, [named for named in inputs.items() if named[1] is not None], out)
 
 
 def offer_to_torch() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 from . import _native
-from ._libraries import Library, library_of
+from ._libraries import Library, check_before_reshaping, library_of
 from ._rowwise import MOST_AXES, broadcast_to
 
 Array = TypeVar("Array")
@@ -54,6 +54,7 @@ def _matmul(a: Any, b: Any, out: Any) -> Any:
     if out is not None:
         _check_out(library, "a", out)
     if a.ndim > MOST_AXES or b.ndim > MOST_AXES:
+        check_before_reshaping(library, out, a=a, b=b)
         shape, (left, right) = product_shape(a.shape, b.shape), _with_one_batch_axis(a, b)
         if _is_contiguous(out) and list(out.shape) == shape:
             _matmul(left, right, out.reshape(product_shape(left.shape, right.shape)))
@@ -71,6 +72,7 @@ def _linear(x: Any, weight: Any, bias: Any, activation: str | None, out: Any) ->
     if out is not None:
         _check_out(library, "x", out)
     if x.ndim > MOST_AXES:
+        check_before_reshaping(library, out, x=x, weight=weight, bias=bias)
         matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         if _is_contiguous(out) and out.shape[:-1] == x.shape[:-1]:
             _linear(matrix, weight, bias, activation, out.reshape(matrix.shape[0], out.shape[-1]))

@@ -21,7 +21,7 @@ class Framework:
 
     `describe(name, tensor)` says where a tensor lies, or raises. `empty(beside, shape, strides, dtype)` makes a dense
     one on the device of another. `stream(index)` is a GPU's current stream. Tensors of just the `plain_types` are read
-    through the first type's DLPack exchange table, if it has one.
+    through the first type's DLPack exchange table, if it has one, and must have torch's methods.
     """
 
     def __init__(
@@ -32,6 +32,7 @@ class Framework:
         plain_types: Sequence[type] = (),
     ) -> None: ...
 
+def check_memory(framework: Framework, inputs: Sequence[tuple[str, object]], out: object) -> None: ...
 def forward(
     framework: Framework, inputs: Inputs, settings: Settings, wants_lse: bool, wants_statistics: bool
 ) -> tuple[Any, Any, Any]: ...

@@ -34,6 +34,10 @@ def is_direct(*arrays: object) -> bool:
     return True
 
 
+def is_concrete(*arrays: object) -> bool:
+    return True
+
+
 def draw_seed(beside: object) -> None:
     return None
 

@@ -7,7 +7,7 @@ import operator
 from typing import Any, Literal, TypeVar
 
 from . import _native
-from ._libraries import library_of
+from ._libraries import check_before_reshaping, library_of
 
 Array = TypeVar("Array")
 # `MAX_RANK`.
@@ -51,6 +51,7 @@ def _softmax(x: Any, dim: int, log: bool, algorithm: str | None) -> Any:
     if not -rank <= dim < rank:
         raise ValueError(f"dim is {dim}; shape {list(x.shape)} takes {-rank} to {rank - 1}")
     if rank > MOST_AXES:
+        check_before_reshaping(library, x=x)
         shape, dim = x.shape, dim % rank
         folded = x.reshape(math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
         return _softmax(folded, 1, log, algorithm).reshape(shape)
@@ -66,6 +67,7 @@ def _add(x: Any, y: Any) -> Any:
     if type(y) is not type(x) and library_of("y", y) is not library:
         raise TypeError(f"y is of type {type(y).__name__} but x of {type(x).__name__}; they must be of one library")
     if x.ndim > MOST_AXES or y.ndim > MOST_AXES:
+        check_before_reshaping(library, x=x, y=y)
         return _add_with_fewer_axes(x, y)
     if library.is_direct(x, y):
         return _native.add(library.FRAMEWORK, x, y)

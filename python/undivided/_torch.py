@@ -38,17 +38,28 @@ def _describe(name: str, tensor: object) -> Description:
         raise TypeError(f"{name} is a {kind} tensor; a dense one would fit")
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} is on {tensor.device}; cpu or cuda would fit")
-    # Both are lazy: their memory does not hold their values.
-    plain = tensor.detach().clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+    if tensor._is_zerotensor():
+        tensor = tensor.detach().clone()
+    _check_storage(name, tensor)
+    plain = tensor.detach().resolve_neg() if tensor.is_neg() else tensor
+    dtype = str(plain.dtype).removeprefix("torch.")
+    return plain, plain.data_ptr(), dtype, plain.shape, plain.stride(), plain.device.index if plain.is_cuda else None
+
+
+def _check_storage(name: str, tensor: Tensor) -> None:
     try:
-        has_memory = plain.numel() == 0 or plain.untyped_storage().data_ptr() != 0
-        address = plain.data_ptr()
+        storage = tensor.untyped_storage()
+        held, has_memory = storage.nbytes(), storage.data_ptr() != 0
     except RuntimeError:
-        has_memory = False
+        held, has_memory = -1, False
+    if held >= 0 and tensor.numel() == 0:
+        return
+    reach = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
+    if 0 <= held < needed:
+        raise TypeError(f"{name} needs {needed} bytes of storage, but has {held}; it was freed or shrunk, as FSDP does")
     if not has_memory:
         raise TypeError(f"{name} has no memory of its own, as under torch.func's transforms; a plain tensor would fit")
-    dtype = str(plain.dtype).removeprefix("torch.")
-    return plain, address, dtype, plain.shape, plain.stride(), plain.device.index if plain.is_cuda else None
 
 
 def _empty(beside: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> object:
@@ -90,6 +101,10 @@ def is_bare_training(q: Any, k: Any, v: Any) -> bool:
     is_plain = type(q) in PLAIN_TYPES and type(k) in PLAIN_TYPES and type(v) in PLAIN_TYPES
     trains = is_plain and (q.requires_grad or k.requires_grad or v.requires_grad) and is_grad_enabled()
     return trains and not _are_functorch_transforms_active()
+
+
+def is_concrete(*tensors: Any) -> bool:
+    return not is_traced() and all(tensor is None or type(tensor) in PLAIN_TYPES for tensor in tensors)
 
 
 def is_traced() -> bool:

@@ -15,4 +15,5 @@ mod view;
 pub use element::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+pub use overlap::Footprint;
 pub use view::{MAX_RANK, View};

@@ -10,8 +10,6 @@ use undivided_core::View;
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
-/// A tensor that has no memory, such as a view of storage that was freed, exports its offset from null.
-const LOWEST_TRUSTED_ADDRESS: u64 = 1 << 32;
 
 #[repr(C)]
 struct DlTensor {
@@ -90,7 +88,7 @@ impl Exchange {
         unsafe { (size_of::<isize>() == size_of::<i64>() && *table.cast::<u32>() == 1).then(|| &*table.cast()) }
     }
 
-    /// Where a tensor lies, unless anything about it is unusual.
+    /// Where a tensor says that it lies, unless anything about that is unusual.
     ///
     /// # Safety
     /// `tensor` must be of the type whose table this is.
@@ -103,7 +101,7 @@ impl Exchange {
             [CUDA, ordinal] => Device::Cuda(ordinal.try_into().ok()?),
             _ => return None,
         };
-        if exported.address() < LOWEST_TRUSTED_ADDRESS || exported.shape.is_null() || exported.strides.is_null() {
+        if exported.data.is_null() || exported.shape.is_null() || exported.strides.is_null() {
             return None;
         }
         let rank = exported.rank.try_into().ok()?;

@@ -8,7 +8,7 @@ use pyo3::types::{PyTuple, PyType};
 use undivided::internal::ensure_same_device;
 use undivided::internal::runtime::Scratch;
 use undivided::{DType, Device, Error, ErrorKind, Stream};
-use undivided_core::View;
+use undivided_core::{Footprint, View};
 
 use crate::dlpack::Exchange;
 use crate::error::Outcome;
@@ -52,15 +52,15 @@ impl Framework {
         is_plain.then(|| unsafe { exchange.export(tensor) })?
     }
 
-    /// The slow way, which takes anything. The view is of the object that comes with it, which may be a copy.
-    fn described<'py>(&self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<(View, Device, Bound<'py, PyAny>)> {
-        let (holder, address, dtype, shape, strides, gpu): (_, u64, String, Vec<usize>, Vec<isize>, Option<usize>) =
+    /// The slow way, which takes anything.
+    fn description<'py>(&self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<Description<'py>> {
+        let (holder, address, dtype, shape, strides, gpu): (_, _, String, _, _, Option<usize>) =
             self.describe.bind(tensor.py()).call1((name, tensor))?.extract()?;
-        let Some(&known) = DTYPES.iter().find(|known| known.name() == dtype) else {
+        let Some(&dtype) = DTYPES.iter().find(|known| known.name() == dtype) else {
             let taken = "values are float16, bfloat16 or float32, masks bool, lengths int32 and seeds int64";
             return Err(Error::new(ErrorKind::Type, format!("{name} is {dtype}; {taken}")).into());
         };
-        Ok((View::new(name, address, known, &shape, &strides)?, gpu.map_or(Device::Cpu, Device::Cuda), holder))
+        Ok(Description { holder, address, dtype, shape, strides, device: gpu.map_or(Device::Cpu, Device::Cuda) })
     }
 
     /// A new tensor with a dense `layout`, on the device of `beside`, and its view.
@@ -70,7 +70,7 @@ impl Framework {
         let tensor = self.empty.bind(py).call1((beside, shape, strides, layout.dtype.name()))?;
         let view = match self.exported(&tensor) {
             Some((view, _)) => view,
-            None => self.described("the result", &tensor)?.0,
+            None => self.description("the result", &tensor)?.view("the result")?,
         };
         // A mode of torch's can change what a factory returns.
         if view.dtype != layout.dtype || view.shape() != layout.shape() {
@@ -78,6 +78,55 @@ impl Framework {
         }
         Ok((tensor, view))
     }
+}
+
+/// What DLPack does not tell of a torch tensor: it may be lazily negated, and its storage may have shrunk.
+fn holds_its_values(tensor: &Bound<PyAny>, view: &View) -> PyResult<bool> {
+    let py = tensor.py();
+    let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+    let start: u64 = storage.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    let is_stored = start != 0 && view.footprint().lies_within(start, storage.len()? as u64);
+    Ok(is_stored && !tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?)
+}
+
+/// `_native.Description`.
+struct Description<'py> {
+    /// The tensor, or the copy of it that the rest describes.
+    holder: Bound<'py, PyAny>,
+    address: u64,
+    dtype: DType,
+    shape: Vec<usize>,
+    strides: Vec<isize>,
+    device: Device,
+}
+
+impl Description<'_> {
+    fn view(&self, name: &str) -> undivided::Result<View> {
+        View::new(name, self.address, self.dtype, &self.shape, &self.strides)
+    }
+
+    fn footprint(&self) -> Footprint<'_> {
+        let element_bytes = self.dtype.bytes();
+        Footprint { address: self.address, element_bytes, shape: &self.shape, strides: &self.strides }
+    }
+}
+
+/// The checks of memory that an operation makes, for tensors with any number of axes. `out` may be None.
+#[pyfunction]
+pub fn check_memory(
+    framework: &Bound<Framework>,
+    inputs: Vec<(String, Bound<PyAny>)>,
+    out: &Bound<PyAny>,
+) -> Outcome<()> {
+    let framework = framework.get();
+    let described = inputs.iter().map(|(name, tensor)| Ok((name.as_str(), framework.description(name, tensor)?)));
+    let described: Vec<_> = described.collect::<Outcome<_>>()?;
+    if !out.is_none() {
+        let out = framework.description("out", out)?;
+        let beside = described.iter().filter(|(_, input)| input.device == out.device);
+        out.footprint().ensure_writable_beside(beside.map(|(name, input)| (*name, input.footprint())))?;
+    }
+    Ok(())
 }
 
 /// The tensors of one operation, which all lie on the device of the first.
@@ -98,15 +147,15 @@ impl<'a, 'py> Operands<'a, 'py> {
     }
 
     fn locate(&mut self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<(View, Device)> {
-        // DLPack loses torch's lazy negation.
-        if let Some(found) = self.framework.exported(tensor)
-            && !tensor.call_method0(intern!(tensor.py(), "is_neg"))?.is_truthy()?
+        if let Some((view, device)) = self.framework.exported(tensor)
+            && holds_its_values(tensor, &view).unwrap_or(false)
         {
-            return Ok(found);
+            return Ok((view, device));
         }
-        let (view, device, holder) = self.framework.described(name, tensor)?;
-        self.held.push(holder);
-        Ok((view, device))
+        let description = self.framework.description(name, tensor)?;
+        let found = (description.view(name)?, description.device);
+        self.held.push(description.holder);
+        Ok(found)
     }
 
     /// The caller keeps `tensor` alive.

@@ -23,6 +23,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     undivided::internal::stop_when(signals::should_stop);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<framework::Framework>()?;
+    module.add_function(wrap_pyfunction!(framework::check_memory, module)?)?;
     module.add_function(wrap_pyfunction!(attention::forward, module)?)?;
     module.add_function(wrap_pyfunction!(attention::backward, module)?)?;
     module.add_function(wrap_pyfunction!(attention::prepare_mask, module)?)?;

@@ -1,7 +1,7 @@
 //! A problem together with its output, in the simplest form that it has.
 
 use super::{Activation, MAX_SIZE, Problem, Sizes};
-use crate::{DType, Result, View, ensure};
+use crate::{DType, Result, View};
 
 /// `out = activation(a · b + bias)`, with sums in f32 and one rounding. Every element of `out` is written, none read.
 ///
@@ -26,16 +26,9 @@ impl Product {
     pub fn new(problem: &Problem, out: &View) -> Result<Self> {
         let Problem { dtype, sizes, a, b, bias, activation, names, .. } = *problem;
         let all_axes = problem.with_all_axes(out)?;
-        let (shape, strides) = (out.shape(), out.strides());
-        ensure!(
-            !out.may_overlap_itself(),
-            Value,
-            "out with shape {shape:?} and strides {strides:?} overlaps itself; each element needs a place of its own"
-        );
-        for (name, input) in [(names[0], Some(a)), (names[1], Some(b)), ("bias", bias)] {
-            let overlaps = input.is_some_and(|input| out.may_overlap(&input));
-            ensure!(!overlaps, Value, "out overlaps {name}, which is read while out is written; it must lie apart");
-        }
+        let inputs = [(names[0], Some(&a)), (names[1], Some(&b)), ("bias", bias.as_ref())];
+        let given = inputs.into_iter().filter_map(|(name, input)| Some((name, input?.footprint())));
+        out.footprint().ensure_writable_beside(given)?;
         let product = Self { dtype, sizes, a, b, bias, activation, out: all_axes };
         [1, 0].into_iter().try_fold(product, Self::with_batch_in_rows)
     }
