@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import is_
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,6 +29,9 @@ _MASK_BLOCK = 64
 
 def attention(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> Any:
     """The output and, if it is wanted, the log-sum-exp."""
+    is_bare = not (wants_lse or deterministic) and _torch.is_bare_training(*inputs[:3])
+    if is_bare and all(map(is_, inputs[3:], NO_OTHER_INPUTS)):
+        return train_bare_attention(*inputs[:3], settings), None
     if inputs[5] is not None and getattr(inputs[5], "requires_grad", False) and torch.is_grad_enabled():
         raise ValueError("alibi requires a gradient, but slopes get none; detach them, or give their terms as bias")
     if torch._C._is_any_autocast_enabled():
@@ -142,11 +146,11 @@ def _run_and_save_bare(ctx: Any, q: Tensor, k: Tensor, v: Tensor, settings: Sett
 
 def _differentiate_bare(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     q, k, v, out, statistics = ctx.saved_tensors
-    call = (q, k, v, *NO_OTHER_INPUTS), ctx.settings, (grad, None, out, None, statistics)
-    deterministic = torch.are_deterministic_algorithms_enabled()
+    inputs, results = (q, k, v, *NO_OTHER_INPUTS), (grad, None, out, None, statistics)
+    deterministic = torch._C._get_deterministic_algorithms()
     if _torch.is_direct(grad, out):
-        return _native.backward(_torch.FRAMEWORK, *call, False, False, deterministic)[:4]
-    return tuple(_gradients(*call, False, False, deterministic)[:4])
+        return _native.backward(_torch.FRAMEWORK, inputs, ctx.settings, results, False, False, deterministic)[:4]
+    return tuple(_gradients(inputs, ctx.settings, results, False, False, deterministic)[:4])
 
 
 def _run_backward(*arguments: Any) -> Any:

@@ -138,6 +138,8 @@ def autograd_function(name: str, forward: Callable[..., Any], backward: Callable
     """For calls that are `is_recorded`."""
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"Undivided{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    # The engine calls this. torch's own looks `backward` up again on every call.
+    function._backward_cls.apply = backward
     # `Function.apply` spends several microseconds on torch.func's transforms before it calls this.
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return apply
