@@ -1,6 +1,8 @@
 """Each option reaches the kernels with its documented meaning, forward and backward."""
 
+import copy
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -108,6 +110,18 @@ def test_a_prepared_mask_gives_the_same_bits(device):
     mask[0] = False
     with pytest.raises(ValueError, match="changed after prepare_mask"):
         undivided.attention(q, k, v, mask=prepared)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
+def test_a_prepared_mask_can_be_copied(copied):
+    inputs, mask = normal("cpu"), torch.rand(70, 70) > 0.5
+    mask[0], mask[1], mask[2] = False, True, False
+    prepared = undivided.prepare_mask(mask)
+    twin, expected = copied(prepared), undivided.attention(*inputs, mask=mask)
+    mask[3] = False
+    assert torch.equal(undivided.attention(*inputs, mask=twin), expected)
+    with pytest.raises(ValueError, match="changed after prepare_mask"):
+        copied(prepared)
 
 
 def test_backward_from_a_given_output_is_autograds(device):

@@ -26,6 +26,14 @@ class PreparedMask(Generic[Array]):
             self._blocks = ops.prepare_mask(mask)
         self._version = library.version(mask)
 
+    def __getstate__(self) -> tuple[Array, Array]:
+        return self._tensors()
+
+    def __setstate__(self, tensors: tuple[Array, Array]) -> None:
+        # A copy of a tensor counts its versions anew.
+        self._values, self._blocks = tensors
+        self._version = library_of("mask", self._values).version(self._values)
+
     def _tensors(self) -> tuple[Array, Array]:
         now = library_of("mask", self._values).version(self._values)
         if now is not None and self._version is not None and now != self._version:
