@@ -1,5 +1,6 @@
 """Whatever a caller passes or does, an operation gives a result or an ordinary error, and the next call works."""
 
+import inspect
 import math
 import random
 import signal
@@ -7,8 +8,10 @@ import time
 
 import numpy as np
 import pytest
+import torch
 import undivided
 from support import run_python
+from undivided import flash_attn
 
 
 def floats(*shape):
@@ -95,6 +98,51 @@ def test_spoiled_arguments(function):
             raise AssertionError({name: arguments[name] for name in names}) from error
     assert 0 < refused < 1500
     function(**valid_calls()[function])
+
+
+def valid_calls_of_drop_ins():
+    """Like `valid_calls`. Each function takes what its signature names from the values of its kind."""
+    flash = {"softmax_scale": 0.3, "causal": True, "window_size": (3, 0), "softcap": 5.0, "alibi_slopes": floats(4)}
+    flash |= {"deterministic": True, "return_attn_probs": True, "return_softmax_lse": True, "num_splits": 1}
+    dense = {"q": floats(2, 5, 4, 8), "k": floats(2, 5, 2, 8), "v": floats(2, 5, 2, 8), "kv": floats(2, 5, 2, 2, 8)}
+    dense["qkv"] = floats(2, 5, 3, 4, 8)
+    packed = {name: x[0] for name, x in dense.items()}
+    for side in "", "_q", "_k":
+        packed |= {f"cu_seqlens{side}": integers(0, 2, 5), f"max_seqlen{side}": 3, f"seqused{side}": integers(1, 3)}
+    cached = {**dense, "k_cache": floats(6, 4, 2, 8), "v_cache": floats(6, 4, 2, 8), "cache_seqlens": integers(3, 1)}
+    cached |= {"rotary_cos": floats(12, 3), "rotary_sin": floats(12, 3), "cache_leftpad": integers(1, 0)}
+    cached["block_table"] = cached["page_table"] = integers([0, 1, 2], [5, 4, 3])
+    paged = {**packed, "k": cached["k_cache"], "v": cached["v_cache"], "block_table": cached["block_table"]}
+    sdpa = {"query": dense["q"], "key": dense["q"][:1], "value": dense["q"], "attn_mask": floats(4, 4), "scale": 0.3}
+    kinds = [("sdpa", undivided.scaled_dot_product_attention, {**sdpa, "dropout_p": 0.1, "enable_gqa": True})]
+    kinds.append(("pages", flash_attn.flash_attn_varlen_func, {**flash, **paged}))
+    parts = {"out_partial": floats(3, 2, 5, 4, 8), "lse_partial": floats(3, 2, 5, 4), "out": dense["q"]}
+    for version, module in (2, flash_attn), (3, flash_attn.hopper):
+        for name, function in inspect.getmembers(module, inspect.isfunction):
+            if name.startswith("flash_attn_"):
+                own = packed if "varlen" in name else cached if "kvcache" in name else dense | parts
+                kinds.append((f"{name} {version}", function, {**flash, **own, "dropout_p": 0.1}))
+    return {
+        name: (function, {name: values[name] for name in inspect.signature(function).parameters if name in values})
+        for name, function, values in kinds
+    }
+
+
+@pytest.mark.parametrize("name", valid_calls_of_drop_ins())
+def test_strangers_in_place_of_a_drop_ins_arguments(name):
+    function, values = valid_calls_of_drop_ins()[name]
+    arguments = {name: torch.tensor(x) if isinstance(x, np.ndarray) else x for name, x in values.items()}
+    function(**arguments)
+    escaped = {}
+    for name, value in values.items():
+        for stranger in [*STRANGERS, 2.5, value]:
+            try:
+                function(**arguments | {name: stranger})
+            except (ValueError, TypeError):
+                pass
+            except Exception as error:
+                escaped[name] = repr(error)
+    assert not escaped, "\n".join(map(str, escaped.items()))
 
 
 @pytest.mark.slow

@@ -256,6 +256,8 @@ def test_bad_arguments_are_named():
     calls = {
         "window_size is 3": lambda: flash_attn.flash_attn_func(q, k, v, window_size=3),
         "k is of type NoneType": lambda: flash_attn.flash_attn_func(q, None, v),
+        "cache_seqlens is of type float": lambda: flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=3.5),
+        "v is float32": lambda: flash_attn.flash_attn_func(*counting("cpu", keys=4096)[:2], torch.ones(1, 4096, 1, 64)),
         "qkv has shape": lambda: flash_attn.flash_attn_qkvpacked_func(q),
         "k_cache is no tensor of 4 axes": lambda: flash_attn.flash_attn_with_kvcache(q, k[0], v),
     }

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from ._torch import PLAIN_TYPES
+from ._torch import PLAIN_TYPES, ensure_tensor
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -24,11 +24,9 @@ _warned: set[str] = set()
 
 def obstacle(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
     """Why the kernels cannot take a call that torch may. A call that neither takes is left for our own errors."""
-    for name, tensor in ("query", query), ("key", key), ("value", value), ("attn_mask", mask):
-        if tensor is None and name == "attn_mask":
-            break
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} is of type {type(tensor).__name__}; a torch tensor would fit")
+    named = ("query", query), ("key", key), ("value", value)
+    for name, tensor in named if mask is None else (*named, ("attn_mask", mask)):
+        ensure_tensor(name, tensor)
         if tensor.is_nested:
             return "nested tensors"
         if type(tensor) not in PLAIN_TYPES and _wraps_others(tensor):

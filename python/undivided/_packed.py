@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ._attention import attention_varlen
 from ._cached import attention_cached
+from ._torch import ensure_tensor
 
 
 def attend_used(
@@ -35,7 +36,7 @@ def used_offsets(
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """Each sequence as three: its used tokens, its unused queries with no key, and its unused keys with no query."""
-    used_q, used_k = _used_ends("seqused_q", cu_seqlens_q, seqused_q), _used_ends("seqused_k", cu_seqlens_k, seqused_k)
+    used_q, used_k = _used_ends("q", cu_seqlens_q, seqused_q), _used_ends("k", cu_seqlens_k, seqused_k)
     query_ends = torch.stack([used_q, cu_seqlens_q[1:], cu_seqlens_q[1:]], 1).flatten()
     key_ends = torch.stack([used_k, used_k, cu_seqlens_k[1:]], 1).flatten()
     if (slopes := options.get("alibi")) is not None and slopes.dim() == 2 and slopes.shape[0] > 1:
@@ -43,9 +44,12 @@ def used_offsets(
     return torch.cat([cu_seqlens_q[:1], query_ends]), torch.cat([cu_seqlens_k[:1], key_ends]), options
 
 
-def _used_ends(name: str, offsets: Tensor, used: Tensor | None) -> Tensor:
+def _used_ends(side: str, offsets: Tensor, used: Tensor | None) -> Tensor:
+    name = f"seqused_{side}"
+    ensure_tensor(f"cu_seqlens_{side}", offsets)
     if used is None:
         return offsets[1:]
+    ensure_tensor(name, used)
     if used.dtype != torch.int32 or used.shape != offsets[1:].shape:
         raise ValueError(f"{name} is {used.dtype} {list(used.shape)}; int32 [{offsets.shape[0] - 1}] would fit")
     return offsets[:-1] + used
@@ -66,5 +70,7 @@ def attend_pages(
         raise ValueError(f"dropout_p is {options['dropout']}, but there is none with a block_table; 0 would fit")
     # With no backward pass, every result is deterministic.
     options = {name: value for name, value in options.items() if name not in ("dropout", "seed", "deterministic")}
+    if seqused_k is None:
+        ensure_tensor("cu_seqlens_k", cu_seqlens_k)
     lengths = cu_seqlens_k.diff() if seqused_k is None else seqused_k
     return attention_cached(q, k_pages, v_pages, lengths, pages=block_table, cu_seqlens_q=cu_seqlens_q, **options)

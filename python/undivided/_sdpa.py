@@ -12,7 +12,7 @@ from . import _native, _torch, ops
 from ._handover import FLOATS, obstacle, warn_once
 from ._steps import MOST_QUERIES, attend_step, has_many_keys
 from ._torch import is_bare_training, is_direct
-from .ops._attention import NO_OTHER_INPUTS, train_bare_attention
+from .ops._attention import NO_OTHER_INPUTS, plain_settings, train_bare_attention
 
 
 def scaled_dot_product_attention(
@@ -38,7 +38,7 @@ def scaled_dot_product_attention(
         try:
             (batch, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
             if enable_gqa or heads == key_heads:
-                settings = ("bhsd", scale, causal, None, None, None, 0.0, None)
+                settings = plain_settings("bhsd", scale, causal)
                 if not direct:
                     return train_bare_attention(query, key, value, settings)  # type: ignore[no-any-return]
                 if queries <= MOST_QUERIES and not is_causal and has_many_keys(batch, keys):
@@ -65,7 +65,7 @@ def scaled_dot_product_attention(
 
     # torch takes a tensor of one element for a number, unless it wants a gradient.
     scale = scale.item() if isinstance(scale, Tensor) and not scale.requires_grad else scale
-    settings = ("bhsd", scale, causal, None, None, None, dropout_p, None)
+    settings = plain_settings("bhsd", scale, causal, dropout_p)
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     if (
         len(q_shape) == len(k_shape) == len(v_shape) == 4
@@ -89,7 +89,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None,
     mask, bias = (attn_mask, None) if attn_mask is None or attn_mask.dtype == torch.bool else (None, attn_mask)
     if bias is not None and bias.dtype not in FLOATS:
         raise TypeError(f"attn_mask is {bias.dtype}; bool, float16, bfloat16 or float32 would fit")
-    seed = _torch.draw_seed(query) if settings[6] else None
+    *_, dropout_p, _ = settings
+    seed = _torch.draw_seed(query) if dropout_p else None
     inputs = (query, key, value, bias, None, None, mask, None, None, None, None, None, seed)
     out: Tensor = ops.attention(inputs, settings, False, False)[0]
     return out

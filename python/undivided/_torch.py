@@ -28,6 +28,12 @@ _empty_on_current_gpu = getattr(guards, "_empty_strided_cuda", None)
 _empty_on_cpu = getattr(guards, "_empty_strided_cpu", None)
 
 
+def ensure_tensor(name: str, value: object) -> None:
+    """For an argument that is used before `_native` sees it."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is of type {type(value).__name__}; a torch tensor would fit")
+
+
 def _describe(name: str, tensor: object) -> Description:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is of type {type(tensor).__name__}; a torch tensor would fit, like the others")

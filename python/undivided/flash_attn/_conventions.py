@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,13 +15,15 @@ from .._attention import attention, attention_varlen
 from .._cached import cached
 from .._packed import attend_pages, attend_used
 from .._steps import MOST_QUERIES, attend_step, has_many_keys
-from ..ops._attention import train_bare_attention
+from .._torch import ensure_tensor
+from ..ops._attention import plain_settings, train_bare_attention
 
 Options = dict[str, Any]
 Offsets = tuple[Tensor, Tensor]
 
 # flash-attn rounds the sides of `S_dmask` up to this, which is a head dim that every path runs well.
 _SIDE = 128
+_INTEGERS: Any = (int, torch.SymInt, Integral)
 
 
 def options_of(
@@ -45,6 +49,7 @@ def options_of(
     if softcap is not None and not softcap <= 0:
         options["softcap"] = softcap
     if alibi_slopes is not None:
+        ensure_tensor("alibi_slopes", alibi_slopes)
         options["alibi"] = alibi_slopes.detach()
     if dropout_p:
         options["dropout"] = dropout_p
@@ -72,8 +77,17 @@ def flip_empty_rows(lse: Tensor, own: float = -math.inf) -> Tensor:
     return lse.detach().masked_fill(lse == own, -own)
 
 
+def fill(name: str, target: Tensor, values: Tensor) -> Tensor:
+    """`copy_`, but it does not broadcast."""
+    ensure_tensor(name, target)
+    if target.shape != values.shape:
+        raise ValueError(f"{name} has shape {list(target.shape)}; {list(values.shape)} would fit")
+    return target.copy_(values)
+
+
 def draw_state(q: Tensor, options: Options) -> Tensor:
     """`rng_state`, whose first half becomes the seed in `options`."""
+    ensure_tensor("q", q)
     if not options.get("dropout"):
         return q.new_empty(2, dtype=torch.int64)
     options["seed"] = _torch.draw_seed(q)
@@ -85,10 +99,12 @@ def dense(q: Tensor, k: Tensor, v: Tensor, options: Options, return_attn_probs: 
     if return_attn_probs:
         return dense_results(q, k, v, options, True)[:3]
     if _is_step(q, k, v, options):
-        return attend_step(q, k, v, **options)
+        # `attention` then raises the error, with the arguments' own names.
+        with contextlib.suppress(TypeError, ValueError):
+            return attend_step(q, k, v, **options)
     # Only the scale and `causal` are set.
     if len(options) == 2 and _torch.is_bare_training(q, k, v):
-        return train_bare_attention(q, k, v, ("bshd", options["scale"], options["causal"], None, None, None, 0.0, None))
+        return train_bare_attention(q, k, v, plain_settings("bshd", options["scale"], options["causal"]))
     return attention(q, k, v, **options)
 
 
@@ -199,9 +215,7 @@ def attend_cache(
     if new[0] is not None and lengths is None:
         raise ValueError("k came without cache_seqlens, which says where to append it")
     if not isinstance(lengths, Tensor):
-        sequences = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-        length = capacity(caches[0], tables[0]) if lengths is None else lengths
-        lengths = torch.full((sequences,), length, dtype=torch.int32, device=q.device)
+        lengths = _for_each_sequence(capacity(caches[0], tables[0]) if lengths is None else lengths, q, cu_seqlens_q)
     causal, window = options["causal"], options.get("window")
     positions = "rising" if causal or window not in (None, (-1, -1)) else "fixed"
     inputs = (q, *caches, lengths, *tables, *new, cos, sin, cu_seqlens_q, options.get("alibi"), options.get("sinks"))
@@ -210,15 +224,30 @@ def attend_cache(
     return cached(inputs, settings, wants_lse)
 
 
+def _for_each_sequence(length: Any, q: Tensor, cu_seqlens_q: Tensor | None) -> Tensor:
+    if not isinstance(length, _INTEGERS):
+        raise TypeError(f"cache_seqlens is of type {type(length).__name__}; an int or an int32 tensor would fit")
+    if not 0 <= length < 2**31:
+        raise ValueError(f"cache_seqlens is {length}; a number of the cache's slots would fit")
+    ensure_tensor("q", q)
+    if cu_seqlens_q is not None:
+        ensure_tensor("cu_seqlens_q", cu_seqlens_q)
+    sequences = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+    return torch.full((sequences,), length, dtype=torch.int32, device=q.device)
+
+
 def capacity(k_cache: Tensor, pages: Tensor | None) -> int:
     if not isinstance(k_cache, Tensor) or k_cache.dim() != 4:
         raise ValueError("k_cache is no tensor of 4 axes; (batch or pages, slots, heads, dim) would fit")
-    return k_cache.shape[1] * (1 if pages is None else pages.shape[-1])
+    if pages is None:
+        return k_cache.shape[1]
+    if not isinstance(pages, Tensor) or pages.dim() != 2:
+        raise ValueError("the table of pages is no tensor of 2 axes; (batch, pages of a sequence) would fit")
+    return k_cache.shape[1] * pages.shape[1]
 
 
 def unpacked(name: str, tensor: Tensor, rank: int, parts: int) -> tuple[Tensor, ...]:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is of type {type(tensor).__name__}; a torch tensor would fit")
+    ensure_tensor(name, tensor)
     if tensor.dim() != rank or tensor.shape[-3] != parts:
         tokens = "batch, sequence" if rank == 5 else "tokens"
         raise ValueError(f"{name} has shape {list(tensor.shape)}; ({tokens}, {parts}, heads, dim) would fit")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._attention import attention_backward, attention_varlen_backward
-from ._conventions import Options, dense_results, flip_empty_rows, options_of, packed_results, refuse
+from ._conventions import Options, dense_results, fill, flip_empty_rows, options_of, packed_results, refuse
 
 
 def _flash_attn_forward(
@@ -131,7 +131,6 @@ def _seeded(options: Options, rng_state: Tensor | None) -> Options:
 def _fill(targets: tuple[Tensor | None, ...], gradients: tuple[Tensor, ...]) -> Tensor:
     for name, target, gradient in zip(("dq", "dk", "dv"), targets, gradients, strict=True):
         if target is not None:
-            if target.shape != gradient.shape:
-                raise ValueError(f"{name} has shape {list(target.shape)}; {list(gradient.shape)} would fit")
-            target.detach().copy_(gradient)
+            with torch.no_grad():
+                fill(name, target, gradient)
     return gradients[0].new_empty(0, dtype=torch.float32)

@@ -10,7 +10,8 @@ from torch import Tensor
 from .._attention import attention
 from .._cached import merge
 from .._packed import attend_used
-from ._conventions import attend_cache, dense, options_of, refuse, unpacked
+from .._torch import ensure_tensor
+from ._conventions import attend_cache, dense, fill, options_of, refuse, unpacked
 
 
 def _refuse_extras(
@@ -67,6 +68,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` on (batch, sequence, 3, heads, dim), or on (batch, sequence, all heads, dim) with q's first."""
+    ensure_tensor("qkv", qkv)
     if qkv.dim() == 4 and num_heads_q is not None:
         key_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
         if odd or key_heads < 1:
@@ -115,8 +117,14 @@ def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     """Merges (splits, batch, sequence, heads, dim) by LSEs of (splits, batch, sequence, heads)."""
+    ensure_tensor("out_partial", out_partial)
+    ensure_tensor("lse_partial", lse_partial)
+    if lse_partial.dim() != 4:
+        raise ValueError(f"lse_partial has shape {list(lse_partial.shape)}; (splits, batch, sequence, heads) would fit")
     merged, lse = merge(out_partial.unbind(), lse_partial.transpose(2, 3).unbind())
-    return merged.to(out_dtype or merged.dtype) if out is None else out.copy_(merged), lse.transpose(1, 2)
+    if out is None:
+        return merged.to(out_dtype or merged.dtype), lse.transpose(1, 2)
+    return fill("out", out, merged), lse.transpose(1, 2)
 
 
 def flash_attn_with_kvcache(

@@ -21,10 +21,15 @@ _CALL = (
     "SymInt? seed"
 )
 # Where the settings start and end among the arguments.
-_SETTINGS, _REST = 13, 21
+_SETTINGS, _REST = _CALL.count("Tensor"), len(_CALL.split(", "))
 NO_OTHER_INPUTS = (None,) * (_SETTINGS - 3)
 # `mask_blocks::BLOCK`.
 _MASK_BLOCK = 64
+
+
+def plain_settings(layout: str, scale: object, causal: object, dropout: object = 0.0) -> Settings:
+    """With every other setting off."""
+    return layout, scale, causal, None, None, None, dropout, None
 
 
 def attention(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> Any:
@@ -70,18 +75,26 @@ def _gradients(inputs: Inputs, settings: Settings, results: Results, *choices: b
 def _typed(settings: tuple[Any, ...]) -> Settings:
     """The settings in the schema's types."""
     layout, scale, causal, diagonal, window, softcap, dropout, seed = settings
-    if not isinstance(causal, str):
-        causal = "bottom_right" if causal else "no"
-    if window is not None:
-        window = [-1 if side is None else side for side in window]
     if seed is not None and seed >= 2**63:
         seed -= 2**64
-    return layout, scale, causal, diagonal, window, softcap, dropout, seed
+    return layout, scale, typed_causal(causal), diagonal, typed_window(window), softcap, dropout, seed
+
+
+def typed_causal(causal: object) -> str:
+    return causal if isinstance(causal, str) else "bottom_right" if causal else "no"
+
+
+def untyped_causal(causal: object) -> object:
+    return False if causal == "no" else causal
+
+
+def typed_window(window: Any) -> list[Any] | None:
+    return None if window is None else [-1 if side is None else side for side in window]
 
 
 def _settings(arguments: tuple[Any, ...]) -> Settings:
-    settings = arguments[_SETTINGS:_REST]
-    return (*settings[:2], False, *settings[3:]) if settings[2] == "no" else settings
+    layout, scale, causal, *others = arguments[_SETTINGS:_REST]
+    return layout, scale, untyped_causal(causal), *others
 
 
 def _run_forward(*arguments: Any) -> Any:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._torch import FRAMEWORK, announce_write
+from .._torch import FRAMEWORK, announce_write, ensure_tensor
+from ._attention import typed_causal, typed_window, untyped_causal
 from ._operation import Operation, autocast, dense_like, is_dispatched
 
 if TYPE_CHECKING:
@@ -31,10 +32,7 @@ def attention_cached(inputs: CachedInputs, settings: CachedSettings, wants_lse: 
     operation = _READ if new_k is None else _APPEND
     if is_dispatched(inputs):
         scale, causal, window, softcap, interleaved, positions, invariant = settings
-        if not isinstance(causal, str):
-            causal = "bottom_right" if causal else "no"
-        if window is not None:
-            window = [-1 if side is None else side for side in window]
+        causal, window = typed_causal(causal), typed_window(window)
         out, lse = operation.op(*inputs, scale, causal, window, softcap, bool(interleaved), positions, bool(invariant))
     else:
         out, lse = operation.eager(*inputs, *settings)
@@ -46,7 +44,7 @@ def _run_cached(*arguments: Any) -> Any:
     if inputs[7] is not None:
         announce_write("k_cache", inputs[1])
         announce_write("v_cache", inputs[2])
-    return _native.attention_cached(FRAMEWORK, inputs, (scale, False if causal == "no" else causal, *others), True)
+    return _native.attention_cached(FRAMEWORK, inputs, (scale, untyped_causal(causal), *others), True)
 
 
 def _fake_cached(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> Any:
@@ -59,8 +57,7 @@ def _fake_cached(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> Any
 def merge(outs: list[Any], lses: list[Any], layout: str) -> tuple[Any, Any]:
     for name, parts in (("outs", outs), ("lses", lses)):
         for at, part in enumerate(parts):
-            if not isinstance(part, Tensor):
-                raise TypeError(f"{name}[{at}] is of type {type(part).__name__}; a torch tensor would fit")
+            ensure_tensor(f"{name}[{at}]", part)
     out, lse = _MERGE.op(outs, lses, layout)
     return out, lse
 
