@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from . import flash_attn as flash_attn
     from . import lab as lab
     from . import transformers as transformers
-    from ._sdpa import patch as patch
+    from ._patch import patch as patch
     from ._sdpa import scaled_dot_product_attention as scaled_dot_product_attention
 
 __all__ = [
@@ -50,6 +50,6 @@ if not TYPE_CHECKING:
         """These need torch, so they are imported on first use."""
         if name in ("distributed", "flash_attn", "lab", "transformers"):
             return import_module(f".{name}", __name__)
-        if name in ("patch", "scaled_dot_product_attention"):
-            return globals().setdefault(name, getattr(import_module("._sdpa", __name__), name))
+        if module := {"patch": "._patch", "scaled_dot_product_attention": "._sdpa"}.get(name):
+            return globals().setdefault(name, getattr(import_module(module, __name__), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,8 +1,7 @@
-"""torch's `scaled_dot_product_attention`, and the patch that puts it in torch's place."""
+"""torch's `scaled_dot_product_attention`, on our kernels."""
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 import torch
@@ -159,39 +158,3 @@ def _common(what: str, *sizes: int) -> int:
     if any(size != larger[0] for size in larger):
         raise ValueError(f"the {what} of query, key and value are {list(sizes)}; they must agree or be 1")
     return larger[0] if larger else 1
-
-
-class Patch:
-    """What `patch` returns. torch's own function comes back once every patch has been removed."""
-
-    _lock = threading.Lock()
-    _live: set[Patch] = set()  # noqa: RUF012
-    _replaced: Any = None
-
-    def __init__(self) -> None:
-        with Patch._lock:
-            if not Patch._live:
-                Patch._replaced = torch.nn.functional.scaled_dot_product_attention
-            Patch._live.add(self)
-            torch.nn.functional.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
-
-    def remove(self) -> None:
-        """Ends this patch. A second call does nothing."""
-        with Patch._lock:
-            if Patch._live == {self}:
-                torch.nn.functional.scaled_dot_product_attention = Patch._replaced
-            Patch._live.discard(self)
-
-    def __enter__(self) -> Patch:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
-
-
-def patch() -> Patch:
-    """Sends calls of `torch.nn.functional.scaled_dot_product_attention` here, from now on and in every thread.
-
-    Use the result in a `with` statement, or call its `remove()`, to end that.
-    """
-    return Patch()

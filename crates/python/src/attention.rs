@@ -7,10 +7,10 @@ use undivided_core::View;
 use undivided_core::attention::{Backward, BackwardViews, Call, Forward, Problem, Saved, Seed, mask_blocks};
 
 use crate::error::Outcome;
-use crate::framework::{Framework, Operands};
+use crate::framework::Framework;
+use crate::operands::{Operands, Tensor};
 use crate::settings::{self, items};
 
-type Tensor<'py> = Bound<'py, PyAny>;
 type Optional<'py> = Option<Tensor<'py>>;
 
 /// `inputs` is `_native.Inputs`.

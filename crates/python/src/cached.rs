@@ -10,10 +10,9 @@ use undivided_core::attention::{
 };
 
 use crate::error::Outcome;
-use crate::framework::{Framework, Operands};
+use crate::framework::Framework;
+use crate::operands::{Operands, Tensor};
 use crate::settings::{self, items};
-
-type Tensor<'py> = Bound<'py, PyAny>;
 
 fn query_positions(name: &Bound<PyAny>) -> PyResult<QueryPositions> {
     match name.extract::<String>()?.as_str() {

@@ -5,15 +5,11 @@ use std::ptr;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
-use undivided::internal::ensure_same_device;
-use undivided::internal::runtime::Scratch;
 use undivided::{DType, Device, Error, ErrorKind, Stream};
 use undivided_core::{Footprint, View};
 
 use crate::dlpack::Exchange;
 use crate::error::Outcome;
-use crate::scratch::FrameworkScratch;
-use crate::signals;
 
 const DTYPES: [DType; 7] = [DType::F16, DType::Bf16, DType::F32, DType::I32, DType::I64, DType::Bool, DType::U8];
 
@@ -61,6 +57,33 @@ impl Framework {
             return Err(Error::new(ErrorKind::Type, format!("{name} is {dtype}; {taken}")).into());
         };
         Ok(Description { holder, address, dtype, shape, strides, device: gpu.map_or(Device::Cpu, Device::Cuda) })
+    }
+
+    /// Where an argument's values lie. If an object comes too, the view is of that, and it may be a copy.
+    pub fn locate<'py>(
+        &self,
+        name: &str,
+        tensor: &Bound<'py, PyAny>,
+    ) -> Outcome<(View, Device, Option<Bound<'py, PyAny>>)> {
+        if let Some((view, device)) = self.exported(tensor)
+            && holds_its_values(tensor, &view).unwrap_or(false)
+        {
+            return Ok((view, device, None));
+        }
+        let description = self.description(name, tensor)?;
+        Ok((description.view(name)?, description.device, Some(description.holder)))
+    }
+
+    /// The current stream of a device, for the length of one call.
+    pub fn stream(&self, py: Python, device: Device) -> Outcome<Stream> {
+        let Device::Cuda(ordinal) = device else { return Ok(device.into()) };
+        let handle = match (self.exchange.and_then(|table| table.stream(py, ordinal)), &self.stream) {
+            (Some(handle), _) => handle,
+            (None, Some(stream)) => ptr::with_exposed_provenance_mut(stream.bind(py).call1((ordinal,))?.extract()?),
+            (None, None) => return Ok(device.into()),
+        };
+        // SAFETY: it is the framework's current stream, and is used only during this call.
+        Ok(unsafe { Stream::from_cuda(ordinal, handle) })
     }
 
     /// A new tensor with a dense `layout`, on the device of `beside`, and its view.
@@ -127,100 +150,4 @@ pub fn check_memory(
         out.footprint().ensure_writable_beside(beside.map(|(name, input)| (*name, input.footprint())))?;
     }
     Ok(())
-}
-
-/// The tensors of one operation, which all lie on the device of the first.
-pub struct Operands<'a, 'py> {
-    framework: &'a Framework,
-    first: &'a Bound<'py, PyAny>,
-    first_name: &'a str,
-    device: Device,
-    /// Copies that views point into.
-    held: Vec<Bound<'py, PyAny>>,
-}
-
-impl<'a, 'py> Operands<'a, 'py> {
-    pub fn new(framework: &'a Framework, name: &'a str, first: &'a Bound<'py, PyAny>) -> Outcome<(Self, View)> {
-        let mut operands = Self { framework, first, first_name: name, device: Device::Cpu, held: Vec::new() };
-        let (view, device) = operands.locate(name, first)?;
-        Ok((Self { device, ..operands }, view))
-    }
-
-    fn locate(&mut self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<(View, Device)> {
-        if let Some((view, device)) = self.framework.exported(tensor)
-            && holds_its_values(tensor, &view).unwrap_or(false)
-        {
-            return Ok((view, device));
-        }
-        let description = self.framework.description(name, tensor)?;
-        let found = (description.view(name)?, description.device);
-        self.held.push(description.holder);
-        Ok(found)
-    }
-
-    /// The caller keeps `tensor` alive.
-    pub fn input(&mut self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<View> {
-        let (view, device) = self.locate(name, tensor)?;
-        ensure_same_device(name, device, self.first_name, self.device)?;
-        Ok(view)
-    }
-
-    /// An input that is also written, so no copy will do.
-    pub fn in_place(&mut self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<View> {
-        let (held, view) = (self.held.len(), self.input(name, tensor)?);
-        if self.held[held..].iter().any(|holder| !holder.is(tensor)) {
-            let message = format!("{name} is misaligned, byte-swapped or lazy, so it cannot be written in place");
-            return Err(Error::new(ErrorKind::Value, message).into());
-        }
-        Ok(view)
-    }
-
-    pub fn optional(&mut self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<Option<View>> {
-        (!tensor.is_none()).then(|| self.input(name, tensor)).transpose()
-    }
-
-    /// An optional input, or a copy of it if it lies in what is `written`.
-    pub fn apart_from(&mut self, written: &[View], name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<Option<View>> {
-        let view = self.optional(name, tensor)?;
-        if !view.is_some_and(|view| written.iter().any(|target| target.may_overlap(&view))) {
-            return Ok(view);
-        }
-        let copy = tensor.call_method0(if tensor.hasattr("clone")? { "clone" } else { "copy" })?;
-        self.held.push(copy.clone());
-        self.optional(name, &copy)
-    }
-
-    pub fn output(&self, layout: &View) -> Outcome<(Bound<'py, PyAny>, View)> {
-        let (tensor, view) = self.framework.empty(self.first, layout)?;
-        if self.device == Device::Cpu {
-            undivided::internal::prefer_huge_pages(view.address, view.dense_bytes());
-        }
-        Ok((tensor, view))
-    }
-
-    pub fn optional_output(&self, layout: Option<View>) -> Outcome<(Option<Bound<'py, PyAny>>, Option<View>)> {
-        Ok(layout.map(|layout| self.output(&layout)).transpose()?.unzip())
-    }
-
-    /// Runs `work` without the GIL, with the framework's current stream and its allocator.
-    pub fn run(&self, work: impl FnOnce(Stream, &mut dyn Scratch) -> undivided::Result<()> + Send) -> Outcome<()> {
-        let (framework, stream, beside) = (self.framework, self.stream()?, self.first.as_unbound());
-        self.first.py().detach(|| {
-            let mut scratch = FrameworkScratch::new(framework, beside);
-            let outcome = signals::watching(|| work(stream, &mut scratch))?;
-            outcome.map_err(|error| scratch.raised.take().unwrap_or_else(|| error.into()))
-        })
-    }
-
-    fn stream(&self) -> Outcome<Stream> {
-        let (py, Device::Cuda(ordinal)) = (self.first.py(), self.device) else { return Ok(self.device.into()) };
-        let handle = match (self.framework.exchange.and_then(|table| table.stream(py, ordinal)), &self.framework.stream)
-        {
-            (Some(handle), _) => handle,
-            (None, Some(stream)) => ptr::with_exposed_provenance_mut(stream.bind(py).call1((ordinal,))?.extract()?),
-            (None, None) => return Ok(self.device.into()),
-        };
-        // SAFETY: it is the framework's current stream, and is used only during this call.
-        Ok(unsafe { Stream::from_cuda(ordinal, handle) })
-    }
 }

@@ -11,6 +11,7 @@ mod framework;
 mod guests;
 mod lab;
 mod matmul;
+mod operands;
 mod rowwise;
 mod scratch;
 mod settings;

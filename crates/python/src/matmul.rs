@@ -5,9 +5,8 @@ use undivided::internal;
 use undivided_core::matmul::{Problem, Product};
 
 use crate::error::Outcome;
-use crate::framework::{Framework, Operands};
-
-type Tensor<'py> = Bound<'py, PyAny>;
+use crate::framework::Framework;
+use crate::operands::{Operands, Tensor};
 
 /// Into `out`, or into a new tensor if that is None.
 fn run<'py>(mut operands: Operands<'_, 'py>, problem: &Problem, out: &Tensor<'py>) -> Outcome<Tensor<'py>> {

@@ -5,9 +5,8 @@ use undivided::{Algorithm, Error, ErrorKind, internal};
 use undivided_core::rowwise::{Pass, Softmax, add_layout, softmax_layout};
 
 use crate::error::Outcome;
-use crate::framework::{Framework, Operands};
-
-type Tensor<'py> = Bound<'py, PyAny>;
+use crate::framework::Framework;
+use crate::operands::{Operands, Tensor};
 
 /// The views must be of tensors that the caller holds, on the operands' device, and the outputs new.
 fn run(operands: &Operands, pass: &Pass) -> Outcome<()> {

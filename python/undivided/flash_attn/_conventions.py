@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -12,18 +11,14 @@ from torch import Tensor
 
 from .. import _torch
 from .._attention import attention, attention_varlen
-from .._cached import cached
 from .._packed import attend_pages, attend_used
 from .._steps import MOST_QUERIES, attend_step, has_many_keys
 from .._torch import ensure_tensor
 from ..ops._attention import plain_settings, train_bare_attention
+from ._weights import dense_weights, packed_weights
 
 Options = dict[str, Any]
 Offsets = tuple[Tensor, Tensor]
-
-# flash-attn rounds the sides of `S_dmask` up to this, which is a head dim that every path runs well.
-_SIDE = 128
-_INTEGERS: Any = (int, torch.SymInt, Integral)
 
 
 def options_of(
@@ -121,11 +116,7 @@ def dense_results(q: Tensor, k: Tensor, v: Tensor, options: Options, wants_weigh
     """The output, the LSE, `S_dmask` and `rng_state`."""
     state = draw_state(q, options)
     out, lse = attention(q, k, v, return_lse=True, **options)
-    weights = q.new_empty(0)
-    if wants_weights and options.get("dropout"):
-        places = torch.arange(k.shape[1], device=k.device).expand(k.shape[:2])
-        weights = _signed_weights(attention, q, k, places, k.shape[1], (), options).transpose(1, 2)
-        weights = torch.nn.functional.pad(weights, (0, 0, 0, -q.shape[1] % _SIDE))
+    weights = dense_weights(q, k, options) if wants_weights and options.get("dropout") else q.new_empty(0)
     return out, flip_empty_rows(lse), weights, state
 
 
@@ -167,83 +158,8 @@ def packed_results(
     weights = q.new_empty(0)
     if wants_weights and options.get("dropout"):
         refuse(seqused_k=(seqused_k, None))
-        (sequences, rows), (_, places) = _places(offsets[0], q.shape[0]), _places(offsets[1], k.shape[0])
-        found = _signed_weights(attention_varlen, q, k, places, int(longest[1]), offsets, options)
-        queries = int(longest[0])
-        weights = found.new_zeros(offsets[0].shape[0] - 1, q.shape[1], queries + -queries % _SIDE, found.shape[-1])
-        is_used = (sequences >= 0) & (sequences < weights.shape[0])
-        weights[sequences[is_used], :, rows[is_used]] = found[is_used]
+        weights = packed_weights(q, k, offsets, longest, options)
     return out, flip_empty_rows(lse), weights, state
-
-
-def _places(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-    """Each token's sequence, and its place in that."""
-    token = torch.arange(tokens, device=offsets.device, dtype=offsets.dtype)
-    sequences = torch.searchsorted(offsets, token, right=True) - 1
-    return sequences, token - offsets[sequences]
-
-
-def _signed_weights(
-    attend: Any, q: Tensor, k: Tensor, places: Tensor, keys: int, offsets: tuple[Tensor, ...], options: Options
-) -> Tensor:
-    """The softmax's weights, negative where dropped: attention's output when the values are the identity's rows."""
-    q, k, columns = q.detach(), k.detach(), torch.arange(_SIDE, device=k.device)
-    parts = [q.new_empty(*q.shape[:-1], 0)]
-    for first in range(0, keys, _SIDE):
-        identity = (places[..., None, None] == first + columns).to(k.dtype).expand(*k.shape[:-1], _SIDE)
-        weights = attend(q, k, identity, *offsets, **{**options, "dropout": 0.0})
-        parts.append(torch.where(attend(q, k, identity, *offsets, **options) == 0, -weights, weights))
-    return torch.cat(parts, -1)
-
-
-def attend_cache(
-    q: Tensor,
-    caches: tuple[Tensor, Tensor],
-    new: tuple[Tensor | None, Tensor | None],
-    rotary: tuple[Tensor | None, Tensor | None, bool],
-    lengths: int | Tensor | None,
-    tables: tuple[Tensor | None, Tensor | None, Tensor | None],
-    cu_seqlens_q: Tensor | None,
-    options: Options,
-    num_splits: int,
-    wants_lse: bool,
-) -> tuple[Tensor, Any]:
-    """The output and the LSE of `flash_attn_with_kvcache`. `tables` are `attention_cached`'s pages, rows and starts."""
-    cos, sin, interleaved = rotary
-    if new[0] is None and (cos is not None or sin is not None):
-        raise ValueError("rotary_cos and rotary_sin came without k; they apply only when keys are appended")
-    if new[0] is not None and lengths is None:
-        raise ValueError("k came without cache_seqlens, which says where to append it")
-    if not isinstance(lengths, Tensor):
-        lengths = _for_each_sequence(capacity(caches[0], tables[0]) if lengths is None else lengths, q, cu_seqlens_q)
-    causal, window = options["causal"], options.get("window")
-    positions = "rising" if causal or window not in (None, (-1, -1)) else "fixed"
-    inputs = (q, *caches, lengths, *tables, *new, cos, sin, cu_seqlens_q, options.get("alibi"), options.get("sinks"))
-    # A fixed number of splits is how flash-attn's users ask for bits that do not depend on the batch.
-    settings = (options["scale"], causal, window, options.get("softcap"), bool(interleaved), positions, num_splits > 0)
-    return cached(inputs, settings, wants_lse)
-
-
-def _for_each_sequence(length: Any, q: Tensor, cu_seqlens_q: Tensor | None) -> Tensor:
-    if not isinstance(length, _INTEGERS):
-        raise TypeError(f"cache_seqlens is of type {type(length).__name__}; an int or an int32 tensor would fit")
-    if not 0 <= length < 2**31:
-        raise ValueError(f"cache_seqlens is {length}; a number of the cache's slots would fit")
-    ensure_tensor("q", q)
-    if cu_seqlens_q is not None:
-        ensure_tensor("cu_seqlens_q", cu_seqlens_q)
-    sequences = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-    return torch.full((sequences,), length, dtype=torch.int32, device=q.device)
-
-
-def capacity(k_cache: Tensor, pages: Tensor | None) -> int:
-    if not isinstance(k_cache, Tensor) or k_cache.dim() != 4:
-        raise ValueError("k_cache is no tensor of 4 axes; (batch or pages, slots, heads, dim) would fit")
-    if pages is None:
-        return k_cache.shape[1]
-    if not isinstance(pages, Tensor) or pages.dim() != 2:
-        raise ValueError("the table of pages is no tensor of 2 axes; (batch, pages of a sequence) would fit")
-    return k_cache.shape[1] * pages.shape[1]
 
 
 def unpacked(name: str, tensor: Tensor, rank: int, parts: int) -> tuple[Tensor, ...]:

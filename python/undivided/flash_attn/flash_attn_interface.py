@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ._conventions import attend_cache, capacity, dense, flip_empty_rows, options_of, packed, unpacked
+from ._cache import attend_cache, capacity
+from ._conventions import dense, flip_empty_rows, options_of, packed, unpacked
 from ._passes import _flash_attn_backward, _flash_attn_forward, _flash_attn_varlen_backward, _flash_attn_varlen_forward
 
 # What diffusers imports.

@@ -11,7 +11,8 @@ from .._attention import attention
 from .._cached import merge
 from .._packed import attend_used
 from .._torch import ensure_tensor
-from ._conventions import attend_cache, dense, fill, options_of, refuse, unpacked
+from ._cache import attend_cache
+from ._conventions import dense, fill, options_of, refuse, unpacked
 
 
 def _refuse_extras(
