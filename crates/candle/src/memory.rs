@@ -2,6 +2,7 @@
 
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, Error, Layout, Result, Shape, Storage, Tensor, bail};
+use undivided_core::allocation::reserve;
 use undivided_core::{DType, Element, View, bf16, f16};
 
 pub fn ensure_on_cpu(name: &str, tensor: &Tensor) -> Result<()> {
@@ -51,16 +52,14 @@ pub fn view_of_locked(name: &str, storage: &Storage, layout: &Layout) -> Result<
 
 /// Zeros, or an error if the host has no room for them.
 pub fn zeros<T: Element>(count: usize) -> Result<Vec<T>> {
-    let mut elements = Vec::new();
-    if elements.try_reserve_exact(count).is_err() {
-        bail!("the host has no room for {count} elements of {}", T::DTYPE);
-    }
+    let mut elements = reserve(count).map_err(Error::wrap)?;
     elements.resize(count, T::default());
     Ok(elements)
 }
 
 /// A new contiguous tensor for a kernel to write.
 pub struct Output {
+    /// Empty until it is finished, with room for the view's elements.
     storage: CpuStorage,
     pub view: View,
 }
@@ -70,7 +69,7 @@ impl Output {
     pub fn like(layout: &View) -> Result<Self> {
         fn new<T: Element>(shape: &[usize], stored: fn(Vec<T>) -> CpuStorage) -> Result<Output> {
             let unplaced = View::contiguous("the result", 0, T::DTYPE, shape).map_err(Error::wrap)?;
-            let mut elements = zeros::<T>(unplaced.elements())?;
+            let mut elements = reserve::<T>(unplaced.elements()).map_err(Error::wrap)?;
             let view = unplaced.at(elements.as_mut_ptr().expose_provenance() as u64);
             Ok(Output { storage: stored(elements), view })
         }
@@ -81,12 +80,27 @@ impl Output {
         }
     }
 
-    pub fn into_parts(self) -> (CpuStorage, Shape) {
+    /// # Safety
+    /// Every element must have been written.
+    pub unsafe fn into_parts(mut self) -> (CpuStorage, Shape) {
+        let count = self.view.elements();
+        // SAFETY: there is room for as many, and the caller vouches for their values.
+        unsafe {
+            match &mut self.storage {
+                CpuStorage::F16(elements) => elements.set_len(count),
+                CpuStorage::BF16(elements) => elements.set_len(count),
+                CpuStorage::F32(elements) => elements.set_len(count),
+                _ => unreachable!("an output is of floats"),
+            }
+        }
         (self.storage, self.view.shape().into())
     }
 
-    pub fn into_tensor(self) -> Tensor {
-        let (storage, shape) = self.into_parts();
+    /// # Safety
+    /// As for [`into_parts`](Self::into_parts).
+    pub unsafe fn into_tensor(self) -> Tensor {
+        // SAFETY: the caller vouches for the elements.
+        let (storage, shape) = unsafe { self.into_parts() };
         Tensor::from_storage(Storage::Cpu(storage), shape, candle_core::op::BackpropOp::none(), false)
     }
 }

@@ -86,7 +86,8 @@ impl CustomOp3 for Node {
         // SAFETY: the inputs are borrowed and within their storage, the options are ours, and the outputs are new.
         unsafe { Runner::new(Path::best()).forward(&pass) }.map_err(Error::wrap)?;
         self.statistics.get_or_init(|| statistics);
-        Ok(out.into_parts())
+        // SAFETY: a pass writes all of its outputs.
+        Ok(unsafe { out.into_parts() })
     }
 
     fn bwd(
@@ -119,6 +120,7 @@ impl CustomOp3 for Node {
         let pass = Backward::new(problem, &views, true).map_err(Error::wrap)?;
         // SAFETY: the inputs are locked and within their storage, the options are ours, and the gradients are new.
         unsafe { Runner::new(Path::best()).backward(&pass) }.map_err(Error::wrap)?;
-        Ok((Some(dq.into_tensor()), Some(dk.into_tensor()), Some(dv.into_tensor())))
+        // SAFETY: a pass writes all of its outputs.
+        Ok(unsafe { (Some(dq.into_tensor()), Some(dk.into_tensor()), Some(dv.into_tensor())) })
     }
 }
