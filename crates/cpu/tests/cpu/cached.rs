@@ -7,10 +7,16 @@ use undivided_cpu::{Path, Runner};
 use crate::{Cpu, paths, tier_for};
 
 #[test]
-fn the_tables_pass_on_every_path() {
+fn the_table_passes_on_every_path() {
     for path in paths() {
         let cases = table(tier_for(path));
         run(path.name(), &cases, || Cpu::new(Runner::new(path))).assert_passed();
+    }
+}
+
+#[test]
+fn merging_passes_on_every_path() {
+    for path in paths() {
         run(path.name(), &merge::table(), || Cpu::new(Runner::new(path))).assert_passed();
     }
 }
