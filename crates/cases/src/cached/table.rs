@@ -88,6 +88,7 @@ fn shapes() -> Vec<Case> {
     cases.extend([
         Case::new("lengths/one long", &[2300], [4, 1, 32]),
         Case::new("lengths/one long among short", &[20, 2100, 3, 40], [4, 2, 16]).paged(16),
+        Case::new("lengths/one long in small pages", &[2100, 300], [4, 2, 16]).paged(2),
         Case::new("lengths/many", &many, [2, 1, 16]),
         Case::new("lengths/many, ragged", &many, [2, 1, 16]).ragged(&many.iter().map(|it| it % 3).collect::<Vec<_>>()),
         Case::new("ragged/decode and prefill", &[200, 0, 90, 17, 60], [8, 2, 64])

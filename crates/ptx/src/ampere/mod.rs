@@ -5,13 +5,35 @@ mod product;
 pub use product::{Left, Operand, multiply_add};
 
 use crate::module::emit;
-use crate::{Accumulator, Cell, Fragments, Pointer, Pred, Register, SharedPointer};
+use crate::{Accumulator, Cell, Fragments, I64, Pointer, Pred, Register, SharedPointer, SharedTile, grid};
 
 /// Starts to copy 4 or 16 aligned `bytes`. Where `exists` is false, nothing is read and zeros are written.
 pub fn start_copy(target: SharedPointer, source: Pointer, bytes: usize, exists: Pred) {
     // Only whole chunks can bypass the multiprocessor's own cache.
     let cache = if bytes == 16 { "cg" } else { "ca" };
     emit!("cp.async.{cache}.shared.global.L2::128B {target}, {source}, {bytes}, {};", (!exists).in_register());
+}
+
+/// Copies of memory that is read only once. L2 drops its lines first, and so keeps what is written or read again.
+#[derive(Clone, Copy)]
+pub struct ReadOnce {
+    policy: I64,
+}
+
+impl ReadOnce {
+    /// With `tile` as the copies must name it. ptxas 13.0 makes an illegal instruction if it can keep a part of their
+    /// target in a uniform register, so the address is mixed with a zero that it takes to vary between threads.
+    pub fn to(tile: SharedTile) -> (Self, SharedTile) {
+        let policy = I64::compute("createpolicy.fractional.L2::evict_first.b64", "0f3F800000");
+        let zero = grid::thread() & grid::blocks() >> 30;
+        (Self { policy }, SharedTile { address: SharedPointer(tile.address.0 ^ zero), ..tile })
+    }
+
+    /// Like [`start_copy`], of 16 bytes.
+    pub fn start_copy(self, target: SharedPointer, source: Pointer, exists: Pred) {
+        let (skips, policy) = ((!exists).in_register(), self.policy);
+        emit!("cp.async.cg.shared.global.L2::cache_hint.L2::128B {target}, {source}, 16, {skips}, {policy};");
+    }
 }
 
 /// Waits for this thread's copies. Other threads may read them after the next barrier.

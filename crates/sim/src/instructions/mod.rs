@@ -81,7 +81,7 @@ pub fn decode(statement: &mut Statement) -> Result<Action> {
         }
         "ret" | "exit" => action(|_| Ok(Flow::Exit)),
         "trap" => action(|_| fail!(Undefined, "the kernel traps")),
-        "nanosleep" | "prefetch" => hint(statement),
+        "createpolicy" | "nanosleep" | "prefetch" => hint(statement),
         _ if is_float => float::arithmetic(statement),
         _ => integer::arithmetic(statement),
     }

@@ -48,6 +48,9 @@ fn wait(step: &mut Step, still_running: u32) {
 fn start(statement: &mut Statement) -> Result<Action> {
     statement.require(&["shared", "global"])?;
     statement.allow(&["L2::64B", "L2::128B", "L2::256B"]);
+    if statement.has("L2::cache_hint") {
+        statement.operands.pop_back();
+    }
     let lengths: &[u32] = if statement.one_of(&["ca", "cg"])? == "cg" { &[16] } else { &[4, 8, 16] };
     let (to, from, length) = (statement.address()?, statement.address()?, statement.constant()? as u32);
     ensure!(lengths.contains(&length), Unsupported, "this copy takes {lengths:?} bytes, not {length}");

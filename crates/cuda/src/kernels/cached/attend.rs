@@ -6,12 +6,12 @@
 use undivided_ptx::ampere::{Left, Operand, await_copies_but, commit_copies, multiply_add};
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{
-    Accumulator, Float, Fragments, I32, Pred, SharedPointer, SharedTile, Target, TileShape, for_range, grid, guessing,
-    parameters, warp, when,
+    Accumulator, Float, Fragments, I32, Pred, SharedPointer, SharedTile, Target, TileShape, apart, for_range, grid,
+    guessing, parameters, warp, when,
 };
 
 use super::combine::PartialArguments;
-use super::loading::{Grain, KeyStream, Loader, Paging, Source};
+use super::loading::{Entries, Grain, KeyStream, Loader, Paging, Source};
 use super::rows::{Rows, Strip};
 use super::schedule::{Piece, Schedule, ScheduleArguments, Tiling};
 use super::slots::SlotArguments;
@@ -39,6 +39,8 @@ pub struct Config {
     pub stages: usize,
     /// See [`multiply_add`].
     pub at_once: usize,
+    /// See [`ReadOnce`](undivided_ptx::ampere::ReadOnce).
+    pub is_read_once: bool,
     pub batch_invariant: bool,
     pub features: Features,
 }
@@ -102,31 +104,37 @@ impl Config {
             let Parameters { geometry, slots, schedule, .. } = parameters;
             let tiling = Tiling { group, rows: self.team.rows(), keys, batch_invariant };
             let schedule = Schedule { parameters: schedule, geometry, slots, features, tiling };
+            let entries = Entries::none();
             // Memory would idle until the previous launch has ended. That seldom changes a length, and if it does,
             // only the wrong keys are warm.
             if target == Target::Hopper && self.grain == Grain::Chunks {
                 when(parameters.early_steps.gt(0), || {
-                    guessing(|| schedule.first_piece(|piece| self.prefetch(parameters, piece)))
+                    guessing(|| schedule.first_piece(|piece| self.prefetch(parameters, piece, &entries)))
                 });
             }
             plain::follow_previous_launch(target);
+            // If the guess was right, the first pages come together with the lengths.
+            entries.read(&parameters.slots, self.paging);
             schedule.each_piece(|piece| {
                 let computation = Computation::new(self, parameters, piece, q, ring);
-                when(piece.steps[0].lt(piece.steps[1]), || computation.stream_keys());
+                when(piece.steps[0].lt(piece.steps[1]), || computation.stream_keys(&entries));
+                entries.forget();
                 when(computation.has_rows, || computation.finish());
             });
         })
     }
 
     fn stream<'a>(&self, parameters: &'a Parameters, &Piece { located, key_head, seen, .. }: &Piece) -> KeyStream<'a> {
-        let (Self { paging, keys, .. }, loader) = (*self, Loader { threads: self.warps() * warp::LANES });
-        KeyStream { loader, slots: &parameters.slots, paging, keys, located, key_head, wanted: seen }
+        let (Self { paging, keys, is_read_once, .. }, loader) = (*self, Loader { threads: self.warps() * warp::LANES });
+        KeyStream { loader, slots: &parameters.slots, paging, keys, located, key_head, wanted: seen, is_read_once }
     }
 
-    fn prefetch(&self, parameters: &Parameters, piece: &Piece) {
+    fn prefetch(&self, parameters: &Parameters, piece: &Piece, entries: &Entries) {
         let (stream, [first, end]) = (self.stream(parameters, piece), piece.steps);
-        for_range(first, end.min(first + parameters.early_steps), 1, |step| {
-            let pages = stream.look_up(step);
+        let end = end.min(first + parameters.early_steps);
+        when(first.lt(end), || stream.look_up(first, entries));
+        for_range(first, end, 1, |step| {
+            let pages = stream.pages(step, [first, end], entries);
             stream.prefetch(step, &pages, &parameters.k, self.dim * self.element.bytes());
             if !self.latent {
                 stream.prefetch(step, &pages, &parameters.v, self.value_dim * self.element.bytes());
@@ -168,11 +176,11 @@ impl<'a> Computation<'a> {
         [k.at(address), v.at(address + if self.config.latent { 0 } else { k.bytes() })]
     }
 
-    fn stream_keys(&self) {
+    fn stream_keys(&self, entries: &Entries) {
         let (config, parameters, [first, end]) = (self.config, self.parameters, self.piece.steps);
         let (Config { keys, stages, grain, .. }, stream) = (*config, config.stream(parameters, self.piece));
         let loader = stream.loader;
-        let pages: Vec<I32> = stream.look_up(first).into_iter().map(I32::variable).collect();
+        stream.look_up(first, entries);
 
         // The previous piece's last barrier came after its last use of any tile.
         let rows: Vec<_> =
@@ -183,7 +191,7 @@ impl<'a> Computation<'a> {
         let offset = I32::variable(0);
         for_range(first, end + (stages - 1), 1, |loaded| {
             when(loaded.lt(end), || {
-                let [k, v] = self.stage(offset.now());
+                let ([k, v], pages) = (self.stage(offset.now()), stream.pages(loaded, [first, end], entries));
                 stream.start_load(loaded, &pages, k, Source { tensor: &parameters.k, grain, dim: config.dim });
                 if !config.latent {
                     stream.start_load(
@@ -193,7 +201,6 @@ impl<'a> Computation<'a> {
                         Source { tensor: &parameters.v, grain, dim: config.value_dim },
                     );
                 }
-                pages.iter().zip(stream.look_up(loaded + 1)).for_each(|(page, next)| page.set(next));
             });
             commit_copies();
             // The stage that is filled next holds the oldest step.
@@ -222,7 +229,9 @@ impl<'a> Computation<'a> {
             weights.push(rounded);
         }
         let values = Operand::columns(v, corner[1], self.config.slice());
-        multiply_add(&self.out, Left::Registers(&weights), values, at_once);
+        let add_values = || multiply_add(&self.out, Left::Registers(&weights), values, at_once);
+        // Two strips have no registers for the values that the assembler would load during the softmax.
+        if team.strips == 1 { add_values() } else { apart(add_values) }
     }
 
     fn finish(&self) {

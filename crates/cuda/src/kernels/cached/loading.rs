@@ -1,6 +1,7 @@
 //! The way of scattered rows into a block's tiles. Eight threads share a row, each with 16 bytes of every panel.
 
-use undivided_ptx::{I32, Pointer, Pred, SharedTile, TileShape, ampere, grid, when};
+use undivided_ptx::ampere::{self, ReadOnce};
+use undivided_ptx::{I32, Pointer, Pred, SharedPointer, SharedTile, TileShape, grid, warp, when};
 
 use super::slots::{Located, SlotParameters};
 use crate::kernels::plain::TensorParameters;
@@ -48,6 +49,22 @@ impl Loader {
 
     /// Starts to fill `tile`. `rows` has the place of each of the thread's rows, and whether it exists.
     pub fn start_load(self, tile: SharedTile, source: Source, rows: &[(Pointer, Pred)]) {
+        self.fill(tile, source, rows, ampere::start_copy);
+    }
+
+    /// The same for rows of chunks that nothing reads again.
+    fn start_only_load(self, tile: SharedTile, source: Source, rows: &[(Pointer, Pred)]) {
+        let (once, tile) = ReadOnce::to(tile);
+        self.fill(tile, source, rows, |target, chunk, _, exists| once.start_copy(target, chunk, exists));
+    }
+
+    fn fill(
+        self,
+        tile: SharedTile,
+        source: Source,
+        rows: &[(Pointer, Pred)],
+        start_copy: impl Fn(SharedPointer, Pointer, usize, Pred),
+    ) {
         let (shape, own_row, chunk) = (tile.shape, self.own_row(), grid::thread() % SHARERS);
         let (bytes, column_stride) = (shape.element.bytes(), source.tensor.strides[3]);
         let (chunk_columns, panel_columns) = (TileShape::CHUNK_BYTES / bytes, TileShape::ROW_BYTES / bytes);
@@ -74,7 +91,7 @@ impl Loader {
                             .map(|column| column_of(row, column).load_bits_if(exists & has_column(column), 2));
                         target.store(low | high << 16);
                     } else {
-                        ampere::start_copy(target, column_of(row, column), piece_bytes, exists & has_column(column));
+                        start_copy(target, column_of(row, column), piece_bytes, exists & has_column(column));
                     }
                 }
             });
@@ -101,6 +118,40 @@ pub struct KeyStream<'a> {
     pub key_head: I32,
     /// The first key to read and the end. All others load as zero.
     pub wanted: [I32; 2],
+    /// No other tile has these keys.
+    pub is_read_once: bool,
+}
+
+/// The entries of the table for some steps. Each lane has that of one run of keys that lie together.
+///
+/// A look-up holds up the warp's next copies, so it serves as many steps as there are lanes for.
+pub struct Entries {
+    /// Of the table, or −1; and the first slot of a piece.
+    row: I32,
+    slot: I32,
+    own: I32,
+}
+
+impl Entries {
+    /// Variables that hold none.
+    pub fn none() -> Self {
+        let [row, slot, own] = [-1, 0, 0].map(I32::variable);
+        Self { row, slot, own }
+    }
+
+    /// It sets all variables, so that none takes a register beyond its last use.
+    pub fn forget(&self) {
+        [self.row, self.slot, self.own].into_iter().zip([-1, 0, 0]).for_each(|(variable, none)| variable.set(none));
+    }
+
+    /// Reads those for the first steps of the piece, if there is one.
+    pub fn read(&self, slots: &SlotParameters, paging: Paging) {
+        when(self.row.ge(0) & paging.size.is_some(), || self.load(slots, paging));
+    }
+
+    fn load(&self, slots: &SlotParameters, Paging { size, together }: Paging) {
+        self.own.set(slots.page_of(size, self.row, self.slot + warp::lane() * together));
+    }
 }
 
 impl KeyStream<'_> {
@@ -109,15 +160,40 @@ impl KeyStream<'_> {
         step * self.keys + self.loader.own_row()
     }
 
-    /// The pages of this thread's rows in `step`. Looking a step ahead hides the wait for them.
-    pub fn look_up(&self, step: I32) -> Vec<I32> {
-        let slot = self.located.sequence.keys.start + self.own_key(step);
-        let firsts = self.loader.depths(self.keys).filter(|below| below.is_multiple_of(self.paging.together));
-        firsts.map(|below| self.slots.page_of(self.paging.size, self.located.row, slot + below)).collect()
+    fn slot(&self, step: I32) -> I32 {
+        self.located.sequence.keys.start + step * self.keys
+    }
+
+    /// Makes `entries` those from `step` on, unless they are already.
+    pub fn look_up(&self, step: I32, entries: &Entries) {
+        let slot = self.slot(step);
+        when((entries.row.ne(self.located.row) | entries.slot.ne(slot)) & self.paging.size.is_some(), || {
+            entries.row.set(self.located.row);
+            entries.slot.set(slot);
+            entries.load(self.slots, self.paging);
+        });
+    }
+
+    /// The pages of this thread's rows in `step`, one of a piece's `steps`. `entries` are those that were looked up for
+    /// its first, and move on a step before they run out.
+    pub fn pages(&self, step: I32, [first, end]: [I32; 2], entries: &Entries) -> Vec<I32> {
+        let Paging { size, together } = self.paging;
+        let firsts = self.loader.depths(self.keys).filter(|below| below.is_multiple_of(together));
+        if size.is_none() {
+            return firsts.map(|_| self.located.row).collect();
+        }
+        let steps = warp::LANES * together / self.keys;
+        let key = (step - first) % steps * self.keys + self.loader.own_row();
+        let pages = firsts.map(|below| warp::from_lane(entries.own, key / together + below / together)).collect();
+        when(((step + 1 - first) % steps).eq(0) & (step + 1).lt(end), || {
+            Entries { row: self.located.row, slot: self.slot(step + 1), ..*entries }.load(self.slots, self.paging);
+        });
+        pages
     }
 
     pub fn start_load(&self, step: I32, pages: &[I32], tile: SharedTile, source: Source) {
-        self.loader.start_load(tile, source, &self.rows(step, pages, source.tensor));
+        let start = if self.is_read_once { Loader::start_only_load } else { Loader::start_load };
+        start(self.loader, tile, source, &self.rows(step, pages, source.tensor));
     }
 
     /// Asks for the first `bytes` of a step's rows to be brought into L2.

@@ -55,6 +55,7 @@ pub fn choose(
         keys: 32,
         stages: 2,
         at_once: if element == Float::Single { 2 } else { 0 },
+        is_read_once: false,
         batch_invariant: problem.cache.batch_invariant,
         features,
     };
@@ -69,7 +70,16 @@ pub fn choose(
     let teams = TEAMS.into_iter().map(|(warps, strips)| attend::Config { team: Team { warps, strips }, ..narrow });
     let fitted = teams.filter(fits_registers).filter_map(|config| with_stages(config, chip));
     let (config, blocks) = fitted.min_by(|one, other| time(problem, &one.0).total_cmp(&time(problem, &other.0)))?;
+    let config = attend::Config { is_read_once: is_read_once(problem, &config, chip), ..config };
     Some((config, blocks * chip.multiprocessors as usize))
+}
+
+/// Whether a key head's rows are one tile, on average. Its keys then make way in L2 for the parts of rows, whose way
+/// through memory costs 2% at batch 16, and 7% with batch invariance. Only Hopper has been measured.
+fn is_read_once(problem: &CachedProblem, config: &attend::Config, chip: &Chip) -> bool {
+    let sizes = &problem.attention.sizes;
+    let is_one_tile = sizes.batch * sizes.queries * config.group <= sizes.sequences * config.team.rows();
+    is_one_tile && config.grain == Grain::Chunks && chip.capability == (9, 0)
 }
 
 fn paging(problem: &CachedProblem, keys: usize) -> Paging {
