@@ -40,6 +40,13 @@ def test_plain(device, kind):
     check(*normal(device, kind, **SIZES))
 
 
+@pytest.mark.parametrize("kind", [torch.float16, torch.bfloat16], ids=str)
+def test_asking_for_the_lse_changes_no_bit_of_the_output(device, kind):
+    q, k, v = normal(device, kind, **SIZES | {"keys": 900})
+    q, k = 4 * q, 4 * k
+    assert torch.equal(undivided.attention(q, k, v), undivided.attention(q, k, v, return_lse=True)[0])
+
+
 @pytest.mark.parametrize(
     "options", [{"causal": True}, {"causal": "top_left"}, {"causal": True, "diagonal": -20}], ids=str
 )

@@ -114,7 +114,8 @@ fn assert_plans_are_clean(plans: impl Iterator<Item = (Plan, &'static str)>) {
 fn plain_kernels_assemble_cleanly() {
     let dims = if is_quick() { 1 } else { Options::DIMS.len() };
     let plain = |dims| [Options { dims, ..Options::PLAIN }, Options { dims, window: [-1, 0], ..Options::PLAIN }];
-    assert_clean(Options::DIMS.into_iter().take(dims).flat_map(plain));
+    let both = |options| [options, Options { lse: true, ..options }];
+    assert_clean(Options::DIMS.into_iter().take(dims).flat_map(plain).flat_map(both));
 }
 
 #[test]

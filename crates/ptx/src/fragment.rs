@@ -1,6 +1,6 @@
 //! Matrices spread over a warp's registers, laid out as both `wgmma` and `mma.sync` want them.
 
-use crate::{F32, Float, I32, Register, warp};
+use crate::{F32, Float, I32, Pred, Register, warp};
 
 /// Where an element of an [`Accumulator`] lies, relative to [`Accumulator::origin`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,6 +99,15 @@ impl Fragments {
 
     pub(crate) fn columns(&self) -> usize {
         self.steps.len() * Self::STEP_BYTES / self.element.bytes()
+    }
+
+    /// Whether one of this thread's 16-bit elements, none of them negative, is above `limit` or NaN. Hopper only,
+    /// where one instruction looks at four.
+    pub fn exceed(&self, limit: f32) -> Pred {
+        let Float::Half(half) = self.element else { panic!("only 16-bit fragments are compared in pairs") };
+        let limits = half.pack([limit.into(); 2]);
+        let larger = |one: I32, other: &I32| I32::compute("max.u16x2", format_args!("{one}, {other}"));
+        self.steps.as_flattened().iter().fold(limits, larger).ne(limits)
     }
 
     /// Rounds `change` of each element of `source` into its place. No value moves between threads, so in f32 a

@@ -29,6 +29,34 @@ fn hiding_bias(case: &Case, dice: &mut Dice) -> Operand {
     Operand::new(dtype, &[case.queries, case.keys], fill)
 }
 
+/// Scores that leave a row's earlier ones behind, for kernels that walk the keys either way: by `slope` at each key, or
+/// in one leap that only some rows make.
+pub fn climbs() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (dtype, dim) in [(Bf16, 64), (F16, 128), (Bf16, 80)] {
+        let base = Case::new("climb", [1, 70, 1, dim]).lengths(70, 650).typed(dtype).forward_only();
+        let with = |name: String, height: Box<dyn Fn(usize) -> f64 + Send + Sync>| {
+            let (mut case, [q, k, ..]) = (base.named(format!("{dim}/{name}")), base.fills.clone());
+            let root = (dim as f64).sqrt();
+            case.fills[0] =
+                Fill::by(move |at @ [_, row, _, column]| if column == 0 { (row % 3) as f64 } else { q.at(at) });
+            case.fills[1] =
+                Fill::by(move |at @ [_, key, _, column]| if column == 0 { root * height(key) } else { k.at(at) });
+            case
+        };
+        let slopes =
+            [-0.1, -0.025, 0.025].map(|slope| with(format!("by_{slope}"), Box::new(move |key| slope * key as f64)));
+        let leaps = [6.0, 17.0, 200.0, 3000.0]
+            .map(|leap| with(format!("leap_{leap}"), Box::new(move |key| if key == 300 { leap } else { 0.0 })));
+        for factor in if dtype == F16 { [1e-3, 1e4] } else { [1e-30, 1e30] } {
+            cases.push(slopes[1].named(format!("values_{factor:e}")).with(|case| magnify(case, 2, factor)));
+        }
+        let without_lse = |case: Case| [Case { lse: false, ..case.named("output_only") }, case];
+        cases.extend(slopes.into_iter().chain(leaps).flat_map(without_lse));
+    }
+    cases
+}
+
 /// The tiny case of `seed`.
 pub fn extreme(seed: u64) -> Case {
     let (mut case, mut dice) = (random(1000 + seed, Tier::Tiny), Dice::new(seed));

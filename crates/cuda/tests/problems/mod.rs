@@ -23,6 +23,7 @@ pub struct Options {
     pub bias: Option<(Option<DType>, [bool; 4])>,
     pub dropout: bool,
     pub deterministic: bool,
+    pub lse: bool,
 }
 
 impl Options {
@@ -38,13 +39,27 @@ impl Options {
         Some((None, [true, true, true, false])),
     ];
     /// How many values each argument of [`Self::new`] has.
-    pub const COUNTS: [usize; 13] =
-        [2, Self::DIMS.len(), Self::SIZES.len(), 3, 3, 2, 2, 2, 2, 2, Self::BIASES.len(), 2, 2];
-    pub const PLAIN: Self = Self::new([0; 13]);
+    pub const COUNTS: [usize; 14] =
+        [2, Self::DIMS.len(), Self::SIZES.len(), 3, 3, 2, 2, 2, 2, 2, Self::BIASES.len(), 2, 2, 2];
+    pub const PLAIN: Self = Self::new([0; 14]);
 
-    pub const fn new(choice: [usize; 13]) -> Self {
-        let [dtype, dims, sizes, batching, window, scale, softcap, alibi, sinks, mask, bias, dropout, deterministic] =
-            choice;
+    pub const fn new(choice: [usize; 14]) -> Self {
+        let [
+            dtype,
+            dims,
+            sizes,
+            batching,
+            window,
+            scale,
+            softcap,
+            alibi,
+            sinks,
+            mask,
+            bias,
+            dropout,
+            deterministic,
+            lse,
+        ] = choice;
         Self {
             dtype: [DType::Bf16, DType::F16][dtype],
             dims: Self::DIMS[dims],
@@ -60,6 +75,7 @@ impl Options {
             bias: Self::BIASES[bias],
             dropout: dropout == 1,
             deterministic: deterministic == 1,
+            lse: lse == 1,
         }
     }
 
@@ -105,8 +121,9 @@ impl Options {
             dbias: bias,
             dsinks: call.sinks,
         };
+        let lse = self.lse.then(|| problem.lse_layout().unwrap().at(1 << 44));
         [
-            plan::forward(&Forward::new(problem, &out, None, None).unwrap(), chip, flags).unwrap(),
+            plan::forward(&Forward::new(problem, &out, lse.as_ref(), None).unwrap(), chip, flags).unwrap(),
             plan::backward(&Backward::new(problem, &views, self.deterministic).unwrap(), chip, flags).unwrap(),
         ]
     }

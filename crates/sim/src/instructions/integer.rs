@@ -75,6 +75,9 @@ fn exact<const N: usize>(
 }
 
 pub fn arithmetic(statement: &mut Statement) -> Result<Action> {
+    if statement.name == "max" && statement.has("u16x2") {
+        return each_lane(statement, |[a, b]| (a & 0xFFFF).max(b & 0xFFFF) | (a & 0xFFFF_0000).max(b & 0xFFFF_0000));
+    }
     match statement.name {
         "add" => exact(statement, |[a, b], _| a + b),
         "sub" => exact(statement, |[a, b], _| a - b),

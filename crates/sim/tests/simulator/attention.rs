@@ -206,6 +206,16 @@ fn blocks_share_the_last_waves() {
     }
 }
 
+/// Tiles of no step, one and several follow each other in one block.
+#[test]
+fn wide_outputs_leave_through_the_buffers_of_values() {
+    let lengths = [[128, 100, 128, 120, 128, 127], [2000, 0, 50, 1700, 70, 950]];
+    let case = Case::new("wide", [1, 128, 1, 256]).packed(&lengths[0], &lengths[1]).forward_only();
+    let mut backend = Planned::new(simulator(1), 1, true);
+    assert_eq!(check(&case, &mut backend).failures, [""; 0]);
+    assert!(matches!(backend.kernels[..], [Variant::Forward(config)] if config.query_stages == 1));
+}
+
 /// That pays only where each multiprocessor has many scores, which the tiny cases lack. No last tile is whole.
 #[test]
 fn the_keys_side_adds_up_dq() {

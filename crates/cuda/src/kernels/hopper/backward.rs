@@ -247,7 +247,7 @@ impl<'a> Block<'a> {
 
     fn load_rows(&self) {
         let kept = &self.kept[..if self.config.gradients.wanted()[0] { 2 } else { 1 }];
-        self.items.each(|turn, item| self.rows.load(turn, item, kept, |_| {}));
+        self.items.each(|turn, item| self.rows.load(turn, item, kept));
     }
 
     fn store_gradients(&self) {

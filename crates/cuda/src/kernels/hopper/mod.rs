@@ -4,6 +4,7 @@ pub mod backward;
 pub mod forward;
 mod handover;
 mod items;
+pub mod ones;
 pub mod pipeline;
 pub mod query_sums;
 pub mod queue;

@@ -91,7 +91,7 @@ pub fn divide(
 #[derive(Clone, Copy)]
 pub struct RowBuffers<'a> {
     inputs: Ring,
-    /// The same buffers; only its full barriers are used.
+    /// The same buffers. Its empty barriers are used only where results leave from elsewhere.
     results: Ring,
     walk: Walk<'a>,
     groups: usize,
@@ -101,9 +101,24 @@ pub struct RowBuffers<'a> {
 impl<'a> RowBuffers<'a> {
     /// `buffers` has room for `stages` buffers of `bytes` for each group.
     pub fn new(shared: &mut SharedMemory, walk: Walk<'a>, buffers: SharedPointer, bytes: usize, stages: usize) -> Self {
+        Self::released_by(1, shared, walk, buffers, [bytes, stages])
+    }
+
+    /// One stage, whose results leave through [`Self::store_from`]. Each computing warp releases its slot.
+    pub fn for_inputs(shared: &mut SharedMemory, walk: Walk<'a>, buffers: SharedPointer, bytes: usize) -> Self {
+        Self::released_by(GROUP_WARPS, shared, walk, buffers, [bytes, 1])
+    }
+
+    fn released_by(
+        warps: usize,
+        shared: &mut SharedMemory,
+        walk: Walk<'a>,
+        buffers: SharedPointer,
+        [bytes, stages]: [usize; 2],
+    ) -> Self {
         let groups = walk.tiling.rows / GROUP_ROWS;
         let [inputs, results] =
-            [1, GROUP_WARPS].map(|warps| Ring::new(shared, buffers, bytes, groups * stages, [warps, 1]));
+            [[1, warps], [GROUP_WARPS, 1]].map(|warps| Ring::new(shared, buffers, bytes, groups * stages, warps));
         Self { inputs, results, walk, groups, stages }
     }
 
@@ -127,23 +142,27 @@ impl<'a> RowBuffers<'a> {
         }
     }
 
-    /// Loads each group's rows, once `ready` has returned for it.
-    pub fn load(&self, turn: I32, item: &Item, transfers: &[Transfer], ready: impl Fn(usize)) {
+    /// Loads each group's rows.
+    pub fn load(&self, turn: I32, item: &Item, transfers: &[Transfer]) {
         if self.stages == 1 {
-            // The buffer is busy until the previous result has left, so at least shorten the way from there.
+            // The buffer is busy until the previous item ends, so at least shorten the way from there.
             when(turn.gt(0) & elected(), || self.prefetch(item, transfers));
         }
         for group in 0..self.groups {
             let slot = self.slot(turn, group);
             slot.await_empty();
-            ready(group);
             transfer::load(&slot, transfers, self.place(item, group));
         }
     }
 
-    /// A computing warp has staged its results, or has none to stage.
+    /// A computing warp has staged its results.
     pub fn finish(&self, turn: I32, worker: Worker) {
         hopper::publish_shared_writes();
+        self.leave(turn, worker);
+    }
+
+    /// A computing warp has none to stage.
+    pub fn leave(&self, turn: I32, worker: Worker) {
         warp::sync();
         self.results.slot(turn * self.groups + worker.group).publish();
     }
@@ -152,15 +171,47 @@ impl<'a> RowBuffers<'a> {
     /// the group and a function that stores its results.
     pub fn store(&self, turn: I32, item: &Item, transfers: &[Transfer], dispatch: impl Fn(usize, &dyn Fn())) {
         for group in 0..self.groups {
-            let (slot, place) = (self.slot(turn, group), self.place(item, group));
-            self.results.slot(turn * self.groups + group).await_full();
-            let store = || {
-                transfers.iter().for_each(|transfer| transfer.store(&slot, place));
-                await_stores_read();
-            };
-            when(elected(), || dispatch(group, &store));
+            let slot = self.slot(turn, group);
+            self.store_group(turn, item, transfers, (group, slot), &dispatch);
             slot.release();
         }
+    }
+
+    /// Like [`Self::store`], from the buffer that each group has borrowed.
+    pub fn store_from(
+        &self,
+        borrowed: impl Fn(usize) -> Slot,
+        turn: I32,
+        item: &Item,
+        transfers: &[Transfer],
+        dispatch: impl Fn(usize, &dyn Fn()),
+    ) {
+        for group in 0..self.groups {
+            self.store_group(turn, item, transfers, (group, borrowed(group)), &dispatch);
+            self.results.slot(turn * self.groups + group).release();
+        }
+    }
+
+    /// Waits until `group` has given back what it borrowed in the turn before.
+    pub fn await_returned(&self, turn: I32, group: usize) {
+        self.results.slot(turn * self.groups + group).await_empty();
+    }
+
+    fn store_group(
+        &self,
+        turn: I32,
+        item: &Item,
+        transfers: &[Transfer],
+        (group, source): (usize, Slot),
+        dispatch: impl Fn(usize, &dyn Fn()),
+    ) {
+        let place = self.place(item, group);
+        self.results.slot(turn * self.groups + group).await_full();
+        let store = || {
+            transfers.iter().for_each(|transfer| transfer.store(&source, place));
+            await_stores_read();
+        };
+        when(elected(), || dispatch(group, &store));
     }
 }
 
@@ -173,6 +224,9 @@ pub struct Gates {
 }
 
 impl Gates {
+    /// The named barriers from this one on are no gates.
+    pub const FIRST_FREE_BARRIER: usize = 4;
+
     pub fn new(groups: usize, worker: Worker) -> Self {
         let gate = |group: I32| NamedBarrier { number: group + 1, threads: 2 * GROUP_THREADS };
         let is_last = worker.group.eq(groups - 1);

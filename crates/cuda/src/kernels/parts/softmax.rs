@@ -4,17 +4,37 @@
 //! that it has seen, and that no other exceeds by more than the slack. Ordinarily the offset is 0 and a weight takes
 //! one multiply-add. The rounding of the shift then cancels in the row's sum, but it grows with the reference, so a
 //! huge reference is subtracted as the offset instead.
+//!
+//! The slack is narrow, since a row's largest weight should be near 1: there it has the least rounding error. A kernel
+//! that divides by the sum of the *rounded* weights cancels that error, and can take [a wide slack](Softmax::wide).
 
 use std::array::from_fn;
 use std::f32::consts::LN_2;
 
-use undivided_ptx::{Accumulator, F32, Pred, Register, warp, when};
+use undivided_ptx::{Accumulator, F32, Fragments, Half, Pred, Register, warp, when};
 
 use super::scoring::ScoringParameters;
 
-/// How far, in powers of 2, a weight may exceed 1 before its row is rescaled. Most blocks then rescale nothing,
-/// which gains 4–6%. A slack of 8 gains 1% more, for up to 22% more error.
-const SLACK: f32 = 2.0;
+/// The exponents of a reference's weight, and of the largest weight before its row is rescaled.
+#[derive(Clone, Copy)]
+struct Range {
+    reference: f32,
+    top: f32,
+}
+
+impl Range {
+    /// Most blocks rescale nothing, which gains 4–6%. A top of 8 gains 1% more, for up to 22% more error.
+    const NARROW: Self = Self { reference: 0.0, top: 2.0 };
+
+    /// f16 has no room below. In bf16 even sharply peaked rows stay within this, and values from 10⁻³⁰ to 10³⁰ fit the sums.
+    const fn wide(half: Half) -> Self {
+        match half {
+            Half::F16 => Self { reference: 0.0, top: 15.5 },
+            Half::Bf16 => Self { reference: -32.0, top: 16.5 },
+        }
+    }
+}
+
 /// The largest shift. Its rounding is 2⁻¹⁴ of a weight, which the backward pass sees: far below 16 bits' rounding.
 const LARGEST_SHIFT: f32 = 1024.0;
 
@@ -34,7 +54,14 @@ pub struct Softmax {
     has_offsets: Pred,
     unit: F32,
     unit_log2: F32,
-    /// [`SLACK`] as a score.
+    /// Whether the rows add up their weights, which only [`Self::summarize`] needs.
+    keeps_totals: bool,
+    /// Whether the warp may [weigh on trust](Self::weigh_on_trust): each row has a reference, and none an offset.
+    pub trusts: Pred,
+    /// Peaked rows leave f16's range so often that there a warp trusts no more once it has been wrong.
+    is_wary: Pred,
+    range: Range,
+    /// The range's width as a score.
     slack: F32,
 }
 
@@ -59,10 +86,21 @@ pub struct RowSummary {
 impl Softmax {
     /// It holds nothing until [`Self::reset`].
     pub fn new(scoring: &ScoringParameters) -> Self {
+        Self::within(scoring, Range::NARROW)
+    }
+
+    /// For [`Self::weigh_on_trust`], with weights of type `half`.
+    pub fn wide(scoring: &ScoringParameters, half: Half, keeps_totals: bool) -> Self {
+        let is_wary = if half == Half::F16 { Pred::variable(false) } else { false.into() };
+        Self { keeps_totals, trusts: Pred::unset(), is_wary, ..Self::within(scoring, Range::wide(half)) }
+    }
+
+    fn within(&ScoringParameters { unit, unit_log2, .. }: &ScoringParameters, range: Range) -> Self {
         let rows =
             from_fn(|_| Row { limit: F32::unset(), offset: F32::unset(), shift: F32::unset(), total: F32::unset() });
-        let slack = scoring.unit_log2.recip() * SLACK;
-        Self { rows, has_offsets: Pred::unset(), unit: scoring.unit, unit_log2: scoring.unit_log2, slack }
+        let [trusts, is_wary] = [false.into(); 2];
+        let slack = unit_log2.recip() * (range.top - range.reference);
+        Self { rows, has_offsets: Pred::unset(), unit, unit_log2, keeps_totals: true, trusts, is_wary, range, slack }
     }
 
     /// Starts rows that have seen nothing but the sink, a true score.
@@ -85,9 +123,19 @@ impl Softmax {
         if sinks.is_some() { self.note_offsets() } else { self.has_offsets.set(false) }
     }
 
+    /// The sum of a row's weights just after a reset: its sink's.
+    pub fn first_total(&self, half: usize) -> F32 {
+        self.rows[half].total * 4.0
+    }
+
     /// The variables from which rows can go on elsewhere. After setting them, call [`Self::note_offsets`].
     pub fn state(&self) -> Vec<F32> {
         self.rows.iter().flat_map(|row| [row.limit, row.offset, row.shift, row.total]).collect()
+    }
+
+    /// Whether any row of the warp has seen a score.
+    pub fn has_reference(&self) -> Pred {
+        warp::any(self.rows[0].limit.max(self.rows[1].limit).gt(f32::NEG_INFINITY))
     }
 
     pub fn note_offsets(&self) {
@@ -104,10 +152,11 @@ impl Softmax {
         let (moves, exponent) = (largest.gt(row.limit), largest * self.unit_log2);
         let is_huge = exponent.abs().gt(LARGEST_SHIFT);
         let offset = moves.select(is_huge.select(largest, 0.0), row.offset);
-        let shift = moves.select(is_huge.select(0.0, -exponent), row.shift);
+        let shift = moves.select(is_huge.select(0.0, -exponent) + self.range.reference, row.shift);
         // Only a row's first reference can give a factor above 1, and its sums are still zero.
         let factor = (row.offset - offset).mul_add(self.unit_log2, shift - row.shift).min(0.0).exp2();
-        row.limit.set(moves.select(largest + self.slack, row.limit));
+        // Added to a huge score, the slack could round to twice its size.
+        row.limit.set(moves.select(is_huge.select(largest, largest + self.slack), row.limit));
         row.offset.set(offset);
         row.shift.set(shift);
         row.total.set(row.total * factor);
@@ -127,14 +176,41 @@ impl Softmax {
             self.note_offsets();
             when(self.has_offsets, || scores.update(|cell, score| score - self.rows[cell.half].offset));
         });
+        if self.trusts.constant().is_none() {
+            let has_no_reference = self.rows[0].limit.min(self.rows[1].limit).eq(f32::NEG_INFINITY);
+            self.trusts.set(!(warp::any(has_no_reference) | self.has_offsets | self.is_wary));
+        }
         rescale
     }
 
     /// Turns tracked scores into weights, in place.
     pub fn weigh(&self, scores: &Accumulator) {
         scores.update(|cell, score| self.weight(&self.rows[cell.half], score));
-        for (half, row) in self.rows.iter().enumerate() {
-            row.total.set(scores.row(half).fold(row.total, |total, weight| total + weight));
+        self.count(row_sums(scores));
+    }
+
+    /// Rounds the weights of untracked `scores` into `weights`, trusting that no reference has to move. That saves a
+    /// third of a step's instructions, and half without totals. Returns whether the
+    /// warp was wrong: then nothing has been counted, and it must track and weigh these scores as usual.
+    pub fn weigh_on_trust(&self, scores: &Accumulator, weights: &Fragments) -> Pred {
+        let exact = Accumulator::new(scores.columns());
+        exact.update(|cell, _| self.weight(&self.rows[cell.half], scores.at(cell)));
+        weights.round_from(&exact, |_, weight| weight);
+        // Every row that would move passes this, so whether it moves does not depend on its neighbours.
+        let (limit, sums) = (self.range.top.floor().exp2(), row_sums(&exact));
+        let is_too_large =
+            if self.keeps_totals { !(sums[0].le(limit) & sums[1].le(limit)) } else { weights.exceed(limit) };
+        let failed = warp::any(is_too_large);
+        if self.is_wary.constant().is_none() {
+            self.is_wary.set(failed);
+        }
+        self.count(sums.map(|sum| failed.select(0.0, sum)));
+        failed
+    }
+
+    fn count(&self, sums: [F32; 2]) {
+        if self.keeps_totals {
+            self.rows.iter().zip(sums).for_each(|(row, sum)| row.total.set(row.total + sum));
         }
     }
 
@@ -143,13 +219,22 @@ impl Softmax {
             let total = Accumulator::across_row(row.total, |a, b| a + b);
             let log_sum = total.log2() - row.shift;
             RowSummary {
-                inverse: total.eq(0.0).select(0.0, total.recip()),
+                inverse: inverse(total),
                 offset: row.offset.now(),
                 log_sum,
                 lse: row.offset.mul_add(self.unit, log_sum * LN_2),
             }
         })
     }
+}
+
+/// Of a sum of weights; 0 for an empty row.
+pub fn inverse(total: F32) -> F32 {
+    total.eq(0.0).select(0.0, total.recip())
+}
+
+fn row_sums(weights: &Accumulator) -> [F32; 2] {
+    from_fn(|half| weights.row(half).reduce(|sum, weight| sum + weight).unwrap_or(0.0.into()))
 }
 
 /// Two chains halve the wait for each result.

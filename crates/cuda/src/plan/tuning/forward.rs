@@ -2,9 +2,7 @@
 
 use std::cell::Cell;
 
-use super::{
-    STEP_LATENCY, TILE_OVERHEAD, feature_registers, mover_registers, product_cycles, shared_budget, suits_mask,
-};
+use super::{feature_registers, mover_registers, product_cycles, shared_budget, suits_mask};
 use crate::kernels::hopper::forward;
 use crate::kernels::hopper::pipeline::worker_registers;
 use crate::kernels::parts::geometry::Batching;
@@ -12,22 +10,34 @@ use crate::plan::Chip;
 use crate::plan::problem::Kind;
 use crate::plan::schedule::{SharedWaves, Work};
 
-/// A warpgroup's softmax, for each column: as its share of the exponential and arithmetic units, and from start to
-/// end when it has them alone.
-const SOFTMAX_SHARE: f32 = 5.0;
-const SOFTMAX_LATENCY: f32 = 10.0;
-/// What other warpgroups cannot hide of a step's latency.
-const STEP_OVERHEAD: f32 = 350.0;
-/// Saving a shared tile and restoring another.
-const HANDOVER_OVERHEAD: f32 = 2500.0;
+/// What a warpgroup's softmax takes.
+struct SoftmaxCost {
+    /// For each column, as its share of the exponential and arithmetic units.
+    share: f32,
+    /// For each column and once, from the end of its products to the start of the next: alone, and beside another
+    /// group's products.
+    latencies: [[f32; 2]; 2],
+    /// What other warpgroups cannot hide of a step.
+    overhead: f32,
+}
+
+const ON_TRUST: SoftmaxCost = SoftmaxCost { share: 5.3, latencies: [[4.0, 130.0], [7.2, 200.0]], overhead: 60.0 };
+const TRACKED: SoftmaxCost = SoftmaxCost { share: 5.8, latencies: [[6.0, 300.0], [8.5, 300.0]], overhead: 150.0 };
+/// Changing tiles: once, for each column of each group's output, and if the next queries must wait for a buffer.
+const CHANGE_OVERHEADS: [f32; 3] = [300.0, 6.0, 2000.0];
+/// Saving a shared tile and restoring another. Without a whole wave before, all blocks also start on different keys,
+/// which come from memory at once.
+const HANDOVER_OVERHEADS: [f32; 2] = [6500.0, 2000.0];
 
 /// Widths of a block. Wider ones gain nothing; the narrowest are for kernels that are short of registers.
 const WIDTHS: [usize; 8] = [128, 112, 96, 80, 64, 48, 32, 16];
+/// Wider values hide the whole softmax under their products, and have no room for ones.
+const WIDEST_WITH_ONES: usize = 192;
 /// Registers for addresses, counters and the rows' state.
 const FORWARD_REGISTERS: usize = 32;
 
 /// The best use of registers and shared memory for these tiles, if they fit at all.
-pub fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize) -> Option<forward::Config> {
+fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize, has_ones: bool) -> Option<forward::Config> {
     let Kind { element, dim, value_dim, features } = *kind;
     let registers = value_dim / 2 + keys / 2 + keys / 4 + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
     let mover_registers = mover_registers(kind, groups)[0];
@@ -45,9 +55,11 @@ pub fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize) -> O
             key_stages,
             query_stages,
             queries_in_registers,
+            has_ones,
+            summarizes: true,
             features,
         })
-        .find(|config| config.shared_bytes() <= shared_budget(chip))
+        .find(|config| config.has_room_for_output() && config.shared_bytes() <= shared_budget(chip))
 }
 
 /// A product that reads both operands from shared memory is no faster than one of 80 columns.
@@ -57,16 +69,21 @@ fn score_cycles(columns: usize, depth: usize, left_in_registers: bool) -> f32 {
 
 fn forward_step(config: &forward::Config) -> f32 {
     let (groups, keys) = (config.groups as f32, config.keys as f32);
-    let scores = score_cycles(config.keys, config.dim, config.queries_in_registers);
-    let values = product_cycles(config.keys, config.value_dim);
-    let alone = scores + values.max(keys * SOFTMAX_LATENCY) + STEP_LATENCY;
-    alone.max(groups * (scores + values).max(keys * SOFTMAX_SHARE) + STEP_OVERHEAD)
+    let products = score_cycles(config.keys, config.dim, config.queries_in_registers)
+        + product_cycles(config.keys, config.sum_columns());
+    let softmax = if config.has_ones { ON_TRUST } else { TRACKED };
+    let [each, once] = softmax.latencies[usize::from(config.groups > 1)];
+    (products + keys * each + once).max(groups * products.max(keys * softmax.share) + softmax.overhead)
+}
+
+fn tile_change(config: &forward::Config) -> f32 {
+    let [once, each, waiting] = CHANGE_OVERHEADS;
+    once + each * (config.groups * config.value_dim) as f32 + if config.query_stages == 1 { waiting } else { 0.0 }
 }
 
 /// The time of a forward launch, and its shared waves if they pay.
 pub fn forward_time(config: &forward::Config, work: &Work, blocks: usize) -> (f32, Option<SharedWaves>) {
-    let (tiles, step, change) =
-        (work.tiles(config.tiling()), forward_step(config), TILE_OVERHEAD[2 - config.query_stages]);
+    let (tiles, step, change) = (work.tiles(config.tiling()), forward_step(config), tile_change(config));
     let steps = work.steps(config.tiling());
     let [mean, longest] = steps.map(|steps| steps * step + change);
     if !config.features.has_equal_tiles() && (mean < longest || config.features.batching != Batching::Dense) {
@@ -76,7 +93,8 @@ pub fn forward_time(config: &forward::Config, work: &Work, blocks: usize) -> (f3
     let waves = SharedWaves::new(tiles, steps[0] as usize, blocks).filter(|_| config.features.has_equal_tiles());
     let shared = waves.map_or(whole, |waves| {
         let run = (waves.run + usize::from(waves.longer_runs > 0)) as f32;
-        waves.whole_waves as f32 * mean + run * step + (run / steps[0] + 1.0).ceil() * change + HANDOVER_OVERHEAD
+        let handover = HANDOVER_OVERHEADS[waves.whole_waves.min(1)];
+        waves.whole_waves as f32 * mean + run * step + (run / steps[0] + 1.0).ceil() * change + handover
     });
     if shared < whole { (shared, waves) } else { (whole, None) }
 }
@@ -96,10 +114,12 @@ pub fn choose_forward(kind: &Kind, work: &Work, chip: &Chip) -> ForwardChoice {
 }
 
 fn search_forward(kind: &Kind, work: &Work, chip: &Chip) -> ForwardChoice {
+    // Dropout changes the weights after their sum.
+    let has_ones = !kind.features.dropout && kind.value_dim <= WIDEST_WITH_ONES;
     let fitting = |groups| {
         let widths = WIDTHS.into_iter().filter(|&keys| suits_mask(kind, keys));
         // Each further width is one more kernel to compile, for less and less.
-        widths.filter_map(move |keys| forward_config(kind, chip, groups, keys)).take(5)
+        widths.filter_map(move |keys| forward_config(kind, chip, groups, keys, has_ones)).take(5)
     };
     let timed = |config| (config, forward_time(&config, work, chip.multiprocessors as usize));
     let best = (1..=3).flat_map(fitting).map(timed).min_by(|a, b| a.1.0.total_cmp(&b.1.0));
