@@ -61,7 +61,8 @@ proptest! {
         let options = Options { mask: false, bias: None, ..options };
         let ([batch, queries, keys, heads, key_heads], [dim, value_dim]) = (options.sizes, options.dims);
         let [forward, backward] = options.plans(&chip, true);
-        prop_assert_eq!(forward.scratch_bytes, 0);
+        let cuts_keys = kernels(&forward).iter().any(|kernel| kernel.starts_with("Attend"));
+        prop_assert!(forward.scratch_bytes <= if cuts_keys { SCRATCH_ALLOWANCE } else { 0 });
         let gradients = 4 * batch * (queries * heads * (dim + 4) + keys * key_heads * (dim + value_dim));
         prop_assert!(backward.scratch_bytes <= gradients + SCRATCH_ALLOWANCE, "{} bytes", backward.scratch_bytes);
     }

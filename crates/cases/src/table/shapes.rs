@@ -79,6 +79,28 @@ fn strides() -> Vec<Case> {
     cases
 }
 
+/// Without a backward pass to follow, a GPU cuts their keys into parts.
+fn few_queries() -> Vec<Case> {
+    let base = |name: &str, batch, queries, keys| {
+        let case = Case::new(format!("few_queries/{name}"), [batch, 0, 4, 64]).lengths(queries, keys);
+        Case { key_heads: 1, ..case.forward_only() }
+    };
+    let of_heads = |deviation| Some(Operand::new(F32, &[4], Fill::normal(1, deviation)));
+    let ranges = Some([vec![37, 100], vec![630, 100]]);
+    vec![
+        base("one", 1, 1, 1270),
+        Case { layout: Layout::Bhsd, lse: false, ..base("causal", 1, 3, 1100).causal().typed(F32) },
+        Case { key_range: ranges.clone(), ..base("key_range", 2, 2, 640).causal().typed(F32) },
+        Case { key_range: ranges, diagonal: Some(500), ..base("diagonal", 2, 4, 640).causal().typed(F32) },
+        Case { window: [1000, 0], softcap: Some(3.0), alibi: of_heads(0.01), ..base("window", 1, 2, 1200) },
+        Case { sinks: of_heads(3.0), dim: 46, value_dim: 20, ..base("sinks", 1, 1, 1200).typed(F32) },
+        Case { storages: [Storage::Misaligned; 4], result_storage: Storage::Reversed, ..base("strides", 1, 1, 1200) },
+        Case { storages: [Storage::Expanded(0b1); 4], ..base("shared", 2, 1, 640).typed(F32) },
+        Case { backprop: Backprop::FromLse, ..base("from_lse", 1, 2, 1270) },
+        Case { heads: 32, key_heads: 8, dim: 128, value_dim: 128, ..base("many_rows", 2, 40, 9000).causal() },
+    ]
+}
+
 /// Enough rows for the RMS rule; then enough tiles for many waves, and for a last wave that is shared.
 fn large() -> Vec<Case> {
     let mut cases = Vec::new();
@@ -118,5 +140,5 @@ fn large() -> Vec<Case> {
 }
 
 pub fn cases() -> Vec<Case> {
-    [lengths(), heads_and_dims(), strides(), large()].concat()
+    [lengths(), heads_and_dims(), strides(), few_queries(), large()].concat()
 }

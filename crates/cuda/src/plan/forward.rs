@@ -6,7 +6,7 @@ use undivided_core::attention::Forward;
 use super::draft::Draft;
 use super::problem::Kind;
 use super::schedule::Work;
-use super::{Chip, Plan, hopper, mma};
+use super::{Chip, Plan, cached, hopper, mma};
 use crate::kernels::parts::geometry::Side;
 
 /// `flags`: whether the plan may use flags. They change its speed, never its result.
@@ -17,6 +17,9 @@ pub fn forward(pass: &Forward, chip: &Chip, flags: bool) -> Result<Plan> {
         return Ok(draft.finish());
     }
     let work = Work::new(problem, Side::Queries);
+    if let Some(plan) = cached::few_queries(pass, &kind, &work, chip) {
+        return Ok(plan);
+    }
     let on_path = if kind.needs_mma(draft.target) { mma::forward } else { hopper::forward };
     on_path(draft, pass, &kind, &work)
 }

@@ -1,10 +1,11 @@
 //! Attention over a cache, and merging, as the launches that the real planner makes.
 
 use undivided_cases::cached::{merge, table};
-use undivided_cases::{Tier, run};
+use undivided_cases::{Tier, check, run};
+use undivided_cuda::kernels::Variant;
 use undivided_cuda::plan::Chip;
 
-use crate::attention::{Planned, simulator};
+use crate::attention::{Planned, cases, simulator};
 use crate::tables::passes_on;
 
 /// Most sequences are cut into parts.
@@ -17,6 +18,18 @@ fn cases_pass_on_a_large_chip() {
 #[test]
 fn cases_pass_on_a_small_card() {
     passes_on(table(Tier::Tiny), "simulator (99 KB, 2 multiprocessors)", Chip::RTX_4090, 2);
+}
+
+/// On a real chip, forward passes with few queries take these kernels.
+#[test]
+fn few_queries_are_cut_into_parts() {
+    let cases: Vec<_> = cases().into_iter().filter(|case| case.name.starts_with("few_queries/")).collect();
+    for case in cases {
+        let mut backend = Planned::new(simulator(132), 132, true);
+        assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
+        let is_cut = backend.kernels.iter().any(|kernel| matches!(kernel, Variant::Combine(..)));
+        assert!(is_cut, "{}: it takes the forward kernels; the case needs more keys", case.name);
+    }
 }
 
 #[test]

@@ -23,6 +23,7 @@ impl ListParameters {
 
 parameters! {
     pub struct SlotArguments => SlotParameters {
+        /// Without them, every slot is in use.
         lengths: ListArguments,
         rows: ListArguments,
         starts: ListArguments,
@@ -49,7 +50,7 @@ pub struct Located {
 impl SlotParameters {
     pub fn locate(&self, geometry: &GeometryParameters, batching: Batching, index: I32) -> Located {
         let Sequence { batch, queries, .. } = geometry.sequence(batching, Side::Queries, index);
-        let given = self.lengths.address.strided(&[index], &[self.lengths.stride]).load::<I32>();
+        let given = self.lengths.read_or(index, geometry.tokens[1]);
         let (row, start) = (self.rows.read_or(index, index), self.starts.read_or(index, 0.into()));
         let capacity = row.below(self.row_count).select(geometry.tokens[1], 0);
         let new = if batching == Batching::Packed { self.new_keys * queries.length } else { self.new_keys };

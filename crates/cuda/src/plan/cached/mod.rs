@@ -1,11 +1,13 @@
 //! The launches of attention over a cache. Nothing here depends on a length, so one plan serves every step.
 
+mod few_queries;
 mod tuning;
 
 use undivided_core::attention::{Cached, CachedProblem, Problem};
 use undivided_core::{DType, Error, ErrorKind, Result, View, ensure};
 use undivided_ptx::{Float, warp};
 
+pub use self::few_queries::few_queries;
 use super::draft::Draft;
 use super::tensor::{ALIGNMENT, Tensor, float};
 use super::{Chip, Plan, problem};

@@ -1,13 +1,14 @@
 //! The numbers that set the speed of attention over a cache, each with its reason.
 
-use undivided_core::attention::CachedProblem;
-use undivided_ptx::{Float, SharedMemory};
+use undivided_core::attention::{CachedProblem, Problem};
+use undivided_ptx::{Accumulator, Float, SharedMemory};
 
 use crate::kernels::cached::loading::{Grain, Paging};
 use crate::kernels::cached::{attend, combine};
 use crate::kernels::mma::Team;
 use crate::kernels::parts::Features;
 use crate::plan::Chip;
+use crate::plan::schedule::Work;
 use crate::plan::tensor::float;
 
 /// On a multiprocessor: two warps barely keep up with memory, and each block beyond three only adds parts to combine.
@@ -114,13 +115,35 @@ fn time(problem: &CachedProblem, config: &attend::Config) -> f32 {
     let tiles_of = |queries: usize| (queries * config.group).div_ceil(tile_rows) as f32;
     let short = if problem.attention.is_packed() { sizes.sequences.min(sizes.queries).saturating_sub(1) } else { 0 };
     let columns = config.dim * config.slices + config.value_dim;
-    let products = (tile_rows * config.keys * columns) as f32 * if config.element == Float::Single { 6.0 } else { 1.0 };
+    let products = (tile_rows * config.keys * columns) as f32 * product_cost(config.element);
     // One strip has to load twice as much from shared memory for each product.
     let rate = PRODUCT_RATE * if config.team.strips == 1 { 0.8 } else { 1.0 };
     let [memory, products] = [config.stage_bytes() as f32 / MEMORY_RATE, products / rate];
     let overlap = if config.stages == 1 { 1.0 } else { 0.2 };
     let step = memory.max(products) + overlap * memory.min(products);
     (short as f32 * tiles_of(1) + tiles_of(sizes.queries - short)) * step
+}
+
+/// Relative to 16 bits.
+fn product_cost(element: Float) -> f32 {
+    if element == Float::Single { 6.0 } else { 1.0 }
+}
+
+/// What a forward pass would take as one over a cache, beyond the start that any launch has. `None` unless its queries
+/// are few: with more, the forward kernels' faster products win, and with fewer keys nothing is left to cut.
+pub fn few_queries_cycles(problem: &Problem, work: &Work, chip: &Chip) -> Option<f32> {
+    let (sizes, element) = (&problem.sizes, float(problem.dtype));
+    let (rows, keys) = ((sizes.queries * sizes.group()).next_multiple_of(Accumulator::ROWS), work.most_seen);
+    if rows > 256 || keys < (8 * sizes.queries).max(128) as f32 {
+        return None;
+    }
+    let columns = (sizes.dim + sizes.value_dim) as f32;
+    let memory = columns * element.bytes() as f32 / MEMORY_RATE;
+    let products = columns * rows as f32 * product_cost(element) / PRODUCT_RATE;
+    let share = (sizes.sequences * sizes.key_heads) as f32 / chip.multiprocessors as f32;
+    // Finding the runs, and combining their parts.
+    let fixed = if rows == Accumulator::ROWS { 5500.0 } else { 11_000.0 };
+    Some(fixed + share * keys * (memory.max(products) + 0.2 * memory.min(products)))
 }
 
 /// The steps that a block asks for while the previous launch ends. One saves 1 µs; more hold up its first true loads.

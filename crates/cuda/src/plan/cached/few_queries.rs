@@ -1,0 +1,36 @@
+//! A forward pass with few queries, as attention over a cache that is full.
+//!
+//! The forward kernels give all keys of a head to one block, and read them again for each head of a group. Those of a
+//! cache spread them over the chip, and read them once.
+
+use undivided_core::attention::{Cache, Cached, CachedProblem, Forward, Sequences};
+use undivided_core::{DType, View};
+
+use super::{cached, tuning};
+use crate::plan::attention_estimate::forward_cycles;
+use crate::plan::problem::Kind;
+use crate::plan::schedule::Work;
+use crate::plan::{Chip, Plan};
+
+/// What a forward pass promises.
+const MOST_SCRATCH_BYTES: usize = 32_000_000;
+
+/// The plan, if the cache's kernels can do the pass and should be faster.
+pub fn few_queries(pass: &Forward, kind: &Kind, work: &Work, chip: &Chip) -> Option<Plan> {
+    let Forward { problem, out, lse, statistics } = pass;
+    // A backward pass must find the very scores that its statistics came from.
+    if statistics.is_some() || problem.mask.is_some() || problem.bias.is_some() || problem.dropout.is_some() {
+        return None;
+    }
+    if tuning::few_queries_cycles(problem, work, chip)? >= forward_cycles(kind, work, chip).ok()?.0 {
+        return None;
+    }
+    let cache = match problem.sequences {
+        // Null lengths say that all slots are in use.
+        Sequences::Dense => Cache::new(View::new("lengths", 0, DType::I32, &[problem.sizes.sequences], &[0]).ok()?),
+        Sequences::Padded { start, end } => Cache { starts: Some(start), ..Cache::new(end) },
+        Sequences::Packed { .. } => return None,
+    };
+    let pass = Cached { problem: CachedProblem { attention: *problem, cache }, out: *out, lse: *lse };
+    cached(&pass, chip).ok().filter(|plan| plan.scratch_bytes <= MOST_SCRATCH_BYTES)
+}
