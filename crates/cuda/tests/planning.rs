@@ -62,7 +62,7 @@ proptest! {
         let ([batch, queries, keys, heads, key_heads], [dim, value_dim]) = (options.sizes, options.dims);
         let [forward, backward] = options.plans(&chip, true);
         let cuts_keys = kernels(&forward).iter().any(|kernel| kernel.starts_with("Attend"));
-        prop_assert!(forward.scratch_bytes <= if cuts_keys { SCRATCH_ALLOWANCE } else { 0 });
+        prop_assert!(forward.scratch_bytes <= usize::from(cuts_keys) * SCRATCH_ALLOWANCE);
         let gradients = 4 * batch * (queries * heads * (dim + 4) + keys * key_heads * (dim + value_dim));
         prop_assert!(backward.scratch_bytes <= gradients + SCRATCH_ALLOWANCE, "{} bytes", backward.scratch_bytes);
     }
