@@ -148,8 +148,8 @@ fn odd(_: Device) -> Named {
     let mut random = SmallRng::seed_from_u64(0);
     let workload = |turn: usize| {
         let (dim, causal) = ([128, 64, 128, 256][turn / 2 % 4], turn % 2 == 1);
-        // Lengths rise from about 200 to about 12,000.
-        let length = (200.0 * 1.4f64.powf(turn as f64 + random.random::<f64>())) as usize | 1;
+        // Lengths rise from about 200 to about 12,000, and start again.
+        let length = (200.0 * 1.4f64.powf((turn % 12) as f64 + random.random::<f64>())) as usize | 1;
         let batch = random.random_range(1..=(25_000 / length).clamp(1, 7));
         let group = [1, 1, 1, 3, 5][random.random_range(0..5)];
         let key_heads = random.random_range(5..=37usize).div_ceil(group);
@@ -157,7 +157,7 @@ fn odd(_: Device) -> Named {
         let name = format!("odd_b{batch}_s{length}_h{heads}_d{dim}_{mask}");
         (name, Attention { causal, key_heads, ..Attention::new([batch, length, heads, dim]) })
     };
-    (0..12).map(workload).collect()
+    (0..50).map(workload).collect()
 }
 
 /// Forward and backward, full and causal, on four sequences of 2048.
