@@ -224,9 +224,6 @@ pub struct Gates {
 }
 
 impl Gates {
-    /// The named barriers from this one on are no gates.
-    pub const FIRST_FREE_BARRIER: usize = 4;
-
     pub fn new(groups: usize, worker: Worker) -> Self {
         let gate = |group: I32| NamedBarrier { number: group + 1, threads: 2 * GROUP_THREADS };
         let is_last = worker.group.eq(groups - 1);

@@ -26,7 +26,8 @@ impl Range {
     /// Most blocks rescale nothing, which gains 4–6%. A top of 8 gains 1% more, for up to 22% more error.
     const NARROW: Self = Self { reference: 0.0, top: 2.0 };
 
-    /// f16 has no room below. In bf16 even sharply peaked rows stay within this, and values from 10⁻³⁰ to 10³⁰ fit the sums.
+    /// f16 has no room below. In bf16 even sharply peaked rows stay within this, and the sums still hold values from
+    /// 10⁻³⁰ to 10³⁰.
     const fn wide(half: Half) -> Self {
         match half {
             Half::F16 => Self { reference: 0.0, top: 15.5 },
@@ -174,12 +175,12 @@ impl Softmax {
                 factor.set(self.follow(row, Accumulator::across_row(largest, F32::max)));
             }
             self.note_offsets();
+            if self.trusts.constant().is_none() {
+                let has_no_reference = self.rows[0].limit.min(self.rows[1].limit).eq(f32::NEG_INFINITY);
+                self.trusts.set(!(warp::any(has_no_reference) | self.has_offsets | self.is_wary));
+            }
             when(self.has_offsets, || scores.update(|cell, score| score - self.rows[cell.half].offset));
         });
-        if self.trusts.constant().is_none() {
-            let has_no_reference = self.rows[0].limit.min(self.rows[1].limit).eq(f32::NEG_INFINITY);
-            self.trusts.set(!(warp::any(has_no_reference) | self.has_offsets | self.is_wary));
-        }
         rescale
     }
 
@@ -190,8 +191,8 @@ impl Softmax {
     }
 
     /// Rounds the weights of untracked `scores` into `weights`, trusting that no reference has to move. That saves a
-    /// third of a step's instructions, and half without totals. Returns whether the
-    /// warp was wrong: then nothing has been counted, and it must track and weigh these scores as usual.
+    /// third of a step's instructions, and half without totals. Returns whether the warp was wrong: then nothing has
+    /// been counted, and it must track and weigh these scores as usual.
     pub fn weigh_on_trust(&self, scores: &Accumulator, weights: &Fragments) -> Pred {
         let exact = Accumulator::new(scores.columns());
         exact.update(|cell, _| self.weight(&self.rows[cell.half], scores.at(cell)));
@@ -217,7 +218,8 @@ impl Softmax {
     pub fn summarize(&self) -> [RowSummary; 2] {
         self.rows.map(|row| {
             let total = Accumulator::across_row(row.total, |a, b| a + b);
-            let log_sum = total.log2() - row.shift;
+            // The logarithm is most exact near 1.
+            let log_sum = (total * (-self.range.reference).exp2()).log2() - (row.shift - self.range.reference);
             RowSummary {
                 inverse: inverse(total),
                 offset: row.offset.now(),

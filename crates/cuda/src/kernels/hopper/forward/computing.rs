@@ -94,18 +94,19 @@ impl<'a> Computation<'a> {
     /// Returns whether it has left its scores untracked.
     fn step(&self, gates: Gates) -> Pred {
         self.multiply(gates);
-        if self.block.ones.is_some() {
-            self.await_values(self.key_turn - 1);
-            let untracked = Pred::variable(true);
-            when(self.softmax.trusts, || untracked.set(self.softmax.weigh_on_trust(&self.scores, &self.weights)));
-            return untracked;
-        }
-        let rescale = self.softmax.track(&self.scores, false);
-        self.weigh();
-        self.await_values(self.key_turn - 1);
-        self.round_weights();
-        rescale.apply(&self.sums);
-        false.into()
+        let (await_values, untracked) = (|| self.await_values(self.key_turn - 1), Pred::variable(false));
+        let on_trust = || {
+            await_values();
+            untracked.set(self.softmax.weigh_on_trust(&self.scores, &self.weights));
+        };
+        branch(self.softmax.trusts, on_trust, || {
+            let rescale = self.softmax.track(&self.scores, false);
+            self.weigh();
+            await_values();
+            self.round_weights();
+            rescale.apply(&self.sums);
+        });
+        untracked
     }
 
     /// The last step of one item and the first of the next, as one.
@@ -208,7 +209,7 @@ impl<'a> Computation<'a> {
     /// Moves the references to untracked scores, and weighs those.
     fn settle(&self) {
         let has_sums = self.softmax.has_reference();
-        let rescale = self.softmax.track(&self.scores, false);
+        let rescale = self.softmax.track(&self.scores, true);
         when(has_sums, || rescale.apply(&self.sums));
         self.weigh();
         self.round_weights();

@@ -1,11 +1,9 @@
 //! The four warps that move data: one schedules and loads keys, one loads values, one loads queries, one stores outputs.
 
-use undivided_ptx::grid::NamedBarrier;
 use undivided_ptx::hopper::{self, elected};
-use undivided_ptx::{I32, branch, warp, when};
+use undivided_ptx::{I32, branch, when};
 
 use super::Block;
-use crate::kernels::hopper::pipeline::Gates;
 use crate::kernels::hopper::transfer::{self, Place};
 use crate::kernels::parts::geometry::{Batching, Side};
 use crate::kernels::parts::schedule::{Schedule, Scheme};
@@ -41,7 +39,7 @@ impl Block<'_> {
                     when(elected(), || (self.notes + slot.index * 4).store(note));
                 }
                 transfer::load(&slot, &[self.k], self.place(&item, step.column));
-                Self::let_first_loads_lead(turn);
+                self.let_first_loads_lead(turn);
                 turn.set(turn + 1);
             });
         });
@@ -56,7 +54,7 @@ impl Block<'_> {
             let first_turn = turn.now();
             self.walk.each_step(item, |step| {
                 let slot = self.values.slot(turn);
-                Self::let_first_loads_lead(turn);
+                self.let_first_loads_lead(turn);
                 // All buffers must be back by the last step, since this item borrows them again.
                 for group in (0..self.config.groups).filter(|_| self.config.borrows_values()) {
                     let is_needed = (turn - first_turn).eq((item.steps - 1).min(group));
@@ -73,18 +71,16 @@ impl Block<'_> {
         Place::new(self.config.features.batching, Side::Keys, &item.sequence, item.key_head, column)
     }
 
-    /// Copies are served in order, and the first product needs only queries and keys. So the three loading warps meet
-    /// once those are asked for.
-    fn let_first_loads_lead(turn: I32) {
-        let barrier = NamedBarrier { number: Gates::FIRST_FREE_BARRIER.into(), threads: 3 * warp::LANES };
-        when(turn.eq(0), || barrier.sync());
+    /// All blocks start at once, and the first product needs only queries and one block of keys. Later loads would
+    /// hold those up.
+    fn let_first_loads_lead(&self, turn: I32) {
+        when(turn.eq(0), || self.rows.slot(0.into(), 0).await_full());
     }
 
     pub fn load_queries(&self) {
         hopper::await_previous_launch();
         self.items.each(|turn, item| {
             self.rows.load(turn, item, &[self.q]);
-            Self::let_first_loads_lead(turn);
             when(self.shares(item.resumes), || self.handover.relay());
         });
     }
