@@ -37,6 +37,8 @@ pub struct Config {
     /// In a step.
     pub keys: usize,
     pub stages: usize,
+    /// Shared memory that a block takes even if it needs less, so that no multiprocessor gets more blocks than others.
+    pub least_bytes: usize,
     /// See [`multiply_add`].
     pub at_once: usize,
     /// See [`ReadOnce`](undivided_ptx::ampere::ReadOnce).
@@ -101,6 +103,7 @@ impl Config {
         undivided_ptx::build::<Arguments>("attention_cached", target, threads, |parameters, shared| {
             let q = self.shapes()[0].at(shared.take("queries", self.shapes()[0].bytes(), TileShape::ALIGNMENT));
             let ring = shared.take("keys and values", self.stages * self.stage_bytes(), TileShape::ALIGNMENT);
+            shared.take("unused", self.least_bytes.saturating_sub(self.shared_bytes()), 1);
             let Parameters { geometry, slots, schedule, .. } = parameters;
             let tiling = Tiling { group, rows: self.team.rows(), keys, batch_invariant };
             let schedule = Schedule { parameters: schedule, geometry, slots, features, tiling };

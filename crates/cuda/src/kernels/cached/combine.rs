@@ -3,7 +3,9 @@
 use std::f32::consts::LN_2;
 
 use undivided_ptx::launch::{Address, Kernel};
-use undivided_ptx::{F32, Float, I32, Pointer, Pred, SharedMemory, Target, for_range, grid, parameters, warp, when};
+use undivided_ptx::{
+    F32, Float, I32, Pointer, Pred, SharedMemory, Target, branch, for_range, grid, parameters, warp, when,
+};
 
 use crate::kernels::parts::geometry::GeometryArguments;
 use crate::kernels::plain::{self, THREADS, TensorArguments};
@@ -122,7 +124,7 @@ pub struct Config {
     pub packed: bool,
     /// A whole block shares a task's parts, in place of one warp.
     pub by_block: bool,
-    /// The parts that a warp loads at once.
+    /// The parts that a warp loads at once; a quarter of that where a row has no more.
     pub depth: usize,
 }
 
@@ -197,11 +199,18 @@ impl Config {
             let log_sum = number.lt(record.parts).select(log_sum, f32::NEG_INFINITY);
             Part::new([offset, log_sum], partial.values_at(place).index(column, 4).load_vector())
         };
-        for_range(grid::thread() / warp::LANES % warps, record.parts, warps * self.depth, |first| {
-            let parts: Vec<Part> = (0..self.depth).map(|turn| load(first + turn * warps)).chain([joined]).collect();
+        let add = |first: I32, depth: usize| {
+            let parts: Vec<Part> = (0..depth).map(|turn| load(first + turn * warps)).chain([joined]).collect();
             let union = Part::union(&parts, parameters.unit_log2);
             joined.registers().zip(union.registers()).for_each(|(variable, value)| variable.set(value));
-        });
+        };
+        let (own, shallow) = (grid::thread() / warp::LANES % warps, self.depth / 4);
+        // Loads beyond the last part take their time too.
+        branch(
+            (record.parts - 1).below(warps * shallow) & (shallow > 1),
+            || add(own, shallow),
+            || for_range(own, record.parts, warps * self.depth, |first| add(first, self.depth)),
+        );
         joined
     }
 }

@@ -13,14 +13,17 @@ use crate::plan::tensor::float;
 
 /// On a multiprocessor: two warps barely keep up with memory, and each block beyond three only adds parts to combine.
 const MOST_BLOCKS: usize = 3;
-/// With batch invariance blocks add no parts, and some find none to take.
-const MOST_INVARIANT_BLOCKS: usize = 4;
+/// With batch invariance blocks add no parts, and some find none to take. With small stages, three do not keep up.
+const MOST_LIGHT_BLOCKS: usize = 4;
 /// With up to 255 registers each, a multiprocessor holds this many warps.
 const MOST_WARPS: usize = 8;
 /// The system's share of shared memory, for each block.
 const RESERVED_BYTES: usize = 1024;
-/// With two, long caches take 5% longer; more than four gain nothing.
+/// More gain nothing.
 const MOST_STAGES: usize = 4;
+/// Where blocks are single warps. More only lengthen queues, in which some multiprocessors are served sooner: they end a
+/// fifth before the others, which costs 1%, and 10% where few blocks have any work.
+const LONE_STAGES: usize = 2;
 /// A warp's sums of this many bytes of each value take half of its registers in 16 bits, and leave room for split
 /// products in f32.
 const SLICE_BYTES: usize = 512;
@@ -55,6 +58,7 @@ pub fn choose(
         slices: (sizes.value_dim * element.bytes()).div_ceil(SLICE_BYTES).next_power_of_two(),
         keys: 32,
         stages: 2,
+        least_bytes: 0,
         at_once: if element == Float::Single { 2 } else { 0 },
         is_read_once: false,
         batch_invariant: problem.cache.batch_invariant,
@@ -100,13 +104,18 @@ fn room(chip: &Chip) -> usize {
     SharedMemory::MOST_BYTES.min(chip.shared_bytes as usize) + RESERVED_BYTES
 }
 
-/// `config` with as many stages as fit, and its blocks on a multiprocessor: the most that have two stages each.
+/// `config` with as many stages as fit and pay, and its blocks on a multiprocessor: the most that have two stages each.
 fn with_stages(config: attend::Config, chip: &Chip) -> Option<(attend::Config, usize)> {
     let bytes = |stages| attend::Config { stages, ..config }.shared_bytes() + RESERVED_BYTES;
-    let most = if config.batch_invariant { MOST_INVARIANT_BLOCKS } else { MOST_BLOCKS };
+    let is_small = config.warps() == 1 && 2 * config.stage_bytes() <= STAGE_BYTES;
+    let most = if config.batch_invariant || is_small { MOST_LIGHT_BLOCKS } else { MOST_BLOCKS };
     let blocks = (room(chip) / bytes(2)).clamp(1, most.min(MOST_WARPS / config.warps()));
-    let stages = (1..=MOST_STAGES).rev().find(|&stages| blocks * bytes(stages) <= room(chip))?;
-    Some((attend::Config { stages, ..config }, blocks))
+    let enough = if config.warps() == 1 && blocks >= MOST_BLOCKS { LONE_STAGES } else { MOST_STAGES };
+    let stages = (1..=enough).rev().find(|&stages| blocks * bytes(stages) <= room(chip))?;
+    // Uneven numbers of blocks cost up to a fifth. Half a share stays free, for the launches before and after.
+    let share = 2 * room(chip) / (2 * blocks + 1);
+    let least_bytes = if blocks >= MOST_BLOCKS { share - share % RESERVED_BYTES - RESERVED_BYTES } else { 0 };
+    Some((attend::Config { stages, least_bytes, ..config }, blocks))
 }
 
 /// Of one step of every tile. Packed sequences are taken to be one long one, and others of one query.
