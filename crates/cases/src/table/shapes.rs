@@ -42,6 +42,16 @@ fn heads_and_dims() -> Vec<Case> {
     // What must happen once, or the same way, in all slices of a wide head's columns.
     let bias = Some(Operand::new(F32, &[50, 50], Fill::normal(3, 1.0)));
     cases.push(Case { bias, dropout: 0.25, ..Case::new("dim/384_384/bias_and_dropout", [1, 50, 2, 384]).typed(F16) });
+    // Where several warps find the scores of one row.
+    for (dim, dtype) in [(128, Bf16), (256, F32), (320, Bf16)] {
+        let case = Case { key_heads: 1, ..Case::new(format!("dim/{dim}_{dim}"), [2, 70, 2, dim]).typed(dtype) };
+        let of_keys = Some(Operand::new(F32, &[1, 70], Fill::normal(4, 1.0)));
+        cases.extend([
+            case.named("packed").packed(&[75, 9], &[3, 133]).causal(),
+            Case { softcap: Some(5.0), dropout: 0.25, ..case.named("softcap_and_dropout") },
+            Case { bias: of_keys, deterministic: true, ..case.named("bias_of_keys") },
+        ]);
+    }
     cases
 }
 

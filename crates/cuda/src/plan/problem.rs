@@ -17,7 +17,7 @@ use crate::kernels::parts::scoring::ScoringArguments;
 use crate::kernels::parts::{Features, ProblemArguments};
 
 /// In f32, the smallest block of wider keys and values would not leave a card of 99 KB room to work.
-const MAX_DIM: usize = 512;
+pub const MAX_DIM: usize = 512;
 /// The most columns of a result that one launch sums. A thread's share of more would not fit its registers.
 pub const MAX_SLICE: usize = 256;
 /// Scales that can be folded into the exponent, with no danger that a score or a sink overflows by it.

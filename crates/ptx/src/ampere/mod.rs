@@ -51,9 +51,9 @@ pub fn await_copies_but(still_running: usize) {
     emit!("cp.async.wait_group {still_running};");
 }
 
-/// The warp stores 16 rows of 16-bit elements into `target`.
+/// The warp stores 16 rows into `target`. In f32 their columns keep the order of fragments.
 pub fn store(target: Operand, fragments: &Fragments) {
-    assert!(!target.transposed && fragments.element.bytes() == 2, "fragments are stored as they lie, in 16 bits");
+    assert!(!target.transposed, "fragments are stored as they lie");
     let [row, column] = Accumulator::origin();
     let places = [0, 1].map(|chunk| target.places(row, chunk.into(), column * 2));
     for (step, registers) in fragments.steps.iter().enumerate() {

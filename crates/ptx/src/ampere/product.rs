@@ -17,13 +17,15 @@ pub struct Operand {
     tile: SharedTile,
     /// The pairs of chunks before its first column.
     skipped: I32,
+    /// From each of its runs of 16 columns to the next, in such runs.
+    stride: usize,
     pub(super) transposed: bool,
     interleaved: bool,
 }
 
 impl From<SharedTile> for Operand {
     fn from(tile: SharedTile) -> Self {
-        Self { tile, skipped: 0.into(), transposed: false, interleaved: false }
+        Self { tile, skipped: 0.into(), stride: 1, transposed: false, interleaved: false }
     }
 }
 
@@ -36,12 +38,24 @@ impl Operand {
         Self { skipped, ..SharedTile { shape: TileShape { columns: count, ..tile.shape }, ..tile }.into() }
     }
 
+    /// The runs of 16 columns that `taker` gets if they are dealt to `takers`, a power of 2, in turn.
+    pub fn dealt(tile: SharedTile, taker: I32, takers: usize) -> Self {
+        let columns = tile.shape.columns;
+        assert!(takers.is_power_of_two() && columns.is_multiple_of(16 * takers), "{columns} columns for {takers}");
+        Self {
+            stride: takers,
+            skipped: Self::columns(tile, taker * 16, 16).skipped,
+            ..Self::columns(tile, 0, columns / takers)
+        }
+    }
+
     /// [`SharedTile::places`], from its first column and `byte` into each chunk.
     pub(super) fn places(self, row: I32, chunk: I32, byte: I32) -> impl Fn(usize, usize) -> SharedPointer {
         let known = self.skipped.constant().unwrap_or(0);
         let tile = SharedTile { address: self.tile.address + byte, ..self.tile };
         let place = tile.places(row, (self.skipped - known) * 2 + chunk);
-        move |rows, pairs| place(rows, known as usize + pairs)
+        let in_run = 16 * tile.shape.element.bytes() / Fragments::STEP_BYTES;
+        move |rows, pairs| place(rows, known as usize + pairs / in_run * in_run * self.stride + pairs % in_run)
     }
 
     pub fn transposed(self) -> Self {
@@ -97,6 +111,8 @@ type Loader<'a> = Box<dyn Fn(usize, usize) -> [I32; 4] + 'a>;
 pub enum Left<'a> {
     Registers(&'a [Fragments]),
     Shared(Operand),
+    /// Fragments that [`store`](super::store) has written.
+    Stored(Operand),
     /// Gives the 32 bits of a row that start at a byte.
     Words(&'a dyn Fn(I32, I32) -> I32),
 }
@@ -108,7 +124,7 @@ impl<'a> Left<'a> {
                 assert_eq!([fragments.len(), fragments[0].columns()], [strips, depth], "a left operand's extents");
                 Box::new(|step, strip| fragments[strip].steps[step])
             }
-            Self::Shared(operand) => {
+            Self::Shared(operand) | Self::Stored(operand) => {
                 assert_eq!(operand.extents(), [strips * Accumulator::ROWS, depth], "a left operand's extents");
                 operand.loader(operand.transposed)
             }
@@ -126,15 +142,15 @@ impl<'a> Left<'a> {
     }
 }
 
-/// `sums += left × right`. In f32, `right` is transposed or interleaved unless `left` is in registers.
+/// `sums += left × right`. In f32, `right` is transposed or interleaved unless `left` is fragments.
 ///
 /// In f32, `at_once` products of 16 × 16 × 16 are under way together, and at least one for each strip. They don't
 /// wait for each other, so without a limit the assembler starts them until it spills.
 pub fn multiply_add(sums: &[Accumulator], left: Left, right: Operand, at_once: usize) {
     let (element, [depth, columns]) = (right.tile.shape.element, right.extents());
     assert_eq!(sums[0].columns(), columns, "the columns of a sum and of its right operand");
-    let orders_agree =
-        element != Float::Single || (right.transposed || right.interleaved) != matches!(left, Left::Registers(_));
+    let orders_agree = element != Float::Single
+        || (right.transposed || right.interleaved) != matches!(left, Left::Registers(_) | Left::Stored(_));
     assert!(orders_agree, "the f32 operands of a product have their steps in different orders");
     let (left, right) = (left.loader(sums.len(), depth), right.loader(!right.transposed));
     if element == Float::Single {

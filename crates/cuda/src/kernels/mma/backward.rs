@@ -4,6 +4,9 @@
 //! Here products are too slow to compute the scores on both sides, so the keys' side can find dq as well: its warps
 //! lay their dSᵀ side by side in shared memory, and add pieces of dqᵀ = kᵀ·dSᵀ to f32 sums in scratch. The order of
 //! those additions varies from run to run.
+//!
+//! The sums of wide heads leave a warp registers for few rows, or for only one gradient. With *pooling*, warps lay all
+//! their P and dS in shared memory, and each then sums some columns of more rows. No score is then found twice.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -43,6 +46,8 @@ pub struct Config {
     /// In a block, and in the runs of it whose scores the registers hold.
     pub columns: usize,
     pub run: usize,
+    /// With pooling, the strips that each warp sums. The head dims are multiples of 16 for each of [`Self::summers`].
+    pub pooled_strips: Option<usize>,
     /// Buffers for blocks: one or two.
     pub stages: usize,
     /// Otherwise each step reads them from global memory: the last resort for the widest heads on small cards.
@@ -73,7 +78,29 @@ parameters! {
 
 impl Config {
     pub fn tiling(&self) -> Tiling {
-        Tiling { side: self.gradients.side(), rows: self.team.rows(), columns: self.columns }
+        Tiling { side: self.gradients.side(), rows: self.rows(), columns: self.columns }
+    }
+
+    pub fn pools(&self) -> bool {
+        self.pooled_strips.is_some()
+    }
+
+    /// The warps that find scores of the same rows, each in a run of its own.
+    pub fn scorers(&self) -> usize {
+        if self.pools() { self.columns / self.run } else { 1 }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.team.rows() / self.scorers()
+    }
+
+    pub fn summed_strips(&self) -> usize {
+        self.pooled_strips.unwrap_or(self.team.strips)
+    }
+
+    /// The warps that sum the same rows. They take turns through the head dim, 16 columns at a time.
+    pub fn summers(&self) -> usize {
+        self.team.warps * self.summed_strips() * Accumulator::ROWS / self.rows()
     }
 
     /// The columns of dq or dk, and of dv, that it sums.
@@ -89,26 +116,27 @@ impl Config {
     /// Those in shared memory. For dv alone nothing but k is kept.
     fn kept_shapes(&self) -> Vec<TileShape> {
         let count = usize::from(self.keeps_rows) * (1 + usize::from(self.gradients.wanted()[0]));
-        self.shapes(self.team.rows())[..count].to_vec()
+        self.shapes(self.rows())[..count].to_vec()
     }
 
-    /// Of dSᵀ.
+    /// Of what the warps pass each other: dS, and with pooling P beside it.
     fn exchange_shape(&self) -> TileShape {
-        TileShape { element: self.element, rows: self.team.rows(), columns: self.columns }
+        let count = if self.pools() { self.summed().iter().flatten().count() } else { self.adds_dq.into() };
+        TileShape { element: self.element, rows: self.rows(), columns: count * self.columns }
     }
 
-    /// Of one stage: its two tiles, its dSᵀ, and its queries' terms.
-    fn stage_bytes(&self) -> [usize; 3] {
+    /// The bytes and the number of each kind of buffer: a step's two tiles, its exchange, and its queries' terms.
+    fn buffers(&self) -> [[usize; 2]; 3] {
         [
-            self.shapes(self.columns).map(TileShape::bytes).iter().sum(),
-            self.exchange_shape().bytes() * usize::from(self.adds_dq),
-            self.gradients.side().pick(0, RowTerms::COUNT * 4 * self.columns),
+            [self.shapes(self.columns).map(TileShape::bytes).iter().sum(), self.stages],
+            [self.exchange_shape().bytes(), if self.pools() { 1 } else { self.stages }],
+            [self.gradients.side().pick(0, RowTerms::COUNT * 4 * self.columns), self.stages],
         ]
     }
 
     pub fn shared_bytes(&self) -> usize {
         let kept: usize = self.kept_shapes().into_iter().map(TileShape::bytes).sum();
-        kept + self.stages * self.stage_bytes().iter().sum::<usize>()
+        kept + self.buffers().map(|[bytes, count]| bytes * count).iter().sum::<usize>()
     }
 
     /// The dims and the queries in a warp's piece of dqᵀ: 32 of each, if that leaves a piece for every warp.
@@ -137,7 +165,7 @@ struct Block<'a> {
     parameters: &'a Parameters,
     walk: Walk<'a>,
     kept: Vec<SharedTile>,
-    /// The stages' buffers of each kind in [`Config::stage_bytes`].
+    /// Of each kind in [`Config::buffers`].
     buffers: [SharedPointer; 3],
 }
 
@@ -153,14 +181,25 @@ impl<'a> Block<'a> {
         let walk = Walk { problem: &parameters.problem, features: config.features, tiling: config.tiling() };
         let keep = |shape: TileShape| shape.at(shared.take("rows", shape.bytes(), TileShape::ALIGNMENT));
         let kept = config.kept_shapes().into_iter().map(keep).collect();
-        let buffers =
-            config.stage_bytes().map(|bytes| shared.take("stages", config.stages * bytes, TileShape::ALIGNMENT));
+        let buffers = config.buffers().map(|[bytes, count]| shared.take("stages", count * bytes, TileShape::ALIGNMENT));
         Self { config, parameters, walk, kept, buffers }
+    }
+
+    /// The tile's first row whose scores this warp finds.
+    fn scored_row(&self) -> I32 {
+        warp::index() / self.config.scorers() * self.config.team.warp_rows()
+    }
+
+    /// The tile's first row that this warp sums, and its place among those that do.
+    fn summed_place(&self) -> [I32; 2] {
+        let (down, across) = warp::index().div_rem(self.config.summers());
+        [down * (self.config.summed_strips() * Accumulator::ROWS), across]
     }
 
     fn stage(&self, index: I32) -> Stage {
         let (config, shapes) = (self.config, self.config.shapes(self.config.columns));
-        let [tiles, exchange, terms] = from_fn(|kind| self.buffers[kind] + index * config.stage_bytes()[kind]);
+        let offsets = config.buffers().map(|[bytes, count]| if count > 1 { index * bytes } else { 0.into() });
+        let [tiles, exchange, terms] = from_fn(|kind| self.buffers[kind] + offsets[kind]);
         Stage {
             streamed: [shapes[0].at(tiles), shapes[1].at(tiles + shapes[0].bytes())],
             exchange: config.exchange_shape().at(exchange),
@@ -191,16 +230,15 @@ impl<'a> Computation<'a> {
             let rows = Patch::new(side, item.sequence, item.head, [strip.row, 0.into()]).rows();
             (strip, (side == Side::Queries).then(|| Terms::OfRows(rows.map(of_query))))
         };
-        let strips = config.team.strips(walk, item).into_iter().map(with_terms).collect();
-        let sums =
-            config.summed().map(|summed| summed.map(|range| (range.start, zeros(config.team.strips, range.len()))));
+        let strips = config.team.strips(walk, item, block.scored_row()).into_iter().map(with_terms).collect();
+        let open = |range: Range<usize>| (range.start, zeros(config.summed_strips(), range.len() / config.summers()));
+        let sums = config.summed().map(|summed| summed.map(open));
         Self { block, item, side, cursor: Cursor::new(*walk, item), strips, sums }
     }
 
     fn run(&self) {
         let (Block { config, parameters, kept, .. }, cursor) = (self.block, &self.cursor);
-        let has_two_stages = config.stages == 2;
-        let index = if has_two_stages { I32::variable(0) } else { 0.into() };
+        let index = if config.stages == 2 { I32::variable(0) } else { 0.into() };
         when(cursor.has_step, || {
             // The previous item may still be read.
             grid::sync_block();
@@ -211,33 +249,72 @@ impl<'a> Computation<'a> {
             await_copies();
             grid::sync_block();
         });
-        let step = || {
-            let (step, stage) = (cursor.step(), self.block.stage(index));
-            cursor.advance();
-            if has_two_stages {
-                index.set(index ^ 1);
-                when(cursor.has_step, || self.load_step(index));
-            }
-            let has_offsets = self.has_offsets(&stage);
-            match config.run < config.columns {
-                true => {
-                    for_range(0, config.columns, config.run, |first| self.compute(step, &stage, has_offsets, first))
+        repeat_while(|| cursor.has_step, || if config.pools() { self.pooled_step(index) } else { self.step(index) });
+        self.finish();
+    }
+
+    /// Each warp sums the rows whose scores it has found, straight from its registers.
+    fn step(&self, index: I32) {
+        let (config, step, stage) = (self.block.config, self.cursor.step(), self.block.stage(index));
+        self.cursor.advance();
+        self.load_next_if(config.stages == 2, index);
+        let has_offsets = self.has_offsets(&stage);
+        let compute = |first| {
+            self.differentiate(step, &stage, has_offsets, first, |at, lefts| {
+                let Some((column, sums)) = &self.sums[at] else { return };
+                let right = Operand::columns(stage.streamed[at].rows(first, config.run), *column, sums[0].columns());
+                let add = || multiply_add(sums, Left::Registers(lefts), right, config.at_once);
+                // Mixed with the next product, that for dv would spill.
+                if at == 1 {
+                    apart(add)
+                } else {
+                    add()
                 }
-                false => self.compute(step, &stage, has_offsets, 0.into()),
-            }
+                if at == 0 && config.adds_dq {
+                    self.exchange(&stage, at, first, lefts);
+                }
+            })
+        };
+        if config.run < config.columns {
+            for_range(0, config.columns, config.run, compute)
+        } else {
+            compute(0.into())
+        }
+        await_copies();
+        grid::sync_block();
+        self.load_next_if(config.stages == 1, index);
+        if config.adds_dq {
+            self.add_to_dq(step, &stage);
+        }
+        if config.stages == 1 {
             await_copies();
             grid::sync_block();
-            when(cursor.has_step & !has_two_stages, || self.load_step(index));
-            if config.adds_dq {
-                self.add_to_dq(step, &stage);
-            }
-            if !has_two_stages {
-                await_copies();
-                grid::sync_block();
-            }
-        };
-        repeat_while(|| cursor.has_step, step);
-        self.finish();
+        }
+    }
+
+    fn pooled_step(&self, index: I32) {
+        let (config, step, stage) = (self.block.config, self.cursor.step(), self.block.stage(index));
+        self.cursor.advance();
+        let (has_offsets, first) = (self.has_offsets(&stage), warp::index() % config.scorers() * config.run);
+        self.differentiate(step, &stage, has_offsets, first, |at, lefts| self.exchange(&stage, at, first, lefts));
+        grid::sync_block();
+        self.load_next_if(config.stages == 2, index);
+        let [row, across] = self.block.summed_place();
+        for (at, sums) in self.sums.iter().enumerate() {
+            let Some((_, sums)) = sums else { continue };
+            let rows = stage.exchange.rows(row, sums.len() * Accumulator::ROWS);
+            let left = Left::Stored(Operand::columns(rows, at * config.columns, config.columns));
+            multiply_add(sums, left, Operand::dealt(stage.streamed[at], across, config.summers()), config.at_once);
+        }
+        if config.stages == 1 {
+            grid::sync_block();
+        }
+        self.load_next_if(config.stages == 1, index);
+        if config.adds_dq {
+            self.add_to_dq(step, &stage);
+        }
+        await_copies();
+        grid::sync_block();
     }
 
     /// The item's rows of a tensor on its side.
@@ -266,6 +343,14 @@ impl<'a> Computation<'a> {
         }
     }
 
+    /// Goes on to the next stage, and starts to load it if a step is left.
+    fn load_next_if(&self, is_due: bool, index: I32) {
+        if is_due && self.block.config.stages == 2 {
+            index.set(index ^ 1);
+        }
+        when(self.cursor.has_step & is_due, || self.load_step(index));
+    }
+
     /// Whether any of a stage's queries has an offset, if queries are columns.
     fn has_offsets(&self, stage: &Stage) -> Pred {
         let columns = self.side.pick(0, self.block.config.columns);
@@ -273,36 +358,46 @@ impl<'a> Computation<'a> {
         warp::any((0..columns).step_by(warp::LANES).fold(false.into(), |any: Pred, first| any | offset(first).ne(0.0)))
     }
 
-    /// Works on the run of a step that starts at its column `first`.
-    fn compute(&self, step: Step, stage: &Stage, has_offsets: Pred, first: I32) {
+    /// The warp's rows of a kept tensor, times the run of its streamed counterpart that starts at `first`.
+    fn product(&self, at: usize, stage: &Stage, first: I32) -> Vec<Accumulator> {
         let Block { config, parameters, kept, .. } = self.block;
-        let (Config { element, team, run, at_once, features, .. }, problem) = (*config, &parameters.problem);
-        let (streamed, column) = (stage.streamed.map(|tile| tile.rows(first, run)), step.column + first);
+        let tokens = self.own(&parameters.kept[at], self.item.sequence.batch);
+        let word = |row, byte| tokens.word(config.element, self.strips[0].0.row + row, byte);
+        let own_rows = |tile: &SharedTile| tile.rows(self.block.scored_row(), config.team.warp_rows());
+        let left = kept.get(at).map_or(Left::Words(&word), |tile| Left::Shared(own_rows(tile).into()));
+        let (result, right) = (zeros(config.team.strips, config.run), stage.streamed[at].rows(first, config.run));
+        let multiply = || multiply_add(&result, left, Operand::from(right).transposed(), config.at_once);
+        // The assembler would start a narrow run's many loads during dropout's long arithmetic, and spill.
+        if config.pools() && config.features.dropout {
+            apart(multiply)
+        } else {
+            multiply()
+        }
+        result
+    }
+
+    /// Works on the run of a step that starts at its column `first`. `take` gets the left operand of each of the
+    /// sums, with that sum's index: P for dv, then dS for dq or dk.
+    fn differentiate(
+        &self,
+        step: Step,
+        stage: &Stage,
+        has_offsets: Pred,
+        first: I32,
+        take: impl Fn(usize, &[Fragments]),
+    ) {
+        let Block { config, parameters, .. } = self.block;
+        let (Config { element, run, features, .. }, problem) = (*config, &parameters.problem);
+        let column = step.column + first;
         let patch = |strip: &Strip| Patch::new(self.side, self.item.sequence, step.head, [strip.row, column]);
         let of_columns = Terms::OfColumns { arrays: stage.terms.map(|array| array + first * 4), has_offsets };
-        let product = |at: usize| {
-            let tokens = self.own(&parameters.kept[at], self.item.sequence.batch);
-            let word = |row, byte| tokens.word(element, self.strips[0].0.row + row, byte);
-            let left = kept.get(at).map_or(Left::Words(&word), |&tile| Left::Shared(team.own_rows(tile).into()));
-            let result = zeros(team.strips, run);
-            multiply_add(&result, left, Operand::from(streamed[at]).transposed(), at_once);
-            result
-        };
         let rounded = |values: &Accumulator, change: &dyn Fn(Cell, F32) -> F32| {
             let fragments = Fragments::new(element, run);
             fragments.round_from(values, change);
             fragments
         };
-        let add_to = |at: usize, (first, sums): &(usize, Vec<Accumulator>), left: &[Fragments]| {
-            multiply_add(
-                sums,
-                Left::Registers(left),
-                Operand::columns(streamed[at], *first, sums[0].columns()),
-                at_once,
-            );
-        };
 
-        let scores = product(0);
+        let scores = self.product(0, stage, first);
         let mut strips = Vec::new();
         for ((strip, terms), scores) in self.strips.iter().zip(&scores) {
             let (scoring, terms) =
@@ -313,23 +408,29 @@ impl<'a> Computation<'a> {
                 Probabilities::new(problem, features, (&scoring, scores), known, edges, || patch(strip));
             strips.push((strip, terms, scores, probabilities));
         }
-        if let Some(sums) = &self.sums[1] {
+        if self.sums[1].is_some() {
             let each = strips.iter().map(|(.., scores, of)| rounded(scores, &|cell, value| of.if_kept(cell, value)));
-            // Mixed with the next product, this one would spill.
-            apart(|| add_to(1, sums, &each.collect::<Vec<_>>()));
+            take(1, &each.collect::<Vec<_>>());
+        }
+        if self.sums[0].is_none() {
+            return;
         }
 
-        let Some(sums) = &self.sums[0] else { return };
         let mut lefts = Vec::new();
-        for ((strip, terms, _, probabilities), gradients) in strips.iter().zip(product(1)) {
+        for ((strip, terms, _, probabilities), gradients) in strips.iter().zip(self.product(1, stage, first)) {
             probabilities.differentiate(&gradients, &terms.each(RowTerms::DELTA, &gradients));
             config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &patch(strip), &gradients));
             lefts.push(rounded(&gradients, &|cell, gradient| probabilities.through_softcap(cell, gradient)));
         }
-        add_to(0, sums, &lefts);
-        for ((strip, _), left) in self.strips.iter().zip(&lefts).filter(|_| config.adds_dq) {
-            let rows = stage.exchange.rows(strip.row - self.item.row, Accumulator::ROWS);
-            ampere::store(Operand::columns(rows, first, run), left);
+        take(0, &lefts);
+    }
+
+    /// Lays the warp's left operand of a sum where all warps can read it.
+    fn exchange(&self, stage: &Stage, at: usize, first: I32, lefts: &[Fragments]) {
+        let config = self.block.config;
+        for (strip, left) in lefts.iter().enumerate() {
+            let rows = stage.exchange.rows(self.block.scored_row() + strip * Accumulator::ROWS, Accumulator::ROWS);
+            ampere::store(Operand::columns(rows, first + at * config.columns, config.run), left);
         }
     }
 
@@ -371,8 +472,14 @@ impl<'a> Computation<'a> {
         for ((sums, target), factor) in self.sums.iter().zip(&parameters.gradients).zip(factors) {
             let Some((first, sums)) = sums else { continue };
             let target = self.own(target, self.item.part * parameters.batch + self.item.sequence.batch);
-            for ((strip, _), sums) in self.strips.iter().zip(sums) {
-                target.store(element, [strip.row, (*first).into()], sums, [factor; 2]);
+            let ([row, across], summers) = (self.block.summed_place(), config.summers());
+            for (strip, sums) in sums.iter().enumerate() {
+                let (row, each) =
+                    (self.item.row + row + strip * Accumulator::ROWS, if summers == 1 { sums.columns() } else { 16 });
+                for column in (0..sums.columns()).step_by(each) {
+                    let corner = [row, across * each + (first + column * summers)];
+                    target.store(element, corner, &sums.part(column, each), [factor; 2]);
+                }
             }
         }
     }

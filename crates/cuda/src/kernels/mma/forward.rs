@@ -95,7 +95,7 @@ impl<'a> Computation<'a> {
             weights::open_rows(walk.problem, config.features, &softmax, item);
             (strip, softmax)
         };
-        let strips = config.team.strips(&walk, item).into_iter().map(open).collect();
+        let strips = config.team.strips(&walk, item, config.team.own_row()).into_iter().map(open).collect();
         let out = zeros(config.team.strips, config.value_dim);
         Self { config, parameters, tiles, item, cursor: Cursor::new(walk, item), strips, out }
     }
@@ -127,7 +127,8 @@ impl<'a> Computation<'a> {
         grid::sync_block();
         self.parameters.v.of(sequence.batch, sequence.keys, key_head).start_load(team, v, step.column);
         let scores = zeros(team.strips, keys);
-        multiply_add(&scores, Left::Shared(team.own_rows(q).into()), Operand::from(k).transposed(), at_once);
+        let queries = q.rows(team.own_row(), team.warp_rows());
+        multiply_add(&scores, Left::Shared(queries.into()), Operand::from(k).transposed(), at_once);
 
         await_copies();
         grid::sync_block();

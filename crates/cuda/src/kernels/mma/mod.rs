@@ -7,7 +7,7 @@ pub mod backward;
 pub mod forward;
 pub mod tokens;
 
-use undivided_ptx::{Accumulator, I32, SharedTile, warp};
+use undivided_ptx::{Accumulator, I32, warp};
 
 use super::parts::masking::ClearColumns;
 use super::parts::walk::{Item, Walk};
@@ -46,14 +46,11 @@ impl Team {
         warp::index() * self.warp_rows()
     }
 
-    fn own_rows(self, tile: SharedTile) -> SharedTile {
-        tile.rows(self.own_row(), self.warp_rows())
-    }
-
-    fn strips(self, walk: &Walk, item: &Item) -> Vec<Strip> {
+    /// This warp's, from the tile's row `first`.
+    fn strips(self, walk: &Walk, item: &Item, first: I32) -> Vec<Strip> {
         let band = walk.problem.geometry.band(walk.features.bounds, walk.tiling.side, &item.sequence);
         let strip = |index: usize| {
-            let (row, clear) = (item.row + self.own_row() + index * Accumulator::ROWS, ClearColumns::unset());
+            let (row, clear) = (item.row + first + index * Accumulator::ROWS, ClearColumns::unset());
             clear.set(&band, row);
             Strip { row, clear }
         };

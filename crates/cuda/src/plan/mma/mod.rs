@@ -2,13 +2,15 @@
 
 mod tuning;
 
+use std::cell::LazyCell;
+
 use undivided_core::Result;
 use undivided_core::attention::{Forward, Problem};
 use undivided_ptx::launch::{Address, Launch};
 
 use super::backward::{Outline, Sides};
 use super::draft::{self, Draft};
-use super::problem::{self, Kind, MAX_SLICE};
+use super::problem::{self, Kind, MAX_DIM, MAX_SLICE};
 use super::schedule::{self, Division, Work};
 use super::tensor::Tensor;
 use super::{Chip, Plan};
@@ -59,32 +61,54 @@ pub fn forward_cycles(kind: &Kind, work: &Work, chip: &Chip) -> Option<(f32, Til
     Some((timed.iter().map(|(_, times)| times.whole).sum(), timed.last()?.0.tiling()))
 }
 
-/// The main launches of the backward pass: the keys' side, then the queries' side unless that has found dq too.
-pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
-    let (pass, chip, mut launches) = (sides.pass, sides.draft.chip, Vec::new());
-    let (problem, sizes, of_keys) = (&pass.problem, &pass.problem.sizes, Kind::new(&pass.problem, Side::Keys)?);
+/// A backward kernel. It is launched for each slice of its gradients' columns.
+#[derive(Clone)]
+struct Choice {
+    config: backward::Config,
+    times: tuning::Times,
+    slices: Vec<[usize; 2]>,
+}
+
+fn faster(one: Option<Vec<Choice>>, other: Option<Vec<Choice>>) -> Option<Vec<Choice>> {
+    let cycles = |way: &[Choice]| way.iter().map(|choice| choice.times.whole * choice.slices.len() as f32).sum::<f32>();
+    one.into_iter().chain(other).min_by(|one, other| cycles(one).total_cmp(&cycles(other)))
+}
+
+/// The kernels of the keys' side, then that of the queries' side unless they have found dq too.
+fn choose(sides: &Sides) -> Result<Vec<Choice>> {
+    let (problem, chip) = (&sides.pass.problem, sides.draft.chip);
+    let kinds = [Kind::new(problem, Side::Queries)?, Kind::new(problem, Side::Keys)?];
+    let bias_of = |gradients| sides.bias_of(gradients).map(|bias| bias.kind);
     // The f32 copy of dq has no padding.
-    let may_add_dq = !pass.deterministic && sizes.dim == of_keys.dim && sides.bias_of(Gradients::Queries).is_none();
-    let mut has_dq = false;
-    let key_launches = tuning::key_launches(&of_keys, sides.bias_of(Gradients::Keys).map(|bias| bias.kind));
-    for &gradients in key_launches.iter().chain(&[Gradients::Queries]) {
-        if gradients == Gradients::Queries && has_dq {
-            break;
-        }
+    let may_add_dq =
+        !sides.pass.deterministic && problem.sizes.dim == kinds[0].dim && bias_of(Gradients::Queries).is_none();
+    let choice = |gradients: Gradients, pools: bool| {
+        let (kind, work) = (gradients.side().pick(&kinds[0], &kinds[1]), Work::new(problem, gradients.side()));
+        let width = if gradients == Gradients::Values { kind.value_dim } else { kind.dim };
+        let is_whole = pools || width <= MAX_SLICE;
+        let slices = if is_whole { vec![[0, MAX_DIM]] } else { slices(width).collect() };
+        let wish = tuning::Wish { gradients, slice: slices[0], may_add_dq, bias_gradient: bias_of(gradients) };
+        let (config, times) = if pools { tuning::pooled } else { tuning::backward }(kind, &work, chip, wish)?;
+        Some(Choice { config, times, slices })
+    };
+    let of = |all: &[Gradients], pools| all.iter().map(|&gradients| choice(gradients, pools)).collect::<Option<_>>();
+    let queries = LazyCell::new(|| faster(of(&[Gradients::Queries], false), of(&[Gradients::Queries], true)));
+    let with_dq =
+        |keys: Vec<Choice>| Some(if keys[0].config.adds_dq { keys } else { [keys, queries.clone()?].concat() });
+    let unpooled = of(tuning::key_launches(&kinds[1], bias_of(Gradients::Keys)), false).and_then(with_dq);
+    faster(unpooled, of(&[Gradients::KeysAndValues], true).and_then(with_dq)).ok_or_else(|| kinds[1].does_not_fit(chip))
+}
+
+/// The main launches of the backward pass.
+pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
+    let (problem, chip, mut launches) = (&sides.pass.problem, sides.draft.chip, Vec::new());
+    for Choice { config, times, slices } in choose(sides)? {
+        let gradients = config.gradients;
         let (kind, work) = (Kind::new(problem, gradients.side())?, Work::new(problem, gradients.side()));
-        let mut slices: Vec<_> =
-            slices(if gradients == Gradients::Values { kind.value_dim } else { kind.dim }).collect();
-        if gradients == Gradients::KeysAndValues {
-            slices = vec![[0, MAX_SLICE]];
-        }
-        let bias_gradient = sides.bias_of(gradients).map(|bias| bias.kind);
-        let wish = tuning::Wish { gradients, slice: slices[0], may_add_dq, bias_gradient };
-        let (config, times) = tuning::backward(&kind, &work, chip, wish).ok_or_else(|| kind.does_not_fit(chip))?;
         let outline = Outline { gradients, tiling: config.tiling(), kind, longest: times.longest, counted: false };
         let operands = sides.operands(&outline, &work, times.fair_share)?;
         if config.adds_dq {
             sides.add_up_queries(Order::Squares(kind.dim));
-            has_dq = true;
         }
         let [kept, streamed, targets] = [operands.kept, operands.streamed, operands.targets]
             .map(|pair| pair.map(|tensor| tensor.token_arguments()));
@@ -92,7 +116,7 @@ pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
             kept,
             streamed,
             gradients: targets,
-            batch: sizes.batch as i32,
+            batch: problem.sizes.batch as i32,
             problem: sides.arguments,
             schedule: operands.schedule,
             row_terms: sides.row_terms,
@@ -100,7 +124,7 @@ pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
             query_sums: sides.query_sums,
         };
         for slice in slices {
-            let bias_gradient = bias_gradient.filter(|_| slice[0] == 0);
+            let bias_gradient = config.bias_gradient.filter(|_| slice[0] == 0);
             let config = backward::Config { slice, bias_gradient, scheme: operands.scheme, ..config };
             let blocks = blocks(problem, &operands.schedule, chip);
             launches.push(draft::launch(Variant::MmaBackward(config), blocks, &arguments));

@@ -1,6 +1,8 @@
 //! The model from which the mma kernels' tiles are chosen. Times are cycles of one multiprocessor of an H100; on
 //! cards with slower products, loads matter less and the same tiles do no harm.
 
+use std::ops::Range;
+
 use undivided_ptx::{Accumulator, Float, SharedMemory};
 
 use crate::kernels::mma::{Team, backward, forward};
@@ -22,7 +24,7 @@ const PRODUCT_CYCLES: f32 = 1.6;
 const LOAD_CYCLES: f32 = 4.0;
 /// Bytes that copies and atomic additions move in a cycle.
 const COPY_RATE: f32 = 64.0;
-const ADDITION_RATE: f32 = 32.0;
+const ADDITION_RATE: f32 = 24.0;
 /// What a barrier costs each warp, and what a run of scores costs it beside its products.
 const BARRIER_CYCLES: f32 = 10.0;
 const RUN_CYCLES: f32 = 15.0;
@@ -45,6 +47,17 @@ const SPLIT_REGISTERS: [(usize, usize); 2] = [(4, 84), (2, 40)];
 const RESERVED_BYTES: usize = 1024;
 
 const WIDTHS: [usize; 4] = [128, 64, 32, 16];
+/// The teams that pool their scores, with the columns of a block and of each warp's run.
+const POOLS: [(Team, usize, usize); 8] = [
+    (Team { warps: 8, strips: 2 }, 128, 32),
+    (Team { warps: 8, strips: 2 }, 64, 32),
+    (Team { warps: 8, strips: 2 }, 32, 16),
+    (Team { warps: 8, strips: 1 }, 64, 32),
+    (Team { warps: 8, strips: 1 }, 64, 16),
+    (Team { warps: 8, strips: 1 }, 32, 16),
+    (Team { warps: 4, strips: 2 }, 64, 32),
+    (Team { warps: 4, strips: 1 }, 32, 16),
+];
 
 /// Tries teams that have a warp for each of a multiprocessor's four schedulers, then smaller ones.
 fn with_teams<T>(choose: impl Fn(&[Team]) -> Option<T>) -> Option<T> {
@@ -123,10 +136,10 @@ pub fn forward(kind: &Kind, work: &Work, chip: &Chip) -> Option<(forward::Config
     with_teams(|teams| fastest(teams.iter().flat_map(|&team| WIDTHS.map(|keys| timed(team, keys))).flatten()))
 }
 
-/// The launches on the keys' side: dk and dv go together where both fit beside the narrowest run of scores.
+/// Those of the keys' side without pooling: dk and dv go together where both fit beside the narrowest run of scores.
 pub fn key_launches(kind: &Kind, bias_gradient: Option<BiasGradient>) -> &'static [Gradients] {
     let registers =
-        backward_registers(kind, Gradients::KeysAndValues, bias_gradient, [1, kind.dim + kind.value_dim, 16]);
+        backward_registers(kind, Gradients::KeysAndValues, bias_gradient, [1, 16], (kind.dim + kind.value_dim) / 2);
     let fits = at_once(kind, 1, registers, false).is_some() && kind.dim.max(kind.value_dim) <= MAX_SLICE;
     if fits { &[Gradients::KeysAndValues] } else { &[Gradients::Keys, Gradients::Values] }
 }
@@ -140,48 +153,16 @@ pub struct Wish {
     pub bias_gradient: Option<BiasGradient>,
 }
 
-/// Of a thread with `strips`, which sums `summed` columns and holds the scores of `run`.
-fn backward_registers(
-    kind: &Kind,
-    gradients: Gradients,
-    bias_gradient: Option<BiasGradient>,
-    [strips, summed, run]: [usize; 3],
-) -> usize {
-    let has_first = gradients.wanted()[0];
-    let copies = 1 + usize::from(has_first) + usize::from(has_first && kind.features.softcap);
-    let extra = extra_registers(kind, run / 2) + bias_gradient.map_or(0, |_| 16);
-    strips * ((summed + copies * run) / 2 + gradients.side().pick(6, 0)) + extra + BACKWARD_REGISTERS
-}
-
-/// `config` with its products at once, if it fits the registers.
-fn within_registers(kind: &Kind, config: backward::Config) -> Option<backward::Config> {
-    let (strips, summed) = (config.team.strips, config.summed().into_iter().flatten().map(|summed| summed.len()).sum());
-    let registers = backward_registers(kind, config.gradients, config.bias_gradient, [strips, summed, config.run]);
-    Some(backward::Config { at_once: at_once(kind, strips, registers, (strips, config.run) == (1, 16))?, ..config })
-}
-
-fn backward_step(config: &backward::Config) -> [f32; 2] {
-    let backward::Config { element, dim, value_dim, team, columns, run, .. } = *config;
-    let product = |extents, loads_left| product_cycles(element, team.strips, extents, loads_left);
-    let depth = dim + value_dim * usize::from(config.gradients.wanted()[0]);
-    let sums: f32 = config.summed().into_iter().flatten().map(|summed| product([run, summed.len()], false)).sum();
-    let of_run = product([depth, run], true) + sums + team.strips as f32 * RUN_CYCLES;
-    let of_warp = (columns / run) as f32 * of_run + (3 - config.stages) as f32 * BARRIER_CYCLES;
-    let busy = team.warps as f32 * of_warp + (columns * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
-    if !config.adds_dq {
-        return [busy, if config.stages == 1 { COPY_LATENCY } else { 0.0 }];
+impl Wish {
+    fn can_add_dq(&self, kind: &Kind) -> bool {
+        let has_dk = self.gradients.side() == Side::Keys && self.gradients.wanted()[0];
+        self.may_add_dq && has_dk && kind.element != Float::Single && kind.dim <= self.slice[1]
     }
-    let [dims, queries] = config.piece();
-    let pieces = (dim / dims * (columns / queries)).next_multiple_of(team.warps) as f32;
-    let dq = pieces * product_cycles(element, dims / Accumulator::ROWS, [team.rows(), queries], true);
-    [busy + dq + (4 * dim * columns) as f32 / ADDITION_RATE, 0.0]
-}
 
-/// The fastest tiles for `work`, by the model. They add to dq if that is allowed and fits.
-pub fn backward(kind: &Kind, work: &Work, chip: &Chip, wish: Wish) -> Option<(backward::Config, Times)> {
-    let (Kind { element, dim, value_dim, features }, Wish { gradients, slice, bias_gradient, .. }) = (*kind, wish);
-    let choose = |teams: &[Team], adds_dq, keeps_rows| {
-        let config = |team, columns, run, stages| backward::Config {
+    /// With all columns in one run, and the rows in shared memory.
+    fn config(&self, kind: &Kind, team: Team, columns: usize, stages: usize, adds_dq: bool) -> backward::Config {
+        let (Kind { element, dim, value_dim, features }, Self { gradients, slice, bias_gradient, .. }) = (*kind, *self);
+        backward::Config {
             element,
             dim,
             value_dim,
@@ -190,26 +171,97 @@ pub fn backward(kind: &Kind, work: &Work, chip: &Chip, wish: Wish) -> Option<(ba
             adds_dq,
             team,
             columns,
-            run,
+            run: columns,
+            pooled_strips: None,
             stages,
-            keeps_rows,
+            keeps_rows: true,
             scheme: Scheme::default(),
             bias_gradient,
             at_once: 0,
             features,
-        };
-        let widest_run = |team, columns, stages| {
-            let mut runs = WIDTHS.into_iter().filter(|&run| run <= columns);
-            runs.find_map(|run| within_registers(kind, config(team, columns, run, stages)))
-        };
+        }
+    }
+}
+
+/// Of a thread that holds `sums`, and the scores of `run` in each of `strips`.
+fn backward_registers(
+    kind: &Kind,
+    gradients: Gradients,
+    bias_gradient: Option<BiasGradient>,
+    [strips, run]: [usize; 2],
+    sums: usize,
+) -> usize {
+    let has_first = gradients.wanted()[0];
+    let copies = 1 + usize::from(has_first) + usize::from(has_first && kind.features.softcap);
+    let extra = extra_registers(kind, run / 2) + bias_gradient.map_or(0, |_| 16);
+    sums + strips * (copies * run / 2 + gradients.side().pick(6, 0)) + extra + BACKWARD_REGISTERS
+}
+
+/// `config` with its products at once, if it fits the registers.
+fn within_registers(kind: &Kind, config: backward::Config) -> Option<backward::Config> {
+    let backward::Config { gradients, bias_gradient, team, run, .. } = config;
+    let summed: usize = config.summed().into_iter().flatten().map(|summed| summed.len()).sum();
+    let sums = summed * config.rows() / team.threads();
+    let registers = backward_registers(kind, gradients, bias_gradient, [team.strips, run], sums);
+    let is_smallest = (team.strips, run) == (1, 16) && (!config.pools() || registers <= REGISTERS);
+    Some(backward::Config { at_once: at_once(kind, team.strips, registers, is_smallest)?, ..config })
+}
+
+fn backward_step(config: &backward::Config) -> [f32; 2] {
+    let backward::Config { element, dim, value_dim, team, columns, run, .. } = *config;
+    let depth = dim + value_dim * usize::from(config.gradients.wanted()[0]);
+    let of_run = product_cycles(element, team.strips, [depth, run], true) + team.strips as f32 * RUN_CYCLES;
+    // A store to shared memory takes as long as a load.
+    let pooling = LOAD_CYCLES * (team.strips * run * element.bytes() / 32 * usize::from(config.pools())) as f32;
+    let sum = |summed: Range<usize>| {
+        let extents = [columns, summed.len() / config.summers()];
+        pooling + product_cycles(element, config.summed_strips(), extents, config.pools())
+    };
+    let sums: f32 = config.summed().into_iter().flatten().map(sum).sum();
+    let barriers = 3 - config.stages + usize::from(config.pools());
+    let of_warp = (columns / run / config.scorers()) as f32 * of_run + sums + barriers as f32 * BARRIER_CYCLES;
+    let busy = team.warps as f32 * of_warp + (columns * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
+    if !config.adds_dq {
+        return [busy, if config.stages == 1 { COPY_LATENCY } else { 0.0 }];
+    }
+    let [dims, queries] = config.piece();
+    let pieces = (dim / dims * (columns / queries)).next_multiple_of(team.warps) as f32;
+    let dq = pieces * product_cycles(element, dims / Accumulator::ROWS, [config.rows(), queries], true);
+    [busy + dq + (4 * dim * columns) as f32 / ADDITION_RATE, 0.0]
+}
+
+fn timed(config: backward::Config, work: &Work, chip: &Chip) -> Option<(backward::Config, Times)> {
+    Some((config, times(work, chip, (config.team, config.tiling()), config.shared_bytes(), backward_step(&config))?))
+}
+
+/// The fastest tiles for `work` without pooling, by the model. They add to dq if that is allowed and fits.
+pub fn backward(kind: &Kind, work: &Work, chip: &Chip, wish: Wish) -> Option<(backward::Config, Times)> {
+    let choose = |teams: &[Team], adds_dq, keeps_rows| {
         let tilings = teams.iter().flat_map(|&team| WIDTHS.map(|columns| [2, 1].map(|stages| (team, columns, stages))));
         fastest(tilings.flatten().filter_map(|(team, columns, stages)| {
-            let config = widest_run(team, columns, stages)?;
-            Some((config, times(work, chip, (team, config.tiling()), config.shared_bytes(), backward_step(&config))?))
+            let config = backward::Config { keeps_rows, ..wish.config(kind, team, columns, stages, adds_dq) };
+            let mut runs = WIDTHS.into_iter().filter(|&run| run <= columns);
+            timed(runs.find_map(|run| within_registers(kind, backward::Config { run, ..config }))?, work, chip)
         }))
     };
-    let has_dk = gradients.side() == Side::Keys && gradients.wanted()[0];
-    let adds_dq = wish.may_add_dq && has_dk && element != Float::Single && dim.max(value_dim) <= MAX_SLICE;
-    with_teams(|teams| adds_dq.then(|| choose(teams, true, true)).flatten().or_else(|| choose(teams, false, true)))
+    let adding = |teams: &[Team]| wish.can_add_dq(kind).then(|| choose(teams, true, true)).flatten();
+    with_teams(|teams| adding(teams).or_else(|| choose(teams, false, true)))
         .or_else(|| choose(&[Team { warps: 4, strips: 1 }], false, false))
+}
+
+/// Likewise with pooling, if the head dims can be dealt to the warps.
+pub fn pooled(kind: &Kind, work: &Work, chip: &Chip, wish: Wish) -> Option<(backward::Config, Times)> {
+    // Several warps would add to a row's sum, in any order.
+    if wish.bias_gradient == Some(BiasGradient::RowSums) {
+        return None;
+    }
+    let tilings = POOLS.into_iter().flat_map(|pool| [2, 1].map(|stages| (pool, stages)));
+    fastest(tilings.filter_map(|((team, columns, run), stages)| {
+        let config = backward::Config { run, ..wish.config(kind, team, columns, stages, wish.can_add_dq(kind)) };
+        let can_deal = |config: &backward::Config| {
+            config.summed().into_iter().flatten().all(|summed| summed.len().is_multiple_of(16 * config.summers()))
+        };
+        let config = [2, 1].map(|strips| backward::Config { pooled_strips: Some(strips), ..config });
+        timed(within_registers(kind, config.into_iter().find(can_deal)?)?, work, chip)
+    }))
 }
