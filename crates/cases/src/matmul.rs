@@ -236,6 +236,7 @@ fn large_products() -> Vec<Case> {
             case("square", [4096; 3]),
             case("square_nn", [3072; 3]).transposed([false; 3]),
             case("layer", [4000, 1024, 4096]).finished(Some(dtype), Some(Activation::Gelu)),
+            case("transposed_sums", [1531, 1536, 1528]).transposed([false; 3]).finished(Some(dtype), None),
             case("few_rows", [3, 8192, 4096]),
             case("deep", [128, 1 << 16, 256]).transposed([true, false, false]),
             case("heads", [512, 64, 512]).batched(&[4, 16], &[4, 16]),

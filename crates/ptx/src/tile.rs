@@ -100,4 +100,14 @@ impl SharedTile {
             emit!("stmatrix.sync.aligned.m8n8.x4.shared.b16 {address}, {};", list(registers));
         }
     }
+
+    /// The warp stores its 16 rows as the tile's columns from `16 · run`. Hopper only.
+    pub fn store_transposed(self, run: I32, fragments: &Fragments) {
+        assert_eq!((self.shape.element, self.shape.rows), (fragments.element, fragments.columns()), "a warp's columns");
+        let lane = warp::lane();
+        let place = self.places(lane % 8 + lane / 16 * 8, run * 2 + lane / 8 % 2);
+        for (step, registers) in fragments.steps.iter().enumerate() {
+            emit!("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {}, {};", place(16 * step, 0), list(registers));
+        }
+    }
 }

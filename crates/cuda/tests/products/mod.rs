@@ -76,6 +76,8 @@ fn the_largest_tiles_take_the_costliest_finish_by_every_exit() {
     assert_candidates_are_clean(&products, is_largest, (Chip::H100, "sm_90a"));
     let only_bias = products.map(|product| Product { activation: None, ..product });
     assert_candidates_are_clean(&only_bias, |tile| tile == [256, 192, 64], (Chip::H100, "sm_90a"));
+    let is_transposed = |[rows, columns, _]: [usize; 3]| columns == 256 && (176..=192).contains(&rows);
+    assert_candidates_are_clean(&only_bias[..1], is_transposed, (Chip::H100, "sm_90a"));
 }
 
 #[test]
@@ -122,6 +124,13 @@ fn few_rows_and_few_tiles_fill_the_chip() {
         let estimate = plan::matmul_estimate(&product(DType::Bf16, sizes, LAYOUTS[0]), &Chip::H100).unwrap();
         assert!(estimate.waves > 0.45 && estimate.copied.is_empty(), "{sizes:?}: {estimate:?}");
     }
+}
+
+/// 1536 columns in tiles of 96 or 144 would straddle lines of the cache, and as many rows do not.
+#[test]
+fn sums_are_transposed_where_that_fills_the_chip() {
+    let estimate = plan::matmul_estimate(&product(DType::F16, [1536; 3], LAYOUTS[1]), &Chip::H100).unwrap();
+    assert!(estimate.kernel.ends_with("_transposed") && (0.95..=1.0).contains(&estimate.waves), "{estimate:?}");
 }
 
 /// Its loads would straddle lines of the cache, which costs more than a fuller last wave gains.

@@ -50,6 +50,8 @@ fn in_every_layout(case: Case) -> Vec<Case> {
 fn every_hopper_tile_and_cluster_passes() {
     let case = Case::new("candidates", DType::Bf16, [264, 136, 528]);
     let mut cases = in_every_layout(case.clone());
+    cases.push(case.clone().finished(Some(DType::F32), None));
+    cases.push(case.clone().transposed([false, true, false]).finished(Some(DType::Bf16), None));
     let misaligned = case.stored([Storage::Dense, Storage::Dense, Storage::Misaligned]);
     cases.push(misaligned.finished(Some(DType::Bf16), Some(Activation::Relu)));
     candidates_pass(&cases, Chip::H100, 2);

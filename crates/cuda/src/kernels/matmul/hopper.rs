@@ -94,12 +94,18 @@ impl Config {
         if let Exit::Staged(staged) = self.exit { staged.bytes(self.groups) } else { 0 }
     }
 
+    /// Whether its left operand is bᵀ, and its right aᵀ.
+    pub fn is_transposed(&self) -> bool {
+        matches!(self.exit, Exit::Staged(Staged { transposed: true, .. }))
+    }
+
     pub fn name(&self) -> String {
         let ([rows, columns], [down, across]) = (self.tile(), self.cluster);
         let name = super::name("hopper", self.element, self.layouts, [rows, columns, self.depth]);
         let cluster = if down * across > 1 { format!("_cluster{down}x{across}") } else { String::new() };
         let exit = match self.exit {
             Exit::Staged(Staged { mapped: false, .. }) => "_unaligned",
+            Exit::Staged(Staged { transposed: true, .. }) => "_transposed",
             Exit::Direct(Direct { element: Float::Single, .. }) => "_split",
             _ => "",
         };
@@ -234,7 +240,12 @@ impl Block<'_> {
         };
         self.join_cluster();
         self.for_each_piece(|piece, count| {
-            let finisher = config.finish.prepare(output, piece.corner.column, config.columns);
+            let corner = self.corner_of(&piece, worker.group).further(worker.warp % GROUP_WARPS * Accumulator::ROWS, 0);
+            let corners = || (0..config.strips).map(|strip| corner.further(strip * GROUP_ROWS, 0));
+            let finisher = match config.is_transposed() {
+                true => config.finish.prepare_transposed(output, corners().map(|corner| corner.row)),
+                false => config.finish.prepare(output, corner.column, config.columns),
+            };
             step(true);
             for_range(piece.first_step + 1, piece.end_step, 1, |_| step(false));
             if config.overlaps {
@@ -242,10 +253,8 @@ impl Block<'_> {
             }
             self.staging.inspect(|staging| staging.fill(worker, count, &sums, &finisher));
             if let Exit::Direct(direct) = config.exit {
-                let corner =
-                    self.corner_of(&piece, worker.group).further(worker.warp % GROUP_WARPS * Accumulator::ROWS, 0);
-                for (strip, sums) in sums.iter().enumerate() {
-                    direct.store(output, corner.further(strip * GROUP_ROWS, 0), piece.split, sums, &finisher);
+                for (corner, sums) in corners().zip(&sums) {
+                    direct.store(output, corner, piece.split, sums, &finisher);
                 }
             }
         });

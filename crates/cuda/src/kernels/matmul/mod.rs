@@ -53,4 +53,8 @@ impl Corner {
     fn further(self, rows: impl Into<I32>, columns: impl Into<I32>) -> Self {
         Self { row: self.row + rows, column: self.column + columns, ..self }
     }
+
+    fn transposed(self) -> Self {
+        Self { row: self.column, column: self.row, ..self }
+    }
 }

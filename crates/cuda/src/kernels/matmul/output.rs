@@ -54,26 +54,37 @@ impl Finish {
     pub fn prepare(self, output: &OutputParameters, first: I32, count: usize) -> Finisher {
         let lanes =
             |bias| (0..count).step_by(warp::LANES).map(move |at| output.bias_bits(bias, first + warp::lane() + at));
-        Finisher { finish: self, biases: self.bias.into_iter().flat_map(lanes).collect() }
+        Finisher { finish: self, biases: self.bias.into_iter().flat_map(lanes).collect(), transposed: false }
+    }
+
+    /// Likewise for transposed sums, whose strips start at the result's columns `firsts`.
+    pub fn prepare_transposed(self, output: &OutputParameters, firsts: impl Iterator<Item = I32>) -> Finisher {
+        let own = firsts.flat_map(|first| [0, Cell::HALVES_APART].map(|half| first + Accumulator::origin()[0] + half));
+        let biases = own.filter_map(|column| self.bias.map(|bias| output.bias_bits(bias, column))).collect();
+        Finisher { finish: self, biases, transposed: true }
     }
 }
 
-/// A [`Finish`] with its biases, one column in each lane.
+/// A [`Finish`] with its biases: one column in each lane, or if sums are transposed, one for each of a thread's rows.
 pub struct Finisher {
     finish: Finish,
     biases: Vec<I32>,
+    transposed: bool,
 }
 
 impl Finisher {
-    /// What finishes the cells of an accumulator of `count` columns from `first`.
-    pub fn of_columns(&self, first: usize, count: usize) -> impl Fn(Cell, F32) -> F32 + use<> {
-        let (finish, [_, own]) = (self.finish, Accumulator::origin());
+    /// What finishes the cells of `count` columns from `first`. The strip matters only if sums are transposed.
+    pub fn of_part(&self, strip: usize, first: usize, count: usize) -> impl Fn(Cell, F32) -> F32 + use<> {
+        let (finish, transposed, [_, own]) = (self.finish, self.transposed, Accumulator::origin());
         let fetch = |column: usize| {
             let bits = |bias: Float| bias.decode(self.biases[column / warp::LANES]);
             finish.bias.filter(|_| column % 8 < 2).map(|bias| warp::from_lane(bits(bias), own + column % warp::LANES))
         };
-        let biases: Vec<_> = (first..first + count).map(fetch).collect();
-        move |cell, sum| finish.apply(sum, biases[cell.column])
+        let biases: Vec<_> = match transposed {
+            true => (0..2).map(|half| finish.bias.map(|bias| bias.decode(self.biases[2 * strip + half]))).collect(),
+            false => (first..first + count).map(fetch).collect(),
+        };
+        move |cell, sum| finish.apply(sum, biases[if transposed { cell.half } else { cell.column }])
     }
 }
 
@@ -95,7 +106,7 @@ impl Direct {
         let (has_row, columns_left) =
             ([0, Cell::HALVES_APART].map(|below| (own.row + below).lt(rows)), columns - own.column);
         for column in (0..sums.columns()).step_by(8) {
-            let (part, finish) = (sums.part(column, 8), finisher.of_columns(column, 8));
+            let (part, finish) = (sums.part(column, 8), finisher.of_part(0, column, 8));
             for half in 0..2 {
                 let pair = [0, 1].map(|column| Cell { half, column }).map(|cell| finish(cell, part.at(cell)));
                 let exists = |column: usize| has_row[half] & columns_left.gt(column);

@@ -21,6 +21,8 @@ pub struct Staged {
     /// Whether tensor copies can reach the output. If not, the moving warps store it an element at a time; its
     /// columns must still be adjacent.
     pub mapped: bool,
+    /// Whether the sums are those of bᵀ·aᵀ, which swaps the sides on which a tile's extent comes in fine steps.
+    pub transposed: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -71,9 +73,12 @@ impl Staging<'_> {
         for (panel, (strip, first)) in self.panels().into_iter().enumerate() {
             let (rounded, (slot, buffer)) =
                 (Fragments::new(self.element, PANEL), self.buffer(worker.group, tile, panel));
-            rounded.round_from(&sums[strip].part(first, PANEL), finisher.of_columns(first, PANEL));
+            rounded.round_from(&sums[strip].part(first, PANEL), finisher.of_part(strip, first, PANEL));
             slot.await_empty();
-            worker.rows_of(buffer).store(&rounded);
+            match self.staged.transposed {
+                true => buffer.store_transposed(worker.warp % GROUP_WARPS, &rounded),
+                false => worker.rows_of(buffer).store(&rounded),
+            }
             if self.staged.mapped {
                 hopper::publish_shared_writes();
             }
@@ -96,6 +101,7 @@ impl Staging<'_> {
         };
         for (panel, &(strip, first)) in panels.iter().enumerate() {
             let ((slot, buffer), corner) = (self.buffer(group, tile, panel), corner.further(strip * GROUP_ROWS, first));
+            let corner = if self.staged.transposed { corner.transposed() } else { corner };
             slot.await_full();
             match self.staged.mapped {
                 true => when(elected(), || {

@@ -13,10 +13,10 @@ use crate::plan::Chip;
 /// Warpgroups, strips of each, and the widths that go with them. Odd widths fill the last wave; the widest fills the
 /// registers.
 const HOPPER_TILES: [(usize, usize, &[usize]); 4] = [
-    (1, 1, &[16, 32, 64, 96, 128, 192, 256]),
-    (2, 1, &[16, 32, 64, 96, 128, 144, 160, 176, 192, 208, 224, 240, 256]),
+    (1, 1, &[16, 32, 64, 80, 96, 112, 128, 192, 256]),
+    (2, 1, &[16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256]),
     (3, 1, &[64, 96, 128, 160, 192]),
-    (2, 2, &[96, 128, 144, 160, 176, 192]),
+    (2, 2, &[16, 32, 64, 96, 128, 144, 160, 176, 192]),
 ];
 /// Warps down and across, and the tile of each.
 type MmaTile = ([usize; 2], [usize; 2]);
@@ -44,12 +44,27 @@ pub struct Shape {
     pub layouts: [Layout; 2],
     /// Whether an operand's rows all start on a line of the cache.
     pub on_lines: [bool; 2],
-    /// Of both, without what is broadcast.
-    pub operand_bytes: u64,
+    /// Without what is broadcast.
+    pub operand_bytes: [u64; 2],
     pub finish: Finish,
     pub out_is_mappable: bool,
     pub out_has_adjacent_columns: bool,
     pub out_is_paired: bool,
+}
+
+impl Shape {
+    /// That of bᵀ·aᵀ, with the same result in memory.
+    fn transposed(mut self) -> Self {
+        self.sizes = Sizes { rows: self.sizes.columns, columns: self.sizes.rows, ..self.sizes };
+        self.layouts.reverse();
+        self.on_lines.reverse();
+        self.operand_bytes.reverse();
+        self
+    }
+
+    pub fn seen_by(self, kernel: &Kernel) -> Self {
+        if kernel.is_transposed() { self.transposed() } else { self }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +88,10 @@ impl Kernel {
             Self::Mma(config) => (config.tile(), config.depth()),
         };
         [rows, columns, depth]
+    }
+
+    pub fn is_transposed(&self) -> bool {
+        matches!(self, Self::Hopper(config) if config.is_transposed())
     }
 
     pub fn cluster(&self) -> [usize; 2] {
@@ -139,9 +158,16 @@ impl Choice {
 pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
     let (sizes, mut choices) = (&shape.sizes, Vec::new());
     let sums = Shape { finish: Finish::default(), ..*shape };
-    let kernels =
-        |shape, exit| if sums.on_hopper { hopper_kernels(shape, exit, chip) } else { mma_kernels(shape, exit, chip) };
+    let kernels = |shape, exit| {
+        if sums.on_hopper { hopper_kernels(shape, exit, false, chip) } else { mma_kernels(shape, exit, chip) }
+    };
     choices.extend(kernels(shape, None).into_iter().map(|kernel| Choice { kernel, splits: 1 }));
+    // On transposed sums, the assembler starts so many activations at once that it spills.
+    if shape.on_hopper && shape.out_is_mappable && shape.finish.activation.is_none() {
+        let transposed =
+            hopper_kernels(&shape.transposed(), None, true, chip).into_iter().filter(Kernel::is_transposed);
+        choices.extend(transposed.map(|kernel| Choice { kernel, splits: 1 }));
+    }
     // The depth is split only to fill the chip once.
     for kernel in kernels(&sums, Some(Direct { element: Float::Single, paired: true })) {
         let (steps, fitting) =
@@ -163,7 +189,7 @@ pub fn loaded(config: &hopper::Config, side: usize, sizes: &Sizes) -> TileShape 
 }
 
 /// `exit` is that of a split.
-fn hopper_kernels(shape: &Shape, exit: Option<Direct>, chip: &Chip) -> Vec<Kernel> {
+fn hopper_kernels(shape: &Shape, exit: Option<Direct>, transposed: bool, chip: &Chip) -> Vec<Kernel> {
     let (Shape { element, layouts, finish, sizes, .. }, mut kernels) = (*shape, Vec::new());
     let direct = Exit::Direct(exit.unwrap_or(Direct { element, paired: shape.out_is_paired }));
     let can_stage = exit.is_none() && shape.out_has_adjacent_columns && sizes.rows > FEW_ROWS;
@@ -190,7 +216,8 @@ fn hopper_kernels(shape: &Shape, exit: Option<Direct>, chip: &Chip) -> Vec<Kerne
                 finish,
                 exit,
             };
-            let config = with_stages(plain, (can_stage && columns >= PANEL).then_some(shape.out_is_mappable), chip);
+            let staged = Staged { buffers: 0, mapped: shape.out_is_mappable, transposed };
+            let config = with_stages(plain, (can_stage && columns >= PANEL).then_some(staged), chip);
             // With few stages, freeing each at once is worth more; the other warpgroup fills the gap.
             let config = hopper::Config { overlaps: groups == 1 || config.stages > 4, ..config };
             let pairs = [
@@ -206,18 +233,18 @@ fn hopper_kernels(shape: &Shape, exit: Option<Direct>, chip: &Chip) -> Vec<Kerne
     kernels
 }
 
-/// Shares the memory between stages and, if results are `mapped` or not, their buffers.
-fn with_stages(config: hopper::Config, mapped: Option<bool>, chip: &Chip) -> hopper::Config {
+/// Shares the memory between stages and, if results are `staged`, their buffers.
+fn with_stages(config: hopper::Config, staged: Option<Staged>, chip: &Chip) -> hopper::Config {
     let fitted = |exit: Exit| {
         let config = hopper::Config { exit, ..config };
         let free = (chip.shared_bytes as usize).saturating_sub(BOOKKEEPING_BYTES + config.staging_bytes());
         hopper::Config { stages: (free / config.stage_bytes()).min(12), ..config }
     };
-    let Some(mapped) = mapped else { return fitted(config.exit) };
+    let Some(staged) = staged else { return fitted(config.exit) };
     let panels = config.strips * config.columns.div_ceil(PANEL);
     // A whole tile's buffers never make a warpgroup wait, but a fourth stage is worth more, unless stores are slow.
-    let worth = |config: &hopper::Config| config.stages.min(if mapped { 4 } else { FEWEST_STAGES });
-    let all = (panels.min(2)..=panels).map(|buffers| fitted(Exit::Staged(Staged { buffers, mapped })));
+    let worth = |config: &hopper::Config| config.stages.min(if staged.mapped { 4 } else { FEWEST_STAGES });
+    let all = (panels.min(2)..=panels).map(|buffers| fitted(Exit::Staged(Staged { buffers, ..staged })));
     all.max_by_key(worth).unwrap_or(config)
 }
 

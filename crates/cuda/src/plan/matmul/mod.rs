@@ -102,7 +102,7 @@ impl<'a> Job<'a> {
             sizes,
             layouts: operands.map(|operand| operand.layout),
             on_lines: operands.each_ref().map(Operand::starts_on_lines),
-            operand_bytes: operands.iter().map(Operand::bytes).sum::<f64>() as u64,
+            operand_bytes: operands.map(|operand| operand.bytes() as u64),
             finish: Finish { bias: bias.map(|bias| float(bias.dtype)), activation },
             out_is_mappable: out.is_mappable(),
             out_has_adjacent_columns: out.strides[3] == dtype.bytes() as i64,
@@ -138,10 +138,14 @@ impl<'a> Job<'a> {
     fn estimate(&self, choice: &Choice) -> Estimate {
         let copies = || self.operands.iter().zip(self.names).filter(|(operand, _)| operand.needs_copy);
         let copying: f64 = copies().map(|(operand, _)| model::copy_seconds(operand.bytes(), self.chip)).sum();
-        let (tiles, blocks_at_once) = (choice.pieces(&self.shape.sizes), choice.kernel.blocks_at_once(self.chip));
+        let (sizes, mut tile) = (self.shape.seen_by(&choice.kernel).sizes, choice.kernel.tile());
+        let (tiles, blocks_at_once) = (choice.pieces(&sizes), choice.kernel.blocks_at_once(self.chip));
+        if choice.kernel.is_transposed() {
+            tile.swap(0, 1);
+        }
         Estimate {
             kernel: choice.kernel.name(),
-            tile: choice.kernel.tile(),
+            tile,
             cluster: choice.kernel.cluster().iter().product(),
             splits: choice.splits,
             tiles,
@@ -191,9 +195,13 @@ impl<'a> Job<'a> {
     }
 
     fn multiply(&self, draft: &mut Draft, choice: &Choice, output: OutputArguments) -> Result<()> {
-        let (sizes, pieces) = (&self.shape.sizes, choice.pieces(&self.shape.sizes));
+        let sizes = &self.shape.seen_by(&choice.kernel).sizes;
+        let pieces = choice.pieces(sizes);
         ensure!(pieces < 1 << 30, Unsupported, "a product of {sizes:?} is too large for one launch");
-        let tensors = [self.operands[0].bring_in(draft)?, self.operands[1].bring_in(draft)?];
+        let mut tensors = [self.operands[0].bring_in(draft)?, self.operands[1].bring_in(draft)?];
+        if choice.kernel.is_transposed() {
+            tensors.reverse();
+        }
         let order = OrderArguments {
             tiles: choice.kernel.tiles(sizes).map(|tiles| tiles as i32),
             band: choice.kernel.band(sizes, self.chip) as i32,

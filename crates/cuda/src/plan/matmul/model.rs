@@ -1,5 +1,5 @@
-//! How long a product takes. A step is bound by the tensor cores or by its loads, and a launch by its waves of tiles or
-//! by device memory. The numbers are fitted to times on an H100 and an H200.
+//! How long a product takes. A step is bound by the tensor cores, by shared memory or by its loads, and a launch by its
+//! waves of tiles or by device memory. The numbers are fitted to times on an H100 and an H200.
 
 use undivided_ptx::{Float, TileShape};
 
@@ -12,18 +12,27 @@ use crate::plan::Chip;
 /// From one launch's end to the next one's first product.
 const LAUNCH_SECONDS: f64 = 2.1e-6;
 /// What a cluster adds to that.
-const CLUSTER_SECONDS: f64 = 0.4e-6;
+const CLUSTER_SECONDS: f64 = 0.2e-6;
+/// What adding up splits takes at least, and how much faster than memory it reads them, as they are mostly in L2.
+const SUMMING_SECONDS: f64 = 1.5e-6;
+const SUMMING_SPEED: f64 = 1.3;
 /// That a multiprocessor reads from its shared memory in a cycle.
 const SHARED_BYTES: f64 = 128.0;
+/// That tensor copies write there and warpgroups' products read, together.
+const OPERAND_BYTES: f64 = 184.0;
 /// That a tensor copy takes for a panel's row: one that is a line of the cache, one that straddles two, and one that
 /// ends beyond the matrix.
 const ROW_CYCLES: [f64; 3] = [1.33, 4.4, 10.0];
+/// That L2 gives all blocks in a cycle: without clusters, and with them, as those are placed far from their neighbours.
+const CACHE_BYTES: [f64; 2] = [6270.0, 5560.0];
+/// What an operand adds to its time in memory if several blocks ask for it, each by itself.
+const REREADING: f64 = 0.12;
 /// The clock is bound by power, so each byte that moves costs cycles: as it leaves L2, and as it enters a stage.
 const BYTE_CYCLES: [f64; 2] = [0.0002, 0.0018];
 /// For the same reason, the multiprocessors that idle in the last wave give this share of their time to the others.
 const IDLE_RETURN: f64 = 0.3;
 /// The share of the lesser of computing and streaming that shows in the time all the same.
-const LEAK: f64 = 0.1;
+const LEAK: f64 = 0.17;
 /// From the start of a thread's copy to its end, while memory is busy.
 const COPY_CYCLES: f64 = 1800.0;
 
@@ -44,13 +53,16 @@ fn rates(chip: &Chip) -> Rates {
     }
 }
 
-/// The cycles of a step, and of a tile's end.
-fn hopper_cycles(shape: &Shape, config: &hopper::Config) -> [f64; 2] {
+/// The cycles of a step, and of a tile's end, while so many `blocks` work in bands of `band` rows of tiles.
+fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, band: usize) -> [f64; 2] {
     let ([rows, columns], depth) = (config.tile().map(|extent| extent as f64), config.depth as f64);
     let fetched = [0, 1].map(|side| candidates::loaded(config, side, &shape.sizes).bytes());
     let arriving = (fetched[0] * config.sharers(0) + fetched[1] * config.sharers(1)) as f64;
     // No product is faster than one of 64 columns.
     let products = rows * columns.max(64.0) * depth / 2048.0;
+    // Each 64 rows read all of the right operand again.
+    let reading = 2.0 * depth * (rows + rows / 64.0 * columns);
+    let products = products.max((config.stage_bytes() as f64 + reading) / OPERAND_BYTES);
     let moving = BYTE_CYCLES[0] * (fetched[0] + fetched[1]) as f64 + BYTE_CYCLES[1] * arriving;
     // A cluster's blocks wait for each other, which takes a spare stage to hide.
     let coupling = if config.cluster_blocks() > 1 && config.stages == FEWEST_STAGES { 1.01 } else { 1.0 };
@@ -67,10 +79,13 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config) -> [f64; 2] {
     let is_odd = config.columns > PANEL && !config.columns.is_multiple_of(PANEL);
     let oddness = match config.layouts[1] {
         Layout::Along if is_odd => 1.02,
-        Layout::Across if is_odd => 1.08,
+        Layout::Across if is_odd => 1.13,
         _ => 1.0,
     };
-    let step = coupling * oddness * (products.max(copying(0) + copying(1)) + moving);
+    // Neighbouring blocks in a band ask for the same right operand, and their requests are merged.
+    let requested = fetched[0] + fetched[1] / if config.sharers(1) == 1 { band.min(2) } else { 1 };
+    let fetching = (blocks * requested) as f64 / CACHE_BYTES[usize::from(config.cluster_blocks() > 1)];
+    let step = coupling * oddness * (products.max(copying(0) + copying(1)) + moving).max(fetching);
     let per_result = match config.exit {
         Exit::Staged(staged) if staged.mapped && is_odd => 0.04,
         Exit::Staged(staged) if staged.mapped => 0.01,
@@ -98,10 +113,11 @@ fn mma_cycles(config: &mma::Config, together: usize, rates: &Rates) -> [f64; 2] 
 }
 
 pub fn seconds(shape: &Shape, choice: &Choice, chip: &Chip) -> f64 {
+    let shape = &shape.seen_by(&choice.kernel);
     let (sizes, rates, pieces) = (&shape.sizes, rates(chip), choice.pieces(&shape.sizes));
     let (at_once, multiprocessors) = (choice.kernel.blocks_at_once(chip), chip.multiprocessors as usize);
     let [step, ending] = match &choice.kernel {
-        Kernel::Hopper(config) => hopper_cycles(shape, config),
+        Kernel::Hopper(config) => hopper_cycles(shape, config, pieces.min(at_once), choice.kernel.band(sizes, chip)),
         Kernel::Mma(config) => mma_cycles(config, pieces.min(at_once).div_ceil(multiprocessors), &rates),
     };
     let waves = pieces as f64 / at_once.min(multiprocessors) as f64;
@@ -109,9 +125,13 @@ pub fn seconds(shape: &Shape, choice: &Choice, chip: &Chip) -> f64 {
     let computing = waves * (choice.steps_each(sizes) as f64 * step + ending) / rates.cycles;
 
     let results = sizes.matrices() as f64 * sizes.rows as f64 * sizes.columns as f64;
-    let streaming = (shape.operand_bytes as f64 + results * shape.element.bytes() as f64) / rates.memory_bytes;
+    let readers = choice.kernel.tiles(sizes);
+    let read =
+        |side: usize| shape.operand_bytes[side] as f64 * if readers[1 - side] > 1 { 1.0 + REREADING } else { 1.0 };
+    let streaming = (read(0) + read(1) + results * shape.element.bytes() as f64) / rates.memory_bytes;
     let starting = LAUNCH_SECONDS + if choice.kernel.cluster() == [1, 1] { 0.0 } else { CLUSTER_SECONDS };
-    let summing = if choice.splits > 1 { copy_seconds(2.0 * results * choice.splits as f64, chip) } else { 0.0 };
+    let parts = 4.0 * results * choice.splits as f64 / (SUMMING_SPEED * rates.memory_bytes);
+    let summing = if choice.splits > 1 { SUMMING_SECONDS + parts } else { 0.0 };
     starting + computing.max(streaming) + LEAK * computing.min(streaming) + summing
 }
 
