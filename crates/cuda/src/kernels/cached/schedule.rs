@@ -130,7 +130,9 @@ impl Schedule<'_> {
             sum + lane.ge(back).select(warp::from_lane(sum, (lane - back).max(0)), 0)
         });
         let total = warp::from_lane(through, warp::LANES - 1);
-        let length = total.div_ceil(self.parameters.runs).max(self.parameters.least_steps);
+        // With batch invariance the shortest run is a whole unit, so that each block starts at one.
+        let overhead = if self.tiling.batch_invariant { self.parameters.overhead } else { 0.into() };
+        let length = total.div_ceil(self.parameters.runs).max(self.parameters.least_steps + overhead);
         let passed = warp::ballot(through.le(run * length)).count_ones();
         (length, [passed * each, warp::from_lane(through - own, passed.min(warp::LANES - 1))])
     }
