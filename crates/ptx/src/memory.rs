@@ -78,6 +78,11 @@ impl Pointer {
         indices.iter().zip(strides).fold(self, |place, (index, &stride)| place + index.widen() * stride)
     }
 
+    /// The given lane's pointer. The whole warp must take part.
+    pub fn of_lane(self, lane: I32) -> Self {
+        Self(I64::compute("mov.b64", list(&self.0.halves().map(|half| crate::warp::from_lane(half, lane)))))
+    }
+
     pub fn is_null(self) -> Pred {
         self.0.eq(0i64)
     }

@@ -16,7 +16,7 @@ impl Agent {
 
     /// The kinds take turns, so that a clock is only as long as its block needs.
     fn numbered(kind: usize, number: usize) -> Self {
-        Self(2 + 5 * number + kind)
+        Self(2 + 6 * number + kind)
     }
 
     /// A warp's own loads and stores.
@@ -37,6 +37,11 @@ impl Agent {
     /// The copies that a warp's threads start by `cp.async`.
     pub fn thread_copies(warp: usize) -> Self {
         Self::numbered(3, warp)
+    }
+
+    /// How far a proxy fence has shown those to the asynchronous units.
+    pub fn fenced_copies(warp: usize) -> Self {
+        Self::numbered(5, warp)
     }
 
     /// One of the streams of copies that a block numbers as it meets them.
@@ -91,6 +96,11 @@ impl Access {
     /// Whether a bulk copy or a product made it: those need a proxy fence to see other writes.
     pub fn is_through_proxy(&self) -> bool {
         self.is_asynchronous() && self.agent != Agent::thread_copies(self.warp.into())
+    }
+
+    /// Who must have reached its time before an access through the proxy.
+    pub fn fence(&self) -> Agent {
+        if self.is_asynchronous() { Agent::fenced_copies(self.warp.into()) } else { Agent::fenced(self.warp.into()) }
     }
 
     pub fn describe(&self) -> String {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::POISON;
-use crate::order::{Access, Agent, Clock};
+use crate::order::{Access, Clock};
 use crate::report::{Result, ensure};
 
 /// Where dynamic shared memory starts: the system keeps the first kilobyte.
@@ -102,7 +102,7 @@ fn record(history: &mut Vec<(Access, u16)>, access: &Access, touched: u16, clock
         );
         let crosses_proxies = earlier.writes && access.is_through_proxy() && !earlier.is_through_proxy();
         ensure!(
-            !crosses_proxies || clock.time(Agent::fenced(earlier.warp.into())) >= earlier.time,
+            !crosses_proxies || clock.time(earlier.fence()) >= earlier.time,
             MissingFence,
             "offset {offset} of shared memory is used asynchronously, with no fence.proxy.async since {}",
             earlier.describe()

@@ -100,6 +100,12 @@ impl Slot {
         self.full.arrive();
     }
 
+    /// This thread's part is full once the [copies](crate::ampere::start_copy) that it has started have landed. The
+    /// ring must count each such thread as a filling warp.
+    pub fn publish_copies(self) {
+        emit!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 {};", self.full.0);
+    }
+
     pub fn await_full(self) {
         self.full.wait(self.parity);
     }

@@ -260,9 +260,10 @@ pub fn fence(statement: &mut Statement) -> Result<Action> {
         let covers_shared = statement.any_of(&["global", "shared::cta", "shared::cluster"]) != Some("global");
         return action(move |step| {
             let clock = &mut step.warp.clock;
-            (0..step.block.products.len())
-                .filter(|_| covers_shared)
-                .for_each(|warp| clock.raise(Agent::fenced(warp), clock.time(Agent::warp(warp))));
+            for warp in (0..step.block.products.len()).filter(|_| covers_shared) {
+                clock.raise(Agent::fenced(warp), clock.time(Agent::warp(warp)));
+                clock.raise(Agent::fenced_copies(warp), clock.time(Agent::thread_copies(warp)));
+            }
             Ok(Flow::Next)
         });
     }

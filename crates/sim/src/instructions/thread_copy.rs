@@ -3,30 +3,47 @@
 
 use rand::Rng;
 
-use super::{Action, Flow, Step, action};
+use super::{Action, Flow, Step, action, barrier};
 use crate::order::{Access, Agent};
 use crate::report::{Result, ensure};
 use crate::shared::CHUNK;
 use crate::statement::Statement;
 use crate::warp::{ballot, lanes};
 
-/// One warp's copies. Their time is the number of their group, from 1.
+/// One warp's copies. Their time starts at 1, and rises with each group and each arrival.
 #[derive(Default)]
 pub struct ThreadCopies {
-    committed: u32,
+    closed: u32,
+    /// The time at which each group ends, until it is waited for.
+    groups: Vec<u32>,
     /// The time, the place, the length and the bytes of those that have not landed.
     late: Vec<(u32, u32, u32, [u8; CHUNK as usize])>,
     /// The last one's write, until it is waited for.
     pub unawaited: Option<Access>,
 }
 
+impl ThreadCopies {
+    /// Gives the time of the copies so far; later ones get another.
+    fn close(&mut self) -> u32 {
+        self.closed += 1;
+        self.closed
+    }
+}
+
 pub fn decode(statement: &mut Statement) -> Result<Action> {
     statement.require(&["async"])?;
+    if statement.has("mbarrier") {
+        return arrive(statement);
+    }
     let Some(kind) = statement.any_of(&["commit_group", "wait_group", "wait_all"]) else { return start(statement) };
     statement.whole_warp();
-    let still_running = if kind == "wait_group" { statement.constant()? as u32 } else { 0 };
+    let still_running = if kind == "wait_group" { statement.constant()? as usize } else { 0 };
     action(move |step| {
-        step.block.thread_copies[step.warp.index].committed += u32::from(kind != "wait_group");
+        if kind != "wait_group" {
+            let copies = &mut step.block.thread_copies[step.warp.index];
+            let time = copies.close();
+            copies.groups.push(time);
+        }
         if kind != "commit_group" {
             wait(step, still_running);
         }
@@ -34,14 +51,40 @@ pub fn decode(statement: &mut Statement) -> Result<Action> {
     })
 }
 
-fn wait(step: &mut Step, still_running: u32) {
-    let copies = &mut step.block.thread_copies[step.warp.index];
-    let last = copies.committed.saturating_sub(still_running);
-    for (_, place, length, bytes) in copies.late.extract_if(.., |copy| copy.0 <= last) {
+fn land(step: &mut Step, last: u32) {
+    let late = &mut step.block.thread_copies[step.warp.index].late;
+    for (_, place, length, bytes) in late.extract_if(.., |copy| copy.0 <= last) {
         step.block.shared.at(place, length).copy_from_slice(&bytes[..length as usize]);
     }
+}
+
+fn wait(step: &mut Step, still_running: usize) {
+    let copies = &mut step.block.thread_copies[step.warp.index];
+    let Some(&last) = copies.groups.drain(..copies.groups.len().saturating_sub(still_running)).as_slice().last() else {
+        return;
+    };
     copies.unawaited.take_if(|access| access.time <= last);
+    land(step, last);
     step.warp.clock.raise(Agent::thread_copies(step.warp.index), last);
+}
+
+/// Each lane arrives at an mbarrier for its copies so far. That orders nothing else, and nothing for the warp itself.
+fn arrive(statement: &mut Statement) -> Result<Action> {
+    statement.require(&["arrive", "noinc", "shared::cta", "b64"])?;
+    statement.whole_warp();
+    let address = statement.address()?;
+    action(move |step| {
+        let (addresses, agent) = (step.addresses(&address)?, Agent::thread_copies(step.warp.index));
+        let time = step.block.thread_copies[step.warp.index].close();
+        land(step, time);
+        for lane in lanes(step.active) {
+            let (barrier, _) = barrier::find(step, addresses[lane] as u32)?;
+            barrier.gathered.raise(agent, time);
+            let ended = barrier.count(1, 0)?;
+            step.grid.changes += u64::from(ended);
+        }
+        Ok(Flow::Next)
+    })
 }
 
 /// The optional last operand must be a predicate: where it is true, zeros are written and nothing is read.
@@ -58,7 +101,7 @@ fn start(statement: &mut Statement) -> Result<Action> {
     action(move |step| {
         let (targets, sources) = (step.addresses(&to)?, step.addresses(&from)?);
         let skipped = skips.as_ref().map_or(Ok(0), |skips| step.read(skips).map(ballot))?;
-        let time = step.block.thread_copies[step.warp.index].committed + 1;
+        let time = step.block.thread_copies[step.warp.index].closed + 1;
         let read = step.access_by(Agent::thread_copies(step.warp.index), time);
         let (write, is_late) = (Access { reads: false, writes: true, ..read }, step.grid.random.random::<bool>());
         for lane in lanes(step.active) {

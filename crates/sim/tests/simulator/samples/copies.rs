@@ -122,10 +122,11 @@ fn bulk() -> [Sample; 3] {
 /// Each thread copies `bytes` to the place of its neighbour. Every third writes zeros, and reads nothing.
 fn by_threads(cache: &str, bytes: usize, wait: &str) -> Sample {
     let body = format!(
-        "xor.b32 %a, %thread, 1; mad.lo.s32 %a, %a, {bytes}, %shared; mad.wide.u32 %place, %thread, {bytes}, %input;
+        "@%first mbarrier.init.shared::cta.b64 {BARRIER}, 64; bar.sync 0;
+        xor.b32 %a, %thread, 1; mad.lo.s32 %a, %a, {bytes}, %shared; mad.wide.u32 %place, %thread, {bytes}, %input;
         rem.u32 %b, %thread, 3; setp.eq.u32 %q, %b, 0;
-        cp.async.{cache}.shared.global [%a], [%place], {bytes}, %q; {wait}; bar.sync 0;
-        {}",
+        cp.async.{cache}.shared.global [%a], [%place], {bytes}, %q; {wait};
+        {} cp.async.wait_all;",
         dump_shared(64 * bytes)
     );
     let input = data(63 * bytes);
@@ -154,6 +155,10 @@ pub fn samples() -> Vec<Sample> {
         0,
         &[(64, 64, 0), (1 << 30, 16, 128), (1 << 20, 1, 128), ((1 << 30) + 1, 1, (1 << 34) - 128)],
     );
+    let arrival = format!(
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 {BARRIER};
+        WAIT: mbarrier.try_wait.parity.shared::cta.b64 %p, {BARRIER}, 0; @!%p bra WAIT"
+    );
     // Rows that end within a chunk.
     let ragged = map(F16, Bytes128, 0, &[(45, 64, 0), (10, 8, 96)]);
     samples.extend([
@@ -164,8 +169,9 @@ pub fn samples() -> Vec<Sample> {
         store(overlapping, &[0, (1 << 30) - 10, 13, 1 << 30], false),
         load(ragged, &[0, 4]),
         store(ragged, &[0, 4], false),
-        by_threads("cg", 16, "cp.async.wait_all"),
-        by_threads("ca", 4, "cp.async.commit_group; cp.async.wait_group 0"),
+        by_threads("cg", 16, "cp.async.wait_all; bar.sync 0"),
+        by_threads("ca", 4, "cp.async.commit_group; cp.async.wait_group 0; bar.sync 0"),
+        by_threads("ca", 8, &arrival),
     ]);
     samples
 }
