@@ -11,7 +11,7 @@ use crate::{Fill, Operand, Storage, Tier};
 
 /// All cases up to `tier`.
 pub fn table(tier: Tier) -> Vec<Case> {
-    let all = [shapes(), features(), hard_inputs(), faults(), large(), (0..40).map(random).collect()];
+    let all = [shapes(), features(), many_rows(), hard_inputs(), faults(), large(), (0..40).map(random).collect()];
     all.into_iter().flatten().filter(|case| case.size() <= tier).collect()
 }
 
@@ -133,6 +133,35 @@ fn features() -> Vec<Case> {
         Case { sinks: sinks(F32, 4), ..long("invariant/ragged").ragged(&[1, 80, 3]).appending(1).paged(16) },
         Case { window: [600, 0], starts: Some(vec![11, 3, 0]), ..long("invariant/window").ragged(&[12, 40, 1]) },
     ]
+}
+
+/// On Hopper these take a kernel of their own, whose steps have up to 128 keys.
+fn many_rows() -> Vec<Case> {
+    let chunk = |name: &str| Case::new(format!("prefill/{name}"), &[700, 0, 290, 130], [8, 2, 32]);
+    let mixed = |name: &str| chunk(name).ragged(&[70, 3, 1, 20]).paged(16);
+    let huge = 131_072.0;
+    let mut cases = vec![
+        mixed("mixed").appending(1),
+        Case { window: [150, -1], starts: Some(vec![37, 0, 290, 5]), ..mixed("window and starts").paged(5) },
+        Case { window: [20, 200], causal: Causal::No, ..chunk("window on both sides").queries(40).paged(1) },
+        Case { softcap: Some(2.0), alibi: slopes(&[4, 8]), sinks: sinks(F32, 8), ..mixed("changed scores") },
+        Case { causal: Causal::TopLeft, picks_rows: true, ..chunk("top left").queries(45) },
+        Case { latent: true, value_dim: 16, ..mixed("narrow latent") },
+        Case::new("prefill/a prompt", &[0], [3, 3, 16]).queries(600).appending(600),
+        Case::new("prefill/more queries than keys", &[100], [5, 1, 16]).queries(170),
+        Case::new("prefill/one tile, long", &[2300], [12, 1, 16]).queries(9).paged(24),
+        Case::new("prefill/huge scores", &[1025], [64, 1, 64]).counting(huge, huge, 512.0),
+        Case { fault: Some(("pages", |tables| tables.pages[0][9] = 9999)), ..mixed("a bad page") },
+        Case { fault: Some(("cu_seqlens_q", |tables| tables.offsets[2] = -3)), ..mixed("bad offsets") },
+        latent("prefill/latent", &[300, 33], 128).paged(64).appending(1),
+    ];
+    for (at, [dim, value_dim]) in
+        [[8, 8], [80, 80], [128, 128], [192, 128], [256, 256], [64, 320]].into_iter().enumerate()
+    {
+        let case = Case::new(format!("prefill/dim {dim}, {value_dim}"), &[450, 21], [4, 1, dim]).ragged(&[35, 1]);
+        cases.push(Case { dtype: [Bf16, F16][at % 2], value_dim, ..case.paged(16) });
+    }
+    cases
 }
 
 fn hard_inputs() -> Vec<Case> {

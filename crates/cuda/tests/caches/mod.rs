@@ -89,14 +89,25 @@ fn what_the_kernels_cannot_take_is_named() {
 /// Each kind of head takes few rows and many, plainly and with every option. The other cards take turns.
 #[test]
 fn kernels_assemble_cleanly() {
-    let kinds =
-        [(Bf16, [128; 2]), (F16, [64; 2]), (Bf16, [256; 2]), (Bf16, [576, 512]), (F32, [128; 2]), (F16, [47, 100])];
+    let kinds = [
+        (Bf16, [128; 2]),
+        (F16, [64; 2]),
+        (Bf16, [256; 2]),
+        (Bf16, [576, 512]),
+        (F32, [128; 2]),
+        (F16, [47, 100]),
+        (F16, [192, 128]),
+        (Bf16, [160; 2]),
+        (Bf16, [512; 2]),
+    ];
     let count = if is_quick() { 1 } else { usize::MAX };
     let servings = kinds.into_iter().flat_map(|(dtype, dims)| {
-        [(1, false), (1, true), (512, false), (512, true)].map(|(queries, has_all_options)| {
-            let (page_size, batch_invariant) = (Some(if has_all_options { 5 } else { 16 }), has_all_options);
-            Serving { dtype, dims, queries, page_size, has_all_options, batch_invariant, ..PLAIN }
-        })
+        [(1, false, false), (1, true, true), (512, false, false), (512, true, true), (512, true, false)].map(
+            |(queries, has_all_options, batch_invariant)| {
+                let page_size = Some(if has_all_options { 5 } else { 16 });
+                Serving { dtype, dims, queries, page_size, has_all_options, batch_invariant, ..PLAIN }
+            },
+        )
     });
     let dealt = servings.take(count).enumerate().flat_map(|(turn, serving)| {
         let cards = [(Chip::H100, "sm_90a")].into_iter().chain((turn % 3 == 0).then_some(MMA_CARDS[turn / 3 % 4]));

@@ -19,6 +19,7 @@ use crate::kernels::mma::{Team, zeros};
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::GeometryArguments;
 use crate::kernels::parts::scoring::ScoringArguments;
+use crate::kernels::parts::softmax::Softmax;
 use crate::kernels::plain::{self, TensorArguments};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -99,15 +100,12 @@ impl Config {
     }
 
     pub fn build(&self, target: Target) -> Kernel {
-        let (Self { group, keys, batch_invariant, features, .. }, threads) = (*self, self.warps() * warp::LANES);
+        let threads = self.warps() * warp::LANES;
         undivided_ptx::build::<Arguments>("attention_cached", target, threads, |parameters, shared| {
             let q = self.shapes()[0].at(shared.take("queries", self.shapes()[0].bytes(), TileShape::ALIGNMENT));
             let ring = shared.take("keys and values", self.stages * self.stage_bytes(), TileShape::ALIGNMENT);
             shared.take("unused", self.least_bytes.saturating_sub(self.shared_bytes()), 1);
-            let Parameters { geometry, slots, schedule, .. } = parameters;
-            let tiling = Tiling { group, rows: self.team.rows(), keys, batch_invariant };
-            let schedule = Schedule { parameters: schedule, geometry, slots, features, tiling };
-            let entries = Entries::none();
+            let (schedule, entries) = (self.schedule(parameters, false), Entries::none());
             // Memory would idle until the previous launch has ended. That seldom changes a length, and if it does,
             // only the wrong keys are warm.
             if target == Target::Hopper && self.grain == Grain::Chunks {
@@ -125,6 +123,13 @@ impl Config {
                 when(computation.has_rows, || computation.finish());
             });
         })
+    }
+
+    pub fn schedule<'a>(&self, parameters: &'a Parameters, is_weighted: bool) -> Schedule<'a> {
+        let Self { group, keys, batch_invariant, features, .. } = *self;
+        let Parameters { geometry, slots, schedule, .. } = parameters;
+        let tiling = Tiling { group, rows: self.team.rows(), keys, batch_invariant, is_weighted };
+        Schedule { parameters: schedule, geometry, slots, features, tiling }
     }
 
     fn stream<'a>(&self, parameters: &'a Parameters, &Piece { located, key_head, seen, .. }: &Piece) -> KeyStream<'a> {
@@ -169,7 +174,9 @@ impl<'a> Computation<'a> {
     ) -> Self {
         let rows = Rows::new(config, parameters, piece, warp::index());
         let out = zeros(config.team.strips, config.slice());
-        let strips = (0..config.team.strips).map(|strip| rows.open(strip)).collect();
+        let strips: Vec<_> =
+            (0..config.team.strips).map(|_| Strip::new(config, Softmax::new(&parameters.scoring))).collect();
+        strips.iter().enumerate().for_each(|(index, strip)| rows.open(index, strip));
         Self { config, parameters, piece, q, ring, rows, has_rows: rows.exist(), strips, out }
     }
 
@@ -226,7 +233,9 @@ impl<'a> Computation<'a> {
 
         let mut weights = Vec::new();
         for ((strip, scores), out) in self.strips.iter().zip(&scores).zip(&self.out) {
-            let (rescale, rounded) = (self.rows.weigh(strip, first_key, scores), Fragments::new(element, keys));
+            self.rows.score(strip, first_key, scores);
+            let (rescale, rounded) = (strip.softmax.track(scores, false), Fragments::new(element, keys));
+            strip.softmax.weigh(scores);
             rounded.round_from(scores, |_, weight| weight);
             rescale.apply(out);
             weights.push(rounded);
@@ -239,7 +248,8 @@ impl<'a> Computation<'a> {
 
     fn finish(&self) {
         for (index, (strip, sums)) in self.strips.iter().zip(&self.out).enumerate() {
-            self.rows.finish(index, strip, sums);
+            self.rows.record(index);
+            self.rows.finish(index, strip.softmax.summarize(), sums);
         }
     }
 }

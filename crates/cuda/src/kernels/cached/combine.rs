@@ -7,6 +7,7 @@ use undivided_ptx::{
     F32, Float, I32, Pointer, Pred, SharedMemory, Target, branch, for_range, grid, parameters, warp, when,
 };
 
+use super::schedule::Share;
 use crate::kernels::parts::geometry::GeometryArguments;
 use crate::kernels::plain::{self, THREADS, TensorArguments};
 
@@ -36,6 +37,41 @@ impl PartialParameters {
     pub fn level_at(&self, place: I32) -> Pointer {
         self.levels.index(place, Level::BYTES)
     }
+
+    /// The union of a row's parts `first`, `first + stride` and so on, of which a thread loads `depth` at once.
+    pub fn join<const WIDTH: usize>(
+        &self,
+        record: &Record,
+        column: I32,
+        unit: F32,
+        (first, stride): (I32, usize),
+        depth: usize,
+    ) -> Part<WIDTH> {
+        let joined = Part::new([0.0, f32::NEG_INFINITY].map(F32::variable), [0.0; WIDTH].map(F32::variable));
+        let load = |number: I32| {
+            let within = number.min(record.parts - 1);
+            let place = within.eq(0).select(record.first, record.place + within * record.stride);
+            let place = place.clamp(0, self.places - 1);
+            let [offset, log_sum] = self.level_at(place).load_vector::<F32, 2>();
+            let log_sum = number.lt(record.parts).select(log_sum, f32::NEG_INFINITY);
+            let values = self.values_at(place).index(column, 4);
+            let fours: Vec<[F32; 4]> = (0..WIDTH / 4).map(|at| values.index(at, 16).load_vector()).collect();
+            Part::new([offset, log_sum], std::array::from_fn(|at| fours[at / 4][at % 4]))
+        };
+        let add = |first: I32, depth: usize| {
+            let parts: Vec<_> = (0..depth).map(|turn| load(first + turn * stride)).chain([joined]).collect();
+            let union = Part::union(&parts, unit);
+            joined.registers().zip(union.registers()).for_each(|(variable, value)| variable.set(value));
+        };
+        let shallow = depth / 4;
+        // Loads beyond the last part take their time too.
+        branch(
+            (record.parts - 1).below(stride * shallow) & (shallow > 1),
+            || add(first, shallow),
+            || for_range(first, record.parts, stride * depth, |first| add(first, depth)),
+        );
+        joined
+    }
 }
 
 /// Where the parts of a row are: the first at `first`, and part `j` at `place + j · stride`.
@@ -48,6 +84,16 @@ pub struct Record {
 
 impl Record {
     pub const WORDS: usize = 4;
+
+    /// Of a row of the tile whose first piece has this `share`.
+    pub fn of(share: &Share, in_tile: I32) -> Self {
+        Self {
+            parts: share.parts,
+            first: share.own_place + in_tile,
+            place: share.place + in_tile,
+            stride: share.stride,
+        }
+    }
 
     pub fn store(&self, target: Pointer) {
         target.store_vector(&[self.parts, self.first, self.place, self.stride]);
@@ -91,13 +137,24 @@ impl Level {
 
 /// A thread's columns of the output over some keys.
 #[derive(Clone, Copy)]
-struct Part {
+pub struct Part<const WIDTH: usize = OWN_COLUMNS> {
     level: Level,
-    values: [F32; OWN_COLUMNS],
+    values: [F32; WIDTH],
 }
 
-impl Part {
-    fn new([offset, log_sum]: [F32; 2], values: [F32; OWN_COLUMNS]) -> Self {
+impl<const WIDTH: usize> Part<WIDTH> {
+    pub fn empty() -> Self {
+        Self::new([0.0, f32::NEG_INFINITY].map(F32::from), [0.0.into(); WIDTH])
+    }
+
+    /// Writes the results of a row from `column` on. `lse` is the tensor, which may be null, and the row's place.
+    pub fn store(&self, element: Float, out: Pointer, column: I32, lse: (Pointer, Pointer), unit: F32) {
+        out.index(column, element.bytes()).store_floats(element, &self.values);
+        let natural = self.level.offset.mul_add(unit, self.level.log_sum * LN_2);
+        when(column.eq(0) & !lse.0.is_null(), || lse.1.store(natural));
+    }
+
+    fn new([offset, log_sum]: [F32; 2], values: [F32; WIDTH]) -> Self {
         Self { level: Level { offset, log_sum }, values }
     }
 
@@ -107,7 +164,7 @@ impl Part {
 
     fn union(parts: &[Self], unit: F32) -> Self {
         let top = Level::highest(&parts.iter().map(|part| part.level).collect::<Vec<_>>(), unit);
-        let (mut total, mut sums) = (F32::from(0.0), [F32::from(0.0); OWN_COLUMNS]);
+        let (mut total, mut sums) = (F32::from(0.0), [F32::from(0.0); WIDTH]);
         for Self { level, values } in parts {
             let weight = level.is_empty().select(0.0, level.above(top, unit).exp2());
             total = total + weight;
@@ -161,15 +218,14 @@ impl Config {
             when(batch.lt(parameters.batch), || {
                 let record = self.record(parameters, record, token);
                 when(record.parts.ne(1), || {
-                    let mut part = self.join(parameters, &record, column.min(partial.dim - OWN_COLUMNS));
+                    let (warps, within) = (self.threads() / warp::LANES, column.min(partial.dim - OWN_COLUMNS));
+                    let share = (grid::thread() / warp::LANES % warps, warps);
+                    let mut part = partial.join(&record, within, parameters.unit_log2, share, self.depth);
                     if self.by_block {
                         part = across_warps(part, parameters.unit_log2, shared);
                     }
-                    let Part { level, values } = part;
                     when(column.lt(partial.dim) & (grid::thread().lt(warp::LANES) | !self.by_block), || {
-                        out.index(column, self.element.bytes()).store_floats(self.element, &values);
-                        let natural = level.offset.mul_add(parameters.unit, level.log_sum * LN_2);
-                        when(column.eq(0) & !lse.0.is_null(), || lse.1.store(natural));
+                        part.store(self.element, out, column, lse, parameters.unit);
                     });
                 });
             });
@@ -185,33 +241,6 @@ impl Config {
             record.parts = is_inside.select(record.parts.clamp(0, parameters.most_parts), 0);
         }
         record
-    }
-
-    /// The union of this warp's share of the parts.
-    fn join(&self, parameters: &Parameters, record: &Record, column: I32) -> Part {
-        let (partial, warps) = (&parameters.partial, self.threads() / warp::LANES);
-        let joined = Part::new([0.0, f32::NEG_INFINITY].map(F32::variable), [0.0; OWN_COLUMNS].map(F32::variable));
-        let load = |number: I32| {
-            let within = number.min(record.parts - 1);
-            let place = within.eq(0).select(record.first, record.place + within * record.stride);
-            let place = place.clamp(0, partial.places - 1);
-            let [offset, log_sum] = partial.level_at(place).load_vector::<F32, 2>();
-            let log_sum = number.lt(record.parts).select(log_sum, f32::NEG_INFINITY);
-            Part::new([offset, log_sum], partial.values_at(place).index(column, 4).load_vector())
-        };
-        let add = |first: I32, depth: usize| {
-            let parts: Vec<Part> = (0..depth).map(|turn| load(first + turn * warps)).chain([joined]).collect();
-            let union = Part::union(&parts, parameters.unit_log2);
-            joined.registers().zip(union.registers()).for_each(|(variable, value)| variable.set(value));
-        };
-        let (own, shallow) = (grid::thread() / warp::LANES % warps, self.depth / 4);
-        // Loads beyond the last part take their time too.
-        branch(
-            (record.parts - 1).below(warps * shallow) & (shallow > 1),
-            || add(own, shallow),
-            || for_range(own, record.parts, warps * self.depth, |first| add(first, self.depth)),
-        );
-        joined
     }
 }
 

@@ -47,13 +47,28 @@ impl Loader {
         (0..rows).step_by(self.apart())
     }
 
+    /// One of this thread's rows, and another for each thread that shares them. Finding only that one saves work.
+    pub fn found_row(self) -> I32 {
+        self.own_row() + grid::thread() % SHARERS * self.apart()
+    }
+
+    /// All of this thread's rows in a tile of `rows`, from each lane's [found](Self::found_row) one.
+    pub fn share(self, (place, exists): (Pointer, Pred), rows: usize) -> Vec<(Pointer, Pred)> {
+        assert!(rows <= self.threads, "{} threads cannot find {rows} rows", self.threads);
+        let first = warp::lane() / SHARERS * SHARERS;
+        let existing = warp::ballot(exists) >> first;
+        (0..rows.div_ceil(self.apart()))
+            .map(|at| (place.of_lane(first + at), (existing & 1usize << at).ne(0)))
+            .collect()
+    }
+
     /// Starts to fill `tile`. `rows` has the place of each of the thread's rows, and whether it exists.
     pub fn start_load(self, tile: SharedTile, source: Source, rows: &[(Pointer, Pred)]) {
         self.fill(tile, source, rows, ampere::start_copy);
     }
 
     /// The same for rows of chunks that nothing reads again.
-    fn start_only_load(self, tile: SharedTile, source: Source, rows: &[(Pointer, Pred)]) {
+    pub fn start_only_load(self, tile: SharedTile, source: Source, rows: &[(Pointer, Pred)]) {
         let (once, tile) = ReadOnce::to(tile);
         self.fill(tile, source, rows, |target, chunk, _, exists| once.start_copy(target, chunk, exists));
     }

@@ -1,13 +1,14 @@
 //! A warp's rows through one piece: which queries and heads they are, their softmax, and where their results go.
 
-use undivided_ptx::{Accumulator, Cell, F32, Float, I32, Pointer, Pred, branch, warp, when};
+use undivided_ptx::{Accumulator, Cell, F32, Float, I32, Pointer, Pred, Register, branch, warp, when};
 
 use super::attend::{Config, Parameters};
 use super::combine::Record;
 use super::schedule::Piece;
+use crate::kernels::mma::tokens::eight_bytes_each;
 use crate::kernels::parts::masking;
 use crate::kernels::parts::scoring::Scoring;
-use crate::kernels::parts::softmax::{Rescale, RowSummary, Softmax};
+use crate::kernels::parts::softmax::{RowSummary, Softmax};
 
 /// One of a tile's rows.
 #[derive(Clone, Copy)]
@@ -21,9 +22,17 @@ struct Row {
 
 /// The registers of 16 rows.
 pub struct Strip {
-    softmax: Softmax,
+    pub softmax: Softmax,
     queries: [I32; 2],
     slopes: Option<[F32; 2]>,
+}
+
+impl Strip {
+    /// It holds nothing until it is [opened](Rows::open).
+    pub fn new(config: &Config, softmax: Softmax) -> Self {
+        let slopes = config.features.alibi.map(|_| [F32::unset(), F32::unset()]);
+        Self { softmax, queries: [I32::unset(), I32::unset()], slopes }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -66,24 +75,42 @@ impl<'a> Rows<'a> {
         [sequence.batch, sequence.queries.start + row.query, row.head]
     }
 
-    /// Where any of the tile's rows lies in q, and whether it exists.
-    pub fn query(&self, in_tile: I32) -> (Pointer, Pred) {
+    /// The [indices](Self::indices) of any of the tile's rows, and whether it exists.
+    pub fn place(&self, in_tile: I32) -> ([I32; 3], Pred) {
         let row = self.row(in_tile);
-        (self.parameters.q.at(&self.indices(&row)), row.exists)
+        (self.indices(&row), row.exists)
     }
 
-    pub fn open(&self, strip: usize) -> Strip {
+    /// The same as a place in q.
+    pub fn query(&self, in_tile: I32) -> (Pointer, Pred) {
+        let (indices, exists) = self.place(in_tile);
+        (self.parameters.q.at(&indices), exists)
+    }
+
+    /// Makes `strip` that of the warp's strip `index`, before any key.
+    pub fn open(&self, index: usize, strip: &Strip) {
         let (features, scoring, piece) = (self.config.features, &self.parameters.scoring, self.piece);
-        let (rows, softmax) = (self.of_strip(strip), Softmax::new(scoring));
-        let both = |[first, second]: [Option<F32>; 2]| first.zip(second).map(<[F32; 2]>::from);
-        let sinks = both(rows.map(|row| scoring.sink(features, row.head)));
-        softmax.reset_rows(sinks.map(|sinks| sinks.map(|sink| piece.share.is_first.select(sink, f32::NEG_INFINITY))));
-        let slopes = both(rows.map(|row| scoring.slope(features, piece.located.sequence.index, row.head)));
-        Strip { softmax, queries: rows.map(|row| row.query), slopes }
+        let rows = self.of_strip(index);
+        let sinks = rows.map(|row| scoring.sink(features, row.head));
+        let sinks = sinks[0].zip(sinks[1]).map(<[F32; 2]>::from);
+        strip
+            .softmax
+            .reset_rows(sinks.map(|sinks| sinks.map(|sink| piece.share.is_first.select(sink, f32::NEG_INFINITY))));
+        self.assign(index, strip);
     }
 
-    /// Turns the products q·k of the keys from `first_key` into weights, in place.
-    pub fn weigh(&self, strip: &Strip, first_key: I32, scores: &Accumulator) -> Rescale {
+    /// The part of [`Self::open`] that scores need. It leaves the softmax as it is.
+    pub fn assign(&self, index: usize, strip: &Strip) {
+        let (features, scoring, piece) = (self.config.features, &self.parameters.scoring, self.piece);
+        for (half, row) in self.of_strip(index).iter().enumerate() {
+            strip.queries[half].set(row.query);
+            let slope = scoring.slope(features, piece.located.sequence.index, row.head);
+            strip.slopes.zip(slope).inspect(|(slopes, slope)| slopes[half].set(*slope));
+        }
+    }
+
+    /// Turns the products q·k of the keys from `first_key` into scores, in place.
+    pub fn score(&self, strip: &Strip, first_key: I32, scores: &Accumulator) {
         let (Piece { located, band, .. }, column) = (self.piece, first_key + Accumulator::origin()[1]);
         let distances = strip.queries.map(|query| (query + located.sequence.diagonal - column).to_float());
         let alibi = strip.slopes.map(|slopes| [slopes, distances]);
@@ -93,48 +120,56 @@ impl<'a> Rows<'a> {
         when(warp::any(starts_late | band.end(strip.queries[0]).lt(first_key + scores.columns())), || {
             masking::hide_outside_band(band, (strip.queries, column), scores);
         });
-        let rescale = strip.softmax.track(scores, false);
-        strip.softmax.weigh(scores);
-        rescale
     }
 
-    /// `sums` are the weighted values of the strip that was opened as `index`.
-    pub fn finish(&self, index: usize, strip: &Strip, sums: &Accumulator) {
-        for (half, (row, summary)) in self.of_strip(index).iter().zip(strip.softmax.summarize()).enumerate() {
-            let values: Vec<F32> = sums.row(half).map(|sum| sum * summary.inverse).collect();
-            when(row.exists, || self.finish_row(row, &summary, &values));
-        }
+    fn column(&self) -> I32 {
+        self.corner[1] + Accumulator::origin()[1]
     }
 
-    /// The only piece of a tile writes its results. Any other leaves them to [`combine`](super::combine).
-    fn finish_row(&self, row: &Row, summary: &RowSummary, values: &[F32]) {
-        let (Parameters { out, lse, partial, .. }, share) = (self.parameters, &self.piece.share);
-        let (indices, own_place) = (self.indices(row), share.own_place + row.in_tile);
-        let column = self.corner[1] + Accumulator::origin()[1];
-        when(share.is_first & column.eq(0), || {
-            let record =
-                Record { parts: share.parts, first: own_place, place: share.place + row.in_tile, stride: share.stride };
-            record.store(partial.records.at(&indices));
-        });
-        let write_results = || {
-            self.store(out.at(&indices), self.config.element, column, values);
-            when(column.eq(0) & !lse.address.is_null(), || lse.at(&indices).store(summary.lse));
-        };
-        let write_part = || {
-            self.store(partial.values_at(own_place), Float::Single, column, values);
-            when(column.eq(0), || partial.level_at(own_place).store_vector(&[summary.offset, summary.log_sum]));
-        };
-        branch(share.is_first & share.parts.eq(1), write_results, write_part);
-    }
-
-    /// `values` are pairs, 8 columns apart from `column` on.
-    fn store(&self, row: Pointer, float: Float, column: I32, values: &[F32]) {
-        let (config, place) = (self.config, row.index(column, float.bytes()));
-        let (dim, last_slice) = (config.padded(config.value_dim), (config.slices - 1) * config.slice());
-        for (pair, further) in values.chunks(2).zip((0..).step_by(8)) {
-            when(column.lt(dim as i32 - further as i32) | (last_slice + further + 8 <= dim), || {
-                place.index(further, float.bytes()).store_floats(float, pair);
+    /// Tells [`combine`](super::combine) where the parts of a strip's rows are.
+    pub fn record(&self, index: usize) {
+        let (records, share) = (&self.parameters.partial.records, &self.piece.share);
+        for row in self.of_strip(index) {
+            when(row.exists & share.is_first & self.column().eq(0), || {
+                Record::of(share, row.in_tile).store(records.at(&self.indices(&row)));
             });
         }
+    }
+
+    /// The only piece of a tile writes a strip's results from the `sums` of its weighted values. Any other writes parts.
+    pub fn finish(&self, index: usize, summaries: [RowSummary; 2], sums: &Accumulator) {
+        let (Parameters { out, lse, partial, .. }, share) = (self.parameters, &self.piece.share);
+        let (rows, is_leader) = (self.of_strip(index), self.column().eq(0));
+        let values = |half: usize| sums.row(half).map(|sum| sum * summaries[half].inverse).collect::<Vec<_>>();
+        let write_results = || {
+            for (half, row) in rows.iter().enumerate() {
+                let indices = self.indices(row);
+                self.store(out.at(&indices), row.exists, self.config.element, &values(half));
+                when(row.exists & is_leader & !lse.address.is_null(), || lse.at(&indices).store(summaries[half].lse));
+            }
+        };
+        let write_parts = || {
+            for (half, (row, RowSummary { offset, log_sum, .. })) in rows.iter().zip(summaries).enumerate() {
+                let place = share.own_place + row.in_tile;
+                self.store(partial.values_at(place), row.exists, Float::Single, &values(half));
+                when(row.exists & is_leader, || partial.level_at(place).store_vector(&[offset, log_sum]));
+            }
+        };
+        branch(warp::any(share.is_first & share.parts.eq(1)), write_results, write_parts);
+    }
+
+    /// `values` are the thread's of a row. The whole warp takes part.
+    fn store(&self, row: Pointer, exists: Pred, float: Float, values: &[F32]) {
+        let (config, (column, pieces)) = (self.config, eight_bytes_each(float, values));
+        let (column, apart) = (self.corner[1] + column, 32 / float.bytes());
+        let (dim, last_slice) = (config.padded(config.value_dim), (config.slices - 1) * config.slice());
+        when(exists, || {
+            let place = row.index(column, float.bytes());
+            for (words, further) in pieces.iter().zip((0..).step_by(apart)) {
+                when(column.lt(dim as i32 - further as i32) | (last_slice + further + apart <= dim), || {
+                    place.index(further, float.bytes()).store_vector(words);
+                });
+            }
+        });
     }
 }

@@ -1,8 +1,9 @@
 //! Which keys a block takes, from the true lengths.
 //!
-//! A key head's rows are its group's query heads for each query in turn. Every tile of them is a unit on one line,
-//! as wide as its steps and a little more, and the line is cut into equal runs. Each run has a block for each key
-//! head. Those blocks move side by side, so together they read whole slots.
+//! A key head's rows are its group's query heads for each query in turn, and are cut into tiles. A crew of blocks
+//! takes a unit of a sequence's tiles side by side: one of each key head, so that together they read whole slots, or
+//! several of one, so that they share its keys in L2. The units lie on one line, each as wide as its steps and a
+//! little more. The line is cut into equal runs, one for each crew.
 //!
 //! With batch invariance a tile is several units, cut by its sequence's own length, and no unit is cut again: it
 //! belongs to the run in which it starts.
@@ -11,16 +12,22 @@ use undivided_ptx::{I32, Pred, branch, for_range, grid, parameters, repeat_while
 
 use super::slots::{Located, SlotParameters};
 use crate::kernels::parts::Features;
-use crate::kernels::parts::geometry::{Band, GeometryParameters, Side};
+use crate::kernels::parts::geometry::{Band, Batching, GeometryParameters, Sequence, Side, Span};
 
 parameters! {
     pub struct ScheduleArguments => ScheduleParameters {
         key_heads: i32,
+        /// The blocks of a run.
+        crew: i32,
         runs: i32,
-        /// The steps that starting and ending a unit are worth; at least 1.
+        /// The width of a step: where no more than half of a tile's rows exist, and elsewhere.
+        step_widths: [i32; 2],
+        /// That of starting and ending a unit; at least 1.
         overhead: i32,
+        /// A cut that would leave a part no wider than this moves to its unit's edge.
+        margin: i32,
         /// No run is shorter; with batch invariance, no part.
-        least_steps: i32,
+        least_width: i32,
         /// No tile has more, through its window.
         most_steps: i32,
         /// The rows that one part of a tile takes among the partial results. With batch invariance: the most parts
@@ -38,6 +45,8 @@ pub struct Tiling {
     /// In a step.
     pub keys: usize,
     pub batch_invariant: bool,
+    /// Otherwise a crew has a block for each key head, and each step has width 1.
+    pub is_weighted: bool,
 }
 
 /// One tile against some of its keys.
@@ -52,6 +61,23 @@ pub struct Piece {
     pub seen: [I32; 2],
     pub steps: [I32; 2],
     pub share: Share,
+}
+
+impl Piece {
+    pub const WORDS: usize = 16;
+
+    /// What another warp needs to compute it: see [`Schedule::piece_from`].
+    pub fn words(&self) -> [I32; Self::WORDS] {
+        let Self { located, key_head, row, steps: [first, end], share, .. } = self;
+        let Sequence { index, queries, keys, diagonal, .. } = located.sequence;
+        let words = [
+            [*first, *end, *row, *key_head],
+            [index, queries.start, queries.length, diagonal],
+            [keys.start, keys.length, located.row, share.is_first.select(1, 0)],
+            [share.parts, share.own_place, share.place, share.stride],
+        ];
+        std::array::from_fn(|at| words[at / 4][at % 4])
+    }
 }
 
 /// How a piece stands to the others of its tile. Places count rows of the partial results, for the tile's first row.
@@ -71,19 +97,35 @@ struct Stretch {
     located: Located,
     band: Band,
     rows: I32,
+    /// Of each key head.
     tiles: I32,
+    /// In which a crew takes all tiles.
+    turns: I32,
     /// Of each tile.
     parts: I32,
     first_step: I32,
     part_steps: I32,
-    /// Of each unit.
+    step_width: I32,
+    /// Of a unit, on average.
     width: I32,
 }
 
 impl Stretch {
     fn units(&self) -> I32 {
-        self.tiles * self.parts
+        self.turns * self.parts
     }
+}
+
+/// What one block has of a unit.
+struct Unit {
+    exists: Pred,
+    key_head: I32,
+    /// The tile's first row.
+    row: I32,
+    part: I32,
+    width: I32,
+    /// From its start to where the block enters it.
+    offset: I32,
 }
 
 pub struct Schedule<'a> {
@@ -102,19 +144,35 @@ impl Schedule<'_> {
         [[low, end], [step, end.gt(low).select(end.div_ceil(self.tiling.keys), step)]]
     }
 
+    /// The same for the tile from `row`, of a sequence with `rows`.
+    fn tile_reach(&self, band: &Band, row: I32, rows: I32) -> [[I32; 2]; 2] {
+        let last_row = (row + self.tiling.rows).min(rows) - 1;
+        self.reach(band, [row, last_row.max(0)].map(|row| row / self.tiling.group))
+    }
+
+    fn band(&self, sequence: &Sequence) -> Band {
+        self.geometry.band(self.features.bounds, Side::Queries, sequence)
+    }
+
     fn stretch(&self, index: I32) -> Stretch {
-        let ScheduleParameters { overhead, least_steps, most_steps, room, .. } = *self.parameters;
-        let located = self.slots.locate(self.geometry, self.features.batching, index);
-        let band = self.geometry.band(self.features.bounds, Side::Queries, &located.sequence);
-        let queries = located.sequence.queries.length;
-        let (rows, [_, [first_step, end]]) = (queries * self.tiling.group, self.reach(&band, [0.into(), queries - 1]));
-        let (mut part_steps, mut parts) = (end - first_step, I32::from(1));
-        if self.tiling.batch_invariant {
-            part_steps = part_steps.div_ceil((room / queries.max(1)).max(1)).max(least_steps);
-            parts = (end - first_step).div_ceil(part_steps).max(1);
-        }
-        let (tiles, width) = (rows.div_ceil(self.tiling.rows), part_steps.min(most_steps) + overhead);
-        Stretch { located, band, rows, tiles, parts, first_step, part_steps, width }
+        let ScheduleParameters { key_heads, crew, overhead, least_width, most_steps, room, .. } = *self.parameters;
+        let (located, tiling) = (self.slots.locate(self.geometry, self.features.batching, index), self.tiling);
+        let (band, queries) = (self.band(&located.sequence), located.sequence.queries.length);
+        let (rows, [light, full]) = (queries * tiling.group, self.parameters.step_widths);
+        let step_width = if tiling.is_weighted { rows.le(tiling.rows / 2).select(light, full) } else { 1.into() };
+        let (first_step, part_steps, parts) = if tiling.batch_invariant {
+            let [_, [first, end]] = self.reach(&band, [0.into(), queries - 1]);
+            let part_steps = (end - first).div_ceil((room / queries.max(1)).max(1)).max(least_width);
+            (first, part_steps, (end - first).div_ceil(part_steps).max(1))
+        } else {
+            // The middle rows stand for all.
+            let [_, [first, end]] = self.tile_reach(&band, (rows - tiling.rows).max(0) / 2, rows);
+            (first, end - first, 1.into())
+        };
+        let tiles = rows.div_ceil(tiling.rows);
+        let turns = if tiling.is_weighted { (tiles * key_heads).div_ceil(crew) } else { tiles };
+        let width = part_steps.min(most_steps) * step_width + overhead;
+        Stretch { located, band, rows, tiles, turns, parts, first_step, part_steps, step_width, width }
     }
 
     /// Each lane adds up a share of the sequences. Gives the length of a run, and a sequence that starts no later than
@@ -132,7 +190,7 @@ impl Schedule<'_> {
         let total = warp::from_lane(through, warp::LANES - 1);
         // With batch invariance the shortest run is a whole unit, so that each block starts at one.
         let overhead = if self.tiling.batch_invariant { self.parameters.overhead } else { 0.into() };
-        let length = total.div_ceil(self.parameters.runs).max(self.parameters.least_steps + overhead);
+        let length = total.div_ceil(self.parameters.runs).max(self.parameters.least_width + overhead);
         let passed = warp::ballot(through.le(run * length)).count_ones();
         (length, [passed * each, warp::from_lane(through - own, passed.min(warp::LANES - 1))])
     }
@@ -147,7 +205,8 @@ impl Schedule<'_> {
     }
 
     fn pieces(&self, only_first: bool, body: impl FnOnce(&Piece)) {
-        let (run, key_head) = grid::block().div_rem(self.parameters.key_heads);
+        let ScheduleParameters { crew, overhead, margin, .. } = *self.parameters;
+        let (run, member) = grid::block().div_rem(crew);
         let (length, first) = self.measure(run);
         let ([index, start], position) = (first.map(I32::variable), I32::variable(run * length));
         let end = position + length;
@@ -155,34 +214,68 @@ impl Schedule<'_> {
             || position.lt(end) & index.lt(self.geometry.sequences),
             || {
                 let stretch = self.stretch(warp::uniform(index.now()));
-                let (unit, offset) = (position - start).div_rem(stretch.width);
+                let width = stretch.units() * stretch.width;
                 let leave = || {
-                    start.set(start + stretch.units() * stretch.width);
+                    start.set(start + width);
                     index.set(index + 1);
                 };
                 let enter = || {
-                    let cut = Cut { run, length, offset, remaining: end - position + offset };
-                    position.set(position - offset + stretch.width);
-                    when(offset.eq(0) | !self.tiling.batch_invariant, || {
-                        body(&self.piece(&stretch, unit, key_head, &cut));
+                    let unit = self.unit(&stretch, member, position - start);
+                    let low = (overhead + margin).min(unit.width);
+                    let (edges, remaining) = ([low, (unit.width - margin).max(low)], end - position + unit.offset);
+                    position.set(position - unit.offset + unit.width);
+                    let has_share = match self.tiling.batch_invariant {
+                        true => unit.offset.eq(0),
+                        false => remaining.ge(edges[0]) & unit.offset.lt(edges[1]),
+                    };
+                    when(unit.exists & has_share, || {
+                        body(&self.piece(&stretch, &unit, &Cut { run, member, length, remaining, edges }));
                         if only_first {
                             position.set(end);
                         }
                     });
                 };
-                branch(warp::any(!unit.below(stretch.units())), leave, enter);
+                branch(warp::any(!(position - start).below(width)), leave, enter);
             },
         );
     }
 
-    fn piece(&self, stretch: &Stretch, unit: I32, key_head: I32, cut: &Cut) -> Piece {
-        let (ScheduleParameters { key_heads, runs, overhead, room, .. }, tiling) = (*self.parameters, self.tiling);
-        let Stretch { located, band, rows, .. } = *stretch;
-        let (turn, part) = unit.div_rem(stretch.parts);
-        // Under a causal mask, a first and a last tile together take as long as any such pair.
-        let row = (turn % 2).eq(0).select(turn / 2, stretch.tiles - 1 - turn / 2) * tiling.rows;
-        let last_row = (row + tiling.rows).min(rows) - 1;
-        let [seen, [first, end]] = self.reach(&band, [row, last_row].map(|row| row / tiling.group));
+    /// The unit that lies `inside` a stretch, for one `member` of a crew.
+    ///
+    /// Turns take the tiles of all key heads from the front and from the back alternately. Under a causal mask two
+    /// such turns together are as wide as any other two, and the first one's own steps say where they meet.
+    fn unit(&self, stretch: &Stretch, member: I32, inside: I32) -> Unit {
+        let (ScheduleParameters { key_heads, crew, overhead, .. }, tiling) = (*self.parameters, self.tiling);
+        let (number, offset) = inside.div_rem(stretch.width);
+        let (turn, part) = number.div_rem(stretch.parts);
+        let [turn, key_head, row, width, offset] =
+            [turn, turn * crew + member, 0.into(), stretch.width, offset].map(I32::variable);
+        when(stretch.tiles.gt(1), || {
+            let (head, tile) = (turn / 2 * crew + member).div_rem(stretch.tiles);
+            if !tiling.batch_invariant {
+                when((turn | 1).lt(stretch.turns), || {
+                    let [_, [first, end]] = self.tile_reach(&stretch.band, tile * tiling.rows, stretch.rows);
+                    let (both, in_both) = (stretch.width * 2, turn % 2 * stretch.width + offset);
+                    let front = ((end - first) * stretch.step_width + overhead).min(both - 1);
+                    let is_back = in_both.ge(front);
+                    turn.set(turn / 2 * 2 + is_back.select(1, 0));
+                    width.set(is_back.select(both - front, front));
+                    offset.set(in_both - is_back.select(front, 0));
+                });
+            }
+            let is_back = (turn % 2).ne(0);
+            key_head.set(is_back.select(key_heads - 1 - head, head));
+            row.set(is_back.select(stretch.tiles - 1 - tile, tile) * tiling.rows);
+        });
+        let exists = (turn * crew + member).lt(stretch.tiles * key_heads) | !tiling.is_weighted;
+        Unit { exists, key_head, row, part, width, offset }
+    }
+
+    fn piece(&self, stretch: &Stretch, unit: &Unit, cut: &Cut) -> Piece {
+        let (ScheduleParameters { key_heads, crew, runs, overhead, room, .. }, tiling) =
+            (*self.parameters, self.tiling);
+        let (&Stretch { located, band, rows, .. }, &Unit { key_head, row, part, .. }) = (stretch, unit);
+        let [seen, [first, end]] = self.tile_reach(&band, row, rows);
         let (steps, share) = if tiling.batch_invariant {
             let from = stretch.first_step + part * stretch.part_steps;
             let place = (located.sequence.index * key_heads + key_head) * room * tiling.group + row;
@@ -190,23 +283,49 @@ impl Schedule<'_> {
             let share = Share { is_first: part.eq(0), parts: stretch.parts, own_place, place, stride: rows };
             ([from, from + stretch.part_steps], share)
         } else {
-            // A run has one place for the part that it ends with, and one for the part that it starts with.
-            let (is_first, stride) = (cut.offset.eq(0), key_heads * room);
-            let place = cut.run * stride + key_head * room;
-            let parts = (stretch.width - cut.remaining).max(0).div_ceil(cut.length) + 1;
+            // A block has one place for the part that it ends with, and one for the part that it starts with.
+            let (is_first, stride) = (unit.offset.lt(cut.edges[0]), crew * room);
+            let place = cut.run * stride + cut.member * room;
+            let parts = (cut.edges[1] - cut.remaining).max(0).div_ceil(cut.length) + 1;
             let share = Share { is_first, parts, own_place: place + is_first.select(runs * stride, 0), place, stride };
-            ([cut.offset, cut.remaining].map(|edge| first + (edge - overhead)), share)
+            // Widths are estimates, so the last part takes whatever is left.
+            let [from, to] = [unit.offset, cut.remaining].map(|at| first + (at - overhead).max(0) / stretch.step_width);
+            ([is_first.select(first, from), cut.remaining.lt(cut.edges[1]).select(to, end)], share)
         };
         Piece { located, band, key_head, row, rows, seen, steps: steps.map(|step| step.clamp(first, end)), share }
+    }
+
+    /// The piece of these [words](Piece::words).
+    pub fn piece_from(&self, words: [I32; Piece::WORDS]) -> Piece {
+        let [first, end, row, key_head, index, start, length, diagonal, ..] = words;
+        let [.., first_key, keys, cache_row, is_first, parts, own_place, place, stride] = words;
+        let batch = if self.features.batching == Batching::Packed { 0.into() } else { index };
+        let (queries, keys) = (Span { start, length }, Span { start: first_key, length: keys });
+        let sequence = Sequence { index, batch, queries, keys, diagonal };
+        let located = Located { sequence, row: cache_row, appended: Span { start: 0.into(), length: 0.into() } };
+        let (band, rows) = (self.band(&sequence), length * self.tiling.group);
+        let share = Share { is_first: is_first.ne(0), parts, own_place, place, stride };
+        Piece {
+            located,
+            band,
+            key_head,
+            row,
+            rows,
+            seen: self.tile_reach(&band, row, rows)[0],
+            steps: [first, end],
+            share,
+        }
     }
 }
 
 /// Where a run meets a unit.
 struct Cut {
     run: I32,
+    member: I32,
     /// Of every run.
     length: I32,
-    /// From the unit's start to where the run enters it, and to where the run ends.
-    offset: I32,
+    /// From the unit's start to where the run ends.
     remaining: I32,
+    /// Cuts before the first move to the unit's start, and those from the second on to its end.
+    edges: [I32; 2],
 }

@@ -79,22 +79,12 @@ impl Tokens {
 
     /// A warp stores `sums`, times each row's factor, from a token and a column on. Four threads fill 32 bytes.
     pub fn store(&self, element: Float, [token, column]: [I32; 2], sums: &Accumulator, factors: [F32; 2]) {
-        let ([own_row, own_column], is_odd) = (Accumulator::origin(), (warp::lane() % 2).ne(0));
-        let words = |values: &[F32]| match element {
-            Float::Single => [values[0].to_bits(), values[1].to_bits()],
-            Float::Half(half) => {
-                // Neighbours trade pairs, so that each has four adjacent columns.
-                let [first, second] = [0, 2].map(|at| half.pack([values[at], values[at + 1]]));
-                let traded = warp::from_lane(is_odd.select(first, second), warp::lane() ^ 1);
-                [is_odd.select(traded, first), is_odd.select(second, traded)]
-            }
-        };
-        let column = column + own_column + (is_odd & (element != Float::Single)).select(6, 0);
         let each = 8 / element.bytes();
         for (half, factor) in factors.into_iter().enumerate() {
-            let token = token + own_row + half * Cell::HALVES_APART;
+            let token = token + Accumulator::origin()[0] + half * Cell::HALVES_APART;
             let values: Vec<F32> = sums.row(half).map(|sum| sum * factor).collect();
-            let pieces: Vec<_> = values.chunks(each).map(words).zip((0..).step_by(4 * each)).collect();
+            let (own_column, pieces) = eight_bytes_each(element, &values);
+            let (column, pieces) = (column + own_column, pieces.into_iter().zip((0..).step_by(4 * each)));
             when(token.lt(self.length), || {
                 let place = self.row(token).index(column, element.bytes());
                 for (words, further) in pieces {
@@ -104,4 +94,21 @@ impl Tokens {
             });
         }
     }
+}
+
+/// Rounds a thread's `values` of a row into pieces of 8 adjacent bytes, 32 bytes apart, and gives the first one's
+/// column. The whole warp takes part.
+pub fn eight_bytes_each(element: Float, values: &[F32]) -> (I32, Vec<[I32; 2]>) {
+    let is_odd = (warp::lane() % 2).ne(0);
+    let words = |values: &[F32]| match element {
+        Float::Single => [values[0].to_bits(), values[1].to_bits()],
+        Float::Half(half) => {
+            // Neighbours trade pairs, so that each has four adjacent columns.
+            let [first, second] = [0, 2].map(|at| half.pack([values[at], values[at + 1]]));
+            let traded = warp::from_lane(is_odd.select(first, second), warp::lane() ^ 1);
+            [is_odd.select(traded, first), is_odd.select(second, traded)]
+        }
+    };
+    let column = Accumulator::origin()[1] + (is_odd & (element != Float::Single)).select(6, 0);
+    (column, values.chunks(8 / element.bytes()).map(words).collect())
 }

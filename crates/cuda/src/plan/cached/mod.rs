@@ -1,29 +1,30 @@
 //! The launches of attention over a cache. Nothing here depends on a length, so one plan serves every step.
 
 mod few_queries;
+mod pacing;
+mod prefill_tuning;
 mod tuning;
 
 use undivided_core::attention::{Cached, CachedProblem, Problem};
 use undivided_core::{DType, Error, ErrorKind, Result, View, ensure};
-use undivided_ptx::{Float, warp};
+use undivided_ptx::{Float, Target, warp};
 
 pub use self::few_queries::few_queries;
+use self::pacing::Pacing;
 use super::draft::Draft;
 use super::tensor::{ALIGNMENT, Tensor, float};
 use super::{Chip, Plan, problem};
 use crate::kernels::Variant;
 use crate::kernels::cached::combine::{self, Level, PartialArguments, Record};
 use crate::kernels::cached::loading::Grain;
-use crate::kernels::cached::schedule::ScheduleArguments;
+use crate::kernels::cached::schedule::Piece;
 use crate::kernels::cached::slots::{ListArguments, SlotArguments};
-use crate::kernels::cached::{append, attend};
+use crate::kernels::cached::{append, attend, prefill, seams};
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::{Features, ProblemArguments};
 
 /// Those of latent attention.
 const MAX_DIMS: [usize; 2] = [576, 512];
-/// The kernels count rows, steps and places in 32 bits.
-const MOST_COUNTED: usize = 1 << 30;
 
 pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
     let (problem, attention, mut draft) = (&pass.problem, &pass.problem.attention, Draft::new(chip, false)?);
@@ -40,11 +41,19 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
 
     let (config, blocks) =
         tuning::choose(problem, features, grain(attention), chip).ok_or_else(|| too_wide(attention, chip))?;
-    let (schedule, [places, most_parts]) = schedule(problem, &config, blocks)?;
+    let prefill = prefill(problem, &config, &draft);
+    let (kernel, config, pacing) = match prefill {
+        Some((wide, pacing)) => (Variant::Prefill(wide), wide.tiles, pacing),
+        None => (Variant::Attend(config, draft.target), config, Pacing::by_key_heads(problem, &config, blocks)),
+    };
+    let (schedule, [places, most_parts]) = pacing.schedule(problem, &config)?;
     let (out, dim) = (Tensor::of(&pass.out), config.padded(sizes.value_dim));
     let mappable_out = draft.mappable(&out);
+    let (blocks, has_parts) = (pacing.runs * pacing.crew, most_parts > 1 || attention.is_packed());
+    let records =
+        prefill.map_or([sizes.batch, sizes.queries, sizes.heads, Record::WORDS], |_| [1, 1, blocks, Piece::WORDS]);
     let partial = PartialArguments {
-        records: draft.scratch_tensor(DType::I32, [sizes.batch, sizes.queries, sizes.heads, Record::WORDS]).arguments(),
+        records: draft.scratch_tensor(DType::I32, records).arguments(),
         values: draft.scratch(places * dim * size_of::<f32>()),
         levels: draft.scratch(places * Level::BYTES),
         places: places as i32,
@@ -69,9 +78,13 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
             schedule,
             early_steps: tuning::EARLY_STEPS,
         };
-        draft.launch(Variant::Attend(config, draft.target), schedule.runs as usize * sizes.key_heads, &arguments);
+        draft.launch(kernel, blocks, &arguments);
+        if has_parts && prefill.is_some() {
+            let seams = seams::Config { tiles: config, depth: prefill_tuning::SEAM_DEPTH };
+            draft.launch(Variant::Seams(seams), blocks * seams.blocks(schedule.room as usize), &arguments);
+        }
     }
-    if most_parts > 1 || attention.is_packed() {
+    if has_parts && prefill.is_none() {
         let tasks = [sizes.rows(), dim.div_ceil(combine::COLUMNS)];
         let config = tuning::combine(problem, tasks[0] * tasks[1], chip);
         let arguments = combine::Arguments {
@@ -90,6 +103,14 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
     Ok(draft.finish())
 }
 
+/// The kernel for many rows, where it is faster than `narrow`. Its line is longer, so it takes less.
+fn prefill(problem: &CachedProblem, narrow: &attend::Config, draft: &Draft) -> Option<(prefill::Config, Pacing)> {
+    let applies = draft.target == Target::Hopper && problem.attention.sizes.sequences > 0;
+    let config = prefill_tuning::choose(problem, narrow, draft.chip).filter(|_| applies)?;
+    let pacing = prefill_tuning::pacing(problem, &config, draft.chip);
+    pacing.schedule(problem, &config.tiles).is_ok().then_some((config, pacing))
+}
+
 fn too_wide(problem: &Problem, chip: &Chip) -> Error {
     let (dim, value_dim, dtype, bytes) = (problem.sizes.dim, problem.sizes.value_dim, problem.dtype, chip.shared_bytes);
     let message = format!(
@@ -105,41 +126,6 @@ fn grain(problem: &Problem) -> Grain {
         _ => Grain::Halves,
     };
     of(&problem.k).min(of(&problem.v))
-}
-
-/// With the places for partial results, and the most parts of a row. Neither depends on the cache's capacity.
-fn schedule(
-    problem: &CachedProblem,
-    config: &attend::Config,
-    blocks: usize,
-) -> Result<(ScheduleArguments, [usize; 2])> {
-    let (sizes, window, tile_rows) = (&problem.attention.sizes, problem.attention.window, config.team.rows());
-    let (runs, rows) = ((blocks / sizes.key_heads).max(1), tile_rows.min(sizes.queries * config.group));
-    let (room, places, most_parts) = if config.batch_invariant {
-        let parts = tuning::invariant_parts(sizes.heads);
-        (parts, sizes.sequences * sizes.heads * parts, parts)
-    } else {
-        (rows, if runs > 1 { 2 * runs * sizes.key_heads * rows } else { 0 }, runs)
-    };
-    let seen = window.left.zip(window.right).map_or(sizes.keys, |(left, right)| {
-        sizes.keys.min(left as usize + right as usize + rows.div_ceil(config.group) + 1)
-    });
-    let (overhead, least_steps) = (tuning::overhead(config), tuning::least_steps(config, rows));
-    let most_steps = seen.div_ceil(config.keys) + 1;
-    let tiles = sizes.sequences + sizes.batch * sizes.queries * config.group / tile_rows;
-    let units = if config.batch_invariant { most_parts } else { 1 };
-    let line = tiles.saturating_mul(2 * most_steps + units * (overhead + least_steps));
-    ensure!(
-        line.max(places).max(sizes.rows()) <= MOST_COUNTED,
-        Unsupported,
-        "{} sequences with {} rows of queries and a capacity of {} are too much for one call; split the batch",
-        sizes.sequences,
-        sizes.rows(),
-        sizes.keys
-    );
-    let [key_heads, runs, overhead, least_steps, most_steps, room] =
-        [sizes.key_heads, runs, overhead, least_steps, most_steps, room].map(|number| number as i32);
-    Ok((ScheduleArguments { key_heads, runs, overhead, least_steps, most_steps, room }, [places.max(1), most_parts]))
 }
 
 fn slots(problem: &CachedProblem) -> SlotArguments {

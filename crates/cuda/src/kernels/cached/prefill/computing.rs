@@ -1,0 +1,270 @@
+//! The warps that compute. Each warpgroup owns 64 rows, or half of the values' columns where those are too many.
+//!
+//! Steps are those of the [forward kernel](crate::kernels::hopper::forward). A tile may have no steps here, and a
+//! warpgroup no rows.
+
+use undivided_ptx::hopper::{self, GROUP_ROWS, Slot, await_products, multiply, multiply_add, start_products};
+use undivided_ptx::{Accumulator, Fragments, I32, Pred, Register, TileShape, branch, repeat, repeat_while, warp, when};
+
+use super::{Block, GROUPS, Turns};
+use crate::kernels::cached::attend;
+use crate::kernels::cached::rows::{Rows, Strip};
+use crate::kernels::cached::schedule::Piece;
+use crate::kernels::hopper::ones::Ones;
+use crate::kernels::hopper::pipeline::{Gates, Worker};
+use crate::kernels::parts::softmax::{self, Softmax};
+
+/// The registers of a computing warp.
+pub struct Computation<'a> {
+    block: &'a Block<'a>,
+    tiles: &'a attend::Config,
+    worker: Worker,
+    gates: Gates,
+    /// Those of the scores that were started last; and their step, and the end of their piece.
+    turns: Turns,
+    step: I32,
+    end: I32,
+    strip: Strip,
+    scores: Accumulator,
+    weights: Fragments,
+    /// The weighted values, and after them the weighted [`Ones`].
+    sums: Accumulator,
+}
+
+impl<'a> Computation<'a> {
+    pub fn new(block: &'a Block<'a>, worker: Worker) -> Self {
+        let (tiles, scoring) = (&block.config.tiles, &block.parameters.scoring);
+        let softmax =
+            block.config.ones().map_or_else(|| Softmax::new(scoring), |ones| Softmax::wide(scoring, ones.half, true));
+        Self {
+            block,
+            tiles,
+            worker,
+            gates: Gates::new(GROUPS, worker),
+            turns: Turns::new(-1),
+            step: I32::unset(),
+            end: I32::unset(),
+            strip: Strip::new(tiles, softmax),
+            scores: Accumulator::new(tiles.keys),
+            weights: Fragments::new(tiles.element, tiles.keys),
+            sums: Accumulator::new(block.config.sum_columns()),
+        }
+    }
+
+    pub fn run(&self) {
+        let (pieces, turn) = (self.block.pieces, self.turns.piece);
+        hopper::await_previous_launch();
+        repeat_while(
+            || pieces.receive(turn + 1),
+            || {
+                turn.set(turn + 1);
+                let [has_rows, has_steps] = self.look_at(turn);
+                let compute = || {
+                    self.open_rows();
+                    when(has_steps, || self.steps());
+                    self.close_rows(turn);
+                };
+                branch(has_rows, compute, || {
+                    when(has_steps, || self.stand_by());
+                    pieces.release(turn);
+                });
+            },
+        );
+        self.gates.close();
+    }
+
+    fn piece(&self, turn: I32) -> Piece {
+        self.block.schedule.piece_from(self.block.pieces.read(turn))
+    }
+
+    fn rows<'b>(&'b self, piece: &'b Piece) -> Rows<'b> {
+        Rows::new(self.tiles, self.block.parameters, piece, self.worker.warp)
+    }
+
+    /// Whether the warpgroup has rows in a piece, and whether that has steps.
+    fn look_at(&self, turn: I32) -> [Pred; 2] {
+        let Piece { row, rows, steps: [first, end], .. } = self.piece(turn);
+        [rows - row - self.first_row(), end - first].map(|count| warp::uniform(count).gt(0))
+    }
+
+    /// Of the warpgroup, in the tile.
+    fn first_row(&self) -> I32 {
+        if self.tiles.slices == 1 { self.worker.group * GROUP_ROWS } else { 0.into() }
+    }
+
+    /// Those of the piece, and of as many more as follow on from it. The last one is left to finish.
+    fn steps(&self) {
+        self.enter_piece().await_full();
+        self.multiply(false);
+        // Whether there are scores that are yet to be tracked: a piece's first, or those that a step left.
+        let untracked = Pred::unset();
+        repeat(|| {
+            self.settle();
+            untracked.set(false);
+            repeat_while(|| self.has_next_step() & !untracked, || untracked.set(self.step()));
+            // With one buffer, the next queries would keep the last values waiting.
+            when(!untracked & (self.block.config.query_stages > 1), || {
+                when(self.block.pieces.receive(self.turns.piece + 1), || {
+                    let [has_rows, has_steps] = self.look_at(self.turns.piece + 1);
+                    untracked.set(has_rows & has_steps);
+                });
+                when(untracked, || self.step_into_next_piece());
+            });
+            untracked
+        });
+        await_copies(&[self.value_slot(self.turns.keys)]);
+        self.start_values(self.turns.keys);
+        self.await_values(self.turns.keys);
+    }
+
+    /// Returns whether it has left its scores untracked.
+    fn step(&self) -> Pred {
+        self.multiply(true);
+        let (softmax, untracked) = (&self.strip.softmax, Pred::variable(false));
+        let on_trust = || {
+            self.await_values(self.turns.keys - 1);
+            untracked.set(softmax.weigh_on_trust(&self.scores, &self.weights));
+        };
+        branch(softmax.trusts, on_trust, || {
+            let rescale = softmax.track(&self.scores, false);
+            softmax.weigh(&self.scores);
+            self.await_values(self.turns.keys - 1);
+            self.round_weights();
+            rescale.apply(&self.sums);
+        });
+        untracked
+    }
+
+    /// The last step of one piece and the first of the next, as one.
+    fn step_into_next_piece(&self) {
+        self.turns.piece.set(self.turns.piece + 1);
+        self.enter_piece().await_full();
+        self.rows(&self.piece(self.turns.piece)).assign(0, &self.strip);
+        self.multiply(true);
+        self.await_values(self.turns.keys - 1);
+        self.close_rows(self.turns.piece - 1);
+        self.open_rows();
+    }
+
+    /// Moves the references to untracked scores, and weighs those.
+    fn settle(&self) {
+        let softmax = &self.strip.softmax;
+        let has_sums = softmax.has_reference();
+        let rescale = softmax.track(&self.scores, true);
+        when(has_sums, || rescale.apply(&self.sums));
+        softmax.weigh(&self.scores);
+        self.round_weights();
+    }
+
+    /// A warpgroup with no rows in a tile only keeps its turns.
+    fn stand_by(&self) {
+        let pass = |slot: Slot| {
+            slot.await_full();
+            slot.release();
+        };
+        pass(self.enter_piece());
+        repeat(|| {
+            let keys = self.next_keys();
+            self.gates.in_turn(|| {});
+            pass(keys);
+            if !self.tiles.latent {
+                pass(self.value_slot(self.turns.keys));
+            }
+            self.has_next_step()
+        });
+    }
+
+    /// Gives the slot of its queries.
+    fn enter_piece(&self) -> Slot {
+        let [first, end] = self.piece(self.turns.piece).steps.map(warp::uniform);
+        self.step.set(first - 1);
+        self.end.set(end);
+        self.turns.queries.set(self.turns.queries + 1);
+        self.query_slot()
+    }
+
+    fn has_next_step(&self) -> Pred {
+        (self.step + 1).lt(self.end)
+    }
+
+    fn next_keys(&self) -> Slot {
+        self.step.set(self.step + 1);
+        self.turns.keys.set(self.turns.keys + 1);
+        self.block.keys.slot(self.turns.keys)
+    }
+
+    fn query_slot(&self) -> Slot {
+        self.block.queries.slot(self.turns.queries)
+    }
+
+    fn value_slot(&self, turn: I32) -> Slot {
+        if self.tiles.latent { self.block.keys } else { self.block.values }.slot(turn)
+    }
+
+    fn open_rows(&self) {
+        self.rows(&self.piece(self.turns.piece)).open(0, &self.strip);
+        let (softmax, columns) = (&self.strip.softmax, self.tiles.slice());
+        self.sums.update(|cell, _| if cell.column < columns { 0.0.into() } else { softmax.first_total(cell.half) });
+    }
+
+    /// Finds the next step's scores, and perhaps starts on the values of the step before.
+    fn multiply(&self, with_values: bool) {
+        let (keys, before) = (self.next_keys(), self.turns.keys - 1);
+        let values = (with_values && !self.tiles.latent).then(|| self.value_slot(before));
+        await_copies(&values.into_iter().chain([keys]).collect::<Vec<_>>());
+        let queries = self.tiles.shapes()[0].at(self.query_slot().buffer).rows(self.first_row(), GROUP_ROWS);
+        self.gates.in_turn(|| {
+            start_products(|| multiply(&self.scores, queries, self.tiles.shapes()[1].at(keys.buffer).transposed()));
+            if with_values {
+                self.start_values(before);
+            }
+        });
+        let piece = self.piece(self.turns.piece);
+        await_products(with_values.into());
+        if !self.tiles.latent {
+            keys.release();
+        }
+        when(!self.has_next_step(), || self.query_slot().release());
+        self.rows(&piece).score(&self.strip, self.step * self.tiles.keys, &self.scores);
+    }
+
+    fn round_weights(&self) {
+        self.weights.round_from(&self.scores, |_, weight| weight);
+    }
+
+    fn start_values(&self, turn: I32) {
+        let (tiles, panels) = (self.tiles, self.tiles.slice() / TileShape::PANEL_COLUMNS);
+        let first = if tiles.slices == 1 { 0.into() } else { self.worker.group * panels };
+        let values = tiles.shapes()[2].at(self.value_slot(turn).buffer).panels(first, tiles.slice());
+        start_products(|| match self.block.config.has_ones {
+            true => Ones::multiply_add(&self.sums, &self.weights, values),
+            false => multiply_add(&self.sums, &self.weights, values),
+        });
+    }
+
+    fn await_values(&self, turn: I32) {
+        await_products(0);
+        self.value_slot(turn).release();
+    }
+
+    fn close_rows(&self, turn: I32) {
+        let piece = self.piece(turn);
+        let rows = self.rows(&piece);
+        when(warp::any(rows.exist()), || {
+            let mut summaries = self.strip.softmax.summarize();
+            if self.block.config.has_ones {
+                for (summary, total) in summaries.iter_mut().zip(Ones::totals(&self.sums)) {
+                    summary.inverse = softmax::inverse(total);
+                }
+            }
+            rows.finish(0, summaries, &self.sums.part(0, self.tiles.slice()));
+        });
+        self.block.pieces.release(turn);
+    }
+}
+
+/// Waits until products may read `slots`, and all that the warp has waited for before.
+fn await_copies(slots: &[Slot]) {
+    slots.iter().for_each(|slot| slot.await_full());
+    hopper::publish_shared_writes();
+}

@@ -1,0 +1,110 @@
+//! The main kernel for many rows on Hopper, with warpgroup products. Four warps are [`moving`] rows from wherever
+//! their pages lie, and two warpgroups are [`computing`].
+
+mod computing;
+mod moving;
+
+use undivided_ptx::hopper::{GROUP_THREADS, GROUP_WARPS, Ring};
+use undivided_ptx::launch::Kernel;
+use undivided_ptx::{I32, SharedMemory, Target, TileShape};
+
+use self::computing::Computation;
+use super::attend::{self, Arguments, Parameters};
+use super::schedule::{Piece, Schedule};
+use crate::kernels::hopper::ones::Ones;
+use crate::kernels::hopper::pipeline::{self, BOOKKEEPING_BYTES};
+use crate::kernels::hopper::queue::Queue;
+
+pub const GROUPS: usize = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Config {
+    /// Its teams are whole warpgroups with one strip, and its stages are those of keys.
+    pub tiles: attend::Config,
+    pub value_stages: usize,
+    pub query_stages: usize,
+    /// Whether the values have [`Ones`] beside them.
+    pub has_ones: bool,
+    /// What each moving thread keeps; the computing ones get the rest.
+    pub mover_registers: usize,
+}
+
+impl Config {
+    /// Of queries, keys and values.
+    fn stages(&self) -> [usize; 3] {
+        [self.query_stages, self.tiles.stages, if self.tiles.latent { 0 } else { self.value_stages }]
+    }
+
+    /// Of one buffer of each.
+    fn buffer_bytes(&self) -> [usize; 3] {
+        let [queries, keys, values] = self.tiles.shapes().map(TileShape::bytes);
+        [queries, keys, values + if self.has_ones { Ones::bytes(self.tiles.keys) } else { 0 }]
+    }
+
+    pub fn shared_bytes(&self) -> usize {
+        let buffers = self.buffer_bytes().into_iter().zip(self.stages()).map(|(bytes, stages)| stages * bytes);
+        buffers.sum::<usize>() + BOOKKEEPING_BYTES
+    }
+
+    /// Of a warpgroup.
+    fn sum_columns(&self) -> usize {
+        self.tiles.slice() + if self.has_ones { Ones::COLUMNS } else { 0 }
+    }
+
+    fn ones(&self) -> Option<Ones> {
+        self.has_ones.then(|| Ones::new(self.tiles.element, self.tiles.keys))
+    }
+
+    pub fn build(&self) -> Kernel {
+        let threads = pipeline::threads(GROUPS);
+        undivided_ptx::build::<Arguments>("attention_cached_prefill", Target::Hopper, threads, |parameters, shared| {
+            let block = Block::new(self, parameters, shared);
+            if let Some(ones) = self.ones() {
+                ones.fill(self.value_stages, |stage| self.tiles.shapes()[2].at(block.values.slot(stage).buffer));
+            }
+            pipeline::divide(
+                [GROUPS, self.mover_registers],
+                &[block.pieces.ring, block.queries, block.keys, block.values],
+                &[],
+                |warp| block.load(warp),
+                |worker| Computation::new(&block, worker).run(),
+            );
+        })
+    }
+}
+
+/// What all warps of a block share.
+struct Block<'a> {
+    config: &'a Config,
+    parameters: &'a Parameters,
+    schedule: Schedule<'a>,
+    pieces: Queue<{ Piece::WORDS }>,
+    queries: Ring,
+    keys: Ring,
+    values: Ring,
+}
+
+/// A warp's turn in the queue and in the rings. Only a piece with steps has queries.
+struct Turns {
+    piece: I32,
+    queries: I32,
+    keys: I32,
+}
+
+impl Turns {
+    fn new(first: i32) -> Self {
+        Self { piece: I32::variable(first), queries: I32::variable(first), keys: I32::variable(first) }
+    }
+}
+
+impl<'a> Block<'a> {
+    fn new(config: &'a Config, parameters: &'a Parameters, shared: &mut SharedMemory) -> Self {
+        let (bytes, stages) = (config.buffer_bytes(), config.stages());
+        let buffers = [0, 1, 2].map(|at| shared.take("tiles", stages[at] * bytes[at], TileShape::ALIGNMENT));
+        let workers = GROUPS * GROUP_WARPS;
+        let [queries, keys, values] =
+            [0, 1, 2].map(|at| Ring::new(shared, buffers[at], bytes[at], stages[at], [GROUP_THREADS, workers]));
+        let (schedule, pieces) = (config.tiles.schedule(parameters, true), Queue::new(shared, workers));
+        Self { config, parameters, schedule, pieces, queries, keys, values }
+    }
+}
