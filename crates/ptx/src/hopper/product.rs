@@ -22,18 +22,19 @@ impl Operand {
         if self.depth_is_rows { (rows, columns) } else { (columns, rows) }
     }
 
-    /// The matrix descriptor of each step.
-    fn descriptors(self) -> Vec<String> {
+    /// The matrix descriptor of each step, each made when it is asked for. If many are made ahead of their products, the
+    /// assembler runs out of uniform registers, and then does without them in the whole kernel.
+    fn descriptors(self) -> impl Iterator<Item = String> {
         const SWIZZLE_128_BYTES: i32 = 1 << 30;
         let SharedTile { address, panel_bytes, .. } = self.tile;
         let low = ((address.0 & 0x3FFFF) >> 4) + ((panel_bytes >> 4) << 16);
         let high = I32::from(SWIZZLE_128_BYTES | (TileShape::ALIGNMENT as i32 >> 4));
-        let offset = |depth: usize| match self.depth_is_rows {
+        let offset = move |depth: usize| match self.depth_is_rows {
             true => depth * TileShape::ROW_BYTES,
             false => depth / TileShape::PANEL_COLUMNS * panel_bytes + depth % TileShape::PANEL_COLUMNS * 2,
         };
-        let descriptor = |depth| I64::compute("mov.b64", list(&[low + (offset(depth) >> 4), high])).to_string();
-        (0..self.extents().0).step_by(STEP).map(descriptor).collect()
+        let descriptor = move |depth| I64::compute("mov.b64", list(&[low + (offset(depth) >> 4), high])).to_string();
+        (0..self.extents().0).step_by(STEP).map(descriptor)
     }
 }
 
@@ -102,22 +103,27 @@ pub fn multiply_add<'a>(sum: &Accumulator, left: impl Into<Left<'a>>, right: imp
 }
 
 fn product(sum: &Accumulator, left: Left, right: Operand, accumulate: bool) {
-    let (element, steps, transposition): (Float, Vec<String>, String) = match left {
-        Left::Registers(fragments) => {
-            (fragments.element, fragments.steps.iter().map(|step| list(step)).collect(), String::new())
-        }
+    let (element, depth, steps, transposition): (Float, _, Box<dyn Iterator<Item = String>>, _) = match left {
+        Left::Registers(fragments) => (
+            fragments.element,
+            fragments.columns(),
+            Box::new(fragments.steps.iter().map(|step| list(step))),
+            String::new(),
+        ),
         Left::Shared(operand) => {
-            assert_eq!(operand.extents().1, GROUP_ROWS, "the rows of a product's left operand");
-            (operand.tile.shape.element, operand.descriptors(), format!(" {},", u8::from(operand.depth_is_rows)))
+            let (depth, rows) = operand.extents();
+            assert_eq!(rows, GROUP_ROWS, "the rows of a product's left operand");
+            let transposition = format!(" {},", u8::from(operand.depth_is_rows));
+            (operand.tile.shape.element, depth, Box::new(operand.descriptors()), transposition)
         }
     };
     let columns = sum.columns();
     assert_eq!(element.bytes(), 2, "the bytes of an element of a warpgroup's product");
     assert!(columns <= 256, "a product has {columns} columns; at most 256 fit");
     assert_eq!(element, right.tile.shape.element, "the types of a product's operands");
-    assert_eq!((STEP * steps.len(), columns), right.extents(), "the depth and columns of a product's right operand");
+    assert_eq!((depth, columns), right.extents(), "the depth and columns of a product's right operand");
     let (element, sum, right_transposition) = (element.operand_name(), list(&sum.0), u8::from(right.depth_is_rows));
-    for (step, (left, right)) in steps.iter().zip(right.descriptors()).enumerate() {
+    for (step, (left, right)) in steps.zip(right.descriptors()).enumerate() {
         let keep = u8::from(accumulate || step > 0);
         emit!(
             "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element} {sum}, {left}, {right}, {keep}, \
