@@ -2,16 +2,16 @@
 //! between any strides, and with none it fills with zeros.
 
 use undivided_ptx::launch::Kernel;
-use undivided_ptx::{F32, Float, I32, SharedMemory, Target, for_range, grid, parameters, warp, when};
+use undivided_ptx::{F32, Float, I32, Pointer, Pred, SharedMemory, Target, for_range, grid, parameters, warp, when};
 
 use super::{THREADS, TensorArguments, with_task};
 
 /// How threads share the work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Terms {
-    /// A thread takes several elements.
+    /// A thread takes eight elements.
     AtMostOne,
-    /// A thread takes one element.
+    /// A thread takes four: finding their place costs more than adding up one.
     Few,
     /// A block takes one element.
     Many,
@@ -25,7 +25,7 @@ impl Terms {
     pub fn task(self) -> (usize, usize) {
         match self {
             Self::AtMostOne => (8, 8 * DEPTH),
-            Self::Few => (warp::LANES, warp::LANES),
+            Self::Few => (16, 64),
             Self::Many => (THREADS, 1),
         }
     }
@@ -58,9 +58,9 @@ impl Config {
             let ((threads, columns), extents) = (self.terms.task(), parameters.extents);
             with_task(threads, [extents[0], extents[1], extents[2], extents[3].div_ceil(columns)], |task| {
                 let first = task[3] * columns + grid::thread() % threads.min(columns);
-                let elements = (0..columns).step_by(threads).map(|offset| [task[0], task[1], task[2], first + offset]);
-                let sums: Vec<_> = elements.map(|indices| (indices, self.sum(parameters, indices, shared))).collect();
-                for (indices, sum) in sums {
+                let at = |offset| [task[0], task[1], task[2], first + offset];
+                let elements: Vec<_> = (0..columns).step_by(threads).map(at).collect();
+                for (&indices, sum) in elements.iter().zip(self.sums(parameters, &elements, shared)) {
                     let writes = indices[3].lt(extents[3]) & (grid::thread().eq(0) | (self.terms != Terms::Many));
                     when(writes, || parameters.target.at(&indices).store_float(self.target, sum));
                 }
@@ -68,32 +68,40 @@ impl Config {
         })
     }
 
-    fn sum(&self, parameters: &Parameters, indices: [I32; 4], shared: &mut SharedMemory) -> F32 {
-        let (start, exists) = (parameters.source.at(&indices), indices[3].lt(parameters.source_columns));
-        let term = |at: &[I32], exists| {
-            self.source.decode(start.strided(at, &parameters.term_strides).load_bits_if(exists, self.source.bytes()))
+    fn sums(&self, parameters: &Parameters, elements: &[[I32; 4]], shared: &mut SharedMemory) -> Vec<F32> {
+        let sources: Vec<_> =
+            elements.iter().map(|at| (parameters.source.at(at), at[3].lt(parameters.source_columns))).collect();
+        let terms = |at: &[I32], is_term: Pred| -> Vec<F32> {
+            let load = |&(start, exists): &(Pointer, Pred)| {
+                start.strided(at, &parameters.term_strides).load_bits_if(exists & is_term, self.source.bytes())
+            };
+            sources.iter().map(|source| self.source.decode(load(source))).collect()
         };
         if self.terms == Terms::AtMostOne {
-            return term(&[], exists);
+            return terms(&[], true.into());
         }
         let (own, sharers) = if self.terms == Terms::Many { (grid::thread(), THREADS) } else { (0.into(), 1) };
-        let (sum, [outer, middle, inner]) = (F32::variable(0.0), parameters.term_extents);
+        let sums: Vec<_> = elements.iter().map(|_| F32::variable(0.0)).collect();
+        let [outer, middle, inner] = parameters.term_extents;
         for_range(0, outer, 1, |outer| {
             for_range(0, middle, 1, |middle| {
                 for_range(own, inner, sharers * DEPTH, |first| {
                     let ats = (0..DEPTH).map(|index| first + index * sharers);
-                    let terms: Vec<F32> = ats.map(|at| term(&[outer, middle, at], exists & at.lt(inner))).collect();
-                    sum.set(terms.into_iter().fold(sum, |sum, term| sum + term));
+                    let loaded: Vec<_> = ats.map(|at| terms(&[outer, middle, at], at.lt(inner))).collect();
+                    for (element, sum) in sums.iter().enumerate() {
+                        sum.set(loaded.iter().fold(*sum, |sum, terms| sum + terms[element]));
+                    }
                 });
             });
         });
-        if self.terms == Terms::Few {
-            return sum;
-        }
-        let (warps, of_warp) = (THREADS / warp::LANES, warp::reduce(sum, warp::LANES, |a, b| a + b));
-        let sums = shared.take("sums", 4 * warps, 4);
-        when(warp::lane().eq(0), || (sums + grid::thread() / warp::LANES * 4).store(of_warp));
-        grid::sync_block();
-        (0..warps).fold(0.0.into(), |sum, warp| sum + (sums + 4 * warp).load::<F32>())
+        if self.terms == Terms::Few { sums } else { vec![sum_over_block(sums[0], shared)] }
     }
+}
+
+fn sum_over_block(sum: F32, shared: &mut SharedMemory) -> F32 {
+    let (warps, of_warp) = (THREADS / warp::LANES, warp::reduce(sum, warp::LANES, |a, b| a + b));
+    let sums = shared.take("sums", 4 * warps, 4);
+    when(warp::lane().eq(0), || (sums + grid::thread() / warp::LANES * 4).store(of_warp));
+    grid::sync_block();
+    (0..warps).fold(0.0.into(), |sum, warp| sum + (sums + 4 * warp).load::<F32>())
 }
