@@ -17,6 +17,7 @@ use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
 use undivided_cases::is_quick;
 use undivided_core::DType;
+use undivided_cuda::kernels::Variant;
 use undivided_cuda::plan::{Chip, Plan};
 use undivided_ptx::launch::Kernel;
 
@@ -122,6 +123,31 @@ fn plain_kernels_assemble_cleanly() {
 fn every_pair_of_options_assembles_cleanly() {
     let count = if is_quick() { 2 } else { usize::MAX };
     assert_clean(covering_choices().into_iter().take(count).map(Options::new));
+}
+
+/// These have the least registers to spare, and few problems with many options get them.
+#[test]
+fn kernels_that_add_up_dq_assemble_cleanly() {
+    let each_option = |plain: Options| {
+        [
+            plain,
+            Options { packed: true, ..plain },
+            Options { padded: true, ..plain },
+            Options { mask: true, ..plain },
+            Options { softcap: true, ..plain },
+            Options { alibi: true, ..plain },
+            Options { sinks: true, ..plain },
+            Options { dropout: true, ..plain },
+            Options { bias: Some((None, [true, false, false, true])), ..plain },
+        ]
+    };
+    let plain = [64, 128, 80, 96, 32].map(|dim| Options { dims: [dim; 2], window: [-1, 0], ..Options::PLAIN });
+    let plans = plain.into_iter().flat_map(each_option).take(if is_quick() { 1 } else { usize::MAX }).map(|options| {
+        let [_, backward] = options.plans(&Chip::H100, true);
+        (backward, "sm_90a")
+    });
+    let adds = |plan: &Plan| plan.launches.iter().any(|launch| matches!(launch.kernel, Variant::QuerySums(..)));
+    assert_plans_are_clean(plans.filter(|(plan, _)| adds(plan)));
 }
 
 #[test]

@@ -74,8 +74,18 @@ pub fn spin_until(test: impl FnOnce() -> Pred) {
     emit!("@!{done} bra SPIN{label};");
 }
 
-/// Runs `body` behind a test that always holds, which keeps the assembler from mixing it with its neighbours.
-/// No launch has 2³⁰ blocks, and each test differs so that none can be merged.
+/// A test that always holds, though the assembler cannot know that. No launch has 2³⁰ blocks, and each test differs so
+/// that none can be merged.
+fn always() -> Pred {
+    crate::grid::blocks().ne((1 << 30) + new_name().cast_signed())
+}
+
+/// Runs `body` behind a test, which keeps the assembler from mixing it with its neighbours.
 pub fn apart(body: impl FnOnce()) {
-    when(crate::grid::blocks().ne((1 << 30) + new_name().cast_signed()), body);
+    when(always(), body);
+}
+
+/// Never runs `body`, but the assembler must keep the values that it reads until here.
+pub fn pretend(body: impl FnOnce()) {
+    when(!always(), body);
 }

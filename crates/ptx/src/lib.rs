@@ -41,7 +41,7 @@ mod tile;
 mod value;
 pub mod warp;
 
-pub use control::{apart, branch, for_range, repeat, repeat_while, spin_until, when};
+pub use control::{apart, branch, for_range, pretend, repeat, repeat_while, spin_until, when};
 pub use float::{Float, Half};
 pub use fragment::{Accumulator, Cell, Fragments};
 pub use memory::{Pointer, SharedPointer};

@@ -143,6 +143,12 @@ fn large() -> Vec<Case> {
         wide("few_keys").lengths(9000, 3),
         Case { heads: 2, key_heads: 2, ..wide("ragged").packed(&ragged, &ragged).causal() },
         Case { heads: 2, key_heads: 1, ..wide("short_sequences").packed(&short, &short) },
+        // Long enough for the keys' side to add up dq, with each way that it has of spending its registers.
+        Case { dim: 64, value_dim: 64, ..wide("dim_64_dropout").with(|case| case.dropout = 0.1) },
+        Case { dim: 96, value_dim: 96, ..wide("dim_96").causal() },
+        Case { dim: 32, value_dim: 32, softcap: Some(5.0), ..wide("dim_32_softcap") },
+        Case { dim: 64, value_dim: 64, ..wide("dim_64_packed").packed(&[4500, 3001], &[4500, 3001]) },
+        wide("packed").packed(&[4500, 3001], &[4500, 3001]).causal(),
         Case { deterministic: true, repeats: 19, ..Case::new("size/deterministic", [2, 2048, 4, 64]) },
         Case { deterministic: true, repeats: 3, key_heads: 2, ..wide("deterministic_grouped").causal() },
     ]);

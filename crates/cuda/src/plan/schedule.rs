@@ -24,6 +24,8 @@ pub struct Work {
     /// The columns that a row sees: on average, and at most.
     pub mean_seen: f32,
     pub most_seen: f32,
+    /// Of the sums that tiles add to, for each column of a head.
+    pub summed_bytes: usize,
     /// How many edges of the window cross a tile.
     edges: usize,
 }
@@ -47,6 +49,7 @@ impl Work {
             columns,
             mean_seen: samples.iter().sum::<f32>() / SAMPLES as f32,
             most_seen: samples.into_iter().fold(seen(0).max(seen(rows.saturating_sub(1))), f32::max),
+            summed_bytes: 0,
             edges: usize::from(window.left.is_some()) + usize::from(window.right.is_some()),
         }
     }
@@ -102,7 +105,8 @@ pub fn arguments(
 
     // Query heads that share keys, and the parts of a tile, stream the same tokens.
     let sharers = tiling.side.pick(sizes.group(), division.parts[1]).min(units);
-    let token_bytes = problem.dtype.bytes() * (sizes.dim + sizes.value_dim) * work.walks.div_ceil(division.parts[0]);
+    let token_bytes = (problem.dtype.bytes() * (sizes.dim + sizes.value_dim) + work.summed_bytes)
+        * work.walks.div_ceil(division.parts[0]);
     let cached_tokens = tuning::section_bytes(draft.chip) / token_bytes;
     // With too few tiles in the last section, its long ones would end long after the rest: that costs more than L2 saves.
     let multiprocessors = draft.chip.multiprocessors as usize;

@@ -228,6 +228,7 @@ fn the_keys_side_adds_up_dq() {
     let cases = [
         (base("one panel", 64), 1, false),
         (base("two panels, causal", 128).causal(), 1, false),
+        (base("two panels, adders apart", 96), 1, false),
         (Case { value_dim: 40, dropout: 0.25, ..base("odd dims and dropout", 100) }, 1, false),
         (Case { mask, ..base("masked", 64) }, 1, false),
         (Case { bias, value_dim: 16, ..base("bias of keys", 64).lengths(275, 420) }, 1, false),
@@ -241,5 +242,25 @@ fn the_keys_side_adds_up_dq() {
         assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
         let is_meant = |kernel: &Variant| matches!(kernel, Variant::Backward(config) if config.sum_panels() > 0 && config.scheme.splits == splits);
         assert!(backend.kernels.iter().any(is_meant), "{}: the plan is not the one that is to be tested", case.name);
+    }
+}
+
+/// The table's wide heads have few features. Here each one that the pair's two halves divide between them has its turn.
+#[test]
+fn a_pair_of_warpgroups_shares_its_keys() {
+    let base = |name: &str| Case { key_heads: 1, ..Case::new(name, [1, 150, 2, 256]).lengths(150, 200) };
+    let mask = Some(Operand::mask(&[150, 200], |[_, _, query, key]| key / 64 != 1 && (query + key) % 7 > 0));
+    let bias = Some(Operand::new(DType::F32, &[200], Fill::normal(1, 1.0)));
+    let cases = [
+        Case { softcap: Some(2.0), dropout: 0.25, ..base("softcap and dropout") },
+        Case { softcap: Some(2.0), bias, value_dim: 200, ..base("softcap and a bias of keys") },
+        Case { mask, dim: 200, ..base("masked") },
+        base("packed").packed(&[70, 0, 77], &[130, 9, 61]).causal(),
+    ];
+    for case in cases {
+        let mut backend = Planned::new(simulator(2), 2, true);
+        assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
+        let is_paired = |kernel: &Variant| matches!(kernel, Variant::Backward(config) if config.paired);
+        assert!(backend.kernels.iter().any(is_paired), "{}: the plan is not the one that is to be tested", case.name);
     }
 }

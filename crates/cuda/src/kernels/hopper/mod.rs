@@ -6,6 +6,5 @@ mod handover;
 mod items;
 pub mod ones;
 pub mod pipeline;
-pub mod query_sums;
 pub mod queue;
 pub mod transfer;

@@ -48,6 +48,15 @@ impl Worker {
     }
 }
 
+/// What a block does before its warps take their roles. Returns the warp's index.
+pub fn set_up(rings: &[Ring], tensors: &[MapParameters]) -> I32 {
+    let warp = warp::index();
+    when(warp.eq(0), || when(elected(), || Ring::initialize(rings)));
+    when(warp.eq(1), || when(elected(), || tensors.iter().for_each(|tensor| tensor.map.prefetch())));
+    grid::sync_block();
+    warp
+}
+
 /// Sets up `rings`, then gives each of the first four warps one of `movers`, and all others `compute`.
 pub fn specialize(
     sizes: [usize; 2],
@@ -68,10 +77,7 @@ pub fn divide(
     mover: impl FnOnce(I32),
     compute: impl FnOnce(Worker),
 ) {
-    let warp = warp::index();
-    when(warp.eq(0), || when(elected(), || Ring::initialize(rings)));
-    when(warp.eq(1), || when(elected(), || tensors.iter().for_each(|tensor| tensor.map.prefetch())));
-    grid::sync_block();
+    let warp = set_up(rings, tensors);
     let split = (groups > 1).then(|| (mover_registers, worker_registers(groups, mover_registers)));
     branch(
         warp.lt(GROUP_WARPS),

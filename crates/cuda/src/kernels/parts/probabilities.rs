@@ -7,7 +7,7 @@ use super::scoring::Scoring;
 use super::{Features, ProblemParameters, masking};
 use crate::kernels::plain::row_terms::RowTerms;
 
-/// The gradients that one launch computes.
+/// The gradients that one launch, or one of its warpgroups, computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Gradients {
     Queries,
@@ -77,18 +77,55 @@ impl<'a> Probabilities<'a> {
         edges: [Pred; 2],
         patch: impl Fn() -> Patch,
     ) -> Self {
+        Self::from_terms(
+            problem,
+            features,
+            (scoring, scores),
+            (&|kind| terms.each(kind, scores), has_offsets),
+            edges,
+            patch,
+        )
+    }
+
+    /// The same for a kernel that has loaded some terms ahead. `terms` answers like [`Terms::each`].
+    pub fn from_terms(
+        problem: &'a ProblemParameters,
+        features: Features,
+        (scoring, scores): (&Scoring, &'a Accumulator),
+        (terms, has_offsets): (&dyn Fn(usize) -> Vec<F32>, Pred),
+        edges: [Pred; 2],
+        patch: impl Fn() -> Patch,
+    ) -> Self {
         let derivatives = scoring.apply(scores);
         masking::hide(problem, features, scores, edges, &patch);
         when(has_offsets, || {
-            let offsets = terms.each(RowTerms::OFFSET, scores);
+            let offsets = terms(RowTerms::OFFSET);
             scores.update(|cell, score| score - offsets[cell.index()]);
         });
-        let shifts = terms.each(RowTerms::SHIFT, scores);
+        let shifts = terms(RowTerms::SHIFT);
         scores.update(|cell, score| score.mul_add(problem.scoring.unit_log2, shifts[cell.index()]).exp2());
         if features.dropout {
             problem.dropout.change_dropped(&patch(), scores, |probability| -probability);
         }
         Self { problem, features, values: scores, derivatives }
+    }
+
+    /// What another thread needs to go on from here: the probabilities, then any softcap's derivatives.
+    pub fn to_values(&self) -> Vec<F32> {
+        [self.values.registers(), if self.features.softcap { &self.derivatives } else { &[] }].concat()
+    }
+
+    /// From [`Self::to_values`], into `room`.
+    pub fn from_values(
+        problem: &'a ProblemParameters,
+        features: Features,
+        values: &[F32],
+        room: &'a Accumulator,
+    ) -> Self {
+        let (own, derivatives) = values.split_at(room.registers().len());
+        room.update(|cell, _| own[cell.index()]);
+        let derivatives = if features.softcap { derivatives.to_vec() } else { vec![1.0.into(); own.len()] };
+        Self { problem, features, values: room, derivatives }
     }
 
     /// `value`, or 0 if the probability at `cell` was dropped.

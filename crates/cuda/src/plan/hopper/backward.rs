@@ -8,7 +8,7 @@ use crate::kernels::Variant;
 use crate::kernels::hopper::backward;
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::probabilities::Gradients;
-use crate::kernels::plain::query_sums::{Order, PANEL};
+use crate::kernels::plain::query_sums::{Order, PANEL, ROW_BYTES};
 use crate::plan::backward::{Operands, Outline, Sides};
 use crate::plan::draft;
 use crate::plan::problem::Kind;
@@ -22,19 +22,19 @@ pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
     let works = [Side::Queries, Side::Keys].map(|side| Work::new(problem, side));
     let groups = tuning::backward_groups([&works[0], &works[1]], chip);
 
-    let of_keys_side = sides.bias_of(Gradients::Keys).map(|bias| bias.kind);
-    let key_launches = tuning::key_launches(&Kind::new(problem, Side::Keys)?, chip, of_keys_side);
     let mut chosen = Vec::new();
-    for &gradients in key_launches.iter().chain(&[Gradients::Queries]) {
+    for gradients in [Gradients::KeysAndValues, Gradients::Queries] {
         let (side, kind) = (gradients.side(), Kind::new(problem, gradients.side())?);
-        let bias = sides.bias_of(gradients);
-        let config = tuning::backward_config(&kind, chip, gradients, groups, bias.map(|bias| bias.kind));
-        chosen.push((config.ok_or_else(|| kind.does_not_fit(chip))?, side.pick(&works[0], &works[1]), kind));
+        let config = tuning::backward_config(&kind, chip, side, groups, sides.bias_of(gradients).map(|bias| bias.kind));
+        chosen.push((config.ok_or_else(|| kind.does_not_fit(chip))?, side.pick(works[0], works[1]), kind));
     }
-    let may_add = !sides.pass.deterministic && sides.bias_of(Gradients::Queries).is_none();
-    let (mut config, work, kind) = chosen[0];
-    if may_add && tuning::take_over_queries(&mut config, &kind, &problem.sizes, &works[0], chip) {
+    let may_add = groups > 1 && !sides.pass.deterministic && sides.bias_of(Gradients::Queries).is_none();
+    let (of_keys, mut work, kind) = chosen[0];
+    if let Some(config) =
+        tuning::take_over_queries(&of_keys, &kind, &problem.sizes, &works[0], chip).filter(|_| may_add)
+    {
         sides.add_up_queries(Order::Panels(config.sum_panels() * PANEL));
+        work.summed_bytes = config.sum_panels() * ROW_BYTES;
         chosen = vec![(config, work, kind)];
     }
     let time = |config: &backward::Config, work: &Work| {
@@ -45,11 +45,11 @@ pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
 
     let mut launches = Vec::new();
     for (mut config, work, kind) in chosen {
-        let (side, batching) = (config.gradients.side(), config.features.batching);
-        let longest = tuning::backward_tile_times(&config, work)[1];
-        let outline = Outline { gradients: config.gradients, kind, tiling: config.tiling(), longest, counted: true };
+        let (side, batching) = (config.side, config.features.batching);
+        let longest = tuning::backward_tile_times(&config, &work)[1];
+        let outline = Outline { gradients: config.gradients(), kind, tiling: config.tiling(), longest, counted: true };
         let Operands { kept, streamed, targets, bias_gradient, scheme, schedule, blocks } =
-            sides.operands(&outline, work, fair_share)?;
+            sides.operands(&outline, &work, fair_share)?;
         (config.scheme.splits, config.scheme.serial) = (scheme.splits, scheme.serial);
         let [batch, tokens, heads, _] = kept[0].shape.map(|extent| extent as i64);
         let maps = |[first, second]: [Tensor; 2], rows, side| -> Result<_> {

@@ -1,0 +1,218 @@
+//! What a computing warp does: the steps of an item, and the storing of its gradients.
+
+use undivided_ptx::hopper::{self, Left, await_products, multiply, multiply_add, start_products};
+use undivided_ptx::{Accumulator, Cell, F32, Fragments, I32, SharedTile, for_range, pretend, warp, when};
+
+use super::query_sums::{Adders, Exchange};
+use super::{Block, Parameters};
+use crate::kernels::hopper::pipeline::Worker;
+use crate::kernels::parts::geometry::{Patch, Side};
+use crate::kernels::parts::masking::ClearColumns;
+use crate::kernels::parts::probabilities::{Gradients, Probabilities, Terms};
+use crate::kernels::parts::scoring::Scoring;
+use crate::kernels::plain::row_terms::RowTerms;
+
+/// The registers of a computing warp.
+pub struct Computation<'a> {
+    block: &'a Block<'a>,
+    worker: Worker,
+    gradients: Gradients,
+    turn: I32,
+    /// The first column and the head of the step before.
+    previous: [I32; 2],
+    /// dq or dk, and dv.
+    sums: [Option<Accumulator>; 2],
+}
+
+/// What stays the same through an item's steps.
+struct Rows {
+    turn: I32,
+    kept: [SharedTile; 2],
+    /// The warp's rows of those that are held in registers.
+    held: Vec<Fragments>,
+    clear: ClearColumns,
+    /// The steps before this item.
+    first_turn: I32,
+    /// Of the thread's two rows, if they are queries.
+    terms: Option<[RowTerms; 2]>,
+}
+
+impl<'a> Computation<'a> {
+    pub fn new(block: &'a Block<'a>, worker: Worker, gradients: Gradients) -> Self {
+        let sums = [0, 1].map(|at| gradients.wanted()[at].then(|| Accumulator::new(block.kept[at].shape.columns)));
+        Self { block, worker, gradients, turn: I32::variable(0), previous: [0; 2].map(I32::variable), sums }
+    }
+
+    pub fn run(&self) {
+        let Block { config, parameters, exchange, .. } = self.block;
+        self.block.items.each(|turn, item| {
+            let (side, warp_row) = (config.side, item.row + self.worker.row());
+            let clear = ClearColumns::unset();
+            clear.set(&parameters.problem.geometry.band(config.features.bounds, side, &item.sequence), warp_row);
+            let own_rows = Patch::new(side, item.sequence, item.head, [warp_row, 0.into()]).rows();
+            let terms = (side == Side::Queries).then(|| own_rows.map(|row| self.block.row_terms(item, item.head, row)));
+            self.sums.iter().flatten().for_each(Accumulator::clear);
+            let slot = self.block.rows.slot(turn, self.worker.group);
+            slot.await_full();
+            let kept = self.block.kept.map(|transfer| transfer.tile(&slot));
+            let held = kept[..config.held_tiles].iter().map(|&tile| self.hold(tile)).collect();
+            let rows = Rows { turn, kept, held, clear, first_turn: self.turn.now(), terms };
+            for_range(0, item.steps, 1, |_| self.step(&rows));
+            for (&tile, held) in kept.iter().zip(&rows.held) {
+                // Without a use after the loop, ptxas 13.0 may give their registers to another product in it.
+                pretend(|| self.worker.rows_of(tile).store(held));
+            }
+            if let Some(exchange) = exchange {
+                when(item.steps.gt(0), || {
+                    self.settle_previous(&rows);
+                    exchange.await_settled(self.turn - 1);
+                });
+            }
+            self.finish(turn);
+        });
+        self.own_exchange().inspect(|exchange| exchange.close());
+    }
+
+    fn hold(&self, tile: SharedTile) -> Fragments {
+        let held = Fragments::new(tile.shape.element, tile.shape.columns);
+        self.worker.rows_of(tile).load_into(&held);
+        held
+    }
+
+    /// The exchange, if this warp is one of its adders.
+    fn own_exchange(&self) -> Option<Exchange> {
+        self.block.exchange.filter(|_| self.block.config.adders == Some(Adders::Workers))
+    }
+
+    /// Adds this warp's part of the last step's dq, if it has one.
+    fn settle_previous(&self, rows: &Rows) {
+        if let Some(exchange) = self.own_exchange() {
+            let to = self.block.destination(&self.block.items.read(rows.turn).sequence, self.previous);
+            exchange.settle(self.turn - 1, self.worker, self.block.all_keys(rows.turn), to);
+        }
+    }
+
+    fn step(&self, rows: &Rows) {
+        let Block { config, parameters, streamed, exchange, relay, .. } = self.block;
+        let (problem, features, columns) = (&parameters.problem, config.features, config.columns);
+        let (slot, scores) = (self.block.columns.slot(self.turn), Accumulator::new(columns));
+        let product = |at: usize, result: &Accumulator| {
+            let left = rows.held.get(at).map_or(rows.kept[at].into(), Left::from);
+            start_products(|| multiply(result, left, streamed[at].tile(&slot).transposed()));
+        };
+        let round = |source: &Accumulator, change: &dyn Fn(Cell, F32) -> F32| {
+            let rounded = Fragments::new(config.element, columns);
+            rounded.round_from(source, change);
+            rounded
+        };
+        let add_to = |at: usize, sum: &Accumulator, left: &Fragments| {
+            start_products(|| multiply_add(sum, left, streamed[at].tile(&slot)));
+        };
+        let [sender, receiver] =
+            [Gradients::Values, Gradients::Keys].map(|role| relay.filter(|_| self.gradients == role));
+
+        slot.await_full();
+        let note = self.block.note(&slot);
+        let arrays = std::array::from_fn(|kind| note.term(kind, 0.into()));
+        let terms = rows.terms.map_or(Terms::OfColumns { arrays, has_offsets: false.into() }, Terms::OfRows);
+        let load = |kind| terms.each(kind, &scores);
+        // A load from shared memory queues behind the products, so it pays to go first where registers allow.
+        let words = (exchange.is_some() || relay.is_some()).then(|| note.words());
+        let own_kind = if sender.is_some() { RowTerms::SHIFT } else { RowTerms::DELTA };
+        let loaded = relay.map(|_| load(own_kind));
+        if receiver.is_none() {
+            product(0, &scores);
+        }
+        let gradients = self.sums[0].as_ref().map(|_| Accumulator::new(columns)).inspect(|result| product(1, result));
+
+        let [column, head, partly_masked, has_offsets] = words.unwrap_or_else(|| note.words());
+        let patch = || {
+            let item = self.block.items.read(rows.turn);
+            Patch::new(config.side, item.sequence, head, [item.row + self.worker.row(), column])
+        };
+        let each = |kind| loaded.clone().filter(|_| kind == own_kind).unwrap_or_else(|| load(kind));
+        let probabilities = if let Some(relay) = receiver {
+            Probabilities::from_values(problem, features, &relay.receive(self.turn), &scores)
+        } else {
+            let has_offsets =
+                rows.terms.map_or_else(|| warp::uniform(has_offsets).ne(0), |own| Terms::OfRows(own).has_offsets());
+            let edges = [
+                rows.clear.miss(features, warp::uniform(column), columns),
+                warp::uniform(partly_masked).ne(0) & features.mask.is_some(),
+            ];
+            let scoring = Scoring::new(problem, features, &patch(), &scores);
+            await_products(usize::from(gradients.is_some()));
+            Probabilities::from_terms(problem, features, (&scoring, &scores), (&each, has_offsets), edges, patch)
+        };
+        sender.inspect(|relay| relay.send(self.turn, &probabilities.to_values()));
+
+        // Beside the sums of dq, it is faster to start dv only with dk.
+        let [early, late] =
+            [false, true].map(|is_late| self.sums[1].as_ref().filter(|_| is_late == exchange.is_some()));
+        let weights = || round(&scores, &|cell, probability| probabilities.if_kept(cell, probability));
+        early.inspect(|sum| add_to(1, sum, &weights()));
+        if let (Some(sum), Some(gradients)) = (&self.sums[0], gradients) {
+            let deltas = self.own_exchange().is_none().then(|| each(RowTerms::DELTA));
+            await_products(usize::from(early.is_some()));
+            probabilities.differentiate(&gradients, &deltas.unwrap_or_else(|| each(RowTerms::DELTA)));
+            config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &patch(), &gradients));
+            let rounded = round(&gradients, &|cell, gradient| probabilities.through_softcap(cell, gradient));
+            let put = |exchange: &Exchange| exchange.put(self.turn, self.worker, &rounded);
+            exchange.filter(|_| config.shares_first).inspect(put);
+            late.inspect(|sum| add_to(1, sum, &weights()));
+            exchange.filter(|_| !config.shares_first).inspect(put);
+            add_to(0, sum, &rounded);
+            exchange.inspect(|exchange| exchange.publish(self.turn));
+            receiver.inspect(|relay| relay.release(self.turn));
+        }
+        await_products(0);
+        warp::sync();
+        slot.release();
+        if self.own_exchange().is_some() {
+            when(self.turn.ne(rows.first_turn), || self.settle_previous(rows));
+            self.previous.iter().zip([column, head]).for_each(|(variable, value)| variable.set(value));
+        }
+        self.turn.set(self.turn + 1);
+    }
+
+    fn finish(&self, turn: I32) {
+        let Block { config, parameters, rows, gradients, relay, .. } = self.block;
+        let factors = [parameters.problem.scoring.scale, parameters.problem.dropout.gain];
+        // Each of a pair puts its gradient where the other's kept tile lies.
+        relay.inspect(|relay| relay.meet());
+        for (at, sum) in self.sums.iter().enumerate() {
+            match sum {
+                Some(sum) if config.scheme.splits => self.store_part(turn, at, sum, factors[at]),
+                Some(sum) => {
+                    self.worker.stage(gradients[at].tile(&rows.slot(turn, self.worker.group)), sum, [factors[at]; 2])
+                }
+                None => {}
+            }
+        }
+        if let Some(relay) = relay {
+            hopper::publish_shared_writes();
+            relay.meet();
+        }
+        // One of a pair speaks for both.
+        if self.gradients != Gradients::Keys {
+            rows.finish(turn, self.worker);
+        }
+    }
+
+    fn store_part(&self, turn: I32, at: usize, sum: &Accumulator, factor: F32) {
+        let (item, side) = (self.block.items.read(turn), self.block.config.side);
+        let Parameters { partial_sums, partial_strides: strides, .. } = self.block.parameters;
+        let patch = Patch::new(side, item.sequence, item.head, [item.row + self.worker.row(), 0.into()]);
+        let span = item.sequence.span(side);
+        for (half, row) in patch.rows().into_iter().enumerate() {
+            let indices = [item.part, item.sequence.batch, span.start + row].map(I32::widen);
+            let number = (0..3)
+                .fold(side.pick(item.head, item.key_head).widen(), |sum, axis| sum + indices[axis] * strides[axis]);
+            let place = (partial_sums[at] + number * (4 * sum.columns() as i64)).index(patch.column, 4);
+            when(row.lt(span.length), || {
+                let values: Vec<F32> = sum.row(half).map(|value| value * factor).collect();
+                values.chunks(2).enumerate().for_each(|(pair, values)| place.index(pair, 32).store_vector(values));
+            });
+        }
+    }
+}
