@@ -101,6 +101,15 @@ impl Fragments {
         self.steps.len() * Self::STEP_BYTES / self.element.bytes()
     }
 
+    /// This thread's share of the sum of each of its rows. The elements have 16 bits.
+    pub fn row_sums(&self) -> [F32; 2] {
+        [0, 1].map(|half| {
+            let pairs = self.steps.as_flattened().iter().skip(half).step_by(2).map(|&pair| self.element.unpack(pair));
+            let sums = pairs.reduce(|sums, pair| vec![sums[0] + pair[0], sums[1] + pair[1]]);
+            sums.map_or(0.0.into(), |sums| sums[0] + sums[1])
+        })
+    }
+
     /// Whether one of this thread's 16-bit elements, none of them negative, is above `limit` or NaN. Hopper only,
     /// where one instruction looks at four.
     pub fn exceed(&self, limit: f32) -> Pred {

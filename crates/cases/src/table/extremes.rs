@@ -33,7 +33,7 @@ fn hiding_bias(case: &Case, dice: &mut Dice) -> Operand {
 /// in one leap that only some rows make.
 pub fn climbs() -> Vec<Case> {
     let mut cases = Vec::new();
-    for (dtype, dim) in [(Bf16, 64), (F16, 128), (Bf16, 80)] {
+    for (dtype, dim) in [(Bf16, 64), (F16, 128), (Bf16, 80), (Bf16, 256)] {
         let base = Case::new("climb", [1, 70, 1, dim]).lengths(70, 650).typed(dtype).forward_only();
         let with = |name: String, height: Box<dyn Fn(usize) -> f64 + Send + Sync>| {
             let (mut case, [q, k, ..]) = (base.named(format!("{dim}/{name}")), base.fills.clone());

@@ -199,7 +199,8 @@ fn blocks_share_the_last_waves() {
     let changed = long(128).named("softcap and dropout").with(|case| (case.softcap, case.dropout) = (Some(5.0), 0.25));
     let sinks = Some(Operand::new(DType::F32, &[7], Fill::by(|[.., head]| 8190.0 + 2.0 * head as f64)));
     let huge = Case { sinks, ..long(64).named("huge scores and sinks").constant(32.0, 32.0) };
-    for case in [long(64), long(128), long(256), changed, huge] {
+    let wide = Case { sinks: Some(Operand::new(DType::F32, &[7], Fill::all(6.0))), ..long(256) };
+    for case in [long(64), long(128), wide, changed, huge] {
         let mut backend = Planned::new(simulator(3), 3, true);
         assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
         assert!(backend.hands_over, "{}: no block shares a tile; the case needs more keys", case.name);

@@ -19,7 +19,7 @@ pub fn forward(mut draft: Draft, pass: &Forward, kind: &Kind, work: &Work) -> Re
     let (problem, chip) = (&pass.problem, draft.chip);
     let (config, waves) = tuning::choose_forward(kind, work, chip).ok_or_else(|| kind.does_not_fit(chip))?;
     // A sum that only summaries need costs 4%, so there is a kernel without it.
-    let summarizes = !config.has_ones || pass.lse.is_some() || pass.statistics.is_some();
+    let summarizes = config.tally.is_none() || pass.lse.is_some() || pass.statistics.is_some();
     let config = forward::Config { summarizes, ..config };
     let (batching, counted) = (kind.features.batching, !kind.features.has_equal_tiles());
     let (blocks, mut schedule) =

@@ -3,7 +3,8 @@
 use std::cell::Cell;
 
 use super::{feature_registers, mover_registers, product_cycles, shared_budget, suits_mask};
-use crate::kernels::hopper::forward;
+use crate::kernels::hopper::forward::{self, Tally};
+use crate::kernels::hopper::ones::Ones;
 use crate::kernels::hopper::pipeline::worker_registers;
 use crate::kernels::parts::geometry::Batching;
 use crate::plan::Chip;
@@ -21,8 +22,8 @@ struct SoftmaxCost {
     overhead: f32,
 }
 
-const ON_TRUST: SoftmaxCost = SoftmaxCost { share: 5.3, latencies: [[4.0, 130.0], [7.2, 200.0]], overhead: 60.0 };
-const TRACKED: SoftmaxCost = SoftmaxCost { share: 5.8, latencies: [[6.0, 300.0], [8.5, 300.0]], overhead: 150.0 };
+const WITH_ONES: SoftmaxCost = SoftmaxCost { share: 5.3, latencies: [[4.0, 130.0], [7.2, 200.0]], overhead: 60.0 };
+const WITHOUT_ONES: SoftmaxCost = SoftmaxCost { share: 5.8, latencies: [[6.0, 300.0], [8.5, 300.0]], overhead: 150.0 };
 /// Changing tiles: once, for each column of each group's output, and if the next queries must wait for a buffer.
 const CHANGE_OVERHEADS: [f32; 3] = [300.0, 6.0, 2000.0];
 /// Saving a shared tile and restoring another. Without a whole wave before, all blocks also start on different keys,
@@ -31,13 +32,19 @@ const HANDOVER_OVERHEADS: [f32; 2] = [6500.0, 2000.0];
 
 /// Widths of a block. Wider ones gain nothing; the narrowest are for kernels that are short of registers.
 const WIDTHS: [usize; 8] = [128, 112, 96, 80, 64, 48, 32, 16];
-/// Wider values hide the whole softmax under their products, and have no room for ones.
+/// Wider values have no room for ones, and their products hide the threads' own additions.
 const WIDEST_WITH_ONES: usize = 192;
 /// Registers for addresses, counters and the rows' state.
 const FORWARD_REGISTERS: usize = 32;
 
 /// The best use of registers and shared memory for these tiles, if they fit at all.
-fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize, has_ones: bool) -> Option<forward::Config> {
+fn forward_config(
+    kind: &Kind,
+    chip: &Chip,
+    groups: usize,
+    keys: usize,
+    tally: Option<Tally>,
+) -> Option<forward::Config> {
     let Kind { element, dim, value_dim, features } = *kind;
     let registers = value_dim / 2 + keys / 2 + keys / 4 + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
     let mover_registers = mover_registers(kind, groups)[0];
@@ -55,7 +62,7 @@ fn forward_config(kind: &Kind, chip: &Chip, groups: usize, keys: usize, has_ones
             key_stages,
             query_stages,
             queries_in_registers,
-            has_ones,
+            tally,
             summarizes: true,
             features,
         })
@@ -70,8 +77,8 @@ fn score_cycles(columns: usize, depth: usize, left_in_registers: bool) -> f32 {
 fn forward_step(config: &forward::Config) -> f32 {
     let (groups, keys) = (config.groups as f32, config.keys as f32);
     let products = score_cycles(config.keys, config.dim, config.queries_in_registers)
-        + product_cycles(config.keys, config.sum_columns());
-    let softmax = if config.has_ones { ON_TRUST } else { TRACKED };
+        + product_cycles(config.keys, config.value_dim + if config.has_ones() { Ones::COLUMNS } else { 0 });
+    let softmax = if config.has_ones() { WITH_ONES } else { WITHOUT_ONES };
     let [each, once] = softmax.latencies[usize::from(config.groups > 1)];
     (products + keys * each + once).max(groups * products.max(keys * softmax.share) + softmax.overhead)
 }
@@ -115,11 +122,12 @@ pub fn choose_forward(kind: &Kind, work: &Work, chip: &Chip) -> ForwardChoice {
 
 fn search_forward(kind: &Kind, work: &Work, chip: &Chip) -> ForwardChoice {
     // Dropout changes the weights after their sum.
-    let has_ones = !kind.features.dropout && kind.value_dim <= WIDEST_WITH_ONES;
+    let tally = if kind.value_dim <= WIDEST_WITH_ONES { Tally::Ones } else { Tally::Additions };
+    let tally = (!kind.features.dropout).then_some(tally);
     let fitting = |groups| {
         let widths = WIDTHS.into_iter().filter(|&keys| suits_mask(kind, keys));
         // Each further width is one more kernel to compile, for less and less.
-        widths.filter_map(move |keys| forward_config(kind, chip, groups, keys, has_ones)).take(5)
+        widths.filter_map(move |keys| forward_config(kind, chip, groups, keys, tally)).take(5)
     };
     let timed = |config| (config, forward_time(&config, work, chip.multiprocessors as usize));
     let best = (1..=3).flat_map(fitting).map(timed).min_by(|a, b| a.1.0.total_cmp(&b.1.0));

@@ -4,7 +4,9 @@
 //! takes the softmax while another group multiplies. With two query buffers, steps run on from one tile into the next.
 
 use undivided_ptx::hopper::{self, Left, Slot, await_products, multiply, multiply_add, start_products};
-use undivided_ptx::{Accumulator, Cell, F32, Fragments, I32, Pred, Register, branch, repeat, repeat_while, warp, when};
+use undivided_ptx::{
+    Accumulator, Cell, F32, Float, Fragments, I32, Pred, Register, branch, repeat, repeat_while, warp, when,
+};
 
 use super::{Block, Config, Parameters};
 use crate::kernels::hopper::ones::Ones;
@@ -31,13 +33,13 @@ pub struct Computation<'a> {
     scores: Accumulator,
     weights: Fragments,
     softmax: Softmax,
-    /// The weighted values, and after them the weighted [`Ones`].
+    /// The weighted values, and after them the tally's columns.
     sums: Accumulator,
 }
 
 impl<'a> Computation<'a> {
     pub fn new(block: &'a Block<'a>, worker: Worker) -> Self {
-        let Config { element, dim, keys, queries_in_registers, summarizes, .. } = block.config;
+        let Config { element, dim, keys, queries_in_registers, tally, summarizes, .. } = block.config;
         let scoring = &block.parameters.problem.scoring;
         Self {
             block,
@@ -50,9 +52,10 @@ impl<'a> Computation<'a> {
             queries: queries_in_registers.then(|| Fragments::new(element, dim)),
             scores: Accumulator::new(keys),
             weights: Fragments::new(element, keys),
-            softmax: block
-                .ones
-                .map_or_else(|| Softmax::new(scoring), |ones| Softmax::wide(scoring, ones.half, summarizes)),
+            softmax: match (tally, element) {
+                (Some(_), Float::Half(half)) => Softmax::wide(scoring, half, summarizes),
+                _ => Softmax::new(scoring),
+            },
             sums: Accumulator::new(block.config.sum_columns()),
         }
     }
@@ -121,6 +124,7 @@ impl<'a> Computation<'a> {
 
     /// Finds the next block's scores, and starts on the values of the block before.
     fn multiply(&self, gates: Gates) {
+        self.count_weights();
         let keys = self.next_keys();
         gates.in_turn(|| {
             self.start_scores(keys);
@@ -130,6 +134,7 @@ impl<'a> Computation<'a> {
     }
 
     fn last_step(&self) {
+        self.count_weights();
         self.start_values(self.key_turn);
         self.await_values(self.key_turn);
         self.close_rows(self.item_turn);
@@ -175,9 +180,9 @@ impl<'a> Computation<'a> {
         let slot = self.block.values.slot(turn);
         slot.await_full();
         let values = self.block.v.tile(&slot);
-        start_products(|| match self.block.ones {
-            Some(_) => Ones::multiply_add(&self.sums, &self.weights, values),
-            None => multiply_add(&self.sums, &self.weights, values),
+        start_products(|| match self.block.config.has_ones() {
+            true => Ones::multiply_add(&self.sums, &self.weights, values),
+            false => multiply_add(&self.sums.part(0, values.shape.columns), &self.weights, values),
         });
     }
 
@@ -224,6 +229,10 @@ impl<'a> Computation<'a> {
         self.weights.round_from(&self.scores, |_, weight| weight);
     }
 
+    fn count_weights(&self) {
+        self.block.config.tally.inspect(|tally| tally.count(&self.sums, &self.weights));
+    }
+
     /// All that a row needs to go on in another block.
     fn state(&self) -> Vec<F32> {
         [&self.softmax.state(), self.sums.registers()].concat()
@@ -232,9 +241,9 @@ impl<'a> Computation<'a> {
     fn open_rows(&self) {
         let (Block { config, parameters, handover, .. }, item) = (self.block, self.item());
         weights::open_rows(&parameters.problem, config.features, &self.softmax, &item);
-        let first = |cell: Cell| match cell.column < config.value_dim {
-            true => 0.0.into(),
-            false => self.softmax.first_total(cell.half),
+        let first = |cell: Cell| match config.tally {
+            Some(tally) if cell.column >= config.value_dim => tally.share(self.softmax.first_total(cell.half)),
+            _ => 0.0.into(),
         };
         let resume = || {
             handover.restore(self.worker, &self.state());
@@ -259,8 +268,8 @@ impl<'a> Computation<'a> {
         let (Block { config, rows, out, .. }, Parameters { problem, lse, statistics, .. }) =
             (self.block, self.block.parameters);
         let summaries = self.softmax.summarize();
-        let factors = match self.block.ones {
-            Some(_) => Ones::totals(&self.sums).map(softmax::inverse),
+        let factors = match config.tally {
+            Some(tally) => tally.totals(&self.sums).map(softmax::inverse),
             None => weights::factors(problem, config.features, &summaries),
         };
         let slot = if config.borrows_values() {

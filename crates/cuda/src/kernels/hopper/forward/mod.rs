@@ -2,12 +2,14 @@
 
 mod computing;
 mod moving;
+mod tally;
 
 use undivided_ptx::hopper::{GROUP_ROWS, GROUP_WARPS, Ring};
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{Float, I32, Pred, SharedMemory, SharedPointer, Target, TileShape, parameters, warp};
 
 use self::computing::Computation;
+pub use self::tally::Tally;
 use super::handover::Handover;
 pub use super::handover::HandoverArguments;
 use super::items::Items;
@@ -35,8 +37,8 @@ pub struct Config {
     pub key_stages: usize,
     pub query_stages: usize,
     pub queries_in_registers: bool,
-    /// Whether the values have [`Ones`] beside them.
-    pub has_ones: bool,
+    /// With one, steps weigh on trust.
+    pub tally: Option<Tally>,
     /// Whether it can write the LSE and the statistics. They take the sum of the weights before rounding.
     pub summarizes: bool,
     pub features: Features,
@@ -84,11 +86,15 @@ impl Config {
         let widest = if self.borrows_values() { self.dim } else { self.dim.max(self.value_dim) };
         let [rows, keys, values] = [(GROUP_ROWS, widest), (self.keys, self.dim), (self.keys, self.value_dim)]
             .map(|(rows, columns)| self.shape(rows, columns).bytes());
-        [rows, keys, values + if self.has_ones { Ones::bytes(self.keys) } else { 0 }]
+        [rows, keys, values + if self.has_ones() { Ones::bytes(self.keys) } else { 0 }]
     }
 
-    pub fn sum_columns(&self) -> usize {
-        self.value_dim + if self.has_ones { Ones::COLUMNS } else { 0 }
+    pub fn has_ones(&self) -> bool {
+        self.tally == Some(Tally::Ones)
+    }
+
+    fn sum_columns(&self) -> usize {
+        self.value_dim + if self.tally.is_some() { Ones::COLUMNS } else { 0 }
     }
 
     pub fn shared_bytes(&self) -> usize {
@@ -110,8 +116,9 @@ impl Config {
             |parameters, shared| {
                 let block = Block::new(*self, parameters, shared);
                 let [inputs, results] = block.rows.rings();
-                if let Some(ones) = block.ones {
-                    ones.fill(self.key_stages, |stage| block.v.tile(&block.values.slot(stage)));
+                if self.has_ones() {
+                    Ones::new(self.element, self.keys)
+                        .fill(self.key_stages, |stage| block.v.tile(&block.values.slot(stage)));
                 }
                 pipeline::specialize(
                     [self.groups, self.mover_registers],
@@ -136,7 +143,6 @@ struct Block<'a> {
     rows: RowBuffers<'a>,
     keys: Ring,
     values: Ring,
-    ones: Option<Ones>,
     /// With a mask, a word for each buffer of keys: its first column, plus 1 if it is partly masked.
     notes: SharedPointer,
     handover: Handover<'a>,
@@ -167,7 +173,6 @@ impl<'a> Block<'a> {
             },
             keys: Ring::new(shared, key_buffers, key_bytes, key_stages, [1, workers]),
             values: Ring::new(shared, value_buffers, value_bytes, key_stages, [1, workers]),
-            ones: config.has_ones.then(|| Ones::new(config.element, keys)),
             notes: shared.take("notes", 4 * key_stages, 4),
             handover: Handover::new(shared, &parameters.handover, groups),
             q: transfer(parameters.q, GROUP_ROWS, dim),
