@@ -5,7 +5,7 @@
 
 use undivided_ptx::hopper::{self, Left, Slot, await_products, multiply, multiply_add, start_products};
 use undivided_ptx::{
-    Accumulator, Cell, F32, Float, Fragments, I32, Pred, Register, branch, repeat, repeat_while, warp, when,
+    Accumulator, Cell, F32, Float, Fragments, I32, Pred, Register, apart, branch, repeat, repeat_while, warp, when,
 };
 
 use super::{Block, Config, Parameters};
@@ -100,7 +100,8 @@ impl<'a> Computation<'a> {
         let (await_values, untracked) = (|| self.await_values(self.key_turn - 1), Pred::variable(false));
         let on_trust = || {
             await_values();
-            untracked.set(self.softmax.weigh_on_trust(&self.scores, &self.weights));
+            // Weights that the assembler began before the wait would need more registers.
+            apart(|| untracked.set(self.softmax.weigh_on_trust(&self.scores, &self.weights)));
         };
         branch(self.softmax.trusts, on_trust, || {
             let rescale = self.softmax.track(&self.scores, false);
