@@ -224,7 +224,10 @@ impl Matrix {
     fn load_from<S: Simd, T: Stored>(self, tile: &mut Tile<S>, first: usize) {
         let simd = tile.simd;
         vectorized!(simd, {
-            for (row, vectors) in tile.rows_mut().skip(first).take(self.size[0]).enumerate() {
+            let width = tile.width();
+            let all = &mut tile.vectors_mut()[first * width..];
+            for row in 0..self.size[0] {
+                let vectors = &mut all[row * width..][..width];
                 let whole = self.dense_row::<T>(row).chunks_exact(S::LANES);
                 let (mut done, rest) = (whole.len(), whole.remainder());
                 for (vector, elements) in vectors.iter_mut().zip(whole) {
@@ -259,7 +262,9 @@ impl Matrix {
     fn store_as<S: Simd, T: Stored>(mut self, tile: &Tile<S>, first: usize) {
         let simd = tile.simd;
         vectorized!(simd, {
-            for (row, vectors) in tile.rows().skip(first).take(self.size[0]).enumerate() {
+            let (width, all) = (tile.width(), tile.vectors());
+            for row in 0..self.size[0] {
+                let vectors = &all[(first + row) * width..][..width];
                 let dense = self.dense_row_mut::<T>(row);
                 let (whole, rest) = dense.split_at_mut(dense.len() / S::LANES * S::LANES);
                 for (&vector, elements) in vectors.iter().zip(whole.chunks_exact_mut(S::LANES)) {
@@ -320,7 +325,7 @@ impl Matrix {
     pub fn prefetch(self, ahead: &mut Prefetcher) {
         if self.has_dense_rows() {
             let bytes = self.size[1] * self.dtype.bytes();
-            ahead.add(Rows { address: self.address, count: self.size[0], bytes, step: self.steps[0] });
+            ahead.add(Rows { address: self.address, count: self.size[0], bytes, step: self.steps[0], bytes_asked: 0 });
         }
     }
 

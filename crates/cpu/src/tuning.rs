@@ -27,12 +27,15 @@ pub const WAIT_AWAKE: Duration = Duration::from_micros(500);
 /// With fewer tasks for each thread, the last ones leave cores idle; with more, keys are packed more often.
 pub const TASKS_PER_THREAD: usize = 4;
 
-/// Each thread's last task is cut into this many, so that threads end together even if one core is slower.
-pub const LAST_TASK_PARTS: usize = 3;
+/// Each thread's last task is cut into this many, each half of what is left, so that threads end together even if one
+/// core is slower. Every part packs the keys again.
+pub const LAST_TASK_PARTS: usize = 4;
 
-/// Cache lines asked for before each register tile of a product. A core tracks 16 to 24 misses, and the product has
-/// some of its own.
-pub const PREFETCHED_LINES: usize = 12;
+/// Cache lines that a product asks for at a time. A core tracks 16 to 24 misses, and the product has some of its own.
+pub const PREFETCHED_LINES: usize = 4;
+
+/// A product's steps between those requests: about 200 cycles. Twice as often was no faster.
+pub const STEPS_PER_PREFETCH: usize = 16;
 
 /// The next block of keys is asked for this many panels before it is needed: time enough to fetch four tensors' rows,
 /// but not to lose them again, as rows with a large stride share few of the cache's sets.

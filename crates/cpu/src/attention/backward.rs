@@ -25,7 +25,7 @@ pub fn backward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Backward) 
     let sequences = list_sequences(memory, problem)?;
     let scoring = Scoring::new(memory, team, problem, matches!(views.saved, Saved::Lse(_)))?;
     let threads = threads_for(problem, &sequences, 5, team.threads);
-    let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(sizes))?;
+    let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(sizes))?.in_order();
     let sums = KeySums::new(pass, &sequences, schedule.splits_key_heads)?;
 
     clear_unreached(memory, pass, &sequences);

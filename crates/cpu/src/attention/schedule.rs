@@ -41,6 +41,8 @@ pub struct Schedule<'a> {
     ends: Vec<usize>,
     /// The runs before those that are cut into parts.
     whole_runs: usize,
+    /// So many of the cut runs give their first parts, then their second ones, and so on: the smallest come last.
+    runs_abreast: usize,
     pub tasks: usize,
     pub threads: usize,
     pub panels_per_task: usize,
@@ -71,6 +73,7 @@ impl<'a> Schedule<'a> {
             window: problem.window,
             ends,
             whole_runs,
+            runs_abreast: runs - whole_runs,
             tasks: whole_runs + (runs - whole_runs) * LAST_TASK_PARTS,
             threads,
             panels_per_task,
@@ -78,11 +81,19 @@ impl<'a> Schedule<'a> {
         })
     }
 
+    /// Keeps each key head's tasks in the order of its list, so that a task may wait for the panels before its own.
+    pub fn in_order(self) -> Self {
+        Self { runs_abreast: self.runs_abreast.min(self.key_heads), ..self }
+    }
+
     /// `None` if the task is an empty part of a short run.
     pub fn task(&self, number: usize) -> Option<Task<'a>> {
         let Some(beyond) = number.checked_sub(self.whole_runs) else { return Some(self.run(number)) };
-        let (run, part) = (self.run(self.whole_runs + beyond / LAST_TASK_PARTS), beyond % LAST_TASK_PARTS);
-        let edge = |part: usize| run.places.start + (run.places.len() * part).div_ceil(LAST_TASK_PARTS);
+        let first = beyond / (self.runs_abreast * LAST_TASK_PARTS) * self.runs_abreast;
+        let abreast = self.runs_abreast.min((self.tasks - self.whole_runs) / LAST_TASK_PARTS - first);
+        let within = beyond - first * LAST_TASK_PARTS;
+        let (run, part) = (self.run(self.whole_runs + first + within % abreast), within / abreast);
+        let edge = |part: usize| run.places.end - if part < LAST_TASK_PARTS { run.places.len() >> part } else { 0 };
         let places = edge(part)..edge(part + 1);
         (!places.is_empty()).then_some(Task { places, ..run })
     }
@@ -100,4 +111,24 @@ impl<'a> Schedule<'a> {
 /// The threads worth waking for a pass that does `products` matrix products for each tile of scores.
 pub fn threads_for(problem: &Problem, sequences: &[Sequence], products: u64, most: usize) -> usize {
     tuning::threads_for((work(problem, sequences) / 2).saturating_mul(products), most)
+}
+
+#[test]
+fn tasks_in_order_cover_each_list_from_its_start() -> Result<()> {
+    use undivided_core::{DType, View, attention::Call};
+    for (batch, key_heads, panels) in [(1, 1, 300), (1, 3, 77), (2, 2, 41), (3, 8, 9)] {
+        let q = View::contiguous("q", 4096, DType::F32, &[batch, panels * PANEL, key_heads, 8])?;
+        let problem = Problem::new(&Call::new(q, q, q))?;
+        let sequences = problem.list_sequences(|_| unreachable!())?;
+        for threads in 1..20 {
+            let schedule = Schedule::new(&problem, &sequences, threads, Footprint { fixed: 0, per_panel: 1 })?;
+            let (schedule, mut ends) = (schedule.in_order(), vec![0; batch * key_heads]);
+            for task in (0..schedule.tasks).filter_map(|number| schedule.task(number)) {
+                let end = &mut ends[task.sequence.index * key_heads + task.key_head];
+                assert_eq!(std::mem::replace(end, task.places.end), task.places.start);
+            }
+            assert!(ends.iter().all(|&end| end == panels));
+        }
+    }
+    Ok(())
 }

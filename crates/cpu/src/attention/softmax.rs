@@ -41,34 +41,49 @@ impl<S: Simd> Softmax<S> {
 
     /// Takes in a tile of scores, and turns them into weights relative to the new maximum.
     pub fn step(&mut self, scores: &mut Tile<S>, unit: f64) {
+        let mut column = 0;
+        while column < scores.width() {
+            column += match scores.width() - column {
+                4.. if S::TILE_WIDTH >= 4 => self.step_columns::<4>(scores, column, unit),
+                2.. => self.step_columns::<2>(scores, column, unit),
+                _ => self.step_columns::<1>(scores, column, unit),
+            };
+        }
+    }
+
+    /// Takes `WIDTH` vectors of each row, whose chains of instructions hide each other's latency. Returns `WIDTH`.
+    fn step_columns<const WIDTH: usize>(&mut self, scores: &mut Tile<S>, first: usize, unit: f64) -> usize {
         let simd = scores.simd;
         vectorized!(simd, {
-            let (exp, width) = (Exp::new(simd, unit), scores.width());
-            let (maxima, sums, decays) = (self.maximum.vectors_mut(), self.sum.vectors_mut(), self.decay.vectors_mut());
-            for column in 0..width {
-                // Four chains hide the instruction's latency.
-                let mut chains = [maxima[column]; 4];
-                let mut fours = scores.vectors().chunks_exact(4 * width);
-                for rows in &mut fours {
-                    for (row, chain) in chains.iter_mut().enumerate() {
-                        *chain = rows[row * width + column].max(*chain);
-                    }
+            let (exp, zeros) = (Exp::new(simd, unit), [simd.splat(0.0); WIDTH]);
+            let (mut maxima, mut bases, mut sums) = (zeros, zeros, zeros);
+            maxima.copy_from_slice(&self.maximum.vectors()[first..][..WIDTH]);
+            for row in scores.rows() {
+                for (maximum, score) in maxima.iter_mut().zip(&row[first..][..WIDTH]) {
+                    *maximum = score.max(*maximum);
                 }
-                let mut maximum = chains[0].max(chains[1]).max(chains[2].max(chains[3]));
-                for row in fours.remainder().chunks_exact(width) {
-                    maximum = row[column].max(maximum);
-                }
+            }
+            for (base, maximum) in bases.iter_mut().zip(maxima) {
                 // While a query has seen nothing, −∞ − −∞ would be NaN.
-                let base = maximum.max(simd.splat(f32::MIN));
-                let mut sum = simd.splat(0.0);
-                for row in scores.rows_mut() {
-                    row[column] = exp.of(row[column] - base);
-                    sum = sum + row[column];
+                *base = maximum.max(simd.splat(f32::MIN));
+            }
+            for row in scores.rows_mut() {
+                let (row, mut weights) = (&mut row[first..][..WIDTH], zeros);
+                for column in 0..WIDTH {
+                    weights[column] = row[column] - bases[column];
                 }
-                decays[column] = exp.of(maxima[column] - base);
-                sums[column] = sums[column].mul_add(decays[column], sum);
-                maxima[column] = maximum;
+                let weights = exp.of_each(weights);
+                for column in 0..WIDTH {
+                    (row[column], sums[column]) = (weights[column], sums[column] + weights[column]);
+                }
+            }
+            for (at, column) in (first..first + WIDTH).enumerate() {
+                let (maximum, sum) = (&mut self.maximum.vectors_mut()[column], &mut self.sum.vectors_mut()[column]);
+                let decay = exp.of(*maximum - bases[at]);
+                (*maximum, *sum) = (maxima[at], sum.mul_add(decay, sums[at]));
+                self.decay.vectors_mut()[column] = decay;
             }
         });
+        WIDTH
     }
 }

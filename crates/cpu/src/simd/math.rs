@@ -29,29 +29,43 @@ impl<S: Simd> Exp<S> {
         Self { simd, binary_rate: simd.splat(binary_rate), lowest: simd.splat(-127.0 / binary_rate) }
     }
 
-    /// 2ⁿ, f and (2ᶠ − 1) / f, where the result is 2ⁿ⁺ᶠ.
+    /// 2ⁿ, f and (2ᶠ − 1) / f of each, where the result is 2ⁿ⁺ᶠ.
     #[inline(always)]
-    fn parts(self, x: S::Vector) -> [S::Vector; 3] {
-        let (x, rounder) = (self.lowest.max(x), self.simd.splat(ROUNDER));
-        let rounded = x.mul_add(self.binary_rate, rounder);
-        let fraction = x.mul_add(self.binary_rate, rounder - rounded);
-        let mut slope = self.simd.splat(POLYNOMIAL[0]);
-        for &coefficient in &POLYNOMIAL[1..] {
-            slope = slope.mul_add(fraction, self.simd.splat(coefficient));
+    fn parts<const COUNT: usize>(self, each: [S::Vector; COUNT]) -> [[S::Vector; COUNT]; 3] {
+        let (mut powers, mut fractions, mut slopes) = (each, each, [self.simd.splat(POLYNOMIAL[0]); COUNT]);
+        for at in 0..COUNT {
+            let (x, rounder) = (self.lowest.max(each[at]), self.simd.splat(ROUNDER));
+            let rounded = x.mul_add(self.binary_rate, rounder);
+            (powers[at], fractions[at]) =
+                (rounded.shift_into_exponent(), x.mul_add(self.binary_rate, rounder - rounded));
         }
-        [rounded.shift_into_exponent(), fraction, slope]
+        for &coefficient in &POLYNOMIAL[1..] {
+            for (slope, &fraction) in slopes.iter_mut().zip(&fractions) {
+                *slope = slope.mul_add(fraction, self.simd.splat(coefficient));
+            }
+        }
+        [powers, fractions, slopes]
     }
 
     #[inline(always)]
     pub fn of(self, x: S::Vector) -> S::Vector {
-        let [power, fraction, slope] = self.parts(x);
-        slope.mul_add(fraction, self.simd.splat(1.0)) * power
+        self.of_each([x])[0]
+    }
+
+    /// Several in step, which is faster than one after the other: each instruction waits for the one before it.
+    #[inline(always)]
+    pub fn of_each<const COUNT: usize>(self, mut each: [S::Vector; COUNT]) -> [S::Vector; COUNT] {
+        let [powers, fractions, slopes] = self.parts(each);
+        for at in 0..COUNT {
+            each[at] = slopes[at].mul_add(fractions[at], self.simd.splat(1.0)) * powers[at];
+        }
+        each
     }
 
     /// The function less one, without cancellation near 0.
     #[inline(always)]
     fn less_one(self, x: S::Vector) -> S::Vector {
-        let [power, fraction, slope] = self.parts(x);
+        let [[power], [fraction], [slope]] = self.parts([x]);
         (slope * fraction).mul_add(power, power - self.simd.splat(1.0))
     }
 }

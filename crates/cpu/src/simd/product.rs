@@ -2,6 +2,7 @@
 
 use super::prefetch::Prefetcher;
 use super::{Simd, Vector, vectorized};
+use crate::tuning::STEPS_PER_PREFETCH;
 
 /// The left operand. It is read a lane at a time, so it may lie either way round.
 #[derive(Clone, Copy)]
@@ -77,14 +78,13 @@ impl<S: Simd> Strip<'_, S> {
         vectorized!(self.simd, {
             let mut row = 0;
             while row < self.left.rows {
-                ahead.step(self.simd);
                 // SAFETY: the tile ends within the rows; the rest is this function's contract.
                 row += unsafe {
                     // Six rows fill the registers. Eight are better cut in halves than into six and two ones.
                     match self.left.rows - row {
-                        6 | 7 | 9.. => self.tile::<6, WIDTH>(row, out),
-                        4.. => self.tile::<4, WIDTH>(row, out),
-                        _ => self.tile::<1, WIDTH>(row, out),
+                        6 | 7 | 9.. => self.tile::<6, WIDTH>(row, out, ahead),
+                        4.. => self.tile::<4, WIDTH>(row, out, ahead),
+                        _ => self.tile::<1, WIDTH>(row, out, ahead),
                     }
                 };
             }
@@ -97,20 +97,31 @@ impl<S: Simd> Strip<'_, S> {
     /// # Safety
     /// As for [`Self::multiply`], and the rows exist.
     #[inline(always)]
-    unsafe fn tile<const ROWS: usize, const WIDTH: usize>(self, first: usize, out: &mut [S::Vector]) -> usize {
+    unsafe fn tile<const ROWS: usize, const WIDTH: usize>(
+        self,
+        first: usize,
+        out: &mut [S::Vector],
+        ahead: &mut Prefetcher,
+    ) -> usize {
         let Self { simd, left, right, width, old } = self;
-        let mut sums = [[simd.splat(0.0); WIDTH]; ROWS];
-        for step in 0..left.depth {
-            // SAFETY: the contract covers every step of the depth.
-            let vectors = unsafe { right.as_ptr().add(step * width).cast::<[S::Vector; WIDTH]>().read() };
-            for (row, sums) in sums.iter_mut().enumerate() {
-                // SAFETY: the contract covers every row and step.
-                let lane =
-                    unsafe { *left.lanes.as_ptr().add(step * left.depth_stride).add((first + row) * left.row_stride) };
-                for (sum, vector) in sums.iter_mut().zip(vectors) {
-                    *sum = simd.accumulate(*sum, simd.splat(lane), vector);
+        let (mut sums, mut done) = ([[simd.splat(0.0); WIDTH]; ROWS], 0);
+        while done < left.depth {
+            let end = if ahead.is_empty() { left.depth } else { left.depth.min(done + STEPS_PER_PREFETCH) };
+            ahead.step(simd);
+            for step in done..end {
+                // SAFETY: the contract covers every step of the depth.
+                let vectors = unsafe { right.as_ptr().add(step * width).cast::<[S::Vector; WIDTH]>().read() };
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    // SAFETY: the contract covers every row and step.
+                    let lane = unsafe {
+                        *left.lanes.as_ptr().add(step * left.depth_stride).add((first + row) * left.row_stride)
+                    };
+                    for (sum, vector) in sums.iter_mut().zip(vectors) {
+                        *sum = simd.accumulate(*sum, simd.splat(lane), vector);
+                    }
                 }
             }
+            done = end;
         }
         for (row, mut sums) in (first..).zip(sums) {
             // SAFETY: the contract covers every row.

@@ -142,10 +142,12 @@ impl<S: Simd> Block<S> {
             runs.clear();
             runs.extend(panel.keys_of(pass.memory, cache, keys));
         }
-        let [k, v, next_k] = runs.each_ref().map(|runs| Slots::<T>::new(runs));
-        k.score(&running.q, &mut self.scores, &v);
+        let mut slots = [Slots::<T>::NONE; 3];
+        slots.iter_mut().zip(&runs).for_each(|(slots, runs)| slots.fill(runs));
+        let [k, v, next_k] = &slots;
+        k.score(&running.q, &mut self.scores, v);
         let decays = self.find_weights(problem, turn, running);
-        v.weigh(&self.scores, &decays, &mut running.out, &next_k);
+        v.weigh(&self.scores, &decays, &mut running.out, next_k);
         self.runs = runs;
     }
 

@@ -1,12 +1,13 @@
 //! The two products for few rows, straight from the cache. Copying keys into tiles would take longer than using them.
 //!
-//! Each row that is read asks for one that will be needed a block later, which spreads those requests evenly.
+//! Each step of a product asks for a few of the lines that the next product reads, so memory is never idle for long.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use crate::memory::Matrix;
 use crate::simd::convert::{Stored, pairs_along};
-use crate::simd::prefetch::CACHE_LINE;
+use crate::simd::prefetch::Trickle;
 use crate::simd::{MAX_LANES, Simd, Vector, vectorized};
 use crate::tile::Tile;
 use crate::tuning::KEY_BLOCK;
@@ -26,25 +27,22 @@ pub struct Slots<'a, T> {
 }
 
 impl<'a, T: Stored> Slots<'a, T> {
+    pub const NONE: Self = Self { rows: [&[]; KEY_BLOCK], count: 0 };
+
     /// `runs` are not empty, and have dense rows.
-    pub fn new(runs: &'a [Matrix]) -> Self {
-        let (mut rows, mut count): ([&[T]; KEY_BLOCK], _) = ([&[]; KEY_BLOCK], 0);
+    pub fn fill(&mut self, runs: &'a [Matrix]) {
         for run in runs {
-            for row in 0..run.size()[0] {
-                (rows[count], count) = (run.dense_row(row), count + 1);
-            }
+            let rows = &mut self.rows[self.count..][..run.size()[0]];
+            (0..run.size()[0]).for_each(|row| rows[row] = run.dense_row(row));
+            self.count += rows.len();
         }
-        let last = rows[count - 1];
-        rows[count..].fill(last);
-        Self { rows, count }
+        let last = self.rows[self.count - 1];
+        self.rows[self.count..].fill(last);
     }
 
-    #[inline(always)]
-    fn prefetch<S: Simd>(&self, simd: S, slot: usize) {
-        let bytes = self.rows[slot].as_ptr_range();
-        for line in bytes.start.addr() / CACHE_LINE..bytes.end.addr().div_ceil(CACHE_LINE) {
-            simd.prefetch(line * CACHE_LINE);
-        }
+    /// The rows to ask for during a `part` of a product's `whole` work.
+    fn share(&self, part: Range<usize>, whole: usize) -> &[&'a [T]] {
+        &self.rows[self.count * part.start / whole..self.count * part.end / whole]
     }
 
     /// `scores = q · keysᵀ`. q is ready to be summed across, and keys are whole vectors.
@@ -72,20 +70,20 @@ impl<'a, T: Stored> Slots<'a, T> {
         vectorized!(simd, {
             let (depth, width, each) = (q.width(), scores.width(), key_elements::<S>());
             let queries: [_; COUNT] = from_fn(|row| &q.vectors()[(first + row) * depth..][..depth]);
+            let mut ahead =
+                Trickle::new(ahead.share(first..first + COUNT, q.height()), width * S::LANES / KEYS * depth);
             // Each row's products with each key, not yet summed over the lanes.
             let mut products = [[simd.splat(0.0); MAX_LANES]; COUNT];
             for vector in 0..width {
                 for lane in (0..S::LANES).step_by(KEYS) {
                     let slot = vector * S::LANES + lane;
-                    if first == 0 {
-                        for slot in slot..slot + KEYS {
-                            ahead.prefetch(simd, slot);
-                        }
-                    }
                     let mut keys = [self.rows[0]; KEYS];
-                    keys.copy_from_slice(&self.rows[slot..][..KEYS]);
+                    for (key, row) in keys.iter_mut().zip(&self.rows[slot..][..KEYS]) {
+                        *key = &row[..depth * each];
+                    }
                     let mut sums = [[simd.splat(0.0); KEYS]; COUNT];
                     for step in 0..depth {
+                        ahead.step(simd);
                         let (mut lefts, mut rights) = ([simd.splat(0.0); COUNT], [simd.splat(0.0); KEYS]);
                         for (left, query) in lefts.iter_mut().zip(&queries) {
                             *left = query[step];
@@ -125,7 +123,7 @@ impl<'a, T: Stored> Slots<'a, T> {
                     (false, 4..) => Self::weigh_part::<S, 1, 4>,
                     (false, _) => Self::weigh_part::<S, 1, 1>,
                 };
-                column += weigh(self, weights, decays, out, [row, column], (row == 0 && column == 0).then_some(ahead));
+                column += weigh(self, weights, decays, out, [row, column], ahead);
             }
             row += if is_tall { ROWS } else { 1 };
         }
@@ -138,17 +136,17 @@ impl<'a, T: Stored> Slots<'a, T> {
         decays: &[f32],
         out: &mut Tile<S>,
         [first, column]: [usize; 2],
-        ahead: Option<&Self>,
+        ahead: &Self,
     ) -> usize {
         let simd = out.simd;
         vectorized!(simd, {
             let (width, lanes, values) = (out.width(), weights.width() * S::LANES, &self.rows[..self.count]);
             let weights: [_; COUNT] = from_fn(|row| &weights.floats()[(first + row) * lanes..][..values.len()]);
+            let done = first * width + column * COUNT;
+            let mut ahead = Trickle::new(ahead.share(done..done + COUNT * WIDTH, out.height() * width), values.len());
             let mut sums = [[simd.splat(0.0); WIDTH]; COUNT];
             for (slot, value) in values.iter().enumerate() {
-                if let Some(ahead) = ahead {
-                    ahead.prefetch(simd, slot);
-                }
+                ahead.step(simd);
                 let (mut lefts, mut rights) = ([simd.splat(0.0); COUNT], [simd.splat(0.0); WIDTH]);
                 for (left, weights) in lefts.iter_mut().zip(&weights) {
                     *left = simd.splat(weights[slot]);
