@@ -176,12 +176,16 @@ def ones(*shape):
     return np.broadcast_to(np.float16(1), shape)
 
 
-# Each would take many minutes.
+KEYS = 200_000_000
+
+# Each would take many minutes, and a single one of its tasks many seconds.
 LONG_CALLS = {
-    "forward": lambda: undivided.attention(*[ones(1, 300_000, 8, 8)] * 3),
-    "backward": lambda: undivided.attention_backward(*[ones(1, 300_000, 8, 8)] * 5, ones(1, 8, 300_000).astype("f4")),
-    "cached": lambda: undivided.attention_cached(*[ones(1, 300_000, 8, 8)] * 3, integers(300_000)),
-    "matmul": lambda: undivided.matmul(ones(2**15, 2**15), ones(2**15, 2**15)),
+    "forward": lambda: undivided.attention(ones(1, 4096, 1, 8), *[ones(1, KEYS, 1, 8)] * 2),
+    "backward": lambda: undivided.attention_backward(
+        *[ones(1, 2_000_000, 1, 8)] * 5, ones(1, 1, 2_000_000).astype("f4")
+    ),
+    "cached": lambda: undivided.attention_cached(ones(1, 4096, 1, 8), *[ones(1, KEYS, 1, 8)] * 2, integers(KEYS)),
+    "matmul": lambda: undivided.matmul(ones(4096, KEYS), ones(KEYS, 4096)),
 }
 
 
@@ -195,5 +199,5 @@ def test_ctrl_c_stops_a_long_call(name):
             LONG_CALLS[name]()
     finally:
         signal.signal(signal.SIGALRM, previous)
-    assert time.monotonic() - start < 60
+    assert time.monotonic() - start < 5
     assert (undivided.matmul(ones(2, 3), ones(3, 2)) == 3).all()

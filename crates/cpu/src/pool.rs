@@ -1,14 +1,16 @@
 //! The threads: a pool of our own, and a team that shares numbered tasks between it and the calling thread.
 
 use std::num::NonZeroUsize;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::sync::mpsc::{RecvTimeoutError, TryRecvError, channel};
 use std::time::Instant;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use undivided_core::{Error, ErrorKind, Result, ensure};
 
-use crate::tuning::WAIT_AWAKE;
+use crate::tuning::{WAIT_ASLEEP, WAIT_AWAKE};
 
 const VARIABLE: &str = "UNDIVIDED_THREADS";
 const MAX_THREADS: usize = 4096;
@@ -69,7 +71,31 @@ pub struct Team<'a> {
 }
 
 /// Yields the numbers of the tasks that fall to one thread.
-pub type Claims<'a> = &'a mut dyn Iterator<Item = usize>;
+#[derive(Clone, Copy)]
+pub struct Claims<'a> {
+    next: &'a AtomicUsize,
+    tasks: usize,
+    failure: &'a OnceLock<Error>,
+    should_stop: Option<&'a dyn Fn() -> bool>,
+}
+
+impl Claims<'_> {
+    /// False once the call is interrupted or has failed. A long task asks this between its steps, and gives up.
+    pub fn goes_on(&self) -> bool {
+        if self.failure.get().is_none() && self.should_stop.is_some_and(|should_stop| should_stop()) {
+            self.failure.get_or_init(|| Error::new(ErrorKind::Interrupted, "the call was interrupted"));
+        }
+        self.failure.get().is_none()
+    }
+}
+
+impl Iterator for Claims<'_> {
+    type Item = usize;
+
+    fn next(&mut self) -> Option<usize> {
+        self.goes_on().then(|| self.next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.tasks)
+    }
+}
 
 impl<'a> Team<'a> {
     pub fn new(threads: Option<usize>, should_stop: Option<&'a dyn Fn() -> bool>) -> Result<Self> {
@@ -78,35 +104,40 @@ impl<'a> Team<'a> {
     }
 
     /// Shares `tasks` between up to `threads` calls of `worker`. Tasks start in rising order, so one may wait for an
-    /// earlier one; a worker must therefore finish every task that it claims.
+    /// earlier one, as long as the call [goes on](Claims::goes_on).
     pub fn share(&self, tasks: usize, threads: usize, worker: &(dyn Fn(Claims) -> Result<()> + Sync)) -> Result<()> {
         if tasks == 0 {
             return Ok(());
         }
-        let (next, helped, failure) = (AtomicUsize::new(0), AtomicUsize::new(0), OnceLock::new());
-        let work = |should_stop: Option<&dyn Fn() -> bool>| {
-            let mut claims = std::iter::from_fn(|| {
-                if should_stop.is_some_and(|should_stop| should_stop()) {
-                    failure.get_or_init(|| Error::new(ErrorKind::Interrupted, "the call was interrupted"));
-                }
-                failure.get().is_none().then(|| next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < tasks)
-            });
-            if let Err(error) = worker(&mut claims) {
-                failure.get_or_init(|| error);
+        let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
+        let claims = |should_stop| Claims { next: &next, tasks, failure: &failure, should_stop };
+        let work = |should_stop| match catch_unwind(AssertUnwindSafe(|| worker(claims(should_stop)))) {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => drop(failure.set(error)),
+            Err(panic) => {
+                // Those who wait for its task would hang.
+                failure.get_or_init(|| Error::new(ErrorKind::Device, "a task panicked"));
+                resume_unwind(panic)
             }
         };
         match threads.min(self.threads).min(tasks) {
             0 | 1 => work(self.should_stop),
             threads => pool(self.threads - 1)?.in_place_scope(|scope| {
-                let help = |_: &_| {
-                    work(None);
-                    helped.fetch_add(1, Ordering::Relaxed);
-                };
-                (1..threads).for_each(|_| scope.spawn(help));
+                // Nothing is sent: the channel closes when the last helper ends.
+                let (working, helpers) = channel::<()>();
+                for working in std::iter::repeat_n(working, threads - 1) {
+                    scope.spawn(|_| {
+                        work(None);
+                        drop(working);
+                    });
+                }
                 work(self.should_stop);
                 let idle_since = Instant::now();
-                while helped.load(Ordering::Relaxed) < threads - 1 && idle_since.elapsed() < WAIT_AWAKE {
+                while helpers.try_recv() == Err(TryRecvError::Empty) && idle_since.elapsed() < WAIT_AWAKE {
                     std::thread::yield_now();
+                }
+                while helpers.recv_timeout(WAIT_ASLEEP) == Err(RecvTimeoutError::Timeout) {
+                    claims(self.should_stop).goes_on();
                 }
             }),
         }
@@ -117,6 +148,32 @@ impl<'a> Team<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// Runs two tasks side by side. The helper's lasts as long as the call goes on.
+    fn beside_an_endless_task(should_stop: &dyn Fn() -> bool, own_task: impl Fn() + Sync) -> Result<()> {
+        let (caller, both) = (std::thread::current().id(), std::sync::Barrier::new(2));
+        Team::new(Some(2), Some(should_stop))?.share(2, 2, &|claims| {
+            both.wait();
+            if std::thread::current().id() == caller {
+                own_task();
+                return Ok(());
+            }
+            while claims.goes_on() {
+                std::thread::yield_now();
+            }
+            Ok(())
+        })
+    }
+
+    #[test]
+    fn an_idle_caller_still_stops_its_helpers() {
+        assert_eq!(beside_an_endless_task(&|| true, || ()).unwrap_err().kind(), ErrorKind::Interrupted);
+    }
+
+    #[test]
+    fn a_panic_stops_the_other_tasks() {
+        assert!(catch_unwind(|| beside_an_endless_task(&|| false, || panic!("a task's fault"))).is_err());
+    }
 
     #[test]
     fn a_bad_thread_count_is_named() {

@@ -24,6 +24,9 @@ const WORK_PER_THREAD: u64 = 2 << 20;
 /// How long the calling thread waits for the others before it sleeps: beyond this, waking up again costs little.
 pub const WAIT_AWAKE: Duration = Duration::from_micros(500);
 
+/// How long it then sleeps before it asks again whether to stop: too short for a person to notice.
+pub const WAIT_ASLEEP: Duration = Duration::from_millis(20);
+
 /// With fewer tasks for each thread, the last ones leave cores idle; with more, keys are packed more often.
 pub const TASKS_PER_THREAD: usize = 4;
 

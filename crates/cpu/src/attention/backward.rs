@@ -14,7 +14,7 @@ use super::scores::{ScoreTiles, Scoring};
 use super::task::{Step, Task, Traffic};
 use super::turns::Turns;
 use crate::memory::{Memory, Scratch};
-use crate::pool::Team;
+use crate::pool::{Claims, Team};
 use crate::simd::Simd;
 use crate::simd::product::Old;
 use crate::tile::{Tile, tile_bytes};
@@ -31,8 +31,9 @@ pub fn backward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Backward) 
     clear_unreached(memory, pass, &sequences);
     team.share(schedule.tasks, schedule.threads, &|claims| {
         let mut worker = Worker::new(simd, sizes, schedule.panels_per_task)?;
-        let tasks = claims.filter_map(|number| schedule.task(number));
-        sums.turns.guard(|| tasks.for_each(|task| worker.run(&scoring, views, &sums, &task)));
+        claims
+            .filter_map(|number| schedule.task(number))
+            .for_each(|task| worker.run(&scoring, views, &sums, &task, claims));
         Ok(())
     })?;
     if let Some(dbias) = &views.dbias {
@@ -124,13 +125,16 @@ impl<S: Simd> Worker<S> {
         })
     }
 
-    fn run(&mut self, scoring: &Scoring, views: &BackwardViews, sums: &KeySums, task: &Task) {
+    fn run(&mut self, scoring: &Scoring, views: &BackwardViews, sums: &KeySums, task: &Task, claims: Claims) {
         let (memory, problem) = (scoring.memory, scoring.problem);
         for step in task.steps() {
             let block = &step.block;
             let rows_of = |view| task.key_rows(memory, view, block);
             let is_seen = task.panels().any(|panel| scoring.keys_to_score(&panel, block).is_some());
-            let turn = (!block.is_empty()).then(|| sums.turns.take(task, block));
+            let turn = if block.is_empty() { None } else { sums.turns.take(task, block, claims) };
+            if !claims.goes_on() {
+                return;
+            }
             // A hidden block only passes its turn on, unless that must start or finish the sums.
             let turn = turn.filter(|turn| is_seen || turn.is_first || turn.is_last);
             if turn.as_ref().is_some_and(|turn| turn.is_first) {

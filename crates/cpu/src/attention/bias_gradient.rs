@@ -69,6 +69,9 @@ pub fn bias_gradient<S: Simd>(
             // With a bias, each batch entry is one sequence, or there are no rows at all.
             let sequences = sequences.get(batches).unwrap_or_default();
             for panel in sequences.iter().flat_map(|sequence| panels(sequence, heads.clone(), queries.clone())) {
+                if !claims.goes_on() {
+                    break;
+                }
                 let Sequence { batch, key_start, keys: length, .. } = *panel.sequence;
                 let in_sequence = |token: usize| token.saturating_sub(key_start).min(length);
                 let blocks = pieces(in_sequence(key_tokens.start)..in_sequence(key_tokens.end), KEY_BLOCK);

@@ -11,7 +11,7 @@ use super::scores::{ScoreTiles, Scoring};
 use super::softmax::Softmax;
 use super::task::{Panel, Task, Traffic};
 use crate::memory::Memory;
-use crate::pool::Team;
+use crate::pool::{Claims, Team};
 use crate::simd::Simd;
 use crate::simd::product::Old;
 use crate::tile::{Tile, tile_bytes};
@@ -35,7 +35,9 @@ pub fn forward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Forward) ->
     let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(sizes))?;
     team.share(schedule.tasks, schedule.threads, &|claims| {
         let mut worker = Worker::new(simd, sizes, schedule.panels_per_task)?;
-        claims.filter_map(|number| schedule.task(number)).for_each(|task| worker.run(&scoring, &outputs, &task));
+        claims
+            .filter_map(|number| schedule.task(number))
+            .for_each(|task| worker.run(&scoring, &outputs, &task, claims));
         Ok(())
     })
 }
@@ -117,7 +119,7 @@ impl<S: Simd> Worker<S> {
         })
     }
 
-    fn run(&mut self, scoring: &Scoring, outputs: &Outputs, task: &Task) {
+    fn run(&mut self, scoring: &Scoring, outputs: &Outputs, task: &Task, claims: Claims) {
         let Self { panels, staged_q, k, v, tiles, dropout_factors } = self;
         let Scoring { memory, problem, .. } = *scoring;
         let traffic = Traffic {
@@ -126,7 +128,7 @@ impl<S: Simd> Worker<S> {
             block_inputs: &[&problem.k, &problem.v],
             panel_output: &outputs.out,
         };
-        for step in task.steps() {
+        for step in task.steps().take_while(|_| claims.goes_on()) {
             if task.panels().any(|panel| scoring.keys_to_score(&panel, &step.block).is_some()) {
                 task.key_rows(memory, &problem.k, &step.block).load(k);
                 k.ready_to_sum_across();

@@ -4,13 +4,14 @@
 //! number of threads. Tasks of one key head run side by side, each a block behind the one before it.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use undivided_core::Result;
 use undivided_core::attention::Sequence;
 
 use super::task::Task;
 use crate::memory::reserve;
+use crate::pool::Claims;
 use crate::tuning::KEY_BLOCK;
 
 /// A turn is usually near. If it is not, the task before ours may need this core.
@@ -22,8 +23,6 @@ pub struct Turns {
     /// For each sequence, the blocks before it.
     starts: Vec<usize>,
     key_heads: usize,
-    /// A task has panicked, and its turns will never end.
-    broken: AtomicBool,
 }
 
 /// One task's sole hold on one block, until it is dropped.
@@ -43,34 +42,27 @@ impl Turns {
         }
         let mut counts = reserve(blocks * key_heads)?;
         counts.resize_with(blocks * key_heads, AtomicUsize::default);
-        Ok(Self { counts, starts, key_heads, broken: AtomicBool::new(false) })
+        Ok(Self { counts, starts, key_heads })
     }
 
-    /// Waits until all earlier panels have added to one of the task's blocks.
-    pub fn take(&self, task: &Task, block: &Range<usize>) -> Turn<'_> {
+    /// Waits until all earlier panels have added to one of the task's blocks. `None` if the call ends first.
+    pub fn take(&self, task: &Task, block: &Range<usize>, claims: Claims) -> Option<Turn<'_>> {
         let number = self.starts[task.sequence.index] + block.start / KEY_BLOCK;
         let (count, all) = (&self.counts[number * self.key_heads + task.key_head], task.places_seeing(block));
         let count_before = task.places.start.saturating_sub(all.start);
         let mut spins = 0;
         while count.load(Ordering::Acquire) != count_before {
-            assert!(!self.broken.load(Ordering::Relaxed), "an earlier task failed");
             if spins < SPINS_BEFORE_YIELDING {
                 std::hint::spin_loop()
-            } else {
+            } else if claims.goes_on() {
                 std::thread::yield_now()
+            } else {
+                return None;
             }
             spins += 1;
         }
         let count_after = task.places.end - all.start;
-        Turn { count, count_after, is_first: count_before == 0, is_last: count_after >= all.len() }
-    }
-
-    /// Runs a thread's tasks. Should they panic, those who wait for them do too, instead of hanging.
-    pub fn guard(&self, tasks: impl FnOnce()) {
-        if let Err(panic) = std::panic::catch_unwind(std::panic::AssertUnwindSafe(tasks)) {
-            self.broken.store(true, Ordering::Relaxed);
-            std::panic::resume_unwind(panic);
-        }
+        Some(Turn { count, count_after, is_first: count_before == 0, is_last: count_after >= all.len() })
     }
 }
 

@@ -43,7 +43,7 @@ pub fn work<S: Simd, T: Stored>(simd: S, cuts: &Cuts, tasks: Tasks, epilogue: &m
         // Equal slices, so that none is too shallow to pay for its pass over the sums.
         let slices = lanes.div_ceil(DEPTH).max(1);
         let depth = lanes.div_ceil(slices).next_multiple_of(S::LANES) * terms::<S>();
-        for slice in 0..slices {
+        for slice in (0..slices).take_while(|_| tasks.claims.goes_on()) {
             let a = task.a.part([0, slice * depth], [usize::MAX, depth]);
             let b = task.b.part([slice * depth, 0], [depth, usize::MAX]);
             worker.add_slice::<T>(&Operands { a, b, ..task }, slice == 0, slice + 1 == slices);

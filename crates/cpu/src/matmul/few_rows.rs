@@ -25,7 +25,7 @@ fn in_slices<S: Simd>(
         (Tile::new(simd, FEW_ROWS, depth.min(cuts.depth))?, Tile::new(simd, FEW_ROWS, cuts.size[1])?);
     for task in tasks {
         sums.reset(task.out.size()[0], task.out.size()[1], 0.0);
-        for start in (0..cuts.depth).step_by(depth) {
+        for start in (0..cuts.depth).step_by(depth).take_while(|_| tasks.claims.goes_on()) {
             task.a.part([0, start], [usize::MAX, depth]).load(&mut a);
             a.ready_to_sum_across();
             add(&a, task.b.part([start, 0], [depth, usize::MAX]), &mut sums);

@@ -75,7 +75,8 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, product: &Product) -> 
         Operands::new(memory, product, matrix).swapped_if(swaps).block(corner, cuts.size)
     };
     team.share(product.sizes.matrices() * down * across, cuts.threads, &|claims: Claims| {
-        let (tasks, epilogue) = (&mut claims.map(task), &mut Epilogue::new(simd, product.activation, cuts.size[1])?);
+        let (tasks, epilogue) =
+            (Tasks { claims, task: &task }, &mut Epilogue::new(simd, product.activation, cuts.size[1])?);
         match product.dtype {
             dtype if S::PAIRS || dtype == DType::Bf16 => work::<S, bf16>(simd, &cuts, tasks, epilogue),
             DType::F16 => work::<S, f16>(simd, &cuts, tasks, epilogue),
@@ -84,7 +85,20 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, product: &Product) -> 
     })
 }
 
-type Tasks<'a> = &'a mut dyn Iterator<Item = Operands>;
+/// The blocks that fall to one thread.
+#[derive(Clone, Copy)]
+struct Tasks<'a> {
+    claims: Claims<'a>,
+    task: &'a dyn Fn(usize) -> Operands,
+}
+
+impl Iterator for Tasks<'_> {
+    type Item = Operands;
+
+    fn next(&mut self) -> Option<Operands> {
+        self.claims.next().map(self.task)
+    }
+}
 
 fn work<S: Simd, T: Stored>(simd: S, cuts: &Cuts, tasks: Tasks, epilogue: &mut Epilogue<S>) -> Result<()> {
     match cuts.way {

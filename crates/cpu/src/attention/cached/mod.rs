@@ -18,7 +18,7 @@ use self::block::{Block, Running};
 use self::task::{Panel, Task};
 use super::ranges::{for_each_gap, pieces, shifted};
 use crate::memory::{Memory, reserve};
-use crate::pool::Team;
+use crate::pool::{Claims, Team};
 use crate::simd::Simd;
 use crate::tuning::{self, KEY_BLOCK};
 
@@ -39,7 +39,7 @@ pub fn cached<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Cached) -> R
     team.share(tasks.len(), tuning::threads_for(work, team.threads), &|claims| {
         let mut block = Block::new(simd, &attention.sizes)?;
         for number in claims {
-            let (task, mut heads) = (&tasks[number], pass.attend(&mut block, &tasks[number])?);
+            let (task, mut heads) = (&tasks[number], pass.attend(&mut block, &tasks[number], claims)?);
             match task.parts {
                 1 => task.panels().zip(&mut heads).for_each(|(panel, running)| running.finish(&pass, &panel)),
                 _ => drop(parts[number].set(heads)),
@@ -83,12 +83,13 @@ impl Pass<'_> {
     }
 
     /// The key heads take turns on each block of slots, which follows the order of a cache's memory.
-    fn attend<S: Simd>(&self, block: &mut Block<S>, task: &Task) -> Result<Vec<Running<S>>> {
+    fn attend<S: Simd>(&self, block: &mut Block<S>, task: &Task, claims: Claims) -> Result<Vec<Running<S>>> {
         let panels: Vec<Panel> = task.panels().collect();
         let start = |panel| Running::start(block.simd(), self, panel, task.is_first);
         let mut heads = panels.iter().map(start).collect::<Result<Vec<_>>>()?;
         let turns = |keys: Range<usize>| (0..panels.len()).map(move |head| (head, keys.clone()));
-        let mut steps = pieces(task.keys.clone(), KEY_BLOCK).flat_map(turns).peekable();
+        let mut steps =
+            pieces(task.keys.clone(), KEY_BLOCK).take_while(|_| claims.goes_on()).flat_map(turns).peekable();
         while let Some((head, keys)) = steps.next() {
             let turn = (&panels[head], &keys);
             block.attend(
