@@ -3,6 +3,7 @@
 //! This crate is internal. Its interface may change in any release; use the crate `undivided`.
 
 mod attention;
+mod limit;
 mod matmul;
 mod memory;
 mod path;
@@ -13,9 +14,10 @@ mod tile;
 mod tuning;
 
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
-use undivided_core::{Result, View};
+use undivided_core::{DType, Result, View};
 
 use memory::Memory;
 pub use path::Path;
@@ -38,13 +40,20 @@ pub struct Runner<'a> {
     pub bf16_products: bool,
     /// The most threads to use, the calling one included. `None` is [`threads`].
     pub threads: Option<usize>,
-    /// Asked on the calling thread before each task. If it says yes, the call ends with an `Interrupted` error.
+    /// Asked on the calling thread before each task, and between the steps of a long one. If it says yes, the call
+    /// ends with an `Interrupted` error.
     pub should_stop: Option<&'a dyn Fn() -> bool>,
 }
 
 impl Runner<'_> {
     pub fn new(path: Path) -> Self {
         Self { path, bf16_products: true, threads: None, should_stop: SHOULD_STOP.get().map(|ask| ask as _) }
+    }
+
+    /// Measures, for about `duration`, the most operations a second that products of this type could reach.
+    pub fn measure_limit(&self, dtype: DType, duration: Duration) -> Result<f64> {
+        let team = Team::new(self.threads, self.should_stop)?;
+        dispatch!(self, dtype, |simd| limit::operations_a_second(simd, &team, duration))
     }
 
     /// Runs attention's forward pass.

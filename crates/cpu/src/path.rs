@@ -80,9 +80,9 @@ impl Path {
 /// if any.
 macro_rules! dispatch {
     ($runner:expr, $dtype:expr, |$simd:ident| $work:expr) => {
-        match $runner.path {
+        match ($runner.path, $dtype) {
             #[cfg(target_arch = "x86_64")]
-            Path::Avx512 if $runner.bf16_products && $dtype == undivided_core::DType::Bf16 => {
+            (Path::Avx512, undivided_core::DType::Bf16) if $runner.bf16_products => {
                 match simd::Avx512::<true>::detect() {
                     Some($simd) => $work,
                     None => dispatch!($runner, |$simd| $work),

@@ -19,6 +19,8 @@ const ROTATED_BYTES: usize = 128 << 20;
 const MOST_SETS: usize = 256;
 /// Before each sample. Without it a GPU throttles whoever runs later, and a CPU peer's threads are still spinning.
 const REST: Duration = Duration::from_millis(30);
+/// Of each measurement of the cores' limit.
+const LIMIT_DURATION: Duration = Duration::from_millis(10);
 /// Filling this takes a GPU about 0.3 ms, in which the host launches the graph, so no sample starts with an idle GPU.
 const LEAD_IN: (usize, usize) = (256 << 20, 4);
 /// Batches of calls before the samples. They give the host's time, so each must fit the driver's queue.
@@ -57,6 +59,8 @@ pub struct Timing {
     pub samples: Vec<f64>,
     /// The share of each sample on the CPU in which a thread was ready but had no core, where the system tells.
     pub waits: Vec<f64>,
+    /// The most operations a second that the CPU's cores could do just after each sample, if that was measured.
+    pub limits: Vec<f64>,
     /// The host's part of a GPU call.
     pub host: Option<f64>,
     pub calls: usize,
@@ -66,6 +70,11 @@ pub struct Timing {
 impl Timing {
     pub fn median(&self) -> f64 {
         quantile(&self.samples, 0.5)
+    }
+
+    /// The median of the cores' limits.
+    pub fn limit(&self) -> Option<f64> {
+        (!self.limits.is_empty()).then(|| quantile(&self.limits, 0.5))
     }
 }
 
@@ -151,6 +160,7 @@ impl<'a> Clock<'a> {
             reason: None,
             samples: Vec::new(),
             waits: Vec::new(),
+            limits: Vec::new(),
             host: None,
             calls,
             warm_up_calls,
@@ -212,5 +222,11 @@ impl<'a> Clock<'a> {
         };
         timing.samples.push(seconds / timing.calls as f64);
         Ok(())
+    }
+
+    /// Measures the cores' limit for products of `dtype`. It moves with their clocks, so each sample needs its own.
+    pub fn sample_limit(&self, dtype: DType, timing: &mut Timing) -> Result<()> {
+        let runner = undivided_cpu::Runner::new(undivided_cpu::Path::named(self.rig.path)?);
+        runner.measure_limit(dtype, LIMIT_DURATION).map(|limit| timing.limits.push(limit))
     }
 }

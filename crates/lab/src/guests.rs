@@ -189,7 +189,7 @@ pub struct GuestRun {
 
 impl GuestRun {
     pub fn new(path: &Path, workloads: usize, rounds: usize, warm_up_calls: usize) -> Result<Self> {
-        let schedule = Schedule { rounds: rounds.max(1), length: Length::Measured { warm_up_calls } };
+        let schedule = Schedule { rounds: rounds.max(1), length: Length::Measured { warm_up_calls }, limit_for: None };
         Ok(Self { recorder: Recorder::new("jsonl", path)?, progress: Progress::new(workloads), schedule })
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
-use undivided::{ErrorKind, Result};
+use undivided::{DType, ErrorKind, Result};
 
 use crate::clock::{Clock, Length, Method, Timing};
 use crate::contender::Runner;
@@ -89,6 +89,8 @@ pub struct Schedule {
     /// Samples of each contender.
     pub rounds: usize,
     pub length: Length,
+    /// The type whose limit on the CPU is measured beside our samples.
+    pub limit_for: Option<DType>,
 }
 
 struct Lane<R: ?Sized> {
@@ -181,8 +183,12 @@ fn time<R: Runner + ?Sized>(rig: &Rig, lanes: &mut [Lane<R>], schedule: Schedule
     for _ in 0..schedule.rounds {
         order.shuffle(&mut random);
         for lane in &mut order {
+            // After a peer's sample, its threads may still be spinning.
+            let limit_for = schedule.limit_for.filter(|_| lane.entry.is_ours());
             lane.step(|runner, measured| {
-                measured.timing.iter_mut().try_for_each(|timing| clock.sample(runner, timing))
+                let Some(timing) = &mut measured.timing else { return Ok(()) };
+                clock.sample(runner, timing)?;
+                limit_for.map_or(Ok(()), |dtype| clock.sample_limit(dtype, timing))
             })?;
         }
     }

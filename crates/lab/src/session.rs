@@ -9,7 +9,7 @@ use undivided_core::{View, ensure};
 use crate::clock::{self, Length};
 use crate::contender::{Contender, Peers};
 use crate::inputs::Inputs;
-use crate::operation::{Check, OURS, Workload};
+use crate::operation::{Check, OURS, Rate, Workload};
 use crate::ours::Ours;
 use crate::output::{Progress, print};
 use crate::race::{self, Entry, Schedule, Trial};
@@ -141,8 +141,10 @@ impl<'a> Session<'a> {
         let (check, job, peers, peer_names) =
             (operation.check(&inputs)?, job.to_string(), &mut *self.peers, &self.peer_names);
         let buffers = &mut self.buffers;
-        let length = Length::Estimated { work: operation.work()?, sets };
-        let schedule = (self.rounds > 0).then_some(Schedule { rounds: self.rounds, length });
+        let work = operation.work()?;
+        let length = Length::Estimated { work, sets };
+        let limit_for = (rig.gpu().is_none() && work.rate == Rate::Flops).then(|| operation.dtype());
+        let schedule = (self.rounds > 0).then_some(Schedule { rounds: self.rounds, length, limit_for });
         race::race(rig, &mut Known { rig, workload, inputs, results, check, job, peers, peer_names, buffers }, schedule)
     }
 }

@@ -2,7 +2,7 @@
 
 use undivided::{ErrorKind, Result};
 
-use crate::clock::Method;
+use crate::clock::{Method, Timing};
 use crate::operation::{OURS, Rate, Workload};
 use crate::output::{duration, throughput};
 use crate::race::Entry;
@@ -125,6 +125,12 @@ impl Table {
                 cells[8] = format!("{:.2}x", best / seconds);
                 notes.push(format!("over {peer}"));
                 self.note_ratio(workload, &cells[1], best / seconds);
+            }
+            let limit =
+                entry.outcome.as_ref().ok().and_then(|measured| measured.timing.as_ref()).and_then(Timing::limit);
+            if let Some((seconds, limit)) = entry.seconds().zip(limit) {
+                let share = work.flops as f64 / seconds / limit;
+                notes.push(format!("{:.0}% of the cores' {}", share * 100.0, throughput(limit / 1e12)));
             }
             if at == 0 && workload.scaled_down {
                 notes.push(format!("scaled down to {}", workload.operation.describe()));

@@ -73,6 +73,9 @@ fn bench_appends_whole_records() {
     times.sort_by(f64::total_cmp);
     assert_eq!((times.len(), first["lat_ms"]["p50"].as_f64()), (3, Some(times[1])));
     assert!(first["absmax"].as_f64().is_some_and(|error| 0.0 < error && error < 1e-3));
+    // Other tests share the cores, so the share of their limit is only roughly known.
+    let share = first["throughput"].as_f64().unwrap() * 1e12 / first["cores_limit"].as_f64().unwrap();
+    assert!((0.02..20.0).contains(&share), "{share}");
 }
 
 /// One peer named "undivided-…" stands for a fault in our own kernels.

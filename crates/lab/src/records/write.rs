@@ -156,6 +156,7 @@ impl Recorder {
             "compile_ms": measured.map(|measured| measured.first_call.as_secs_f64() * 1e3),
             "peak_bytes": measured.and_then(|measured| measured.peak_bytes),
             "share_of_peak": measured.and_then(|measured| measured.share),
+            "cores_limit": timing.and_then(Timing::limit),
             "warnings": measured.map(Measured::warnings).unwrap_or_default(),
             "ok": entry.passed(),
             "absmax": measured.and_then(|measured| measured.verdict.largest_error),
