@@ -1,9 +1,10 @@
 //! What a computing warp does: the steps of an item, and the storing of its gradients.
 
-use undivided_ptx::hopper::{self, Left, await_products, multiply, multiply_add, start_products};
+use undivided_ptx::hopper::{self, Left, Slot, await_products, multiply, multiply_add, start_products};
 use undivided_ptx::{Accumulator, Cell, F32, Fragments, I32, SharedTile, for_range, pretend, warp, when};
 
 use super::query_sums::{Adders, Exchange};
+use super::relay::Relay;
 use super::{Block, Parameters};
 use crate::kernels::hopper::pipeline::Worker;
 use crate::kernels::parts::geometry::{Patch, Side};
@@ -35,6 +36,16 @@ struct Rows {
     first_turn: I32,
     /// Of the thread's two rows, if they are queries.
     terms: Option<[RowTerms; 2]>,
+}
+
+/// One block of columns.
+struct Step<'a> {
+    rows: &'a Rows,
+    slot: Slot,
+    /// The [words](super::Note::words) of its note.
+    words: [I32; 4],
+    /// A term of that kind for each score.
+    terms: &'a dyn Fn(usize) -> Vec<F32>,
 }
 
 impl<'a> Computation<'a> {
@@ -92,87 +103,113 @@ impl<'a> Computation<'a> {
         }
     }
 
+    /// The relay, if this warp is of the pair's group that finds `role`.
+    fn relay_of(&self, role: Gradients) -> Option<Relay> {
+        self.block.relay.filter(|_| self.gradients == role)
+    }
+
     fn step(&self, rows: &Rows) {
         let Block { config, parameters, streamed, exchange, relay, .. } = self.block;
-        let (problem, features, columns) = (&parameters.problem, config.features, config.columns);
-        let (slot, scores) = (self.block.columns.slot(self.turn), Accumulator::new(columns));
+        let (slot, scores) = (self.block.columns.slot(self.turn), Accumulator::new(config.columns));
+        let [sender, receiver] = [Gradients::Values, Gradients::Keys].map(|role| self.relay_of(role));
+        slot.await_full();
+
+        // A load from shared memory queues behind the products, so it pays to go first where registers allow.
+        let note = self.block.note(&slot);
+        let arrays = std::array::from_fn(|kind| note.term(kind, 0.into()));
+        let terms = rows.terms.map_or(Terms::OfColumns { arrays, has_offsets: false.into() }, Terms::OfRows);
+        let words = (exchange.is_some() || relay.is_some()).then(|| note.words());
+        let own_kind = if sender.is_some() { RowTerms::SHIFT } else { RowTerms::DELTA };
+        let loaded = relay.map(|_| terms.each(own_kind, &scores));
+        let terms = |kind| loaded.clone().filter(|_| kind == own_kind).unwrap_or_else(|| terms.each(kind, &scores));
+
         let product = |at: usize, result: &Accumulator| {
             let left = rows.held.get(at).map_or(rows.kept[at].into(), Left::from);
             start_products(|| multiply(result, left, streamed[at].tile(&slot).transposed()));
         };
-        let round = |source: &Accumulator, change: &dyn Fn(Cell, F32) -> F32| {
-            let rounded = Fragments::new(config.element, columns);
-            rounded.round_from(source, change);
-            rounded
-        };
-        let add_to = |at: usize, sum: &Accumulator, left: &Fragments| {
-            start_products(|| multiply_add(sum, left, streamed[at].tile(&slot)));
-        };
-        let [sender, receiver] =
-            [Gradients::Values, Gradients::Keys].map(|role| relay.filter(|_| self.gradients == role));
-
-        slot.await_full();
-        let note = self.block.note(&slot);
-        let arrays = std::array::from_fn(|kind| note.term(kind, 0.into()));
-        let terms = rows.terms.map_or(Terms::OfColumns { arrays, has_offsets: false.into() }, Terms::OfRows);
-        let load = |kind| terms.each(kind, &scores);
-        // A load from shared memory queues behind the products, so it pays to go first where registers allow.
-        let words = (exchange.is_some() || relay.is_some()).then(|| note.words());
-        let own_kind = if sender.is_some() { RowTerms::SHIFT } else { RowTerms::DELTA };
-        let loaded = relay.map(|_| load(own_kind));
         if receiver.is_none() {
             product(0, &scores);
         }
-        let gradients = self.sums[0].as_ref().map(|_| Accumulator::new(columns)).inspect(|result| product(1, result));
+        let gradients =
+            self.sums[0].as_ref().map(|_| Accumulator::new(config.columns)).inspect(|result| product(1, result));
+        let step = Step { rows, slot, words: words.unwrap_or_else(|| note.words()), terms: &terms };
 
-        let [column, head, partly_masked, has_offsets] = words.unwrap_or_else(|| note.words());
-        let patch = || {
-            let item = self.block.items.read(rows.turn);
-            Patch::new(config.side, item.sequence, head, [item.row + self.worker.row(), column])
-        };
-        let each = |kind| loaded.clone().filter(|_| kind == own_kind).unwrap_or_else(|| load(kind));
-        let probabilities = if let Some(relay) = receiver {
-            Probabilities::from_values(problem, features, &relay.receive(self.turn), &scores)
-        } else {
-            let has_offsets =
-                rows.terms.map_or_else(|| warp::uniform(has_offsets).ne(0), |own| Terms::OfRows(own).has_offsets());
-            let edges = [
-                rows.clear.miss(features, warp::uniform(column), columns),
-                warp::uniform(partly_masked).ne(0) & features.mask.is_some(),
-            ];
-            let scoring = Scoring::new(problem, features, &patch(), &scores);
-            await_products(usize::from(gradients.is_some()));
-            Probabilities::from_terms(problem, features, (&scoring, &scores), (&each, has_offsets), edges, patch)
+        let probabilities = match receiver {
+            Some(relay) => {
+                Probabilities::from_values(&parameters.problem, config.features, &relay.receive(self.turn), &scores)
+            }
+            None => self.find_probabilities(&step, &scores),
         };
         sender.inspect(|relay| relay.send(self.turn, &probabilities.to_values()));
-
-        // Beside the sums of dq, it is faster to start dv only with dk.
-        let [early, late] =
-            [false, true].map(|is_late| self.sums[1].as_ref().filter(|_| is_late == exchange.is_some()));
-        let weights = || round(&scores, &|cell, probability| probabilities.if_kept(cell, probability));
-        early.inspect(|sum| add_to(1, sum, &weights()));
-        if let (Some(sum), Some(gradients)) = (&self.sums[0], gradients) {
-            let deltas = self.own_exchange().is_none().then(|| each(RowTerms::DELTA));
-            await_products(usize::from(early.is_some()));
-            probabilities.differentiate(&gradients, &deltas.unwrap_or_else(|| each(RowTerms::DELTA)));
-            config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &patch(), &gradients));
-            let rounded = round(&gradients, &|cell, gradient| probabilities.through_softcap(cell, gradient));
-            let put = |exchange: &Exchange| exchange.put(self.turn, self.worker, &rounded);
-            exchange.filter(|_| config.shares_first).inspect(put);
-            late.inspect(|sum| add_to(1, sum, &weights()));
-            exchange.filter(|_| !config.shares_first).inspect(put);
-            add_to(0, sum, &rounded);
-            exchange.inspect(|exchange| exchange.publish(self.turn));
-            receiver.inspect(|relay| relay.release(self.turn));
-        }
+        self.start_sums(&step, (&probabilities, &scores), gradients);
+        receiver.inspect(|relay| relay.release(self.turn));
         await_products(0);
         warp::sync();
         slot.release();
         if self.own_exchange().is_some() {
             when(self.turn.ne(rows.first_turn), || self.settle_previous(rows));
-            self.previous.iter().zip([column, head]).for_each(|(variable, value)| variable.set(value));
+            self.previous.iter().zip(step.words).for_each(|(variable, value)| variable.set(value));
         }
         self.turn.set(self.turn + 1);
+    }
+
+    fn patch(&self, step: &Step) -> Patch {
+        let (item, [column, head, ..]) = (self.block.items.read(step.rows.turn), step.words);
+        Patch::new(self.block.config.side, item.sequence, head, [item.row + self.worker.row(), column])
+    }
+
+    /// Waits for `scores`, and turns them into probabilities.
+    fn find_probabilities<'s>(&'s self, step: &Step, scores: &'s Accumulator) -> Probabilities<'s> {
+        let (problem, features) = (&self.block.parameters.problem, self.block.config.features);
+        let (rows, [column, _, partly_masked, has_offsets]) = (step.rows, step.words);
+        let has_offsets =
+            rows.terms.map_or_else(|| warp::uniform(has_offsets).ne(0), |own| Terms::OfRows(own).has_offsets());
+        let edges = [
+            rows.clear.miss(features, warp::uniform(column), scores.columns()),
+            warp::uniform(partly_masked).ne(0) & features.mask.is_some(),
+        ];
+        let scoring = Scoring::new(problem, features, &self.patch(step), scores);
+        await_products(usize::from(self.sums[0].is_some()));
+        Probabilities::from_terms(problem, features, (&scoring, scores), (step.terms, has_offsets), edges, || {
+            self.patch(step)
+        })
+    }
+
+    /// Starts the products that add to this warp's sums. `gradients` will hold dO·v.
+    fn start_sums(
+        &self,
+        step: &Step,
+        (probabilities, scores): (&Probabilities, &Accumulator),
+        gradients: Option<Accumulator>,
+    ) {
+        let Block { config, parameters, streamed, exchange, .. } = self.block;
+        let round = |source: &Accumulator, change: &dyn Fn(Cell, F32) -> F32| {
+            let rounded = Fragments::new(config.element, config.columns);
+            rounded.round_from(source, change);
+            rounded
+        };
+        let add_to = |at: usize, sum: &Accumulator, left: &Fragments| {
+            start_products(|| multiply_add(sum, left, streamed[at].tile(&step.slot)));
+        };
+        let weights = || round(scores, &|cell, probability| probabilities.if_kept(cell, probability));
+        // Beside the sums of dq, it is faster to start dv only with dk.
+        let [early, late] =
+            [false, true].map(|is_late| self.sums[1].as_ref().filter(|_| is_late == exchange.is_some()));
+        early.inspect(|sum| add_to(1, sum, &weights()));
+        let (Some(sum), Some(gradients)) = (&self.sums[0], gradients) else { return };
+
+        // Warps that add up dq have no registers for the deltas while they wait.
+        let deltas = self.own_exchange().is_none().then(|| (step.terms)(RowTerms::DELTA));
+        await_products(usize::from(early.is_some()));
+        probabilities.differentiate(&gradients, &deltas.unwrap_or_else(|| (step.terms)(RowTerms::DELTA)));
+        config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &self.patch(step), &gradients));
+        let rounded = round(&gradients, &|cell, gradient| probabilities.through_softcap(cell, gradient));
+        let put = |exchange: &Exchange| exchange.put(self.turn, self.worker, &rounded);
+        exchange.filter(|_| config.shares_first).inspect(put);
+        late.inspect(|sum| add_to(1, sum, &weights()));
+        exchange.filter(|_| !config.shares_first).inspect(put);
+        add_to(0, sum, &rounded);
+        exchange.inspect(|exchange| exchange.publish(self.turn));
     }
 
     fn finish(&self, turn: I32) {
