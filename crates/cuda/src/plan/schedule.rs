@@ -110,7 +110,7 @@ pub fn arguments(
     let cached_tokens = tuning::section_bytes(draft.chip) / token_bytes;
     // With too few tiles in the last section, its long ones would end long after the rest: that costs more than L2 saves.
     let multiprocessors = draft.chip.multiprocessors as usize;
-    let least_tiles = if work.edges == 0 { 0 } else { tuning::section_tiles(draft.chip) };
+    let least_tiles = if work.edges == 0 { 0 } else { tuning::section_tiles(draft.chip, tiling.side) };
     let section = if problem.is_packed() {
         if work.edges == 0 { 0 } else { (cached_tokens * sharers).max(multiprocessors * tiling.rows).min(1 << 30) }
     } else {

@@ -8,7 +8,7 @@ use undivided_ptx::{Float, SharedMemory};
 
 use super::Chip;
 use super::problem::Kind;
-use crate::kernels::parts::geometry::Batching;
+use crate::kernels::parts::geometry::{Batching, Side};
 use crate::kernels::parts::score_tensor::Access;
 
 /// Multiply-adds of 16-bit elements in a cycle.
@@ -25,9 +25,10 @@ pub fn section_bytes(chip: &Chip) -> usize {
     chip.l2_bytes as usize * 5 / 8
 }
 
-/// The fewest tiles in a section of uneven ones: about one for each multiprocessor.
-pub fn section_tiles(chip: &Chip) -> usize {
-    chip.multiprocessors as usize * 15 / 16
+/// The fewest tiles in a section of uneven ones: with about two for each multiprocessor, the longest is no more than
+/// a fair share. The keys' side has more to keep in L2, and takes one.
+pub fn section_tiles(chip: &Chip, side: Side) -> usize {
+    chip.multiprocessors as usize * 15 / side.pick(8, 16)
 }
 
 /// The registers that movers would like, and the fewest that do. Searching sequences and masks takes the most.
