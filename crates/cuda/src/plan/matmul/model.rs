@@ -13,9 +13,9 @@ use crate::plan::Chip;
 const LAUNCH_SECONDS: f64 = 2.1e-6;
 /// What a cluster adds to that.
 const CLUSTER_SECONDS: f64 = 0.2e-6;
-/// What adding up splits takes at least, and how much faster than memory it reads them, as they are mostly in L2.
-const SUMMING_SECONDS: f64 = 1.5e-6;
-const SUMMING_SPEED: f64 = 1.3;
+/// What adding up splits takes at least, and the share of memory's speed at which their sums go out and come back.
+const SUMMING_SECONDS: f64 = 1.2e-6;
+const SUMMING_SPEED: f64 = 0.75;
 /// That a multiprocessor reads from its shared memory in a cycle.
 const SHARED_BYTES: f64 = 128.0;
 /// That tensor copies write there and warpgroups' products read, together.
@@ -24,15 +24,19 @@ const OPERAND_BYTES: f64 = 184.0;
 /// ends beyond the matrix.
 const ROW_CYCLES: [f64; 3] = [1.33, 4.4, 10.0];
 /// That L2 gives all blocks in a cycle: without clusters, and with them, as those are placed far from their neighbours.
-const CACHE_BYTES: [f64; 2] = [6270.0, 5560.0];
+const CACHE_BYTES: [f64; 2] = [6430.0, 5640.0];
 /// What an operand adds to its time in memory if several blocks ask for it, each by itself.
-const REREADING: f64 = 0.12;
+const REREADING: f64 = 0.06;
+/// Multiprocessors come in pairs that share a path to memory. The share of the busiest pair's excess that shows.
+const CROWDING: f64 = 0.26;
+/// The clock of a warpgroup's products, if no bytes moved.
+const HOPPER_CYCLES: f64 = 1.785e9;
 /// The clock is bound by power, so each byte that moves costs cycles: as it leaves L2, and as it enters a stage.
-const BYTE_CYCLES: [f64; 2] = [0.0002, 0.0018];
+const BYTE_CYCLES: [f64; 2] = [0.00034, 0.003];
 /// For the same reason, the multiprocessors that idle in the last wave give this share of their time to the others.
 const IDLE_RETURN: f64 = 0.3;
 /// The share of the lesser of computing and streaming that shows in the time all the same.
-const LEAK: f64 = 0.17;
+const LEAK: f64 = 0.2;
 /// From the start of a thread's copy to its end, while memory is busy.
 const COPY_CYCLES: f64 = 1800.0;
 
@@ -78,8 +82,8 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, band: us
     // A width that ends inside a panel loses a little, and more where it makes the loads straddle lines.
     let is_odd = config.columns > PANEL && !config.columns.is_multiple_of(PANEL);
     let oddness = match config.layouts[1] {
-        Layout::Along if is_odd => 1.02,
-        Layout::Across if is_odd => 1.13,
+        Layout::Along if is_odd => 1.005,
+        Layout::Across if is_odd => 1.2,
         _ => 1.0,
     };
     // Neighbouring blocks in a band ask for the same right operand, and their requests are merged.
@@ -122,13 +126,18 @@ pub fn seconds(shape: &Shape, choice: &Choice, chip: &Chip) -> f64 {
     };
     let waves = pieces as f64 / at_once.min(multiprocessors) as f64;
     let waves = waves.ceil() - IDLE_RETURN * (waves.ceil() - waves);
-    let computing = waves * (choice.steps_each(sizes) as f64 * step + ending) / rates.cycles;
+    let clock = if shape.on_hopper { HOPPER_CYCLES } else { rates.cycles };
+    let computing = waves * (choice.steps_each(sizes) as f64 * step + ending) / clock;
 
     let results = sizes.matrices() as f64 * sizes.rows as f64 * sizes.columns as f64;
     let readers = choice.kernel.tiles(sizes);
     let read =
         |side: usize| shape.operand_bytes[side] as f64 * if readers[1 - side] > 1 { 1.0 + REREADING } else { 1.0 };
     let streaming = (read(0) + read(1) + results * shape.element.bytes() as f64) / rates.memory_bytes;
+    // With more blocks than pairs, some pairs have two.
+    let is_crowded = shape.on_hopper && 2 * pieces > multiprocessors;
+    let excess = (pieces as f64 / multiprocessors as f64).ceil() * multiprocessors as f64 / pieces as f64 - 1.0;
+    let streaming = streaming * if is_crowded { 1.0 + CROWDING * excess } else { 1.0 };
     let starting = LAUNCH_SECONDS + if choice.kernel.cluster() == [1, 1] { 0.0 } else { CLUSTER_SECONDS };
     let parts = 4.0 * results * choice.splits as f64 / (SUMMING_SPEED * rates.memory_bytes);
     let summing = if choice.splits > 1 { SUMMING_SECONDS + parts } else { 0.0 };
