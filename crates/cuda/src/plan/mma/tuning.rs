@@ -43,6 +43,8 @@ const FORWARD_REGISTERS: usize = 43;
 const BACKWARD_REGISTERS: usize = 60;
 /// For so many f32 products at once, with one strip; each further strip takes a quarter more.
 const SPLIT_REGISTERS: [(usize, usize); 2] = [(4, 84), (2, 40)];
+/// More leave a thread that pools no room for even one f32 product.
+const MOST_POOLED_SUMS: usize = 160;
 /// The system's share of shared memory, for each block.
 const RESERVED_BYTES: usize = 1024;
 
@@ -203,7 +205,8 @@ fn within_registers(kind: &Kind, config: backward::Config) -> Option<backward::C
     let summed: usize = config.summed().into_iter().flatten().map(|summed| summed.len()).sum();
     let sums = summed * config.rows() / team.threads();
     let registers = backward_registers(kind, gradients, bias_gradient, [team.strips, run], sums);
-    let is_smallest = (team.strips, run) == (1, 16) && (!config.pools() || registers <= REGISTERS);
+    let is_smallest =
+        (team.strips, run) == (1, 16) && (!config.pools() || (registers <= REGISTERS && sums <= MOST_POOLED_SUMS));
     Some(backward::Config { at_once: at_once(kind, team.strips, registers, is_smallest)?, ..config })
 }
 
