@@ -95,6 +95,14 @@ impl Slot {
         });
     }
 
+    /// Like [`Self::fill`], but the warp has yet to arrive.
+    pub fn add(self, bytes: usize, copy: impl FnOnce(Barrier)) {
+        when(elected(), || {
+            emit!("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 {}, {bytes};", self.full.0);
+            copy(self.full);
+        });
+    }
+
     /// This warp's part is full. After stores by several lanes, sync the warp first.
     pub fn publish(self) {
         self.full.arrive();

@@ -42,10 +42,8 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
     let (config, blocks) =
         tuning::choose(problem, features, grain(attention), chip).ok_or_else(|| too_wide(attention, chip))?;
     let prefill = prefill(problem, &config, &draft);
-    let (kernel, config, pacing) = match prefill {
-        Some((wide, pacing)) => (Variant::Prefill(wide), wide.tiles, pacing),
-        None => (Variant::Attend(config, draft.target), config, Pacing::by_key_heads(problem, &config, blocks)),
-    };
+    let narrow = || (config, Pacing::by_key_heads(problem, &config, blocks));
+    let (config, pacing) = prefill.map_or_else(narrow, |(wide, pacing)| (wide.tiles, pacing));
     let (schedule, [places, most_parts]) = pacing.schedule(problem, &config)?;
     let (out, dim) = (Tensor::of(&pass.out), config.padded(sizes.value_dim));
     let mappable_out = draft.mappable(&out);
@@ -63,8 +61,8 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
     let lse = Tensor::optional(lse.transpose()?).permuted([0, 2, 1, 3]).arguments();
     let ProblemArguments { geometry, scoring, .. } = shared;
     if sizes.sequences > 0 {
-        let [q, k, v, out] =
-            [q, Tensor::of(&attention.k), Tensor::of(&attention.v), mappable_out].map(|it| it.arguments());
+        let caches = [&attention.k, &attention.v].map(Tensor::of);
+        let (ready, [q, k, v, out]) = (q, [q, caches[0], caches[1], mappable_out].map(|it| it.arguments()));
         let arguments = attend::Arguments {
             q,
             k,
@@ -78,10 +76,17 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
             schedule,
             early_steps: tuning::EARLY_STEPS,
         };
-        draft.launch(kernel, blocks, &arguments);
-        if has_parts && prefill.is_some() {
-            let seams = seams::Config { tiles: config, depth: prefill_tuning::SEAM_DEPTH };
-            draft.launch(Variant::Seams(seams), blocks * seams.blocks(schedule.room as usize), &arguments);
+        if let Some((wide, _)) = prefill {
+            // Without tensor copies, any map does.
+            let [k, v] =
+                caches.map(|cache| wide.box_keys.map_or_else(|| ready.map(1, false), |keys| cache.map(keys, false)));
+            draft.launch(Variant::Prefill(wide), blocks, &prefill::Arguments { main: arguments, maps: [k?, v?] });
+            if has_parts {
+                let seams = seams::Config { tiles: config, depth: prefill_tuning::SEAM_DEPTH };
+                draft.launch(Variant::Seams(seams), blocks * seams.blocks(schedule.room as usize), &arguments);
+            }
+        } else {
+            draft.launch(Variant::Attend(config, draft.target), blocks, &arguments);
         }
     }
     if has_parts && prefill.is_none() {

@@ -7,10 +7,11 @@ use undivided_ptx::{Float, SharedMemory};
 use super::pacing::Pacing;
 use crate::kernels::cached::attend;
 use crate::kernels::cached::loading::Grain;
-use crate::kernels::cached::prefill::{Config, GROUPS};
+use crate::kernels::cached::prefill::{BOX_GRAIN, Config, GROUPS};
 use crate::kernels::hopper::pipeline::worker_registers;
 use crate::kernels::mma::Team;
 use crate::plan::Chip;
+use crate::plan::tensor::Tensor;
 
 /// With fewer rows the kernel for decoding is as fast. It also starts 3 µs sooner, which counts where key heads are few.
 const LEAST_ROWS: [usize; 2] = [17, 33];
@@ -65,6 +66,7 @@ pub fn choose(problem: &CachedProblem, narrow: &attend::Config, chip: &Chip) -> 
         let mover_registers = MOVER_REGISTERS[usize::from(keys > 64)];
         let config = |&[query_stages, stages, value_stages]: &[usize; 3]| Config {
             tiles: attend::Config { stages, ..tiles },
+            box_keys: box_keys(problem, keys),
             value_stages,
             query_stages,
             has_ones,
@@ -77,6 +79,18 @@ pub fn choose(problem: &CachedProblem, narrow: &attend::Config, chip: &Chip) -> 
         stages.map(config).find(fits).filter(|_| registers <= worker_registers(GROUPS, mover_registers))
     };
     WIDTHS.into_iter().find_map(fitted)
+}
+
+/// The largest tensor copy within a step of `keys`. Steps count from a sequence's start, which may lie anywhere in a page.
+fn box_keys(problem: &CachedProblem, keys: usize) -> Option<usize> {
+    let caches = [&problem.attention.k, &problem.attention.v].map(Tensor::of);
+    let is_in_one_page = |count: usize| {
+        problem.cache.pages.is_none() || (problem.cache.starts.is_none() && problem.page_size().is_multiple_of(count))
+    };
+    let largest = (1..=keys / BOX_GRAIN)
+        .map(|grains| grains * BOX_GRAIN)
+        .rfind(|&count| keys.is_multiple_of(count) && is_in_one_page(count));
+    largest.filter(|_| caches.iter().all(|cache| cache.is_mappable() && !cache.is_empty()))
 }
 
 pub fn pacing(problem: &CachedProblem, config: &Config, chip: &Chip) -> Pacing {

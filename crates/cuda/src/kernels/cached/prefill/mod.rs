@@ -4,29 +4,42 @@
 mod computing;
 mod moving;
 
-use undivided_ptx::hopper::{GROUP_THREADS, GROUP_WARPS, Ring};
+use undivided_ptx::hopper::{GROUP_THREADS, GROUP_WARPS, MapHandle, Ring};
 use undivided_ptx::launch::Kernel;
-use undivided_ptx::{I32, SharedMemory, Target, TileShape};
+use undivided_ptx::{I32, SharedMemory, Target, TileShape, parameters};
 
 use self::computing::Computation;
-use super::attend::{self, Arguments, Parameters};
+use super::attend;
 use super::schedule::{Piece, Schedule};
 use crate::kernels::hopper::ones::Ones;
 use crate::kernels::hopper::pipeline::{self, BOOKKEEPING_BYTES};
 use crate::kernels::hopper::queue::Queue;
+use crate::kernels::hopper::transfer::MapArguments;
 
 pub const GROUPS: usize = 2;
+/// The rows that the moving threads copy side by side.
+pub const BOX_GRAIN: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     /// Its teams are whole warpgroups with one strip, and its stages are those of keys.
     pub tiles: attend::Config,
+    /// The keys in a tensor copy, a multiple of [`BOX_GRAIN`] in one page; `None` if the caches allow no such copy.
+    pub box_keys: Option<usize>,
     pub value_stages: usize,
     pub query_stages: usize,
     /// Whether the values have [`Ones`] beside them.
     pub has_ones: bool,
     /// What each moving thread keeps; the computing ones get the rest.
     pub mover_registers: usize,
+}
+
+parameters! {
+    pub struct Arguments => Parameters {
+        main: attend::Arguments,
+        /// Of keys and values, if there are tensor copies.
+        maps: [MapArguments; 2],
+    }
 }
 
 impl Config {
@@ -65,7 +78,7 @@ impl Config {
             pipeline::divide(
                 [GROUPS, self.mover_registers],
                 &[block.pieces.ring, block.queries, block.keys, block.values],
-                &[],
+                &parameters.maps,
                 |warp| block.load(warp),
                 |worker| Computation::new(&block, worker).run(),
             );
@@ -76,7 +89,8 @@ impl Config {
 /// What all warps of a block share.
 struct Block<'a> {
     config: &'a Config,
-    parameters: &'a Parameters,
+    parameters: &'a attend::Parameters,
+    maps: [MapHandle; 2],
     schedule: Schedule<'a>,
     pieces: Queue<{ Piece::WORDS }>,
     queries: Ring,
@@ -99,12 +113,13 @@ impl Turns {
 
 impl<'a> Block<'a> {
     fn new(config: &'a Config, parameters: &'a Parameters, shared: &mut SharedMemory) -> Self {
+        let (parameters, maps) = (&parameters.main, parameters.maps.map(|it| it.map));
         let (bytes, stages) = (config.buffer_bytes(), config.stages());
         let buffers = [0, 1, 2].map(|at| shared.take("tiles", stages[at] * bytes[at], TileShape::ALIGNMENT));
         let workers = GROUPS * GROUP_WARPS;
         let [queries, keys, values] =
             [0, 1, 2].map(|at| Ring::new(shared, buffers[at], bytes[at], stages[at], [GROUP_THREADS, workers]));
         let (schedule, pieces) = (config.tiles.schedule(parameters, true), Queue::new(shared, workers));
-        Self { config, parameters, schedule, pieces, queries, keys, values }
+        Self { config, parameters, maps, schedule, pieces, queries, keys, values }
     }
 }

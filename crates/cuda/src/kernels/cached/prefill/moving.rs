@@ -1,10 +1,13 @@
-//! The warps that move data. All four follow the schedule, and copy a share of each tile. Their own copies can take
-//! any page size, and write zeros for the slots that must not be read.
+//! The warps that move data. All four follow the schedule, and copy a share of each tile.
+//!
+//! The threads' own copies take any page size, and write zeros for the slots that must not be read. Tensor copies
+//! disturb the products less, so they take the steps that need neither.
 
-use undivided_ptx::hopper::{GROUP_THREADS, Slot};
-use undivided_ptx::{I32, Pointer, Pred, Target, TileShape, ampere, branch, for_range, grid, when};
+use undivided_ptx::hopper::{GROUP_THREADS, GROUP_WARPS, MapHandle, Slot};
+use undivided_ptx::{I32, Pointer, Pred, Target, TileShape, ampere, branch, for_range, grid, warp, when};
 
-use super::{Block, Parameters, Turns};
+use super::{BOX_GRAIN, Block, Turns};
+use crate::kernels::cached::attend::Parameters;
 use crate::kernels::cached::loading::{Grain, Loader, Source};
 use crate::kernels::cached::rows::Rows;
 use crate::kernels::cached::schedule::Piece;
@@ -21,7 +24,7 @@ impl Block<'_> {
         self.schedule.each_piece(|piece| {
             when(warp.eq(0), || self.pieces.send(turns.piece, &piece.words()));
             turns.piece.set(turns.piece + 1);
-            when(piece.steps[0].lt(piece.steps[1]), || self.load_piece(piece, &turns));
+            when(piece.steps[0].lt(piece.steps[1]), || self.load_piece(piece, &turns, warp));
             self.note(piece.share.is_first & piece.share.parts.gt(1), piece.words());
         });
         when(warp.eq(0), || self.pieces.end(turns.piece));
@@ -37,7 +40,7 @@ impl Block<'_> {
     }
 
     /// Each lane finds one of its warp's rows, and tells the threads that copy it.
-    fn load_piece(&self, piece: &Piece, turns: &Turns) {
+    fn load_piece(&self, piece: &Piece, turns: &Turns, warp: I32) {
         let (tiles, Parameters { q, k, v, slots, .. }) = (&self.config.tiles, self.parameters);
         let ([q_shape, k_shape, v_shape], [first, end], [low, high]) = (tiles.shapes(), piece.steps, piece.seen);
         let key_in = |step: I32| step * tiles.keys + LOADER.found_row();
@@ -54,13 +57,57 @@ impl Block<'_> {
             let row = |tensor: &TensorParameters| (tensor.at(&[page_index, place, piece.key_head]), is_wanted);
             // Asked for after the copies, it would arrive after them.
             let next = look_up(step + 1);
-            fill(self.keys.slot(turns.keys), k_shape, (k, tiles.dim), row(k), is_read_once);
-            if !tiles.latent {
-                fill(self.values.slot(turns.keys), v_shape, (v, tiles.value_dim), row(v), is_read_once);
-            }
+            let (first_key, caches) = (step * tiles.keys, if tiles.latent { 1 } else { 2 });
+            let buffers = [(self.keys, k_shape), (self.values, v_shape)].into_iter().take(caches);
+            let buffers = buffers.map(|(ring, shape)| (ring.slot(turns.keys), shape));
+            let by_boxes = || {
+                let boxes = self.boxes(piece, warp, first_key, page);
+                buffers.clone().zip(self.maps).for_each(|((slot, shape), map)| boxes.fill(slot, shape, map));
+            };
+            let by_threads = || {
+                for ((slot, shape), source) in buffers.clone().zip([(k, tiles.dim), (v, tiles.value_dim)]) {
+                    fill(slot, shape, source, row(source.0), is_read_once);
+                }
+            };
+            let is_whole = first_key.ge(low) & (first_key + tiles.keys).le(high);
+            // Keys that are read once come faster by threads.
+            branch(warp::any(is_whole & !is_read_once & self.config.box_keys.is_some()), by_boxes, by_threads);
             page.set(next);
             turns.keys.set(turns.keys + 1);
         });
+    }
+
+    /// This warp's boxes of the step from `first_key`, given the page of each lane's found row.
+    fn boxes(&self, piece: &Piece, warp: I32, first_key: I32, page: I32) -> Boxes {
+        let (tiles, first_slot) = (&self.config.tiles, piece.located.sequence.keys.start + first_key);
+        let keys = self.config.box_keys.expect("a kernel with tensor copies has boxes");
+        let own = (0..tiles.keys).step_by(GROUP_WARPS * keys).map(|further| {
+            let row = warp * keys + further;
+            // In every warp, lane `i` below 8 has found one of the rows from `i · BOX_GRAIN` on.
+            let page = warp::from_lane(page, row / BOX_GRAIN);
+            let ([page, slot], _) = self.parameters.slots.place(tiles.paging.size, page, first_slot + row);
+            (row, [0.into(), slot, piece.key_head, page].map(warp::uniform))
+        });
+        Boxes { keys, own: own.collect() }
+    }
+}
+
+/// One warp's tensor copies of a step. A page out of range lies beyond the map's edge, and so reads as zero.
+struct Boxes {
+    keys: usize,
+    /// Each one's first row, which may lie beyond the tile, and its coordinates.
+    own: Vec<(I32, [I32; 4])>,
+}
+
+impl Boxes {
+    fn fill(&self, slot: Slot, shape: TileShape, map: MapHandle) {
+        slot.await_empty();
+        for (row, place) in &self.own {
+            let part = shape.at(slot.buffer).rows(*row, self.keys);
+            when(row.lt(shape.rows), || slot.add(part.shape.bytes(), |done| map.load(part, place, done)));
+        }
+        warp::sync();
+        slot.publish_copies();
     }
 }
 
