@@ -178,7 +178,16 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
             choices.extend((splits > 1).then_some(Choice { kernel, splits }));
         }
     }
+    choices.retain(is_worth_compiling);
     choices
+}
+
+/// Changing shapes compile each kernel that they meet. These would be a quarter of all, and gain 0.1% by the model.
+fn is_worth_compiling(choice: &Choice) -> bool {
+    let Kernel::Hopper(hopper::Config { columns, cluster, .. }) = choice.kernel else { return true };
+    let is_odd = columns > 32 && !columns.is_multiple_of(32);
+    let is_rare_split = choice.splits > 1 && (is_odd || cluster == [2, 1]);
+    !(is_rare_split || (choice.kernel.is_transposed() && columns > 192))
 }
 
 /// What one block loads of an operand in a step: no rows that the matrix lacks, unless the cluster shares them.
