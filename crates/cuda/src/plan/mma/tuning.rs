@@ -71,7 +71,8 @@ fn with_teams<T>(choose: impl Fn(&[Team]) -> Option<T>) -> Option<T> {
 /// What the features add to a thread's registers, with `scores` of its own in a strip.
 fn extra_registers(kind: &Kind, scores: usize) -> usize {
     let features = kind.features;
-    let small = [features.softcap, features.bias.is_some(), features.batching == Batching::Packed];
+    let small =
+        [features.softcap, features.bias.is_some(), features.sinks.is_some(), features.batching == Batching::Packed];
     feature_registers(kind, scores) + 8 * small.into_iter().filter(|&is_on| is_on).count()
 }
 
