@@ -57,7 +57,7 @@ pub fn chosen<Case: Checked>(cases: &[Case]) -> Vec<&Case> {
     kept.into_iter().skip(share).step_by(shares).collect()
 }
 
-/// Runs `cases` on a thread for each core. `backend` is called once for each case, on the thread that runs it.
+/// Runs `cases` on a thread for each core of this share. `backend` is called once for each case, on the thread that runs it.
 pub fn run<Path: Backend>(path: &str, cases: &[impl Checked], backend: impl Fn() -> Path + Sync) -> Report {
     let (verbose, start) = (env::var_os("UNDIVIDED_CASES_VERBOSE").is_some(), Instant::now());
     // The largest are taken first, so that no thread is left with one at the end.
@@ -77,7 +77,7 @@ pub fn run<Path: Backend>(path: &str, cases: &[impl Checked], backend: impl Fn()
         }
     };
     thread::scope(|scope| {
-        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from).div_ceil(share().1) {
             scope.spawn(work);
         }
     });
