@@ -15,7 +15,7 @@ fn info_and_list_describe_the_machine_and_the_suites() {
     assert_prints("list --device cpu", 0, &["flux_L64", "forward float32 (1, 576, 8, 64)"]);
     let text = assert_prints("list --device cuda", 0, &["flux_L512", "forward bfloat16 (1, 1536, 24, 128)"]);
     let count = |prefix: &str| text.lines().filter(|line| line.starts_with(&format!("  {prefix}_"))).count();
-    assert_eq!(["flux", "hub", "long", "example", "masks", "odd"].map(count), [6, 9, 24, 13, 8, 12]);
+    assert_eq!(["flux", "hub", "long", "example", "masks", "odd"].map(count), [6, 9, 24, 13, 8, 50]);
 }
 
 #[test]

@@ -27,7 +27,7 @@ impl Range {
     const NARROW: Self = Self { reference: 0.0, top: 2.0 };
 
     /// f16 has no room below. In bf16 even sharply peaked rows stay within this, and the sums still hold values from
-    /// 10⁻³⁰ to 10³⁰.
+    /// 10⁻³⁰ to 10²⁵ for any number of keys.
     const fn wide(half: Half) -> Self {
         match half {
             Half::F16 => Self { reference: 0.0, top: 15.5 },
