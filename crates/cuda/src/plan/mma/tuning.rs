@@ -70,10 +70,14 @@ fn with_teams<T>(choose: impl Fn(&[Team]) -> Option<T>) -> Option<T> {
 
 /// What the features add to a thread's registers, with `scores` of its own in a strip.
 fn extra_registers(kind: &Kind, scores: usize) -> usize {
+    feature_registers(kind, scores) + small_registers(kind)
+}
+
+/// Of those, what a forward kernel needs for each strip.
+fn small_registers(kind: &Kind) -> usize {
     let features = kind.features;
-    let small =
-        [features.softcap, features.bias.is_some(), features.sinks.is_some(), features.batching == Batching::Packed];
-    feature_registers(kind, scores) + 8 * small.into_iter().filter(|&is_on| is_on).count()
+    let small = [features.softcap, features.bias.is_some(), features.batching == Batching::Packed];
+    8 * small.into_iter().filter(|&is_on| is_on).count()
 }
 
 /// The f32 products that can be under way beside `registers`, or `None` if those are too many. The smallest tiles
@@ -126,7 +130,8 @@ pub fn forward(kind: &Kind, work: &Work, chip: &Chip) -> Option<(forward::Config
     let Kind { element, dim, value_dim, features } = *kind;
     let timed = |team: Team, keys: usize| {
         let strips = team.strips;
-        let registers = strips * (value_dim / 2 + keys / 2 + 10) + extra_registers(kind, keys / 2) + FORWARD_REGISTERS;
+        let of_strip = value_dim / 2 + keys / 2 + 10 + small_registers(kind);
+        let registers = strips * of_strip + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
         let at_once = at_once(kind, strips, registers, (strips, keys) == (1, 16))?;
         let config = forward::Config { element, dim, value_dim, team, keys, at_once, features };
         let of_warp = product_cycles(element, strips, [dim, keys], true)
