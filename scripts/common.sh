@@ -1,11 +1,11 @@
 # Shared by the scripts, which run in the repository's root.
 
-# Makes the Python environment, or takes the one in UNDIVIDED_VENV, and puts it on the path with the named packages.
+# Makes the Python environment, or takes the one in UNDIVIDED_VENV, and puts it on the path with any named packages.
 use_python() {
     local venv=${UNDIVIDED_VENV:-$PWD/.venv}
     [ -x "$venv/bin/python" ] || python3 -m venv "$venv"
     export PATH="$venv/bin:$PATH"
-    python -m pip install --quiet --disable-pip-version-check "$@"
+    [ $# -eq 0 ] || python -m pip install --quiet --disable-pip-version-check "$@"
 }
 
 # Builds the wheel, alone in a folder.

@@ -172,7 +172,7 @@ fn every_pair_of_options_assembles_cleanly_on_the_mma_path() {
 /// Only Hopper's shared memory holds the largest tiles of warps that pool their scores.
 #[test]
 fn wide_mma_kernels_assemble_cleanly_on_hopper() {
-    let count = if std::env::var_os("UNDIVIDED_QUICK").is_some() { 0 } else { usize::MAX };
+    let count = if is_quick() { 0 } else { usize::MAX };
     let kinds = [(256, DType::F32), (320, DType::Bf16), (512, DType::Bf16)];
     let choices = [[0; Options::COUNTS.len()]; 3].into_iter().chain(covering_choices()).map(Options::new);
     let widened = |(options, (dim, dtype))| Options { dims: [dim; 2], dtype, ..options };
