@@ -57,7 +57,8 @@ pub fn chosen<Case: Checked>(cases: &[Case]) -> Vec<&Case> {
     kept.into_iter().skip(share).step_by(shares).collect()
 }
 
-/// Runs `cases` on a thread for each core of this share. `backend` is called once for each case, on the thread that runs it.
+/// Runs `cases` on a thread for each core of this share. `backend` is called once for each case, on the
+/// thread that runs it.
 pub fn run<Path: Backend>(path: &str, cases: &[impl Checked], backend: impl Fn() -> Path + Sync) -> Report {
     let (verbose, start) = (env::var_os("UNDIVIDED_CASES_VERBOSE").is_some(), Instant::now());
     // The largest are taken first, so that no thread is left with one at the end.

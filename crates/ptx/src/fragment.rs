@@ -97,6 +97,13 @@ impl Fragments {
         Self { element, steps: (0..steps).map(|_| [(); 4].map(|()| I32::unset())).collect() }
     }
 
+    /// New fragments, [rounded from](Self::round_from) `source`.
+    pub fn rounded(element: Float, source: &Accumulator, change: impl Fn(Cell, F32) -> F32) -> Self {
+        let fragments = Self::new(element, source.columns());
+        fragments.round_from(source, change);
+        fragments
+    }
+
     pub(crate) fn columns(&self) -> usize {
         self.steps.len() * Self::STEP_BYTES / self.element.bytes()
     }

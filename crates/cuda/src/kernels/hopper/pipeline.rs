@@ -42,8 +42,7 @@ impl Worker {
 
     /// Rounds `sums`, times each row's factor, into its rows of `tile`.
     pub fn stage(self, tile: SharedTile, sums: &Accumulator, factors: [F32; 2]) {
-        let rounded = Fragments::new(tile.shape.element, sums.columns());
-        rounded.round_from(sums, |cell, sum| sum * factors[cell.half]);
+        let rounded = Fragments::rounded(tile.shape.element, sums, |cell, sum| sum * factors[cell.half]);
         self.rows_of(tile).store(&rounded);
     }
 }

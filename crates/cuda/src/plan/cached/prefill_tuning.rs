@@ -1,8 +1,8 @@
 //! The numbers that set the speed of the kernel for many rows, each with its reason.
 
 use undivided_core::attention::CachedProblem;
+use undivided_ptx::Float;
 use undivided_ptx::hopper::GROUP_WARPS;
-use undivided_ptx::{Float, SharedMemory};
 
 use super::pacing::Pacing;
 use crate::kernels::cached::attend;
@@ -12,6 +12,7 @@ use crate::kernels::hopper::pipeline::worker_registers;
 use crate::kernels::mma::Team;
 use crate::plan::Chip;
 use crate::plan::tensor::Tensor;
+use crate::plan::tuning::shared_budget;
 
 /// With fewer rows the kernel for decoding is as fast. It also starts 3 µs sooner, which counts where key heads are few.
 const LEAST_ROWS: [usize; 2] = [17, 33];
@@ -73,7 +74,7 @@ pub fn choose(problem: &CachedProblem, narrow: &attend::Config, chip: &Chip) -> 
             mover_registers,
         };
         let stages: &[_] = if tiles.latent { &LATENT_STAGES } else { &STAGES };
-        let fits = |config: &Config| config.shared_bytes() <= SharedMemory::MOST_BYTES.min(chip.shared_bytes as usize);
+        let fits = |config: &Config| config.shared_bytes() <= shared_budget(chip);
         // A second buffer of queries lets tiles overlap, for which wide values leave no registers.
         let stages = stages.iter().filter(|stages| stages[0] == 1 || tiles.slice() <= WIDEST_WITH_ONES);
         stages.map(config).find(fits).filter(|_| registers <= worker_registers(GROUPS, mover_registers))

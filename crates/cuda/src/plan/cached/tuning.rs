@@ -1,7 +1,7 @@
 //! The numbers that set the speed of attention over a cache, each with its reason.
 
 use undivided_core::attention::{CachedProblem, Problem};
-use undivided_ptx::{Accumulator, Float, SharedMemory};
+use undivided_ptx::{Accumulator, Float};
 
 use crate::kernels::cached::loading::{Grain, Paging};
 use crate::kernels::cached::{attend, combine};
@@ -10,6 +10,7 @@ use crate::kernels::parts::Features;
 use crate::plan::Chip;
 use crate::plan::schedule::Work;
 use crate::plan::tensor::float;
+use crate::plan::tuning::{RESERVED_BYTES, shared_room};
 
 /// On a multiprocessor: two warps barely keep up with memory, and each block beyond three only adds parts to combine.
 const MOST_BLOCKS: usize = 3;
@@ -17,8 +18,6 @@ const MOST_BLOCKS: usize = 3;
 const MOST_LIGHT_BLOCKS: usize = 4;
 /// With up to 255 registers each, a multiprocessor holds this many warps.
 const MOST_WARPS: usize = 8;
-/// The system's share of shared memory, for each block.
-const RESERVED_BYTES: usize = 1024;
 /// More gain nothing.
 const MOST_STAGES: usize = 4;
 /// Where blocks are single warps. More only lengthen queues, in which some multiprocessors are served sooner: they end a
@@ -66,7 +65,8 @@ pub fn choose(
     };
     narrow.latent = problem.is_latent() && narrow.shapes()[2].columns <= narrow.shapes()[1].columns;
     // Latent keys are wide, and their products would wait for each other with only 16.
-    let is_small = narrow.stage_bytes() <= STAGE_BYTES || (narrow.latent && 2 * narrow.shared_bytes() <= room(chip));
+    let is_small =
+        narrow.stage_bytes() <= STAGE_BYTES || (narrow.latent && 2 * narrow.shared_bytes() <= shared_room(chip));
     // Halves pass through registers.
     if !is_small || grain == Grain::Halves {
         narrow.keys = 16;
@@ -99,21 +99,16 @@ fn fits_registers(config: &attend::Config) -> bool {
     config.warps() <= MOST_WARPS && (config.team.strips == 1 || (is_light && config.features.alibi.is_none()))
 }
 
-/// The shared memory of a multiprocessor.
-fn room(chip: &Chip) -> usize {
-    SharedMemory::MOST_BYTES.min(chip.shared_bytes as usize) + RESERVED_BYTES
-}
-
 /// `config` with as many stages as fit and pay, and its blocks on a multiprocessor: the most that have two stages each.
 fn with_stages(config: attend::Config, chip: &Chip) -> Option<(attend::Config, usize)> {
     let bytes = |stages| attend::Config { stages, ..config }.shared_bytes() + RESERVED_BYTES;
     let is_small = config.warps() == 1 && 2 * config.stage_bytes() <= STAGE_BYTES;
     let most = if config.batch_invariant || is_small { MOST_LIGHT_BLOCKS } else { MOST_BLOCKS };
-    let blocks = (room(chip) / bytes(2)).clamp(1, most.min(MOST_WARPS / config.warps()));
+    let blocks = (shared_room(chip) / bytes(2)).clamp(1, most.min(MOST_WARPS / config.warps()));
     let enough = if config.warps() == 1 && blocks >= MOST_BLOCKS { LONE_STAGES } else { MOST_STAGES };
-    let stages = (1..=enough).rev().find(|&stages| blocks * bytes(stages) <= room(chip))?;
+    let stages = (1..=enough).rev().find(|&stages| blocks * bytes(stages) <= shared_room(chip))?;
     // Uneven numbers of blocks cost up to a fifth. Half a share stays free, for the launches before and after.
-    let share = 2 * room(chip) / (2 * blocks + 1);
+    let share = 2 * shared_room(chip) / (2 * blocks + 1);
     let least_bytes = if blocks >= MOST_BLOCKS { share - share % RESERVED_BYTES - RESERVED_BYTES } else { 0 };
     Some((attend::Config { stages, least_bytes, ..config }, blocks))
 }

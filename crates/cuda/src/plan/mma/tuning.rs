@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use undivided_ptx::{Accumulator, Float, SharedMemory};
+use undivided_ptx::{Accumulator, Float};
 
 use crate::kernels::mma::{Team, backward, forward};
 use crate::kernels::parts::bias_gradient::BiasGradient;
@@ -14,7 +14,7 @@ use crate::kernels::parts::walk::Tiling;
 use crate::plan::Chip;
 use crate::plan::problem::{Kind, MAX_SLICE};
 use crate::plan::schedule::Work;
-use crate::plan::tuning::feature_registers;
+use crate::plan::tuning::{RESERVED_BYTES, feature_registers, shared_room};
 
 /// Blocks for each multiprocessor, with packed sequences. Each block reads all lengths, so there must be a limit.
 pub const PACKED_BLOCKS: usize = 32;
@@ -45,8 +45,6 @@ const BACKWARD_REGISTERS: usize = 60;
 const SPLIT_REGISTERS: [(usize, usize); 2] = [(4, 84), (2, 40)];
 /// More leave a thread that pools no room for even one f32 product.
 const MOST_POOLED_SUMS: usize = 160;
-/// The system's share of shared memory, for each block.
-const RESERVED_BYTES: usize = 1024;
 
 const WIDTHS: [usize; 4] = [128, 64, 32, 16];
 /// The teams that pool their scores, with the columns of a block and of each warp's run.
@@ -106,9 +104,8 @@ pub struct Times {
 
 /// `None` if a block does not fit. `step`: what one keeps a busy multiprocessor for, and what it waits if it is alone.
 fn times(work: &Work, chip: &Chip, (team, tiling): (Team, Tiling), bytes: usize, step: [f32; 2]) -> Option<Times> {
-    let room = SharedMemory::MOST_BYTES.min(chip.shared_bytes as usize) + RESERVED_BYTES;
     let tiles = work.tiles(tiling) as f32 / chip.multiprocessors as f32;
-    let most = (room / (bytes + RESERVED_BYTES)).min(WARPS / team.warps);
+    let most = (shared_room(chip) / (bytes + RESERVED_BYTES)).min(WARPS / team.warps);
     // With fewer warps, a multiprocessor has nothing to do while they wait.
     let time = |blocks: usize| {
         let busy = step[0] * (0.4 + 0.6 * WARPS as f32 / (blocks * team.warps) as f32);

@@ -19,6 +19,8 @@ const STEP_LATENCY: f32 = 300.0;
 const TILE_OVERHEAD: [f32; 2] = [700.0, 3500.0];
 /// The steps by which a run must exceed a tile, so that no block waits for its neighbour's handover.
 pub const HANDOVER_STEPS: usize = 2;
+/// The system's share of shared memory, for each block.
+pub const RESERVED_BYTES: usize = 1024;
 
 /// The streamed tokens of a section stay within this, which leaves L2 room for the tiles passing through.
 pub fn section_bytes(chip: &Chip) -> usize {
@@ -42,8 +44,14 @@ fn mover_registers(kind: &Kind, groups: usize) -> [usize; 2] {
     }
 }
 
-fn shared_budget(chip: &Chip) -> usize {
+/// The shared memory that one block may take.
+pub fn shared_budget(chip: &Chip) -> usize {
     SharedMemory::MOST_BYTES.min(chip.shared_bytes as usize)
+}
+
+/// The shared memory of a multiprocessor.
+pub fn shared_room(chip: &Chip) -> usize {
+    shared_budget(chip) + RESERVED_BYTES
 }
 
 /// What features add to a thread's registers, with `scores` of its own in a block.

@@ -1,7 +1,7 @@
 //! What a computing warp does: the steps of an item, and the storing of its gradients.
 
 use undivided_ptx::hopper::{self, Left, Slot, await_products, multiply, multiply_add, start_products};
-use undivided_ptx::{Accumulator, Cell, F32, Fragments, I32, SharedTile, for_range, pretend, warp, when};
+use undivided_ptx::{Accumulator, F32, Fragments, I32, SharedTile, for_range, pretend, warp, when};
 
 use super::query_sums::{Adders, Exchange};
 use super::relay::Relay;
@@ -183,15 +183,11 @@ impl<'a> Computation<'a> {
         gradients: Option<Accumulator>,
     ) {
         let Block { config, parameters, streamed, exchange, .. } = self.block;
-        let round = |source: &Accumulator, change: &dyn Fn(Cell, F32) -> F32| {
-            let rounded = Fragments::new(config.element, config.columns);
-            rounded.round_from(source, change);
-            rounded
-        };
         let add_to = |at: usize, sum: &Accumulator, left: &Fragments| {
             start_products(|| multiply_add(sum, left, streamed[at].tile(&step.slot)));
         };
-        let weights = || round(scores, &|cell, probability| probabilities.if_kept(cell, probability));
+        let weights =
+            || Fragments::rounded(config.element, scores, |cell, probability| probabilities.if_kept(cell, probability));
         // Beside the sums of dq, it is faster to start dv only with dk.
         let [early, late] =
             [false, true].map(|is_late| self.sums[1].as_ref().filter(|_| is_late == exchange.is_some()));
@@ -203,7 +199,9 @@ impl<'a> Computation<'a> {
         await_products(usize::from(early.is_some()));
         probabilities.differentiate(&gradients, &deltas.unwrap_or_else(|| (step.terms)(RowTerms::DELTA)));
         config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &self.patch(step), &gradients));
-        let rounded = round(&gradients, &|cell, gradient| probabilities.through_softcap(cell, gradient));
+        let rounded = Fragments::rounded(config.element, &gradients, |cell, gradient| {
+            probabilities.through_softcap(cell, gradient)
+        });
         let put = |exchange: &Exchange| exchange.put(self.turn, self.worker, &rounded);
         exchange.filter(|_| config.shares_first).inspect(put);
         late.inspect(|sum| add_to(1, sum, &weights()));

@@ -201,11 +201,6 @@ impl<'a> Computation<'a> {
         let column = step.column + first;
         let patch = |strip: &Strip| Patch::new(self.side, self.item.sequence, step.head, [strip.row, column]);
         let of_columns = Terms::OfColumns { arrays: stage.terms.map(|array| array + first * 4), has_offsets };
-        let rounded = |values: &Accumulator, change: &dyn Fn(Cell, F32) -> F32| {
-            let fragments = Fragments::new(element, run);
-            fragments.round_from(values, change);
-            fragments
-        };
 
         let scores = self.product(0, stage, first);
         let mut strips = Vec::new();
@@ -219,7 +214,9 @@ impl<'a> Computation<'a> {
             strips.push((strip, terms, scores, probabilities));
         }
         if self.sums[1].is_some() {
-            let each = strips.iter().map(|(.., scores, of)| rounded(scores, &|cell, value| of.if_kept(cell, value)));
+            let each = strips
+                .iter()
+                .map(|(.., scores, of)| Fragments::rounded(element, scores, |cell, value| of.if_kept(cell, value)));
             take(1, &each.collect::<Vec<_>>());
         }
         if self.sums[0].is_none() {
@@ -230,7 +227,9 @@ impl<'a> Computation<'a> {
         for ((strip, terms, _, probabilities), gradients) in strips.iter().zip(self.product(1, stage, first)) {
             probabilities.differentiate(&gradients, &terms.each(RowTerms::DELTA, &gradients));
             config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &patch(strip), &gradients));
-            lefts.push(rounded(&gradients, &|cell, gradient| probabilities.through_softcap(cell, gradient)));
+            lefts.push(Fragments::rounded(element, &gradients, |cell, gradient| {
+                probabilities.through_softcap(cell, gradient)
+            }));
         }
         take(0, &lefts);
     }
