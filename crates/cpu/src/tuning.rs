@@ -53,8 +53,9 @@ pub const MOST_PARTS: usize = 32;
 /// The key heads that take turns on a block of a cache. Their rows of a slot are neighbours, and make half a page.
 pub const HEADS_IN_TURN: usize = 8;
 
-/// Up to this many rows read a cache where it lies. More gain from a copy that is laid out for their products.
-pub const STREAMED_ROWS: usize = 32;
+/// Up to this many rows read a cache where it lies. More gain from a copy that is laid out for their products. The
+/// second is for 16 registers, or for dims that end within a vector: either costs more for each few rows.
+pub const STREAMED_ROWS: [usize; 2] = [32, 8];
 
 /// Loading a row from memory takes about as long as multiplying it by this many others.
 pub const LOAD_ROWS: usize = 16;

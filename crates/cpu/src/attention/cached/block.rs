@@ -5,7 +5,7 @@ use std::ops::Range;
 use undivided_core::attention::{Problem, Sizes};
 use undivided_core::{DType, Result, bf16, f16};
 
-use super::streaming::{Slots, key_elements};
+use super::streaming::{self, Slots};
 use super::{Panel, Pass};
 use crate::memory::Matrix;
 use crate::simd::convert::Stored;
@@ -14,7 +14,7 @@ use crate::simd::prefetch::Prefetcher;
 use crate::simd::product::Old;
 use crate::simd::{Simd, Vector, floats, lane_numbers, over_lanes, vectorized};
 use crate::tile::Tile;
-use crate::tuning::{KEY_BLOCK, PANEL, STREAMED_ROWS};
+use crate::tuning::{KEY_BLOCK, PANEL};
 
 /// What a task holds of one panel.
 pub struct Running<S: Simd> {
@@ -108,17 +108,14 @@ impl<S: Simd> Block<S> {
     /// Takes `turn` into `running`, and asks for the `next` turn's keys.
     pub fn attend(&mut self, pass: &Pass, turn: Turn, next: Turn, running: &mut Running<S>) {
         let (memory, problem, (panel, keys)) = (pass.memory, &pass.problem.attention, turn);
-        let Sizes { dim, value_dim, .. } = problem.sizes;
-        let are_whole = [(&problem.k, dim % key_elements::<S>()), (&problem.v, value_dim % S::LANES)];
-        if panel.rows.len() <= STREAMED_ROWS
-            && are_whole.iter().all(|(cache, rest)| cache.strides()[3] == 1 && *rest == 0)
-        {
+        if panel.rows.len() <= streaming::most_rows::<S>(problem) {
             return match problem.dtype {
                 dtype if S::PAIRS || dtype == DType::Bf16 => self.stream::<bf16>(pass, turn, next, running),
                 DType::F16 => self.stream::<f16>(pass, turn, next, running),
                 _ => self.stream::<f32>(pass, turn, next, running),
             };
         }
+        let Sizes { dim, value_dim, .. } = problem.sizes;
         self.ahead.clear();
         for cache in [&problem.k, &problem.v] {
             next.0.keys_of(memory, cache, next.1).for_each(|rows| rows.prefetch(&mut self.ahead));

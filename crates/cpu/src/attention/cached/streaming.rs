@@ -5,19 +5,26 @@
 use std::array::from_fn;
 use std::ops::Range;
 
+use undivided_core::attention::Problem;
+
 use crate::memory::Matrix;
 use crate::simd::convert::{Stored, pairs_along};
 use crate::simd::prefetch::Trickle;
 use crate::simd::{MAX_LANES, Simd, Vector, vectorized};
 use crate::tile::Tile;
-use crate::tuning::KEY_BLOCK;
+use crate::tuning::{KEY_BLOCK, STREAMED_ROWS};
 
 /// Rows whose sums stay in registers together.
 const ROWS: usize = 4;
 
-/// The elements of a key that one vector holds.
-pub fn key_elements<S: Simd>() -> usize {
-    S::LANES << usize::from(S::PAIRS)
+/// The most rows that read the caches where they lie.
+pub fn most_rows<S: Simd>(Problem { k, v, sizes, .. }: &Problem) -> usize {
+    if k.strides()[3] != 1 || v.strides()[3] != 1 {
+        return 0;
+    }
+    let are_whole =
+        sizes.dim.is_multiple_of(S::LANES << usize::from(S::PAIRS)) && sizes.value_dim.is_multiple_of(S::LANES);
+    STREAMED_ROWS[usize::from(!are_whole || S::TILE_WIDTH < 4)]
 }
 
 /// A block's keys or values, where they lie. The last one stands in for those that the block lacks.
@@ -45,7 +52,7 @@ impl<'a, T: Stored> Slots<'a, T> {
         &self.rows[self.count * part.start / whole..self.count * part.end / whole]
     }
 
-    /// `scores = q · keysᵀ`. q is ready to be summed across, and keys are whole vectors.
+    /// `scores = q · keysᵀ`. q is ready to be summed across.
     pub fn score<S: Simd>(&self, q: &Tile<S>, scores: &mut Tile<S>, ahead: &Self) {
         scores.reshape(q.height(), self.count);
         let mut row = 0;
@@ -68,7 +75,7 @@ impl<'a, T: Stored> Slots<'a, T> {
     ) -> usize {
         let simd = q.simd;
         vectorized!(simd, {
-            let (depth, width, each) = (q.width(), scores.width(), key_elements::<S>());
+            let (depth, width, dim) = (q.width(), scores.width(), self.rows[0].len());
             let queries: [_; COUNT] = from_fn(|row| &q.vectors()[(first + row) * depth..][..depth]);
             let mut ahead =
                 Trickle::new(ahead.share(first..first + COUNT, q.height()), width * S::LANES / KEYS * depth);
@@ -79,7 +86,7 @@ impl<'a, T: Stored> Slots<'a, T> {
                     let slot = vector * S::LANES + lane;
                     let mut keys = [self.rows[0]; KEYS];
                     for (key, row) in keys.iter_mut().zip(&self.rows[slot..][..KEYS]) {
-                        *key = &row[..depth * each];
+                        *key = &row[..dim];
                     }
                     let mut sums = [[simd.splat(0.0); KEYS]; COUNT];
                     for step in 0..depth {
@@ -89,8 +96,7 @@ impl<'a, T: Stored> Slots<'a, T> {
                             *left = query[step];
                         }
                         for (right, key) in rights.iter_mut().zip(&keys) {
-                            let elements = &key[step * each..(step + 1) * each];
-                            *right = if S::PAIRS { pairs_along(simd, elements) } else { T::widen(simd, elements) };
+                            *right = if S::PAIRS { pairs_of(simd, key, step) } else { vector_of(simd, key, step) };
                         }
                         for (sums, &left) in sums.iter_mut().zip(&lefts) {
                             for (sum, &right) in sums.iter_mut().zip(&rights) {
@@ -110,13 +116,13 @@ impl<'a, T: Stored> Slots<'a, T> {
         COUNT
     }
 
-    /// `out = decays · out + weights · values`. Values are whole vectors.
+    /// `out = decays · out + weights · values`.
     pub fn weigh<S: Simd>(&self, weights: &Tile<S>, decays: &[f32], out: &mut Tile<S>, ahead: &Self) {
-        let (mut row, width) = (0, out.width());
+        let (mut row, width, whole) = (0, out.width(), self.rows[0].len() / S::LANES);
         while row < out.height() {
             let (is_tall, mut column) = (row + ROWS <= out.height(), 0);
             while column < width {
-                let weigh = match (is_tall, width - column) {
+                let weigh = match (is_tall, whole - column) {
                     (true, 4..) if S::TILE_WIDTH >= 4 => Self::weigh_part::<S, ROWS, 4>,
                     (true, 2..) => Self::weigh_part::<S, ROWS, 2>,
                     (true, _) => Self::weigh_part::<S, ROWS, 1>,
@@ -151,9 +157,11 @@ impl<'a, T: Stored> Slots<'a, T> {
                 for (left, weights) in lefts.iter_mut().zip(&weights) {
                     *left = simd.splat(weights[slot]);
                 }
-                let value = &value[column * S::LANES..(column + WIDTH) * S::LANES];
+                // Only a lone vector may be part-filled, which spares the others a check each.
+                let value = &value[column * S::LANES..];
+                let value = if WIDTH == 1 { value } else { &value[..WIDTH * S::LANES] };
                 for (at, right) in rights.iter_mut().enumerate() {
-                    *right = T::widen(simd, &value[at * S::LANES..(at + 1) * S::LANES]);
+                    *right = vector_of(simd, value, at);
                 }
                 for (sums, left) in sums.iter_mut().zip(&lefts) {
                     for (sum, &right) in sums.iter_mut().zip(&rights) {
@@ -168,6 +176,24 @@ impl<'a, T: Stored> Slots<'a, T> {
             }
         });
         WIDTH
+    }
+}
+
+/// A row's vector number `at`. Lanes beyond its end are zero.
+#[inline(always)]
+fn vector_of<S: Simd, T: Stored>(simd: S, row: &[T], at: usize) -> S::Vector {
+    match row.get(at * S::LANES..(at + 1) * S::LANES) {
+        Some(elements) => T::widen(simd, elements),
+        None => T::widen(simd, &simd.padded(&row[row.len().min(at * S::LANES)..])[..S::LANES]),
+    }
+}
+
+/// Its vectors `2 · at` and `2 · at + 1`, two to a lane.
+#[inline(always)]
+fn pairs_of<S: Simd, T: Stored>(simd: S, row: &[T], at: usize) -> S::Vector {
+    match row.get(2 * at * S::LANES..2 * (at + 1) * S::LANES) {
+        Some(elements) => pairs_along(simd, elements),
+        None => simd.pair_along(vector_of(simd, row, 2 * at), vector_of(simd, row, 2 * at + 1)),
     }
 }
 
