@@ -49,13 +49,23 @@ def test_a_torch_without_the_exchange_table(device, monkeypatch):
     torch.testing.assert_close(both_passes(), expected, rtol=0, atol=0)
 
 
-def test_plain_tensors_go_through_the_exchange_table(device):
+def test_plain_tensors_go_through_the_exchange_table_and_the_factories(device):
     def refuse(*arguments):
         raise AssertionError("the slow way was taken")
 
-    framework = _native.Framework(refuse, _torch._empty, refuse, (torch.Tensor,))
+    framework = _native.Framework(refuse, refuse, refuse, (torch.Tensor,), _torch._FACTORIES)
     inputs, settings = (*counting(device), *[None] * 10), ("bshd", None, False, None, None, None, 0.0, None)
     assert rows(_native.forward(framework, inputs, settings, True, True)[0]) == [1.5] * 4
+
+
+@pytest.mark.gpu
+def test_no_factory_allocates_on_another_gpu(monkeypatch):
+    asked, inputs = [], counting("cuda")
+    factories = {**_torch._FACTORIES, "current_gpu": lambda: 1, "on_current_gpu": lambda *sizes: asked.append(sizes)}
+    framework = _native.Framework(_torch._describe, _torch._empty, _torch._stream, _torch.PLAIN_TYPES, factories)
+    monkeypatch.setattr(_torch, "FRAMEWORK", framework)
+    assert rows(undivided.attention(*inputs)) == [1.5] * 4
+    assert not asked
 
 
 def without_storage(x):

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 __version__: str
 
@@ -16,12 +16,21 @@ CachedInputs: TypeAlias = tuple[Any, ...]
 # scale, causal, window, softcap, interleaved, where rotary puts queries ("own", "rising", "fixed"), batch_invariant.
 CachedSettings: TypeAlias = tuple[Any, ...]
 
+class Factories(TypedDict):
+    """Functions of `(shape, strides, dtype)` that make a dense tensor, or None where the library has none."""
+
+    on_cpu: Callable[..., object] | None
+    on_current_gpu: Callable[..., object] | None
+    current_gpu: Callable[[], int] | None
+    dtypes: Sequence[tuple[str, object]]
+
 class Framework:
     """A library of tensors.
 
     `describe(name, tensor)` says where a tensor lies, or raises. `empty(beside, shape, strides, dtype)` makes a dense
     one on the device of another. `stream(index)` is a GPU's current stream. Tensors of just the `plain_types` are read
-    through the first type's DLPack exchange table, if it has one, and must have torch's methods.
+    through the first type's DLPack exchange table, if it has one, and must have torch's methods. `factories` are tried
+    before `empty`.
     """
 
     def __init__(
@@ -30,6 +39,7 @@ class Framework:
         empty: Callable[[Any, tuple[int, ...], tuple[int, ...], str], object],
         stream: Callable[[int], int] | None = None,
         plain_types: Sequence[type] = (),
+        factories: Factories | None = None,
     ) -> None: ...
 
 def check_memory(framework: Framework, inputs: Sequence[tuple[str, object]], out: object) -> None: ...

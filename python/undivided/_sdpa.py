@@ -10,7 +10,7 @@ from torch import Tensor
 from . import _native, _torch, ops
 from ._handover import FLOATS, obstacle, warn_once
 from ._steps import MOST_QUERIES, attend_step, has_many_keys
-from ._torch import is_bare_training, is_direct
+from ._torch import bare_route
 from .ops._attention import NO_OTHER_INPUTS, plain_settings, train_bare_attention
 
 
@@ -32,13 +32,13 @@ def scaled_dot_product_attention(
     """
     causal = "top_left" if is_causal else False
     is_bare = attn_mask is None and not dropout_p and not getattr(query, "is_nested", True)
-    if is_bare and ((direct := is_direct(query, key, value)) or is_bare_training(query, key, value)):
+    if is_bare and (route := bare_route(query, key, value)):
         # Most calls need no reshaping, and trying takes less host time than finding that out.
         try:
             (batch, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
             if enable_gqa or heads == key_heads:
                 settings = plain_settings("bhsd", scale, causal)
-                if not direct:
+                if route == "training":
                     return train_bare_attention(query, key, value, settings)  # type: ignore[no-any-return]
                 if queries <= MOST_QUERIES and not is_causal and has_many_keys(batch, keys):
                     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)

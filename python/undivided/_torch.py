@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -17,15 +17,19 @@ from . import _native
 from ._libraries import offer_to_torch
 
 if TYPE_CHECKING:
-    from ._native import Description
+    from ._native import Description, Factories
 
 _DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "uint8")}
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # TorchScript's tracer, which torch is removing.
 _is_tracing = getattr(torch._C, "_is_tracing", bool)
 # Compiled code allocates with these, in under half the time of a public factory.
-_empty_on_current_gpu = getattr(guards, "_empty_strided_cuda", None)
-_empty_on_cpu = getattr(guards, "_empty_strided_cpu", None)
+_FACTORIES: Factories = {
+    "on_cpu": getattr(guards, "_empty_strided_cpu", None),
+    "on_current_gpu": getattr(guards, "_empty_strided_cuda", None),
+    "current_gpu": getattr(torch._C, "_cuda_getDevice", None),
+    "dtypes": list(_DTYPES.items()),
+}
 
 
 def ensure_tensor(name: str, value: object) -> None:
@@ -69,11 +73,7 @@ def _check_storage(name: str, tensor: Tensor) -> None:
 
 
 def _empty(beside: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> object:
-    if _empty_on_current_gpu and beside.is_cuda and beside.get_device() == torch._C._cuda_getDevice():
-        return _empty_on_current_gpu(shape, strides, _DTYPES[dtype])
     try:
-        if _empty_on_cpu and beside.is_cpu:
-            return _empty_on_cpu(shape, strides, _DTYPES[dtype])
         return beside.new_empty_strided(shape, strides, dtype=_DTYPES[dtype])
     except RuntimeError as error:
         # torch's CPU allocator, unlike its GPU's, raises no type of its own.
@@ -86,7 +86,7 @@ def _stream(index: int) -> int:
     return int(torch.cuda.current_stream(index).cuda_stream)
 
 
-FRAMEWORK = _native.Framework(_describe, _empty, _stream, PLAIN_TYPES)
+FRAMEWORK = _native.Framework(_describe, _empty, _stream, PLAIN_TYPES, _FACTORIES)
 offer_to_torch()
 
 
@@ -100,13 +100,15 @@ def is_direct(*tensors: Any) -> bool:
     return True
 
 
-def is_bare_training(q: Any, k: Any, v: Any) -> bool:
-    """Whether only autograd keeps a call from being direct."""
+def bare_route(q: Any, k: Any, v: Any) -> Literal["direct", "training"] | None:
+    """Whether a call on just these tensors `is_direct`, or only autograd keeps it from that, or neither."""
     if is_dynamo_compiling() or _dispatch_modes() or _is_tracing() or _any_autocast() or forward_ad._current_level >= 0:
-        return False
-    is_plain = type(q) in PLAIN_TYPES and type(k) in PLAIN_TYPES and type(v) in PLAIN_TYPES
-    trains = is_plain and (q.requires_grad or k.requires_grad or v.requires_grad) and is_grad_enabled()
-    return trains and not _are_functorch_transforms_active()
+        return None
+    if not (type(q) in PLAIN_TYPES and type(k) in PLAIN_TYPES and type(v) in PLAIN_TYPES):
+        return None
+    if not (is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
+        return "direct"
+    return None if _are_functorch_transforms_active() else "training"
 
 
 def is_concrete(*tensors: Any) -> bool:

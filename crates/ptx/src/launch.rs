@@ -94,13 +94,14 @@ pub struct TensorMap {
 }
 
 /// The value of one kernel parameter.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Argument {
     I32(i32),
     I64(i64),
     F32(f32),
     Pointer(Address),
-    TensorMap(TensorMap),
+    /// Boxed, or it would make every argument eight times as large.
+    TensorMap(Box<TensorMap>),
 }
 
 /// One launch. `K` names the kernel: a plan holds a small key, from which the [`Kernel`] is built on first use.

@@ -10,6 +10,8 @@ use crate::{I64, Pointer, Register, Value};
 pub trait Parameter {
     /// What the kernel sees.
     type InKernel;
+    /// How many arguments it is made of.
+    const ARGUMENTS: usize;
 
     fn declare(name: &str) -> Self::InKernel;
 
@@ -17,7 +19,7 @@ pub trait Parameter {
 
     /// The arguments of a launch, in the order of their declaration.
     fn to_arguments(&self) -> Vec<Argument> {
-        let mut arguments = Vec::with_capacity(96);
+        let mut arguments = Vec::with_capacity(Self::ARGUMENTS);
         self.push(&mut arguments);
         arguments
     }
@@ -37,12 +39,13 @@ macro_rules! leaves {
     ($($host:ty => $kernel:ty, $argument:ident, $declare:expr;)*) => {$(
         impl Parameter for $host {
             type InKernel = $kernel;
+            const ARGUMENTS: usize = 1;
             fn declare(name: &str) -> $kernel {
                 $declare(name)
             }
             #[inline]
             fn push(&self, arguments: &mut Vec<Argument>) {
-                arguments.push(Argument::$argument(*self));
+                arguments.push(Argument::$argument((*self).into()));
             }
         }
     )*};
@@ -57,6 +60,7 @@ leaves! {
 
 impl<P: Parameter, const COUNT: usize> Parameter for [P; COUNT] {
     type InKernel = [P::InKernel; COUNT];
+    const ARGUMENTS: usize = COUNT * P::ARGUMENTS;
 
     fn declare(name: &str) -> Self::InKernel {
         std::array::from_fn(|index| P::declare(&format!("{name}_{index}")))
@@ -87,6 +91,7 @@ macro_rules! parameters {
 
         impl $crate::Parameter for $host {
             type InKernel = $kernel;
+            const ARGUMENTS: usize = 0 $(+ <$type as $crate::Parameter>::ARGUMENTS)*;
 
             fn declare(name: &str) -> $kernel {
                 $kernel { $($field: <$type as $crate::Parameter>::declare(&format!("{name}_{}", stringify!($field)))),* }

@@ -10,6 +10,7 @@ use undivided_core::{Footprint, View};
 
 use crate::dlpack::Exchange;
 use crate::error::Outcome;
+use crate::factories::Factories;
 
 const DTYPES: [DType; 7] = [DType::F16, DType::Bf16, DType::F32, DType::I32, DType::I64, DType::Bool, DType::U8];
 
@@ -22,21 +23,24 @@ pub struct Framework {
     pub exchange: Option<&'static Exchange>,
     /// The types whose tensors the table may be asked about. A subclass may mean anything by its memory.
     plain_types: Vec<Py<PyType>>,
+    factories: Option<Factories>,
 }
 
 #[pymethods]
 impl Framework {
     #[new]
-    #[pyo3(signature = (describe, empty, stream=None, plain_types=Vec::new()))]
+    #[pyo3(signature = (describe, empty, stream=None, plain_types=Vec::new(), factories=None))]
     fn new(
         py: Python,
         describe: Py<PyAny>,
         empty: Py<PyAny>,
         stream: Option<Py<PyAny>>,
         plain_types: Vec<Py<PyType>>,
+        factories: Option<Factories>,
     ) -> Self {
         let capsule = plain_types.first().and_then(|first| first.bind(py).getattr("__dlpack_c_exchange_api__").ok());
-        Self { describe, empty, stream, exchange: capsule.as_ref().and_then(Exchange::in_capsule), plain_types }
+        let exchange = capsule.as_ref().and_then(Exchange::in_capsule);
+        Self { describe, empty, stream, exchange, plain_types, factories }
     }
 }
 
@@ -86,11 +90,20 @@ impl Framework {
         Ok(unsafe { Stream::from_cuda(ordinal, handle) })
     }
 
-    /// A new tensor with a dense `layout`, on the device of `beside`, and its view.
-    pub fn empty<'py>(&self, beside: &Bound<'py, PyAny>, layout: &View) -> Outcome<(Bound<'py, PyAny>, View)> {
+    /// A new tensor with a dense `layout`, on the `device` of `beside`, and its view.
+    pub fn empty<'py>(
+        &self,
+        beside: &Bound<'py, PyAny>,
+        device: Device,
+        layout: &View,
+    ) -> Outcome<(Bound<'py, PyAny>, View)> {
         let py = beside.py();
         let (shape, strides) = (PyTuple::new(py, layout.shape())?, PyTuple::new(py, layout.strides())?);
-        let tensor = self.empty.bind(py).call1((beside, shape, strides, layout.dtype.name()))?;
+        let tensor = match self.factories.as_ref().and_then(|quick| quick.empty(device, &shape, &strides, layout.dtype))
+        {
+            Some(tensor) => tensor,
+            None => self.empty.bind(py).call1((beside, shape, strides, layout.dtype.name()))?,
+        };
         let view = match self.exported(&tensor) {
             Some((view, _)) => view,
             None => self.description("the result", &tensor)?.view("the result")?,

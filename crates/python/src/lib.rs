@@ -7,6 +7,7 @@ mod attention;
 mod cached;
 mod dlpack;
 mod error;
+mod factories;
 mod framework;
 mod guests;
 mod lab;

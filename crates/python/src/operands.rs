@@ -69,7 +69,7 @@ impl<'a, 'py> Operands<'a, 'py> {
     }
 
     pub fn output(&self, layout: &View) -> Outcome<(Tensor<'py>, View)> {
-        let (tensor, view) = self.framework.empty(self.first, layout)?;
+        let (tensor, view) = self.framework.empty(self.first, self.device, layout)?;
         if self.device == Device::Cpu {
             undivided::internal::prefer_huge_pages(view.address, view.dense_bytes());
         }

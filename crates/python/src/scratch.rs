@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use undivided::internal::runtime::{Scratch, Stream};
-use undivided::{DType, Error, ErrorKind, Result};
+use undivided::{DType, Device, Error, ErrorKind, Result};
 use undivided_core::View;
 
 use crate::dlpack::Allocation;
@@ -26,12 +26,13 @@ impl<'a> FrameworkScratch<'a> {
 
 impl Scratch for FrameworkScratch<'_> {
     fn take(&mut self, stream: Stream, bytes: usize) -> Result<u64> {
-        self.allocation = self.framework.exchange.and_then(|table| table.allocate(stream.gpu().ordinal(), bytes));
+        let ordinal = stream.gpu().ordinal();
+        self.allocation = self.framework.exchange.and_then(|table| table.allocate(ordinal, bytes));
         if let Some(address) = self.allocation.as_ref().map(Allocation::address).filter(|&address| address != 0) {
             return Ok(address);
         }
         let layout = View::contiguous("scratch", 0, DType::U8, &[bytes])?;
-        Python::attach(|py| match self.framework.empty(self.beside.bind(py), &layout) {
+        Python::attach(|py| match self.framework.empty(self.beside.bind(py), Device::Cuda(ordinal), &layout) {
             Ok((tensor, view)) => {
                 self.tensor = Some(tensor.unbind());
                 Ok(view.address)

@@ -49,10 +49,10 @@ impl Grid<'_> {
         self.now + self.any_magnitude(12)
     }
 
-    pub fn argument(&self, address: u64) -> Result<Argument> {
+    pub fn argument(&self, address: u64) -> Result<&Argument> {
         let index = address.checked_sub(PARAMETERS).filter(|offset| offset.is_multiple_of(PARAMETER_STRIDE));
         match index.and_then(|offset| self.arguments.get((offset / PARAMETER_STRIDE) as usize)) {
-            Some(argument) => Ok(*argument),
+            Some(argument) => Ok(argument),
             None => fail!(OutOfBounds, "{address:#x} is not the address of a parameter"),
         }
     }

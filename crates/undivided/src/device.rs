@@ -36,7 +36,11 @@ impl Device {
     pub fn path(self) -> Result<&'static str> {
         match self {
             Self::Cpu => Ok(cpu_path()?.name()),
-            Self::Cuda(ordinal) => gpu_path(Gpu::get(ordinal)?),
+            Self::Cuda(ordinal) => {
+                let gpu = Gpu::get(ordinal)?;
+                ensure_forced_path(gpu)?;
+                gpu.chip().path()
+            }
         }
     }
 }
@@ -56,13 +60,14 @@ pub(crate) fn cpu_path() -> Result<undivided_cpu::Path> {
     undivided_cpu::Path::named(&name).map_err(|error| Error::new(error.kind(), format!("UNDIVIDED_PATH: {error}")))
 }
 
-pub(crate) fn gpu_path(gpu: &Gpu) -> Result<&'static str> {
-    let path = gpu.chip().path()?;
+/// Checks that a GPU takes the path that `UNDIVIDED_PATH` forces, if it forces one.
+pub(crate) fn ensure_forced_path(gpu: &Gpu) -> Result<()> {
     if let Some(name) = forced_path(&CPU_PATHS) {
+        let path = gpu.chip().path()?;
         let paths = GPU_PATHS.into_iter().skip_while(|&known| known != path).collect::<Vec<_>>().join(" or ");
         ensure!(name == path, Unsupported, "UNDIVIDED_PATH is {name:?}, but {gpu:?} takes only {paths}");
     }
-    Ok(path)
+    Ok(())
 }
 
 impl fmt::Display for Device {

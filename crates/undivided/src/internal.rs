@@ -11,7 +11,7 @@ pub use undivided_cpu::stop_when;
 pub use undivided_cuda::runtime;
 use undivided_cuda::runtime::Scratch;
 
-use crate::device::{cpu_path, gpu_path};
+use crate::device::{cpu_path, ensure_forced_path};
 pub use crate::storage::prefer_huge_pages;
 use crate::{Device, Error, ErrorKind, Result, Stream, Tensor, TensorView};
 
@@ -90,7 +90,7 @@ fn dispatch(
 ) -> Result<()> {
     let run = || match stream.on_gpu()? {
         None => on_cpu(Runner::new(cpu_path()?)),
-        Some(stream) => gpu_path(stream.gpu()).and_then(|_| on_gpu(stream)),
+        Some(stream) => ensure_forced_path(stream.gpu()).and_then(|()| on_gpu(stream)),
     };
     // The kernel builder asserts its rules. Should a variant break one, the caller's process goes on.
     catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {

@@ -98,7 +98,7 @@ def dense(q: Tensor, k: Tensor, v: Tensor, options: Options, return_attn_probs: 
         with contextlib.suppress(TypeError, ValueError):
             return attend_step(q, k, v, **options)
     # Only the scale and `causal` are set.
-    if len(options) == 2 and _torch.is_bare_training(q, k, v):
+    if len(options) == 2 and _torch.bare_route(q, k, v) == "training":
         return train_bare_attention(q, k, v, plain_settings("bshd", options["scale"], options["causal"]))
     return attention(q, k, v, **options)
 

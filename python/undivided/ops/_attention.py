@@ -34,7 +34,7 @@ def plain_settings(layout: str, scale: object, causal: object, dropout: object =
 
 def attention(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> Any:
     """The output and, if it is wanted, the log-sum-exp."""
-    is_bare = not (wants_lse or deterministic) and _torch.is_bare_training(*inputs[:3])
+    is_bare = not (wants_lse or deterministic) and _torch.bare_route(*inputs[:3]) == "training"
     if is_bare and all(map(is_, inputs[3:], NO_OTHER_INPUTS)):
         return train_bare_attention(*inputs[:3], settings), None
     if inputs[5] is not None and getattr(inputs[5], "requires_grad", False) and torch.is_grad_enabled():
@@ -195,7 +195,7 @@ _FORWARD = Operation(
 )
 # Autograd takes time for each argument and result, so eager calls show it only those that have gradients.
 _record = autograd_function("attention", _run_and_save, _differentiate)
-# `(q, k, v, settings)`, for a call that `is_bare_training` and has no other input, no LSE and no `deterministic`.
+# `(q, k, v, settings)`, for a call whose `bare_route` is "training", with no other input, LSE or `deterministic`.
 train_bare_attention = autograd_function("bare_attention", _run_and_save_bare, _differentiate_bare)
 _BACKWARD = Operation(
     f"attention_backward({_CALL}, Tensor grad, Tensor? grad_lse, Tensor out, Tensor? lse, Tensor? statistics, "

@@ -220,7 +220,7 @@ impl Ends {
             report.message += &format!(" (the box at {corner:?})");
             report
         };
-        let pieces = tensor_map::pieces(&map, step.grid.bases, &corner, shared, loads).map_err(with_box)?;
+        let pieces = tensor_map::pieces(map, step.grid.bases, &corner, shared, loads).map_err(with_box)?;
         let start = map.address.resolve(step.grid.bases);
         ensure!(
             step.grid.memory.exists(start) || pieces.iter().all(|piece| piece.bytes > 0),

@@ -237,8 +237,8 @@ pub fn load_parameter(statement: &mut Statement) -> Result<Action> {
     action(move |step| {
         let argument = step.grid.argument(step.addresses(&address)?[step.active.trailing_zeros() as usize])?;
         let value = match (argument, kind) {
-            (Argument::I32(value), Type::Signed(32) | Type::Unsigned(32)) => value as u64,
-            (Argument::I64(value), Type::Signed(64) | Type::Unsigned(64)) => value as u64,
+            (Argument::I32(value), Type::Signed(32) | Type::Unsigned(32)) => *value as u64,
+            (Argument::I64(value), Type::Signed(64) | Type::Unsigned(64)) => *value as u64,
             (Argument::F32(value), Type::F32 | Type::Unsigned(32)) => value.to_bits().into(),
             (Argument::Pointer(pointer), Type::Signed(64) | Type::Unsigned(64)) => pointer.resolve(step.grid.bases),
             _ => fail!(BadLaunch, "{argument:?} is read as {kind:?}"),

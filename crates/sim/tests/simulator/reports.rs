@@ -122,7 +122,7 @@ fn launches_are_refused_as_the_driver_would() {
         assert_says(&report_for_plan("", change).unwrap(), Fault::BadLaunch, &[phrase])
     };
     for (map, phrase) in maps {
-        refused(phrase, &|plan| plan.launches[0].arguments[3] = Argument::TensorMap(map));
+        refused(phrase, &|plan| plan.launches[0].arguments[3] = Argument::TensorMap(Box::new(map)));
     }
     refused("input has 8 bytes", &|plan| plan.launches[0].arguments[0] = Argument::I32(0));
     refused("3 arguments for 4", &|plan| plan.launches[0].arguments.truncate(3));

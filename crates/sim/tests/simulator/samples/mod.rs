@@ -63,8 +63,9 @@ impl Sample {
         let mut arguments =
             [Address::Absolute(input), Address::Absolute(output), Address::Flags(0)].map(Argument::Pointer).to_vec();
         let base = if self.maps_output { output } else { input } as i64;
-        arguments
-            .extend(self.map.map(|map| Argument::TensorMap(TensorMap { address: map.address.offset(base), ..map })));
+        arguments.extend(
+            self.map.map(|map| Argument::TensorMap(TensorMap { address: map.address.offset(base), ..map }.into())),
+        );
         let launch = Launch { kernel: self.kernel(), blocks: self.blocks, arguments, starts_early: false };
         Plan { launches: vec![launch], scratch_bytes: 0, uses_flags: true }
     }
