@@ -7,4 +7,5 @@ mod items;
 pub mod ones;
 pub mod pipeline;
 pub mod queue;
+pub mod steps;
 pub mod transfer;

@@ -12,20 +12,24 @@ pub const BOOKKEEPING_BYTES: usize = 704;
 
 /// The registers that each computing thread can have, if the moving ones keep `mover_registers`.
 pub const fn worker_registers(groups: usize, mover_registers: usize) -> usize {
-    // A launch gives all threads the same multiple of 8, out of 2¹⁶ in all. One group has enough without trading.
-    let each = (1 << 16) / threads(groups) / 8 * 8;
-    if groups == 1 { 240 } else { (each * (groups + 1) - mover_registers) / groups / 8 * 8 }
+    // One group has enough without trading.
+    if groups == 1 { 240 } else { (launch_registers(groups) * (groups + 1) - mover_registers) / groups / 8 * 8 }
+}
+
+/// A launch gives all threads the same multiple of 8, out of 2¹⁶ in all.
+const fn launch_registers(groups: usize) -> usize {
+    (1 << 16) / threads(groups) / 8 * 8
 }
 
 pub const fn threads(groups: usize) -> usize {
     GROUP_THREADS * (groups + 1)
 }
 
-/// One of the computing warps.
+/// One of the warps of a [`Role`].
 #[derive(Clone, Copy)]
 pub struct Worker {
     pub group: I32,
-    /// Among all computing warps.
+    /// Among all of the role's warps.
     pub warp: I32,
 }
 
@@ -47,49 +51,55 @@ impl Worker {
     }
 }
 
-/// What a block does before its warps take their roles. Returns the warp's index.
-pub fn set_up(rings: &[Ring], tensors: &[MapParameters]) -> I32 {
+/// Warpgroups with one job.
+pub struct Role<'a> {
+    pub groups: usize,
+    /// What each of their threads has.
+    pub registers: usize,
+    pub run: &'a dyn Fn(Worker),
+}
+
+/// Sets up `rings`, then hands out the block's warpgroups to `roles`, in order.
+pub fn assign(rings: &[Ring], tensors: &[MapParameters], roles: &[Role]) {
     let warp = warp::index();
     when(warp.eq(0), || when(elected(), || Ring::initialize(rings)));
     when(warp.eq(1), || when(elected(), || tensors.iter().for_each(|tensor| tensor.map.prefetch())));
     grid::sync_block();
-    warp
+    let groups = roles[1..].iter().map(|role| role.groups).sum();
+    take_role(warp, 0, roles, (groups > 1).then(|| launch_registers(groups)));
 }
 
-/// Sets up `rings`, then gives each of the first four warps one of `movers`, and all others `compute`.
-pub fn specialize(
-    sizes: [usize; 2],
-    rings: &[Ring],
-    tensors: &[MapParameters],
-    movers: [&dyn Fn(); GROUP_WARPS],
-    compute: impl FnOnce(Worker),
-) {
-    let deal = |warp: I32| movers.iter().zip(0..).for_each(|(mover, index)| when(warp.eq(index), mover));
-    divide(sizes, rings, tensors, deal, compute);
+/// `roles` start at the warp `first`. Where registers are traded, each thread begins with `held`.
+fn take_role(warp: I32, first: usize, roles: &[Role], held: Option<usize>) {
+    let (&Role { groups, registers, run }, later) = roles.split_first().expect("a block has roles");
+    let (end, own) = (first + groups * GROUP_WARPS, || {
+        match held {
+            Some(held) if registers > held => hopper::grow_registers(registers),
+            Some(_) => hopper::shrink_registers(registers),
+            None => {}
+        }
+        let warp = warp - first;
+        run(Worker { group: if groups == 1 { 0.into() } else { warp / GROUP_WARPS }, warp });
+    });
+    if later.is_empty() { own() } else { branch(warp.lt(end), own, || take_role(warp, end, later, held)) }
 }
 
-/// Like [`specialize`], with one `mover` for the first four warps, which is told its warp.
+/// The usual two roles: one warpgroup that runs `mover`, and `groups` that have all other registers and `compute`.
 pub fn divide(
     [groups, mover_registers]: [usize; 2],
     rings: &[Ring],
     tensors: &[MapParameters],
-    mover: impl FnOnce(I32),
-    compute: impl FnOnce(Worker),
+    mover: impl Fn(Worker),
+    compute: impl Fn(Worker),
 ) {
-    let warp = set_up(rings, tensors);
-    let split = (groups > 1).then(|| (mover_registers, worker_registers(groups, mover_registers)));
-    branch(
-        warp.lt(GROUP_WARPS),
-        || {
-            split.inspect(|&(few, _)| hopper::shrink_registers(few));
-            mover(warp);
-        },
-        || {
-            split.inspect(|&(_, many)| hopper::grow_registers(many));
-            let warp = warp - GROUP_WARPS;
-            compute(Worker { group: if groups == 1 { 0.into() } else { warp / GROUP_WARPS }, warp });
-        },
-    );
+    let movers = Role { groups: 1, registers: mover_registers, run: &mover };
+    let workers = Role { groups, registers: worker_registers(groups, mover_registers), run: &compute };
+    assign(rings, tensors, &[movers, workers]);
+}
+
+/// Gives each warp of a warpgroup one of `jobs`.
+pub fn one_each(jobs: [&dyn Fn(); GROUP_WARPS]) -> impl Fn(Worker) {
+    move |worker| jobs.iter().zip(0..).for_each(|(job, index)| when(worker.warp.eq(index), job))
 }
 
 /// Each warpgroup's buffer for its own rows. An item's inputs are loaded into it and its results leave from it.

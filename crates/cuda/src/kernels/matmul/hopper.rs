@@ -18,7 +18,7 @@ use super::order::{OrderArguments, Piece};
 use super::output::{Direct, Finish, OutputArguments};
 use super::staging::{Staged, Staging};
 use super::{Corner, Layout};
-use crate::kernels::hopper::pipeline::{self, Worker};
+use crate::kernels::hopper::pipeline::{self, Worker, one_each};
 
 /// How results leave a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -131,7 +131,7 @@ impl Config {
             let mover_registers = if self.strips * self.columns > 256 { 40 } else { 56 };
             let stores = [0, 1, 2].map(|group| move || block.store(group));
             let movers: [&dyn Fn(); GROUP_WARPS] = [&|| block.load(), &stores[0], &stores[1], &stores[2]];
-            pipeline::specialize([groups, mover_registers], &rings, &[], movers, |worker| block.compute(worker));
+            pipeline::divide([groups, mover_registers], &rings, &[], one_each(movers), |worker| block.compute(worker));
         })
     }
 }

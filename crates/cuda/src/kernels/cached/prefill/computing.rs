@@ -1,7 +1,6 @@
 //! The warps that compute. Each warpgroup owns 64 rows, or half of the values' columns where those are too many.
 //!
-//! Steps are those of the [forward kernel](crate::kernels::hopper::forward). A tile may have no steps here, and a
-//! warpgroup no rows.
+//! They take the forward kernel's [`Steps`]. A tile may have none here, and a warpgroup no rows.
 
 use undivided_ptx::hopper::{self, GROUP_ROWS, Slot, await_products, multiply, multiply_add, start_products};
 use undivided_ptx::{Accumulator, Fragments, I32, Pred, Register, TileShape, branch, repeat, repeat_while, warp, when};
@@ -12,6 +11,7 @@ use crate::kernels::cached::rows::{Rows, Strip};
 use crate::kernels::cached::schedule::Piece;
 use crate::kernels::hopper::ones::Ones;
 use crate::kernels::hopper::pipeline::{Gates, Worker};
+use crate::kernels::hopper::steps::{Running, Steps};
 use crate::kernels::parts::softmax::{self, Softmax};
 
 /// The registers of a computing warp.
@@ -61,7 +61,7 @@ impl<'a> Computation<'a> {
                 let [has_rows, has_steps] = self.look_at(turn);
                 let compute = || {
                     self.open_rows();
-                    when(has_steps, || self.steps());
+                    when(has_steps, || self.attend());
                     self.close_rows(turn);
                 };
                 branch(has_rows, compute, || {
@@ -92,68 +92,15 @@ impl<'a> Computation<'a> {
         if self.tiles.slices == 1 { self.worker.group * GROUP_ROWS } else { 0.into() }
     }
 
-    /// Those of the piece, and of as many more as follow on from it. The last one is left to finish.
-    fn steps(&self) {
+    /// The steps of the piece, and of as many more as follow on from it. The last one's rows are left open.
+    fn attend(&self) {
         self.enter_piece().await_full();
-        self.multiply(false);
-        // Whether there are scores that are yet to be tracked: a piece's first, or those that a step left.
-        let untracked = Pred::unset();
-        repeat(|| {
-            self.settle();
-            untracked.set(false);
-            repeat_while(|| self.has_next_step() & !untracked, || untracked.set(self.step()));
-            // With one buffer, the next queries would keep the last values waiting.
-            when(!untracked & (self.block.config.query_stages > 1), || {
-                when(self.block.pieces.receive(self.turns.piece + 1), || {
-                    let [has_rows, has_steps] = self.look_at(self.turns.piece + 1);
-                    untracked.set(has_rows & has_steps);
-                });
-                when(untracked, || self.step_into_next_piece());
-            });
-            untracked
-        });
+        self.find_scores(false);
+        // With one buffer, the next queries would keep the last values waiting.
+        self.steps(self.block.config.query_stages > 1);
         await_copies(&[self.value_slot(self.turns.keys)]);
         self.start_values(self.turns.keys);
         self.await_values(self.turns.keys);
-    }
-
-    /// Returns whether it has left its scores untracked.
-    fn step(&self) -> Pred {
-        self.multiply(true);
-        let (softmax, untracked) = (&self.strip.softmax, Pred::variable(false));
-        let on_trust = || {
-            self.await_values(self.turns.keys - 1);
-            untracked.set(softmax.weigh_on_trust(&self.scores, &self.weights));
-        };
-        branch(softmax.trusts, on_trust, || {
-            let rescale = softmax.track(&self.scores, false);
-            softmax.weigh(&self.scores);
-            self.await_values(self.turns.keys - 1);
-            self.round_weights();
-            rescale.apply(&self.sums);
-        });
-        untracked
-    }
-
-    /// The last step of one piece and the first of the next, as one.
-    fn step_into_next_piece(&self) {
-        self.turns.piece.set(self.turns.piece + 1);
-        self.enter_piece().await_full();
-        self.rows(&self.piece(self.turns.piece)).assign(0, &self.strip);
-        self.multiply(true);
-        self.await_values(self.turns.keys - 1);
-        self.close_rows(self.turns.piece - 1);
-        self.open_rows();
-    }
-
-    /// Moves the references to untracked scores, and weighs those.
-    fn settle(&self) {
-        let softmax = &self.strip.softmax;
-        let has_sums = softmax.has_reference();
-        let rescale = softmax.track(&self.scores, true);
-        when(has_sums, || rescale.apply(&self.sums));
-        softmax.weigh(&self.scores);
-        self.round_weights();
     }
 
     /// A warpgroup with no rows in a tile only keeps its turns.
@@ -183,10 +130,6 @@ impl<'a> Computation<'a> {
         self.query_slot()
     }
 
-    fn has_next_step(&self) -> Pred {
-        (self.step + 1).lt(self.end)
-    }
-
     fn next_keys(&self) -> Slot {
         self.step.set(self.step + 1);
         self.turns.keys.set(self.turns.keys + 1);
@@ -208,7 +151,7 @@ impl<'a> Computation<'a> {
     }
 
     /// Finds the next step's scores, and perhaps starts on the values of the step before.
-    fn multiply(&self, with_values: bool) {
+    fn find_scores(&self, with_values: bool) {
         let (keys, before) = (self.next_keys(), self.turns.keys - 1);
         let values = (with_values && !self.tiles.latent).then(|| self.value_slot(before));
         await_copies(&values.into_iter().chain([keys]).collect::<Vec<_>>());
@@ -226,10 +169,6 @@ impl<'a> Computation<'a> {
         }
         when(!self.has_next_step(), || self.query_slot().release());
         self.rows(&piece).score(&self.strip, self.step * self.tiles.keys, &self.scores);
-    }
-
-    fn round_weights(&self) {
-        self.weights.round_from(&self.scores, |_, weight| weight);
     }
 
     fn start_values(&self, turn: I32) {
@@ -260,6 +199,45 @@ impl<'a> Computation<'a> {
             rows.finish(0, summaries, &self.sums.part(0, self.tiles.slice()));
         });
         self.block.pieces.release(turn);
+    }
+}
+
+impl Steps for Computation<'_> {
+    fn running(&self) -> Running<'_> {
+        Running { softmax: &self.strip.softmax, scores: &self.scores, weights: &self.weights, sums: &self.sums }
+    }
+
+    fn has_next_step(&self) -> Pred {
+        (self.step + 1).lt(self.end)
+    }
+
+    fn multiply(&self) {
+        self.find_scores(true);
+    }
+
+    fn await_earlier_values(&self) {
+        self.await_values(self.turns.keys - 1);
+    }
+
+    fn weigh(&self) {
+        self.strip.softmax.weigh(&self.scores);
+    }
+
+    fn run_on(&self, runs_on: Pred) {
+        let turn = self.turns.piece;
+        when(self.block.pieces.receive(turn + 1), || {
+            let [has_rows, has_steps] = self.look_at(turn + 1);
+            runs_on.set(has_rows & has_steps);
+        });
+        when(runs_on, || {
+            turn.set(turn + 1);
+            self.enter_piece().await_full();
+            self.rows(&self.piece(turn)).assign(0, &self.strip);
+            self.multiply();
+            self.await_earlier_values();
+            self.close_rows(turn - 1);
+            self.open_rows();
+        });
     }
 }
 

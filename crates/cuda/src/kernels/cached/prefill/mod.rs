@@ -79,7 +79,7 @@ impl Config {
                 [GROUPS, self.mover_registers],
                 &[block.pieces.ring, block.queries, block.keys, block.values],
                 &parameters.maps,
-                |warp| block.load(warp),
+                |mover| block.load(mover.warp),
                 |worker| Computation::new(&block, worker).run(),
             );
         })

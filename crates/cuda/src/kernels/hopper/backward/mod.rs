@@ -30,7 +30,7 @@ use self::computation::Computation;
 use self::query_sums::{Adders, Destination, Exchange};
 use self::relay::Relay;
 use super::items::Items;
-use super::pipeline::{self, BOOKKEEPING_BYTES, RowBuffers, Worker};
+use super::pipeline::{self, BOOKKEEPING_BYTES, Role, RowBuffers, Worker, one_each};
 use super::transfer::{self, MapArguments, Place, Transfer};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::geometry::{Sequence, Side};
@@ -235,24 +235,16 @@ impl<'a> Block<'a> {
         let tensors = [parameters.kept, parameters.streamed, parameters.gradients];
         let movers: [&dyn Fn(); GROUP_WARPS] =
             [&|| self.stream(), &|| self.describe(), &|| self.load_rows(), &|| self.store_gradients()];
-        let Some(Adders::Apart(adding_registers)) = config.adders else {
-            let sizes = [config.groups, config.mover_registers];
-            return pipeline::specialize(sizes, &rings, tensors.as_flattened(), movers, |worker| self.compute(worker));
-        };
-        let (warp, first_adder) = (pipeline::set_up(&rings, tensors.as_flattened()), (1 + config.groups) * GROUP_WARPS);
-        let mover = || {
-            hopper::shrink_registers(config.mover_registers);
-            movers.iter().zip(0..).for_each(|(mover, index)| when(warp.eq(index), mover));
-        };
-        let worker = || {
-            hopper::grow_registers(config.worker_registers());
-            self.compute(Worker { group: (warp - GROUP_WARPS) / GROUP_WARPS, warp: warp - GROUP_WARPS });
-        };
-        let adder = || {
-            hopper::shrink_registers(adding_registers);
-            self.add_up_queries(Worker { group: 0.into(), warp: warp - first_adder });
-        };
-        branch(warp.lt(GROUP_WARPS), mover, || branch(warp.lt(first_adder), worker, adder));
+        let (movers, compute, add) =
+            (one_each(movers), |worker| self.compute(worker), |adder| self.add_up_queries(adder));
+        let mut roles = vec![
+            Role { groups: 1, registers: config.mover_registers, run: &movers },
+            Role { groups: config.groups, registers: config.worker_registers(), run: &compute },
+        ];
+        if let Some(Adders::Apart(registers)) = config.adders {
+            roles.push(Role { groups: 1, registers, run: &add });
+        }
+        pipeline::assign(&rings, tensors.as_flattened(), &roles);
     }
 
     fn compute(&self, worker: Worker) {

@@ -1,16 +1,12 @@
-//! The warps that compute. Each warpgroup owns 64 queries.
-//!
-//! In a step a group multiplies for the scores of one block and the weighted values of the block before, and then
-//! takes the softmax while another group multiplies. With two query buffers, steps run on from one tile into the next.
+//! The warps that compute. Each warpgroup owns 64 queries, and takes [`Steps`] through their keys.
 
 use undivided_ptx::hopper::{self, Left, Slot, await_products, multiply, multiply_add, start_products};
-use undivided_ptx::{
-    Accumulator, Cell, F32, Float, Fragments, I32, Pred, Register, apart, branch, repeat, repeat_while, warp, when,
-};
+use undivided_ptx::{Accumulator, Cell, F32, Float, Fragments, I32, Pred, Register, branch, repeat_while, warp, when};
 
 use super::{Block, Config, Parameters};
 use crate::kernels::hopper::ones::Ones;
 use crate::kernels::hopper::pipeline::{Gates, Worker};
+use crate::kernels::hopper::steps::{Running, Steps};
 use crate::kernels::parts::geometry::{Patch, Side};
 use crate::kernels::parts::masking::{self, ClearColumns};
 use crate::kernels::parts::scoring::Scoring;
@@ -35,6 +31,7 @@ pub struct Computation<'a> {
     softmax: Softmax,
     /// The weighted values, and after them the tally's columns.
     sums: Accumulator,
+    gates: Gates,
 }
 
 impl<'a> Computation<'a> {
@@ -57,34 +54,23 @@ impl<'a> Computation<'a> {
                 _ => Softmax::new(scoring),
             },
             sums: Accumulator::new(block.config.sum_columns()),
+            gates: Gates::new(block.config.groups, worker),
         }
     }
 
     pub fn run(&self) {
         let (items, item_turn) = (&self.block.items, self.item_turn);
         hopper::await_previous_launch();
-        let gates = Gates::new(self.block.config.groups, self.worker);
-        // Whether there are scores that are yet to be tracked: an item's first, or those that a step left.
-        let untracked = Pred::unset();
         repeat_while(
             || items.receive(item_turn),
             || {
                 self.first_step();
-                repeat(|| {
-                    self.settle();
-                    untracked.set(false);
-                    repeat_while(|| self.remaining.gt(0) & !untracked, || untracked.set(self.step(gates)));
-                    when(!untracked & (self.block.config.query_stages > 1), || {
-                        untracked.set(items.receive(item_turn + 1));
-                        when(untracked, || self.step_into_next_item(gates));
-                    });
-                    untracked
-                });
+                self.steps(self.block.config.query_stages > 1);
                 self.last_step();
                 item_turn.set(item_turn + 1);
             },
         );
-        gates.close();
+        self.gates.close();
     }
 
     fn first_step(&self) {
@@ -92,46 +78,6 @@ impl<'a> Computation<'a> {
         self.take_queries();
         self.start_scores(self.next_keys());
         self.finish_scores(0);
-    }
-
-    /// Returns whether it has left its scores untracked.
-    fn step(&self, gates: Gates) -> Pred {
-        self.multiply(gates);
-        let (await_values, untracked) = (|| self.await_values(self.key_turn - 1), Pred::variable(false));
-        let on_trust = || {
-            await_values();
-            // Weights that the assembler began before the wait would need more registers.
-            apart(|| untracked.set(self.softmax.weigh_on_trust(&self.scores, &self.weights)));
-        };
-        branch(self.softmax.trusts, on_trust, || {
-            let rescale = self.softmax.track(&self.scores, false);
-            self.weigh();
-            await_values();
-            self.round_weights();
-            rescale.apply(&self.sums);
-        });
-        untracked
-    }
-
-    /// The last step of one item and the first of the next, as one.
-    fn step_into_next_item(&self, gates: Gates) {
-        self.item_turn.set(self.item_turn + 1);
-        self.take_queries();
-        self.multiply(gates);
-        self.await_values(self.key_turn - 1);
-        self.close_rows(self.item_turn - 1);
-        self.open_rows();
-    }
-
-    /// Finds the next block's scores, and starts on the values of the block before.
-    fn multiply(&self, gates: Gates) {
-        self.count_weights();
-        let keys = self.next_keys();
-        gates.in_turn(|| {
-            self.start_scores(keys);
-            self.start_values(self.key_turn - 1);
-        });
-        self.finish_scores(1);
     }
 
     fn last_step(&self) {
@@ -212,24 +158,6 @@ impl<'a> Computation<'a> {
         masking::hide(problem, features, &self.scores, [on_edge, partly_masked], patch);
     }
 
-    /// Moves the references to untracked scores, and weighs those.
-    fn settle(&self) {
-        let has_sums = self.softmax.has_reference();
-        let rescale = self.softmax.track(&self.scores, true);
-        when(has_sums, || rescale.apply(&self.sums));
-        self.weigh();
-        self.round_weights();
-    }
-
-    fn weigh(&self) {
-        let (problem, features) = (&self.block.parameters.problem, self.block.config.features);
-        weights::weigh(problem, features, &self.softmax, &self.scores, || self.patch(&self.item()));
-    }
-
-    fn round_weights(&self) {
-        self.weights.round_from(&self.scores, |_, weight| weight);
-    }
-
     fn count_weights(&self) {
         self.block.config.tally.inspect(|tally| tally.count(&self.sums, &self.weights));
     }
@@ -285,5 +213,46 @@ impl<'a> Computation<'a> {
         if config.summarizes {
             weights::write_rows(problem, [*lse, *statistics], &summaries, || self.patch(item));
         }
+    }
+}
+
+impl Steps for Computation<'_> {
+    fn running(&self) -> Running<'_> {
+        Running { softmax: &self.softmax, scores: &self.scores, weights: &self.weights, sums: &self.sums }
+    }
+
+    fn has_next_step(&self) -> Pred {
+        self.remaining.gt(0)
+    }
+
+    fn multiply(&self) {
+        self.count_weights();
+        let keys = self.next_keys();
+        self.gates.in_turn(|| {
+            self.start_scores(keys);
+            self.start_values(self.key_turn - 1);
+        });
+        self.finish_scores(1);
+    }
+
+    fn await_earlier_values(&self) {
+        self.await_values(self.key_turn - 1);
+    }
+
+    fn weigh(&self) {
+        let (problem, features) = (&self.block.parameters.problem, self.block.config.features);
+        weights::weigh(problem, features, &self.softmax, &self.scores, || self.patch(&self.item()));
+    }
+
+    fn run_on(&self, runs_on: Pred) {
+        runs_on.set(self.block.items.receive(self.item_turn + 1));
+        when(runs_on, || {
+            self.item_turn.set(self.item_turn + 1);
+            self.take_queries();
+            self.multiply();
+            self.await_earlier_values();
+            self.close_rows(self.item_turn - 1);
+            self.open_rows();
+        });
     }
 }

@@ -14,7 +14,7 @@ use super::handover::Handover;
 pub use super::handover::HandoverArguments;
 use super::items::Items;
 use super::ones::Ones;
-use super::pipeline::{self, BOOKKEEPING_BYTES, RowBuffers};
+use super::pipeline::{self, BOOKKEEPING_BYTES, RowBuffers, one_each};
 use super::transfer::{MapArguments, Transfer};
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::schedule::ScheduleArguments;
@@ -120,13 +120,15 @@ impl Config {
                     Ones::new(self.element, self.keys)
                         .fill(self.key_stages, |stage| block.v.tile(&block.values.slot(stage)));
                 }
-                pipeline::specialize(
+                let movers: [&dyn Fn(); GROUP_WARPS] =
+                    [&|| block.load_keys(), &|| block.load_values(), &|| block.load_queries(), &|| {
+                        block.store_outputs()
+                    }];
+                pipeline::divide(
                     [self.groups, self.mover_registers],
                     &[block.items.ring, inputs, block.keys, block.values, results, block.handover.saved],
                     &[parameters.k, parameters.q, parameters.v, parameters.out],
-                    [&|| block.load_keys(), &|| block.load_values(), &|| block.load_queries(), &|| {
-                        block.store_outputs()
-                    }],
+                    one_each(movers),
                     |worker| Computation::new(&block, worker).run(),
                 );
             },

@@ -1,0 +1,77 @@
+//! The steps of a forward pass, for a warp that computes.
+//!
+//! In a step a group multiplies for the scores of one block and the weighted values of the block before, and then
+//! takes the softmax while another group multiplies. Steps may run on from one tile into the next.
+
+use undivided_ptx::{Accumulator, Fragments, Pred, Register, apart, branch, repeat, repeat_while, when};
+
+use crate::kernels::parts::softmax::Softmax;
+
+/// The registers that steps work on.
+pub struct Running<'a> {
+    pub softmax: &'a Softmax,
+    pub scores: &'a Accumulator,
+    pub weights: &'a Fragments,
+    pub sums: &'a Accumulator,
+}
+
+/// A kernel says where its blocks come from, and gets the order of the work on them.
+pub trait Steps {
+    fn running(&self) -> Running<'_>;
+
+    fn has_next_step(&self) -> Pred;
+
+    /// Finds the next block's scores, and starts on the values of the block before.
+    fn multiply(&self);
+
+    /// Waits for the product that [`Self::multiply`] started.
+    fn await_earlier_values(&self);
+
+    /// Turns tracked scores into weights, in place.
+    fn weigh(&self);
+
+    /// If there is a tile to run on into, sets `runs_on`, and takes this tile's last step and that one's first as one.
+    fn run_on(&self, runs_on: Pred);
+
+    /// From a tile's first scores up to the weights of a last step, whose values are left to multiply.
+    fn steps(&self, may_run_on: bool) {
+        // Whether there are scores that are yet to be tracked: a tile's first, or those that a step left.
+        let untracked = Pred::unset();
+        repeat(|| {
+            self.settle();
+            untracked.set(false);
+            repeat_while(|| self.has_next_step() & !untracked, || untracked.set(self.step()));
+            when(!untracked & may_run_on, || self.run_on(untracked));
+            untracked
+        });
+    }
+
+    /// Returns whether it has left its scores untracked.
+    fn step(&self) -> Pred {
+        self.multiply();
+        let (Running { softmax, scores, weights, sums }, untracked) = (self.running(), Pred::variable(false));
+        let on_trust = || {
+            self.await_earlier_values();
+            // Weights that the assembler began before the wait would need more registers.
+            apart(|| untracked.set(softmax.weigh_on_trust(scores, weights)));
+        };
+        branch(softmax.trusts, on_trust, || {
+            let rescale = softmax.track(scores, false);
+            self.weigh();
+            self.await_earlier_values();
+            weights.round_from(scores, |_, weight| weight);
+            rescale.apply(sums);
+        });
+        untracked
+    }
+
+    /// Moves the references to untracked scores, and weighs those.
+    fn settle(&self) {
+        let Running { softmax, scores, weights, sums } = self.running();
+        let has_sums = softmax.has_reference();
+        let rescale = softmax.track(scores, true);
+        when(has_sums, || rescale.apply(sums));
+        self.weigh();
+        weights.round_from(scores, |_, weight| weight);
+    }
+}
