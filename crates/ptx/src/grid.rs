@@ -36,9 +36,14 @@ pub struct NamedBarrier {
 }
 
 impl NamedBarrier {
-    /// Arrives, and waits for the others.
+    /// Arrives, and waits for the others. All that wait must do so at this one instruction.
     pub fn sync(self) {
         emit!("bar.sync {}, {};", self.number, self.threads);
+    }
+
+    /// Like [`Self::sync`], for warps that wait at different places in the kernel.
+    pub fn sync_from_anywhere(self) {
+        emit!("barrier.sync {}, {};", self.number, self.threads);
     }
 
     /// Arrives, and goes on.

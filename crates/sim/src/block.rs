@@ -40,6 +40,8 @@ pub struct Block {
     pub released: Clock,
     /// How many products each warp has started.
     pub products: Vec<u32>,
+    /// For each warpgroup, the lines of the `wgmma` instructions that its foremost warp has executed.
+    pub group_lines: Vec<Vec<u32>>,
     /// Whether a warp has waited for the previous launch.
     pub waited: bool,
     /// Whether a warp that did not know of such a wait has let the next launch start.
@@ -62,6 +64,7 @@ impl Block {
             thread_copies: (0..members * member_warps).map(|_| ThreadCopies::default()).collect(),
             released: Clock::default(),
             products: vec![0; members * member_warps],
+            group_lines: vec![Vec::new(); members * member_warps / 4],
             waited: false,
             admits_early: false,
             copy_agents: 0,

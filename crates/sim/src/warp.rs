@@ -160,6 +160,8 @@ pub struct Warp {
     pub products: VecDeque<Product>,
     /// The last product of each committed group.
     pub product_groups: Vec<u32>,
+    /// How many `wgmma` instructions it has executed.
+    pub group_steps: usize,
     /// Registers for each thread, as `setmaxnreg` left them.
     pub register_budget: u32,
 }
@@ -182,6 +184,7 @@ impl Warp {
             initialized: Clock::default(),
             products: VecDeque::new(),
             product_groups: Vec::new(),
+            group_steps: 0,
             register_budget,
         }
     }

@@ -15,6 +15,8 @@ pub struct NamedBarrier {
     arrived: Vec<usize>,
     /// The threads that this round needs; `None` is all that still run.
     threads: Option<u32>,
+    /// Of the aligned instruction at which warps wait in this round.
+    aligned_line: Option<u32>,
     gathered: Clock,
     passed: Clock,
     /// For `bar.red`: the threads that said no and yes, in this round and in the last.
@@ -64,6 +66,7 @@ pub fn named(statement: &mut Statement) -> Result<Action> {
     }
     statement.allow(&["cta"]);
     let mode = statement.one_of(&["sync", "arrive", "red"])?;
+    let waits_aligned = (statement.name == "bar" || statement.has("aligned")) && mode != "arrive";
     statement.whole_warp();
     let mut reduction = None;
     if mode == "red" {
@@ -84,6 +87,10 @@ pub fn named(statement: &mut Statement) -> Result<Action> {
         };
         if step.warp.barrier_round.is_none() {
             barrier.arrive(step.warp.index, &step.warp.clock, threads)?;
+            if waits_aligned {
+                let line = *barrier.aligned_line.get_or_insert(step.line);
+                ensure!(line == step.line, Undefined, "other warps wait for this aligned barrier at line {line}");
+            }
             barrier.votes = [barrier.votes[0] + (step.active & !yes).count_ones(), barrier.votes[1] + yes.count_ones()];
             step.warp.barrier_round = Some(barrier.round);
         }

@@ -47,6 +47,25 @@ pub struct Product {
 }
 
 pub fn wgmma(statement: &mut Statement) -> Result<Action> {
+    let execute = of_one_warp(statement)?;
+    action(move |step| {
+        let (lines, own) = (&mut step.block.group_lines[step.warp.index / 4], step.warp.group_steps);
+        if own == lines.len() {
+            lines.push(step.line);
+        }
+        let line = lines[own];
+        ensure!(
+            line == step.line,
+            Undefined,
+            "another warp of the warpgroup executes the wgmma of line {line} instead"
+        );
+        let flow = execute(step)?;
+        step.warp.group_steps += usize::from(!matches!(flow, Flow::Blocked(_)));
+        Ok(flow)
+    })
+}
+
+fn of_one_warp(statement: &mut Statement) -> Result<Action> {
     statement.whole_warp();
     match statement.one_of(&["fence", "commit_group", "wait_group", "mma_async"])? {
         "fence" => action(|step| {

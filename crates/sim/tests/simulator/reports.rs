@@ -228,6 +228,19 @@ fn a_launch_that_starts_early_keeps_off_what_may_still_be_written() {
 }
 
 #[test]
+fn aligned_instructions_are_reached_at_one_line() {
+    let two_ways = |before: &str, instruction: &str| {
+        sample(&format!("{before} setp.lt.u32 %p, %warp, 4;\n@%p {instruction}\n@!%p {instruction}"))
+    };
+    let parted = ("%warp, 4", "%warp, 2");
+    assert_caught(&two_ways(START_PRODUCT, AWAIT_PRODUCT), parted, Fault::Undefined, &["warp of the warpgroup"]);
+    assert_caught(&two_ways("", "bar.sync 1, 128;"), parted, Fault::Undefined, &["aligned barrier at line"]);
+    let unaligned = two_ways("", "barrier.sync 1, 128;");
+    let unaligned = Sample { body: unaligned.body.replace(parted.0, parted.1), ..unaligned };
+    assert_caught(&unaligned, ("barrier.sync", "barrier.sync.aligned"), Fault::Undefined, &["aligned barrier"]);
+}
+
+#[test]
 fn undefined_uses_are_reported() {
     let shuffle = sample("@%first bra JOIN;\nJOIN: shfl.sync.bfly.b32 %x, %thread, 1, 31, -1;\nAFTER: bar.sync 0;");
     assert_caught(&shuffle, ("bra JOIN", "bra AFTER"), Fault::Undefined, &["only lanes 0xfffffffe"]);

@@ -3,9 +3,9 @@
 //! In a step a group multiplies for the scores of one block and the weighted values of the block before, and then
 //! takes the softmax while another group multiplies. Steps may run on from one tile into the next.
 
-use undivided_ptx::{Accumulator, Fragments, Pred, Register, apart, branch, repeat, repeat_while, when};
+use undivided_ptx::{Accumulator, Fragments, Pred, Register, branch, repeat, repeat_while, when};
 
-use crate::kernels::parts::softmax::Softmax;
+use crate::kernels::parts::softmax::{Rescale, Softmax};
 
 /// The registers that steps work on.
 pub struct Running<'a> {
@@ -50,15 +50,15 @@ pub trait Steps {
     fn step(&self) -> Pred {
         self.multiply();
         let (Running { softmax, scores, weights, sums }, untracked) = (self.running(), Pred::variable(false));
-        let on_trust = || {
-            self.await_earlier_values();
-            // Weights that the assembler began before the wait would need more registers.
-            apart(|| untracked.set(softmax.weigh_on_trust(scores, weights)));
-        };
-        branch(softmax.trusts, on_trust, || {
-            let rescale = softmax.track(scores, false);
+        let (trusts, rescale) = (softmax.trusts.now(), Rescale::unset());
+        when(!trusts, || {
+            rescale.set(softmax.track(scores, false));
             self.weigh();
-            self.await_earlier_values();
+        });
+        // Each warp decides alone whether it trusts, but all of a group must wait at one instruction.
+        self.await_earlier_values();
+        let on_trust = || untracked.set(softmax.weigh_on_trust(scores, weights));
+        branch(trusts, on_trust, || {
             weights.round_from(scores, |_, weight| weight);
             rescale.apply(sums);
         });

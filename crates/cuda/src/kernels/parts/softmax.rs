@@ -247,6 +247,15 @@ fn fold_in_two_chains(values: impl Iterator<Item = F32>, combine: fn(F32, F32) -
 }
 
 impl Rescale {
+    pub fn unset() -> Self {
+        Self { needed: Pred::unset(), factors: from_fn(|_| F32::unset()) }
+    }
+
+    pub fn set(&self, other: Self) {
+        self.needed.set(other.needed);
+        self.factors.iter().zip(other.factors).for_each(|(own, factor)| own.set(factor));
+    }
+
     pub fn apply(&self, sums: &Accumulator) {
         when(self.needed, || sums.update(|cell, sum| sum * self.factors[cell.half]));
     }

@@ -50,6 +50,6 @@ impl Relay {
 
     /// Both groups wait for each other.
     pub fn meet(&self) {
-        NamedBarrier { number: 1.into(), threads: 2 * GROUP_THREADS }.sync();
+        NamedBarrier { number: 1.into(), threads: 2 * GROUP_THREADS }.sync_from_anywhere();
     }
 }
