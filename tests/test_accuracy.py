@@ -59,6 +59,14 @@ def test_each_option_in_float32(name):
     check(*normal("cpu", torch.float32, **SIZES), **{name: everything("cpu")[name]})
 
 
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("queries", "keys", "scale"), [(1, 3, 1.0), (2, 2, 0.5)])
+def test_gradients_of_short_rows_where_one_key_has_nearly_all_the_weight(kind, queries, keys, scale):
+    for seed in range(200):
+        torch.manual_seed(seed)
+        check(*normal("cpu", kind, queries=queries, keys=keys), scale=scale)
+
+
 def test_float32(device):
     check(*normal(device, torch.float32, **SIZES), causal=True)
 

@@ -7,7 +7,6 @@ use undivided_core::attention::{BackwardViews, Saved, Sizes};
 
 use super::scores::{ScoreTiles, Scoring};
 use super::task::Panel;
-use crate::memory::Memory;
 use crate::simd::math::Exp;
 use crate::simd::product::Old;
 use crate::simd::{Simd, Vector, vectorized};
@@ -25,6 +24,10 @@ pub struct PanelInputs<S: Simd> {
     pub share: Tile<S>,
     /// The weighted mean of the weights' gradients, `grad · out`, less the LSE's gradient.
     pub mean: Tile<S>,
+    /// What a row's score gradients sum to: the LSE's gradient, less the sink's.
+    total: Tile<S>,
+    /// The keys that hold all the panel's weight. Unknown with a given LSE, which may cover keys of other calls.
+    whole_rows: Option<Range<usize>>,
 }
 
 impl<S: Simd> PanelInputs<S> {
@@ -37,11 +40,13 @@ impl<S: Simd> PanelInputs<S> {
             maximum: Tile::new(simd, 1, PANEL)?,
             share: Tile::new(simd, 1, PANEL)?,
             mean: Tile::new(simd, 1, PANEL)?,
+            total: Tile::new(simd, 1, PANEL)?,
+            whole_rows: None,
         })
     }
 
     pub fn bytes(sizes: &Sizes) -> usize {
-        2 * (tile_bytes(PANEL, sizes.dim) + tile_bytes(PANEL, sizes.value_dim)) + tile_bytes(3, PANEL)
+        2 * (tile_bytes(PANEL, sizes.dim) + tile_bytes(PANEL, sizes.value_dim)) + tile_bytes(4, PANEL)
     }
 
     pub fn load(&mut self, scoring: &Scoring, views: &BackwardViews, panel: &Panel, spare: &mut ScoreGradient<S>) {
@@ -57,16 +62,20 @@ impl<S: Simd> PanelInputs<S> {
         for tile in [&mut self.q, &mut self.grad, &mut self.q_transposed, &mut self.grad_transposed] {
             tile.ready_to_sum_down();
         }
-        self.load_rows(scoring.memory, views, panel, &mut spare.gradient);
+        self.load_rows(scoring, views, panel, &mut spare.gradient);
+        self.whole_rows = matches!(views.saved, Saved::Statistics(_))
+            .then(|| panel.sequence.keys_in_reach(&panel.queries, scoring.problem.window));
     }
 
-    fn load_rows(&mut self, memory: Memory, views: &BackwardViews, panel: &Panel, staged: &mut Tile<S>) {
-        let queries = panel.queries.len();
+    fn load_rows(&mut self, scoring: &Scoring, views: &BackwardViews, panel: &Panel, staged: &mut Tile<S>) {
+        let (memory, queries) = (scoring.memory, panel.queries.len());
         let rows_of = |view| memory.queries(view, panel.sequence.batch, panel.head, panel.tokens());
+        self.total.reset(1, queries, 0.0);
         if let Some(grad_lse) = &views.grad_lse {
-            rows_of(grad_lse).load(staged);
-            self.mean.floats_mut().iter_mut().zip(staged.floats()).for_each(|(mean, grad_lse)| *mean -= grad_lse);
+            rows_of(grad_lse).load(&mut self.total);
+            self.mean.floats_mut().iter_mut().zip(self.total.floats()).for_each(|(mean, grad_lse)| *mean -= grad_lse);
         }
+        let sink = scoring.problem.sinks.as_ref().map(|sinks| memory.get(sinks, &[panel.head]));
         // An LSE is a maximum without a second row of log-sums.
         let (Saved::Statistics(saved) | Saved::Lse(saved)) = &views.saved;
         rows_of(saved).load(staged);
@@ -76,9 +85,13 @@ impl<S: Simd> PanelInputs<S> {
         for (query, &maximum) in maxima[..queries].iter().enumerate() {
             let log_sum = log_sums.get(query).copied().unwrap_or(0.0);
             if maximum + log_sum == f32::NEG_INFINITY {
-                self.mean.floats_mut()[query] = 0.0;
-            } else {
-                (self.maximum.floats_mut()[query], self.share.floats_mut()[query]) = (maximum, (-log_sum).exp());
+                (self.mean.floats_mut()[query], self.total.floats_mut()[query]) = (0.0, 0.0);
+                continue;
+            }
+            let share = (-log_sum).exp();
+            (self.maximum.floats_mut()[query], self.share.floats_mut()[query]) = (maximum, share);
+            if let Some(sink) = sink {
+                self.total.floats_mut()[query] += (sink - maximum).exp() * share * self.mean.floats()[query];
             }
         }
     }
@@ -136,6 +149,9 @@ impl<S: Simd> ScoreGradient<S> {
             gradient.scale_by(dropout_factors);
         }
         through_softmax(&mut tiles.scores, gradient, inputs, scoring.unit);
+        if inputs.whole_rows.as_ref().is_some_and(|whole| keys.start <= whole.start && whole.end <= keys.end) {
+            correct_mean(&tiles.scores, gradient, &inputs.total);
+        }
         if scoring.dropout.is_some() {
             tiles.scores.scale_by(dropout_factors);
         }
@@ -153,6 +169,23 @@ fn through_softmax<S: Simd>(scores: &mut Tile<S>, gradient: &mut Tile<S>, inputs
             for (scores, gradients) in scores.rows_mut().zip(gradient.rows_mut()) {
                 let weight = exp.of(scores[column] - maximum) * share;
                 (scores[column], gradients[column]) = (weight, weight * (gradients[column] - mean));
+            }
+        }
+    });
+}
+
+/// Takes the mean's rounding out of whole rows, where it shows as the amount by which they miss their `total`.
+///
+/// If one key has nearly all the weight, its gradient and the mean nearly cancel, and that rounding is most of the rest.
+fn correct_mean<S: Simd>(weights: &Tile<S>, gradient: &mut Tile<S>, total: &Tile<S>) {
+    vectorized!(weights.simd, {
+        for (column, &total) in total.vectors().iter().enumerate() {
+            let mut missing = total;
+            for gradients in gradient.rows() {
+                missing = missing - gradients[column];
+            }
+            for (weights, gradients) in weights.rows().zip(gradient.rows_mut()) {
+                gradients[column] = weights[column].mul_add(missing, gradients[column]);
             }
         }
     });
