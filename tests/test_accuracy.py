@@ -160,6 +160,17 @@ def test_packed_backward_from_a_given_output_is_autograds(device):
     torch.testing.assert_close(tuple(found), torch.autograd.grad(out, (q, k, v), grad), atol=1e-2, rtol=2e-2)
 
 
+@pytest.mark.parametrize(("gap", "value"), [(9.0, 2.0), (16.0, 1e6)], ids=["small_weight", "large_value"])
+def test_a_part_of_a_ring_keeps_the_pull_of_a_faint_key_in_another_part(gap, value):
+    q, k, v = (torch.zeros(1, length, 1, 64) for length in (1, 2, 2))
+    q[..., 0], k[0, 0, 0, 0], v[0, 0, 0, 0], v[0, 1, 0, 0] = 1, gap, 1, -value
+    v[..., 1:] = 4
+    out, lse = undivided.attention(q, k, v, scale=1.0, return_lse=True)
+    _, dk, _ = undivided.attention_backward(torch.ones_like(out), q, k[:, :1], v[:, :1], out, lse, scale=1.0)
+    faint = torch.sigmoid(torch.tensor(-gap, dtype=torch.float64)).item()
+    assert dk[0, 0, 0, 0].item() == pytest.approx(faint * (1 - faint) * (1 + value), rel=0.1)
+
+
 def test_gradients_of_a_ring_add_up(device, dtype):
     q, k, v = learning(*normal(device, dtype))
     out, lse = undivided.attention(q, k, v, causal=True, return_lse=True)

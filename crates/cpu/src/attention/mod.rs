@@ -8,6 +8,7 @@ mod bias_gradient;
 mod cached;
 mod dropout;
 mod forward;
+mod known_sums;
 mod mask;
 mod merge;
 mod ranges;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use undivided_core::Result;
 use undivided_core::attention::{BackwardViews, Saved, Sizes};
 
+use super::known_sums::KnownSums;
 use super::scores::{ScoreTiles, Scoring};
 use super::task::Panel;
 use crate::simd::math::Exp;
@@ -24,10 +25,8 @@ pub struct PanelInputs<S: Simd> {
     pub share: Tile<S>,
     /// The weighted mean of the weights' gradients, `grad · out`, less the LSE's gradient.
     pub mean: Tile<S>,
-    /// What a row's score gradients sum to: the LSE's gradient, less the sink's.
-    total: Tile<S>,
-    /// The keys that hold all the panel's weight. Unknown with a given LSE, which may cover keys of other calls.
-    whole_rows: Option<Range<usize>>,
+    known_sums: KnownSums<S>,
+    keys_in_reach: Range<usize>,
 }
 
 impl<S: Simd> PanelInputs<S> {
@@ -40,13 +39,15 @@ impl<S: Simd> PanelInputs<S> {
             maximum: Tile::new(simd, 1, PANEL)?,
             share: Tile::new(simd, 1, PANEL)?,
             mean: Tile::new(simd, 1, PANEL)?,
-            total: Tile::new(simd, 1, PANEL)?,
-            whole_rows: None,
+            known_sums: KnownSums::new(simd)?,
+            keys_in_reach: 0..0,
         })
     }
 
     pub fn bytes(sizes: &Sizes) -> usize {
-        2 * (tile_bytes(PANEL, sizes.dim) + tile_bytes(PANEL, sizes.value_dim)) + tile_bytes(4, PANEL)
+        2 * (tile_bytes(PANEL, sizes.dim) + tile_bytes(PANEL, sizes.value_dim))
+            + tile_bytes(3, PANEL)
+            + KnownSums::<S>::bytes()
     }
 
     pub fn load(&mut self, scoring: &Scoring, views: &BackwardViews, panel: &Panel, spare: &mut ScoreGradient<S>) {
@@ -59,21 +60,22 @@ impl<S: Simd> PanelInputs<S> {
         self.q_transposed.transpose_from(&self.q);
         self.mean.reset(1, panel.queries.len(), 0.0);
         add_column_products(&mut self.mean, &self.grad_transposed, &spare.out_transposed);
+        self.known_sums.reset(panel.queries.len(), [&self.grad_transposed, &spare.out_transposed], views.out.dtype);
         for tile in [&mut self.q, &mut self.grad, &mut self.q_transposed, &mut self.grad_transposed] {
             tile.ready_to_sum_down();
         }
         self.load_rows(scoring, views, panel, &mut spare.gradient);
-        self.whole_rows = matches!(views.saved, Saved::Statistics(_))
-            .then(|| panel.sequence.keys_in_reach(&panel.queries, scoring.problem.window));
+        self.keys_in_reach = panel.sequence.keys_in_reach(&panel.queries, scoring.problem.window);
     }
 
     fn load_rows(&mut self, scoring: &Scoring, views: &BackwardViews, panel: &Panel, staged: &mut Tile<S>) {
         let (memory, queries) = (scoring.memory, panel.queries.len());
         let rows_of = |view| memory.queries(view, panel.sequence.batch, panel.head, panel.tokens());
-        self.total.reset(1, queries, 0.0);
-        if let Some(grad_lse) = &views.grad_lse {
-            rows_of(grad_lse).load(&mut self.total);
-            self.mean.floats_mut().iter_mut().zip(self.total.floats()).for_each(|(mean, grad_lse)| *mean -= grad_lse);
+        let mut grad_lse = [0.0; PANEL];
+        if let Some(view) = &views.grad_lse {
+            rows_of(view).load(staged);
+            grad_lse[..queries].copy_from_slice(&staged.floats()[..queries]);
+            self.mean.floats_mut().iter_mut().zip(grad_lse).for_each(|(mean, grad_lse)| *mean -= grad_lse);
         }
         let sink = scoring.problem.sinks.as_ref().map(|sinks| memory.get(sinks, &[panel.head]));
         // An LSE is a maximum without a second row of log-sums.
@@ -85,14 +87,14 @@ impl<S: Simd> PanelInputs<S> {
         for (query, &maximum) in maxima[..queries].iter().enumerate() {
             let log_sum = log_sums.get(query).copied().unwrap_or(0.0);
             if maximum + log_sum == f32::NEG_INFINITY {
-                (self.mean.floats_mut()[query], self.total.floats_mut()[query]) = (0.0, 0.0);
+                self.mean.floats_mut()[query] = 0.0;
                 continue;
             }
             let share = (-log_sum).exp();
             (self.maximum.floats_mut()[query], self.share.floats_mut()[query]) = (maximum, share);
-            if let Some(sink) = sink {
-                self.total.floats_mut()[query] += (sink - maximum).exp() * share * self.mean.floats()[query];
-            }
+            let sink_weight = sink.map_or(0.0, |sink| (sink - maximum).exp() * share);
+            let lse = maximum * scoring.unit as f32 + log_sum;
+            self.known_sums.set(query, lse, grad_lse[query], self.mean.floats()[query], sink_weight);
         }
     }
 }
@@ -149,8 +151,8 @@ impl<S: Simd> ScoreGradient<S> {
             gradient.scale_by(dropout_factors);
         }
         through_softmax(&mut tiles.scores, gradient, inputs, scoring.unit);
-        if inputs.whole_rows.as_ref().is_some_and(|whole| keys.start <= whole.start && whole.end <= keys.end) {
-            correct_mean(&tiles.scores, gradient, &inputs.total);
+        if keys.start <= inputs.keys_in_reach.start && inputs.keys_in_reach.end <= keys.end {
+            inputs.known_sums.correct(&tiles.scores, gradient);
         }
         if scoring.dropout.is_some() {
             tiles.scores.scale_by(dropout_factors);
@@ -169,23 +171,6 @@ fn through_softmax<S: Simd>(scores: &mut Tile<S>, gradient: &mut Tile<S>, inputs
             for (scores, gradients) in scores.rows_mut().zip(gradient.rows_mut()) {
                 let weight = exp.of(scores[column] - maximum) * share;
                 (scores[column], gradients[column]) = (weight, weight * (gradients[column] - mean));
-            }
-        }
-    });
-}
-
-/// Takes the mean's rounding out of whole rows, where it shows as the amount by which they miss their `total`.
-///
-/// If one key has nearly all the weight, its gradient and the mean nearly cancel, and that rounding is most of the rest.
-fn correct_mean<S: Simd>(weights: &Tile<S>, gradient: &mut Tile<S>, total: &Tile<S>) {
-    vectorized!(weights.simd, {
-        for (column, &total) in total.vectors().iter().enumerate() {
-            let mut missing = total;
-            for gradients in gradient.rows() {
-                missing = missing - gradients[column];
-            }
-            for (weights, gradients) in weights.rows().zip(gradient.rows_mut()) {
-                gradients[column] = weights[column].mul_add(missing, gradients[column]);
             }
         }
     });
