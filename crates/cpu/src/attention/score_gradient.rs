@@ -26,7 +26,8 @@ pub struct PanelInputs<S: Simd> {
     /// The weighted mean of the weights' gradients, `grad · out`, less the LSE's gradient.
     pub mean: Tile<S>,
     known_sums: KnownSums<S>,
-    keys_in_reach: Range<usize>,
+    /// The panel's keys, if they are few enough for one block. Only then are the known sums set.
+    short_reach: Option<Range<usize>>,
 }
 
 impl<S: Simd> PanelInputs<S> {
@@ -40,7 +41,7 @@ impl<S: Simd> PanelInputs<S> {
             share: Tile::new(simd, 1, PANEL)?,
             mean: Tile::new(simd, 1, PANEL)?,
             known_sums: KnownSums::new(simd)?,
-            keys_in_reach: 0..0,
+            short_reach: None,
         })
     }
 
@@ -60,12 +61,15 @@ impl<S: Simd> PanelInputs<S> {
         self.q_transposed.transpose_from(&self.q);
         self.mean.reset(1, panel.queries.len(), 0.0);
         add_column_products(&mut self.mean, &self.grad_transposed, &spare.out_transposed);
-        self.known_sums.reset(panel.queries.len(), [&self.grad_transposed, &spare.out_transposed], views.out.dtype);
+        let reach = panel.sequence.keys_in_reach(&panel.queries, scoring.problem.window);
+        self.short_reach = (reach.len() <= KEY_BLOCK).then_some(reach);
+        if self.short_reach.is_some() {
+            self.known_sums.reset(panel.queries.len(), [&self.grad_transposed, &spare.out_transposed], views.out.dtype);
+        }
         for tile in [&mut self.q, &mut self.grad, &mut self.q_transposed, &mut self.grad_transposed] {
             tile.ready_to_sum_down();
         }
         self.load_rows(scoring, views, panel, &mut spare.gradient);
-        self.keys_in_reach = panel.sequence.keys_in_reach(&panel.queries, scoring.problem.window);
     }
 
     fn load_rows(&mut self, scoring: &Scoring, views: &BackwardViews, panel: &Panel, staged: &mut Tile<S>) {
@@ -92,9 +96,11 @@ impl<S: Simd> PanelInputs<S> {
             }
             let share = (-log_sum).exp();
             (self.maximum.floats_mut()[query], self.share.floats_mut()[query]) = (maximum, share);
-            let sink_weight = sink.map_or(0.0, |sink| (sink - maximum).exp() * share);
-            let lse = maximum * scoring.unit as f32 + log_sum;
-            self.known_sums.set(query, lse, grad_lse[query], self.mean.floats()[query], sink_weight);
+            if self.short_reach.is_some() {
+                let sink_weight = sink.map_or(0.0, |sink| (sink - maximum).exp() * share);
+                let lse = maximum * scoring.unit as f32 + log_sum;
+                self.known_sums.set(query, lse, grad_lse[query], self.mean.floats()[query], sink_weight);
+            }
         }
     }
 }
@@ -151,7 +157,7 @@ impl<S: Simd> ScoreGradient<S> {
             gradient.scale_by(dropout_factors);
         }
         through_softmax(&mut tiles.scores, gradient, inputs, scoring.unit);
-        if keys.start <= inputs.keys_in_reach.start && inputs.keys_in_reach.end <= keys.end {
+        if inputs.short_reach.as_ref().is_some_and(|reach| keys.start <= reach.start && reach.end <= keys.end) {
             inputs.known_sums.correct(&tiles.scores, gradient);
         }
         if scoring.dropout.is_some() {
