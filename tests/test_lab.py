@@ -164,6 +164,20 @@ def test_stale_memory_and_replayed_answers_fail(device):
     assert all(failure(records[name]).startswith("on fresh inputs") for name in ("stale", "once", "by_address"))
 
 
+@pytest.mark.gpu
+def test_no_call_meets_its_inputs_first_in_the_graph():
+    plain, captured = set(), set()
+
+    def same(x):
+        capturing = torch.cuda.is_current_stream_capturing()
+        (captured if capturing else plain).add(x.data_ptr())
+        # Plain calls that cost nothing get the longest graph.
+        return x.clone() if capturing else x
+
+    record = race({"same": same}, "cuda", ref=lambda inputs: inputs[0], cmp=lab.allclose, warmup=20)["same"]
+    assert record["ok"] and captured and captured <= plain
+
+
 def test_fresh_inputs_need_no_seed_and_no_torch():
     first = []
 

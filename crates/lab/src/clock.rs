@@ -184,6 +184,11 @@ impl<'a> Clock<'a> {
             timing.reason = Some("it works on another stream".into());
             return Ok(timing);
         }
+        // Only a graph's last call is checked. On a set that is new to it, it could do work that the others leave out.
+        if calls > in_batch {
+            self.batch(runner, calls)?;
+            timing.warm_up_calls += calls;
+        }
         match runner.capture(calls) {
             // The first launch uploads the graph.
             Ok(()) => timing.method = runner.replay().map(|()| Method::Graph)?,
