@@ -5,7 +5,7 @@
 
 use undivided_core::{DType, Result, bf16, f16};
 
-use crate::simd::{Simd, Vector, floats, floats_mut, vectorized};
+use crate::simd::{Simd, Vector, floats, floats_mut, math, vectorized};
 use crate::tile::{Tile, tile_bytes};
 use crate::tuning::PANEL;
 
@@ -54,11 +54,10 @@ impl<S: Simd> KnownSums<S> {
         let terms = &mut self.terms;
         terms.reset(1, queries, 0.0);
         vectorized!(grad.simd, {
-            let zero = grad.simd.splat(0.0);
+            let simd = grad.simd;
             for (grad, out) in grad.rows().zip(out.rows()) {
                 for ((sum, &grad), &out) in terms.vectors_mut().iter_mut().zip(grad).zip(out) {
-                    let term = grad * out;
-                    *sum = *sum + term.max(zero - term);
+                    *sum = *sum + math::abs(simd, grad * out);
                 }
             }
         });
