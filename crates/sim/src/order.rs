@@ -63,6 +63,12 @@ impl Clock {
         self.0[agent.0] = self.0[agent.0].max(time);
     }
 
+    pub fn lower(&mut self, agent: Agent, time: u32) {
+        if let Some(own) = self.0.get_mut(agent.0) {
+            *own = time.min(*own);
+        }
+    }
+
     pub fn join(&mut self, other: &Self) {
         self.0.resize(self.0.len().max(other.0.len()), 0);
         self.0.iter_mut().zip(&other.0).for_each(|(own, &other)| *own = other.max(*own));

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use crate::POISON;
 use crate::instructions::product::Product;
-use crate::order::Clock;
+use crate::order::{Access, Agent, Clock};
 use crate::program::Program;
 use crate::report::{Result, ensure};
 use crate::statement::{Register, Source};
@@ -145,6 +145,8 @@ pub struct Warp {
     /// In the text's order. The first that is not parked runs, so lanes meet again where their branches join.
     pub paths: Vec<Path>,
     pub clock: Clock,
+    /// The lanes that have touched shared memory since the warp last synchronized, and its own time before the first.
+    pub unsynced: Option<(u32, u32)>,
     pub executed: u64,
     /// Its latest wait, and the line.
     pub wait: Option<(Wait, u32)>,
@@ -176,6 +178,7 @@ impl Warp {
             registers: Registers { program, values, usage, product_lines: Vec::new(), awaited: 0, fences: 0 },
             paths: vec![Path { position: 0, lanes, parked: false }],
             clock: Clock::default(),
+            unsynced: None,
             executed: 0,
             wait: None,
             asleep_at: None,
@@ -187,6 +190,19 @@ impl Warp {
             group_steps: 0,
             register_budget,
         }
+    }
+
+    pub fn note_shared_access(&mut self, lanes: u32, access: &Access) {
+        self.unsynced.get_or_insert((0, access.time - 1)).0 |= lanes;
+    }
+
+    /// What a release by `lanes` passes on. It covers the other lanes' accesses only up to their last `bar.warp.sync`.
+    pub fn released_by(&self, lanes: u32) -> Clock {
+        let mut clock = self.clock.clone();
+        if let Some((_, time)) = self.unsynced.filter(|(touching, _)| touching & !lanes != 0) {
+            clock.lower(Agent::warp(self.index), time);
+        }
+        clock
     }
 
     pub fn living_lanes(&self) -> u32 {

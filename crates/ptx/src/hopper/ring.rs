@@ -95,7 +95,8 @@ impl Slot {
         });
     }
 
-    /// Like [`Self::fill`], but the warp has yet to arrive.
+    /// Like [`Self::fill`], but the warp has yet to arrive. It must do so with an ordinary arrival: that of
+    /// [`Self::publish_copies`] can overtake the `expect_tx`, and end the phase before the bytes are counted.
     pub fn add(self, bytes: usize, copy: impl FnOnce(Barrier)) {
         when(elected(), || {
             emit!("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 {}, {bytes};", self.full.0);
@@ -106,6 +107,11 @@ impl Slot {
     /// This warp's part is full. After stores by several lanes, sync the warp first.
     pub fn publish(self) {
         self.full.arrive();
+    }
+
+    /// Like [`Self::publish`], in a ring that counts each lane as [`Self::publish_copies`] does.
+    pub fn publish_for_all_lanes(self) {
+        emit!("@{} mbarrier.arrive.shared::cta.b64 _, {}, {};", elected(), self.full.0, warp::LANES);
     }
 
     /// This thread's part is full once the [copies](crate::ampere::start_copy) that it has started have landed. The

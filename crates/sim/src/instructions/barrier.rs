@@ -62,7 +62,10 @@ impl NamedBarrier {
 pub fn named(statement: &mut Statement) -> Result<Action> {
     if statement.has("warp") {
         statement.member_lanes()?;
-        return action(|_| Ok(Flow::Next));
+        return action(|step| {
+            step.warp.unsynced.take_if(|(touching, _)| *touching & !step.active == 0);
+            Ok(Flow::Next)
+        });
     }
     statement.allow(&["cta"]);
     let mode = statement.one_of(&["sync", "arrive", "red"])?;
@@ -104,6 +107,7 @@ pub fn named(statement: &mut Statement) -> Result<Action> {
         step.warp.barrier_round = None;
         if mode != "arrive" {
             step.warp.clock.join(&barrier.passed);
+            step.warp.unsynced = None;
         }
         let [no, yes] = barrier.last_votes;
         match reduction {
@@ -128,9 +132,25 @@ pub struct Mbarrier {
     missing_bytes: i64,
     pub gathered: Clock,
     passed: Clock,
+    /// Each bare `expect_tx` of this phase. It is relaxed, so only an arrival that releases it keeps the phase open.
+    announcements: Vec<Access>,
 }
 
 impl Mbarrier {
+    fn new(agent: Agent, arrivals: i64) -> Self {
+        let (gathered, passed, announcements) = (Clock::default(), Clock::default(), Vec::new());
+        Self {
+            agent,
+            phase: 0,
+            arrivals,
+            missing_arrivals: arrivals,
+            missing_bytes: 0,
+            gathered,
+            passed,
+            announcements,
+        }
+    }
+
     /// Counts arrivals and bytes that have come; bytes that are announced count negatively. Whether this ended a phase.
     pub fn count(&mut self, arrivals: i64, bytes: i64) -> Result<bool> {
         self.missing_arrivals -= arrivals;
@@ -149,6 +169,14 @@ impl Mbarrier {
         );
         let ends = self.missing_arrivals == 0 && self.missing_bytes == 0;
         if ends {
+            if let Some(loose) = self.announcements.drain(..).find(|access| !self.gathered.follows(access)) {
+                fail!(
+                    Race,
+                    "an mbarrier's phase may end before the expect_tx of warp {} at line {}: no arrival is ordered after it",
+                    loose.warp,
+                    loose.line
+                );
+            }
             (self.phase, self.missing_arrivals) = (self.phase + 1, self.arrivals);
             self.gathered.raise(self.agent, self.phase);
             self.passed.clone_from(&self.gathered);
@@ -187,16 +215,17 @@ pub fn mbarrier(statement: &mut Statement) -> Result<Action> {
             ensure!((1..=MOST_COUNTED).contains(&arrivals), Undefined, "an mbarrier cannot count {arrivals} arrivals");
             let access = Access { writes: true, ..step.own_access() };
             step.block.shared.claim(address, 8, &access, &step.warp.clock)?;
-            let (agent, gathered, passed) = (step.block.new_agent(), Clock::default(), Clock::default());
-            let barrier =
-                Mbarrier { agent, phase: 0, arrivals, missing_arrivals: arrivals, missing_bytes: 0, gathered, passed };
+            let barrier = Mbarrier::new(step.block.new_agent(), arrivals);
             step.block.mbarriers.insert(address, barrier);
             Ok(())
         }),
         "expect_tx" => {
             statement.allow(&["relaxed"]);
             for_each_mbarrier(statement, None, |step, address, bytes| {
-                let ended = find(step, address)?.0.count(0, -bytes)?;
+                let access = step.own_access();
+                let (barrier, _) = find(step, address)?;
+                barrier.announcements.push(access);
+                let ended = barrier.count(0, -bytes)?;
                 step.grid.changes += u64::from(ended);
                 Ok(())
             })
@@ -208,8 +237,10 @@ pub fn mbarrier(statement: &mut Statement) -> Result<Action> {
             let announces = statement.has("expect_tx");
             for_each_mbarrier(statement, Some(1), move |step, address, count| {
                 cluster::ensure_in_reach(step, address, other_blocks)?;
-                let (barrier, clock) = find(step, address)?;
-                barrier.gathered.join(clock);
+                find(step, address)?;
+                let released = step.warp.released_by(step.active);
+                let barrier = step.block.mbarriers.get_mut(&address).expect("it was found");
+                barrier.gathered.join(&released);
                 let ended = if announces { barrier.count(1, -count)? } else { barrier.count(count, 0)? };
                 step.grid.changes += u64::from(ended);
                 Ok(())

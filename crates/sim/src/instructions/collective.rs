@@ -95,6 +95,7 @@ pub fn matrices(statement: &mut Statement) -> Result<Action> {
     ensure!(counted, Unsupported, "{} needs a register for each matrix", statement.name);
     action(move |step| {
         let (addresses, access) = (step.addresses(&address)?, Access { reads: !writes, writes, ..step.own_access() });
+        step.warp.note_shared_access(step.active, &access);
         for (&fragment, rows) in fragments.iter().zip(addresses.chunks(8)) {
             let mut values = if writes { *step.warp.registers.get(fragment)? } else { [0; 32] };
             for (row, &address) in rows.iter().enumerate() {

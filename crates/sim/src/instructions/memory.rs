@@ -113,6 +113,9 @@ impl Form {
         let (access, bytes) =
             (Access { reads, writes, strong: self.semantics.strong, ..step.own_access() }, self.bytes());
         self.semantics.release(step);
+        if !self.global {
+            step.warp.note_shared_access(step.active, &access);
+        }
         for lane in lanes(step.active) {
             let address = addresses[lane];
             let claimed = if self.global {

@@ -1,4 +1,4 @@
-//! The simulator can fail: faults planted in the real forward kernel's text are caught.
+//! The simulator can fail: faults planted in the real kernels' text are caught.
 //!
 //! Each fault is found by what an instruction does, never by a register's number or a line's, so tuning the kernel
 //! leaves these tests alone. A pattern that no longer matches fails its test.
@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use cpu_time::ThreadTime;
-use undivided_cases::{Case, check};
+use undivided_cases::{Case, Checked, cached, check};
 use undivided_core::{Error, ErrorKind, Result};
 use undivided_cuda::kernels::Variant;
 use undivided_cuda::plan::Plan;
@@ -76,10 +76,10 @@ fn shared_case() -> Case {
 
 /// The case fails with every seed, and the failure holds one of the phrases.
 #[track_caller]
-fn assert_caught(case: &Case, phrases: &[&str], plant: Plant) {
+fn assert_caught(case: &impl Checked, phrases: &[&str], plant: Plant) {
     for seed in 0..3 {
         let mut backend = faulty(seed, plant);
-        let failures = check(case, &mut backend).failures.join("\n");
+        let failures = case.check(&mut backend).failures.join("\n");
         assert!(backend.machine.planted > 0, "the kernel has no such instruction any more: {failures}");
         assert!(
             phrases.iter().any(|phrase| failures.contains(phrase)),
@@ -190,6 +190,30 @@ fn a_missing_release_between_blocks_is_caught() {
 #[test]
 fn a_missing_proxy_fence_is_caught() {
     assert_caught(&case(), &["MissingFence"], &dropping("fence.proxy.async"));
+}
+
+/// On a GPU this lets the consumers read a stage before its TMA load has landed, in a few calls of a hundred.
+#[test]
+fn an_arrival_that_can_overtake_its_expect_tx_is_caught() {
+    let prompt = cached::Case { queries: vec![256], new: 256, ..cached::Case::new("prompt", &[0], [2, 2, 64]) };
+    assert_eq!(prompt.check(&mut faulty(0, &|_, _| None)).failures, [""; 0]);
+    assert_caught(&prompt, &["may end before the expect_tx"], &|line, _| match parts(line)[..] {
+        [_, "mbarrier.arrive.shared::cta.b64", "_", barrier, "32"] => {
+            Some(format!("bar.warp.sync -1; cp.async.mbarrier.arrive.noinc.shared::cta.b64 {barrier};"))
+        }
+        _ => None,
+    });
+}
+
+/// All lanes of a warp write or read the backward kernel's notes, and one arrives for them. racecheck reports that,
+/// as it does not count `bar.warp.sync`. Here it is a race without that barrier, and none with it.
+#[test]
+fn one_lane_releases_the_others_accesses_only_after_a_warp_barrier() {
+    let backward = Case::new("notes", [1, 300, 1, 64]);
+    assert_eq!(check(&backward, &mut faulty(0, &|_, _| None)).failures, [""; 0]);
+    assert_caught(&backward, &["Race in attention_backward_keys"], &|line, text| {
+        (line.starts_with("bar.warp.sync") && text.contains("attention_backward_keys")).then(String::new)
+    });
 }
 
 /// Best of three, since other tests run beside it.

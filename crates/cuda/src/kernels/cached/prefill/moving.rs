@@ -106,8 +106,7 @@ impl Boxes {
             let part = shape.at(slot.buffer).rows(*row, self.keys);
             when(row.lt(shape.rows), || slot.add(part.shape.bytes(), |done| map.load(part, place, done)));
         }
-        warp::sync();
-        slot.publish_copies();
+        slot.publish_for_all_lanes();
     }
 }
 

@@ -340,6 +340,7 @@ impl<'a> Block<'a> {
                 slot.await_full();
                 let [column, head, ..] = self.note(&slot).words();
                 let to = self.destination(&item.sequence, [column, head].map(warp::uniform));
+                warp::sync();
                 slot.release();
                 exchange.settle(turn, adder, keys, to);
                 turn.set(turn + 1);

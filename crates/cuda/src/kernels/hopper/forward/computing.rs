@@ -104,7 +104,10 @@ impl<'a> Computation<'a> {
         self.clear.set(&band, item.row + self.worker.row());
         let slot = rows.slot(self.item_turn, self.worker.group);
         slot.await_full();
-        self.queries.iter().for_each(|queries| self.worker.rows_of(q.tile(&slot)).load_into(queries));
+        if let Some(queries) = &self.queries {
+            self.worker.rows_of(q.tile(&slot)).load_into(queries);
+            warp::sync();
+        }
     }
 
     fn next_keys(&self) -> Slot {
@@ -145,6 +148,7 @@ impl<'a> Computation<'a> {
         let partly_masked = features.mask.map_or(false.into(), |_| {
             let note = warp::uniform((self.block.notes + slot.index * 4).load());
             self.column.set(note & !1);
+            warp::sync();
             (note & 1).ne(0)
         });
         let patch = || self.patch(&self.item());
