@@ -115,6 +115,21 @@ fn features_that_are_off_emit_nothing() {
     }
 }
 
+/// dk and dv sum over the queries of all heads of a group.
+#[test]
+fn only_very_long_sums_take_two_levels() {
+    for chip in [Chip::H100, Chip::A100] {
+        let flushes = |sizes, window| {
+            let plans = Options { sizes, window, deterministic: true, ..Options::PLAIN }.plans(&chip, true);
+            plans.map(|plan| kernels(&plan).iter().filter(|kernel| kernel.contains("flush_interval: Some")).count())
+        };
+        assert_eq!(flushes([1, 1 << 17, 1 << 17, 2, 2], [-1, 0]), [0, 0]);
+        assert_eq!(flushes([1, 1 << 22, 1 << 22, 2, 2], [-1, 0]), [1, 2]);
+        assert_eq!(flushes([1, 1 << 22, 1 << 22, 2, 2], [4095, 0]), [0, 0]);
+        assert_eq!(flushes([1, 1 << 16, 1 << 16, 32, 4], [-1, -1]), [0, 1]);
+    }
+}
+
 #[test]
 fn each_card_takes_its_path() {
     let path = |capability| Chip { capability, ..Chip::H100 }.path().map_err(|error| error.to_string());

@@ -41,6 +41,8 @@ pub struct Program {
     pub least_blocks: u32,
     /// Blocks in a cluster.
     pub cluster: u32,
+    /// Of each thread's local memory.
+    pub local_bytes: usize,
     /// What each register, label, parameter and shared array stands for.
     names: HashMap<String, Source>,
     /// The prefix and the count of each `.reg` declaration.
@@ -92,6 +94,10 @@ impl Program {
                     [] | ["}"] | [".pragma", ..] => {}
                     [".reg", _, prefix, count] if text.contains('<') => {
                         program.declared.push((prefix.into(), number(count).unwrap_or(0)));
+                    }
+                    [".local", ".align", _, ".b8", name, bytes] => {
+                        program.names.insert(name.into(), Source::constant(program.local_bytes as u64));
+                        program.local_bytes += number(bytes).unwrap_or(0) as usize;
                     }
                     [".reg", _, ref names @ ..] => names.iter().for_each(|name| drop(program.add_register(name))),
                     _ => statements.push((text, line)),

@@ -142,6 +142,8 @@ pub struct Warp {
     /// Of its block in the cluster.
     pub rank: usize,
     pub registers: Registers,
+    /// The words of local memory.
+    pub local: Vec<Lanes>,
     /// In the text's order. The first that is not parked runs, so lanes meet again where their branches join.
     pub paths: Vec<Path>,
     pub clock: Clock,
@@ -171,11 +173,13 @@ pub struct Warp {
 impl Warp {
     pub fn new(index: usize, rank: usize, program: &Rc<Program>, lanes: u32, register_budget: u32) -> Self {
         let usage = vec![Usage::default(); program.register_names.len()];
+        let local = vec![FRESH; program.local_bytes / 4];
         let (program, values) = (program.clone(), vec![FRESH]);
         Self {
             index,
             rank,
             registers: Registers { program, values, usage, product_lines: Vec::new(), awaited: 0, fences: 0 },
+            local,
             paths: vec![Path { position: 0, lanes, parked: false }],
             clock: Clock::default(),
             unsynced: None,

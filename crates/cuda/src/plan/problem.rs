@@ -7,9 +7,9 @@ use undivided_core::{DType, Error, ErrorKind, Result, ensure};
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Float, Target};
 
-use super::Chip;
 use super::draft::Draft;
 use super::tensor::{Tensor, float};
+use super::{Chip, tuning};
 use crate::kernels::parts::dropout::DropoutArguments;
 use crate::kernels::parts::geometry::{Batching, Bounds, GeometryArguments, Side};
 use crate::kernels::parts::score_tensor::Access;
@@ -71,6 +71,9 @@ pub fn features(problem: &Problem, side: Side) -> Features {
         _ => Access::Strided,
     };
     let changes_scores = problem.softcap.is_some() || problem.alibi.is_some() || problem.bias.is_some();
+    let (sizes, window) = (&problem.sizes, problem.window);
+    let band = window.left.zip(window.right).map_or(usize::MAX, |(left, right)| left as usize + right as usize + 1);
+    let terms = side.pick(sizes.keys.min(band), sizes.queries.min(band).saturating_mul(sizes.group()));
     Features {
         batching,
         bounds: match (problem.window.left, problem.window.right) {
@@ -87,6 +90,7 @@ pub fn features(problem: &Problem, side: Side) -> Features {
         mask: problem.mask.map(|mask| access(Tensor::of(&mask.values))),
         bias: problem.bias.map(|bias| (float(bias.dtype), access(Tensor::of(&bias)))),
         dropout: problem.dropout.is_some(),
+        flush_interval: tuning::flush_interval(terms),
     }
 }
 

@@ -188,6 +188,30 @@ pub fn store(statement: &mut Statement) -> Result<Action> {
     })
 }
 
+/// Four words of local memory, at the same place in all lanes.
+pub fn local(statement: &mut Statement) -> Result<Action> {
+    statement.require(&["v4", "f32"])?;
+    let stores = statement.name == "st";
+    if stores && statement.operands.len() == 2 {
+        statement.operands.swap(0, 1);
+    }
+    let (registers, address) = (statement.registers()?, statement.address()?);
+    action(move |step| {
+        let place = (step.uniform(&address.base)? + address.offset) as usize;
+        ensure!(place.is_multiple_of(16), Misaligned, "16 bytes at offset {place} of local memory");
+        ensure!(place / 4 + 4 <= step.warp.local.len(), OutOfBounds, "16 bytes at offset {place} of local memory");
+        for (&register, word) in registers.iter().zip(place / 4..) {
+            if stores {
+                let values = *step.warp.registers.get(register)?;
+                lanes(step.active).for_each(|lane| step.warp.local[word][lane] = values[lane]);
+            } else {
+                step.write(register, &step.warp.local[word].clone())?;
+            }
+        }
+        Ok(Flow::Next)
+    })
+}
+
 /// How `atom`, `red` and `redux` combine an old value with an operand.
 pub fn combination(statement: &mut Statement, kind: Type, flush: bool) -> Result<impl Fn(u64, u64) -> u64 + use<>> {
     let name = statement.one_of(&["add", "min", "max", "and", "or", "xor", "exch", "inc", "dec"])?;

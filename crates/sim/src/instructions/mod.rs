@@ -52,6 +52,7 @@ pub fn decode(statement: &mut Statement) -> Result<Action> {
         "cvt" => convert::convert(statement),
         "cvta" => convert::address(statement),
         "ld" if statement.has("param") => memory::load_parameter(statement),
+        "ld" | "st" if statement.has("local") => memory::local(statement),
         "ld" => memory::load(statement),
         "st" => memory::store(statement),
         "atom" | "red" => memory::atomic(statement),

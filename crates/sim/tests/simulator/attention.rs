@@ -48,6 +48,8 @@ pub struct Planned<M> {
     hands_over: bool,
     /// The plan that a matrix product takes in place of the best.
     pub candidate: Option<usize>,
+    /// What is done to each kernel of a plan before it runs.
+    pub change: fn(&mut Variant),
     /// Those launched so far.
     pub kernels: Vec<Variant>,
     /// What the passes so far have written.
@@ -69,6 +71,7 @@ impl<M: Machine> Planned<M> {
             buffers: Vec::new(),
             hands_over: false,
             candidate: None,
+            change: |_| {},
             kernels: Vec::new(),
             results: Vec::new(),
         }
@@ -77,8 +80,10 @@ impl<M: Machine> Planned<M> {
     fn run(&mut self, plan: &Plan) -> Result<()> {
         assert!(self.flags || !plan.uses_flags, "the plan uses flags, though there are none");
         self.hands_over |= plan.uses_flags && plan.scratch_bytes > 0;
+        let mut plan = plan.clone();
+        plan.launches.iter_mut().for_each(|launch| (self.change)(&mut launch.kernel));
         self.kernels.extend(plan.launches.iter().map(|launch| launch.kernel));
-        self.machine.run(plan)
+        self.machine.run(&plan)
     }
 }
 

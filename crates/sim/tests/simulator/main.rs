@@ -10,3 +10,4 @@ mod reports;
 mod rowwise;
 mod samples;
 mod tables;
+mod two_level;

@@ -20,6 +20,7 @@ use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::GeometryArguments;
 use crate::kernels::parts::scoring::ScoringArguments;
 use crate::kernels::parts::softmax::Softmax;
+use crate::kernels::parts::two_level::TwoLevel;
 use crate::kernels::plain::{self, TensorArguments};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -162,6 +163,7 @@ struct Computation<'a> {
     has_rows: Pred,
     strips: Vec<Strip>,
     out: Vec<Accumulator>,
+    two_level: TwoLevel,
 }
 
 impl<'a> Computation<'a> {
@@ -177,7 +179,10 @@ impl<'a> Computation<'a> {
         let strips: Vec<_> =
             (0..config.team.strips).map(|_| Strip::new(config, Softmax::new(&parameters.scoring))).collect();
         strips.iter().enumerate().for_each(|(index, strip)| rows.open(index, strip));
-        Self { config, parameters, piece, q, ring, rows, has_rows: rows.exist(), strips, out }
+        let accumulators = out.iter().zip(strips.iter().map(|strip| Some(&strip.softmax)));
+        let two_level = TwoLevel::new(config.features.flush_interval, config.keys, accumulators);
+        two_level.start_tile();
+        Self { config, parameters, piece, q, ring, rows, has_rows: rows.exist(), strips, out, two_level }
     }
 
     /// The keys and the values in the stage that lies `offset` bytes into the ring.
@@ -243,10 +248,16 @@ impl<'a> Computation<'a> {
         let values = Operand::columns(v, corner[1], self.config.slice());
         let add_values = || multiply_add(&self.out, Left::Registers(&weights), values, at_once);
         // Two strips have no registers for the values that the assembler would load during the softmax.
-        if team.strips == 1 { add_values() } else { apart(add_values) }
+        if team.strips == 1 {
+            add_values()
+        } else {
+            apart(add_values)
+        }
+        self.two_level.step();
     }
 
     fn finish(&self) {
+        self.two_level.finish_tile();
         for (index, (strip, sums)) in self.strips.iter().zip(&self.out).enumerate() {
             self.rows.record(index);
             self.rows.finish(index, strip.softmax.summarize(), sums);

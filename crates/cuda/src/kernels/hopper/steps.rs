@@ -6,6 +6,7 @@
 use undivided_ptx::{Accumulator, Fragments, Pred, Register, branch, repeat, repeat_while, when};
 
 use crate::kernels::parts::softmax::{Rescale, Softmax};
+use crate::kernels::parts::two_level::TwoLevel;
 
 /// The registers that steps work on.
 pub struct Running<'a> {
@@ -13,6 +14,7 @@ pub struct Running<'a> {
     pub scores: &'a Accumulator,
     pub weights: &'a Fragments,
     pub sums: &'a Accumulator,
+    pub two_level: &'a TwoLevel,
 }
 
 /// A kernel says where its blocks come from, and gets the order of the work on them.
@@ -48,8 +50,10 @@ pub trait Steps {
 
     /// Returns whether it has left its scores untracked.
     fn step(&self) -> Pred {
+        let Running { softmax, scores, weights, sums, two_level } = self.running();
+        two_level.step();
         self.multiply();
-        let (Running { softmax, scores, weights, sums }, untracked) = (self.running(), Pred::variable(false));
+        let untracked = Pred::variable(false);
         let (trusts, rescale) = (softmax.trusts.now(), Rescale::unset());
         when(!trusts, || {
             rescale.set(softmax.track(scores, false));
@@ -67,7 +71,7 @@ pub trait Steps {
 
     /// Moves the references to untracked scores, and weighs those.
     fn settle(&self) {
-        let Running { softmax, scores, weights, sums } = self.running();
+        let Running { softmax, scores, weights, sums, .. } = self.running();
         let has_sums = softmax.has_reference();
         let rescale = softmax.track(scores, true);
         when(has_sums, || rescale.apply(sums));

@@ -19,6 +19,7 @@ use super::output::{Direct, Finish, OutputArguments};
 use super::staging::{Staged, Staging};
 use super::{Corner, Layout};
 use crate::kernels::hopper::pipeline::{self, Worker, one_each};
+use crate::kernels::parts::two_level::TwoLevel;
 
 /// How results leave a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,6 +43,8 @@ pub struct Config {
     pub cluster: [usize; 2],
     /// Whether a warpgroup starts a step before it has waited for the last.
     pub overlaps: bool,
+    /// For very deep sums: see [`TwoLevel`].
+    pub flush_interval: Option<usize>,
     pub finish: Finish,
     pub exit: Exit,
 }
@@ -225,6 +228,7 @@ impl Block<'_> {
     fn compute(&self, worker: Worker) {
         let (config, output, turn) = (self.config, &self.parameters.output, I32::variable(0));
         let sums: Vec<_> = (0..config.strips).map(|_| Accumulator::new(config.columns)).collect();
+        let two_level = TwoLevel::new(config.flush_interval, config.depth, sums.iter().map(|sums| (sums, None)));
         let release = |still_running: usize| {
             hopper::await_products(still_running);
             self.ring.slot(turn - (1 + still_running)).release_in_cluster(config.cluster_blocks());
@@ -247,10 +251,15 @@ impl Block<'_> {
                 false => config.finish.prepare(output, corner.column, config.columns),
             };
             step(true);
-            for_range(piece.first_step + 1, piece.end_step, 1, |_| step(false));
+            two_level.start_tile();
+            for_range(piece.first_step + 1, piece.end_step, 1, |_| {
+                step(false);
+                two_level.step_after(|| hopper::await_products(0));
+            });
             if config.overlaps {
                 release(0);
             }
+            two_level.finish_tile();
             self.staging.inspect(|staging| staging.fill(worker, count, &sums, &finisher));
             if let Exit::Direct(direct) = config.exit {
                 for (corner, sums) in corners().zip(&sums) {

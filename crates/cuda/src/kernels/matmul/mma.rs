@@ -13,6 +13,7 @@ use undivided_ptx::{
 use super::Layout;
 use super::order::{OrderArguments, Piece};
 use super::output::{Direct, Finish, OutputArguments};
+use crate::kernels::parts::two_level::TwoLevel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
@@ -25,6 +26,8 @@ pub struct Config {
     pub stages: usize,
     /// As for [`ampere::multiply_add`].
     pub at_once: usize,
+    /// For very deep sums: see [`TwoLevel`].
+    pub flush_interval: Option<usize>,
     pub finish: Finish,
     pub exit: Direct,
 }
@@ -89,7 +92,8 @@ impl Config {
             let own = [down * self.warp_tile[0], across * self.warp_tile[1]];
             let strips = self.warp_tile[0] / Accumulator::ROWS;
             let sums: Vec<_> = (0..strips).map(|_| Accumulator::new(self.warp_tile[1])).collect();
-            let block = Block { config: self, parameters, piece, buffers, own, sums: &sums };
+            let two_level = TwoLevel::new(self.flush_interval, self.depth(), sums.iter().map(|sums| (sums, None)));
+            let block = Block { config: self, parameters, piece, buffers, own, sums: &sums, two_level };
 
             block.sum(Block::multiply);
             if self.element == Float::Single {
@@ -117,6 +121,7 @@ struct Block<'a> {
     /// This warp's first row and column in the tile.
     own: [I32; 2],
     sums: &'a [Accumulator],
+    two_level: TwoLevel,
 }
 
 impl Block<'_> {
@@ -134,12 +139,15 @@ impl Block<'_> {
         };
         for_range(first_step, first_step + ahead, 1, load);
         self.sums.iter().for_each(Accumulator::clear);
+        self.two_level.start_tile();
         for_range(first_step, end_step, 1, |step| {
             ampere::await_copies_but(ahead - 1);
             grid::sync_block();
             load(step + ahead);
             multiply(self, self.tiles(step));
+            self.two_level.step();
         });
+        self.two_level.finish_tile();
     }
 
     /// Eight threads take a row of a panel.

@@ -16,6 +16,7 @@ use crate::kernels::parts::geometry::{Patch, Side};
 use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::softmax::Softmax;
+use crate::kernels::parts::two_level::TwoLevel;
 use crate::kernels::parts::walk::{Cursor, Item, Tiling, Walk};
 use crate::kernels::parts::{Features, ProblemArguments, weights};
 
@@ -86,6 +87,7 @@ struct Computation<'a> {
     cursor: Cursor<'a>,
     strips: Vec<(Strip, Softmax)>,
     out: Vec<Accumulator>,
+    two_level: TwoLevel,
 }
 
 impl<'a> Computation<'a> {
@@ -95,9 +97,12 @@ impl<'a> Computation<'a> {
             weights::open_rows(walk.problem, config.features, &softmax, item);
             (strip, softmax)
         };
-        let strips = config.team.strips(&walk, item, config.team.own_row()).into_iter().map(open).collect();
+        let strips: Vec<_> = config.team.strips(&walk, item, config.team.own_row()).into_iter().map(open).collect();
         let out = zeros(config.team.strips, config.value_dim);
-        Self { config, parameters, tiles, item, cursor: Cursor::new(walk, item), strips, out }
+        let accumulators = out.iter().zip(strips.iter().map(|(_, softmax)| Some(softmax)));
+        let two_level = TwoLevel::new(config.features.flush_interval, config.keys, accumulators);
+        two_level.start_tile();
+        Self { config, parameters, tiles, item, cursor: Cursor::new(walk, item), strips, out, two_level }
     }
 
     fn run(&self) {
@@ -109,6 +114,7 @@ impl<'a> Computation<'a> {
             self.load_keys();
         });
         repeat_while(|| self.cursor.has_step, || self.step());
+        self.two_level.finish_tile();
         self.finish();
     }
 
@@ -146,6 +152,7 @@ impl<'a> Computation<'a> {
             weights.push(rounded);
         }
         multiply_add(&self.out, Left::Registers(&weights), v.into(), at_once);
+        self.two_level.step();
     }
 
     fn finish(&self) {

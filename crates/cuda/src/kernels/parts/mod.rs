@@ -10,6 +10,7 @@ pub mod schedule;
 pub mod score_tensor;
 pub mod scoring;
 pub mod softmax;
+pub mod two_level;
 pub mod walk;
 pub mod weights;
 
@@ -36,6 +37,8 @@ pub struct Features {
     pub mask: Option<Access>,
     pub bias: Option<(Float, Access)>,
     pub dropout: bool,
+    /// For very long rows: the terms between two flushes of [`two_level`] accumulation.
+    pub flush_interval: Option<usize>,
 }
 
 impl Features {

@@ -73,6 +73,34 @@ pub struct Rescale {
     factors: [F32; 2],
 }
 
+/// The variables that place the references of a thread's two rows.
+#[derive(Clone, Copy)]
+pub struct References {
+    rows: [Row; 2],
+    unit_log2: F32,
+}
+
+impl References {
+    pub const WORDS: usize = 4;
+
+    pub fn words(&self) -> [F32; Self::WORDS] {
+        let [first, second] = self.rows;
+        [first.offset, first.shift, second.offset, second.shift]
+    }
+
+    /// What sums must be multiplied by that were taken when the references had these [words](Self::words).
+    pub fn factors_since(&self, words: &[F32]) -> [F32; 2] {
+        let now = self.rows.map(|row| [row.offset, row.shift]);
+        from_fn(|half| rescale_factor([words[2 * half], words[2 * half + 1]], now[half], self.unit_log2))
+    }
+}
+
+/// From one offset and shift of a row to later ones.
+fn rescale_factor([old_offset, old_shift]: [F32; 2], [offset, shift]: [F32; 2], unit_log2: F32) -> F32 {
+    // Only a row's first reference can give a factor above 1, and its sums are still zero.
+    (old_offset - offset).mul_add(unit_log2, shift - old_shift).min(0.0).exp2()
+}
+
 /// A finished row.
 #[derive(Clone, Copy)]
 pub struct RowSummary {
@@ -134,6 +162,10 @@ impl Softmax {
         self.rows.iter().flat_map(|row| [row.limit, row.offset, row.shift, row.total]).collect()
     }
 
+    pub fn references(&self) -> References {
+        References { rows: self.rows, unit_log2: self.unit_log2 }
+    }
+
     /// Whether any row of the warp has seen a score.
     pub fn has_reference(&self) -> Pred {
         warp::any(self.rows[0].limit.max(self.rows[1].limit).gt(f32::NEG_INFINITY))
@@ -154,8 +186,7 @@ impl Softmax {
         let is_huge = exponent.abs().gt(LARGEST_SHIFT);
         let offset = moves.select(is_huge.select(largest, 0.0), row.offset);
         let shift = moves.select(is_huge.select(0.0, -exponent) + self.range.reference, row.shift);
-        // Only a row's first reference can give a factor above 1, and its sums are still zero.
-        let factor = (row.offset - offset).mul_add(self.unit_log2, shift - row.shift).min(0.0).exp2();
+        let factor = rescale_factor([row.offset, row.shift], [offset, shift], self.unit_log2);
         // Added to a huge score, the slack could round to twice its size.
         row.limit.set(moves.select(is_huge.select(largest, largest + self.slack), row.limit));
         row.offset.set(offset);

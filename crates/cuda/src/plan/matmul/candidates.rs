@@ -222,6 +222,7 @@ fn hopper_kernels(shape: &Shape, exit: Option<Direct>, transposed: bool, chip: &
                 stages,
                 cluster,
                 overlaps,
+                flush_interval: None,
                 finish,
                 exit,
             };
@@ -263,7 +264,8 @@ fn mma_kernels(shape: &Shape, exit: Option<Direct>, chip: &Chip) -> Vec<Kernel> 
     let fitted = |&(warps, warp_tile): &MmaTile| {
         // In f32, the largest tile has no registers for more.
         let at_once = if warp_tile == [64, 64] { 4 } else { 8 };
-        let config = mma::Config { element, layouts, warps, warp_tile, stages: 0, at_once, finish, exit };
+        let config =
+            mma::Config { element, layouts, warps, warp_tile, stages: 0, at_once, flush_interval: None, finish, exit };
         // Only the smallest tiles take their steps so fast that they need a fourth stage.
         let wanted = if warp_tile[0] < 32 { 4 } else { FEWEST_STAGES };
         let stages = wanted.min(chip.shared_bytes as usize / config.stage_bytes());

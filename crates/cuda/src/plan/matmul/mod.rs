@@ -17,7 +17,7 @@ use self::candidates::{Choice, Kernel, Shape};
 use self::operand::Operand;
 use super::draft::Draft;
 use super::tensor::{Tensor, float};
-use super::{Chip, Plan};
+use super::{Chip, Plan, tuning};
 use crate::kernels::Variant;
 use crate::kernels::matmul::hopper::{self, Exit};
 use crate::kernels::matmul::mma;
@@ -210,6 +210,7 @@ impl<'a> Job<'a> {
             steps: [choice.kernel.steps(sizes), choice.steps_each(sizes)].map(|steps| steps as i32),
             tickets: (pieces / choice.kernel.cluster().iter().product::<usize>()) as i32,
         };
+        let flush_interval = tuning::flush_interval(choice.steps_each(sizes) * choice.kernel.tile()[2]);
         match choice.kernel {
             Kernel::Hopper(config) => {
                 let (extents, tile) = ([sizes.rows, sizes.columns], config.tile());
@@ -222,14 +223,18 @@ impl<'a> Job<'a> {
                 let out = if is_mapped { operand::map(&self.out, GROUP_ROWS) } else { operands[0] };
                 let blocks = pieces.min(choice.kernel.blocks_at_once(self.chip));
                 draft.launch(
-                    Variant::Matmul(config),
+                    Variant::Matmul(hopper::Config { flush_interval, ..config }),
                     blocks,
                     &hopper::Arguments { operands, step_bytes, last_corner, out, order, output },
                 );
             }
             Kernel::Mma(config) => {
                 let operands = tensors.each_ref().map(operand::matrix_arguments);
-                draft.launch(Variant::MmaMatmul(config), pieces, &mma::Arguments { operands, order, output });
+                draft.launch(
+                    Variant::MmaMatmul(mma::Config { flush_interval, ..config }),
+                    pieces,
+                    &mma::Arguments { operands, order, output },
+                );
             }
         }
         Ok(())

@@ -97,7 +97,9 @@ pub fn forward_time(config: &forward::Config, work: &Work, blocks: usize) -> (f3
         return (longest.max((tiles as f32 / blocks as f32 + 0.25) * mean), None);
     }
     let whole = tiles.div_ceil(blocks) as f32 * mean;
-    let waves = SharedWaves::new(tiles, steps[0] as usize, blocks).filter(|_| config.features.has_equal_tiles());
+    // A handover would move the flushes, and so change the bits.
+    let may_share = config.features.has_equal_tiles() && config.features.flush_interval.is_none();
+    let waves = SharedWaves::new(tiles, steps[0] as usize, blocks).filter(|_| may_share);
     let shared = waves.map_or(whole, |waves| {
         let run = (waves.run + usize::from(waves.longer_runs > 0)) as f32;
         let handover = HANDOVER_OVERHEADS[waves.whole_waves.min(1)];

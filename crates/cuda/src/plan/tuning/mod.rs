@@ -22,6 +22,12 @@ pub const HANDOVER_STEPS: usize = 2;
 /// The system's share of shared memory, for each block.
 pub const RESERVED_BYTES: usize = 1024;
 
+/// How often a sum of so many `terms` must be [flushed](crate::kernels::parts::two_level), if at all. Up to 2¹⁷ terms
+/// truncation takes under 0.08%. A flush after each 2¹⁴ leaves 0.01%, and takes about as long as 30 terms.
+pub fn flush_interval(terms: usize) -> Option<usize> {
+    (terms > 1 << 17).then_some(1 << 14)
+}
+
 /// The streamed tokens of a section stay within this, which leaves L2 room for the tiles passing through.
 pub fn section_bytes(chip: &Chip) -> usize {
     chip.l2_bytes as usize * 5 / 8

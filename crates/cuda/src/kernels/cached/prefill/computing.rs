@@ -13,6 +13,7 @@ use crate::kernels::hopper::ones::Ones;
 use crate::kernels::hopper::pipeline::{Gates, Worker};
 use crate::kernels::hopper::steps::{Running, Steps};
 use crate::kernels::parts::softmax::{self, Softmax};
+use crate::kernels::parts::two_level::TwoLevel;
 
 /// The registers of a computing warp.
 pub struct Computation<'a> {
@@ -29,6 +30,7 @@ pub struct Computation<'a> {
     weights: Fragments,
     /// The weighted values, and after them the weighted [`Ones`].
     sums: Accumulator,
+    two_level: TwoLevel,
 }
 
 impl<'a> Computation<'a> {
@@ -36,6 +38,8 @@ impl<'a> Computation<'a> {
         let (tiles, scoring) = (&block.config.tiles, &block.parameters.scoring);
         let softmax =
             block.config.ones().map_or_else(|| Softmax::new(scoring), |ones| Softmax::wide(scoring, ones.half, true));
+        let sums = Accumulator::new(block.config.sum_columns());
+        let two_level = TwoLevel::new(tiles.features.flush_interval, tiles.keys, [(&sums, Some(&softmax))]);
         Self {
             block,
             tiles,
@@ -47,7 +51,8 @@ impl<'a> Computation<'a> {
             strip: Strip::new(tiles, softmax),
             scores: Accumulator::new(tiles.keys),
             weights: Fragments::new(tiles.element, tiles.keys),
-            sums: Accumulator::new(block.config.sum_columns()),
+            sums,
+            two_level,
         }
     }
 
@@ -148,6 +153,7 @@ impl<'a> Computation<'a> {
         self.rows(&self.piece(self.turns.piece)).open(0, &self.strip);
         let (softmax, columns) = (&self.strip.softmax, self.tiles.slice());
         self.sums.update(|cell, _| if cell.column < columns { 0.0.into() } else { softmax.first_total(cell.half) });
+        self.two_level.start_tile();
     }
 
     /// Finds the next step's scores, and perhaps starts on the values of the step before.
@@ -187,6 +193,7 @@ impl<'a> Computation<'a> {
     }
 
     fn close_rows(&self, turn: I32) {
+        self.two_level.finish_tile();
         let piece = self.piece(turn);
         let rows = self.rows(&piece);
         when(warp::any(rows.exist()), || {
@@ -204,7 +211,8 @@ impl<'a> Computation<'a> {
 
 impl Steps for Computation<'_> {
     fn running(&self) -> Running<'_> {
-        Running { softmax: &self.strip.softmax, scores: &self.scores, weights: &self.weights, sums: &self.sums }
+        let Self { strip, scores, weights, sums, two_level, .. } = self;
+        Running { softmax: &strip.softmax, scores, weights, sums, two_level }
     }
 
     fn has_next_step(&self) -> Pred {

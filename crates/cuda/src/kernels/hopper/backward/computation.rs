@@ -11,6 +11,7 @@ use crate::kernels::parts::geometry::{Patch, Side};
 use crate::kernels::parts::masking::ClearColumns;
 use crate::kernels::parts::probabilities::{Gradients, Probabilities, Terms};
 use crate::kernels::parts::scoring::Scoring;
+use crate::kernels::parts::two_level::TwoLevel;
 use crate::kernels::plain::row_terms::RowTerms;
 
 /// The registers of a computing warp.
@@ -68,7 +69,13 @@ impl<'a> Computation<'a> {
             let kept = self.block.kept.map(|transfer| transfer.tile(&slot));
             let held = kept[..config.held_tiles].iter().map(|&tile| self.hold(tile)).collect();
             let rows = Rows { turn, kept, held, clear, first_turn: self.turn.now(), terms };
-            for_range(0, item.steps, 1, |_| self.step(&rows));
+            let accumulators = self.sums.iter().flatten().map(|sums| (sums, None));
+            let two_level = TwoLevel::new(config.features.flush_interval, config.columns, accumulators);
+            two_level.start_tile();
+            for_range(0, item.steps, 1, |_| {
+                self.step(&rows);
+                two_level.step();
+            });
             for (&tile, held) in kept.iter().zip(&rows.held) {
                 // Without a use after the loop, ptxas 13.0 may give their registers to another product in it.
                 pretend(|| self.worker.rows_of(tile).store(held));
@@ -79,6 +86,7 @@ impl<'a> Computation<'a> {
                     exchange.await_settled(self.turn - 1);
                 });
             }
+            two_level.finish_tile();
             self.finish(turn);
         });
         self.own_exchange().inspect(|exchange| exchange.close());

@@ -11,6 +11,7 @@ use crate::kernels::parts::geometry::{Patch, Side};
 use crate::kernels::parts::masking::{self, ClearColumns};
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::softmax::{self, Softmax};
+use crate::kernels::parts::two_level::TwoLevel;
 use crate::kernels::parts::walk::Item;
 use crate::kernels::parts::weights;
 
@@ -31,13 +32,19 @@ pub struct Computation<'a> {
     softmax: Softmax,
     /// The weighted values, and after them the tally's columns.
     sums: Accumulator,
+    two_level: TwoLevel,
     gates: Gates,
 }
 
 impl<'a> Computation<'a> {
     pub fn new(block: &'a Block<'a>, worker: Worker) -> Self {
-        let Config { element, dim, keys, queries_in_registers, tally, summarizes, .. } = block.config;
+        let Config { element, dim, keys, queries_in_registers, tally, summarizes, features, .. } = block.config;
         let scoring = &block.parameters.problem.scoring;
+        let softmax = match (tally, element) {
+            (Some(_), Float::Half(half)) => Softmax::wide(scoring, half, summarizes),
+            _ => Softmax::new(scoring),
+        };
+        let sums = Accumulator::new(block.config.sum_columns());
         Self {
             block,
             worker,
@@ -49,11 +56,9 @@ impl<'a> Computation<'a> {
             queries: queries_in_registers.then(|| Fragments::new(element, dim)),
             scores: Accumulator::new(keys),
             weights: Fragments::new(element, keys),
-            softmax: match (tally, element) {
-                (Some(_), Float::Half(half)) => Softmax::wide(scoring, half, summarizes),
-                _ => Softmax::new(scoring),
-            },
-            sums: Accumulator::new(block.config.sum_columns()),
+            two_level: TwoLevel::new(features.flush_interval, keys, [(&sums, Some(&softmax))]),
+            softmax,
+            sums,
             gates: Gates::new(block.config.groups, worker),
         }
     }
@@ -183,11 +188,13 @@ impl<'a> Computation<'a> {
             self.softmax.note_offsets();
         };
         self.sums.update(|cell, _| first(cell));
+        self.two_level.start_tile();
         when(self.block.shares(item.resumes), resume);
     }
 
     fn close_rows(&self, turn: I32) {
         let Block { items, rows, handover, .. } = self.block;
+        self.two_level.finish_tile();
         let item = items.read(turn);
         let save = || {
             handover.save(self.worker, &self.state());
@@ -222,7 +229,8 @@ impl<'a> Computation<'a> {
 
 impl Steps for Computation<'_> {
     fn running(&self) -> Running<'_> {
-        Running { softmax: &self.softmax, scores: &self.scores, weights: &self.weights, sums: &self.sums }
+        let Self { softmax, scores, weights, sums, two_level, .. } = self;
+        Running { softmax, scores, weights, sums, two_level }
     }
 
     fn has_next_step(&self) -> Pred {

@@ -14,6 +14,7 @@ use crate::kernels::mma::{Strip, zeros};
 use crate::kernels::parts::geometry::{Patch, Side};
 use crate::kernels::parts::probabilities::{Probabilities, Terms};
 use crate::kernels::parts::scoring::Scoring;
+use crate::kernels::parts::two_level::TwoLevel;
 use crate::kernels::parts::walk::{Cursor, Item, Step};
 use crate::kernels::plain::query_sums::{SQUARE, SQUARE_BYTES};
 use crate::kernels::plain::row_terms::RowTerms;
@@ -59,7 +60,21 @@ impl<'a> Computation<'a> {
             await_copies();
             grid::sync_block();
         });
-        repeat_while(|| cursor.has_step, || if config.pools() { self.pooled_step(index) } else { self.step(index) });
+        let accumulators = self.sums.iter().flatten().flat_map(|(_, strips)| strips).map(|sums| (sums, None));
+        let two_level = TwoLevel::new(config.features.flush_interval, config.columns, accumulators);
+        two_level.start_tile();
+        repeat_while(
+            || cursor.has_step,
+            || {
+                if config.pools() {
+                    self.pooled_step(index)
+                } else {
+                    self.step(index)
+                }
+                two_level.step();
+            },
+        );
+        two_level.finish_tile();
         self.finish();
     }
 
