@@ -123,7 +123,7 @@ impl Draw {
         let b_batch = self.wildly(&[1, batch]);
         let (a, b) = (self.input(&[batch, rows, depth])?, self.input(&[b_batch, columns, depth])?);
         let problem = matmul::Problem::matmul(&a, &b.rearranged([0, 2, 1].map(Some)))?;
-        Ok(vec![plan::matmul(&Product::new(&problem, &result(problem.output_layout()?)?)?, &self.chip)?])
+        Ok(vec![plan::matmul(&Product::new(&problem, &result(problem.output_layout()?)?)?, &self.chip, true)?])
     }
 
     fn rowwise(&mut self) -> Result<Vec<Plan>> {

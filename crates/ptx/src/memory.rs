@@ -165,6 +165,13 @@ impl Pointer {
         before
     }
 
+    /// Counts up atomically from 0 to `last` and then starts again. Returns the value before.
+    pub fn fetch_increment(self, last: I32) -> I32 {
+        let before = I32::unset();
+        emit!("atom.relaxed.gpu.global.inc.u32 {before}, {self}, {last};");
+        before
+    }
+
     /// Adds atomically.
     pub fn add_float(self, term: F32) {
         emit!("red.relaxed.gpu.global.add.f32 {self}, {term};");

@@ -83,7 +83,7 @@ impl Division {
     pub const NONE: Self = Self { parts: [1, 1], serial: [false, false] };
 }
 
-/// The blocks to launch, and their schedule. With `counted`, tickets are drawn if there are flags for it.
+/// The blocks to launch, and their schedule. With `counted`, all tickets are drawn if there are flags for it.
 pub fn arguments(
     draft: &mut Draft,
     problem: &Problem,
@@ -126,7 +126,9 @@ pub fn arguments(
         units: units as i32,
         section: section as i32,
         counters: if counted && tickets > multiprocessors { draft.flags(2) } else { Address::NULL },
+        assigned: 0,
         shared_steps: 0,
+        runs: 0,
         run: 0,
         longer_runs: 0,
         head_parts: division.parts[0] as i32,
@@ -160,7 +162,11 @@ impl SharedWaves {
 
     pub fn apply(&self, blocks: usize, schedule: &mut ScheduleArguments) {
         schedule.tickets = (self.whole_waves * blocks) as i32;
-        [schedule.shared_steps, schedule.run, schedule.longer_runs] =
-            [self.steps, self.run, self.longer_runs].map(|count| count as i32);
+        let runs = (self.steps - self.longer_runs).div_ceil(self.run);
+        [schedule.shared_steps, schedule.runs, schedule.run, schedule.longer_runs] =
+            [self.steps, runs, self.run, self.longer_runs].map(|count| count as i32);
+        if self.whole_waves == 0 {
+            schedule.counters = Address::NULL;
+        }
     }
 }

@@ -36,7 +36,7 @@ fn assert_candidates_are_clean(
     let Some(ptxas) = ptxas() else { return };
     let step = products.len() * if is_quick() { 40 } else { 1 };
     let plans = products.iter().enumerate().flat_map(|(turn, product)| {
-        let candidates = plan::matmul_candidates(product, &chip).unwrap().into_iter();
+        let candidates = plan::matmul_candidates(product, &chip, true).unwrap().into_iter();
         candidates.filter(move |(estimate, _)| wanted(estimate.tile)).skip(turn).step_by(step)
     });
     let variants: HashSet<_> = plans.flat_map(|(_, plan)| plan.launches).map(|launch| launch.kernel).collect();
@@ -106,7 +106,7 @@ fn scratch_is_at_most_a_copy_of_each_misaligned_operand_and_32_mb() {
                 if columns % 8 == 0 { 0 } else { 2 * rows * columns.next_multiple_of(64) }
             };
             let copies = padded([sizes[0], sizes[1]], transposed[0]) + padded([sizes[1], sizes[2]], transposed[1]);
-            let plan = plan::matmul(&product(DType::Bf16, sizes, transposed), &chip).unwrap();
+            let plan = plan::matmul(&product(DType::Bf16, sizes, transposed), &chip, true).unwrap();
             assert!(plan.scratch_bytes <= copies + (32 << 20), "{sizes:?} {transposed:?}: {}", plan.scratch_bytes);
         }
     }
@@ -114,7 +114,7 @@ fn scratch_is_at_most_a_copy_of_each_misaligned_operand_and_32_mb() {
 
 #[test]
 fn a_misaligned_result_is_written_in_place() {
-    let plan = plan::matmul(&product(DType::F16, [8192, 2560, 50257], LAYOUTS[0]), &Chip::H100).unwrap();
+    let plan = plan::matmul(&product(DType::F16, [8192, 2560, 50257], LAYOUTS[0]), &Chip::H100, true).unwrap();
     assert_eq!((plan.launches.len(), plan.scratch_bytes), (1, 0));
 }
 

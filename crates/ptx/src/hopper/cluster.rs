@@ -67,6 +67,11 @@ impl ClusterPointer {
         values
     }
 
+    /// Starts to store a word, whose 4 bytes `done` counts. That is a barrier of the same block.
+    pub fn send(self, word: I32, done: Self) {
+        emit!("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 {self}, {}, {done};", word.in_register());
+    }
+
     /// One, two or four values, aligned to their joint size.
     pub fn store<R: Register>(self, values: &[R]) {
         emit!("st.shared::cluster{}.{} {self}, {};", vector(values.len()), R::BITS, list(values));

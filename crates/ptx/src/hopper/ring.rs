@@ -1,5 +1,6 @@
 //! Barriers in shared memory, and rings of buffers that they guard.
 
+use super::cluster::ClusterPointer;
 use super::elected;
 use crate::module::emit;
 use crate::{I32, Pred, Register, SharedMemory, SharedPointer, spin_until, warp, when};
@@ -10,6 +11,11 @@ pub struct Barrier(pub(crate) SharedPointer);
 
 impl Barrier {
     const BYTES: usize = 8;
+
+    /// The same barrier in the block of that `rank`.
+    pub fn in_block(self, rank: impl Into<I32>) -> ClusterPointer {
+        self.0.in_block(rank)
+    }
 
     /// The warp arrives, once.
     fn arrive(self) {

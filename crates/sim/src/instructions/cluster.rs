@@ -1,6 +1,6 @@
 //! What only clusters have: their barrier, and addresses in each other's shared memory.
 
-use super::{Action, Flow, Step, action};
+use super::{Action, Flow, Step, action, copy, memory};
 use crate::order::Clock;
 use crate::report::{Result, ensure};
 use crate::shared::{in_block, rank_of};
@@ -55,6 +55,25 @@ pub fn map_address(statement: &mut Statement) -> Result<Action> {
             addresses[lane] = in_block(addresses[lane] as u32, ranks[lane] as u32).into();
         }
         step.write(result, &addresses)
+    })
+}
+
+/// `st.async` of one word. It lands at once, but only a wait for its mbarrier orders a reader after it.
+pub fn send(statement: &mut Statement) -> Result<Action> {
+    statement.require(&["weak", "shared::cluster", "mbarrier::complete_tx::bytes", "b32"])?;
+    let (target, word, done) = (statement.address()?, statement.source()?, statement.address()?);
+    action(move |step| {
+        let (targets, words, barriers) = (step.addresses(&target)?, *step.read(&word)?, step.addresses(&done)?);
+        for lane in lanes(step.active) {
+            let (target, done) = (targets[lane] as u32, barriers[lane] as u32);
+            ensure!(rank_of(target) == rank_of(done), Undefined, "st.async needs a barrier in its target's block");
+            ensure_in_reach(step, target, true)?;
+            let write = copy::counted_write(step, done)?;
+            memory::replace(step.block.shared.claim(target, 4, &write, &step.warp.clock)?, words[lane]);
+            let ended = step.block.mbarriers.get_mut(&done).expect("it was found").count(0, 4)?;
+            step.grid.changes += u64::from(ended);
+        }
+        Ok(Flow::Next)
     })
 }
 

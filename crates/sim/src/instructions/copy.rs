@@ -280,8 +280,8 @@ fn start(statement: &mut Statement) -> Result<Action> {
     })
 }
 
-/// A load, and its accesses to shared and to global memory.
-fn load(step: &mut Step, barrier: u32) -> Result<(Direction, Access, Access)> {
+/// A write to shared memory whose bytes `barrier` counts.
+pub fn counted_write(step: &mut Step, barrier: u32) -> Result<Access> {
     let is_foreign = rank_of(barrier) != step.warp.rank;
     let (found, clock) = barrier::find(step, barrier)?;
     if is_foreign {
@@ -289,8 +289,13 @@ fn load(step: &mut Step, barrier: u32) -> Result<(Direction, Access, Access)> {
         found.gathered.join(clock);
     }
     let (agent, time) = (found.agent, found.phase + 1);
-    let read = step.access_by(agent, time);
-    Ok((Direction::Load { barrier }, Access { reads: false, writes: true, ..read }, read))
+    Ok(Access { reads: false, writes: true, ..step.access_by(agent, time) })
+}
+
+/// A load, and its accesses to shared and to global memory.
+fn load(step: &mut Step, barrier: u32) -> Result<(Direction, Access, Access)> {
+    let write = counted_write(step, barrier)?;
+    Ok((Direction::Load { barrier }, write, Access { reads: true, writes: false, ..write }))
 }
 
 fn store(step: &mut Step, lane: usize, adds: bool) -> (Direction, Access, Access) {

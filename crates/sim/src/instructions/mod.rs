@@ -53,6 +53,7 @@ pub fn decode(statement: &mut Statement) -> Result<Action> {
         "cvta" => convert::address(statement),
         "ld" if statement.has("param") => memory::load_parameter(statement),
         "ld" | "st" if statement.has("local") => memory::local(statement),
+        "st" if statement.has("async") => cluster::send(statement),
         "ld" => memory::load(statement),
         "st" => memory::store(statement),
         "atom" | "red" => memory::atomic(statement),

@@ -5,7 +5,7 @@
 
 use std::env;
 
-use undivided_cases::{Backend, Case, Fill, Operand, Tier, check, run, table};
+use undivided_cases::{Backend, Case, Checked, Fill, Operand, Tier, check, matmul, run, table};
 use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{DType, Error, ErrorKind, Result, View};
 use undivided_cuda::kernels::Variant;
@@ -109,8 +109,8 @@ impl<M: Machine> Backend for Planned<M> {
     }
 
     fn matmul(&mut self, product: &undivided_core::matmul::Product) -> Result<()> {
-        let Some(candidate) = self.candidate else { return self.run(&plan::matmul(product, &self.chip)?) };
-        let candidates = plan::matmul_candidates(product, &self.chip)?;
+        let Some(candidate) = self.candidate else { return self.run(&plan::matmul(product, &self.chip, self.flags)?) };
+        let candidates = plan::matmul_candidates(product, &self.chip, self.flags)?;
         self.run(&candidates.get(candidate).ok_or_else(|| Error::new(ErrorKind::Value, NO_SUCH_CANDIDATE))?.1)
     }
 
@@ -210,6 +210,21 @@ fn blocks_share_the_last_waves() {
         assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
         assert!(backend.hands_over, "{}: no block shares a tile; the case needs more keys", case.name);
     }
+}
+
+/// Another kernel holds some multiprocessors, so the last blocks start when the first have ended, and those take
+/// several runs of shared tiles.
+#[test]
+fn blocks_that_start_late_leave_their_tiles_to_the_others() {
+    let long = |name: &str, heads| Case::new(name, [1, 60, heads, 64]).lengths(60, 1900).forward_only();
+    let causal = Case::new("causal", [1, 400, 3, 64]).causal();
+    for (case, free) in [(long("shared", 11), 1), (long("shared", 11), 3), (long("one wave", 6), 2), (causal, 2)] {
+        let mut backend = Planned::new(simulator(free), 4, true);
+        assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
+        assert!(backend.hands_over, "{}: the plan has no flags or no scratch", case.name);
+    }
+    let product = matmul::Case::new("product", DType::Bf16, [776, 72, 1040]);
+    assert_eq!(product.check(&mut Planned::new(simulator(2), 4, true)).failures, [""; 0]);
 }
 
 /// Tiles of no step, one and several follow each other in one block.

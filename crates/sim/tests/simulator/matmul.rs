@@ -26,10 +26,10 @@ fn cases_pass_in_99_kb() {
     passes_on(table(Tier::Tiny), "simulator (99 KB, 3 multiprocessors)", Chip::RTX_4090, 3);
 }
 
-/// The cases take turns through the candidates, which are in the same order for each.
+/// The cases take turns through the candidates, which are in the same order for each. Some have no flags.
 fn candidates_pass(cases: &[Case], model: Chip, multiprocessors: u32) {
     for (turn, candidate) in (0..).step_by(thinning()).enumerate() {
-        let mut backend = Planned::like(model, simulator(multiprocessors), multiprocessors, false);
+        let mut backend = Planned::like(model, simulator(multiprocessors), multiprocessors, turn % 5 > 0);
         backend.candidate = Some(candidate);
         let case = &cases[turn % cases.len()];
         let failures = case.check(&mut backend).failures;

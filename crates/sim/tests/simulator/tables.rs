@@ -12,5 +12,5 @@ pub fn thinning() -> usize {
 
 pub fn passes_on(table: Vec<impl Checked>, name: &str, model: Chip, multiprocessors: u32) {
     let cases: Vec<_> = table.into_iter().step_by(thinning()).collect();
-    run(name, &cases, || Planned::like(model, simulator(multiprocessors), multiprocessors, false)).assert_passed();
+    run(name, &cases, || Planned::like(model, simulator(multiprocessors), multiprocessors, true)).assert_passed();
 }

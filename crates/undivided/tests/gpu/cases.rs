@@ -61,7 +61,7 @@ impl Backend for Card {
     }
 
     fn matmul(&mut self, product: &undivided_core::matmul::Product) -> Result<()> {
-        self.run(|chip, _| plan::matmul(product, chip))
+        self.run(|chip, flags| plan::matmul(product, chip, flags))
     }
 
     fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
@@ -127,7 +127,7 @@ fn mma_softmax_and_add() {
 
 #[test]
 fn with_matrix_products() {
-    passes_of(matmul::table(Tier::Large), ", matrix products", Tier::Tiny..=Tier::Large, false, identity);
+    passes_of(matmul::table(Tier::Large), ", matrix products", Tier::Tiny..=Tier::Large, true, identity);
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn tiny() {
         passes(", tiny", tiny(), true, path);
         passes_of(cached::table(Tier::Tiny), ", tiny, over a cache", tiny(), false, path);
         passes_of(cached::merge::table(), ", tiny, merging", tiny(), false, path);
-        passes_of(matmul::table(Tier::Tiny), ", tiny matrix products", tiny(), false, path);
+        passes_of(matmul::table(Tier::Tiny), ", tiny matrix products", tiny(), true, path);
         passes_of(rowwise::table(Tier::Tiny), ", tiny softmax and add", tiny(), false, path);
     }
 }

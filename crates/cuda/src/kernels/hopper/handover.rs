@@ -1,19 +1,20 @@
-//! Passing a half-finished tile to the next thread block, through scratch memory.
+//! Stream-K: passing a half-finished tile to the thread block that has the next run, through scratch memory.
 //!
-//! The next block goes on from the very registers, so the result has the bits that one block alone would give.
-//! It only ever waits for a block with a lower index, which was started before it.
+//! That block goes on from the very registers, so the result has the bits that one block alone would give. It only
+//! ever waits for an earlier ticket, whose block has started.
 
 use undivided_ptx::hopper::{GROUP_WARPS, Ring};
 use undivided_ptx::launch::Address;
-use undivided_ptx::{F32, I32, Pointer, SharedMemory, grid, parameters, spin_until, warp, when};
+use undivided_ptx::{F32, I32, Pointer, SharedMemory, parameters, spin_until, warp, when};
 
 use super::pipeline::Worker;
+use crate::kernels::parts::walk::Item;
 
 parameters! {
     pub struct HandoverArguments => HandoverParameters {
-        /// Room for the registers of each computing warp of each block.
+        /// Room for the registers of each computing warp of each run.
         registers: Address,
-        /// A word for each warpgroup of each block, zero between launches.
+        /// A word for each warpgroup of each run, zero between launches.
         flags: Address,
     }
 }
@@ -22,7 +23,7 @@ parameters! {
 pub struct Handover<'a> {
     parameters: &'a HandoverParameters,
     groups: usize,
-    /// A slot for each group, full once the previous block's has saved. A block resumes only once.
+    /// A slot for each group, full once that of the previous run has saved.
     pub saved: Ring,
 }
 
@@ -32,43 +33,47 @@ impl<'a> Handover<'a> {
 
     pub fn new(shared: &mut SharedMemory, parameters: &'a HandoverParameters, groups: usize) -> Self {
         let nothing = shared.take("handover", 0, 1);
-        Self { parameters, groups, saved: Ring::new(shared, nothing, 0, groups, [1, 1]) }
+        Self { parameters, groups, saved: Ring::new(shared, nothing, 0, groups, [1, GROUP_WARPS]) }
     }
 
-    fn each_four(&self, block: I32, worker: Worker, variables: &[F32], access: fn(Pointer, &[F32])) {
-        let warp = block * (self.groups * GROUP_WARPS) + worker.warp;
+    fn each_four(&self, run: I32, worker: Worker, variables: &[F32], access: fn(Pointer, &[F32])) {
+        let warp = run * (self.groups * GROUP_WARPS) + worker.warp;
         let own = self.parameters.registers.index(warp, variables.len() * 4 * warp::LANES).index(warp::lane(), 16);
         for (index, four) in variables.chunks(4).enumerate() {
             access(own.index(index, 16 * warp::LANES), four);
         }
     }
 
-    pub fn save(&self, worker: Worker, variables: &[F32]) {
-        self.each_four(grid::block(), worker, variables, Pointer::store_vector);
+    pub fn save(&self, item: &Item, worker: Worker, variables: &[F32]) {
+        self.each_four(item.hands_over - 1, worker, variables, Pointer::store_vector);
     }
 
     /// Waits for [`Self::relay`]. Save first, or each block waits for all before it.
-    pub fn restore(&self, worker: Worker, variables: &[F32]) {
-        self.saved.slot(worker.group).await_full();
-        self.each_four(grid::block() - 1, worker, variables, Pointer::reload_into);
+    pub fn restore(&self, item: &Item, worker: Worker, variables: &[F32]) {
+        let slot = self.saved.slot(item.resumed * self.groups + worker.group);
+        slot.await_full();
+        slot.release();
+        self.each_four(item.resumes - 1, worker, variables, Pointer::reload_into);
     }
 
-    fn flag(&self, block: I32, group: usize) -> Pointer {
-        self.parameters.flags.index(block * self.groups + group, 4)
+    fn flag(&self, run: I32, group: usize) -> Pointer {
+        self.parameters.flags.index(run * self.groups + group, 4)
     }
 
     /// One thread says that `group` has saved, after it has waited for that group.
-    pub fn announce(&self, group: usize) {
-        self.flag(grid::block(), group).store_release(1);
+    pub fn announce(&self, item: &Item, group: usize) {
+        self.flag(item.hands_over - 1, group).store_release(1);
     }
 
-    /// A warp waits until each group of the previous block has saved, and tells this block's.
-    pub fn relay(&self) {
+    /// A warp waits until each group of the previous run has saved, and tells this block's.
+    pub fn relay(&self, item: &Item) {
         for group in 0..self.groups {
-            let flag = self.flag(grid::block() - 1, group);
+            let (flag, slot) =
+                (self.flag(item.resumes - 1, group), self.saved.slot(item.resumed * self.groups + group));
             spin_until(|| flag.load_acquire().ne(0));
             warp::sync();
-            self.saved.slot(group.into()).publish();
+            slot.await_empty();
+            slot.publish();
             when(warp::lane().eq(0), || flag.store(I32::from(0)));
         }
     }

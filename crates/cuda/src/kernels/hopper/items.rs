@@ -30,14 +30,14 @@ impl<'a> Items<'a> {
     }
 
     pub fn send(&self, turn: I32, item: &Item) {
-        let Item { sequence, head, heads, key_head, row, low, high, steps, part, resumes, hands_over } = *item;
+        let Item { sequence, head, heads, key_head, row, low, high, steps, part, resumes, resumed, hands_over } = *item;
         let Sequence { index, batch, queries, keys, diagonal } = sequence;
         let words = [
             [steps, high, row, resumes],
             [head, key_head, batch, low],
             [queries.start, queries.length, keys.start, keys.length],
             [diagonal, hands_over, index, part],
-            [heads; 4],
+            [heads, resumed, heads, heads],
         ];
         self.queue.send(turn, words.as_flattened());
     }
@@ -53,7 +53,7 @@ impl<'a> Items<'a> {
 
     fn decode(&self, words: [I32; WORDS]) -> Item {
         let [steps, high, row, resumes, head, key_head, batch, low, ..] = words;
-        let [.., diagonal, hands_over, index, part, heads, _, _, _] = words;
+        let [.., diagonal, hands_over, index, part, heads, resumed, _, _] = words;
         let (batching, tokens) = (self.walk.features.batching, self.walk.problem.geometry.tokens);
         let span = |side: Side, word: usize| match batching.is_ragged(side) {
             true => Span { start: words[word], length: words[word + 1] },
@@ -61,7 +61,7 @@ impl<'a> Items<'a> {
         };
         let batch = if batching == Batching::Packed { 0.into() } else { batch };
         let sequence = Sequence { index, batch, queries: span(Side::Queries, 8), keys: span(Side::Keys, 10), diagonal };
-        Item { sequence, head, heads, key_head, row, low, high, steps, part, resumes, hands_over }
+        Item { sequence, head, heads, key_head, row, low, high, steps, part, resumes, resumed, hands_over }
     }
 
     /// Runs `body` on each item and its turn.

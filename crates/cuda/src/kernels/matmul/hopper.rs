@@ -9,13 +9,14 @@
 //! same bits. Where the matrix is smaller than a tile, the copy is cut short, and sums that nobody stores are garbage.
 
 use undivided_ptx::hopper::{self, GROUP_ROWS, GROUP_WARPS, Left, Right, Ring, Slot, cluster};
-use undivided_ptx::launch::{Kernel, TensorMap};
+use undivided_ptx::launch::{Address, Kernel, TensorMap};
 use undivided_ptx::{
     Accumulator, Float, I32, SharedTile, Target, TileShape, build, for_range, grid, parameters, warp, when,
 };
 
 use super::order::{OrderArguments, Piece};
 use super::output::{Direct, Finish, OutputArguments};
+use super::scheduler::Scheduler;
 use super::staging::{Staged, Staging};
 use super::{Corner, Layout};
 use crate::kernels::hopper::pipeline::{self, Worker, one_each};
@@ -60,6 +61,8 @@ parameters! {
         /// Where the output is [`Staged::mapped`].
         out: TensorMap,
         order: OrderArguments,
+        /// For the [`Scheduler`], or null.
+        counter: Address,
         output: OutputArguments,
     }
 }
@@ -128,8 +131,11 @@ impl Config {
                 rings.push(staging.insert(staged.at((shared, results), self.element, extents, target)).ring);
                 maps.extend(staged.mapped.then_some(parameters.out));
             }
+            let warps = 1 + groups * (GROUP_WARPS + usize::from(staging.is_some()));
+            let scheduler = Scheduler::new(shared, parameters.counter, parameters.order.tickets, (blocks, rank), warps);
+            rings.push(scheduler.queue);
             when(grid::thread().eq(warp::LANES), || maps.iter().for_each(|map| map.prefetch()));
-            let block = Block { config: self, parameters, rank, ring, staging };
+            let block = Block { config: self, parameters, rank, ring, staging, scheduler };
             // The widest tiles need 232 registers to compute.
             let mover_registers = if self.strips * self.columns > 256 { 40 } else { 56 };
             let stores = [0, 1, 2].map(|group| move || block.store(group));
@@ -146,6 +152,7 @@ struct Block<'a> {
     rank: I32,
     ring: Ring,
     staging: Option<Staging<'a>>,
+    scheduler: Scheduler,
 }
 
 impl Block<'_> {
@@ -158,20 +165,17 @@ impl Block<'_> {
     }
 
     /// Runs `body` on each of the block's pieces, with the count of those before.
-    fn for_each_piece(&self, body: impl FnOnce(Piece, I32)) {
+    fn for_each_piece(&self, is_producer: bool, body: impl FnOnce(Piece, I32)) {
         let (order, [rows, columns], [down, across]) =
             (&self.parameters.order, self.config.tile(), self.config.cluster);
-        let (blocks, count) = (down * across, I32::variable(0));
-        for_range(grid::block() / blocks, order.tickets, grid::blocks() / blocks, |ticket| {
+        let decode = |ticket| {
             let piece = order.piece(ticket, [down * rows, across * columns]);
             let corner = piece.corner.further(self.rank * ((down - 1) * rows), self.rank * ((across - 1) * columns));
             let [row, column] = self.parameters.last_corner;
             let corner = Corner { row: corner.row.min(row), column: corner.column.min(column), ..corner };
-            // As late as can be: the divisions above run while the previous launch ends.
-            hopper::await_previous_launch();
-            body(Piece { corner, ..piece }, count.now());
-            count.set(count + 1);
-        });
+            Piece { corner, ..piece }
+        };
+        self.scheduler.for_each(is_producer, decode, body);
     }
 
     fn tiles(&self, slot: Slot) -> [SharedTile; 2] {
@@ -181,7 +185,7 @@ impl Block<'_> {
     fn load(&self) {
         let (config, turn) = (self.config, I32::variable(0));
         self.join_cluster();
-        self.for_each_piece(|Piece { corner, first_step, end_step, .. }, _| {
+        self.for_each_piece(true, |Piece { corner, first_step, end_step, .. }, _| {
             hopper::admit_next_launch();
             for_range(first_step, end_step, 1, |step| {
                 let slot = self.ring.slot(turn);
@@ -219,7 +223,7 @@ impl Block<'_> {
     fn store(&self, group: usize) {
         self.join_cluster();
         if let Some(staging) = self.staging.filter(|_| group < self.config.groups) {
-            self.for_each_piece(|piece, count| {
+            self.for_each_piece(false, |piece, count| {
                 staging.empty(group.into(), count, self.corner_of(&piece, group.into()))
             });
         }
@@ -243,7 +247,7 @@ impl Block<'_> {
             }
         };
         self.join_cluster();
-        self.for_each_piece(|piece, count| {
+        self.for_each_piece(false, |piece, count| {
             let corner = self.corner_of(&piece, worker.group).further(worker.warp % GROUP_WARPS * Accumulator::ROWS, 0);
             let corners = || (0..config.strips).map(|strip| corner.further(strip * GROUP_ROWS, 0));
             let finisher = match config.is_transposed() {

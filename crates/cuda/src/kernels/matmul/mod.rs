@@ -8,6 +8,7 @@ pub mod hopper;
 pub mod mma;
 pub mod order;
 pub mod output;
+mod scheduler;
 pub mod staging;
 
 use undivided_ptx::{Float, I32, TileShape};

@@ -2,7 +2,8 @@
 //!
 //! Tiles are numbered by tickets. A *unit* is one head of one sequence, or one part of it where tiles are split.
 //! Units form *sections* whose keys and values fit L2 together, and within a section the longest tiles come first.
-//! Tickets are drawn from a counter, or go round robin where all tiles are equal or there is no counter.
+//! Tickets are drawn from a counter, so that blocks which start late, behind another kernel, leave their share to the
+//! others. Where there is no counter they go round robin.
 
 use undivided_ptx::launch::Address;
 use undivided_ptx::{I32, Pred, Register, branch, for_range, grid, parameters, repeat, repeat_while, warp, when};
@@ -22,8 +23,12 @@ parameters! {
         /// Two words that are zero between launches: tickets drawn, and blocks that have ended. If null, tickets
         /// go round robin.
         counters: Address,
-        /// The tiles after `tickets` are shared: their steps, laid end to end, are cut into one run for each block.
+        /// The blocks that start on the ticket of their own index, without waiting for the counter.
+        assigned: i32,
+        /// The tiles after `tickets` are shared (stream-K): their steps, laid end to end, are cut into `runs`, each
+        /// with a further ticket.
         shared_steps: i32,
+        runs: i32,
         run: i32,
         /// This many runs have one step more.
         longer_runs: i32,
@@ -38,10 +43,8 @@ parameters! {
 /// The options of a schedule that change a kernel's text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Scheme {
-    /// The last tiles may be shared between neighbouring blocks. All tiles must be equal.
+    /// The last tiles may be shared between blocks. All tiles must be equal.
     pub shares: bool,
-    /// Blocks may start long after each other, so even their first tickets are drawn.
-    pub staggered: bool,
     /// There is no counter. Unless sequences are packed, there is a block for each ticket.
     pub direct: bool,
     /// Tiles are split into parts.
@@ -96,17 +99,22 @@ impl Schedule<'_> {
     }
 
     fn is_counted(&self) -> Pred {
-        !self.parameters.counters.is_null() & !(self.scheme.shares || self.scheme.direct)
+        !self.parameters.counters.is_null() & !self.scheme.direct
     }
 
     fn draw(&self, ticket: I32) {
         when(warp::lane().eq(0), || ticket.set(self.parameters.counters.fetch_add(1)));
-        ticket.set(warp::uniform(ticket) + if self.scheme.staggered { 0.into() } else { grid::blocks() });
+        ticket.set(warp::uniform(ticket) + self.parameters.assigned);
+    }
+
+    /// Whether this block uses the counter before its first item.
+    pub fn draws_first(&self) -> Pred {
+        self.is_counted() & grid::block().ge(self.parameters.assigned)
     }
 
     fn first_ticket(&self) -> I32 {
         let ticket = I32::variable(grid::block());
-        when(self.is_counted() & self.scheme.staggered, || self.draw(ticket));
+        when(self.draws_first(), || self.draw(ticket));
         ticket
     }
 
@@ -132,30 +140,35 @@ impl Schedule<'_> {
         Tile { sequence, unit, rank, tiles }
     }
 
-    /// Whole tiles first, then this block's run, backwards: the piece that the next block waits for comes first,
-    /// and the piece that waits for the previous block comes last.
+    /// Whole tiles first, then runs, each backwards: the piece that the next run waits for comes first, and the piece
+    /// that waits for the previous run comes last.
     fn each_shared_item(&self, body: impl FnOnce(Item)) {
-        let ScheduleParameters { tickets, shared_steps, run, longer_runs, .. } = *self.parameters;
+        let ScheduleParameters { tickets, shared_steps, runs, run, longer_runs, .. } = *self.parameters;
         let steps = self.walk.problem.geometry.tokens[1].div_ceil(self.walk.tiling.columns);
-        let boundary = |block: I32| (block * run + block.min(longer_runs)).min(shared_steps);
-        let (start, end) = (boundary(grid::block()), I32::variable(boundary(grid::block() + 1)));
-        let ticket = I32::variable(grid::block());
+        let boundary = |index: I32| (index * run + index.min(longer_runs)).min(shared_steps);
+        // The steps that the ticket's run has left, once it has begun.
+        let (ticket, left, resumed) = (self.first_ticket(), I32::variable(0), I32::variable(0));
         repeat_while(
-            || ticket.lt(tickets) | end.gt(start),
+            || ticket.lt(tickets + runs),
             || {
                 let (number, done, reached) = (I32::variable(ticket), I32::variable(0), I32::variable(steps));
-                let take_piece = || {
+                let index = ticket - tickets;
+                when(index.ge(0), || {
+                    let start = boundary(index);
+                    let end = left.eq(0).select(boundary(index + 1), start + left);
                     let tile = (end - 1) / steps;
                     number.set(tickets + tile);
                     done.set((start - tile * steps).max(0));
                     reached.set(end - tile * steps);
-                    end.set(tile * steps + done);
-                };
-                branch(ticket.lt(tickets), || ticket.set(ticket + grid::blocks()), take_piece);
-                let (low, high) = (steps - reached, steps - done);
-                self.expand(self.dense_tile(number), |item| {
-                    body(Item { low, high, resumes: done, hands_over: low, ..item })
+                    left.set(tile * steps + done - start);
                 });
+                let (low, high) = (steps - reached, steps - done);
+                let (resumes, hands_over) = (done.ne(0).select(index, 0), low.ne(0).select(index + 1, 0));
+                self.expand(self.dense_tile(number), |item| {
+                    body(Item { low, high, resumes, resumed: resumed.now(), hands_over, ..item })
+                });
+                resumed.set(resumed + done.min(1));
+                when(left.eq(0), || self.advance(ticket));
             },
         );
     }
@@ -236,6 +249,19 @@ impl Schedule<'_> {
             Side::Queries => (owner, 1.into(), owner / group),
             Side::Keys => (owner * group + first_head, end_head - first_head, owner),
         };
-        Item { sequence, head, heads, key_head, row, low, high, steps: zero, part, resumes: zero, hands_over: zero }
+        Item {
+            sequence,
+            head,
+            heads,
+            key_head,
+            row,
+            low,
+            high,
+            steps: zero,
+            part,
+            resumes: zero,
+            resumed: zero,
+            hands_over: zero,
+        }
     }
 }

@@ -31,9 +31,11 @@ pub struct Item {
     pub steps: I32,
     /// Which part of its tile this is, where several are summed.
     pub part: I32,
-    /// Nonzero if the previous thread block began this tile…
+    /// If another thread block began this tile: 1 + the number of its handover. Otherwise 0.
     pub resumes: I32,
-    /// …or if the next one will finish it.
+    /// The tiles that this thread block has resumed before.
+    pub resumed: I32,
+    /// Like `resumes`, if another thread block will finish this tile.
     pub hands_over: I32,
 }
 

@@ -21,9 +21,9 @@ pub fn forward(mut draft: Draft, pass: &Forward, kind: &Kind, work: &Work) -> Re
     // A sum that only summaries need costs 4%, so there is a kernel without it.
     let summarizes = config.tally.is_none() || pass.lse.is_some() || pass.statistics.is_some();
     let config = forward::Config { summarizes, ..config };
-    let (batching, counted) = (kind.features.batching, !kind.features.has_equal_tiles());
-    let (blocks, mut schedule) =
-        schedule::arguments(&mut draft, problem, work, config.tiling(), Division::NONE, counted)?;
+    let batching = kind.features.batching;
+    let (blocks, mut schedule) = schedule::arguments(&mut draft, problem, work, config.tiling(), Division::NONE, true)?;
+    schedule.assigned = tuning::assigned_blocks(&kind.features, blocks) as i32;
     let mut handover = HandoverArguments { registers: Address::NULL, flags: Address::NULL };
     if let Some(waves) = waves.filter(|_| draft.has_flags(blocks * config.groups)) {
         waves.apply(blocks, &mut schedule);

@@ -26,18 +26,18 @@ use crate::kernels::matmul::output::{Finish, OutputArguments};
 use crate::kernels::matmul::staging::Staged;
 use crate::kernels::plain::product_sums;
 
-/// The plan with the least estimated time. It uses no flags.
-pub fn matmul(product: &Product, chip: &Chip) -> Result<Plan> {
+/// The plan with the least estimated time. `flags`: whether it may use flags. They change its speed, never its result.
+pub fn matmul(product: &Product, chip: &Chip, flags: bool) -> Result<Plan> {
     let job = Job::new(product, chip)?;
-    job.plan(job.choose()?)
+    job.plan(job.choose()?, flags)
 }
 
 /// Every plan that [`matmul`] chooses from.
-pub fn matmul_candidates(product: &Product, chip: &Chip) -> Result<Vec<(Estimate, Plan)>> {
+pub fn matmul_candidates(product: &Product, chip: &Chip, flags: bool) -> Result<Vec<(Estimate, Plan)>> {
     let job = Job::new(product, chip)?;
     candidates::all(&job.shape, chip)
         .into_iter()
-        .map(|choice| Ok((job.estimate(&choice), job.plan(Some(choice))?)))
+        .map(|choice| Ok((job.estimate(&choice), job.plan(Some(choice), flags)?)))
         .collect()
 }
 
@@ -156,8 +156,8 @@ impl<'a> Job<'a> {
         }
     }
 
-    fn plan(&self, choice: Option<Choice>) -> Result<Plan> {
-        let (mut draft, sizes) = (Draft::new(self.chip, false)?, &self.shape.sizes);
+    fn plan(&self, choice: Option<Choice>, flags: bool) -> Result<Plan> {
+        let (mut draft, sizes) = (Draft::new(self.chip, flags)?, &self.shape.sizes);
         let splits = choice.map_or(0, |choice| choice.splits);
         if let Some(choice) = choice.filter(|_| splits == 1) {
             self.multiply(&mut draft, &choice, self.output(&self.out, 0))?;
@@ -222,10 +222,11 @@ impl<'a> Job<'a> {
                 let is_mapped = matches!(config.exit, Exit::Staged(Staged { mapped: true, .. }));
                 let out = if is_mapped { operand::map(&self.out, GROUP_ROWS) } else { operands[0] };
                 let blocks = pieces.min(choice.kernel.blocks_at_once(self.chip));
+                let counter = if pieces > blocks { draft.flags(1) } else { Address::NULL };
                 draft.launch(
                     Variant::Matmul(hopper::Config { flush_interval, ..config }),
                     blocks,
-                    &hopper::Arguments { operands, step_bytes, last_corner, out, order, output },
+                    &hopper::Arguments { operands, step_bytes, last_corner, out, order, counter, output },
                 );
             }
             Kernel::Mma(config) => {

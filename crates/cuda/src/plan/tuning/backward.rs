@@ -103,7 +103,7 @@ pub fn backward_config(
         row_stages: 0,
         adders: None,
         shares_first: false,
-        scheme: Scheme { staggered: true, ..Scheme::default() },
+        scheme: Scheme::default(),
         bias_gradient,
         features,
     };

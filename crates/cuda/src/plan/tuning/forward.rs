@@ -6,6 +6,7 @@ use super::{feature_registers, mover_registers, product_cycles, shared_budget, s
 use crate::kernels::hopper::forward::{self, Tally};
 use crate::kernels::hopper::ones::Ones;
 use crate::kernels::hopper::pipeline::worker_registers;
+use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::Batching;
 use crate::plan::Chip;
 use crate::plan::problem::Kind;
@@ -106,6 +107,13 @@ pub fn forward_time(config: &forward::Config, work: &Work, blocks: usize) -> (f3
         waves.whole_waves as f32 * mean + run * step + (run / steps[0] + 1.0).ceil() * change + handover
     });
     if shared < whole { (shared, waves) } else { (whole, None) }
+}
+
+/// The blocks whose first tile is fixed, which spares them a microsecond. If the last blocks must wait for another
+/// kernel's multiprocessors, their fixed tiles end the launch: harmless where tiles are equal, but uneven ones start with
+/// the longest. Collectives hold at most a quarter of the chip.
+pub fn assigned_blocks(features: &Features, blocks: usize) -> usize {
+    if features.has_equal_tiles() { blocks } else { blocks * 3 / 4 }
 }
 
 pub type ForwardChoice = Option<(forward::Config, Option<SharedWaves>)>;

@@ -184,7 +184,7 @@ impl<'a> Computation<'a> {
             _ => 0.0.into(),
         };
         let resume = || {
-            handover.restore(self.worker, &self.state());
+            handover.restore(&item, self.worker, &self.state());
             self.softmax.note_offsets();
         };
         self.sums.update(|cell, _| first(cell));
@@ -197,7 +197,7 @@ impl<'a> Computation<'a> {
         self.two_level.finish_tile();
         let item = items.read(turn);
         let save = || {
-            handover.save(self.worker, &self.state());
+            handover.save(&item, self.worker, &self.state());
             rows.leave(turn, self.worker);
         };
         branch(self.block.shares(item.hands_over), save, || self.write_rows(turn, &item));

@@ -17,11 +17,10 @@ impl Block<'_> {
 
     pub fn load_keys(&self) {
         let features = self.config.features;
-        if !self.schedules_early() {
-            hopper::await_previous_launch();
-        }
         let scheme = Scheme { shares: features.has_equal_tiles(), ..Scheme::default() };
         let schedule = Schedule { parameters: &self.parameters.schedule, walk: self.walk, scheme };
+        // The previous launch may still use the counter.
+        when(schedule.draws_first() | !self.schedules_early(), hopper::await_previous_launch);
         let (item_turn, turn) = (I32::variable(0), I32::variable(0));
         schedule.each_item(|item| {
             // A tile that sees nothing takes one block beyond the keys: zeros, all hidden.
@@ -81,7 +80,7 @@ impl Block<'_> {
         hopper::await_previous_launch();
         self.items.each(|turn, item| {
             self.rows.load(turn, item, &[self.q]);
-            when(self.shares(item.resumes), || self.handover.relay());
+            when(self.shares(item.resumes), || self.handover.relay(item));
         });
     }
 
@@ -105,7 +104,7 @@ impl Block<'_> {
         let value_turn = I32::variable(0);
         self.items.each(|turn, item| {
             let hands_over = self.shares(item.hands_over);
-            let dispatch = |group, store: &dyn Fn()| branch(hands_over, || self.handover.announce(group), store);
+            let dispatch = |group, store: &dyn Fn()| branch(hands_over, || self.handover.announce(item, group), store);
             if self.config.borrows_values() {
                 value_turn.set(value_turn + item.steps);
                 self.rows.store_from(|group| self.values.slot(value_turn + group), turn, item, &[self.out], dispatch);

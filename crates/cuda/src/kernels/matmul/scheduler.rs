@@ -1,0 +1,91 @@
+//! The tile scheduler of the persistent GEMM.
+//!
+//! A cluster's first ticket is its own index. The producer draws the later ones from a counter, so that clusters which
+//! start late, behind another kernel, leave their share to the others. It draws each a tile ahead, and passes it to all
+//! warps of the cluster through a queue. Without a counter, tickets go round robin.
+
+use undivided_ptx::hopper::{self, Ring, elected};
+use undivided_ptx::{I32, Pointer, Register, SharedMemory, branch, for_range, grid, repeat_while, warp, when};
+
+/// The producer is seldom further ahead of the warps that store.
+const SLOTS: usize = 4;
+const TICKET_BYTES: usize = 4;
+
+#[derive(Clone, Copy)]
+pub struct Scheduler {
+    pub queue: Ring,
+    /// Zero between launches, or null.
+    counter: Pointer,
+    tickets: I32,
+    /// In a cluster, and this block's rank among them.
+    blocks: usize,
+    rank: I32,
+}
+
+impl Scheduler {
+    /// `warps` of each block follow the schedule, the producer among them.
+    pub fn new(
+        shared: &mut SharedMemory,
+        counter: Pointer,
+        tickets: I32,
+        (blocks, rank): (usize, I32),
+        warps: usize,
+    ) -> Self {
+        let buffers = shared.take("tickets", SLOTS * TICKET_BYTES, TICKET_BYTES);
+        let queue = Ring::new(shared, buffers, TICKET_BYTES, SLOTS, [1, blocks * warps]);
+        Self { queue, counter, tickets, blocks, rank }
+    }
+
+    /// Runs `body` on what `decode` makes of each of the cluster's tickets, with the count of those before.
+    pub fn for_each<T>(&self, is_producer: bool, decode: impl FnOnce(I32) -> T, body: impl FnOnce(T, I32)) {
+        let (clusters, is_counted) = (grid::blocks() / self.blocks, !self.counter.is_null());
+        let (ticket, count, drawn) = (I32::variable(grid::block() / self.blocks), I32::variable(0), I32::unset());
+        repeat_while(
+            || ticket.lt(self.tickets),
+            || {
+                let decoded = decode(ticket.now());
+                // As late as can be: decoding runs while the previous launch ends.
+                hopper::await_previous_launch();
+                // There is one draw for each ticket, so the last leaves the counter at zero.
+                when(is_counted & self.rank.eq(0) & is_producer, || {
+                    when(elected(), || drawn.set(self.counter.fetch_increment(self.tickets - 1)));
+                });
+                body(decoded, count.now());
+                let through_queue = || {
+                    when(is_producer.into(), || self.send(count, drawn + clusters));
+                    ticket.set(self.receive(count));
+                };
+                branch(is_counted, through_queue, || ticket.set(ticket + clusters));
+                count.set(count + 1);
+            },
+        );
+        // The other block's warps release slots here, so this one must outlast them.
+        when(is_counted & (is_producer && self.blocks > 1), || {
+            for_range(count.now(), count + SLOTS, 1, |turn| self.queue.slot(turn).await_empty());
+        });
+    }
+
+    /// Only the elected lane of the first block has the `ticket`.
+    fn send(&self, turn: I32, ticket: I32) {
+        let slot = self.queue.slot(turn);
+        slot.await_empty();
+        if self.blocks == 1 {
+            when(elected(), || slot.buffer.store(ticket));
+            return slot.publish();
+        }
+        slot.fill(TICKET_BYTES, |done| {
+            when(self.rank.eq(0), || {
+                (0..self.blocks).for_each(|rank| slot.buffer.in_block(rank).send(ticket, done.in_block(rank)));
+            });
+        });
+    }
+
+    fn receive(&self, turn: I32) -> I32 {
+        let slot = self.queue.slot(turn);
+        slot.await_full();
+        let ticket = warp::uniform(slot.buffer.load());
+        warp::sync();
+        slot.release_in_cluster(self.blocks);
+        ticket
+    }
+}
