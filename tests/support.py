@@ -1,21 +1,23 @@
-"""Attention in plain torch, the accuracy rule, and small inputs whose results are known."""
+"""Attention in plain torch, checks by the accuracy rule, and small inputs whose results are known."""
 
+import contextlib
 import math
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import torch
+from undivided import _native, _torch
 
 INF = math.inf
 
 
-def plain_attention(q, k, v, *, dtype=torch.float64, kept=None, **options):
-    """(out, lse) of (batch, sequence, heads, dim) inputs, with scores, weights and output rounded to `dtype`."""
-    wide = torch.promote_types(dtype, torch.float32)
+def plain_attention(q, k, v, *, kept=None, **options):
+    """(out, lse) of (batch, sequence, heads, dim) inputs, in float64."""
     (batch, queries, heads, dim), keys, device = q.shape, k.shape[1], q.device
-    k, v = (x.to(wide).repeat_interleave(heads // x.shape[2], 2).to(dtype) for x in (k, v))
-    scores = (torch.einsum("bqhd,bkhd->bhqk", q.to(dtype), k) * options.get("scale", dim**-0.5)).to(wide)
+    k, v = (x.double().repeat_interleave(heads // x.shape[2], 2) for x in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q.double(), k) * options.get("scale", dim**-0.5)
     if softcap := options.get("softcap"):
         scores = softcap * torch.tanh(scores / softcap)
 
@@ -27,34 +29,55 @@ def plain_attention(q, k, v, *, dtype=torch.float64, kept=None, **options):
     left, right = (INF if side in (None, -1) else side for side in options.get("window", (None, None)))
     seen = (start <= key) & (key < end) & (-left <= ahead) & (ahead <= (0 if options.get("causal") else right))
     if "bias" in options:
-        scores = scores + options["bias"].to(wide)
+        scores = scores + options["bias"].double()
     if "alibi" in options:
-        scores = scores - options["alibi"].to(wide).view(-1, heads, 1, 1) * ahead.abs()
+        scores = scores - options["alibi"].double().view(-1, heads, 1, 1) * ahead.abs()
     scores = scores.masked_fill(~(seen & options.get("mask", True)), -INF)
     if "sinks" in options:
-        scores = torch.cat([scores, options["sinks"].to(wide).view(1, -1, 1, 1).expand(batch, -1, queries, 1)], -1)
+        scores = torch.cat([scores, options["sinks"].double().view(1, -1, 1, 1).expand(batch, -1, queries, 1)], -1)
 
     empty = (scores == -INF).all(-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)
     weights = scores.softmax(-1).masked_fill(empty, 0)[..., :keys]
     weights = weights if kept is None else weights * kept
-    out = torch.einsum("bhqk,bkhd->bqhd", weights.to(dtype), v)
+    out = torch.einsum("bhqk,bkhd->bqhd", weights, v)
     return out, scores.logsumexp(-1).masked_fill(empty[..., 0], -INF)
 
 
-def assert_accurate(name, ours, exact, plain, factor):
-    """Our largest error is at most `factor` times plain attention's, plus a rounding (float32: a few)."""
+@contextlib.contextmanager
+def under_the_rule():
+    """Judges each pass of attention inside by the accuracy rule, against the reference of its own arguments."""
+
+    def judged(run):
+        def checked(framework, inputs, settings, *rest):
+            results = run(framework, inputs, settings, *rest)
+            grads = rest[0][:2] if len(results) == 5 else (None, None)
+            on_cpu = [tuple(x if x is None else x.detach().cpu() for x in xs) for xs in (inputs, grads, results)]
+            found = on_cpu[2] if len(results) == 5 else on_cpu[2][:2]
+            assert _native.judge(_torch.FRAMEWORK, on_cpu[0], settings, on_cpu[1], found) == []
+            passes.append(results)
+            return results
+
+        return checked
+
+    passes = []
+    with mock.patch.multiple(_native, forward=judged(_native.forward), backward=judged(_native.backward)):
+        yield passes
+
+
+def assert_means(name, ours, exact, dtype=None):
+    """A call computes the formula that it should: no element is off by more than two roundings of the largest."""
     assert ours.shape == exact.shape, name
     assert torch.equal(ours == -INF, exact == -INF), name
-    ours, exact, plain = (x.detach().masked_fill(exact == -INF, 0) for x in (ours, exact, plain))
-    rounding = torch.finfo(ours.dtype).eps * (8 if ours.dtype == torch.float32 else 1) * exact.abs().max()
-    error, allowed = (ours - exact).abs().max(), factor * (plain - exact).abs().max() + rounding
+    ours, exact = (x.detach().masked_fill(exact == -INF, 0) for x in (ours, exact))
+    rounding = max(torch.finfo(dtype or ours.dtype).eps, 8 * torch.finfo(torch.float32).eps)
+    error, allowed = (ours - exact).abs().max(), 2 * rounding * exact.abs().max()
     assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
 
 
 def assert_matches_plain(ours, plain, leaves):
-    """`ours(**leaves)` and `plain(dtype, **leaves)` give (out, lse). Both results and every gradient must agree."""
-    dtype, upstream = leaves["q"].dtype, []
+    """`ours(**leaves)` and `plain(**leaves)` give (out, lse). Both results and every gradient must agree."""
+    upstream = []
 
     def results(attend, convert):
         inputs = {name: convert(x.detach()).requires_grad_() for name, x in leaves.items()}
@@ -65,11 +88,12 @@ def assert_matches_plain(ours, plain, leaves):
         gradients = torch.autograd.grad((out, lse), list(inputs.values()), grads)
         return {"out": out, "lse": lse, **{f"d{name}": x for name, x in zip(inputs, gradients, strict=True)}}
 
-    found = results(ours, lambda x: x)
-    exact = results(lambda **inputs: plain(torch.float64, **inputs), torch.Tensor.double)
-    rounded = results(lambda **inputs: plain(dtype, **inputs), lambda x: x)
+    with under_the_rule() as passes:
+        found = results(ours, lambda x: x)
+    assert len(passes) == 2
+    exact = results(plain, torch.Tensor.double)
     for name in found:
-        assert_accurate(name, found[name], exact[name], rounded[name], 3 if name.startswith("d") else 2)
+        assert_means(name, found[name], exact[name], None if name == "lse" else leaves["q"].dtype)
 
 
 def normal(device, dtype=torch.bfloat16, *, batch=2, queries=70, keys=70, heads=4, key_heads=4, dim=64, value_dim=64):

@@ -1,5 +1,6 @@
 """Each option reaches the kernels with its documented meaning, forward and backward."""
 
+import contextlib
 import copy
 import itertools
 import pickle
@@ -7,7 +8,8 @@ import pickle
 import pytest
 import torch
 import undivided
-from support import assert_accurate, assert_matches_plain, int32, learning, normal, plain_attention
+from support import assert_matches_plain, assert_means, int32, learning, normal, plain_attention, under_the_rule
+from undivided import _native
 
 BATCH, QUERIES, KEYS, HEADS = 2, 150, 201, 4
 SIZES = {"batch": BATCH, "queries": QUERIES, "keys": KEYS, "heads": HEADS, "key_heads": 2}
@@ -30,7 +32,7 @@ def check(q, k, v, **options):
     leaves = {"q": q, "k": k, "v": v} | {name: options.pop(name) for name in ("bias", "sinks") if name in options}
     assert_matches_plain(
         lambda **inputs: undivided.attention(**inputs, **options, return_lse=True),
-        lambda dtype, **inputs: plain_attention(**inputs, **options, dtype=dtype),
+        lambda **inputs: plain_attention(**inputs, **options),
         leaves,
     )
 
@@ -60,11 +62,46 @@ def test_each_option_in_float32(name):
 
 
 @pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("queries", "keys", "scale"), [(1, 3, 1.0), (2, 2, 0.5)])
-def test_gradients_of_short_rows_where_one_key_has_nearly_all_the_weight(kind, queries, keys, scale):
-    for seed in range(200):
+@pytest.mark.parametrize(
+    ("keys", "scale", "mean"), [(2, 0.5, 0), (3, 1.0, 0), (65, 1.0, 0), (65, 0.125, 10), (300, 0.125, 10)]
+)
+def test_the_rule_holds_for_every_seed_where_gradients_cancel(device, kind, keys, scale, mean):
+    """One key has nearly all the weight, or k and v have a large mean."""
+    for seed in range(100):
         torch.manual_seed(seed)
-        check(*normal("cpu", kind, queries=queries, keys=keys), scale=scale)
+        q, k, v = normal(device, kind, batch=1, heads=2, key_heads=2, queries=1 + seed % 2, keys=keys)
+        leaves = learning(q, k + mean, v + mean)
+        with under_the_rule() as passes:
+            undivided.attention(*leaves, scale=scale).backward(torch.randn_like(q))
+        assert len(passes) == 2
+
+
+def test_the_rule_notices_a_wrong_pass(monkeypatch):
+    forward = _native.forward
+    monkeypatch.setattr(_native, "forward", lambda *arguments: (1.05 * forward(*arguments)[0], None, None))
+    with pytest.raises(AssertionError, match="is allowed"), under_the_rule():
+        undivided.attention(*normal("cpu"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["", "mma"])
+@pytest.mark.parametrize("length", [1152, 1536, 4608])
+def test_peaked_rows_meet_the_tolerance_of_kernels_benchmarks(monkeypatch, path, length):
+    monkeypatch.setenv("UNDIVIDED_PATH", path)
+    shape, failures = (3, 1, 24, length, 128), 0
+    for _ in range(100):
+        q, k, v = (torch.randn(shape, device="cuda") * torch.randint(1, 5, shape, device="cuda")).bfloat16()
+        exact = ((q.float() @ k.float().mT * 128**-0.5).softmax(-1) @ v.float()).bfloat16()
+        failures += not torch.allclose(undivided.attention(q, k, v, layout="bhsd").float(), exact.float(), 0.02, 0.02)
+    assert failures <= 1
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_row_does_not_feel_whether_its_neighbours_are_peaked(device, dim):
+    q, k, v = normal(device, queries=128, keys=2000, dim=dim, value_dim=dim)
+    sharp = q.clone()
+    sharp[:, 1::2] *= 8
+    assert torch.equal(undivided.attention(q, k, v)[:, ::2], undivided.attention(sharp, k, v)[:, ::2])
 
 
 def test_float32(device):
@@ -89,10 +126,10 @@ def test_head_dims(device, dim, value_dim):
 def test_packed_sequences(device):
     offsets = [0, 70, 70, 71, QUERIES], [0, 130, 135, 136, KEYS]
 
-    def plain(dtype, q, k, v):
+    def plain(q, k, v):
         spans = zip(*map(itertools.pairwise, offsets), strict=True)
         parts = [(q[None, a:b], k[None, c:d], v[None, c:d]) for (a, b), (c, d) in spans]
-        outs, lses = zip(*(plain_attention(*part, dtype=dtype, causal=True) for part in parts), strict=True)
+        outs, lses = zip(*(plain_attention(*part, causal=True) for part in parts), strict=True)
         return torch.cat(outs, 1)[0], torch.cat(lses, 2)[0]
 
     tensors = [int32(x, device) for x in offsets]
@@ -110,7 +147,7 @@ def test_dropout_drops_the_same_weights_in_both_passes(device):
     assert kept.float().mean().item() == pytest.approx(0.75, abs=0.01)
     assert_matches_plain(
         lambda **inputs: undivided.attention(**inputs, dropout=0.25, seed=7, return_lse=True),
-        lambda dtype, **inputs: plain_attention(**inputs, dtype=dtype, kept=kept / 0.75),
+        lambda **inputs: plain_attention(**inputs, kept=kept / 0.75),
         {"q": q, "k": k, "v": v},
     )
 
@@ -121,10 +158,30 @@ def test_a_prepared_mask_gives_the_same_bits(device):
     prepared = undivided.prepare_mask(mask)
     out = undivided.attention(q, k, v, mask=prepared)
     assert torch.equal(out, undivided.attention(q, k, v, mask=mask))
-    assert_accurate("out", out, *(plain_attention(q, k, v, mask=mask, dtype=x)[0] for x in (torch.float64, q.dtype)), 2)
-    mask[0] = False
-    with pytest.raises(ValueError, match="changed after prepare_mask"):
-        undivided.attention(q, k, v, mask=prepared)
+    assert_means("out", out, plain_attention(q, k, v, mask=mask)[0])
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("library", ["torch", "numpy", "compiled"])
+def test_a_prepared_mask_keeps_its_bits_when_the_mask_changes(device, mode, library):
+    if library == "numpy" and device != "cpu":
+        pytest.skip("NumPy has no GPU")
+    attend = undivided.attention
+    with mode():
+        inputs, mask = normal(device, **SIZES), torch.rand(QUERIES, KEYS, device=device) > 0.5
+        if library == "numpy":
+            inputs, mask = [x.float().numpy() for x in inputs], mask.numpy()
+        elif library == "compiled":
+            attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
+        prepared, expected = undivided.prepare_mask(mask), undivided.attention(*inputs, mask=mask)
+        mask[:] = ~mask
+        assert (attend(*inputs, mask=prepared) == expected).all()
+
+
+@pytest.mark.parametrize("shape", [(), (70,), (70, 1), (2, 1, 1, 130), (2, 3, 129, 65)])
+def test_a_prepared_mask_unpacks(device, shape):
+    mask = torch.rand(shape, device=device) > 0.5
+    assert torch.equal(undivided.prepare_mask(mask)._unpacked(), mask)
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
@@ -135,8 +192,6 @@ def test_a_prepared_mask_can_be_copied(copied):
     twin, expected = copied(prepared), undivided.attention(*inputs, mask=mask)
     mask[3] = False
     assert torch.equal(undivided.attention(*inputs, mask=twin), expected)
-    with pytest.raises(ValueError, match="changed after prepare_mask"):
-        copied(prepared)
 
 
 def test_backward_from_a_given_output_is_autograds(device):

@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 import torch
 import undivided
-from support import INF, assert_accurate, counting, int32, normal, plain_attention, rows
+from support import INF, assert_means, counting, int32, normal, plain_attention, rows
 from undivided import Rotary, attention_cached, merge
 
 
 def assert_like_plain(found, q, k, v, **options):
-    exact, plain = plain_attention(q, k, v, **options), plain_attention(q, k, v, dtype=q.dtype, **options)
-    for name, *results in zip(("out", "lse"), found, exact, plain, strict=True):
-        assert_accurate(name, *results, 2)
+    for name, *results in zip(("out", "lse"), found, plain_attention(q, k, v, **options), strict=True):
+        assert_means(name, *results)
 
 
 def in_pages(caches, size):
@@ -169,6 +168,23 @@ def test_numpy_caches_are_written_where_they_lie():
     v.flags.writeable = False
     with pytest.raises(ValueError, match="v_cache is read-only"):
         attention_cached(new, k, v, lengths, new_k=new, new_v=new)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("trained", ["q", "new_k", "new_v"])
+def test_a_compiled_append_refuses_gradients_only_when_they_are_asked_for(backend, trained):
+    q, k, v = normal("cpu", torch.float32, queries=1)
+    weight, lengths = torch.ones((), requires_grad=True), int32([3, 4], "cpu")
+
+    def step():
+        tokens = {"q": q, "new_k": q, "new_v": q, trained: weight * q}
+        return attention_cached(k_cache=k, v_cache=v, lengths=lengths, **tokens) + weight
+
+    torch.compiler.reset()
+    out = torch.compile(step, fullgraph=True, backend=backend)()
+    torch.testing.assert_close(out, step())
+    with pytest.raises(RuntimeError, match="has no derivative"):
+        out.sum().backward()
 
 
 def test_autograd_is_told_of_the_write_and_of_the_missing_derivative():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import undivided
-from support import assert_accurate, int32, learning, normal, plain_attention
+from support import assert_means, int32, learning, normal, plain_attention
 
 MILLION = 1_000_003
 SAMPLE = 48
@@ -19,15 +19,12 @@ def assert_rows_match(q, k, v, grad, out, dq, end, **options):
     rows = slice(end - SAMPLE, end)
     first_key = max(0, rows.start - options.get("window", (end,))[0])
 
-    def plain(dtype):
-        inputs = learning(*(x.to(dtype) for x in (q[:, rows], k[:, first_key:end], v[:, first_key:end])))
-        found = plain_attention(*inputs, dtype=dtype, causal=True, **options)[0]
-        return found, *torch.autograd.grad(found, inputs, grad[:, rows].to(dtype))
-
-    exact, rounded = plain(torch.float64), plain(q.dtype)
-    assert_accurate(f"out before {end}", out[:, rows], exact[0], rounded[0], 2)
-    assert_accurate(f"dq before {end}", dq[:, rows], exact[1], rounded[1], 3)
-    return zip(exact[2:], rounded[2:], strict=True)
+    inputs = learning(*(x.double() for x in (q[:, rows], k[:, first_key:end], v[:, first_key:end])))
+    exact = plain_attention(*inputs, causal=True, **options)[0]
+    exact_dq, *of_keys = torch.autograd.grad(exact, inputs, grad[:, rows].double())
+    assert_means(f"out before {end}", out[:, rows], exact)
+    assert_means(f"dq before {end}", dq[:, rows], exact_dq)
+    return of_keys
 
 
 @pytest.mark.slow
@@ -42,15 +39,15 @@ def test_a_million_tokens(device):
     for end in (SAMPLE, 65536 + 20, 777_777, MILLION):
         of_keys = assert_rows_match(q, k, v, grad, out, dq, end, **options)
     # Only the last queries see the last keys.
-    for name, ours, (exact, rounded) in zip(("dk", "dv"), (dk, dv), of_keys, strict=True):
-        assert_accurate(name, ours[:, -SAMPLE:], exact[:, -SAMPLE:], rounded[:, -SAMPLE:], 3)
+    for name, ours, exact in zip(("dk", "dv"), (dk, dv), of_keys, strict=True):
+        assert_means(name, ours[:, -SAMPLE:], exact[:, -SAMPLE:])
 
 
 @pytest.mark.slow
 def test_a_cache_of_a_million_tokens(device):
     q, k, v = normal(device, batch=1, queries=1, keys=MILLION, heads=2, key_heads=1)
-    exact, rounded = (plain_attention(4 * q, k, v, dtype=dtype)[0] for dtype in (torch.float64, q.dtype))
-    assert_accurate("out", undivided.attention_cached(4 * q, k, v, int32([MILLION], device)), exact, rounded, 2)
+    exact = plain_attention(4 * q, k, v)[0]
+    assert_means("out", undivided.attention_cached(4 * q, k, v, int32([MILLION], device)), exact)
 
 
 def huge(*shape):
@@ -81,7 +78,7 @@ def test_a_cache_beyond_32_bit_offsets():
     q, pages = normal("cuda", batch=1, queries=1, heads=32)[0].repeat(1, 1, 1, 2), [262_999, 0, 131_072, 262_144]
     out = undivided.attention_cached(q, cache, cache, int32([60], "cuda"), pages=int32([pages], "cuda"))
     used = cache[pages].flatten(0, 1)[None, :60]
-    assert_accurate("out", out, *(plain_attention(q, used, used, dtype=x)[0] for x in (torch.float64, q.dtype)), 2)
+    assert_means("out", out, plain_attention(q, used, used)[0])
 
 
 @pytest.mark.gpu

@@ -52,12 +52,12 @@ class Gradients(tuple[Array, Array, Array]):
 
 def _dense(mask: Any, key_range: object) -> Inputs:
     """The inputs from the mask on: see `_native.Inputs`."""
-    mask, blocks = mask._tensors() if isinstance(mask, PreparedMask) else (mask, None)
+    mask, bits = (mask._outline, mask._bits) if isinstance(mask, PreparedMask) else (mask, None)
     if key_range is None:
-        return mask, blocks, None, None, None, None, None
+        return mask, bits, None, None, None, None, None
     if not isinstance(key_range, tuple | list) or len(key_range) != 2 or any(side is None for side in key_range):
         raise TypeError(f"key_range is {key_range!r}; a pair (start, end) of int32 tensors of shape (batch) would fit")
-    return mask, blocks, *key_range, None, None, None
+    return mask, bits, *key_range, None, None, None
 
 
 def _packed(cu_seqlens_q: object, cu_seqlens_k: object) -> Inputs:

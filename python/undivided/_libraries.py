@@ -25,8 +25,8 @@ class Library(Protocol):
     def announce_write(self, name: str, tensor: Any) -> None:
         """Comes before `tensor` is changed in place. It raises if that is forbidden."""
 
-    def version(self, tensor: Any) -> int | None:
-        """A number that changes when the tensor does, if the library keeps one."""
+    def outline(self, mask: Any) -> Any:
+        """One boolean, expanded to the shape that `mask` has without its own expanded axes."""
 
 
 _BY_TYPE: dict[type, Library] = {}

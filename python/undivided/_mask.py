@@ -2,48 +2,45 @@
 
 from __future__ import annotations
 
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from . import _native
 from ._libraries import library_of
 
 Array = TypeVar("Array")
+# `mask_blocks::BLOCK`.
+BLOCK = 64
 
 
 class PreparedMask(Generic[Array]):
     """What `prepare_mask` returns. Give it as `mask`."""
 
-    __slots__ = ("_blocks", "_values", "_version")
+    # The outline has the mask's shape and one element, which nothing reads. `mask_blocks::prepared_for` has the bits.
+    __slots__ = ("_bits", "_outline")
 
     def __init__(self, mask: Array) -> None:
         library = library_of("mask", mask)
-        self._values = mask
         if library.is_direct(mask):
-            self._blocks: Array = _native.prepare_mask(library.FRAMEWORK, mask)
+            self._bits: Array = _native.prepare_mask(library.FRAMEWORK, mask)
         else:
             from . import ops
 
-            self._blocks = ops.prepare_mask(mask)
-        self._version = library.version(mask)
+            self._bits = ops.prepare_mask(mask)
+        self._outline: Array = library.outline(mask)
 
-    def __getstate__(self) -> tuple[Array, Array]:
-        return self._tensors()
+    def _unpacked(self) -> Any:
+        """The booleans, of a torch tensor."""
+        import torch
 
-    def __setstate__(self, tensors: tuple[Array, Array]) -> None:
-        # A copy of a tensor counts its versions anew.
-        self._values, self._blocks = tensors
-        self._version = library_of("mask", self._values).version(self._values)
-
-    def _tensors(self) -> tuple[Array, Array]:
-        now = library_of("mask", self._values).version(self._values)
-        if now is not None and self._version is not None and now != self._version:
-            raise ValueError("mask was changed after prepare_mask; prepare it again")
-        return self._values, self._blocks
+        bits, outline = cast(torch.Tensor, self._bits), cast(torch.Tensor, self._outline)
+        *_, queries, keys = 1, 1, *outline.shape
+        key = torch.arange(keys, device=bits.device)
+        return (bits[:, :, :queries, key // BLOCK] >> key % BLOCK & 1).bool().view(outline.shape)
 
 
 def prepare_mask(mask: Array) -> PreparedMask[Array]:
-    """Finds the wholly hidden and the wholly seen blocks of a boolean mask once, for every layer that uses it.
+    """Packs a boolean mask into bits, and finds its wholly hidden and wholly seen blocks, once for every layer.
 
-    The result refers to `mask`, which must not change afterwards.
+    The result is a copy: later changes to `mask` do not reach it.
     """
     return PreparedMask(mask)

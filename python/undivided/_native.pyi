@@ -5,7 +5,7 @@ __version__: str
 
 # What holds the memory, its address, the element type's name, the shape, the strides in elements, and the GPU's index.
 Description: TypeAlias = tuple[object, int, str, Sequence[int], Sequence[int], int | None]
-# q, k, v, bias, sinks, alibi, mask, its blocks, key_range's start and end, cu_seqlens_q and _k, seed: tensors or None.
+# q, k, v, bias, sinks, alibi, mask, its bits, key_range's start and end, cu_seqlens_q and _k, seed: tensors or None.
 Inputs: TypeAlias = tuple[Any, ...]
 # layout, scale, causal, diagonal, window, softcap, dropout, seed.
 Settings: TypeAlias = tuple[object, ...]
@@ -55,6 +55,9 @@ def backward(
     wants_dsinks: bool,
     deterministic: bool,
 ) -> tuple[Any, Any, Any, Any, Any]: ...
+def judge(
+    framework: Framework, inputs: Inputs, settings: Settings, grads: Sequence[Any], results: Sequence[Any]
+) -> list[str]: ...
 def attention_cached(
     framework: Framework, inputs: CachedInputs, settings: CachedSettings, wants_lse: bool
 ) -> tuple[Any, Any]: ...

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -47,5 +47,6 @@ def announce_write(name: str, array: object) -> None:
         raise ValueError(f"{name} is read-only, but is to be written in place")
 
 
-def version(tensor: object) -> None:
-    return None
+def outline(mask: Any) -> Any:
+    shape = [1 if stride == 0 and size != 0 else size for size, stride in zip(mask.shape, mask.strides, strict=True)]
+    return np.broadcast_to(np.False_, shape)

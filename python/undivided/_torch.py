@@ -19,7 +19,7 @@ from ._libraries import offer_to_torch
 if TYPE_CHECKING:
     from ._native import Description, Factories
 
-_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "uint8")}
+_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "int64")}
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # TorchScript's tracer, which torch is removing.
 _is_tracing = getattr(torch._C, "_is_tracing", bool)
@@ -131,5 +131,6 @@ def announce_write(name: str, tensor: object) -> None:
         torch._C._increment_version((tensor,))
 
 
-def version(tensor: Tensor) -> int | None:
-    return None if is_dynamo_compiling() or tensor.is_inference() else tensor._version
+def outline(mask: Tensor) -> Tensor:
+    shape = [1 if stride == 0 and size != 0 else size for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+    return mask.new_empty(()).expand(shape)

@@ -24,8 +24,8 @@ pub trait Backend {
 
     fn backward(&mut self, pass: &Backward) -> Result<()>;
 
-    /// Fills `table`, a [`table_for`](undivided_core::attention::mask_blocks::table_for) `mask`.
-    fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()>;
+    /// Fills `prepared`, laid out by [`prepared_for`](undivided_core::attention::mask_blocks::prepared_for), for `mask`.
+    fn prepare_mask(&mut self, mask: &View, prepared: &View) -> Result<()>;
 
     /// Softmax, add, or one of their gradients.
     fn rowwise(&mut self, _pass: &undivided_core::rowwise::Pass) -> Result<()> {
@@ -46,6 +46,11 @@ pub trait Backend {
 
     fn matmul(&mut self, _product: &undivided_core::matmul::Product) -> Result<()> {
         Err(Error::new(ErrorKind::Unsupported, "this backend has no matrix product"))
+    }
+
+    /// The bad length that a pass has recorded, on a path that does not refuse such a call.
+    fn recorded_fault(&mut self) -> Result<Option<String>> {
+        Ok(None)
     }
 
     /// What this path is known to lack for a pass, if anything. Only then is `Unsupported` a skip and no failure.

@@ -112,7 +112,7 @@ pub struct Case {
     pub offsets: Option<[Vec<i32>; 2]>,
     /// The starts and the ends.
     pub key_range: Option<[Vec<i32>; 2]>,
-    /// The offsets or ranges are bad. A path may refuse them or clamp them, but touches no stray memory.
+    /// The offsets or ranges are bad. A path refuses them, or records the fault and gives NaN in those sequences.
     pub bad_lengths: bool,
     pub scale: Option<f64>,
     pub causal: Causal,

@@ -11,6 +11,8 @@ use crate::{Backend, Backprop, Case, Checked, Fill, Pass, Storage, Tier};
 /// Cases run side by side, so this is about a second of one core, and the same rows on every machine.
 const LARGE_COVERAGE: Coverage = Coverage::Sampled { seed: 1, budget: 2_000_000_000 };
 
+const LENGTHS: &[&str] = &["cu_seqlens", "key_range"];
+
 /// What came of one case.
 #[derive(Debug, Default)]
 pub struct Outcome {
@@ -64,7 +66,7 @@ struct Run<'a> {
 impl Run<'_> {
     fn stopped_by(&mut self, error: &Error) {
         let lack = self.pass.and_then(|(problem, pass)| Some((pass, self.stage.backend.lacks(&problem, pass)?)));
-        let names_lengths = ["cu_seqlens", "key_range"].iter().any(|name| error.to_string().contains(name));
+        let names_lengths = LENGTHS.iter().any(|name| error.to_string().contains(name));
         match error.kind() {
             ErrorKind::Unsupported if lack.is_some() => self.outcome.skipped = lack,
             ErrorKind::Value if self.case.bad_lengths && names_lengths => {}
@@ -76,14 +78,16 @@ impl Run<'_> {
         let (case, mut call) = (self.case, self.stage.call(self.case)?);
         self.pass = Some((Problem::new(&call)?, Pass::Forward));
         if let Some(mask) = call.mask.filter(|_| case.prepared) {
-            call.mask_blocks = Some(self.prepare(&mask)?);
+            (call.mask, call.prepared_mask) = (Some(mask_blocks::collapsed(&mask)?), Some(self.prepare(&mask)?));
         }
         let problem = Problem::new(&call)?;
         let coverage = if case.tier() <= Tier::Medium { Coverage::All } else { LARGE_COVERAGE };
 
         let (results, saved) = self.forward(&problem)?;
+        self.outcome.failures.extend(self.stage.wrong_record(if case.bad_lengths { LENGTHS } else { &[] })?);
+        self.judge_literals(&problem, &results)?;
         if !case.bad_lengths {
-            self.judge(&problem, &Expectation::forward(&problem, &self.stage.memory(), coverage)?, &results)?;
+            self.judge(&Expectation::forward(&problem, &self.stage.memory(), coverage)?, &results)?;
         }
         for _ in 0..case.repeats {
             let (again, _) = self.forward(&problem)?;
@@ -102,9 +106,10 @@ impl Run<'_> {
         };
         let backward = |run: &mut Self| run.backward(&call, &upstream, results[0].1, saved);
         let gradients = backward(self)?;
+        self.judge_literals(&problem, &gradients)?;
         if !case.bad_lengths {
             let expectation = Expectation::backward(&problem, &upstream, &self.stage.memory(), coverage)?;
-            self.judge(&problem, &expectation, &gradients)?;
+            self.judge(&expectation, &gradients)?;
         }
         for _ in 0..case.repeats {
             let again = backward(self)?;
@@ -119,10 +124,12 @@ impl Run<'_> {
 
     fn prepare(&mut self, mask: &View) -> Result<View> {
         use mask_blocks::{BLOCK, SOME_HIDDEN, SOME_SEEN};
-        let table = self.stage.output("the mask's table", &mask_blocks::table_for(mask)?, Storage::Dense)?;
-        self.stage.backend.prepare_mask(mask, &table)?;
+        let prepared = self.stage.output("the prepared mask", &mask_blocks::prepared_for(mask)?, Storage::Dense)?;
+        self.stage.backend.prepare_mask(mask, &prepared)?;
         self.collect()?;
         let (memory, mask) = (self.stage.memory(), mask_blocks::collapsed(mask)?);
+        // The passes judge the bits: the reference reads the mask itself.
+        let table = mask_blocks::Prepared::new(&prepared, mask.shape())?.table;
         let (values, entries) = (memory.reader(&mask)?, memory.reader(&table)?);
         let within = |axis: usize, block: usize| block * BLOCK..mask.shape()[axis].min((block + 1) * BLOCK);
         let wrong = indices(&table).find_map_first(|index @ [batch, head, rows, columns]| {
@@ -132,7 +139,7 @@ impl Run<'_> {
             (got != right).then(|| format!("the mask's table has {got} at {index:?}; it must be {right}"))
         });
         self.outcome.failures.extend(wrong);
-        Ok(table)
+        Ok(prepared)
     }
 
     fn forward(&mut self, problem: &Problem) -> Result<(Results, Option<Saved>)> {
@@ -171,11 +178,18 @@ impl Run<'_> {
         Ok(results)
     }
 
-    fn judge(&mut self, problem: &Problem, expectation: &Expectation, results: &Results) -> Result<()> {
+    fn judge(&mut self, expectation: &Expectation, results: &Results) -> Result<()> {
         let (memory, outcome) = (self.stage.memory(), &mut self.outcome);
         for (expected, (output, view)) in expectation.tensors.iter().zip(results) {
             assert_eq!(expected.output, *output);
             outcome.note(expected.judge(view, &memory)?);
+        }
+        Ok(())
+    }
+
+    fn judge_literals(&mut self, problem: &Problem, results: &Results) -> Result<()> {
+        let (memory, outcome) = (self.stage.memory(), &mut self.outcome);
+        for (output, view) in results {
             for (_, literal) in self.case.literals.iter().filter(|(of, _)| of == output) {
                 let view = output.in_row_order(problem, view);
                 let reader = memory.reader(&view)?;

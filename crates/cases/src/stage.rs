@@ -144,6 +144,15 @@ impl<'a> Stage<'a> {
         Ok(faults)
     }
 
+    /// A failure, unless the backend has recorded a fault that holds one of `names`, or none where there are no names.
+    pub fn wrong_record(&mut self, names: &[&str]) -> Result<Option<String>> {
+        Ok(match self.backend.recorded_fault()? {
+            None if names.is_empty() => None,
+            Some(fault) if names.iter().any(|name| fault.contains(name)) => None,
+            recorded => Some(format!("the recorded fault is {recorded:?}; expected one that names any of {names:?}")),
+        })
+    }
+
     pub fn memory(&self) -> Memory<'_> {
         self.buffers.iter().map(|buffer| (buffer.address, buffer.bytes.as_slice())).collect()
     }

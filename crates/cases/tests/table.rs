@@ -66,10 +66,11 @@ impl Backend for Oracle {
         self.write(&expectation, [views.dq, views.dk, views.dv].into_iter().chain(views.dbias).chain(dsinks))
     }
 
-    fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
+    fn prepare_mask(&mut self, mask: &View, prepared: &View) -> Result<()> {
         use mask_blocks::{BLOCK, SOME_HIDDEN, SOME_SEEN};
         let mask = mask_blocks::collapsed(mask)?;
-        self.memory.bytes_mut(table.address, table.elements())?.fill(0);
+        let table = mask_blocks::Prepared::new(prepared, mask.shape())?.table;
+        self.memory.bytes_mut(prepared.address, prepared.dense_bytes())?.fill(0);
         for index @ [batch, head, query, key] in indices(&mask) {
             let seen = self.memory.bytes_mut(mask.address_of(&index), 1)?[0] != 0;
             let entry = table.address_of(&[batch, head, query / BLOCK, key / BLOCK]);

@@ -99,6 +99,16 @@ impl View {
         self.elements().saturating_mul(self.dtype.bytes())
     }
 
+    /// The addresses from its lowest element to the end of its highest. It must have elements.
+    pub fn span(&self) -> std::ops::Range<u64> {
+        let corner = |sign: isize| {
+            let axes = self.shape().iter().zip(self.strides());
+            let index = axes.map(|(extent, stride)| if stride.signum() == sign { extent - 1 } else { 0 });
+            self.address_of(&index.collect::<Vec<_>>())
+        };
+        corner(-1)..corner(1) + self.dtype.bytes() as u64
+    }
+
     /// The address of an element. Missing indices are zero.
     pub fn address_of(&self, index: &[usize]) -> u64 {
         let offset: isize = index.iter().zip(self.strides).map(|(&index, stride)| index as isize * stride).sum();

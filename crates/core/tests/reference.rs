@@ -92,6 +92,8 @@ enum Fault {
     None,
     LastKeyMissed,
     WeightsTruncated,
+    /// Weights are taken against another score than the largest, and divided by their sum after rounding.
+    StaleMaximum,
     DeltaForgotten,
     Zeros,
     Unwritten,
@@ -114,12 +116,14 @@ fn fused(dtype: DType, [q, k, v, grad]: &[Vec<f64>; 4], dim: usize, causal: bool
         let seen = seen - usize::from(fault == Fault::LastKeyMissed && query == queries - 1);
         let (own, grad) = (row(q, query), row(grad, query));
         let scores: Vec<_> = (0..seen).map(|key| scale * dot(&own, &row(k, key))).collect();
-        let shift = scores.iter().copied().fold(f32::MIN, f32::max) - (query % 3) as f32 * 0.3;
+        let is_stale = fault == Fault::StaleMaximum;
+        let shift = scores.iter().copied().take(if is_stale { 128 } else { seen }).fold(f32::MIN, f32::max);
+        let rounded_sum = scores.iter().map(|score| round((score - shift).exp())).sum::<f32>();
         let sum = scores.iter().map(|score| (score - shift).exp()).sum::<f32>();
         *lse = shift + sum.ln();
         for (key, score) in scores.iter().enumerate() {
             let bits = (score - shift).exp().to_bits() & if fault == Fault::WeightsTruncated { !0xFFFF } else { !0 };
-            add(&mut out, query, round(f32::from_bits(bits)) / sum, &row(v, key));
+            add(&mut out, query, round(f32::from_bits(bits)) / if is_stale { rounded_sum } else { sum }, &row(v, key));
         }
         let stored: Vec<_> = out[query * dim..][..dim].iter().copied().map(round).collect();
         let delta = if fault == Fault::DeltaForgotten { 0.0 } else { dot(&grad, &stored) };
@@ -142,14 +146,27 @@ fn fused(dtype: DType, [q, k, v, grad]: &[Vec<f64>; 4], dim: usize, causal: bool
     results
 }
 
-fn judged(seed: u64, dtype: DType, [queries, keys, dim]: [usize; 3], coverage: Coverage, fault: Fault) -> Vec<Finding> {
+/// Of k and v.
+#[derive(Clone, Copy, Debug)]
+enum Mean {
+    Zero,
+    Large,
+    /// In one channel.
+    Outlier,
+}
+
+fn judged(seed: u64, dtype: DType, shape: [usize; 3], mean: Mean, coverage: Coverage, fault: Fault) -> Vec<Finding> {
     let (causal, deviation) = (seed % 2 == 1, [1.0, 1.0, 2.5][seed as usize % 3]);
+    let [queries, keys, dim] = shape;
     let (mut tensors, lengths) = (Tensors::default(), [queries, keys, keys, queries]);
-    let values = std::array::from_fn(|at| {
-        normal(4 * seed + at as u64, lengths[at] * dim)
-            .iter()
-            .map(|x| rounded(dtype, deviation * x))
-            .collect::<Vec<_>>()
+    let values = std::array::from_fn(|which| {
+        let mean = |at: usize| match mean {
+            Mean::Large if matches!(which, 1 | 2) => 10.0,
+            Mean::Outlier if matches!(which, 1 | 2) && at.is_multiple_of(dim) => 50.0,
+            _ => 0.0,
+        };
+        let draws = normal(4 * seed + which as u64, lengths[which] * dim).into_iter().enumerate();
+        draws.map(|(at, x)| rounded(dtype, deviation * x + mean(at))).collect::<Vec<_>>()
     });
     let [q, k, v, grad] = std::array::from_fn(|at| tensors.add(dtype, &[1, lengths[at], 1, dim], &values[at]));
     let call = Call { causal: if causal { Causal::BottomRight } else { Causal::No }, ..Call::new(q, k, v) };
@@ -172,10 +189,11 @@ fn right_results_pass_however_tiny_the_problem() {
     let mut nearest = 0f64;
     for seed in 0..30_000 {
         let [dtype, queries, keys, dim] = dropout::philox(seed, [0, 1, 0, 0]).map(|word| word as usize);
-        let shape = [1 + queries % 3, [1, 2, 3, 5, 40][keys % 5], [1, 2, 8, 64][dim % 4]];
+        let shape = [1 + queries % 3, [1, 2, 3, 5, 40, 65, 300][keys % 7], [1, 2, 8, 64][dim % 4]];
+        let mean = [Mean::Zero, Mean::Zero, Mean::Large, Mean::Outlier][dim / 4 % 4];
         let dtype = [DType::F16, DType::Bf16, DType::F32][dtype % 3];
-        for finding in judged(seed, dtype, shape, Coverage::All, Fault::None) {
-            assert_eq!(finding.failure, None, "seed {seed}, {dtype} {shape:?}");
+        for finding in judged(seed, dtype, shape, mean, Coverage::All, Fault::None) {
+            assert_eq!(finding.failure, None, "seed {seed}, {dtype} {shape:?} {mean:?}");
             nearest = nearest.max(finding.allowance_used);
         }
     }
@@ -197,11 +215,35 @@ fn wrong_results_fail_whether_sampled_or_not() {
             (DType::Bf16, Fault::Zeros, &[Out, Lse, Dq, Dk, Dv]),
             (DType::Bf16, Fault::Unwritten, &[Out, Lse, Dq, Dk, Dv]),
         ] {
-            let findings = judged(0, dtype, [700, 400, 64], coverage, fault);
+            let findings = judged(0, dtype, [700, 400, 64], Mean::Zero, coverage, fault);
             let failed: Vec<_> =
                 findings.iter().filter(|found| found.failure.is_some()).map(|found| found.output).collect();
             assert_eq!(failed, wrong, "{dtype} {fault:?} {coverage:?}: {findings:#?}");
             assert!(findings.iter().all(|found| (found.checked_rows == found.rows) == (coverage == Coverage::All)));
         }
+    }
+}
+
+#[test]
+fn the_tail_tells_a_stale_maximum_from_the_true_one() {
+    // These seeds have peaked scores.
+    for seed in [2, 5, 8, 11] {
+        let out = |fault| judged(seed, DType::Bf16, [1100, 1100, 64], Mean::Zero, Coverage::All, fault).swap_remove(0);
+        let (right, stale) = (out(Fault::None), out(Fault::StaleMaximum));
+        assert_eq!(right.failure, None);
+        assert!(stale.allowance_used > 1.0 && stale.rms_ratio.unwrap() < 1.15, "{stale:?}");
+    }
+}
+
+#[test]
+fn large_means_pass_and_excuse_no_fault() {
+    for (seed, mean) in (0..12).zip([Mean::Large, Mean::Outlier].into_iter().cycle()) {
+        let dtype = [DType::Bf16, DType::F16, DType::F32][seed as usize / 4];
+        let failed = |fault| {
+            let findings = judged(seed, dtype, [300, 400, 64], mean, Coverage::All, fault);
+            findings.iter().filter(|found| found.failure.is_some()).map(|found| found.output).collect::<Vec<_>>()
+        };
+        assert_eq!(failed(Fault::None), [], "seed {seed}");
+        assert_eq!(failed(Fault::DeltaForgotten), [Output::Dq, Output::Dk], "seed {seed}");
     }
 }

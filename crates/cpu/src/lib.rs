@@ -105,14 +105,14 @@ impl Runner<'_> {
         dispatch!(self, pass.problem.dtype, |simd| attention::backward(simd, memory, &team, pass))
     }
 
-    /// Fills `table`, laid out by [`table_for`](undivided_core::attention::mask_blocks::table_for), for `mask`.
+    /// Fills `prepared`, laid out by [`prepared_for`](undivided_core::attention::mask_blocks::prepared_for), for `mask`.
     ///
     /// # Safety
     /// As for [`Self::forward`], with `mask` as the input and `table` as the output.
-    pub unsafe fn prepare_mask(&self, mask: &View, table: &View) -> Result<()> {
+    pub unsafe fn prepare_mask(&self, mask: &View, prepared: &View) -> Result<()> {
         // SAFETY: this function's own contract.
         let memory = unsafe { Memory::vouched_for() };
-        attention::prepare_mask(memory, &Team::new(self.threads, self.should_stop)?, mask, table)
+        attention::prepare_mask(memory, &Team::new(self.threads, self.should_stop)?, mask, prepared)
     }
 
     /// Runs `matmul` or `linear`.

@@ -105,11 +105,20 @@ impl Memory {
         Ok(values)
     }
 
+    /// The bits of one int64.
+    pub fn word(self, view: &View, index: &[usize]) -> u64 {
+        // SAFETY: `pointer` checks the place and the type's size, and nobody writes the element now.
+        unsafe { *self.element(view, index).pointer(0, 0) }
+    }
+
+    pub fn set_word(self, view: &View, index: &[usize], bits: u64) {
+        // SAFETY: `pointer` checks the place and the type's size, and this thread alone holds the element.
+        unsafe { *self.element(view, index).pointer(0, 0) = bits }
+    }
+
     /// The one int64 of a view.
     pub fn seed(self, view: &View) -> u64 {
-        assert_eq!((view.dtype, view.elements()), (DType::I64, 1));
-        // SAFETY: the view holds just this element.
-        unsafe { *std::ptr::with_exposed_provenance(view.address as usize) }
+        self.word(view, &[0; 4][..view.shape().len()])
     }
 }
 

@@ -5,6 +5,7 @@ mod caches;
 mod problems;
 mod products;
 mod rowwise;
+mod tiles;
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::Write;

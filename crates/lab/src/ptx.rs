@@ -57,8 +57,8 @@ pub fn ptx(arguments: &Arguments) -> Result<String> {
     let operands @ Operands { tokens: [q, k, v, out], .. } = workload.operands()?;
     let mask: Option<View> = operands.mask.filter(|_| arguments.mask);
     ensure!(mask.is_some() == arguments.mask, Value, "--mask needs a workload with a window or documents");
-    let mask_blocks = mask.as_ref().map(mask_blocks::table_for).transpose()?;
-    let outputs = Outputs { out, statistics: 256, gradients: [q, k, v], mask_blocks };
+    let prepared_mask = mask.as_ref().map(mask_blocks::prepared_for).transpose()?;
+    let outputs = Outputs { out, statistics: 256, gradients: [q, k, v], prepared_mask };
     let passes =
         Passes { workload: &workload, form: if arguments.mask { Form::Mask } else { Form::Native }, operands, outputs };
     let chip = Chip { mma_only: is_mma_forced(), ..Chip::H100 };

@@ -29,7 +29,11 @@ fn an_unusable_driver_says_what_to_do_and_leaves_the_cpu() {
     std::fs::write(&source, STAND_IN).unwrap();
     let built = Command::new("rustc").args(["--crate-type", "cdylib", "-o"]).args([&library, &source]).status();
     assert!(built.unwrap().success());
-    std::os::unix::fs::symlink(&library, folder.path().join("libcuda.so")).unwrap();
+    // A toolkit's stub, which must not be taken for the driver.
+    std::fs::write(&source, STAND_IN.replace("setting(\"STATUS\")", "34")).unwrap();
+    let stub = folder.path().join("libcuda.so");
+    let built = Command::new("rustc").args(["--crate-type", "cdylib", "-o"]).args([&stub, &source]).status();
+    assert!(built.unwrap().success());
 
     for (version, status, words) in [
         ("12020", "0", "only CUDA 12.2; install NVIDIA driver 550"),

@@ -77,6 +77,12 @@ impl F32 {
         self.unary("lg2.approx.ftz.f32", f32::log2)
     }
 
+    /// Of a number that is not negative: up to 0.09 too low, and −127 for zero. It reads the exponent and the mantissa
+    /// as one fixed-point number, which spares the special function unit.
+    pub fn rough_log2(self) -> Self {
+        Self::from_bits(self.to_bits() >> 8 | 0x4B00_0000).mul_add(1.0 / 32768.0, -(256.0 + 127.0))
+    }
+
     /// Within 1 unit in the last place.
     pub fn recip(self) -> Self {
         self.unary("rcp.approx.ftz.f32", f32::recip)

@@ -117,13 +117,15 @@ impl Fragments {
         })
     }
 
-    /// Whether one of this thread's 16-bit elements, none of them negative, is above `limit` or NaN. Hopper only,
-    /// where one instruction looks at four.
-    pub fn exceed(&self, limit: f32) -> Pred {
+    /// For each row, whether one of this thread's 16-bit elements, none of them negative, is NaN or above its limit.
+    /// Hopper only, where one instruction looks at four.
+    pub fn exceed(&self, limits: [F32; 2]) -> [Pred; 2] {
         let Float::Half(half) = self.element else { panic!("only 16-bit fragments are compared in pairs") };
-        let limits = half.pack([limit.into(); 2]);
         let larger = |one: I32, other: &I32| I32::compute("max.u16x2", format_args!("{one}, {other}"));
-        self.steps.as_flattened().iter().fold(limits, larger).ne(limits)
+        [0, 1].map(|row| {
+            let limits = half.pack([limits[row]; 2]);
+            self.steps.as_flattened().iter().skip(row).step_by(2).fold(limits, larger).ne(limits)
+        })
     }
 
     /// Rounds `change` of each element of `source` into its place. No value moves between threads, so in f32 a

@@ -138,6 +138,11 @@ impl I32 {
         self.binary("mul.hi.u32", other.into(), fold)
     }
 
+    /// The 32 bits of `high` and `self` together that start at bit `shift % 32`.
+    pub fn funnel_right(self, high: Self, shift: Self) -> Self {
+        Self::compute("shf.r.wrap.b32", format_args!("{self}, {high}, {shift}"))
+    }
+
     pub fn count_ones(self) -> Self {
         Self::compute("popc.b32", self)
     }

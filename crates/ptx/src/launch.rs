@@ -131,3 +131,9 @@ pub struct Plan<K> {
     /// Flags are [`FLAG_BYTES`] that no overlapping plan uses. They are zero at the start, and left zero.
     pub uses_flags: bool,
 }
+
+impl Default for Address {
+    fn default() -> Self {
+        Self::NULL
+    }
+}

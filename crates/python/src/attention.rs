@@ -14,19 +14,19 @@ use crate::settings::{self, items};
 type Optional<'py> = Option<Tensor<'py>>;
 
 /// `inputs` is `_native.Inputs`.
-fn call<'a, 'py>(
+pub fn call<'a, 'py>(
     framework: &'a Framework,
     inputs: &'a [Tensor<'py>; 13],
     settings: &Bound<PyTuple>,
 ) -> Outcome<(Call, Operands<'a, 'py>)> {
-    let [q, k, v, bias, sinks, alibi, mask, blocks, start, end, query_offsets, key_offsets, seed] = inputs;
+    let [q, k, v, bias, sinks, alibi, mask, prepared, start, end, query_offsets, key_offsets, seed] = inputs;
     let (mut operands, q) = Operands::new(framework, "q", q)?;
     let mut call = Call::new(q, operands.input("k", k)?, operands.input("v", v)?);
     call.bias = operands.optional("bias", bias)?;
     call.sinks = operands.optional("sinks", sinks)?;
     call.alibi = operands.optional("alibi", alibi)?;
     call.mask = operands.optional("mask", mask)?;
-    call.mask_blocks = operands.optional("mask", blocks)?;
+    call.prepared_mask = operands.optional("mask", prepared)?;
     call.seed = operands.optional("seed", seed)?.map(Seed::Stored);
     if !(start.is_none() && end.is_none()) {
         call.key_range = Some([operands.input("key_range's start", start)?, operands.input("key_range's end", end)?]);
@@ -96,12 +96,12 @@ pub fn backward<'py>(
     Ok((dq.0, dk.0, dv.0, dbias.0, dsinks.0))
 }
 
-/// The table of a mask's blocks.
+/// A mask's bits, and the table of its blocks.
 #[pyfunction]
 pub fn prepare_mask<'py>(framework: &Bound<Framework>, mask: &Tensor<'py>) -> Outcome<Tensor<'py>> {
     let (operands, mask) = Operands::new(framework.get(), "mask", mask)?;
-    let (table, view) = operands.output(&mask_blocks::table_for(&mask)?)?;
-    // SAFETY: the mask is the caller's, and the table is new and on its device.
+    let (prepared, view) = operands.output(&mask_blocks::prepared_for(&mask)?)?;
+    // SAFETY: the mask is the caller's, and the result is new and on its device.
     operands.run(|stream, scratch| unsafe { internal::prepare_mask(&mask, &view, stream, scratch) })?;
-    Ok(table)
+    Ok(prepared)
 }

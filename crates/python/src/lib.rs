@@ -10,6 +10,7 @@ mod error;
 mod factories;
 mod framework;
 mod guests;
+mod judge;
 mod lab;
 mod matmul;
 mod operands;
@@ -29,6 +30,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(attention::forward, module)?)?;
     module.add_function(wrap_pyfunction!(attention::backward, module)?)?;
     module.add_function(wrap_pyfunction!(attention::prepare_mask, module)?)?;
+    module.add_function(wrap_pyfunction!(judge::judge, module)?)?;
     module.add_function(wrap_pyfunction!(cached::attention_cached, module)?)?;
     module.add_function(wrap_pyfunction!(cached::merge, module)?)?;
     module.add_function(wrap_pyfunction!(cached::merge_backward, module)?)?;

@@ -36,6 +36,10 @@ impl<'a, 'py> Operands<'a, 'py> {
         Ok((view, device))
     }
 
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
     /// The caller keeps `tensor` alive.
     pub fn input(&mut self, name: &str, tensor: &Tensor<'py>) -> Outcome<View> {
         let (view, device) = self.locate(name, tensor)?;

@@ -34,7 +34,7 @@ pub struct Attention<'a> {
     alibi: Option<TensorView<'a>>,
     pub(crate) sinks: Option<TensorView<'a>>,
     mask: Option<TensorView<'a>>,
-    mask_blocks: Option<TensorView<'a>>,
+    prepared_mask: Option<TensorView<'a>>,
     pub(crate) bias: Option<TensorView<'a>>,
     pub(crate) bias_gradient: bool,
     dropout: f64,
@@ -104,12 +104,12 @@ impl<'a> Attention<'a> {
 
     /// Booleans that broadcast to (batch, heads, queries, keys); true means seen.
     pub fn mask(self, mask: impl Into<TensorView<'a>>) -> Self {
-        Self { mask: Some(mask.into()), mask_blocks: None, ..self }
+        Self { mask: Some(mask.into()), prepared_mask: None, ..self }
     }
 
     /// Like [`mask`](Self::mask), from [`prepare_mask`](crate::prepare_mask).
-    pub fn prepared_mask(self, mask: &'a PreparedMask<'a>) -> Self {
-        Self { mask: Some(mask.values), mask_blocks: Some(mask.blocks.view()), ..self }
+    pub fn prepared_mask(self, mask: &'a PreparedMask) -> Self {
+        Self { mask: Some(mask.outline), prepared_mask: Some(mask.bits.view()), ..self }
     }
 
     /// Terms added to the scores, which broadcast to (batch, heads, queries, keys). Only −∞ hides a key.
@@ -208,7 +208,7 @@ impl<'a> Attention<'a> {
             alibi: one("alibi", self.alibi)?,
             sinks: one("sinks", self.sinks)?,
             mask: one("mask", self.mask)?,
-            mask_blocks: one("mask", self.mask_blocks)?,
+            prepared_mask: one("mask", self.prepared_mask)?,
             bias: one("bias", self.bias)?,
             dropout: self.dropout,
             seed: Some(one("seed", self.stored_seed)?.map_or(Seed::Value(self.seed), Seed::Stored)),

@@ -106,8 +106,8 @@ impl Stream {
     /// A caller's `CUstream` or `cudaStream_t` on GPU `ordinal`.
     ///
     /// # Safety
-    /// It must be a stream of that GPU's primary context, which is the one that the CUDA runtime uses, and outlive
-    /// every tensor and view that belongs to it. Those of the per-thread stream must stay on their thread. If the
+    /// It must be a stream of that GPU, in any context, and outlive every tensor and view that belongs to it.
+    /// Those of the per-thread stream must stay on their thread. If the
     /// stream is captured, the memory that the captured operations touch must outlive the graph's launches.
     pub unsafe fn from_cuda(ordinal: usize, handle: *mut c_void) -> Self {
         Self { device: Device::Cuda(ordinal), handle: handle.expose_provenance() }

@@ -33,10 +33,14 @@ pub unsafe fn backward(pass: &Backward, stream: Stream, scratch: &mut dyn Scratc
 
 /// # Safety
 /// As for [`forward`].
-pub unsafe fn prepare_mask(mask: &View, table: &View, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+pub unsafe fn prepare_mask(mask: &View, prepared: &View, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views.
     unsafe {
-        dispatch(stream, |cpu| cpu.prepare_mask(mask, table), |gpu| runtime::prepare_mask(mask, table, gpu, scratch))
+        dispatch(
+            stream,
+            |cpu| cpu.prepare_mask(mask, prepared),
+            |gpu| runtime::prepare_mask(mask, prepared, gpu, scratch),
+        )
     }
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
@@ -61,12 +62,17 @@ def ulysses_attention(
 
 
 def _own_heads(name: str, option: Any, axis: int, heads: int, group: Group) -> Any:
-    tensor = option._tensors()[0] if isinstance(option, PreparedMask) else option
+    tensor = option._outline if isinstance(option, PreparedMask) else option
     if tensor.dim() < -axis or (axis == -3 and tensor.shape[axis] == 1):
         return option
     if tensor.shape[axis] != heads:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; one for all {heads} heads would fit")
-    return tensor.narrow(axis, group.rank * heads // group.size, heads // group.size)
+    own = axis, group.rank * heads // group.size, heads // group.size
+    if not isinstance(option, PreparedMask):
+        return tensor.narrow(*own)
+    part = copy.copy(option)
+    part._outline, part._bits = option._outline.narrow(*own), option._bits.narrow(*own)
+    return part
 
 
 def _trade(tensor: Tensor, scattered: int, gathered: int, group: Group) -> Tensor:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from .. import _native, _torch
+from .._mask import BLOCK
 from ._operation import Operation, autocast, autograd_function, dense_like, is_dispatched, is_recorded
 
 if TYPE_CHECKING:
     from .._native import Inputs, Results, Settings
 
 _CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? alibi, Tensor? mask, Tensor? mask_blocks, "
+    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? alibi, Tensor? mask, Tensor? mask_bits, "
     "Tensor? key_start, Tensor? key_end, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? stored_seed, "
     "str layout, float? scale, str causal, SymInt? diagonal, SymInt[]? window, float? softcap, float dropout, "
     "SymInt? seed"
@@ -23,8 +24,6 @@ _CALL = (
 # Where the settings start and end among the arguments.
 _SETTINGS, _REST = _CALL.count("Tensor"), len(_CALL.split(", "))
 NO_OTHER_INPUTS = (None,) * (_SETTINGS - 3)
-# `mask_blocks::BLOCK`.
-_MASK_BLOCK = 64
 
 
 def plain_settings(layout: str, scale: object, causal: object, dropout: object = 0.0) -> Settings:
@@ -41,8 +40,6 @@ def attention(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic
         raise ValueError("alibi requires a gradient, but slopes get none; detach them, or give their terms as bias")
     if torch._C._is_any_autocast_enabled():
         inputs = (*autocast(*inputs[:3]), *inputs[3:])
-    if inputs[7] is not None:
-        inputs = (*inputs[:6], _unexpanded(inputs[6]), *inputs[7:])
     differentiable = inputs[:5]
     if is_dispatched(inputs):
         trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in differentiable)
@@ -56,14 +53,6 @@ def attention_backward(inputs: Inputs, settings: Settings, results: Results, *ch
     """`_native.backward`. It records nothing for autograd."""
     with torch.no_grad():
         return _gradients((*autocast(*inputs[:3]), *inputs[3:]), settings, results, *choices)
-
-
-def _unexpanded(mask: Tensor) -> Tensor:
-    """A prepared table has one entry on an expanded axis, and would not fit a copy that a hook or a compiler makes."""
-    for axis, stride in enumerate(mask.stride()):
-        if stride == 0 and mask.shape[axis] > 1:
-            mask = mask.narrow(axis, 0, 1)
-    return mask
 
 
 def _gradients(inputs: Inputs, settings: Settings, results: Results, *choices: bool) -> Any:
@@ -178,12 +167,10 @@ def _fake_backward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: 
     return dense_like(q), dense_like(k), dense_like(v), dbias, dsinks
 
 
-def _fake_mask_blocks(mask: Tensor) -> Tensor:
-    own = [1 if stride == 0 and size != 0 else size for size, stride in zip(mask.shape, mask.stride(), strict=True)]
-    batch, heads, *sides = [1] * (4 - len(own)) + own
-    return mask.new_empty(
-        (batch, heads, *((side + _MASK_BLOCK - 1) // _MASK_BLOCK for side in sides)), dtype=torch.uint8
-    )
+def _fake_prepared_mask(mask: Tensor) -> Tensor:
+    *_, batch, heads, queries, keys = 1, 1, 1, 1, *_torch.outline(mask).shape
+    bands, blocks = ((side + BLOCK - 1) // BLOCK for side in (queries, keys))
+    return mask.new_empty((batch, heads, queries + bands, blocks), dtype=torch.int64)
 
 
 _FORWARD = Operation(
@@ -204,5 +191,7 @@ _BACKWARD = Operation(
     _fake_backward,
 )
 prepare_mask = Operation(
-    "prepare_mask(Tensor mask) -> Tensor", lambda mask: _native.prepare_mask(_torch.FRAMEWORK, mask), _fake_mask_blocks
+    "prepare_mask(Tensor mask) -> Tensor",
+    lambda mask: _native.prepare_mask(_torch.FRAMEWORK, mask),
+    _fake_prepared_mask,
 )

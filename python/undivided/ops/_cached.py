@@ -33,7 +33,13 @@ def attention_cached(inputs: CachedInputs, settings: CachedSettings, wants_lse: 
     if is_dispatched(inputs):
         scale, causal, window, softcap, interleaved, positions, invariant = settings
         causal, window = typed_causal(causal), typed_window(window)
-        out, lse = operation.op(*inputs, scale, causal, window, softcap, bool(interleaved), positions, bool(invariant))
+        trained = [x for x in inputs if x is not None and x.requires_grad] if torch.is_grad_enabled() else []
+        with torch.no_grad():
+            out, lse = operation.op(
+                *inputs, scale, causal, window, softcap, bool(interleaved), positions, bool(invariant)
+            )
+        if trained:
+            out, lse = (_TIE.op(result, trained) for result in (out, lse))
     else:
         out, lse = operation.eager(*inputs, *settings)
     return out, lse if wants_lse else None
@@ -52,6 +58,19 @@ def _fake_cached(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> Any
         raise ValueError(f"q has shape {list(q.shape)} and v_cache {list(v_cache.shape)}; 3 or 4 axes and 4 would fit")
     lse = q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32)
     return dense_like(q, v_cache.shape[-1]), lse
+
+
+def _save_tied(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.kinds = [(x.shape, x.dtype) for x in inputs[1]]
+
+
+def _differentiate_tied(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    refused = _REFUSE.op(grad)
+    return None, [refused.to(dtype).expand(shape) for shape, dtype in ctx.kinds]
+
+
+def _refuse(grad: Tensor) -> Tensor:
+    raise RuntimeError("undivided's attention_cached has no derivative")
 
 
 def merge(outs: list[Any], lses: list[Any], layout: str) -> tuple[Any, Any]:
@@ -97,6 +116,16 @@ _APPEND = Operation(
     _run_cached,
     _fake_cached,
 )
+# An operator that changes an argument can have no backward pass, and autograd would drop its gradients. So a traced
+# call ties its results to its inputs. A compiler traces backward passes that may never run, so an operator raises.
+_TIE = Operation(
+    "attention_cached_tie(Tensor result, Tensor[] inputs) -> Tensor",
+    lambda result, inputs: result.clone(),
+    lambda result, inputs: result.clone(),
+    _save_tied,
+    _differentiate_tied,
+)
+_REFUSE = Operation("attention_cached_backward(Tensor grad) -> Tensor", _refuse, lambda grad: grad.new_empty(()))
 _MERGE = Operation(
     "merge(Tensor[] outs, Tensor[] lses, str layout) -> (Tensor, Tensor)",
     lambda outs, lses, layout: _native.merge(FRAMEWORK, outs, lses, layout),

@@ -49,7 +49,7 @@ class Geometry:
         if self.window is not None:
             seen = seen & (ahead >= -self.window[0]) & (ahead <= self.window[1])
         if self.mask is not None:
-            seen = seen & self.mask._tensors()[0]
+            seen = seen & self.mask._unpacked()
         if self.offsets is not None:
             tokens = torch.arange(batch * keys, device=self.device).view(batch, 1, 1, keys)
             sequences = torch.searchsorted(self.offsets, tokens, right=True)
@@ -73,7 +73,7 @@ class Geometry:
         if target.device == self.device:
             return self
         moved = tree_map_only(Tensor, lambda tensor: tensor.to(target.device), vars(self))
-        mask = None if self.mask is None else PreparedMask(self.mask._tensors()[0].to(target.device))
+        mask = None if self.mask is None else PreparedMask(self.mask._unpacked().to(target.device))
         return Geometry(**{**moved, "device": target.device, "mask": mask})
 
     def __getattr__(self, name: str) -> Any:

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use undivided_core::attention::{Cache, Cached, CachedProblem, Call, Rotary};
-use undivided_core::reference::{CachedRows, Coverage, Expectation, Reader};
+use undivided_core::reference::{CachedRows, Coverage, Expectation, Output, Reader};
 use undivided_core::{DType, ErrorKind, Result, View};
 
-use super::{Case, Tables};
+use super::{Case, Fault, Tables};
 use crate::stage::Stage;
 use crate::{Backend, Checked, Fill, Operand, Outcome, Storage, Tier};
 
@@ -28,7 +28,7 @@ impl Checked for Case {
         match run.passes() {
             Err(error)
                 if error.kind() == ErrorKind::Value
-                    && self.fault.is_some_and(|(name, _)| error.to_string().contains(name)) => {}
+                    && self.fault.is_some_and(|fault| error.to_string().contains(fault.name)) => {}
             Err(error) => run.outcome.failures.push(format!("{:?}: {error}", error.kind())),
             Ok(()) => {}
         }
@@ -71,6 +71,7 @@ impl Places {
             starts: integers(case.starts.as_deref().unwrap_or_default()),
             offsets: integers(&offsets.collect::<Vec<_>>()),
             pages,
+            positions: width * size + case.queries.iter().max().unwrap_or(&1),
         };
         let count = if case.page_size.is_some() { entries.len() + 1 } else { row_count };
         Self { extents: [count, size], tables, owners: Arc::new(owners), capacity: width * size }
@@ -144,9 +145,9 @@ impl Run<'_> {
         )
     }
 
-    fn call(&mut self) -> Result<(Call, Cache)> {
+    fn call(&mut self, fault: Option<Fault>) -> Result<(Call, Cache)> {
         let (case, mut tables) = (self.case, self.places.tables.clone());
-        case.fault.inspect(|(_, spoil)| spoil(&mut tables));
+        fault.inspect(|fault| (fault.spoil)(&mut tables));
         let (q, k) = (self.tokens(0)?, self.cache(1)?);
         let v = if case.latent { narrowed(&k, 3, 0, case.value_dim) } else { self.cache(2)? };
         let (alibi, sinks) = (self.stage.operand("alibi", &case.alibi)?, self.stage.operand("sinks", &case.sinks)?);
@@ -165,7 +166,7 @@ impl Run<'_> {
             cache.pages = Some(self.stage.tensor("pages", DType::I32, &shape, case.storages[0], Some(&fill))?);
         }
         if let Some(rotation) = case.rotation {
-            let shape = [self.places.capacity + case.queries.iter().max().unwrap_or(&1), rotation.pairs];
+            let shape = [tables.positions, rotation.pairs];
             let mut table = |name, function: fn(f64) -> f64| {
                 let fill = Fill::by(move |[.., position, pair]| function(position as f64 * 0.9f64.powi(pair as i32)));
                 self.stage.tensor(name, rotation.dtype, &shape, case.storages[0], Some(&fill))
@@ -189,15 +190,17 @@ impl Run<'_> {
     }
 
     fn passes(&mut self) -> Result<()> {
-        let (case, (call, cache)) = (self.case, self.call()?);
+        let (case, (call, cache)) = (self.case, self.call(self.case.fault)?);
         let keep = |view: &View| (self.stage.address(view), self.stage.bytes(view).to_vec());
         let before: Vec<_> = [call.k, call.v].iter().filter(|_| case.new > 0).map(keep).collect();
         let (problem, results) = self.run(&call, &cache)?;
         if case.new > 0 {
             self.judge_caches(&problem, &before)?;
         }
-        if case.fault.is_some() {
-            return Ok(());
+        let name = case.fault.filter(|fault| !fault.is_padding).map(|fault| fault.name);
+        self.outcome.failures.extend(self.stage.wrong_record(name.as_slice())?);
+        if let Some(fault) = case.fault {
+            return self.judge_fault(fault, results);
         }
         let memory = self.stage.memory();
         let coverage = if case.size() <= Tier::Medium { Coverage::All } else { Coverage::quick(1) };
@@ -215,6 +218,29 @@ impl Run<'_> {
             (0..count)
                 .step_by(count.div_ceil(4))
                 .try_for_each(|sequence| self.run_alone(&call, &cache, sequence, results))?;
+        }
+        Ok(())
+    }
+
+    /// Compares each sequence's rows with those of the sound call.
+    fn judge_fault(&mut self, fault: Fault, results: [View; 2]) -> Result<()> {
+        let (call, cache) = self.call(None)?;
+        let (problem, sound) = self.run(&call, &cache)?;
+        let (case, memory) = (self.case, self.stage.memory());
+        for (at, (output, padding)) in [(Output::Out, 0.0), (Output::Lse, f64::NEG_INFINITY)].into_iter().enumerate() {
+            let [found, sound] = [results[at], sound[at]].map(|view| output.in_row_order(&problem.attention, &view));
+            let readers = [memory.reader(&found)?, memory.reader(&sound)?];
+            let wrong = rows(&found).find(|&row @ [batch, token, _]| {
+                let later = self.places.tables.offsets.partition_point(|&offset| offset as usize <= token);
+                let sequence = if case.packed { later.wrapping_sub(1) } else { batch };
+                let is_right = |(got, sound): (f64, f64)| match fault.sequences.contains(&sequence) {
+                    true if fault.is_padding => got == padding,
+                    true => got.is_nan(),
+                    false => got == sound || (got - sound).abs() <= sound.abs().max(1.0) / 64.0,
+                };
+                sequence < case.lengths.len() && !readers[0].row(row).zip(readers[1].row(row)).all(is_right)
+            });
+            self.outcome.failures.extend(wrong.map(|row| format!("{output} is wrong at (batch, token, head) {row:?}")));
         }
         Ok(())
     }

@@ -27,10 +27,21 @@ pub struct Tables {
     pub starts: Vec<i32>,
     pub offsets: Vec<i32>,
     pub pages: Vec<Vec<i32>>,
+    /// Of the rotation.
+    pub positions: usize,
 }
 
-/// The argument that an error must name, and what spoils it.
-pub type Fault = (&'static str, fn(&mut Tables));
+/// A path refuses such a call, or leaves the other sequences and all other slots as the sound call would.
+#[derive(Clone, Copy)]
+pub struct Fault {
+    /// What the error must name.
+    pub name: &'static str,
+    pub spoil: fn(&mut Tables),
+    /// The sequences that it strikes.
+    pub sequences: &'static [usize],
+    /// They get 0 and no error, in place of NaN and a record.
+    pub is_padding: bool,
+}
 
 #[derive(Clone)]
 pub struct Case {
@@ -72,7 +83,6 @@ pub struct Case {
     pub fills: [Fill; 3],
     /// What every element of the output is known to be.
     pub known: Option<f64>,
-    /// A path may refuse the call; if it does not, it writes no slot that the sound call would not.
     pub fault: Option<Fault>,
 }
 

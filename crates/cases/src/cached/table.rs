@@ -6,7 +6,7 @@ use rand::{Rng, SeedableRng};
 use undivided_core::DType::{self, Bf16, F16, F32};
 use undivided_core::attention::{Causal, QueryPositions};
 
-use super::{Case, Fault, Rotation};
+use super::{Case, Fault, Rotation, Tables};
 use crate::{Fill, Operand, Storage, Tier};
 
 /// All cases up to `tier`.
@@ -154,8 +154,8 @@ fn many_rows() -> Vec<Case> {
         Case::new("prefill/more queries than keys", &[100], [5, 1, 16]).queries(170),
         Case::new("prefill/one tile, long", &[2300], [12, 1, 16]).queries(9).paged(24),
         Case::new("prefill/huge scores", &[1025], [64, 1, 64]).counting(huge, huge, 512.0),
-        Case { fault: Some(("pages", |tables| tables.pages[0][9] = 9999)), ..mixed("a bad page") },
-        Case { fault: Some(("cu_seqlens_q", |tables| tables.offsets[2] = -3)), ..mixed("bad offsets") },
+        Case { fault: Some(fault("pages", &[0], |tables| tables.pages[0][9] = 9999)), ..mixed("a bad page") },
+        Case { fault: Some(fault("cu_seqlens_q", &[1, 2], |tables| tables.offsets[2] = -3)), ..mixed("bad offsets") },
         latent("prefill/latent", &[300, 33], 128).paged(64).appending(1),
     ];
     for (at, [dim, value_dim]) in
@@ -195,30 +195,46 @@ fn hard_inputs() -> Vec<Case> {
     ]
 }
 
+fn fault(name: &'static str, sequences: &'static [usize], spoil: fn(&mut Tables)) -> Fault {
+    Fault { name, spoil, sequences, is_padding: false }
+}
+
 fn faults() -> Vec<Case> {
-    let faults: [Fault; 10] = [
-        ("capacity", |tables| tables.lengths[0] = 160),
-        ("lengths", |tables| tables.lengths[2] = i32::MAX),
-        ("lengths", |tables| tables.lengths[2] = -1),
-        ("rows", |tables| tables.rows[0] = 5),
-        ("rows", |tables| tables.rows[3] = -1),
-        ("starts", |tables| tables.starts[..2].copy_from_slice(&[i32::MIN, i32::MAX])),
-        ("pages", |tables| tables.pages[4][9] = 9999),
-        ("pages", |tables| tables.pages.iter_mut().for_each(|row| row[0] = -7)),
-        ("cu_seqlens_q", |tables| tables.offsets[2] = i32::MAX),
-        ("cu_seqlens_q", |tables| tables.offsets.copy_from_slice(&[0, 4, -3, 6, 2])),
+    let faults = [
+        fault("capacity", &[0], |tables| tables.lengths[0] = 160),
+        fault("lengths", &[2], |tables| tables.lengths[2] = i32::MAX),
+        Fault { is_padding: true, ..fault("lengths", &[2], |tables| tables.lengths[2] = -1) },
+        fault("rows", &[0], |tables| tables.rows[0] = 5),
+        Fault { is_padding: true, ..fault("rows", &[3], |tables| tables.rows[3] = -1) },
+        fault("starts", &[0, 1], |tables| tables.starts[..2].copy_from_slice(&[i32::MIN, i32::MAX])),
+        fault("pages", &[0], |tables| tables.pages[4].last_chunk_mut::<1>().unwrap()[0] = 9999),
+        fault("pages", &[0, 1, 2, 3], |tables| tables.pages.iter_mut().for_each(|row| row[0] = -7)),
+        fault("rotary", &[0], |tables| tables.positions = 150),
+        fault("cu_seqlens_q", &[1, 2], |tables| tables.offsets[2] = i32::MAX),
+        fault("cu_seqlens_q", &[0, 1, 2, 3], |tables| tables.offsets.copy_from_slice(&[0, 4, -3, 6, 2])),
     ];
     let spoiled = |(at, fault): (usize, Fault)| {
-        let case = Case { picks_rows: true, starts: Some(vec![0; 4]), ..base(&format!("fault/{at}: {}", fault.0)) };
+        let case = Case { picks_rows: true, starts: Some(vec![0; 4]), ..base(&format!("fault/{at}: {}", fault.name)) };
         // Bad offsets append to other slots of the sequence's own.
-        let case = if at < 8 {
-            case.appending(1).rotating(F32, 4, true, QueryPositions::Own)
-        } else {
-            case.ragged(&[1, 2, 1, 1])
+        let case = match fault.name {
+            "cu_seqlens_q" => case.ragged(&[1, 2, 1, 1]),
+            _ => case.appending(1).rotating(F32, 4, true, QueryPositions::Own),
         };
-        Case { fault: Some(fault), ..case.paged(16) }
+        // Small pages are checked in a launch of their own.
+        let sized = |size| Case {
+            fault: Some(fault),
+            name: format!("{}, pages of {size}", case.name),
+            spare: 0,
+            ..case.clone().paged(size)
+        };
+        [16, 1].map(sized)
     };
-    faults.into_iter().enumerate().map(spoiled).collect()
+    let misleading = fault("cu_seqlens_q", &[1, 2], |tables| tables.offsets[2] = 99);
+    let appending = Case {
+        fault: Some(misleading),
+        ..base("fault/an append beside bad offsets").ragged(&[1, 2, 1, 1]).appending(1)
+    };
+    faults.into_iter().enumerate().flat_map(spoiled).chain([appending]).collect()
 }
 
 fn large() -> Vec<Case> {

@@ -107,6 +107,8 @@ fn empty_and_bad() -> Vec<Case> {
     let keyless = keyless.gives(Dq, Fill::all(0.0));
     let bad = |name| Case { bad_lengths: true, ..means(name, [1, 8, 1, 64]) };
     let offsets = |name, offsets: &[i32]| Case { offsets: Some([offsets.to_vec(), offsets.to_vec()]), ..bad(name) };
+    let spoiled =
+        |case| [Out, Lse, Dq, Dk, Dv].into_iter().fold(case, |case: Case, it| case.gives(it, Fill::all(f64::NAN)));
     vec![
         means("no_batch", [0, 4, 1, 64]),
         means("no_heads", [1, 4, 0, 64]),
@@ -114,11 +116,14 @@ fn empty_and_bad() -> Vec<Case> {
         small("no_sequences").packed(&[], &[]).lengths(4, 4).gives(Out, Fill::all(0.0)),
         keyless.named("causal").causal(),
         keyless,
-        offsets("offsets_beyond_the_data", &[0, 8, 16]),
-        offsets("offsets_that_go_back", &[0, 6, 4, 8]),
-        offsets("negative_offsets", &[-3, 4, 8]),
-        Case { key_range: Some([vec![-5], vec![i32::MAX]]), ..bad("range_beyond_the_data") },
-        Case { key_range: Some([vec![6], vec![2]]), ..bad("range_that_goes_back") },
+        offsets("offsets_beyond_the_data", &[0, 8, 16]).gives(Out, Fill::all(3.5)),
+        spoiled(offsets("offsets_that_go_back", &[0, 6, 4, 8])),
+        offsets("negative_offsets", &[-3, 4, 8]).gives(Out, Fill::all(5.5).except(f64::NAN, |at| at[1] < 4)),
+        offsets("one_offset_beyond", &[0, 2, 99, 6, 8])
+            .gives(Out, Fill::by(|at| [0.5, f64::NAN, f64::NAN, 6.5][at[1] / 2])),
+        spoiled(Case { offsets: Some([vec![0, 8], vec![0, 9]]), ..bad("keys_beyond_the_data") }),
+        spoiled(Case { key_range: Some([vec![-5], vec![i32::MAX]]), ..bad("range_beyond_the_data") }),
+        spoiled(Case { key_range: Some([vec![6], vec![2]]), ..bad("range_that_goes_back") }),
     ]
 }
 

@@ -55,8 +55,8 @@ pub struct Call {
     pub alibi: Option<View>,
     pub sinks: Option<View>,
     pub mask: Option<View>,
-    /// The prepared table of `mask`: see [`mask_blocks`](super::mask_blocks).
-    pub mask_blocks: Option<View>,
+    /// See [`prepared_for`](super::mask_blocks::prepared_for). With it, `mask` gives only the collapsed shape.
+    pub prepared_mask: Option<View>,
     pub bias: Option<View>,
     pub dropout: f64,
     pub seed: Option<Seed>,
@@ -80,7 +80,7 @@ impl Call {
             alibi: None,
             sinks: None,
             mask: None,
-            mask_blocks: None,
+            prepared_mask: None,
             bias: None,
             dropout: 0.0,
             seed: None,

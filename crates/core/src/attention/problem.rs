@@ -34,12 +34,12 @@ impl Sizes {
     }
 }
 
-/// Both views are (batch, heads, queries, keys), with one element and stride 0 where they broadcast.
 #[derive(Clone, Copy, Debug)]
 pub struct Mask {
+    /// (batch, heads, queries, keys), with one element and stride 0 where it broadcasts.
     pub values: View,
-    /// If the caller prepared it. Otherwise a path that wants the table makes it.
-    pub blocks: Option<View>,
+    /// With this, no path reads `values`. Without it, a path that wants the table makes it.
+    pub prepared: Option<mask_blocks::Prepared>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -119,7 +119,7 @@ impl Problem {
             softcap: call.softcap,
             alibi: call.alibi.map(|slopes| alibi(&slopes, &sizes)).transpose()?,
             sinks: call.sinks.map(|logits| sinks(&logits, &sizes)).transpose()?,
-            mask: call.mask.map(|values| mask(&values, call.mask_blocks, &sizes)).transpose()?,
+            mask: call.mask.map(|values| mask(&values, call.prepared_mask, &sizes)).transpose()?,
             bias: call.bias.map(|terms| bias(&terms, &sizes)).transpose()?,
             dropout: dropout(call)?,
             layout: call.layout,
@@ -253,21 +253,10 @@ fn broadcast_to_scores(name: &str, view: &View, sizes: &Sizes) -> Result<View> {
     Ok(broadcast)
 }
 
-fn mask(given: &View, blocks: Option<View>, sizes: &Sizes) -> Result<Mask> {
-    let values = mask_blocks::collapsed(given)?;
-    broadcast_to_scores("mask", given, sizes)?;
-    if let Some(blocks) = blocks {
-        let table = mask_blocks::table_for(given)?;
-        ensure!(
-            blocks.dtype == table.dtype && blocks.shape() == table.shape(),
-            Value,
-            "mask was prepared with a table of {} {:?}, but needs uint8 {:?}; prepare it again",
-            blocks.dtype,
-            blocks.shape(),
-            table.shape()
-        );
-    }
-    Ok(Mask { values, blocks: blocks.map(|blocks| blocks.broadcastable::<4>()) })
+fn mask(given: &View, prepared: Option<View>, sizes: &Sizes) -> Result<Mask> {
+    let (values, whole) = (mask_blocks::collapsed(given)?, broadcast_to_scores("mask", given, sizes)?);
+    let prepared = prepared.map(|prepared| mask_blocks::Prepared::new(&prepared, whole.shape())).transpose()?;
+    Ok(Mask { values: if prepared.is_some() { whole } else { values }, prepared })
 }
 
 fn bias(terms: &View, sizes: &Sizes) -> Result<View> {

@@ -28,6 +28,10 @@ impl<'a> CachedRows<'a> {
         })
     }
 
+    pub(super) fn is_rotated(&self) -> bool {
+        self.cos_and_sin.is_some()
+    }
+
     /// A rotated row is rounded to the problem's type, as a model would round it before attention.
     fn rotated(&self, mut row: Vec<f64>, position: usize) -> Vec<f64> {
         let Some((rotary, tables)) = self.problem.cache.rotary.zip(self.cos_and_sin) else { return row };

@@ -32,6 +32,10 @@ pub struct Inputs<'a> {
 }
 
 impl<'a> Inputs<'a> {
+    pub fn is_rotated(&self) -> bool {
+        self.cached.as_ref().is_some_and(CachedRows::is_rotated)
+    }
+
     pub fn new(problem: &'a Problem, memory: &Memory<'a>) -> Result<Self> {
         let optional = |view: Option<View>| view.map(|view| memory.reader(&view)).transpose();
         Ok(Self {

@@ -1,5 +1,7 @@
 //! Host copies of a device's memory, read through the device's own views.
 
+use std::ops::Range;
+
 use crate::{DType, Error, ErrorKind, Result, View, bf16, f16};
 
 /// Bytes on the host, each run known by the address that it has on its device.
@@ -20,12 +22,7 @@ impl<'a> Memory<'a> {
         if view.elements() == 0 {
             return Ok(Reader { view: *view, bytes: &[] });
         }
-        let corner = |sign: isize| {
-            let axes = view.shape().iter().zip(view.strides());
-            let index = axes.map(|(extent, stride)| if stride.signum() == sign { extent - 1 } else { 0 });
-            view.address_of(&index.collect::<Vec<_>>())
-        };
-        let (first, end) = (corner(-1), corner(1) + view.dtype.bytes() as u64);
+        let Range { start: first, end } = view.span();
         let region = self.regions.iter().find(|(start, bytes)| *start <= first && end <= start + bytes.len() as u64);
         let missing = || Error::new(ErrorKind::Value, format!("the reference has no copy of {first:#x}..{end:#x}"));
         region.map(|&(start, bytes)| Reader { view: view.at(view.address - start), bytes }).ok_or_else(missing)

@@ -15,6 +15,7 @@ mod product;
 mod rowwise;
 mod rule;
 mod sampling;
+mod tail;
 mod tally;
 
 pub use cached::CachedRows;

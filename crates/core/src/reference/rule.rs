@@ -1,12 +1,16 @@
 //! The accuracy rule.
 //!
-//! Against f64, the largest error is at most 2× (gradients: 3×) that of plain attention, which rounds scores,
-//! weights and output to the type, plus one rounding (f32: a few). On large 16-bit cases the output's RMS error is
-//! within 15% of what rounding only the weights and the output gives. NaN or infinity on one side only fails, and
-//! what no key or query reaches is exactly 0 (the LSE: −∞).
+//! Against f64, an element's error is at most 2× (gradients: 3×) the largest of plain attention, plus one rounding (f32:
+//! a few). Plain attention rounds scores, weights, output and the scores' gradients to the type, and takes each row's
+//! delta from the rounded output, as every fused kernel does. In a tiny problem it may be exact by luck, so the one
+//! rounding has to carry the rule alone. It is therefore a rounding of the value and of the terms that sum to it, which
+//! may cancel.
 //!
-//! In a tiny problem plain attention may be exact by luck, so the one rounding has to carry the rule alone. It is
-//! therefore a rounding of the value and of the terms that sum to it, which may cancel.
+//! On large 16-bit cases the output has two more bounds. Its RMS error is within 15% of what rounding only the weights
+//! and the output gives. And no element's error exceeds the worst case of those roundings, where a weight that is most
+//! of its row counts as exact: that bounds the tail.
+//!
+//! NaN or infinity on one side only fails, and what no key or query reaches is exactly 0 (the LSE: −∞).
 
 use std::collections::HashMap;
 
@@ -51,6 +55,8 @@ pub(super) struct Row {
     pub plain: Array1<f64>,
     /// With only the weights rounded, where the RMS rule applies.
     pub best: Option<Array1<f64>>,
+    /// The most that roundings can move each element, where the bound on the tail applies.
+    pub worst: Option<Array1<f64>>,
     /// The relative size of one rounding.
     pub rounding: f64,
     /// The size of one rounding of each term, summed as independent errors.
@@ -60,7 +66,7 @@ pub(super) struct Row {
 impl Row {
     /// `squares` is the sum of the squares of an element's terms.
     pub fn new(exact: Array1<f64>, plain: Array1<f64>, rounding: f64, squares: f64) -> Self {
-        Self { exact, plain, best: None, rounding, spread: rounding * squares.sqrt() }
+        Self { exact, plain, best: None, worst: None, rounding, spread: rounding * squares.sqrt() }
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -172,6 +178,8 @@ impl Expected {
         let plain_error = self.plain_error(dtype);
         let factor = if matches!(self.output, Output::Out | Output::Lse) { OUTPUT_FACTOR } else { GRADIENT_FACTOR };
         let underflow = if dtype == DType::F16 { f16::MIN_POSITIVE_SUBNORMAL.to_f64() } else { NEARLY_ZERO };
+        let is_large = |rows: usize| rows >= RMS_SAMPLE.0 && rows * shape[3] >= RMS_SAMPLE.1;
+        let bounds_tail = is_large(self.rows.values().filter(|row| row.worst.is_some()).count());
         let compare = |mut errors: Errors, at: usize| {
             let leading = [at / (shape[1] * shape[2]), at / shape[2] % shape[1], at % shape[2]];
             let index = |last| [leading[0], leading[1], leading[2], last];
@@ -189,7 +197,9 @@ impl Expected {
                 let allowed = match row {
                     Some(row) if exact.is_finite() && (row.spread != 0.0 || exact != 0.0) => {
                         let of_value = row.rounding.max(rounding(dtype)) * exact;
-                        factor * plain_error + of_value.hypot(row.spread.max(0.0)) + underflow
+                        let worst =
+                            row.worst.as_ref().filter(|_| bounds_tail).map_or(f64::INFINITY, |worst| worst[last]);
+                        (factor * plain_error + of_value.hypot(row.spread.max(0.0))).min(worst) + underflow
                     }
                     _ => NEARLY_ZERO,
                 };
@@ -210,7 +220,8 @@ impl Expected {
         };
         let rows = if shape[3] == 0 { 0 } else { shape[0] * shape[1] * shape[2] };
         let errors = (0..rows).into_par_iter().with_min_len(256).fold(Errors::default, compare);
-        Ok(self.finding(&errors.reduce(Errors::default, Errors::merged), rows, shape[3], plain_error))
+        let errors = errors.reduce(Errors::default, Errors::merged);
+        Ok(self.finding(&errors, [rows, shape[3]], plain_error, is_large(errors.steady.0)))
     }
 
     fn plain_error(&self, dtype: DType) -> f64 {
@@ -219,11 +230,10 @@ impl Expected {
         errors.filter(|error| error.is_finite()).fold(0.0, f64::max)
     }
 
-    fn finding(&self, errors: &Errors, rows: usize, width: usize, plain_error: f64) -> Finding {
+    fn finding(&self, errors: &Errors, [rows, width]: [usize; 2], plain_error: f64, is_large: bool) -> Finding {
         let (output, checked_rows) = (self.output, if self.sampled { self.rows.len() } else { rows });
-        let (steady_rows, squares, best_squares) = errors.steady;
-        let large = steady_rows >= RMS_SAMPLE.0 && steady_rows * width >= RMS_SAMPLE.1;
-        let rms_ratio = (large && best_squares > 0.0).then(|| (squares / best_squares).sqrt());
+        let (_, squares, best_squares) = errors.steady;
+        let rms_ratio = (is_large && best_squares > 0.0).then(|| (squares / best_squares).sqrt());
         let Element { index, got, exact, allowed, used } = errors.worst;
         let failure = if errors.wrong > 0 {
             let wanted = exact.map_or("it must be finite".into(), |exact| {

@@ -10,7 +10,7 @@ use super::block::{Head, Softmax};
 use super::inputs::{Inputs, Query};
 use super::rule::{self, Row};
 use super::sampling::{BLOCK_ROWS, Job, Purpose};
-use super::{Output, Reader, rounded};
+use super::{Output, Reader, rounded, tail};
 
 /// The rows of each [`Output`], by their first three indices.
 #[derive(Default)]
@@ -101,12 +101,18 @@ impl Worker<'_> {
         let dtype = self.inputs.problem.dtype;
         let weights = exact.weights.mapv(|weight| rounded(dtype, weight));
         let best = weights.dot(&self.exact.v.slice(s![exact.span.clone(), ..]));
-        let mut found = Found::new();
-        for (at, Scale { rounding, score_rounding, squares }) in self.scales(exact).into_iter().enumerate() {
+        let (scales, mut found) = (self.scales(exact), Found::new());
+        let score_roundings: Vec<f64> = scales.iter().map(|scale| scale.score_rounding).collect();
+        // A fast tanh, and rotated queries that round the other way, move scores by more than f32's rounding.
+        let has_exact_scores = self.inputs.problem.softcap.is_none() && !self.inputs.is_rotated();
+        let worst = (dtype != crate::DType::F32 && has_exact_scores)
+            .then(|| tail::worst_errors(dtype, &self.exact, exact, &score_roundings));
+        for (at, Scale { rounding, score_rounding, squares }) in scales.into_iter().enumerate() {
             let index = rows[at].index(self.job.sequence);
             let mut out = Row::new(exact.out.row(at).to_owned(), widened(plain.out.row(at)), rounding, squares);
             let keys = exact.weights.row(at).iter().filter(|&&weight| weight > 0.0).count();
             out.best = rule::has_steady_error(dtype, keys, score_rounding).then(|| best.row(at).to_owned());
+            out.worst = worst.as_ref().filter(|_| out.best.is_some()).map(|worst| worst.row(at).to_owned());
             found.push((Output::Out, index, out));
 
             // An absolute error of the LSE is a relative one of the sum, which a path may take of rounded weights.
@@ -133,6 +139,8 @@ impl Worker<'_> {
         let (query_squares, grad_squares) = (mean_squares(&softmax.q), mean_squares(&exact.grad));
         let (mut dk_squares, mut dv_squares) = (vec![0.0; keys.len()], vec![0.0; keys.len()]);
         let scales = self.scales(softmax);
+        let mean_keys = (!matches!(purpose, Purpose::Keys(_)))
+            .then(|| softmax.probabilities.dot(&self.exact.k.slice(s![softmax.span.clone(), ..])));
         let mut found = Found::new();
         for (at, &Scale { rounding, squares, .. }) in scales.iter().enumerate() {
             // A score's gradient is a difference, whose error is that of its two sides.
@@ -149,9 +157,10 @@ impl Worker<'_> {
                 dk_squares[column] += dscore * problem.scale.powi(2) * query_squares[at];
                 dv_squares[column] += softmax.weights[place].powi(2) * grad_squares[at];
             }
-            if matches!(purpose, Purpose::Keys(_)) {
-                continue;
-            }
+            let Some(mean_keys) = &mean_keys else { continue };
+            // The delta's error is the same in every term, so it multiplies the mean of the keys, however many they are.
+            let largest_mean = mean_keys.row(at).fold(0.0, |largest, mean| mean.abs().max(largest));
+            dq_squares += delta_squares * (problem.scale * largest_mean).powi(2);
             let index @ [batch, token, head] = rows[at].index(sequence);
             let dq = Row::new(exact.dq.row(at).to_owned(), plain.dq.row(at).to_owned(), rounding, dq_squares);
             found.push((Output::Dq, index, dq));

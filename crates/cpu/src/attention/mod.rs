@@ -8,7 +8,6 @@ mod bias_gradient;
 mod cached;
 mod dropout;
 mod forward;
-mod known_sums;
 mod mask;
 mod merge;
 mod ranges;

@@ -5,7 +5,6 @@ use std::ops::Range;
 use undivided_core::Result;
 use undivided_core::attention::{BackwardViews, Saved, Sizes};
 
-use super::known_sums::KnownSums;
 use super::scores::{ScoreTiles, Scoring};
 use super::task::Panel;
 use crate::simd::math::Exp;
@@ -25,9 +24,6 @@ pub struct PanelInputs<S: Simd> {
     pub share: Tile<S>,
     /// The weighted mean of the weights' gradients, `grad · out`, less the LSE's gradient.
     pub mean: Tile<S>,
-    known_sums: KnownSums<S>,
-    /// The panel's keys, if they are few enough for one block. Only then are the known sums set.
-    short_reach: Option<Range<usize>>,
 }
 
 impl<S: Simd> PanelInputs<S> {
@@ -40,15 +36,11 @@ impl<S: Simd> PanelInputs<S> {
             maximum: Tile::new(simd, 1, PANEL)?,
             share: Tile::new(simd, 1, PANEL)?,
             mean: Tile::new(simd, 1, PANEL)?,
-            known_sums: KnownSums::new(simd)?,
-            short_reach: None,
         })
     }
 
     pub fn bytes(sizes: &Sizes) -> usize {
-        2 * (tile_bytes(PANEL, sizes.dim) + tile_bytes(PANEL, sizes.value_dim))
-            + tile_bytes(3, PANEL)
-            + KnownSums::<S>::bytes()
+        2 * (tile_bytes(PANEL, sizes.dim) + tile_bytes(PANEL, sizes.value_dim)) + tile_bytes(3, PANEL)
     }
 
     pub fn load(&mut self, scoring: &Scoring, views: &BackwardViews, panel: &Panel, spare: &mut ScoreGradient<S>) {
@@ -61,11 +53,6 @@ impl<S: Simd> PanelInputs<S> {
         self.q_transposed.transpose_from(&self.q);
         self.mean.reset(1, panel.queries.len(), 0.0);
         add_column_products(&mut self.mean, &self.grad_transposed, &spare.out_transposed);
-        let reach = panel.sequence.keys_in_reach(&panel.queries, scoring.problem.window);
-        self.short_reach = (reach.len() <= KEY_BLOCK).then_some(reach);
-        if self.short_reach.is_some() {
-            self.known_sums.reset(panel.queries.len(), [&self.grad_transposed, &spare.out_transposed], views.out.dtype);
-        }
         for tile in [&mut self.q, &mut self.grad, &mut self.q_transposed, &mut self.grad_transposed] {
             tile.ready_to_sum_down();
         }
@@ -75,13 +62,14 @@ impl<S: Simd> PanelInputs<S> {
     fn load_rows(&mut self, scoring: &Scoring, views: &BackwardViews, panel: &Panel, staged: &mut Tile<S>) {
         let (memory, queries) = (scoring.memory, panel.queries.len());
         let rows_of = |view| memory.queries(view, panel.sequence.batch, panel.head, panel.tokens());
-        let mut grad_lse = [0.0; PANEL];
         if let Some(view) = &views.grad_lse {
             rows_of(view).load(staged);
-            grad_lse[..queries].copy_from_slice(&staged.floats()[..queries]);
-            self.mean.floats_mut().iter_mut().zip(grad_lse).for_each(|(mean, grad_lse)| *mean -= grad_lse);
+            self.mean
+                .floats_mut()
+                .iter_mut()
+                .zip(&staged.floats()[..queries])
+                .for_each(|(mean, grad_lse)| *mean -= grad_lse);
         }
-        let sink = scoring.problem.sinks.as_ref().map(|sinks| memory.get(sinks, &[panel.head]));
         // An LSE is a maximum without a second row of log-sums.
         let (Saved::Statistics(saved) | Saved::Lse(saved)) = &views.saved;
         rows_of(saved).load(staged);
@@ -94,13 +82,7 @@ impl<S: Simd> PanelInputs<S> {
                 self.mean.floats_mut()[query] = 0.0;
                 continue;
             }
-            let share = (-log_sum).exp();
-            (self.maximum.floats_mut()[query], self.share.floats_mut()[query]) = (maximum, share);
-            if self.short_reach.is_some() {
-                let sink_weight = sink.map_or(0.0, |sink| (sink - maximum).exp() * share);
-                let lse = maximum * scoring.unit as f32 + log_sum;
-                self.known_sums.set(query, lse, grad_lse[query], self.mean.floats()[query], sink_weight);
-            }
+            (self.maximum.floats_mut()[query], self.share.floats_mut()[query]) = (maximum, (-log_sum).exp());
         }
     }
 }
@@ -157,9 +139,6 @@ impl<S: Simd> ScoreGradient<S> {
             gradient.scale_by(dropout_factors);
         }
         through_softmax(&mut tiles.scores, gradient, inputs, scoring.unit);
-        if inputs.short_reach.as_ref().is_some_and(|reach| keys.start <= reach.start && reach.end <= keys.end) {
-            inputs.known_sums.correct(&tiles.scores, gradient);
-        }
         if scoring.dropout.is_some() {
             tiles.scores.scale_by(dropout_factors);
         }

@@ -8,7 +8,7 @@ use undivided_core::attention::mask_blocks::{SOME_HIDDEN, SOME_SEEN};
 use undivided_core::{Result, View};
 
 use super::dropout::Dropout;
-use super::mask::PreparedMask;
+use super::mask::{PreparedMask, hide_by_bits};
 use super::ranges::shifted;
 use super::task::Panel;
 use crate::memory::Memory;
@@ -116,8 +116,12 @@ impl<'a> Scoring<'a> {
             add_bias(scores, terms);
         }
         if let Some(mask) = self.mask.as_ref().filter(|mask| mask.entry(self.memory, panel, keys) & SOME_HIDDEN != 0) {
-            load(&mask.values, terms);
-            hide_masked(scores, terms);
+            if let Some(bits) = &mask.bits {
+                hide_by_bits(self.memory, bits, (panel, keys), scores, terms);
+            } else {
+                load(&mask.values, terms);
+                hide_masked(scores, terms);
+            }
         }
         let seen_by = |query| sequence.keys_seen_by(query, problem.window);
         if seen_by(panel.queries.start).end < keys.end || seen_by(panel.queries.end - 1).start > keys.start {

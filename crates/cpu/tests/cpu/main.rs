@@ -65,9 +65,9 @@ impl Backend for Cpu<'_> {
         unsafe { self.runner.merge_backward(pass) }
     }
 
-    fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
+    fn prepare_mask(&mut self, mask: &View, prepared: &View) -> Result<()> {
         // SAFETY: as for `forward`.
-        unsafe { self.runner.prepare_mask(mask, table) }
+        unsafe { self.runner.prepare_mask(mask, prepared) }
     }
 }
 

@@ -62,8 +62,8 @@ impl Backend for EveryCount {
         self.compare(|cpu| cpu.matmul(product))
     }
 
-    fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
-        self.cpu.prepare_mask(mask, table)
+    fn prepare_mask(&mut self, mask: &View, prepared: &View) -> Result<()> {
+        self.cpu.prepare_mask(mask, prepared)
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod cached;
 pub(crate) mod hopper;
+pub(crate) mod lengths;
 pub(crate) mod matmul;
 pub(crate) mod mma;
 pub(crate) mod parts;
@@ -10,6 +11,8 @@ pub(crate) mod rowwise;
 
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{Float, Target};
+
+pub use self::lengths::fault::Fault;
 
 /// Names one kernel, with all that its text depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,6 +31,7 @@ pub enum Variant {
     Prefill(cached::prefill::Config),
     Seams(cached::seams::Config),
     Combine(cached::combine::Config, Target),
+    CheckLengths(lengths::Config, Target),
     Merge(plain::merge::Config, Target),
     MergeBackward(Float, Target),
     RowTerms(plain::row_terms::Config, Target),
@@ -53,6 +57,7 @@ impl Variant {
             Self::Prefill(config) => config.build(),
             Self::Seams(config) => config.build(),
             Self::Combine(config, target) => config.build(*target),
+            Self::CheckLengths(config, target) => config.build(*target),
             Self::Merge(config, target) => config.build(*target),
             Self::MergeBackward(float, target) => plain::merge::build_backward(*float, *target),
             Self::RowTerms(config, target) => config.build(*target),
@@ -75,7 +80,7 @@ impl Variant {
             | Self::Gather(_, target)
             | Self::MaskBlocks(_, target) => target,
             Self::Append(_, target) | Self::Attend(_, target) | Self::Combine(_, target) => target,
-            Self::Merge(_, target) | Self::MergeBackward(_, target) => target,
+            Self::CheckLengths(_, target) | Self::Merge(_, target) | Self::MergeBackward(_, target) => target,
         }
     }
 }

@@ -7,6 +7,7 @@ use undivided_ptx::Float;
 use undivided_ptx::launch::{Address, Launch};
 
 use super::draft::{self, Draft, TermAxes};
+use super::lengths::{self, Results};
 use super::problem::{self, Kind};
 use super::schedule::{self, Division, Work};
 use super::tensor::{Tensor, float};
@@ -78,6 +79,7 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
         sums.push(Sum { source, axes, target });
     }
     sums.iter().try_for_each(|sum| draft.sum(&sum.source, sum.axes, &sum.target))?;
+    lengths::check(&mut draft, problem, None, &Results::of_backward([&views.dq, &views.dk, &views.dv]))?;
     Ok(draft.finish())
 }
 

@@ -37,6 +37,10 @@ impl<'a> Draft<'a> {
         self.plan
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.plan.launches.is_empty()
+    }
+
     pub fn scratch(&mut self, bytes: usize) -> Address {
         let offset = self.plan.scratch_bytes.next_multiple_of(SCRATCH_ALIGNMENT);
         self.plan.scratch_bytes = offset.saturating_add(bytes).min(1 << 62);
@@ -141,11 +145,14 @@ impl<'a> Draft<'a> {
         if tensor.is_mappable() { Ok(()) } else { self.copy(mappable, tensor) }
     }
 
-    pub fn find_mask_blocks(&mut self, mask: &Tensor, table: &Tensor) -> Result<()> {
+    /// With `bits`, both are the parts of a prepared mask.
+    pub fn find_mask_blocks(&mut self, mask: &Tensor, table: &Tensor, bits: Option<Tensor>) -> Result<()> {
         debug_assert_eq!(table.shape[3], mask.shape[3].div_ceil(BLOCK));
-        let config = mask_blocks::Config { wide: mask.has_aligned_rows(ALIGNMENT) };
+        let config = mask_blocks::Config { wide: mask.has_aligned_rows(ALIGNMENT), packs: bits.is_some() };
+        let [mask_arguments, table_arguments, bits] =
+            [*mask, *table, bits.unwrap_or(Tensor::NULL)].map(|it| it.arguments());
         let arguments =
-            mask_blocks::Arguments { mask: mask.arguments(), table: table.arguments(), extents: mask.extents() };
+            mask_blocks::Arguments { mask: mask_arguments, table: table_arguments, bits, extents: mask.extents() };
         self.launch_tasks(Variant::MaskBlocks(config, self.target), &table.shape, warp::LANES, &arguments)
     }
 }

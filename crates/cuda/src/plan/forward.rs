@@ -4,6 +4,7 @@ use undivided_core::Result;
 use undivided_core::attention::Forward;
 
 use super::draft::Draft;
+use super::lengths::{self, Results};
 use super::problem::Kind;
 use super::schedule::Work;
 use super::{Chip, Plan, cached, hopper, mma};
@@ -11,7 +12,7 @@ use crate::kernels::parts::geometry::Side;
 
 /// `flags`: whether the plan may use flags. They change its speed, never its result.
 pub fn forward(pass: &Forward, chip: &Chip, flags: bool) -> Result<Plan> {
-    let (problem, draft) = (&pass.problem, Draft::new(chip, flags)?);
+    let (problem, mut draft) = (&pass.problem, Draft::new(chip, flags)?);
     let kind = Kind::new(problem, Side::Queries)?;
     if problem.sizes.rows() == 0 {
         return Ok(draft.finish());
@@ -21,5 +22,7 @@ pub fn forward(pass: &Forward, chip: &Chip, flags: bool) -> Result<Plan> {
         return Ok(plan);
     }
     let on_path = if kind.needs_mma(draft.target) { mma::forward } else { hopper::forward };
-    on_path(draft, pass, &kind, &work)
+    on_path(&mut draft, pass, &kind, &work)?;
+    lengths::check(&mut draft, problem, None, &Results::of_forward(problem, &pass.out, pass.lse, pass.statistics))?;
+    Ok(draft.finish())
 }

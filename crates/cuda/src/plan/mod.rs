@@ -6,6 +6,7 @@ mod cached;
 mod draft;
 mod forward;
 mod hopper;
+mod lengths;
 mod matmul;
 mod merge;
 mod mma;
@@ -15,8 +16,10 @@ mod schedule;
 mod tensor;
 mod tuning;
 
+use undivided_core::attention::mask_blocks::{self, Prepared};
 use undivided_core::{Result, View, ensure};
 use undivided_ptx::Target;
+use undivided_ptx::hopper::cluster::MOST_BLOCKS;
 
 pub use self::attention_estimate::{AttentionEstimate, attention_estimate};
 pub use self::backward::backward;
@@ -42,16 +45,22 @@ pub struct Chip {
     pub l2_bytes: u64,
     /// Takes the mma path even if it has a faster one.
     pub mma_only: bool,
+    /// The most blocks in a cluster. A partition of a chip may hold fewer than the whole does.
+    pub cluster_blocks: u32,
+    /// Where kernels record a [`Fault`](crate::kernels::Fault); 0 if nowhere.
+    pub fault_record: u64,
 }
 
 impl Chip {
-    pub const H100: Self =
-        Self { capability: (9, 0), multiprocessors: 132, shared_bytes: 227 << 10, l2_bytes: 50 << 20, mma_only: false };
-    pub const A100: Self =
-        Self { capability: (8, 0), multiprocessors: 108, shared_bytes: 163 << 10, l2_bytes: 40 << 20, mma_only: false };
+    pub const H100: Self = Self::new((9, 0), 132, 227 << 10, 50 << 20);
+    pub const A100: Self = Self::new((8, 0), 108, 163 << 10, 40 << 20);
     /// Like all cards of compute capability 8.6, 8.9 and 12.0, it has 99 KB.
-    pub const RTX_4090: Self =
-        Self { capability: (8, 9), multiprocessors: 128, shared_bytes: 99 << 10, l2_bytes: 72 << 20, mma_only: false };
+    pub const RTX_4090: Self = Self::new((8, 9), 128, 99 << 10, 72 << 20);
+
+    pub const fn new(capability: (u32, u32), multiprocessors: u32, shared_bytes: u32, l2_bytes: u64) -> Self {
+        let cluster_blocks = MOST_BLOCKS as u32;
+        Self { capability, multiprocessors, shared_bytes, l2_bytes, mma_only: false, cluster_blocks, fault_record: 0 }
+    }
 
     /// The name of the path that this chip takes, or why it has none.
     pub fn path(&self) -> Result<&'static str> {
@@ -69,10 +78,10 @@ impl Chip {
     }
 }
 
-/// Fills `table`, a [`table_for`](undivided_core::attention::mask_blocks::table_for) `mask`.
-pub fn prepare_mask(mask: &View, table: &View, chip: &Chip) -> Result<Plan> {
-    let mut draft = Draft::new(chip, false)?;
-    draft
-        .find_mask_blocks(&Tensor::of(&undivided_core::attention::mask_blocks::collapsed(mask)?), &Tensor::of(table))?;
+/// Fills `prepared`, laid out by [`mask_blocks::prepared_for`], for `mask`.
+pub fn prepare_mask(mask: &View, prepared: &View, chip: &Chip) -> Result<Plan> {
+    let (mut draft, mask) = (Draft::new(chip, false)?, mask_blocks::collapsed(mask)?);
+    let Prepared { bits, table } = Prepared::new(prepared, mask.shape())?;
+    draft.find_mask_blocks(&Tensor::of(&mask), &Tensor::of(&table), Some(Tensor::of(&bits)))?;
     Ok(draft.finish())
 }

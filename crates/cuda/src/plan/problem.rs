@@ -12,6 +12,7 @@ use super::tensor::{Tensor, float};
 use super::{Chip, tuning};
 use crate::kernels::parts::dropout::DropoutArguments;
 use crate::kernels::parts::geometry::{Batching, Bounds, GeometryArguments, Side};
+use crate::kernels::parts::masking::MaskLayout;
 use crate::kernels::parts::score_tensor::Access;
 use crate::kernels::parts::scoring::ScoringArguments;
 use crate::kernels::parts::{Features, ProblemArguments};
@@ -58,13 +59,17 @@ impl Kind {
     }
 }
 
-/// For a kernel whose rows are `side`.
-pub fn features(problem: &Problem, side: Side) -> Features {
-    let batching = match problem.sequences {
+pub fn batching(problem: &Problem) -> Batching {
+    match problem.sequences {
         Sequences::Dense => Batching::Dense,
         Sequences::Padded { .. } => Batching::Padded,
         Sequences::Packed { .. } => Batching::Packed,
-    };
+    }
+}
+
+/// For a kernel whose rows are `side`.
+pub fn features(problem: &Problem, side: Side) -> Features {
+    let batching = batching(problem);
     // A key range may start at an odd key.
     let access = |tensor: Tensor| match side == Side::Queries && batching == Batching::Dense {
         true if tensor.has_aligned_rows(2 * tensor.dtype.bytes()) => Access::Pairs,
@@ -87,7 +92,10 @@ pub fn features(problem: &Problem, side: Side) -> Features {
         // Without sequences there may be no slope to read.
         alibi: problem.alibi.filter(|_| problem.sizes.sequences > 0).map(|slopes| float(slopes.dtype)),
         sinks: problem.sinks.map(|logits| float(logits.dtype)),
-        mask: problem.mask.map(|mask| access(Tensor::of(&mask.values))),
+        mask: problem.mask.map(|mask| match mask.prepared {
+            Some(_) => MaskLayout::Bits(side),
+            None => MaskLayout::Bytes(access(Tensor::of(&mask.values))),
+        }),
         bias: problem.bias.map(|bias| (float(bias.dtype), access(Tensor::of(&bias)))),
         dropout: problem.dropout.is_some(),
         flush_interval: tuning::flush_interval(terms),
@@ -96,12 +104,13 @@ pub fn features(problem: &Problem, side: Side) -> Features {
 
 /// The kernels' arguments. If the mask comes without its table, this adds the launch that makes one.
 pub fn arguments(draft: &mut Draft, problem: &Problem, features: &Features) -> Result<ProblemArguments> {
-    let mask = Tensor::optional(problem.mask.map(|mask| mask.values));
-    let mut table = Tensor::optional(problem.mask.and_then(|mask| mask.blocks));
-    if let Some(unprepared) = problem.mask.filter(|mask| mask.blocks.is_none()) {
+    let prepared = problem.mask.and_then(|mask| mask.prepared);
+    let mask = Tensor::optional(prepared.map(|it| it.bits).or(problem.mask.map(|mask| mask.values)));
+    let mut table = Tensor::optional(prepared.map(|it| it.table));
+    if let Some(unprepared) = problem.mask.filter(|_| prepared.is_none()) {
         let layout = Tensor::of(&mask_blocks::table_for(&unprepared.values)?);
         table = draft.scratch_tensor(layout.dtype, layout.shape);
-        draft.find_mask_blocks(&mask, &table)?;
+        draft.find_mask_blocks(&mask, &table, None)?;
     }
     let (seed, stored_seed) = match problem.dropout.map(|dropout| dropout.seed) {
         Some(Seed::Value(seed)) => (seed.cast_signed(), Address::NULL),
@@ -118,7 +127,7 @@ pub fn arguments(draft: &mut Draft, problem: &Problem, features: &Features) -> R
     })
 }
 
-fn geometry(problem: &Problem) -> GeometryArguments {
+pub fn geometry(problem: &Problem) -> GeometryArguments {
     let sizes = &problem.sizes;
     let lengths = match problem.sequences {
         Sequences::Dense => [Tensor::NULL; 2],

@@ -2,7 +2,6 @@
 
 use undivided_core::rowwise::{Algorithm, Operation, Pass};
 use undivided_core::{Result, ensure};
-use undivided_ptx::hopper::cluster::MOST_BLOCKS;
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Target, warp};
 
@@ -139,7 +138,7 @@ fn choose(pass: &Pass, access: Access, chip: &Chip, target: Target) -> (Config, 
         if is_sparse { config.rows * span * base.input.bytes() * operation.inputs() } else { 0 }
     };
     let has_clusters = target == Target::Hopper && access != Access::Across && !is_forced;
-    let clusters = (0..=if has_clusters { MOST_BLOCKS.ilog2() } else { 0 }).map(|doublings| {
+    let clusters = (0..=if has_clusters { chip.cluster_blocks.ilog2() } else { 0 }).map(|doublings| {
         let span = if doublings == 0 { columns } else { columns.div_ceil(1 << doublings).next_multiple_of(SPAN_UNIT) };
         (Config { cluster: 1 << doublings, ..holding(span) }, span)
     });

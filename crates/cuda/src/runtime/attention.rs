@@ -13,7 +13,7 @@ pub unsafe fn forward(pass: &Forward, stream: Stream, scratch: &mut dyn Scratch)
     // SAFETY: the caller vouches for the views, and the planner for its launches.
     unsafe {
         check_lengths(&pass.problem, stream)?;
-        stream.run(|flags| plan::forward(pass, stream.gpu().chip(), flags), scratch)
+        stream.run(|chip, flags| plan::forward(pass, chip, flags), scratch)
     }
 }
 
@@ -23,15 +23,15 @@ pub unsafe fn backward(pass: &Backward, stream: Stream, scratch: &mut dyn Scratc
     // SAFETY: the caller vouches for the views, and the planner for its launches.
     unsafe {
         check_lengths(&pass.problem, stream)?;
-        stream.run(|flags| plan::backward(pass, stream.gpu().chip(), flags), scratch)
+        stream.run(|chip, flags| plan::backward(pass, chip, flags), scratch)
     }
 }
 
 /// # Safety
 /// As for [`forward`].
-pub unsafe fn prepare_mask(mask: &View, table: &View, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+pub unsafe fn prepare_mask(mask: &View, prepared: &View, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views, and the planner for its launches.
-    unsafe { stream.run(|_| plan::prepare_mask(mask, table, stream.gpu().chip()), scratch) }
+    unsafe { stream.run(|chip, _| plan::prepare_mask(mask, prepared, chip), scratch) }
 }
 
 unsafe fn check_lengths(problem: &Problem, stream: Stream) -> Result<()> {
@@ -47,7 +47,7 @@ pub(super) fn checks_lengths(stream: Stream) -> Result<bool> {
     if std::env::var_os("UNDIVIDED_CHECK").is_none_or(|value| value != "1") {
         return Ok(false);
     }
-    let _entered = stream.gpu().enter()?;
+    let _entered = stream.enter()?;
     Ok(stream.capture_in_progress()?.is_none())
 }
 

@@ -15,19 +15,19 @@ pub unsafe fn cached(pass: &Cached, stream: Stream, scratch: &mut dyn Scratch) -
         pass.problem.locate(|view| unsafe { read_integers(view, stream) })?;
     }
     // SAFETY: the caller vouches for the views, and the planner for its launches.
-    unsafe { stream.run(|_| plan::cached(pass, stream.gpu().chip()), scratch) }
+    unsafe { stream.run(|chip, _| plan::cached(pass, chip), scratch) }
 }
 
 /// # Safety
 /// As for [`forward`](super::forward).
 pub unsafe fn merge(pass: &Merge, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views, and the planner for its launches.
-    unsafe { stream.run(|_| plan::merge(pass, stream.gpu().chip()), scratch) }
+    unsafe { stream.run(|chip, _| plan::merge(pass, chip), scratch) }
 }
 
 /// # Safety
 /// As for [`forward`](super::forward).
 pub unsafe fn merge_backward(pass: &MergeBackward, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views, and the planner for its launches.
-    unsafe { stream.run(|_| plan::merge_backward(pass, stream.gpu().chip()), scratch) }
+    unsafe { stream.run(|chip, _| plan::merge_backward(pass, chip), scratch) }
 }

@@ -1,4 +1,4 @@
-//! Kernels, built and compiled once for each GPU.
+//! Kernels, built and compiled once for each context.
 
 use std::ffi::{CStr, CString, c_void};
 use std::hash::Hash;
@@ -10,14 +10,14 @@ use rustc_hash::FxHashMap;
 use undivided_core::{Error, ErrorKind, Result};
 use undivided_ptx::launch::Kernel;
 
-use super::Gpu;
+use super::context::Context;
 use super::driver::{BesideCapture, Handle, Lazy, call};
 use crate::kernels::Variant;
 
 /// What a launch names its kernel by.
 pub trait KernelKey: Clone + Eq + Hash {
     fn kernel(&self) -> Kernel;
-    fn cache(gpu: &Gpu) -> &Cache<Self>;
+    fn cache(context: &Context) -> &Cache<Self>;
 }
 
 impl KernelKey for Variant {
@@ -25,8 +25,8 @@ impl KernelKey for Variant {
         self.build()
     }
 
-    fn cache(gpu: &Gpu) -> &Cache<Self> {
-        &gpu.variants
+    fn cache(context: &Context) -> &Cache<Self> {
+        &context.variants
     }
 }
 
@@ -35,8 +35,8 @@ impl KernelKey for Kernel {
         self.clone()
     }
 
-    fn cache(gpu: &Gpu) -> &Cache<Self> {
-        &gpu.kernels
+    fn cache(context: &Context) -> &Cache<Self> {
+        &context.kernels
     }
 }
 
@@ -48,6 +48,24 @@ pub(super) struct Function {
     pub shared_bytes: u32,
 }
 
+impl Function {
+    /// A launch on the default stream, with no attributes.
+    pub fn config(&self, blocks: u32) -> sys::CUlaunchConfig {
+        sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: ptr::null_mut(),
+            attrs: ptr::null_mut(),
+            numAttrs: 0,
+        }
+    }
+}
+
 /// Each entry has a lock of its own, so that different kernels compile at the same time.
 pub struct Cache<K>(RwLock<FxHashMap<K, &'static Lazy<Function>>>);
 
@@ -56,7 +74,7 @@ impl<K: KernelKey> Cache<K> {
         Self(RwLock::default())
     }
 
-    /// The GPU's context must be current.
+    /// The cache's context must be current.
     pub(super) fn function(&self, key: &K) -> Result<&'static Function> {
         let known = self.0.read().unwrap_or_else(PoisonError::into_inner).get(key).copied();
         let entry = known.unwrap_or_else(|| {
@@ -67,7 +85,7 @@ impl<K: KernelKey> Cache<K> {
     }
 }
 
-fn compile(Kernel { name, text, threads, shared_bytes }: Kernel) -> Result<Function> {
+pub(super) fn compile(Kernel { name, text, threads, shared_bytes }: Kernel) -> Result<Function> {
     let terminated = |text: &str| {
         CString::new(text).map_err(|_| Error::new(ErrorKind::Device, format!("kernel {name} holds a zero byte")))
     };

@@ -4,22 +4,23 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUresult, CUstreamCaptureMode};
 use undivided_core::{Error, ErrorKind, Result, ensure};
+
+use super::symbols::{self, DRIVER, LIBRARY};
 
 /// CUDA 12.4, the first to compile PTX ISA 8.4.
 const OLDEST_VERSION: i32 = 12040;
 const WHAT_TO_INSTALL: &str = "install NVIDIA driver 550 or newer (CUDA 12.4); no CUDA toolkit is needed";
 const AFTER_FORK: &str = "CUDA cannot be used in a process forked after its parent started CUDA; start workers with \
                           \"spawn\", or fork before the first use of the GPU";
-const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 
 /// Calls a function of the driver, with a `Result` that names it.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::runtime::driver::checked(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+        $crate::runtime::driver::checked(stringify!($function), $crate::runtime::symbols::$function($($argument),*))
     };
 }
 pub(super) use call;
@@ -34,7 +35,7 @@ pub(super) fn failure(function: &str, status: CUresult) -> Error {
     let mut text = std::ptr::null();
     // SAFETY: the driver stores a static string, or leaves null.
     let meaning = unsafe {
-        let _ = sys::cuGetErrorString(status, &mut text);
+        let _ = symbols::cuGetErrorString(status, &mut text);
         if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
     };
     let message = format!("{function} failed: {} (CUDA error {})", meaning.to_string_lossy(), status as u32);
@@ -63,13 +64,10 @@ pub(super) fn ensure_not_forked() -> Result<()> {
 }
 
 fn start() -> Result<(u32, u32)> {
-    // cudarc panics without the library, and has its own check in only one of its ways of linking.
-    // SAFETY: the driver's initialisers may run at any time.
-    let library = unsafe { libloading::Library::new(LIBRARY) };
-    ensure!(library.is_ok(), Device, "no NVIDIA driver was found ({LIBRARY} does not load); {WHAT_TO_INSTALL}");
+    ensure!(DRIVER.is_some(), Device, "no NVIDIA driver was found ({LIBRARY} does not load); {WHAT_TO_INSTALL}");
     let mut version = 0;
     // SAFETY: every driver has this function, and it needs no cuInit.
-    let status = unsafe { sys::cuDriverGetVersion(&mut version) };
+    let status = unsafe { symbols::cuDriverGetVersion(&mut version) };
     ensure!(status == CUresult::CUDA_SUCCESS, Device, "the CUDA library found is no driver; {WHAT_TO_INSTALL}");
     let (major, minor) = (version as u32 / 1000, version as u32 % 1000 / 10);
     ensure!(version >= OLDEST_VERSION, Device, "the NVIDIA driver has only CUDA {major}.{minor}; {WHAT_TO_INSTALL}");
@@ -102,7 +100,7 @@ impl BesideCapture {
 impl Drop for BesideCapture {
     fn drop(&mut self) {
         // SAFETY: the pointer is to a field.
-        let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };
+        let _ = unsafe { symbols::cuThreadExchangeStreamCaptureMode(&mut self.0) };
     }
 }
 

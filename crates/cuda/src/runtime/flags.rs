@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 use undivided_core::Result;
 use undivided_ptx::launch::FLAG_BYTES;
 
+use super::context::Context;
 use super::driver::{BesideCapture, call, lock};
 use super::{Buffer, Gpu, OwnedStream, Stream};
 
@@ -93,10 +94,10 @@ impl FlagPool {
         Ok(Self { memory, ledger: Mutex::new(Ledger::new()), turns: (0..SLOTS).map(|_| Mutex::new(())).collect() })
     }
 
-    /// The slot for the stream's next plan, unless all are taken. The GPU's context must be current.
-    pub fn slot_for(stream: Stream) -> Result<Option<Slot>> {
+    /// The slot for the stream's next plan, unless all are taken. Its context must be current.
+    pub fn slot_for(stream: Stream, context: &'static Context) -> Result<Option<Slot>> {
         let _beside = BesideCapture::new()?;
-        let pool = stream.gpu().flag_pool.get(|| Self::new(stream.gpu()))?;
+        let pool = context.flag_pool.get(|| Self::new(stream.gpu()))?;
         let capture = stream.capture_in_progress()?;
         let owner = match capture {
             Some((id, _)) => Owner::Capture { id, handle: stream.handle().addr(), thread: thread::current().id() },
@@ -130,7 +131,7 @@ impl Loan {
         unsafe {
             call!(cuUserObjectCreate(&mut object, loan, Some(end), 1, no_sync)).inspect_err(|_| end(loan))?;
             call!(cuGraphRetainUserObject(graph, object, 1, moved)).inspect_err(|_| {
-                let _ = sys::cuUserObjectRelease(object, 1);
+                let _ = call!(cuUserObjectRelease(object, 1));
             })
         }
     }

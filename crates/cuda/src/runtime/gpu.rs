@@ -1,32 +1,27 @@
 //! The GPUs of this machine, and what the runtime keeps for each.
 
 use std::ffi::CStr;
-use std::marker::PhantomData;
-use std::{fmt, ptr};
+use std::fmt;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use undivided_core::{Error, ErrorKind, Result};
-use undivided_ptx::launch::Kernel;
 
-use super::compile::Cache;
+use super::context::Contexts;
 use super::driver::{self, Handle, Lazy, call};
-use super::flags::FlagPool;
-use crate::kernels::Variant;
+use super::faults::FaultRecord;
 use crate::plan::Chip;
 
 /// One GPU. Looking at it makes no context there; the first work does.
 pub struct Gpu {
     ordinal: usize,
-    device: sys::CUdevice,
+    pub(super) device: sys::CUdevice,
     name: String,
     /// As it is, and held to the mma path.
     chips: [Chip; 2],
     memory_bytes: usize,
-    context: Lazy<Handle<sys::CUctx_st>>,
+    pub(super) contexts: Contexts,
     pub(super) memory_pool: Lazy<Handle<sys::CUmemPoolHandle_st>>,
-    pub(super) flag_pool: Lazy<FlagPool>,
-    pub(super) variants: Cache<Variant>,
-    pub(super) kernels: Cache<Kernel>,
+    pub(super) faults: Lazy<FaultRecord>,
 }
 
 /// Whether `UNDIVIDED_PATH` holds every GPU to the mma path.
@@ -70,27 +65,24 @@ impl Gpu {
             call!(cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
         }
         let attribute = |which| attribute(device, which);
-        let chip = Chip {
-            capability: (
+        let chip = Chip::new(
+            (
                 attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
                 attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             ),
-            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-            l2_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
-            mma_only: false,
-        };
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
+        );
         Ok(Self {
             ordinal: ordinal as usize,
             device,
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             chips: [chip, Chip { mma_only: true, ..chip }],
             memory_bytes,
-            context: Lazy::new(),
+            contexts: Contexts::new(),
             memory_pool: Lazy::new(),
-            flag_pool: Lazy::new(),
-            variants: Cache::new(),
-            kernels: Cache::new(),
+            faults: Lazy::new(),
         })
     }
 
@@ -102,8 +94,13 @@ impl Gpu {
         &self.name
     }
 
+    /// All of it. A stream may have only a part.
     pub fn chip(&self) -> &Chip {
         &self.chips[usize::from(is_mma_forced())]
+    }
+
+    pub(super) fn whole_chip(&self) -> &Chip {
+        &self.chips[0]
     }
 
     /// All of its memory, free or not.
@@ -112,7 +109,7 @@ impl Gpu {
     }
 
     /// Waits for the work on all of its streams, and reports a fault.
-    pub fn synchronize(&self) -> Result<()> {
+    pub fn synchronize(&'static self) -> Result<()> {
         let _entered = self.enter()?;
         // SAFETY: the context is current.
         unsafe { call!(cuCtxSynchronize()) }
@@ -125,43 +122,10 @@ impl Gpu {
         let bus_bytes = number(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8.0;
         Ok((1e3 * number(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?, transfers * bus_bytes))
     }
-
-    /// Makes the primary context current, until the guard is dropped.
-    pub(super) fn enter(&self) -> Result<Entered> {
-        driver::ensure_not_forked()?;
-        let context = self.context.get(|| {
-            let mut context = ptr::null_mut();
-            // SAFETY: the pointer is to a local. The context is never released.
-            unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, self.device)) }.map(|()| Handle(context))
-        })?;
-        let mut current = ptr::null_mut();
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(cuCtxGetCurrent(&mut current)) }?;
-        let pushed = current != context.0;
-        if pushed {
-            // SAFETY: the context is retained.
-            unsafe { call!(cuCtxPushCurrent_v2(context.0)) }?;
-        }
-        Ok(Entered { pushed, on_this_thread: PhantomData })
-    }
 }
 
 impl fmt::Debug for Gpu {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "cuda:{} ({})", self.ordinal, self.name)
-    }
-}
-
-pub(super) struct Entered {
-    pushed: bool,
-    on_this_thread: PhantomData<*const ()>,
-}
-
-impl Drop for Entered {
-    fn drop(&mut self) {
-        if self.pushed {
-            // SAFETY: this thread pushed a context, and the pointer is to a temporary.
-            let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
-        }
     }
 }

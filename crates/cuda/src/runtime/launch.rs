@@ -12,29 +12,33 @@ use super::compile::Function;
 use super::driver::call;
 use super::flags::FlagPool;
 use super::{KernelKey, Scratch, Stream};
+use crate::plan::Chip;
 
 /// Arguments are staged on the stack, each with room for the largest kind.
 const MOST_ARGUMENTS: usize = 192;
 type Staged = MaybeUninit<sys::CUtensorMap>;
 
 impl Stream {
-    /// Launches what `plan` makes. It is told whether it may use flags, and asked again if none turn out to be free.
+    /// Launches what `plan` makes for the SMs that this stream has. It is told whether it may use flags, and asked again
+    /// if none turn out to be free.
     ///
     /// # Safety
     /// The arguments must fit the kernels, and the memory that those touch must be there for them in stream order.
     pub unsafe fn run<K: KernelKey>(
         self,
-        plan: impl Fn(bool) -> Result<Plan<K>>,
+        plan: impl Fn(&Chip, bool) -> Result<Plan<K>>,
         scratch: &mut dyn Scratch,
     ) -> Result<()> {
-        let mut chosen = plan(true)?;
-        let _entered = self.gpu().enter()?;
-        let slot = if chosen.uses_flags { FlagPool::slot_for(self)? } else { None };
+        let entered = self.enter()?;
+        let context = entered.context()?;
+        context.faults.raise(self)?;
+        let mut chosen = plan(context.chip(), true)?;
+        let slot = if chosen.uses_flags { FlagPool::slot_for(self, context)? } else { None };
         if chosen.uses_flags && slot.is_none() {
-            chosen = plan(false)?;
+            chosen = plan(context.chip(), false)?;
             ensure!(!chosen.uses_flags, Device, "the plan needs flags, and all are taken by streams and graphs");
         }
-        let cache = K::cache(self.gpu());
+        let cache = K::cache(context);
         let functions = chosen.launches.iter().map(|launch| cache.function(&launch.kernel));
         let functions = functions.collect::<Result<Vec<_>>>()?;
         let bases = Bases {
@@ -69,16 +73,10 @@ impl Stream {
         early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         early.value.programmaticStreamSerializationAllowed = 1;
         let config = sys::CUlaunchConfig {
-            gridDimX: launch.blocks,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: function.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: function.shared_bytes,
             hStream: self.handle().cast(),
             attrs: &mut early,
             numAttrs: launch.starts_early.into(),
+            ..function.config(launch.blocks)
         };
         // SAFETY: there is a staged argument for each parameter, and the driver copies them before it returns.
         unsafe { call!(cuLaunchKernelEx(&config, function.handle.0, pointers.as_mut_ptr().cast(), ptr::null_mut())) }

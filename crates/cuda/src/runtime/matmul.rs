@@ -10,5 +10,5 @@ use crate::plan;
 /// The views must be of memory on the stream's GPU that is there for the product in stream order.
 pub unsafe fn matmul(product: &Product, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views, and the planner for its launches.
-    unsafe { stream.run(|flags| plan::matmul(product, stream.gpu().chip(), flags), scratch) }
+    unsafe { stream.run(|chip, flags| plan::matmul(product, chip, flags), scratch) }
 }

@@ -46,7 +46,7 @@ impl Buffer {
     ) -> Result<Self> {
         let all = gpu.memory_bytes();
         ensure!(bytes <= all, OutOfMemory, "{bytes} bytes are needed on {gpu:?}, which has {all}");
-        let (_entered, _beside) = (gpu.enter()?, BesideCapture::new()?);
+        let (_entered, _beside) = (ordered_by.map_or_else(|| gpu.enter(), Stream::enter)?, BesideCapture::new()?);
         let mut address = 0;
         allocate(&mut address, bytes.max(1))
             .map_err(|error| Error::new(error.kind(), format!("{bytes} bytes are needed on {gpu:?}: {error}")))?;
@@ -64,13 +64,13 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let Ok(_entered) = self.gpu.enter() else { return };
+        let Ok(_entered) = self.ordered_by.map_or_else(|| self.gpu.enter(), Stream::enter) else { return };
         let _beside = BesideCapture::new();
         // SAFETY: the memory is ours, and is freed after the work that may use it.
         let _ = unsafe {
             match self.ordered_by {
-                Some(stream) => sys::cuMemFreeAsync(self.address, stream.handle().cast()),
-                None => sys::cuMemFree_v2(self.address),
+                Some(stream) => call!(cuMemFreeAsync(self.address, stream.handle().cast())),
+                None => call!(cuMemFree_v2(self.address)),
             }
         };
     }
@@ -97,7 +97,7 @@ impl Stream {
     /// # Safety
     /// That many bytes at `address` must be the caller's to write.
     pub unsafe fn upload(self, address: u64, bytes: &[u8]) -> Result<()> {
-        let _entered = self.gpu().enter()?;
+        let _entered = self.enter()?;
         if !bytes.is_empty() {
             // SAFETY: the caller vouches for the address, and the slice outlives the wait.
             unsafe { call!(cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), self.handle().cast())) }?;
@@ -110,7 +110,7 @@ impl Stream {
     /// # Safety
     /// That many bytes at `address` must be the caller's to read.
     pub unsafe fn download(self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        let _entered = self.gpu().enter()?;
+        let _entered = self.enter()?;
         if !bytes.is_empty() {
             let to = bytes.as_mut_ptr().cast();
             // SAFETY: the caller vouches for the address, and the slice outlives the wait.
@@ -124,7 +124,7 @@ impl Stream {
     /// # Safety
     /// They must be the caller's to write.
     pub unsafe fn fill(self, address: u64, value: u8, bytes: usize) -> Result<()> {
-        let _entered = self.gpu().enter()?;
+        let _entered = self.enter()?;
         // SAFETY: the caller vouches for the memory.
         if bytes == 0 { Ok(()) } else { unsafe { call!(cuMemsetD8Async(address, value, bytes, self.handle().cast())) } }
     }
@@ -134,7 +134,7 @@ impl Stream {
     /// # Safety
     /// They must be the caller's to read at `from` and to write at `to`.
     pub unsafe fn copy(self, from: u64, to: u64, bytes: usize) -> Result<()> {
-        let _entered = self.gpu().enter()?;
+        let _entered = self.enter()?;
         // SAFETY: the caller vouches for the memory.
         if bytes == 0 { Ok(()) } else { unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.handle().cast())) } }
     }

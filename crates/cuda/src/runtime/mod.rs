@@ -1,12 +1,14 @@
 //! Runs plans through the NVIDIA driver, which is loaded on first use.
 //!
-//! Work goes to the caller's [`Stream`] in the device's primary context, and the caller's current context is left as
-//! it was. Nothing on the way to a launch waits for that stream, so all of it may be captured in a graph.
+//! Work goes to the caller's [`Stream`] in that stream's context, and the current context is left as it was. Nothing on
+//! the way to a launch synchronizes that stream, so all of it may be captured in a graph.
 
 mod attention;
 mod cached;
 mod compile;
+mod context;
 mod driver;
+mod faults;
 mod flags;
 mod gpu;
 mod launch;
@@ -14,6 +16,7 @@ mod matmul;
 mod memory;
 mod rowwise;
 mod stream;
+mod symbols;
 
 pub use attention::{backward, forward, prepare_mask};
 pub use cached::{cached, merge, merge_backward};

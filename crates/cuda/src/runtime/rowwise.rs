@@ -10,5 +10,5 @@ use crate::plan;
 /// As for [`forward`](super::forward).
 pub unsafe fn rowwise(pass: &Pass, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views, and the planner for its launches.
-    unsafe { stream.run(|_| plan::rowwise(pass, stream.gpu().chip()), scratch) }
+    unsafe { stream.run(|chip, _| plan::rowwise(pass, chip), scratch) }
 }

@@ -9,7 +9,7 @@ use undivided_core::Result;
 use super::Gpu;
 use super::driver::{self, Handle, call};
 
-/// A stream of a GPU's primary context, which someone else keeps alive.
+/// A stream, which someone else keeps alive.
 #[derive(Clone, Copy, Debug)]
 pub struct Stream {
     gpu: &'static Gpu,
@@ -17,13 +17,13 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// The legacy default stream.
+    /// The legacy default stream: of the context that is current when it is used, or else of the primary one.
     pub fn default_of(gpu: &'static Gpu) -> Self {
         Self { gpu, handle: Handle(null_mut()) }
     }
 
     /// # Safety
-    /// `handle` must be a stream of `gpu`'s primary context for as long as this, or a buffer made on it, is used.
+    /// `handle` must be a stream of `gpu` for as long as this, or a buffer made on it, is used.
     pub unsafe fn from_raw(gpu: &'static Gpu, handle: *mut c_void) -> Self {
         Self { gpu, handle: Handle(handle.cast()) }
     }
@@ -38,7 +38,7 @@ impl Stream {
 
     /// Waits for the stream's work, and reports its faults.
     pub fn synchronize(self) -> Result<()> {
-        let _entered = self.gpu.enter()?;
+        let _entered = self.enter()?;
         // SAFETY: the stream is alive.
         unsafe { call!(cuStreamSynchronize(self.handle.0)) }
     }
@@ -50,7 +50,7 @@ impl Stream {
         unsafe { call!(cuStreamGetId(self.handle.0, &mut id)) }.map(|()| id)
     }
 
-    /// The capture's id and its graph. The GPU's context must be current.
+    /// The capture's id and its graph. Its context must be current.
     pub(super) fn capture_in_progress(self) -> Result<Option<(u64, sys::CUgraph)>> {
         let (mut status, mut id, mut graph) = (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
         let (stream, nodes, edges, count) = (self.handle.0, null_mut(), null_mut(), null_mut());
@@ -65,7 +65,7 @@ impl Stream {
 
     /// Records what `work` puts on this stream, without running it. The default stream cannot be captured.
     pub fn capture(self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let _entered = self.gpu.enter()?;
+        let _entered = self.enter()?;
         let (mut graph, mut executable) = (null_mut(), null_mut());
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is alive.
@@ -76,7 +76,7 @@ impl Stream {
             let ended = call!(cuStreamEndCapture(self.handle.0, &mut graph));
             let made = worked.and(ended).and_then(|()| call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
             if !graph.is_null() {
-                let _ = sys::cuGraphDestroy(graph);
+                let _ = call!(cuGraphDestroy(graph));
             }
             made.map(|()| Graph { gpu: self.gpu, executable: Handle(executable) })
         }
@@ -84,7 +84,7 @@ impl Stream {
 
     /// An event that happens once the stream's work so far is done.
     pub fn record(self) -> Result<Event> {
-        let _entered = self.gpu.enter()?;
+        let _entered = self.enter()?;
         let mut handle = null_mut();
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuEventCreate(&mut handle, 0)) }?;
@@ -116,7 +116,7 @@ impl OwnedStream {
 impl Drop for OwnedStream {
     fn drop(&mut self) {
         // SAFETY: the stream is ours, and the driver lets its work end first.
-        let _ = self.0.gpu.enter().map(|_entered| unsafe { sys::cuStreamDestroy_v2(self.0.handle.0) });
+        let _ = self.0.enter().map(|_entered| unsafe { call!(cuStreamDestroy_v2(self.0.handle.0)) });
     }
 }
 
@@ -131,19 +131,20 @@ impl Event {
     /// Waits for this event, and gives the GPU's time since an earlier one.
     pub fn seconds_since(&self, start: &Event) -> Result<f64> {
         let _entered = self.gpu.enter()?;
-        // SAFETY: both events are alive. cudarc knows the function's name in each version.
-        let milliseconds = unsafe {
+        let mut milliseconds = 0.0;
+        // SAFETY: both events are alive, and the pointer is to a local.
+        unsafe {
             call!(cuEventSynchronize(self.handle.0))?;
-            cudarc::driver::result::event::elapsed(start.handle.0, self.handle.0)
-        };
-        Ok(f64::from(milliseconds.map_err(|error| driver::failure("cuEventElapsedTime", error.0))?) / 1e3)
+            call!(cuEventElapsedTime(&mut milliseconds, start.handle.0, self.handle.0))?;
+        }
+        Ok(f64::from(milliseconds) / 1e3)
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is ours.
-        let _ = self.gpu.enter().map(|_entered| unsafe { sys::cuEventDestroy_v2(self.handle.0) });
+        let _ = self.gpu.enter().map(|_entered| unsafe { call!(cuEventDestroy_v2(self.handle.0)) });
     }
 }
 
@@ -160,7 +161,7 @@ impl Graph {
     /// # Safety
     /// The memory that the work touches must still be there for it.
     pub unsafe fn launch(&mut self, stream: Stream) -> Result<()> {
-        let _entered = self.gpu.enter()?;
+        let _entered = stream.enter()?;
         // SAFETY: the graph is alive, and the caller vouches for its memory.
         unsafe { call!(cuGraphLaunch(self.executable.0, stream.handle.0)) }
     }
@@ -169,6 +170,6 @@ impl Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: the graph is ours, and the driver lets its launches end first.
-        let _ = self.gpu.enter().map(|_entered| unsafe { sys::cuGraphExecDestroy(self.executable.0) });
+        let _ = self.gpu.enter().map(|_entered| unsafe { call!(cuGraphExecDestroy(self.executable.0)) });
     }
 }

@@ -94,6 +94,10 @@ pub fn arithmetic(statement: &mut Statement) -> Result<Action> {
         "not" => exact(statement, |[a], _| !a),
         "shl" => exact(statement, |[a, count], bits| a << (count as u32).min(bits)),
         "shr" => exact(statement, |[a, count], bits| a >> (count as u32).min(bits)),
+        "shf" => {
+            statement.require(&["r", "wrap"])?;
+            exact(statement, |[low, high, count], _| (high << 32 | low) >> (count & 31))
+        }
         "popc" => exact(statement, |[a], _| a.count_ones().into()),
         "clz" => exact(statement, |[a], bits| (a.leading_zeros() + bits - 128).into()),
         "bfind" => exact(statement, |[a], _| a.max(!a).checked_ilog2().map_or(-1, i128::from)),

@@ -8,7 +8,7 @@ use std::env;
 use undivided_cases::{Backend, Case, Checked, Fill, Operand, Tier, check, matmul, run, table};
 use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{DType, Error, ErrorKind, Result, View};
-use undivided_cuda::kernels::Variant;
+use undivided_cuda::kernels::{Fault, Variant};
 use undivided_cuda::plan::{self, Chip, Plan};
 use undivided_sim::{Settings, Simulator};
 
@@ -61,9 +61,10 @@ impl<M: Machine> Planned<M> {
         Self::like(Chip::H100, machine, multiprocessors, flags)
     }
 
-    pub fn like(model: Chip, machine: M, multiprocessors: u32, flags: bool) -> Self {
+    pub fn like(model: Chip, mut machine: M, multiprocessors: u32, flags: bool) -> Self {
         // The cache shrinks with the chip, so that small problems are cut into groups of heads too.
-        let chip = Chip { multiprocessors, l2_bytes: u64::from(multiprocessors) << 16, ..model };
+        let fault_record = machine.upload(&[0; 4 * Fault::WORDS]).unwrap();
+        let chip = Chip { multiprocessors, l2_bytes: u64::from(multiprocessors) << 16, fault_record, ..model };
         Self {
             machine,
             chip,
@@ -130,8 +131,13 @@ impl<M: Machine> Backend for Planned<M> {
         self.run(&plan::merge_backward(pass, &self.chip)?)
     }
 
-    fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
-        self.run(&plan::prepare_mask(mask, table, &self.chip)?)
+    fn recorded_fault(&mut self) -> Result<Option<String>> {
+        let record = self.download(self.chip.fault_record, 4 * Fault::WORDS)?;
+        Ok(Fault::from_bytes(&record).map(|fault| fault.to_string()))
+    }
+
+    fn prepare_mask(&mut self, mask: &View, prepared: &View) -> Result<()> {
+        self.run(&plan::prepare_mask(mask, prepared, &self.chip)?)
     }
 }
 
@@ -234,7 +240,7 @@ fn wide_outputs_leave_through_the_buffers_of_values() {
     let case = Case::new("wide", [1, 128, 1, 256]).packed(&lengths[0], &lengths[1]).forward_only();
     let mut backend = Planned::new(simulator(1), 1, true);
     assert_eq!(check(&case, &mut backend).failures, [""; 0]);
-    assert!(matches!(backend.kernels[..], [Variant::Forward(config)] if config.query_stages == 1));
+    assert!(matches!(backend.kernels[..], [Variant::Forward(config), _] if config.query_stages == 1));
 }
 
 /// That pays only where each multiprocessor has many scores, which the tiny cases lack. No last tile is whole.

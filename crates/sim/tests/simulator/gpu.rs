@@ -1,11 +1,9 @@
 //! Pins the simulator to the truth: the same launches on it and on a real GPU.
 
-use std::io::Write;
-
 use rayon::prelude::*;
 use undivided_cases::{Backend, Case, check, chosen};
 use undivided_core::reference::Memory;
-use undivided_core::{Result, View, ensure};
+use undivided_core::{Result, View};
 use undivided_cuda::plan::Plan;
 use undivided_cuda::runtime::{Buffer, Gpu, KeptScratch, KernelKey, Stream};
 use undivided_ptx::launch;
@@ -21,14 +19,10 @@ const MOST_DIFFERENCE: f64 = 1.0 / 128.0;
 /// Results that cancel to less than this are noise on both sides.
 const LEAST_RMS: f64 = 1.0 / 16.0;
 
-/// The first GPU, if it can run what the simulator models.
-fn gpu(test: &str) -> Option<&'static Gpu> {
-    let found = Gpu::get(0).and_then(|gpu| {
-        ensure!(gpu.chip().capability == (9, 0), Unsupported, "{gpu:?} lacks Hopper's instructions");
-        Ok(gpu)
-    });
-    // Past the test harness's capture, so that a skip never looks like a pass.
-    found.inspect_err(|error| drop(writeln!(std::io::stderr(), "SKIPPED {test}: {error}"))).ok()
+fn gpu() -> &'static Gpu {
+    let gpu = Gpu::get(0).unwrap();
+    assert_eq!(gpu.chip().capability, (9, 0), "{gpu:?} lacks Hopper's instructions");
+    gpu
 }
 
 struct Card {
@@ -44,7 +38,7 @@ impl Card {
     fn launch<K: KernelKey>(&self, plan: &launch::Plan<K>) -> Result<()> {
         let mut scratch = KeptScratch::default();
         // SAFETY: the simulator has run the same plan within buffers of the same sizes, and ours outlive the wait.
-        unsafe { self.stream.run(|_| Ok(plan.clone()), &mut scratch) }?;
+        unsafe { self.stream.run(|_, _| Ok(plan.clone()), &mut scratch) }?;
         self.stream.synchronize()
     }
 }
@@ -78,8 +72,9 @@ fn run_sample(sample: &Sample, gpu: &'static Gpu) -> Result<Vec<u32>> {
 }
 
 #[test]
+#[ignore = "needs a Hopper GPU"]
 fn samples_agree_with_a_gpu() {
-    let Some(gpu) = gpu("samples_agree_with_a_gpu") else { return };
+    let gpu = gpu();
     let (samples, mut failures) = (samples::all(), Vec::new());
     for sample in &samples {
         let simulated = sample.simulate(Settings::default()).unwrap();
@@ -137,8 +132,9 @@ fn compare(case: &Case, other: impl Machine) -> std::result::Result<f64, String>
 }
 
 #[test]
+#[ignore = "needs a Hopper GPU"]
 fn cases_agree_with_a_gpu() {
-    let Some(gpu) = gpu("cases_agree_with_a_gpu") else { return };
+    let gpu = gpu();
     // With bad lengths the results mean nothing.
     let cases: Vec<Case> = cases().into_iter().filter(|case| !case.bad_lengths).collect();
     let cases = chosen(&cases);

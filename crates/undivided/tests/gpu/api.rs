@@ -24,8 +24,8 @@ fn public(owned: &OwnedStream) -> Stream {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn both_passes_agree_with_the_cpu() {
-    let Some(_) = crate::gpu() else { return };
     let [on_cpu, on_gpu] = [Device::Cpu, GPU].map(|device| {
         let [q, k, v] = [0.37, 0.11, 0.73].map(|frequency| waves([2, 200, 3, 64], frequency, device));
         let saved = Attention::new().causal(true).forward_for_backward(&q, &k, &v).unwrap();
@@ -39,8 +39,9 @@ fn both_passes_agree_with_the_cpu() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn tensors_must_share_a_device_and_a_stream() {
-    let Some(gpu) = crate::gpu() else { return };
+    let gpu = crate::gpu();
     let side = OwnedStream::new(gpu).unwrap();
     let [q, on_cpu, on_side] =
         [GPU.into(), Device::Cpu.into(), public(&side)].map(|stream: Stream| waves([1, 4, 1, 64], 1.0, stream));
@@ -51,8 +52,9 @@ fn tensors_must_share_a_device_and_a_stream() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn threads_on_one_stream_and_on_their_own_get_the_same_bits() {
-    let Some(gpu) = crate::gpu() else { return };
+    let gpu = crate::gpu();
     let repeated = |stream: Stream, times| {
         let x = waves(UNEVEN, 0.37, stream);
         let outs: Vec<_> = (0..times).map(|_| Attention::new().forward(&x, &x, &x).unwrap()).collect();
@@ -70,8 +72,9 @@ fn threads_on_one_stream_and_on_their_own_get_the_same_bits() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn a_graph_replays() {
-    let Some(gpu) = crate::gpu() else { return };
+    let gpu = crate::gpu();
     let owned = OwnedStream::new(gpu).unwrap();
     let (x, mut out) = (waves(UNEVEN, 0.37, public(&owned)), waves(UNEVEN, 0.0, public(&owned)));
     let mut graph = owned.stream().capture(|| Attention::new().forward_into(&x, &x, &x, &mut out, None)).unwrap();

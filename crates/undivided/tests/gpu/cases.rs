@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use undivided_cases::{Backend, Checked, Tier, cached, matmul, rowwise, run, table};
 use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{Result, View};
+use undivided_cuda::kernels::Fault;
 use undivided_cuda::plan::{self, Chip, Plan};
 use undivided_cuda::runtime::{Buffer, OwnedStream, Scratch, Stream, StreamScratch};
 
@@ -33,7 +34,7 @@ impl Card {
     fn run(&self, plan: impl Fn(&Chip, bool) -> Result<Plan>) -> Result<()> {
         let stream = self.stream.stream();
         // SAFETY: the cases give only views of what they uploaded.
-        unsafe { stream.run(|free| plan(&self.chip, free && self.flags), &mut Poisoned::default()) }
+        unsafe { stream.run(|_, free| plan(&self.chip, free && self.flags), &mut Poisoned::default()) }
     }
 }
 
@@ -80,8 +81,13 @@ impl Backend for Card {
         self.run(|chip, _| plan::merge_backward(pass, chip))
     }
 
-    fn prepare_mask(&mut self, mask: &View, table: &View) -> Result<()> {
-        self.run(|chip, _| plan::prepare_mask(mask, table, chip))
+    fn recorded_fault(&mut self) -> Result<Option<String>> {
+        let record = self.download(self.chip.fault_record, 4 * Fault::WORDS)?;
+        Ok(Fault::from_bytes(&record).map(|fault| fault.to_string()))
+    }
+
+    fn prepare_mask(&mut self, mask: &View, prepared: &View) -> Result<()> {
+        self.run(|chip, _| plan::prepare_mask(mask, prepared, chip))
     }
 }
 
@@ -97,70 +103,84 @@ fn passes_of(
     flags: bool,
     change: fn(Chip) -> Chip,
 ) {
-    let Some(gpu) = crate::gpu() else { return };
+    let gpu = crate::gpu();
     cases.retain(|case| tiers.contains(&case.tier()));
     let chip = change(*gpu.chip());
-    let card = || Card { buffers: Vec::new(), stream: OwnedStream::new(gpu).unwrap(), chip, flags };
+    let card = || {
+        let mut card = Card { buffers: Vec::new(), stream: OwnedStream::new(gpu).unwrap(), chip, flags };
+        card.chip.fault_record = card.upload(&[0; 4 * Fault::WORDS]).unwrap();
+        card
+    };
     run(&format!("{}{name}", chip.path().unwrap()), &cases, card).assert_passed();
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn with_flags() {
     passes("", Tier::Tiny..=Tier::Large, true, identity);
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn without_flags() {
     passes(" without flags", Tier::Tiny..=Tier::Large, false, identity);
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn with_softmax_and_add() {
     passes_of(rowwise::table(Tier::Large), ", softmax and add", Tier::Tiny..=Tier::Large, false, identity);
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn mma_softmax_and_add() {
     let mma = |chip| Chip { mma_only: true, ..chip };
     passes_of(rowwise::table(Tier::Large), ", softmax and add", Tier::Tiny..=Tier::Large, false, mma);
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn with_matrix_products() {
     passes_of(matmul::table(Tier::Large), ", matrix products", Tier::Tiny..=Tier::Large, true, identity);
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn mma_matrix_products() {
     let mma = |chip| Chip { mma_only: true, ..chip };
     passes_of(matmul::table(Tier::Large), ", matrix products", Tier::Tiny..=Tier::Large, false, mma);
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn with_a_cache() {
     passes_of(cached::table(Tier::Large), ", over a cache", Tier::Tiny..=Tier::Large, false, identity);
     passes_of(cached::merge::table(), ", merging", Tier::Tiny..=Tier::Large, false, identity);
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn mma_with_a_cache_in_99_kb() {
     let small = |chip| Chip { mma_only: true, shared_bytes: Chip::RTX_4090.shared_bytes, ..chip };
     passes_of(cached::table(Tier::Large), " in 99 KB, over a cache", Tier::Tiny..=Tier::Large, false, small);
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn mma_kernels() {
     passes("", Tier::Tiny..=Tier::Large, true, |chip| Chip { mma_only: true, ..chip });
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn mma_kernels_in_99_kb() {
     let small = |chip| Chip { mma_only: true, shared_bytes: Chip::RTX_4090.shared_bytes, ..chip };
     passes(" in 99 KB", Tier::Tiny..=Tier::Large, true, small);
 }
 
 #[test]
-#[ignore = "for compute-sanitizer: other tests hold the same cases"]
+#[ignore = "needs a GPU, and is for compute-sanitizer: other tests hold the same cases"]
 fn tiny() {
     let tiny = || Tier::Tiny..=Tier::Tiny;
     let paths: [fn(Chip) -> Chip; 2] = [identity, |chip| Chip { mma_only: true, ..chip }];

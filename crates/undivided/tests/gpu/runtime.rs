@@ -6,6 +6,7 @@ use std::{ptr, thread};
 
 use cudarc::driver::sys;
 use undivided_core::{ErrorKind, Result};
+use undivided_cuda::plan::Chip;
 use undivided_cuda::runtime::{Buffer, Gpu, Graph, OwnedStream, Stream, StreamScratch};
 use undivided_ptx::launch::{Address, Argument, Kernel, Launch, Plan, SCRATCH_ALIGNMENT};
 
@@ -34,7 +35,7 @@ impl Echo {
     }
 
     fn launch(&self, stream: Stream, text: &str, wants_flags: bool, scratch_bytes: usize) -> Result<()> {
-        let plan = |free: bool| {
+        let plan = |_: &Chip, free: bool| {
             let uses_flags = free && wants_flags;
             let launch = Launch {
                 kernel: Kernel { name: "echo".into(), text: text.into(), threads: 32, shared_bytes: 200 << 10 },
@@ -76,8 +77,9 @@ impl Echo {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn arguments_arrive_and_the_current_context_stays() {
-    let Some(gpu) = crate::gpu() else { return };
+    let gpu = crate::gpu();
     let (echo, stream) = (Echo::new(gpu), Stream::default_of(gpu));
     let start = stream.record().unwrap();
     echo.launch(stream, ECHO, false, 1000).unwrap();
@@ -92,8 +94,9 @@ fn arguments_arrive_and_the_current_context_stays() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn failures_are_errors_and_the_next_call_works() {
-    let Some(gpu) = crate::gpu() else { return };
+    let gpu = crate::gpu();
     let (echo, stream) = (Echo::new(gpu), Stream::default_of(gpu));
     let refused = echo.launch(stream, &ECHO.replace("ret;", "no_such_instruction;"), false, 0).unwrap_err();
     assert!(refused.to_string().contains("no_such_instruction"), "{refused}");
@@ -105,8 +108,9 @@ fn failures_are_errors_and_the_next_call_works() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
 fn streams_and_graphs_have_flags_of_their_own_until_none_are_left() {
-    let Some(gpu) = crate::gpu() else { return };
+    let gpu = crate::gpu();
     let (echo, owned) = (Echo::new(gpu), OwnedStream::new(gpu).unwrap());
     let (stream, default) = (owned.stream(), Stream::default_of(gpu));
     let mut graphs = vec![echo.flags_of_a_graph(stream)];

@@ -3,10 +3,10 @@
 
 use undivided_core::attention::QueryPositions;
 use undivided_ptx::launch::Kernel;
-use undivided_ptx::{Float, I32, Pointer, Pred, Target, branch, parameters, repeat_while, warp, when};
+use undivided_ptx::{Float, I32, Pointer, Pred, Target, branch, for_range, parameters, repeat_while, warp, when};
 
 use super::slots::{Located, SlotArguments};
-use crate::kernels::parts::geometry::{Batching, GeometryArguments, GeometryParameters};
+use crate::kernels::parts::geometry::{Batching, GeometryArguments, GeometryParameters, Side};
 use crate::kernels::plain::{self, TensorArguments, TensorParameters};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,18 +49,28 @@ parameters! {
     }
 }
 
-/// The last sequence that starts no later than `token`, if the offsets rise.
+/// The sequence that holds `token`, if any does.
 fn sequence_of(geometry: &GeometryParameters, token: I32) -> I32 {
     let (low, end) = (I32::variable(0), I32::variable(geometry.sequences));
     repeat_while(
         || (end - low).gt(1),
         || {
             let middle = (low + end) / 2;
-            let is_later = geometry.lengths[0].strided(&[middle], &geometry.length_strides).load::<I32>().gt(token);
+            let is_later = geometry.length(0, middle).gt(token);
             end.set(is_later.select(middle, end));
             low.set(is_later.select(low, middle));
         },
     );
+    let holds = |index: I32| {
+        let queries = geometry.sequence(Batching::Packed, Side::Queries, index).queries;
+        (token - queries.start).below(queries.length)
+    };
+    // Another sequence's bad offset can mislead the bisection.
+    when(!holds(low), || {
+        let found = I32::variable(0);
+        for_range(warp::lane(), geometry.sequences, warp::LANES, |index| found.set(holds(index).select(index, found)));
+        low.set(warp::reduce(found.now(), warp::LANES, I32::max));
+    });
     low.now()
 }
 
@@ -112,13 +122,9 @@ impl Config {
     }
 
     fn rotate_query(&self, parameters: &Parameters, located: &Located, indices: [I32; 3]) {
-        let (Some(rotation), Located { sequence, appended, .. }) = (self.rotation, located) else { return };
+        let (Some(rotation), sequence) = (self.rotation, &located.sequence) else { return };
         let query = indices[1] - sequence.queries.start;
-        let position = match rotation.queries {
-            QueryPositions::Own => (appended.start + appended.length + query - sequence.queries.length).max(0),
-            QueryPositions::Rising => appended.start + query,
-            QueryPositions::Fixed => appended.start,
-        };
+        let position = located.position(query, rotation.queries);
         when(query.below(sequence.queries.length), || {
             let row = Row(&parameters.sources[2], indices);
             let rotated = self.load(parameters, row, [self.dim, self.padded_dim], Some(position));
@@ -143,6 +149,8 @@ impl Config {
             let [cos, sin] =
                 parameters.tables.map(|it| read(it.at(&[position.min(parameters.last_position), pair]), float));
             let rotated = element.decode(bits) * cos + is_first.select(-partner, partner) * sin;
+            // Such a key must not look sound to later calls.
+            let rotated = position.gt(parameters.last_position).select(f32::NAN, rotated);
             turns.select(element.encode(rotated), bits)
         };
         columns(end).enumerate().map(load).collect()

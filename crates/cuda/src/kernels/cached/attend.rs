@@ -239,7 +239,7 @@ impl<'a> Computation<'a> {
         let mut weights = Vec::new();
         for ((strip, scores), out) in self.strips.iter().zip(&scores).zip(&self.out) {
             self.rows.score(strip, first_key, scores);
-            let (rescale, rounded) = (strip.softmax.track(scores, false), Fragments::new(element, keys));
+            let (rescale, rounded) = (strip.softmax.track(scores), Fragments::new(element, keys));
             strip.softmax.weigh(scores);
             rounded.round_from(scores, |_, weight| weight);
             rescale.apply(out);

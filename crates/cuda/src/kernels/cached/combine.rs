@@ -1,4 +1,5 @@
-//! Joins the parts of each row in f32, in a fixed order, and writes the rows that lie in no sequence.
+//! Joins the parts of each row in f32, in a fixed order, and writes the rows that lie in no sequence. For decoding it
+//! also [checks the lengths](crate::kernels::lengths), which saves a launch.
 
 use std::f32::consts::LN_2;
 
@@ -8,7 +9,8 @@ use undivided_ptx::{
 };
 
 use super::schedule::Share;
-use crate::kernels::parts::geometry::GeometryArguments;
+use crate::kernels::lengths::cache::{self, CacheArguments};
+use crate::kernels::parts::geometry::{Batching, GeometryArguments};
 use crate::kernels::plain::{self, THREADS, TensorArguments};
 
 /// Of a thread, and of a task.
@@ -183,6 +185,8 @@ pub struct Config {
     pub by_block: bool,
     /// The parts that a warp loads at once; a quarter of that where a row has no more.
     pub depth: usize,
+    /// Not if `packed`.
+    pub check: Option<cache::Config>,
 }
 
 parameters! {
@@ -192,6 +196,7 @@ parameters! {
         /// (batch, token, head), or null.
         lse: TensorArguments,
         geometry: GeometryArguments,
+        cache: CacheArguments,
         batch: i32,
         most_parts: i32,
         /// As in the main kernel's scoring.
@@ -214,7 +219,12 @@ impl Config {
             let [batch, token, head, slice] = plain::task(self.threads(), extents);
             let (indices, column) = ([batch, token, head], slice * COLUMNS + warp::lane() * OWN_COLUMNS);
             let (record, out, lse) = (partial.records.at(&indices), out.at(&indices), (lse.address, lse.at(&indices)));
+            let (sequence, whole) = (batch.min(parameters.batch - 1), [0, 1].map(I32::from));
+            let finding =
+                self.check.map(|it| it.check((&parameters.cache, geometry), Batching::Dense, sequence, whole));
             plain::follow_previous_launch(target);
+            let stores = column.lt(partial.dim) & (grid::thread().lt(warp::LANES) | !self.by_block);
+            let store = |part: Part| when(stores, || part.store(self.element, out, column, lse, parameters.unit));
             when(batch.lt(parameters.batch), || {
                 let record = self.record(parameters, record, token);
                 when(record.parts.ne(1), || {
@@ -224,10 +234,14 @@ impl Config {
                     if self.by_block {
                         part = across_warps(part, parameters.unit_log2, shared);
                     }
-                    when(column.lt(partial.dim) & (grid::thread().lt(warp::LANES) | !self.by_block), || {
-                        part.store(self.element, out, column, lse, parameters.unit);
-                    });
+                    store(part);
                 });
+                if let Some(finding) = finding {
+                    when(finding.in_warp(), || {
+                        finding.report(parameters.cache.record);
+                        store(Part::new([f32::NAN.into(); 2], [f32::NAN.into(); OWN_COLUMNS]));
+                    });
+                }
             });
         })
     }
@@ -236,8 +250,9 @@ impl Config {
     fn record(&self, parameters: &Parameters, source: Pointer, token: I32) -> Record {
         let (geometry, mut record) = (&parameters.geometry, Record::load(source));
         if self.packed {
-            let offset = |at: I32| geometry.lengths[0].strided(&[at], &geometry.length_strides).load::<I32>();
-            let is_inside = token.ge(offset(0.into())) & token.lt(offset(geometry.sequences));
+            let [first, end] = [0.into(), geometry.sequences].map(|at| geometry.length(0, at));
+            // An offset that is out of range bounds no gap.
+            let is_inside = (token.ge(first) | first.gt(geometry.tokens[0])) & token.below(end);
             record.parts = is_inside.select(record.parts.clamp(0, parameters.most_parts), 0);
         }
         record

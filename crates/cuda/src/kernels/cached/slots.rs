@@ -1,6 +1,7 @@
 //! Where a sequence's keys lie in the cache. Lengths, rows and pages are not trusted: what is out of range is not
 //! followed.
 
+use undivided_core::attention::QueryPositions;
 use undivided_ptx::launch::Address;
 use undivided_ptx::{I32, Pred, parameters};
 
@@ -8,6 +9,7 @@ use crate::kernels::parts::geometry::{Batching, GeometryParameters, Sequence, Si
 
 parameters! {
     /// An int32 for each sequence, or null.
+    #[derive(Default)]
     pub struct ListArguments => ListParameters {
         address: Address,
         stride: i64,
@@ -22,6 +24,7 @@ impl ListParameters {
 }
 
 parameters! {
+    #[derive(Default)]
     pub struct SlotArguments => SlotParameters {
         /// Without them, every slot is in use.
         lengths: ListArguments,
@@ -47,15 +50,43 @@ pub struct Located {
     pub appended: Span,
 }
 
+impl Located {
+    /// Where a query sits for RoPE.
+    pub fn position(&self, query: I32, positions: QueryPositions) -> I32 {
+        let Self { sequence, appended, .. } = self;
+        match positions {
+            QueryPositions::Own => (appended.start + appended.length + query - sequence.queries.length).max(0),
+            QueryPositions::Rising => appended.start + query,
+            QueryPositions::Fixed => appended.start,
+        }
+    }
+}
+
+/// What the caller says of a sequence, unchecked.
+pub struct Given {
+    pub length: I32,
+    pub row: I32,
+    pub start: I32,
+    pub new_keys: I32,
+}
+
 impl SlotParameters {
+    pub fn given(&self, geometry: &GeometryParameters, batching: Batching, index: I32) -> Given {
+        let queries = geometry.sequence(batching, Side::Queries, index).queries;
+        Given {
+            length: self.lengths.read_or(index, geometry.tokens[1]),
+            row: self.rows.read_or(index, index),
+            start: self.starts.read_or(index, 0.into()),
+            new_keys: if batching == Batching::Packed { self.new_keys * queries.length } else { self.new_keys },
+        }
+    }
+
     pub fn locate(&self, geometry: &GeometryParameters, batching: Batching, index: I32) -> Located {
         let Sequence { batch, queries, .. } = geometry.sequence(batching, Side::Queries, index);
-        let given = self.lengths.read_or(index, geometry.tokens[1]);
-        let (row, start) = (self.rows.read_or(index, index), self.starts.read_or(index, 0.into()));
+        let Given { length: given, row, start, new_keys } = self.given(geometry, batching, index);
         let capacity = row.below(self.row_count).select(geometry.tokens[1], 0);
-        let new = if batching == Batching::Packed { self.new_keys * queries.length } else { self.new_keys };
         let length = given.clamp(0, capacity);
-        let appended = Span { start: length, length: given.lt(0).select(0, new).min(capacity - length) };
+        let appended = Span { start: length, length: given.lt(0).select(0, new_keys).min(capacity - length) };
         let end = length + appended.length;
         let start = start.clamp(0, end);
         let keys = Span { start, length: end - start };

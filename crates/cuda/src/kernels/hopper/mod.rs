@@ -8,4 +8,6 @@ pub mod ones;
 pub mod pipeline;
 pub mod queue;
 pub mod steps;
+pub mod tally;
+pub mod tracker;
 pub mod transfer;

@@ -5,16 +5,35 @@
 
 use undivided_ptx::{Accumulator, Fragments, Pred, Register, branch, repeat, repeat_while, when};
 
-use crate::kernels::parts::softmax::{Rescale, Softmax};
+use super::tally::Tally;
+use super::tracker::Tracker;
+use crate::kernels::parts::softmax::Softmax;
 use crate::kernels::parts::two_level::TwoLevel;
 
 /// The registers that steps work on.
 pub struct Running<'a> {
     pub softmax: &'a Softmax,
+    pub tracker: &'a Tracker,
     pub scores: &'a Accumulator,
     pub weights: &'a Fragments,
     pub sums: &'a Accumulator,
     pub two_level: &'a TwoLevel,
+    pub tally: Option<Tally>,
+}
+
+impl Running<'_> {
+    /// Call it just before each product of the weights with their values. In a step, all of it then hides under the
+    /// product for the next scores.
+    pub fn prepare_sums(&self) {
+        let Self { softmax, tracker, weights, sums, two_level, tally, .. } = *self;
+        tracker.rescale.apply(sums);
+        if let Some(tally) = tally {
+            tally.count(sums, weights);
+            softmax.note_sums(tally.totals(sums));
+        }
+        tracker.prepare(softmax);
+        two_level.step();
+    }
 }
 
 /// A kernel says where its blocks come from, and gets the order of the work on them.
@@ -30,7 +49,7 @@ pub trait Steps {
     fn await_earlier_values(&self);
 
     /// Turns tracked scores into weights, in place.
-    fn weigh(&self);
+    fn weigh(&self, scores: &Accumulator);
 
     /// If there is a tile to run on into, sets `runs_on`, and takes this tile's last step and that one's first as one.
     fn run_on(&self, runs_on: Pred);
@@ -50,32 +69,40 @@ pub trait Steps {
 
     /// Returns whether it has left its scores untracked.
     fn step(&self) -> Pred {
-        let Running { softmax, scores, weights, sums, two_level } = self.running();
-        two_level.step();
+        let Running { softmax, tracker, scores, weights, .. } = self.running();
         self.multiply();
-        let untracked = Pred::variable(false);
-        let (trusts, rescale) = (softmax.trusts.now(), Rescale::unset());
-        when(!trusts, || {
-            rescale.set(softmax.track(scores, false));
-            self.weigh();
-        });
-        // Each warp decides alone whether it trusts, but all of a group must wait at one instruction.
-        self.await_earlier_values();
-        let on_trust = || untracked.set(softmax.weigh_on_trust(scores, weights));
-        branch(trusts, on_trust, || {
+        when(!tracker.speculates, || tracker.track(softmax, scores));
+        if !tracker.may_speculate() {
+            // The assembler keeps the multiply-adds before the wait, and rounds between the exponentials after it.
+            self.weigh(scores);
+            self.await_earlier_values();
             weights.round_from(scores, |_, weight| weight);
-            rescale.apply(sums);
+            return false.into();
+        }
+        // Each warp decides alone whether it speculates, but all of a group must wait at one instruction.
+        self.await_earlier_values();
+        let untracked = Pred::variable(false);
+        let guess = || untracked.set(tracker.speculate(softmax, scores, weights));
+        branch(tracker.speculates, guess, || {
+            self.weigh_and_round();
+            tracker.note_weights(softmax, weights);
         });
         untracked
     }
 
     /// Moves the references to untracked scores, and weighs those.
     fn settle(&self) {
-        let Running { softmax, scores, weights, sums, .. } = self.running();
-        let has_sums = softmax.has_reference();
-        let rescale = softmax.track(scores, true);
-        when(has_sums, || rescale.apply(sums));
-        self.weigh();
-        weights.round_from(scores, |_, weight| weight);
+        let Running { softmax, tracker, scores, .. } = self.running();
+        tracker.track_any(softmax, scores, softmax.has_reference());
+        self.weigh_and_round();
+    }
+
+    /// It works on a copy, or the assembler would keep all weights in f32 for a wrong guess that cannot follow.
+    fn weigh_and_round(&self) {
+        let Running { scores, weights, .. } = self.running();
+        let copy = Accumulator::new(scores.columns());
+        copy.update(|cell, _| scores.at(cell));
+        self.weigh(&copy);
+        weights.round_from(&copy, |_, weight| weight);
     }
 }

@@ -13,6 +13,7 @@ use undivided_ptx::{
 use super::tokens::TokenArguments;
 use super::{Strip, Team, zeros};
 use crate::kernels::parts::geometry::{Patch, Side};
+use crate::kernels::parts::masking;
 use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::softmax::Softmax;
@@ -145,7 +146,9 @@ impl<'a> Computation<'a> {
             let (scoring, rounded) =
                 (Scoring::new(problem, features, &patch(strip), scores), Fragments::new(element, keys));
             let edges = [strip.clear.miss(features, step.column, keys), step.partly_masked];
-            let rescale = weights::score(problem, features, softmax, (&scoring, scores), false, edges, || patch(strip));
+            scoring.apply(scores);
+            masking::hide(problem, features, scores, edges, || patch(strip));
+            let rescale = softmax.track(scores);
             weights::weigh(problem, features, softmax, scores, || patch(strip));
             rounded.round_from(scores, |_, weight| weight);
             rescale.apply(out);

@@ -102,12 +102,18 @@ impl Sequence {
 pub const GAPS: usize = 2;
 
 impl GeometryParameters {
-    /// Reads a sequence's lengths, clamped so that bad ones touch no stray memory. Gaps have only rows.
+    /// An entry of one of the two tables.
+    pub fn length(&self, table: usize, at: I32) -> I32 {
+        self.lengths[table].strided(&[at], &[self.length_strides[table]]).load()
+    }
+
+    /// Reads a sequence's lengths. One with bad lengths has no tokens on that side, so it touches neither stray memory
+    /// nor another sequence's. Gaps have only rows.
     pub fn sequence(&self, batching: Batching, side: Side, index: I32) -> Sequence {
-        let read = |table: usize, at: I32| self.lengths[table].strided(&[at], &[self.length_strides[table]]).load();
+        let read = |table: usize, at: I32| self.length(table, at);
         let between = |start: I32, end: I32, tokens: I32| {
-            let start = start.clamp(0, tokens);
-            Span { start, length: end.clamp(start, tokens) - start }
+            let fits = end.below(tokens + 1) & start.below(end + 1);
+            Span { start: fits.select(start, 0), length: fits.select(end - start, 0) }
         };
         let [all_queries, all_keys] = self.tokens.map(|length| Span { start: 0.into(), length });
         let (batch, [queries, keys], padding) = match batching {

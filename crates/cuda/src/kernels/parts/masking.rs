@@ -1,9 +1,18 @@
 //! Hiding scores: beyond the sequence, outside the window, and by a boolean mask.
 
-use undivided_ptx::{Accumulator, I32, Pred, Register, warp, when};
+use undivided_ptx::{Accumulator, Cell, I32, Pointer, Pred, Register, warp, when};
 
-use super::geometry::{Band, Patch};
+use super::geometry::{Band, Patch, Sequence, Side};
+use super::score_tensor::Access;
 use super::{Features, ProblemParameters};
+
+/// How a kernel reads a mask.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum MaskLayout {
+    Bytes(Access),
+    /// A prepared mask, in a kernel whose rows are this side. Its strides are those of 64 keys' bits.
+    Bits(Side),
+}
 
 /// The columns that all of a warp's rows see. Blocks within them skip [`hide_outside_band`].
 #[derive(Clone, Copy)]
@@ -44,14 +53,54 @@ pub fn hide(
         let band = problem.geometry.band(features.bounds, patch.side, &patch.sequence);
         hide_outside_band(&band, (patch.rows(), patch.column), scores);
     });
-    if let Some(access) = features.mask {
+    if let Some(layout) = features.mask {
         when(partly_masked, || {
-            let bytes = problem.mask.load(&patch(), access, 1, scores);
-            for (score, byte) in scores.registers().iter().zip(bytes) {
-                score.set((byte & 0xFF).ne(0).select(*score, f32::NEG_INFINITY));
+            let bits = match layout {
+                MaskLayout::Bytes(access) => {
+                    problem.mask.load(&patch(), access, 1, scores).into_iter().map(|byte| byte & 0xFF).collect()
+                }
+                MaskLayout::Bits(Side::Queries) => bits_along_rows(problem, &patch(), scores),
+                MaskLayout::Bits(Side::Keys) => bits_along_columns(problem, &patch(), scores),
+            };
+            for (score, bit) in scores.registers().iter().zip(bits) {
+                score.set(bit.ne(0).select(*score, f32::NEG_INFINITY));
             }
         });
     }
+}
+
+/// Where the 32-bit word with a key's bit lies in a query's row. Keys beyond the mask get the last word.
+fn word_of(problem: &ProblemParameters, row: Pointer, key: I32) -> Pointer {
+    let key = key.min(problem.geometry.tokens[1] - 1).max(0);
+    row.strided(&[key / 64], &problem.mask.strides[3..]).index(key / 32 % 2, 4)
+}
+
+/// For each score, a value that is 0 if it is hidden. A thread loads a few words for each of its queries.
+fn bits_along_rows(problem: &ProblemParameters, patch: &Patch, scores: &Accumulator) -> Vec<I32> {
+    let (Sequence { batch, queries, keys, .. }, mask) = (patch.sequence, &problem.mask);
+    let first = keys.start + patch.column;
+    let words = patch.rows().map(|row| {
+        let row =
+            mask.address.strided(&[batch, patch.head, queries.start + row.min(queries.length - 1)], &mask.strides);
+        let load = |at: usize| word_of(problem, row, first + 32 * at).load();
+        let loaded: Vec<I32> = (0..=scores.columns().div_ceil(32)).map(load).collect();
+        loaded.windows(2).map(|pair| pair[0].funnel_right(pair[1], first)).collect::<Vec<_>>()
+    });
+    scores.cells().map(|(cell, _)| words[cell.half][cell.column / 32] & (1 << (cell.column % 32))).collect()
+}
+
+/// The same where rows are keys: a word for each score.
+fn bits_along_columns(problem: &ProblemParameters, patch: &Patch, scores: &Accumulator) -> Vec<I32> {
+    let (Sequence { batch, queries, keys, .. }, mask) = (patch.sequence, &problem.mask);
+    let first = mask.address.strided(&[batch, patch.head, queries.start + patch.column], &mask.strides);
+    let rows =
+        patch.rows().map(|row| (word_of(problem, first, keys.start + row), I32::from(1) << ((keys.start + row) % 32)));
+    let load = |(cell, _): (Cell, _)| {
+        let (place, bit) = rows[cell.half];
+        let exists = (queries.length - patch.column).gt(cell.column);
+        (place + mask.strides[2] * cell.column as i64).load_bits_if(exists, 4) & bit
+    };
+    scores.cells().map(load).collect()
 }
 
 /// `rows` are the thread's two, and `column` is its first.

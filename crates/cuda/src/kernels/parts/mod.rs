@@ -18,6 +18,7 @@ use undivided_ptx::{Float, parameters};
 
 use self::dropout::DropoutArguments;
 use self::geometry::{Batching, Bounds, GeometryArguments};
+use self::masking::MaskLayout;
 use self::score_tensor::{Access, ScoreTensorArguments};
 use self::scoring::ScoringArguments;
 
@@ -34,7 +35,7 @@ pub struct Features {
     pub precise: bool,
     pub alibi: Option<Float>,
     pub sinks: Option<Float>,
-    pub mask: Option<Access>,
+    pub mask: Option<MaskLayout>,
     pub bias: Option<(Float, Access)>,
     pub dropout: bool,
     /// For very long rows: the terms between two flushes of [`two_level`] accumulation.

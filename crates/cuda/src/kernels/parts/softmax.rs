@@ -1,74 +1,63 @@
-//! The running softmax of a thread's two rows.
+//! The online softmax of a thread's two rows.
 //!
-//! A weight is `exp2((score − offset) · unit + shift)`, where offset and shift place the row's reference: a score
-//! that it has seen, and that no other exceeds by more than the slack. Ordinarily the offset is 0 and a weight takes
-//! one multiply-add. The rounding of the shift then cancels in the row's sum, but it grows with the reference, so a
-//! huge reference is subtracted as the offset instead.
+//! A weight is `exp2((score − offset) · unit + shift)`, where offset and shift place the row's reference: a score that
+//! it has seen, whose weight is 1. Ordinarily the offset is 0 and a weight takes one multiply-add. The rounding of the
+//! shift then cancels in the row's sum, but it grows with the reference, so a huge reference is subtracted as the offset
+//! instead.
 //!
-//! The slack is narrow, since a row's largest weight should be near 1: there it has the least rounding error. A kernel
-//! that divides by the sum of the *rounded* weights cancels that error, and can take [a wide slack](Softmax::wide).
+//! Weights are rounded to 16 bits for the tensor cores, so the one that dominates a row must be the reference, which
+//! is exact. A peaked row therefore follows its running maximum. In a flat row a weight may reach half of the sum so far,
+//! and so such rows soon stop rescaling.
 
 use std::array::from_fn;
 use std::f32::consts::LN_2;
 
-use undivided_ptx::{Accumulator, F32, Fragments, Half, Pred, Register, warp, when};
+use undivided_ptx::{Accumulator, F32, Pred, Register, warp, when};
 
 use super::scoring::ScoringParameters;
 
-/// The exponents of a reference's weight, and of the largest weight before its row is rescaled.
-#[derive(Clone, Copy)]
-struct Range {
-    reference: f32,
-    top: f32,
-}
-
-impl Range {
-    /// Most blocks rescale nothing, which gains 4–6%. A top of 8 gains 1% more, for up to 22% more error.
-    const NARROW: Self = Self { reference: 0.0, top: 2.0 };
-
-    /// f16 has no room below. In bf16 even sharply peaked rows stay within this, and the sums still hold values from
-    /// 10⁻³⁰ to 10²⁵ for any number of keys.
-    const fn wide(half: Half) -> Self {
-        match half {
-            Half::F16 => Self { reference: 0.0, top: 15.5 },
-            Half::Bf16 => Self { reference: -32.0, top: 16.5 },
-        }
-    }
-}
-
+/// Of the largest weight. It is far from f16's limit, and leaves the sums room for values up to 10²⁵.
+pub const LARGEST_EXPONENT: f32 = 10.0;
 /// The largest shift. Its rounding is 2⁻¹⁴ of a weight, which the backward pass sees: far below 16 bits' rounding.
 const LARGEST_SHIFT: f32 = 1024.0;
+/// A row is flat once its sum is this many references.
+const FLAT_SUM: f32 = 4.0;
 
 #[derive(Clone, Copy)]
-struct Row {
-    /// A score above this moves the reference. It is −∞ until the row has seen one.
-    limit: F32,
+pub struct Row {
+    /// It is −∞ until the row has seen a score.
+    pub reference: F32,
     offset: F32,
     shift: F32,
     /// This thread's share of the sum of weights.
     total: F32,
+    /// Some or all of the sum of earlier weights: `total`, or what [`Softmax::note_sums`] was given.
+    pub known_sum: F32,
+}
+
+impl Row {
+    pub fn is_flat(&self) -> Pred {
+        self.known_sum.ge(FLAT_SUM)
+    }
 }
 
 pub struct Softmax {
-    rows: [Row; 2],
+    pub rows: [Row; 2],
     /// Whether any row of the warp has an offset.
-    has_offsets: Pred,
+    pub has_offsets: Pred,
     unit: F32,
     unit_log2: F32,
+    /// What doubles a weight, as a score.
+    octave: F32,
     /// Whether the rows add up their weights, which only [`Self::summarize`] needs.
     keeps_totals: bool,
-    /// Whether the warp may [weigh on trust](Self::weigh_on_trust): each row has a reference, and none an offset.
-    pub trusts: Pred,
-    /// Peaked rows leave f16's range so often that there a warp trusts no more once it has been wrong.
-    is_wary: Pred,
-    range: Range,
-    /// The range's width as a score.
-    slack: F32,
+    /// Whether the kernel has sums of its own to [note](Self::note_sums).
+    is_given_sums: bool,
 }
 
 /// What a block did to the references. Sums of earlier weights must follow.
 pub struct Rescale {
-    needed: Pred,
+    pub needed: Pred,
     /// Set only if `needed`.
     factors: [F32; 2],
 }
@@ -113,23 +102,22 @@ pub struct RowSummary {
 }
 
 impl Softmax {
+    /// Of [`Self::state`], in whole vectors of four.
+    pub const STATE_WORDS: usize = 12;
+
     /// It holds nothing until [`Self::reset`].
-    pub fn new(scoring: &ScoringParameters) -> Self {
-        Self::within(scoring, Range::NARROW)
+    pub fn new(&ScoringParameters { unit, unit_log2, .. }: &ScoringParameters) -> Self {
+        let row =
+            |total| Row { reference: F32::unset(), offset: F32::unset(), shift: F32::unset(), total, known_sum: total };
+        let (rows, has_offsets, octave) = (from_fn(|_| row(F32::unset())), Pred::unset(), unit_log2.recip());
+        Self { rows, has_offsets, unit, unit_log2, octave, keeps_totals: true, is_given_sums: false }
     }
 
-    /// For [`Self::weigh_on_trust`], with weights of type `half`.
-    pub fn wide(scoring: &ScoringParameters, half: Half, keeps_totals: bool) -> Self {
-        let is_wary = if half == Half::F16 { Pred::variable(false) } else { false.into() };
-        Self { keeps_totals, trusts: Pred::unset(), is_wary, ..Self::within(scoring, Range::wide(half)) }
-    }
-
-    fn within(&ScoringParameters { unit, unit_log2, .. }: &ScoringParameters, range: Range) -> Self {
-        let rows =
-            from_fn(|_| Row { limit: F32::unset(), offset: F32::unset(), shift: F32::unset(), total: F32::unset() });
-        let [trusts, is_wary] = [false.into(); 2];
-        let slack = unit_log2.recip() * (range.top - range.reference);
-        Self { rows, has_offsets: Pred::unset(), unit, unit_log2, keeps_totals: true, trusts, is_wary, range, slack }
+    /// For a kernel that adds up its rounded weights, and [notes](Self::note_sums) those sums.
+    pub fn given_sums(scoring: &ScoringParameters, keeps_totals: bool) -> Self {
+        let plain = Self::new(scoring);
+        let rows = plain.rows.map(|row| Row { known_sum: F32::unset(), ..row });
+        Self { rows, keeps_totals, is_given_sums: true, ..plain }
     }
 
     /// Starts rows that have seen nothing but the sink, a true score.
@@ -140,13 +128,13 @@ impl Softmax {
     /// Like [`Self::reset`], for rows of different heads.
     pub fn reset_rows(&self, sinks: Option<[F32; 2]>) {
         for (half, row) in self.rows.iter().enumerate() {
-            row.limit.set(f32::NEG_INFINITY);
-            [row.offset, row.shift, row.total].iter().for_each(|variable| variable.set(0.0));
+            row.reference.set(f32::NEG_INFINITY);
+            [row.offset, row.shift, row.total, row.known_sum].iter().for_each(|variable| variable.set(0.0));
             if let Some(sinks) = sinks {
                 let score = sinks[half] / self.unit;
                 self.follow(row, score);
                 // Each of the row's four threads holds a quarter.
-                row.total.set(self.weight(row, score - row.offset) * 0.25);
+                row.total.set(self.weight(half, score - row.offset) * 0.25);
             }
         }
         if sinks.is_some() { self.note_offsets() } else { self.has_offsets.set(false) }
@@ -159,7 +147,9 @@ impl Softmax {
 
     /// The variables from which rows can go on elsewhere. After setting them, call [`Self::note_offsets`].
     pub fn state(&self) -> Vec<F32> {
-        self.rows.iter().flat_map(|row| [row.limit, row.offset, row.shift, row.total]).collect()
+        let words = self.rows.iter().flat_map(|row| [row.reference, row.offset, row.shift, row.total]);
+        let sums = self.rows.iter().filter(|_| self.is_given_sums).map(|row| row.known_sum);
+        words.chain(sums).chain(std::iter::repeat_with(|| F32::variable(0.0))).take(Self::STATE_WORDS).collect()
     }
 
     pub fn references(&self) -> References {
@@ -168,89 +158,112 @@ impl Softmax {
 
     /// Whether any row of the warp has seen a score.
     pub fn has_reference(&self) -> Pred {
-        warp::any(self.rows[0].limit.max(self.rows[1].limit).gt(f32::NEG_INFINITY))
+        warp::any(self.rows[0].reference.max(self.rows[1].reference).gt(f32::NEG_INFINITY))
     }
 
     pub fn note_offsets(&self) {
         self.has_offsets.set(warp::any(self.rows[0].offset.ne(0.0) | self.rows[1].offset.ne(0.0)));
     }
 
-    fn weight(&self, row: &Row, score_less_offset: F32) -> F32 {
-        score_less_offset.mul_add(self.unit_log2, row.shift).exp2()
+    /// Takes each row's sum of weights so far.
+    pub fn note_sums(&self, sums: [F32; 2]) {
+        // A flush of two-level accumulation clears the kernel's sums.
+        self.rows.iter().zip(sums).for_each(|(row, sum)| row.known_sum.set(row.known_sum.max(sum)));
     }
 
-    /// Moves the reference to `largest` if that is beyond the slack, and returns the factor for earlier weights.
-    /// Each row decides alone, so its result does not depend on its neighbours.
-    fn follow(&self, row: &Row, largest: F32) -> F32 {
-        let (moves, exponent) = (largest.gt(row.limit), largest * self.unit_log2);
+    /// For each row, the score above which this thread moves the reference. In a flat row it has between 47% and 50% of
+    /// the known sum as its weight, or the largest weight.
+    pub fn limits(&self) -> [F32; 2] {
+        self.rows.map(|row| {
+            let limit = ((row.known_sum.rough_log2() - 1.0).min(LARGEST_EXPONENT) - row.shift) * self.octave;
+            // Added to a huge score, the margin could round to twice its size.
+            (row.is_flat() & row.offset.eq(0.0)).select(limit, row.reference)
+        })
+    }
+
+    /// Whether a positive score would need an offset as a reference.
+    pub fn is_huge(&self, score: F32) -> Pred {
+        (score * self.unit_log2).gt(LARGEST_SHIFT)
+    }
+
+    /// Moves the reference to `score`, unless that is −∞, and returns the factor for earlier weights.
+    fn follow(&self, row: &Row, score: F32) -> F32 {
+        let (moves, exponent) = (score.gt(f32::NEG_INFINITY), score * self.unit_log2);
         let is_huge = exponent.abs().gt(LARGEST_SHIFT);
-        let offset = moves.select(is_huge.select(largest, 0.0), row.offset);
-        let shift = moves.select(is_huge.select(0.0, -exponent) + self.range.reference, row.shift);
+        let offset = moves.select(is_huge.select(score, 0.0), row.offset);
+        let shift = moves.select(is_huge.select(0.0, -exponent), row.shift);
         let factor = rescale_factor([row.offset, row.shift], [offset, shift], self.unit_log2);
-        // Added to a huge score, the slack could round to twice its size.
-        row.limit.set(moves.select(is_huge.select(largest, largest + self.slack), row.limit));
         row.offset.set(offset);
+        self.place(row, score, shift, factor)
+    }
+
+    /// The same, with the same bits, for a row that has a reference, and needs no offset before or after.
+    fn follow_plainly(&self, row: &Row, score: F32) -> F32 {
+        let shift = score.gt(f32::NEG_INFINITY).select(-(score * self.unit_log2), row.shift);
+        self.place(row, score, shift, (shift - row.shift).exp2())
+    }
+
+    fn place(&self, row: &Row, score: F32, shift: F32, factor: F32) -> F32 {
+        row.reference.set(row.reference.max(score));
         row.shift.set(shift);
-        row.total.set(row.total * factor);
+        if self.keeps_totals {
+            row.total.set(row.total * factor);
+        }
+        if self.is_given_sums {
+            row.known_sum.set(row.known_sum * factor);
+        }
         factor
     }
 
-    /// Makes the references follow `scores`. `is_first` promises that a move is likely, which saves asking.
-    pub fn track(&self, scores: &Accumulator, is_first: bool) -> Rescale {
-        let largest: [F32; 2] = from_fn(|half| fold_in_two_chains(scores.row(half), F32::max));
-        let moves = largest[0].gt(self.rows[0].limit) | largest[1].gt(self.rows[1].limit);
-        let rescale =
-            Rescale { needed: warp::any(moves | self.has_offsets | is_first), factors: from_fn(|_| F32::unset()) };
-        when(rescale.needed, || {
-            for ((row, largest), factor) in self.rows.iter().zip(largest).zip(rescale.factors) {
-                factor.set(self.follow(row, Accumulator::across_row(largest, F32::max)));
-            }
-            self.note_offsets();
-            if self.trusts.constant().is_none() {
-                let has_no_reference = self.rows[0].limit.min(self.rows[1].limit).eq(f32::NEG_INFINITY);
-                self.trusts.set(!(warp::any(has_no_reference) | self.has_offsets | self.is_wary));
-            }
-            when(self.has_offsets, || scores.update(|cell, score| score - self.rows[cell.half].offset));
-        });
+    /// Moves each reference to its row's largest score above a limit. `largest` and `limits` are this thread's. Each row
+    /// decides alone, so its result does not depend on its neighbours.
+    pub fn follow_rows(&self, scores: &Accumulator, [largest, limits]: [[F32; 2]; 2], rescale: &Rescale) {
+        self.follow_each([largest, limits], rescale, Self::follow);
+        self.note_offsets();
+        when(self.has_offsets, || scores.update(|cell, score| score - self.rows[cell.half].offset));
+    }
+
+    /// The same for rows that all have references, where no offset is needed before or after.
+    pub fn follow_rows_plainly(&self, [largest, limits]: [[F32; 2]; 2], rescale: &Rescale) {
+        self.follow_each([largest, limits], rescale, Self::follow_plainly);
+    }
+
+    fn follow_each(&self, [largest, limits]: [[F32; 2]; 2], rescale: &Rescale, follow: fn(&Self, &Row, F32) -> F32) {
+        let candidate = |half: usize| largest[half].gt(limits[half]).select(largest[half], f32::NEG_INFINITY);
+        let scores = [0, 1].map(|half| Accumulator::across_row(candidate(half), F32::max));
+        (0..2).for_each(|half| rescale.factors[half].set(follow(self, &self.rows[half], scores[half])));
+    }
+
+    /// Makes the references follow `scores`. Most blocks move none, and then cost only the test.
+    pub fn track(&self, scores: &Accumulator) -> Rescale {
+        let (largest, limits, rescale) = (row_maxima(scores), self.limits(), Rescale::unset());
+        rescale.needed.set(warp::any(exceed(largest, limits) | self.has_offsets));
+        when(rescale.needed, || self.follow_rows(scores, [largest, limits], &rescale));
         rescale
+    }
+
+    pub fn weight(&self, half: usize, score_less_offset: F32) -> F32 {
+        score_less_offset.mul_add(self.unit_log2, self.rows[half].shift).exp2()
     }
 
     /// Turns tracked scores into weights, in place.
     pub fn weigh(&self, scores: &Accumulator) {
-        scores.update(|cell, score| self.weight(&self.rows[cell.half], score));
-        self.count(row_sums(scores));
+        scores.update(|cell, score| self.weight(cell.half, score));
+        self.count(scores, true.into());
     }
 
-    /// Rounds the weights of untracked `scores` into `weights`, trusting that no reference has to move. That saves a
-    /// third of a step's instructions, and half without totals. Returns whether the warp was wrong: then nothing has
-    /// been counted, and it must track and weigh these scores as usual.
-    pub fn weigh_on_trust(&self, scores: &Accumulator, weights: &Fragments) -> Pred {
-        let exact = Accumulator::new(scores.columns());
-        exact.update(|cell, _| self.weight(&self.rows[cell.half], scores.at(cell)));
-        weights.round_from(&exact, |_, weight| weight);
-        // Every row that would move passes this, so whether it moves does not depend on its neighbours.
-        let (limit, sums) = (self.range.top.floor().exp2(), row_sums(&exact));
-        let is_too_large =
-            if self.keeps_totals { !(sums[0].le(limit) & sums[1].le(limit)) } else { weights.exceed(limit) };
-        let failed = warp::any(is_too_large);
-        if self.is_wary.constant().is_none() {
-            self.is_wary.set(failed);
-        }
-        self.count(sums.map(|sum| failed.select(0.0, sum)));
-        failed
-    }
-
-    fn count(&self, sums: [F32; 2]) {
-        if self.keeps_totals {
-            self.rows.iter().zip(sums).for_each(|(row, sum)| row.total.set(row.total + sum));
+    /// Adds `weights` to the totals, where `test` holds.
+    pub fn count(&self, weights: &Accumulator, test: Pred) {
+        for (half, row) in self.rows.iter().enumerate().filter(|_| self.keeps_totals) {
+            let sum = weights.row(half).reduce(|sum, weight| sum + weight).unwrap_or(0.0.into());
+            row.total.set(row.total + test.select(sum, 0.0));
         }
     }
 
     pub fn summarize(&self) -> [RowSummary; 2] {
         self.rows.map(|row| {
             let total = Accumulator::across_row(row.total, |a, b| a + b);
-            // The logarithm is most exact near 1.
-            let log_sum = (total * (-self.range.reference).exp2()).log2() - (row.shift - self.range.reference);
+            let log_sum = total.log2() - row.shift;
             RowSummary {
                 inverse: inverse(total),
                 offset: row.offset.now(),
@@ -266,25 +279,27 @@ pub fn inverse(total: F32) -> F32 {
     total.eq(0.0).select(0.0, total.recip())
 }
 
-fn row_sums(weights: &Accumulator) -> [F32; 2] {
-    from_fn(|half| weights.row(half).reduce(|sum, weight| sum + weight).unwrap_or(0.0.into()))
+/// Whether either row's largest score is above its limit.
+pub fn exceed(largest: [F32; 2], limits: [F32; 2]) -> Pred {
+    largest[0].gt(limits[0]) | largest[1].gt(limits[1])
 }
 
-/// Two chains halve the wait for each result.
-fn fold_in_two_chains(values: impl Iterator<Item = F32>, combine: fn(F32, F32) -> F32) -> F32 {
-    let values: Vec<F32> = values.collect();
-    let chain = |first: usize| values[first + 2..].iter().step_by(2).fold(values[first], |a, &b| combine(a, b));
-    combine(chain(0), chain(1))
+pub fn row_maxima(scores: &Accumulator) -> [F32; 2] {
+    from_fn(|half| fold(scores.row(half), F32::max))
+}
+
+/// As a tree of threes, so that few results wait for each other.
+pub fn fold<R: Copy>(values: impl Iterator<Item = R>, combine: fn(R, R) -> R) -> R {
+    let mut values: Vec<R> = values.collect();
+    while values.len() > 1 {
+        values = values.chunks(3).filter_map(|three| three.iter().copied().reduce(combine)).collect();
+    }
+    values[0]
 }
 
 impl Rescale {
     pub fn unset() -> Self {
         Self { needed: Pred::unset(), factors: from_fn(|_| F32::unset()) }
-    }
-
-    pub fn set(&self, other: Self) {
-        self.needed.set(other.needed);
-        self.factors.iter().zip(other.factors).for_each(|(own, factor)| own.set(factor));
     }
 
     pub fn apply(&self, sums: &Accumulator) {

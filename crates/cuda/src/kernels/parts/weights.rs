@@ -1,12 +1,11 @@
 //! What the forward pass does with each score and each row, around its [`Softmax`].
 
-use undivided_ptx::{Accumulator, F32, Pointer, Pred, when};
+use undivided_ptx::{Accumulator, F32, Pointer, when};
 
 use super::geometry::Patch;
-use super::scoring::Scoring;
-use super::softmax::{Rescale, RowSummary, Softmax};
+use super::softmax::{RowSummary, Softmax};
 use super::walk::Item;
-use super::{Features, ProblemParameters, masking};
+use super::{Features, ProblemParameters};
 
 /// Starts an item's rows. Those in a gap between packed sequences have no sink.
 pub fn open_rows(problem: &ProblemParameters, features: Features, softmax: &Softmax, item: &Item) {
@@ -14,23 +13,7 @@ pub fn open_rows(problem: &ProblemParameters, features: Features, softmax: &Soft
     softmax.reset(problem.scoring.sink(features, item.head).map(|sink| is_gap.select(f32::NEG_INFINITY, sink)));
 }
 
-/// Turns products q·k into scores, in place, and tracks them. `is_first` is as for [`Softmax::track`], and `edges` and
-/// `patch` are as for [`masking::hide`].
-pub fn score(
-    problem: &ProblemParameters,
-    features: Features,
-    softmax: &Softmax,
-    (scoring, scores): (&Scoring, &Accumulator),
-    is_first: bool,
-    edges: [Pred; 2],
-    patch: impl Fn() -> Patch,
-) -> Rescale {
-    scoring.apply(scores);
-    masking::hide(problem, features, scores, edges, patch);
-    softmax.track(scores, is_first)
-}
-
-/// Turns those scores into weights, in place.
+/// Turns tracked scores into weights, in place.
 pub fn weigh(
     problem: &ProblemParameters,
     features: Features,

@@ -1,8 +1,8 @@
-//! Finds the wholly hidden and the wholly seen blocks of a boolean mask. A warp takes one block.
+//! Finds the wholly hidden and the wholly seen blocks of a boolean mask, and packs it into bits. A warp takes one block.
 
 use undivided_core::attention::mask_blocks::{BLOCK, SOME_HIDDEN, SOME_SEEN};
 use undivided_ptx::launch::Kernel;
-use undivided_ptx::{I32, Target, for_range, parameters, warp, when};
+use undivided_ptx::{I32, Pred, Target, for_range, parameters, warp, when};
 
 use super::{TensorArguments, with_task};
 
@@ -13,45 +13,69 @@ const DEPTH: usize = 8;
 pub struct Config {
     /// Keys are adjacent, and each 16 of them are aligned and whole.
     pub wide: bool,
+    /// It writes a prepared mask: the bits too, and the table's entries as words.
+    pub packs: bool,
 }
 
 parameters! {
     pub struct Arguments => Parameters {
         mask: TensorArguments,
         table: TensorArguments,
+        bits: TensorArguments,
         /// Of the mask.
         extents: [i32; 4],
     }
 }
 
+/// A bit for each of a word's four bytes that is not zero.
+fn nibble(word: I32) -> I32 {
+    let tops = (((word & 0x7F7F_7F7F) + 0x7F7F_7F7F) | word) >> 7;
+    ((tops & 0x0101_0101) * 0x1020_4080) >> 28 & 0xF
+}
+
 impl Config {
     pub fn build(&self, target: Target) -> Kernel {
-        super::build::<Arguments>("mask_blocks", target, |&Parameters { mask, table, extents }, _| {
+        super::build::<Arguments>("mask_blocks", target, |&Parameters { mask, table, bits, extents }, _| {
             let [batch, heads, queries, keys] = extents;
             with_task(warp::LANES, [batch, heads, queries.div_ceil(BLOCK), keys.div_ceil(BLOCK)], |task| {
                 let width = if self.wide { 16 } else { 1 };
-                // Of all words read: their bits, and a bit for each byte that is zero.
-                let (seen, hidden) = (I32::variable(0), I32::variable(0));
+                let (some_seen, all_seen) = (I32::variable(0), I32::variable((1 << width) - 1));
                 for_range(warp::lane(), BLOCK * BLOCK / width, warp::LANES * DEPTH, |first| {
                     let read = |index: usize| {
                         let (row, column) = ((first + index * warp::LANES) * width).div_rem(BLOCK);
+                        let query = task[2] * BLOCK + row;
                         // Beyond the mask's edge, its last elements are read again.
-                        let (query, key) =
-                            ((task[2] * BLOCK + row).min(queries - 1), (task[3] * BLOCK + column).min(keys - width));
-                        let place = mask.at(&[task[0], task[1], query, key]);
-                        match self.wide {
-                            true => place.load_vector::<I32, 4>().to_vec(),
-                            false => vec![place.load_bits_if(true.into(), 1) * 0x0101_0101],
-                        }
+                        let key = (task[3] * BLOCK + column).min(keys - width);
+                        let place = mask.at(&[task[0], task[1], query.min(queries - 1), key]);
+                        let words = place.load_words_if(true.into(), width, 0);
+                        (query, column, words)
                     };
-                    for word in (0..DEPTH).flat_map(read).collect::<Vec<_>>() {
-                        seen.set(seen | word);
-                        hidden.set(hidden | ((word - 0x0101_0101) & (word ^ -1) & 0x8080_8080u32.cast_signed()));
+                    for (query, column, words) in (0..DEPTH).map(read).collect::<Vec<_>>() {
+                        let own = words
+                            .into_iter()
+                            .zip(0..)
+                            .fold(I32::from(0), |own, (word, at)| own | nibble(word) << (4 * at));
+                        some_seen.set(some_seen | own);
+                        all_seen.set(all_seen & own);
+                        if self.packs {
+                            let place = bits.at(&[task[0], task[1], query, task[3]]).index(column / 8, 1);
+                            match self.wide {
+                                true => place.store_bits_if(query.lt(queries), own, 2),
+                                false => place.store_bits_if(
+                                    query.lt(queries) & warp::lane().eq(0),
+                                    warp::ballot(own.ne(0)),
+                                    4,
+                                ),
+                            }
+                        }
                     }
                 });
-                let flag = |bits: I32, kind: u8| warp::any(bits.ne(0)).select(i32::from(kind), 0);
-                let kinds: I32 = flag(seen, SOME_SEEN) | flag(hidden, SOME_HIDDEN);
-                when(warp::lane().eq(0), || table.at(&task).store_bits(kinds, 1));
+                let flag = |test: Pred, kind: u8| warp::any(test).select(i32::from(kind), 0);
+                let kinds: I32 = flag(some_seen.ne(0), SOME_SEEN) | flag(all_seen.ne((1 << width) - 1), SOME_HIDDEN);
+                when(warp::lane().eq(0), || match self.packs {
+                    true => table.at(&task).store_vector(&[kinds, 0.into()]),
+                    false => table.at(&task).store_bits(kinds, 1),
+                });
             });
         })
     }

@@ -12,6 +12,7 @@ use undivided_ptx::{Float, Target, warp};
 pub use self::few_queries::few_queries;
 use self::pacing::Pacing;
 use super::draft::Draft;
+use super::lengths::{self, CacheCheck, Results};
 use super::tensor::{ALIGNMENT, Tensor, float};
 use super::{Chip, Plan, problem};
 use crate::kernels::Variant;
@@ -35,7 +36,11 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
     let features = problem::features(attention, Side::Queries);
     let shared = problem::arguments(&mut draft, attention, &features)?;
     let q = append(&mut draft, problem, features, &shared)?;
+    // Null lengths say that all slots are in use.
+    let mut check = (problem.cache.lengths.address != 0).then(|| CacheCheck::new(problem, &draft));
+    let results = Results::of_forward(attention, &pass.out, pass.lse, None);
     if sizes.rows() == 0 {
+        lengths::check(&mut draft, attention, check, &results)?;
         return Ok(draft.finish());
     }
 
@@ -91,12 +96,14 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
     }
     if has_parts && prefill.is_none() {
         let tasks = [sizes.rows(), dim.div_ceil(combine::COLUMNS)];
-        let config = tuning::combine(problem, tasks[0] * tasks[1], chip);
+        let inline = check.take_if(|check| check.shares == 1 && !attention.is_packed());
+        let config = tuning::combine(problem, tasks[0] * tasks[1], inline.map(|check| check.config), chip);
         let arguments = combine::Arguments {
             partial,
             out: mappable_out.arguments(),
             lse,
             geometry,
+            cache: inline.map(|check| check.arguments).unwrap_or_default(),
             batch: sizes.batch as i32,
             most_parts: most_parts as i32,
             unit: scoring.unit,
@@ -105,6 +112,9 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
         draft.launch_tasks(Variant::Combine(config, draft.target), &tasks, config.threads(), &arguments)?;
     }
     draft.bring_out(&mappable_out, &out)?;
+    if check.is_some() {
+        lengths::check(&mut draft, attention, check, &results)?;
+    }
     Ok(draft.finish())
 }
 
@@ -133,7 +143,7 @@ fn grain(problem: &Problem) -> Grain {
     of(&problem.k).min(of(&problem.v))
 }
 
-fn slots(problem: &CachedProblem) -> SlotArguments {
+pub fn slots(problem: &CachedProblem) -> SlotArguments {
     let (cache, table) = (&problem.cache, Tensor::optional(problem.cache.pages));
     let list = |view: Option<View>| {
         let list = Tensor::optional(view);

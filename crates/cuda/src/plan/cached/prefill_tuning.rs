@@ -12,6 +12,7 @@ use crate::kernels::hopper::pipeline::worker_registers;
 use crate::kernels::mma::Team;
 use crate::plan::Chip;
 use crate::plan::tensor::Tensor;
+use crate::plan::tuning::forward::speculates;
 use crate::plan::tuning::shared_budget;
 
 /// With fewer rows the kernel for decoding is as fast. It also starts 3 µs sooner, which counts where key heads are few.
@@ -71,6 +72,7 @@ pub fn choose(problem: &CachedProblem, narrow: &attend::Config, chip: &Chip) -> 
             value_stages,
             query_stages,
             has_ones,
+            speculates: has_ones && speculates(tiles.dim, tiles.value_dim),
             mover_registers,
         };
         let stages: &[_] = if tiles.latent { &LATENT_STAGES } else { &STAGES };

@@ -5,6 +5,7 @@ use undivided_ptx::{Accumulator, Float};
 
 use crate::kernels::cached::loading::{Grain, Paging};
 use crate::kernels::cached::{attend, combine};
+use crate::kernels::lengths::cache;
 use crate::kernels::mma::Team;
 use crate::kernels::parts::Features;
 use crate::plan::Chip;
@@ -172,12 +173,13 @@ pub fn invariant_parts(heads: usize) -> usize {
 
 /// Few tasks have many parts each, and wait for memory; many have few, and need many warps at once. With batch
 /// invariance, the order of the sums is fixed.
-pub fn combine(problem: &CachedProblem, tasks: usize, chip: &Chip) -> combine::Config {
+pub fn combine(problem: &CachedProblem, tasks: usize, check: Option<cache::Config>, chip: &Chip) -> combine::Config {
     let (by_block, depth) = match tasks.div_ceil(chip.multiprocessors as usize) {
         _ if problem.cache.batch_invariant => (false, 8),
         0..=2 => (true, 9),
         3..=16 => (false, 16),
         _ => (false, 4),
     };
-    combine::Config { element: float(problem.attention.dtype), packed: problem.attention.is_packed(), by_block, depth }
+    let (element, packed) = (float(problem.attention.dtype), problem.attention.is_packed());
+    combine::Config { element, packed, by_block, depth, check }
 }

@@ -8,21 +8,20 @@ use undivided_ptx::launch::Address;
 use crate::kernels::Variant;
 use crate::kernels::hopper::forward::{self, HandoverArguments};
 use crate::kernels::parts::geometry::Side;
-use crate::plan::Plan;
 use crate::plan::draft::Draft;
 use crate::plan::problem::{self, Kind};
 use crate::plan::schedule::{self, Division, Work};
 use crate::plan::tensor::Tensor;
 use crate::plan::tuning::forward as tuning;
 
-pub fn forward(mut draft: Draft, pass: &Forward, kind: &Kind, work: &Work) -> Result<Plan> {
+pub fn forward(draft: &mut Draft, pass: &Forward, kind: &Kind, work: &Work) -> Result<()> {
     let (problem, chip) = (&pass.problem, draft.chip);
     let (config, waves) = tuning::choose_forward(kind, work, chip).ok_or_else(|| kind.does_not_fit(chip))?;
     // A sum that only summaries need costs 4%, so there is a kernel without it.
     let summarizes = config.tally.is_none() || pass.lse.is_some() || pass.statistics.is_some();
     let config = forward::Config { summarizes, ..config };
     let batching = kind.features.batching;
-    let (blocks, mut schedule) = schedule::arguments(&mut draft, problem, work, config.tiling(), Division::NONE, true)?;
+    let (blocks, mut schedule) = schedule::arguments(draft, problem, work, config.tiling(), Division::NONE, true)?;
     schedule.assigned = tuning::assigned_blocks(&kind.features, blocks) as i32;
     let mut handover = HandoverArguments { registers: Address::NULL, flags: Address::NULL };
     if let Some(waves) = waves.filter(|_| draft.has_flags(blocks * config.groups)) {
@@ -47,13 +46,12 @@ pub fn forward(mut draft: Draft, pass: &Forward, kind: &Kind, work: &Work) -> Re
         k,
         v,
         out: mappable_out.map(GROUP_ROWS, batching.is_ragged(Side::Queries))?,
-        problem: problem::arguments(&mut draft, problem, &kind.features)?,
+        problem: problem::arguments(draft, problem, &kind.features)?,
         schedule,
         handover,
         lse: pass.lse.map_or(Address::NULL, Address::Absolute),
         statistics: pass.statistics.map_or(Address::NULL, Address::Absolute),
     };
     draft.launch(Variant::Forward(config), blocks, &arguments);
-    draft.bring_out(&mappable_out, &out)?;
-    Ok(draft.finish())
+    draft.bring_out(&mappable_out, &out)
 }

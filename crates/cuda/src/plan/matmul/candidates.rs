@@ -234,8 +234,9 @@ fn hopper_kernels(shape: &Shape, exit: Option<Direct>, transposed: bool, chip: &
                 ([2, 1], sizes.rows > rows && sizes.columns >= columns),
                 ([1, 2], sizes.columns > columns && sizes.rows >= rows),
             ];
-            let pairs =
-                pairs.into_iter().filter_map(|(cluster, fits)| (fits && chip.multiprocessors > 1).then_some(cluster));
+            let pairs = pairs.into_iter().filter_map(|(cluster, fits)| {
+                (fits && chip.multiprocessors.min(chip.cluster_blocks) > 1).then_some(cluster)
+            });
             let clusters = [cluster].into_iter().chain(pairs).filter(|_| config.stages >= FEWEST_STAGES);
             kernels.extend(clusters.map(|cluster| Kernel::Hopper(hopper::Config { cluster, ..config })));
         }

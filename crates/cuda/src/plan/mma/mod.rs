@@ -8,12 +8,12 @@ use undivided_core::Result;
 use undivided_core::attention::{Forward, Problem};
 use undivided_ptx::launch::{Address, Launch};
 
+use super::Chip;
 use super::backward::{Outline, Sides};
 use super::draft::{self, Draft};
 use super::problem::{self, Kind, MAX_DIM, MAX_SLICE};
 use super::schedule::{self, Division, Work};
 use super::tensor::Tensor;
-use super::{Chip, Plan};
 use crate::kernels::Variant;
 use crate::kernels::mma::{backward, forward};
 use crate::kernels::parts::geometry::Side;
@@ -34,15 +34,15 @@ fn blocks(problem: &Problem, schedule: &ScheduleArguments, chip: &Chip) -> usize
 }
 
 /// Each slice of the values computes the scores again.
-pub fn forward(mut draft: Draft, pass: &Forward, kind: &Kind, work: &Work) -> Result<Plan> {
+pub fn forward(draft: &mut Draft, pass: &Forward, kind: &Kind, work: &Work) -> Result<()> {
     let (problem, chip, out) = (&pass.problem, draft.chip, Tensor::of(&pass.out));
     let mut bring_in = |view| draft.bring_in(&Tensor::of(view));
     let (q, k, v) = (bring_in(&problem.q)?, bring_in(&problem.k)?, bring_in(&problem.v)?);
-    let (mappable_out, arguments) = (draft.mappable(&out), problem::arguments(&mut draft, problem, &kind.features)?);
+    let (mappable_out, arguments) = (draft.mappable(&out), problem::arguments(draft, problem, &kind.features)?);
     for slice @ [first, value_dim] in slices(kind.value_dim) {
         let (config, _) =
             tuning::forward(&Kind { value_dim, ..*kind }, work, chip).ok_or_else(|| kind.does_not_fit(chip))?;
-        let (_, schedule) = schedule::arguments(&mut draft, problem, work, config.tiling(), Division::NONE, false)?;
+        let (_, schedule) = schedule::arguments(draft, problem, work, config.tiling(), Division::NONE, false)?;
         let [lse, statistics] = [pass.lse, pass.statistics]
             .map(|address| address.filter(|_| first == 0).map_or(Address::NULL, Address::Absolute));
         let [q, k, v, out] =
@@ -50,8 +50,7 @@ pub fn forward(mut draft: Draft, pass: &Forward, kind: &Kind, work: &Work) -> Re
         let arguments = forward::Arguments { q, k, v, out, problem: arguments, schedule, lse, statistics };
         draft.launch(Variant::MmaForward(config), blocks(problem, &schedule, chip), &arguments);
     }
-    draft.bring_out(&mappable_out, &out)?;
-    Ok(draft.finish())
+    draft.bring_out(&mappable_out, &out)
 }
 
 /// The expected time of [`forward`]'s launches, and the tiling of the last.

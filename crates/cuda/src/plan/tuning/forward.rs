@@ -3,9 +3,10 @@
 use std::cell::Cell;
 
 use super::{feature_registers, mover_registers, product_cycles, shared_budget, suits_mask};
-use crate::kernels::hopper::forward::{self, Tally};
+use crate::kernels::hopper::forward;
 use crate::kernels::hopper::ones::Ones;
 use crate::kernels::hopper::pipeline::worker_registers;
+use crate::kernels::hopper::tally::Tally;
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::Batching;
 use crate::plan::Chip;
@@ -38,6 +39,11 @@ const WIDEST_WITH_ONES: usize = 192;
 /// Registers for addresses, counters and the rows' state.
 const FORWARD_REGISTERS: usize = 32;
 
+/// Speculation gains 4% at dim 64 and 2% at 96. From 128 on it gains nothing, and its branches cost peaked rows 4%.
+pub fn speculates(dim: usize, value_dim: usize) -> bool {
+    dim + value_dim <= 192
+}
+
 /// The best use of registers and shared memory for these tiles, if they fit at all.
 fn forward_config(
     kind: &Kind,
@@ -64,6 +70,7 @@ fn forward_config(
             query_stages,
             queries_in_registers,
             tally,
+            speculates: tally.is_some() && speculates(dim, value_dim),
             summarizes: true,
             features,
         })

@@ -9,6 +9,7 @@ use undivided_ptx::{Float, SharedMemory};
 use super::Chip;
 use super::problem::Kind;
 use crate::kernels::parts::geometry::{Batching, Side};
+use crate::kernels::parts::masking::MaskLayout;
 use crate::kernels::parts::score_tensor::Access;
 
 /// Multiply-adds of 16-bit elements in a cycle.
@@ -66,7 +67,10 @@ pub fn feature_registers(kind: &Kind, scores: usize) -> usize {
     let bias = features
         .bias
         .map_or(0, |bias| if matches!(bias, (Float::Half(_), Access::Pairs)) { scores / 2 + 8 } else { scores + 16 });
-    let mask = features.mask.map_or(0, |access| if access == Access::Pairs { 16 } else { scores.max(16) });
+    let mask = features.mask.map_or(0, |layout| match layout {
+        MaskLayout::Bytes(Access::Pairs) | MaskLayout::Bits(Side::Queries) => 16,
+        _ => scores.max(16),
+    });
     let of_scores = 6 * usize::from(features.scales_first || features.sinks.is_some());
     of_scores + bias.max(mask) + 16 * usize::from(features.dropout) + 8 * usize::from(features.alibi.is_some())
 }

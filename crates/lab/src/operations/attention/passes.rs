@@ -15,7 +15,7 @@ pub struct Outputs {
     pub out: View,
     pub statistics: u64,
     pub gradients: [View; 3],
-    pub mask_blocks: Option<View>,
+    pub prepared_mask: Option<View>,
 }
 
 /// A workload in one form, with all of its tensors.
@@ -28,7 +28,10 @@ pub struct Passes<'a> {
 
 impl Passes<'_> {
     fn problem(&self) -> Result<Problem> {
-        Problem::new(&Call { mask_blocks: self.outputs.mask_blocks, ..self.workload.call(self.form, &self.operands)? })
+        Problem::new(&Call {
+            prepared_mask: self.outputs.prepared_mask,
+            ..self.workload.call(self.form, &self.operands)?
+        })
     }
 
     pub fn forward(&self) -> Result<Forward> {
@@ -70,7 +73,7 @@ pub fn prepare<'a>(
     }
     let mut table = None;
     if let Some(mask) = first.mask.filter(|_| form == Form::Mask) {
-        let table = table.insert(rig.allocate(&mask_blocks::table_for(&mask)?, 1)?);
+        let table = table.insert(rig.allocate(&mask_blocks::prepared_for(&mask)?, 1)?);
         // SAFETY: the mask is an input and the table is ours, both on the rig's stream.
         unsafe { internal::prepare_mask(&mask, &table.view(0), rig.stream(), &mut scratch) }?;
     }
@@ -82,7 +85,7 @@ pub fn prepare<'a>(
             None => (results[0], 0),
         };
         let gradients = [0, 1, 2].map(|which| results[which % results.len()]);
-        let outputs = Outputs { out, statistics, gradients, mask_blocks: table.as_ref().map(|table| table.view(0)) };
+        let outputs = Outputs { out, statistics, gradients, prepared_mask: table.as_ref().map(|table| table.view(0)) };
         Passes { workload, form, operands: sets[set], outputs }
     };
     for set in (0..count).filter(|_| workload.backward) {

@@ -12,6 +12,8 @@ use crate::kernels::cached::schedule::Piece;
 use crate::kernels::hopper::ones::Ones;
 use crate::kernels::hopper::pipeline::{Gates, Worker};
 use crate::kernels::hopper::steps::{Running, Steps};
+use crate::kernels::hopper::tally::Tally;
+use crate::kernels::hopper::tracker::Tracker;
 use crate::kernels::parts::softmax::{self, Softmax};
 use crate::kernels::parts::two_level::TwoLevel;
 
@@ -30,14 +32,14 @@ pub struct Computation<'a> {
     weights: Fragments,
     /// The weighted values, and after them the weighted [`Ones`].
     sums: Accumulator,
+    tracker: Tracker,
     two_level: TwoLevel,
 }
 
 impl<'a> Computation<'a> {
     pub fn new(block: &'a Block<'a>, worker: Worker) -> Self {
         let (tiles, scoring) = (&block.config.tiles, &block.parameters.scoring);
-        let softmax =
-            block.config.ones().map_or_else(|| Softmax::new(scoring), |ones| Softmax::wide(scoring, ones.half, true));
+        let softmax = if block.config.has_ones { Softmax::given_sums(scoring, true) } else { Softmax::new(scoring) };
         let sums = Accumulator::new(block.config.sum_columns());
         let two_level = TwoLevel::new(tiles.features.flush_interval, tiles.keys, [(&sums, Some(&softmax))]);
         Self {
@@ -52,6 +54,7 @@ impl<'a> Computation<'a> {
             scores: Accumulator::new(tiles.keys),
             weights: Fragments::new(tiles.element, tiles.keys),
             sums,
+            tracker: Tracker::new(block.config.speculates),
             two_level,
         }
     }
@@ -178,6 +181,7 @@ impl<'a> Computation<'a> {
     }
 
     fn start_values(&self, turn: I32) {
+        self.running().prepare_sums();
         let (tiles, panels) = (self.tiles, self.tiles.slice() / TileShape::PANEL_COLUMNS);
         let first = if tiles.slices == 1 { 0.into() } else { self.worker.group * panels };
         let values = tiles.shapes()[2].at(self.value_slot(turn).buffer).panels(first, tiles.slice());
@@ -211,8 +215,9 @@ impl<'a> Computation<'a> {
 
 impl Steps for Computation<'_> {
     fn running(&self) -> Running<'_> {
-        let Self { strip, scores, weights, sums, two_level, .. } = self;
-        Running { softmax: &strip.softmax, scores, weights, sums, two_level }
+        let Self { strip, scores, weights, sums, tracker, two_level, .. } = self;
+        let tally = self.block.config.has_ones.then_some(Tally::Ones);
+        Running { softmax: &strip.softmax, scores, weights, sums, tracker, two_level, tally }
     }
 
     fn has_next_step(&self) -> Pred {
@@ -227,8 +232,8 @@ impl Steps for Computation<'_> {
         self.await_values(self.turns.keys - 1);
     }
 
-    fn weigh(&self) {
-        self.strip.softmax.weigh(&self.scores);
+    fn weigh(&self, scores: &Accumulator) {
+        self.strip.softmax.weigh(scores);
     }
 
     fn run_on(&self, runs_on: Pred) {

@@ -30,6 +30,8 @@ pub struct Config {
     pub query_stages: usize,
     /// Whether the values have [`Ones`] beside them.
     pub has_ones: bool,
+    /// See [`tracker`](crate::kernels::hopper::tracker). It needs the ones.
+    pub speculates: bool,
     /// What each moving thread keeps; the computing ones get the rest.
     pub mover_registers: usize,
 }

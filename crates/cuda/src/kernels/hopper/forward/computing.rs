@@ -1,12 +1,13 @@
 //! The warps that compute. Each warpgroup owns 64 queries, and takes [`Steps`] through their keys.
 
 use undivided_ptx::hopper::{self, Left, Slot, await_products, multiply, multiply_add, start_products};
-use undivided_ptx::{Accumulator, Cell, F32, Float, Fragments, I32, Pred, Register, branch, repeat_while, warp, when};
+use undivided_ptx::{Accumulator, Cell, F32, Fragments, I32, Pred, Register, branch, repeat_while, warp, when};
 
 use super::{Block, Config, Parameters};
 use crate::kernels::hopper::ones::Ones;
 use crate::kernels::hopper::pipeline::{Gates, Worker};
 use crate::kernels::hopper::steps::{Running, Steps};
+use crate::kernels::hopper::tracker::Tracker;
 use crate::kernels::parts::geometry::{Patch, Side};
 use crate::kernels::parts::masking::{self, ClearColumns};
 use crate::kernels::parts::scoring::Scoring;
@@ -32,6 +33,7 @@ pub struct Computation<'a> {
     softmax: Softmax,
     /// The weighted values, and after them the tally's columns.
     sums: Accumulator,
+    tracker: Tracker,
     two_level: TwoLevel,
     gates: Gates,
 }
@@ -40,10 +42,7 @@ impl<'a> Computation<'a> {
     pub fn new(block: &'a Block<'a>, worker: Worker) -> Self {
         let Config { element, dim, keys, queries_in_registers, tally, summarizes, features, .. } = block.config;
         let scoring = &block.parameters.problem.scoring;
-        let softmax = match (tally, element) {
-            (Some(_), Float::Half(half)) => Softmax::wide(scoring, half, summarizes),
-            _ => Softmax::new(scoring),
-        };
+        let softmax = if tally.is_some() { Softmax::given_sums(scoring, summarizes) } else { Softmax::new(scoring) };
         let sums = Accumulator::new(block.config.sum_columns());
         Self {
             block,
@@ -59,6 +58,7 @@ impl<'a> Computation<'a> {
             two_level: TwoLevel::new(features.flush_interval, keys, [(&sums, Some(&softmax))]),
             softmax,
             sums,
+            tracker: Tracker::new(block.config.speculates),
             gates: Gates::new(block.config.groups, worker),
         }
     }
@@ -86,7 +86,6 @@ impl<'a> Computation<'a> {
     }
 
     fn last_step(&self) {
-        self.count_weights();
         self.start_values(self.key_turn);
         self.await_values(self.key_turn);
         self.close_rows(self.item_turn);
@@ -134,6 +133,7 @@ impl<'a> Computation<'a> {
     fn start_values(&self, turn: I32) {
         let slot = self.block.values.slot(turn);
         slot.await_full();
+        self.running().prepare_sums();
         let values = self.block.v.tile(&slot);
         start_products(|| match self.block.config.has_ones() {
             true => Ones::multiply_add(&self.sums, &self.weights, values),
@@ -165,10 +165,6 @@ impl<'a> Computation<'a> {
         scoring.apply(&self.scores);
         let on_edge = self.clear.miss(features, self.column, keys);
         masking::hide(problem, features, &self.scores, [on_edge, partly_masked], patch);
-    }
-
-    fn count_weights(&self) {
-        self.block.config.tally.inspect(|tally| tally.count(&self.sums, &self.weights));
     }
 
     /// All that a row needs to go on in another block.
@@ -229,8 +225,8 @@ impl<'a> Computation<'a> {
 
 impl Steps for Computation<'_> {
     fn running(&self) -> Running<'_> {
-        let Self { softmax, scores, weights, sums, two_level, .. } = self;
-        Running { softmax, scores, weights, sums, two_level }
+        let Self { softmax, scores, weights, sums, tracker, two_level, .. } = self;
+        Running { softmax, scores, weights, sums, tracker, two_level, tally: self.block.config.tally }
     }
 
     fn has_next_step(&self) -> Pred {
@@ -238,7 +234,6 @@ impl Steps for Computation<'_> {
     }
 
     fn multiply(&self) {
-        self.count_weights();
         let keys = self.next_keys();
         self.gates.in_turn(|| {
             self.start_scores(keys);
@@ -251,9 +246,9 @@ impl Steps for Computation<'_> {
         self.await_values(self.key_turn - 1);
     }
 
-    fn weigh(&self) {
+    fn weigh(&self, scores: &Accumulator) {
         let (problem, features) = (&self.block.parameters.problem, self.block.config.features);
-        weights::weigh(problem, features, &self.softmax, &self.scores, || self.patch(&self.item()));
+        weights::weigh(problem, features, &self.softmax, scores, || self.patch(&self.item()));
     }
 
     fn run_on(&self, runs_on: Pred) {

@@ -2,22 +2,22 @@
 
 mod computing;
 mod moving;
-mod tally;
 
 use undivided_ptx::hopper::{GROUP_ROWS, GROUP_WARPS, Ring};
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{Float, I32, Pred, SharedMemory, SharedPointer, Target, TileShape, parameters, warp};
 
 use self::computing::Computation;
-pub use self::tally::Tally;
 use super::handover::Handover;
 pub use super::handover::HandoverArguments;
 use super::items::Items;
 use super::ones::Ones;
 use super::pipeline::{self, BOOKKEEPING_BYTES, RowBuffers, one_each};
+use super::tally::Tally;
 use super::transfer::{MapArguments, Transfer};
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::schedule::ScheduleArguments;
+use crate::kernels::parts::softmax::Softmax;
 use crate::kernels::parts::walk::{Tiling, Walk};
 use crate::kernels::parts::{Features, ProblemArguments};
 
@@ -37,8 +37,9 @@ pub struct Config {
     pub key_stages: usize,
     pub query_stages: usize,
     pub queries_in_registers: bool,
-    /// With one, steps weigh on trust.
     pub tally: Option<Tally>,
+    /// See [`tracker`](super::tracker). It needs a tally.
+    pub speculates: bool,
     /// Whether it can write the LSE and the statistics. They take the sum of the weights before rounding.
     pub summarizes: bool,
     pub features: Features,
@@ -58,9 +59,6 @@ parameters! {
         statistics: Address,
     }
 }
-
-/// Of a softmax's state.
-const STATE_REGISTERS: usize = 8;
 
 impl Config {
     pub fn tiling(&self) -> Tiling {
@@ -105,7 +103,7 @@ impl Config {
 
     /// That a thread hands over with a shared tile.
     pub fn handover_registers(&self) -> usize {
-        STATE_REGISTERS + self.sum_columns() / 2
+        Softmax::STATE_WORDS + self.sum_columns() / 2
     }
 
     pub fn build(&self) -> Kernel {

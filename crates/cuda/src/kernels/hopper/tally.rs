@@ -1,8 +1,8 @@
-//! The sum of each row's rounded weights, which a wide softmax divides by. It is a further column of the row's sums.
+//! The sum of each row's rounded weights, which its output is divided by. It is a further column of the row's sums.
 
 use undivided_ptx::{Accumulator, F32, Fragments};
 
-use crate::kernels::hopper::ones::Ones;
+use super::ones::Ones;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Tally {

@@ -1,0 +1,102 @@
+//! How a Hopper consumer keeps its [`Softmax`]'s references up to its scores. Between two wgmmas each instruction shows.
+//!
+//! Wide heads find each block's maximum while the wgmma for the values of the block before runs. Narrow heads have no
+//! such time, so they speculate: they guess that no reference has to move, and check that on the rounded weights.
+
+use std::array::from_fn;
+
+use undivided_ptx::{Accumulator, F32, Fragments, I32, Pred, Register, warp, when};
+
+use crate::kernels::parts::softmax::{self, LARGEST_EXPONENT, Rescale, Softmax};
+
+/// A row is quiet if a block's weights are all below this.
+const QUIET_WEIGHT: f32 = 1.0 / 256.0;
+/// Of a limit's weight, what a guess may reach. The rest is for its rough logarithm, and for two roundings.
+const SAFE_SHARE: f32 = 0.92;
+
+pub struct Tracker {
+    /// What the last tracked block left for the sums.
+    pub rescale: Rescale,
+    /// The softmax's, for the next block.
+    limits: [F32; 2],
+    /// Whether no row of the warp has an offset or a negative reference. Then scores can be compared as integers, of
+    /// which one instruction takes the maximum of three.
+    compares_integers: Pred,
+    /// Whether the warp is to [speculate](Self::speculate) on the next block.
+    pub speculates: Pred,
+    is_quiet: [Pred; 2],
+}
+
+impl Tracker {
+    pub fn new(may_speculate: bool) -> Self {
+        Self {
+            rescale: Rescale::unset(),
+            limits: from_fn(|_| F32::unset()),
+            compares_integers: Pred::unset(),
+            speculates: if may_speculate { Pred::unset() } else { false.into() },
+            is_quiet: from_fn(|_| Pred::unset()),
+        }
+    }
+
+    pub fn may_speculate(&self) -> bool {
+        self.speculates.constant().is_none()
+    }
+
+    /// Gets ready for the next block, whose scores may still be in flight.
+    pub fn prepare(&self, softmax: &Softmax) {
+        if self.may_speculate() {
+            // A wrong guess costs as much as ten right ones save.
+            let is_calm = |half: usize| softmax.rows[half].is_flat() | self.is_quiet[half];
+            self.speculates.set(!(warp::any(!(is_calm(0) & is_calm(1))) | softmax.has_offsets));
+        }
+        when(!self.speculates, || self.limits.iter().zip(softmax.limits()).for_each(|(own, limit)| own.set(limit)));
+    }
+
+    /// Makes the references follow `scores`, after [`Self::prepare`].
+    pub fn track(&self, softmax: &Softmax, scores: &Accumulator) {
+        let Self { rescale, limits, compares_integers, .. } = self;
+        when(*compares_integers, || {
+            // Of negative scores this may pick any, but none of them is above a limit.
+            let largest = from_fn(|half| F32::from_bits(softmax::fold(scores.row(half).map(F32::to_bits), I32::max)));
+            compares_integers.set(!warp::any(softmax.is_huge(largest[0].max(largest[1]))));
+            rescale.needed.set(warp::any(softmax::exceed(largest, *limits)));
+            when(rescale.needed & *compares_integers, || softmax.follow_rows_plainly([largest, *limits], rescale));
+        });
+        when(!*compares_integers, || self.track_any(softmax, scores, true.into()));
+    }
+
+    /// The same for any scores, such as a tile's first. `has_sums` is whether there may be any to rescale.
+    pub fn track_any(&self, softmax: &Softmax, scores: &Accumulator, has_sums: Pred) {
+        self.rescale.needed.set(has_sums);
+        softmax.follow_rows(scores, [softmax::row_maxima(scores), softmax.limits()], &self.rescale);
+        let lowest = softmax.rows[0].reference.min(softmax.rows[1].reference);
+        self.compares_integers.set(!(warp::any(lowest.lt(0.0)) | softmax.has_offsets));
+        self.is_quiet.iter().filter(|_| self.may_speculate()).for_each(|is_quiet| is_quiet.set(false));
+    }
+
+    /// Looks at a tracked block's `weights`. A row that has no reference is not quiet: any score would be its first.
+    pub fn note_weights(&self, softmax: &Softmax, weights: &Fragments) {
+        let are_loud = weights.exceed([QUIET_WEIGHT.into(); 2]);
+        for ((is_quiet, is_loud), row) in self.is_quiet.iter().zip(are_loud).zip(softmax.rows) {
+            is_quiet.set(!is_loud & row.reference.gt(f32::NEG_INFINITY));
+        }
+    }
+
+    /// Rounds the weights of untracked `scores` into `weights`. Returns whether the warp has guessed wrong: then nothing
+    /// has been counted, and it must track and weigh these scores as usual. Any row that would move makes the guess
+    /// wrong, so guesses change no result.
+    pub fn speculate(&self, softmax: &Softmax, scores: &Accumulator, weights: &Fragments) -> Pred {
+        let safe_weights = softmax.rows.map(|row| {
+            let of_flat = (row.known_sum * (SAFE_SHARE / 2.0)).min(SAFE_SHARE * LARGEST_EXPONENT.exp2());
+            row.is_flat().select(of_flat, SAFE_SHARE)
+        });
+        let exact = Accumulator::new(scores.columns());
+        exact.update(|cell, _| softmax.weight(cell.half, scores.at(cell)));
+        weights.round_from(&exact, |_, weight| weight);
+        let [first, second] = weights.exceed(safe_weights);
+        let failed = warp::any(first | second);
+        softmax.count(&exact, !failed);
+        self.rescale.needed.set(false);
+        failed
+    }
+}

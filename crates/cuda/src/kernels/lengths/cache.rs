@@ -1,0 +1,82 @@
+//! Checks one sequence of a cache: its length, row and start, its RoPE positions, and the pages that it uses.
+
+use undivided_core::attention::QueryPositions;
+use undivided_ptx::launch::Address;
+use undivided_ptx::{I32, for_range, parameters, warp};
+
+use super::fault::{Finding, Kind};
+use crate::kernels::cached::slots::{Located, SlotArguments};
+use crate::kernels::parts::geometry::{Batching, Bounds, GeometryParameters, Side};
+
+/// Entries of a page table that a thread has in flight, and those of a warp.
+const DEPTH: usize = 8;
+const ENTRIES_AT_ONCE: usize = DEPTH * warp::LANES;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Config {
+    pub page_size: Option<usize>,
+    pub rotation: Option<QueryPositions>,
+}
+
+parameters! {
+    #[derive(Default)]
+    pub struct CacheArguments => CacheParameters {
+        slots: SlotArguments,
+        last_position: i32,
+        /// Whether the caller knows the starts and the lengths as `key_range`.
+        is_key_range: i32,
+        record: Address,
+    }
+}
+
+impl Config {
+    /// A warp takes share `share` of `shares` of the pages. A negative length or row is padding, and has no faults.
+    pub fn check(
+        &self,
+        (parameters, geometry): (&CacheParameters, &GeometryParameters),
+        batching: Batching,
+        index: I32,
+        [share, shares]: [I32; 2],
+    ) -> Finding {
+        let (slots, finding) = (&parameters.slots, Finding::none());
+        let (given, located) = (slots.given(geometry, batching, index), slots.locate(geometry, batching, index));
+        let is_used = given.length.ge(0) & given.row.ge(0);
+        let check = |kind: I32, value: I32, limit: I32| {
+            finding.note(is_used & (value.lt(0) | value.gt(limit)), kind, [index, value, limit]);
+        };
+        let either = |of_range: Kind, of_cache: Kind| parameters.is_key_range.ne(0).select(of_range, of_cache);
+        let end = located.appended.start + located.appended.length;
+        check(Kind::Row.into(), given.row, slots.row_count - 1);
+        check(either(Kind::RangeEnd, Kind::Length), given.length, geometry.tokens[1] - given.new_keys);
+        check(either(Kind::RangeStart, Kind::Start), given.start, end);
+        if let Some(positions) = self.rotation {
+            let queries = located.sequence.queries.length;
+            let of_query = queries.gt(0).select(located.position(queries - 1, positions), 0);
+            let of_key = located.appended.length.gt(0).select(end - 1, 0);
+            check(Kind::Position.into(), of_query.max(of_key), parameters.last_position);
+        }
+        if let Some(size) = self.page_size {
+            let [first, end] = used_slots(geometry, &located);
+            let (start, end) = (first.min(end) / size, end.div_ceil(size));
+            let start = start + share * ENTRIES_AT_ONCE + warp::lane();
+            for_range(start, end, shares * ENTRIES_AT_ONCE, |entry| {
+                let page = |turn| slots.page_of(Some(1), given.row, (entry + turn * warp::LANES).min(end - 1));
+                for page in (0..DEPTH).map(page).collect::<Vec<_>>() {
+                    check(Kind::Page.into(), page, slots.page_count - 1);
+                }
+            });
+        }
+        finding
+    }
+}
+
+/// From the first slot that is seen or appended to the last. If there is none, the end is 0.
+fn used_slots(geometry: &GeometryParameters, Located { sequence, appended, .. }: &Located) -> [I32; 2] {
+    let band = geometry.band(Bounds::Both, Side::Queries, sequence);
+    let seen = [band.start(0.into()).unwrap_or(0.into()).max(0), band.end(sequence.queries.length - 1)];
+    let (sees, appends) = (sequence.queries.length.gt(0) & seen[0].lt(seen[1]), appended.length.gt(0));
+    [
+        sees.select(sequence.keys.start + seen[0], i32::MAX).min(appends.select(appended.start, i32::MAX)),
+        sees.select(sequence.keys.start + seen[1], 0).max(appends.select(appended.start + appended.length, 0)),
+    ]
+}
