@@ -4,11 +4,14 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use serde_json::{Map, Value};
-use undivided_core::{DType, Error, ErrorKind, Result, ensure};
+use serde_json::Value;
+use undivided_core::{DType, Result, ensure};
 
-use super::model::Model;
-use super::sizes::MAX_SIZE;
+use super::families::Family;
+use super::keys::{CONTEXT, EXPERT_MLP, EXPERTS, HEAD_DIM, HEADS, HIDDEN, KEY_HEADS, LAYERS, MLP, TOP_K, VOCAB};
+use super::keys::{Keys, Spellings, wrong};
+use super::mixture::Mixture;
+use super::model::{Experts, Latent, Model};
 use crate::files::decoded;
 use crate::records::json_of_python;
 
@@ -17,34 +20,11 @@ const MAX_BYTES: u64 = 16 << 20;
 /// Where flags alone give a model. Layers only weigh the logits against the rest.
 const USUAL_LAYERS: usize = 32;
 
-/// A size's flag, and its keys: Llama's and GPT-NeoX's spelling, GPT-2's, and others.
-type Spellings = (&'static str, &'static [&'static str]);
-const HIDDEN: Spellings = ("--hidden", &["hidden_size", "n_embd", "n_embed", "d_model"]);
-const HEADS: Spellings = ("--heads", &["num_attention_heads", "n_head", "n_heads"]);
-const KEY_HEADS: Spellings = ("--kv-heads", &["num_key_value_heads", "num_kv_heads", "n_head_kv"]);
-const HEAD_DIM: Spellings = ("--head-dim", &["head_dim"]);
-const MLP: Spellings = ("--mlp", &["intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"]);
-const VOCAB: Spellings = ("--vocab", &["vocab_size"]);
-const LAYERS: Spellings = ("--layers", &["num_hidden_layers", "n_layer", "n_layers", "num_layers"]);
-const CONTEXT: Spellings = ("--seq", &["max_position_embeddings", "n_positions"]);
-
-/// Keys of models whose layers have other products than ours.
-const OTHER_LAYERS: [(&str, &str); 5] = [
-    ("num_local_experts", "a mixture of experts"),
-    ("num_experts", "a mixture of experts"),
-    ("n_routed_experts", "a mixture of experts"),
-    ("kv_lora_rank", "latent attention"),
-    ("is_encoder_decoder", "an encoder and a decoder"),
-];
-/// No key says whether the MLP has a gate. The activation nearly does; these types go against it.
-const GATED_TYPES: [&str; 3] = ["llama", "gemma", "modernbert"];
-const PLAIN_TYPES: [&str; 3] = ["gpt2", "gpt_neox", "gpt_bigcode"];
+const ATTENTION_LAYERS: [&str; 4] = ["attention", "full_attention", "sliding_attention", "chunked_attention"];
+/// Parts of keys that give away other layers than a dense model's. One of no known type is refused for them.
+const OTHER_LAYERS: [&str; 8] = ["expert", "moe", "lora_rank", "mamba", "ssm", "conv", "linear_", "per_layer"];
+/// Without a `model_type`, these stand for a gate.
 const GATED_ACTIVATIONS: [&str; 5] = ["silu", "swish", "swiglu", "geglu", "reglu"];
-/// A config leaves `tie_word_embeddings` out when it has its type's default, which for these is true.
-const TIED_TYPES: [&str; 9] =
-    ["gpt2", "gpt_bigcode", "gemma", "bert", "roberta", "opt", "bloom", "falcon", "starcoder2"];
-/// These have no key for the MLP, or a null one, where it is four times the hidden size.
-const FOURFOLD_TYPES: [&str; 5] = ["gpt2", "gpt_bigcode", "gptj", "bloom", "falcon"];
 
 /// What is known of a model.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -58,11 +38,17 @@ pub struct Given {
     pub layers: Option<usize>,
     pub gated: Option<bool>,
     pub tied: Option<bool>,
+    pub experts: Option<usize>,
+    pub top_k: Option<usize>,
+    pub expert_mlp: Option<usize>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Config {
     given: Given,
+    model_type: String,
+    mixture: Mixture,
+    latent: Option<Latent>,
     /// Whether the MLP is four times the hidden size unless it is given.
     fourfold: bool,
     /// The most tokens of a sequence.
@@ -70,44 +56,42 @@ pub struct Config {
     pub dtype: Option<DType>,
 }
 
-fn wrong(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Value, message)
+/// Refuses a model with products that `Model` does not have, and one whose keys go against its type.
+fn ensure_known_layers(keys: &Keys, model_type: &str, is_known: bool) -> Result<()> {
+    for key in ["is_encoder_decoder", "add_cross_attention"] {
+        ensure!(keys.flag(key)? != Some(true), Value, "{key} is true; cross-attention cannot be sized");
+    }
+    if let Some(other) =
+        keys.list("layer_types")?.iter().find(|&kind| ATTENTION_LAYERS.iter().all(|known| kind != known))
+    {
+        return Err(wrong(format!("layer_types has {other}; only layers of softmax attention can be sized")));
+    }
+    let (hidden, embedding) = (keys.size(HIDDEN)?, keys.number(&["word_embed_proj_dim"], 1)?);
+    ensure!(
+        embedding.is_none() || embedding == hidden,
+        Value,
+        "word_embed_proj_dim is not the hidden size; it must be"
+    );
+    let is_foreign = |key: &str| match key {
+        _ if !is_known => OTHER_LAYERS.iter().any(|part| key.contains(part)),
+        "kv_lora_rank" => !keys.defaults.contains_key(key),
+        _ => EXPERTS.1.contains(&key) && !keys.defaults.contains_key(EXPERTS.1[0]),
+    };
+    let is_on = |value: &Value| value == true || value.as_f64() > Some(1.0) || value.is_array();
+    if let Some((key, _)) = keys.own.iter().find(|(key, value)| is_foreign(key) && is_on(value)) {
+        return Err(wrong(format!(
+            "{key} is set, and what it does to the layers of model_type {model_type:?} is not known"
+        )));
+    }
+    Ok(())
 }
 
-/// The keys of a config, behind those of its language model if it has several parts.
-struct Keys<'a>([&'a Map<String, Value>; 2]);
-
-impl Keys<'_> {
-    fn get(&self, key: &str) -> Option<&Value> {
-        self.0.iter().find_map(|keys| keys.get(key).filter(|value| !value.is_null()))
-    }
-
-    fn word(&self, keys: &[&str]) -> String {
-        keys.iter().find_map(|key| self.get(key)?.as_str()).unwrap_or_default().trim().to_lowercase()
-    }
-
-    fn flag(&self, key: &str) -> Result<Option<bool>> {
-        let flag = |value: &Value| value.as_bool().or_else(|| value.as_str()?.to_lowercase().parse().ok());
-        let bad = |value| wrong(format!("{key} is {value}; true or false would fit"));
-        self.get(key).map(|value| flag(value).ok_or_else(|| bad(value))).transpose()
-    }
-
-    fn size(&self, (_, keys): Spellings) -> Result<Option<usize>> {
-        let mut found: Option<(&str, usize)> = None;
-        // The outer sizes of a model with several parts are of another part.
-        for (key, value) in
-            keys.iter().filter_map(|&key| Some((key, self.0[0].get(key).filter(|value| !value.is_null())?)))
-        {
-            let number =
-                value.as_f64().or_else(|| value.as_str()?.trim().parse::<usize>().ok().map(|size| size as f64));
-            let size = number.filter(|number| number.fract() == 0.0 && (1.0..=MAX_SIZE as f64).contains(number));
-            let bad = || wrong(format!("{key} is {value}; a whole number from 1 to {MAX_SIZE} would fit"));
-            let size = size.ok_or_else(bad)? as usize;
-            let (first, wanted) = *found.get_or_insert((key, size));
-            ensure!(size == wanted, Value, "{first} is {wanted} but {key} is {size}; they must agree");
-        }
-        Ok(found.map(|(_, size)| size))
-    }
+/// With the dim of its queries and keys.
+fn latent(keys: &Keys) -> Result<(Latent, usize)> {
+    let size = |key| keys.number(&[key], 1)?.ok_or_else(|| wrong(format!("{key} is null; a size would fit")));
+    let (query_rank, rotary_dim) = (keys.number(&["q_lora_rank"], 1)?, size("qk_rope_head_dim")?);
+    let latent = Latent { query_rank, key_rank: size("kv_lora_rank")?, rotary_dim, value_dim: size("v_head_dim")? };
+    Ok((latent, size("qk_nope_head_dim")? + rotary_dim))
 }
 
 impl Config {
@@ -126,38 +110,51 @@ impl Config {
         let json = serde_json::from_slice(&json_of_python(decoded(bytes)?.as_bytes()));
         let json: Value = json.map_err(|error| wrong(format!("it is no JSON: {error}")))?;
         let outer = json.as_object().ok_or_else(|| wrong("it holds no JSON object, so it is no config"))?;
-        let keys = Keys([outer.get("text_config").and_then(Value::as_object).unwrap_or(outer), outer]);
-        for (key, kind) in OTHER_LAYERS {
-            let value = keys.get(key).filter(|&value| value == true || value.as_u64() > Some(1));
-            ensure!(value.is_none(), Value, "{key} says that the model has {kind}; only dense layers can be sized");
+        let own = outer.get("text_config").and_then(Value::as_object).unwrap_or(outer);
+        let mut keys = Keys { own, outer, defaults: Default::default() };
+        let mut model_type = keys.word(&["model_type"]);
+        if model_type.is_empty() && own.contains_key("n_embd") {
+            model_type = "gpt2".into();
         }
-        let kind = keys.word(&["model_type"]);
-        let kind = if kind.starts_with("gemma") { "gemma" } else { &kind };
-        let is_among = |types: &[&str]| types.contains(&kind);
         let activation = keys.word(&["hidden_activation", "hidden_act", "activation_function"]);
-        let spelled_as_gpt2 = keys.get("n_embd").is_some();
-        // Falcon's first models have one key head, whatever `num_kv_heads` says.
-        let multi_query =
-            keys.flag("multi_query")? == Some(true) && keys.flag("new_decoder_architecture")? != Some(true);
+        let family = Family::of(&model_type);
+        let looks_gated = model_type.is_empty() && GATED_ACTIVATIONS.contains(&&*activation);
+        let (is_known, gated) = (family.is_some(), family.as_ref().map(|family| family.gated));
+        keys.defaults = family.map(|family| family.defaults).unwrap_or_default();
+        ensure_known_layers(&keys, &model_type, is_known)?;
+        let (latent, latent_dim) =
+            keys.defaults.contains_key("kv_lora_rank").then(|| latent(&keys)).transpose()?.unzip();
+        let is_mixture = keys.defaults.contains_key(EXPERTS.1[0]);
+        let of_mixture = |spellings| if is_mixture { keys.size(spellings) } else { Ok(None) };
+        // Falcon's first models and GPTBigCode have one key head or all, whatever the other keys say.
+        let is_new = keys.flag("new_decoder_architecture")? == Some(true);
+        let key_heads = match keys.flag("multi_query")? {
+            Some(true) if !is_new => Some(1),
+            Some(false) if !is_new && keys.defaults.contains_key("multi_query") => None,
+            _ => keys.size(KEY_HEADS)?.filter(|_| latent.is_none()),
+        };
         let given = Given {
             hidden: keys.size(HIDDEN)?,
             heads: keys.size(HEADS)?,
-            key_heads: if multi_query { Some(1) } else { keys.size(KEY_HEADS)? },
-            head_dim: keys.size(HEAD_DIM)?,
+            key_heads,
+            head_dim: latent_dim.or(keys.size(HEAD_DIM)?),
             mlp: keys.size(MLP)?,
             vocab: keys.size(VOCAB)?,
             layers: keys.size(LAYERS)?,
-            gated: Some(is_among(&GATED_TYPES) || !is_among(&PLAIN_TYPES) && GATED_ACTIVATIONS.contains(&&*activation)),
-            tied: keys
-                .flag("tie_word_embeddings")?
-                .or(Some(is_among(&TIED_TYPES) || kind.is_empty() && spelled_as_gpt2)),
+            gated: gated.or(looks_gated.then_some(true)),
+            tied: keys.flag("tie_word_embeddings")?.or((is_known || model_type.is_empty()).then_some(false)),
+            experts: of_mixture(EXPERTS)?,
+            top_k: of_mixture(TOP_K)?,
+            expert_mlp: of_mixture(EXPERT_MLP)?,
         };
         // Models that are stored in float32 are seldom run in it.
         let dtype = keys.word(&["dtype", "torch_dtype"]);
         let dtype = [DType::F16, DType::Bf16].into_iter().find(|known| known.name() == dtype);
         // Some write a huge number, or −1, for no limit.
         let context = keys.size(CONTEXT).unwrap_or_default();
-        Ok(Self { given, fourfold: spelled_as_gpt2 || is_among(&FOURFOLD_TYPES), context, dtype })
+        let mixture = if is_mixture { Mixture::read(&keys)? } else { Mixture::default() };
+        let fourfold = keys.defaults.contains_key("n_inner");
+        Ok(Self { given, model_type, mixture, latent, fourfold, context, dtype })
     }
 }
 
@@ -171,29 +168,50 @@ impl Given {
                 None => wrong(format!("{flag} is missing; give it, or a config.json")),
             })
         };
+        let known = |flag: Option<bool>, (name, what): (&str, &str)| match (flag, config) {
+            (None, Some(Config { model_type, .. })) => Err(wrong(format!(
+                "the layers of model_type {model_type:?} are not known. If each is attention and one MLP, say {what} \
+                 with {name} or {name}=false"
+            ))),
+            _ => Ok(flag.unwrap_or(false)),
+        };
+        let gated = known(self.gated.or(stored.gated), ("--gated", "whether that has a gate"))?;
+        let tied = known(self.tied.or(stored.tied), ("--tied", "whether the logits use the embedding's weights"))?;
+        let latent = config.and_then(|config| config.latent);
         let (hidden, heads) =
             (needed(self.hidden.or(stored.hidden), HIDDEN)?, needed(self.heads.or(stored.heads), HEADS)?);
         // What a config merely spells out follows the flags, as it would if it were left out.
-        let stored_dim =
-            stored.head_dim.filter(|&dim| stored.heads.is_none_or(|heads| Some(heads * dim) != stored.hidden));
+        let is_implied = |dim: usize| latent.is_none() && stored.heads.map(|heads| heads * dim) == stored.hidden;
+        let stored_dim = stored.head_dim.filter(|&dim| stored.heads.is_none() || !is_implied(dim));
         let stored_key_heads = stored.key_heads.filter(|_| stored.key_heads != stored.heads);
         let head_dim = self.head_dim.or(stored_dim).or(hidden.is_multiple_of(heads).then_some(hidden / heads));
         let uneven =
             || wrong(format!("{heads} heads do not divide the hidden size {hidden}; give others, or --head-dim"));
-        let gated = self.gated.or(stored.gated).unwrap_or(false);
         // A gated MLP of 8/3 the hidden size has the parameters of a plain one of 4 times.
         let usual_mlp = if gated { (8 * hidden / 3).next_multiple_of(256) } else { 4 * hidden };
         let usual_mlp = config.is_none_or(|config| config.fourfold).then_some(usual_mlp);
+        let mlp = needed(self.mlp.or(stored.mlp).or(usual_mlp), MLP)?;
+        let layers = needed(self.layers.or(stored.layers).or(config.is_none().then_some(USUAL_LAYERS)), LAYERS)?;
+        let [count, top_k] = [self.experts.or(stored.experts), self.top_k.or(stored.top_k)];
+        let mut experts = None;
+        if count.or(top_k).or(self.expert_mlp).is_some() {
+            let mixture = config.map(|config| config.mixture.clone()).unwrap_or_default();
+            let (count, top_k) = (needed(count, EXPERTS)?, needed(top_k, TOP_K)?);
+            let (width, layers) = (self.expert_mlp.or(stored.expert_mlp).unwrap_or(mlp), mixture.layers(layers));
+            experts = (layers > 0).then_some(Experts { count, top_k, width, shared: mixture.shared(width), layers });
+        }
         Ok(Model {
             hidden,
             heads,
             key_heads: self.key_heads.or(stored_key_heads).unwrap_or(heads),
             head_dim: head_dim.ok_or_else(uneven)?,
-            mlp: needed(self.mlp.or(stored.mlp).or(usual_mlp), MLP)?,
+            mlp,
             gated,
             vocab: needed(self.vocab.or(stored.vocab), VOCAB)?,
-            layers: needed(self.layers.or(stored.layers).or(config.is_none().then_some(USUAL_LAYERS)), LAYERS)?,
-            tied: self.tied.or(stored.tied).unwrap_or(false),
+            layers,
+            tied,
+            experts,
+            latent,
         })
     }
 }
@@ -202,6 +220,7 @@ impl Given {
 mod tests {
     use proptest::prelude::*;
     use serde_json::json;
+    use undivided_core::ErrorKind;
 
     use super::*;
     use crate::sizing::model::tests::{GPT_3, LLAMA_3, SETTING};
@@ -261,6 +280,16 @@ mod tests {
     }
 
     #[test]
+    fn a_type_that_is_not_known_needs_a_flag_and_dense_layers() {
+        let (mut config, flags) =
+            (llama_with("model_type", "new".into()), Given { gated: Some(true), ..Given::default() });
+        assert_eq!(model(&config, &flags), Ok(LLAMA_3));
+        assert_eq!(model(&llama_with("model_type", Value::Null), &Given::default()), Ok(LLAMA_3));
+        config["mamba_d_state"] = 256.into();
+        assert!(model(&config, &flags).unwrap_err().to_string().contains("mamba_d_state is set"));
+    }
+
+    #[test]
     fn a_size_that_is_missing_or_wrong_is_named() {
         for (key, value, wanted) in [
             ("hidden_size", Value::Null, "has no hidden_size or n_embd or n_embed or d_model; give --hidden"),
@@ -270,7 +299,10 @@ mod tests {
             ("hidden_size", 4096.5.into(), "hidden_size is 4096.5"),
             ("intermediate_size", json!([1, 2]), "intermediate_size is [1,2]"),
             ("n_embd", 768.into(), "hidden_size is 4096 but n_embd is 768"),
-            ("num_local_experts", 8.into(), "a mixture of experts"),
+            ("num_local_experts", 8.into(), "num_local_experts is set"),
+            ("kv_lora_rank", 512.into(), "kv_lora_rank is set"),
+            ("layer_types", json!(["full_attention", "linear_attention"]), r#"layer_types has "linear_attention""#),
+            ("model_type", "new".into(), r#"model_type "new" are not known"#),
         ] {
             let message = model(&llama_with(key, value), &Given::default()).unwrap_err().to_string();
             assert!(message.contains(wanted), "{message}");
@@ -288,10 +320,14 @@ mod tests {
         #![proptest_config(crate::sizing::seeded(200))]
 
         #[test]
-        fn any_values_give_advice_or_an_error(changes in prop::collection::vec((any::<prop::sample::Index>(), any_value()), 1..4)) {
-            let mut config = llama();
+        fn any_values_give_advice_or_an_error(
+            model_type in prop::sample::select(&["llama", "llama", "mixtral", "deepseek_v3"][..]),
+            changes in prop::collection::vec((any::<prop::sample::Index>(), any_value()), 1..4),
+        ) {
+            let mut config = llama_with("model_type", model_type.into());
             for (which, value) in changes {
-                let keys = [HIDDEN, HEADS, KEY_HEADS, HEAD_DIM, MLP, VOCAB, LAYERS].map(|(_, keys)| keys[0]);
+                let keys = [HIDDEN, HEADS, KEY_HEADS, HEAD_DIM, MLP, VOCAB, LAYERS, EXPERTS, TOP_K, EXPERT_MLP];
+                let keys = [&keys.map(|(_, keys)| keys[0])[..], &["n_shared_experts", "kv_lora_rank"]].concat();
                 config[*which.get(&keys)] = value;
             }
             let advice = model(&config, &Given::default()).and_then(|model| proposals::tests::advice(&model, &SETTING));

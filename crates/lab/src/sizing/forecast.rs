@@ -116,7 +116,7 @@ impl Forecaster {
     /// Of a forward pass.
     pub fn seconds(&mut self, model: &Model) -> Result<f64> {
         let blocks = model.blocks(&self.setting)?;
-        blocks.iter().map(|block| Ok(block.repeats(model) * self.block(block)?.seconds)).sum()
+        blocks.iter().map(|block| Ok(block.repeats * self.block(block)?.seconds)).sum()
     }
 
     pub fn gain(&mut self, old: &Model, new: &Model) -> Result<f64> {

@@ -1,8 +1,11 @@
 //! `undivided sweep` and `undivided size`: how speed depends on sizes, and which sizes a model should have.
 
 mod config;
+mod families;
 mod forecast;
+mod keys;
 mod measure;
+mod mixture;
 mod model;
 mod proposals;
 pub mod size;

@@ -11,7 +11,7 @@ pub struct Model {
     pub heads: usize,
     pub key_heads: usize,
     pub head_dim: usize,
-    /// The width between the MLP's two products.
+    /// The width between the MLP's two products, in the layers without experts.
     pub mlp: usize,
     /// Whether the MLP's first product is twice as wide, for a gate.
     pub gated: bool,
@@ -19,6 +19,32 @@ pub struct Model {
     pub layers: usize,
     /// Whether the logits use the embedding's weights.
     pub tied: bool,
+    pub experts: Option<Experts>,
+    pub latent: Option<Latent>,
+}
+
+/// A mixture of experts in place of the MLP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Experts {
+    pub count: usize,
+    /// How many of them each token is routed to.
+    pub top_k: usize,
+    pub width: usize,
+    /// The width of the expert that all tokens pass, or 0.
+    pub shared: usize,
+    /// How many layers have them.
+    pub layers: usize,
+}
+
+/// Multi-head latent attention (MLA), as in training: keys and values are expanded for every head.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Latent {
+    /// `None`: queries come straight from the hidden state.
+    pub query_rank: Option<usize>,
+    pub key_rank: usize,
+    /// The part of a key that has RoPE, which all heads share.
+    pub rotary_dim: usize,
+    pub value_dim: usize,
 }
 
 /// How a model is run.
@@ -48,11 +74,13 @@ pub struct Heads {
     /// (batch, length, heads, dim).
     pub sizes: [usize; 4],
     key_heads: usize,
+    value_dim: usize,
 }
 
 impl Heads {
     pub fn attention(&self) -> Attention {
-        Attention { dtype: self.dtype, key_heads: self.key_heads, causal: true, ..Attention::new(self.sizes) }
+        let Self { dtype, key_heads, value_dim, .. } = *self;
+        Attention { dtype, key_heads, value_dim, causal: true, ..Attention::new(self.sizes) }
     }
 }
 
@@ -60,6 +88,8 @@ impl Heads {
 pub struct Block {
     pub name: &'static str,
     pub shape: Shape,
+    /// How often a forward pass runs it.
+    pub repeats: f64,
 }
 
 /// The names of EleutherAI's cookbook, and one for fused attention.
@@ -79,8 +109,8 @@ impl Shape {
     pub fn operations(&self) -> f64 {
         match *self {
             Self::Product(product) => product.operations(),
-            Self::Attention(Heads { sizes, .. }) => {
-                2.0 * (sizes[1] + 1) as f64 * sizes.iter().map(|&size| size as f64).product::<f64>()
+            Self::Attention(Heads { sizes: [batch, length, heads, dim], value_dim, .. }) => {
+                [batch, length, length + 1, heads, dim + value_dim].iter().map(|&size| size as f64).product()
             }
         }
     }
@@ -96,11 +126,6 @@ impl Block {
     pub fn is_attention(&self) -> bool {
         BLOCKS[1..4].contains(&self.name)
     }
-
-    /// How often a forward pass runs it.
-    pub fn repeats(&self, model: &Model) -> f64 {
-        if self.is_in_layer() { model.layers as f64 } else { 1.0 }
-    }
 }
 
 impl Model {
@@ -108,18 +133,81 @@ impl Model {
         2 + usize::from(self.gated)
     }
 
-    /// In the matrices and the embedding. Norms, biases and positions add a thousandth or so.
-    pub fn parameters(&self) -> f64 {
-        let attention = 2.0 * (self.heads + self.key_heads) as f64 * self.head_dim as f64;
-        let layer = attention + (self.mlp_matrices() * self.mlp) as f64;
-        self.hidden as f64 * (self.layers as f64 * layer + (self.vocab * (2 - usize::from(self.tied))) as f64)
+    fn value_dim(&self) -> usize {
+        self.latent.map_or(self.head_dim, |latent| latent.value_dim)
     }
 
-    /// Checks that the heads form groups, and that `ranks` GPUs can share them and the MLP.
+    /// The layers without experts.
+    fn dense_layers(&self) -> usize {
+        self.layers - self.experts.map_or(0, |experts| experts.layers)
+    }
+
+    /// The width that proposals change: the experts' if there are any, or else the MLP's.
+    pub fn width(&self) -> usize {
+        self.experts.map_or(self.mlp, |experts| experts.width)
+    }
+
+    pub fn with_width(self, width: usize) -> Self {
+        let mixture = self.experts.map(|experts| Self { experts: Some(Experts { width, ..experts }), ..self });
+        mixture.unwrap_or(Self { mlp: width, ..self })
+    }
+
+    /// The parameters that one more unit of [`Self::width`] adds.
+    pub fn parameters_a_column(&self) -> f64 {
+        let mlps = self.experts.map_or(self.layers, |experts| experts.layers * experts.count);
+        mlps as f64 * (self.hidden * self.mlp_matrices()) as f64
+    }
+
+    /// The name, inputs and outputs of each product before attention, on a rank with these heads.
+    fn projections(&self, heads: usize, key_heads: usize) -> Vec<(&'static str, usize, usize)> {
+        let (hidden, dim) = (self.hidden, self.head_dim);
+        let Some(Latent { query_rank, key_rank, rotary_dim, value_dim }) = self.latent else {
+            return vec![(BLOCKS[0], hidden, (heads + 2 * key_heads) * dim)];
+        };
+        let down = (BLOCKS[0], hidden, query_rank.unwrap_or(heads * dim) + key_rank + rotary_dim);
+        let queries = query_rank.map(|rank| ("q_up_projection", rank, heads * dim));
+        let keys = ("kv_up_projection", key_rank, heads * (dim.saturating_sub(rotary_dim) + value_dim));
+        [Some(down), queries, Some(keys)].into_iter().flatten().collect()
+    }
+
+    /// In the matrices and the embedding. Norms, biases and positions add a thousandth or so.
+    pub fn parameters(&self) -> f64 {
+        self.parameters_with(|experts| experts.count)
+    }
+
+    /// Without the experts that a token is not routed to.
+    pub fn active_parameters(&self) -> f64 {
+        self.parameters_with(|experts| experts.top_k)
+    }
+
+    fn parameters_with(&self, counted: fn(&Experts) -> usize) -> f64 {
+        let (hidden, matrices) = (self.hidden as f64, self.mlp_matrices() as f64);
+        let projections = self.projections(self.heads, self.key_heads);
+        let attention = projections.iter().map(|&(_, inner, columns)| inner as f64 * columns as f64).sum::<f64>()
+            + (self.heads * self.value_dim()) as f64 * hidden;
+        let mixture = self.experts.map_or(0.0, |experts| {
+            let columns = (counted(&experts) * experts.width + experts.shared) as f64;
+            experts.layers as f64 * (matrices * columns + experts.count as f64)
+        });
+        let (dense, embeddings) = (self.dense_layers() * self.mlp, self.vocab * (2 - usize::from(self.tied)));
+        self.layers as f64 * attention + hidden * (matrices * dense as f64 + mixture + embeddings as f64)
+    }
+
+    /// Checks that the heads form groups, and that `ranks` GPUs can share them and the MLPs.
     pub fn check(&self, ranks: usize) -> Result<()> {
-        let Self { heads, key_heads, mlp, .. } = *self;
+        let Self { heads, key_heads, head_dim, .. } = *self;
         ensure!(heads.is_multiple_of(key_heads), Value, "{heads} heads are no multiple of the {key_heads} key heads");
-        for (size, what) in [(heads, "heads"), (mlp, "columns of the MLP")] {
+        if let Some(Latent { rotary_dim, .. }) = self.latent {
+            ensure!(heads == key_heads, Value, "latent attention has keys for all {heads} heads, not for {key_heads}");
+            ensure!(head_dim > rotary_dim, Value, "a head dim of {head_dim} must exceed the {rotary_dim} with RoPE");
+        }
+        let mut shared_out = vec![(heads, "heads")];
+        shared_out.extend((self.dense_layers() > 0).then_some((self.mlp, "columns of the MLP")));
+        if let Some(Experts { count, top_k, width, shared, .. }) = self.experts {
+            ensure!(top_k <= count, Value, "a token cannot be routed to {top_k} of {count} experts");
+            shared_out.extend([(width, "columns of an expert"), (shared, "columns of the shared expert")]);
+        }
+        for (size, what) in shared_out {
             ensure!(
                 size.is_multiple_of(ranks),
                 Value,
@@ -134,29 +222,56 @@ impl Model {
         Ok(())
     }
 
-    /// One rank's blocks, in running order. Where ranks outnumber key heads, each has a copy of one.
+    /// One rank's blocks. Where ranks outnumber key heads, each has a copy of one.
     pub fn blocks(&self, setting: &Setting) -> Result<Vec<Block>> {
         self.check(setting.ranks)?;
-        let (Self { hidden, head_dim: dim, .. }, Setting { batch, length, ranks, dtype, .. }) = (*self, *setting);
-        let [heads, key_heads, mlp] = [self.heads, self.key_heads, self.mlp].map(|size| size.div_ceil(ranks));
-        let linear = |inner, columns| Some(Shape::Product(Matmul::linear(dtype, [batch * length, inner, columns])));
-        let by_head = |product| (!setting.fused).then_some(Shape::Product(Matmul { batch: batch * heads, ..product }));
-        let shapes = [
-            linear(hidden, (heads + 2 * key_heads) * dim),
-            setting.fused.then_some(Shape::Attention(Heads { dtype, sizes: [batch, length, heads, dim], key_heads })),
-            by_head(Matmul::linear(dtype, [length, dim, length])),
-            by_head(Matmul::new(dtype, [length, length, dim])),
-            linear(heads * dim, hidden),
-            linear(hidden, (self.mlp_matrices() - 1) * mlp),
-            linear(mlp, hidden),
-            linear(hidden, self.vocab.div_ceil(setting.vocab_ranks())),
-        ];
-        Ok(BLOCKS.into_iter().zip(shapes).filter_map(|(name, shape)| Some(Block { name, shape: shape? })).collect())
+        let (Self { hidden, head_dim: dim, layers, .. }, Setting { batch, length, ranks, dtype, .. }) =
+            (*self, *setting);
+        let [heads, key_heads] = [self.heads, self.key_heads].map(|size| size.div_ceil(ranks));
+        let (tokens, value_dim, mut blocks) = (batch * length, self.value_dim(), Vec::new());
+        let mut add = |name, repeats: usize, shape| {
+            blocks.extend((repeats > 0).then_some(Block { name, shape, repeats: repeats as f64 }));
+        };
+        let linears = |[batch, rows]: [usize; 2], inner, columns| {
+            Shape::Product(Matmul { batch, ..Matmul::linear(dtype, [rows, inner, columns]) })
+        };
+        let linear = |inner, columns| linears([1, tokens], inner, columns);
+        for (name, inner, columns) in self.projections(heads, key_heads) {
+            add(name, layers, linear(inner, columns));
+        }
+        if setting.fused {
+            let sizes = [batch, length, heads, dim];
+            add(BLOCKS[1], layers, Shape::Attention(Heads { dtype, sizes, key_heads, value_dim }));
+        } else {
+            add(BLOCKS[2], layers, linears([batch * heads, length], dim, length));
+            let over_values = Matmul { batch: batch * heads, ..Matmul::new(dtype, [length, length, value_dim]) };
+            add(BLOCKS[3], layers, Shape::Product(over_values));
+        }
+        add(BLOCKS[4], layers, linear(heads * value_dim, hidden));
+        let mut mlps = vec![([BLOCKS[5], BLOCKS[6]], self.dense_layers(), [1, tokens], self.mlp)];
+        if let Some(Experts { count, top_k, width, shared, layers }) = self.experts {
+            // Routing is taken to be even.
+            let routed = tokens.saturating_mul(top_k);
+            add("router", layers, linear(hidden, count));
+            mlps.push((["experts_up", "experts_down"], layers, [count.min(routed), routed.div_ceil(count)], width));
+            mlps.extend((shared > 0).then_some((
+                ["shared_expert_up", "shared_expert_down"],
+                layers,
+                [1, tokens],
+                shared,
+            )));
+        }
+        for ([up, down], repeats, groups, width) in mlps {
+            add(up, repeats, linears(groups, hidden, (self.mlp_matrices() - 1) * (width / ranks)));
+            add(down, repeats, linears(groups, width / ranks, hidden));
+        }
+        add(LOGITS, 1, linear(hidden, self.vocab.div_ceil(setting.vocab_ranks())));
+        Ok(blocks)
     }
 
     /// Of one rank in a forward pass.
     pub fn operations(&self, setting: &Setting) -> Result<f64> {
-        Ok(self.blocks(setting)?.iter().map(|block| block.repeats(self) * block.shape.operations()).sum())
+        Ok(self.blocks(setting)?.iter().map(|block| block.repeats * block.shape.operations()).sum())
     }
 
     /// Its useful operations over those of `old`. A gain is multiplied by this, so that a model gains nothing by being
@@ -168,12 +283,18 @@ impl Model {
     /// Its heads, in words.
     pub fn describe_heads(&self) -> String {
         let grouped = if self.key_heads == self.heads { String::new() } else { format!(" on {}", self.key_heads) };
-        format!("{} heads{grouped} of dim {}", self.heads, self.head_dim)
+        let latent = self.latent.map(|latent| format!("/{} from a latent of {}", latent.value_dim, latent.key_rank));
+        format!("{} heads{grouped} of dim {}{}", self.heads, self.head_dim, latent.unwrap_or_default())
     }
 
     pub fn describe(&self) -> String {
         let (Self { hidden, mlp, vocab, .. }, gated) = (self, if self.gated { "gated " } else { "" });
-        format!("hidden {hidden}, {}, {gated}MLP {mlp}, vocabulary {vocab}", self.describe_heads())
+        let mut mlps = Vec::from_iter((self.dense_layers() > 0).then(|| format!("{gated}MLP {mlp}")));
+        if let Some(Experts { count, top_k, width, shared, layers }) = self.experts {
+            let shared = if shared > 0 { format!(" and a shared one of {shared}") } else { String::new() };
+            mlps.push(format!("{top_k} of {count} {gated}experts of {width}{shared} in {layers} layers"));
+        }
+        format!("hidden {hidden}, {}, {}, vocabulary {vocab}", self.describe_heads(), mlps.join(" or "))
     }
 }
 
@@ -202,6 +323,8 @@ pub mod tests {
         vocab: 50257,
         layers: 32,
         tied: true,
+        experts: None,
+        latent: None,
     };
     pub const LLAMA_3: Model = Model {
         hidden: 4096,
@@ -228,7 +351,8 @@ pub mod tests {
     fn ranks_share_heads_and_gates_and_copy_key_heads() {
         let blocks = LLAMA_3.blocks(&Setting { ranks: 16, split_vocab: true, ..SETTING }).unwrap();
         let linear = |inner, columns| Shape::Product(Matmul::linear(DType::F16, [8192, inner, columns]));
-        let attention = Shape::Attention(Heads { dtype: DType::F16, sizes: [4, 2048, 2, 128], key_heads: 1 });
+        let attention =
+            Shape::Attention(Heads { dtype: DType::F16, sizes: [4, 2048, 2, 128], key_heads: 1, value_dim: 128 });
         assert_eq!(
             blocks.iter().map(|block| block.shape).collect::<Vec<_>>(),
             [
@@ -240,6 +364,20 @@ pub mod tests {
                 linear(4096, 8016)
             ]
         );
+    }
+
+    #[test]
+    fn a_token_takes_two_operations_for_each_active_parameter() {
+        let experts = Some(Experts { count: 64, top_k: 6, width: 1408, shared: 2816, layers: 29 });
+        for query_rank in [None, Some(1536)] {
+            let latent = Some(Latent { query_rank, key_rank: 512, rotary_dim: 64, value_dim: 128 });
+            let model = Model { experts, latent, key_heads: 32, head_dim: 192, tied: true, ..LLAMA_3 };
+            let blocks = model.blocks(&SETTING).unwrap();
+            let products = blocks.iter().filter(|block| !block.is_attention());
+            let operations: f64 = products.map(|block| block.repeats * block.shape.operations()).sum();
+            assert_eq!(operations, 2.0 * 8192.0 * model.active_parameters());
+            assert_eq!(model.with_width(1409).parameters() - model.parameters(), model.parameters_a_column());
+        }
     }
 
     #[test]

@@ -51,18 +51,21 @@ impl Search<'_> {
 
     /// Those that bring the parameters near to the original's.
     fn mlps(&self, model: Model) -> impl Iterator<Item = Model> + use<> {
-        let (wanted, old) = (self.original.parameters(), self.original.mlp as f64);
-        let column = model.layers as f64 * (model.hidden * model.mlp_matrices()) as f64;
+        let (wanted, old, column) =
+            (self.original.parameters(), self.original.width() as f64, model.parameters_a_column());
         let (exact, slack) =
-            (model.mlp as f64 + (wanted - model.parameters()) / column, wanted * self.tolerance / column);
+            (model.width() as f64 + (wanted - model.parameters()) / column, wanted * self.tolerance / column);
         let (low, high) = ((exact - slack).max(old * (1.0 - MLP_REACH)), (exact + slack).min(old * (1.0 + MLP_REACH)));
-        multiples(GRID * self.forecaster.setting.ranks, low, high).map(move |mlp| Model { mlp, ..model })
+        multiples(GRID * self.forecaster.setting.ranks, low, high).map(move |width| model.with_width(width))
     }
 
     /// Heads that together are as wide, for each unit of the hidden size, as the original's. They keep its key heads
-    /// or its groups.
+    /// or its groups. Those of latent attention stay.
     fn heads(&self, model: Model) -> Vec<Model> {
         let old = self.original;
+        if old.latent.is_some() {
+            return vec![model];
+        }
         let width = (old.heads * old.head_dim) as u128 * model.hidden as u128;
         let near = |dim: &usize| (old.head_dim.div_ceil(2)..=old.head_dim * 2).contains(dim);
         let mut found = Vec::new();
@@ -114,23 +117,24 @@ pub fn proposals(model: &Model, forecaster: &mut Forecaster, tolerance: f64) -> 
     let mut search = Search { original: old, forecaster, tolerance };
     let off_grid = |size: usize, ranks: usize| !size.is_multiple_of(GRID * ranks);
     let [odd_hidden, odd_heads] = [off_grid(old.hidden, 1), !old.head_dim.is_multiple_of(16)];
-    let [odd_mlp, odd_vocab] = [off_grid(old.mlp, setting.ranks), off_grid(old.vocab, setting.vocab_ranks())];
+    let [odd_mlp, odd_vocab] = [off_grid(old.width(), setting.ranks), off_grid(old.vocab, setting.vocab_ranks())];
     let alone = [
         ("vocabulary", search.worthwhile(odd_vocab, search.vocabularies(old))),
-        ("MLP", search.worthwhile(odd_mlp, search.mlps(old))),
+        (if old.experts.is_some() { "experts" } else { "MLP" }, search.worthwhile(odd_mlp, search.mlps(old))),
         ("heads", search.worthwhile(odd_heads, search.heads(old))),
         ("hidden", search.worthwhile(odd_hidden, search.hiddens(old))),
     ];
 
     let [padded, widened, headed, _] = alone.map(|(_, model)| model.unwrap_or(old));
-    let merged = Model { vocab: padded.vocab, mlp: widened.mlp, ..headed };
+    let merged = Model { vocab: padded.vocab, ..headed }.with_width(widened.width());
     let mut together: Vec<_> = [merged].into_iter().chain(search.mlps(merged)).filter(|_| !odd_hidden).collect();
     // The hidden size and the MLP stay unless they have earned a change alone.
-    together.retain(|model| widened != old || model.mlp == old.mlp);
+    together.retain(|model| widened != old || model.width() == old.width());
     together.extend(alone[3].1.iter().flat_map(|_| search.hiddens(padded)));
     let together = search.worthwhile(odd_hidden || odd_heads || odd_mlp || odd_vocab, together);
     let together = together.filter(|&model| alone.iter().all(|(_, single)| *single != Some(model)));
-    let all = alone.into_iter().chain(together.map(|model| ("together", Some(model))));
+    let alone = alone.into_iter().filter(|&(kind, _)| kind != "heads" || old.latent.is_none());
+    let all = alone.chain(together.map(|model| ("together", Some(model))));
     Ok(all.map(|(kind, model)| Proposal { kind, model }).collect())
 }
 

@@ -57,6 +57,15 @@ pub struct Arguments {
     /// Whether the logits use the embedding's weights
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     tied: Option<bool>,
+    /// Routed experts in a layer
+    #[arg(long, value_name = "N", value_parser = one_size)]
+    experts: Option<usize>,
+    /// The experts that each token is routed to
+    #[arg(long, value_name = "N", value_parser = one_size)]
+    top_k: Option<usize>,
+    /// An expert's width [default: the MLP's]
+    #[arg(long, value_name = "N", value_parser = one_size)]
+    expert_mlp: Option<usize>,
     /// Sequences in a microbatch
     #[arg(long, value_name = "N", value_parser = one_size, default_value_t = 4)]
     batch: usize,
@@ -95,7 +104,9 @@ impl Arguments {
     fn resolved(&self) -> Result<(Model, Setting)> {
         let config = self.config.as_deref().map(Config::read).transpose()?;
         let Self { hidden, heads, kv_heads: key_heads, head_dim, mlp, vocab, layers, gated, tied, .. } = *self;
-        let given = Given { hidden, heads, key_heads, head_dim, mlp, vocab, layers, gated, tied };
+        let Self { experts, top_k, expert_mlp, .. } = *self;
+        let given =
+            Given { hidden, heads, key_heads, head_dim, mlp, vocab, layers, gated, tied, experts, top_k, expert_mlp };
         let context = config.as_ref().and_then(|config| config.context).unwrap_or(USUAL_LENGTH);
         let setting = Setting {
             batch: self.batch,
@@ -109,8 +120,8 @@ impl Arguments {
     }
 }
 
-fn parameters(model: &Model) -> String {
-    match model.parameters() {
+fn abridged(parameters: f64) -> String {
+    match parameters {
         count @ ..1e9 => format!("{:.1} M", count / 1e6),
         count => format!("{:.3} B", count / 1e9),
     }
@@ -131,7 +142,7 @@ fn blocks(model: &Model, forecaster: &mut Forecaster) -> Result<String> {
             format!("{:.2}", forecast.waves),
             duration(forecast.seconds),
             throughput(block.shape.operations() / forecast.seconds / 1e12),
-            format!("{:.1}%", 100.0 * block.repeats(model) * forecast.seconds / whole),
+            format!("{:.1}%", 100.0 * block.repeats * forecast.seconds / whole),
         ];
         rows.push(
             [block.name.to_owned()].into_iter().chain(sizes.map(|size| size.to_string())).chain(figures).collect(),
@@ -150,6 +161,7 @@ fn changes(old: &Model, new: &Model) -> String {
         (new.hidden != old.hidden).then(|| format!("hidden {}", new.hidden)),
         (heads(new) != heads(old)).then(|| new.describe_heads()),
         (new.mlp != old.mlp).then(|| format!("MLP {}", new.mlp)),
+        (new.experts != old.experts).then(|| format!("experts of {}", new.width())),
         (new.vocab != old.vocab).then(|| format!("vocabulary {}", new.vocab)),
     ];
     changes.into_iter().flatten().collect::<Vec<_>>().join(", ")
@@ -160,7 +172,7 @@ fn advice(old: &Model, found: &[Proposal], forecaster: &mut Forecaster, measured
     // Predicted, then measured.
     let mut seconds = |model: &Model| -> Result<[Option<f64>; 1 + SIDES]> {
         let blocks = model.blocks(&setting)?;
-        let repeated = blocks.iter().map(|block| (block, block.repeats(model)));
+        let repeated = blocks.iter().map(|block| (block, block.repeats));
         let [ours, peers] = measured.map(|measured| measured.total(repeated)).unwrap_or_default();
         Ok([Some(forecaster.seconds(model)?), ours, peers])
     };
@@ -173,7 +185,8 @@ fn advice(old: &Model, found: &[Proposal], forecaster: &mut Forecaster, measured
         } else {
             (changes(old, &model), format!("{moved:+.2}%"))
         };
-        let (mut row, work) = (vec![kind.into(), sizes, parameters(&model), moved], model.work_beside(old, &setting)?);
+        let (mut row, work) =
+            (vec![kind.into(), sizes, abridged(model.parameters()), moved], model.work_beside(old, &setting)?);
         for (before, after) in before.into_iter().zip(seconds(&model)?) {
             let gain = before.zip(after).filter(|_| model != *old).map(|(before, after)| before / after * work);
             row.extend([after.map(duration), gain.map(|gain| format!("{gain:.3}x"))].map(Option::unwrap_or_default));
@@ -213,10 +226,11 @@ pub fn size(arguments: &Arguments, peers: &mut dyn Peers) -> Result<u8> {
         false => "and not measured, as no GPU is in use".into(),
     };
     print(&format!(
-        "Model: {}, {} layers; {} parameters\nRun: {}\nTimes are predicted for undivided's kernels on {chip}, {how}.\n\n{}\n",
+        "Model: {}, {} layers; {} parameters{}\nRun: {}\nTimes are predicted for undivided's kernels on {chip}, {how}.\n\n{}\n",
         model.describe(),
         model.layers,
-        parameters(&model),
+        abridged(model.parameters()),
+        model.experts.map(|_| format!(", {} active", abridged(model.active_parameters()))).unwrap_or_default(),
         setting.describe(),
         blocks(&model, &mut forecaster)?
     ))?;
