@@ -1,3 +1,4 @@
+import importlib
 from collections import Counter
 
 import pytest
@@ -28,6 +29,17 @@ def dtype(device):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def empty_lab(tmp_path, monkeypatch):
+    """No callable has been added, and files go to a folder of the test's own."""
+    monkeypatch.chdir(tmp_path)
+    importlib.import_module("undivided.lab").IMPLS.clear()
+    # The command gives torch as many threads as our kernels have.
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -15,35 +15,11 @@ import pytest
 import torch
 import undivided
 import undivided.lab as kbt
+from lab_support import SOFTMAX, failure, race, softmax
 from undivided import lab
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-SOFTMAX = lab.basics.row_softmax
-
-
-@pytest.fixture(autouse=True)
-def clean(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    lab.IMPLS.clear()
-
-
-def softmax(x):
-    return x.softmax(-1)
-
-
-def race(kernels, device="cpu", task=SOFTMAX, sizes=None, **changes):
-    """Each kernel's record."""
-    for name, kernel in kernels.items():
-        lab.add(name, kernel)
-    options = {"gen": task.gen, "ref": task.ref, "cmp": task.cmp, "reps": 1, "warmup": 1} | changes
-    return {
-        record["impl"]: record for record in lab.run([task.workload(device=device, **sizes or {})], **options).records
-    }
-
-
-def failure(record):
-    assert not record["ok"], record
-    return "; ".join(record["corr"]["failures"])
+pytestmark = pytest.mark.usefixtures("empty_lab")
 
 
 def test_a_script_for_kernels_benchmark_tools_runs(device, capsys):

@@ -11,7 +11,7 @@ use undivided_core::ensure;
 use crate::operation::{Change, Workload};
 use crate::operations::basics::{self, TASKS};
 use crate::operations::suites;
-use crate::output::{print, warn};
+use crate::output::print;
 use crate::session::{Session, Timed};
 use crate::sizing::{size, sweep};
 use crate::{Peers, compare, fields, info, ptx, report, workload_file};
@@ -91,6 +91,10 @@ struct Choice {
     /// cpu, cuda or cuda:N [default: a GPU if there is one]
     #[arg(long)]
     device: Option<Device>,
+    /// Run your own kernel too: a function or an undivided.lab.Kernel in a Python file or module, or an operation that
+    /// a Rust library exports. Repeatable
+    #[arg(long, value_name = "[NAME=]FILE.py:FUNCTION")]
+    kernel: Vec<String>,
     #[command(flatten)]
     changes: Changes,
 }
@@ -145,7 +149,11 @@ fn show(text: &str) -> Result<u8> {
 fn race(suites: &[String], choice: &Choice, timed: &Timed, peers: &mut dyn Peers) -> Result<u8> {
     let device = choice.device.unwrap_or_else(Device::best);
     let workloads = choice.workloads(suites, device)?;
-    let table = Session::new(device, timed, peers)?.run_all(&workloads)?;
+    let operations: Vec<_> = workloads.iter().map(|workload| workload.operation.kind()).collect();
+    let user_kernels = peers.user_kernels(&choice.kernel, &operations)?;
+    let mut session = Session::new(device, timed, peers)?;
+    session.add_user_kernels(user_kernels)?;
+    let table = session.run_all(&workloads)?;
     Ok(if table.failed + table.too_large == 0 { WELL } else { FAILED })
 }
 
@@ -158,26 +166,38 @@ fn verify(mut suites: Vec<String>, tasks: Vec<String>, mut choice: Choice, peers
     race(&suites, &choice, &Timed::default(), peers)
 }
 
-/// Runs the command, whose first argument is its own name, and gives its exit status.
-pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>, peers: &mut dyn Peers) -> u8 {
-    let done = match Command::try_parse_from(arguments) {
-        Ok(Command::Info) => info::info(peers).and_then(|text| show(&text)),
-        Ok(Command::List { device }) => show(&info::list(device.unwrap_or_else(Device::best))),
-        Ok(Command::Verify { suites, task, choice }) => verify(suites, task, choice, peers),
-        Ok(Command::Bench { suites, choice, bench }) => race(&suites, &choice, &bench, peers),
-        Ok(Command::Sweep(arguments)) => sweep::sweep(&arguments, peers),
-        Ok(Command::Size(arguments)) => size::size(&arguments, peers),
-        Ok(Command::Compare(arguments)) => compare::compare(&arguments).map(|alarm| if alarm { FAILED } else { WELL }),
-        Ok(Command::Report(report::Arguments { files, out })) => report::report(&files, &out).map(|warnings| {
-            warnings.iter().for_each(|warning| warn(warning));
-            WELL
-        }),
-        Ok(Command::Ptx(arguments)) => ptx::ptx(&arguments).and_then(|text| show(&text)),
+fn perform(command: Command, peers: &mut dyn Peers) -> Result<u8> {
+    match command {
+        Command::Info => info::info(peers).and_then(|text| show(&text)),
+        Command::List { device } => show(&info::list(device.unwrap_or_else(Device::best))),
+        Command::Verify { suites, task, choice } => verify(suites, task, choice, peers),
+        Command::Bench { suites, choice, bench } => race(&suites, &choice, &bench, peers),
+        Command::Sweep(arguments) => sweep::sweep(&arguments, peers),
+        Command::Size(arguments) => size::size(&arguments, peers),
+        Command::Compare(arguments) => compare::compare(&arguments).map(|alarm| if alarm { FAILED } else { WELL }),
+        Command::Report(arguments) => report::command(&arguments).map(|()| WELL),
+        Command::Ptx(arguments) => ptx::ptx(&arguments).and_then(|text| show(&text)),
         // The wheel's command takes it before it comes here.
-        Ok(Command::ExportKernel { dir }) => Err(Error::new(
+        Command::ExportKernel { dir } => Err(Error::new(
             ErrorKind::Unsupported,
             format!("export-kernel copies the Python package; `python -m undivided export-kernel {dir:?}` would fit"),
         )),
+    }
+}
+
+/// As [`main`], for a caller that wants bad usage and input as an error.
+pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>, peers: &mut dyn Peers) -> Result<u8> {
+    let bad_usage = |usage: clap::Error| {
+        let text = usage.to_string();
+        Error::new(ErrorKind::Value, text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default())
+    };
+    perform(Command::try_parse_from(arguments).map_err(bad_usage)?, peers)
+}
+
+/// Runs the command, whose first argument is its own name, and gives its exit status.
+pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>, peers: &mut dyn Peers) -> u8 {
+    let done = match Command::try_parse_from(arguments) {
+        Ok(command) => perform(command, peers),
         Err(usage) => {
             let _ = usage.print();
             Ok(if usage.use_stderr() { BAD_USAGE } else { WELL })

@@ -9,6 +9,7 @@ use undivided::{DType, ErrorKind, Result};
 use undivided_core::View;
 
 use crate::contender::Runner;
+use crate::exception;
 use crate::operation::Work;
 use crate::rig::{Copies, Rig};
 use crate::statistics::quantile;
@@ -25,6 +26,10 @@ const LIMIT_DURATION: Duration = Duration::from_millis(10);
 const LEAD_IN: (usize, usize) = (256 << 20, 4);
 /// Batches of calls before the samples. They give the host's time, so each must fit the driver's queue.
 const WARM_UP: (usize, usize) = (3, 64);
+/// A contender that is far slower than assumed, such as an interpreted kernel, gets only the calls that fit in this.
+const LONGEST_SAMPLE: Duration = Duration::from_millis(250);
+/// Calls that must all be slow to show that, since one may be disturbed or compile again.
+const PROBES: usize = 3;
 /// A GPU that is still busy this long after the lab's stream is done has work on another stream.
 const ELSEWHERE: Duration = Duration::from_micros(100);
 
@@ -81,7 +86,7 @@ impl Timing {
 /// How many calls make a sample.
 #[derive(Clone, Copy, Debug)]
 pub enum Length {
-    /// The same number for every contender, which goes through the sets of inputs a whole number of times.
+    /// The same number for every contender but a very slow one. It goes through the sets of inputs a whole number of times.
     Estimated { work: Work, sets: usize },
     /// As many as each contender's own speed asks for, found after this many calls.
     Measured { warm_up_calls: usize },
@@ -139,7 +144,14 @@ impl<'a> Clock<'a> {
         match self.length {
             Length::Estimated { work, sets } => {
                 let seconds = (work.flops as f64 / pace.flops).max(work.bytes as f64 / pace.bytes);
-                Ok((to_fill(seconds).next_multiple_of(sets), 0))
+                let (usual, mut most) = (to_fill(seconds).next_multiple_of(sets), 1);
+                for probes in 1..=PROBES {
+                    most = most.max(LONGEST_SAMPLE.div_duration_f64(self.batch(runner, 1)?.device) as usize);
+                    if most >= usual {
+                        return Ok((usual, probes));
+                    }
+                }
+                Ok((most, PROBES))
             }
             Length::Measured { warm_up_calls } => {
                 let mut fastest = Duration::MAX;
@@ -165,7 +177,7 @@ impl<'a> Clock<'a> {
             calls,
             warm_up_calls,
         };
-        if self.rig.gpu().is_none() && warm_up_calls > 0 {
+        if self.rig.gpu().is_none() && matches!(self.length, Length::Measured { .. }) {
             return Ok(timing);
         }
         let in_batch = calls.min(WARM_UP.1);
@@ -193,7 +205,7 @@ impl<'a> Clock<'a> {
             // The first launch uploads the graph.
             Ok(()) => timing.method = runner.replay().map(|()| Method::Graph)?,
             Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
-            Err(error) => (timing.method, timing.reason) = (Method::Events, Some(error.to_string())),
+            Err(error) => (timing.method, timing.reason) = (Method::Events, Some(exception::message(&error))),
         }
         self.rig.synchronize().map(|()| timing)
     }

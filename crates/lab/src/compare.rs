@@ -107,7 +107,7 @@ impl<'a> Row<'a> {
     /// One with a shift has yet to be judged.
     fn new(record: &'a Record, old: Option<&Record>, new: Option<&Record>) -> Self {
         let (mut shift, mut note) = (None, shortened(new.map_or("", |new| new.status.reason()), 200));
-        let passed = |record: &Record| record.status == Status::Passed;
+        let passed = |record: &Record| record.status.is_sound();
         let outcome = match (old, new) {
             (Some(Record { status: Status::Skipped(_), .. }), None) => Outcome::Skipped,
             (_, None) => Outcome::Missing,
@@ -217,9 +217,9 @@ fn summary(rows: &[Row], threshold: f64) -> String {
 /// Prints the comparison, and says whether it raises an alarm.
 pub fn compare(arguments: &Arguments) -> Result<bool> {
     let newest = |path: &PathBuf| {
-        let read = records::read(&[path])?;
+        let read = records::read(&[path], false)?;
         read.warnings.iter().for_each(|warning| warn(warning));
-        Result::<_>::Ok(records::newest(read.records, false))
+        Result::<_>::Ok(read.records)
     };
     let (old, new) = (newest(&arguments.old)?, newest(&arguments.new)?);
     let (rows, differences) = rows(&old, &new, arguments.threshold);

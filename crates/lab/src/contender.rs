@@ -1,6 +1,7 @@
 //! What the lab needs of an implementation, ours or another's.
 
 use undivided::{Device, Result};
+use undivided_core::ensure;
 
 /// An implementation that is ready to run one workload. On a GPU its work should go to the lab's stream.
 pub trait Runner {
@@ -24,6 +25,17 @@ pub trait Runner {
     fn kernel(&mut self) -> Result<Option<String>> {
         Ok(None)
     }
+
+    /// Where its first call wrote into a guard zone, if it had any.
+    fn overrun(&mut self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// What goes wrong in repeated calls and on large values, after a call that has passed. The last result is then
+    /// the most doubtful one.
+    fn stress(&mut self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
 }
 
 /// A runner whose results the lab reads where they lie.
@@ -34,6 +46,11 @@ pub unsafe trait Contender: Runner {
     /// The addresses of the last call's results. Each is contiguous on the device, has the type and the shape that
     /// the operation states, and stays until the contender is next used.
     fn results(&mut self) -> Result<Vec<u64>>;
+
+    /// Which rows, columns and tiles of a wrong result are wrong, if it can tell.
+    fn locate_errors(&mut self) -> Result<Option<String>> {
+        Ok(None)
+    }
 }
 
 pub struct Peer {
@@ -44,7 +61,7 @@ pub struct Peer {
     pub on_request: bool,
 }
 
-/// The other implementations that a host of the lab has.
+/// The other implementations that a host of the lab has: peers, and users' kernels.
 pub trait Peers {
     fn list(&mut self, device: Device) -> Result<Vec<Peer>>;
 
@@ -55,6 +72,17 @@ pub trait Peers {
     /// results' layouts and where the inputs lie. Those stay until the contender is dropped. `None`: it is no peer
     /// for this kind of workload.
     fn prepare(&mut self, name: &str, job: &str) -> Result<Option<Box<dyn Contender>>>;
+
+    /// The names of the user's kernels, with those that `--kernel` gives in `sources`. `operations` are the workloads'.
+    fn user_kernels(&mut self, sources: &[String], _operations: &[&str]) -> Result<Vec<String>> {
+        ensure!(sources.is_empty(), Value, "--kernel loads Python, so it needs the command of the Python package");
+        Ok(Vec::new())
+    }
+
+    /// Is shown each record as it is made.
+    fn note(&mut self, _record: &str) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// For the command outside the wheel.

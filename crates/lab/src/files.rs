@@ -75,6 +75,29 @@ pub fn printable(text: &str) -> String {
     text.chars().map(shown).collect()
 }
 
+/// Each of at most about this many characters. Those that differ still do: each keeps the part where it leaves the
+/// one that is most like it.
+pub fn labels(names: &[&str], most: usize) -> Vec<String> {
+    let shared =
+        |one: &str, other: &str| one.chars().zip(other.chars()).take_while(|(one, other)| one == other).count();
+    let label = |name: &&str| {
+        let parting = names.iter().filter(|other| name != *other).map(|other| shared(name, other)).max().unwrap_or(0);
+        let (length, head) = (name.chars().count(), most / 3);
+        if length <= most || parting + 1 < most {
+            return shortened(name, most);
+        }
+        let room = most - head - 1;
+        let rest: String = name.chars().skip(parting.saturating_sub(room / 2).min(length - room)).collect();
+        name.chars().take(head).chain(['…']).collect::<String>() + &shortened(&rest, room)
+    };
+    let short: Vec<_> = names.iter().map(label).collect();
+    let numbered = |(at, label): (usize, &String)| {
+        let is_ambiguous = short.iter().zip(names).any(|(other, name)| other == label && *name != names[at]);
+        if is_ambiguous { format!("{label} #{}", at + 1) } else { label.clone() }
+    };
+    short.iter().enumerate().map(numbered).collect()
+}
+
 /// At most this many characters, with an ellipsis for the rest.
 pub fn shortened(text: &str, most: usize) -> String {
     match text.chars().nth(most) {

@@ -84,7 +84,7 @@ impl Grid {
         let line = |cell: &dyn Fn(usize) -> String| {
             format!("| {} |\n", shown.iter().map(|&column| cell(column)).collect::<Vec<_>>().join(" | "))
         };
-        let mut text = line(&|column| self.columns[column].0.clone());
+        let mut text = line(&|column| markdown(&self.columns[column].0));
         text += &line(&|column| if self.columns[column].1 { "--:" } else { "---" }.into());
         for (cells, faulty) in &self.rows {
             text += &line(&|column| match markdown(cells[column].trim()) {

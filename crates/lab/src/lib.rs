@@ -2,18 +2,19 @@
 //!
 //! The command and its records are public. This library is internal: the wheel calls [`main`] with its [`Peers`].
 
+pub mod callables;
 mod cli;
 mod clock;
-mod closeness;
 mod compare;
 mod contender;
+mod exception;
 pub mod fields;
 mod files;
 mod grid;
-pub mod guests;
 mod info;
 pub mod inputs;
 mod limits;
+mod memory;
 pub mod operation;
 mod operations;
 mod ours;
@@ -30,8 +31,9 @@ mod table;
 pub mod verdict;
 mod workload_file;
 
-pub use cli::main;
-pub use closeness::{Numbers, Tolerance};
+pub use cli::{main, run};
 pub use contender::{Contender, NoPeers, Peer, Peers, Runner};
-pub use report::{Latency, report, summarize};
+pub use exception::Exception;
+pub use records::holds_records;
+pub use report::{Latency, Style, report, summarize};
 pub use rig::Rig;

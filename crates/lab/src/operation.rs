@@ -14,10 +14,15 @@ use crate::inputs::{Input, Inputs};
 use crate::rig::Rig;
 use crate::verdict::Finding;
 
-/// Our kernels' name in records. That of any other form of them starts with it.
+/// Our kernels' name in records. That of any other form of them starts with it and a hyphen.
 pub const OURS: &str = "undivided";
 /// The most work of a workload on the CPU: some tens of milliseconds on two cores.
 const CPU_WORK: Work = Work { flops: 4_000_000_000, bytes: 256 << 20, rate: Rate::Flops };
+
+/// Whether an implementation's name is that of a form of our kernels.
+pub fn is_ours(name: &str) -> bool {
+    name.strip_prefix(OURS).is_some_and(|form| form.is_empty() || form.starts_with('-'))
+}
 
 /// What a workload's speed is told in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +87,11 @@ pub trait Operation: Debug {
     fn fields(&self) -> Value;
 
     fn work(&self) -> Result<Work>;
+
+    /// The sequences that it keeps a list of. Each takes memory on the host, beside the tensors.
+    fn sequences(&self) -> usize {
+        0
+    }
 
     fn inputs(&self) -> Result<Vec<Input>>;
 

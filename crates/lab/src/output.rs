@@ -30,7 +30,12 @@ pub fn duration(seconds: f64) -> String {
 
 /// A number of TFLOP/s or TB/s.
 pub fn throughput(rate: f64) -> String {
-    format!("{rate:.*}", if rate < 10.0 { 3 } else { 1 })
+    let decimals = match rate {
+        ..0.01 => 5,
+        ..10.0 => 3,
+        _ => 1,
+    };
+    format!("{rate:.decimals$}")
 }
 
 /// A bar on the standard error, if that is a terminal. It has no thread of its own, which would disturb the clocks.

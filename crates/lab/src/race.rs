@@ -1,4 +1,5 @@
 //! Every contender on one workload: a first call and its check, then the timing and a check on fresh inputs.
+//! Users' kernels then also get repeated calls and large values.
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,7 @@ use undivided::{DType, ErrorKind, Result};
 use crate::clock::{Clock, Length, Method, Timing};
 use crate::contender::Runner;
 use crate::limits::Limits;
-use crate::operation::{OURS, Work};
+use crate::operation::{Work, is_ours};
 use crate::rig::Rig;
 use crate::verdict::Verdict;
 
@@ -34,6 +35,9 @@ pub trait Trial {
 
     /// Gives the inputs values that the next runner has not seen, where they lie.
     fn refresh(&mut self) -> Result<()>;
+
+    /// Adds to `verdict`, which has passed so far, what repeated calls and large values show. False if it made no call.
+    fn stress(&mut self, name: &str, runner: &mut Self::Runner, verdict: &mut Verdict) -> Result<bool>;
 }
 
 /// What came of one contender on one workload.
@@ -63,7 +67,7 @@ impl Measured {
 
 impl Entry {
     pub fn is_ours(&self) -> bool {
-        self.name.starts_with(OURS)
+        is_ours(&self.name)
     }
 
     pub fn passed(&self) -> bool {
@@ -117,6 +121,15 @@ impl<R: Runner + ?Sized> Lane<R> {
             Err(error) => (None, Err(error)),
         };
         let mut lane = Self { entry: Entry { name, outcome }, runner };
+        let mut overran = false;
+        lane.step(|runner, measured| {
+            let overrun = runner.overrun()?;
+            overran = overrun.is_some();
+            measured.verdict.failures.splice(..0, overrun);
+            Ok(())
+        })?;
+        // Later calls have no guard zones, and would write into others' memory.
+        lane.runner.take_if(|_| overran);
         lane.answer_for_inputs(trial, false).map(|()| Some(lane))
     }
 
@@ -157,11 +170,21 @@ pub fn race<T: Trial>(rig: &Rig, trial: &mut T, schedule: Option<Schedule>) -> R
         time(rig, &mut lanes, schedule)?;
     }
     blame_for_inputs(rig, trial, &mut lanes, starters)?;
-    if schedule.is_some() {
-        for lane in running(&mut lanes) {
+    for lane in running(&mut lanes) {
+        if schedule.is_some() {
             lane.step(|runner, measured| check_again(rig, trial, runner, measured))?;
             lane.answer_for_inputs(trial, false)?;
         }
+        let (name, mut stressed) = (lane.entry.name.clone(), false);
+        lane.step(|runner, Measured { verdict, .. }| {
+            stressed = verdict.passed() && trial.stress(&name, runner, verdict)?;
+            Ok(())
+        })?;
+        if stressed {
+            lane.answer_for_inputs(trial, false)?;
+        }
+        // Its results are of no more use, and the next one's checks need the room.
+        lane.runner = None;
     }
     Ok(lanes.into_iter().map(|lane| lane.entry).collect())
 }
@@ -230,5 +253,5 @@ fn check_again<T: Trial>(rig: &Rig, trial: &mut T, runner: &mut T::Runner, measu
         _ => runner.run(1)?,
     }
     rig.synchronize()?;
-    trial.judge(runner).map(|fresh| measured.verdict.add_fresh(fresh))
+    trial.judge(runner).map(|fresh| measured.verdict.add("on fresh inputs after the timing", fresh))
 }

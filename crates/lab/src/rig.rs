@@ -8,6 +8,7 @@ use undivided::{DType, Device, Result, Stream, Tensor};
 use undivided_core::{View, ensure};
 
 use crate::limits::Limits;
+use crate::memory;
 
 /// What GPU kernels may assume of a tensor that an allocator gave.
 const ALIGNMENT: usize = 256;
@@ -16,6 +17,8 @@ const PAGE_BYTES: usize = 4096;
 const PIECE_BYTES: usize = 4 << 20;
 /// A glance at a tensor on a GPU takes in this many pieces of this size, from its start to its end.
 const GLANCE: (usize, usize) = (8, 64 << 10);
+/// What the reference and a CPU kernel's tasks take for each sequence, at most.
+const SEQUENCE_BYTES: u128 = 1 << 10;
 
 pub struct Rig {
     pub device: Device,
@@ -30,13 +33,6 @@ pub struct Copies<'a> {
     rig: &'a Rig,
     memory: Tensor,
     layout: View,
-}
-
-fn free_host_bytes() -> Option<u128> {
-    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kibibytes = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.split_whitespace().next()?;
-    let of_group = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
-    Some((kibibytes.parse::<u128>().ok()? << 10).min(of_group.unwrap_or(u128::MAX)))
 }
 
 impl Rig {
@@ -76,16 +72,16 @@ impl Rig {
         self.gpu().map_or(Ok(()), |stream| stream.gpu().synchronize())
     }
 
-    /// Fails if a workload whose tensors have this many bytes cannot fit. Linux would grant the memory, and then kill
+    /// Fails if a workload whose tensors have this many bytes, in so many sequences, cannot fit. Linux would grant the memory, and then kill
     /// the process that uses it.
-    pub fn ensure_room(&self, bytes: u128) -> Result<()> {
+    pub fn ensure_room(&self, bytes: u128, sequences: usize) -> Result<()> {
         if let Some(gpu) = self.gpu().map(runtime::Stream::gpu) {
             let all = gpu.memory_bytes();
             ensure!(bytes <= all as u128, OutOfMemory, "{bytes} bytes are needed on {gpu:?}, which has {all}");
         }
         // The host keeps a copy of each tensor.
-        let needed = if self.gpu().is_some() { bytes } else { 2 * bytes };
-        let free = free_host_bytes().unwrap_or(isize::MAX as u128);
+        let needed = if self.gpu().is_some() { bytes } else { 2 * bytes } + sequences as u128 * SEQUENCE_BYTES;
+        let free = memory::free_bytes();
         ensure!(needed <= free, OutOfMemory, "{needed} bytes are needed on the host, which has {free} free");
         Ok(())
     }

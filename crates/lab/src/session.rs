@@ -9,7 +9,7 @@ use undivided_core::{View, ensure};
 use crate::clock::{self, Length};
 use crate::contender::{Contender, Peers};
 use crate::inputs::Inputs;
-use crate::operation::{Check, OURS, Rate, Workload};
+use crate::operation::{Check, OURS, Rate, Workload, is_ours};
 use crate::ours::Ours;
 use crate::output::{Progress, print};
 use crate::race::{self, Entry, Schedule, Trial};
@@ -63,8 +63,9 @@ pub struct Session<'a> {
     pub rig: Rig,
     peers: &'a mut dyn Peers,
     pub peer_names: Vec<String>,
+    user_names: Vec<String>,
     rounds: usize,
-    recorder: Option<Recorder>,
+    recorder: Recorder,
     environment: Value,
     /// For results on their way from a GPU.
     buffers: Vec<Vec<u8>>,
@@ -75,9 +76,22 @@ impl<'a> Session<'a> {
         let unusable = |error| Error::new(ErrorKind::Value, format!("{device} cannot be used: {error}"));
         let (rig, peer_names) = (Rig::new(device).map_err(unusable)?, timed.peer_names(peers, device)?);
         let versions = if peer_names.is_empty() { Vec::new() } else { peers.versions()? };
-        let environment = records::environment(&rig, versions);
-        let recorder = timed.out.as_ref().map(|path| Recorder::new("--out", path)).transpose()?;
-        Ok(Self { rig, peers, peer_names, rounds: timed.rounds.into(), recorder, environment, buffers: Vec::new() })
+        let (environment, rounds) = (records::environment(&rig, versions), timed.rounds.into());
+        let recorder = Recorder::new("--out", timed.out.as_deref())?;
+        Ok(Self { rig, peers, peer_names, user_names: Vec::new(), rounds, recorder, environment, buffers: Vec::new() })
+    }
+
+    /// Enters the user's kernels. They run as peers do, but their failures count as ours would.
+    pub fn add_user_kernels(&mut self, names: Vec<String>) -> Result<()> {
+        for name in names {
+            let is_taken = is_ours(&name) || self.peer_names.contains(&name) || self.user_names.contains(&name);
+            ensure!(!is_taken, Value, "expected a name of its own for a kernel, got {name:?}, which another has");
+            self.user_names.push(name);
+        }
+        if !self.user_names.is_empty() {
+            self.environment = records::environment(&self.rig, self.peers.versions()?);
+        }
+        Ok(())
     }
 
     /// Races one workload and appends its records. Ours come first. One that does not fit in memory has one entry,
@@ -94,10 +108,11 @@ impl<'a> Session<'a> {
         };
         for entry in &mut entries {
             limits.iter().for_each(|limits| entry.weigh(limits, &work, operation.dtype().bytes()));
-            let tags = json!({"family": if entry.is_ours() { OURS } else { "peer" }});
-            if let Some(recorder) = &mut self.recorder {
-                recorder.append(&recorder.record(&self.environment, &fields, Some(work), &tags, entry))?;
-            }
+            let other = if self.user_names.contains(&entry.name) { "user" } else { "peer" };
+            let tags = json!({"family": if entry.is_ours() { OURS } else { other }});
+            let record = self.recorder.record(&self.environment, &fields, Some(work), &tags, entry);
+            self.recorder.append(&record)?;
+            self.peers.note(&record.to_string())?;
         }
         Ok(entries)
     }
@@ -109,7 +124,7 @@ impl<'a> Session<'a> {
 
     /// The same, and shows `note` the entries of each in turn.
     pub fn run_each(&mut self, workloads: &[Workload], mut note: impl FnMut(&[Entry])) -> Result<Table> {
-        let mut table = Table::new(&self.rig, workloads, &self.peer_names, self.rounds > 0)?;
+        let mut table = Table::new(&self.rig, workloads, &self.peer_names, &self.user_names, self.rounds > 0)?;
         print(&format!("{}\n\n{}", crate::info::describe(self.rig.device)?, table.heading()))?;
         let progress = Progress::new(workloads.len());
         for workload in workloads {
@@ -126,7 +141,7 @@ impl<'a> Session<'a> {
         let (rig, operation) = (&self.rig, &workload.operation);
         let (inputs, results) = (operation.inputs()?, operation.results()?);
         let tensors = inputs.iter().map(|input| &input.layout).chain(&results);
-        rig.ensure_room(tensors.map(|layout| layout.dense_bytes() as u128).sum())?;
+        rig.ensure_room(tensors.map(|layout| layout.dense_bytes() as u128).sum(), operation.sequences())?;
         let rotated = inputs.iter().filter(|input| input.rotated).map(|input| input.layout.dense_bytes()).sum();
         let sets = if self.rounds > 0 { clock::sets_for(rig, rotated) } else { 1 };
         let inputs = Inputs::new(rig, inputs, workload.seed, sets)?;
@@ -138,14 +153,15 @@ impl<'a> Session<'a> {
             "inputs": inputs.places(),
             "results": results.iter().map(layout).collect::<Value>(),
         });
-        let (check, job, peers, peer_names) =
-            (operation.check(&inputs)?, job.to_string(), &mut *self.peers, &self.peer_names);
-        let buffers = &mut self.buffers;
+        let (check, job) = (operation.check(&inputs)?, job.to_string());
+        let Self { peers, peer_names, user_names, buffers, .. } = self;
         let work = operation.work()?;
         let length = Length::Estimated { work, sets };
         let limit_for = (rig.gpu().is_none() && work.rate == Rate::Flops).then(|| operation.dtype());
         let schedule = (self.rounds > 0).then_some(Schedule { rounds: self.rounds, length, limit_for });
-        race::race(rig, &mut Known { rig, workload, inputs, results, check, job, peers, peer_names, buffers }, schedule)
+        let peers = &mut **peers;
+        let mut trial = Known { rig, workload, inputs, results, check, job, peers, peer_names, user_names, buffers };
+        race::race(rig, &mut trial, schedule)
     }
 }
 
@@ -159,6 +175,7 @@ struct Known<'a> {
     job: String,
     peers: &'a mut dyn Peers,
     peer_names: &'a [String],
+    user_names: &'a [String],
     buffers: &'a mut Vec<Vec<u8>>,
 }
 
@@ -166,7 +183,8 @@ impl<'a> Trial for Known<'a> {
     type Runner = dyn Contender + 'a;
 
     fn contenders(&self) -> Vec<String> {
-        self.workload.operation.forms().into_iter().map(Into::into).chain(self.peer_names.iter().cloned()).collect()
+        let others = self.user_names.iter().chain(self.peer_names).cloned();
+        self.workload.operation.forms().into_iter().map(Into::into).chain(others).collect()
     }
 
     fn prepare(&mut self, name: &str) -> Result<Option<Box<Self::Runner>>> {
@@ -188,7 +206,11 @@ impl<'a> Trial for Known<'a> {
         };
         let results = views.iter().zip(self.buffers.iter_mut()).map(read).collect::<Result<Vec<_>>>()?.into_iter();
         let findings = (self.check)(&views, &results.chain(self.inputs.regions()).collect())?;
-        Ok(Verdict::new(&format!("{}_f64", self.workload.operation.kind()), &findings))
+        let mut verdict = Verdict::new(&format!("{}_f64", self.workload.operation.kind()), &findings);
+        if !verdict.passed() {
+            verdict.failures.extend(contender.locate_errors()?);
+        }
+        Ok(verdict)
     }
 
     fn restore(&mut self, whole: bool) -> Result<Option<String>> {
@@ -202,5 +224,18 @@ impl<'a> Trial for Known<'a> {
             self.check = self.workload.operation.check(&self.inputs)?;
         }
         Ok(())
+    }
+
+    /// Only for users' kernels: the tests do as much for ours.
+    fn stress(&mut self, name: &str, contender: &mut Self::Runner, verdict: &mut Verdict) -> Result<bool> {
+        if !self.user_names.iter().any(|user| user == name) {
+            return Ok(false);
+        }
+        verdict.failures.extend(contender.stress()?);
+        if verdict.passed() {
+            self.rig.synchronize()?;
+            verdict.add("in a repeated call", self.judge(contender)?);
+        }
+        Ok(true)
     }
 }

@@ -3,7 +3,8 @@
 use undivided::{ErrorKind, Result};
 
 use crate::clock::{Method, Timing};
-use crate::operation::{OURS, Rate, Workload};
+use crate::exception::{self, Exception};
+use crate::operation::{OURS, Rate, Workload, is_ours};
 use crate::output::{duration, throughput};
 use crate::race::Entry;
 use crate::rig::Rig;
@@ -17,38 +18,45 @@ const NOTE_CHARACTERS: usize = 160;
 
 type Cells = [String; 9];
 
-/// The speed-ups over the best peer of one of our forms, in one suite and pass.
+/// The speed-ups over the best peer of one of our forms, or over the best other of a user's kernel, in one suite and pass.
 struct Group {
     title: String,
+    rival: &'static str,
     ratios: Vec<(f64, String)>,
 }
 
 pub struct Table {
     path: &'static str,
+    users: Vec<String>,
     /// Zero hides a column.
     widths: [usize; 9],
     groups: Vec<Group>,
     passed: usize,
     pub failed: usize,
-    /// Those of ours that did not fit in memory. They do not count as failed.
+    /// Of users' kernels.
+    skipped: usize,
+    /// Those of ours and users' that did not fit in memory. They do not count as failed.
     pub too_large: usize,
     sampled: bool,
 }
 
 impl Table {
-    pub fn new(rig: &Rig, workloads: &[Workload], peers: &[String], timed: bool) -> Result<Self> {
+    pub fn new(rig: &Rig, workloads: &[Workload], peers: &[String], users: &[String], timed: bool) -> Result<Self> {
         let mut table = Self {
             path: rig.path,
+            users: users.to_vec(),
             widths: [0; 9],
             groups: Vec::new(),
             passed: 0,
             failed: 0,
+            skipped: 0,
             too_large: 0,
             sampled: false,
         };
         let forms = workloads.iter().flat_map(|workload| workload.operation.forms());
         let rates = workloads.iter().map(|workload| Ok(workload.operation.work()?.rate)).collect::<Result<Vec<_>>>()?;
-        let paths = forms.chain(peers.iter().map(String::as_str)).map(|name| table.label(name).len()).max();
+        let paths =
+            forms.chain(peers.iter().chain(users).map(String::as_str)).map(|name| table.label(name).len()).max();
         let names = workloads.iter().map(|workload| workload.name.len()).max();
         let shown = |shown: bool, width: usize| if shown { width } else { 0 };
         table.widths = [
@@ -60,14 +68,14 @@ impl Table {
             shown(timed && rates.contains(&Rate::Flops), 7),
             shown(timed && rates.contains(&Rate::Bytes), 6),
             shown(timed && rig.gpu().is_some(), 9),
-            shown(timed && !peers.is_empty(), 8),
+            shown(timed && peers.len() + users.len() > 0, 8),
         ];
         Ok(table)
     }
 
     /// Our kernels go by the name of their path.
     fn label(&self, name: &str) -> String {
-        name.replacen(OURS, self.path, 1)
+        if is_ours(name) { name.replacen(OURS, self.path, 1) } else { name.into() }
     }
 
     fn line(&self, cells: &Cells, note: &str) -> String {
@@ -85,12 +93,17 @@ impl Table {
     }
 
     pub fn rows(&mut self, workload: &Workload, entries: &[Entry]) -> Result<String> {
-        let peers =
-            entries.iter().filter(|entry| !entry.is_ours()).filter_map(|peer| Some((peer.seconds()?, &peer.name)));
-        let best = peers.min_by(|one, other| one.0.total_cmp(&other.0));
         let (work, mut text) = (workload.operation.work()?, String::new());
         for (at, entry) in entries.iter().enumerate() {
             let (mut cells, mut notes) = (Cells::default(), Vec::new());
+            let is_user = self.users.contains(&entry.name);
+            let counts = is_user || entry.is_ours();
+            // Ours run against the peers, and a user's kernel against both.
+            let rivals =
+                entries.iter().filter(|other| !self.users.contains(&other.name) && (is_user || !other.is_ours()));
+            let best = rivals
+                .filter_map(|rival| Some((rival.seconds()?, rival)))
+                .min_by(|one, other| one.0.total_cmp(&other.0));
             (cells[0], cells[1]) = (workload.name.clone(), self.label(&entry.name));
             match &entry.outcome {
                 Ok(measured) => {
@@ -117,14 +130,14 @@ impl Table {
                         _ => "ERROR",
                     }
                     .into();
-                    let most = if entry.is_ours() { usize::MAX } else { NOTE_CHARACTERS };
-                    notes.push(error.to_string().replace('\n', " ").chars().take(most).collect());
+                    let most = if counts { usize::MAX } else { NOTE_CHARACTERS };
+                    notes.push(exception::message(error).replace('\n', " ").chars().take(most).collect());
                 }
             }
-            if let Some((seconds, (best, peer))) = entry.seconds().zip(best).filter(|_| entry.is_ours()) {
+            if let Some((seconds, (best, rival))) = entry.seconds().zip(best).filter(|_| counts) {
                 cells[8] = format!("{:.2}x", best / seconds);
-                notes.push(format!("over {peer}"));
-                self.note_ratio(workload, &cells[1], best / seconds);
+                notes.push(format!("over {}", self.label(&rival.name)));
+                self.note_ratio(workload, &cells[1], if is_user { "other" } else { "peer" }, best / seconds);
             }
             let limit =
                 entry.outcome.as_ref().ok().and_then(|measured| measured.timing.as_ref()).and_then(Timing::limit);
@@ -136,22 +149,24 @@ impl Table {
                 notes.push(format!("scaled down to {}", workload.operation.describe()));
             }
             match &entry.outcome {
-                _ if !entry.is_ours() => {}
+                _ if !counts => {}
+                Err(error) if is_user && error.kind() == ErrorKind::Unsupported => self.skipped += 1,
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => self.too_large += 1,
                 _ if entry.passed() => self.passed += 1,
                 _ => self.failed += 1,
             }
             text += &self.line(&cells, &notes.join("; "));
+            text.extend(entry.outcome.as_ref().err().and_then(Exception::within).map(|raised| raised.traceback));
         }
         Ok(text)
     }
 
-    fn note_ratio(&mut self, workload: &Workload, label: &str, ratio: f64) {
+    fn note_ratio(&mut self, workload: &Workload, label: &str, rival: &'static str, ratio: f64) {
         let (title, ratio) =
             (format!("{} {}, {label}", workload.suite, workload.operation.pass()), (ratio, workload.name.clone()));
         match self.groups.iter_mut().find(|group| group.title == title) {
             Some(group) => group.ratios.push(ratio),
-            None => self.groups.push(Group { title, ratios: vec![ratio] }),
+            None => self.groups.push(Group { title, rival, ratios: vec![ratio] }),
         }
     }
 
@@ -160,16 +175,18 @@ impl Table {
         if self.sampled {
             text += "* checked on seeded rows, with the edges of tiles; the rest only for NaN\n";
         }
-        for Group { title, ratios } in &self.groups {
+        for Group { title, rival, ratios } in &self.groups {
             let mean = geometric_mean(ratios.iter().map(|&(ratio, _)| ratio));
             let (least, name) =
                 ratios.iter().fold(&ratios[0], |least, next| if next.0 < least.0 { next } else { least });
             let count = ratios.len();
-            text +=
-                &format!("{title}: {mean:.2}x the best peer (geometric mean of {count}); least {least:.2}x, {name}\n");
+            text += &format!(
+                "{title}: {mean:.2}x the best {rival} (geometric mean of {count}); least {least:.2}x, {name}\n"
+            );
         }
         let too_large =
             if self.too_large > 0 { format!(", {} did not fit in memory", self.too_large) } else { String::new() };
-        text + &format!("{} passed, {} failed{too_large}\n", self.passed, self.failed)
+        let skipped = if self.skipped > 0 { format!(", {} skipped", self.skipped) } else { String::new() };
+        text + &format!("{} passed, {} failed{skipped}{too_large}\n", self.passed, self.failed)
     }
 }

@@ -48,6 +48,8 @@ pub struct Verdict {
     pub figures: Map<String, Value>,
     pub largest_error: Option<f64>,
     pub sampled: bool,
+    /// There was nothing to compare with.
+    pub unchecked: bool,
     /// Empty if it passed.
     pub failures: Vec<String>,
 }
@@ -84,6 +86,7 @@ impl Verdict {
             figures: figures.into_iter().map(|(key, value)| (key.into(), value)).collect(),
             largest_error: Some(largest_error),
             sampled,
+            unchecked: false,
             failures: findings.iter().filter_map(|finding| finding.failure.clone()).collect(),
         }
     }
@@ -92,11 +95,11 @@ impl Verdict {
         self.failures.is_empty()
     }
 
-    /// Takes in the check after the timing. The figures are those of the first check that fails.
-    pub fn add_fresh(&mut self, mut fresh: Self) {
-        if self.passed() && !fresh.passed() {
-            fresh.failures.iter_mut().for_each(|failure| failure.insert_str(0, "on fresh inputs after the timing, "));
-            *self = fresh;
+    /// Takes in a later check, made on that `occasion`. The figures are those of the first check that fails.
+    pub fn add(&mut self, occasion: &str, mut later: Self) {
+        if self.passed() && !later.passed() {
+            later.failures.iter_mut().for_each(|failure| *failure = format!("{occasion}, {failure}"));
+            *self = later;
         }
     }
 }

@@ -10,11 +10,15 @@ use undivided_core::ensure;
 
 use crate::fields::Fields;
 use crate::files::{self, printable, shortened};
+use crate::inputs::unravel;
+use crate::memory;
 use crate::operation::Workload;
 use crate::operations::KINDS;
 
 const MOST_BYTES: u64 = 1 << 20;
 const MOST_WORKLOADS: usize = 10_000;
+/// What a workload keeps for each of its sequences until the run ends: two lengths, and a copy if an option changes it.
+const SEQUENCE_BYTES: u128 = 32;
 
 pub fn is_named(argument: &str) -> bool {
     Path::new(argument).extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
@@ -42,27 +46,29 @@ fn plain(value: &DeValue) -> Value {
     }
 }
 
-/// The table's keys with each combination of those of its `sweep`, and what that adds to the name.
-fn swept(mut values: Map<String, Value>, room: usize) -> Result<Vec<(String, Map<String, Value>)>> {
+/// The table's keys with each combination of those of its `sweep`, and what that adds to the name. Each is made when
+/// it is asked for, since a table may hold long lists.
+fn swept(mut values: Map<String, Value>, room: usize) -> Result<impl Iterator<Item = (String, Map<String, Value>)>> {
     let sweep = values.remove("sweep").unwrap_or_else(|| Map::new().into());
     ensure!(sweep.is_object(), Value, "sweep is {sweep}; a table such as {{ seq_len = [512, 1024] }} would fit");
-    let axes = sweep.as_object().into_iter().flatten();
-    let count =
-        axes.clone().fold(1, |count: usize, (_, list)| count.saturating_mul(list.as_array().map_or(1, Vec::len)));
-    ensure!(count <= room, Value, "it makes too many workloads; a file of at most {MOST_WORKLOADS} would fit");
-    let mut points = vec![(String::new(), values)];
-    for (key, list) in axes {
-        let choices = list.as_array().map_or(&[][..], Vec::as_slice);
+    let mut axes = Vec::new();
+    for (key, list) in sweep.as_object().into_iter().flatten() {
+        let choices = list.as_array().cloned().unwrap_or_default();
         ensure!(!choices.is_empty(), Value, "{key} is {list} in sweep; a list of one value or more would fit");
-        ensure!(!points[0].1.contains_key(key), Value, "{key} is given both alone and in sweep");
-        let with = |(name, values): &(String, Map<_, _>), choice: &Value| {
-            let mut values = values.clone();
-            values.insert(key.clone(), choice.clone());
-            (format!("{name}_{key}={}", choice.as_str().map_or_else(|| choice.to_string(), Into::into)), values)
-        };
-        points = points.iter().flat_map(|point| choices.iter().map(move |choice| with(point, choice))).collect();
+        ensure!(!values.contains_key(key), Value, "{key} is given both alone and in sweep");
+        axes.push((key.clone(), choices));
     }
-    Ok(points)
+    let shape: Vec<_> = axes.iter().map(|(_, choices)| choices.len()).collect();
+    let count = shape.iter().fold(1, |count: usize, &choices| count.saturating_mul(choices));
+    ensure!(count <= room, Value, "it makes too many workloads; a file of at most {MOST_WORKLOADS} would fit");
+    Ok((0..count).map(move |point| {
+        let (mut name, mut values) = (String::new(), values.clone());
+        for ((key, choices), at) in axes.iter().zip(unravel(point, &shape)) {
+            name += &format!("_{key}={}", choices[at].as_str().map_or_else(|| choices[at].to_string(), Into::into));
+            values.insert(key.clone(), choices[at].clone());
+        }
+        (name, values)
+    }))
 }
 
 fn workload(suite: &str, ending: &str, values: Map<String, Value>) -> Result<Workload> {
@@ -91,6 +97,7 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Workload>> {
         DeTable::parse(text).map_err(|error| damage(error.span().map_or(0, |span| span.start), error.message()))?;
     let suite = printable(&path.file_stem().unwrap_or_default().to_string_lossy());
     let (mut workloads, mut names) = (Vec::new(), HashSet::new());
+    let (mut kept_bytes, free) = (0, memory::free_bytes());
     for (key, tables) in document.get_ref() {
         let Some(tables) = tables.get_ref().as_array().filter(|_| key.get_ref() == "workload") else {
             return Err(damage(
@@ -102,11 +109,19 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Workload>> {
             let Some(keys) = table.get_ref().as_table() else {
                 return Err(damage(table.span().start, "a workload must be a table"));
             };
-            let read = swept(object(keys), MOST_WORKLOADS - workloads.len()).and_then(|points| {
-                points.into_iter().try_for_each(|(ending, values)| {
+            let read = swept(object(keys), MOST_WORKLOADS - workloads.len()).and_then(|mut points| {
+                points.try_for_each(|(ending, values)| {
                     let workload = workload(&suite, &ending, values)?;
                     let name = &workload.name;
                     ensure!(names.insert(name.clone()), Value, "name is {name:?}, which an earlier workload has");
+                    kept_bytes += (workload.operation.sequences() as u128) * SEQUENCE_BYTES + name.len() as u128;
+                    ensure!(
+                        kept_bytes <= free / 2,
+                        Value,
+                        "the lengths of the first {} workloads take over half of the {} MB of free memory; split the file",
+                        workloads.len() + 1,
+                        free / 1_000_000
+                    );
                     workloads.push(workload);
                     Ok(())
                 })

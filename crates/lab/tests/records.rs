@@ -10,7 +10,7 @@ use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use undivided_lab::{report, summarize};
+use undivided_lab::{Style, report, summarize};
 
 /// As kernels-benchmark-tools writes them, by way of Python's JSON.
 const FOREIGN: &str = r#"{"ts": "2025-10-02T15:00:00Z", "run": "a1", "impl": "flash", "tags": {}, "wl": {"name": "flux_L128", "batch": 1, "seq_len": 1000, "heads": 10, "head_dim": 100, "dtype": "bfloat16", "device": "cuda", "seed": 0}, "env": {"torch": "2.8.0", "gpu": "NVIDIA L4"}, "lat_ms": {"p10": 0.39, "p50": 0.4, "p90": 0.41, "mean": 0.4, "reps": 5, "warmup": 2}, "compile_ms": 1.5, "peak_bytes": 8, "ok": true, "absmax": 0.0625, "corr": {"ok": true, "ref": "sdpa_math_fp32"}, "err": null}
@@ -65,7 +65,7 @@ impl Folder {
 
     fn report(&self, file: &Path, ending: &str) -> String {
         let out = self.0.path().join(format!("report.{ending}"));
-        report(&[file.into()], &out).unwrap();
+        report(&[file.into()], &out, &Style::default()).unwrap();
         fs::read_to_string(out).unwrap()
     }
 }
@@ -191,7 +191,8 @@ fn files_read_the_same_however_they_were_saved() {
 fn a_last_line_may_be_cut_anywhere_and_other_damage_is_an_error() {
     let (folder, (first, second)) = (Folder::new(), FOREIGN.split_once('\n').unwrap());
     for length in first.len() + 2..FOREIGN.len() - 1 {
-        let (_, entries, warnings) = summarize(&[folder.text("cut.jsonl", &FOREIGN.as_bytes()[..length])]).unwrap();
+        let (_, entries, warnings) =
+            summarize(&[folder.text("cut.jsonl", &FOREIGN.as_bytes()[..length])], None).unwrap();
         assert!(entries.len() == 1 && warnings[0].contains("cut.jsonl, line 2: the last line is cut off"), "{length}");
     }
     for (line, words) in [
@@ -205,7 +206,8 @@ fn a_last_line_may_be_cut_anywhere_and_other_damage_is_an_error() {
         (with(record("a", 1.0), "format", 2).to_string(), "a newer undivided"),
         (with(record("a", 1.0), "impl", "x".repeat(5 << 20)).to_string(), "a record of at most"),
     ] {
-        let error = summarize(&[folder.text("bad.jsonl", format!("{first}\n\n{line}\n{second}?\n"))]).unwrap_err();
+        let error =
+            summarize(&[folder.text("bad.jsonl", format!("{first}\n\n{line}\n{second}?\n"))], None).unwrap_err();
         assert_has(&error.to_string(), &["bad.jsonl, line 3: ", words]);
     }
     assert_has(&folder.run("report none.jsonl --out a.svg").2, &["none.jsonl cannot be read"]);
@@ -218,7 +220,7 @@ fn appending_mends_the_last_line() {
     for (length, entries, is_cut) in [(FOREIGN.len() - 30, 2, true), (FOREIGN.len() - 1, 3, false)] {
         let path = folder.text("kept.jsonl", &FOREIGN[..length]);
         let (status, _, errors) = folder.run("bench hub --filter plain_small --device cpu --rounds 1 --out kept.jsonl");
-        let (_, found, warnings) = summarize(&[path]).unwrap();
+        let (_, found, warnings) = summarize(&[path], None).unwrap();
         assert_eq!((status, errors.contains("cut off"), found.len(), warnings.len()), (0, is_cut, entries, 0));
     }
 }
@@ -279,6 +281,68 @@ fn namesakes_in_one_run_and_other_machines_stay_apart() {
     assert_has(&folder.report(&file, "md"), &["| a (2) |", "H100", "A100", "All 3 results passed"]);
 }
 
+#[test]
+fn summaries_and_reports_show_the_spread_the_type_the_clock_and_the_baseline() {
+    let timed = |name: &str, time, clock: &str| with(with(record("a", time), "impl", name), "lat_ms.clock", clock);
+    let folder = Folder::new();
+    let files = [folder.file("a.jsonl", &[timed("mine", 1.0, "graph"), timed("base", 2.5, "events")])];
+    let rows = summarize(&files, Some("base")).unwrap().0.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_has(&rows, &["mine a 1.0000 True 1.000 0.5% float16 graph 2.50x timed by graph, but base by events"]);
+    assert_eq!(folder.run("report a.jsonl --baseline base --out a.md").0, 0);
+    let page = fs::read_to_string(folder.0.path().join("a.md")).unwrap();
+    assert_has(&page, &["speed-up over base", "mine has 2.50× the speed of base", "| 0.5% | float16 | graph |"]);
+    assert_has(&folder.report(&files[0], "svg"), &["mine (graph)", "base (events)"]);
+    let (status, _, errors) = folder.run("report a.jsonl --baseline other --out a.md");
+    assert!(status == 2 && errors.contains("(base, mine)"), "{errors}");
+}
+
+#[test]
+fn long_names_that_start_alike_get_labels_that_differ() {
+    let long = |ending: &str| format!("{}_{ending}_{}", "n".repeat(70), "t".repeat(40));
+    let entry = |workload, kernel| with(record(&long(workload), 1.0), "impl", long(kernel));
+    let folder = Folder::new();
+    let file = folder.file("a.jsonl", &[entry("w1", "k1"), entry("w2", "k1"), entry("w1", "k2"), entry("w2", "k2")]);
+    let chart = folder.report(&file, "svg");
+    let texts: Vec<_> = chart.split("</text>").filter_map(|before| Some(before.rsplit_once('>')?.1)).collect();
+    for part in ["_w1_", "_w2_", "_k1_", "_k2_"] {
+        assert!(texts.iter().any(|text| text.contains(part) && text.contains('…')), "{part} is not in {texts:#?}");
+    }
+}
+
+#[test]
+fn no_command_spoils_a_file_that_holds_something_else() {
+    let folder = Folder::new();
+    folder.file("a.jsonl", &[record("a", 1.0)]);
+    let bench = "bench basics --filter vector_add --device cpu --rounds 1";
+    for (command, name, text) in [
+        (bench, "mine.toml", "[[workload]]\nname = \"a\""),
+        (bench, "config.json", "{\n  \"hidden_size\": 8\n}"),
+        (bench, "compact.json", "{\"hidden_size\": 8}"),
+        (bench, "cut.json", "{\"hidden_size\": 8"),
+        ("sweep mm --rows 8 --inner 8 --columns 8 --device cpu", "data.jsonl", "{\"text\": \"a\"}\n"),
+        ("report a.jsonl", "README.md", "# Mine\n"),
+    ] {
+        let path = folder.text(name, text);
+        let (status, _, errors) = folder.run(&format!("{command} --out {name}"));
+        assert!(status == 2 && errors.contains("is left as it is"), "{name}: {errors}");
+        assert_eq!(fs::read_to_string(path).unwrap(), text);
+    }
+    for ending in ["md", "html", "svg", "md", "html", "svg"] {
+        assert_eq!(folder.run(&format!("report a.jsonl --out again.{ending}")).0, 0);
+    }
+}
+
+#[test]
+fn records_of_format_1_are_read_whole_and_appended_to() {
+    let (folder, stored) = (Folder::new(), include_str!("data/format-1.jsonl"));
+    let file = folder.text("old.jsonl", stored);
+    let words = ["2 of 4 results failed", "| 19.09 µs |", "| 1541.5 µs |", "32896 of 32896 wrong", "ZeroDivisionError"];
+    assert_has(&folder.report(&file, "md"), &words);
+    assert_eq!(folder.run("bench basics --filter vector_add --device cpu --rounds 1 --out old.jsonl").0, 0);
+    assert!(fs::read_to_string(&file).unwrap().starts_with(stored));
+    assert_eq!(summarize(&[file], None).unwrap().1.len(), 5);
+}
+
 fn any_value() -> impl Strategy<Value = Value> {
     let numbers = [0.0, -1.0, 5e-324, 1e-9, 1e10, 1e29, 1e300, -1e300, 1.0 + f64::EPSILON].map(Value::from);
     let others = [json!(null), json!(true), json!(u64::MAX), json!(""), json!([]), json!([1, 1]), json!({})];
@@ -308,7 +372,7 @@ proptest! {
         let mut text = fs::read(folder.file("fuzz.jsonl", &records)).unwrap();
         bytes.into_iter().for_each(|(at, byte)| *at.get_mut(&mut text) = byte);
         let (file, out) = (folder.text("fuzz.jsonl", text), folder.0.path().join("fuzz.html"));
-        match report(std::slice::from_ref(&file), &out) {
+        match report(std::slice::from_ref(&file), &out, &Style::default()) {
             Err(error) => prop_assert!(error.to_string().contains("fuzz.jsonl, line "), "{error}"),
             Ok(_) => {
                 let page = fs::read_to_string(out).unwrap();

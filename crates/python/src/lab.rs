@@ -1,36 +1,94 @@
-//! The `undivided` command inside the wheel, where Python objects are its peers.
+//! The `undivided` command inside the wheel, where Python objects are its peers and users' kernels.
 
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::rc::Rc;
 
 use pyo3::call::PyCallArgs;
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use undivided::{Device, Error, ErrorKind, Result};
-use undivided_lab::{Contender, Peer, Peers, Runner};
+use undivided_lab::{Contender, Exception, Peer, Peers, Runner};
 
-/// Says what an exception means to the lab.
-pub type Translate = Rc<dyn Fn(Python, PyErr) -> Error>;
+use crate::error::Outcome;
+
+/// Whose code an object runs, which decides what its exceptions mean.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    Peer,
+    /// A user's kernel on the lab's own workloads. It may decline one, as a peer may.
+    Kernel,
+    /// A user's callable on the user's workloads.
+    Callable,
+}
 
 /// A Python object whose methods mirror one of the lab's traits.
-pub struct Object(pub Py<PyAny>, pub Translate);
+pub struct Object {
+    object: Py<PyAny>,
+    owner: Owner,
+    /// What was raised but is no `Exception`, such as Ctrl-C. It stops the run.
+    stop: Rc<Cell<Option<PyErr>>>,
+}
 
-fn of_peer(py: Python, error: PyErr) -> Error {
-    match error.get_type(py).name().map(|name| name.to_string()).unwrap_or_default().as_str() {
-        "NotImplementedError" => Error::new(ErrorKind::Unsupported, error.value(py).to_string()),
-        "MemoryError" | "OutOfMemoryError" => Error::new(ErrorKind::OutOfMemory, error.to_string()),
-        _ => Error::new(ErrorKind::Device, error.to_string()),
+/// From the first frame that is not the lab's own, or else the last.
+fn traceback(py: Python, error: &PyErr) -> PyResult<String> {
+    let mut entry = error.traceback(py).map_or_else(|| py.None().into_bound(py), Bound::into_any);
+    while !entry.is_none() && !entry.getattr("tb_next")?.is_none() {
+        let module = entry.getattr("tb_frame")?.getattr("f_globals")?.call_method1("get", ("__name__",))?.to_string();
+        if !["undivided.lab.", "undivided._peers"].iter().any(|package| module.starts_with(package)) {
+            break;
+        }
+        entry = entry.getattr("tb_next")?;
     }
+    let parts = (error.get_type(py), error.value(py), entry);
+    Ok(py.import("traceback")?.call_method1("format_exception", parts)?.extract::<Vec<String>>()?.concat())
 }
 
 impl Object {
+    pub fn new(object: Py<PyAny>, owner: Owner) -> Self {
+        Self { object, owner, stop: Rc::default() }
+    }
+
+    /// Another object of the same owner and run.
+    pub fn beside(&self, object: Py<PyAny>) -> Self {
+        Self { object, owner: self.owner, stop: self.stop.clone() }
+    }
+
+    /// Raises again what stopped the run, if something did.
+    pub fn unless_stopped<T>(&self, result: Result<T>) -> Outcome<T> {
+        self.stop.take().map_or_else(|| Ok(result?), |error| Err(error.into()))
+    }
+
+    fn translated(&self, py: Python, error: PyErr) -> Error {
+        if !error.is_instance_of::<PyException>(py) {
+            self.stop.set(Some(error));
+            return Error::new(ErrorKind::Interrupted, "stopped");
+        }
+        let class = error.get_type(py).name().map(|name| name.to_string()).unwrap_or_default();
+        let message = error.value(py).to_string();
+        let kind = match class.as_str() {
+            "NotImplementedError" if self.owner != Owner::Callable => {
+                return Error::new(ErrorKind::Unsupported, message);
+            }
+            "MemoryError" | "OutOfMemoryError" => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Device,
+        };
+        match self.owner {
+            Owner::Peer => Error::new(kind, error.to_string()),
+            _ => Exception { class, message, traceback: traceback(py, &error).unwrap_or_default() }.into_error(kind),
+        }
+    }
+
     pub fn call<T: for<'py> FromPyObjectOwned<'py>>(
         &self,
         method: &str,
         arguments: impl for<'py> PyCallArgs<'py>,
     ) -> Result<T> {
         Python::attach(|py| {
-            let returned = self.0.bind(py).call_method1(method, arguments);
-            returned.and_then(|value| value.extract::<T>().map_err(Into::into)).map_err(|error| self.1(py, error))
+            let returned = self.object.bind(py).call_method1(method, arguments);
+            returned
+                .and_then(|value| value.extract::<T>().map_err(Into::into))
+                .map_err(|error| self.translated(py, error))
         })
     }
 
@@ -63,12 +121,24 @@ impl Runner for Object {
     fn kernel(&mut self) -> Result<Option<String>> {
         self.call("kernel", ())
     }
+
+    fn overrun(&mut self) -> Result<Option<String>> {
+        self.call("overrun", ())
+    }
+
+    fn stress(&mut self) -> Result<Vec<String>> {
+        self.call("stress", ())
+    }
 }
 
 // SAFETY: the Python contender checks each result's device, type and shape, and keeps a contiguous one.
 unsafe impl Contender for Object {
     fn results(&mut self) -> Result<Vec<u64>> {
         self.call("results", ())
+    }
+
+    fn locate_errors(&mut self) -> Result<Option<String>> {
+        self.call("locate_errors", ())
     }
 }
 
@@ -83,13 +153,34 @@ impl Peers for Object {
     }
 
     fn prepare(&mut self, name: &str, job: &str) -> Result<Option<Box<dyn Contender>>> {
-        let contender: Option<Py<PyAny>> = self.call("prepare", (name, job))?;
-        Ok(contender.map(|contender| Box::new(Self(contender, self.1.clone())) as _))
+        let owner = if self.call("is_user_kernel", (name,))? { Owner::Kernel } else { Owner::Peer };
+        let owned = Self { owner, ..self.beside(Python::attach(|py| self.object.clone_ref(py))) };
+        let contender: Option<Py<PyAny>> = owned.call("prepare", (name, job))?;
+        Ok(contender.map(|contender| Box::new(owned.beside(contender)) as _))
+    }
+
+    fn user_kernels(&mut self, sources: &[String], operations: &[&str]) -> Result<Vec<String>> {
+        self.call("user_kernels", (sources, operations)).map_err(|error| match error.kind() {
+            ErrorKind::Interrupted => error,
+            _ => Error::new(ErrorKind::Value, error.to_string().trim_start_matches("ValueError: ")),
+        })
+    }
+
+    fn note(&mut self, record: &str) -> Result<()> {
+        self.tell("note", (record,))
     }
 }
 
 /// Runs the command and gives its exit status. It keeps the GIL, so that a peer is freed as soon as it is dropped.
 #[pyfunction]
 pub fn lab(arguments: Vec<OsString>, peers: Py<PyAny>) -> u8 {
-    undivided_lab::main(arguments, &mut Object(peers, Rc::new(of_peer)))
+    undivided_lab::main(arguments, &mut Object::new(peers, Owner::Peer))
+}
+
+/// The same, but bad usage and input are raised.
+#[pyfunction]
+pub fn lab_bench(arguments: Vec<OsString>, peers: Py<PyAny>) -> Outcome<u8> {
+    let mut peers = Object::new(peers, Owner::Peer);
+    let status = undivided_lab::run(arguments, &mut peers);
+    peers.unless_stopped(status)
 }

@@ -5,11 +5,11 @@
 
 mod attention;
 mod cached;
+mod callables;
 mod dlpack;
 mod error;
 mod factories;
 mod framework;
-mod guests;
 mod lab;
 mod matmul;
 mod operands;
@@ -41,9 +41,10 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(matmul::matmul, module)?)?;
     module.add_function(wrap_pyfunction!(matmul::linear, module)?)?;
     module.add_function(wrap_pyfunction!(lab::lab, module)?)?;
-    module.add_class::<guests::LabRun>()?;
-    module.add_function(wrap_pyfunction!(guests::lab_allclose, module)?)?;
-    module.add_function(wrap_pyfunction!(guests::lab_report, module)?)?;
-    module.add_function(wrap_pyfunction!(guests::lab_summarize, module)?)?;
+    module.add_function(wrap_pyfunction!(lab::lab_bench, module)?)?;
+    module.add_class::<callables::LabRun>()?;
+    module.add_function(wrap_pyfunction!(callables::lab_holds_records, module)?)?;
+    module.add_function(wrap_pyfunction!(callables::lab_report, module)?)?;
+    module.add_function(wrap_pyfunction!(callables::lab_summarize, module)?)?;
     Ok(())
 }

@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from .contender import Contender
+    from .contender import Contender, Job, Kernel
 
 
 class Peer(NamedTuple):
@@ -67,6 +67,11 @@ def versions() -> dict[str, str]:
     return {library: str(version) for library, version in found.items() if version}
 
 
+def kernel_of(peer: str, job: Job) -> Kernel | None:
+    kernels = importlib.import_module(f".{OPERATIONS[job.workload.op]}", __name__).KERNELS
+    return kernels[peer](job) if peer in kernels else None
+
+
 class Peers:
     """The Python side of the lab's trait of that name. It imports torch only when it is asked for a peer."""
 
@@ -81,10 +86,27 @@ class Peers:
     def versions(self) -> list[tuple[str, str]]:
         return list(versions().items())
 
+    def user_kernels(self, sources: list[str], operations: list[str]) -> list[str]:
+        if sources:
+            raise ValueError("these peers load no user's kernel")
+        return []
+
+    def is_user_kernel(self, name: str) -> bool:
+        return False
+
+    def note(self, record: str) -> None:
+        """Is shown each record as it is made."""
+
+    def contender(self, name: str, job: Job) -> Contender | None:
+        from .contender import Contender
+
+        kernel = kernel_of(name, job)
+        return kernel and Contender(job, kernel)
+
     def prepare(self, name: str, job: str) -> Contender | None:
         import torch
 
-        from .contender import Contender, Job
+        from .contender import Job
 
         if job != self._last_job:
             # The last workload's graphs are gone, but only this frees their memory.
@@ -92,6 +114,4 @@ class Peers:
             self._last_job = job
         parsed = Job(**json.loads(job))
         with parsed.on_stream():
-            kernels = importlib.import_module(f".{OPERATIONS[parsed.workload.op]}", __name__).KERNELS
-            kernel = kernels[name](parsed) if name in kernels else None
-        return kernel and Contender(parsed, kernel)
+            return self.contender(name, parsed)

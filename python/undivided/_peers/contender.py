@@ -16,6 +16,8 @@ from torch import Tensor
 
 from .graphs import captured, peak_bytes
 
+Call = Callable[[], tuple[Tensor, ...]]
+
 
 class Kernel(NamedTuple):
     #: From the inputs to the output.
@@ -26,6 +28,21 @@ class Kernel(NamedTuple):
     inputs: Sequence[str] = ("q", "k", "v")
     #: Is given a function that makes one call, and says which kernel that runs.
     name: Callable[[Callable[[], object]], str | None] | None = None
+    #: In place of autograd: from the output's gradient and the inputs to the call that gives their gradients.
+    backward: Callable[..., Call] | None = None
+
+    def bound(self, inputs: Sequence[Tensor], grad: Tensor | None) -> Call:
+        """The pass that is timed. With a gradient that is the backward one, and what it needs is done here."""
+        if grad is None:
+            return lambda: (self.call(*inputs),)
+        if self.backward:
+            return self.backward(grad, *inputs)
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        with torch.enable_grad():
+            out = self.call(*leaves)
+        if not out.requires_grad:
+            raise NotImplementedError("it has no backward pass: its output does not require a gradient")
+        return lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True)
 
 
 class Job:
@@ -35,6 +52,10 @@ class Job:
         self, workload: dict[str, Any], stream: int | None, threads: int, inputs: dict[str, Any], results: list[Any]
     ) -> None:
         self.workload = SimpleNamespace(**workload)
+        if workload["op"] == "decode":
+            # Long lists of equal lengths are left out.
+            self.workload.lengths = workload["lengths"] or [workload["seq_len"]] * workload["batch"]
+            self.workload.kv_lengths = workload["kv_lengths"] or [workload["kv_len"]] * workload["batch"]
         self.backward = workload["pass"] == "backward"
         self.device = torch.device(workload["device"])
         self.results = [(tuple(result["shape"]), getattr(torch, result["dtype"])) for result in results]
@@ -76,10 +97,9 @@ class Contender:
         self._last = 0
         with self._running():
             copies = [job.copies(name) for name in kernel.inputs]
-            sets = ([each[at % len(each)] for each in copies] for at in range(max(map(len, copies))))
-            self._sets = [[tensor.detach().requires_grad_(job.backward) for tensor in inputs] for inputs in sets]
-            self._grads = job.copies("grad") if job.backward else []
-            self._outs = [kernel.call(*inputs) for inputs in self._sets] if job.backward else []
+            self._sets = [[each[at % len(each)] for each in copies] for at in range(max(map(len, copies)))]
+            self._grads = job.copies("grad") if job.backward else [None] * len(self._sets)
+            self._calls = [kernel.bound(inputs, grad) for inputs, grad in zip(self._sets, self._grads, strict=True)]
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -92,11 +112,7 @@ class Contender:
         with self._running():
             for call in range(calls):
                 at = self._last = call % len(self._sets)
-                if self._job.backward:
-                    out, inputs, grad = self._outs[at], self._sets[at], self._grads[at]
-                    self._results[at] = torch.autograd.grad(out, inputs, grad, retain_graph=True)
-                else:
-                    self._results[at] = (self._kernel.call(*self._sets[at]),)
+                self._results[at] = self._calls[at]()
 
     def capture(self, calls: int) -> None:
         with self._job.on_stream():
@@ -110,7 +126,7 @@ class Contender:
     def poison(self) -> None:
         with self._job.on_stream():
             for result in self._results.get(self._last, ()):
-                result.fill_(math.nan)
+                result.detach().fill_(math.nan)
 
     def peak_bytes(self) -> int:
         self._results.clear()
@@ -118,6 +134,15 @@ class Contender:
 
     def kernel(self) -> str | None:
         return self._kernel.name(lambda: self.run(1)) if self._kernel.name else None
+
+    def overrun(self) -> str | None:
+        return None
+
+    def stress(self) -> list[str]:
+        return []
+
+    def locate_errors(self) -> str | None:
+        return None
 
     def results(self) -> list[int]:
         found = [(tuple(result.shape), result.dtype, result.device) for result in self._results[self._last]]

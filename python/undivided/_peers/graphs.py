@@ -7,6 +7,11 @@ import warnings
 from collections.abc import Callable
 
 import torch
+from torch.profiler import ProfilerActivity, profile
+
+UNSEEN = "unknown: the profiler saw no kernel"
+#: Of a call's kernels in a record, and of each one's name.
+_MOST_KERNELS, _MOST_CHARACTERS = 8, 120
 
 
 def _capture(work: Callable[[], object], pool: tuple[int, int]) -> torch.cuda.CUDAGraph:
@@ -41,6 +46,39 @@ def captured(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
             raise
         finally:
             torch.cuda.set_sync_debug_mode(mode)
+
+
+def launched(call: Callable[[], object]) -> dict[str, float]:
+    """The GPU kernels and copies of a call, in the order of their first launch, each with its microseconds in all."""
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        call()
+        torch.cuda.synchronize()
+    events = [event for event in profiler.events() or () if event.device_type.name == "CUDA"]
+    times: dict[str, float] = {}
+    for event in sorted(events, key=lambda event: event.time_range.start):
+        name = event.name.removeprefix("void ").replace("(anonymous namespace)::", "").partition("(")[0].strip()
+        times[name] = times.get(name, 0) + event.time_range.elapsed_us()
+    return times
+
+
+def kernel_names(call: Callable[[], object]) -> str:
+    """A record's `kernel` for a user's call."""
+    if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
+        return "unknown: another profiler is running"
+    names = [name if len(name) <= _MOST_CHARACTERS else name[: _MOST_CHARACTERS - 1] + "…" for name in launched(call)]
+    more = [f"{len(names) - _MOST_KERNELS} more"] * (len(names) > _MOST_KERNELS)
+    return " + ".join(names[:_MOST_KERNELS] + more) or UNSEEN
+
+
+def ensure_unseeded(call: Callable[[], object], device: torch.device | str) -> None:
+    """Raises if a call seeds the GPU's generator: a graph would go on drawing other numbers."""
+    torch.rand(1, device=device)
+    states = [torch.cuda.get_rng_state(device)]
+    for _ in range(2):
+        call()
+        states.append(torch.cuda.get_rng_state(device))
+    if states[1].equal(states[2]) and not states[0].equal(states[1]):
+        raise NotImplementedError("it seeds the generator, which a graph cannot replay")
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 
 import undivided
 
 from .contender import Job, Kernel
+from .graphs import UNSEEN, launched
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
 #: With these cuBLAS may round partial sums to 16 bits, or f32 inputs to TF32, and then fails the check.
@@ -37,14 +37,8 @@ def _summing_in_f32() -> Iterator[None]:
 
 
 def _longest_kernel(call: Callable[[], object]) -> str:
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
-        call()
-        torch.cuda.synchronize()
-    events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
-    if not events:
-        return "unknown: the profiler saw no kernel"
-    name: str = max(events, key=lambda event: event.time_range.elapsed_us()).name
-    return name.removeprefix("void ").replace("(anonymous namespace)::", "").partition("(")[0]
+    launches = launched(call)
+    return max(launches, key=lambda name: launches[name], default=UNSEEN)
 
 
 def cublas(job: Job) -> Kernel:

@@ -1,56 +1,36 @@
-"""A user's workload and callables, as the lab's traits `Host` and `Guest`. The lab, in Rust, times and judges."""
+"""A user's workload and callables, as the lab's traits `Host` and `Callable`. The lab, in Rust, orders and times."""
 
 from __future__ import annotations
 
 import contextlib
-import io
-import json
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+import importlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ._inputs import Inputs
-from ._tensors import filled_like, is_torch, mapped, paired, tensors
+from ._calling import SEED_STEP, Runner, Stop, stopping, to_json
+from ._inputs import GraphInputs, Inputs, gradient_leaves, holds_graph
+from ._operations import WORKLOAD
+from ._rule import Comparison, Expected
+from ._tensors import cloned, is_float, is_tensor, is_torch, mapped, same_bits, share_memory, tensors, version
+from ._verdicts import Judge, not_finite, repeats
 
-if TYPE_CHECKING:
-    from .._native import Numbers
-
-#: Fresh inputs get seeds this far apart, which a script's other workloads are unlikely to have.
-SEED_STEP = 7919
+#: For a written argument, where the user's `cmp` is made for a result of several parts.
+_OF_ARGUMENTS = Comparison("ref", 1e-3, 1e-3)
 
 
 class Operation(NamedTuple):
     gen: Callable[[dict[str, Any]], Any]
     ref: Callable[[Any], Any]
     cmp: Callable[[Any, Any], Any]
+    #: The positions of arguments that are results.
+    writes: Sequence[int] = ()
 
 
-class Stop(BaseException):
-    """Carries through the lab an error that is no callable's fault."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
-@contextlib.contextmanager
-def _stopping() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise Stop(error) from None
-
-
-def to_json(value: object) -> str:
-    def plain(other: Any) -> object:
-        return other.tolist() if hasattr(other, "tolist") else str(other)
-
-    return json.dumps(value, default=plain, skipkeys=True)
-
-
-def _verdict(said: Any) -> dict[str, Any]:
-    if isinstance(said, Mapping):
-        return {**said, "ok": bool(said["ok"])} if "ok" in said else {}
-    return {"ok": bool(said)} if isinstance(said, bool) or str(getattr(said, "dtype", "")).endswith("bool") else {}
+class Reference(NamedTuple):
+    result: Any
+    #: The arguments that `ref` wrote, as it left them, by their paths.
+    written: dict[str, Any]
 
 
 def _device(inputs: Any) -> str:
@@ -60,99 +40,241 @@ def _device(inputs: Any) -> str:
     return devices.pop() if devices else "cpu"
 
 
+def _called(function: Callable[..., Any], arguments: Sequence[Any], leaves: Sequence[Any]) -> Any:
+    """With no gradient left from the last call. If it gives nothing but new ones, they are its result."""
+    for leaf in leaves:
+        leaf.grad = None
+    result = function(*arguments)
+    if result is None and (grads := tuple(leaf.grad for leaf in leaves if leaf.grad is not None)):
+        return grads[0] if len(grads) == 1 else grads
+    return result
+
+
+def _is_all_of(part: Any, whole: Any) -> bool:
+    return (
+        share_memory(part, whole) and math.prod(part.shape) == math.prod(whole.shape) and _start(part) == _start(whole)
+    )
+
+
+def _start(tensor: Any) -> int:
+    return int(tensor.data_ptr() if is_torch(tensor) else tensor.ctypes.data)
+
+
 class Host:
     def __init__(
         self, workload: dict[str, Any], operation: Operation, callables: Mapping[str, Callable[..., Any]]
     ) -> None:
         self._workload, self.operation, self._callables = workload, operation, callables
-        self.values = operation.gen(workload)
-        if not isinstance(self.values, (tuple, list)):
-            raise TypeError(f"gen gave a {type(self.values).__name__}; a tuple of each callable's arguments would fit")
-        self.inputs = Inputs(self.values)
-        self._reference = [operation.ref(self.inputs.copy())]
-        self.device = _device([self.values, self._reference])
-        self._refreshes = 0
+        self._drawn_from, self._refreshes = workload, 0
+        values = operation.gen(workload)
+        if not isinstance(values, (tuple, list)):
+            raise TypeError(f"gen gave a {type(values).__name__}; a tuple of each callable's arguments would fit")
+        if any(map(is_torch, tensors(values).values())):
+            importlib.import_module("._guards", __package__)
+        is_graph = holds_graph(values)
+        self.inputs = GraphInputs(values, lambda: operation.gen(self._drawn_from)) if is_graph else Inputs(values)
+        self.declared = [path for position in operation.writes for path in self._paths(values, position)]
+        self._reference: Reference | None = self._referred(None)
+        self._written = list(self._reference.written)
+        self.inputs.written = {*self.declared, *self._written}
+        self.device = _device([values, self._reference.result])
+        with self._asking():
+            self.work: dict[str, int] = getattr(operation.ref, "work", lambda inputs: {})(values)
 
-    def stream(self) -> int:
-        return 0 if self.device == "cpu" else int(sys.modules["torch"].cuda.current_stream(self.device).cuda_stream)
+    @staticmethod
+    def _paths(values: Sequence[Any], position: Any) -> list[str]:
+        is_valid = isinstance(position, int) and -len(values) <= position < len(values)
+        if not is_valid or not tensors(values[position]):
+            raise ValueError(
+                f"expected writes to hold positions of tensors among {len(values)} arguments, got {position!r}"
+            )
+        return list(tensors(values[position], f"inputs[{position % len(values)}]"))
 
-    def reference(self) -> Any:
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[None]:
+        token = WORKLOAD.set(self._workload)
+        try:
+            yield
+        finally:
+            WORKLOAD.reset(token)
+
+    def _referred(self, written: Sequence[str] | None) -> Reference:
+        """Calls `ref`. Unless it is known what that writes, this finds out."""
+        ref, values = self.operation.ref, tensors(self.inputs.values, "inputs")
+        is_pure = getattr(ref, "pure", None) is ref
+        arguments = self.inputs.values if is_pure else self.inputs.copy()
+        own = tensors(arguments, "inputs")
+        versions = {path: version(tensor) for path, tensor in own.items()}
+        with self._asking():
+            result = _called(ref, [arguments], gradient_leaves(arguments))
+        if written is None:
+            moved = {path for path in own if version(own[path]) != versions[path]}
+            written = [
+                path for path in own if not is_pure and (path in moved or not same_bits(own[path], values[path]))
+            ]
+        given = next((tensor for tensor in values.values() if is_torch(tensor) and is_float(tensor)), None)
+        for tensor in filter(is_torch, tensors(result).values()):
+            if given is not None and is_float(tensor) and tensor.itemsize > given.itemsize:
+                tensor.__dict__["_workload_type"] = given.dtype
+        return Reference(result, {path: own[path] for path in written})
+
+    def reference(self) -> Reference:
         """Of fresh inputs it is computed after the callable has run, so no memory holds the answer before then."""
-        if not self._reference:
-            with _stopping():
-                self._reference.append(self.operation.ref(self.inputs.copy()))
-        return self._reference[0]
+        if self._reference is None:
+            with stopping():
+                self._reference = self._referred(self._written)
+        return self._reference
+
+    @contextlib.contextmanager
+    def large_values(self) -> Iterator[bool]:
+        """Meanwhile the inputs are large, if a helper knows how to make them so. The value says whether."""
+        large = getattr(self.operation.ref, "large", None) or getattr(self.operation.cmp, "large", None)
+        if large is None:
+            yield False
+            return
+        self._reference = None
+        try:
+            with self.inputs.changed(large) as is_changed:
+                yield is_changed
+        finally:
+            self._reference = None
 
     def copy_inputs(self, sets: int) -> None:
-        with _stopping():
+        with stopping():
             self.inputs.make_sets(sets)
 
-    def guest(self, name: str) -> Guest:
-        return Guest(self, self._callables[name])
+    def callable(self, name: str) -> Call:
+        return Call(self, self._callables[name])
 
     def restore(self) -> str | None:
         return self.inputs.restore()
 
     def refresh(self) -> None:
         self._refreshes += 1
-        self._reference.clear()
-        drawn = None
+        self._reference = drawn = None
         # `gen` need not know of seeds.
         with contextlib.suppress(Exception):
-            seed = int(self._workload.get("seed", 0)) + SEED_STEP * self._refreshes
-            drawn = self.operation.gen({**self._workload, "seed": seed})
+            seeded = {**self._workload, "seed": int(self._workload.get("seed", 0)) + SEED_STEP * self._refreshes}
+            drawn, self._drawn_from = self.operation.gen(seeded), seeded
         self.inputs.refresh(drawn)
 
 
-class Guest:
-    def __init__(self, host: Host, call: Callable[..., Any]) -> None:
-        self._host, self._call = host, call
-        self._graph: Any = None
+class Call(Runner):
+    def __init__(self, host: Host, function: Callable[..., Any]) -> None:
+        super().__init__(host.device)
+        self._host, self._inputs, self._function = host, host.inputs, function
+        self._judge, self._argument_judge = Judge(host.operation.cmp), Judge(_OF_ARGUMENTS)
         #: Of each set, so that calls write to other memory in turn.
         self._results: dict[int, Any] = {}
-        self._captured: dict[int, Any] = {}
-        self._last = self._last_captured = 0
+        self._last = 0
+        #: The results and the last set of the graph, and the generation of the inputs that it holds.
+        self._captured: tuple[dict[int, Any], int, int] = ({}, 0, 0)
 
-    def run(self, calls: int) -> None:
-        sets = self._host.inputs.sets
-        for call in range(calls):
-            at = self._last = call % len(sets)
-            self._results[at] = self._call(*sets[at])
+    def call(self, calls: int) -> None:
+        sets, leaves = self._inputs.sets, self._inputs.gradient_leaves
+        for at in self._inputs.order(calls):
+            self._results[at], self._last = _called(self._function, sets[at], leaves[at]), at
+
+    def forget_results(self) -> None:
+        self._results = {}
 
     def capture(self, calls: int) -> None:
-        import torch
-
-        from .._peers.graphs import captured
-
-        self._results = {}
-        with torch.cuda.stream(torch.cuda.Stream(self._host.device)):  # type: ignore[no-untyped-call]
-            self._graph = captured(lambda: self.run(calls))
-        self._captured, self._last_captured = dict(self._results), self._last
+        if self._inputs.uncapturable:
+            raise NotImplementedError(self._inputs.uncapturable)
+        super().capture(calls)
+        self._captured = dict(self._results), self._last, self._inputs.generation
 
     def replay(self) -> None:
+        results, last, generation = self._captured
+        if generation != self._inputs.generation:
+            return self.call(1)
         self._graph.replay()
-        self._results, self._last = dict(self._captured), self._last_captured
+        self._results, self._last = dict(results), last
 
     def poison(self) -> None:
-        self._host.inputs.poison(self._results.get(self._last))
+        self._inputs.poison(self._results.get(self._last))
 
-    def peak_bytes(self) -> int:
-        import torch
+    def _comparisons(self) -> Iterator[tuple[str, Any, Any, Judge]]:
+        """The name of each result of the last call, the result, the right one, and who judges them."""
+        out, (right, written) = self._results[self._last], self._host.reference()
+        own, values = (tensors(tree, "inputs") for tree in (self._inputs.sets[self._last], self._inputs.values))
+        parts = list(tensors(right).values())
+        # The arguments that `ref` returns, and those that `writes` names in place of what it returns.
+        returned = {id(part): path for part in parts for path in written if _is_all_of(part, written[path])}
+        named = [path for path in self._host.declared if path not in written]
+        if [own[path].shape for path in named] != [part.shape for part in parts]:
+            named = []
+        places = dict(zip(map(id, parts), named, strict=False)) | returned
+        in_arguments = None
+        if parts and len(places) == len(parts):
+            in_arguments = mapped(lambda part: own[places[id(part)]].reshape(part.shape), right)
+        if out is None and in_arguments is not None:
+            out = in_arguments
+        if right is not None or not written:
+            yield "out", out, right, self._judge
 
-        from .._peers.graphs import peak_bytes
+        def is_judged(path: str) -> bool:
+            return any(_is_all_of(part, own[path]) for part in tensors(out).values())
 
-        self._results.clear()
-        return peak_bytes(lambda: self.run(1), torch.device(self._host.device))
+        if named and not all(map(is_judged, named)):
+            yield named[0] if len(named) == 1 else "writes", in_arguments, right, self._judge
+        for path, wanted in written.items():
+            # A callable that returns the result need not write it where `ref` does too.
+            is_optional = path not in self._host.declared and same_bits(own[path], values[path])
+            if path not in returned.values() or not (is_optional or is_judged(path)):
+                yield (
+                    path,
+                    own[path],
+                    wanted,
+                    self._judge if right is None or is_tensor(right) else self._argument_judge,
+                )
 
-    def compare(self) -> str:
-        return to_json(_verdict(self._host.operation.cmp(self._results[self._last], self._host.reference())))
+    def _verdict(self) -> dict[str, Any]:
+        verdicts = [judge.verdict(out, right, name) for name, out, right, judge in self._comparisons()]
+        failures = [failure for verdict in verdicts for failure in verdict["failures"]]
+        return next((verdict for verdict in verdicts if not verdict["ok"]), verdicts[0]) | {"failures": failures}
 
-    def passes(self, value: float) -> bool:
-        # A comparison may raise at what it rejects, or print why.
-        with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):
-            stand_in = mapped(lambda tensor: filled_like(tensor, value), self._results[self._last])
-            return bool(_verdict(self._host.operation.cmp(stand_in, self._host.reference())).get("ok"))
-        return False
+    def verdict(self) -> str:
+        return to_json(self._verdict())
 
-    def pairs(self) -> list[tuple[str, Numbers, Numbers]]:
-        return paired(self._results[self._last], self._host.reference())
+    def _call_afresh(self) -> Any:
+        """The result, and the written arguments."""
+        self.poison()
+        self.forget_results()
+        self.synchronize()
+        self.call(1)
+        self.synchronize()
+        own = tensors(self._inputs.sets[self._last], "inputs")
+        return self._results[self._last], [own[path] for path in sorted(self._inputs.written)]
+
+    def _repeated(self) -> list[str]:
+        checked = None
+        for call in repeats():
+            outcome = self._call_afresh()
+            if checked is None or not same_bits(outcome, checked):
+                if failures := self._verdict()["failures"]:
+                    return [f"in repeated call {call}, {failure}" for failure in failures]
+                checked = cloned(outcome) if checked is None else checked
+        return []
+
+    def _on_large_values(self) -> list[str]:
+        """A tolerance is meant for the usual values, so only the rule judges more than that the result is finite."""
+        with self._host.large_values() as is_large:
+            if not is_large:
+                return []
+            self._call_afresh()
+            try:
+                parts = tensors(self._host.reference().result).values()
+            except Stop:
+                # They are beyond what the user's reference takes.
+                return []
+            if isinstance(self._host.operation.cmp, Comparison) and parts and all(map(Expected.of, parts)):
+                failures: list[str] = self._verdict()["failures"]
+            else:
+                failures = [
+                    fault for name, out, right, _ in self._comparisons() for fault in not_finite(out, right, name)
+                ]
+            return [f"on large values, {failure}" for failure in failures]
+
+    def stress(self) -> list[str]:
+        return self._repeated() or self._on_large_values()

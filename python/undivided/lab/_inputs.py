@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import sys
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING, Any
 
-from ._tensors import is_float, is_torch, leaves, mapped, tensors
+from ._tensors import is_float, is_torch, leaves, mapped, same_bits, share_memory, spoil, tensors
+
+if TYPE_CHECKING:
+    from ._guards import Zone
 
 
 def _memory(tensor: Any) -> Any:
-    """All the bytes behind a torch tensor."""
-    torch = sys.modules["torch"]
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    from ._guards import memory
+
+    return memory(tensor)
 
 
 def _layout(tensor: Any) -> tuple[object, ...]:
@@ -22,23 +25,23 @@ def _layout(tensor: Any) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, tensor.stride(), tensor.storage_offset(), _memory(tensor).shape, tensor.device
 
 
-def _same_bits(one: Any, other: Any) -> bool:
-    return bool(_memory(one).equal(_memory(other)) if is_torch(one) else one.tobytes() == other.tobytes())
-
-
-def _copied(tree: Any) -> Any:
-    storages: dict[int, Any] = {}
+def _copied(tree: Any) -> tuple[Any, dict[int, Zone]]:
+    """And the guard zones around the copies, by the address of their storage."""
+    zones: dict[int, Zone] = {}
 
     def copy(tensor: Any) -> Any:
         if not is_torch(tensor):
             return tensor.copy("K")
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in storages:
-            storages[storage.data_ptr()] = storage.clone()
-        place = (storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride())
-        return tensor.detach().new_empty(0).set_(*place).requires_grad_(tensor.requires_grad)
+        from ._guards import INPUT_BYTE, Zone
 
-    return mapped(copy, tree)
+        if not len(_memory(tensor)):
+            return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        if (address := tensor.untyped_storage().data_ptr()) not in zones:
+            zones[address] = Zone(tensor, INPUT_BYTE)
+            zones[address].inside.copy_(_memory(tensor))
+        return zones[address].laid_out_as(tensor).requires_grad_(tensor.requires_grad)
+
+    return mapped(copy, tree), {zone.inside.data_ptr(): zone for zone in zones.values()}
 
 
 def _overwrite(tensor: Any, values: Any) -> None:
@@ -46,8 +49,9 @@ def _overwrite(tensor: Any, values: Any) -> None:
         tensor.shape, tensor[...] = values.shape, values
         return
     torch = sys.modules["torch"]
-    with torch.no_grad():
-        tensor.as_strided_(values.shape, values.stride(), values.storage_offset())
+    if _layout(tensor) != _layout(values):
+        with torch.no_grad():
+            tensor.as_strided_(values.shape, values.stride(), values.storage_offset())
     _memory(tensor)[: len(_memory(values))].copy_(_memory(values))
     torch.autograd.graph.increment_version(tensor)
 
@@ -72,73 +76,193 @@ def _shifted(tensor: Any, places: int) -> None:
         tensor[...] = sys.modules["numpy"].roll(tensor, places) / 2
 
 
+def _objects(tree: Any) -> dict[str, Any]:
+    """All but the tensors."""
+    own = tensors(tree)
+    return {path: leaf for path, leaf in leaves(tree, "") if path not in own}
+
+
+def _are_same(one: Any, other: Any) -> bool:
+    is_plain = isinstance(one, (int, float, str, bytes)) or type(one).__name__ == "device"
+    return one is other or (is_plain and type(one) is type(other) and one == other)
+
+
+def parameters(tree: Any) -> Iterator[Any]:
+    """Of the modules in it."""
+    module = getattr(getattr(sys.modules.get("torch"), "nn", None), "Module", ())
+    return (weight for leaf in _objects(tree).values() if isinstance(leaf, module) for weight in leaf.parameters())
+
+
+def gradient_leaves(tree: Any) -> list[Any]:
+    """The tensors whose `grad` a backward pass adds to."""
+    candidates = [*filter(is_torch, tensors(tree).values()), *parameters(tree)]
+    return [tensor for tensor in candidates if tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad)]
+
+
+def holds_graph(tree: Any) -> bool:
+    """Whether autograd leads from one of its tensors to another. Copies would lose that."""
+    given = [*filter(is_torch, tensors(tree).values()), *parameters(tree)]
+    ends = [tensor.grad_fn for tensor in given if tensor.grad_fn]
+    waiting, seen = [node for end in ends for node, _ in end.next_functions], set()
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        if node in ends or any(getattr(node, "variable", None) is tensor for tensor in given):
+            return True
+        seen.add(node)
+        waiting.extend(earlier for earlier, _ in node.next_functions)
+    return False
+
+
 class Inputs:
     """The values that `gen` gave, which no callable sees, and the sets that callables take in turn."""
 
+    #: Why a CUDA graph cannot hold calls on them, if so.
+    uncapturable: str | None = None
+
     def __init__(self, values: Any) -> None:
-        self._first = self._values = values
+        #: `_base` is the last that came from `gen`.
+        self._base = self.values = values
         self._turn = 0
         self.sets: list[Any] = []
-        self._addresses: set[int] = set()
+        #: Of each set.
+        self.gradient_leaves: list[list[Any]] = []
+        #: The paths of the tensors that calls may change.
+        self.written: Collection[str] = ()
+        #: How often the sets have been given other objects, such as modules, which an earlier graph knows nothing of.
+        self.generation = 0
+        self._zones: dict[int, Zone] = {}
 
     def copy(self) -> Any:
-        return _copied(self._values)
+        return _copied(self.values)[0]
+
+    def _use(self, sets: list[Any]) -> None:
+        self.sets, self.gradient_leaves = sets, [gradient_leaves(inputs) for inputs in sets]
 
     def make_sets(self, count: int) -> None:
-        self.sets = [self.copy() for _ in range(count)]
-        self._addresses = {
-            tensor.untyped_storage().data_ptr() for tensor in filter(is_torch, tensors(self.sets).values())
-        }
+        first, self._zones = _copied(self.values)
+        self._use([first, *(self.copy() for _ in range(count - 1 + bool(self.written)))])
+
+    def order(self, calls: int) -> list[int]:
+        """The set of each call. If calls write their inputs, the last one, which is checked, has a set to itself."""
+        if self.written and len(self.sets) > 1:
+            return [1 + call % (len(self.sets) - 1) for call in range(calls - 1)] + [0] * (calls > 0)
+        return [call % len(self.sets) for call in range(calls)]
 
     def bytes(self) -> int:
-        return sum(
-            len(_memory(tensor)) if is_torch(tensor) else tensor.nbytes for tensor in tensors(self._values).values()
-        )
+        return sum(len(_memory(x)) if is_torch(x) else x.nbytes for x in tensors(self.values).values())
 
     def _overwrite_sets(self) -> None:
-        values = tensors(self._values).values()
+        values = tensors(self.values).values()
         for inputs in self.sets:
             for tensor, right in zip(tensors(inputs).values(), values, strict=True):
                 _overwrite(tensor, right)
 
+    def _changes(self) -> Iterator[str]:
+        own, values = tensors(self.sets[0], "inputs"), tensors(self.values, "inputs")
+        for path, tensor in own.items():
+            zone = self._zones.get(tensor.untyped_storage().data_ptr()) if is_torch(tensor) else None
+            if damage := zone and zone.damage():
+                yield f"it wrote into a guard zone, {damage} of {path}"
+            if path in self.written:
+                continue
+            # The gaps between a tensor's elements must stay too, unless a result lies there.
+            is_alone = is_torch(tensor) and not any(share_memory(tensor, own[other]) for other in self.written)
+            pair = [_memory(x) if is_alone else x for x in (tensor, values[path])]
+            if _layout(tensor) != _layout(values[path]) or not same_bits(*pair):
+                yield f"it changed {path}{_first_change(tensor, values[path])}"
+
     def restore(self) -> str | None:
         """Says where the first set has been changed, and puts all right."""
-        pairs = zip(tensors(self.sets[0], "inputs").items(), tensors(self._values).values(), strict=True)
-        changes = [
-            f"it changed {name}{_first_change(tensor, right)}"
-            for (name, tensor), right in pairs
-            if _layout(tensor) != _layout(right) or not _same_bits(tensor, right)
-        ]
+        changes = "; ".join(self._changes())
         if changes:
             self._overwrite_sets()
-        return "; ".join(changes) or None
+        return changes or None
 
-    def _could_become(self, other: Any) -> bool:
-        """Whether `other` differs, and only in the values of its tensors."""
-        own, others = tensors(self._values), tensors(other)
-        plain = [[repr(leaf) for path, leaf in leaves(tree, "") if path not in own] for tree in (self._values, other)]
+    def _is_alike(self, other: Any) -> bool:
+        """Whether the tensors of `other` would fit in the sets."""
+        own, others = tensors(self.values), tensors(other)
         alike = own.keys() == others.keys() and all(_layout(own[path]) == _layout(others[path]) for path in own)
-        return alike and plain[0] == plain[1] and not all(_same_bits(own[path], others[path]) for path in own)
+        return alike and _objects(self.values).keys() == _objects(other).keys()
 
     def refresh(self, drawn: Any) -> None:
-        """Puts the values of `drawn` in every set, or if they will not do, the first ones shifted and halved."""
+        """Puts the values of `drawn` in every set, or if they will not do, earlier ones shifted and halved."""
         self._turn += 1
-        if not self._could_become(drawn):
-            drawn = _copied(self._first)
-            for tensor in filter(is_float, tensors(drawn).values()):
-                _shifted(tensor, self._turn)
-        self._values = drawn
+        if self._is_alike(drawn) and not same_bits(*(list(tensors(tree).values()) for tree in (drawn, self._base))):
+            self._base = drawn
+        else:
+            drawn, weights = _copied(self._base)[0], list(parameters(self._base))
+            for tensor, original in zip(tensors(drawn).values(), tensors(self._base).values(), strict=True):
+                # A module is not copied, and a weight that comes beside it must stay its own.
+                if is_float(tensor) and not any(share_memory(original, weight) for weight in weights):
+                    _shifted(tensor, self._turn)
+        if not all(map(_are_same, _objects(self.values).values(), _objects(drawn).values())):
+            self.generation += 1
+            places = (iter(tensors(inputs).values()) for inputs in self.sets)
+            self._use([mapped(lambda _, own=own: next(own), drawn) for own in places])  # type: ignore[misc]
+        self.values = drawn
         self._overwrite_sets()
 
+    @contextlib.contextmanager
+    def changed(self, change: Callable[[Any], object]) -> Iterator[bool]:
+        """Meanwhile all hold what `change` makes of them in place, if it takes them. The value says so."""
+        before, values = self.values, self.copy()
+        try:
+            change(values)
+        except (AttributeError, IndexError, RuntimeError, TypeError):
+            # A helper's `cmp` may serve another operation than its own.
+            yield False
+            return
+        self.values = values
+        self._overwrite_sets()
+        try:
+            yield True
+        finally:
+            self.values = before
+            self._overwrite_sets()
+
     def poison(self, results: Any) -> None:
-        """Spoils the tensors among `results`, but for those that are views of inputs."""
+        """Spoils `results`, but for views of inputs, and gives the written inputs their first values again."""
+        given = [*tensors(self.sets).values(), *parameters(self.values)]
         for result in tensors(results).values():
-            # One that is read-only, or that its maker has taken back, cannot be spoilt.
-            with contextlib.suppress(RuntimeError, ValueError):
-                spoilt = math.nan if is_float(result) else 113
-                if not is_torch(result):
-                    arrays = (array for array in tensors(self.sets).values() if not is_torch(array))
-                    if not any(sys.modules["numpy"].may_share_memory(result, array) for array in arrays):
-                        result.fill(spoilt)
-                elif result.untyped_storage().data_ptr() not in self._addresses:
-                    result.data.fill_(spoilt)
+            if not any(share_memory(result, tensor) for tensor in given):
+                spoil(result)
+        own, values = tensors(self.sets[0], "inputs"), tensors(self.values, "inputs")
+        for path in self.written:
+            _overwrite(own[path], values[path])
+
+
+class GraphInputs(Inputs):
+    """Inputs that hold an autograd graph. Callables get the originals, and the values are a copy to check them by."""
+
+    uncapturable = "its autograd graph was made on another stream"
+
+    def __init__(self, given: Any, again: Callable[[], Any]) -> None:
+        super().__init__(_copied(given)[0])
+        self._given, self._again = given, again
+
+    def copy(self) -> Any:
+        """A graph of its own if `gen` repeats itself, since the reference may free the one that it gets."""
+        other = self._again()
+        is_same = same_bits(*(list(tensors(tree).values()) for tree in (other, self._given)))
+        return other if is_same else self._given
+
+    def make_sets(self, count: int) -> None:
+        self._use([self._given])
+
+    def _overwrite_sets(self) -> None:
+        # Autograd refuses a saved tensor whose version has moved, so only the bytes are put back.
+        for tensor, right in zip(tensors(self._given).values(), tensors(self.values).values(), strict=True):
+            if is_torch(tensor):
+                _memory(tensor).copy_(_memory(right))
+            else:
+                tensor[...] = right
+
+    def refresh(self, drawn: Any) -> None:
+        if drawn is not None:
+            self._given, self.values = drawn, _copied(drawn)[0]
+            self._use([drawn])
+
+    @contextlib.contextmanager
+    def changed(self, change: Callable[[Any], object]) -> Iterator[bool]:
+        yield False

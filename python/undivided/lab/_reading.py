@@ -23,15 +23,18 @@ def _warn(messages: list[str]) -> None:
         warnings.warn(message, stacklevel=3)
 
 
-def summarize(jsonl_files: Path | Iterable[Path]) -> None:
-    """Prints each entry's newest run: its median time, whether it passed, and why not."""
-    text, _, messages = _native.lab_summarize(_paths(jsonl_files))
+def summarize(jsonl_files: Path | Iterable[Path], baseline: str | None = None) -> None:
+    """Prints each entry's newest run: its time, verdict, throughput, spread, type and clock, and why it failed.
+
+    With a `baseline`, which names an implementation, each also gets its speed-up over that.
+    """
+    text, _, messages = _native.lab_summarize(_paths(jsonl_files), baseline)
     _warn(messages)
     print(text, end="")
 
 
 def _draw_png(files: list[str], path: str) -> None:
-    times = {(name, workload): time for name, workload, time in _native.lab_summarize(files)[1]}
+    times = {(name, workload): time for name, workload, time in _native.lab_summarize(files, None)[1]}
     names, workloads = (list(dict.fromkeys(key[side] for key in times)) for side in (0, 1))
     figure = importlib.import_module("matplotlib.figure").Figure(figsize=(10, 6), layout="constrained")
     axes = figure.subplots()
@@ -43,13 +46,17 @@ def _draw_png(files: list[str], path: str) -> None:
     figure.savefig(path)
 
 
-def viz(jsonl_files: Path | Iterable[Path], out: Path | None = None) -> None:
+def draw(files: Iterable[Path], out: Path, baseline: str | None, figure_id: str | None = None) -> None:
+    _warn(_native.lab_report(_paths(files), os.fspath(out), baseline, figure_id))
+
+
+def viz(jsonl_files: Path | Iterable[Path], out: Path | None = None, baseline: str | None = None) -> None:
     """Writes what `undivided report` does to `out`, which ends in .svg, .html or .md.
 
     By default that is latency.svg. Where matplotlib is installed, latency.png then gets the passing times too.
     """
     files, written = _paths(jsonl_files), [os.fspath(out or "latency.svg")]
-    _warn(_native.lab_report(files, written[0]))
+    draw(files, written[0], baseline)
     if out is None and importlib.util.find_spec("matplotlib"):
         written.append("latency.png")
         _draw_png(files, written[1])

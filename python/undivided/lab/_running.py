@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 from .. import _native
 from .._peers import versions
-from ._hosting import Host, Operation, Stop, to_json
+from ._calling import Stop, stream_of, to_json
+from ._hosting import Host, Operation
 from ._tensors import is_float, tensors
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,14 +36,19 @@ def add(name: str, fn: Function, tags: Mapping[str, Any] | None = None) -> Funct
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """The records of one run. It is true if all of them passed."""
+    """The records of one run. It is true if none of them failed."""
 
     records: list[dict[str, Any]]
 
     @property
+    def counted(self) -> list[dict[str, Any]]:
+        """The records that can fail the run."""
+        return self.records
+
+    @property
     def failures(self) -> list[dict[str, Any]]:
         """The records that were wrong, raised, or have a time that cannot be true."""
-        return [record for record in self.records if not record["ok"] or record["warnings"]]
+        return [record for record in self.counted if record["ok"] is False or record["warnings"]]
 
     @property
     def ok(self) -> bool:
@@ -52,7 +58,9 @@ class Result:
         return self.ok
 
     def __repr__(self) -> str:
-        return f"<{len(self.records) - len(self.failures)} passed, {len(self.failures)} failed>"
+        unchecked = sum(record["ok"] is None and not record["warnings"] for record in self.counted)
+        passed = len(self.counted) - len(self.failures) - unchecked
+        return f"<{passed} passed, {len(self.failures)} failed{f', {unchecked} unchecked' if unchecked else ''}>"
 
 
 def _chosen(include: Iterable[str] | None, exclude: Iterable[str] | None) -> dict[str, Callable[..., Any]]:
@@ -74,34 +82,61 @@ def _count(name: str, value: Any, least: int) -> int:
 
 def _work(workload: dict[str, Any], host: Host) -> dict[str, int]:
     """The workload may state it, or the reference's attribute `work`."""
-    stated = getattr(host.operation.ref, "work", lambda inputs: {})(host.values) | workload
+    stated = host.work | workload
     amounts = {key: stated[key] for key in ("flops", "bytes") if isinstance(stated.get(key), (int, float))}
     if wrong := {key: amount for key, amount in amounts.items() if not 0 <= amount < 2**64}:
         raise ValueError(f"a workload has {wrong}; a number from 0 would fit")
     return {key: int(amount) for key, amount in amounts.items()}
 
 
-def _description(workload: dict[str, Any], host: Host, names: Iterable[str]) -> str:
-    threads = {"threads": torch.get_num_threads()} if (torch := sys.modules.get("torch")) else {}
-    sizes = [tensor.itemsize for tensor in tensors(host.values).values() if is_float(tensor)]
-    return to_json(
-        {
-            "workload": workload,
-            "contenders": [(name, _TAGS.get(name, {})) for name in names],
-            "versions": versions() | threads,
-            "input_bytes": host.inputs.bytes(),
-            "element_bytes": min(sizes, default=1),
-            **_work(workload, host),
-        }
-    )
+def _sizes(workload: dict[str, Any], host: Host) -> dict[str, int]:
+    widths = [tensor.itemsize for tensor in tensors(host.inputs.values).values() if is_float(tensor)]
+    return {"input_bytes": host.inputs.bytes(), "element_bytes": min(widths, default=1), **_work(workload, host)}
+
+
+class Run:
+    """Has the lab benchmark workloads one by one, and tells of each fault on the standard error."""
+
+    def __init__(self, jsonl: str | os.PathLike[str], workloads: int, reps: int, warmup: int) -> None:
+        self._lab = _native.LabRun(os.fspath(jsonl), workloads, _count("reps", reps, 1), _count("warmup", warmup, 0))
+        self._records: list[dict[str, Any]] = []
+
+    def race(
+        self, host: object, device: str, workload: dict[str, Any], tags: Mapping[str, Any], sizes: dict[str, int]
+    ) -> list[dict[str, Any]]:
+        """`tags` has those of each callable, by its name."""
+        threads = {"threads": torch.get_num_threads()} if (torch := sys.modules.get("torch")) else {}
+        description = {"workload": workload, "contenders": list(tags.items()), "versions": versions() | threads} | sizes
+        try:
+            records = [
+                json.loads(line) for line in self._lab.race(device, stream_of(device), to_json(description), host)
+            ]
+        except Stop as stop:
+            raise stop.error from stop.error.__cause__
+        for record in records:
+            raised = record["err"]
+            faults = (
+                [f"{raised['type']}: {raised['msg']}"] if raised else record["corr"]["failures"] + record["warnings"]
+            )
+            if faults:
+                print(f"{_title(record)}: {'; '.join(faults)}\n{record['traceback'] or ''}", end="", file=sys.stderr)
+        self._records += records
+        return records
+
+    def result(self) -> Result:
+        return Result(self._records)
+
+
+def _title(record: dict[str, Any]) -> str:
+    return f"{record['impl']} on {record['wl'].get('name', record['wl'])}"
 
 
 def _print_profile(title: str, host: Host, name: str) -> None:
     from torch.profiler import ProfilerActivity, profile
 
-    on_gpu, guest = host.device != "cpu", host.guest(name)
+    on_gpu, runner = host.device != "cpu", host.callable(name)
     with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as trace:
-        guest.run(_PROFILED_CALLS)
+        runner.call(_PROFILED_CALLS)
     table = trace.key_averages().table(sort_by="cuda_time_total" if on_gpu else "cpu_time_total", row_limit=20)
     print(f"\nProfile of {_PROFILED_CALLS} calls: {title}\n{table}")
 
@@ -118,32 +153,25 @@ def run(
     include: Iterable[str] | None = None,
     exclude: Iterable[str] | None = None,
     profile_trace: bool = False,
+    writes: int | Iterable[int] = (),
 ) -> Result:
     """Checks and times each added callable on each workload, and appends a record of that to `jsonl`.
 
     `gen(workload)` gives a tuple of arguments, `ref(arguments)` the right result, and `cmp(result, right)` a dict with
-    "ok", or a bool. A callable that fails or raises gets its record and the run goes on; an error in `gen` or `ref`
-    ends it. `reps` counts samples, and `warmup` the untimed calls before them. `include` and `exclude` list names.
+    "ok" or a bool, unless it asserts. A callable that fails or raises gets its record and the run goes on; an error in
+    `gen` or `ref` ends it. `reps` counts samples, and `warmup` the untimed calls before them. `include` and `exclude`
+    list names. The arguments that `ref` changes are results, and so are those whose positions `writes` has.
     """
     chosen, listed = _chosen(include, exclude), list(workloads)
     if not listed or not all(isinstance(workload, Mapping) for workload in listed):
         raise ValueError(f"workloads is {listed!r}; one dict or more would fit")
-    lab = _native.LabRun(os.fspath(jsonl), len(listed), _count("reps", reps, 1), _count("warmup", warmup, 0))
-    records: list[dict[str, Any]] = []
+    operation = Operation(gen, ref, cmp, [writes] if isinstance(writes, int) else list(writes))
+    lab, tags = Run(jsonl, len(listed), reps, warmup), {name: _TAGS.get(name, {}) for name in chosen}
     for workload in listed:
-        host = Host(workload, Operation(gen, ref, cmp), chosen)
-        try:
-            lines = lab.race(host.device, host.stream(), _description(dict(workload), host, chosen), host)
-        except Stop as stop:
-            raise stop.error from stop.error.__cause__
-        for record in map(json.loads, lines):
-            records.append(record)
-            title, raised = f"{record['impl']} on {workload.get('name', workload)}", record["err"]
-            faults = (
-                [f"{raised['type']}: {raised['msg']}"] if raised else record["corr"]["failures"] + record["warnings"]
-            )
-            if faults:
-                print(f"{title}: {'; '.join(faults)}", file=sys.stderr)
+        host = Host(workload, operation, chosen)
+        for record in lab.race(host, host.device, dict(workload), tags, _sizes(dict(workload), host)):
             if profile_trace and record["lat_ms"]:
-                _print_profile(title, host, record["impl"])
-    return Result(records)
+                _print_profile(_title(record), host, record["impl"])
+        # Its tensors make room for the next workload's.
+        del host
+    return lab.result()

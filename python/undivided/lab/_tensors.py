@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
-import json
+import contextlib
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
-
-from .. import _native
-
-if TYPE_CHECKING:
-    from .._native import Numbers
+from typing import Any
 
 
 def is_torch(value: object) -> bool:
@@ -57,7 +51,9 @@ def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
         return changed
     if isinstance(tree, (tuple, list)):
         branches = [mapped(change, branch) for branch in tree]
-        return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)
+        rebuilt = type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)
+        getattr(rebuilt, "__dict__", {}).update(getattr(tree, "__dict__", {}))
+        return rebuilt
     return change(tree) if is_tensor(tree) else tree
 
 
@@ -68,51 +64,51 @@ def filled_like(tensor: Any, value: float) -> Any:
     return sys.modules["torch" if is_torch(tensor) else "numpy"].full_like(tensor, value)
 
 
-def _numbers(value: Any) -> Numbers:
-    if isinstance(value, (int, float)):
-        return bytes(ctypes.c_double(value)), True, ()
-    if not is_torch(value):
-        numpy = sys.modules["numpy"]
-        array = numpy.stack([value.real, value.imag], -1) if value.dtype.kind == "c" else value
-        wide = array.dtype.kind != "f" or array.itemsize > 4
-        return array.astype("f8" if wide else "f4", copy=False).tobytes(), wide, array.shape
-    torch = sys.modules["torch"]
-    tensor = torch.view_as_real(value.detach().resolve_conj()) if value.is_complex() else value.detach()
-    wide = not tensor.is_floating_point() or tensor.element_size() > 4
-    tensor = tensor.to(torch.float64 if wide else torch.float32).resolve_neg().contiguous().cpu()
-    return bytes((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())), wide, tensor.shape
-
-
-def _with_numbers(tree: Any) -> dict[str, Any]:
+def with_numbers(tree: Any, name: str = "out") -> dict[str, Any]:
+    """The tensors, and the plain numbers too."""
     kinds = (int, float, getattr(sys.modules.get("numpy"), "number", float))
-    return {path: leaf for path, leaf in leaves(tree, "out") if is_tensor(leaf) or isinstance(leaf, kinds)}
+    return {path: leaf for path, leaf in leaves(tree, name) if is_tensor(leaf) or isinstance(leaf, kinds)}
 
 
-def paired(out: Any, ref: Any) -> list[tuple[str, Numbers, Numbers]]:
-    """The numbers that lie at the same place in both, on the host."""
-    results = _with_numbers(out)
-    shared = [(path, right) for path, right in _with_numbers(ref).items() if path in results]
-    return [(path, _numbers(results[path]), _numbers(right)) for path, right in shared]
+def cloned(tree: Any) -> Any:
+    return mapped(lambda tensor: tensor.detach().clone() if is_torch(tensor) else tensor.copy(), tree)
 
 
-def allclose(
-    out: Any, ref: Any, rtol: float = 1e-5, atol: float = 1e-8, *, equal_nonfinite: bool = False
-) -> dict[str, Any]:
-    """A `cmp` for tensors and numbers, and for tuples, lists and dicts of them.
+def version(tensor: Any) -> int | None:
+    """A count of the writes to it, which arrays and torch's inference tensors don't keep."""
+    return tensor._version if is_torch(tensor) and not tensor.is_inference() else None
 
-    An element passes if |out − ref| ≤ atol · min(1, max |ref|) + rtol · |ref|, so zeros fail however small the right
-    values are. NaN and infinity fail, unless `equal_nonfinite` is set and both sides have the same.
-    """
-    for name, tolerance in (("rtol", rtol), ("atol", atol)):
-        if not 0 <= tolerance < math.inf:
-            raise ValueError(f"{name} is {tolerance!r}; a finite number from 0 would fit")
-    found, wanted = sorted(_with_numbers(out)), sorted(_with_numbers(ref))
-    if not wanted:
-        raise TypeError(f"ref is of type {type(ref).__name__}, and holds no tensor or number to compare with")
-    verdict: dict[str, Any] = json.loads(_native.lab_allclose(paired(out, ref), rtol, atol, equal_nonfinite))
-    # JSON has no infinity.
-    verdict |= {figure: math.inf for figure in ("absmax", "mae", "mse") if verdict[figure] is None}
-    if found != wanted:
-        failure = f"it gave {', '.join(found) or type(out).__name__} but the reference has {', '.join(wanted)}"
-        verdict |= {"ok": False, "absmax": math.inf, "failure": failure}
-    return verdict
+
+def _element_bytes(tensor: Any) -> Any:
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(sys.modules["torch"].uint8)
+
+
+def same_bits(one: Any, other: Any) -> bool:
+    """Whether two trees hold the same elements and numbers. Any other object is only the same as itself."""
+
+    def same(one: Any, other: Any) -> bool:
+        if not is_tensor(one) or type(one) is not type(other):
+            return one is other or (isinstance(one, (int, float)) and type(one) is type(other) and one == other)
+        if (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        if not is_torch(one):
+            return bool(one.tobytes() == other.tobytes())
+        return bool(one.device == other.device and _element_bytes(one).equal(_element_bytes(other)))
+
+    own, others = dict(leaves(one, "")), dict(leaves(other, ""))
+    return own.keys() == others.keys() and all(same(own[path], others[path]) for path in own)
+
+
+def share_memory(one: Any, other: Any) -> bool:
+    if is_torch(one) != is_torch(other):
+        return False
+    if is_torch(one):
+        return bool(one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr() != 0)
+    return bool(sys.modules["numpy"].may_share_memory(one, other))
+
+
+def spoil(tensor: Any) -> None:
+    """Makes a result wrong. One that is read-only, or that its maker has taken back, is left."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        (tensor.data.fill_ if is_torch(tensor) else tensor.fill)(math.nan if is_float(tensor) else 113)

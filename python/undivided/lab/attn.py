@@ -1,61 +1,81 @@
-"""`gen`, `ref` and `cmp` for attention without a mask, on (batch, tokens, heads, dim)."""
+"""`gen`, `ref` and `cmp` for attention on (batch, tokens, heads, dim)."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._drawing import counting, default_device, normal, sizes
-from ._tensors import allclose
+from ._attention import attention, seen_keys
+from ._operations import WORKLOAD, Source, default_device, large_scores, reference, sizes
+from ._rule import Comparison
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 __all__ = ["cmp_allclose", "flux_workloads", "gen_inputs", "gen_qkv", "ref_impl", "ref_math", "workloads"]
 
-#: The most scores that the reference holds at a time, unless one head has more.
-_SCORES = 1 << 27
+
+class _Inputs(tuple["Tensor", ...]):
+    """q, k and v, which remember their workload for a `ref` that is called outside `run`."""
+
+    workload: Mapping[str, Any]
 
 
 def gen_qkv(wl: Mapping[str, Any]) -> tuple[Tensor, ...]:
     """q, k and v: normal values times an integer from 1 to 4.
 
-    `wl` has batch, seq_len, heads and head_dim, and may have dtype ("bfloat16"), device and seed (0).
+    `wl` has batch, seq_len, heads and head_dim. It may have kv_len, kv_heads, value_dim, causal and window, which mean
+    what they do in a file of workloads, and dtype ("bfloat16"), device and seed (0).
     """
-    return normal(wl, [sizes(wl, "batch", "seq_len", "heads", "head_dim")] * 3, "bfloat16", spiky=True)
+    batch, queries, heads, dim = sizes(wl, "batch", "seq_len", "heads", "head_dim")
+    usual = {"kv_len": queries, "kv_heads": heads, "value_dim": dim}
+    keys, kv_heads, value_dim = (size if wl.get(key) is None else wl[key] for key, size in usual.items())
+    if kv_heads < 1 or heads % kv_heads:
+        raise ValueError(f"expected kv_heads to divide the {heads} heads, got {kv_heads}")
+    source = Source(wl)
+    shapes = (batch, queries, heads, dim), (batch, keys, kv_heads, dim), (batch, keys, kv_heads, value_dim)
+    inputs = _Inputs(source.normal(*shape) * source.integers(1, 5, *shape) for shape in shapes)
+    inputs.workload = dict(wl)
+    return inputs
+
+
+def _mask(inputs: Sequence[Tensor]) -> tuple[bool, int | None]:
+    """The workload's `causal` and `window`."""
+    workload = getattr(inputs, "workload", None) or WORKLOAD.get() or {}
+    causal, window, layout = workload.get("causal") or False, workload.get("window"), workload.get("layout") or "bshd"
+    if causal not in (False, True):
+        raise ValueError(f"expected True or False for causal, got {causal!r}")
+    if window is not None and (isinstance(window, bool) or not isinstance(window, int) or window < 0):
+        raise ValueError(f"expected a window of 0 or more keys before a query's own, got {window!r}")
+    others = [key for key in ("document", "lengths", "kv_lengths", "bias") if workload.get(key)]
+    if others := others + ["layout"] * (str(layout).lower() != "bshd"):
+        raise ValueError(f"lab.attn does not take the workload's {', '.join(others)}; lab.bench does, from a TOML file")
+    return bool(causal), window
 
 
 def _work(inputs: Sequence[Tensor]) -> dict[str, int]:
-    q, k, v = inputs
-    rows = q.shape[:3].numel()
-    moved = q.nbytes + k.nbytes + v.nbytes + rows * v.shape[3] * q.itemsize
-    return {"flops": 2 * rows * k.shape[1] * (q.shape[3] + v.shape[3]), "bytes": moved}
+    (q, k, v), mask = inputs, _mask(inputs)
+    batch, queries, heads, dim = q.shape
+    pairs = batch * heads * sum(len(seen_keys(query, queries, k.shape[1], *mask)) for query in range(queries))
+    moved = q.nbytes + k.nbytes + v.nbytes + batch * queries * heads * v.shape[3] * q.itemsize
+    return {"flops": 2 * pairs * (dim + v.shape[3]), "bytes": moved}
 
 
-@counting(_work)
+@reference(_work, large_scores)
 def ref_math(inputs: Sequence[Tensor]) -> Tensor:
-    """torch's math SDPA in f32, rounded to q's type."""
-    import torch
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    q, k, _ = inputs
-    heads = max(1, _SCORES // max(1, q.shape[0] * q.shape[1] * k.shape[1]))
-    parts = zip(*(torch.split(x.float().transpose(1, 2), heads, 1) for x in inputs), strict=True)
-    with sdpa_kernel(SDPBackend.MATH):
-        out = torch.cat([torch.nn.functional.scaled_dot_product_attention(*part) for part in parts], 1)
-    return out.transpose(1, 2).contiguous().to(q.dtype)
+    """Attention in f64, with the workload's mask, rounded to q's type."""
+    q, k, v = inputs
+    return attention(q, k, v, "bshd", *_mask(inputs))
 
 
-def cmp_allclose(out: Any, ref: Any, rtol: float = 2e-2, atol: float = 2e-2) -> dict[str, Any]:
-    """`allclose`, whose absolute tolerance shrinks with small values."""
-    return allclose(out, ref, rtol, atol) | {"ref": "sdpa_math_fp32"}
+cmp_allclose = Comparison("attention_f64", 2e-2, 2e-2, bounds=True, large=large_scores)
 
 
-def flux_workloads(dtype: str = "bfloat16") -> Iterator[dict[str, Any]]:
+def flux_workloads(dtype: str = "bfloat16", device: str | None = None) -> Iterator[dict[str, Any]]:
     """Flux's attention over 4096 tokens of an image and some of a text."""
     for text in (128, 256, 320, 384, 448, 512):
         shape = {"batch": 1, "seq_len": 4096 + text, "heads": 24, "head_dim": 128}
-        yield {"name": f"flux_L{text}", **shape, "dtype": dtype, "device": default_device(), "seed": 0}
+        yield {"name": f"flux_L{text}", **shape, "dtype": dtype, "device": device or default_device(), "seed": 0}
 
 
 # The names in later revisions of kernels-benchmark-tools.

@@ -6,12 +6,15 @@ lab.run([task.workload(), task.workload(columns=4000)], gen=task.gen, ref=task.r
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ._drawing import counting, default_device, normal, sizes
-from ._tensors import allclose
+from ._attention import attention as attention_in_f64
+from ._closeness import as_rows, row_chunks
+from ._operations import LARGE_SCORES, Source, default_device, large_first, large_scores, moved, reference, sizes
+from ._rule import Comparison, Expected
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,8 +29,11 @@ class Task:
     shapes: Sequence[Sequence[str]]
     sizes: Mapping[str, int]
     ref: Callable[[Sequence[Tensor]], Tensor]
+    #: For a `cmp` that is given only one of them, and a bound beside a user's own `ref`.
     rtol: float
     atol: float
+    #: Whether a result is a sum whose terms may cancel.
+    cancels: bool = True
 
     def workload(self, **changes: Any) -> dict[str, Any]:
         """The suite's own, in float32. `changes` may give other sizes, and a name, dtype, device or seed."""
@@ -39,46 +45,67 @@ class Task:
 
     def gen(self, wl: Mapping[str, Any]) -> tuple[Tensor, ...]:
         """Normal values."""
-        return normal(wl, [sizes(wl, *keys) for keys in self.shapes], "float32")
+        source = Source(wl, "float32")
+        return tuple(source.normal(*sizes(wl, *keys)) for keys in self.shapes)
 
-    def cmp(self, out: Any, ref: Tensor) -> dict[str, Any]:
-        """`allclose` with the task's tolerances, or with two roundings of the type if that is more."""
-        import torch
+    @property
+    def cmp(self) -> Comparison:
+        """The accuracy rule. Given `rtol` or `atol` it is `allclose`, with the task's own for the other."""
+        large = getattr(self.ref, "large", None)
+        return Comparison(f"{self.name}_f64", self.rtol, self.atol, self.cancels, bounds=True, large=large)
 
-        roundings = 2 * torch.finfo(ref.dtype).eps
-        return allclose(out, ref, max(self.rtol, roundings), max(self.atol, roundings)) | {"ref": f"{self.name}_f64"}
 
-
-@counting(lambda inputs: {"bytes": 3 * inputs[0].nbytes})
+@reference(moved(1))
 def _add(inputs: Sequence[Tensor]) -> Tensor:
     x, y = inputs
-    return (x.double() + y.double()).to(x.dtype)
+    exact = x.double() + y.double()
+    expected = Expected(exact.shape, x)
+    expected.add(..., exact, expected.precision.rounding(exact.detach()))
+    return expected.reference()
 
 
-@counting(lambda inputs: {"bytes": 2 * inputs[0].nbytes})
+@reference(moved(1), large_first(LARGE_SCORES))
 def _softmax(inputs: Sequence[Tensor]) -> Tensor:
+    """Each weight has its own bound: its rounding, and what the exponentials and their sum lose in f32."""
     (x,) = inputs
-    return x.double().softmax(-1).to(x.dtype)
+    matrix, columns = as_rows(x), x.shape[-1]
+    expected = Expected(matrix.shape, x)
+    for rows in row_chunks(len(matrix), columns, x):
+        exact = matrix[rows].double().softmax(-1)
+        scores, weights = matrix[rows].detach().double(), exact.detach()
+        largest = scores.amax(-1, keepdim=True)
+        # A kernel may scale the scores before it subtracts the largest.
+        of_power = 4 + 2 * ((largest - scores).clamp(max=128) + largest.abs())
+        of_sum = 16 + math.sqrt(columns) / 16 + (weights * of_power).sum(-1, keepdim=True)
+        lost = expected.precision.working * (of_power + of_sum) * weights
+        expected.add(rows, exact, lost + expected.precision.rounding(weights + lost))
+    return expected.reference(x.shape)
 
 
-@counting(lambda inputs: {"flops": 2 * inputs[0].numel() * inputs[1].shape[-1]})
+@reference(lambda inputs: {"flops": 2 * inputs[0].numel() * inputs[1].shape[-1]})
 def _matmul(inputs: Sequence[Tensor]) -> Tensor:
-    a, b = inputs
-    return (a.double() @ b.double()).to(a.dtype)
+    """One rounding, and what a sum in f32 loses. Tensor cores cut their sums off, so 16-bit inputs may lose more."""
+    a, b = (x.double() for x in inputs)
+    exact, depth = a @ b, a.shape[-1]
+    expected = Expected(exact.shape, inputs[0])
+    terms, precision = (a.detach().square() @ b.detach().square()).sqrt(), expected.precision
+    running = exact.detach().abs() + terms
+    lost = (4 + math.sqrt(depth)) * (running + terms) + precision.is_narrow * depth / 8 * running
+    expected.add(..., exact, precision.rounding(exact.detach()) + precision.working * lost)
+    return expected.reference()
 
 
-@counting(lambda inputs: {"flops": 4 * inputs[0].numel() * inputs[1].shape[-2]})
+@reference(lambda inputs: {"flops": 4 * inputs[0].numel() * inputs[1].shape[-2]}, large_scores)
 def _attention(inputs: Sequence[Tensor]) -> Tensor:
-    q, k, v = (x.double() for x in inputs)
-    out: Tensor = (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v
-    return out.to(inputs[0].dtype)
+    q, k, v = inputs
+    return attention_in_f64(q, k, v, "bhsd")
 
 
 _ATTENTION = {"batch": 1, "heads": 2, "seq_len": 16, "head_dim": 32}
 _MATMUL = {"rows": 64, "inner": 96, "columns": 48}
 
 vector_add = Task("vector_add", [["elements"]] * 2, {"elements": 4097}, _add, 1.3e-6, 1e-5)
-row_softmax = Task("row_softmax", [["rows", "columns"]], {"rows": 128, "columns": 257}, _softmax, 1e-4, 1e-4)
+row_softmax = Task("row_softmax", [["rows", "columns"]], {"rows": 128, "columns": 257}, _softmax, 1e-4, 1e-4, False)
 online_softmax = replace(row_softmax, name="online_softmax")
 matmul = Task("matmul", [["rows", "inner"], ["inner", "columns"]], _MATMUL, _matmul, 1e-3, 1e-3)
 #: On (batch, heads, tokens, dim), unlike `attn`.

@@ -1,5 +1,7 @@
 //! Results as JSON lines. The format is public: keys may be added, but none changes its meaning.
 
+mod lines;
+mod newest;
 mod read;
 mod write;
 
@@ -8,7 +10,7 @@ use std::hash::Hash;
 
 use serde_json::{Map, Value};
 
-pub use self::read::{Records, json_of_python, read};
+pub use self::read::{Records, holds_records, json_of_python, read};
 pub use self::write::{Recorder, environment};
 use crate::operation::Work;
 
@@ -21,6 +23,8 @@ const MACHINE: [&str; 4] = ["gpu", "cpu", "threads", "plat"];
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Status {
     Passed,
+    /// It was timed, but had no reference.
+    Unchecked,
     /// It passed, with a time that cannot be true.
     Flagged(String),
     /// Its result was wrong.
@@ -35,6 +39,7 @@ impl Status {
     pub fn word(&self) -> &'static str {
         match self {
             Self::Passed => "ok",
+            Self::Unchecked => "unchecked",
             Self::Flagged(_) => "FLAGGED",
             Self::Failed(_) => "FAIL",
             Self::Raised(_) => "ERROR",
@@ -45,12 +50,18 @@ impl Status {
     pub fn reason(&self) -> &str {
         match self {
             Self::Passed => "",
+            Self::Unchecked => "it has no reference, so its result may be wrong",
             Self::Flagged(why) | Self::Failed(why) | Self::Raised(why) | Self::Skipped(why) => why,
         }
     }
 
     pub fn is_fault(&self) -> bool {
-        !matches!(self, Self::Passed | Self::Skipped(_))
+        !matches!(self, Self::Passed | Self::Unchecked | Self::Skipped(_))
+    }
+
+    /// Whether it ran, and nothing is known to be wrong.
+    pub fn is_sound(&self) -> bool {
+        matches!(self, Self::Passed | Self::Unchecked)
     }
 }
 
@@ -78,6 +89,8 @@ pub struct Record {
     pub status: Status,
     pub median: Option<f64>,
     pub samples: Vec<f64>,
+    /// The 10th and the 90th percentile, unless there is only one sample.
+    pub range: Option<[f64; 2]>,
     pub clock: Option<String>,
     /// The share of its time that other processes took from it.
     pub waited: f64,
@@ -114,7 +127,12 @@ impl Environment {
 impl Record {
     /// The median, if it can be trusted.
     pub fn seconds(&self) -> Option<f64> {
-        self.median.filter(|_| self.status == Status::Passed)
+        self.median.filter(|_| self.status.is_sound())
+    }
+
+    /// From the 10th to the 90th percentile, over the median.
+    pub fn spread(&self) -> Option<f64> {
+        self.range.zip(self.median).map(|([low, high], median)| (high - low).abs() / median)
     }
 
     pub fn is_on_cpu(&self) -> bool {
@@ -146,37 +164,6 @@ impl Record {
             .find(|(key, own)| others.get(key).is_some_and(|value| differ(own, value)))
             .map(|(key, _)| key)
     }
-}
-
-/// The newest record of each entry, on each machine or on any, in the order in which entries first came.
-///
-/// Two workloads of one run that have the same name stay two, and the later gets a number.
-pub fn newest(records: Vec<Record>, on_each_machine: bool) -> Vec<Record> {
-    // The index of each entry's newest record, and its number among its namesakes.
-    let mut kept = Vec::<(usize, usize)>::new();
-    let (mut places, mut counts, mut numbers) = (HashMap::new(), HashMap::new(), HashMap::new());
-    for (at, record) in records.iter().enumerate() {
-        let entry = (&record.implementation, &record.workload);
-        let next = || *counts.entry((entry, &record.run)).and_modify(|count| *count += 1).or_insert(0);
-        let number = *numbers.entry((entry, &record.run, &record.fields)).or_insert_with(next);
-        let number = if record.run.is_empty() { 0 } else { number };
-        let place = *places.entry((entry, number, on_each_machine.then(|| record.machine()))).or_insert(kept.len());
-        match kept.get_mut(place) {
-            Some((old, _)) if records[*old].time_stamp <= record.time_stamp => *old = at,
-            Some(_) => {}
-            None => kept.push((at, number)),
-        }
-    }
-    drop((places, counts, numbers));
-    let mut records: Vec<_> = records.into_iter().map(Some).collect();
-    let numbered = |(at, number): (usize, usize)| {
-        let mut record = records[at].take()?;
-        if number > 0 {
-            record.workload.name += &format!(" ({})", number + 1);
-        }
-        Some(record)
-    };
-    kept.into_iter().filter_map(numbered).collect()
 }
 
 /// Items by a key, in the order in which keys first came.

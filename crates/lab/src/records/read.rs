@@ -1,25 +1,29 @@
 //! Reads files of records: ours, and those of kernels-benchmark-tools.
 
 use std::borrow::Cow;
-use std::io::BufRead;
+use std::collections::HashMap;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use rayon::prelude::*;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
-use undivided::Result;
+use undivided::{Error, ErrorKind, Result};
 use undivided_core::ensure;
 
+use super::lines::{Lines, MOST_LINE_BYTES};
+use super::newest::Newest;
 use super::{Environment, FORMAT, Identity, Record, Status};
 use crate::fields::float_type;
-use crate::files::{self, BYTE_ORDER_MARK, printable, shortened};
-use crate::operation::{OURS, Rate, Work};
+use crate::files::{self, printable, shortened};
+use crate::memory;
+use crate::operation::{Rate, Work, is_ours};
+use crate::statistics::quantile;
 
-const MOST_FILE_BYTES: u64 = 1 << 30;
-const MOST_LINE_BYTES: usize = 4 << 20;
+/// How our records start, and those of kernels-benchmark-tools.
+const STARTS: [&[u8]; 2] = [br#"{"absmax":"#, br#"{"ts":"#];
 const REASON_CHARACTERS: usize = 600;
 /// Milliseconds from a picosecond to a year. Ratios and logarithms of them stay finite.
 const TIMES: std::ops::RangeInclusive<f64> = 1e-9..=3.2e10;
@@ -45,7 +49,9 @@ struct Line<'a> {
     peak_bytes: Option<f64>,
     share_of_peak: Option<f64>,
     warnings: Option<Vec<String>>,
-    ok: bool,
+    /// It must be there, but is null where there was no reference.
+    #[serde(deserialize_with = "Option::deserialize")]
+    ok: Option<bool>,
     /// It comes from a user's own comparison, and may be anything.
     absmax: Option<Value>,
     corr: Option<Correctness>,
@@ -137,11 +143,11 @@ impl Line<'_> {
     fn status(&self, corr: &Correctness) -> Status {
         let reason = |text: String| shortened(&printable(&text), REASON_CHARACTERS);
         match (&self.err, &self.warnings) {
-            (Some(Raised { kind, msg }), _) if kind == "Unsupported" && !self.implementation.starts_with(OURS) => {
+            (Some(Raised { kind, msg }), _) if kind == "Unsupported" && !is_ours(&self.implementation) => {
                 Status::Skipped(reason(msg.clone()))
             }
             (Some(Raised { kind, msg }), _) => Status::Raised(reason(format!("{kind}: {msg}"))),
-            _ if !self.ok => {
+            _ if self.ok == Some(false) => {
                 let listed = corr.failures.as_ref().and_then(Value::as_array).into_iter().flatten();
                 let listed = listed.map(text_of).collect::<Vec<_>>().join("; ");
                 let error = self.absmax.as_ref().and_then(Value::as_f64).map(|error| format!(" by up to {error:.2e}"));
@@ -149,6 +155,7 @@ impl Line<'_> {
                 Status::Failed(reason(if listed.is_empty() { plain } else { listed }))
             }
             (_, Some(warnings)) if !warnings.is_empty() => Status::Flagged(reason(warnings.join("; "))),
+            _ if self.ok.is_none() => Status::Unchecked,
             _ => Status::Passed,
         }
     }
@@ -181,6 +188,7 @@ impl Line<'_> {
         }
         let waited = self.lat_ms.as_ref().and_then(|latency| latency.waited).unwrap_or(0.0);
         let median = self.lat_ms.as_ref().map(|latency| latency.p50);
+        let stated_range = self.lat_ms.as_ref().and_then(|latency| Some([latency.p10?, latency.p90?]));
         let (samples, clock) =
             self.lat_ms.take().map_or_else(Default::default, |Latency { p10, p50, p90, raw_times, clock, .. }| {
                 let quantiles = || [p10, Some(p50), p90].into_iter().flatten().collect();
@@ -194,6 +202,9 @@ impl Line<'_> {
             ));
         }
 
+        let range = (samples.len() > 1)
+            .then(|| stated_range.filter(|range| range.iter().all(|time| TIMES.contains(time))))
+            .map(|stated| stated.unwrap_or_else(|| [0.1, 0.9].map(|share| quantile(&samples, share))));
         let (name, dtype, seconds) = (text_of(&labels.name), text_of(&labels.dtype), |time: f64| time / 1e3);
         let workload = Identity {
             name: if name.is_empty() { text_of(&object("wl", self.wl)?) } else { name },
@@ -212,6 +223,7 @@ impl Line<'_> {
             environment: last.1.clone(),
             median: median.map(seconds),
             samples: samples.into_iter().map(seconds).collect(),
+            range: range.map(|range| range.map(seconds)),
             clock: clock.as_deref().map(printable),
             waited,
             host: self.host_ms.map(seconds),
@@ -235,7 +247,7 @@ pub(super) fn is_cut_off(line: &[u8]) -> bool {
 
 fn parse(line: &[u8], last: &mut (String, Arc<Environment>)) -> Result<Record, String> {
     if line.len() > MOST_LINE_BYTES {
-        return Err(format!("it has {} bytes; a record of at most {MOST_LINE_BYTES} would fit", line.len()));
+        return Err(format!("it is too long; expected a record of at most {MOST_LINE_BYTES} bytes"));
     }
     if !line.starts_with(b"{") {
         let start = shortened(&String::from_utf8_lossy(line), 40);
@@ -252,54 +264,54 @@ fn parse(line: &[u8], last: &mut (String, Arc<Environment>)) -> Result<Record, S
     }
 }
 
-/// Several times as fast as `split`.
-fn lines(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
-    std::iter::from_fn(move || {
-        let start = rest;
-        rest.skip_until(b'\n').ok().filter(|&length| length > 0).map(|length| &start[..length])
-    })
+/// Whether more records may be appended to a file: it is blank, or starts with a record, or is one that was cut off.
+pub fn holds_records(path: &Path) -> io::Result<bool> {
+    let mut lines = Lines::open(path)?;
+    let Some((_, first)) = lines.next().transpose()? else { return Ok(true) };
+    if is_cut_off(&first) {
+        let starts_alike = |start: &&[u8]| first.starts_with(start) || start.starts_with(&first);
+        return Ok(STARTS.iter().any(starts_alike) && lines.next().is_none());
+    }
+    let keys = serde_json::from_slice::<HashMap<String, IgnoredAny>>(&json_of_python(&first));
+    Ok(keys.is_ok_and(|keys| ["impl", "wl"].iter().all(|key| keys.contains_key(*key))))
 }
 
-#[derive(Debug, Default)]
 pub struct Records {
+    /// The newest of each entry.
     pub records: Vec<Record>,
     pub warnings: Vec<String>,
 }
 
-impl Records {
-    pub(crate) fn add(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
-        // Files that were joined have byte order marks in the middle.
-        let trimmed = |line| <[u8]>::strip_prefix(line, BYTE_ORDER_MARK).unwrap_or(line).trim_ascii();
-        let mut lines: Vec<_> = (1..).zip(lines(bytes).map(trimmed)).filter(|(_, line)| !line.is_empty()).collect();
-        if let Some((number, _)) = lines.pop_if(|(_, line)| is_cut_off(line)) {
-            self.warnings.push(files::damage(path, number, "the last line is cut off, and is left out").to_string());
-        }
-        let parsed = lines
-            .par_iter()
-            .map_init(Default::default, |last, &(number, line)| parse(line, last).map_err(|what| (number, what)));
-        match parsed.collect::<Result<Vec<_>, _>>() {
-            Ok(records) if self.records.is_empty() => self.records = records,
-            Ok(records) => self.records.extend(records),
-            Err(any) => {
-                // Threads stop at any damage, but the message is of the first.
-                let damaged =
-                    |&(number, line): &(usize, _)| Some((number, parse(line, &mut Default::default()).err()?));
-                let (number, what) = lines.par_iter().find_map_first(damaged).unwrap_or(any);
-                return Err(files::damage(path, number, printable(&what)));
+/// Adds a file's records to `newest`, and gives the warning about it.
+fn stream(path: &Path, newest: &mut Newest, free: u128) -> Result<Option<String>> {
+    let unreadable = |error| Error::new(ErrorKind::Value, format!("{} cannot be read: {error}", path.display()));
+    let (mut lines, mut last) = (Lines::open(path).map_err(unreadable)?.peekable(), Default::default());
+    while let Some((number, line)) = lines.next().transpose().map_err(unreadable)? {
+        match parse(&line, &mut last) {
+            Ok(record) => newest.add(record),
+            Err(_) if line.len() <= MOST_LINE_BYTES && lines.peek().is_none() && is_cut_off(&line) => {
+                return Ok(Some(files::damage(path, number, "the last line is cut off, and is left out").to_string()));
             }
+            Err(what) => return Err(files::damage(path, number, printable(&what))),
         }
-        Ok(())
+        if newest.needed_bytes() as u128 > free / 2 {
+            let (entries, free) = (newest.entries(), free / 1_000_000);
+            let what =
+                format!("{entries} entries so far need over half of the {free} MB of free memory; split the file");
+            return Err(files::damage(path, number, what));
+        }
     }
+    Ok(None)
 }
 
-/// The records of all the files, of which there must be some.
-pub fn read(paths: &[impl AsRef<Path>]) -> Result<Records> {
-    let mut all = Records::default();
-    for path in paths.iter().map(AsRef::as_ref) {
-        all.add(path, &files::read(path, MOST_FILE_BYTES)?)?;
+/// The newest record of each entry in the files, on each machine or on any. There must be some.
+pub fn read(paths: &[impl AsRef<Path>], on_each_machine: bool) -> Result<Records> {
+    let (mut newest, mut warnings, free) = (Newest::new(on_each_machine), Vec::new(), memory::free_bytes());
+    for path in paths {
+        warnings.extend(stream(path.as_ref(), &mut newest, free)?);
     }
     let names: Vec<_> = paths.iter().map(|path| path.as_ref().display().to_string()).collect();
-    let cut: String = all.warnings.iter().map(|warning| format!(" ({warning})")).collect();
-    ensure!(!all.records.is_empty(), Value, "there is no record in [{}]{cut}", names.join(", "));
-    Ok(all)
+    let cut: String = warnings.iter().map(|warning| format!(" ({warning})")).collect();
+    ensure!(newest.entries() > 0, Value, "there is no record in [{}]{cut}", names.join(", "));
+    Ok(Records { records: newest.into_records(), warnings })
 }

@@ -10,8 +10,9 @@ use undivided::internal::runtime;
 use undivided::{Error, ErrorKind, Result};
 
 use super::FORMAT;
-use super::read::is_cut_off;
+use super::read::{holds_records, is_cut_off};
 use crate::clock::Timing;
+use crate::exception::Exception;
 use crate::files::{BYTE_ORDER_MARK, is_utf16};
 use crate::operation::Work;
 use crate::output::warn;
@@ -70,17 +71,22 @@ fn latency(timing: &Timing) -> Value {
     })
 }
 
-fn correctness(Measured { verdict, .. }: &Measured) -> Value {
+/// Null if nothing is known to be wrong, but there was no reference.
+fn is_ok(Measured { verdict, .. }: &Measured) -> Value {
+    if verdict.unchecked && verdict.passed() { Value::Null } else { verdict.passed().into() }
+}
+
+fn correctness(measured @ Measured { verdict, .. }: &Measured) -> Value {
     let mut figures = verdict.figures.clone();
-    figures.extend([("ok".into(), verdict.passed().into()), ("failures".into(), json!(verdict.failures))]);
+    figures.extend([("ok".into(), is_ok(measured)), ("failures".into(), json!(verdict.failures))]);
     figures.into()
 }
 
-/// Appends the records of one run to a file.
+/// Makes the records of one run, and appends them to its file if it has one.
 pub struct Recorder {
     /// The argument that named the file, and the file's name.
     source: (&'static str, PathBuf),
-    file: File,
+    file: Option<File>,
     run: String,
 }
 
@@ -98,6 +104,9 @@ fn mend(file: &mut File, path: &Path) -> io::Result<()> {
     (&mut reader).take(2).read_to_end(&mut start)?;
     if is_utf16(&start) {
         return Err(io::Error::other("it is UTF-16; save it as UTF-8"));
+    }
+    if !holds_records(path)? {
+        return Err(io::Error::other("it holds something other than records, and is left as it is"));
     }
     let offset = reader.seek(SeekFrom::Start(metadata.len().saturating_sub(TAIL_BYTES)))?;
     reader.take(TAIL_BYTES).read_to_end(&mut tail)?;
@@ -117,14 +126,14 @@ fn mend(file: &mut File, path: &Path) -> io::Result<()> {
 
 impl Recorder {
     /// It makes the file's folder too.
-    pub fn new(argument: &'static str, path: &Path) -> Result<Self> {
-        let open = || {
+    pub fn new(argument: &'static str, path: Option<&Path>) -> Result<Self> {
+        let open = |path: &Path| {
             path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
             let mut file = File::options().create(true).append(true).open(path)?;
             mend(&mut file, path).map(|()| file)
         };
-        let source = (argument, path.to_owned());
-        let file = open().map_err(|error| unwritable(&source, error))?;
+        let source = (argument, path.map(Path::to_owned).unwrap_or_default());
+        let file = path.map(open).transpose().map_err(|error| unwritable(&source, error))?;
         Ok(Self { source, file, run: uuid::Uuid::new_v4().simple().to_string() })
     }
 
@@ -138,7 +147,11 @@ impl Recorder {
     ) -> Value {
         let measured = entry.outcome.as_ref().ok();
         let timing = measured.and_then(|measured| measured.timing.as_ref());
-        let error = |error: &Error| json!({"type": format!("{:?}", error.kind()), "msg": error.to_string()});
+        let exception = entry.outcome.as_ref().err().and_then(Exception::within);
+        let error = |error: &Error| match &exception {
+            Some(Exception { class, message, .. }) => json!({"type": class, "msg": message}),
+            None => json!({"type": format!("{:?}", error.kind()), "msg": error.to_string()}),
+        };
         let work = |work: Work| json!({"flops": work.flops, "bytes": work.bytes, "unit": work.rate.unit()});
         json!({
             "format": FORMAT,
@@ -158,15 +171,17 @@ impl Recorder {
             "share_of_peak": measured.and_then(|measured| measured.share),
             "cores_limit": timing.and_then(Timing::limit),
             "warnings": measured.map(Measured::warnings).unwrap_or_default(),
-            "ok": entry.passed(),
+            "ok": measured.map_or(false.into(), is_ok),
             "absmax": measured.and_then(|measured| measured.verdict.largest_error),
             "corr": measured.map_or(json!({}), correctness),
             "err": entry.outcome.as_ref().err().map(error),
+            "traceback": exception.as_ref().map(|raised| &raised.traceback),
         })
     }
 
     pub fn append(&mut self, record: &Value) -> Result<()> {
+        let Some(file) = &mut self.file else { return Ok(()) };
         // One write for each line, so that an interrupted run leaves whole records.
-        self.file.write_all(format!("{record}\n").as_bytes()).map_err(|error| unwritable(&self.source, error))
+        file.write_all(format!("{record}\n").as_bytes()).map_err(|error| unwritable(&self.source, error))
     }
 }

@@ -1,10 +1,10 @@
 //! A figure as SVG. Colours come from classes, so that it follows the reader's light or dark scheme.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::figure::{Figure, Mark, Measure};
 use super::scale::{Scale, label};
-use crate::files::shortened;
+use crate::files::{labels, shortened};
 use crate::grid::xml;
 use crate::operation::OURS;
 
@@ -32,16 +32,37 @@ const SHAPES: [&str; 5] = [
 
 /// Gives each implementation one look throughout a report.
 #[derive(Default)]
-pub struct Looks(HashMap<String, usize>);
+pub struct Looks {
+    indices: HashMap<String, usize>,
+    /// How many series have had each id, if they get any.
+    ids: Option<HashMap<String, usize>>,
+}
 
 impl Looks {
+    pub fn new(with_ids: bool) -> Self {
+        Self { ids: with_ids.then(HashMap::new), ..Self::default() }
+    }
+
+    /// The id that kernels-benchmark-tools gives a series, as an attribute. A repeated one gets a number.
+    fn id(&mut self, name: &str) -> String {
+        let Some(ids) = &mut self.ids else { return String::new() };
+        let lower = name.to_lowercase();
+        let words: Vec<_> =
+            lower.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+        let slug = words.join("-");
+        match *ids.entry(slug.clone()).and_modify(|count| *count += 1).or_insert(1) {
+            1 => format!(" id=\"series--{slug}\""),
+            count => format!(" id=\"series--{slug}--{count}\""),
+        }
+    }
+
     /// Its classes, and its dot.
     fn of(&mut self, name: &str) -> (String, &'static str) {
         if name == OURS {
             return ("c0 ours".into(), SHAPES[0]);
         }
-        let next = self.0.len();
-        let index = *self.0.entry(name.into()).or_insert(next);
+        let next = self.indices.len();
+        let index = *self.indices.entry(name.into()).or_insert(next);
         (format!("c{}", 1 + index % (COLOURS - 1)), SHAPES[(index + 1) % SHAPES.len()])
     }
 }
@@ -61,17 +82,19 @@ pub struct Chart<'a> {
     pub height: f64,
     figure: &'a Figure<'a>,
     series: Vec<(String, &'static str, Vec<Mark<'a>>)>,
+    /// Of each series, until its first panel takes it.
+    ids: Vec<String>,
     /// Series beyond the most.
     left_out: usize,
 }
 
 /// A measure's axis and heading, and what its values are multiplied by.
-fn measured(measure: Measure, least: f64, most: f64) -> (Scale, String, f64) {
+fn measured(measure: Measure, least: f64, most: f64, baseline: Option<&str>) -> (Scale, String, f64) {
     let (heading, factor) = match measure {
         Measure::Latency if most < 2e-3 => ("Time in µs, lower is better".into(), 1e6),
         Measure::Latency => ("Time in ms, lower is better".into(), 1e3),
         Measure::Throughput(rate) => (format!("{}, higher is better", rate.unit()), 1.0),
-        Measure::SpeedUp => ("Speed-up over the fastest other".into(), 1.0),
+        Measure::SpeedUp => (format!("Speed-up over {}", shortened(baseline.unwrap_or("the fastest other"), 30)), 1.0),
         Measure::Share => ("Share of the card's limit, in %".into(), 1.0),
         Measure::Error => ("Largest error".into(), 1.0),
     };
@@ -107,6 +130,7 @@ impl<'a> Chart<'a> {
         series.retain(|marks| marks.iter().any(|mark| mark.record.median.is_some() || mark.record.status.is_fault()));
         series.sort_by_key(|marks| marks[0].record.implementation != OURS);
         let left_out = series.len().saturating_sub(MOST_SERIES);
+        let ids = series.iter().take(MOST_SERIES).map(|marks| looks.id(&marks[0].record.implementation)).collect();
         let dressed = |marks: Vec<Mark<'a>>| {
             let (class, shape) = looks.of(&marks[0].record.implementation);
             (class, shape, marks)
@@ -116,6 +140,7 @@ impl<'a> Chart<'a> {
             height: 10.0,
             figure,
             series: series.into_iter().take(MOST_SERIES).map(dressed).collect(),
+            ids,
             left_out,
         }
     }
@@ -134,14 +159,27 @@ impl<'a> Chart<'a> {
     pub fn caption(&mut self, class: &str, text: &str) {
         let is_title = class == "title";
         self.height += if is_title { LINE + 4.0 } else { LINE };
-        self.text(class, (MARGIN, self.height), &shortened(text, if is_title { 90 } else { 135 }));
+        let most = match class {
+            "title" => 90,
+            // It is bold.
+            "bad" => 115,
+            _ => 135,
+        };
+        self.text(class, (MARGIN, self.height), &shortened(text, most));
     }
 
     pub fn legend(&mut self) {
         let mut x = WIDTH;
         self.height += 8.0;
-        for (class, shape, marks) in self.series.clone() {
-            let name = shortened(&marks[0].record.implementation, 48);
+        let names: Vec<_> = self.series.iter().map(|(_, _, marks)| marks[0].record.implementation.as_str()).collect();
+        let clocks =
+            |marks: &[Mark<'a>]| marks.iter().filter_map(|mark| mark.record.clock.as_deref()).collect::<BTreeSet<_>>();
+        let is_mixed = self.series.iter().flat_map(|(_, _, marks)| clocks(marks)).collect::<BTreeSet<_>>().len() > 1;
+        for ((class, shape, marks), mut name) in self.series.clone().into_iter().zip(labels(&names, 48)) {
+            // Times by different clocks look more alike than they are.
+            if is_mixed && !clocks(&marks).is_empty() {
+                name += &format!(" ({})", shortened(&Vec::from_iter(clocks(&marks)).join(", "), 24));
+            }
             let width = 46.0 + LETTER * name.chars().count() as f64;
             if x + width > WIDTH {
                 (x, self.height) = (MARGIN, self.height + LINE);
@@ -163,7 +201,8 @@ impl<'a> Chart<'a> {
         let faults: Vec<_> = records.filter(|record| record.status.is_fault()).collect();
         for record in faults.iter().take(MOST_FAULTS) {
             let (name, workload, status) = (&record.implementation, &record.workload.name, &record.status);
-            self.caption("bad", &format!("✕ {} {name} on {workload}: {}", status.word(), status.reason()));
+            self.caption("bad", &format!("✕ {} {name} on {workload}:", status.word()));
+            self.caption("muted", status.reason());
         }
         if faults.len() > MOST_FAULTS {
             self.caption("bad", &format!("and {} more failures", faults.len() - MOST_FAULTS));
@@ -180,7 +219,7 @@ impl<'a> Chart<'a> {
             let (names, numbers, height) = match self.figure.size {
                 Some(_) => (0.0, 44.0, PLOT_HEIGHT),
                 None => {
-                    let names: Vec<_> = points.iter().map(|(_, point)| shortened(point.name(), 42)).collect();
+                    let names = labels(&points.iter().map(|(_, point)| point.label.as_str()).collect::<Vec<_>>(), 42);
                     let width = LETTER * names.iter().map(|name| name.chars().count()).max().unwrap_or(0) as f64;
                     for (row, name) in names.iter().enumerate() {
                         self.text("label end", (MARGIN + width, top + LINE * row as f64 + 14.0), name);
@@ -206,7 +245,8 @@ impl<'a> Chart<'a> {
         else {
             return;
         };
-        let ((values, heading, factor), bottom) = (measured(measure, least, most), top + height);
+        let baseline = self.figure.points[0].1.baseline;
+        let ((values, heading, factor), bottom) = (measured(measure, least, most, baseline), top + height);
         let is_even = |tick: f64| measure == Measure::SpeedUp && (tick - 1.0).abs() < 1e-9;
         let Some(size) = &self.figure.size else {
             self.text("heading", (left, top - 12.0), &heading);
@@ -222,7 +262,9 @@ impl<'a> Chart<'a> {
                 self.path(if is_even(tick) { "axis" } else { "rule" }, &format!("M{x:.1} {top}v{height}"), "");
                 self.text("muted middle", (x, bottom + 16.0), &label(tick));
             }
-            let x = |value: Option<f64>| left + value.map_or(8.0, |value| width * values.share(value * factor));
+            let x = |value: Option<f64>| {
+                left + value.map_or(8.0, |value| width * values.share(value * factor).clamp(0.0, 1.0))
+            };
             return self.marks(measure, &|place, value| (x(value), top + LINE * (place - 0.5)));
         };
 
@@ -245,7 +287,9 @@ impl<'a> Chart<'a> {
             }
         }
         self.text("muted middle", (left + width / 2.0, bottom + 37.0), &shortened(size, 50));
-        let y = |value: Option<f64>| bottom - value.map_or(8.0, |value| height * values.share(value * factor));
+        let y = |value: Option<f64>| {
+            bottom - value.map_or(8.0, |value| height * values.share(value * factor).clamp(0.0, 1.0))
+        };
         self.marks(measure, &|place, value| (x(place), y(value)));
     }
 
@@ -253,7 +297,8 @@ impl<'a> Chart<'a> {
     fn marks(&mut self, measure: Measure, at: &dyn Fn(f64, Option<f64>) -> (f64, f64)) {
         let (series, has_lines) = (std::mem::take(&mut self.series), self.figure.size.is_some());
         // Ours is drawn last, over the others.
-        for (class, shape, marks) in series.iter().rev() {
+        for (index, (class, shape, marks)) in series.iter().enumerate().rev() {
+            self.svg += &format!("<g{}>\n", std::mem::take(&mut self.ids[index]));
             let points: Vec<_> = marks.iter().map(|mark| Some(at(mark.place, Some(mark.value(measure)?)))).collect();
             if has_lines {
                 self.path(&format!("line {class}"), &line_through(&points), &marks[0].record.implementation);
@@ -267,6 +312,11 @@ impl<'a> Chart<'a> {
                     crossed = (x.round(), y.round());
                     self.path("cross", &format!("M{x:.1} {y:.1}m-4-4l8 8m0-8l-8 8"), &title(status.reason()));
                 } else if let Some(value) = value.filter(|_| !has_lines || marks.len() <= MOST_DOTS) {
+                    if let Some([from, to]) = mark.range(measure).map(|ends| ends.map(|end| at(mark.place, Some(end))))
+                    {
+                        let whisker = format!("M{:.1} {:.1}L{:.1} {:.1}", from.0, from.1, to.0, to.1);
+                        self.path(&format!("whisker {}", &class[..2]), &whisker, "");
+                    }
                     let kernel = record.kernel.as_ref().map(|kernel| format!(", by {kernel}")).unwrap_or_default();
                     let title = title(&(measure.text(value) + &kernel));
                     self.path(&format!("dot {class}"), &format!("M{x:.1} {y:.1}{shape}"), &title);
@@ -277,6 +327,7 @@ impl<'a> Chart<'a> {
                 let title = format!("a cliff of {} at {}", after.record.implementation, after.record.workload.name);
                 self.path("cliff", &format!("M{x:.1} {y:.1}m-9 0a9 9 0 1 0 18 0a9 9 0 1 0-18 0"), &title);
             }
+            self.svg += "</g>\n";
         }
         self.series = series;
     }

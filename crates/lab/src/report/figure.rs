@@ -1,8 +1,10 @@
 //! What a chart shows: workloads along an axis, and what was measured of each.
 
-use crate::operation::{OURS, Rate};
+use std::collections::HashMap;
+
+use crate::operation::{Rate, is_ours};
 use crate::output::{duration, throughput};
-use crate::records::{Record, grouped};
+use crate::records::{Identity, Record, grouped};
 
 /// A fall in throughput to this share of the size before is a cliff.
 const CLIFF: f64 = 0.8;
@@ -11,38 +13,65 @@ const SIZES_FOR_CLIFFS: usize = 8;
 
 /// One workload, with each implementation's record.
 pub struct Point<'a> {
+    /// Its name, with its type or device if another has that name too.
+    pub label: String,
     pub records: Vec<&'a Record>,
     /// The two fastest, and the fastest that is not ours.
     leaders: [Option<&'a Record>; 3],
+    pub baseline: Option<&'a str>,
 }
 
-fn is_ours(record: &Record) -> bool {
-    record.implementation.starts_with(OURS)
-}
-
-impl<'a> Point<'a> {
-    pub fn new(records: Vec<&'a Record>) -> Self {
+/// The records by workload.
+pub fn points<'a>(records: Vec<&'a Record>, baseline: Option<&'a str>) -> Vec<Point<'a>> {
+    let workloads = grouped(records, |record| &record.workload);
+    // For each name: the first workload that has it, and whether others differ from that in type and in device.
+    let mut namesakes = HashMap::new();
+    for workload in workloads.iter().map(|records| &records[0].workload) {
+        let (first, differ) = namesakes.entry(&workload.name).or_insert((workload, [false; 2]));
+        *differ = [differ[0] || first.dtype != workload.dtype, differ[1] || first.device != workload.device];
+    }
+    let point = |records: Vec<&'a Record>| {
+        let Identity { name, dtype, device } = &records[0].workload;
+        let marks = [dtype, device].into_iter().zip(namesakes[name].1).filter(|&(_, differs)| differs);
+        let label = marks.fold(name.clone(), |label, (mark, _)| format!("{label} {mark}"));
         let mut timed: Vec<_> = records.iter().filter_map(|&record| Some((record.seconds()?, record))).collect();
         timed.sort_by(|one, other| one.0.total_cmp(&other.0));
         let mut order = timed.iter().map(|&(_, record)| record);
-        let peer = order.clone().find(|record| !is_ours(record));
-        Self { leaders: [order.next(), order.next(), peer], records }
-    }
+        let peer = order.clone().find(|record| !is_ours(&record.implementation));
+        Point { label, leaders: [order.next(), order.next(), peer], records, baseline }
+    };
+    workloads.into_iter().map(point).collect()
+}
 
-    pub fn name(&self) -> &'a str {
-        &self.records[0].workload.name
-    }
-
-    /// The time of the fastest other over the record's. Our own forms don't count against each other.
-    pub fn speed_up(&self, record: &Record) -> Option<f64> {
+impl<'a> Point<'a> {
+    /// The baseline, or else the fastest other. Our own forms don't count against each other.
+    fn rival(&self, record: &Record) -> Option<&'a Record> {
+        if let Some(baseline) = self.baseline {
+            return self.records.iter().copied().find(|other| other.implementation == baseline);
+        }
         let [first, second, peer] = self.leaders;
-        let other = match first? {
-            _ if is_ours(record) => peer,
+        match first? {
+            _ if is_ours(&record.implementation) => peer,
             first if first.implementation == record.implementation => second,
             first => Some(first),
-        };
-        Some(other?.seconds()? / record.seconds()?)
+        }
     }
+
+    /// The rival's time over the record's.
+    pub fn speed_up(&self, record: &Record) -> Option<f64> {
+        Some(self.rival(record)?.seconds()? / record.seconds()?)
+    }
+
+    /// Says so if a speed-up is of times by different clocks, of which only a graph's leaves the host out.
+    pub fn clock_note(&self, record: &Record) -> Option<String> {
+        let rival = self.speed_up(record).and(self.rival(record))?;
+        let (own, other) = record.clock.as_ref().zip(rival.clock.as_ref()).filter(|(own, other)| own != other)?;
+        Some(format!("timed by {own}, but {} by {other}", rival.implementation))
+    }
+}
+
+pub fn spread(record: &Record) -> Option<String> {
+    record.spread().map(|share| format!("{:.1}%", 100.0 * share))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -108,6 +137,16 @@ pub struct Mark<'a> {
 impl Mark<'_> {
     pub fn value(&self, measure: Measure) -> Option<f64> {
         measure.of(self.point, self.record)
+    }
+
+    /// The values at its 10th and 90th percentile of time, for the measures that rest on its time alone.
+    pub fn range(&self, measure: Measure) -> Option<[f64; 2]> {
+        let (value, median) = (self.value(measure)?, self.record.median?);
+        match measure {
+            Measure::Latency => self.record.range,
+            Measure::Throughput(_) => Some(self.record.range?.map(|seconds| value * median / seconds)),
+            _ => None,
+        }
     }
 }
 

@@ -5,15 +5,21 @@ mod chart;
 mod figure;
 mod pages;
 mod scale;
+mod summary;
 
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use undivided::{Error, ErrorKind, Result};
 
 use self::figure::{Figure, Point};
-use crate::grid::Grid;
+pub use self::summary::{Latency, summarize};
+use crate::files::shortened;
 use crate::operation::OURS;
-use crate::records::{self, Record, Status, grouped};
+use crate::output::warn;
+use crate::records::{self, Record, grouped};
 use crate::statistics::geometric_mean;
 
 #[derive(clap::Args)]
@@ -23,18 +29,30 @@ pub struct Arguments {
     /// Where to write it. The ending picks the format
     #[arg(long, value_name = "FILE.{html,svg,md}")]
     pub out: PathBuf,
+    /// Give speed-ups over this implementation [default: the fastest other]
+    #[arg(long, value_name = "NAME")]
+    pub baseline: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Style {
+    /// The implementation that speed-ups are over. Otherwise it is the fastest other.
+    pub baseline: Option<String>,
+    /// Gives an SVG the id `figure--ID`, and its lines ids too, for a page that styles them.
+    pub figure_id: Option<String>,
 }
 
 /// The records of one suite and pass on one machine.
 struct Section<'a> {
     title: String,
     machine: &'a str,
+    baseline: Option<&'a str>,
     /// By workload.
     points: Vec<Point<'a>>,
 }
 
 impl<'a> Section<'a> {
-    fn new(records: Vec<&'a Record>) -> Self {
+    fn new(records: Vec<&'a Record>, baseline: Option<&'a str>) -> Self {
         let (first, [suite, operation, pass]) = (records[0], &records[0].family);
         let same_type = records.iter().all(|record| record.workload.dtype == first.workload.dtype);
         let words = [operation, pass].into_iter().chain(same_type.then_some(&first.workload.dtype));
@@ -48,8 +66,7 @@ impl<'a> Section<'a> {
             .filter(|start| records.iter().all(|record| record.workload.name.starts_with(start)));
         let name = if suite.is_empty() { shared.unwrap_or("workloads") } else { suite };
         let title = if words.is_empty() { name.into() } else { format!("{name}: {words}") };
-        let points = grouped(records, |record| &record.workload).into_iter().map(Point::new).collect();
-        Self { title, machine: first.machine(), points }
+        Self { title, machine: first.machine(), baseline, points: figure::points(records, baseline) }
     }
 
     fn records(&self) -> impl Iterator<Item = &'a Record> {
@@ -60,62 +77,74 @@ impl<'a> Section<'a> {
         axis::figures(&self.points)
     }
 
-    /// How ours fares against the fastest other, or else how the fastest of all does.
+    /// How ours fares against the baseline or the fastest other, or else how the fastest of all does.
     fn headline(&self) -> Option<String> {
         let ratios = self
             .points
             .iter()
             .flat_map(|point| point.records.iter().filter_map(|&record| Some((record, point.speed_up(record)?))));
+        let ratios = ratios.filter(|(record, _)| Some(record.implementation.as_str()) != self.baseline);
         let means = grouped(ratios, |(record, _)| &record.implementation).into_iter().map(|ratios| {
             (ratios[0].0.implementation.as_str(), geometric_mean(ratios.iter().map(|&(_, ratio)| ratio)), ratios.len())
         });
         let (name, mean, count) =
             means.max_by(|one, other| (one.0 == OURS).cmp(&(other.0 == OURS)).then(one.1.total_cmp(&other.1)))?;
         let over = if count > 1 { format!(" (geometric mean of {count})") } else { String::new() };
-        Some(format!("{name} has {mean:.2}× the speed of the fastest other{over}"))
+        Some(format!("{name} has {mean:.2}× the speed of {}{over}", self.baseline.unwrap_or("the fastest other")))
     }
 }
 
-fn sections(records: &[Record]) -> Vec<Section<'_>> {
-    grouped(records, |record| (record.machine(), &record.family)).into_iter().map(Section::new).collect()
+fn sections<'a>(records: &'a [Record], baseline: Option<&'a str>) -> Vec<Section<'a>> {
+    let families = grouped(records, |record| (record.machine(), &record.family));
+    families.into_iter().map(|records| Section::new(records, baseline)).collect()
+}
+
+fn ensure_baseline(records: &[Record], baseline: Option<&str>) -> Result<()> {
+    let Some(name) = baseline.filter(|name| records.iter().all(|record| record.implementation != *name)) else {
+        return Ok(());
+    };
+    let known: BTreeSet<_> = records.iter().map(|record| record.implementation.as_str()).collect();
+    let known = shortened(&Vec::from_iter(known).join(", "), 400);
+    Err(Error::new(ErrorKind::Value, format!("expected a baseline that has records ({known}), got {name:?}")))
 }
 
 /// Writes the report, and gives the warnings about its files.
-pub fn report(files: &[PathBuf], out: &Path) -> Result<Vec<String>> {
-    let wrong = |why: String| Error::new(ErrorKind::Value, format!("the report's file is {}{why}", out.display()));
-    let page = match out.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-        Some("html" | "htm") => pages::html,
-        Some("svg") => pages::svg,
-        Some("md" | "markdown") => pages::markdown,
-        _ => return Err(wrong("; a name that ends in .html, .svg or .md would fit".into())),
-    };
-    let records::Records { records, warnings } = records::read(files)?;
-    let newest = records::newest(records, true);
+pub fn report(files: &[PathBuf], out: &Path, style: &Style) -> Result<Vec<String>> {
+    let page = page_for(out)?;
+    let records::Records { records, warnings } = records::read(files, true)?;
+    ensure_baseline(&records, style.baseline.as_deref())?;
     (out.parent().map_or(Ok(()), std::fs::create_dir_all))
-        .and_then(|()| std::fs::write(out, page(&sections(&newest))))
-        .map_err(|error| wrong(format!(", which cannot be written: {error}")))?;
+        .and_then(|()| std::fs::write(out, page(&sections(&records, style.baseline.as_deref()), style)))
+        .map_err(|error| unfit(out, &format!(", which cannot be written: {error}")))?;
     Ok(warnings)
 }
 
-/// An implementation, a workload, and its milliseconds if it passed.
-pub type Latency = (String, String, Option<f64>);
+fn unfit(out: &Path, why: &str) -> Error {
+    Error::new(ErrorKind::Value, format!("the report's file is {}{why}", out.display()))
+}
 
-/// Each entry's newest run, as kernels-benchmark-tools prints it and as numbers, and the warnings about the files.
-pub fn summarize(files: &[PathBuf]) -> Result<(String, Vec<Latency>, Vec<String>)> {
-    let records::Records { records, warnings } = records::read(files)?;
-    let mut newest = records::newest(records, false);
-    let latency = |record: &Record| {
-        (record.implementation.clone(), record.workload.name.clone(), record.seconds().map(|seconds| seconds * 1e3))
-    };
-    let latencies = newest.iter().map(latency).collect();
-    newest.sort_by(|one, other| {
-        (&one.implementation, &one.workload.name).cmp(&(&other.implementation, &other.workload.name))
-    });
-    let mut grid = Grid::new(&["impl", "wl", ">p50(ms)", "ok", "note"]);
-    for record in newest {
-        let time = record.median.map_or("FAIL".into(), |seconds| format!("{:.4}", seconds * 1e3));
-        let ok = if matches!(record.status, Status::Passed | Status::Flagged(_)) { "True" } else { "False" };
-        grid.push([record.implementation, record.workload.name, time, ok.into(), record.status.reason().into()], false);
+fn page_for(out: &Path) -> Result<fn(&[Section], &Style) -> String> {
+    match out.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        Some("html" | "htm") => Ok(pages::html),
+        Some("svg") => Ok(pages::svg),
+        Some("md" | "markdown") => Ok(pages::markdown),
+        _ => Err(unfit(out, "; a name that ends in .html, .svg or .md would fit")),
     }
-    Ok((grid.text(), latencies, warnings))
+}
+
+/// The command replaces only an earlier report, since a slip of the hand may name a README.
+pub fn command(Arguments { files, out, baseline }: &Arguments) -> Result<()> {
+    page_for(out)?;
+    let mut start = Vec::new();
+    if out.is_file() {
+        let read = File::open(out).and_then(|file| file.take(1 << 10).read_to_end(&mut start));
+        read.map_err(|error| unfit(out, &format!(", which cannot be read: {error}")))?;
+    }
+    let start = String::from_utf8_lossy(&start);
+    if !start.trim().is_empty() && !pages::MARKS.iter().any(|mark| start.contains(mark)) {
+        return Err(unfit(out, ", which holds something other than a report, and is left as it is"));
+    }
+    let warnings = report(files, out, &Style { baseline: baseline.clone(), figure_id: None })?;
+    warnings.iter().for_each(|warning| warn(warning));
+    Ok(())
 }

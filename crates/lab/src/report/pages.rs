@@ -1,12 +1,14 @@
 //! A report in each format.
 
-use super::Section;
+use std::collections::BTreeSet;
+
 use super::chart::{self, Chart, Looks, WIDTH};
-use super::figure::{Figure, Measure};
+use super::figure::{Figure, Measure, spread};
+use super::{Section, Style};
 use crate::grid::{self, Grid, xml};
 use crate::operation::Rate;
 use crate::output::{duration, throughput};
-use crate::records::Record;
+use crate::records::{Record, Status};
 
 /// Of a report, so that a browser can open it. It says what it leaves out.
 const MOST_SECTIONS: usize = 100;
@@ -16,6 +18,8 @@ const MOST_FAULTS: usize = 1000;
 /// Of a figure.
 const MOST_CLIFFS: usize = 12;
 const VERSIONS: [&str; 5] = ["undivided", "torch", "cuda", "cudnn", "driver"];
+/// One of these is near the start of every report.
+pub const MARKS: [&str; 3] = ["<title>Benchmark report</title>", "# Benchmark report", "class=\"chart\""];
 
 /// A part of a page.
 enum Block<'a> {
@@ -34,10 +38,13 @@ fn setting(section: &Section) -> String {
     let newest = section.records().max_by_key(|record| &record.time_stamp);
     let versions = VERSIONS.iter().filter_map(|key| Some(format!("{key} {}", newest?.environment.get(key)?)));
     let day = newest.and_then(|record| record.time_stamp.get(..10)).map(Into::into);
-    [section.machine.to_owned()].into_iter().chain(versions).chain(day).collect::<Vec<_>>().join(" · ")
+    let clocks: BTreeSet<_> = section.records().filter_map(|record| record.clock.as_deref()).collect();
+    let clocks = (!clocks.is_empty()).then(|| format!("clock: {}", Vec::from_iter(clocks).join(", ")));
+    [section.machine.to_owned()].into_iter().chain(clocks).chain(versions).chain(day).collect::<Vec<_>>().join(" · ")
 }
 
 fn table(section: &Section, most: usize) -> Grid {
+    let ratio = section.baseline.map_or(">speed-up".into(), |baseline| format!(">speed-up over {baseline}"));
     let mut grid = Grid::new(&[
         "workload",
         "impl",
@@ -46,8 +53,11 @@ fn table(section: &Section, most: usize) -> Grid {
         ">time",
         ">TFLOP/s",
         ">TB/s",
-        ">speed-up",
+        &ratio,
         ">of limit",
+        ">spread",
+        "dtype",
+        "clock",
         ">host",
         ">first call",
         ">memory",
@@ -68,12 +78,15 @@ fn table(section: &Section, most: usize) -> Grid {
             rate(Rate::Bytes),
             text(Measure::SpeedUp),
             text(Measure::Share),
+            spread(record),
+            Some(record.workload.dtype.clone()),
+            record.clock.clone(),
             record.host.map(duration),
             record.first_call.map(duration),
             record.peak_bytes.map(|bytes| format!("{:.1} MB", bytes / 1e6)),
             record.kernel.clone(),
             // Failures have a table of their own.
-            (!record.status.is_fault()).then(|| record.status.reason().into()),
+            point.clock_note(record).or((!record.status.is_fault()).then(|| record.status.reason().into())),
         ];
         grid.push(cells.map(Option::unwrap_or_default), record.status.is_fault());
     }
@@ -103,7 +116,10 @@ fn faults<'a>(sections: &[Section]) -> Vec<Block<'a>> {
     let records = || sections.iter().flat_map(Section::records);
     let faults: Vec<&Record> = records().filter(|record| record.status.is_fault()).collect();
     let ran = records().filter(|record| record.status.word() != "skipped").count();
-    if faults.is_empty() {
+    let unchecked = records().filter(|record| record.status == Status::Unchecked).count();
+    if faults.is_empty() && unchecked > 0 {
+        return vec![Block::Text("bad", format!("{unchecked} of {ran} results have no reference. None failed."))];
+    } else if faults.is_empty() {
         return vec![Block::Text("good", format!("All {ran} results passed their checks."))];
     }
     let mut grid = Grid::new(&["workload", "impl", "verdict", "note"]);
@@ -146,7 +162,7 @@ fn framed(attributes: &str, body: &str, height: f64) -> String {
     format!("<svg {attributes}class=\"chart\" role=\"img\" viewBox=\"0 0 {WIDTH} {height}\">\n{card}\n{body}</svg>\n")
 }
 
-pub fn html(sections: &[Section]) -> String {
+pub fn html(sections: &[Section], _: &Style) -> String {
     let mut looks = Looks::default();
     let block = |block: Block| match block {
         Block::Heading(level, text) => format!("<h{level}>{}</h{level}>\n", xml(&text)),
@@ -173,7 +189,7 @@ pub fn html(sections: &[Section]) -> String {
     )
 }
 
-pub fn markdown(sections: &[Section]) -> String {
+pub fn markdown(sections: &[Section], _: &Style) -> String {
     let block = |block: Block| match block {
         Block::Heading(level, text) => Some(format!("{} {}\n", "#".repeat(level.into()), grid::markdown(&text))),
         Block::Text("bad", text) => Some(format!("**{}**\n", grid::markdown(&text))),
@@ -184,9 +200,9 @@ pub fn markdown(sections: &[Section]) -> String {
     blocks(sections).into_iter().filter_map(block).collect::<Vec<_>>().join("\n")
 }
 
-/// Throughput and time alone, with the failures in words.
-pub fn svg(sections: &[Section]) -> String {
-    let (mut looks, mut body, mut height) = (Looks::default(), String::new(), 0.0);
+/// Throughput, time and the speed-up over a baseline, with the failures in words.
+pub fn svg(sections: &[Section], style: &Style) -> String {
+    let (mut looks, mut body, mut height) = (Looks::new(style.figure_id.is_some()), String::new(), 0.0);
     let mut figures =
         sections.iter().flat_map(|section| section.figures().into_iter().map(move |figure| (section, figure)));
     let shown: Vec<_> = figures.by_ref().take(MOST_FIGURES).collect();
@@ -201,7 +217,10 @@ pub fn svg(sections: &[Section]) -> String {
         }
         chart.legend();
         let mut measures = figure.measures();
-        measures.retain(|measure| matches!(measure, Measure::Throughput(_) | Measure::Latency));
+        measures.retain(|measure| match measure {
+            Measure::SpeedUp => style.baseline.is_some(),
+            _ => matches!(measure, Measure::Throughput(_) | Measure::Latency),
+        });
         chart.panels(&measures);
         chart.faults();
         if is_cut && at + 1 == shown.len() {
@@ -212,6 +231,7 @@ pub fn svg(sections: &[Section]) -> String {
         body += &format!("<g transform=\"translate(0 {height})\">\n{}</g>\n", chart.svg);
         height += chart.height;
     }
-    let attributes = format!("xmlns=\"http://www.w3.org/2000/svg\" width=\"{WIDTH}\" height=\"{height}\" ");
+    let id = style.figure_id.as_ref().map(|id| format!("id=\"figure--{}\" ", xml(id))).unwrap_or_default();
+    let attributes = format!("xmlns=\"http://www.w3.org/2000/svg\" {id}width=\"{WIDTH}\" height=\"{height}\" ");
     framed(&attributes, &format!("<style>\n{}</style>\n{body}", chart::STYLE), height)
 }

@@ -102,6 +102,10 @@ impl Operation for Attention {
         Ok(Work { flops: self.operations()?, bytes: tokens << u32::from(self.backward), rate: Rate::Flops })
     }
 
+    fn sequences(&self) -> usize {
+        self.batch * self.document.map_or(1, |document| self.queries.div_ceil(document))
+    }
+
     fn inputs(&self) -> Result<Vec<Input>> {
         let layouts = self.operands()?;
         // A backward pass starts from a forward pass that has run, so only the gradient can be drawn anew.

@@ -106,7 +106,11 @@ impl Attention {
         };
         let packable = self.has_mask() || self.forms.contains(&Form::Packed);
         let lengths = self.ragged.clone().or_else(|| packable.then(|| [cut(self.queries), cut(self.keys)]))?;
-        Some(lengths.map(|lengths| (0..=lengths.len()).map(|at| lengths[..at].iter().sum::<usize>() as i32).collect()))
+        let ends = |end: &mut usize, length: usize| {
+            *end += length;
+            Some(*end as i32)
+        };
+        Some(lengths.map(|lengths| [0].into_iter().chain(lengths).scan(0, ends).collect()))
     }
 
     fn has_mask(&self) -> bool {

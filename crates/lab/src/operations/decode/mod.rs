@@ -21,6 +21,8 @@ use crate::rig::Rig;
 pub const KIND: Kind = Kind { name: "decode", suites: &[suite::SUITE], read: read::read };
 
 const INVARIANT: &str = "undivided-invariant";
+/// A record leaves out a longer list of equal lengths, which would make its line too long to read.
+const MOST_LISTED: usize = 1 << 16;
 
 #[derive(Clone, Debug)]
 pub struct Decode {
@@ -113,12 +115,15 @@ impl Operation for Decode {
     }
 
     fn fields(&self) -> Value {
+        let listed = |counts: &[usize]| {
+            (counts.len() <= MOST_LISTED || counts.iter().any(|&count| count != counts[0])).then(|| json!(counts))
+        };
         json!({
             "batch": self.keys.len(),
             "seq_len": self.queries.iter().max(),
             "kv_len": self.longest(),
-            "lengths": self.queries,
-            "kv_lengths": self.keys,
+            "lengths": listed(&self.queries),
+            "kv_lengths": listed(&self.keys),
             "heads": self.heads,
             "kv_heads": self.key_heads,
             "head_dim": self.dim,
@@ -137,6 +142,10 @@ impl Operation for Decode {
         let of_key = self.key_heads as f64 * (self.dim + if self.latent { 0 } else { self.value_dim }) as f64;
         let bytes = (queries * of_query + keys * of_key) * self.dtype.bytes() as f64;
         Ok(Work { flops: (2.0 * pairs * of_query) as u64, bytes: bytes as u64, rate: Rate::Bytes })
+    }
+
+    fn sequences(&self) -> usize {
+        self.keys.len()
     }
 
     fn inputs(&self) -> Result<Vec<Input>> {

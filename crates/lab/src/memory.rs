@@ -1,0 +1,23 @@
+//! How much more of the host's memory this process can have. An allocation that fails would abort it.
+
+use std::fs::read_to_string;
+
+/// The first number after `label`, on the line that starts with it.
+fn number(path: &str, label: &str) -> Option<u128> {
+    let text = read_to_string(path).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?.parse().ok()
+}
+
+/// The least that the machine, the control group and the process's own limits leave. Only Linux tells.
+pub fn free_bytes() -> u128 {
+    let under_limit = |limit, used| {
+        Some(number("/proc/self/limits", limit)?.saturating_sub(number("/proc/self/status", used)? << 10))
+    };
+    let bounds = [
+        number("/proc/meminfo", "MemAvailable:").map(|kibibytes| kibibytes << 10),
+        number("/sys/fs/cgroup/memory.max", ""),
+        under_limit("Max address space", "VmSize:"),
+        under_limit("Max data size", "VmData:"),
+    ];
+    bounds.into_iter().flatten().min().unwrap_or(isize::MAX as u128)
+}
