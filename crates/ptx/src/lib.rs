@@ -23,7 +23,7 @@
 //!
 //! A kernel that breaks a rule of the hardware panics while it is built: that is a fault in its planner.
 //!
-//! This crate is internal. Its interface may change in any release; use the crate `undivided`.
+//! This crate is internal. Its interface may change in any release; use the crate `undivided-builder`.
 
 pub mod ampere;
 mod control;

@@ -94,9 +94,13 @@ fn dispatch(
     };
     // The kernel builder asserts its rules. Should a variant break one, the caller's process goes on.
     catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(Error::new(ErrorKind::Device, format!("a bug in undivided stopped the call: {}", text.unwrap_or("?"))))
+        Err(Error::new(ErrorKind::Device, format!("a bug in undivided stopped the call: {}", panic_text(&*panic))))
     })
+}
+
+/// The message of a caught panic.
+pub fn panic_text(panic: &dyn std::any::Any) -> &str {
+    panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied()).unwrap_or("?")
 }
 
 /// Checks that the argument `name` is on the device of the argument `first`.
@@ -108,6 +112,21 @@ pub fn ensure_same_device(name: &str, own: Device, first: &str, wanted: Device) 
 /// Where a tensor's elements lie.
 pub fn view_of<'a>(tensor: impl Into<TensorView<'a>>) -> View {
     tensor.into().view
+}
+
+/// The stream of a tensor.
+pub fn stream_of(tensor: TensorView) -> Stream {
+    tensor.stream
+}
+
+/// Where the argument `name` lies, if it is on the `stream` of the argument `first`.
+pub fn view_beside(tensor: TensorView, name: &str, first: &str, stream: Stream) -> Result<View> {
+    tensor.beside(name, first, stream)
+}
+
+/// The runtime's stream, or `None` on the CPU.
+pub fn on_gpu(stream: Stream) -> Result<Option<runtime::Stream>> {
+    stream.on_gpu()
 }
 
 /// A tensor with the dense `layout`, whose elements are not yet written.

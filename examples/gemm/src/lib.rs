@@ -1,0 +1,123 @@
+//! A Hopper GEMM: one producer warp loads tiles with TMA, and two consumer warpgroups multiply them with `wgmma`.
+
+use undivided_builder::ptx::hopper::{self, GROUP_ROWS, GROUP_WARPS, Ring, Slot};
+use undivided_builder::ptx::{Accumulator, Address, Cell, Float, I32, SharedTile, Target, TensorMap, TileShape};
+use undivided_builder::ptx::{branch, for_range, grid, parameters, warp, when};
+use undivided_builder::{Kernel, Plan, Result, ensure, export};
+
+/// A block computes a tile of `ROWS` × `COLUMNS`, in steps of `DEPTH`.
+const ROWS: usize = 128;
+const COLUMNS: usize = 256;
+const DEPTH: usize = 64;
+const STAGES: usize = 4;
+const CONSUMER_WARPS: usize = ROWS / GROUP_ROWS * GROUP_WARPS;
+
+parameters! {
+    pub struct Arguments => Parameters { a: TensorMap, b: TensorMap, out: Address, rows: i32, columns: i32, depth: i32 }
+}
+
+/// What is fixed when the kernel is built.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Config {
+    pub element: Float,
+    /// Whether b is stored as (columns, depth), like a layer's weight.
+    pub transposed: bool,
+}
+
+impl Config {
+    /// Of a and of b, as they are stored.
+    fn tiles(self) -> [TileShape; 2] {
+        let b = if self.transposed { (COLUMNS, DEPTH) } else { (DEPTH, COLUMNS) };
+        [(ROWS, DEPTH), b].map(|(rows, columns)| TileShape { element: self.element, rows, columns })
+    }
+
+    fn tiles_in(self, stage: Slot) -> [SharedTile; 2] {
+        let [a, b] = self.tiles();
+        [a.at(stage.buffer), b.at(stage.buffer + a.bytes())]
+    }
+}
+
+pub fn kernel(config: Config) -> Kernel<Arguments> {
+    Kernel::new("gemm", Target::Hopper, (CONSUMER_WARPS + 1) * warp::LANES, |parameters: &Parameters, shared| {
+        let stage_bytes = config.tiles().map(TileShape::bytes).iter().sum();
+        let stages = shared.take("stages", STAGES * stage_bytes, TileShape::ALIGNMENT);
+        let pipeline = Ring::new(shared, stages, stage_bytes, STAGES, [1, CONSUMER_WARPS]);
+        when(grid::thread().eq(0), || Ring::initialize(&[pipeline]));
+        grid::sync_block();
+
+        let (tile_column, tile_row) = grid::block().div_rem(parameters.rows.div_ceil(ROWS));
+        let (row, column, steps) = (tile_row * ROWS, tile_column * COLUMNS, parameters.depth.div_ceil(DEPTH));
+        let warp = warp::index();
+
+        let producer = || {
+            for_range(0, steps, 1, |step| {
+                let (stage, depth) = (pipeline.slot(step), step * DEPTH);
+                let [a, b] = config.tiles_in(stage);
+                stage.await_empty();
+                stage.fill(stage_bytes, |full| {
+                    parameters.a.load(a, &[depth, row], full);
+                    parameters.b.load(b, &if config.transposed { [depth, column] } else { [column, depth] }, full);
+                });
+            });
+        };
+        let consumer = || {
+            let accumulator = Accumulator::new(COLUMNS);
+            accumulator.clear();
+            for_range(0, steps, 1, |step| {
+                let stage = pipeline.slot(step);
+                let [a, b] = config.tiles_in(stage);
+                let a = a.rows(warp / GROUP_WARPS * GROUP_ROWS, GROUP_ROWS);
+                stage.await_full();
+                hopper::start_products(|| match config.transposed {
+                    true => hopper::multiply_add(&accumulator, a, b.transposed()),
+                    false => hopper::multiply_add(&accumulator, a, b),
+                });
+                hopper::await_products(0);
+                stage.release();
+            });
+            store(&accumulator, [row + warp * Accumulator::ROWS, column], config.element, parameters);
+        };
+        branch(warp.eq(CONSUMER_WARPS), producer, consumer);
+    })
+}
+
+/// The epilogue: each thread writes its pairs of a warp's 16 rows, which start at `corner`.
+fn store(accumulator: &Accumulator, corner: [I32; 2], element: Float, parameters: &Parameters) {
+    let origin = Accumulator::origin();
+    let [row, column] = [corner[0] + origin[0], corner[1] + origin[1]];
+    for half in 0..2 {
+        let row = row + half * Cell::HALVES_APART;
+        let start =
+            parameters.out + (row.widen() * parameters.columns.widen() + column.widen()) * element.bytes() as i64;
+        when(row.lt(parameters.rows), || {
+            for offset in (0..COLUMNS).step_by(8) {
+                let pair = [offset, offset + 1].map(|column| accumulator.at(Cell { half, column }));
+                let place = start.index(offset, element.bytes());
+                when((column + offset).lt(parameters.columns), || place.store_floats(element, &pair));
+            }
+        });
+    }
+}
+
+/// a (rows, depth) by b (depth, columns), in f16 or bf16.
+pub fn gemm(plan: &mut Plan) -> Result<()> {
+    let [a, b] = plan.inputs()?;
+    ensure!(a.shape().len() == 2 && b.shape().len() == 2, Unsupported, "expected two matrices, got {a} and {b}");
+    let (rows, depth, columns) = (a.shape()[0], a.shape()[1], b.shape()[1]);
+    ensure!((b.shape()[0], b.dtype()) == (depth, a.dtype()), Value, "expected one depth and type, got {a} and {b}");
+    ensure!(columns % 2 == 0, Unsupported, "expected an even number of columns, got {b}");
+
+    let config = Config { element: a.float()?, transposed: b.strides()[1] != 1 };
+    let [a_tile, b_tile] = config.tiles();
+    let arguments = Arguments {
+        a: a.tensor_map(a_tile)?,
+        b: if config.transposed { b.transpose(0, 1)? } else { b }.tensor_map(b_tile)?,
+        out: plan.output(a.dtype(), &[rows, columns])?.address(),
+        rows: plan.int(rows)?,
+        columns: plan.int(columns)?,
+        depth: plan.int(depth)?,
+    };
+    plan.launch(kernel, config, rows.div_ceil(ROWS) * columns.div_ceil(COLUMNS), arguments)
+}
+
+export!(gemm);
