@@ -100,7 +100,9 @@ impl Grid {
         let line = |tag: &str, cells: &[String], faulty: bool| {
             let cell = |&column: &usize| {
                 let class = if self.columns[column].1 { "number" } else { &self.columns[column].0 };
-                format!("<{tag} class=\"{class}\">{}</{tag}>", xml(&cells[column]))
+                // A long name may break anywhere, or it would push the figures out of sight.
+                let long = if cells[column].chars().count() > 32 { " long" } else { "" };
+                format!("<{tag} class=\"{class}{long}\">{}</{tag}>", xml(&cells[column]))
             };
             format!(
                 "<tr{}>{}</tr>\n",
