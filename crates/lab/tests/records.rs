@@ -287,10 +287,10 @@ fn summaries_and_reports_show_the_spread_the_type_the_clock_and_the_baseline() {
     let folder = Folder::new();
     let files = [folder.file("a.jsonl", &[timed("mine", 1.0, "graph"), timed("base", 2.5, "events")])];
     let rows = summarize(&files, Some("base")).unwrap().0.split_whitespace().collect::<Vec<_>>().join(" ");
-    assert_has(&rows, &["mine a 1.0000 True 1.000 0.5% float16 graph 2.50x timed by graph, but base by events"]);
+    assert_has(&rows, &["mine a 1.0000 True 1.000 0.6% float16 graph 2.50x timed by graph, but base by events"]);
     assert_eq!(folder.run("report a.jsonl --baseline base --out a.md").0, 0);
     let page = fs::read_to_string(folder.0.path().join("a.md")).unwrap();
-    assert_has(&page, &["speed-up over base", "mine has 2.50× the speed of base", "| 0.5% | float16 | graph |"]);
+    assert_has(&page, &["speed-up over base", "mine has 2.50× the speed of base", "| 0.6% | float16 | graph |"]);
     assert_has(&folder.report(&files[0], "svg"), &["mine (graph)", "base (events)"]);
     let (status, _, errors) = folder.run("report a.jsonl --baseline other --out a.md");
     assert!(status == 2 && errors.contains("(base, mine)"), "{errors}");

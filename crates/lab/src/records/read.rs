@@ -188,7 +188,6 @@ impl Line<'_> {
         }
         let waited = self.lat_ms.as_ref().and_then(|latency| latency.waited).unwrap_or(0.0);
         let median = self.lat_ms.as_ref().map(|latency| latency.p50);
-        let stated_range = self.lat_ms.as_ref().and_then(|latency| Some([latency.p10?, latency.p90?]));
         let (samples, clock) =
             self.lat_ms.take().map_or_else(Default::default, |Latency { p10, p50, p90, raw_times, clock, .. }| {
                 let quantiles = || [p10, Some(p50), p90].into_iter().flatten().collect();
@@ -202,9 +201,9 @@ impl Line<'_> {
             ));
         }
 
-        let range = (samples.len() > 1)
-            .then(|| stated_range.filter(|range| range.iter().all(|time| TIMES.contains(time))))
-            .map(|stated| stated.unwrap_or_else(|| [0.1, 0.9].map(|share| quantile(&samples, share))));
+        // Both ends round outwards. A record's own p90 rounds down, and of two samples is its p10.
+        let negated: Vec<_> = samples.iter().map(|time| -time).collect();
+        let range = (samples.len() > 1).then(|| [quantile(&samples, 0.1), -quantile(&negated, 0.1)]);
         let (name, dtype, seconds) = (text_of(&labels.name), text_of(&labels.dtype), |time: f64| time / 1e3);
         let workload = Identity {
             name: if name.is_empty() { text_of(&object("wl", self.wl)?) } else { name },
