@@ -84,7 +84,7 @@ impl Grid {
         let line = |cell: &dyn Fn(usize) -> String| {
             format!("| {} |\n", shown.iter().map(|&column| cell(column)).collect::<Vec<_>>().join(" | "))
         };
-        let mut text = line(&|column| self.columns[column].0.clone());
+        let mut text = line(&|column| markdown(&self.columns[column].0));
         text += &line(&|column| if self.columns[column].1 { "--:" } else { "---" }.into());
         for (cells, faulty) in &self.rows {
             text += &line(&|column| match markdown(cells[column].trim()) {
@@ -100,7 +100,9 @@ impl Grid {
         let line = |tag: &str, cells: &[String], faulty: bool| {
             let cell = |&column: &usize| {
                 let class = if self.columns[column].1 { "number" } else { &self.columns[column].0 };
-                format!("<{tag} class=\"{class}\">{}</{tag}>", xml(&cells[column]))
+                // A long name may break anywhere, or it would push the figures out of sight.
+                let long = if cells[column].chars().count() > 32 { " long" } else { "" };
+                format!("<{tag} class=\"{class}{long}\">{}</{tag}>", xml(&cells[column]))
             };
             format!(
                 "<tr{}>{}</tr>\n",
