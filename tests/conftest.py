@@ -36,6 +36,12 @@ def fresh_compiler():
 
 
 @pytest.fixture
+def unwarned(monkeypatch):
+    """Forgets which warnings the drop-ins have given."""
+    monkeypatch.setattr("undivided._handover._warned", set())
+
+
+@pytest.fixture
 def kernel_calls(monkeypatch):
     """Counts attention's passes, to show that a library's calls reach them."""
     counts = Counter()

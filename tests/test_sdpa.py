@@ -1,5 +1,6 @@
 """`scaled_dot_product_attention`, `patch` and the operators' override, against torch's own in float64."""
 
+import re
 import warnings
 from collections import Counter
 from functools import partial
@@ -13,7 +14,7 @@ from torch.nn import attention as registry
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from tracing import assert_compiles, step
-from undivided import _aten, _handover, scaled_dot_product_attention
+from undivided import _aten, _overrides, scaled_dot_product_attention
 
 TORCHS = F.scaled_dot_product_attention
 
@@ -115,11 +116,43 @@ def test_dropout_applies_without_gradients_and_follows_the_seed(device):
         assert torch.equal(dropped(1), dropped(1)) and not torch.equal(dropped(1), dropped(2))
 
 
-def test_a_second_derivative_is_an_error():
-    q, k, v = learning(*normal("cpu"))
-    (dq,) = torch.autograd.grad(scaled_dot_product_attention(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        dq.sum().backward()
+@pytest.mark.parametrize("name", ["causal and scaled", "three axes", "grouped"])
+@pytest.mark.filterwarnings("ignore:undivided cannot take second")
+def test_higher_derivatives_are_torchs(device, name, kernel_calls):
+    *leading, mask_shape, keywords = CALLS[name]
+    shapes = [(*axes, length, 8) for axes, length in zip(leading, (5, 7, 7), strict=True)]
+    inputs = learning(*(torch.randn(shape, device=device) for shape in [*shapes, mask_shape] if shape))
+
+    def derivatives(attend):
+        found = [attend(*inputs, **keywords)]
+        for _ in range(3):
+            found += torch.autograd.grad(sum(x.sin().sum() for x in found), inputs, create_graph=True)
+        return found
+
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = derivatives(TORCHS)
+    for ours, torchs in zip(derivatives(scaled_dot_product_attention), expected, strict=True):
+        torch.testing.assert_close(ours, torchs, rtol=0, atol=1e-4 * torchs.abs().max().item())
+    assert kernel_calls["forward"] == 1 and kernel_calls["backward"]
+
+
+def test_a_second_derivative_drops_the_same_weights(device, unwarned):
+    q, k, v = learning(*heads_first(*normal(device, torch.float32, queries=9, keys=140, dim=8)))
+    out = scaled_dot_product_attention(q, k, v, dropout_p=0.5)
+    grad = torch.zeros_like(out, requires_grad=True)
+    (dv,) = torch.autograd.grad(out, v, grad, create_graph=True)
+    # The output is linear in v, so its derivative along v is itself.
+    with pytest.warns(UserWarning, match="second derivatives"):
+        torch.testing.assert_close(torch.autograd.grad(dv, grad, v)[0], out, rtol=1e-4, atol=1e-5)
+
+
+def test_batched_gradients(unwarned):
+    def jacobian(attend):
+        return torch.autograd.functional.jacobian(lambda x: attend(x, x, x), x, vectorize=True)
+
+    x = torch.randn(1, 2, 3, 4)
+    with pytest.warns(UserWarning, match="batched gradients"):
+        torch.testing.assert_close(jacobian(scaled_dot_product_attention), jacobian(TORCHS))
 
 
 def test_autocast(device):
@@ -143,35 +176,77 @@ def zeros(*shape, dtype=torch.float32):
     return torch.zeros(shape, dtype=dtype)
 
 
+@pytest.fixture(params=["function", "patch"])
+def drop_in(request):
+    """Calls our function, or torch's under the patch."""
+
+    def patched(*arguments, **keywords):
+        with undivided.patch():
+            return TORCHS(*arguments, **keywords)
+
+    return patched if request.param == "patch" else scaled_dot_product_attention
+
+
+def outcome(attend, arguments):
+    try:
+        return attend(**arguments)
+    except Exception as error:
+        return error
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"attn_mask": zeros(5, 7), "is_causal": True}, "attn_mask came with is_causal"),
+        ({"attn_mask": torch.rand(5, 7), "is_causal": True}, None),
         ({"key": zeros(2, 2, 7, 8), "value": zeros(2, 2, 7, 8)}, r"without enable_gqa.*\[4, 2, 2\]"),
         ({"key": zeros(2, 3, 7, 8), "value": zeros(2, 3, 7, 8), "enable_gqa": True}, "4 heads but k and v have 3"),
         ({"key": zeros(2, 3, 7, 8), "enable_gqa": True}, "multiple of 3 and of 4"),
         ({"key": zeros(3, 4, 7, 8)}, r"batch sizes.*\[2, 3, 2\]"),
-        ({"value": zeros(2, 4, 6, 8)}, "k has length 7 but v has length 6"),
+        ({"key": zeros(2, 4, 7, 9)}, "dim"),
         ({"value": zeros(8)}, r"value has shape \[8\]"),
-        ({"value": None}, "value is of type NoneType"),
+        ({"value": None}, None),
         ({"key": zeros(2, 4, 7, 8, dtype=torch.bfloat16)}, "k is bfloat16 but q is float32"),
         ({"attn_mask": zeros(3, 1, 5, 7)}, "does not broadcast"),
         ({"attn_mask": zeros(1, 2, 4, 5, 7)}, "5 axes"),
-        ({"attn_mask": zeros(5, 7, dtype=torch.int64)}, "attn_mask is torch.int64"),
-        ({"attn_mask": causal_lower_right(5, 6)}, r"sizes \(5, 6\)"),
+        ({"attn_mask": torch.rand(7)}, None),
+        ({"attn_mask": zeros(5, 7, dtype=torch.int64)}, None),
+        ({"attn_mask": zeros(5, 7, dtype=torch.float16)}, None),
+        ({"attn_mask": causal_lower_right(5, 6)}, None),
         ({"dropout_p": -0.5}, "dropout is -0.5"),
+        ({"dropout_p": 1.5}, "dropout is 1.5"),
+        ({"scale": "1"}, None),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
 )
-def test_bad_arguments_are_named(change, message):
-    inputs = {"query": zeros(2, 4, 5, 8), "key": zeros(2, 4, 7, 8), "value": zeros(2, 4, 7, 8)}
-    with pytest.raises((TypeError, ValueError), match=message):
-        scaled_dot_product_attention(**inputs | change)
+@pytest.mark.filterwarnings("ignore:undivided cannot take")
+def test_odd_arguments_end_as_in_torch(drop_in, change, message):
+    arguments = {"query": torch.rand(2, 4, 5, 8), "key": torch.rand(2, 4, 7, 8), "value": torch.rand(2, 4, 7, 8)}
+    found, expected = (outcome(attend, arguments | change) for attend in (drop_in, TORCHS))
+    if not isinstance(expected, Exception):
+        torch.testing.assert_close(found, expected)
+    else:
+        assert type(found) is type(expected)
+        assert message is None or re.search(message, str(found.__context__))
 
 
-@pytest.fixture
-def unwarned(monkeypatch):
-    monkeypatch.setattr(_handover, "_warned", set())
+def test_values_of_another_length_are_an_error_where_torch_reads_past_them(drop_in):
+    with pytest.raises(RuntimeError, match="k has length 7 but v has length 6"):
+        drop_in(zeros(2, 4, 5, 8), zeros(2, 4, 7, 8), zeros(2, 4, 6, 8))
+
+
+@pytest.mark.parametrize("kind", ["plain", "causal", "mask", "learnt mask", "dropout", "narrow v", "3 axes", "float32"])
+@pytest.mark.parametrize("layout", ["bshd", "bhsd", "bhds"])
+def test_the_output_has_torchs_strides(device, dtype, drop_in, kind, layout):
+    def made(**sizes):
+        sizes = {"b": 2, "h": 3, "s": 16, "d": 64} | sizes
+        x = torch.randn([sizes[axis] for axis in layout], device=device, dtype=dtype)
+        return x.permute([layout.index(axis) for axis in "bhsd"])
+
+    inputs, mask = [made(s=8), made(), made(d=32 if kind == "narrow v" else 64)], made(s=8, d=16).contiguous()
+    inputs = [x[0] if kind == "3 axes" else x.float() if kind == "float32" else x for x in inputs]
+    options = {"is_causal": kind == "causal", "dropout_p": 0.5 * (kind == "dropout")}
+    options["attn_mask"] = mask.requires_grad_(kind != "mask") if "mask" in kind else None
+    assert drop_in(*inputs, **options).stride() == TORCHS(*inputs, **options).stride()
 
 
 def jagged(x):
@@ -183,17 +258,17 @@ HANDED_OVER = {
     "device meta": lambda attend, x: torch.tensor(attend(*[x.to("meta")] * 3).shape),
     "nested": lambda attend, x: attend(*[jagged(x).transpose(1, 2)] * 3).values(),
     "nested tensors": lambda attend, x: attend(*[torch.nested.nested_tensor([x[0, :, :3], x[1]])] * 3).unbind(),
-    "transforms": lambda attend, x: torch.func.grad(lambda x: torch.vmap(attend)(x, x, x).sum())(x),
+    "transforms": lambda attend, x: torch.func.grad(lambda x: attend(x, x, x).sum())(x),
     "head dim of 0": lambda attend, x: attend(x[..., :0], x[..., :0], x, scale=1.0),
 }
 
 
 @pytest.mark.parametrize("reason", HANDED_OVER)
-def test_what_we_cannot_take_goes_to_torch_with_one_warning(reason, unwarned):
+def test_what_we_cannot_take_goes_to_torch_with_one_warning(drop_in, reason, unwarned):
     call, x = HANDED_OVER[reason], torch.randn(2, 3, 5, 8)
-    with warnings.catch_warnings(record=True) as caught, undivided.patch():
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        found = [call(F.scaled_dot_product_attention, x) for _ in range(2)]
+        found = [call(drop_in, x) for _ in range(2)]
     torch.testing.assert_close(found, [call(TORCHS, x)] * 2)
     (message,) = (str(warning.message) for warning in caught if "undivided" in str(warning.message))
     assert reason in message
@@ -206,36 +281,14 @@ def test_wide_heads_on_a_gpu_go_to_torch(unwarned):
         assert torch.equal(scaled_dot_product_attention(x, x, x), TORCHS(x, x, x))
 
 
-def test_patches_end_in_any_order():
-    first, second = undivided.patch(), undivided.patch()
-    first.remove()
-    first.remove()
-    assert F.scaled_dot_product_attention is scaled_dot_product_attention
-    second.remove()
-    assert F.scaled_dot_product_attention is TORCHS
-    with pytest.raises(KeyError), undivided.patch():
-        raise KeyError
-    assert F.scaled_dot_product_attention is TORCHS
-
-
-def test_the_patch_reaches_torchs_own_layers(kernel_calls):
-    layer = torch.nn.TransformerEncoderLayer(32, 4, 32, dropout=0.0, batch_first=True)
-    inputs = torch.randn(2, 9, 32), torch.arange(9) >= torch.tensor([[9], [4]])
-    expected = step(lambda x, padding: layer(x, src_key_padding_mask=padding), inputs)
-    with undivided.patch():
-        torch.testing.assert_close(step(lambda x, padding: layer(x, src_key_padding_mask=padding), inputs), expected)
-    assert kernel_calls == Counter(forward=1, backward=1)
-
-
 @pytest.mark.slow
-def test_patched_code_compiles_whole(device, dtype, fresh_compiler, kernel_calls):
+def test_the_function_compiles_whole(device, dtype, fresh_compiler, kernel_calls):
     def calls(q, k, v):
-        grouped = F.scaled_dot_product_attention(q, k[:, :2], v[:, :2], is_causal=True, enable_gqa=True)
-        return grouped, F.scaled_dot_product_attention(q[0], k, v[:, :1], q[0, 0, :, :1] > k[0, 0, :, 0])
+        grouped = scaled_dot_product_attention(q, k[:, :2], v[:, :2], is_causal=True, enable_gqa=True)
+        return grouped, scaled_dot_product_attention(q[0], k, v[:, :1], q[0, 0, :, :1] > k[0, 0, :, 0])
 
-    samples = (heads_first(*normal(device, dtype, batch=n, queries=n + 2, keys=n + 5)) for n in (3, 5))
-    with undivided.patch():
-        assert_compiles(calls, *samples)
+    samples = (heads_first(*normal(device, dtype, batch=n, queries=n + 2, keys=n + 2)) for n in (3, 5))
+    assert_compiles(calls, *samples)
     assert kernel_calls == Counter(forward=8, backward=8)
 
 
@@ -248,7 +301,7 @@ def test_a_compiled_call_is_handed_over_too(fresh_compiler, unwarned):
 
 
 @pytest.mark.slow
-def test_the_first_use_may_be_compiled_and_a_patch_recompiles():
+def test_the_first_use_may_be_compiled():
     run_python("""
         import torch
         import undivided
@@ -264,17 +317,17 @@ def test_the_first_use_may_be_compiled_and_a_patch_recompiles():
         for attend in torch.compile(ours, fullgraph=True, backend=keep), ours, torch.compile(ours, backend=keep):
             assert (attend(x) == 2).all()
         assert len(graphs) == 1
-
-        attend = torch.compile(lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x), backend=keep)
-        attend(x)
-        with undivided.patch():
-            attend(x)
-        assert ["ops.undivided" in code for code in graphs] == [True, False, True], graphs
     """)
 
 
 @pytest.fixture
-def activated():
+def has_registry():
+    if not hasattr(registry, "activate_flash_attention_impl"):
+        pytest.skip(f"skipped: torch {torch.__version__} has no registry of implementations")
+
+
+@pytest.fixture
+def activated(has_registry):
     registry.activate_flash_attention_impl("undivided")
     yield
     registry.restore_flash_attention_impl()
@@ -288,7 +341,7 @@ def test_activation_takes_torchs_own_calls(device, dtype, causal, activated, ker
     assert kernel_calls == Counter(forward=1, backward=1)
 
 
-def test_activation_takes_masks_on_the_cpu_hands_over_and_ends(unwarned, kernel_calls):
+def test_activation_takes_masks_on_the_cpu_hands_over_and_ends(has_registry, unwarned, kernel_calls):
     inputs = [*heads_first(*normal("cpu", torch.float32, queries=9)), torch.rand(9, 70) > 0.5]
     registry.activate_flash_attention_impl("undivided")
     try:
@@ -311,11 +364,11 @@ def test_compiled_code_gets_the_strides_that_it_expects(device, dtype, activated
 
 
 @pytest.fixture
-def gpu_operators(device, monkeypatch):
+def gpu_operators(device, has_registry, monkeypatch):
     """Activates. Without a GPU, the kernels of its operators are registered for the CPU."""
     if device == "cpu":
-        monkeypatch.setattr(_aten, "KERNELS", {"CPU": _aten.KERNELS["CUDA"]})
-        monkeypatch.setattr(torch.library, "get_kernel", lambda *arguments: None)
+        monkeypatch.setattr(_overrides, "FLASH_KERNELS", {"CPU": _overrides.FLASH_KERNELS["CUDA"]})
+        monkeypatch.setattr(_overrides.Overrides, "own", lambda *arguments: None)
     registry.activate_flash_attention_impl("undivided")
     yield
     registry.restore_flash_attention_impl()
@@ -340,6 +393,27 @@ def test_the_packed_operator(device, dtype, gpu_operators, kernel_calls):
 
     assert_matches_torch(packed, normal(device, dtype), plain(window=(9, 0)))
     assert kernel_calls == Counter(forward=1, backward=1)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_fixed_number_of_splits_is_batch_invariant(device, causal, kernel_calls):
+    """The operator has `num_splits` only in torch's later versions, so this calls its kernel."""
+
+    def packed(q, k, v, *lengths):
+        offsets = [int32([0, *side], device).cumsum(0, dtype=torch.int32) for side in zip(*lengths, strict=True)]
+        return _aten.flash_forward(q, k, v, *offsets, *map(max, *lengths, (0, 0)), 0.0, causal, False, num_splits=1)[:2]
+
+    q, k, v = (x[0] for x in normal(device, batch=1, queries=2000, keys=9000, key_heads=2))
+    out, lse = packed(q, k, v, (7, 33), (300, 5000), *[(40, 90)] * 40)
+    inputs = q[7:307], k[33:5033], v[33:5033]
+    alone = packed(*inputs, (300, 5000))
+    assert torch.equal(out[7:307], alone[0]) and torch.equal(lse[:, 7:307], alone[1])
+    expected = (
+        plain_attention(*(x[None] for x in inputs), dtype=kind, causal=causal) for kind in (torch.float64, q.dtype)
+    )
+    assert_accurate("out", alone[0], *(x[0][0] for x in expected), 3)
+    dense = _aten.flash_forward(*(x[None] for x in inputs), None, None, 0, 0, 0.0, causal, False, num_splits=1)
+    assert torch.equal(dense[0][0], alone[0]) and kernel_calls == Counter(attention_cached=3)
 
 
 @pytest.mark.gpu

@@ -50,13 +50,13 @@ def _wraps_others(tensor: Tensor) -> bool:
     return not is_tracers and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def _while_compiling(function: Function) -> Function:
+def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which would spend a second on importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
-@_while_compiling
+@constant_when_compiled
 def _has_kernels(gpu: int) -> bool:
     return _is_ampere_or_later(gpu)
 
@@ -66,8 +66,9 @@ def _is_ampere_or_later(gpu: int) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_capability(gpu) >= (8, 0)
 
 
-@_while_compiling
-def warn_once(reason: str) -> None:
+@constant_when_compiled
+def warn_once(reason: str, instead: str = "torch's own attention", example: str = "") -> None:
     if reason not in _warned:
         _warned.add(reason)
-        warnings.warn(f"undivided cannot take {reason}, so torch's own attention runs these calls", stacklevel=3)
+        message = f"undivided cannot take {reason}, so {instead} runs these calls"
+        warnings.warn(f"{message}: {example}" if example else message, stacklevel=3)

@@ -62,7 +62,7 @@ def offer_to_torch() -> None:
     """Makes "undivided" a name that `torch.nn.attention.activate_flash_attention_impl` knows."""
 
     def activate() -> object:
-        from ._aten import Activation
+        from ._overrides import Activation
 
         return Activation()
 

@@ -74,3 +74,10 @@ def attend_pages(
         ensure_tensor("cu_seqlens_k", cu_seqlens_k)
     lengths = cu_seqlens_k.diff() if seqused_k is None else seqused_k
     return attention_cached(q, k_pages, v_pages, lengths, pages=block_table, cu_seqlens_q=cu_seqlens_q, **options)
+
+
+def as_pages(k: Tensor, v: Tensor, cu_seqlens_k: Any, longest: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Packed keys and values as pages of one slot, without a copy, and their table."""
+    ensure_tensor("cu_seqlens_k", cu_seqlens_k)
+    slots = torch.arange(longest, dtype=torch.int32, device=k.device)
+    return k.unsqueeze(1), v.unsqueeze(1), cu_seqlens_k[:-1, None] + slots

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _get_flash_sdp_enabled, _has_torch_function_variadic
+from torch.compiler import is_dynamo_compiling
+from torch.nn.attention import SDPBackend
+from torch.utils._device import DeviceContext
 
 from . import _native, _torch, ops
-from ._handover import FLOATS, obstacle, warn_once
+from ._handover import constant_when_compiled, obstacle, warn_once
+from ._sdpa_autograd import inputs_of, train
 from ._steps import MOST_QUERIES, attend_step, has_many_keys
-from ._torch import bare_route
-from .ops._attention import NO_OTHER_INPUTS, plain_settings, train_bare_attention
+from ._torch import PLAIN_TYPES, bare_route
+from .ops._attention import NO_OTHER_INPUTS, plain_settings
+from .ops._operation import autocast
+
+# query, key, value, attn_mask, dropout_p, is_causal, scale and enable_gqa.
+Call = tuple[Any, Any, Any, Any, Any, Any, Any, Any]
+_TORCHS = torch._C._nn.scaled_dot_product_attention
+# Up to here torch gives 16-bit inputs on a GPU to a backend whose output has the query's stride order.
+_WIDEST_IN_FLASH = 256
 
 
 def scaled_dot_product_attention(
@@ -25,43 +38,152 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_dot_product_attention`, with its shapes and its meaning.
+    """`torch.nn.functional.scaled_dot_product_attention`, with its shapes, its meaning and its errors.
 
     Tensors are (..., heads, sequence, dim), and their leading axes broadcast. `is_causal` counts from the top left.
     What the kernels cannot take, such as float64, goes on to torch, with one warning for each reason.
     """
-    causal = "top_left" if is_causal else False
-    is_bare = attn_mask is None and not dropout_p and not getattr(query, "is_nested", True)
-    if is_bare and (route := bare_route(query, key, value)):
-        # Most calls need no reshaping, and trying takes less host time than finding that out.
-        try:
-            (batch, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
-            if enable_gqa or heads == key_heads:
-                settings = plain_settings("bhsd", scale, causal)
-                if route == "training":
-                    return train_bare_attention(query, key, value, settings)  # type: ignore[no-any-return]
-                if queries <= MOST_QUERIES and not is_causal and has_many_keys(batch, keys):
-                    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-                    return attend_step(q, k, v, scale=scale).transpose(1, 2)  # type: ignore[no-any-return]
-                inputs = (query, key, value, *NO_OTHER_INPUTS)
-                return _native.forward(_torch.FRAMEWORK, inputs, settings, False, False)[0]  # type: ignore[no-any-return]
-        except (AttributeError, TypeError, ValueError):
-            pass
+    call = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    if not is_dynamo_compiling() and _has_torch_function_variadic(query, key, value, attn_mask):
+        return _with_torch_function(call)
+    is_bare = attn_mask is None and not dropout_p
+    if is_bare and (out := attend_common(query, key, value, is_causal, scale, enable_gqa)) is not None:
+        return out
+    return attend_or_hand_over(call, _TORCHS)
 
-    if attn_mask is not None and is_causal:
-        raise ValueError("attn_mask came with is_causal=True; give just one, as torch asks")
-    # It has no values, and finds torch's function by its name, which `patch` changes.
-    if type(attn_mask).__name__ == "CausalBias":
-        attn_mask, causal = _without_values(attn_mask, query, key)
-    if reason := obstacle(query, key, value, attn_mask):
-        warn_once(reason)
-        if causal is True:
-            queries, keys = query.shape[-2], key.shape[-2]
-            attn_mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
-        return torch._C._nn.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, causal == "top_left", scale=scale, enable_gqa=enable_gqa
+
+def _scriptable(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def _prepare_scriptable() -> Callable[..., Tensor]:
+    warn_once("TorchScript outside patch()")
+    return _scriptable
+
+
+scaled_dot_product_attention.__prepare_scriptable__ = _prepare_scriptable  # type: ignore[attr-defined]
+
+
+def call_torch(torchs: Callable[..., Tensor], call: Call) -> Tensor:
+    return torchs(*call[:6], scale=call[6], enable_gqa=call[7])
+
+
+def _with_torch_function(call: Call) -> Tensor:
+    """Subclasses and modes that handle attention themselves know only torch's function."""
+    modes = [x for x in torch.overrides._get_current_function_mode_stack() if not isinstance(x, DeviceContext)]  # type: ignore[no-untyped-call]
+    others = [x for x in call[:4] if x is not None and type(x) not in PLAIN_TYPES and not _is_causal_bias(x)]
+    handlers = [*modes, *(x for x in others if not _treats_all_functions_alike(type(x)))]
+    if handlers:
+        is_patched = torch._C._dispatch_has_kernel_for_dispatch_key("aten::scaled_dot_product_attention", "AutogradCPU")
+        if getattr(handlers[0], "is_nested", False):
+            warn_once("nested tensors")
+        elif _get_flash_sdp_enabled() and not is_patched:
+            warn_once(f"a {type(handlers[0]).__name__}'s calls outside patch()")
+        return call_torch(_TORCHS, call)
+    if others:
+        out: Tensor = torch.overrides.handle_torch_function(
+            scaled_dot_product_attention, others, *call[:6], scale=call[6], enable_gqa=call[7]
         )
+        return out
+    return attend_or_hand_over(call, _TORCHS)
 
+
+def _treats_all_functions_alike(kind: Any) -> bool:
+    handler = getattr(getattr(kind, "__torch_function__", None), "__func__", None)
+    return handler is Tensor.__torch_function__.__func__ or issubclass(kind, torch.fx.Proxy)  # type: ignore[attr-defined]
+
+
+def _is_causal_bias(mask: object) -> bool:
+    """By its name, since importing it imports the compiler."""
+    return type(mask).__name__ == "CausalBias"
+
+
+def attend_common(query: Any, key: Any, value: Any, is_causal: Any, scale: Any, enable_gqa: Any) -> Tensor | None:
+    """The output of an eager call with no mask or dropout that needs no reshaping, or else None."""
+    route = bare_route(query, key, value)
+    if route is None or query.is_nested or value.is_nested or not _get_flash_sdp_enabled():
+        return None
+    # Trying takes less host time than finding out whether the arguments are right.
+    try:
+        (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = query.shape, value.shape
+        if not (enable_gqa or heads == key_heads):
+            return None
+        causal = "top_left" if is_causal else False
+        if route == "training":
+            out = train(query, key, value, None, (None, None, plain_settings("bhsd", scale, causal)))
+        elif queries <= MOST_QUERIES and not is_causal and has_many_keys(batch, keys):
+            q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+            out = attend_step(q, k, v, scale=scale).transpose(1, 2)
+        else:
+            inputs, settings = (query, key, value, *NO_OTHER_INPUTS), ("bhsd", scale, causal, None, None, None, 0, None)
+            out = _native.forward(_torch.FRAMEWORK, inputs, settings, False, False)[0]
+    except (TypeError, ValueError):
+        return None
+    is_flash = query.is_cpu or (dim <= _WIDEST_IN_FLASH and query.element_size() == 2)
+    is_flash = is_flash and dim == value_dim and (queries == keys or not is_causal)
+    if is_flash and query.stride()[3] == key.stride()[3] == value.stride()[3] == 1:
+        return out  # type: ignore[no-any-return]
+    return _with_torchs_strides(out, (query, key, value, None, 0.0, is_causal, scale, enable_gqa))
+
+
+def attend_or_hand_over(call: Call, torchs: Callable[..., Tensor]) -> Tensor:
+    """Bad arguments go to torch too, so that the exception is torch's. Our own message is its context."""
+    # Our kernels stand in for the flash backend, which `sdpa_kernel` turns off when another is wanted.
+    if not _is_flash_enabled():
+        return call_torch(torchs, call)
+    try:
+        reason = obstacle(*call[:3], None if _is_causal_bias(call[3]) else call[3]) or _own_obstacle(call)
+        if reason is None:
+            return _attend_any(call)
+    except (TypeError, ValueError) as error:
+        # torch's CPU kernel would read past the values, where its other backends raise this.
+        if all(isinstance(x, Tensor) and x.dim() > 1 for x in call[1:3]) and call[1].shape[-2] != call[2].shape[-2]:
+            raise RuntimeError(str(error)) from None
+        out = call_torch(torchs, call)
+        warn_once("some arguments that torch takes", example=str(error))
+        return out
+    out = call_torch(torchs, call)
+    warn_once(reason)
+    return out
+
+
+@constant_when_compiled
+def _is_flash_enabled() -> bool:
+    return _get_flash_sdp_enabled()
+
+
+def _own_obstacle(call: Call) -> str | None:
+    """Calls that the kernels could take, but that torch refuses in some versions or backends."""
+    query, _, _, mask, _, is_causal, _, _ = call
+    if mask is None:
+        return None
+    if is_causal:
+        return "a mask together with is_causal"
+    if _is_causal_bias(mask):
+        return None
+    if mask.dim() < 2:
+        return "a mask of fewer than 2 axes"
+    is_cast = torch._C._is_any_autocast_enabled() and mask.is_floating_point()
+    return None if is_cast or mask.dtype in (torch.bool, torch.float32, query.dtype) else f"a mask of {mask.dtype}"
+
+
+def _attend_any(call: Call) -> Tensor:
+    query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = call
+    query, key, value = autocast(query, key, value)
+    causal = "top_left" if is_causal else False
+    if _is_causal_bias(mask):
+        mask, causal = None, _causal_of(mask, query, key)
     # torch takes a tensor of one element for a number, unless it wants a gradient.
     scale = scale.item() if isinstance(scale, Tensor) and not scale.requires_grad else scale
     settings = plain_settings("bhsd", scale, causal, dropout_p)
@@ -72,26 +194,41 @@ def scaled_dot_product_attention(
         and k_shape[1] == v_shape[1]
         and (enable_gqa or q_shape[1] == k_shape[1])
     ):
-        return _attend(query, key, value, attn_mask, settings)
-    return _attend_broadcast(query, key, value, attn_mask, settings, enable_gqa)
+        out = _attend(query, key, value, mask, settings)
+    else:
+        out = _attend_broadcast(query, key, value, mask, settings, enable_gqa)
+    if _torch.is_traced():
+        return out
+    return _with_torchs_strides(out, (query, key, value, mask, dropout_p, is_causal, scale, enable_gqa))
 
 
-def _without_values(bias: Any, query: Tensor, key: Tensor) -> tuple[Tensor | None, Any]:
-    """The mask and the `causal` that mean what a `torch.nn.attention.bias.CausalBias` does."""
+def _with_torchs_strides(out: Tensor, call: Call) -> Tensor:
+    """Callers `view` the output, whose strides depend on the backend that torch would have picked."""
+    backend = call_torch(torch._fused_sdp_choice, call)  # type: ignore[arg-type]
+    if backend == int(SDPBackend.MATH):
+        return out.contiguous()
+    if backend == int(SDPBackend.EFFICIENT_ATTENTION) and out.dim() >= 3:
+        return out.transpose(-3, -2).contiguous().transpose(-3, -2)
+    return out
+
+
+def _causal_of(bias: Any, query: Tensor, key: Tensor) -> Any:
+    """The `causal` that means what a `torch.nn.attention.bias.CausalBias` does. That has no values."""
     sizes, lengths = (bias.seq_len_q, bias.seq_len_kv), (query.shape[-2], key.shape[-2])
     if sizes != lengths:
-        raise ValueError(f"attn_mask is a causal bias of sizes {sizes}; the lengths {lengths} would fit")
-    return None, "top_left" if bias.variant.name == "UPPER_LEFT" else True
+        raise ValueError(f"expected a causal bias of sizes {lengths}, got {sizes}")
+    return "top_left" if bias.variant.name == "UPPER_LEFT" else True
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, settings: tuple[Any, ...]) -> Tensor:
     mask, bias = (attn_mask, None) if attn_mask is None or attn_mask.dtype == torch.bool else (None, attn_mask)
-    if bias is not None and bias.dtype not in FLOATS:
-        raise TypeError(f"attn_mask is {bias.dtype}; bool, float16, bfloat16 or float32 would fit")
     *_, dropout_p, _ = settings
     seed = _torch.draw_seed(query) if dropout_p else None
-    inputs = (query, key, value, bias, None, None, mask, None, None, None, None, None, seed)
-    out: Tensor = ops.attention(inputs, settings, False, False)[0]
+    out: Tensor
+    if not _torch.is_traced() and torch.is_grad_enabled() and torch._C._any_requires_grad(query, key, value, bias):
+        out = train(query, key, value, bias, (mask, seed, settings))
+    else:
+        out = ops.attention(inputs_of(query, key, value, bias, mask, seed), settings, False, False)[0]
     return out
 
 
