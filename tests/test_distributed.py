@@ -12,10 +12,10 @@ from support import learning, normal
 from undivided.distributed import _ring, ring_attention, shard, ulysses_attention, unshard
 
 
-def launch(ranks, device):
+def launch(ranks, device, program=__file__):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run(
-        [*torchrun, f"--nproc-per-node={ranks}", __file__, device], capture_output=True, text=True, timeout=300
+        [*torchrun, f"--nproc-per-node={ranks}", program, device], capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0 and done.stdout.count("rank passed") == ranks, done.stdout + done.stderr
 

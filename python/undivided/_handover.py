@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from ._torch import PLAIN_TYPES, ensure_tensor
-
-Function = TypeVar("Function", bound=Callable[..., object])
+from ._torch import PLAIN_TYPES, constant_when_compiled, ensure_tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _WIDEST_ON_A_GPU = 512
@@ -48,12 +44,6 @@ def obstacle(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> 
 def _wraps_others(tensor: Tensor) -> bool:
     is_tracers = isinstance(tensor, FakeTensor | FunctionalTensor)
     return not is_tracers and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def constant_when_compiled(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, which would spend a second on importing the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @constant_when_compiled

@@ -13,10 +13,10 @@ from torch.nn.attention import SDPBackend
 from torch.utils._device import DeviceContext
 
 from . import _native, _torch, ops
-from ._handover import constant_when_compiled, obstacle, warn_once
+from ._handover import obstacle, warn_once
 from ._sdpa_autograd import inputs_of, train
 from ._steps import MOST_QUERIES, attend_step, has_many_keys
-from ._torch import PLAIN_TYPES, bare_route
+from ._torch import PLAIN_TYPES, bare_route, constant_when_compiled
 from .ops._attention import NO_OTHER_INPUTS, plain_settings
 from .ops._operation import autocast
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -18,6 +19,8 @@ from ._libraries import offer_to_torch
 
 if TYPE_CHECKING:
     from ._native import Description, Factories
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 _DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "uint8")}
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -120,9 +123,22 @@ def is_traced() -> bool:
     return is_dynamo_compiling() or _dispatch_modes() > 0 or _is_tracing()
 
 
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would spend a second on importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def draw_seed(beside: Tensor) -> Tensor:
     # Drawn on the device, so that checkpointing draws it again and a graph's replays draw others.
-    return torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=beside.device)
+    seed = torch.randint(2**63 - 1, (1,), dtype=torch.int64, device=beside.device)
+    if type(beside).__name__ != "DTensor":
+        return seed
+    from torch.distributed.tensor import DTensor, Partial
+
+    # Shards then use their own seeds, and replicas the sum of theirs.
+    mesh = beside.device_mesh  # type: ignore[attr-defined]
+    return DTensor.from_local(seed ^ mesh.get_rank(), mesh, [Partial()] * mesh.ndim)
 
 
 def announce_write(name: str, tensor: object) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -10,12 +12,18 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._torch import PLAIN_TYPES, is_traced
+from .._torch import PLAIN_TYPES, constant_when_compiled, is_traced
+from .._versions import require
 
+# The operations' tags need it. Calls that go straight to the kernels work with older versions too.
+require("torch", torch.__version__)
 # "undivided", unless this is the copy in an exported kernel, which may be loaded beside the original.
 _NAMESPACE = re.sub(r"\W", "_", __name__.rsplit(".", 2)[0])
 _LIBRARY = torch.library.Library(_NAMESPACE, "DEF")  # type: ignore[no-untyped-call]
 _ORDINARY_TYPES = frozenset((*PLAIN_TYPES, type(None), bool, int, float, str, tuple, list))
+OPERATORS: list[Any] = []
+# torch's modules that have not been told of the operations, and ours that tell them. Importing those takes a second.
+_UNTOLD = {"torch.utils.flop_counter": "._flops", "torch.distributed.tensor": "._sharding"}
 
 
 class Operation:
@@ -29,6 +37,8 @@ class Operation:
         save: `save(ctx, inputs, output)` keeps what `backward` needs.
         backward: `backward(ctx, *grads)` gives a gradient or None for each argument, using only other `Operation`s
             and torch's own. Without it, differentiating is an error.
+
+    Each also needs an entry in `_flops.FORMULAS` and in `_sharding.RULES`.
     """
 
     def __init__(
@@ -42,9 +52,10 @@ class Operation:
         name = schema.partition("(")[0]
         save, backward = save or _save_nothing, backward or _refusal(name)
         _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))  # type: ignore[no-untyped-call]
-        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        _LIBRARY.impl(name, _after_telling(run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         self.op = getattr(getattr(torch.ops, _NAMESPACE), name).default
-        torch.library.register_fake(self.op, fake, lib=_LIBRARY)
+        torch.library.register_fake(self.op, _after_telling(fake), lib=_LIBRARY)
+        OPERATORS.append(self.op)
         if not self.op._schema.is_mutable:
             torch.library.register_autograd(self.op, backward, setup_context=save, lib=_LIBRARY)
         self._run = run
@@ -76,12 +87,33 @@ def is_recorded(*arguments: Any) -> bool:
 
 def is_dispatched(arguments: Sequence[Any]) -> bool:
     """Whether a call must go through torch's dispatcher, for a tracer or for a tensor that wraps others."""
-    if is_traced():
-        return True
-    return not _ORDINARY_TYPES.issuperset(map(type, arguments)) and any(
-        isinstance(argument, Tensor) and type(argument).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        for argument in arguments
-    )
+    if not is_traced() and (_ORDINARY_TYPES.issuperset(map(type, arguments)) or not any(map(_wraps, arguments))):
+        return False
+    tell_torch()
+    return True
+
+
+def _wraps(argument: object) -> bool:
+    return isinstance(argument, Tensor) and type(argument).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+@constant_when_compiled
+def tell_torch() -> None:
+    """Registers the FLOP formulas and the sharding rules, once the program has imported what reads them."""
+    for theirs, ours in list(_UNTOLD.items()):
+        if theirs in sys.modules:
+            importlib.import_module(ours, __package__).register(OPERATORS)
+            _UNTOLD.pop(theirs, None)
+
+
+def _after_telling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For calls that come straight to `torch.ops`, as a loaded program's do."""
+
+    def told(*arguments: Any) -> Any:
+        tell_torch()
+        return function(*arguments)
+
+    return told
 
 
 def autocast(*tensors: Any, to: torch.dtype | None = None) -> Sequence[Any]:
