@@ -10,7 +10,7 @@ import undivided
 from models import assert_close_to_eager, tiny, tokens_and_padding
 from undivided.transformers import _attend
 
-pytestmark = pytest.mark.filterwarnings("error:this model computes with its attention mask")
+pytestmark = pytest.mark.filterwarnings("error:.* computes with its attention mask")
 undivided.transformers.register()
 
 DECODERS = ["llama", "mistral", "gemma2", "gpt_oss"]

@@ -1,86 +1,108 @@
-"""The attention function that each layer calls."""
+"""The attention function that each layer calls. It means what the model's eager function means."""
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._attention import attention, attention_varlen
+from .._attention import attention
 from .._cached import attention_cached
-from ._geometry import Geometry
+from .._handover import obstacle, warn_once
+from ._geometry import Geometry, additive
+from ._models import eager_function, offsets_rule, warn_of_offsets
+from ._packing import attend_documents, attend_packed, within_documents
+
+Mask = Geometry | Tensor | None
+Offsets = tuple[Tensor, Tensor]
 
 
 def attend(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Geometry | Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    is_causal: bool | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    position_bias: Tensor | None = None,
-    cu_seq_lens_q: Tensor | None = None,
-    cu_seq_lens_k: Tensor | None = None,
-    deterministic: bool | None = None,
-    **others: Any,
-) -> tuple[Tensor, None]:
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask, **keywords: Any
+) -> tuple[Tensor, Tensor | None]:
     """Takes (batch, heads, sequence, dim), and gives (batch, sequence, heads, dim) and no weights."""
-    _check(module, attention_mask, others)
+    _refuse_selections(module, attention_mask, keywords)
     batch = max(query.shape[0], key.shape[0])
     q, k, v = (_tokens_first(x, batch) for x in (query, key, value))
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
-    mask: Any = None
-    bias = position_bias
+    options = {"scale": keywords.get("scaling"), "softcap": keywords.get("softcap"), "sinks": keywords.get("s_aux")}
+    if keywords.get("read_index") is not None:
+        return _attend_requests(module, q, k, v, keywords, options), None
 
-    if isinstance(attention_mask, Geometry):
-        geometry = attention_mask
-        if geometry.shape[2:] != (q.shape[1], k.shape[1]):
-            raise ValueError(
-                f"the mask has shape {geometry.shape}, but there are {q.shape[1]} queries and {k.shape[1]} keys"
-            )
-        options.update(causal=geometry.causal, window=geometry.window)
-        if geometry.key_range is not None or geometry.mask is not None:
-            cu_seq_lens_q = None
-        elif cu_seq_lens_q is None:
-            cu_seq_lens_q = cu_seq_lens_k = geometry.offsets
-        is_step = geometry.lengths is not None and cu_seq_lens_q is None and bias is None and not dropout
+    lengths = q.shape[1], k.shape[1]
+    mask = _mask_of(module, attention_mask, q, lengths, keywords)
+    offsets = _offsets_of(module, attention_mask, lengths, keywords)
+    if reason := _obstacle(query, key, value, keywords):
+        return _attend_eagerly(module, (query, key, value), mask, offsets, keywords, reason)
+
+    bias, dropout = keywords.get("position_bias"), keywords.get("dropout") or 0.0
+    if isinstance(mask, Geometry):
+        options.update(causal=mask.causal, window=mask.window)
+        is_step = mask.lengths is not None and offsets is None and bias is None and not dropout
         if is_step and not torch.is_grad_enabled():
-            starts = None if geometry.key_range is None else geometry.key_range[0]
-            return attention_cached(q, k, v, geometry.lengths, starts=starts, **options).contiguous(), None
-        if cu_seq_lens_q is None:
-            options.update(diagonal=geometry.diagonal, key_range=geometry.key_range)
-            mask = geometry.mask
-        elif bias is not None and geometry.offsets is not None:
-            mask, cu_seq_lens_q = geometry.seen(), None
-    elif attention_mask is None:
-        # As transformers' own SDPA function reads the absence of a mask.
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        if causal and q.shape[1] > 1:
-            options["causal"] = "top_left" if cu_seq_lens_q is None else True
-        if sliding_window is not None:
-            options["window"] = sliding_window - 1, sliding_window - 1
-    else:
-        cu_seq_lens_q = None
-        if attention_mask.dtype == torch.bool:
-            mask = attention_mask
-        else:
-            bias = attention_mask if bias is None else attention_mask + bias
+            starts = None if mask.key_range is None else mask.key_range[0]
+            return attention_cached(q, k, v, mask.lengths, starts=starts, **options).contiguous(), None
+    options.update(dropout=dropout, deterministic=bool(keywords.get("deterministic")))
+    if isinstance(mask, Geometry):
+        return _attend_geometry(q, k, v, mask, bias, offsets, options), None
+    if mask is not None and mask.dtype != torch.bool:
+        terms = mask if mask.is_floating_point() else mask.to(q.dtype)
+        mask, bias = None, terms if bias is None else terms + bias
+    return attention(q, k, v, mask=mask, bias=bias, **options).contiguous(), None
 
-    options.update(dropout=dropout, deterministic=bool(deterministic))
-    if cu_seq_lens_q is None:
-        return attention(q, k, v, mask=mask, bias=bias, **options).contiguous(), None
-    if bias is not None or cu_seq_lens_k is None:
-        raise ValueError("cu_seq_lens_q came with a position_bias or without cu_seq_lens_k; position_ids would fit")
-    tokens = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    out = attention_varlen(*tokens, cu_seq_lens_q.int(), cu_seq_lens_k.int(), **options)
-    return out.contiguous().view(*q.shape[:3], v.shape[3]), None
+
+def _attend_geometry(
+    q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, bias: Any, offsets: Offsets | None, options: dict[str, Any]
+) -> Tensor:
+    mask: Any = geometry.mask
+    if offsets is not None and q.shape[1] != k.shape[1]:
+        return attend_packed(q, k, v, *offsets, **options)
+    if bias is None and not geometry.is_dense:
+        if offsets is not None:
+            return attend_documents(q, k, v, geometry, offsets[0], **options)
+        if geometry.offsets is not None:
+            return attend_packed(q, k, v, geometry.offsets, geometry.offsets, **options)
+    elif offsets is not None:
+        mask = within_documents(geometry, offsets[0])
+    elif geometry.offsets is not None:
+        mask = geometry.seen()
+    options.update(diagonal=geometry.diagonal, key_range=geometry.key_range)
+    out: Tensor = attention(q, k, v, mask=mask, bias=bias, **options)
+    return out.contiguous()
+
+
+def _attend_requests(
+    module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any], options: dict[str, Any]
+) -> Tensor:
+    """Continuous batching makes no mask. Each request's queries are the last tokens of its keys."""
+    for name in ("position_bias", "sinks", "indices", "block_table"):
+        if keywords.get(name) is not None:
+            raise ValueError(
+                f"{type(module).__name__} gives attention {name}, which undivided lacks in generate_batch; use generate"
+            )
+    window = keywords.get("sliding_window") or getattr(module, "sliding_window", None)
+    offsets = keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"]
+    return attend_packed(q, k, v, *offsets, causal=True, window=(window - 1, 0) if window else None, **options)
+
+
+def _attend_eagerly(
+    module: torch.nn.Module,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    mask: Mask,
+    offsets: Offsets | None,
+    keywords: dict[str, Any],
+    reason: str,
+) -> Any:
+    name, eager = type(module).__name__, eager_function(type(module))
+    if eager is None or (offsets is not None and inputs[0].shape[2] != inputs[1].shape[2]):
+        raise ValueError(f'undivided cannot take {reason} in {name}; use attn_implementation="eager"')
+    warn_once(f"{reason} in {name}", "its eager attention")
+    if isinstance(mask, Geometry):
+        seen = mask.seen() if offsets is None else within_documents(mask, offsets[0])
+        mask = None if mask.hides_nothing() and offsets is None else additive(seen, mask.dtype)
+    elif mask is not None and mask.dtype == torch.bool:
+        mask = additive(mask, inputs[0].dtype)
+    return eager(module, *inputs, mask, **keywords)
 
 
 def _tokens_first(tensor: Tensor, batch: int) -> Tensor:
@@ -88,14 +110,65 @@ def _tokens_first(tensor: Tensor, batch: int) -> Tensor:
     return (tensor if tensor.shape[0] == batch else tensor.expand(batch, -1, -1, -1)).transpose(1, 2)
 
 
-def _check(module: torch.nn.Module, attention_mask: object, others: dict[str, Any]) -> None:
-    """Models pass on much that is not meant for attention, but these would change its result."""
-    for name in ("sinks", "block_indices", "head_mask", "block_table"):
-        if others.get(name) is not None:
-            raise ValueError(
-                f'{type(module).__name__} gives attention {name}, which undivided lacks; "eager" would fit'
-            )
-    if others.get("indices") is not None and not isinstance(attention_mask, Tensor):
-        raise ValueError(f'{type(module).__name__} picks keys by index, which undivided cannot; "eager" would fit')
-    if others.get("output_attentions") and not torch.compiler.is_compiling():
-        warnings.warn('undivided keeps no attention weights; output_attentions needs "eager"', stacklevel=2)
+def _mask_of(
+    module: torch.nn.Module, mask: Mask, q: Tensor, lengths: tuple[int, int], keywords: dict[str, Any]
+) -> Mask:
+    if isinstance(mask, Geometry) and mask.shape[2:] != lengths:
+        # Eager attention gets None for such a mask, so models do not mind its shape.
+        if mask.hides_nothing():
+            return None
+        raise ValueError(f"expected a mask for {lengths[0]} queries and {lengths[1]} keys, got one of {mask.shape}")
+    if mask is None and lengths[0] > 1 and _declares_causal(module, keywords):
+        window = keywords.get("sliding_window")
+        shape = q.shape[0], 1, *lengths
+        return Geometry(shape, q.dtype, q.device, True, (window - 1, 0) if window else None, diagonal=0)
+    return mask
+
+
+def _declares_causal(module: torch.nn.Module, keywords: dict[str, Any]) -> bool:
+    """For a layer that gets no mask. With an eager function it sees every key, as that does, whatever its flags say."""
+    is_causal = keywords.get("is_causal")
+    is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    return bool(is_causal) and eager_function(type(module)) is None
+
+
+def _offsets_of(
+    module: torch.nn.Module, mask: Mask, lengths: tuple[int, int], keywords: dict[str, Any]
+) -> Offsets | None:
+    """The caller's offsets, if they count this layer's tokens. Models pass them to every layer, in towers too."""
+    offsets_q, offsets_k = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
+    if offsets_q is None or mask is None or (rule := offsets_rule(module)) == "ignore":
+        return None
+    if offsets_k is None:
+        raise ValueError("expected cu_seq_lens_k together with cu_seq_lens_q, got None")
+    if rule == "apply" and isinstance(mask, Geometry):
+        if lengths[0] == lengths[1] and mask.shape[2:] == lengths:
+            return offsets_q, offsets_k
+        if not mask.causal and not mask.is_dense:
+            # Cross-attention.
+            return None
+        # With a cache. A static one has unused slots, which only in a single row lie behind the last offset.
+        is_gapless = mask.used is None and mask.mask is None and (mask.key_range is None or mask.shape[0] == 1)
+        if is_gapless and keywords.get("position_bias") is None:
+            return offsets_q, offsets_k
+    warn_of_offsets(module)
+    return None
+
+
+def _obstacle(query: Tensor, key: Tensor, value: Tensor, keywords: dict[str, Any]) -> str | None:
+    for name in ("sinks", "head_mask"):
+        if keywords.get(name) is not None:
+            return name
+    if keywords.get("output_attentions"):
+        return "output_attentions"
+    if not query.dtype == key.dtype == value.dtype and not torch._C._is_any_autocast_enabled():
+        return "mixed types"
+    return obstacle(query, key, value, None)
+
+
+def _refuse_selections(module: torch.nn.Module, mask: Mask, keywords: dict[str, Any]) -> None:
+    """Such a model turns its choice of keys into a mask only for the implementations that it knows."""
+    has_indices = keywords.get("indices") is not None and not isinstance(mask, Tensor)
+    if has_indices or keywords.get("block_indices") is not None:
+        name = type(module).__name__
+        raise ValueError(f'{name} picks keys by index, which undivided cannot; use attn_implementation="eager"')

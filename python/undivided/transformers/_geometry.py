@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,8 +34,17 @@ class Geometry:
     offsets: Tensor | None = None
     # For a step that `attention_cached` takes: the ends of the keys in use.
     lengths: Tensor | None = None
+    # (batch, keys), false for padding, if there may be any. `key_range` or `mask` says the same to the kernels.
+    used: Tensor | None = None
+    # Whether `mask` holds the whole pattern, and not only the padding.
+    is_dense: bool = False
+    model_type: str = "this model"
 
     ndim = 4
+
+    def hides_nothing(self) -> bool:
+        parts = self.window, self.key_range, self.mask, self.offsets
+        return not self.causal and all(part is None for part in parts)
 
     def seen(self) -> Tensor:
         """The dense boolean mask."""
@@ -57,10 +66,29 @@ class Geometry:
         return seen.expand(self.shape)
 
     def _additive(self) -> Tensor:
+        if self.hides_nothing():
+            return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
         if not torch.compiler.is_compiling():
-            warnings.warn("this model computes with its attention mask, so undivided made a dense one", stacklevel=1)
-        hidden = torch.finfo(self.dtype).min
-        return torch.full(self.shape, hidden, dtype=self.dtype, device=self.device).masked_fill(self.seen(), 0)
+            message = f"{self.model_type} computes with its attention mask, so undivided made a dense one"
+            warnings.warn(message, stacklevel=1)
+        return additive(self.seen(), self.dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        """Some models keep only the last queries of a prompt, which needs no dense mask."""
+        is_slices = isinstance(index, tuple) and len(index) == 4 and all(isinstance(x, slice) for x in index)
+        if is_slices and not self.is_dense and self.offsets is None and not torch.compiler.is_compiling():
+            (batch, _, queries, keys), kept = self.shape, [range(n)[x] for n, x in zip(self.shape, index, strict=True)]
+            rows = len(kept[2])
+            if kept == [range(batch), range(1), range(queries - rows, queries), range(keys)]:
+                diagonal = None if self.diagonal is None else self.diagonal + queries - rows
+                return replace(self, shape=(batch, 1, rows, keys), diagonal=diagonal)
+        return self._additive()[index]
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, axis: int | None = None) -> Any:
+        return torch.Size(self.shape) if axis is None else self.shape[axis]
 
     def contiguous(self) -> Geometry:
         return self
@@ -89,9 +117,14 @@ class Geometry:
         return function(*arguments, **keywords)
 
 
+def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean mask as eager attention takes it."""
+    return torch.full_like(seen, torch.finfo(dtype).min, dtype=dtype).masked_fill(seen, 0)
+
+
 def _operator(name: str) -> Callable[..., Any]:
     return lambda geometry, *others: getattr(geometry._additive(), name)(*others)
 
 
-for _name in ("getitem", "add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "eq", "ne", "lt", "le", "gt", "ge"):
+for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(Geometry, f"__{_name}__", _operator(f"__{_name}__"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,16 +12,7 @@ from transformers.utils.import_utils import is_tracing
 from .._mask import prepare_mask
 from .._steps import MOST_QUERIES
 from ._geometry import Geometry
-
-_COMPILER_READS_CLOSURES = torch.__version__ >= "2.16"
-
-
-@dataclass
-class _Pattern:
-    causal: bool = False
-    window: tuple[int, int] | None = None
-    # (batch, tokens): equal within each packed sequence.
-    sequences: Tensor | None = None
+from ._pattern import Pattern, pattern_of
 
 
 def make_mask(
@@ -35,35 +25,40 @@ def make_mask(
     attention_mask: Tensor | Geometry | None = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
-    allow_is_bidirectional_skip: bool = False,
     use_vmap: bool = False,
+    config: object = None,
     **others: Any,
-) -> Geometry | None:
-    """Query i is token `q_offset + i` and key j token `kv_offset + j`. `attention_mask` is false for padding."""
+) -> Geometry:
+    """Query i is token `q_offset + i` and key j token `kv_offset + j`. `attention_mask` is false for padding.
+
+    A mask that hides nothing is kept too: it tells the layers that the model asked for one, and for no causal one.
+    """
     # With a static cache, `generate` makes the mask and the model asks for it again.
     if isinstance(attention_mask, Geometry):
         return attention_mask
     geometry = Geometry((batch_size, 1, q_length, kv_length), dtype, torch.device(device))
-    pattern, diagonal = _pattern_of(mask_function), q_offset - kv_offset
+    geometry.model_type = getattr(config, "model_type", geometry.model_type)
+    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    geometry.used = None if padding is None else padding[:, kv_offset : kv_offset + kv_length].bool()
+    # `use_vmap` marks a function of the model's own, which may do anything with its indices.
+    pattern, diagonal = None if use_vmap else pattern_of(mask_function), q_offset - kv_offset
     if pattern is None or not _fits(pattern, geometry, diagonal, attention_mask):
         sizes = batch_size, q_length, kv_length, q_offset, kv_offset
         dense = masking_utils.sdpa_mask(
             *sizes, mask_function, attention_mask, allow_is_causal_skip=False, use_vmap=use_vmap, device=device
         )
-        geometry.mask = prepare_mask(dense)
+        geometry.mask, geometry.is_dense = prepare_mask(dense), True
         return geometry
 
     geometry.causal, geometry.window = pattern.causal, pattern.window
     if pattern.sequences is not None:
         geometry.offsets = _offsets(pattern.sequences.expand(batch_size, -1))
-        return geometry
-    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    _find_keys(geometry, diagonal, None if padding is None else padding[:, kv_offset : kv_offset + kv_length].bool())
-    sees_all = not geometry.causal and geometry.window is None and geometry.key_range is None and geometry.mask is None
-    return None if sees_all and allow_is_bidirectional_skip else geometry
+    else:
+        _find_keys(geometry, diagonal)
+    return geometry
 
 
-def _fits(pattern: _Pattern, geometry: Geometry, diagonal: int | Tensor, padding: Tensor | None) -> bool:
+def _fits(pattern: Pattern, geometry: Geometry, diagonal: int | Tensor, padding: Tensor | None) -> bool:
     """Whether `attention`'s options can say it."""
     if pattern.sequences is not None:
         is_square = geometry.shape[2] == geometry.shape[3] == pattern.sequences.shape[1]
@@ -76,9 +71,9 @@ def _offsets(sequences: Tensor) -> Tensor:
     return torch.nn.functional.pad(starts, (0, 1), value=True).nonzero()[:, 0].int()
 
 
-def _find_keys(geometry: Geometry, diagonal: int | Tensor, used: Tensor | None) -> None:
-    """Sets the range of keys and the diagonal. `used` is (batch, keys), and false for padding."""
-    (batch, _, queries, keys), device = geometry.shape, geometry.device
+def _find_keys(geometry: Geometry, diagonal: int | Tensor) -> None:
+    """Sets the range of keys and the diagonal."""
+    (batch, _, queries, keys), device, used = geometry.shape, geometry.device, geometry.used
     # A static cache keeps its length on the device, where only the end of a range can tell the kernel of it.
     ends_at_diagonal = geometry.causal and (isinstance(diagonal, Tensor) or diagonal + queries <= keys)
     end = diagonal + queries if ends_at_diagonal else keys
@@ -97,7 +92,9 @@ def _find_keys(geometry: Geometry, diagonal: int | Tensor, used: Tensor | None) 
         stop = first + used.sum(1, dtype=torch.int32)
         facts = (used & (key >= stop[:, None])).any(), (first != 0).any(), (stop != ends).any()
         has_holes, has_left, has_right = torch.stack(facts).tolist()
-        if has_holes:
+        if not (has_holes or has_left or has_right):
+            geometry.used = None
+        elif has_holes:
             geometry.mask = prepare_mask(used[:, None, None])
         else:
             starts, ends, is_whole = first, stop, is_whole and not has_left and not has_right
@@ -109,57 +106,3 @@ def _find_keys(geometry: Geometry, diagonal: int | Tensor, used: Tensor | None) 
     is_plain = geometry.causal and geometry.diagonal is None and geometry.mask is None
     if is_plain and queries <= MOST_QUERIES:
         geometry.lengths = ends
-
-
-def _pattern_of(function: Any) -> _Pattern | None:
-    """What a mask function means, if it is made only of the parts that we know. transformers joins them as closures."""
-    if function is masking_utils.causal_mask_function:
-        return _Pattern(causal=True)
-    if function is masking_utils.bidirectional_mask_function:
-        return _Pattern()
-    if torch.compiler.is_dynamo_compiling() and not _COMPILER_READS_CLOSURES:
-        return None
-    pattern = _Pattern()
-    return pattern if _add_part(pattern, function) else None
-
-
-def _code(maker: str, *arguments: object) -> object:
-    """Of the closures that a function of transformers makes, if this version has it."""
-    return getattr(masking_utils, maker)(*arguments).__code__ if hasattr(masking_utils, maker) else object()
-
-
-_BOTH = _code("and_masks")
-_WINDOW_BEHIND = _code("sliding_window_overlay", 1)
-_WINDOW_AROUND = _code("sliding_window_bidirectional_overlay", 1)
-_SAME_SEQUENCE = _code("packed_sequence_mask_function", None)
-_BY_POSITION = _code("remap_positions_for_packed_sequence", None, None)
-
-
-def _add_part(pattern: _Pattern, function: Any) -> bool:
-    if function is masking_utils.causal_mask_function:
-        pattern.causal = True
-        return True
-    if function is masking_utils.bidirectional_mask_function:
-        return True
-    code = getattr(function, "__code__", None)
-    if code is _BOTH:
-        # Backwards, so that the sequences are known before a part that counts by position.
-        return all(_add_part(pattern, part) for part in _held(function)[::-1])
-    if code is _SAME_SEQUENCE and pattern.sequences is None:
-        pattern.sequences = _held(function)
-        return True
-    # Positions rise by one within a sequence, so they lie as far apart as their tokens do.
-    if code is _BY_POSITION and pattern.sequences is not None:
-        return _add_part(pattern, _held(function))
-    if code is _WINDOW_BEHIND and pattern.causal and pattern.window is None:
-        pattern.window = _held(function) - 1, 0
-        return pattern.window[0] >= 0
-    if code is _WINDOW_AROUND and pattern.window is None:
-        pattern.window = _held(function), _held(function)
-        return pattern.window[0] >= 0
-    return False
-
-
-def _held(closure: Any) -> Any:
-    """The first by name of the variables that it closes over."""
-    return closure.__closure__[0].cell_contents

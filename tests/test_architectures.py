@@ -1,0 +1,96 @@
+"""Every architecture that the installed transformers can build small, against its eager attention.
+
+`pytest -s` prints the counts. UNDIVIDED_ARCHITECTURES=llama,bert picks model types.
+"""
+
+import contextlib
+import logging
+import os
+import re
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+import undivided
+from architectures import build, is_small, model_classes, scenarios, small_configs
+
+undivided.transformers.register()
+
+
+def eager_results(kind, class_name):
+    """A model's class, a small config, and what eager attention gives in the scenarios that it can run."""
+    with contextlib.suppress(Exception):
+        model_class = getattr(transformers, class_name)
+        for make_config in small_configs(kind):
+            with contextlib.suppress(Exception):
+                if not is_small(model_class, config := make_config()):
+                    continue
+                model, results = build(model_class, config, "eager"), {}
+                for name, run in scenarios(model).items():
+                    with contextlib.suppress(Exception):
+                        torch.manual_seed(2)
+                        if (expected := run(model, False)).isfinite().all():
+                            results[name] = run, expected
+                if results:
+                    return model_class, config, results
+    return None
+
+
+def verdict(model_class, config, results, kernel_calls):
+    """Raises unless the model is right, or is refused or warned of by name."""
+    kernel_calls.clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            model = build(model_class, config, "undivided")
+            found = {}
+            for name, (run, _) in results.items():
+                torch.manual_seed(2)
+                found[name] = run(model, True)
+        except ValueError as error:
+            if re.match(r"[A-Z]\w+ picks .* undivided", str(error)):
+                return "refused"
+            raise
+    messages = [str(x.message) for x in caught if str(x.message).startswith("undivided cannot")]
+    names = {type(x).__name__ for x in model.modules()}
+    is_named = any(name in message for name in names for message in messages)
+    for name, (_, expected) in results.items():
+        # Eager attention ignores the offsets too.
+        if name == "packed by offsets" and is_named:
+            continue
+        error = (found[name] - expected).abs().max() / expected.abs().max()
+        assert found[name].shape == expected.shape and not error > 1e-3, f"{name}: off by {error:.2g} of the largest"
+        assert found[name].isfinite().all(), f"{name}: not finite"
+    assert kernel_calls or is_named, "accepted, but neither called nor warned of"
+    return "right" if kernel_calls and not messages else "right, with a warning" if kernel_calls else "warned of"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_each_architecture_is_right_or_is_refused_or_warned_of(kernel_calls, monkeypatch, caplog):
+    # Some default configs name a backbone on the hub.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    caplog.set_level(logging.CRITICAL, "transformers")
+    picked = os.environ.get("UNDIVIDED_ARCHITECTURES")
+    verdicts, ran, faults = {}, Counter(), []
+    for kind, class_name in model_classes().items():
+        if picked and kind not in picked.split(","):
+            continue
+        if (prepared := eager_results(kind, class_name)) is None:
+            verdicts[kind] = "not built"
+            continue
+        try:
+            verdicts[kind] = verdict(*prepared, kernel_calls)
+            ran.update(list(prepared[2]))
+        except Exception as error:
+            faults.append(f"{kind}: {type(error).__name__}: {error}".splitlines()[0])
+    print(f"\ntransformers {transformers.__version__}: {dict(ran)}")
+    for name, count in Counter(verdicts.values()).most_common():
+        print(f"{count} {name}:", *(kind for kind in verdicts if verdicts[kind] == name))
+    if faults:
+        pytest.fail("\n".join(faults), pytrace=False)
+    # A change in transformers that kept most models from being built would otherwise pass.
+    assert picked or Counter(verdicts.values())["right"] >= 150
