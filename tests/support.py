@@ -72,6 +72,11 @@ def assert_matches_plain(ours, plain, leaves):
         assert_accurate(name, found[name], exact[name], rounded[name], 3 if name.startswith("d") else 2)
 
 
+def assert_near(found, expected):
+    tolerance = 1e-5 if found.dtype == torch.float32 else 6e-3
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
+
+
 def normal(device, dtype=torch.bfloat16, *, batch=2, queries=70, keys=70, heads=4, key_heads=4, dim=64, value_dim=64):
     shapes = (batch, queries, heads, dim), (batch, keys, key_heads, dim), (batch, keys, key_heads, value_dim)
     return [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]

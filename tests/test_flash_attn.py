@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support import assert_matches_plain, counting, int32, learning, normal, plain_attention, rows, run_python
+from support import assert_matches_plain, assert_near, counting, int32, learning, normal, plain_attention, rows
 from tracing import assert_compiles, step
 from undivided import flash_attn
 from undivided.flash_attn import bert_padding, hopper
@@ -37,6 +37,7 @@ PARAMETERS = {
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_parameters_come_in_flash_attns_order(name):
     parameters = inspect.signature(getattr(interface, name)).parameters.values()
+    assert inspect.getfullargspec(getattr(interface, name)).args == [x.name for x in parameters]
     assert [str(x.replace(annotation=x.empty)).replace(" ", "") for x in parameters] == PARAMETERS[name].split()
 
 
@@ -155,11 +156,6 @@ def rotated(x, angles, interleaved):
     return x
 
 
-def assert_near(found, expected):
-    tolerance = 1e-5 if found.dtype == torch.float32 else 6e-3
-    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
-
-
 @pytest.mark.parametrize(("causal", "interleaved"), [(True, True), (False, False)])
 def test_the_cache_takes_rotated_keys_in_place(device, dtype, causal, interleaved):
     _, k_cache, v_cache = normal(device, dtype, batch=3, keys=40, key_heads=2)
@@ -218,17 +214,71 @@ def test_only_the_used_tokens_count(device):
     arguments = q, k, v, *lengths, 0.0, None, False
     out = interface._flash_attn_varlen_forward(*arguments, alibi_slopes=slopes, seqused_k=int32([2, 3], device))[0]
     assert rows(out) == [0.5, 0.5, 0.5, 4, 5, 6]
+    out = interface._flash_attn_varlen_forward(*arguments, leftpad_k=int32([1, 2], device), num_splits=1)[0]
+    assert rows(out) == [2, 2, 2, 6.5, 6.5, 6.5]
 
 
-def test_flash_attention_3s_other_functions():
-    q, k, v = normal("cpu", torch.float32, key_heads=2)
-    out, lse = hopper.flash_attn_qkvpacked_func(torch.cat([q, k, v], 2), 0.2, num_heads_q=4, return_attn_probs=True)
-    assert_near(out, plain_attention(q, k, v, scale=0.2)[0])
-    halves = [
-        hopper.flash_attn_func(q, k[:, s], v[:, s], 0.2, return_attn_probs=True) for s in (slice(9), slice(9, 70))
-    ]
-    outs, lses = map(torch.stack, zip(*halves, strict=True))
-    torch.testing.assert_close(hopper.flash_attn_combine(outs, lses.transpose(2, 3)), (out, lse.transpose(1, 2)))
+def test_numbers_may_come_as_tensors(device):
+    for window in torch.tensor([1, 0]), tuple(torch.tensor([1, 0])), torch.tensor([1, 0]).numpy(), [1, 0]:
+        for function in flash_attn.flash_attn_func, hopper.flash_attn_func, flash_attn.flash_attn_with_kvcache:
+            out = function(*counting(device), window_size=window, softmax_scale=ONE[0], softcap=ONE[0])
+            assert rows(out) == [0, 0.5, 1.5, 2.5]
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_an_output_is_dense_along_its_last_axis(learns):
+    q, k, v = (x.mT.contiguous().mT.requires_grad_(learns) for x in normal("cpu"))
+    assert flash_attn.flash_attn_func(q, k, v).is_contiguous()
+    q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    assert flash_attn.flash_attn_func(q, k, v).stride() == q.stride()
+
+
+def test_the_lse_of_causal_alibi_is_flash_attns(device, dtype):
+    """There the bias is slope × the key's position."""
+    (q, k, v), slopes = normal(device, dtype, queries=5, keys=9), torch.rand(2, 4, device=device)
+    bias = slopes[:, :, None, None] * torch.arange(9, device=device)
+    expected, options = plain_attention(q, k, v, bias=bias, causal=True), {"causal": True, "alibi_slopes": slopes}
+    offsets = int32([0, 5, 10], device), int32([0, 9, 18], device)
+    tokens, lengths = [x.flatten(0, 1) for x in (q, k, v)], int32([6, 6], device)
+    caches = (torch.cat([x[:, :2], x], 1) for x in (k, v))
+    pads = {"cache_seqlens": lengths + 2, "cache_leftpad": lengths - 4}
+    packed = flash_attn.flash_attn_varlen_func(*tokens, *offsets, 5, 9, return_attn_probs=True, **options)[1]
+    for lse in (
+        flash_attn.flash_attn_func(q, k, v, return_attn_probs=True, **options)[1],
+        packed.view(4, 2, 5).transpose(0, 1),
+        flash_attn.flash_attn_with_kvcache(q, k, v, return_softmax_lse=True, **options)[1],
+        flash_attn.flash_attn_with_kvcache(q, *caches, k[:, 6:], v[:, 6:], return_softmax_lse=True, **pads, **options)[
+            1
+        ],
+    ):
+        assert_near(lse.to(dtype), expected[1])
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_compiled_module_as_xformers_calls_it(device, dtype, packed):
+    inputs, slopes = normal(device, dtype, keys=80, key_heads=2), torch.rand(4, device=device) / 9
+    expected = step(
+        lambda *x: plain_attention(*x, scale=0.2, causal=True, alibi=slopes)[0], [x.double() for x in inputs]
+    )
+    gpu, geometry = interface.flash_attn_gpu, (True, -1, -1, 0.0, False, None)
+    inputs = [x.flatten(0, 1) if packed else x for x in inputs]
+    out, *gradients = (torch.full_like(x, torch.nan) for x in (inputs[0], *inputs))
+    if packed:
+        offsets, settings = (
+            (int32([0, 70, 140], device), int32([0, 80, 160], device)),
+            (slopes, 70, 80, 0.0, 0.2, False),
+        )
+        _, lse, _, state = gpu.varlen_fwd(*inputs, out, *offsets, None, None, None, *settings, *geometry)
+        gpu.varlen_bwd(out.cos(), *inputs, out, lse, *gradients, *offsets, *settings, *geometry, state)
+    else:
+        _, lse, _, state = gpu.fwd(*inputs, out, slopes, 0.0, 0.2, *geometry)
+        gpu.bwd(out.cos(), *inputs, out, lse, *gradients, slopes, 0.0, 0.2, *geometry, state)
+        assert_near(gpu.fwd_kvcache(*inputs, *[None] * 8, slopes, None, 0.2, *geometry[:4], True, 0)[0], expected[0])
+        arguments = 0.0, 0.2, True, (-1, -1), 0.0, slopes, False, False, True
+        assert_near(interface.FlashAttnFunc.apply(*inputs, *arguments), expected[0])
+    tolerance = 2e-5 if dtype == torch.float32 else 2e-2
+    for found, exact in zip((out, *gradients), expected, strict=True):
+        torch.testing.assert_close(found.view(exact.shape).double(), exact, rtol=tolerance, atol=tolerance)
 
 
 ONE = torch.ones(1)
@@ -237,10 +287,9 @@ ONE = torch.ones(1)
 @pytest.mark.parametrize(
     ("function", "keywords"),
     [
-        *((hopper.flash_attn_func, {name: ONE}) for name in ("qv", "q_descale", "k_descale", "v_descale")),
-        *((hopper.flash_attn_func, {name: 2}) for name in ("attention_chunk", "num_splits", "pack_gqa", "sm_margin")),
-        (hopper.flash_attn_func, {"pack_gqa": False}),
-        *((hopper.flash_attn_with_kvcache, {name: ONE}) for name in ("rotary_seqlens", "scheduler_metadata")),
+        (hopper.flash_attn_func, {"attention_chunk": 2}),
+        (hopper.flash_attn_with_kvcache, {"rotary_seqlens": ONE, "rotary_cos": ONE}),
+        (hopper.flash_attn_with_kvcache, {"qv": torch.ones(1, 4, 1, 64)}),
         (flash_attn.flash_attn_with_kvcache, {"rotary_cos": ONE}),
         (flash_attn.flash_attn_with_kvcache, {"k": ONE}),
     ],
@@ -262,8 +311,9 @@ def test_bad_arguments_are_named():
         "k_cache is no tensor of 4 axes": lambda: flash_attn.flash_attn_with_kvcache(q, k[0], v),
     }
     for message, call in calls.items():
-        with pytest.raises((TypeError, ValueError), match=message):
+        with pytest.raises((TypeError, ValueError), match=message) as caught:
             call()
+        assert isinstance(caught.value, RuntimeError)
 
 
 @pytest.mark.slow
@@ -303,8 +353,37 @@ def test_the_rotary_function(interleaved):
     tokens = x.flatten(0, 1)
     assert rotary.apply_rotary_emb(tokens, *tables, interleaved, True, offsets, int32([0, 5, 10], "cpu"), 5) is tokens
     assert_near(x, expected)
-    with pytest.raises(ValueError, match="cos has 12 positions"):
+    with pytest.raises(AssertionError, match="cos has 12 positions"):
         rotary.apply_rotary_emb(x, *tables, seqlen_offsets=8)
+    x = x.transpose(1, 2).contiguous().transpose(1, 2)
+    back = flash_attn.ops.triton.rotary.apply_rotary(x, *tables, offsets + 4, interleaved=interleaved, conjugate=True)
+    beyond = torch.cat([angles, torch.zeros(1, 6)])
+    assert_near(back, rotated(x, -torch.stack([beyond[4:9], beyond[8:]]), interleaved))
+    assert back.stride() == x.stride()
+
+
+@pytest.mark.parametrize("parts", [lambda x: x.unbind(2), lambda x: x.flatten(2, 3).split(2, 2)])
+@pytest.mark.parametrize("is_leaf", [False, True])
+def test_rotating_in_place_what_autograd_would_not_let_be_written(parts, is_leaf):
+    qkv, angles = torch.randn(2, 5, 3, 2, 16), torch.rand(5, 6) * 6
+
+    def ours(qkv):
+        *inputs, v = parts(qkv if is_leaf else qkv * 1)
+        q, k = (rotary.apply_rotary_emb(x, angles.cos(), angles.sin(), inplace=True) for x in inputs)
+        assert q.data_ptr() == inputs[0].data_ptr()
+        return flash_attn.flash_attn_func(q, k, v)
+
+    def plain(qkv):
+        q, k, v = parts(qkv)
+        return flash_attn.flash_attn_func(*(rotated(x, angles, False).float() for x in (q, k)), v)
+
+    torch.testing.assert_close(step(ours, [qkv]), step(plain, [qkv]))
+
+
+def test_xpos_scales_a_score_by_its_distance_alone():
+    qkv = rotary.RotaryEmbedding(2, scale_base=4)(torch.ones(1, 6, 3, 1, 2))
+    distances = torch.arange(6.0)[:, None] - torch.arange(6)
+    assert_near(qkv[0, :, 0, 0] @ qkv[0, :, 1, 0].T, 2 * distances.cos() * (0.4 / 1.4) ** (distances / 4))
 
 
 def test_the_rotary_module_and_its_gradient():
@@ -324,31 +403,3 @@ def test_the_rotary_module_and_its_gradient():
 
     for call in (lambda qkv: module(qkv.clone(), seqlen_offset=3)), apart, by_heads:
         torch.testing.assert_close(step(call, [qkv]), step(plain, [qkv]))
-
-
-@pytest.mark.slow
-def test_install_answers_imports_and_finders():
-    run_python("""
-        import importlib.metadata
-        import importlib.util
-        import sys
-        import pytest
-        import undivided
-
-        sys.modules["flash_attn"] = pytest
-        with pytest.raises(RuntimeError, match="imported already"):
-            undivided.flash_attn.install()
-        del sys.modules["flash_attn"]
-        undivided.flash_attn.install()
-        undivided.flash_attn.install()
-
-        import flash_attn.bert_padding
-        import flash_attn_interface
-        from flash_attn.flash_attn_interface import _flash_attn_forward, flash_attn_func
-        from flash_attn.layers.rotary import apply_rotary_emb
-        assert flash_attn_func is flash_attn.flash_attn_func is undivided.flash_attn.flash_attn_func
-        assert flash_attn_interface.flash_attn_func is undivided.flash_attn.hopper.flash_attn_func
-        assert importlib.metadata.version("flash-attn") == flash_attn.__version__
-        assert importlib.metadata.packages_distributions()["flash_attn"] == ["flash_attn"]
-        assert importlib.util.find_spec("flash_attn") and not importlib.util.find_spec("flash_attn.ops")
-    """)

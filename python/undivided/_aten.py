@@ -218,7 +218,8 @@ def _biased(*arguments: Any) -> tuple[Tensor, Any]:
 
 def _biased_backward(tensors: Any, bias: Tensor | None, causal: bool, scale: float | None, **options: Any) -> Any:
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return attention_backward(*tensors, deterministic=deterministic, **_biased_options(bias, causal, scale), **options)
+    options.update(_biased_options(bias, causal, scale), deterministic=deterministic)
+    return attention_backward(*tensors, **options)
 
 
 def _biased_options(bias: Tensor | None, causal: bool, scale: float | None) -> dict[str, Any]:

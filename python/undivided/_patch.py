@@ -19,7 +19,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 from ._handover import warn_once
 from ._overrides import SDPA_KERNELS, Kernel, Overrides
-from ._sdpa import Call, attend_common, attend_or_hand_over, call_torch
+from ._sdpa import Call, attend_common, attend_or_hand_over, call_torch, torchs_backend
 from ._torch import is_concrete
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -124,8 +124,8 @@ def _warn_unless_fused(call: Call) -> None:
 
 
 def _is_fused(call: Call) -> bool:
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return call_torch(torch._fused_sdp_choice, call) != int(SDPBackend.MATH)  # type: ignore[arg-type]
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call,unused-ignore]
+        return torchs_backend(call) != SDPBackend.MATH
 
 
 def _is_checkpointed() -> bool:
@@ -135,16 +135,16 @@ def _is_checkpointed() -> bool:
 
 def _multi_head(own: Kernel, keys: object, *arguments: Any) -> Any:
     """The inference path of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`, which would skip SDPA."""
-    defaults = None, True, True, None
+    defaults: list[Any] = [None, True, True, None]
     *inputs, width, heads, weight, bias, out_weight, out_bias = arguments[:9]
-    mask, need_weights, _, mask_type = (*arguments[9:], *defaults[len(arguments) - 9 :])
+    mask, need_weights, _, mask_type = [*arguments[9:], *defaults[len(arguments) - 9 :]]
     if need_weights or not torch._C._get_flash_sdp_enabled() or inputs[0].dim() != 3:
         return own(keys, *arguments)
     if inputs[0] is inputs[1] is inputs[2]:
         projected = list(linear(inputs[0], weight, bias).chunk(3, -1))
     else:
         projected = list(map(linear, inputs, weight.chunk(3), bias.chunk(3)))
-    q, k, v = (x.unflatten(-1, (heads, width // heads)).transpose(1, 2) for x in projected)
+    q, k, v = (torch.unflatten(x, -1, (heads, width // heads)).transpose(1, 2) for x in projected)
     if mask is not None:
         # Any other value hides a key. Type 1 is padding, of (batch, keys).
         mask = (mask[:, None, None] if mask_type == 1 and mask.dim() == 2 else mask) == 0

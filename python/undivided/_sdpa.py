@@ -202,12 +202,16 @@ def _attend_any(call: Call) -> Tensor:
     return _with_torchs_strides(out, (query, key, value, mask, dropout_p, is_causal, scale, enable_gqa))
 
 
+def torchs_backend(call: Call) -> SDPBackend:
+    return SDPBackend(torch._fused_sdp_choice(*call[:6], scale=call[6], enable_gqa=call[7]))
+
+
 def _with_torchs_strides(out: Tensor, call: Call) -> Tensor:
     """Callers `view` the output, whose strides depend on the backend that torch would have picked."""
-    backend = call_torch(torch._fused_sdp_choice, call)  # type: ignore[arg-type]
-    if backend == int(SDPBackend.MATH):
+    backend = torchs_backend(call)
+    if backend == SDPBackend.MATH:
         return out.contiguous()
-    if backend == int(SDPBackend.EFFICIENT_ATTENTION) and out.dim() >= 3:
+    if backend == SDPBackend.EFFICIENT_ATTENTION and out.dim() >= 3:
         return out.transpose(-3, -2).contiguous().transpose(-3, -2)
     return out
 
@@ -224,12 +228,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None,
     mask, bias = (attn_mask, None) if attn_mask is None or attn_mask.dtype == torch.bool else (None, attn_mask)
     *_, dropout_p, _ = settings
     seed = _torch.draw_seed(query) if dropout_p else None
-    out: Tensor
     if not _torch.is_traced() and torch.is_grad_enabled() and torch._C._any_requires_grad(query, key, value, bias):
-        out = train(query, key, value, bias, (mask, seed, settings))
-    else:
-        out = ops.attention(inputs_of(query, key, value, bias, mask, seed), settings, False, False)[0]
-    return out
+        out: Tensor = train(query, key, value, bias, (mask, seed, settings))
+        return out
+    return ops.attention(inputs_of(query, key, value, bias, mask, seed), settings, False, False)[0]  # type: ignore[no-any-return]
 
 
 def _attend_broadcast(

@@ -111,7 +111,8 @@ def _kept(scores: Tensor, dropout: float, seed: Tensor) -> Tensor:
     (batch, heads, queries, keys), device = scores.shape, scores.device
     q, k = (torch.zeros(_COLUMNS, device=device).expand(batch, heads, length, -1) for length in (queries, keys))
     identity = torch.eye(keys, keys + -keys % _COLUMNS, device=device).expand(batch, heads, -1, -1)
-    parts = [attention(q, k, v, layout="bhsd", dropout=dropout, seed=seed) for v in identity.split(_COLUMNS, -1)]
+    blocks = torch.split(identity, _COLUMNS, -1)
+    parts = [attention(q, k, v, layout="bhsd", dropout=dropout, seed=seed) for v in blocks]
     return torch.cat(parts, -1)[..., :keys] != 0
 
 

@@ -18,6 +18,7 @@ from ..flash_attn import (
     flash_attn_with_kvcache,
 )
 from ..flash_attn._conventions import dense, options_of, packed
+from ..flash_attn._errors import runtime_errors
 
 __all__ = [
     "flash_attn_func",
@@ -31,6 +32,7 @@ __all__ = [
 ]
 
 
+@runtime_errors
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -51,6 +53,7 @@ def flash_attn_func(
     return dense(q, k, v, options, return_attn_probs)
 
 
+@runtime_errors
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,

@@ -63,7 +63,7 @@ class Group:
 
     def exchange(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Sends each rank its count of the first axis, and joins what comes. It is differentiable."""
-        exchanged: Tensor = _Exchange.apply(tensor, self, sent, received)
+        exchanged: Tensor = _Exchange.apply(tensor, self, sent, received)  # type: ignore[no-untyped-call,unused-ignore]
         return exchanged
 
 

@@ -66,7 +66,7 @@ def ring_attention(
     options.update(dropout=dropout, deterministic=deterministic)
     seed = _torch.draw_seed(q) if dropout and seed is None else seed
     schedule = _Schedule(ranks, bool(is_positional and (zigzag or travels)), q.shape[1], k.shape[1], options, seed)
-    out, lse = _Ring.apply(q, k, v, sinks, schedule)
+    out, lse = _Ring.apply(q, k, v, sinks, schedule)  # type: ignore[no-untyped-call,unused-ignore]
     if travels:
         out = reorder(out, 1, ranks, to_zigzag=False)
         lse = reorder(lse, 2, ranks, to_zigzag=False) if return_lse else lse

@@ -1,6 +1,6 @@
 """flash-attn 2's functions, with their parameters and conventions. `install()` lets `import flash_attn` find them."""
 
-from . import bert_padding, hopper, layers
+from . import bert_padding, hopper, layers, ops
 from ._install import VERSION as __version__
 from ._install import install
 from .flash_attn_interface import (
@@ -26,4 +26,5 @@ __all__ = [
     "hopper",
     "install",
     "layers",
+    "ops",
 ]

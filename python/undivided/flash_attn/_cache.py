@@ -1,4 +1,4 @@
-"""What both versions of `flash_attn_with_kvcache` share."""
+"""flash-attn 2's `flash_attn_with_kvcache`, and what version 3's shares with it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,48 @@ from torch import Tensor
 
 from .._cached import cached
 from .._torch import ensure_tensor
-from ._conventions import Options
+from ._conventions import Options, options_of, with_unit_stride
+from ._errors import runtime_errors
+from ._lse import as_theirs, is_shifted
 
 _INTEGERS: Any = (int, torch.SymInt, Integral)
+
+
+@runtime_errors
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Attention over a cache, after writing `k` and `v` into it at `cache_seqlens`. It has no backward pass."""
+    keys = capacity(k_cache, block_table)
+    options = options_of(keys, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False)
+    rotary, tables = (rotary_cos, rotary_sin, rotary_interleaved), (block_table, cache_batch_idx, cache_leftpad)
+    out, lse = attend_cache(
+        q, (k_cache, v_cache), (k, v), rotary, cache_seqlens, tables, None, options, num_splits, return_softmax_lse
+    )
+    if not return_softmax_lse:
+        return with_unit_stride(out)
+    used: Any = keys if cache_seqlens is None else cache_seqlens
+    if is_shifted(options):
+        used = used + (0 if k is None else k.shape[1]) - (0 if cache_leftpad is None else cache_leftpad)
+    return with_unit_stride(out), as_theirs(lse, options, used)
 
 
 def attend_cache(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from .._packed import attend_pages, attend_used
 from .._steps import MOST_QUERIES, attend_step, has_many_keys
 from .._torch import ensure_tensor
 from ..ops._attention import plain_settings, train_bare_attention
+from ._lse import as_theirs, is_shifted
 from ._weights import dense_weights, packed_weights
 
 Options = dict[str, Any]
@@ -36,25 +38,34 @@ def options_of(
     `keys` is the most keys of a sequence, or the dense k, or anything else if that is not known.
     """
     options: Options = {"scale": softmax_scale, "causal": bool(causal)}
-    if window_size != (-1, -1):
-        if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+    if softmax_scale is not None and type(softmax_scale) is not float:
+        options["scale"] = _number(softmax_scale)
+    if type(window_size) is not tuple or window_size != (-1, -1):
+        if not hasattr(window_size, "__len__") or len(window_size) != 2:
             raise TypeError(f"window_size is {window_size!r}; a pair (left, right) would fit")
         keys = keys.shape[1] if isinstance(keys, Tensor) and keys.dim() == 4 else keys
-        options["window"] = _side(window_size[0], keys), _side(window_size[1], keys)
+        if (window := (_side(window_size[0], keys), _side(window_size[1], keys))) != (-1, -1):
+            options["window"] = window
     if softcap is not None and not softcap <= 0:
-        options["softcap"] = softcap
+        options["softcap"] = _number(softcap)
     if alibi_slopes is not None:
         ensure_tensor("alibi_slopes", alibi_slopes)
         options["alibi"] = alibi_slopes.detach()
     if dropout_p:
-        options["dropout"] = dropout_p
+        options["dropout"] = _number(dropout_p)
     if deterministic:
         options["deterministic"] = True
     return options
 
 
-def _side(side: int | None, keys: object) -> int:
+def _number(value: Any) -> Any:
+    """torch's operators, and so flash-attn, take a tensor of one element for a number."""
+    return value.item() if isinstance(value, Tensor) else value
+
+
+def _side(side: Any, keys: object) -> int:
     """flash-attn takes a side as long as the keys as unbounded, even where there are more queries than keys."""
+    side = side if side is None or isinstance(side, int | torch.SymInt) else operator.index(side)
     is_long = side is not None and isinstance(keys, int | torch.SymInt) and side >= keys
     return -1 if side is None or side < 0 or is_long else side
 
@@ -67,17 +78,25 @@ def refuse(**unused: tuple[object, object]) -> None:
             raise ValueError(f"{name} is {came}, but undivided does not have this option; {off!r} would fit")
 
 
-def flip_empty_rows(lse: Tensor, own: float = -math.inf) -> Tensor:
-    """flash-attn 2 gives a row that sees no key the LSE +∞, and gives no LSE a gradient."""
-    return lse.detach().masked_fill(lse == own, -own)
-
-
 def fill(name: str, target: Tensor, values: Tensor) -> Tensor:
     """`copy_`, but it does not broadcast."""
     ensure_tensor(name, target)
     if target.shape != values.shape:
         raise ValueError(f"{name} has shape {list(target.shape)}; {list(values.shape)} would fit")
     return target.copy_(values)
+
+
+def fill_gradients(targets: Iterable[Tensor | None], gradients: Iterable[Tensor]) -> list[Tensor]:
+    """dq, dk and dv, in their targets if they have any, and an empty tensor where flash-attn returns its scratch."""
+    with torch.no_grad():
+        named = zip(("dq", "dk", "dv"), targets, gradients, strict=True)
+        filled = [gradient if target is None else fill(name, target, gradient) for name, target, gradient in named]
+    return [*filled, filled[0].new_empty(0, dtype=torch.float32)]
+
+
+def with_unit_stride(out: Tensor) -> Tensor:
+    """flash-attn 2's output has q's stride order too, unless that is not dense along the last axis."""
+    return out if out.stride(-1) == 1 else out.contiguous()
 
 
 def draw_state(q: Tensor, options: Options) -> Tensor:
@@ -96,11 +115,12 @@ def dense(q: Tensor, k: Tensor, v: Tensor, options: Options, return_attn_probs: 
     if _is_step(q, k, v, options):
         # `attention` then raises the error, with the arguments' own names.
         with contextlib.suppress(TypeError, ValueError):
-            return attend_step(q, k, v, **options)
+            return with_unit_stride(attend_step(q, k, v, **options))
     # Only the scale and `causal` are set.
     if len(options) == 2 and _torch.bare_route(q, k, v) == "training":
-        return train_bare_attention(q, k, v, plain_settings("bshd", options["scale"], options["causal"]))
-    return attention(q, k, v, **options)
+        settings = plain_settings("bshd", options["scale"], options["causal"])
+        return with_unit_stride(train_bare_attention(q, k, v, settings))
+    return with_unit_stride(attention(q, k, v, **options))
 
 
 def _is_step(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
@@ -117,7 +137,7 @@ def dense_results(q: Tensor, k: Tensor, v: Tensor, options: Options, wants_weigh
     state = draw_state(q, options)
     out, lse = attention(q, k, v, return_lse=True, **options)
     weights = dense_weights(q, k, options) if wants_weights and options.get("dropout") else q.new_empty(0)
-    return out, flip_empty_rows(lse), weights, state
+    return with_unit_stride(out), as_theirs(lse, options, k.shape[1]), weights, state
 
 
 def packed(
@@ -134,8 +154,8 @@ def packed(
     if return_attn_probs:
         return packed_results(q, k, v, offsets, longest, options, True, block_table)[:3]
     if block_table is None:
-        return attention_varlen(q, k, v, *offsets, **options)
-    return attend_pages(q, k, v, *offsets, None, block_table, options)
+        return with_unit_stride(attention_varlen(q, k, v, *offsets, **options))
+    return with_unit_stride(attend_pages(q, k, v, *offsets, None, block_table, options))
 
 
 def packed_results(
@@ -159,7 +179,8 @@ def packed_results(
     if wants_weights and options.get("dropout"):
         refuse(seqused_k=(seqused_k, None))
         weights = packed_weights(q, k, offsets, longest, options)
-    return out, flip_empty_rows(lse), weights, state
+    keys = 0 if not is_shifted(options) else offsets[1].diff() if seqused_k is None else seqused_k
+    return with_unit_stride(out), as_theirs(lse, options, keys, offsets[0]), weights, state
 
 
 def unpacked(name: str, tensor: Tensor, rank: int, parts: int) -> tuple[Tensor, ...]:

@@ -6,17 +6,19 @@ import importlib
 import importlib.metadata
 import re
 import sys
+import warnings
 from collections.abc import Iterator
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
 # The release whose interface this follows. Libraries choose what to call by it.
 VERSION = "2.8.4"
 
-_PARTS = ("", ".flash_attn_interface", ".bert_padding", ".layers", ".layers.rotary")
-_MODULES = {f"flash_attn{part}": f"{__package__}{part}" for part in _PARTS}
-# diffusers looks for the second name before it imports the first.
-_MODULES |= dict.fromkeys(("flash_attn_interface", "flash_attn_3"), f"{__package__}.hopper")
+_PARTS = ".flash_attn_interface", ".bert_padding", ".layers", ".layers.rotary", ".ops", ".ops.triton"
+_MODULES = {f"flash_attn{part}": f"{__package__}{part}" for part in ("", *_PARTS, ".ops.triton.rotary")}
+_MODULES |= {"flash_attn_2_cuda": f"{__package__}._extension", "flash_attn_3": f"{__package__}._version_3"}
+_MODULES |= dict.fromkeys(("flash_attn_interface", "flash_attn_3.flash_attn_interface"), f"{__package__}.hopper")
 
 
 def install() -> None:
@@ -50,10 +52,20 @@ class _Distribution(importlib.metadata.Distribution):
 
 
 class _Finder:
-    _DISTRIBUTIONS = (("flash_attn", VERSION, "flash_attn"), ("flash_attn_3", "3.0.0", "flash_attn_interface"))
+    _DISTRIBUTIONS = (
+        ("flash_attn", VERSION, "flash_attn"),
+        ("flash_attn_3", "3.0.0", "flash_attn_3\nflash_attn_interface"),
+    )
 
-    def find_spec(self, name: str, *arguments: object) -> None:
-        """The modules are in `sys.modules` already."""
+    def find_spec(self, name: str, *arguments: object) -> ModuleSpec | None:
+        """Ours are in `sys.modules` already. The others, such as the norms, come from flash-attn if it is installed."""
+        parent, (top, *inner) = name.rpartition(".")[0], name.split(".")
+        if parent not in _MODULES or (installed := PathFinder.find_spec(top)) is None:
+            return None
+        folders = [str(Path(x, *inner[:-1])) for x in installed.submodule_search_locations or ()]
+        if spec := PathFinder.find_spec(name, folders):
+            warnings.warn(f"undivided has no {name}, so that module is the installed flash-attn's", stacklevel=1)
+        return spec
 
     def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
         wanted = getattr(context, "name", None)

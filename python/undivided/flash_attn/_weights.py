@@ -22,7 +22,7 @@ def dense_weights(q: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
 def packed_weights(
     q: Tensor, k: Tensor, offsets: tuple[Tensor, Tensor], longest: tuple[Any, Any], options: dict[str, Any]
 ) -> Tensor:
-    (sequences, rows), (_, places) = _places(offsets[0], q.shape[0]), _places(offsets[1], k.shape[0])
+    (sequences, rows), (_, places) = token_places(offsets[0], q.shape[0]), token_places(offsets[1], k.shape[0])
     found = _signed_weights(attention_varlen, q, k, places, int(longest[1]), offsets, options)
     queries = int(longest[0])
     weights = found.new_zeros(offsets[0].shape[0] - 1, q.shape[1], queries + -queries % _SIDE, found.shape[-1])
@@ -31,7 +31,7 @@ def packed_weights(
     return weights
 
 
-def _places(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+def token_places(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     """Each token's sequence, and its place in that."""
     token = torch.arange(tokens, device=offsets.device, dtype=offsets.dtype)
     sequences = torch.searchsorted(offsets, token, right=True) - 1

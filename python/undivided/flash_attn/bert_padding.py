@@ -5,6 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ._einops import einops_function
+
+__getattr__ = einops_function
+
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     """The listed rows."""

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
-from ._cache import attend_cache, capacity
-from ._conventions import dense, flip_empty_rows, options_of, packed, unpacked
+from . import _extension
+from ._cache import flash_attn_with_kvcache as flash_attn_with_kvcache
+from ._conventions import dense, options_of, packed, unpacked
+from ._errors import runtime_errors
 from ._passes import _flash_attn_backward, _flash_attn_forward, _flash_attn_varlen_backward, _flash_attn_varlen_forward
 
-# What diffusers imports.
+# What xformers and diffusers import.
+flash_attn_gpu = _extension
 _wrapped_flash_attn_forward = _flash_attn_forward
 _wrapped_flash_attn_backward = _flash_attn_backward
 _wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
 _wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 
+@runtime_errors
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -35,6 +41,7 @@ def flash_attn_func(
     return dense(q, k, v, options, return_attn_probs)
 
 
+@runtime_errors
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -53,6 +60,7 @@ def flash_attn_qkvpacked_func(
     )
 
 
+@runtime_errors
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -72,6 +80,7 @@ def flash_attn_kvpacked_func(
     )
 
 
+@runtime_errors
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -98,6 +107,7 @@ def flash_attn_varlen_func(
     return packed(q, k, v, offsets, longest, options, return_attn_probs, block_table)
 
 
+@runtime_errors
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
@@ -117,6 +127,7 @@ def flash_attn_varlen_qkvpacked_func(
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options)
 
 
+@runtime_errors
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -139,32 +150,14 @@ def flash_attn_varlen_kvpacked_func(
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options)
 
 
-def flash_attn_with_kvcache(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor | None = None,
-    v: Tensor | None = None,
-    rotary_cos: Tensor | None = None,
-    rotary_sin: Tensor | None = None,
-    cache_seqlens: int | Tensor | None = None,
-    cache_batch_idx: Tensor | None = None,
-    cache_leftpad: Tensor | None = None,
-    block_table: Tensor | None = None,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    rotary_interleaved: bool = True,
-    alibi_slopes: Tensor | None = None,
-    num_splits: int = 0,
-    return_softmax_lse: bool = False,
-) -> Any:
-    """Attention over a cache, after writing `k` and `v` into it at `cache_seqlens`. It has no backward pass."""
-    keys = capacity(k_cache, block_table)
-    options = options_of(keys, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False)
-    rotary, tables = (rotary_cos, rotary_sin, rotary_interleaved), (block_table, cache_batch_idx, cache_leftpad)
-    out, lse = attend_cache(
-        q, (k_cache, v_cache), (k, v), rotary, cache_seqlens, tables, None, options, num_splits, return_softmax_lse
-    )
-    return (out, flip_empty_rows(lse)) if return_softmax_lse else out
+def _function_class(function: Callable[..., Any]) -> SimpleNamespace:
+    """For callers of an autograd class's `apply`, whose last argument is whether autograd is on."""
+    return SimpleNamespace(apply=lambda *arguments: function(*arguments[:-1]))
+
+
+FlashAttnFunc = _function_class(flash_attn_func)
+FlashAttnQKVPackedFunc = _function_class(flash_attn_qkvpacked_func)
+FlashAttnKVPackedFunc = _function_class(flash_attn_kvpacked_func)
+FlashAttnVarlenFunc = _function_class(flash_attn_varlen_func)
+FlashAttnVarlenQKVPackedFunc = _function_class(flash_attn_varlen_qkvpacked_func)
+FlashAttnVarlenKVPackedFunc = _function_class(flash_attn_varlen_kvpacked_func)

@@ -1,4 +1,8 @@
-"""FlashAttention-3's functions, which `install()` offers as `flash_attn_interface`. An empty row's LSE is −∞ here."""
+"""FlashAttention-3's functions, which `install()` offers as `flash_attn_interface`. An empty row's LSE is −∞ here.
+
+`num_splits` without a cache, `pack_gqa`, `sm_margin` and `scheduler_metadata` are hints about speed, and are ignored.
+So are the descales, which FlashAttention-3 reads only for FP8 inputs.
+"""
 
 from __future__ import annotations
 
@@ -9,22 +13,15 @@ from torch import Tensor
 
 from .._attention import attention
 from .._cached import merge
-from .._packed import attend_used
 from .._torch import ensure_tensor
-from ._cache import attend_cache
-from ._conventions import dense, fill, options_of, refuse, unpacked
+from ._conventions import dense, fill, unpacked
+from ._errors import runtime_errors
+from ._hopper_calls import attend_hopper_cache, attend_tokens, hopper_options, with_qv, with_scratch
+from ._hopper_passes import _flash_attn_backward as _flash_attn_backward
+from ._hopper_passes import _flash_attn_forward as _flash_attn_forward
 
 
-def _refuse_extras(
-    qv: object, q: object, k: object, v: object, chunk: int, pack_gqa: object, sm_margin: int, num_splits: int = 1
-) -> None:
-    has_tensors = not (qv is None and q is None and k is None and v is None)
-    if has_tensors or chunk or sm_margin or pack_gqa is not None or num_splits > 1:
-        refuse(qv=(qv, None), q_descale=(q, None), k_descale=(k, None), v_descale=(v, None))
-        refuse(attention_chunk=(chunk, 0), pack_gqa=(pack_gqa, None), sm_margin=(sm_margin, 0))
-        refuse(num_splits=(num_splits, 1))
-
-
+@runtime_errors
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -45,14 +42,15 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on (batch, sequence, heads, dim): the output, or `(out, lse)` with `return_attn_probs`."""
-    _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk, pack_gqa, sm_margin, num_splits)
-    options = options_of(None, 0.0, softmax_scale, causal, window_size, softcap, None, deterministic)
+    options = hopper_options(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic)
+    q, k = with_qv(q, k, v, qv)
     if not return_attn_probs:
-        return dense(q, k, v, options, False)
+        return dense(q, k, v, options, False).contiguous()
     out, lse = attention(q, k, v, return_lse=True, **options)
-    return out, lse.detach()
+    return out.contiguous(), lse.detach()
 
 
+@runtime_errors
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     softmax_scale: float | None = None,
@@ -81,12 +79,13 @@ def flash_attn_qkvpacked_func(
     return flash_attn_func(q, k, v, *options, 1, None, deterministic, sm_margin, return_attn_probs)
 
 
+@runtime_errors
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     seqused_q: Tensor | None = None,
@@ -106,14 +105,14 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """`flash_attn_func` on packed sequences, of which only the first `seqused` tokens count."""
-    _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk, pack_gqa, sm_margin, num_splits)
-    options = options_of(None, 0.0, softmax_scale, causal, window_size, softcap, None, deterministic)
-    options["return_lse"] = return_attn_probs
-    results = attend_used(q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, options)
-    return (results[0], results[1].detach()) if return_attn_probs else results
+    """`flash_attn_func` on packed sequences, or padded ones where `cu_seqlens` is None. Only `seqused` tokens count."""
+    options = hopper_options(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic)
+    offsets, used = (cu_seqlens_q, cu_seqlens_k), (seqused_q, seqused_k)
+    out, lse = attend_tokens(*with_qv(q, k, v, qv), v, offsets, used, options, return_attn_probs)
+    return (out, lse) if return_attn_probs else out
 
 
+@runtime_errors
 def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -128,6 +127,7 @@ def flash_attn_combine(
     return fill("out", out, merged), lse.transpose(1, 2)
 
 
+@runtime_errors
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -161,25 +161,26 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Attention over a cache, after writing `k` and `v` into it at `cache_seqlens`. It has no backward pass."""
-    _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk, pack_gqa, sm_margin)
-    refuse(rotary_seqlens=(rotary_seqlens, None), scheduler_metadata=(scheduler_metadata, None))
-    if k is not None and cu_seqlens_k_new is not cu_seqlens_q:
-        raise ValueError(
-            "cu_seqlens_k_new is not cu_seqlens_q, but ragged queries append one key each; give one tensor"
-        )
-    options = options_of(None, 0.0, softmax_scale, causal, window_size, softcap, None, False)
-    rotary, tables = (rotary_cos, rotary_sin, rotary_interleaved), (page_table, cache_batch_idx, cache_leftpad)
-    out, lse = attend_cache(
-        q,
-        (k_cache, v_cache),
-        (k, v),
-        rotary,
-        cache_seqlens,
-        tables,
-        cu_seqlens_q,
-        options,
-        num_splits,
-        return_softmax_lse,
+    options = hopper_options(softmax_scale, causal, window_size, attention_chunk, softcap, False)
+    queries, caches, new = (q, qv, cu_seqlens_q), (k_cache, v_cache), (k, v, cu_seqlens_k_new)
+    rotary = rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens
+    tables = page_table, cache_batch_idx, cache_leftpad
+    out, lse = attend_hopper_cache(
+        queries, caches, new, rotary, cache_seqlens, tables, options, num_splits, return_softmax_lse
     )
-    # The last two are FlashAttention-3's scratch.
-    return (out, lse, lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
+    return with_scratch(out, lse) if return_softmax_lse else out
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    *hints: object,
+    **named_hints: object,
+) -> Tensor:
+    """Our kernels compute their own schedules, so this is one zero, for callers that keep it in a buffer."""
+    return cache_seqlens.new_zeros(1, dtype=torch.int32)

@@ -46,7 +46,7 @@ def _lengths(offsets: Tensor, tokens: int) -> list[int]:
 def _values(tensor: Tensor, guess: int) -> list[int]:
     if is_fake(tensor) or tensor.is_meta:
         return [guess] * tensor.shape[0]
-    return tensor.full_tensor().tolist() if hasattr(tensor, "full_tensor") else tensor.tolist()  # type: ignore[no-any-return]
+    return tensor.full_tensor().tolist() if hasattr(tensor, "full_tensor") else tensor.tolist()
 
 
 def _cached(call: Arguments, out: object) -> int:

@@ -142,7 +142,7 @@ def dense_like(tensor: Tensor, width: int | None = None) -> Tensor:
     stride: Any = 1
     for axis in reversed(order):
         dense[axis] = stride
-        stride = stride * torch.sym_max(shape[axis], 1)
+        stride = stride * torch.sym_max(shape[axis], 1)  # type: ignore[no-untyped-call,unused-ignore]
     return tensor.new_empty_strided(shape, dense)
 
 

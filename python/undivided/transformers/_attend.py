@@ -16,6 +16,7 @@ from ._packing import attend_documents, attend_packed, within_documents
 
 Mask = Geometry | Tensor | None
 Offsets = tuple[Tensor, Tensor]
+_OPTIONS = {"scale": "scaling", "softcap": "softcap", "sinks": "s_aux"}
 
 
 def attend(
@@ -25,7 +26,7 @@ def attend(
     _refuse_selections(module, attention_mask, keywords)
     batch = max(query.shape[0], key.shape[0])
     q, k, v = (_tokens_first(x, batch) for x in (query, key, value))
-    options = {"scale": keywords.get("scaling"), "softcap": keywords.get("softcap"), "sinks": keywords.get("s_aux")}
+    options: dict[str, Any] = {ours: keywords.get(theirs) for ours, theirs in _OPTIONS.items()}
     if keywords.get("read_index") is not None:
         return _attend_requests(module, q, k, v, keywords, options), None
 
@@ -92,7 +93,7 @@ def _attend_eagerly(
     offsets: Offsets | None,
     keywords: dict[str, Any],
     reason: str,
-) -> Any:
+) -> tuple[Tensor, Tensor | None]:
     name, eager = type(module).__name__, eager_function(type(module))
     if eager is None or (offsets is not None and inputs[0].shape[2] != inputs[1].shape[2]):
         raise ValueError(f'undivided cannot take {reason} in {name}; use attn_implementation="eager"')
@@ -102,7 +103,8 @@ def _attend_eagerly(
         mask = None if mask.hides_nothing() and offsets is None else additive(seen, mask.dtype)
     elif mask is not None and mask.dtype == torch.bool:
         mask = additive(mask, inputs[0].dtype)
-    return eager(module, *inputs, mask, **keywords)
+    out, weights = eager(module, *inputs, mask, **keywords)
+    return out, weights
 
 
 def _tokens_first(tensor: Tensor, batch: int) -> Tensor:

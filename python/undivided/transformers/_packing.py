@@ -32,7 +32,7 @@ def attend_documents(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, offset
     order = (~used).to(torch.uint8).argsort(stable=True)
     q, k, v = (x.flatten(0, 1).index_select(0, order)[None] for x in (q, k, v))
     out = attend_packed(q, k, v, offsets, offsets, **options)[0]
-    return torch.empty_like(out).index_copy(0, order, out).unflatten(0, (batch, length))
+    return torch.empty_like(out).index_copy(0, order, out).view(batch, length, *out.shape[1:])
 
 
 def within_documents(geometry: Geometry, offsets: Tensor) -> Tensor:

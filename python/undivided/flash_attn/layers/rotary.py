@@ -1,33 +1,56 @@
-"""Rotary embeddings in plain torch, with float32 arithmetic. `flash_attn_with_kvcache` has a fused one."""
+"""flash-attn's RoPE functions, which have gradients, and its module."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._autograd import CreationMeta, _get_creation_meta
+
+from .._einops import einops_function
+from .._errors import ShapeError
+from ..ops.triton.rotary import apply_rotary
+from ..ops.triton.rotary import apply_rotary_emb_torch as apply_rotary_emb_torch
+from ..ops.triton.rotary import rotate_half as rotate_half
+
+__getattr__ = einops_function
+_TOKENS = slice(None), slice(None)
 
 
-def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
-    """Each pair (a, b) becomes (−b, a). Pairs are neighbours if `interleaved`, and else half the last axis apart."""
-    axis = -1 if interleaved else -2
-    first, second = x.view(*x.shape[:-1], *((x.shape[-1] // 2, 2) if interleaved else (2, x.shape[-1] // 2))).unbind(
-        axis
-    )
-    return torch.stack([-second, first], axis).flatten(-2)
+class _Overwrite(torch.autograd.Function):
+    """Gives `target` new values behind autograd's back, as flash-attn's kernel does. The result has their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, target: Tensor, values: Tensor) -> Tensor:
+        target.data.copy_(values)
+        return target
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
 
 
-def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """Rotates the first columns of (..., sequence, heads, dim) by angles of (..., sequence, pairs)."""
-    width = 2 * cos.shape[-1]
-    if cos.shape != sin.shape or width > x.shape[-1]:
-        shapes = f"{list(cos.shape)} and {list(sin.shape)}"
-        raise ValueError(f"cos and sin have shapes {shapes}; one shape with at most {x.shape[-1] // 2} pairs would fit")
-    wide = torch.promote_types(x.dtype, torch.float32)
-    cos, sin = (torch.stack([t, t], -1 if interleaved else -2).flatten(-2).unsqueeze(-2).to(wide) for t in (cos, sin))
-    part = x[..., :width].to(wide)
-    rotated = (part * cos + rotate_half(part, interleaved) * sin).to(x.dtype)
-    return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], -1)
+def _in_place(x: Tensor, *changes: tuple[Any, Callable[[Tensor], Tensor]]) -> Tensor:
+    """Replaces each indexed part of `x` with a function of it."""
+    target = x if _autograd_allows_writing(x) else x.clone()
+    for index, change in changes:
+        target[index] = change(target[index])
+    return x if target is x else _Overwrite.apply(x, target)  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def _autograd_allows_writing(x: Tensor) -> bool:
+    """It does not for leaves, nor for the views that `unbind` and `split` give."""
+    if not x.requires_grad or torch.compiler.is_compiling():
+        return True
+    if x._base is None:
+        return not x.is_leaf
+    return not x._base.is_leaf and _get_creation_meta(x) == CreationMeta.DEFAULT
+
+
+def _rotation(cos: Tensor, sin: Tensor, interleaved: bool, *places: Any) -> Callable[[Tensor], Tensor]:
+    return lambda x: apply_rotary(x, cos, sin, *places, interleaved=interleaved)  # type: ignore[misc]
 
 
 def apply_rotary_emb(
@@ -40,28 +63,9 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    """Rotates (batch, sequence, heads, dim), or (tokens, heads, dim) with `cu_seqlens`, by (positions, pairs).
-
-    A token's position is its place in its sequence plus `seqlen_offsets`, which may differ by sequence.
-    """
-    offsets, rank = seqlen_offsets, 4 if cu_seqlens is None else 3
-    if x.dim() != rank:
-        raise ValueError(f"x has shape {list(x.shape)}; {rank} axes would fit")
-    if cu_seqlens is not None:
-        token = torch.arange(x.shape[0], device=x.device, dtype=cu_seqlens.dtype)
-        sequence = (torch.searchsorted(cu_seqlens, token, right=True) - 1).clamp(0, cu_seqlens.shape[0] - 2)
-        positions = token - cu_seqlens[sequence] + (offsets[sequence] if isinstance(offsets, Tensor) else offsets)
-        is_used = (token >= cu_seqlens[0]) & (token < cu_seqlens[-1])
-        cos, sin = (torch.where(is_used[:, None], t[positions * is_used], still) for t, still in ((cos, 1), (sin, 0)))
-    elif isinstance(offsets, Tensor):
-        positions = offsets[:, None] + torch.arange(x.shape[1], device=x.device)
-        cos, sin = cos[positions], sin[positions]
-    elif 0 <= offsets <= cos.shape[0] - x.shape[1]:
-        cos, sin = cos[offsets : offsets + x.shape[1]], sin[offsets : offsets + x.shape[1]]
-    else:
-        raise ValueError(f"cos has {cos.shape[0]} positions, but {x.shape[1]} tokens start at {offsets}")
-    rotated = apply_rotary_emb_torch(x, cos.detach(), sin.detach(), interleaved)
-    return x.copy_(rotated) if inplace else rotated
+    """`apply_rotary`, with a gradient also where it works in place."""
+    rotate = _rotation(cos, sin, interleaved, seqlen_offsets, cu_seqlens)
+    return _in_place(x, (..., rotate)) if inplace else rotate(x)
 
 
 apply_rotary_emb_func = apply_rotary_emb
@@ -81,28 +85,30 @@ def apply_rotary_emb_qkv_(
     parts: list[Any] = [0, 1]
     if qkv.dim() == 4:
         if num_heads_q is None:
-            raise ValueError("num_heads_q is None, but qkv has 4 axes; the number of q's heads would fit")
+            raise ShapeError("expected num_heads_q, the number of q's heads, with a qkv of 4 axes, got None")
         parts = [slice(num_heads_q), slice(num_heads_q, (qkv.shape[2] + num_heads_q) // 2)]
-    apply_rotary_emb(qkv[:, :, parts[0]], cos, sin, interleaved, True, seqlen_offsets)
-    cos, sin = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    apply_rotary_emb(qkv[:, :, parts[1]], cos, sin, interleaved, True, seqlen_offsets)
-    return qkv
+    of_q = _rotation(cos, sin, interleaved, seqlen_offsets)
+    of_k = _rotation(cos if cos_k is None else cos_k, sin if sin_k is None else sin_k, interleaved, seqlen_offsets)
+    return _in_place(qkv, ((*_TOKENS, parts[0]), of_q), ((*_TOKENS, parts[1]), of_k))
 
 
 def apply_rotary_emb_kv_(
     kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
 ) -> Tensor:
     """Rotates k in place, in (batch, sequence, 2, heads, dim)."""
-    apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, True, seqlen_offsets)
-    return kv
+    return _in_place(kv, ((*_TOKENS, 0), _rotation(cos, sin, interleaved, seqlen_offsets)))
 
 
 class RotaryEmbedding(torch.nn.Module):
     """Keeps the tables for `dim` rotated columns. Other code reads and extends them, by flash-attn's private names."""
 
     inv_freq: Tensor
-    _cos_cached: Tensor
-    _sin_cached: Tensor
+    scale: Tensor | None
+    _cos_cached: Any = None
+    _sin_cached: Any = None
+    # For keys under xPos.
+    _cos_k_cached: Any = None
+    _sin_k_cached: Any = None
 
     def __init__(
         self,
@@ -113,10 +119,10 @@ class RotaryEmbedding(torch.nn.Module):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
-        if scale_base is not None:
-            raise ValueError(f"scale_base is {scale_base}, but undivided does not have xPos; None would fit")
-        self.dim, self.base, self.interleaved = dim, float(base), interleaved
-        self.scale = self.scale_base = None
+        self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
+        # xPos: Sun et al., "A Length-Extrapolatable Transformer".
+        decay = (torch.arange(0, dim, 2, device=device, dtype=torch.float32) / dim + 0.4) / 1.4
+        self.register_buffer("scale", None if scale_base is None else decay, persistent=False)
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
         self._seq_len_cached = 0
 
@@ -126,18 +132,20 @@ class RotaryEmbedding(torch.nn.Module):
     def _update_cos_sin_cache(
         self, seqlen: int, device: torch.device | None = None, dtype: torch.dtype | None = None
     ) -> None:
-        kept = self._cos_cached if self._seq_len_cached else None
+        kept = self._cos_cached
         fits = kept is not None and (kept.device, kept.dtype) == (device, dtype) and seqlen <= self._seq_len_cached
         if fits and not (self.training and self._cos_cached.is_inference()):
             return
         # A model cast to 16 bits has rounded the buffer.
         frequencies = self.inv_freq if self.inv_freq.dtype == torch.float32 else self._compute_inv_freq()
-        angles = torch.arange(seqlen, device=device, dtype=torch.float32)[:, None] * frequencies.to(device)
-        self._seq_len_cached, self._cos_cached, self._sin_cached = (
-            seqlen,
-            angles.cos().to(dtype),
-            angles.sin().to(dtype),
-        )
+        positions = torch.arange(seqlen, device=device, dtype=torch.float32)[:, None]
+        angles = positions * frequencies.to(device)
+        cos, sin, self._seq_len_cached = angles.cos(), angles.sin(), seqlen
+        if self.scale is not None and self.scale_base is not None:
+            scale = self.scale.to(device) ** ((positions - seqlen // 2) / self.scale_base)
+            self._cos_k_cached, self._sin_k_cached = (cos / scale).to(dtype), (sin / scale).to(dtype)
+            cos, sin = cos * scale, sin * scale
+        self._cos_cached, self._sin_cached = cos.to(dtype), sin.to(dtype)
 
     def forward(
         self,
@@ -154,7 +162,8 @@ class RotaryEmbedding(torch.nn.Module):
             raise ValueError("max_seqlen is None, but seqlen_offset is a tensor; a bound on the positions would fit")
         self._update_cos_sin_cache(max_seqlen or self._seq_len_cached, qkv.device, qkv.dtype)
         cos, sin = self._cos_cached, self._sin_cached
+        cos_k, sin_k = (cos, sin) if self.scale is None else (self._cos_k_cached, self._sin_k_cached)
         if kv is None:
-            return apply_rotary_emb_qkv_(qkv, cos, sin, None, None, self.interleaved, seqlen_offset, num_heads_q)
+            return apply_rotary_emb_qkv_(qkv, cos, sin, cos_k, sin_k, self.interleaved, seqlen_offset, num_heads_q)
         q = apply_rotary_emb(qkv, cos, sin, self.interleaved, True, seqlen_offset)
-        return q, apply_rotary_emb_kv_(kv, cos, sin, self.interleaved, seqlen_offset)
+        return q, apply_rotary_emb_kv_(kv, cos_k, sin_k, self.interleaved, seqlen_offset)

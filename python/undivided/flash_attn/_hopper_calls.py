@@ -1,0 +1,93 @@
+"""FlashAttention-3's arguments as ours. Its outputs are contiguous."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._packed import attend_used
+from .._torch import ensure_tensor
+from ._cache import attend_cache
+from ._conventions import Options, options_of, refuse
+
+# Of queries and of keys.
+Pair = tuple[Any, Any]
+
+
+def hopper_options(scale: Any, causal: bool, window: Any, chunk: int, softcap: float, deterministic: bool) -> Options:
+    if chunk:
+        refuse(attention_chunk=(chunk, 0))
+    return options_of(None, 0.0, scale, causal, window, softcap, None, deterministic)
+
+
+def with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The q and k whose product is q·kᵀ + qv·vᵀ."""
+    return (q, k) if qv is None else (torch.cat([qv, q], -1), torch.cat([v, k], -1))
+
+
+def as_packed(offsets: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """With no offsets, tensors are a padded batch. It gives the offsets, and the tensors as (tokens, heads, dim)."""
+    if offsets is not None:
+        return offsets, *tensors
+    for tensor in tensors:
+        ensure_tensor("each of q, k and v", tensor)
+        if tensor.dim() != 4:
+            raise ValueError(f"expected (batch, sequence, heads, dim) where cu_seqlens is None, got {tensor.shape}")
+    batch, length = tensors[0].shape[:2]
+    offsets = torch.arange(batch + 1, dtype=torch.int32, device=tensors[0].device) * length
+    return offsets, *(x.flatten(0, 1) for x in tensors)
+
+
+def attend_tokens(q: Tensor, k: Tensor, v: Tensor, offsets: Pair, used: Pair, options: Options, wants_lse: bool) -> Any:
+    """The output, and the LSE or None. Queries and keys may each be packed or padded."""
+    (offsets_q, tokens), (offsets_k, k, v) = as_packed(offsets[0], q), as_packed(offsets[1], k, v)
+    results = attend_used(tokens, k, v, offsets_q, offsets_k, *used, {**options, "return_lse": wants_lse})
+    out, lse = (results[0], results[1].detach()) if wants_lse else (results, None)
+    if offsets[0] is None:
+        out = out.unflatten(0, q.shape[:2])
+        lse = None if lse is None else lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
+    return out.contiguous(), lse
+
+
+def attend_hopper_cache(
+    queries: tuple[Tensor, Tensor | None, Tensor | None],
+    caches: tuple[Tensor, Tensor],
+    new: tuple[Any, Any, Tensor | None],
+    rotary: tuple[Tensor | None, Tensor | None, bool, Tensor | None],
+    lengths: int | Tensor | None,
+    tables: tuple[Tensor | None, Tensor | None, Tensor | None],
+    options: Options,
+    num_splits: int,
+    wants_lse: bool,
+) -> tuple[Tensor, Any]:
+    """`attend_cache`. `queries` are q, qv and their offsets; `new` and `rotary` end with their offsets too."""
+    (q, qv, cu_seqlens_q), (k, v, cu_seqlens_k_new) = queries, new
+    if rotary[0] is not None:
+        refuse(rotary_seqlens=(rotary[3], None), qv=(qv, None))
+    if k is not None and cu_seqlens_k_new is not cu_seqlens_q:
+        raise ValueError(
+            "cu_seqlens_k_new is not cu_seqlens_q, but ragged queries append one key each; give one tensor"
+        )
+    if qv is not None:
+        q, caches = torch.cat([qv, q], -1), (_latent(*caches), caches[1])
+        k, v = None if k is None else torch.cat([v, k], -1), None
+    out, lse = attend_cache(
+        q, caches, (k, v), rotary[:3], lengths, tables, cu_seqlens_q, options, num_splits, wants_lse
+    )
+    return out.contiguous(), lse
+
+
+def _latent(k_cache: Tensor, v_cache: Tensor) -> Tensor:
+    """MLA's whole cache, of which these are two parts. Joining any others would copy them at each step."""
+    width = v_cache.shape[-1]
+    follows = k_cache.data_ptr() == v_cache.data_ptr() + width * v_cache.element_size()
+    if not (follows and k_cache.stride() == v_cache.stride() and k_cache.shape[:-1] == v_cache.shape[:-1]):
+        raise ValueError("qv needs MLA's layout: expected v_cache and k_cache to be one cache's first and last columns")
+    return v_cache.as_strided((*v_cache.shape[:-1], width + k_cache.shape[-1]), v_cache.stride())
+
+
+def with_scratch(out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
+    """The last two are FlashAttention-3's partial results, which are empty where it does not split."""
+    return out, lse, lse.new_empty(0), lse.new_empty(0)

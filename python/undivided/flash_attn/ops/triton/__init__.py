@@ -1,0 +1,5 @@
+"""What flash-attn writes in Triton. Nothing here uses it."""
+
+from . import rotary
+
+__all__ = ["rotary"]
