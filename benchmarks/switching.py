@@ -8,6 +8,7 @@ On the CPU the sequences are short, and there is no host time to tell apart.
 
 import argparse
 import contextlib
+import functools
 import statistics
 import time
 from collections import deque
@@ -74,7 +75,13 @@ def host(device):
 
         calls = {"torch": (torchs, heads_first), "scaled_dot_product_attention": (ours, heads_first)}
         contenders = {name: (contextlib.nullcontext, passes(*call)) for name, call in calls.items()}
+        contenders["patch()"] = undivided.patch, passes(torchs, heads_first)
         race(f"Host time, {title}: (batch, heads, sequence, dim)", contenders, 200, device, waits=False)
+        seen = torch.rand(1, 1, 128, 128, device=device) > 0.1
+        for kind, mask in () if trains else (("a boolean mask", seen), ("an additive mask", seen.bfloat16().log())):
+            call = passes(functools.partial(torchs, attn_mask=mask), heads_first)
+            contenders = {"torch": (contextlib.nullcontext, call), "patch()": (undivided.patch, call)}
+            race(f"Host time, {title}, with {kind}", contenders, 200, device, waits=False)
         calls = {
             "torch, with its transposes": (lambda *x: torchs(*(y.transpose(1, 2) for y in x)).transpose(1, 2), inputs),
             "attention": (undivided.attention, inputs),

@@ -322,8 +322,8 @@ def test_the_first_use_may_be_compiled():
 
 @pytest.fixture
 def has_registry():
-    if not hasattr(registry, "activate_flash_attention_impl"):
-        pytest.skip(f"skipped: torch {torch.__version__} has no registry of implementations")
+    if not hasattr(registry, "restore_flash_attention_impl"):
+        pytest.skip(f"skipped: torch {torch.__version__} cannot activate and restore implementations")
 
 
 @pytest.fixture

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.nested._internal import ops as jagged
-from torch.nn.attention import SDPBackend
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from ._handover import warn_once
 from ._overrides import SDPA_KERNELS, Kernel, Overrides
-from ._sdpa import Call, attend_common, attend_or_hand_over, call_torch, torchs_backend
+from ._sdpa import MATH, Call, attend_common, attend_or_hand_over, call_torch, torchs_backend
 from ._torch import is_concrete
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -98,8 +97,7 @@ def _sdpa(
     # The patch may have ended when a checkpoint is recomputed, so the call must save what torch's saves.
     if is_grad_enabled() and _is_checkpointed() and _CAN_OVERRIDE_FUSED and not dropout_p and _is_fused(call):
         return call_torch(_COMPOSITE, call)
-    is_bare = attn_mask is None and not dropout_p
-    if is_bare and (out := attend_common(query, key, value, is_causal, scale, enable_gqa)) is not None:
+    if (out := attend_common(call)) is not None:
         return out
     if is_concrete(query, key, value, attn_mask):
         return attend_or_hand_over(call, _COMPOSITE)
@@ -125,7 +123,7 @@ def _warn_unless_fused(call: Call) -> None:
 
 def _is_fused(call: Call) -> bool:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call,unused-ignore]
-        return torchs_backend(call) != SDPBackend.MATH
+        return torchs_backend(call) != MATH
 
 
 def _is_checkpointed() -> bool:

@@ -17,7 +17,7 @@ from ._handover import obstacle, warn_once
 from ._sdpa_autograd import inputs_of, train
 from ._steps import MOST_QUERIES, attend_step, has_many_keys
 from ._torch import PLAIN_TYPES, bare_route, constant_when_compiled
-from .ops._attention import NO_OTHER_INPUTS, plain_settings
+from .ops._attention import plain_settings
 from .ops._operation import autocast
 
 # query, key, value, attn_mask, dropout_p, is_causal, scale and enable_gqa.
@@ -25,6 +25,7 @@ Call = tuple[Any, Any, Any, Any, Any, Any, Any, Any]
 _TORCHS = torch._C._nn.scaled_dot_product_attention
 # Up to here torch gives 16-bit inputs on a GPU to a backend whose output has the query's stride order.
 _WIDEST_IN_FLASH = 256
+MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 
 
 def scaled_dot_product_attention(
@@ -46,8 +47,7 @@ def scaled_dot_product_attention(
     call = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     if not is_dynamo_compiling() and _has_torch_function_variadic(query, key, value, attn_mask):
         return _with_torch_function(call)
-    is_bare = attn_mask is None and not dropout_p
-    if is_bare and (out := attend_common(query, key, value, is_causal, scale, enable_gqa)) is not None:
+    if (out := attend_common(call)) is not None:
         return out
     return attend_or_hand_over(call, _TORCHS)
 
@@ -109,32 +109,47 @@ def _is_causal_bias(mask: object) -> bool:
     return type(mask).__name__ == "CausalBias"
 
 
-def attend_common(query: Any, key: Any, value: Any, is_causal: Any, scale: Any, enable_gqa: Any) -> Tensor | None:
-    """The output of an eager call with no mask or dropout that needs no reshaping, or else None."""
+def attend_common(call: Call) -> Tensor | None:
+    """The output of an eager call with no dropout that needs no reshaping, or else None."""
+    query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa = call
     route = bare_route(query, key, value)
-    if route is None or query.is_nested or value.is_nested or not _get_flash_sdp_enabled():
+    if route is None or dropout_p or query.is_nested or value.is_nested or not _get_flash_sdp_enabled():
         return None
+    mask = bias = None
+    if attn_mask is not None:
+        if type(attn_mask) is not Tensor or is_causal or attn_mask.requires_grad or attn_mask.ndim < 2:
+            return None
+        if (dtype := attn_mask.dtype) is torch.bool:
+            mask = attn_mask
+        elif dtype is query.dtype:
+            bias = attn_mask
+        else:
+            return None
     # Trying takes less host time than finding out whether the arguments are right.
     try:
         (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = query.shape, value.shape
         if not (enable_gqa or heads == key_heads):
             return None
-        causal = "top_left" if is_causal else False
+        settings = "bhsd", scale, "top_left" if is_causal else False, None, None, None, 0, None
         if route == "training":
-            out = train(query, key, value, None, (None, None, plain_settings("bhsd", scale, causal)))
-        elif queries <= MOST_QUERIES and not is_causal and has_many_keys(batch, keys):
+            out: Tensor = train(query, key, value, bias, (mask, None, settings))
+        elif queries <= MOST_QUERIES and not is_causal and attn_mask is None and has_many_keys(batch, keys):
             q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
             out = attend_step(q, k, v, scale=scale).transpose(1, 2)
         else:
-            inputs, settings = (query, key, value, *NO_OTHER_INPUTS), ("bhsd", scale, causal, None, None, None, 0, None)
-            out = _native.forward(_torch.FRAMEWORK, inputs, settings, False, False)[0]
+            out = _native.forward(_torch.FRAMEWORK, inputs_of(query, key, value, bias, mask), settings, False, False)[0]
     except (TypeError, ValueError):
         return None
-    is_flash = query.is_cpu or (dim <= _WIDEST_IN_FLASH and query.element_size() == 2)
-    is_flash = is_flash and dim == value_dim and (queries == keys or not is_causal)
-    if is_flash and query.stride()[3] == key.stride()[3] == value.stride()[3] == 1:
-        return out  # type: ignore[no-any-return]
-    return _with_torchs_strides(out, (query, key, value, None, 0.0, is_causal, scale, enable_gqa))
+    # Asking torch for its backend is slow, so these are the calls where each that it may pick has the query's order.
+    strides = query.stride()
+    if dim == value_dim and strides[3] == key.stride(3) == value.stride(3) == 1:
+        is_flash = attn_mask is None and dim <= _WIDEST_IN_FLASH and (queries == keys or not is_causal)
+        if (is_flash and query.itemsize == 2) or query.is_cpu:
+            return out
+        is_efficient = heads == key_heads and dim % 8 == 0 and (attn_mask is None or attn_mask.stride(-1) == 1)
+        if is_efficient and strides[1] < strides[2] <= strides[0]:
+            return out
+    return _with_torchs_strides(out, call)
 
 
 def attend_or_hand_over(call: Call, torchs: Callable[..., Tensor]) -> Tensor:
@@ -202,16 +217,16 @@ def _attend_any(call: Call) -> Tensor:
     return _with_torchs_strides(out, (query, key, value, mask, dropout_p, is_causal, scale, enable_gqa))
 
 
-def torchs_backend(call: Call) -> SDPBackend:
-    return SDPBackend(torch._fused_sdp_choice(*call[:6], scale=call[6], enable_gqa=call[7]))
+def torchs_backend(call: Call) -> int:
+    return torch._fused_sdp_choice(*call[:6], scale=call[6], enable_gqa=call[7])
 
 
 def _with_torchs_strides(out: Tensor, call: Call) -> Tensor:
     """Callers `view` the output, whose strides depend on the backend that torch would have picked."""
     backend = torchs_backend(call)
-    if backend == SDPBackend.MATH:
+    if backend == MATH:
         return out.contiguous()
-    if backend == SDPBackend.EFFICIENT_ATTENTION and out.dim() >= 3:
+    if backend == _EFFICIENT and out.dim() >= 3:
         return out.transpose(-3, -2).contiguous().transpose(-3, -2)
     return out
 
