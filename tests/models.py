@@ -1,5 +1,7 @@
 """Tiny models with random weights, in which attention matters."""
 
+import copy
+
 import torch
 import transformers
 
@@ -33,6 +35,17 @@ def tiny(kind, device, attn_implementation="eager", **changes):
     head = getattr(transformers, f"AutoModelFor{HEADS.get(kind, 'CausalLM')}")
     experts = {"experts_implementation": "eager"} if kind == "gpt_oss" else {}
     return head.from_config(config, attn_implementation=attn_implementation, **experts).to(device).eval()
+
+
+def pair(kind, device, **changes):
+    """One model twice: with our attention, and with eager attention."""
+    return with_eager(tiny(kind, device, **changes))
+
+
+def with_eager(eager):
+    ours = copy.deepcopy(eager)
+    ours.set_attn_implementation("undivided")
+    return ours, eager
 
 
 def tokens_and_padding(padding, device, length=20):

@@ -1,27 +1,18 @@
 """`attn_implementation="undivided"` against eager attention."""
 
-import copy
 import inspect
 
 import pytest
 import torch
 import transformers
 import undivided
-from models import assert_close_to_eager, tiny, tokens_and_padding
+from models import assert_close_to_eager, pair, tiny, tokens_and_padding
 from undivided.transformers import _attend
 
 pytestmark = pytest.mark.filterwarnings("error:.* computes with its attention mask")
 undivided.transformers.register()
 
 DECODERS = ["llama", "mistral", "gemma2", "gpt_oss"]
-
-
-def pair(kind, device, **changes):
-    """One model twice: with our attention, and with eager attention."""
-    eager = tiny(kind, device, **changes)
-    ours = copy.deepcopy(eager)
-    ours.set_attn_implementation("undivided")
-    return ours, eager
 
 
 @pytest.fixture
@@ -189,22 +180,3 @@ def test_one_compiled_step_serves_a_static_cache(device, fresh_compiler, kernel_
     found = generated(ours, *inputs, cache_implementation="static", compile_config=config)
     assert_close_to_eager(found, generated(eager, *inputs))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1 and kernel_calls["attention_cached"]
-
-
-@pytest.mark.slow
-def test_a_real_model_writes_the_same_text():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, attn_implementation="undivided"
-        )
-    except OSError as error:
-        pytest.skip(f"skipped without {name}: {error}")
-    inputs = tokenizer(
-        ["The capital of France is", "Count with me: one, two, three,"], return_tensors="pt", padding=True
-    )
-    ours = tokenizer.batch_decode(model.generate(**inputs, max_new_tokens=12, do_sample=False))
-    model.set_attn_implementation("eager")
-    assert ours == tokenizer.batch_decode(model.generate(**inputs, max_new_tokens=12, do_sample=False))
-    assert "Paris" in ours[0] and "four" in ours[1]

@@ -36,11 +36,21 @@ class Geometry:
     lengths: Tensor | None = None
     # (batch, keys), false for padding, if there may be any. `key_range` or `mask` says the same to the kernels.
     used: Tensor | None = None
-    # Whether `mask` holds the whole pattern, and not only the padding.
-    is_dense: bool = False
+    # The whole pattern, if the options cannot say it. `mask` is prepared from this, or else from `used`.
+    dense: Tensor | None = None
     model_type: str = "this model"
 
     ndim = 4
+
+    @property
+    def is_dense(self) -> bool:
+        return self.dense is not None
+
+    def prepare_mask(self) -> None:
+        self.mask = PreparedMask(self._booleans())
+
+    def _booleans(self) -> Any:
+        return self.dense if self.used is None or self.dense is not None else self.used[:, None, None]
 
     def hides_nothing(self) -> bool:
         parts = self.window, self.key_range, self.mask, self.offsets
@@ -58,7 +68,7 @@ class Geometry:
         if self.window is not None:
             seen = seen & (ahead >= -self.window[0]) & (ahead <= self.window[1])
         if self.mask is not None:
-            seen = seen & self.mask._tensors()[0]
+            seen = seen & self._booleans()
         if self.offsets is not None:
             tokens = torch.arange(batch * keys, device=self.device).view(batch, 1, 1, keys)
             sequences = torch.searchsorted(self.offsets, tokens, right=True)
@@ -100,9 +110,11 @@ class Geometry:
             return self._additive().to(*arguments, **keywords)
         if target.device == self.device:
             return self
-        moved = tree_map_only(Tensor, lambda tensor: tensor.to(target.device), vars(self))
-        mask = None if self.mask is None else PreparedMask(self.mask._tensors()[0].to(target.device))
-        return Geometry(**{**moved, "device": target.device, "mask": mask})
+        tensors = tree_map_only(Tensor, lambda tensor: tensor.to(target.device), vars(self))
+        moved = Geometry(**{**tensors, "device": target.device})
+        if self.mask is not None:
+            moved.prepare_mask()
+        return moved
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):

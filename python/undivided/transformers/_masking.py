@@ -9,7 +9,6 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from .._mask import prepare_mask
 from .._steps import MOST_QUERIES
 from ._geometry import Geometry
 from ._pattern import Pattern, pattern_of
@@ -44,10 +43,10 @@ def make_mask(
     pattern, diagonal = None if use_vmap else pattern_of(mask_function), q_offset - kv_offset
     if pattern is None or not _fits(pattern, geometry, diagonal, attention_mask):
         sizes = batch_size, q_length, kv_length, q_offset, kv_offset
-        dense = masking_utils.sdpa_mask(
+        geometry.dense = masking_utils.sdpa_mask(
             *sizes, mask_function, attention_mask, allow_is_causal_skip=False, use_vmap=use_vmap, device=device
         )
-        geometry.mask, geometry.is_dense = prepare_mask(dense), True
+        geometry.prepare_mask()
         return geometry
 
     geometry.causal, geometry.window = pattern.causal, pattern.window
@@ -84,7 +83,7 @@ def _find_keys(geometry: Geometry, diagonal: int | Tensor) -> None:
     ends = starts + end
 
     if used is not None and is_tracing(used):
-        geometry.mask = prepare_mask(used[:, None, None])
+        geometry.prepare_mask()
     elif used is not None:
         key = torch.arange(keys, device=device)
         used = used & (key < ends[:, None])
@@ -95,7 +94,7 @@ def _find_keys(geometry: Geometry, diagonal: int | Tensor) -> None:
         if not (has_holes or has_left or has_right):
             geometry.used = None
         elif has_holes:
-            geometry.mask = prepare_mask(used[:, None, None])
+            geometry.prepare_mask()
         else:
             starts, ends, is_whole = first, stop, is_whole and not has_left and not has_right
             if has_right and ends_at_diagonal:
