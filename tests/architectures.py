@@ -42,6 +42,21 @@ WIDTHS = re.compile(r".*(_size|_dim|_width|_channels|_filters)")
 FILLED = {"head_dim": 16, "num_key_value_heads": 4, "vocab_size": 128, "n_routed_experts": 4, "num_experts_per_tok": 2}
 FILLED |= {"n_shared_experts": 1, "pad_token_id": 0}
 KV_HEADS = ["num_key_value_heads", "num_kv_heads", "encoder_num_key_value_heads", "decoder_num_key_value_heads"]
+RESNET = {"model_type": "resnet", "embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "out_indices": [2]}
+# What the rules here get wrong.
+CHANGES = {
+    "audio-spectrogram-transformer": {"num_mel_bins": 32, "max_length": 48},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "layoutlmv3": {"coordinate_size": 8, "shape_size": 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "lilt": {"hidden_size": 96},
+    "mimi": {"upsample_groups": 64, "codebook_dim": 16, "vector_quantization_hidden_dimension": 16, "num_filters": 4},
+    "mimo_v2_flash": {"head_dim": 24, "num_key_value_heads": 2},
+    "vjepa2": {"pred_hidden_size": 48, "crop_size": 32, "frames_per_clip": 4},
+    "xmod": {"default_language": "en_XX"},
+    **{kind: {"backbone_config": RESNET} for kind in ("detr", "conditional_detr", "dab-detr", "table-transformer")},
+    **{kind: {"window_size": 2, "image_size": 64, "patch_size": 4} for kind in ("swin", "donut-swin")},
+}
 HEADS = "CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ"
 
 
@@ -95,9 +110,9 @@ def shrunk(config, is_bolder):
 
 def small_configs(kind):
     """Functions that make one, or fail to."""
-    default = transformers.AutoConfig.for_model(kind)
+    default, changes = transformers.AutoConfig.for_model(kind), CHANGES.get(kind, {})
     for is_bolder in False, True:
-        yield lambda is_bolder=is_bolder: type(default)(**copy.deepcopy(shrunk(default, is_bolder)))
+        yield lambda is_bolder=is_bolder: type(default)(**copy.deepcopy(shrunk(default, is_bolder) | changes))
 
 
 def build(model_class, config, attn_implementation):
@@ -129,6 +144,14 @@ def other_inputs(model, names):
     if "grid_thw" in names:
         width = 3 * getattr(config, "temporal_patch_size", 1) * config.patch_size**2
         inputs = {next(iter(names)): torch.randn(24, width), "grid_thw": torch.tensor([[1, 4, 4], [1, 2, 4]])}
+    elif "spatial_shapes" in names and (is_pair or "input_ids" not in names):
+        width, shapes = 3 * getattr(config, "vision_config", config).patch_size ** 2, torch.tensor([[4, 4], [2, 3]])
+        used = (torch.arange(16) < shapes.prod(1, keepdim=True)).int()
+        inputs = {"pixel_values": torch.randn(2, 16, width), "pixel_attention_mask": used, "spatial_shapes": shapes}
+    elif "pixel_values_videos" in names and "input_ids" not in names:
+        inputs["pixel_values_videos"] = torch.randn(2, 4, 3, 32, 32)
+    elif "input_values" in names and hasattr(config, "frequency_stride"):
+        inputs["input_values"] = torch.randn(2, config.max_length, config.num_mel_bins)
     elif "pixel_values" in names and ("input_ids" not in names or is_pair or names["pixel_values"].default is not None):
         vision = getattr(config, "vision_config", config)
         side = getattr(vision, "image_size", None) or 64

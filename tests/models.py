@@ -39,7 +39,7 @@ def tiny(kind, device, attn_implementation="eager", **changes):
 
 def pair(kind, device, **changes):
     """One model twice: with our attention, and with eager attention."""
-    return with_eager(tiny(kind, device, **changes))
+    return tiny(kind, device, "undivided", **changes), tiny(kind, device, **changes)
 
 
 def with_eager(eager):

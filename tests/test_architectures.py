@@ -5,10 +5,12 @@
 
 import contextlib
 import logging
+import multiprocessing
 import os
 import re
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -67,30 +69,34 @@ def verdict(model_class, config, results, kernel_calls):
     return "right" if kernel_calls and not messages else "right, with a warning" if kernel_calls else "warned of"
 
 
+@torch.no_grad()
+def examine(kind, class_name):
+    """In a worker: the verdict, and the scenarios or the fault."""
+    if (prepared := eager_results(kind, class_name)) is None:
+        return "not built", []
+    try:
+        return verdict(*prepared, examine.kernel_calls), list(prepared[2])
+    except Exception as error:
+        return "wrong", f"{kind}: {type(error).__name__}: {error}".splitlines()[0]
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@torch.no_grad()
 def test_each_architecture_is_right_or_is_refused_or_warned_of(kernel_calls, monkeypatch, caplog):
     # Some default configs name a backbone on the hub.
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     caplog.set_level(logging.CRITICAL, "transformers")
-    picked = os.environ.get("UNDIVIDED_ARCHITECTURES")
-    verdicts, ran, faults = {}, Counter(), []
-    for kind, class_name in model_classes().items():
-        if picked and kind not in picked.split(","):
-            continue
-        if (prepared := eager_results(kind, class_name)) is None:
-            verdicts[kind] = "not built"
-            continue
-        try:
-            verdicts[kind] = verdict(*prepared, kernel_calls)
-            ran.update(list(prepared[2]))
-        except Exception as error:
-            faults.append(f"{kind}: {type(error).__name__}: {error}".splitlines()[0])
+    picked, examine.kernel_calls = os.environ.get("UNDIVIDED_ARCHITECTURES"), kernel_calls
+    classes = {kind: name for kind, name in model_classes().items() if not picked or kind in picked.split(",")}
+    # Forked workers inherit the patches above. One thread each keeps them out of the parent's OpenMP pool.
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork"), torch.set_num_threads, (1,)) as workers:
+        found = dict(zip(classes, workers.map(examine, classes, classes.values()), strict=True))
+    counts = Counter(name for name, _ in found.values())
+    ran = Counter(scenario for name, scenarios in found.values() if name != "wrong" for scenario in scenarios)
     print(f"\ntransformers {transformers.__version__}: {dict(ran)}")
-    for name, count in Counter(verdicts.values()).most_common():
-        print(f"{count} {name}:", *(kind for kind in verdicts if verdicts[kind] == name))
-    if faults:
-        pytest.fail("\n".join(faults), pytrace=False)
+    for name, count in counts.most_common():
+        print(f"{count} {name}:", *(kind for kind in found if found[kind][0] == name))
+    if counts["wrong"]:
+        pytest.fail("\n".join(fault for name, fault in found.values() if name == "wrong"), pytrace=False)
     # A change in transformers that kept most models from being built would otherwise pass.
-    assert picked or Counter(verdicts.values())["right"] >= 150
+    assert picked or counts["right"] >= 150

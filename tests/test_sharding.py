@@ -117,9 +117,11 @@ def check_gemms_and_rows(mesh):
         (WHOLE, Shard(0), Shard(2)),
         (Shard(2), Shard(1), SUMS),
     ]:
-        check(lambda x, weight: undivided.matmul(x, weight.T), [x, weight], [of_x, of_weight], expected)
-        check(undivided.linear, [x, weight, bias], [of_x, of_weight, WHOLE], expected)
-        check(gelu, [x, weight, bias], [of_x, of_weight, WHOLE], None if expected == SUMS else expected)
+        # A weight's gradient flattens the rows. torch 2.11 cannot with an inner axis sharded, in its own linear either.
+        trains = of_x != Shard(1) or torch.__version__ >= "2.16"
+        check(lambda x, weight: undivided.matmul(x, weight.T), [x, weight], [of_x, of_weight], expected, trains)
+        check(undivided.linear, [x, weight, bias], [of_x, of_weight, WHOLE], expected, trains)
+        check(gelu, [x, weight, bias], [of_x, of_weight, WHOLE], None if expected == SUMS else expected, trains)
         check(gelu, [x, weight, bias], [of_x, of_weight, WHOLE], None, trains=False)
     check(undivided.matmul, [x, x.mT[:1]], [Shard(0), WHOLE], Shard(0))
     check(undivided.matmul, [x, weight[0]], [Shard(2), Shard(0)], SUMS)

@@ -7,6 +7,7 @@ import torch
 import transformers
 import undivided
 from models import assert_close_to_eager, pair, tiny, tokens_and_padding
+from transformers.models.t5 import modeling_t5
 from undivided.transformers import _attend
 
 pytestmark = pytest.mark.filterwarnings("error:.* computes with its attention mask")
@@ -124,6 +125,7 @@ def test_chunked_attention_gets_a_dense_mask(masks):
     assert masks == [(2, 1, 20, 20)] * 2
 
 
+@pytest.mark.skipif(not hasattr(modeling_t5, "ALL_ATTENTION_FUNCTIONS"), reason="skipped: T5 has its own attention")
 def test_an_encoder_and_a_decoder_with_position_biases(device):
     tokens, used = tokens_and_padding("right", device)
     inputs = {"input_ids": tokens, "attention_mask": used, "decoder_input_ids": tokens[:, :11]}
@@ -136,9 +138,9 @@ def test_an_encoder_and_a_decoder_with_position_biases(device):
 @pytest.mark.parametrize("padding", ["none", "both", "holes"])
 def test_a_model_that_computes_with_its_mask_sees_eagers(padding):
     tokens, used = tokens_and_padding(padding, "cpu")
-    arguments = torch.zeros(*tokens.shape, 1), used, None
+    arguments = torch.zeros(*tokens.shape, 1), used
     make = transformers.masking_utils.create_sliding_window_causal_mask
-    ours, eager = (make(model.config, *arguments) for model in pair("mistral", "cpu"))
+    ours, eager = (make(model.config, *arguments, past_key_values=None) for model in pair("mistral", "cpu"))
     with pytest.warns(UserWarning, match="dense"):
         for use in lambda x: x[:, :, :3], lambda x: torch.cat([x, x]), lambda x: x.half(), lambda x: (x == 0) + x:
             assert torch.equal(use(ours), use(eager))

@@ -17,6 +17,15 @@ def test_an_encoder_with_no_flags_and_no_padding_is_not_causal(device, kernel_ca
     assert kernel_calls["forward"] == 2
 
 
+def test_a_window_in_the_keywords_that_the_mask_lacks_is_ignored(device, kernel_calls):
+    config = transformers.MoonshineStreamingEncoderConfig(**SIZES, num_key_value_heads=4, sliding_windows=[[2, 1]] * 2)
+    encoder = transformers.models.moonshine_streaming.modeling_moonshine_streaming.MoonshineStreamingEncoder(config)
+    models, sound = with_eager(encoder.to(device).eval()), torch.randn(2, 6400, device=device)
+    for inputs in {}, {"attention_mask": torch.ones_like(sound, dtype=torch.int64)}:
+        assert_close_to_eager(*([model(sound, **inputs).last_hidden_state] for model in models))
+    assert kernel_calls["forward"] == 4
+
+
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("padding", [0, 2])
 def test_offsets_keep_documents_apart_beside_a_mask(device, padding, compiled, fresh_compiler):
@@ -50,6 +59,8 @@ def test_a_vision_tower_does_not_get_the_texts_offsets(device, images):
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss"])
 def test_continuous_batching_gives_the_tokens_of_generate(device, kind, kernel_calls):
+    if kind == "mistral" and transformers.__version__.startswith("5.4."):
+        pytest.skip("skipped: this version's own cache is wrong for a prompt in chunks that outgrows the window")
     ours, eager = pair(kind, device)
     prompts = [[5, 6, 7], list(range(3, 23)), [9]]
     config = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1, pad_token_id=0)

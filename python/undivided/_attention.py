@@ -55,7 +55,7 @@ def _dense(mask: Any, key_range: object) -> Inputs:
     mask, blocks = mask._tensors() if isinstance(mask, PreparedMask) else (mask, None)
     if key_range is None:
         return mask, blocks, None, None, None, None, None
-    if not isinstance(key_range, tuple | list) or len(key_range) != 2 or any(side is None for side in key_range):
+    if not isinstance(key_range, (tuple, list)) or len(key_range) != 2 or any(side is None for side in key_range):
         raise TypeError(f"key_range is {key_range!r}; a pair (start, end) of int32 tensors of shape (batch) would fit")
     return mask, blocks, *key_range, None, None, None
 

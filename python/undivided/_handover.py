@@ -42,7 +42,7 @@ def obstacle(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> 
 
 
 def _wraps_others(tensor: Tensor) -> bool:
-    is_tracers = isinstance(tensor, FakeTensor | FunctionalTensor)
+    is_tracers = isinstance(tensor, (FakeTensor, FunctionalTensor))
     return not is_tracers and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 

@@ -21,6 +21,8 @@ from ._weights import dense_weights, packed_weights
 
 Options = dict[str, Any]
 Offsets = tuple[Tensor, Tensor]
+# No union, which torch 2.8 cannot compile.
+_INTEGERS = int, torch.SymInt
 
 
 def options_of(
@@ -65,8 +67,8 @@ def _number(value: Any) -> Any:
 
 def _side(side: Any, keys: object) -> int:
     """flash-attn takes a side as long as the keys as unbounded, even where there are more queries than keys."""
-    side = side if side is None or isinstance(side, int | torch.SymInt) else operator.index(side)
-    is_long = side is not None and isinstance(keys, int | torch.SymInt) and side >= keys
+    side = side if side is None or isinstance(side, _INTEGERS) else operator.index(side)
+    is_long = side is not None and isinstance(keys, _INTEGERS) and side >= keys
     return -1 if side is None or side < 0 or is_long else side
 
 

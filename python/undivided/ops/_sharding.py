@@ -79,7 +79,9 @@ def _strategies(op: Any, schema: Any) -> OpStrategy:
 
 def _spec(value: Any) -> Any:
     if isinstance(value, TupleStrategy):
-        return [_spec(x) for x in value.children]
+        # Its one field, which torch 2.8 names otherwise.
+        (children,) = vars(value).values()
+        return [_spec(x) for x in children]
     return value.strategies[0].output_spec if isinstance(value, OpStrategy) else value
 
 

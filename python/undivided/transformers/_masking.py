@@ -80,7 +80,7 @@ def _find_keys(geometry: Geometry, diagonal: int | Tensor) -> None:
         geometry.diagonal = int(diagonal)
     is_whole = not isinstance(end, Tensor) and end == keys
     starts = torch.zeros(batch, dtype=torch.int32, device=device)
-    ends = starts + end
+    ends = (starts + end).int()
 
     if used is not None and is_tracing(used):
         geometry.prepare_mask()

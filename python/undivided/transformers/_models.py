@@ -42,8 +42,10 @@ def watch_models() -> None:
     @functools.wraps(set_implementation)
     def checked_set(model: Any, attn_implementation: Any, *arguments: Any, **keywords: Any) -> None:
         set_implementation(model, attn_implementation, *arguments, **keywords)
-        if (parts := _parts_with_our_name(model)) or attn_implementation == NAME:
+        if parts := _parts_with_our_name(model):
             _check(model, parts)
+        elif attn_implementation == NAME:
+            _warn_of(model, "transformers does not switch its implementation once it is built, so it keeps its own")
 
     PreTrainedModel.get_correct_attn_implementation = checked_get
     PreTrainedModel.post_init = checked_post_init
@@ -111,11 +113,11 @@ def _check(model: Any, parts: list[Any]) -> None:
     # A part with no attention at all, such as a convolutional codec, loses nothing.
     named = [x for x in left if any("Attention" in type(layer).__name__ for layer in x.modules())]
     for part in named if callers else [model]:
-        warnings.warn(
-            f"undivided cannot run the attention of {type(part).__name__}, since no layer of it calls "
-            "transformers' attention interface; it runs as it would without undivided",
-            stacklevel=3,
-        )
+        _warn_of(part, "no layer of it calls transformers' attention interface, so its eager attention runs")
+
+
+def _warn_of(model: Any, reason: str) -> None:
+    warnings.warn(f"undivided cannot run the attention of {type(model).__name__}: {reason}", stacklevel=1)
 
 
 def _mark_layers(module: Module, for_text: OffsetsRule, rule: OffsetsRule) -> None:
