@@ -130,7 +130,7 @@ def attend_common(call: Call) -> Tensor | None:
         (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = query.shape, value.shape
         if not (enable_gqa or heads == key_heads):
             return None
-        settings = "bhsd", scale, "top_left" if is_causal else False, None, None, None, 0, None
+        settings = plain_settings("bhsd", scale, "top_left" if is_causal else False)
         if route == "training":
             out: Tensor = train(query, key, value, bias, (mask, None, settings))
         elif queries <= MOST_QUERIES and not is_causal and attn_mask is None and has_many_keys(batch, keys):
