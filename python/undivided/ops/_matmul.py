@@ -70,7 +70,7 @@ def _gradient(left: Tensor, right: Tensor, operand: Tensor) -> Any:
     if operand.stride(-2) == 1 and operand.stride(-1) != 1:
         return _gradient(right.mT, left.mT, operand.mT).mT
     rank = max(left.dim(), right.dim())
-    left, right, padded = (each[(None,) * (rank - each.dim())] for each in (left, right, operand))
+    left, right, padded = (x if x.dim() == rank else x[(None,) * (rank - x.dim())] for x in (left, right, operand))
     summed = [axis for axis in range(rank - 2) if padded.shape[axis] == 1 and left.shape[axis] != 1]
     if summed:
         # Those axes join the depth, so that their sum too is taken in float32.

@@ -79,9 +79,9 @@ def _strategies(op: Any, schema: Any) -> OpStrategy:
 
 def _spec(value: Any) -> Any:
     if isinstance(value, TupleStrategy):
-        # Its one field, which torch 2.8 names otherwise.
-        (children,) = vars(value).values()
-        return [_spec(x) for x in children]
+        if not hasattr(value, "children"):
+            raise NotImplementedError("expected a torch newer than 2.8 for a list of DTensors, as in merge")
+        return [_spec(x) for x in value.children]
     return value.strategies[0].output_spec if isinstance(value, OpStrategy) else value
 
 

@@ -119,7 +119,10 @@ def _mask_of(
         # Eager attention gets None for such a mask, so models do not mind its shape.
         if mask.hides_nothing():
             return None
-        raise ValueError(f"expected a mask for {lengths[0]} queries and {lengths[1]} keys, got one of {mask.shape}")
+        raise ValueError(
+            f"{type(module).__name__} picks {lengths[1]} keys for {lengths[0]} queries, but gives undivided a mask of "
+            f'{mask.shape}; use attn_implementation="eager"'
+        )
     if mask is None and lengths[0] > 1 and _declares_causal(module, keywords):
         window = keywords.get("sliding_window")
         shape = q.shape[0], 1, *lengths
