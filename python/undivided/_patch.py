@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.nested._internal import ops as jagged
 from torch.nn.functional import linear, scaled_dot_product_attention
 
@@ -127,7 +126,7 @@ def _is_fused(call: Call) -> bool:
 
 
 def _is_checkpointed() -> bool:
-    hooks = _top_saved_tensors_default_hooks(False)
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
