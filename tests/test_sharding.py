@@ -177,7 +177,8 @@ def check_the_patch(mesh):
     with undivided.patch(), pytest.MonkeyPatch.context() as watch:
         shapes, forward = [], undivided._native.forward
         watch.setattr(undivided._native, "forward", lambda *x: shapes.append(x[1][0].shape) or forward(*x))
-        assert_shards(mesh, torch.nn.functional.scaled_dot_product_attention, inputs, [Shard(1)] * 3, None)
+        # torch has no sharding rule for its backward pass on a CPU.
+        assert_shards(mesh, torch.nn.functional.scaled_dot_product_attention, inputs, [Shard(1)] * 3, None, False)
     assert len(shapes) == 2
 
 
