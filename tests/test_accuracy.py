@@ -178,10 +178,17 @@ def test_a_prepared_mask_keeps_its_bits_when_the_mask_changes(device, mode, libr
         assert (attend(*inputs, mask=prepared) == expected).all()
 
 
-@pytest.mark.parametrize("shape", [(), (70,), (70, 1), (2, 1, 1, 130), (2, 3, 129, 65)])
-def test_a_prepared_mask_unpacks(device, shape):
-    mask = torch.rand(shape, device=device) > 0.5
-    assert torch.equal(undivided.prepare_mask(mask)._unpacked(), mask)
+@pytest.mark.parametrize("shape", [(), (KEYS,), (QUERIES, 1), (BATCH, 1, 1, KEYS), (HEADS, QUERIES, KEYS)], ids=str)
+def test_a_prepared_mask_broadcasts_in_both_passes(device, shape):
+    inputs, mask = learning(*normal(device, **SIZES)), torch.rand(shape, device=device) > 0.3
+
+    def results(mask):
+        out = undivided.attention(*inputs, mask=mask, deterministic=True)
+        return out, *torch.autograd.grad(out, inputs, out)
+
+    expanded = mask.expand(BATCH, HEADS, QUERIES, KEYS)
+    for prepared in map(undivided.prepare_mask, (mask, expanded)):
+        torch.testing.assert_close(results(prepared), results(mask), rtol=0.01, atol=0.01)
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])

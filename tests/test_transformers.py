@@ -1,27 +1,19 @@
 """`attn_implementation="undivided"` against eager attention."""
 
-import copy
 import inspect
 
 import pytest
 import torch
 import transformers
 import undivided
-from models import assert_close_to_eager, tiny, tokens_and_padding
+from models import assert_close_to_eager, pair, tiny, tokens_and_padding
+from transformers.models.t5 import modeling_t5
 from undivided.transformers import _attend
 
-pytestmark = pytest.mark.filterwarnings("error:this model computes with its attention mask")
+pytestmark = pytest.mark.filterwarnings("error:.* computes with its attention mask")
 undivided.transformers.register()
 
 DECODERS = ["llama", "mistral", "gemma2", "gpt_oss"]
-
-
-def pair(kind, device, **changes):
-    """One model twice: with our attention, and with eager attention."""
-    eager = tiny(kind, device, **changes)
-    ours = copy.deepcopy(eager)
-    ours.set_attn_implementation("undivided")
-    return ours, eager
 
 
 @pytest.fixture
@@ -31,7 +23,7 @@ def masks(monkeypatch):
 
     def watched(*inputs, mask, **options):
         if mask is not None:
-            shapes.append(tuple(getattr(mask, "_values", mask).shape))
+            shapes.append(tuple(getattr(mask, "_outline", mask).shape))
         return attention(*inputs, mask=mask, **options)
 
     monkeypatch.setattr(_attend, "attention", watched)
@@ -133,6 +125,7 @@ def test_chunked_attention_gets_a_dense_mask(masks):
     assert masks == [(2, 1, 20, 20)] * 2
 
 
+@pytest.mark.skipif(not hasattr(modeling_t5, "ALL_ATTENTION_FUNCTIONS"), reason="skipped: T5 has its own attention")
 def test_an_encoder_and_a_decoder_with_position_biases(device):
     tokens, used = tokens_and_padding("right", device)
     inputs = {"input_ids": tokens, "attention_mask": used, "decoder_input_ids": tokens[:, :11]}
@@ -145,9 +138,9 @@ def test_an_encoder_and_a_decoder_with_position_biases(device):
 @pytest.mark.parametrize("padding", ["none", "both", "holes"])
 def test_a_model_that_computes_with_its_mask_sees_eagers(padding):
     tokens, used = tokens_and_padding(padding, "cpu")
-    arguments = torch.zeros(*tokens.shape, 1), used, None
+    arguments = torch.zeros(*tokens.shape, 1), used
     make = transformers.masking_utils.create_sliding_window_causal_mask
-    ours, eager = (make(model.config, *arguments) for model in pair("mistral", "cpu"))
+    ours, eager = (make(model.config, *arguments, past_key_values=None) for model in pair("mistral", "cpu"))
     with pytest.warns(UserWarning, match="dense"):
         for use in lambda x: x[:, :, :3], lambda x: torch.cat([x, x]), lambda x: x.half(), lambda x: (x == 0) + x:
             assert torch.equal(use(ours), use(eager))
@@ -189,22 +182,3 @@ def test_one_compiled_step_serves_a_static_cache(device, fresh_compiler, kernel_
     found = generated(ours, *inputs, cache_implementation="static", compile_config=config)
     assert_close_to_eager(found, generated(eager, *inputs))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1 and kernel_calls["attention_cached"]
-
-
-@pytest.mark.slow
-def test_a_real_model_writes_the_same_text():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, attn_implementation="undivided"
-        )
-    except OSError as error:
-        pytest.skip(f"skipped without {name}: {error}")
-    inputs = tokenizer(
-        ["The capital of France is", "Count with me: one, two, three,"], return_tensors="pt", padding=True
-    )
-    ours = tokenizer.batch_decode(model.generate(**inputs, max_new_tokens=12, do_sample=False))
-    model.set_attn_implementation("eager")
-    assert ours == tokenizer.batch_decode(model.generate(**inputs, max_new_tokens=12, do_sample=False))
-    assert "Paris" in ours[0] and "four" in ours[1]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from ._torch import PLAIN_TYPES, ensure_tensor
-
-Function = TypeVar("Function", bound=Callable[..., object])
+from ._torch import PLAIN_TYPES, constant_when_compiled, ensure_tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _WIDEST_ON_A_GPU = 512
@@ -46,17 +42,11 @@ def obstacle(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> 
 
 
 def _wraps_others(tensor: Tensor) -> bool:
-    is_tracers = isinstance(tensor, FakeTensor | FunctionalTensor)
+    is_tracers = isinstance(tensor, (FakeTensor, FunctionalTensor))
     return not is_tracers and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def _while_compiling(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, which would spend a second on importing the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@_while_compiling
+@constant_when_compiled
 def _has_kernels(gpu: int) -> bool:
     return _is_ampere_or_later(gpu)
 
@@ -66,8 +56,9 @@ def _is_ampere_or_later(gpu: int) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_capability(gpu) >= (8, 0)
 
 
-@_while_compiling
-def warn_once(reason: str) -> None:
+@constant_when_compiled
+def warn_once(reason: str, instead: str = "torch's own attention", example: str = "") -> None:
     if reason not in _warned:
         _warned.add(reason)
-        warnings.warn(f"undivided cannot take {reason}, so torch's own attention runs these calls", stacklevel=3)
+        message = f"undivided cannot take {reason}, so {instead} runs these calls"
+        warnings.warn(f"{message}: {example}" if example else message, stacklevel=3)

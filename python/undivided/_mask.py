@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, TypeVar, cast
+from typing import Generic, TypeVar
 
 from . import _native
 from ._libraries import library_of
 
 Array = TypeVar("Array")
-# `mask_blocks::BLOCK`.
-BLOCK = 64
 
 
 class PreparedMask(Generic[Array]):
@@ -27,15 +25,6 @@ class PreparedMask(Generic[Array]):
 
             self._bits = ops.prepare_mask(mask)
         self._outline: Array = library.outline(mask)
-
-    def _unpacked(self) -> Any:
-        """The booleans, of a torch tensor."""
-        import torch
-
-        bits, outline = cast(torch.Tensor, self._bits), cast(torch.Tensor, self._outline)
-        *_, queries, keys = 1, 1, *outline.shape
-        key = torch.arange(keys, device=bits.device)
-        return (bits[:, :, :queries, key // BLOCK] >> key % BLOCK & 1).bool().view(outline.shape)
 
 
 def prepare_mask(mask: Array) -> PreparedMask[Array]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ._closeness import row_chunks
 from ._operations import LARGE_SCORES
-from ._rule import Expected
+from ._rule import Expected, Precision
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,6 +30,15 @@ def _softmax(scores: Tensor) -> Tensor:
     return (
         scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0) if is_empty.any() else scores.softmax(-1)
     )
+
+
+def _worst_errors(weights: Tensor, v: Tensor, exact: Tensor, of_scores: Tensor, precision: Precision) -> Tensor:
+    """The bound on the tail, as `reference/tail.rs` derives it."""
+    half_step, truncation = precision.epsilon / 2, precision.working * (weights.shape[-1] / 16 + 16)
+    underflow = weights.minimum(precision.underflow / 2 * weights.amax(-1, keepdim=True))
+    errors = ((half_step * weights).maximum(underflow) + 2 * of_scores * weights) * (weights <= 0.5)
+    errors += truncation * weights
+    return 1.02 * (errors @ v.abs() + (errors.sum(-1, keepdim=True) + half_step) * exact.abs()) + precision.underflow
 
 
 def _add_rows(expected: Expected, place: tuple[object, ...], inputs: tuple[Tensor, ...], hidden: Tensor | None) -> None:
@@ -63,6 +72,8 @@ def _add_rows(expected: Expected, place: tuple[object, ...], inputs: tuple[Tenso
             is_steady = (weights > 0).sum(-1, keepdim=True) >= 32
             is_steady &= (of_scores < precision.epsilon / 8) & (largest < LARGE_SCORES) & (spread > 0)
             expected.add_rms(place, ordered(best - exact), ordered(torch.where(is_steady, 1 / spread, 0)))
+            worst = _worst_errors(weights, v, exact, of_scores, precision)
+            expected.add_worst(place, ordered(torch.where(is_steady, worst, math.inf)))
         else:
             # Plain attention's own error in f32 is about that bound.
             allowed = 3 * allowed

@@ -54,7 +54,7 @@ class Precision:
 
 
 class Expected:
-    """Takes a reference's f64 values a part at a time, and keeps four bytes for each beside the rounded one."""
+    """Takes a reference's f64 values a part at a time, and keeps a few bytes for each beside the rounded one."""
 
     def __init__(self, shape: Sequence[int], beside: Tensor, axes: Sequence[str] = (), rms_factor: float = 0) -> None:
         import torch
@@ -63,6 +63,7 @@ class Expected:
         self._rounded: Tensor | None = beside.new_empty(shape)
         self._lost, self._allowed = (beside.new_empty(shape, dtype=torch.bfloat16) for _ in range(2))
         self._rms_weights = beside.new_zeros((*shape[:-1], 1), dtype=torch.float64)
+        self._worst: Tensor | None = None
         self._plain_error = self._rms_squares = 0.0
         self._version: int | None = None
 
@@ -82,6 +83,12 @@ class Expected:
         self._rms_weights[place] = weights
         self._rms_squares += float((finite(errors * weights) ** 2).sum())
 
+    def add_worst(self, place: Any, errors: Tensor) -> None:
+        """Bounds that hold whatever `plain` gives. Like the RMS rule, they count only in a large result."""
+        if self._worst is None:
+            self._worst = self._allowed.new_full(self._allowed.shape, math.inf)
+        self._worst[place] = errors * (1 + 2.0**-6)
+
     def reference(self, shape: Sequence[int] | None = None) -> Tensor:
         """The rounded values, which carry the rest. Another shape must keep the last axis."""
         assert self._rounded is not None
@@ -100,10 +107,13 @@ class Expected:
         lost: Tensor = as_rows(self._lost)[rows]
         return rounded + lost
 
+    def _is_large(self) -> bool:
+        rows = int(self._rms_weights.count_nonzero())
+        return rows * self._allowed.shape[-1] >= _RMS_SAMPLE and (rows >= 256 or self._rms_factor >= 2)
+
     def _rms_failure(self, name: str, out: Tensor, ref: Tensor) -> str | None:
         weights = as_rows(self._rms_weights)
-        rows = int(weights.count_nonzero())
-        if not self._rms_squares or rows * ref.shape[-1] < _RMS_SAMPLE or (rows < 256 and self._rms_factor < 2):
+        if not self._rms_squares or not self._is_large():
             return None
         errors = ((got - self._exact(rows, right)) * weights[rows] for rows, (got, right) in in_f64(out, ref))
         ratio = math.sqrt(sum(float((finite(part) ** 2).sum()) for part in errors) / self._rms_squares)
@@ -113,8 +123,10 @@ class Expected:
 
     def judge(self, name: str, out: Tensor, ref: Tensor) -> Finding:
         def bound(rows: slice, rounded: Tensor) -> tuple[Tensor, Tensor]:
-            return self._exact(rows, rounded), as_rows(self._allowed)[rows].double() + 2 * self._plain_error
+            allowed = as_rows(self._allowed)[rows].double() + 2 * self._plain_error
+            return self._exact(rows, rounded), allowed if worst is None else allowed.fmin(as_rows(worst)[rows])
 
+        worst = self._worst if self._worst is not None and self._is_large() else None
         finding = judged(name, out, ref, bound, axes=self.axes)
         if not finding.failure and self.precision.is_narrow and self._rms_factor:
             finding.failure = _scale_failure(name, out, ref, self.precision.epsilon) or self._rms_failure(

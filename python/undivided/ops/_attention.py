@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .. import _native, _torch
-from .._mask import BLOCK
 from ._operation import Operation, autocast, autograd_function, dense_like, is_dispatched, is_recorded
 
 if TYPE_CHECKING:
@@ -24,6 +23,8 @@ _CALL = (
 # Where the settings start and end among the arguments.
 _SETTINGS, _REST = _CALL.count("Tensor"), len(_CALL.split(", "))
 NO_OTHER_INPUTS = (None,) * (_SETTINGS - 3)
+# `mask_blocks::BLOCK`.
+_MASK_BLOCK = 64
 
 
 def plain_settings(layout: str, scale: object, causal: object, dropout: object = 0.0) -> Settings:
@@ -169,7 +170,7 @@ def _fake_backward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: 
 
 def _fake_prepared_mask(mask: Tensor) -> Tensor:
     *_, batch, heads, queries, keys = 1, 1, 1, 1, *_torch.outline(mask).shape
-    bands, blocks = ((side + BLOCK - 1) // BLOCK for side in (queries, keys))
+    bands, blocks = ((side + _MASK_BLOCK - 1) // _MASK_BLOCK for side in (queries, keys))
     return mask.new_empty((batch, heads, queries + bands, blocks), dtype=torch.int64)
 
 
