@@ -38,11 +38,17 @@ def cached(lengths, heads, key_heads, dim, value_dim):
     return partial(undivided.attention_cached, q, cache, cache[..., :value_dim], int32(lengths, "cuda"))
 
 
+def prefill(queries, lengths, capacity, heads, key_heads, dim, appends):
+    q, (k, v) = random(len(lengths), queries, heads, dim), random(2, len(lengths), capacity, key_heads, dim)
+    new = {"new_k": q, "new_v": random(*q.shape)} if appends else {}
+    return partial(undivided.attention_cached, q, k, v, int32(lengths, "cuda"), causal=True, **new)
+
+
 def product(rows, inner, columns, dtype=torch.bfloat16):
     return partial(undivided.linear, random(rows, inner, dtype=dtype), random(columns, inner, dtype=dtype))
 
 
-# Each way in which blocks or launches depend on each other.
+# Through torch's streams, graphs and allocator. The Rust test `repeats` has every kernel and schedule.
 CALLS = {
     "shared waves": lambda: forward(1, 1536, 24, 128),
     "tickets": lambda: forward(1, 1500, 24, 64, causal=True),
@@ -53,6 +59,8 @@ CALLS = {
     "mma backward": lambda: backward(1, 300, 8, 64, key_heads=2, dtype=torch.float32),
     "split cache": lambda: cached([9000, 3, 700], 32, 8, 128, 128),
     "latent cache": lambda: cached([3000, 100], 16, 1, 576, 512),
+    "prompt": lambda: prefill(2048, [0], 2048, 8, 8, 64, appends=True),
+    "chunks": lambda: prefill(100, [5000, 17, 2000], 5000, 16, 2, 128, appends=False),
     "product": lambda: product(2048, 1024, 4096),
     "split product": lambda: product(128, 16384, 256),
     "few rows": lambda: product(4, 4096, 4096),

@@ -20,6 +20,6 @@ mod table;
 pub use backend::{Backend, HostMemory, Pass};
 pub use case::{Backprop, Case, Fill, Operand, Tier};
 pub use check::{Outcome, check};
-pub use report::{Checked, Report, chosen, is_quick, run};
+pub use report::{Checked, Report, chosen, is_quick, run, share};
 pub use storage::Storage;
 pub use table::{random, table};

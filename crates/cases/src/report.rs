@@ -36,7 +36,7 @@ fn is_kept(name: &str, filter: &str) -> bool {
 }
 
 /// Which of how many equal shares of the cases this process takes.
-fn share() -> (usize, usize) {
+pub fn share() -> (usize, usize) {
     let text = env::var("UNDIVIDED_CASES_SHARE").unwrap_or_else(|_| "0/1".into());
     let numbers = text.split_once('/').and_then(|(share, shares)| share.parse().ok().zip(shares.parse().ok()));
     numbers.filter(|(share, shares)| share < shares).expect("UNDIVIDED_CASES_SHARE is like 0/4, 1/4, 2/4 or 3/4")

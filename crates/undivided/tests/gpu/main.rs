@@ -2,6 +2,7 @@
 
 mod api;
 mod cases;
+mod repeats;
 mod runtime;
 
 use undivided_cuda::runtime::Gpu;

@@ -1,0 +1,171 @@
+//! Every kernel and schedule that the planner chooses gives the same bits, thousands of times, alone and beside other work.
+//!
+//! The planner sees all of [`problems`], and for each kind of launch the largest problem that has it is repeated.
+
+mod problems;
+mod tensors;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use undivided_cases::share;
+use undivided_core::Result;
+use undivided_cuda::kernels::Variant;
+use undivided_cuda::plan::{Chip, Plan};
+use undivided_cuda::runtime::{KeptScratch, OwnedStream, Stream};
+
+use self::problems::Problem;
+use self::tensors::Tensors;
+
+const REPEATS: usize = 1000;
+
+/// A launch's kernel, and the choices that change how its warps or blocks wait for each other.
+fn kind(kernel: &Variant, plan: &Plan) -> String {
+    let choices = match kernel {
+        Variant::Forward(it) => {
+            let (features, shares_tiles) = (it.features, plan.uses_flags && plan.scratch_bytes > 0);
+            let steps = (it.groups, it.query_stages, it.tally, it.speculates, features.flush_interval.is_some());
+            let schedule = (features.batching, features.mask.is_some(), shares_tiles);
+            return format!(
+                "Forward steps {steps:?}\nForward schedule {:?}",
+                (schedule, it.query_stages, plan.uses_flags)
+            );
+        }
+        Variant::Backward(it) => {
+            let steps = (it.side, it.groups, it.paired, it.row_stages, it.adders, it.shares_first);
+            let schedule = (it.side, it.scheme, it.features.batching, it.features.mask.is_some(), it.adders.is_some());
+            return format!("Backward steps {steps:?}\nBackward schedule {schedule:?}");
+        }
+        Variant::MmaForward(it) => format!("{:?}", (it.features.batching, it.features.mask.is_some())),
+        Variant::MmaBackward(it) => {
+            format!("{:?}", (it.gradients, it.adds_dq, it.pooled_strips.is_some(), it.scheme.splits))
+        }
+        Variant::Matmul(it) => {
+            format!("{:?}", (it.groups, it.cluster, it.overlaps, plan.launches.len(), plan.uses_flags))
+        }
+        Variant::MmaMatmul(_) => format!("{}", plan.launches.len()),
+        Variant::Rowwise(it, _) => format!("{:?}", (it.stage, it.cluster > 1, it.loops, it.threads > 32)),
+        Variant::Attend(it, _) => {
+            format!("{:?}", (it.warps() > 1, it.latent, it.batch_invariant, it.features.batching))
+        }
+        Variant::Prefill(it) => {
+            format!(
+                "{:?}",
+                (it.box_keys.is_some(), it.tiles.latent, it.query_stages, it.speculates, it.tiles.features.batching)
+            )
+        }
+        Variant::Combine(it, _) => format!("{:?}", (it.by_block, it.packed)),
+        _ => String::new(),
+    };
+    format!("{} {choices}", format!("{kernel:?}").split('(').next().unwrap_or_default())
+}
+
+/// A problem, and how it is planned.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Choice {
+    problem: usize,
+    mma_only: bool,
+    flags: bool,
+}
+
+/// For each kind of launch, the last problem that has it.
+fn choose(problems: &[Problem], chip: Chip) -> BTreeMap<String, Choice> {
+    let mut chosen = BTreeMap::new();
+    for (mma_only, flags) in [(true, true), (false, false), (false, true)] {
+        for (problem, Problem { name, plans }) in problems.iter().enumerate() {
+            let plans = plans(&mut Tensors::imagined(), &Chip { mma_only, ..chip }, flags);
+            let plan = plans.unwrap_or_else(|error| panic!("{name}: {error}")).pop().unwrap();
+            let kinds: Vec<_> = plan.launches.iter().map(|launch| kind(&launch.kernel, &plan)).collect();
+            chosen.extend(
+                kinds.iter().flat_map(|it| it.lines()).map(|it| (it.into(), Choice { problem, mma_only, flags })),
+            );
+        }
+    }
+    chosen
+}
+
+#[test]
+fn every_kernel_has_a_problem() {
+    let (_, variants) = include_str!("../../../../cuda/src/kernels/mod.rs").split_once("pub enum Variant {").unwrap();
+    let names = variants.split_once("\n}").unwrap().0.lines().filter_map(|line| Some(line.trim().split_once('(')?.0));
+    let kinds = choose(&problems::all(), Chip::H100);
+    let chosen: BTreeSet<_> = kinds.keys().filter_map(|kind| kind.split(' ').next()).collect();
+    assert_eq!(chosen, names.collect());
+    for schedule in ["Forward schedule ((Dense, false, true)", "splits: true", "serial: true", "[2, 1]", "[1, 2]"] {
+        assert!(kinds.keys().any(|kind| kind.contains(schedule)), "no problem has {schedule}: {:#?}", kinds.keys());
+    }
+    println!("{} kinds of launch in {} problems", kinds.len(), kinds.values().collect::<BTreeSet<_>>().len());
+}
+
+/// A problem in a GPU's memory.
+struct Work {
+    plans: Vec<Plan>,
+    scratch: KeptScratch,
+    tensors: Tensors,
+    stream: Stream,
+}
+
+impl Work {
+    /// Runs its plans once.
+    fn new(problem: &Problem, chip: &Chip, flags: bool, stream: Stream) -> Result<Self> {
+        let mut tensors = Tensors::on(stream);
+        let plans = (problem.plans)(&mut tensors, chip, flags)?;
+        let mut work = Self { plans, scratch: KeptScratch::default(), tensors, stream };
+        (0..work.plans.len()).try_for_each(|plan| work.run(plan))?;
+        Ok(work)
+    }
+
+    fn run(&mut self, plan: usize) -> Result<()> {
+        // SAFETY: the plan is of our tensors.
+        unsafe { self.stream.run(|_, _| Ok(self.plans[plan].clone()), &mut self.scratch) }
+    }
+
+    /// The words of the last plan's results that differ from its first run's, over all repeats.
+    fn repeat(&mut self, mut beside: impl FnMut(usize) -> Result<()>) -> Result<u32> {
+        let last = self.plans.len() - 1;
+        let adds_dq = self.plans[last].launches.iter().any(|launch| matches!(launch.kernel, Variant::QuerySums(..)));
+        let comparison = self.tensors.keep_results(adds_dq)?;
+        for turn in 0..REPEATS {
+            beside(turn)?;
+            comparison.spoil()?;
+            self.run(last)?;
+            comparison.count()?;
+        }
+        comparison.differences()
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_kind_of_launch_gives_the_same_bits() {
+    let (gpu, problems, (share, shares)) = (crate::gpu(), problems::all(), share());
+    let streams = [(); 2].map(|()| OwnedStream::new(gpu).unwrap());
+    let mut others = problems::disturbances().map(|it| Work::new(&it, gpu.chip(), true, streams[1].stream()).unwrap());
+    let choices: BTreeSet<_> = choose(&problems, *gpu.chip()).into_values().collect();
+    let (mut count, mut failures) = (0, Vec::new());
+    for Choice { problem, mma_only, flags } in choices.into_iter().skip(share).step_by(shares) {
+        let (problem, chip) = (&problems[problem], Chip { mma_only, ..*gpu.chip() });
+        let name = format!("{} ({}, flags {flags})", problem.name, chip.path().unwrap());
+        let differences = Work::new(problem, &chip, flags, streams[0].stream()).and_then(|mut work| {
+            Ok([work.repeat(|_| Ok(()))?, work.repeat(|turn| others[turn % others.len()].run(0))?])
+        });
+        // A fault on the card spoils all that follows.
+        let differences = differences.unwrap_or_else(|error| panic!("{name}: {error}"));
+        failures.extend((differences != [0; 2]).then(|| format!("{name}: {differences:?} words, alone and beside")));
+        streams[1].stream().synchronize().unwrap();
+        count += 1;
+    }
+    println!("{} of {count} problems gave the same bits {} times", count - failures.len(), 2 * REPEATS);
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_result_that_is_not_written_is_noticed() {
+    let (gpu, [problem, ..]) = (crate::gpu(), problems::disturbances());
+    let work = Work::new(&problem, gpu.chip(), true, Stream::default_of(gpu)).unwrap();
+    let comparison = work.tensors.keep_results(false).unwrap();
+    comparison.count().unwrap();
+    assert_eq!(comparison.differences().unwrap(), 0);
+    comparison.spoil().and_then(|()| comparison.count()).unwrap();
+    assert!(comparison.differences().unwrap() > 0);
+}

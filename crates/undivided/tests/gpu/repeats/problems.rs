@@ -1,0 +1,205 @@
+//! Problems for every way of planning, the larger ones later. All have ragged tiles, and those with lengths also have empty
+//! sequences and tiles of one step.
+
+use undivided_core::attention::{
+    Backward, BackwardViews, Cache, Cached, CachedProblem, Call, Causal, Forward, Layout, Merge, MergeBackward,
+    MergeProblem, Part, Saved, Seed, mask_blocks,
+};
+use undivided_core::matmul::Product;
+use undivided_core::rowwise::{Pass, Softmax};
+use undivided_core::{DType, Result, View, attention, matmul};
+use undivided_cuda::plan::{self, Chip, Plan};
+
+use super::tensors::Tensors;
+
+const BF16: DType = DType::Bf16;
+
+type Planner = dyn Fn(&mut Tensors, &Chip, bool) -> Result<Vec<Plan>>;
+
+pub struct Problem {
+    pub name: String,
+    /// The last is repeated. The others make its inputs.
+    pub plans: Box<Planner>,
+}
+
+fn problem(name: String, plans: impl Fn(&mut Tensors, &Chip, bool) -> Result<Vec<Plan>> + 'static) -> Problem {
+    Problem { name, plans: Box::new(plans) }
+}
+
+/// Of `count` sequences, each at most `most`.
+fn lengths(count: usize, most: usize) -> Vec<usize> {
+    (0..count).map(|at| [most, 0, 1, most * 2 / 3, 17.min(most)][at % 5]).collect()
+}
+
+fn offsets(lengths: &[usize]) -> impl Iterator<Item = usize> {
+    (0..=lengths.len()).map(|count| lengths[..count].iter().sum())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Form {
+    Plain,
+    Causal,
+    Dropout,
+    Padded,
+    Packed,
+    Masked,
+    /// With the gradient of a bias that all heads share.
+    Biased,
+}
+
+/// `deterministic` is `None` for the forward pass.
+fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>) -> Problem {
+    problem(format!("attention {sizes:?}, dim {dim}, {form:?}, {deterministic:?}"), move |tensors, chip, flags| {
+        let [batch, queries, keys, heads, key_heads] = sizes;
+        let sides = [queries, keys].map(|most| lengths(if form == Form::Packed { 2 * batch + 3 } else { batch }, most));
+        let mut tokens = |side: usize, heads| match form {
+            Form::Packed => tensors.random(BF16, &[sides[side].iter().sum::<usize>() + 3, heads, dim]),
+            _ => tensors.random(BF16, &[batch, [queries, keys][side], heads, dim]),
+        };
+        let (mut call, grad) =
+            (Call::new(tokens(0, heads)?, tokens(1, key_heads)?, tokens(1, key_heads)?), tokens(0, heads)?);
+        match form {
+            Form::Plain => {}
+            Form::Causal => call.causal = Causal::BottomRight,
+            Form::Dropout => (call.dropout, call.seed) = (0.1, Some(Seed::Value(1))),
+            Form::Padded => {
+                call.key_range = Some([tensors.integers(&[batch], [0])?, tensors.integers(&[batch], sides[1].clone())?])
+            }
+            Form::Packed => {
+                let [first, second] = sides.each_ref().map(|side| tensors.integers(&[side.len() + 1], offsets(side)));
+                call.offsets = Some([first?, second?]);
+            }
+            Form::Masked => {
+                let sees = |at: usize| f64::from((at / keys).abs_diff(at % keys) < 300 && at / keys / 128 != 1);
+                call.mask =
+                    Some(tensors.given(DType::Bool, &[queries, keys], || (0..queries * keys).map(sees).collect())?);
+            }
+            Form::Biased => call.bias = Some(tensors.random(BF16, &[queries, keys])?),
+        }
+        let problem = attention::Problem::new(&call)?;
+        let out = tensors.result(problem.output_layout())?;
+        let statistics = deterministic.map(|_| tensors.result(problem.statistics_layout()?)).transpose()?;
+        let forward = plan::forward(&Forward::new(problem, &out, None, statistics.as_ref())?, chip, flags)?;
+        let Some((deterministic, statistics)) = deterministic.zip(statistics) else { return Ok(vec![forward]) };
+        tensors.results.clear();
+        let [dq, dk, dv] = problem.gradient_layouts().map(|layout| tensors.result(layout));
+        let dbias = call.bias.filter(|_| deterministic).map(|bias| tensors.result(bias)).transpose()?;
+        let (saved, [dq, dk, dv]) = (Saved::Statistics(statistics), [dq?, dk?, dv?]);
+        let views = BackwardViews { grad, out, saved, grad_lse: None, dq, dk, dv, dbias, dsinks: None };
+        Ok(vec![forward, plan::backward(&Backward::new(problem, &views, deterministic)?, chip, flags)?])
+    })
+}
+
+/// `sizes` are sequences, queries, capacity, heads and key heads. Dim 576 is latent.
+fn serve(sizes: [usize; 5], dim: usize, page_size: Option<usize>, is_packed: bool, batch_invariant: bool) -> Problem {
+    let name =
+        format!("cache {sizes:?}, dim {dim}, pages {page_size:?}, packed {is_packed}, invariant {batch_invariant}");
+    problem(name, move |tensors, chip, _| {
+        let [sequences, queries, capacity, heads, key_heads] = sizes;
+        let (size, counts) = (page_size.unwrap_or(capacity), lengths(sequences, queries));
+        let entries = capacity.div_ceil(size);
+        let k = tensors.random(BF16, &[sequences * entries, size, key_heads, dim])?;
+        let latent = View::new("v", k.address, BF16, &[sequences * entries, size, key_heads, 512], k.strides())?;
+        let v = if dim == 576 { latent } else { tensors.random(BF16, k.shape())? };
+        let mut tokens = |heads| match is_packed {
+            true => tensors.random(BF16, &[counts.iter().sum::<usize>() + 2, heads, dim]),
+            false => tensors.random(BF16, &[sequences, queries, heads, dim]),
+        };
+        let (q, new) = (tokens(heads)?, Some(tokens(key_heads)?));
+        let cache = Cache {
+            pages: page_size
+                .map(|_| tensors.integers(&[sequences, entries], (0..sequences * entries).rev()))
+                .transpose()?,
+            query_offsets: is_packed.then(|| tensors.integers(&[sequences + 1], offsets(&counts))).transpose()?,
+            new_k: new,
+            new_v: new.filter(|_| dim != 576),
+            batch_invariant,
+            ..Cache::new(tensors.integers(&[sequences], lengths(sequences, capacity - queries))?)
+        };
+        let problem = CachedProblem::new(&Call { causal: Causal::BottomRight, ..Call::new(q, k, v) }, &cache)?;
+        let out = tensors.result(problem.attention.output_layout())?;
+        Ok(vec![plan::cached(&Cached::new(problem, &out, None)?, chip)?])
+    })
+}
+
+fn product(sizes @ [rows, depth, columns]: [usize; 3]) -> Problem {
+    problem(format!("product {sizes:?}"), move |tensors, chip, flags| {
+        let (a, b) = (tensors.random(BF16, &[rows, depth])?, tensors.random(BF16, &[columns, depth])?);
+        let problem = matmul::Problem::matmul(&a, &b.rearranged([Some(1), Some(0)]))?;
+        Ok(vec![plan::matmul(&Product::new(&problem, &tensors.result(problem.output_layout()?)?)?, chip, flags)?])
+    })
+}
+
+fn softmax(shape: [usize; 2]) -> Problem {
+    problem(format!("softmax {shape:?}"), move |tensors, chip, _| {
+        let (x, options) = (tensors.random(BF16, &shape)?, Softmax { dim: 1, log: false, algorithm: None });
+        Ok(vec![plan::rowwise(&Pass::softmax(options, &x, &tensors.result(x)?)?, chip)?])
+    })
+}
+
+fn merge(is_backward: bool) -> Problem {
+    problem(format!("merge, backward {is_backward}"), move |tensors, chip, _| {
+        let mut part = || {
+            Ok(Part { out: tensors.random(BF16, &[2, 301, 5, 72])?, lse: tensors.random(DType::F32, &[2, 5, 301])? })
+        };
+        let [first, second, merged, grad] = [(); 4].map(|()| -> Result<Part> { part() });
+        let (first, second) = (first?, second?);
+        let problem = MergeProblem::new(&[first.out, second.out], &[first.lse, second.lse], Layout::Bshd)?;
+        let mut result =
+            || -> Result<Part> { Ok(Part { out: tensors.result(first.out)?, lse: tensors.result(first.lse)? }) };
+        Ok(vec![match is_backward {
+            true => plan::merge_backward(&MergeBackward::new(problem, merged?, grad?, &[result()?, result()?])?, chip)?,
+            false => plan::merge(&Merge::new(problem, result()?)?, chip)?,
+        }])
+    })
+}
+
+fn prepare_mask() -> Problem {
+    problem("prepare_mask".into(), |tensors, chip, _| {
+        let mask = tensors.given(DType::Bool, &[1001, 2003], || vec![1.0, 0.0, 1.0])?;
+        Ok(vec![plan::prepare_mask(&mask, &tensors.result(mask_blocks::prepared_for(&mask)?)?, chip)?])
+    })
+}
+
+pub fn all() -> Vec<Problem> {
+    use Form::*;
+    let mut all = vec![prepare_mask(), merge(false), merge(true), attend([1, 130, 140_001, 1, 1], 64, Dropout, None)];
+    let attention = [
+        [3, 70, 40, 5, 5],
+        [1, 250, 250, 32, 2],
+        [3, 1, 3001, 8, 2],
+        [3, 700, 60, 12, 12],
+        [3, 601, 650, 10, 5],
+        [1, 1500, 1501, 24, 24],
+    ];
+    for (sizes, dim) in attention.into_iter().flat_map(|sizes| [320, 256, 96, 64, 128].map(|dim| (sizes, dim))) {
+        for form in [Biased, Dropout, Masked, Packed, Padded, Causal, Plain] {
+            all.extend([None, Some(true), Some(false)].map(|deterministic| attend(sizes, dim, form, deterministic)));
+        }
+    }
+    let caches = [
+        [1, 1, 9001, 32, 8],
+        [6, 1, 3001, 16, 1],
+        [6, 4, 2001, 32, 8],
+        [3, 100, 5000, 16, 2],
+        [1, 2048, 2048, 8, 8],
+        [5, 300, 1501, 8, 2],
+    ];
+    for (sizes, dim) in caches.into_iter().flat_map(|sizes| [576, 256, 64, 128].map(|dim| (sizes, dim))) {
+        for (is_packed, is_invariant) in [(false, true), (true, true), (true, false), (false, false)] {
+            all.extend([Some(5), Some(16), None].map(|pages| serve(sizes, dim, pages, is_packed, is_invariant)));
+        }
+    }
+    let sides = [1, 40, 200, 1000, 2200, 4100];
+    let shapes = [72, 1001, 4104]
+        .into_iter()
+        .flat_map(|depth| sides.map(|rows| sides.map(|columns| [rows, depth, columns + 8])));
+    all.extend(shapes.flatten().chain([[120, 16392, 248]]).map(product));
+    all.extend([[3001, 100], [3001, 1001], [601, 9001], [201, 100_001], [2, 3_000_001], [3, 400_001]].map(softmax));
+    all
+}
+
+/// Work for another stream, which takes some multiprocessors or all, for varying times.
+pub fn disturbances() -> [Problem; 3] {
+    [product([2048, 1024, 2048]), softmax([20, 100_000]), product([384, 4096, 512])]
+}
