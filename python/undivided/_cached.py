@@ -124,7 +124,8 @@ def attention_cached(
 
     Raises:
         ValueError, TypeError: An argument has a wrong shape, value, type or device. On a GPU, lengths, rows and pages
-            are checked only with `UNDIVIDED_CHECK=1`; without it, bad ones touch no stray memory.
+            are checked only with `UNDIVIDED_CHECK=1`; without it, a bad one gives NaN in its sequence and an error in
+            a later call, and a negative length or row is padding.
     """
     if rotary is not None and not isinstance(rotary, Rotary):
         raise TypeError(f"rotary is of type {type(rotary).__name__}; undivided.Rotary(cos, sin) would fit")

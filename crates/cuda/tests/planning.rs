@@ -6,6 +6,7 @@ use problems::Options;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use undivided_core::DType;
+use undivided_cuda::kernels::Variant;
 use undivided_cuda::plan::{Chip, Plan};
 
 const SCRATCH_ALLOWANCE: usize = 32_000_000;
@@ -101,7 +102,10 @@ proptest! {
 
 #[test]
 fn features_that_are_off_emit_nothing() {
-    let text = |options: Options| options.plans(&Chip::H100, true)[0].launches.last().unwrap().kernel.build().text;
+    let text = |options: Options| {
+        let mut kernels = options.plans(&Chip::H100, true)[0].launches.clone().into_iter().map(|launch| launch.kernel);
+        kernels.find(|kernel| matches!(kernel, Variant::Forward(_))).unwrap().build().text
+    };
     let plain = text(Options::PLAIN);
     for (options, mark) in [
         (Options { softcap: true, ..Options::PLAIN }, "tanh"),

@@ -19,7 +19,8 @@
 //!
 //! # Environment
 //! - `UNDIVIDED_PATH` forces a path, such as `avx2` or `scalar`: see [`Device::path`].
-//! - `UNDIVIDED_CHECK=1` makes GPU calls wait for their lengths and check them. Without it, bad lengths are clamped.
+//! - `UNDIVIDED_CHECK=1` makes GPU calls wait for their lengths and check them. Without it, a sequence with a bad
+//!   length gets NaN, and a later call returns the error.
 
 #![warn(missing_docs)]
 

@@ -44,6 +44,11 @@ pub(super) fn score_rounding(largest_score: f64, products: f64) -> f64 {
     f64::from(f32::EPSILON) * (2.0 * largest_score.abs() + products / 2.0).min(8192.0)
 }
 
+/// The relative error of an f32 sum that takes its `terms` one by one, at about four standard deviations.
+pub(super) fn sum_rounding(terms: usize) -> f64 {
+    0.75 * f64::from(f32::EPSILON) * (terms as f64).sqrt()
+}
+
 /// Whether a row's error is the sum of many 16-bit roundings and of little else, as the RMS rule assumes.
 pub(super) fn has_steady_error(dtype: DType, keys: usize, score_rounding: f64) -> bool {
     dtype != DType::F32 && keys >= 32 && score_rounding < rounding(dtype) / 8.0

@@ -92,7 +92,8 @@ impl Worker<'_> {
             let score_rounding = rule::score_rounding(exact.shifts[at], products);
             let terms = exact.weights.row(at).into_iter().zip(&self.value_squares[exact.span.clone()]);
             let squares = terms.map(|(weight, value)| weight * weight * value).sum();
-            Scale { rounding: rule::rounding(problem.dtype) + score_rounding, score_rounding, squares }
+            let of_sums = rule::sum_rounding(exact.span.len());
+            Scale { rounding: rule::rounding(problem.dtype) + score_rounding + of_sums, score_rounding, squares }
         };
         mean_squares(&exact.q).into_iter().enumerate().map(scale).collect()
     }

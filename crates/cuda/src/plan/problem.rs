@@ -156,6 +156,7 @@ fn scoring(problem: &Problem, features: &Features) -> ScoringArguments {
         scale: problem.scale as f32,
         unit: unit as f32,
         unit_log2: (unit * LOG2_E) as f32,
+        octave: (unit * LOG2_E).recip() as f32,
         softcap: softcap as f32,
         scale_over_softcap: ((problem.scale / softcap) as f32).clamp(f32::MIN, f32::MAX),
         bias: Tensor::optional(problem.bias).score_arguments(),

@@ -17,7 +17,7 @@ pub const fn worker_registers(groups: usize, mover_registers: usize) -> usize {
 }
 
 /// A launch gives all threads the same multiple of 8, out of 2¹⁶ in all.
-const fn launch_registers(groups: usize) -> usize {
+pub const fn launch_registers(groups: usize) -> usize {
     (1 << 16) / threads(groups) / 8 * 8
 }
 

@@ -5,7 +5,7 @@
 
 use std::array::from_fn;
 
-use undivided_ptx::{Accumulator, F32, Fragments, I32, Pred, Register, warp, when};
+use undivided_ptx::{Accumulator, F32, Fragments, I32, Pred, Register, apart, warp, when};
 
 use crate::kernels::parts::softmax::{self, LARGEST_EXPONENT, Rescale, Softmax};
 
@@ -17,7 +17,7 @@ const SAFE_SHARE: f32 = 0.92;
 pub struct Tracker {
     /// What the last tracked block left for the sums.
     pub rescale: Rescale,
-    /// The softmax's, for the next block.
+    /// The softmax's, for the next block. A kernel that may speculate has no registers to keep them.
     limits: [F32; 2],
     /// Whether no row of the warp has an offset or a negative reference. Then scores can be compared as integers, of
     /// which one instruction takes the maximum of three.
@@ -48,19 +48,24 @@ impl Tracker {
             // A wrong guess costs as much as ten right ones save.
             let is_calm = |half: usize| softmax.rows[half].is_flat() | self.is_quiet[half];
             self.speculates.set(!(warp::any(!(is_calm(0) & is_calm(1))) | softmax.has_offsets));
+        } else {
+            self.limits.iter().zip(softmax.limits()).for_each(|(own, limit)| own.set(limit));
         }
-        when(!self.speculates, || self.limits.iter().zip(softmax.limits()).for_each(|(own, limit)| own.set(limit)));
     }
 
     /// Makes the references follow `scores`, after [`Self::prepare`].
     pub fn track(&self, softmax: &Softmax, scores: &Accumulator) {
-        let Self { rescale, limits, compares_integers, .. } = self;
+        let Self { rescale, compares_integers, .. } = self;
+        if self.may_speculate() {
+            rescale.clear();
+        }
         when(*compares_integers, || {
+            let limits = if self.may_speculate() { softmax.limits() } else { self.limits };
             // Of negative scores this may pick any, but none of them is above a limit.
             let largest = from_fn(|half| F32::from_bits(softmax::fold(scores.row(half).map(F32::to_bits), I32::max)));
             compares_integers.set(!warp::any(softmax.is_huge(largest[0].max(largest[1]))));
-            rescale.needed.set(warp::any(softmax::exceed(largest, *limits)));
-            when(rescale.needed & *compares_integers, || softmax.follow_rows_plainly([largest, *limits], rescale));
+            rescale.needed.set(warp::any(softmax::exceed(largest, limits)));
+            when(rescale.needed & *compares_integers, || softmax.follow_rows_plainly([largest, limits], rescale));
         });
         when(!*compares_integers, || self.track_any(softmax, scores, true.into()));
     }
@@ -93,10 +98,20 @@ impl Tracker {
         let exact = Accumulator::new(scores.columns());
         exact.update(|cell, _| softmax.weight(cell.half, scores.at(cell)));
         weights.round_from(&exact, |_, weight| weight);
-        let [first, second] = weights.exceed(safe_weights);
-        let failed = warp::any(first | second);
-        softmax.count(&exact, !failed);
-        self.rescale.needed.set(false);
+        let (sums, failed) = (softmax::row_sums(&exact), Pred::unset());
+        let check = || {
+            let [first, second] = weights.exceed(safe_weights);
+            failed.set(warp::any(first | second));
+            softmax.count(sums.map(|sum| failed.select(0.0, sum)));
+        };
+        // Mixed with the sums, the check makes the assembler spill.
+        if softmax.keeps_totals {
+            failed.set(false);
+            apart(check);
+        } else {
+            check();
+        }
+        self.rescale.clear();
         failed
     }
 }

@@ -14,6 +14,8 @@ parameters! {
         unit: f32,
         /// …and to be an exponent of 2.
         unit_log2: f32,
+        /// Its inverse: the score that doubles a weight.
+        octave: f32,
         softcap: f32,
         scale_over_softcap: f32,
         bias: ScoreTensorArguments,

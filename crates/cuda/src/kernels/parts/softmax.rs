@@ -47,10 +47,9 @@ pub struct Softmax {
     pub has_offsets: Pred,
     unit: F32,
     unit_log2: F32,
-    /// What doubles a weight, as a score.
     octave: F32,
     /// Whether the rows add up their weights, which only [`Self::summarize`] needs.
-    keeps_totals: bool,
+    pub keeps_totals: bool,
     /// Whether the kernel has sums of its own to [note](Self::note_sums).
     is_given_sums: bool,
 }
@@ -106,10 +105,10 @@ impl Softmax {
     pub const STATE_WORDS: usize = 12;
 
     /// It holds nothing until [`Self::reset`].
-    pub fn new(&ScoringParameters { unit, unit_log2, .. }: &ScoringParameters) -> Self {
+    pub fn new(&ScoringParameters { unit, unit_log2, octave, .. }: &ScoringParameters) -> Self {
         let row =
             |total| Row { reference: F32::unset(), offset: F32::unset(), shift: F32::unset(), total, known_sum: total };
-        let (rows, has_offsets, octave) = (from_fn(|_| row(F32::unset())), Pred::unset(), unit_log2.recip());
+        let (rows, has_offsets) = (from_fn(|_| row(F32::unset())), Pred::unset());
         Self { rows, has_offsets, unit, unit_log2, octave, keeps_totals: true, is_given_sums: false }
     }
 
@@ -249,14 +248,13 @@ impl Softmax {
     /// Turns tracked scores into weights, in place.
     pub fn weigh(&self, scores: &Accumulator) {
         scores.update(|cell, score| self.weight(cell.half, score));
-        self.count(scores, true.into());
+        self.count(row_sums(scores));
     }
 
-    /// Adds `weights` to the totals, where `test` holds.
-    pub fn count(&self, weights: &Accumulator, test: Pred) {
-        for (half, row) in self.rows.iter().enumerate().filter(|_| self.keeps_totals) {
-            let sum = weights.row(half).reduce(|sum, weight| sum + weight).unwrap_or(0.0.into());
-            row.total.set(row.total + test.select(sum, 0.0));
+    /// Adds a block's [`row_sums`] to the totals.
+    pub fn count(&self, sums: [F32; 2]) {
+        if self.keeps_totals {
+            self.rows.iter().zip(sums).for_each(|(row, sum)| row.total.set(row.total + sum));
         }
     }
 
@@ -284,6 +282,10 @@ pub fn exceed(largest: [F32; 2], limits: [F32; 2]) -> Pred {
     largest[0].gt(limits[0]) | largest[1].gt(limits[1])
 }
 
+pub fn row_sums(weights: &Accumulator) -> [F32; 2] {
+    from_fn(|half| weights.row(half).reduce(|sum, weight| sum + weight).unwrap_or(0.0.into()))
+}
+
 pub fn row_maxima(scores: &Accumulator) -> [F32; 2] {
     from_fn(|half| fold(scores.row(half), F32::max))
 }
@@ -300,6 +302,12 @@ pub fn fold<R: Copy>(values: impl Iterator<Item = R>, combine: fn(R, R) -> R) ->
 impl Rescale {
     pub fn unset() -> Self {
         Self { needed: Pred::unset(), factors: from_fn(|_| F32::unset()) }
+    }
+
+    /// Says that none is needed. The factors are set too, so that they hold no register until here.
+    pub fn clear(&self) {
+        self.needed.set(false);
+        self.factors.iter().for_each(|factor| factor.set(1.0));
     }
 
     pub fn apply(&self, sums: &Accumulator) {

@@ -10,7 +10,7 @@ use super::{
 use crate::kernels::hopper::backward::Config;
 use crate::kernels::hopper::backward::query_sums::{self, Adders};
 use crate::kernels::parts::bias_gradient::BiasGradient;
-use crate::kernels::parts::geometry::Side;
+use crate::kernels::parts::geometry::{Bounds, Side};
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::Scheme;
 use crate::kernels::plain::query_sums::PANEL;
@@ -50,7 +50,9 @@ fn registers(config: &Config, kind: &Kind, gradients: Gradients) -> usize {
     // The rounded scores can mostly take the place of the others.
     let rounded = if config.shares_first { 4 } else { scores / 2 };
     let extra = feature_registers(kind, scores) + config.bias_gradient.map_or(0, |_| 16);
-    sums + held + copies * scores + rounded + extra + BACKWARD_REGISTERS
+    // In a pair's widest blocks, a window's second edge is what spills.
+    let of_window = if config.paired && kind.features.bounds == Bounds::Both { config.columns / 16 } else { 0 };
+    sums + held + copies * scores + rounded + extra + of_window + BACKWARD_REGISTERS
 }
 
 /// `config` with what is left for the movers, if its computing threads have the registers that they need.

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use super::{feature_registers, mover_registers, product_cycles, shared_budget, suits_mask};
 use crate::kernels::hopper::forward;
 use crate::kernels::hopper::ones::Ones;
-use crate::kernels::hopper::pipeline::worker_registers;
+use crate::kernels::hopper::pipeline::{launch_registers, worker_registers};
 use crate::kernels::hopper::tally::Tally;
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::Batching;
@@ -38,6 +38,8 @@ const WIDTHS: [usize; 8] = [128, 112, 96, 80, 64, 48, 32, 16];
 const WIDEST_WITH_ONES: usize = 192;
 /// Registers for addresses, counters and the rows' state.
 const FORWARD_REGISTERS: usize = 32;
+/// ptxas refuses a wgmma unless its accumulator and this many more fit the registers of the launch, before `setmaxnreg`.
+const WGMMA_REGISTERS: usize = 30;
 
 /// Speculation gains 4% at dim 64 and 2% at 96. From 128 on it gains nothing, and its branches cost peaked rows 4%.
 pub fn speculates(dim: usize, value_dim: usize) -> bool {
@@ -74,6 +76,7 @@ fn forward_config(
             summarizes: true,
             features,
         })
+        .filter(|config| config.sum_columns() / 2 + WGMMA_REGISTERS <= launch_registers(groups))
         .find(|config| config.has_room_for_output() && config.shared_bytes() <= shared_budget(chip))
 }
 

@@ -91,7 +91,7 @@ impl Config {
         self.tally == Some(Tally::Ones)
     }
 
-    fn sum_columns(&self) -> usize {
+    pub fn sum_columns(&self) -> usize {
         self.value_dim + if self.tally.is_some() { Ones::COLUMNS } else { 0 }
     }
 
