@@ -141,7 +141,11 @@ def test_strangers_in_place_of_a_drop_ins_arguments(name):
             except (ValueError, TypeError):
                 pass
             except Exception as error:
-                escaped[name] = repr(error)
+                if function is not undivided.scaled_dot_product_attention:
+                    escaped[name] = repr(error)
+                    continue
+                with pytest.raises(type(error)):
+                    torch.nn.functional.scaled_dot_product_attention(**arguments | {name: stranger})
     assert not escaped, "\n".join(map(str, escaped.items()))
 
 

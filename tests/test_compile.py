@@ -73,6 +73,10 @@ def test_every_operation_passes_opcheck(device, dtype):
     checked = assert_passes_opcheck(decoding, *small(device, dtype), trains=False)
     for call in *CALLS, layer:
         checked |= assert_passes_opcheck(call, *small(device, dtype))
+    # The backward pass of these two only raises, which tests/test_cached.py shows.
+    q, k, _ = small(device, dtype)
+    torch.library.opcheck(torch.ops.undivided.attention_cached_tie.default, (q, [k]))
+    checked |= {"undivided::attention_cached_tie", "undivided::attention_cached_backward"}
     assert checked == {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("undivided::")}
 
 

@@ -104,6 +104,19 @@ def test_the_rule_agrees_with_the_commands(tmp_path):
     assert [record["ok"] for record in by_command] == [record["ok"] for record in on_device] == [True, False, False]
 
 
+def test_a_rounded_dominant_weight_breaks_the_bound_on_the_tail(device):
+    def attend(q, k, v, lift):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        scores = q.float() @ k.float().mT / 8
+        weights = ((scores - scores.amax(-1, keepdim=True)).exp() * lift).to(v.dtype).float()
+        return (weights @ v.float() / weights.sum(-1, keepdim=True)).to(v.dtype).transpose(1, 2)
+
+    kernels = {"exact": functools.partial(attend, lift=1.0), "rounded": functools.partial(attend, lift=1.0038)}
+    records = race(kernels, device, ATTENTION, {"dtype": "bfloat16", "seq_len": 600})
+    assert_passed(records["exact"])
+    assert "is allowed (" in failure(records["rounded"])
+
+
 def test_a_tolerance_keeps_its_meaning():
     kernels = {"scaled": lambda *inputs: sdpa(*inputs) * 1.005, "wider": lambda *inputs: sdpa(*inputs).double()}
     for tolerance, passes in [(2e-2, True), (1e-3, False)]:

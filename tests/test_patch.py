@@ -301,9 +301,12 @@ def test_compiled_code_reaches_us_only_while_patched(device, inputs, masked, fre
     inputs += [torch.rand(2, 1, 48, 48, device=device) > 0.2] * masked
     expected = exact(imported_earlier, inputs)
     compiled = torch.compile(lambda *inputs: F.scaled_dot_product_attention(*inputs), fullgraph=True)
-    for context in undivided.patch, contextlib.nullcontext, undivided.patch:
-        with context():
-            assert_near(step(compiled, inputs), expected)
+    with undivided.patch():
+        assert_near(step(compiled, inputs), expected)
+    # Only counted. The values are torch's own, and its cuDNN gradients are wrong here in 2.11.
+    step(compiled, inputs)
+    with undivided.patch():
+        assert_near(step(compiled, inputs), expected)
     with undivided.patch(), torch.inference_mode():
         assert_near([compiled(*inputs)], expected[:1])
     assert kernel_calls == Counter(forward=3, backward=2)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
-_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "int64")}
+_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "uint8", "int64")}
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # TorchScript's tracer, which torch is removing.
 _is_tracing = getattr(torch._C, "_is_tracing", bool)

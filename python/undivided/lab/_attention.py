@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _RMS_FACTOR = 1.15
+#: The relative error of a fast exponential.
+_EXPONENTIAL = 2.0**-13
 #: Queries that share a pass over the keys, at least.
 _FEWEST_ROWS = 128
 
@@ -37,7 +39,7 @@ def _worst_errors(weights: Tensor, v: Tensor, exact: Tensor, of_scores: Tensor, 
     half_step, truncation = precision.epsilon / 2, precision.working * (weights.shape[-1] / 16 + 16)
     underflow = weights.minimum(precision.underflow / 2 * weights.amax(-1, keepdim=True))
     errors = ((half_step * weights).maximum(underflow) + 2 * of_scores * weights) * (weights <= 0.5)
-    errors += truncation * weights
+    errors += (_EXPONENTIAL + truncation) * weights
     return 1.02 * (errors @ v.abs() + (errors.sum(-1, keepdim=True) + half_step) * exact.abs()) + precision.underflow
 
 

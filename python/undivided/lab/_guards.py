@@ -60,6 +60,8 @@ class GuardedAllocations(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self._held: deque[tuple[str, Zone]] = deque()
         self._overrun: str | None = None
+        is_on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        self._streams = {torch.cuda.current_stream()} if is_on_gpu else set()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -70,6 +72,9 @@ class GuardedAllocations(TorchDispatchMode):
         made = _with_room(func, args, kwargs or {})
         space, _, name = getattr(getattr(func, "_schema", None), "name", "").partition("::")
         if space != "aten" or name not in _UNWRITTEN | _FILLED or "out" in (kwargs or ()) or not _can_guard(made):
+            return made
+        # On a stream of its own, torch.compile warms up in a CUDA graph's pool, and refuses memory that stays held.
+        if made.is_cuda and not self._is_callers(torch.cuda.current_stream(made.device)):
             return made
         zone = Zone(made, _ALLOCATION_BYTE)
         if name in _FILLED:
@@ -83,6 +88,9 @@ class GuardedAllocations(TorchDispatchMode):
         while len(self._held) > _MOST_HELD or sum(zone.size for _, zone in self._held) - zone.size > _MOST_HELD_BYTES:
             self._check_oldest()
         return zone.laid_out_as(made)
+
+    def _is_callers(self, stream: torch.cuda.Stream) -> bool:
+        return stream in self._streams or stream == torch.cuda.default_stream(stream.device)
 
     def _check_oldest(self) -> None:
         name, zone = self._held.popleft()

@@ -11,6 +11,8 @@ use crate::DType;
 
 /// A weight whose share of its row is above this is exact.
 const DOMINANT: f64 = 0.5;
+/// The relative error of a fast exponential, such as the polynomial in torch's CPU kernel.
+const EXPONENTIAL: f64 = 1.0 / 8192.0;
 /// For products of two errors.
 const MARGIN: f64 = 1.02;
 /// Half of f16's smallest step, of a weight of 1.
@@ -27,7 +29,7 @@ pub fn worst_errors(dtype: DType, head: &Head<f64>, exact: &Softmax<f64>, score_
         let probability = exact.probabilities[place];
         let underflow = if dtype == DType::F16 { (F16_UNDERFLOW * largest[row] / probability).min(1.0) } else { 0.0 };
         // The dominant score's own error moves all the others against it.
-        truncation + if probability > DOMINANT { 0.0 } else { half_step.max(underflow) + 2.0 * score_roundings[row] }
+        EXPONENTIAL + truncation + if probability > DOMINANT { 0.0 } else { half_step.max(underflow) + 2.0 * score_roundings[row] }
     });
     let of_terms = (&relative * &exact.weights).dot(&head.v.slice(s![exact.span.clone(), ..]).mapv(f64::abs));
     let of_sum_and_output: Array1<f64> = (&relative * &exact.probabilities).sum_axis(Axis(1)) + half_step;
