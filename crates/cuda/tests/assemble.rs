@@ -1,5 +1,8 @@
 //! Assembles the kernels of problems that cover every pair of options, and fails on a spill or a C75xx note: ptxas
 //! exits 0 on both, though they cost a kernel much of its speed. `PTXAS` names the assembler.
+//!
+//! With `UNDIVIDED_PTX_DUMP=DIR` nothing is assembled: each kernel's PTX is written there, named by its hash. A change
+//! that leaves the list of names as it was has changed none of these kernels.
 
 mod caches;
 mod problems;
@@ -8,6 +11,7 @@ mod rowwise;
 mod tiles;
 
 use std::collections::{BTreeMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Write;
 use std::path::Path;
 use std::process::Command;
@@ -74,6 +78,12 @@ fn illegal_instruction(ptxas: &str, binary: &Path) -> Option<String> {
     listing.lines().find(|line| register(line).is_some_and(|number| number % 2 == 1)).map(|line| line.trim().to_owned())
 }
 
+fn dump(folder: &Path, kernel: &Kernel) {
+    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&kernel.text);
+    std::fs::create_dir_all(folder).unwrap();
+    std::fs::write(folder.join(format!("{hash:016x}.ptx")), &kernel.text).unwrap();
+}
+
 fn ptxas() -> Option<String> {
     std::env::var("PTXAS").inspect_err(|_| eprintln!("SKIPPED: PTXAS names no assembler; scripts/test sets it up")).ok()
 }
@@ -103,6 +113,10 @@ fn assert_plans_are_clean(plans: impl Iterator<Item = (Plan, &'static str)>) {
         for launch in plan.launches {
             variants.insert(format!("{architecture}: {:?}", launch.kernel), (launch.kernel, architecture));
         }
+    }
+    if let Some(folder) = std::env::var_os("UNDIVIDED_PTX_DUMP") {
+        eprintln!("SKIPPED: UNDIVIDED_PTX_DUMP is set, so the PTX is only written");
+        return variants.par_iter().for_each(|(_, (variant, _))| dump(Path::new(&folder), &variant.build()));
     }
     let failures: Vec<String> = variants
         .par_iter()
