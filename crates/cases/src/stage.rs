@@ -78,7 +78,7 @@ impl<'a> Stage<'a> {
     /// Input `which` of q, k, v and the output's gradient, in the caller's order.
     pub fn tokens(&mut self, case: &Case, which: usize) -> Result<View> {
         let of_keys = matches!(which, 1 | 2);
-        let (tokens, heads) = if of_keys { (case.keys, case.key_heads) } else { (case.queries, case.heads) };
+        let (tokens, heads) = if of_keys { (case.keys, case.kv_heads) } else { (case.queries, case.heads) };
         let dim = if which < 2 { case.dim } else { case.value_dim };
         let in_use: Vec<_> = match (&case.offsets, &case.key_range) {
             _ if case.bad_lengths => vec![0..tokens as i32; case.batch],

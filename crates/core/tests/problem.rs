@@ -31,11 +31,11 @@ fn assert_refused<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words:
 
 #[test]
 fn bad_calls_name_the_argument_and_what_came() {
-    let key_heads = |heads| Call { k: half(&[2, 4, heads, 64]), v: half(&[2, 4, heads, 64]), ..plain() };
+    let kv_heads = |heads| Call { k: half(&[2, 4, heads, 64]), v: half(&[2, 4, heads, 64]), ..plain() };
     let values: [(Call, &[&str]); 19] = [
         (Call { v: half(&[2, 7, 4, 64]), ..plain() }, &["k has length 4", "v has length 7"]),
-        (key_heads(0), &["4 heads", "have 0"]),
-        (key_heads(3), &["4 heads", "have 3"]),
+        (kv_heads(0), &["4 heads", "have 0"]),
+        (kv_heads(3), &["4 heads", "have 3"]),
         (Call { k: half(&[3, 4, 4, 64]), ..plain() }, &["k has batch size 3"]),
         (Call { k: half(&[2, 4, 4, 32]), ..plain() }, &["head dim 32", "64"]),
         (Call { v: half(&[2, 4, 4, 0]), ..plain() }, &["v has head dim 0"]),

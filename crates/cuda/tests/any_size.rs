@@ -58,9 +58,9 @@ impl Draw {
 
     fn call(&mut self) -> Result<Call> {
         let [batch, queries, keys] = [6, 15, 15].map(|bits| self.size(bits));
-        let key_heads = if self.is_wild { self.size(3) } else { 8 };
-        let (heads, dim) = (key_heads * self.wildly(&[4, 1, 1 << 12]), self.wildly(&[128, 1, 64, 512]));
-        let [k, v] = [self.input(&[batch, keys, key_heads, dim])?, self.input(&[batch, keys, key_heads, dim])?];
+        let kv_heads = if self.is_wild { self.size(3) } else { 8 };
+        let (heads, dim) = (kv_heads * self.wildly(&[4, 1, 1 << 12]), self.wildly(&[128, 1, 64, 512]));
+        let [k, v] = [self.input(&[batch, keys, kv_heads, dim])?, self.input(&[batch, keys, kv_heads, dim])?];
         Ok(Call {
             window: self.wildly(&[[-1, 0], [-1, -1], [7, 0]]),
             ..Call::new(self.input(&[batch, queries, heads, dim])?, k, v)

@@ -161,7 +161,7 @@ fn kernels_that_add_up_dq_assemble_cleanly() {
         let [_, backward] = options.plans(&Chip::H100, true);
         (backward, "sm_90a")
     });
-    let adds = |plan: &Plan| plan.launches.iter().any(|launch| matches!(launch.kernel, Variant::QuerySums(..)));
+    let adds = |plan: &Plan| plan.launches.iter().any(|launch| matches!(launch.kernel, Variant::DqConvert(..)));
     assert_plans_are_clean(plans.filter(|(plan, _)| adds(plan)));
 }
 

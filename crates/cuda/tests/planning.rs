@@ -17,8 +17,8 @@ fn any_options() -> impl Strategy<Value = Options> {
     let sizes = (size(10), size(20), size(20), size(5), size(5));
     let choice = Options::COUNTS.map(|count| 0..count);
     (choice, sizes, [1..=32usize, 1..=32usize])
-        .prop_map(|(choice, (batch, queries, keys, group, key_heads), dims)| Options {
-            sizes: [batch, queries, keys, group * key_heads, key_heads],
+        .prop_map(|(choice, (batch, queries, keys, group, kv_heads), dims)| Options {
+            sizes: [batch, queries, keys, group * kv_heads, kv_heads],
             dims: dims.map(|eights| 8 * eights),
             ..Options::new(choice)
         })
@@ -49,10 +49,10 @@ proptest! {
     #[test]
     fn scratch_is_bounded(options in any_options()) {
         let options = Options { mask: false, bias: None, ..options };
-        let ([batch, queries, keys, heads, key_heads], [dim, value_dim]) = (options.sizes, options.dims);
+        let ([batch, queries, keys, heads, kv_heads], [dim, value_dim]) = (options.sizes, options.dims);
         let [forward, backward] = options.plans(&Chip::H100, true);
         prop_assert!(forward.scratch_bytes <= SCRATCH_ALLOWANCE);
-        let gradients = 4 * batch * (queries * heads * dim + keys * key_heads * (dim + value_dim));
+        let gradients = 4 * batch * (queries * heads * dim + keys * kv_heads * (dim + value_dim));
         prop_assert!(backward.scratch_bytes <= gradients + SCRATCH_ALLOWANCE, "{} bytes", backward.scratch_bytes);
     }
 
@@ -60,11 +60,11 @@ proptest! {
     #[test]
     fn scratch_is_bounded_on_the_mma_path((options, chip) in any_for_mma()) {
         let options = Options { mask: false, bias: None, ..options };
-        let ([batch, queries, keys, heads, key_heads], [dim, value_dim]) = (options.sizes, options.dims);
+        let ([batch, queries, keys, heads, kv_heads], [dim, value_dim]) = (options.sizes, options.dims);
         let [forward, backward] = options.plans(&chip, true);
         let cuts_keys = kernels(&forward).iter().any(|kernel| kernel.starts_with("Attend"));
         prop_assert!(forward.scratch_bytes <= usize::from(cuts_keys) * SCRATCH_ALLOWANCE);
-        let gradients = 4 * batch * (queries * heads * (dim + 4) + keys * key_heads * (dim + value_dim));
+        let gradients = 4 * batch * (queries * heads * (dim + 4) + keys * kv_heads * (dim + value_dim));
         prop_assert!(backward.scratch_bytes <= gradients + SCRATCH_ALLOWANCE, "{} bytes", backward.scratch_bytes);
     }
 

@@ -78,7 +78,7 @@ impl<R: Into<Self>> Div<R> for I32 {
             Some(constant) if constant.is_power_of_two() => self >> constant.ilog2().cast_signed(),
             Some(constant) => {
                 let (factor, shift) = reciprocal(constant);
-                self.high_product(factor.cast_signed()) >> shift.cast_signed()
+                self.mul_hi(factor.cast_signed()) >> shift.cast_signed()
             }
             None => self.binary("div.u32", divisor, i32::div),
         }
@@ -133,7 +133,7 @@ impl I32 {
     }
 
     /// The upper half of the unsigned product.
-    pub fn high_product(self, other: impl Into<Self>) -> Self {
+    pub fn mul_hi(self, other: impl Into<Self>) -> Self {
         let fold = |a: i32, b: i32| ((u64::from(a.cast_unsigned()) * u64::from(b.cast_unsigned())) >> 32) as i32;
         self.binary("mul.hi.u32", other.into(), fold)
     }

@@ -1,6 +1,6 @@
 //! Kernel parameters, declared once for the planner that gives them and the kernel that reads them.
 
-use crate::hopper::MapHandle;
+use crate::hopper::TmaDescriptor;
 use crate::launch::{Address, Argument, TensorMap};
 use crate::module::declare_parameter;
 use crate::value::Scalar;
@@ -30,9 +30,9 @@ fn scalar<T: Scalar>(name: &str) -> Value<T> {
     Value::compute(format_args!("ld.param.{}", T::TYPE), format_args!("[{name}]"))
 }
 
-fn tensor_map(name: &str) -> MapHandle {
+fn tensor_map(name: &str) -> TmaDescriptor {
     declare_parameter(format!(".param .align 64 .b8 {name}[128]"));
-    MapHandle(I64::compute("cvta.param.u64", I64::compute("mov.u64", name)))
+    TmaDescriptor(I64::compute("cvta.param.u64", I64::compute("mov.u64", name)))
 }
 
 macro_rules! leaves {
@@ -55,7 +55,7 @@ leaves! {
     i64 => Value<i64>, I64, scalar;
     f32 => Value<f32>, F32, scalar;
     Address => Pointer, Pointer, |name| Pointer(scalar(name));
-    TensorMap => MapHandle, TensorMap, tensor_map;
+    TensorMap => TmaDescriptor, TensorMap, tensor_map;
 }
 
 impl<P: Parameter, const COUNT: usize> Parameter for [P; COUNT] {

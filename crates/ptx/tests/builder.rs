@@ -1,6 +1,6 @@
 //! What the builder settles while it runs. What its instructions do is tested on the simulator and the GPU.
 
-use undivided_ptx::hopper::multiply;
+use undivided_ptx::hopper::wgmma;
 use undivided_ptx::launch::Address;
 use undivided_ptx::{
     Accumulator, Float, Half, I32, Pointer, SharedMemory, Target, TileShape, branch, build, grid, when,
@@ -64,6 +64,6 @@ fn a_product_checks_its_shapes() {
     text(|_, shared| {
         let shape = TileShape { element: Float::Half(Half::F16), rows: 64, columns: 128 };
         let tile = shape.at(shared.take("tile", shape.bytes(), TileShape::ALIGNMENT));
-        multiply(&Accumulator::new(64), tile, tile);
+        wgmma(&Accumulator::new(64), tile, tile);
     });
 }

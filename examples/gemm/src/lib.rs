@@ -1,6 +1,6 @@
 //! A Hopper GEMM: one producer warp loads tiles with TMA, and two consumer warpgroups multiply them with `wgmma`.
 
-use undivided_builder::ptx::hopper::{self, GROUP_ROWS, GROUP_WARPS, Ring, Slot};
+use undivided_builder::ptx::hopper::{self, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS};
 use undivided_builder::ptx::{Accumulator, Address, Cell, Float, I32, SharedTile, Target, TensorMap, TileShape};
 use undivided_builder::ptx::{branch, for_range, grid, parameters, warp, when};
 use undivided_builder::{Kernel, Plan, Result, ensure, export};
@@ -10,7 +10,7 @@ const ROWS: usize = 128;
 const COLUMNS: usize = 256;
 const DEPTH: usize = 64;
 const STAGES: usize = 4;
-const CONSUMER_WARPS: usize = ROWS / GROUP_ROWS * GROUP_WARPS;
+const CONSUMER_WARPS: usize = ROWS / WARPGROUP_ROWS * WARPGROUP_WARPS;
 
 parameters! {
     pub struct Arguments => Parameters { a: TensorMap, b: TensorMap, out: Address, rows: i32, columns: i32, depth: i32 }
@@ -31,7 +31,7 @@ impl Config {
         [(ROWS, DEPTH), b].map(|(rows, columns)| TileShape { element: self.element, rows, columns })
     }
 
-    fn tiles_in(self, stage: Slot) -> [SharedTile; 2] {
+    fn tiles_in(self, stage: Stage) -> [SharedTile; 2] {
         let [a, b] = self.tiles();
         [a.at(stage.buffer), b.at(stage.buffer + a.bytes())]
     }
@@ -41,8 +41,8 @@ pub fn kernel(config: Config) -> Kernel<Arguments> {
     Kernel::new("gemm", Target::Hopper, (CONSUMER_WARPS + 1) * warp::LANES, |parameters: &Parameters, shared| {
         let stage_bytes = config.tiles().map(TileShape::bytes).iter().sum();
         let stages = shared.take("stages", STAGES * stage_bytes, TileShape::ALIGNMENT);
-        let pipeline = Ring::new(shared, stages, stage_bytes, STAGES, [1, CONSUMER_WARPS]);
-        when(grid::thread().eq(0), || Ring::initialize(&[pipeline]));
+        let pipeline = Pipeline::new(shared, stages, stage_bytes, STAGES, [1, CONSUMER_WARPS]);
+        when(grid::thread().eq(0), || Pipeline::initialize(&[pipeline]));
         grid::sync_block();
 
         let (tile_column, tile_row) = grid::block().div_rem(parameters.rows.div_ceil(ROWS));
@@ -51,9 +51,9 @@ pub fn kernel(config: Config) -> Kernel<Arguments> {
 
         let producer = || {
             for_range(0, steps, 1, |step| {
-                let (stage, depth) = (pipeline.slot(step), step * DEPTH);
+                let (stage, depth) = (pipeline.stage(step), step * DEPTH);
                 let [a, b] = config.tiles_in(stage);
-                stage.await_empty();
+                stage.wait_empty();
                 stage.fill(stage_bytes, |full| {
                     parameters.a.load(a, &[depth, row], full);
                     parameters.b.load(b, &if config.transposed { [depth, column] } else { [column, depth] }, full);
@@ -64,15 +64,15 @@ pub fn kernel(config: Config) -> Kernel<Arguments> {
             let accumulator = Accumulator::new(COLUMNS);
             accumulator.clear();
             for_range(0, steps, 1, |step| {
-                let stage = pipeline.slot(step);
+                let stage = pipeline.stage(step);
                 let [a, b] = config.tiles_in(stage);
-                let a = a.rows(warp / GROUP_WARPS * GROUP_ROWS, GROUP_ROWS);
-                stage.await_full();
-                hopper::start_products(|| match config.transposed {
-                    true => hopper::multiply_add(&accumulator, a, b.transposed()),
-                    false => hopper::multiply_add(&accumulator, a, b),
+                let a = a.rows(warp / WARPGROUP_WARPS * WARPGROUP_ROWS, WARPGROUP_ROWS);
+                stage.wait_full();
+                hopper::wgmma_batch(|| match config.transposed {
+                    true => hopper::wgmma_accumulate(&accumulator, a, b.transposed()),
+                    false => hopper::wgmma_accumulate(&accumulator, a, b),
                 });
-                hopper::await_products(0);
+                hopper::wgmma_wait(0);
                 stage.release();
             });
             store(&accumulator, [row + warp * Accumulator::ROWS, column], config.element, parameters);

@@ -107,8 +107,7 @@ impl Run<'_> {
     /// q if `which` is 0, and else the new keys or values.
     fn tokens(&mut self, which: usize) -> Result<View> {
         let (case, offsets) = (self.case.clone(), self.places.tables.offsets.clone());
-        let (heads, dim) =
-            [(case.heads, case.dim), (case.key_heads, case.dim), (case.key_heads, case.value_dim)][which];
+        let (heads, dim) = [(case.heads, case.dim), (case.kv_heads, case.dim), (case.kv_heads, case.value_dim)][which];
         let each = if which == 0 { case.queries.first().copied().unwrap_or(1) } else { case.new };
         let shape = match case.packed {
             true => vec![offsets[offsets.len() - 1] as usize + 1, heads, dim],
@@ -130,7 +129,7 @@ impl Run<'_> {
     /// The keys if `which` is 1, and the values if it is 2.
     fn cache(&mut self, which: usize) -> Result<View> {
         let (case, owners, [count, size]) = (self.case.clone(), self.places.owners.clone(), self.places.extents);
-        let shape = [count, size, case.key_heads, if which == 1 { case.dim } else { case.value_dim }];
+        let shape = [count, size, case.kv_heads, if which == 1 { case.dim } else { case.value_dim }];
         let fill = Fill::by(move |[page, place, head, column]| {
             let Some(&[sequence, first]) = owners.get(&page) else { return f64::NAN };
             let is_read = (case.first_used(sequence)..case.lengths[sequence]).contains(&(first + place));

@@ -48,7 +48,7 @@ pub struct Case {
     pub name: String,
     pub dtype: DType,
     pub heads: usize,
-    pub key_heads: usize,
+    pub kv_heads: usize,
     pub dim: usize,
     pub value_dim: usize,
     /// The values are a view of the keys.
@@ -88,12 +88,12 @@ pub struct Case {
 
 impl Case {
     /// One query for each of `lengths`, in bf16.
-    pub fn new(name: impl Into<String>, lengths: &[usize], [heads, key_heads, dim]: [usize; 3]) -> Self {
+    pub fn new(name: impl Into<String>, lengths: &[usize], [heads, kv_heads, dim]: [usize; 3]) -> Self {
         Self {
             name: name.into(),
             dtype: DType::Bf16,
             heads,
-            key_heads,
+            kv_heads,
             dim,
             value_dim: dim,
             latent: false,

@@ -72,10 +72,10 @@ fn shapes() -> Vec<Case> {
             cases.push(Case { dtype, value_dim, ..case.appending(1) });
         }
     }
-    for (heads, key_heads, queries) in [(3, 3, 1), (7, 1, 1), (16, 1, 1), (8, 1, 4), (6, 2, 19), (8, 2, 70), (71, 1, 2)]
+    for (heads, kv_heads, queries) in [(3, 3, 1), (7, 1, 1), (16, 1, 1), (8, 1, 4), (6, 2, 19), (8, 2, 70), (71, 1, 2)]
     {
-        let name = format!("rows/{heads} heads on {key_heads}, {queries} queries");
-        cases.push(Case::new(name, &[131, 9], [heads, key_heads, 32]).queries(queries).appending(queries));
+        let name = format!("rows/{heads} heads on {kv_heads}, {queries} queries");
+        cases.push(Case::new(name, &[131, 9], [heads, kv_heads, 32]).queries(queries).appending(queries));
     }
     cases.extend(
         [1, 3, 4, 16, 24, 256].map(|size| base(&format!("pages/of {size}")).paged(size).appending(2).queries(2)),
@@ -259,12 +259,12 @@ fn large() -> Vec<Case> {
 pub fn random(seed: u64) -> Case {
     let random = &mut SmallRng::seed_from_u64(seed);
     let mut pick = |choices: &[usize]| *choices.choose(random).expect("there are choices");
-    let (key_heads, group, dim) = (pick(&[1, 2, 3]), pick(&[1, 2, 4, 5]), pick(&[6, 16, 40, 64, 72]));
-    let (sequences, most, heads) = (pick(&[1, 2, 5]), pick(&[1, 1, 3, 9, 30]), key_heads * group);
+    let (kv_heads, group, dim) = (pick(&[1, 2, 3]), pick(&[1, 2, 4, 5]), pick(&[6, 16, 40, 64, 72]));
+    let (sequences, most, heads) = (pick(&[1, 2, 5]), pick(&[1, 1, 3, 9, 30]), kv_heads * group);
     let (value_dim, page_size, dtype) = (pick(&[dim, dim, 24]), pick(&[0, 0, 1, 5, 16, 32]), pick(&[0, 1, 2]));
     let longest = pick(&[20, 100, 300]);
     let lengths: Vec<usize> = (0..sequences).map(|_| random.random_range(0..longest)).collect();
-    let mut case = Case::new(format!("random/{seed}"), &lengths, [heads, key_heads, dim]).queries(most);
+    let mut case = Case::new(format!("random/{seed}"), &lengths, [heads, kv_heads, dim]).queries(most);
     if random.random_bool(0.4) {
         case = case.ragged(&(0..sequences).map(|_| random.random_range(0..=most)).collect::<Vec<_>>());
     }

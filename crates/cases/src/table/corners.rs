@@ -86,7 +86,7 @@ fn ordered_bias_gradients() -> Vec<Case> {
     let base = Case { key_range, deterministic: true, repeats: 1, ..corner("ordered_bias", [3, 30, 2, 64]) };
     let biased = |(name, shape): (&str, [usize; 4])| Case {
         bias: Some(Operand::new(Bf16, &shape, Fill::normal(1, 1.0))),
-        key_heads: 1,
+        kv_heads: 1,
         ..base.named(name).lengths(30, 80).causal()
     };
     [("heads", [1, 2, 30, 80]), ("batch", [3, 1, 30, 80]), ("keys", [1, 1, 1, 80])].map(biased).into()

@@ -62,9 +62,9 @@ pub fn random(seed: u64, tier: Tier) -> Case {
 fn shape(seed: u64, longest: usize, dice: &mut Dice) -> Case {
     let dim =
         |dice: &mut Dice| if dice.one_in(4) { 1 + dice.up_to(255) } else { dice.pick(&[32, 64, 64, 80, 128, 256]) };
-    let (key_heads, group) = (1 + dice.up_to(1), dice.pick(&[1, 1, 2, 3]));
-    let shape = [1 + dice.up_to(2), dice.length(longest), key_heads * group, dim(dice)];
-    let mut case = Case { key_heads, ..Case::new(format!("random/{seed:03}"), shape) };
+    let (kv_heads, group) = (1 + dice.up_to(1), dice.pick(&[1, 1, 2, 3]));
+    let shape = [1 + dice.up_to(2), dice.length(longest), kv_heads * group, dim(dice)];
+    let mut case = Case { kv_heads, ..Case::new(format!("random/{seed:03}"), shape) };
     case.keys = if dice.one_in(3) { case.queries } else { dice.length(longest) };
     case.value_dim = if dice.one_in(4) { dim(dice) } else { case.dim };
     case.layout = dice.pick(&[Layout::Bshd, Layout::Bhsd]);

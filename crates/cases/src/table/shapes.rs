@@ -20,9 +20,9 @@ fn lengths() -> Vec<Case> {
 
 fn heads_and_dims() -> Vec<Case> {
     let mut cases = Vec::new();
-    for (heads, key_heads, tokens) in [(4, 2, 140), (3, 1, 70), (6, 2, 33), (16, 1, 5), (14, 2, 1)] {
-        let case = Case::new(format!("heads/{heads}_on_{key_heads}"), [1, tokens, heads, 64]).lengths(tokens, 140);
-        let case = Case { key_heads, ..case };
+    for (heads, kv_heads, tokens) in [(4, 2, 140), (3, 1, 70), (6, 2, 33), (16, 1, 5), (14, 2, 1)] {
+        let case = Case::new(format!("heads/{heads}_on_{kv_heads}"), [1, tokens, heads, 64]).lengths(tokens, 140);
+        let case = Case { kv_heads, ..case };
         cases.extend([case.typed(F32), case.named("causal").causal(), case]);
     }
     let equal =
@@ -37,14 +37,14 @@ fn heads_and_dims() -> Vec<Case> {
     }
     for (dim, value_dim) in [(257, 257), (320, 320), (512, 512), (512, 64), (64, 400)] {
         let case = Case { value_dim, ..Case::new(format!("dim/{dim}_{value_dim}"), [1, 70, 2, dim]) };
-        cases.extend([case.typed(Bf16), Case { key_heads: 1, ..case.named("causal").causal().typed(F32) }]);
+        cases.extend([case.typed(Bf16), Case { kv_heads: 1, ..case.named("causal").causal().typed(F32) }]);
     }
     // What must happen once, or the same way, in all slices of a wide head's columns.
     let bias = Some(Operand::new(F32, &[50, 50], Fill::normal(3, 1.0)));
     cases.push(Case { bias, dropout: 0.25, ..Case::new("dim/384_384/bias_and_dropout", [1, 50, 2, 384]).typed(F16) });
     // Where several warps find the scores of one row.
     for (dim, dtype) in [(128, Bf16), (256, F32), (320, Bf16)] {
-        let case = Case { key_heads: 1, ..Case::new(format!("dim/{dim}_{dim}"), [2, 70, 2, dim]).typed(dtype) };
+        let case = Case { kv_heads: 1, ..Case::new(format!("dim/{dim}_{dim}"), [2, 70, 2, dim]).typed(dtype) };
         let of_keys = Some(Operand::new(F32, &[1, 70], Fill::normal(4, 1.0)));
         cases.extend([
             case.named("packed").packed(&[75, 9], &[3, 133]).causal(),
@@ -93,7 +93,7 @@ fn strides() -> Vec<Case> {
 fn few_queries() -> Vec<Case> {
     let base = |name: &str, batch, queries, keys| {
         let case = Case::new(format!("few_queries/{name}"), [batch, 0, 4, 64]).lengths(queries, keys);
-        Case { key_heads: 1, ..case.forward_only() }
+        Case { kv_heads: 1, ..case.forward_only() }
     };
     let of_heads = |deviation| Some(Operand::new(F32, &[4], Fill::normal(1, deviation)));
     let ranges = Some([vec![37, 100], vec![630, 100]]);
@@ -107,14 +107,14 @@ fn few_queries() -> Vec<Case> {
         Case { storages: [Storage::Misaligned; 4], result_storage: Storage::Reversed, ..base("strides", 1, 1, 1200) },
         Case { storages: [Storage::Expanded(0b1); 4], ..base("shared", 2, 1, 640).typed(F32) },
         Case { backprop: Backprop::FromLse, ..base("from_lse", 1, 2, 1270) },
-        Case { heads: 32, key_heads: 8, dim: 128, value_dim: 128, ..base("many_rows", 2, 40, 9000).causal() },
+        Case { heads: 32, kv_heads: 8, dim: 128, value_dim: 128, ..base("many_rows", 2, 40, 9000).causal() },
     ]
 }
 
 /// Enough rows for the RMS rule; then enough tiles for many waves, and for a last wave that is shared.
 fn large() -> Vec<Case> {
     let mut cases = Vec::new();
-    for (shape, key_heads, dtype) in [
+    for (shape, kv_heads, dtype) in [
         ([1, 300, 2, 128], 2, Bf16),
         ([1, 1000, 2, 64], 2, F16),
         ([1, 1100, 2, 128], 1, Bf16),
@@ -129,7 +129,7 @@ fn large() -> Vec<Case> {
         ([150, 130, 8, 64], 4, Bf16),
     ] {
         let name = format!("size/{}", shape.map(|extent| extent.to_string()).join("x"));
-        let case = Case { key_heads, ..Case::new(name, shape) }.typed(dtype);
+        let case = Case { kv_heads, ..Case::new(name, shape) }.typed(dtype);
         cases.extend([case.named("causal").causal(), case]);
     }
     let wide = |name: &str| Case::new(format!("size/{name}"), [2, 4000, 8, 128]);
@@ -138,11 +138,11 @@ fn large() -> Vec<Case> {
     cases.extend([
         Case { window: [700, -1], ..wide("window").causal() },
         Case { key_range: Some([vec![0, 1111], vec![1500, 4000]]), backprop: Backprop::FromLse, ..wide("key_range") },
-        Case { value_dim: 128, dim: 192, key_heads: 2, ..wide("dim_192_128").causal() },
-        Case { key_heads: 2, ..wide("few_queries").lengths(3, 30000) },
+        Case { value_dim: 128, dim: 192, kv_heads: 2, ..wide("dim_192_128").causal() },
+        Case { kv_heads: 2, ..wide("few_queries").lengths(3, 30000) },
         wide("few_keys").lengths(9000, 3),
-        Case { heads: 2, key_heads: 2, ..wide("ragged").packed(&ragged, &ragged).causal() },
-        Case { heads: 2, key_heads: 1, ..wide("short_sequences").packed(&short, &short) },
+        Case { heads: 2, kv_heads: 2, ..wide("ragged").packed(&ragged, &ragged).causal() },
+        Case { heads: 2, kv_heads: 1, ..wide("short_sequences").packed(&short, &short) },
         // Long enough for the keys' side to add up dq, with each way that it has of spending its registers.
         Case { dim: 64, value_dim: 64, ..wide("dim_64_dropout").with(|case| case.dropout = 0.1) },
         Case { dim: 96, value_dim: 96, ..wide("dim_96").causal() },
@@ -150,7 +150,7 @@ fn large() -> Vec<Case> {
         Case { dim: 64, value_dim: 64, ..wide("dim_64_packed").packed(&[4500, 3001], &[4500, 3001]) },
         wide("packed").packed(&[4500, 3001], &[4500, 3001]).causal(),
         Case { deterministic: true, repeats: 19, ..Case::new("size/deterministic", [2, 2048, 4, 64]) },
-        Case { deterministic: true, repeats: 3, key_heads: 2, ..wide("deterministic_grouped").causal() },
+        Case { deterministic: true, repeats: 3, kv_heads: 2, ..wide("deterministic_grouped").causal() },
     ]);
     cases
 }

@@ -126,7 +126,7 @@ impl CachedProblem {
     }
 
     /// Whether the values are the first columns of the keys, as in latent attention.
-    pub fn is_latent(&self) -> bool {
+    pub fn is_mla(&self) -> bool {
         let Problem { k, v, sizes, .. } = &self.attention;
         let same_step = |axis: usize| v.shape()[axis] < 2 || k.strides()[axis] == v.strides()[axis];
         k.address == v.address && sizes.value_dim <= sizes.dim && (0..4).all(same_step)
@@ -139,12 +139,12 @@ impl CachedProblem {
             return Ok((None, None));
         };
         ensure!(
-            cache.new_v.is_some() || self.is_latent(),
+            cache.new_v.is_some() || self.is_mla(),
             Value,
             "new_k came without new_v; give both, unless v_cache is a view of k_cache's first columns"
         );
         ensure!(
-            self.is_latent() || !attention.k.may_overlap(&attention.v),
+            self.is_mla() || !attention.k.may_overlap(&attention.v),
             Value,
             "k_cache and v_cache share memory; to append, they must lie apart, or v_cache be k_cache's first columns"
         );
@@ -159,7 +159,7 @@ impl CachedProblem {
                 view.dtype,
                 target.dtype
             );
-            let shape = [sizes.batch, tokens, sizes.key_heads, target.shape()[3]];
+            let shape = [sizes.batch, tokens, sizes.kv_heads, target.shape()[3]];
             let fits = attention.in_callers_order(&View::new(name, 0, view.dtype, &shape, &[0; 4])?);
             let (given, wanted) = (view.shape(), fits.shape());
             ensure!(given == wanted, Value, "{name} has shape {given:?}; {wanted:?} would fit");

@@ -16,7 +16,7 @@ pub struct Sizes {
     /// Key tokens in a batch entry.
     pub keys: usize,
     pub heads: usize,
-    pub key_heads: usize,
+    pub kv_heads: usize,
     /// Of q and k.
     pub dim: usize,
     pub value_dim: usize,
@@ -25,7 +25,7 @@ pub struct Sizes {
 impl Sizes {
     /// Query heads that share a key head: head `h` reads key head `h / group`.
     pub fn group(&self) -> usize {
-        (self.heads / self.key_heads.max(1)).max(1)
+        (self.heads / self.kv_heads.max(1)).max(1)
     }
 
     /// Rows of the output, and elements of the LSE.
@@ -154,21 +154,21 @@ impl Layout {
 fn sizes(q: &View, k: &View, v: &View) -> Result<Sizes> {
     let extents = |view: &View| [0, 1, 2, 3].map(|axis| view.shape()[axis]);
     let [batch, queries, heads, dim] = extents(q);
-    let [key_batch, keys, key_heads, key_dim] = extents(k);
+    let [key_batch, keys, kv_heads, key_dim] = extents(k);
     let [value_batch, values, value_heads, value_dim] = extents(v);
     ensure!(key_batch == batch, Value, "k has batch size {key_batch} but q has {batch}; they must agree");
     ensure!(value_batch == batch, Value, "v has batch size {value_batch} but q has {batch}; they must agree");
     ensure!(values == keys, Value, "k has length {keys} but v has length {values}; they must agree");
-    ensure!(value_heads == key_heads, Value, "k has {key_heads} heads but v has {value_heads}; they must agree");
+    ensure!(value_heads == kv_heads, Value, "k has {kv_heads} heads but v has {value_heads}; they must agree");
     ensure!(
-        heads.is_multiple_of(key_heads),
+        heads.is_multiple_of(kv_heads),
         Value,
-        "q has {heads} heads but k and v have {key_heads}; q's heads must be a multiple of theirs"
+        "q has {heads} heads but k and v have {kv_heads}; q's heads must be a multiple of theirs"
     );
     ensure!(key_dim == dim, Value, "k has head dim {key_dim} but q has {dim}; they must agree");
     ensure!(dim > 0, Value, "q and k have head dim 0; it must be at least 1");
     ensure!(value_dim > 0, Value, "v has head dim 0; it must be at least 1");
-    Ok(Sizes { batch, sequences: batch, queries, keys, heads, key_heads, dim, value_dim })
+    Ok(Sizes { batch, sequences: batch, queries, keys, heads, kv_heads, dim, value_dim })
 }
 
 fn sequences(call: &Call, sizes: &mut Sizes) -> Result<Sequences> {

@@ -83,8 +83,8 @@ pub struct Gradients<T> {
 }
 
 impl<'a, T: Real> Head<'a, T> {
-    pub fn load(inputs: &'a Inputs<'a>, sequence: &'a Sequence, key_head: usize) -> Self {
-        let rows = |which| (0..sequence.keys).map(move |key| inputs.key(which, sequence, key, key_head));
+    pub fn load(inputs: &'a Inputs<'a>, sequence: &'a Sequence, kv_head: usize) -> Self {
+        let rows = |which| (0..sequence.keys).map(move |key| inputs.key(which, sequence, key, kv_head));
         let sizes = &inputs.problem.sizes;
         let (k, v) = (gather(rows(0), sizes.dim), gather(rows(1), sizes.value_dim));
         Self { inputs, sequence, k, v }

@@ -61,7 +61,7 @@ impl<'a> CachedRows<'a> {
         let [key, value] = self.new.map(|new| new.map(|new| new.row(token).collect::<Vec<_>>()));
         let mut key = self.rotated(key.unwrap_or_default(), slot);
         // Values that are a view of the keys are written after them.
-        if let Some(value) = value.as_ref().filter(|_| self.problem.is_latent()) {
+        if let Some(value) = value.as_ref().filter(|_| self.problem.is_mla()) {
             key[..value.len()].copy_from_slice(value);
         }
         match which {

@@ -46,7 +46,7 @@ pub enum Purpose {
 /// Rows that share a sequence and a key head.
 pub struct Job<'a> {
     pub sequence: &'a Sequence,
-    pub key_head: usize,
+    pub kv_head: usize,
     pub rows: Vec<Query>,
     pub purpose: Purpose,
 }
@@ -92,10 +92,10 @@ pub fn jobs<'a>(
 ) -> (Vec<Job<'a>>, bool) {
     let (sizes, group) = (&problem.sizes, problem.sizes.group());
     let in_use = sequences.iter().filter(|sequence| sequence.queries > 0 && sizes.heads > 0);
-    let heads: Vec<_> = in_use.flat_map(|sequence| (0..sizes.key_heads).map(move |head| (sequence, head))).collect();
-    let whole = |(sequence, key_head): (&'a Sequence, usize), purpose| {
-        let row = |at: usize| Query { query: at / group, head: key_head * group + at % group };
-        Job { sequence, key_head, rows: (0..sequence.queries * group).map(row).collect(), purpose }
+    let heads: Vec<_> = in_use.flat_map(|sequence| (0..sizes.kv_heads).map(move |head| (sequence, head))).collect();
+    let whole = |(sequence, kv_head): (&'a Sequence, usize), purpose| {
+        let row = |at: usize| Query { query: at / group, head: kv_head * group + at % group };
+        Job { sequence, kv_head, rows: (0..sequence.queries * group).map(row).collect(), purpose }
     };
     // An exponential and its roundings take as long as about 128 multiply-adds.
     let pair = (sizes.dim + sizes.value_dim + 128) as u64 * if backward { 2 } else { 1 };
@@ -117,10 +117,10 @@ pub fn jobs<'a>(
         }
     }
     for at in random.indices((affordable as usize).clamp(HEADS.0, HEADS.1), heads.len()) {
-        let (sequence, key_head) = heads[at];
+        let (sequence, kv_head) = heads[at];
         let queries = random.indices(BLOCK_ROWS * HEADS.0.div_ceil(heads.len()), sequence.queries);
-        let rows = queries.into_iter().map(|query| Query { query, head: key_head * group + random.below(group) });
-        jobs.push(Job { sequence, key_head, rows: rows.collect(), purpose: Purpose::Queries });
+        let rows = queries.into_iter().map(|query| Query { query, head: kv_head * group + random.below(group) });
+        jobs.push(Job { sequence, kv_head, rows: rows.collect(), purpose: Purpose::Queries });
     }
     (jobs, true)
 }

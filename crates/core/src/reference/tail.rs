@@ -29,7 +29,9 @@ pub fn worst_errors(dtype: DType, head: &Head<f64>, exact: &Softmax<f64>, score_
         let probability = exact.probabilities[place];
         let underflow = if dtype == DType::F16 { (F16_UNDERFLOW * largest[row] / probability).min(1.0) } else { 0.0 };
         // The dominant score's own error moves all the others against it.
-        EXPONENTIAL + truncation + if probability > DOMINANT { 0.0 } else { half_step.max(underflow) + 2.0 * score_roundings[row] }
+        EXPONENTIAL
+            + truncation
+            + if probability > DOMINANT { 0.0 } else { half_step.max(underflow) + 2.0 * score_roundings[row] }
     });
     let of_terms = (&relative * &exact.weights).dot(&head.v.slice(s![exact.span.clone(), ..]).mapv(f64::abs));
     let of_sum_and_output: Array1<f64> = (&relative * &exact.probabilities).sum_axis(Axis(1)) + half_step;

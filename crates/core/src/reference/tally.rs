@@ -64,9 +64,9 @@ struct Worker<'a> {
 }
 
 pub fn run(inputs: &Inputs, job: &Job, flow: Option<&Flow>) -> Tally {
-    let exact = Head::load(inputs, job.sequence, job.key_head);
+    let exact = Head::load(inputs, job.sequence, job.kv_head);
     let (key_squares, value_squares) = (mean_squares(&exact.k), mean_squares(&exact.v));
-    let plain = Head::load(inputs, job.sequence, job.key_head);
+    let plain = Head::load(inputs, job.sequence, job.kv_head);
     let worker = Worker { inputs, job, exact, plain, key_squares, value_squares };
     let tally = Mutex::new(Tally::default());
     job.rows.par_chunks(BLOCK_ROWS).for_each(|rows| {
@@ -189,7 +189,7 @@ impl Worker<'_> {
         if !matches!(purpose, Purpose::Queries) {
             let rounding = scales.iter().map(|scale| scale.rounding).fold(0.0, f64::max);
             for (at, key) in keys.iter().enumerate() {
-                let index = [sequence.batch, sequence.key_start + key, self.job.key_head];
+                let index = [sequence.batch, sequence.key_start + key, self.job.kv_head];
                 let dk = Row::new(exact.dk.row(at).to_owned(), plain.dk.row(at).to_owned(), rounding, dk_squares[at]);
                 let dv = Row::new(exact.dv.row(at).to_owned(), widened(plain.dv.row(at)), rounding, dv_squares[at]);
                 found.extend([(Output::Dk, index, dk), (Output::Dv, index, dv)]);

@@ -26,7 +26,7 @@ pub fn backward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Backward) 
     let scoring = Scoring::new(memory, team, problem, matches!(views.saved, Saved::Lse(_)))?;
     let threads = threads_for(problem, &sequences, 5, team.threads);
     let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(sizes))?.in_order();
-    let sums = KeySums::new(pass, &sequences, schedule.splits_key_heads)?;
+    let sums = KeySums::new(pass, &sequences, schedule.splits_kv_heads)?;
 
     clear_unreached(memory, pass, &sequences);
     team.share(schedule.tasks, schedule.threads, &|claims| {
@@ -73,13 +73,13 @@ struct KeySums {
 
 impl KeySums {
     fn new(Backward { problem, views, .. }: &Backward, sequences: &[Sequence], shared: bool) -> Result<Self> {
-        let Sizes { batch, keys, key_heads, dim, value_dim, .. } = problem.sizes;
-        let turns = Turns::new(sequences, key_heads)?;
+        let Sizes { batch, keys, kv_heads, dim, value_dim, .. } = problem.sizes;
+        let turns = Turns::new(sequences, kv_heads)?;
         if problem.dtype == DType::F32 || !shared {
             return Ok(Self { dk: views.dk, dv: views.dv, turns, _scratch: None });
         }
         let scratch = |width| {
-            let by_head = View::contiguous("k", 0, DType::F32, &[batch, key_heads, keys, width])?;
+            let by_head = View::contiguous("k", 0, DType::F32, &[batch, kv_heads, keys, width])?;
             Scratch::new(by_head.rearranged([0, 2, 1, 3].map(Some)))
         };
         let (dk, dv) = (scratch(dim)?, scratch(value_dim)?);

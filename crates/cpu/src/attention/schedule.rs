@@ -34,7 +34,7 @@ fn work(problem: &Problem, sequences: &[Sequence]) -> u64 {
 
 pub struct Schedule<'a> {
     sequences: &'a [Sequence],
-    key_heads: usize,
+    kv_heads: usize,
     group: usize,
     window: Window,
     /// For each sequence, the runs up to its end.
@@ -47,28 +47,28 @@ pub struct Schedule<'a> {
     pub threads: usize,
     pub panels_per_task: usize,
     /// Whether some key head's list is cut into several tasks.
-    pub splits_key_heads: bool,
+    pub splits_kv_heads: bool,
 }
 
 impl<'a> Schedule<'a> {
     pub fn new(problem: &Problem, sequences: &'a [Sequence], threads: usize, footprint: Footprint) -> Result<Self> {
-        let Sizes { heads, key_heads, .. } = problem.sizes;
-        let group = heads.checked_div(key_heads).unwrap_or(0);
+        let Sizes { heads, kv_heads, .. } = problem.sizes;
+        let group = heads.checked_div(kv_heads).unwrap_or(0);
         let lists = || sequences.iter().map(|sequence| sequence.queries.div_ceil(PANEL) * group);
         let threads = footprint.threads_within_budget(threads);
         let longest = lists().max().unwrap_or(0).max(1);
-        let most = footprint.panels_per_task(lists().sum::<usize>() * key_heads, threads);
+        let most = footprint.panels_per_task(lists().sum::<usize>() * kv_heads, threads);
         let panels_per_task = longest.div_ceil(longest.div_ceil(most));
         let mut ends = reserve(sequences.len())?;
         ends.extend(lists().scan(0, |runs, panels| {
-            *runs += panels.div_ceil(panels_per_task) * key_heads;
+            *runs += panels.div_ceil(panels_per_task) * kv_heads;
             Some(*runs)
         }));
         let runs = ends.last().copied().unwrap_or(0);
         let whole_runs = if threads > 1 && panels_per_task > 1 { runs.saturating_sub(threads) } else { runs };
         Ok(Self {
             sequences,
-            key_heads,
+            kv_heads,
             group,
             window: problem.window,
             ends,
@@ -77,13 +77,13 @@ impl<'a> Schedule<'a> {
             tasks: whole_runs + (runs - whole_runs) * LAST_TASK_PARTS,
             threads,
             panels_per_task,
-            splits_key_heads: panels_per_task < longest || whole_runs < runs,
+            splits_kv_heads: panels_per_task < longest || whole_runs < runs,
         })
     }
 
     /// Keeps each key head's tasks in the order of its list, so that a task may wait for the panels before its own.
     pub fn in_order(self) -> Self {
-        Self { runs_abreast: self.runs_abreast.min(self.key_heads), ..self }
+        Self { runs_abreast: self.runs_abreast.min(self.kv_heads), ..self }
     }
 
     /// `None` if the task is an empty part of a short run.
@@ -102,9 +102,9 @@ impl<'a> Schedule<'a> {
     fn run(&self, number: usize) -> Task<'a> {
         let index = self.ends.partition_point(|&end| end <= number);
         let within = number - index.checked_sub(1).map_or(0, |before| self.ends[before]);
-        let (sequence, first) = (&self.sequences[index], within / self.key_heads * self.panels_per_task);
+        let (sequence, first) = (&self.sequences[index], within / self.kv_heads * self.panels_per_task);
         let places = first..(first + self.panels_per_task).min(sequence.queries.div_ceil(PANEL) * self.group);
-        Task { sequence, key_head: within % self.key_heads, places, group: self.group, window: self.window }
+        Task { sequence, kv_head: within % self.kv_heads, places, group: self.group, window: self.window }
     }
 }
 
@@ -116,15 +116,15 @@ pub fn threads_for(problem: &Problem, sequences: &[Sequence], products: u64, mos
 #[test]
 fn tasks_in_order_cover_each_list_from_its_start() -> Result<()> {
     use undivided_core::{DType, View, attention::Call};
-    for (batch, key_heads, panels) in [(1, 1, 300), (1, 3, 77), (2, 2, 41), (3, 8, 9)] {
-        let q = View::contiguous("q", 4096, DType::F32, &[batch, panels * PANEL, key_heads, 8])?;
+    for (batch, kv_heads, panels) in [(1, 1, 300), (1, 3, 77), (2, 2, 41), (3, 8, 9)] {
+        let q = View::contiguous("q", 4096, DType::F32, &[batch, panels * PANEL, kv_heads, 8])?;
         let problem = Problem::new(&Call::new(q, q, q))?;
         let sequences = problem.list_sequences(|_| unreachable!())?;
         for threads in 1..20 {
             let schedule = Schedule::new(&problem, &sequences, threads, Footprint { fixed: 0, per_panel: 1 })?;
-            let (schedule, mut ends) = (schedule.in_order(), vec![0; batch * key_heads]);
+            let (schedule, mut ends) = (schedule.in_order(), vec![0; batch * kv_heads]);
             for task in (0..schedule.tasks).filter_map(|number| schedule.task(number)) {
-                let end = &mut ends[task.sequence.index * key_heads + task.key_head];
+                let end = &mut ends[task.sequence.index * kv_heads + task.kv_head];
                 assert_eq!(std::mem::replace(end, task.places.end), task.places.start);
             }
             assert!(ends.iter().all(|&end| end == panels));

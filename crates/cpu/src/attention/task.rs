@@ -52,7 +52,7 @@ pub struct Step {
 
 pub struct Task<'a> {
     pub sequence: &'a Sequence,
-    pub key_head: usize,
+    pub kv_head: usize,
     /// Of its panels, in the key head's list.
     pub places: Range<usize>,
     /// Query heads for each key head.
@@ -63,7 +63,7 @@ pub struct Task<'a> {
 impl<'a> Task<'a> {
     fn panel(&self, place: usize) -> Panel<'a> {
         let start = (self.sequence.queries.div_ceil(PANEL) - 1 - place / self.group) * PANEL;
-        let head = self.key_head * self.group + place % self.group;
+        let head = self.kv_head * self.group + place % self.group;
         Panel { sequence: self.sequence, head, queries: start..self.sequence.queries.min(start + PANEL) }
     }
 
@@ -87,7 +87,7 @@ impl<'a> Task<'a> {
 
     /// A block's rows of k, or of a tensor like it.
     pub fn key_rows(&self, memory: Memory, view: &View, block: &Range<usize>) -> Matrix {
-        memory.tokens(view, self.sequence.batch, self.key_head, shifted(block, self.sequence.key_start))
+        memory.tokens(view, self.sequence.batch, self.kv_head, shifted(block, self.sequence.key_start))
     }
 
     /// Asks for what will be needed after this step's work on the task's panel `number`.

@@ -22,7 +22,7 @@ pub struct Turns {
     counts: Vec<AtomicUsize>,
     /// For each sequence, the blocks before it.
     starts: Vec<usize>,
-    key_heads: usize,
+    kv_heads: usize,
 }
 
 /// One task's sole hold on one block, until it is dropped.
@@ -34,21 +34,21 @@ pub struct Turn<'a> {
 }
 
 impl Turns {
-    pub fn new(sequences: &[Sequence], key_heads: usize) -> Result<Self> {
+    pub fn new(sequences: &[Sequence], kv_heads: usize) -> Result<Self> {
         let (mut starts, mut blocks) = (reserve(sequences.len())?, 0);
         for sequence in sequences {
             starts.push(blocks);
             blocks += sequence.keys.div_ceil(KEY_BLOCK);
         }
-        let mut counts = reserve(blocks * key_heads)?;
-        counts.resize_with(blocks * key_heads, AtomicUsize::default);
-        Ok(Self { counts, starts, key_heads })
+        let mut counts = reserve(blocks * kv_heads)?;
+        counts.resize_with(blocks * kv_heads, AtomicUsize::default);
+        Ok(Self { counts, starts, kv_heads })
     }
 
     /// Waits until all earlier panels have added to one of the task's blocks. `None` if the call ends first.
     pub fn take(&self, task: &Task, block: &Range<usize>, claims: Claims) -> Option<Turn<'_>> {
         let number = self.starts[task.sequence.index] + block.start / KEY_BLOCK;
-        let (count, all) = (&self.counts[number * self.key_heads + task.key_head], task.places_seeing(block));
+        let (count, all) = (&self.counts[number * self.kv_heads + task.kv_head], task.places_seeing(block));
         let count_before = task.places.start.saturating_sub(all.start);
         let mut spins = 0;
         while count.load(Ordering::Acquire) != count_before {

@@ -69,14 +69,14 @@ impl Backend for EveryCount {
 
 #[test]
 fn any_number_of_threads_gives_the_same_bits() {
-    let one_key_head = Case { key_heads: 1, ..Case::new("one key head", [1, 700, 2, 64]) };
+    let one_kv_head = Case { kv_heads: 1, ..Case::new("one key head", [1, 700, 2, 64]) };
     let documents = Operand::mask(&[700, 700], |[.., query, key]| query / 200 == key / 200);
     let shared_bias = Operand::new(DType::F32, &[700], Fill::normal(1, 1.0));
     let shaped = [
-        one_key_head.named("causal").causal(),
-        Case { window: [100, 30], dropout: 0.2, ..one_key_head.named("window") },
-        Case { mask: Some(documents), bias: Some(shared_bias), ..one_key_head.named("documents") },
-        one_key_head.named("packed").packed(&[300, 0, 401], &[513, 7, 130]),
+        one_kv_head.named("causal").causal(),
+        Case { window: [100, 30], dropout: 0.2, ..one_kv_head.named("window") },
+        Case { mask: Some(documents), bias: Some(shared_bias), ..one_kv_head.named("documents") },
+        one_kv_head.named("packed").packed(&[300, 0, 401], &[513, 7, 130]),
     ];
     let typed = shaped.iter().flat_map(|case| [case.typed(DType::F32), case.typed(DType::Bf16)]);
     for case in typed.chain((2000..2020).map(|seed| random(seed, Tier::Medium))) {

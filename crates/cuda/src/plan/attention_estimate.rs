@@ -7,8 +7,8 @@ use super::problem::Kind;
 use super::schedule::Work;
 use super::tuning::forward as tuning;
 use super::{Chip, mma};
+use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::Side;
-use crate::kernels::parts::walk::Tiling;
 
 /// Of an H100 whose tensor cores are busy.
 const CYCLES_A_SECOND: f64 = 1.65e9;

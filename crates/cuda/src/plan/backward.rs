@@ -15,15 +15,15 @@ use super::tuning::backward as tuning;
 use super::{Chip, Plan, hopper, mma};
 use crate::kernels::Variant;
 use crate::kernels::parts::bias_gradient::BiasGradient;
+use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::{Batching, Side};
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::{ScheduleArguments, Scheme};
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
-use crate::kernels::parts::walk::Tiling;
 use crate::kernels::parts::{Features, ProblemArguments};
 use crate::kernels::plain::THREADS;
+use crate::kernels::plain::preprocess::{self, Preprocess, ROW_THREADS};
 use crate::kernels::plain::query_sums::{self, Order, QuerySumsArguments};
-use crate::kernels::plain::row_terms::{self, ROW_THREADS, RowTerms};
 
 /// A launch that turns what the main kernels wrote into one of the caller's gradients.
 struct Sum {
@@ -42,7 +42,7 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
     let arguments = problem::arguments(&mut draft, problem, &kind.features)?;
     let [grad, out] = [draft.bring_in(&Tensor::of(&views.grad))?, draft.bring_in(&Tensor::of(&views.out))?];
     let sizes = &problem.sizes;
-    let terms = draft.scratch_tensor(DType::F32, [sizes.batch, sizes.heads, sizes.queries, RowTerms::BYTES / 4]);
+    let terms = draft.scratch_tensor(DType::F32, [sizes.batch, sizes.heads, sizes.queries, Preprocess::BYTES / 4]);
     let mut sums = Vec::new();
     let (mut launches, mut query_sums) = (Vec::new(), (NO_SUMS, None));
     if sizes.rows() == 0 || sizes.keys == 0 {
@@ -52,14 +52,14 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
     } else {
         let mut bring_in = |view| draft.bring_in(&Tensor::of(view));
         let inputs = [[bring_in(&problem.q)?, grad], [bring_in(&problem.k)?, bring_in(&problem.v)?]];
-        let (needs_mma, row_terms) = (kind.needs_mma(draft.target), terms.address);
+        let (needs_mma, preprocess) = (kind.needs_mma(draft.target), terms.address);
         let (draft, sums) = (&mut draft, &mut sums);
         let mut sides = Sides {
             pass,
             draft,
             sums,
             arguments,
-            row_terms,
+            preprocess,
             query_sums: NO_SUMS,
             query_order: None,
             inputs,
@@ -70,10 +70,10 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
         launches.extend(sides.query_order.map(|order| sides.round_query_sums(order)));
         query_sums = (sides.query_sums, sides.query_order);
     }
-    find_row_terms(&mut draft, pass, &kind, &arguments, [&out, &grad], terms.address, query_sums)?;
+    preprocess_rows(&mut draft, pass, &kind, &arguments, [&out, &grad], terms.address, query_sums)?;
     draft.extend(launches);
     if let Some(dsinks) = views.dsinks {
-        let (address, target) = (terms.address.offset(4 * RowTerms::COUNT as i64), Tensor::of(&dsinks));
+        let (address, target) = (terms.address.offset(4 * Preprocess::COUNT as i64), Tensor::of(&dsinks));
         let source = Tensor { address, shape: target.shape, strides: [terms.strides[1], 0, 0, 0], ..terms };
         let axes = [NO_AXIS, (sizes.batch, terms.strides[0]), (sizes.queries, terms.strides[2])];
         sums.push(Sum { source, axes, target });
@@ -83,7 +83,7 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
     Ok(draft.finish())
 }
 
-fn find_row_terms(
+fn preprocess_rows(
     draft: &mut Draft,
     pass: &Backward,
     kind: &Kind,
@@ -94,7 +94,7 @@ fn find_row_terms(
 ) -> Result<()> {
     let [out, grad] = out_and_grad.map(|tensor| tensor.permuted([0, 2, 1, 3]));
     let (Saved::Statistics(saved) | Saved::Lse(saved)) = pass.views.saved;
-    let arguments = row_terms::Arguments {
+    let arguments = preprocess::Arguments {
         out: out.arguments(),
         grad: grad.arguments(),
         saved: Tensor::of(&saved).arguments(),
@@ -107,8 +107,8 @@ fn find_row_terms(
     };
     let features = Features { sinks: kind.features.sinks, ..Features::default() };
     let passes = (kind.value_dim * kind.element.bytes()).div_ceil(16 * ROW_THREADS);
-    let config = row_terms::Config { element: kind.element, passes, query_sums: query_order, features };
-    draft.launch_tasks(Variant::RowTerms(config, draft.target), &out.shape[..3], ROW_THREADS, &arguments)
+    let config = preprocess::Config { element: kind.element, passes, query_sums: query_order, features };
+    draft.launch_tasks(Variant::Preprocess(config, draft.target), &out.shape[..3], ROW_THREADS, &arguments)
 }
 
 /// Where the gradient of the bias is written, and by whom.
@@ -149,7 +149,7 @@ pub struct Sides<'a, 'chip> {
     pub draft: &'a mut Draft<'chip>,
     sums: &'a mut Vec<Sum>,
     pub arguments: ProblemArguments,
-    pub row_terms: Address,
+    pub preprocess: Address,
     pub query_sums: QuerySumsArguments,
     query_order: Option<Order>,
     /// q and dO, and k and v.
@@ -176,7 +176,7 @@ impl Sides<'_, '_> {
         let (sums, scale) = (self.query_sums, problem.scale as f32);
         let arguments = query_sums::Arguments { sums, dq: written.arguments(), extents: written.extents(), scale };
         let blocks = problem.sizes.rows().div_ceil(THREADS / config.row_threads());
-        draft::launch(Variant::QuerySums(config, self.draft.target), blocks, &arguments)
+        draft::launch(Variant::DqConvert(config, self.draft.target), blocks, &arguments)
     }
 
     /// The bias's gradient, if the launch for `gradients` writes it.

@@ -6,9 +6,9 @@ use undivided_ptx::launch::Address;
 
 use super::draft::Draft;
 use super::tuning;
+use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::{GAPS, Side};
 use crate::kernels::parts::schedule::ScheduleArguments;
-use crate::kernels::parts::walk::Tiling;
 
 /// A problem's size as seen from one side. Packed sequences are taken to have their mean length.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,7 +43,7 @@ impl Work {
         let samples: [f32; SAMPLES] = std::array::from_fn(|index| seen((2 * index + 1) * rows / (2 * SAMPLES)));
         Self {
             sequences,
-            heads: side.pick(sizes.heads, sizes.key_heads),
+            heads: side.pick(sizes.heads, sizes.kv_heads),
             walks: side.pick(1, sizes.group()),
             rows,
             columns,
@@ -140,7 +140,7 @@ pub fn arguments(
 
 /// The last full wave of equal tiles and the remainder, cut into a run of steps for each block.
 #[derive(Clone, Copy, Debug)]
-pub struct SharedWaves {
+pub struct StreamKWaves {
     /// Before them, in which each block takes one tile whole.
     pub whole_waves: usize,
     pub steps: usize,
@@ -148,12 +148,12 @@ pub struct SharedWaves {
     pub longer_runs: usize,
 }
 
-impl SharedWaves {
+impl StreamKWaves {
     /// Sharing earlier waves too would spread the blocks over all heads at once, and out of L2.
     pub fn new(tiles: usize, steps_each: usize, blocks: usize) -> Option<Self> {
         let whole_waves = (tiles / blocks).checked_sub(1).filter(|_| !tiles.is_multiple_of(blocks))?;
         let steps = (tiles - whole_waves * blocks) * steps_each;
-        let (run, longer_runs) = match steps_each + tuning::HANDOVER_STEPS {
+        let (run, longer_runs) = match steps_each + tuning::STREAM_K_STEPS {
             shortest if steps / blocks < shortest => (shortest, 0),
             _ => (steps / blocks, steps % blocks),
         };

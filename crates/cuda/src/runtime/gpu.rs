@@ -118,9 +118,9 @@ impl Gpu {
     /// The most cycles a second of its multiprocessors, and the most bytes a second of its memory.
     pub fn top_speeds(&self) -> Result<(f64, f64)> {
         let number = |which| attribute(self.device, which).map(f64::from);
-        let transfers = 2e3 * number(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        let tma_tiles = 2e3 * number(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
         let bus_bytes = number(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8.0;
-        Ok((1e3 * number(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?, transfers * bus_bytes))
+        Ok((1e3 * number(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?, tma_tiles * bus_bytes))
     }
 }
 

@@ -86,7 +86,7 @@ impl Options {
     /// Of the forward pass and of the backward pass.
     pub fn plans(&self, chip: &Chip, flags: bool) -> [Plan; 2] {
         let view = |dtype, shape: &[usize]| View::contiguous("tensor", 1 << 44, dtype, shape).unwrap();
-        let ([batch, queries, keys, heads, key_heads], [dim, value_dim]) = (self.sizes, self.dims);
+        let ([batch, queries, keys, heads, kv_heads], [dim, value_dim]) = (self.sizes, self.dims);
         let tokens = |length, heads, dim| match self.packed {
             true => view(self.dtype, &[batch * length, heads, dim]),
             false => view(self.dtype, &[batch, length, heads, dim]),
@@ -107,7 +107,7 @@ impl Options {
             bias,
             dropout: if self.dropout { 0.1 } else { 0.0 },
             seed: Some(Seed::Value(1)),
-            ..Call::new(tokens(queries, heads, dim), tokens(keys, key_heads, dim), tokens(keys, key_heads, value_dim))
+            ..Call::new(tokens(queries, heads, dim), tokens(keys, kv_heads, dim), tokens(keys, kv_heads, value_dim))
         };
         let (problem, out) = (Problem::new(&call).unwrap(), tokens(queries, heads, value_dim));
         let views = BackwardViews {

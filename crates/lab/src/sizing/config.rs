@@ -8,7 +8,7 @@ use serde_json::Value;
 use undivided_core::{DType, Result, ensure};
 
 use super::families::Family;
-use super::keys::{CONTEXT, EXPERT_MLP, EXPERTS, HEAD_DIM, HEADS, HIDDEN, KEY_HEADS, LAYERS, MLP, TOP_K, VOCAB};
+use super::keys::{CONTEXT, EXPERT_MLP, EXPERTS, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, LAYERS, MLP, TOP_K, VOCAB};
 use super::keys::{Keys, Spellings, wrong};
 use super::mixture::Mixture;
 use super::model::{Experts, Latent, Model};
@@ -31,7 +31,7 @@ const GATED_ACTIVATIONS: [&str; 5] = ["silu", "swish", "swiglu", "geglu", "reglu
 pub struct Given {
     pub hidden: Option<usize>,
     pub heads: Option<usize>,
-    pub key_heads: Option<usize>,
+    pub kv_heads: Option<usize>,
     pub head_dim: Option<usize>,
     pub mlp: Option<usize>,
     pub vocab: Option<usize>,
@@ -128,15 +128,15 @@ impl Config {
         let of_mixture = |spellings| if is_mixture { keys.size(spellings) } else { Ok(None) };
         // Falcon's first models and GPTBigCode have one key head or all, whatever the other keys say.
         let is_new = keys.flag("new_decoder_architecture")? == Some(true);
-        let key_heads = match keys.flag("multi_query")? {
+        let kv_heads = match keys.flag("multi_query")? {
             Some(true) if !is_new => Some(1),
             Some(false) if !is_new && keys.defaults.contains_key("multi_query") => None,
-            _ => keys.size(KEY_HEADS)?.filter(|_| latent.is_none()),
+            _ => keys.size(KV_HEADS)?.filter(|_| latent.is_none()),
         };
         let given = Given {
             hidden: keys.size(HIDDEN)?,
             heads: keys.size(HEADS)?,
-            key_heads,
+            kv_heads,
             head_dim: latent_dim.or(keys.size(HEAD_DIM)?),
             mlp: keys.size(MLP)?,
             vocab: keys.size(VOCAB)?,
@@ -183,7 +183,7 @@ impl Given {
         // What a config merely spells out follows the flags, as it would if it were left out.
         let is_implied = |dim: usize| latent.is_none() && stored.heads.map(|heads| heads * dim) == stored.hidden;
         let stored_dim = stored.head_dim.filter(|&dim| stored.heads.is_none() || !is_implied(dim));
-        let stored_key_heads = stored.key_heads.filter(|_| stored.key_heads != stored.heads);
+        let stored_kv_heads = stored.kv_heads.filter(|_| stored.kv_heads != stored.heads);
         let head_dim = self.head_dim.or(stored_dim).or(hidden.is_multiple_of(heads).then_some(hidden / heads));
         let uneven =
             || wrong(format!("{heads} heads do not divide the hidden size {hidden}; give others, or --head-dim"));
@@ -203,7 +203,7 @@ impl Given {
         Ok(Model {
             hidden,
             heads,
-            key_heads: self.key_heads.or(stored_key_heads).unwrap_or(heads),
+            kv_heads: self.kv_heads.or(stored_kv_heads).unwrap_or(heads),
             head_dim: head_dim.ok_or_else(uneven)?,
             mlp,
             gated,
@@ -260,7 +260,7 @@ mod tests {
             (llama_with("model_type", "qwen3".into()), LLAMA_3),
             (llama_with("head_dim", 256.into()), Model { head_dim: 256, ..LLAMA_3 }),
             (llama_with("hidden_size", 4096.0.into()), LLAMA_3),
-            (llama_with("multi_query", true.into()), Model { key_heads: 1, ..LLAMA_3 }),
+            (llama_with("multi_query", true.into()), Model { kv_heads: 1, ..LLAMA_3 }),
             (json!({"model_type": "llava", "hidden_size": 1024, "text_config": llama()}), LLAMA_3),
         ] {
             assert_eq!(model(&config, &Given::default()), Ok(wanted), "{config}");
@@ -326,7 +326,7 @@ mod tests {
         ) {
             let mut config = llama_with("model_type", model_type.into());
             for (which, value) in changes {
-                let keys = [HIDDEN, HEADS, KEY_HEADS, HEAD_DIM, MLP, VOCAB, LAYERS, EXPERTS, TOP_K, EXPERT_MLP];
+                let keys = [HIDDEN, HEADS, KV_HEADS, HEAD_DIM, MLP, VOCAB, LAYERS, EXPERTS, TOP_K, EXPERT_MLP];
                 let keys = [&keys.map(|(_, keys)| keys[0])[..], &["n_shared_experts", "kv_lora_rank"]].concat();
                 config[*which.get(&keys)] = value;
             }

@@ -9,7 +9,7 @@ use super::sizes::MAX_SIZE;
 pub type Spellings = (&'static str, &'static [&'static str]);
 pub const HIDDEN: Spellings = ("--hidden", &["hidden_size", "n_embd", "n_embed", "d_model"]);
 pub const HEADS: Spellings = ("--heads", &["num_attention_heads", "n_head", "n_heads"]);
-pub const KEY_HEADS: Spellings = ("--kv-heads", &["num_key_value_heads", "num_kv_heads", "n_head_kv"]);
+pub const KV_HEADS: Spellings = ("--kv-heads", &["num_key_value_heads", "num_kv_heads", "n_head_kv"]);
 pub const HEAD_DIM: Spellings = ("--head-dim", &["head_dim"]);
 pub const MLP: Spellings = ("--mlp", &["intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"]);
 pub const VOCAB: Spellings = ("--vocab", &["vocab_size"]);

@@ -24,7 +24,7 @@ fn workload(command: &str, block: &Block) -> Workload {
         Shape::Product(product) => Workload::new(format!("{}_{}", block.name, product.label()), product),
         Shape::Attention(heads @ Heads { sizes: [batch, length, count, dim], .. }) => {
             let attention = heads.attention();
-            Workload::new(format!("attention_b{batch}_s{length}_h{count}on{}_d{dim}", attention.key_heads), attention)
+            Workload::new(format!("attention_b{batch}_s{length}_h{count}on{}_d{dim}", attention.kv_heads), attention)
         }
     };
     Workload { suite: format!("{command}_{}", block.name), ..workload }

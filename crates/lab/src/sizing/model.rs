@@ -9,7 +9,7 @@ use crate::operations::matmul::Matmul;
 pub struct Model {
     pub hidden: usize,
     pub heads: usize,
-    pub key_heads: usize,
+    pub kv_heads: usize,
     pub head_dim: usize,
     /// The width between the MLP's two products, in the layers without experts.
     pub mlp: usize,
@@ -73,14 +73,14 @@ pub struct Heads {
     dtype: DType,
     /// (batch, length, heads, dim).
     pub sizes: [usize; 4],
-    key_heads: usize,
+    kv_heads: usize,
     value_dim: usize,
 }
 
 impl Heads {
     pub fn attention(&self) -> Attention {
-        let Self { dtype, key_heads, value_dim, .. } = *self;
-        Attention { dtype, key_heads, value_dim, causal: true, ..Attention::new(self.sizes) }
+        let Self { dtype, kv_heads, value_dim, .. } = *self;
+        Attention { dtype, kv_heads, value_dim, causal: true, ..Attention::new(self.sizes) }
     }
 }
 
@@ -159,10 +159,10 @@ impl Model {
     }
 
     /// The name, inputs and outputs of each product before attention, on a rank with these heads.
-    fn projections(&self, heads: usize, key_heads: usize) -> Vec<(&'static str, usize, usize)> {
+    fn projections(&self, heads: usize, kv_heads: usize) -> Vec<(&'static str, usize, usize)> {
         let (hidden, dim) = (self.hidden, self.head_dim);
         let Some(Latent { query_rank, key_rank, rotary_dim, value_dim }) = self.latent else {
-            return vec![(BLOCKS[0], hidden, (heads + 2 * key_heads) * dim)];
+            return vec![(BLOCKS[0], hidden, (heads + 2 * kv_heads) * dim)];
         };
         let down = (BLOCKS[0], hidden, query_rank.unwrap_or(heads * dim) + key_rank + rotary_dim);
         let queries = query_rank.map(|rank| ("q_up_projection", rank, heads * dim));
@@ -182,7 +182,7 @@ impl Model {
 
     fn parameters_with(&self, counted: fn(&Experts) -> usize) -> f64 {
         let (hidden, matrices) = (self.hidden as f64, self.mlp_matrices() as f64);
-        let projections = self.projections(self.heads, self.key_heads);
+        let projections = self.projections(self.heads, self.kv_heads);
         let attention = projections.iter().map(|&(_, inner, columns)| inner as f64 * columns as f64).sum::<f64>()
             + (self.heads * self.value_dim()) as f64 * hidden;
         let mixture = self.experts.map_or(0.0, |experts| {
@@ -195,10 +195,10 @@ impl Model {
 
     /// Checks that the heads form groups, and that `ranks` GPUs can share them and the MLPs.
     pub fn check(&self, ranks: usize) -> Result<()> {
-        let Self { heads, key_heads, head_dim, .. } = *self;
-        ensure!(heads.is_multiple_of(key_heads), Value, "{heads} heads are no multiple of the {key_heads} key heads");
+        let Self { heads, kv_heads, head_dim, .. } = *self;
+        ensure!(heads.is_multiple_of(kv_heads), Value, "{heads} heads are no multiple of the {kv_heads} key heads");
         if let Some(Latent { rotary_dim, .. }) = self.latent {
-            ensure!(heads == key_heads, Value, "latent attention has keys for all {heads} heads, not for {key_heads}");
+            ensure!(heads == kv_heads, Value, "latent attention has keys for all {heads} heads, not for {kv_heads}");
             ensure!(head_dim > rotary_dim, Value, "a head dim of {head_dim} must exceed the {rotary_dim} with RoPE");
         }
         let mut shared_out = vec![(heads, "heads")];
@@ -215,9 +215,9 @@ impl Model {
             );
         }
         ensure!(
-            key_heads.is_multiple_of(ranks) || ranks.is_multiple_of(key_heads),
+            kv_heads.is_multiple_of(ranks) || ranks.is_multiple_of(kv_heads),
             Value,
-            "a tensor-parallel degree of {ranks} neither divides the {key_heads} key heads nor is a multiple of them"
+            "a tensor-parallel degree of {ranks} neither divides the {kv_heads} key heads nor is a multiple of them"
         );
         Ok(())
     }
@@ -227,7 +227,7 @@ impl Model {
         self.check(setting.ranks)?;
         let (Self { hidden, head_dim: dim, layers, .. }, Setting { batch, length, ranks, dtype, .. }) =
             (*self, *setting);
-        let [heads, key_heads] = [self.heads, self.key_heads].map(|size| size.div_ceil(ranks));
+        let [heads, kv_heads] = [self.heads, self.kv_heads].map(|size| size.div_ceil(ranks));
         let (tokens, value_dim, mut blocks) = (batch * length, self.value_dim(), Vec::new());
         let mut add = |name, repeats: usize, shape| {
             blocks.extend((repeats > 0).then_some(Block { name, shape, repeats: repeats as f64 }));
@@ -236,12 +236,12 @@ impl Model {
             Shape::Product(Matmul { batch, ..Matmul::linear(dtype, [rows, inner, columns]) })
         };
         let linear = |inner, columns| linears([1, tokens], inner, columns);
-        for (name, inner, columns) in self.projections(heads, key_heads) {
+        for (name, inner, columns) in self.projections(heads, kv_heads) {
             add(name, layers, linear(inner, columns));
         }
         if setting.fused {
             let sizes = [batch, length, heads, dim];
-            add(BLOCKS[1], layers, Shape::Attention(Heads { dtype, sizes, key_heads, value_dim }));
+            add(BLOCKS[1], layers, Shape::Attention(Heads { dtype, sizes, kv_heads, value_dim }));
         } else {
             add(BLOCKS[2], layers, linears([batch * heads, length], dim, length));
             let over_values = Matmul { batch: batch * heads, ..Matmul::new(dtype, [length, length, value_dim]) };
@@ -282,7 +282,7 @@ impl Model {
 
     /// Its heads, in words.
     pub fn describe_heads(&self) -> String {
-        let grouped = if self.key_heads == self.heads { String::new() } else { format!(" on {}", self.key_heads) };
+        let grouped = if self.kv_heads == self.heads { String::new() } else { format!(" on {}", self.kv_heads) };
         let latent = self.latent.map(|latent| format!("/{} from a latent of {}", latent.value_dim, latent.key_rank));
         format!("{} heads{grouped} of dim {}{}", self.heads, self.head_dim, latent.unwrap_or_default())
     }
@@ -316,7 +316,7 @@ pub mod tests {
     pub const GPT_3: Model = Model {
         hidden: 2560,
         heads: 32,
-        key_heads: 32,
+        kv_heads: 32,
         head_dim: 80,
         mlp: 10240,
         gated: false,
@@ -328,7 +328,7 @@ pub mod tests {
     };
     pub const LLAMA_3: Model = Model {
         hidden: 4096,
-        key_heads: 8,
+        kv_heads: 8,
         head_dim: 128,
         mlp: 14336,
         gated: true,
@@ -352,7 +352,7 @@ pub mod tests {
         let blocks = LLAMA_3.blocks(&Setting { ranks: 16, split_vocab: true, ..SETTING }).unwrap();
         let linear = |inner, columns| Shape::Product(Matmul::linear(DType::F16, [8192, inner, columns]));
         let attention =
-            Shape::Attention(Heads { dtype: DType::F16, sizes: [4, 2048, 2, 128], key_heads: 1, value_dim: 128 });
+            Shape::Attention(Heads { dtype: DType::F16, sizes: [4, 2048, 2, 128], kv_heads: 1, value_dim: 128 });
         assert_eq!(
             blocks.iter().map(|block| block.shape).collect::<Vec<_>>(),
             [
@@ -371,7 +371,7 @@ pub mod tests {
         let experts = Some(Experts { count: 64, top_k: 6, width: 1408, shared: 2816, layers: 29 });
         for query_rank in [None, Some(1536)] {
             let latent = Some(Latent { query_rank, key_rank: 512, rotary_dim: 64, value_dim: 128 });
-            let model = Model { experts, latent, key_heads: 32, head_dim: 192, tied: true, ..LLAMA_3 };
+            let model = Model { experts, latent, kv_heads: 32, head_dim: 192, tied: true, ..LLAMA_3 };
             let blocks = model.blocks(&SETTING).unwrap();
             let products = blocks.iter().filter(|block| !block.is_attention());
             let operations: f64 = products.map(|block| block.repeats * block.shape.operations()).sum();

@@ -74,11 +74,11 @@ impl Search<'_> {
             let Some(heads) = usize::try_from(width / each).ok().filter(|_| width.is_multiple_of(each)) else {
                 continue;
             };
-            let group = old.heads / old.key_heads;
+            let group = old.heads / old.kv_heads;
             let keeps_group =
-                (heads.is_multiple_of(group) && (old.key_heads > 1 || group == 1)).then_some(heads / group);
-            let key_heads = keeps_group.into_iter().chain((group > 1).then_some(old.key_heads));
-            found.extend(key_heads.map(|key_heads| Model { heads, key_heads, head_dim, ..model }));
+                (heads.is_multiple_of(group) && (old.kv_heads > 1 || group == 1)).then_some(heads / group);
+            let kv_heads = keeps_group.into_iter().chain((group > 1).then_some(old.kv_heads));
+            found.extend(kv_heads.map(|kv_heads| Model { heads, kv_heads, head_dim, ..model }));
         }
         found
     }
@@ -171,7 +171,7 @@ pub mod tests {
 
     #[test]
     fn odd_sizes_get_round_ones() {
-        let odd = Model { hidden: 4100, heads: 41, key_heads: 41, head_dim: 100, mlp: 10933, vocab: 32001, ..LLAMA_3 };
+        let odd = Model { hidden: 4100, heads: 41, kv_heads: 41, head_dim: 100, mlp: 10933, vocab: 32001, ..LLAMA_3 };
         assert!(proposed("MLP", &odd, &SETTING).unwrap().mlp.is_multiple_of(64));
         let Model { hidden, heads, head_dim, mlp, vocab, .. } = proposed("together", &odd, &SETTING).unwrap();
         assert_eq!([hidden % 64, head_dim % 16, mlp % 64, vocab % 64, hidden - heads * head_dim], [0; 5]);
@@ -180,7 +180,7 @@ pub mod tests {
     #[test]
     fn narrow_heads_are_widened_where_attention_counts() {
         let long = Setting { batch: 1, length: 16384, ..SETTING };
-        let wider = Model { heads: 20, key_heads: 20, head_dim: 128, ..GPT_3 };
+        let wider = Model { heads: 20, kv_heads: 20, head_dim: 128, ..GPT_3 };
         assert_eq!(proposed("heads", &GPT_3, &long), Some(wider));
     }
 }

@@ -103,10 +103,10 @@ pub struct Arguments {
 impl Arguments {
     fn resolved(&self) -> Result<(Model, Setting)> {
         let config = self.config.as_deref().map(Config::read).transpose()?;
-        let Self { hidden, heads, kv_heads: key_heads, head_dim, mlp, vocab, layers, gated, tied, .. } = *self;
+        let Self { hidden, heads, kv_heads, head_dim, mlp, vocab, layers, gated, tied, .. } = *self;
         let Self { experts, top_k, expert_mlp, .. } = *self;
         let given =
-            Given { hidden, heads, key_heads, head_dim, mlp, vocab, layers, gated, tied, experts, top_k, expert_mlp };
+            Given { hidden, heads, kv_heads, head_dim, mlp, vocab, layers, gated, tied, experts, top_k, expert_mlp };
         let context = config.as_ref().and_then(|config| config.context).unwrap_or(USUAL_LENGTH);
         let setting = Setting {
             batch: self.batch,
@@ -156,7 +156,7 @@ fn blocks(model: &Model, forecaster: &mut Forecaster) -> Result<String> {
 
 /// What `new` has that `old` has not.
 fn changes(old: &Model, new: &Model) -> String {
-    let heads = |model: &Model| (model.heads, model.key_heads, model.head_dim);
+    let heads = |model: &Model| (model.heads, model.kv_heads, model.head_dim);
     let changes = [
         (new.hidden != old.hidden).then(|| format!("hidden {}", new.hidden)),
         (heads(new) != heads(old)).then(|| new.describe_heads()),

@@ -150,10 +150,10 @@ const HEADINGS: [&str; 8] = ["hidden", "heads", "kv-heads", "mlp", "vocab", "bat
 impl Layers {
     /// A size of 0 is one that was not given.
     fn point(&self, sizes: [usize; 8], dtype: DType) -> Result<Point> {
-        let [hidden, heads, key_heads, mlp, vocab, ..] = sizes.map(|size| (size > 0).then_some(size));
+        let [hidden, heads, kv_heads, mlp, vocab, ..] = sizes.map(|size| (size > 0).then_some(size));
         let [.., batch, length, ranks] = sizes;
         let (gated, vocab) = (Some(self.gated), vocab.or(Some(1)));
-        let model = Given { hidden, heads, key_heads, mlp, vocab, gated, ..Given::default() }.model(None)?;
+        let model = Given { hidden, heads, kv_heads, mlp, vocab, gated, ..Given::default() }.model(None)?;
         let named = |name: &str| self.blocks.iter().any(|block| block == name);
         let setting = |fused| Setting { batch, length, ranks, split_vocab: self.split_vocab, fused, dtype };
         let mut blocks = model.blocks(&setting(self.fused))?;
@@ -163,16 +163,16 @@ impl Layers {
         blocks.retain(|block| self.blocks.is_empty() || named(block.name));
         blocks.retain(|block| block.is_in_layer() || self.vocab.is_some());
         Ok(Point {
-            sizes: [model.hidden, model.heads, model.key_heads, model.mlp, sizes[4], batch, length, ranks],
+            sizes: [model.hidden, model.heads, model.kv_heads, model.mlp, sizes[4], batch, length, ranks],
             blocks,
         })
     }
 
     fn sweep(&self, peers: &mut dyn Peers) -> Result<u8> {
         let (device, dtype) = self.run.resolved();
-        let [key_heads, mlp, vocab] =
+        let [kv_heads, mlp, vocab] =
             [&self.kv_heads, &self.mlp, &self.vocab].map(|sizes| sizes.as_ref().map_or(&[0][..], |sizes| &sizes.0));
-        let lists = [&self.hidden.0, &self.heads.0, key_heads, mlp, vocab, &self.batch.0, &self.seq.0, &self.tp.0];
+        let lists = [&self.hidden.0, &self.heads.0, kv_heads, mlp, vocab, &self.batch.0, &self.seq.0, &self.tp.0];
         let (mut layers, mut refusals) = (Vec::new(), Vec::new());
         for sizes in points(lists)? {
             self.point(sizes, dtype).map_or_else(|error| refusals.push(error), |point| layers.push(point));

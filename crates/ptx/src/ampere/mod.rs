@@ -1,14 +1,14 @@
 //! What every GPU since Ampere has: copies that each thread starts, and products that each warp computes.
 
-mod product;
+mod mma;
 
-pub use product::{Left, Operand, multiply_add};
+pub use mma::{Operand, OperandA, mma_accumulate};
 
 use crate::module::emit;
 use crate::{Accumulator, Cell, Fragments, I64, Pointer, Pred, Register, SharedPointer, SharedTile, grid};
 
 /// Starts to copy 4 or 16 aligned `bytes`. Where `exists` is false, nothing is read and zeros are written.
-pub fn start_copy(target: SharedPointer, source: Pointer, bytes: usize, exists: Pred) {
+pub fn cp_async(target: SharedPointer, source: Pointer, bytes: usize, exists: Pred) {
     // Only whole chunks can bypass the multiprocessor's own cache.
     let cache = if bytes == 16 { "cg" } else { "ca" };
     emit!("cp.async.{cache}.shared.global.L2::128B {target}, {source}, {bytes}, {};", (!exists).in_register());
@@ -29,25 +29,25 @@ impl ReadOnce {
         (Self { policy }, SharedTile { address: SharedPointer(tile.address.0 ^ zero), ..tile })
     }
 
-    /// Like [`start_copy`], of 16 bytes.
-    pub fn start_copy(self, target: SharedPointer, source: Pointer, exists: Pred) {
+    /// Like [`cp_async`], of 16 bytes.
+    pub fn cp_async(self, target: SharedPointer, source: Pointer, exists: Pred) {
         let (skips, policy) = ((!exists).in_register(), self.policy);
         emit!("cp.async.cg.shared.global.L2::cache_hint.L2::128B {target}, {source}, 16, {skips}, {policy};");
     }
 }
 
 /// Waits for this thread's copies. Other threads may read them after the next barrier.
-pub fn await_copies() {
+pub fn cp_async_wait_all() {
     emit!("cp.async.wait_all;");
 }
 
 /// Makes a group of the copies that this thread has started since the last.
-pub fn commit_copies() {
+pub fn cp_async_commit() {
     emit!("cp.async.commit_group;");
 }
 
-/// Like [`await_copies`], for all groups but the newest `still_running`.
-pub fn await_copies_but(still_running: usize) {
+/// Like [`cp_async_wait_all`], for all groups but the newest `still_running`.
+pub fn cp_async_wait(still_running: usize) {
     emit!("cp.async.wait_group {still_running};");
 }
 

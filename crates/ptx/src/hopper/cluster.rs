@@ -27,7 +27,7 @@ pub fn arrive() {
     emit!("barrier.cluster.arrive.aligned;");
 }
 
-/// Like [`arrive`], but cheaper: it orders only the setting up of [rings](super::Ring::initialize).
+/// Like [`arrive`], but cheaper: it orders only the setting up of [rings](super::Pipeline::initialize).
 pub fn arrive_relaxed() {
     emit!("barrier.cluster.arrive.relaxed.aligned;");
 }

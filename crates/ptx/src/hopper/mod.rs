@@ -1,46 +1,48 @@
 //! Hopper's asynchronous units: barriers in shared memory, tensor copies and warpgroup products.
 
 pub mod cluster;
-mod copy;
-mod product;
-mod ring;
+mod pipeline;
+mod tma;
+mod wgmma;
 
-pub use copy::{MapHandle, add_floats, await_stores_read, await_stores_read_but, commit_stores, publish_shared_writes};
-pub use product::{Left, Right, await_products, multiply, multiply_add, start_products};
-pub use ring::{Barrier, Ring, Slot};
+pub use pipeline::{Barrier, Pipeline, Stage};
+pub use tma::{
+    TmaDescriptor, bulk_reduce_add, fence_proxy_async, tma_store_commit, tma_store_commit_and_wait, tma_store_wait,
+};
+pub use wgmma::{OperandA, OperandB, wgmma, wgmma_accumulate, wgmma_batch, wgmma_wait};
 
 use crate::module::emit;
 use crate::{Pred, Register};
 
 /// Threads in a warpgroup.
-pub const GROUP_THREADS: usize = 128;
-pub const GROUP_WARPS: usize = 4;
+pub const WARPGROUP_THREADS: usize = 128;
+pub const WARPGROUP_WARPS: usize = 4;
 /// Rows of a warpgroup's product.
-pub const GROUP_ROWS: usize = 64;
+pub const WARPGROUP_ROWS: usize = 64;
 
 /// True in one lane of the warp, the same one each time.
-pub fn elected() -> Pred {
+pub fn elect_one() -> Pred {
     let one = Pred::unset();
     emit!("elect.sync _|{one}, -1;");
     one
 }
 
 /// This warpgroup gives up its registers beyond `count` a thread.
-pub fn shrink_registers(count: usize) {
+pub fn setmaxnreg_dec(count: usize) {
     emit!("setmaxnreg.dec.sync.aligned.u32 {count};");
 }
 
 /// This warpgroup takes registers that others gave up, until it has `count` a thread.
-pub fn grow_registers(count: usize) {
+pub fn setmaxnreg_inc(count: usize) {
     emit!("setmaxnreg.inc.sync.aligned.u32 {count};");
 }
 
 /// In a launch that [starts early](crate::launch::Launch), waits for the stream's previous kernel and its writes.
-pub fn await_previous_launch() {
+pub fn griddep_wait() {
     emit!("griddepcontrol.wait;");
 }
 
 /// Lets the stream's next kernel start early, once every block has come here.
-pub fn admit_next_launch() {
+pub fn griddep_launch_dependents() {
     emit!("griddepcontrol.launch_dependents;");
 }

@@ -19,7 +19,7 @@ pub type Strip = [[f32; 8]; DEPTH];
 /// The addresses of a strip's chunks.
 type Chunks = [u32; DEPTH];
 
-enum Left {
+enum OperandA {
     Registers(Vec<Register>),
     Descriptor(Source),
 }
@@ -28,7 +28,7 @@ enum Left {
 struct Form {
     kind: Type,
     sums: Vec<Register>,
-    left: Left,
+    left: OperandA,
     right: Source,
     accumulates: Source,
     sign: f32,
@@ -97,14 +97,14 @@ impl Form {
         ensure!(fits, Unsupported, "{} sums in a thread do not fit the product's shape", sums.len());
         let left = match left[..] {
             [Source::Register(a), Source::Register(b), Source::Register(c), Source::Register(d)] => {
-                Left::Registers(vec![a, b, c, d])
+                OperandA::Registers(vec![a, b, c, d])
             }
-            _ => Left::Descriptor(left.remove(0)),
+            _ => OperandA::Descriptor(left.remove(0)),
         };
         let (right, accumulates) = (statement.source()?, statement.source()?);
         let sign = statement.constant()? as i64 as f32 * statement.constant()? as i64 as f32;
         let transposed =
-            [matches!(left, Left::Descriptor(_)) && statement.constant()? == 1, statement.constant()? == 1];
+            [matches!(left, OperandA::Descriptor(_)) && statement.constant()? == 1, statement.constant()? == 1];
         Ok(Self { kind: kinds[1], sums, left, right, accumulates, sign, transposed })
     }
 }
@@ -144,8 +144,8 @@ fn start(step: &mut Step, form: &Rc<Form>) -> Result<Flow> {
         Ok(strips)
     };
     let left = match &form.left {
-        Left::Descriptor(descriptor) => claim(step, descriptor, form.transposed[0], 2 * quarter..2 * quarter + 2)?,
-        Left::Registers(fragment) => {
+        OperandA::Descriptor(descriptor) => claim(step, descriptor, form.transposed[0], 2 * quarter..2 * quarter + 2)?,
+        OperandA::Registers(fragment) => {
             fragment.iter().try_for_each(|&register| step.warp.registers.lend(register, false))?;
             Vec::new()
         }
@@ -205,8 +205,8 @@ impl Product {
         let Form { kind, sign, transposed, .. } = *self.form;
         let (registers, shared) = (&mut step.warp.registers, &mut step.block.shared);
         let left: [Strip; 2] = from_fn(|half| match &self.form.left {
-            Left::Descriptor(_) => read_strip(shared, &self.left[half], kind, transposed[0]),
-            Left::Registers(fragment) => from_fn(|inner| {
+            OperandA::Descriptor(_) => read_strip(shared, &self.left[half], kind, transposed[0]),
+            OperandA::Registers(fragment) => from_fn(|inner| {
                 let pairs = registers.unchecked(fragment[inner / 8 * 2 + half]);
                 from_fn(|row| widened(kind, (pairs[4 * row + inner % 8 / 2] >> (inner % 2 * 16)) as u16))
             }),

@@ -246,7 +246,7 @@ fn wide_outputs_leave_through_the_buffers_of_values() {
 /// That pays only where each multiprocessor has many scores, which the tiny cases lack. No last tile is whole.
 #[test]
 fn the_keys_side_adds_up_dq() {
-    let base = |name: &str, dim| Case { key_heads: 1, ..Case::new(name, [1, 211, 2, dim]).lengths(211, 420) };
+    let base = |name: &str, dim| Case { kv_heads: 1, ..Case::new(name, [1, 211, 2, dim]).lengths(211, 420) };
     let mask = Some(Operand::mask(&[211, 420], |[_, _, query, key]| key / 128 != query / 64 && (query + key) % 7 > 0));
     let bias = Some(Operand::new(DType::F32, &[420], Fill::normal(1, 1.0)));
     // Its last sequence holds NaN, which the others must not feel.
@@ -275,7 +275,7 @@ fn the_keys_side_adds_up_dq() {
 /// The table's wide heads have few features. Here each one that the pair's two halves divide between them has its turn.
 #[test]
 fn a_pair_of_warpgroups_shares_its_keys() {
-    let base = |name: &str| Case { key_heads: 1, ..Case::new(name, [1, 150, 2, 256]).lengths(150, 200) };
+    let base = |name: &str| Case { kv_heads: 1, ..Case::new(name, [1, 150, 2, 256]).lengths(150, 200) };
     let mask = Some(Operand::mask(&[150, 200], |[_, _, query, key]| key / 64 != 1 && (query + key) % 7 > 0));
     let bias = Some(Operand::new(DType::F32, &[200], Fill::normal(1, 1.0)));
     let cases = [

@@ -12,7 +12,7 @@ use crate::tuning::{HEADS_IN_TURN, KEY_BLOCK, LOAD_ROWS, MOST_PARTS, PANEL, PART
 /// Up to [`PANEL`] rows of one key head.
 pub struct Panel<'a> {
     pub located: &'a Located,
-    pub key_head: usize,
+    pub kv_head: usize,
     pub rows: Range<usize>,
     group: usize,
 }
@@ -20,7 +20,7 @@ pub struct Panel<'a> {
 impl Panel<'_> {
     /// The query and the head of each row.
     pub fn places(&self) -> impl Iterator<Item = [usize; 2]> {
-        self.rows.clone().map(|row| [row / self.group, self.key_head * self.group + row % self.group])
+        self.rows.clone().map(|row| [row / self.group, self.kv_head * self.group + row % self.group])
     }
 
     /// Each of its rows in q, or in a tensor like it.
@@ -33,14 +33,14 @@ impl Panel<'_> {
     pub fn keys_of(&self, memory: Memory, cache: &View, keys: &Range<usize>) -> impl Iterator<Item = Matrix> {
         let start = self.located.sequence.key_start;
         let runs = self.located.runs(start + keys.start..start + keys.end);
-        runs.map(move |(page, slots)| memory.tokens(cache, page, self.key_head, slots))
+        runs.map(move |(page, slots)| memory.tokens(cache, page, self.kv_head, slots))
     }
 }
 
 /// The same rows of some key heads, against one of the `parts` of the keys that they see.
 pub struct Task<'a> {
     located: &'a Located,
-    key_heads: Range<usize>,
+    kv_heads: Range<usize>,
     rows: Range<usize>,
     group: usize,
     pub keys: Range<usize>,
@@ -52,7 +52,7 @@ pub struct Task<'a> {
 impl<'a> Task<'a> {
     pub fn panels(&self) -> impl Iterator<Item = Panel<'a>> {
         let Self { located, group, .. } = *self;
-        self.key_heads.clone().map(move |key_head| Panel { located, key_head, rows: self.rows.clone(), group })
+        self.kv_heads.clone().map(move |kv_head| Panel { located, kv_head, rows: self.rows.clone(), group })
     }
 }
 
@@ -66,8 +66,8 @@ pub fn list<'a>(problem: &Problem, sequences: &'a [Located], threads: usize) -> 
         _ => 1,
     };
     let of_one_head: usize = sequences.iter().map(|located| rows(located).div_ceil(PANEL) * parts(located)).sum();
-    let in_turn = (of_one_head * sizes.key_heads / (threads * TASKS_PER_THREAD)).clamp(1, HEADS_IN_TURN);
-    let (mut tasks, mut work) = (reserve(of_one_head * sizes.key_heads.div_ceil(in_turn))?, 0);
+    let in_turn = (of_one_head * sizes.kv_heads / (threads * TASKS_PER_THREAD)).clamp(1, HEADS_IN_TURN);
+    let (mut tasks, mut work) = (reserve(of_one_head * sizes.kv_heads.div_ceil(in_turn))?, 0);
     for located in sequences {
         let parts = parts(located);
         // Last rows first: under a causal mask they are the longest.
@@ -76,11 +76,11 @@ pub fn list<'a>(problem: &Problem, sequences: &'a [Located], threads: usize) -> 
             let seen = located.sequence.keys_in_reach(&(first / group..rows.end.div_ceil(group)), problem.window);
             let each = seen.len().div_ceil(parts).next_multiple_of(KEY_BLOCK);
             let edge = |part: usize| seen.end.min(seen.start + part * each);
-            work += ((rows.len() + LOAD_ROWS) * (seen.len() + KEY_BLOCK) * sizes.key_heads) as u64;
-            for key_heads in pieces(0..sizes.key_heads, in_turn) {
+            work += ((rows.len() + LOAD_ROWS) * (seen.len() + KEY_BLOCK) * sizes.kv_heads) as u64;
+            for kv_heads in pieces(0..sizes.kv_heads, in_turn) {
                 tasks.extend((0..parts).map(|part| Task {
                     located,
-                    key_heads: key_heads.clone(),
+                    kv_heads: kv_heads.clone(),
                     rows: rows.clone(),
                     group,
                     keys: edge(part)..edge(part + 1),

@@ -43,7 +43,7 @@ parameters! {
         last_position: i32,
         /// Batch entries, tokens, and heads: those of the new keys, then those of the queries to rotate.
         extents: [i32; 3],
-        key_heads: i32,
+        kv_heads: i32,
         geometry: GeometryArguments,
         slots: SlotArguments,
     }
@@ -93,13 +93,13 @@ impl Config {
     pub fn build(&self, target: Target) -> Kernel {
         plain::build::<Arguments>("attention_cached_append", target, |parameters, _| {
             plain::with_task(warp::LANES, parameters.extents, |[batch, token, head]| {
-                let Parameters { geometry, slots, key_heads, .. } = parameters;
+                let Parameters { geometry, slots, kv_heads, .. } = parameters;
                 let index = if self.batching == Batching::Packed { sequence_of(geometry, token) } else { batch };
                 let located = slots.locate(geometry, self.batching, index);
                 branch(
-                    head.lt(*key_heads) | self.rotation.is_none(),
+                    head.lt(*kv_heads) | self.rotation.is_none(),
                     || self.append(parameters, &located, [batch, token, head]),
-                    || self.rotate_query(parameters, &located, [batch, token, head - *key_heads]),
+                    || self.rotate_query(parameters, &located, [batch, token, head - *kv_heads]),
                 );
             });
         })

@@ -222,7 +222,7 @@ impl Config {
             let (sequence, whole) = (batch.min(parameters.batch - 1), [0, 1].map(I32::from));
             let finding =
                 self.check.map(|it| it.check((&parameters.cache, geometry), Batching::Dense, sequence, whole));
-            plain::follow_previous_launch(target);
+            plain::griddep_sync(target);
             let stores = column.lt(partial.dim) & (grid::thread().lt(warp::LANES) | !self.by_block);
             let store = |part: Part| when(stores, || part.store(self.element, out, column, lse, parameters.unit));
             when(batch.lt(parameters.batch), || {

@@ -64,13 +64,13 @@ impl Loader {
 
     /// Starts to fill `tile`. `rows` has the place of each of the thread's rows, and whether it exists.
     pub fn start_load(self, tile: SharedTile, source: Source, rows: &[(Pointer, Pred)]) {
-        self.fill(tile, source, rows, ampere::start_copy);
+        self.fill(tile, source, rows, ampere::cp_async);
     }
 
     /// The same for rows of chunks that nothing reads again.
     pub fn start_only_load(self, tile: SharedTile, source: Source, rows: &[(Pointer, Pred)]) {
         let (once, tile) = ReadOnce::to(tile);
-        self.fill(tile, source, rows, |target, chunk, _, exists| once.start_copy(target, chunk, exists));
+        self.fill(tile, source, rows, |target, chunk, _, exists| once.cp_async(target, chunk, exists));
     }
 
     fn fill(
@@ -78,7 +78,7 @@ impl Loader {
         tile: SharedTile,
         source: Source,
         rows: &[(Pointer, Pred)],
-        start_copy: impl Fn(SharedPointer, Pointer, usize, Pred),
+        cp_async: impl Fn(SharedPointer, Pointer, usize, Pred),
     ) {
         let (shape, own_row, chunk) = (tile.shape, self.own_row(), grid::thread() % SHARERS);
         let (bytes, column_stride) = (shape.element.bytes(), source.tensor.strides[3]);
@@ -106,7 +106,7 @@ impl Loader {
                             .map(|column| column_of(row, column).load_bits_if(exists & has_column(column), 2));
                         target.store(low | high << 16);
                     } else {
-                        start_copy(target, column_of(row, column), piece_bytes, exists & has_column(column));
+                        cp_async(target, column_of(row, column), piece_bytes, exists & has_column(column));
                     }
                 }
             });
@@ -130,7 +130,7 @@ pub struct KeyStream<'a> {
     /// In a step.
     pub keys: usize,
     pub located: Located,
-    pub key_head: I32,
+    pub kv_head: I32,
     /// The first key to read and the end. All others load as zero.
     pub wanted: [I32; 2],
     /// No other tile has these keys.
@@ -227,7 +227,7 @@ impl KeyStream<'_> {
     fn rows(&self, step: I32, pages: &[I32], tensor: &TensorParameters) -> Vec<(Pointer, Pred)> {
         let (key, [low, end], strides) = (self.own_key(step), self.wanted, tensor.strides);
         let (slot, beyond_low) = (self.located.sequence.keys.start + key, key - low);
-        let head = tensor.address.strided(&[self.key_head], &strides[2..]);
+        let head = tensor.address.strided(&[self.kv_head], &strides[2..]);
         let (mut pages, mut run, mut rows) = (pages.iter(), (head, false.into()), Vec::new());
         for below in self.loader.depths(self.keys) {
             run = match below.is_multiple_of(self.paging.together).then(|| pages.next()).flatten() {

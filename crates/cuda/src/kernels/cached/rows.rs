@@ -2,8 +2,8 @@
 
 use undivided_ptx::{Accumulator, Cell, F32, Float, I32, Pointer, Pred, Register, branch, warp, when};
 
-use super::attend::{Config, Parameters};
 use super::combine::Record;
+use super::decode::{Config, Parameters};
 use super::schedule::Piece;
 use crate::kernels::mma::tokens::eight_bytes_each;
 use crate::kernels::parts::masking;
@@ -60,7 +60,7 @@ impl<'a> Rows<'a> {
     fn row(&self, in_tile: I32) -> Row {
         let (piece, group) = (self.piece, self.config.group);
         let (query, member) = (piece.row + in_tile).min(piece.rows - 1).div_rem(group);
-        Row { in_tile, exists: (piece.row + in_tile).lt(piece.rows), query, head: piece.key_head * group + member }
+        Row { in_tile, exists: (piece.row + in_tile).lt(piece.rows), query, head: piece.kv_head * group + member }
     }
 
     /// The thread's two.

@@ -16,7 +16,7 @@ use crate::kernels::parts::geometry::{Band, Batching, GeometryParameters, Sequen
 
 parameters! {
     pub struct ScheduleArguments => ScheduleParameters {
-        key_heads: i32,
+        kv_heads: i32,
         /// The blocks of a run.
         crew: i32,
         runs: i32,
@@ -53,7 +53,7 @@ pub struct Tiling {
 pub struct Piece {
     pub located: Located,
     pub band: Band,
-    pub key_head: I32,
+    pub kv_head: I32,
     /// The tile's first row, and the rows of its sequence.
     pub row: I32,
     pub rows: I32,
@@ -68,10 +68,10 @@ impl Piece {
 
     /// What another warp needs to compute it: see [`Schedule::piece_from`].
     pub fn words(&self) -> [I32; Self::WORDS] {
-        let Self { located, key_head, row, steps: [first, end], share, .. } = self;
+        let Self { located, kv_head, row, steps: [first, end], share, .. } = self;
         let Sequence { index, queries, keys, diagonal, .. } = located.sequence;
         let words = [
-            [*first, *end, *row, *key_head],
+            [*first, *end, *row, *kv_head],
             [index, queries.start, queries.length, diagonal],
             [keys.start, keys.length, located.row, share.is_first.select(1, 0)],
             [share.parts, share.own_place, share.place, share.stride],
@@ -119,7 +119,7 @@ impl Stretch {
 /// What one block has of a unit.
 struct Unit {
     exists: Pred,
-    key_head: I32,
+    kv_head: I32,
     /// The tile's first row.
     row: I32,
     part: I32,
@@ -155,7 +155,7 @@ impl Schedule<'_> {
     }
 
     fn stretch(&self, index: I32) -> Stretch {
-        let ScheduleParameters { key_heads, crew, overhead, least_width, most_steps, room, .. } = *self.parameters;
+        let ScheduleParameters { kv_heads, crew, overhead, least_width, most_steps, room, .. } = *self.parameters;
         let (located, tiling) = (self.slots.locate(self.geometry, self.features.batching, index), self.tiling);
         let (band, queries) = (self.band(&located.sequence), located.sequence.queries.length);
         let (rows, [light, full]) = (queries * tiling.group, self.parameters.step_widths);
@@ -170,7 +170,7 @@ impl Schedule<'_> {
             (first, end - first, 1.into())
         };
         let tiles = rows.div_ceil(tiling.rows);
-        let turns = if tiling.is_weighted { (tiles * key_heads).div_ceil(crew) } else { tiles };
+        let turns = if tiling.is_weighted { (tiles * kv_heads).div_ceil(crew) } else { tiles };
         let width = part_steps.min(most_steps) * step_width + overhead;
         Stretch { located, band, rows, tiles, turns, parts, first_step, part_steps, step_width, width }
     }
@@ -245,10 +245,10 @@ impl Schedule<'_> {
     /// Turns take the tiles of all key heads from the front and from the back alternately. Under a causal mask two
     /// such turns together are as wide as any other two, and the first one's own steps say where they meet.
     fn unit(&self, stretch: &Stretch, member: I32, inside: I32) -> Unit {
-        let (ScheduleParameters { key_heads, crew, overhead, .. }, tiling) = (*self.parameters, self.tiling);
+        let (ScheduleParameters { kv_heads, crew, overhead, .. }, tiling) = (*self.parameters, self.tiling);
         let (number, offset) = inside.div_rem(stretch.width);
         let (turn, part) = number.div_rem(stretch.parts);
-        let [turn, key_head, row, width, offset] =
+        let [turn, kv_head, row, width, offset] =
             [turn, turn * crew + member, 0.into(), stretch.width, offset].map(I32::variable);
         when(stretch.tiles.gt(1), || {
             let (head, tile) = (turn / 2 * crew + member).div_rem(stretch.tiles);
@@ -264,21 +264,20 @@ impl Schedule<'_> {
                 });
             }
             let is_back = (turn % 2).ne(0);
-            key_head.set(is_back.select(key_heads - 1 - head, head));
+            kv_head.set(is_back.select(kv_heads - 1 - head, head));
             row.set(is_back.select(stretch.tiles - 1 - tile, tile) * tiling.rows);
         });
-        let exists = (turn * crew + member).lt(stretch.tiles * key_heads) | !tiling.is_weighted;
-        Unit { exists, key_head, row, part, width, offset }
+        let exists = (turn * crew + member).lt(stretch.tiles * kv_heads) | !tiling.is_weighted;
+        Unit { exists, kv_head, row, part, width, offset }
     }
 
     fn piece(&self, stretch: &Stretch, unit: &Unit, cut: &Cut) -> Piece {
-        let (ScheduleParameters { key_heads, crew, runs, overhead, room, .. }, tiling) =
-            (*self.parameters, self.tiling);
-        let (&Stretch { located, band, rows, .. }, &Unit { key_head, row, part, .. }) = (stretch, unit);
+        let (ScheduleParameters { kv_heads, crew, runs, overhead, room, .. }, tiling) = (*self.parameters, self.tiling);
+        let (&Stretch { located, band, rows, .. }, &Unit { kv_head, row, part, .. }) = (stretch, unit);
         let [seen, [first, end]] = self.tile_reach(&band, row, rows);
         let (steps, share) = if tiling.batch_invariant {
             let from = stretch.first_step + part * stretch.part_steps;
-            let place = (located.sequence.index * key_heads + key_head) * room * tiling.group + row;
+            let place = (located.sequence.index * kv_heads + kv_head) * room * tiling.group + row;
             let own_place = place + part * rows;
             let share = Share { is_first: part.eq(0), parts: stretch.parts, own_place, place, stride: rows };
             ([from, from + stretch.part_steps], share)
@@ -292,12 +291,12 @@ impl Schedule<'_> {
             let [from, to] = [unit.offset, cut.remaining].map(|at| first + (at - overhead).max(0) / stretch.step_width);
             ([is_first.select(first, from), cut.remaining.lt(cut.edges[1]).select(to, end)], share)
         };
-        Piece { located, band, key_head, row, rows, seen, steps: steps.map(|step| step.clamp(first, end)), share }
+        Piece { located, band, kv_head, row, rows, seen, steps: steps.map(|step| step.clamp(first, end)), share }
     }
 
     /// The piece of these [words](Piece::words).
     pub fn piece_from(&self, words: [I32; Piece::WORDS]) -> Piece {
-        let [first, end, row, key_head, index, start, length, diagonal, ..] = words;
+        let [first, end, row, kv_head, index, start, length, diagonal, ..] = words;
         let [.., first_key, keys, cache_row, is_first, parts, own_place, place, stride] = words;
         let batch = if self.features.batching == Batching::Packed { 0.into() } else { index };
         let (queries, keys) = (Span { start, length }, Span { start: first_key, length: keys });
@@ -308,7 +307,7 @@ impl Schedule<'_> {
         Piece {
             located,
             band,
-            key_head,
+            kv_head,
             row,
             rows,
             seen: self.tile_reach(&band, row, rows)[0],

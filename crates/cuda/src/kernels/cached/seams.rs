@@ -4,8 +4,8 @@
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{I32, Pointer, Target, for_range, grid, warp, when};
 
-use super::attend::{self, Arguments, Parameters};
 use super::combine::{Part, Record};
+use super::decode::{self, Arguments, Parameters};
 use super::rows::Rows;
 use super::schedule::Piece;
 use crate::kernels::parts::geometry::{Batching, GAPS, Side, Span};
@@ -22,7 +22,7 @@ pub fn note_of(parameters: &Parameters, block: I32) -> Pointer {
 /// It takes the main kernel's arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
-    pub tiles: attend::Config,
+    pub tiles: decode::Config,
     /// The parts that a thread loads at once.
     pub depth: usize,
 }
@@ -47,7 +47,7 @@ impl Config {
                 let (place, lse) = (out.at(&indices), (lse.address, lse.at(&indices)));
                 part.store(tiles.element, place, chunk * COLUMNS, lse, scoring.unit);
             };
-            plain::follow_previous_launch(Target::Hopper);
+            plain::griddep_sync(Target::Hopper);
             let words = [0, 1, 2, 3].map(|at| note_of(parameters, seam).index(at, 16).load_vector::<I32, 4>());
             let gap = |gap: usize| geometry.sequence(Batching::Packed, Side::Queries, geometry.sequences + gap).queries;
             let gaps: Vec<Span> = (0..GAPS).filter(|_| tiles.features.batching == Batching::Packed).map(gap).collect();

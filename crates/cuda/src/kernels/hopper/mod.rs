@@ -2,12 +2,12 @@
 
 pub mod backward;
 pub mod forward;
-mod handover;
-mod items;
 pub mod ones;
-pub mod pipeline;
 pub mod queue;
+pub mod roles;
+pub mod row_sum;
 pub mod steps;
-pub mod tally;
+mod stream_k;
 pub mod tracker;
 pub mod transfer;
+mod work_queue;

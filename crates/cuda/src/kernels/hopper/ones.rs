@@ -1,6 +1,6 @@
 //! Columns of ones beside a block's values, with which the tensor cores add up the rounded weights.
 
-use undivided_ptx::hopper::{self, multiply_add};
+use undivided_ptx::hopper::{self, wgmma_accumulate};
 use undivided_ptx::{Accumulator, Cell, F32, Float, Fragments, Half, I32, SharedTile, TileShape, grid, when};
 
 /// They lie in one more panel of each buffer, which no copy touches.
@@ -34,18 +34,18 @@ impl Ones {
             for stage in 0..stages {
                 Self::beside(values(stage.into())).places(row, 0.into())(0, 0).store_vector(&[pair; 4]);
             }
-            hopper::publish_shared_writes();
+            hopper::fence_proxy_async();
         });
     }
 
     /// `sums += weights × [values, ones]`. Where the values fill their last panel that is one product, and 4% faster.
-    pub fn multiply_add(sums: &Accumulator, weights: &Fragments, values: SharedTile) {
+    pub fn wgmma_accumulate(sums: &Accumulator, weights: &Fragments, values: SharedTile) {
         let columns = values.shape.columns;
         if columns.is_multiple_of(TileShape::PANEL_COLUMNS) {
-            return multiply_add(sums, weights, values.panels(0, sums.columns()));
+            return wgmma_accumulate(sums, weights, values.panels(0, sums.columns()));
         }
-        multiply_add(&sums.part(columns, Self::COLUMNS), weights, Self::beside(values));
-        multiply_add(&sums.part(0, columns), weights, values);
+        wgmma_accumulate(&sums.part(columns, Self::COLUMNS), weights, Self::beside(values));
+        wgmma_accumulate(&sums.part(0, columns), weights, values);
     }
 
     /// The sum of weights of each of a thread's rows.

@@ -5,7 +5,7 @@
 
 use undivided_ptx::{Accumulator, Fragments, Pred, Register, branch, repeat, repeat_while, when};
 
-use super::tally::Tally;
+use super::row_sum::RowSum;
 use super::tracker::Tracker;
 use crate::kernels::parts::softmax::Softmax;
 use crate::kernels::parts::two_level::TwoLevel;
@@ -18,18 +18,18 @@ pub struct Running<'a> {
     pub weights: &'a Fragments,
     pub sums: &'a Accumulator,
     pub two_level: &'a TwoLevel,
-    pub tally: Option<Tally>,
+    pub row_sum: Option<RowSum>,
 }
 
 impl Running<'_> {
     /// Call it just before each product of the weights with their values. In a step, all of it then hides under the
     /// product for the next scores.
     pub fn prepare_sums(&self) {
-        let Self { softmax, tracker, weights, sums, two_level, tally, .. } = *self;
+        let Self { softmax, tracker, weights, sums, two_level, row_sum, .. } = *self;
         tracker.rescale.apply(sums);
-        if let Some(tally) = tally {
-            tally.count(sums, weights);
-            softmax.note_sums(tally.totals(sums));
+        if let Some(row_sum) = row_sum {
+            row_sum.count(sums, weights);
+            softmax.note_sums(row_sum.totals(sums));
         }
         tracker.prepare(softmax);
         two_level.step();
@@ -43,9 +43,9 @@ pub trait Steps {
     fn has_next_step(&self) -> Pred;
 
     /// Finds the next block's scores, and starts on the values of the block before.
-    fn multiply(&self);
+    fn wgmma(&self);
 
-    /// Waits for the product that [`Self::multiply`] started.
+    /// Waits for the product that [`Self::wgmma`] started.
     fn await_earlier_values(&self);
 
     /// Turns tracked scores into weights, in place.
@@ -70,7 +70,7 @@ pub trait Steps {
     /// Returns whether it has left its scores untracked.
     fn step(&self) -> Pred {
         let Running { softmax, tracker, scores, weights, .. } = self.running();
-        self.multiply();
+        self.wgmma();
         when(!tracker.speculates, || tracker.track(softmax, scores));
         if !tracker.may_speculate() {
             // The assembler keeps the multiply-adds before the wait, and rounds between the exponentials after it.

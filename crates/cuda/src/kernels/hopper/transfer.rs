@@ -6,7 +6,7 @@
 //! takes the token axis's length off again, by an address that wraps around 2⁶⁴. The map could not simply start that
 //! much earlier: a copy touches its start for whatever lies beyond an edge.
 
-use undivided_ptx::hopper::Slot;
+use undivided_ptx::hopper::Stage;
 use undivided_ptx::launch::TensorMap;
 use undivided_ptx::{I32, SharedTile, TileShape, parameters};
 
@@ -47,16 +47,16 @@ impl Place {
 
 /// A tile within a buffer, and the tensor that it comes from or goes to.
 #[derive(Clone, Copy)]
-pub struct Transfer {
+pub struct TmaTile {
     pub tensor: MapParameters,
     pub shape: TileShape,
     /// Bytes from the buffer's start.
     pub offset: usize,
 }
 
-impl Transfer {
-    pub fn tile(&self, slot: &Slot) -> SharedTile {
-        self.shape.at(slot.buffer + self.offset)
+impl TmaTile {
+    pub fn tile(&self, stage: &Stage) -> SharedTile {
+        self.shape.at(stage.buffer + self.offset)
     }
 
     fn coordinates(&self, Place { batch, head, token, end }: Place) -> Vec<I32> {
@@ -71,17 +71,17 @@ impl Transfer {
         self.tensor.map.prefetch_tile(self.shape, &self.coordinates(place));
     }
 
-    pub fn store(&self, slot: &Slot, place: Place) {
-        self.tensor.map.store(self.tile(slot), &self.coordinates(place));
+    pub fn store(&self, stage: &Stage, place: Place) {
+        self.tensor.map.store(self.tile(stage), &self.coordinates(place));
     }
 }
 
-/// Starts to load `transfers` from `place` into an empty slot.
-pub fn load(slot: &Slot, transfers: &[Transfer], place: Place) {
-    let bytes: usize = transfers.iter().map(|transfer| transfer.shape.bytes()).sum();
-    slot.fill(bytes, |done| {
-        for transfer in transfers {
-            transfer.tensor.map.load(transfer.tile(slot), &transfer.coordinates(place), done);
+/// Starts to load `tma_tiles` from `place` into an empty slot.
+pub fn load(stage: &Stage, tma_tiles: &[TmaTile], place: Place) {
+    let bytes: usize = tma_tiles.iter().map(|transfer| transfer.shape.bytes()).sum();
+    stage.fill(bytes, |done| {
+        for transfer in tma_tiles {
+            transfer.tensor.map.load(transfer.tile(stage), &transfer.coordinates(place), done);
         }
     });
 }

@@ -64,7 +64,7 @@ impl Config {
             if self.batching == Batching::Padded && self.cache.is_none() {
                 parameters.check_range(index, &finding);
             }
-            plain::follow_previous_launch(target);
+            plain::griddep_sync(target);
             when(finding.in_warp() & task.eq(index), || {
                 finding.report(parameters.record);
                 parameters.spoil_sequence(self.batching, &geometry.sequence(self.batching, Side::Queries, index));

@@ -8,7 +8,7 @@
 //! of a row or a column of tiles moves back into the matrix, and writes some of its neighbour's results again, with the
 //! same bits. Where the matrix is smaller than a tile, the copy is cut short, and sums that nobody stores are garbage.
 
-use undivided_ptx::hopper::{self, GROUP_ROWS, GROUP_WARPS, Left, Right, Ring, Slot, cluster};
+use undivided_ptx::hopper::{self, OperandA, OperandB, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, cluster};
 use undivided_ptx::launch::{Address, Kernel, TensorMap};
 use undivided_ptx::{
     Accumulator, Float, I32, SharedTile, Target, TileShape, build, for_range, grid, parameters, warp, when,
@@ -19,7 +19,7 @@ use super::output::{Direct, Finish, OutputArguments};
 use super::scheduler::Scheduler;
 use super::staging::{Staged, Staging};
 use super::{Corner, Layout};
-use crate::kernels::hopper::pipeline::{self, Worker, one_each};
+use crate::kernels::hopper::roles::{self, Warp, one_each};
 use crate::kernels::parts::two_level::TwoLevel;
 
 /// How results leave a block.
@@ -69,7 +69,7 @@ parameters! {
 
 impl Config {
     pub fn tile(&self) -> [usize; 2] {
-        [self.groups * self.strips * GROUP_ROWS, self.columns]
+        [self.groups * self.strips * WARPGROUP_ROWS, self.columns]
     }
 
     pub fn cluster_blocks(&self) -> usize {
@@ -120,27 +120,30 @@ impl Config {
 
     pub fn build(&self) -> Kernel {
         let Self { groups, stages, .. } = *self;
-        build::<Arguments>(&self.name(), Target::Hopper, pipeline::threads(groups), |parameters, shared| {
+        build::<Arguments>(&self.name(), Target::Hopper, roles::threads(groups), |parameters, shared| {
             let (rank, blocks) = (cluster::declare(self.cluster_blocks()), self.cluster_blocks());
             let buffers = shared.take("stages", stages * self.stage_bytes(), TileShape::ALIGNMENT);
             let results = shared.take("results", self.staging_bytes(), TileShape::ALIGNMENT);
-            let ring = Ring::new(shared, buffers, self.stage_bytes(), stages, [1, blocks * groups * GROUP_WARPS]);
-            let (mut rings, mut maps, mut staging) = (vec![ring], parameters.operands.to_vec(), None);
+            let pipeline =
+                Pipeline::new(shared, buffers, self.stage_bytes(), stages, [1, blocks * groups * WARPGROUP_WARPS]);
+            let (mut pipelines, mut maps, mut staging) = (vec![pipeline], parameters.operands.to_vec(), None);
             if let Exit::Staged(staged) = self.exit {
                 let (extents, target) = ([groups, self.strips, self.columns], (parameters.out, &parameters.output));
-                rings.push(staging.insert(staged.at((shared, results), self.element, extents, target)).ring);
+                pipelines.push(staging.insert(staged.at((shared, results), self.element, extents, target)).pipeline);
                 maps.extend(staged.mapped.then_some(parameters.out));
             }
-            let warps = 1 + groups * (GROUP_WARPS + usize::from(staging.is_some()));
+            let warps = 1 + groups * (WARPGROUP_WARPS + usize::from(staging.is_some()));
             let scheduler = Scheduler::new(shared, parameters.counter, parameters.order.tickets, (blocks, rank), warps);
-            rings.push(scheduler.queue);
+            pipelines.push(scheduler.queue);
             when(grid::thread().eq(warp::LANES), || maps.iter().for_each(|map| map.prefetch()));
-            let block = Block { config: self, parameters, rank, ring, staging, scheduler };
+            let block = Block { config: self, parameters, rank, pipeline, staging, scheduler };
             // The widest tiles need 232 registers to compute.
-            let mover_registers = if self.strips * self.columns > 256 { 40 } else { 56 };
+            let producer_registers = if self.strips * self.columns > 256 { 40 } else { 56 };
             let stores = [0, 1, 2].map(|group| move || block.store(group));
-            let movers: [&dyn Fn(); GROUP_WARPS] = [&|| block.load(), &stores[0], &stores[1], &stores[2]];
-            pipeline::divide([groups, mover_registers], &rings, &[], one_each(movers), |worker| block.compute(worker));
+            let producers: [&dyn Fn(); WARPGROUP_WARPS] = [&|| block.load(), &stores[0], &stores[1], &stores[2]];
+            roles::divide([groups, producer_registers], &pipelines, &[], one_each(producers), |consumer| {
+                block.compute(consumer)
+            });
         })
     }
 }
@@ -150,7 +153,7 @@ struct Block<'a> {
     config: &'a Config,
     parameters: &'a Parameters,
     rank: I32,
-    ring: Ring,
+    pipeline: Pipeline,
     staging: Option<Staging<'a>>,
     scheduler: Scheduler,
 }
@@ -178,20 +181,20 @@ impl Block<'_> {
         self.scheduler.for_each(is_producer, decode, body);
     }
 
-    fn tiles(&self, slot: Slot) -> [SharedTile; 2] {
-        [0, 1].map(|side| self.config.shape(side).at(slot.buffer + side * self.config.shape(0).bytes()))
+    fn tiles(&self, stage: Stage) -> [SharedTile; 2] {
+        [0, 1].map(|side| self.config.shape(side).at(stage.buffer + side * self.config.shape(0).bytes()))
     }
 
     fn load(&self) {
-        let (config, turn) = (self.config, I32::variable(0));
+        let (config, iteration) = (self.config, I32::variable(0));
         self.join_cluster();
         self.for_each_piece(true, |Piece { corner, first_step, end_step, .. }, _| {
-            hopper::admit_next_launch();
+            hopper::griddep_launch_dependents();
             for_range(first_step, end_step, 1, |step| {
-                let slot = self.ring.slot(turn);
-                slot.await_empty();
-                slot.fill(self.parameters.step_bytes, |done| {
-                    for (side, tile) in self.tiles(slot).into_iter().enumerate() {
+                let stage = self.pipeline.stage(iteration);
+                stage.wait_empty();
+                stage.fill(self.parameters.step_bytes, |done| {
+                    for (side, tile) in self.tiles(stage).into_iter().enumerate() {
                         let (map, sharers, rows) =
                             (self.parameters.operands[side], config.sharers(side), config.loaded(side).rows);
                         let [row, column] =
@@ -206,18 +209,20 @@ impl Block<'_> {
                         }
                     }
                 });
-                turn.set(turn + 1);
+                iteration.set(iteration + 1);
             });
         });
         // The other block's warps release stages here, so this one must outlast them.
         if config.cluster_blocks() > 1 {
-            for_range(turn.now(), turn + config.stages, 1, |turn| self.ring.slot(turn).await_empty());
+            for_range(iteration.now(), iteration + config.stages, 1, |iteration| {
+                self.pipeline.stage(iteration).wait_empty()
+            });
         }
     }
 
     /// The first element of a warpgroup's rows.
     fn corner_of(&self, piece: &Piece, group: I32) -> Corner {
-        piece.corner.further(group * (self.config.strips * GROUP_ROWS), 0)
+        piece.corner.further(group * (self.config.strips * WARPGROUP_ROWS), 0)
     }
 
     fn store(&self, group: usize) {
@@ -229,27 +234,28 @@ impl Block<'_> {
         }
     }
 
-    fn compute(&self, worker: Worker) {
-        let (config, output, turn) = (self.config, &self.parameters.output, I32::variable(0));
+    fn compute(&self, consumer: Warp) {
+        let (config, output, iteration) = (self.config, &self.parameters.output, I32::variable(0));
         let sums: Vec<_> = (0..config.strips).map(|_| Accumulator::new(config.columns)).collect();
         let two_level = TwoLevel::new(config.flush_interval, config.depth, sums.iter().map(|sums| (sums, None)));
         let release = |still_running: usize| {
-            hopper::await_products(still_running);
-            self.ring.slot(turn - (1 + still_running)).release_in_cluster(config.cluster_blocks());
+            hopper::wgmma_wait(still_running);
+            self.pipeline.stage(iteration - (1 + still_running)).release_in_cluster(config.cluster_blocks());
         };
         let step = |is_first: bool| {
-            let slot = self.ring.slot(turn);
-            slot.await_full();
-            self.start_products(worker, slot, &sums, is_first);
-            turn.set(turn + 1);
+            let stage = self.pipeline.stage(iteration);
+            stage.wait_full();
+            self.wgmma_batch(consumer, stage, &sums, is_first);
+            iteration.set(iteration + 1);
             if !(is_first && config.overlaps) {
                 release(config.overlaps.into());
             }
         };
         self.join_cluster();
         self.for_each_piece(false, |piece, count| {
-            let corner = self.corner_of(&piece, worker.group).further(worker.warp % GROUP_WARPS * Accumulator::ROWS, 0);
-            let corners = || (0..config.strips).map(|strip| corner.further(strip * GROUP_ROWS, 0));
+            let corner =
+                self.corner_of(&piece, consumer.group).further(consumer.warp % WARPGROUP_WARPS * Accumulator::ROWS, 0);
+            let corners = || (0..config.strips).map(|strip| corner.further(strip * WARPGROUP_ROWS, 0));
             let finisher = match config.is_transposed() {
                 true => config.finish.prepare_transposed(output, corners().map(|corner| corner.row)),
                 false => config.finish.prepare(output, corner.column, config.columns),
@@ -258,13 +264,13 @@ impl Block<'_> {
             two_level.start_tile();
             for_range(piece.first_step + 1, piece.end_step, 1, |_| {
                 step(false);
-                two_level.step_after(|| hopper::await_products(0));
+                two_level.step_after(|| hopper::wgmma_wait(0));
             });
             if config.overlaps {
                 release(0);
             }
             two_level.finish_tile();
-            self.staging.inspect(|staging| staging.fill(worker, count, &sums, &finisher));
+            self.staging.inspect(|staging| staging.fill(consumer, count, &sums, &finisher));
             if let Exit::Direct(direct) = config.exit {
                 for (corner, sums) in corners().zip(&sums) {
                     direct.store(output, corner, piece.split, sums, &finisher);
@@ -273,17 +279,17 @@ impl Block<'_> {
         });
     }
 
-    fn start_products(&self, worker: Worker, slot: Slot, sums: &[Accumulator], is_first: bool) {
-        let ([left, right], layouts) = (self.tiles(slot), self.config.layouts);
-        let right: Right = if layouts[1] == Layout::Along { right.transposed().into() } else { right.into() };
-        hopper::start_products(|| {
+    fn wgmma_batch(&self, consumer: Warp, stage: Stage, sums: &[Accumulator], is_first: bool) {
+        let ([left, right], layouts) = (self.tiles(stage), self.config.layouts);
+        let right: OperandB = if layouts[1] == Layout::Along { right.transposed().into() } else { right.into() };
+        hopper::wgmma_batch(|| {
             for (strip, sums) in sums.iter().enumerate() {
-                let strip = worker.group * self.config.strips + strip;
-                let left: Left = match layouts[0] {
-                    Layout::Along => left.rows(strip * GROUP_ROWS, GROUP_ROWS).into(),
-                    Layout::Across => left.panels(strip, GROUP_ROWS).transposed().into(),
+                let strip = consumer.group * self.config.strips + strip;
+                let left: OperandA = match layouts[0] {
+                    Layout::Along => left.rows(strip * WARPGROUP_ROWS, WARPGROUP_ROWS).into(),
+                    Layout::Across => left.panels(strip, WARPGROUP_ROWS).transposed().into(),
                 };
-                if is_first { hopper::multiply(sums, left, right) } else { hopper::multiply_add(sums, left, right) }
+                if is_first { hopper::wgmma(sums, left, right) } else { hopper::wgmma_accumulate(sums, left, right) }
             }
         });
     }

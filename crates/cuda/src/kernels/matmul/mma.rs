@@ -3,7 +3,7 @@
 //! There is a block for each piece. All its warps copy steps of both operands into a ring of stages, a few steps ahead,
 //! and each sums a rectangle of the tile.
 
-use undivided_ptx::ampere::{self, Left, Operand};
+use undivided_ptx::ampere::{self, Operand, OperandA};
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{
     Accumulator, Cell, F32, Float, I32, SharedPointer, SharedTile, Target, TileShape, build, for_range, grid,
@@ -24,7 +24,7 @@ pub struct Config {
     /// The rows and the columns of each warp: powers of 2, from 16.
     pub warp_tile: [usize; 2],
     pub stages: usize,
-    /// As for [`ampere::multiply_add`].
+    /// As for [`ampere::mma_accumulate`].
     pub at_once: usize,
     /// For very deep sums: see [`TwoLevel`].
     pub flush_interval: Option<usize>,
@@ -135,13 +135,13 @@ impl Block<'_> {
         let (Piece { first_step, end_step, .. }, ahead) = (self.piece, self.config.stages - 1);
         let load = |step: I32| {
             when(step.lt(end_step), || (0..2).for_each(|side| self.start_load(side, step)));
-            ampere::commit_copies();
+            ampere::cp_async_commit();
         };
         for_range(first_step, first_step + ahead, 1, load);
         self.sums.iter().for_each(Accumulator::clear);
         self.two_level.start_tile();
         for_range(first_step, end_step, 1, |step| {
-            ampere::await_copies_but(ahead - 1);
+            ampere::cp_async_wait(ahead - 1);
             grid::sync_block();
             load(step + ahead);
             multiply(self, self.tiles(step));
@@ -169,7 +169,7 @@ impl Block<'_> {
             for panel in 0..tile.shape.panels() {
                 let exists = rows_left.gt(below) & columns_left.gt(panel * config.depth());
                 let source = source.index(panel, TileShape::ROW_BYTES);
-                ampere::start_copy(target(below, panel * SHARERS / 2), source, TileShape::CHUNK_BYTES, exists);
+                ampere::cp_async(target(below, panel * SHARERS / 2), source, TileShape::CHUNK_BYTES, exists);
             }
             source = source + matrix.strides[2] * apart as i64;
         }
@@ -184,7 +184,7 @@ impl Block<'_> {
                 Layout::Across => Operand::columns(tile, first, count).interleaved().transposed(),
             }
         });
-        ampere::multiply_add(self.sums, Left::Shared(left), right.transposed(), self.config.at_once);
+        ampere::mma_accumulate(self.sums, OperandA::Shared(left), right.transposed(), self.config.at_once);
     }
 
     /// In f32, without tensor cores.

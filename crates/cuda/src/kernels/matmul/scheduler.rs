@@ -4,16 +4,16 @@
 //! start late, behind another kernel, leave their share to the others. It draws each a tile ahead, and passes it to all
 //! warps of the cluster through a queue. Without a counter, tickets go round robin.
 
-use undivided_ptx::hopper::{self, Ring, elected};
+use undivided_ptx::hopper::{self, Pipeline, elect_one};
 use undivided_ptx::{I32, Pointer, Register, SharedMemory, branch, for_range, grid, repeat_while, warp, when};
 
 /// The producer is seldom further ahead of the warps that store.
-const SLOTS: usize = 4;
+const STAGES: usize = 4;
 const TICKET_BYTES: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Scheduler {
-    pub queue: Ring,
+    pub queue: Pipeline,
     /// Zero between launches, or null.
     counter: Pointer,
     tickets: I32,
@@ -31,8 +31,8 @@ impl Scheduler {
         (blocks, rank): (usize, I32),
         warps: usize,
     ) -> Self {
-        let buffers = shared.take("tickets", SLOTS * TICKET_BYTES, TICKET_BYTES);
-        let queue = Ring::new(shared, buffers, TICKET_BYTES, SLOTS, [1, blocks * warps]);
+        let buffers = shared.take("tickets", STAGES * TICKET_BYTES, TICKET_BYTES);
+        let queue = Pipeline::new(shared, buffers, TICKET_BYTES, STAGES, [1, blocks * warps]);
         Self { queue, counter, tickets, blocks, rank }
     }
 
@@ -45,10 +45,10 @@ impl Scheduler {
             || {
                 let decoded = decode(ticket.now());
                 // As late as can be: decoding runs while the previous launch ends.
-                hopper::await_previous_launch();
+                hopper::griddep_wait();
                 // There is one draw for each ticket, so the last leaves the counter at zero.
                 when(is_counted & self.rank.eq(0) & is_producer, || {
-                    when(elected(), || drawn.set(self.counter.fetch_increment(self.tickets - 1)));
+                    when(elect_one(), || drawn.set(self.counter.fetch_increment(self.tickets - 1)));
                 });
                 body(decoded, count.now());
                 let through_queue = || {
@@ -61,31 +61,31 @@ impl Scheduler {
         );
         // The other block's warps release slots here, so this one must outlast them.
         when(is_counted & (is_producer && self.blocks > 1), || {
-            for_range(count.now(), count + SLOTS, 1, |turn| self.queue.slot(turn).await_empty());
+            for_range(count.now(), count + STAGES, 1, |iteration| self.queue.stage(iteration).wait_empty());
         });
     }
 
     /// Only the elected lane of the first block has the `ticket`.
-    fn send(&self, turn: I32, ticket: I32) {
-        let slot = self.queue.slot(turn);
-        slot.await_empty();
+    fn send(&self, iteration: I32, ticket: I32) {
+        let stage = self.queue.stage(iteration);
+        stage.wait_empty();
         if self.blocks == 1 {
-            when(elected(), || slot.buffer.store(ticket));
-            return slot.publish();
+            when(elect_one(), || stage.buffer.store(ticket));
+            return stage.commit();
         }
-        slot.fill(TICKET_BYTES, |done| {
+        stage.fill(TICKET_BYTES, |done| {
             when(self.rank.eq(0), || {
-                (0..self.blocks).for_each(|rank| slot.buffer.in_block(rank).send(ticket, done.in_block(rank)));
+                (0..self.blocks).for_each(|rank| stage.buffer.in_block(rank).send(ticket, done.in_block(rank)));
             });
         });
     }
 
-    fn receive(&self, turn: I32) -> I32 {
-        let slot = self.queue.slot(turn);
-        slot.await_full();
-        let ticket = warp::uniform(slot.buffer.load());
+    fn receive(&self, iteration: I32) -> I32 {
+        let stage = self.queue.stage(iteration);
+        stage.wait_full();
+        let ticket = warp::uniform(stage.buffer.load());
         warp::sync();
-        slot.release_in_cluster(self.blocks);
+        stage.release_in_cluster(self.blocks);
         ticket
     }
 }

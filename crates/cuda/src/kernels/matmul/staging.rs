@@ -2,17 +2,17 @@
 //!
 //! Each warpgroup fills buffers of its own and goes on to its next tile, while a moving warp empties them.
 
-use undivided_ptx::hopper::{self, GROUP_ROWS, GROUP_WARPS, MapHandle, Ring, Slot, elected};
+use undivided_ptx::hopper::{self, Pipeline, Stage, TmaDescriptor, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one};
 use undivided_ptx::{
     Accumulator, Float, Fragments, I32, SharedMemory, SharedPointer, SharedTile, TileShape, for_range, warp, when,
 };
 
 use super::Corner;
 use super::output::{Finisher, OutputParameters};
-use crate::kernels::hopper::pipeline::Worker;
+use crate::kernels::hopper::roles::Warp;
 
 pub const PANEL: usize = TileShape::PANEL_COLUMNS;
-pub const PANEL_BYTES: usize = GROUP_ROWS * TileShape::ROW_BYTES;
+pub const PANEL_BYTES: usize = WARPGROUP_ROWS * TileShape::ROW_BYTES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Staged {
@@ -27,13 +27,13 @@ pub struct Staged {
 
 #[derive(Clone, Copy)]
 pub struct Staging<'a> {
-    pub ring: Ring,
+    pub pipeline: Pipeline,
     staged: Staged,
     element: Float,
     groups: usize,
     /// Strips of 64 rows, and columns, of each warpgroup.
     extents: [usize; 2],
-    map: MapHandle,
+    map: TmaDescriptor,
     output: &'a OutputParameters,
 }
 
@@ -47,10 +47,10 @@ impl Staged {
         (shared, buffers): (&mut SharedMemory, SharedPointer),
         element: Float,
         [groups, strips, columns]: [usize; 3],
-        (map, output): (MapHandle, &'a OutputParameters),
+        (map, output): (TmaDescriptor, &'a OutputParameters),
     ) -> Staging<'a> {
-        let ring = Ring::new(shared, buffers, PANEL_BYTES, groups * self.buffers, [GROUP_WARPS, 1]);
-        Staging { ring, staged: self, element, groups, extents: [strips, columns], map, output }
+        let pipeline = Pipeline::new(shared, buffers, PANEL_BYTES, groups * self.buffers, [WARPGROUP_WARPS, 1]);
+        Staging { pipeline, staged: self, element, groups, extents: [strips, columns], map, output }
     }
 }
 
@@ -63,27 +63,27 @@ impl Staging<'_> {
     }
 
     /// The buffer of a `panel` of the block's `tile`, counted from 0.
-    fn buffer(&self, group: I32, tile: I32, panel: usize) -> (Slot, SharedTile) {
-        let slot = self.ring.slot((tile * self.panels().len() + panel) * self.groups + group);
-        (slot, TileShape { element: self.element, rows: GROUP_ROWS, columns: PANEL }.at(slot.buffer))
+    fn buffer(&self, group: I32, tile: I32, panel: usize) -> (Stage, SharedTile) {
+        let stage = self.pipeline.stage((tile * self.panels().len() + panel) * self.groups + group);
+        (stage, TileShape { element: self.element, rows: WARPGROUP_ROWS, columns: PANEL }.at(stage.buffer))
     }
 
     /// A computing warp finishes and hands over its sums.
-    pub fn fill(&self, worker: Worker, tile: I32, sums: &[Accumulator], finisher: &Finisher) {
+    pub fn fill(&self, consumer: Warp, tile: I32, sums: &[Accumulator], finisher: &Finisher) {
         for (panel, (strip, first)) in self.panels().into_iter().enumerate() {
-            let (rounded, (slot, buffer)) =
-                (Fragments::new(self.element, PANEL), self.buffer(worker.group, tile, panel));
+            let (rounded, (stage, buffer)) =
+                (Fragments::new(self.element, PANEL), self.buffer(consumer.group, tile, panel));
             rounded.round_from(&sums[strip].part(first, PANEL), finisher.of_part(strip, first, PANEL));
-            slot.await_empty();
+            stage.wait_empty();
             match self.staged.transposed {
-                true => buffer.store_transposed(worker.warp % GROUP_WARPS, &rounded),
-                false => worker.rows_of(buffer).store(&rounded),
+                true => buffer.store_transposed(consumer.warp % WARPGROUP_WARPS, &rounded),
+                false => consumer.rows_of(buffer).store(&rounded),
             }
             if self.staged.mapped {
-                hopper::publish_shared_writes();
+                hopper::fence_proxy_async();
             }
             warp::sync();
-            slot.publish();
+            stage.commit();
         }
     }
 
@@ -94,19 +94,20 @@ impl Staging<'_> {
         let lag = if self.staged.mapped { self.staged.buffers.min(panels.len()) } else { 1 };
         let release = |panel: usize, newer: usize| {
             if self.staged.mapped {
-                when(elected(), || hopper::await_stores_read_but(newer));
+                when(elect_one(), || hopper::tma_store_wait(newer));
             }
             warp::sync();
             self.buffer(group, tile, panel).0.release();
         };
         for (panel, &(strip, first)) in panels.iter().enumerate() {
-            let ((slot, buffer), corner) = (self.buffer(group, tile, panel), corner.further(strip * GROUP_ROWS, first));
+            let ((stage, buffer), corner) =
+                (self.buffer(group, tile, panel), corner.further(strip * WARPGROUP_ROWS, first));
             let corner = if self.staged.transposed { corner.transposed() } else { corner };
-            slot.await_full();
+            stage.wait_full();
             match self.staged.mapped {
-                true => when(elected(), || {
+                true => when(elect_one(), || {
                     self.map.store(buffer, &[corner.column, corner.row, corner.batch[1], corner.batch[0]]);
-                    hopper::commit_stores();
+                    hopper::tma_store_commit();
                 }),
                 false => self.drain(buffer, corner),
             }
@@ -120,7 +121,7 @@ impl Staging<'_> {
         /// The swizzle's period.
         const ROWS: usize = 8;
         let (lane, [rows, columns]) = (warp::lane(), self.output.extents);
-        let (own, rows_left) = (corner.further(0, lane), (rows - corner.row).min(GROUP_ROWS));
+        let (own, rows_left) = (corner.further(0, lane), (rows - corner.row).min(WARPGROUP_ROWS));
         let has_column = [0, warp::LANES].map(|further| (own.column + further).lt(columns));
         let start = self.output.at(own);
         for_range(0, rows_left, ROWS, |first| {

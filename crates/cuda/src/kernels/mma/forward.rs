@@ -4,7 +4,7 @@
 //! the next block's keys while its values are weighed. Where two thread blocks share a multiprocessor, one's softmax
 //! runs under the other's products.
 
-use undivided_ptx::ampere::{Left, Operand, await_copies, multiply_add};
+use undivided_ptx::ampere::{Operand, OperandA, cp_async_wait_all, mma_accumulate};
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{
     Accumulator, Float, Fragments, SharedTile, Target, TileShape, grid, parameters, repeat_while, when,
@@ -12,13 +12,13 @@ use undivided_ptx::{
 
 use super::tokens::TokenArguments;
 use super::{Strip, Team, zeros};
+use crate::kernels::parts::block_info::{BlockInfo, Cursor, Tiling, WorkTile};
 use crate::kernels::parts::geometry::{Patch, Side};
 use crate::kernels::parts::masking;
 use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::softmax::Softmax;
 use crate::kernels::parts::two_level::TwoLevel;
-use crate::kernels::parts::walk::{Cursor, Item, Tiling, Walk};
 use crate::kernels::parts::{Features, ProblemArguments, weights};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,7 +30,7 @@ pub struct Config {
     pub team: Team,
     /// In a block.
     pub keys: usize,
-    /// See [`multiply_add`]. It is 0 for 16-bit elements.
+    /// See [`mma_accumulate`]. It is 0 for 16-bit elements.
     pub at_once: usize,
     pub features: Features,
 }
@@ -67,47 +67,54 @@ impl Config {
     pub fn build(&self) -> Kernel {
         let (name, threads) = ("attention_forward_mma", self.team.threads());
         undivided_ptx::build::<Arguments>(name, Target::Ampere, threads, |parameters, shared| {
-            let walk = Walk { problem: &parameters.problem, features: self.features, tiling: self.tiling() };
+            let block_info = BlockInfo { problem: &parameters.problem, features: self.features, tiling: self.tiling() };
             let tiles = self.shapes().map(|shape| shape.at(shared.take("tiles", shape.bytes(), TileShape::ALIGNMENT)));
             let schedule = Schedule {
                 parameters: &parameters.schedule,
-                walk,
+                block_info,
                 scheme: Scheme { direct: true, ..Scheme::default() },
             };
-            schedule.each_item(|item| Computation::new(*self, parameters, walk, tiles, &item).run());
+            schedule.each_work_tile(|work| Consumer::new(*self, parameters, block_info, tiles, &work).run());
         })
     }
 }
 
 /// The registers of a warp through one item.
-struct Computation<'a> {
+struct Consumer<'a> {
     config: Config,
     parameters: &'a Parameters,
     tiles: [SharedTile; 3],
-    item: &'a Item,
+    work: &'a WorkTile,
     cursor: Cursor<'a>,
     strips: Vec<(Strip, Softmax)>,
     out: Vec<Accumulator>,
     two_level: TwoLevel,
 }
 
-impl<'a> Computation<'a> {
-    fn new(config: Config, parameters: &'a Parameters, walk: Walk<'a>, tiles: [SharedTile; 3], item: &'a Item) -> Self {
+impl<'a> Consumer<'a> {
+    fn new(
+        config: Config,
+        parameters: &'a Parameters,
+        block_info: BlockInfo<'a>,
+        tiles: [SharedTile; 3],
+        work: &'a WorkTile,
+    ) -> Self {
         let open = |strip| {
-            let softmax = Softmax::new(&walk.problem.scoring);
-            weights::open_rows(walk.problem, config.features, &softmax, item);
+            let softmax = Softmax::new(&block_info.problem.scoring);
+            weights::open_rows(block_info.problem, config.features, &softmax, work);
             (strip, softmax)
         };
-        let strips: Vec<_> = config.team.strips(&walk, item, config.team.own_row()).into_iter().map(open).collect();
+        let strips: Vec<_> =
+            config.team.strips(&block_info, work, config.team.own_row()).into_iter().map(open).collect();
         let out = zeros(config.team.strips, config.value_dim);
         let accumulators = out.iter().zip(strips.iter().map(|(_, softmax)| Some(softmax)));
         let two_level = TwoLevel::new(config.features.flush_interval, config.keys, accumulators);
         two_level.start_tile();
-        Self { config, parameters, tiles, item, cursor: Cursor::new(walk, item), strips, out, two_level }
+        Self { config, parameters, tiles, work, cursor: Cursor::new(block_info, work), strips, out, two_level }
     }
 
     fn run(&self) {
-        let Item { sequence, head, row, .. } = *self.item;
+        let WorkTile { sequence, head, row, .. } = *self.work;
         // The previous item's last barrier came after its last use of queries and keys.
         when(self.cursor.has_step, || {
             let queries = self.parameters.q.of(sequence.batch, sequence.queries, head);
@@ -120,24 +127,24 @@ impl<'a> Computation<'a> {
     }
 
     fn load_keys(&self) {
-        let keys = self.parameters.k.of(self.item.sequence.batch, self.item.sequence.keys, self.item.key_head);
+        let keys = self.parameters.k.of(self.work.sequence.batch, self.work.sequence.keys, self.work.kv_head);
         keys.start_load(self.config.team, self.tiles[1], self.cursor.step().column);
     }
 
     fn step(&self) {
         let Config { element, team, keys, at_once, features, .. } = self.config;
         let (problem, step, [q, k, v]) = (&self.parameters.problem, self.cursor.step(), self.tiles);
-        let Item { sequence, head, key_head, .. } = *self.item;
+        let WorkTile { sequence, head, kv_head, .. } = *self.work;
         let patch = |strip: &Strip| Patch::new(Side::Queries, sequence, head, [strip.row, step.column]);
 
-        await_copies();
+        cp_async_wait_all();
         grid::sync_block();
-        self.parameters.v.of(sequence.batch, sequence.keys, key_head).start_load(team, v, step.column);
+        self.parameters.v.of(sequence.batch, sequence.keys, kv_head).start_load(team, v, step.column);
         let scores = zeros(team.strips, keys);
         let queries = q.rows(team.own_row(), team.warp_rows());
-        multiply_add(&scores, Left::Shared(queries.into()), Operand::from(k).transposed(), at_once);
+        mma_accumulate(&scores, OperandA::Shared(queries.into()), Operand::from(k).transposed(), at_once);
 
-        await_copies();
+        cp_async_wait_all();
         grid::sync_block();
         self.cursor.advance();
         when(self.cursor.has_step, || self.load_keys());
@@ -154,13 +161,13 @@ impl<'a> Computation<'a> {
             rescale.apply(out);
             weights.push(rounded);
         }
-        multiply_add(&self.out, Left::Registers(&weights), v.into(), at_once);
+        mma_accumulate(&self.out, OperandA::Registers(&weights), v.into(), at_once);
         self.two_level.step();
     }
 
     fn finish(&self) {
-        let (Parameters { problem, out, lse, statistics, .. }, Item { sequence, head, .. }) =
-            (self.parameters, *self.item);
+        let (Parameters { problem, out, lse, statistics, .. }, WorkTile { sequence, head, .. }) =
+            (self.parameters, *self.work);
         let out = out.of(sequence.batch, sequence.queries, head);
         for ((strip, softmax), sums) in self.strips.iter().zip(&self.out) {
             let (summaries, corner) = (softmax.summarize(), [strip.row, 0.into()]);

@@ -9,8 +9,8 @@ pub mod tokens;
 
 use undivided_ptx::{Accumulator, I32, warp};
 
+use super::parts::block_info::{BlockInfo, WorkTile};
 use super::parts::masking::ClearColumns;
-use super::parts::walk::{Item, Walk};
 
 /// How a block's warps share a tile's rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,10 +47,10 @@ impl Team {
     }
 
     /// This warp's, from the tile's row `first`.
-    fn strips(self, walk: &Walk, item: &Item, first: I32) -> Vec<Strip> {
-        let band = walk.problem.geometry.band(walk.features.bounds, walk.tiling.side, &item.sequence);
+    fn strips(self, block_info: &BlockInfo, work: &WorkTile, first: I32) -> Vec<Strip> {
+        let band = block_info.problem.geometry.band(block_info.features.bounds, block_info.tiling.side, &work.sequence);
         let strip = |index: usize| {
-            let (row, clear) = (item.row + first + index * Accumulator::ROWS, ClearColumns::unset());
+            let (row, clear) = (work.row + first + index * Accumulator::ROWS, ClearColumns::unset());
             clear.set(&band, row);
             Strip { row, clear }
         };

@@ -65,7 +65,7 @@ impl Tokens {
                     let target = places[below % 8 / apart](below / 8 * 8, panel * SHARERS / 2);
                     let (source, exists) =
                         (source.index(panel, TileShape::ROW_BYTES), remaining.gt(below) & has_column);
-                    ampere::start_copy(target, source, TileShape::CHUNK_BYTES, exists);
+                    ampere::cp_async(target, source, TileShape::CHUNK_BYTES, exists);
                 }
             });
             source = source + stride;

@@ -22,9 +22,9 @@ fn philox(key: [I32; 2], mut counter: [I32; 4]) -> [I32; 4] {
     for round in 0..ROUNDS {
         let key = [0, 1].map(|half| key[half] + KEY_STEPS[half].wrapping_mul(round).cast_signed());
         counter = [
-            counter[2].high_product(multipliers[1]) ^ counter[1] ^ key[0],
+            counter[2].mul_hi(multipliers[1]) ^ counter[1] ^ key[0],
             counter[2] * multipliers[1],
-            counter[0].high_product(multipliers[0]) ^ counter[3] ^ key[1],
+            counter[0].mul_hi(multipliers[0]) ^ counter[3] ^ key[1],
             counter[0] * multipliers[0],
         ];
     }

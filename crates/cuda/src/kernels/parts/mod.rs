@@ -2,6 +2,7 @@
 //! loaded or multiplied. A feature that is off emits nothing.
 
 pub mod bias_gradient;
+pub mod block_info;
 pub mod dropout;
 pub mod geometry;
 pub mod masking;
@@ -11,7 +12,6 @@ pub mod score_tensor;
 pub mod scoring;
 pub mod softmax;
 pub mod two_level;
-pub mod walk;
 pub mod weights;
 
 use undivided_ptx::{Float, parameters};

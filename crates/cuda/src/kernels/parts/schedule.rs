@@ -8,8 +8,8 @@
 use undivided_ptx::launch::Address;
 use undivided_ptx::{I32, Pred, Register, branch, for_range, grid, parameters, repeat, repeat_while, warp, when};
 
+use super::block_info::{BlockInfo, WorkTile};
 use super::geometry::{Batching, GAPS, Sequence, Side};
-use super::walk::{Item, Walk};
 
 parameters! {
     pub struct ScheduleArguments => ScheduleParameters {
@@ -55,7 +55,7 @@ pub struct Scheme {
 
 pub struct Schedule<'a> {
     pub parameters: &'a ScheduleParameters,
-    pub walk: Walk<'a>,
+    pub block_info: BlockInfo<'a>,
     pub scheme: Scheme,
 }
 
@@ -71,13 +71,13 @@ struct Tile {
 
 impl Schedule<'_> {
     /// Runs `body` on each of this block's items. Their `steps` are not counted yet.
-    pub fn each_item(&self, body: impl FnOnce(Item)) {
-        if self.walk.features.batching == Batching::Packed {
-            self.each_packed_item(body);
+    pub fn each_work_tile(&self, body: impl FnOnce(WorkTile)) {
+        if self.block_info.features.batching == Batching::Packed {
+            self.each_packed_tile(body);
         } else if self.scheme.direct {
             self.expand(self.dense_tile(grid::block()), body);
         } else if self.scheme.shares {
-            self.each_shared_item(body);
+            self.each_stream_k_tile(body);
         } else {
             let ticket = self.first_ticket();
             repeat_while(
@@ -90,7 +90,7 @@ impl Schedule<'_> {
         }
     }
 
-    /// Leaves the counters zero. Call it after [`Self::each_item`].
+    /// Leaves the counters zero. Call it after [`Self::each_work_tile`].
     pub fn close(&self) {
         let counters = self.parameters.counters;
         when(self.is_counted() & warp::lane().eq(0), || {
@@ -132,7 +132,7 @@ impl Schedule<'_> {
 
     fn dense_tile(&self, ticket: I32) -> Tile {
         let ScheduleParameters { tiles, tickets, units, section, .. } = *self.parameters;
-        let (unit, rank) = match self.walk.features.has_equal_tiles() {
+        let (unit, rank) = match self.block_info.features.has_equal_tiles() {
             true => ticket.div_rem(tiles),
             false => Self::in_sections(ticket, tiles, tickets / tiles, section),
         };
@@ -142,9 +142,9 @@ impl Schedule<'_> {
 
     /// Whole tiles first, then runs, each backwards: the piece that the next run waits for comes first, and the piece
     /// that waits for the previous run comes last.
-    fn each_shared_item(&self, body: impl FnOnce(Item)) {
+    fn each_stream_k_tile(&self, body: impl FnOnce(WorkTile)) {
         let ScheduleParameters { tickets, shared_steps, runs, run, longer_runs, .. } = *self.parameters;
-        let steps = self.walk.problem.geometry.tokens[1].div_ceil(self.walk.tiling.columns);
+        let steps = self.block_info.problem.geometry.tokens[1].div_ceil(self.block_info.tiling.columns);
         let boundary = |index: I32| (index * run + index.min(longer_runs)).min(shared_steps);
         // The steps that the ticket's run has left, once it has begun.
         let (ticket, left, resumed) = (self.first_ticket(), I32::variable(0), I32::variable(0));
@@ -164,8 +164,8 @@ impl Schedule<'_> {
                 });
                 let (low, high) = (steps - reached, steps - done);
                 let (resumes, hands_over) = (done.ne(0).select(index, 0), low.ne(0).select(index + 1, 0));
-                self.expand(self.dense_tile(number), |item| {
-                    body(Item { low, high, resumes, resumed: resumed.now(), hands_over, ..item })
+                self.expand(self.dense_tile(number), |work| {
+                    body(WorkTile { low, high, resumes, resumed: resumed.now(), hands_over, ..work })
                 });
                 resumed.set(resumed + done.min(1));
                 when(left.eq(0), || self.advance(ticket));
@@ -174,8 +174,9 @@ impl Schedule<'_> {
     }
 
     /// Sequences are taken 32 at a time, one in each lane, and among those the ones with most columns first.
-    fn each_packed_item(&self, body: impl FnOnce(Item)) {
-        let (geometry, tiling, units) = (&self.walk.problem.geometry, self.walk.tiling, self.parameters.units);
+    fn each_packed_tile(&self, body: impl FnOnce(WorkTile)) {
+        let (geometry, tiling, units) =
+            (&self.block_info.problem.geometry, self.block_info.tiling, self.parameters.units);
         let (ticket, base, total) = (self.first_ticket(), I32::variable(0), I32::variable(0));
         let (next_batch, slots) = (I32::variable(0), geometry.sequences + GAPS);
         let [first_ticket, tiles, columns] = [0; 3].map(I32::variable);
@@ -210,27 +211,27 @@ impl Schedule<'_> {
     }
 
     /// Runs `body` on the items that a ticket stands for.
-    fn expand(&self, tile: Tile, body: impl FnOnce(Item)) {
-        let item = |sequence: I32, unit: I32| {
-            let (side, batching) = (self.walk.tiling.side, self.walk.features.batching);
-            let sequence = self.walk.problem.geometry.sequence(batching, side, sequence);
+    fn expand(&self, tile: Tile, body: impl FnOnce(WorkTile)) {
+        let work = |sequence: I32, unit: I32| {
+            let (side, batching) = (self.block_info.tiling.side, self.block_info.features.batching);
+            let sequence = self.block_info.problem.geometry.sequence(batching, side, sequence);
             // Under a causal mask, late queries and early keys have the most blocks.
-            let row = side.pick(tile.tiles - 1 - tile.rank, tile.rank) * self.walk.tiling.rows;
+            let row = side.pick(tile.tiles - 1 - tile.rank, tile.rank) * self.block_info.tiling.rows;
             let is_padded = batching == Batching::Padded && side == Side::Keys;
-            when(row.lt(sequence.span(side).length) | !is_padded, || body(self.item(sequence, unit, row)));
+            when(row.lt(sequence.span(side).length) | !is_padded, || body(self.work(sequence, unit, row)));
         };
         if !self.scheme.serial {
-            return item(tile.sequence, tile.unit);
+            return work(tile.sequence, tile.unit);
         }
         let [sequences, heads] = self.parameters.serial;
         for_range(0, sequences * heads, 1, |turn| {
             let (sequence, head) = turn.div_rem(heads);
-            item(tile.sequence + sequence, tile.unit + head);
+            work(tile.sequence + sequence, tile.unit + head);
         });
     }
 
-    fn item(&self, sequence: Sequence, unit: I32, row: I32) -> Item {
-        let (group, zero) = (self.walk.problem.geometry.group, I32::from(0));
+    fn work(&self, sequence: Sequence, unit: I32, row: I32) -> WorkTile {
+        let (group, zero) = (self.block_info.problem.geometry.group, I32::from(0));
         let [head_parts, block_parts] = match self.scheme.splits {
             true => [self.parameters.head_parts, self.parameters.block_parts],
             false => [1, 1].map(I32::from),
@@ -242,18 +243,18 @@ impl Schedule<'_> {
             let size = count.div_ceil(parts);
             [index, index + 1].map(|index| (index * size).min(count))
         };
-        let [low, high] = self.walk.blocks_in_band(&sequence, row);
+        let [low, high] = self.block_info.blocks_in_band(&sequence, row);
         let [low, high] = share(high - low, block_parts, block_part).map(|block| low + block);
         let [first_head, end_head] = share(group, head_parts, head_part);
-        let (head, heads, key_head) = match self.walk.tiling.side {
+        let (head, heads, kv_head) = match self.block_info.tiling.side {
             Side::Queries => (owner, 1.into(), owner / group),
             Side::Keys => (owner * group + first_head, end_head - first_head, owner),
         };
-        Item {
+        WorkTile {
             sequence,
             head,
             heads,
-            key_head,
+            kv_head,
             row,
             low,
             high,

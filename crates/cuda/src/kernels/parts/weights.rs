@@ -2,15 +2,15 @@
 
 use undivided_ptx::{Accumulator, F32, Pointer, when};
 
+use super::block_info::WorkTile;
 use super::geometry::Patch;
 use super::softmax::{RowSummary, Softmax};
-use super::walk::Item;
 use super::{Features, ProblemParameters};
 
 /// Starts an item's rows. Those in a gap between packed sequences have no sink.
-pub fn open_rows(problem: &ProblemParameters, features: Features, softmax: &Softmax, item: &Item) {
-    let is_gap = item.sequence.index.ge(problem.geometry.sequences);
-    softmax.reset(problem.scoring.sink(features, item.head).map(|sink| is_gap.select(f32::NEG_INFINITY, sink)));
+pub fn open_rows(problem: &ProblemParameters, features: Features, softmax: &Softmax, work: &WorkTile) {
+    let is_gap = work.sequence.index.ge(problem.geometry.sequences);
+    softmax.reset(problem.scoring.sink(features, work.head).map(|sink| is_gap.select(f32::NEG_INFINITY, sink)));
 }
 
 /// Turns tracked scores into weights, in place.

@@ -3,10 +3,10 @@
 pub mod gather;
 pub mod mask_blocks;
 pub mod merge;
-pub mod product_sums;
+pub mod preprocess;
 pub mod query_sums;
 pub mod realign;
-pub mod row_terms;
+pub mod split_k_reduce;
 
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{I32, I64, Parameter, Pointer, SharedMemory, Target, grid, hopper, parameters, when};
@@ -29,17 +29,17 @@ impl TensorParameters {
 }
 
 /// What a kernel whose launches start early on Hopper does before it touches global memory.
-pub fn follow_previous_launch(target: Target) {
+pub fn griddep_sync(target: Target) {
     if target == Target::Hopper {
-        hopper::await_previous_launch();
-        hopper::admit_next_launch();
+        hopper::griddep_wait();
+        hopper::griddep_launch_dependents();
     }
 }
 
 /// Builds a kernel whose launches start early on Hopper.
 pub fn build<A: Parameter>(name: &str, target: Target, body: impl FnOnce(&A::InKernel, &mut SharedMemory)) -> Kernel {
     undivided_ptx::build::<A>(name, target, THREADS, |parameters, shared| {
-        follow_previous_launch(target);
+        griddep_sync(target);
         body(parameters, shared);
     })
 }

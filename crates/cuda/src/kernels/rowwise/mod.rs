@@ -111,8 +111,8 @@ impl Config {
                 cluster::arrive_relaxed();
             }
             if target == Target::Hopper {
-                hopper::await_previous_launch();
-                hopper::admit_next_launch();
+                hopper::griddep_wait();
+                hopper::griddep_launch_dependents();
             }
             let mut held = (!self.loops).then(|| span.load_all());
             let own = match &mut held {

@@ -20,7 +20,7 @@ use crate::kernels::cached::combine::{self, Level, PartialArguments, Record};
 use crate::kernels::cached::loading::Grain;
 use crate::kernels::cached::schedule::Piece;
 use crate::kernels::cached::slots::{ListArguments, SlotArguments};
-use crate::kernels::cached::{append, attend, prefill, seams};
+use crate::kernels::cached::{append, decode, prefill, seams};
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::{Features, ProblemArguments};
 
@@ -47,7 +47,7 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
     let (config, blocks) =
         tuning::choose(problem, features, grain(attention), chip).ok_or_else(|| too_wide(attention, chip))?;
     let prefill = prefill(problem, &config, &draft);
-    let narrow = || (config, Pacing::by_key_heads(problem, &config, blocks));
+    let narrow = || (config, Pacing::by_kv_heads(problem, &config, blocks));
     let (config, pacing) = prefill.map_or_else(narrow, |(wide, pacing)| (wide.tiles, pacing));
     let (schedule, [places, most_parts]) = pacing.schedule(problem, &config)?;
     let (out, dim) = (Tensor::of(&pass.out), config.padded(sizes.value_dim));
@@ -68,7 +68,7 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
     if sizes.sequences > 0 {
         let caches = [&attention.k, &attention.v].map(Tensor::of);
         let (ready, [q, k, v, out]) = (q, [q, caches[0], caches[1], mappable_out].map(|it| it.arguments()));
-        let arguments = attend::Arguments {
+        let arguments = decode::Arguments {
             q,
             k,
             v,
@@ -91,7 +91,7 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
                 draft.launch(Variant::Seams(seams), blocks * seams.blocks(schedule.room as usize), &arguments);
             }
         } else {
-            draft.launch(Variant::Attend(config, draft.target), blocks, &arguments);
+            draft.launch(Variant::Decode(config, draft.target), blocks, &arguments);
         }
     }
     if has_parts && prefill.is_none() {
@@ -119,7 +119,7 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
 }
 
 /// The kernel for many rows, where it is faster than `narrow`. Its line is longer, so it takes less.
-fn prefill(problem: &CachedProblem, narrow: &attend::Config, draft: &Draft) -> Option<(prefill::Config, Pacing)> {
+fn prefill(problem: &CachedProblem, narrow: &decode::Config, draft: &Draft) -> Option<(prefill::Config, Pacing)> {
     let applies = draft.target == Target::Hopper && problem.attention.sizes.sequences > 0;
     let config = prefill_tuning::choose(problem, narrow, draft.chip).filter(|_| applies)?;
     let pacing = prefill_tuning::pacing(problem, &config, draft.chip);
@@ -173,16 +173,16 @@ fn append(draft: &mut Draft, problem: &CachedProblem, features: Features, shared
         Some(_) => draft.scratch_tensor(q.dtype, [sizes.batch, sizes.queries, sizes.heads, padded_dim]),
         None => draft.bring_in(&q)?,
     };
-    let [new_keys, key_heads] = cache.new_k.map_or([0; 2], |new_k| [new_k.shape()[1], sizes.key_heads]);
+    let [new_keys, kv_heads] = cache.new_k.map_or([0; 2], |new_k| [new_k.shape()[1], sizes.kv_heads]);
     let [queries, heads] = cache.rotary.map_or([0; 2], |_| [sizes.queries, sizes.heads]);
-    let extents = [sizes.batch.min(sizes.sequences), new_keys.max(queries), key_heads + heads];
+    let extents = [sizes.batch.min(sizes.sequences), new_keys.max(queries), kv_heads + heads];
     let value_dim = cache.new_v.map_or(0, |_| sizes.value_dim);
     let config = append::Config {
         element,
         dim: sizes.dim,
         padded_dim,
         value_dim,
-        overlaid: if problem.is_latent() { value_dim } else { 0 },
+        overlaid: if problem.is_mla() { value_dim } else { 0 },
         batching: features.batching,
         page_size: cache.pages.map(|_| problem.page_size()),
         rotation: cache.rotary.map(|rotary| append::Rotation {
@@ -199,7 +199,7 @@ fn append(draft: &mut Draft, problem: &CachedProblem, features: Features, shared
             .map(|it| Tensor::optional(it).arguments()),
         last_position: cache.rotary.map_or(0, |rotary| rotary.positions() as i32 - 1),
         extents: extents.map(|extent| extent as i32),
-        key_heads: key_heads as i32,
+        kv_heads: kv_heads as i32,
         geometry: shared.geometry,
         slots: slots(problem),
     };

@@ -4,7 +4,7 @@ use undivided_core::attention::CachedProblem;
 use undivided_core::{Result, ensure};
 
 use super::tuning;
-use crate::kernels::cached::attend;
+use crate::kernels::cached::decode;
 use crate::kernels::cached::schedule::ScheduleArguments;
 
 /// The kernels count rows, steps and places in 32 bits.
@@ -23,11 +23,11 @@ pub struct Pacing {
 
 impl Pacing {
     /// That of the kernel for decoding, of which the chip holds `blocks`.
-    pub fn by_key_heads(problem: &CachedProblem, config: &attend::Config, blocks: usize) -> Self {
+    pub fn by_kv_heads(problem: &CachedProblem, config: &decode::Config, blocks: usize) -> Self {
         let sizes = &problem.attention.sizes;
         Self {
-            crew: sizes.key_heads,
-            runs: (blocks / sizes.key_heads).max(1),
+            crew: sizes.kv_heads,
+            runs: (blocks / sizes.kv_heads).max(1),
             step_widths: [1; 2],
             overhead: tuning::overhead(config),
             margin: 0,
@@ -39,7 +39,7 @@ impl Pacing {
     pub fn schedule(
         &self,
         problem: &CachedProblem,
-        config: &attend::Config,
+        config: &decode::Config,
     ) -> Result<(ScheduleArguments, [usize; 2])> {
         let (sizes, window, tile_rows) = (&problem.attention.sizes, problem.attention.window, config.team.rows());
         let Self { crew, runs, step_widths, overhead, margin, least_width } = *self;
@@ -56,7 +56,7 @@ impl Pacing {
         let most_steps = seen.div_ceil(config.keys) + 1;
         let tiles = sizes.sequences + sizes.batch * sizes.queries * config.group / tile_rows;
         let units = if config.batch_invariant { most_parts } else { 1 };
-        let turns = tiles.saturating_mul(sizes.key_heads.div_ceil(crew));
+        let turns = tiles.saturating_mul(sizes.kv_heads.div_ceil(crew));
         let line = turns.saturating_mul(2 * most_steps * step_widths[1] + units * (overhead + least_width));
         ensure!(
             line.max(places).max(sizes.rows()) <= MOST_COUNTED,
@@ -66,11 +66,11 @@ impl Pacing {
             sizes.rows(),
             sizes.keys
         );
-        let [key_heads, crew, runs, overhead, margin, least_width, most_steps, room] =
-            [sizes.key_heads, crew, runs, overhead, margin, least_width, most_steps, room].map(|number| number as i32);
+        let [kv_heads, crew, runs, overhead, margin, least_width, most_steps, room] =
+            [sizes.kv_heads, crew, runs, overhead, margin, least_width, most_steps, room].map(|number| number as i32);
         let step_widths = step_widths.map(|width| width as i32);
         let arguments =
-            ScheduleArguments { key_heads, crew, runs, step_widths, overhead, margin, least_width, most_steps, room };
+            ScheduleArguments { kv_heads, crew, runs, step_widths, overhead, margin, least_width, most_steps, room };
         Ok((arguments, [places.max(1), most_parts]))
     }
 }

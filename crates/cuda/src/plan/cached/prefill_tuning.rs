@@ -2,13 +2,13 @@
 
 use undivided_core::attention::CachedProblem;
 use undivided_ptx::Float;
-use undivided_ptx::hopper::GROUP_WARPS;
+use undivided_ptx::hopper::WARPGROUP_WARPS;
 
 use super::pacing::Pacing;
-use crate::kernels::cached::attend;
+use crate::kernels::cached::decode;
 use crate::kernels::cached::loading::Grain;
 use crate::kernels::cached::prefill::{BOX_GRAIN, Config, GROUPS};
-use crate::kernels::hopper::pipeline::worker_registers;
+use crate::kernels::hopper::roles::consumer_registers;
 use crate::kernels::mma::Team;
 use crate::plan::Chip;
 use crate::plan::tensor::Tensor;
@@ -26,9 +26,9 @@ const WIDTHS: [usize; 5] = [128, 96, 64, 48, 32];
 /// Buffers of queries, keys and values. A third of keys gains less than wider steps.
 const STAGES: [[usize; 3]; 5] = [[2, 4, 4], [2, 3, 3], [2, 2, 2], [1, 3, 3], [1, 2, 2]];
 /// Latent keys stay for two steps, so two buffers would leave none to fill.
-const LATENT_STAGES: [[usize; 3]; 2] = [[1, 4, 0], [1, 3, 0]];
+const MLA_STAGES: [[usize; 3]; 2] = [[1, 4, 0], [1, 3, 0]];
 /// Movers hold the schedule, and the places of their rows: with up to 64 keys in a step, and with more.
-const MOVER_REGISTERS: [usize; 2] = [72, 88];
+const PRODUCER_REGISTERS: [usize; 2] = [72, 88];
 /// Of a computing thread, for addresses, counters and the rows' state.
 const OTHER_REGISTERS: usize = 34;
 /// The parts that a thread joins at once. Few tiles have more.
@@ -51,35 +51,35 @@ fn most_rows(problem: &CachedProblem) -> usize {
 }
 
 /// The kernel that takes the place of `narrow` on Hopper, if any does.
-pub fn choose(problem: &CachedProblem, narrow: &attend::Config, chip: &Chip) -> Option<Config> {
+pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> Option<Config> {
     let can = narrow.element != Float::Single && narrow.grain == Grain::Chunks && !narrow.batch_invariant;
     let sizes = &problem.attention.sizes;
-    let are_few = 8 * sizes.sequences * sizes.key_heads < chip.multiprocessors as usize;
+    let are_few = 8 * sizes.sequences * sizes.kv_heads < chip.multiprocessors as usize;
     if !can || most_rows(problem) < LEAST_ROWS[usize::from(are_few)] {
         return None;
     }
     let (slices, features) = (narrow.value_dim.div_ceil(MOST_COLUMNS), narrow.features);
-    let team = Team { warps: GROUPS * GROUP_WARPS / slices, strips: 1 };
-    let has_ones = !narrow.latent && narrow.value_dim <= WIDEST_WITH_ONES;
+    let team = Team { warps: GROUPS * WARPGROUP_WARPS / slices, strips: 1 };
+    let has_ones = !narrow.mla && narrow.value_dim <= WIDEST_WITH_ONES;
     let of_features = 8 * usize::from(features.alibi.is_some()) + 6 * usize::from(features.scales_first);
     let fitted = |keys: usize| {
-        let tiles = attend::Config { team, slices, keys, is_read_once: false, ..*narrow };
+        let tiles = decode::Config { team, slices, keys, is_read_once: false, ..*narrow };
         let registers = tiles.slice() / 2 + keys / 2 + keys / 4 + of_features + OTHER_REGISTERS;
-        let mover_registers = MOVER_REGISTERS[usize::from(keys > 64)];
+        let producer_registers = PRODUCER_REGISTERS[usize::from(keys > 64)];
         let config = |&[query_stages, stages, value_stages]: &[usize; 3]| Config {
-            tiles: attend::Config { stages, ..tiles },
+            tiles: decode::Config { stages, ..tiles },
             box_keys: box_keys(problem, keys),
             value_stages,
             query_stages,
             has_ones,
             speculates: has_ones && speculates(tiles.dim, tiles.value_dim),
-            mover_registers,
+            producer_registers,
         };
-        let stages: &[_] = if tiles.latent { &LATENT_STAGES } else { &STAGES };
+        let stages: &[_] = if tiles.mla { &MLA_STAGES } else { &STAGES };
         let fits = |config: &Config| config.shared_bytes() <= shared_budget(chip);
         // A second buffer of queries lets tiles overlap, for which wide values leave no registers.
         let stages = stages.iter().filter(|stages| stages[0] == 1 || tiles.slice() <= WIDEST_WITH_ONES);
-        stages.map(config).find(fits).filter(|_| registers <= worker_registers(GROUPS, mover_registers))
+        stages.map(config).find(fits).filter(|_| registers <= consumer_registers(GROUPS, producer_registers))
     };
     WIDTHS.into_iter().find_map(fitted)
 }
@@ -100,7 +100,7 @@ pub fn pacing(problem: &CachedProblem, config: &Config, chip: &Chip) -> Pacing {
     let (sizes, blocks, is_packed) =
         (&problem.attention.sizes, chip.multiprocessors as usize, problem.attention.is_packed());
     // Those of a sequence; of a packed one, the fewest.
-    let tiles = sizes.key_heads * if is_packed { 1 } else { most_rows(problem).div_ceil(config.tiles.team.rows()) };
+    let tiles = sizes.kv_heads * if is_packed { 1 } else { most_rows(problem).div_ceil(config.tiles.team.rows()) };
     // With four blocks on the same keys, products need less than half of what memory gives.
     let suits = |crew: usize| crew <= blocks && (tiles.is_multiple_of(crew) || tiles >= 8 * crew);
     let crew = [4, 3, 2].into_iter().find(|&crew| suits(crew)).unwrap_or(1);

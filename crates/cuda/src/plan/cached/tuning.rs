@@ -4,7 +4,7 @@ use undivided_core::attention::{CachedProblem, Problem};
 use undivided_ptx::{Accumulator, Float};
 
 use crate::kernels::cached::loading::{Grain, Paging};
-use crate::kernels::cached::{attend, combine};
+use crate::kernels::cached::{combine, decode};
 use crate::kernels::lengths::cache;
 use crate::kernels::mma::Team;
 use crate::kernels::parts::Features;
@@ -44,13 +44,13 @@ pub fn choose(
     features: Features,
     grain: Grain,
     chip: &Chip,
-) -> Option<(attend::Config, usize)> {
+) -> Option<(decode::Config, usize)> {
     let (sizes, element) = (&problem.attention.sizes, float(problem.attention.dtype));
-    let mut narrow = attend::Config {
+    let mut narrow = decode::Config {
         element,
         dim: sizes.dim,
         value_dim: sizes.value_dim,
-        latent: false,
+        mla: false,
         grain,
         paging: Paging { size: None, together: 1 },
         group: sizes.group(),
@@ -64,25 +64,25 @@ pub fn choose(
         batch_invariant: problem.cache.batch_invariant,
         features,
     };
-    narrow.latent = problem.is_latent() && narrow.shapes()[2].columns <= narrow.shapes()[1].columns;
+    narrow.mla = problem.is_mla() && narrow.shapes()[2].columns <= narrow.shapes()[1].columns;
     // Latent keys are wide, and their products would wait for each other with only 16.
     let is_small =
-        narrow.stage_bytes() <= STAGE_BYTES || (narrow.latent && 2 * narrow.shared_bytes() <= shared_room(chip));
+        narrow.stage_bytes() <= STAGE_BYTES || (narrow.mla && 2 * narrow.shared_bytes() <= shared_room(chip));
     // Halves pass through registers.
     if !is_small || grain == Grain::Halves {
         narrow.keys = 16;
     }
     narrow.paging = paging(problem, narrow.keys);
-    let teams = TEAMS.into_iter().map(|(warps, strips)| attend::Config { team: Team { warps, strips }, ..narrow });
+    let teams = TEAMS.into_iter().map(|(warps, strips)| decode::Config { team: Team { warps, strips }, ..narrow });
     let fitted = teams.filter(fits_registers).filter_map(|config| with_stages(config, chip));
     let (config, blocks) = fitted.min_by(|one, other| time(problem, &one.0).total_cmp(&time(problem, &other.0)))?;
-    let config = attend::Config { is_read_once: is_read_once(problem, &config, chip), ..config };
+    let config = decode::Config { is_read_once: is_read_once(problem, &config, chip), ..config };
     Some((config, blocks * chip.multiprocessors as usize))
 }
 
 /// Whether a key head's rows are one tile, on average. Its keys then make way in L2 for the parts of rows, whose way
 /// through memory costs 2% at batch 16, and 7% with batch invariance. Only Hopper has been measured.
-fn is_read_once(problem: &CachedProblem, config: &attend::Config, chip: &Chip) -> bool {
+fn is_read_once(problem: &CachedProblem, config: &decode::Config, chip: &Chip) -> bool {
     let sizes = &problem.attention.sizes;
     let is_one_tile = sizes.batch * sizes.queries * config.group <= sizes.sequences * config.team.rows();
     is_one_tile && config.grain == Grain::Chunks && chip.capability == (9, 0)
@@ -95,14 +95,14 @@ fn paging(problem: &CachedProblem, keys: usize) -> Paging {
     Paging { size, together: size.map_or(keys, aligned).min(keys) }
 }
 
-fn fits_registers(config: &attend::Config) -> bool {
+fn fits_registers(config: &decode::Config) -> bool {
     let is_light = config.element != Float::Single && config.slice() <= 128 && config.grain == Grain::Chunks;
     config.warps() <= MOST_WARPS && (config.team.strips == 1 || (is_light && config.features.alibi.is_none()))
 }
 
 /// `config` with as many stages as fit and pay, and its blocks on a multiprocessor: the most that have two stages each.
-fn with_stages(config: attend::Config, chip: &Chip) -> Option<(attend::Config, usize)> {
-    let bytes = |stages| attend::Config { stages, ..config }.shared_bytes() + RESERVED_BYTES;
+fn with_stages(config: decode::Config, chip: &Chip) -> Option<(decode::Config, usize)> {
+    let bytes = |stages| decode::Config { stages, ..config }.shared_bytes() + RESERVED_BYTES;
     let is_small = config.warps() == 1 && 2 * config.stage_bytes() <= STAGE_BYTES;
     let most = if config.batch_invariant || is_small { MOST_LIGHT_BLOCKS } else { MOST_BLOCKS };
     let blocks = (shared_room(chip) / bytes(2)).clamp(1, most.min(MOST_WARPS / config.warps()));
@@ -111,11 +111,11 @@ fn with_stages(config: attend::Config, chip: &Chip) -> Option<(attend::Config, u
     // Uneven numbers of blocks cost up to a fifth. Half a share stays free, for the launches before and after.
     let share = 2 * shared_room(chip) / (2 * blocks + 1);
     let least_bytes = if blocks >= MOST_BLOCKS { share - share % RESERVED_BYTES - RESERVED_BYTES } else { 0 };
-    Some((attend::Config { stages, least_bytes, ..config }, blocks))
+    Some((decode::Config { stages, least_bytes, ..config }, blocks))
 }
 
 /// Of one step of every tile. Packed sequences are taken to be one long one, and others of one query.
-fn time(problem: &CachedProblem, config: &attend::Config) -> f32 {
+fn time(problem: &CachedProblem, config: &decode::Config) -> f32 {
     let (sizes, tile_rows) = (&problem.attention.sizes, config.team.rows());
     let tiles_of = |queries: usize| (queries * config.group).div_ceil(tile_rows) as f32;
     let short = if problem.attention.is_packed() { sizes.sequences.min(sizes.queries).saturating_sub(1) } else { 0 };
@@ -145,7 +145,7 @@ pub fn few_queries_cycles(problem: &Problem, work: &Work, chip: &Chip) -> Option
     let columns = (sizes.dim + sizes.value_dim) as f32;
     let memory = columns * element.bytes() as f32 / MEMORY_RATE;
     let products = columns * rows as f32 * product_cost(element) / PRODUCT_RATE;
-    let share = (sizes.sequences * sizes.key_heads) as f32 / chip.multiprocessors as f32;
+    let share = (sizes.sequences * sizes.kv_heads) as f32 / chip.multiprocessors as f32;
     // Finding the runs, and combining their parts.
     let fixed = if rows == Accumulator::ROWS { 5500.0 } else { 11_000.0 };
     Some(fixed + share * keys * (memory.max(products) + 0.2 * memory.min(products)))
@@ -155,13 +155,13 @@ pub fn few_queries_cycles(problem: &Problem, work: &Work, chip: &Chip) -> Option
 pub const EARLY_STEPS: i32 = 1;
 
 /// A piece waits once for memory with nothing else on its way, and writes its rows.
-pub fn overhead(config: &attend::Config) -> usize {
+pub fn overhead(config: &decode::Config) -> usize {
     config.team.rows().max(32).div_ceil(config.keys)
 }
 
 /// A row of a part takes as many bytes as one key, and is both written and read: so a part has twice as many keys as
 /// it has `rows`. With batch invariance, many long sequences make many parts, which must be worth more.
-pub fn least_steps(config: &attend::Config, rows: usize) -> usize {
+pub fn least_steps(config: &decode::Config, rows: usize) -> usize {
     (if config.batch_invariant { 256 } else { 2 * rows }).div_ceil(config.keys)
 }
 

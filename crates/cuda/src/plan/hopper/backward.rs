@@ -1,7 +1,7 @@
 //! The launches of the Hopper backward kernel.
 
 use undivided_core::Result;
-use undivided_ptx::hopper::GROUP_ROWS;
+use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::launch::Launch;
 
 use crate::kernels::Variant;
@@ -56,12 +56,12 @@ pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
             Ok([first.map(rows, batching.is_ragged(side))?, second.map(rows, batching.is_ragged(side))?])
         };
         let arguments = backward::Arguments {
-            kept: maps(kept, GROUP_ROWS, side)?,
+            kept: maps(kept, WARPGROUP_ROWS, side)?,
             streamed: maps(streamed, config.columns, side.other())?,
-            gradients: maps(if scheme.splits { kept } else { targets }, GROUP_ROWS, side)?,
+            gradients: maps(if scheme.splits { kept } else { targets }, WARPGROUP_ROWS, side)?,
             problem: sides.arguments,
             schedule,
-            row_terms: sides.row_terms,
+            preprocess: sides.preprocess,
             query_sums: sides.query_sums,
             bias_gradient,
             partial_sums: targets.map(|tensor| tensor.address),

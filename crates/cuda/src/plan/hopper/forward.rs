@@ -2,11 +2,11 @@
 
 use undivided_core::Result;
 use undivided_core::attention::Forward;
-use undivided_ptx::hopper::{GROUP_ROWS, GROUP_THREADS};
+use undivided_ptx::hopper::{WARPGROUP_ROWS, WARPGROUP_THREADS};
 use undivided_ptx::launch::Address;
 
 use crate::kernels::Variant;
-use crate::kernels::hopper::forward::{self, HandoverArguments};
+use crate::kernels::hopper::forward::{self, StreamKArguments};
 use crate::kernels::parts::geometry::Side;
 use crate::plan::draft::Draft;
 use crate::plan::problem::{self, Kind};
@@ -18,16 +18,17 @@ pub fn forward(draft: &mut Draft, pass: &Forward, kind: &Kind, work: &Work) -> R
     let (problem, chip) = (&pass.problem, draft.chip);
     let (config, waves) = tuning::choose_forward(kind, work, chip).ok_or_else(|| kind.does_not_fit(chip))?;
     // A sum that only summaries need costs 4%, so there is a kernel without it.
-    let summarizes = config.tally.is_none() || pass.lse.is_some() || pass.statistics.is_some();
+    let summarizes = config.row_sum.is_none() || pass.lse.is_some() || pass.statistics.is_some();
     let config = forward::Config { summarizes, ..config };
     let batching = kind.features.batching;
     let (blocks, mut schedule) = schedule::arguments(draft, problem, work, config.tiling(), Division::NONE, true)?;
     schedule.assigned = tuning::assigned_blocks(&kind.features, blocks) as i32;
-    let mut handover = HandoverArguments { registers: Address::NULL, flags: Address::NULL };
+    let mut stream_k = StreamKArguments { registers: Address::NULL, flags: Address::NULL };
     if let Some(waves) = waves.filter(|_| draft.has_flags(blocks * config.groups)) {
         waves.apply(blocks, &mut schedule);
-        handover.flags = draft.flags(blocks * config.groups);
-        handover.registers = draft.scratch(blocks * config.groups * GROUP_THREADS * config.handover_registers() * 4);
+        stream_k.flags = draft.flags(blocks * config.groups);
+        stream_k.registers =
+            draft.scratch(blocks * config.groups * WARPGROUP_THREADS * config.stream_k_registers() * 4);
     }
 
     let q = draft.bring_in(&Tensor::of(&problem.q))?;
@@ -42,13 +43,13 @@ pub fn forward(draft: &mut Draft, pass: &Forward, kind: &Kind, work: &Work) -> R
     let (k, v, out) = (key_map(&problem.k)?, key_map(&problem.v)?, Tensor::of(&pass.out));
     let mappable_out = draft.mappable(&out);
     let arguments = forward::Arguments {
-        q: q.map(GROUP_ROWS, batching.is_ragged(Side::Queries))?,
+        q: q.map(WARPGROUP_ROWS, batching.is_ragged(Side::Queries))?,
         k,
         v,
-        out: mappable_out.map(GROUP_ROWS, batching.is_ragged(Side::Queries))?,
+        out: mappable_out.map(WARPGROUP_ROWS, batching.is_ragged(Side::Queries))?,
         problem: problem::arguments(draft, problem, &kind.features)?,
         schedule,
-        handover,
+        stream_k,
         lse: pass.lse.map_or(Address::NULL, Address::Absolute),
         statistics: pass.statistics.map_or(Address::NULL, Address::Absolute),
     };

@@ -1,7 +1,7 @@
 //! The kernels that could run a product, each fitted to the chip.
 
 use undivided_core::matmul::Sizes;
-use undivided_ptx::hopper::GROUP_ROWS;
+use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::{Float, TileShape};
 
 use crate::kernels::matmul::hopper::{self, Exit};
@@ -203,9 +203,9 @@ fn hopper_kernels(shape: &Shape, exit: Option<Direct>, transposed: bool, chip: &
     let direct = Exit::Direct(exit.unwrap_or(Direct { element, paired: shape.out_is_paired }));
     let can_stage = exit.is_none() && shape.out_has_adjacent_columns && sizes.rows > FEW_ROWS;
     for (groups, strips, widths) in HOPPER_TILES {
-        let rows = groups * strips * GROUP_ROWS;
+        let rows = groups * strips * WARPGROUP_ROWS;
         // Neither half of a tile may be idle.
-        let has_rows = rows == GROUP_ROWS || rows < 2 * sizes.rows;
+        let has_rows = rows == WARPGROUP_ROWS || rows < 2 * sizes.rows;
         let widest = if finish.activation.is_some() { MOST_ACTIVATED_COLUMNS / strips } else { usize::MAX };
         for &columns in widths.iter().filter(|&&width| has_rows && width <= widest && width < 2 * sizes.columns.max(16))
         {

@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use rustc_hash::FxHashMap;
 use undivided_core::matmul::{Product, Sizes};
 use undivided_core::{DType, Result, ensure};
-use undivided_ptx::hopper::GROUP_ROWS;
+use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Float, Target};
 
@@ -24,7 +24,7 @@ use crate::kernels::matmul::mma;
 use crate::kernels::matmul::order::OrderArguments;
 use crate::kernels::matmul::output::{Finish, OutputArguments};
 use crate::kernels::matmul::staging::Staged;
-use crate::kernels::plain::product_sums;
+use crate::kernels::plain::split_k_reduce;
 
 /// The plan with the least estimated time. `flags`: whether it may use flags. They change its speed, never its result.
 pub fn matmul(product: &Product, chip: &Chip, flags: bool) -> Result<Plan> {
@@ -163,23 +163,23 @@ impl<'a> Job<'a> {
             self.multiply(&mut draft, &choice, self.output(&self.out, 0))?;
             return Ok(draft.finish());
         }
-        let shape = [sizes.batch[0], sizes.batch[1], sizes.rows, sizes.columns.next_multiple_of(product_sums::WIDTH)];
+        let shape = [sizes.batch[0], sizes.batch[1], sizes.rows, sizes.columns.next_multiple_of(split_k_reduce::WIDTH)];
         let elements = shape.iter().fold(1usize, |elements, &extent| elements.saturating_mul(extent));
-        let (tasks, split_bytes) = (elements / product_sums::WIDTH, elements * Float::Single.bytes());
+        let (tasks, split_bytes) = (elements / split_k_reduce::WIDTH, elements * Float::Single.bytes());
         ensure!(tasks < 1 << 30, Unsupported, "a result of {shape:?} with no terms is too large for one launch");
         let sums = Tensor::dense(draft.scratch(splits * split_bytes), DType::F32, shape);
         if let Some(choice) = choice {
             self.multiply(&mut draft, &choice, self.output(&sums, split_bytes))?;
         }
-        let arguments = product_sums::Arguments {
+        let arguments = split_k_reduce::Arguments {
             splits: if splits == 0 { Address::NULL } else { sums.address },
             count: splits as i32,
             tasks: tasks as i32,
             inner_batch: sizes.batch[1] as i32,
             output: self.output(&self.out, 0),
         };
-        let config = product_sums::Config { element: self.shape.element, finish: self.shape.finish };
-        draft.launch_tasks(Variant::ProductSums(config, draft.target), &[tasks], 1, &arguments)?;
+        let config = split_k_reduce::Config { element: self.shape.element, finish: self.shape.finish };
+        draft.launch_tasks(Variant::SplitKReduce(config, draft.target), &[tasks], 1, &arguments)?;
         Ok(draft.finish())
     }
 
@@ -220,7 +220,7 @@ impl<'a> Job<'a> {
                 let last_corner =
                     [0, 1].map(|side| extents[side].saturating_sub(tile[side]).next_multiple_of(8) as i32);
                 let is_mapped = matches!(config.exit, Exit::Staged(Staged { mapped: true, .. }));
-                let out = if is_mapped { operand::map(&self.out, GROUP_ROWS) } else { operands[0] };
+                let out = if is_mapped { operand::map(&self.out, WARPGROUP_ROWS) } else { operands[0] };
                 let blocks = pieces.min(choice.kernel.blocks_at_once(self.chip));
                 let counter = if pieces > blocks { draft.flags(1) } else { Address::NULL };
                 draft.launch(

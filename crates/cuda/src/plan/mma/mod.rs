@@ -16,10 +16,10 @@ use super::schedule::{self, Division, Work};
 use super::tensor::Tensor;
 use crate::kernels::Variant;
 use crate::kernels::mma::{backward, forward};
+use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::ScheduleArguments;
-use crate::kernels::parts::walk::Tiling;
 use crate::kernels::plain::query_sums::Order;
 
 /// The fewest slices of about equal width that cover `dim`: the first column of each, and its width.
@@ -118,7 +118,7 @@ pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
             batch: problem.sizes.batch as i32,
             problem: sides.arguments,
             schedule: operands.schedule,
-            row_terms: sides.row_terms,
+            preprocess: sides.preprocess,
             bias_gradient: operands.bias_gradient,
             query_sums: sides.query_sums,
         };

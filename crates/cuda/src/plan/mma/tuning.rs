@@ -7,10 +7,10 @@ use undivided_ptx::{Accumulator, Float};
 
 use crate::kernels::mma::{Team, backward, forward};
 use crate::kernels::parts::bias_gradient::BiasGradient;
+use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::{Batching, Side};
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::Scheme;
-use crate::kernels::parts::walk::Tiling;
 use crate::plan::Chip;
 use crate::plan::problem::{Kind, MAX_SLICE};
 use crate::plan::schedule::Work;

@@ -1,10 +1,10 @@
 //! The tiles of the Hopper backward kernel, its way to dq, and the splitting of long tiles.
 
 use undivided_core::attention::Sizes;
-use undivided_ptx::hopper::GROUP_ROWS;
+use undivided_ptx::hopper::WARPGROUP_ROWS;
 
 use super::{
-    PRODUCT_RATE, STEP_LATENCY, TILE_OVERHEAD, feature_registers, mover_registers, product_cycles, shared_budget,
+    PRODUCT_RATE, STEP_LATENCY, TILE_OVERHEAD, feature_registers, producer_registers, product_cycles, shared_budget,
     suits_mask,
 };
 use crate::kernels::hopper::backward::Config;
@@ -58,10 +58,11 @@ fn registers(config: &Config, kind: &Kind, gradients: Gradients) -> usize {
 /// `config` with what is left for the movers, if its computing threads have the registers that they need.
 fn with_registers(config: Config, kind: &Kind) -> Option<Config> {
     let roles: &[_] = if config.paired { &[Gradients::Keys, Gradients::Values] } else { &[config.gradients()] };
-    let granted = mover_registers(kind, config.groups).map(|mover_registers| Config { mover_registers, ..config });
+    let granted =
+        producer_registers(kind, config.groups).map(|producer_registers| Config { producer_registers, ..config });
     granted
         .into_iter()
-        .find(|config| roles.iter().all(|&role| registers(config, kind, role) <= config.worker_registers()))
+        .find(|config| roles.iter().all(|&role| registers(config, kind, role) <= config.consumer_registers()))
 }
 
 /// `config` with as many buffers as fit. A second one for rows matters more than a third for columns.
@@ -99,7 +100,7 @@ pub fn backward_config(
         groups,
         paired: false,
         held_tiles: 0,
-        mover_registers: mover_registers(kind, groups)[0],
+        producer_registers: producer_registers(kind, groups)[0],
         columns: 0,
         column_stages: 0,
         row_stages: 0,
@@ -109,7 +110,7 @@ pub fn backward_config(
         bias_gradient,
         features,
     };
-    let pair = Config { groups: 2, paired: true, mover_registers: mover_registers(kind, 2)[0], ..plain };
+    let pair = Config { groups: 2, paired: true, producer_registers: producer_registers(kind, 2)[0], ..plain };
     // A pair streams twice as much, which narrow heads feel more.
     let enough = if dim + value_dim > 256 { 48 } else { 32 };
     let is_enough = |config: &Config| side == Side::Queries || config.columns >= enough;
@@ -136,7 +137,7 @@ pub fn take_over_queries(keys: &Config, kind: &Kind, sizes: &Sizes, queries: &Wo
         .find_map(|config| with_stages(with_registers(config, kind)?, chip))?;
 
     // The padding of the sums may take the scratch that partial sums leave.
-    let key_copy = 4 * sizes.batch * sizes.keys * sizes.key_heads * (sizes.dim + sizes.value_dim);
+    let key_copy = 4 * sizes.batch * sizes.keys * sizes.kv_heads * (sizes.dim + sizes.value_dim);
     let has_room = 4 * sizes.rows() * (width - sizes.dim) <= PARTIAL_SUM_BYTES.max(key_copy);
     let rows_each = sizes.rows() as f32 / chip.multiprocessors as f32;
     let saved =
@@ -153,13 +154,13 @@ pub fn backward_tile_times(config: &Config, work: &Work) -> [f32; 2] {
     let [has_first, has_second] = config.gradients().wanted().map(usize::from);
     let depth =
         config.dim * (1 + has_first) + config.value_dim * (has_first + has_second) + config.sum_panels() * PANEL;
-    let step = (config.tiling().rows / GROUP_ROWS) as f32 * product_cycles(config.columns, depth) + STEP_LATENCY;
+    let step = (config.tiling().rows / WARPGROUP_ROWS) as f32 * product_cycles(config.columns, depth) + STEP_LATENCY;
     work.steps(config.tiling()).map(|steps| steps * step + TILE_OVERHEAD[2 - config.row_stages])
 }
 
 /// Warpgroups for the backward pass: one, if even such small tiles leave no multiprocessor with two.
 pub fn backward_groups(works: [&Work; 2], chip: &Chip) -> usize {
-    let tiles = |work: &Work| work.sequences * work.heads * work.walks * work.rows.div_ceil(GROUP_ROWS);
+    let tiles = |work: &Work| work.sequences * work.heads * work.walks * work.rows.div_ceil(WARPGROUP_ROWS);
     if tiles(works[0]) + tiles(works[1]) <= chip.multiprocessors as usize { 1 } else { 2 }
 }
 

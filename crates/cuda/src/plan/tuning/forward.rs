@@ -2,16 +2,16 @@
 
 use std::cell::Cell;
 
-use super::{feature_registers, mover_registers, product_cycles, shared_budget, suits_mask};
+use super::{feature_registers, producer_registers, product_cycles, shared_budget, suits_mask};
 use crate::kernels::hopper::forward;
 use crate::kernels::hopper::ones::Ones;
-use crate::kernels::hopper::pipeline::{launch_registers, worker_registers};
-use crate::kernels::hopper::tally::Tally;
+use crate::kernels::hopper::roles::{consumer_registers, launch_registers};
+use crate::kernels::hopper::row_sum::RowSum;
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::Batching;
 use crate::plan::Chip;
 use crate::plan::problem::Kind;
-use crate::plan::schedule::{SharedWaves, Work};
+use crate::plan::schedule::{StreamKWaves, Work};
 
 /// What a warpgroup's softmax takes.
 struct SoftmaxCost {
@@ -30,7 +30,7 @@ const WITHOUT_ONES: SoftmaxCost = SoftmaxCost { share: 5.8, latencies: [[6.0, 30
 const CHANGE_OVERHEADS: [f32; 3] = [300.0, 6.0, 2000.0];
 /// Saving a shared tile and restoring another. Without a whole wave before, all blocks also start on different keys,
 /// which come from memory at once.
-const HANDOVER_OVERHEADS: [f32; 2] = [6500.0, 2000.0];
+const STREAM_K_OVERHEADS: [f32; 2] = [6500.0, 2000.0];
 
 /// Widths of a block. Wider ones gain nothing; the narrowest are for kernels that are short of registers.
 const WIDTHS: [usize; 8] = [128, 112, 96, 80, 64, 48, 32, 16];
@@ -52,12 +52,12 @@ fn forward_config(
     chip: &Chip,
     groups: usize,
     keys: usize,
-    tally: Option<Tally>,
+    row_sum: Option<RowSum>,
 ) -> Option<forward::Config> {
     let Kind { element, dim, value_dim, features } = *kind;
     let registers = value_dim / 2 + keys / 2 + keys / 4 + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
-    let mover_registers = mover_registers(kind, groups)[0];
-    let queries_in_registers = worker_registers(groups, mover_registers).checked_sub(registers)? >= dim / 4;
+    let producer_registers = producer_registers(kind, groups)[0];
+    let queries_in_registers = consumer_registers(groups, producer_registers).checked_sub(registers)? >= dim / 4;
     // A second buffer of queries matters more than a third of keys.
     [(2, 3), (2, 2), (1, 2)]
         .into_iter()
@@ -66,13 +66,13 @@ fn forward_config(
             dim,
             value_dim,
             groups,
-            mover_registers,
+            producer_registers,
             keys,
             key_stages,
             query_stages,
             queries_in_registers,
-            tally,
-            speculates: tally.is_some() && speculates(dim, value_dim),
+            row_sum,
+            speculates: row_sum.is_some() && speculates(dim, value_dim),
             summarizes: true,
             features,
         })
@@ -100,7 +100,7 @@ fn tile_change(config: &forward::Config) -> f32 {
 }
 
 /// The time of a forward launch, and its shared waves if they pay.
-pub fn forward_time(config: &forward::Config, work: &Work, blocks: usize) -> (f32, Option<SharedWaves>) {
+pub fn forward_time(config: &forward::Config, work: &Work, blocks: usize) -> (f32, Option<StreamKWaves>) {
     let (tiles, step, change) = (work.tiles(config.tiling()), forward_step(config), tile_change(config));
     let steps = work.steps(config.tiling());
     let [mean, longest] = steps.map(|steps| steps * step + change);
@@ -110,11 +110,11 @@ pub fn forward_time(config: &forward::Config, work: &Work, blocks: usize) -> (f3
     let whole = tiles.div_ceil(blocks) as f32 * mean;
     // A handover would move the flushes, and so change the bits.
     let may_share = config.features.has_equal_tiles() && config.features.flush_interval.is_none();
-    let waves = SharedWaves::new(tiles, steps[0] as usize, blocks).filter(|_| may_share);
+    let waves = StreamKWaves::new(tiles, steps[0] as usize, blocks).filter(|_| may_share);
     let shared = waves.map_or(whole, |waves| {
         let run = (waves.run + usize::from(waves.longer_runs > 0)) as f32;
-        let handover = HANDOVER_OVERHEADS[waves.whole_waves.min(1)];
-        waves.whole_waves as f32 * mean + run * step + (run / steps[0] + 1.0).ceil() * change + handover
+        let stream_k = STREAM_K_OVERHEADS[waves.whole_waves.min(1)];
+        waves.whole_waves as f32 * mean + run * step + (run / steps[0] + 1.0).ceil() * change + stream_k
     });
     if shared < whole { (shared, waves) } else { (whole, None) }
 }
@@ -126,7 +126,7 @@ pub fn assigned_blocks(features: &Features, blocks: usize) -> usize {
     if features.has_equal_tiles() { blocks } else { blocks * 3 / 4 }
 }
 
-pub type ForwardChoice = Option<(forward::Config, Option<SharedWaves>)>;
+pub type ForwardChoice = Option<(forward::Config, Option<StreamKWaves>)>;
 
 /// The fastest tiles for `work`, by the model.
 pub fn choose_forward(kind: &Kind, work: &Work, chip: &Chip) -> ForwardChoice {
@@ -142,12 +142,12 @@ pub fn choose_forward(kind: &Kind, work: &Work, chip: &Chip) -> ForwardChoice {
 
 fn search_forward(kind: &Kind, work: &Work, chip: &Chip) -> ForwardChoice {
     // Dropout changes the weights after their sum.
-    let tally = if kind.value_dim <= WIDEST_WITH_ONES { Tally::Ones } else { Tally::Additions };
-    let tally = (!kind.features.dropout).then_some(tally);
+    let row_sum = if kind.value_dim <= WIDEST_WITH_ONES { RowSum::Ones } else { RowSum::Additions };
+    let row_sum = (!kind.features.dropout).then_some(row_sum);
     let fitting = |groups| {
         let widths = WIDTHS.into_iter().filter(|&keys| suits_mask(kind, keys));
         // Each further width is one more kernel to compile, for less and less.
-        widths.filter_map(move |keys| forward_config(kind, chip, groups, keys, tally)).take(5)
+        widths.filter_map(move |keys| forward_config(kind, chip, groups, keys, row_sum)).take(5)
     };
     let timed = |config| (config, forward_time(&config, work, chip.multiprocessors as usize));
     let best = (1..=3).flat_map(fitting).map(timed).min_by(|a, b| a.1.0.total_cmp(&b.1.0));

@@ -3,7 +3,7 @@
 pub mod backward;
 pub mod forward;
 
-use undivided_ptx::hopper::GROUP_ROWS;
+use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::{Float, SharedMemory};
 
 use super::Chip;
@@ -19,7 +19,7 @@ const STEP_LATENCY: f32 = 300.0;
 /// Changing tiles, with a second buffer for rows and without.
 const TILE_OVERHEAD: [f32; 2] = [700.0, 3500.0];
 /// The steps by which a run must exceed a tile, so that no block waits for its neighbour's handover.
-pub const HANDOVER_STEPS: usize = 2;
+pub const STREAM_K_STEPS: usize = 2;
 /// The system's share of shared memory, for each block.
 pub const RESERVED_BYTES: usize = 1024;
 
@@ -41,7 +41,7 @@ pub fn section_tiles(chip: &Chip, side: Side) -> usize {
 }
 
 /// The registers that movers would like, and the fewest that do. Searching sequences and masks takes the most.
-fn mover_registers(kind: &Kind, groups: usize) -> [usize; 2] {
+fn producer_registers(kind: &Kind, groups: usize) -> [usize; 2] {
     let features = kind.features;
     match (features.batching, features.mask) {
         (Batching::Packed, _) | (_, Some(_)) => [56; 2],
@@ -81,5 +81,5 @@ fn suits_mask(kind: &Kind, width: usize) -> bool {
 }
 
 fn product_cycles(columns: usize, depth: usize) -> f32 {
-    (GROUP_ROWS * columns * depth) as f32 / PRODUCT_RATE
+    (WARPGROUP_ROWS * columns * depth) as f32 / PRODUCT_RATE
 }

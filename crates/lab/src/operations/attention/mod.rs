@@ -57,7 +57,7 @@ impl Operation for Attention {
 
     fn describe(&self) -> String {
         let pair = |first: usize, second| if first == second { first.to_string() } else { format!("{first}/{second}") };
-        let (heads, dims) = (pair(self.heads, self.key_heads), pair(self.dim, self.value_dim));
+        let (heads, dims) = (pair(self.heads, self.kv_heads), pair(self.dim, self.value_dim));
         let sizes = format!("({}, {}, {heads}, {dims})", self.batch, pair(self.queries, self.keys));
         let flags = [
             ("packed", self.ragged.is_some()),
@@ -84,7 +84,7 @@ impl Operation for Attention {
             "seq_len": self.queries,
             "kv_len": self.keys,
             "heads": self.heads,
-            "kv_heads": self.key_heads,
+            "kv_heads": self.kv_heads,
             "head_dim": self.dim,
             "value_dim": self.value_dim,
             "causal": self.causal,

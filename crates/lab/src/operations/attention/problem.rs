@@ -38,7 +38,7 @@ pub struct Attention {
     pub queries: usize,
     pub keys: usize,
     pub heads: usize,
-    pub key_heads: usize,
+    pub kv_heads: usize,
     pub dim: usize,
     pub value_dim: usize,
     pub causal: bool,
@@ -75,7 +75,7 @@ impl Attention {
             queries: tokens,
             keys: tokens,
             heads,
-            key_heads: heads,
+            kv_heads: heads,
             dim,
             value_dim: dim,
             causal: false,
@@ -128,7 +128,7 @@ impl Attention {
     pub fn operands(&self) -> Result<Operands> {
         let layout = |dtype, shape: &[usize]| View::contiguous("a tensor of the workload", 0, dtype, shape);
         let tokens = |side: usize, dim| {
-            let (tokens, heads) = [(self.queries, self.heads), (self.keys, self.key_heads)][side];
+            let (tokens, heads) = [(self.queries, self.heads), (self.keys, self.kv_heads)][side];
             match (&self.ragged, self.layout) {
                 (Some(lengths), _) => layout(self.dtype, &[lengths[side].iter().sum(), heads, dim]),
                 (None, Layout::Bshd) => layout(self.dtype, &[self.batch, tokens, heads, dim]),
@@ -195,12 +195,12 @@ impl Attention {
 
     /// With a smaller batch, or else fewer heads, or else shorter sequences.
     pub fn smaller(mut self) -> Option<Self> {
-        let group = self.heads / self.key_heads;
+        let group = self.heads / self.kv_heads;
         if self.batch > 1 && self.ragged.is_none() {
             self.batch /= 2;
-        } else if self.heads > 2 && self.key_heads > 1 {
-            self.key_heads = self.key_heads.div_ceil(2);
-            self.heads = self.key_heads * group;
+        } else if self.heads > 2 && self.kv_heads > 1 {
+            self.kv_heads = self.kv_heads.div_ceil(2);
+            self.heads = self.kv_heads * group;
         } else if self.heads > 2 {
             self.heads = self.heads.div_ceil(2);
         } else if self.queries.max(self.keys) > 1 {

@@ -41,7 +41,7 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
     let mut attention = Attention {
         backward: fields.choice("pass", &[("forward", false), ("backward", true)])?.unwrap_or(false),
         dtype: fields.dtype()?.unwrap_or(DType::Bf16),
-        key_heads: fields.size("kv_heads")?.unwrap_or(heads),
+        kv_heads: fields.size("kv_heads")?.unwrap_or(heads),
         value_dim: fields.size("value_dim")?.unwrap_or(dim),
         causal: fields.flag("causal")?,
         distribution: fields.choice("inputs", &Distribution::NAMES)?.unwrap_or(Distribution::Normal),
@@ -49,8 +49,8 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
     };
     attention.forms.extend(fields.flag("deterministic")?.then_some(Form::Deterministic));
 
-    let Attention { batch, queries, keys, key_heads, window, document, bias, layout, .. } = attention;
-    ensure!(heads % key_heads == 0, Value, "heads is {heads}, which is no multiple of kv_heads, {key_heads}");
+    let Attention { batch, queries, keys, kv_heads, window, document, bias, layout, .. } = attention;
+    ensure!(heads % kv_heads == 0, Value, "heads is {heads}, which is no multiple of kv_heads, {kv_heads}");
     let masks = [window.is_some(), document.is_some(), bias].into_iter().filter(|&given| given).count();
     ensure!(masks <= 1, Value, "it has {masks} of window, document and bias; one would fit");
     let totals = match &attention.ragged {

@@ -97,8 +97,8 @@ fn long(_: Device) -> Named {
 }
 
 fn regression(_: Device) -> Named {
-    let grouped_backward = || Attention { key_heads: 2, value_dim: 128, ..Attention::new([1, 256, 32, 192]) };
-    let grouped_forward = || Attention { key_heads: 1, ..Attention::new([1, 1024, 16, 128]) };
+    let grouped_backward = || Attention { kv_heads: 2, value_dim: 128, ..Attention::new([1, 256, 32, 192]) };
+    let grouped_forward = || Attention { kv_heads: 1, ..Attention::new([1, 1024, 16, 128]) };
     let uniform = |dim| Attention { distribution: Distribution::Uniform, ..Attention::new([1, 256, 32, dim]) };
     let examples = [
         ("gqa_bwd_tma_reduce_varlen", grouped_backward().ragged(&[256], &[256])),
@@ -152,10 +152,10 @@ fn odd(_: Device) -> Named {
         let length = (200.0 * 1.4f64.powf((turn % 12) as f64 + random.random::<f64>())) as usize | 1;
         let batch = random.random_range(1..=(25_000 / length).clamp(1, 7));
         let group = [1, 1, 1, 3, 5][random.random_range(0..5)];
-        let key_heads = random.random_range(5..=37usize).div_ceil(group);
-        let (heads, mask) = (key_heads * group, if causal { "causal" } else { "full" });
+        let kv_heads = random.random_range(5..=37usize).div_ceil(group);
+        let (heads, mask) = (kv_heads * group, if causal { "causal" } else { "full" });
         let name = format!("odd_b{batch}_s{length}_h{heads}_d{dim}_{mask}");
-        (name, Attention { causal, key_heads, ..Attention::new([batch, length, heads, dim]) })
+        (name, Attention { causal, kv_heads, ..Attention::new([batch, length, heads, dim]) })
     };
     (0..50).map(workload).collect()
 }

@@ -31,7 +31,7 @@ pub struct Decode {
     queries: Vec<usize>,
     keys: Vec<usize>,
     heads: usize,
-    key_heads: usize,
+    kv_heads: usize,
     dim: usize,
     value_dim: usize,
     /// The values are the keys' first columns.
@@ -67,7 +67,7 @@ impl Decode {
     fn cache(&self, name: &str, dim: usize) -> Result<View> {
         let [count, size] =
             self.page_size.map_or([self.keys.len(), self.longest()], |size| [self.page_count(size), size]);
-        View::contiguous(name, 0, self.dtype, &[count, size, self.key_heads, dim])
+        View::contiguous(name, 0, self.dtype, &[count, size, self.kv_heads, dim])
     }
 
     fn table(&self, size: usize) -> Vec<u8> {
@@ -105,10 +105,10 @@ impl Operation for Decode {
     }
 
     fn describe(&self) -> String {
-        let Self { dtype, heads, key_heads, dim, value_dim, .. } = self;
+        let Self { dtype, heads, kv_heads, dim, value_dim, .. } = self;
         let (batch, queries, keys) = (self.keys.len(), spread(&self.queries), spread(&self.keys));
         let dims = if dim == value_dim { dim.to_string() } else { format!("{dim}/{value_dim}") };
-        let mut words = vec![format!("decode {dtype} ({batch}, {queries}/{keys}, {heads}/{key_heads}, {dims})")];
+        let mut words = vec![format!("decode {dtype} ({batch}, {queries}/{keys}, {heads}/{kv_heads}, {dims})")];
         words.extend(self.latent.then(|| "latent".into()));
         words.extend(self.page_size.map(|size| format!("pages of {size}")));
         words.join(" ")
@@ -125,7 +125,7 @@ impl Operation for Decode {
             "lengths": listed(&self.queries),
             "kv_lengths": listed(&self.keys),
             "heads": self.heads,
-            "kv_heads": self.key_heads,
+            "kv_heads": self.kv_heads,
             "head_dim": self.dim,
             "value_dim": self.value_dim,
             "latent": self.latent,
@@ -139,7 +139,7 @@ impl Operation for Decode {
         let pairs: f64 = sequences.map(|[queries, keys]| queries * (keys - (queries - 1.0) / 2.0)).sum();
         let [queries, keys] = [&self.queries, &self.keys].map(|counts| counts.iter().sum::<usize>() as f64);
         let of_query = self.heads as f64 * (self.dim + self.value_dim) as f64;
-        let of_key = self.key_heads as f64 * (self.dim + if self.latent { 0 } else { self.value_dim }) as f64;
+        let of_key = self.kv_heads as f64 * (self.dim + if self.latent { 0 } else { self.value_dim }) as f64;
         let bytes = (queries * of_query + keys * of_key) * self.dtype.bytes() as f64;
         Ok(Work { flops: (2.0 * pairs * of_query) as u64, bytes: bytes as u64, rate: Rate::Bytes })
     }

@@ -33,11 +33,11 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
     }
     let slots: usize = keys.iter().sum();
     ensure!(slots <= i32::MAX as usize, Value, "it has {slots} keys in all; at most {} would fit", i32::MAX);
-    let (key_heads, value_dim) = (fields.size("kv_heads")?.unwrap_or(heads), fields.size("value_dim")?.unwrap_or(dim));
-    ensure!(heads % key_heads == 0, Value, "heads is {heads}, which is no multiple of kv_heads, {key_heads}");
+    let (kv_heads, value_dim) = (fields.size("kv_heads")?.unwrap_or(heads), fields.size("value_dim")?.unwrap_or(dim));
+    ensure!(heads % kv_heads == 0, Value, "heads is {heads}, which is no multiple of kv_heads, {kv_heads}");
     let latent = fields.flag("latent")?;
     ensure!(!latent || value_dim <= dim, Value, "value_dim is {value_dim}; latent values have at most head_dim, {dim}");
     let (dtype, page_size) = (fields.dtype()?.unwrap_or(DType::Bf16), fields.size("page_size")?);
     let invariant = fields.flag("batch_invariant")?;
-    Ok(Rc::new(Decode { dtype, queries, keys, heads, key_heads, dim, value_dim, latent, page_size, invariant }))
+    Ok(Rc::new(Decode { dtype, queries, keys, heads, kv_heads, dim, value_dim, latent, page_size, invariant }))
 }

@@ -16,7 +16,7 @@ fn llama(keys: Vec<usize>) -> Decode {
         queries: vec![1; keys.len()],
         keys,
         heads: 32,
-        key_heads: 8,
+        kv_heads: 8,
         dim: 128,
         value_dim: 128,
         latent: false,
@@ -49,7 +49,7 @@ fn make(device: Device) -> Vec<Workload> {
     ]);
     // DeepSeek-V3, on one of eight GPUs and on one.
     named.extend([16, 128].map(|heads| {
-        let sized = Decode { heads, key_heads: 1, dim: 576, value_dim: 512, ..llama(vec![4096; 32]) };
+        let sized = Decode { heads, kv_heads: 1, dim: 576, value_dim: 512, ..llama(vec![4096; 32]) };
         (format!("latent_h{heads}"), Decode { latent: true, page_size: Some(64), ..sized })
     }));
     // The CPU has only the invariant form.

@@ -23,7 +23,7 @@ fn kind(kernel: &Variant, plan: &Plan) -> String {
     let choices = match kernel {
         Variant::Forward(it) => {
             let (features, shares_tiles) = (it.features, plan.uses_flags && plan.scratch_bytes > 0);
-            let steps = (it.groups, it.query_stages, it.tally, it.speculates, features.flush_interval.is_some());
+            let steps = (it.groups, it.query_stages, it.row_sum, it.speculates, features.flush_interval.is_some());
             let schedule = (features.batching, features.mask.is_some(), shares_tiles);
             return format!(
                 "Forward steps {steps:?}\nForward schedule {:?}",
@@ -44,13 +44,13 @@ fn kind(kernel: &Variant, plan: &Plan) -> String {
         }
         Variant::MmaMatmul(_) => format!("{}", plan.launches.len()),
         Variant::Rowwise(it, _) => format!("{:?}", (it.stage, it.cluster > 1, it.loops, it.threads > 32)),
-        Variant::Attend(it, _) => {
-            format!("{:?}", (it.warps() > 1, it.latent, it.batch_invariant, it.features.batching))
+        Variant::Decode(it, _) => {
+            format!("{:?}", (it.warps() > 1, it.mla, it.batch_invariant, it.features.batching))
         }
         Variant::Prefill(it) => {
             format!(
                 "{:?}",
-                (it.box_keys.is_some(), it.tiles.latent, it.query_stages, it.speculates, it.tiles.features.batching)
+                (it.box_keys.is_some(), it.tiles.mla, it.query_stages, it.speculates, it.tiles.features.batching)
             )
         }
         Variant::Combine(it, _) => format!("{:?}", (it.by_block, it.packed)),
@@ -122,7 +122,7 @@ impl Work {
     /// The words of the last plan's results that differ from its first run's, over all repeats.
     fn repeat(&mut self, mut beside: impl FnMut(usize) -> Result<()>) -> Result<u32> {
         let last = self.plans.len() - 1;
-        let adds_dq = self.plans[last].launches.iter().any(|launch| matches!(launch.kernel, Variant::QuerySums(..)));
+        let adds_dq = self.plans[last].launches.iter().any(|launch| matches!(launch.kernel, Variant::DqConvert(..)));
         let comparison = self.tensors.keep_results(adds_dq)?;
         for turn in 0..REPEATS {
             beside(turn)?;

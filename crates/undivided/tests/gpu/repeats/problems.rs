@@ -48,16 +48,16 @@ enum Form {
 }
 
 /// `deterministic` is `None` for the forward pass.
-fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>) -> Problem {
+fn decode(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>) -> Problem {
     problem(format!("attention {sizes:?}, dim {dim}, {form:?}, {deterministic:?}"), move |tensors, chip, flags| {
-        let [batch, queries, keys, heads, key_heads] = sizes;
+        let [batch, queries, keys, heads, kv_heads] = sizes;
         let sides = [queries, keys].map(|most| lengths(if form == Form::Packed { 2 * batch + 3 } else { batch }, most));
         let mut tokens = |side: usize, heads| match form {
             Form::Packed => tensors.random(BF16, &[sides[side].iter().sum::<usize>() + 3, heads, dim]),
             _ => tensors.random(BF16, &[batch, [queries, keys][side], heads, dim]),
         };
         let (mut call, grad) =
-            (Call::new(tokens(0, heads)?, tokens(1, key_heads)?, tokens(1, key_heads)?), tokens(0, heads)?);
+            (Call::new(tokens(0, heads)?, tokens(1, kv_heads)?, tokens(1, kv_heads)?), tokens(0, heads)?);
         match form {
             Form::Plain => {}
             Form::Causal => call.causal = Causal::BottomRight,
@@ -95,17 +95,17 @@ fn serve(sizes: [usize; 5], dim: usize, page_size: Option<usize>, is_packed: boo
     let name =
         format!("cache {sizes:?}, dim {dim}, pages {page_size:?}, packed {is_packed}, invariant {batch_invariant}");
     problem(name, move |tensors, chip, _| {
-        let [sequences, queries, capacity, heads, key_heads] = sizes;
+        let [sequences, queries, capacity, heads, kv_heads] = sizes;
         let (size, counts) = (page_size.unwrap_or(capacity), lengths(sequences, queries));
         let entries = capacity.div_ceil(size);
-        let k = tensors.random(BF16, &[sequences * entries, size, key_heads, dim])?;
-        let latent = View::new("v", k.address, BF16, &[sequences * entries, size, key_heads, 512], k.strides())?;
-        let v = if dim == 576 { latent } else { tensors.random(BF16, k.shape())? };
+        let k = tensors.random(BF16, &[sequences * entries, size, kv_heads, dim])?;
+        let mla = View::new("v", k.address, BF16, &[sequences * entries, size, kv_heads, 512], k.strides())?;
+        let v = if dim == 576 { mla } else { tensors.random(BF16, k.shape())? };
         let mut tokens = |heads| match is_packed {
             true => tensors.random(BF16, &[counts.iter().sum::<usize>() + 2, heads, dim]),
             false => tensors.random(BF16, &[sequences, queries, heads, dim]),
         };
-        let (q, new) = (tokens(heads)?, Some(tokens(key_heads)?));
+        let (q, new) = (tokens(heads)?, Some(tokens(kv_heads)?));
         let cache = Cache {
             pages: page_size
                 .map(|_| tensors.integers(&[sequences, entries], (0..sequences * entries).rev()))
@@ -163,7 +163,7 @@ fn prepare_mask() -> Problem {
 
 pub fn all() -> Vec<Problem> {
     use Form::*;
-    let mut all = vec![prepare_mask(), merge(false), merge(true), attend([1, 130, 140_001, 1, 1], 64, Dropout, None)];
+    let mut all = vec![prepare_mask(), merge(false), merge(true), decode([1, 130, 140_001, 1, 1], 64, Dropout, None)];
     let attention = [
         [3, 70, 40, 5, 5],
         [1, 250, 250, 32, 2],
@@ -174,7 +174,7 @@ pub fn all() -> Vec<Problem> {
     ];
     for (sizes, dim) in attention.into_iter().flat_map(|sizes| [320, 256, 96, 64, 128].map(|dim| (sizes, dim))) {
         for form in [Biased, Dropout, Masked, Packed, Padded, Causal, Plain] {
-            all.extend([None, Some(true), Some(false)].map(|deterministic| attend(sizes, dim, form, deterministic)));
+            all.extend([None, Some(true), Some(false)].map(|deterministic| decode(sizes, dim, form, deterministic)));
         }
     }
     let caches = [

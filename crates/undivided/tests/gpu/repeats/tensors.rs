@@ -67,10 +67,10 @@ impl Tensors {
     /// Copies the results as they are. With `adds_dq`, the last bits of the first may vary.
     pub fn keep_results(&self, adds_dq: bool) -> Result<Comparison> {
         let stream = self.stream.expect("imagined results cannot be compared");
-        let (tally, mut kept) = (Buffer::new(stream, 4)?, Vec::new());
+        let (row_sum, mut kept) = (Buffer::new(stream, 4)?, Vec::new());
         // SAFETY: all are ours, and that long.
         unsafe {
-            stream.fill(tally.address(), 0, 4)?;
+            stream.fill(row_sum.address(), 0, 4)?;
             for (at, view) in self.results.iter().enumerate() {
                 let (copy, mut bytes) = (Buffer::new(stream, view.dense_bytes())?, vec![0; view.dense_bytes()]);
                 stream.copy(view.address, copy.address(), bytes.len())?;
@@ -79,7 +79,7 @@ impl Tensors {
                 kept.push((*view, copy, if adds_dq && at == 0 { 1.0 / 64.0 } else { -1.0 }));
             }
         }
-        Ok(Comparison { stream, tally, kept, kernel: comparing() })
+        Ok(Comparison { stream, row_sum, kept, kernel: comparing() })
     }
 }
 
@@ -90,7 +90,7 @@ parameters! {
         words: i32,
         /// For pairs of bf16; negative if the bits must be equal.
         tolerance: f32,
-        tally: Address,
+        row_sum: Address,
     }
 }
 
@@ -102,14 +102,14 @@ fn comparing() -> Kernel {
             let is_near = |at: usize| {
                 (found_pair[at] - expected_pair[at]).abs().le((expected_pair[at].abs() + 1.0) * it.tolerance)
             };
-            when(found.ne(expected) & !(is_near(0) & is_near(1)), || _ = it.tally.fetch_add(1));
+            when(found.ne(expected) & !(is_near(0) & is_near(1)), || _ = it.row_sum.fetch_add(1));
         });
     })
 }
 
 pub struct Comparison {
     stream: Stream,
-    tally: Buffer,
+    row_sum: Buffer,
     /// Each result, its copy, and its tolerance.
     kept: Vec<(View, Buffer, f32)>,
     kernel: Kernel,
@@ -124,9 +124,10 @@ impl Comparison {
 
     pub fn count(&self) -> Result<()> {
         let launch = |&(view, ref copy, tolerance): &(View, Buffer, f32)| {
-            let [found, expected, tally] = [view.address, copy.address(), self.tally.address()].map(Address::Absolute);
+            let [found, expected, row_sum] =
+                [view.address, copy.address(), self.row_sum.address()].map(Address::Absolute);
             let arguments =
-                Arguments { found, expected, words: copy.bytes() as i32 / 4, tolerance, tally }.to_arguments();
+                Arguments { found, expected, words: copy.bytes() as i32 / 4, tolerance, row_sum }.to_arguments();
             Launch { kernel: self.kernel.clone(), blocks: BLOCKS, arguments, starts_early: false }
         };
         let plan = || Plan { launches: self.kept.iter().map(launch).collect(), scratch_bytes: 0, uses_flags: false };
@@ -137,6 +138,6 @@ impl Comparison {
     pub fn differences(&self) -> Result<u32> {
         let mut bytes = [0; 4];
         // SAFETY: the tally is that long.
-        unsafe { self.stream.download(self.tally.address(), &mut bytes) }.map(|()| u32::from_ne_bytes(bytes))
+        unsafe { self.stream.download(self.row_sum.address(), &mut bytes) }.map(|()| u32::from_ne_bytes(bytes))
     }
 }

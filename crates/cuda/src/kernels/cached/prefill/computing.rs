@@ -2,27 +2,27 @@
 //!
 //! They take the forward kernel's [`Steps`]. A tile may have none here, and a warpgroup no rows.
 
-use undivided_ptx::hopper::{self, GROUP_ROWS, Slot, await_products, multiply, multiply_add, start_products};
+use undivided_ptx::hopper::{self, Stage, WARPGROUP_ROWS, wgmma, wgmma_accumulate, wgmma_batch, wgmma_wait};
 use undivided_ptx::{Accumulator, Fragments, I32, Pred, Register, TileShape, branch, repeat, repeat_while, warp, when};
 
 use super::{Block, GROUPS, Turns};
-use crate::kernels::cached::attend;
+use crate::kernels::cached::decode;
 use crate::kernels::cached::rows::{Rows, Strip};
 use crate::kernels::cached::schedule::Piece;
 use crate::kernels::hopper::ones::Ones;
-use crate::kernels::hopper::pipeline::{Gates, Worker};
+use crate::kernels::hopper::roles::{PingPong, Warp};
+use crate::kernels::hopper::row_sum::RowSum;
 use crate::kernels::hopper::steps::{Running, Steps};
-use crate::kernels::hopper::tally::Tally;
 use crate::kernels::hopper::tracker::Tracker;
 use crate::kernels::parts::softmax::{self, Softmax};
 use crate::kernels::parts::two_level::TwoLevel;
 
 /// The registers of a computing warp.
-pub struct Computation<'a> {
+pub struct Consumer<'a> {
     block: &'a Block<'a>,
-    tiles: &'a attend::Config,
-    worker: Worker,
-    gates: Gates,
+    tiles: &'a decode::Config,
+    consumer: Warp,
+    ping_pong: PingPong,
     /// Those of the scores that were started last; and their step, and the end of their piece.
     turns: Turns,
     step: I32,
@@ -36,8 +36,8 @@ pub struct Computation<'a> {
     two_level: TwoLevel,
 }
 
-impl<'a> Computation<'a> {
-    pub fn new(block: &'a Block<'a>, worker: Worker) -> Self {
+impl<'a> Consumer<'a> {
+    pub fn new(block: &'a Block<'a>, consumer: Warp) -> Self {
         let (tiles, scoring) = (&block.config.tiles, &block.parameters.scoring);
         let softmax = if block.config.has_ones { Softmax::given_sums(scoring, true) } else { Softmax::new(scoring) };
         let sums = Accumulator::new(block.config.sum_columns());
@@ -45,8 +45,8 @@ impl<'a> Computation<'a> {
         Self {
             block,
             tiles,
-            worker,
-            gates: Gates::new(GROUPS, worker),
+            consumer,
+            ping_pong: PingPong::new(GROUPS, consumer),
             turns: Turns::new(-1),
             step: I32::unset(),
             end: I32::unset(),
@@ -60,96 +60,96 @@ impl<'a> Computation<'a> {
     }
 
     pub fn run(&self) {
-        let (pieces, turn) = (self.block.pieces, self.turns.piece);
-        hopper::await_previous_launch();
+        let (pieces, iteration) = (self.block.pieces, self.turns.piece);
+        hopper::griddep_wait();
         repeat_while(
-            || pieces.receive(turn + 1),
+            || pieces.receive(iteration + 1),
             || {
-                turn.set(turn + 1);
-                let [has_rows, has_steps] = self.look_at(turn);
+                iteration.set(iteration + 1);
+                let [has_rows, has_steps] = self.look_at(iteration);
                 let compute = || {
                     self.open_rows();
-                    when(has_steps, || self.attend());
-                    self.close_rows(turn);
+                    when(has_steps, || self.decode());
+                    self.close_rows(iteration);
                 };
                 branch(has_rows, compute, || {
                     when(has_steps, || self.stand_by());
-                    pieces.release(turn);
+                    pieces.release(iteration);
                 });
             },
         );
-        self.gates.close();
+        self.ping_pong.close();
     }
 
-    fn piece(&self, turn: I32) -> Piece {
-        self.block.schedule.piece_from(self.block.pieces.read(turn))
+    fn piece(&self, iteration: I32) -> Piece {
+        self.block.schedule.piece_from(self.block.pieces.read(iteration))
     }
 
     fn rows<'b>(&'b self, piece: &'b Piece) -> Rows<'b> {
-        Rows::new(self.tiles, self.block.parameters, piece, self.worker.warp)
+        Rows::new(self.tiles, self.block.parameters, piece, self.consumer.warp)
     }
 
     /// Whether the warpgroup has rows in a piece, and whether that has steps.
-    fn look_at(&self, turn: I32) -> [Pred; 2] {
-        let Piece { row, rows, steps: [first, end], .. } = self.piece(turn);
+    fn look_at(&self, iteration: I32) -> [Pred; 2] {
+        let Piece { row, rows, steps: [first, end], .. } = self.piece(iteration);
         [rows - row - self.first_row(), end - first].map(|count| warp::uniform(count).gt(0))
     }
 
     /// Of the warpgroup, in the tile.
     fn first_row(&self) -> I32 {
-        if self.tiles.slices == 1 { self.worker.group * GROUP_ROWS } else { 0.into() }
+        if self.tiles.slices == 1 { self.consumer.group * WARPGROUP_ROWS } else { 0.into() }
     }
 
     /// The steps of the piece, and of as many more as follow on from it. The last one's rows are left open.
-    fn attend(&self) {
-        self.enter_piece().await_full();
+    fn decode(&self) {
+        self.enter_piece().wait_full();
         self.find_scores(false);
         // With one buffer, the next queries would keep the last values waiting.
         self.steps(self.block.config.query_stages > 1);
-        await_copies(&[self.value_slot(self.turns.keys)]);
+        cp_async_wait_all(&[self.value_stage(self.turns.keys)]);
         self.start_values(self.turns.keys);
         self.await_values(self.turns.keys);
     }
 
     /// A warpgroup with no rows in a tile only keeps its turns.
     fn stand_by(&self) {
-        let pass = |slot: Slot| {
-            slot.await_full();
+        let pass = |slot: Stage| {
+            slot.wait_full();
             slot.release();
         };
         pass(self.enter_piece());
         repeat(|| {
             let keys = self.next_keys();
-            self.gates.in_turn(|| {});
+            self.ping_pong.in_turn(|| {});
             pass(keys);
-            if !self.tiles.latent {
-                pass(self.value_slot(self.turns.keys));
+            if !self.tiles.mla {
+                pass(self.value_stage(self.turns.keys));
             }
             self.has_next_step()
         });
     }
 
     /// Gives the slot of its queries.
-    fn enter_piece(&self) -> Slot {
+    fn enter_piece(&self) -> Stage {
         let [first, end] = self.piece(self.turns.piece).steps.map(warp::uniform);
         self.step.set(first - 1);
         self.end.set(end);
         self.turns.queries.set(self.turns.queries + 1);
-        self.query_slot()
+        self.query_stage()
     }
 
-    fn next_keys(&self) -> Slot {
+    fn next_keys(&self) -> Stage {
         self.step.set(self.step + 1);
         self.turns.keys.set(self.turns.keys + 1);
-        self.block.keys.slot(self.turns.keys)
+        self.block.keys.stage(self.turns.keys)
     }
 
-    fn query_slot(&self) -> Slot {
-        self.block.queries.slot(self.turns.queries)
+    fn query_stage(&self) -> Stage {
+        self.block.queries.stage(self.turns.queries)
     }
 
-    fn value_slot(&self, turn: I32) -> Slot {
-        if self.tiles.latent { self.block.keys } else { self.block.values }.slot(turn)
+    fn value_stage(&self, iteration: I32) -> Stage {
+        if self.tiles.mla { self.block.keys } else { self.block.values }.stage(iteration)
     }
 
     fn open_rows(&self) {
@@ -162,43 +162,43 @@ impl<'a> Computation<'a> {
     /// Finds the next step's scores, and perhaps starts on the values of the step before.
     fn find_scores(&self, with_values: bool) {
         let (keys, before) = (self.next_keys(), self.turns.keys - 1);
-        let values = (with_values && !self.tiles.latent).then(|| self.value_slot(before));
-        await_copies(&values.into_iter().chain([keys]).collect::<Vec<_>>());
-        let queries = self.tiles.shapes()[0].at(self.query_slot().buffer).rows(self.first_row(), GROUP_ROWS);
-        self.gates.in_turn(|| {
-            start_products(|| multiply(&self.scores, queries, self.tiles.shapes()[1].at(keys.buffer).transposed()));
+        let values = (with_values && !self.tiles.mla).then(|| self.value_stage(before));
+        cp_async_wait_all(&values.into_iter().chain([keys]).collect::<Vec<_>>());
+        let queries = self.tiles.shapes()[0].at(self.query_stage().buffer).rows(self.first_row(), WARPGROUP_ROWS);
+        self.ping_pong.in_turn(|| {
+            wgmma_batch(|| wgmma(&self.scores, queries, self.tiles.shapes()[1].at(keys.buffer).transposed()));
             if with_values {
                 self.start_values(before);
             }
         });
         let piece = self.piece(self.turns.piece);
-        await_products(with_values.into());
-        if !self.tiles.latent {
+        wgmma_wait(with_values.into());
+        if !self.tiles.mla {
             keys.release();
         }
-        when(!self.has_next_step(), || self.query_slot().release());
+        when(!self.has_next_step(), || self.query_stage().release());
         self.rows(&piece).score(&self.strip, self.step * self.tiles.keys, &self.scores);
     }
 
-    fn start_values(&self, turn: I32) {
+    fn start_values(&self, iteration: I32) {
         self.running().prepare_sums();
         let (tiles, panels) = (self.tiles, self.tiles.slice() / TileShape::PANEL_COLUMNS);
-        let first = if tiles.slices == 1 { 0.into() } else { self.worker.group * panels };
-        let values = tiles.shapes()[2].at(self.value_slot(turn).buffer).panels(first, tiles.slice());
-        start_products(|| match self.block.config.has_ones {
-            true => Ones::multiply_add(&self.sums, &self.weights, values),
-            false => multiply_add(&self.sums, &self.weights, values),
+        let first = if tiles.slices == 1 { 0.into() } else { self.consumer.group * panels };
+        let values = tiles.shapes()[2].at(self.value_stage(iteration).buffer).panels(first, tiles.slice());
+        wgmma_batch(|| match self.block.config.has_ones {
+            true => Ones::wgmma_accumulate(&self.sums, &self.weights, values),
+            false => wgmma_accumulate(&self.sums, &self.weights, values),
         });
     }
 
-    fn await_values(&self, turn: I32) {
-        await_products(0);
-        self.value_slot(turn).release();
+    fn await_values(&self, iteration: I32) {
+        wgmma_wait(0);
+        self.value_stage(iteration).release();
     }
 
-    fn close_rows(&self, turn: I32) {
+    fn close_rows(&self, iteration: I32) {
         self.two_level.finish_tile();
-        let piece = self.piece(turn);
+        let piece = self.piece(iteration);
         let rows = self.rows(&piece);
         when(warp::any(rows.exist()), || {
             let mut summaries = self.strip.softmax.summarize();
@@ -209,22 +209,22 @@ impl<'a> Computation<'a> {
             }
             rows.finish(0, summaries, &self.sums.part(0, self.tiles.slice()));
         });
-        self.block.pieces.release(turn);
+        self.block.pieces.release(iteration);
     }
 }
 
-impl Steps for Computation<'_> {
+impl Steps for Consumer<'_> {
     fn running(&self) -> Running<'_> {
         let Self { strip, scores, weights, sums, tracker, two_level, .. } = self;
-        let tally = self.block.config.has_ones.then_some(Tally::Ones);
-        Running { softmax: &strip.softmax, scores, weights, sums, tracker, two_level, tally }
+        let row_sum = self.block.config.has_ones.then_some(RowSum::Ones);
+        Running { softmax: &strip.softmax, scores, weights, sums, tracker, two_level, row_sum }
     }
 
     fn has_next_step(&self) -> Pred {
         (self.step + 1).lt(self.end)
     }
 
-    fn multiply(&self) {
+    fn wgmma(&self) {
         self.find_scores(true);
     }
 
@@ -237,25 +237,25 @@ impl Steps for Computation<'_> {
     }
 
     fn run_on(&self, runs_on: Pred) {
-        let turn = self.turns.piece;
-        when(self.block.pieces.receive(turn + 1), || {
-            let [has_rows, has_steps] = self.look_at(turn + 1);
+        let iteration = self.turns.piece;
+        when(self.block.pieces.receive(iteration + 1), || {
+            let [has_rows, has_steps] = self.look_at(iteration + 1);
             runs_on.set(has_rows & has_steps);
         });
         when(runs_on, || {
-            turn.set(turn + 1);
-            self.enter_piece().await_full();
-            self.rows(&self.piece(turn)).assign(0, &self.strip);
-            self.multiply();
+            iteration.set(iteration + 1);
+            self.enter_piece().wait_full();
+            self.rows(&self.piece(iteration)).assign(0, &self.strip);
+            self.wgmma();
             self.await_earlier_values();
-            self.close_rows(turn - 1);
+            self.close_rows(iteration - 1);
             self.open_rows();
         });
     }
 }
 
 /// Waits until products may read `slots`, and all that the warp has waited for before.
-fn await_copies(slots: &[Slot]) {
-    slots.iter().for_each(|slot| slot.await_full());
-    hopper::publish_shared_writes();
+fn cp_async_wait_all(slots: &[Stage]) {
+    slots.iter().for_each(|slot| slot.wait_full());
+    hopper::fence_proxy_async();
 }

@@ -4,16 +4,16 @@
 mod computing;
 mod moving;
 
-use undivided_ptx::hopper::{GROUP_THREADS, GROUP_WARPS, MapHandle, Ring};
+use undivided_ptx::hopper::{Pipeline, TmaDescriptor, WARPGROUP_THREADS, WARPGROUP_WARPS};
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{I32, SharedMemory, Target, TileShape, parameters};
 
-use self::computing::Computation;
-use super::attend;
+use self::computing::Consumer;
+use super::decode;
 use super::schedule::{Piece, Schedule};
 use crate::kernels::hopper::ones::Ones;
-use crate::kernels::hopper::pipeline::{self, BOOKKEEPING_BYTES};
 use crate::kernels::hopper::queue::Queue;
+use crate::kernels::hopper::roles::{self, BOOKKEEPING_BYTES};
 use crate::kernels::hopper::transfer::MapArguments;
 
 pub const GROUPS: usize = 2;
@@ -23,7 +23,7 @@ pub const BOX_GRAIN: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     /// Its teams are whole warpgroups with one strip, and its stages are those of keys.
-    pub tiles: attend::Config,
+    pub tiles: decode::Config,
     /// The keys in a tensor copy, a multiple of [`BOX_GRAIN`] in one page; `None` if the caches allow no such copy.
     pub box_keys: Option<usize>,
     pub value_stages: usize,
@@ -33,12 +33,12 @@ pub struct Config {
     /// See [`tracker`](crate::kernels::hopper::tracker). It needs the ones.
     pub speculates: bool,
     /// What each moving thread keeps; the computing ones get the rest.
-    pub mover_registers: usize,
+    pub producer_registers: usize,
 }
 
 parameters! {
     pub struct Arguments => Parameters {
-        main: attend::Arguments,
+        main: decode::Arguments,
         /// Of keys and values, if there are tensor copies.
         maps: [MapArguments; 2],
     }
@@ -47,7 +47,7 @@ parameters! {
 impl Config {
     /// Of queries, keys and values.
     fn stages(&self) -> [usize; 3] {
-        [self.query_stages, self.tiles.stages, if self.tiles.latent { 0 } else { self.value_stages }]
+        [self.query_stages, self.tiles.stages, if self.tiles.mla { 0 } else { self.value_stages }]
     }
 
     /// Of one buffer of each.
@@ -71,18 +71,18 @@ impl Config {
     }
 
     pub fn build(&self) -> Kernel {
-        let threads = pipeline::threads(GROUPS);
+        let threads = roles::threads(GROUPS);
         undivided_ptx::build::<Arguments>("attention_cached_prefill", Target::Hopper, threads, |parameters, shared| {
             let block = Block::new(self, parameters, shared);
             if let Some(ones) = self.ones() {
-                ones.fill(self.value_stages, |stage| self.tiles.shapes()[2].at(block.values.slot(stage).buffer));
+                ones.fill(self.value_stages, |stage| self.tiles.shapes()[2].at(block.values.stage(stage).buffer));
             }
-            pipeline::divide(
-                [GROUPS, self.mover_registers],
-                &[block.pieces.ring, block.queries, block.keys, block.values],
+            roles::divide(
+                [GROUPS, self.producer_registers],
+                &[block.pieces.pipeline, block.queries, block.keys, block.values],
                 &parameters.maps,
-                |mover| block.load(mover.warp),
-                |worker| Computation::new(&block, worker).run(),
+                |producer| block.load(producer.warp),
+                |consumer| Consumer::new(&block, consumer).run(),
             );
         })
     }
@@ -91,13 +91,13 @@ impl Config {
 /// What all warps of a block share.
 struct Block<'a> {
     config: &'a Config,
-    parameters: &'a attend::Parameters,
-    maps: [MapHandle; 2],
+    parameters: &'a decode::Parameters,
+    maps: [TmaDescriptor; 2],
     schedule: Schedule<'a>,
     pieces: Queue<{ Piece::WORDS }>,
-    queries: Ring,
-    keys: Ring,
-    values: Ring,
+    queries: Pipeline,
+    keys: Pipeline,
+    values: Pipeline,
 }
 
 /// A warp's turn in the queue and in the rings. Only a piece with steps has queries.
@@ -118,10 +118,10 @@ impl<'a> Block<'a> {
         let (parameters, maps) = (&parameters.main, parameters.maps.map(|it| it.map));
         let (bytes, stages) = (config.buffer_bytes(), config.stages());
         let buffers = [0, 1, 2].map(|at| shared.take("tiles", stages[at] * bytes[at], TileShape::ALIGNMENT));
-        let workers = GROUPS * GROUP_WARPS;
-        let [queries, keys, values] =
-            [0, 1, 2].map(|at| Ring::new(shared, buffers[at], bytes[at], stages[at], [GROUP_THREADS, workers]));
-        let (schedule, pieces) = (config.tiles.schedule(parameters, true), Queue::new(shared, workers));
+        let consumers = GROUPS * WARPGROUP_WARPS;
+        let [queries, keys, values] = [0, 1, 2]
+            .map(|at| Pipeline::new(shared, buffers[at], bytes[at], stages[at], [WARPGROUP_THREADS, consumers]));
+        let (schedule, pieces) = (config.tiles.schedule(parameters, true), Queue::new(shared, consumers));
         Self { config, parameters, maps, schedule, pieces, queries, keys, values }
     }
 }

@@ -3,23 +3,23 @@
 //! The threads' own copies take any page size, and write zeros for the slots that must not be read. Tensor copies
 //! disturb the products less, so they take the steps that need neither.
 
-use undivided_ptx::hopper::{GROUP_THREADS, GROUP_WARPS, MapHandle, Slot};
+use undivided_ptx::hopper::{Stage, TmaDescriptor, WARPGROUP_THREADS, WARPGROUP_WARPS};
 use undivided_ptx::{I32, Pointer, Pred, Target, TileShape, ampere, branch, for_range, grid, warp, when};
 
 use super::{BOX_GRAIN, Block, Turns};
-use crate::kernels::cached::attend::Parameters;
+use crate::kernels::cached::decode::Parameters;
 use crate::kernels::cached::loading::{Grain, Loader, Source};
 use crate::kernels::cached::rows::Rows;
 use crate::kernels::cached::schedule::Piece;
 use crate::kernels::cached::seams;
 use crate::kernels::plain::{self, TensorParameters};
 
-const LOADER: Loader = Loader { threads: GROUP_THREADS };
+const LOADER: Loader = Loader { threads: WARPGROUP_THREADS };
 
 impl Block<'_> {
     pub fn load(&self, warp: I32) {
         let turns = Turns::new(0);
-        plain::follow_previous_launch(Target::Hopper);
+        plain::griddep_sync(Target::Hopper);
         self.note(true.into(), [0.into(); Piece::WORDS]);
         self.schedule.each_piece(|piece| {
             when(warp.eq(0), || self.pieces.send(turns.piece, &piece.words()));
@@ -28,7 +28,7 @@ impl Block<'_> {
             self.note(piece.share.is_first & piece.share.parts.gt(1), piece.words());
         });
         when(warp.eq(0), || self.pieces.end(turns.piece));
-        ampere::await_copies();
+        ampere::cp_async_wait_all();
     }
 
     /// Leaves `words` for [`seams`].
@@ -49,17 +49,17 @@ impl Block<'_> {
         let (page, is_read_once) = (I32::variable(look_up(first)), piece.rows.le(q_shape.rows));
 
         let query = Rows::new(tiles, self.parameters, piece, 0.into()).query(LOADER.found_row());
-        fill(self.queries.slot(turns.queries), q_shape, (q, tiles.padded(tiles.dim)), query, false.into());
+        fill(self.queries.stage(turns.queries), q_shape, (q, tiles.padded(tiles.dim)), query, false.into());
         turns.queries.set(turns.queries + 1);
         for_range(first, end, 1, |step| {
             let ([page_index, place], exists) = slots.place(tiles.paging.size, page.now(), slot_in(step));
             let is_wanted = exists & (key_in(step) - low).below(high - low);
-            let row = |tensor: &TensorParameters| (tensor.at(&[page_index, place, piece.key_head]), is_wanted);
+            let row = |tensor: &TensorParameters| (tensor.at(&[page_index, place, piece.kv_head]), is_wanted);
             // Asked for after the copies, it would arrive after them.
             let next = look_up(step + 1);
-            let (first_key, caches) = (step * tiles.keys, if tiles.latent { 1 } else { 2 });
+            let (first_key, caches) = (step * tiles.keys, if tiles.mla { 1 } else { 2 });
             let buffers = [(self.keys, k_shape), (self.values, v_shape)].into_iter().take(caches);
-            let buffers = buffers.map(|(ring, shape)| (ring.slot(turns.keys), shape));
+            let buffers = buffers.map(|(pipeline, shape)| (pipeline.stage(turns.keys), shape));
             let by_boxes = || {
                 let boxes = self.boxes(piece, warp, first_key, page);
                 buffers.clone().zip(self.maps).for_each(|((slot, shape), map)| boxes.fill(slot, shape, map));
@@ -81,12 +81,12 @@ impl Block<'_> {
     fn boxes(&self, piece: &Piece, warp: I32, first_key: I32, page: I32) -> Boxes {
         let (tiles, first_slot) = (&self.config.tiles, piece.located.sequence.keys.start + first_key);
         let keys = self.config.box_keys.expect("a kernel with tensor copies has boxes");
-        let own = (0..tiles.keys).step_by(GROUP_WARPS * keys).map(|further| {
+        let own = (0..tiles.keys).step_by(WARPGROUP_WARPS * keys).map(|further| {
             let row = warp * keys + further;
             // In every warp, lane `i` below 8 has found one of the rows from `i · BOX_GRAIN` on.
             let page = warp::from_lane(page, row / BOX_GRAIN);
             let ([page, slot], _) = self.parameters.slots.place(tiles.paging.size, page, first_slot + row);
-            (row, [0.into(), slot, piece.key_head, page].map(warp::uniform))
+            (row, [0.into(), slot, piece.kv_head, page].map(warp::uniform))
         });
         Boxes { keys, own: own.collect() }
     }
@@ -100,19 +100,19 @@ struct Boxes {
 }
 
 impl Boxes {
-    fn fill(&self, slot: Slot, shape: TileShape, map: MapHandle) {
-        slot.await_empty();
+    fn fill(&self, slot: Stage, shape: TileShape, map: TmaDescriptor) {
+        slot.wait_empty();
         for (row, place) in &self.own {
             let part = shape.at(slot.buffer).rows(*row, self.keys);
             when(row.lt(shape.rows), || slot.add(part.shape.bytes(), |done| map.load(part, place, done)));
         }
-        slot.publish_for_all_lanes();
+        slot.commit_for_all_lanes();
     }
 }
 
 /// Starts to fill `slot` with the rows that the lanes have `found` in a tensor of some dim.
 fn fill(
-    slot: Slot,
+    slot: Stage,
     shape: TileShape,
     (tensor, dim): (&TensorParameters, usize),
     found: (Pointer, Pred),
@@ -120,7 +120,7 @@ fn fill(
 ) {
     let (tile, source) = (shape.at(slot.buffer), Source { tensor, grain: Grain::Chunks, dim });
     let rows = LOADER.share(found, shape.rows);
-    slot.await_empty();
+    slot.wait_empty();
     branch(is_read_once, || LOADER.start_only_load(tile, source, &rows), || LOADER.start_load(tile, source, &rows));
-    slot.publish_copies();
+    slot.commit_cp_async();
 }

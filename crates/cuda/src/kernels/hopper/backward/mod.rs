@@ -19,28 +19,28 @@ mod computation;
 pub mod query_sums;
 mod relay;
 
-use undivided_ptx::hopper::{self, GROUP_ROWS, GROUP_WARPS, Ring, Slot, elected};
+use undivided_ptx::hopper::{self, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one};
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{
     Float, I32, Pred, SharedMemory, SharedPointer, SharedTile, Target, TileShape, branch, for_range, parameters, warp,
     when,
 };
 
-use self::computation::Computation;
+use self::computation::Consumer;
 use self::query_sums::{Adders, Destination, Exchange};
 use self::relay::Relay;
-use super::items::Items;
-use super::pipeline::{self, BOOKKEEPING_BYTES, Role, RowBuffers, Worker, one_each};
-use super::transfer::{self, MapArguments, Place, Transfer};
+use super::roles::{self, BOOKKEEPING_BYTES, Role, RowBuffers, Warp, one_each};
+use super::transfer::{self, MapArguments, Place, TmaTile};
+use super::work_queue::WorkQueue;
 use crate::kernels::parts::bias_gradient::BiasGradient;
+use crate::kernels::parts::block_info::{BlockInfo, Tiling, WorkTile};
 use crate::kernels::parts::geometry::{Sequence, Side};
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
-use crate::kernels::parts::walk::{Item, Tiling, Walk};
 use crate::kernels::parts::{Features, ProblemArguments};
+use crate::kernels::plain::preprocess::Preprocess;
 use crate::kernels::plain::query_sums::QuerySumsArguments;
-use crate::kernels::plain::row_terms::RowTerms;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
@@ -57,7 +57,7 @@ pub struct Config {
     /// How many of the two kept tiles are held in registers, which spares shared memory their reading in each step.
     pub held_tiles: usize,
     /// What each moving thread keeps; the computing ones get the rest.
-    pub mover_registers: usize,
+    pub producer_registers: usize,
     /// In a block.
     pub columns: usize,
     pub column_stages: usize,
@@ -80,7 +80,7 @@ parameters! {
         gradients: [MapArguments; 2],
         problem: ProblemArguments,
         schedule: ScheduleArguments,
-        row_terms: Address,
+        preprocess: Address,
         query_sums: QuerySumsArguments,
         bias_gradient: ScoreTensorArguments,
         /// Dense f32 (part, batch, token, head, rounded dim).
@@ -94,7 +94,7 @@ parameters! {
 
 impl Config {
     pub fn tiling(&self) -> Tiling {
-        Tiling { side: self.side, rows: self.row_groups() * GROUP_ROWS, columns: self.columns }
+        Tiling { side: self.side, rows: self.row_groups() * WARPGROUP_ROWS, columns: self.columns }
     }
 
     pub fn gradients(&self) -> Gradients {
@@ -103,16 +103,16 @@ impl Config {
 
     /// Of the sums of dq, or 0.
     pub fn sum_panels(&self) -> usize {
-        self.adders.map_or(0, |_| self.shapes(GROUP_ROWS)[0].panels())
+        self.adders.map_or(0, |_| self.shapes(WARPGROUP_ROWS)[0].panels())
     }
 
     /// What each computing thread can have.
-    pub fn worker_registers(&self) -> usize {
+    pub fn consumer_registers(&self) -> usize {
         match self.adders {
             Some(Adders::Apart(adding)) => {
-                ((1 << 16) / hopper::GROUP_THREADS - self.mover_registers - adding) / self.groups / 8 * 8
+                ((1 << 16) / hopper::WARPGROUP_THREADS - self.producer_registers - adding) / self.groups / 8 * 8
             }
-            _ => pipeline::worker_registers(self.groups, self.mover_registers),
+            _ => roles::consumer_registers(self.groups, self.producer_registers),
         }
     }
 
@@ -138,7 +138,7 @@ impl Config {
     /// Of one buffer for a group's rows, one for a block's columns, and one [`Note`].
     fn buffer_bytes(&self) -> [usize; 3] {
         let both = |rows| self.shapes(rows).map(TileShape::bytes).iter().sum();
-        [both(GROUP_ROWS), both(self.columns), 16 + self.side.pick(0, RowTerms::COUNT * 4 * self.columns)]
+        [both(WARPGROUP_ROWS), both(self.columns), 16 + self.side.pick(0, Preprocess::COUNT * 4 * self.columns)]
     }
 
     pub fn shared_bytes(&self) -> usize {
@@ -153,10 +153,10 @@ impl Config {
 
     pub fn build(&self) -> Kernel {
         let name = self.side.pick("attention_backward_queries", "attention_backward_keys");
-        let threads = pipeline::threads(self.groups + self.adding_groups());
+        let threads = roles::threads(self.groups + self.adding_groups());
         undivided_ptx::build::<Arguments>(name, Target::Hopper, threads, |parameters, shared| {
             let block = Block::new(*self, parameters, shared);
-            when(parameters.runs_beside_previous.eq(0), hopper::await_previous_launch);
+            when(parameters.runs_beside_previous.eq(0), hopper::griddep_wait);
             block.run();
         })
     }
@@ -184,90 +184,97 @@ impl Note {
 struct Block<'a> {
     config: Config,
     parameters: &'a Parameters,
-    walk: Walk<'a>,
-    items: Items<'a>,
+    block_info: BlockInfo<'a>,
+    work_queue: WorkQueue<'a>,
     rows: RowBuffers<'a>,
-    columns: Ring,
+    columns: Pipeline,
     notes: SharedPointer,
     exchange: Option<Exchange>,
     relay: Option<Relay>,
-    kept: [Transfer; 2],
-    streamed: [Transfer; 2],
-    gradients: [Transfer; 2],
+    kept: [TmaTile; 2],
+    streamed: [TmaTile; 2],
+    gradients: [TmaTile; 2],
 }
 
 impl<'a> Block<'a> {
     fn new(config: Config, parameters: &'a Parameters, shared: &mut SharedMemory) -> Self {
         let Config { groups, column_stages, row_stages, features, .. } = config;
-        let walk = Walk { problem: &parameters.problem, features, tiling: config.tiling() };
+        let block_info = BlockInfo { problem: &parameters.problem, features, tiling: config.tiling() };
         let [row_bytes, column_bytes, note_bytes] = config.buffer_bytes();
         let row_buffers = shared.take("rows", config.row_groups() * row_stages * row_bytes, TileShape::ALIGNMENT);
         let column_buffers = shared.take("columns", column_stages * column_bytes, TileShape::ALIGNMENT);
         let exchange = config
             .adders
-            .map(|adders| Exchange::new(shared, adders, config.shapes(GROUP_ROWS)[0], parameters.query_sums));
-        let readers = (groups + config.adding_groups()) * GROUP_WARPS;
-        let transfers = |maps: [_; 2], rows| {
+            .map(|adders| Exchange::new(shared, adders, config.shapes(WARPGROUP_ROWS)[0], parameters.query_sums));
+        let readers = (groups + config.adding_groups()) * WARPGROUP_WARPS;
+        let tma_tiles = |maps: [_; 2], rows| {
             let shapes = config.shapes(rows);
-            [0, 1].map(|at| Transfer { tensor: maps[at], shape: shapes[at], offset: at * shapes[0].bytes() })
+            [0, 1].map(|at| TmaTile { tensor: maps[at], shape: shapes[at], offset: at * shapes[0].bytes() })
         };
         Self {
             config,
             parameters,
-            walk,
+            block_info,
             exchange,
             relay: config.paired.then(|| Relay::new(shared, config.relayed_values())),
             notes: shared.take("notes", column_stages * note_bytes, 16),
-            items: Items::new(shared, walk, readers + GROUP_WARPS - 1),
-            rows: RowBuffers::new(shared, walk, row_buffers, row_bytes, row_stages),
-            columns: Ring::new(shared, column_buffers, column_bytes, column_stages, [2, readers]),
-            kept: transfers(parameters.kept, GROUP_ROWS),
-            streamed: transfers(parameters.streamed, config.columns),
-            gradients: transfers(parameters.gradients, GROUP_ROWS),
+            work_queue: WorkQueue::new(shared, block_info, readers + WARPGROUP_WARPS - 1),
+            rows: RowBuffers::new(shared, block_info, row_buffers, row_bytes, row_stages),
+            columns: Pipeline::new(shared, column_buffers, column_bytes, column_stages, [2, readers]),
+            kept: tma_tiles(parameters.kept, WARPGROUP_ROWS),
+            streamed: tma_tiles(parameters.streamed, config.columns),
+            gradients: tma_tiles(parameters.gradients, WARPGROUP_ROWS),
         }
     }
 
     /// Gives each warp its role.
     fn run(&self) {
-        let (config, parameters, [inputs, results]) = (self.config, self.parameters, self.rows.rings());
-        let mut rings = vec![self.items.ring, inputs, self.columns, results];
-        rings.extend(self.exchange.map(|exchange| exchange.ring).into_iter().chain(self.relay.map(|relay| relay.ring)));
+        let (config, parameters, [inputs, results]) = (self.config, self.parameters, self.rows.pipelines());
+        let mut pipelines = vec![self.work_queue.pipeline, inputs, self.columns, results];
+        pipelines.extend(
+            self.exchange.map(|exchange| exchange.pipeline).into_iter().chain(self.relay.map(|relay| relay.pipeline)),
+        );
         let tensors = [parameters.kept, parameters.streamed, parameters.gradients];
-        let movers: [&dyn Fn(); GROUP_WARPS] =
+        let producers: [&dyn Fn(); WARPGROUP_WARPS] =
             [&|| self.stream(), &|| self.describe(), &|| self.load_rows(), &|| self.store_gradients()];
-        let (movers, compute, add) =
-            (one_each(movers), |worker| self.compute(worker), |adder| self.add_up_queries(adder));
+        let (producers, compute, add) =
+            (one_each(producers), |consumer| self.compute(consumer), |adder| self.add_up_queries(adder));
         let mut roles = vec![
-            Role { groups: 1, registers: config.mover_registers, run: &movers },
-            Role { groups: config.groups, registers: config.worker_registers(), run: &compute },
+            Role { groups: 1, registers: config.producer_registers, run: &producers },
+            Role { groups: config.groups, registers: config.consumer_registers(), run: &compute },
         ];
         if let Some(Adders::Apart(registers)) = config.adders {
             roles.push(Role { groups: 1, registers, run: &add });
         }
-        pipeline::assign(&rings, tensors.as_flattened(), &roles);
+        roles::assign(&pipelines, tensors.as_flattened(), &roles);
     }
 
-    fn compute(&self, worker: Worker) {
+    fn compute(&self, consumer: Warp) {
         if !self.config.paired {
-            return Computation::new(self, worker, self.config.gradients()).run();
+            return Consumer::new(self, consumer, self.config.gradients()).run();
         }
         let half = |gradients| {
-            Computation::new(self, Worker { group: 0.into(), warp: worker.warp % GROUP_WARPS }, gradients).run()
+            Consumer::new(self, Warp { group: 0.into(), warp: consumer.warp % WARPGROUP_WARPS }, gradients).run()
         };
-        branch(worker.group.eq(0), || half(Gradients::Values), || half(Gradients::Keys));
+        branch(consumer.group.eq(0), || half(Gradients::Values), || half(Gradients::Keys));
     }
 
-    fn note(&self, slot: &Slot) -> Note {
-        Note { place: self.notes + slot.index * self.config.buffer_bytes()[2], columns: self.config.columns }
+    fn note(&self, stage: &Stage) -> Note {
+        Note { place: self.notes + stage.index * self.config.buffer_bytes()[2], columns: self.config.columns }
     }
 
-    fn row_terms(&self, item: &Item, head: I32, query: I32) -> RowTerms {
-        RowTerms::of_query(self.parameters.row_terms, &self.parameters.problem.geometry, &item.sequence, [head, query])
+    fn preprocess(&self, work: &WorkTile, head: I32, query: I32) -> Preprocess {
+        Preprocess::of_query(
+            self.parameters.preprocess,
+            &self.parameters.problem.geometry,
+            &work.sequence,
+            [head, query],
+        )
     }
 
-    /// Each group's tile of k, for the item at `turn`.
-    fn all_keys(&self, turn: I32) -> [SharedTile; query_sums::GROUPS] {
-        std::array::from_fn(|group| self.kept[0].tile(&self.rows.slot(turn, group)))
+    /// Each group's tile of k, for the item at `iteration`.
+    fn all_keys(&self, iteration: I32) -> [SharedTile; query_sums::GROUPS] {
+        std::array::from_fn(|group| self.kept[0].tile(&self.rows.stage(iteration, group)))
     }
 
     fn destination(&self, sequence: &Sequence, [column, head]: [I32; 2]) -> Destination {
@@ -276,74 +283,76 @@ impl<'a> Block<'a> {
     }
 
     fn stream(&self) {
-        let schedule = Schedule { parameters: &self.parameters.schedule, walk: self.walk, scheme: self.config.scheme };
-        let (item_turn, turn, side) = (I32::variable(0), I32::variable(0), self.walk.tiling.side.other());
-        schedule.each_item(|item| {
-            self.items.send(item_turn, &Item { steps: self.walk.count(&item), ..item });
-            item_turn.set(item_turn + 1);
-            self.walk.each_step(&item, |step| {
-                let head = side.pick(step.head, item.key_head);
-                let place = Place::new(self.config.features.batching, side, &item.sequence, head, step.column);
-                let slot = self.columns.slot(turn);
-                slot.await_empty();
-                transfer::load(&slot, &self.streamed, place);
-                turn.set(turn + 1);
+        let schedule =
+            Schedule { parameters: &self.parameters.schedule, block_info: self.block_info, scheme: self.config.scheme };
+        let (work_iteration, iteration, side) =
+            (I32::variable(0), I32::variable(0), self.block_info.tiling.side.other());
+        schedule.each_work_tile(|work| {
+            self.work_queue.send(work_iteration, &WorkTile { steps: self.block_info.count(&work), ..work });
+            work_iteration.set(work_iteration + 1);
+            self.block_info.each_step(&work, |step| {
+                let head = side.pick(step.head, work.kv_head);
+                let place = Place::new(self.config.features.batching, side, &work.sequence, head, step.column);
+                let stage = self.columns.stage(iteration);
+                stage.wait_empty();
+                transfer::load(&stage, &self.streamed, place);
+                iteration.set(iteration + 1);
             });
         });
-        self.items.end(item_turn);
+        self.work_queue.end(work_iteration);
         schedule.close();
     }
 
     fn describe(&self) {
-        let (turn, columns) = (I32::variable(0), self.config.columns);
-        self.items.each(|_, item| {
-            self.walk.each_step(item, |step| {
-                let queries = (0..self.walk.tiling.side.pick(0, columns)).step_by(warp::LANES);
+        let (iteration, columns) = (I32::variable(0), self.config.columns);
+        self.work_queue.each(|_, work| {
+            self.block_info.each_step(work, |step| {
+                let queries = (0..self.block_info.tiling.side.pick(0, columns)).step_by(warp::LANES);
                 let own = queries.map(|first| (warp::lane() + first).min(columns - 1));
-                let terms: Vec<_> = own.map(|at| (at, self.row_terms(item, step.head, step.column + at))).collect();
+                let terms: Vec<_> = own.map(|at| (at, self.preprocess(work, step.head, step.column + at))).collect();
                 let has_offsets = terms.iter().fold(Pred::from(false), |any, (_, terms)| any | terms.offset.ne(0.0));
                 let flags = [step.partly_masked, warp::any(has_offsets)].map(|flag| flag.select(1, 0));
-                let slot = self.columns.slot(turn);
-                let note = self.note(&slot);
-                slot.await_empty();
-                when(elected(), || note.place.store_vector(&[step.column, step.head, flags[0], flags[1]]));
+                let stage = self.columns.stage(iteration);
+                let note = self.note(&stage);
+                stage.wait_empty();
+                when(elect_one(), || note.place.store_vector(&[step.column, step.head, flags[0], flags[1]]));
                 for (at, terms) in terms {
                     terms.to_array().into_iter().enumerate().for_each(|(kind, term)| note.term(kind, at).store(term));
                 }
                 warp::sync();
-                slot.publish();
-                turn.set(turn + 1);
+                stage.commit();
+                iteration.set(iteration + 1);
             });
         });
     }
 
     fn load_rows(&self) {
-        self.items.each(|turn, item| self.rows.load(turn, item, &self.kept));
+        self.work_queue.each(|iteration, work| self.rows.load(iteration, work, &self.kept));
     }
 
     fn store_gradients(&self) {
-        hopper::admit_next_launch();
+        hopper::griddep_launch_dependents();
         let wanted = self.gradients.into_iter().zip(self.config.gradients().wanted());
         let stored: Vec<_> =
             wanted.filter_map(|(transfer, is)| (is && !self.config.scheme.splits).then_some(transfer)).collect();
-        self.items.each(|turn, item| self.rows.store(turn, item, &stored, |_, store| store()));
+        self.work_queue.each(|iteration, work| self.rows.store(iteration, work, &stored, |_, store| store()));
         // Whoever waits for this launch must find the previous one ended too.
-        hopper::await_previous_launch();
+        hopper::griddep_wait();
     }
 
-    fn add_up_queries(&self, adder: Worker) {
-        let (turn, exchange) = (I32::variable(0), self.exchange.expect("adders have an exchange"));
-        self.items.each(|item_turn, item| {
-            let keys = self.all_keys(item_turn);
-            for_range(0, item.steps, 1, |_| {
-                let slot = self.columns.slot(turn);
-                slot.await_full();
-                let [column, head, ..] = self.note(&slot).words();
-                let to = self.destination(&item.sequence, [column, head].map(warp::uniform));
+    fn add_up_queries(&self, adder: Warp) {
+        let (iteration, exchange) = (I32::variable(0), self.exchange.expect("adders have an exchange"));
+        self.work_queue.each(|work_iteration, work| {
+            let keys = self.all_keys(work_iteration);
+            for_range(0, work.steps, 1, |_| {
+                let stage = self.columns.stage(iteration);
+                stage.wait_full();
+                let [column, head, ..] = self.note(&stage).words();
+                let to = self.destination(&work.sequence, [column, head].map(warp::uniform));
                 warp::sync();
-                slot.release();
-                exchange.settle(turn, adder, keys, to);
-                turn.set(turn + 1);
+                stage.release();
+                exchange.settle(iteration, adder, keys, to);
+                iteration.set(iteration + 1);
             });
         });
         exchange.close();

@@ -4,18 +4,18 @@
 //! time, and add that to the f32 sums in scratch. Blocks add in any order, so the last bits of dq vary between runs.
 
 use undivided_ptx::hopper::{
-    self, GROUP_ROWS, GROUP_WARPS, Ring, await_products, elected, multiply, multiply_add, start_products,
+    self, Pipeline, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one, wgmma, wgmma_accumulate, wgmma_batch, wgmma_wait,
 };
 use undivided_ptx::{
     Accumulator, F32, Fragments, I32, I64, Pointer, SharedMemory, SharedPointer, SharedTile, TileShape, warp, when,
 };
 
-use crate::kernels::hopper::pipeline::Worker;
+use crate::kernels::hopper::roles::Warp;
 use crate::kernels::plain::query_sums::{PANEL, QuerySumsParameters, ROW_BYTES};
 
 /// The warpgroups, and the queries in a block, that this works with.
 pub const GROUPS: usize = 2;
-pub const QUERIES: usize = GROUP_ROWS;
+pub const QUERIES: usize = WARPGROUP_ROWS;
 const STAGES: usize = 2;
 const STAGING_BYTES: usize = Accumulator::ROWS * ROW_BYTES;
 
@@ -30,7 +30,7 @@ pub enum Adders {
 
 #[derive(Clone, Copy)]
 pub struct Exchange {
-    pub ring: Ring,
+    pub pipeline: Pipeline,
     /// Of dSᵀ: the block's keys by a step's queries.
     shape: TileShape,
     staging: SharedPointer,
@@ -50,63 +50,65 @@ pub struct Destination {
 impl Exchange {
     pub fn bytes(adders: Adders, panels: usize) -> usize {
         let staged = if adders == Adders::Workers { GROUPS } else { panels };
-        STAGES * GROUPS * GROUP_ROWS * TileShape::ROW_BYTES + staged * GROUP_WARPS * STAGING_BYTES
+        STAGES * GROUPS * WARPGROUP_ROWS * TileShape::ROW_BYTES + staged * WARPGROUP_WARPS * STAGING_BYTES
     }
 
     /// `keys` is a warpgroup's tile of k. Take this first of what is less aligned than tiles.
     pub fn new(shared: &mut SharedMemory, adders: Adders, keys: TileShape, sums: QuerySumsParameters) -> Self {
         let buffers = shared.take("exchange", Self::bytes(adders, keys.panels()), TileShape::ALIGNMENT);
-        let shape = TileShape { rows: GROUPS * GROUP_ROWS, columns: QUERIES, ..keys };
+        let shape = TileShape { rows: GROUPS * WARPGROUP_ROWS, columns: QUERIES, ..keys };
         let adding = if adders == Adders::Workers { GROUPS } else { 1 };
-        let ring = Ring::new(shared, buffers, shape.bytes(), STAGES, [GROUPS * GROUP_WARPS, adding * GROUP_WARPS]);
-        Self { ring, shape, staging: buffers + STAGES * shape.bytes(), sums, adders, panels: keys.panels() }
+        let pipeline =
+            Pipeline::new(shared, buffers, shape.bytes(), STAGES, [GROUPS * WARPGROUP_WARPS, adding * WARPGROUP_WARPS]);
+        Self { pipeline, shape, staging: buffers + STAGES * shape.bytes(), sums, adders, panels: keys.panels() }
     }
 
     /// Shares this warp's rows of dSᵀ.
-    pub fn put(&self, turn: I32, worker: Worker, gradients: &Fragments) {
-        let slot = self.ring.slot(turn);
-        slot.await_empty();
-        self.shape.at(slot.buffer).rows(worker.row(), Accumulator::ROWS).store(gradients);
+    pub fn put(&self, iteration: I32, consumer: Warp, gradients: &Fragments) {
+        let stage = self.pipeline.stage(iteration);
+        stage.wait_empty();
+        self.shape.at(stage.buffer).rows(consumer.row(), Accumulator::ROWS).store(gradients);
     }
 
-    pub fn publish(&self, turn: I32) {
-        hopper::publish_shared_writes();
+    pub fn commit(&self, iteration: I32) {
+        hopper::fence_proxy_async();
         warp::sync();
-        self.ring.slot(turn).publish();
+        self.pipeline.stage(iteration).commit();
     }
 
-    /// Finds this group's panels of dq for the step at `turn`, and adds them to the sums. `keys` is each group's k.
-    pub fn settle(&self, turn: I32, adder: Worker, keys: [SharedTile; GROUPS], to: Destination) {
-        let slot = self.ring.slot(turn);
-        let gradients = |group: usize| self.shape.at(slot.buffer).rows(group * GROUP_ROWS, GROUP_ROWS).transposed();
+    /// Finds this group's panels of dq for the step at `iteration`, and adds them to the sums. `keys` is each group's k.
+    pub fn settle(&self, iteration: I32, adder: Warp, keys: [SharedTile; GROUPS], to: Destination) {
+        let stage = self.pipeline.stage(iteration);
+        let gradients =
+            |group: usize| self.shape.at(stage.buffer).rows(group * WARPGROUP_ROWS, WARPGROUP_ROWS).transposed();
         let product = |panel: I32| {
             let sum = Accumulator::new(PANEL);
-            start_products(|| {
-                multiply(&sum, gradients(0), keys[0].panels(panel, PANEL));
-                multiply_add(&sum, gradients(1), keys[1].panels(panel, PANEL));
+            wgmma_batch(|| {
+                wgmma(&sum, gradients(0), keys[0].panels(panel, PANEL));
+                wgmma_accumulate(&sum, gradients(1), keys[1].panels(panel, PANEL));
             });
-            await_products(0);
+            wgmma_wait(0);
             sum
         };
         // The slot's phases must be seen in order by those who skip it too.
-        slot.await_full();
+        stage.wait_full();
         if self.adders == Adders::Workers && self.panels < GROUPS {
-            when((turn % GROUPS).eq(adder.group), || self.add(adder.warp, 0.into(), &product(0.into()), to));
-            return slot.release();
+            when((iteration % GROUPS).eq(adder.group), || self.add(adder.warp, 0.into(), &product(0.into()), to));
+            return stage.release();
         }
         let count = if self.adders == Adders::Workers { 1 } else { self.panels };
         for own in 0..count {
             let sum = product(adder.group + own);
             if own + 1 == count {
-                slot.release();
+                stage.release();
             }
-            self.add(adder.warp + own * GROUP_WARPS, adder.group + own, &sum, to);
+            self.add(adder.warp + own * WARPGROUP_WARPS, adder.group + own, &sum, to);
         }
     }
 
     /// Adds a warp's rows of a finished product to the sums, through the buffer at `stage`, which only this warp uses.
     fn add(&self, stage: I32, panel: I32, sum: &Accumulator, to: Destination) {
-        let (warp_row, [row, column]) = (stage % GROUP_WARPS * Accumulator::ROWS, Accumulator::origin());
+        let (warp_row, [row, column]) = (stage % WARPGROUP_WARPS * Accumulator::ROWS, Accumulator::origin());
         let (first, rows) = (to.first + warp_row.widen(), (to.count - warp_row).min(Accumulator::ROWS));
         let target: Pointer = self.sums.row(panel, first);
         let parity = (first.halves()[0] + row) & 1;
@@ -118,21 +120,21 @@ impl Exchange {
             (0..PANEL / 16).map(move |group| (place(group), own[4 * group..][..4].to_vec()))
         };
         let staging = self.staging + stage * STAGING_BYTES;
-        when(elected(), hopper::await_stores_read);
+        when(elect_one(), hopper::tma_store_commit_and_wait);
         warp::sync();
         (0..2).flat_map(chunks).for_each(|(at, four)| (staging + at).store_vector(&four));
-        hopper::publish_shared_writes();
+        hopper::fence_proxy_async();
         warp::sync();
-        when(rows.gt(0) & elected(), || hopper::add_floats(staging, target, rows * ROW_BYTES));
+        when(rows.gt(0) & elect_one(), || hopper::bulk_reduce_add(staging, target, rows * ROW_BYTES));
     }
 
-    /// Waits until no group needs the keys for the step at `turn` any longer.
-    pub fn await_settled(&self, turn: I32) {
-        self.ring.slot(turn + STAGES).await_empty();
+    /// Waits until no group needs the keys for the step at `iteration` any longer.
+    pub fn await_settled(&self, iteration: I32) {
+        self.pipeline.stage(iteration + STAGES).wait_empty();
     }
 
     /// Before the block ends.
     pub fn close(&self) {
-        when(elected(), hopper::await_stores_read);
+        when(elect_one(), hopper::tma_store_commit_and_wait);
     }
 }

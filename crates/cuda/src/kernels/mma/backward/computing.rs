@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use undivided_ptx::ampere::{self, Left, Operand, await_copies, multiply_add};
+use undivided_ptx::ampere::{self, Operand, OperandA, cp_async_wait_all, mma_accumulate};
 use undivided_ptx::{
     Accumulator, Cell, F32, Float, Fragments, I32, Pred, SharedTile, apart, branch, for_range, grid, repeat_while,
     warp, when,
@@ -11,18 +11,18 @@ use undivided_ptx::{
 use super::{Block, Config, Stage};
 use crate::kernels::mma::tokens::{TokenParameters, Tokens};
 use crate::kernels::mma::{Strip, zeros};
+use crate::kernels::parts::block_info::{Cursor, Step, WorkTile};
 use crate::kernels::parts::geometry::{Patch, Side};
 use crate::kernels::parts::probabilities::{Probabilities, Terms};
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::two_level::TwoLevel;
-use crate::kernels::parts::walk::{Cursor, Item, Step};
+use crate::kernels::plain::preprocess::Preprocess;
 use crate::kernels::plain::query_sums::{SQUARE, SQUARE_BYTES};
-use crate::kernels::plain::row_terms::RowTerms;
 
 /// The registers of a warp through one item.
-pub(super) struct Computation<'a> {
+pub(super) struct Consumer<'a> {
     block: &'a Block<'a>,
-    item: &'a Item,
+    work: &'a WorkTile,
     side: Side,
     cursor: Cursor<'a>,
     /// With the terms of the thread's two rows, if they are queries.
@@ -31,20 +31,25 @@ pub(super) struct Computation<'a> {
     sums: [Option<(usize, Vec<Accumulator>)>; 2],
 }
 
-impl<'a> Computation<'a> {
-    pub(super) fn new(block: &'a Block<'a>, item: &'a Item) -> Self {
-        let (Block { config, parameters, walk, .. }, side) = (block, block.walk.tiling.side);
+impl<'a> Consumer<'a> {
+    pub(super) fn new(block: &'a Block<'a>, work: &'a WorkTile) -> Self {
+        let (Block { config, parameters, block_info, .. }, side) = (block, block.block_info.tiling.side);
         let of_query = |query| {
-            RowTerms::of_query(parameters.row_terms, &walk.problem.geometry, &item.sequence, [item.head, query])
+            Preprocess::of_query(
+                parameters.preprocess,
+                &block_info.problem.geometry,
+                &work.sequence,
+                [work.head, query],
+            )
         };
         let with_terms = |strip: Strip| {
-            let rows = Patch::new(side, item.sequence, item.head, [strip.row, 0.into()]).rows();
+            let rows = Patch::new(side, work.sequence, work.head, [strip.row, 0.into()]).rows();
             (strip, (side == Side::Queries).then(|| Terms::OfRows(rows.map(of_query))))
         };
-        let strips = config.team.strips(walk, item, block.scored_row()).into_iter().map(with_terms).collect();
+        let strips = config.team.strips(block_info, work, block.scored_row()).into_iter().map(with_terms).collect();
         let open = |range: Range<usize>| (range.start, zeros(config.summed_strips(), range.len() / config.summers()));
         let sums = config.summed().map(|summed| summed.map(open));
-        Self { block, item, side, cursor: Cursor::new(*walk, item), strips, sums }
+        Self { block, work, side, cursor: Cursor::new(*block_info, work), strips, sums }
     }
 
     pub(super) fn run(&self) {
@@ -54,10 +59,10 @@ impl<'a> Computation<'a> {
             // The previous item may still be read.
             grid::sync_block();
             for (tile, tensor) in kept.iter().zip(&parameters.kept) {
-                self.own(tensor, self.item.sequence.batch).start_load(config.team, *tile, self.item.row);
+                self.own(tensor, self.work.sequence.batch).start_load(config.team, *tile, self.work.row);
             }
             self.load_step(index);
-            await_copies();
+            cp_async_wait_all();
             grid::sync_block();
         });
         let accumulators = self.sums.iter().flatten().flat_map(|(_, strips)| strips).map(|sums| (sums, None));
@@ -88,7 +93,7 @@ impl<'a> Computation<'a> {
             self.differentiate(step, &stage, has_offsets, first, |at, lefts| {
                 let Some((column, sums)) = &self.sums[at] else { return };
                 let right = Operand::columns(stage.streamed[at].rows(first, config.run), *column, sums[0].columns());
-                let add = || multiply_add(sums, Left::Registers(lefts), right, config.at_once);
+                let add = || mma_accumulate(sums, OperandA::Registers(lefts), right, config.at_once);
                 // Mixed with the next product, that for dv would spill.
                 if at == 1 {
                     apart(add)
@@ -105,14 +110,14 @@ impl<'a> Computation<'a> {
         } else {
             compute(0.into())
         }
-        await_copies();
+        cp_async_wait_all();
         grid::sync_block();
         self.load_next_if(config.stages == 1, index);
         if config.adds_dq {
             self.add_to_dq(step, &stage);
         }
         if config.stages == 1 {
-            await_copies();
+            cp_async_wait_all();
             grid::sync_block();
         }
     }
@@ -128,8 +133,8 @@ impl<'a> Computation<'a> {
         for (at, sums) in self.sums.iter().enumerate() {
             let Some((_, sums)) = sums else { continue };
             let rows = stage.exchange.rows(row, sums.len() * Accumulator::ROWS);
-            let left = Left::Stored(Operand::columns(rows, at * config.columns, config.columns));
-            multiply_add(sums, left, Operand::dealt(stage.streamed[at], across, config.summers()), config.at_once);
+            let left = OperandA::Stored(Operand::columns(rows, at * config.columns, config.columns));
+            mma_accumulate(sums, left, Operand::dealt(stage.streamed[at], across, config.summers()), config.at_once);
         }
         if config.stages == 1 {
             grid::sync_block();
@@ -138,31 +143,31 @@ impl<'a> Computation<'a> {
         if config.adds_dq {
             self.add_to_dq(step, &stage);
         }
-        await_copies();
+        cp_async_wait_all();
         grid::sync_block();
     }
 
     /// The item's rows of a tensor on its side.
     fn own(&self, tensor: &TokenParameters, batch: I32) -> Tokens {
-        tensor.of(batch, self.item.sequence.span(self.side), self.side.pick(self.item.head, self.item.key_head))
+        tensor.of(batch, self.work.sequence.span(self.side), self.side.pick(self.work.head, self.work.kv_head))
     }
 
     /// Starts to load the cursor's step into a stage.
     fn load_step(&self, index: I32) {
-        let (Block { config, parameters, .. }, sequence) = (self.block, &self.item.sequence);
+        let (Block { config, parameters, .. }, sequence) = (self.block, &self.work.sequence);
         let (step, stage, side) = (self.cursor.step(), self.block.stage(index), self.side.other());
         for (tile, tensor) in stage.streamed.into_iter().zip(&parameters.streamed) {
-            let tokens = tensor.of(sequence.batch, sequence.span(side), side.pick(step.head, self.item.key_head));
+            let tokens = tensor.of(sequence.batch, sequence.span(side), side.pick(step.head, self.work.kv_head));
             tokens.start_load(config.team, tile, step.column);
         }
         for first in (0..side.pick(config.columns, 0)).step_by(config.team.threads()) {
             let own = grid::thread() + first;
             when(own.lt(config.columns), || {
                 let number = parameters.problem.geometry.row_number(sequence, step.head, step.column + own);
-                let source = parameters.row_terms + number * RowTerms::BYTES as i64;
+                let source = parameters.preprocess + number * Preprocess::BYTES as i64;
                 let exists = (step.column + own).lt(sequence.queries.length);
                 for (kind, array) in stage.terms.into_iter().enumerate() {
-                    ampere::start_copy(array + own * 4, source.index(kind, 4), 4, exists);
+                    ampere::cp_async(array + own * 4, source.index(kind, 4), 4, exists);
                 }
             });
         }
@@ -179,19 +184,19 @@ impl<'a> Computation<'a> {
     /// Whether any of a stage's queries has an offset, if queries are columns.
     fn has_offsets(&self, stage: &Stage) -> Pred {
         let columns = self.side.pick(0, self.block.config.columns);
-        let offset = |first| (stage.terms[RowTerms::OFFSET] + (warp::lane() + first) % columns * 4).load::<F32>();
+        let offset = |first| (stage.terms[Preprocess::OFFSET] + (warp::lane() + first) % columns * 4).load::<F32>();
         warp::any((0..columns).step_by(warp::LANES).fold(false.into(), |any: Pred, first| any | offset(first).ne(0.0)))
     }
 
     /// The warp's rows of a kept tensor, times the run of its streamed counterpart that starts at `first`.
     fn product(&self, at: usize, stage: &Stage, first: I32) -> Vec<Accumulator> {
         let Block { config, parameters, kept, .. } = self.block;
-        let tokens = self.own(&parameters.kept[at], self.item.sequence.batch);
+        let tokens = self.own(&parameters.kept[at], self.work.sequence.batch);
         let word = |row, byte| tokens.word(config.element, self.strips[0].0.row + row, byte);
         let own_rows = |tile: &SharedTile| tile.rows(self.block.scored_row(), config.team.warp_rows());
-        let left = kept.get(at).map_or(Left::Words(&word), |tile| Left::Shared(own_rows(tile).into()));
+        let left = kept.get(at).map_or(OperandA::Words(&word), |tile| OperandA::Shared(own_rows(tile).into()));
         let (result, right) = (zeros(config.team.strips, config.run), stage.streamed[at].rows(first, config.run));
-        let multiply = || multiply_add(&result, left, Operand::from(right).transposed(), config.at_once);
+        let multiply = || mma_accumulate(&result, left, Operand::from(right).transposed(), config.at_once);
         // The assembler would start a narrow run's many loads during dropout's long arithmetic, and spill.
         if config.pools() && config.features.dropout {
             apart(multiply)
@@ -214,7 +219,7 @@ impl<'a> Computation<'a> {
         let Block { config, parameters, .. } = self.block;
         let (Config { element, run, features, .. }, problem) = (*config, &parameters.problem);
         let column = step.column + first;
-        let patch = |strip: &Strip| Patch::new(self.side, self.item.sequence, step.head, [strip.row, column]);
+        let patch = |strip: &Strip| Patch::new(self.side, self.work.sequence, step.head, [strip.row, column]);
         let of_columns = Terms::OfColumns { arrays: stage.terms.map(|array| array + first * 4), has_offsets };
 
         let scores = self.product(0, stage, first);
@@ -240,7 +245,7 @@ impl<'a> Computation<'a> {
 
         let mut lefts = Vec::new();
         for ((strip, terms, _, probabilities), gradients) in strips.iter().zip(self.product(1, stage, first)) {
-            probabilities.differentiate(&gradients, &terms.each(RowTerms::DELTA, &gradients));
+            probabilities.differentiate(&gradients, &terms.each(Preprocess::DELTA, &gradients));
             config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &patch(strip), &gradients));
             lefts.push(Fragments::rounded(element, &gradients, |cell, gradient| {
                 probabilities.through_softcap(cell, gradient)
@@ -259,14 +264,14 @@ impl<'a> Computation<'a> {
     }
 
     fn add_to_dq(&self, step: Step, stage: &Stage) {
-        let (Block { config, parameters, kept, .. }, sequence) = (self.block, &self.item.sequence);
+        let (Block { config, parameters, kept, .. }, sequence) = (self.block, &self.work.sequence);
         let [dims, queries] = config.piece();
         let across = config.columns / queries;
         for_range(warp::index(), config.dim / dims * across, config.team.warps, |piece| {
             let (first_dim, first_query) = (piece / across * dims, piece % across * queries);
             let sums = zeros(dims / Accumulator::ROWS, queries);
             let keys = Operand::columns(kept[0], first_dim, dims).transposed();
-            multiply_add(&sums, Left::Shared(keys), Operand::columns(stage.exchange, first_query, queries), 0);
+            mma_accumulate(&sums, OperandA::Shared(keys), Operand::columns(stage.exchange, first_query, queries), 0);
             // Transposed like this, the threads of each addition fill half a square: one line of the cache.
             let [own_dim, own_query] = Accumulator::origin();
             let query = step.column + first_query + own_query;
@@ -295,11 +300,11 @@ impl<'a> Computation<'a> {
         let element = if config.scheme.splits { Float::Single } else { config.element };
         for ((sums, target), factor) in self.sums.iter().zip(&parameters.gradients).zip(factors) {
             let Some((first, sums)) = sums else { continue };
-            let target = self.own(target, self.item.part * parameters.batch + self.item.sequence.batch);
+            let target = self.own(target, self.work.part * parameters.batch + self.work.sequence.batch);
             let ([row, across], summers) = (self.block.summed_place(), config.summers());
             for (strip, sums) in sums.iter().enumerate() {
                 let (row, each) =
-                    (self.item.row + row + strip * Accumulator::ROWS, if summers == 1 { sums.columns() } else { 16 });
+                    (self.work.row + row + strip * Accumulator::ROWS, if summers == 1 { sums.columns() } else { 16 });
                 for column in (0..sums.columns()).step_by(each) {
                     let corner = [row, across * each + (first + column * summers)];
                     target.store(element, corner, &sums.part(column, each), [factor; 2]);

@@ -18,17 +18,17 @@ use undivided_ptx::{
     Accumulator, Float, I32, SharedMemory, SharedPointer, SharedTile, Target, TileShape, parameters, warp,
 };
 
-use self::computing::Computation;
+use self::computing::Consumer;
 use super::Team;
 use super::tokens::TokenArguments;
 use crate::kernels::parts::bias_gradient::BiasGradient;
+use crate::kernels::parts::block_info::{BlockInfo, Tiling};
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
-use crate::kernels::parts::walk::{Tiling, Walk};
 use crate::kernels::parts::{Features, ProblemArguments};
+use crate::kernels::plain::preprocess::Preprocess;
 use crate::kernels::plain::query_sums::QuerySumsArguments;
-use crate::kernels::plain::row_terms::RowTerms;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
@@ -54,7 +54,7 @@ pub struct Config {
     /// A split tile's parts go to scratch, in f32.
     pub scheme: Scheme,
     pub bias_gradient: Option<BiasGradient>,
-    /// See [`multiply_add`]. It is 0 for 16-bit elements.
+    /// See [`mma_accumulate`]. It is 0 for 16-bit elements.
     pub at_once: usize,
     pub features: Features,
 }
@@ -69,7 +69,7 @@ parameters! {
         batch: i32,
         problem: ProblemArguments,
         schedule: ScheduleArguments,
-        row_terms: Address,
+        preprocess: Address,
         bias_gradient: ScoreTensorArguments,
         query_sums: QuerySumsArguments,
     }
@@ -129,7 +129,7 @@ impl Config {
         [
             [self.shapes(self.columns).map(TileShape::bytes).iter().sum(), self.stages],
             [self.exchange_shape().bytes(), if self.pools() { 1 } else { self.stages }],
-            [self.gradients.side().pick(0, RowTerms::COUNT * 4 * self.columns), self.stages],
+            [self.gradients.side().pick(0, Preprocess::COUNT * 4 * self.columns), self.stages],
         ]
     }
 
@@ -152,8 +152,8 @@ impl Config {
         undivided_ptx::build::<Arguments>(name, Target::Ampere, self.team.threads(), |parameters, shared| {
             let block = Block::new(*self, parameters, shared);
             let scheme = Scheme { direct: true, ..self.scheme };
-            let schedule = Schedule { parameters: &parameters.schedule, walk: block.walk, scheme };
-            schedule.each_item(|item| Computation::new(&block, &item).run());
+            let schedule = Schedule { parameters: &parameters.schedule, block_info: block.block_info, scheme };
+            schedule.each_work_tile(|work| Consumer::new(&block, &work).run());
         })
     }
 }
@@ -162,7 +162,7 @@ impl Config {
 struct Block<'a> {
     config: Config,
     parameters: &'a Parameters,
-    walk: Walk<'a>,
+    block_info: BlockInfo<'a>,
     kept: Vec<SharedTile>,
     /// Of each kind in [`Config::buffers`].
     buffers: [SharedPointer; 3],
@@ -172,16 +172,16 @@ struct Block<'a> {
 struct Stage {
     streamed: [SharedTile; 2],
     exchange: SharedTile,
-    terms: [SharedPointer; RowTerms::COUNT],
+    terms: [SharedPointer; Preprocess::COUNT],
 }
 
 impl<'a> Block<'a> {
     fn new(config: Config, parameters: &'a Parameters, shared: &mut SharedMemory) -> Self {
-        let walk = Walk { problem: &parameters.problem, features: config.features, tiling: config.tiling() };
+        let block_info = BlockInfo { problem: &parameters.problem, features: config.features, tiling: config.tiling() };
         let keep = |shape: TileShape| shape.at(shared.take("rows", shape.bytes(), TileShape::ALIGNMENT));
         let kept = config.kept_shapes().into_iter().map(keep).collect();
         let buffers = config.buffers().map(|[bytes, count]| shared.take("stages", count * bytes, TileShape::ALIGNMENT));
-        Self { config, parameters, walk, kept, buffers }
+        Self { config, parameters, block_info, kept, buffers }
     }
 
     /// The tile's first row whose scores this warp finds.

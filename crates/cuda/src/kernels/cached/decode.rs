@@ -3,7 +3,7 @@
 //! Keys and values pass through a ring of stages, all of which are on their way while the block waits. For decoding a
 //! block is one warp, and several share a multiprocessor, so one's start and end hide under the others' copies.
 
-use undivided_ptx::ampere::{Left, Operand, await_copies_but, commit_copies, multiply_add};
+use undivided_ptx::ampere::{Operand, OperandA, cp_async_commit, cp_async_wait, mma_accumulate};
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{
     Accumulator, Float, Fragments, I32, Pred, SharedPointer, SharedTile, Target, TileShape, apart, for_range, grid,
@@ -29,7 +29,7 @@ pub struct Config {
     pub dim: usize,
     pub value_dim: usize,
     /// The values are read from the keys' tile.
-    pub latent: bool,
+    pub mla: bool,
     pub grain: Grain,
     pub paging: Paging,
     pub group: usize,
@@ -41,7 +41,7 @@ pub struct Config {
     pub stages: usize,
     /// Shared memory that a block takes even if it needs less, so that no multiprocessor gets more blocks than others.
     pub least_bytes: usize,
-    /// See [`multiply_add`].
+    /// See [`mma_accumulate`].
     pub at_once: usize,
     /// See [`ReadOnce`](undivided_ptx::ampere::ReadOnce).
     pub is_read_once: bool,
@@ -88,7 +88,7 @@ impl Config {
 
     pub fn stage_bytes(&self) -> usize {
         let [_, k, v] = self.shapes();
-        k.bytes() + if self.latent { 0 } else { v.bytes() }
+        k.bytes() + if self.mla { 0 } else { v.bytes() }
     }
 
     pub fn shared_bytes(&self) -> usize {
@@ -104,7 +104,7 @@ impl Config {
         let threads = self.warps() * warp::LANES;
         undivided_ptx::build::<Arguments>("attention_cached", target, threads, |parameters, shared| {
             let q = self.shapes()[0].at(shared.take("queries", self.shapes()[0].bytes(), TileShape::ALIGNMENT));
-            let ring = shared.take("keys and values", self.stages * self.stage_bytes(), TileShape::ALIGNMENT);
+            let pipeline = shared.take("keys and values", self.stages * self.stage_bytes(), TileShape::ALIGNMENT);
             shared.take("unused", self.least_bytes.saturating_sub(self.shared_bytes()), 1);
             let (schedule, entries) = (self.schedule(parameters, false), Entries::none());
             // Memory would idle until the previous launch has ended. That seldom changes a length, and if it does,
@@ -114,11 +114,11 @@ impl Config {
                     guessing(|| schedule.first_piece(|piece| self.prefetch(parameters, piece, &entries)))
                 });
             }
-            plain::follow_previous_launch(target);
+            plain::griddep_sync(target);
             // If the guess was right, the first pages come together with the lengths.
             entries.read(&parameters.slots, self.paging);
             schedule.each_piece(|piece| {
-                let computation = Computation::new(self, parameters, piece, q, ring);
+                let computation = Consumer::new(self, parameters, piece, q, pipeline);
                 when(piece.steps[0].lt(piece.steps[1]), || computation.stream_keys(&entries));
                 entries.forget();
                 when(computation.has_rows, || computation.finish());
@@ -133,9 +133,9 @@ impl Config {
         Schedule { parameters: schedule, geometry, slots, features, tiling }
     }
 
-    fn stream<'a>(&self, parameters: &'a Parameters, &Piece { located, key_head, seen, .. }: &Piece) -> KeyStream<'a> {
+    fn stream<'a>(&self, parameters: &'a Parameters, &Piece { located, kv_head, seen, .. }: &Piece) -> KeyStream<'a> {
         let (Self { paging, keys, is_read_once, .. }, loader) = (*self, Loader { threads: self.warps() * warp::LANES });
-        KeyStream { loader, slots: &parameters.slots, paging, keys, located, key_head, wanted: seen, is_read_once }
+        KeyStream { loader, slots: &parameters.slots, paging, keys, located, kv_head, wanted: seen, is_read_once }
     }
 
     fn prefetch(&self, parameters: &Parameters, piece: &Piece, entries: &Entries) {
@@ -145,7 +145,7 @@ impl Config {
         for_range(first, end, 1, |step| {
             let pages = stream.pages(step, [first, end], entries);
             stream.prefetch(step, &pages, &parameters.k, self.dim * self.element.bytes());
-            if !self.latent {
+            if !self.mla {
                 stream.prefetch(step, &pages, &parameters.v, self.value_dim * self.element.bytes());
             }
         });
@@ -153,12 +153,12 @@ impl Config {
 }
 
 /// The registers of a warp through one piece.
-struct Computation<'a> {
+struct Consumer<'a> {
     config: &'a Config,
     parameters: &'a Parameters,
     piece: &'a Piece,
     q: SharedTile,
-    ring: SharedPointer,
+    pipeline: SharedPointer,
     rows: Rows<'a>,
     has_rows: Pred,
     strips: Vec<Strip>,
@@ -166,13 +166,13 @@ struct Computation<'a> {
     two_level: TwoLevel,
 }
 
-impl<'a> Computation<'a> {
+impl<'a> Consumer<'a> {
     fn new(
         config: &'a Config,
         parameters: &'a Parameters,
         piece: &'a Piece,
         q: SharedTile,
-        ring: SharedPointer,
+        pipeline: SharedPointer,
     ) -> Self {
         let rows = Rows::new(config, parameters, piece, warp::index());
         let out = zeros(config.team.strips, config.slice());
@@ -182,13 +182,13 @@ impl<'a> Computation<'a> {
         let accumulators = out.iter().zip(strips.iter().map(|strip| Some(&strip.softmax)));
         let two_level = TwoLevel::new(config.features.flush_interval, config.keys, accumulators);
         two_level.start_tile();
-        Self { config, parameters, piece, q, ring, rows, has_rows: rows.exist(), strips, out, two_level }
+        Self { config, parameters, piece, q, pipeline, rows, has_rows: rows.exist(), strips, out, two_level }
     }
 
     /// The keys and the values in the stage that lies `offset` bytes into the ring.
     fn stage(&self, offset: I32) -> [SharedTile; 2] {
-        let ([_, k, v], address) = (self.config.shapes(), self.ring + offset);
-        [k.at(address), v.at(address + if self.config.latent { 0 } else { k.bytes() })]
+        let ([_, k, v], address) = (self.config.shapes(), self.pipeline + offset);
+        [k.at(address), v.at(address + if self.config.mla { 0 } else { k.bytes() })]
     }
 
     fn stream_keys(&self, entries: &Entries) {
@@ -208,7 +208,7 @@ impl<'a> Computation<'a> {
             when(loaded.lt(end), || {
                 let ([k, v], pages) = (self.stage(offset.now()), stream.pages(loaded, [first, end], entries));
                 stream.start_load(loaded, &pages, k, Source { tensor: &parameters.k, grain, dim: config.dim });
-                if !config.latent {
+                if !config.mla {
                     stream.start_load(
                         loaded,
                         &pages,
@@ -217,13 +217,13 @@ impl<'a> Computation<'a> {
                     );
                 }
             });
-            commit_copies();
+            cp_async_commit();
             // The stage that is filled next holds the oldest step.
             let next = offset + config.stage_bytes();
             offset.set(next.lt(stages * config.stage_bytes()).select(next, 0));
             let step = loaded - (stages - 1);
             when(step.ge(first), || {
-                await_copies_but(stages - 1);
+                cp_async_wait(stages - 1);
                 grid::sync_block();
                 when(self.has_rows, || self.step(step * keys, self.stage(offset.now())));
                 grid::sync_block();
@@ -234,7 +234,7 @@ impl<'a> Computation<'a> {
     fn step(&self, first_key: I32, [k, v]: [SharedTile; 2]) {
         let (Config { element, team, keys, at_once, .. }, corner) = (*self.config, self.rows.corner);
         let (scores, q) = (zeros(team.strips, keys), self.q.rows(corner[0], team.warp_rows()));
-        multiply_add(&scores, Left::Shared(q.into()), Operand::from(k).transposed(), at_once);
+        mma_accumulate(&scores, OperandA::Shared(q.into()), Operand::from(k).transposed(), at_once);
 
         let mut weights = Vec::new();
         for ((strip, scores), out) in self.strips.iter().zip(&scores).zip(&self.out) {
@@ -246,7 +246,7 @@ impl<'a> Computation<'a> {
             weights.push(rounded);
         }
         let values = Operand::columns(v, corner[1], self.config.slice());
-        let add_values = || multiply_add(&self.out, Left::Registers(&weights), values, at_once);
+        let add_values = || mma_accumulate(&self.out, OperandA::Registers(&weights), values, at_once);
         // Two strips have no registers for the values that the assembler would load during the softmax.
         if team.strips == 1 {
             add_values()

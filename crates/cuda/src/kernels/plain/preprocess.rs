@@ -20,13 +20,13 @@ const LARGEST_PLAIN_LSE: f32 = 65536.0;
 /// A probability is `exp2((score − offset) · unit + shift)`, and a score's gradient is that times the
 /// probability's gradient less `delta`.
 #[derive(Clone, Copy)]
-pub struct RowTerms {
+pub struct Preprocess {
     pub shift: F32,
     pub delta: F32,
     pub offset: F32,
 }
 
-impl RowTerms {
+impl Preprocess {
     pub const SHIFT: usize = 0;
     pub const DELTA: usize = 1;
     pub const OFFSET: usize = 2;
@@ -113,7 +113,7 @@ impl Config {
                     let probability = (sink / scoring.unit - offset).mul_add(scoring.unit_log2, shift).exp2();
                     is_empty.select(0.0, -probability * delta)
                 });
-                (parameters.terms + number * RowTerms::BYTES as i64).store_vector(&[shift, delta, offset, sink]);
+                (parameters.terms + number * Preprocess::BYTES as i64).store_vector(&[shift, delta, offset, sink]);
             });
         })
     }

@@ -1,7 +1,7 @@
 //! Barriers in shared memory, and rings of buffers that they guard.
 
 use super::cluster::ClusterPointer;
-use super::elected;
+use super::elect_one;
 use crate::module::emit;
 use crate::{I32, Pred, Register, SharedMemory, SharedPointer, spin_until, warp, when};
 
@@ -19,7 +19,7 @@ impl Barrier {
 
     /// The warp arrives, once.
     fn arrive(self) {
-        emit!("@{} mbarrier.arrive.shared::cta.b64 _, {};", elected(), self.0);
+        emit!("@{} mbarrier.arrive.shared::cta.b64 _, {};", elect_one(), self.0);
     }
 
     fn wait(self, parity: I32) {
@@ -29,7 +29,7 @@ impl Barrier {
 
 /// Buffers that some warps fill and others read, in turns 0, 1, 2, …
 #[derive(Clone, Copy)]
-pub struct Ring {
+pub struct Pipeline {
     buffers: SharedPointer,
     buffer_bytes: usize,
     barriers: SharedPointer,
@@ -38,7 +38,7 @@ pub struct Ring {
     arrivals: [usize; 2],
 }
 
-impl Ring {
+impl Pipeline {
     /// A ring of `slots` buffers that lie end to end from `buffers`.
     pub fn new(
         shared: &mut SharedMemory,
@@ -52,32 +52,32 @@ impl Ring {
     }
 
     /// One thread sets up the barriers of all rings. The block must sync before it uses them.
-    pub fn initialize(rings: &[Self]) {
-        for ring in rings {
-            for index in 0..2 * ring.slots {
-                let barrier = ring.barriers + index * Barrier::BYTES;
-                emit!("mbarrier.init.shared::cta.b64 {barrier}, {};", ring.arrivals[index % 2]);
+    pub fn initialize(pipelines: &[Self]) {
+        for pipeline in pipelines {
+            for index in 0..2 * pipeline.slots {
+                let barrier = pipeline.barriers + index * Barrier::BYTES;
+                emit!("mbarrier.init.shared::cta.b64 {barrier}, {};", pipeline.arrivals[index % 2]);
             }
         }
         emit!("fence.mbarrier_init.release.cluster;");
     }
 
-    pub fn slot(self, turn: I32) -> Slot {
-        let index = turn % self.slots;
+    pub fn stage(self, iteration: I32) -> Stage {
+        let index = iteration % self.slots;
         let full = self.barriers + index * (2 * Barrier::BYTES);
-        Slot {
+        Stage {
             buffer: self.buffers + index * self.buffer_bytes,
             index,
             full: Barrier(full),
             empty: Barrier(full + Barrier::BYTES),
-            parity: (turn / self.slots) & 1,
+            parity: (iteration / self.slots) & 1,
         }
     }
 }
 
-/// One turn of a [`Ring`]. Each method is for a whole warp.
+/// One turn of a [`Pipeline`]. Each method is for a whole warp.
 #[derive(Clone, Copy)]
-pub struct Slot {
+pub struct Stage {
     pub buffer: SharedPointer,
     /// Its place in the ring.
     pub index: I32,
@@ -86,47 +86,47 @@ pub struct Slot {
     parity: I32,
 }
 
-impl Slot {
+impl Stage {
     /// Waits until the readers of the buffer's previous turn have released it.
-    pub fn await_empty(self) {
+    pub fn wait_empty(self) {
         self.empty.wait(self.parity ^ 1);
     }
 
     /// Runs `copy` in one lane, to start copies of `bytes` in all. This warp's part is full when they have landed.
     pub fn fill(self, bytes: impl Into<I32>, copy: impl FnOnce(Barrier)) {
         let bytes = bytes.into();
-        when(elected(), || {
+        when(elect_one(), || {
             emit!("mbarrier.arrive.expect_tx.shared::cta.b64 _, {}, {bytes};", self.full.0);
             copy(self.full);
         });
     }
 
     /// Like [`Self::fill`], but the warp has yet to arrive. It must do so with an ordinary arrival: that of
-    /// [`Self::publish_copies`] can overtake the `expect_tx`, and end the phase before the bytes are counted.
+    /// [`Self::commit_cp_async`] can overtake the `expect_tx`, and end the phase before the bytes are counted.
     pub fn add(self, bytes: usize, copy: impl FnOnce(Barrier)) {
-        when(elected(), || {
+        when(elect_one(), || {
             emit!("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 {}, {bytes};", self.full.0);
             copy(self.full);
         });
     }
 
     /// This warp's part is full. After stores by several lanes, sync the warp first.
-    pub fn publish(self) {
+    pub fn commit(self) {
         self.full.arrive();
     }
 
-    /// Like [`Self::publish`], in a ring that counts each lane as [`Self::publish_copies`] does.
-    pub fn publish_for_all_lanes(self) {
-        emit!("@{} mbarrier.arrive.shared::cta.b64 _, {}, {};", elected(), self.full.0, warp::LANES);
+    /// Like [`Self::commit`], in a ring that counts each lane as [`Self::commit_cp_async`] does.
+    pub fn commit_for_all_lanes(self) {
+        emit!("@{} mbarrier.arrive.shared::cta.b64 _, {}, {};", elect_one(), self.full.0, warp::LANES);
     }
 
-    /// This thread's part is full once the [copies](crate::ampere::start_copy) that it has started have landed. The
+    /// This thread's part is full once the [copies](crate::ampere::cp_async) that it has started have landed. The
     /// ring must count each such thread as a filling warp.
-    pub fn publish_copies(self) {
+    pub fn commit_cp_async(self) {
         emit!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 {};", self.full.0);
     }
 
-    pub fn await_full(self) {
+    pub fn wait_full(self) {
         self.full.wait(self.parity);
     }
 

@@ -7,9 +7,9 @@ use crate::{I32, I64, Pointer, SharedPointer, SharedTile, TileShape};
 
 /// A [`TensorMap`](crate::launch::TensorMap) whose box is one panel of a tile, and whose axis 0 is its columns.
 #[derive(Clone, Copy)]
-pub struct MapHandle(pub(crate) I64);
+pub struct TmaDescriptor(pub(crate) I64);
 
-impl MapHandle {
+impl TmaDescriptor {
     /// Fetches the map itself, ahead of its first use.
     pub fn prefetch(self) {
         emit!("prefetch.tensormap [{}];", self.0);
@@ -58,28 +58,28 @@ impl MapHandle {
 }
 
 /// Starts to add `bytes` of f32, a multiple of 16, to global memory. Each addition is atomic.
-pub fn add_floats(source: SharedPointer, target: Pointer, bytes: I32) {
+pub fn bulk_reduce_add(source: SharedPointer, target: Pointer, bytes: I32) {
     emit!("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 {target}, {source}, {bytes};");
     emit!("cp.async.bulk.commit_group;");
 }
 
 /// Waits until this thread's stores and additions have read their sources.
-pub fn await_stores_read() {
-    commit_stores();
-    await_stores_read_but(0);
+pub fn tma_store_commit_and_wait() {
+    tma_store_commit();
+    tma_store_wait(0);
 }
 
 /// Makes a group of the stores that this thread has started since the last.
-pub fn commit_stores() {
+pub fn tma_store_commit() {
     emit!("cp.async.bulk.commit_group;");
 }
 
 /// Waits until all of this thread's groups but the newest `still_reading` have read their sources.
-pub fn await_stores_read_but(still_reading: usize) {
+pub fn tma_store_wait(still_reading: usize) {
     emit!("cp.async.bulk.wait_group.read {still_reading};");
 }
 
 /// Makes this thread's writes to shared memory visible to copies and products that start after its next barrier.
-pub fn publish_shared_writes() {
+pub fn fence_proxy_async() {
     emit!("fence.proxy.async.shared::cta;");
 }

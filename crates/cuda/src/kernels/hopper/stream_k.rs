@@ -3,15 +3,15 @@
 //! That block goes on from the very registers, so the result has the bits that one block alone would give. It only
 //! ever waits for an earlier ticket, whose block has started.
 
-use undivided_ptx::hopper::{GROUP_WARPS, Ring};
+use undivided_ptx::hopper::{Pipeline, WARPGROUP_WARPS};
 use undivided_ptx::launch::Address;
 use undivided_ptx::{F32, I32, Pointer, SharedMemory, parameters, spin_until, warp, when};
 
-use super::pipeline::Worker;
-use crate::kernels::parts::walk::Item;
+use super::roles::Warp;
+use crate::kernels::parts::block_info::WorkTile;
 
 parameters! {
-    pub struct HandoverArguments => HandoverParameters {
+    pub struct StreamKArguments => StreamKParameters {
         /// Room for the registers of each computing warp of each run.
         registers: Address,
         /// A word for each warpgroup of each run, zero between launches.
@@ -20,40 +20,40 @@ parameters! {
 }
 
 #[derive(Clone, Copy)]
-pub struct Handover<'a> {
-    parameters: &'a HandoverParameters,
+pub struct StreamK<'a> {
+    parameters: &'a StreamKParameters,
     groups: usize,
     /// A slot for each group, full once that of the previous run has saved.
-    pub saved: Ring,
+    pub saved: Pipeline,
 }
 
-impl<'a> Handover<'a> {
+impl<'a> StreamK<'a> {
     /// For each group's barriers.
     pub const SHARED_BYTES: usize = 16;
 
-    pub fn new(shared: &mut SharedMemory, parameters: &'a HandoverParameters, groups: usize) -> Self {
+    pub fn new(shared: &mut SharedMemory, parameters: &'a StreamKParameters, groups: usize) -> Self {
         let nothing = shared.take("handover", 0, 1);
-        Self { parameters, groups, saved: Ring::new(shared, nothing, 0, groups, [1, GROUP_WARPS]) }
+        Self { parameters, groups, saved: Pipeline::new(shared, nothing, 0, groups, [1, WARPGROUP_WARPS]) }
     }
 
-    fn each_four(&self, run: I32, worker: Worker, variables: &[F32], access: fn(Pointer, &[F32])) {
-        let warp = run * (self.groups * GROUP_WARPS) + worker.warp;
+    fn each_four(&self, run: I32, consumer: Warp, variables: &[F32], access: fn(Pointer, &[F32])) {
+        let warp = run * (self.groups * WARPGROUP_WARPS) + consumer.warp;
         let own = self.parameters.registers.index(warp, variables.len() * 4 * warp::LANES).index(warp::lane(), 16);
         for (index, four) in variables.chunks(4).enumerate() {
             access(own.index(index, 16 * warp::LANES), four);
         }
     }
 
-    pub fn save(&self, item: &Item, worker: Worker, variables: &[F32]) {
-        self.each_four(item.hands_over - 1, worker, variables, Pointer::store_vector);
+    pub fn save(&self, work: &WorkTile, consumer: Warp, variables: &[F32]) {
+        self.each_four(work.hands_over - 1, consumer, variables, Pointer::store_vector);
     }
 
     /// Waits for [`Self::relay`]. Save first, or each block waits for all before it.
-    pub fn restore(&self, item: &Item, worker: Worker, variables: &[F32]) {
-        let slot = self.saved.slot(item.resumed * self.groups + worker.group);
-        slot.await_full();
-        slot.release();
-        self.each_four(item.resumes - 1, worker, variables, Pointer::reload_into);
+    pub fn restore(&self, work: &WorkTile, consumer: Warp, variables: &[F32]) {
+        let stage = self.saved.stage(work.resumed * self.groups + consumer.group);
+        stage.wait_full();
+        stage.release();
+        self.each_four(work.resumes - 1, consumer, variables, Pointer::reload_into);
     }
 
     fn flag(&self, run: I32, group: usize) -> Pointer {
@@ -61,19 +61,19 @@ impl<'a> Handover<'a> {
     }
 
     /// One thread says that `group` has saved, after it has waited for that group.
-    pub fn announce(&self, item: &Item, group: usize) {
-        self.flag(item.hands_over - 1, group).store_release(1);
+    pub fn announce(&self, work: &WorkTile, group: usize) {
+        self.flag(work.hands_over - 1, group).store_release(1);
     }
 
     /// A warp waits until each group of the previous run has saved, and tells this block's.
-    pub fn relay(&self, item: &Item) {
+    pub fn relay(&self, work: &WorkTile) {
         for group in 0..self.groups {
-            let (flag, slot) =
-                (self.flag(item.resumes - 1, group), self.saved.slot(item.resumed * self.groups + group));
+            let (flag, stage) =
+                (self.flag(work.resumes - 1, group), self.saved.stage(work.resumed * self.groups + group));
             spin_until(|| flag.load_acquire().ne(0));
             warp::sync();
-            slot.await_empty();
-            slot.publish();
+            stage.wait_empty();
+            stage.commit();
             when(warp::lane().eq(0), || flag.store(I32::from(0)));
         }
     }

@@ -5,14 +5,14 @@ use undivided_ptx::{Accumulator, F32, Fragments};
 use super::ones::Ones;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Tally {
+pub enum RowSum {
     /// The tensor cores make it, from [`Ones`].
     Ones,
     /// Each thread adds up its own share.
     Additions,
 }
 
-impl Tally {
+impl RowSum {
     /// What a thread's column starts with, for a row's `total`.
     pub fn share(self, total: F32) -> F32 {
         if self == Self::Ones { total } else { total * 0.25 }

@@ -108,7 +108,7 @@ type Loader<'a> = Box<dyn Fn(usize, usize) -> [I32; 4] + 'a>;
 
 /// The left operand of a product: 16 rows for each sum.
 #[derive(Clone, Copy)]
-pub enum Left<'a> {
+pub enum OperandA<'a> {
     Registers(&'a [Fragments]),
     Shared(Operand),
     /// Fragments that [`store`](super::store) has written.
@@ -117,7 +117,7 @@ pub enum Left<'a> {
     Words(&'a dyn Fn(I32, I32) -> I32),
 }
 
-impl<'a> Left<'a> {
+impl<'a> OperandA<'a> {
     fn loader(self, strips: usize, depth: usize) -> Loader<'a> {
         match self {
             Self::Registers(fragments) => {
@@ -146,11 +146,11 @@ impl<'a> Left<'a> {
 ///
 /// In f32, `at_once` products of 16 × 16 × 16 are under way together, and at least one for each strip. They don't
 /// wait for each other, so without a limit the assembler starts them until it spills.
-pub fn multiply_add(sums: &[Accumulator], left: Left, right: Operand, at_once: usize) {
+pub fn mma_accumulate(sums: &[Accumulator], left: OperandA, right: Operand, at_once: usize) {
     let (element, [depth, columns]) = (right.tile.shape.element, right.extents());
     assert_eq!(sums[0].columns(), columns, "the columns of a sum and of its right operand");
     let orders_agree = element != Float::Single
-        || (right.transposed || right.interleaved) != matches!(left, Left::Registers(_) | Left::Stored(_));
+        || (right.transposed || right.interleaved) != matches!(left, OperandA::Registers(_) | OperandA::Stored(_));
     assert!(orders_agree, "the f32 operands of a product have their steps in different orders");
     let (left, right) = (left.loader(sums.len(), depth), right.loader(!right.transposed));
     if element == Float::Single {

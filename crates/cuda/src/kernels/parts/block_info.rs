@@ -18,11 +18,11 @@ pub struct Tiling {
 
 /// A tile of rows against blocks `low..high` of columns, for `heads` query heads from `head`.
 #[derive(Clone, Copy)]
-pub struct Item {
+pub struct WorkTile {
     pub sequence: Sequence,
     pub head: I32,
     pub heads: I32,
-    pub key_head: I32,
+    pub kv_head: I32,
     /// The tile's first row.
     pub row: I32,
     pub low: I32,
@@ -50,13 +50,13 @@ pub struct Step {
 
 /// Finds the blocks of an item that are not wholly hidden. A whole warp runs each method.
 #[derive(Clone, Copy)]
-pub struct Walk<'a> {
+pub struct BlockInfo<'a> {
     pub problem: &'a ProblemParameters,
     pub features: Features,
     pub tiling: Tiling,
 }
 
-impl Walk<'_> {
+impl BlockInfo<'_> {
     /// The blocks that the window lets the tile at `row` see.
     pub fn blocks_in_band(&self, sequence: &Sequence, row: I32) -> [I32; 2] {
         let Tiling { side, rows, columns } = self.tiling;
@@ -66,30 +66,30 @@ impl Walk<'_> {
         [band.start(row).map_or(0.into(), |start| start.lt(end).select(start.max(0) / columns, high)), high]
     }
 
-    pub fn count(&self, item: &Item) -> I32 {
+    pub fn count(&self, work: &WorkTile) -> I32 {
         if self.features.mask.is_none() {
-            return (item.high - item.low) * item.heads;
+            return (work.high - work.low) * work.heads;
         }
         let count = I32::variable(0);
-        self.each_head(item, |head| self.each_batch(item, head, |_, seen, _| count.set(count + seen.count_ones())));
+        self.each_head(work, |head| self.each_batch(work, head, |_, seen, _| count.set(count + seen.count_ones())));
         count
     }
 
     /// Visits blocks from the last to the first: those on a causal edge come first, and the reference settles early.
-    pub fn each_step(&self, item: &Item, visit: impl FnOnce(Step)) {
-        self.each_head(item, |head| {
+    pub fn each_step(&self, work: &WorkTile, visit: impl FnOnce(Step)) {
+        self.each_head(work, |head| {
             let step = |block: I32, partly_masked| Step { head, column: block * self.tiling.columns, partly_masked };
             if self.features.mask.is_none() {
-                let block = I32::variable(item.high);
+                let block = I32::variable(work.high);
                 return repeat_while(
-                    || block.gt(item.low),
+                    || block.gt(work.low),
                     || {
                         block.set(block - 1);
                         visit(step(block, false.into()));
                     },
                 );
             }
-            self.each_batch(item, head, |first, seen, hidden| {
+            self.each_batch(work, head, |first, seen, hidden| {
                 let left = I32::variable(seen);
                 repeat_while(
                     || left.ne(0),
@@ -102,50 +102,50 @@ impl Walk<'_> {
         });
     }
 
-    fn each_head(&self, item: &Item, body: impl FnOnce(I32)) {
+    fn each_head(&self, work: &WorkTile, body: impl FnOnce(I32)) {
         match self.tiling.side {
-            Side::Queries => body(item.head),
-            Side::Keys => for_range(item.head, item.head + item.heads, 1, body),
+            Side::Queries => body(work.head),
+            Side::Keys => for_range(work.head, work.head + work.heads, 1, body),
         }
     }
 
     /// Looks up 32 blocks at a time. `body` gets the first, and a bit for each with seen and with hidden scores.
-    fn each_batch(&self, item: &Item, head: I32, body: impl FnOnce(I32, I32, I32)) {
-        let first = I32::variable(item.high);
+    fn each_batch(&self, work: &WorkTile, head: I32, body: impl FnOnce(I32, I32, I32)) {
+        let first = I32::variable(work.high);
         repeat_while(
-            || first.gt(item.low),
+            || first.gt(work.low),
             || {
                 first.set(first - warp::LANES);
-                let [seen, hidden] = self.look_up_batch(item, head, first);
+                let [seen, hidden] = self.look_up_batch(work, head, first);
                 body(first, seen, hidden);
             },
         );
     }
 
-    fn look_up_batch(&self, item: &Item, head: I32, first: I32) -> [I32; 2] {
+    fn look_up_batch(&self, work: &WorkTile, head: I32, first: I32) -> [I32; 2] {
         let block = first + warp::lane();
-        let kinds = self.look_up(item, head, block);
-        [SOME_SEEN, SOME_HIDDEN].map(|kind| warp::ballot(block.ge(item.low) & (kinds & i32::from(kind)).ne(0)))
+        let kinds = self.look_up(work, head, block);
+        [SOME_SEEN, SOME_HIDDEN].map(|kind| warp::ballot(block.ge(work.low) & (kinds & i32::from(kind)).ne(0)))
     }
 
     /// Joins the entries of the mask's table that the tile's block touches. A block beyond the sequence is seen.
-    fn look_up(&self, item: &Item, head: I32, block: I32) -> I32 {
+    fn look_up(&self, work: &WorkTile, head: I32, block: I32) -> I32 {
         let Tiling { side, rows, columns } = self.tiling;
         let entries = |of: Side, first: I32, count: usize| {
-            let span = item.sequence.span(of);
+            let span = work.sequence.span(of);
             let is_aligned =
                 !self.features.batching.is_ragged(of) && (count.is_multiple_of(BLOCK) || BLOCK.is_multiple_of(count));
             let offsets = (0..count).step_by(BLOCK).chain((!is_aligned).then_some(count - 1));
             offsets.map(|offset| (span.start + (first + offset).min(span.length - 1)) / BLOCK).collect::<Vec<_>>()
         };
         let column = block * columns;
-        let exists = column.below(item.sequence.span(side.other()).length);
+        let exists = column.below(work.sequence.span(side.other()).length);
         let (table, column_entries) = (&self.problem.mask_blocks, entries(side.other(), column, columns));
         let mut kinds = exists.select(0, i32::from(SOME_SEEN));
-        for row in entries(side, item.row, rows) {
+        for row in entries(side, work.row, rows) {
             for &column in &column_entries {
                 let [query, key] = side.orient([row, column]);
-                let place = table.address.strided(&[item.sequence.batch, head, query, key], &table.strides);
+                let place = table.address.strided(&[work.sequence.batch, head, query, key], &table.strides);
                 kinds = kinds | place.load_bits_if(exists, 1);
             }
         }
@@ -153,10 +153,10 @@ impl Walk<'_> {
     }
 }
 
-/// The steps of [`Walk::each_step`], one at each request: for a warp that loads a step while it works on another.
+/// The steps of [`BlockInfo::each_step`], one at each request: for a warp that loads a step while it works on another.
 pub struct Cursor<'a> {
-    walk: Walk<'a>,
-    item: &'a Item,
+    block_info: BlockInfo<'a>,
+    work: &'a WorkTile,
     head: I32,
     /// The first of the blocks that were looked at last. With a mask, a bit for each of those that are left, and for
     /// each with hidden scores.
@@ -171,33 +171,33 @@ pub struct Cursor<'a> {
 
 impl<'a> Cursor<'a> {
     /// At the item's first step.
-    pub fn new(walk: Walk<'a>, item: &'a Item) -> Self {
-        let head = if walk.tiling.side == Side::Keys { I32::variable(item.head) } else { item.head };
-        let [first, left, hidden, block] = [item.high, 0.into(), 0.into(), 0.into()].map(I32::variable);
+    pub fn new(block_info: BlockInfo<'a>, work: &'a WorkTile) -> Self {
+        let head = if block_info.tiling.side == Side::Keys { I32::variable(work.head) } else { work.head };
+        let [first, left, hidden, block] = [work.high, 0.into(), 0.into(), 0.into()].map(I32::variable);
         let [has_step, partly_masked] = [false; 2].map(Pred::variable);
-        let cursor = Self { walk, item, head, first, left, hidden, has_step, block, partly_masked };
+        let cursor = Self { block_info, work, head, first, left, hidden, has_step, block, partly_masked };
         cursor.advance();
         cursor
     }
 
     pub fn step(&self) -> Step {
-        let partly_masked = self.partly_masked.now() & self.walk.features.mask.is_some();
-        let block = if self.walk.features.mask.is_some() { self.block } else { self.first };
-        Step { head: self.head.now(), column: block * self.walk.tiling.columns, partly_masked }
+        let partly_masked = self.partly_masked.now() & self.block_info.features.mask.is_some();
+        let block = if self.block_info.features.mask.is_some() { self.block } else { self.first };
+        Step { head: self.head.now(), column: block * self.block_info.tiling.columns, partly_masked }
     }
 
     pub fn advance(&self) {
-        let Self { walk, item, head, first, left, hidden, .. } = *self;
+        let Self { block_info, work, head, first, left, hidden, .. } = *self;
         let has_blocks = || {
-            if walk.tiling.side == Side::Queries {
-                return first.gt(item.low);
+            if block_info.tiling.side == Side::Queries {
+                return first.gt(work.low);
             }
-            let is_spent = first.le(item.low);
+            let is_spent = first.le(work.low);
             head.set(is_spent.select(head + 1, head));
-            first.set(is_spent.select(item.high, first));
-            first.gt(item.low) & head.lt(item.head + item.heads)
+            first.set(is_spent.select(work.high, first));
+            first.gt(work.low) & head.lt(work.head + work.heads)
         };
-        if walk.features.mask.is_none() {
+        if block_info.features.mask.is_none() {
             self.has_step.set(has_blocks());
             return first.set(first - 1);
         }
@@ -208,7 +208,7 @@ impl<'a> Cursor<'a> {
         };
         repeat_while(looks, || {
             first.set(first - warp::LANES);
-            let found = walk.look_up_batch(item, head, first);
+            let found = block_info.look_up_batch(work, head, first);
             left.set(found[0]);
             hidden.set(found[1]);
         });

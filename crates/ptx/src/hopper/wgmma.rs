@@ -1,6 +1,6 @@
 //! Warpgroup products (`wgmma`): 64 rows, of which each warp's [`Accumulator`] holds 16.
 
-use super::GROUP_ROWS;
+use super::WARPGROUP_ROWS;
 use crate::module::emit;
 use crate::value::list;
 use crate::{Accumulator, Float, Fragments, I32, I64, Register, SharedTile, TileShape, Transposed};
@@ -40,24 +40,24 @@ impl Operand {
 
 /// The left operand of a product: 64 × depth.
 #[derive(Clone, Copy)]
-pub enum Left<'a> {
+pub enum OperandA<'a> {
     Registers(&'a Fragments),
     Shared(Operand),
 }
 
-impl<'a> From<&'a Fragments> for Left<'a> {
+impl<'a> From<&'a Fragments> for OperandA<'a> {
     fn from(fragments: &'a Fragments) -> Self {
         Self::Registers(fragments)
     }
 }
 
-impl From<SharedTile> for Left<'_> {
+impl From<SharedTile> for OperandA<'_> {
     fn from(tile: SharedTile) -> Self {
         Self::Shared(Operand { tile, depth_is_rows: false })
     }
 }
 
-impl From<Transposed> for Left<'_> {
+impl From<Transposed> for OperandA<'_> {
     fn from(Transposed(tile): Transposed) -> Self {
         Self::Shared(Operand { tile, depth_is_rows: true })
     }
@@ -65,54 +65,54 @@ impl From<Transposed> for Left<'_> {
 
 /// The right operand of a product: depth × columns.
 #[derive(Clone, Copy)]
-pub struct Right(Operand);
+pub struct OperandB(Operand);
 
-impl From<SharedTile> for Right {
+impl From<SharedTile> for OperandB {
     fn from(tile: SharedTile) -> Self {
         Self(Operand { tile, depth_is_rows: true })
     }
 }
 
-impl From<Transposed> for Right {
+impl From<Transposed> for OperandB {
     fn from(Transposed(tile): Transposed) -> Self {
         Self(Operand { tile, depth_is_rows: false })
     }
 }
 
 /// Runs `issue`, whose products then go on by themselves as one group. Nothing may touch their registers or change
-/// their tiles until [`await_products`] has covered that group.
-pub fn start_products(issue: impl FnOnce()) {
+/// their tiles until [`wgmma_wait`] has covered that group.
+pub fn wgmma_batch(issue: impl FnOnce()) {
     emit!("wgmma.fence.sync.aligned;");
     issue();
     emit!("wgmma.commit_group.sync.aligned;");
 }
 
 /// Waits for all groups but the newest `still_running`.
-pub fn await_products(still_running: usize) {
+pub fn wgmma_wait(still_running: usize) {
     emit!("wgmma.wait_group.sync.aligned {still_running};");
 }
 
-/// `sum = left × right`, inside [`start_products`].
-pub fn multiply<'a>(sum: &Accumulator, left: impl Into<Left<'a>>, right: impl Into<Right>) {
+/// `sum = left × right`, inside [`wgmma_batch`].
+pub fn wgmma<'a>(sum: &Accumulator, left: impl Into<OperandA<'a>>, right: impl Into<OperandB>) {
     product(sum, left.into(), right.into().0, false);
 }
 
-/// `sum += left × right`, inside [`start_products`].
-pub fn multiply_add<'a>(sum: &Accumulator, left: impl Into<Left<'a>>, right: impl Into<Right>) {
+/// `sum += left × right`, inside [`wgmma_batch`].
+pub fn wgmma_accumulate<'a>(sum: &Accumulator, left: impl Into<OperandA<'a>>, right: impl Into<OperandB>) {
     product(sum, left.into(), right.into().0, true);
 }
 
-fn product(sum: &Accumulator, left: Left, right: Operand, accumulate: bool) {
+fn product(sum: &Accumulator, left: OperandA, right: Operand, accumulate: bool) {
     let (element, depth, steps, transposition): (Float, _, Box<dyn Iterator<Item = String>>, _) = match left {
-        Left::Registers(fragments) => (
+        OperandA::Registers(fragments) => (
             fragments.element,
             fragments.columns(),
             Box::new(fragments.steps.iter().map(|step| list(step))),
             String::new(),
         ),
-        Left::Shared(operand) => {
+        OperandA::Shared(operand) => {
             let (depth, rows) = operand.extents();
-            assert_eq!(rows, GROUP_ROWS, "the rows of a product's left operand");
+            assert_eq!(rows, WARPGROUP_ROWS, "the rows of a product's left operand");
             let transposition = format!(" {},", u8::from(operand.depth_is_rows));
             (operand.tile.shape.element, depth, Box::new(operand.descriptors()), transposition)
         }

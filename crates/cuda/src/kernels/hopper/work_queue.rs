@@ -1,0 +1,80 @@
+//! Items as the entries of a [`Queue`].
+
+use std::ops::Deref;
+
+use undivided_ptx::{I32, SharedMemory, repeat_while, warp};
+
+use super::queue::Queue;
+use crate::kernels::parts::block_info::{BlockInfo, WorkTile};
+use crate::kernels::parts::geometry::{Batching, Sequence, Side, Span};
+
+const WORDS: usize = 20;
+
+#[derive(Clone, Copy)]
+pub struct WorkQueue<'a> {
+    queue: Queue<WORDS>,
+    block_info: BlockInfo<'a>,
+}
+
+impl Deref for WorkQueue<'_> {
+    type Target = Queue<WORDS>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.queue
+    }
+}
+
+impl<'a> WorkQueue<'a> {
+    pub fn new(shared: &mut SharedMemory, block_info: BlockInfo<'a>, reading_warps: usize) -> Self {
+        Self { queue: Queue::new(shared, reading_warps), block_info }
+    }
+
+    pub fn send(&self, iteration: I32, work: &WorkTile) {
+        let WorkTile { sequence, head, heads, kv_head, row, low, high, steps, part, resumes, resumed, hands_over } =
+            *work;
+        let Sequence { index, batch, queries, keys, diagonal } = sequence;
+        let words = [
+            [steps, high, row, resumes],
+            [head, kv_head, batch, low],
+            [queries.start, queries.length, keys.start, keys.length],
+            [diagonal, hands_over, index, part],
+            [heads, resumed, heads, heads],
+        ];
+        self.queue.send(iteration, words.as_flattened());
+    }
+
+    pub fn read(&self, iteration: I32) -> WorkTile {
+        self.decode(self.queue.read(iteration))
+    }
+
+    /// The same in the warp's uniform registers, from which copies take their coordinates.
+    pub fn read_uniform(&self, iteration: I32) -> WorkTile {
+        self.decode(self.queue.read(iteration).map(warp::uniform))
+    }
+
+    fn decode(&self, words: [I32; WORDS]) -> WorkTile {
+        let [steps, high, row, resumes, head, kv_head, batch, low, ..] = words;
+        let [.., diagonal, hands_over, index, part, heads, resumed, _, _] = words;
+        let (batching, tokens) = (self.block_info.features.batching, self.block_info.problem.geometry.tokens);
+        let span = |side: Side, word: usize| match batching.is_ragged(side) {
+            true => Span { start: words[word], length: words[word + 1] },
+            false => Span { start: 0.into(), length: side.pick(tokens[0], tokens[1]) },
+        };
+        let batch = if batching == Batching::Packed { 0.into() } else { batch };
+        let sequence = Sequence { index, batch, queries: span(Side::Queries, 8), keys: span(Side::Keys, 10), diagonal };
+        WorkTile { sequence, head, heads, kv_head, row, low, high, steps, part, resumes, resumed, hands_over }
+    }
+
+    /// Runs `body` on each item and its turn.
+    pub fn each(&self, body: impl FnOnce(I32, &WorkTile)) {
+        let iteration = I32::variable(0);
+        repeat_while(
+            || self.receive(iteration),
+            || {
+                body(iteration, &self.read_uniform(iteration));
+                self.release(iteration);
+                iteration.set(iteration + 1);
+            },
+        );
+    }
+}
