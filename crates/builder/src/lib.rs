@@ -56,7 +56,7 @@ pub use undivided::{DType, Device, Element, Error, ErrorKind, Result, Stream, Te
 pub use undivided_core::ensure;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/builder.md")]
+#[doc = include_str!("../../../docs/guide/builder.md")]
 struct Tutorial;
 
 /// What a kernel's body is written with.

@@ -1,5 +1,5 @@
 //! Runs the PTX that we ship on the CPU, as the launches that the planner makes, and reports what a GPU would let
-//! pass in silence. It models what instructions mean, not how long they take. See `docs/simulator.md`.
+//! pass in silence. It models what instructions mean, not how long they take. See `docs/internals/simulator.md`.
 //!
 //! This crate is internal. Its interface may change in any release; use the crate `undivided-builder`.
 
