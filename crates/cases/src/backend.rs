@@ -1,8 +1,8 @@
 //! What the cases need of a path.
 
 use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward, Problem};
-use undivided_core::reference::Memory;
 use undivided_core::{Error, ErrorKind, Result, View};
+use undivided_reference::Memory;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pass {

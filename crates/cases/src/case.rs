@@ -6,7 +6,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use undivided_core::DType;
 use undivided_core::attention::{Causal, Layout};
-use undivided_core::reference::Output;
+use undivided_reference::Output;
 
 use crate::Storage;
 

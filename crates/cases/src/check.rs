@@ -2,8 +2,8 @@
 
 use rayon::prelude::*;
 use undivided_core::attention::{Backward, BackwardViews, Call, Forward, Problem, Saved, mask_blocks};
-use undivided_core::reference::{Coverage, Expectation, Finding, Output, Upstream, rounded};
 use undivided_core::{DType, Error, ErrorKind, Result, View};
+use undivided_reference::{Coverage, Expectation, Finding, Output, Upstream, rounded};
 
 use crate::stage::Stage;
 use crate::{Backend, Backprop, Case, Checked, Fill, Pass, Storage, Tier};

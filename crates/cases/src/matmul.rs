@@ -4,8 +4,8 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use undivided_core::attention::dropout::philox;
 use undivided_core::matmul::{Activation, Problem, Product};
-use undivided_core::reference::{Coverage, ExpectedProduct, Memory, encode};
 use undivided_core::{DType, Result, View};
+use undivided_reference::{Coverage, ExpectedMatmul, Memory, encode};
 
 use crate::storage::{POISON, for_each_element};
 use crate::{Backend, Checked, Outcome, Storage, Tier};
@@ -107,7 +107,7 @@ impl Case {
         let mut written = backend.download(address, poisoned.len())?;
         let inputs = buffers.iter().map(|(address, bytes)| (*address, bytes.as_slice()));
         let memory: Memory = inputs.chain([(address, written.as_slice())]).collect();
-        let finding = ExpectedProduct::new(&problem, &memory, Coverage::quick(0))?.judge(&out, &memory)?;
+        let finding = ExpectedMatmul::new(&problem, &memory, Coverage::quick(0))?.judge(&out, &memory)?;
         let mut failures = Vec::from_iter(finding.failure);
         if self.exact && finding.largest_error != 0.0 {
             failures.push(format!("out is off by {}; it must be exact", finding.largest_error));

@@ -4,9 +4,9 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use undivided_core::matmul::Activation;
-use undivided_core::reference::{Coverage, judge_rows};
 use undivided_core::rowwise::{self, Algorithm, Pass, Softmax};
 use undivided_core::{DType, Result, View};
+use undivided_reference::{Coverage, judge_rows};
 
 use crate::stage::Stage;
 use crate::{Backend, Checked, Fill, Operand, Outcome, Storage, Tier};

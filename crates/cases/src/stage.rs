@@ -2,8 +2,8 @@
 
 use rayon::prelude::*;
 use undivided_core::attention::{Call, Layout, Seed};
-use undivided_core::reference::{Memory, encode};
 use undivided_core::{DType, Result, View};
+use undivided_reference::{Memory, encode};
 
 use crate::storage::{POISON, for_each_element};
 use crate::{Backend, Case, Fill, Operand, Storage};

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use undivided_cases::{Backend, Case, HostMemory, Pass, Tier, check, run, table};
 use undivided_core::attention::{Backward, Forward, Problem, mask_blocks};
-use undivided_core::reference::{Coverage, Expectation, Upstream, encode};
 use undivided_core::{DType, Error, ErrorKind, Result, View};
+use undivided_reference::{Coverage, Expectation, Upstream, encode};
 
 type Fault = fn(&mut HostMemory, &Forward) -> Result<()>;
 

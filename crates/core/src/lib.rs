@@ -8,7 +8,6 @@ mod element;
 mod error;
 pub mod matmul;
 mod overlap;
-pub mod reference;
 pub mod rowwise;
 mod view;
 

@@ -6,8 +6,8 @@ use rand_distr::StandardNormal;
 use rayon::prelude::*;
 use serde_json::{Value, json};
 use undivided::{Error, ErrorKind};
-use undivided_core::reference::{Coverage, Memory, encode};
 use undivided_core::{Result, View, ensure};
+use undivided_reference::{Coverage, Memory, encode};
 
 use crate::rig::{Copies, Rig};
 

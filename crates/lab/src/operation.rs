@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use undivided::internal::runtime::Scratch;
 use undivided::{DType, Device, Result};
 use undivided_core::View;
-use undivided_core::reference::Memory;
+use undivided_reference::Memory;
 
 use crate::fields::Fields;
 use crate::inputs::{Input, Inputs};

@@ -1,7 +1,7 @@
 //! What the checks found of one contender's results.
 
 use serde_json::{Map, Value};
-use undivided_core::reference;
+use undivided_reference as reference;
 
 /// How one result compares with the reference.
 #[derive(Clone, Debug, Default)]

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use undivided::{Device, Error, ErrorKind};
 use undivided_core::attention::{Call, Problem, Seed};
-use undivided_core::reference::{Coverage, Expectation, Memory, Upstream};
+use undivided_reference::{Coverage, Expectation, Memory, Upstream};
 
 use crate::attention::call;
 use crate::error::Outcome;

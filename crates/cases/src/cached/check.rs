@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use undivided_core::attention::{Cache, Cached, CachedProblem, Call, Rotary};
-use undivided_core::reference::{CachedRows, Coverage, Expectation, Output, Reader};
 use undivided_core::{DType, ErrorKind, Result, View};
+use undivided_reference::{CachedRows, Coverage, Expectation, Output, Reader};
 
 use super::{Case, Fault, Tables};
 use crate::stage::Stage;
@@ -247,8 +247,7 @@ impl Run<'_> {
     /// Appended slots hold what the reference has, and all others what they held.
     fn judge_caches(&mut self, problem: &CachedProblem, before: &[(u64, Vec<u8>)]) -> Result<()> {
         let (case, memory) = (self.case, self.stage.memory());
-        let before: undivided_core::reference::Memory =
-            before.iter().map(|(at, bytes)| (*at, bytes.as_slice())).collect();
+        let before: undivided_reference::Memory = before.iter().map(|(at, bytes)| (*at, bytes.as_slice())).collect();
         let reference = case.fault.is_none().then(|| CachedRows::new(problem, &memory)).transpose()?;
         // A rotation in f32 may round the other way.
         let tolerance = match (case.rotation, case.dtype) {

@@ -1,8 +1,8 @@
 //! The cases of merging, and of its gradients.
 
 use undivided_core::attention::{Layout, Merge, MergeBackward, MergeProblem, Part};
-use undivided_core::reference::{judge_merge, judge_merge_backward};
 use undivided_core::{DType, Result};
+use undivided_reference::{judge_merge, judge_merge_backward};
 
 use crate::stage::Stage;
 use crate::{Backend, Checked, Fill, Outcome, Storage, Tier};

@@ -4,7 +4,7 @@ use std::f64::consts::LN_2;
 
 use undivided_core::DType;
 use undivided_core::attention::Causal;
-use undivided_core::reference::Output::{Dbias, Dk, Dq, Dv, Lse, Out};
+use undivided_reference::Output::{Dbias, Dk, Dq, Dv, Lse, Out};
 
 use crate::{Case, Fill, Operand};
 

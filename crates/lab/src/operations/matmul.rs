@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use undivided::{DType, Device, Error, ErrorKind, Result, internal};
 use undivided_core::View;
 use undivided_core::matmul::{Problem, Product};
-use undivided_core::reference::ExpectedProduct;
 use undivided_cuda::plan::{self, Chip, Estimate};
+use undivided_reference::ExpectedMatmul;
 
 use crate::fields::Fields;
 use crate::inputs::{Distribution, Input, Inputs};
@@ -166,7 +166,7 @@ impl Operation for Matmul {
     }
 
     fn check(&self, inputs: &Inputs) -> Result<Check> {
-        let expect = |problem: &Problem| ExpectedProduct::new(problem, &inputs.memory(), inputs.coverage());
+        let expect = |problem: &Problem| ExpectedMatmul::new(problem, &inputs.memory(), inputs.coverage());
         let expected = self.placed(inputs, 0)?.iter().map(expect).collect::<Result<Vec<_>>>()?;
         let names: &[&str] = if self.backward { &["da", "db"] } else { &["out"] };
         Ok(Box::new(move |results, memory| {

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use serde_json::{Value, json};
 use undivided::{DType, Device, Result, internal};
 use undivided_core::View;
-use undivided_core::reference::judge_rows;
 use undivided_core::rowwise::{Algorithm, Pass, Softmax};
+use undivided_reference::judge_rows;
 
 use crate::fields::Fields;
 use crate::inputs::{Distribution, Input, Inputs};

@@ -2,11 +2,11 @@
 
 use rayon::prelude::*;
 use undivided_cases::{Backend, Case, check, chosen};
-use undivided_core::reference::Memory;
 use undivided_core::{Result, View};
 use undivided_cuda::plan::Plan;
 use undivided_cuda::runtime::{Buffer, Gpu, KeptScratch, KernelKey, Stream};
 use undivided_ptx::launch;
+use undivided_reference::Memory;
 use undivided_sim::Settings;
 
 use crate::attention::{Machine, Planned, cases, simulator};

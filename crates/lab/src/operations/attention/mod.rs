@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use serde_json::{Value, json};
 use undivided::{DType, Layout, Result};
 use undivided_core::View;
-use undivided_core::reference::{Coverage, Expectation, Upstream};
+use undivided_reference::{Coverage, Expectation, Upstream};
 
 pub use self::passes::{Outputs, Passes};
 pub use self::problem::{Attention, Form, Operands};

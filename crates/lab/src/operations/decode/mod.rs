@@ -11,8 +11,8 @@ use rand::seq::SliceRandom;
 use serde_json::{Value, json};
 use undivided::{DType, Result, internal};
 use undivided_core::attention::{self, Cache, Cached, CachedProblem, Causal};
-use undivided_core::reference::Expectation;
 use undivided_core::{View, ensure};
+use undivided_reference::Expectation;
 
 use crate::inputs::{Distribution, Input, Inputs};
 use crate::operation::{Call, Change, Check, Kind, OURS, Operation, Rate, Work};

@@ -1,10 +1,10 @@
 //! A problem's tensors, on a GPU or only imagined, and the comparison of its results there.
 
-use undivided_core::reference::encode;
 use undivided_core::{DType, Result, View, ensure};
 use undivided_cuda::runtime::{Buffer, Stream, StreamScratch};
 use undivided_ptx::launch::{Address, Kernel, Launch, Plan};
 use undivided_ptx::{Half, I32, Parameter, Target, for_range, grid, parameters, when};
+use undivided_reference::encode;
 
 /// Random values repeat after so many elements. It is prime, so no two rows or tiles are alike.
 const PERIOD: usize = 65_521;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{DType, Error, ErrorKind, Result, View, bf16, f16};
+use undivided_core::{DType, Error, ErrorKind, Result, View, bf16, f16};
 
 /// Bytes on the host, each run known by the address that it has on its device.
 #[derive(Clone, Default)]
@@ -56,7 +56,7 @@ impl Reader<'_> {
     }
 
     /// The first element of an int64 tensor, which an f64 could not hold.
-    pub(super) fn seed(&self) -> u64 {
+    pub(crate) fn seed(&self) -> u64 {
         u64::from_ne_bytes(self.bytes_at(self.view.address as usize))
     }
 
@@ -74,6 +74,7 @@ impl Reader<'_> {
             DType::I32 => i32::from_ne_bytes(self.bytes_at(offset)).into(),
             DType::I64 => i64::from_ne_bytes(self.bytes_at(offset)) as f64,
             DType::Bool | DType::U8 => self.bytes[offset].into(),
+            other => unreachable!("the reference cannot read {other}"),
         }
     }
 }
@@ -88,6 +89,7 @@ pub fn encode(dtype: DType, value: f64, bytes: &mut [u8]) {
         DType::I32 => bytes.copy_from_slice(&(value as i32).to_ne_bytes()),
         DType::I64 => bytes.copy_from_slice(&(value as i64).to_ne_bytes()),
         DType::Bool | DType::U8 => bytes[0] = value as u8,
+        other => unreachable!("the reference cannot write {other}"),
     }
 }
 

@@ -6,11 +6,11 @@ use std::sync::Mutex;
 use ndarray::{Array1, Array2, ArrayView1, s};
 use rayon::prelude::*;
 
-use super::block::{Head, Softmax};
-use super::inputs::{Inputs, Query};
-use super::rule::{self, Row};
-use super::sampling::{BLOCK_ROWS, Job, Purpose};
-use super::{Output, Reader, rounded, tail};
+use crate::block::{Head, Softmax};
+use crate::inputs::{Inputs, Query};
+use crate::rule::{self, Row};
+use crate::sampling::{BLOCK_ROWS, Job, Purpose};
+use crate::{Output, Reader, rounded, tail};
 
 /// The rows of each [`Output`], by their first three indices.
 #[derive(Default)]
@@ -106,7 +106,7 @@ impl Worker<'_> {
         let score_roundings: Vec<f64> = scales.iter().map(|scale| scale.score_rounding).collect();
         // A fast tanh, and rotated queries that round the other way, move scores by more than f32's rounding.
         let has_exact_scores = self.inputs.problem.softcap.is_none() && !self.inputs.is_rotated();
-        let worst = (dtype != crate::DType::F32 && has_exact_scores)
+        let worst = (dtype != undivided_core::DType::F32 && has_exact_scores)
             .then(|| tail::worst_errors(dtype, &self.exact, exact, &score_roundings));
         for (at, Scale { rounding, score_rounding, squares }) in scales.into_iter().enumerate() {
             let index = rows[at].index(self.job.sequence);
@@ -121,7 +121,7 @@ impl Worker<'_> {
             let of_sum = rule::rounding(dtype) * probabilities.dot(&probabilities).sqrt();
             let sums = [exact.shifts[at] + exact.log_sums[at], plain.shifts[at] + plain.log_sums[at]];
             let [exact, plain] = sums.map(|sum| Array1::from_elem(1, sum));
-            let spread = of_sum + score_rounding + rule::rounding(crate::DType::F32);
+            let spread = of_sum + score_rounding + rule::rounding(undivided_core::DType::F32);
             found.push((Output::Lse, index, Row { spread, ..Row::new(exact, plain, 0.0, 0.0) }));
         }
         found

@@ -5,9 +5,9 @@
 
 use ndarray::{Array1, Array2, Axis, s};
 
-use super::block::{Head, Softmax};
-use super::rule::rounding;
-use crate::DType;
+use crate::block::{Head, Softmax};
+use crate::rule::rounding;
+use undivided_core::DType;
 
 /// A weight whose share of its row is above this is exact.
 const DOMINANT: f64 = 0.5;

@@ -9,11 +9,11 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::rule::distance;
-use super::sampling::Random;
-use super::{Coverage, Finding, Memory, Output, Reader, rounded};
-use crate::rowwise::{Operation, Pass};
-use crate::{DType, Result, bf16, f16};
+use crate::rule::distance;
+use crate::sampling::Random;
+use crate::{Coverage, Finding, Memory, Output, Reader, rounded};
+use undivided_core::rowwise::{Operation, Pass};
+use undivided_core::{DType, Result, bf16, f16};
 
 const EPSILON: f64 = f32::EPSILON as f64;
 /// A vector exponential gives zero from about the smallest normal f32 down.

@@ -1,8 +1,8 @@
 //! The queries, keys and values of a cached problem, as attention sees them.
 
-use super::{Memory, Reader, rounded};
-use crate::Result;
-use crate::attention::{CachedProblem, Located};
+use crate::{Memory, Reader, rounded};
+use undivided_core::Result;
+use undivided_core::attention::{CachedProblem, Located};
 
 /// It gives the same rows whether `memory` is from before the append or after it.
 pub struct CachedRows<'a> {
@@ -28,7 +28,7 @@ impl<'a> CachedRows<'a> {
         })
     }
 
-    pub(super) fn is_rotated(&self) -> bool {
+    pub(crate) fn is_rotated(&self) -> bool {
         self.cos_and_sin.is_some()
     }
 
@@ -45,7 +45,7 @@ impl<'a> CachedRows<'a> {
     }
 
     /// `row` is as q has it.
-    pub(super) fn query(&self, sequence: usize, query: usize, row: Vec<f64>) -> Vec<f64> {
+    pub(crate) fn query(&self, sequence: usize, query: usize, row: Vec<f64>) -> Vec<f64> {
         let Some(rotary) = self.problem.cache.rotary else { return row };
         self.rotated(row, self.sequences[sequence].position(query, rotary.queries))
     }

@@ -1,9 +1,9 @@
 //! Merging in f64. A result may be off by one rounding to its type, and by a few in f32 of each term.
 
-use super::rule::rounding;
-use super::{Memory, Reader};
-use crate::attention::{Merge, MergeBackward, MergeProblem, Part};
-use crate::{DType, Result};
+use crate::rule::rounding;
+use crate::{Memory, Reader};
+use undivided_core::attention::{Merge, MergeBackward, MergeProblem, Part};
+use undivided_core::{DType, Result};
 
 /// The first wrong element of a finished pass, in words.
 pub fn judge_merge(Merge { problem, merged }: &Merge, memory: &Memory) -> Result<Option<String>> {

@@ -4,11 +4,11 @@ use std::fmt;
 
 use rayon::prelude::*;
 
-use super::inputs::Inputs;
-use super::tally::{self, Flow, Tally};
-use super::{CachedRows, Coverage, Expected, Memory, sampling};
-use crate::attention::{CachedProblem, Problem};
-use crate::{Result, View};
+use crate::inputs::Inputs;
+use crate::tally::{self, Flow, Tally};
+use crate::{CachedRows, Coverage, Expected, Memory, sampling};
+use undivided_core::attention::{CachedProblem, Problem};
+use undivided_core::{Result, View};
 
 /// A tensor that a pass writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -17,9 +17,9 @@ use std::collections::HashMap;
 use ndarray::Array1;
 use rayon::prelude::*;
 
-use super::{Memory, Output, rounded};
-use crate::attention::Problem;
-use crate::{DType, Result, View, bf16, f16};
+use crate::{Memory, Output, rounded};
+use undivided_core::attention::Problem;
+use undivided_core::{DType, Result, View, bf16, f16};
 
 const OUTPUT_FACTOR: f64 = 2.0;
 const GRADIENT_FACTOR: f64 = 3.0;
@@ -30,7 +30,7 @@ const RMS_SAMPLE: (usize, usize) = (256, 1 << 14);
 const NEARLY_ZERO: f64 = 1e-30;
 
 /// The relative size of one rounding; in f32, of a few.
-pub(super) fn rounding(dtype: DType) -> f64 {
+pub(crate) fn rounding(dtype: DType) -> f64 {
     match dtype {
         DType::F16 => f16::EPSILON.to_f64(),
         DType::Bf16 => bf16::EPSILON.to_f64(),
@@ -40,22 +40,22 @@ pub(super) fn rounding(dtype: DType) -> f64 {
 
 /// The relative error of a weight whose score is summed and scaled in f32: that score's absolute error. `products`
 /// bounds the scaled `q·k`. It is capped so that huge scores excuse nothing that plain attention gets right.
-pub(super) fn score_rounding(largest_score: f64, products: f64) -> f64 {
+pub(crate) fn score_rounding(largest_score: f64, products: f64) -> f64 {
     f64::from(f32::EPSILON) * (2.0 * largest_score.abs() + products / 2.0).min(8192.0)
 }
 
 /// The relative error of an f32 sum that takes its `terms` one by one, at about four standard deviations.
-pub(super) fn sum_rounding(terms: usize) -> f64 {
+pub(crate) fn sum_rounding(terms: usize) -> f64 {
     0.75 * f64::from(f32::EPSILON) * (terms as f64).sqrt()
 }
 
 /// Whether a row's error is the sum of many 16-bit roundings and of little else, as the RMS rule assumes.
-pub(super) fn has_steady_error(dtype: DType, keys: usize, score_rounding: f64) -> bool {
+pub(crate) fn has_steady_error(dtype: DType, keys: usize, score_rounding: f64) -> bool {
     dtype != DType::F32 && keys >= 32 && score_rounding < rounding(dtype) / 8.0
 }
 
 /// One row of a result. `plain` and `best` are not yet rounded to the result's type.
-pub(super) struct Row {
+pub(crate) struct Row {
     pub exact: Array1<f64>,
     pub plain: Array1<f64>,
     /// With only the weights rounded, where the RMS rule applies.
@@ -85,8 +85,8 @@ impl Row {
 /// The right values of one tensor, and the errors allowed.
 pub struct Expected {
     pub output: Output,
-    pub(super) problem: Problem,
-    pub(super) rows: HashMap<[usize; 3], Row>,
+    pub(crate) problem: Problem,
+    pub(crate) rows: HashMap<[usize; 3], Row>,
     /// Whether only some rows were worked out.
     pub sampled: bool,
 }
@@ -156,7 +156,7 @@ impl Errors {
 }
 
 /// Zero where both are NaN, or the same infinity in `dtype`; infinite where only one is not finite.
-pub(super) fn distance(dtype: DType, got: f64, exact: f64) -> f64 {
+pub(crate) fn distance(dtype: DType, got: f64, exact: f64) -> f64 {
     match (got - exact).abs() {
         error if error.is_finite() => error,
         _ if got == rounded(dtype, exact) || (got.is_nan() && exact.is_nan()) => 0.0,
@@ -178,7 +178,13 @@ impl Expected {
         let fits = |(index, row): (&[usize; 3], &Row)| {
             row.exact.len() == shape[3] && index.iter().zip(shape).all(|(at, extent)| at < extent)
         };
-        crate::ensure!(self.rows.iter().all(fits), Value, "{} has the wrong shape {:?}", self.output, result.shape());
+        undivided_core::ensure!(
+            self.rows.iter().all(fits),
+            Value,
+            "{} has the wrong shape {:?}",
+            self.output,
+            result.shape()
+        );
 
         let plain_error = self.plain_error(dtype);
         let factor = if matches!(self.output, Output::Out | Output::Lse) { OUTPUT_FACTOR } else { GRADIENT_FACTOR };

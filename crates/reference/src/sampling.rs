@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::inputs::Query;
-use crate::attention::{Problem, Sequence, dropout};
+use crate::inputs::Query;
+use undivided_core::attention::{Problem, Sequence, dropout};
 
 /// Rows in a block: enough for fast products, few enough that memory is linear in length.
 pub const BLOCK_ROWS: usize = 64;

@@ -1,8 +1,8 @@
 //! The reference against calculus, and the rule against a small fused attention, right and wrong.
 
 use undivided_core::attention::{Call, Causal, Problem, Seed, dropout};
-use undivided_core::reference::{Coverage, Expectation, Finding, Memory, Output, Upstream, encode, rounded};
 use undivided_core::{DType, View};
+use undivided_reference::{Coverage, Expectation, Finding, Memory, Output, Upstream, encode, rounded};
 
 /// Contiguous tensors in one buffer.
 #[derive(Default)]

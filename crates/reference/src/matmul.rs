@@ -10,11 +10,11 @@ use std::collections::BTreeSet;
 use ndarray::{Array2, Zip};
 use rayon::prelude::*;
 
-use super::rule::distance;
-use super::sampling::Random;
-use super::{Coverage, Finding, Memory, Output, Reader, rounded};
-use crate::matmul::{Problem, Sizes};
-use crate::{DType, Result, View, bf16, f16};
+use crate::rule::distance;
+use crate::sampling::Random;
+use crate::{Coverage, Finding, Memory, Output, Reader, rounded};
+use undivided_core::matmul::{Problem, Sizes};
+use undivided_core::{DType, Result, View, bf16, f16};
 
 /// Terms summed between two looks at the running sum.
 const STRETCH: usize = 128;
@@ -37,7 +37,7 @@ struct Block {
 }
 
 /// The right values of a product, and the errors allowed. It judges any number of results.
-pub struct ExpectedProduct {
+pub struct ExpectedMatmul {
     problem: Problem,
     blocks: Vec<Block>,
     /// Whether only some elements were worked out: seeded rows and columns, spread evenly, with the first and the last.
@@ -116,7 +116,7 @@ impl Block {
     }
 }
 
-impl ExpectedProduct {
+impl ExpectedMatmul {
     /// `memory` holds the problem's inputs.
     pub fn new(problem: &Problem, memory: &Memory, coverage: Coverage) -> Result<Self> {
         let bias = problem.bias.map(|bias| memory.reader(&bias)).transpose()?;

@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use ndarray::{Array2, Axis, LinalgScalar, s};
 
-use super::inputs::{Inputs, Query};
-use super::{Reader, rounded};
-use crate::DType;
-use crate::attention::Sequence;
+use crate::inputs::{Inputs, Query};
+use crate::{Reader, rounded};
+use undivided_core::DType;
+use undivided_core::attention::Sequence;
 
 /// The type in which sums are taken.
 pub trait Real: LinalgScalar + Into<f64> + Send + Sync {

@@ -1,8 +1,8 @@
 //! A problem's inputs as numbers, and what its options do to one score.
 
-use super::{CachedRows, Memory, Reader};
-use crate::attention::{Problem, Seed, Sequence, dropout};
-use crate::{Result, View};
+use crate::{CachedRows, Memory, Reader};
+use undivided_core::attention::{Problem, Seed, Sequence, dropout};
+use undivided_core::{Result, View};
 
 /// One row of the scores. `query` counts from its sequence's start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
