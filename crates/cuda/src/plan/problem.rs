@@ -83,7 +83,7 @@ pub fn features(problem: &Problem, side: Side) -> Features {
         batching,
         bounds: match (problem.window.left, problem.window.right) {
             (None, None) => Bounds::None,
-            (None, Some(_)) => Bounds::OperandB,
+            (None, Some(_)) => Bounds::Right,
             (Some(_), _) => Bounds::Both,
         },
         scales_first: changes_scores || !ORDINARY_SCALES.contains(&problem.scale),

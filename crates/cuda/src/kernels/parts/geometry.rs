@@ -18,7 +18,7 @@ pub enum Batching {
 pub enum Bounds {
     #[default]
     None,
-    OperandB,
+    Right,
     Both,
 }
 

@@ -48,7 +48,7 @@ enum Form {
 }
 
 /// `deterministic` is `None` for the forward pass.
-fn decode(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>) -> Problem {
+fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>) -> Problem {
     problem(format!("attention {sizes:?}, dim {dim}, {form:?}, {deterministic:?}"), move |tensors, chip, flags| {
         let [batch, queries, keys, heads, kv_heads] = sizes;
         let sides = [queries, keys].map(|most| lengths(if form == Form::Packed { 2 * batch + 3 } else { batch }, most));
@@ -163,7 +163,7 @@ fn prepare_mask() -> Problem {
 
 pub fn all() -> Vec<Problem> {
     use Form::*;
-    let mut all = vec![prepare_mask(), merge(false), merge(true), decode([1, 130, 140_001, 1, 1], 64, Dropout, None)];
+    let mut all = vec![prepare_mask(), merge(false), merge(true), attend([1, 130, 140_001, 1, 1], 64, Dropout, None)];
     let attention = [
         [3, 70, 40, 5, 5],
         [1, 250, 250, 32, 2],
@@ -174,7 +174,7 @@ pub fn all() -> Vec<Problem> {
     ];
     for (sizes, dim) in attention.into_iter().flat_map(|sizes| [320, 256, 96, 64, 128].map(|dim| (sizes, dim))) {
         for form in [Biased, Dropout, Masked, Packed, Padded, Causal, Plain] {
-            all.extend([None, Some(true), Some(false)].map(|deterministic| decode(sizes, dim, form, deterministic)));
+            all.extend([None, Some(true), Some(false)].map(|deterministic| attend(sizes, dim, form, deterministic)));
         }
     }
     let caches = [
