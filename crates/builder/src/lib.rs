@@ -68,6 +68,6 @@ pub mod ptx {
     pub use undivided_ptx::{
         Accumulator, Cell, F32, Float, Fragments, Half, I32, I64, Parameter, Pointer, Pred, Register, SharedMemory,
         SharedPointer, SharedTile, Target, TileShape, Transposed, Value, ampere, branch, for_range, grid, hopper,
-        keep_resident, parameters, repeat, repeat_while, spin_until, warp, when,
+        min_blocks_per_sm, parameters, repeat, repeat_while, spin_until, warp, when,
     };
 }

@@ -53,7 +53,7 @@ impl Operand {
         Ok(match self.dtype() {
             DType::F16 => Float::Half(Half::F16),
             DType::Bf16 => Float::Half(Half::Bf16),
-            _ => Float::Single,
+            _ => Float::F32,
         })
     }
 
@@ -71,7 +71,7 @@ impl Operand {
     /// A copy's coordinates start with the last axis. What lies outside the tensor loads as zero.
     pub fn tensor_map(&self, tile: TileShape) -> Result<TensorMap> {
         let (rank, float) = (self.shape().len(), self.float()?);
-        ensure!(float != Float::Single, Unsupported, "expected a 16-bit tensor for a tensor map, got {self}");
+        ensure!(float != Float::F32, Unsupported, "expected a 16-bit tensor for a tensor map, got {self}");
         ensure!(float == tile.element, Value, "expected tiles of the type of {self}, got {tile:?}");
         ensure!((1..=MOST_BOX_ROWS).contains(&tile.rows), Value, "expected 1 to {MOST_BOX_ROWS} rows, got {tile:?}");
         ensure!(

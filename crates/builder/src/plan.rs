@@ -115,7 +115,7 @@ impl<'a> Plan<'a> {
         ensure!(fits, Unsupported, "kernel {} needs compute capability {needed}, got {major}.{minor}", kernel.name);
         if blocks > 0 {
             let (blocks, arguments) = (self.int(blocks)? as u32, arguments.to_arguments());
-            self.launches.push(Launch { kernel, blocks, arguments, starts_early: false });
+            self.launches.push(Launch { kernel, blocks, arguments, pdl: false });
         }
         Ok(())
     }

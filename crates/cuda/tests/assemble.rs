@@ -69,7 +69,7 @@ fn complaints(ptxas: &str, kernel: &Kernel, architecture: &str) -> Vec<String> {
     notes.chain(has_hints.then(|| illegal_instruction(ptxas, target.path())).flatten()).collect()
 }
 
-/// The first that has its descriptor in an odd register: see [`undivided_ptx::ampere::ReadOnce`].
+/// The first that has its descriptor in an odd register: see [`undivided_ptx::ampere::EvictFirst`].
 fn illegal_instruction(ptxas: &str, binary: &Path) -> Option<String> {
     let output = Command::new(Path::new(ptxas).with_file_name("nvdisasm")).arg(binary).output();
     let listing = String::from_utf8(output.expect("nvdisasm lies beside PTXAS").stdout).unwrap();

@@ -95,7 +95,7 @@ proptest! {
         for launch in options.plans(&chip, true).iter().flat_map(|plan| &plan.launches) {
             let kernel = launch.kernel.build();
             prop_assert!(launch.blocks > 0 && kernel.shared_bytes <= chip.shared_bytes);
-            prop_assert!(kernel.text.contains(".target sm_80") && !launch.starts_early);
+            prop_assert!(kernel.text.contains(".target sm_80") && !launch.pdl);
         }
     }
 }

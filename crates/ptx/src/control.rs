@@ -81,11 +81,11 @@ fn always() -> Pred {
 }
 
 /// Runs `body` behind a test, which keeps the assembler from mixing it with its neighbours.
-pub fn apart(body: impl FnOnce()) {
+pub fn schedule_barrier(body: impl FnOnce()) {
     when(always(), body);
 }
 
 /// Never runs `body`, but the assembler must keep the values that it reads until here.
-pub fn pretend(body: impl FnOnce()) {
+pub fn keep_alive(body: impl FnOnce()) {
     when(!always(), body);
 }

@@ -146,14 +146,14 @@ impl Half {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Float {
     Half(Half),
-    Single,
+    F32,
 }
 
 impl Float {
     pub const fn bytes(self) -> usize {
         match self {
             Self::Half(_) => 2,
-            Self::Single => 4,
+            Self::F32 => 4,
         }
     }
 
@@ -161,7 +161,7 @@ impl Float {
     pub(crate) fn operand_name(self) -> &'static str {
         match self {
             Self::Half(half) => half.name(),
-            Self::Single => "tf32",
+            Self::F32 => "tf32",
         }
     }
 
@@ -169,7 +169,7 @@ impl Float {
     pub fn unpack(self, word: I32) -> Vec<F32> {
         match self {
             Self::Half(half) => half.unpack(word).to_vec(),
-            Self::Single => vec![F32::from_bits(word)],
+            Self::F32 => vec![F32::from_bits(word)],
         }
     }
 
@@ -177,14 +177,14 @@ impl Float {
     pub fn decode(self, bits: I32) -> F32 {
         match self {
             Self::Half(half) => half.unpack(bits)[0],
-            Self::Single => F32::from_bits(bits),
+            Self::F32 => F32::from_bits(bits),
         }
     }
 
     pub fn encode(self, value: F32) -> I32 {
         match self {
             Self::Half(half) => half.pack([value, value]),
-            Self::Single => value.to_bits(),
+            Self::F32 => value.to_bits(),
         }
     }
 }

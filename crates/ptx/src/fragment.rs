@@ -48,7 +48,7 @@ impl Accumulator {
     }
 
     /// Combines a value of each of the four threads that share a row.
-    pub fn across_row(value: F32, combine: fn(F32, F32) -> F32) -> F32 {
+    pub fn quad_reduce(value: F32, combine: fn(F32, F32) -> F32) -> F32 {
         warp::reduce(value, 4, combine)
     }
 
@@ -137,7 +137,7 @@ impl Fragments {
         for (index, register) in self.steps.iter().flatten().enumerate() {
             register.set(match self.element {
                 Float::Half(half) => half.pack([2 * index, 2 * index + 1].map(changed)),
-                Float::Single => changed(index / 4 * 4 + [0, 2, 1, 3][index % 4]).to_bits(),
+                Float::F32 => changed(index / 4 * 4 + [0, 2, 1, 3][index % 4]).to_bits(),
             });
         }
     }

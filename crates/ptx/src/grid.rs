@@ -22,7 +22,7 @@ pub fn sync_block() {
 }
 
 /// Waits for all threads of the block, and tells whether `test` holds in any.
-pub fn any_in_block(test: Pred) -> Pred {
+pub fn sync_block_or(test: Pred) -> Pred {
     let any = Pred::unset();
     emit!("bar.red.or.pred {any}, 0, {};", test.in_register());
     any
@@ -42,7 +42,7 @@ impl NamedBarrier {
     }
 
     /// Like [`Self::sync`], for warps that wait at different places in the kernel.
-    pub fn sync_from_anywhere(self) {
+    pub fn sync_unaligned(self) {
         emit!("barrier.sync {}, {};", self.number, self.threads);
     }
 

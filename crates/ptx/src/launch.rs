@@ -114,7 +114,7 @@ pub struct Launch<K> {
     pub arguments: Vec<Argument>,
     /// The kernel may start before the stream's previous one ends (programmatic dependent launch). It then
     /// waits for that one itself, before it touches global memory.
-    pub starts_early: bool,
+    pub pdl: bool,
 }
 
 /// Bytes of flags that a plan may use.

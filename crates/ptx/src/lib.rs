@@ -42,12 +42,12 @@ mod tile;
 mod value;
 pub mod warp;
 
-pub use control::{apart, branch, for_range, pretend, repeat, repeat_while, spin_until, when};
+pub use control::{branch, for_range, keep_alive, repeat, repeat_while, schedule_barrier, spin_until, when};
 pub use float::{Float, Half};
 pub use fragment::{Accumulator, Cell, Fragments};
 pub use local::LocalArray;
 pub use memory::{Pointer, SharedPointer};
-pub use module::{Target, build, guessing, keep_resident};
+pub use module::{Target, build, min_blocks_per_sm, speculative_loads};
 pub use parameter::Parameter;
 pub use shared::SharedMemory;
 pub use tile::{SharedTile, TileShape, Transposed};

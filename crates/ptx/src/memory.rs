@@ -79,8 +79,8 @@ impl Pointer {
     }
 
     /// The given lane's pointer. The whole warp must take part.
-    pub fn of_lane(self, lane: I32) -> Self {
-        Self(I64::compute("mov.b64", list(&self.0.halves().map(|half| crate::warp::from_lane(half, lane)))))
+    pub fn shuffle(self, lane: I32) -> Self {
+        Self(I64::compute("mov.b64", list(&self.0.halves().map(|half| crate::warp::shuffle(half, lane)))))
     }
 
     pub fn is_null(self) -> Pred {

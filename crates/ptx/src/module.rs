@@ -49,7 +49,7 @@ pub(crate) fn push(text: String, defines: Option<u32>) {
 
 /// Runs `body`, whose loads from global memory are only guesses: they may come before the wait for the previous launch,
 /// and leave nothing in the multiprocessor's own cache. No result may depend on them.
-pub fn guessing(body: impl FnOnce()) {
+pub fn speculative_loads(body: impl FnOnce()) {
     let first = MODULE.with_borrow(|module| module.statements.len());
     body();
     MODULE.with_borrow_mut(|module| {
@@ -68,7 +68,7 @@ pub(crate) fn declare_directive(directive: String) {
 }
 
 /// Limits the registers of the kernel that is being built, so that a multiprocessor holds at least this many blocks.
-pub fn keep_resident(blocks: usize) {
+pub fn min_blocks_per_sm(blocks: usize) {
     MODULE.with_borrow_mut(|module| module.resident_blocks = Some(blocks));
 }
 

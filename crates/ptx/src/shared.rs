@@ -11,7 +11,7 @@ pub struct SharedMemory {
 
 impl SharedMemory {
     /// That a block can have on any GPU. Keeping within a smaller card's is the planner's job.
-    pub const MOST_BYTES: usize = 227 << 10;
+    pub const MAX_BYTES: usize = 227 << 10;
 
     pub(crate) fn new() -> Self {
         Self { base: SharedPointer(I32::compute("mov.u32", "shared")), used: 0, parts: Vec::new() }
@@ -23,7 +23,7 @@ impl SharedMemory {
         let offset = self.used.next_multiple_of(alignment);
         self.used = offset + bytes;
         self.parts.push((name, bytes));
-        let (used, budget, parts) = (self.used, Self::MOST_BYTES, &self.parts);
+        let (used, budget, parts) = (self.used, Self::MAX_BYTES, &self.parts);
         assert!(used <= budget, "{used} bytes of shared memory exceed the budget of {budget}: {parts:?}");
         self.base + offset
     }

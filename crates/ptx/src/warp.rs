@@ -20,13 +20,13 @@ pub fn sync() {
 }
 
 /// The `value` of the given lane.
-pub fn from_lane<R: Register>(value: R, lane: impl Into<I32>) -> R {
+pub fn shuffle<R: Register>(value: R, lane: impl Into<I32>) -> R {
     R::compute("shfl.sync.idx.b32", format_args!("{}, {}, 31, -1", value.in_register(), lane.into()))
 }
 
 /// Lane 0's value. It tells the assembler that the warp agrees, which keeps branches and addresses cheap.
 pub fn uniform(value: I32) -> I32 {
-    if value.constant().is_some() { value } else { from_lane(value, 0) }
+    if value.constant().is_some() { value } else { shuffle(value, 0) }
 }
 
 /// Combines the values of each `lanes` adjacent lanes, a power of two. All of them get the same result.

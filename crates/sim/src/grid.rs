@@ -64,7 +64,7 @@ struct Scheduler<'a> {
     program: Rc<Program>,
     settings: Settings,
     blocks: u32,
-    starts_early: bool,
+    pdl: bool,
     admitted: u32,
     resident: Vec<(Block, Vec<Warp>)>,
 }
@@ -73,11 +73,11 @@ pub fn run<K>(simulator: &mut Simulator, kernel: &Kernel, launch: &Launch<K>, ba
     let Simulator { memory, settings, random } = simulator;
     let program = Rc::new(Program::new(kernel)?);
     validate(kernel, &program, launch, bases).map_err(|report| report.placed(&kernel.name, None, ""))?;
-    let Launch { blocks, starts_early, .. } = *launch;
-    let (arguments, waited) = (&launch.arguments, !starts_early);
+    let Launch { blocks, pdl, .. } = *launch;
+    let (arguments, waited) = (&launch.arguments, !pdl);
     let grid = Grid { memory, bases, changes: 0, now: 0, waited, waited_first: waited, arguments, random };
     let (settings, resident) = (*settings, Vec::new());
-    let mut scheduler = Scheduler { grid, kernel, program, settings, blocks, starts_early, admitted: 0, resident };
+    let mut scheduler = Scheduler { grid, kernel, program, settings, blocks, pdl, admitted: 0, resident };
     scheduler.run()?;
     // Otherwise its end would not tell later work that the launches before it have ended.
     ensure!(scheduler.grid.waited, Race, "{}: it starts early, and never executes griddepcontrol.wait", kernel.name);
@@ -167,7 +167,7 @@ impl Scheduler<'_> {
                     warp.registers.unchecked(Register(register))[lane as usize] = value.into();
                 }
             }
-            warp.clock.raise(Agent::PREVIOUS_LAUNCH, (!self.starts_early).into());
+            warp.clock.raise(Agent::PREVIOUS_LAUNCH, (!self.pdl).into());
             warp
         });
         let warps = warps.collect();

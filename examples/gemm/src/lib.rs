@@ -1,6 +1,6 @@
 //! A Hopper GEMM: one producer warp loads tiles with TMA, and two consumer warpgroups multiply them with `wgmma`.
 
-use undivided_builder::ptx::hopper::{self, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS};
+use undivided_builder::ptx::hopper::{self, Arrivals, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS};
 use undivided_builder::ptx::{Accumulator, Address, Cell, Float, I32, SharedTile, Target, TensorMap, TileShape};
 use undivided_builder::ptx::{branch, for_range, grid, parameters, warp, when};
 use undivided_builder::{Kernel, Plan, Result, ensure, export};
@@ -41,7 +41,8 @@ pub fn kernel(config: Config) -> Kernel<Arguments> {
     Kernel::new("gemm", Target::Hopper, (CONSUMER_WARPS + 1) * warp::LANES, |parameters: &Parameters, shared| {
         let stage_bytes = config.tiles().map(TileShape::bytes).iter().sum();
         let stages = shared.take("stages", STAGES * stage_bytes, TileShape::ALIGNMENT);
-        let pipeline = Pipeline::new(shared, stages, stage_bytes, STAGES, [1, CONSUMER_WARPS]);
+        let pipeline =
+            Pipeline::new(shared, stages, stage_bytes, STAGES, Arrivals { producers: 1, consumers: CONSUMER_WARPS });
         when(grid::thread().eq(0), || Pipeline::initialize(&[pipeline]));
         grid::sync_block();
 

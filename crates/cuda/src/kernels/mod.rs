@@ -1,12 +1,12 @@
 //! Kernels as functions from a configuration to PTX.
 
 pub(crate) mod cached;
+pub(crate) mod helpers;
 pub(crate) mod hopper;
 pub(crate) mod lengths;
 pub(crate) mod matmul;
 pub(crate) mod mma;
 pub(crate) mod parts;
-pub(crate) mod plain;
 pub(crate) mod rowwise;
 
 use undivided_ptx::launch::Kernel;
@@ -23,8 +23,8 @@ pub enum Variant {
     MmaBackward(mma::backward::Config),
     Matmul(matmul::hopper::Config),
     MmaMatmul(matmul::mma::Config),
-    SplitKReduce(plain::split_k_reduce::Config, Target),
-    Realign(plain::realign::Config, Target),
+    SplitKReduce(helpers::split_k_reduce::Config, Target),
+    Realign(helpers::realign::Config, Target),
     Rowwise(rowwise::Config, Target),
     Append(cached::append::Config, Target),
     Decode(cached::decode::Config, Target),
@@ -32,12 +32,12 @@ pub enum Variant {
     Seams(cached::seams::Config),
     Combine(cached::combine::Config, Target),
     CheckLengths(lengths::Config, Target),
-    Merge(plain::merge::Config, Target),
+    Merge(helpers::merge::Config, Target),
     MergeBackward(Float, Target),
-    Preprocess(plain::preprocess::Config, Target),
-    DqConvert(plain::query_sums::Config, Target),
-    Gather(plain::gather::Config, Target),
-    MaskBlocks(plain::mask_blocks::Config, Target),
+    Preprocess(helpers::preprocess::Config, Target),
+    DqConvert(helpers::dq_convert::Config, Target),
+    StridedSum(helpers::strided_sum::Config, Target),
+    MaskBlocks(helpers::mask_blocks::Config, Target),
 }
 
 impl Variant {
@@ -59,10 +59,10 @@ impl Variant {
             Self::Combine(config, target) => config.build(*target),
             Self::CheckLengths(config, target) => config.build(*target),
             Self::Merge(config, target) => config.build(*target),
-            Self::MergeBackward(float, target) => plain::merge::build_backward(*float, *target),
+            Self::MergeBackward(float, target) => helpers::merge::build_backward(*float, *target),
             Self::Preprocess(config, target) => config.build(*target),
             Self::DqConvert(config, target) => config.build(*target),
-            Self::Gather(config, target) => config.build(*target),
+            Self::StridedSum(config, target) => config.build(*target),
             Self::MaskBlocks(config, target) => config.build(*target),
         }
     }
@@ -77,7 +77,7 @@ impl Variant {
             Self::Rowwise(_, target) => target,
             Self::Preprocess(_, target)
             | Self::DqConvert(_, target)
-            | Self::Gather(_, target)
+            | Self::StridedSum(_, target)
             | Self::MaskBlocks(_, target) => target,
             Self::Append(_, target) | Self::Decode(_, target) | Self::Combine(_, target) => target,
             Self::CheckLengths(_, target) | Self::Merge(_, target) | Self::MergeBackward(_, target) => target,

@@ -6,7 +6,7 @@ use undivided_core::{DType, Result};
 use undivided_ptx::Float;
 use undivided_ptx::launch::{Address, Launch};
 
-use super::draft::{self, Draft, TermAxes};
+use super::builder::{self, PlanBuilder, TermAxes};
 use super::lengths::{self, Results};
 use super::problem::{self, Kind};
 use super::schedule::{self, Division, Work};
@@ -14,6 +14,9 @@ use super::tensor::{Tensor, float};
 use super::tuning::backward as tuning;
 use super::{Chip, Plan, hopper, mma};
 use crate::kernels::Variant;
+use crate::kernels::helpers::THREADS;
+use crate::kernels::helpers::dq_convert::{self, DqAccumArguments, Order};
+use crate::kernels::helpers::preprocess::{self, Preprocess, ROW_THREADS};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::{Batching, Side};
@@ -21,9 +24,6 @@ use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::{ScheduleArguments, Scheme};
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 use crate::kernels::parts::{Features, ProblemArguments};
-use crate::kernels::plain::THREADS;
-use crate::kernels::plain::preprocess::{self, Preprocess, ROW_THREADS};
-use crate::kernels::plain::query_sums::{self, Order, QuerySumsArguments};
 
 /// A launch that turns what the main kernels wrote into one of the caller's gradients.
 struct Sum {
@@ -32,31 +32,31 @@ struct Sum {
     target: Tensor,
 }
 
-const NO_SUMS: QuerySumsArguments = QuerySumsArguments { address: Address::NULL, panel_bytes: 0 };
+const NO_SUMS: DqAccumArguments = DqAccumArguments { address: Address::NULL, panel_bytes: 0 };
 const NO_AXIS: (usize, i64) = (1, 0);
 
 /// `flags`: whether the plan may use flags. They change its speed, never its result.
 pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
-    let (problem, views, mut draft) = (&pass.problem, &pass.views, Draft::new(chip, flags)?);
+    let (problem, views, mut builder) = (&pass.problem, &pass.views, PlanBuilder::new(chip, flags)?);
     let kind = Kind::new(problem, Side::Queries)?;
-    let arguments = problem::arguments(&mut draft, problem, &kind.features)?;
-    let [grad, out] = [draft.bring_in(&Tensor::of(&views.grad))?, draft.bring_in(&Tensor::of(&views.out))?];
+    let arguments = problem::arguments(&mut builder, problem, &kind.features)?;
+    let [grad, out] = [builder.copy_in(&Tensor::of(&views.grad))?, builder.copy_in(&Tensor::of(&views.out))?];
     let sizes = &problem.sizes;
-    let terms = draft.scratch_tensor(DType::F32, [sizes.batch, sizes.heads, sizes.queries, Preprocess::BYTES / 4]);
+    let terms = builder.scratch_tensor(DType::F32, [sizes.batch, sizes.heads, sizes.queries, Preprocess::BYTES / 4]);
     let mut sums = Vec::new();
     let (mut launches, mut query_sums) = (Vec::new(), (NO_SUMS, None));
     if sizes.rows() == 0 || sizes.keys == 0 {
         for gradient in [views.dq, views.dk, views.dv].into_iter().chain(views.dbias) {
-            draft.clear(&Tensor::of(&gradient))?;
+            builder.clear(&Tensor::of(&gradient))?;
         }
     } else {
-        let mut bring_in = |view| draft.bring_in(&Tensor::of(view));
-        let inputs = [[bring_in(&problem.q)?, grad], [bring_in(&problem.k)?, bring_in(&problem.v)?]];
-        let (needs_mma, preprocess) = (kind.needs_mma(draft.target), terms.address);
-        let (draft, sums) = (&mut draft, &mut sums);
+        let mut copy_in = |view| builder.copy_in(&Tensor::of(view));
+        let inputs = [[copy_in(&problem.q)?, grad], [copy_in(&problem.k)?, copy_in(&problem.v)?]];
+        let (needs_mma, preprocess) = (kind.needs_mma(builder.target), terms.address);
+        let (builder, sums) = (&mut builder, &mut sums);
         let mut sides = Sides {
             pass,
-            draft,
+            builder,
             sums,
             arguments,
             preprocess,
@@ -70,27 +70,27 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
         launches.extend(sides.query_order.map(|order| sides.round_query_sums(order)));
         query_sums = (sides.query_sums, sides.query_order);
     }
-    preprocess_rows(&mut draft, pass, &kind, &arguments, [&out, &grad], terms.address, query_sums)?;
-    draft.extend(launches);
+    preprocess_rows(&mut builder, pass, &kind, &arguments, [&out, &grad], terms.address, query_sums)?;
+    builder.extend(launches);
     if let Some(dsinks) = views.dsinks {
         let (address, target) = (terms.address.offset(4 * Preprocess::COUNT as i64), Tensor::of(&dsinks));
         let source = Tensor { address, shape: target.shape, strides: [terms.strides[1], 0, 0, 0], ..terms };
         let axes = [NO_AXIS, (sizes.batch, terms.strides[0]), (sizes.queries, terms.strides[2])];
         sums.push(Sum { source, axes, target });
     }
-    sums.iter().try_for_each(|sum| draft.sum(&sum.source, sum.axes, &sum.target))?;
-    lengths::check(&mut draft, problem, None, &Results::of_backward([&views.dq, &views.dk, &views.dv]))?;
-    Ok(draft.finish())
+    sums.iter().try_for_each(|sum| builder.sum(&sum.source, sum.axes, &sum.target))?;
+    lengths::check(&mut builder, problem, None, &Results::of_backward([&views.dq, &views.dk, &views.dv]))?;
+    Ok(builder.finish())
 }
 
 fn preprocess_rows(
-    draft: &mut Draft,
+    builder: &mut PlanBuilder,
     pass: &Backward,
     kind: &Kind,
     problem: &ProblemArguments,
     out_and_grad: [&Tensor; 2],
     terms: Address,
-    (query_sums, query_order): (QuerySumsArguments, Option<Order>),
+    (query_sums, query_order): (DqAccumArguments, Option<Order>),
 ) -> Result<()> {
     let [out, grad] = out_and_grad.map(|tensor| tensor.permuted([0, 2, 1, 3]));
     let (Saved::Statistics(saved) | Saved::Lse(saved)) = pass.views.saved;
@@ -108,7 +108,7 @@ fn preprocess_rows(
     let features = Features { sinks: kind.features.sinks, ..Features::default() };
     let passes = (kind.value_dim * kind.element.bytes()).div_ceil(16 * ROW_THREADS);
     let config = preprocess::Config { element: kind.element, passes, query_sums: query_order, features };
-    draft.launch_tasks(Variant::Preprocess(config, draft.target), &out.shape[..3], ROW_THREADS, &arguments)
+    builder.launch_tasks(Variant::Preprocess(config, builder.target), &out.shape[..3], ROW_THREADS, &arguments)
 }
 
 /// Where the gradient of the bias is written, and by whom.
@@ -146,11 +146,11 @@ pub struct Operands {
 /// Plans the main launches. What must run before them goes into the draft, and what must run after into `sums`.
 pub struct Sides<'a, 'chip> {
     pub pass: &'a Backward,
-    pub draft: &'a mut Draft<'chip>,
+    pub builder: &'a mut PlanBuilder<'chip>,
     sums: &'a mut Vec<Sum>,
     pub arguments: ProblemArguments,
     pub preprocess: Address,
-    pub query_sums: QuerySumsArguments,
+    pub query_sums: DqAccumArguments,
     query_order: Option<Order>,
     /// q and dO, and k and v.
     inputs: [[Tensor; 2]; 2],
@@ -161,22 +161,22 @@ impl Sides<'_, '_> {
     /// Makes room for the sums of dq that the keys' side adds to. They are cleared before it, and rounded after.
     pub fn add_up_queries(&mut self, order: Order) {
         let rows = self.pass.problem.sizes.rows();
-        let (address, panel_bytes) = (self.draft.scratch(order.bytes(rows)), (rows * query_sums::ROW_BYTES) as i64);
-        (self.query_sums, self.query_order) = (QuerySumsArguments { address, panel_bytes }, Some(order));
+        let (address, panel_bytes) = (self.builder.scratch(order.bytes(rows)), (rows * dq_convert::ROW_BYTES) as i64);
+        (self.query_sums, self.query_order) = (DqAccumArguments { address, panel_bytes }, Some(order));
     }
 
     fn round_query_sums(&mut self, order: Order) -> Launch<Variant> {
         let (problem, dq) = (&self.pass.problem, Tensor::of(&self.pass.views.dq));
-        let written = self.draft.mappable(&dq);
-        if !dq.is_mappable() {
+        let written = self.builder.tma_compatible(&dq);
+        if !dq.is_tma_compatible() {
             self.sums.push(Sum { source: written, axes: [NO_AXIS; 3], target: dq });
         }
         let Float::Half(element) = float(dq.dtype) else { unreachable!("only 16-bit types add up dq") };
-        let (written, config) = (written.permuted([0, 2, 1, 3]), query_sums::Config { element, order });
+        let (written, config) = (written.permuted([0, 2, 1, 3]), dq_convert::Config { element, order });
         let (sums, scale) = (self.query_sums, problem.scale as f32);
-        let arguments = query_sums::Arguments { sums, dq: written.arguments(), extents: written.extents(), scale };
+        let arguments = dq_convert::Arguments { sums, dq: written.arguments(), extents: written.extents(), scale };
         let blocks = problem.sizes.rows().div_ceil(THREADS / config.row_threads());
-        draft::launch(Variant::DqConvert(config, self.draft.target), blocks, &arguments)
+        builder::launch(Variant::DqConvert(config, self.builder.target), blocks, &arguments)
     }
 
     /// The bias's gradient, if the launch for `gradients` writes it.
@@ -204,7 +204,8 @@ impl Sides<'_, '_> {
             let gradient = Tensor::of(&[side.pick(views.dq, views.dk), views.dv][at]);
             targets[at] = self.target(outline, &gradient, [kind.dim, kind.value_dim][at], parts)?;
         }
-        let (blocks, schedule) = schedule::arguments(self.draft, &self.pass.problem, work, tiling, division, counted)?;
+        let (blocks, schedule) =
+            schedule::arguments(self.builder, &self.pass.problem, work, tiling, division, counted)?;
         let bias_gradient = bias.map_or(Tensor::NULL, |bias| bias.tensor).score_arguments();
         Ok(Operands { kept, streamed, targets, bias_gradient, scheme, schedule, blocks })
     }
@@ -213,14 +214,14 @@ impl Sides<'_, '_> {
     fn target(&mut self, outline: &Outline, gradient: &Tensor, width: usize, parts: usize) -> Result<Tensor> {
         let [batch, tokens, heads, _] = gradient.shape;
         let written = match parts {
-            1 => self.draft.mappable(gradient),
-            _ => self.draft.scratch_tensor(DType::F32, [parts * batch, tokens, heads, width]),
+            1 => self.builder.tma_compatible(gradient),
+            _ => self.builder.scratch_tensor(DType::F32, [parts * batch, tokens, heads, width]),
         };
         // No tile covers the keys outside a key range.
         if outline.kind.features.batching == Batching::Padded && outline.gradients.side() == Side::Keys {
-            self.draft.clear(&written)?;
+            self.builder.clear(&written)?;
         }
-        if parts > 1 || !gradient.is_mappable() {
+        if parts > 1 || !gradient.is_tma_compatible() {
             let axes = [NO_AXIS, NO_AXIS, (parts, batch as i64 * written.strides[0])];
             self.sums.push(Sum { source: written, axes, target: *gradient });
         }
@@ -239,12 +240,12 @@ impl Sides<'_, '_> {
         };
         let mut tensor = *dbias;
         if !matches!(kind, BiasGradient::Stored(_)) {
-            tensor = self.draft.scratch_tensor(DType::F32, shape);
+            tensor = self.builder.scratch_tensor(DType::F32, shape);
             let axes =
                 [0, 1, 2].map(|axis| if broadcasts[axis] { (shape[axis], tensor.strides[axis]) } else { NO_AXIS });
             self.sums.push(Sum { source: tensor, axes, target: *dbias });
         }
-        self.draft.clear(&tensor)?;
+        self.builder.clear(&tensor)?;
         let is_ordered = self.pass.deterministic && kind == BiasGradient::Added;
         Ok(BiasTarget { side, kind, tensor, serial: [0, 1].map(|axis| is_ordered && broadcasts[axis]) })
     }

@@ -5,7 +5,7 @@ use undivided_core::{DType, Result, View};
 use undivided_ptx::launch::Address;
 use undivided_ptx::warp;
 
-use super::draft::Draft;
+use super::builder::PlanBuilder;
 use super::problem;
 use super::tensor::Tensor;
 use crate::kernels::Variant;
@@ -26,13 +26,13 @@ pub struct CacheCheck {
 }
 
 impl CacheCheck {
-    pub fn new(problem: &CachedProblem, draft: &Draft) -> Self {
+    pub fn new(problem: &CachedProblem, builder: &PlanBuilder) -> Self {
         let (page_size, rotary) = (problem.cache.pages.map(|_| problem.page_size()), problem.cache.rotary);
         let arguments = CacheArguments {
             slots: super::cached::slots(problem),
             last_position: rotary.map_or(0, |rotary| rotary.positions() as i32 - 1),
             is_key_range: matches!(problem.attention.sequences, Sequences::Padded { .. }).into(),
-            record: Address::Absolute(draft.chip.fault_record),
+            record: Address::Absolute(builder.chip.fault_record),
         };
         let shares = page_size.map_or(1, |size| SMALLEST_PAGE_FOR_ONE_WARP.div_ceil(size));
         Self { config: cache::Config { page_size, rotation: rotary.map(|rotary| rotary.queries) }, arguments, shares }
@@ -62,9 +62,9 @@ impl Results {
 }
 
 /// Adds the launch, unless the pass has no lengths or has launched nothing.
-pub fn check(draft: &mut Draft, problem: &Problem, cache: Option<CacheCheck>, results: &Results) -> Result<()> {
+pub fn check(builder: &mut PlanBuilder, problem: &Problem, cache: Option<CacheCheck>, results: &Results) -> Result<()> {
     let batching = problem::batching(problem);
-    if draft.is_empty() || (batching == Batching::Dense && cache.is_none()) {
+    if builder.is_empty() || (batching == Batching::Dense && cache.is_none()) {
         return Ok(());
     }
     let result = |tensor: Option<Tensor>| {
@@ -79,9 +79,9 @@ pub fn check(draft: &mut Draft, problem: &Problem, cache: Option<CacheCheck>, re
         shares: shares as i32,
         of_queries: results.of_queries.map(result),
         of_keys: results.of_keys.map(result),
-        record: Address::Absolute(draft.chip.fault_record),
+        record: Address::Absolute(builder.chip.fault_record),
     };
     let kernel =
-        Variant::CheckLengths(lengths::Config { batching, cache: cache.map(|cache| cache.config) }, draft.target);
-    draft.launch_tasks(kernel, &[problem.sizes.sequences, shares], warp::LANES, &arguments)
+        Variant::CheckLengths(lengths::Config { batching, cache: cache.map(|cache| cache.config) }, builder.target);
+    builder.launch_tasks(kernel, &[problem.sizes.sequences, shares], warp::LANES, &arguments)
 }

@@ -4,11 +4,11 @@ use undivided_core::attention::{Merge, MergeBackward, Part};
 use undivided_core::{DType, Result};
 use undivided_ptx::warp;
 
-use super::draft::Draft;
+use super::builder::PlanBuilder;
 use super::tensor::{Tensor, float};
 use super::{Chip, Plan};
 use crate::kernels::Variant;
-use crate::kernels::plain::merge::{Arguments, BackwardArguments, Config, MOST_PARTS, PartArguments, SHARERS};
+use crate::kernels::helpers::merge::{Arguments, BackwardArguments, Config, MAX_PARTS, PartArguments, SHARERS};
 
 /// An output with rows of whole chunks, and its LSE.
 type Pair = [Tensor; 2];
@@ -17,26 +17,26 @@ fn arguments(pair: &Pair) -> PartArguments {
     PartArguments { out: pair[0].arguments(), lse: pair[1].arguments() }
 }
 
-fn bring_in(draft: &mut Draft, part: &Part) -> Result<Pair> {
-    Ok([draft.bring_in(&Tensor::of(&part.out))?, Tensor::of(&part.lse)])
+fn copy_in(builder: &mut PlanBuilder, part: &Part) -> Result<Pair> {
+    Ok([builder.copy_in(&Tensor::of(&part.out))?, Tensor::of(&part.lse)])
 }
 
-fn mappable(draft: &mut Draft, part: &Part) -> Pair {
-    [draft.mappable(&Tensor::of(&part.out)), Tensor::of(&part.lse)]
+fn mappable(builder: &mut PlanBuilder, part: &Part) -> Pair {
+    [builder.tma_compatible(&Tensor::of(&part.out)), Tensor::of(&part.lse)]
 }
 
 pub fn merge(Merge { problem, merged }: &Merge, chip: &Chip) -> Result<Plan> {
-    let mut draft = Draft::new(chip, false)?;
-    let mut waiting = problem.parts.iter().map(|part| bring_in(&mut draft, part)).collect::<Result<Vec<_>>>()?;
-    let result = mappable(&mut draft, merged);
+    let mut builder = PlanBuilder::new(chip, false)?;
+    let mut waiting = problem.parts.iter().map(|part| copy_in(&mut builder, part)).collect::<Result<Vec<_>>>()?;
+    let result = mappable(&mut builder, merged);
     let (shape, mut spare) = (result[0].shape, None);
     while !waiting.is_empty() {
-        let parts: Vec<Pair> = waiting.drain(..waiting.len().min(MOST_PARTS)).collect();
+        let parts: Vec<Pair> = waiting.drain(..waiting.len().min(MAX_PARTS)).collect();
         let mut target = result;
         if !waiting.is_empty() {
             // Two places take turns in holding the parts so far.
             let fresh =
-                || [shape, [shape[0], shape[1], shape[2], 1]].map(|shape| draft.scratch_tensor(DType::F32, shape));
+                || [shape, [shape[0], shape[1], shape[2], 1]].map(|shape| builder.scratch_tensor(DType::F32, shape));
             let is_carried = waiting.len() + parts.len() < problem.parts.len();
             target = std::mem::replace(&mut spare, is_carried.then_some(parts[0])).unwrap_or_else(fresh);
             waiting.insert(0, target);
@@ -47,17 +47,17 @@ pub fn merge(Merge { problem, merged }: &Merge, chip: &Chip) -> Result<Plan> {
             merged: arguments(&target),
             extents: result[0].extents(),
         };
-        draft.launch_tasks(Variant::Merge(config, draft.target), &shape[..3], SHARERS, &arguments)?;
+        builder.launch_tasks(Variant::Merge(config, builder.target), &shape[..3], SHARERS, &arguments)?;
     }
-    draft.bring_out(&result[0], &Tensor::of(&merged.out))?;
-    Ok(draft.finish())
+    builder.copy_out(&result[0], &Tensor::of(&merged.out))?;
+    Ok(builder.finish())
 }
 
 pub fn merge_backward(pass: &MergeBackward, chip: &Chip) -> Result<Plan> {
-    let mut draft = Draft::new(chip, false)?;
-    let (merged, grad) = (bring_in(&mut draft, &pass.merged)?, bring_in(&mut draft, &pass.grad)?);
+    let mut builder = PlanBuilder::new(chip, false)?;
+    let (merged, grad) = (copy_in(&mut builder, &pass.merged)?, copy_in(&mut builder, &pass.grad)?);
     for (part, wanted) in pass.problem.parts.iter().zip(&pass.gradients) {
-        let (part, gradient) = (bring_in(&mut draft, part)?, mappable(&mut draft, wanted));
+        let (part, gradient) = (copy_in(&mut builder, part)?, mappable(&mut builder, wanted));
         let arguments = BackwardArguments {
             part: arguments(&part),
             merged: arguments(&merged),
@@ -65,9 +65,9 @@ pub fn merge_backward(pass: &MergeBackward, chip: &Chip) -> Result<Plan> {
             gradient: arguments(&gradient),
             extents: part[0].extents(),
         };
-        let kernel = Variant::MergeBackward(float(part[0].dtype), draft.target);
-        draft.launch_tasks(kernel, &part[0].shape[..3], warp::LANES, &arguments)?;
-        draft.bring_out(&gradient[0], &Tensor::of(&wanted.out))?;
+        let kernel = Variant::MergeBackward(float(part[0].dtype), builder.target);
+        builder.launch_tasks(kernel, &part[0].shape[..3], warp::LANES, &arguments)?;
+        builder.copy_out(&gradient[0], &Tensor::of(&wanted.out))?;
     }
-    Ok(draft.finish())
+    Ok(builder.finish())
 }

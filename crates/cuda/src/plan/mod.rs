@@ -2,8 +2,8 @@
 
 mod attention_estimate;
 mod backward;
+mod builder;
 mod cached;
-mod draft;
 mod forward;
 mod hopper;
 mod lengths;
@@ -19,12 +19,12 @@ mod tuning;
 use undivided_core::attention::mask_blocks::{self, Prepared};
 use undivided_core::{Result, View, ensure};
 use undivided_ptx::Target;
-use undivided_ptx::hopper::cluster::MOST_BLOCKS;
+use undivided_ptx::hopper::cluster::MAX_BLOCKS;
 
 pub use self::attention_estimate::{AttentionEstimate, attention_estimate};
 pub use self::backward::backward;
+use self::builder::PlanBuilder;
 pub use self::cached::cached;
-use self::draft::Draft;
 pub use self::forward::forward;
 pub use self::matmul::{Estimate, matmul, matmul_candidates, matmul_estimate};
 pub use self::merge::{merge, merge_backward};
@@ -58,7 +58,7 @@ impl Chip {
     pub const RTX_4090: Self = Self::new((8, 9), 128, 99 << 10, 72 << 20);
 
     pub const fn new(capability: (u32, u32), multiprocessors: u32, shared_bytes: u32, l2_bytes: u64) -> Self {
-        let cluster_blocks = MOST_BLOCKS as u32;
+        let cluster_blocks = MAX_BLOCKS as u32;
         Self { capability, multiprocessors, shared_bytes, l2_bytes, mma_only: false, cluster_blocks, fault_record: 0 }
     }
 
@@ -80,8 +80,8 @@ impl Chip {
 
 /// Fills `prepared`, laid out by [`mask_blocks::prepared_for`], for `mask`.
 pub fn prepare_mask(mask: &View, prepared: &View, chip: &Chip) -> Result<Plan> {
-    let (mut draft, mask) = (Draft::new(chip, false)?, mask_blocks::collapsed(mask)?);
+    let (mut builder, mask) = (PlanBuilder::new(chip, false)?, mask_blocks::collapsed(mask)?);
     let Prepared { bits, table } = Prepared::new(prepared, mask.shape())?;
-    draft.find_mask_blocks(&Tensor::of(&mask), &Tensor::of(&table), Some(Tensor::of(&bits)))?;
-    Ok(draft.finish())
+    builder.classify_mask_blocks(&Tensor::of(&mask), &Tensor::of(&table), Some(Tensor::of(&bits)))?;
+    Ok(builder.finish())
 }

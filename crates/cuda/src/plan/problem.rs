@@ -7,7 +7,7 @@ use undivided_core::{DType, Error, ErrorKind, Result, ensure};
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Float, Target};
 
-use super::draft::Draft;
+use super::builder::PlanBuilder;
 use super::tensor::{Tensor, float};
 use super::{Chip, tuning};
 use crate::kernels::parts::dropout::DropoutArguments;
@@ -48,7 +48,7 @@ impl Kind {
 
     /// Whether it needs the mma kernels, on a chip whose path has `target`.
     pub fn needs_mma(&self, target: Target) -> bool {
-        target != Target::Hopper || self.element == Float::Single || self.dim.max(self.value_dim) > MAX_SLICE
+        target != Target::Hopper || self.element == Float::F32 || self.dim.max(self.value_dim) > MAX_SLICE
     }
 
     pub fn does_not_fit(&self, chip: &Chip) -> Error {
@@ -103,14 +103,14 @@ pub fn features(problem: &Problem, side: Side) -> Features {
 }
 
 /// The kernels' arguments. If the mask comes without its table, this adds the launch that makes one.
-pub fn arguments(draft: &mut Draft, problem: &Problem, features: &Features) -> Result<ProblemArguments> {
+pub fn arguments(builder: &mut PlanBuilder, problem: &Problem, features: &Features) -> Result<ProblemArguments> {
     let prepared = problem.mask.and_then(|mask| mask.prepared);
     let mask = Tensor::optional(prepared.map(|it| it.bits).or(problem.mask.map(|mask| mask.values)));
     let mut table = Tensor::optional(prepared.map(|it| it.table));
     if let Some(unprepared) = problem.mask.filter(|_| prepared.is_none()) {
         let layout = Tensor::of(&mask_blocks::table_for(&unprepared.values)?);
-        table = draft.scratch_tensor(layout.dtype, layout.shape);
-        draft.find_mask_blocks(&mask, &table, None)?;
+        table = builder.scratch_tensor(layout.dtype, layout.shape);
+        builder.classify_mask_blocks(&mask, &table, None)?;
     }
     let (seed, stored_seed) = match problem.dropout.map(|dropout| dropout.seed) {
         Some(Seed::Value(seed)) => (seed.cast_signed(), Address::NULL),
@@ -139,7 +139,8 @@ pub fn geometry(problem: &Problem) -> GeometryArguments {
         sequences: sizes.sequences as i32,
         heads: sizes.heads as i32,
         group: sizes.group() as i32,
-        tokens: [sizes.queries as i32, sizes.keys as i32],
+        queries: sizes.queries as i32,
+        keys: sizes.keys as i32,
         diagonal: problem.diagonal.unwrap_or(0),
         diagonal_is_given: problem.diagonal.is_some().into(),
         left: reach(problem.window.left),

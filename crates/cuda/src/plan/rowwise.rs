@@ -6,7 +6,7 @@ use undivided_ptx::launch::Address;
 use undivided_ptx::{Target, warp};
 
 use super::tensor::{Tensor, float};
-use super::{Chip, Draft, Plan};
+use super::{Chip, Plan, PlanBuilder};
 use crate::kernels::Variant;
 use crate::kernels::rowwise::{Access, Arguments, Config, MOST_THREADS, SUMMARY_BYTES, Stage, VECTOR_BYTES};
 
@@ -37,12 +37,12 @@ const SPAN_UNIT: usize = 64;
 const LONGEST_SPAN: usize = 1 << 30;
 
 pub fn rowwise(pass: &Pass, chip: &Chip) -> Result<Plan> {
-    let mut draft = Draft::new(chip, false)?;
+    let mut builder = PlanBuilder::new(chip, false)?;
     if pass.out.elements() == 0 {
-        return Ok(draft.finish());
+        return Ok(builder.finish());
     }
     let tensors = [&pass.inputs[0], &pass.inputs[1], &pass.out].map(Tensor::of);
-    let (config, span) = choose(pass, access(pass, &tensors), chip, draft.target);
+    let (config, span) = choose(pass, access(pass, &tensors), chip, builder.target);
     let (shape, parts) = (pass.out.shape(), pass.columns().div_ceil(span).max(1));
     let groups = pass.rows().div_ceil(config.rows);
     let fits = |count: usize| i32::try_from(count).is_ok();
@@ -60,19 +60,19 @@ pub fn rowwise(pass: &Pass, chip: &Chip) -> Result<Plan> {
         columns: pass.columns() as i64,
         parts: parts as i32,
         span: span as i32,
-        summaries: if is_split { draft.scratch(pass.rows() * parts * SUMMARY_BYTES) } else { Address::NULL },
+        summaries: if is_split { builder.scratch(pass.rows() * parts * SUMMARY_BYTES) } else { Address::NULL },
     };
     for &stage in if is_split { &[Stage::Summarise, Stage::Finish][..] } else { &[Stage::Whole] } {
         // A sum's last stage reads only the summaries.
         let only_merges = stage == Stage::Finish && pass.operation == Operation::Sum;
         let config = Config { stage, loops: config.loops || only_merges, ..config };
-        draft.launch(
-            Variant::Rowwise(config, draft.target),
+        builder.launch(
+            Variant::Rowwise(config, builder.target),
             if only_merges { groups } else { groups * parts },
             &arguments,
         );
     }
-    Ok(draft.finish())
+    Ok(builder.finish())
 }
 
 fn access(pass: &Pass, tensors: &[Tensor; 3]) -> Access {

@@ -4,7 +4,7 @@ use undivided_core::attention::{Problem, Sequence};
 use undivided_core::{Result, ensure};
 use undivided_ptx::launch::Address;
 
-use super::draft::Draft;
+use super::builder::PlanBuilder;
 use super::tuning;
 use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::{GAPS, Side};
@@ -85,7 +85,7 @@ impl Division {
 
 /// The blocks to launch, and their schedule. With `counted`, all tickets are drawn if there are flags for it.
 pub fn arguments(
-    draft: &mut Draft,
+    builder: &mut PlanBuilder,
     problem: &Problem,
     work: &Work,
     tiling: Tiling,
@@ -107,10 +107,10 @@ pub fn arguments(
     let sharers = tiling.side.pick(sizes.group(), division.parts[1]).min(units);
     let token_bytes = (problem.dtype.bytes() * (sizes.dim + sizes.value_dim) + work.summed_bytes)
         * work.walks.div_ceil(division.parts[0]);
-    let cached_tokens = tuning::section_bytes(draft.chip) / token_bytes;
+    let cached_tokens = tuning::section_bytes(builder.chip) / token_bytes;
     // With too few tiles in the last section, its long ones would end long after the rest: that costs more than L2 saves.
-    let multiprocessors = draft.chip.multiprocessors as usize;
-    let least_tiles = if work.edges == 0 { 0 } else { tuning::section_tiles(draft.chip, tiling.side) };
+    let multiprocessors = builder.chip.multiprocessors as usize;
+    let least_tiles = if work.edges == 0 { 0 } else { tuning::section_tiles(builder.chip, tiling.side) };
     let section = if problem.is_packed() {
         if work.edges == 0 { 0 } else { (cached_tokens * sharers).max(multiprocessors * tiling.rows).min(1 << 30) }
     } else {
@@ -125,7 +125,7 @@ pub fn arguments(
         tickets: tickets as i32,
         units: units as i32,
         section: section as i32,
-        counters: if counted && tickets > multiprocessors { draft.flags(2) } else { Address::NULL },
+        counters: if counted && tickets > multiprocessors { builder.flags(2) } else { Address::NULL },
         assigned: 0,
         shared_steps: 0,
         runs: 0,

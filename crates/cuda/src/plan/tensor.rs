@@ -4,10 +4,10 @@ use undivided_core::{DType, Result, View, ensure};
 use undivided_ptx::launch::{Address, MapElement, Swizzle, TensorMap};
 use undivided_ptx::{Float, Half, TileShape};
 
+use crate::kernels::helpers::TensorArguments;
 use crate::kernels::hopper::transfer::{MapArguments, RAGGED_TOKENS};
 use crate::kernels::mma::tokens::TokenArguments;
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
-use crate::kernels::plain::TensorArguments;
 
 /// What tensor copies and vector loads need of addresses and strides.
 pub const ALIGNMENT: usize = 16;
@@ -26,7 +26,7 @@ pub fn float(dtype: DType) -> Float {
     match dtype {
         DType::F16 => Float::Half(Half::F16),
         DType::Bf16 => Float::Half(Half::Bf16),
-        _ => Float::Single,
+        _ => Float::F32,
     }
 }
 
@@ -82,7 +82,7 @@ impl Tensor {
     }
 
     /// Whether tensor copies can reach it where it lies.
-    pub fn is_mappable(&self) -> bool {
+    pub fn is_tma_compatible(&self) -> bool {
         self.has_aligned_rows(ALIGNMENT) && self.strides.iter().all(|stride| (0..1 << 40).contains(stride))
     }
 

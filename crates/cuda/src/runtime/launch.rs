@@ -75,7 +75,7 @@ impl Stream {
         let config = sys::CUlaunchConfig {
             hStream: self.handle().cast(),
             attrs: &mut early,
-            numAttrs: launch.starts_early.into(),
+            numAttrs: launch.pdl.into(),
             ..function.config(launch.blocks)
         };
         // SAFETY: there is a staged argument for each parameter, and the driver copies them before it returns.

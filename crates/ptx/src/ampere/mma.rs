@@ -6,7 +6,7 @@
 
 use std::array::from_fn;
 
-use crate::control::apart;
+use crate::control::schedule_barrier;
 use crate::module::emit;
 use crate::value::list;
 use crate::{Accumulator, Cell, F32, Float, Fragments, I32, Register, SharedPointer, SharedTile, TileShape, warp};
@@ -81,7 +81,7 @@ impl Operand {
     /// Loads a step of a strip, or of 16 columns on the right. The depth runs down the tile or along its rows.
     fn loader(self, depth_is_rows: bool) -> Loader<'static> {
         let lane = warp::lane();
-        if depth_is_rows && self.tile.shape.element == Float::Single {
+        if depth_is_rows && self.tile.shape.element == Float::F32 {
             // No instruction transposes words. Even rows come first, as in `Fragments::round_from`.
             assert!(self.interleaved || !self.transposed, "f32 is transposed on the left only if it is interleaved");
             let [column, row] = Accumulator::origin();
@@ -149,11 +149,11 @@ impl<'a> OperandA<'a> {
 pub fn mma_accumulate(sums: &[Accumulator], left: OperandA, right: Operand, at_once: usize) {
     let (element, [depth, columns]) = (right.tile.shape.element, right.extents());
     assert_eq!(sums[0].columns(), columns, "the columns of a sum and of its right operand");
-    let orders_agree = element != Float::Single
+    let orders_agree = element != Float::F32
         || (right.transposed || right.interleaved) != matches!(left, OperandA::Registers(_) | OperandA::Stored(_));
     assert!(orders_agree, "the f32 operands of a product have their steps in different orders");
     let (left, right) = (left.loader(sums.len(), depth), right.loader(!right.transposed));
-    if element == Float::Single {
+    if element == Float::F32 {
         return multiply_add_singles(sums, &left, &right, depth, at_once.max(sums.len()));
     }
     for step in 0..depth / 16 {
@@ -183,14 +183,14 @@ fn multiply_add_singles(sums: &[Accumulator], left: &Loader, right: &Loader, dep
         for (strip, half, sum) in blocks(sums, run) {
             let (left, terms) = (&lefts[strip], [0.0; 4].map(F32::variable));
             for (left, right) in [(left.rest, right.coarse), (left.coarse, right.rest), (left.coarse, right.coarse)] {
-                (0..2).for_each(|step| instruction(Float::Single, &terms, &left[step], &right[step][2 * half..][..2]));
+                (0..2).for_each(|step| instruction(Float::F32, &terms, &left[step], &right[step][2 * half..][..2]));
             }
             sum.iter().zip(terms).for_each(|(&sum, term)| sum.set(sum + term));
         }
     };
     if runs_each == runs {
         for group in stretches.chunks(at_once / (strips * runs)) {
-            apart(|| {
+            schedule_barrier(|| {
                 for &stretch in group {
                     let lefts = split_left(stretch);
                     (0..runs).for_each(|run| add(&lefts, stretch, run));
@@ -202,7 +202,7 @@ fn multiply_add_singles(sums: &[Accumulator], left: &Loader, right: &Loader, dep
     for stretch in stretches {
         let lefts = split_left(stretch);
         for first in (0..runs).step_by(runs_each) {
-            apart(|| (first..runs.min(first + runs_each)).for_each(|run| add(&lefts, stretch, run)));
+            schedule_barrier(|| (first..runs.min(first + runs_each)).for_each(|run| add(&lefts, stretch, run)));
         }
     }
 }

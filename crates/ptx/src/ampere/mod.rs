@@ -16,11 +16,11 @@ pub fn cp_async(target: SharedPointer, source: Pointer, bytes: usize, exists: Pr
 
 /// Copies of memory that is read only once. L2 drops its lines first, and so keeps what is written or read again.
 #[derive(Clone, Copy)]
-pub struct ReadOnce {
+pub struct EvictFirst {
     policy: I64,
 }
 
-impl ReadOnce {
+impl EvictFirst {
     /// With `tile` as the copies must name it. ptxas 13.0 makes an illegal instruction if it can keep a part of their
     /// target in a uniform register, so the address is mixed with a zero that it takes to vary between threads.
     pub fn to(tile: SharedTile) -> (Self, SharedTile) {

@@ -10,11 +10,11 @@ use crate::value::list;
 use crate::{I32, Register, SharedPointer};
 
 /// That every Hopper GPU can run.
-pub const MOST_BLOCKS: usize = 8;
+pub const MAX_BLOCKS: usize = 8;
 
 /// Makes the kernel that is being built run in clusters of `blocks`, and gives this block's rank in its own.
 pub fn declare(blocks: usize) -> I32 {
-    assert!((1..=MOST_BLOCKS).contains(&blocks), "a cluster has {blocks} blocks; 1 to {MOST_BLOCKS} fit");
+    assert!((1..=MAX_BLOCKS).contains(&blocks), "a cluster has {blocks} blocks; 1 to {MAX_BLOCKS} fit");
     if blocks == 1 {
         return 0.into();
     }

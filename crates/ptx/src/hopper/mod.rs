@@ -5,7 +5,7 @@ mod pipeline;
 mod tma;
 mod wgmma;
 
-pub use pipeline::{Barrier, Pipeline, Stage};
+pub use pipeline::{Arrivals, Barrier, Pipeline, Stage};
 pub use tma::{
     TmaDescriptor, bulk_reduce_add, fence_proxy_async, tma_store_commit, tma_store_commit_and_wait, tma_store_wait,
 };

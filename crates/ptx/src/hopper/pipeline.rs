@@ -33,44 +33,53 @@ pub struct Pipeline {
     buffers: SharedPointer,
     buffer_bytes: usize,
     barriers: SharedPointer,
-    slots: usize,
-    /// The warps that arrive at a slot's full barrier, and at its empty one.
-    arrivals: [usize; 2],
+    stages: usize,
+    arrivals: Arrivals,
+}
+
+/// The arrivals that complete a stage's barriers: one for each warp, unless a method of [`Stage`] says otherwise.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrivals {
+    /// At the full barrier.
+    pub producers: usize,
+    /// At the empty barrier.
+    pub consumers: usize,
 }
 
 impl Pipeline {
-    /// A ring of `slots` buffers that lie end to end from `buffers`.
+    /// A ring of `stages` buffers that lie end to end from `buffers`.
     pub fn new(
         shared: &mut SharedMemory,
         buffers: SharedPointer,
         buffer_bytes: usize,
-        slots: usize,
-        [filling_warps, reading_warps]: [usize; 2],
+        stages: usize,
+        arrivals: Arrivals,
     ) -> Self {
-        let barriers = shared.take("barriers", 2 * slots * Barrier::BYTES, Barrier::BYTES);
-        Self { buffers, buffer_bytes, barriers, slots, arrivals: [filling_warps, reading_warps] }
+        let barriers = shared.take("barriers", 2 * stages * Barrier::BYTES, Barrier::BYTES);
+        Self { buffers, buffer_bytes, barriers, stages, arrivals }
     }
 
     /// One thread sets up the barriers of all rings. The block must sync before it uses them.
     pub fn initialize(pipelines: &[Self]) {
         for pipeline in pipelines {
-            for index in 0..2 * pipeline.slots {
+            let Arrivals { producers, consumers } = pipeline.arrivals;
+            for index in 0..2 * pipeline.stages {
                 let barrier = pipeline.barriers + index * Barrier::BYTES;
-                emit!("mbarrier.init.shared::cta.b64 {barrier}, {};", pipeline.arrivals[index % 2]);
+                emit!("mbarrier.init.shared::cta.b64 {barrier}, {};", [producers, consumers][index % 2]);
             }
         }
         emit!("fence.mbarrier_init.release.cluster;");
     }
 
     pub fn stage(self, iteration: I32) -> Stage {
-        let index = iteration % self.slots;
+        let index = iteration % self.stages;
         let full = self.barriers + index * (2 * Barrier::BYTES);
         Stage {
             buffer: self.buffers + index * self.buffer_bytes,
             index,
             full: Barrier(full),
             empty: Barrier(full + Barrier::BYTES),
-            parity: (iteration / self.slots) & 1,
+            parity: (iteration / self.stages) & 1,
         }
     }
 }
@@ -103,7 +112,7 @@ impl Stage {
 
     /// Like [`Self::fill`], but the warp has yet to arrive. It must do so with an ordinary arrival: that of
     /// [`Self::commit_cp_async`] can overtake the `expect_tx`, and end the phase before the bytes are counted.
-    pub fn add(self, bytes: usize, copy: impl FnOnce(Barrier)) {
+    pub fn expect_tx(self, bytes: usize, copy: impl FnOnce(Barrier)) {
         when(elect_one(), || {
             emit!("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 {}, {bytes};", self.full.0);
             copy(self.full);

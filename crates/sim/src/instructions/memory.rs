@@ -66,7 +66,7 @@ struct Form {
     global: bool,
     /// Whether it reaches the shared memory of the whole cluster.
     cluster: bool,
-    /// See [`undivided_ptx::guessing`].
+    /// See [`undivided_ptx::speculative_loads`].
     guesses: bool,
     kind: Type,
     /// In a vector, or 1.

@@ -28,7 +28,7 @@ fn simulate(kernel: Kernel, blocks: usize, seed: u64) -> Result<Vec<u32>> {
     let mut simulator = Simulator::new(Settings { multiprocessors: 5, seed, ..Settings::default() });
     let out = simulator.memory.allocate("out", vec![0; 4 * THREADS * blocks]);
     let arguments = [Address::Absolute(out)].to_arguments();
-    let launches = vec![Launch { kernel, blocks: blocks as u32, arguments, starts_early: false }];
+    let launches = vec![Launch { kernel, blocks: blocks as u32, arguments, pdl: false }];
     simulator.run(&Plan { launches, scratch_bytes: 0, uses_flags: false }, Kernel::clone)?;
     Ok(words(simulator.memory.contents(out)))
 }

@@ -210,8 +210,7 @@ fn races_in_global_memory_are_reported_with_every_seed() {
 fn a_launch_that_starts_early_keeps_off_what_may_still_be_written() {
     let report = |bodies: &[&str]| {
         report_for_plan("", |plan| {
-            let launch =
-                |body| Launch { kernel: sample(body).kernel(), starts_early: true, ..plan.launches[0].clone() };
+            let launch = |body| Launch { kernel: sample(body).kernel(), pdl: true, ..plan.launches[0].clone() };
             plan.launches = bodies.iter().copied().map(launch).collect();
         })
     };

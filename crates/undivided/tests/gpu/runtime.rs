@@ -48,7 +48,7 @@ impl Echo {
                     Argument::Pointer(Address::Scratch(16)),
                     Argument::Pointer(if uses_flags { Address::Flags(0) } else { Address::NULL }),
                 ],
-                starts_early: true,
+                pdl: true,
             };
             Ok(Plan { launches: vec![launch; 2], scratch_bytes, uses_flags })
         };

@@ -6,8 +6,8 @@ use undivided_ptx::launch::Kernel;
 use undivided_ptx::{Float, I32, Pointer, Pred, Target, branch, for_range, parameters, repeat_while, warp, when};
 
 use super::slots::{Located, SlotArguments};
+use crate::kernels::helpers::{self, TensorArguments, TensorParameters};
 use crate::kernels::parts::geometry::{Batching, GeometryArguments, GeometryParameters, Side};
-use crate::kernels::plain::{self, TensorArguments, TensorParameters};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rotation {
@@ -91,8 +91,8 @@ fn columns(end: usize) -> impl Iterator<Item = (I32, Pred)> {
 
 impl Config {
     pub fn build(&self, target: Target) -> Kernel {
-        plain::build::<Arguments>("attention_cached_append", target, |parameters, _| {
-            plain::with_task(warp::LANES, parameters.extents, |[batch, token, head]| {
+        helpers::build::<Arguments>("attention_cached_append", target, |parameters, _| {
+            helpers::with_task(warp::LANES, parameters.extents, |[batch, token, head]| {
                 let Parameters { geometry, slots, kv_heads, .. } = parameters;
                 let index = if self.batching == Batching::Packed { sequence_of(geometry, token) } else { batch };
                 let located = slots.locate(geometry, self.batching, index);

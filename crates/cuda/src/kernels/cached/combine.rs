@@ -9,9 +9,9 @@ use undivided_ptx::{
 };
 
 use super::schedule::Share;
+use crate::kernels::helpers::{self, THREADS, TensorArguments};
 use crate::kernels::lengths::cache::{self, CacheArguments};
 use crate::kernels::parts::geometry::{Batching, GeometryArguments};
-use crate::kernels::plain::{self, THREADS, TensorArguments};
 
 /// Of a thread, and of a task.
 const OWN_COLUMNS: usize = 4;
@@ -215,14 +215,14 @@ impl Config {
         undivided_ptx::build::<Arguments>("attention_cached_combine", target, THREADS, |parameters, shared| {
             let Parameters { partial, geometry, out, lse, .. } = parameters;
             // The divisions are done while the main kernel still runs.
-            let extents = [parameters.batch, geometry.tokens[0], geometry.heads, partial.dim.div_ceil(COLUMNS)];
-            let [batch, token, head, slice] = plain::task(self.threads(), extents);
+            let extents = [parameters.batch, geometry.queries, geometry.heads, partial.dim.div_ceil(COLUMNS)];
+            let [batch, token, head, slice] = helpers::task(self.threads(), extents);
             let (indices, column) = ([batch, token, head], slice * COLUMNS + warp::lane() * OWN_COLUMNS);
             let (record, out, lse) = (partial.records.at(&indices), out.at(&indices), (lse.address, lse.at(&indices)));
             let (sequence, whole) = (batch.min(parameters.batch - 1), [0, 1].map(I32::from));
             let finding =
                 self.check.map(|it| it.check((&parameters.cache, geometry), Batching::Dense, sequence, whole));
-            plain::griddep_sync(target);
+            helpers::griddep_sync(target);
             let stores = column.lt(partial.dim) & (grid::thread().lt(warp::LANES) | !self.by_block);
             let store = |part: Part| when(stores, || part.store(self.element, out, column, lse, parameters.unit));
             when(batch.lt(parameters.batch), || {
@@ -252,7 +252,7 @@ impl Config {
         if self.packed {
             let [first, end] = [0.into(), geometry.sequences].map(|at| geometry.length(0, at));
             // An offset that is out of range bounds no gap.
-            let is_inside = (token.ge(first) | first.gt(geometry.tokens[0])) & token.below(end);
+            let is_inside = (token.ge(first) | first.gt(geometry.queries)) & token.below(end);
             record.parts = is_inside.select(record.parts.clamp(0, parameters.most_parts), 0);
         }
         record

@@ -6,8 +6,8 @@
 use undivided_ptx::ampere::{Operand, OperandA, cp_async_commit, cp_async_wait, mma_accumulate};
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{
-    Accumulator, Float, Fragments, I32, Pred, SharedPointer, SharedTile, Target, TileShape, apart, for_range, grid,
-    guessing, parameters, warp, when,
+    Accumulator, Float, Fragments, I32, Pred, SharedPointer, SharedTile, Target, TileShape, for_range, grid,
+    parameters, schedule_barrier, speculative_loads, warp, when,
 };
 
 use super::combine::PartialArguments;
@@ -15,13 +15,13 @@ use super::loading::{Entries, Grain, KeyStream, Loader, Paging, Source};
 use super::rows::{Rows, Strip};
 use super::schedule::{Piece, Schedule, ScheduleArguments, Tiling};
 use super::slots::SlotArguments;
+use crate::kernels::helpers::{self, TensorArguments};
 use crate::kernels::mma::{Team, zeros};
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::GeometryArguments;
 use crate::kernels::parts::scoring::ScoringArguments;
 use crate::kernels::parts::softmax::Softmax;
 use crate::kernels::parts::two_level::TwoLevel;
-use crate::kernels::plain::{self, TensorArguments};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
@@ -43,7 +43,7 @@ pub struct Config {
     pub least_bytes: usize,
     /// See [`mma_accumulate`].
     pub at_once: usize,
-    /// See [`ReadOnce`](undivided_ptx::ampere::ReadOnce).
+    /// See [`EvictFirst`](undivided_ptx::ampere::EvictFirst).
     pub is_read_once: bool,
     pub batch_invariant: bool,
     pub features: Features,
@@ -111,10 +111,10 @@ impl Config {
             // only the wrong keys are warm.
             if target == Target::Hopper && self.grain == Grain::Chunks {
                 when(parameters.early_steps.gt(0), || {
-                    guessing(|| schedule.first_piece(|piece| self.prefetch(parameters, piece, &entries)))
+                    speculative_loads(|| schedule.first_piece(|piece| self.prefetch(parameters, piece, &entries)))
                 });
             }
-            plain::griddep_sync(target);
+            helpers::griddep_sync(target);
             // If the guess was right, the first pages come together with the lengths.
             entries.read(&parameters.slots, self.paging);
             schedule.each_piece(|piece| {
@@ -251,7 +251,7 @@ impl<'a> Consumer<'a> {
         if team.strips == 1 {
             add_values()
         } else {
-            apart(add_values)
+            schedule_barrier(add_values)
         }
         self.two_level.step();
     }

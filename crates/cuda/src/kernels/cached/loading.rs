@@ -1,10 +1,10 @@
 //! The way of scattered rows into a block's tiles. Eight threads share a row, each with 16 bytes of every panel.
 
-use undivided_ptx::ampere::{self, ReadOnce};
+use undivided_ptx::ampere::{self, EvictFirst};
 use undivided_ptx::{I32, Pointer, Pred, SharedPointer, SharedTile, TileShape, grid, warp, when};
 
 use super::slots::{Located, SlotParameters};
-use crate::kernels::plain::TensorParameters;
+use crate::kernels::helpers::TensorParameters;
 
 const SHARERS: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
 
@@ -58,7 +58,7 @@ impl Loader {
         let first = warp::lane() / SHARERS * SHARERS;
         let existing = warp::ballot(exists) >> first;
         (0..rows.div_ceil(self.apart()))
-            .map(|at| (place.of_lane(first + at), (existing & 1usize << at).ne(0)))
+            .map(|at| (place.shuffle(first + at), (existing & 1usize << at).ne(0)))
             .collect()
     }
 
@@ -69,7 +69,7 @@ impl Loader {
 
     /// The same for rows of chunks that nothing reads again.
     pub fn start_only_load(self, tile: SharedTile, source: Source, rows: &[(Pointer, Pred)]) {
-        let (once, tile) = ReadOnce::to(tile);
+        let (once, tile) = EvictFirst::to(tile);
         self.fill(tile, source, rows, |target, chunk, _, exists| once.cp_async(target, chunk, exists));
     }
 
@@ -199,7 +199,7 @@ impl KeyStream<'_> {
         }
         let steps = warp::LANES * together / self.keys;
         let key = (step - first) % steps * self.keys + self.loader.own_row();
-        let pages = firsts.map(|below| warp::from_lane(entries.own, key / together + below / together)).collect();
+        let pages = firsts.map(|below| warp::shuffle(entries.own, key / together + below / together)).collect();
         when(((step + 1 - first) % steps).eq(0) & (step + 1).lt(end), || {
             Entries { row: self.located.row, slot: self.slot(step + 1), ..*entries }.load(self.slots, self.paging);
         });

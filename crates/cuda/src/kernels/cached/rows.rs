@@ -151,7 +151,7 @@ impl<'a> Rows<'a> {
         let write_parts = || {
             for (half, (row, RowSummary { offset, log_sum, .. })) in rows.iter().zip(summaries).enumerate() {
                 let place = share.own_place + row.in_tile;
-                self.store(partial.values_at(place), row.exists, Float::Single, &values(half));
+                self.store(partial.values_at(place), row.exists, Float::F32, &values(half));
                 when(row.exists & is_leader, || partial.level_at(place).store_vector(&[offset, log_sum]));
             }
         };

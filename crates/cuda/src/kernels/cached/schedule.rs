@@ -185,14 +185,14 @@ impl Schedule<'_> {
             own.set(own + stretch.units() * stretch.width);
         });
         let through = [1, 2, 4, 8, 16].into_iter().fold(own.now(), |sum, back: usize| {
-            sum + lane.ge(back).select(warp::from_lane(sum, (lane - back).max(0)), 0)
+            sum + lane.ge(back).select(warp::shuffle(sum, (lane - back).max(0)), 0)
         });
-        let total = warp::from_lane(through, warp::LANES - 1);
+        let total = warp::shuffle(through, warp::LANES - 1);
         // With batch invariance the shortest run is a whole unit, so that each block starts at one.
         let overhead = if self.tiling.batch_invariant { self.parameters.overhead } else { 0.into() };
         let length = total.div_ceil(self.parameters.runs).max(self.parameters.least_width + overhead);
         let passed = warp::ballot(through.le(run * length)).count_ones();
-        (length, [passed * each, warp::from_lane(through - own, passed.min(warp::LANES - 1))])
+        (length, [passed * each, warp::shuffle(through - own, passed.min(warp::LANES - 1))])
     }
 
     /// Runs `body` on each piece of this block's run. All warps of a block agree.

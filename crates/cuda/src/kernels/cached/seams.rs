@@ -8,8 +8,8 @@ use super::combine::{Part, Record};
 use super::decode::{self, Arguments, Parameters};
 use super::rows::Rows;
 use super::schedule::Piece;
+use crate::kernels::helpers::{self, THREADS};
 use crate::kernels::parts::geometry::{Batching, GAPS, Side, Span};
-use crate::kernels::plain::{self, THREADS};
 
 /// Of a thread: one chunk of the output.
 const COLUMNS: usize = 8;
@@ -47,7 +47,7 @@ impl Config {
                 let (place, lse) = (out.at(&indices), (lse.address, lse.at(&indices)));
                 part.store(tiles.element, place, chunk * COLUMNS, lse, scoring.unit);
             };
-            plain::griddep_sync(Target::Hopper);
+            helpers::griddep_sync(Target::Hopper);
             let words = [0, 1, 2, 3].map(|at| note_of(parameters, seam).index(at, 16).load_vector::<I32, 4>());
             let gap = |gap: usize| geometry.sequence(Batching::Packed, Side::Queries, geometry.sequences + gap).queries;
             let gaps: Vec<Span> = (0..GAPS).filter(|_| tiles.features.batching == Batching::Packed).map(gap).collect();

@@ -74,7 +74,7 @@ impl SlotParameters {
     pub fn given(&self, geometry: &GeometryParameters, batching: Batching, index: I32) -> Given {
         let queries = geometry.sequence(batching, Side::Queries, index).queries;
         Given {
-            length: self.lengths.read_or(index, geometry.tokens[1]),
+            length: self.lengths.read_or(index, geometry.keys),
             row: self.rows.read_or(index, index),
             start: self.starts.read_or(index, 0.into()),
             new_keys: if batching == Batching::Packed { self.new_keys * queries.length } else { self.new_keys },
@@ -84,7 +84,7 @@ impl SlotParameters {
     pub fn locate(&self, geometry: &GeometryParameters, batching: Batching, index: I32) -> Located {
         let Sequence { batch, queries, .. } = geometry.sequence(batching, Side::Queries, index);
         let Given { length: given, row, start, new_keys } = self.given(geometry, batching, index);
-        let capacity = row.below(self.row_count).select(geometry.tokens[1], 0);
+        let capacity = row.below(self.row_count).select(geometry.keys, 0);
         let length = given.clamp(0, capacity);
         let appended = Span { start: length, length: given.lt(0).select(0, new_keys).min(capacity - length) };
         let end = length + appended.length;

@@ -1,6 +1,6 @@
 //! The queue through which a scheduling warp tells a block's other warps their work, as entries of a few words.
 
-use undivided_ptx::hopper::{Pipeline, elect_one};
+use undivided_ptx::hopper::{Arrivals, Pipeline, elect_one};
 use undivided_ptx::{I32, Pred, SharedMemory, warp, when};
 
 /// The readers of one entry may still store its result while others have begun the next, and a third is on its way.
@@ -17,7 +17,15 @@ pub struct Queue<const WORDS: usize> {
 impl<const WORDS: usize> Queue<WORDS> {
     pub fn new(shared: &mut SharedMemory, reading_warps: usize) -> Self {
         let buffers = shared.take("queue", STAGES * WORDS * 4, 16);
-        Self { pipeline: Pipeline::new(shared, buffers, WORDS * 4, STAGES, [1, reading_warps]) }
+        Self {
+            pipeline: Pipeline::new(
+                shared,
+                buffers,
+                WORDS * 4,
+                STAGES,
+                Arrivals { producers: 1, consumers: reading_warps },
+            ),
+        }
     }
 
     /// The first word must not be negative.

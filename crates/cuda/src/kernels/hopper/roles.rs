@@ -2,7 +2,8 @@
 
 use undivided_ptx::grid::{self, NamedBarrier};
 use undivided_ptx::hopper::{
-    self, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_THREADS, WARPGROUP_WARPS, elect_one, tma_store_commit_and_wait,
+    self, Arrivals, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_THREADS, WARPGROUP_WARPS, elect_one,
+    tma_store_commit_and_wait,
 };
 use undivided_ptx::{Accumulator, F32, Fragments, I32, SharedMemory, SharedPointer, SharedTile, branch, warp, when};
 
@@ -145,8 +146,9 @@ impl<'a> RowBuffers<'a> {
         [bytes, stages]: [usize; 2],
     ) -> Self {
         let groups = block_info.tiling.rows / WARPGROUP_ROWS;
-        let [inputs, results] = [[1, warps], [WARPGROUP_WARPS, 1]]
-            .map(|warps| Pipeline::new(shared, buffers, bytes, groups * stages, warps));
+        let [inputs, results] = [[1, warps], [WARPGROUP_WARPS, 1]].map(|[producers, consumers]| {
+            Pipeline::new(shared, buffers, bytes, groups * stages, Arrivals { producers, consumers })
+        });
         Self { inputs, results, block_info, groups, stages }
     }
 

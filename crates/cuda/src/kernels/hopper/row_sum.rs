@@ -26,6 +26,6 @@ impl RowSum {
     }
 
     pub fn totals(self, sums: &Accumulator) -> [F32; 2] {
-        Ones::totals(sums).map(|own| if self == Self::Ones { own } else { Accumulator::across_row(own, |a, b| a + b) })
+        Ones::totals(sums).map(|own| if self == Self::Ones { own } else { Accumulator::quad_reduce(own, |a, b| a + b) })
     }
 }

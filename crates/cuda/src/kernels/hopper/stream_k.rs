@@ -3,7 +3,7 @@
 //! That block goes on from the very registers, so the result has the bits that one block alone would give. It only
 //! ever waits for an earlier ticket, whose block has started.
 
-use undivided_ptx::hopper::{Pipeline, WARPGROUP_WARPS};
+use undivided_ptx::hopper::{Arrivals, Pipeline, WARPGROUP_WARPS};
 use undivided_ptx::launch::Address;
 use undivided_ptx::{F32, I32, Pointer, SharedMemory, parameters, spin_until, warp, when};
 
@@ -33,7 +33,11 @@ impl<'a> StreamK<'a> {
 
     pub fn new(shared: &mut SharedMemory, parameters: &'a StreamKParameters, groups: usize) -> Self {
         let nothing = shared.take("handover", 0, 1);
-        Self { parameters, groups, saved: Pipeline::new(shared, nothing, 0, groups, [1, WARPGROUP_WARPS]) }
+        Self {
+            parameters,
+            groups,
+            saved: Pipeline::new(shared, nothing, 0, groups, Arrivals { producers: 1, consumers: WARPGROUP_WARPS }),
+        }
     }
 
     fn each_four(&self, run: I32, consumer: Warp, variables: &[F32], access: fn(Pointer, &[F32])) {

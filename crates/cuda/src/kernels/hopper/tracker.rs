@@ -5,7 +5,7 @@
 
 use std::array::from_fn;
 
-use undivided_ptx::{Accumulator, F32, Fragments, I32, Pred, Register, apart, warp, when};
+use undivided_ptx::{Accumulator, F32, Fragments, I32, Pred, Register, schedule_barrier, warp, when};
 
 use crate::kernels::parts::softmax::{self, LARGEST_EXPONENT, Rescale, Softmax};
 
@@ -107,7 +107,7 @@ impl Tracker {
         // Mixed with the sums, the check makes the assembler spill.
         if softmax.keeps_totals {
             failed.set(false);
-            apart(check);
+            schedule_barrier(check);
         } else {
             check();
         }

@@ -55,7 +55,8 @@ impl<'a> WorkQueue<'a> {
     fn decode(&self, words: [I32; WORDS]) -> WorkTile {
         let [steps, high, row, resumes, head, kv_head, batch, low, ..] = words;
         let [.., diagonal, hands_over, index, part, heads, resumed, _, _] = words;
-        let (batching, tokens) = (self.block_info.features.batching, self.block_info.problem.geometry.tokens);
+        let (batching, geometry) = (self.block_info.features.batching, &self.block_info.problem.geometry);
+        let tokens = [geometry.queries, geometry.keys];
         let span = |side: Side, word: usize| match batching.is_ragged(side) {
             true => Span { start: words[word], length: words[word + 1] },
             false => Span { start: 0.into(), length: side.pick(tokens[0], tokens[1]) },

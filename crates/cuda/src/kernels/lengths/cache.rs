@@ -47,7 +47,7 @@ impl Config {
         let either = |of_range: Kind, of_cache: Kind| parameters.is_key_range.ne(0).select(of_range, of_cache);
         let end = located.appended.start + located.appended.length;
         check(Kind::Row.into(), given.row, slots.row_count - 1);
-        check(either(Kind::RangeEnd, Kind::Length), given.length, geometry.tokens[1] - given.new_keys);
+        check(either(Kind::RangeEnd, Kind::Length), given.length, geometry.keys - given.new_keys);
         check(either(Kind::RangeStart, Kind::Start), given.start, end);
         if let Some(positions) = self.rotation {
             let queries = located.sequence.queries.length;

@@ -9,8 +9,8 @@ use undivided_ptx::{I32, Pred, Target, for_range, parameters, repeat_while, warp
 
 use self::cache::CacheArguments;
 use self::fault::{Finding, Kind};
+use super::helpers::{self, THREADS, TensorArguments};
 use super::parts::geometry::{Batching, GeometryArguments, Sequence, Side, Span};
-use super::plain::{self, THREADS, TensorArguments};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
@@ -45,7 +45,7 @@ impl Config {
     pub fn build(&self, target: Target) -> Kernel {
         undivided_ptx::build::<Arguments>("check_lengths", target, THREADS, |parameters, _| {
             let geometry = &parameters.geometry;
-            let [task, share] = plain::task(warp::LANES, [geometry.sequences, parameters.shares]);
+            let [task, share] = helpers::task(warp::LANES, [geometry.sequences, parameters.shares]);
             // The launch before this one has waited for the lengths, so they are read while it ends.
             let index = task.min(geometry.sequences - 1);
             let finding = match self.cache {
@@ -64,7 +64,7 @@ impl Config {
             if self.batching == Batching::Padded && self.cache.is_none() {
                 parameters.check_range(index, &finding);
             }
-            plain::griddep_sync(target);
+            helpers::griddep_sync(target);
             when(finding.in_warp() & task.eq(index), || {
                 finding.report(parameters.record);
                 parameters.spoil_sequence(self.batching, &geometry.sequence(self.batching, Side::Queries, index));
@@ -79,7 +79,7 @@ impl Config {
 impl Parameters {
     /// A negative end is padding.
     fn check_range(&self, index: I32, finding: &Finding) {
-        let ([start, end], keys) = ([0, 1].map(|table| self.geometry.length(table, index)), self.geometry.tokens[1]);
+        let ([start, end], keys) = ([0, 1].map(|table| self.geometry.length(table, index)), self.geometry.keys);
         finding.note(end.gt(keys), Kind::RangeEnd, [index, end, keys]);
         finding.note(end.ge(0) & !start.below(end + 1), Kind::RangeStart, [index, start, end]);
     }
@@ -88,13 +88,13 @@ impl Parameters {
     fn offset(&self, side: Side, at: I32) -> (I32, Pred) {
         let table = side.pick(0, 1);
         let offset = self.geometry.length(table, at);
-        (offset, offset.below(self.geometry.tokens[table] + 1))
+        (offset, offset.below(self.geometry.tokens(side) + 1))
     }
 
     /// Returns whether the sequence's two offsets are bad.
     fn check_offsets(&self, side: Side, index: I32, finding: &Finding) -> Pred {
         let [(start, start_fits), (end, end_fits)] = [index, index + 1].map(|at| self.offset(side, at));
-        let (kind, tokens) = (side.pick(Kind::QueryOffset, Kind::KeyOffset), self.geometry.tokens[side.pick(0, 1)]);
+        let (kind, tokens) = (side.pick(Kind::QueryOffset, Kind::KeyOffset), self.geometry.tokens(side));
         let is_bad = !(start_fits & end_fits) | end.lt(start);
         finding.note(is_bad, kind, [start_fits.select(index + 1, index), start_fits.select(end, start), tokens]);
         is_bad
@@ -108,7 +108,7 @@ impl Parameters {
             let at = I32::variable(index + 1);
             repeat_while(|| at.lt(geometry.sequences) & !self.offset(side, at).1, || at.set(at + 1));
             let (end, end_fits) = self.offset(side, at);
-            let (start, end) = (start_fits.select(start, 0), end_fits.select(end, geometry.tokens[side.pick(0, 1)]));
+            let (start, end) = (start_fits.select(start, 0), end_fits.select(end, geometry.tokens(side)));
             let (low, high) = (start.min(end), start.max(end));
             self.spoil(side, 0.into(), Span { start: low, length: high - low });
             for_range(0, geometry.sequences, 1, |other| {
@@ -121,7 +121,7 @@ impl Parameters {
     }
 
     fn spoil_sequence(&self, batching: Batching, sequence: &Sequence) {
-        let all_keys = Span { start: 0.into(), length: self.geometry.tokens[1] };
+        let all_keys = Span { start: 0.into(), length: self.geometry.keys };
         self.spoil(Side::Queries, sequence.batch, sequence.queries);
         self.spoil(Side::Keys, sequence.batch, if batching == Batching::Packed { sequence.keys } else { all_keys });
     }

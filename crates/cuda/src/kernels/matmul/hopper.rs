@@ -8,7 +8,9 @@
 //! of a row or a column of tiles moves back into the matrix, and writes some of its neighbour's results again, with the
 //! same bits. Where the matrix is smaller than a tile, the copy is cut short, and sums that nobody stores are garbage.
 
-use undivided_ptx::hopper::{self, OperandA, OperandB, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, cluster};
+use undivided_ptx::hopper::{
+    self, Arrivals, OperandA, OperandB, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, cluster,
+};
 use undivided_ptx::launch::{Address, Kernel, TensorMap};
 use undivided_ptx::{
     Accumulator, Float, I32, SharedTile, Target, TileShape, build, for_range, grid, parameters, warp, when,
@@ -112,7 +114,7 @@ impl Config {
         let exit = match self.exit {
             Exit::Staged(Staged { mapped: false, .. }) => "_unaligned",
             Exit::Staged(Staged { transposed: true, .. }) => "_transposed",
-            Exit::Direct(Direct { element: Float::Single, .. }) => "_split",
+            Exit::Direct(Direct { element: Float::F32, .. }) => "_split",
             _ => "",
         };
         format!("{name}{cluster}{}{exit}", self.finish.suffix())
@@ -124,8 +126,13 @@ impl Config {
             let (rank, blocks) = (cluster::declare(self.cluster_blocks()), self.cluster_blocks());
             let buffers = shared.take("stages", stages * self.stage_bytes(), TileShape::ALIGNMENT);
             let results = shared.take("results", self.staging_bytes(), TileShape::ALIGNMENT);
-            let pipeline =
-                Pipeline::new(shared, buffers, self.stage_bytes(), stages, [1, blocks * groups * WARPGROUP_WARPS]);
+            let pipeline = Pipeline::new(
+                shared,
+                buffers,
+                self.stage_bytes(),
+                stages,
+                Arrivals { producers: 1, consumers: blocks * groups * WARPGROUP_WARPS },
+            );
             let (mut pipelines, mut maps, mut staging) = (vec![pipeline], parameters.operands.to_vec(), None);
             if let Exit::Staged(staged) = self.exit {
                 let (extents, target) = ([groups, self.strips, self.columns], (parameters.out, &parameters.output));

@@ -76,7 +76,7 @@ impl Config {
 
     /// See [`Operand::interleaved`].
     fn is_interleaved(&self, side: usize) -> bool {
-        self.element == Float::Single && self.layouts[side] == Layout::Across
+        self.element == Float::F32 && self.layouts[side] == Layout::Across
     }
 
     pub fn name(&self) -> String {
@@ -96,11 +96,11 @@ impl Config {
             let block = Block { config: self, parameters, piece, buffers, own, sums: &sums, two_level };
 
             block.sum(Block::multiply);
-            if self.element == Float::Single {
+            if self.element == Float::F32 {
                 // Splitting an operand for the tensor cores turns an infinity, and values next to it, into NaN.
                 let total =
                     sums.iter().flat_map(Accumulator::registers).fold(F32::from(0.0), |total, &sum| total + sum);
-                when(grid::any_in_block(total.ne(total)), || block.sum(Block::multiply_plainly));
+                when(grid::sync_block_or(total.ne(total)), || block.sum(Block::multiply_plainly));
             }
 
             let corner = piece.corner.further(own[0], own[1]);

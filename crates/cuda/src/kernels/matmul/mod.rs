@@ -1,7 +1,7 @@
 //! The matrix product's kernels, and the parts that they share.
 //!
 //! A block sums a tile of the result in steps along the depth. Where the depth is split between blocks, each stores its
-//! sums in f32 and `plain::split_k_reduce` adds them up.
+//! sums in f32 and `helpers::split_k_reduce` adds them up.
 
 pub mod activation;
 pub mod hopper;

@@ -78,7 +78,7 @@ impl Finisher {
         let (finish, transposed, [_, own]) = (self.finish, self.transposed, Accumulator::origin());
         let fetch = |column: usize| {
             let bits = |bias: Float| bias.decode(self.biases[column / warp::LANES]);
-            finish.bias.filter(|_| column % 8 < 2).map(|bias| warp::from_lane(bits(bias), own + column % warp::LANES))
+            finish.bias.filter(|_| column % 8 < 2).map(|bias| warp::shuffle(bits(bias), own + column % warp::LANES))
         };
         let biases: Vec<_> = match transposed {
             true => (0..2).map(|half| finish.bias.map(|bias| bias.decode(self.biases[2 * strip + half]))).collect(),
@@ -114,7 +114,7 @@ impl Direct {
                     let place = starts[half].index(column, self.element.bytes());
                     when(exists(column), || match self.element {
                         Float::Half(half) => place.store(half.pack(pair)),
-                        Float::Single => place.store_vector(&pair),
+                        Float::F32 => place.store_vector(&pair),
                     });
                     continue;
                 }

@@ -4,7 +4,7 @@
 //! start late, behind another kernel, leave their share to the others. It draws each a tile ahead, and passes it to all
 //! warps of the cluster through a queue. Without a counter, tickets go round robin.
 
-use undivided_ptx::hopper::{self, Pipeline, elect_one};
+use undivided_ptx::hopper::{self, Arrivals, Pipeline, elect_one};
 use undivided_ptx::{I32, Pointer, Register, SharedMemory, branch, for_range, grid, repeat_while, warp, when};
 
 /// The producer is seldom further ahead of the warps that store.
@@ -32,7 +32,8 @@ impl Scheduler {
         warps: usize,
     ) -> Self {
         let buffers = shared.take("tickets", STAGES * TICKET_BYTES, TICKET_BYTES);
-        let queue = Pipeline::new(shared, buffers, TICKET_BYTES, STAGES, [1, blocks * warps]);
+        let queue =
+            Pipeline::new(shared, buffers, TICKET_BYTES, STAGES, Arrivals { producers: 1, consumers: blocks * warps });
         Self { queue, counter, tickets, blocks, rank }
     }
 

@@ -2,7 +2,9 @@
 //!
 //! Each warpgroup fills buffers of its own and goes on to its next tile, while a moving warp empties them.
 
-use undivided_ptx::hopper::{self, Pipeline, Stage, TmaDescriptor, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one};
+use undivided_ptx::hopper::{
+    self, Arrivals, Pipeline, Stage, TmaDescriptor, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one,
+};
 use undivided_ptx::{
     Accumulator, Float, Fragments, I32, SharedMemory, SharedPointer, SharedTile, TileShape, for_range, warp, when,
 };
@@ -49,7 +51,13 @@ impl Staged {
         [groups, strips, columns]: [usize; 3],
         (map, output): (TmaDescriptor, &'a OutputParameters),
     ) -> Staging<'a> {
-        let pipeline = Pipeline::new(shared, buffers, PANEL_BYTES, groups * self.buffers, [WARPGROUP_WARPS, 1]);
+        let pipeline = Pipeline::new(
+            shared,
+            buffers,
+            PANEL_BYTES,
+            groups * self.buffers,
+            Arrivals { producers: WARPGROUP_WARPS, consumers: 1 },
+        );
         Staging { pipeline, staged: self, element, groups, extents: [strips, columns], map, output }
     }
 }

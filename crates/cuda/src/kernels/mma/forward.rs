@@ -13,7 +13,7 @@ use undivided_ptx::{
 use super::tokens::TokenArguments;
 use super::{Strip, Team, zeros};
 use crate::kernels::parts::block_info::{BlockInfo, Cursor, Tiling, WorkTile};
-use crate::kernels::parts::geometry::{Patch, Side};
+use crate::kernels::parts::geometry::{ScoreCoords, Side};
 use crate::kernels::parts::masking;
 use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::scoring::Scoring;
@@ -135,7 +135,7 @@ impl<'a> Consumer<'a> {
         let Config { element, team, keys, at_once, features, .. } = self.config;
         let (problem, step, [q, k, v]) = (&self.parameters.problem, self.cursor.step(), self.tiles);
         let WorkTile { sequence, head, kv_head, .. } = *self.work;
-        let patch = |strip: &Strip| Patch::new(Side::Queries, sequence, head, [strip.row, step.column]);
+        let coords = |strip: &Strip| ScoreCoords::new(Side::Queries, sequence, head, strip.row, step.column);
 
         cp_async_wait_all();
         grid::sync_block();
@@ -151,12 +151,12 @@ impl<'a> Consumer<'a> {
         let mut weights = Vec::new();
         for (((strip, softmax), scores), out) in self.strips.iter().zip(&scores).zip(&self.out) {
             let (scoring, rounded) =
-                (Scoring::new(problem, features, &patch(strip), scores), Fragments::new(element, keys));
+                (Scoring::new(problem, features, &coords(strip), scores), Fragments::new(element, keys));
             let edges = [strip.clear.miss(features, step.column, keys), step.partly_masked];
             scoring.apply(scores);
-            masking::hide(problem, features, scores, edges, || patch(strip));
+            masking::hide(problem, features, scores, edges, || coords(strip));
             let rescale = softmax.track(scores);
-            weights::weigh(problem, features, softmax, scores, || patch(strip));
+            weights::weigh(problem, features, softmax, scores, || coords(strip));
             rounded.round_from(scores, |_, weight| weight);
             rescale.apply(out);
             weights.push(rounded);
@@ -171,8 +171,8 @@ impl<'a> Consumer<'a> {
         let out = out.of(sequence.batch, sequence.queries, head);
         for ((strip, softmax), sums) in self.strips.iter().zip(&self.out) {
             let (summaries, corner) = (softmax.summarize(), [strip.row, 0.into()]);
-            let patch = || Patch::new(Side::Queries, sequence, head, corner);
-            weights::write_rows(problem, [*lse, *statistics], &summaries, patch);
+            let coords = || ScoreCoords::new(Side::Queries, sequence, head, corner[0], corner[1]);
+            weights::write_rows(problem, [*lse, *statistics], &summaries, coords);
             out.store(self.config.element, corner, sums, weights::factors(problem, self.config.features, &summaries));
         }
     }

@@ -101,14 +101,14 @@ impl Tokens {
 pub fn eight_bytes_each(element: Float, values: &[F32]) -> (I32, Vec<[I32; 2]>) {
     let is_odd = (warp::lane() % 2).ne(0);
     let words = |values: &[F32]| match element {
-        Float::Single => [values[0].to_bits(), values[1].to_bits()],
+        Float::F32 => [values[0].to_bits(), values[1].to_bits()],
         Float::Half(half) => {
             // Neighbours trade pairs, so that each has four adjacent columns.
             let [first, second] = [0, 2].map(|at| half.pack([values[at], values[at + 1]]));
-            let traded = warp::from_lane(is_odd.select(first, second), warp::lane() ^ 1);
+            let traded = warp::shuffle(is_odd.select(first, second), warp::lane() ^ 1);
             [is_odd.select(traded, first), is_odd.select(second, traded)]
         }
     };
-    let column = Accumulator::origin()[1] + (is_odd & (element != Float::Single)).select(6, 0);
+    let column = Accumulator::origin()[1] + (is_odd & (element != Float::F32)).select(6, 0);
     (column, values.chunks(8 / element.bytes()).map(words).collect())
 }

@@ -2,7 +2,7 @@
 
 use undivided_ptx::{Accumulator, Cell, F32, Float, warp, when};
 
-use super::geometry::Patch;
+use super::geometry::ScoreCoords;
 use super::score_tensor::{Access, ScoreTensorParameters};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,15 +17,15 @@ pub enum BiasGradient {
 
 impl BiasGradient {
     /// `gradients` are those of the scores; hidden ones are zero.
-    pub fn write(self, target: &ScoreTensorParameters, patch: &Patch, gradients: &Accumulator) {
-        let places = target.places(patch, Access::Strided, 0);
+    pub fn write(self, target: &ScoreTensorParameters, coords: &ScoreCoords, gradients: &Accumulator) {
+        let places = target.places(coords, Access::Strided, 0);
         // Additions to one element come from one warp, so this fixes their order.
         warp::sync();
-        for (half, row) in patch.rows().into_iter().enumerate() {
-            let has_row = row.lt(patch.spans()[0].length);
+        for (half, row) in coords.rows().into_iter().enumerate() {
+            let has_row = row.lt(coords.row_span().length);
             if self == Self::RowSums {
                 let own = gradients.row(half).fold(F32::from(0.0), |sum, gradient| sum + gradient);
-                let sum = Accumulator::across_row(own, |a, b| a + b);
+                let sum = Accumulator::quad_reduce(own, |a, b| a + b);
                 when(has_row & Accumulator::origin()[1].eq(0), || places.of(Cell { half, column: 0 }).add_float(sum));
                 continue;
             }

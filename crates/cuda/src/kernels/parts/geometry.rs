@@ -63,8 +63,9 @@ parameters! {
         heads: i32,
         /// Query heads for each key head.
         group: i32,
-        /// Queries and keys in a batch entry.
-        tokens: [i32; 2],
+        /// The extents of the token axes of q and of k.
+        queries: i32,
+        keys: i32,
         diagonal: i32,
         /// Otherwise the last query's own key is the last key in use.
         diagonal_is_given: i32,
@@ -102,6 +103,10 @@ impl Sequence {
 pub const GAPS: usize = 2;
 
 impl GeometryParameters {
+    pub fn tokens(&self, side: Side) -> I32 {
+        side.pick(self.queries, self.keys)
+    }
+
     /// An entry of one of the two tables.
     pub fn length(&self, table: usize, at: I32) -> I32 {
         self.lengths[table].strided(&[at], &[self.length_strides[table]]).load()
@@ -115,11 +120,11 @@ impl GeometryParameters {
             let fits = end.below(tokens + 1) & start.below(end + 1);
             Span { start: fits.select(start, 0), length: fits.select(end - start, 0) }
         };
-        let [all_queries, all_keys] = self.tokens.map(|length| Span { start: 0.into(), length });
+        let [all_queries, all_keys] = [self.queries, self.keys].map(|length| Span { start: 0.into(), length });
         let (batch, [queries, keys], padding) = match batching {
             Batching::Dense => (index, [all_queries, all_keys], 0.into()),
             Batching::Padded => {
-                let keys = between(read(0, index), read(1, index), self.tokens[1]);
+                let keys = between(read(0, index), read(1, index), self.keys);
                 (index, [all_queries, keys], keys.start)
             }
             Batching::Packed => {
@@ -127,7 +132,7 @@ impl GeometryParameters {
                 let spans = [(0, Side::Queries), (1, Side::Keys)].map(|(table, of)| {
                     let (start, end) =
                         (read(table, index.min(self.sequences)), read(table, is_real.select(index + 1, 0)));
-                    let tokens = self.tokens[table];
+                    let tokens = self.tokens(of);
                     match of == side {
                         true => {
                             between(is_leading.select(0, start), (is_real | is_leading).select(end, tokens), tokens)
@@ -157,7 +162,7 @@ impl GeometryParameters {
     /// The place of a sequence's query among all rows of the LSE.
     pub fn row_number(&self, sequence: &Sequence, head: I32, query: I32) -> I64 {
         let pair = sequence.batch.widen() * self.heads.widen() + head.widen();
-        pair * self.tokens[0].widen() + (sequence.queries.start + query).widen()
+        pair * self.queries.widen() + (sequence.queries.start + query).widen()
     }
 }
 
@@ -189,22 +194,23 @@ impl Band {
 
 /// Where one thread's elements of a block of scores lie in their sequence.
 #[derive(Clone, Copy)]
-pub struct Patch {
+pub struct ScoreCoords {
     pub side: Side,
     pub sequence: Sequence,
     /// The query head.
     pub head: I32,
     /// The first row of the warp, and the first column of the block.
-    pub corner: [I32; 2],
+    pub warp_row: I32,
+    pub block_column: I32,
     /// The row and the column of the thread's first element.
     pub row: I32,
     pub column: I32,
 }
 
-impl Patch {
-    pub fn new(side: Side, sequence: Sequence, head: I32, corner: [I32; 2]) -> Self {
+impl ScoreCoords {
+    pub fn new(side: Side, sequence: Sequence, head: I32, warp_row: I32, block_column: I32) -> Self {
         let [row, column] = Accumulator::origin();
-        Self { side, sequence, head, corner, row: corner[0] + row, column: corner[1] + column }
+        Self { side, sequence, head, warp_row, block_column, row: warp_row + row, column: block_column + column }
     }
 
     /// The thread's two rows.
@@ -212,8 +218,11 @@ impl Patch {
         [0, 1].map(|half| self.row + Cell::HALVES_APART * half)
     }
 
-    /// The spans of the rows and of the columns.
-    pub fn spans(&self) -> [Span; 2] {
-        self.side.orient([self.sequence.queries, self.sequence.keys])
+    pub fn row_span(&self) -> Span {
+        self.sequence.span(self.side)
+    }
+
+    pub fn column_span(&self) -> Span {
+        self.sequence.span(self.side.other())
     }
 }

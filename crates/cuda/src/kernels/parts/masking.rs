@@ -2,7 +2,7 @@
 
 use undivided_ptx::{Accumulator, Cell, I32, Pointer, Pred, Register, warp, when};
 
-use super::geometry::{Band, Patch, Sequence, Side};
+use super::geometry::{Band, ScoreCoords, Sequence, Side};
 use super::score_tensor::Access;
 use super::{Features, ProblemParameters};
 
@@ -40,27 +40,27 @@ impl ClearColumns {
 }
 
 /// Sets hidden scores to −∞, whatever they held. `on_edge` and `partly_masked` say which work this block needs;
-/// `patch` is only called where it is used.
+/// `coords` is only called where it is used.
 pub fn hide(
     problem: &ProblemParameters,
     features: Features,
     scores: &Accumulator,
     [on_edge, partly_masked]: [Pred; 2],
-    patch: impl Fn() -> Patch,
+    coords: impl Fn() -> ScoreCoords,
 ) {
     when(on_edge, || {
-        let patch = patch();
-        let band = problem.geometry.band(features.bounds, patch.side, &patch.sequence);
-        hide_outside_band(&band, (patch.rows(), patch.column), scores);
+        let coords = coords();
+        let band = problem.geometry.band(features.bounds, coords.side, &coords.sequence);
+        hide_outside_band(&band, (coords.rows(), coords.column), scores);
     });
     if let Some(layout) = features.mask {
         when(partly_masked, || {
             let bits = match layout {
                 MaskLayout::Bytes(access) => {
-                    problem.mask.load(&patch(), access, 1, scores).into_iter().map(|byte| byte & 0xFF).collect()
+                    problem.mask.load(&coords(), access, 1, scores).into_iter().map(|byte| byte & 0xFF).collect()
                 }
-                MaskLayout::Bits(Side::Queries) => bits_along_rows(problem, &patch(), scores),
-                MaskLayout::Bits(Side::Keys) => bits_along_columns(problem, &patch(), scores),
+                MaskLayout::Bits(Side::Queries) => bits_along_rows(problem, &coords(), scores),
+                MaskLayout::Bits(Side::Keys) => bits_along_columns(problem, &coords(), scores),
             };
             for (score, bit) in scores.registers().iter().zip(bits) {
                 score.set(bit.ne(0).select(*score, f32::NEG_INFINITY));
@@ -71,17 +71,17 @@ pub fn hide(
 
 /// Where the 32-bit word with a key's bit lies in a query's row. Keys beyond the mask get the last word.
 fn word_of(problem: &ProblemParameters, row: Pointer, key: I32) -> Pointer {
-    let key = key.min(problem.geometry.tokens[1] - 1).max(0);
+    let key = key.min(problem.geometry.keys - 1).max(0);
     row.strided(&[key / 64], &problem.mask.strides[3..]).index(key / 32 % 2, 4)
 }
 
 /// For each score, a value that is 0 if it is hidden. A thread loads a few words for each of its queries.
-fn bits_along_rows(problem: &ProblemParameters, patch: &Patch, scores: &Accumulator) -> Vec<I32> {
-    let (Sequence { batch, queries, keys, .. }, mask) = (patch.sequence, &problem.mask);
-    let first = keys.start + patch.column;
-    let words = patch.rows().map(|row| {
+fn bits_along_rows(problem: &ProblemParameters, coords: &ScoreCoords, scores: &Accumulator) -> Vec<I32> {
+    let (Sequence { batch, queries, keys, .. }, mask) = (coords.sequence, &problem.mask);
+    let first = keys.start + coords.column;
+    let words = coords.rows().map(|row| {
         let row =
-            mask.address.strided(&[batch, patch.head, queries.start + row.min(queries.length - 1)], &mask.strides);
+            mask.address.strided(&[batch, coords.head, queries.start + row.min(queries.length - 1)], &mask.strides);
         let load = |at: usize| word_of(problem, row, first + 32 * at).load();
         let loaded: Vec<I32> = (0..=scores.columns().div_ceil(32)).map(load).collect();
         loaded.windows(2).map(|pair| pair[0].funnel_right(pair[1], first)).collect::<Vec<_>>()
@@ -90,14 +90,14 @@ fn bits_along_rows(problem: &ProblemParameters, patch: &Patch, scores: &Accumula
 }
 
 /// The same where rows are keys: a word for each score.
-fn bits_along_columns(problem: &ProblemParameters, patch: &Patch, scores: &Accumulator) -> Vec<I32> {
-    let (Sequence { batch, queries, keys, .. }, mask) = (patch.sequence, &problem.mask);
-    let first = mask.address.strided(&[batch, patch.head, queries.start + patch.column], &mask.strides);
+fn bits_along_columns(problem: &ProblemParameters, coords: &ScoreCoords, scores: &Accumulator) -> Vec<I32> {
+    let (Sequence { batch, queries, keys, .. }, mask) = (coords.sequence, &problem.mask);
+    let first = mask.address.strided(&[batch, coords.head, queries.start + coords.column], &mask.strides);
     let rows =
-        patch.rows().map(|row| (word_of(problem, first, keys.start + row), I32::from(1) << ((keys.start + row) % 32)));
+        coords.rows().map(|row| (word_of(problem, first, keys.start + row), I32::from(1) << ((keys.start + row) % 32)));
     let load = |(cell, _): (Cell, _)| {
         let (place, bit) = rows[cell.half];
-        let exists = (queries.length - patch.column).gt(cell.column);
+        let exists = (queries.length - coords.column).gt(cell.column);
         (place + mask.strides[2] * cell.column as i64).load_bits_if(exists, 4) & bit
     };
     scores.cells().map(load).collect()

@@ -2,10 +2,10 @@
 
 use undivided_ptx::{Accumulator, Cell, F32, Pred, SharedPointer, warp, when};
 
-use super::geometry::{Patch, Side};
+use super::geometry::{ScoreCoords, Side};
 use super::scoring::Scoring;
 use super::{Features, ProblemParameters, masking};
-use crate::kernels::plain::preprocess::Preprocess;
+use crate::kernels::helpers::preprocess::Preprocess;
 
 /// The gradients that one launch, or one of its warpgroups, computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,14 +68,14 @@ pub struct Probabilities<'a> {
 }
 
 impl<'a> Probabilities<'a> {
-    /// Turns products q·k into probabilities, in place. `edges` and `patch` are as for [`masking::hide`].
+    /// Turns products q·k into probabilities, in place. `edges` and `coords` are as for [`masking::hide`].
     pub fn new(
         problem: &'a ProblemParameters,
         features: Features,
         (scoring, scores): (&Scoring, &'a Accumulator),
         (terms, has_offsets): (&Terms, Pred),
         edges: [Pred; 2],
-        patch: impl Fn() -> Patch,
+        coords: impl Fn() -> ScoreCoords,
     ) -> Self {
         Self::from_terms(
             problem,
@@ -83,7 +83,7 @@ impl<'a> Probabilities<'a> {
             (scoring, scores),
             (&|kind| terms.each(kind, scores), has_offsets),
             edges,
-            patch,
+            coords,
         )
     }
 
@@ -94,10 +94,10 @@ impl<'a> Probabilities<'a> {
         (scoring, scores): (&Scoring, &'a Accumulator),
         (terms, has_offsets): (&dyn Fn(usize) -> Vec<F32>, Pred),
         edges: [Pred; 2],
-        patch: impl Fn() -> Patch,
+        coords: impl Fn() -> ScoreCoords,
     ) -> Self {
         let derivatives = scoring.apply(scores);
-        masking::hide(problem, features, scores, edges, &patch);
+        masking::hide(problem, features, scores, edges, &coords);
         when(has_offsets, || {
             let offsets = terms(Preprocess::OFFSET);
             scores.update(|cell, score| score - offsets[cell.index()]);
@@ -105,7 +105,7 @@ impl<'a> Probabilities<'a> {
         let shifts = terms(Preprocess::SHIFT);
         scores.update(|cell, score| score.mul_add(problem.scoring.unit_log2, shifts[cell.index()]).exp2());
         if features.dropout {
-            problem.dropout.change_dropped(&patch(), scores, |probability| -probability);
+            problem.dropout.change_dropped(&coords(), scores, |probability| -probability);
         }
         Self { problem, features, values: scores, derivatives }
     }

@@ -144,7 +144,7 @@ impl Schedule<'_> {
     /// that waits for the previous run comes last.
     fn each_stream_k_tile(&self, body: impl FnOnce(WorkTile)) {
         let ScheduleParameters { tickets, shared_steps, runs, run, longer_runs, .. } = *self.parameters;
-        let steps = self.block_info.problem.geometry.tokens[1].div_ceil(self.block_info.tiling.columns);
+        let steps = self.block_info.problem.geometry.keys.div_ceil(self.block_info.tiling.columns);
         let boundary = |index: I32| (index * run + index.min(longer_runs)).min(shared_steps);
         // The steps that the ticket's run has left, once it has begun.
         let (ticket, left, resumed) = (self.first_ticket(), I32::variable(0), I32::variable(0));
@@ -189,7 +189,7 @@ impl Schedule<'_> {
             let order = columns.min(1 << 25) * warp::LANES - warp::lane();
             base.set(base + total);
             total.set(warp::uniform(warp::reduce(tiles, warp::LANES, |a, b| a + b)) * units);
-            let earlier = |lane: usize| warp::from_lane(order, lane).gt(order).select(warp::from_lane(tiles, lane), 0);
+            let earlier = |lane: usize| warp::shuffle(order, lane).gt(order).select(warp::shuffle(tiles, lane), 0);
             first_ticket.set((0..warp::LANES).fold(I32::from(0), |sum, lane| sum + earlier(lane)) * units);
             next_batch.set(next_batch + warp::LANES);
         };
@@ -200,7 +200,7 @@ impl Schedule<'_> {
             goes_on.set(owner.ge(0));
             when(goes_on, || {
                 let [within, tiles, columns] =
-                    [ticket - base - first_ticket, tiles, columns].map(|value| warp::from_lane(value, owner));
+                    [ticket - base - first_ticket, tiles, columns].map(|value| warp::shuffle(value, owner));
                 let section = (self.parameters.section / columns.max(1)).clamp(1, units);
                 let (unit, rank) = Self::in_sections(within, tiles, units, section);
                 self.expand(Tile { sequence: next_batch - warp::LANES + owner, unit, rank, tiles }, body);

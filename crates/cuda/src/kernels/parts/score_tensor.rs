@@ -3,7 +3,7 @@
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Accumulator, Cell, I32, Pointer, Pred, parameters, warp, when};
 
-use super::geometry::Patch;
+use super::geometry::ScoreCoords;
 
 /// How a thread gets at its elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,24 +33,24 @@ pub struct Places {
 
 impl ScoreTensorParameters {
     /// The place of a row and a column of the patch's sequence.
-    fn place(&self, patch: &Patch, row: I32, column: I32) -> Pointer {
-        let [rows, columns] = patch.spans();
-        let [query, key] = patch.side.orient([rows.start + row.min(rows.length - 1), columns.start + column]);
-        self.address.strided(&[patch.sequence.batch, patch.head, query, key], &self.strides)
+    fn place(&self, coords: &ScoreCoords, row: I32, column: I32) -> Pointer {
+        let (rows, columns) = (coords.row_span(), coords.column_span());
+        let [query, key] = coords.side.orient([rows.start + row.min(rows.length - 1), columns.start + column]);
+        self.address.strided(&[coords.sequence.batch, coords.head, query, key], &self.strides)
     }
 
-    pub fn places(&self, patch: &Patch, access: Access, bytes: usize) -> Places {
+    pub fn places(&self, coords: &ScoreCoords, access: Access, bytes: usize) -> Places {
         let column_stride = match access {
-            Access::Strided => patch.side.pick(self.strides[3], self.strides[2]),
+            Access::Strided => coords.side.pick(self.strides[3], self.strides[2]),
             Access::Pairs => (bytes as i64).into(),
         };
-        let rows = patch.rows().map(|row| self.place(patch, row, patch.column));
-        Places { rows, column_stride, remaining: patch.spans()[1].length - patch.column }
+        let rows = coords.rows().map(|row| self.place(coords, row, coords.column));
+        Places { rows, column_stride, remaining: coords.column_span().length - coords.column }
     }
 
     /// Reads an element of `bytes` for each of `scores`, into the low bits of a value. Beyond the sequence it is 0.
-    pub fn load(&self, patch: &Patch, access: Access, bytes: usize, scores: &Accumulator) -> Vec<I32> {
-        let places = self.places(patch, access, bytes);
+    pub fn load(&self, coords: &ScoreCoords, access: Access, bytes: usize, scores: &Accumulator) -> Vec<I32> {
+        let places = self.places(coords, access, bytes);
         let together = if access == Access::Pairs && bytes < 4 { 2 } else { 1 };
         let load = |(cell, _)| {
             let bits = places.of(cell).load_bits_if(places.has_column(cell), together * bytes);
@@ -60,13 +60,13 @@ impl ScoreTensorParameters {
     }
 
     /// Asks L2 for the warp's rows of the block before this one, which comes next. Needs [`Access::Pairs`].
-    pub fn prefetch_next(&self, patch: &Patch, bytes: usize, columns: usize) {
+    pub fn prefetch_next(&self, coords: &ScoreCoords, bytes: usize, columns: usize) {
         const LINE_BYTES: usize = 128;
         let lane = warp::lane();
-        let (row, first_line) = (patch.corner[0] + lane / 2, lane % 2);
+        let (row, first_line) = (coords.warp_row + lane / 2, lane % 2);
         for line in (0..(columns * bytes).div_ceil(LINE_BYTES)).step_by(2) {
-            let column = patch.corner[1] - columns + (first_line + line) * (LINE_BYTES / bytes);
-            when(column.below(patch.spans()[1].length), || self.place(patch, row, column).prefetch());
+            let column = coords.block_column - columns + (first_line + line) * (LINE_BYTES / bytes);
+            when(column.below(coords.column_span().length), || self.place(coords, row, column).prefetch());
         }
     }
 }

@@ -4,7 +4,7 @@ use undivided_ptx::launch::Address;
 use undivided_ptx::{Accumulator, Cell, F32, I32, parameters};
 
 use super::Features;
-use super::geometry::Patch;
+use super::geometry::ScoreCoords;
 use super::score_tensor::{Access, ScoreTensorArguments};
 
 parameters! {
@@ -37,19 +37,24 @@ pub struct Scoring<'a> {
 }
 
 impl<'a> Scoring<'a> {
-    pub fn new(problem: &'a super::ProblemParameters, features: Features, patch: &Patch, scores: &Accumulator) -> Self {
+    pub fn new(
+        problem: &'a super::ProblemParameters,
+        features: Features,
+        coords: &ScoreCoords,
+        scores: &Accumulator,
+    ) -> Self {
         let parameters = &problem.scoring;
         let bias = features.bias.map_or_else(Vec::new, |(float, access)| {
             if access == Access::Pairs {
-                parameters.bias.prefetch_next(patch, float.bytes(), scores.columns());
+                parameters.bias.prefetch_next(coords, float.bytes(), scores.columns());
             }
-            parameters.bias.load(patch, access, float.bytes(), scores)
+            parameters.bias.load(coords, access, float.bytes(), scores)
         });
         // A gap between packed sequences has no slope, and needs none.
-        let sequence = patch.sequence.index.min(problem.geometry.sequences - 1).max(0);
-        let alibi = parameters.slope(features, sequence, patch.head).map(|slope| {
-            let diagonal = patch.side.pick(patch.sequence.diagonal, -patch.sequence.diagonal);
-            [[slope; 2], patch.rows().map(|row| (row + diagonal - patch.column).to_float())]
+        let sequence = coords.sequence.index.min(problem.geometry.sequences - 1).max(0);
+        let alibi = parameters.slope(features, sequence, coords.head).map(|slope| {
+            let diagonal = coords.side.pick(coords.sequence.diagonal, -coords.sequence.diagonal);
+            [[slope; 2], coords.rows().map(|row| (row + diagonal - coords.column).to_float())]
         });
         Self { parameters, features, bias, alibi }
     }

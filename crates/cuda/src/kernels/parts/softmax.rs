@@ -229,7 +229,7 @@ impl Softmax {
 
     fn follow_each(&self, [largest, limits]: [[F32; 2]; 2], rescale: &Rescale, follow: fn(&Self, &Row, F32) -> F32) {
         let candidate = |half: usize| largest[half].gt(limits[half]).select(largest[half], f32::NEG_INFINITY);
-        let scores = [0, 1].map(|half| Accumulator::across_row(candidate(half), F32::max));
+        let scores = [0, 1].map(|half| Accumulator::quad_reduce(candidate(half), F32::max));
         (0..2).for_each(|half| rescale.factors[half].set(follow(self, &self.rows[half], scores[half])));
     }
 
@@ -260,7 +260,7 @@ impl Softmax {
 
     pub fn summarize(&self) -> [RowSummary; 2] {
         self.rows.map(|row| {
-            let total = Accumulator::across_row(row.total, |a, b| a + b);
+            let total = Accumulator::quad_reduce(row.total, |a, b| a + b);
             let log_sum = total.log2() - row.shift;
             RowSummary {
                 inverse: inverse(total),

@@ -3,7 +3,7 @@
 use undivided_ptx::{Accumulator, F32, Pointer, when};
 
 use super::block_info::WorkTile;
-use super::geometry::Patch;
+use super::geometry::ScoreCoords;
 use super::softmax::{RowSummary, Softmax};
 use super::{Features, ProblemParameters};
 
@@ -19,11 +19,11 @@ pub fn weigh(
     features: Features,
     softmax: &Softmax,
     scores: &Accumulator,
-    patch: impl Fn() -> Patch,
+    coords: impl Fn() -> ScoreCoords,
 ) {
     softmax.weigh(scores);
     if features.dropout {
-        problem.dropout.change_dropped(&patch(), scores, |_| 0.0.into());
+        problem.dropout.change_dropped(&coords(), scores, |_| 0.0.into());
     }
 }
 
@@ -32,13 +32,13 @@ pub fn write_rows(
     problem: &ProblemParameters,
     [lse, statistics]: [Pointer; 2],
     summaries: &[RowSummary; 2],
-    patch: impl FnOnce() -> Patch,
+    coords: impl FnOnce() -> ScoreCoords,
 ) {
     when(!lse.is_null() | !statistics.is_null(), || {
-        let patch = patch();
-        for (row, summary) in patch.rows().into_iter().zip(summaries) {
-            let writes = Accumulator::origin()[1].eq(0) & row.lt(patch.sequence.queries.length);
-            let number = problem.geometry.row_number(&patch.sequence, patch.head, row);
+        let coords = coords();
+        for (row, summary) in coords.rows().into_iter().zip(summaries) {
+            let writes = Accumulator::origin()[1].eq(0) & row.lt(coords.sequence.queries.length);
+            let number = problem.geometry.row_number(&coords.sequence, coords.head, row);
             when(writes & !lse.is_null(), || (lse + number * 4).store(summary.lse));
             when(writes & !statistics.is_null(), || {
                 (statistics + number * 8).store(summary.offset);

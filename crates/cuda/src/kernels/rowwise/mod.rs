@@ -11,12 +11,12 @@ use std::f32::consts::LN_2;
 use undivided_core::rowwise::Operation;
 use undivided_ptx::hopper::cluster;
 use undivided_ptx::launch::{Address, Kernel};
-use undivided_ptx::{F32, Float, Target, for_range, hopper, keep_resident, parameters, when};
+use undivided_ptx::{F32, Float, Target, for_range, hopper, min_blocks_per_sm, parameters, when};
 
 use self::span::{Chunk, Span};
 use self::summary::{Summary, exp};
+use super::helpers::TensorArguments;
 use super::matmul::activation;
-use super::plain::TensorArguments;
 
 /// Bytes in the widest load.
 pub const VECTOR_BYTES: usize = 16;
@@ -104,7 +104,7 @@ impl Config {
 
     pub fn build(&self, target: Target) -> Kernel {
         undivided_ptx::build::<Arguments>(&self.name(), target, self.rows * self.threads, |parameters, shared| {
-            keep_resident(MOST_THREADS / (self.rows * self.threads));
+            min_blocks_per_sm(MOST_THREADS / (self.rows * self.threads));
             let span = Span::new(self, parameters);
             if self.cluster > 1 {
                 // By the time that summaries are sent, every block has long shown that it runs.

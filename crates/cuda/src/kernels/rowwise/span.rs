@@ -138,7 +138,7 @@ impl<'a> Span<'a> {
             // −∞, as often as a word has room for.
             Float::Half(Half::F16) => 0xFC00_FC00,
             Float::Half(Half::Bf16) => 0xFF80_FF80,
-            Float::Single => 0xFF80_0000,
+            Float::F32 => 0xFF80_0000,
         };
         let values = |tensor: usize| -> Vec<F32> {
             let words = self.address(place, tensor).load_words_if(exists, width * input.bytes(), absent.cast_signed());
@@ -155,7 +155,7 @@ impl<'a> Span<'a> {
             let results: Vec<F32> = elements.iter().copied().map(&result).collect();
             when(*exists, || match (self.config.output, &results[..]) {
                 (output, &[single]) => place.store_float(output, single),
-                (Float::Single, _) => place.store_vector(&results),
+                (Float::F32, _) => place.store_vector(&results),
                 (Float::Half(half), _) => {
                     place.store_vector(&results.as_chunks().0.iter().map(|&pair| half.pack(pair)).collect::<Vec<_>>());
                 }

@@ -11,7 +11,7 @@ use undivided_ptx::{Float, Target, warp};
 
 pub use self::few_queries::few_queries;
 use self::pacing::Pacing;
-use super::draft::Draft;
+use super::builder::PlanBuilder;
 use super::lengths::{self, CacheCheck, Results};
 use super::tensor::{ALIGNMENT, Tensor, float};
 use super::{Chip, Plan, problem};
@@ -28,37 +28,37 @@ use crate::kernels::parts::{Features, ProblemArguments};
 const MAX_DIMS: [usize; 2] = [576, 512];
 
 pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
-    let (problem, attention, mut draft) = (&pass.problem, &pass.problem.attention, Draft::new(chip, false)?);
+    let (problem, attention, mut builder) = (&pass.problem, &pass.problem.attention, PlanBuilder::new(chip, false)?);
     let sizes = &attention.sizes;
     for ((name, dim), most) in [("q", sizes.dim), ("v_cache", sizes.value_dim)].into_iter().zip(MAX_DIMS) {
         ensure!(dim <= most, Unsupported, "{name} has head dim {dim}; over a cache the GPU takes 1 to {most}");
     }
     let features = problem::features(attention, Side::Queries);
-    let shared = problem::arguments(&mut draft, attention, &features)?;
-    let q = append(&mut draft, problem, features, &shared)?;
+    let shared = problem::arguments(&mut builder, attention, &features)?;
+    let q = append(&mut builder, problem, features, &shared)?;
     // Null lengths say that all slots are in use.
-    let mut check = (problem.cache.lengths.address != 0).then(|| CacheCheck::new(problem, &draft));
+    let mut check = (problem.cache.lengths.address != 0).then(|| CacheCheck::new(problem, &builder));
     let results = Results::of_forward(attention, &pass.out, pass.lse, None);
     if sizes.rows() == 0 {
-        lengths::check(&mut draft, attention, check, &results)?;
-        return Ok(draft.finish());
+        lengths::check(&mut builder, attention, check, &results)?;
+        return Ok(builder.finish());
     }
 
     let (config, blocks) =
         tuning::choose(problem, features, grain(attention), chip).ok_or_else(|| too_wide(attention, chip))?;
-    let prefill = prefill(problem, &config, &draft);
+    let prefill = prefill(problem, &config, &builder);
     let narrow = || (config, Pacing::by_kv_heads(problem, &config, blocks));
     let (config, pacing) = prefill.map_or_else(narrow, |(wide, pacing)| (wide.tiles, pacing));
     let (schedule, [places, most_parts]) = pacing.schedule(problem, &config)?;
     let (out, dim) = (Tensor::of(&pass.out), config.padded(sizes.value_dim));
-    let mappable_out = draft.mappable(&out);
+    let mappable_out = builder.tma_compatible(&out);
     let (blocks, has_parts) = (pacing.runs * pacing.crew, most_parts > 1 || attention.is_packed());
     let records =
         prefill.map_or([sizes.batch, sizes.queries, sizes.heads, Record::WORDS], |_| [1, 1, blocks, Piece::WORDS]);
     let partial = PartialArguments {
-        records: draft.scratch_tensor(DType::I32, records).arguments(),
-        values: draft.scratch(places * dim * size_of::<f32>()),
-        levels: draft.scratch(places * Level::BYTES),
+        records: builder.scratch_tensor(DType::I32, records).arguments(),
+        values: builder.scratch(places * dim * size_of::<f32>()),
+        levels: builder.scratch(places * Level::BYTES),
         places: places as i32,
         dim: dim as i32,
     };
@@ -85,13 +85,13 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
             // Without tensor copies, any map does.
             let [k, v] =
                 caches.map(|cache| wide.box_keys.map_or_else(|| ready.map(1, false), |keys| cache.map(keys, false)));
-            draft.launch(Variant::Prefill(wide), blocks, &prefill::Arguments { main: arguments, maps: [k?, v?] });
+            builder.launch(Variant::Prefill(wide), blocks, &prefill::Arguments { main: arguments, maps: [k?, v?] });
             if has_parts {
                 let seams = seams::Config { tiles: config, depth: prefill_tuning::SEAM_DEPTH };
-                draft.launch(Variant::Seams(seams), blocks * seams.blocks(schedule.room as usize), &arguments);
+                builder.launch(Variant::Seams(seams), blocks * seams.blocks(schedule.room as usize), &arguments);
             }
         } else {
-            draft.launch(Variant::Decode(config, draft.target), blocks, &arguments);
+            builder.launch(Variant::Decode(config, builder.target), blocks, &arguments);
         }
     }
     if has_parts && prefill.is_none() {
@@ -109,20 +109,24 @@ pub fn cached(pass: &Cached, chip: &Chip) -> Result<Plan> {
             unit: scoring.unit,
             unit_log2: scoring.unit_log2,
         };
-        draft.launch_tasks(Variant::Combine(config, draft.target), &tasks, config.threads(), &arguments)?;
+        builder.launch_tasks(Variant::Combine(config, builder.target), &tasks, config.threads(), &arguments)?;
     }
-    draft.bring_out(&mappable_out, &out)?;
+    builder.copy_out(&mappable_out, &out)?;
     if check.is_some() {
-        lengths::check(&mut draft, attention, check, &results)?;
+        lengths::check(&mut builder, attention, check, &results)?;
     }
-    Ok(draft.finish())
+    Ok(builder.finish())
 }
 
 /// The kernel for many rows, where it is faster than `narrow`. Its line is longer, so it takes less.
-fn prefill(problem: &CachedProblem, narrow: &decode::Config, draft: &Draft) -> Option<(prefill::Config, Pacing)> {
-    let applies = draft.target == Target::Hopper && problem.attention.sizes.sequences > 0;
-    let config = prefill_tuning::choose(problem, narrow, draft.chip).filter(|_| applies)?;
-    let pacing = prefill_tuning::pacing(problem, &config, draft.chip);
+fn prefill(
+    problem: &CachedProblem,
+    narrow: &decode::Config,
+    builder: &PlanBuilder,
+) -> Option<(prefill::Config, Pacing)> {
+    let applies = builder.target == Target::Hopper && problem.attention.sizes.sequences > 0;
+    let config = prefill_tuning::choose(problem, narrow, builder.chip).filter(|_| applies)?;
+    let pacing = prefill_tuning::pacing(problem, &config, builder.chip);
     pacing.schedule(problem, &config.tiles).is_ok().then_some((config, pacing))
 }
 
@@ -165,13 +169,18 @@ pub fn slots(problem: &CachedProblem) -> SlotArguments {
 
 /// Adds the launch that appends and rotates, if there is anything to do. Gives the queries as the main kernel takes
 /// them.
-fn append(draft: &mut Draft, problem: &CachedProblem, features: Features, shared: &ProblemArguments) -> Result<Tensor> {
+fn append(
+    builder: &mut PlanBuilder,
+    problem: &CachedProblem,
+    features: Features,
+    shared: &ProblemArguments,
+) -> Result<Tensor> {
     let (CachedProblem { attention, cache }, sizes) = (problem, &problem.attention.sizes);
     let (q, element): (Tensor, Float) = (Tensor::of(&attention.q), float(attention.dtype));
     let padded_dim = sizes.dim.next_multiple_of(ALIGNMENT / element.bytes());
     let ready = match cache.rotary {
-        Some(_) => draft.scratch_tensor(q.dtype, [sizes.batch, sizes.queries, sizes.heads, padded_dim]),
-        None => draft.bring_in(&q)?,
+        Some(_) => builder.scratch_tensor(q.dtype, [sizes.batch, sizes.queries, sizes.heads, padded_dim]),
+        None => builder.copy_in(&q)?,
     };
     let [new_keys, kv_heads] = cache.new_k.map_or([0; 2], |new_k| [new_k.shape()[1], sizes.kv_heads]);
     let [queries, heads] = cache.rotary.map_or([0; 2], |_| [sizes.queries, sizes.heads]);
@@ -203,6 +212,6 @@ fn append(draft: &mut Draft, problem: &CachedProblem, features: Features, shared
         geometry: shared.geometry,
         slots: slots(problem),
     };
-    draft.launch_tasks(Variant::Append(config, draft.target), &extents, warp::LANES, &arguments)?;
+    builder.launch_tasks(Variant::Append(config, builder.target), &extents, warp::LANES, &arguments)?;
     Ok(ready)
 }

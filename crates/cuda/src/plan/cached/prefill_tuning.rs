@@ -52,7 +52,7 @@ fn most_rows(problem: &CachedProblem) -> usize {
 
 /// The kernel that takes the place of `narrow` on Hopper, if any does.
 pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> Option<Config> {
-    let can = narrow.element != Float::Single && narrow.grain == Grain::Chunks && !narrow.batch_invariant;
+    let can = narrow.element != Float::F32 && narrow.grain == Grain::Chunks && !narrow.batch_invariant;
     let sizes = &problem.attention.sizes;
     let are_few = 8 * sizes.sequences * sizes.kv_heads < chip.multiprocessors as usize;
     if !can || most_rows(problem) < LEAST_ROWS[usize::from(are_few)] {
@@ -93,7 +93,7 @@ fn box_keys(problem: &CachedProblem, keys: usize) -> Option<usize> {
     let largest = (1..=keys / BOX_GRAIN)
         .map(|grains| grains * BOX_GRAIN)
         .rfind(|&count| keys.is_multiple_of(count) && is_in_one_page(count));
-    largest.filter(|_| caches.iter().all(|cache| cache.is_mappable() && !cache.is_empty()))
+    largest.filter(|_| caches.iter().all(|cache| cache.is_tma_compatible() && !cache.is_empty()))
 }
 
 pub fn pacing(problem: &CachedProblem, config: &Config, chip: &Chip) -> Pacing {

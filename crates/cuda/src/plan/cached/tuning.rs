@@ -14,7 +14,7 @@ use crate::plan::tensor::float;
 use crate::plan::tuning::{RESERVED_BYTES, shared_room};
 
 /// On a multiprocessor: two warps barely keep up with memory, and each block beyond three only adds parts to combine.
-const MOST_BLOCKS: usize = 3;
+const MAX_BLOCKS: usize = 3;
 /// With batch invariance blocks add no parts, and some find none to take. With small stages, three do not keep up.
 const MOST_LIGHT_BLOCKS: usize = 4;
 /// With up to 255 registers each, a multiprocessor holds this many warps.
@@ -32,7 +32,7 @@ const STAGE_BYTES: usize = 16 << 10;
 
 /// What a multiprocessor of an H100 gets from memory in a cycle, in bytes; and its 16-bit multiply-adds.
 const MEMORY_RATE: f32 = 14.0;
-const PRODUCT_RATE: f32 = 700.0;
+const WGMMA_RATE: f32 = 700.0;
 
 /// Warps and strips, from the fewest rows to the most.
 const TEAMS: [(usize, usize); 5] = [(1, 1), (2, 1), (4, 1), (4, 2), (8, 1)];
@@ -59,7 +59,7 @@ pub fn choose(
         keys: 32,
         stages: 2,
         least_bytes: 0,
-        at_once: if element == Float::Single { 2 } else { 0 },
+        at_once: if element == Float::F32 { 2 } else { 0 },
         is_read_once: false,
         batch_invariant: problem.cache.batch_invariant,
         features,
@@ -96,7 +96,7 @@ fn paging(problem: &CachedProblem, keys: usize) -> Paging {
 }
 
 fn fits_registers(config: &decode::Config) -> bool {
-    let is_light = config.element != Float::Single && config.slice() <= 128 && config.grain == Grain::Chunks;
+    let is_light = config.element != Float::F32 && config.slice() <= 128 && config.grain == Grain::Chunks;
     config.warps() <= MOST_WARPS && (config.team.strips == 1 || (is_light && config.features.alibi.is_none()))
 }
 
@@ -104,13 +104,13 @@ fn fits_registers(config: &decode::Config) -> bool {
 fn with_stages(config: decode::Config, chip: &Chip) -> Option<(decode::Config, usize)> {
     let bytes = |stages| decode::Config { stages, ..config }.shared_bytes() + RESERVED_BYTES;
     let is_small = config.warps() == 1 && 2 * config.stage_bytes() <= STAGE_BYTES;
-    let most = if config.batch_invariant || is_small { MOST_LIGHT_BLOCKS } else { MOST_BLOCKS };
+    let most = if config.batch_invariant || is_small { MOST_LIGHT_BLOCKS } else { MAX_BLOCKS };
     let blocks = (shared_room(chip) / bytes(2)).clamp(1, most.min(MOST_WARPS / config.warps()));
-    let enough = if config.warps() == 1 && blocks >= MOST_BLOCKS { LONE_STAGES } else { MOST_STAGES };
+    let enough = if config.warps() == 1 && blocks >= MAX_BLOCKS { LONE_STAGES } else { MOST_STAGES };
     let stages = (1..=enough).rev().find(|&stages| blocks * bytes(stages) <= shared_room(chip))?;
     // Uneven numbers of blocks cost up to a fifth. Half a share stays free, for the launches before and after.
     let share = 2 * shared_room(chip) / (2 * blocks + 1);
-    let least_bytes = if blocks >= MOST_BLOCKS { share - share % RESERVED_BYTES - RESERVED_BYTES } else { 0 };
+    let least_bytes = if blocks >= MAX_BLOCKS { share - share % RESERVED_BYTES - RESERVED_BYTES } else { 0 };
     Some((decode::Config { stages, least_bytes, ..config }, blocks))
 }
 
@@ -122,7 +122,7 @@ fn time(problem: &CachedProblem, config: &decode::Config) -> f32 {
     let columns = config.dim * config.slices + config.value_dim;
     let products = (tile_rows * config.keys * columns) as f32 * product_cost(config.element);
     // One strip has to load twice as much from shared memory for each product.
-    let rate = PRODUCT_RATE * if config.team.strips == 1 { 0.8 } else { 1.0 };
+    let rate = WGMMA_RATE * if config.team.strips == 1 { 0.8 } else { 1.0 };
     let [memory, products] = [config.stage_bytes() as f32 / MEMORY_RATE, products / rate];
     let overlap = if config.stages == 1 { 1.0 } else { 0.2 };
     let step = memory.max(products) + overlap * memory.min(products);
@@ -131,7 +131,7 @@ fn time(problem: &CachedProblem, config: &decode::Config) -> f32 {
 
 /// Relative to 16 bits.
 fn product_cost(element: Float) -> f32 {
-    if element == Float::Single { 6.0 } else { 1.0 }
+    if element == Float::F32 { 6.0 } else { 1.0 }
 }
 
 /// What a forward pass would take as one over a cache, beyond the start that any launch has. `None` unless its queries
@@ -144,7 +144,7 @@ pub fn few_queries_cycles(problem: &Problem, work: &Work, chip: &Chip) -> Option
     }
     let columns = (sizes.dim + sizes.value_dim) as f32;
     let memory = columns * element.bytes() as f32 / MEMORY_RATE;
-    let products = columns * rows as f32 * product_cost(element) / PRODUCT_RATE;
+    let products = columns * rows as f32 * product_cost(element) / WGMMA_RATE;
     let share = (sizes.sequences * sizes.kv_heads) as f32 / chip.multiprocessors as f32;
     // Finding the runs, and combining their parts.
     let fixed = if rows == Accumulator::ROWS { 5500.0 } else { 11_000.0 };

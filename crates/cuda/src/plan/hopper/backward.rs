@@ -5,12 +5,12 @@ use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::launch::Launch;
 
 use crate::kernels::Variant;
+use crate::kernels::helpers::dq_convert::{Order, PANEL, ROW_BYTES};
 use crate::kernels::hopper::backward;
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::probabilities::Gradients;
-use crate::kernels::plain::query_sums::{Order, PANEL, ROW_BYTES};
 use crate::plan::backward::{Operands, Outline, Sides};
-use crate::plan::draft;
+use crate::plan::builder;
 use crate::plan::problem::Kind;
 use crate::plan::schedule::Work;
 use crate::plan::tensor::Tensor;
@@ -18,7 +18,7 @@ use crate::plan::tuning::backward as tuning;
 
 /// The main launches of the backward pass: the keys' side, then the queries' side unless that has found dq too.
 pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
-    let (problem, chip) = (&sides.pass.problem, sides.draft.chip);
+    let (problem, chip) = (&sides.pass.problem, sides.builder.chip);
     let works = [Side::Queries, Side::Keys].map(|side| Work::new(problem, side));
     let groups = tuning::backward_groups([&works[0], &works[1]], chip);
 
@@ -68,7 +68,7 @@ pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
             partial_strides: [batch * tokens * heads, tokens * heads, heads],
             runs_beside_previous: (!launches.is_empty()).into(),
         };
-        launches.push(draft::launch(Variant::Backward(config), blocks, &arguments));
+        launches.push(builder::launch(Variant::Backward(config), blocks, &arguments));
     }
     Ok(launches)
 }

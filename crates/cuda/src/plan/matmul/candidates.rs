@@ -119,7 +119,7 @@ impl Kernel {
             Self::Hopper(config) => multiprocessors / config.cluster_blocks() * config.cluster_blocks(),
             Self::Mma(config) => {
                 // The sums, and about as many again for operands and addresses; f32 splits its operands in two.
-                let others = if config.element == Float::Single { 128 } else { 80 };
+                let others = if config.element == Float::F32 { 128 } else { 80 };
                 let registers = (config.warp_tile[0] * config.warp_tile[1] / 32 + others) * config.threads();
                 let by_memory = (chip.shared_bytes as usize + 1024) / (config.stages * config.stage_bytes() + 1024);
                 multiprocessors * by_memory.min((1 << 16) / registers).max(1)
@@ -169,7 +169,7 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
         choices.extend(transposed.map(|kernel| Choice { kernel, splits: 1 }));
     }
     // The depth is split only to fill the chip once.
-    for kernel in kernels(&sums, Some(Direct { element: Float::Single, paired: true })) {
+    for kernel in kernels(&sums, Some(Direct { element: Float::F32, paired: true })) {
         let (steps, fitting) =
             (kernel.steps(sizes), kernel.blocks_at_once(chip) / Choice { kernel, splits: 1 }.pieces(sizes));
         if fitting > 1 {
@@ -273,5 +273,5 @@ fn mma_kernels(shape: &Shape, exit: Option<Direct>, chip: &Chip) -> Vec<Kernel> 
         (stages >= FEWEST_STAGES).then_some(Kernel::Mma(mma::Config { stages, ..config }))
     };
     let singles = &SINGLE_TILES[usize::from(chip.capability != (9, 0))..];
-    if element == Float::Single { singles } else { &HALF_TILES }.iter().filter_map(fitted).collect()
+    if element == Float::F32 { singles } else { &HALF_TILES }.iter().filter_map(fitted).collect()
 }

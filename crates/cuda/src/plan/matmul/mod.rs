@@ -15,16 +15,16 @@ use undivided_ptx::{Float, Target};
 
 use self::candidates::{Choice, Kernel, Shape};
 use self::operand::Operand;
-use super::draft::Draft;
+use super::builder::PlanBuilder;
 use super::tensor::{Tensor, float};
 use super::{Chip, Plan, tuning};
 use crate::kernels::Variant;
+use crate::kernels::helpers::split_k_reduce;
 use crate::kernels::matmul::hopper::{self, Exit};
 use crate::kernels::matmul::mma;
 use crate::kernels::matmul::order::OrderArguments;
 use crate::kernels::matmul::output::{Finish, OutputArguments};
 use crate::kernels::matmul::staging::Staged;
-use crate::kernels::plain::split_k_reduce;
 
 /// The plan with the least estimated time. `flags`: whether it may use flags. They change its speed, never its result.
 pub fn matmul(product: &Product, chip: &Chip, flags: bool) -> Result<Plan> {
@@ -104,7 +104,7 @@ impl<'a> Job<'a> {
             on_lines: operands.each_ref().map(Operand::starts_on_lines),
             operand_bytes: operands.map(|operand| operand.bytes() as u64),
             finish: Finish { bias: bias.map(|bias| float(bias.dtype)), activation },
-            out_is_mappable: out.is_mappable(),
+            out_is_mappable: out.is_tma_compatible(),
             out_has_adjacent_columns: out.strides[3] == dtype.bytes() as i64,
             out_is_paired: out.has_aligned_rows(2 * dtype.bytes()),
         };
@@ -157,19 +157,19 @@ impl<'a> Job<'a> {
     }
 
     fn plan(&self, choice: Option<Choice>, flags: bool) -> Result<Plan> {
-        let (mut draft, sizes) = (Draft::new(self.chip, flags)?, &self.shape.sizes);
+        let (mut builder, sizes) = (PlanBuilder::new(self.chip, flags)?, &self.shape.sizes);
         let splits = choice.map_or(0, |choice| choice.splits);
         if let Some(choice) = choice.filter(|_| splits == 1) {
-            self.multiply(&mut draft, &choice, self.output(&self.out, 0))?;
-            return Ok(draft.finish());
+            self.multiply(&mut builder, &choice, self.output(&self.out, 0))?;
+            return Ok(builder.finish());
         }
         let shape = [sizes.batch[0], sizes.batch[1], sizes.rows, sizes.columns.next_multiple_of(split_k_reduce::WIDTH)];
         let elements = shape.iter().fold(1usize, |elements, &extent| elements.saturating_mul(extent));
-        let (tasks, split_bytes) = (elements / split_k_reduce::WIDTH, elements * Float::Single.bytes());
+        let (tasks, split_bytes) = (elements / split_k_reduce::WIDTH, elements * Float::F32.bytes());
         ensure!(tasks < 1 << 30, Unsupported, "a result of {shape:?} with no terms is too large for one launch");
-        let sums = Tensor::dense(draft.scratch(splits * split_bytes), DType::F32, shape);
+        let sums = Tensor::dense(builder.scratch(splits * split_bytes), DType::F32, shape);
         if let Some(choice) = choice {
-            self.multiply(&mut draft, &choice, self.output(&sums, split_bytes))?;
+            self.multiply(&mut builder, &choice, self.output(&sums, split_bytes))?;
         }
         let arguments = split_k_reduce::Arguments {
             splits: if splits == 0 { Address::NULL } else { sums.address },
@@ -179,8 +179,8 @@ impl<'a> Job<'a> {
             output: self.output(&self.out, 0),
         };
         let config = split_k_reduce::Config { element: self.shape.element, finish: self.shape.finish };
-        draft.launch_tasks(Variant::SplitKReduce(config, draft.target), &[tasks], 1, &arguments)?;
-        Ok(draft.finish())
+        builder.launch_tasks(Variant::SplitKReduce(config, builder.target), &[tasks], 1, &arguments)?;
+        Ok(builder.finish())
     }
 
     fn output(&self, target: &Tensor, split_bytes: usize) -> OutputArguments {
@@ -194,11 +194,11 @@ impl<'a> Job<'a> {
         }
     }
 
-    fn multiply(&self, draft: &mut Draft, choice: &Choice, output: OutputArguments) -> Result<()> {
+    fn multiply(&self, builder: &mut PlanBuilder, choice: &Choice, output: OutputArguments) -> Result<()> {
         let sizes = &self.shape.seen_by(&choice.kernel).sizes;
         let pieces = choice.pieces(sizes);
         ensure!(pieces < 1 << 30, Unsupported, "a product of {sizes:?} is too large for one launch");
-        let mut tensors = [self.operands[0].bring_in(draft)?, self.operands[1].bring_in(draft)?];
+        let mut tensors = [self.operands[0].copy_in(builder)?, self.operands[1].copy_in(builder)?];
         if choice.kernel.is_transposed() {
             tensors.reverse();
         }
@@ -222,8 +222,8 @@ impl<'a> Job<'a> {
                 let is_mapped = matches!(config.exit, Exit::Staged(Staged { mapped: true, .. }));
                 let out = if is_mapped { operand::map(&self.out, WARPGROUP_ROWS) } else { operands[0] };
                 let blocks = pieces.min(choice.kernel.blocks_at_once(self.chip));
-                let counter = if pieces > blocks { draft.flags(1) } else { Address::NULL };
-                draft.launch(
+                let counter = if pieces > blocks { builder.flags(1) } else { Address::NULL };
+                builder.launch(
                     Variant::Matmul(hopper::Config { flush_interval, ..config }),
                     blocks,
                     &hopper::Arguments { operands, step_bytes, last_corner, out, order, counter, output },
@@ -231,7 +231,7 @@ impl<'a> Job<'a> {
             }
             Kernel::Mma(config) => {
                 let operands = tensors.each_ref().map(operand::matrix_arguments);
-                draft.launch(
+                builder.launch(
                     Variant::MmaMatmul(mma::Config { flush_interval, ..config }),
                     pieces,
                     &mma::Arguments { operands, order, output },

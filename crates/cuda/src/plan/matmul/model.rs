@@ -106,7 +106,7 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, band: us
 fn mma_cycles(config: &mma::Config, together: usize, rates: &Rates) -> [f64; 2] {
     let results = (config.tile()[0] * config.tile()[1]) as f64;
     // Three products at half the rate. On top come a warp's loads, and in f32 the arithmetic that splits them.
-    let (slowness, loading) = if config.element == Float::Single { (4.8, 1.0) } else { (1.0, 0.2) };
+    let (slowness, loading) = if config.element == Float::F32 { (4.8, 1.0) } else { (1.0, 0.2) };
     let products = slowness * results * config.depth() as f64 / rates.mma_products;
     let fragments = (config.warps[0] * config.warps[1] * (config.warp_tile[0] + config.warp_tile[1])) as f64;
     let shared = fragments + config.stage_bytes() as f64 / SHARED_BYTES;

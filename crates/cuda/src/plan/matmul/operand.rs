@@ -5,10 +5,10 @@ use undivided_ptx::launch::{MapElement, Swizzle, TensorMap};
 use undivided_ptx::{TileShape, warp};
 
 use crate::kernels::Variant;
+use crate::kernels::helpers::realign;
 use crate::kernels::matmul::Layout;
 use crate::kernels::matmul::mma::MatrixArguments;
-use crate::kernels::plain::realign;
-use crate::plan::draft::Draft;
+use crate::plan::builder::PlanBuilder;
 use crate::plan::tensor::{ALIGNMENT, Tensor};
 
 /// Shorter rows would leave most of `realign`'s lanes idle.
@@ -58,7 +58,8 @@ impl Operand {
         let lying = |layout: Layout| {
             let [rows, columns] = layout.place(2, 3);
             let stored = with_column_stride(tensor.permuted([0, 1, rows, columns]));
-            let fits = if mapped { starts_only(&stored).is_mappable() } else { stored.has_aligned_rows(ALIGNMENT) };
+            let fits =
+                if mapped { starts_only(&stored).is_tma_compatible() } else { stored.has_aligned_rows(ALIGNMENT) };
             Self { layout, stored, needs_copy: !fits }
         };
         // A copy reads fastest along the shortest stride, and pads least if its rows have more than one element.
@@ -96,16 +97,16 @@ impl Operand {
     }
 
     /// Itself, or its copy.
-    pub fn bring_in(&self, draft: &mut Draft) -> Result<Tensor> {
+    pub fn copy_in(&self, builder: &mut PlanBuilder) -> Result<Tensor> {
         if !self.needs_copy {
             return Ok(self.stored);
         }
         let (source, bytes) = (self.collapsed(), self.stored.dtype.bytes());
         let [outer, inner, rows, columns] = source.shape;
         let padded = self.padded_row_bytes() / bytes;
-        let copy = draft.scratch_tensor(source.dtype, [outer, inner, rows, padded]);
+        let copy = builder.scratch_tensor(source.dtype, [outer, inner, rows, padded]);
         if columns * bytes < LONG_ROW_BYTES {
-            draft.copy(&source, &copy)?;
+            builder.copy(&source, &copy)?;
         } else {
             let arguments = realign::Arguments {
                 source: source.arguments(),
@@ -114,8 +115,8 @@ impl Operand {
                 source_columns: columns as i32,
             };
             let tasks = [outer, inner, rows, (padded * bytes).div_ceil(realign::TASK_BYTES)];
-            let kernel = Variant::Realign(realign::Config { bytes }, draft.target);
-            draft.launch_tasks(kernel, &tasks, warp::LANES, &arguments)?;
+            let kernel = Variant::Realign(realign::Config { bytes }, builder.target);
+            builder.launch_tasks(kernel, &tasks, warp::LANES, &arguments)?;
         }
         Ok(Tensor { shape: self.stored.shape, ..copy })
     }

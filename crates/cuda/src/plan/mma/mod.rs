@@ -10,17 +10,17 @@ use undivided_ptx::launch::{Address, Launch};
 
 use super::Chip;
 use super::backward::{Outline, Sides};
-use super::draft::{self, Draft};
+use super::builder::{self, PlanBuilder};
 use super::problem::{self, Kind, MAX_DIM, MAX_SLICE};
 use super::schedule::{self, Division, Work};
 use super::tensor::Tensor;
 use crate::kernels::Variant;
+use crate::kernels::helpers::dq_convert::Order;
 use crate::kernels::mma::{backward, forward};
 use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::ScheduleArguments;
-use crate::kernels::plain::query_sums::Order;
 
 /// The fewest slices of about equal width that cover `dim`: the first column of each, and its width.
 fn slices(dim: usize) -> impl Iterator<Item = [usize; 2]> {
@@ -34,23 +34,24 @@ fn blocks(problem: &Problem, schedule: &ScheduleArguments, chip: &Chip) -> usize
 }
 
 /// Each slice of the values computes the scores again.
-pub fn forward(draft: &mut Draft, pass: &Forward, kind: &Kind, work: &Work) -> Result<()> {
-    let (problem, chip, out) = (&pass.problem, draft.chip, Tensor::of(&pass.out));
-    let mut bring_in = |view| draft.bring_in(&Tensor::of(view));
-    let (q, k, v) = (bring_in(&problem.q)?, bring_in(&problem.k)?, bring_in(&problem.v)?);
-    let (mappable_out, arguments) = (draft.mappable(&out), problem::arguments(draft, problem, &kind.features)?);
+pub fn forward(builder: &mut PlanBuilder, pass: &Forward, kind: &Kind, work: &Work) -> Result<()> {
+    let (problem, chip, out) = (&pass.problem, builder.chip, Tensor::of(&pass.out));
+    let mut copy_in = |view| builder.copy_in(&Tensor::of(view));
+    let (q, k, v) = (copy_in(&problem.q)?, copy_in(&problem.k)?, copy_in(&problem.v)?);
+    let (mappable_out, arguments) =
+        (builder.tma_compatible(&out), problem::arguments(builder, problem, &kind.features)?);
     for slice @ [first, value_dim] in slices(kind.value_dim) {
         let (config, _) =
             tuning::forward(&Kind { value_dim, ..*kind }, work, chip).ok_or_else(|| kind.does_not_fit(chip))?;
-        let (_, schedule) = schedule::arguments(draft, problem, work, config.tiling(), Division::NONE, false)?;
+        let (_, schedule) = schedule::arguments(builder, problem, work, config.tiling(), Division::NONE, false)?;
         let [lse, statistics] = [pass.lse, pass.statistics]
             .map(|address| address.filter(|_| first == 0).map_or(Address::NULL, Address::Absolute));
         let [q, k, v, out] =
             [q, k, v.columns(slice), mappable_out.columns(slice)].map(|tensor| tensor.token_arguments());
         let arguments = forward::Arguments { q, k, v, out, problem: arguments, schedule, lse, statistics };
-        draft.launch(Variant::MmaForward(config), blocks(problem, &schedule, chip), &arguments);
+        builder.launch(Variant::MmaForward(config), blocks(problem, &schedule, chip), &arguments);
     }
-    draft.bring_out(&mappable_out, &out)
+    builder.copy_out(&mappable_out, &out)
 }
 
 /// The expected time of [`forward`]'s launches, and the tiling of the last.
@@ -75,7 +76,7 @@ fn faster(one: Option<Vec<Choice>>, other: Option<Vec<Choice>>) -> Option<Vec<Ch
 
 /// The kernels of the keys' side, then that of the queries' side unless they have found dq too.
 fn choose(sides: &Sides) -> Result<Vec<Choice>> {
-    let (problem, chip) = (&sides.pass.problem, sides.draft.chip);
+    let (problem, chip) = (&sides.pass.problem, sides.builder.chip);
     let kinds = [Kind::new(problem, Side::Queries)?, Kind::new(problem, Side::Keys)?];
     let bias_of = |gradients| sides.bias_of(gradients).map(|bias| bias.kind);
     // The f32 copy of dq has no padding.
@@ -100,7 +101,7 @@ fn choose(sides: &Sides) -> Result<Vec<Choice>> {
 
 /// The main launches of the backward pass.
 pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
-    let (problem, chip, mut launches) = (&sides.pass.problem, sides.draft.chip, Vec::new());
+    let (problem, chip, mut launches) = (&sides.pass.problem, sides.builder.chip, Vec::new());
     for Choice { config, times, slices } in choose(sides)? {
         let gradients = config.gradients;
         let (kind, work) = (Kind::new(problem, gradients.side())?, Work::new(problem, gradients.side()));
@@ -126,7 +127,7 @@ pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
             let bias_gradient = config.bias_gradient.filter(|_| slice[0] == 0);
             let config = backward::Config { slice, bias_gradient, scheme: operands.scheme, ..config };
             let blocks = blocks(problem, &operands.schedule, chip);
-            launches.push(draft::launch(Variant::MmaBackward(config), blocks, &arguments));
+            launches.push(builder::launch(Variant::MmaBackward(config), blocks, &arguments));
         }
     }
     Ok(launches)

@@ -81,16 +81,16 @@ fn small_registers(kind: &Kind) -> usize {
 /// The f32 products that can be under way beside `registers`, or `None` if those are too many. The smallest tiles
 /// always fit, as there are none to fall back on.
 fn at_once(kind: &Kind, strips: usize, registers: usize, is_smallest: bool) -> Option<usize> {
-    let choices: &[(usize, usize)] = if kind.element == Float::Single { &SPLIT_REGISTERS } else { &[(0, 0)] };
+    let choices: &[(usize, usize)] = if kind.element == Float::F32 { &SPLIT_REGISTERS } else { &[(0, 0)] };
     let fits = |&&(_, more): &&(usize, usize)| registers + more * (3 + strips) / 4 <= REGISTERS;
     choices.iter().find(fits).map(|&(count, _)| count).or(is_smallest.then_some(choices[0].0.min(1)))
 }
 
 /// A warp's product. Loads and products overlap, but not wholly.
-fn product_cycles(element: Float, strips: usize, [depth, columns]: [usize; 2], loads_left: bool) -> f32 {
+fn wgmma_cycles(element: Float, strips: usize, [depth, columns]: [usize; 2], loads_left: bool) -> f32 {
     let steps = (depth * element.bytes() / 32) as f32;
     let loads = LOAD_CYCLES * (columns / 16 + strips * usize::from(loads_left)) as f32;
-    let products = PRODUCT_CYCLES * (strips * columns / 8 * if element == Float::Single { 3 } else { 1 }) as f32;
+    let products = PRODUCT_CYCLES * (strips * columns / 8 * if element == Float::F32 { 3 } else { 1 }) as f32;
     steps * (loads.max(products) + 0.4 * loads.min(products))
 }
 
@@ -131,8 +131,8 @@ pub fn forward(kind: &Kind, work: &Work, chip: &Chip) -> Option<(forward::Config
         let registers = strips * of_strip + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
         let at_once = at_once(kind, strips, registers, (strips, keys) == (1, 16))?;
         let config = forward::Config { element, dim, value_dim, team, keys, at_once, features };
-        let of_warp = product_cycles(element, strips, [dim, keys], true)
-            + product_cycles(element, strips, [keys, value_dim], false)
+        let of_warp = wgmma_cycles(element, strips, [dim, keys], true)
+            + wgmma_cycles(element, strips, [keys, value_dim], false)
             + 2.0 * BARRIER_CYCLES
             + strips as f32 * RUN_CYCLES;
         let step = team.warps as f32 * of_warp + (keys * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
@@ -161,7 +161,7 @@ pub struct Wish {
 impl Wish {
     fn can_add_dq(&self, kind: &Kind) -> bool {
         let has_dk = self.gradients.side() == Side::Keys && self.gradients.wanted()[0];
-        self.may_add_dq && has_dk && kind.element != Float::Single && kind.dim <= self.slice[1]
+        self.may_add_dq && has_dk && kind.element != Float::F32 && kind.dim <= self.slice[1]
     }
 
     /// With all columns in one run, and the rows in shared memory.
@@ -216,12 +216,12 @@ fn within_registers(kind: &Kind, config: backward::Config) -> Option<backward::C
 fn backward_step(config: &backward::Config) -> [f32; 2] {
     let backward::Config { element, dim, value_dim, team, columns, run, .. } = *config;
     let depth = dim + value_dim * usize::from(config.gradients.wanted()[0]);
-    let of_run = product_cycles(element, team.strips, [depth, run], true) + team.strips as f32 * RUN_CYCLES;
+    let of_run = wgmma_cycles(element, team.strips, [depth, run], true) + team.strips as f32 * RUN_CYCLES;
     // A store to shared memory takes as long as a load.
     let pooling = LOAD_CYCLES * (team.strips * run * element.bytes() / 32 * usize::from(config.pools())) as f32;
     let sum = |summed: Range<usize>| {
         let extents = [columns, summed.len() / config.summers()];
-        pooling + product_cycles(element, config.summed_strips(), extents, config.pools())
+        pooling + wgmma_cycles(element, config.summed_strips(), extents, config.pools())
     };
     let sums: f32 = config.summed().into_iter().flatten().map(sum).sum();
     let barriers = 3 - config.stages + usize::from(config.pools());
@@ -232,7 +232,7 @@ fn backward_step(config: &backward::Config) -> [f32; 2] {
     }
     let [dims, queries] = config.piece();
     let pieces = (dim / dims * (columns / queries)).next_multiple_of(team.warps) as f32;
-    let dq = pieces * product_cycles(element, dims / Accumulator::ROWS, [config.rows(), queries], true);
+    let dq = pieces * wgmma_cycles(element, dims / Accumulator::ROWS, [config.rows(), queries], true);
     [busy + dq + (4 * dim * columns) as f32 / ADDITION_RATE, 0.0]
 }
 

@@ -4,16 +4,16 @@ use undivided_core::attention::Sizes;
 use undivided_ptx::hopper::WARPGROUP_ROWS;
 
 use super::{
-    PRODUCT_RATE, STEP_LATENCY, TILE_OVERHEAD, feature_registers, producer_registers, product_cycles, shared_budget,
-    suits_mask,
+    STEP_LATENCY, TILE_OVERHEAD, WGMMA_RATE, feature_registers, producer_registers, shared_budget, suits_mask,
+    wgmma_cycles,
 };
+use crate::kernels::helpers::dq_convert::PANEL;
 use crate::kernels::hopper::backward::Config;
 use crate::kernels::hopper::backward::query_sums::{self, Adders};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::geometry::{Bounds, Side};
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::Scheme;
-use crate::kernels::plain::query_sums::PANEL;
 use crate::plan::Chip;
 use crate::plan::backward::Outline;
 use crate::plan::problem::Kind;
@@ -141,7 +141,7 @@ pub fn take_over_queries(keys: &Config, kind: &Kind, sizes: &Sizes, queries: &Wo
     let has_room = 4 * sizes.rows() * (width - sizes.dim) <= PARTIAL_SUM_BYTES.max(key_copy);
     let rows_each = sizes.rows() as f32 / chip.multiprocessors as f32;
     let saved =
-        rows_each * queries.mean_seen * (2 * kind.dim + kind.value_dim + SCORE_DEPTH - width) as f32 / PRODUCT_RATE;
+        rows_each * queries.mean_seen * (2 * kind.dim + kind.value_dim + SCORE_DEPTH - width) as f32 / WGMMA_RATE;
     // The sums are cleared, read and written by the additions, and read again.
     let spent = (sizes.rows() * width * 16) as f32 / MEMORY_RATE + LAUNCH_OVERHEAD;
     let is_swift = width == PANEL && config.adders != Some(Adders::Workers);
@@ -154,7 +154,7 @@ pub fn backward_tile_times(config: &Config, work: &Work) -> [f32; 2] {
     let [has_first, has_second] = config.gradients().wanted().map(usize::from);
     let depth =
         config.dim * (1 + has_first) + config.value_dim * (has_first + has_second) + config.sum_panels() * PANEL;
-    let step = (config.tiling().rows / WARPGROUP_ROWS) as f32 * product_cycles(config.columns, depth) + STEP_LATENCY;
+    let step = (config.tiling().rows / WARPGROUP_ROWS) as f32 * wgmma_cycles(config.columns, depth) + STEP_LATENCY;
     work.steps(config.tiling()).map(|steps| steps * step + TILE_OVERHEAD[2 - config.row_stages])
 }
 

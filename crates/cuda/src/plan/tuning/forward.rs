@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use super::{feature_registers, producer_registers, product_cycles, shared_budget, suits_mask};
+use super::{feature_registers, producer_registers, shared_budget, suits_mask, wgmma_cycles};
 use crate::kernels::hopper::forward;
 use crate::kernels::hopper::ones::Ones;
 use crate::kernels::hopper::roles::{consumer_registers, launch_registers};
@@ -82,13 +82,13 @@ fn forward_config(
 
 /// A product that reads both operands from shared memory is no faster than one of 80 columns.
 fn score_cycles(columns: usize, depth: usize, left_in_registers: bool) -> f32 {
-    product_cycles(if left_in_registers { columns } else { columns.max(40 + columns / 2) }, depth)
+    wgmma_cycles(if left_in_registers { columns } else { columns.max(40 + columns / 2) }, depth)
 }
 
 fn forward_step(config: &forward::Config) -> f32 {
     let (groups, keys) = (config.groups as f32, config.keys as f32);
     let products = score_cycles(config.keys, config.dim, config.queries_in_registers)
-        + product_cycles(config.keys, config.value_dim + if config.has_ones() { Ones::COLUMNS } else { 0 });
+        + wgmma_cycles(config.keys, config.value_dim + if config.has_ones() { Ones::COLUMNS } else { 0 });
     let softmax = if config.has_ones() { WITH_ONES } else { WITHOUT_ONES };
     let [each, once] = softmax.latencies[usize::from(config.groups > 1)];
     (products + keys * each + once).max(groups * products.max(keys * softmax.share) + softmax.overhead)

@@ -13,7 +13,7 @@ use crate::kernels::parts::masking::MaskLayout;
 use crate::kernels::parts::score_tensor::Access;
 
 /// Multiply-adds of 16-bit elements in a cycle.
-const PRODUCT_RATE: f32 = 2048.0;
+const WGMMA_RATE: f32 = 2048.0;
 /// Barriers and the tensor cores' pipeline: what a step costs a lone warpgroup.
 const STEP_LATENCY: f32 = 300.0;
 /// Changing tiles, with a second buffer for rows and without.
@@ -53,7 +53,7 @@ fn producer_registers(kind: &Kind, groups: usize) -> [usize; 2] {
 
 /// The shared memory that one block may take.
 pub fn shared_budget(chip: &Chip) -> usize {
-    SharedMemory::MOST_BYTES.min(chip.shared_bytes as usize)
+    SharedMemory::MAX_BYTES.min(chip.shared_bytes as usize)
 }
 
 /// The shared memory of a multiprocessor.
@@ -80,6 +80,6 @@ fn suits_mask(kind: &Kind, width: usize) -> bool {
     kind.features.mask.is_none() || width.is_power_of_two()
 }
 
-fn product_cycles(columns: usize, depth: usize) -> f32 {
-    (WARPGROUP_ROWS * columns * depth) as f32 / PRODUCT_RATE
+fn wgmma_cycles(columns: usize, depth: usize) -> f32 {
+    (WARPGROUP_ROWS * columns * depth) as f32 / WGMMA_RATE
 }

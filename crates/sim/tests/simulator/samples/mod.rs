@@ -66,7 +66,7 @@ impl Sample {
         arguments.extend(
             self.map.map(|map| Argument::TensorMap(TensorMap { address: map.address.offset(base), ..map }.into())),
         );
-        let launch = Launch { kernel: self.kernel(), blocks: self.blocks, arguments, starts_early: false };
+        let launch = Launch { kernel: self.kernel(), blocks: self.blocks, arguments, pdl: false };
         Plan { launches: vec![launch], scratch_bytes: 0, uses_flags: true }
     }
 

@@ -128,7 +128,7 @@ impl Comparison {
                 [view.address, copy.address(), self.row_sum.address()].map(Address::Absolute);
             let arguments =
                 Arguments { found, expected, words: copy.bytes() as i32 / 4, tolerance, row_sum }.to_arguments();
-            Launch { kernel: self.kernel.clone(), blocks: BLOCKS, arguments, starts_early: false }
+            Launch { kernel: self.kernel.clone(), blocks: BLOCKS, arguments, pdl: false }
         };
         let plan = || Plan { launches: self.kept.iter().map(launch).collect(), scratch_bytes: 0, uses_flags: false };
         // SAFETY: the kernel reads both within their length, and adds to our tally.

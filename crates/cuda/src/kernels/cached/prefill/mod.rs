@@ -4,7 +4,7 @@
 mod computing;
 mod moving;
 
-use undivided_ptx::hopper::{Pipeline, TmaDescriptor, WARPGROUP_THREADS, WARPGROUP_WARPS};
+use undivided_ptx::hopper::{Arrivals, Pipeline, TmaDescriptor, WARPGROUP_THREADS, WARPGROUP_WARPS};
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{I32, SharedMemory, Target, TileShape, parameters};
 
@@ -119,8 +119,15 @@ impl<'a> Block<'a> {
         let (bytes, stages) = (config.buffer_bytes(), config.stages());
         let buffers = [0, 1, 2].map(|at| shared.take("tiles", stages[at] * bytes[at], TileShape::ALIGNMENT));
         let consumers = GROUPS * WARPGROUP_WARPS;
-        let [queries, keys, values] = [0, 1, 2]
-            .map(|at| Pipeline::new(shared, buffers[at], bytes[at], stages[at], [WARPGROUP_THREADS, consumers]));
+        let [queries, keys, values] = [0, 1, 2].map(|at| {
+            Pipeline::new(
+                shared,
+                buffers[at],
+                bytes[at],
+                stages[at],
+                Arrivals { producers: WARPGROUP_THREADS, consumers },
+            )
+        });
         let (schedule, pieces) = (config.tiles.schedule(parameters, true), Queue::new(shared, consumers));
         Self { config, parameters, maps, schedule, pieces, queries, keys, values }
     }

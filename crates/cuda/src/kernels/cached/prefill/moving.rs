@@ -12,14 +12,14 @@ use crate::kernels::cached::loading::{Grain, Loader, Source};
 use crate::kernels::cached::rows::Rows;
 use crate::kernels::cached::schedule::Piece;
 use crate::kernels::cached::seams;
-use crate::kernels::plain::{self, TensorParameters};
+use crate::kernels::helpers::{self, TensorParameters};
 
 const LOADER: Loader = Loader { threads: WARPGROUP_THREADS };
 
 impl Block<'_> {
     pub fn load(&self, warp: I32) {
         let turns = Turns::new(0);
-        plain::griddep_sync(Target::Hopper);
+        helpers::griddep_sync(Target::Hopper);
         self.note(true.into(), [0.into(); Piece::WORDS]);
         self.schedule.each_piece(|piece| {
             when(warp.eq(0), || self.pieces.send(turns.piece, &piece.words()));
@@ -84,7 +84,7 @@ impl Block<'_> {
         let own = (0..tiles.keys).step_by(WARPGROUP_WARPS * keys).map(|further| {
             let row = warp * keys + further;
             // In every warp, lane `i` below 8 has found one of the rows from `i · BOX_GRAIN` on.
-            let page = warp::from_lane(page, row / BOX_GRAIN);
+            let page = warp::shuffle(page, row / BOX_GRAIN);
             let ([page, slot], _) = self.parameters.slots.place(tiles.paging.size, page, first_slot + row);
             (row, [0.into(), slot, piece.kv_head, page].map(warp::uniform))
         });
@@ -104,7 +104,7 @@ impl Boxes {
         slot.wait_empty();
         for (row, place) in &self.own {
             let part = shape.at(slot.buffer).rows(*row, self.keys);
-            when(row.lt(shape.rows), || slot.add(part.shape.bytes(), |done| map.load(part, place, done)));
+            when(row.lt(shape.rows), || slot.expect_tx(part.shape.bytes(), |done| map.load(part, place, done)));
         }
         slot.commit_for_all_lanes();
     }

@@ -1,18 +1,18 @@
 //! What a computing warp does: the steps of an item, and the storing of its gradients.
 
 use undivided_ptx::hopper::{self, OperandA, Stage, wgmma, wgmma_accumulate, wgmma_batch, wgmma_wait};
-use undivided_ptx::{Accumulator, F32, Fragments, I32, SharedTile, for_range, pretend, warp, when};
+use undivided_ptx::{Accumulator, F32, Fragments, I32, SharedTile, for_range, keep_alive, warp, when};
 
 use super::query_sums::{Adders, Exchange};
 use super::relay::Relay;
 use super::{Block, Parameters};
+use crate::kernels::helpers::preprocess::Preprocess;
 use crate::kernels::hopper::roles::Warp;
-use crate::kernels::parts::geometry::{Patch, Side};
+use crate::kernels::parts::geometry::{ScoreCoords, Side};
 use crate::kernels::parts::masking::ClearColumns;
 use crate::kernels::parts::probabilities::{Gradients, Probabilities, Terms};
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::two_level::TwoLevel;
-use crate::kernels::plain::preprocess::Preprocess;
 
 /// The registers of a computing warp.
 pub struct Consumer<'a> {
@@ -61,7 +61,7 @@ impl<'a> Consumer<'a> {
             let (side, warp_row) = (config.side, work.row + self.consumer.row());
             let clear = ClearColumns::unset();
             clear.set(&parameters.problem.geometry.band(config.features.bounds, side, &work.sequence), warp_row);
-            let own_rows = Patch::new(side, work.sequence, work.head, [warp_row, 0.into()]).rows();
+            let own_rows = ScoreCoords::new(side, work.sequence, work.head, warp_row, 0.into()).rows();
             let terms =
                 (side == Side::Queries).then(|| own_rows.map(|row| self.block.preprocess(work, work.head, row)));
             self.sums.iter().flatten().for_each(Accumulator::clear);
@@ -79,7 +79,7 @@ impl<'a> Consumer<'a> {
             });
             for (&tile, held) in kept.iter().zip(&rows.held) {
                 // Without a use after the loop, ptxas 13.0 may give their registers to another product in it.
-                pretend(|| self.consumer.rows_of(tile).store(held));
+                keep_alive(|| self.consumer.rows_of(tile).store(held));
             }
             if let Some(exchange) = exchange {
                 when(work.steps.gt(0), || {
@@ -165,9 +165,9 @@ impl<'a> Consumer<'a> {
         self.iteration.set(self.iteration + 1);
     }
 
-    fn patch(&self, step: &Step) -> Patch {
+    fn coords(&self, step: &Step) -> ScoreCoords {
         let (work, [column, head, ..]) = (self.block.work_queue.read(step.rows.iteration), step.words);
-        Patch::new(self.block.config.side, work.sequence, head, [work.row + self.consumer.row(), column])
+        ScoreCoords::new(self.block.config.side, work.sequence, head, work.row + self.consumer.row(), column)
     }
 
     /// Waits for `scores`, and turns them into probabilities.
@@ -180,10 +180,10 @@ impl<'a> Consumer<'a> {
             rows.clear.miss(features, warp::uniform(column), scores.columns()),
             warp::uniform(partly_masked).ne(0) & features.mask.is_some(),
         ];
-        let scoring = Scoring::new(problem, features, &self.patch(step), scores);
+        let scoring = Scoring::new(problem, features, &self.coords(step), scores);
         wgmma_wait(usize::from(self.sums[0].is_some()));
         Probabilities::from_terms(problem, features, (&scoring, scores), (step.terms, has_offsets), edges, || {
-            self.patch(step)
+            self.coords(step)
         })
     }
 
@@ -210,7 +210,7 @@ impl<'a> Consumer<'a> {
         let deltas = self.own_exchange().is_none().then(|| (step.terms)(Preprocess::DELTA));
         wgmma_wait(usize::from(early.is_some()));
         probabilities.differentiate(&gradients, &deltas.unwrap_or_else(|| (step.terms)(Preprocess::DELTA)));
-        config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &self.patch(step), &gradients));
+        config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &self.coords(step), &gradients));
         let rounded = Fragments::rounded(config.element, &gradients, |cell, gradient| {
             probabilities.through_softcap(cell, gradient)
         });
@@ -251,13 +251,13 @@ impl<'a> Consumer<'a> {
     fn store_part(&self, iteration: I32, at: usize, sum: &Accumulator, factor: F32) {
         let (work, side) = (self.block.work_queue.read(iteration), self.block.config.side);
         let Parameters { partial_sums, partial_strides: strides, .. } = self.block.parameters;
-        let patch = Patch::new(side, work.sequence, work.head, [work.row + self.consumer.row(), 0.into()]);
+        let coords = ScoreCoords::new(side, work.sequence, work.head, work.row + self.consumer.row(), 0.into());
         let span = work.sequence.span(side);
-        for (half, row) in patch.rows().into_iter().enumerate() {
+        for (half, row) in coords.rows().into_iter().enumerate() {
             let indices = [work.part, work.sequence.batch, span.start + row].map(I32::widen);
             let number = (0..3)
                 .fold(side.pick(work.head, work.kv_head).widen(), |sum, axis| sum + indices[axis] * strides[axis]);
-            let place = (partial_sums[at] + number * (4 * sum.columns() as i64)).index(patch.column, 4);
+            let place = (partial_sums[at] + number * (4 * sum.columns() as i64)).index(coords.column, 4);
             when(row.lt(span.length), || {
                 let values: Vec<F32> = sum.row(half).map(|value| value * factor).collect();
                 values.chunks(2).enumerate().for_each(|(pair, values)| place.index(pair, 32).store_vector(values));

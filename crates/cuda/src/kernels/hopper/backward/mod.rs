@@ -19,7 +19,7 @@ mod computation;
 pub mod query_sums;
 mod relay;
 
-use undivided_ptx::hopper::{self, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one};
+use undivided_ptx::hopper::{self, Arrivals, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one};
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{
     Float, I32, Pred, SharedMemory, SharedPointer, SharedTile, Target, TileShape, branch, for_range, parameters, warp,
@@ -32,6 +32,8 @@ use self::relay::Relay;
 use super::roles::{self, BOOKKEEPING_BYTES, Role, RowBuffers, Warp, one_each};
 use super::transfer::{self, MapArguments, Place, TmaTile};
 use super::work_queue::WorkQueue;
+use crate::kernels::helpers::dq_convert::DqAccumArguments;
+use crate::kernels::helpers::preprocess::Preprocess;
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::block_info::{BlockInfo, Tiling, WorkTile};
 use crate::kernels::parts::geometry::{Sequence, Side};
@@ -39,8 +41,6 @@ use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 use crate::kernels::parts::{Features, ProblemArguments};
-use crate::kernels::plain::preprocess::Preprocess;
-use crate::kernels::plain::query_sums::QuerySumsArguments;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
@@ -81,7 +81,7 @@ parameters! {
         problem: ProblemArguments,
         schedule: ScheduleArguments,
         preprocess: Address,
-        query_sums: QuerySumsArguments,
+        query_sums: DqAccumArguments,
         bias_gradient: ScoreTensorArguments,
         /// Dense f32 (part, batch, token, head, rounded dim).
         partial_sums: [Address; 2],
@@ -220,7 +220,13 @@ impl<'a> Block<'a> {
             notes: shared.take("notes", column_stages * note_bytes, 16),
             work_queue: WorkQueue::new(shared, block_info, readers + WARPGROUP_WARPS - 1),
             rows: RowBuffers::new(shared, block_info, row_buffers, row_bytes, row_stages),
-            columns: Pipeline::new(shared, column_buffers, column_bytes, column_stages, [2, readers]),
+            columns: Pipeline::new(
+                shared,
+                column_buffers,
+                column_bytes,
+                column_stages,
+                Arrivals { producers: 2, consumers: readers },
+            ),
             kept: tma_tiles(parameters.kept, WARPGROUP_ROWS),
             streamed: tma_tiles(parameters.streamed, config.columns),
             gradients: tma_tiles(parameters.gradients, WARPGROUP_ROWS),

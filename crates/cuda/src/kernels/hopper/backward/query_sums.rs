@@ -4,14 +4,15 @@
 //! time, and add that to the f32 sums in scratch. Blocks add in any order, so the last bits of dq vary between runs.
 
 use undivided_ptx::hopper::{
-    self, Pipeline, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one, wgmma, wgmma_accumulate, wgmma_batch, wgmma_wait,
+    self, Arrivals, Pipeline, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one, wgmma, wgmma_accumulate, wgmma_batch,
+    wgmma_wait,
 };
 use undivided_ptx::{
     Accumulator, F32, Fragments, I32, I64, Pointer, SharedMemory, SharedPointer, SharedTile, TileShape, warp, when,
 };
 
+use crate::kernels::helpers::dq_convert::{DqAccumParameters, PANEL, ROW_BYTES};
 use crate::kernels::hopper::roles::Warp;
-use crate::kernels::plain::query_sums::{PANEL, QuerySumsParameters, ROW_BYTES};
 
 /// The warpgroups, and the queries in a block, that this works with.
 pub const GROUPS: usize = 2;
@@ -34,7 +35,7 @@ pub struct Exchange {
     /// Of dSᵀ: the block's keys by a step's queries.
     shape: TileShape,
     staging: SharedPointer,
-    sums: QuerySumsParameters,
+    sums: DqAccumParameters,
     adders: Adders,
     panels: usize,
 }
@@ -54,12 +55,17 @@ impl Exchange {
     }
 
     /// `keys` is a warpgroup's tile of k. Take this first of what is less aligned than tiles.
-    pub fn new(shared: &mut SharedMemory, adders: Adders, keys: TileShape, sums: QuerySumsParameters) -> Self {
+    pub fn new(shared: &mut SharedMemory, adders: Adders, keys: TileShape, sums: DqAccumParameters) -> Self {
         let buffers = shared.take("exchange", Self::bytes(adders, keys.panels()), TileShape::ALIGNMENT);
         let shape = TileShape { rows: GROUPS * WARPGROUP_ROWS, columns: QUERIES, ..keys };
         let adding = if adders == Adders::Workers { GROUPS } else { 1 };
-        let pipeline =
-            Pipeline::new(shared, buffers, shape.bytes(), STAGES, [GROUPS * WARPGROUP_WARPS, adding * WARPGROUP_WARPS]);
+        let pipeline = Pipeline::new(
+            shared,
+            buffers,
+            shape.bytes(),
+            STAGES,
+            Arrivals { producers: GROUPS * WARPGROUP_WARPS, consumers: adding * WARPGROUP_WARPS },
+        );
         Self { pipeline, shape, staging: buffers + STAGES * shape.bytes(), sums, adders, panels: keys.panels() }
     }
 
@@ -115,7 +121,7 @@ impl Exchange {
         let chunks = |half: usize| {
             let own: Vec<F32> = sum.row(half).collect();
             let place = move |group: usize| {
-                (row + 8 * half) * ROW_BYTES + QuerySumsParameters::chunk(group.into(), column / 2, parity)
+                (row + 8 * half) * ROW_BYTES + DqAccumParameters::chunk(group.into(), column / 2, parity)
             };
             (0..PANEL / 16).map(move |group| (place(group), own[4 * group..][..4].to_vec()))
         };

@@ -3,7 +3,7 @@
 //! Each thread's values go to the same thread of the other group, in f32.
 
 use undivided_ptx::grid::NamedBarrier;
-use undivided_ptx::hopper::{Pipeline, WARPGROUP_THREADS, WARPGROUP_WARPS};
+use undivided_ptx::hopper::{Arrivals, Pipeline, WARPGROUP_THREADS, WARPGROUP_WARPS};
 use undivided_ptx::{F32, I32, SharedMemory, SharedPointer, grid, warp};
 
 #[derive(Clone, Copy)]
@@ -20,7 +20,16 @@ impl Relay {
 
     pub fn new(shared: &mut SharedMemory, values: usize) -> Self {
         let buffer = shared.take("relay", Self::bytes(values), 16);
-        Self { pipeline: Pipeline::new(shared, buffer, Self::bytes(values), 1, [WARPGROUP_WARPS; 2]), values }
+        Self {
+            pipeline: Pipeline::new(
+                shared,
+                buffer,
+                Self::bytes(values),
+                1,
+                Arrivals { producers: WARPGROUP_WARPS, consumers: WARPGROUP_WARPS },
+            ),
+            values,
+        }
     }
 
     /// Where this thread has each four of its values.
@@ -50,6 +59,6 @@ impl Relay {
 
     /// Both groups wait for each other.
     pub fn meet(&self) {
-        NamedBarrier { number: 1.into(), threads: 2 * WARPGROUP_THREADS }.sync_from_anywhere();
+        NamedBarrier { number: 1.into(), threads: 2 * WARPGROUP_THREADS }.sync_unaligned();
     }
 }

@@ -9,7 +9,7 @@ use crate::kernels::hopper::roles::{PingPong, Warp};
 use crate::kernels::hopper::steps::{Running, Steps};
 use crate::kernels::hopper::tracker::Tracker;
 use crate::kernels::parts::block_info::WorkTile;
-use crate::kernels::parts::geometry::{Patch, Side};
+use crate::kernels::parts::geometry::{ScoreCoords, Side};
 use crate::kernels::parts::masking::{self, ClearColumns};
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::softmax::{self, Softmax};
@@ -95,8 +95,8 @@ impl<'a> Consumer<'a> {
         self.block.work_queue.read(self.work_iteration)
     }
 
-    fn patch(&self, work: &WorkTile) -> Patch {
-        Patch::new(Side::Queries, work.sequence, work.head, [work.row + self.consumer.row(), self.column])
+    fn coords(&self, work: &WorkTile) -> ScoreCoords {
+        ScoreCoords::new(Side::Queries, work.sequence, work.head, work.row + self.consumer.row(), self.column)
     }
 
     fn take_queries(&self) {
@@ -156,15 +156,15 @@ impl<'a> Consumer<'a> {
             warp::sync();
             (note & 1).ne(0)
         });
-        let patch = || self.patch(&self.work());
-        let scoring = Scoring::new(problem, features, &patch(), &self.scores);
+        let coords = || self.coords(&self.work());
+        let scoring = Scoring::new(problem, features, &coords(), &self.scores);
         wgmma_wait(pending_wgmmas);
         stage.release();
         let frees_queries = self.remaining.eq(0) & self.block.config.borrows_values();
         when(frees_queries, || self.block.rows.stage(self.work_iteration, self.consumer.group).release());
         scoring.apply(&self.scores);
         let on_edge = self.clear.miss(features, self.column, keys);
-        masking::hide(problem, features, &self.scores, [on_edge, partly_masked], patch);
+        masking::hide(problem, features, &self.scores, [on_edge, partly_masked], coords);
     }
 
     /// All that a row needs to go on in another block.
@@ -218,7 +218,7 @@ impl<'a> Consumer<'a> {
         self.consumer.store_rows(out.tile(&stage), &self.sums.part(0, config.value_dim), factors);
         rows.finish(iteration, self.consumer);
         if config.summarizes {
-            weights::write_rows(problem, [*lse, *statistics], &summaries, || self.patch(work));
+            weights::write_rows(problem, [*lse, *statistics], &summaries, || self.coords(work));
         }
     }
 }
@@ -248,7 +248,7 @@ impl Steps for Consumer<'_> {
 
     fn weigh(&self, scores: &Accumulator) {
         let (problem, features) = (&self.block.parameters.problem, self.block.config.features);
-        weights::weigh(problem, features, &self.softmax, scores, || self.patch(&self.work()));
+        weights::weigh(problem, features, &self.softmax, scores, || self.coords(&self.work()));
     }
 
     fn run_on(&self, runs_on: Pred) {

@@ -3,7 +3,7 @@
 mod computing;
 mod moving;
 
-use undivided_ptx::hopper::{Pipeline, WARPGROUP_ROWS, WARPGROUP_WARPS};
+use undivided_ptx::hopper::{Arrivals, Pipeline, WARPGROUP_ROWS, WARPGROUP_WARPS};
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{Float, I32, Pred, SharedMemory, SharedPointer, Target, TileShape, parameters, warp};
 
@@ -171,8 +171,8 @@ impl<'a> Block<'a> {
                 true => RowBuffers::for_inputs(shared, block_info, row_buffers, row_bytes),
                 false => RowBuffers::new(shared, block_info, row_buffers, row_bytes, query_stages),
             },
-            keys: Pipeline::new(shared, key_buffers, key_bytes, key_stages, [1, consumers]),
-            values: Pipeline::new(shared, value_buffers, value_bytes, key_stages, [1, consumers]),
+            keys: Pipeline::new(shared, key_buffers, key_bytes, key_stages, Arrivals { producers: 1, consumers }),
+            values: Pipeline::new(shared, value_buffers, value_bytes, key_stages, Arrivals { producers: 1, consumers }),
             notes: shared.take("notes", 4 * key_stages, 4),
             stream_k: StreamK::new(shared, &parameters.stream_k, groups),
             q: transfer(parameters.q, WARPGROUP_ROWS, dim),

@@ -4,20 +4,20 @@ use std::ops::Range;
 
 use undivided_ptx::ampere::{self, Operand, OperandA, cp_async_wait_all, mma_accumulate};
 use undivided_ptx::{
-    Accumulator, Cell, F32, Float, Fragments, I32, Pred, SharedTile, apart, branch, for_range, grid, repeat_while,
-    warp, when,
+    Accumulator, Cell, F32, Float, Fragments, I32, Pred, SharedTile, branch, for_range, grid, repeat_while,
+    schedule_barrier, warp, when,
 };
 
 use super::{Block, Config, Stage};
+use crate::kernels::helpers::dq_convert::{SQUARE, SQUARE_BYTES};
+use crate::kernels::helpers::preprocess::Preprocess;
 use crate::kernels::mma::tokens::{TokenParameters, Tokens};
 use crate::kernels::mma::{Strip, zeros};
 use crate::kernels::parts::block_info::{Cursor, Step, WorkTile};
-use crate::kernels::parts::geometry::{Patch, Side};
+use crate::kernels::parts::geometry::{ScoreCoords, Side};
 use crate::kernels::parts::probabilities::{Probabilities, Terms};
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::two_level::TwoLevel;
-use crate::kernels::plain::preprocess::Preprocess;
-use crate::kernels::plain::query_sums::{SQUARE, SQUARE_BYTES};
 
 /// The registers of a warp through one item.
 pub(super) struct Consumer<'a> {
@@ -43,7 +43,7 @@ impl<'a> Consumer<'a> {
             )
         };
         let with_terms = |strip: Strip| {
-            let rows = Patch::new(side, work.sequence, work.head, [strip.row, 0.into()]).rows();
+            let rows = ScoreCoords::new(side, work.sequence, work.head, strip.row, 0.into()).rows();
             (strip, (side == Side::Queries).then(|| Terms::OfRows(rows.map(of_query))))
         };
         let strips = config.team.strips(block_info, work, block.scored_row()).into_iter().map(with_terms).collect();
@@ -96,7 +96,7 @@ impl<'a> Consumer<'a> {
                 let add = || mma_accumulate(sums, OperandA::Registers(lefts), right, config.at_once);
                 // Mixed with the next product, that for dv would spill.
                 if at == 1 {
-                    apart(add)
+                    schedule_barrier(add)
                 } else {
                     add()
                 }
@@ -199,7 +199,7 @@ impl<'a> Consumer<'a> {
         let multiply = || mma_accumulate(&result, left, Operand::from(right).transposed(), config.at_once);
         // The assembler would start a narrow run's many loads during dropout's long arithmetic, and spill.
         if config.pools() && config.features.dropout {
-            apart(multiply)
+            schedule_barrier(multiply)
         } else {
             multiply()
         }
@@ -219,18 +219,18 @@ impl<'a> Consumer<'a> {
         let Block { config, parameters, .. } = self.block;
         let (Config { element, run, features, .. }, problem) = (*config, &parameters.problem);
         let column = step.column + first;
-        let patch = |strip: &Strip| Patch::new(self.side, self.work.sequence, step.head, [strip.row, column]);
+        let coords = |strip: &Strip| ScoreCoords::new(self.side, self.work.sequence, step.head, strip.row, column);
         let of_columns = Terms::OfColumns { arrays: stage.terms.map(|array| array + first * 4), has_offsets };
 
         let scores = self.product(0, stage, first);
         let mut strips = Vec::new();
         for ((strip, terms), scores) in self.strips.iter().zip(&scores) {
             let (scoring, terms) =
-                (Scoring::new(problem, features, &patch(strip), scores), terms.unwrap_or(of_columns));
+                (Scoring::new(problem, features, &coords(strip), scores), terms.unwrap_or(of_columns));
             let edges = [strip.clear.miss(features, column, run), step.partly_masked];
             let known = (&terms, terms.has_offsets());
             let probabilities =
-                Probabilities::new(problem, features, (&scoring, scores), known, edges, || patch(strip));
+                Probabilities::new(problem, features, (&scoring, scores), known, edges, || coords(strip));
             strips.push((strip, terms, scores, probabilities));
         }
         if self.sums[1].is_some() {
@@ -246,7 +246,7 @@ impl<'a> Consumer<'a> {
         let mut lefts = Vec::new();
         for ((strip, terms, _, probabilities), gradients) in strips.iter().zip(self.product(1, stage, first)) {
             probabilities.differentiate(&gradients, &terms.each(Preprocess::DELTA, &gradients));
-            config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &patch(strip), &gradients));
+            config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &coords(strip), &gradients));
             lefts.push(Fragments::rounded(element, &gradients, |cell, gradient| {
                 probabilities.through_softcap(cell, gradient)
             }));
@@ -297,7 +297,7 @@ impl<'a> Consumer<'a> {
     fn finish(&self) {
         let Block { config, parameters, .. } = self.block;
         let factors = [parameters.problem.scoring.scale, parameters.problem.dropout.gain];
-        let element = if config.scheme.splits { Float::Single } else { config.element };
+        let element = if config.scheme.splits { Float::F32 } else { config.element };
         for ((sums, target), factor) in self.sums.iter().zip(&parameters.gradients).zip(factors) {
             let Some((first, sums)) = sums else { continue };
             let target = self.own(target, self.work.part * parameters.batch + self.work.sequence.batch);

@@ -21,14 +21,14 @@ use undivided_ptx::{
 use self::computing::Consumer;
 use super::Team;
 use super::tokens::TokenArguments;
+use crate::kernels::helpers::dq_convert::DqAccumArguments;
+use crate::kernels::helpers::preprocess::Preprocess;
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::block_info::{BlockInfo, Tiling};
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 use crate::kernels::parts::{Features, ProblemArguments};
-use crate::kernels::plain::preprocess::Preprocess;
-use crate::kernels::plain::query_sums::QuerySumsArguments;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
@@ -71,7 +71,7 @@ parameters! {
         schedule: ScheduleArguments,
         preprocess: Address,
         bias_gradient: ScoreTensorArguments,
-        query_sums: QuerySumsArguments,
+        query_sums: DqAccumArguments,
     }
 }
 

@@ -8,18 +8,18 @@ use undivided_ptx::{Parameter, Target, warp};
 use super::tensor::{ALIGNMENT, Tensor, float};
 use super::{Chip, Plan};
 use crate::kernels::Variant;
-use crate::kernels::plain::gather::{self, Terms};
-use crate::kernels::plain::{self, mask_blocks};
+use crate::kernels::helpers::strided_sum::{self, Terms};
+use crate::kernels::helpers::{self, mask_blocks};
 
 /// Axes to sum over: their extents, and their strides in bytes.
 pub type TermAxes = [(usize, i64); 3];
 
 pub fn launch(kernel: Variant, blocks: usize, arguments: &impl Parameter) -> Launch<Variant> {
-    let starts_early = kernel.target() == Target::Hopper;
-    Launch { kernel, blocks: blocks as u32, arguments: arguments.to_arguments(), starts_early }
+    let pdl = kernel.target() == Target::Hopper;
+    Launch { kernel, blocks: blocks as u32, arguments: arguments.to_arguments(), pdl }
 }
 
-pub struct Draft<'a> {
+pub struct PlanBuilder<'a> {
     pub chip: &'a Chip,
     /// Of the chip's path.
     pub target: Target,
@@ -27,7 +27,7 @@ pub struct Draft<'a> {
     free_flag_bytes: usize,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> PlanBuilder<'a> {
     pub fn new(chip: &'a Chip, flags: bool) -> Result<Self> {
         let plan = Plan { launches: Vec::new(), scratch_bytes: 0, uses_flags: false };
         Ok(Self { chip, target: chip.target()?, plan, free_flag_bytes: if flags { FLAG_BYTES } else { 0 } })
@@ -81,7 +81,7 @@ impl<'a> Draft<'a> {
         threads: usize,
         arguments: &impl Parameter,
     ) -> Result<()> {
-        let blocks = tasks.iter().product::<usize>().div_ceil(plain::THREADS / threads);
+        let blocks = tasks.iter().product::<usize>().div_ceil(helpers::THREADS / threads);
         ensure!(i32::try_from(blocks).is_ok(), Unsupported, "a tensor of {tasks:?} rows is too large for one launch");
         if blocks > 0 {
             self.launch(kernel, blocks, arguments);
@@ -95,10 +95,10 @@ impl<'a> Draft<'a> {
         let terms = match axes.iter().map(|axis| axis.0).product() {
             1 => Terms::AtMostOne,
             // With fewer terms than threads, a block for each element would mostly idle.
-            0..plain::THREADS => Terms::Few,
+            0..helpers::THREADS => Terms::Few,
             _ => Terms::Many,
         };
-        let arguments = gather::Arguments {
+        let arguments = strided_sum::Arguments {
             source: source.arguments(),
             target: target.arguments(),
             extents: target.extents(),
@@ -106,10 +106,10 @@ impl<'a> Draft<'a> {
             term_extents: axes.map(|axis| axis.0 as i32),
             term_strides: axes.map(|axis| axis.1),
         };
-        let config = gather::Config { source: float(source.dtype), target: float(target.dtype), terms };
+        let config = strided_sum::Config { source: float(source.dtype), target: float(target.dtype), terms };
         let ((threads, columns), [first, second, third, last]) = (terms.task(), target.shape);
         self.launch_tasks(
-            Variant::Gather(config, self.target),
+            Variant::StridedSum(config, self.target),
             &[first, second, third, last.div_ceil(columns)],
             threads,
             &arguments,
@@ -125,28 +125,28 @@ impl<'a> Draft<'a> {
     }
 
     /// `tensor` if tensor copies can reach it, or else room in scratch that they can, with rows padded as needed.
-    pub fn mappable(&mut self, tensor: &Tensor) -> Tensor {
+    pub fn tma_compatible(&mut self, tensor: &Tensor) -> Tensor {
         let [batch, tokens, heads, dim] = tensor.shape;
         let padded = [batch, tokens, heads, dim.next_multiple_of(ALIGNMENT / tensor.dtype.bytes())];
-        if tensor.is_mappable() { *tensor } else { self.scratch_tensor(tensor.dtype, padded) }
+        if tensor.is_tma_compatible() { *tensor } else { self.scratch_tensor(tensor.dtype, padded) }
     }
 
-    /// [`Self::mappable`], holding the tensor's values.
-    pub fn bring_in(&mut self, tensor: &Tensor) -> Result<Tensor> {
-        let mappable = self.mappable(tensor);
-        if !tensor.is_mappable() {
+    /// [`Self::tma_compatible`], holding the tensor's values.
+    pub fn copy_in(&mut self, tensor: &Tensor) -> Result<Tensor> {
+        let mappable = self.tma_compatible(tensor);
+        if !tensor.is_tma_compatible() {
             self.copy(tensor, &mappable)?;
         }
         Ok(mappable)
     }
 
-    /// Moves what was written to `tensor`'s [`Self::mappable`] stand-in to where it belongs.
-    pub fn bring_out(&mut self, mappable: &Tensor, tensor: &Tensor) -> Result<()> {
-        if tensor.is_mappable() { Ok(()) } else { self.copy(mappable, tensor) }
+    /// Moves what was written to `tensor`'s [`Self::tma_compatible`] stand-in to where it belongs.
+    pub fn copy_out(&mut self, mappable: &Tensor, tensor: &Tensor) -> Result<()> {
+        if tensor.is_tma_compatible() { Ok(()) } else { self.copy(mappable, tensor) }
     }
 
     /// With `bits`, both are the parts of a prepared mask.
-    pub fn find_mask_blocks(&mut self, mask: &Tensor, table: &Tensor, bits: Option<Tensor>) -> Result<()> {
+    pub fn classify_mask_blocks(&mut self, mask: &Tensor, table: &Tensor, bits: Option<Tensor>) -> Result<()> {
         debug_assert_eq!(table.shape[3], mask.shape[3].div_ceil(BLOCK));
         let config = mask_blocks::Config { wide: mask.has_aligned_rows(ALIGNMENT), packs: bits.is_some() };
         let [mask_arguments, table_arguments, bits] =

@@ -5,7 +5,7 @@ use std::f32::consts::LOG2_E;
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{F32, Float, I32, Pointer, Target, grid, parameters, warp, when};
 
-use super::query_sums::{Order, QuerySumsArguments};
+use super::dq_convert::{DqAccumArguments, Order};
 use super::{TensorArguments, task};
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::{GeometryParameters, Sequence};
@@ -75,7 +75,7 @@ parameters! {
         extents: [i32; 4],
         scoring: ScoringArguments,
         terms: Address,
-        query_sums: QuerySumsArguments,
+        query_sums: DqAccumArguments,
     }
 }
 

@@ -1,12 +1,12 @@
 //! Small kernels that only read and write global memory.
 
-pub mod gather;
+pub mod dq_convert;
 pub mod mask_blocks;
 pub mod merge;
 pub mod preprocess;
-pub mod query_sums;
 pub mod realign;
 pub mod split_k_reduce;
+pub mod strided_sum;
 
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{I32, I64, Parameter, Pointer, SharedMemory, Target, grid, hopper, parameters, when};

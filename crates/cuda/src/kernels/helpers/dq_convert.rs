@@ -34,13 +34,13 @@ impl Order {
 }
 
 parameters! {
-    pub struct QuerySumsArguments => QuerySumsParameters {
+    pub struct DqAccumArguments => DqAccumParameters {
         address: Address,
         panel_bytes: i64,
     }
 }
 
-impl QuerySumsParameters {
+impl DqAccumParameters {
     /// A row of a panel.
     pub fn row(&self, panel: I32, number: I64) -> Pointer {
         self.address + panel.widen() * self.panel_bytes + number * ROW_BYTES as i64
@@ -99,7 +99,7 @@ pub struct Config {
 
 parameters! {
     pub struct Arguments => Parameters {
-        sums: QuerySumsArguments,
+        sums: DqAccumArguments,
         /// (batch, head, query, dim), with rows that are whole, aligned multiples of 16 bytes.
         dq: TensorArguments,
         extents: [i32; 4],

@@ -9,7 +9,7 @@ use undivided_ptx::{F32, Float, I32, Target, for_range, grid, parameters, warp, 
 use super::{TensorArguments, with_task};
 
 /// Of one launch.
-pub const MOST_PARTS: usize = 8;
+pub const MAX_PARTS: usize = 8;
 /// Threads that share a row in the forward pass.
 pub const SHARERS: usize = 16;
 const COLUMNS: usize = 4;
@@ -46,7 +46,7 @@ pub struct Config {
 
 parameters! {
     pub struct Arguments => Parameters {
-        parts: [PartArguments; MOST_PARTS],
+        parts: [PartArguments; MAX_PARTS],
         merged: PartArguments,
         extents: [i32; 4],
     }
