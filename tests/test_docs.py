@@ -1,5 +1,6 @@
 """The Markdown pages link only to files and headings that exist."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,8 +19,7 @@ def tokens(page: Path) -> list[Token]:
 
 def anchors(page: Path) -> Iterator[str]:
     """Yields the anchor that GitHub gives each heading."""
-    blocks = tokens(page)
-    for opening, text in zip(blocks, blocks[1:], strict=False):
+    for opening, text in itertools.pairwise(tokens(page)):
         if opening.type == "heading_open":
             yield re.sub(r"[^\w -]", "", text.content.lower()).replace(" ", "-")
 
