@@ -13,7 +13,7 @@ def softmax(x):
     return x.softmax(-1)
 
 
-def race(kernels, device="cpu", task=SOFTMAX, sizes=None, **changes):
+def benchmark(kernels, device="cpu", task=SOFTMAX, sizes=None, **changes):
     """Each kernel's record."""
     for name, kernel in kernels.items():
         lab.add(name, kernel)

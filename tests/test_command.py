@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from undivided import _native, _peers
 from undivided._peers import attention
-from undivided._peers.contender import Kernel
+from undivided._peers.implementation import Kernel
 
 
 def command(*arguments, prelude=""):

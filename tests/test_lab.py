@@ -15,7 +15,7 @@ import pytest
 import torch
 import undivided
 import undivided.lab as kbt
-from lab_support import SOFTMAX, failure, race, softmax
+from lab_support import SOFTMAX, benchmark, failure, softmax
 from undivided import lab
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -67,7 +67,7 @@ def test_each_task_passes_our_kernel_and_fails_one_that_is_off_by_a_hundredth(na
         "matmul": undivided.matmul,
         "attention": lambda *inputs: undivided.attention(*inputs, layout="bhsd"),
     }[name]
-    records = race({"ours": ours, "off": lambda *inputs: ours(*inputs) * 1.01}, device, lab.basics.TASKS[name])
+    records = benchmark({"ours": ours, "off": lambda *inputs: ours(*inputs) * 1.01}, device, lab.basics.TASKS[name])
     assert records["ours"]["ok"] and "off by" in failure(records["off"])
 
 
@@ -77,7 +77,7 @@ def fixed_tolerance(out, ref):
 
 @pytest.mark.parametrize("cmp", [SOFTMAX.cmp, fixed_tolerance])
 def test_zeros_fail_on_a_wide_softmax(cmp, device):
-    records = race(
+    records = benchmark(
         {"zeros": torch.zeros_like, "right": softmax}, device, sizes={"rows": 2, "columns": 400_000}, cmp=cmp
     )
     assert "is 0.000000e0 but the reference has" in failure(records["zeros"]) and records["right"]["ok"]
@@ -94,7 +94,7 @@ def test_one_nan_fails(cmp, device):
         out[3, 5] = math.nan
         return out
 
-    assert "out at [3, 5] is NaN" in failure(race({"nan": with_nan}, device, cmp=cmp)["nan"])
+    assert "out at [3, 5] is NaN" in failure(benchmark({"nan": with_nan}, device, cmp=cmp)["nan"])
 
 
 def test_a_kernel_that_changes_its_inputs_fails_alone(device):
@@ -109,7 +109,7 @@ def test_a_kernel_that_changes_its_inputs_fails_alone(device):
         return zeroes(x) if next(calls) else softmax(x)
 
     kernels = {"zeroes": zeroes, "transposes": lambda x: softmax(x.t_().t()), "right": softmax, "later": later}
-    records = race(kernels, device)
+    records = benchmark(kernels, device)
     assert failure(records["zeroes"]) == "it changed inputs[0], first at [2, 0]"
     assert "shape or strides" in failure(records["transposes"]) and "it changed" in failure(records["later"])
     assert records["right"]["ok"]
@@ -117,7 +117,7 @@ def test_a_kernel_that_changes_its_inputs_fails_alone(device):
 
 def test_inputs_that_change_once_in_the_timing_are_noticed():
     calls = itertools.count()
-    record = race({"once": lambda x: softmax(x.add_(1) if next(calls) == 2 else x)})["once"]
+    record = benchmark({"once": lambda x: softmax(x.add_(1) if next(calls) == 2 else x)})["once"]
     assert failure(record) == "it changed inputs[0], first at [0, 0]"
 
 
@@ -135,7 +135,7 @@ def test_stale_memory_and_replayed_answers_fail(device):
         return answers["once"]
 
     kernels = {"writes": lambda x: shared.copy_(softmax(x)), "stale": lambda x: shared, "empty": torch.empty_like}
-    records = race(kernels | {"once": once, "by_address": by_address}, device)
+    records = benchmark(kernels | {"once": once, "by_address": by_address}, device)
     assert [name for name, record in records.items() if record["ok"]] == ["writes"]
     assert all(failure(records[name]).startswith("on fresh inputs") for name in ("stale", "once", "by_address"))
 
@@ -150,7 +150,7 @@ def test_no_call_meets_its_inputs_first_in_the_graph():
         # Plain calls that cost nothing get the longest graph.
         return x.clone() if capturing else x
 
-    record = race({"same": same}, "cuda", ref=lambda inputs: inputs[0], cmp=lab.allclose, warmup=20)["same"]
+    record = benchmark({"same": same}, "cuda", ref=lambda inputs: inputs[0], cmp=lab.allclose, warmup=20)["same"]
     assert record["ok"] and captured and captured <= plain
 
 
@@ -162,7 +162,7 @@ def test_fresh_inputs_need_no_seed_and_no_torch():
         return first[0].copy()
 
     kernels = {"replays": replays, "right": lambda x, scale: x * scale}
-    records = race(kernels, gen=lambda wl: (numpy.ones(5), 3), ref=lambda inputs: inputs[0] * 3, cmp=lab.allclose)
+    records = benchmark(kernels, gen=lambda wl: (numpy.ones(5), 3), ref=lambda inputs: inputs[0] * 3, cmp=lab.allclose)
     assert "on fresh inputs" in failure(records["replays"]) and records["right"]["ok"]
 
 
@@ -176,7 +176,7 @@ def test_inputs_keep_their_strides_and_shared_memory_and_may_be_returned(device)
         assert rest["second"].data_ptr() == first.data_ptr() + 24
         return first, broadcast * 2
 
-    record = race({"kernel": kernel}, gen=gen, ref=lambda inputs: kernel(*inputs), cmp=lab.allclose)["kernel"]
+    record = benchmark({"kernel": kernel}, gen=gen, ref=lambda inputs: kernel(*inputs), cmp=lab.allclose)["kernel"]
     assert record["ok"], record
 
 
@@ -187,7 +187,7 @@ def test_the_first_call_is_timed_apart():
         time.sleep(next(pauses, 0))
         return softmax(x)
 
-    record = race({"compiles": compiles}, reps=3)["compiles"]
+    record = benchmark({"compiles": compiles}, reps=3)["compiles"]
     assert record["compile_ms"] > 300 > 10 * record["lat_ms"]["p50"] and record["lat_ms"]["clock"] == "wall"
 
 
@@ -213,20 +213,20 @@ def test_a_late_error_gets_a_record_and_ctrl_c_keeps_what_has_finished():
 
 def test_bad_use_is_named():
     with pytest.raises(ValueError, match="nothing to run"):
-        race({})
+        benchmark({})
     for changes, words in [
         ({"reps": 0}, "reps is 0"),
         ({"warmup": 1.5}, "warmup is 1.5"),
         ({"jsonl": "."}, "jsonl is ."),
     ]:
         with pytest.raises(ValueError, match=words):
-            race({"right": softmax}, **changes)
+            benchmark({"right": softmax}, **changes)
     with pytest.raises(TypeError, match="gen gave a Tensor"):
-        race({}, gen=lambda wl: torch.ones(1))
+        benchmark({}, gen=lambda wl: torch.ones(1))
     divisors = iter([1, 0])
     with pytest.raises(ZeroDivisionError):
-        race({}, ref=lambda inputs: softmax(*inputs) * (1 / next(divisors)))
-    assert "cmp gave no verdict" in race({}, cmp=lambda out, ref: 0.5)["right"]["err"]["msg"]
+        benchmark({}, ref=lambda inputs: softmax(*inputs) * (1 / next(divisors)))
+    assert "cmp gave no verdict" in benchmark({}, cmp=lambda out, ref: 0.5)["right"]["err"]["msg"]
 
 
 def test_allclose():
@@ -243,7 +243,7 @@ def test_allclose():
 
 
 def test_a_profile_is_printed(capsys):
-    race({"right": softmax}, profile_trace=True)
+    benchmark({"right": softmax}, profile_trace=True)
     assert "aten::softmax" in capsys.readouterr().out
 
 
@@ -270,7 +270,7 @@ def test_work_on_a_side_stream_is_counted():
         return call
 
     kernels = {f"{forks} {joins}": on_side(spinning, forks, joins) for forks in (0, 1) for joins in (0, 1)}
-    records = race(kernels | {"plain": spinning, "brief": on_side(softmax, False, False)}, "cuda", reps=3)
+    records = benchmark(kernels | {"plain": spinning, "brief": on_side(softmax, False, False)}, "cuda", reps=3)
     assert all(record["ok"] for record in records.values()), records
     clocks = {name: record["lat_ms"]["clock"] for name, record in records.items()}
     assert clocks.pop("plain") == clocks.pop("1 1") == "graph" and "graph" not in clocks.values(), records
@@ -288,7 +288,7 @@ def test_device_time_host_time_and_memory_are_apart():
         return lambda x: (spinning(x), wait(x))[0]
 
     kernels = {"item": waits(lambda x: x.sum().item()), "device": waits(lambda x: torch.cuda.synchronize())}
-    records = race(kernels | {"slow_host": slow_host, "right": softmax}, "cuda", reps=3)
+    records = benchmark(kernels | {"slow_host": slow_host, "right": softmax}, "cuda", reps=3)
     assert all(record["ok"] for record in records.values()), records
     assert [record["lat_ms"]["clock"] for record in records.values()] == ["events", "events", "graph", "graph"]
     assert all(records[name]["lat_ms"]["p50"] > 0.45 and records[name]["lat_ms"]["clock_reason"] for name in kernels)
@@ -306,7 +306,7 @@ def test_a_time_beyond_the_cards_peak_is_flagged():
 
     # All rows are the same, so one kernel can do a small part of the stated work.
     kernels = {"one_row": lambda a, b: (a[:1] @ b).expand(len(a), -1), "whole": torch.matmul}
-    records = race(kernels, "cuda", lab.basics.matmul, gen=gen)
+    records = benchmark(kernels, "cuda", lab.basics.matmul, gen=gen)
     assert "theoretical peak" in records["one_row"]["warnings"][0] and not lab.Result([records["one_row"]])
     assert 0 < records["whole"]["share_of_peak"] < 1 and not records["whole"]["warnings"]
 

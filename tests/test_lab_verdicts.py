@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import undivided
-from lab_support import SOFTMAX, assert_passed, failure, race, softmax, write_zeros
+from lab_support import SOFTMAX, assert_passed, benchmark, failure, softmax, write_zeros
 from undivided import lab
 
 pytestmark = pytest.mark.usefixtures("empty_lab")
@@ -38,7 +38,7 @@ def test_small_weights_count(device, ref):
         return F.pad(softmax(x)[:, :-1], (0, 1))
 
     kernels = {"last": without_last, "small": lambda x: F.threshold(softmax(x), 2e-6, 0), "right": softmax}
-    records = race(kernels, device, sizes={"rows": 2, "columns": 131_073, "dtype": "bfloat16"}, ref=ref)
+    records = benchmark(kernels, device, sizes={"rows": 2, "columns": 131_073, "dtype": "bfloat16"}, ref=ref)
     assert "2 of 262146 wrong, in columns 131072 of 131073 (the last, partial tile of 256)" in failure(records["last"])
     assert "is 0.000000e0" in failure(records["small"])
     assert_passed(records["right"])
@@ -48,7 +48,7 @@ def test_small_weights_count(device, ref):
 @pytest.mark.slow
 def test_a_zero_padded_load_fails_in_softmax(device, ref):
     kernels = {"padded": lambda x: softmax(F.pad(x, (0, 1)))[:, :-1], "right": softmax}
-    records = race(kernels, device, sizes={"rows": 8, "columns": 4095}, ref=ref)
+    records = benchmark(kernels, device, sizes={"rows": 8, "columns": 4095}, ref=ref)
     assert failure(records["padded"])
     assert_passed(records["right"])
 
@@ -57,7 +57,7 @@ def test_a_zero_padded_load_fails_in_attention(device):
     def padded(q, k, v):
         return undivided.attention(q, *(F.pad(x, (0, 0, 0, 0, 0, 1)) for x in (k, v)))
 
-    records = race({"padded": padded, "ours": undivided.attention}, device, ATTENTION, {"dtype": "float32"})
+    records = benchmark({"padded": padded, "ours": undivided.attention}, device, ATTENTION, {"dtype": "float32"})
     assert "off by" in failure(records["padded"])
     assert_passed(records["ours"])
 
@@ -74,7 +74,7 @@ def test_attention_that_is_scaled_or_of_another_type_fails(device, dtype, length
         "scaled": lambda *inputs: undivided.attention(*inputs) * 1.015,
         "other": lambda *inputs: undivided.attention(*inputs).to(other),
     }
-    records = race(kernels, device, ATTENTION, {"dtype": dtype, "seq_len": length}, ref=ref)
+    records = benchmark(kernels, device, ATTENTION, {"dtype": dtype, "seq_len": length}, ref=ref)
     assert_passed(records["ours"], records["torch"])
     assert failure(records["scaled"]) and f"out is {str(other)[6:]} on " in failure(records["other"])
 
@@ -86,7 +86,7 @@ def test_each_task_passes_torch_and_fails_a_scaled_result(name, dtype):
     plain = {"vector_add": torch.add, "matmul": torch.matmul, "attention": F.scaled_dot_product_attention}
     right = plain.get(name, softmax)
     kernels = {"right": right, "scaled": lambda *inputs: right(*inputs) * 1.015}
-    records = race(kernels, task=lab.basics.TASKS[name], sizes={"dtype": dtype})
+    records = benchmark(kernels, task=lab.basics.TASKS[name], sizes={"dtype": dtype})
     assert_passed(records["right"])
     assert failure(records["scaled"])
 
@@ -100,7 +100,7 @@ def test_the_rule_agrees_with_the_commands(tmp_path):
     kernels = {"torch_sdpa": sdpa, "rounds_scores": rounds_scores, "scaled": lambda *inputs: sdpa(*inputs) * 1.008}
     (tmp_path / "one.toml").write_text('[[workload]]\nname="a"\nseq_len=256\nheads=2\nhead_dim=64\ninputs="spiky"')
     by_command = lab.bench("one.toml", kernels=kernels, device="cpu", peers=[], rounds=1).records[1:]
-    on_device = race(kernels, "cpu", ATTENTION, {"seq_len": 256}).values()
+    on_device = benchmark(kernels, "cpu", ATTENTION, {"seq_len": 256}).values()
     assert [record["ok"] for record in by_command] == [record["ok"] for record in on_device] == [True, False, False]
 
 
@@ -112,7 +112,7 @@ def test_a_rounded_dominant_weight_breaks_the_bound_on_the_tail(device):
         return (weights @ v.float() / weights.sum(-1, keepdim=True)).to(v.dtype).transpose(1, 2)
 
     kernels = {"exact": functools.partial(attend, lift=1.0), "rounded": functools.partial(attend, lift=1.0038)}
-    records = race(kernels, device, ATTENTION, {"dtype": "bfloat16", "seq_len": 600})
+    records = benchmark(kernels, device, ATTENTION, {"dtype": "bfloat16", "seq_len": 600})
     assert_passed(records["exact"])
     assert "is allowed (" in failure(records["rounded"])
 
@@ -121,7 +121,7 @@ def test_a_tolerance_keeps_its_meaning():
     kernels = {"scaled": lambda *inputs: sdpa(*inputs) * 1.005, "wider": lambda *inputs: sdpa(*inputs).double()}
     for tolerance, passes in [(2e-2, True), (1e-3, False)]:
         cmp = functools.partial(ATTENTION.cmp, rtol=tolerance, atol=tolerance)
-        records = race(kernels, "cpu", ATTENTION, {"dtype": "float32"}, cmp=cmp)
+        records = benchmark(kernels, "cpu", ATTENTION, {"dtype": "float32"}, cmp=cmp)
         assert (records["scaled"]["ok"], records["scaled"]["corr"]["rtol"]) == (passes, tolerance)
         assert_passed(records["wider"])
 
@@ -135,7 +135,7 @@ def test_a_reference_that_is_changed_is_no_longer_the_helpers():
 @pytest.mark.parametrize("changes", [{}, {"ref": own_softmax}, {"cmp": lab.allclose}])
 @pytest.mark.slow
 def test_a_softmax_without_a_maximum_fails_on_large_values(device, changes):
-    records = race({"naive": lambda x: x.exp() / x.exp().sum(-1, True), "right": softmax}, device, **changes)
+    records = benchmark({"naive": lambda x: x.exp() / x.exp().sum(-1, True), "right": softmax}, device, **changes)
     assert failure(records["naive"]).startswith("on large values, out at [") and "is NaN" in failure(records["naive"])
     assert_passed(records["right"])
 
@@ -145,7 +145,7 @@ def test_attention_without_a_maximum_fails_on_large_values(device):
         powers = (q.double() @ k.double().mT / math.sqrt(32)).float().exp().double()
         return (powers / powers.sum(-1, True) @ v.double()).float()
 
-    assert failure(race({"naive": naive}, device, lab.basics.attention)["naive"]).startswith("on large values")
+    assert failure(benchmark({"naive": naive}, device, lab.basics.attention)["naive"]).startswith("on large values")
 
 
 @pytest.mark.parametrize("allocate", [torch.empty_like, torch.zeros_like, torch.clone, lambda x: x.new_empty(x.shape)])
@@ -159,7 +159,7 @@ def test_a_write_outside_an_allocation_fails_and_is_not_repeated(device, allocat
 
         return kernel
 
-    records = race({"after": strays(lambda out: out.nbytes), "before": strays(lambda out: -8)}, device)
+    records = benchmark({"after": strays(lambda out: out.nbytes), "before": strays(lambda out: -8)}, device)
     assert "guard zone, up to 4 bytes past the end of the float32 [128, 257] from" in failure(records["after"])
     assert "8 bytes before the start" in failure(records["before"]) and records["after"]["lat_ms"] is None
 
@@ -170,7 +170,7 @@ def test_a_kernel_may_grow_what_it_has_allocated(device):
         "resize": lambda x: x.new_empty(1).resize_(x.shape).copy_(softmax(x)),
         "out": lambda x: torch.mul(softmax(x), 1, out=x.new_empty(1)),
     }
-    assert_passed(*race(kernels, device).values())
+    assert_passed(*benchmark(kernels, device).values())
 
 
 def test_a_write_past_an_argument_fails(device):
@@ -178,14 +178,14 @@ def test_a_write_past_an_argument_fails(device):
         write_zeros(x.data_ptr() + x.nbytes, x.device)
         return softmax(x)
 
-    assert "4 bytes past the end of inputs[0]" in failure(race({"strays": strays}, device)["strays"])
+    assert "4 bytes past the end of inputs[0]" in failure(benchmark({"strays": strays}, device)["strays"])
 
 
 @pytest.mark.slow
 def test_a_compiled_kernel_compiles_once_in_its_first_call(fresh_compiler):
     graphs = []
     compiled = torch.compile(softmax, backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
-    assert_passed(race({"compiled": compiled})["compiled"])
+    assert_passed(benchmark({"compiled": compiled})["compiled"])
     assert len(graphs) == 1
 
 
@@ -210,7 +210,7 @@ def test_a_kernel_that_is_wrong_now_and_then_fails(device):
 
     generator = random.Random(1)
     tenth, chance = itertools.cycle([False] * 9 + [True]), iter(lambda: generator.random() < 0.1, None)
-    records = race({"tenth": after_the_check(tenth), "chance": after_the_check(chance)}, device)
+    records = benchmark({"tenth": after_the_check(tenth), "chance": after_the_check(chance)}, device)
     for record in records.values():
         assert "in repeated call" in failure(record) and "rows 64 to 95 of 128 (tile 2 of" in failure(record)
 
@@ -231,23 +231,23 @@ def test_a_failure_says_where(wrong, words, cmp):
         out[wrong] += 1
         return out
 
-    assert words in failure(race({"kernel": kernel}, cmp=cmp)["kernel"])
+    assert words in failure(benchmark({"kernel": kernel}, cmp=cmp)["kernel"])
 
 
 def test_an_exception_shows_its_traceback(capsys):
     def divides_by_zero(x):
         return x * (1 / 0)
 
-    record = race({"raises": divides_by_zero})["raises"]
+    record = benchmark({"raises": divides_by_zero})["raises"]
     assert record["err"] == {"type": "ZeroDivisionError", "msg": "division by zero"}
     assert "in divides_by_zero" in record["traceback"] and record["traceback"] in capsys.readouterr().err
     assert record["traceback"].count('File "') == 1, "the lab's own frames are left out"
 
 
 def test_another_shape_fails_whatever_the_cmp():
-    record = race({"more": lambda x: softmax(x)[None]}, cmp=torch.allclose)["more"]
+    record = benchmark({"more": lambda x: softmax(x)[None]}, cmp=torch.allclose)["more"]
     assert failure(record) == "out has the shape [1, 128, 257] but the reference has [128, 257]"
-    turned = race({"more": lambda x: softmax(x).T}, cmp=lambda out, ref: torch.allclose(out.T, ref))
+    turned = benchmark({"more": lambda x: softmax(x).T}, cmp=lambda out, ref: torch.allclose(out.T, ref))
     assert_passed(turned["more"])
 
 
@@ -255,7 +255,7 @@ def test_another_shape_fails_whatever_the_cmp():
 def test_a_cmp_that_asserts_or_says_nothing_still_judges():
     kernels = {"right": softmax, "wrong": torch.zeros_like}
     for cmp, words in [(torch.testing.assert_close, "not close"), (lambda out, ref: None, "would pass zeros")]:
-        records = race(kernels, cmp=cmp)
+        records = benchmark(kernels, cmp=cmp)
         assert_passed(records["right"])
         assert words in failure(records["wrong"])
 
@@ -282,7 +282,7 @@ def test_a_kernel_may_write_where_the_reference_does(device):
         "spoils": lambda a, b, c: a @ b.T + 0 * c.add_(1),
         "elsewhere": lambda a, b, c: linear_into(a, b, c) + 0 * a.zero_(),
     }
-    records = race(kernels, device, gen=three_matrices, ref=lambda inputs: linear_into(*inputs), cmp=close)
+    records = benchmark(kernels, device, gen=three_matrices, ref=lambda inputs: linear_into(*inputs), cmp=close)
     assert_passed(records["returns"], records["only writes"], records["only returns"])
     assert "out at [" in failure(records["nothing"]) and "inputs[2] at [" in failure(records["spoils"])
     assert failure(records["elsewhere"]).startswith("it changed inputs[0]")
@@ -291,7 +291,7 @@ def test_a_kernel_may_write_where_the_reference_does(device):
 @pytest.mark.parametrize("kernel", [lambda x, y, z: x.add_(y), lambda x, y, z: torch.nn.ReLU(inplace=True)(x)])
 def test_a_kernel_may_work_in_place(device, kernel):
     kernels = {"right": kernel, "twice": lambda *inputs: kernel(*inputs).mul_(2)}
-    records = race(kernels, device, gen=three_matrices, ref=lambda inputs: kernel(*inputs), cmp=lab.allclose, reps=2)
+    records = benchmark(kernels, device, gen=three_matrices, ref=lambda xs: kernel(*xs), cmp=lab.allclose, reps=2)
     assert_passed(records["right"])
     assert failure(records["twice"]) and records["right"]["lat_ms"]["clock"] == ("wall" if device == "cpu" else "graph")
 
@@ -302,7 +302,7 @@ def test_what_the_reference_writes_beside_its_result_is_compared():
         return x + y
 
     kernels = {"right": appends, "forgets": lambda x, y, cache: x + y}
-    records = race(kernels, gen=three_matrices, ref=lambda inputs: appends(*inputs), cmp=lab.allclose)
+    records = benchmark(kernels, gen=three_matrices, ref=lambda inputs: appends(*inputs), cmp=lab.allclose)
     assert_passed(records["right"])
     assert failure(records["forgets"]).startswith("inputs[2] at [0, ")
 
@@ -310,12 +310,12 @@ def test_what_the_reference_writes_beside_its_result_is_compared():
 def test_writes_names_the_arguments_that_are_results():
     kernels = {"writes": lambda *inputs: linear_into(*inputs).shape and None, "returns": lambda a, b, c: a @ b.T}
     checks = {"gen": three_matrices, "ref": lambda inputs: inputs[0] @ inputs[1].T, "cmp": close}
-    records = race(kernels | {"both": linear_into}, writes=[2], **checks)
+    records = benchmark(kernels | {"both": linear_into}, writes=[2], **checks)
     assert_passed(records["writes"], records["both"])
     assert "inputs[2] at [" in failure(records["returns"])
-    assert failure(race({}, include="both", **checks)["both"]).startswith("it changed inputs[2]")
+    assert failure(benchmark({}, include="both", **checks)["both"]).startswith("it changed inputs[2]")
     with pytest.raises(ValueError, match="among 3 arguments, got 3"):
-        race({}, writes=[3], **checks)
+        benchmark({}, writes=[3], **checks)
 
 
 def test_gen_may_give_a_new_module(device):
@@ -325,7 +325,7 @@ def test_gen_may_give_a_new_module(device):
 
     kernels = {"calls": lambda layer, x, weight: layer(x), "reads": lambda layer, x, w: F.linear(x, w, layer.bias)}
     kernels["no bias"] = lambda layer, x, weight: F.linear(x, weight)
-    records = race(kernels, device, gen=gen, ref=lambda inputs: inputs[0](inputs[1]), cmp=close)
+    records = benchmark(kernels, device, gen=gen, ref=lambda inputs: inputs[0](inputs[1]), cmp=close)
     assert_passed(records["calls"], records["reads"])
     assert failure(records["no bias"])
 
@@ -341,7 +341,7 @@ def test_a_kernel_may_run_a_backward_pass(device):
 
     kernels = {"right": gradient, "leaves it": lambda x, grad: x.tanh().backward(grad)}
     kernels["wrong"] = functools.partial(gradient, function=torch.sin)
-    records = race(kernels, device, gen=gen, ref=lambda inputs: gradient(*inputs), cmp=close)
+    records = benchmark(kernels, device, gen=gen, ref=lambda inputs: gradient(*inputs), cmp=close)
     assert_passed(records["right"], records["leaves it"])
     assert failure(records["wrong"])
 
@@ -363,7 +363,7 @@ def test_gen_may_give_a_graph_whose_backward_pass_alone_is_timed(device):
 
     kernels = {"backward": backward, "grad": lambda y, x, g: torch.autograd.grad(y, x, g, retain_graph=True)[0]}
     checks = {"gen": gen, "ref": lambda inputs: torch.autograd.grad(*inputs)[0], "cmp": close}
-    records = race(kernels | {"replays": replays}, device, **checks)
+    records = benchmark(kernels | {"replays": replays}, device, **checks)
     assert_passed(records["backward"], records["grad"])
     assert failure(records["replays"]).startswith("on fresh inputs")
 
@@ -374,7 +374,7 @@ def test_a_kernel_may_seed(device):
         torch.manual_seed(5)
         return F.dropout(x, 0.5)
 
-    assert_passed(race({"drops": drops}, device, ref=lambda inputs: drops(*inputs), cmp=lab.allclose)["drops"])
+    assert_passed(benchmark({"drops": drops}, device, ref=lambda inputs: drops(*inputs), cmp=lab.allclose)["drops"])
 
 
 @pytest.mark.parametrize("ref", [ATTENTION.ref, lambda inputs: ATTENTION.ref(list(inputs))])
@@ -386,7 +386,7 @@ def test_attn_heeds_the_mask_and_the_sizes_of_keys(device, ref):
         "plain": undivided.attention,
         "top left": functools.partial(sdpa, is_causal=True),
     }
-    records = race(kernels, device, ATTENTION, sizes, ref=ref)
+    records = benchmark(kernels, device, ATTENTION, sizes, ref=ref)
     assert [record["ok"] for record in records.values()] == [True, False, False]
 
 
@@ -412,7 +412,7 @@ def test_a_record_names_the_gpu_kernels_and_nothing_large_comes_to_the_host():
     def kernel(x):
         return undivided.softmax(x + 0)
 
-    name = race({"two": kernel}, "cuda")["two"]["kernel"]
+    name = benchmark({"two": kernel}, "cuda")["two"]["kernel"]
     assert "elementwise" in name and name.count(" + ") == 1, name
 
     class Watch(torch.utils._python_dispatch.TorchDispatchMode):

@@ -7,13 +7,13 @@ use serde_json::{Map, Value};
 use undivided::{Error, ErrorKind, Result};
 use undivided_core::ensure;
 
-use crate::clock::{self, Length};
-use crate::contender::Runner;
+use crate::benchmark::{self, Harness, TimingPlan};
+use crate::clock::{self, SampleLength};
+use crate::device::BenchDevice;
+use crate::implementation::Runner;
 use crate::operation::{Rate, Work};
 use crate::output::Progress;
-use crate::race::{self, Schedule, Trial};
-use crate::records::{self, Recorder, json_of_python};
-use crate::rig::Rig;
+use crate::records::{self, Recorder, from_python_json};
 use crate::verdict::Verdict;
 
 /// A user's callable, with the user's reference and comparison.
@@ -23,7 +23,7 @@ pub trait Callable: Runner {
 }
 
 /// One workload of a user's, and the callables for it.
-pub trait Host {
+pub trait UserWorkload {
     /// Makes this many copies of the inputs, for the callables to take in turn.
     fn copy_inputs(&mut self, sets: usize) -> Result<()>;
 
@@ -36,12 +36,12 @@ pub trait Host {
 }
 
 fn parsed<T: DeserializeOwned>(json: &str) -> Result<T> {
-    serde_json::from_slice(&json_of_python(json.as_bytes()))
+    serde_json::from_slice(&from_python_json(json.as_bytes()))
         .map_err(|error| Error::new(ErrorKind::Value, error.to_string()))
 }
 
 struct Checked<'a> {
-    rig: &'a Rig,
+    device: &'a BenchDevice,
     callable: Box<dyn Callable>,
 }
 
@@ -67,12 +67,12 @@ impl Runner for Checked<'_> {
     /// Work on another stream runs at once and is left out of the graph, which only a wrong result shows.
     fn capture(&mut self, calls: usize) -> Result<()> {
         self.callable.capture(calls)?;
-        self.rig.synchronize()?;
+        self.device.synchronize()?;
         // State that a replay moves on, such as a random generator's, shows only in the second.
         for _ in 0..2 {
             self.callable.poison()?;
             self.callable.replay()?;
-            self.rig.synchronize()?;
+            self.device.synchronize()?;
             ensure!(self.verdict()?.passed(), Unsupported, "its graph does not give the right result");
         }
         Ok(())
@@ -99,21 +99,21 @@ impl Runner for Checked<'_> {
     }
 }
 
-struct Hosted<'a> {
-    rig: &'a Rig,
-    host: &'a mut dyn Host,
-    contenders: Vec<String>,
+struct UserHarness<'a> {
+    device: &'a BenchDevice,
+    host: &'a mut dyn UserWorkload,
+    implementations: Vec<String>,
 }
 
-impl<'a> Trial for Hosted<'a> {
+impl<'a> Harness for UserHarness<'a> {
     type Runner = Checked<'a>;
 
-    fn contenders(&self) -> Vec<String> {
-        self.contenders.clone()
+    fn implementations(&self) -> Vec<String> {
+        self.implementations.clone()
     }
 
     fn prepare(&mut self, name: &str) -> Result<Option<Box<Checked<'a>>>> {
-        Ok(Some(Box::new(Checked { rig: self.rig, callable: self.host.callable(name)? })))
+        Ok(Some(Box::new(Checked { device: self.device, callable: self.host.callable(name)? })))
     }
 
     fn judge(&mut self, runner: &mut Checked<'a>) -> Result<Verdict> {
@@ -138,8 +138,7 @@ impl<'a> Trial for Hosted<'a> {
 #[derive(serde::Deserialize)]
 struct Description {
     workload: Value,
-    /// The name and the tags of each.
-    contenders: Vec<(String, Value)>,
+    callables: Vec<Tagged>,
     versions: Map<String, Value>,
     input_bytes: usize,
     element_bytes: usize,
@@ -147,35 +146,52 @@ struct Description {
     bytes: Option<u64>,
 }
 
+#[derive(serde::Deserialize)]
+struct Tagged {
+    name: String,
+    tags: Value,
+}
+
 /// One call of `undivided.lab.run`.
 pub struct CallableRun {
     recorder: Recorder,
     progress: Progress,
-    schedule: Schedule,
+    plan: TimingPlan,
 }
 
 impl CallableRun {
     pub fn new(path: &Path, workloads: usize, rounds: usize, warm_up_calls: usize) -> Result<Self> {
-        let schedule = Schedule { rounds: rounds.max(1), length: Length::Measured { warm_up_calls }, limit_for: None };
-        Ok(Self { recorder: Recorder::new("jsonl", Some(path))?, progress: Progress::new(workloads), schedule })
+        let plan =
+            TimingPlan { rounds: rounds.max(1), length: SampleLength::Measured { warm_up_calls }, limit_for: None };
+        Ok(Self { recorder: Recorder::new("jsonl", Some(path))?, progress: Progress::new(workloads), plan })
     }
 
     /// Races one workload, whose tensors belong to the rig's stream, and gives the records that it has appended.
-    pub fn race(&mut self, rig: &Rig, description: &str, host: &mut dyn Host) -> Result<Vec<String>> {
-        let Description { workload, contenders, versions, input_bytes, element_bytes, flops, bytes } =
+    pub fn benchmark(
+        &mut self,
+        device: &BenchDevice,
+        description: &str,
+        host: &mut dyn UserWorkload,
+    ) -> Result<Vec<String>> {
+        let Description { workload, callables, versions, input_bytes, element_bytes, flops, bytes } =
             parsed(description)?;
         let rate = if flops.is_some_and(|flops| flops > 0) { Rate::Flops } else { Rate::Bytes };
         let work = flops.or(bytes).map(|_| Work { flops: flops.unwrap_or(0), bytes: bytes.unwrap_or(0), rate });
         self.progress.begin(&crate::files::printable(workload["name"].as_str().unwrap_or_default()));
 
-        host.copy_inputs(clock::sets_for(rig, input_bytes))?;
-        let (contenders, tags): (_, Vec<_>) = contenders.into_iter().unzip();
-        let mut entries = race::race(rig, &mut Hosted { rig, host, contenders }, Some(self.schedule))?;
-        let mut environment = records::environment(rig, Vec::new());
+        host.copy_inputs(clock::sets_for(device, input_bytes))?;
+        let implementations = callables.iter().map(|callable| callable.name.clone()).collect();
+        let mut entries =
+            benchmark::benchmark(device, &mut UserHarness { device, host, implementations }, Some(self.plan))?;
+        let mut environment = records::environment(device, Vec::new());
         versions.into_iter().for_each(|(key, value)| environment[key] = value);
         let mut lines = Vec::new();
-        for (entry, tags) in entries.iter_mut().zip(&tags) {
-            rig.limits().zip(work).iter().for_each(|(limits, work)| entry.weigh(limits, work, element_bytes.max(1)));
+        for (entry, Tagged { tags, .. }) in entries.iter_mut().zip(&callables) {
+            device
+                .peak()
+                .zip(work)
+                .iter()
+                .for_each(|(peak, work)| entry.compare_with_peak(peak, work, element_bytes.max(1)));
             let record = self.recorder.record(&environment, &workload, work, tags, entry);
             self.recorder.append(&record)?;
             lines.push(record.to_string());

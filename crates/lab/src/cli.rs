@@ -8,15 +8,15 @@ use clap::{Args, Parser};
 use undivided::{DType, Device, Error, ErrorKind, Result};
 use undivided_core::ensure;
 
-use crate::operation::{Change, Workload};
+use crate::operation::{Override, Workload};
 use crate::operations::basics::{self, TASKS};
 use crate::operations::suites;
 use crate::output::print;
-use crate::session::{Session, Timed};
+use crate::session::{Session, TimingOptions};
 use crate::sizing::{size, sweep};
 use crate::{Peers, compare, fields, info, ptx, report, workload_file};
 
-pub const WELL: u8 = 0;
+pub const SUCCESS: u8 = 0;
 pub const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
 
@@ -43,7 +43,7 @@ enum Command {
         #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = PossibleValuesParser::new(TASKS))]
         task: Vec<String>,
         #[command(flatten)]
-        choice: Choice,
+        choice: Selection,
     },
     /// Check workloads and time them, beside the peers that are installed
     Bench {
@@ -51,9 +51,9 @@ enum Command {
         #[arg(required = true, value_name = "SUITE|FILE.toml", value_parser = suite_or_file)]
         suites: Vec<String>,
         #[command(flatten)]
-        choice: Choice,
+        choice: Selection,
         #[command(flatten)]
-        bench: Timed,
+        bench: TimingOptions,
     },
     /// Check and time products or layers over lists and ranges of sizes
     #[command(subcommand)]
@@ -84,7 +84,7 @@ pub fn float_type(name: &str) -> Result<DType, &'static str> {
 }
 
 #[derive(Args)]
-struct Choice {
+struct Selection {
     /// Keep the workloads whose name holds one of these texts
     #[arg(long, value_name = "TEXT", value_delimiter = ',')]
     filter: Vec<String>,
@@ -96,11 +96,11 @@ struct Choice {
     #[arg(long, value_name = "[NAME=]FILE.py:FUNCTION")]
     kernel: Vec<String>,
     #[command(flatten)]
-    changes: Changes,
+    changes: Overrides,
 }
 
 #[derive(Args)]
-pub struct Changes {
+pub struct Overrides {
     /// Use float16, bfloat16 or float32 in place of each workload's own type
     #[arg(long, value_parser = float_type)]
     pub dtype: Option<DType>,
@@ -109,17 +109,17 @@ pub struct Changes {
     pub backward: bool,
 }
 
-impl Changes {
+impl Overrides {
     fn applied_to(&self, workload: Workload) -> Result<Workload> {
         let name = workload.name.clone();
-        let mut changes = self.backward.then_some(Change::Backward).into_iter().chain(self.dtype.map(Change::Type));
+        let mut changes = self.backward.then_some(Override::Backward).into_iter().chain(self.dtype.map(Override::Type));
         changes
             .try_fold(workload, Workload::changed)
             .map_err(|error| Error::new(error.kind(), format!("{name}: {error}")))
     }
 }
 
-impl Choice {
+impl Selection {
     fn workloads(&self, names: &[String], device: Device) -> Result<Vec<Workload>> {
         let suites = suites().filter(|suite| names.is_empty() || names.iter().any(|name| name == suite.name));
         let kept =
@@ -143,10 +143,10 @@ impl Choice {
 }
 
 fn show(text: &str) -> Result<u8> {
-    print(text).map(|()| WELL)
+    print(text).map(|()| SUCCESS)
 }
 
-fn race(suites: &[String], choice: &Choice, timed: &Timed, peers: &mut dyn Peers) -> Result<u8> {
+fn benchmark(suites: &[String], choice: &Selection, timed: &TimingOptions, peers: &mut dyn Peers) -> Result<u8> {
     let device = choice.device.unwrap_or_else(Device::best);
     let workloads = choice.workloads(suites, device)?;
     let operations: Vec<_> = workloads.iter().map(|workload| workload.operation.kind()).collect();
@@ -154,16 +154,16 @@ fn race(suites: &[String], choice: &Choice, timed: &Timed, peers: &mut dyn Peers
     let mut session = Session::new(device, timed, peers)?;
     session.add_user_kernels(user_kernels)?;
     let table = session.run_all(&workloads)?;
-    Ok(if table.failed + table.too_large == 0 { WELL } else { FAILED })
+    Ok(if table.failed + table.too_large == 0 { SUCCESS } else { FAILED })
 }
 
-fn verify(mut suites: Vec<String>, tasks: Vec<String>, mut choice: Choice, peers: &mut dyn Peers) -> Result<u8> {
+fn verify(mut suites: Vec<String>, tasks: Vec<String>, mut choice: Selection, peers: &mut dyn Peers) -> Result<u8> {
     if !tasks.is_empty() {
         let alone = choice.filter.is_empty() && suites.iter().all(|name| name == basics::SUITE.name);
         ensure!(alone, Value, "--task picks from the suite basics, so it goes with no other suite and no --filter");
         (suites, choice.filter) = (vec![basics::SUITE.name.into()], tasks);
     }
-    race(&suites, &choice, &Timed::default(), peers)
+    benchmark(&suites, &choice, &TimingOptions::default(), peers)
 }
 
 fn perform(command: Command, peers: &mut dyn Peers) -> Result<u8> {
@@ -171,11 +171,11 @@ fn perform(command: Command, peers: &mut dyn Peers) -> Result<u8> {
         Command::Info => info::info(peers).and_then(|text| show(&text)),
         Command::List { device } => show(&info::list(device.unwrap_or_else(Device::best))),
         Command::Verify { suites, task, choice } => verify(suites, task, choice, peers),
-        Command::Bench { suites, choice, bench } => race(&suites, &choice, &bench, peers),
+        Command::Bench { suites, choice, bench } => benchmark(&suites, &choice, &bench, peers),
         Command::Sweep(arguments) => sweep::sweep(&arguments, peers),
         Command::Size(arguments) => size::size(&arguments, peers),
-        Command::Compare(arguments) => compare::compare(&arguments).map(|alarm| if alarm { FAILED } else { WELL }),
-        Command::Report(arguments) => report::command(&arguments).map(|()| WELL),
+        Command::Compare(arguments) => compare::compare(&arguments).map(|alarm| if alarm { FAILED } else { SUCCESS }),
+        Command::Report(arguments) => report::command(&arguments).map(|()| SUCCESS),
         Command::Ptx(arguments) => ptx::ptx(&arguments).and_then(|text| show(&text)),
         // The wheel's command takes it before it comes here.
         Command::ExportKernel { dir } => Err(Error::new(
@@ -200,7 +200,7 @@ pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>, pe
         Ok(command) => perform(command, peers),
         Err(usage) => {
             let _ = usage.print();
-            Ok(if usage.use_stderr() { BAD_USAGE } else { WELL })
+            Ok(if usage.use_stderr() { BAD_USAGE } else { SUCCESS })
         }
     };
     done.unwrap_or_else(|error| match error.kind() {

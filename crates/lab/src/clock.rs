@@ -8,18 +8,18 @@ use std::{fs, thread};
 use undivided::{DType, ErrorKind, Result};
 use undivided_core::View;
 
-use crate::contender::Runner;
+use crate::device::{BenchDevice, Buffers};
 use crate::exception;
+use crate::implementation::Runner;
 use crate::operation::Work;
-use crate::rig::{Copies, Rig};
 use crate::statistics::quantile;
 
 /// The sets of inputs on a GPU together exceed any L2 cache.
 const ROTATED_BYTES: usize = 128 << 20;
 /// With more sets than a sample has calls, none is used twice after the lead-in has emptied the cache.
-const MOST_SETS: usize = 256;
+const MAX_SETS: usize = 256;
 /// Before each sample. Without it a GPU throttles whoever runs later, and a CPU peer's threads are still spinning.
-const REST: Duration = Duration::from_millis(30);
+const COOL_DOWN: Duration = Duration::from_millis(30);
 /// Of each measurement of the cores' limit.
 const LIMIT_DURATION: Duration = Duration::from_millis(10);
 /// Filling this takes a GPU about 0.3 ms, in which the host launches the graph, so no sample starts with an idle GPU.
@@ -31,18 +31,18 @@ const LONGEST_SAMPLE: Duration = Duration::from_millis(250);
 /// Calls that must all be slow to show that, since one may be disturbed or compile again.
 const PROBES: usize = 3;
 /// A GPU that is still busy this long after the lab's stream is done has work on another stream.
-const ELSEWHERE: Duration = Duration::from_micros(100);
+const OTHER_STREAM_LAG: Duration = Duration::from_micros(100);
 
 /// A sample's length, and the speeds that are assumed to reach it.
-struct Pace {
+struct SampleTarget {
     seconds: f64,
     flops: f64,
     bytes: f64,
     shortest_call: f64,
 }
 
-const GPU_PACE: Pace = Pace { seconds: 2e-3, flops: 500e12, bytes: 3e12, shortest_call: 10e-6 };
-const CPU_PACE: Pace = Pace { seconds: 20e-3, flops: 100e9, bytes: 20e9, shortest_call: 100e-6 };
+const GPU_TARGET: SampleTarget = SampleTarget { seconds: 2e-3, flops: 500e12, bytes: 3e12, shortest_call: 10e-6 };
+const CPU_TARGET: SampleTarget = SampleTarget { seconds: 20e-3, flops: 100e9, bytes: 20e9, shortest_call: 100e-6 };
 
 /// What a sample measures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +85,7 @@ impl Timing {
 
 /// How many calls make a sample.
 #[derive(Clone, Copy, Debug)]
-pub enum Length {
+pub enum SampleLength {
     /// The same number for every contender but a very slow one. It goes through the sets of inputs a whole number of times.
     Estimated { work: Work, sets: usize },
     /// As many as each contender's own speed asks for, found after this many calls.
@@ -93,8 +93,8 @@ pub enum Length {
 }
 
 /// The sets of inputs to time with, if each has this many bytes.
-pub fn sets_for(rig: &Rig, bytes: usize) -> usize {
-    if rig.gpu().is_some() { ROTATED_BYTES.div_ceil(bytes.max(1)).min(MOST_SETS) } else { 1 }
+pub fn sets_for(device: &BenchDevice, bytes: usize) -> usize {
+    if device.gpu().is_some() { ROTATED_BYTES.div_ceil(bytes.max(1)).min(MAX_SETS) } else { 1 }
 }
 
 /// The seconds that each of our threads has waited for a core so far.
@@ -115,45 +115,45 @@ struct Batch {
 }
 
 pub struct Clock<'a> {
-    rig: &'a Rig,
-    length: Length,
-    lead_in: Option<Copies<'a>>,
+    device: &'a BenchDevice,
+    length: SampleLength,
+    l2_flush: Option<Buffers<'a>>,
 }
 
 impl<'a> Clock<'a> {
-    pub fn new(rig: &'a Rig, length: Length) -> Result<Self> {
-        let lead_in = View::contiguous("the lead-in", 0, DType::U8, &[LEAD_IN.0])?;
-        Ok(Self { rig, length, lead_in: rig.gpu().map(|_| rig.allocate(&lead_in, 1)).transpose()? })
+    pub fn new(device: &'a BenchDevice, length: SampleLength) -> Result<Self> {
+        let l2_flush = View::contiguous("the lead-in", 0, DType::U8, &[LEAD_IN.0])?;
+        Ok(Self { device, length, l2_flush: device.gpu().map(|_| device.allocate(&l2_flush, 1)).transpose()? })
     }
 
     fn batch(&self, runner: &mut (impl Runner + ?Sized), calls: usize) -> Result<Batch> {
-        self.rig.synchronize()?;
+        self.device.synchronize()?;
         let start = Instant::now();
         runner.run(calls)?;
         let host = start.elapsed();
-        self.rig.stream().synchronize()?;
+        self.device.stream().synchronize()?;
         let stream = start.elapsed();
-        self.rig.synchronize()?;
+        self.device.synchronize()?;
         Ok(Batch { host, stream, device: start.elapsed() })
     }
 
     /// The calls in a sample, and those that were made to find out.
     fn calls(&self, runner: &mut (impl Runner + ?Sized)) -> Result<(usize, usize)> {
-        let pace = if self.rig.gpu().is_some() { GPU_PACE } else { CPU_PACE };
+        let pace = if self.device.gpu().is_some() { GPU_TARGET } else { CPU_TARGET };
         let to_fill = |seconds: f64| (pace.seconds / seconds.max(pace.shortest_call)).ceil() as usize;
         match self.length {
-            Length::Estimated { work, sets } => {
+            SampleLength::Estimated { work, sets } => {
                 let seconds = (work.flops as f64 / pace.flops).max(work.bytes as f64 / pace.bytes);
-                let (usual, mut most) = (to_fill(seconds).next_multiple_of(sets), 1);
+                let (usual, mut max) = (to_fill(seconds).next_multiple_of(sets), 1);
                 for probes in 1..=PROBES {
-                    most = most.max(LONGEST_SAMPLE.div_duration_f64(self.batch(runner, 1)?.device) as usize);
-                    if most >= usual {
+                    max = max.max(LONGEST_SAMPLE.div_duration_f64(self.batch(runner, 1)?.device) as usize);
+                    if max >= usual {
                         return Ok((usual, probes));
                     }
                 }
-                Ok((most, PROBES))
+                Ok((max, PROBES))
             }
-            Length::Measured { warm_up_calls } => {
+            SampleLength::Measured { warm_up_calls } => {
                 let mut fastest = Duration::MAX;
                 for _ in 0..warm_up_calls.max(1) {
                     fastest = fastest.min(self.batch(runner, 1)?.device);
@@ -177,13 +177,13 @@ impl<'a> Clock<'a> {
             calls,
             warm_up_calls,
         };
-        if self.rig.gpu().is_none() && matches!(self.length, Length::Measured { .. }) {
+        if self.device.gpu().is_none() && matches!(self.length, SampleLength::Measured { .. }) {
             return Ok(timing);
         }
         let in_batch = calls.min(WARM_UP.1);
         let batches = (0..WARM_UP.0).map(|_| self.batch(runner, in_batch)).collect::<Result<Vec<_>>>()?;
         timing.warm_up_calls += WARM_UP.0 * in_batch;
-        if self.rig.gpu().is_none() {
+        if self.device.gpu().is_none() {
             return Ok(timing);
         }
         // Getting to a batch, such as by way of Python, is no part of a call.
@@ -192,7 +192,7 @@ impl<'a> Clock<'a> {
         let of_call = |batch: &Batch| batch.host.saturating_sub(entering).as_secs_f64() / in_batch as f64;
         let host: Vec<_> = batches.iter().map(of_call).collect();
         timing.host = Some(quantile(&host, 0.5));
-        if batches.iter().all(|batch| batch.device - batch.stream > ELSEWHERE) {
+        if batches.iter().all(|batch| batch.device - batch.stream > OTHER_STREAM_LAG) {
             timing.reason = Some("it works on another stream".into());
             return Ok(timing);
         }
@@ -207,15 +207,15 @@ impl<'a> Clock<'a> {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
             Err(error) => (timing.method, timing.reason) = (Method::Events, Some(exception::message(&error))),
         }
-        self.rig.synchronize().map(|()| timing)
+        self.device.synchronize().map(|()| timing)
     }
 
     pub fn sample(&mut self, runner: &mut (impl Runner + ?Sized), timing: &mut Timing) -> Result<()> {
-        thread::sleep(REST);
-        if let Some(lead_in) = &mut self.lead_in {
-            (0..LEAD_IN.1).try_for_each(|_| lead_in.poison())?;
+        thread::sleep(COOL_DOWN);
+        if let Some(l2_flush) = &mut self.l2_flush {
+            (0..LEAD_IN.1).try_for_each(|_| l2_flush.poison())?;
         }
-        let seconds = match (self.rig.gpu(), timing.method) {
+        let seconds = match (self.device.gpu(), timing.method) {
             (Some(stream), Method::Graph) => {
                 let start = stream.record()?;
                 runner.replay()?;
@@ -223,10 +223,10 @@ impl<'a> Clock<'a> {
             }
             (Some(stream), Method::Events) => {
                 // No other stream may start before the first event, or end after the second.
-                self.rig.synchronize()?;
+                self.device.synchronize()?;
                 let start = stream.record()?;
                 runner.run(timing.calls)?;
-                self.rig.synchronize()?;
+                self.device.synchronize()?;
                 stream.record()?.seconds_since(&start)?
             }
             (Some(_), Method::Wall) => self.batch(runner, timing.calls)?.device.as_secs_f64(),
@@ -243,7 +243,7 @@ impl<'a> Clock<'a> {
 
     /// Measures the cores' limit for products of `dtype`. It moves with their clocks, so each sample needs its own.
     pub fn sample_limit(&self, dtype: DType, timing: &mut Timing) -> Result<()> {
-        let runner = undivided_cpu::Runner::new(undivided_cpu::Path::named(self.rig.path)?);
+        let runner = undivided_cpu::Runner::new(undivided_cpu::Path::named(self.device.path)?);
         runner.measure_limit(dtype, LIMIT_DURATION).map(|limit| timing.limits.push(limit))
     }
 }

@@ -7,19 +7,19 @@ use rayon::prelude::*;
 use undivided::Result;
 
 use crate::files::shortened;
-use crate::grid::{self, Grid};
 use crate::output::{duration, print, warn};
 use crate::records::{self, Record, Status};
-use crate::statistics::{Shift, geometric_mean, quantile};
+use crate::statistics::{LogRatio, geometric_mean, quantile};
+use crate::table::{self, Table};
 
 /// That an interval misses the truth, and that chance alone makes any entry of a comparison slower or faster.
-const CHANCE: f64 = 0.05;
+const ALPHA: f64 = 0.05;
 /// Samples come within a second of each other, so they understate how a machine varies from run to run. The variance
 /// between runs is taken as this many times the squared error within them: of the entry, or of the median entry if
 /// that is more.
 const DRIFT: Drift = Drift { gpu: 1.0, cpu: 4.0 };
 /// Of what other processes have taken from both runs, this share may have fallen on one alone.
-const CROWDING_DOUBT: f64 = 0.25;
+const CONTENTION_MARGIN: f64 = 0.25;
 
 struct Drift {
     gpu: f64,
@@ -49,7 +49,7 @@ pub struct Arguments {
 fn threshold(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
-        .filter(|share| (0.0..1.0).contains(share))
+        .filter(|fraction| (0.0..1.0).contains(fraction))
         .ok_or("a share from 0 to under 1, such as 0.03, would fit")
 }
 
@@ -86,7 +86,7 @@ impl Outcome {
         Self::WORDS[self as usize]
     }
 
-    fn is_alarm(self) -> bool {
+    fn is_regression(self) -> bool {
         self <= Self::Slower
     }
 }
@@ -96,9 +96,9 @@ struct Row<'a> {
     record: &'a Record,
     seconds: [Option<f64>; 2],
     outcome: Outcome,
-    shift: Option<Shift>,
+    log_ratio: Option<LogRatio>,
     /// How much of the shift may be that other processes took more of one run than of the other.
-    crowding: f64,
+    contention: f64,
     margin: Option<f64>,
     note: String,
 }
@@ -106,23 +106,23 @@ struct Row<'a> {
 impl<'a> Row<'a> {
     /// One with a shift has yet to be judged.
     fn new(record: &'a Record, old: Option<&Record>, new: Option<&Record>) -> Self {
-        let (mut shift, mut note) = (None, shortened(new.map_or("", |new| new.status.reason()), 200));
+        let (mut log_ratio, mut note) = (None, shortened(new.map_or("", |new| new.status.reason()), 200));
         let passed = |record: &Record| record.status.is_sound();
         let outcome = match (old, new) {
             (Some(Record { status: Status::Skipped(_), .. }), None) => Outcome::Skipped,
             (_, None) => Outcome::Missing,
-            (Some(old), Some(new)) if old.status.is_fault() && new.status.is_fault() => Outcome::StillFailing,
-            (_, Some(new)) if new.status.is_fault() => Outcome::NewlyFailing,
+            (Some(old), Some(new)) if old.status.is_failure() && new.status.is_failure() => Outcome::StillFailing,
+            (_, Some(new)) if new.status.is_failure() => Outcome::NewlyFailing,
             (Some(old), Some(new)) if passed(old) && !passed(new) => Outcome::Missing,
             (_, Some(new)) if !passed(new) => Outcome::Skipped,
-            (Some(old), _) if old.status.is_fault() => Outcome::Fixed,
+            (Some(old), _) if old.status.is_failure() => Outcome::Fixed,
             (Some(old), Some(new)) if passed(old) => {
                 if let Some(key) = old.other_problem(new) {
                     note = format!("the workloads differ in {}", crate::files::printable(&key));
                 } else if old.samples.is_empty() || new.samples.is_empty() {
                     note = "it was not timed".into();
                 } else {
-                    shift = Some(Shift::new(&old.samples, &new.samples));
+                    log_ratio = Some(LogRatio::new(&old.samples, &new.samples));
                     let clocks = old.clock.as_ref().zip(new.clock.as_ref()).filter(|(old, new)| old != new);
                     note = clocks.map(|(old, new)| format!("its clock was {old} and is {new}")).unwrap_or_default();
                 }
@@ -132,13 +132,13 @@ impl<'a> Row<'a> {
         };
         let [before, after] =
             [old, new].map(|record| (1.0 - record.map_or(0.0, |record| record.waited.clamp(0.0, 0.999))).ln());
-        let crowding = (after - before).abs() - CROWDING_DOUBT * after.max(before);
+        let contention = (after - before).abs() - CONTENTION_MARGIN * after.max(before);
         Self {
             record,
-            crowding,
+            contention,
             seconds: [old, new].map(|record| record?.seconds()),
             outcome,
-            shift,
+            log_ratio,
             margin: None,
             note,
         }
@@ -146,36 +146,36 @@ impl<'a> Row<'a> {
 
     /// `usual` is the median entry's variance, of `count` entries.
     fn judge(&mut self, threshold: f64, usual: f64, count: usize) {
-        let Some(shift) = self.shift else { return };
-        let drift =
-            if self.record.is_on_cpu() { DRIFT.cpu } else { DRIFT.gpu } * shift.variance().unwrap_or(0.0).max(usual);
-        let (crowding, margin_at) = (self.crowding, |chance| shift.margin(chance, drift));
-        self.margin = margin_at(CHANCE).map(|margin| margin + crowding);
+        let Some(log_ratio) = self.log_ratio else { return };
+        let drift = if self.record.is_on_cpu() { DRIFT.cpu } else { DRIFT.gpu }
+            * log_ratio.variance().unwrap_or(0.0).max(usual);
+        let (contention, margin_at) = (self.contention, |alpha| log_ratio.margin(alpha, drift));
+        self.margin = margin_at(ALPHA).map(|margin| margin + contention);
         let Some(margin) = self.margin else { return self.note = "one sample shows no noise".into() };
-        let (size, bound) = (shift.mean.abs(), threshold.ln_1p());
+        let (size, bound) = (log_ratio.mean.abs(), threshold.ln_1p());
         // Among many entries some leave their interval by chance, so a change must also stand out of them all.
-        let stands_out = || margin_at(CHANCE / count as f64).is_some_and(|margin| size > margin + crowding);
+        let stands_out = || margin_at(ALPHA / count as f64).is_some_and(|margin| size > margin + contention);
         if size - margin > bound && stands_out() {
-            self.outcome = if shift.mean > 0.0 { Outcome::Slower } else { Outcome::Faster };
+            self.outcome = if log_ratio.mean > 0.0 { Outcome::Slower } else { Outcome::Faster };
         } else if size + margin <= bound + 1e-9 {
             self.outcome = Outcome::Same;
-        } else if crowding > bound && self.note.is_empty() {
+        } else if contention > bound && self.note.is_empty() {
             self.note = "other processes took a part of the CPU".into();
         }
     }
 
     fn cells(&self) -> [String; 8] {
         let [old, new] = self.seconds.map(|seconds| seconds.map(duration).unwrap_or_default());
-        let interval = |(shift, margin): (Shift, f64)| {
-            format!("{:.3} to {:.3}", (shift.mean - margin).exp(), (shift.mean + margin).exp().min(1e6))
+        let interval = |(log_ratio, margin): (LogRatio, f64)| {
+            format!("{:.3} to {:.3}", (log_ratio.mean - margin).exp(), (log_ratio.mean + margin).exp().min(1e6))
         };
         [
             self.record.workload.name.clone(),
             self.record.implementation.clone(),
             old,
             new,
-            self.shift.map(|shift| format!("{:.3}", shift.mean.exp())).unwrap_or_default(),
-            self.shift.zip(self.margin).map(interval).unwrap_or_default(),
+            self.log_ratio.map(|log_ratio| format!("{:.3}", log_ratio.mean.exp())).unwrap_or_default(),
+            self.log_ratio.zip(self.margin).map(interval).unwrap_or_default(),
             self.outcome.word().into(),
             self.note.clone(),
         ]
@@ -190,10 +190,10 @@ fn rows<'a>(old: &'a [Record], new: &'a [Record], threshold: f64) -> (Vec<Row<'a
     let mut rows: Vec<_> = pairs.par_iter().map(|&(new, old)| Row::new(new, old, Some(new))).collect();
     rows.extend(old.iter().filter(|old| unmatched.contains_key(&key(old))).map(|old| Row::new(old, Some(old), None)));
 
-    let variances: Vec<_> = rows.iter().filter_map(|row| row.shift?.variance()).collect();
+    let variances: Vec<_> = rows.iter().filter_map(|row| row.log_ratio?.variance()).collect();
     let usual = if variances.is_empty() { 0.0 } else { quantile(&variances, 0.5) };
     rows.par_iter_mut().for_each(|row| row.judge(threshold, usual, variances.len()));
-    let slowdown = |row: &Row| row.shift.map_or(f64::NEG_INFINITY, |shift| shift.mean);
+    let slowdown = |row: &Row| row.log_ratio.map_or(f64::NEG_INFINITY, |log_ratio| log_ratio.mean);
     rows.sort_by(|one, other| one.outcome.cmp(&other.outcome).then(slowdown(other).total_cmp(&slowdown(one))));
 
     let mut matched: Vec<_> =
@@ -208,7 +208,7 @@ fn rows<'a>(old: &'a [Record], new: &'a [Record], threshold: f64) -> (Vec<Row<'a
 fn summary(rows: &[Row], threshold: f64) -> String {
     let counts = rows.chunk_by(|one, other| one.outcome == other.outcome);
     let counts: Vec<_> = counts.map(|rows| format!("{} {}", rows.len(), rows[0].outcome.word())).collect();
-    let ratios: Vec<_> = rows.iter().filter_map(|row| Some(row.shift?.mean.exp())).collect();
+    let ratios: Vec<_> = rows.iter().filter_map(|row| Some(row.log_ratio?.mean.exp())).collect();
     let mean = (!ratios.is_empty())
         .then(|| format!("; geometric mean of the ratios {:.3}", geometric_mean(ratios.into_iter())));
     format!("{} (threshold {:.1}%){}", counts.join(", "), threshold * 100.0, mean.unwrap_or_default())
@@ -223,19 +223,19 @@ pub fn compare(arguments: &Arguments) -> Result<bool> {
     };
     let (old, new) = (newest(&arguments.old)?, newest(&arguments.new)?);
     let (rows, differences) = rows(&old, &new, arguments.threshold);
-    let mut grid = Grid::new(&["workload", "impl", ">old", ">new", ">new/old", ">95% interval", "verdict", "note"]);
-    let cells: Vec<_> = rows.par_iter().map(|row| (row.cells(), row.outcome.is_alarm())).collect();
-    cells.into_iter().for_each(|(cells, is_alarm)| grid.push(cells, is_alarm));
+    let mut table = Table::new(&["workload", "impl", ">old", ">new", ">new/old", ">95% interval", "verdict", "note"]);
+    let cells: Vec<_> = rows.par_iter().map(|row| (row.cells(), row.outcome.is_regression())).collect();
+    cells.into_iter().for_each(|(cells, is_regression)| table.push(cells, is_regression));
 
     let (summary, differences) = (summary(&rows, arguments.threshold), Vec::from_iter(differences).join("; "));
     let warning = (!differences.is_empty()).then(|| format!("the machines differ: {differences}"));
     warning.iter().for_each(|warning| warn(warning));
     print(&match arguments.format {
-        Format::Table => format!("{}\n{summary}\n", grid.text()),
+        Format::Table => format!("{}\n{summary}\n", table.text()),
         Format::Markdown => {
-            let warning = warning.map(|warning| format!("**Warning:** {}\n\n", grid::markdown(&warning)));
-            format!("{}{}\n{summary}\n", warning.unwrap_or_default(), grid.markdown())
+            let warning = warning.map(|warning| format!("**Warning:** {}\n\n", table::markdown(&warning)));
+            format!("{}{}\n{summary}\n", warning.unwrap_or_default(), table.markdown())
         }
     })?;
-    Ok(rows.iter().any(|row| row.outcome.is_alarm()))
+    Ok(rows.iter().any(|row| row.outcome.is_regression()))
 }

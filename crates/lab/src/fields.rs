@@ -33,8 +33,8 @@ pub struct Fields {
     asked: Vec<&'static str>,
 }
 
-fn whole(value: &Value, least: u64) -> Option<usize> {
-    value.as_u64().filter(|number| (least..=LARGEST_SIZE).contains(number)).map(|number| number as usize)
+fn integer(value: &Value, min: u64) -> Option<usize> {
+    value.as_u64().filter(|number| (min..=LARGEST_SIZE).contains(number)).map(|number| number as usize)
 }
 
 impl Fields {
@@ -42,22 +42,22 @@ impl Fields {
         Self { values, asked: Vec::new() }
     }
 
-    /// `fitting` says what `read` takes.
+    /// `expected` says what `read` takes.
     pub fn get<T>(
         &mut self,
         key: &'static str,
-        fitting: &str,
+        expected: &str,
         read: impl FnOnce(&Value) -> Option<T>,
     ) -> Result<Option<T>> {
         self.asked.push(key);
         let Some(value) = self.values.get(key) else { return Ok(None) };
-        let wrong = || Error::new(ErrorKind::Value, format!("{key} is {value}; {fitting} would fit"));
+        let wrong = || Error::new(ErrorKind::Value, format!("{key} is {value}; {expected} would fit"));
         read(value).map(Some).ok_or_else(wrong)
     }
 
     /// A whole number from 1.
     pub fn size(&mut self, key: &'static str) -> Result<Option<usize>> {
-        self.get(key, &format!("a whole number from 1 to {LARGEST_SIZE}"), |value| whole(value, 1))
+        self.get(key, &format!("a whole number from 1 to {LARGEST_SIZE}"), |value| integer(value, 1))
     }
 
     pub fn required_size(&mut self, key: &'static str) -> Result<usize> {
@@ -66,13 +66,13 @@ impl Fields {
 
     /// A whole number from 0.
     pub fn count(&mut self, key: &'static str) -> Result<Option<usize>> {
-        self.get(key, &format!("a whole number from 0 to {LARGEST_SIZE}"), |value| whole(value, 0))
+        self.get(key, &format!("a whole number from 0 to {LARGEST_SIZE}"), |value| integer(value, 0))
     }
 
     /// One or more whole numbers from 1.
     pub fn sizes(&mut self, key: &'static str) -> Result<Option<Vec<usize>>> {
         self.get(key, &format!("a list of whole numbers from 1 to {LARGEST_SIZE}"), |value| {
-            value.as_array().filter(|list| !list.is_empty())?.iter().map(|value| whole(value, 1)).collect()
+            value.as_array().filter(|list| !list.is_empty())?.iter().map(|value| integer(value, 1)).collect()
         })
     }
 

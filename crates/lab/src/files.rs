@@ -11,7 +11,7 @@ use undivided_core::ensure;
 pub const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 
 /// A fault in a file, whose lines count from 1.
-pub fn damage(path: &Path, line: usize, what: impl Display) -> Error {
+pub fn error_at(path: &Path, line: usize, what: impl Display) -> Error {
     Error::new(ErrorKind::Value, format!("{}, line {line}: {what}", path.display()))
 }
 
@@ -34,17 +34,17 @@ pub fn decoded(bytes: &[u8]) -> Result<String> {
 }
 
 /// UTF-8 without a byte order mark, and with line feeds between lines. A cut-off character at its end is kept.
-pub fn read(path: &Path, most_bytes: u64) -> Result<Vec<u8>> {
+pub fn read(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| {
-            bytes.try_reserve(file.metadata()?.len().min(most_bytes) as usize + 1)?;
-            file.take(most_bytes + 1).read_to_end(&mut bytes)
+            bytes.try_reserve(file.metadata()?.len().min(max_bytes) as usize + 1)?;
+            file.take(max_bytes + 1).read_to_end(&mut bytes)
         })
         .map_err(|error| Error::new(ErrorKind::Value, format!("{} cannot be read: {error}", path.display())))?;
-    let (name, mebibytes) = (path.display(), most_bytes >> 20);
+    let (name, mebibytes) = (path.display(), max_bytes >> 20);
     ensure!(
-        bytes.len() as u64 <= most_bytes,
+        bytes.len() as u64 <= max_bytes,
         Value,
         "{name} has more than {mebibytes} MiB; split it into smaller files"
     );
@@ -77,16 +77,16 @@ pub fn printable(text: &str) -> String {
 
 /// Each of at most about this many characters. Those that differ still do: each keeps the part where it leaves the
 /// one that is most like it.
-pub fn labels(names: &[&str], most: usize) -> Vec<String> {
+pub fn labels(names: &[&str], max: usize) -> Vec<String> {
     let shared =
         |one: &str, other: &str| one.chars().zip(other.chars()).take_while(|(one, other)| one == other).count();
     let label = |name: &&str| {
         let parting = names.iter().filter(|other| name != *other).map(|other| shared(name, other)).max().unwrap_or(0);
-        let (length, head) = (name.chars().count(), most / 3);
-        if length <= most || parting + 1 < most {
-            return shortened(name, most);
+        let (length, head) = (name.chars().count(), max / 3);
+        if length <= max || parting + 1 < max {
+            return shortened(name, max);
         }
-        let room = most - head - 1;
+        let room = max - head - 1;
         let rest: String = name.chars().skip(parting.saturating_sub(room / 2).min(length - room)).collect();
         name.chars().take(head).chain(['…']).collect::<String>() + &shortened(&rest, room)
     };
@@ -99,9 +99,9 @@ pub fn labels(names: &[&str], most: usize) -> Vec<String> {
 }
 
 /// At most this many characters, with an ellipsis for the rest.
-pub fn shortened(text: &str, most: usize) -> String {
-    match text.chars().nth(most) {
-        Some(_) => text.chars().take(most - 1).chain(['…']).collect(),
+pub fn shortened(text: &str, max: usize) -> String {
+    match text.chars().nth(max) {
+        Some(_) => text.chars().take(max - 1).chain(['…']).collect(),
         None => text.into(),
     }
 }

@@ -9,7 +9,7 @@ use undivided::{Error, ErrorKind};
 use undivided_core::{Result, View, ensure};
 use undivided_reference::{Coverage, Memory, encode};
 
-use crate::rig::{Copies, Rig};
+use crate::device::{BenchDevice, Buffers};
 
 /// Elements from one generator. It is fixed, so that inputs don't depend on the number of threads.
 const CHUNK: usize = 1 << 16;
@@ -20,7 +20,7 @@ const FRESH_SHIFTS: [usize; 4] = [13, 29, 43, 61];
 /// The reference has up to this many threads' worth of this many multiply-adds. More threads only end sooner.
 const CHECK_BUDGET: (usize, u64) = (4, 500_000_000);
 /// The fresh check has this many times fewer rows than the first.
-const FRESH_THINNING: u64 = 4;
+const FRESH_DIVISOR: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Distribution {
@@ -40,7 +40,7 @@ impl Distribution {
 }
 
 pub enum Fill {
-    Drawn(Distribution),
+    Random(Distribution),
     /// It is asked for the bytes once there is room for them.
     Given(Box<dyn Fn() -> Vec<u8>>),
 }
@@ -60,8 +60,8 @@ pub struct Input {
 
 impl Input {
     /// Rotated and refreshed.
-    pub fn drawn(name: &'static str, layout: View, distribution: Distribution) -> Self {
-        Self { name, layout, fill: Fill::Drawn(distribution), rotated: true, refreshed: true, written: false }
+    pub fn random(name: &'static str, layout: View, distribution: Distribution) -> Self {
+        Self { name, layout, fill: Fill::Random(distribution), rotated: true, refreshed: true, written: false }
     }
 
     /// Neither rotated nor refreshed.
@@ -74,23 +74,23 @@ impl Input {
     }
 }
 
-struct Placed<'a> {
+struct DeviceInput<'a> {
     input: Input,
-    on_device: Copies<'a>,
+    on_device: Buffers<'a>,
     on_host: Vec<u8>,
 }
 
 /// Sets of inputs with the same values.
 pub struct Inputs<'a> {
-    rig: &'a Rig,
+    device: &'a BenchDevice,
     pub sets: usize,
     seed: u64,
     /// Whether they have been drawn anew.
     pub fresh: bool,
-    tensors: Vec<Placed<'a>>,
+    tensors: Vec<DeviceInput<'a>>,
 }
 
-fn drawn(layout: &View, distribution: Distribution, seed: u64) -> Vec<u8> {
+fn random_bytes(layout: &View, distribution: Distribution, seed: u64) -> Vec<u8> {
     let (mut bytes, size) = (vec![0; layout.dense_bytes()], layout.dtype.bytes());
     bytes.par_chunks_mut(CHUNK * size).enumerate().for_each(|(chunk, bytes)| {
         let mut random = SmallRng::seed_from_u64(seed | chunk as u64);
@@ -116,35 +116,35 @@ pub fn unravel(mut element: usize, shape: &[usize]) -> Vec<usize> {
 }
 
 impl<'a> Inputs<'a> {
-    pub fn new(rig: &'a Rig, inputs: Vec<Input>, seed: u64, sets: usize) -> Result<Self> {
+    pub fn new(device: &'a BenchDevice, inputs: Vec<Input>, seed: u64, sets: usize) -> Result<Self> {
         let place = |input: Input| {
-            let on_device = rig.allocate(&input.layout, if input.rotated { sets } else { 1 })?;
-            Ok(Placed { input, on_device, on_host: Vec::new() })
+            let on_device = device.allocate(&input.layout, if input.rotated { sets } else { 1 })?;
+            Ok(DeviceInput { input, on_device, on_host: Vec::new() })
         };
         let tensors = inputs.into_iter().map(place).collect::<Result<_>>()?;
-        let mut inputs = Self { rig, sets, seed, fresh: false, tensors };
+        let mut inputs = Self { device, sets, seed, fresh: false, tensors };
         inputs.fill().map(|()| inputs)
     }
 
     fn fill(&mut self) -> Result<()> {
-        for (which, Placed { input, on_device, on_host }) in self.tensors.iter_mut().enumerate() {
+        for (which, DeviceInput { input, on_device, on_host }) in self.tensors.iter_mut().enumerate() {
             if self.fresh && !input.refreshed {
                 continue;
             }
             let seed = (8 * self.seed + which as u64) << 32 | if self.fresh { FRESH } else { 0 };
             match &input.fill {
                 // Moving the values is much faster than drawing them, and gives each row others just as well.
-                Fill::Drawn(_) if self.fresh && input.layout.elements() > CHUNK => {
+                Fill::Random(_) if self.fresh && input.layout.elements() > CHUNK => {
                     on_host.rotate_left(FRESH_SHIFTS[which % FRESH_SHIFTS.len()] * input.layout.dtype.bytes());
                 }
-                Fill::Drawn(distribution) => *on_host = drawn(&input.layout, *distribution, seed),
+                Fill::Random(distribution) => *on_host = random_bytes(&input.layout, *distribution, seed),
                 Fill::Given(bytes) => *on_host = bytes(),
             }
             let (name, given, wanted) = (input.name, on_host.len(), input.layout.dense_bytes());
             ensure!(given == wanted, Value, "the input {name} has {given} bytes; {wanted} would fit");
             on_device.upload(on_host)?;
         }
-        self.rig.synchronize()
+        self.device.synchronize()
     }
 
     /// Gives the refreshed inputs other values, where they lie.
@@ -154,10 +154,11 @@ impl<'a> Inputs<'a> {
     }
 
     /// Says where a call has changed the first set, and puts that right.
-    pub fn restore(&mut self, whole: bool) -> Result<Option<String>> {
+    pub fn restore(&mut self, full: bool) -> Result<Option<String>> {
         let mut changes = Vec::new();
-        for Placed { input, on_device, on_host } in self.tensors.iter_mut().filter(|placed| !placed.input.written) {
-            if let Some(byte) = on_device.first_difference(on_host, whole)? {
+        for DeviceInput { input, on_device, on_host } in self.tensors.iter_mut().filter(|placed| !placed.input.written)
+        {
+            if let Some(byte) = on_device.first_difference(on_host, full)? {
                 let index = unravel(byte / input.layout.dtype.bytes(), input.layout.shape());
                 changes.push(format!("it changed its input {}, first at {index:?}", input.name));
                 on_device.upload(on_host)?;
@@ -187,14 +188,14 @@ impl<'a> Inputs<'a> {
     /// How much of a large result to check.
     pub fn coverage(&self) -> Coverage {
         let budget = rayon::current_num_threads().min(CHECK_BUDGET.0) as u64 * CHECK_BUDGET.1;
-        let thinning = if self.fresh { FRESH_THINNING } else { 1 };
+        let thinning = if self.fresh { FRESH_DIVISOR } else { 1 };
         Coverage::Sampled { seed: self.seed + u64::from(self.fresh), budget: budget / thinning }
     }
 
     /// Where each input lies, for peers.
     pub fn places(&self) -> Value {
-        let place = |Placed { input, on_device: copies, .. }: &Placed| {
-            let (view, count, step) = (copies.view(0), copies.count(), copies.step());
+        let place = |DeviceInput { input, on_device: buffers, .. }: &DeviceInput| {
+            let (view, count, step) = (buffers.view(0), buffers.count(), buffers.step());
             let (address, dtype, shape) = (view.address, view.dtype.name(), view.shape());
             (input.name, json!({"address": address, "dtype": dtype, "shape": shape, "count": count, "step": step}))
         };

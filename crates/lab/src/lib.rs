@@ -2,28 +2,28 @@
 //!
 //! The command and its records are public. This library is internal: the wheel calls [`main`] with its [`Peers`].
 
+mod benchmark;
 pub mod callables;
 mod cli;
 mod clock;
 mod compare;
-mod contender;
+mod device;
 mod exception;
 pub mod fields;
 mod files;
-mod grid;
+mod implementation;
 mod info;
 pub mod inputs;
-mod limits;
 mod memory;
 pub mod operation;
 mod operations;
 mod ours;
 mod output;
+mod peak;
 mod ptx;
-mod race;
 mod records;
 mod report;
-mod rig;
+mod run_table;
 mod session;
 mod sizing;
 mod statistics;
@@ -32,8 +32,8 @@ pub mod verdict;
 mod workload_file;
 
 pub use cli::{main, run};
-pub use contender::{Contender, NoPeers, Peer, Peers, Runner};
+pub use device::BenchDevice;
 pub use exception::Exception;
+pub use implementation::{Implementation, NoPeers, Peer, Peers, Runner};
 pub use records::holds_records;
 pub use report::{Latency, Style, report, summarize};
-pub use rig::Rig;

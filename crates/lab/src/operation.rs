@@ -9,9 +9,9 @@ use undivided::{DType, Device, Result};
 use undivided_core::View;
 use undivided_reference::Memory;
 
+use crate::device::BenchDevice;
 use crate::fields::Fields;
 use crate::inputs::{Input, Inputs};
-use crate::rig::Rig;
 use crate::verdict::Finding;
 
 /// Our kernels' name in records. That of any other form of them starts with it and a hyphen.
@@ -21,7 +21,7 @@ const CPU_WORK: Work = Work { flops: 4_000_000_000, bytes: 256 << 20, rate: Rate
 
 /// Whether an implementation's name is that of a form of our kernels.
 pub fn is_ours(name: &str) -> bool {
-    name.strip_prefix(OURS).is_some_and(|form| form.is_empty() || form.starts_with('-'))
+    name.strip_prefix(OURS).is_some_and(|mode| mode.is_empty() || mode.starts_with('-'))
 }
 
 /// What a workload's speed is told in.
@@ -64,7 +64,7 @@ pub type Check = Box<dyn Fn(&[View], &Memory) -> Result<Vec<Finding>>>;
 
 /// What the command's options ask of every workload.
 #[derive(Clone, Copy, Debug)]
-pub enum Change {
+pub enum Override {
     Backward,
     Type(DType),
 }
@@ -99,15 +99,15 @@ pub trait Operation: Debug {
     fn results(&self) -> Result<Vec<View>>;
 
     /// The ways to ask our kernels for the same results, each of which gets a row.
-    fn forms(&self) -> Vec<&'static str> {
+    fn modes(&self) -> Vec<&'static str> {
         vec![OURS]
     }
 
     /// Does what comes before the timed call of one of the forms. The inputs outlive the call.
-    fn prepare<'a>(&'a self, form: &str, rig: &'a Rig, inputs: &Inputs) -> Result<Call<'a>>;
+    fn prepare<'a>(&'a self, mode: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>>;
 
     /// The kernel that our call runs, where that is of interest.
-    fn kernel(&self, _rig: &Rig) -> Option<String> {
+    fn kernel(&self, _rig: &BenchDevice) -> Option<String> {
         None
     }
 
@@ -115,7 +115,7 @@ pub trait Operation: Debug {
     fn check(&self, inputs: &Inputs) -> Result<Check>;
 
     /// `None` if it is so already.
-    fn changed(&self, change: Change) -> Result<Option<Rc<dyn Operation>>>;
+    fn changed(&self, change: Override) -> Result<Option<Rc<dyn Operation>>>;
 
     /// A like problem with about half the work, if there is one.
     fn halved(&self) -> Option<Rc<dyn Operation>>;
@@ -158,9 +158,9 @@ impl Workload {
     }
 
     /// A changed workload gets another name, so that its records are not taken for the original's.
-    pub fn changed(self, change: Change) -> Result<Self> {
+    pub fn changed(self, change: Override) -> Result<Self> {
         let Some(operation) = self.operation.changed(change)? else { return Ok(self) };
-        let word = if let Change::Type(dtype) = change { dtype.name() } else { "backward" };
+        let word = if let Override::Type(dtype) = change { dtype.name() } else { "backward" };
         Ok(Self { name: format!("{}+{word}", self.name), operation, ..self })
     }
 

@@ -4,44 +4,44 @@ use undivided::internal::runtime::{Graph, KeptScratch, Scratch, Stream};
 use undivided::{Error, ErrorKind, Result};
 use undivided_core::View;
 
-use crate::contender::{Contender, Runner};
+use crate::device::{BenchDevice, Buffers};
+use crate::implementation::{Implementation, Runner};
 use crate::inputs::Inputs;
 use crate::operation::{Call, Operation};
-use crate::rig::{Copies, Rig};
 
 #[derive(Default)]
 struct CountedScratch {
     kept: KeptScratch,
-    most: usize,
+    max: usize,
 }
 
 impl Scratch for CountedScratch {
     fn take(&mut self, stream: Stream, bytes: usize) -> Result<u64> {
-        self.most = self.most.max(bytes);
+        self.max = self.max.max(bytes);
         self.kept.take(stream, bytes)
     }
 }
 
 pub struct Ours<'a> {
-    rig: &'a Rig,
+    device: &'a BenchDevice,
     operation: &'a dyn Operation,
     /// It is dropped before the memory that it touches.
     graph: Option<Graph>,
     call: Call<'a>,
     scratch: CountedScratch,
-    results: Vec<Copies<'a>>,
+    results: Vec<Buffers<'a>>,
     /// The results of each set of inputs.
     views: Vec<Vec<View>>,
     last: usize,
 }
 
 impl<'a> Ours<'a> {
-    pub fn new(rig: &'a Rig, operation: &'a dyn Operation, form: &str, inputs: &Inputs) -> Result<Self> {
+    pub fn new(device: &'a BenchDevice, operation: &'a dyn Operation, mode: &str, inputs: &Inputs) -> Result<Self> {
         let results: Vec<_> =
-            operation.results()?.iter().map(|layout| rig.allocate(layout, inputs.sets)).collect::<Result<_>>()?;
-        let views = (0..inputs.sets).map(|set| results.iter().map(|copies| copies.view(set)).collect()).collect();
-        let call = operation.prepare(form, rig, inputs)?;
-        Ok(Self { rig, operation, graph: None, call, scratch: CountedScratch::default(), results, views, last: 0 })
+            operation.results()?.iter().map(|layout| device.allocate(layout, inputs.sets)).collect::<Result<_>>()?;
+        let views = (0..inputs.sets).map(|set| results.iter().map(|buffers| buffers.view(set)).collect()).collect();
+        let call = operation.prepare(mode, device, inputs)?;
+        Ok(Self { device, operation, graph: None, call, scratch: CountedScratch::default(), results, views, last: 0 })
     }
 }
 
@@ -59,31 +59,31 @@ impl Runner for Ours<'_> {
     }
 
     fn capture(&mut self, calls: usize) -> Result<()> {
-        self.graph = Some(self.rig.gpu().ok_or_else(no_graph)?.capture(|| self.run(calls))?);
+        self.graph = Some(self.device.gpu().ok_or_else(no_graph)?.capture(|| self.run(calls))?);
         Ok(())
     }
 
     fn replay(&mut self) -> Result<()> {
-        let (graph, stream) = self.graph.as_mut().zip(self.rig.gpu()).ok_or_else(no_graph)?;
+        let (graph, stream) = self.graph.as_mut().zip(self.device.gpu()).ok_or_else(no_graph)?;
         // SAFETY: it touches only what `self` owns, and the inputs, which outlive it.
         unsafe { graph.launch(stream) }
     }
 
     fn poison(&mut self) -> Result<()> {
-        self.results.iter_mut().try_for_each(Copies::poison)
+        self.results.iter_mut().try_for_each(Buffers::poison)
     }
 
     fn peak_bytes(&mut self) -> Result<Option<u64>> {
-        Ok(Some((self.views[0].iter().map(View::dense_bytes).sum::<usize>() + self.scratch.most) as u64))
+        Ok(Some((self.views[0].iter().map(View::dense_bytes).sum::<usize>() + self.scratch.max) as u64))
     }
 
     fn kernel(&mut self) -> Result<Option<String>> {
-        Ok(self.operation.kernel(self.rig))
+        Ok(self.operation.kernel(self.device))
     }
 }
 
 // SAFETY: the results are the contiguous tensors that `new` allocated.
-unsafe impl Contender for Ours<'_> {
+unsafe impl Implementation for Ours<'_> {
     fn results(&mut self) -> Result<Vec<u64>> {
         Ok(self.views[self.last].iter().map(|view| view.address).collect())
     }

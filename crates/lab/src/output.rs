@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use undivided::{Error, ErrorKind, Result};
 
-use crate::grid::Grid;
+use crate::table::Table;
 
 pub fn print(text: &str) -> Result<()> {
     let mut output = io::stdout().lock();
@@ -60,7 +60,7 @@ impl Progress {
 
 /// A plain table, without its empty columns. The first `words` columns align left, and the others right.
 pub fn columns(headings: &[&str], words: usize, rows: &[Vec<String>]) -> String {
-    let mut grid = Grid::aligned(headings.iter().enumerate().map(|(at, &heading)| (heading, at >= words)));
-    rows.iter().for_each(|row| grid.push(row.clone(), false));
-    grid.text()
+    let mut table = Table::aligned(headings.iter().enumerate().map(|(at, &heading)| (heading, at >= words)));
+    rows.iter().for_each(|row| table.push(row.clone(), false));
+    table.text()
 }

@@ -7,8 +7,8 @@ use undivided_core::{View, ensure};
 use undivided_cuda::plan::{self, Chip};
 use undivided_cuda::runtime::is_mma_forced;
 
-use crate::cli::Changes;
-use crate::operations::attention::{self, Attention, Form, Operands, Outputs, Passes};
+use crate::cli::Overrides;
+use crate::operations::attention::{self, Attention, Mode, Operands, Outputs, Passes};
 
 fn extent() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=MAX_LENGTH as u64)
@@ -32,7 +32,7 @@ pub struct Arguments {
     #[arg(long, value_name = "N")]
     launch: Option<usize>,
     #[command(flatten)]
-    changes: Changes,
+    changes: Overrides,
 }
 
 fn workload(arguments: &Arguments) -> Result<Attention> {
@@ -60,7 +60,7 @@ pub fn ptx(arguments: &Arguments) -> Result<String> {
     let prepared_mask = mask.as_ref().map(mask_blocks::prepared_for).transpose()?;
     let outputs = Outputs { out, statistics: 256, gradients: [q, k, v], prepared_mask };
     let passes =
-        Passes { workload: &workload, form: if arguments.mask { Form::Mask } else { Form::Native }, operands, outputs };
+        Passes { workload: &workload, mode: if arguments.mask { Mode::Mask } else { Mode::Native }, operands, outputs };
     let chip = Chip { mma_only: is_mma_forced(), ..Chip::H100 };
     let plan = match workload.backward {
         true => plan::backward(&passes.backward()?, &chip, true)?,

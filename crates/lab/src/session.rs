@@ -6,21 +6,21 @@ use serde_json::{Value, json};
 use undivided::{Device, Error, ErrorKind, Result};
 use undivided_core::{View, ensure};
 
-use crate::clock::{self, Length};
-use crate::contender::{Contender, Peers};
+use crate::benchmark::{self, Entry, Harness, TimingPlan};
+use crate::clock::{self, SampleLength};
+use crate::device::BenchDevice;
+use crate::implementation::{Implementation, Peers};
 use crate::inputs::Inputs;
 use crate::operation::{Check, OURS, Rate, Workload, is_ours};
 use crate::ours::Ours;
 use crate::output::{Progress, print};
-use crate::race::{self, Entry, Schedule, Trial};
 use crate::records::{self, Recorder};
-use crate::rig::Rig;
-use crate::table::Table;
+use crate::run_table::RunTable;
 use crate::verdict::Verdict;
 
 /// The options of a command that times. The default only checks.
 #[derive(clap::Args, Default)]
-pub struct Timed {
+pub struct TimingOptions {
     /// Append a JSON record of each row to this file
     #[arg(long, value_name = "FILE.jsonl")]
     pub out: Option<PathBuf>,
@@ -32,7 +32,7 @@ pub struct Timed {
     pub rounds: u16,
 }
 
-impl Timed {
+impl TimingOptions {
     fn peer_names(&self, peers: &mut dyn Peers, device: Device) -> Result<Vec<String>> {
         if self.rounds == 0 || self.peers.as_ref().is_some_and(|names| names == &["none"]) {
             return Ok(Vec::new());
@@ -60,7 +60,7 @@ impl Timed {
 }
 
 pub struct Session<'a> {
-    pub rig: Rig,
+    pub device: BenchDevice,
     peers: &'a mut dyn Peers,
     pub peer_names: Vec<String>,
     user_names: Vec<String>,
@@ -72,13 +72,22 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(device: Device, timed: &Timed, peers: &'a mut dyn Peers) -> Result<Self> {
-        let unusable = |error| Error::new(ErrorKind::Value, format!("{device} cannot be used: {error}"));
-        let (rig, peer_names) = (Rig::new(device).map_err(unusable)?, timed.peer_names(peers, device)?);
+    pub fn new(id: Device, timed: &TimingOptions, peers: &'a mut dyn Peers) -> Result<Self> {
+        let unusable = |error| Error::new(ErrorKind::Value, format!("{id} cannot be used: {error}"));
+        let (device, peer_names) = (BenchDevice::new(id).map_err(unusable)?, timed.peer_names(peers, id)?);
         let versions = if peer_names.is_empty() { Vec::new() } else { peers.versions()? };
-        let (environment, rounds) = (records::environment(&rig, versions), timed.rounds.into());
+        let (environment, rounds) = (records::environment(&device, versions), timed.rounds.into());
         let recorder = Recorder::new("--out", timed.out.as_deref())?;
-        Ok(Self { rig, peers, peer_names, user_names: Vec::new(), rounds, recorder, environment, buffers: Vec::new() })
+        Ok(Self {
+            device,
+            peers,
+            peer_names,
+            user_names: Vec::new(),
+            rounds,
+            recorder,
+            environment,
+            buffers: Vec::new(),
+        })
     }
 
     /// Enters the user's kernels. They run as peers do, but their failures count as ours would.
@@ -89,7 +98,7 @@ impl<'a> Session<'a> {
             self.user_names.push(name);
         }
         if !self.user_names.is_empty() {
-            self.environment = records::environment(&self.rig, self.peers.versions()?);
+            self.environment = records::environment(&self.device, self.peers.versions()?);
         }
         Ok(())
     }
@@ -97,9 +106,9 @@ impl<'a> Session<'a> {
     /// Races one workload and appends its records. Ours come first. One that does not fit in memory has one entry,
     /// with that error.
     pub fn run(&mut self, workload: &Workload) -> Result<Vec<Entry>> {
-        let (operation, fields) = (&workload.operation, workload.record(self.rig.device)?);
-        let (work, limits) = (operation.work()?, self.rig.limits());
-        let mut entries = match self.race(workload, &fields) {
+        let (operation, fields) = (&workload.operation, workload.record(self.device.id)?);
+        let (work, peak) = (operation.work()?, self.device.peak());
+        let mut entries = match self.benchmark(workload, &fields) {
             Ok(entries) => entries,
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 vec![Entry { name: OURS.into(), outcome: Err(error) }]
@@ -107,7 +116,7 @@ impl<'a> Session<'a> {
             Err(error) => return Err(Error::new(error.kind(), format!("{}: {error}", workload.name))),
         };
         for entry in &mut entries {
-            limits.iter().for_each(|limits| entry.weigh(limits, &work, operation.dtype().bytes()));
+            peak.iter().for_each(|peak| entry.compare_with_peak(peak, &work, operation.dtype().bytes()));
             let other = if self.user_names.contains(&entry.name) { "user" } else { "peer" };
             let tags = json!({"family": if entry.is_ours() { OURS } else { other }});
             let record = self.recorder.record(&self.environment, &fields, Some(work), &tags, entry);
@@ -118,14 +127,14 @@ impl<'a> Session<'a> {
     }
 
     /// Runs them all, and prints their table as it goes.
-    pub fn run_all(&mut self, workloads: &[Workload]) -> Result<Table> {
+    pub fn run_all(&mut self, workloads: &[Workload]) -> Result<RunTable> {
         self.run_each(workloads, |_| ())
     }
 
     /// The same, and shows `note` the entries of each in turn.
-    pub fn run_each(&mut self, workloads: &[Workload], mut note: impl FnMut(&[Entry])) -> Result<Table> {
-        let mut table = Table::new(&self.rig, workloads, &self.peer_names, &self.user_names, self.rounds > 0)?;
-        print(&format!("{}\n\n{}", crate::info::describe(self.rig.device)?, table.heading()))?;
+    pub fn run_each(&mut self, workloads: &[Workload], mut note: impl FnMut(&[Entry])) -> Result<RunTable> {
+        let mut table = RunTable::new(&self.device, workloads, &self.peer_names, &self.user_names, self.rounds > 0)?;
+        print(&format!("{}\n\n{}", crate::info::describe(self.device.id)?, table.heading()))?;
         let progress = Progress::new(workloads.len());
         for workload in workloads {
             progress.begin(&workload.name);
@@ -137,18 +146,18 @@ impl<'a> Session<'a> {
         print(&table.summary()).map(|()| table)
     }
 
-    fn race(&mut self, workload: &Workload, fields: &Value) -> Result<Vec<Entry>> {
-        let (rig, operation) = (&self.rig, &workload.operation);
+    fn benchmark(&mut self, workload: &Workload, fields: &Value) -> Result<Vec<Entry>> {
+        let (device, operation) = (&self.device, &workload.operation);
         let (inputs, results) = (operation.inputs()?, operation.results()?);
         let tensors = inputs.iter().map(|input| &input.layout).chain(&results);
-        rig.ensure_room(tensors.map(|layout| layout.dense_bytes() as u128).sum(), operation.sequences())?;
+        device.ensure_memory(tensors.map(|layout| layout.dense_bytes() as u128).sum(), operation.sequences())?;
         let rotated = inputs.iter().filter(|input| input.rotated).map(|input| input.layout.dense_bytes()).sum();
-        let sets = if self.rounds > 0 { clock::sets_for(rig, rotated) } else { 1 };
-        let inputs = Inputs::new(rig, inputs, workload.seed, sets)?;
+        let sets = if self.rounds > 0 { clock::sets_for(device, rotated) } else { 1 };
+        let inputs = Inputs::new(device, inputs, workload.seed, sets)?;
         let layout = |view: &View| json!({"dtype": view.dtype.name(), "shape": view.shape()});
         let job = json!({
             "workload": fields,
-            "stream": rig.gpu().map(|stream| stream.handle().expose_provenance()),
+            "stream": device.gpu().map(|stream| stream.handle().expose_provenance()),
             "threads": undivided_cpu::threads(),
             "inputs": inputs.places(),
             "results": results.iter().map(layout).collect::<Value>(),
@@ -156,18 +165,19 @@ impl<'a> Session<'a> {
         let (check, job) = (operation.check(&inputs)?, job.to_string());
         let Self { peers, peer_names, user_names, buffers, .. } = self;
         let work = operation.work()?;
-        let length = Length::Estimated { work, sets };
-        let limit_for = (rig.gpu().is_none() && work.rate == Rate::Flops).then(|| operation.dtype());
-        let schedule = (self.rounds > 0).then_some(Schedule { rounds: self.rounds, length, limit_for });
+        let length = SampleLength::Estimated { work, sets };
+        let limit_for = (device.gpu().is_none() && work.rate == Rate::Flops).then(|| operation.dtype());
+        let plan = (self.rounds > 0).then_some(TimingPlan { rounds: self.rounds, length, limit_for });
         let peers = &mut **peers;
-        let mut trial = Known { rig, workload, inputs, results, check, job, peers, peer_names, user_names, buffers };
-        race::race(rig, &mut trial, schedule)
+        let mut harness =
+            BuiltinHarness { device, workload, inputs, results, check, job, peers, peer_names, user_names, buffers };
+        benchmark::benchmark(device, &mut harness, plan)
     }
 }
 
 /// A workload of one of the lab's own operations.
-struct Known<'a> {
-    rig: &'a Rig,
+struct BuiltinHarness<'a> {
+    device: &'a BenchDevice,
     workload: &'a Workload,
     inputs: Inputs<'a>,
     results: Vec<View>,
@@ -179,42 +189,42 @@ struct Known<'a> {
     buffers: &'a mut Vec<Vec<u8>>,
 }
 
-impl<'a> Trial for Known<'a> {
-    type Runner = dyn Contender + 'a;
+impl<'a> Harness for BuiltinHarness<'a> {
+    type Runner = dyn Implementation + 'a;
 
-    fn contenders(&self) -> Vec<String> {
+    fn implementations(&self) -> Vec<String> {
         let others = self.user_names.iter().chain(self.peer_names).cloned();
-        self.workload.operation.forms().into_iter().map(Into::into).chain(others).collect()
+        self.workload.operation.modes().into_iter().map(Into::into).chain(others).collect()
     }
 
     fn prepare(&mut self, name: &str) -> Result<Option<Box<Self::Runner>>> {
         let operation = self.workload.operation.as_ref();
-        match operation.forms().contains(&name) {
-            true => Ok(Some(Box::new(Ours::new(self.rig, operation, name, &self.inputs)?))),
+        match operation.modes().contains(&name) {
+            true => Ok(Some(Box::new(Ours::new(self.device, operation, name, &self.inputs)?))),
             false => Ok(self.peers.prepare(name, &self.job)?.map(|peer| peer as _)),
         }
     }
 
-    fn judge(&mut self, contender: &mut Self::Runner) -> Result<Verdict> {
-        let (addresses, wanted) = (contender.results()?, self.results.len());
+    fn judge(&mut self, implementation: &mut Self::Runner) -> Result<Verdict> {
+        let (addresses, wanted) = (implementation.results()?, self.results.len());
         ensure!(addresses.len() == wanted, Value, "it gave {} tensors; {wanted} would fit", addresses.len());
         let views: Vec<_> = self.results.iter().zip(&addresses).map(|(layout, &address)| layout.at(address)).collect();
         self.buffers.resize_with(self.buffers.len().max(wanted), Vec::new);
         let read = |(view, buffer): (&View, _)| {
             // SAFETY: a contender vouches for its results, and is not used until they are judged.
-            unsafe { self.rig.read(view.address, view.dense_bytes(), buffer) }.map(|bytes| (view.address, bytes))
+            unsafe { self.device.read(view.address, view.dense_bytes(), buffer) }.map(|bytes| (view.address, bytes))
         };
         let results = views.iter().zip(self.buffers.iter_mut()).map(read).collect::<Result<Vec<_>>>()?.into_iter();
         let findings = (self.check)(&views, &results.chain(self.inputs.regions()).collect())?;
         let mut verdict = Verdict::new(&format!("{}_f64", self.workload.operation.kind()), &findings);
         if !verdict.passed() {
-            verdict.failures.extend(contender.locate_errors()?);
+            verdict.failures.extend(implementation.locate_errors()?);
         }
         Ok(verdict)
     }
 
-    fn restore(&mut self, whole: bool) -> Result<Option<String>> {
-        self.inputs.restore(whole)
+    fn restore(&mut self, full: bool) -> Result<Option<String>> {
+        self.inputs.restore(full)
     }
 
     /// One fresh set serves all contenders, whose results are poisoned first.
@@ -227,14 +237,14 @@ impl<'a> Trial for Known<'a> {
     }
 
     /// Only for users' kernels: the tests do as much for ours.
-    fn stress(&mut self, name: &str, contender: &mut Self::Runner, verdict: &mut Verdict) -> Result<bool> {
+    fn stress(&mut self, name: &str, implementation: &mut Self::Runner, verdict: &mut Verdict) -> Result<bool> {
         if !self.user_names.iter().any(|user| user == name) {
             return Ok(false);
         }
-        verdict.failures.extend(contender.stress()?);
+        verdict.failures.extend(implementation.stress()?);
         if verdict.passed() {
-            self.rig.synchronize()?;
-            verdict.add("in a repeated call", self.judge(contender)?);
+            self.device.synchronize()?;
+            verdict.add("in a repeated call", self.judge(implementation)?);
         }
         Ok(true)
     }

@@ -12,8 +12,8 @@ fn sorted(values: impl IntoIterator<Item = f64>) -> Vec<f64> {
 }
 
 /// Quantile q of n values is the sorted one at floor(q(n − 1)).
-pub fn quantile(values: &[f64], share: f64) -> f64 {
-    sorted(values.iter().copied())[(share * (values.len() - 1) as f64) as usize]
+pub fn quantile(values: &[f64], fraction: f64) -> f64 {
+    sorted(values.iter().copied())[(fraction * (values.len() - 1) as f64) as usize]
 }
 
 pub fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
@@ -35,13 +35,13 @@ fn trimmed(times: &[f64]) -> (f64, f64, f64) {
 
 /// The logarithm of new times over old ones.
 #[derive(Clone, Copy, Debug)]
-pub struct Shift {
+pub struct LogRatio {
     pub mean: f64,
     /// The mean's squared error, as the samples show it, and its degrees of freedom. One sample shows none.
     noise: Option<(f64, f64)>,
 }
 
-impl Shift {
+impl LogRatio {
     pub fn new(old: &[f64], new: &[f64]) -> Self {
         let ((old_mean, old_noise, old_freedom), (new_mean, new_noise, new_freedom)) = (trimmed(old), trimmed(new));
         let noise = (old_noise + new_noise).max(1e-24);
@@ -55,10 +55,10 @@ impl Shift {
     }
 
     /// Half the width of the interval that misses the truth with this chance. `drift` is the variance between runs.
-    pub fn margin(&self, chance: f64, drift: f64) -> Option<f64> {
+    pub fn margin(&self, alpha: f64, drift: f64) -> Option<f64> {
         let (variance, freedom) = self.noise?;
         let freedom = (freedom * ((variance + drift) / variance).powi(2)).clamp(1.0, 200.0);
-        Some(StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(1.0 - chance / 2.0) * (variance + drift).sqrt())
+        Some(StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(1.0 - alpha / 2.0) * (variance + drift).sqrt())
     }
 }
 
@@ -69,16 +69,16 @@ mod tests {
     #[test]
     fn quantiles_round_down() {
         let values = [5.0, 1.0, 4.0, 2.0, 3.0];
-        assert_eq!([0.1, 0.5, 0.9, 1.0].map(|share| quantile(&values, share)), [1.0, 3.0, 4.0, 5.0]);
+        assert_eq!([0.1, 0.5, 0.9, 1.0].map(|fraction| quantile(&values, fraction)), [1.0, 3.0, 4.0, 5.0]);
     }
 
     #[test]
     fn a_margin_is_yuens_and_ignores_one_outlier() {
         let times = |logarithms: [f64; 5]| logarithms.map(f64::exp);
-        let shift = Shift::new(&times([-9.0, 1.0, 2.0, 3.0, 4.0]), &times([0.0, 2.0, 3.0, 4.0, 90.0]));
+        let log_ratio = LogRatio::new(&times([-9.0, 1.0, 2.0, 3.0, 4.0]), &times([0.0, 2.0, 3.0, 4.0, 90.0]));
         // Each side has a squared error of 4 / (3 · 2), and t is 2.776 at four degrees of freedom.
-        assert!((shift.mean - 1.0).abs() < 1e-12);
-        assert!((shift.margin(0.05, 0.0).unwrap() - 2.776 * (4.0f64 / 3.0).sqrt()).abs() < 1e-3);
-        assert_eq!(Shift::new(&[1.0], &[1.0, 2.0]).margin(0.05, 0.0), None);
+        assert!((log_ratio.mean - 1.0).abs() < 1e-12);
+        assert!((log_ratio.margin(0.05, 0.0).unwrap() - 2.776 * (4.0f64 / 3.0).sqrt()).abs() < 1e-3);
+        assert_eq!(LogRatio::new(&[1.0], &[1.0, 2.0]).margin(0.05, 0.0), None);
     }
 }

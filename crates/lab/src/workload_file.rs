@@ -15,8 +15,8 @@ use crate::memory;
 use crate::operation::Workload;
 use crate::operations::KINDS;
 
-const MOST_BYTES: u64 = 1 << 20;
-const MOST_WORKLOADS: usize = 10_000;
+const MAX_BYTES: u64 = 1 << 20;
+const MAX_WORKLOADS: usize = 10_000;
 /// What a workload keeps for each of its sequences until the run ends: two lengths, and a copy if an option changes it.
 const SEQUENCE_BYTES: u128 = 32;
 
@@ -60,7 +60,7 @@ fn swept(mut values: Map<String, Value>, room: usize) -> Result<impl Iterator<It
     }
     let shape: Vec<_> = axes.iter().map(|(_, choices)| choices.len()).collect();
     let count = shape.iter().fold(1, |count: usize, &choices| count.saturating_mul(choices));
-    ensure!(count <= room, Value, "it makes too many workloads; a file of at most {MOST_WORKLOADS} would fit");
+    ensure!(count <= room, Value, "it makes too many workloads; a file of at most {MAX_WORKLOADS} would fit");
     Ok((0..count).map(move |point| {
         let (mut name, mut values) = (String::new(), values.clone());
         for ((key, choices), at) in axes.iter().zip(unravel(point, &shape)) {
@@ -87,29 +87,29 @@ fn workload(suite: &str, ending: &str, values: Map<String, Value>) -> Result<Wor
 }
 
 fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Workload>> {
-    let damage = |offset: usize, what: &str| {
+    let error_at = |offset: usize, what: &str| {
         let line = 1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count();
-        files::damage(path, line, shortened(&printable(what), 400))
+        files::error_at(path, line, shortened(&printable(what), 400))
     };
     let text =
-        str::from_utf8(bytes).map_err(|error| damage(error.valid_up_to(), "it is not UTF-8; save it as that"))?;
+        str::from_utf8(bytes).map_err(|error| error_at(error.valid_up_to(), "it is not UTF-8; save it as that"))?;
     let document =
-        DeTable::parse(text).map_err(|error| damage(error.span().map_or(0, |span| span.start), error.message()))?;
+        DeTable::parse(text).map_err(|error| error_at(error.span().map_or(0, |span| span.start), error.message()))?;
     let suite = printable(&path.file_stem().unwrap_or_default().to_string_lossy());
     let (mut workloads, mut names) = (Vec::new(), HashSet::new());
     let (mut kept_bytes, free) = (0, memory::free_bytes());
     for (key, tables) in document.get_ref() {
         let Some(tables) = tables.get_ref().as_array().filter(|_| key.get_ref() == "workload") else {
-            return Err(damage(
+            return Err(error_at(
                 key.span().start,
                 &format!("it has {}; only tables headed [[workload]] fit", key.get_ref()),
             ));
         };
         for table in tables.iter() {
             let Some(keys) = table.get_ref().as_table() else {
-                return Err(damage(table.span().start, "a workload must be a table"));
+                return Err(error_at(table.span().start, "a workload must be a table"));
             };
-            let read = swept(object(keys), MOST_WORKLOADS - workloads.len()).and_then(|mut points| {
+            let read = swept(object(keys), MAX_WORKLOADS - workloads.len()).and_then(|mut points| {
                 points.try_for_each(|(ending, values)| {
                     let workload = workload(&suite, &ending, values)?;
                     let name = &workload.name;
@@ -130,7 +130,7 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Workload>> {
             read.map_err(|error| {
                 let message = error.to_string();
                 let key = keys.keys().find(|key| message.starts_with(&format!("{} ", key.get_ref())));
-                damage(key.map_or(table.span().start, |key| key.span().start), &message)
+                error_at(key.map_or(table.span().start, |key| key.span().start), &message)
             })?;
         }
     }
@@ -142,5 +142,5 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Workload>> {
 
 /// The file's name is their suite's.
 pub fn read(path: &Path) -> Result<Vec<Workload>> {
-    parse(path, &files::read(path, MOST_BYTES)?)
+    parse(path, &files::read(path, MAX_BYTES)?)
 }

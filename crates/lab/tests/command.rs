@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::Value;
 use support::{Zeros, assert_prints, new_file, records, undivided};
 use undivided::{Device, Error, ErrorKind, Result};
-use undivided_lab::{Contender, Peer, Peers};
+use undivided_lab::{Implementation, Peer, Peers};
 
 #[test]
 fn info_and_list_describe_the_machine_and_the_suites() {
@@ -74,8 +74,8 @@ fn bench_appends_whole_records() {
     assert_eq!((times.len(), first["lat_ms"]["p50"].as_f64()), (3, Some(times[1])));
     assert!(first["absmax"].as_f64().is_some_and(|error| 0.0 < error && error < 1e-3));
     // Other tests share the cores, so the share of their limit is only roughly known.
-    let share = first["throughput"].as_f64().unwrap() * 1e12 / first["cores_limit"].as_f64().unwrap();
-    assert!((0.02..20.0).contains(&share), "{share}");
+    let fraction = first["throughput"].as_f64().unwrap() * 1e12 / first["cores_limit"].as_f64().unwrap();
+    assert!((0.02..20.0).contains(&fraction), "{fraction}");
 }
 
 /// One peer named "undivided-…" stands for a fault in our own kernels.
@@ -91,7 +91,7 @@ impl Peers for Faulty {
         Ok(vec![("torch".into(), "0.1".into())])
     }
 
-    fn prepare(&mut self, name: &str, _: &str) -> Result<Option<Box<dyn Contender>>> {
+    fn prepare(&mut self, name: &str, _: &str) -> Result<Option<Box<dyn Implementation>>> {
         match name {
             "raises" => Err(Error::new(ErrorKind::Device, "planted")),
             "uninterested" => Ok(None),

@@ -5,7 +5,7 @@ mod support;
 use serde_json::json;
 use support::{assert_prints, new_file, records};
 use undivided::{Device, Result};
-use undivided_lab::{Contender, Peer, Peers};
+use undivided_lab::{Implementation, Peer, Peers};
 
 const TASKS: [&str; 5] = ["vector_add", "row_softmax", "online_softmax", "matmul", "attention"];
 
@@ -28,7 +28,7 @@ impl Peers for Wrong {
         Ok(Vec::new())
     }
 
-    fn prepare(&mut self, _: &str, _: &str) -> Result<Option<Box<dyn Contender>>> {
+    fn prepare(&mut self, _: &str, _: &str) -> Result<Option<Box<dyn Implementation>>> {
         Ok(Some(Box::new(support::Zeros(vec![0.0; 1 << 16]))))
     }
 }

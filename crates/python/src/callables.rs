@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use undivided::Result;
-use undivided_lab::callables::{Callable, CallableRun, Host};
-use undivided_lab::{Latency, Rig, Style};
+use undivided_lab::callables::{Callable, CallableRun, UserWorkload};
+use undivided_lab::{BenchDevice, Latency, Style};
 
 use crate::error::Outcome;
 use crate::lab::{Object, Owner};
@@ -16,7 +16,7 @@ impl Callable for Object {
     }
 }
 
-impl Host for Object {
+impl UserWorkload for Object {
     fn copy_inputs(&mut self, sets: usize) -> Result<()> {
         self.tell("copy_inputs", (sets,))
     }
@@ -44,12 +44,12 @@ impl LabRun {
         Ok(Self(CallableRun::new(&path, workloads, rounds, warm_up_calls)?))
     }
 
-    fn race(&mut self, device: &str, stream: usize, description: &str, host: Py<PyAny>) -> Outcome<Vec<String>> {
+    fn benchmark(&mut self, device: &str, stream: usize, description: &str, host: Py<PyAny>) -> Outcome<Vec<String>> {
         // SAFETY: the stream is torch's current one, which its caller keeps.
-        let rig = unsafe { Rig::borrowing(device.parse()?, stream) }?;
+        let device = unsafe { BenchDevice::borrowing(device.parse()?, stream) }?;
         let mut host = Object::new(host, Owner::Callable);
-        let records = self.0.race(&rig, description, &mut host);
-        host.unless_stopped(records)
+        let records = self.0.benchmark(&device, description, &mut host);
+        host.reraise_if_stopped(records)
     }
 }
 

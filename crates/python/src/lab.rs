@@ -8,7 +8,7 @@ use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use undivided::{Device, Error, ErrorKind, Result};
-use undivided_lab::{Contender, Exception, Peer, Peers, Runner};
+use undivided_lab::{Exception, Implementation, Peer, Peers, Runner};
 
 use crate::error::Outcome;
 
@@ -55,7 +55,7 @@ impl Object {
     }
 
     /// Raises again what stopped the run, if something did.
-    pub fn unless_stopped<T>(&self, result: Result<T>) -> Outcome<T> {
+    pub fn reraise_if_stopped<T>(&self, result: Result<T>) -> Outcome<T> {
         self.stop.take().map_or_else(|| Ok(result?), |error| Err(error.into()))
     }
 
@@ -132,7 +132,7 @@ impl Runner for Object {
 }
 
 // SAFETY: the Python contender checks each result's device, type and shape, and keeps a contiguous one.
-unsafe impl Contender for Object {
+unsafe impl Implementation for Object {
     fn results(&mut self) -> Result<Vec<u64>> {
         self.call("results", ())
     }
@@ -152,11 +152,11 @@ impl Peers for Object {
         self.call("versions", ())
     }
 
-    fn prepare(&mut self, name: &str, job: &str) -> Result<Option<Box<dyn Contender>>> {
+    fn prepare(&mut self, name: &str, job: &str) -> Result<Option<Box<dyn Implementation>>> {
         let owner = if self.call("is_user_kernel", (name,))? { Owner::Kernel } else { Owner::Peer };
         let owned = Self { owner, ..self.beside(Python::attach(|py| self.object.clone_ref(py))) };
-        let contender: Option<Py<PyAny>> = owned.call("prepare", (name, job))?;
-        Ok(contender.map(|contender| Box::new(owned.beside(contender)) as _))
+        let implementation: Option<Py<PyAny>> = owned.call("prepare", (name, job))?;
+        Ok(implementation.map(|implementation| Box::new(owned.beside(implementation)) as _))
     }
 
     fn user_kernels(&mut self, sources: &[String], operations: &[&str]) -> Result<Vec<String>> {
@@ -182,5 +182,5 @@ pub fn lab(arguments: Vec<OsString>, peers: Py<PyAny>) -> u8 {
 pub fn lab_bench(arguments: Vec<OsString>, peers: Py<PyAny>) -> Outcome<u8> {
     let mut peers = Object::new(peers, Owner::Peer);
     let status = undivided_lab::run(arguments, &mut peers);
-    peers.unless_stopped(status)
+    peers.reraise_if_stopped(status)
 }

@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from .contender import Contender, Job, Kernel
+    from .implementation import Implementation, Job, Kernel
 
 
 class Peer(NamedTuple):
@@ -97,16 +97,16 @@ class Peers:
     def note(self, record: str) -> None:
         """Is shown each record as it is made."""
 
-    def contender(self, name: str, job: Job) -> Contender | None:
-        from .contender import Contender
+    def implementation(self, name: str, job: Job) -> Implementation | None:
+        from .implementation import Implementation
 
         kernel = kernel_of(name, job)
-        return kernel and Contender(job, kernel)
+        return kernel and Implementation(job, kernel)
 
-    def prepare(self, name: str, job: str) -> Contender | None:
+    def prepare(self, name: str, job: str) -> Implementation | None:
         import torch
 
-        from .contender import Job
+        from .implementation import Job
 
         if job != self._last_job:
             # The last workload's graphs are gone, but only this frees their memory.
@@ -114,4 +114,4 @@ class Peers:
             self._last_job = job
         parsed = Job(**json.loads(job))
         with parsed.on_stream():
-            return self.contender(name, parsed)
+            return self.implementation(name, parsed)

@@ -20,7 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import undivided
 
-from .contender import Job, Kernel
+from .implementation import Job, Kernel
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 

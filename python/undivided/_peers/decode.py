@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import undivided
 
 from .attention import Attend, only
-from .contender import Job, Kernel
+from .implementation import Job, Kernel
 
 
 def _is_even(job: Job) -> bool:

@@ -11,11 +11,11 @@ from torch.profiler import ProfilerActivity, profile
 
 UNSEEN = "unknown: the profiler saw no kernel"
 #: Of a call's kernels in a record, and of each one's name.
-_MOST_KERNELS, _MOST_CHARACTERS = 8, 120
+_MAX_KERNELS, _MAX_CHARACTERS = 8, 120
 
 
 def _capture(work: Callable[[], object], pool: tuple[int, int]) -> torch.cuda.CUDAGraph:
-    # Unlike torch.cuda.graph, this does not collect garbage and empty the allocator for each contender.
+    # Unlike torch.cuda.graph, this does not collect garbage and empty the allocator for each implementation.
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool=pool)  # type: ignore[arg-type]
     try:
@@ -65,9 +65,9 @@ def kernel_names(call: Callable[[], object]) -> str:
     """A record's `kernel` for a user's call."""
     if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
         return "unknown: another profiler is running"
-    names = [name if len(name) <= _MOST_CHARACTERS else name[: _MOST_CHARACTERS - 1] + "…" for name in launched(call)]
-    more = [f"{len(names) - _MOST_KERNELS} more"] * (len(names) > _MOST_KERNELS)
-    return " + ".join(names[:_MOST_KERNELS] + more) or UNSEEN
+    names = [name if len(name) <= _MAX_CHARACTERS else name[: _MAX_CHARACTERS - 1] + "…" for name in launched(call)]
+    more = [f"{len(names) - _MAX_KERNELS} more"] * (len(names) > _MAX_KERNELS)
+    return " + ".join(names[:_MAX_KERNELS] + more) or UNSEEN
 
 
 def ensure_unseeded(call: Callable[[], object], device: torch.device | str) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 import undivided
 
-from .contender import Job, Kernel
 from .graphs import UNSEEN, launched
+from .implementation import Job, Kernel
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
 #: With these cuBLAS may round partial sums to 16 bits, or f32 inputs to TF32, and then fails the check.

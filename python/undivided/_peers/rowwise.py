@@ -10,7 +10,7 @@ import torch
 
 import undivided
 
-from .contender import Job, Kernel
+from .implementation import Job, Kernel
 
 
 def _kernel(library: ModuleType, job: Job) -> Kernel:

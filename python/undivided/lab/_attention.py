@@ -7,7 +7,7 @@ import math
 from typing import TYPE_CHECKING
 
 from ._closeness import row_chunks
-from ._operations import LARGE_SCORES
+from ._helpers import LARGE_SCORES
 from ._rule import Expected, Precision
 
 if TYPE_CHECKING:

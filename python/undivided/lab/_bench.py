@@ -21,7 +21,7 @@ from ._loading import load
 from ._running import Result
 
 if TYPE_CHECKING:
-    from .._peers.contender import Contender, Job
+    from .._peers.implementation import Implementation, Job
 
 _OPERATIONS = (*OPERATIONS, "log_softmax")
 
@@ -116,9 +116,9 @@ class PeersAndKernels(Peers):
     def is_user_kernel(self, name: str) -> bool:
         return name in self._kernels
 
-    def contender(self, name: str, job: Job) -> Contender | None:
+    def implementation(self, name: str, job: Job) -> Implementation | None:
         if name not in self._kernels:
-            return super().contender(name, job)
+            return super().implementation(name, job)
         from ._user_kernel import UserKernel
 
         kernel = self._kernels[name]

@@ -7,9 +7,9 @@ import random
 import sys
 from typing import Any
 
-from ._calling import SEED_STEP, Runner, stopping, to_json
 from ._closeness import allclose
-from ._operations import default_device
+from ._helpers import default_device
+from ._runner import SEED_STEP, Runner, stopping, to_json
 from ._running import Result, Run
 from ._tensors import is_float, is_torch, spoil, tensors
 from ._verdicts import Judge, repeats
@@ -19,7 +19,7 @@ _RTOL, _ATOL = 1e-5, 1e-2
 
 
 class _Workload:
-    """One `benchmark_X`, as the lab's trait `Host`. Its tensors are the instance's own, and are not copied."""
+    """One `benchmark_X`, as the lab's trait `UserWorkload`. Its tensors are the instance's own, and are not copied."""
 
     def __init__(self, cls: type[Any], name: str, kernel: object, device: str) -> None:
         self._cls, self.name, self._kernel, self._device = cls, name, kernel, device
@@ -131,7 +131,7 @@ def run_class(
     for name in (method.removeprefix("benchmark_") for method in methods):
         host = _Workload(cls, name, kernel, device or default_device())
         labels = {"name": f"{cls.__name__}.{name}", "suite": cls.__name__, "dtype": host.dtype, "device": host.device}
-        (record,) = run.race(host, host.device, labels, {impl: {}}, {"input_bytes": 0, "element_bytes": 1})
+        (record,) = run.benchmark(host, host.device, labels, {impl: {}}, {"input_bytes": 0, "element_bytes": 1})
         if record["ok"] is None:
             print(f"{impl} on {labels['name']}: there is no verify_{name}, so nothing checks it", file=sys.stderr)
     return run.result()

@@ -14,7 +14,7 @@ _ZONE_BYTES = 4096
 #: A kernel that copies past two ends would hide behind equal bytes.
 INPUT_BYTE, _ALLOCATION_BYTE = 0x5A, 0xA5
 #: Beyond these, the oldest allocations of a call are checked and let go. An autotuner makes many.
-_MOST_HELD, _MOST_HELD_BYTES = 256, 1 << 30
+_MAX_HELD, _MAX_HELD_BYTES = 256, 1 << 30
 
 _UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FILLED = {form.format(word) for word in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")} | {"clone"}
@@ -85,7 +85,7 @@ class GuardedAllocations(TorchDispatchMode):
             # The kernel may run on another stream, which must not come before these writes.
             torch.cuda.current_stream(made.device).synchronize()
         self._held.append((name, zone))
-        while len(self._held) > _MOST_HELD or sum(zone.size for _, zone in self._held) - zone.size > _MOST_HELD_BYTES:
+        while len(self._held) > _MAX_HELD or sum(zone.size for _, zone in self._held) - zone.size > _MAX_HELD_BYTES:
             self._check_oldest()
         return zone.laid_out_as(made)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import _native
 from . import activation, attn, causal_conv1d, deformable_detr, layer_norm, openai_moe, relu, rms_norm, rotary
-from ._operations import default_device
+from ._helpers import default_device
 from ._reading import summarize
 from ._running import add, run
 

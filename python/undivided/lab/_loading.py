@@ -10,13 +10,13 @@ from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int64, c_size_t, c_ss
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ._calling import stream_of
+from ._runner import stream_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _PREFIX = "undivided_1_"
-_MOST_AXES = 4
+_MAX_AXES = 4
 _ERRORS = {"Value": ValueError, "Type": TypeError, "Unsupported": NotImplementedError, "OutOfMemory": MemoryError}
 _Allocate = CFUNCTYPE(c_bool, c_char_p, c_size_t, POINTER(c_size_t), c_bool, POINTER(c_uint64))
 _Fail = CFUNCTYPE(None, c_char_p, c_char_p)
@@ -29,8 +29,8 @@ class _Argument(ctypes.Structure):
         ("dtype", c_char_p),
         ("address", c_uint64),
         ("rank", c_size_t),
-        ("shape", c_size_t * _MOST_AXES),
-        ("strides", c_ssize_t * _MOST_AXES),
+        ("shape", c_size_t * _MAX_AXES),
+        ("strides", c_ssize_t * _MAX_AXES),
     )
 
 
@@ -64,8 +64,8 @@ class _Call:
         tensor, address, dtype, shape, strides, _ = _describe(name, value)
         if self._held and tensor.device != self._held[0].device:
             raise ValueError(f"expected {name} on {self._held[0].device}, like the first, got {tensor.device}")
-        if len(shape) > _MOST_AXES:
-            raise ValueError(f"expected {name} to have at most {_MOST_AXES} axes, got {list(shape)}")
+        if len(shape) > _MAX_AXES:
+            raise ValueError(f"expected {name} to have at most {_MAX_AXES} axes, got {list(shape)}")
         if torch.is_grad_enabled() and getattr(value, "requires_grad", False):
             raise NotImplementedError(f"it has no backward pass, but {name} requires a gradient")
         self._held.append(tensor)

@@ -8,13 +8,13 @@ from typing import Any
 
 #: Kernels' usual tiles. Of two that explain an error, the larger is named.
 _TILES = (256, 128, 64, 32, 16, 8)
-_MOST_RUNS = 3
+_MAX_RUNS = 3
 
 
 def _runs(indices: Sequence[int]) -> str:
     groups = ([index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]))
     runs = [str(run[0]) if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in groups]
-    return ", ".join(runs) if len(runs) <= _MOST_RUNS else f"{', '.join(runs[:_MOST_RUNS])}, … {indices[-1]}"
+    return ", ".join(runs) if len(runs) <= _MAX_RUNS else f"{', '.join(runs[:_MAX_RUNS])}, … {indices[-1]}"
 
 
 def _tile(indices: Sequence[int], extent: int) -> str | None:

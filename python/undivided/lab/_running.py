@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 
 from .. import _native
 from .._peers import versions
-from ._calling import Stop, stream_of, to_json
-from ._hosting import Host, Operation
+from ._runner import Stop, stream_of, to_json
 from ._tensors import is_float, tensors
+from ._workload import Operation, UserWorkload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -80,7 +80,7 @@ def _count(name: str, value: Any, least: int) -> int:
     raise ValueError(f"{name} is {value!r}; a whole number from {least} would fit")
 
 
-def _work(workload: dict[str, Any], host: Host) -> dict[str, int]:
+def _work(workload: dict[str, Any], host: UserWorkload) -> dict[str, int]:
     """The workload may state it, or the reference's attribute `work`."""
     stated = host.work | workload
     amounts = {key: stated[key] for key in ("flops", "bytes") if isinstance(stated.get(key), (int, float))}
@@ -89,7 +89,7 @@ def _work(workload: dict[str, Any], host: Host) -> dict[str, int]:
     return {key: int(amount) for key, amount in amounts.items()}
 
 
-def _sizes(workload: dict[str, Any], host: Host) -> dict[str, int]:
+def _sizes(workload: dict[str, Any], host: UserWorkload) -> dict[str, int]:
     widths = [tensor.itemsize for tensor in tensors(host.inputs.values).values() if is_float(tensor)]
     return {"input_bytes": host.inputs.bytes(), "element_bytes": min(widths, default=1), **_work(workload, host)}
 
@@ -101,15 +101,16 @@ class Run:
         self._lab = _native.LabRun(os.fspath(jsonl), workloads, _count("reps", reps, 1), _count("warmup", warmup, 0))
         self._records: list[dict[str, Any]] = []
 
-    def race(
+    def benchmark(
         self, host: object, device: str, workload: dict[str, Any], tags: Mapping[str, Any], sizes: dict[str, int]
     ) -> list[dict[str, Any]]:
         """`tags` has those of each callable, by its name."""
         threads = {"threads": torch.get_num_threads()} if (torch := sys.modules.get("torch")) else {}
-        description = {"workload": workload, "contenders": list(tags.items()), "versions": versions() | threads} | sizes
+        callables = [{"name": name, "tags": own} for name, own in tags.items()]
+        description = {"workload": workload, "callables": callables, "versions": versions() | threads} | sizes
         try:
             records = [
-                json.loads(line) for line in self._lab.race(device, stream_of(device), to_json(description), host)
+                json.loads(line) for line in self._lab.benchmark(device, stream_of(device), to_json(description), host)
             ]
         except Stop as stop:
             raise stop.error from stop.error.__cause__
@@ -131,7 +132,7 @@ def _title(record: dict[str, Any]) -> str:
     return f"{record['impl']} on {record['wl'].get('name', record['wl'])}"
 
 
-def _print_profile(title: str, host: Host, name: str) -> None:
+def _print_profile(title: str, host: UserWorkload, name: str) -> None:
     from torch.profiler import ProfilerActivity, profile
 
     on_gpu, runner = host.device != "cpu", host.callable(name)
@@ -168,8 +169,8 @@ def run(
     operation = Operation(gen, ref, cmp, [writes] if isinstance(writes, int) else list(writes))
     lab, tags = Run(jsonl, len(listed), reps, warmup), {name: _TAGS.get(name, {}) for name in chosen}
     for workload in listed:
-        host = Host(workload, operation, chosen)
-        for record in lab.race(host, host.device, dict(workload), tags, _sizes(dict(workload), host)):
+        host = UserWorkload(workload, operation, chosen)
+        for record in lab.benchmark(host, host.device, dict(workload), tags, _sizes(dict(workload), host)):
             if profile_trace and record["lat_ms"]:
                 _print_profile(_title(record), host, record["impl"])
         # Its tensors make room for the next workload's.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import undivided
 
-from .._peers.contender import Call, Job, Kernel
+from .._peers.implementation import Call, Job, Kernel
 
 
 @dataclass

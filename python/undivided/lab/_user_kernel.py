@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from .._peers import kernel_of
-from .._peers.contender import Contender, Job
 from .._peers.graphs import ensure_unseeded, kernel_names
+from .._peers.implementation import Implementation, Job
 from ._closeness import beside_typical, judged
 from ._guards import GuardedAllocations
-from ._operations import LARGE_SCORES, large_first, large_scores
+from ._helpers import LARGE_SCORES, large_first, large_scores
 from ._rule import Precision
 from ._signatures import as_peer
 from ._tensors import cloned, same_bits, spoil
@@ -26,7 +26,7 @@ _AXES = {"bshd": "batch tokens heads dims", "bhsd": "batch heads tokens dims", "
 _GROSS = {True: 0.25, False: 0.01}
 
 
-class UserKernel(Contender):
+class UserKernel(Implementation):
     def __init__(
         self, job: Job, op: str, forward: Callable[..., Any] | None, backward: Callable[..., Any] | None
     ) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._operations import LARGE_SCORES, Source, enlarge, grid, moved, reference, sizes, unfused_rows
+from ._helpers import LARGE_SCORES, Source, enlarge, grid, moved, reference, sizes, unfused_rows
 from ._rule import Comparison
 
 if TYPE_CHECKING:

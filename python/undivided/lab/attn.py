@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ._attention import attention, seen_keys
-from ._operations import WORKLOAD, Source, default_device, large_scores, reference, sizes
+from ._helpers import WORKLOAD, Source, default_device, large_scores, reference, sizes
 from ._rule import Comparison
 
 if TYPE_CHECKING:

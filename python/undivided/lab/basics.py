@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._attention import attention as attention_in_f64
 from ._closeness import as_rows, row_chunks
-from ._operations import LARGE_SCORES, Source, default_device, large_first, large_scores, moved, reference, sizes
+from ._helpers import LARGE_SCORES, Source, default_device, large_first, large_scores, moved, reference, sizes
 from ._rule import Comparison, Expected
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._operations import Source, grid, large_first, reference, sizes, unfused
+from ._helpers import Source, grid, large_first, reference, sizes, unfused
 from ._rule import Comparison
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ use undivided_core::matmul::{Problem, Product};
 use undivided_cuda::plan::{self, Chip, Estimate};
 use undivided_reference::ExpectedMatmul;
 
+use crate::device::BenchDevice;
 use crate::fields::Fields;
 use crate::inputs::{Distribution, Input, Inputs};
-use crate::operation::{Call, Change, Check, Kind, Operation, Rate, Suite, Work, Workload};
-use crate::rig::Rig;
+use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Suite, Work, Workload};
 use crate::verdict::Finding;
 
 pub const KIND: Kind = Kind {
@@ -26,7 +26,7 @@ pub const KIND: Kind = Kind {
 
 const INPUTS: [&str; 3] = ["a", "b", "grad"];
 /// A CPU has time for this much, 2048³, as it multiplies faster than it attends.
-const CPU_OPERATIONS: f64 = (2u64 << 33) as f64;
+const CPU_FLOPS: f64 = (2u64 << 33) as f64;
 
 /// (batch, rows, inner) times (batch, inner, columns). A batch of one has no axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,7 +58,7 @@ impl Matmul {
     }
 
     /// Of the forward pass.
-    pub fn operations(&self) -> f64 {
+    pub fn flops(&self) -> f64 {
         2.0 * [self.batch, self.rows, self.inner, self.columns].map(|size| size as f64).iter().product::<f64>()
     }
 
@@ -137,30 +137,30 @@ impl Operation for Matmul {
         let [a, b, out] = self.matrices().map(|[rows, columns]| rows as f64 * columns as f64);
         let passes = 1.0 + f64::from(self.backward);
         let bytes = (passes * (a + b) + out) * (self.batch * self.dtype.bytes()) as f64;
-        Ok(Work { flops: (passes * self.operations()) as u64, bytes: bytes as u64, rate: Rate::Flops })
+        Ok(Work { flops: (passes * self.flops()) as u64, bytes: bytes as u64, rate: Rate::Flops })
     }
 
     fn inputs(&self) -> Result<Vec<Input>> {
         let inputs = INPUTS.into_iter().zip(self.layouts()?).take(2 + usize::from(self.backward));
-        Ok(inputs.map(|(name, layout)| Input::drawn(name, layout.at(0), Distribution::Normal)).collect())
+        Ok(inputs.map(|(name, layout)| Input::random(name, layout.at(0), Distribution::Normal)).collect())
     }
 
     fn results(&self) -> Result<Vec<View>> {
         Ok(self.layouts()?.map(|layout| layout.at(0))[if self.backward { 0..2 } else { 2..3 }].to_vec())
     }
 
-    fn prepare<'a>(&'a self, _form: &str, rig: &'a Rig, inputs: &Inputs) -> Result<Call<'a>> {
+    fn prepare<'a>(&'a self, _form: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
         let sets = (0..inputs.sets).map(|set| self.placed(inputs, set)).collect::<Result<Vec<_>>>()?;
         Ok(Box::new(move |set, results, scratch| {
             sets[set].iter().zip(results).try_for_each(|(problem, out)| {
                 // SAFETY: the inputs and the results are the lab's, on its stream, and apart.
-                unsafe { internal::matmul(&Product::new(problem, out)?, rig.stream(), scratch) }
+                unsafe { internal::matmul(&Product::new(problem, out)?, device.stream(), scratch) }
             })
         }))
     }
 
-    fn kernel(&self, rig: &Rig) -> Option<String> {
-        let Some(stream) = rig.gpu() else { return Some(format!("matmul_{}", rig.path)) };
+    fn kernel(&self, device: &BenchDevice) -> Option<String> {
+        let Some(stream) = device.gpu() else { return Some(format!("matmul_{}", device.path)) };
         let estimates = self.estimates(stream.gpu().chip()).ok()?;
         Some(estimates.into_iter().map(|estimate| estimate.kernel).collect::<Vec<_>>().join(" + "))
     }
@@ -179,10 +179,10 @@ impl Operation for Matmul {
         }))
     }
 
-    fn changed(&self, change: Change) -> Result<Option<Rc<dyn Operation>>> {
+    fn changed(&self, change: Override) -> Result<Option<Rc<dyn Operation>>> {
         let changed = match change {
-            Change::Backward => Self { backward: true, ..*self },
-            Change::Type(dtype) => Self { dtype, ..*self },
+            Override::Backward => Self { backward: true, ..*self },
+            Override::Type(dtype) => Self { dtype, ..*self },
         };
         Ok((changed != *self).then(|| Rc::new(changed) as _))
     }
@@ -192,7 +192,7 @@ impl Operation for Matmul {
         let sizes = [&mut smaller.columns, &mut smaller.inner, &mut smaller.rows];
         let size = if self.batch > 1 { &mut smaller.batch } else { sizes.into_iter().max_by_key(|size| **size)? };
         *size = size.div_ceil(2);
-        (self.operations() > CPU_OPERATIONS).then(|| Rc::new(smaller) as _)
+        (self.flops() > CPU_FLOPS).then(|| Rc::new(smaller) as _)
     }
 }
 

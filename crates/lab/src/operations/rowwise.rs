@@ -8,10 +8,10 @@ use undivided_core::View;
 use undivided_core::rowwise::{Algorithm, Pass, Softmax};
 use undivided_reference::judge_rows;
 
+use crate::device::BenchDevice;
 use crate::fields::Fields;
 use crate::inputs::{Distribution, Input, Inputs};
-use crate::operation::{Call, Change, Check, Kind, Operation, Rate, Suite, Work, Workload};
-use crate::rig::Rig;
+use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Suite, Work, Workload};
 
 pub const SOFTMAX: Kind = Kind {
     name: "softmax",
@@ -107,18 +107,18 @@ impl Operation for Rowwise {
 
     fn inputs(&self) -> Result<Vec<Input>> {
         let layout = self.layout()?;
-        Ok(self.names().iter().map(|name| Input::drawn(name, layout, Distribution::Normal)).collect())
+        Ok(self.names().iter().map(|name| Input::random(name, layout, Distribution::Normal)).collect())
     }
 
     fn results(&self) -> Result<Vec<View>> {
         Ok(vec![self.layout()?])
     }
 
-    fn prepare<'a>(&'a self, _form: &str, rig: &'a Rig, inputs: &Inputs) -> Result<Call<'a>> {
+    fn prepare<'a>(&'a self, _form: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
         let sets = (0..inputs.sets).map(|set| self.operands(inputs, set)).collect::<Result<Vec<_>>>()?;
         Ok(Box::new(move |set, results, scratch| {
             // SAFETY: the inputs and the result are the lab's, on its stream, and apart.
-            unsafe { internal::rowwise(&self.checked(&sets[set], &results[0])?, rig.stream(), scratch) }
+            unsafe { internal::rowwise(&self.checked(&sets[set], &results[0])?, device.stream(), scratch) }
         }))
     }
 
@@ -129,9 +129,9 @@ impl Operation for Rowwise {
         }))
     }
 
-    fn changed(&self, change: Change) -> Result<Option<Rc<dyn Operation>>> {
+    fn changed(&self, change: Override) -> Result<Option<Rc<dyn Operation>>> {
         Ok(match change {
-            Change::Type(dtype) if dtype != self.dtype => Some(Rc::new(Self { dtype, ..*self })),
+            Override::Type(dtype) if dtype != self.dtype => Some(Rc::new(Self { dtype, ..*self })),
             _ => None,
         })
     }

@@ -8,7 +8,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::files::BYTE_ORDER_MARK;
 
-pub const MOST_LINE_BYTES: usize = 4 << 20;
+pub const MAX_LINE_BYTES: usize = 4 << 20;
 
 /// Those that are not blank, trimmed, each with its number. One that is too long is cut short, and is the last.
 pub struct Lines {
@@ -29,7 +29,7 @@ impl Lines {
             self.reader.consume(1);
         }
         let mut line = Vec::new();
-        while line.len() <= MOST_LINE_BYTES {
+        while line.len() <= MAX_LINE_BYTES {
             let buffer = self.reader.fill_buf()?;
             if buffer.is_empty() {
                 return Ok((!line.is_empty()).then_some(line));
@@ -60,7 +60,7 @@ impl Iterator for Lines {
             self.number += 1;
             // Files that were joined have byte order marks in the middle.
             let trimmed = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&line).trim_ascii();
-            if line.len() > MOST_LINE_BYTES || trimmed.len() == line.len() && !line.is_empty() {
+            if line.len() > MAX_LINE_BYTES || trimmed.len() == line.len() && !line.is_empty() {
                 return Some(Ok((self.number, line)));
             } else if !trimmed.is_empty() {
                 return Some(Ok((self.number, trimmed.into())));

@@ -10,7 +10,7 @@ use std::hash::Hash;
 
 use serde_json::{Map, Value};
 
-pub use self::read::{Records, holds_records, json_of_python, read};
+pub use self::read::{Records, from_python_json, holds_records, read};
 pub use self::write::{Recorder, environment};
 use crate::operation::Work;
 
@@ -55,7 +55,7 @@ impl Status {
         }
     }
 
-    pub fn is_fault(&self) -> bool {
+    pub fn is_failure(&self) -> bool {
         !matches!(self, Self::Passed | Self::Unchecked | Self::Skipped(_))
     }
 
@@ -98,7 +98,7 @@ pub struct Record {
     pub first_call: Option<f64>,
     pub peak_bytes: Option<f64>,
     pub largest_error: Option<f64>,
-    pub share: Option<f64>,
+    pub fraction: Option<f64>,
     pub work: Option<Work>,
     pub kernel: Option<String>,
 }

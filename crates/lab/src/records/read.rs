@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 use undivided::{Error, ErrorKind, Result};
 use undivided_core::ensure;
 
-use super::lines::{Lines, MOST_LINE_BYTES};
+use super::lines::{Lines, MAX_LINE_BYTES};
 use super::newest::Newest;
 use super::{Environment, FORMAT, Identity, Record, Status};
 use crate::fields::float_type;
@@ -112,7 +112,7 @@ struct Raised {
 }
 
 /// Python's JSON has `NaN` and `Infinity`, which become null.
-pub fn json_of_python(text: &[u8]) -> Vec<u8> {
+pub fn from_python_json(text: &[u8]) -> Vec<u8> {
     let (mut plain, mut rest, mut quoted) = (Vec::new(), text, false);
     while let [byte, ..] = rest {
         let word =
@@ -229,24 +229,24 @@ impl Line<'_> {
             first_call: self.compile_ms.map(seconds),
             peak_bytes: self.peak_bytes,
             largest_error: self.absmax.as_ref().and_then(Value::as_f64),
-            share: self.share_of_peak,
+            fraction: self.share_of_peak,
             kernel: self.kernel.as_deref().map(printable),
         })
     }
 }
 
 /// Whether a line is the start of a record and no more.
-pub(super) fn is_cut_off(line: &[u8]) -> bool {
+pub(super) fn is_truncated(line: &[u8]) -> bool {
     let ends_early =
-        |line: &[u8]| serde_json::from_slice::<IgnoredAny>(&json_of_python(line)).is_err_and(|error| error.is_eof());
+        |line: &[u8]| serde_json::from_slice::<IgnoredAny>(&from_python_json(line)).is_err_and(|error| error.is_eof());
     // The cut may be within a number, or a word such as `Infinity`.
     let word = line.iter().rev().take_while(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(byte)).count();
     line.starts_with(b"{") && ends_early(&line[..line.len() - word])
 }
 
 fn parse(line: &[u8], last: &mut (String, Arc<Environment>)) -> Result<Record, String> {
-    if line.len() > MOST_LINE_BYTES {
-        return Err(format!("it is too long; expected a record of at most {MOST_LINE_BYTES} bytes"));
+    if line.len() > MAX_LINE_BYTES {
+        return Err(format!("it is too long; expected a record of at most {MAX_LINE_BYTES} bytes"));
     }
     if !line.starts_with(b"{") {
         let start = shortened(&String::from_utf8_lossy(line), 40);
@@ -259,7 +259,7 @@ fn parse(line: &[u8], last: &mut (String, Arc<Environment>)) -> Result<Record, S
             Err(error) if error.is_syntax() && matches!(text, Cow::Borrowed(_)) => {}
             Err(error) => return Err(shortened(&error.to_string().replace(" at line 1 column ", " at column "), 200)),
         }
-        text = Cow::Owned(json_of_python(line));
+        text = Cow::Owned(from_python_json(line));
     }
 }
 
@@ -267,11 +267,11 @@ fn parse(line: &[u8], last: &mut (String, Arc<Environment>)) -> Result<Record, S
 pub fn holds_records(path: &Path) -> io::Result<bool> {
     let mut lines = Lines::open(path)?;
     let Some((_, first)) = lines.next().transpose()? else { return Ok(true) };
-    if is_cut_off(&first) {
+    if is_truncated(&first) {
         let starts_alike = |start: &&[u8]| first.starts_with(start) || start.starts_with(&first);
         return Ok(STARTS.iter().any(starts_alike) && lines.next().is_none());
     }
-    let keys = serde_json::from_slice::<HashMap<String, IgnoredAny>>(&json_of_python(&first));
+    let keys = serde_json::from_slice::<HashMap<String, IgnoredAny>>(&from_python_json(&first));
     Ok(keys.is_ok_and(|keys| ["impl", "wl"].iter().all(|key| keys.contains_key(*key))))
 }
 
@@ -288,16 +288,18 @@ fn stream(path: &Path, newest: &mut Newest, free: u128) -> Result<Option<String>
     while let Some((number, line)) = lines.next().transpose().map_err(unreadable)? {
         match parse(&line, &mut last) {
             Ok(record) => newest.add(record),
-            Err(_) if line.len() <= MOST_LINE_BYTES && lines.peek().is_none() && is_cut_off(&line) => {
-                return Ok(Some(files::damage(path, number, "the last line is cut off, and is left out").to_string()));
+            Err(_) if line.len() <= MAX_LINE_BYTES && lines.peek().is_none() && is_truncated(&line) => {
+                return Ok(Some(
+                    files::error_at(path, number, "the last line is cut off, and is left out").to_string(),
+                ));
             }
-            Err(what) => return Err(files::damage(path, number, printable(&what))),
+            Err(what) => return Err(files::error_at(path, number, printable(&what))),
         }
         if newest.needed_bytes() as u128 > free / 2 {
             let (entries, free) = (newest.entries(), free / 1_000_000);
             let what =
                 format!("{entries} entries so far need over half of the {free} MB of free memory; split the file");
-            return Err(files::damage(path, number, what));
+            return Err(files::error_at(path, number, what));
         }
     }
     Ok(None)

@@ -10,14 +10,14 @@ use undivided::internal::runtime;
 use undivided::{Error, ErrorKind, Result};
 
 use super::FORMAT;
-use super::read::{holds_records, is_cut_off};
+use super::read::{holds_records, is_truncated};
+use crate::benchmark::{Entry, Measured};
 use crate::clock::Timing;
+use crate::device::BenchDevice;
 use crate::exception::Exception;
 use crate::files::{BYTE_ORDER_MARK, is_utf16};
 use crate::operation::Work;
 use crate::output::warn;
-use crate::race::{Entry, Measured};
-use crate::rig::Rig;
 use crate::statistics::quantile;
 
 /// How far back the start of a cut-off line is looked for.
@@ -29,20 +29,20 @@ fn processor() -> Option<String> {
 }
 
 /// A record's `env`.
-pub fn environment(rig: &Rig, versions: Vec<(String, String)>) -> Value {
-    let gpu = rig.gpu().map(runtime::Stream::gpu);
+pub fn environment(device: &BenchDevice, versions: Vec<(String, String)>) -> Value {
+    let gpu = device.gpu().map(runtime::Stream::gpu);
     let dotted = |(major, minor)| format!("{major}.{minor}");
     let mut environment = json!({
         "undivided": env!("CARGO_PKG_VERSION"),
-        "path": rig.path,
+        "path": device.path,
         "threads": undivided_cpu::threads(),
         "plat": format!("{}-{}", std::env::consts::OS, std::env::consts::ARCH),
         "cpu": processor(),
         "gpu": gpu.map(|gpu| gpu.name()),
         "sm": gpu.map(|gpu| dotted(gpu.chip().capability)),
         "driver": gpu.and_then(|_| runtime::driver_version().ok()).map(dotted),
-        "peak_flops": rig.limits().map(|limits| limits.flops),
-        "peak_bandwidth": rig.limits().map(|limits| limits.bytes),
+        "peak_flops": device.peak().map(|peak| peak.flops),
+        "peak_bandwidth": device.peak().map(|peak| peak.bytes),
         "torch": null,
         "cuda": null,
         "py": null,
@@ -53,7 +53,7 @@ pub fn environment(rig: &Rig, versions: Vec<(String, String)>) -> Value {
 
 fn latency(timing: &Timing) -> Value {
     let times: Vec<_> = timing.samples.iter().map(|seconds| seconds * 1e3).collect();
-    let [p10, p25, p50, p75, p90] = [0.1, 0.25, 0.5, 0.75, 0.9].map(|share| quantile(&times, share));
+    let [p10, p25, p50, p75, p90] = [0.1, 0.25, 0.5, 0.75, 0.9].map(|fraction| quantile(&times, fraction));
     json!({
         "p10": p10,
         "p50": p50,
@@ -95,7 +95,7 @@ fn unwritable((argument, path): &(&str, PathBuf), error: io::Error) -> Error {
 }
 
 /// Makes the file end with a whole line, so that the next record is not joined to what is there.
-fn mend(file: &mut File, path: &Path) -> io::Result<()> {
+fn repair_last_line(file: &mut File, path: &Path) -> io::Result<()> {
     let metadata = file.metadata()?;
     if !metadata.is_file() || metadata.len() == 0 {
         return Ok(());
@@ -113,7 +113,7 @@ fn mend(file: &mut File, path: &Path) -> io::Result<()> {
     let text = tail.trim_ascii_end();
     let last = text.iter().rposition(|byte| b"\n\r".contains(byte)).map(|end| end + 1).or((offset == 0).then_some(0));
     match last
-        .filter(|&last| is_cut_off(text[last..].strip_prefix(BYTE_ORDER_MARK).unwrap_or(&text[last..]).trim_ascii()))
+        .filter(|&last| is_truncated(text[last..].strip_prefix(BYTE_ORDER_MARK).unwrap_or(&text[last..]).trim_ascii()))
     {
         Some(last) => {
             warn(&format!("the last line of {} was cut off, and is removed", path.display()));
@@ -130,7 +130,7 @@ impl Recorder {
         let open = |path: &Path| {
             path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
             let mut file = File::options().create(true).append(true).open(path)?;
-            mend(&mut file, path).map(|()| file)
+            repair_last_line(&mut file, path).map(|()| file)
         };
         let source = (argument, path.map(Path::to_owned).unwrap_or_default());
         let file = path.map(open).transpose().map_err(|error| unwritable(&source, error))?;
@@ -168,7 +168,7 @@ impl Recorder {
             "host_ms": timing.and_then(|timing| timing.host).map(|seconds| seconds * 1e3),
             "compile_ms": measured.map(|measured| measured.first_call.as_secs_f64() * 1e3),
             "peak_bytes": measured.and_then(|measured| measured.peak_bytes),
-            "share_of_peak": measured.and_then(|measured| measured.share),
+            "share_of_peak": measured.and_then(|measured| measured.fraction),
             "cores_limit": timing.and_then(Timing::limit),
             "warnings": measured.map(Measured::warnings).unwrap_or_default(),
             "ok": measured.map_or(false.into(), is_ok),

@@ -10,11 +10,11 @@ use crate::files::printable;
 use crate::records::grouped;
 
 /// A grid of sizes gets a figure for each line through it, up to this many.
-const MOST_FACETS: usize = 48;
+const MAX_FACETS: usize = 48;
 /// Workloads that lie along no size get a row each, up to this many. More lie along their work.
-const MOST_ROWS: usize = 60;
+const MAX_ROWS: usize = 60;
 /// Of a workload, beyond which none is looked at.
-const MOST_FIELDS: usize = 48;
+const MAX_FIELDS: usize = 48;
 
 /// A field that is not the same in all workloads.
 struct Column {
@@ -35,7 +35,7 @@ fn varying(points: &[Point]) -> Vec<Column> {
         for (at, (fields, point)) in (start..).zip(fields.into_iter().zip(chunk)) {
             let dtype = ("dtype".to_owned(), point.records[0].workload.dtype.as_str().into());
             for (key, value) in fields.into_iter().chain([dtype]) {
-                if columns.len() < MOST_FIELDS || columns.contains_key(&key) {
+                if columns.len() < MAX_FIELDS || columns.contains_key(&key) {
                     columns.entry(key).or_insert_with(|| vec![Value::Null; points.len()])[at] = value;
                 }
             }
@@ -65,10 +65,9 @@ fn along<'a>(points: &'a [Point<'a>], columns: &[Column], axis: &Column, sizes: 
     };
     let mut lines = grouped(order.iter().copied(), |&at| facet(at));
     lines.sort_by_key(|line| line[0]);
-    let least = if lines.len() > 1 { 3 } else { 2 };
-    let is_line =
-        |line: &Vec<usize>| line.len() >= least && line.windows(2).all(|pair| sizes[pair[0]] < sizes[pair[1]]);
-    if lines.len() > MOST_FACETS || !lines.iter().all(is_line) {
+    let min = if lines.len() > 1 { 3 } else { 2 };
+    let is_line = |line: &Vec<usize>| line.len() >= min && line.windows(2).all(|pair| sizes[pair[0]] < sizes[pair[1]]);
+    if lines.len() > MAX_FACETS || !lines.iter().all(is_line) {
         return None;
     }
     let equal: Vec<_> =
@@ -94,7 +93,7 @@ pub fn figures<'a>(points: &'a [Point<'a>]) -> Vec<Figure<'a>> {
     let flops: Option<Vec<_>> =
         points.iter().map(|point| Some(point.records[0].work.filter(|work| work.flops > 0)?.flops)).collect();
     let size = match flops {
-        _ if points.len() <= MOST_ROWS => None,
+        _ if points.len() <= MAX_ROWS => None,
         Some(flops) if flops.iter().any(|&each| each != flops[0]) => {
             placed.iter_mut().zip(flops).for_each(|((place, _), flops)| *place = flops as f64 / 1e9);
             placed.sort_by(|one, other| one.0.total_cmp(&other.0));

@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use super::figure::{Figure, Mark, Measure};
 use super::scale::{Scale, label};
 use crate::files::{labels, shortened};
-use crate::grid::xml;
 use crate::operation::OURS;
+use crate::table::xml;
 
 pub const WIDTH: f64 = 920.0;
 pub const STYLE: &str = include_str!("chart.css");
@@ -17,10 +17,10 @@ const LINE: f64 = 20.0;
 const PLOT_HEIGHT: f64 = 240.0;
 /// The colours that the style has. The first is ours.
 const COLOURS: usize = 10;
-const MOST_SERIES: usize = 20;
+const MAX_SERIES: usize = 20;
 /// A line with more points has no dots, and shows only the extremes within each pixel.
-const MOST_DOTS: usize = 48;
-const MOST_FAULTS: usize = 6;
+const MAX_DOTS: usize = 48;
+const MAX_FAILURES: usize = 6;
 /// Around the origin: a disc, a square, a diamond and two triangles, so that colour is not all that tells lines apart.
 const SHAPES: [&str; 5] = [
     "m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0",
@@ -32,13 +32,13 @@ const SHAPES: [&str; 5] = [
 
 /// Gives each implementation one look throughout a report.
 #[derive(Default)]
-pub struct Looks {
+pub struct SeriesStyles {
     indices: HashMap<String, usize>,
     /// How many series have had each id, if they get any.
     ids: Option<HashMap<String, usize>>,
 }
 
-impl Looks {
+impl SeriesStyles {
     pub fn new(with_ids: bool) -> Self {
         Self { ids: with_ids.then(HashMap::new), ..Self::default() }
     }
@@ -89,20 +89,20 @@ pub struct Chart<'a> {
 }
 
 /// A measure's axis and heading, and what its values are multiplied by.
-fn measured(measure: Measure, least: f64, most: f64, baseline: Option<&str>) -> (Scale, String, f64) {
+fn measured(measure: Measure, min: f64, max: f64, baseline: Option<&str>) -> (Scale, String, f64) {
     let (heading, factor) = match measure {
-        Measure::Latency if most < 2e-3 => ("Time in µs, lower is better".into(), 1e6),
+        Measure::Latency if max < 2e-3 => ("Time in µs, lower is better".into(), 1e6),
         Measure::Latency => ("Time in ms, lower is better".into(), 1e3),
         Measure::Throughput(rate) => (format!("{}, higher is better", rate.unit()), 1.0),
         Measure::SpeedUp => (format!("Speed-up over {}", shortened(baseline.unwrap_or("the fastest other"), 30)), 1.0),
-        Measure::Share => ("Share of the card's limit, in %".into(), 1.0),
+        Measure::FractionOfPeak => ("Share of the card's limit, in %".into(), 1.0),
         Measure::Error => ("Largest error".into(), 1.0),
     };
     let scale = match measure {
-        Measure::Error => Scale::decades(least, most),
-        Measure::Latency if most > 30.0 * least => Scale::decades(least * factor, most * factor),
-        Measure::Share => Scale::from_zero(most.max(100.0)),
-        _ => Scale::from_zero(most * factor),
+        Measure::Error => Scale::decades(min, max),
+        Measure::Latency if max > 30.0 * min => Scale::decades(min * factor, max * factor),
+        Measure::FractionOfPeak => Scale::from_zero(max.max(100.0)),
+        _ => Scale::from_zero(max * factor),
     };
     (scale, heading, factor)
 }
@@ -125,21 +125,21 @@ fn line_through(points: &[Option<(f64, f64)>]) -> String {
 }
 
 impl<'a> Chart<'a> {
-    pub fn new(figure: &'a Figure<'a>, looks: &mut Looks) -> Self {
+    pub fn new(figure: &'a Figure<'a>, styles: &mut SeriesStyles) -> Self {
         let mut series = figure.series();
-        series.retain(|marks| marks.iter().any(|mark| mark.record.median.is_some() || mark.record.status.is_fault()));
+        series.retain(|marks| marks.iter().any(|mark| mark.record.median.is_some() || mark.record.status.is_failure()));
         series.sort_by_key(|marks| marks[0].record.implementation != OURS);
-        let left_out = series.len().saturating_sub(MOST_SERIES);
-        let ids = series.iter().take(MOST_SERIES).map(|marks| looks.id(&marks[0].record.implementation)).collect();
+        let left_out = series.len().saturating_sub(MAX_SERIES);
+        let ids = series.iter().take(MAX_SERIES).map(|marks| styles.id(&marks[0].record.implementation)).collect();
         let dressed = |marks: Vec<Mark<'a>>| {
-            let (class, shape) = looks.of(&marks[0].record.implementation);
+            let (class, shape) = styles.of(&marks[0].record.implementation);
             (class, shape, marks)
         };
         Self {
             svg: String::new(),
             height: 10.0,
             figure,
-            series: series.into_iter().take(MOST_SERIES).map(dressed).collect(),
+            series: series.into_iter().take(MAX_SERIES).map(dressed).collect(),
             ids,
             left_out,
         }
@@ -159,13 +159,13 @@ impl<'a> Chart<'a> {
     pub fn caption(&mut self, class: &str, text: &str) {
         let is_title = class == "title";
         self.height += if is_title { LINE + 4.0 } else { LINE };
-        let most = match class {
+        let max = match class {
             "title" => 90,
             // It is bold.
             "bad" => 115,
             _ => 135,
         };
-        self.text(class, (MARGIN, self.height), &shortened(text, most));
+        self.text(class, (MARGIN, self.height), &shortened(text, max));
     }
 
     pub fn legend(&mut self) {
@@ -196,18 +196,18 @@ impl<'a> Chart<'a> {
     }
 
     /// The failures among the figure's records, in words.
-    pub fn faults(&mut self) {
+    pub fn failures(&mut self) {
         let records = self.figure.points.iter().flat_map(|(_, point)| &point.records);
-        let faults: Vec<_> = records.filter(|record| record.status.is_fault()).collect();
-        for record in faults.iter().take(MOST_FAULTS) {
+        let failures: Vec<_> = records.filter(|record| record.status.is_failure()).collect();
+        for record in failures.iter().take(MAX_FAILURES) {
             let (name, workload, status) = (&record.implementation, &record.workload.name, &record.status);
             self.caption("bad", &format!("✕ {} {name} on {workload}:", status.word()));
             self.caption("muted", status.reason());
         }
-        if faults.len() > MOST_FAULTS {
-            self.caption("bad", &format!("and {} more failures", faults.len() - MOST_FAULTS));
+        if failures.len() > MAX_FAILURES {
+            self.caption("bad", &format!("and {} more failures", failures.len() - MAX_FAILURES));
         }
-        self.height += if faults.is_empty() { 0.0 } else { 10.0 };
+        self.height += if failures.is_empty() { 0.0 } else { 10.0 };
     }
 
     /// A panel for each measure, two abreast.
@@ -240,13 +240,13 @@ impl<'a> Chart<'a> {
     fn panel(&mut self, area: Area, measure: Measure) {
         let Area { left, top, width, height } = area;
         let values = self.series.iter().flat_map(|(_, _, marks)| marks).filter_map(|mark| mark.value(measure));
-        let Some((least, most)) =
+        let Some((min, max)) =
             values.map(|value| (value, value)).reduce(|one, other| (one.0.min(other.0), one.1.max(other.1)))
         else {
             return;
         };
         let baseline = self.figure.points[0].1.baseline;
-        let ((values, heading, factor), bottom) = (measured(measure, least, most, baseline), top + height);
+        let ((values, heading, factor), bottom) = (measured(measure, min, max, baseline), top + height);
         let is_even = |tick: f64| measure == Measure::SpeedUp && (tick - 1.0).abs() < 1e-9;
         let Some(size) = &self.figure.size else {
             self.text("heading", (left, top - 12.0), &heading);
@@ -258,25 +258,25 @@ impl<'a> Chart<'a> {
                 );
             }
             for &tick in &values.ticks {
-                let x = left + width * values.share(tick);
+                let x = left + width * values.fraction(tick);
                 self.path(if is_even(tick) { "axis" } else { "rule" }, &format!("M{x:.1} {top}v{height}"), "");
                 self.text("muted middle", (x, bottom + 16.0), &label(tick));
             }
             let x = |value: Option<f64>| {
-                left + value.map_or(8.0, |value| width * values.share(value * factor).clamp(0.0, 1.0))
+                left + value.map_or(8.0, |value| width * values.fraction(value * factor).clamp(0.0, 1.0))
             };
             return self.marks(measure, &|place, value| (x(value), top + LINE * (place - 0.5)));
         };
 
         self.text("heading", (left - 44.0, top - 14.0), &heading);
         for &tick in &values.ticks {
-            let y = bottom - height * values.share(tick);
+            let y = bottom - height * values.fraction(tick);
             let class = if is_even(tick) || tick == values.ticks[0] { "axis" } else { "rule" };
             self.path(class, &format!("M{left:.1} {y:.1}h{width:.1}"), "");
             self.text("muted end", (left - 7.0, y + 4.0), &label(tick));
         }
         let sizes = Scale::of_sizes(&self.figure.points.iter().map(|&(size, _)| size).collect::<Vec<_>>());
-        let (x, mut free) = (|size: f64| left + 14.0 + (width - 28.0) * sizes.share(size), 0.0);
+        let (x, mut free) = (|size: f64| left + 14.0 + (width - 28.0) * sizes.fraction(size), 0.0);
         for &tick in &sizes.ticks {
             let (text, x) = (label(tick), x(tick));
             let half = LETTER * text.len() as f64 / 2.0 + 3.0;
@@ -288,7 +288,7 @@ impl<'a> Chart<'a> {
         }
         self.text("muted middle", (left + width / 2.0, bottom + 37.0), &shortened(size, 50));
         let y = |value: Option<f64>| {
-            bottom - value.map_or(8.0, |value| height * values.share(value * factor).clamp(0.0, 1.0))
+            bottom - value.map_or(8.0, |value| height * values.fraction(value * factor).clamp(0.0, 1.0))
         };
         self.marks(measure, &|place, value| (x(place), y(value)));
     }
@@ -308,10 +308,10 @@ impl<'a> Chart<'a> {
                 let (record, value) = (mark.record, mark.value(measure));
                 let ((x, y), status) = (at(mark.place, value), &record.status);
                 let title = |what: &str| format!("{} on {}: {what}", record.implementation, record.workload.name);
-                if status.is_fault() && crossed != (x.round(), y.round()) {
+                if status.is_failure() && crossed != (x.round(), y.round()) {
                     crossed = (x.round(), y.round());
                     self.path("cross", &format!("M{x:.1} {y:.1}m-4-4l8 8m0-8l-8 8"), &title(status.reason()));
-                } else if let Some(value) = value.filter(|_| !has_lines || marks.len() <= MOST_DOTS) {
+                } else if let Some(value) = value.filter(|_| !has_lines || marks.len() <= MAX_DOTS) {
                     if let Some([from, to]) = mark.range(measure).map(|ends| ends.map(|end| at(mark.place, Some(end))))
                     {
                         let whisker = format!("M{:.1} {:.1}L{:.1} {:.1}", from.0, from.1, to.0, to.1);
@@ -322,7 +322,7 @@ impl<'a> Chart<'a> {
                     self.path(&format!("dot {class}"), &format!("M{x:.1} {y:.1}{shape}"), &title);
                 }
             }
-            for [_, after] in self.figure.cliffs(marks, measure).into_iter().take(MOST_DOTS) {
+            for [_, after] in self.figure.cliffs(marks, measure).into_iter().take(MAX_DOTS) {
                 let (x, y) = at(after.place, after.value(measure));
                 let title = format!("a cliff of {} at {}", after.record.implementation, after.record.workload.name);
                 self.path("cliff", &format!("M{x:.1} {y:.1}m-9 0a9 9 0 1 0 18 0a9 9 0 1 0-18 0"), &title);

@@ -25,14 +25,14 @@ pub struct Point<'a> {
 pub fn points<'a>(records: Vec<&'a Record>, baseline: Option<&'a str>) -> Vec<Point<'a>> {
     let workloads = grouped(records, |record| &record.workload);
     // For each name: the first workload that has it, and whether others differ from that in type and in device.
-    let mut namesakes = HashMap::new();
+    let mut same_name = HashMap::new();
     for workload in workloads.iter().map(|records| &records[0].workload) {
-        let (first, differ) = namesakes.entry(&workload.name).or_insert((workload, [false; 2]));
+        let (first, differ) = same_name.entry(&workload.name).or_insert((workload, [false; 2]));
         *differ = [differ[0] || first.dtype != workload.dtype, differ[1] || first.device != workload.device];
     }
     let point = |records: Vec<&'a Record>| {
         let Identity { name, dtype, device } = &records[0].workload;
-        let marks = [dtype, device].into_iter().zip(namesakes[name].1).filter(|&(_, differs)| differs);
+        let marks = [dtype, device].into_iter().zip(same_name[name].1).filter(|&(_, differs)| differs);
         let label = marks.fold(name.clone(), |label, (mark, _)| format!("{label} {mark}"));
         let mut timed: Vec<_> = records.iter().filter_map(|&record| Some((record.seconds()?, record))).collect();
         timed.sort_by(|one, other| one.0.total_cmp(&other.0));
@@ -45,7 +45,7 @@ pub fn points<'a>(records: Vec<&'a Record>, baseline: Option<&'a str>) -> Vec<Po
 
 impl<'a> Point<'a> {
     /// The baseline, or else the fastest other. Our own forms don't count against each other.
-    fn rival(&self, record: &Record) -> Option<&'a Record> {
+    fn baseline(&self, record: &Record) -> Option<&'a Record> {
         if let Some(baseline) = self.baseline {
             return self.records.iter().copied().find(|other| other.implementation == baseline);
         }
@@ -59,19 +59,19 @@ impl<'a> Point<'a> {
 
     /// The rival's time over the record's.
     pub fn speed_up(&self, record: &Record) -> Option<f64> {
-        Some(self.rival(record)?.seconds()? / record.seconds()?)
+        Some(self.baseline(record)?.seconds()? / record.seconds()?)
     }
 
     /// Says so if a speed-up is of times by different clocks, of which only a graph's leaves the host out.
     pub fn clock_note(&self, record: &Record) -> Option<String> {
-        let rival = self.speed_up(record).and(self.rival(record))?;
-        let (own, other) = record.clock.as_ref().zip(rival.clock.as_ref()).filter(|(own, other)| own != other)?;
-        Some(format!("timed by {own}, but {} by {other}", rival.implementation))
+        let baseline = self.speed_up(record).and(self.baseline(record))?;
+        let (own, other) = record.clock.as_ref().zip(baseline.clock.as_ref()).filter(|(own, other)| own != other)?;
+        Some(format!("timed by {own}, but {} by {other}", baseline.implementation))
     }
 }
 
 pub fn spread(record: &Record) -> Option<String> {
-    record.spread().map(|share| format!("{:.1}%", 100.0 * share))
+    record.spread().map(|fraction| format!("{:.1}%", 100.0 * fraction))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,7 +79,7 @@ pub enum Measure {
     Latency,
     Throughput(Rate),
     SpeedUp,
-    Share,
+    FractionOfPeak,
     Error,
 }
 
@@ -89,7 +89,7 @@ impl Measure {
         Self::Throughput(Rate::Bytes),
         Self::Latency,
         Self::SpeedUp,
-        Self::Share,
+        Self::FractionOfPeak,
         Self::Error,
     ];
 
@@ -99,7 +99,7 @@ impl Measure {
             Self::Latency => record.seconds(),
             Self::Throughput(rate) => Some(record.work.filter(|work| work.rate == rate)?.throughput(record.seconds()?)),
             Self::SpeedUp => point.speed_up(record),
-            Self::Share => record.seconds().and(record.share).map(|share| share * 100.0),
+            Self::FractionOfPeak => record.seconds().and(record.fraction).map(|fraction| fraction * 100.0),
             Self::Error => record.largest_error,
         };
         // Beyond these no axis can be drawn.
@@ -111,7 +111,7 @@ impl Measure {
             Self::Latency => duration(value),
             Self::Throughput(rate) => format!("{} {}", throughput(value), rate.unit()),
             Self::SpeedUp => format!("{value:.2}×"),
-            Self::Share => format!("{value:.0}%"),
+            Self::FractionOfPeak => format!("{value:.0}%"),
             Self::Error => format!("{value:.1e}"),
         }
     }

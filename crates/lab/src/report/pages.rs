@@ -2,21 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use super::chart::{self, Chart, Looks, WIDTH};
+use super::chart::{self, Chart, SeriesStyles, WIDTH};
 use super::figure::{Figure, Measure, spread};
 use super::{Section, Style};
-use crate::grid::{self, Grid, xml};
 use crate::operation::Rate;
 use crate::output::{duration, throughput};
 use crate::records::{Record, Status};
+use crate::table::{self, Table, xml};
 
 /// Of a report, so that a browser can open it. It says what it leaves out.
-const MOST_SECTIONS: usize = 100;
-const MOST_FIGURES: usize = 100;
-const MOST_ROWS: usize = 5000;
-const MOST_FAULTS: usize = 1000;
+const MAX_SECTIONS: usize = 100;
+const MAX_FIGURES: usize = 100;
+const MAX_ROWS: usize = 5000;
+const MAX_FAILURES: usize = 1000;
 /// Of a figure.
-const MOST_CLIFFS: usize = 12;
+const MAX_CLIFFS: usize = 12;
 const VERSIONS: [&str; 5] = ["undivided", "torch", "cuda", "cudnn", "driver"];
 /// One of these is near the start of every report.
 pub const MARKS: [&str; 3] = ["<title>Benchmark report</title>", "# Benchmark report", "class=\"chart\""];
@@ -26,12 +26,12 @@ enum Block<'a> {
     Heading(u8, String),
     /// With its class.
     Text(&'static str, String),
-    Table(Grid),
+    Table(Table),
     Figure(Figure<'a>),
 }
 
-fn left_out<'a>(count: usize, most: usize, what: &str) -> Option<Block<'a>> {
-    (count > most).then(|| Block::Text("muted", format!("{} more {what} are left out.", count - most)))
+fn left_out<'a>(count: usize, max: usize, what: &str) -> Option<Block<'a>> {
+    (count > max).then(|| Block::Text("muted", format!("{} more {what} are left out.", count - max)))
 }
 
 fn setting(section: &Section) -> String {
@@ -43,9 +43,9 @@ fn setting(section: &Section) -> String {
     [section.machine.to_owned()].into_iter().chain(clocks).chain(versions).chain(day).collect::<Vec<_>>().join(" · ")
 }
 
-fn table(section: &Section, most: usize) -> Grid {
+fn table(section: &Section, max: usize) -> Table {
     let ratio = section.baseline.map_or(">speed-up".into(), |baseline| format!(">speed-up over {baseline}"));
-    let mut grid = Grid::new(&[
+    let mut table = Table::new(&[
         "workload",
         "impl",
         "verdict",
@@ -65,7 +65,7 @@ fn table(section: &Section, most: usize) -> Grid {
         "note",
     ]);
     let records = section.points.iter().flat_map(|point| point.records.iter().map(move |&record| (point, record)));
-    for (point, record) in records.take(most) {
+    for (point, record) in records.take(max) {
         let text = |measure: Measure| measure.of(point, record).map(|value| measure.text(value));
         let rate = |rate| Measure::Throughput(rate).of(point, record).map(throughput);
         let cells = [
@@ -77,7 +77,7 @@ fn table(section: &Section, most: usize) -> Grid {
             rate(Rate::Flops),
             rate(Rate::Bytes),
             text(Measure::SpeedUp),
-            text(Measure::Share),
+            text(Measure::FractionOfPeak),
             spread(record),
             Some(record.workload.dtype.clone()),
             record.clock.clone(),
@@ -86,11 +86,11 @@ fn table(section: &Section, most: usize) -> Grid {
             record.peak_bytes.map(|bytes| format!("{:.1} MB", bytes / 1e6)),
             record.kernel.clone(),
             // Failures have a table of their own.
-            point.clock_note(record).or((!record.status.is_fault()).then(|| record.status.reason().into())),
+            point.clock_note(record).or((!record.status.is_failure()).then(|| record.status.reason().into())),
         ];
-        grid.push(cells.map(Option::unwrap_or_default), record.status.is_fault());
+        table.push(cells.map(Option::unwrap_or_default), record.status.is_failure());
     }
-    grid
+    table
 }
 
 fn cliffs<'a>(figure: &Figure) -> Vec<Block<'a>> {
@@ -102,39 +102,39 @@ fn cliffs<'a>(figure: &Figure) -> Vec<Block<'a>> {
         }
     }
     cliffs.sort_by(|one, other| one.0.total_cmp(&other.0));
-    let words = cliffs.iter().take(MOST_CLIFFS).map(|&(share, pair, measure)| {
+    let words = cliffs.iter().take(MAX_CLIFFS).map(|&(fraction, pair, measure)| {
         let [before, after] = pair.map(|mark| {
             format!("{} at {}", measure.text(mark.value(measure).unwrap_or_default()), mark.record.workload.name)
         });
-        let (name, fall) = (&pair[0].record.implementation, 100.0 * (1.0 - share));
+        let (name, fall) = (&pair[0].record.implementation, 100.0 * (1.0 - fraction));
         Block::Text("", format!("Cliff: {name} falls by {fall:.0}%, from {before} to {after}."))
     });
-    words.chain(left_out(cliffs.len(), MOST_CLIFFS, "cliffs")).collect()
+    words.chain(left_out(cliffs.len(), MAX_CLIFFS, "cliffs")).collect()
 }
 
-fn faults<'a>(sections: &[Section]) -> Vec<Block<'a>> {
+fn failures<'a>(sections: &[Section]) -> Vec<Block<'a>> {
     let records = || sections.iter().flat_map(Section::records);
-    let faults: Vec<&Record> = records().filter(|record| record.status.is_fault()).collect();
+    let failures: Vec<&Record> = records().filter(|record| record.status.is_failure()).collect();
     let ran = records().filter(|record| record.status.word() != "skipped").count();
     let unchecked = records().filter(|record| record.status == Status::Unchecked).count();
-    if faults.is_empty() && unchecked > 0 {
+    if failures.is_empty() && unchecked > 0 {
         return vec![Block::Text("bad", format!("{unchecked} of {ran} results have no reference. None failed."))];
-    } else if faults.is_empty() {
+    } else if failures.is_empty() {
         return vec![Block::Text("good", format!("All {ran} results passed their checks."))];
     }
-    let mut grid = Grid::new(&["workload", "impl", "verdict", "note"]);
-    for Record { workload, implementation, status, .. } in faults.iter().take(MOST_FAULTS) {
-        grid.push([workload.name.as_str(), implementation, status.word(), status.reason()].map(String::from), true);
+    let mut table = Table::new(&["workload", "impl", "verdict", "note"]);
+    for Record { workload, implementation, status, .. } in failures.iter().take(MAX_FAILURES) {
+        table.push([workload.name.as_str(), implementation, status.word(), status.reason()].map(String::from), true);
     }
-    let blocks = [Block::Text("bad", format!("{} of {ran} results failed.", faults.len())), Block::Table(grid)];
-    blocks.into_iter().chain(left_out(faults.len(), MOST_FAULTS, "failures")).collect()
+    let blocks = [Block::Text("bad", format!("{} of {ran} results failed.", failures.len())), Block::Table(table)];
+    blocks.into_iter().chain(left_out(failures.len(), MAX_FAILURES, "failures")).collect()
 }
 
 fn blocks<'a>(sections: &'a [Section]) -> Vec<Block<'a>> {
     let mut blocks = vec![Block::Heading(1, "Benchmark report".into())];
-    blocks.extend(faults(sections));
-    let (rows, mut room) = (MOST_ROWS / sections.len().clamp(1, MOST_SECTIONS), MOST_FIGURES);
-    for section in sections.iter().take(MOST_SECTIONS) {
+    blocks.extend(failures(sections));
+    let (rows, mut room) = (MAX_ROWS / sections.len().clamp(1, MAX_SECTIONS), MAX_FIGURES);
+    for section in sections.iter().take(MAX_SECTIONS) {
         blocks.extend([Block::Heading(2, section.title.clone()), Block::Text("muted", setting(section))]);
         blocks.extend(section.headline().map(|headline| Block::Text("", headline + ".")));
         let figures = section.figures();
@@ -148,7 +148,7 @@ fn blocks<'a>(sections: &'a [Section]) -> Vec<Block<'a>> {
         blocks.push(Block::Table(table(section, rows)));
         blocks.extend(left_out(section.records().count(), rows, "rows"));
     }
-    blocks.extend(left_out(sections.len(), MOST_SECTIONS, "suites"));
+    blocks.extend(left_out(sections.len(), MAX_SECTIONS, "suites"));
     blocks
 }
 
@@ -163,13 +163,13 @@ fn framed(attributes: &str, body: &str, height: f64) -> String {
 }
 
 pub fn html(sections: &[Section], _: &Style) -> String {
-    let mut looks = Looks::default();
+    let mut styles = SeriesStyles::default();
     let block = |block: Block| match block {
         Block::Heading(level, text) => format!("<h{level}>{}</h{level}>\n", xml(&text)),
         Block::Text(class, text) => format!("<p class=\"{class}\">{}</p>\n", xml(&text)),
-        Block::Table(grid) => grid.html(),
+        Block::Table(table) => table.html(),
         Block::Figure(figure) => {
-            let mut chart = Chart::new(&figure, &mut looks);
+            let mut chart = Chart::new(&figure, &mut styles);
             if !figure.facet.is_empty() {
                 chart.caption("strong", &figure.facet);
             }
@@ -191,10 +191,10 @@ pub fn html(sections: &[Section], _: &Style) -> String {
 
 pub fn markdown(sections: &[Section], _: &Style) -> String {
     let block = |block: Block| match block {
-        Block::Heading(level, text) => Some(format!("{} {}\n", "#".repeat(level.into()), grid::markdown(&text))),
-        Block::Text("bad", text) => Some(format!("**{}**\n", grid::markdown(&text))),
-        Block::Text(_, text) => Some(grid::markdown(&text) + "\n"),
-        Block::Table(grid) => Some(grid.markdown()),
+        Block::Heading(level, text) => Some(format!("{} {}\n", "#".repeat(level.into()), table::markdown(&text))),
+        Block::Text("bad", text) => Some(format!("**{}**\n", table::markdown(&text))),
+        Block::Text(_, text) => Some(table::markdown(&text) + "\n"),
+        Block::Table(table) => Some(table.markdown()),
         Block::Figure(_) => None,
     };
     blocks(sections).into_iter().filter_map(block).collect::<Vec<_>>().join("\n")
@@ -202,13 +202,13 @@ pub fn markdown(sections: &[Section], _: &Style) -> String {
 
 /// Throughput, time and the speed-up over a baseline, with the failures in words.
 pub fn svg(sections: &[Section], style: &Style) -> String {
-    let (mut looks, mut body, mut height) = (Looks::new(style.figure_id.is_some()), String::new(), 0.0);
+    let (mut styles, mut body, mut height) = (SeriesStyles::new(style.figure_id.is_some()), String::new(), 0.0);
     let mut figures =
         sections.iter().flat_map(|section| section.figures().into_iter().map(move |figure| (section, figure)));
-    let shown: Vec<_> = figures.by_ref().take(MOST_FIGURES).collect();
+    let shown: Vec<_> = figures.by_ref().take(MAX_FIGURES).collect();
     let is_cut = figures.next().is_some();
     for (at, (section, figure)) in shown.iter().enumerate() {
-        let mut chart = Chart::new(figure, &mut looks);
+        let mut chart = Chart::new(figure, &mut styles);
         let facet = if figure.facet.is_empty() { String::new() } else { format!(", {}", figure.facet) };
         chart.caption("title", &format!("{}{facet}", section.title));
         if at == 0 || !std::ptr::eq(shown[at - 1].0, *section) {
@@ -222,9 +222,9 @@ pub fn svg(sections: &[Section], style: &Style) -> String {
             _ => matches!(measure, Measure::Throughput(_) | Measure::Latency),
         });
         chart.panels(&measures);
-        chart.faults();
+        chart.failures();
         if is_cut && at + 1 == shown.len() {
-            let failed = sections.iter().flat_map(Section::records).filter(|record| record.status.is_fault()).count();
+            let failed = sections.iter().flat_map(Section::records).filter(|record| record.status.is_failure()).count();
             chart.caption("bad", &format!("More figures are left out. In all, {failed} results failed."));
             chart.height += 10.0;
         }

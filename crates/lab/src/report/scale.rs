@@ -15,36 +15,36 @@ fn round_step(span: f64) -> f64 {
 
 impl Scale {
     /// From zero to a round number.
-    pub fn from_zero(most: f64) -> Self {
-        let step = round_step(most);
-        let ticks: Vec<_> = (0..=(most / step).ceil() as usize).map(|at| at as f64 * step).collect();
+    pub fn from_zero(max: f64) -> Self {
+        let step = round_step(max);
+        let ticks: Vec<_> = (0..=(max / step).ceil() as usize).map(|at| at as f64 * step).collect();
         Self { ends: [0.0, ticks[ticks.len() - 1]], logarithmic: false, ticks }
     }
 
     /// Between powers of ten.
-    pub fn decades(least: f64, most: f64) -> Self {
-        let (first, last) = (least.log10().floor() as i32, most.log10().floor() as i32 + 1);
+    pub fn decades(min: f64, max: f64) -> Self {
+        let (first, last) = (min.log10().floor() as i32, max.log10().floor() as i32 + 1);
         let ticks = (first..=last).step_by((last - first) as usize / 7 + 1).map(|power| 10f64.powi(power)).collect();
         Self { ends: [10f64.powi(first), 10f64.powi(last)], logarithmic: true, ticks }
     }
 
     /// For sizes in rising order, of which the last is above the first. Logarithmic if they are spaced so.
     pub fn of_sizes(sizes: &[f64]) -> Self {
-        let ends @ [least, most] = [sizes[0], sizes[sizes.len() - 1]];
-        let logarithmic = least > 0.0 && most >= 8.0 * least && sizes[(sizes.len() - 1) / 2] < 0.3 * (least + most);
+        let ends @ [min, max] = [sizes[0], sizes[sizes.len() - 1]];
+        let logarithmic = min > 0.0 && max >= 8.0 * min && sizes[(sizes.len() - 1) / 2] < 0.3 * (min + max);
         let ticks = if sizes.len() <= 12 {
             sizes.to_vec()
         } else if logarithmic {
-            (least.log2().ceil() as i32..=most.log2().floor() as i32).map(|power| 2f64.powi(power)).collect()
+            (min.log2().ceil() as i32..=max.log2().floor() as i32).map(|power| 2f64.powi(power)).collect()
         } else {
-            let step = round_step(most - least);
-            (0..8).map(|at| ((least / step).ceil() + f64::from(at)) * step).filter(|&tick| tick <= most).collect()
+            let step = round_step(max - min);
+            (0..8).map(|at| ((min / step).ceil() + f64::from(at)) * step).filter(|&tick| tick <= max).collect()
         };
         Self { ends, logarithmic, ticks }
     }
 
     /// From 0 at the low end to 1 at the high one.
-    pub fn share(&self, value: f64) -> f64 {
+    pub fn fraction(&self, value: f64) -> f64 {
         let [low, high, value] =
             [self.ends[0], self.ends[1], value].map(|value| if self.logarithmic { value.ln() } else { value });
         (value - low) / (high - low)
@@ -64,7 +64,7 @@ pub fn label(value: f64) -> String {
 fn ticks_are_round_and_cover_the_values() {
     assert_eq!(Scale::from_zero(713.0).ticks, [0.0, 200.0, 400.0, 600.0, 800.0]);
     assert_eq!(Scale::decades(3.0, 400.0).ticks, [1.0, 10.0, 100.0, 1000.0]);
-    assert!((Scale::of_sizes(&[64.0, 256.0, 1024.0]).share(256.0) - 0.5).abs() < 1e-12);
-    assert_eq!(Scale::of_sizes(&[100.0, 200.0, 500.0]).share(200.0), 0.25);
+    assert!((Scale::of_sizes(&[64.0, 256.0, 1024.0]).fraction(256.0) - 0.5).abs() < 1e-12);
+    assert_eq!(Scale::of_sizes(&[100.0, 200.0, 500.0]).fraction(200.0), 0.25);
     assert_eq!([1200.0, 0.25, 1e-5, 2.5e9].map(label), ["1200", "0.25", "1e-5", "2.5e9"]);
 }

@@ -6,10 +6,10 @@ use undivided::Result;
 
 use super::ensure_baseline;
 use super::figure::{self, Measure, spread};
-use crate::grid::Grid;
 use crate::operation::Rate;
 use crate::output::throughput;
 use crate::records::{self, Status};
+use crate::table::Table;
 
 /// An implementation, a workload's label, and its milliseconds if it passed.
 pub type Latency = (String, String, Option<f64>);
@@ -28,8 +28,8 @@ pub fn summarize(files: &[PathBuf], baseline: Option<&str>) -> Result<(String, V
     rows.sort_by_key(|&(_, record)| (&record.implementation, &record.workload.name));
 
     let ratio = format!(">vs {}", baseline.unwrap_or_default());
-    let mut grid =
-        Grid::new(&["impl", "wl", ">p50(ms)", "ok", ">TFLOP/s", ">TB/s", ">spread", "dtype", "clock", &ratio, "note"]);
+    let mut table =
+        Table::new(&["impl", "wl", ">p50(ms)", "ok", ">TFLOP/s", ">TB/s", ">spread", "dtype", "clock", &ratio, "note"]);
     for (point, record) in rows {
         let ok = match record.status {
             Status::Passed | Status::Flagged(_) => "True",
@@ -55,7 +55,7 @@ pub fn summarize(files: &[PathBuf], baseline: Option<&str>) -> Result<(String, V
             baseline.and_then(|_| point.speed_up(record)).map(|ratio| format!("{ratio:.2}x")),
             Some(notes.join("; ")),
         ];
-        grid.push(cells.map(Option::unwrap_or_default), false);
+        table.push(cells.map(Option::unwrap_or_default), false);
     }
-    Ok((grid.text(), latencies, warnings))
+    Ok((table.text(), latencies, warnings))
 }

@@ -8,17 +8,17 @@ use serde_json::Value;
 use undivided_core::{DType, Result, ensure};
 
 use super::families::Family;
+use super::keys::{Aliases, ConfigKeys, invalid};
 use super::keys::{CONTEXT, EXPERT_MLP, EXPERTS, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, LAYERS, MLP, TOP_K, VOCAB};
-use super::keys::{Keys, Spellings, wrong};
-use super::mixture::Mixture;
-use super::model::{Experts, Latent, Model};
+use super::model::{Experts, Mla, Model};
+use super::moe::MoeLayout;
 use crate::files::decoded;
-use crate::records::json_of_python;
+use crate::records::from_python_json;
 
 /// The largest configs list labels, and have about 1 MB. This keeps a file of weights from being read.
 const MAX_BYTES: u64 = 16 << 20;
 /// Where flags alone give a model. Layers only weigh the logits against the rest.
-const USUAL_LAYERS: usize = 32;
+const DEFAULT_LAYERS: usize = 32;
 
 const ATTENTION_LAYERS: [&str; 4] = ["attention", "full_attention", "sliding_attention", "chunked_attention"];
 /// Parts of keys that give away other layers than a dense model's. One of no known type is refused for them.
@@ -28,7 +28,7 @@ const GATED_ACTIVATIONS: [&str; 5] = ["silu", "swish", "swiglu", "geglu", "reglu
 
 /// What is known of a model.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Given {
+pub struct ModelSizes {
     pub hidden: Option<usize>,
     pub heads: Option<usize>,
     pub kv_heads: Option<usize>,
@@ -45,10 +45,10 @@ pub struct Given {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Config {
-    given: Given,
+    given: ModelSizes,
     model_type: String,
-    mixture: Mixture,
-    latent: Option<Latent>,
+    moe: MoeLayout,
+    mla: Option<Mla>,
     /// Whether the MLP is four times the hidden size unless it is given.
     fourfold: bool,
     /// The most tokens of a sequence.
@@ -57,14 +57,14 @@ pub struct Config {
 }
 
 /// Refuses a model with products that `Model` does not have, and one whose keys go against its type.
-fn ensure_known_layers(keys: &Keys, model_type: &str, is_known: bool) -> Result<()> {
+fn ensure_known_layers(keys: &ConfigKeys, model_type: &str, is_known: bool) -> Result<()> {
     for key in ["is_encoder_decoder", "add_cross_attention"] {
         ensure!(keys.flag(key)? != Some(true), Value, "{key} is true; cross-attention cannot be sized");
     }
     if let Some(other) =
         keys.list("layer_types")?.iter().find(|&kind| ATTENTION_LAYERS.iter().all(|known| kind != known))
     {
-        return Err(wrong(format!("layer_types has {other}; only layers of softmax attention can be sized")));
+        return Err(invalid(format!("layer_types has {other}; only layers of softmax attention can be sized")));
     }
     let (hidden, embedding) = (keys.size(HIDDEN)?, keys.number(&["word_embed_proj_dim"], 1)?);
     ensure!(
@@ -79,7 +79,7 @@ fn ensure_known_layers(keys: &Keys, model_type: &str, is_known: bool) -> Result<
     };
     let is_on = |value: &Value| value == true || value.as_f64() > Some(1.0) || value.is_array();
     if let Some((key, _)) = keys.own.iter().find(|(key, value)| is_foreign(key) && is_on(value)) {
-        return Err(wrong(format!(
+        return Err(invalid(format!(
             "{key} is set, and what it does to the layers of model_type {model_type:?} is not known"
         )));
     }
@@ -87,11 +87,11 @@ fn ensure_known_layers(keys: &Keys, model_type: &str, is_known: bool) -> Result<
 }
 
 /// With the dim of its queries and keys.
-fn latent(keys: &Keys) -> Result<(Latent, usize)> {
-    let size = |key| keys.number(&[key], 1)?.ok_or_else(|| wrong(format!("{key} is null; a size would fit")));
-    let (query_rank, rotary_dim) = (keys.number(&["q_lora_rank"], 1)?, size("qk_rope_head_dim")?);
-    let latent = Latent { query_rank, key_rank: size("kv_lora_rank")?, rotary_dim, value_dim: size("v_head_dim")? };
-    Ok((latent, size("qk_nope_head_dim")? + rotary_dim))
+fn mla(keys: &ConfigKeys) -> Result<(Mla, usize)> {
+    let size = |key| keys.number(&[key], 1)?.ok_or_else(|| invalid(format!("{key} is null; a size would fit")));
+    let (query_rank, rope_dim) = (keys.number(&["q_lora_rank"], 1)?, size("qk_rope_head_dim")?);
+    let mla = Mla { query_rank, kv_rank: size("kv_lora_rank")?, rope_dim, value_dim: size("v_head_dim")? };
+    Ok((mla, size("qk_nope_head_dim")? + rope_dim))
 }
 
 impl Config {
@@ -101,17 +101,17 @@ impl Config {
         let path = if path.is_dir() { &path.join("config.json") } else { path };
         let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
         let config =
-            read.map_err(|error| wrong(format!("it cannot be read: {error}"))).and_then(|_| Self::parse(&bytes));
-        config.map_err(|error| wrong(format!("{}: {error}", path.display())))
+            read.map_err(|error| invalid(format!("it cannot be read: {error}"))).and_then(|_| Self::parse(&bytes));
+        config.map_err(|error| invalid(format!("{}: {error}", path.display())))
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {
         ensure!(bytes.len() as u64 <= MAX_BYTES, Value, "it has more than {} MB, so it is no config", MAX_BYTES >> 20);
-        let json = serde_json::from_slice(&json_of_python(decoded(bytes)?.as_bytes()));
-        let json: Value = json.map_err(|error| wrong(format!("it is no JSON: {error}")))?;
-        let outer = json.as_object().ok_or_else(|| wrong("it holds no JSON object, so it is no config"))?;
+        let json = serde_json::from_slice(&from_python_json(decoded(bytes)?.as_bytes()));
+        let json: Value = json.map_err(|error| invalid(format!("it is no JSON: {error}")))?;
+        let outer = json.as_object().ok_or_else(|| invalid("it holds no JSON object, so it is no config"))?;
         let own = outer.get("text_config").and_then(Value::as_object).unwrap_or(outer);
-        let mut keys = Keys { own, outer, defaults: Default::default() };
+        let mut keys = ConfigKeys { own, outer, defaults: Default::default() };
         let mut model_type = keys.word(&["model_type"]);
         if model_type.is_empty() && own.contains_key("n_embd") {
             model_type = "gpt2".into();
@@ -122,54 +122,53 @@ impl Config {
         let (is_known, gated) = (family.is_some(), family.as_ref().map(|family| family.gated));
         keys.defaults = family.map(|family| family.defaults).unwrap_or_default();
         ensure_known_layers(&keys, &model_type, is_known)?;
-        let (latent, latent_dim) =
-            keys.defaults.contains_key("kv_lora_rank").then(|| latent(&keys)).transpose()?.unzip();
-        let is_mixture = keys.defaults.contains_key(EXPERTS.1[0]);
-        let of_mixture = |spellings| if is_mixture { keys.size(spellings) } else { Ok(None) };
+        let (mla, mla_dim) = keys.defaults.contains_key("kv_lora_rank").then(|| mla(&keys)).transpose()?.unzip();
+        let is_moe = keys.defaults.contains_key(EXPERTS.1[0]);
+        let of_moe = |aliases| if is_moe { keys.size(aliases) } else { Ok(None) };
         // Falcon's first models and GPTBigCode have one key head or all, whatever the other keys say.
         let is_new = keys.flag("new_decoder_architecture")? == Some(true);
         let kv_heads = match keys.flag("multi_query")? {
             Some(true) if !is_new => Some(1),
             Some(false) if !is_new && keys.defaults.contains_key("multi_query") => None,
-            _ => keys.size(KV_HEADS)?.filter(|_| latent.is_none()),
+            _ => keys.size(KV_HEADS)?.filter(|_| mla.is_none()),
         };
-        let given = Given {
+        let given = ModelSizes {
             hidden: keys.size(HIDDEN)?,
             heads: keys.size(HEADS)?,
             kv_heads,
-            head_dim: latent_dim.or(keys.size(HEAD_DIM)?),
+            head_dim: mla_dim.or(keys.size(HEAD_DIM)?),
             mlp: keys.size(MLP)?,
             vocab: keys.size(VOCAB)?,
             layers: keys.size(LAYERS)?,
             gated: gated.or(looks_gated.then_some(true)),
             tied: keys.flag("tie_word_embeddings")?.or((is_known || model_type.is_empty()).then_some(false)),
-            experts: of_mixture(EXPERTS)?,
-            top_k: of_mixture(TOP_K)?,
-            expert_mlp: of_mixture(EXPERT_MLP)?,
+            experts: of_moe(EXPERTS)?,
+            top_k: of_moe(TOP_K)?,
+            expert_mlp: of_moe(EXPERT_MLP)?,
         };
         // Models that are stored in float32 are seldom run in it.
         let dtype = keys.word(&["dtype", "torch_dtype"]);
         let dtype = [DType::F16, DType::Bf16].into_iter().find(|known| known.name() == dtype);
         // Some write a huge number, or −1, for no limit.
         let context = keys.size(CONTEXT).unwrap_or_default();
-        let mixture = if is_mixture { Mixture::read(&keys)? } else { Mixture::default() };
+        let moe = if is_moe { MoeLayout::read(&keys)? } else { MoeLayout::default() };
         let fourfold = keys.defaults.contains_key("n_inner");
-        Ok(Self { given, model_type, mixture, latent, fourfold, context, dtype })
+        Ok(Self { given, model_type, moe, mla, fourfold, context, dtype })
     }
 }
 
-impl Given {
+impl ModelSizes {
     /// The model of these flags, with the rest from `config`.
     pub fn model(&self, config: Option<&Config>) -> Result<Model> {
         let stored = config.map(|config| config.given.clone()).unwrap_or_default();
-        let needed = |size: Option<usize>, (flag, keys): Spellings| {
+        let needed = |size: Option<usize>, (flag, keys): Aliases| {
             size.ok_or_else(|| match config {
-                Some(_) => wrong(format!("the config has no {}; give {flag}", keys.join(" or "))),
-                None => wrong(format!("{flag} is missing; give it, or a config.json")),
+                Some(_) => invalid(format!("the config has no {}; give {flag}", keys.join(" or "))),
+                None => invalid(format!("{flag} is missing; give it, or a config.json")),
             })
         };
         let known = |flag: Option<bool>, (name, what): (&str, &str)| match (flag, config) {
-            (None, Some(Config { model_type, .. })) => Err(wrong(format!(
+            (None, Some(Config { model_type, .. })) => Err(invalid(format!(
                 "the layers of model_type {model_type:?} are not known. If each is attention and one MLP, say {what} \
                  with {name} or {name}=false"
             ))),
@@ -177,28 +176,28 @@ impl Given {
         };
         let gated = known(self.gated.or(stored.gated), ("--gated", "whether that has a gate"))?;
         let tied = known(self.tied.or(stored.tied), ("--tied", "whether the logits use the embedding's weights"))?;
-        let latent = config.and_then(|config| config.latent);
+        let mla = config.and_then(|config| config.mla);
         let (hidden, heads) =
             (needed(self.hidden.or(stored.hidden), HIDDEN)?, needed(self.heads.or(stored.heads), HEADS)?);
         // What a config merely spells out follows the flags, as it would if it were left out.
-        let is_implied = |dim: usize| latent.is_none() && stored.heads.map(|heads| heads * dim) == stored.hidden;
+        let is_implied = |dim: usize| mla.is_none() && stored.heads.map(|heads| heads * dim) == stored.hidden;
         let stored_dim = stored.head_dim.filter(|&dim| stored.heads.is_none() || !is_implied(dim));
         let stored_kv_heads = stored.kv_heads.filter(|_| stored.kv_heads != stored.heads);
         let head_dim = self.head_dim.or(stored_dim).or(hidden.is_multiple_of(heads).then_some(hidden / heads));
         let uneven =
-            || wrong(format!("{heads} heads do not divide the hidden size {hidden}; give others, or --head-dim"));
+            || invalid(format!("{heads} heads do not divide the hidden size {hidden}; give others, or --head-dim"));
         // A gated MLP of 8/3 the hidden size has the parameters of a plain one of 4 times.
-        let usual_mlp = if gated { (8 * hidden / 3).next_multiple_of(256) } else { 4 * hidden };
-        let usual_mlp = config.is_none_or(|config| config.fourfold).then_some(usual_mlp);
-        let mlp = needed(self.mlp.or(stored.mlp).or(usual_mlp), MLP)?;
-        let layers = needed(self.layers.or(stored.layers).or(config.is_none().then_some(USUAL_LAYERS)), LAYERS)?;
+        let default_mlp = if gated { (8 * hidden / 3).next_multiple_of(256) } else { 4 * hidden };
+        let default_mlp = config.is_none_or(|config| config.fourfold).then_some(default_mlp);
+        let mlp = needed(self.mlp.or(stored.mlp).or(default_mlp), MLP)?;
+        let layers = needed(self.layers.or(stored.layers).or(config.is_none().then_some(DEFAULT_LAYERS)), LAYERS)?;
         let [count, top_k] = [self.experts.or(stored.experts), self.top_k.or(stored.top_k)];
         let mut experts = None;
         if count.or(top_k).or(self.expert_mlp).is_some() {
-            let mixture = config.map(|config| config.mixture.clone()).unwrap_or_default();
+            let moe = config.map(|config| config.moe.clone()).unwrap_or_default();
             let (count, top_k) = (needed(count, EXPERTS)?, needed(top_k, TOP_K)?);
-            let (width, layers) = (self.expert_mlp.or(stored.expert_mlp).unwrap_or(mlp), mixture.layers(layers));
-            experts = (layers > 0).then_some(Experts { count, top_k, width, shared: mixture.shared(width), layers });
+            let (width, layers) = (self.expert_mlp.or(stored.expert_mlp).unwrap_or(mlp), moe.layers(layers));
+            experts = (layers > 0).then_some(Experts { count, top_k, width, shared: moe.shared(width), layers });
         }
         Ok(Model {
             hidden,
@@ -211,7 +210,7 @@ impl Given {
             layers,
             tied,
             experts,
-            latent,
+            mla,
         })
     }
 }
@@ -226,7 +225,7 @@ mod tests {
     use crate::sizing::model::tests::{GPT_3, LLAMA_3, SETTING};
     use crate::sizing::proposals;
 
-    fn model(config: &Value, flags: &Given) -> Result<Model> {
+    fn model(config: &Value, flags: &ModelSizes) -> Result<Model> {
         flags.model(Some(&Config::parse(config.to_string().as_bytes())?))
     }
 
@@ -263,7 +262,7 @@ mod tests {
             (llama_with("multi_query", true.into()), Model { kv_heads: 1, ..LLAMA_3 }),
             (json!({"model_type": "llava", "hidden_size": 1024, "text_config": llama()}), LLAMA_3),
         ] {
-            assert_eq!(model(&config, &Given::default()), Ok(wanted), "{config}");
+            assert_eq!(model(&config, &ModelSizes::default()), Ok(wanted), "{config}");
         }
     }
 
@@ -275,16 +274,16 @@ mod tests {
 
     #[test]
     fn flags_replace_a_configs_sizes() {
-        let flags = Given { heads: Some(64), gated: Some(false), ..Given::default() };
+        let flags = ModelSizes { heads: Some(64), gated: Some(false), ..ModelSizes::default() };
         assert_eq!(model(&llama(), &flags), Ok(Model { heads: 64, head_dim: 64, gated: false, ..LLAMA_3 }));
     }
 
     #[test]
     fn a_type_that_is_not_known_needs_a_flag_and_dense_layers() {
         let (mut config, flags) =
-            (llama_with("model_type", "new".into()), Given { gated: Some(true), ..Given::default() });
+            (llama_with("model_type", "new".into()), ModelSizes { gated: Some(true), ..ModelSizes::default() });
         assert_eq!(model(&config, &flags), Ok(LLAMA_3));
-        assert_eq!(model(&llama_with("model_type", Value::Null), &Given::default()), Ok(LLAMA_3));
+        assert_eq!(model(&llama_with("model_type", Value::Null), &ModelSizes::default()), Ok(LLAMA_3));
         config["mamba_d_state"] = 256.into();
         assert!(model(&config, &flags).unwrap_err().to_string().contains("mamba_d_state is set"));
     }
@@ -304,7 +303,7 @@ mod tests {
             ("layer_types", json!(["full_attention", "linear_attention"]), r#"layer_types has "linear_attention""#),
             ("model_type", "new".into(), r#"model_type "new" are not known"#),
         ] {
-            let message = model(&llama_with(key, value), &Given::default()).unwrap_err().to_string();
+            let message = model(&llama_with(key, value), &ModelSizes::default()).unwrap_err().to_string();
             assert!(message.contains(wanted), "{message}");
         }
         assert!(Config::parse("[".repeat(100_000).as_bytes()).unwrap_err().to_string().contains("no JSON"));
@@ -330,17 +329,17 @@ mod tests {
                 let keys = [&keys.map(|(_, keys)| keys[0])[..], &["n_shared_experts", "kv_lora_rank"]].concat();
                 config[*which.get(&keys)] = value;
             }
-            let advice = model(&config, &Given::default()).and_then(|model| proposals::tests::advice(&model, &SETTING));
+            let advice = model(&config, &ModelSizes::default()).and_then(|model| proposals::tests::advice(&model, &SETTING));
             prop_assert!(advice.is_ok() || advice.is_err_and(|error| error.kind() == ErrorKind::Value));
         }
 
         #[test]
-        fn damaged_bytes_give_a_model_or_an_error(damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4)) {
+        fn damaged_bytes_give_a_model_or_an_error(error_at in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4)) {
             let mut bytes = llama().to_string().into_bytes();
-            for (at, byte) in damage {
+            for (at, byte) in error_at {
                 *at.get_mut(&mut bytes) = byte;
             }
-            if let Ok(model) = Config::parse(&bytes).and_then(|config| Given::default().model(Some(&config))) {
+            if let Ok(model) = Config::parse(&bytes).and_then(|config| ModelSizes::default().model(Some(&config))) {
                 prop_assert!([model.hidden, model.heads, model.head_dim, model.mlp, model.vocab].iter().all(|&size| size > 0));
             }
         }

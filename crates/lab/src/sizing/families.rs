@@ -43,7 +43,7 @@ fn gated(model_type: &str) -> Option<Value> {
 }
 
 /// All have a gate.
-fn mixture(model_type: &str) -> Option<Value> {
+fn moe(model_type: &str) -> Option<Value> {
     Some(match model_type {
         "mixtral" => json!({"num_key_value_heads": 8, "num_experts": 8, "num_experts_per_tok": 2}),
         "phimoe" => json!({"num_key_value_heads": 8, "num_experts": 16, "num_experts_per_tok": 2}),
@@ -85,7 +85,7 @@ impl Family {
     pub fn of(model_type: &str) -> Option<Self> {
         // Older configs of these have the keys of their language model at the top.
         let model_type = if matches!(model_type, "qwen2_vl" | "qwen2_5_vl") { "qwen2_vl_text" } else { model_type };
-        let with_gate = gated(model_type).or_else(|| mixture(model_type));
+        let with_gate = gated(model_type).or_else(|| moe(model_type));
         let gated = with_gate.is_some();
         let Value::Object(defaults) = with_gate.or_else(|| plain(model_type))? else { return None };
         Some(Self { gated, defaults })

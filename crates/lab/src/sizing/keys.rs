@@ -6,25 +6,25 @@ use undivided_core::{Error, ErrorKind, Result, ensure};
 use super::sizes::MAX_SIZE;
 
 /// A size's flag, and its keys: Llama's and GPT-NeoX's spelling, GPT-2's, and others.
-pub type Spellings = (&'static str, &'static [&'static str]);
-pub const HIDDEN: Spellings = ("--hidden", &["hidden_size", "n_embd", "n_embed", "d_model"]);
-pub const HEADS: Spellings = ("--heads", &["num_attention_heads", "n_head", "n_heads"]);
-pub const KV_HEADS: Spellings = ("--kv-heads", &["num_key_value_heads", "num_kv_heads", "n_head_kv"]);
-pub const HEAD_DIM: Spellings = ("--head-dim", &["head_dim"]);
-pub const MLP: Spellings = ("--mlp", &["intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"]);
-pub const VOCAB: Spellings = ("--vocab", &["vocab_size"]);
-pub const LAYERS: Spellings = ("--layers", &["num_hidden_layers", "n_layer", "n_layers", "num_layers"]);
-pub const CONTEXT: Spellings = ("--seq", &["max_position_embeddings", "n_positions"]);
-pub const EXPERTS: Spellings =
+pub type Aliases = (&'static str, &'static [&'static str]);
+pub const HIDDEN: Aliases = ("--hidden", &["hidden_size", "n_embd", "n_embed", "d_model"]);
+pub const HEADS: Aliases = ("--heads", &["num_attention_heads", "n_head", "n_heads"]);
+pub const KV_HEADS: Aliases = ("--kv-heads", &["num_key_value_heads", "num_kv_heads", "n_head_kv"]);
+pub const HEAD_DIM: Aliases = ("--head-dim", &["head_dim"]);
+pub const MLP: Aliases = ("--mlp", &["intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"]);
+pub const VOCAB: Aliases = ("--vocab", &["vocab_size"]);
+pub const LAYERS: Aliases = ("--layers", &["num_hidden_layers", "n_layer", "n_layers", "num_layers"]);
+pub const CONTEXT: Aliases = ("--seq", &["max_position_embeddings", "n_positions"]);
+pub const EXPERTS: Aliases =
     ("--experts", &["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"]);
-pub const TOP_K: Spellings = ("--top-k", &["num_experts_per_tok", "moe_k"]);
-pub const EXPERT_MLP: Spellings = ("--expert-mlp", &["moe_intermediate_size"]);
+pub const TOP_K: Aliases = ("--top-k", &["num_experts_per_tok", "moe_k"]);
+pub const EXPERT_MLP: Aliases = ("--expert-mlp", &["moe_intermediate_size"]);
 
-pub fn wrong(message: impl Into<String>) -> Error {
+pub fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Value, message)
 }
 
-pub struct Keys<'a> {
+pub struct ConfigKeys<'a> {
     /// Of the language model.
     pub own: &'a Map<String, Value>,
     /// Of the whole, if it has several parts. Its sizes are of another part.
@@ -33,7 +33,7 @@ pub struct Keys<'a> {
     pub defaults: Map<String, Value>,
 }
 
-impl Keys<'_> {
+impl ConfigKeys<'_> {
     pub fn get(&self, key: &str) -> Option<&Value> {
         [self.own, self.outer, &self.defaults].iter().find_map(|keys| keys.get(key).filter(|value| !value.is_null()))
     }
@@ -44,28 +44,28 @@ impl Keys<'_> {
 
     pub fn flag(&self, key: &str) -> Result<Option<bool>> {
         let flag = |value: &Value| value.as_bool().or_else(|| value.as_str()?.to_lowercase().parse().ok());
-        let bad = |value| wrong(format!("{key} is {value}; true or false would fit"));
+        let bad = |value| invalid(format!("{key} is {value}; true or false would fit"));
         self.get(key).map(|value| flag(value).ok_or_else(|| bad(value))).transpose()
     }
 
     /// Empty if it is missing.
     pub fn list(&self, key: &str) -> Result<&[Value]> {
         let Some(value) = self.get(key) else { return Ok(&[]) };
-        value.as_array().map(Vec::as_slice).ok_or_else(|| wrong(format!("{key} is {value}; a list would fit")))
+        value.as_array().map(Vec::as_slice).ok_or_else(|| invalid(format!("{key} is {value}; a list would fit")))
     }
 
-    pub fn size(&self, (_, keys): Spellings) -> Result<Option<usize>> {
+    pub fn size(&self, (_, keys): Aliases) -> Result<Option<usize>> {
         self.number(keys, 1)
     }
 
-    /// A whole number from `least`, on which all of `keys` must agree.
-    pub fn number(&self, keys: &[&str], least: usize) -> Result<Option<usize>> {
+    /// A whole number from `min`, on which all of `keys` must agree.
+    pub fn number(&self, keys: &[&str], min: usize) -> Result<Option<usize>> {
         let source = if keys.iter().any(|&key| self.own.contains_key(key)) { self.own } else { &self.defaults };
         let mut found: Option<(&str, usize)> = None;
         for (key, value) in
             keys.iter().filter_map(|&key| Some((key, source.get(key).filter(|value| !value.is_null())?)))
         {
-            let size = whole(key, value, least)?;
+            let size = integer(key, value, min)?;
             let (first, wanted) = *found.get_or_insert((key, size));
             ensure!(size == wanted, Value, "{first} is {wanted} but {key} is {size}; they must agree");
         }
@@ -73,9 +73,9 @@ impl Keys<'_> {
     }
 }
 
-pub fn whole(key: &str, value: &Value, least: usize) -> Result<usize> {
+pub fn integer(key: &str, value: &Value, min: usize) -> Result<usize> {
     let number = value.as_f64().or_else(|| value.as_str()?.trim().parse::<usize>().ok().map(|size| size as f64));
-    let size = number.filter(|number| number.fract() == 0.0 && (least as f64..=MAX_SIZE as f64).contains(number));
-    let bad = || wrong(format!("{key} is {value}; a whole number from {least} to {MAX_SIZE} would fit"));
+    let size = number.filter(|number| number.fract() == 0.0 && (min as f64..=MAX_SIZE as f64).contains(number));
+    let bad = || invalid(format!("{key} is {value}; a whole number from {min} to {MAX_SIZE} would fit"));
     size.map(|size| size as usize).ok_or_else(bad)
 }

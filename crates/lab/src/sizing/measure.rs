@@ -4,16 +4,16 @@ use std::collections::{HashMap, HashSet};
 
 use undivided::Result;
 
-use super::model::{Block, Heads, Shape};
-use crate::cli::{FAILED, WELL};
+use super::model::{Block, CausalAttention, Shape};
+use crate::benchmark::Entry;
+use crate::cli::{FAILED, SUCCESS};
 use crate::operation::Workload;
-use crate::race::Entry;
 use crate::session::Session;
 
 /// Our kernels, and the fastest peer that passed.
 pub const SIDES: usize = 2;
 
-pub struct Measured {
+pub struct Timings {
     seconds: HashMap<Shape, [Option<f64>; SIDES]>,
     pub status: u8,
 }
@@ -21,8 +21,8 @@ pub struct Measured {
 /// Each block has a suite of its own, so that a report draws it apart.
 fn workload(command: &str, block: &Block) -> Workload {
     let workload = match block.shape {
-        Shape::Product(product) => Workload::new(format!("{}_{}", block.name, product.label()), product),
-        Shape::Attention(heads @ Heads { sizes: [batch, length, count, dim], .. }) => {
+        Shape::Gemm(gemm) => Workload::new(format!("{}_{}", block.name, gemm.label()), gemm),
+        Shape::Attention(heads @ CausalAttention { sizes: [batch, length, count, dim], .. }) => {
             let attention = heads.attention();
             Workload::new(format!("attention_b{batch}_s{length}_h{count}on{}_d{dim}", attention.kv_heads), attention)
         }
@@ -30,7 +30,7 @@ fn workload(command: &str, block: &Block) -> Workload {
     Workload { suite: format!("{command}_{}", block.name), ..workload }
 }
 
-impl Measured {
+impl Timings {
     /// It prints the table of `bench` as it goes.
     pub fn run(session: &mut Session, command: &str, blocks: impl IntoIterator<Item = Block>) -> Result<Self> {
         let mut seen = HashSet::new();
@@ -45,7 +45,7 @@ impl Measured {
             times.push([true, false].map(fastest));
         })?;
         let seconds = blocks.iter().map(|block| block.shape).zip(times).collect();
-        Ok(Self { seconds, status: if table.failed == 0 { WELL } else { FAILED } })
+        Ok(Self { seconds, status: if table.failed == 0 { SUCCESS } else { FAILED } })
     }
 
     /// Of blocks, each run some number of times. A side has no sum if one of them failed or did not fit.

@@ -2,11 +2,11 @@
 
 mod config;
 mod families;
-mod forecast;
 mod keys;
 mod measure;
-mod mixture;
 mod model;
+mod moe;
+mod prediction;
 mod proposals;
 pub mod size;
 mod sizes;

@@ -20,7 +20,7 @@ pub struct Model {
     /// Whether the logits use the embedding's weights.
     pub tied: bool,
     pub experts: Option<Experts>,
-    pub latent: Option<Latent>,
+    pub mla: Option<Mla>,
 }
 
 /// A mixture of experts in place of the MLP.
@@ -38,12 +38,12 @@ pub struct Experts {
 
 /// Multi-head latent attention (MLA), as in training: keys and values are expanded for every head.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Latent {
+pub struct Mla {
     /// `None`: queries come straight from the hidden state.
     pub query_rank: Option<usize>,
-    pub key_rank: usize,
+    pub kv_rank: usize,
     /// The part of a key that has RoPE, which all heads share.
-    pub rotary_dim: usize,
+    pub rope_dim: usize,
     pub value_dim: usize,
 }
 
@@ -63,13 +63,13 @@ pub struct Setting {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Shape {
-    Product(Matmul),
-    Attention(Heads),
+    Gemm(Matmul),
+    Attention(CausalAttention),
 }
 
 /// Causal attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Heads {
+pub struct CausalAttention {
     dtype: DType,
     /// (batch, length, heads, dim).
     pub sizes: [usize; 4],
@@ -77,7 +77,7 @@ pub struct Heads {
     value_dim: usize,
 }
 
-impl Heads {
+impl CausalAttention {
     pub fn attention(&self) -> Attention {
         let Self { dtype, kv_heads, value_dim, .. } = *self;
         Attention { dtype, kv_heads, value_dim, causal: true, ..Attention::new(self.sizes) }
@@ -106,10 +106,10 @@ pub const BLOCKS: [&str; 8] = [
 const LOGITS: &str = "logit_block";
 
 impl Shape {
-    pub fn operations(&self) -> f64 {
+    pub fn flops(&self) -> f64 {
         match *self {
-            Self::Product(product) => product.operations(),
-            Self::Attention(Heads { sizes: [batch, length, heads, dim], value_dim, .. }) => {
+            Self::Gemm(gemm) => gemm.flops(),
+            Self::Attention(CausalAttention { sizes: [batch, length, heads, dim], value_dim, .. }) => {
                 [batch, length, length + 1, heads, dim + value_dim].iter().map(|&size| size as f64).product()
             }
         }
@@ -134,7 +134,7 @@ impl Model {
     }
 
     fn value_dim(&self) -> usize {
-        self.latent.map_or(self.head_dim, |latent| latent.value_dim)
+        self.mla.map_or(self.head_dim, |mla| mla.value_dim)
     }
 
     /// The layers without experts.
@@ -148,12 +148,12 @@ impl Model {
     }
 
     pub fn with_width(self, width: usize) -> Self {
-        let mixture = self.experts.map(|experts| Self { experts: Some(Experts { width, ..experts }), ..self });
-        mixture.unwrap_or(Self { mlp: width, ..self })
+        let moe = self.experts.map(|experts| Self { experts: Some(Experts { width, ..experts }), ..self });
+        moe.unwrap_or(Self { mlp: width, ..self })
     }
 
     /// The parameters that one more unit of [`Self::width`] adds.
-    pub fn parameters_a_column(&self) -> f64 {
+    pub fn parameters_per_column(&self) -> f64 {
         let mlps = self.experts.map_or(self.layers, |experts| experts.layers * experts.count);
         mlps as f64 * (self.hidden * self.mlp_matrices()) as f64
     }
@@ -161,12 +161,12 @@ impl Model {
     /// The name, inputs and outputs of each product before attention, on a rank with these heads.
     fn projections(&self, heads: usize, kv_heads: usize) -> Vec<(&'static str, usize, usize)> {
         let (hidden, dim) = (self.hidden, self.head_dim);
-        let Some(Latent { query_rank, key_rank, rotary_dim, value_dim }) = self.latent else {
+        let Some(Mla { query_rank, kv_rank, rope_dim, value_dim }) = self.mla else {
             return vec![(BLOCKS[0], hidden, (heads + 2 * kv_heads) * dim)];
         };
-        let down = (BLOCKS[0], hidden, query_rank.unwrap_or(heads * dim) + key_rank + rotary_dim);
+        let down = (BLOCKS[0], hidden, query_rank.unwrap_or(heads * dim) + kv_rank + rope_dim);
         let queries = query_rank.map(|rank| ("q_up_projection", rank, heads * dim));
-        let keys = ("kv_up_projection", key_rank, heads * (dim.saturating_sub(rotary_dim) + value_dim));
+        let keys = ("kv_up_projection", kv_rank, heads * (dim.saturating_sub(rope_dim) + value_dim));
         [Some(down), queries, Some(keys)].into_iter().flatten().collect()
     }
 
@@ -185,29 +185,29 @@ impl Model {
         let projections = self.projections(self.heads, self.kv_heads);
         let attention = projections.iter().map(|&(_, inner, columns)| inner as f64 * columns as f64).sum::<f64>()
             + (self.heads * self.value_dim()) as f64 * hidden;
-        let mixture = self.experts.map_or(0.0, |experts| {
+        let moe = self.experts.map_or(0.0, |experts| {
             let columns = (counted(&experts) * experts.width + experts.shared) as f64;
             experts.layers as f64 * (matrices * columns + experts.count as f64)
         });
         let (dense, embeddings) = (self.dense_layers() * self.mlp, self.vocab * (2 - usize::from(self.tied)));
-        self.layers as f64 * attention + hidden * (matrices * dense as f64 + mixture + embeddings as f64)
+        self.layers as f64 * attention + hidden * (matrices * dense as f64 + moe + embeddings as f64)
     }
 
     /// Checks that the heads form groups, and that `ranks` GPUs can share them and the MLPs.
     pub fn check(&self, ranks: usize) -> Result<()> {
         let Self { heads, kv_heads, head_dim, .. } = *self;
         ensure!(heads.is_multiple_of(kv_heads), Value, "{heads} heads are no multiple of the {kv_heads} key heads");
-        if let Some(Latent { rotary_dim, .. }) = self.latent {
+        if let Some(Mla { rope_dim, .. }) = self.mla {
             ensure!(heads == kv_heads, Value, "latent attention has keys for all {heads} heads, not for {kv_heads}");
-            ensure!(head_dim > rotary_dim, Value, "a head dim of {head_dim} must exceed the {rotary_dim} with RoPE");
+            ensure!(head_dim > rope_dim, Value, "a head dim of {head_dim} must exceed the {rope_dim} with RoPE");
         }
-        let mut shared_out = vec![(heads, "heads")];
-        shared_out.extend((self.dense_layers() > 0).then_some((self.mlp, "columns of the MLP")));
+        let mut sharded = vec![(heads, "heads")];
+        sharded.extend((self.dense_layers() > 0).then_some((self.mlp, "columns of the MLP")));
         if let Some(Experts { count, top_k, width, shared, .. }) = self.experts {
             ensure!(top_k <= count, Value, "a token cannot be routed to {top_k} of {count} experts");
-            shared_out.extend([(width, "columns of an expert"), (shared, "columns of the shared expert")]);
+            sharded.extend([(width, "columns of an expert"), (shared, "columns of the shared expert")]);
         }
-        for (size, what) in shared_out {
+        for (size, what) in sharded {
             ensure!(
                 size.is_multiple_of(ranks),
                 Value,
@@ -233,7 +233,7 @@ impl Model {
             blocks.extend((repeats > 0).then_some(Block { name, shape, repeats: repeats as f64 }));
         };
         let linears = |[batch, rows]: [usize; 2], inner, columns| {
-            Shape::Product(Matmul { batch, ..Matmul::linear(dtype, [rows, inner, columns]) })
+            Shape::Gemm(Matmul { batch, ..Matmul::linear(dtype, [rows, inner, columns]) })
         };
         let linear = |inner, columns| linears([1, tokens], inner, columns);
         for (name, inner, columns) in self.projections(heads, kv_heads) {
@@ -241,11 +241,11 @@ impl Model {
         }
         if setting.fused {
             let sizes = [batch, length, heads, dim];
-            add(BLOCKS[1], layers, Shape::Attention(Heads { dtype, sizes, kv_heads, value_dim }));
+            add(BLOCKS[1], layers, Shape::Attention(CausalAttention { dtype, sizes, kv_heads, value_dim }));
         } else {
             add(BLOCKS[2], layers, linears([batch * heads, length], dim, length));
             let over_values = Matmul { batch: batch * heads, ..Matmul::new(dtype, [length, length, value_dim]) };
-            add(BLOCKS[3], layers, Shape::Product(over_values));
+            add(BLOCKS[3], layers, Shape::Gemm(over_values));
         }
         add(BLOCKS[4], layers, linear(heads * value_dim, hidden));
         let mut mlps = vec![([BLOCKS[5], BLOCKS[6]], self.dense_layers(), [1, tokens], self.mlp)];
@@ -270,21 +270,21 @@ impl Model {
     }
 
     /// Of one rank in a forward pass.
-    pub fn operations(&self, setting: &Setting) -> Result<f64> {
-        Ok(self.blocks(setting)?.iter().map(|block| block.repeats * block.shape.operations()).sum())
+    pub fn flops(&self, setting: &Setting) -> Result<f64> {
+        Ok(self.blocks(setting)?.iter().map(|block| block.repeats * block.shape.flops()).sum())
     }
 
     /// Its useful operations over those of `old`. A gain is multiplied by this, so that a model gains nothing by being
     /// smaller, nor by having logits for tokens that don't exist.
-    pub fn work_beside(&self, old: &Self, setting: &Setting) -> Result<f64> {
-        Ok(Self { vocab: old.vocab, ..*self }.operations(setting)? / old.operations(setting)?)
+    pub fn relative_work(&self, old: &Self, setting: &Setting) -> Result<f64> {
+        Ok(Self { vocab: old.vocab, ..*self }.flops(setting)? / old.flops(setting)?)
     }
 
     /// Its heads, in words.
     pub fn describe_heads(&self) -> String {
         let grouped = if self.kv_heads == self.heads { String::new() } else { format!(" on {}", self.kv_heads) };
-        let latent = self.latent.map(|latent| format!("/{} from a latent of {}", latent.value_dim, latent.key_rank));
-        format!("{} heads{grouped} of dim {}{}", self.heads, self.head_dim, latent.unwrap_or_default())
+        let mla = self.mla.map(|mla| format!("/{} from a latent of {}", mla.value_dim, mla.kv_rank));
+        format!("{} heads{grouped} of dim {}{}", self.heads, self.head_dim, mla.unwrap_or_default())
     }
 
     pub fn describe(&self) -> String {
@@ -324,7 +324,7 @@ pub mod tests {
         layers: 32,
         tied: true,
         experts: None,
-        latent: None,
+        mla: None,
     };
     pub const LLAMA_3: Model = Model {
         hidden: 4096,
@@ -342,7 +342,7 @@ pub mod tests {
     #[test]
     fn a_plain_layer_has_the_operations_of_the_usual_formula() {
         let blocks = GPT_3.blocks(&Setting { ranks: 4, fused: false, ..SETTING }).unwrap();
-        let layer = blocks.iter().filter(|block| block.is_in_layer()).map(|block| block.shape.operations());
+        let layer = blocks.iter().filter(|block| block.is_in_layer()).map(|block| block.shape.flops());
         let (batch, length, hidden) = (4.0, 2048.0, 2560.0);
         assert_eq!(layer.sum::<f64>(), batch * length * hidden * (24.0 * hidden + 4.0 * length) / 4.0);
     }
@@ -350,9 +350,13 @@ pub mod tests {
     #[test]
     fn ranks_share_heads_and_gates_and_copy_key_heads() {
         let blocks = LLAMA_3.blocks(&Setting { ranks: 16, split_vocab: true, ..SETTING }).unwrap();
-        let linear = |inner, columns| Shape::Product(Matmul::linear(DType::F16, [8192, inner, columns]));
-        let attention =
-            Shape::Attention(Heads { dtype: DType::F16, sizes: [4, 2048, 2, 128], kv_heads: 1, value_dim: 128 });
+        let linear = |inner, columns| Shape::Gemm(Matmul::linear(DType::F16, [8192, inner, columns]));
+        let attention = Shape::Attention(CausalAttention {
+            dtype: DType::F16,
+            sizes: [4, 2048, 2, 128],
+            kv_heads: 1,
+            value_dim: 128,
+        });
         assert_eq!(
             blocks.iter().map(|block| block.shape).collect::<Vec<_>>(),
             [
@@ -370,13 +374,13 @@ pub mod tests {
     fn a_token_takes_two_operations_for_each_active_parameter() {
         let experts = Some(Experts { count: 64, top_k: 6, width: 1408, shared: 2816, layers: 29 });
         for query_rank in [None, Some(1536)] {
-            let latent = Some(Latent { query_rank, key_rank: 512, rotary_dim: 64, value_dim: 128 });
-            let model = Model { experts, latent, kv_heads: 32, head_dim: 192, tied: true, ..LLAMA_3 };
+            let mla = Some(Mla { query_rank, kv_rank: 512, rope_dim: 64, value_dim: 128 });
+            let model = Model { experts, mla, kv_heads: 32, head_dim: 192, tied: true, ..LLAMA_3 };
             let blocks = model.blocks(&SETTING).unwrap();
-            let products = blocks.iter().filter(|block| !block.is_attention());
-            let operations: f64 = products.map(|block| block.repeats * block.shape.operations()).sum();
-            assert_eq!(operations, 2.0 * 8192.0 * model.active_parameters());
-            assert_eq!(model.with_width(1409).parameters() - model.parameters(), model.parameters_a_column());
+            let gemms = blocks.iter().filter(|block| !block.is_attention());
+            let flops: f64 = gemms.map(|block| block.repeats * block.shape.flops()).sum();
+            assert_eq!(flops, 2.0 * 8192.0 * model.active_parameters());
+            assert_eq!(model.with_width(1409).parameters() - model.parameters(), model.parameters_per_column());
         }
     }
 

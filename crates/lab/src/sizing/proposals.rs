@@ -2,21 +2,21 @@
 
 use undivided_core::Result;
 
-use super::forecast::Forecaster;
 use super::model::Model;
+use super::prediction::Predictor;
 
 /// A row of 64 16-bit elements is a cache line, and a tile's depth. Proposed sizes give each rank a multiple of it.
-const GRID: usize = 64;
+const MULTIPLE: usize = 64;
 /// How far a size may move. The MLP moves further, to make up for the hidden size.
-const VOCAB_REACH: f64 = 0.01;
-const HIDDEN_REACH: f64 = 0.1;
-const MLP_REACH: f64 = 0.3;
+const VOCAB_RANGE: f64 = 0.01;
+const HIDDEN_RANGE: f64 = 0.1;
+const MLP_RANGE: f64 = 0.3;
 /// Where there are more candidates than this for a size, only the rounder ones are tried.
 const CANDIDATES: usize = 24;
 /// Dims that attention kernels take without padding. Few models train well with wider heads than the last.
 const HEAD_DIMS: [usize; 6] = [32, 64, 80, 96, 112, 128];
 /// A gain below this is within the forecast's error, and not worth a change.
-pub const WORTHWHILE: f64 = 1.005;
+pub const MIN_GAIN: f64 = 1.005;
 /// What a candidate must gain over one that is nearer to the model.
 const TIE: f64 = 1.002;
 
@@ -36,7 +36,7 @@ fn multiples(unit: usize, low: f64, high: f64) -> impl Iterator<Item = usize> {
 
 struct Search<'a> {
     original: Model,
-    forecaster: &'a mut Forecaster,
+    predictor: &'a mut Predictor,
     /// The share by which the parameters may change.
     tolerance: f64,
 }
@@ -44,26 +44,26 @@ struct Search<'a> {
 impl Search<'_> {
     /// The vocabulary only grows, by tokens that are never used.
     fn vocabularies(&self, model: Model) -> impl Iterator<Item = Model> + use<> {
-        let (unit, vocab) = (GRID * self.forecaster.setting.vocab_ranks(), model.vocab as f64);
-        let most = (vocab * (1.0 + VOCAB_REACH)).max(model.vocab.next_multiple_of(unit) as f64);
-        multiples(unit, vocab, most).map(move |vocab| Model { vocab, ..model })
+        let (unit, vocab) = (MULTIPLE * self.predictor.setting.vocab_ranks(), model.vocab as f64);
+        let max = (vocab * (1.0 + VOCAB_RANGE)).max(model.vocab.next_multiple_of(unit) as f64);
+        multiples(unit, vocab, max).map(move |vocab| Model { vocab, ..model })
     }
 
     /// Those that bring the parameters near to the original's.
     fn mlps(&self, model: Model) -> impl Iterator<Item = Model> + use<> {
         let (wanted, old, column) =
-            (self.original.parameters(), self.original.width() as f64, model.parameters_a_column());
+            (self.original.parameters(), self.original.width() as f64, model.parameters_per_column());
         let (exact, slack) =
             (model.width() as f64 + (wanted - model.parameters()) / column, wanted * self.tolerance / column);
-        let (low, high) = ((exact - slack).max(old * (1.0 - MLP_REACH)), (exact + slack).min(old * (1.0 + MLP_REACH)));
-        multiples(GRID * self.forecaster.setting.ranks, low, high).map(move |width| model.with_width(width))
+        let (low, high) = ((exact - slack).max(old * (1.0 - MLP_RANGE)), (exact + slack).min(old * (1.0 + MLP_RANGE)));
+        multiples(MULTIPLE * self.predictor.setting.ranks, low, high).map(move |width| model.with_width(width))
     }
 
     /// Heads that together are as wide, for each unit of the hidden size, as the original's. They keep its key heads
     /// or its groups. Those of latent attention stay.
     fn heads(&self, model: Model) -> Vec<Model> {
         let old = self.original;
-        if old.latent.is_some() {
+        if old.mla.is_some() {
             return vec![model];
         }
         let width = (old.heads * old.head_dim) as u128 * model.hidden as u128;
@@ -85,8 +85,8 @@ impl Search<'_> {
 
     /// Each with heads and an MLP to suit.
     fn hiddens(&self, model: Model) -> Vec<Model> {
-        let [low, high] = [-1.0, 1.0].map(|side| model.hidden as f64 * (1.0 + side * HIDDEN_REACH));
-        let hiddens = multiples(GRID, low, high).filter(|&hidden| hidden != model.hidden);
+        let [low, high] = [-1.0, 1.0].map(|side| model.hidden as f64 * (1.0 + side * HIDDEN_RANGE));
+        let hiddens = multiples(MULTIPLE, low, high).filter(|&hidden| hidden != model.hidden);
         let headed = hiddens.flat_map(|hidden| self.heads(Model { hidden, ..model }));
         headed.flat_map(|model| self.mlps(model)).collect()
     }
@@ -98,26 +98,27 @@ impl Search<'_> {
         let mut candidates: Vec<_> = candidates.into_iter().filter(|model| moved(model) <= self.tolerance).collect();
         let distance = |model: &Model| (model.hidden.abs_diff(old.hidden), model.head_dim.abs_diff(old.head_dim));
         candidates.sort_by(|one, other| distance(one).cmp(&distance(other)).then(moved(one).total_cmp(&moved(other))));
-        let gains = candidates.into_iter().filter_map(|model| Some((model, self.forecaster.gain(&old, &model).ok()?)));
+        let gains = candidates.into_iter().filter_map(|model| Some((model, self.predictor.gain(&old, &model).ok()?)));
         gains.reduce(|best, next| if next.1 > best.1 * TIE { next } else { best })
     }
 
     /// A size off the grid is always worth leaving, since other libraries suffer more from it than our kernels.
-    fn worthwhile(&mut self, off_grid: bool, candidates: impl IntoIterator<Item = Model>) -> Option<Model> {
+    fn worthwhile(&mut self, is_unaligned: bool, candidates: impl IntoIterator<Item = Model>) -> Option<Model> {
         let old = self.original;
         let (model, gain) = self.fastest(candidates.into_iter().filter(|&model| model != old))?;
-        (gain >= WORTHWHILE || off_grid).then_some(model)
+        (gain >= MIN_GAIN || is_unaligned).then_some(model)
     }
 }
 
 /// The best change of each size alone, and of several together if that is another.
-pub fn proposals(model: &Model, forecaster: &mut Forecaster, tolerance: f64) -> Result<Vec<Proposal>> {
-    forecaster.gain(model, model)?;
-    let (old, setting) = (*model, forecaster.setting);
-    let mut search = Search { original: old, forecaster, tolerance };
-    let off_grid = |size: usize, ranks: usize| !size.is_multiple_of(GRID * ranks);
-    let [odd_hidden, odd_heads] = [off_grid(old.hidden, 1), !old.head_dim.is_multiple_of(16)];
-    let [odd_mlp, odd_vocab] = [off_grid(old.width(), setting.ranks), off_grid(old.vocab, setting.vocab_ranks())];
+pub fn proposals(model: &Model, predictor: &mut Predictor, tolerance: f64) -> Result<Vec<Proposal>> {
+    predictor.gain(model, model)?;
+    let (old, setting) = (*model, predictor.setting);
+    let mut search = Search { original: old, predictor, tolerance };
+    let is_unaligned = |size: usize, ranks: usize| !size.is_multiple_of(MULTIPLE * ranks);
+    let [odd_hidden, odd_heads] = [is_unaligned(old.hidden, 1), !old.head_dim.is_multiple_of(16)];
+    let [odd_mlp, odd_vocab] =
+        [is_unaligned(old.width(), setting.ranks), is_unaligned(old.vocab, setting.vocab_ranks())];
     let alone = [
         ("vocabulary", search.worthwhile(odd_vocab, search.vocabularies(old))),
         (if old.experts.is_some() { "experts" } else { "MLP" }, search.worthwhile(odd_mlp, search.mlps(old))),
@@ -133,7 +134,7 @@ pub fn proposals(model: &Model, forecaster: &mut Forecaster, tolerance: f64) -> 
     together.extend(alone[3].1.iter().flat_map(|_| search.hiddens(padded)));
     let together = search.worthwhile(odd_hidden || odd_heads || odd_mlp || odd_vocab, together);
     let together = together.filter(|&model| alone.iter().all(|(_, single)| *single != Some(model)));
-    let alone = alone.into_iter().filter(|&(kind, _)| kind != "heads" || old.latent.is_none());
+    let alone = alone.into_iter().filter(|&(kind, _)| kind != "heads" || old.mla.is_none());
     let all = alone.chain(together.map(|model| ("together", Some(model))));
     Ok(all.map(|(kind, model)| Proposal { kind, model }).collect())
 }
@@ -148,7 +149,7 @@ pub mod tests {
 
     /// The proposals, after checking what holds for all.
     pub fn advice(old: &Model, setting: &Setting) -> Result<Vec<Proposal>> {
-        let found = proposals(old, &mut Forecaster::new(Chip::H100, *setting), 0.02)?;
+        let found = proposals(old, &mut Predictor::new(Chip::H100, *setting), 0.02)?;
         for model in found.iter().filter_map(|proposal| proposal.model) {
             assert!(model != *old && model.check(setting.ranks).is_ok(), "{model:?}");
             assert!((model.parameters() / old.parameters() - 1.0).abs() <= 0.02, "{model:?}");

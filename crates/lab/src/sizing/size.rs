@@ -7,18 +7,18 @@ use undivided::{DType, Device, Result};
 use undivided_core::ensure;
 use undivided_cuda::plan::Chip;
 
-use super::config::{Config, Given};
-use super::forecast::Forecaster;
-use super::measure::{Measured, SIDES};
-use super::model::{Block, Heads, Model, Setting, Shape};
-use super::proposals::{Proposal, WORTHWHILE, proposals};
+use super::config::{Config, ModelSizes};
+use super::measure::{SIDES, Timings};
+use super::model::{Block, CausalAttention, Model, Setting, Shape};
+use super::prediction::Predictor;
+use super::proposals::{MIN_GAIN, Proposal, proposals};
 use super::sizes::size as one_size;
 use crate::Peers;
-use crate::cli::{WELL, float_type};
+use crate::cli::{SUCCESS, float_type};
 use crate::output::{columns, duration, print, throughput};
-use crate::session::{Session, Timed};
+use crate::session::{Session, TimingOptions};
 
-const USUAL_LENGTH: usize = 2048;
+const DEFAULT_LENGTH: usize = 2048;
 
 fn percentage(text: &str) -> Result<f64, &'static str> {
     let number = text.trim_end_matches('%').parse().ok().filter(|number| (0.0..=50.0).contains(number));
@@ -97,7 +97,7 @@ pub struct Arguments {
     #[arg(long)]
     measure: bool,
     #[command(flatten)]
-    timed: Timed,
+    timed: TimingOptions,
 }
 
 impl Arguments {
@@ -105,12 +105,24 @@ impl Arguments {
         let config = self.config.as_deref().map(Config::read).transpose()?;
         let Self { hidden, heads, kv_heads, head_dim, mlp, vocab, layers, gated, tied, .. } = *self;
         let Self { experts, top_k, expert_mlp, .. } = *self;
-        let given =
-            Given { hidden, heads, kv_heads, head_dim, mlp, vocab, layers, gated, tied, experts, top_k, expert_mlp };
-        let context = config.as_ref().and_then(|config| config.context).unwrap_or(USUAL_LENGTH);
+        let given = ModelSizes {
+            hidden,
+            heads,
+            kv_heads,
+            head_dim,
+            mlp,
+            vocab,
+            layers,
+            gated,
+            tied,
+            experts,
+            top_k,
+            expert_mlp,
+        };
+        let context = config.as_ref().and_then(|config| config.context).unwrap_or(DEFAULT_LENGTH);
         let setting = Setting {
             batch: self.batch,
-            length: self.seq.unwrap_or(context.min(USUAL_LENGTH)),
+            length: self.seq.unwrap_or(context.min(DEFAULT_LENGTH)),
             ranks: self.tp,
             split_vocab: self.split_vocab,
             fused: !self.unfused,
@@ -120,7 +132,7 @@ impl Arguments {
     }
 }
 
-fn abridged(parameters: f64) -> String {
+fn parameter_count(parameters: f64) -> String {
     match parameters {
         count @ ..1e9 => format!("{:.1} M", count / 1e6),
         count => format!("{:.3} B", count / 1e9),
@@ -128,26 +140,28 @@ fn abridged(parameters: f64) -> String {
 }
 
 /// The table of blocks, and the list of what they waste.
-fn blocks(model: &Model, forecaster: &mut Forecaster) -> Result<String> {
-    let (whole, mut rows, mut waste) = (forecaster.seconds(model)?, Vec::new(), String::new());
-    for block in model.blocks(&forecaster.setting)? {
-        let forecast = forecaster.block(&block)?;
+fn blocks(model: &Model, predictor: &mut Predictor) -> Result<String> {
+    let (whole, mut rows, mut waste) = (predictor.seconds(model)?, Vec::new(), String::new());
+    for block in model.blocks(&predictor.setting)? {
+        let prediction = predictor.block(&block)?;
         let sizes = match block.shape {
-            Shape::Product(product) => [product.batch, product.rows, product.inner, product.columns],
-            Shape::Attention(Heads { sizes: [batch, length, heads, dim], .. }) => [batch * heads, length, dim, length],
+            Shape::Gemm(gemm) => [gemm.batch, gemm.rows, gemm.inner, gemm.columns],
+            Shape::Attention(CausalAttention { sizes: [batch, length, heads, dim], .. }) => {
+                [batch * heads, length, dim, length]
+            }
         };
         let figures = [
-            format!("{}x{}", forecast.tile[0], forecast.tile[1]),
-            forecast.tiles.to_string(),
-            format!("{:.2}", forecast.waves),
-            duration(forecast.seconds),
-            throughput(block.shape.operations() / forecast.seconds / 1e12),
-            format!("{:.1}%", 100.0 * block.repeats * forecast.seconds / whole),
+            format!("{}x{}", prediction.tile[0], prediction.tile[1]),
+            prediction.tiles.to_string(),
+            format!("{:.2}", prediction.waves),
+            duration(prediction.seconds),
+            throughput(block.shape.flops() / prediction.seconds / 1e12),
+            format!("{:.1}%", 100.0 * block.repeats * prediction.seconds / whole),
         ];
         rows.push(
             [block.name.to_owned()].into_iter().chain(sizes.map(|size| size.to_string())).chain(figures).collect(),
         );
-        waste.extend(forecast.waste.iter().map(|clause| format!("  {}: {clause}\n", block.name)));
+        waste.extend(prediction.waste.iter().map(|clause| format!("  {}: {clause}\n", block.name)));
     }
     let headings = ["block", "batch", "rows", "in", "out", "tile", "tiles", "waves", "predicted", "TFLOP/s", "share"];
     let waste = if waste.is_empty() { "  none of 1% or more\n" } else { &waste };
@@ -167,14 +181,14 @@ fn changes(old: &Model, new: &Model) -> String {
     changes.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-fn advice(old: &Model, found: &[Proposal], forecaster: &mut Forecaster, measured: Option<&Measured>) -> Result<String> {
-    let setting = forecaster.setting;
+fn advice(old: &Model, found: &[Proposal], predictor: &mut Predictor, measured: Option<&Timings>) -> Result<String> {
+    let setting = predictor.setting;
     // Predicted, then measured.
     let mut seconds = |model: &Model| -> Result<[Option<f64>; 1 + SIDES]> {
         let blocks = model.blocks(&setting)?;
         let repeated = blocks.iter().map(|block| (block, block.repeats));
         let [ours, peers] = measured.map(|measured| measured.total(repeated)).unwrap_or_default();
-        Ok([Some(forecaster.seconds(model)?), ours, peers])
+        Ok([Some(predictor.seconds(model)?), ours, peers])
     };
     let (before, mut rows) = (seconds(old)?, Vec::new());
     let proposed = found.iter().filter_map(|proposal| Some((proposal.kind, proposal.model?)));
@@ -186,7 +200,7 @@ fn advice(old: &Model, found: &[Proposal], forecaster: &mut Forecaster, measured
             (changes(old, &model), format!("{moved:+.2}%"))
         };
         let (mut row, work) =
-            (vec![kind.into(), sizes, abridged(model.parameters()), moved], model.work_beside(old, &setting)?);
+            (vec![kind.into(), sizes, parameter_count(model.parameters()), moved], model.relative_work(old, &setting)?);
         for (before, after) in before.into_iter().zip(seconds(&model)?) {
             let gain = before.zip(after).filter(|_| model != *old).map(|(before, after)| before / after * work);
             row.extend([after.map(duration), gain.map(|gain| format!("{gain:.3}x"))].map(Option::unwrap_or_default));
@@ -197,9 +211,9 @@ fn advice(old: &Model, found: &[Proposal], forecaster: &mut Forecaster, measured
     let mut text = format!("Proposals:\n{}", columns(&headings, 2, &rows));
     let kept: Vec<_> = found.iter().filter(|proposal| proposal.model.is_none()).map(|proposal| proposal.kind).collect();
     if !kept.is_empty() {
-        let least = 100.0 * (WORTHWHILE - 1.0);
+        let min = 100.0 * (MIN_GAIN - 1.0);
         text += &format!(
-            "\nKeep: {}. No nearby size within the tolerance is predicted to gain {least:.1}%.\n",
+            "\nKeep: {}. No nearby size within the tolerance is predicted to gain {min:.1}%.\n",
             kept.join(", ")
         );
     }
@@ -211,13 +225,13 @@ fn advice(old: &Model, found: &[Proposal], forecaster: &mut Forecaster, measured
 pub fn size(arguments: &Arguments, peers: &mut dyn Peers) -> Result<u8> {
     let ((model, setting), device) = (arguments.resolved()?, arguments.device.unwrap_or_else(Device::best));
     let measures = !arguments.predict && (device != Device::Cpu || arguments.measure);
-    let Timed { out, peers: named, .. } = &arguments.timed;
+    let TimingOptions { out, peers: named, .. } = &arguments.timed;
     let wants_times = out.is_some() || named.is_some();
     ensure!(measures || !wants_times, Value, "--out and --peers need measurements: a GPU, or else --measure");
     let mut session = measures.then(|| Session::new(device, &arguments.timed, peers)).transpose()?;
     let gpu = if let Device::Cuda(ordinal) = device { Some(Gpu::get(ordinal)?) } else { None };
-    let mut forecaster = Forecaster::new(gpu.map_or(Chip::H100, |gpu| *gpu.chip()), setting);
-    let found = proposals(&model, &mut forecaster, arguments.tolerance)?;
+    let mut predictor = Predictor::new(gpu.map_or(Chip::H100, |gpu| *gpu.chip()), setting);
+    let found = proposals(&model, &mut predictor, arguments.tolerance)?;
 
     let chip = gpu.map_or("an H100".into(), |gpu| format!("{} at an H100's clocks", gpu.name()));
     let how = match measures {
@@ -229,18 +243,18 @@ pub fn size(arguments: &Arguments, peers: &mut dyn Peers) -> Result<u8> {
         "Model: {}, {} layers; {} parameters{}\nRun: {}\nTimes are predicted for undivided's kernels on {chip}, {how}.\n\n{}\n",
         model.describe(),
         model.layers,
-        abridged(model.parameters()),
-        model.experts.map(|_| format!(", {} active", abridged(model.active_parameters()))).unwrap_or_default(),
+        parameter_count(model.parameters()),
+        model.experts.map(|_| format!(", {} active", parameter_count(model.active_parameters()))).unwrap_or_default(),
         setting.describe(),
-        blocks(&model, &mut forecaster)?
+        blocks(&model, &mut predictor)?
     ))?;
     let mut measured = None;
     if let Some(session) = &mut session {
         let models = [model].into_iter().chain(found.iter().filter_map(|proposal| proposal.model));
         let blocks: Vec<Vec<Block>> = models.map(|model| model.blocks(&setting)).collect::<Result<_>>()?;
-        measured = Some(Measured::run(session, "size", blocks.concat())?);
+        measured = Some(Timings::run(session, "size", blocks.concat())?);
         print("\n")?;
     }
-    print(&advice(&model, &found, &mut forecaster, measured.as_ref())?)?;
-    Ok(measured.map_or(WELL, |measured| measured.status))
+    print(&advice(&model, &found, &mut predictor, measured.as_ref())?)?;
+    Ok(measured.map_or(SUCCESS, |measured| measured.status))
 }

@@ -5,16 +5,16 @@ use clap::{Args, Subcommand};
 use undivided::{DType, Device, Error, ErrorKind, Result};
 use undivided_core::ensure;
 
-use super::config::Given;
-use super::measure::Measured;
+use super::config::ModelSizes;
+use super::measure::Timings;
 use super::model::{BLOCKS, Block, Setting};
 use super::sizes::{Sizes, combinations};
 use crate::Peers;
-use crate::cli::{FAILED, WELL, float_type};
+use crate::cli::{FAILED, SUCCESS, float_type};
 use crate::operation::Workload;
 use crate::operations::matmul::Matmul;
 use crate::output::{columns, duration, print, throughput};
-use crate::session::{Session, Timed};
+use crate::session::{Session, TimingOptions};
 
 const SIZES: &str = "SIZES are sizes and ranges with commas between them: 1,2,64:256:64,1024:8192:x2. A range is \
     FIRST:LAST:STEP or FIRST:LAST:xFACTOR, and includes its end. Every combination runs.";
@@ -23,7 +23,7 @@ const SIZES: &str = "SIZES are sizes and ranges with commas between them: 1,2,64
 pub enum Sweep {
     /// Products of (rows, inner) by (inner, columns)
     #[command(after_help = SIZES)]
-    Mm(Products),
+    Mm(Gemms),
     /// Batches of such products
     #[command(after_help = SIZES)]
     Bmm {
@@ -31,7 +31,7 @@ pub enum Sweep {
         #[arg(long, value_name = "SIZES")]
         batch: Sizes,
         #[command(flatten)]
-        products: Products,
+        gemms: Gemms,
     },
     /// The products of a transformer's layer
     #[command(after_help = SIZES)]
@@ -39,7 +39,7 @@ pub enum Sweep {
 }
 
 #[derive(Args)]
-pub struct Products {
+pub struct Gemms {
     /// Of the first matrix and of the result
     #[arg(long, value_name = "SIZES")]
     rows: Sizes,
@@ -108,7 +108,7 @@ struct Run {
     #[arg(long)]
     device: Option<Device>,
     #[command(flatten)]
-    timed: Timed,
+    timed: TimingOptions,
 }
 
 impl Run {
@@ -122,19 +122,19 @@ fn points<const COUNT: usize>(lists: [&[usize]; COUNT]) -> Result<Vec<[usize; CO
     combinations(lists).map_err(|message| Error::new(ErrorKind::Value, message))
 }
 
-impl Products {
+impl Gemms {
     fn sweep(&self, kind: &str, batches: &[usize], peers: &mut dyn Peers) -> Result<u8> {
         let ((device, dtype), &Self { transposed, backward, .. }) = (self.run.resolved(), self);
         let workload = |[batch, rows, inner, columns]: [usize; 4]| {
-            let product = Matmul { dtype, batch, rows, inner, columns, transposed, backward };
+            let gemm = Matmul { dtype, batch, rows, inner, columns, transposed, backward };
             let (layout, pass) = (if transposed { "_t" } else { "" }, if backward { "_bwd" } else { "" });
-            let name = format!("{kind}_{}{layout}{pass}", product.label());
-            Workload { suite: format!("sweep_{kind}"), ..Workload::new(name, product) }
+            let name = format!("{kind}_{}{layout}{pass}", gemm.label());
+            Workload { suite: format!("sweep_{kind}"), ..Workload::new(name, gemm) }
         };
         let points = points([batches, &self.rows.0, &self.inner.0, &self.columns.0])?;
         let workloads: Vec<_> = points.into_iter().map(workload).collect();
         let table = Session::new(device, &self.run.timed, peers)?.run_all(&workloads)?;
-        Ok(if table.failed == 0 { WELL } else { FAILED })
+        Ok(if table.failed == 0 { SUCCESS } else { FAILED })
     }
 }
 
@@ -153,7 +153,7 @@ impl Layers {
         let [hidden, heads, kv_heads, mlp, vocab, ..] = sizes.map(|size| (size > 0).then_some(size));
         let [.., batch, length, ranks] = sizes;
         let (gated, vocab) = (Some(self.gated), vocab.or(Some(1)));
-        let model = Given { hidden, heads, kv_heads, mlp, vocab, gated, ..Given::default() }.model(None)?;
+        let model = ModelSizes { hidden, heads, kv_heads, mlp, vocab, gated, ..ModelSizes::default() }.model(None)?;
         let named = |name: &str| self.blocks.iter().any(|block| block == name);
         let setting = |fused| Setting { batch, length, ranks, split_vocab: self.split_vocab, fused, dtype };
         let mut blocks = model.blocks(&setting(self.fused))?;
@@ -173,17 +173,17 @@ impl Layers {
         let [kv_heads, mlp, vocab] =
             [&self.kv_heads, &self.mlp, &self.vocab].map(|sizes| sizes.as_ref().map_or(&[0][..], |sizes| &sizes.0));
         let lists = [&self.hidden.0, &self.heads.0, kv_heads, mlp, vocab, &self.batch.0, &self.seq.0, &self.tp.0];
-        let (mut layers, mut refusals) = (Vec::new(), Vec::new());
+        let (mut layers, mut errors) = (Vec::new(), Vec::new());
         for sizes in points(lists)? {
-            self.point(sizes, dtype).map_or_else(|error| refusals.push(error), |point| layers.push(point));
+            self.point(sizes, dtype).map_or_else(|error| errors.push(error), |point| layers.push(point));
         }
-        ensure!(!layers.is_empty(), Value, "no combination of these sizes is a layer: {}", refusals[0]);
-        if let Some(first) = refusals.first() {
-            eprintln!("note: {} combinations are no layer, and are left out; the first: {first}", refusals.len());
+        ensure!(!layers.is_empty(), Value, "no combination of these sizes is a layer: {}", errors[0]);
+        if let Some(first) = errors.first() {
+            eprintln!("note: {} combinations are no layer, and are left out; the first: {first}", errors.len());
         }
         let mut session = Session::new(device, &self.run.timed, peers)?;
         let blocks = layers.iter().flat_map(|point| point.blocks.iter().copied());
-        let measured = Measured::run(&mut session, "sweep", blocks)?;
+        let measured = Timings::run(&mut session, "sweep", blocks)?;
         if layers[0].blocks.iter().any(Block::is_in_layer) {
             print(&format!("\nThe sum of each layer's blocks, without the logits:\n{}", totals(&layers, &measured)))?;
         }
@@ -191,11 +191,11 @@ impl Layers {
     }
 }
 
-fn totals(layers: &[Point], measured: &Measured) -> String {
+fn totals(layers: &[Point], measured: &Timings) -> String {
     let row = |point: &Point| {
         let blocks = point.blocks.iter().filter(|block| block.is_in_layer());
-        let operations: f64 = blocks.clone().map(|block| block.shape.operations()).sum();
-        let figures = |seconds: f64| [duration(seconds), throughput(operations / seconds / 1e12)];
+        let flops: f64 = blocks.clone().map(|block| block.shape.flops()).sum();
+        let figures = |seconds: f64| [duration(seconds), throughput(flops / seconds / 1e12)];
         let sides = measured.total(blocks.map(|block| (block, 1.0))).map(|seconds| seconds.map(figures));
         let sizes = point.sizes.map(|size| if size > 0 { size.to_string() } else { String::new() });
         sizes.into_iter().chain(sides.into_iter().flat_map(Option::unwrap_or_default)).collect()
@@ -207,8 +207,8 @@ fn totals(layers: &[Point], measured: &Measured) -> String {
 /// A point that does not fit in memory gets its row and its record, and leaves the status alone.
 pub fn sweep(sweep: &Sweep, peers: &mut dyn Peers) -> Result<u8> {
     match sweep {
-        Sweep::Mm(products) => products.sweep("mm", &[1], peers),
-        Sweep::Bmm { batch, products } => products.sweep("bmm", &batch.0, peers),
+        Sweep::Mm(gemms) => gemms.sweep("mm", &[1], peers),
+        Sweep::Bmm { batch, gemms } => gemms.sweep("bmm", &batch.0, peers),
         Sweep::Layer(layers) => layers.sweep(peers),
     }
 }

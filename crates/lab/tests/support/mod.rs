@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::Value;
 use undivided::Result;
-use undivided_lab::{Contender, Runner};
+use undivided_lab::{Implementation, Runner};
 
 /// The exit status, and all that it printed.
 pub fn undivided(arguments: &str) -> (i32, String) {
@@ -53,7 +53,7 @@ impl Runner for Zeros {
 }
 
 // SAFETY: the tests give it only workloads whose output is no larger.
-unsafe impl Contender for Zeros {
+unsafe impl Implementation for Zeros {
     fn results(&mut self) -> Result<Vec<u64>> {
         Ok(vec![self.0.as_ptr().expose_provenance() as u64])
     }

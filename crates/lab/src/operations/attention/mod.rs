@@ -14,11 +14,11 @@ use undivided_core::View;
 use undivided_reference::{Coverage, Expectation, Upstream};
 
 pub use self::passes::{Outputs, Passes};
-pub use self::problem::{Attention, Form, Operands};
+pub use self::problem::{Attention, Mode, Operands};
 pub use self::suites::named;
+use crate::device::BenchDevice;
 use crate::inputs::{Input, Inputs};
-use crate::operation::{Call, Change, Check, Kind, Operation, Rate, Work};
-use crate::rig::Rig;
+use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Work};
 
 pub const KIND: Kind = Kind { name: "attention", suites: &suites::SUITES, read: read::read };
 
@@ -99,7 +99,7 @@ impl Operation for Attention {
     fn work(&self) -> Result<Work> {
         // The backward pass reads the output and its gradient, and writes a gradient for each input.
         let tokens: u64 = self.operands()?.tokens.iter().map(|view| view.dense_bytes() as u64).sum();
-        Ok(Work { flops: self.operations()?, bytes: tokens << u32::from(self.backward), rate: Rate::Flops })
+        Ok(Work { flops: self.flops()?, bytes: tokens << u32::from(self.backward), rate: Rate::Flops })
     }
 
     fn sequences(&self) -> usize {
@@ -111,12 +111,12 @@ impl Operation for Attention {
         // A backward pass starts from a forward pass that has run, so only the gradient can be drawn anew.
         let token = |(name, layout)| Input {
             refreshed: !self.backward || name == "grad",
-            ..Input::drawn(name, layout, self.distribution)
+            ..Input::random(name, layout, self.distribution)
         };
         let mut inputs: Vec<_> =
             TOKENS.into_iter().zip(layouts.tokens).take(3 + usize::from(self.backward)).map(token).collect();
         let bias =
-            |layout| Input { rotated: false, refreshed: false, ..Input::drawn("bias", layout, self.distribution) };
+            |layout| Input { rotated: false, refreshed: false, ..Input::random("bias", layout, self.distribution) };
         inputs.extend(layouts.bias.map(bias));
         if let Some(([layout, _], lists)) = layouts.offsets.zip(self.offsets()) {
             inputs.extend(OFFSETS.into_iter().zip(lists).map(|(name, list)| Input::integers(name, layout, list)));
@@ -130,14 +130,14 @@ impl Operation for Attention {
         Ok(self.operands()?.tokens[if self.backward { 0..3 } else { 3..4 }].to_vec())
     }
 
-    fn forms(&self) -> Vec<&'static str> {
-        self.forms.iter().map(|form| form.name()).collect()
+    fn modes(&self) -> Vec<&'static str> {
+        self.modes.iter().map(|mode| mode.name()).collect()
     }
 
-    fn prepare<'a>(&'a self, form: &str, rig: &'a Rig, inputs: &Inputs) -> Result<Call<'a>> {
-        let form = self.forms.iter().copied().find(|known| known.name() == form).unwrap_or(Form::Native);
+    fn prepare<'a>(&'a self, mode: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
+        let mode = self.modes.iter().copied().find(|known| known.name() == mode).unwrap_or(Mode::Native);
         let sets = (0..inputs.sets).map(|set| self.placed(inputs, set)).collect::<Result<Vec<_>>>()?;
-        passes::prepare(self, form, rig, &sets)
+        passes::prepare(self, mode, device, &sets)
     }
 
     fn check(&self, inputs: &Inputs) -> Result<Check> {
@@ -155,10 +155,10 @@ impl Operation for Attention {
         }))
     }
 
-    fn changed(&self, change: Change) -> Result<Option<Rc<dyn Operation>>> {
+    fn changed(&self, change: Override) -> Result<Option<Rc<dyn Operation>>> {
         Ok(match change {
-            Change::Backward if !self.backward => Some(Rc::new(Self { backward: true, ..self.clone() })),
-            Change::Type(dtype) if dtype != self.dtype => Some(Rc::new(Self { dtype, ..self.clone() })),
+            Override::Backward if !self.backward => Some(Rc::new(Self { backward: true, ..self.clone() })),
+            Override::Type(dtype) if dtype != self.dtype => Some(Rc::new(Self { dtype, ..self.clone() })),
             _ => None,
         })
     }

@@ -6,9 +6,9 @@ use undivided::internal::runtime::KeptScratch;
 use undivided_core::View;
 use undivided_core::attention::{Backward, BackwardViews, Call, Forward, Problem, Saved, mask_blocks};
 
-use super::problem::{Attention, Form, Operands};
+use super::problem::{Attention, Mode, Operands};
+use crate::device::BenchDevice;
 use crate::operation;
-use crate::rig::Rig;
 
 /// Where a workload's passes write. Those that only the backward pass needs are unused without it.
 pub struct Outputs {
@@ -21,7 +21,7 @@ pub struct Outputs {
 /// A workload in one form, with all of its tensors.
 pub struct Passes<'a> {
     pub workload: &'a Attention,
-    pub form: Form,
+    pub mode: Mode,
     pub operands: Operands,
     pub outputs: Outputs,
 }
@@ -30,18 +30,18 @@ impl Passes<'_> {
     fn problem(&self) -> Result<Problem> {
         Problem::new(&Call {
             prepared_mask: self.outputs.prepared_mask,
-            ..self.workload.call(self.form, &self.operands)?
+            ..self.workload.call(self.mode, &self.operands)?
         })
     }
 
     pub fn forward(&self) -> Result<Forward> {
-        let (problem, out) = (self.problem()?, self.workload.shaped(self.form, self.outputs.out)?);
+        let (problem, out) = (self.problem()?, self.workload.shaped(self.mode, self.outputs.out)?);
         let statistics = problem.statistics_layout()?.at(self.outputs.statistics);
         Forward::new(problem, &out, None, self.workload.backward.then_some(&statistics))
     }
 
     pub fn backward(&self) -> Result<Backward> {
-        let (problem, shaped) = (self.problem()?, |view| self.workload.shaped(self.form, view));
+        let (problem, shaped) = (self.problem()?, |view| self.workload.shaped(self.mode, view));
         let [dq, dk, dv] = self.outputs.gradients.map(shaped);
         let views = BackwardViews {
             grad: shaped(self.operands.tokens[3])?,
@@ -54,28 +54,28 @@ impl Passes<'_> {
             dbias: None,
             dsinks: None,
         };
-        Backward::new(problem, &views, self.form == Form::Deterministic)
+        Backward::new(problem, &views, self.mode == Mode::Deterministic)
     }
 }
 
 /// Does what comes before the timed pass: the mask's table, and a backward pass's forward pass.
 pub fn prepare<'a>(
     workload: &'a Attention,
-    form: Form,
-    rig: &'a Rig,
+    mode: Mode,
+    device: &'a BenchDevice,
     sets: &[Operands],
 ) -> Result<operation::Call<'a>> {
     let (first, mut scratch) = (sets[0], KeptScratch::default());
     let mut saved = None;
     if workload.backward {
-        let statistics = Problem::new(&workload.call(form, &first)?)?.statistics_layout()?;
-        saved = Some([rig.allocate(&first.tokens[3], sets.len())?, rig.allocate(&statistics, sets.len())?]);
+        let statistics = Problem::new(&workload.call(mode, &first)?)?.statistics_layout()?;
+        saved = Some([device.allocate(&first.tokens[3], sets.len())?, device.allocate(&statistics, sets.len())?]);
     }
     let mut table = None;
-    if let Some(mask) = first.mask.filter(|_| form == Form::Mask) {
-        let table = table.insert(rig.allocate(&mask_blocks::prepared_for(&mask)?, 1)?);
+    if let Some(mask) = first.mask.filter(|_| mode == Mode::Mask) {
+        let table = table.insert(device.allocate(&mask_blocks::prepared_for(&mask)?, 1)?);
         // SAFETY: the mask is an input and the table is ours, both on the rig's stream.
-        unsafe { internal::prepare_mask(&mask, &table.view(0), rig.stream(), &mut scratch) }?;
+        unsafe { internal::prepare_mask(&mask, &table.view(0), device.stream(), &mut scratch) }?;
     }
     let sets = sets.to_vec();
     let count = sets.len();
@@ -86,18 +86,18 @@ pub fn prepare<'a>(
         };
         let gradients = [0, 1, 2].map(|which| results[which % results.len()]);
         let outputs = Outputs { out, statistics, gradients, prepared_mask: table.as_ref().map(|table| table.view(0)) };
-        Passes { workload, form, operands: sets[set], outputs }
+        Passes { workload, mode, operands: sets[set], outputs }
     };
     for set in (0..count).filter(|_| workload.backward) {
         // SAFETY: the inputs outlive this and the outputs are ours, all on the rig's stream. It writes no gradient.
-        unsafe { internal::forward(&passes(set, &first.tokens).forward()?, rig.stream(), &mut scratch) }?;
+        unsafe { internal::forward(&passes(set, &first.tokens).forward()?, device.stream(), &mut scratch) }?;
     }
-    rig.synchronize()?;
+    device.synchronize()?;
     // SAFETY: the inputs and the results outlive the call, and all are on the rig's stream.
     Ok(Box::new(move |set, results, scratch| unsafe {
         match workload.backward {
-            true => internal::backward(&passes(set, results).backward()?, rig.stream(), scratch),
-            false => internal::forward(&passes(set, results).forward()?, rig.stream(), scratch),
+            true => internal::backward(&passes(set, results).backward()?, device.stream(), scratch),
+            false => internal::forward(&passes(set, results).forward()?, device.stream(), scratch),
         }
     }))
 }

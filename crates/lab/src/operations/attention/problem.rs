@@ -8,7 +8,7 @@ use crate::operation::OURS;
 
 /// A way to state a workload. All of a workload's forms have the same inputs and the same right result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
+pub enum Mode {
     /// With the options that it has: a window as a window, and documents as packed sequences.
     Native,
     /// With its window or documents as a prepared boolean mask.
@@ -18,7 +18,7 @@ pub enum Form {
     Deterministic,
 }
 
-impl Form {
+impl Mode {
     pub fn name(self) -> &'static str {
         match self {
             Self::Native => OURS,
@@ -51,7 +51,7 @@ pub struct Attention {
     /// A bias of (heads, queries, keys).
     pub bias: bool,
     pub distribution: Distribution,
-    pub forms: Vec<Form>,
+    pub modes: Vec<Mode>,
 }
 
 /// A workload's inputs, all contiguous.
@@ -84,7 +84,7 @@ impl Attention {
             ragged: None,
             bias: false,
             distribution: Distribution::Normal,
-            forms: vec![Form::Native],
+            modes: vec![Mode::Native],
         }
     }
 
@@ -104,7 +104,7 @@ impl Attention {
                 .collect::<Vec<_>>()
                 .repeat(self.batch)
         };
-        let packable = self.has_mask() || self.forms.contains(&Form::Packed);
+        let packable = self.has_mask() || self.modes.contains(&Mode::Packed);
         let lengths = self.ragged.clone().or_else(|| packable.then(|| [cut(self.queries), cut(self.keys)]))?;
         let ends = |end: &mut usize, length: usize| {
             *end += length;
@@ -149,27 +149,27 @@ impl Attention {
         })
     }
 
-    fn is_packed(&self, form: Form) -> bool {
-        self.ragged.is_some() || form == Form::Packed || (self.document.is_some() && form != Form::Mask)
+    fn is_packed(&self, mode: Mode) -> bool {
+        self.ragged.is_some() || mode == Mode::Packed || (self.document.is_some() && mode != Mode::Mask)
     }
 
-    /// One of its tensors of tokens as `form` takes it.
-    pub fn shaped(&self, form: Form, view: View) -> Result<View> {
+    /// One of its tensors of tokens as `mode` takes it.
+    pub fn shaped(&self, mode: Mode, view: View) -> Result<View> {
         match *view.shape() {
-            [batch, tokens, heads, dim] if self.is_packed(form) => {
+            [batch, tokens, heads, dim] if self.is_packed(mode) => {
                 View::contiguous("a tensor of the workload", view.address, view.dtype, &[batch * tokens, heads, dim])
             }
             _ => Ok(view),
         }
     }
 
-    pub fn call(&self, form: Form, operands: &Operands) -> Result<Call> {
-        let [q, k, v, _] = operands.tokens.map(|view| self.shaped(form, view));
+    pub fn call(&self, mode: Mode, operands: &Operands) -> Result<Call> {
+        let [q, k, v, _] = operands.tokens.map(|view| self.shaped(mode, view));
         let call = Call { layout: self.layout, bias: operands.bias, ..Call::new(q?, k?, v?) };
-        Ok(match form {
-            Form::Mask => Call { mask: operands.mask, ..call },
+        Ok(match mode {
+            Mode::Mask => Call { mask: operands.mask, ..call },
             _ => Call {
-                offsets: operands.offsets.filter(|_| self.is_packed(form)),
+                offsets: operands.offsets.filter(|_| self.is_packed(mode)),
                 causal: if self.causal { Causal::BottomRight } else { Causal::No },
                 window: [self.window.map_or(-1, |keys| keys as i64), -1],
                 ..call
@@ -179,12 +179,12 @@ impl Attention {
 
     /// The problem in the form whose results have the shapes of the operands.
     pub fn problem(&self, operands: &Operands) -> Result<Problem> {
-        Problem::new(&self.call(if self.document.is_some() { Form::Mask } else { Form::Native }, operands)?)
+        Problem::new(&self.call(if self.document.is_some() { Mode::Mask } else { Mode::Native }, operands)?)
     }
 
     /// Floating-point operations, over the pairs that see each other.
-    pub fn operations(&self) -> Result<u64> {
-        let problem = Problem::new(&self.call(Form::Native, &self.operands()?)?)?;
+    pub fn flops(&self) -> Result<u64> {
+        let problem = Problem::new(&self.call(Mode::Native, &self.operands()?)?)?;
         // The queries' offsets are read first.
         let mut offsets = self.offsets().into_iter().flatten();
         let sequences = problem.list_sequences(|_| Ok(offsets.next().unwrap_or_default()))?;
@@ -229,8 +229,8 @@ mod tests {
             (Attention { document: Some(4), ..causal }, 46),
             (plain.ragged(&[1, 1], &[1, 1023]), 1024),
         ] {
-            assert_eq!(workload.operations(), Ok(2 * pairs * 3 * (4 + 2)), "{workload:?}");
-            assert_eq!(Attention { backward: true, ..workload }.operations(), Ok(2 * pairs * 3 * (12 + 4)));
+            assert_eq!(workload.flops(), Ok(2 * pairs * 3 * (4 + 2)), "{workload:?}");
+            assert_eq!(Attention { backward: true, ..workload }.flops(), Ok(2 * pairs * 3 * (12 + 4)));
         }
     }
 }

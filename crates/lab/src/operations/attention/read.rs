@@ -5,15 +5,15 @@ use std::rc::Rc;
 use undivided::{DType, Layout, Result};
 use undivided_core::ensure;
 
-use super::{Attention, Form};
+use super::{Attention, Mode};
 use crate::fields::Fields;
 use crate::inputs::Distribution;
 use crate::operation::Operation;
 
 /// The most documents in a batch, which bounds the list of their offsets.
-const MOST_SEQUENCES: usize = 1 << 20;
+const MAX_SEQUENCES: usize = 1 << 20;
 /// Counting a workload's operations takes a step for each token.
-const MOST_TOKENS: usize = 1 << 26;
+const MAX_TOKENS: usize = 1 << 26;
 
 pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
     let (heads, dim) = (fields.required_size("heads")?, fields.required_size("head_dim")?);
@@ -47,7 +47,7 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
         distribution: fields.choice("inputs", &Distribution::NAMES)?.unwrap_or(Distribution::Normal),
         ..sized
     };
-    attention.forms.extend(fields.flag("deterministic")?.then_some(Form::Deterministic));
+    attention.modes.extend(fields.flag("deterministic")?.then_some(Mode::Deterministic));
 
     let Attention { batch, queries, keys, kv_heads, window, document, bias, layout, .. } = attention;
     ensure!(heads % kv_heads == 0, Value, "heads is {heads}, which is no multiple of kv_heads, {kv_heads}");
@@ -58,12 +58,12 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
         None => [batch * queries, batch * keys],
     };
     let tokens = totals[0].max(totals[1]);
-    ensure!(tokens <= MOST_TOKENS, Value, "it has {tokens} tokens in all; at most {MOST_TOKENS} would fit");
+    ensure!(tokens <= MAX_TOKENS, Value, "it has {tokens} tokens in all; at most {MAX_TOKENS} would fit");
     if window.is_some() || document.is_some() {
         ensure!(queries == keys, Value, "kv_len is {keys}; with a window or documents it must be seq_len, {queries}");
     }
     let sequences = batch * document.map_or(1, |document| queries.div_ceil(document));
-    ensure!(sequences <= MOST_SEQUENCES, Value, "it has {sequences} sequences; at most {MOST_SEQUENCES} would fit");
+    ensure!(sequences <= MAX_SEQUENCES, Value, "it has {sequences} sequences; at most {MAX_SEQUENCES} would fit");
     ensure!(document.is_none() || layout == Layout::Bshd, Value, "layout is \"bhsd\"; documents need \"bshd\"");
     Ok(Rc::new(attention))
 }

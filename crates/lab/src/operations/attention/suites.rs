@@ -6,7 +6,7 @@ use undivided::Device;
 use undivided_core::DType;
 use undivided_core::attention::Layout;
 
-use super::{Attention, Form};
+use super::{Attention, Mode};
 use crate::inputs::Distribution;
 use crate::operation::{Suite, Workload};
 
@@ -89,7 +89,7 @@ fn long(_: Device) -> Named {
             let (pass, mask) = (if backward { "bwd" } else { "fwd" }, if causal { "causal" } else { "full" });
             let mut attention =
                 Attention { backward, causal, ..Attention::new([16384 / length, length, 2048 / dim, dim]) };
-            attention.forms.extend((backward && length == 8192).then_some(Form::Deterministic));
+            attention.modes.extend((backward && length == 8192).then_some(Mode::Deterministic));
             workloads.push((format!("long_{pass}_s{length}_d{dim}_{mask}"), attention));
         }
     }
@@ -128,8 +128,8 @@ fn regression(_: Device) -> Named {
 
 fn masks(_: Device) -> Named {
     let new = |dim| Attention::new([2, 8192, 16, dim]);
-    let masked = || Attention { causal: true, forms: vec![Form::Native, Form::Mask], ..new(128) };
-    let packed = || Attention { forms: vec![Form::Native, Form::Packed], ..new(128) };
+    let masked = || Attention { causal: true, modes: vec![Mode::Native, Mode::Mask], ..new(128) };
+    let packed = || Attention { modes: vec![Mode::Native, Mode::Packed], ..new(128) };
     let workloads = [
         ("window", Attention { window: Some(1024), ..masked() }),
         ("documents", Attention { document: Some(1500), ..masked() }),

@@ -14,15 +14,15 @@ use undivided_core::attention::{self, Cache, Cached, CachedProblem, Causal};
 use undivided_core::{View, ensure};
 use undivided_reference::Expectation;
 
+use crate::device::BenchDevice;
 use crate::inputs::{Distribution, Input, Inputs};
-use crate::operation::{Call, Change, Check, Kind, OURS, Operation, Rate, Work};
-use crate::rig::Rig;
+use crate::operation::{Call, Check, Kind, OURS, Operation, Override, Rate, Work};
 
 pub const KIND: Kind = Kind { name: "decode", suites: &[suite::SUITE], read: read::read };
 
 const INVARIANT: &str = "undivided-invariant";
 /// A record leaves out a longer list of equal lengths, which would make its line too long to read.
-const MOST_LISTED: usize = 1 << 16;
+const MAX_LISTED: usize = 1 << 16;
 
 #[derive(Clone, Debug)]
 pub struct Decode {
@@ -91,8 +91,8 @@ impl Decode {
 
 /// One number if all are equal, and else their range.
 fn spread(counts: &[usize]) -> String {
-    let (least, most) = (counts.iter().min().unwrap_or(&0), counts.iter().max().unwrap_or(&0));
-    if least == most { most.to_string() } else { format!("{least}..{most}") }
+    let (min, max) = (counts.iter().min().unwrap_or(&0), counts.iter().max().unwrap_or(&0));
+    if min == max { max.to_string() } else { format!("{min}..{max}") }
 }
 
 impl Operation for Decode {
@@ -116,7 +116,7 @@ impl Operation for Decode {
 
     fn fields(&self) -> Value {
         let listed = |counts: &[usize]| {
-            (counts.len() <= MOST_LISTED || counts.iter().any(|&count| count != counts[0])).then(|| json!(counts))
+            (counts.len() <= MAX_LISTED || counts.iter().any(|&count| count != counts[0])).then(|| json!(counts))
         };
         json!({
             "batch": self.keys.len(),
@@ -155,9 +155,9 @@ impl Operation for Decode {
         };
         // Peers without pages copy the caches beforehand.
         let cache = |name, dim| {
-            Ok(Input { refreshed: false, ..Input::drawn(name, self.cache(name, dim)?, Distribution::Normal) })
+            Ok(Input { refreshed: false, ..Input::random(name, self.cache(name, dim)?, Distribution::Normal) })
         };
-        let q = Input::drawn("q", self.tokens("q", self.dim)?, Distribution::Normal);
+        let q = Input::random("q", self.tokens("q", self.dim)?, Distribution::Normal);
         let mut inputs = vec![Ok(q), cache("k", self.dim), integers("lengths", self.keys.clone())];
         inputs.extend((!self.latent).then(|| cache("v", self.value_dim)));
         if self.is_packed() {
@@ -176,16 +176,16 @@ impl Operation for Decode {
         Ok(vec![self.tokens("out", self.value_dim)?])
     }
 
-    fn forms(&self) -> Vec<&'static str> {
+    fn modes(&self) -> Vec<&'static str> {
         [OURS].into_iter().chain(self.invariant.then_some(INVARIANT)).collect()
     }
 
-    fn prepare<'a>(&'a self, form: &str, rig: &'a Rig, inputs: &Inputs) -> Result<Call<'a>> {
+    fn prepare<'a>(&'a self, mode: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
         let sets =
-            (0..inputs.sets).map(|set| self.problem(inputs, set, form == INVARIANT)).collect::<Result<Vec<_>>>()?;
+            (0..inputs.sets).map(|set| self.problem(inputs, set, mode == INVARIANT)).collect::<Result<Vec<_>>>()?;
         Ok(Box::new(move |set, results, scratch| {
             // SAFETY: the inputs and the results outlive the call, and all are on the rig's stream.
-            unsafe { internal::cached(&Cached::new(sets[set], &results[0], None)?, rig.stream(), scratch) }
+            unsafe { internal::cached(&Cached::new(sets[set], &results[0], None)?, device.stream(), scratch) }
         }))
     }
 
@@ -194,10 +194,10 @@ impl Operation for Decode {
         Ok(Box::new(move |results, memory| Ok(vec![expectation.tensors[0].judge(&results[0], memory)?.into()])))
     }
 
-    fn changed(&self, change: Change) -> Result<Option<Rc<dyn Operation>>> {
-        ensure!(!matches!(change, Change::Backward), Value, "attention over a cache has no backward pass");
+    fn changed(&self, change: Override) -> Result<Option<Rc<dyn Operation>>> {
+        ensure!(!matches!(change, Override::Backward), Value, "attention over a cache has no backward pass");
         Ok(match change {
-            Change::Type(dtype) if dtype != self.dtype => Some(Rc::new(Self { dtype, ..self.clone() })),
+            Override::Type(dtype) if dtype != self.dtype => Some(Rc::new(Self { dtype, ..self.clone() })),
             _ => None,
         })
     }

@@ -10,7 +10,7 @@ use crate::fields::Fields;
 use crate::operation::Operation;
 
 /// It bounds the lists of lengths.
-const MOST_SEQUENCES: usize = 1 << 20;
+const MAX_SEQUENCES: usize = 1 << 20;
 
 pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
     let (heads, dim) = (fields.required_size("heads")?, fields.required_size("head_dim")?);
@@ -18,7 +18,7 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
         Some(keys) => keys,
         None => {
             let batch = fields.size("batch")?.unwrap_or(1);
-            ensure!(batch <= MOST_SEQUENCES, Value, "batch is {batch}; at most {MOST_SEQUENCES} would fit");
+            ensure!(batch <= MAX_SEQUENCES, Value, "batch is {batch}; at most {MAX_SEQUENCES} would fit");
             vec![fields.required_size("kv_len")?; batch]
         }
     };

@@ -1,4 +1,4 @@
-"""A torch function as one of the lab's contenders."""
+"""A torch function as one of the lab's implementations."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ class Job:
         return self.copies(name)[0] if name in self._inputs else None
 
 
-class Contender:
+class Implementation:
     """The Python side of the lab's trait of that name."""
 
     def __init__(self, job: Job, kernel: Kernel) -> None:

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use undivided_core::{Result, ensure};
 
-use super::keys::{Keys, whole};
+use super::keys::{ConfigKeys, integer};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Mixture {
+pub struct MoeLayout {
     /// Every token passes an MLP as wide as this many experts, and this many columns more.
     shared_experts: usize,
     shared_width: usize,
@@ -18,21 +18,21 @@ pub struct Mixture {
     dense: BTreeSet<usize>,
 }
 
-impl Default for Mixture {
+impl Default for MoeLayout {
     fn default() -> Self {
         Self { shared_experts: 0, shared_width: 0, span: 0..usize::MAX, step: 1, dense: BTreeSet::new() }
     }
 }
 
-impl Mixture {
-    pub fn read(keys: &Keys) -> Result<Self> {
-        let count = |spellings: &[&str]| keys.number(spellings, 0).map(Option::unwrap_or_default);
+impl MoeLayout {
+    pub fn read(keys: &ConfigKeys) -> Result<Self> {
+        let count = |aliases: &[&str]| keys.number(aliases, 0).map(Option::unwrap_or_default);
         // DeepSeek's own code heeds it, and transformers does not.
         let frequency = keys.number(&["moe_layer_freq"], 1)?.unwrap_or(1);
         ensure!(frequency == 1, Value, "moe_layer_freq is {frequency}; only 1 can be sized");
         let is_open = keys.get("moe_layer_end_index").is_some_and(|last| last == -1);
         let last = if is_open { None } else { keys.number(&["moe_layer_end_index"], 0)? };
-        let listed = keys.list("mlp_only_layers")?.iter().map(|layer| whole("one of mlp_only_layers", layer, 0));
+        let listed = keys.list("mlp_only_layers")?.iter().map(|layer| integer("one of mlp_only_layers", layer, 0));
         let typed = keys.list("mlp_layer_types")?.iter().enumerate().filter(|(_, kind)| *kind == "dense");
         Ok(Self {
             shared_experts: count(&["n_shared_experts", "moe_num_shared_experts"])?,

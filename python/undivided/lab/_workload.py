@@ -1,4 +1,4 @@
-"""A user's workload and callables, as the lab's traits `Host` and `Callable`. The lab, in Rust, orders and times."""
+"""The Python side of the traits `UserWorkload` and `Callable`. The Rust lab schedules and times the calls."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ._calling import SEED_STEP, Runner, Stop, stopping, to_json
+from ._helpers import WORKLOAD
 from ._inputs import GraphInputs, Inputs, gradient_leaves, holds_graph
-from ._operations import WORKLOAD
 from ._rule import Comparison, Expected
+from ._runner import SEED_STEP, Runner, Stop, stopping, to_json
 from ._tensors import cloned, is_float, is_tensor, is_torch, mapped, same_bits, share_memory, tensors, version
 from ._verdicts import Judge, not_finite, repeats
 
@@ -60,7 +60,7 @@ def _start(tensor: Any) -> int:
     return int(tensor.data_ptr() if is_torch(tensor) else tensor.ctypes.data)
 
 
-class Host:
+class UserWorkload:
     def __init__(
         self, workload: dict[str, Any], operation: Operation, callables: Mapping[str, Callable[..., Any]]
     ) -> None:
@@ -160,7 +160,7 @@ class Host:
 
 
 class Call(Runner):
-    def __init__(self, host: Host, function: Callable[..., Any]) -> None:
+    def __init__(self, host: UserWorkload, function: Callable[..., Any]) -> None:
         super().__init__(host.device)
         self._host, self._inputs, self._function = host, host.inputs, function
         self._judge, self._argument_judge = Judge(host.operation.cmp), Judge(_OF_ARGUMENTS)

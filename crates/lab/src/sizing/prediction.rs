@@ -12,12 +12,12 @@ use crate::operations::matmul::Matmul;
 /// Tensor copies, and the fast kernels of other libraries, need rows of whole multiples of this many bytes.
 const ROW_BYTES: usize = 16;
 /// Smaller losses go unmentioned.
-const NOTABLE: f64 = 0.01;
+const MIN_WASTE: f64 = 0.01;
 /// An H100 does about this many 16-bit operations in the time that it reads a byte.
-const OPERATIONS_A_BYTE: f64 = 250.0;
+const FLOPS_PER_BYTE: f64 = 250.0;
 
 #[derive(Clone, Debug)]
-pub struct Forecast {
+pub struct Prediction {
     pub seconds: f64,
     pub tile: [usize; 2],
     pub tiles: usize,
@@ -27,13 +27,13 @@ pub struct Forecast {
 }
 
 /// Says so if `size` things fill whole `step`s badly. What they leave of the whole is `unused`.
-fn overhang(size: usize, things: &str, (step, unit): (usize, &str), unused: &str) -> Option<String> {
-    let (count, share) = (size.div_ceil(step), 1.0 - size as f64 / size.next_multiple_of(step) as f64);
+fn quantization_waste(size: usize, things: &str, (step, unit): (usize, &str), unused: &str) -> Option<String> {
+    let (count, fraction) = (size.div_ceil(step), 1.0 - size as f64 / size.next_multiple_of(step) as f64);
     let last = match count {
         1 => format!("do not fill one {unit} of {step}"),
         _ => format!("leave only {} for the last of {count} {unit}s of {step}", size - (count - 1) * step),
     };
-    (share >= NOTABLE).then(|| format!("{size} {things} {last}, so {:.0}% is {unused}", 100.0 * share))
+    (fraction >= MIN_WASTE).then(|| format!("{size} {things} {last}, so {:.0}% is {unused}", 100.0 * fraction))
 }
 
 fn misaligned(elements: usize, whose: &str, dtype: DType) -> Option<String> {
@@ -43,31 +43,30 @@ fn misaligned(elements: usize, whose: &str, dtype: DType) -> Option<String> {
     })
 }
 
-fn of_product(product: &Matmul, chip: &Chip) -> Result<Forecast> {
-    let (estimate, mut waste) = (product.estimates(chip)?.remove(0), Vec::new());
+fn of_gemm(gemm: &Matmul, chip: &Chip) -> Result<Prediction> {
+    let (estimate, mut waste) = (gemm.estimates(chip)?.remove(0), Vec::new());
     let [rows, columns, depth] = estimate.tile;
-    let mut widths = product.matrices().map(|[_, width]| width).to_vec();
+    let mut widths = gemm.matrices().map(|[_, width]| width).to_vec();
     widths.dedup();
-    for odd in widths.into_iter().filter_map(|width| misaligned(width, "rows", product.dtype)) {
+    for odd in widths.into_iter().filter_map(|width| misaligned(width, "rows", gemm.dtype)) {
         waste.push(format!("{odd}, which costs our kernels some time and cuBLAS most of its speed"));
     }
     let which = |name: &&str| if *name == "a" { "first" } else { "second" };
     waste.extend(estimate.copied.iter().map(|name| format!("the {} matrix is copied to align it", which(name))));
 
-    let elements: f64 = product.matrices().iter().map(|&[rows, columns]| rows as f64 * columns as f64).sum();
-    let intensity = product.operations() / (elements * (product.batch * product.dtype.bytes()) as f64);
-    if intensity < OPERATIONS_A_BYTE && product.dtype != DType::F32 {
+    let elements: f64 = gemm.matrices().iter().map(|&[rows, columns]| rows as f64 * columns as f64).sum();
+    let intensity = gemm.flops() / (elements * (gemm.batch * gemm.dtype.bytes()) as f64);
+    if intensity < FLOPS_PER_BYTE && gemm.dtype != DType::F32 {
         // Its tiles then matter little.
-        waste.push(format!(
-            "it waits for memory, with {intensity:.0} operations a byte of the {OPERATIONS_A_BYTE} needed"
-        ));
+        waste
+            .push(format!("it waits for memory, with {intensity:.0} operations a byte of the {FLOPS_PER_BYTE} needed"));
     } else {
-        waste.extend(overhang(product.rows, "rows", (rows, "tile"), "padding"));
-        waste.extend(overhang(product.columns, "columns", (columns, "tile"), "padding"));
-        waste.extend(overhang(product.inner, "terms", (depth, "step"), "padding"));
+        waste.extend(quantization_waste(gemm.rows, "rows", (rows, "tile"), "padding"));
+        waste.extend(quantization_waste(gemm.columns, "columns", (columns, "tile"), "padding"));
+        waste.extend(quantization_waste(gemm.inner, "terms", (depth, "step"), "padding"));
     }
-    waste.extend(overhang(estimate.tiles, "tiles", (estimate.blocks_at_once, "wave"), "idle"));
-    Ok(Forecast {
+    waste.extend(quantization_waste(estimate.tiles, "tiles", (estimate.blocks_at_once, "wave"), "idle"));
+    Ok(Prediction {
         seconds: estimate.seconds,
         tile: [rows, columns],
         tiles: estimate.tiles,
@@ -76,41 +75,41 @@ fn of_product(product: &Matmul, chip: &Chip) -> Result<Forecast> {
     })
 }
 
-fn of_attention(attention: &Attention, chip: &Chip) -> Result<Forecast> {
+fn of_attention(attention: &Attention, chip: &Chip) -> Result<Prediction> {
     let estimate = plan::attention_estimate(&attention.problem(&attention.operands()?)?, chip)?;
     let (dim, padded, tiles) = (attention.dim, estimate.padded_dim, estimate.tiles);
-    let places = chip.multiprocessors as usize;
+    let sms = chip.multiprocessors as usize;
     let waste = [
         misaligned(dim, "heads", attention.dtype).map(|odd| format!("{odd}, and are copied first")),
         (padded > dim).then(|| format!("heads of dim {dim} are padded to {padded}")),
         (padded < 128)
             .then(|| format!("heads of dim {dim} take as much softmax as those of 128, for fewer operations")),
-        overhang(attention.queries, "queries", (estimate.tile[0], "tile"), "padding"),
+        quantization_waste(attention.queries, "queries", (estimate.tile[0], "tile"), "padding"),
         // Causal tiles differ in length, so later waves have no edge.
-        overhang(tiles, "tiles", (places, "wave"), "idle").filter(|_| tiles < places),
+        quantization_waste(tiles, "tiles", (sms, "wave"), "idle").filter(|_| tiles < sms),
     ];
-    let (waves, waste) = (tiles as f64 / places as f64, waste.into_iter().flatten().collect());
-    Ok(Forecast { seconds: estimate.seconds, tile: estimate.tile, tiles, waves, waste })
+    let (waves, waste) = (tiles as f64 / sms as f64, waste.into_iter().flatten().collect());
+    Ok(Prediction { seconds: estimate.seconds, tile: estimate.tile, tiles, waves, waste })
 }
 
-pub struct Forecaster {
+pub struct Predictor {
     chip: Chip,
     pub setting: Setting,
     /// Most candidates share most of their blocks.
-    known: HashMap<Shape, Result<Forecast>>,
+    known: HashMap<Shape, Result<Prediction>>,
 }
 
-impl Forecaster {
+impl Predictor {
     pub fn new(chip: Chip, setting: Setting) -> Self {
         Self { chip, setting, known: HashMap::new() }
     }
 
-    pub fn block(&mut self, block: &Block) -> Result<&Forecast> {
-        let forecast = self.known.entry(block.shape).or_insert_with(|| match block.shape {
-            Shape::Product(product) => of_product(&product, &self.chip),
+    pub fn block(&mut self, block: &Block) -> Result<&Prediction> {
+        let prediction = self.known.entry(block.shape).or_insert_with(|| match block.shape {
+            Shape::Gemm(gemm) => of_gemm(&gemm, &self.chip),
             Shape::Attention(heads) => of_attention(&heads.attention(), &self.chip),
         });
-        forecast.as_ref().map_err(|error| Error::new(ErrorKind::Value, format!("{}: {error}", block.name)))
+        prediction.as_ref().map_err(|error| Error::new(ErrorKind::Value, format!("{}: {error}", block.name)))
     }
 
     /// Of a forward pass.
@@ -120,6 +119,6 @@ impl Forecaster {
     }
 
     pub fn gain(&mut self, old: &Model, new: &Model) -> Result<f64> {
-        Ok(self.seconds(old)? / self.seconds(new)? * new.work_beside(old, &self.setting)?)
+        Ok(self.seconds(old)? / self.seconds(new)? * new.relative_work(old, &self.setting)?)
     }
 }

@@ -7,8 +7,8 @@ use undivided::internal::runtime::{self, Gpu, OwnedStream};
 use undivided::{DType, Device, Result, Stream, Tensor};
 use undivided_core::{View, ensure};
 
-use crate::limits::Limits;
 use crate::memory;
+use crate::peak::PeakRates;
 
 /// What GPU kernels may assume of a tensor that an allocator gave.
 const ALIGNMENT: usize = 256;
@@ -20,8 +20,8 @@ const GLANCE: (usize, usize) = (8, 64 << 10);
 /// What the reference and a CPU kernel's tasks take for each sequence, at most.
 const SEQUENCE_BYTES: u128 = 1 << 10;
 
-pub struct Rig {
-    pub device: Device,
+pub struct BenchDevice {
+    pub id: Device,
     pub path: &'static str,
     gpu: Option<runtime::Stream>,
     /// The default stream cannot be captured.
@@ -29,36 +29,36 @@ pub struct Rig {
 }
 
 /// Copies of one contiguous tensor, end to end.
-pub struct Copies<'a> {
-    rig: &'a Rig,
+pub struct Buffers<'a> {
+    device: &'a BenchDevice,
     memory: Tensor,
     layout: View,
 }
 
-impl Rig {
-    pub fn new(device: Device) -> Result<Self> {
-        let path = device.path()?;
-        let owned = if let Device::Cuda(ordinal) = device { Some(OwnedStream::new(Gpu::get(ordinal)?)?) } else { None };
-        Ok(Self { device, path, gpu: owned.as_ref().map(OwnedStream::stream), _owned: owned })
+impl BenchDevice {
+    pub fn new(id: Device) -> Result<Self> {
+        let path = id.path()?;
+        let owned = if let Device::Cuda(ordinal) = id { Some(OwnedStream::new(Gpu::get(ordinal)?)?) } else { None };
+        Ok(Self { id, path, gpu: owned.as_ref().map(OwnedStream::stream), _owned: owned })
     }
 
     /// For others' kernels, which may run on a GPU that ours do not.
     ///
     /// # Safety
     /// On a GPU, `stream` must be a stream of its primary context that outlives the rig.
-    pub unsafe fn borrowing(device: Device, stream: usize) -> Result<Self> {
-        let gpu = if let Device::Cuda(ordinal) = device { Some(Gpu::get(ordinal)?) } else { None };
+    pub unsafe fn borrowing(id: Device, stream: usize) -> Result<Self> {
+        let gpu = if let Device::Cuda(ordinal) = id { Some(Gpu::get(ordinal)?) } else { None };
         // SAFETY: the caller vouches for the stream.
         let gpu = gpu.map(|gpu| unsafe { runtime::Stream::from_raw(gpu, ptr::with_exposed_provenance_mut(stream)) });
-        Ok(Self { device, path: device.path().unwrap_or("none"), gpu, _owned: None })
+        Ok(Self { id, path: id.path().unwrap_or("none"), gpu, _owned: None })
     }
 
     pub fn gpu(&self) -> Option<runtime::Stream> {
         self.gpu
     }
 
-    pub fn limits(&self) -> Option<Limits> {
-        Limits::of(self.gpu()?.gpu())
+    pub fn peak(&self) -> Option<PeakRates> {
+        PeakRates::of(self.gpu()?.gpu())
     }
 
     pub fn stream(&self) -> Stream {
@@ -74,7 +74,7 @@ impl Rig {
 
     /// Fails if a workload whose tensors have this many bytes, in so many sequences, cannot fit. Linux would grant the memory, and then kill
     /// the process that uses it.
-    pub fn ensure_room(&self, bytes: u128, sequences: usize) -> Result<()> {
+    pub fn ensure_memory(&self, bytes: u128, sequences: usize) -> Result<()> {
         if let Some(gpu) = self.gpu().map(runtime::Stream::gpu) {
             let all = gpu.memory_bytes();
             ensure!(bytes <= all as u128, OutOfMemory, "{bytes} bytes are needed on {gpu:?}, which has {all}");
@@ -87,9 +87,9 @@ impl Rig {
     }
 
     /// They hold zeros.
-    pub fn allocate(&self, layout: &View, count: usize) -> Result<Copies<'_>> {
+    pub fn allocate(&self, layout: &View, count: usize) -> Result<Buffers<'_>> {
         let step = layout.dense_bytes().next_multiple_of(ALIGNMENT);
-        Ok(Copies { rig: self, memory: Tensor::zeros(DType::U8, &[count, step], self.stream())?, layout: *layout })
+        Ok(Buffers { device: self, memory: Tensor::zeros(DType::U8, &[count, step], self.stream())?, layout: *layout })
     }
 
     /// The bytes on the host: in `buffer`, which is kept because new memory is slow to touch, or where they lie.
@@ -110,7 +110,7 @@ impl Rig {
     }
 }
 
-impl Copies<'_> {
+impl Buffers<'_> {
     pub fn count(&self) -> usize {
         self.memory.shape()[0]
     }
@@ -132,7 +132,7 @@ impl Copies<'_> {
         for address in (0..self.count()).map(|index| self.view(index).address) {
             // SAFETY: each copy is ours, and has room for just these bytes.
             unsafe {
-                match self.rig.gpu() {
+                match self.device.gpu() {
                     Some(stream) if address == first => stream.upload(address, bytes)?,
                     Some(stream) => stream.copy(first, address, length)?,
                     None => bytes.as_ptr().copy_to(ptr::with_exposed_provenance_mut(address as usize), length),
@@ -143,9 +143,9 @@ impl Copies<'_> {
     }
 
     /// A byte in which the first copy differs from `bytes`: the first, or on a GPU the first that a glance shows.
-    pub fn first_difference(&self, bytes: &[u8], whole: bool) -> Result<Option<usize>> {
+    pub fn first_difference(&self, bytes: &[u8], full: bool) -> Result<Option<usize>> {
         assert_eq!(bytes.len(), self.layout.dense_bytes());
-        let (step, length) = match whole || self.rig.gpu().is_none() || bytes.len() <= PIECE_BYTES {
+        let (step, length) = match full || self.device.gpu().is_none() || bytes.len() <= PIECE_BYTES {
             true => (PIECE_BYTES, PIECE_BYTES),
             false => ((bytes.len() - GLANCE.1) / (GLANCE.0 - 1), GLANCE.1),
         };
@@ -153,7 +153,7 @@ impl Copies<'_> {
         for start in (0..bytes.len()).step_by(step) {
             let wanted = &bytes[start..bytes.len().min(start + length)];
             // SAFETY: the piece lies within the first copy.
-            let found = unsafe { self.rig.read(self.memory.address() + start as u64, wanted.len(), &mut buffer) }?;
+            let found = unsafe { self.device.read(self.memory.address() + start as u64, wanted.len(), &mut buffer) }?;
             if found != wanted {
                 return Ok(found.iter().zip(wanted).position(|(found, wanted)| found != wanted).map(|at| start + at));
             }
@@ -166,7 +166,7 @@ impl Copies<'_> {
         let (address, length) = (self.memory.address(), self.count() * self.step());
         // SAFETY: just these bytes are ours.
         unsafe {
-            match self.rig.gpu() {
+            match self.device.gpu() {
                 Some(stream) => stream.fill(address, 0xFF, length)?,
                 None => ptr::with_exposed_provenance_mut::<u8>(address as usize).write_bytes(0xFF, length),
             }

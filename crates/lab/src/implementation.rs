@@ -42,7 +42,7 @@ pub trait Runner {
 ///
 /// # Safety
 /// [`results`](Self::results) must give what it says.
-pub unsafe trait Contender: Runner {
+pub unsafe trait Implementation: Runner {
     /// The addresses of the last call's results. Each is contiguous on the device, has the type and the shape that
     /// the operation states, and stays until the contender is next used.
     fn results(&mut self) -> Result<Vec<u64>>;
@@ -71,7 +71,7 @@ pub trait Peers {
     /// Makes `name` ready for `job`, a JSON object with the workload, the stream, the number of threads, the
     /// results' layouts and where the inputs lie. Those stay until the contender is dropped. `None`: it is no peer
     /// for this kind of workload.
-    fn prepare(&mut self, name: &str, job: &str) -> Result<Option<Box<dyn Contender>>>;
+    fn prepare(&mut self, name: &str, job: &str) -> Result<Option<Box<dyn Implementation>>>;
 
     /// The names of the user's kernels, with those that `--kernel` gives in `sources`. `operations` are the workloads'.
     fn user_kernels(&mut self, sources: &[String], _operations: &[&str]) -> Result<Vec<String>> {
@@ -97,7 +97,7 @@ impl Peers for NoPeers {
         Ok(Vec::new())
     }
 
-    fn prepare(&mut self, _: &str, _: &str) -> Result<Option<Box<dyn Contender>>> {
+    fn prepare(&mut self, _: &str, _: &str) -> Result<Option<Box<dyn Implementation>>> {
         Ok(None)
     }
 }
