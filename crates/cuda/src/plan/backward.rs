@@ -1,5 +1,5 @@
-//! The launches of the backward pass: each row's terms, then the keys' side and the queries' side, which overlap,
-//! then whatever sums are left.
+//! Plans the backward pass: the preprocess, the dK/dV and dQ kernels (which overlap), then any
+//! reductions and copies.
 
 use undivided_core::attention::{Backward, Problem, Saved};
 use undivided_core::{DType, Result};
@@ -15,8 +15,8 @@ use super::tuning::backward as tuning;
 use super::{Chip, Plan, hopper, mma};
 use crate::kernels::Variant;
 use crate::kernels::helpers::THREADS;
-use crate::kernels::helpers::dq_convert::{self, DqAccumArguments, Order};
-use crate::kernels::helpers::preprocess::{self, Preprocess, ROW_THREADS};
+use crate::kernels::helpers::dq_convert::{self, DqAccumArguments, Layout};
+use crate::kernels::helpers::preprocess::{self, ROW_THREADS, RowStats};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::{Batching, Side};
@@ -25,14 +25,14 @@ use crate::kernels::parts::schedule::{ScheduleArguments, Scheme};
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 use crate::kernels::parts::{Features, ProblemArguments};
 
-/// A launch that turns what the main kernels wrote into one of the caller's gradients.
-struct Sum {
+/// A launch that reduces or copies what the main kernels wrote into one of the caller's gradients.
+struct Reduction {
     source: Tensor,
     axes: TermAxes,
     target: Tensor,
 }
 
-const NO_SUMS: DqAccumArguments = DqAccumArguments { address: Address::NULL, panel_bytes: 0 };
+const NO_DQ_ACCUM: DqAccumArguments = DqAccumArguments { address: Address::NULL, panel_bytes: 0 };
 const NO_AXIS: (usize, i64) = (1, 0);
 
 /// `flags`: whether the plan may use flags. They change its speed, never its result.
@@ -42,9 +42,9 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
     let arguments = problem::arguments(&mut builder, problem, &kind.features)?;
     let [grad, out] = [builder.copy_in(&Tensor::of(&views.grad))?, builder.copy_in(&Tensor::of(&views.out))?];
     let sizes = &problem.sizes;
-    let terms = builder.scratch_tensor(DType::F32, [sizes.batch, sizes.heads, sizes.queries, Preprocess::BYTES / 4]);
-    let mut sums = Vec::new();
-    let (mut launches, mut query_sums) = (Vec::new(), (NO_SUMS, None));
+    let row_stats = builder.scratch_tensor(DType::F32, [sizes.batch, sizes.heads, sizes.queries, RowStats::BYTES / 4]);
+    let mut reductions = Vec::new();
+    let (mut launches, mut dq_accum) = (Vec::new(), (NO_DQ_ACCUM, None));
     if sizes.rows() == 0 || sizes.keys == 0 {
         for gradient in [views.dq, views.dk, views.dv].into_iter().chain(views.dbias) {
             builder.clear(&Tensor::of(&gradient))?;
@@ -52,33 +52,33 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
     } else {
         let mut copy_in = |view| builder.copy_in(&Tensor::of(view));
         let inputs = [[copy_in(&problem.q)?, grad], [copy_in(&problem.k)?, copy_in(&problem.v)?]];
-        let (needs_mma, preprocess) = (kind.needs_mma(builder.target), terms.address);
-        let (builder, sums) = (&mut builder, &mut sums);
-        let mut sides = Sides {
+        let (needs_mma, preprocess) = (kind.needs_mma(builder.target), row_stats.address);
+        let (builder, reductions) = (&mut builder, &mut reductions);
+        let mut planner = BackwardPlanner {
             pass,
             builder,
-            sums,
+            reductions,
             arguments,
             preprocess,
-            query_sums: NO_SUMS,
-            query_order: None,
+            dq_accum: NO_DQ_ACCUM,
+            dq_layout: None,
             inputs,
             bias: None,
         };
-        sides.bias = views.dbias.map(|dbias| sides.bias_target(&Tensor::of(&dbias))).transpose()?;
-        launches = if needs_mma { mma::backward(&mut sides) } else { hopper::backward(&mut sides) }?;
-        launches.extend(sides.query_order.map(|order| sides.round_query_sums(order)));
-        query_sums = (sides.query_sums, sides.query_order);
+        planner.bias = views.dbias.map(|dbias| planner.bias_target(&Tensor::of(&dbias))).transpose()?;
+        launches = if needs_mma { mma::backward(&mut planner) } else { hopper::backward(&mut planner) }?;
+        launches.extend(planner.dq_layout.map(|layout| planner.convert_dq(layout)));
+        dq_accum = (planner.dq_accum, planner.dq_layout);
     }
-    preprocess_rows(&mut builder, pass, &kind, &arguments, [&out, &grad], terms.address, query_sums)?;
+    preprocess_rows(&mut builder, pass, &kind, &arguments, [&out, &grad], row_stats.address, dq_accum)?;
     builder.extend(launches);
     if let Some(dsinks) = views.dsinks {
-        let (address, target) = (terms.address.offset(4 * Preprocess::COUNT as i64), Tensor::of(&dsinks));
-        let source = Tensor { address, shape: target.shape, strides: [terms.strides[1], 0, 0, 0], ..terms };
-        let axes = [NO_AXIS, (sizes.batch, terms.strides[0]), (sizes.queries, terms.strides[2])];
-        sums.push(Sum { source, axes, target });
+        let (address, target) = (row_stats.address.offset(4 * RowStats::COUNT as i64), Tensor::of(&dsinks));
+        let source = Tensor { address, shape: target.shape, strides: [row_stats.strides[1], 0, 0, 0], ..row_stats };
+        let axes = [NO_AXIS, (sizes.batch, row_stats.strides[0]), (sizes.queries, row_stats.strides[2])];
+        reductions.push(Reduction { source, axes, target });
     }
-    sums.iter().try_for_each(|sum| builder.sum(&sum.source, sum.axes, &sum.target))?;
+    reductions.iter().try_for_each(|sum| builder.sum(&sum.source, sum.axes, &sum.target))?;
     lengths::check(&mut builder, problem, None, &Results::of_backward([&views.dq, &views.dk, &views.dv]))?;
     Ok(builder.finish())
 }
@@ -89,8 +89,8 @@ fn preprocess_rows(
     kind: &Kind,
     problem: &ProblemArguments,
     out_and_grad: [&Tensor; 2],
-    terms: Address,
-    (query_sums, query_order): (DqAccumArguments, Option<Order>),
+    row_stats: Address,
+    (dq_accum, dq_layout): (DqAccumArguments, Option<Layout>),
 ) -> Result<()> {
     let [out, grad] = out_and_grad.map(|tensor| tensor.permuted([0, 2, 1, 3]));
     let (Saved::Statistics(saved) | Saved::Lse(saved)) = pass.views.saved;
@@ -102,16 +102,16 @@ fn preprocess_rows(
         grad_lse: Tensor::optional(pass.views.grad_lse).arguments(),
         extents: out.extents(),
         scoring: problem.scoring,
-        terms,
-        query_sums,
+        row_stats,
+        dq_accum,
     };
     let features = Features { sinks: kind.features.sinks, ..Features::default() };
     let passes = (kind.value_dim * kind.element.bytes()).div_ceil(16 * ROW_THREADS);
-    let config = preprocess::Config { element: kind.element, passes, query_sums: query_order, features };
+    let config = preprocess::Config { element: kind.element, passes, dq_accum: dq_layout, features };
     builder.launch_tasks(Variant::Preprocess(config, builder.target), &out.shape[..3], ROW_THREADS, &arguments)
 }
 
-/// Where the gradient of the bias is written, and by whom.
+/// Where the bias's gradient goes, and which kernel writes it.
 #[derive(Clone, Copy)]
 pub struct BiasTarget {
     side: Side,
@@ -120,61 +120,62 @@ pub struct BiasTarget {
     serial: [bool; 2],
 }
 
-/// What is the same on both paths of the kernel that is to find some gradients.
-pub struct Outline {
+/// What the planner needs to know of a backward kernel, on either path.
+pub struct KernelSpec {
     pub gradients: Gradients,
     pub kind: Kind,
     pub tiling: Tiling,
-    /// The time of its longest tile.
+    /// The cycles of its longest work tile.
     pub longest: f32,
-    /// Whether it can draw tickets from a counter.
-    pub counted: bool,
+    /// Whether it can use the dynamic tile scheduler.
+    pub is_dynamic: bool,
 }
 
-/// What that kernel works on. Of each pair, the first is as wide as q and k, and the second as v.
+/// A backward kernel's tensors and schedule. Pairs are indexed by `QK` and `VO`.
 pub struct Operands {
-    pub kept: [Tensor; 2],
+    pub resident: [Tensor; 2],
     pub streamed: [Tensor; 2],
     pub targets: [Tensor; 2],
     pub bias_gradient: ScoreTensorArguments,
     pub scheme: Scheme,
     pub schedule: ScheduleArguments,
-    /// Persistent ones.
+    /// The grid of a persistent kernel.
     pub blocks: usize,
 }
 
-/// Plans the main launches. What must run before them goes into the draft, and what must run after into `sums`.
-pub struct Sides<'a, 'chip> {
+/// Plans the main launches. What must run before them goes into `builder`, and what must run after
+/// into `reductions`.
+pub struct BackwardPlanner<'a, 'chip> {
     pub pass: &'a Backward,
     pub builder: &'a mut PlanBuilder<'chip>,
-    sums: &'a mut Vec<Sum>,
+    reductions: &'a mut Vec<Reduction>,
     pub arguments: ProblemArguments,
     pub preprocess: Address,
-    pub query_sums: DqAccumArguments,
-    query_order: Option<Order>,
-    /// q and dO, and k and v.
+    pub dq_accum: DqAccumArguments,
+    dq_layout: Option<Layout>,
+    /// Q and dO, then K and V.
     inputs: [[Tensor; 2]; 2],
     bias: Option<BiasTarget>,
 }
 
-impl Sides<'_, '_> {
-    /// Makes room for the sums of dq that the keys' side adds to. They are cleared before it, and rounded after.
-    pub fn add_up_queries(&mut self, order: Order) {
+impl BackwardPlanner<'_, '_> {
+    /// Allocates dQaccum. The preprocess zeroes it, and a last launch converts it to dQ.
+    pub fn allocate_dq_accum(&mut self, layout: Layout) {
         let rows = self.pass.problem.sizes.rows();
-        let (address, panel_bytes) = (self.builder.scratch(order.bytes(rows)), (rows * dq_convert::ROW_BYTES) as i64);
-        (self.query_sums, self.query_order) = (DqAccumArguments { address, panel_bytes }, Some(order));
+        let (address, panel_bytes) = (self.builder.scratch(layout.bytes(rows)), (rows * dq_convert::ROW_BYTES) as i64);
+        (self.dq_accum, self.dq_layout) = (DqAccumArguments { address, panel_bytes }, Some(layout));
     }
 
-    fn round_query_sums(&mut self, order: Order) -> Launch<Variant> {
+    fn convert_dq(&mut self, layout: Layout) -> Launch<Variant> {
         let (problem, dq) = (&self.pass.problem, Tensor::of(&self.pass.views.dq));
         let written = self.builder.tma_compatible(&dq);
         if !dq.is_tma_compatible() {
-            self.sums.push(Sum { source: written, axes: [NO_AXIS; 3], target: dq });
+            self.reductions.push(Reduction { source: written, axes: [NO_AXIS; 3], target: dq });
         }
         let Float::Half(element) = float(dq.dtype) else { unreachable!("only 16-bit types add up dq") };
-        let (written, config) = (written.permuted([0, 2, 1, 3]), dq_convert::Config { element, order });
-        let (sums, scale) = (self.query_sums, problem.scale as f32);
-        let arguments = dq_convert::Arguments { sums, dq: written.arguments(), extents: written.extents(), scale };
+        let (written, config) = (written.permuted([0, 2, 1, 3]), dq_convert::Config { element, layout });
+        let (dq_accum, scale) = (self.dq_accum, problem.scale as f32);
+        let arguments = dq_convert::Arguments { dq_accum, dq: written.arguments(), extents: written.extents(), scale };
         let blocks = problem.sizes.rows().div_ceil(THREADS / config.row_threads());
         builder::launch(Variant::DqConvert(config, self.builder.target), blocks, &arguments)
     }
@@ -184,46 +185,47 @@ impl Sides<'_, '_> {
         self.bias.filter(|bias| bias.side == gradients.side() && gradients.wanted()[0])
     }
 
-    /// Divides a kernel's tiles so that none outlasts `fair_share`, and finds places for its results.
-    pub fn operands(&mut self, outline: &Outline, work: &Work, fair_share: f32) -> Result<Operands> {
-        let (&Outline { gradients, kind, tiling, counted, .. }, views) = (outline, &self.pass.views);
+    /// Splits a kernel's work tiles so that none outlasts `fair_share`, and allocates its outputs.
+    pub fn operands(&mut self, spec: &KernelSpec, work: &Work, fair_share: f32) -> Result<Operands> {
+        let (&KernelSpec { gradients, kind, tiling, is_dynamic, .. }, views) = (spec, &self.pass.views);
         let (side, bias) = (gradients.side(), self.bias_of(gradients));
-        let [kept, streamed] = side.orient(self.inputs);
+        let [resident, streamed] = side.orient(self.inputs);
         let division = match bias {
             Some(bias) => Division { serial: bias.serial, ..Division::NONE },
             None => {
                 let copy_bytes =
-                    kept[0].shape[..3].iter().product::<usize>() * 4 * (kind.dim + side.pick(0, kind.value_dim));
-                Division { parts: tuning::backward_parts(outline, work, fair_share, copy_bytes), ..Division::NONE }
+                    resident[0].shape[..3].iter().product::<usize>() * 4 * (kind.dim + side.pick(0, kind.value_dim));
+                Division { parts: tuning::backward_parts(spec, work, fair_share, copy_bytes), ..Division::NONE }
             }
         };
         let parts = division.parts[0] * division.parts[1];
         let scheme = Scheme { splits: parts > 1, serial: division.serial.contains(&true), ..Scheme::default() };
-        let mut targets = kept;
+        let mut targets = resident;
         for at in (0..2).filter(|&at| gradients.wanted()[at]) {
             let gradient = Tensor::of(&[side.pick(views.dq, views.dk), views.dv][at]);
-            targets[at] = self.target(outline, &gradient, [kind.dim, kind.value_dim][at], parts)?;
+            targets[at] = self.target(spec, &gradient, [kind.dim, kind.value_dim][at], parts)?;
         }
         let (blocks, schedule) =
-            schedule::arguments(self.builder, &self.pass.problem, work, tiling, division, counted)?;
+            schedule::arguments(self.builder, &self.pass.problem, work, tiling, division, is_dynamic)?;
         let bias_gradient = bias.map_or(Tensor::NULL, |bias| bias.tensor).score_arguments();
-        Ok(Operands { kept, streamed, targets, bias_gradient, scheme, schedule, blocks })
+        Ok(Operands { resident, streamed, targets, bias_gradient, scheme, schedule, blocks })
     }
 
-    /// Where a kernel writes `gradient`: in place, to a mappable stand-in, or as `parts` of `width` columns.
-    fn target(&mut self, outline: &Outline, gradient: &Tensor, width: usize, parts: usize) -> Result<Tensor> {
+    /// Where a kernel writes `gradient`: in place, to a TMA-compatible copy, or as `parts` partials
+    /// of `width` columns.
+    fn target(&mut self, spec: &KernelSpec, gradient: &Tensor, width: usize, parts: usize) -> Result<Tensor> {
         let [batch, tokens, heads, _] = gradient.shape;
         let written = match parts {
             1 => self.builder.tma_compatible(gradient),
             _ => self.builder.scratch_tensor(DType::F32, [parts * batch, tokens, heads, width]),
         };
         // No tile covers the keys outside a key range.
-        if outline.kind.features.batching == Batching::Padded && outline.gradients.side() == Side::Keys {
+        if spec.kind.features.batching == Batching::Padded && spec.gradients.side() == Side::Keys {
             self.builder.clear(&written)?;
         }
         if parts > 1 || !gradient.is_tma_compatible() {
             let axes = [NO_AXIS, NO_AXIS, (parts, batch as i64 * written.strides[0])];
-            self.sums.push(Sum { source: written, axes, target: *gradient });
+            self.reductions.push(Reduction { source: written, axes, target: *gradient });
         }
         Ok(written)
     }
@@ -243,7 +245,7 @@ impl Sides<'_, '_> {
             tensor = self.builder.scratch_tensor(DType::F32, shape);
             let axes =
                 [0, 1, 2].map(|axis| if broadcasts[axis] { (shape[axis], tensor.strides[axis]) } else { NO_AXIS });
-            self.sums.push(Sum { source: tensor, axes, target: *dbias });
+            self.reductions.push(Reduction { source: tensor, axes, target: *dbias });
         }
         self.builder.clear(&tensor)?;
         let is_ordered = self.pass.deterministic && kind == BiasGradient::Added;

@@ -6,7 +6,8 @@ use undivided_ptx::{Float, Half, TileShape};
 
 use crate::kernels::helpers::TensorArguments;
 use crate::kernels::hopper::transfer::{MapArguments, RAGGED_TOKENS};
-use crate::kernels::mma::tokens::TokenArguments;
+use crate::kernels::mma::Slice;
+use crate::kernels::mma::global_tile::TokenArguments;
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 
 /// What tensor copies and vector loads need of addresses and strides.
@@ -62,10 +63,10 @@ impl Tensor {
         self.shape.contains(&0)
     }
 
-    /// Up to `count` elements of the last axis, from `first`.
-    pub fn columns(&self, [first, count]: [usize; 2]) -> Self {
+    /// A slice of the last axis, clipped to its extent.
+    pub fn columns(&self, Slice { first, width }: Slice) -> Self {
         let mut part = Self { address: self.address.offset(first as i64 * self.strides[3]), ..*self };
-        part.shape[3] = count.min(self.shape[3] - first);
+        part.shape[3] = width.min(self.shape[3] - first);
         part
     }
 

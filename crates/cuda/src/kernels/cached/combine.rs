@@ -219,9 +219,9 @@ impl Config {
             let [batch, token, head, slice] = helpers::task(self.threads(), extents);
             let (indices, column) = ([batch, token, head], slice * COLUMNS + warp::lane() * OWN_COLUMNS);
             let (record, out, lse) = (partial.records.at(&indices), out.at(&indices), (lse.address, lse.at(&indices)));
-            let (sequence, whole) = (batch.min(parameters.batch - 1), [0, 1].map(I32::from));
+            let sequence = batch.min(parameters.batch - 1);
             let finding =
-                self.check.map(|it| it.check((&parameters.cache, geometry), Batching::Dense, sequence, whole));
+                self.check.map(|it| it.check((&parameters.cache, geometry), Batching::Dense, sequence, 0.into(), 1.into()));
             helpers::griddep_sync(target);
             let stores = column.lt(partial.dim) & (grid::thread().lt(warp::LANES) | !self.by_block);
             let store = |part: Part| when(stores, || part.store(self.element, out, column, lse, parameters.unit));

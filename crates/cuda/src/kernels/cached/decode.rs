@@ -16,7 +16,7 @@ use super::rows::{Rows, Strip};
 use super::schedule::{Piece, Schedule, ScheduleArguments, Tiling};
 use super::slots::SlotArguments;
 use crate::kernels::helpers::{self, TensorArguments};
-use crate::kernels::mma::{Team, zeros};
+use crate::kernels::mma::{WarpLayout, zeros};
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::GeometryArguments;
 use crate::kernels::parts::scoring::ScoringArguments;
@@ -34,7 +34,7 @@ pub struct Config {
     pub paging: Paging,
     pub group: usize,
     /// A block has such a team for each slice of the values' columns, and each finds the scores for itself.
-    pub team: Team,
+    pub team: WarpLayout,
     pub slices: usize,
     /// In a step.
     pub keys: usize,
@@ -175,9 +175,9 @@ impl<'a> Consumer<'a> {
         pipeline: SharedPointer,
     ) -> Self {
         let rows = Rows::new(config, parameters, piece, warp::index());
-        let out = zeros(config.team.strips, config.slice());
+        let out = zeros(config.team.m_tiles, config.slice());
         let strips: Vec<_> =
-            (0..config.team.strips).map(|_| Strip::new(config, Softmax::new(&parameters.scoring))).collect();
+            (0..config.team.m_tiles).map(|_| Strip::new(config, Softmax::new(&parameters.scoring))).collect();
         strips.iter().enumerate().for_each(|(index, strip)| rows.open(index, strip));
         let accumulators = out.iter().zip(strips.iter().map(|strip| Some(&strip.softmax)));
         let two_level = TwoLevel::new(config.features.flush_interval, config.keys, accumulators);
@@ -233,7 +233,7 @@ impl<'a> Consumer<'a> {
 
     fn step(&self, first_key: I32, [k, v]: [SharedTile; 2]) {
         let (Config { element, team, keys, at_once, .. }, corner) = (*self.config, self.rows.corner);
-        let (scores, q) = (zeros(team.strips, keys), self.q.rows(corner[0], team.warp_rows()));
+        let (scores, q) = (zeros(team.m_tiles, keys), self.q.rows(corner[0], team.warp_rows()));
         mma_accumulate(&scores, OperandA::Shared(q.into()), Operand::from(k).transposed(), at_once);
 
         let mut weights = Vec::new();
@@ -248,7 +248,7 @@ impl<'a> Consumer<'a> {
         let values = Operand::columns(v, corner[1], self.config.slice());
         let add_values = || mma_accumulate(&self.out, OperandA::Registers(&weights), values, at_once);
         // Two strips have no registers for the values that the assembler would load during the softmax.
-        if team.strips == 1 {
+        if team.m_tiles == 1 {
             add_values()
         } else {
             schedule_barrier(add_values)

@@ -5,7 +5,7 @@ use undivided_ptx::{Accumulator, Cell, F32, Float, I32, Pointer, Pred, Register,
 use super::combine::Record;
 use super::decode::{Config, Parameters};
 use super::schedule::Piece;
-use crate::kernels::mma::tokens::eight_bytes_each;
+use crate::kernels::mma::global_tile::pack_row;
 use crate::kernels::parts::masking;
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::softmax::{RowSummary, Softmax};
@@ -160,7 +160,7 @@ impl<'a> Rows<'a> {
 
     /// `values` are the thread's of a row. The whole warp takes part.
     fn store(&self, row: Pointer, exists: Pred, float: Float, values: &[F32]) {
-        let (config, (column, pieces)) = (self.config, eight_bytes_each(float, values));
+        let (config, (column, pieces)) = (self.config, pack_row(float, values));
         let (column, apart) = (self.corner[1] + column, 32 / float.bytes());
         let (dim, last_slice) = (config.padded(config.value_dim), (config.slices - 1) * config.slice());
         when(exists, || {

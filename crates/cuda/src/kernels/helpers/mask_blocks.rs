@@ -1,4 +1,5 @@
-//! Finds the wholly hidden and the wholly seen blocks of a boolean mask, and packs it into bits. A warp takes one block.
+//! Classifies each block of a boolean mask as hidden, visible or partial, and optionally packs the
+//! mask into bits. A warp takes one block.
 
 use undivided_core::attention::mask_blocks::{BLOCK, SOME_HIDDEN, SOME_SEEN};
 use undivided_ptx::launch::Kernel;
@@ -7,13 +8,13 @@ use undivided_ptx::{I32, Pred, Target, for_range, parameters, warp, when};
 use super::{TensorArguments, with_task};
 
 /// Loads that a thread has in flight.
-const DEPTH: usize = 8;
+const UNROLL: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
-    /// Keys are adjacent, and each 16 of them are aligned and whole.
+    /// Rows are contiguous and aligned, so a thread loads 16 keys at once.
     pub wide: bool,
-    /// It writes a prepared mask: the bits too, and the table's entries as words.
+    /// Writes a prepared mask: the packed bits, and a table of words instead of bytes.
     pub packs: bool,
 }
 
@@ -40,7 +41,7 @@ impl Config {
             with_task(warp::LANES, [batch, heads, queries.div_ceil(BLOCK), keys.div_ceil(BLOCK)], |task| {
                 let width = if self.wide { 16 } else { 1 };
                 let (some_seen, all_seen) = (I32::variable(0), I32::variable((1 << width) - 1));
-                for_range(warp::lane(), BLOCK * BLOCK / width, warp::LANES * DEPTH, |first| {
+                for_range(warp::lane(), BLOCK * BLOCK / width, warp::LANES * UNROLL, |first| {
                     let read = |index: usize| {
                         let (row, column) = ((first + index * warp::LANES) * width).div_rem(BLOCK);
                         let query = task[2] * BLOCK + row;
@@ -50,7 +51,7 @@ impl Config {
                         let words = place.load_words_if(true.into(), width, 0);
                         (query, column, words)
                     };
-                    for (query, column, words) in (0..DEPTH).map(read).collect::<Vec<_>>() {
+                    for (query, column, words) in (0..UNROLL).map(read).collect::<Vec<_>>() {
                         let own = words
                             .into_iter()
                             .zip(0..)

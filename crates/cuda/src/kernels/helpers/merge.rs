@@ -1,5 +1,5 @@
-//! Merges results over disjoint sets of keys, and finds the gradients of one of them. Outputs have rows of whole,
-//! aligned chunks, and a thread takes four columns at a time.
+//! Merges attention outputs over disjoint keys by their LSEs, and the backward pass of that for one
+//! part. Outputs have aligned rows, and a thread takes four columns at a time.
 
 use std::f32::consts::{LN_2, LOG2_E};
 
@@ -8,10 +8,10 @@ use undivided_ptx::{F32, Float, I32, Target, for_range, grid, parameters, warp, 
 
 use super::{TensorArguments, with_task};
 
-/// Of one launch.
+/// The parts that one launch merges.
 pub const MAX_PARTS: usize = 8;
 /// Threads that share a row in the forward pass.
-pub const SHARERS: usize = 16;
+pub const ROW_THREADS: usize = 16;
 const COLUMNS: usize = 4;
 
 parameters! {
@@ -40,8 +40,10 @@ fn weight(lse: F32, base: F32) -> F32 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     pub parts: usize,
-    /// The types of the first part, of the others and of the result. More parts than a launch takes pass through f32.
-    pub floats: [Float; 3],
+    /// More parts than one launch takes are merged in a chain, whose intermediate results are f32.
+    pub first: Float,
+    pub others: Float,
+    pub merged: Float,
 }
 
 parameters! {
@@ -55,23 +57,25 @@ parameters! {
 impl Config {
     pub fn build(&self, target: Target) -> Kernel {
         super::build::<Arguments>("merge", target, |Parameters { parts, merged, extents }, _| {
-            with_task(SHARERS, [extents[0], extents[1], extents[2]], |row| {
-                let (parts, own) = (&parts[..self.parts], grid::thread() % SHARERS);
+            with_task(ROW_THREADS, [extents[0], extents[1], extents[2]], |row| {
+                let (parts, own) = (&parts[..self.parts], grid::thread() % ROW_THREADS);
                 let lses: Vec<F32> = parts.iter().map(|part| part.lse.at(&row).load()).collect();
                 let largest = lses.iter().fold(F32::from(f32::NEG_INFINITY), |largest, &lse| largest.max(lse));
                 let weights: Vec<F32> = lses.iter().map(|&lse| weight(lse, largest)).collect();
                 let total = weights.iter().fold(F32::from(0.0), |total, &weight| total + weight);
                 let inverse = total.eq(0.0).select(0.0, total.recip());
                 when(own.eq(0), || merged.lse.at(&row).store(total.log2().mul_add(LN_2, largest)));
-                for_range(own * COLUMNS, extents[3], SHARERS * COLUMNS, |column| {
+                for_range(own * COLUMNS, extents[3], ROW_THREADS * COLUMNS, |column| {
                     let mut sums = [F32::from(0.0); COLUMNS];
                     for (at, part) in parts.iter().enumerate() {
                         let is_empty = lses[at].eq(f32::NEG_INFINITY);
-                        for (sum, value) in sums.iter_mut().zip(part.load(self.floats[at.min(1)], &row, column)) {
+                        for (sum, value) in
+                            sums.iter_mut().zip(part.load(if at == 0 { self.first } else { self.others }, &row, column))
+                        {
                             *sum = is_empty.select(*sum, value.mul_add(weights[at], *sum));
                         }
                     }
-                    merged.store(self.floats[2], &row, column, sums.map(|sum| sum * inverse));
+                    merged.store(self.merged, &row, column, sums.map(|sum| sum * inverse));
                 });
             });
         })

@@ -28,7 +28,8 @@ impl TensorParameters {
     }
 }
 
-/// What a kernel whose launches start early on Hopper does before it touches global memory.
+/// Programmatic dependent launch: waits for the previous kernel, then lets the next one start. On
+/// Hopper it must precede any access to global memory.
 pub fn griddep_sync(target: Target) {
     if target == Target::Hopper {
         hopper::griddep_wait();
@@ -36,7 +37,7 @@ pub fn griddep_sync(target: Target) {
     }
 }
 
-/// Builds a kernel whose launches start early on Hopper.
+/// Builds a kernel of [`THREADS`] threads that starts with [`griddep_sync`].
 pub fn build<A: Parameter>(name: &str, target: Target, body: impl FnOnce(&A::InKernel, &mut SharedMemory)) -> Kernel {
     undivided_ptx::build::<A>(name, target, THREADS, |parameters, shared| {
         griddep_sync(target);

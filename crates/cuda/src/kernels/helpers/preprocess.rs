@@ -1,11 +1,11 @@
-//! The first step of the backward pass: what it needs to know of each query.
+//! The backward preprocess: each query's delta = rowsum(dO · O) and LSE. It also zeroes dQaccum.
 
 use std::f32::consts::LOG2_E;
 
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{F32, Float, I32, Pointer, Target, grid, parameters, warp, when};
 
-use super::dq_convert::{DqAccumArguments, Order};
+use super::dq_convert::{DqAccumArguments, Layout};
 use super::{TensorArguments, task};
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::{GeometryParameters, Sequence};
@@ -14,32 +14,33 @@ use crate::kernels::parts::scoring::ScoringArguments;
 /// The threads that share a row, each reading 16 bytes at a time.
 pub const ROW_THREADS: usize = 8;
 
-/// A larger LSE is subtracted as the offset: as a shift, its rounding could overflow the probabilities.
+/// A larger LSE goes into `offset`: converted to base 2 for `shift`, its rounding error could
+/// overflow P.
 const LARGEST_PLAIN_LSE: f32 = 65536.0;
 
-/// A probability is `exp2((score − offset) · unit + shift)`, and a score's gradient is that times the
-/// probability's gradient less `delta`.
+/// What the backward pass needs of a query: `P = exp2((score − offset) · unit + shift)` and `dS = P
+/// · (dP − delta)`. `shift` is −LSE in base 2, relative to `offset`.
 #[derive(Clone, Copy)]
-pub struct Preprocess {
+pub struct RowStats {
     pub shift: F32,
     pub delta: F32,
     pub offset: F32,
 }
 
-impl Preprocess {
+impl RowStats {
     pub const SHIFT: usize = 0;
     pub const DELTA: usize = 1;
     pub const OFFSET: usize = 2;
     pub const COUNT: usize = 3;
-    /// In memory a fourth float follows: the row's part of its sink's gradient.
+    /// In memory a fourth float follows: the row's contribution to its sink's gradient.
     pub const BYTES: usize = 16;
 
     pub fn to_array(self) -> [F32; Self::COUNT] {
         [self.shift, self.delta, self.offset]
     }
 
-    /// A row that does not exist has only zero probabilities.
-    pub fn of_query(all: Pointer, geometry: &GeometryParameters, sequence: &Sequence, [head, query]: [I32; 2]) -> Self {
+    /// A query beyond the sequence gets P = 0.
+    pub fn of_query(all: Pointer, geometry: &GeometryParameters, sequence: &Sequence, head: I32, query: I32) -> Self {
         let (number, exists) = (geometry.row_number(sequence, head, query), query.lt(sequence.queries.length));
         let [shift, delta, offset, _] =
             (all + exists.select(number, 0i64) * Self::BYTES as i64).load_vector::<F32, 4>();
@@ -54,17 +55,17 @@ impl Preprocess {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     pub element: Float,
-    /// A row's bytes in units of 128, rounded up.
+    /// The loads that each thread needs to cover a row.
     pub passes: usize,
-    /// Of the sums of dq, if there are any to clear.
-    pub query_sums: Option<Order>,
-    /// Only `sinks` counts.
+    /// The layout of dQaccum, if there is one to zero.
+    pub dq_accum: Option<Layout>,
+    /// Only `sinks` is read.
     pub features: Features,
 }
 
 parameters! {
     pub struct Arguments => Parameters {
-        /// (batch, head, query, dim), with rows that are aligned to 16 bytes, and zeros up to a multiple of that.
+        /// (batch, head, query, dim), with rows aligned and zero-padded to 16 bytes.
         out: TensorArguments,
         grad: TensorArguments,
         /// (batch, head, query, 2) statistics, or (batch, head, query) LSE.
@@ -74,19 +75,19 @@ parameters! {
         grad_lse: TensorArguments,
         extents: [i32; 4],
         scoring: ScoringArguments,
-        terms: Address,
-        query_sums: DqAccumArguments,
+        row_stats: Address,
+        dq_accum: DqAccumArguments,
     }
 }
 
 impl Config {
     pub fn build(&self, target: Target) -> Kernel {
-        super::build::<Arguments>("attention_row_terms", target, |parameters, _| {
+        super::build::<Arguments>("attention_backward_preprocess", target, |parameters, _| {
             let Parameters { saved, grad_lse, extents: [batch, heads, queries, dim], scoring, .. } = *parameters;
             let (row, own) = (task(ROW_THREADS, [batch, heads, queries]), grid::thread() % ROW_THREADS);
             let (exists, row) = (row[0].lt(batch), [row[0].min(batch - 1), row[1], row[2]]);
             let bytes = self.element.bytes();
-            let product = (0..self.passes).fold(F32::from(0.0), |sum, pass| {
+            let dot = (0..self.passes).fold(F32::from(0.0), |sum, pass| {
                 let column = (own + pass * ROW_THREADS) * (16 / bytes);
                 let [out, grad] = [parameters.out, parameters.grad].map(|tensor| {
                     let words = tensor.at(&row).index(column.lt(dim).select(column, 0), bytes).load_vector::<I32, 4>();
@@ -94,10 +95,10 @@ impl Config {
                 });
                 column.lt(dim).select(out.zip(grad).fold(sum, |sum, (out, grad)| out.mul_add(grad, sum)), sum)
             });
-            let delta = F32::variable(warp::reduce(product, ROW_THREADS, |a, b| a + b));
+            let delta = F32::variable(warp::reduce(dot, ROW_THREADS, |a, b| a + b));
             let number = (row[0].widen() * heads.widen() + row[1].widen()) * queries.widen() + row[2].widen();
-            if let Some(order) = self.query_sums {
-                when(exists, || parameters.query_sums.clear(order, number, own, ROW_THREADS));
+            if let Some(layout) = self.dq_accum {
+                when(exists, || parameters.dq_accum.clear(layout, number, own, ROW_THREADS));
             }
             when(exists & own.eq(0), || {
                 when(!grad_lse.address.is_null(), || delta.set(delta - grad_lse.at(&row).load::<F32>()));
@@ -113,7 +114,7 @@ impl Config {
                     let probability = (sink / scoring.unit - offset).mul_add(scoring.unit_log2, shift).exp2();
                     is_empty.select(0.0, -probability * delta)
                 });
-                (parameters.terms + number * Preprocess::BYTES as i64).store_vector(&[shift, delta, offset, sink]);
+                (parameters.row_stats + number * RowStats::BYTES as i64).store_vector(&[shift, delta, offset, sink]);
             });
         })
     }

@@ -1,4 +1,4 @@
-//! Copies long rows of any alignment and stride into rows of whole words, with zeros beyond their end.
+//! Copies a GEMM operand of any alignment and strides into aligned, zero-padded rows.
 
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{I32, Target, parameters, warp, when};
@@ -6,9 +6,9 @@ use undivided_ptx::{I32, Target, parameters, warp, when};
 use super::{TensorArguments, with_task};
 
 /// Words that a thread has in flight.
-const DEPTH: usize = 16;
-/// Of a row, for each warp.
-pub const TASK_BYTES: usize = 4 * DEPTH * warp::LANES;
+const UNROLL: usize = 16;
+/// The part of a row that one warp copies.
+pub const TASK_BYTES: usize = 4 * UNROLL * warp::LANES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {

@@ -1,4 +1,5 @@
-//! Adds up the splits of a matrix product in a fixed order, and finishes the sums. With no splits they are zero.
+//! The split-K reduction: adds the partial results in a fixed order and applies the epilogue. With
+//! no splits (K = 0) the sum is zero.
 
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{F32, Float, Target, for_range, grid, parameters, when};
@@ -10,7 +11,7 @@ use crate::kernels::matmul::output::{Finish, OutputArguments};
 /// Columns of a thread.
 pub const WIDTH: usize = 4;
 /// Loads that a thread has in flight.
-const DEPTH: usize = 8;
+const UNROLL: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
@@ -23,7 +24,7 @@ parameters! {
         /// Dense f32 (split, batch, batch, rows, columns), with the columns rounded up to [`WIDTH`].
         splits: Address,
         count: i32,
-        /// Threads with work: a split's elements over [`WIDTH`].
+        /// Threads with work: the elements of one split, divided by [`WIDTH`].
         tasks: i32,
         /// The extent of the batch's second axis.
         inner_batch: i32,
@@ -34,7 +35,7 @@ parameters! {
 impl Config {
     pub fn build(&self, target: Target) -> Kernel {
         super::build::<Arguments>(
-            "product_sums",
+            "split_k_reduce",
             target,
             |Parameters { splits, count, tasks, inner_batch, output }, _| {
                 let (task, [rows, columns]) = (grid::block() * THREADS + grid::thread(), output.extents);
@@ -46,7 +47,7 @@ impl Config {
                         self.finish.bias.map(|bias| bias.decode(output.bias_bits(bias, corner.column + at)))
                     };
                     let (biases, sums) = (std::array::from_fn::<_, WIDTH, _>(bias), [0.0; WIDTH].map(F32::variable));
-                    for_range(0, *count, DEPTH, |first| {
+                    for_range(0, *count, UNROLL, |first| {
                         let load = |further: usize| {
                             let (split, terms) = (first + further, [0.0; WIDTH].map(F32::variable));
                             when(split.lt(*count), || {
@@ -54,7 +55,7 @@ impl Config {
                             });
                             terms
                         };
-                        for terms in std::array::from_fn::<_, DEPTH, _>(load) {
+                        for terms in std::array::from_fn::<_, UNROLL, _>(load) {
                             sums.iter().zip(terms).for_each(|(&sum, term)| sum.set(sum + term));
                         }
                     });

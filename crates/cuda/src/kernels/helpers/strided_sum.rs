@@ -1,30 +1,30 @@
-//! Writes each element of a tensor as a sum of elements of another, in a fixed order. With one term that is a copy
-//! between any strides, and with none it fills with zeros.
+//! Sums a strided tensor over up to three axes, in a fixed order. With one term it is a copy or a
+//! cast between any strides, and with none a fill with zeros.
 
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{F32, Float, I32, Pointer, Pred, SharedMemory, Target, for_range, grid, parameters, warp, when};
 
 use super::{THREADS, TensorArguments, with_task};
 
-/// How threads share the work.
+/// The terms in each sum, which decide how threads share the work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Terms {
     /// A thread takes eight elements.
     AtMostOne,
-    /// A thread takes four: finding their place costs more than adding up one.
+    /// A thread takes four elements: computing an index costs more than one short sum.
     Few,
     /// A block takes one element.
     Many,
 }
 
 /// Loads that a thread has in flight.
-const DEPTH: usize = 8;
+const UNROLL: usize = 8;
 
 impl Terms {
     /// The threads that share a task, and the columns that it covers.
     pub fn task(self) -> (usize, usize) {
         match self {
-            Self::AtMostOne => (8, 8 * DEPTH),
+            Self::AtMostOne => (8, 8 * UNROLL),
             Self::Few => (16, 64),
             Self::Many => (THREADS, 1),
         }
@@ -54,7 +54,7 @@ parameters! {
 
 impl Config {
     pub fn build(&self, target: Target) -> Kernel {
-        super::build::<Arguments>("gather", target, |parameters, shared| {
+        super::build::<Arguments>("strided_sum", target, |parameters, shared| {
             let ((threads, columns), extents) = (self.terms.task(), parameters.extents);
             with_task(threads, [extents[0], extents[1], extents[2], extents[3].div_ceil(columns)], |task| {
                 let first = task[3] * columns + grid::thread() % threads.min(columns);
@@ -80,13 +80,13 @@ impl Config {
         if self.terms == Terms::AtMostOne {
             return terms(&[], true.into());
         }
-        let (own, sharers) = if self.terms == Terms::Many { (grid::thread(), THREADS) } else { (0.into(), 1) };
+        let (own, threads) = if self.terms == Terms::Many { (grid::thread(), THREADS) } else { (0.into(), 1) };
         let sums: Vec<_> = elements.iter().map(|_| F32::variable(0.0)).collect();
         let [outer, middle, inner] = parameters.term_extents;
         for_range(0, outer, 1, |outer| {
             for_range(0, middle, 1, |middle| {
-                for_range(own, inner, sharers * DEPTH, |first| {
-                    let ats = (0..DEPTH).map(|index| first + index * sharers);
+                for_range(own, inner, threads * UNROLL, |first| {
+                    let ats = (0..UNROLL).map(|index| first + index * threads);
                     let loaded: Vec<_> = ats.map(|at| terms(&[outer, middle, at], at.lt(inner))).collect();
                     for (element, sum) in sums.iter().enumerate() {
                         sum.set(loaded.iter().fold(*sum, |sum, terms| sum + terms[element]));

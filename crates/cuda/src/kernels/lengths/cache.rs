@@ -4,13 +4,13 @@ use undivided_core::attention::QueryPositions;
 use undivided_ptx::launch::Address;
 use undivided_ptx::{I32, for_range, parameters, warp};
 
-use super::fault::{Finding, Kind};
+use super::fault::{FirstFault, Kind};
 use crate::kernels::cached::slots::{Located, SlotArguments};
 use crate::kernels::parts::geometry::{Batching, Bounds, GeometryParameters, Side};
 
-/// Entries of a page table that a thread has in flight, and those of a warp.
-const DEPTH: usize = 8;
-const ENTRIES_AT_ONCE: usize = DEPTH * warp::LANES;
+/// Page table entries that a thread loads at once, and that a warp does.
+const UNROLL: usize = 8;
+const ENTRIES_AT_ONCE: usize = UNROLL * warp::LANES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
@@ -23,26 +23,29 @@ parameters! {
     pub struct CacheArguments => CacheParameters {
         slots: SlotArguments,
         last_position: i32,
-        /// Whether the caller knows the starts and the lengths as `key_range`.
+        /// Whether the caller passed the starts and lengths as `key_range`, which the error then
+        /// names.
         is_key_range: i32,
         record: Address,
     }
 }
 
 impl Config {
-    /// A warp takes share `share` of `shares` of the pages. A negative length or row is padding, and has no faults.
+    /// This warp takes share `share` of `shares` of the pages. A negative length or row is padding,
+    /// not a fault.
     pub fn check(
         &self,
         (parameters, geometry): (&CacheParameters, &GeometryParameters),
         batching: Batching,
         index: I32,
-        [share, shares]: [I32; 2],
-    ) -> Finding {
-        let (slots, finding) = (&parameters.slots, Finding::none());
+        share: I32,
+        shares: I32,
+    ) -> FirstFault {
+        let (slots, fault) = (&parameters.slots, FirstFault::none());
         let (given, located) = (slots.given(geometry, batching, index), slots.locate(geometry, batching, index));
         let is_used = given.length.ge(0) & given.row.ge(0);
         let check = |kind: I32, value: I32, limit: I32| {
-            finding.note(is_used & (value.lt(0) | value.gt(limit)), kind, [index, value, limit]);
+            fault.flag_if(is_used & (value.lt(0) | value.gt(limit)), kind, index, value, limit);
         };
         let either = |of_range: Kind, of_cache: Kind| parameters.is_key_range.ne(0).select(of_range, of_cache);
         let end = located.appended.start + located.appended.length;
@@ -61,16 +64,16 @@ impl Config {
             let start = start + share * ENTRIES_AT_ONCE + warp::lane();
             for_range(start, end, shares * ENTRIES_AT_ONCE, |entry| {
                 let page = |turn| slots.page_of(Some(1), given.row, (entry + turn * warp::LANES).min(end - 1));
-                for page in (0..DEPTH).map(page).collect::<Vec<_>>() {
+                for page in (0..UNROLL).map(page).collect::<Vec<_>>() {
                     check(Kind::Page.into(), page, slots.page_count - 1);
                 }
             });
         }
-        finding
+        fault
     }
 }
 
-/// From the first slot that is seen or appended to the last. If there is none, the end is 0.
+/// The range of slots that are attended to or appended. If there are none, its end is 0.
 fn used_slots(geometry: &GeometryParameters, Located { sequence, appended, .. }: &Located) -> [I32; 2] {
     let band = geometry.band(Bounds::Both, Side::Queries, sequence);
     let seen = [band.start(0.into()).unwrap_or(0.into()).max(0), band.end(sequence.queries.length - 1)];

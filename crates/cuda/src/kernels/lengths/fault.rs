@@ -20,15 +20,16 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fault {
     kind: Kind,
-    /// The sequence, or the place among the offsets.
+    /// The sequence, or the index into the offsets.
     index: i32,
     value: i32,
-    /// The largest value that is right.
+    /// The largest valid value.
     limit: i32,
 }
 
 impl Fault {
-    /// Of a record, which is aligned to its size. The first is 0 while there is no fault.
+    /// The size of a record, which is also its alignment. The first word is 0 while there is no
+    /// fault.
     pub const WORDS: usize = 4;
 
     pub fn from_bytes(record: &[u8]) -> Option<Self> {
@@ -61,15 +62,15 @@ impl fmt::Display for Fault {
 }
 
 /// The first fault that a thread has found, as the words of a record.
-pub struct Finding([I32; Fault::WORDS]);
+pub struct FirstFault([I32; Fault::WORDS]);
 
-impl Finding {
+impl FirstFault {
     pub fn none() -> Self {
         Self([0; Fault::WORDS].map(I32::variable))
     }
 
     /// `kind` is a [`Kind`].
-    pub fn note(&self, is_wrong: Pred, kind: impl Into<I32>, [index, value, limit]: [I32; 3]) {
+    pub fn flag_if(&self, is_wrong: Pred, kind: impl Into<I32>, index: I32, value: I32, limit: I32) {
         let is_first = is_wrong & self.0[0].eq(0);
         self.0
             .iter()

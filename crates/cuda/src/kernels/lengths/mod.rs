@@ -1,5 +1,6 @@
-//! The last launch of a pass whose lengths lie on the GPU. The other kernels only keep bad ones from stray memory; this
-//! one overwrites those sequences' results with NaN, and records the fault. A warp takes one sequence.
+//! Validates lengths that lie on the GPU, as a pass's last launch. The other kernels only keep bad
+//! lengths from touching stray memory. This one fills those sequences' results with NaN and records
+//! the fault. A warp takes one sequence.
 
 pub mod cache;
 pub mod fault;
@@ -8,7 +9,7 @@ use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{I32, Pred, Target, for_range, parameters, repeat_while, warp, when};
 
 use self::cache::CacheArguments;
-use self::fault::{Finding, Kind};
+use self::fault::{FirstFault, Kind};
 use super::helpers::{self, THREADS, TensorArguments};
 use super::parts::geometry::{Batching, GeometryArguments, Sequence, Side, Span};
 
@@ -46,13 +47,14 @@ impl Config {
         undivided_ptx::build::<Arguments>("check_lengths", target, THREADS, |parameters, _| {
             let geometry = &parameters.geometry;
             let [task, share] = helpers::task(warp::LANES, [geometry.sequences, parameters.shares]);
-            // The launch before this one has waited for the lengths, so they are read while it ends.
+            // The previous kernel has already waited for whatever wrote the lengths, so they can be
+            // read before the wait.
             let index = task.min(geometry.sequences - 1);
-            let finding = match self.cache {
+            let fault = match self.cache {
                 Some(cache) => {
-                    cache.check((&parameters.cache, geometry), self.batching, index, [share, parameters.shares])
+                    cache.check((&parameters.cache, geometry), self.batching, index, share, parameters.shares)
                 }
-                None => Finding::none(),
+                None => FirstFault::none(),
             };
             let sides: &[Side] = match (self.batching, self.cache) {
                 (Batching::Packed, None) => &[Side::Queries, Side::Keys],
@@ -60,16 +62,16 @@ impl Config {
                 _ => &[],
             };
             let bad_sides: Vec<Pred> =
-                sides.iter().map(|&side| parameters.check_offsets(side, index, &finding)).collect();
+                sides.iter().map(|&side| parameters.check_offsets(side, index, &fault)).collect();
             if self.batching == Batching::Padded && self.cache.is_none() {
-                parameters.check_range(index, &finding);
+                parameters.check_range(index, &fault);
             }
             helpers::griddep_sync(target);
-            when(finding.in_warp() & task.eq(index), || {
-                finding.report(parameters.record);
-                parameters.spoil_sequence(self.batching, &geometry.sequence(self.batching, Side::Queries, index));
+            when(fault.in_warp() & task.eq(index), || {
+                fault.report(parameters.record);
+                parameters.poison_sequence(self.batching, &geometry.sequence(self.batching, Side::Queries, index));
                 for (&side, is_bad) in sides.iter().zip(bad_sides) {
-                    when(is_bad & share.eq(0), || parameters.spoil_around(side, index));
+                    when(is_bad & share.eq(0), || parameters.poison_around(side, index));
                 }
             });
         })
@@ -78,10 +80,10 @@ impl Config {
 
 impl Parameters {
     /// A negative end is padding.
-    fn check_range(&self, index: I32, finding: &Finding) {
+    fn check_range(&self, index: I32, fault: &FirstFault) {
         let ([start, end], keys) = ([0, 1].map(|table| self.geometry.length(table, index)), self.geometry.keys);
-        finding.note(end.gt(keys), Kind::RangeEnd, [index, end, keys]);
-        finding.note(end.ge(0) & !start.below(end + 1), Kind::RangeStart, [index, start, end]);
+        fault.flag_if(end.gt(keys), Kind::RangeEnd, index, end, keys);
+        fault.flag_if(end.ge(0) & !start.below(end + 1), Kind::RangeStart, index, start, end);
     }
 
     /// An offset, and whether it lies within the tokens.
@@ -92,16 +94,17 @@ impl Parameters {
     }
 
     /// Returns whether the sequence's two offsets are bad.
-    fn check_offsets(&self, side: Side, index: I32, finding: &Finding) -> Pred {
+    fn check_offsets(&self, side: Side, index: I32, fault: &FirstFault) -> Pred {
         let [(start, start_fits), (end, end_fits)] = [index, index + 1].map(|at| self.offset(side, at));
         let (kind, tokens) = (side.pick(Kind::QueryOffset, Kind::KeyOffset), self.geometry.tokens(side));
         let is_bad = !(start_fits & end_fits) | end.lt(start);
-        finding.note(is_bad, kind, [start_fits.select(index + 1, index), start_fits.select(end, start), tokens]);
+        fault.flag_if(is_bad, kind, start_fits.select(index + 1, index), start_fits.select(end, start), tokens);
         is_bad
     }
 
-    /// Spoils the tokens between the sound offsets on both sides of a bad sequence, and each sequence that claims one.
-    fn spoil_around(&self, side: Side, index: I32) {
+    /// Poisons the tokens between the valid offsets on either side of a bad sequence, and every
+    /// sequence that overlaps them.
+    fn poison_around(&self, side: Side, index: I32) {
         let (geometry, (start, start_fits)) = (&self.geometry, self.offset(side, index));
         // Of several bad sequences in a row, the first does this.
         when(start_fits | index.eq(0), || {
@@ -110,28 +113,28 @@ impl Parameters {
             let (end, end_fits) = self.offset(side, at);
             let (start, end) = (start_fits.select(start, 0), end_fits.select(end, geometry.tokens(side)));
             let (low, high) = (start.min(end), start.max(end));
-            self.spoil(side, 0.into(), Span { start: low, length: high - low });
+            self.poison(side, 0.into(), Span { start: low, length: high - low });
             for_range(0, geometry.sequences, 1, |other| {
                 let sequence = geometry.sequence(Batching::Packed, side, other);
                 let span = sequence.span(side);
                 let claims = span.start.max(low).lt((span.start + span.length).min(high));
-                when(claims, || self.spoil_sequence(Batching::Packed, &sequence));
+                when(claims, || self.poison_sequence(Batching::Packed, &sequence));
             });
         });
     }
 
-    fn spoil_sequence(&self, batching: Batching, sequence: &Sequence) {
+    fn poison_sequence(&self, batching: Batching, sequence: &Sequence) {
         let all_keys = Span { start: 0.into(), length: self.geometry.keys };
-        self.spoil(Side::Queries, sequence.batch, sequence.queries);
-        self.spoil(Side::Keys, sequence.batch, if batching == Batching::Packed { sequence.keys } else { all_keys });
+        self.poison(Side::Queries, sequence.batch, sequence.queries);
+        self.poison(Side::Keys, sequence.batch, if batching == Batching::Packed { sequence.keys } else { all_keys });
     }
 
-    fn spoil(&self, side: Side, batch: I32, tokens: Span) {
+    fn poison(&self, side: Side, batch: I32, tokens: Span) {
         for result in side.pick(&self.of_queries[..], &self.of_keys) {
             for_range(0, result.heads, 1, |head| {
                 for_range(tokens.start, tokens.start + tokens.length, 1, |token| {
                     for_range(warp::lane(), result.dim, warp::LANES, |column| {
-                        // All bits set are NaN in each float type.
+                        // All ones is NaN in every float type.
                         let place = result.tensor.at(&[batch, token, head, column]);
                         place.store_bits((-1).into(), 2);
                         place.index(result.element_bytes - 2, 1).store_bits((-1).into(), 2);

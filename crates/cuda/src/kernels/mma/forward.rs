@@ -1,8 +1,10 @@
-//! Attention forward.
+//! Attention forward, in the manner of FlashAttention-2.
 //!
-//! Keys and values have one buffer each, and take turns: a block's values load while its scores are computed, and
-//! the next block's keys while its values are weighed. Where two thread blocks share a multiprocessor, one's softmax
-//! runs under the other's products.
+//! A thread block loads its Q tile. For each block of keys it computes S = Q·Kᵀ, runs the online
+//! softmax, and accumulates O += P·V. Then it normalizes O, and stores it and the LSE.
+//!
+//! K and V have one buffer each: V loads during Q·Kᵀ, and the next K during the softmax and P·V.
+//! Where two thread blocks share an SM, one's softmax overlaps the other's mma.
 
 use undivided_ptx::ampere::{Operand, OperandA, cp_async_wait_all, mma_accumulate};
 use undivided_ptx::launch::{Address, Kernel};
@@ -10,8 +12,8 @@ use undivided_ptx::{
     Accumulator, Float, Fragments, SharedTile, Target, TileShape, grid, parameters, repeat_while, when,
 };
 
-use super::tokens::TokenArguments;
-use super::{Strip, Team, zeros};
+use super::global_tile::TokenArguments;
+use super::{MTile, WarpLayout, zeros};
 use crate::kernels::parts::block_info::{BlockInfo, Cursor, Tiling, WorkTile};
 use crate::kernels::parts::geometry::{ScoreCoords, Side};
 use crate::kernels::parts::masking;
@@ -27,11 +29,11 @@ pub struct Config {
     /// The head dims, rounded up to multiples of 16. Wide values take a launch for each slice of their columns.
     pub dim: usize,
     pub value_dim: usize,
-    pub team: Team,
-    /// In a block.
+    pub warp_layout: WarpLayout,
+    /// Keys in a block.
     pub keys: usize,
     /// See [`mma_accumulate`]. It is 0 for 16-bit elements.
-    pub at_once: usize,
+    pub in_flight: usize,
     pub features: Features,
 }
 
@@ -51,12 +53,12 @@ parameters! {
 
 impl Config {
     pub fn tiling(&self) -> Tiling {
-        Tiling { side: Side::Queries, rows: self.team.rows(), columns: self.keys }
+        Tiling { side: Side::Queries, rows: self.warp_layout.rows(), columns: self.keys }
     }
 
     /// Of queries, keys and values.
     fn shapes(&self) -> [TileShape; 3] {
-        [(self.team.rows(), self.dim), (self.keys, self.dim), (self.keys, self.value_dim)]
+        [(self.warp_layout.rows(), self.dim), (self.keys, self.dim), (self.keys, self.value_dim)]
             .map(|(rows, columns)| TileShape { element: self.element, rows, columns })
     }
 
@@ -65,7 +67,7 @@ impl Config {
     }
 
     pub fn build(&self) -> Kernel {
-        let (name, threads) = ("attention_forward_mma", self.team.threads());
+        let (name, threads) = ("attention_forward_mma", self.warp_layout.threads());
         undivided_ptx::build::<Arguments>(name, Target::Ampere, threads, |parameters, shared| {
             let block_info = BlockInfo { problem: &parameters.problem, features: self.features, tiling: self.tiling() };
             let tiles = self.shapes().map(|shape| shape.at(shared.take("tiles", shape.bytes(), TileShape::ALIGNMENT)));
@@ -74,24 +76,25 @@ impl Config {
                 block_info,
                 scheme: Scheme { direct: true, ..Scheme::default() },
             };
-            schedule.each_work_tile(|work| Consumer::new(*self, parameters, block_info, tiles, &work).run());
+            schedule.each_work_tile(|work| Mainloop::new(*self, parameters, block_info, tiles, &work).run());
         })
     }
 }
 
-/// The registers of a warp through one item.
-struct Consumer<'a> {
+/// The state of a warp during one work tile.
+struct Mainloop<'a> {
     config: Config,
     parameters: &'a Parameters,
+    /// Q, K and V.
     tiles: [SharedTile; 3],
     work: &'a WorkTile,
     cursor: Cursor<'a>,
-    strips: Vec<(Strip, Softmax)>,
+    m_tiles: Vec<(MTile, Softmax)>,
     out: Vec<Accumulator>,
     two_level: TwoLevel,
 }
 
-impl<'a> Consumer<'a> {
+impl<'a> Mainloop<'a> {
     fn new(
         config: Config,
         parameters: &'a Parameters,
@@ -99,26 +102,27 @@ impl<'a> Consumer<'a> {
         tiles: [SharedTile; 3],
         work: &'a WorkTile,
     ) -> Self {
-        let open = |strip| {
+        let open = |m_tile| {
             let softmax = Softmax::new(&block_info.problem.scoring);
             weights::open_rows(block_info.problem, config.features, &softmax, work);
-            (strip, softmax)
+            (m_tile, softmax)
         };
-        let strips: Vec<_> =
-            config.team.strips(&block_info, work, config.team.own_row()).into_iter().map(open).collect();
-        let out = zeros(config.team.strips, config.value_dim);
-        let accumulators = out.iter().zip(strips.iter().map(|(_, softmax)| Some(softmax)));
+        let m_tiles: Vec<_> =
+            config.warp_layout.m_tiles(&block_info, work, config.warp_layout.own_row()).into_iter().map(open).collect();
+        let out = zeros(config.warp_layout.m_tiles, config.value_dim);
+        let accumulators = out.iter().zip(m_tiles.iter().map(|(_, softmax)| Some(softmax)));
         let two_level = TwoLevel::new(config.features.flush_interval, config.keys, accumulators);
         two_level.start_tile();
-        Self { config, parameters, tiles, work, cursor: Cursor::new(block_info, work), strips, out, two_level }
+        Self { config, parameters, tiles, work, cursor: Cursor::new(block_info, work), m_tiles, out, two_level }
     }
 
     fn run(&self) {
         let WorkTile { sequence, head, row, .. } = *self.work;
-        // The previous item's last barrier came after its last use of queries and keys.
+        // No sync is needed: the previous work tile's last barrier followed its last read of Q and
+        // K.
         when(self.cursor.has_step, || {
             let queries = self.parameters.q.of(sequence.batch, sequence.queries, head);
-            queries.start_load(self.config.team, self.tiles[0], row);
+            queries.start_load(self.config.warp_layout, self.tiles[0], row);
             self.load_keys();
         });
         repeat_while(|| self.cursor.has_step, || self.step());
@@ -128,40 +132,40 @@ impl<'a> Consumer<'a> {
 
     fn load_keys(&self) {
         let keys = self.parameters.k.of(self.work.sequence.batch, self.work.sequence.keys, self.work.kv_head);
-        keys.start_load(self.config.team, self.tiles[1], self.cursor.step().column);
+        keys.start_load(self.config.warp_layout, self.tiles[1], self.cursor.step().column);
     }
 
     fn step(&self) {
-        let Config { element, team, keys, at_once, features, .. } = self.config;
+        let Config { element, warp_layout, keys, in_flight, features, .. } = self.config;
         let (problem, step, [q, k, v]) = (&self.parameters.problem, self.cursor.step(), self.tiles);
         let WorkTile { sequence, head, kv_head, .. } = *self.work;
-        let coords = |strip: &Strip| ScoreCoords::new(Side::Queries, sequence, head, strip.row, step.column);
+        let coords = |m_tile: &MTile| ScoreCoords::new(Side::Queries, sequence, head, m_tile.row, step.column);
 
         cp_async_wait_all();
         grid::sync_block();
-        self.parameters.v.of(sequence.batch, sequence.keys, kv_head).start_load(team, v, step.column);
-        let scores = zeros(team.strips, keys);
-        let queries = q.rows(team.own_row(), team.warp_rows());
-        mma_accumulate(&scores, OperandA::Shared(queries.into()), Operand::from(k).transposed(), at_once);
+        self.parameters.v.of(sequence.batch, sequence.keys, kv_head).start_load(warp_layout, v, step.column);
+        let scores = zeros(warp_layout.m_tiles, keys);
+        let queries = q.rows(warp_layout.own_row(), warp_layout.warp_rows());
+        mma_accumulate(&scores, OperandA::Shared(queries.into()), Operand::from(k).transposed(), in_flight);
 
         cp_async_wait_all();
         grid::sync_block();
         self.cursor.advance();
         when(self.cursor.has_step, || self.load_keys());
-        let mut weights = Vec::new();
-        for (((strip, softmax), scores), out) in self.strips.iter().zip(&scores).zip(&self.out) {
+        let mut probabilities = Vec::new();
+        for (((m_tile, softmax), scores), out) in self.m_tiles.iter().zip(&scores).zip(&self.out) {
             let (scoring, rounded) =
-                (Scoring::new(problem, features, &coords(strip), scores), Fragments::new(element, keys));
-            let edges = [strip.clear.miss(features, step.column, keys), step.partly_masked];
+                (Scoring::new(problem, features, &coords(m_tile), scores), Fragments::new(element, keys));
+            let edges = [m_tile.clear.miss(features, step.column, keys), step.partly_masked];
             scoring.apply(scores);
-            masking::hide(problem, features, scores, edges, || coords(strip));
+            masking::hide(problem, features, scores, edges, || coords(m_tile));
             let rescale = softmax.track(scores);
-            weights::weigh(problem, features, softmax, scores, || coords(strip));
+            weights::weigh(problem, features, softmax, scores, || coords(m_tile));
             rounded.round_from(scores, |_, weight| weight);
             rescale.apply(out);
-            weights.push(rounded);
+            probabilities.push(rounded);
         }
-        mma_accumulate(&self.out, OperandA::Registers(&weights), v.into(), at_once);
+        mma_accumulate(&self.out, OperandA::Registers(&probabilities), v.into(), in_flight);
         self.two_level.step();
     }
 
@@ -169,11 +173,17 @@ impl<'a> Consumer<'a> {
         let (Parameters { problem, out, lse, statistics, .. }, WorkTile { sequence, head, .. }) =
             (self.parameters, *self.work);
         let out = out.of(sequence.batch, sequence.queries, head);
-        for ((strip, softmax), sums) in self.strips.iter().zip(&self.out) {
-            let (summaries, corner) = (softmax.summarize(), [strip.row, 0.into()]);
-            let coords = || ScoreCoords::new(Side::Queries, sequence, head, corner[0], corner[1]);
+        for ((m_tile, softmax), accumulators) in self.m_tiles.iter().zip(&self.out) {
+            let summaries = softmax.summarize();
+            let coords = || ScoreCoords::new(Side::Queries, sequence, head, m_tile.row, 0.into());
             weights::write_rows(problem, [*lse, *statistics], &summaries, coords);
-            out.store(self.config.element, corner, sums, weights::factors(problem, self.config.features, &summaries));
+            out.store(
+                self.config.element,
+                m_tile.row,
+                0.into(),
+                accumulators,
+                weights::factors(problem, self.config.features, &summaries),
+            );
         }
     }
 }

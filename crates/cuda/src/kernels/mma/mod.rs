@@ -1,34 +1,43 @@
-//! Attention on `mma.sync` and `cp.async`, which every GPU since Ampere has.
+//! Attention on `mma.sync` and `cp.async`, for every GPU since Ampere.
 //!
-//! All warps of a block do the same: each follows the schedule by itself, copies its share of every tile, and owns
-//! one or two strips of 16 rows. There is a block for each ticket, so the hardware balances the load.
+//! There is no warp specialization: each warp runs the tile scheduler, copies its share of every
+//! tile, and owns one or two m-tiles of 16 rows. Each work tile has its own thread block, so the
+//! hardware balances the load.
 
 pub mod backward;
 pub mod forward;
-pub mod tokens;
+pub mod global_tile;
 
 use undivided_ptx::{Accumulator, I32, warp};
 
 use super::parts::block_info::{BlockInfo, WorkTile};
 use super::parts::masking::ClearColumns;
 
-/// How a block's warps share a tile's rows.
+/// How a thread block's warps divide a tile's rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Team {
+pub struct WarpLayout {
     pub warps: usize,
-    /// Of each warp. Two halve its loads from shared memory, if the registers hold both.
-    pub strips: usize,
+    /// 16-row tiles of each warp. Two share their B operand, which halves the loads from shared
+    /// memory.
+    pub m_tiles: usize,
 }
 
-/// One of a warp's strips.
+/// The columns of a head that one launch computes, where all of them don't fit the registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Slice {
+    pub first: usize,
+    pub width: usize,
+}
+
+/// One of a warp's 16-row tiles.
 #[derive(Clone, Copy)]
-struct Strip {
+struct MTile {
     /// Its first row in the sequence.
     row: I32,
     clear: ClearColumns,
 }
 
-impl Team {
+impl WarpLayout {
     pub fn threads(self) -> usize {
         self.warps * warp::LANES
     }
@@ -38,7 +47,7 @@ impl Team {
     }
 
     pub fn warp_rows(self) -> usize {
-        self.strips * Accumulator::ROWS
+        self.m_tiles * Accumulator::ROWS
     }
 
     /// This warp's first row in the tile.
@@ -46,19 +55,19 @@ impl Team {
         warp::index() * self.warp_rows()
     }
 
-    /// This warp's, from the tile's row `first`.
-    fn strips(self, block_info: &BlockInfo, work: &WorkTile, first: I32) -> Vec<Strip> {
+    /// This warp's m-tiles, from row `first` of the work tile.
+    fn m_tiles(self, block_info: &BlockInfo, work: &WorkTile, first: I32) -> Vec<MTile> {
         let band = block_info.problem.geometry.band(block_info.features.bounds, block_info.tiling.side, &work.sequence);
-        let strip = |index: usize| {
+        let m_tile = |index: usize| {
             let (row, clear) = (work.row + first + index * Accumulator::ROWS, ClearColumns::unset());
             clear.set(&band, row);
-            Strip { row, clear }
+            MTile { row, clear }
         };
-        (0..self.strips).map(strip).collect()
+        (0..self.m_tiles).map(m_tile).collect()
     }
 }
 
-/// Zeros, for each of `strips`.
-pub fn zeros(strips: usize, columns: usize) -> Vec<Accumulator> {
-    (0..strips).map(|_| Accumulator::new(columns)).inspect(Accumulator::clear).collect()
+/// A zeroed accumulator for each m-tile.
+pub fn zeros(m_tiles: usize, columns: usize) -> Vec<Accumulator> {
+    (0..m_tiles).map(|_| Accumulator::new(columns)).inspect(Accumulator::clear).collect()
 }

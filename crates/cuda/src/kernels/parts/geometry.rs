@@ -50,6 +50,11 @@ impl Side {
     }
 }
 
+/// The backward kernels take tensors in pairs. This index is for those with q's head dim: Q, K, dQ and dK.
+pub const QK: usize = 0;
+/// The index for those with v's head dim: V, dO and dV.
+pub const VO: usize = 1;
+
 impl Batching {
     /// Whether a sequence may use only some of its batch entry's tokens on `side`.
     pub fn is_ragged(self, side: Side) -> bool {

@@ -5,7 +5,7 @@ use undivided_ptx::{Accumulator, Cell, F32, Pred, SharedPointer, warp, when};
 use super::geometry::{ScoreCoords, Side};
 use super::scoring::Scoring;
 use super::{Features, ProblemParameters, masking};
-use crate::kernels::helpers::preprocess::Preprocess;
+use crate::kernels::helpers::preprocess::RowStats;
 
 /// The gradients that one launch, or one of its warpgroups, computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,13 +28,13 @@ impl Gradients {
     }
 }
 
-/// Where a thread finds the [`Preprocess`] of a block's queries.
+/// Where a thread finds the [`RowStats`] of a block's queries.
 #[derive(Clone, Copy)]
 pub enum Terms {
     /// Queries are rows: those of its two.
-    OfRows([Preprocess; 2]),
+    OfRows([RowStats; 2]),
     /// Queries are columns: an array of each kind, and whether any offset in it is nonzero.
-    OfColumns { arrays: [SharedPointer; Preprocess::COUNT], has_offsets: Pred },
+    OfColumns { arrays: [SharedPointer; RowStats::COUNT], has_offsets: Pred },
 }
 
 impl Terms {
@@ -99,10 +99,10 @@ impl<'a> Probabilities<'a> {
         let derivatives = scoring.apply(scores);
         masking::hide(problem, features, scores, edges, &coords);
         when(has_offsets, || {
-            let offsets = terms(Preprocess::OFFSET);
+            let offsets = terms(RowStats::OFFSET);
             scores.update(|cell, score| score - offsets[cell.index()]);
         });
-        let shifts = terms(Preprocess::SHIFT);
+        let shifts = terms(RowStats::SHIFT);
         scores.update(|cell, score| score.mul_add(problem.scoring.unit_log2, shifts[cell.index()]).exp2());
         if features.dropout {
             problem.dropout.change_dropped(&coords(), scores, |probability| -probability);

@@ -9,7 +9,7 @@ use crate::kernels::cached::decode;
 use crate::kernels::cached::loading::Grain;
 use crate::kernels::cached::prefill::{BOX_GRAIN, Config, GROUPS};
 use crate::kernels::hopper::roles::consumer_registers;
-use crate::kernels::mma::Team;
+use crate::kernels::mma::WarpLayout;
 use crate::plan::Chip;
 use crate::plan::tensor::Tensor;
 use crate::plan::tuning::forward::speculates;
@@ -59,7 +59,7 @@ pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> 
         return None;
     }
     let (slices, features) = (narrow.value_dim.div_ceil(MOST_COLUMNS), narrow.features);
-    let team = Team { warps: GROUPS * WARPGROUP_WARPS / slices, strips: 1 };
+    let team = WarpLayout { warps: GROUPS * WARPGROUP_WARPS / slices, m_tiles: 1 };
     let has_ones = !narrow.mla && narrow.value_dim <= WIDEST_WITH_ONES;
     let of_features = 8 * usize::from(features.alibi.is_some()) + 6 * usize::from(features.scales_first);
     let fitted = |keys: usize| {

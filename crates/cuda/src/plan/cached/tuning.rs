@@ -6,7 +6,7 @@ use undivided_ptx::{Accumulator, Float};
 use crate::kernels::cached::loading::{Grain, Paging};
 use crate::kernels::cached::{combine, decode};
 use crate::kernels::lengths::cache;
-use crate::kernels::mma::Team;
+use crate::kernels::mma::WarpLayout;
 use crate::kernels::parts::Features;
 use crate::plan::Chip;
 use crate::plan::schedule::Work;
@@ -54,7 +54,7 @@ pub fn choose(
         grain,
         paging: Paging { size: None, together: 1 },
         group: sizes.group(),
-        team: Team { warps: 1, strips: 1 },
+        team: WarpLayout { warps: 1, m_tiles: 1 },
         slices: (sizes.value_dim * element.bytes()).div_ceil(SLICE_BYTES).next_power_of_two(),
         keys: 32,
         stages: 2,
@@ -73,7 +73,9 @@ pub fn choose(
         narrow.keys = 16;
     }
     narrow.paging = paging(problem, narrow.keys);
-    let teams = TEAMS.into_iter().map(|(warps, strips)| decode::Config { team: Team { warps, strips }, ..narrow });
+    let teams = TEAMS
+        .into_iter()
+        .map(|(warps, strips)| decode::Config { team: WarpLayout { warps, m_tiles: strips }, ..narrow });
     let fitted = teams.filter(fits_registers).filter_map(|config| with_stages(config, chip));
     let (config, blocks) = fitted.min_by(|one, other| time(problem, &one.0).total_cmp(&time(problem, &other.0)))?;
     let config = decode::Config { is_read_once: is_read_once(problem, &config, chip), ..config };
@@ -97,7 +99,7 @@ fn paging(problem: &CachedProblem, keys: usize) -> Paging {
 
 fn fits_registers(config: &decode::Config) -> bool {
     let is_light = config.element != Float::F32 && config.slice() <= 128 && config.grain == Grain::Chunks;
-    config.warps() <= MOST_WARPS && (config.team.strips == 1 || (is_light && config.features.alibi.is_none()))
+    config.warps() <= MOST_WARPS && (config.team.m_tiles == 1 || (is_light && config.features.alibi.is_none()))
 }
 
 /// `config` with as many stages as fit and pay, and its blocks on a multiprocessor: the most that have two stages each.
@@ -122,7 +124,7 @@ fn time(problem: &CachedProblem, config: &decode::Config) -> f32 {
     let columns = config.dim * config.slices + config.value_dim;
     let products = (tile_rows * config.keys * columns) as f32 * product_cost(config.element);
     // One strip has to load twice as much from shared memory for each product.
-    let rate = WGMMA_RATE * if config.team.strips == 1 { 0.8 } else { 1.0 };
+    let rate = WGMMA_RATE * if config.team.m_tiles == 1 { 0.8 } else { 1.0 };
     let [memory, products] = [config.stage_bytes() as f32 / MEMORY_RATE, products / rate];
     let overlap = if config.stages == 1 { 1.0 } else { 0.2 };
     let step = memory.max(products) + overlap * memory.min(products);

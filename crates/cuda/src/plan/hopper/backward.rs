@@ -5,36 +5,35 @@ use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::launch::Launch;
 
 use crate::kernels::Variant;
-use crate::kernels::helpers::dq_convert::{Order, PANEL, ROW_BYTES};
+use crate::kernels::helpers::dq_convert::{Layout, PANEL, ROW_BYTES};
 use crate::kernels::hopper::backward;
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::probabilities::Gradients;
-use crate::plan::backward::{Operands, Outline, Sides};
+use crate::plan::backward::{BackwardPlanner, KernelSpec, Operands};
 use crate::plan::builder;
 use crate::plan::problem::Kind;
 use crate::plan::schedule::Work;
 use crate::plan::tensor::Tensor;
 use crate::plan::tuning::backward as tuning;
 
-/// The main launches of the backward pass: the keys' side, then the queries' side unless that has found dq too.
-pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
-    let (problem, chip) = (&sides.pass.problem, sides.builder.chip);
+/// The dK/dV launch, then the dQ launch unless the first has computed dQ too.
+pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
+    let (problem, chip) = (&planner.pass.problem, planner.builder.chip);
     let works = [Side::Queries, Side::Keys].map(|side| Work::new(problem, side));
     let groups = tuning::backward_groups([&works[0], &works[1]], chip);
 
     let mut chosen = Vec::new();
     for gradients in [Gradients::KeysAndValues, Gradients::Queries] {
         let (side, kind) = (gradients.side(), Kind::new(problem, gradients.side())?);
-        let config = tuning::backward_config(&kind, chip, side, groups, sides.bias_of(gradients).map(|bias| bias.kind));
+        let config =
+            tuning::backward_config(&kind, chip, side, groups, planner.bias_of(gradients).map(|bias| bias.kind));
         chosen.push((config.ok_or_else(|| kind.does_not_fit(chip))?, side.pick(works[0], works[1]), kind));
     }
-    let may_add = groups > 1 && !sides.pass.deterministic && sides.bias_of(Gradients::Queries).is_none();
+    let may_add = groups > 1 && !planner.pass.deterministic && planner.bias_of(Gradients::Queries).is_none();
     let (of_keys, mut work, kind) = chosen[0];
-    if let Some(config) =
-        tuning::take_over_queries(&of_keys, &kind, &problem.sizes, &works[0], chip).filter(|_| may_add)
-    {
-        sides.add_up_queries(Order::Panels(config.sum_panels() * PANEL));
-        work.summed_bytes = config.sum_panels() * ROW_BYTES;
+    if let Some(config) = tuning::with_dq_accum(&of_keys, &kind, &problem.sizes, &works[0], chip).filter(|_| may_add) {
+        planner.allocate_dq_accum(Layout::Panels(config.dq_panels() * PANEL));
+        work.summed_bytes = config.dq_panels() * ROW_BYTES;
         chosen = vec![(config, work, kind)];
     }
     let time = |config: &backward::Config, work: &Work| {
@@ -47,26 +46,27 @@ pub fn backward(sides: &mut Sides) -> Result<Vec<Launch<Variant>>> {
     for (mut config, work, kind) in chosen {
         let (side, batching) = (config.side, config.features.batching);
         let longest = tuning::backward_tile_times(&config, &work)[1];
-        let outline = Outline { gradients: config.gradients(), kind, tiling: config.tiling(), longest, counted: true };
-        let Operands { kept, streamed, targets, bias_gradient, scheme, schedule, blocks } =
-            sides.operands(&outline, &work, fair_share)?;
+        let spec =
+            KernelSpec { gradients: config.gradients(), kind, tiling: config.tiling(), longest, is_dynamic: true };
+        let Operands { resident, streamed, targets, bias_gradient, scheme, schedule, blocks } =
+            planner.operands(&spec, &work, fair_share)?;
         (config.scheme.splits, config.scheme.serial) = (scheme.splits, scheme.serial);
-        let [batch, tokens, heads, _] = kept[0].shape.map(|extent| extent as i64);
+        let [batch, tokens, heads, _] = resident[0].shape.map(|extent| extent as i64);
         let maps = |[first, second]: [Tensor; 2], rows, side| -> Result<_> {
             Ok([first.map(rows, batching.is_ragged(side))?, second.map(rows, batching.is_ragged(side))?])
         };
         let arguments = backward::Arguments {
-            kept: maps(kept, WARPGROUP_ROWS, side)?,
+            resident: maps(resident, WARPGROUP_ROWS, side)?,
             streamed: maps(streamed, config.columns, side.other())?,
-            gradients: maps(if scheme.splits { kept } else { targets }, WARPGROUP_ROWS, side)?,
-            problem: sides.arguments,
+            gradients: maps(if scheme.splits { resident } else { targets }, WARPGROUP_ROWS, side)?,
+            problem: planner.arguments,
             schedule,
-            preprocess: sides.preprocess,
-            query_sums: sides.query_sums,
+            preprocess: planner.preprocess,
+            dq_accum: planner.dq_accum,
             bias_gradient,
-            partial_sums: targets.map(|tensor| tensor.address),
+            partials: targets.map(|tensor| tensor.address),
             partial_strides: [batch * tokens * heads, tokens * heads, heads],
-            runs_beside_previous: (!launches.is_empty()).into(),
+            overlaps_previous: (!launches.is_empty()).into(),
         };
         launches.push(builder::launch(Variant::Backward(config), blocks, &arguments));
     }

@@ -1,11 +1,11 @@
-//! The model from which the mma kernels' tiles are chosen. Times are cycles of one multiprocessor of an H100; on
-//! cards with slower products, loads matter less and the same tiles do no harm.
+//! The cost model that picks the mma kernels' tiles. Times are cycles of one H100 SM. On cards with
+//! slower tensor cores, loads matter less and the same tiles do no harm.
 
 use std::ops::Range;
 
 use undivided_ptx::{Accumulator, Float};
 
-use crate::kernels::mma::{Team, backward, forward};
+use crate::kernels::mma::{Slice, WarpLayout, backward, forward};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::{Batching, Side};
@@ -16,85 +16,88 @@ use crate::plan::problem::{Kind, MAX_SLICE};
 use crate::plan::schedule::Work;
 use crate::plan::tuning::{RESERVED_BYTES, feature_registers, shared_room};
 
-/// Blocks for each multiprocessor, with packed sequences. Each block reads all lengths, so there must be a limit.
+/// Thread blocks per SM with packed sequences. Each reads all lengths, so their number must be
+/// bounded.
 pub const PACKED_BLOCKS: usize = 32;
 
-/// One instruction of the tensor cores, and one load of four matrices from shared memory.
-const PRODUCT_CYCLES: f32 = 1.6;
+/// One `mma.sync`, and one `ldmatrix.x4`.
+const MMA_CYCLES: f32 = 1.6;
 const LOAD_CYCLES: f32 = 4.0;
-/// Bytes that copies and atomic additions move in a cycle.
+/// Bytes per cycle of `cp.async` and of atomics.
 const COPY_RATE: f32 = 64.0;
-const ADDITION_RATE: f32 = 24.0;
-/// What a barrier costs each warp, and what a run of scores costs it beside its products.
+const ATOMIC_RATE: f32 = 24.0;
+/// What a barrier costs each warp, and what a chunk of scores costs it beyond its mma.
 const BARRIER_CYCLES: f32 = 10.0;
-const RUN_CYCLES: f32 = 15.0;
-/// The warps of a lone block all take their exponentials at the same time, while the tensor cores idle.
+const CHUNK_CYCLES: f32 = 15.0;
+/// The warps of a lone thread block all chunk their softmax at once, while the tensor cores idle.
 const LOCKSTEP: f32 = 1.2;
-/// A copy that nothing hides.
+/// A load that nothing overlaps.
 const COPY_LATENCY: f32 = 800.0;
-/// Steps' worth of loading and storing a tile's own rows.
+/// The prologue and epilogue of a work tile, in steps.
 const TILE_STEPS: f32 = 1.5;
 
 const REGISTERS: usize = 255;
-/// With that many each, a multiprocessor holds this many warps.
+/// The warps that an SM holds at that many registers.
 const WARPS: usize = 8;
-/// For addresses, counters and operands on their way.
+/// For addresses, counters and operands in flight.
 const FORWARD_REGISTERS: usize = 43;
 const BACKWARD_REGISTERS: usize = 60;
-/// For so many f32 products at once, with one strip; each further strip takes a quarter more.
+/// Pairs of f32 mma tiles in flight and their registers, with one m-tile. Each further m-tile adds
+/// a quarter.
 const SPLIT_REGISTERS: [(usize, usize); 2] = [(4, 84), (2, 40)];
-/// More leave a thread that pools no room for even one f32 product.
-const MOST_POOLED_SUMS: usize = 160;
+/// Via shared memory, more accumulator registers leave no room for even one f32 mma tile.
+const MAX_SMEM_ACCUMULATORS: usize = 160;
 
 const WIDTHS: [usize; 4] = [128, 64, 32, 16];
-/// The teams that pool their scores, with the columns of a block and of each warp's run.
-const POOLS: [(Team, usize, usize); 8] = [
-    (Team { warps: 8, strips: 2 }, 128, 32),
-    (Team { warps: 8, strips: 2 }, 64, 32),
-    (Team { warps: 8, strips: 2 }, 32, 16),
-    (Team { warps: 8, strips: 1 }, 64, 32),
-    (Team { warps: 8, strips: 1 }, 64, 16),
-    (Team { warps: 8, strips: 1 }, 32, 16),
-    (Team { warps: 4, strips: 2 }, 64, 32),
-    (Team { warps: 4, strips: 1 }, 32, 16),
+/// Layouts for P and dS via shared memory, with the columns of a block and of a warp's chunk.
+const SMEM_LAYOUTS: [(WarpLayout, usize, usize); 8] = [
+    (WarpLayout { warps: 8, m_tiles: 2 }, 128, 32),
+    (WarpLayout { warps: 8, m_tiles: 2 }, 64, 32),
+    (WarpLayout { warps: 8, m_tiles: 2 }, 32, 16),
+    (WarpLayout { warps: 8, m_tiles: 1 }, 64, 32),
+    (WarpLayout { warps: 8, m_tiles: 1 }, 64, 16),
+    (WarpLayout { warps: 8, m_tiles: 1 }, 32, 16),
+    (WarpLayout { warps: 4, m_tiles: 2 }, 64, 32),
+    (WarpLayout { warps: 4, m_tiles: 1 }, 32, 16),
 ];
 
-/// Tries teams that have a warp for each of a multiprocessor's four schedulers, then smaller ones.
-fn with_teams<T>(choose: impl Fn(&[Team]) -> Option<T>) -> Option<T> {
-    let teams =
-        |sizes: &[(usize, usize)]| sizes.iter().map(|&(warps, strips)| Team { warps, strips }).collect::<Vec<_>>();
-    choose(&teams(&[(4, 2), (8, 2), (8, 1), (4, 1)])).or_else(|| choose(&teams(&[(2, 1), (1, 1)])))
+/// Tries layouts with a warp for each of an SM's four schedulers, then smaller ones.
+fn with_layouts<T>(choose: impl Fn(&[WarpLayout]) -> Option<T>) -> Option<T> {
+    let layouts = |sizes: &[(usize, usize)]| {
+        sizes.iter().map(|&(warps, m_tiles)| WarpLayout { warps, m_tiles }).collect::<Vec<_>>()
+    };
+    choose(&layouts(&[(4, 2), (8, 2), (8, 1), (4, 1)])).or_else(|| choose(&layouts(&[(2, 1), (1, 1)])))
 }
 
-/// What the features add to a thread's registers, with `scores` of its own in a strip.
+/// What the features add to a thread's registers, if it holds `scores` of each m-tile.
 fn extra_registers(kind: &Kind, scores: usize) -> usize {
     feature_registers(kind, scores) + small_registers(kind)
 }
 
-/// Of those, what a forward kernel needs for each strip.
+/// Of those, what the forward kernel needs for each m-tile.
 fn small_registers(kind: &Kind) -> usize {
     let features = kind.features;
     let small = [features.softcap, features.bias.is_some(), features.batching == Batching::Packed];
     8 * small.into_iter().filter(|&is_on| is_on).count()
 }
 
-/// The f32 products that can be under way beside `registers`, or `None` if those are too many. The smallest tiles
-/// always fit, as there are none to fall back on.
-fn at_once(kind: &Kind, strips: usize, registers: usize, is_smallest: bool) -> Option<usize> {
+/// The f32 mma tiles that can be in flight beside `registers`, or `None` if the kernel would spill.
+/// The smallest tiles are always accepted, as nothing smaller exists.
+fn in_flight(kind: &Kind, m_tiles: usize, registers: usize, is_smallest: bool) -> Option<usize> {
     let choices: &[(usize, usize)] = if kind.element == Float::F32 { &SPLIT_REGISTERS } else { &[(0, 0)] };
-    let fits = |&&(_, more): &&(usize, usize)| registers + more * (3 + strips) / 4 <= REGISTERS;
+    let fits = |&&(_, more): &&(usize, usize)| registers + more * (3 + m_tiles) / 4 <= REGISTERS;
     choices.iter().find(fits).map(|&(count, _)| count).or(is_smallest.then_some(choices[0].0.min(1)))
 }
 
-/// A warp's product. Loads and products overlap, but not wholly.
-fn wgmma_cycles(element: Float, strips: usize, [depth, columns]: [usize; 2], loads_left: bool) -> f32 {
+/// A warp's GEMM. `ldmatrix` and `mma.sync` overlap, but not fully.
+fn mma_cycles(element: Float, m_tiles: usize, [depth, columns]: [usize; 2], loads_left: bool) -> f32 {
     let steps = (depth * element.bytes() / 32) as f32;
-    let loads = LOAD_CYCLES * (columns / 16 + strips * usize::from(loads_left)) as f32;
-    let products = PRODUCT_CYCLES * (strips * columns / 8 * if element == Float::F32 { 3 } else { 1 }) as f32;
-    steps * (loads.max(products) + 0.4 * loads.min(products))
+    let loads = LOAD_CYCLES * (columns / 16 + m_tiles * usize::from(loads_left)) as f32;
+    let mmas = MMA_CYCLES * (m_tiles * columns / 8 * if element == Float::F32 { 3 } else { 1 }) as f32;
+    steps * (loads.max(mmas) + 0.4 * loads.min(mmas))
 }
 
-/// Of a launch: the whole, a multiprocessor's fair share of it, and its longest tile.
+/// A launch's cycles: in all, of an SM under perfect balance, and of its longest work tile.
 #[derive(Clone, Copy)]
 pub struct Times {
     pub whole: f32,
@@ -102,14 +105,28 @@ pub struct Times {
     pub longest: f32,
 }
 
-/// `None` if a block does not fit. `step`: what one keeps a busy multiprocessor for, and what it waits if it is alone.
-fn times(work: &Work, chip: &Chip, (team, tiling): (Team, Tiling), bytes: usize, step: [f32; 2]) -> Option<Times> {
+/// One step of a thread block.
+struct StepCycles {
+    /// How long it occupies a busy SM.
+    busy: f32,
+    /// What it also waits if it is alone on the SM.
+    latency: f32,
+}
+
+/// `None` if the thread block does not fit.
+fn times(
+    work: &Work,
+    chip: &Chip,
+    (warp_layout, tiling): (WarpLayout, Tiling),
+    bytes: usize,
+    step: StepCycles,
+) -> Option<Times> {
     let tiles = work.tiles(tiling) as f32 / chip.multiprocessors as f32;
-    let most = (shared_room(chip) / (bytes + RESERVED_BYTES)).min(WARPS / team.warps);
-    // With fewer warps, a multiprocessor has nothing to do while they wait.
+    let most = (shared_room(chip) / (bytes + RESERVED_BYTES)).min(WARPS / warp_layout.warps);
+    // With fewer warps, an SM hides less latency.
     let time = |blocks: usize| {
-        let busy = step[0] * (0.4 + 0.6 * WARPS as f32 / (blocks * team.warps) as f32);
-        if blocks == 1 { LOCKSTEP * busy + step[1] } else { busy }
+        let busy = step.busy * (0.4 + 0.6 * WARPS as f32 / (blocks * warp_layout.warps) as f32);
+        if blocks == 1 { LOCKSTEP * busy + step.latency } else { busy }
     };
     let [mean, longest] = work.steps(tiling).map(|steps| steps + TILE_STEPS);
     (most > 0).then(|| {
@@ -125,47 +142,66 @@ fn fastest<C>(timed: impl Iterator<Item = (C, Times)>) -> Option<(C, Times)> {
 /// The fastest tiles for `work`, by the model.
 pub fn forward(kind: &Kind, work: &Work, chip: &Chip) -> Option<(forward::Config, Times)> {
     let Kind { element, dim, value_dim, features } = *kind;
-    let timed = |team: Team, keys: usize| {
-        let strips = team.strips;
-        let of_strip = value_dim / 2 + keys / 2 + 10 + small_registers(kind);
-        let registers = strips * of_strip + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
-        let at_once = at_once(kind, strips, registers, (strips, keys) == (1, 16))?;
-        let config = forward::Config { element, dim, value_dim, team, keys, at_once, features };
-        let of_warp = wgmma_cycles(element, strips, [dim, keys], true)
-            + wgmma_cycles(element, strips, [keys, value_dim], false)
+    let timed = |warp_layout: WarpLayout, keys: usize| {
+        let m_tiles = warp_layout.m_tiles;
+        let of_m_tile = value_dim / 2 + keys / 2 + 10 + small_registers(kind);
+        let registers = m_tiles * of_m_tile + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
+        let in_flight = in_flight(kind, m_tiles, registers, (m_tiles, keys) == (1, 16))?;
+        let config = forward::Config { element, dim, value_dim, warp_layout, keys, in_flight, features };
+        let of_warp = mma_cycles(element, m_tiles, [dim, keys], true)
+            + mma_cycles(element, m_tiles, [keys, value_dim], false)
             + 2.0 * BARRIER_CYCLES
-            + strips as f32 * RUN_CYCLES;
-        let step = team.warps as f32 * of_warp + (keys * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
-        Some((config, times(work, chip, (team, config.tiling()), config.shared_bytes(), [step, 0.0])?))
+            + m_tiles as f32 * CHUNK_CYCLES;
+        let step = warp_layout.warps as f32 * of_warp + (keys * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
+        Some((
+            config,
+            times(
+                work,
+                chip,
+                (warp_layout, config.tiling()),
+                config.shared_bytes(),
+                StepCycles { busy: step, latency: 0.0 },
+            )?,
+        ))
     };
-    with_teams(|teams| fastest(teams.iter().flat_map(|&team| WIDTHS.map(|keys| timed(team, keys))).flatten()))
+    with_layouts(|layouts| {
+        fastest(layouts.iter().flat_map(|&warp_layout| WIDTHS.map(|keys| timed(warp_layout, keys))).flatten())
+    })
 }
 
-/// Those of the keys' side without pooling: dk and dv go together where both fit beside the narrowest run of scores.
+/// The launches for dK and dV with P and dS in registers: one if both fit beside the narrowest
+/// chunk, else two.
 pub fn key_launches(kind: &Kind, bias_gradient: Option<BiasGradient>) -> &'static [Gradients] {
     let registers =
-        backward_registers(kind, Gradients::KeysAndValues, bias_gradient, [1, 16], (kind.dim + kind.value_dim) / 2);
-    let fits = at_once(kind, 1, registers, false).is_some() && kind.dim.max(kind.value_dim) <= MAX_SLICE;
+        backward_registers(kind, Gradients::KeysAndValues, bias_gradient, 1, 16, (kind.dim + kind.value_dim) / 2);
+    let fits = in_flight(kind, 1, registers, false).is_some() && kind.dim.max(kind.value_dim) <= MAX_SLICE;
     if fits { &[Gradients::KeysAndValues] } else { &[Gradients::Keys, Gradients::Values] }
 }
 
 /// What a backward launch is to do.
 #[derive(Clone, Copy)]
-pub struct Wish {
+pub struct Request {
     pub gradients: Gradients,
-    pub slice: [usize; 2],
+    pub slice: Slice,
     pub may_add_dq: bool,
     pub bias_gradient: Option<BiasGradient>,
 }
 
-impl Wish {
+impl Request {
     fn can_add_dq(&self, kind: &Kind) -> bool {
         let has_dk = self.gradients.side() == Side::Keys && self.gradients.wanted()[0];
-        self.may_add_dq && has_dk && kind.element != Float::F32 && kind.dim <= self.slice[1]
+        self.may_add_dq && has_dk && kind.element != Float::F32 && kind.dim <= self.slice.width
     }
 
-    /// With all columns in one run, and the rows in shared memory.
-    fn config(&self, kind: &Kind, team: Team, columns: usize, stages: usize, adds_dq: bool) -> backward::Config {
+    /// With all columns in one chunk, and resident rows.
+    fn config(
+        &self,
+        kind: &Kind,
+        warp_layout: WarpLayout,
+        columns: usize,
+        stages: usize,
+        adds_dq: bool,
+    ) -> backward::Config {
         let (Kind { element, dim, value_dim, features }, Self { gradients, slice, bias_gradient, .. }) = (*kind, *self);
         backward::Config {
             element,
@@ -174,100 +210,116 @@ impl Wish {
             gradients,
             slice,
             adds_dq,
-            team,
+            warp_layout,
             columns,
-            run: columns,
-            pooled_strips: None,
+            chunk: columns,
+            smem_m_tiles: None,
             stages,
-            keeps_rows: true,
+            resident_rows: true,
             scheme: Scheme::default(),
             bias_gradient,
-            at_once: 0,
+            in_flight: 0,
             features,
         }
     }
 }
 
-/// Of a thread that holds `sums`, and the scores of `run` in each of `strips`.
+/// Of a thread with so many `accumulators`, and the scores of a `chunk` in each m-tile.
 fn backward_registers(
     kind: &Kind,
     gradients: Gradients,
     bias_gradient: Option<BiasGradient>,
-    [strips, run]: [usize; 2],
-    sums: usize,
+    m_tiles: usize,
+    chunk: usize,
+    accumulators: usize,
 ) -> usize {
-    let has_first = gradients.wanted()[0];
-    let copies = 1 + usize::from(has_first) + usize::from(has_first && kind.features.softcap);
-    let extra = extra_registers(kind, run / 2) + bias_gradient.map_or(0, |_| 16);
-    sums + strips * (copies * run / 2 + gradients.side().pick(6, 0)) + extra + BACKWARD_REGISTERS
+    let has_qk = gradients.wanted()[0];
+    let copies = 1 + usize::from(has_qk) + usize::from(has_qk && kind.features.softcap);
+    let extra = extra_registers(kind, chunk / 2) + bias_gradient.map_or(0, |_| 16);
+    accumulators + m_tiles * (copies * chunk / 2 + gradients.side().pick(6, 0)) + extra + BACKWARD_REGISTERS
 }
 
-/// `config` with its products at once, if it fits the registers.
+/// `config` with `in_flight` set, if it fits the registers.
 fn within_registers(kind: &Kind, config: backward::Config) -> Option<backward::Config> {
-    let backward::Config { gradients, bias_gradient, team, run, .. } = config;
-    let summed: usize = config.summed().into_iter().flatten().map(|summed| summed.len()).sum();
-    let sums = summed * config.rows() / team.threads();
-    let registers = backward_registers(kind, gradients, bias_gradient, [team.strips, run], sums);
-    let is_smallest =
-        (team.strips, run) == (1, 16) && (!config.pools() || (registers <= REGISTERS && sums <= MOST_POOLED_SUMS));
-    Some(backward::Config { at_once: at_once(kind, team.strips, registers, is_smallest)?, ..config })
+    let backward::Config { gradients, bias_gradient, warp_layout, chunk, .. } = config;
+    let accumulated: usize = config.accumulated().into_iter().flatten().map(|accumulated| accumulated.len()).sum();
+    let accumulators = accumulated * config.rows() / warp_layout.threads();
+    let registers = backward_registers(kind, gradients, bias_gradient, warp_layout.m_tiles, chunk, accumulators);
+    let is_smallest = (warp_layout.m_tiles, chunk) == (1, 16)
+        && (!config.via_smem() || (registers <= REGISTERS && accumulators <= MAX_SMEM_ACCUMULATORS));
+    Some(backward::Config { in_flight: in_flight(kind, warp_layout.m_tiles, registers, is_smallest)?, ..config })
 }
 
-fn backward_step(config: &backward::Config) -> [f32; 2] {
-    let backward::Config { element, dim, value_dim, team, columns, run, .. } = *config;
+fn backward_step(config: &backward::Config) -> StepCycles {
+    let backward::Config { element, dim, value_dim, warp_layout, columns, chunk, .. } = *config;
     let depth = dim + value_dim * usize::from(config.gradients.wanted()[0]);
-    let of_run = wgmma_cycles(element, team.strips, [depth, run], true) + team.strips as f32 * RUN_CYCLES;
+    let of_chunk =
+        mma_cycles(element, warp_layout.m_tiles, [depth, chunk], true) + warp_layout.m_tiles as f32 * CHUNK_CYCLES;
     // A store to shared memory takes as long as a load.
-    let pooling = LOAD_CYCLES * (team.strips * run * element.bytes() / 32 * usize::from(config.pools())) as f32;
-    let sum = |summed: Range<usize>| {
-        let extents = [columns, summed.len() / config.summers()];
-        pooling + wgmma_cycles(element, config.summed_strips(), extents, config.pools())
+    let smem_stores =
+        LOAD_CYCLES * (warp_layout.m_tiles * chunk * element.bytes() / 32 * usize::from(config.via_smem())) as f32;
+    let sum = |accumulated: Range<usize>| {
+        let extents = [columns, accumulated.len() / config.dim_warps()];
+        smem_stores + mma_cycles(element, config.accumulated_m_tiles(), extents, config.via_smem())
     };
-    let sums: f32 = config.summed().into_iter().flatten().map(sum).sum();
-    let barriers = 3 - config.stages + usize::from(config.pools());
-    let of_warp = (columns / run / config.scorers()) as f32 * of_run + sums + barriers as f32 * BARRIER_CYCLES;
-    let busy = team.warps as f32 * of_warp + (columns * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
+    let accumulators: f32 = config.accumulated().into_iter().flatten().map(sum).sum();
+    let barriers = 3 - config.stages + usize::from(config.via_smem());
+    let of_warp =
+        (columns / chunk / config.score_warps()) as f32 * of_chunk + accumulators + barriers as f32 * BARRIER_CYCLES;
+    let busy = warp_layout.warps as f32 * of_warp + (columns * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
     if !config.adds_dq {
-        return [busy, if config.stages == 1 { COPY_LATENCY } else { 0.0 }];
+        return StepCycles { busy, latency: if config.stages == 1 { COPY_LATENCY } else { 0.0 } };
     }
-    let [dims, queries] = config.piece();
-    let pieces = (dim / dims * (columns / queries)).next_multiple_of(team.warps) as f32;
-    let dq = pieces * wgmma_cycles(element, dims / Accumulator::ROWS, [config.rows(), queries], true);
-    [busy + dq + (4 * dim * columns) as f32 / ADDITION_RATE, 0.0]
+    let [dims, queries] = config.dq_tile();
+    let pieces = (dim / dims * (columns / queries)).next_multiple_of(warp_layout.warps) as f32;
+    let dq = pieces * mma_cycles(element, dims / Accumulator::ROWS, [config.rows(), queries], true);
+    StepCycles { busy: busy + dq + (4 * dim * columns) as f32 / ATOMIC_RATE, latency: 0.0 }
 }
 
 fn timed(config: backward::Config, work: &Work, chip: &Chip) -> Option<(backward::Config, Times)> {
-    Some((config, times(work, chip, (config.team, config.tiling()), config.shared_bytes(), backward_step(&config))?))
+    Some((
+        config,
+        times(work, chip, (config.warp_layout, config.tiling()), config.shared_bytes(), backward_step(&config))?,
+    ))
 }
 
-/// The fastest tiles for `work` without pooling, by the model. They add to dq if that is allowed and fits.
-pub fn backward(kind: &Kind, work: &Work, chip: &Chip, wish: Wish) -> Option<(backward::Config, Times)> {
-    let choose = |teams: &[Team], adds_dq, keeps_rows| {
-        let tilings = teams.iter().flat_map(|&team| WIDTHS.map(|columns| [2, 1].map(|stages| (team, columns, stages))));
-        fastest(tilings.flatten().filter_map(|(team, columns, stages)| {
-            let config = backward::Config { keeps_rows, ..wish.config(kind, team, columns, stages, adds_dq) };
-            let mut runs = WIDTHS.into_iter().filter(|&run| run <= columns);
-            timed(runs.find_map(|run| within_registers(kind, backward::Config { run, ..config }))?, work, chip)
+/// The fastest tiles for `work` with P and dS in registers. They add to dQaccum if that is allowed
+/// and fits.
+pub fn backward(kind: &Kind, work: &Work, chip: &Chip, request: Request) -> Option<(backward::Config, Times)> {
+    let choose = |layouts: &[WarpLayout], adds_dq, resident_rows| {
+        let tilings = layouts
+            .iter()
+            .flat_map(|&warp_layout| WIDTHS.map(|columns| [2, 1].map(|stages| (warp_layout, columns, stages))));
+        fastest(tilings.flatten().filter_map(|(warp_layout, columns, stages)| {
+            let config =
+                backward::Config { resident_rows, ..request.config(kind, warp_layout, columns, stages, adds_dq) };
+            let mut chunks = WIDTHS.into_iter().filter(|&chunk| chunk <= columns);
+            timed(chunks.find_map(|chunk| within_registers(kind, backward::Config { chunk, ..config }))?, work, chip)
         }))
     };
-    let adding = |teams: &[Team]| wish.can_add_dq(kind).then(|| choose(teams, true, true)).flatten();
-    with_teams(|teams| adding(teams).or_else(|| choose(teams, false, true)))
-        .or_else(|| choose(&[Team { warps: 4, strips: 1 }], false, false))
+    let adding = |layouts: &[WarpLayout]| request.can_add_dq(kind).then(|| choose(layouts, true, true)).flatten();
+    with_layouts(|layouts| adding(layouts).or_else(|| choose(layouts, false, true)))
+        .or_else(|| choose(&[WarpLayout { warps: 4, m_tiles: 1 }], false, false))
 }
 
-/// Likewise with pooling, if the head dims can be dealt to the warps.
-pub fn pooled(kind: &Kind, work: &Work, chip: &Chip, wish: Wish) -> Option<(backward::Config, Times)> {
-    // Several warps would add to a row's sum, in any order.
-    if wish.bias_gradient == Some(BiasGradient::RowSums) {
+/// The fastest with P and dS via shared memory, if the head dims divide among the warps.
+pub fn backward_via_smem(kind: &Kind, work: &Work, chip: &Chip, request: Request) -> Option<(backward::Config, Times)> {
+    // Several warps would add to one row's sum, in no fixed order.
+    if request.bias_gradient == Some(BiasGradient::RowSums) {
         return None;
     }
-    let tilings = POOLS.into_iter().flat_map(|pool| [2, 1].map(|stages| (pool, stages)));
-    fastest(tilings.filter_map(|((team, columns, run), stages)| {
-        let config = backward::Config { run, ..wish.config(kind, team, columns, stages, wish.can_add_dq(kind)) };
-        let can_deal = |config: &backward::Config| {
-            config.summed().into_iter().flatten().all(|summed| summed.len().is_multiple_of(16 * config.summers()))
+    let tilings = SMEM_LAYOUTS.into_iter().flat_map(|pool| [2, 1].map(|stages| (pool, stages)));
+    fastest(tilings.filter_map(|((warp_layout, columns, chunk), stages)| {
+        let config =
+            backward::Config { chunk, ..request.config(kind, warp_layout, columns, stages, request.can_add_dq(kind)) };
+        let divides = |config: &backward::Config| {
+            config
+                .accumulated()
+                .into_iter()
+                .flatten()
+                .all(|accumulated| accumulated.len().is_multiple_of(16 * config.dim_warps()))
         };
-        let config = [2, 1].map(|strips| backward::Config { pooled_strips: Some(strips), ..config });
-        timed(within_registers(kind, config.into_iter().find(can_deal)?)?, work, chip)
+        let config = [2, 1].map(|m_tiles| backward::Config { smem_m_tiles: Some(m_tiles), ..config });
+        timed(within_registers(kind, config.into_iter().find(divides)?)?, work, chip)
     }))
 }

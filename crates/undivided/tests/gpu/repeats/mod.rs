@@ -31,13 +31,14 @@ fn kind(kernel: &Variant, plan: &Plan) -> String {
             );
         }
         Variant::Backward(it) => {
-            let steps = (it.side, it.groups, it.paired, it.row_stages, it.adders, it.shares_first);
-            let schedule = (it.side, it.scheme, it.features.batching, it.features.mask.is_some(), it.adders.is_some());
+            let steps = (it.side, it.groups, it.paired, it.row_stages, it.dq_warps, it.stores_ds_first);
+            let schedule =
+                (it.side, it.scheme, it.features.batching, it.features.mask.is_some(), it.dq_warps.is_some());
             return format!("Backward steps {steps:?}\nBackward schedule {schedule:?}");
         }
         Variant::MmaForward(it) => format!("{:?}", (it.features.batching, it.features.mask.is_some())),
         Variant::MmaBackward(it) => {
-            format!("{:?}", (it.gradients, it.adds_dq, it.pooled_strips.is_some(), it.scheme.splits))
+            format!("{:?}", (it.gradients, it.adds_dq, it.smem_m_tiles.is_some(), it.scheme.splits))
         }
         Variant::Matmul(it) => {
             format!("{:?}", (it.groups, it.cluster, it.overlaps, plan.launches.len(), plan.uses_flags))

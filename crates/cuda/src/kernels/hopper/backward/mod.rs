@@ -1,23 +1,29 @@
-//! Attention backward: one kernel that runs once with queries as its rows, for dq, and once with keys, for dk and dv.
+//! Attention backward on Hopper: persistent and warp-specialized, with TMA and wgmma.
 //!
-//! Each warpgroup keeps 64 rows and their gradients, while blocks of the other side's tokens stream past:
+//! A work tile's rows stay resident in shared memory, 64 for each consumer warpgroup, while blocks
+//! of columns stream past. One kernel serves both orientations:
 //!
-//! | rows | kept | streamed | scores | their gradients | sums |
+//! | Rows | Resident | Streamed | S | dP | Accumulators |
 //! |---|---|---|---|---|---|
-//! | queries | q, dO | k, v | q·kᵀ | from dO·vᵀ | dq += dS·k |
-//! | keys | k, v | q, dO | k·qᵀ | from v·dOᵀ | dk += dSᵀ·q, dv += Pᵀ·dO |
+//! | queries | Q, dO | K, V | Q·Kᵀ | dO·Vᵀ | dQ += dS·K |
+//! | keys | K, V | Q, dO | K·Qᵀ | V·dOᵀ | dK += dSᵀ·Q, dV += Pᵀ·dO |
 //!
-//! Both sides compute the scores, but no gradient is summed across blocks by atomics: the bits are always the same.
-//! Where that is not asked for, the keys' side may add up dq instead: see [`query_sums`].
+//! Run both ways it needs no atomics, so it is deterministic. Otherwise the dK/dV launch may also
+//! add dQ to a global buffer, which saves the second launch: see [`dq_accum`]. Where dK and dV
+//! don't fit one warpgroup's registers, two share 64 keys: see [`handoff`].
 //!
-//! Where dk and dv don't fit a group's registers together, two groups share 64 keys: see [`relay`].
+//! The warps, in running order:
 //!
-//! This file has the block's shared memory and its four moving warps: one schedules and streams tiles, one describes
-//! each step, one loads rows, and one stores gradients. The steps themselves are in [`computation`].
+//! 1. `load_columns` runs the tile scheduler, queues each work tile, and loads its column blocks.
+//! 2. `load_rows` loads the resident tiles.
+//! 3. `load_step_info` writes each step's position, LSEs and deltas beside its stage.
+//! 4. The [`consumer`] warpgroups run the mainloop, and stage their gradients in shared memory.
+//! 5. `reduce_dq`, an optional warpgroup, computes dQ from their dS.
+//! 6. `store_gradients` stores the staged tiles with TMA.
 
-mod computation;
-pub mod query_sums;
-mod relay;
+mod consumer;
+pub mod dq_accum;
+mod handoff;
 
 use undivided_ptx::hopper::{self, Arrivals, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one};
 use undivided_ptx::launch::{Address, Kernel};
@@ -26,17 +32,17 @@ use undivided_ptx::{
     when,
 };
 
-use self::computation::Consumer;
-use self::query_sums::{Adders, Destination, Exchange};
-use self::relay::Relay;
+use self::consumer::Consumer;
+use self::dq_accum::{DqReducer, DqRows, DqWarps};
+use self::handoff::Handoff;
 use super::roles::{self, BOOKKEEPING_BYTES, Role, RowBuffers, Warp, one_each};
 use super::transfer::{self, MapArguments, Place, TmaTile};
 use super::work_queue::WorkQueue;
 use crate::kernels::helpers::dq_convert::DqAccumArguments;
-use crate::kernels::helpers::preprocess::Preprocess;
+use crate::kernels::helpers::preprocess::RowStats;
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::block_info::{BlockInfo, Tiling, WorkTile};
-use crate::kernels::parts::geometry::{Sequence, Side};
+use crate::kernels::parts::geometry::{QK, Sequence, Side, VO};
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
@@ -50,45 +56,48 @@ pub struct Config {
     pub value_dim: usize,
     /// Whose tokens are the rows.
     pub side: Side,
-    /// Computing warpgroups.
+    /// Consumer warpgroups.
     pub groups: usize,
-    /// The two groups have the same keys: the first finds their dv, and the second their dk.
+    /// The two warpgroups share their keys: the first computes dV, and the second dK.
     pub paired: bool,
-    /// How many of the two kept tiles are held in registers, which spares shared memory their reading in each step.
-    pub held_tiles: usize,
-    /// What each moving thread keeps; the computing ones get the rest.
+    /// How many of the two resident tiles are held in registers, so that wgmma does not read them
+    /// from shared memory in each step.
+    pub register_tiles: usize,
+    /// Registers of each producer thread; the consumers get the rest.
     pub producer_registers: usize,
-    /// In a block.
+    /// Tokens in a streamed block.
     pub columns: usize,
     pub column_stages: usize,
     pub row_stages: usize,
-    /// If the keys' side adds up dq too.
-    pub adders: Option<Adders>,
-    /// dS goes to the adders before the product for dv starts: slower by up to 4%, but it needs fewer registers.
-    pub shares_first: bool,
-    /// A split tile's parts go to scratch, in f32.
+    /// Who computes dQ, if the dK/dV launch does.
+    pub dq_warps: Option<DqWarps>,
+    /// Stores dS for the dQ warps before the wgmma for dV starts: up to 4% slower, but it needs
+    /// fewer registers.
+    pub stores_ds_first: bool,
+    /// With splits, partial gradients go to scratch in f32.
     pub scheme: Scheme,
     pub bias_gradient: Option<BiasGradient>,
     pub features: Features,
 }
 
 parameters! {
-    /// Of each pair, the first is as wide as q and k, and the second as v.
+    /// Pairs are indexed by [`QK`] and [`VO`].
     pub struct Arguments => Parameters {
-        kept: [MapArguments; 2],
+        resident: [MapArguments; 2],
         streamed: [MapArguments; 2],
         gradients: [MapArguments; 2],
         problem: ProblemArguments,
         schedule: ScheduleArguments,
         preprocess: Address,
-        query_sums: DqAccumArguments,
+        dq_accum: DqAccumArguments,
         bias_gradient: ScoreTensorArguments,
         /// Dense f32 (part, batch, token, head, rounded dim).
-        partial_sums: [Address; 2],
-        /// Rows of those along (part, batch, token).
+        partials: [Address; 2],
+        /// Their strides along (part, batch, token), in rows.
         partial_strides: [i64; 3],
-        /// Nonzero if the previous launch wrote nothing that this one reads, and has waited for the one that did.
-        runs_beside_previous: i32,
+        /// Nonzero if this launch may overlap the previous one: that one wrote nothing that this
+        /// reads, and has itself waited for the preprocess.
+        overlaps_previous: i32,
     }
 }
 
@@ -101,33 +110,34 @@ impl Config {
         self.side.pick(Gradients::Queries, Gradients::KeysAndValues)
     }
 
-    /// Of the sums of dq, or 0.
-    pub fn sum_panels(&self) -> usize {
-        self.adders.map_or(0, |_| self.shapes(WARPGROUP_ROWS)[0].panels())
+    /// The 64-column panels of dQaccum, or 0 without it.
+    pub fn dq_panels(&self) -> usize {
+        self.dq_warps.map_or(0, |_| self.shapes(WARPGROUP_ROWS)[QK].panels())
     }
 
-    /// What each computing thread can have.
+    /// The register budget of a consumer thread.
     pub fn consumer_registers(&self) -> usize {
-        match self.adders {
-            Some(Adders::Apart(adding)) => {
-                ((1 << 16) / hopper::WARPGROUP_THREADS - self.producer_registers - adding) / self.groups / 8 * 8
+        match self.dq_warps {
+            Some(DqWarps::Dedicated(dq_groups)) => {
+                ((1 << 16) / hopper::WARPGROUP_THREADS - self.producer_registers - dq_groups) / self.groups / 8 * 8
             }
             _ => roles::consumer_registers(self.groups, self.producer_registers),
         }
     }
 
-    /// The groups that have rows of their own.
+    /// The consumer warpgroups with rows of their own.
     fn row_groups(&self) -> usize {
         if self.paired { 1 } else { self.groups }
     }
 
-    /// The groups that do nothing but add up dq.
-    fn adding_groups(&self) -> usize {
-        matches!(self.adders, Some(Adders::Apart(_))).into()
+    /// The warpgroups that only compute dQ.
+    fn dq_groups(&self) -> usize {
+        matches!(self.dq_warps, Some(DqWarps::Dedicated(_))).into()
     }
 
-    /// What each thread of a pair hands on in a step.
-    fn relayed_values(&self) -> usize {
+    /// The values that each thread of a pair hands off in a step: P, and with softcap its
+    /// derivative.
+    fn handoff_values(&self) -> usize {
         usize::from(self.paired) * (1 + usize::from(self.features.softcap)) * self.columns / 2
     }
 
@@ -135,99 +145,118 @@ impl Config {
         [self.dim, self.value_dim].map(|columns| TileShape { element: self.element, rows, columns })
     }
 
-    /// Of one buffer for a group's rows, one for a block's columns, and one [`Note`].
-    fn buffer_bytes(&self) -> [usize; 3] {
-        let both = |rows| self.shapes(rows).map(TileShape::bytes).iter().sum();
-        [both(WARPGROUP_ROWS), both(self.columns), 16 + self.side.pick(0, Preprocess::COUNT * 4 * self.columns)]
+    /// One stage of `rows` tokens of two tensors.
+    fn stage_bytes(&self, rows: usize) -> usize {
+        self.shapes(rows).map(TileShape::bytes).iter().sum()
+    }
+
+    fn step_info_bytes(&self) -> usize {
+        StepHeader::BYTES + self.side.pick(0, RowStats::COUNT * 4 * self.columns)
     }
 
     pub fn shared_bytes(&self) -> usize {
-        let [rows, columns, note] = self.buffer_bytes();
-        let between_groups = self.adders.map_or(0, |adders| Exchange::bytes(adders, self.sum_panels()))
-            + Relay::bytes(self.relayed_values());
+        let (rows, columns) = (self.stage_bytes(WARPGROUP_ROWS), self.stage_bytes(self.columns));
+        let between_groups = self.dq_warps.map_or(0, |dq_warps| DqReducer::bytes(dq_warps, self.dq_panels()))
+            + Handoff::bytes(self.handoff_values());
         self.row_groups() * self.row_stages * rows
-            + self.column_stages * (columns + note)
+            + self.column_stages * (columns + self.step_info_bytes())
             + between_groups
             + BOOKKEEPING_BYTES
     }
 
     pub fn build(&self) -> Kernel {
         let name = self.side.pick("attention_backward_queries", "attention_backward_keys");
-        let threads = roles::threads(self.groups + self.adding_groups());
+        let threads = roles::threads(self.groups + self.dq_groups());
         undivided_ptx::build::<Arguments>(name, Target::Hopper, threads, |parameters, shared| {
-            let block = Block::new(*self, parameters, shared);
-            when(parameters.runs_beside_previous.eq(0), hopper::griddep_wait);
-            block.run();
+            let cta = Cta::new(*self, parameters, shared);
+            when(parameters.overlaps_previous.eq(0), hopper::griddep_wait);
+            cta.run();
         })
     }
 }
 
-/// What the computing warps are told of a step: four words, then each of its queries' terms if those are columns.
+/// What accompanies a stage: a [`StepHeader`], then the queries' [`RowStats`] if queries are the
+/// columns.
 #[derive(Clone, Copy)]
-struct Note {
-    place: SharedPointer,
+struct StepInfo {
+    address: SharedPointer,
     columns: usize,
 }
 
-impl Note {
-    /// The first column, the head, and whether the step is partly masked and has offsets.
-    fn words(self) -> [I32; 4] {
-        self.place.load_vector()
+#[derive(Clone, Copy)]
+struct StepHeader {
+    /// The block's first column.
+    column: I32,
+    /// The query head.
+    head: I32,
+    partly_masked: I32,
+    /// Whether any query has a nonzero [`RowStats::offset`].
+    has_offsets: I32,
+}
+
+impl StepHeader {
+    const BYTES: usize = 16;
+}
+
+impl StepInfo {
+    fn header(self) -> StepHeader {
+        let [column, head, partly_masked, has_offsets] = self.address.load_vector();
+        StepHeader { column, head, partly_masked, has_offsets }
     }
 
-    fn term(self, kind: usize, column: I32) -> SharedPointer {
-        self.place + (column + kind * self.columns) * 4 + 16
+    fn stat(self, kind: usize, column: I32) -> SharedPointer {
+        self.address + (column + kind * self.columns) * 4 + StepHeader::BYTES
     }
 }
 
-/// What all warps of a block share.
-struct Block<'a> {
+/// The shared memory and pipelines of a thread block.
+struct Cta<'a> {
     config: Config,
     parameters: &'a Parameters,
     block_info: BlockInfo<'a>,
     work_queue: WorkQueue<'a>,
     rows: RowBuffers<'a>,
     columns: Pipeline,
-    notes: SharedPointer,
-    exchange: Option<Exchange>,
-    relay: Option<Relay>,
-    kept: [TmaTile; 2],
+    step_infos: SharedPointer,
+    dq_reducer: Option<DqReducer>,
+    handoff: Option<Handoff>,
+    resident: [TmaTile; 2],
     streamed: [TmaTile; 2],
     gradients: [TmaTile; 2],
 }
 
-impl<'a> Block<'a> {
+impl<'a> Cta<'a> {
     fn new(config: Config, parameters: &'a Parameters, shared: &mut SharedMemory) -> Self {
         let Config { groups, column_stages, row_stages, features, .. } = config;
         let block_info = BlockInfo { problem: &parameters.problem, features, tiling: config.tiling() };
-        let [row_bytes, column_bytes, note_bytes] = config.buffer_bytes();
+        let (row_bytes, column_bytes) = (config.stage_bytes(WARPGROUP_ROWS), config.stage_bytes(config.columns));
         let row_buffers = shared.take("rows", config.row_groups() * row_stages * row_bytes, TileShape::ALIGNMENT);
         let column_buffers = shared.take("columns", column_stages * column_bytes, TileShape::ALIGNMENT);
-        let exchange = config
-            .adders
-            .map(|adders| Exchange::new(shared, adders, config.shapes(WARPGROUP_ROWS)[0], parameters.query_sums));
-        let readers = (groups + config.adding_groups()) * WARPGROUP_WARPS;
+        let dq_reducer = config
+            .dq_warps
+            .map(|dq_warps| DqReducer::new(shared, dq_warps, config.shapes(WARPGROUP_ROWS)[QK], parameters.dq_accum));
+        let consumer_warps = (groups + config.dq_groups()) * WARPGROUP_WARPS;
         let tma_tiles = |maps: [_; 2], rows| {
             let shapes = config.shapes(rows);
-            [0, 1].map(|at| TmaTile { tensor: maps[at], shape: shapes[at], offset: at * shapes[0].bytes() })
+            [QK, VO].map(|at| TmaTile { tensor: maps[at], shape: shapes[at], offset: at * shapes[QK].bytes() })
         };
         Self {
             config,
             parameters,
             block_info,
-            exchange,
-            relay: config.paired.then(|| Relay::new(shared, config.relayed_values())),
-            notes: shared.take("notes", column_stages * note_bytes, 16),
-            work_queue: WorkQueue::new(shared, block_info, readers + WARPGROUP_WARPS - 1),
+            dq_reducer,
+            handoff: config.paired.then(|| Handoff::new(shared, config.handoff_values())),
+            step_infos: shared.take("step infos", column_stages * config.step_info_bytes(), 16),
+            work_queue: WorkQueue::new(shared, block_info, consumer_warps + WARPGROUP_WARPS - 1),
             rows: RowBuffers::new(shared, block_info, row_buffers, row_bytes, row_stages),
             columns: Pipeline::new(
                 shared,
                 column_buffers,
                 column_bytes,
                 column_stages,
-                Arrivals { producers: 2, consumers: readers },
+                Arrivals { producers: 2, consumers: consumer_warps },
             ),
-            kept: tma_tiles(parameters.kept, WARPGROUP_ROWS),
+            resident: tma_tiles(parameters.resident, WARPGROUP_ROWS),
             streamed: tma_tiles(parameters.streamed, config.columns),
             gradients: tma_tiles(parameters.gradients, WARPGROUP_ROWS),
         }
@@ -238,18 +267,21 @@ impl<'a> Block<'a> {
         let (config, parameters, [inputs, results]) = (self.config, self.parameters, self.rows.pipelines());
         let mut pipelines = vec![self.work_queue.pipeline, inputs, self.columns, results];
         pipelines.extend(
-            self.exchange.map(|exchange| exchange.pipeline).into_iter().chain(self.relay.map(|relay| relay.pipeline)),
+            self.dq_reducer
+                .map(|dq_reducer| dq_reducer.pipeline)
+                .into_iter()
+                .chain(self.handoff.map(|handoff| handoff.pipeline)),
         );
-        let tensors = [parameters.kept, parameters.streamed, parameters.gradients];
+        let tensors = [parameters.resident, parameters.streamed, parameters.gradients];
         let producers: [&dyn Fn(); WARPGROUP_WARPS] =
-            [&|| self.stream(), &|| self.describe(), &|| self.load_rows(), &|| self.store_gradients()];
+            [&|| self.load_columns(), &|| self.load_step_info(), &|| self.load_rows(), &|| self.store_gradients()];
         let (producers, compute, add) =
-            (one_each(producers), |consumer| self.compute(consumer), |adder| self.add_up_queries(adder));
+            (one_each(producers), |consumer| self.compute(consumer), |dq_warp| self.reduce_dq(dq_warp));
         let mut roles = vec![
             Role { groups: 1, registers: config.producer_registers, run: &producers },
             Role { groups: config.groups, registers: config.consumer_registers(), run: &compute },
         ];
-        if let Some(Adders::Apart(registers)) = config.adders {
+        if let Some(DqWarps::Dedicated(registers)) = config.dq_warps {
             roles.push(Role { groups: 1, registers, run: &add });
         }
         roles::assign(&pipelines, tensors.as_flattened(), &roles);
@@ -265,30 +297,28 @@ impl<'a> Block<'a> {
         branch(consumer.group.eq(0), || half(Gradients::Values), || half(Gradients::Keys));
     }
 
-    fn note(&self, stage: &Stage) -> Note {
-        Note { place: self.notes + stage.index * self.config.buffer_bytes()[2], columns: self.config.columns }
+    fn step_info(&self, stage: &Stage) -> StepInfo {
+        StepInfo {
+            address: self.step_infos + stage.index * self.config.step_info_bytes(),
+            columns: self.config.columns,
+        }
     }
 
-    fn preprocess(&self, work: &WorkTile, head: I32, query: I32) -> Preprocess {
-        Preprocess::of_query(
-            self.parameters.preprocess,
-            &self.parameters.problem.geometry,
-            &work.sequence,
-            [head, query],
-        )
+    fn preprocess(&self, work: &WorkTile, head: I32, query: I32) -> RowStats {
+        RowStats::of_query(self.parameters.preprocess, &self.parameters.problem.geometry, &work.sequence, head, query)
     }
 
-    /// Each group's tile of k, for the item at `iteration`.
-    fn all_keys(&self, iteration: I32) -> [SharedTile; query_sums::GROUPS] {
-        std::array::from_fn(|group| self.kept[0].tile(&self.rows.stage(iteration, group)))
+    /// Each consumer warpgroup's tile of K, for the work tile at `iteration`.
+    fn key_tiles(&self, iteration: I32) -> [SharedTile; dq_accum::GROUPS] {
+        std::array::from_fn(|group| self.resident[QK].tile(&self.rows.stage(iteration, group)))
     }
 
-    fn destination(&self, sequence: &Sequence, [column, head]: [I32; 2]) -> Destination {
+    fn dq_rows(&self, sequence: &Sequence, column: I32, head: I32) -> DqRows {
         let first = self.parameters.problem.geometry.row_number(sequence, head, column);
-        Destination { first, count: sequence.queries.length - column }
+        DqRows { first, count: sequence.queries.length - column }
     }
 
-    fn stream(&self) {
+    fn load_columns(&self) {
         let schedule =
             Schedule { parameters: &self.parameters.schedule, block_info: self.block_info, scheme: self.config.scheme };
         let (work_iteration, iteration, side) =
@@ -298,10 +328,10 @@ impl<'a> Block<'a> {
             work_iteration.set(work_iteration + 1);
             self.block_info.each_step(&work, |step| {
                 let head = side.pick(step.head, work.kv_head);
-                let place = Place::new(self.config.features.batching, side, &work.sequence, head, step.column);
+                let address = Place::new(self.config.features.batching, side, &work.sequence, head, step.column);
                 let stage = self.columns.stage(iteration);
                 stage.wait_empty();
-                transfer::load(&stage, &self.streamed, place);
+                transfer::load(&stage, &self.streamed, address);
                 iteration.set(iteration + 1);
             });
         });
@@ -309,7 +339,7 @@ impl<'a> Block<'a> {
         schedule.close();
     }
 
-    fn describe(&self) {
+    fn load_step_info(&self) {
         let (iteration, columns) = (I32::variable(0), self.config.columns);
         self.work_queue.each(|_, work| {
             self.block_info.each_step(work, |step| {
@@ -319,11 +349,15 @@ impl<'a> Block<'a> {
                 let has_offsets = terms.iter().fold(Pred::from(false), |any, (_, terms)| any | terms.offset.ne(0.0));
                 let flags = [step.partly_masked, warp::any(has_offsets)].map(|flag| flag.select(1, 0));
                 let stage = self.columns.stage(iteration);
-                let note = self.note(&stage);
+                let step_info = self.step_info(&stage);
                 stage.wait_empty();
-                when(elect_one(), || note.place.store_vector(&[step.column, step.head, flags[0], flags[1]]));
+                when(elect_one(), || step_info.address.store_vector(&[step.column, step.head, flags[0], flags[1]]));
                 for (at, terms) in terms {
-                    terms.to_array().into_iter().enumerate().for_each(|(kind, term)| note.term(kind, at).store(term));
+                    terms
+                        .to_array()
+                        .into_iter()
+                        .enumerate()
+                        .for_each(|(kind, stat)| step_info.stat(kind, at).store(stat));
                 }
                 warp::sync();
                 stage.commit();
@@ -333,34 +367,35 @@ impl<'a> Block<'a> {
     }
 
     fn load_rows(&self) {
-        self.work_queue.each(|iteration, work| self.rows.load(iteration, work, &self.kept));
+        self.work_queue.each(|iteration, work| self.rows.load(iteration, work, &self.resident));
     }
 
     fn store_gradients(&self) {
         hopper::griddep_launch_dependents();
         let wanted = self.gradients.into_iter().zip(self.config.gradients().wanted());
         let stored: Vec<_> =
-            wanted.filter_map(|(transfer, is)| (is && !self.config.scheme.splits).then_some(transfer)).collect();
+            wanted.filter_map(|(tile, is)| (is && !self.config.scheme.splits).then_some(tile)).collect();
         self.work_queue.each(|iteration, work| self.rows.store(iteration, work, &stored, |_, store| store()));
-        // Whoever waits for this launch must find the previous one ended too.
+        // The next kernel waits only for this launch, so this one must not end before the previous
+        // one.
         hopper::griddep_wait();
     }
 
-    fn add_up_queries(&self, adder: Warp) {
-        let (iteration, exchange) = (I32::variable(0), self.exchange.expect("adders have an exchange"));
+    fn reduce_dq(&self, dq_warp: Warp) {
+        let (iteration, dq_reducer) = (I32::variable(0), self.dq_reducer.expect("dQ warps have a reducer"));
         self.work_queue.each(|work_iteration, work| {
-            let keys = self.all_keys(work_iteration);
+            let keys = self.key_tiles(work_iteration);
             for_range(0, work.steps, 1, |_| {
                 let stage = self.columns.stage(iteration);
                 stage.wait_full();
-                let [column, head, ..] = self.note(&stage).words();
-                let to = self.destination(&work.sequence, [column, head].map(warp::uniform));
+                let StepHeader { column, head, .. } = self.step_info(&stage).header();
+                let to = self.dq_rows(&work.sequence, warp::uniform(column), warp::uniform(head));
                 warp::sync();
                 stage.release();
-                exchange.settle(iteration, adder, keys, to);
+                dq_reducer.reduce(iteration, dq_warp, keys, to);
                 iteration.set(iteration + 1);
             });
         });
-        exchange.close();
+        dq_reducer.close();
     }
 }

@@ -1,25 +1,26 @@
-//! The way of probabilities between a pair of warpgroups that share their keys: from the one with dv to the one with dk.
+//! Hands P from the warpgroup that computes dV to the one that computes dK for the same keys.
 //!
-//! Each thread's values go to the same thread of the other group, in f32.
+//! Each thread's values go through shared memory, in f32, to the same thread of the other
+//! warpgroup.
 
 use undivided_ptx::grid::NamedBarrier;
 use undivided_ptx::hopper::{Arrivals, Pipeline, WARPGROUP_THREADS, WARPGROUP_WARPS};
 use undivided_ptx::{F32, I32, SharedMemory, SharedPointer, grid, warp};
 
 #[derive(Clone, Copy)]
-pub struct Relay {
+pub struct Handoff {
     pub pipeline: Pipeline,
     /// For each thread.
     values: usize,
 }
 
-impl Relay {
+impl Handoff {
     pub fn bytes(values: usize) -> usize {
         4 * values * WARPGROUP_THREADS
     }
 
     pub fn new(shared: &mut SharedMemory, values: usize) -> Self {
-        let buffer = shared.take("relay", Self::bytes(values), 16);
+        let buffer = shared.take("handoff", Self::bytes(values), 16);
         Self {
             pipeline: Pipeline::new(
                 shared,
@@ -32,8 +33,8 @@ impl Relay {
         }
     }
 
-    /// Where this thread has each four of its values.
-    fn places(&self, buffer: SharedPointer) -> impl Iterator<Item = SharedPointer> {
+    /// The addresses of this thread's values, four at a time.
+    fn addresses(&self, buffer: SharedPointer) -> impl Iterator<Item = SharedPointer> {
         let own = buffer + grid::thread() % WARPGROUP_THREADS * 16;
         (0..self.values).step_by(4).map(move |first| own + Self::bytes(first))
     }
@@ -41,7 +42,7 @@ impl Relay {
     pub fn send(&self, iteration: I32, values: &[F32]) {
         let stage = self.pipeline.stage(iteration);
         stage.wait_empty();
-        self.places(stage.buffer).zip(values.chunks(4)).for_each(|(place, four)| place.store_vector(four));
+        self.addresses(stage.buffer).zip(values.chunks(4)).for_each(|(address, four)| address.store_vector(four));
         warp::sync();
         stage.commit();
     }
@@ -49,7 +50,7 @@ impl Relay {
     pub fn receive(&self, iteration: I32) -> Vec<F32> {
         let stage = self.pipeline.stage(iteration);
         stage.wait_full();
-        self.places(stage.buffer).flat_map(SharedPointer::load_vector::<F32, 4>).collect()
+        self.addresses(stage.buffer).flat_map(SharedPointer::load_vector::<F32, 4>).collect()
     }
 
     pub fn release(&self, iteration: I32) {
@@ -57,8 +58,8 @@ impl Relay {
         self.pipeline.stage(iteration).release();
     }
 
-    /// Both groups wait for each other.
-    pub fn meet(&self) {
+    /// A barrier between the two warpgroups.
+    pub fn sync(&self) {
         NamedBarrier { number: 1.into(), threads: 2 * WARPGROUP_THREADS }.sync_unaligned();
     }
 }
