@@ -1,4 +1,5 @@
-//! Softmax, add and their gradients: how threads and blocks share the rows, with the reason for each number.
+//! Plans softmax, add and their gradients: how threads and thread blocks share the rows, with the
+//! reason for each number.
 
 use undivided_core::rowwise::{Algorithm, Operation, Pass};
 use undivided_core::{Result, ensure};
@@ -8,30 +9,33 @@ use undivided_ptx::{Target, warp};
 use super::tensor::{Tensor, float};
 use super::{Chip, Plan, PlanBuilder};
 use crate::kernels::Variant;
-use crate::kernels::rowwise::{Access, Arguments, Config, MOST_THREADS, SUMMARY_BYTES, Stage, VECTOR_BYTES};
+use crate::kernels::rowwise::{Access, Arguments, Config, MAX_THREADS, STATS_BYTES, Stage, VECTOR_BYTES};
 
 /// Threads in a block, unless one row needs more.
 const THREADS: usize = 256;
-/// Values that a thread holds at most: half of the 64 registers that it has in the largest block.
+/// The most values that a thread holds: half of the 64 registers that it has in the largest thread
+/// block.
 const VALUES: usize = 32;
 /// Vectors that a thread has in flight where rows are short: enough to cover memory's latency at any occupancy.
 const VECTORS: usize = 4;
-/// Single elements likewise.
-const SINGLES: usize = 16;
-/// Threads that share a short row, so that a load covers whole lines of the cache.
-const FEWEST_THREADS: usize = 8;
+/// The same for scalar loads.
+const SCALARS: usize = 16;
+/// The fewest threads that share a short row, so that a load covers whole cache lines.
+const MIN_THREADS: usize = 8;
 /// Shorter misaligned rows would be mostly edges.
 const SHORTEST_PEELED: usize = 64;
-/// Blocks for each multiprocessor that long rows are cut into, so that the last wave is a small part of the time.
+/// Thread blocks per SM that long rows are split into, so that the last wave is a small part of the
+/// time.
 const BLOCKS_EACH: usize = 16;
-/// One block reads more bytes than this more slowly than a second launch starts.
+/// A second launch pays once one thread block would read more bytes than this.
 const WORTH_A_LAUNCH: usize = 64 << 10;
-/// And more than this more slowly than a cluster meets.
+/// A cluster pays above this.
 const WORTH_A_CLUSTER: usize = 16 << 10;
-/// In blocks up to this size a multiprocessor has several, and one loads while another waits for its cluster. That
-/// gains 5% in 16 bits. In f32 a block has twice the bytes to load, and half as many blocks gain 6%.
+/// With thread blocks up to this size an SM holds several, and one loads while another waits for
+/// its cluster. That gains 5% in 16 bits. In f32 a block has twice the bytes to load, and half as
+/// many blocks gain 6%.
 const OVERLAPPING_THREADS: usize = 512;
-/// Columns that a cluster's spans are a multiple of: whole lines of the cache.
+/// A cluster's spans are multiples of this many columns: whole cache lines.
 const SPAN_UNIT: usize = 64;
 /// Indices within a span have 32 bits.
 const LONGEST_SPAN: usize = 1 << 30;
@@ -49,7 +53,7 @@ pub fn rowwise(pass: &Pass, chip: &Chip) -> Result<Plan> {
     ensure!(
         fits(groups.saturating_mul(parts)) && (!config.nested || shape[1..3].iter().copied().all(fits)),
         Unsupported,
-        "a tensor of {:?} elements is too large for one launch",
+        "expected a tensor that under 2^31 thread blocks cover, got shape {:?}",
         pass.inputs[0].shape()
     );
     let is_split = parts > config.cluster && !pass.operation.is_elementwise();
@@ -60,10 +64,10 @@ pub fn rowwise(pass: &Pass, chip: &Chip) -> Result<Plan> {
         columns: pass.columns() as i64,
         parts: parts as i32,
         span: span as i32,
-        summaries: if is_split { builder.scratch(pass.rows() * parts * SUMMARY_BYTES) } else { Address::NULL },
+        stats: if is_split { builder.scratch(pass.rows() * parts * STATS_BYTES) } else { Address::NULL },
     };
-    for &stage in if is_split { &[Stage::Summarise, Stage::Finish][..] } else { &[Stage::Whole] } {
-        // A sum's last stage reads only the summaries.
+    for &stage in if is_split { &[Stage::Reduce, Stage::Finish][..] } else { &[Stage::Whole] } {
+        // A sum's last stage reads only the stats.
         let only_merges = stage == Stage::Finish && pass.operation == Operation::Sum;
         let config = Config { stage, loops: config.loops || only_merges, ..config };
         builder.launch(
@@ -86,13 +90,13 @@ fn access(pass: &Pass, tensors: &[Tensor; 3]) -> Access {
         tensor.strides[3] == tensor.dtype.bytes() as i64 && misalignment(tensor) == misalignment(&tensors[0])
     };
     if pass.lies_across() {
-        Access::Across
+        Access::Transposed
     } else if tensors.iter().all(|tensor| tensor.has_aligned_rows(VECTOR_BYTES)) {
         Access::Aligned
     } else if pass.columns() >= SHORTEST_PEELED && tensors.iter().all(is_like_first) {
         Access::Peeled
     } else {
-        Access::Single
+        Access::Scalar
     }
 }
 
@@ -113,12 +117,12 @@ fn choose(pass: &Pass, access: Access, chip: &Chip, target: Target) -> (Config, 
         nested: pass.rows() != pass.out.shape()[2],
     };
     let width = base.width();
-    let most_loads = if width == 1 { SINGLES } else { VALUES / width } / operation.inputs();
-    let usual_loads = most_loads.min(if width == 1 { SINGLES } else { VECTORS } / operation.inputs());
+    let most_loads = if width == 1 { SCALARS } else { VALUES / width } / operation.inputs();
+    let usual_loads = most_loads.min(if width == 1 { SCALARS } else { VECTORS } / operation.inputs());
     let (fewest_threads, fewest_rows) = match access {
-        Access::Across => (1, warp::LANES),
+        Access::Transposed => (1, warp::LANES),
         Access::Peeled => (2 * width, 1),
-        _ => (FEWEST_THREADS.min(columns.div_ceil(width).next_power_of_two()), 1),
+        _ => (MIN_THREADS.min(columns.div_ceil(width).next_power_of_two()), 1),
     };
     // The smallest block that holds a span in its registers.
     let holding = |span: usize| {
@@ -133,28 +137,28 @@ fn choose(pass: &Pass, access: Access, chip: &Chip, target: Target) -> (Config, 
 
     let is_forced = pass.algorithm == Some(Algorithm::Row);
     // The bytes that a block reads, if there are too few blocks to fill the chip.
-    let burden = |config: &Config, span: usize| {
+    let block_bytes = |config: &Config, span: usize| {
         let is_sparse = !is_forced && 2 * pass.rows().div_ceil(config.rows) * config.cluster <= multiprocessors;
         if is_sparse { config.rows * span * base.input.bytes() * operation.inputs() } else { 0 }
     };
-    let has_clusters = target == Target::Hopper && access != Access::Across && !is_forced;
+    let has_clusters = target == Target::Hopper && access != Access::Transposed && !is_forced;
     let clusters = (0..=if has_clusters { chip.cluster_blocks.ilog2() } else { 0 }).map(|doublings| {
         let span = if doublings == 0 { columns } else { columns.div_ceil(1 << doublings).next_multiple_of(SPAN_UNIT) };
         (Config { cluster: 1 << doublings, ..holding(span) }, span)
     });
     let held = clusters.filter(|(config, span)| {
-        config.rows * config.threads <= MOST_THREADS && burden(config, *span) <= WORTH_A_LAUNCH
+        config.rows * config.threads <= MAX_THREADS && block_bytes(config, *span) <= WORTH_A_LAUNCH
     });
     // Otherwise the smallest cluster is fastest.
-    let drawbacks = |(config, span): &(Config, usize)| {
+    let cost = |(config, span): &(Config, usize)| {
         let is_crowded = config.cluster > 1 && base.input.bytes() == 2 && config.threads > OVERLAPPING_THREADS;
-        (burden(config, *span).max(WORTH_A_CLUSTER), is_crowded)
+        (block_bytes(config, *span).max(WORTH_A_CLUSTER), is_crowded)
     };
-    if let Some(best) = held.min_by_key(drawbacks) {
+    if let Some(best) = held.min_by_key(cost) {
         return best;
     }
     let streamed = holding(chunk);
-    // Every part merges the summaries of all parts, so there should be fewer of those than it has columns.
+    // Every part merges the stats of all parts, so there should be fewer parts than it has columns.
     let filling = (BLOCKS_EACH * multiprocessors).div_ceil(pass.rows().div_ceil(streamed.rows));
     let parts = if is_forced { 1 } else { filling.min(columns.isqrt().div_ceil(2)) };
     let span = columns.div_ceil(parts).next_multiple_of(chunk).min(LONGEST_SPAN);

@@ -220,8 +220,9 @@ impl Config {
             let (indices, column) = ([batch, token, head], slice * COLUMNS + warp::lane() * OWN_COLUMNS);
             let (record, out, lse) = (partial.records.at(&indices), out.at(&indices), (lse.address, lse.at(&indices)));
             let sequence = batch.min(parameters.batch - 1);
-            let finding =
-                self.check.map(|it| it.check((&parameters.cache, geometry), Batching::Dense, sequence, 0.into(), 1.into()));
+            let finding = self
+                .check
+                .map(|it| it.check((&parameters.cache, geometry), Batching::Dense, sequence, 0.into(), 1.into()));
             helpers::griddep_sync(target);
             let stores = column.lt(partial.dim) & (grid::thread().lt(warp::LANES) | !self.by_block);
             let store = |part: Part| when(stores, || part.store(self.element, out, column, lse, parameters.unit));

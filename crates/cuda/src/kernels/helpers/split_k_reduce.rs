@@ -5,7 +5,7 @@ use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{F32, Float, Target, for_range, grid, parameters, when};
 
 use super::THREADS;
-use crate::kernels::matmul::Corner;
+use crate::kernels::matmul::Coord;
 use crate::kernels::matmul::output::{Finish, OutputArguments};
 
 /// Columns of a thread.
@@ -42,9 +42,9 @@ impl Config {
                 when(task.lt(*tasks), || {
                     let (line, run) = task.div_rem(columns.div_ceil(WIDTH));
                     let (matrix, row) = line.div_rem(rows);
-                    let corner = Corner { batch: matrix.div_rem(*inner_batch).into(), row, column: run * WIDTH };
+                    let origin = Coord { batch: matrix.div_rem(*inner_batch).into(), row, column: run * WIDTH };
                     let bias = |at: usize| {
-                        self.finish.bias.map(|bias| bias.decode(output.bias_bits(bias, corner.column + at)))
+                        self.finish.bias.map(|bias| bias.decode(output.bias_bits(bias, origin.column + at)))
                     };
                     let (biases, sums) = (std::array::from_fn::<_, WIDTH, _>(bias), [0.0; WIDTH].map(F32::variable));
                     for_range(0, *count, UNROLL, |first| {
@@ -61,8 +61,8 @@ impl Config {
                     });
                     for (at, (sum, bias)) in sums.into_iter().zip(biases).enumerate() {
                         let (place, result) =
-                            (output.at(corner) + output.strides[3] * at as i64, self.finish.apply(sum, bias));
-                        when((corner.column + at).lt(columns), || place.store_float(self.element, result));
+                            (output.at(origin) + output.strides[3] * at as i64, self.finish.apply(sum, bias));
+                        when((origin.column + at).lt(columns), || place.store_float(self.element, result));
                     }
                 });
             },

@@ -1,12 +1,16 @@
-//! The matrix product on Hopper.
+//! The GEMM on Hopper: persistent and warp-specialized, with TMA and wgmma.
 //!
-//! Blocks are persistent. One warp loads steps of both operands into a ring of stages, and runs ahead into the next
-//! tile. One to three warpgroups multiply, each its own rows. The two blocks of a cluster take neighbouring tiles: each
-//! loads half of the operand that they share, into both.
+//! 1. The producer warp runs the tile scheduler and loads k-blocks of A and B into a pipeline,
+//!    running ahead into the next work tile. In a cluster of two, each thread block loads half of
+//!    the tile that both need, and multicasts it.
+//! 2. One to three consumer warpgroups run the mainloop, each on its own rows.
+//! 3. They apply the epilogue, and store from registers or stage the result in shared memory.
+//! 4. A store warp for each consumer writes the staged panels out, during the next mainloop.
 //!
-//! A tensor copy takes several times longer over a row that does not exist than over one that does. So the last tile
-//! of a row or a column of tiles moves back into the matrix, and writes some of its neighbour's results again, with the
-//! same bits. Where the matrix is smaller than a tile, the copy is cut short, and sums that nobody stores are garbage.
+//! TMA is several times slower on an out-of-bounds row. So the last tile along M or N is shifted
+//! back into the matrix, and rewrites some of its neighbour's results with the same bits. If the
+//! matrix is smaller than a tile, the box is cut short, and the accumulators that nobody stores
+//! hold garbage.
 
 use undivided_ptx::hopper::{
     self, Arrivals, OperandA, OperandB, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, cluster,
@@ -16,53 +20,55 @@ use undivided_ptx::{
     Accumulator, Float, I32, SharedTile, Target, TileShape, build, for_range, grid, parameters, warp, when,
 };
 
-use super::order::{OrderArguments, Piece};
 use super::output::{Direct, Finish, OutputArguments};
+use super::raster::{RasterArguments, WorkTile};
 use super::scheduler::Scheduler;
 use super::staging::{Staged, Staging};
-use super::{Corner, Layout};
+use super::{A, B, Coord, Layout};
 use crate::kernels::hopper::roles::{self, Warp, one_each};
 use crate::kernels::parts::two_level::TwoLevel;
 
-/// How results leave a block.
+/// How the epilogue writes the output, and in which type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Exit {
+pub enum Store {
     Staged(Staged),
     Direct(Direct),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
-    pub element: Float,
+    /// The types and layouts of [`A`] and [`B`]. The output's type is in `store`.
+    pub elements: [Float; 2],
     pub layouts: [Layout; 2],
     pub groups: usize,
-    /// Of 64 rows, for each warpgroup.
-    pub strips: usize,
-    pub columns: usize,
-    /// Of a step.
-    pub depth: usize,
+    /// 64-row tiles of each warpgroup.
+    pub m_tiles: usize,
+    pub block_n: usize,
+    pub block_k: usize,
     pub stages: usize,
-    /// Blocks down and across. At most one is 2.
+    /// Thread blocks along M and N. At most one is 2.
     pub cluster: [usize; 2],
-    /// Whether a warpgroup starts a step before it has waited for the last.
+    /// Whether a warpgroup issues the next k-block's wgmmas before it waits for the previous ones.
     pub overlaps: bool,
-    /// For very deep sums: see [`TwoLevel`].
+    /// For very large K: see [`TwoLevel`].
     pub flush_interval: Option<usize>,
     pub finish: Finish,
-    pub exit: Exit,
+    pub store: Store,
 }
 
 parameters! {
     pub struct Arguments => Parameters {
-        /// Of a (batch, batch, rows, columns) as it lies, with the boxes of [`Config::loaded`] or shorter ones.
+        /// A and B as stored, (batch, batch, rows, columns), with boxes of at most
+        /// [`Config::loaded`].
         operands: [TensorMap; 2],
-        /// That arrive in a stage.
-        step_bytes: i32,
-        /// The row and the column at which the last tiles start: multiples of 8.
-        last_corner: [i32; 2],
-        /// Where the output is [`Staged::mapped`].
+        /// The bytes that a stage's full barrier expects.
+        tx_bytes: i32,
+        /// Where the last tiles along M and N start: multiples of 8.
+        last_row: i32,
+        last_column: i32,
+        /// Used only with [`Staged::tma`].
         out: TensorMap,
-        order: OrderArguments,
+        raster: RasterArguments,
         /// For the [`Scheduler`], or null.
         counter: Address,
         output: OutputArguments,
@@ -71,53 +77,53 @@ parameters! {
 
 impl Config {
     pub fn tile(&self) -> [usize; 2] {
-        [self.groups * self.strips * WARPGROUP_ROWS, self.columns]
+        [self.groups * self.m_tiles * WARPGROUP_ROWS, self.block_n]
     }
 
     pub fn cluster_blocks(&self) -> usize {
         self.cluster[0] * self.cluster[1]
     }
 
-    /// Of the left (0) or the right operand in a stage.
-    fn shape(&self, side: usize) -> TileShape {
-        self.layouts[side].shape(self.element, self.tile()[side], self.depth)
+    /// The tile of [`A`] or [`B`] in a stage.
+    fn shape(&self, operand: usize) -> TileShape {
+        self.layouts[operand].shape(self.elements[operand], self.tile()[operand], self.block_k)
     }
 
-    /// The blocks that have an operand's tile in common.
-    pub fn sharers(&self, side: usize) -> usize {
-        self.cluster[1 - side]
+    /// The thread blocks of a cluster that need the same tile of an operand.
+    pub fn multicast(&self, operand: usize) -> usize {
+        self.cluster[1 - operand]
     }
 
-    /// The part of an operand's tile that one block loads.
-    pub fn loaded(&self, side: usize) -> TileShape {
-        let shape = self.shape(side);
-        TileShape { rows: shape.rows / self.sharers(side), ..shape }
+    /// The part of an operand's tile that one thread block loads.
+    pub fn loaded(&self, operand: usize) -> TileShape {
+        let shape = self.shape(operand);
+        TileShape { rows: shape.rows / self.multicast(operand), ..shape }
     }
 
     pub fn stage_bytes(&self) -> usize {
-        self.shape(0).bytes() + self.shape(1).bytes()
+        self.shape(A).bytes() + self.shape(B).bytes()
     }
 
     pub fn staging_bytes(&self) -> usize {
-        if let Exit::Staged(staged) = self.exit { staged.bytes(self.groups) } else { 0 }
+        if let Store::Staged(staged) = self.store { staged.bytes(self.groups) } else { 0 }
     }
 
-    /// Whether its left operand is bᵀ, and its right aᵀ.
+    /// Whether it computes the transposed problem, bᵀ·aᵀ.
     pub fn is_transposed(&self) -> bool {
-        matches!(self.exit, Exit::Staged(Staged { transposed: true, .. }))
+        matches!(self.store, Store::Staged(Staged { transposed: true, .. }))
     }
 
     pub fn name(&self) -> String {
         let ([rows, columns], [down, across]) = (self.tile(), self.cluster);
-        let name = super::name("hopper", self.element, self.layouts, [rows, columns, self.depth]);
+        let name = super::name("hopper", self.elements, self.layouts, [rows, columns, self.block_k]);
         let cluster = if down * across > 1 { format!("_cluster{down}x{across}") } else { String::new() };
-        let exit = match self.exit {
-            Exit::Staged(Staged { mapped: false, .. }) => "_unaligned",
-            Exit::Staged(Staged { transposed: true, .. }) => "_transposed",
-            Exit::Direct(Direct { element: Float::F32, .. }) => "_split",
+        let store = match self.store {
+            Store::Staged(Staged { tma: false, .. }) => "_unaligned",
+            Store::Staged(Staged { transposed: true, .. }) => "_transposed",
+            Store::Direct(Direct { element: Float::F32, .. }) => "_split",
             _ => "",
         };
-        format!("{name}{cluster}{}{exit}", self.finish.suffix())
+        format!("{name}{cluster}{}{store}", self.finish.suffix())
     }
 
     pub fn build(&self) -> Kernel {
@@ -134,29 +140,29 @@ impl Config {
                 Arrivals { producers: 1, consumers: blocks * groups * WARPGROUP_WARPS },
             );
             let (mut pipelines, mut maps, mut staging) = (vec![pipeline], parameters.operands.to_vec(), None);
-            if let Exit::Staged(staged) = self.exit {
-                let (extents, target) = ([groups, self.strips, self.columns], (parameters.out, &parameters.output));
-                pipelines.push(staging.insert(staged.at((shared, results), self.element, extents, target)).pipeline);
-                maps.extend(staged.mapped.then_some(parameters.out));
+            if let Store::Staged(staged) = self.store {
+                pipelines.push(staging.insert(Staging::new(shared, results, self, staged, parameters)).pipeline);
+                maps.extend(staged.tma.then_some(parameters.out));
             }
             let warps = 1 + groups * (WARPGROUP_WARPS + usize::from(staging.is_some()));
-            let scheduler = Scheduler::new(shared, parameters.counter, parameters.order.tickets, (blocks, rank), warps);
+            let scheduler =
+                Scheduler::new(shared, parameters.counter, parameters.raster.work_tiles, (blocks, rank), warps);
             pipelines.push(scheduler.queue);
             when(grid::thread().eq(warp::LANES), || maps.iter().for_each(|map| map.prefetch()));
-            let block = Block { config: self, parameters, rank, pipeline, staging, scheduler };
-            // The widest tiles need 232 registers to compute.
-            let producer_registers = if self.strips * self.columns > 256 { 40 } else { 56 };
-            let stores = [0, 1, 2].map(|group| move || block.store(group));
-            let producers: [&dyn Fn(); WARPGROUP_WARPS] = [&|| block.load(), &stores[0], &stores[1], &stores[2]];
+            let cta = Cta { config: self, parameters, rank, pipeline, staging, scheduler };
+            // The widest tiles need 232 registers for each consumer thread.
+            let producer_registers = if self.m_tiles * self.block_n > 256 { 40 } else { 56 };
+            let stores = [0, 1, 2].map(|group| move || cta.store(group));
+            let producers: [&dyn Fn(); WARPGROUP_WARPS] = [&|| cta.load(), &stores[0], &stores[1], &stores[2]];
             roles::divide([groups, producer_registers], &pipelines, &[], one_each(producers), |consumer| {
-                block.compute(consumer)
+                cta.compute(consumer)
             });
         })
     }
 }
 
 #[derive(Clone, Copy)]
-struct Block<'a> {
+struct Cta<'a> {
     config: &'a Config,
     parameters: &'a Parameters,
     rank: I32,
@@ -165,8 +171,8 @@ struct Block<'a> {
     scheduler: Scheduler,
 }
 
-impl Block<'_> {
-    /// Every warp waits until the whole cluster's barriers are set up.
+impl Cta<'_> {
+    /// Every warp waits until all thread blocks of the cluster have initialized their barriers.
     fn join_cluster(&self) {
         if self.config.cluster_blocks() > 1 {
             cluster::arrive_relaxed();
@@ -174,52 +180,53 @@ impl Block<'_> {
         }
     }
 
-    /// Runs `body` on each of the block's pieces, with the count of those before.
-    fn for_each_piece(&self, is_producer: bool, body: impl FnOnce(Piece, I32)) {
-        let (order, [rows, columns], [down, across]) =
-            (&self.parameters.order, self.config.tile(), self.config.cluster);
-        let decode = |ticket| {
-            let piece = order.piece(ticket, [down * rows, across * columns]);
-            let corner = piece.corner.further(self.rank * ((down - 1) * rows), self.rank * ((across - 1) * columns));
-            let [row, column] = self.parameters.last_corner;
-            let corner = Corner { row: corner.row.min(row), column: corner.column.min(column), ..corner };
-            Piece { corner, ..piece }
+    /// Runs `body` on each of this thread block's work tiles, with its sequence number.
+    fn for_each_work_tile(&self, is_producer: bool, body: impl FnOnce(WorkTile, I32)) {
+        let (raster, [rows, columns], [down, across]) =
+            (&self.parameters.raster, self.config.tile(), self.config.cluster);
+        let decode = |index| {
+            let work = raster.work_tile(index, [down * rows, across * columns]);
+            let origin = work.origin.offset(self.rank * ((down - 1) * rows), self.rank * ((across - 1) * columns));
+            let Parameters { last_row, last_column, .. } = *self.parameters;
+            let origin = Coord { row: origin.row.min(last_row), column: origin.column.min(last_column), ..origin };
+            WorkTile { origin, ..work }
         };
         self.scheduler.for_each(is_producer, decode, body);
     }
 
     fn tiles(&self, stage: Stage) -> [SharedTile; 2] {
-        [0, 1].map(|side| self.config.shape(side).at(stage.buffer + side * self.config.shape(0).bytes()))
+        [A, B].map(|operand| self.config.shape(operand).at(stage.buffer + operand * self.config.shape(A).bytes()))
     }
 
     fn load(&self) {
         let (config, iteration) = (self.config, I32::variable(0));
         self.join_cluster();
-        self.for_each_piece(true, |Piece { corner, first_step, end_step, .. }, _| {
+        self.for_each_work_tile(true, |WorkTile { origin, first_k_block, end_k_block, .. }, _| {
             hopper::griddep_launch_dependents();
-            for_range(first_step, end_step, 1, |step| {
+            for_range(first_k_block, end_k_block, 1, |k_block| {
                 let stage = self.pipeline.stage(iteration);
                 stage.wait_empty();
-                stage.fill(self.parameters.step_bytes, |done| {
-                    for (side, tile) in self.tiles(stage).into_iter().enumerate() {
-                        let (map, sharers, rows) =
-                            (self.parameters.operands[side], config.sharers(side), config.loaded(side).rows);
-                        let [row, column] =
-                            config.layouts[side].place([corner.row, corner.column][side], step * config.depth);
-                        let own = self.rank * ((sharers - 1) * rows);
+                stage.fill(self.parameters.tx_bytes, |done| {
+                    for (operand, tile) in self.tiles(stage).into_iter().enumerate() {
+                        let (map, multicast, rows) =
+                            (self.parameters.operands[operand], config.multicast(operand), config.loaded(operand).rows);
+                        let [row, column] = config.layouts[operand]
+                            .place([origin.row, origin.column][operand], k_block * config.block_k);
+                        let own = self.rank * ((multicast - 1) * rows);
                         let (part, place) =
-                            (tile.rows(own, rows), [column, row + own, corner.batch[1], corner.batch[0]]);
-                        if sharers == 1 {
+                            (tile.rows(own, rows), [column, row + own, origin.batch[1], origin.batch[0]]);
+                        if multicast == 1 {
                             map.load(part, &place, done)
                         } else {
-                            map.multicast(part, &place, done, sharers)
+                            map.multicast(part, &place, done, multicast)
                         }
                     }
                 });
                 iteration.set(iteration + 1);
             });
         });
-        // The other block's warps release stages here, so this one must outlast them.
+        // The peer's consumers arrive at this thread block's barriers, so it must not exit before
+        // them.
         if config.cluster_blocks() > 1 {
             for_range(iteration.now(), iteration + config.stages, 1, |iteration| {
                 self.pipeline.stage(iteration).wait_empty()
@@ -228,75 +235,83 @@ impl Block<'_> {
     }
 
     /// The first element of a warpgroup's rows.
-    fn corner_of(&self, piece: &Piece, group: I32) -> Corner {
-        piece.corner.further(group * (self.config.strips * WARPGROUP_ROWS), 0)
+    fn origin_of(&self, work: &WorkTile, group: I32) -> Coord {
+        work.origin.offset(group * (self.config.m_tiles * WARPGROUP_ROWS), 0)
     }
 
     fn store(&self, group: usize) {
         self.join_cluster();
         if let Some(staging) = self.staging.filter(|_| group < self.config.groups) {
-            self.for_each_piece(false, |piece, count| {
-                staging.empty(group.into(), count, self.corner_of(&piece, group.into()))
+            self.for_each_work_tile(false, |work, count| {
+                staging.store(group.into(), count, self.origin_of(&work, group.into()))
             });
         }
     }
 
     fn compute(&self, consumer: Warp) {
         let (config, output, iteration) = (self.config, &self.parameters.output, I32::variable(0));
-        let sums: Vec<_> = (0..config.strips).map(|_| Accumulator::new(config.columns)).collect();
-        let two_level = TwoLevel::new(config.flush_interval, config.depth, sums.iter().map(|sums| (sums, None)));
+        let accumulators: Vec<_> = (0..config.m_tiles).map(|_| Accumulator::new(config.block_n)).collect();
+        let two_level = TwoLevel::new(
+            config.flush_interval,
+            config.block_k,
+            accumulators.iter().map(|accumulators| (accumulators, None)),
+        );
         let release = |still_running: usize| {
             hopper::wgmma_wait(still_running);
             self.pipeline.stage(iteration - (1 + still_running)).release_in_cluster(config.cluster_blocks());
         };
-        let step = |is_first: bool| {
+        let k_block = |is_first: bool| {
             let stage = self.pipeline.stage(iteration);
             stage.wait_full();
-            self.wgmma_batch(consumer, stage, &sums, is_first);
+            self.wgmma_batch(consumer, stage, &accumulators, is_first);
             iteration.set(iteration + 1);
             if !(is_first && config.overlaps) {
                 release(config.overlaps.into());
             }
         };
         self.join_cluster();
-        self.for_each_piece(false, |piece, count| {
-            let corner =
-                self.corner_of(&piece, consumer.group).further(consumer.warp % WARPGROUP_WARPS * Accumulator::ROWS, 0);
-            let corners = || (0..config.strips).map(|strip| corner.further(strip * WARPGROUP_ROWS, 0));
+        self.for_each_work_tile(false, |work, count| {
+            let origin =
+                self.origin_of(&work, consumer.group).offset(consumer.warp % WARPGROUP_WARPS * Accumulator::ROWS, 0);
+            let origins = || (0..config.m_tiles).map(|m_tile| origin.offset(m_tile * WARPGROUP_ROWS, 0));
             let finisher = match config.is_transposed() {
-                true => config.finish.prepare_transposed(output, corners().map(|corner| corner.row)),
-                false => config.finish.prepare(output, corner.column, config.columns),
+                true => config.finish.prepare_transposed(output, origins().map(|origin| origin.row)),
+                false => config.finish.prepare(output, origin.column, config.block_n),
             };
-            step(true);
+            k_block(true);
             two_level.start_tile();
-            for_range(piece.first_step + 1, piece.end_step, 1, |_| {
-                step(false);
+            for_range(work.first_k_block + 1, work.end_k_block, 1, |_| {
+                k_block(false);
                 two_level.step_after(|| hopper::wgmma_wait(0));
             });
             if config.overlaps {
                 release(0);
             }
             two_level.finish_tile();
-            self.staging.inspect(|staging| staging.fill(consumer, count, &sums, &finisher));
-            if let Exit::Direct(direct) = config.exit {
-                for (corner, sums) in corners().zip(&sums) {
-                    direct.store(output, corner, piece.split, sums, &finisher);
+            self.staging.inspect(|staging| staging.write(consumer, count, &accumulators, &finisher));
+            if let Store::Direct(direct) = config.store {
+                for (origin, accumulators) in origins().zip(&accumulators) {
+                    direct.store(output, origin, work.split, accumulators, &finisher);
                 }
             }
         });
     }
 
-    fn wgmma_batch(&self, consumer: Warp, stage: Stage, sums: &[Accumulator], is_first: bool) {
+    fn wgmma_batch(&self, consumer: Warp, stage: Stage, accumulators: &[Accumulator], is_first: bool) {
         let ([left, right], layouts) = (self.tiles(stage), self.config.layouts);
-        let right: OperandB = if layouts[1] == Layout::Along { right.transposed().into() } else { right.into() };
+        let right: OperandB = if layouts[B] == Layout::KMajor { right.transposed().into() } else { right.into() };
         hopper::wgmma_batch(|| {
-            for (strip, sums) in sums.iter().enumerate() {
-                let strip = consumer.group * self.config.strips + strip;
-                let left: OperandA = match layouts[0] {
-                    Layout::Along => left.rows(strip * WARPGROUP_ROWS, WARPGROUP_ROWS).into(),
-                    Layout::Across => left.panels(strip, WARPGROUP_ROWS).transposed().into(),
+            for (m_tile, accumulators) in accumulators.iter().enumerate() {
+                let m_tile = consumer.group * self.config.m_tiles + m_tile;
+                let left: OperandA = match layouts[A] {
+                    Layout::KMajor => left.rows(m_tile * WARPGROUP_ROWS, WARPGROUP_ROWS).into(),
+                    Layout::MnMajor => left.panels(m_tile, WARPGROUP_ROWS).transposed().into(),
                 };
-                if is_first { hopper::wgmma(sums, left, right) } else { hopper::wgmma_accumulate(sums, left, right) }
+                if is_first {
+                    hopper::wgmma(accumulators, left, right)
+                } else {
+                    hopper::wgmma_accumulate(accumulators, left, right)
+                }
             }
         });
     }

@@ -4,7 +4,7 @@ use undivided_core::matmul::Activation;
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Accumulator, Cell, F32, Float, I32, Pointer, parameters, warp, when};
 
-use super::{Corner, activation};
+use super::{Coord, activation};
 
 parameters! {
     pub struct OutputArguments => OutputParameters {
@@ -21,7 +21,7 @@ parameters! {
 }
 
 impl OutputParameters {
-    pub fn at(&self, Corner { batch, row, column }: Corner) -> Pointer {
+    pub fn at(&self, Coord { batch, row, column }: Coord) -> Pointer {
         self.address.strided(&[batch[0], batch[1], row, column], &self.strides)
     }
 
@@ -98,9 +98,9 @@ pub struct Direct {
 
 impl Direct {
     /// A warp finishes and stores the `sums` that start at `corner`.
-    pub fn store(self, output: &OutputParameters, corner: Corner, split: I32, sums: &Accumulator, finisher: &Finisher) {
+    pub fn store(self, output: &OutputParameters, corner: Coord, split: I32, sums: &Accumulator, finisher: &Finisher) {
         let [own_row, own_column] = Accumulator::origin();
-        let (own, [rows, columns]) = (corner.further(own_row, own_column), output.extents);
+        let (own, [rows, columns]) = (corner.offset(own_row, own_column), output.extents);
         let start = output.at(own).strided(&[split], &[output.split_stride]);
         let starts = [start, start + output.strides[2] * Cell::HALVES_APART as i64];
         let (has_row, columns_left) =

@@ -1,6 +1,7 @@
-//! The way of a Hopper block's results through shared memory, in panels of 64 × 64.
+//! The Hopper GEMM's epilogue through shared memory, in panels of 64 × 64.
 //!
-//! Each warpgroup fills buffers of its own and goes on to its next tile, while a moving warp empties them.
+//! Each consumer warpgroup writes to buffers of its own and goes on to its next work tile, while a
+//! store warp drains them.
 
 use undivided_ptx::hopper::{
     self, Arrivals, Pipeline, Stage, TmaDescriptor, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one,
@@ -9,7 +10,8 @@ use undivided_ptx::{
     Accumulator, Float, Fragments, I32, SharedMemory, SharedPointer, SharedTile, TileShape, for_range, warp, when,
 };
 
-use super::Corner;
+use super::Coord;
+use super::hopper::{Config, Parameters};
 use super::output::{Finisher, OutputParameters};
 use crate::kernels::hopper::roles::Warp;
 
@@ -18,12 +20,15 @@ pub const PANEL_BYTES: usize = WARPGROUP_ROWS * TileShape::ROW_BYTES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Staged {
-    /// Of each warpgroup.
+    /// Of 16 bits, which is what `stmatrix` takes.
+    pub element: Float,
+    /// Panels for each warpgroup.
     pub buffers: usize,
-    /// Whether tensor copies can reach the output. If not, the moving warps store it an element at a time; its
-    /// columns must still be adjacent.
-    pub mapped: bool,
-    /// Whether the sums are those of bᵀ·aᵀ, which swaps the sides on which a tile's extent comes in fine steps.
+    /// Whether TMA can store the output. If not, the store warps write it element by element, which
+    /// still needs a column stride of 1.
+    pub tma: bool,
+    /// Whether the kernel computes bᵀ·aᵀ and transposes while staging. N comes in steps of 16 and M
+    /// of 64, so that can fill a wave better.
     pub transposed: bool,
 }
 
@@ -31,10 +36,7 @@ pub struct Staged {
 pub struct Staging<'a> {
     pub pipeline: Pipeline,
     staged: Staged,
-    element: Float,
-    groups: usize,
-    /// Strips of 64 rows, and columns, of each warpgroup.
-    extents: [usize; 2],
+    config: &'a Config,
     map: TmaDescriptor,
     output: &'a OutputParameters,
 }
@@ -43,51 +45,47 @@ impl Staged {
     pub fn bytes(self, groups: usize) -> usize {
         groups * self.buffers * PANEL_BYTES
     }
-
-    pub fn at<'a>(
-        self,
-        (shared, buffers): (&mut SharedMemory, SharedPointer),
-        element: Float,
-        [groups, strips, columns]: [usize; 3],
-        (map, output): (TmaDescriptor, &'a OutputParameters),
-    ) -> Staging<'a> {
-        let pipeline = Pipeline::new(
-            shared,
-            buffers,
-            PANEL_BYTES,
-            groups * self.buffers,
-            Arrivals { producers: WARPGROUP_WARPS, consumers: 1 },
-        );
-        Staging { pipeline, staged: self, element, groups, extents: [strips, columns], map, output }
-    }
 }
 
-impl Staging<'_> {
-    /// The strip and the first column of each of a warpgroup's panels. The last of a strip may overlap the one before.
+impl<'a> Staging<'a> {
+    pub fn new(
+        shared: &mut SharedMemory,
+        buffers: SharedPointer,
+        config: &'a Config,
+        staged: Staged,
+        parameters: &'a Parameters,
+    ) -> Self {
+        let arrivals = Arrivals { producers: WARPGROUP_WARPS, consumers: 1 };
+        let pipeline = Pipeline::new(shared, buffers, PANEL_BYTES, config.groups * staged.buffers, arrivals);
+        Self { pipeline, staged, config, map: parameters.out, output: &parameters.output }
+    }
+
+    /// The m-tile and first column of each of a warpgroup's panels. An m-tile's last panel may
+    /// overlap the one before.
     fn panels(&self) -> Vec<(usize, usize)> {
-        let [strips, columns] = self.extents;
+        let Config { m_tiles, block_n: columns, .. } = *self.config;
         let firsts = || (0..columns).step_by(PANEL).map(|first| first.min(columns - PANEL));
-        (0..strips).flat_map(|strip| firsts().map(move |first| (strip, first))).collect()
+        (0..m_tiles).flat_map(|m_tile| firsts().map(move |first| (m_tile, first))).collect()
     }
 
-    /// The buffer of a `panel` of the block's `tile`, counted from 0.
+    /// The buffer for `panel` of the thread block's work tile number `tile`.
     fn buffer(&self, group: I32, tile: I32, panel: usize) -> (Stage, SharedTile) {
-        let stage = self.pipeline.stage((tile * self.panels().len() + panel) * self.groups + group);
-        (stage, TileShape { element: self.element, rows: WARPGROUP_ROWS, columns: PANEL }.at(stage.buffer))
+        let stage = self.pipeline.stage((tile * self.panels().len() + panel) * self.config.groups + group);
+        (stage, TileShape { element: self.staged.element, rows: WARPGROUP_ROWS, columns: PANEL }.at(stage.buffer))
     }
 
-    /// A computing warp finishes and hands over its sums.
-    pub fn fill(&self, consumer: Warp, tile: I32, sums: &[Accumulator], finisher: &Finisher) {
-        for (panel, (strip, first)) in self.panels().into_iter().enumerate() {
+    /// A consumer warp applies the epilogue and writes its rows to shared memory.
+    pub fn write(&self, consumer: Warp, tile: I32, accumulators: &[Accumulator], finisher: &Finisher) {
+        for (panel, (m_tile, first)) in self.panels().into_iter().enumerate() {
             let (rounded, (stage, buffer)) =
-                (Fragments::new(self.element, PANEL), self.buffer(consumer.group, tile, panel));
-            rounded.round_from(&sums[strip].part(first, PANEL), finisher.of_part(strip, first, PANEL));
+                (Fragments::new(self.staged.element, PANEL), self.buffer(consumer.group, tile, panel));
+            rounded.round_from(&accumulators[m_tile].part(first, PANEL), finisher.of_part(m_tile, first, PANEL));
             stage.wait_empty();
             match self.staged.transposed {
                 true => buffer.store_transposed(consumer.warp % WARPGROUP_WARPS, &rounded),
                 false => consumer.rows_of(buffer).store(&rounded),
             }
-            if self.staged.mapped {
+            if self.staged.tma {
                 hopper::fence_proxy_async();
             }
             warp::sync();
@@ -95,29 +93,29 @@ impl Staging<'_> {
         }
     }
 
-    /// A moving warp stores the results of a `group`, which start at `corner`.
-    pub fn empty(&self, group: I32, tile: I32, corner: Corner) {
+    /// A store warp writes out the panels of `group`, whose first element is at `origin`.
+    pub fn store(&self, group: I32, tile: I32, origin: Coord) {
         let panels = self.panels();
-        // Stores that are under way together.
-        let lag = if self.staged.mapped { self.staged.buffers.min(panels.len()) } else { 1 };
+        // TMA stores in flight.
+        let lag = if self.staged.tma { self.staged.buffers.min(panels.len()) } else { 1 };
         let release = |panel: usize, newer: usize| {
-            if self.staged.mapped {
+            if self.staged.tma {
                 when(elect_one(), || hopper::tma_store_wait(newer));
             }
             warp::sync();
             self.buffer(group, tile, panel).0.release();
         };
-        for (panel, &(strip, first)) in panels.iter().enumerate() {
-            let ((stage, buffer), corner) =
-                (self.buffer(group, tile, panel), corner.further(strip * WARPGROUP_ROWS, first));
-            let corner = if self.staged.transposed { corner.transposed() } else { corner };
+        for (panel, &(m_tile, first)) in panels.iter().enumerate() {
+            let ((stage, buffer), origin) =
+                (self.buffer(group, tile, panel), origin.offset(m_tile * WARPGROUP_ROWS, first));
+            let origin = if self.staged.transposed { origin.transposed() } else { origin };
             stage.wait_full();
-            match self.staged.mapped {
+            match self.staged.tma {
                 true => when(elect_one(), || {
-                    self.map.store(buffer, &[corner.column, corner.row, corner.batch[1], corner.batch[0]]);
+                    self.map.store(buffer, &[origin.column, origin.row, origin.batch[1], origin.batch[0]]);
                     hopper::tma_store_commit();
                 }),
-                false => self.drain(buffer, corner),
+                false => self.store_unaligned(buffer, origin),
             }
             (panel + 1).checked_sub(lag).inspect(|&oldest| release(oldest, lag - 1));
         }
@@ -125,11 +123,11 @@ impl Staging<'_> {
     }
 
     /// Stores a panel of any alignment. Adjacent lanes take adjacent elements.
-    fn drain(&self, buffer: SharedTile, corner: Corner) {
+    fn store_unaligned(&self, buffer: SharedTile, origin: Coord) {
         /// The swizzle's period.
         const ROWS: usize = 8;
         let (lane, [rows, columns]) = (warp::lane(), self.output.extents);
-        let (own, rows_left) = (corner.further(0, lane), (rows - corner.row).min(WARPGROUP_ROWS));
+        let (own, rows_left) = (origin.offset(0, lane), (rows - origin.row).min(WARPGROUP_ROWS));
         let has_column = [0, warp::LANES].map(|further| (own.column + further).lt(columns));
         let start = self.output.at(own);
         for_range(0, rows_left, ROWS, |first| {

@@ -1,24 +1,24 @@
-//! Which elements fall to a thread, and their way between memory and registers.
+//! Which elements of a row a thread takes, and their loads and stores.
 
 use undivided_core::rowwise::Operation;
 use undivided_ptx::hopper::cluster;
 use undivided_ptx::{F32, Float, Half, I32, I64, Pointer, Pred, for_range, grid, when};
 
-use super::{Access, Config, Parameters, SUMMARY_BYTES, Stage, VECTOR_BYTES};
+use super::{Access, Config, OUT, Parameters, STATS_BYTES, Stage, VECTOR_BYTES};
 
 pub struct Span<'a> {
     config: &'a Config,
     parameters: &'a Parameters,
-    /// Its number among the block's spans.
+    /// Its index among the thread block's spans.
     pub local: I32,
-    /// This thread's number among those that share it.
-    pub slot: I32,
-    /// Its number among the row's spans.
+    /// This thread's index among those that share it.
+    pub thread: I32,
+    /// Its index among the row's spans.
     pub part: I32,
-    /// A span beyond the last row stands in for that row, with no elements.
+    /// False beyond the last row, where a span has that row's address and no elements.
     pub exists: Pred,
     row: I64,
-    /// Of its first element in each tensor.
+    /// Its first element in each tensor.
     pub starts: [Pointer; 3],
     length: I32,
     /// Elements before the first whole load.
@@ -29,9 +29,9 @@ pub struct Span<'a> {
 
 struct Load {
     exists: Pred,
-    /// Where a thread's first load starts in each tensor, and the columns from there to this one.
+    /// The thread's first address in each tensor, and this load's distance from there in columns.
     place: ([Pointer; 3], usize),
-    /// Each has a value of both inputs. Those that don't exist add nothing to a summary.
+    /// Pairs of both inputs. Out of bounds they are the reduction's identity.
     elements: Vec<[F32; 2]>,
 }
 
@@ -45,14 +45,14 @@ impl Chunk {
 
 impl<'a> Span<'a> {
     pub fn new(config: &'a Config, parameters: &'a Parameters) -> Self {
-        let (local, slot) = match config.access {
-            Access::Across => (grid::thread() % config.rows, grid::thread() / config.rows),
+        let (local, thread) = match config.access {
+            Access::Transposed => (grid::thread() % config.rows, grid::thread() / config.rows),
             _ if config.rows == 1 => (0.into(), grid::thread()),
             _ => (grid::thread() / config.threads, grid::thread() % config.threads),
         };
         let has_parts = match config.operation {
             operation if operation.is_elementwise() => true,
-            Operation::Sum => config.stage == Stage::Summarise,
+            Operation::Sum => config.stage == Stage::Reduce,
             _ => config.stage != Stage::Whole,
         };
         let (group, part) = match has_parts {
@@ -77,16 +77,16 @@ impl<'a> Span<'a> {
             _ => 0.into(),
         };
         let count = (length - head) / config.width();
-        Self { config, parameters, local, slot, part, exists, row, starts, length, head, count }
+        Self { config, parameters, local, thread, part, exists, row, starts, length, head, count }
     }
 
-    /// Where the summary of one part of this row lies. Neighbouring lanes read neighbouring ones.
-    pub fn summary(&self, part: I32) -> Pointer {
+    /// Where the stats of one part of this row lie. The layout keeps a warp's reads coalesced.
+    pub fn stats_address(&self, part: I32) -> Pointer {
         let index = match self.config.access {
-            Access::Across => part.widen() * self.parameters.rows + self.row,
+            Access::Transposed => part.widen() * self.parameters.rows + self.row,
             _ => self.row * self.parameters.parts.widen() + part.widen(),
         };
-        self.parameters.summaries + index * SUMMARY_BYTES as i64
+        self.parameters.stats + index * STATS_BYTES as i64
     }
 
     /// This thread's share of a span that is no longer than a chunk.
@@ -118,7 +118,7 @@ impl<'a> Span<'a> {
 
     fn whole_loads(&self, first: I32) -> Vec<Load> {
         let (Config { threads, loads, .. }, width) = (*self.config, self.config.width());
-        let own = first + self.slot;
+        let own = first + self.thread;
         let (places, left) = (self.places(self.head + own * width), self.count - own);
         (0..loads).map(|at| self.load(left.gt(at * threads), (places, at * threads * width), width)).collect()
     }
@@ -126,7 +126,7 @@ impl<'a> Span<'a> {
     /// One of the elements that no vector covers. There are fewer of them than threads.
     fn edge(&self) -> Option<Load> {
         (self.config.access == Access::Peeled).then(|| {
-            let column = self.slot.lt(self.head).select(self.slot, self.slot + self.count * self.config.width());
+            let column = self.thread.lt(self.head).select(self.thread, self.thread + self.count * self.config.width());
             self.load(column.lt(self.length), (self.places(column), 0), 1)
         })
     }
@@ -135,7 +135,7 @@ impl<'a> Span<'a> {
         let Config { operation, input, .. } = *self.config;
         let absent: u32 = match input {
             _ if !operation.is_softmax() => 0,
-            // −∞, as often as a word has room for.
+            // −∞ in every element of a word.
             Float::Half(Half::F16) => 0xFC00_FC00,
             Float::Half(Half::Bf16) => 0xFF80_FF80,
             Float::F32 => 0xFF80_0000,
@@ -151,14 +151,11 @@ impl<'a> Span<'a> {
     /// Writes a function of each element.
     pub fn store(&self, chunk: &Chunk, result: impl Fn([F32; 2]) -> F32) {
         for Load { exists, place, elements } in &chunk.0 {
-            let place = self.address(*place, 2);
+            let place = self.address(*place, OUT);
             let results: Vec<F32> = elements.iter().copied().map(&result).collect();
             when(*exists, || match (self.config.output, &results[..]) {
                 (output, &[single]) => place.store_float(output, single),
-                (Float::F32, _) => place.store_vector(&results),
-                (Float::Half(half), _) => {
-                    place.store_vector(&results.as_chunks().0.iter().map(|&pair| half.pack(pair)).collect::<Vec<_>>());
-                }
+                (output, _) => place.store_floats(output, &results),
             });
         }
     }

@@ -1,61 +1,63 @@
-//! The kernels that could run a product, each fitted to the chip.
+//! The candidate kernels for a GEMM: tiles, clusters, stages and splits that fit the chip.
 
 use undivided_core::matmul::Sizes;
 use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::{Float, TileShape};
 
-use crate::kernels::matmul::hopper::{self, Exit};
+use crate::kernels::matmul::hopper::{self, Store};
 use crate::kernels::matmul::output::{Direct, Finish};
 use crate::kernels::matmul::staging::{PANEL, Staged};
-use crate::kernels::matmul::{Layout, mma};
+use crate::kernels::matmul::{A, Layout, mma};
 use crate::plan::Chip;
 
-/// Warpgroups, strips of each, and the widths that go with them. Odd widths fill the last wave; the widest fills the
-/// registers.
+/// Consumer warpgroups, m-tiles of each, and the `block_n` to try with them. Odd widths fill the
+/// last wave; the widest fills the registers.
 const HOPPER_TILES: [(usize, usize, &[usize]); 4] = [
     (1, 1, &[16, 32, 64, 80, 96, 112, 128, 192, 256]),
     (2, 1, &[16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256]),
     (3, 1, &[64, 96, 128, 160, 192]),
     (2, 2, &[16, 32, 64, 96, 128, 144, 160, 176, 192]),
 ];
-/// Warps down and across, and the tile of each.
+/// Warps along M and N, and each one's M and N.
 type MmaTile = ([usize; 2], [usize; 2]);
 const HALF_TILES: [MmaTile; 5] =
     [([2, 2], [64, 64]), ([2, 4], [64, 64]), ([2, 2], [32, 64]), ([2, 2], [32, 32]), ([1, 4], [16, 16])];
-/// The first fills the registers, and is only for Hopper, where two such blocks share a multiprocessor.
-const SINGLE_TILES: [MmaTile; 4] = [([2, 2], [64, 64]), ([2, 2], [64, 32]), ([2, 2], [32, 32]), ([1, 4], [16, 16])];
+/// The first fills the registers, and is only for Hopper, where two such thread blocks share an SM.
+const F32_TILES: [MmaTile; 4] = [([2, 2], [64, 64]), ([2, 2], [64, 32]), ([2, 2], [32, 32]), ([1, 4], [16, 16])];
 /// With fewer, loads cannot keep ahead of the tensor cores.
-pub const FEWEST_STAGES: usize = 3;
-/// Of all strips of a warpgroup. More sums leave an activation too few registers.
-const MOST_ACTIVATED_COLUMNS: usize = 352;
-/// Results of up to this many rows leave straight from the registers.
+pub const MIN_STAGES: usize = 3;
+/// Over all m-tiles of a warpgroup. More accumulators leave an activation too few registers.
+const MAX_ACTIVATED_COLUMNS: usize = 352;
+/// With up to this many rows, the epilogue stores straight from registers.
 const FEW_ROWS: usize = 32;
 /// Shared memory for barriers.
-const BOOKKEEPING_BYTES: usize = 1024;
-/// The sums of all splits together.
-const MOST_SPLIT_BYTES: usize = 31 << 20;
+const BARRIER_BYTES: usize = 1024;
+/// Scratch for the partial results of all splits together.
+const MAX_SPLIT_BYTES: usize = 31 << 20;
 
 /// All that the choice depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
-    pub element: Float,
+    pub elements: [Float; 2],
+    pub out_element: Float,
     pub on_hopper: bool,
     pub sizes: Sizes,
     pub layouts: [Layout; 2],
-    /// Whether an operand's rows all start on a line of the cache.
+    /// Whether all of an operand's rows start on a cache line.
     pub on_lines: [bool; 2],
-    /// Without what is broadcast.
+    /// Not counting broadcast axes.
     pub operand_bytes: [u64; 2],
     pub finish: Finish,
-    pub out_is_mappable: bool,
+    pub out_takes_tma: bool,
     pub out_has_adjacent_columns: bool,
     pub out_is_paired: bool,
 }
 
 impl Shape {
-    /// That of bᵀ·aᵀ, with the same result in memory.
+    /// That of bᵀ·aᵀ, with the same output in memory.
     fn transposed(mut self) -> Self {
         self.sizes = Sizes { rows: self.sizes.columns, columns: self.sizes.rows, ..self.sizes };
+        self.elements.reverse();
         self.layouts.reverse();
         self.on_lines.reverse();
         self.operand_bytes.reverse();
@@ -81,11 +83,11 @@ impl Kernel {
         }
     }
 
-    /// Rows, columns, and the depth of a step.
+    /// The tile's M, N and K.
     pub fn tile(&self) -> [usize; 3] {
         let ([rows, columns], depth) = match self {
-            Self::Hopper(config) => (config.tile(), config.depth),
-            Self::Mma(config) => (config.tile(), config.depth()),
+            Self::Hopper(config) => (config.tile(), config.block_k),
+            Self::Mma(config) => (config.tile(), config.block_k()),
         };
         [rows, columns, depth]
     }
@@ -98,18 +100,18 @@ impl Kernel {
         if let Self::Hopper(config) = self { config.cluster } else { [1, 1] }
     }
 
-    /// The rows and the columns that a cluster covers.
+    /// The M and N that a cluster covers.
     fn cluster_tile(&self) -> [usize; 2] {
-        [0, 1].map(|side| self.tile()[side] * self.cluster()[side])
+        [0, 1].map(|which| self.tile()[which] * self.cluster()[which])
     }
 
-    /// Of clusters, down and across a matrix.
+    /// Cluster tiles along M and N of one matrix.
     pub fn tiles(&self, sizes: &Sizes) -> [usize; 2] {
         let [rows, columns] = self.cluster_tile();
         [sizes.rows.div_ceil(rows), sizes.columns.div_ceil(columns)]
     }
 
-    pub fn steps(&self, sizes: &Sizes) -> usize {
+    pub fn k_blocks(&self, sizes: &Sizes) -> usize {
         sizes.depth.div_ceil(self.tile()[2])
     }
 
@@ -118,8 +120,9 @@ impl Kernel {
         match self {
             Self::Hopper(config) => multiprocessors / config.cluster_blocks() * config.cluster_blocks(),
             Self::Mma(config) => {
-                // The sums, and about as many again for operands and addresses; f32 splits its operands in two.
-                let others = if config.element == Float::F32 { 128 } else { 80 };
+                // Accumulators, and about as many again for operands and addresses. 3xTF32 doubles
+                // the operands.
+                let others = if config.elements[A] == Float::F32 { 128 } else { 80 };
                 let registers = (config.warp_tile[0] * config.warp_tile[1] / 32 + others) * config.threads();
                 let by_memory = (chip.shared_bytes as usize + 1024) / (config.stages * config.stage_bytes() + 1024);
                 multiprocessors * by_memory.min((1 << 16) / registers).max(1)
@@ -127,13 +130,14 @@ impl Kernel {
         }
     }
 
-    /// The rows of tiles for which a wave is nearly a square, evened out over the bands. A little less tall is
-    /// faster, as more of a band stays in L2 from one wave to the next.
-    pub fn band(&self, sizes: &Sizes, chip: &Chip) -> usize {
+    /// The rows of tiles in a raster group that make a wave nearly square, evened out over the
+    /// groups. Slightly fewer is faster, as more of the group stays in L2 from one wave to the
+    /// next.
+    pub fn group_m(&self, sizes: &Sizes, chip: &Chip) -> usize {
         let ([rows, columns, _], [down, _]) = (self.tile(), self.tiles(sizes));
         let side = (self.blocks_at_once(chip) * rows * columns).isqrt() * 9 / 10;
-        let bands = (down * self.cluster_tile()[0] + side / 2) / side;
-        down.div_ceil(bands.max(1))
+        let groups = (down * self.cluster_tile()[0] + side / 2) / side;
+        down.div_ceil(groups.max(1))
     }
 }
 
@@ -144,37 +148,37 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// The work of one block each.
-    pub fn pieces(&self, sizes: &Sizes) -> usize {
+    /// Counting each thread block of a cluster, and each split.
+    pub fn work_tiles(&self, sizes: &Sizes) -> usize {
         let factors = [self.kernel.tiles(sizes), self.kernel.cluster(), [sizes.matrices(), self.splits]];
-        factors.as_flattened().iter().fold(1, |pieces, &factor| pieces.saturating_mul(factor))
+        factors.as_flattened().iter().fold(1, |work_tiles, &factor| work_tiles.saturating_mul(factor))
     }
 
-    pub fn steps_each(&self, sizes: &Sizes) -> usize {
-        self.kernel.steps(sizes).div_ceil(self.splits)
+    pub fn k_blocks_per_split(&self, sizes: &Sizes) -> usize {
+        self.kernel.k_blocks(sizes).div_ceil(self.splits)
     }
 }
 
 pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
     let (sizes, mut choices) = (&shape.sizes, Vec::new());
-    let sums = Shape { finish: Finish::default(), ..*shape };
-    let kernels = |shape, exit| {
-        if sums.on_hopper { hopper_kernels(shape, exit, false, chip) } else { mma_kernels(shape, exit, chip) }
+    let partial = Shape { finish: Finish::default(), ..*shape };
+    let kernels = |shape, store| {
+        if partial.on_hopper { hopper_kernels(shape, store, false, chip) } else { mma_kernels(shape, store, chip) }
     };
     choices.extend(kernels(shape, None).into_iter().map(|kernel| Choice { kernel, splits: 1 }));
-    // On transposed sums, the assembler starts so many activations at once that it spills.
-    if shape.on_hopper && shape.out_is_mappable && shape.finish.activation.is_none() {
+    // With a transposed epilogue, ptxas interleaves so many activations that it spills.
+    if shape.on_hopper && shape.out_takes_tma && shape.finish.activation.is_none() {
         let transposed =
             hopper_kernels(&shape.transposed(), None, true, chip).into_iter().filter(Kernel::is_transposed);
         choices.extend(transposed.map(|kernel| Choice { kernel, splits: 1 }));
     }
-    // The depth is split only to fill the chip once.
-    for kernel in kernels(&sums, Some(Direct { element: Float::F32, paired: true })) {
-        let (steps, fitting) =
-            (kernel.steps(sizes), kernel.blocks_at_once(chip) / Choice { kernel, splits: 1 }.pieces(sizes));
+    // Split-K is used only to fill one wave.
+    for kernel in kernels(&partial, Some(Direct { element: Float::F32, paired: true })) {
+        let (k_blocks, fitting) =
+            (kernel.k_blocks(sizes), kernel.blocks_at_once(chip) / Choice { kernel, splits: 1 }.work_tiles(sizes));
         if fitting > 1 {
             let split_bytes = 4 * sizes.matrices() * sizes.rows * sizes.columns.next_multiple_of(4);
-            let splits = steps.div_ceil(steps.div_ceil(fitting.min(MOST_SPLIT_BYTES / split_bytes).max(1)).max(2));
+            let splits = k_blocks.div_ceil(k_blocks.div_ceil(fitting.min(MAX_SPLIT_BYTES / split_bytes).max(1)).max(2));
             choices.extend((splits > 1).then_some(Choice { kernel, splits }));
         }
     }
@@ -182,53 +186,56 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
     choices
 }
 
-/// Changing shapes compile each kernel that they meet. These would be a quarter of all, and gain 0.1% by the model.
+/// Varying shapes compile every kernel that they meet. Those left out here are a quarter of all,
+/// and gain 0.1% by the model.
 fn is_worth_compiling(choice: &Choice) -> bool {
-    let Kernel::Hopper(hopper::Config { columns, cluster, .. }) = choice.kernel else { return true };
+    let Kernel::Hopper(hopper::Config { block_n: columns, cluster, .. }) = choice.kernel else { return true };
     let is_odd = columns > 32 && !columns.is_multiple_of(32);
     let is_rare_split = choice.splits > 1 && (is_odd || cluster == [2, 1]);
     !(is_rare_split || (choice.kernel.is_transposed() && columns > 192))
 }
 
-/// What one block loads of an operand in a step: no rows that the matrix lacks, unless the cluster shares them.
-pub fn loaded(config: &hopper::Config, side: usize, sizes: &Sizes) -> TileShape {
-    let (shape, extent) = (config.loaded(side), [sizes.rows, sizes.columns][side]);
-    let is_cut = config.layouts[side] == Layout::Along && config.sharers(side) == 1;
+/// The TMA box of an operand. It is cut to the matrix's rows, unless it is multicast.
+pub fn loaded(config: &hopper::Config, which: usize, sizes: &Sizes) -> TileShape {
+    let (shape, extent) = (config.loaded(which), [sizes.rows, sizes.columns][which]);
+    let is_cut = config.layouts[which] == Layout::KMajor && config.multicast(which) == 1;
     TileShape { rows: if is_cut { shape.rows.min(extent) } else { shape.rows }, ..shape }
 }
 
-/// `exit` is that of a split.
-fn hopper_kernels(shape: &Shape, exit: Option<Direct>, transposed: bool, chip: &Chip) -> Vec<Kernel> {
-    let (Shape { element, layouts, finish, sizes, .. }, mut kernels) = (*shape, Vec::new());
-    let direct = Exit::Direct(exit.unwrap_or(Direct { element, paired: shape.out_is_paired }));
-    let can_stage = exit.is_none() && shape.out_has_adjacent_columns && sizes.rows > FEW_ROWS;
-    for (groups, strips, widths) in HOPPER_TILES {
-        let rows = groups * strips * WARPGROUP_ROWS;
-        // Neither half of a tile may be idle.
+/// `store` is given for split-K's partial results.
+fn hopper_kernels(shape: &Shape, store: Option<Direct>, transposed: bool, chip: &Chip) -> Vec<Kernel> {
+    let (Shape { elements, layouts, finish, sizes, .. }, mut kernels) = (*shape, Vec::new());
+    let direct = Store::Direct(store.unwrap_or(Direct { element: shape.out_element, paired: shape.out_is_paired }));
+    let can_stage =
+        store.is_none() && shape.out_element.bytes() == 2 && shape.out_has_adjacent_columns && sizes.rows > FEW_ROWS;
+    for (groups, m_tiles, widths) in HOPPER_TILES {
+        let rows = groups * m_tiles * WARPGROUP_ROWS;
+        // More than half of a tile must be in bounds.
         let has_rows = rows == WARPGROUP_ROWS || rows < 2 * sizes.rows;
-        let widest = if finish.activation.is_some() { MOST_ACTIVATED_COLUMNS / strips } else { usize::MAX };
+        let widest = if finish.activation.is_some() { MAX_ACTIVATED_COLUMNS / m_tiles } else { usize::MAX };
         for &columns in widths.iter().filter(|&&width| has_rows && width <= widest && width < 2 * sizes.columns.max(16))
         {
-            // Small tiles take deeper steps, or their barriers would set the pace.
-            let depth = if rows + columns <= 128 && sizes.depth > 64 { 128 } else { 64 };
-            let (cluster, stages, overlaps, exit) = ([1, 1], 0, true, direct);
+            // Small tiles take larger k-blocks, or their barriers would dominate.
+            let block_k = if rows + columns <= 128 && sizes.depth > 64 { 128 } else { 64 };
+            let (cluster, stages, overlaps, store) = ([1, 1], 0, true, direct);
             let plain = hopper::Config {
-                element,
+                elements,
                 layouts,
                 groups,
-                strips,
-                columns,
-                depth,
+                m_tiles,
+                block_n: columns,
+                block_k,
                 stages,
                 cluster,
                 overlaps,
                 flush_interval: None,
                 finish,
-                exit,
+                store,
             };
-            let staged = Staged { buffers: 0, mapped: shape.out_is_mappable, transposed };
+            let staged = Staged { element: shape.out_element, buffers: 0, tma: shape.out_takes_tma, transposed };
             let config = with_stages(plain, (can_stage && columns >= PANEL).then_some(staged), chip);
-            // With few stages, freeing each at once is worth more; the other warpgroup fills the gap.
+            // With few stages, releasing each at once matters more; the other warpgroup keeps the
+            // tensor cores busy.
             let config = hopper::Config { overlaps: groups == 1 || config.stages > 4, ..config };
             let pairs = [
                 ([2, 1], sizes.rows > rows && sizes.columns >= columns),
@@ -237,41 +244,51 @@ fn hopper_kernels(shape: &Shape, exit: Option<Direct>, transposed: bool, chip: &
             let pairs = pairs.into_iter().filter_map(|(cluster, fits)| {
                 (fits && chip.multiprocessors.min(chip.cluster_blocks) > 1).then_some(cluster)
             });
-            let clusters = [cluster].into_iter().chain(pairs).filter(|_| config.stages >= FEWEST_STAGES);
+            let clusters = [cluster].into_iter().chain(pairs).filter(|_| config.stages >= MIN_STAGES);
             kernels.extend(clusters.map(|cluster| Kernel::Hopper(hopper::Config { cluster, ..config })));
         }
     }
     kernels
 }
 
-/// Shares the memory between stages and, if results are `staged`, their buffers.
+/// Divides shared memory between pipeline stages and, if the epilogue is `staged`, its buffers.
 fn with_stages(config: hopper::Config, staged: Option<Staged>, chip: &Chip) -> hopper::Config {
-    let fitted = |exit: Exit| {
-        let config = hopper::Config { exit, ..config };
-        let free = (chip.shared_bytes as usize).saturating_sub(BOOKKEEPING_BYTES + config.staging_bytes());
+    let fitted = |store: Store| {
+        let config = hopper::Config { store, ..config };
+        let free = (chip.shared_bytes as usize).saturating_sub(BARRIER_BYTES + config.staging_bytes());
         hopper::Config { stages: (free / config.stage_bytes()).min(12), ..config }
     };
-    let Some(staged) = staged else { return fitted(config.exit) };
-    let panels = config.strips * config.columns.div_ceil(PANEL);
-    // A whole tile's buffers never make a warpgroup wait, but a fourth stage is worth more, unless stores are slow.
-    let worth = |config: &hopper::Config| config.stages.min(if staged.mapped { 4 } else { FEWEST_STAGES });
-    let all = (panels.min(2)..=panels).map(|buffers| fitted(Exit::Staged(Staged { buffers, ..staged })));
+    let Some(staged) = staged else { return fitted(config.store) };
+    let panels = config.m_tiles * config.block_n.div_ceil(PANEL);
+    // Buffers for a whole tile never stall a consumer, but a fourth stage is worth more, unless
+    // stores are slow.
+    let worth = |config: &hopper::Config| config.stages.min(if staged.tma { 4 } else { MIN_STAGES });
+    let all = (panels.min(2)..=panels).map(|buffers| fitted(Store::Staged(Staged { buffers, ..staged })));
     all.max_by_key(worth).unwrap_or(config)
 }
 
-fn mma_kernels(shape: &Shape, exit: Option<Direct>, chip: &Chip) -> Vec<Kernel> {
-    let Shape { element, layouts, finish, .. } = *shape;
-    let exit = exit.unwrap_or(Direct { element, paired: shape.out_is_paired });
+fn mma_kernels(shape: &Shape, store: Option<Direct>, chip: &Chip) -> Vec<Kernel> {
+    let Shape { elements, layouts, finish, .. } = *shape;
+    let store = store.unwrap_or(Direct { element: shape.out_element, paired: shape.out_is_paired });
     let fitted = |&(warps, warp_tile): &MmaTile| {
         // In f32, the largest tile has no registers for more.
-        let at_once = if warp_tile == [64, 64] { 4 } else { 8 };
-        let config =
-            mma::Config { element, layouts, warps, warp_tile, stages: 0, at_once, flush_interval: None, finish, exit };
-        // Only the smallest tiles take their steps so fast that they need a fourth stage.
-        let wanted = if warp_tile[0] < 32 { 4 } else { FEWEST_STAGES };
+        let in_flight = if warp_tile == [64, 64] { 4 } else { 8 };
+        let config = mma::Config {
+            elements,
+            layouts,
+            warps,
+            warp_tile,
+            stages: 0,
+            in_flight,
+            flush_interval: None,
+            finish,
+            store,
+        };
+        // Only the smallest tiles consume k-blocks fast enough to need a fourth stage.
+        let wanted = if warp_tile[0] < 32 { 4 } else { MIN_STAGES };
         let stages = wanted.min(chip.shared_bytes as usize / config.stage_bytes());
-        (stages >= FEWEST_STAGES).then_some(Kernel::Mma(mma::Config { stages, ..config }))
+        (stages >= MIN_STAGES).then_some(Kernel::Mma(mma::Config { stages, ..config }))
     };
-    let singles = &SINGLE_TILES[usize::from(chip.capability != (9, 0))..];
-    if element == Float::F32 { singles } else { &HALF_TILES }.iter().filter_map(fitted).collect()
+    let f32_tiles = &F32_TILES[usize::from(chip.capability != (9, 0))..];
+    if elements[A] == Float::F32 { f32_tiles } else { &HALF_TILES }.iter().filter_map(fitted).collect()
 }

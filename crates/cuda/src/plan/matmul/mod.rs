@@ -1,4 +1,4 @@
-//! The launches of a matrix product.
+//! Plans a GEMM: the kernel with the least estimated time, with any copies and split-K reduction.
 
 mod candidates;
 mod model;
@@ -20,59 +20,59 @@ use super::tensor::{Tensor, float};
 use super::{Chip, Plan, tuning};
 use crate::kernels::Variant;
 use crate::kernels::helpers::split_k_reduce;
-use crate::kernels::matmul::hopper::{self, Exit};
-use crate::kernels::matmul::mma;
-use crate::kernels::matmul::order::OrderArguments;
+use crate::kernels::matmul::hopper::{self, Store};
 use crate::kernels::matmul::output::{Finish, OutputArguments};
+use crate::kernels::matmul::raster::RasterArguments;
 use crate::kernels::matmul::staging::Staged;
+use crate::kernels::matmul::{A, B, mma};
 
 /// The plan with the least estimated time. `flags`: whether it may use flags. They change its speed, never its result.
 pub fn matmul(product: &Product, chip: &Chip, flags: bool) -> Result<Plan> {
-    let job = Job::new(product, chip)?;
-    job.plan(job.choose()?, flags)
+    let gemm = Gemm::new(product, chip)?;
+    gemm.plan(gemm.choose()?, flags)
 }
 
 /// Every plan that [`matmul`] chooses from.
 pub fn matmul_candidates(product: &Product, chip: &Chip, flags: bool) -> Result<Vec<(Estimate, Plan)>> {
-    let job = Job::new(product, chip)?;
-    candidates::all(&job.shape, chip)
+    let gemm = Gemm::new(product, chip)?;
+    candidates::all(&gemm.shape, chip)
         .into_iter()
-        .map(|choice| Ok((job.estimate(&choice), job.plan(Some(choice), flags)?)))
+        .map(|choice| Ok((gemm.estimate(&choice), gemm.plan(Some(choice), flags)?)))
         .collect()
 }
 
-/// What [`matmul`] would do, for a product with no size of 0.
+/// What [`matmul`] would choose. No size may be 0.
 pub fn matmul_estimate(product: &Product, chip: &Chip) -> Result<Estimate> {
-    let job = Job::new(product, chip)?;
-    let choice = job.choose()?;
-    ensure!(choice.is_some(), Value, "a product of {:?} has nothing to multiply", product.sizes);
-    Ok(job.estimate(&choice.expect("it was checked")))
+    let gemm = Gemm::new(product, chip)?;
+    let choice = gemm.choose()?;
+    ensure!(choice.is_some(), Value, "expected a GEMM with no size of 0, got {:?}", product.sizes);
+    Ok(gemm.estimate(&choice.expect("it was checked")))
 }
 
-/// How a product is cut up, and how long the model expects it to take.
+/// How a GEMM is tiled, and how long the model expects it to take.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Estimate {
     /// The name that a profiler shows.
     pub kernel: String,
-    /// Rows, columns, and the depth of a step.
+    /// The tile's M, N and K.
     pub tile: [usize; 3],
     /// Blocks in a cluster.
     pub cluster: usize,
-    /// Of the depth.
+    /// Of K.
     pub splits: usize,
     /// Of the whole batch, counting each split, and the empty ones that complete a cluster.
     pub tiles: usize,
     pub blocks_at_once: usize,
     /// `tiles` over `blocks_at_once`.
     pub waves: f64,
-    /// With the copies.
+    /// Including the copies.
     pub seconds: f64,
     /// Of `a` and `b`, those that are first copied to align their rows.
     pub copied: Vec<&'static str>,
 }
 
-/// A product as the kernels see it.
-struct Job<'a> {
+/// A GEMM as the kernels see it.
+struct Gemm<'a> {
     chip: &'a Chip,
     shape: Shape,
     operands: [Operand; 2],
@@ -81,13 +81,13 @@ struct Job<'a> {
     bias: Tensor,
 }
 
-impl<'a> Job<'a> {
+impl<'a> Gemm<'a> {
     fn new(product: &Product, chip: &'a Chip) -> Result<Self> {
         let Product { dtype, mut sizes, bias, activation, .. } = *product;
         let transposed = |tensor: Tensor| tensor.permuted([0, 1, 3, 2]);
         let (mut tensors, mut names) = ([Tensor::of(&product.a), transposed(Tensor::of(&product.b))], ["a", "b"]);
         let mut out = Tensor::of(&product.out);
-        // Results are stored along their rows, so one that lies transposed is found as bᵀ·aᵀ.
+        // The epilogue stores along rows, so a column-major output is computed as bᵀ·aᵀ.
         if bias.is_none() && out.strides[2] != 0 && out.strides[2].abs() < out.strides[3].abs() {
             (out, sizes) = (transposed(out), Sizes { rows: sizes.columns, columns: sizes.rows, ..sizes });
             tensors.reverse();
@@ -97,23 +97,24 @@ impl<'a> Job<'a> {
         let (operands, out) =
             (tensors.map(|tensor| Operand::new(&tensor, on_hopper)), operand::with_column_stride(out));
         let shape = Shape {
-            element: float(dtype),
+            elements: tensors.map(|tensor| float(tensor.dtype)),
+            out_element: float(out.dtype),
             on_hopper,
             sizes,
             layouts: operands.map(|operand| operand.layout),
             on_lines: operands.each_ref().map(Operand::starts_on_lines),
             operand_bytes: operands.map(|operand| operand.bytes() as u64),
             finish: Finish { bias: bias.map(|bias| float(bias.dtype)), activation },
-            out_is_mappable: out.is_tma_compatible(),
-            out_has_adjacent_columns: out.strides[3] == dtype.bytes() as i64,
-            out_is_paired: out.has_aligned_rows(2 * dtype.bytes()),
+            out_takes_tma: out.is_tma_compatible(),
+            out_has_adjacent_columns: out.strides[3] == out.dtype.bytes() as i64,
+            out_is_paired: out.has_aligned_rows(2 * out.dtype.bytes()),
         };
         Ok(Self { chip, shape, operands, names, out, bias: Tensor::optional(bias) })
     }
 
     /// `None` if there is nothing to multiply.
     fn choose(&self) -> Result<Option<Choice>> {
-        /// Weighing the candidates takes longer than a launch, and a model has few shapes.
+        /// Ranking the candidates takes longer than a launch, and a model has few shapes.
         const REMEMBERED: usize = 1024;
         thread_local! {
             static CHOSEN: RefCell<FxHashMap<(Shape, Chip), Option<Choice>>> = RefCell::default();
@@ -131,7 +132,13 @@ impl<'a> Job<'a> {
                 all.min_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, choice)| choice)
             })
         });
-        ensure!(best.is_some(), Unsupported, "no kernel for {:?} fits {:?}", self.shape.sizes, self.chip);
+        ensure!(
+            best.is_some(),
+            Unsupported,
+            "expected a GPU with shared memory for a GEMM kernel of {:?}, got {:?}",
+            self.shape.sizes,
+            self.chip
+        );
         Ok(best)
     }
 
@@ -139,7 +146,7 @@ impl<'a> Job<'a> {
         let copies = || self.operands.iter().zip(self.names).filter(|(operand, _)| operand.needs_copy);
         let copying: f64 = copies().map(|(operand, _)| model::copy_seconds(operand.bytes(), self.chip)).sum();
         let (sizes, mut tile) = (self.shape.seen_by(&choice.kernel).sizes, choice.kernel.tile());
-        let (tiles, blocks_at_once) = (choice.pieces(&sizes), choice.kernel.blocks_at_once(self.chip));
+        let (tiles, blocks_at_once) = (choice.work_tiles(&sizes), choice.kernel.blocks_at_once(self.chip));
         if choice.kernel.is_transposed() {
             tile.swap(0, 1);
         }
@@ -166,19 +173,23 @@ impl<'a> Job<'a> {
         let shape = [sizes.batch[0], sizes.batch[1], sizes.rows, sizes.columns.next_multiple_of(split_k_reduce::WIDTH)];
         let elements = shape.iter().fold(1usize, |elements, &extent| elements.saturating_mul(extent));
         let (tasks, split_bytes) = (elements / split_k_reduce::WIDTH, elements * Float::F32.bytes());
-        ensure!(tasks < 1 << 30, Unsupported, "a result of {shape:?} with no terms is too large for one launch");
-        let sums = Tensor::dense(builder.scratch(splits * split_bytes), DType::F32, shape);
+        ensure!(
+            tasks < 1 << 30,
+            Unsupported,
+            "expected an output of under 2^32 elements when K is 0, got shape {shape:?}"
+        );
+        let partials = Tensor::dense(builder.scratch(splits * split_bytes), DType::F32, shape);
         if let Some(choice) = choice {
-            self.multiply(&mut builder, &choice, self.output(&sums, split_bytes))?;
+            self.multiply(&mut builder, &choice, self.output(&partials, split_bytes))?;
         }
         let arguments = split_k_reduce::Arguments {
-            splits: if splits == 0 { Address::NULL } else { sums.address },
+            splits: if splits == 0 { Address::NULL } else { partials.address },
             count: splits as i32,
             tasks: tasks as i32,
             inner_batch: sizes.batch[1] as i32,
             output: self.output(&self.out, 0),
         };
-        let config = split_k_reduce::Config { element: self.shape.element, finish: self.shape.finish };
+        let config = split_k_reduce::Config { element: self.shape.out_element, finish: self.shape.finish };
         builder.launch_tasks(Variant::SplitKReduce(config, builder.target), &[tasks], 1, &arguments)?;
         Ok(builder.finish())
     }
@@ -196,45 +207,52 @@ impl<'a> Job<'a> {
 
     fn multiply(&self, builder: &mut PlanBuilder, choice: &Choice, output: OutputArguments) -> Result<()> {
         let sizes = &self.shape.seen_by(&choice.kernel).sizes;
-        let pieces = choice.pieces(sizes);
-        ensure!(pieces < 1 << 30, Unsupported, "a product of {sizes:?} is too large for one launch");
-        let mut tensors = [self.operands[0].copy_in(builder)?, self.operands[1].copy_in(builder)?];
+        let work_tiles = choice.work_tiles(sizes);
+        ensure!(
+            work_tiles < 1 << 30,
+            Unsupported,
+            "expected a GEMM of under 2^30 tiles, got {work_tiles} for {sizes:?}"
+        );
+        let mut tensors = [self.operands[A].copy_in(builder)?, self.operands[B].copy_in(builder)?];
         if choice.kernel.is_transposed() {
             tensors.reverse();
         }
-        let order = OrderArguments {
-            tiles: choice.kernel.tiles(sizes).map(|tiles| tiles as i32),
-            band: choice.kernel.band(sizes, self.chip) as i32,
+        let [tiles_m, tiles_n] = choice.kernel.tiles(sizes).map(|tiles| tiles as i32);
+        let raster = RasterArguments {
+            tiles_m,
+            tiles_n,
+            group_m: choice.kernel.group_m(sizes, self.chip) as i32,
             inner_batch: sizes.batch[1] as i32,
             splits: choice.splits as i32,
-            steps: [choice.kernel.steps(sizes), choice.steps_each(sizes)].map(|steps| steps as i32),
-            tickets: (pieces / choice.kernel.cluster().iter().product::<usize>()) as i32,
+            k_blocks: choice.kernel.k_blocks(sizes) as i32,
+            k_blocks_per_split: choice.k_blocks_per_split(sizes) as i32,
+            work_tiles: (work_tiles / choice.kernel.cluster().iter().product::<usize>()) as i32,
         };
-        let flush_interval = tuning::flush_interval(choice.steps_each(sizes) * choice.kernel.tile()[2]);
+        let flush_interval = tuning::flush_interval(choice.k_blocks_per_split(sizes) * choice.kernel.tile()[2]);
         match choice.kernel {
             Kernel::Hopper(config) => {
                 let (extents, tile) = ([sizes.rows, sizes.columns], config.tile());
-                let boxes = [0, 1].map(|side| candidates::loaded(&config, side, sizes));
-                let operands = [0, 1].map(|side| operand::map(&tensors[side], boxes[side].rows));
-                let step_bytes = (0..2).map(|side| boxes[side].bytes() * config.sharers(side)).sum::<usize>() as i32;
-                let last_corner =
-                    [0, 1].map(|side| extents[side].saturating_sub(tile[side]).next_multiple_of(8) as i32);
-                let is_mapped = matches!(config.exit, Exit::Staged(Staged { mapped: true, .. }));
-                let out = if is_mapped { operand::map(&self.out, WARPGROUP_ROWS) } else { operands[0] };
-                let blocks = pieces.min(choice.kernel.blocks_at_once(self.chip));
-                let counter = if pieces > blocks { builder.flags(1) } else { Address::NULL };
+                let boxes = [A, B].map(|which| candidates::loaded(&config, which, sizes));
+                let operands = [A, B].map(|which| operand::map(&tensors[which], boxes[which].rows));
+                let tx_bytes = (0..2).map(|which| boxes[which].bytes() * config.multicast(which)).sum::<usize>() as i32;
+                let [last_row, last_column] =
+                    [A, B].map(|which| extents[which].saturating_sub(tile[which]).next_multiple_of(8) as i32);
+                let uses_tma = matches!(config.store, Store::Staged(Staged { tma: true, .. }));
+                let out = if uses_tma { operand::map(&self.out, WARPGROUP_ROWS) } else { operands[A] };
+                let blocks = work_tiles.min(choice.kernel.blocks_at_once(self.chip));
+                let counter = if work_tiles > blocks { builder.flags(1) } else { Address::NULL };
                 builder.launch(
                     Variant::Matmul(hopper::Config { flush_interval, ..config }),
                     blocks,
-                    &hopper::Arguments { operands, step_bytes, last_corner, out, order, counter, output },
+                    &hopper::Arguments { operands, tx_bytes, last_row, last_column, out, raster, counter, output },
                 );
             }
             Kernel::Mma(config) => {
                 let operands = tensors.each_ref().map(operand::matrix_arguments);
                 builder.launch(
                     Variant::MmaMatmul(mma::Config { flush_interval, ..config }),
-                    pieces,
-                    &mma::Arguments { operands, order, output },
+                    work_tiles,
+                    &mma::Arguments { operands, raster, output },
                 );
             }
         }

@@ -1,4 +1,4 @@
-//! A product's operands as the kernels can load them: where they lie, or as padded copies.
+//! A GEMM's operands as the kernels can load them: in place, or from padded copies.
 
 use undivided_core::Result;
 use undivided_ptx::launch::{MapElement, Swizzle, TensorMap};
@@ -23,7 +23,7 @@ pub struct Operand {
     pub needs_copy: bool,
 }
 
-/// With the stride that an only column may be said to have.
+/// Gives a single column the stride of a contiguous one.
 pub fn with_column_stride(mut tensor: Tensor) -> Tensor {
     if tensor.shape[3] == 1 {
         tensor.strides[3] = tensor.dtype.bytes() as i64;
@@ -31,18 +31,19 @@ pub fn with_column_stride(mut tensor: Tensor) -> Tensor {
     tensor
 }
 
-/// For checks of alignment that are to ignore where rows end.
+/// For alignment checks that ignore the length of rows.
 fn starts_only(tensor: &Tensor) -> Tensor {
     Tensor { shape: [0; 4], ..*tensor }
 }
 
-/// The map of a (batch, batch, rows, columns) of 16-bit elements, for panels of `rows`.
+/// The tensor map of a (batch, batch, rows, columns) of 16-bit elements, with a box of `rows` × one
+/// panel.
 pub fn map(tensor: &Tensor, rows: usize) -> TensorMap {
     let extent = |axis: usize| tensor.shape[axis] as u64;
     let stride = |axis: usize| if extent(axis) == 1 { ALIGNMENT as u64 } else { tensor.strides[axis] as u64 };
     TensorMap {
         address: tensor.address,
-        // Either type is copied alike, and has the same zero.
+        // TMA copies bf16 alike, and fills with the same zero.
         element: MapElement::F16,
         rank: 4,
         extents: [extent(3), extent(2), extent(1), extent(0), 1],
@@ -53,13 +54,12 @@ pub fn map(tensor: &Tensor, rows: usize) -> TensorMap {
 }
 
 impl Operand {
-    /// `tensor` is (batch, batch, outer, depth). Tensor copies, if it is `mapped`, take rows that end anywhere.
-    pub fn new(tensor: &Tensor, mapped: bool) -> Self {
+    /// `tensor` is (batch, batch, M or N, K). With `tma`, rows may have any length.
+    pub fn new(tensor: &Tensor, tma: bool) -> Self {
         let lying = |layout: Layout| {
             let [rows, columns] = layout.place(2, 3);
             let stored = with_column_stride(tensor.permuted([0, 1, rows, columns]));
-            let fits =
-                if mapped { starts_only(&stored).is_tma_compatible() } else { stored.has_aligned_rows(ALIGNMENT) };
+            let fits = if tma { starts_only(&stored).is_tma_compatible() } else { stored.has_aligned_rows(ALIGNMENT) };
             Self { layout, stored, needs_copy: !fits }
         };
         // A copy reads fastest along the shortest stride, and pads least if its rows have more than one element.
@@ -67,28 +67,29 @@ impl Operand {
             let Tensor { shape, strides, .. } = operand.stored;
             (operand.needs_copy, shape[3] == 1, strides[3] == 0, strides[3].abs())
         };
-        std::cmp::min_by_key(lying(Layout::Along), lying(Layout::Across), cost)
+        std::cmp::min_by_key(lying(Layout::KMajor), lying(Layout::MnMajor), cost)
     }
 
-    /// Its distinct rows.
+    /// Without its broadcast axes.
     fn collapsed(&self) -> Tensor {
         let Tensor { shape, strides, .. } = self.stored;
         let extent = |axis: usize| if axis < 3 && strides[axis] == 0 { 1 } else { shape[axis] };
         Tensor { shape: [0, 1, 2, 3].map(extent), ..self.stored }
     }
 
-    /// Of its distinct rows.
+    /// Not counting broadcast axes.
     pub fn bytes(&self) -> f64 {
         self.collapsed().shape.iter().fold(self.stored.dtype.bytes() as f64, |bytes, &extent| bytes * extent as f64)
     }
 
-    /// In a copy. Rows that start on a line of the cache load fastest, but short ones would grow too much.
+    /// The row pitch of a copy. Rows that start on a cache line load fastest, but short ones would
+    /// grow too much.
     fn padded_row_bytes(&self) -> usize {
         let bytes = self.stored.shape[3] * self.stored.dtype.bytes();
         bytes.next_multiple_of(if bytes >= 8 * LINE_BYTES { LINE_BYTES } else { ALIGNMENT })
     }
 
-    /// Whether every row that the kernels load starts on a line of the cache.
+    /// Whether every row that the kernels load starts on a cache line.
     pub fn starts_on_lines(&self) -> bool {
         match self.needs_copy {
             true => self.padded_row_bytes().is_multiple_of(LINE_BYTES),
@@ -96,7 +97,7 @@ impl Operand {
         }
     }
 
-    /// Itself, or its copy.
+    /// The operand itself, or its padded copy.
     pub fn copy_in(&self, builder: &mut PlanBuilder) -> Result<Tensor> {
         if !self.needs_copy {
             return Ok(self.stored);
@@ -124,5 +125,5 @@ impl Operand {
 
 pub fn matrix_arguments(tensor: &Tensor) -> MatrixArguments {
     let ([.., rows, columns], [outer, inner, row, _]) = (tensor.extents(), tensor.strides);
-    MatrixArguments { address: tensor.address, strides: [outer, inner, row], extents: [rows, columns] }
+    MatrixArguments { address: tensor.address, strides: [outer, inner, row], rows, columns }
 }
