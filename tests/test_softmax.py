@@ -107,7 +107,7 @@ def test_bad_input_is_named(call, kind, words):
 
 @pytest.mark.gpu
 def test_add_names_an_operand_on_another_device():
-    with pytest.raises(ValueError, match="y is on cpu but x is on cuda:0"):
+    with pytest.raises(ValueError, match="expected y on cuda:0 like x, got cpu"):
         undivided.add(torch.zeros(2, device="cuda"), torch.zeros(2))
 
 

@@ -179,7 +179,7 @@ def test_bad_arguments_are_named(change, error, message):
 @pytest.mark.gpu
 def test_what_the_gpu_lacks_is_an_error():
     q, k, v = counting("cuda")
-    with pytest.raises(ValueError, match="k is on cpu but q is on cuda:0"):
+    with pytest.raises(ValueError, match="expected k on cuda:0 like q, got cpu"):
         undivided.attention(q, k.cpu(), v)
     with pytest.raises(ValueError, match="512"):
         undivided.attention(*normal("cuda", dim=1024))

@@ -1,9 +1,6 @@
 //! The sum of two tensors, and its gradient.
 
-use undivided_core::View;
-use undivided_core::rowwise::{self, Pass};
-
-use crate::internal::{self, runtime::StreamScratch};
+use crate::raw::{self, Allocating, View, preallocated};
 use crate::{Result, Tensor, TensorView, TensorViewMut};
 
 /// `x + y`, of one type: f16, bf16 or f32. Their shapes broadcast as in NumPy.
@@ -18,10 +15,9 @@ use crate::{Result, Tensor, TensorView, TensorViewMut};
 /// # Ok::<(), undivided::Error>(())
 /// ```
 pub fn add<'t>(x: impl Into<TensorView<'t>>, y: impl Into<TensorView<'t>>) -> Result<Tensor> {
-    let (x, y) = (x.into(), y.into());
-    let mut out = Tensor::unwritten(&rowwise::add_layout(&x.view, &y.view)?, x.stream)?;
-    add_into(x, y, &mut out)?;
-    Ok(out)
+    let x = x.into();
+    // SAFETY: the inputs are borrowed and on the stream.
+    unsafe { raw::add(&mut Allocating(x.stream), &x.view, &y.into().beside("y", "x", x.stream)?, ()) }
 }
 
 /// Writes [`add`]'s result into the caller's memory.
@@ -33,22 +29,15 @@ pub fn add_into<'t>(
     let x = x.into();
     let (y, out) = (y.into().beside("y", "x", x.stream)?, out.into().0.beside("out", "x", x.stream)?);
     // SAFETY: every view is borrowed and on the stream, and the output is borrowed exclusively.
-    unsafe { internal::rowwise(&Pass::add(&x.view, &y, &out)?, x.stream, &mut StreamScratch::default()) }
+    preallocated(x.stream, |caller| unsafe { raw::add(caller, &x.view, &y, out) })
 }
 
 /// The gradient of an operand of [`add`] that has `shape`: `grad` summed, in f32, over the axes that it was broadcast
 /// along. Where there are none that is a copy, and `grad` itself would do.
 pub fn add_backward<'t>(grad: impl Into<TensorView<'t>>, shape: &[usize]) -> Result<Tensor> {
-    let (grad, mut sums) = (grad.into(), Vec::new());
-    let passes = Pass::sums(&grad.view, shape, |layout| -> Result<View> {
-        sums.push(Tensor::unwritten(layout, grad.stream)?);
-        Ok(sums[sums.len() - 1].view().view)
-    })?;
-    for pass in passes {
-        // SAFETY: each reads `grad` or the sum before, and writes a new tensor on the same stream.
-        unsafe { internal::rowwise(&pass, grad.stream, &mut StreamScratch::default()) }?;
-    }
-    if let Some(sum) = sums.pop() {
+    let grad = grad.into();
+    // SAFETY: the input is borrowed and on the stream.
+    if let Some(sum) = unsafe { raw::add_backward(&mut Allocating(grad.stream), &grad.view, shape) }? {
         return Ok(sum);
     }
     let strides = &grad.strides()[grad.shape().len() - shape.len()..];

@@ -1,13 +1,12 @@
 //! Attention's options, and its forward pass.
 
-use undivided_core::attention::{Call, Causal, Forward, Problem, Seed};
-
-use crate::internal::{self, runtime::StreamScratch};
-use crate::{Layout, PreparedMask, Result, Stream, Tensor, TensorView, TensorViewMut};
+use crate::raw::{self, Allocating, Call, Causal, Outputs, Seed, preallocated};
+use crate::view::optional;
+use crate::{Layout, PreparedMask, Result, Tensor, TensorView, TensorViewMut};
 
 /// Attention with a set of options. All are off at first, and any can be combined.
 ///
-/// q, k and v are f16, bf16 or f32, with any strides. q's heads are a multiple of k's and v's, and v's
+/// q, k and v are f16, bf16 or f32, with any strides. q's heads are a multiple of the KV heads (GQA), and v's head
 /// dim may differ from q's and k's. A score is `scale·q·k`, then capped, then given the bias and ALiBi, then masked.
 /// A row that sees no key has output 0, log-sum-exp −∞ and gradients 0. Options are checked when a pass runs.
 ///
@@ -24,12 +23,15 @@ use crate::{Layout, PreparedMask, Result, Stream, Tensor, TensorView, TensorView
 #[must_use]
 pub struct Attention<'a> {
     layout: Layout,
-    offsets: Option<[TensorView<'a>; 2]>,
-    key_range: Option<[TensorView<'a>; 2]>,
+    cu_seqlens_q: Option<TensorView<'a>>,
+    cu_seqlens_k: Option<TensorView<'a>>,
+    key_start: Option<TensorView<'a>>,
+    key_end: Option<TensorView<'a>>,
     scale: Option<f64>,
     causal: bool,
     diagonal: Option<i64>,
-    window: [Option<usize>; 2],
+    window_left: Option<usize>,
+    window_right: Option<usize>,
     softcap: Option<f64>,
     alibi: Option<TensorView<'a>>,
     pub(crate) sinks: Option<TensorView<'a>>,
@@ -58,12 +60,12 @@ impl<'a> Attention<'a> {
     /// `cu_seqlens_q[i]` up to `cu_seqlens_q[i + 1]`, and likewise its keys; both are i32. Tokens in no sequence get
     /// output 0. It does not go with a mask, a bias or a key range.
     pub fn packed(self, cu_seqlens_q: impl Into<TensorView<'a>>, cu_seqlens_k: impl Into<TensorView<'a>>) -> Self {
-        Self { offsets: Some([cu_seqlens_q.into(), cu_seqlens_k.into()]), ..self }
+        Self { cu_seqlens_q: Some(cu_seqlens_q.into()), cu_seqlens_k: Some(cu_seqlens_k.into()), ..self }
     }
 
     /// For a padded batch: entry `i` uses only the keys from `start[i]` up to `end[i]`; both are i32.
     pub fn key_range(self, start: impl Into<TensorView<'a>>, end: impl Into<TensorView<'a>>) -> Self {
-        Self { key_range: Some([start.into(), end.into()]), ..self }
+        Self { key_start: Some(start.into()), key_end: Some(end.into()), ..self }
     }
 
     /// What `q·k` is multiplied by: any finite number, by default 1/√dim.
@@ -84,7 +86,7 @@ impl<'a> Attention<'a> {
 
     /// A query sees only this many keys to each side of its own, and that one. `None` is unbounded.
     pub fn window(self, left: Option<usize>, right: Option<usize>) -> Self {
-        Self { window: [left, right], ..self }
+        Self { window_left: left, window_right: right, ..self }
     }
 
     /// Replaces each scaled score `s` with `softcap·tanh(s / softcap)`.
@@ -122,8 +124,8 @@ impl<'a> Attention<'a> {
         Self { bias_gradient, ..self }
     }
 
-    /// Drops each weight with this probability, and scales up the rest. One seed drops the same weights on every
-    /// device and in both passes.
+    /// Drops each element of the softmax with this probability, and scales up the rest.
+    /// One seed drops the same ones on every device and in both passes.
     pub fn dropout(self, probability: f64, seed: u64) -> Self {
         Self { dropout: probability, seed, stored_seed: None, ..self }
     }
@@ -146,10 +148,7 @@ impl<'a> Attention<'a> {
         k: impl Into<TensorView<'t>>,
         v: impl Into<TensorView<'t>>,
     ) -> Result<Tensor> {
-        let (problem, stream) = self.problem([q.into(), k.into(), v.into()])?;
-        let mut out = Tensor::unwritten(&problem.output_layout(), stream)?;
-        run_forward(problem, stream, out.view_mut(), None, None)?;
-        Ok(out)
+        Ok(self.new_outputs(q.into(), k.into(), v.into(), Outputs { out: (), lse: None, statistics: None })?.out)
     }
 
     /// The output, and each row's natural log-sum-exp: f32 (batch, heads, queries), or (heads, tokens) if packed.
@@ -159,11 +158,9 @@ impl<'a> Attention<'a> {
         k: impl Into<TensorView<'t>>,
         v: impl Into<TensorView<'t>>,
     ) -> Result<(Tensor, Tensor)> {
-        let (problem, stream) = self.problem([q.into(), k.into(), v.into()])?;
-        let mut out = Tensor::unwritten(&problem.output_layout(), stream)?;
-        let mut lse = Tensor::unwritten(&problem.lse_layout()?, stream)?;
-        run_forward(problem, stream, out.view_mut(), Some(lse.view_mut()), None)?;
-        Ok((out, lse))
+        let wanted = Outputs { out: (), lse: Some(()), statistics: None };
+        let Outputs { out, lse, .. } = self.new_outputs(q.into(), k.into(), v.into(), wanted)?;
+        Ok((out, lse.expect("it was wanted")))
     }
 
     /// Writes the output, and the log-sum-exp if there is a place for it, into the caller's memory. `lse` must be
@@ -176,34 +173,44 @@ impl<'a> Attention<'a> {
         out: impl Into<TensorViewMut<'t>>,
         lse: Option<TensorViewMut>,
     ) -> Result<()> {
-        let (problem, stream) = self.problem([q.into(), k.into(), v.into()])?;
-        run_forward(problem, stream, out.into(), lse, None)
+        let q = q.into();
+        let call = self.call(q, k.into(), v.into())?;
+        let (out, lse) = (out.into().0.beside_q("out", q.stream)?, optional("lse", lse.map(|lse| lse.0), q.stream)?);
+        // SAFETY: every view is borrowed and on the stream, and the outputs are borrowed exclusively.
+        preallocated(q.stream, |caller| unsafe {
+            raw::attention(caller, &call, Outputs { out, lse, statistics: None })
+        })
     }
 
-    /// The checked problem, and the stream that all of its views are on.
-    pub(crate) fn problem(&self, inputs: [TensorView; 3]) -> Result<(Problem, Stream)> {
-        Ok((Problem::new(&self.call(inputs)?)?, inputs[0].stream))
+    pub(crate) fn new_outputs(
+        &self,
+        q: TensorView,
+        k: TensorView,
+        v: TensorView,
+        wanted: Outputs<()>,
+    ) -> Result<Outputs<Tensor>> {
+        // SAFETY: the inputs are borrowed and on the stream.
+        unsafe { raw::attention(&mut Allocating(q.stream), &self.call(q, k, v)?, wanted) }
     }
 
     /// All of its views are on q's stream.
-    pub(crate) fn call(&self, [q, k, v]: [TensorView; 3]) -> Result<Call> {
+    pub(crate) fn call(&self, q: TensorView, k: TensorView, v: TensorView) -> Result<Call> {
         let stream = q.stream;
-        let one = |name, view: Option<TensorView>| view.map(|view| view.beside_q(name, stream)).transpose();
-        let two = |names: [&str; 2], views: Option<[TensorView; 2]>| -> Result<_> {
-            let Some([first, second]) = views else { return Ok(None) };
-            Ok(Some([first.beside_q(names[0], stream)?, second.beside_q(names[1], stream)?]))
-        };
+        let one = |name, view| optional(name, view, stream);
+        let offsets = one("cu_seqlens_q", self.cu_seqlens_q)?.zip(one("cu_seqlens_k", self.cu_seqlens_k)?);
+        let key_range = one("key_range's start", self.key_start)?.zip(one("key_range's end", self.key_end)?);
+        let side = |keys: Option<usize>| keys.and_then(|keys| keys.try_into().ok()).unwrap_or(-1);
         Ok(Call {
             q: q.view,
             k: k.beside_q("k", stream)?,
             v: v.beside_q("v", stream)?,
             layout: self.layout,
-            offsets: two(["cu_seqlens_q", "cu_seqlens_k"], self.offsets)?,
-            key_range: two(["key_range's start", "key_range's end"], self.key_range)?,
+            offsets: offsets.map(Into::into),
+            key_range: key_range.map(Into::into),
             scale: self.scale,
             causal: if self.causal { Causal::BottomRight } else { Causal::No },
             diagonal: self.diagonal,
-            window: self.window.map(|side| side.and_then(|keys| keys.try_into().ok()).unwrap_or(-1)),
+            window: [side(self.window_left), side(self.window_right)],
             softcap: self.softcap,
             alibi: one("alibi", self.alibi)?,
             sinks: one("sinks", self.sinks)?,
@@ -214,19 +221,4 @@ impl<'a> Attention<'a> {
             seed: Some(one("seed", self.stored_seed)?.map_or(Seed::Value(self.seed), Seed::Stored)),
         })
     }
-}
-
-/// The problem's views must still be borrowed.
-pub(crate) fn run_forward(
-    problem: Problem,
-    stream: Stream,
-    out: TensorViewMut,
-    lse: Option<TensorViewMut>,
-    statistics: Option<TensorViewMut>,
-) -> Result<()> {
-    let lse = lse.map(|lse| lse.0.beside_q("lse", stream)).transpose()?;
-    let statistics = statistics.map(|statistics| statistics.0.view);
-    let pass = Forward::new(problem, &out.0.beside_q("out", stream)?, lse.as_ref(), statistics.as_ref())?;
-    // SAFETY: every view is borrowed and on the stream, and the outputs are borrowed exclusively.
-    unsafe { internal::forward(&pass, stream, &mut StreamScratch::default()) }
 }

@@ -1,11 +1,10 @@
-//! Attention over a cache of keys and values.
+//! Attention over a KV cache.
 
-use undivided_core::attention::{self, Cached, CachedProblem, QueryPositions};
+use crate::raw::{self, Allocating, Caller, Outcome, QueryPositions, preallocated};
+use crate::view::optional;
+use crate::{Attention, Result, Tensor, TensorView, TensorViewMut};
 
-use crate::internal::{self, runtime::StreamScratch};
-use crate::{Attention, Result, Stream, Tensor, TensorView, TensorViewMut};
-
-/// A rotary embedding of the queries and the new keys.
+/// A rotary position embedding (RoPE) of the queries and the new keys.
 ///
 /// A key's position is its slot in its sequence, and the last query's is the last key's.
 #[derive(Clone, Copy, Debug)]
@@ -17,22 +16,22 @@ pub struct Rotary<'a> {
 }
 
 impl<'a> Rotary<'a> {
-    /// Both are (positions, pairs), of any float type. Columns `i` and `i + pairs` of a head turn together, and those
+    /// Both are (positions, pairs), of any float type. Columns `i` and `i + pairs` of a head rotate together, and those
     /// from `2 · pairs` on are left as they are.
     pub fn new(cos: impl Into<TensorView<'a>>, sin: impl Into<TensorView<'a>>) -> Self {
         Self { cos: cos.into(), sin: sin.into(), interleaved: false }
     }
 
-    /// Whether columns `2i` and `2i + 1` turn together instead.
+    /// Whether columns `2i` and `2i + 1` rotate together instead.
     pub fn interleaved(self, interleaved: bool) -> Self {
         Self { interleaved, ..self }
     }
 }
 
-/// A cache of keys and values, as one call of [`Attention::forward_cached`] uses it.
+/// A KV cache, as one call of [`Attention::forward_cached`] uses it.
 ///
-/// The caches are (batch, capacity, heads, dim). `lengths` is i32, and counts each sequence's slots in use before
-/// anything is appended; it is not changed. Other slots are never felt. On a GPU the host reads none of the integers,
+/// The caches are (batch, capacity, KV heads, dim). `lengths` is i32, and counts each sequence's slots in use before
+/// anything is appended; it is not changed. Other slots are ignored. On a GPU the host reads none of the integers,
 /// so a captured call serves every step.
 ///
 /// ```
@@ -52,7 +51,8 @@ pub struct Cache<'a> {
     k: TensorView<'a>,
     values: Values<'a>,
     lengths: TensorView<'a>,
-    new: [Option<TensorView<'a>>; 2],
+    new_k: Option<TensorView<'a>>,
+    new_v: Option<TensorView<'a>>,
     pages: Option<TensorView<'a>>,
     rows: Option<TensorView<'a>>,
     starts: Option<TensorView<'a>>,
@@ -63,20 +63,20 @@ pub struct Cache<'a> {
 
 #[derive(Debug)]
 enum Values<'a> {
-    Apart(TensorView<'a>),
+    Separate(TensorView<'a>),
     /// This many of the keys' first columns.
     Latent(usize),
 }
 
 impl<'a> Cache<'a> {
-    fn of(k: TensorView<'a>, values: Values<'a>, lengths: TensorView<'a>, new: [Option<TensorView<'a>>; 2]) -> Self {
-        let (pages, rows, starts, rotary, query_offsets) = (None, None, None, None, None);
-        Self { k, values, lengths, new, pages, rows, starts, rotary, query_offsets, batch_invariant: false }
+    fn of(k: TensorView<'a>, values: Values<'a>, lengths: TensorView<'a>) -> Self {
+        let (new_k, new_v, pages, rows, starts, rotary, query_offsets) = Default::default();
+        Self { k, values, lengths, new_k, new_v, pages, rows, starts, rotary, query_offsets, batch_invariant: false }
     }
 
     /// A cache that is only read.
     pub fn new(k: impl Into<TensorView<'a>>, v: impl Into<TensorView<'a>>, lengths: impl Into<TensorView<'a>>) -> Self {
-        Self::of(k.into(), Values::Apart(v.into()), lengths.into(), [None; 2])
+        Self::of(k.into(), Values::Separate(v.into()), lengths.into())
     }
 
     /// A cache to which `new_k` and `new_v`, (batch, tokens, heads, dim), are appended first.
@@ -87,12 +87,12 @@ impl<'a> Cache<'a> {
         new_k: impl Into<TensorView<'a>>,
         new_v: impl Into<TensorView<'a>>,
     ) -> Self {
-        Self::of(k.into().0, Values::Apart(v.into().0), lengths.into(), [Some(new_k.into()), Some(new_v.into())])
+        Self { new_k: Some(new_k.into()), new_v: Some(new_v.into()), ..Self::new(k.into().0, v.into().0, lengths) }
     }
 
-    /// For latent attention: the values are the first `value_dim` columns of the keys.
+    /// For multi-head latent attention (MLA): the values are the first `value_dim` columns of the keys.
     pub fn latent(k: impl Into<TensorView<'a>>, value_dim: usize, lengths: impl Into<TensorView<'a>>) -> Self {
-        Self::of(k.into(), Values::Latent(value_dim), lengths.into(), [None; 2])
+        Self::of(k.into(), Values::Latent(value_dim), lengths.into())
     }
 
     /// Like [`latent`](Self::latent), with `new_k` appended first.
@@ -102,16 +102,16 @@ impl<'a> Cache<'a> {
         lengths: impl Into<TensorView<'a>>,
         new_k: impl Into<TensorView<'a>>,
     ) -> Self {
-        Self::of(k.into().0, Values::Latent(value_dim), lengths.into(), [Some(new_k.into()), None])
+        Self { new_k: Some(new_k.into()), ..Self::latent(k.into().0, value_dim, lengths) }
     }
 
-    /// Makes the caches (pages, page size, heads, dim). `table` is i32 (batch, pages of a sequence); entries that a
-    /// call does not need may hold anything.
+    /// Makes the caches (pages, page size, heads, dim). The page table is i32 (batch, pages of a sequence);
+    /// entries that a call does not need may hold anything.
     pub fn pages(self, table: impl Into<TensorView<'a>>) -> Self {
         Self { pages: Some(table.into()), ..self }
     }
 
-    /// An i32 for each sequence, which picks its row of the caches, or of the table of pages.
+    /// An i32 for each sequence, which picks its row of the caches, or of the page table.
     pub fn rows(self, rows: impl Into<TensorView<'a>>) -> Self {
         Self { rows: Some(rows.into()), ..self }
     }
@@ -137,28 +137,37 @@ impl<'a> Cache<'a> {
         Self { batch_invariant, ..self }
     }
 
-    fn problem(&self, attention: &Attention, q: TensorView) -> Result<CachedProblem> {
-        let optional = |name, view: Option<TensorView>| view.map(|view| view.beside_q(name, q.stream)).transpose();
+    /// `out` and `lse` are new, or borrowed exclusively and on q's stream.
+    fn run<C: Caller>(
+        self,
+        caller: &mut C,
+        attention: &Attention,
+        q: TensorView,
+        out: C::Place,
+        lse: Option<C::Place>,
+    ) -> Outcome<C, (C::Tensor, Option<C::Tensor>)> {
+        let optional = |name, view| optional(name, view, q.stream);
         let v = match self.values {
-            Values::Apart(v) => v,
+            Values::Separate(v) => v,
             Values::Latent(value_dim) => self.k.narrow(3, 0, value_dim)?,
         };
-        let rotary = |Rotary { cos, sin, interleaved }| {
+        let rotary = |Rotary { cos, sin, interleaved }| -> Result<_> {
             let (cos, sin) = (cos.beside_q("rotary's cos", q.stream)?, sin.beside_q("rotary's sin", q.stream)?);
-            Ok(attention::Rotary { cos, sin, interleaved, queries: QueryPositions::Own })
+            Ok(raw::Rotary { cos, sin, interleaved, queries: QueryPositions::Own })
         };
-        let cache = attention::Cache {
+        let cache = raw::Cache {
             lengths: self.lengths.beside_q("lengths", q.stream)?,
             pages: optional("pages", self.pages)?,
             rows: optional("rows", self.rows)?,
             starts: optional("starts", self.starts)?,
-            new_k: optional("new_k", self.new[0])?,
-            new_v: optional("new_v", self.new[1])?,
+            new_k: optional("new_k", self.new_k)?,
+            new_v: optional("new_v", self.new_v)?,
             rotary: self.rotary.map(rotary).transpose()?,
             query_offsets: optional("cu_seqlens_q", self.query_offsets)?,
             batch_invariant: self.batch_invariant,
         };
-        CachedProblem::new(&attention.call([q, self.k, v])?, &cache)
+        // SAFETY: the inputs are borrowed and on the stream, the caches exclusively if there is anything to append.
+        unsafe { raw::attention_cached(caller, &attention.call(q, self.k, v)?, &cache, out, lse) }
     }
 }
 
@@ -168,20 +177,14 @@ impl Attention<'_> {
     /// sequence, you will usually want [`causal`](Self::causal).
     pub fn forward_cached<'t>(&self, q: impl Into<TensorView<'t>>, cache: Cache) -> Result<Tensor> {
         let q = q.into();
-        let problem = cache.problem(self, q)?;
-        let mut out = Tensor::unwritten(&problem.attention.output_layout(), q.stream)?;
-        run(problem, q.stream, out.view_mut(), None)?;
-        Ok(out)
+        Ok(cache.run(&mut Allocating(q.stream), self, q, (), None)?.0)
     }
 
     /// The output and the log-sum-exp, as from [`forward_with_lse`](Self::forward_with_lse).
     pub fn forward_cached_with_lse<'t>(&self, q: impl Into<TensorView<'t>>, cache: Cache) -> Result<(Tensor, Tensor)> {
         let q = q.into();
-        let problem = cache.problem(self, q)?;
-        let mut out = Tensor::unwritten(&problem.attention.output_layout(), q.stream)?;
-        let mut lse = Tensor::unwritten(&problem.attention.lse_layout()?, q.stream)?;
-        run(problem, q.stream, out.view_mut(), Some(lse.view_mut()))?;
-        Ok((out, lse))
+        let (out, lse) = cache.run(&mut Allocating(q.stream), self, q, (), Some(()))?;
+        Ok((out, lse.expect("it was wanted")))
     }
 
     /// Writes the results into the caller's memory, like [`forward_into`](Self::forward_into).
@@ -193,14 +196,7 @@ impl Attention<'_> {
         lse: Option<TensorViewMut>,
     ) -> Result<()> {
         let q = q.into();
-        run(cache.problem(self, q)?, q.stream, out.into(), lse)
+        let (out, lse) = (out.into().0.beside_q("out", q.stream)?, optional("lse", lse.map(|lse| lse.0), q.stream)?);
+        preallocated(q.stream, |caller| cache.run(caller, self, q, out, lse))
     }
-}
-
-/// The problem's views must still be borrowed.
-fn run(problem: CachedProblem, stream: Stream, out: TensorViewMut, lse: Option<TensorViewMut>) -> Result<()> {
-    let lse = lse.map(|lse| lse.0.beside_q("lse", stream)).transpose()?;
-    let pass = Cached::new(problem, &out.0.beside_q("out", stream)?, lse.as_ref())?;
-    // SAFETY: every view is borrowed and on the stream, and those that are written are borrowed exclusively.
-    unsafe { internal::cached(&pass, stream, &mut StreamScratch::default()) }
 }

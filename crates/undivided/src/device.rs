@@ -65,7 +65,7 @@ pub(crate) fn ensure_forced_path(gpu: &Gpu) -> Result<()> {
     if let Some(name) = forced_path(&CPU_PATHS) {
         let path = gpu.chip().path()?;
         let paths = GPU_PATHS.into_iter().skip_while(|&known| known != path).collect::<Vec<_>>().join(" or ");
-        ensure!(name == path, Unsupported, "UNDIVIDED_PATH is {name:?}, but {gpu:?} takes only {paths}");
+        ensure!(name == path, Unsupported, "expected UNDIVIDED_PATH to be {paths} on {gpu:?}, got {name:?}");
     }
     Ok(())
 }
@@ -88,7 +88,9 @@ impl FromStr for Device {
             "cuda" => Some(Self::Cuda(0)),
             _ => text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda),
         };
-        device.ok_or_else(|| Error::new(ErrorKind::Value, format!("device is {text:?}; cpu, cuda or cuda:N would fit")))
+        device.ok_or_else(|| {
+            Error::new(ErrorKind::Value, format!("expected device to be cpu, cuda or cuda:N, got {text:?}"))
+        })
     }
 }
 
@@ -135,7 +137,7 @@ impl Stream {
     pub(crate) fn ensure_with(self, name: &str, first: &str, stream: Self) -> Result<()> {
         crate::internal::ensure_same_device(name, self.device, first, stream.device)?;
         let (own, wanted) = (self.handle, stream.handle);
-        ensure!(own == wanted, Value, "{name} is on stream {own:#x} but {first} is on {wanted:#x}; they must agree");
+        ensure!(own == wanted, Value, "expected {name} on stream {wanted:#x} like {first}, got {own:#x}");
         Ok(())
     }
 }

@@ -1,13 +1,10 @@
 //! Attention's backward pass.
 
-use undivided_core::View;
-use undivided_core::attention::{self, Backward, BackwardViews};
+use crate::raw::{self, Allocating, BackwardInputs, Caller, Outcome, Outputs, View, preallocated};
+use crate::view::optional;
+use crate::{Attention, Result, Stream, Tensor, TensorView, TensorViewMut};
 
-use crate::attention::run_forward;
-use crate::internal::{self, runtime::StreamScratch};
-use crate::{Attention, Result, Tensor, TensorView};
-
-/// The gradients of a loss by attention's results. The output's gradient alone converts to it.
+/// The gradients of attention's results. The output's gradient alone converts to it.
 #[derive(Clone, Copy, Debug)]
 pub struct Upstream<'a> {
     grad: TensorView<'a>,
@@ -27,20 +24,41 @@ impl<'a, T: Into<TensorView<'a>>> From<T> for Upstream<'a> {
     }
 }
 
-/// The gradients of a loss by attention's inputs, each with its input's shape and type.
+/// The gradients of attention's inputs, each with its input's shape and type.
+///
+/// With [`TensorViewMut`]s, it says where [`Saved::backward_into`] and [`Attention::backward_into`] write them.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Gradients {
-    /// By q.
-    pub dq: Tensor,
-    /// By k, summed over the query heads that share a key head.
-    pub dk: Tensor,
-    /// By v, likewise.
-    pub dv: Tensor,
-    /// By the bias, if [`Attention::bias_gradient`] asked for it.
-    pub dbias: Option<Tensor>,
-    /// By the sinks, if there are any.
-    pub dsinks: Option<Tensor>,
+pub struct Gradients<T = Tensor> {
+    /// Of q.
+    pub dq: T,
+    /// Of k, summed over the query heads that share a KV head.
+    pub dk: T,
+    /// Of v, likewise.
+    pub dv: T,
+    /// Of the bias. It is returned if [`Attention::bias_gradient`] asked for it.
+    pub dbias: Option<T>,
+    /// Of the sinks. It is returned if there are any.
+    pub dsinks: Option<T>,
+}
+
+impl<T> Gradients<T> {
+    /// Without `dbias` and `dsinks`. Set those fields to have them written too.
+    pub fn new(dq: T, dk: T, dv: T) -> Self {
+        Self { dq, dk, dv, dbias: None, dsinks: None }
+    }
+}
+
+impl Gradients<TensorViewMut<'_>> {
+    fn on(self, stream: Stream) -> Result<Gradients<View>> {
+        Ok(Gradients {
+            dq: self.dq.0.beside_q("dq", stream)?,
+            dk: self.dk.0.beside_q("dk", stream)?,
+            dv: self.dv.0.beside_q("dv", stream)?,
+            dbias: optional("dbias", self.dbias.map(|dbias| dbias.0), stream)?,
+            dsinks: optional("dsinks", self.dsinks.map(|dsinks| dsinks.0), stream)?,
+        })
+    }
 }
 
 /// A forward pass with all that its backward pass needs: its borrowed inputs, its output and two numbers for each row.
@@ -57,7 +75,9 @@ pub struct Gradients {
 #[derive(Debug)]
 pub struct Saved<'a> {
     attention: Attention<'a>,
-    inputs: [TensorView<'a>; 3],
+    q: TensorView<'a>,
+    k: TensorView<'a>,
+    v: TensorView<'a>,
     out: Tensor,
     lse: Tensor,
     statistics: Tensor,
@@ -76,8 +96,17 @@ impl Saved<'_> {
 
     /// The inputs' gradients, from the output's, which may have any strides.
     pub fn backward<'t>(&self, grad: impl Into<Upstream<'t>>) -> Result<Gradients> {
-        let statistics = attention::Saved::Statistics(self.statistics.view().view);
-        self.attention.gradients(grad.into(), self.inputs, self.out.view(), statistics)
+        self.pass().new_gradients(grad.into())
+    }
+
+    /// Writes the inputs' gradients into the caller's memory, which may have any strides.
+    pub fn backward_into<'t>(&self, grad: impl Into<Upstream<'t>>, gradients: Gradients<TensorViewMut>) -> Result<()> {
+        self.pass().write_gradients(grad.into(), gradients)
+    }
+
+    fn pass(&self) -> Pass<'_> {
+        let Self { ref attention, q, k, v, .. } = *self;
+        Pass { attention, q, k, v, out: self.out.view(), saved: raw::Saved::Statistics(self.statistics.view().view) }
     }
 }
 
@@ -89,13 +118,11 @@ impl<'a> Attention<'a> {
         k: impl Into<TensorView<'a>>,
         v: impl Into<TensorView<'a>>,
     ) -> Result<Saved<'a>> {
-        let inputs = [q.into(), k.into(), v.into()];
-        let (problem, stream) = self.problem(inputs)?;
-        let mut out = Tensor::unwritten(&problem.output_layout(), stream)?;
-        let mut lse = Tensor::unwritten(&problem.lse_layout()?, stream)?;
-        let mut statistics = Tensor::unwritten(&problem.statistics_layout()?, stream)?;
-        run_forward(problem, stream, out.view_mut(), Some(lse.view_mut()), Some(statistics.view_mut()))?;
-        Ok(Saved { attention: *self, inputs, out, lse, statistics })
+        let (q, k, v) = (q.into(), k.into(), v.into());
+        let wanted = Outputs { out: (), lse: Some(()), statistics: Some(()) };
+        let Outputs { out, lse, statistics } = self.new_outputs(q, k, v, wanted)?;
+        let (lse, statistics) = lse.zip(statistics).expect("both were wanted");
+        Ok(Saved { attention: *self, q, k, v, out, lse, statistics })
     }
 
     /// The backward pass from a given output and log-sum-exp, which may be those of more keys than `k`, as in ring
@@ -112,43 +139,74 @@ impl<'a> Attention<'a> {
         out: impl Into<TensorView<'t>>,
         lse: impl Into<TensorView<'t>>,
     ) -> Result<Gradients> {
-        let inputs = [q.into(), k.into(), v.into()];
-        let lse = attention::Saved::Lse(lse.into().beside_q("lse", inputs[0].stream)?);
-        self.gradients(grad.into(), inputs, out.into(), lse)
+        self.pass(q.into(), k.into(), v.into(), out.into(), lse.into())?.new_gradients(grad.into())
     }
 
-    fn gradients(
+    /// Like [`backward`](Self::backward), into the caller's memory, which may have any strides.
+    #[expect(clippy::too_many_arguments, reason = "those of `backward`, and the outputs")]
+    pub fn backward_into<'t>(
         &self,
+        grad: impl Into<Upstream<'t>>,
+        q: impl Into<TensorView<'t>>,
+        k: impl Into<TensorView<'t>>,
+        v: impl Into<TensorView<'t>>,
+        out: impl Into<TensorView<'t>>,
+        lse: impl Into<TensorView<'t>>,
+        gradients: Gradients<TensorViewMut>,
+    ) -> Result<()> {
+        self.pass(q.into(), k.into(), v.into(), out.into(), lse.into())?.write_gradients(grad.into(), gradients)
+    }
+
+    fn pass<'t>(
+        &'t self,
+        q: TensorView<'t>,
+        k: TensorView<'t>,
+        v: TensorView<'t>,
+        out: TensorView<'t>,
+        lse: TensorView,
+    ) -> Result<Pass<'t>> {
+        Ok(Pass { attention: self, q, k, v, out, saved: raw::Saved::Lse(lse.beside_q("lse", q.stream)?) })
+    }
+}
+
+/// A forward pass that has run.
+struct Pass<'a> {
+    attention: &'a Attention<'a>,
+    q: TensorView<'a>,
+    k: TensorView<'a>,
+    v: TensorView<'a>,
+    out: TensorView<'a>,
+    /// Borrowed, and on q's stream.
+    saved: raw::Saved,
+}
+
+impl Pass<'_> {
+    fn new_gradients(&self, upstream: Upstream) -> Result<Gradients> {
+        let Attention { bias, bias_gradient, sinks, .. } = *self.attention;
+        let (dbias, dsinks) = (bias.filter(|_| bias_gradient).map(drop), sinks.map(drop));
+        self.run(&mut Allocating(self.q.stream), upstream, Gradients { dq: (), dk: (), dv: (), dbias, dsinks })
+    }
+
+    fn write_gradients(&self, upstream: Upstream, gradients: Gradients<TensorViewMut>) -> Result<()> {
+        preallocated(self.q.stream, |caller| self.run(caller, upstream, gradients.on(self.q.stream)?))
+    }
+
+    /// The places are new, or borrowed exclusively and on q's stream.
+    fn run<C: Caller>(
+        &self,
+        caller: &mut C,
         upstream: Upstream,
-        inputs: [TensorView; 3],
-        out: TensorView,
-        saved: attention::Saved,
-    ) -> Result<Gradients> {
-        let (problem, stream) = self.problem(inputs)?;
-        let new = |layout: View| Tensor::unwritten(&layout, stream);
-        let like = |input: TensorView| new(View::contiguous("the gradient", 0, input.dtype(), input.shape())?);
-        let [dq, dk, dv] = problem.gradient_layouts();
-        let gradients = Gradients {
-            dq: new(dq)?,
-            dk: new(dk)?,
-            dv: new(dv)?,
-            dbias: self.bias.filter(|_| self.bias_gradient).map(like).transpose()?,
-            dsinks: self.sinks.map(like).transpose()?,
-        };
-        let views = BackwardViews {
+        places: Gradients<C::Place>,
+    ) -> Outcome<C, Gradients<C::Tensor>> {
+        let (call, stream) = (self.attention.call(self.q, self.k, self.v)?, self.q.stream);
+        let inputs = BackwardInputs {
             grad: upstream.grad.beside_q("grad", stream)?,
-            out: out.beside_q("out", stream)?,
-            saved,
-            grad_lse: upstream.grad_lse.map(|view| view.beside_q("grad_lse", stream)).transpose()?,
-            dq: gradients.dq.view().view,
-            dk: gradients.dk.view().view,
-            dv: gradients.dv.view().view,
-            dbias: gradients.dbias.as_ref().map(internal::view_of),
-            dsinks: gradients.dsinks.as_ref().map(internal::view_of),
+            grad_lse: optional("grad_lse", upstream.grad_lse, stream)?,
+            out: self.out.beside_q("out", stream)?,
+            saved: self.saved,
+            deterministic: self.attention.deterministic,
         };
-        let pass = Backward::new(problem, &views, self.deterministic)?;
-        // SAFETY: every input is borrowed and on the stream, and the gradients are new.
-        unsafe { internal::backward(&pass, stream, &mut StreamScratch::default()) }?;
-        Ok(gradients)
+        // SAFETY: the inputs are borrowed and on the stream.
+        unsafe { raw::attention_backward(caller, &call, &inputs, places) }
     }
 }

@@ -109,13 +109,8 @@ pub fn panic_text(panic: &dyn std::any::Any) -> &str {
 
 /// Checks that the argument `name` is on the device of the argument `first`.
 pub fn ensure_same_device(name: &str, own: Device, first: &str, wanted: Device) -> Result<()> {
-    ensure!(own == wanted, Value, "{name} is on {own} but {first} is on {wanted}; they must agree");
+    ensure!(own == wanted, Value, "expected {name} on {wanted} like {first}, got {own}");
     Ok(())
-}
-
-/// Where a tensor's elements lie.
-pub fn view_of<'a>(tensor: impl Into<TensorView<'a>>) -> View {
-    tensor.into().view
 }
 
 /// The stream of a tensor.

@@ -1,4 +1,4 @@
-//! Attention for NVIDIA GPUs and CPUs, forward and backward, with every mask.
+//! Attention, GEMM and softmax kernels for NVIDIA GPUs and CPUs, forward and backward.
 //!
 //! The GPU kernels are written as PTX on first use and compiled by the driver, so nothing else need be installed.
 //! Without a driver the same program runs on the CPU.
@@ -14,8 +14,9 @@
 //! # Ok::<(), undivided::Error>(())
 //! ```
 //!
-//! An operation takes owned [`Tensor`]s, and [`TensorView`]s of host slices or of a caller's GPU memory. Bad input is
-//! an [`Error`] that names the argument; nothing panics.
+//! An operation takes owned [`Tensor`]s, and [`TensorView`]s of host slices or of a caller's GPU memory. It returns new
+//! tensors, and its `_into` form writes to the caller's [`TensorViewMut`]s. Bad input is an [`Error`] that names the
+//! argument; nothing panics.
 //!
 //! # Environment
 //! - `UNDIVIDED_PATH` forces a path, such as `avx2` or `scalar`: see [`Device::path`].
@@ -34,6 +35,8 @@ pub mod internal;
 mod mask;
 mod matmul;
 mod merge;
+#[doc(hidden)]
+pub mod raw;
 mod softmax;
 mod storage;
 mod tensor;
@@ -46,7 +49,7 @@ pub use device::{Device, Stream};
 pub use gradients::{Gradients, Saved, Upstream};
 pub use mask::{PreparedMask, prepare_mask};
 pub use matmul::{Linear, matmul, matmul_into};
-pub use merge::merge;
+pub use merge::{merge, merge_into};
 pub use softmax::{Softmax, log_softmax, softmax};
 pub use tensor::Tensor;
 pub use undivided_core::attention::Layout;

@@ -2,7 +2,7 @@
 
 use undivided_core::attention::mask_blocks;
 
-use crate::internal::{self, runtime::StreamScratch};
+use crate::raw::{self, Allocating};
 use crate::{Result, Tensor, TensorView};
 
 /// A boolean mask as bits of its own, with the table of its blocks that are wholly hidden or wholly seen.
@@ -17,8 +17,7 @@ pub struct PreparedMask {
 /// [`Attention::prepared_mask`](crate::Attention::prepared_mask) in every layer.
 pub fn prepare_mask<'a>(mask: impl Into<TensorView<'a>>) -> Result<PreparedMask> {
     let TensorView { view, stream, .. } = mask.into();
-    let bits = Tensor::unwritten(&mask_blocks::prepared_for(&view)?, stream)?;
-    // SAFETY: the mask is borrowed, and the result is new and on its stream.
-    unsafe { internal::prepare_mask(&view, &bits.view().view, stream, &mut StreamScratch::default()) }?;
+    // SAFETY: the mask is borrowed and on the stream.
+    let bits = unsafe { raw::prepare_mask(&mut Allocating(stream), &view, ()) }?;
     Ok(PreparedMask { outline: TensorView::of(mask_blocks::collapsed(&view)?.at(0), stream), bits })
 }

@@ -1,11 +1,9 @@
-//! Matrix products.
+//! GEMMs.
 
-use undivided_core::matmul::{Problem, Product};
+use crate::raw::{self, Allocating, Caller, Outcome, preallocated};
+use crate::{Activation, Result, Tensor, TensorView, TensorViewMut};
 
-use crate::internal::{self, runtime::StreamScratch};
-use crate::{Activation, Result, Stream, Tensor, TensorView, TensorViewMut};
-
-/// `a · b`, with sums in f32, as a new contiguous tensor.
+/// `a · b`, accumulated in f32, as a new contiguous tensor.
 ///
 /// Both are f16, bf16 or f32, with any strides. The last two axes are the matrices, and those before them broadcast. A
 /// vector is a row of `a` or a column of `b`, and the result lacks that axis.
@@ -17,7 +15,9 @@ use crate::{Activation, Result, Stream, Tensor, TensorView, TensorViewMut};
 /// # Ok::<(), undivided::Error>(())
 /// ```
 pub fn matmul<'t>(a: impl Into<TensorView<'t>>, b: impl Into<TensorView<'t>>) -> Result<Tensor> {
-    Checked::matmul(a.into(), b.into())?.run()
+    let a = a.into();
+    // SAFETY: the inputs are borrowed and on the stream.
+    unsafe { raw::matmul(&mut Allocating(a.stream), &a.view, &b.into().beside("b", "a", a.stream)?, ()) }
 }
 
 /// Like [`matmul`], into the caller's memory, which may have any strides.
@@ -26,7 +26,10 @@ pub fn matmul_into<'t>(
     b: impl Into<TensorView<'t>>,
     out: impl Into<TensorViewMut<'t>>,
 ) -> Result<()> {
-    Checked::matmul(a.into(), b.into())?.run_into(out.into())
+    let a = a.into();
+    let (b, out) = (b.into().beside("b", "a", a.stream)?, out.into().0.beside("out", "a", a.stream)?);
+    // SAFETY: every view is borrowed and on the stream, and the output is borrowed exclusively.
+    preallocated(a.stream, |caller| unsafe { raw::matmul(caller, &a.view, &b, out) })
 }
 
 /// A linear layer: `activation(x · weightᵀ + bias)` in one kernel, rounded once.
@@ -60,14 +63,15 @@ impl<'a> Linear<'a> {
         Self { bias: Some(bias.into()), ..self }
     }
 
-    /// Applies a function to each sum, after the bias.
+    /// Applies a function to each element of the result, after the bias.
     pub fn activation(self, activation: Activation) -> Self {
         Self { activation: Some(activation), ..self }
     }
 
     /// The result, which is contiguous.
     pub fn forward<'t>(&self, x: impl Into<TensorView<'t>>, weight: impl Into<TensorView<'t>>) -> Result<Tensor> {
-        self.checked(x.into(), weight.into())?.run()
+        let x = x.into();
+        self.run(&mut Allocating(x.stream), x, weight.into(), ())
     }
 
     /// Writes the result into the caller's memory, which may have any strides.
@@ -77,38 +81,16 @@ impl<'a> Linear<'a> {
         weight: impl Into<TensorView<'t>>,
         out: impl Into<TensorViewMut<'t>>,
     ) -> Result<()> {
-        self.checked(x.into(), weight.into())?.run_into(out.into())
+        let x = x.into();
+        let out = out.into().0.beside("out", "x", x.stream)?;
+        preallocated(x.stream, |caller| self.run(caller, x, weight.into(), out))
     }
 
-    fn checked(&self, x: TensorView, weight: TensorView) -> Result<Checked> {
+    /// `out` is new, or borrowed exclusively and on the stream of `x`.
+    fn run<C: Caller>(&self, caller: &mut C, x: TensorView, weight: TensorView, out: C::Place) -> Outcome<C> {
+        let weight = weight.beside("weight", "x", x.stream)?;
         let bias = self.bias.map(|bias| bias.beside("bias", "x", x.stream)).transpose()?;
-        let problem =
-            Problem::linear(&x.view, &weight.beside("weight", "x", x.stream)?, bias.as_ref(), self.activation)?;
-        Ok(Checked { problem, first: "x", stream: x.stream })
-    }
-}
-
-/// A problem whose views are still borrowed, with the name and the stream of its first argument.
-struct Checked {
-    problem: Problem,
-    first: &'static str,
-    stream: Stream,
-}
-
-impl Checked {
-    fn matmul(a: TensorView, b: TensorView) -> Result<Self> {
-        Ok(Self { problem: Problem::matmul(&a.view, &b.beside("b", "a", a.stream)?)?, first: "a", stream: a.stream })
-    }
-
-    fn run(&self) -> Result<Tensor> {
-        let mut out = Tensor::unwritten(&self.problem.output_layout()?, self.stream)?;
-        self.run_into(out.view_mut())?;
-        Ok(out)
-    }
-
-    fn run_into(&self, out: TensorViewMut) -> Result<()> {
-        let product = Product::new(&self.problem, &out.0.beside("out", self.first, self.stream)?)?;
-        // SAFETY: every view is borrowed and on the stream, and the output is borrowed exclusively.
-        unsafe { internal::matmul(&product, self.stream, &mut StreamScratch::default()) }
+        // SAFETY: the inputs are borrowed and on the stream.
+        unsafe { raw::linear(caller, &x.view, &weight, bias.as_ref(), self.activation, out) }
     }
 }

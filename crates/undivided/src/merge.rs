@@ -1,15 +1,14 @@
-//! Joining the results of attention over parts of the keys.
+//! Merging the results of attention over parts of the keys.
 
-use undivided_core::attention::{Merge, MergeProblem, Part};
 use undivided_core::ensure;
 
-use crate::internal::{self, runtime::StreamScratch};
-use crate::{Layout, Result, Tensor, TensorView};
+use crate::raw::{self, Allocating, Caller, Outcome, Parts, preallocated};
+use crate::{Layout, Result, Stream, Tensor, TensorView, TensorViewMut};
 
 /// The output and the log-sum-exp over the union of disjoint sets of keys, from those over each set.
 ///
 /// Outputs have the same type and shape: four axes in `layout`, or packed (tokens, heads, dim). Sums are taken in f32.
-/// Where a log-sum-exp is −∞, that part's output is not felt. Give sinks to just one of the parts.
+/// Where a log-sum-exp is −∞, that part's output is ignored. Give sinks to just one of the parts.
 ///
 /// ```
 /// # use undivided::{Attention, Layout, TensorView, merge};
@@ -24,18 +23,42 @@ use crate::{Layout, Result, Tensor, TensorView};
 /// # Ok::<(), undivided::Error>(())
 /// ```
 pub fn merge(outs: &[TensorView], lses: &[TensorView], layout: Layout) -> Result<(Tensor, Tensor)> {
-    let views = |parts: &[TensorView]| parts.iter().map(|part| part.view).collect::<Vec<_>>();
-    let problem = MergeProblem::new(&views(outs), &views(lses), layout)?;
-    let stream = outs[0].stream;
-    for (name, parts) in [("outs", outs), ("lses", lses)] {
-        for (at, TensorView { stream: own, .. }) in parts.iter().enumerate() {
-            ensure!(*own == stream, Value, "{name}[{at}] is on {own:?} but outs[0] is on {stream:?}; they must agree");
-        }
-    }
-    let Part { out, lse } = problem.layouts;
-    let (out, lse) = (Tensor::unwritten(&out, stream)?, Tensor::unwritten(&lse, stream)?);
-    let pass = Merge::new(problem, Part { out: out.view().view, lse: lse.view().view })?;
-    // SAFETY: every view is borrowed and on the stream, and the results are new.
-    unsafe { internal::merge(&pass, stream, &mut StreamScratch::default()) }?;
-    Ok((out, lse))
+    run(&mut Allocating(stream_of(outs)?), outs, lses, layout, (), ())
+}
+
+/// Writes [`merge`]'s results into the caller's memory.
+pub fn merge_into<'t>(
+    outs: &[TensorView],
+    lses: &[TensorView],
+    layout: Layout,
+    out: impl Into<TensorViewMut<'t>>,
+    lse: impl Into<TensorViewMut<'t>>,
+) -> Result<()> {
+    let stream = stream_of(outs)?;
+    let (out, lse) = (out.into().0.beside("out", "outs[0]", stream)?, lse.into().0.beside("lse", "outs[0]", stream)?);
+    preallocated(stream, |caller| run(caller, outs, lses, layout, out, lse))
+}
+
+fn stream_of(outs: &[TensorView]) -> Result<Stream> {
+    ensure!(!outs.is_empty(), Value, "expected at least one part in outs, got none");
+    Ok(outs[0].stream)
+}
+
+/// `out` and `lse` are new, or borrowed exclusively and on the stream of `outs[0]`.
+fn run<C: Caller>(
+    caller: &mut C,
+    outs: &[TensorView],
+    lses: &[TensorView],
+    layout: Layout,
+    out: C::Place,
+    lse: C::Place,
+) -> Outcome<C, (C::Tensor, C::Tensor)> {
+    let views = |name: &str, parts: &[TensorView]| -> Result<Vec<_>> {
+        let beside =
+            |(at, part): (usize, &TensorView)| part.beside(&format!("{name}[{at}]"), "outs[0]", outs[0].stream);
+        parts.iter().enumerate().map(beside).collect()
+    };
+    let parts = Parts { outs: &views("outs", outs)?, lses: &views("lses", lses)?, layout };
+    // SAFETY: the inputs are borrowed and on the stream.
+    unsafe { raw::merge(caller, parts, out, lse) }
 }

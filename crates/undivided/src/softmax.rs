@@ -1,9 +1,7 @@
 //! Softmax and log-softmax.
 
-use undivided_core::rowwise::{self, Algorithm, Pass};
-
-use crate::internal::{self, runtime::StreamScratch};
-use crate::{Result, Tensor, TensorView, TensorViewMut};
+use crate::raw::{self, Allocating, preallocated};
+use crate::{Algorithm, Result, Tensor, TensorView, TensorViewMut};
 
 /// The softmax of `x` along the axis `dim`; a negative one counts from the end. [`Softmax`] has the options.
 pub fn softmax<'t>(x: impl Into<TensorView<'t>>, dim: isize) -> Result<Tensor> {
@@ -33,7 +31,7 @@ pub fn log_softmax<'t>(x: impl Into<TensorView<'t>>, dim: isize) -> Result<Tenso
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Softmax(rowwise::Softmax);
+pub struct Softmax(raw::Softmax);
 
 impl Default for Softmax {
     fn default() -> Self {
@@ -44,48 +42,57 @@ impl Default for Softmax {
 impl Softmax {
     /// Along the last axis.
     pub fn new() -> Self {
-        Self(rowwise::Softmax { dim: -1, log: false, algorithm: None })
+        Self(raw::Softmax { dim: -1, log: false, algorithm: None })
     }
 
     /// The axis whose elements sum to one. A negative one counts from the end.
     pub fn dim(self, dim: isize) -> Self {
-        Self(rowwise::Softmax { dim: dim as i64, ..self.0 })
+        Self(raw::Softmax { dim: dim as i64, ..self.0 })
     }
 
     /// Gives the logarithms.
     pub fn log(self, log: bool) -> Self {
-        Self(rowwise::Softmax { log, ..self.0 })
+        Self(raw::Softmax { log, ..self.0 })
     }
 
     /// Forces an algorithm. By default the shape picks it.
     pub fn algorithm(self, algorithm: impl Into<Option<Algorithm>>) -> Self {
-        Self(rowwise::Softmax { algorithm: algorithm.into(), ..self.0 })
+        Self(raw::Softmax { algorithm: algorithm.into(), ..self.0 })
     }
 
     /// The result has the type, the shape and the stride order of `x`.
     pub fn forward<'t>(&self, x: impl Into<TensorView<'t>>) -> Result<Tensor> {
         let x = x.into();
-        let mut out = Tensor::unwritten(&rowwise::softmax_layout("x", &x.view)?, x.stream)?;
-        self.forward_into(x, &mut out)?;
-        Ok(out)
+        // SAFETY: the input is borrowed and on the stream.
+        unsafe { raw::softmax(&mut Allocating(x.stream), self.0, &x.view, ()) }
     }
 
     /// Writes the result into the caller's memory.
     pub fn forward_into<'t>(&self, x: impl Into<TensorView<'t>>, out: impl Into<TensorViewMut<'t>>) -> Result<()> {
         let x = x.into();
-        let pass = Pass::softmax(self.0, &x.view, &out.into().0.beside("out", "x", x.stream)?)?;
+        let out = out.into().0.beside("out", "x", x.stream)?;
         // SAFETY: both views are borrowed and on the stream, and the output is borrowed exclusively.
-        unsafe { internal::rowwise(&pass, x.stream, &mut StreamScratch::default()) }
+        preallocated(x.stream, |caller| unsafe { raw::softmax(caller, self.0, &x.view, out) })
     }
 
     /// The gradient of `x`, from the forward pass's `out` and its gradient.
     pub fn backward<'t>(&self, grad: impl Into<TensorView<'t>>, out: impl Into<TensorView<'t>>) -> Result<Tensor> {
         let out = out.into();
         let grad = grad.into().beside("grad", "out", out.stream)?;
-        let dx = Tensor::unwritten(&rowwise::softmax_layout("out", &out.view)?, out.stream)?;
-        let pass = Pass::softmax_gradient(self.0, &grad, &out.view, &dx.view().view)?;
-        // SAFETY: the inputs are borrowed and on the stream, and the output is new.
-        unsafe { internal::rowwise(&pass, out.stream, &mut StreamScratch::default()) }?;
-        Ok(dx)
+        // SAFETY: the inputs are borrowed and on the stream.
+        unsafe { raw::softmax_backward(&mut Allocating(out.stream), self.0, &grad, &out.view, ()) }
+    }
+
+    /// Writes the gradient of `x` into the caller's memory.
+    pub fn backward_into<'t>(
+        &self,
+        grad: impl Into<TensorView<'t>>,
+        out: impl Into<TensorView<'t>>,
+        dx: impl Into<TensorViewMut<'t>>,
+    ) -> Result<()> {
+        let TensorView { view: out, stream, .. } = out.into();
+        let (grad, dx) = (grad.into().beside("grad", "out", stream)?, dx.into().0.beside("dx", "out", stream)?);
+        // SAFETY: every view is borrowed and on the stream, and the gradient is borrowed exclusively.
+        preallocated(stream, |caller| unsafe { raw::softmax_backward(caller, self.0, &grad, &out, dx) })
     }
 }

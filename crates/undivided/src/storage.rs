@@ -23,7 +23,7 @@ unsafe impl Send for Storage {}
 unsafe impl Sync for Storage {}
 
 fn no_host_memory(bytes: usize) -> Error {
-    Error::new(ErrorKind::OutOfMemory, format!("{bytes} bytes are needed on the host, which has too few"))
+    Error::new(ErrorKind::OutOfMemory, format!("out of host memory for {bytes} bytes"))
 }
 
 /// Asks for huge pages behind a new tensor on the host, if it is so large that allocators map it afresh. Its first

@@ -60,7 +60,7 @@ impl Tensor {
     /// The elements on the host, with the last axis running fastest. It waits for the tensor's stream.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let (dtype, count) = (self.dtype(), self.view.elements());
-        ensure!(T::DTYPE == dtype, Type, "the tensor is {dtype}, but is read as {}", T::DTYPE);
+        ensure!(T::DTYPE == dtype, Type, "expected to read the tensor as {dtype}, got {}", T::DTYPE);
         let Some(stream) = self.stream.on_gpu()? else {
             // SAFETY: the tensor is dense, aligned and written, and holds `T`.
             return in_index_order(unsafe { slice::from_raw_parts(self.on_host(), count) }, &self.view);

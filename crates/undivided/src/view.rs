@@ -39,7 +39,7 @@ impl<'a> TensorView<'a> {
     fn on_host<T: Element>(elements: *const [T], shape: &[usize]) -> Result<Self> {
         let view = View::contiguous(NAME, elements.expose_provenance() as u64, T::DTYPE, shape)?;
         let (given, needed) = (elements.len(), view.elements());
-        ensure!(given == needed, Value, "the slice has {given} elements, but shape {shape:?} needs {needed}");
+        ensure!(given == needed, Value, "expected a slice of {needed} elements for shape {shape:?}, got {given}");
         Ok(Self::of(view, Device::Cpu.into()))
     }
 
@@ -58,8 +58,8 @@ impl<'a> TensorView<'a> {
         ensure!(
             view.elements() == 0 || (first >= 0 && last < elements.len() as i128),
             Value,
-            "offset {offset}, shape {shape:?} and strides {strides:?} reach elements {first} to {last}, but the slice \
-             has {}",
+            "expected a view within the slice's {} elements, got elements {first} to {last} (offset {offset}, shape \
+             {shape:?}, strides {strides:?})",
             elements.len()
         );
         Ok(Self::of(view, Device::Cpu.into()))
@@ -86,7 +86,7 @@ impl<'a> TensorView<'a> {
         ensure!(
             shape.get(axis).is_some_and(|&extent| start <= extent && length <= extent - start),
             Value,
-            "{length} entries from {start} on axis {axis} do not lie within shape {shape:?}"
+            "expected a range within shape {shape:?}, got {length} entries from {start} on axis {axis}"
         );
         shape[axis] = length;
         let mut index = vec![0; axis + 1];
@@ -98,7 +98,11 @@ impl<'a> TensorView<'a> {
     /// The same elements with two axes swapped.
     pub fn transpose(self, first: usize, second: usize) -> Result<Self> {
         let (mut shape, mut strides) = (self.shape().to_vec(), self.strides().to_vec());
-        ensure!(first.max(second) < shape.len(), Value, "axes {first} and {second} are not both in shape {shape:?}");
+        ensure!(
+            first.max(second) < shape.len(),
+            Value,
+            "expected two axes of shape {shape:?}, got {first} and {second}"
+        );
         shape.swap(first, second);
         strides.swap(first, second);
         Ok(Self { view: View::new(NAME, self.view.address, self.dtype(), &shape, &strides)?, ..self })
@@ -133,6 +137,11 @@ impl<'a> TensorView<'a> {
     pub(crate) fn beside(self, name: &str, first: &str, stream: Stream) -> Result<View> {
         self.stream.ensure_with(name, first, stream).map(|()| self.view)
     }
+}
+
+/// [`TensorView::beside_q`] for an optional argument.
+pub(crate) fn optional(name: &str, tensor: Option<TensorView>, stream: Stream) -> Result<Option<View>> {
+    tensor.map(|tensor| tensor.beside_q(name, stream)).transpose()
 }
 
 impl<'a> From<&'a Tensor> for TensorView<'a> {

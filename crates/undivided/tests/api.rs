@@ -4,7 +4,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use undivided::{
-    Attention, DType, Device, ErrorKind, Layout, Result, Tensor, TensorView, TensorViewMut, Upstream, prepare_mask,
+    Attention, DType, Device, ErrorKind, Gradients, Layout, Result, Tensor, TensorView, TensorViewMut, Upstream,
+    prepare_mask,
 };
 
 const SHAPE: [usize; 4] = [1, 4, 1, 1];
@@ -87,6 +88,48 @@ fn both_ways_give_every_gradient() -> Result<()> {
 }
 
 #[test]
+fn gradients_go_into_the_callers_memory() -> Result<()> {
+    let ((zeros, v), ones) = (counting(), view(&[1f32; 4], &SHAPE));
+    let attention = Attention::new().sinks(view(&[0f32], &[1]));
+    let saved = attention.forward_for_backward(zeros, ones, v)?;
+    let expected = saved.backward(ones)?;
+    for from_lse in [false, true] {
+        let (mut found, mut dsinks) = ([[f32::NAN; 4]; 3], Tensor::zeros(DType::F32, &[1], Device::Cpu)?);
+        let [dq, dk, dv] = found.each_mut().map(|elements| TensorViewMut::from_slice(elements, &SHAPE));
+        let mut places = Gradients::new(dq?, dk?, dv?);
+        places.dsinks = Some(dsinks.view_mut());
+        match from_lse {
+            true => attention.backward_into(ones, zeros, ones, v, saved.out(), saved.lse(), places)?,
+            false => saved.backward_into(ones, places)?,
+        }
+        for (expected, found) in [&expected.dq, &expected.dk, &expected.dv].into_iter().zip(&found) {
+            assert_near(expected, found);
+        }
+        assert_near(expected.dsinks.as_ref().unwrap(), &dsinks.to_vec()?);
+    }
+    let [mut dq, mut dk, mut dv, mut dbias] = [(); 4].map(|()| Tensor::zeros(DType::F32, &SHAPE, Device::Cpu).unwrap());
+    let mut places = Gradients::new(dq.view_mut(), dk.view_mut(), dv.view_mut());
+    places.dbias = Some(dbias.view_mut());
+    assert!(saved.backward_into(ones, places).unwrap_err().to_string().contains("expected bias"));
+    Ok(())
+}
+
+#[test]
+fn a_merge_and_a_softmax_gradient_go_into_the_callers_memory() -> Result<()> {
+    let ((zeros, v), even) = (counting(), view(&[0f32; 4], &[1, 1, 4]));
+    let (mut out, mut lse) = ([f32::NAN; 4], Tensor::zeros(DType::F32, &[1, 1, 4], Device::Cpu)?);
+    let place = TensorViewMut::from_slice(&mut out, &SHAPE)?;
+    undivided::merge_into(&[zeros, v], &[even, even], Layout::Bshd, place, &mut lse)?;
+    assert_eq!(out, [0.0, 0.5, 1.0, 1.5]);
+    assert_near(&lse, &[2f32.ln(); 4]);
+
+    let (probabilities, place) = (view(&[0.25f32; 4], &SHAPE), TensorViewMut::from_slice(&mut out, &SHAPE)?);
+    undivided::Softmax::new().dim(1).backward_into(v, probabilities, place)?;
+    assert_eq!(out, [-0.375, -0.125, 0.125, 0.375]);
+    Ok(())
+}
+
+#[test]
 fn a_result_in_another_stride_order_is_read_in_index_order() -> Result<()> {
     let elements: Vec<f32> = (0..12u8).map(f32::from).collect();
     let x = view(&elements, &[1, 2, 3, 2]).transpose(1, 2)?;
@@ -100,11 +143,11 @@ fn a_result_in_another_stride_order_is_read_in_index_order() -> Result<()> {
 fn bad_input_is_an_error() {
     let (zeros, v) = counting();
     let message = |result: Result<TensorView>| result.unwrap_err().to_string();
-    assert!(message(TensorView::from_slice(&[0f32; 3], &SHAPE)).contains("has 3 elements"));
+    assert!(message(TensorView::from_slice(&[0f32; 3], &SHAPE)).contains("4 elements for shape [1, 4, 1, 1], got 3"));
     assert!(message(TensorView::from_slice(&[0f32], &[1; 5])).contains("5 axes"));
-    assert!(message(v.narrow(1, 3, 2)).contains("do not lie within"));
-    assert!(message(v.narrow(usize::MAX, 0, 0)).contains("do not lie within"));
-    assert!(message(v.transpose(0, 4)).contains("axes 0 and 4"));
+    assert!(message(v.narrow(1, 3, 2)).contains("expected a range within"));
+    assert!(message(v.narrow(usize::MAX, 0, 0)).contains("expected a range within"));
+    assert!(message(v.transpose(0, 4)).contains("got 0 and 4"));
     let short = Attention::new().forward(zeros, zeros, v.narrow(1, 1, 3).unwrap());
     assert!(short.unwrap_err().to_string().contains("k has length 4 but v has length 3"));
     let mut small = Tensor::zeros(DType::F32, &[1, 3, 1, 1], Device::Cpu).unwrap();

@@ -46,8 +46,8 @@ fn tensors_must_share_a_device_and_a_stream() {
     let [q, on_cpu, on_side] =
         [GPU.into(), Device::Cpu.into(), public(&side)].map(|stream: Stream| waves([1, 4, 1, 64], 1.0, stream));
     let error = |k| Attention::new().forward(&q, k, &q).unwrap_err().to_string();
-    assert!(error(&on_cpu).contains("k is on cpu but q is on cuda:0"));
-    assert!(error(&on_side).contains("k is on stream"));
+    assert!(error(&on_cpu).contains("expected k on cuda:0 like q, got cpu"));
+    assert!(error(&on_side).contains("expected k on stream"));
     assert_eq!(Tensor::zeros(DType::F32, &[1 << 40], GPU).unwrap_err().kind(), ErrorKind::OutOfMemory);
 }
 
