@@ -5,11 +5,11 @@ import pytest
 import torch
 from undivided import _native
 
-NO_GPU = "skipped without a Hopper GPU"
+NO_GPU = "skipped without a GPU of compute capability 8.0 or later"
 
 
 def pytest_collection_modifyitems(items):
-    if not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
+    if not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason=NO_GPU))

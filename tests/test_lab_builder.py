@@ -22,6 +22,12 @@ def gemm():
     return lab.load(LIBRARY, "gemm")
 
 
+@pytest.fixture(autouse=True)
+def needs_hopper(request):
+    if request.node.get_closest_marker("gpu") and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the example's GEMM needs a Hopper GPU")
+
+
 def integers(*shape, device="cpu", dtype=torch.float16):
     return torch.randint(-3, 4, shape).to(device, dtype)
 
@@ -51,7 +57,7 @@ def test_errors_have_pythons_types(gemm, tmp_path):
         (ValueError, "at most 4 axes", lambda: gemm(x[None, None, None], x)),
         (TypeError, "got float64", lambda: gemm(x.double(), x)),
         (TypeError, "input 1 is of type int", lambda: gemm(x, 2)),
-        (NotImplementedError, "TMA needs", lambda: gemm(x[:, 1:], x[1:])),
+        (NotImplementedError, "for TMA", lambda: gemm(x[:, 1:], x[1:])),
         (NotImplementedError, "does not take bias, causal", lambda: gemm(x, x, causal=True, bias=x, window=None)),
         (NotImplementedError, "no backward pass", lambda: gemm(x.clone().requires_grad_(), x)),
         (MemoryError, "no room", lambda: gemm(x[:1].expand(1 << 30, 8), x[:1].expand(1 << 28, 8).T)),

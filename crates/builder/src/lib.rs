@@ -1,7 +1,7 @@
 //! Write a kernel for NVIDIA GPUs in Rust, test it on a simulator, and launch it on tensors. It needs no CUDA toolkit,
 //! and until the launch no GPU.
 //!
-//! A [`Kernel`] is a Rust function that emits PTX with the words of [`ptx`]. An operation is a function that fills a
+//! A [`Kernel`] is a Rust function that emits PTX with the types and functions of [`ptx`]. An operation is a function that fills a
 //! [`Plan`]: it checks its inputs, asks for outputs and names its launches. A [`Call`] runs an operation on the simulator
 //! or on a GPU, and [`export!`] hands it to Python and the lab.
 //!

@@ -8,7 +8,7 @@ use undivided_ptx::{Float, Half, TileShape};
 
 /// What TMA needs of an address and of strides, in bytes.
 const TMA_ALIGNMENT: isize = 16;
-const MOST_BOX_ROWS: usize = 256;
+const MAX_BOX_ROWS: usize = 256;
 
 /// Where a tensor lies on the GPU or the simulator. The host cannot read its elements.
 #[derive(Clone, Copy, Debug)]
@@ -60,7 +60,7 @@ impl Operand {
     /// The same elements with two axes swapped.
     pub fn transpose(&self, first: usize, second: usize) -> Result<Self> {
         let (mut shape, mut strides) = (self.shape().to_vec(), self.strides().to_vec());
-        ensure!(first.max(second) < shape.len(), Value, "axes {first} and {second} are not both in {self}");
+        ensure!(first.max(second) < shape.len(), Value, "expected two axes of {self}, got {first} and {second}");
         shape.swap(first, second);
         strides.swap(first, second);
         View::new("the operand", self.0.address, self.dtype(), &shape, &strides).map(Self)
@@ -73,7 +73,7 @@ impl Operand {
         let (rank, float) = (self.shape().len(), self.float()?);
         ensure!(float != Float::F32, Unsupported, "expected a 16-bit tensor for a tensor map, got {self}");
         ensure!(float == tile.element, Value, "expected tiles of the type of {self}, got {tile:?}");
-        ensure!((1..=MOST_BOX_ROWS).contains(&tile.rows), Value, "expected 1 to {MOST_BOX_ROWS} rows, got {tile:?}");
+        ensure!((1..=MAX_BOX_ROWS).contains(&tile.rows), Value, "expected 1 to {MAX_BOX_ROWS} rows, got {tile:?}");
         ensure!(
             rank >= 2 && self.shape().iter().all(|&extent| (1..=i32::MAX as usize).contains(&extent)),
             Unsupported,
@@ -97,7 +97,7 @@ impl Operand {
         ensure!(
             is_aligned,
             Unsupported,
-            "TMA needs a contiguous last axis, and an address and other strides that are multiples of {TMA_ALIGNMENT} \
+            "expected a contiguous last axis for TMA, and an address and other strides that are multiples of {TMA_ALIGNMENT} \
              bytes, got {self} at {:#x}",
             self.0.address
         );

@@ -1,14 +1,8 @@
 //! What the cases need of a path.
 
-use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward, Problem};
+use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{Error, ErrorKind, Result, View};
 use undivided_reference::Memory;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pass {
-    Forward,
-    Backward,
-}
 
 /// A path, and the memory of one case: each case gets a new backend, which frees its buffers when it is dropped.
 ///
@@ -45,17 +39,12 @@ pub trait Backend {
     }
 
     fn matmul(&mut self, _product: &undivided_core::matmul::Product) -> Result<()> {
-        Err(Error::new(ErrorKind::Unsupported, "this backend has no matrix product"))
+        only_attention()
     }
 
     /// The bad length that a pass has recorded, on a path that does not refuse such a call.
     fn recorded_fault(&mut self) -> Result<Option<String>> {
         Ok(None)
-    }
-
-    /// What this path is known to lack for a pass, if anything. Only then is `Unsupported` a skip and no failure.
-    fn lacks(&self, _problem: &Problem, _pass: Pass) -> Option<&'static str> {
-        None
     }
 }
 

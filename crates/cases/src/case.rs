@@ -209,7 +209,7 @@ impl Case {
         Self { queries, keys, ..self }
     }
 
-    /// Sequences of these query and key lengths, end to end.
+    /// Packed sequences of these query and key lengths.
     pub fn packed(self, queries: &[usize], keys: &[usize]) -> Self {
         let offsets =
             |lengths: &[usize]| (0..=lengths.len()).map(|at| lengths[..at].iter().sum::<usize>() as i32).collect();

@@ -5,8 +5,9 @@ use undivided_core::attention::{Backward, BackwardViews, Call, Forward, Problem,
 use undivided_core::{DType, Error, ErrorKind, Result, View};
 use undivided_reference::{Coverage, Expectation, Finding, Output, Upstream, rounded};
 
-use crate::stage::Stage;
-use crate::{Backend, Backprop, Case, Checked, Fill, Pass, Storage, Tier};
+use crate::buffers::Buffers;
+use crate::storage::unflatten;
+use crate::{Backend, Backprop, Case, Checked, Fill, Storage, Tier};
 
 /// Cases run side by side, so this is about a second of one core, and the same rows on every machine.
 const LARGE_COVERAGE: Coverage = Coverage::Sampled { seed: 1, budget: 2_000_000_000 };
@@ -17,8 +18,7 @@ const LENGTHS: &[&str] = &["cu_seqlens", "key_range"];
 #[derive(Debug, Default)]
 pub struct Outcome {
     pub failures: Vec<String>,
-    /// The pass that did not run, and what the backend says that it lacks.
-    pub skipped: Option<(Pass, &'static str)>,
+
     /// The largest share of its allowance that an error took.
     pub allowance_used: f64,
     pub rms_ratio: f64,
@@ -33,7 +33,7 @@ impl Outcome {
 }
 
 pub fn check(case: &Case, backend: &mut dyn Backend) -> Outcome {
-    let mut run = Run { case, stage: Stage::new(backend), outcome: Outcome::default(), pass: None };
+    let mut run = Run { case, buffers: Buffers::new(backend), outcome: Outcome::default(), pass: "forward" };
     if let Err(error) = run.passes() {
         run.stopped_by(&error);
     }
@@ -58,25 +58,23 @@ type Results = Vec<(Output, View)>;
 
 struct Run<'a> {
     case: &'a Case,
-    stage: Stage<'a>,
+    buffers: Buffers<'a>,
     outcome: Outcome,
-    pass: Option<(Problem, Pass)>,
+    pass: &'static str,
 }
 
 impl Run<'_> {
     fn stopped_by(&mut self, error: &Error) {
-        let lack = self.pass.and_then(|(problem, pass)| Some((pass, self.stage.backend.lacks(&problem, pass)?)));
         let names_lengths = LENGTHS.iter().any(|name| error.to_string().contains(name));
         match error.kind() {
-            ErrorKind::Unsupported if lack.is_some() => self.outcome.skipped = lack,
             ErrorKind::Value if self.case.bad_lengths && names_lengths => {}
-            kind => self.outcome.failures.push(format!("{:?}: {kind:?}: {error}", self.pass.map(|(_, pass)| pass))),
+            kind => self.outcome.failures.push(format!("{}: {kind:?}: {error}", self.pass)),
         }
     }
 
     fn passes(&mut self) -> Result<()> {
-        let (case, mut call) = (self.case, self.stage.call(self.case)?);
-        self.pass = Some((Problem::new(&call)?, Pass::Forward));
+        let (case, mut call) = (self.case, self.buffers.call(self.case)?);
+
         if let Some(mask) = call.mask.filter(|_| case.prepared) {
             (call.mask, call.prepared_mask) = (Some(mask_blocks::collapsed(&mask)?), Some(self.prepare(&mask)?));
         }
@@ -84,10 +82,10 @@ impl Run<'_> {
         let coverage = if case.tier() <= Tier::Medium { Coverage::All } else { LARGE_COVERAGE };
 
         let (results, saved) = self.forward(&problem)?;
-        self.outcome.failures.extend(self.stage.wrong_record(if case.bad_lengths { LENGTHS } else { &[] })?);
+        self.outcome.failures.extend(self.buffers.wrong_record(if case.bad_lengths { LENGTHS } else { &[] })?);
         self.judge_literals(&problem, &results)?;
         if !case.bad_lengths {
-            self.judge(&Expectation::forward(&problem, &self.stage.memory(), coverage)?, &results)?;
+            self.judge(&Expectation::forward(&problem, &self.buffers.memory(), coverage)?, &results)?;
         }
         for _ in 0..case.repeats {
             let (again, _) = self.forward(&problem)?;
@@ -95,12 +93,13 @@ impl Run<'_> {
         }
         let Some(saved) = saved else { return Ok(()) };
 
-        self.pass = Some((problem, Pass::Backward));
+        self.pass = "backward";
         let rows = problem.lse_layout()?;
-        let grad_lse = |fill| self.stage.tensor("grad_lse", DType::F32, rows.shape(), case.result_storage, Some(fill));
+        let grad_lse =
+            |fill| self.buffers.tensor("grad_lse", DType::F32, rows.shape(), case.result_storage, Some(fill));
         let upstream = Upstream {
             grad_lse: case.grad_lse.as_ref().map(grad_lse).transpose()?,
-            grad: self.stage.tokens(case, 3)?,
+            grad: self.buffers.tokens(case, 3)?,
             dbias: case.extra_gradients && call.bias.is_some(),
             dsinks: case.extra_gradients && call.sinks.is_some(),
         };
@@ -108,7 +107,7 @@ impl Run<'_> {
         let gradients = backward(self)?;
         self.judge_literals(&problem, &gradients)?;
         if !case.bad_lengths {
-            let expectation = Expectation::backward(&problem, &upstream, &self.stage.memory(), coverage)?;
+            let expectation = Expectation::backward(&problem, &upstream, &self.buffers.memory(), coverage)?;
             self.judge(&expectation, &gradients)?;
         }
         for _ in 0..case.repeats {
@@ -119,46 +118,46 @@ impl Run<'_> {
     }
 
     fn collect(&mut self) -> Result<()> {
-        self.stage.collect().map(|faults| self.outcome.failures.extend(faults))
+        self.buffers.collect().map(|faults| self.outcome.failures.extend(faults))
     }
 
     fn prepare(&mut self, mask: &View) -> Result<View> {
         use mask_blocks::{BLOCK, SOME_HIDDEN, SOME_SEEN};
-        let prepared = self.stage.output("the prepared mask", &mask_blocks::prepared_for(mask)?, Storage::Dense)?;
-        self.stage.backend.prepare_mask(mask, &prepared)?;
+        let prepared = self.buffers.output("the prepared mask", &mask_blocks::prepared_for(mask)?, Storage::Dense)?;
+        self.buffers.backend.prepare_mask(mask, &prepared)?;
         self.collect()?;
-        let (memory, mask) = (self.stage.memory(), mask_blocks::collapsed(mask)?);
+        let (memory, mask) = (self.buffers.memory(), mask_blocks::collapsed(mask)?);
         // The passes judge the bits: the reference reads the mask itself.
         let table = mask_blocks::Prepared::new(&prepared, mask.shape())?.table;
         let (values, entries) = (memory.reader(&mask)?, memory.reader(&table)?);
         let within = |axis: usize, block: usize| block * BLOCK..mask.shape()[axis].min((block + 1) * BLOCK);
-        let wrong = indices(&table).find_map_first(|index @ [batch, head, rows, columns]| {
+        let wrong = par_indices(&table).find_map_first(|index @ [batch, head, rows, columns]| {
             let pairs = within(2, rows).flat_map(|query| within(3, columns).map(move |key| [batch, head, query, key]));
             let bits = pairs.map(|pair| if values.get(&pair) == 0.0 { SOME_HIDDEN } else { SOME_SEEN });
             let (got, right) = (entries.get(&index) as u8, bits.fold(0, |all, bit| all | bit));
-            (got != right).then(|| format!("the mask's table has {got} at {index:?}; it must be {right}"))
+            (got != right).then(|| format!("expected {right} at {index:?} of the mask's table, got {got}"))
         });
         self.outcome.failures.extend(wrong);
         Ok(prepared)
     }
 
     fn forward(&mut self, problem: &Problem) -> Result<(Results, Option<Saved>)> {
-        let (case, stage) = (self.case, &mut self.stage);
-        let out = stage.output("out", &problem.output_layout(), case.result_storage)?;
+        let (case, buffers) = (self.case, &mut self.buffers);
+        let out = buffers.output("out", &problem.output_layout(), case.result_storage)?;
         let mut optional =
-            |name, like: View, wanted: bool| wanted.then(|| stage.output(name, &like, Storage::Dense)).transpose();
+            |name, like: View, wanted: bool| wanted.then(|| buffers.output(name, &like, Storage::Dense)).transpose();
         let lse = optional("lse", problem.lse_layout()?, case.lse || case.backprop == Backprop::FromLse)?;
         let statistics =
             optional("statistics", problem.statistics_layout()?, case.backprop == Backprop::FromStatistics)?;
-        stage.backend.forward(&Forward::new(*problem, &out, lse.as_ref(), statistics.as_ref())?)?;
+        buffers.backend.forward(&Forward::new(*problem, &out, lse.as_ref(), statistics.as_ref())?)?;
         self.collect()?;
         let saved = statistics.map(Saved::Statistics).or(lse.filter(|_| case.backprop != Backprop::No).map(Saved::Lse));
         Ok(([(Output::Out, out)].into_iter().chain(lse.map(|lse| (Output::Lse, lse))).collect(), saved))
     }
 
     fn backward(&mut self, call: &Call, upstream: &Upstream, out: View, saved: Saved) -> Result<Results> {
-        let (case, stage, problem) = (self.case, &mut self.stage, Problem::new(call)?);
-        let mut gradient = |name, like: &View| stage.output(name, like, case.result_storage);
+        let (case, buffers, problem) = (self.case, &mut self.buffers, Problem::new(call)?);
+        let mut gradient = |name, like: &View| buffers.output(name, like, case.result_storage);
         let views = BackwardViews {
             grad: upstream.grad,
             out,
@@ -170,7 +169,7 @@ impl Run<'_> {
             dbias: call.bias.filter(|_| upstream.dbias).map(|bias| gradient("dbias", &bias)).transpose()?,
             dsinks: call.sinks.filter(|_| upstream.dsinks).map(|sinks| gradient("dsinks", &sinks)).transpose()?,
         };
-        stage.backend.backward(&Backward::new(problem, &views, case.deterministic)?)?;
+        buffers.backend.backward(&Backward::new(problem, &views, case.deterministic)?)?;
         self.collect()?;
         let mut results = vec![(Output::Dq, views.dq), (Output::Dk, views.dk), (Output::Dv, views.dv)];
         results.extend(views.dbias.map(|view| (Output::Dbias, view)));
@@ -179,7 +178,7 @@ impl Run<'_> {
     }
 
     fn judge(&mut self, expectation: &Expectation, results: &Results) -> Result<()> {
-        let (memory, outcome) = (self.stage.memory(), &mut self.outcome);
+        let (memory, outcome) = (self.buffers.memory(), &mut self.outcome);
         for (expected, (output, view)) in expectation.tensors.iter().zip(results) {
             assert_eq!(expected.output, *output);
             outcome.note(expected.judge(view, &memory)?);
@@ -188,14 +187,14 @@ impl Run<'_> {
     }
 
     fn judge_literals(&mut self, problem: &Problem, results: &Results) -> Result<()> {
-        let (memory, outcome) = (self.stage.memory(), &mut self.outcome);
+        let (memory, outcome) = (self.buffers.memory(), &mut self.outcome);
         for (output, view) in results {
             for (_, literal) in self.case.literals.iter().filter(|(of, _)| of == output) {
                 let view = output.in_row_order(problem, view);
                 let reader = memory.reader(&view)?;
                 let wrong = first_difference(&view, literal, |index| reader.get(&index));
                 outcome.failures.extend(wrong.map(|(index, got, right)| {
-                    format!("{output} at {} is {got}; it is known to be {right}", output.place(index))
+                    format!("expected the known value {right} in {output} at {}, got {got}", output.place(index))
                 }));
             }
         }
@@ -204,18 +203,15 @@ impl Run<'_> {
 
     fn compare_bits(&mut self, first: &Results, again: &Results) {
         for ((output, first), (_, again)) in first.iter().zip(again) {
-            if self.stage.bytes(first) != self.stage.bytes(again) {
+            if self.buffers.bytes(first) != self.buffers.bytes(again) {
                 self.outcome.failures.push(format!("{output} has other bits when the pass is repeated"));
             }
         }
     }
 }
 
-fn indices(view: &View) -> impl IndexedParallelIterator<Item = [usize; 4]> {
-    let [_, second, third, last] = [0, 1, 2, 3].map(|axis| view.shape()[axis]);
-    let index =
-        move |at: usize| [at / (second * third * last), at / (third * last) % second, at / last % third, at % last];
-    (0..view.elements()).into_par_iter().with_min_len(1 << 12).map(index)
+fn par_indices(view: &View) -> impl IndexedParallelIterator<Item = [usize; 4]> {
+    (0..view.elements()).into_par_iter().with_min_len(1 << 12).map(unflatten(view))
 }
 
 /// Known values get a flat tolerance, so that they hold even where plain attention is far off.
@@ -225,7 +221,7 @@ fn first_difference(
     got: impl Fn([usize; 4]) -> f64 + Sync,
 ) -> Option<([usize; 4], f64, f64)> {
     let tolerance = if view.dtype == DType::F32 { 1e-5 } else { 1.0 / 128.0 };
-    indices(view).find_map_first(|index| {
+    par_indices(view).find_map_first(|index| {
         let (got, right) = (got(index), rounded(view.dtype, literal.at(index)));
         let close = right.is_finite() && (got - right).abs() <= tolerance * right.abs().max(0.125);
         (!(close || got == right || (got.is_nan() && right.is_nan()))).then_some((index, got, right))

@@ -7,19 +7,19 @@
 //! `UNDIVIDED_QUICK=1` asks every test that has a shorter form for it.
 
 mod backend;
+mod buffers;
 pub mod cached;
 mod case;
 mod check;
 pub mod matmul;
 mod report;
 pub mod rowwise;
-mod stage;
 mod storage;
 mod table;
 
-pub use backend::{Backend, HostMemory, Pass};
+pub use backend::{Backend, HostMemory};
 pub use case::{Backprop, Case, Fill, Operand, Tier};
 pub use check::{Outcome, check};
 pub use report::{Checked, Report, chosen, is_quick, run, share};
-pub use storage::Storage;
+pub use storage::{Storage, indices};
 pub use table::{random, table};

@@ -1,14 +1,14 @@
-//! The cases that every path's matrix product passes.
+//! The cases that every path's GEMM passes.
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use undivided_core::attention::dropout::philox;
 use undivided_core::matmul::{Activation, Problem, Product};
 use undivided_core::{DType, Result, View};
-use undivided_reference::{Coverage, ExpectedMatmul, Memory, encode};
+use undivided_reference::{Coverage, ExpectedMatmul};
 
-use crate::storage::{POISON, for_each_element};
-use crate::{Backend, Checked, Outcome, Storage, Tier};
+use crate::buffers::Buffers;
+use crate::{Backend, Checked, Fill, Outcome, Storage, Tier};
 
 /// From an operand (0 for a, 1 for b, 2 for the bias), a row and a column to a value, if it is not to be random.
 type Values = fn(usize, [usize; 2]) -> Option<f64>;
@@ -19,7 +19,7 @@ pub struct Case {
     pub dtype: DType,
     /// Of a and of b.
     pub batches: [Vec<usize>; 2],
-    /// Rows, depth and columns.
+    /// M, K and N.
     pub sizes: [usize; 3],
     /// Of a, b and out: how each lies, and whether its last two axes are swapped in memory.
     pub storage: [(Storage, bool); 3],
@@ -60,65 +60,46 @@ impl Case {
         Self { batches: [a.to_vec(), b.to_vec()], ..self }
     }
 
-    pub fn finished(self, bias: Option<DType>, activation: Option<Activation>) -> Self {
+    pub fn with_epilogue(self, bias: Option<DType>, activation: Option<Activation>) -> Self {
         Self { bias, activation, ..self }
     }
 
-    /// A poisoned buffer, with its tensor's view from its start. All but the output are filled.
-    fn stage(&self, operand: usize, dtype: DType, shape: &[usize]) -> Result<(View, Vec<u8>)> {
+    /// Uploads a, b, the bias or the output, for an `operand` of 0 to 3.
+    fn upload(&self, buffers: &mut Buffers, operand: usize, dtype: DType, shape: &[usize]) -> Result<View> {
         let (storage, transposed) =
             [self.storage[0], self.storage[1], (self.storage[1].0, false), self.storage[2]][operand];
         let mut stored = shape.to_vec();
         stored[shape.len().saturating_sub(2)..].rotate_left(usize::from(transposed));
-        let (view, length) = storage.lay_out(dtype, &stored)?;
-        let (view, mut bytes) = (if transposed { swapped(&view)? } else { view }, vec![POISON; length]);
         // Sums of about 1 show an activation's bend.
-        let scale = if operand == 1 { 3.0 / (self.sizes[1].max(1) as f64).sqrt() } else { 1.0 };
-        let fill = |index: [usize; 4], bytes: &mut [u8]| {
+        let (scale, values) =
+            (if operand == 1 { 3.0 / (self.sizes[1].max(1) as f64).sqrt() } else { 1.0 }, self.values);
+        let fill = Fill::by(move |mut index| {
+            index[2..].rotate_left(usize::from(transposed));
             let random =
                 || scale * f64::from(philox(operand as u64, index.map(|at| at as u32))[0] as i32) / 2f64.powi(31);
-            encode(dtype, (self.values)(operand, [index[2], index[3]]).unwrap_or_else(random), bytes);
-        };
-        if operand < 3 {
-            for_each_element(&view, &mut bytes, fill);
-        }
-        Ok((view, bytes))
+            values(operand, [index[2], index[3]]).unwrap_or_else(random)
+        });
+        let name = ["a", "b", "bias", "out"][operand];
+        let view = buffers.tensor(name, dtype, &stored, storage, (operand < 3).then_some(&fill))?;
+        if transposed { swapped(&view) } else { Ok(view) }
     }
 
     fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
-        let ([rows, depth, columns], mut buffers) = (self.sizes, Vec::new());
-        let mut upload = |operand: usize, dtype: DType, shape: &[usize]| -> Result<View> {
-            let (view, bytes) = self.stage(operand, dtype, shape)?;
-            let address = backend.upload(&bytes)?;
-            buffers.push((address, bytes));
-            Ok(view.at(address + view.address))
-        };
-        let a = upload(0, self.dtype, &[&self.batches[0][..], &[rows, depth]].concat())?;
-        let b = upload(1, self.dtype, &[&self.batches[1][..], &[depth, columns]].concat())?;
-        let bias = self.bias.map(|dtype| upload(2, dtype, &[columns])).transpose()?;
+        let ([rows, depth, columns], buffers) = (self.sizes, &mut Buffers::new(backend));
+        let a = self.upload(buffers, 0, self.dtype, &[&self.batches[0][..], &[rows, depth]].concat())?;
+        let b = self.upload(buffers, 1, self.dtype, &[&self.batches[1][..], &[depth, columns]].concat())?;
+        let bias = self.bias.map(|dtype| self.upload(buffers, 2, dtype, &[columns])).transpose()?;
         let problem = match (bias, self.activation) {
             (None, None) => Problem::matmul(&a, &b)?,
             _ => Problem::linear(&a, &swapped(&b)?, bias.as_ref(), self.activation)?,
         };
-        let out = upload(3, self.dtype, problem.output_layout()?.shape())?;
-        backend.matmul(&Product::new(&problem, &out)?)?;
-
-        let (address, poisoned) = buffers.pop().expect("out was staged last");
-        let mut written = backend.download(address, poisoned.len())?;
-        let inputs = buffers.iter().map(|(address, bytes)| (*address, bytes.as_slice()));
-        let memory: Memory = inputs.chain([(address, written.as_slice())]).collect();
+        let out = self.upload(buffers, 3, self.dtype, problem.output_layout()?.shape())?;
+        buffers.backend.matmul(&Product::new(&problem, &out)?)?;
+        let (mut failures, memory) = (buffers.collect()?, buffers.memory());
         let finding = ExpectedMatmul::new(&problem, &memory, Coverage::quick(0))?.judge(&out, &memory)?;
-        let mut failures = Vec::from_iter(finding.failure);
+        failures.extend(finding.failure);
         if self.exact && finding.largest_error != 0.0 {
-            failures.push(format!("out is off by {}; it must be exact", finding.largest_error));
-        }
-        for_each_element(&out.at(out.address - address), &mut written, |_, bytes| bytes.fill(POISON));
-        if let Some(stray) = written.iter().position(|&byte| byte != POISON) {
-            failures.push(format!("byte {stray} of out's buffer was written, but is none of its elements"));
-        }
-        for (address, bytes) in &buffers {
-            failures
-                .extend((backend.download(*address, bytes.len())? != *bytes).then(|| "an input was changed".into()));
+            failures.push(format!("expected an exact result, got one that is off by {}", finding.largest_error));
         }
         Ok(Outcome { failures, allowance_used: finding.allowance_used, ..Outcome::default() })
     }
@@ -151,16 +132,14 @@ fn swapped(view: &View) -> Result<View> {
 }
 
 const DTYPES: [DType; 3] = [DType::Bf16, DType::F32, DType::F16];
-const STORAGES: [Storage; 6] =
-    [Storage::Dense, Storage::Sliced, Storage::Misaligned, Storage::Transposed, Storage::Reversed, Storage::Mirrored];
 
 /// The cases up to `tier`.
 pub fn table(tier: Tier) -> Vec<Case> {
-    small_products().into_iter().chain(large_products()).filter(|case| case.tier() <= tier).collect()
+    small_cases().into_iter().chain(large_cases()).filter(|case| case.tier() <= tier).collect()
 }
 
 /// Small enough for the simulator.
-fn small_products() -> Vec<Case> {
+fn small_cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for dtype in [DType::Bf16, DType::F32] {
         let case = |name: &str, sizes| Case::new(name, dtype, sizes);
@@ -172,12 +151,12 @@ fn small_products() -> Vec<Case> {
         let sizes =
             [[1, 1, 1], [1, 3001, 1], [70, 64, 1], [70, 1, 70], [1, 264, 200], [17, 1024, 24], [0, 8, 8], [8, 8, 0]];
         cases.extend(sizes.map(|sizes| case("edge", sizes)));
-        for storage in STORAGES {
+        for storage in Storage::WRITABLE {
             cases.push(case(&format!("{storage:?}"), [35, 140, 70]).batched(&[2], &[2]).stored([storage; 3]));
         }
         for activation in Activation::ALL {
             let bias = [dtype, DType::F32][usize::from(activation == Activation::Silu)];
-            cases.push(case(activation.name(), [70, 40, 88]).finished(Some(bias), Some(activation)));
+            cases.push(case(activation.name(), [70, 40, 88]).with_epilogue(Some(bias), Some(activation)));
         }
         let special: Values = |operand, at| match (operand, at) {
             (0, [1, 5]) => Some(f64::INFINITY),
@@ -189,10 +168,12 @@ fn small_products() -> Vec<Case> {
             |operand, [term, _]| Some([1.0, [[1.0, 2.0][usize::from(term == 0)], -1.0][term / 4096 % 2]][operand]);
         cases.extend([
             case("transposed_out", [72, 40, 90]).transposed([false, true, true]),
-            case("transposed_out_with_bias", [72, 40, 90]).transposed([false, false, true]).finished(Some(dtype), None),
-            case("split_with_bias", [5, 2048, 19]).finished(Some(dtype), Some(Activation::Gelu)),
+            case("transposed_out_with_bias", [72, 40, 90])
+                .transposed([false, false, true])
+                .with_epilogue(Some(dtype), None),
+            case("split_with_bias", [5, 2048, 19]).with_epilogue(Some(dtype), Some(Activation::Gelu)),
             case("no_terms", [5, 0, 9]).batched(&[2, 3], &[3]),
-            case("no_terms_with_bias", [5, 0, 9]).finished(Some(dtype), Some(Activation::Silu)),
+            case("no_terms_with_bias", [5, 0, 9]).with_epilogue(Some(dtype), Some(Activation::Silu)),
             case("broadcast", [20, 24, 72]).batched(&[2, 1], &[3]),
             case("broadcast_and_copied", [20, 23, 9]).batched(&[2, 1], &[3]),
             case("batch_as_rows", [9, 32, 40]).batched(&[2, 3], &[]),
@@ -200,7 +181,10 @@ fn small_products() -> Vec<Case> {
             case("expanded", [40, 48, 64]).stored([Storage::Expanded(3), Storage::Expanded(1), Storage::Dense]),
             Case { values: special, ..case("not_finite", [20, 72, 24]) },
             Case { values: special, ..case("not_finite_across", [24, 72, 24]).transposed([true, false, false]) },
-            Case { values: special, ..case("not_finite_relu", [20, 72, 24]).finished(None, Some(Activation::Relu)) },
+            Case {
+                values: special,
+                ..case("not_finite_relu", [20, 72, 24]).with_epilogue(None, Some(Activation::Relu))
+            },
             Case { values: cancelling, exact: true, ..case("cancelling", [2, 8192, 8]) },
         ]);
     }
@@ -216,27 +200,28 @@ pub fn random(seed: u64, count: usize, largest: usize) -> Vec<Case> {
     let draw = |index: usize| {
         let multiple = [1, 8][random.random_range(0..2)];
         let sizes = [(); 3].map(|()| random.random_range(1..=largest).next_multiple_of(multiple));
-        let storage = [(); 3].map(|()| (STORAGES[random.random_range(0..18).max(12) - 12], random.random_bool(0.4)));
+        let storage =
+            [(); 3].map(|()| (Storage::WRITABLE[random.random_range(0..18).max(12) - 12], random.random_bool(0.4)));
         let case = Case { storage, ..Case::new(&format!("random_{seed}_{index}"), DTYPES[index % 3], sizes) };
         match random.random_range(0..4) {
             0 => case.batched(&[2], &[2]),
-            1 => case.finished(Some(DTYPES[index % 3]), Activation::ALL.get(random.random_range(0..5)).copied()),
+            1 => case.with_epilogue(Some(DTYPES[index % 3]), Activation::ALL.get(random.random_range(0..5)).copied()),
             _ => case,
         }
     };
     (0..count).map(draw).collect()
 }
 
-/// For a GPU: many waves, few rows, and GPT-2's vocabulary in the product and both of its gradients.
-fn large_products() -> Vec<Case> {
+/// For a GPU: many waves, few rows, and GPT-2's vocabulary in a GEMM and both of its gradients.
+fn large_cases() -> Vec<Case> {
     let mut cases = random(1, 12, 2500);
     for dtype in DTYPES {
         let case = |name: &str, sizes| Case::new(name, dtype, sizes);
         cases.extend([
             case("square", [4096; 3]),
             case("square_nn", [3072; 3]).transposed([false; 3]),
-            case("layer", [4000, 1024, 4096]).finished(Some(dtype), Some(Activation::Gelu)),
-            case("transposed_sums", [1531, 1536, 1528]).transposed([false; 3]).finished(Some(dtype), None),
+            case("layer", [4000, 1024, 4096]).with_epilogue(Some(dtype), Some(Activation::Gelu)),
+            case("transposed_epilogue", [1531, 1536, 1528]).transposed([false; 3]).with_epilogue(Some(dtype), None),
             case("few_rows", [3, 8192, 4096]),
             case("deep", [128, 1 << 16, 256]).transposed([true, false, false]),
             case("heads", [512, 64, 512]).batched(&[4, 16], &[4, 16]),

@@ -105,14 +105,9 @@ impl fmt::Display for Report {
         for (name, outcome) in self.failed() {
             writeln!(formatter, "FAILED {name}\n    {}", outcome.failures.join("\n    "))?;
         }
-        let mut skips = BTreeMap::new();
+
         let sound = || self.outcomes.iter().filter(|(_, outcome)| outcome.failures.is_empty());
-        for (pass, lack) in sound().filter_map(|(_, outcome)| outcome.skipped) {
-            *skips.entry(format!("{pass:?} pass: {lack}")).or_insert(0) += 1;
-        }
-        for (reason, count) in &skips {
-            writeln!(formatter, "skipped in {count} cases: {reason}")?;
-        }
+
         let mut nearest = |what: &str, figure: fn(&Outcome) -> f64| {
             let worst = sound().max_by(|one, other| figure(one.1).total_cmp(&figure(other.1)));
             worst.map_or(Ok(()), |(name, outcome)| {
@@ -121,9 +116,9 @@ impl fmt::Display for Report {
         };
         nearest("share of the allowed error", |outcome| outcome.allowance_used)?;
         nearest("RMS ratio", |outcome| outcome.rms_ratio)?;
-        let (failed, skipped) = (self.failed().count(), skips.values().sum::<usize>());
-        let (path, passed) = (&self.path, self.outcomes.len() - failed - skipped);
-        write!(formatter, "{path}: {passed} passed, {failed} failed, {skipped} skipped, in {:.1?}", self.elapsed)
+        let failed = self.failed().count();
+        let (path, passed) = (&self.path, self.outcomes.len() - failed);
+        write!(formatter, "{path}: {passed} passed, {failed} failed, in {:.1?}", self.elapsed)
     }
 }
 

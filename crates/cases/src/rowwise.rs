@@ -8,12 +8,10 @@ use undivided_core::rowwise::{self, Algorithm, Pass, Softmax};
 use undivided_core::{DType, Result, View};
 use undivided_reference::{Coverage, judge_rows};
 
-use crate::stage::Stage;
+use crate::buffers::Buffers;
 use crate::{Backend, Checked, Fill, Operand, Outcome, Storage, Tier};
 
 const TYPES: [DType; 3] = [DType::F32, DType::Bf16, DType::F16];
-const STORAGES: [Storage; 6] =
-    [Storage::Dense, Storage::Sliced, Storage::Misaligned, Storage::Transposed, Storage::Reversed, Storage::Mirrored];
 const ALGORITHMS: [Option<Algorithm>; 3] = [None, Some(Algorithm::Row), Some(Algorithm::Online)];
 
 #[derive(Clone)]
@@ -65,49 +63,49 @@ impl Case {
         self
     }
 
-    fn passes(&self, stage: &mut Stage, outcome: &mut Outcome) -> Result<()> {
-        let place = |stage: &mut Stage, name, given: &Operand| {
-            stage.tensor(name, given.dtype, &given.shape, given.storage, Some(&given.fill))
+    fn passes(&self, buffers: &mut Buffers, outcome: &mut Outcome) -> Result<()> {
+        let place = |buffers: &mut Buffers, name, given: &Operand| {
+            buffers.tensor(name, given.dtype, &given.shape, given.storage, Some(&given.fill))
         };
-        let grad_of = |stage: &mut Stage, out: &View| {
-            stage.tensor("grad", out.dtype, out.shape(), self.grad.1, Some(&self.grad.0))
+        let grad_of = |buffers: &mut Buffers, out: &View| {
+            buffers.tensor("grad", out.dtype, out.shape(), self.grad.1, Some(&self.grad.0))
         };
-        let mut run = |stage: &mut Stage, passes: &[Pass]| -> Result<()> {
-            passes.iter().try_for_each(|pass| stage.backend.rowwise(pass))?;
-            outcome.failures.extend(stage.collect()?);
+        let mut run = |buffers: &mut Buffers, passes: &[Pass]| -> Result<()> {
+            passes.iter().try_for_each(|pass| buffers.backend.rowwise(pass))?;
+            outcome.failures.extend(buffers.collect()?);
             for pass in passes {
-                let finding = judge_rows(pass, &stage.memory(), Coverage::Sampled { seed: 1, budget: 1 << 29 })?;
+                let finding = judge_rows(pass, &buffers.memory(), Coverage::Sampled { seed: 1, budget: 1 << 29 })?;
                 outcome.allowance_used = outcome.allowance_used.max(finding.allowance_used);
                 outcome.failures.extend(finding.failure);
             }
             Ok(())
         };
-        let x = place(stage, "x", &self.x)?;
+        let x = place(buffers, "x", &self.x)?;
         match &self.work {
             &Work::Softmax(options) => {
-                let out = stage.output("out", &x, self.result_storage)?;
-                run(stage, &[Pass::softmax(options, &x, &out)?])?;
-                let (grad, dx) = (grad_of(stage, &out)?, stage.output("dx", &x, self.result_storage)?);
-                run(stage, &[Pass::softmax_gradient(options, &grad, &out, &dx)?])
+                let out = buffers.output("out", &x, self.result_storage)?;
+                run(buffers, &[Pass::softmax(options, &x, &out)?])?;
+                let (grad, dx) = (grad_of(buffers, &out)?, buffers.output("dx", &x, self.result_storage)?);
+                run(buffers, &[Pass::softmax_gradient(options, &grad, &out, &dx)?])
             }
             &Work::Activate(activation) => {
-                let out = stage.output("out", &x, self.result_storage)?;
-                let (grad, dx) = (grad_of(stage, &out)?, stage.output("dx", &x, self.result_storage)?);
+                let out = buffers.output("out", &x, self.result_storage)?;
+                let (grad, dx) = (grad_of(buffers, &out)?, buffers.output("dx", &x, self.result_storage)?);
                 run(
-                    stage,
+                    buffers,
                     &[Pass::activate(activation, &x, None, &out)?, Pass::activate(activation, &x, Some(&grad), &dx)?],
                 )
             }
             Work::Add(y) => {
-                let y = place(stage, "y", y)?;
-                let out = stage.output("out", &rowwise::add_layout(&x, &y)?, self.result_storage)?;
-                run(stage, &[Pass::add(&x, &y, &out)?])?;
-                let grad = grad_of(stage, &out)?;
+                let y = place(buffers, "y", y)?;
+                let out = buffers.output("out", &rowwise::add_layout(&x, &y)?, self.result_storage)?;
+                run(buffers, &[Pass::add(&x, &y, &out)?])?;
+                let grad = grad_of(buffers, &out)?;
                 [x, y].iter().try_for_each(|operand| {
-                    let sums = Pass::sums(&grad, operand.shape(), |like| stage.output("sum", like, Storage::Dense))?;
+                    let sums = Pass::sums(&grad, operand.shape(), |like| buffers.output("sum", like, Storage::Dense))?;
                     let last = sums.last().map_or(grad.elements(), |pass| pass.out.elements());
                     assert_eq!(last, operand.elements(), "the sums end in the operand's shape");
-                    run(stage, &sums)
+                    run(buffers, &sums)
                 })
             }
         }
@@ -130,7 +128,7 @@ impl Checked for Case {
 
     fn check(&self, backend: &mut dyn Backend) -> Outcome {
         let mut outcome = Outcome::default();
-        if let Err(error) = self.passes(&mut Stage::new(backend), &mut outcome) {
+        if let Err(error) = self.passes(&mut Buffers::new(backend), &mut outcome) {
             outcome.failures.push(format!("{:?}: {error}", error.kind()));
         }
         outcome
@@ -147,7 +145,7 @@ fn along(dim: i64, log: bool) -> Softmax {
     Softmax { dim, log, algorithm: None }
 }
 
-/// Around every length at which a path changes its ways. Types and options take turns.
+/// Around every length at which a path changes its algorithm. Types and options alternate.
 fn sizes() -> Vec<Case> {
     let widths = [1, 2, 7, 8, 9, 31, 63, 64, 65, 257, 1024, 1025, 4096, 4099, 8200, 16_384, 16_392, 32_768, 50_257];
     let mut shapes: Vec<(Vec<usize>, i64)> = widths.map(|width| (vec![(4000 / width).clamp(3, 70), width], -1)).into();
@@ -227,7 +225,7 @@ fn hard_values() -> Vec<Case> {
 
 fn layouts() -> Vec<Case> {
     let mut cases = Vec::new();
-    for (turn, storage) in STORAGES.into_iter().enumerate().skip(1) {
+    for (turn, storage) in Storage::WRITABLE.into_iter().enumerate().skip(1) {
         let (dtype, options) = (TYPES[turn % 3], along(-1, turn % 2 == 0));
         for storages in [[storage; 3], [storage, Storage::Expanded(0b111), Storage::Dense]] {
             cases.push(Case::softmax("layout", dtype, &[9, 3, 200], options).stored(storages));
@@ -294,7 +292,7 @@ pub fn random(seed: u64) -> Case {
         let (dim, algorithm) = (random.random_range(-rank..rank), ALGORITHMS[random.random_range(0..3)]);
         Case::softmax("random", dtype, &shape, Softmax { dim, log: random.random(), algorithm })
     };
-    let storages = [(); 3].map(|()| *STORAGES.choose(&mut random).expect("there are some"));
+    let storages = [(); 3].map(|()| *Storage::WRITABLE.choose(&mut random).expect("there are some"));
     let storages = if random.random() { storages } else { [storages[0]; 3] };
     Case { name: format!("{} #{seed}", case.name), ..case }.stored(storages)
 }

@@ -27,6 +27,10 @@ pub enum Storage {
 }
 
 impl Storage {
+    /// All that an output can have.
+    pub const WRITABLE: [Self; 6] =
+        [Self::Dense, Self::Sliced, Self::Misaligned, Self::Transposed, Self::Reversed, Self::Mirrored];
+
     /// A view whose address counts from the start of its buffer, and the buffer's length.
     pub fn lay_out(self, dtype: DType, shape: &[usize]) -> Result<(View, usize)> {
         let last = shape.len().saturating_sub(1);
@@ -49,6 +53,17 @@ impl Storage {
         let view = View::new("a case's tensor", (GUARD_BYTES + first * dtype.bytes()) as u64, dtype, shape, &strides)?;
         Ok((view, (elements + 1) * dtype.bytes() + 2 * GUARD_BYTES))
     }
+}
+
+/// From an element's position in row-major order to its index, for a view of four axes.
+pub fn unflatten(view: &View) -> impl Fn(usize) -> [usize; 4] + Send + Sync + use<> {
+    let [_, second, third, last] = [0, 1, 2, 3].map(|axis| view.shape()[axis]);
+    move |at| [at / (second * third * last), at / (third * last) % second, at / last % third, at % last]
+}
+
+/// Every index of a view of four axes, in row-major order.
+pub fn indices(view: &View) -> impl Iterator<Item = [usize; 4]> + use<> {
+    (0..view.elements()).map(unflatten(view))
 }
 
 /// Calls `visit` with the index and the bytes of each element of `view`, whose address counts from `buffer`'s start.

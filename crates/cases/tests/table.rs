@@ -4,8 +4,8 @@
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use undivided_cases::{Backend, Case, HostMemory, Pass, Tier, check, run, table};
-use undivided_core::attention::{Backward, Forward, Problem, mask_blocks};
+use undivided_cases::{Backend, Case, HostMemory, Tier, check, indices, run, table};
+use undivided_core::attention::{Backward, Forward, mask_blocks};
 use undivided_core::{DType, Error, ErrorKind, Result, View};
 use undivided_reference::{Coverage, Expectation, Upstream, encode};
 
@@ -19,12 +19,6 @@ struct Oracle {
 
 fn oracle(fault: Fault) -> Oracle {
     Oracle { memory: HostMemory::default(), fault }
-}
-
-fn indices(view: &View) -> impl Iterator<Item = [usize; 4]> + use<> {
-    let [first, second, third, last] = [0, 1, 2, 3].map(|axis| view.shape()[axis]);
-    let rows = (0..first * second * third).map(move |row| [row / (second * third), row / third % second, row % third]);
-    rows.flat_map(move |[first, second, third]| (0..last).map(move |last| [first, second, third, last]))
 }
 
 fn set(memory: &mut HostMemory, view: &View, index: [usize; 4], value: f64) -> Result<()> {
@@ -78,10 +72,6 @@ impl Backend for Oracle {
         }
         Ok(())
     }
-
-    fn lacks(&self, problem: &Problem, _: Pass) -> Option<&'static str> {
-        (problem.dtype == DType::F32).then_some("float32")
-    }
 }
 
 #[test]
@@ -130,10 +120,10 @@ fn planted_faults_are_named() {
 }
 
 #[test]
-fn a_run_tells_of_every_failure_and_skips_only_what_is_declared() {
+fn a_run_tells_of_every_failure() {
     let cases = [DType::F16, DType::Bf16, DType::F32].map(|dtype| Case::new("fault", [1, 4, 1, 8]).typed(dtype));
     let report = run("refusing", &cases, || oracle(unsupported)).to_string();
-    assert!(report.contains("0 passed, 2 failed, 1 skipped"), "{report}");
-    assert!(report.contains("skipped in 1 cases: Forward pass: float32"), "{report}");
+    assert!(report.contains("0 passed, 3 failed"), "{report}");
+    assert!(report.contains("forward: Unsupported: not here"), "{report}");
     assert_eq!(run("panicking", &cases, || oracle(|_, _| panic!("planted"))).failed().count(), 3);
 }

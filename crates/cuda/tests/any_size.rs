@@ -117,7 +117,7 @@ impl Draw {
         Ok(vec![plan::merge(&Merge::new(problem, merged)?, &self.chip)?])
     }
 
-    fn product(&mut self) -> Result<Vec<Plan>> {
+    fn gemm(&mut self) -> Result<Vec<Plan>> {
         let [batch, rows] = [3, 14].map(|bits| self.size(bits));
         let [depth, columns] = [13, 15].map(|bits| self.size(bits) * if self.is_wild { 1 } else { 8 });
         let b_batch = self.wildly(&[1, batch]);
@@ -151,7 +151,7 @@ const PLANNERS: [(&str, Planner, usize); 5] = [
     ("attention", Draw::attention, 40),
     ("cached", Draw::cached, 20),
     ("merge", Draw::merge, 2),
-    ("product", Draw::product, 250),
+    ("gemm", Draw::gemm, 250),
     ("rowwise", Draw::rowwise, 130),
 ];
 

@@ -5,8 +5,8 @@
 //! that leaves the list of names as it was has changed none of these kernels.
 
 mod caches;
+mod gemm;
 mod problems;
-mod products;
 mod rowwise;
 mod tiles;
 
@@ -142,7 +142,7 @@ fn every_pair_of_options_assembles_cleanly() {
 
 /// These have the least registers to spare, and few problems with many options get them.
 #[test]
-fn kernels_that_add_up_dq_assemble_cleanly() {
+fn dq_accum_kernels_assemble_cleanly() {
     let each_option = |plain: Options| {
         [
             plain,
@@ -184,7 +184,7 @@ fn every_pair_of_options_assembles_cleanly_on_the_mma_path() {
     assert_clean_on(covering_choices().into_iter().take(count).map(Options::new).enumerate().map(dealt));
 }
 
-/// Only Hopper's shared memory holds the largest tiles of warps that pool their scores.
+/// Only Hopper's shared memory holds the largest tiles with P and dS via shared memory.
 #[test]
 fn wide_mma_kernels_assemble_cleanly_on_hopper() {
     let count = if is_quick() { 0 } else { usize::MAX };

@@ -56,13 +56,13 @@ proptest! {
         prop_assert!(backward.scratch_bytes <= gradients + SCRATCH_ALLOWANCE, "{} bytes", backward.scratch_bytes);
     }
 
-    /// Beside each row's terms, which are four floats.
+    /// Beside each row's stats, which are four floats.
     #[test]
     fn scratch_is_bounded_on_the_mma_path((options, chip) in any_for_mma()) {
         let options = Options { mask: false, bias: None, ..options };
         let ([batch, queries, keys, heads, kv_heads], [dim, value_dim]) = (options.sizes, options.dims);
         let [forward, backward] = options.plans(&chip, true);
-        let cuts_keys = kernels(&forward).iter().any(|kernel| kernel.starts_with("Attend"));
+        let cuts_keys = kernels(&forward).iter().any(|kernel| kernel.starts_with("Decode"));
         prop_assert!(forward.scratch_bytes <= usize::from(cuts_keys) * SCRATCH_ALLOWANCE);
         let gradients = 4 * batch * (queries * heads * (dim + 4) + keys * kv_heads * (dim + value_dim));
         prop_assert!(backward.scratch_bytes <= gradients + SCRATCH_ALLOWANCE, "{} bytes", backward.scratch_bytes);
@@ -142,7 +142,7 @@ fn each_card_takes_its_path() {
         ["mma", "mma", "hopper", "mma", "mma"]
     );
     assert_eq!(Chip { mma_only: true, ..Chip::H100 }.path().unwrap(), "mma");
-    assert!(path((7, 5)).unwrap_err().contains("compute capability 7.5; the kernels need 8.0 (Ampere) or later"));
+    assert!(path((7, 5)).unwrap_err().contains("8.0 (Ampere) or later, got 7.5"));
 }
 
 #[test]

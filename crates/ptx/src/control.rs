@@ -74,18 +74,19 @@ pub fn spin_until(test: impl FnOnce() -> Pred) {
     emit!("@!{done} bra SPIN{label};");
 }
 
-/// A test that always holds, though the assembler cannot know that. No launch has 2³⁰ blocks, and each test differs so
-/// that none can be merged.
+/// A predicate that is always true, though ptxas cannot know that. No launch has 2³⁰ blocks, and
+/// each test differs so that none can be merged.
 fn always() -> Pred {
     crate::grid::blocks().ne((1 << 30) + new_name().cast_signed())
 }
 
-/// Runs `body` behind a test, which keeps the assembler from mixing it with its neighbours.
+/// Runs `body` in a basic block of its own, which keeps ptxas from interleaving it with the code
+/// around it.
 pub fn schedule_barrier(body: impl FnOnce()) {
     when(always(), body);
 }
 
-/// Never runs `body`, but the assembler must keep the values that it reads until here.
+/// Never runs `body`, but ptxas must keep the registers that it reads live until here.
 pub fn keep_alive(body: impl FnOnce()) {
     when(!always(), body);
 }

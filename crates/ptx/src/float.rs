@@ -1,6 +1,7 @@
 //! Arithmetic in f32, and conversions from and to 16 bits.
 //!
-//! Each operation rounds by itself: the assembler fuses none, so equal code gives equal bits wherever it stands.
+//! Every operation has an explicit rounding mode, so ptxas contracts none into an FMA, and equal
+//! code gives equal bits wherever it stands.
 
 use std::f32::consts::LOG2_E;
 use std::ops::{Add, Div, Mul, Neg, Sub};
@@ -67,7 +68,7 @@ impl F32 {
         self.unary("abs.f32", f32::abs)
     }
 
-    /// Within 2 units in the last place. Results below 2⁻¹²⁶ are zero.
+    /// Within 2 ulp. Results below 2⁻¹²⁶ are flushed to zero.
     pub fn exp2(self) -> Self {
         self.unary("ex2.approx.ftz.f32", f32::exp2)
     }
@@ -77,13 +78,13 @@ impl F32 {
         self.unary("lg2.approx.ftz.f32", f32::log2)
     }
 
-    /// Of a number that is not negative: up to 0.09 too low, and −127 for zero. It reads the exponent and the mantissa
-    /// as one fixed-point number, which spares the special function unit.
+    /// Of a number that is not negative: up to 0.09 too low, and −127 for zero. It reads the
+    /// exponent and the mantissa as one fixed-point number, which spares the SFU.
     pub fn rough_log2(self) -> Self {
         Self::from_bits(self.to_bits() >> 8 | 0x4B00_0000).mul_add(1.0 / 32768.0, -(256.0 + 127.0))
     }
 
-    /// Within 1 unit in the last place.
+    /// Within 1 ulp.
     pub fn recip(self) -> Self {
         self.unary("rcp.approx.ftz.f32", f32::recip)
     }
@@ -93,7 +94,7 @@ impl F32 {
         self.unary("tanh.approx.f32", f32::tanh)
     }
 
-    /// Within 3 units in the last place.
+    /// Within 3 ulp.
     pub fn precise_tanh(self) -> Self {
         // Near 0, where the exponential's form would cancel, five terms of Lambert's continued fraction are enough.
         let square = self * self;
@@ -157,7 +158,7 @@ impl Float {
         }
     }
 
-    /// Its name as an operand of tensor cores.
+    /// Its name in `mma` and `wgmma`.
     pub(crate) fn operand_name(self) -> &'static str {
         match self {
             Self::Half(half) => half.name(),

@@ -1,11 +1,11 @@
-//! Matrices spread over a warp's registers, laid out as both `wgmma` and `mma.sync` want them.
+//! Register fragments of matrices, in the layouts that `wgmma` and `mma.sync` share.
 
 use crate::{F32, Float, I32, Pred, Register, warp};
 
-/// Where an element of an [`Accumulator`] lies, relative to [`Accumulator::origin`].
+/// The position of an element of an [`Accumulator`], relative to [`Accumulator::origin`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cell {
-    /// Which of the thread's two rows.
+    /// Which of the thread's two rows, which lie [`Cell::HALVES_APART`].
     pub half: usize,
     pub column: usize,
 }
@@ -19,16 +19,17 @@ impl Cell {
     }
 }
 
-/// 16 rows of f32 variables. Each thread holds two rows, and in each two adjacent columns out of every 8.
+/// A warp's 16 rows of f32. Each thread holds two rows, and in each two adjacent columns out of
+/// every 8.
 #[derive(Clone)]
 pub struct Accumulator(pub(crate) Vec<F32>);
 
 impl Accumulator {
     pub const ROWS: usize = 16;
 
-    /// It holds nothing yet.
+    /// Uninitialized.
     pub fn new(columns: usize) -> Self {
-        assert!(columns.is_multiple_of(8), "an accumulator has {columns} columns; it needs a multiple of 8");
+        assert!(columns.is_multiple_of(8), "expected an accumulator of a multiple of 8 columns, got {columns}");
         Self((0..columns / 2).map(|_| F32::unset()).collect())
     }
 
@@ -36,7 +37,7 @@ impl Accumulator {
         2 * self.0.len()
     }
 
-    /// The same variables for `count` of its columns from `first`. Both are multiples of 8.
+    /// A view of `count` columns from `first`. Both are multiples of 8.
     pub fn part(&self, first: usize, count: usize) -> Self {
         Self(self.0[first / 2..][..count / 2].to_vec())
     }
@@ -47,12 +48,12 @@ impl Accumulator {
         [lane / 4, lane % 4 * 2]
     }
 
-    /// Combines a value of each of the four threads that share a row.
+    /// Reduces over the quad: the four threads that share a row.
     pub fn quad_reduce(value: F32, combine: fn(F32, F32) -> F32) -> F32 {
         warp::reduce(value, 4, combine)
     }
 
-    /// This thread's elements. Each two in turn are neighbours in a row.
+    /// This thread's elements. Each consecutive two are neighbours in a row.
     pub fn registers(&self) -> &[F32] {
         &self.0
     }
@@ -80,7 +81,8 @@ impl Accumulator {
     }
 }
 
-/// 16 rows as the left operand of a product: four variables for each step, which is 32 bytes of every row.
+/// A warp's 16 rows as an A operand: four registers for each k-step, which is 32 bytes of every
+/// row.
 #[derive(Clone)]
 pub struct Fragments {
     pub(crate) element: Float,
@@ -90,9 +92,9 @@ pub struct Fragments {
 impl Fragments {
     pub(crate) const STEP_BYTES: usize = 32;
 
-    /// It holds nothing yet.
+    /// Uninitialized.
     pub fn new(element: Float, columns: usize) -> Self {
-        assert!(columns.is_multiple_of(16), "fragments have {columns} columns; they need a multiple of 16");
+        assert!(columns.is_multiple_of(16), "expected fragments of a multiple of 16 columns, got {columns}");
         let steps = columns * element.bytes() / Self::STEP_BYTES;
         Self { element, steps: (0..steps).map(|_| [(); 4].map(|()| I32::unset())).collect() }
     }
@@ -108,7 +110,7 @@ impl Fragments {
         self.steps.len() * Self::STEP_BYTES / self.element.bytes()
     }
 
-    /// This thread's share of the sum of each of its rows. The elements have 16 bits.
+    /// This thread's part of each of its two row sums. The elements have 16 bits.
     pub fn row_sums(&self) -> [F32; 2] {
         [0, 1].map(|half| {
             let pairs = self.steps.as_flattened().iter().skip(half).step_by(2).map(|&pair| self.element.unpack(pair));
@@ -117,10 +119,10 @@ impl Fragments {
         })
     }
 
-    /// For each row, whether one of this thread's 16-bit elements, none of them negative, is NaN or above its limit.
-    /// Hopper only, where one instruction looks at four.
+    /// For each row, whether any of this thread's 16-bit elements, which must not be negative, is
+    /// NaN or above the row's limit. Hopper only, where one instruction compares four.
     pub fn exceed(&self, limits: [F32; 2]) -> [Pred; 2] {
-        let Float::Half(half) = self.element else { panic!("only 16-bit fragments are compared in pairs") };
+        let Float::Half(half) = self.element else { panic!("expected 16-bit fragments, got f32") };
         let larger = |one: I32, other: &I32| I32::compute("max.u16x2", format_args!("{one}, {other}"));
         [0, 1].map(|row| {
             let limits = half.pack([limits[row]; 2]);
@@ -128,10 +130,11 @@ impl Fragments {
         })
     }
 
-    /// Rounds `change` of each element of `source` into its place. No value moves between threads, so in f32 a
-    /// step has its even columns first: the order in which a product takes the rows of a tile on its right.
+    /// Converts `change` of each element of `source` to an A operand. No value moves between
+    /// threads, so in f32 a k-step has its even columns first, and B's rows must be read in the
+    /// same order.
     pub fn round_from(&self, source: &Accumulator, change: impl Fn(Cell, F32) -> F32) {
-        assert_eq!(self.columns(), source.columns(), "the columns of fragments and their source");
+        assert_eq!(self.columns(), source.columns(), "expected as many columns in the fragments as in their source");
         let cells: Vec<_> = source.cells().collect();
         let changed = |index: usize| change(cells[index].0, cells[index].1);
         for (index, register) in self.steps.iter().flatten().enumerate() {

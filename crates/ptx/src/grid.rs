@@ -1,4 +1,4 @@
-//! A thread's place in the launch, and barriers between the warps of a block.
+//! A thread's indices in the launch, and barriers between the warps of a thread block.
 
 use crate::module::emit;
 use crate::{I32, Pred, Register};
@@ -16,19 +16,19 @@ pub fn blocks() -> I32 {
     I32::compute("mov.u32", "%nctaid.x")
 }
 
-/// Waits for all threads of the block.
+/// `__syncthreads`.
 pub fn sync_block() {
     emit!("bar.sync 0;");
 }
 
-/// Waits for all threads of the block, and tells whether `test` holds in any.
+/// `__syncthreads_or`.
 pub fn sync_block_or(test: Pred) -> Pred {
     let any = Pred::unset();
     emit!("bar.red.or.pred {any}, 0, {};", test.in_register());
     any
 }
 
-/// One of a block's barriers 1 to 15, at which `threads` meet.
+/// One of a thread block's named barriers, 1 to 15, for so many `threads`.
 #[derive(Clone, Copy)]
 pub struct NamedBarrier {
     pub number: I32,
@@ -36,7 +36,7 @@ pub struct NamedBarrier {
 }
 
 impl NamedBarrier {
-    /// Arrives, and waits for the others. All that wait must do so at this one instruction.
+    /// Arrives and waits. All warps that wait must do so at this one instruction.
     pub fn sync(self) {
         emit!("bar.sync {}, {};", self.number, self.threads);
     }
@@ -46,7 +46,7 @@ impl NamedBarrier {
         emit!("barrier.sync {}, {};", self.number, self.threads);
     }
 
-    /// Arrives, and goes on.
+    /// Arrives without waiting.
     pub fn arrive(self) {
         emit!("bar.arrive {}, {};", self.number, self.threads);
     }

@@ -13,7 +13,8 @@ pub struct Kernel {
     pub shared_bytes: u32,
 }
 
-/// A place in global memory. Plans are made before their scratch and flags exist, so those are offsets in bytes.
+/// An address in global memory. Plans are made before their scratch and flags exist, so those are
+/// offsets in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
     Absolute(u64),
@@ -21,7 +22,7 @@ pub enum Address {
     Flags(i64),
 }
 
-/// Where a plan's scratch and flags turned out to lie.
+/// Where a plan's scratch and flags were allocated.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Bases {
     pub scratch: u64,
@@ -67,7 +68,8 @@ impl MapElement {
     }
 }
 
-/// How a box's 16-byte chunks are permuted in shared memory. The value is the bytes in a row of the pattern.
+/// The swizzle of a box's 16-byte chunks in shared memory. The value is the bytes in a row of the
+/// pattern.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Swizzle {
     None = 0,
@@ -76,11 +78,13 @@ pub enum Swizzle {
     Bytes128 = 128,
 }
 
-/// What the driver's opaque tensor map is made from. Axis 0 is the innermost, and its elements are adjacent.
-/// Elements outside the extents load as zero and are not stored, save that a row is stored up to a multiple of 16 bytes.
+/// A TMA descriptor, as the arguments of `cuTensorMapEncodeTiled`. Axis 0 is the innermost, and
+/// contiguous. Out-of-bounds elements load as zero and are not stored, except that a row is stored
+/// up to a multiple of 16 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TensorMap {
-    /// Axes may overlap, and addresses wrap. Only the elements that a kernel copies must exist, and this first one.
+    /// Axes may overlap, and addresses wrap. Only the elements that a kernel copies must be mapped,
+    /// and this first one.
     pub address: Address,
     pub element: MapElement,
     /// How many of the entries below count.
@@ -88,7 +92,7 @@ pub struct TensorMap {
     pub extents: [u64; 5],
     /// In bytes, of axes 1 and up.
     pub strides: [u64; 4],
-    /// The extents of what one copy moves.
+    /// The tile that one copy moves.
     pub box_extents: [u32; 5],
     pub swizzle: Swizzle,
 }
@@ -112,8 +116,8 @@ pub struct Launch<K> {
     pub blocks: u32,
     /// One for each parameter, in order.
     pub arguments: Vec<Argument>,
-    /// The kernel may start before the stream's previous one ends (programmatic dependent launch). It then
-    /// waits for that one itself, before it touches global memory.
+    /// Programmatic dependent launch: the kernel may start before the stream's previous one ends,
+    /// and must call [`griddep_wait`](crate::hopper::griddep_wait) before it touches global memory.
     pub pdl: bool,
 }
 
@@ -128,7 +132,8 @@ pub struct Plan<K> {
     pub launches: Vec<Launch<K>>,
     /// Scratch is not zeroed, and is needed until the last launch ends.
     pub scratch_bytes: usize,
-    /// Flags are [`FLAG_BYTES`] that no overlapping plan uses. They are zero at the start, and left zero.
+    /// Flags are [`FLAG_BYTES`] of counters and semaphores that no concurrent plan uses. They are
+    /// zero at the start, and left zero.
     pub uses_flags: bool,
 }
 

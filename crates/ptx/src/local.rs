@@ -1,4 +1,4 @@
-//! A thread's own memory, for values that must wait outside its registers.
+//! Local memory, for values that must wait outside a thread's registers.
 
 use crate::module::{emit, new_name};
 use crate::value::list;
@@ -11,7 +11,7 @@ pub struct LocalArray {
 }
 
 impl LocalArray {
-    /// `length` is a multiple of 4. It holds nothing yet.
+    /// Uninitialized. `length` is a multiple of 4.
     pub fn new(length: usize) -> Self {
         let name = format!("local{}", new_name());
         emit!(".local .align 16 .b8 {name}[{}];", 4 * length);
@@ -24,7 +24,7 @@ impl LocalArray {
     }
 
     pub fn store(&self, values: &[F32]) {
-        assert_eq!(values.len(), self.length, "the length of a local array");
+        assert_eq!(values.len(), self.length, "expected as many values as the local array holds");
         let address = self.address();
         for (four, at) in values.chunks(4).zip(0..) {
             emit!("st.local.v4.f32 [{address}+{}], {};", 16 * at, list(four));

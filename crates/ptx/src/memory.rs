@@ -142,7 +142,7 @@ impl Pointer {
         }
     }
 
-    /// Loads into variables, past the multiprocessor's own cache: for what another block wrote in this launch.
+    /// Loads into variables, bypassing L1: for what another block wrote in this launch.
     pub fn reload_into(self, variables: &[F32]) {
         emit!("ld.global.cg.v{}.f32 {}, {self};", variables.len(), list(variables));
     }
@@ -165,7 +165,7 @@ impl Pointer {
         before
     }
 
-    /// Counts up atomically from 0 to `last` and then starts again. Returns the value before.
+    /// `atomicInc`: counts from 0 to `last` and wraps. Returns the value before.
     pub fn fetch_increment(self, last: I32) -> I32 {
         let before = I32::unset();
         emit!("atom.relaxed.gpu.global.inc.u32 {before}, {self}, {last};");
@@ -177,7 +177,7 @@ impl Pointer {
         emit!("red.relaxed.gpu.global.add.f32 {self}, {term};");
     }
 
-    /// Asks for this address's line to be brought into L2.
+    /// Prefetches this address's line into L2.
     pub fn prefetch(self) {
         emit!("prefetch.global.L2 {self};");
     }

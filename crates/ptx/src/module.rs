@@ -47,8 +47,8 @@ pub(crate) fn push(text: String, defines: Option<u32>) {
     MODULE.with_borrow_mut(|module| module.statements.push(Statement { text, defines }));
 }
 
-/// Runs `body`, whose loads from global memory are only guesses: they may come before the wait for the previous launch,
-/// and leave nothing in the multiprocessor's own cache. No result may depend on them.
+/// Runs `body` with volatile global loads, which may come before `griddep_wait` and leave nothing
+/// stale in L1. They are for prefetching: no result may depend on them.
 pub fn speculative_loads(body: impl FnOnce()) {
     let first = MODULE.with_borrow(|module| module.statements.len());
     body();
@@ -67,7 +67,8 @@ pub(crate) fn declare_directive(directive: String) {
     MODULE.with_borrow_mut(|module| module.directives.extend([&directive, " "]));
 }
 
-/// Limits the registers of the kernel that is being built, so that a multiprocessor holds at least this many blocks.
+/// Limits the registers of the kernel that is being built, as the second argument of
+/// `__launch_bounds__` does.
 pub fn min_blocks_per_sm(blocks: usize) {
     MODULE.with_borrow_mut(|module| module.resident_blocks = Some(blocks));
 }
@@ -94,7 +95,7 @@ pub fn build<A: Parameter>(
         Target::Ampere => "sm_80",
         Target::Hopper => "sm_90a",
     };
-    // Without a bound on threads and blocks, the assembler ignores `setmaxnreg`.
+    // Without a bound on threads and blocks, ptxas ignores `setmaxnreg`.
     let mut text = format!(
         ".version 8.4\n.target {architecture}\n.address_size 64\n.extern .shared .align 1024 .b8 shared[];\n\
          .entry {name}(\n  {}\n) .maxntid {threads} .minnctapersm {blocks} {directives}{{\n  .reg .b32 %r<{names}>;\n  \

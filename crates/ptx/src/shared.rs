@@ -1,4 +1,4 @@
-//! The planner of a block's shared memory.
+//! The allocator of a thread block's shared memory.
 
 use crate::{I32, Register, SharedPointer};
 
@@ -10,7 +10,8 @@ pub struct SharedMemory {
 }
 
 impl SharedMemory {
-    /// That a block can have on any GPU. Keeping within a smaller card's is the planner's job.
+    /// The most that a thread block can have on any GPU. Keeping within a smaller card's is the
+    /// planner's job.
     pub const MAX_BYTES: usize = 227 << 10;
 
     pub(crate) fn new() -> Self {
@@ -19,12 +20,15 @@ impl SharedMemory {
 
     /// Takes `bytes` at a multiple of `alignment`, which is at most 1024. Take the most aligned parts first.
     pub fn take(&mut self, name: &'static str, bytes: usize, alignment: usize) -> SharedPointer {
-        assert!(alignment.is_power_of_two() && alignment <= 1024, "{name} wants an alignment of {alignment}");
+        assert!(
+            alignment.is_power_of_two() && alignment <= 1024,
+            "expected a power of 2 up to 1024 as the alignment of {name}, got {alignment}"
+        );
         let offset = self.used.next_multiple_of(alignment);
         self.used = offset + bytes;
         self.parts.push((name, bytes));
         let (used, budget, parts) = (self.used, Self::MAX_BYTES, &self.parts);
-        assert!(used <= budget, "{used} bytes of shared memory exceed the budget of {budget}: {parts:?}");
+        assert!(used <= budget, "expected at most {budget} bytes of shared memory, got {used}: {parts:?}");
         self.base + offset
     }
 

@@ -1,7 +1,8 @@
-//! Matrices in shared memory.
+//! Swizzled tiles in shared memory.
 //!
-//! A tile lies as panels of columns, one after the other. Each panel's rows are 128 bytes, whose 16-byte chunks
-//! are permuted by the row's index modulo 8 (the 128-byte swizzle), so that no access meets a bank twice.
+//! A tile is stored as *panels* of columns, one after the other. A panel's rows are 128 bytes,
+//! whose 16-byte chunks are XORed with the row's index modulo 8: the 128-byte swizzle of TMA and
+//! wgmma, which avoids bank conflicts.
 
 use crate::module::emit;
 use crate::value::list;
@@ -34,7 +35,10 @@ impl TileShape {
 
     /// The tile at `address`, a multiple of [`Self::ALIGNMENT`].
     pub fn at(self, address: SharedPointer) -> SharedTile {
-        assert!(self.rows.is_multiple_of(8) && self.columns.is_multiple_of(16), "{self:?} is no whole tile");
+        assert!(
+            self.rows.is_multiple_of(8) && self.columns.is_multiple_of(16),
+            "expected multiples of 8 rows and 16 columns, got {self:?}"
+        );
         SharedTile { shape: self, address, panel_bytes: self.rows * Self::ROW_BYTES }
     }
 }
@@ -68,8 +72,9 @@ impl SharedTile {
         Self { shape: TileShape { columns, ..self.shape }, address, ..self }
     }
 
-    /// The place of a thread's own `row` and `chunk`, and of those that lie a multiple of 8 rows and some pairs of
-    /// chunks further on. Within a panel, adding those pairs to `chunk` must not carry.
+    /// The swizzled address of `row` and `chunk`, as a function of constant offsets from them: a
+    /// multiple of 8 rows, and pairs of chunks. Within a panel, adding those pairs to `chunk` must
+    /// not carry.
     pub fn places(self, row: I32, chunk: I32) -> impl Fn(usize, usize) -> SharedPointer {
         const CHUNKS: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
         let own = row * TileShape::ROW_BYTES + (chunk ^ row) % CHUNKS * TileShape::CHUNK_BYTES;
@@ -78,34 +83,42 @@ impl SharedTile {
         move |rows, pairs| in_panel[pairs % 4] + (pairs / 4 * self.panel_bytes + rows * TileShape::ROW_BYTES)
     }
 
-    /// Where this lane points `ldmatrix` or `stmatrix`, for each step of a tile of 16 rows.
+    /// This lane's address for `ldmatrix` or `stmatrix`, in each k-step of a tile of 16 rows.
     fn lane_addresses(self, fragments: &Fragments) -> impl Iterator<Item = SharedPointer> {
         let TileShape { element, rows, columns } = self.shape;
-        assert_eq!((element, rows, columns), (fragments.element, 16, fragments.columns()), "a warp's tile");
+        assert_eq!(
+            (element, rows, columns),
+            (fragments.element, 16, fragments.columns()),
+            "expected a tile of 16 rows that matches the fragments"
+        );
         let lane = warp::lane();
         let place = self.places(lane % 16, lane / 16);
         (0..fragments.steps.len()).map(move |step| place(0, step))
     }
 
-    /// The warp loads this tile of 16 rows.
+    /// The warp loads this tile of 16 rows with `ldmatrix`.
     pub fn load_into(self, fragments: &Fragments) {
         for (address, registers) in self.lane_addresses(fragments).zip(&fragments.steps) {
             emit!("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {}, {address};", list(registers));
         }
     }
 
-    /// The warp stores this tile of 16 rows. Hopper only.
+    /// The warp stores this tile of 16 rows with `stmatrix`. Hopper only.
     pub fn store(self, fragments: &Fragments) {
         for (address, registers) in self.lane_addresses(fragments).zip(&fragments.steps) {
             emit!("stmatrix.sync.aligned.m8n8.x4.shared.b16 {address}, {};", list(registers));
         }
     }
 
-    /// The warp stores its 16 rows as the tile's columns from `16 · run`. Hopper only.
-    pub fn store_transposed(self, run: I32, fragments: &Fragments) {
-        assert_eq!((self.shape.element, self.shape.rows), (fragments.element, fragments.columns()), "a warp's columns");
+    /// The warp stores its 16 rows as the tile's columns from `16 · group`. Hopper only.
+    pub fn store_transposed(self, group: I32, fragments: &Fragments) {
+        assert_eq!(
+            (self.shape.element, self.shape.rows),
+            (fragments.element, fragments.columns()),
+            "expected a tile whose rows match the fragments' columns"
+        );
         let lane = warp::lane();
-        let place = self.places(lane % 8 + lane / 16 * 8, run * 2 + lane / 8 % 2);
+        let place = self.places(lane % 8 + lane / 16 * 8, group * 2 + lane / 8 % 2);
         for (step, registers) in fragments.steps.iter().enumerate() {
             emit!("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {}, {};", place(16 * step, 0), list(registers));
         }

@@ -53,7 +53,7 @@ pub type Pred = Value<bool>;
 /// Any [`Value`], for operations that take several types.
 pub trait Register: Copy + Display {
     const BITS: &str;
-    /// A variable that holds nothing yet.
+    /// An uninitialized variable.
     fn unset() -> Self;
     /// The result of an instruction that has no other effect.
     #[doc(hidden)]
@@ -105,7 +105,7 @@ impl<T: Scalar> Value<T> {
     }
 
     pub fn set(self, value: impl Into<Self>) {
-        assert!(matches!(self.0, Source::Variable(_)), "{self} is set, but is no variable");
+        assert!(matches!(self.0, Source::Variable(_)), "expected a variable to set, got the value {self}");
         emit!("mov.{} {self}, {};", T::BITS, value.into());
     }
 

@@ -1,4 +1,4 @@
-//! What the 32 lanes of a warp do together. All of them must take part.
+//! Warp collectives. All 32 lanes must take part.
 
 use crate::module::emit;
 use crate::{I32, Pred, Register, grid};
@@ -14,7 +14,7 @@ pub fn index() -> I32 {
     uniform(grid::thread() / LANES)
 }
 
-/// Orders the lanes' accesses to memory.
+/// `__syncwarp`.
 pub fn sync() {
     emit!("bar.warp.sync -1;");
 }
@@ -24,7 +24,8 @@ pub fn shuffle<R: Register>(value: R, lane: impl Into<I32>) -> R {
     R::compute("shfl.sync.idx.b32", format_args!("{}, {}, 31, -1", value.in_register(), lane.into()))
 }
 
-/// Lane 0's value. It tells the assembler that the warp agrees, which keeps branches and addresses cheap.
+/// Lane 0's value. It tells ptxas that the value is warp-uniform, which keeps branches and
+/// addresses in uniform registers.
 pub fn uniform(value: I32) -> I32 {
     if value.constant().is_some() { value } else { shuffle(value, 0) }
 }

@@ -44,13 +44,15 @@ fn a_folded_sum_keeps_a_variables_value_of_that_moment() {
 }
 
 #[test]
-#[should_panic(expected = "is no variable")]
+#[should_panic(expected = "expected a variable to set")]
 fn only_variables_are_set() {
     text(|_, _| grid::thread().set(1));
 }
 
 #[test]
-#[should_panic(expected = "exceed the budget of 232448: [(\"keys\", 204800), (\"values\", 32768)]")]
+#[should_panic(
+    expected = "at most 232448 bytes of shared memory, got 237568: [(\"keys\", 204800), (\"values\", 32768)]"
+)]
 fn shared_memory_beyond_the_budget_is_refused_by_name() {
     text(|_, shared| {
         shared.take("keys", 200 << 10, 1024);
@@ -59,8 +61,8 @@ fn shared_memory_beyond_the_budget_is_refused_by_name() {
 }
 
 #[test]
-#[should_panic(expected = "the depth and columns of a product's right operand")]
-fn a_product_checks_its_shapes() {
+#[should_panic(expected = "expected the K of A and the N of the accumulator in wgmma's B")]
+fn wgmma_checks_its_shapes() {
     text(|_, shared| {
         let shape = TileShape { element: Float::Half(Half::F16), rows: 64, columns: 128 };
         let tile = shape.at(shared.take("tile", shape.bytes(), TileShape::ALIGNMENT));

@@ -1,12 +1,13 @@
-//! What the warps of a block share. The blocks of a cluster are the members of one, whose warps are numbered through.
+//! The state that a thread block's warps share. A cluster is one `Block` with several members,
+//! whose warps are numbered consecutively.
 
 use std::collections::HashMap;
 
+use crate::clock::{Agent, Clock};
 use crate::instructions::barrier::{Mbarrier, NamedBarrier};
 use crate::instructions::cluster::ClusterBarrier;
-use crate::instructions::copy::{BulkGroups, Transfer};
-use crate::instructions::thread_copy::ThreadCopies;
-use crate::order::{Agent, Clock};
+use crate::instructions::cp_async::CpAsyncs;
+use crate::instructions::tma::{BulkGroups, Transfer};
 use crate::shared::Shared;
 
 /// What each block of a cluster has to itself.
@@ -16,7 +17,7 @@ pub struct Member {
     pub named_barriers: [NamedBarrier; 16],
     /// Given up by `setmaxnreg` and not yet taken, summed over warps, for one lane of each.
     pub spare_registers: u32,
-    /// All that its warps came after when they ended.
+    /// The join of its warps' clocks when they ended.
     pub ended: Clock,
 }
 
@@ -32,14 +33,14 @@ pub struct Block {
     pub mbarriers: HashMap<u32, Mbarrier>,
     /// By thread.
     pub bulk_groups: HashMap<usize, BulkGroups>,
-    /// Copies that have not ended.
+    /// Bulk copies in flight.
     pub transfers: Vec<Transfer>,
     /// By warp.
-    pub thread_copies: Vec<ThreadCopies>,
+    pub cp_asyncs: Vec<CpAsyncs>,
     /// All that releasing stores and fences have ordered.
     pub released: Clock,
-    /// How many products each warp has started.
-    pub products: Vec<u32>,
+    /// How many wgmmas each warp has issued.
+    pub wgmmas: Vec<u32>,
     /// For each warpgroup, the lines of the `wgmma` instructions that its foremost warp has executed.
     pub group_lines: Vec<Vec<u32>>,
     /// Whether a warp has waited for the previous launch.
@@ -61,9 +62,9 @@ impl Block {
             mbarriers: HashMap::new(),
             bulk_groups: HashMap::new(),
             transfers: Vec::new(),
-            thread_copies: (0..members * member_warps).map(|_| ThreadCopies::default()).collect(),
+            cp_asyncs: (0..members * member_warps).map(|_| CpAsyncs::default()).collect(),
             released: Clock::default(),
-            products: vec![0; members * member_warps],
+            wgmmas: vec![0; members * member_warps],
             group_lines: vec![Vec::new(); members * member_warps / 4],
             waited: false,
             admits_early: false,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::order::{Access, Agent, Clock};
+use crate::clock::{Access, Agent, Clock};
 use crate::report::{Result, ensure, fail};
 
 /// Each allocation starts in the middle of a region of its own, so a stray address never lands in another.
@@ -75,11 +75,6 @@ impl Memory {
     pub(crate) fn at(&mut self, address: u64, bytes: u32) -> Result<&mut [u8]> {
         let (index, range) = self.locate(address, bytes)?;
         Ok(&mut self.allocations[index].bytes[range])
-    }
-
-    /// For a guess, which nothing need order.
-    pub(crate) fn peek(&mut self, address: u64, bytes: u32) -> Result<&mut [u8]> {
-        self.locate(address, bytes).map(|(index, range)| &mut self.allocations[index].bytes[range])
     }
 
     /// Checks and records an access made by a warp whose clock is `clock`.

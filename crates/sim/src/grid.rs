@@ -7,9 +7,9 @@ use rand::rngs::SmallRng;
 use undivided_ptx::launch::{Argument, Bases, Kernel, Launch};
 
 use crate::block::Block;
+use crate::clock::Agent;
 use crate::global::Memory;
-use crate::instructions::{Flow, Step, barrier, copy, product};
-use crate::order::Agent;
+use crate::instructions::{Flow, Step, barrier, tma, wgmma};
 use crate::program::{Instruction, PARAMETER_STRIDE, PARAMETERS, Program};
 use crate::report::{Fault, Report, Result, ensure, fail};
 use crate::shared::{self, Shared};
@@ -17,7 +17,7 @@ use crate::statement::Register;
 use crate::warp::{Path, Wait, Warp, ballot};
 use crate::{Settings, Simulator, tensor_map};
 
-const MOST_SHARED_BYTES: u32 = 227 << 10;
+const MAX_SHARED_BYTES: u32 = 227 << 10;
 const REGISTER_FILE: u32 = 1 << 16;
 /// How often every waiting warp may look again, with nothing changed, before that is a deadlock.
 const FRUITLESS_ROUNDS: u32 = 4096;
@@ -28,9 +28,10 @@ pub struct Grid<'a> {
     pub bases: Bases,
     /// Counts the events that could end a wait.
     pub changes: u64,
-    /// Counts the turns that warps have had.
+    /// Counts time slices.
     pub now: u64,
-    /// Whether some block has waited for the previous launch, and whether one did so before it let the next start.
+    /// Whether some block has executed `griddepcontrol.wait`, and whether one did so before
+    /// `launch_dependents`.
     waited: bool,
     waited_first: bool,
     arguments: &'a [Argument],
@@ -80,21 +81,26 @@ pub fn run<K>(simulator: &mut Simulator, kernel: &Kernel, launch: &Launch<K>, ba
     let mut scheduler = Scheduler { grid, kernel, program, settings, blocks, pdl, admitted: 0, resident };
     scheduler.run()?;
     // Otherwise its end would not tell later work that the launches before it have ended.
-    ensure!(scheduler.grid.waited, Race, "{}: it starts early, and never executes griddepcontrol.wait", kernel.name);
+    ensure!(
+        scheduler.grid.waited,
+        Race,
+        "{}: it is launched with PDL, and never executes griddepcontrol.wait",
+        kernel.name
+    );
     scheduler.grid.memory.end_launch(scheduler.grid.waited_first);
     Ok(())
 }
 
 fn validate<K>(kernel: &Kernel, program: &Program, launch: &Launch<K>, bases: Bases) -> Result<()> {
-    let (threads, most, shared) = (kernel.threads, program.most_threads.unwrap_or(1024).min(1024), kernel.shared_bytes);
-    ensure!((1..=most).contains(&threads), BadLaunch, "a block has {threads} threads; 1 to {most} fit");
-    ensure!(shared <= MOST_SHARED_BYTES, BadLaunch, "a block has {shared} shared bytes; {MOST_SHARED_BYTES} fit");
-    ensure!((1..1 << 31).contains(&launch.blocks), BadLaunch, "there are {} blocks; 1 to 2^31 - 1 fit", launch.blocks);
+    let (threads, most, shared) = (kernel.threads, program.max_threads.unwrap_or(1024).min(1024), kernel.shared_bytes);
+    ensure!((1..=most).contains(&threads), BadLaunch, "expected 1 to {most} threads in a block, got {threads}");
+    ensure!(shared <= MAX_SHARED_BYTES, BadLaunch, "expected at most {MAX_SHARED_BYTES} shared bytes, got {shared}");
+    ensure!((1..1 << 31).contains(&launch.blocks), BadLaunch, "expected 1 to 2^31 - 1 blocks, got {}", launch.blocks);
     let (blocks, cluster) = (launch.blocks, program.cluster);
-    ensure!((1..=8).contains(&cluster), BadLaunch, "a cluster has {cluster} blocks; 1 to 8 fit");
-    ensure!(blocks.is_multiple_of(cluster), BadLaunch, "{blocks} blocks do not make whole clusters of {cluster}");
+    ensure!((1..=8).contains(&cluster), BadLaunch, "expected 1 to 8 blocks in a cluster, got {cluster}");
+    ensure!(blocks.is_multiple_of(cluster), BadLaunch, "expected whole clusters of {cluster}, got {blocks} blocks");
     let (given, wanted) = (launch.arguments.len(), program.parameters.len());
-    ensure!(given == wanted, BadLaunch, "there are {given} arguments for {wanted} parameters");
+    ensure!(given == wanted, BadLaunch, "expected {wanted} arguments, got {given}");
     for (argument, parameter) in launch.arguments.iter().zip(&program.parameters) {
         let bytes = match argument {
             Argument::I32(_) | Argument::F32(_) => 4,
@@ -104,9 +110,9 @@ fn validate<K>(kernel: &Kernel, program: &Program, launch: &Launch<K>, bases: Ba
         ensure!(
             bytes == parameter.bytes,
             BadLaunch,
-            "{} has {} bytes but is given {argument:?}",
-            parameter.name,
-            parameter.bytes
+            "expected {} bytes for {}, got {argument:?}",
+            parameter.bytes,
+            parameter.name
         );
     }
     Ok(())
@@ -115,9 +121,8 @@ fn validate<K>(kernel: &Kernel, program: &Program, launch: &Launch<K>, bases: Ba
 impl Scheduler<'_> {
     fn run(&mut self) -> Result<()> {
         // Blocks of 1 KB more than they ask for share a multiprocessor's 228 KB.
-        let fitting = (MOST_SHARED_BYTES + 1024) / (self.kernel.shared_bytes + 1024);
-        let room =
-            (self.settings.multiprocessors * self.program.least_blocks.min(fitting) / self.program.cluster).max(1);
+        let fitting = (MAX_SHARED_BYTES + 1024) / (self.kernel.shared_bytes + 1024);
+        let room = (self.settings.multiprocessors * self.program.min_blocks.min(fitting) / self.program.cluster).max(1);
         let (mut fruitless, mut changes) = (0, 0);
         loop {
             while self.admitted < self.blocks && self.resident.len() < room as usize {
@@ -128,11 +133,11 @@ impl Scheduler<'_> {
             }
             self.grid.now += 1;
             for (block, _) in &mut self.resident {
-                copy::land_due(block, &mut self.grid)
+                tma::land_due(block, &mut self.grid)
                     .map_err(|(report, warp, line)| place(report, self.kernel, block, warp, line))?;
             }
             if let Some((block, warp)) = self.choose() {
-                self.give_turn(block, warp)?;
+                self.run_warp(block, warp)?;
             } else if let Some(due) =
                 self.resident.iter().flat_map(|(block, _)| &block.transfers).map(|copy| copy.due).min()
             {
@@ -151,7 +156,7 @@ impl Scheduler<'_> {
     fn admit(&mut self) {
         let (threads, index) = (self.kernel.threads, self.admitted);
         let count = threads.div_ceil(32);
-        let register_budget = (REGISTER_FILE / (32 * count * self.program.least_blocks) / 8 * 8).min(256);
+        let register_budget = (REGISTER_FILE / (32 * count * self.program.min_blocks) / 8 * 8).min(256);
         let members = self.program.cluster;
         let shared = Shared::new(self.kernel.shared_bytes, members as usize, self.settings.reports_races);
         let block = Block::new(index, members as usize, count, shared);
@@ -186,15 +191,15 @@ impl Scheduler<'_> {
         })
     }
 
-    fn give_turn(&mut self, slot: usize, warp: usize) -> Result<()> {
+    fn run_warp(&mut self, slot: usize, warp: usize) -> Result<()> {
         let (block, warps) = &mut self.resident[slot];
         let length = self.grid.any_magnitude(11);
         let mut step = Step { warp: &mut warps[warp], block, grid: &mut self.grid, active: 0, line: 0 };
-        let outcome = turn(&mut step, &self.program, length, self.settings.patience);
+        let outcome = time_slice(&mut step, &self.program, length, self.settings.patience);
         let (line, warp) = (step.line, step.warp.index);
         outcome.map_err(|report| place(report, self.kernel, block, warp, line))?;
         if block.living_warps() == 0 {
-            copy::end_block(block, &mut self.grid)
+            tma::end_block(block, &mut self.grid)
                 .map_err(|(report, warp, line)| place(report, self.kernel, block, warp, line))?;
             self.grid.waited |= block.waited;
             self.grid.waited_first |= block.waited && !block.admits_early;
@@ -226,7 +231,7 @@ impl Scheduler<'_> {
             Wait::Phase { barrier, parity } => barrier::describe_phase(block, barrier, parity),
             Wait::NamedBarrier(number) => format!("barrier {number}, {}", member.named_barriers[number].describe()),
             Wait::Cluster => format!("the cluster's barrier, which has {} warps", block.cluster_barrier.arrived),
-            Wait::Warpgroup => "the rest of the warpgroup to start the same products".into(),
+            Wait::Warpgroup => "the rest of the warpgroup to issue the same wgmma".into(),
             Wait::Registers => format!("registers, of which {} a lane are spare", member.spare_registers),
             Wait::Global(address) => format!("a change at {}", self.grid.memory.describe(address)),
             Wait::Shared(address) => format!("a change at offset {} of shared memory", shared::offset_of(address)),
@@ -241,8 +246,8 @@ fn place(report: Box<Report>, kernel: &Kernel, block: &Block, warp: usize, line:
 }
 
 /// Runs a warp for `length` instructions, or until it waits or ends.
-fn turn(step: &mut Step, program: &Program, length: u64, patience: u64) -> Result<()> {
-    product::land_due(step, 0);
+fn time_slice(step: &mut Step, program: &Program, length: u64, patience: u64) -> Result<()> {
+    wgmma::land_due(step, 0);
     for _ in 0..length {
         let paths = &step.warp.paths;
         let index = paths.iter().position(|path| !path.parked);

@@ -4,10 +4,10 @@
 //! This crate is internal. Its interface may change in any release; use the crate `undivided-builder`.
 
 mod block;
+mod clock;
 mod global;
 mod grid;
 mod instructions;
-mod order;
 mod program;
 mod report;
 mod shared;

@@ -36,9 +36,9 @@ pub struct Program {
     pub parameters: Vec<Parameter>,
     pub instructions: Vec<Instruction>,
     pub register_names: Vec<String>,
-    pub most_threads: Option<u32>,
+    pub max_threads: Option<u32>,
     /// How many blocks a multiprocessor is sure to hold.
-    pub least_blocks: u32,
+    pub min_blocks: u32,
     /// Blocks in a cluster.
     pub cluster: u32,
     /// Of each thread's local memory.
@@ -116,8 +116,8 @@ impl Program {
         let words = words(header);
         let after = |directive: &str| words.iter().skip_while(|&&word| word != directive).nth(1).copied();
         ensure!(after(".entry") == Some(name), BadLaunch, "the text has no entry of that name");
-        self.most_threads = after(".maxntid").or(after(".reqntid")).and_then(|word| word.parse().ok());
-        self.least_blocks = after(".minnctapersm").and_then(|word| word.parse().ok()).unwrap_or(1);
+        self.max_threads = after(".maxntid").or(after(".reqntid")).and_then(|word| word.parse().ok());
+        self.min_blocks = after(".minnctapersm").and_then(|word| word.parse().ok()).unwrap_or(1);
         self.cluster = after(".reqnctapercluster").and_then(|word| word.parse().ok()).unwrap_or(1);
         for start in 0..words.len() {
             let (name, bytes) = match words[start..] {

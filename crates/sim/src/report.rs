@@ -13,11 +13,11 @@ pub enum Fault {
     Misaligned,
     /// No warp can go on, or one never ends.
     Deadlock,
-    /// A register was touched while a product used it.
+    /// A register was touched while a wgmma in flight used it.
     RegisterInUse,
     /// Nothing orders two accesses to the same memory, of which one writes.
     Race,
-    /// An asynchronous unit was given data that no fence had made visible to it.
+    /// TMA or wgmma was given data that no fence had made visible to it.
     MissingFence,
     /// An instruction was used in a way that PTX leaves undefined.
     Undefined,
@@ -59,7 +59,7 @@ impl Report {
     }
 }
 
-/// A product names up to 128 registers; the ends of the line say enough.
+/// A wgmma names up to 128 registers; the ends of the line say enough.
 fn abridged(line: &str) -> String {
     let words: Vec<&str> = line.split_whitespace().collect();
     if words.len() > 20 { [&words[..3], &["…"], &words[words.len() - 12..]].concat() } else { words }.join(" ")

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::POISON;
-use crate::order::{Access, Clock};
+use crate::clock::{Access, Clock};
 use crate::report::{Result, ensure};
 
 /// Where dynamic shared memory starts: the system keeps the first kilobyte.
@@ -100,7 +100,7 @@ fn record(history: &mut Vec<(Access, u16)>, access: &Access, touched: u16, clock
             if access.writes { "overwritten" } else { "read" },
             earlier.describe()
         );
-        let crosses_proxies = earlier.writes && access.is_through_proxy() && !earlier.is_through_proxy();
+        let crosses_proxies = earlier.writes && access.is_async_proxy() && !earlier.is_async_proxy();
         ensure!(
             !crosses_proxies || clock.time(earlier.fence()) >= earlier.time,
             MissingFence,

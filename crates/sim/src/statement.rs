@@ -174,14 +174,14 @@ impl<'text> Statement<'text> {
     pub fn constant(&mut self) -> Result<u64> {
         match self.source()? {
             Source::Constant(lanes) => Ok(lanes[0]),
-            Source::Register(_) => fail!(Unsupported, "{} needs a constant where it has a register", self.name),
+            Source::Register(_) => fail!(Unsupported, "expected a constant operand of {}, got a register", self.name),
         }
     }
 
     fn as_register(&self, value: Source) -> Result<Register> {
         match value {
             Source::Register(register) => Ok(register),
-            Source::Constant(_) => fail!(Unsupported, "{} needs a register where it has a constant", self.name),
+            Source::Constant(_) => fail!(Unsupported, "expected a register operand of {}, got a constant", self.name),
         }
     }
 

@@ -2,13 +2,13 @@
 
 use undivided_ptx::launch::{Bases, Swizzle, TensorMap};
 
-use crate::instructions::copy::Piece;
+use crate::instructions::tma::Piece;
 use crate::report::{Result, ensure};
 use crate::shared::{CHUNK, swizzled};
 
 /// Refuses what `cuTensorMapEncodeTiled` refuses.
 pub fn validate(name: &str, map: &TensorMap, bases: Bases) -> Result<()> {
-    ensure!((1..=5).contains(&map.rank), BadLaunch, "tensor map {name} has rank {}; 1 to 5 fit", map.rank);
+    ensure!((1..=5).contains(&map.rank), BadLaunch, "expected rank 1 to 5 for tensor map {name}, got {}", map.rank);
     let (row, span) = (map.box_extents[0].saturating_mul(map.element.bytes()), map.swizzle as u32);
     let rules = [
         (map.address.resolve(bases).is_multiple_of(16), "an address that is a multiple of 16"),
@@ -22,7 +22,7 @@ pub fn validate(name: &str, map: &TensorMap, bases: Bases) -> Result<()> {
         (map.swizzle == Swizzle::None || row <= span, "a box whose rows fit the swizzle"),
     ];
     for (holds, rule) in rules {
-        ensure!(holds, BadLaunch, "tensor map {name} needs {rule}: {map:?}");
+        ensure!(holds, BadLaunch, "expected {rule} for tensor map {name}, got {map:?}");
     }
     ensure!(row >= span, Unsupported, "tensor map {name} has rows narrower than its swizzle, which is not modelled");
     Ok(())
@@ -30,13 +30,17 @@ pub fn validate(name: &str, map: &TensorMap, bases: Bases) -> Result<()> {
 
 /// The box whose first element is at `corner`, laid out from `shared` on.
 pub fn pieces(map: &TensorMap, bases: Bases, corner: &[i64], shared: u32, loads: bool) -> Result<Vec<Piece>> {
-    ensure!(corner.len() == map.rank, Undefined, "{} coordinates for a map of rank {}", corner.len(), map.rank);
-    ensure!(shared.is_multiple_of(128), Misaligned, "a box must start at a multiple of 128 in shared memory");
+    ensure!(corner.len() == map.rank, Undefined, "expected {} coordinates, got {}", map.rank, corner.len());
+    ensure!(
+        shared.is_multiple_of(128),
+        Misaligned,
+        "expected a box at a multiple of 128 in shared memory, got {shared:#x}"
+    );
     let element = i64::from(map.element.bytes());
     let (first, extent) = (corner[0] * element, map.extents[0] as i64 * element);
     // A store writes whole chunks.
     let extent = if loads { extent } else { (extent + 15) / 16 * 16 };
-    ensure!(first % 16 == 0, Misaligned, "a box starts {first} bytes into a row; that must be a multiple of 16");
+    ensure!(first % 16 == 0, Misaligned, "expected a box at a multiple of 16, got one {first} bytes into a row");
     let mut pieces = Vec::new();
     for row in 0..map.box_extents[1..map.rank].iter().map(|&extent| i64::from(extent)).product() {
         let (mut rest, mut start, mut inside) = (row, map.address.resolve(bases), true);

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use crate::POISON;
-use crate::instructions::product::Product;
-use crate::order::{Access, Agent, Clock};
+use crate::clock::{Access, Agent, Clock};
+use crate::instructions::wgmma::Wgmma;
 use crate::program::Program;
 use crate::report::{Result, ensure};
 use crate::statement::{Register, Source};
@@ -25,16 +25,16 @@ pub fn ballot(predicate: &Lanes) -> u32 {
     predicate.iter().rev().fold(0, |mask, &value| mask << 1 | value as u32 & 1)
 }
 
-/// Products are numbered from 1, as a warp starts them.
+/// A register's use by wgmmas, which are numbered from 1 as a warp issues them.
 #[derive(Clone, Copy, Default)]
 struct Usage {
     /// In `Registers::values`. Most warps write few of a kernel's registers; the others share slot 0.
     slot: u32,
-    /// The last product that writes it.
-    summed_by: u32,
-    /// The last product that reads or writes it.
+    /// The last wgmma that writes it.
+    accumulated_by: u32,
+    /// The last wgmma that reads or writes it.
     used_by: u32,
-    /// 1 + the number of product fences before its last ordinary write.
+    /// 1 + the number of `wgmma.fence`s before its last ordinary write.
     written: u32,
 }
 
@@ -42,28 +42,28 @@ pub struct Registers {
     program: Rc<Program>,
     values: Vec<Lanes>,
     usage: Vec<Usage>,
-    /// The line of each product so far.
-    pub product_lines: Vec<u32>,
-    /// The last product that was waited for.
+    /// The line of each wgmma so far.
+    pub wgmma_lines: Vec<u32>,
+    /// The last wgmma that was waited for.
     pub awaited: u32,
     pub fences: u32,
 }
 
 impl Registers {
-    fn ensure_free(&self, register: Register, product: u32, deed: &str) -> Result<()> {
+    fn ensure_free(&self, register: Register, wgmma: u32, deed: &str) -> Result<()> {
         ensure!(
-            product <= self.awaited,
+            wgmma <= self.awaited,
             RegisterInUse,
-            "{} is {deed} while the product of line {} may still use it; wgmma.wait_group must come first",
+            "{} is {deed} while the wgmma of line {} may still use it; wgmma.wait_group must come first",
             self.program.register_names[register.0],
-            self.product_lines[product as usize - 1]
+            self.wgmma_lines[wgmma as usize - 1]
         );
         Ok(())
     }
 
     pub fn get(&self, register: Register) -> Result<&Lanes> {
         let usage = &self.usage[register.0];
-        self.ensure_free(register, usage.summed_by, "read")?;
+        self.ensure_free(register, usage.accumulated_by, "read")?;
         Ok(&self.values[usage.slot as usize])
     }
 
@@ -85,7 +85,7 @@ impl Registers {
         Ok(())
     }
 
-    /// For the products themselves.
+    /// For wgmma itself.
     pub fn unchecked(&mut self, register: Register) -> &mut Lanes {
         let usage = &mut self.usage[register.0];
         if usage.slot == 0 {
@@ -95,22 +95,26 @@ impl Registers {
         &mut self.values[usage.slot as usize]
     }
 
-    /// Hands a register to the latest product, until that is waited for.
-    pub fn lend(&mut self, register: Register, as_sum: bool) -> Result<()> {
-        let Usage { summed_by, used_by, written, .. } = self.usage[register.0];
-        // Products may follow each other into one sum, and may share a factor.
-        if !as_sum || used_by != summed_by {
-            self.ensure_free(register, if as_sum { used_by } else { summed_by }, "given to another product")?;
+    /// Hands a register to the latest wgmma, until that is waited for.
+    pub fn lend(&mut self, register: Register, as_accumulator: bool) -> Result<()> {
+        let Usage { accumulated_by, used_by, written, .. } = self.usage[register.0];
+        // Consecutive wgmmas may share an accumulator, or an A operand.
+        if !as_accumulator || used_by != accumulated_by {
+            self.ensure_free(
+                register,
+                if as_accumulator { used_by } else { accumulated_by },
+                "given to another wgmma",
+            )?;
         }
         ensure!(
             self.fences >= written.max(1),
             MissingFence,
-            "{} is given to a product with no wgmma.fence since it was written",
+            "{} is given to a wgmma with no wgmma.fence since it was written",
             self.program.register_names[register.0]
         );
-        let (usage, product) = (&mut self.usage[register.0], self.product_lines.len() as u32);
-        usage.used_by = product;
-        usage.summed_by = if as_sum { product } else { summed_by };
+        let (usage, wgmma) = (&mut self.usage[register.0], self.wgmma_lines.len() as u32);
+        usage.used_by = wgmma;
+        usage.accumulated_by = if as_accumulator { wgmma } else { accumulated_by };
         Ok(())
     }
 }
@@ -160,10 +164,10 @@ pub struct Warp {
     pub cluster_steps: u32,
     /// Its clock at its last `fence.mbarrier_init`.
     pub initialized: Clock,
-    /// Products that have not taken effect yet.
-    pub products: VecDeque<Product>,
-    /// The last product of each committed group.
-    pub product_groups: Vec<u32>,
+    /// In flight.
+    pub wgmmas: VecDeque<Wgmma>,
+    /// The last wgmma of each committed group.
+    pub wgmma_groups: Vec<u32>,
     /// How many `wgmma` instructions it has executed.
     pub group_steps: usize,
     /// Registers for each thread, as `setmaxnreg` left them.
@@ -178,7 +182,7 @@ impl Warp {
         Self {
             index,
             rank,
-            registers: Registers { program, values, usage, product_lines: Vec::new(), awaited: 0, fences: 0 },
+            registers: Registers { program, values, usage, wgmma_lines: Vec::new(), awaited: 0, fences: 0 },
             local,
             paths: vec![Path { position: 0, lanes, parked: false }],
             clock: Clock::default(),
@@ -189,8 +193,8 @@ impl Warp {
             barrier_round: None,
             cluster_steps: 0,
             initialized: Clock::default(),
-            products: VecDeque::new(),
-            product_groups: Vec::new(),
+            wgmmas: VecDeque::new(),
+            wgmma_groups: Vec::new(),
             group_steps: 0,
             register_budget,
         }

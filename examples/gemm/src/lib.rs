@@ -5,7 +5,7 @@ use undivided_builder::ptx::{Accumulator, Address, Cell, Float, I32, SharedTile,
 use undivided_builder::ptx::{branch, for_range, grid, parameters, warp, when};
 use undivided_builder::{Kernel, Plan, Result, ensure, export};
 
-/// A block computes a tile of `ROWS` × `COLUMNS`, in steps of `DEPTH`.
+/// A thread block computes a tile of `ROWS` × `COLUMNS`, in k-blocks of `DEPTH`.
 const ROWS: usize = 128;
 const COLUMNS: usize = 256;
 const DEPTH: usize = 64;

@@ -8,7 +8,7 @@ use undivided_core::{DType, ErrorKind, Result, View};
 use undivided_reference::{CachedRows, Coverage, Expectation, Output, Reader};
 
 use super::{Case, Fault, Tables};
-use crate::stage::Stage;
+use crate::buffers::Buffers;
 use crate::{Backend, Checked, Fill, Operand, Outcome, Storage, Tier};
 
 const STRAY_PAGES: [i32; 3] = [-1, 1 << 30, i32::MIN];
@@ -24,7 +24,7 @@ impl Checked for Case {
 
     fn check(&self, backend: &mut dyn Backend) -> Outcome {
         let mut run =
-            Run { case: self, places: Places::new(self), stage: Stage::new(backend), outcome: Outcome::default() };
+            Run { case: self, places: Places::new(self), buffers: Buffers::new(backend), outcome: Outcome::default() };
         match run.passes() {
             Err(error)
                 if error.kind() == ErrorKind::Value
@@ -81,7 +81,7 @@ impl Places {
 struct Run<'a> {
     case: &'a Case,
     places: Places,
-    stage: Stage<'a>,
+    buffers: Buffers<'a>,
     outcome: Outcome,
 }
 
@@ -95,7 +95,7 @@ fn narrowed(view: &View, axis: usize, first: usize, count: usize) -> View {
 impl Run<'_> {
     fn integers(&mut self, name: &'static str, list: &[i32]) -> Result<View> {
         let (shape, list) = ([list.len()], list.to_vec());
-        self.stage.tensor(
+        self.buffers.tensor(
             name,
             DType::I32,
             &shape,
@@ -123,7 +123,7 @@ impl Run<'_> {
             }
             case.fills[which].at([sequence, token + if which == 0 { 0 } else { case.lengths[sequence] }, head, column])
         });
-        self.stage.tensor(["q", "new_k", "new_v"][which], self.case.dtype, &shape, self.case.storages[0], Some(&fill))
+        self.buffers.tensor(["q", "new_k", "new_v"][which], self.case.dtype, &shape, self.case.storages[0], Some(&fill))
     }
 
     /// The keys if `which` is 1, and the values if it is 2.
@@ -135,7 +135,7 @@ impl Run<'_> {
             let is_read = (case.first_used(sequence)..case.lengths[sequence]).contains(&(first + place));
             if is_read { case.fills[which].at([sequence, first + place, head, column]) } else { f64::NAN }
         });
-        self.stage.tensor(
+        self.buffers.tensor(
             ["", "k_cache", "v_cache"][which],
             self.case.dtype,
             &shape,
@@ -149,7 +149,7 @@ impl Run<'_> {
         fault.inspect(|fault| (fault.spoil)(&mut tables));
         let (q, k) = (self.tokens(0)?, self.cache(1)?);
         let v = if case.latent { narrowed(&k, 3, 0, case.value_dim) } else { self.cache(2)? };
-        let (alibi, sinks) = (self.stage.operand("alibi", &case.alibi)?, self.stage.operand("sinks", &case.sinks)?);
+        let (alibi, sinks) = (self.buffers.operand("alibi", &case.alibi)?, self.buffers.operand("sinks", &case.sinks)?);
         let Case { scale, causal, window, softcap, batch_invariant, .. } = *case;
         let call = Call { scale, causal, window, softcap, alibi, sinks, ..Call::new(q, k, v) };
 
@@ -162,13 +162,13 @@ impl Run<'_> {
         if let Some(size) = case.page_size {
             let shape = [tables.pages.len(), self.places.capacity / size];
             let fill = Fill::by(move |[.., row, entry]| tables.pages[row][entry].into());
-            cache.pages = Some(self.stage.tensor("pages", DType::I32, &shape, case.storages[0], Some(&fill))?);
+            cache.pages = Some(self.buffers.tensor("pages", DType::I32, &shape, case.storages[0], Some(&fill))?);
         }
         if let Some(rotation) = case.rotation {
             let shape = [tables.positions, rotation.pairs];
             let mut table = |name, function: fn(f64) -> f64| {
                 let fill = Fill::by(move |[.., position, pair]| function(position as f64 * 0.9f64.powi(pair as i32)));
-                self.stage.tensor(name, rotation.dtype, &shape, case.storages[0], Some(&fill))
+                self.buffers.tensor(name, rotation.dtype, &shape, case.storages[0], Some(&fill))
             };
             let (cos, sin) = (table("cos", f64::cos)?, table("sin", f64::sin)?);
             cache.rotary = Some(Rotary { cos, sin, interleaved: rotation.interleaved, queries: rotation.queries });
@@ -178,30 +178,30 @@ impl Run<'_> {
 
     fn run(&mut self, call: &Call, cache: &Cache) -> Result<(CachedProblem, [View; 2])> {
         let problem = CachedProblem::new(call, cache)?;
-        let out = self.stage.output("out", &problem.attention.output_layout(), self.case.storages[2])?;
-        let lse = self.stage.output("lse", &problem.attention.lse_layout()?, Storage::Dense)?;
+        let out = self.buffers.output("out", &problem.attention.output_layout(), self.case.storages[2])?;
+        let lse = self.buffers.output("lse", &problem.attention.lse_layout()?, Storage::Dense)?;
         if cache.new_k.is_some() {
-            [call.k, call.v].iter().for_each(|cache| self.stage.await_again(cache));
+            [call.k, call.v].iter().for_each(|cache| self.buffers.await_again(cache));
         }
-        self.stage.backend.cached(&Cached::new(problem, &out, Some(&lse))?)?;
-        self.outcome.failures.extend(self.stage.collect()?);
+        self.buffers.backend.cached(&Cached::new(problem, &out, Some(&lse))?)?;
+        self.outcome.failures.extend(self.buffers.collect()?);
         Ok((problem, [out, lse]))
     }
 
     fn passes(&mut self) -> Result<()> {
         let (case, (call, cache)) = (self.case, self.call(self.case.fault)?);
-        let keep = |view: &View| (self.stage.address(view), self.stage.bytes(view).to_vec());
+        let keep = |view: &View| (self.buffers.address(view), self.buffers.bytes(view).to_vec());
         let before: Vec<_> = [call.k, call.v].iter().filter(|_| case.new > 0).map(keep).collect();
         let (problem, results) = self.run(&call, &cache)?;
         if case.new > 0 {
             self.judge_caches(&problem, &before)?;
         }
         let name = case.fault.filter(|fault| !fault.is_padding).map(|fault| fault.name);
-        self.outcome.failures.extend(self.stage.wrong_record(name.as_slice())?);
+        self.outcome.failures.extend(self.buffers.wrong_record(name.as_slice())?);
         if let Some(fault) = case.fault {
             return self.judge_fault(fault, results);
         }
-        let memory = self.stage.memory();
+        let memory = self.buffers.memory();
         let coverage = if case.size() <= Tier::Medium { Coverage::All } else { Coverage::quick(1) };
         for (expected, view) in Expectation::cached(&problem, &memory, coverage)?.tensors.iter().zip(&results) {
             self.outcome.note(expected.judge(view, &memory)?);
@@ -210,7 +210,9 @@ impl Run<'_> {
             let out = problem.attention.in_token_order(&results[0]);
             let reader = memory.reader(&out)?;
             let wrong = rows(&out).flat_map(|row| reader.row(row)).find(|&got| got != known);
-            self.outcome.failures.extend(wrong.map(|got| format!("out holds {got}; it is known to be {known}")));
+            self.outcome
+                .failures
+                .extend(wrong.map(|got| format!("expected the known value {known} in out, got {got}")));
         }
         if case.batch_invariant {
             let count = case.lengths.len();
@@ -225,7 +227,7 @@ impl Run<'_> {
     fn judge_fault(&mut self, fault: Fault, results: [View; 2]) -> Result<()> {
         let (call, cache) = self.call(None)?;
         let (problem, sound) = self.run(&call, &cache)?;
-        let (case, memory) = (self.case, self.stage.memory());
+        let (case, memory) = (self.case, self.buffers.memory());
         for (at, (output, padding)) in [(Output::Out, 0.0), (Output::Lse, f64::NEG_INFINITY)].into_iter().enumerate() {
             let [found, sound] = [results[at], sound[at]].map(|view| output.in_row_order(&problem.attention, &view));
             let readers = [memory.reader(&found)?, memory.reader(&sound)?];
@@ -246,7 +248,7 @@ impl Run<'_> {
 
     /// Appended slots hold what the reference has, and all others what they held.
     fn judge_caches(&mut self, problem: &CachedProblem, before: &[(u64, Vec<u8>)]) -> Result<()> {
-        let (case, memory) = (self.case, self.stage.memory());
+        let (case, memory) = (self.case, self.buffers.memory());
         let before: undivided_reference::Memory = before.iter().map(|(at, bytes)| (*at, bytes.as_slice())).collect();
         let reference = case.fault.is_none().then(|| CachedRows::new(problem, &memory)).transpose()?;
         // A rotation in f32 may round the other way.
@@ -297,7 +299,7 @@ impl Run<'_> {
         let alibi = alibi.map(|(Operand { shape, .. }, slopes)| if shape.len() == 2 { entry(slopes) } else { slopes });
         let (_, alone) = self.run(&Call { q: own(call.q), alibi, ..*call }, &cache)?;
         let by_token = |lse: View| lse.broadcastable::<3>().rearranged([Some(0), Some(2), Some(1), None]);
-        let (memory, shift) = (self.stage.memory(), if case.packed { [0, first] } else { [sequence, 0] });
+        let (memory, shift) = (self.buffers.memory(), if case.packed { [0, first] } else { [sequence, 0] });
         let pairs = [[alone[0], problem.attention.in_token_order(&together[0])], [alone[1], together[1]].map(by_token)];
         for [alone, together] in pairs {
             let readers = [&memory.reader(&alone)?, &memory.reader(&together)?];

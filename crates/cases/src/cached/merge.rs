@@ -4,7 +4,7 @@ use undivided_core::attention::{Layout, Merge, MergeBackward, MergeProblem, Part
 use undivided_core::{DType, Result};
 use undivided_reference::{judge_merge, judge_merge_backward};
 
-use crate::stage::Stage;
+use crate::buffers::Buffers;
 use crate::{Backend, Checked, Fill, Outcome, Storage, Tier};
 
 pub struct Case {
@@ -47,21 +47,21 @@ impl Checked for Case {
     }
 
     fn check(&self, backend: &mut dyn Backend) -> Outcome {
-        let failures = self.failures(&mut Stage::new(backend)).unwrap_or_else(|error| vec![error.to_string()]);
+        let failures = self.failures(&mut Buffers::new(backend)).unwrap_or_else(|error| vec![error.to_string()]);
         Outcome { failures, ..Outcome::default() }
     }
 }
 
 impl Case {
     /// An input from the fills of its output and its LSE, or without them an output.
-    fn part(&self, stage: &mut Stage, fills: Option<[Fill; 2]>) -> Result<Part> {
+    fn part(&self, buffers: &mut Buffers, fills: Option<[Fill; 2]>) -> Result<Part> {
         let mut rows = self.shape[..self.shape.len() - 1].to_vec();
         if self.layout == Layout::Bshd {
             rows.swap(self.shape.len() - 3, self.shape.len() - 2);
         }
         let fill = |which: usize| fills.as_ref().map(|fills| &fills[which]);
-        let out = stage.tensor("out", self.dtype, &self.shape, self.storage, fill(0))?;
-        Ok(Part { out, lse: stage.tensor("lse", DType::F32, &rows, self.storage, fill(1))? })
+        let out = buffers.tensor("out", self.dtype, &self.shape, self.storage, fill(0))?;
+        Ok(Part { out, lse: buffers.tensor("lse", DType::F32, &rows, self.storage, fill(1))? })
     }
 
     /// Token 0 is empty in every part, and token 1 in every second one. Empty rows hold NaN.
@@ -75,22 +75,22 @@ impl Case {
         ]
     }
 
-    fn failures(&self, stage: &mut Stage) -> Result<Vec<String>> {
-        let parts = (0..self.parts as u64).map(|number| self.part(stage, Some(self.fills(number))));
+    fn failures(&self, buffers: &mut Buffers) -> Result<Vec<String>> {
+        let parts = (0..self.parts as u64).map(|number| self.part(buffers, Some(self.fills(number))));
         let (outs, lses): (Vec<_>, Vec<_>) =
             parts.map(|part| part.map(|it| (it.out, it.lse))).collect::<Result<_>>()?;
-        let (problem, merged) = (MergeProblem::new(&outs, &lses, self.layout)?, self.part(stage, None)?);
+        let (problem, merged) = (MergeProblem::new(&outs, &lses, self.layout)?, self.part(buffers, None)?);
         let forward = Merge::new(problem.clone(), merged)?;
-        stage.backend.merge(&forward)?;
-        let mut failures = stage.collect()?;
-        failures.extend(judge_merge(&forward, &stage.memory())?);
+        buffers.backend.merge(&forward)?;
+        let mut failures = buffers.collect()?;
+        failures.extend(judge_merge(&forward, &buffers.memory())?);
 
-        let grad = self.part(stage, Some([200, 201].map(|seed| Fill::normal(seed, 1.0))))?;
-        let gradients = (0..self.parts).map(|_| self.part(stage, None)).collect::<Result<Vec<_>>>()?;
+        let grad = self.part(buffers, Some([200, 201].map(|seed| Fill::normal(seed, 1.0))))?;
+        let gradients = (0..self.parts).map(|_| self.part(buffers, None)).collect::<Result<Vec<_>>>()?;
         let backward = MergeBackward::new(problem, merged, grad, &gradients)?;
-        stage.backend.merge_backward(&backward)?;
-        failures.extend(stage.collect()?);
-        failures.extend(judge_merge_backward(&backward, &stage.memory())?);
+        buffers.backend.merge_backward(&backward)?;
+        failures.extend(buffers.collect()?);
+        failures.extend(judge_merge_backward(&backward, &buffers.memory())?);
         Ok(failures)
     }
 }

@@ -27,7 +27,7 @@ pub struct Tables {
     pub starts: Vec<i32>,
     pub offsets: Vec<i32>,
     pub pages: Vec<Vec<i32>>,
-    /// Of the rotation.
+    /// Of RoPE's tables.
     pub positions: usize,
 }
 
@@ -51,7 +51,7 @@ pub struct Case {
     pub kv_heads: usize,
     pub dim: usize,
     pub value_dim: usize,
-    /// The values are a view of the keys.
+    /// MLA: the values are a view of the keys.
     pub latent: bool,
     pub lengths: Vec<usize>,
     /// For each sequence; they differ only if `packed`.

@@ -135,7 +135,7 @@ fn features() -> Vec<Case> {
     ]
 }
 
-/// On Hopper these take a kernel of their own, whose steps have up to 128 keys.
+/// Enough rows for Hopper's wgmma kernel, whose blocks have up to 128 keys.
 fn many_rows() -> Vec<Case> {
     let chunk = |name: &str| Case::new(format!("prefill/{name}"), &[700, 0, 290, 130], [8, 2, 32]);
     let mixed = |name: &str| chunk(name).ragged(&[70, 3, 1, 20]).paged(16);

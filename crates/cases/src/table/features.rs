@@ -108,7 +108,7 @@ fn passes(base: &Case) -> Vec<Case> {
     vec![
         base.named("plain"),
         Case { layout: Layout::Bhsd, ..base.named("bhsd") },
-        Case { kv_heads: 1, ..base.named("one_key_head") },
+        Case { kv_heads: 1, ..base.named("one_kv_head") },
         Case { lse: false, ..base.named("output_only").forward_only() },
         Case { backprop: Backprop::FromLse, ..base.named("from_lse").causal().lengths(base.keys, base.queries) },
         Case { grad_lse: Some(Fill::normal(12, 3.0)), ..base.named("grad_lse") },

@@ -89,7 +89,7 @@ fn strides() -> Vec<Case> {
     cases
 }
 
-/// Without a backward pass to follow, a GPU cuts their keys into parts.
+/// Without a backward pass to follow, a GPU runs these with split-KV.
 fn few_queries() -> Vec<Case> {
     let base = |name: &str, batch, queries, keys| {
         let case = Case::new(format!("few_queries/{name}"), [batch, 0, 4, 64]).lengths(queries, keys);
@@ -111,7 +111,7 @@ fn few_queries() -> Vec<Case> {
     ]
 }
 
-/// Enough rows for the RMS rule; then enough tiles for many waves, and for a last wave that is shared.
+/// Enough rows for the RMS rule; then enough tiles for many waves, and for stream-K.
 fn large() -> Vec<Case> {
     let mut cases = Vec::new();
     for (shape, kv_heads, dtype) in [
@@ -143,7 +143,7 @@ fn large() -> Vec<Case> {
         wide("few_keys").lengths(9000, 3),
         Case { heads: 2, kv_heads: 2, ..wide("ragged").packed(&ragged, &ragged).causal() },
         Case { heads: 2, kv_heads: 1, ..wide("short_sequences").packed(&short, &short) },
-        // Long enough for the keys' side to add up dq, with each way that it has of spending its registers.
+        // Long enough for dQaccum, with each of its register budgets.
         Case { dim: 64, value_dim: 64, ..wide("dim_64_dropout").with(|case| case.dropout = 0.1) },
         Case { dim: 96, value_dim: 96, ..wide("dim_96").causal() },
         Case { dim: 32, value_dim: 32, softcap: Some(5.0), ..wide("dim_32_softcap") },

@@ -19,7 +19,11 @@ fn own_edges() -> Vec<Case> {
             let dtype = [DType::Bf16, DType::F32, DType::F16][(turn + layout) % 3];
             let case =
                 Case::new(&format!("cpu_{layout}"), dtype, sizes).transposed([layout > 1, layout % 2 == 1, false]);
-            cases.push(if turn % 3 == 1 { case.finished(Some(dtype), Some(Activation::ALL[layout])) } else { case });
+            cases.push(if turn % 3 == 1 {
+                case.with_epilogue(Some(dtype), Some(Activation::ALL[layout]))
+            } else {
+                case
+            });
         }
     }
     cases

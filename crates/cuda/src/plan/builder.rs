@@ -1,4 +1,4 @@
-//! A plan while it is made: its scratch, its flags, and the launches of the small kernels.
+//! Builds a plan: allocates its scratch and flags, and adds the launches of the helper kernels.
 
 use undivided_core::attention::mask_blocks::BLOCK;
 use undivided_core::{DType, Result, ensure};
@@ -21,7 +21,7 @@ pub fn launch(kernel: Variant, blocks: usize, arguments: &impl Parameter) -> Lau
 
 pub struct PlanBuilder<'a> {
     pub chip: &'a Chip,
-    /// Of the chip's path.
+    /// What the helper kernels are compiled for.
     pub target: Target,
     plan: Plan,
     free_flag_bytes: usize,
@@ -55,7 +55,8 @@ impl<'a> PlanBuilder<'a> {
         4 * words <= self.free_flag_bytes
     }
 
-    /// Words that are zero when the plan starts, aligned to two; null if there are not enough.
+    /// Words for counters and semaphores, zero when the plan starts and 8-byte aligned. Null if too
+    /// few are left.
     pub fn flags(&mut self, words: usize) -> Address {
         if !self.has_flags(words) {
             return Address::NULL;
@@ -73,7 +74,7 @@ impl<'a> PlanBuilder<'a> {
         self.plan.launches.extend(launches);
     }
 
-    /// Launches a small kernel with `threads` for each of the `tasks`, if there are any.
+    /// Launches a helper kernel with `threads` for each of the `tasks`, if there are any.
     pub fn launch_tasks(
         &mut self,
         kernel: Variant,
@@ -82,7 +83,11 @@ impl<'a> PlanBuilder<'a> {
         arguments: &impl Parameter,
     ) -> Result<()> {
         let blocks = tasks.iter().product::<usize>().div_ceil(helpers::THREADS / threads);
-        ensure!(i32::try_from(blocks).is_ok(), Unsupported, "a tensor of {tasks:?} rows is too large for one launch");
+        ensure!(
+            i32::try_from(blocks).is_ok(),
+            Unsupported,
+            "expected a tensor that under 2^31 thread blocks cover, got {tasks:?} rows"
+        );
         if blocks > 0 {
             self.launch(kernel, blocks, arguments);
         }
@@ -124,7 +129,8 @@ impl<'a> PlanBuilder<'a> {
         self.copy(&Tensor { shape: [0; 4], ..*target }, target)
     }
 
-    /// `tensor` if tensor copies can reach it, or else room in scratch that they can, with rows padded as needed.
+    /// `tensor` if TMA and vector loads can use it in place, or else an uninitialized stand-in in
+    /// scratch, with padded rows.
     pub fn tma_compatible(&mut self, tensor: &Tensor) -> Tensor {
         let [batch, tokens, heads, dim] = tensor.shape;
         let padded = [batch, tokens, heads, dim.next_multiple_of(ALIGNMENT / tensor.dtype.bytes())];
@@ -133,19 +139,20 @@ impl<'a> PlanBuilder<'a> {
 
     /// [`Self::tma_compatible`], holding the tensor's values.
     pub fn copy_in(&mut self, tensor: &Tensor) -> Result<Tensor> {
-        let mappable = self.tma_compatible(tensor);
+        let stand_in = self.tma_compatible(tensor);
         if !tensor.is_tma_compatible() {
-            self.copy(tensor, &mappable)?;
+            self.copy(tensor, &stand_in)?;
         }
-        Ok(mappable)
+        Ok(stand_in)
     }
 
-    /// Moves what was written to `tensor`'s [`Self::tma_compatible`] stand-in to where it belongs.
-    pub fn copy_out(&mut self, mappable: &Tensor, tensor: &Tensor) -> Result<()> {
-        if tensor.is_tma_compatible() { Ok(()) } else { self.copy(mappable, tensor) }
+    /// Copies a [`Self::tma_compatible`] stand-in back to `tensor`, if it needed one.
+    pub fn copy_out(&mut self, stand_in: &Tensor, tensor: &Tensor) -> Result<()> {
+        if tensor.is_tma_compatible() { Ok(()) } else { self.copy(stand_in, tensor) }
     }
 
-    /// With `bits`, both are the parts of a prepared mask.
+    /// Fills the `table` of hidden and visible blocks. With `bits`, both are the parts of a
+    /// prepared mask.
     pub fn classify_mask_blocks(&mut self, mask: &Tensor, table: &Tensor, bits: Option<Tensor>) -> Result<()> {
         debug_assert_eq!(table.shape[3], mask.shape[3].div_ceil(BLOCK));
         let config = mask_blocks::Config { wide: mask.has_aligned_rows(ALIGNMENT), packs: bits.is_some() };

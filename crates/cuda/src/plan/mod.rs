@@ -1,4 +1,4 @@
-//! From a problem and a chip to launches.
+//! The planner: from a checked problem and a chip to launches.
 
 mod attention_estimate;
 mod backward;
@@ -45,7 +45,8 @@ pub struct Chip {
     pub l2_bytes: u64,
     /// Takes the mma path even if it has a faster one.
     pub mma_only: bool,
-    /// The most blocks in a cluster. A partition of a chip may hold fewer than the whole does.
+    /// The most thread blocks in a cluster. A green context may hold fewer than the whole chip
+    /// does.
     pub cluster_blocks: u32,
     /// Where kernels record a [`Fault`](crate::kernels::Fault); 0 if nowhere.
     pub fault_record: u64,
@@ -72,7 +73,7 @@ impl Chip {
         ensure!(
             major >= 8,
             Unsupported,
-            "this GPU has compute capability {major}.{minor}; the kernels need 8.0 (Ampere) or later"
+            "expected a GPU of compute capability 8.0 (Ampere) or later, got {major}.{minor}"
         );
         Ok(if self.capability == (9, 0) && !self.mma_only { Target::Hopper } else { Target::Ampere })
     }

@@ -10,7 +10,7 @@ use crate::kernels::mma::Slice;
 use crate::kernels::mma::global_tile::TokenArguments;
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 
-/// What tensor copies and vector loads need of addresses and strides.
+/// The alignment of addresses and strides that TMA and vector loads need.
 pub const ALIGNMENT: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +52,7 @@ impl Tensor {
         view.map_or(Self::NULL, |view| Self::of(&view))
     }
 
-    /// Without gaps, last axis fastest. Like every tensor here, it has stride 0 on axes of one element.
+    /// Contiguous. Like every tensor here, it has stride 0 on axes of one element.
     pub fn dense(address: Address, dtype: DType, shape: [usize; 4]) -> Self {
         let stride = |axis: usize| shape[axis + 1..].iter().product::<usize>() * dtype.bytes();
         let strides = [0, 1, 2, 3].map(|axis| if shape[axis] == 1 { 0 } else { stride(axis) as i64 });
@@ -74,7 +74,7 @@ impl Tensor {
         Self { shape: axes.map(|axis| self.shape[axis]), strides: axes.map(|axis| self.strides[axis]), ..*self }
     }
 
-    /// Whether the last axis is contiguous, and consists of whole, aligned runs of `bytes`.
+    /// Whether the last axis is contiguous, and rows are aligned and whole multiples of `bytes`.
     pub fn has_aligned_rows(&self, bytes: usize) -> bool {
         let start = self.address.resolve(Default::default()) as i64;
         let row_bytes = (self.shape[3] * self.dtype.bytes()) as i64;
@@ -82,16 +82,16 @@ impl Tensor {
             && [start, row_bytes].iter().chain(&self.strides[..3]).all(|offset| offset % bytes as i64 == 0)
     }
 
-    /// Whether tensor copies can reach it where it lies.
+    /// Whether TMA can address it in place.
     pub fn is_tma_compatible(&self) -> bool {
         self.has_aligned_rows(ALIGNMENT) && self.strides.iter().all(|stride| (0..1 << 40).contains(stride))
     }
 
-    /// The [map](crate::kernels::hopper::transfer) of a mappable (batch, token, head, dim), for tiles of `rows` tokens.
-    pub fn map(&self, rows: usize, ragged: bool) -> Result<MapArguments> {
+    /// The TMA descriptor of a TMA-compatible (batch, token, head, dim), with a box of `rows` tokens by one panel.
+    pub fn tensor_map(&self, rows: usize) -> TensorMap {
         let [batch, tokens, heads, dim] = self.shape.map(|extent| extent as u64);
         let stride = |axis: usize| if self.shape[axis] == 1 { ALIGNMENT as u64 } else { self.strides[axis] as u64 };
-        let mut map = TensorMap {
+        TensorMap {
             address: self.address,
             element: if self.dtype == DType::F16 { MapElement::F16 } else { MapElement::Bf16 },
             rank: 4,
@@ -99,25 +99,31 @@ impl Tensor {
             strides: [1, 2, 0, 0].map(stride),
             box_extents: [TileShape::PANEL_COLUMNS as u32, rows as u32, 1, 1, 1],
             swizzle: Swizzle::Bytes128,
-        };
+        }
+    }
+
+    /// The same for attention, where a `ragged` descriptor ends at each sequence's end: see [`MapArguments`].
+    pub fn map(&self, rows: usize, ragged: bool) -> Result<MapArguments> {
+        let mut map = self.tensor_map(rows);
         if !ragged {
             return Ok(MapArguments { map, steps: [0; 2] });
         }
-        let strides = [self.strides[0] as u64, stride(1)];
+        let ([dim, tokens, heads, batch, _], [token_stride, head_stride, ..]) = (map.extents, map.strides);
+        let strides = [self.strides[0] as u64, token_stride];
         let unit = greatest_common_divisor(strides).max(ALIGNMENT as u64);
         let (steps, length) = (strides.map(|stride| stride / unit), RAGGED_TOKENS as u64);
         let last_end = (batch - 1) * steps[0] + tokens * steps[1];
         ensure!(
             last_end < i32::MAX as u64,
             Unsupported,
-            "a tensor of shape {:?} has batch and token strides of {strides:?} bytes; at that size, key_range needs the \
-             first to be a multiple of the second, as in a contiguous copy",
+            "expected a batch stride that is a multiple of the token stride, as in a contiguous copy, for key_range on a \
+             tensor as large as {:?}, got {strides:?} bytes",
             self.shape
         );
         // `length` times this, plus `length` tokens, is a multiple of 2⁶⁴.
-        let wrap = stride(1).wrapping_neg() % (u64::MAX / length + 1);
+        let wrap = token_stride.wrapping_neg() % (u64::MAX / length + 1);
         (map.rank, map.extents) = (5, [dim, length, heads, last_end + 1, length + 1]);
-        map.strides = [stride(1), stride(2), unit, wrap];
+        map.strides = [token_stride, head_stride, unit, wrap];
         Ok(MapArguments { map, steps: steps.map(|step| step as i32) })
     }
 
@@ -129,7 +135,7 @@ impl Tensor {
         TensorArguments { address: self.address, strides: self.strides }
     }
 
-    /// Of a mappable (batch, token, head, dim).
+    /// Of a TMA-compatible (batch, token, head, dim).
     pub fn token_arguments(&self) -> TokenArguments {
         TokenArguments {
             address: self.address,

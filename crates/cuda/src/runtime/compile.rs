@@ -11,7 +11,7 @@ use undivided_core::{Error, ErrorKind, Result};
 use undivided_ptx::launch::Kernel;
 
 use super::context::Context;
-use super::driver::{BesideCapture, Handle, Lazy, call};
+use super::driver::{Handle, Lazy, RelaxedCapture, call};
 use crate::kernels::Variant;
 
 /// What a launch names its kernel by.
@@ -94,7 +94,7 @@ pub(super) fn compile(Kernel { name, text, threads, shared_bytes }: Kernel) -> R
     let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
     let mut values: [*mut c_void; 2] = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];
     let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
-    let _beside = BesideCapture::new()?;
+    let _relaxed = RelaxedCapture::new()?;
     let mut load = || {
         let opt_in = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: both strings end in zero, and the log is as long as the options say.
@@ -106,7 +106,7 @@ pub(super) fn compile(Kernel { name, text, threads, shared_bytes }: Kernel) -> R
     };
     load().map_err(|error| {
         let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-        Error::new(error.kind(), format!("the driver did not take kernel {name}: {error}\n{log}").trim_end())
+        Error::new(error.kind(), format!("the driver could not compile kernel {name}: {error}\n{log}").trim_end())
     })?;
     Ok(Function { name, handle: Handle(function), threads, shared_bytes })
 }

@@ -11,10 +11,11 @@ use undivided_ptx::Target;
 use undivided_ptx::launch::Kernel;
 
 use super::compile::{Cache, compile};
-use super::driver::{self, BesideCapture, Handle, Lazy, call, lock};
+use super::driver::{self, Handle, Lazy, RelaxedCapture, call, lock};
 use super::faults::FaultRecord;
 use super::flags::FlagPool;
-use super::{Gpu, Stream, is_mma_forced};
+use super::gpu::Chips;
+use super::{Gpu, Stream};
 use crate::kernels::Variant;
 use crate::plan::Chip;
 
@@ -22,8 +23,8 @@ use crate::plan::Chip;
 const LAST_DEFAULT_STREAM: usize = 2;
 
 pub struct Context {
-    /// The SMs that it has: as they are, and held to the mma path.
-    chips: [Chip; 2],
+    /// With the SMs that it has.
+    chips: Chips,
     pub(super) faults: &'static FaultRecord,
     pub(super) flag_pool: Lazy<FlagPool>,
     pub(super) variants: Cache<Variant>,
@@ -54,7 +55,7 @@ impl Contexts {
 impl Context {
     /// It must be current.
     fn new(gpu: &'static Gpu, multiprocessors: u32) -> Result<Self> {
-        let (_beside, whole) = (BesideCapture::new()?, gpu.whole_chip());
+        let (_relaxed, whole) = (RelaxedCapture::new()?, gpu.whole_chip());
         let is_partition = multiprocessors < whole.multiprocessors && whole.capability == (9, 0);
         let cluster_blocks = if is_partition { largest_cluster(whole)? } else { whole.cluster_blocks };
         let faults = gpu.faults.get(|| {
@@ -63,12 +64,12 @@ impl Context {
             FaultRecord::new()
         })?;
         let chip = Chip { multiprocessors, cluster_blocks, fault_record: faults.device_address, ..*whole };
-        let chips = [chip, Chip { mma_only: true, ..chip }];
+        let chips = Chips::new(chip);
         Ok(Self { chips, faults, flag_pool: Lazy::new(), variants: Cache::new(), kernels: Cache::new() })
     }
 
     pub fn chip(&self) -> &Chip {
-        &self.chips[usize::from(is_mma_forced())]
+        self.chips.current()
     }
 }
 

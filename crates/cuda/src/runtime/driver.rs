@@ -70,7 +70,11 @@ fn start() -> Result<(u32, u32)> {
     let status = unsafe { symbols::cuDriverGetVersion(&mut version) };
     ensure!(status == CUresult::CUDA_SUCCESS, Device, "the CUDA library found is no driver; {WHAT_TO_INSTALL}");
     let (major, minor) = (version as u32 / 1000, version as u32 % 1000 / 10);
-    ensure!(version >= OLDEST_VERSION, Device, "the NVIDIA driver has only CUDA {major}.{minor}; {WHAT_TO_INSTALL}");
+    ensure!(
+        version >= OLDEST_VERSION,
+        Device,
+        "expected a driver with CUDA 12.4 or later, got {major}.{minor}; {WHAT_TO_INSTALL}"
+    );
     // SAFETY: it takes no pointer.
     unsafe { call!(cuInit(0)) }?;
     #[cfg(unix)]
@@ -84,11 +88,11 @@ fn start() -> Result<(u32, u32)> {
     Ok((major, minor))
 }
 
-/// While this lives, the thread may allocate and load modules without spoiling a graph capture, its own or another
-/// thread's.
-pub(super) struct BesideCapture(CUstreamCaptureMode);
+/// While this lives, the thread may allocate and load modules without invalidating a graph capture,
+/// its own or another thread's.
+pub(super) struct RelaxedCapture(CUstreamCaptureMode);
 
-impl BesideCapture {
+impl RelaxedCapture {
     pub fn new() -> Result<Self> {
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is to a local.
@@ -97,7 +101,7 @@ impl BesideCapture {
     }
 }
 
-impl Drop for BesideCapture {
+impl Drop for RelaxedCapture {
     fn drop(&mut self) {
         // SAFETY: the pointer is to a field.
         let _ = unsafe { symbols::cuThreadExchangeStreamCaptureMode(&mut self.0) };

@@ -1,8 +1,9 @@
-//! The pool of flags: small zeroed slots that kernels count in, and leave zero.
+//! The pool of flags: small zeroed slots for kernels' counters and semaphores, which the kernels
+//! leave zero.
 //!
-//! Plans that may run at the same time need different slots. A stream's plans run one after another, so each stream
-//! keeps one for good. A captured plan runs wherever its graph is launched, so each stream of a capture gets a slot
-//! that the graph holds until it dies.
+//! Plans that may run concurrently need different slots. A stream's plans run in order, so each
+//! stream keeps one for good. A captured plan runs wherever its graph is launched, so each stream
+//! of a capture gets a slot that the graph holds until it is destroyed.
 
 use std::ffi::c_void;
 use std::sync::{Mutex, MutexGuard};
@@ -14,7 +15,7 @@ use undivided_core::Result;
 use undivided_ptx::launch::FLAG_BYTES;
 
 use super::context::Context;
-use super::driver::{BesideCapture, call, lock};
+use super::driver::{RelaxedCapture, call, lock};
 use super::{Buffer, Gpu, OwnedStream, Stream};
 
 const SLOTS: usize = 1024;
@@ -68,18 +69,18 @@ pub(super) struct FlagPool {
     memory: Buffer,
     /// Never held across a call of the driver, whose own thread takes it when a graph dies.
     ledger: Mutex<Ledger>,
-    turns: Vec<Mutex<()>>,
+    launch_locks: Vec<Mutex<()>>,
 }
 
 pub(super) struct Slot {
     pub address: u64,
-    turn: &'static Mutex<()>,
+    launch_lock: &'static Mutex<()>,
 }
 
 impl Slot {
     /// Held while a plan is launched, so that two threads on one stream do not interleave their plans' launches.
-    pub fn turn(&self) -> MutexGuard<'static, ()> {
-        lock(self.turn)
+    pub fn launch_lock(&self) -> MutexGuard<'static, ()> {
+        lock(self.launch_lock)
     }
 }
 
@@ -91,12 +92,16 @@ impl FlagPool {
         // SAFETY: the buffer has that size, and outlives the wait.
         unsafe { zeroing.stream().fill(memory.address(), 0, SLOTS * FLAG_BYTES) }?;
         zeroing.stream().synchronize()?;
-        Ok(Self { memory, ledger: Mutex::new(Ledger::new()), turns: (0..SLOTS).map(|_| Mutex::new(())).collect() })
+        Ok(Self {
+            memory,
+            ledger: Mutex::new(Ledger::new()),
+            launch_locks: (0..SLOTS).map(|_| Mutex::new(())).collect(),
+        })
     }
 
     /// The slot for the stream's next plan, unless all are taken. Its context must be current.
     pub fn slot_for(stream: Stream, context: &'static Context) -> Result<Option<Slot>> {
-        let _beside = BesideCapture::new()?;
+        let _relaxed = RelaxedCapture::new()?;
         let pool = context.flag_pool.get(|| Self::new(stream.gpu()))?;
         let capture = stream.capture_in_progress()?;
         let owner = match capture {
@@ -107,7 +112,10 @@ impl FlagPool {
         if let (Some((_, graph)), true) = (capture, is_new) {
             Loan { pool, owner }.until_the_end_of(graph)?;
         }
-        Ok(Some(Slot { address: pool.memory.address() + (slot * FLAG_BYTES) as u64, turn: &pool.turns[slot] }))
+        Ok(Some(Slot {
+            address: pool.memory.address() + (slot * FLAG_BYTES) as u64,
+            launch_lock: &pool.launch_locks[slot],
+        }))
     }
 }
 

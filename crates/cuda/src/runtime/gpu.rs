@@ -16,8 +16,7 @@ pub struct Gpu {
     ordinal: usize,
     pub(super) device: sys::CUdevice,
     name: String,
-    /// As it is, and held to the mma path.
-    chips: [Chip; 2],
+    chips: Chips,
     memory_bytes: usize,
     pub(super) contexts: Contexts,
     pub(super) memory_pool: Lazy<Handle<sys::CUmemPoolHandle_st>>,
@@ -27,6 +26,22 @@ pub struct Gpu {
 /// Whether `UNDIVIDED_PATH` holds every GPU to the mma path.
 pub fn is_mma_forced() -> bool {
     std::env::var_os("UNDIVIDED_PATH").is_some_and(|path| path == "mma")
+}
+
+/// A chip as it is, and as [`is_mma_forced`] makes it.
+pub(super) struct Chips {
+    own: Chip,
+    mma_only: Chip,
+}
+
+impl Chips {
+    pub fn new(own: Chip) -> Self {
+        Self { own, mma_only: Chip { mma_only: true, ..own } }
+    }
+
+    pub fn current(&self) -> &Chip {
+        if is_mma_forced() { &self.mma_only } else { &self.own }
+    }
 }
 
 fn attribute(device: sys::CUdevice, which: Attribute) -> Result<u32> {
@@ -52,7 +67,7 @@ impl Gpu {
 
     pub fn get(ordinal: usize) -> Result<&'static Gpu> {
         let all = Self::all()?;
-        let missing = || format!("there is no device cuda:{ordinal}; the driver shows {} GPUs", all.len());
+        let missing = || format!("expected one of the {} GPUs that the driver shows, got cuda:{ordinal}", all.len());
         all.get(ordinal).ok_or_else(|| Error::new(ErrorKind::Value, missing()))
     }
 
@@ -78,7 +93,7 @@ impl Gpu {
             ordinal: ordinal as usize,
             device,
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
-            chips: [chip, Chip { mma_only: true, ..chip }],
+            chips: Chips::new(chip),
             memory_bytes,
             contexts: Contexts::new(),
             memory_pool: Lazy::new(),
@@ -94,13 +109,13 @@ impl Gpu {
         &self.name
     }
 
-    /// All of it. A stream may have only a part.
+    /// The whole GPU. A green context's stream has only a part.
     pub fn chip(&self) -> &Chip {
-        &self.chips[usize::from(is_mma_forced())]
+        self.chips.current()
     }
 
     pub(super) fn whole_chip(&self) -> &Chip {
-        &self.chips[0]
+        &self.chips.own
     }
 
     /// All of its memory, free or not.
@@ -115,12 +130,12 @@ impl Gpu {
         unsafe { call!(cuCtxSynchronize()) }
     }
 
-    /// The most cycles a second of its multiprocessors, and the most bytes a second of its memory.
+    /// Its peak clock in hertz, and its peak memory bandwidth in bytes a second.
     pub fn top_speeds(&self) -> Result<(f64, f64)> {
         let number = |which| attribute(self.device, which).map(f64::from);
-        let tma_tiles = 2e3 * number(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        let transfers = 2e3 * number(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
         let bus_bytes = number(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8.0;
-        Ok((1e3 * number(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?, tma_tiles * bus_bytes))
+        Ok((1e3 * number(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?, transfers * bus_bytes))
     }
 }
 

@@ -15,7 +15,7 @@ use super::{KernelKey, Scratch, Stream};
 use crate::plan::Chip;
 
 /// Arguments are staged on the stack, each with room for the largest kind.
-const MOST_ARGUMENTS: usize = 192;
+const MAX_ARGUMENTS: usize = 192;
 type Staged = MaybeUninit<sys::CUtensorMap>;
 
 impl Stream {
@@ -45,7 +45,7 @@ impl Stream {
             scratch: if chosen.scratch_bytes > 0 { scratch.take(self, chosen.scratch_bytes)? } else { 0 },
             flags: slot.as_ref().map_or(0, |slot| slot.address),
         };
-        let _turn = slot.as_ref().map(|slot| slot.turn());
+        let _guard = slot.as_ref().map(|slot| slot.launch_lock());
         for (launch, function) in chosen.launches.iter().zip(functions) {
             // SAFETY: the caller vouches for the launch.
             if let Err(error) = unsafe { self.launch(launch, function, bases) } {
@@ -61,20 +61,20 @@ impl Stream {
 
     unsafe fn launch<K>(self, launch: &Launch<K>, function: &Function, bases: Bases) -> Result<()> {
         let count = launch.arguments.len();
-        ensure!(count <= MOST_ARGUMENTS, Device, "it has {count} arguments; at most {MOST_ARGUMENTS} fit");
-        let mut staged = [const { Staged::uninit() }; MOST_ARGUMENTS];
-        let mut pointers = [const { MaybeUninit::<*mut c_void>::uninit() }; MOST_ARGUMENTS];
+        ensure!(count <= MAX_ARGUMENTS, Device, "expected at most {MAX_ARGUMENTS} arguments, got {count}");
+        let mut staged = [const { Staged::uninit() }; MAX_ARGUMENTS];
+        let mut pointers = [const { MaybeUninit::<*mut c_void>::uninit() }; MAX_ARGUMENTS];
         for ((argument, place), pointer) in launch.arguments.iter().zip(&mut staged).zip(&mut pointers) {
             stage(argument, bases, place)?;
             pointer.write(place.as_mut_ptr().cast());
         }
         // SAFETY: zero is the attribute that is ignored.
-        let mut early: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
-        early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        early.value.programmaticStreamSerializationAllowed = 1;
+        let mut pdl_attribute: sys::CUlaunchAttribute = unsafe { mem::zeroed() };
+        pdl_attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        pdl_attribute.value.programmaticStreamSerializationAllowed = 1;
         let config = sys::CUlaunchConfig {
             hStream: self.handle().cast(),
-            attrs: &mut early,
+            attrs: &mut pdl_attribute,
             numAttrs: launch.pdl.into(),
             ..function.config(launch.blocks)
         };

@@ -1,4 +1,4 @@
-//! The matrix product on a stream.
+//! The GEMM on a stream.
 
 use undivided_core::Result;
 use undivided_core::matmul::Product;

@@ -5,7 +5,7 @@ use std::{mem, ptr};
 use cudarc::driver::sys;
 use undivided_core::{Error, Result, ensure};
 
-use super::driver::{BesideCapture, Handle, call};
+use super::driver::{Handle, RelaxedCapture, call};
 use super::{Gpu, Stream};
 
 /// Freed memory that our pool keeps. The default pool keeps none past a wait, and mapping it again costs more than
@@ -46,7 +46,7 @@ impl Buffer {
     ) -> Result<Self> {
         let all = gpu.memory_bytes();
         ensure!(bytes <= all, OutOfMemory, "{bytes} bytes are needed on {gpu:?}, which has {all}");
-        let (_entered, _beside) = (ordered_by.map_or_else(|| gpu.enter(), Stream::enter)?, BesideCapture::new()?);
+        let (_entered, _relaxed) = (ordered_by.map_or_else(|| gpu.enter(), Stream::enter)?, RelaxedCapture::new()?);
         let mut address = 0;
         allocate(&mut address, bytes.max(1))
             .map_err(|error| Error::new(error.kind(), format!("{bytes} bytes are needed on {gpu:?}: {error}")))?;
@@ -65,7 +65,7 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         let Ok(_entered) = self.ordered_by.map_or_else(|| self.gpu.enter(), Stream::enter) else { return };
-        let _beside = BesideCapture::new();
+        let _relaxed = RelaxedCapture::new();
         // SAFETY: the memory is ours, and is freed after the work that may use it.
         let _ = unsafe {
             match self.ordered_by {

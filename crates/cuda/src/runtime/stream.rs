@@ -43,7 +43,7 @@ impl Stream {
         unsafe { call!(cuStreamSynchronize(self.handle.0)) }
     }
 
-    /// Unlike a handle, an id is never used again. Asking for it spoils a capture on this stream.
+    /// Unlike a handle, an id is never reused. Asking for it invalidates a capture on this stream.
     pub(super) fn id(self) -> Result<u64> {
         let mut id = 0;
         // SAFETY: the stream is alive, and the pointer is to a local.

@@ -9,7 +9,7 @@ pub struct Options {
     pub dtype: DType,
     /// Of q and of v.
     pub dims: [usize; 2],
-    /// Batch, queries, keys, heads and key heads.
+    /// Batch, queries, keys, heads and KV heads.
     pub sizes: [usize; 5],
     pub padded: bool,
     pub packed: bool,

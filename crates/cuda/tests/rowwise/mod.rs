@@ -1,12 +1,11 @@
 //! The kernels of softmax and add, at the sizes where threads hold the most.
 
-use rayon::prelude::*;
 use undivided_cases::is_quick;
 use undivided_core::rowwise::{Algorithm, Pass, Softmax};
 use undivided_core::{DType, Error, View};
 use undivided_cuda::plan::{self, Chip};
 
-use crate::{MMA_CARDS, complaints, ptxas};
+use crate::{MMA_CARDS, assert_plans_are_clean};
 
 fn passes(dtype: DType, log: bool) -> Vec<Pass> {
     let dense = |shape: &[usize]| View::contiguous("a tensor", 1 << 40, dtype, shape).unwrap();
@@ -34,7 +33,6 @@ fn passes(dtype: DType, log: bool) -> Vec<Pass> {
 
 #[test]
 fn softmax_and_add_assemble_cleanly() {
-    let Some(ptxas) = ptxas() else { return };
     let hopper = (Chip::H100, "sm_90a");
     let turns = [
         (DType::Bf16, false, hopper),
@@ -42,18 +40,8 @@ fn softmax_and_add_assemble_cleanly() {
         (DType::F16, true, MMA_CARDS[0]),
         (DType::F32, false, MMA_CARDS[3]),
     ];
-    let mut kernels = Vec::new();
-    for (dtype, log, (chip, architecture)) in turns {
-        let plans = passes(dtype, log).into_iter().map(|pass| plan::rowwise(&pass, &chip).unwrap());
-        for launch in plans.flat_map(|plan| plan.launches) {
-            kernels.extend(Some((launch.kernel, architecture)).filter(|kernel| !kernels.contains(kernel)));
-        }
-    }
-    kernels.truncate(if is_quick() { 4 } else { usize::MAX });
-    let failures: Vec<_> = kernels
-        .par_iter()
-        .map(|(variant, architecture)| (variant, architecture, complaints(&ptxas, &variant.build(), architecture)))
-        .filter(|(.., lines)| !lines.is_empty())
-        .collect();
-    assert!(failures.is_empty(), "{} of {} kernels: {failures:?}", failures.len(), kernels.len());
+    let plans = turns.into_iter().flat_map(|(dtype, log, (chip, architecture))| {
+        passes(dtype, log).into_iter().map(move |pass| (plan::rowwise(&pass, &chip).unwrap(), architecture))
+    });
+    assert_plans_are_clean(plans.take(if is_quick() { 4 } else { usize::MAX }));
 }

@@ -1,4 +1,4 @@
-//! What every GPU since Ampere has: copies that each thread starts, and products that each warp computes.
+//! What every GPU since Ampere has: `cp.async` and `mma.sync`.
 
 mod mma;
 
@@ -7,22 +7,25 @@ pub use mma::{Operand, OperandA, mma_accumulate};
 use crate::module::emit;
 use crate::{Accumulator, Cell, Fragments, I64, Pointer, Pred, Register, SharedPointer, SharedTile, grid};
 
-/// Starts to copy 4 or 16 aligned `bytes`. Where `exists` is false, nothing is read and zeros are written.
+/// Starts to copy 4 or 16 aligned `bytes`. Where `exists` is false, it reads nothing and fills with
+/// zeros.
 pub fn cp_async(target: SharedPointer, source: Pointer, bytes: usize, exists: Pred) {
-    // Only whole chunks can bypass the multiprocessor's own cache.
+    // Only 16-byte copies can bypass L1.
     let cache = if bytes == 16 { "cg" } else { "ca" };
     emit!("cp.async.{cache}.shared.global.L2::128B {target}, {source}, {bytes}, {};", (!exists).in_register());
 }
 
-/// Copies of memory that is read only once. L2 drops its lines first, and so keeps what is written or read again.
+/// `cp.async` with L2's evict-first policy, for data that is read once: L2 then keeps what is
+/// written or read again.
 #[derive(Clone, Copy)]
 pub struct EvictFirst {
     policy: I64,
 }
 
 impl EvictFirst {
-    /// With `tile` as the copies must name it. ptxas 13.0 makes an illegal instruction if it can keep a part of their
-    /// target in a uniform register, so the address is mixed with a zero that it takes to vary between threads.
+    /// Returns the policy, and the `tile` that its copies must target. ptxas 13.0 emits an illegal
+    /// instruction if it can keep a part of their address in a uniform register, so the address is
+    /// mixed with a zero that it takes to vary between threads.
     pub fn to(tile: SharedTile) -> (Self, SharedTile) {
         let policy = I64::compute("createpolicy.fractional.L2::evict_first.b64", "0f3F800000");
         let zero = grid::thread() & grid::blocks() >> 30;
@@ -41,7 +44,7 @@ pub fn cp_async_wait_all() {
     emit!("cp.async.wait_all;");
 }
 
-/// Makes a group of the copies that this thread has started since the last.
+/// Commits this thread's copies since the last commit as a group.
 pub fn cp_async_commit() {
     emit!("cp.async.commit_group;");
 }
@@ -51,9 +54,9 @@ pub fn cp_async_wait(still_running: usize) {
     emit!("cp.async.wait_group {still_running};");
 }
 
-/// The warp stores 16 rows into `target`. In f32 their columns keep the order of fragments.
+/// The warp stores 16 rows into `target`. In f32 their columns stay in fragment order.
 pub fn store(target: Operand, fragments: &Fragments) {
-    assert!(!target.transposed, "fragments are stored as they lie");
+    assert!(!target.transposed, "expected a target that is not transposed");
     let [row, column] = Accumulator::origin();
     let places = [0, 1].map(|chunk| target.places(row, chunk.into(), column * 2));
     for (step, registers) in fragments.steps.iter().enumerate() {

@@ -1,7 +1,8 @@
-//! Clusters: blocks that run at the same time, and reach each other's shared memory.
+//! Thread block clusters and distributed shared memory.
 //!
-//! Adjacent blocks form one, so a launch's blocks must be a multiple of its size. A block may be reached only after a
-//! [`sync`] has shown that it runs, and may not end while another still reaches it.
+//! Adjacent blocks form a cluster, so a grid must be a multiple of its size. A block's shared
+//! memory may be accessed only after a [`sync`] has shown that it runs, and the block may not exit
+//! while another still accesses it.
 
 use std::fmt::{self, Display};
 
@@ -9,12 +10,12 @@ use crate::module::{declare_directive, emit};
 use crate::value::list;
 use crate::{I32, Register, SharedPointer};
 
-/// That every Hopper GPU can run.
+/// The portable cluster size.
 pub const MAX_BLOCKS: usize = 8;
 
-/// Makes the kernel that is being built run in clusters of `blocks`, and gives this block's rank in its own.
+/// Makes the kernel that is being built run in clusters of `blocks`, and returns this block's rank.
 pub fn declare(blocks: usize) -> I32 {
-    assert!((1..=MAX_BLOCKS).contains(&blocks), "a cluster has {blocks} blocks; 1 to {MAX_BLOCKS} fit");
+    assert!((1..=MAX_BLOCKS).contains(&blocks), "expected 1 to {MAX_BLOCKS} blocks in a cluster, got {blocks}");
     if blocks == 1 {
         return 0.into();
     }
@@ -27,12 +28,13 @@ pub fn arrive() {
     emit!("barrier.cluster.arrive.aligned;");
 }
 
-/// Like [`arrive`], but cheaper: it orders only the setting up of [rings](super::Pipeline::initialize).
+/// Like [`arrive`], but cheaper: it orders only
+/// [`Pipeline::initialize`](super::Pipeline::initialize).
 pub fn arrive_relaxed() {
     emit!("barrier.cluster.arrive.relaxed.aligned;");
 }
 
-/// Waits until all have arrived. One follows each arrival.
+/// Waits until all have arrived. Each arrival needs one.
 pub fn wait() {
     emit!("barrier.cluster.wait.aligned;");
 }
@@ -47,7 +49,7 @@ pub fn sync() {
 pub struct ClusterPointer(I32);
 
 impl SharedPointer {
-    /// The same place in the block of that `rank`.
+    /// The same address in the block of that `rank` (`mapa`).
     pub fn in_block(self, rank: impl Into<I32>) -> ClusterPointer {
         ClusterPointer(I32::compute("mapa.shared::cluster.u32", format_args!("{}, {}", self.0, rank.into())))
     }
@@ -67,7 +69,7 @@ impl ClusterPointer {
         values
     }
 
-    /// Starts to store a word, whose 4 bytes `done` counts. That is a barrier of the same block.
+    /// `st.async` of one word. It completes 4 bytes on `done`, an mbarrier in the same block.
     pub fn send(self, word: I32, done: Self) {
         emit!("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 {self}, {}, {done};", word.in_register());
     }

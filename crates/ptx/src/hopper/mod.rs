@@ -1,4 +1,5 @@
-//! Hopper's asynchronous units: barriers in shared memory, tensor copies and warpgroup products.
+//! Hopper's instructions: mbarrier pipelines, TMA, wgmma, clusters, `setmaxnreg` and programmatic
+//! dependent launch.
 
 pub mod cluster;
 mod pipeline;
@@ -17,7 +18,7 @@ use crate::{Pred, Register};
 /// Threads in a warpgroup.
 pub const WARPGROUP_THREADS: usize = 128;
 pub const WARPGROUP_WARPS: usize = 4;
-/// Rows of a warpgroup's product.
+/// The M of a wgmma.
 pub const WARPGROUP_ROWS: usize = 64;
 
 /// True in one lane of the warp, the same one each time.
@@ -27,22 +28,23 @@ pub fn elect_one() -> Pred {
     one
 }
 
-/// This warpgroup gives up its registers beyond `count` a thread.
+/// This warpgroup releases its registers beyond `count` a thread.
 pub fn setmaxnreg_dec(count: usize) {
     emit!("setmaxnreg.dec.sync.aligned.u32 {count};");
 }
 
-/// This warpgroup takes registers that others gave up, until it has `count` a thread.
+/// This warpgroup takes registers that others released, until it has `count` a thread.
 pub fn setmaxnreg_inc(count: usize) {
     emit!("setmaxnreg.inc.sync.aligned.u32 {count};");
 }
 
-/// In a launch that [starts early](crate::launch::Launch), waits for the stream's previous kernel and its writes.
+/// With [programmatic dependent launch](crate::launch::Launch::pdl), waits for the stream's
+/// previous kernel and its writes.
 pub fn griddep_wait() {
     emit!("griddepcontrol.wait;");
 }
 
-/// Lets the stream's next kernel start early, once every block has come here.
+/// Lets the stream's next kernel start, once every block has come here.
 pub fn griddep_launch_dependents() {
     emit!("griddepcontrol.launch_dependents;");
 }

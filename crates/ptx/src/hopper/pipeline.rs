@@ -1,11 +1,11 @@
-//! Barriers in shared memory, and rings of buffers that they guard.
+//! Producer-consumer pipelines: stages in shared memory, each with a full and an empty `mbarrier`.
 
 use super::cluster::ClusterPointer;
 use super::elect_one;
 use crate::module::emit;
 use crate::{I32, Pred, Register, SharedMemory, SharedPointer, spin_until, warp, when};
 
-/// An `mbarrier`. Its phase ends when all arrivals, and all bytes that it expects, have come.
+/// An `mbarrier`. Its phase completes when all arrivals, and all bytes that it expects, have come.
 #[derive(Clone, Copy)]
 pub struct Barrier(pub(crate) SharedPointer);
 
@@ -27,7 +27,8 @@ impl Barrier {
     }
 }
 
-/// Buffers that some warps fill and others read, in turns 0, 1, 2, …
+/// A circular buffer of stages, which producer warps fill and consumer warps read, in iterations 0,
+/// 1, 2, …
 #[derive(Clone, Copy)]
 pub struct Pipeline {
     buffers: SharedPointer,
@@ -47,7 +48,7 @@ pub struct Arrivals {
 }
 
 impl Pipeline {
-    /// A ring of `stages` buffers that lie end to end from `buffers`.
+    /// The `stages` buffers lie end to end from `buffers`.
     pub fn new(
         shared: &mut SharedMemory,
         buffers: SharedPointer,
@@ -59,7 +60,8 @@ impl Pipeline {
         Self { buffers, buffer_bytes, barriers, stages, arrivals }
     }
 
-    /// One thread sets up the barriers of all rings. The block must sync before it uses them.
+    /// One thread initializes the barriers of all `pipelines`. The block must sync before it uses
+    /// them.
     pub fn initialize(pipelines: &[Self]) {
         for pipeline in pipelines {
             let Arrivals { producers, consumers } = pipeline.arrivals;
@@ -84,11 +86,12 @@ impl Pipeline {
     }
 }
 
-/// One turn of a [`Pipeline`]. Each method is for a whole warp.
+/// A [`Pipeline`]'s state in one iteration: the stage and its phase. The whole warp calls each
+/// method.
 #[derive(Clone, Copy)]
 pub struct Stage {
     pub buffer: SharedPointer,
-    /// Its place in the ring.
+    /// Among the pipeline's stages.
     pub index: I32,
     full: Barrier,
     empty: Barrier,
@@ -96,12 +99,13 @@ pub struct Stage {
 }
 
 impl Stage {
-    /// Waits until the readers of the buffer's previous turn have released it.
+    /// The producer waits until the consumers have released the stage's previous contents.
     pub fn wait_empty(self) {
         self.empty.wait(self.parity ^ 1);
     }
 
-    /// Runs `copy` in one lane, to start copies of `bytes` in all. This warp's part is full when they have landed.
+    /// Arrives with `expect_tx` of `bytes`, and runs `copy` in one lane to start the TMA loads that
+    /// bring them.
     pub fn fill(self, bytes: impl Into<I32>, copy: impl FnOnce(Barrier)) {
         let bytes = bytes.into();
         when(elect_one(), || {
@@ -110,8 +114,9 @@ impl Stage {
         });
     }
 
-    /// Like [`Self::fill`], but the warp has yet to arrive. It must do so with an ordinary arrival: that of
-    /// [`Self::commit_cp_async`] can overtake the `expect_tx`, and end the phase before the bytes are counted.
+    /// Like [`Self::fill`], without the arrival. The warp must then make an ordinary one: that of
+    /// [`Self::commit_cp_async`] can overtake the `expect_tx`, and complete the phase before the
+    /// bytes are counted.
     pub fn expect_tx(self, bytes: usize, copy: impl FnOnce(Barrier)) {
         when(elect_one(), || {
             emit!("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 {}, {bytes};", self.full.0);
@@ -119,18 +124,20 @@ impl Stage {
         });
     }
 
-    /// This warp's part is full. After stores by several lanes, sync the warp first.
+    /// This producer warp arrives at the full barrier. After stores by several lanes, sync the warp
+    /// first.
     pub fn commit(self) {
         self.full.arrive();
     }
 
-    /// Like [`Self::commit`], in a ring that counts each lane as [`Self::commit_cp_async`] does.
+    /// Like [`Self::commit`], in a pipeline that counts each lane as [`Self::commit_cp_async`]
+    /// does.
     pub fn commit_for_all_lanes(self) {
         emit!("@{} mbarrier.arrive.shared::cta.b64 _, {}, {};", elect_one(), self.full.0, warp::LANES);
     }
 
-    /// This thread's part is full once the [copies](crate::ampere::cp_async) that it has started have landed. The
-    /// ring must count each such thread as a filling warp.
+    /// This thread arrives once its [`cp.async`s](crate::ampere::cp_async) so far have landed.
+    /// [`Arrivals::producers`] must count each such thread.
     pub fn commit_cp_async(self) {
         emit!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 {};", self.full.0);
     }
@@ -139,12 +146,13 @@ impl Stage {
         self.full.wait(self.parity);
     }
 
-    /// This warp has read the buffer. After plain loads, sync the warp first.
+    /// This consumer warp arrives at the empty barrier. After plain loads, sync the warp first.
     pub fn release(self) {
         self.empty.arrive();
     }
 
-    /// Like [`Self::release`], in each of the cluster's `blocks`: for a buffer that all of them fill.
+    /// Like [`Self::release`], in each of the cluster's `blocks`: for a stage that they fill by
+    /// multicast.
     pub fn release_in_cluster(self, blocks: usize) {
         if blocks == 1 {
             return self.release();

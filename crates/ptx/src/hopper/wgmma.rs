@@ -1,44 +1,45 @@
-//! Warpgroup products (`wgmma`): 64 rows, of which each warp's [`Accumulator`] holds 16.
+//! `wgmma`: a warpgroup's asynchronous GEMM of 64 rows, of which each warp's [`Accumulator`] holds
+//! 16.
 
 use super::WARPGROUP_ROWS;
 use crate::module::emit;
 use crate::value::list;
 use crate::{Accumulator, Float, Fragments, I32, I64, Register, SharedTile, TileShape, Transposed};
 
-/// The inner elements that one instruction takes.
-const STEP: usize = 16;
+/// The K of one instruction.
+const K_STEP: usize = 16;
 
-/// A tile as an operand. Its depth, the axis that is summed over, runs along its rows or down its columns.
+/// A tile in shared memory as an operand: K-major, or MN-major if `k_is_rows`.
 #[derive(Clone, Copy)]
 pub struct Operand {
     tile: SharedTile,
-    depth_is_rows: bool,
+    k_is_rows: bool,
 }
 
 impl Operand {
-    /// Its depth, and its other extent.
+    /// Its K, and its M or N.
     fn extents(self) -> (usize, usize) {
         let TileShape { rows, columns, .. } = self.tile.shape;
-        if self.depth_is_rows { (rows, columns) } else { (columns, rows) }
+        if self.k_is_rows { (rows, columns) } else { (columns, rows) }
     }
 
-    /// The matrix descriptor of each step, each made when it is asked for. If many are made ahead of their products, the
-    /// assembler runs out of uniform registers, and then does without them in the whole kernel.
+    /// The matrix descriptor of each k-step, emitted lazily. If many are made ahead of their
+    /// wgmmas, ptxas runs out of uniform registers, and then does without them in the whole kernel.
     fn descriptors(self) -> impl Iterator<Item = String> {
         const SWIZZLE_128_BYTES: i32 = 1 << 30;
         let SharedTile { address, panel_bytes, .. } = self.tile;
         let low = ((address.0 & 0x3FFFF) >> 4) + ((panel_bytes >> 4) << 16);
         let high = I32::from(SWIZZLE_128_BYTES | (TileShape::ALIGNMENT as i32 >> 4));
-        let offset = move |depth: usize| match self.depth_is_rows {
-            true => depth * TileShape::ROW_BYTES,
-            false => depth / TileShape::PANEL_COLUMNS * panel_bytes + depth % TileShape::PANEL_COLUMNS * 2,
+        let offset = move |k: usize| match self.k_is_rows {
+            true => k * TileShape::ROW_BYTES,
+            false => k / TileShape::PANEL_COLUMNS * panel_bytes + k % TileShape::PANEL_COLUMNS * 2,
         };
-        let descriptor = move |depth| I64::compute("mov.b64", list(&[low + (offset(depth) >> 4), high])).to_string();
-        (0..self.extents().0).step_by(STEP).map(descriptor)
+        let descriptor = move |k| I64::compute("mov.b64", list(&[low + (offset(k) >> 4), high])).to_string();
+        (0..self.extents().0).step_by(K_STEP).map(descriptor)
     }
 }
 
-/// The left operand of a product: 64 × depth.
+/// The A operand: 64 × K.
 #[derive(Clone, Copy)]
 pub enum OperandA<'a> {
     Registers(&'a Fragments),
@@ -53,34 +54,34 @@ impl<'a> From<&'a Fragments> for OperandA<'a> {
 
 impl From<SharedTile> for OperandA<'_> {
     fn from(tile: SharedTile) -> Self {
-        Self::Shared(Operand { tile, depth_is_rows: false })
+        Self::Shared(Operand { tile, k_is_rows: false })
     }
 }
 
 impl From<Transposed> for OperandA<'_> {
     fn from(Transposed(tile): Transposed) -> Self {
-        Self::Shared(Operand { tile, depth_is_rows: true })
+        Self::Shared(Operand { tile, k_is_rows: true })
     }
 }
 
-/// The right operand of a product: depth × columns.
+/// The B operand: K × N.
 #[derive(Clone, Copy)]
 pub struct OperandB(Operand);
 
 impl From<SharedTile> for OperandB {
     fn from(tile: SharedTile) -> Self {
-        Self(Operand { tile, depth_is_rows: true })
+        Self(Operand { tile, k_is_rows: true })
     }
 }
 
 impl From<Transposed> for OperandB {
     fn from(Transposed(tile): Transposed) -> Self {
-        Self(Operand { tile, depth_is_rows: false })
+        Self(Operand { tile, k_is_rows: false })
     }
 }
 
-/// Runs `issue`, whose products then go on by themselves as one group. Nothing may touch their registers or change
-/// their tiles until [`wgmma_wait`] has covered that group.
+/// Fences, runs `issue`, and commits its wgmmas as one group. Nothing may touch their registers or
+/// change their tiles until [`wgmma_wait`] has covered that group.
 pub fn wgmma_batch(issue: impl FnOnce()) {
     emit!("wgmma.fence.sync.aligned;");
     issue();
@@ -92,18 +93,18 @@ pub fn wgmma_wait(still_running: usize) {
     emit!("wgmma.wait_group.sync.aligned {still_running};");
 }
 
-/// `sum = left × right`, inside [`wgmma_batch`].
-pub fn wgmma<'a>(sum: &Accumulator, left: impl Into<OperandA<'a>>, right: impl Into<OperandB>) {
-    product(sum, left.into(), right.into().0, false);
+/// `accumulator = a × b`, inside [`wgmma_batch`].
+pub fn wgmma<'a>(accumulator: &Accumulator, a: impl Into<OperandA<'a>>, b: impl Into<OperandB>) {
+    emit_wgmma(accumulator, a.into(), b.into().0, false);
 }
 
-/// `sum += left × right`, inside [`wgmma_batch`].
-pub fn wgmma_accumulate<'a>(sum: &Accumulator, left: impl Into<OperandA<'a>>, right: impl Into<OperandB>) {
-    product(sum, left.into(), right.into().0, true);
+/// `accumulator += a × b`, inside [`wgmma_batch`].
+pub fn wgmma_accumulate<'a>(accumulator: &Accumulator, a: impl Into<OperandA<'a>>, b: impl Into<OperandB>) {
+    emit_wgmma(accumulator, a.into(), b.into().0, true);
 }
 
-fn product(sum: &Accumulator, left: OperandA, right: Operand, accumulate: bool) {
-    let (element, depth, steps, transposition): (Float, _, Box<dyn Iterator<Item = String>>, _) = match left {
+fn emit_wgmma(accumulator: &Accumulator, a: OperandA, b: Operand, accumulate: bool) {
+    let (element, k, steps, transposition): (Float, _, Box<dyn Iterator<Item = String>>, _) = match a {
         OperandA::Registers(fragments) => (
             fragments.element,
             fragments.columns(),
@@ -111,23 +112,23 @@ fn product(sum: &Accumulator, left: OperandA, right: Operand, accumulate: bool) 
             String::new(),
         ),
         OperandA::Shared(operand) => {
-            let (depth, rows) = operand.extents();
-            assert_eq!(rows, WARPGROUP_ROWS, "the rows of a product's left operand");
-            let transposition = format!(" {},", u8::from(operand.depth_is_rows));
-            (operand.tile.shape.element, depth, Box::new(operand.descriptors()), transposition)
+            let (k, rows) = operand.extents();
+            assert_eq!(rows, WARPGROUP_ROWS, "expected 64 rows in wgmma's A");
+            let transposition = format!(" {},", u8::from(operand.k_is_rows));
+            (operand.tile.shape.element, k, Box::new(operand.descriptors()), transposition)
         }
     };
-    let columns = sum.columns();
-    assert_eq!(element.bytes(), 2, "the bytes of an element of a warpgroup's product");
-    assert!(columns <= 256, "a product has {columns} columns; at most 256 fit");
-    assert_eq!(element, right.tile.shape.element, "the types of a product's operands");
-    assert_eq!((depth, columns), right.extents(), "the depth and columns of a product's right operand");
-    let (element, sum, right_transposition) = (element.operand_name(), list(&sum.0), u8::from(right.depth_is_rows));
-    for (step, (left, right)) in steps.zip(right.descriptors()).enumerate() {
+    let columns = accumulator.columns();
+    assert_eq!(element.bytes(), 2, "expected 16-bit operands for wgmma");
+    assert!(columns <= 256, "expected at most 256 columns in a wgmma, got {columns}");
+    assert_eq!(element, b.tile.shape.element, "expected A and B of one type for wgmma");
+    assert_eq!((k, columns), b.extents(), "expected the K of A and the N of the accumulator in wgmma's B");
+    let (element, accumulator, b_transposition) = (element.operand_name(), list(&accumulator.0), u8::from(b.k_is_rows));
+    for (step, (a, b)) in steps.zip(b.descriptors()).enumerate() {
         let keep = u8::from(accumulate || step > 0);
         emit!(
-            "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element} {sum}, {left}, {right}, {keep}, \
-             1, 1,{transposition} {right_transposition};"
+            "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element} {accumulator}, {a}, {b}, {keep}, \
+             1, 1,{transposition} {b_transposition};"
         );
     }
 }

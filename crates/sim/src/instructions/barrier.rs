@@ -2,7 +2,7 @@
 
 use super::{Action, Flow, Step, action, cluster};
 use crate::block::Block;
-use crate::order::{Access, Agent, Clock};
+use crate::clock::{Access, Agent, Clock};
 use crate::report::{Result, ensure, fail};
 use crate::shared;
 use crate::statement::{Source, Statement};
@@ -34,7 +34,7 @@ impl NamedBarrier {
         ensure!(
             threads.is_none_or(|threads| threads > 0 && threads.is_multiple_of(32)),
             Undefined,
-            "a barrier counts whole warps, not {threads:?} threads"
+            "expected whole warps at a barrier, got {threads:?} threads"
         );
         ensure!(
             self.arrived.is_empty() || self.threads == threads,
@@ -120,7 +120,7 @@ pub fn named(statement: &mut Statement) -> Result<Action> {
 }
 
 /// The most arrivals, and the most bytes, that an mbarrier counts.
-const MOST_COUNTED: i64 = (1 << 20) - 1;
+const MAX_COUNT: i64 = (1 << 20) - 1;
 
 pub struct Mbarrier {
     /// The copies that complete on it. Their time is 1 + their phase.
@@ -132,26 +132,19 @@ pub struct Mbarrier {
     missing_bytes: i64,
     pub gathered: Clock,
     passed: Clock,
-    /// Each bare `expect_tx` of this phase. It is relaxed, so only an arrival that releases it keeps the phase open.
-    announcements: Vec<Access>,
+    /// Each `expect_tx` of this phase that came without an arrival. It is relaxed, so only an
+    /// arrival that releases it keeps the phase open.
+    expect_txs: Vec<Access>,
 }
 
 impl Mbarrier {
     fn new(agent: Agent, arrivals: i64) -> Self {
-        let (gathered, passed, announcements) = (Clock::default(), Clock::default(), Vec::new());
-        Self {
-            agent,
-            phase: 0,
-            arrivals,
-            missing_arrivals: arrivals,
-            missing_bytes: 0,
-            gathered,
-            passed,
-            announcements,
-        }
+        let (gathered, passed, expect_txs) = (Clock::default(), Clock::default(), Vec::new());
+        Self { agent, phase: 0, arrivals, missing_arrivals: arrivals, missing_bytes: 0, gathered, passed, expect_txs }
     }
 
-    /// Counts arrivals and bytes that have come; bytes that are announced count negatively. Whether this ended a phase.
+    /// Counts arrivals and completed bytes; expected bytes count negatively. Returns whether this
+    /// completed a phase.
     pub fn count(&mut self, arrivals: i64, bytes: i64) -> Result<bool> {
         self.missing_arrivals -= arrivals;
         self.missing_bytes -= bytes;
@@ -162,14 +155,14 @@ impl Mbarrier {
             self.arrivals
         );
         ensure!(
-            self.missing_bytes.abs() <= MOST_COUNTED,
+            self.missing_bytes.abs() <= MAX_COUNT,
             Undefined,
-            "an mbarrier cannot count {} bytes",
+            "expected under 2^20 pending bytes at an mbarrier, got {}",
             self.missing_bytes
         );
         let ends = self.missing_arrivals == 0 && self.missing_bytes == 0;
         if ends {
-            if let Some(loose) = self.announcements.drain(..).find(|access| !self.gathered.follows(access)) {
+            if let Some(loose) = self.expect_txs.drain(..).find(|access| !self.gathered.follows(access)) {
                 fail!(
                     Race,
                     "an mbarrier's phase may end before the expect_tx of warp {} at line {}: no arrival is ordered after it",
@@ -212,7 +205,11 @@ pub fn mbarrier(statement: &mut Statement) -> Result<Action> {
     statement.allow(&["b64", "cta", "cluster"]);
     match statement.one_of(&["init", "arrive", "expect_tx", "try_wait", "test_wait"])? {
         "init" => for_each_mbarrier(statement, None, |step, address, arrivals| {
-            ensure!((1..=MOST_COUNTED).contains(&arrivals), Undefined, "an mbarrier cannot count {arrivals} arrivals");
+            ensure!(
+                (1..=MAX_COUNT).contains(&arrivals),
+                Undefined,
+                "expected 1 to 2^20 - 1 arrivals at an mbarrier, got {arrivals}"
+            );
             let access = Access { writes: true, ..step.own_access() };
             step.block.shared.claim(address, 8, &access, &step.warp.clock)?;
             let barrier = Mbarrier::new(step.block.new_agent(), arrivals);
@@ -224,7 +221,7 @@ pub fn mbarrier(statement: &mut Statement) -> Result<Action> {
             for_each_mbarrier(statement, None, |step, address, bytes| {
                 let access = step.own_access();
                 let (barrier, _) = find(step, address)?;
-                barrier.announcements.push(access);
+                barrier.expect_txs.push(access);
                 let ended = barrier.count(0, -bytes)?;
                 step.grid.changes += u64::from(ended);
                 Ok(())
@@ -234,14 +231,14 @@ pub fn mbarrier(statement: &mut Statement) -> Result<Action> {
             statement.allow(&["release"]);
             // The state that it returns is of use only to waits without `.parity`, which are not modelled.
             statement.register()?;
-            let announces = statement.has("expect_tx");
+            let expects = statement.has("expect_tx");
             for_each_mbarrier(statement, Some(1), move |step, address, count| {
                 cluster::ensure_in_reach(step, address, other_blocks)?;
                 find(step, address)?;
                 let released = step.warp.released_by(step.active);
                 let barrier = step.block.mbarriers.get_mut(&address).expect("it was found");
                 barrier.gathered.join(&released);
-                let ended = if announces { barrier.count(1, -count)? } else { barrier.count(count, 0)? };
+                let ended = if expects { barrier.count(1, -count)? } else { barrier.count(count, 0)? };
                 step.grid.changes += u64::from(ended);
                 Ok(())
             })
@@ -283,7 +280,7 @@ fn wait_for_phase(statement: &mut Statement) -> Result<Action> {
                 continue;
             }
             asked = Some(((address, parity), lane));
-            ensure!(parity < 2, Undefined, "a parity is 0 or 1, not {parity}");
+            ensure!(parity < 2, Undefined, "expected a parity of 0 or 1, got {parity}");
             let (barrier, clock) = find(step, address)?;
             if barrier.phase % 2 == parity {
                 flow = Flow::Polled(Wait::Phase { barrier: address, parity });
@@ -314,9 +311,9 @@ pub fn register_budget(statement: &mut Statement) -> Result<Action> {
     })
 }
 
-/// `griddepcontrol`. Launches run one after the other here, but what an overlap would put at risk is closed until
-/// the wait.
-pub fn previous_launch(statement: &mut Statement) -> Result<Action> {
+/// `griddepcontrol`. Launches run one after the other here, but what an overlap would put at risk
+/// is reported until the wait.
+pub fn griddepcontrol(statement: &mut Statement) -> Result<Action> {
     let waits = statement.one_of(&["wait", "launch_dependents"])? == "wait";
     action(move |step| {
         step.warp.clock.raise(Agent::PREVIOUS_LAUNCH, waits.into());

@@ -1,7 +1,7 @@
 //! What only clusters have: their barrier, and addresses in each other's shared memory.
 
-use super::{Action, Flow, Step, action, copy, memory};
-use crate::order::Clock;
+use super::{Action, Flow, Step, action, memory, tma};
+use crate::clock::Clock;
 use crate::report::{Result, ensure};
 use crate::shared::{in_block, rank_of};
 use crate::statement::Statement;
@@ -68,7 +68,7 @@ pub fn send(statement: &mut Statement) -> Result<Action> {
             let (target, done) = (targets[lane] as u32, barriers[lane] as u32);
             ensure!(rank_of(target) == rank_of(done), Undefined, "st.async needs a barrier in its target's block");
             ensure_in_reach(step, target, true)?;
-            let write = copy::counted_write(step, done)?;
+            let write = tma::counted_write(step, done)?;
             memory::replace(step.block.shared.claim(target, 4, &write, &step.warp.clock)?, words[lane]);
             let ended = step.block.mbarriers.get_mut(&done).expect("it was found").count(0, 4)?;
             step.grid.changes += u64::from(ended);

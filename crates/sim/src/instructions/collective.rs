@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use super::{Action, Flow, action, memory};
-use crate::order::Access;
+use crate::clock::Access;
 use crate::report::{Result, ensure};
 use crate::shared::CHUNK;
 use crate::statement::Statement;

@@ -3,7 +3,7 @@
 use undivided_ptx::launch::Argument;
 
 use super::{Action, Flow, Step, action, cluster, float};
-use crate::order::{Access, Agent};
+use crate::clock::{Access, Agent};
 use crate::report::{Result, ensure, fail};
 use crate::statement::{Statement, Type};
 use crate::warp::{FRESH, Wait, lanes};
@@ -67,7 +67,7 @@ struct Form {
     /// Whether it reaches the shared memory of the whole cluster.
     cluster: bool,
     /// See [`undivided_ptx::speculative_loads`].
-    guesses: bool,
+    is_speculative: bool,
     kind: Type,
     /// In a vector, or 1.
     elements: usize,
@@ -76,7 +76,7 @@ struct Form {
 
 impl Form {
     fn decode(statement: &mut Statement, order: &'static str) -> Result<Self> {
-        let guesses = statement.has("cv");
+        let is_speculative = statement.has("cv");
         statement.allow(&["ca", "cg", "cs", "wb", "wt"]);
         if statement.has("L2::cache_hint") {
             statement.operands.pop_back();
@@ -86,7 +86,7 @@ impl Form {
         Ok(Self {
             global: space == "global",
             cluster: space == "shared::cluster",
-            guesses,
+            is_speculative,
             kind: statement.data_type()?,
             elements: statement.number("v", "").unwrap_or(1),
             semantics: Semantics::decode(statement, order),
@@ -98,7 +98,11 @@ impl Form {
     }
 
     fn ensure_fits(self, values: usize) -> Result<()> {
-        ensure!(values == self.elements && self.bytes() <= 16, Unsupported, "{values} values do not fit the vector");
+        ensure!(
+            values == self.elements && self.bytes() <= 16,
+            Unsupported,
+            "expected a value for each element of a vector of up to 16 bytes, got {values}"
+        );
         Ok(())
     }
 
@@ -126,8 +130,8 @@ impl Form {
                     "lane {lane}: {bytes} bytes at {}",
                     memory.describe(address)
                 );
-                if self.guesses {
-                    memory.peek(address, bytes)
+                if self.is_speculative {
+                    memory.at(address, bytes)
                 } else {
                     memory.claim(address, bytes, &access, &step.warp.clock)
                 }
@@ -287,9 +291,9 @@ pub fn fence(statement: &mut Statement) -> Result<Action> {
         let covers_shared = statement.any_of(&["global", "shared::cta", "shared::cluster"]) != Some("global");
         return action(move |step| {
             let clock = &mut step.warp.clock;
-            for warp in (0..step.block.products.len()).filter(|_| covers_shared) {
+            for warp in (0..step.block.wgmmas.len()).filter(|_| covers_shared) {
                 clock.raise(Agent::fenced(warp), clock.time(Agent::warp(warp)));
-                clock.raise(Agent::fenced_copies(warp), clock.time(Agent::thread_copies(warp)));
+                clock.raise(Agent::fenced_cp_asyncs(warp), clock.time(Agent::cp_asyncs(warp)));
             }
             Ok(Flow::Next)
         });

@@ -4,17 +4,17 @@ pub mod barrier;
 pub mod cluster;
 mod collective;
 mod convert;
-pub mod copy;
+pub mod cp_async;
 mod float;
 mod integer;
 mod memory;
-pub mod product;
-pub mod thread_copy;
-mod warp_product;
+mod mma;
+pub mod tma;
+pub mod wgmma;
 
 use crate::block::Block;
+use crate::clock::{Access, Agent};
 use crate::grid::Grid;
-use crate::order::{Access, Agent};
 use crate::report::{Result, ensure, fail};
 use crate::statement::{Address, Register, Source, Statement, Type};
 use crate::warp::{Lanes, Wait, Warp, lanes};
@@ -68,11 +68,11 @@ pub fn decode(statement: &mut Statement) -> Result<Action> {
         "bar" | "barrier" => barrier::named(statement),
         "mbarrier" => barrier::mbarrier(statement),
         "setmaxnreg" => barrier::register_budget(statement),
-        "griddepcontrol" => barrier::previous_launch(statement),
-        "cp" if statement.modifiers.contains(&"bulk") => copy::bulk(statement),
-        "cp" => thread_copy::decode(statement),
-        "mma" => warp_product::mma(statement),
-        "wgmma" => product::wgmma(statement),
+        "griddepcontrol" => barrier::griddepcontrol(statement),
+        "cp" if statement.modifiers.contains(&"bulk") => tma::bulk(statement),
+        "cp" => cp_async::decode(statement),
+        "mma" => mma::decode(statement),
+        "wgmma" => wgmma::decode(statement),
         "bra" => {
             let (uniform, target) = (statement.has("uni"), statement.constant()? as usize);
             action(move |step| {

@@ -14,7 +14,7 @@ use undivided_sim::{Settings, Simulator};
 
 use crate::tables::thinning;
 
-pub const NO_SUCH_CANDIDATE: &str = "the product has fewer candidates";
+pub const NO_SUCH_CANDIDATE: &str = "the GEMM has fewer candidates";
 
 /// Memory, and a way to run plans on it.
 pub trait Machine {
@@ -44,9 +44,9 @@ pub struct Planned<M> {
     flags: bool,
     /// The address and the length of each.
     pub buffers: Vec<(u64, usize)>,
-    /// Whether a plan has used both flags and scratch, as one does whose blocks hand tiles to each other.
-    hands_over: bool,
-    /// The plan that a matrix product takes in place of the best.
+    /// Whether a plan has used both flags and scratch, as stream-K does.
+    uses_stream_k: bool,
+    /// The candidate that a GEMM takes in place of the best.
     pub candidate: Option<usize>,
     /// What is done to each kernel of a plan before it runs.
     pub change: fn(&mut Variant),
@@ -62,7 +62,7 @@ impl<M: Machine> Planned<M> {
     }
 
     pub fn like(model: Chip, mut machine: M, multiprocessors: u32, flags: bool) -> Self {
-        // The cache shrinks with the chip, so that small problems are cut into groups of heads too.
+        // L2 shrinks with the chip, so that small problems are cut into sections of heads too.
         let fault_record = machine.upload(&[0; 4 * Fault::WORDS]).unwrap();
         let chip = Chip { multiprocessors, l2_bytes: u64::from(multiprocessors) << 16, fault_record, ..model };
         Self {
@@ -70,7 +70,7 @@ impl<M: Machine> Planned<M> {
             chip,
             flags,
             buffers: Vec::new(),
-            hands_over: false,
+            uses_stream_k: false,
             candidate: None,
             change: |_| {},
             kernels: Vec::new(),
@@ -80,7 +80,7 @@ impl<M: Machine> Planned<M> {
 
     fn run(&mut self, plan: &Plan) -> Result<()> {
         assert!(self.flags || !plan.uses_flags, "the plan uses flags, though there are none");
-        self.hands_over |= plan.uses_flags && plan.scratch_bytes > 0;
+        self.uses_stream_k |= plan.uses_flags && plan.scratch_bytes > 0;
         let mut plan = plan.clone();
         plan.launches.iter_mut().for_each(|launch| (self.change)(&mut launch.kernel));
         self.kernels.extend(plan.launches.iter().map(|launch| launch.kernel));
@@ -165,12 +165,13 @@ fn passes_on(multiprocessors: u32, flags: bool) {
     run(&name, &cases, || Planned::new(simulator(multiprocessors), multiprocessors, flags)).assert_passed();
 }
 
-/// The mma kernels' tiles differ between cards mostly by head dims. The other cases are dealt out, two by two as their
-/// types alternate: `hand` is 0 or 1, and an odd seed swaps the hands.
-fn mma_passes_on(name: &str, model: Chip, multiprocessors: u32, hand: u64) {
-    let is_dealt = |(case, at): &(Case, u64)| case.name.starts_with("dim/") || (at / 2 + seed()) % 2 == hand;
+/// The mma kernels' tiles differ between cards mostly by head dims, so both cards take those cases.
+/// They halve the others, in pairs since types alternate: `half` is 0 or 1, and an odd seed swaps
+/// the halves.
+fn mma_passes_on(name: &str, model: Chip, multiprocessors: u32, half: u64) {
+    let is_taken = |(case, at): &(Case, u64)| case.name.starts_with("dim/") || (at / 2 + seed()) % 2 == half;
     let cases: Vec<Case> =
-        cases().into_iter().zip(0..).filter(is_dealt).map(|(case, _)| case).step_by(thinning()).collect();
+        cases().into_iter().zip(0..).filter(is_taken).map(|(case, _)| case).step_by(thinning()).collect();
     run(name, &cases, || Planned::like(model, simulator(multiprocessors), multiprocessors, true)).assert_passed();
 }
 
@@ -203,9 +204,9 @@ fn cases_pass_on_sixteen_multiprocessors() {
     passes_on(16, true);
 }
 
-/// Sharing pays only for tiles of many steps, which the tiny cases lack.
+/// Stream-K pays only for tiles of many steps, which the tiny cases lack.
 #[test]
-fn blocks_share_the_last_waves() {
+fn stream_k_balances_the_last_waves() {
     let long = |dim| Case::new(format!("dim {dim}"), [1, 60, 7, dim]).lengths(60, 1900).forward_only();
     let changed = long(128).named("softcap and dropout").with(|case| (case.softcap, case.dropout) = (Some(5.0), 0.25));
     let sinks = Some(Operand::new(DType::F32, &[7], Fill::by(|[.., head]| 8190.0 + 2.0 * head as f64)));
@@ -214,12 +215,12 @@ fn blocks_share_the_last_waves() {
     for case in [long(64), long(128), wide, changed, huge] {
         let mut backend = Planned::new(simulator(3), 3, true);
         assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
-        assert!(backend.hands_over, "{}: no block shares a tile; the case needs more keys", case.name);
+        assert!(backend.uses_stream_k, "{}: no block shares a tile; the case needs more keys", case.name);
     }
 }
 
-/// Another kernel holds some multiprocessors, so the last blocks start when the first have ended, and those take
-/// several runs of shared tiles.
+/// Another kernel holds some SMs, so the last blocks start when the first have ended, and those
+/// take several stream-K shares.
 #[test]
 fn blocks_that_start_late_leave_their_tiles_to_the_others() {
     let long = |name: &str, heads| Case::new(name, [1, 60, heads, 64]).lengths(60, 1900).forward_only();
@@ -227,7 +228,7 @@ fn blocks_that_start_late_leave_their_tiles_to_the_others() {
     for (case, free) in [(long("shared", 11), 1), (long("shared", 11), 3), (long("one wave", 6), 2), (causal, 2)] {
         let mut backend = Planned::new(simulator(free), 4, true);
         assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
-        assert!(backend.hands_over, "{}: the plan has no flags or no scratch", case.name);
+        assert!(backend.uses_stream_k, "{}: the plan has no flags or no scratch", case.name);
     }
     let product = matmul::Case::new("product", DType::Bf16, [776, 72, 1040]);
     assert_eq!(product.check(&mut Planned::new(simulator(2), 4, true)).failures, [""; 0]);
@@ -243,9 +244,10 @@ fn wide_outputs_leave_through_the_buffers_of_values() {
     assert!(matches!(backend.kernels[..], [Variant::Forward(config), _] if config.query_stages == 1));
 }
 
-/// That pays only where each multiprocessor has many scores, which the tiny cases lack. No last tile is whole.
+/// dQaccum pays only where each SM has many scores, which the tiny cases lack. No last tile is
+/// whole.
 #[test]
-fn the_keys_side_adds_up_dq() {
+fn the_dk_dv_kernel_accumulates_dq() {
     let base = |name: &str, dim| Case { kv_heads: 1, ..Case::new(name, [1, 211, 2, dim]).lengths(211, 420) };
     let mask = Some(Operand::mask(&[211, 420], |[_, _, query, key]| key / 128 != query / 64 && (query + key) % 7 > 0));
     let bias = Some(Operand::new(DType::F32, &[420], Fill::normal(1, 1.0)));
@@ -255,7 +257,7 @@ fn the_keys_side_adds_up_dq() {
     let cases = [
         (base("one panel", 64), 1, false),
         (base("two panels, causal", 128).causal(), 1, false),
-        (base("two panels, adders apart", 96), 1, false),
+        (base("two panels, dedicated dQ warps", 96), 1, false),
         (Case { value_dim: 40, dropout: 0.25, ..base("odd dims and dropout", 100) }, 1, false),
         (Case { mask, ..base("masked", 64) }, 1, false),
         (Case { bias, value_dim: 16, ..base("bias of keys", 64).lengths(275, 420) }, 1, false),
@@ -272,7 +274,8 @@ fn the_keys_side_adds_up_dq() {
     }
 }
 
-/// The table's wide heads have few features. Here each one that the pair's two halves divide between them has its turn.
+/// The table's wide heads have few features. These cases cover each that the pair's two warpgroups
+/// divide between them.
 #[test]
 fn a_pair_of_warpgroups_shares_its_keys() {
     let base = |name: &str| Case { kv_heads: 1, ..Case::new(name, [1, 150, 2, 256]).lengths(150, 200) };

@@ -8,7 +8,7 @@ use undivided_cuda::plan::Chip;
 use crate::attention::{Planned, cases, simulator};
 use crate::tables::passes_on;
 
-/// Most sequences are cut into parts.
+/// Most sequences are split (split-KV).
 #[test]
 fn cases_pass_on_a_large_chip() {
     passes_on(table(Tier::Tiny), "simulator (Hopper, 12 multiprocessors)", Chip::H100, 12);
@@ -22,7 +22,7 @@ fn cases_pass_on_a_small_card() {
 
 /// On a real chip, forward passes with few queries take these kernels.
 #[test]
-fn few_queries_are_cut_into_parts() {
+fn few_queries_use_split_kv() {
     let cases: Vec<_> = cases().into_iter().filter(|case| case.name.starts_with("few_queries/")).collect();
     for case in cases {
         let mut backend = Planned::new(simulator(132), 132, true);

@@ -69,9 +69,9 @@ fn case() -> Case {
     Case::new("faults", [1, 300, 2, 128]).lengths(300, 700).causal().forward_only()
 }
 
-/// Three long tiles for two blocks, which therefore share one.
-fn shared_case() -> Case {
-    Case::new("shared waves", [1, 100, 3, 128]).lengths(100, 2500).forward_only()
+/// Three long tiles for two blocks, so that stream-K splits one.
+fn stream_k_case() -> Case {
+    Case::new("stream-K", [1, 100, 3, 128]).lengths(100, 2500).forward_only()
 }
 
 /// The case fails with every seed, and the failure holds one of the phrases.
@@ -105,18 +105,18 @@ fn flipping(line: &str, operand: &str, kind: &str, bits: u64) -> Option<String> 
 
 #[test]
 fn the_kernel_without_a_fault_passes() {
-    for case in [case(), shared_case()] {
+    for case in [case(), stream_k_case()] {
         assert_eq!(check(&case, &mut faulty(0, &|_, _| None)).failures, [""; 0]);
     }
 }
 
 #[test]
-fn a_dropped_wait_for_products_is_caught() {
+fn a_dropped_wgmma_wait_is_caught() {
     assert_caught(&case(), &["RegisterInUse", "Race"], &dropping("wgmma.wait_group"));
 }
 
 #[test]
-fn a_dropped_wait_for_copies_is_caught() {
+fn a_dropped_wait_for_tma_loads_is_caught() {
     assert_caught(&case(), &["Race", "Undefined"], &|line, _| {
         line.starts_with("mbarrier.try_wait").then(|| format!("mov.pred {}, 1;", parts(line)[1]))
     });
@@ -136,7 +136,8 @@ fn a_wrong_phase_is_caught() {
 
 #[test]
 fn a_wrong_swizzle_is_caught() {
-    // From rows of 128 bytes to rows of 64, in each product's last descriptor. That may also reach another buffer.
+    // From rows of 128 bytes to rows of 64, in each wgmma's last descriptor. That may also reach
+    // another buffer.
     assert_caught(&case(), &[WRONG_OUTPUT, "Race"], &|line, _| {
         let descriptor = parts(line).into_iter().rfind(|part| part.starts_with("%d"));
         flipping(line, descriptor.filter(|_| line.starts_with("wgmma.mma_async"))?, "b64", 3 << 62)
@@ -182,7 +183,7 @@ fn a_missing_release_of_a_buffer_is_caught() {
 
 #[test]
 fn a_missing_release_between_blocks_is_caught() {
-    assert_caught(&shared_case(), &["Race"], &|line, _| {
+    assert_caught(&stream_k_case(), &["Race"], &|line, _| {
         line.contains("st.release").then(|| line.replace("st.release", "st.relaxed"))
     });
 }
@@ -205,11 +206,12 @@ fn an_arrival_that_can_overtake_its_expect_tx_is_caught() {
     });
 }
 
-/// All lanes of a warp write or read the backward kernel's notes, and one arrives for them. racecheck reports that,
-/// as it does not count `bar.warp.sync`. Here it is a race without that barrier, and none with it.
+/// All lanes of a warp write or read the backward kernel's step info, and one arrives for them.
+/// racecheck reports that, as it does not count `bar.warp.sync`. Here it is a race without that
+/// barrier, and none with it.
 #[test]
 fn one_lane_releases_the_others_accesses_only_after_a_warp_barrier() {
-    let backward = Case::new("notes", [1, 300, 1, 64]);
+    let backward = Case::new("step info", [1, 300, 1, 64]);
     assert_eq!(check(&backward, &mut faulty(0, &|_, _| None)).failures, [""; 0]);
     assert_caught(&backward, &["Race in attention_backward_keys"], &|line, text| {
         (line.starts_with("bar.warp.sync") && text.contains("attention_backward_keys")).then(String::new)

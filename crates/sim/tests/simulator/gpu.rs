@@ -1,9 +1,9 @@
 //! Pins the simulator to the truth: the same launches on it and on a real GPU.
 
 use rayon::prelude::*;
-use undivided_cases::{Backend, Case, check, chosen};
+use undivided_cases::{Backend, Case, check, chosen, indices};
 use undivided_core::{Result, View};
-use undivided_cuda::plan::Plan;
+use undivided_cuda::plan::{Chip, Plan};
 use undivided_cuda::runtime::{Buffer, Gpu, KeptScratch, KernelKey, Stream};
 use undivided_ptx::launch;
 use undivided_reference::Memory;
@@ -15,14 +15,12 @@ use crate::samples::{self, Sample, words};
 const MULTIPROCESSORS: u32 = 5;
 /// The RMS of the difference over that of the values. Tensor cores sum in another order and the card approximates
 /// exponentials, so a few results round the other way, each by 2⁻⁸ of itself.
-const MOST_DIFFERENCE: f64 = 1.0 / 128.0;
+const MAX_DIFFERENCE: f64 = 1.0 / 128.0;
 /// Results that cancel to less than this are noise on both sides.
-const LEAST_RMS: f64 = 1.0 / 16.0;
+const MIN_RMS: f64 = 1.0 / 16.0;
 
 fn gpu() -> &'static Gpu {
-    let gpu = Gpu::get(0).unwrap();
-    assert_eq!(gpu.chip().capability, (9, 0), "{gpu:?} lacks Hopper's instructions");
-    gpu
+    Gpu::get(0).and_then(|gpu| gpu.chip().path().map(|_| gpu)).unwrap()
 }
 
 struct Card {
@@ -72,10 +70,15 @@ fn run_sample(sample: &Sample, gpu: &'static Gpu) -> Result<Vec<u32>> {
 }
 
 #[test]
-#[ignore = "needs a Hopper GPU"]
+#[ignore = "needs a GPU"]
 fn samples_agree_with_a_gpu() {
     let gpu = gpu();
-    let (samples, mut failures) = (samples::all(), Vec::new());
+    let can_run = |sample: &Sample| gpu.chip().capability == (9, 0) || !sample.needs_hopper();
+    let (samples, skipped): (Vec<_>, Vec<_>) = samples::all().into_iter().partition(can_run);
+    if !skipped.is_empty() {
+        println!("SKIPPED: {} samples need a Hopper GPU", skipped.len());
+    }
+    let mut failures = Vec::new();
     for sample in &samples {
         let simulated = sample.simulate(Settings::default()).unwrap();
         match run_sample(sample, gpu) {
@@ -89,8 +92,12 @@ fn samples_agree_with_a_gpu() {
 }
 
 /// Checks the case against the reference, and gives each result's elements.
-fn results(case: &Case, machine: impl Machine) -> std::result::Result<Vec<(&'static str, Vec<f64>)>, String> {
-    let mut backend = Planned::new(machine, MULTIPROCESSORS, true);
+fn results(
+    case: &Case,
+    chip: Chip,
+    machine: impl Machine,
+) -> std::result::Result<Vec<(&'static str, Vec<f64>)>, String> {
+    let mut backend = Planned::like(chip, machine, MULTIPROCESSORS, true);
     let failures = check(case, &mut backend).failures;
     if !failures.is_empty() {
         return Err(failures.join("; "));
@@ -100,11 +107,8 @@ fn results(case: &Case, machine: impl Machine) -> std::result::Result<Vec<(&'sta
     let contents: Vec<(u64, Vec<u8>)> = buffers.iter().map(&mut contents).collect();
     let memory: Memory = contents.iter().map(|(address, bytes)| (*address, bytes.as_slice())).collect();
     let elements = |view: &View| {
-        let (reader, [_, second, third, last]) =
-            (memory.reader(view).unwrap(), [0, 1, 2, 3].map(|axis| view.shape()[axis]));
-        let index =
-            |at: usize| [at / (second * third * last), at / (third * last) % second, at / last % third, at % last];
-        (0..view.elements()).map(|at| reader.get(&index(at))).collect()
+        let reader = memory.reader(view).unwrap();
+        indices(view).map(|index| reader.get(&index)).collect()
     };
     Ok(backend.results.iter().map(|(name, view)| (*name, elements(view))).collect())
 }
@@ -115,30 +119,32 @@ fn difference(simulated: &[f64], real: &[f64]) -> f64 {
     let rms = |value: fn((&f64, &f64)) -> f64| {
         (pairs().map(|pair| value(pair).powi(2)).sum::<f64>() / real.len().max(1) as f64).sqrt()
     };
-    let ratio = rms(|(simulated, real)| simulated - real) / rms(|(_, real)| *real).max(LEAST_RMS);
+    let ratio = rms(|(simulated, real)| simulated - real) / rms(|(_, real)| *real).max(MIN_RMS);
     if ratio.is_nan() { f64::INFINITY } else { ratio }
 }
 
 /// The largest difference between a case's results on the simulator and on `other`.
-fn compare(case: &Case, other: impl Machine) -> std::result::Result<f64, String> {
-    let simulated = results(case, simulator(MULTIPROCESSORS)).map_err(|failure| format!("simulated: {failure}"))?;
-    let real = results(case, other).map_err(|failure| format!("on the GPU: {failure}"))?;
+fn compare(case: &Case, chip: Chip, other: impl Machine) -> std::result::Result<f64, String> {
+    let simulated =
+        results(case, chip, simulator(MULTIPROCESSORS)).map_err(|failure| format!("simulated: {failure}"))?;
+    let real = results(case, chip, other).map_err(|failure| format!("on the GPU: {failure}"))?;
     simulated.iter().zip(&real).try_fold(0.0, |largest, ((name, simulated), (_, real))| {
         match difference(simulated, real) {
-            found if found <= MOST_DIFFERENCE => Ok(found.max(largest)),
+            found if found <= MAX_DIFFERENCE => Ok(found.max(largest)),
             found => Err(format!("{name} differs by {found:.2e} of its RMS")),
         }
     })
 }
 
 #[test]
-#[ignore = "needs a Hopper GPU"]
+#[ignore = "needs a GPU"]
 fn cases_agree_with_a_gpu() {
     let gpu = gpu();
     // With bad lengths the results mean nothing.
     let cases: Vec<Case> = cases().into_iter().filter(|case| !case.bad_lengths).collect();
     let cases = chosen(&cases);
-    let outcomes: Vec<_> = cases.par_iter().map(|case| (&case.name, compare(case, Card::new(gpu)))).collect();
+    let outcomes: Vec<_> =
+        cases.par_iter().map(|case| (&case.name, compare(case, *gpu.chip(), Card::new(gpu)))).collect();
     let failures: Vec<String> =
         outcomes.iter().filter_map(|(name, outcome)| Some(format!("{name}: {}", outcome.as_ref().err()?))).collect();
     let largest = outcomes.iter().filter_map(|(_, outcome)| outcome.as_ref().ok().copied()).fold(0.0, f64::max);
@@ -152,8 +158,8 @@ fn cases_agree_with_a_gpu() {
 
 #[test]
 fn the_comparison_tells_results_apart() {
-    assert_eq!(compare(&Case::new("plain", [1, 70, 1, 64]).forward_only(), simulator(1)), Ok(0.0));
+    assert_eq!(compare(&Case::new("plain", [1, 70, 1, 64]).forward_only(), Chip::H100, simulator(1)), Ok(0.0));
     assert_eq!(difference(&[1.0, f64::NAN], &[1.0, f64::NAN]), 0.0);
-    assert!(difference(&[1.0, 1.0], &[1.0, 1.02]) > MOST_DIFFERENCE);
-    assert!(difference(&[1.0, 1.0], &[1.0, f64::NAN]) > MOST_DIFFERENCE);
+    assert!(difference(&[1.0, 1.0], &[1.0, 1.02]) > MAX_DIFFERENCE);
+    assert!(difference(&[1.0, 1.0], &[1.0, f64::NAN]) > MAX_DIFFERENCE);
 }

@@ -1,4 +1,4 @@
-//! The simulator's own tests, and the product's kernels on it.
+//! The simulator's own tests, and our kernels on it.
 
 mod attention;
 mod cached;

@@ -1,4 +1,4 @@
-//! Matrix products, as the launches that the real planner makes and as those that it passes over.
+//! GEMMs, with the plans that the planner chooses and with those that it passes over.
 
 use undivided_cases::matmul::{Case, table};
 use undivided_cases::{Checked, Storage, Tier};
@@ -9,7 +9,7 @@ use undivided_cuda::plan::Chip;
 use crate::attention::{NO_SUCH_CANDIDATE, Planned, simulator};
 use crate::tables::{passes_on, thinning};
 
-/// Most of it would idle, so the depth is split.
+/// Most of it would idle, so the planner uses split-K.
 #[test]
 fn cases_pass_on_a_large_hopper_chip() {
     passes_on(table(Tier::Tiny), "simulator (Hopper, 16 multiprocessors)", Chip::H100, 16);
@@ -50,10 +50,10 @@ fn in_every_layout(case: Case) -> Vec<Case> {
 fn every_hopper_tile_and_cluster_passes() {
     let case = Case::new("candidates", DType::Bf16, [264, 136, 528]);
     let mut cases = in_every_layout(case.clone());
-    cases.push(case.clone().finished(Some(DType::F32), None));
-    cases.push(case.clone().transposed([false, true, false]).finished(Some(DType::Bf16), None));
+    cases.push(case.clone().with_epilogue(Some(DType::F32), None));
+    cases.push(case.clone().transposed([false, true, false]).with_epilogue(Some(DType::Bf16), None));
     let misaligned = case.stored([Storage::Dense, Storage::Dense, Storage::Misaligned]);
-    cases.push(misaligned.finished(Some(DType::Bf16), Some(Activation::Relu)));
+    cases.push(misaligned.with_epilogue(Some(DType::Bf16), Some(Activation::Relu)));
     candidates_pass(&cases, Chip::H100, 2);
 }
 

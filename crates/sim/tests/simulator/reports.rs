@@ -23,11 +23,11 @@ const START_LOAD: &str = "@%first mbarrier.init.shared::cta.b64 [%shared+8192], 
 const AWAIT_LOAD: &str = "WAIT: mbarrier.try_wait.parity.shared::cta.b64 %p, [%shared+8192], 0; @!%p bra WAIT;\n";
 const START_STORE: &str = "@%first cp.async.bulk.global.shared::cta.bulk_group [%output], [%shared], 16;
     cp.async.bulk.commit_group;\n";
-const START_PRODUCT: &str = "shr.u32 %a, %shared, 4; mov.b64 %B, {%a, 0x40000040}; mov.b32 %r0, 0;
+const START_WGMMA: &str = "shr.u32 %a, %shared, 4; mov.b64 %B, {%a, 0x40000040}; mov.b32 %r0, 0;
     wgmma.fence.sync.aligned;
     wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {%f0, %f1, %f2, %f3}, {%r0, %r0, %r0, %r0}, %B, 0, 1, 1, 0;
     wgmma.commit_group.sync.aligned;\n";
-const AWAIT_PRODUCT: &str = "wgmma.wait_group.sync.aligned 0;\n";
+const AWAIT_WGMMA: &str = "wgmma.wait_group.sync.aligned 0;\n";
 /// Block 0 hands a value to block 1.
 const HAND_OVER: &str = "@!%first ret; setp.eq.u32 %q, %block, 0; @!%q bra WAIT;
     st.global.b32 [%output], 7; st.release.gpu.global.b32 [%flags], 1; ret;
@@ -116,7 +116,7 @@ fn launches_are_refused_as_the_driver_would() {
         (TensorMap { box_extents: [64, 257, 0, 0, 0], ..MAP }, "1 to 256"),
         (TensorMap { box_extents: [4, 8, 0, 0, 0], ..MAP }, "multiple of 16 bytes"),
         (TensorMap { swizzle: Swizzle::Bytes64, ..MAP }, "fit the swizzle"),
-        (TensorMap { rank: 6, ..MAP }, "rank 6"),
+        (TensorMap { rank: 6, ..MAP }, "rank 1 to 5"),
     ];
     let refused = |phrase, change: &dyn Fn(&mut Plan<Kernel>)| {
         assert_says(&report_for_plan("", change).unwrap(), Fault::BadLaunch, &[phrase])
@@ -124,10 +124,10 @@ fn launches_are_refused_as_the_driver_would() {
     for (map, phrase) in maps {
         refused(phrase, &|plan| plan.launches[0].arguments[3] = Argument::TensorMap(Box::new(map)));
     }
-    refused("input has 8 bytes", &|plan| plan.launches[0].arguments[0] = Argument::I32(0));
-    refused("3 arguments for 4", &|plan| plan.launches[0].arguments.truncate(3));
-    refused("0 blocks", &|plan| plan.launches[0].blocks = 0);
-    refused("256 threads", &|plan| plan.launches[0].kernel.threads = 256);
+    refused("8 bytes for input", &|plan| plan.launches[0].arguments[0] = Argument::I32(0));
+    refused("4 arguments, got 3", &|plan| plan.launches[0].arguments.truncate(3));
+    refused("blocks, got 0", &|plan| plan.launches[0].blocks = 0);
+    refused("threads in a block, got 256", &|plan| plan.launches[0].kernel.threads = 256);
     refused("shared bytes", &|plan| plan.launches[0].kernel.shared_bytes = 228 << 10);
 }
 
@@ -137,8 +137,8 @@ fn a_deadlock_says_who_waits_for_what() {
     assert_caught(&load, ("1024;", "1040;"), Fault::Deadlock, &["warps [0, 1, 2, 3]", "0 of 1 arrivals and 16 bytes"]);
     let named = sample("setp.lt.u32 %p, %warp, 2; @%p bar.sync 3, 64;");
     assert_caught(&named, ("64", "96"), Fault::Deadlock, &["barrier 3, which needs 3 warps", "warps [2, 3]: ended"]);
-    let product = sample(&format!("setp.eq.u32 %p, %warp, 9; @%p ret; {START_PRODUCT}{AWAIT_PRODUCT}"));
-    assert_caught(&product, ("%warp, 9", "%warp, 3"), Fault::Deadlock, &["the rest of the warpgroup"]);
+    let wgmma = sample(&format!("setp.eq.u32 %p, %warp, 9; @%p ret; {START_WGMMA}{AWAIT_WGMMA}"));
+    assert_caught(&wgmma, ("%warp, 9", "%warp, 3"), Fault::Deadlock, &["the rest of the warpgroup"]);
     let registers = "setp.lt.u32 %p, %warp, 4; @%p setmaxnreg.dec.sync.aligned.u32 24;
         @!%p setmaxnreg.inc.sync.aligned.u32 240;";
     assert_caught(&Sample { threads: 384, ..sample(registers) }, ("24;", "40;"), Fault::Deadlock, &["for registers"]);
@@ -155,13 +155,13 @@ fn a_block_cannot_wait_for_one_that_has_no_room() {
 }
 
 #[test]
-fn registers_belong_to_a_product_until_its_wait() {
+fn registers_belong_to_a_wgmma_until_its_wait() {
     for (touch, phrase) in [
         ("mov.b32 %x, %f2;", "%f2 is read"),
         ("mov.b32 %f0, 0;", "%f0 is written"),
         ("mov.b32 %r0, 1;", "%r0 is written"),
     ] {
-        let sample = sample(&format!("{START_PRODUCT}{AWAIT_PRODUCT}{touch}"));
+        let sample = sample(&format!("{START_WGMMA}{AWAIT_WGMMA}{touch}"));
         assert_caught(&sample, ("aligned 0", "aligned 1"), Fault::RegisterInUse, &[phrase, "wgmma.mma_async"]);
         assert_caught(&sample, ("wgmma.commit_group.sync.aligned;", ""), Fault::RegisterInUse, &[phrase]);
     }
@@ -169,9 +169,9 @@ fn registers_belong_to_a_product_until_its_wait() {
 
 #[test]
 fn missing_fences_are_reported() {
-    let product = sample(&format!("{}{START_PRODUCT}{AWAIT_PRODUCT}", fill_shared(1024)));
-    assert_caught(&product, ("wgmma.fence.sync.aligned;", ""), Fault::MissingFence, &["wgmma.fence"]);
-    assert_caught(&product, ("fence.proxy.async.shared::cta;", ""), Fault::MissingFence, &["fence.proxy.async"]);
+    let wgmma = sample(&format!("{}{START_WGMMA}{AWAIT_WGMMA}", fill_shared(1024)));
+    assert_caught(&wgmma, ("wgmma.fence.sync.aligned;", ""), Fault::MissingFence, &["wgmma.fence"]);
+    assert_caught(&wgmma, ("fence.proxy.async.shared::cta;", ""), Fault::MissingFence, &["fence.proxy.async"]);
     let store = sample(&format!("{}{START_STORE}cp.async.bulk.wait_group.read 0;", fill_shared(1024)));
     assert_caught(&store, ("async.shared::cta;", "async.global;"), Fault::MissingFence, &["st.shared"]);
 }
@@ -183,8 +183,8 @@ fn races_in_shared_memory_are_reported_with_every_seed() {
     assert_caught(&plain, ("bar.sync 0;", ""), Fault::Race, &["offset 0 of shared memory"]);
     let load = sample(&format!("{START_LOAD}{AWAIT_LOAD}ld.shared.b32 %x, [%shared];"));
     assert_caught(&load, ("8192], 0;", "8192], 1; mov.pred %p, 1;"), Fault::Race, &["offset 0 of shared memory"]);
-    let product = sample(&format!("{START_PRODUCT}{AWAIT_PRODUCT}{overwrite}"));
-    assert_caught(&product, (AWAIT_PRODUCT, ""), Fault::Race, &["a product of warp"]);
+    let wgmma = sample(&format!("{START_WGMMA}{AWAIT_WGMMA}{overwrite}"));
+    assert_caught(&wgmma, (AWAIT_WGMMA, ""), Fault::Race, &["a wgmma of warp"]);
     let store = sample(&format!("{START_STORE}cp.async.bulk.wait_group.read 0;"));
     assert_caught(
         &store,
@@ -207,7 +207,7 @@ fn races_in_global_memory_are_reported_with_every_seed() {
 }
 
 #[test]
-fn a_launch_that_starts_early_keeps_off_what_may_still_be_written() {
+fn a_dependent_launch_keeps_off_what_may_still_be_written() {
     let report = |bodies: &[&str]| {
         report_for_plan("", |plan| {
             let launch = |body| Launch { kernel: sample(body).kernel(), pdl: true, ..plan.launches[0].clone() };
@@ -232,7 +232,7 @@ fn aligned_instructions_are_reached_at_one_line() {
         sample(&format!("{before} setp.lt.u32 %p, %warp, 4;\n@%p {instruction}\n@!%p {instruction}"))
     };
     let parted = ("%warp, 4", "%warp, 2");
-    assert_caught(&two_ways(START_PRODUCT, AWAIT_PRODUCT), parted, Fault::Undefined, &["warp of the warpgroup"]);
+    assert_caught(&two_ways(START_WGMMA, AWAIT_WGMMA), parted, Fault::Undefined, &["warp of the warpgroup"]);
     assert_caught(&two_ways("", "bar.sync 1, 128;"), parted, Fault::Undefined, &["aligned barrier at line"]);
     let unaligned = two_ways("", "barrier.sync 1, 128;");
     let unaligned = Sample { body: unaligned.body.replace(parted.0, parted.1), ..unaligned };
@@ -290,7 +290,7 @@ fn copies_land_at_a_time_that_the_seed_decides() {
 }
 
 #[test]
-fn a_thread_s_copy_needs_its_wait_and_a_barrier() {
+fn cp_async_needs_its_wait_and_a_barrier() {
     let sample = sample(
         "mad.lo.s32 %a, %thread, 16, %shared; cp.async.cg.shared.global [%a], [%input], 16; cp.async.commit_group;
         cp.async.wait_group 0; bar.sync 0; ld.shared.b32 %x, [%shared];",

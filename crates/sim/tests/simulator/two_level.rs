@@ -48,6 +48,6 @@ fn attention_over_a_cache_passes() {
 }
 
 #[test]
-fn matrix_products_pass() {
+fn gemms_pass() {
     passes(matmul::table(Tier::Tiny));
 }

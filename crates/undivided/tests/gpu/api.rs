@@ -6,7 +6,7 @@ use undivided::{Attention, DType, Device, ErrorKind, Stream, Tensor, bf16};
 use undivided_cuda::runtime::OwnedStream;
 
 const GPU: Device = Device::Cuda(0);
-/// Its last wave of tiles is only partly full, so its blocks hand work to each other through flags and scratch.
+/// Its last wave is only partly full, so on Hopper stream-K uses flags and scratch.
 const UNEVEN: [usize; 4] = [1, 1536, 24, 128];
 
 fn waves(shape: [usize; 4], frequency: f32, stream: impl Into<Stream>) -> Tensor {

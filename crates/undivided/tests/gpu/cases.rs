@@ -1,7 +1,6 @@
 //! The table of cases on a real GPU. `UNDIVIDED_CASES` filters them by name.
 
 use std::convert::identity;
-use std::ops::RangeInclusive;
 
 use undivided_cases::{Backend, Checked, Tier, cached, matmul, rowwise, run, table};
 use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
@@ -91,20 +90,17 @@ impl Backend for Card {
     }
 }
 
-/// A case's thread compiles the variants that it is first to need, so many compile at once.
-fn passes(name: &str, tiers: RangeInclusive<Tier>, flags: bool, change: fn(Chip) -> Chip) {
-    passes_of(table(*tiers.end()), name, tiers, flags, change);
+fn mma(chip: Chip) -> Chip {
+    Chip { mma_only: true, ..chip }
 }
 
-fn passes_of(
-    mut cases: Vec<impl Checked>,
-    name: &str,
-    tiers: RangeInclusive<Tier>,
-    flags: bool,
-    change: fn(Chip) -> Chip,
-) {
+fn mma_in_99_kb(chip: Chip) -> Chip {
+    Chip { shared_bytes: Chip::RTX_4090.shared_bytes, ..mma(chip) }
+}
+
+/// A case's thread compiles the variants that it is first to need, so many compile at once.
+fn passes(cases: Vec<impl Checked>, name: &str, flags: bool, change: fn(Chip) -> Chip) {
     let gpu = crate::gpu();
-    cases.retain(|case| tiers.contains(&case.tier()));
     let chip = change(*gpu.chip());
     let card = || {
         let mut card = Card { buffers: Vec::new(), stream: OwnedStream::new(gpu).unwrap(), chip, flags };
@@ -117,78 +113,73 @@ fn passes_of(
 #[test]
 #[ignore = "needs a GPU"]
 fn with_flags() {
-    passes("", Tier::Tiny..=Tier::Large, true, identity);
+    passes(table(Tier::Large), "", true, identity);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn without_flags() {
-    passes(" without flags", Tier::Tiny..=Tier::Large, false, identity);
+    passes(table(Tier::Large), " without flags", false, identity);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn with_softmax_and_add() {
-    passes_of(rowwise::table(Tier::Large), ", softmax and add", Tier::Tiny..=Tier::Large, false, identity);
+    passes(rowwise::table(Tier::Large), ", softmax and add", false, identity);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn mma_softmax_and_add() {
-    let mma = |chip| Chip { mma_only: true, ..chip };
-    passes_of(rowwise::table(Tier::Large), ", softmax and add", Tier::Tiny..=Tier::Large, false, mma);
+    passes(rowwise::table(Tier::Large), ", softmax and add", false, mma);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn with_matrix_products() {
-    passes_of(matmul::table(Tier::Large), ", matrix products", Tier::Tiny..=Tier::Large, true, identity);
+fn with_gemms() {
+    passes(matmul::table(Tier::Large), ", GEMMs", true, identity);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn mma_matrix_products() {
-    let mma = |chip| Chip { mma_only: true, ..chip };
-    passes_of(matmul::table(Tier::Large), ", matrix products", Tier::Tiny..=Tier::Large, false, mma);
+fn mma_gemms() {
+    passes(matmul::table(Tier::Large), ", GEMMs", false, mma);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn with_a_cache() {
-    passes_of(cached::table(Tier::Large), ", over a cache", Tier::Tiny..=Tier::Large, false, identity);
-    passes_of(cached::merge::table(), ", merging", Tier::Tiny..=Tier::Large, false, identity);
+    passes(cached::table(Tier::Large), ", over a cache", false, identity);
+    passes(cached::merge::table(), ", merging", false, identity);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn mma_with_a_cache_in_99_kb() {
-    let small = |chip| Chip { mma_only: true, shared_bytes: Chip::RTX_4090.shared_bytes, ..chip };
-    passes_of(cached::table(Tier::Large), " in 99 KB, over a cache", Tier::Tiny..=Tier::Large, false, small);
+    passes(cached::table(Tier::Large), " in 99 KB, over a cache", false, mma_in_99_kb);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn mma_kernels() {
-    passes("", Tier::Tiny..=Tier::Large, true, |chip| Chip { mma_only: true, ..chip });
+    passes(table(Tier::Large), "", true, mma);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn mma_kernels_in_99_kb() {
-    let small = |chip| Chip { mma_only: true, shared_bytes: Chip::RTX_4090.shared_bytes, ..chip };
-    passes(" in 99 KB", Tier::Tiny..=Tier::Large, true, small);
+    passes(table(Tier::Large), " in 99 KB", true, mma_in_99_kb);
 }
 
 #[test]
 #[ignore = "needs a GPU, and is for compute-sanitizer: other tests hold the same cases"]
 fn tiny() {
-    let tiny = || Tier::Tiny..=Tier::Tiny;
-    let paths: [fn(Chip) -> Chip; 2] = [identity, |chip| Chip { mma_only: true, ..chip }];
+    let paths: [fn(Chip) -> Chip; 2] = [identity, mma];
     for path in paths {
-        passes(", tiny", tiny(), true, path);
-        passes_of(cached::table(Tier::Tiny), ", tiny, over a cache", tiny(), false, path);
-        passes_of(cached::merge::table(), ", tiny, merging", tiny(), false, path);
-        passes_of(matmul::table(Tier::Tiny), ", tiny matrix products", tiny(), true, path);
-        passes_of(rowwise::table(Tier::Tiny), ", tiny softmax and add", tiny(), false, path);
+        passes(table(Tier::Tiny), ", tiny", true, path);
+        passes(cached::table(Tier::Tiny), ", tiny, over a cache", false, path);
+        passes(cached::merge::table(), ", tiny, merging", false, path);
+        passes(matmul::table(Tier::Tiny), ", tiny GEMMs", true, path);
+        passes(rowwise::table(Tier::Tiny), ", tiny softmax and add", false, path);
     }
 }

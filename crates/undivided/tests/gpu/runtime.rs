@@ -12,12 +12,11 @@ use undivided_ptx::launch::{Address, Argument, Kernel, Launch, Plan, SCRATCH_ALI
 
 const ECHO: &str = "
 .version 8.4
-.target sm_90a
+.target sm_80
 .address_size 64
 .visible .entry echo(.param .b64 to, .param .b32 a, .param .b64 b, .param .b32 c, .param .b64 scratch, .param .b64 flags)
 {
     .reg .b64 %to, %wide;
-    griddepcontrol.wait;
     ld.param.b64 %to, [to];
     ld.param.u32 %wide, [a];       st.global.b64 [%to], %wide;
     ld.param.b64 %wide, [b];       st.global.b64 [%to + 8], %wide;
@@ -35,10 +34,16 @@ impl Echo {
     }
 
     fn launch(&self, stream: Stream, text: &str, wants_flags: bool, scratch_bytes: usize) -> Result<()> {
-        let plan = |_: &Chip, free: bool| {
+        let plan = |chip: &Chip, free: bool| {
+            // Only Hopper's kernels use programmatic dependent launch.
+            let pdl = chip.capability == (9, 0);
+            let text = match pdl {
+                true => text.replace("sm_80", "sm_90a").replacen("ld.param", "griddepcontrol.wait; ld.param", 1),
+                false => text.into(),
+            };
             let uses_flags = free && wants_flags;
             let launch = Launch {
-                kernel: Kernel { name: "echo".into(), text: text.into(), threads: 32, shared_bytes: 200 << 10 },
+                kernel: Kernel { name: "echo".into(), text, threads: 32, shared_bytes: chip.shared_bytes },
                 blocks: 1,
                 arguments: vec![
                     Argument::Pointer(Address::Absolute(self.0.address())),
@@ -48,7 +53,7 @@ impl Echo {
                     Argument::Pointer(Address::Scratch(16)),
                     Argument::Pointer(if uses_flags { Address::Flags(0) } else { Address::NULL }),
                 ],
-                pdl: true,
+                pdl,
             };
             Ok(Plan { launches: vec![launch; 2], scratch_bytes, uses_flags })
         };

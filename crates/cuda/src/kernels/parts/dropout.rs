@@ -1,4 +1,4 @@
-//! Dropout's generator, with the counters that `undivided_core::attention::dropout` defines.
+//! Dropout: Philox, with the counters that `undivided_core::attention::dropout` defines.
 
 use undivided_core::attention::dropout::{KEY_STEPS, MULTIPLIERS, PAIR, ROUNDS};
 use undivided_ptx::launch::Address;
@@ -12,7 +12,7 @@ parameters! {
         seed: i64,
         stored_seed: Address,
         threshold: i32,
-        /// 1 without dropout.
+        /// 1 / (1 − p), or 1 without dropout.
         gain: f32,
     }
 }

@@ -1,6 +1,7 @@
 //! Sequences and windows on the GPU, with the meaning that `undivided_core::attention` gives them.
 //!
-//! A tile's rows are queries or keys, and its columns are the others. Everything here works for either [`Side`].
+//! A tile's rows are queries (forward, dQ) or keys (dK, dV), and its columns are the others.
+//! Everything here works for either [`Side`].
 
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Accumulator, Cell, I32, I64, Pred, parameters};
@@ -13,7 +14,7 @@ pub enum Batching {
     Packed,
 }
 
-/// The sides on which a window hides keys.
+/// The sides on which a window hides keys. Causal is `Right`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Bounds {
     #[default]
@@ -22,7 +23,7 @@ pub enum Bounds {
     Both,
 }
 
-/// Which tokens a tile's rows are.
+/// Whether a tile's rows are queries or keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Side {
     Queries,
@@ -66,23 +67,23 @@ parameters! {
     pub struct GeometryArguments => GeometryParameters {
         sequences: i32,
         heads: i32,
-        /// Query heads for each key head.
+        /// Query heads for each KV head (GQA).
         group: i32,
         /// The extents of the token axes of q and of k.
         queries: i32,
         keys: i32,
         diagonal: i32,
-        /// Otherwise the last query's own key is the last key in use.
+        /// Otherwise the diagonal is bottom-right aligned: the last query sees the last key.
         diagonal_is_given: i32,
         left: i32,
         right: i32,
-        /// The start and end of key ranges, or the offsets of packed queries and keys.
+        /// The starts and the ends of key ranges, or `cu_seqlens` of queries and of keys.
         lengths: [Address; 2],
         length_strides: [i64; 2],
     }
 }
 
-/// A run of a batch entry's tokens.
+/// A range of a batch entry's tokens.
 #[derive(Clone, Copy)]
 pub struct Span {
     pub start: I32,
@@ -104,7 +105,8 @@ impl Sequence {
     }
 }
 
-/// Packed tokens before the first sequence, and those after the last, form two more sequences that see nothing.
+/// Packed tokens before the first sequence, and those after the last, are two more sequences that
+/// see nothing, so that their results get written.
 pub const GAPS: usize = 2;
 
 impl GeometryParameters {
@@ -112,13 +114,13 @@ impl GeometryParameters {
         side.pick(self.queries, self.keys)
     }
 
-    /// An entry of one of the two tables.
+    /// An entry of one of the two `lengths`.
     pub fn length(&self, table: usize, at: I32) -> I32 {
         self.lengths[table].strided(&[at], &[self.length_strides[table]]).load()
     }
 
-    /// Reads a sequence's lengths. One with bad lengths has no tokens on that side, so it touches neither stray memory
-    /// nor another sequence's. Gaps have only rows.
+    /// Reads a sequence's lengths. With bad ones it is empty on that side, so it touches neither
+    /// stray memory nor another sequence's. [`GAPS`] have only rows.
     pub fn sequence(&self, batching: Batching, side: Side, index: I32) -> Sequence {
         let read = |table: usize, at: I32| self.length(table, at);
         let between = |start: I32, end: I32, tokens: I32| {
@@ -164,20 +166,21 @@ impl GeometryParameters {
         }
     }
 
-    /// The place of a sequence's query among all rows of the LSE.
+    /// The index of a sequence's query in the flattened LSE.
     pub fn row_number(&self, sequence: &Sequence, head: I32, query: I32) -> I64 {
         let pair = sequence.batch.widen() * self.heads.widen() + head.widen();
         pair * self.queries.widen() + (sequence.queries.start + query).widen()
     }
 }
 
-/// The columns that each row sees through the window.
+/// The band of the score matrix that the window leaves: the columns that each row sees.
 #[derive(Clone, Copy)]
 pub struct Band {
     low: Option<I32>,
     high: Option<I32>,
     columns: I32,
-    /// Keys beyond the sequence would add to dq. Queries beyond it touch nothing, so they need no test.
+    /// Set if rows are keys: those beyond the sequence would add to dQ. Queries beyond it touch
+    /// nothing, so they need no test.
     rows: Option<I32>,
 }
 
@@ -197,7 +200,7 @@ impl Band {
     }
 }
 
-/// Where one thread's elements of a block of scores lie in their sequence.
+/// The coordinates, within their sequence, of one thread's fragment of a block of scores.
 #[derive(Clone, Copy)]
 pub struct ScoreCoords {
     pub side: Side,

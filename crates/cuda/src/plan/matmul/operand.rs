@@ -1,8 +1,8 @@
 //! A GEMM's operands as the kernels can load them: in place, or from padded copies.
 
 use undivided_core::Result;
-use undivided_ptx::launch::{MapElement, Swizzle, TensorMap};
-use undivided_ptx::{TileShape, warp};
+use undivided_ptx::launch::TensorMap;
+use undivided_ptx::warp;
 
 use crate::kernels::Variant;
 use crate::kernels::helpers::realign;
@@ -39,18 +39,7 @@ fn starts_only(tensor: &Tensor) -> Tensor {
 /// The tensor map of a (batch, batch, rows, columns) of 16-bit elements, with a box of `rows` × one
 /// panel.
 pub fn map(tensor: &Tensor, rows: usize) -> TensorMap {
-    let extent = |axis: usize| tensor.shape[axis] as u64;
-    let stride = |axis: usize| if extent(axis) == 1 { ALIGNMENT as u64 } else { tensor.strides[axis] as u64 };
-    TensorMap {
-        address: tensor.address,
-        // TMA copies bf16 alike, and fills with the same zero.
-        element: MapElement::F16,
-        rank: 4,
-        extents: [extent(3), extent(2), extent(1), extent(0), 1],
-        strides: [stride(2), stride(1), stride(0), 0],
-        box_extents: [TileShape::PANEL_COLUMNS as u32, rows as u32, 1, 1, 1],
-        swizzle: Swizzle::Bytes128,
-    }
+    tensor.permuted([0, 2, 1, 3]).tensor_map(rows)
 }
 
 impl Operand {

@@ -1,4 +1,4 @@
-//! The model of the chip from which tiles and schedules are chosen. Times are cycles of one multiprocessor.
+//! The model of Hopper from which tiles and schedules are chosen. Times are cycles of one SM.
 
 pub mod backward;
 pub mod forward;
@@ -12,15 +12,16 @@ use crate::kernels::parts::geometry::{Batching, Side};
 use crate::kernels::parts::masking::MaskLayout;
 use crate::kernels::parts::score_tensor::Access;
 
-/// Multiply-adds of 16-bit elements in a cycle.
+/// Multiply-adds of 16-bit elements per cycle.
 const WGMMA_RATE: f32 = 2048.0;
-/// Barriers and the tensor cores' pipeline: what a step costs a lone warpgroup.
+/// What barriers and wgmma's latency add to each step of a lone warpgroup.
 const STEP_LATENCY: f32 = 300.0;
-/// Changing tiles, with a second buffer for rows and without.
+/// The cost of changing work tiles, with two stages for rows and with one.
 const TILE_OVERHEAD: [f32; 2] = [700.0, 3500.0];
-/// The steps by which a run must exceed a tile, so that no block waits for its neighbour's handover.
+/// The steps by which a stream-K share must exceed a tile, so that no thread block waits for its
+/// neighbour's partial result.
 pub const STREAM_K_STEPS: usize = 2;
-/// The system's share of shared memory, for each block.
+/// The shared memory that the driver reserves for each thread block.
 pub const RESERVED_BYTES: usize = 1024;
 
 /// How often a sum of so many `terms` must be [flushed](crate::kernels::parts::two_level), if at all. Up to 2¹⁷ terms
@@ -29,18 +30,20 @@ pub fn flush_interval(terms: usize) -> Option<usize> {
     (terms > 1 << 17).then_some(1 << 14)
 }
 
-/// The streamed tokens of a section stay within this, which leaves L2 room for the tiles passing through.
+/// The L2 swizzle: a section of heads keeps its streamed tensors within this, which leaves room for
+/// the tiles passing through.
 pub fn section_bytes(chip: &Chip) -> usize {
     chip.l2_bytes as usize * 5 / 8
 }
 
-/// The fewest tiles in a section of uneven ones: with about two for each multiprocessor, the longest is no more than
-/// a fair share. The keys' side has more to keep in L2, and takes one.
+/// The fewest work tiles in a section of uneven ones: with about two for each SM, the longest is no
+/// more than a fair share. dK and dV have more to keep in L2, and take one.
 pub fn section_tiles(chip: &Chip, side: Side) -> usize {
     chip.multiprocessors as usize * 15 / side.pick(8, 16)
 }
 
-/// The registers that movers would like, and the fewest that do. Searching sequences and masks takes the most.
+/// Registers of a producer thread: the preferred count, and the minimum. Searching packed sequences
+/// and masks takes the most.
 fn producer_registers(kind: &Kind, groups: usize) -> [usize; 2] {
     let features = kind.features;
     match (features.batching, features.mask) {
@@ -51,12 +54,12 @@ fn producer_registers(kind: &Kind, groups: usize) -> [usize; 2] {
     }
 }
 
-/// The shared memory that one block may take.
+/// The shared memory that one thread block may take.
 pub fn shared_budget(chip: &Chip) -> usize {
     SharedMemory::MAX_BYTES.min(chip.shared_bytes as usize)
 }
 
-/// The shared memory of a multiprocessor.
+/// The shared memory of an SM.
 pub fn shared_room(chip: &Chip) -> usize {
     shared_budget(chip) + RESERVED_BYTES
 }
@@ -75,7 +78,7 @@ pub fn feature_registers(kind: &Kind, scores: usize) -> usize {
     of_scores + bias.max(mask) + 16 * usize::from(features.dropout) + 8 * usize::from(features.alibi.is_some())
 }
 
-/// With a mask, blocks that match its table's are skipped more often.
+/// With a mask, blocks that line up with its table's are skipped more often.
 fn suits_mask(kind: &Kind, width: usize) -> bool {
     kind.features.mask.is_none() || width.is_power_of_two()
 }

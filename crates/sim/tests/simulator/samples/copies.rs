@@ -1,4 +1,4 @@
-//! Tensor, bulk and threads' own copies, against the same copies made an element at a time.
+//! TMA, bulk copies and `cp.async`, against the same copies made an element at a time.
 
 use undivided_ptx::launch::{Address, MapElement, Swizzle, TensorMap};
 
@@ -120,7 +120,7 @@ fn bulk() -> [Sample; 3] {
 }
 
 /// Each thread copies `bytes` to the place of its neighbour. Every third writes zeros, and reads nothing.
-fn by_threads(cache: &str, bytes: usize, wait: &str) -> Sample {
+fn cp_async(cache: &str, bytes: usize, wait: &str) -> Sample {
     let body = format!(
         "@%first mbarrier.init.shared::cta.b64 {BARRIER}, 64; bar.sync 0;
         xor.b32 %a, %thread, 1; mad.lo.s32 %a, %a, {bytes}, %shared; mad.wide.u32 %place, %thread, {bytes}, %input;
@@ -169,9 +169,9 @@ pub fn samples() -> Vec<Sample> {
         store(overlapping, &[0, (1 << 30) - 10, 13, 1 << 30], false),
         load(ragged, &[0, 4]),
         store(ragged, &[0, 4], false),
-        by_threads("cg", 16, "cp.async.wait_all; bar.sync 0"),
-        by_threads("ca", 4, "cp.async.commit_group; cp.async.wait_group 0; bar.sync 0"),
-        by_threads("ca", 8, &arrival),
+        cp_async("cg", 16, "cp.async.wait_all; bar.sync 0"),
+        cp_async("ca", 4, "cp.async.commit_group; cp.async.wait_group 0; bar.sync 0"),
+        cp_async("ca", 8, &arrival),
     ]);
     samples
 }

@@ -2,7 +2,7 @@
 //! the same on a real GPU.
 
 mod copies;
-mod products;
+mod mma;
 mod scalars;
 mod warps;
 
@@ -36,14 +36,22 @@ impl Sample {
         Self { name, body, threads, blocks: 1, output_words, expected, ..Self::default() }
     }
 
+    /// Whether it has an instruction that came with Hopper.
+    pub fn needs_hopper(&self) -> bool {
+        let names =
+            ["wgmma", ".bulk", "try_wait", "expect_tx", "elect", "stmatrix", "fence.proxy", "setmaxnreg", "griddep"];
+        names.iter().any(|name| self.body.contains(name))
+    }
+
     pub fn kernel(&self) -> Kernel {
         let Self { body, threads, .. } = self;
+        let target = if self.needs_hopper() { "sm_90a" } else { "sm_80" };
         let (parameter, handle) = match self.map {
             Some(_) => (", .param .align 64 .b8 map[128]", "mov.u64 %map, map; cvta.param.u64 %map, %map;"),
             None => ("", ""),
         };
         let text = format!(
-            ".version 8.4\n.target sm_90a\n.address_size 64\n.extern .shared .align 1024 .b8 shared[];
+            ".version 8.4\n.target {target}\n.address_size 64\n.extern .shared .align 1024 .b8 shared[];
             .entry sample(.param .u64 input, .param .u64 output, .param .u64 flags{parameter})
             .maxntid {threads} .minnctapersm 1 {{
             .reg .b32 %thread, %warp, %block, %shared, %a, %b, %c, %x;
@@ -120,10 +128,14 @@ fn each_word(global: &str, bytes: usize, step: &str) -> String {
     )
 }
 
-/// Copies the start of the input to shared memory, for copies and products to read.
-pub fn fill_shared(bytes: usize) -> String {
+/// Copies the start of the input to shared memory.
+fn copy_to_shared(bytes: usize) -> String {
     each_word("input", bytes, "ld.global.nc.b32 %x, [%place]; st.shared.b32 [%a], %x;")
-        + "fence.proxy.async.shared::cta; bar.sync 0;\n"
+}
+
+/// The same, then fenced and synchronized for TMA and wgmma.
+pub fn fill_shared(bytes: usize) -> String {
+    copy_to_shared(bytes) + "fence.proxy.async.shared::cta; bar.sync 0;\n"
 }
 
 /// Copies the start of shared memory to the output.
@@ -132,7 +144,7 @@ pub fn dump_shared(bytes: usize) -> String {
 }
 
 pub fn all() -> Vec<Sample> {
-    [scalars::samples(), warps::samples(), products::samples(), copies::samples()].concat()
+    [scalars::samples(), warps::samples(), mma::samples(), copies::samples()].concat()
 }
 
 #[test]

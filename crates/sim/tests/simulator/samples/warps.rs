@@ -1,6 +1,6 @@
 //! Lanes, warps and blocks that work together.
 
-use super::{Sample, dump_shared, fill_shared};
+use super::{Sample, copy_to_shared, dump_shared};
 
 const THREADS: u32 = 96;
 
@@ -109,8 +109,8 @@ fn matrices(count: usize, transposed: bool) -> [Sample; 2] {
     let each = |line: fn(usize) -> String| (0..count).map(line).collect::<String>();
     let rows = "mad.lo.s32 %a, %thread, 16, %shared;";
     let load = format!(
-        "{} {rows} ldmatrix.{form} {{{registers}}}, [%a]; mad.wide.u32 %place, %thread, 4, %output; {}",
-        fill_shared(512),
+        "{} bar.sync 0; {rows} ldmatrix.{form} {{{registers}}}, [%a]; mad.wide.u32 %place, %thread, 4, %output; {}",
+        copy_to_shared(512),
         each(|matrix| format!("st.global.b32 [%place+{}], %r{matrix};", 128 * matrix))
     );
     let store = format!(

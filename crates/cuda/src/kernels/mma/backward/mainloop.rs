@@ -142,7 +142,7 @@ impl<'a> Mainloop<'a> {
             mma_accumulate(
                 accumulators,
                 left,
-                Operand::dealt(stage.streamed[at], across, config.dim_warps()),
+                Operand::strided(stage.streamed[at], across, config.dim_warps()),
                 config.in_flight,
             );
         }

@@ -1,8 +1,8 @@
-//! Which accesses of a block happen before which, by vector clocks.
+//! Happens-before between the accesses of a block, by vector clocks.
 //!
-//! Whatever touches memory is an agent that counts its own time. A warp's clock holds, for each agent, the latest
-//! time that the warp is known to come after. Barriers and waits pass clocks on. A race is thus found whichever way
-//! it happened to fall.
+//! Whatever touches memory is an agent that counts its own time. A warp's clock holds, for each
+//! agent, the latest time that the warp is known to come after. Barriers and waits pass clocks on.
+//! A race is thus found in whichever order the accesses happened to run.
 
 /// An entry of a [`Clock`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +14,7 @@ impl Agent {
     /// Its time is 1 once the previous launch is known to have ended.
     pub const PREVIOUS_LAUNCH: Self = Self(1);
 
-    /// The kinds take turns, so that a clock is only as long as its block needs.
+    /// The kinds are interleaved, so that a clock is only as long as its block needs.
     fn numbered(kind: usize, number: usize) -> Self {
         Self(2 + 6 * number + kind)
     }
@@ -24,27 +24,27 @@ impl Agent {
         Self::numbered(0, warp)
     }
 
-    /// How far a proxy fence has shown a warp's own stores to the asynchronous units.
+    /// How far `fence.proxy.async` has made a warp's stores visible to TMA and wgmma.
     pub fn fenced(warp: usize) -> Self {
         Self::numbered(1, warp)
     }
 
-    /// The products of a warp's warpgroup.
-    pub fn products(warp: usize) -> Self {
+    /// The wgmmas of a warp's warpgroup.
+    pub fn wgmmas(warp: usize) -> Self {
         Self::numbered(2, warp / 4)
     }
 
-    /// The copies that a warp's threads start by `cp.async`.
-    pub fn thread_copies(warp: usize) -> Self {
+    /// A warp's `cp.async`s.
+    pub fn cp_asyncs(warp: usize) -> Self {
         Self::numbered(3, warp)
     }
 
-    /// How far a proxy fence has shown those to the asynchronous units.
-    pub fn fenced_copies(warp: usize) -> Self {
+    /// How far `fence.proxy.async` has made those visible to TMA and wgmma.
+    pub fn fenced_cp_asyncs(warp: usize) -> Self {
         Self::numbered(5, warp)
     }
 
-    /// One of the streams of copies that a block numbers as it meets them.
+    /// A sequence of bulk copies: those of one mbarrier, or one thread's stores.
     pub fn copies(number: usize) -> Self {
         Self::numbered(4, number)
     }
@@ -94,25 +94,25 @@ pub struct Access {
 }
 
 impl Access {
-    /// Whether a copy or a product made it, and not the warp itself.
+    /// Whether a copy or a wgmma made it, and not the warp itself.
     pub fn is_asynchronous(&self) -> bool {
         self.agent != Agent::warp(self.warp.into())
     }
 
-    /// Whether a bulk copy or a product made it: those need a proxy fence to see other writes.
-    pub fn is_through_proxy(&self) -> bool {
-        self.is_asynchronous() && self.agent != Agent::thread_copies(self.warp.into())
+    /// Whether it is in the async proxy (TMA, wgmma), which needs a fence to see other writes.
+    pub fn is_async_proxy(&self) -> bool {
+        self.is_asynchronous() && self.agent != Agent::cp_asyncs(self.warp.into())
     }
 
-    /// Who must have reached its time before an access through the proxy.
+    /// The agent that must have reached its time before an access in the async proxy.
     pub fn fence(&self) -> Agent {
-        if self.is_asynchronous() { Agent::fenced_copies(self.warp.into()) } else { Agent::fenced(self.warp.into()) }
+        if self.is_asynchronous() { Agent::fenced_cp_asyncs(self.warp.into()) } else { Agent::fenced(self.warp.into()) }
     }
 
     pub fn describe(&self) -> String {
         let deed = if self.writes { "write" } else { "read" };
         let by = match self.agent {
-            agent if agent == Agent::products(self.warp.into()) => "a product of ",
+            agent if agent == Agent::wgmmas(self.warp.into()) => "a wgmma of ",
             _ if self.is_asynchronous() => "a copy of ",
             _ => "",
         };

@@ -1,23 +1,23 @@
-//! Warpgroup products. Each warp computes its own 16 rows, some time between the start and the wait.
+//! `wgmma`. Each warp computes its own 16 rows, at some time between the issue and the wait.
 
 use std::array::from_fn;
 use std::rc::Rc;
 
 use super::convert::widened;
 use super::{Action, Flow, Step, action, float};
-use crate::order::Agent;
+use crate::clock::Agent;
 use crate::report::{Result, ensure};
 use crate::shared::{CHUNK, Shared, in_block, swizzled};
 use crate::statement::{Register, Source, Statement, Type};
 use crate::warp::Wait;
 
-/// The inner dimension of one instruction.
-pub const DEPTH: usize = 16;
+/// The K of one instruction.
+pub const K: usize = 16;
 
-/// Eight rows of A, or eight columns of B, by inner index.
-pub type Strip = [[f32; 8]; DEPTH];
+/// Eight rows of A, or eight columns of B, indexed by k.
+pub type Strip = [[f32; 8]; K];
 /// The addresses of a strip's chunks.
-type Chunks = [u32; DEPTH];
+type Chunks = [u32; K];
 
 enum OperandA {
     Registers(Vec<Register>),
@@ -27,17 +27,17 @@ enum OperandA {
 /// What the instruction's text says.
 struct Form {
     kind: Type,
-    sums: Vec<Register>,
+    accumulator: Vec<Register>,
     left: OperandA,
     right: Source,
     accumulates: Source,
     sign: f32,
-    /// For A and B: whether chunks run along the outer dimension, not the inner.
+    /// For A and B: whether it is MN-major.
     transposed: [bool; 2],
 }
 
-/// One warp's part of a product that has not taken effect.
-pub struct Product {
+/// One warp's part of a wgmma in flight.
+pub struct Wgmma {
     form: Rc<Form>,
     number: u32,
     due: u64,
@@ -46,7 +46,7 @@ pub struct Product {
     accumulates: bool,
 }
 
-pub fn wgmma(statement: &mut Statement) -> Result<Action> {
+pub fn decode(statement: &mut Statement) -> Result<Action> {
     let execute = of_one_warp(statement)?;
     action(move |step| {
         let (lines, own) = (&mut step.block.group_lines[step.warp.index / 4], step.warp.group_steps);
@@ -73,7 +73,7 @@ fn of_one_warp(statement: &mut Statement) -> Result<Action> {
             Ok(Flow::Next)
         }),
         "commit_group" => action(|step| {
-            step.warp.product_groups.push(step.block.products[step.warp.index]);
+            step.warp.wgmma_groups.push(step.block.wgmmas[step.warp.index]);
             Ok(Flow::Next)
         }),
         "wait_group" => {
@@ -92,9 +92,10 @@ impl Form {
         let kinds = [statement.data_type()?, statement.data_type()?, statement.data_type()?];
         let modelled = matches!(kinds, [Type::F32, Type::F16, Type::F16] | [Type::F32, Type::Bf16, Type::Bf16]);
         ensure!(modelled, Unsupported, "wgmma is not modelled for {kinds:?}");
-        let (sums, mut left) = (statement.registers()?, statement.sources()?);
-        let fits = statement.number("m64n", "k16") == Some(2 * sums.len()) && sums.len().is_multiple_of(4);
-        ensure!(fits, Unsupported, "{} sums in a thread do not fit the product's shape", sums.len());
+        let (accumulator, mut left) = (statement.registers()?, statement.sources()?);
+        let fits =
+            statement.number("m64n", "k16") == Some(2 * accumulator.len()) && accumulator.len().is_multiple_of(4);
+        ensure!(fits, Unsupported, "expected the accumulators of wgmma's shape, got {} a thread", accumulator.len());
         let left = match left[..] {
             [Source::Register(a), Source::Register(b), Source::Register(c), Source::Register(d)] => {
                 OperandA::Registers(vec![a, b, c, d])
@@ -105,7 +106,7 @@ impl Form {
         let sign = statement.constant()? as i64 as f32 * statement.constant()? as i64 as f32;
         let transposed =
             [matches!(left, OperandA::Descriptor(_)) && statement.constant()? == 1, statement.constant()? == 1];
-        Ok(Self { kind: kinds[1], sums, left, right, accumulates, sign, transposed })
+        Ok(Self { kind: kinds[1], accumulator, left, right, accumulates, sign, transposed })
     }
 }
 
@@ -125,10 +126,10 @@ fn locate(descriptor: u64, transposed: bool, strip: u32) -> Chunks {
 }
 
 fn start(step: &mut Step, form: &Rc<Form>) -> Result<Flow> {
-    step.warp.registers.product_lines.push(step.line);
-    step.block.products[step.warp.index] += 1;
-    let (number, quarter) = (step.block.products[step.warp.index], step.warp.index as u32 % 4);
-    let access = step.access_by(Agent::products(step.warp.index), number);
+    step.warp.registers.wgmma_lines.push(step.line);
+    step.block.wgmmas[step.warp.index] += 1;
+    let (number, quarter) = (step.block.wgmmas[step.warp.index], step.warp.index as u32 % 4);
+    let access = step.access_by(Agent::wgmmas(step.warp.index), number);
     let claim = |step: &mut Step, descriptor, transposed, strips: std::ops::Range<u32>| -> Result<Vec<Chunks>> {
         let descriptor = step.uniform_as(descriptor, Type::Unsigned(64))?;
         ensure!(
@@ -150,43 +151,36 @@ fn start(step: &mut Step, form: &Rc<Form>) -> Result<Flow> {
             Vec::new()
         }
     };
-    let right = claim(step, &form.right, form.transposed[1], 0..form.sums.len() as u32 / 4)?;
+    let right = claim(step, &form.right, form.transposed[1], 0..form.accumulator.len() as u32 / 4)?;
     let accumulates = step.uniform_as(&form.accumulates, Type::Unsigned(1))? == 1;
-    form.sums.iter().try_for_each(|&register| step.warp.registers.lend(register, true))?;
-    step.warp.products.push_back(Product {
-        form: form.clone(),
-        number,
-        due: step.grid.later(),
-        left,
-        right,
-        accumulates,
-    });
+    form.accumulator.iter().try_for_each(|&register| step.warp.registers.lend(register, true))?;
+    step.warp.wgmmas.push_back(Wgmma { form: form.clone(), number, due: step.grid.later(), left, right, accumulates });
     step.grid.changes += 1;
     Ok(Flow::Next)
 }
 
 fn wait(step: &mut Step, still_running: usize) -> Result<Flow> {
-    let last = step.warp.product_groups.iter().rev().nth(still_running).copied().unwrap_or(0);
-    if step.block.products[step.warp.index / 4 * 4..][..4].iter().any(|&started| started < last) {
+    let last = step.warp.wgmma_groups.iter().rev().nth(still_running).copied().unwrap_or(0);
+    if step.block.wgmmas[step.warp.index / 4 * 4..][..4].iter().any(|&started| started < last) {
         return Ok(Flow::Blocked(Wait::Warpgroup));
     }
     land_due(step, last);
     step.warp.registers.awaited = step.warp.registers.awaited.max(last);
-    step.warp.clock.raise(Agent::products(step.warp.index), last);
+    step.warp.clock.raise(Agent::wgmmas(step.warp.index), last);
     Ok(Flow::Next)
 }
 
-/// Computes, in order, the warp's products whose time has come, and all up to number `needed`.
+/// Computes, in order, the warp's wgmmas that are due, and all up to number `needed`.
 pub fn land_due(step: &mut Step, needed: u32) {
-    while step.warp.products.front().is_some_and(|product| product.number <= needed || product.due <= step.grid.now) {
-        if let Some(product) = step.warp.products.pop_front() {
-            product.compute(step);
+    while step.warp.wgmmas.front().is_some_and(|wgmma| wgmma.number <= needed || wgmma.due <= step.grid.now) {
+        if let Some(wgmma) = step.warp.wgmmas.pop_front() {
+            wgmma.compute(step);
         }
     }
 }
 
 fn read_strip(shared: &mut Shared, chunks: &Chunks, kind: Type, transposed: bool) -> Strip {
-    let mut strip = [[0.0; 8]; DEPTH];
+    let mut strip = [[0.0; 8]; K];
     for (index, &address) in chunks.iter().enumerate() {
         let bytes = shared.at(address, CHUNK);
         let values: [f32; 8] =
@@ -199,8 +193,9 @@ fn read_strip(shared: &mut Shared, chunks: &Chunks, kind: Type, transposed: bool
     strip
 }
 
-impl Product {
-    /// Lane `4r + c` holds, of A and of the sums, columns `2c` and `2c + 1` of row `r` in each 8 × 8 matrix.
+impl Wgmma {
+    /// Lane `4r + c` holds, of A and of the accumulator, columns `2c` and `2c + 1` of row `r` in
+    /// each 8 × 8 matrix.
     fn compute(&self, step: &mut Step) {
         let Form { kind, sign, transposed, .. } = *self.form;
         let (registers, shared) = (&mut step.warp.registers, &mut step.block.shared);
@@ -211,11 +206,11 @@ impl Product {
                 from_fn(|row| widened(kind, (pairs[4 * row + inner % 8 / 2] >> (inner % 2 * 16)) as u16))
             }),
         });
-        for (chunks, sums) in self.right.iter().zip(self.form.sums.chunks(4)) {
+        for (chunks, accumulator) in self.right.iter().zip(self.form.accumulator.chunks(4)) {
             let right = read_strip(shared, chunks, kind, transposed[1]);
-            for (left, sums) in left.iter().zip(sums.chunks(2)) {
+            for (left, accumulator) in left.iter().zip(accumulator.chunks(2)) {
                 let products = multiply(left, &right);
-                for (odd, &sum) in sums.iter().enumerate() {
+                for (odd, &sum) in accumulator.iter().enumerate() {
                     for (lane, sum) in registers.unchecked(sum).iter_mut().enumerate() {
                         let old = if self.accumulates { float::value(*sum, false) } else { 0.0 };
                         *sum = float::bits(old + sign * products.as_flattened()[2 * lane + odd], false);

@@ -1,4 +1,4 @@
-//! Products of small integers, which are exact, in every layout of their operands.
+//! `wgmma` and `mma.sync` of small integers, which are exact, in every layout of their operands.
 
 use half::{bf16, f16};
 
@@ -16,7 +16,7 @@ fn right(column: usize, inner: usize) -> f32 {
     ((column * 5 + inner * 11 + column / 8 * inner) % 17) as f32 - 8.0
 }
 
-/// An operand as panels of rows of `row_bytes`. Its rows run along the inner dimension unless it is `transposed`.
+/// An operand as panels of rows of `row_bytes`: K-major, or MN-major if it is `transposed`.
 #[derive(Clone, Copy)]
 struct Tile {
     start: usize,
@@ -54,7 +54,7 @@ impl Tile {
 }
 
 /// `transposed[0]` is `None` if A comes from registers.
-fn product(kind: &str, columns: usize, row_bytes: usize, transposed: (Option<bool>, bool)) -> Sample {
+fn wgmma(kind: &str, columns: usize, row_bytes: usize, transposed: (Option<bool>, bool)) -> Sample {
     let encode =
         |value| if kind == "f16" { f16::from_f32(value).to_le_bytes() } else { bf16::from_f32(value).to_le_bytes() };
     let a = match transposed.0 {
@@ -75,7 +75,7 @@ fn product(kind: &str, columns: usize, row_bytes: usize, transposed: (Option<boo
         body += &format!("ld.shared.b32 %r{register}, [%a+{}];\n", a.offset(register % 2 * 8, register / 2 * 8));
     }
     body += "wgmma.fence.sync.aligned;\n";
-    let sums = (0..columns / 2).map(|index| format!("%f{index}")).collect::<Vec<_>>().join(", ");
+    let accumulators = (0..columns / 2).map(|index| format!("%f{index}")).collect::<Vec<_>>().join(", ");
     for step in 0..DEPTH / 16 {
         let (operand, flag) = match transposed.0 {
             Some(transposed) => ("%A".into(), format!("{}, ", u8::from(transposed))),
@@ -87,7 +87,7 @@ fn product(kind: &str, columns: usize, row_bytes: usize, transposed: (Option<boo
         body += &(a.describe("%A", 16 * step) + &b.describe("%B", 16 * step));
         body += &format!(
             "setp.ne.u32 %p, %block, {step};
-            wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} {{{sums}}}, {operand}, %B, %p, 1, 1, {flag}{};\n",
+            wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} {{{accumulators}}}, {operand}, %B, %p, 1, 1, {flag}{};\n",
             u8::from(b.transposed)
         );
     }
@@ -107,7 +107,7 @@ fn product(kind: &str, columns: usize, row_bytes: usize, transposed: (Option<boo
 }
 
 /// One warp's `mma.sync`. Each lane reads its ten registers from the input. TF32 operands have bits that must not count.
-fn warp_product(kind: &str) -> Sample {
+fn mma_sync(kind: &str) -> Sample {
     let (depth, each) = if kind == "tf32" { (8, 1) } else { (16, 2) };
     let encode = |value: f32| match kind {
         "f16" => f16::from_f32(value).to_le_bytes().to_vec(),
@@ -140,23 +140,23 @@ fn warp_product(kind: &str) -> Sample {
 }
 
 /// 1 + 1.75 units in the last place, which would round up.
-fn cut_off_sum() -> Sample {
+fn truncated_sum() -> Sample {
     let body = "mov.b32 %r0, 0x3F800000; mov.b32 %r1, 0; mov.f32 %f0, 0f3F800000;
         and.b32 %a, %thread, 3; setp.eq.u32 %p, %a, 0; selp.b32 %r2, 0x34600000, 0, %p;
         mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%f4, %f5, %f6, %f7}, \
             {%r0, %r0, %r1, %r1}, {%r2, %r1}, {%f0, %f0, %f0, %f0};
         @%first st.global.f32 [%output], %f4;";
-    Sample::new("mma cuts its sum off", 32, body, vec![0x3F80_0001])
+    Sample::new("mma truncates its sum", 32, body, vec![0x3F80_0001])
 }
 
 pub fn samples() -> Vec<Sample> {
     let mut samples = Vec::new();
     for transposed in [None, Some(false), Some(true)].into_iter().flat_map(|left| [(left, false), (left, true)]) {
-        samples.extend([16, 32, 64, 128].map(|row_bytes| product("bf16", 128, row_bytes, transposed)));
-        samples.extend([8, 80, 176].map(|columns| product("f16", columns, 128, transposed)));
+        samples.extend([16, 32, 64, 128].map(|row_bytes| wgmma("bf16", 128, row_bytes, transposed)));
+        samples.extend([8, 80, 176].map(|columns| wgmma("f16", columns, 128, transposed)));
     }
-    samples.push(product("bf16", 256, 128, (None, true)));
-    samples.extend(["f16", "bf16", "tf32"].map(warp_product));
-    samples.push(cut_off_sum());
+    samples.push(wgmma("bf16", 256, 128, (None, true)));
+    samples.extend(["f16", "bf16", "tf32"].map(mma_sync));
+    samples.push(truncated_sum());
     samples
 }

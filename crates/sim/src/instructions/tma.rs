@@ -1,11 +1,11 @@
-//! Bulk and tensor copies. They are checked when they start, and move their data later.
+//! TMA and bulk copies. They are checked when they are issued, and move their data later.
 
 use undivided_ptx::launch::{Argument, MapElement};
 
 use super::{Action, Flow, Step, action, barrier, cluster, float, hint, memory};
 use crate::block::Block;
+use crate::clock::{Access, Agent};
 use crate::grid::Grid;
-use crate::order::{Access, Agent};
 use crate::report::{Fault, Report, Result, ensure, fail};
 use crate::shared::{CHUNK, in_block, rank_of};
 use crate::statement::{Address, Source, Statement};
@@ -30,7 +30,7 @@ enum Direction {
     },
 }
 
-/// A copy that has not ended.
+/// A copy in flight.
 pub struct Transfer {
     pub due: u64,
     direction: Direction,
@@ -119,7 +119,7 @@ pub fn land_due(block: &mut Block, grid: &mut Grid) -> Blamed {
 pub fn end_block(block: &mut Block, grid: &mut Grid) -> Blamed {
     let loads = block.transfers.iter().filter(|transfer| transfer.access.writes).map(|transfer| transfer.access);
     let stores = block.bulk_groups.values().filter_map(|groups| groups.unawaited);
-    let of_threads = block.thread_copies.iter().filter_map(|copies| copies.unawaited);
+    let of_threads = block.cp_asyncs.iter().filter_map(|copies| copies.unawaited);
     if let Some(access) = loads.chain(stores).chain(of_threads).min_by_key(|access| (access.warp, access.line)) {
         let message = "the block ends, and gives up its shared memory, with no wait for this copy";
         return Err(blame(&access, Report::new(Fault::Race, message.into())));
@@ -180,7 +180,7 @@ fn wait_for_groups(statement: &mut Statement) -> Result<Action> {
 struct Ends {
     shared: Address,
     global: Address,
-    /// `None` for a tensor copy.
+    /// `None` for a TMA tile.
     bytes: Option<Source>,
     adds: bool,
 }
@@ -194,7 +194,7 @@ impl Ends {
             ensure!(
                 aligned,
                 Misaligned,
-                "a bulk copy of {bytes} bytes at {}; both must be multiples of 16",
+                "expected multiples of 16 for a bulk copy, got {bytes} bytes at {}",
                 step.grid.memory.describe(global)
             );
             ensure!(bytes < 1 << 20, OutOfBounds, "a bulk copy of {bytes} bytes is larger than shared memory");
@@ -214,7 +214,7 @@ impl Ends {
         ensure!(
             loads || corner.iter().all(|&index| index >= 0),
             Undefined,
-            "a box is stored at {corner:?}; only loads may start before a tensor"
+            "expected no negative coordinate in a TMA store, got {corner:?}"
         );
         let with_box = |mut report: Box<Report>| {
             report.message += &format!(" (the box at {corner:?})");

@@ -1,19 +1,16 @@
-//! The matrix product's plans: what they choose, what they need, and that their kernels assemble.
+//! The GEMM's plans: what they choose, what they need, and that their kernels assemble.
 
-use std::collections::HashSet;
-
-use rayon::prelude::*;
 use undivided_cases::is_quick;
 use undivided_core::matmul::{Activation, Problem, Product};
 use undivided_core::{DType, View};
 use undivided_cuda::plan::{self, Chip};
 
-use crate::{MMA_CARDS, complaints, ptxas};
+use crate::{MMA_CARDS, assert_plans_are_clean};
 
 const LAYOUTS: [[bool; 2]; 4] = [[false, true], [false, false], [true, false], [true, true]];
 
 /// Dense, with a and b transposed in memory or not.
-fn product(dtype: DType, [rows, depth, columns]: [usize; 3], transposed: [bool; 2]) -> Product {
+fn gemm(dtype: DType, [rows, depth, columns]: [usize; 3], transposed: [bool; 2]) -> Product {
     let matrix = |at: u64, shape: [usize; 2], transposed: bool| {
         let strides = if transposed { [1, shape[0] as isize] } else { [shape[1] as isize, 1] };
         View::new("it", at << 44, dtype, &shape, &strides).unwrap()
@@ -22,45 +19,34 @@ fn product(dtype: DType, [rows, depth, columns]: [usize; 3], transposed: [bool; 
     Product::new(&Problem::matmul(&a, &b).unwrap(), &matrix(3, [rows, columns], false)).unwrap()
 }
 
-fn finished(product: Product, activation: Activation) -> Product {
-    let bias = View::contiguous("bias", 4 << 44, product.dtype, &[product.sizes.columns]).ok();
-    Product { bias, activation: Some(activation), ..product }
+fn with_epilogue(gemm: Product, activation: Activation) -> Product {
+    let bias = View::contiguous("bias", 4 << 44, gemm.dtype, &[gemm.sizes.columns]).ok();
+    Product { bias, activation: Some(activation), ..gemm }
 }
 
-/// The products take turns through the candidates whose tiles are `wanted`.
+/// The GEMMs alternate through the candidates whose tiles are `wanted`.
 fn assert_candidates_are_clean(
-    products: &[Product],
+    gemms: &[Product],
     wanted: fn([usize; 3]) -> bool,
-    (chip, architecture): (Chip, &str),
+    (chip, architecture): (Chip, &'static str),
 ) {
-    let Some(ptxas) = ptxas() else { return };
-    let step = products.len() * if is_quick() { 40 } else { 1 };
-    let plans = products.iter().enumerate().flat_map(|(turn, product)| {
-        let candidates = plan::matmul_candidates(product, &chip, true).unwrap().into_iter();
+    let step = gemms.len() * if is_quick() { 40 } else { 1 };
+    let plans = gemms.iter().enumerate().flat_map(|(turn, gemm)| {
+        let candidates = plan::matmul_candidates(gemm, &chip, true).unwrap().into_iter();
         candidates.filter(move |(estimate, _)| wanted(estimate.tile)).skip(turn).step_by(step)
     });
-    let variants: HashSet<_> = plans.flat_map(|(_, plan)| plan.launches).map(|launch| launch.kernel).collect();
-    let failures: Vec<String> = variants
-        .par_iter()
-        .flat_map_iter(|variant| {
-            complaints(&ptxas, &variant.build(), architecture)
-                .into_iter()
-                .map(move |line| format!("{variant:?}: {line}"))
-        })
-        .collect();
-    assert!(failures.is_empty(), "{architecture}, of {} kernels:\n{}", variants.len(), failures.join("\n"));
+    assert_plans_are_clean(plans.map(|(_, plan)| (plan, architecture)));
 }
 
 #[test]
-fn hopper_products_assemble_cleanly() {
-    let mut products = LAYOUTS.map(|layout| product(DType::Bf16, [4096; 3], layout)).to_vec();
-    let odd = product(DType::F16, [4096, 4095, 4095], LAYOUTS[0]);
-    products.extend([odd, finished(odd, Activation::Silu), finished(products[0], Activation::Gelu)]);
-    assert_candidates_are_clean(&products, |_| true, (Chip::H100, "sm_90a"));
-    let small =
-        [[8, 8192, 4096], [256, 8192, 256], [8, 8192, 4095]].map(|sizes| product(DType::F16, sizes, LAYOUTS[0]));
+fn hopper_gemms_assemble_cleanly() {
+    let mut gemms = LAYOUTS.map(|layout| gemm(DType::Bf16, [4096; 3], layout)).to_vec();
+    let odd = gemm(DType::F16, [4096, 4095, 4095], LAYOUTS[0]);
+    gemms.extend([odd, with_epilogue(odd, Activation::Silu), with_epilogue(gemms[0], Activation::Gelu)]);
+    assert_candidates_are_clean(&gemms, |_| true, (Chip::H100, "sm_90a"));
+    let small = [[8, 8192, 4096], [256, 8192, 256], [8, 8192, 4095]].map(|sizes| gemm(DType::F16, sizes, LAYOUTS[0]));
     assert_candidates_are_clean(
-        &[small, small.map(|small| finished(small, Activation::GeluTanh))].concat(),
+        &[small, small.map(|small| with_epilogue(small, Activation::GeluTanh))].concat(),
         |_| true,
         (Chip::H100, "sm_90a"),
     );
@@ -68,25 +54,25 @@ fn hopper_products_assemble_cleanly() {
 
 /// Each of these fills the registers of its number of warpgroups.
 #[test]
-fn the_largest_tiles_take_the_costliest_finish_by_every_exit() {
-    let [aligned, odd] = [4096, 4095].map(|columns| product(DType::F16, [4096, 4096, columns], LAYOUTS[0]));
+fn the_largest_tiles_fit_the_costliest_epilogue_with_every_store() {
+    let [aligned, odd] = [4096, 4095].map(|columns| gemm(DType::F16, [4096, 4096, columns], LAYOUTS[0]));
     let transposed = Product { out: aligned.out.rearranged([0, 1, 3, 2].map(Some)), ..aligned };
-    let products = [aligned, odd, transposed].map(|product| finished(product, Activation::Gelu));
+    let gemms = [aligned, odd, transposed].map(|gemm| with_epilogue(gemm, Activation::Gelu));
     let is_largest = |[rows, columns, _]: [usize; 3]| [[128, 256], [192, 192], [256, 176]].contains(&[rows, columns]);
-    assert_candidates_are_clean(&products, is_largest, (Chip::H100, "sm_90a"));
-    let only_bias = products.map(|product| Product { activation: None, ..product });
+    assert_candidates_are_clean(&gemms, is_largest, (Chip::H100, "sm_90a"));
+    let only_bias = gemms.map(|gemm| Product { activation: None, ..gemm });
     assert_candidates_are_clean(&only_bias, |tile| tile == [256, 192, 64], (Chip::H100, "sm_90a"));
     let is_transposed = |[rows, columns, _]: [usize; 3]| columns == 256 && (176..=192).contains(&rows);
     assert_candidates_are_clean(&only_bias[..1], is_transposed, (Chip::H100, "sm_90a"));
 }
 
 #[test]
-fn mma_products_assemble_cleanly_for_every_card() {
+fn mma_gemms_assemble_cleanly_for_every_card() {
     for (card, layout) in MMA_CARDS.into_iter().chain([(Chip::H100, "sm_90a")]).zip(LAYOUTS.into_iter().cycle()) {
         for dtype in [DType::F32, DType::Bf16].into_iter().filter(|&dtype| dtype == DType::F32 || card.0 != Chip::H100)
         {
-            let odd = finished(product(dtype, [4096, 4096, 4095], layout), Activation::Gelu);
-            assert_candidates_are_clean(&[product(dtype, [4096; 3], layout), odd], |_| true, card);
+            let odd = with_epilogue(gemm(dtype, [4096, 4096, 4095], layout), Activation::Gelu);
+            assert_candidates_are_clean(&[gemm(dtype, [4096; 3], layout), odd], |_| true, card);
         }
     }
 }
@@ -106,7 +92,7 @@ fn scratch_is_at_most_a_copy_of_each_misaligned_operand_and_32_mb() {
                 if columns % 8 == 0 { 0 } else { 2 * rows * columns.next_multiple_of(64) }
             };
             let copies = padded([sizes[0], sizes[1]], transposed[0]) + padded([sizes[1], sizes[2]], transposed[1]);
-            let plan = plan::matmul(&product(DType::Bf16, sizes, transposed), &chip, true).unwrap();
+            let plan = plan::matmul(&gemm(DType::Bf16, sizes, transposed), &chip, true).unwrap();
             assert!(plan.scratch_bytes <= copies + (32 << 20), "{sizes:?} {transposed:?}: {}", plan.scratch_bytes);
         }
     }
@@ -114,30 +100,30 @@ fn scratch_is_at_most_a_copy_of_each_misaligned_operand_and_32_mb() {
 
 #[test]
 fn a_misaligned_result_is_written_in_place() {
-    let plan = plan::matmul(&product(DType::F16, [8192, 2560, 50257], LAYOUTS[0]), &Chip::H100, true).unwrap();
+    let plan = plan::matmul(&gemm(DType::F16, [8192, 2560, 50257], LAYOUTS[0]), &Chip::H100, true).unwrap();
     assert_eq!((plan.launches.len(), plan.scratch_bytes), (1, 0));
 }
 
 #[test]
 fn few_rows_and_few_tiles_fill_the_chip() {
     for sizes in [[1, 8192, 8192], [16, 14336, 4096], [128, 65536, 128]] {
-        let estimate = plan::matmul_estimate(&product(DType::Bf16, sizes, LAYOUTS[0]), &Chip::H100).unwrap();
+        let estimate = plan::matmul_estimate(&gemm(DType::Bf16, sizes, LAYOUTS[0]), &Chip::H100).unwrap();
         assert!(estimate.waves > 0.45 && estimate.copied.is_empty(), "{sizes:?}: {estimate:?}");
     }
 }
 
-/// 1536 columns in tiles of 96 or 144 would straddle lines of the cache, and as many rows do not.
+/// 1536 columns in tiles of 96 or 144 would straddle cache lines, and as many rows do not.
 #[test]
-fn sums_are_transposed_where_that_fills_the_chip() {
-    let estimate = plan::matmul_estimate(&product(DType::F16, [1536; 3], LAYOUTS[1]), &Chip::H100).unwrap();
+fn the_problem_is_transposed_where_that_fills_the_chip() {
+    let estimate = plan::matmul_estimate(&gemm(DType::F16, [1536; 3], LAYOUTS[1]), &Chip::H100).unwrap();
     assert!(estimate.kernel.ends_with("_transposed") && (0.95..=1.0).contains(&estimate.waves), "{estimate:?}");
 }
 
-/// Its loads would straddle lines of the cache, which costs more than a fuller last wave gains.
+/// Its loads would straddle cache lines, which costs more than a fuller last wave gains.
 #[test]
 fn no_odd_width_runs_across_the_rows_of_a_square() {
     for side in [3072, 5120, 8192] {
-        let estimate = plan::matmul_estimate(&product(DType::F16, [side; 3], LAYOUTS[1]), &Chip::H100).unwrap();
+        let estimate = plan::matmul_estimate(&gemm(DType::F16, [side; 3], LAYOUTS[1]), &Chip::H100).unwrap();
         assert!(estimate.tile[1].is_multiple_of(64), "{side}: {estimate:?}");
     }
 }

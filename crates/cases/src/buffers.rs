@@ -22,14 +22,14 @@ struct Buffer {
     awaited: bool,
 }
 
-pub struct Stage<'a> {
+pub struct Buffers<'a> {
     pub backend: &'a mut dyn Backend,
-    buffers: Vec<Buffer>,
+    all: Vec<Buffer>,
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Buffers<'a> {
     pub fn new(backend: &'a mut dyn Backend) -> Self {
-        Self { backend, buffers: Vec::new() }
+        Self { backend, all: Vec::new() }
     }
 
     /// An input, or without a fill an output.
@@ -47,7 +47,7 @@ impl<'a> Stage<'a> {
             for_each_element(&view, &mut bytes, |index, bytes| encode(dtype, fill.at(index), bytes));
         }
         let address = self.backend.upload(&bytes)?;
-        self.buffers.push(Buffer { name, address, view, bytes, awaited: fill.is_none() });
+        self.all.push(Buffer { name, address, view, bytes, awaited: fill.is_none() });
         Ok(view.at(address + view.address))
     }
 
@@ -125,7 +125,7 @@ impl<'a> Stage<'a> {
     /// Fetches every buffer after a pass, and tells of each write outside that pass's outputs.
     pub fn collect(&mut self) -> Result<Vec<String>> {
         let mut faults = Vec::new();
-        for buffer in &mut self.buffers {
+        for buffer in &mut self.all {
             let found = self.backend.download(buffer.address, buffer.bytes.len())?;
             let mut outside = None;
             if std::mem::take(&mut buffer.awaited) {
@@ -154,28 +154,28 @@ impl<'a> Stage<'a> {
     }
 
     pub fn memory(&self) -> Memory<'_> {
-        self.buffers.iter().map(|buffer| (buffer.address, buffer.bytes.as_slice())).collect()
+        self.all.iter().map(|buffer| (buffer.address, buffer.bytes.as_slice())).collect()
     }
 
     fn place_of(&self, view: &View) -> usize {
-        let place = self.buffers.iter().position(|buffer| buffer.address + buffer.view.address == view.address);
-        place.expect("the view is of this stage")
+        let place = self.all.iter().position(|buffer| buffer.address + buffer.view.address == view.address);
+        place.expect("the view is of one of these buffers")
     }
 
     /// The whole buffer behind `view`.
     pub fn bytes(&self, view: &View) -> &[u8] {
-        &self.buffers[self.place_of(view)].bytes
+        &self.all[self.place_of(view)].bytes
     }
 
     /// Where that buffer starts.
     pub fn address(&self, view: &View) -> u64 {
-        self.buffers[self.place_of(view)].address
+        self.all[self.place_of(view)].address
     }
 
     /// Lets the next pass change the elements of an input.
     pub fn await_again(&mut self, view: &View) {
         let place = self.place_of(view);
-        let buffer = &mut self.buffers[place];
+        let buffer = &mut self.all[place];
         for_each_element(&buffer.view, &mut buffer.bytes, |_, bytes| bytes.fill(POISON));
         buffer.awaited = true;
     }

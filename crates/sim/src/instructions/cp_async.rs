@@ -4,7 +4,7 @@
 use rand::Rng;
 
 use super::{Action, Flow, Step, action, barrier};
-use crate::order::{Access, Agent};
+use crate::clock::{Access, Agent};
 use crate::report::{Result, ensure};
 use crate::shared::CHUNK;
 use crate::statement::Statement;
@@ -12,7 +12,7 @@ use crate::warp::{ballot, lanes};
 
 /// One warp's copies. Their time starts at 1, and rises with each group and each arrival.
 #[derive(Default)]
-pub struct ThreadCopies {
+pub struct CpAsyncs {
     closed: u32,
     /// The time at which each group ends, until it is waited for.
     groups: Vec<u32>,
@@ -22,7 +22,7 @@ pub struct ThreadCopies {
     pub unawaited: Option<Access>,
 }
 
-impl ThreadCopies {
+impl CpAsyncs {
     /// Gives the time of the copies so far; later ones get another.
     fn close(&mut self) -> u32 {
         self.closed += 1;
@@ -40,7 +40,7 @@ pub fn decode(statement: &mut Statement) -> Result<Action> {
     let still_running = if kind == "wait_group" { statement.constant()? as usize } else { 0 };
     action(move |step| {
         if kind != "wait_group" {
-            let copies = &mut step.block.thread_copies[step.warp.index];
+            let copies = &mut step.block.cp_asyncs[step.warp.index];
             let time = copies.close();
             copies.groups.push(time);
         }
@@ -52,20 +52,20 @@ pub fn decode(statement: &mut Statement) -> Result<Action> {
 }
 
 fn land(step: &mut Step, last: u32) {
-    let late = &mut step.block.thread_copies[step.warp.index].late;
+    let late = &mut step.block.cp_asyncs[step.warp.index].late;
     for (_, place, length, bytes) in late.extract_if(.., |copy| copy.0 <= last) {
         step.block.shared.at(place, length).copy_from_slice(&bytes[..length as usize]);
     }
 }
 
 fn wait(step: &mut Step, still_running: usize) {
-    let copies = &mut step.block.thread_copies[step.warp.index];
+    let copies = &mut step.block.cp_asyncs[step.warp.index];
     let Some(&last) = copies.groups.drain(..copies.groups.len().saturating_sub(still_running)).as_slice().last() else {
         return;
     };
     copies.unawaited.take_if(|access| access.time <= last);
     land(step, last);
-    step.warp.clock.raise(Agent::thread_copies(step.warp.index), last);
+    step.warp.clock.raise(Agent::cp_asyncs(step.warp.index), last);
 }
 
 /// Each lane arrives at an mbarrier for its copies so far. That orders nothing else, and nothing for the warp itself.
@@ -74,8 +74,8 @@ fn arrive(statement: &mut Statement) -> Result<Action> {
     statement.whole_warp();
     let address = statement.address()?;
     action(move |step| {
-        let (addresses, agent) = (step.addresses(&address)?, Agent::thread_copies(step.warp.index));
-        let time = step.block.thread_copies[step.warp.index].close();
+        let (addresses, agent) = (step.addresses(&address)?, Agent::cp_asyncs(step.warp.index));
+        let time = step.block.cp_asyncs[step.warp.index].close();
         land(step, time);
         for lane in lanes(step.active) {
             let (barrier, _) = barrier::find(step, addresses[lane] as u32)?;
@@ -96,13 +96,13 @@ fn start(statement: &mut Statement) -> Result<Action> {
     }
     let lengths: &[u32] = if statement.one_of(&["ca", "cg"])? == "cg" { &[16] } else { &[4, 8, 16] };
     let (to, from, length) = (statement.address()?, statement.address()?, statement.constant()? as u32);
-    ensure!(lengths.contains(&length), Unsupported, "this copy takes {lengths:?} bytes, not {length}");
+    ensure!(lengths.contains(&length), Unsupported, "expected one of {lengths:?} bytes for cp.async, got {length}");
     let skips = statement.optional_source()?;
     action(move |step| {
         let (targets, sources) = (step.addresses(&to)?, step.addresses(&from)?);
         let skipped = skips.as_ref().map_or(Ok(0), |skips| step.read(skips).map(ballot))?;
-        let time = step.block.thread_copies[step.warp.index].closed + 1;
-        let read = step.access_by(Agent::thread_copies(step.warp.index), time);
+        let time = step.block.cp_asyncs[step.warp.index].closed + 1;
+        let read = step.access_by(Agent::cp_asyncs(step.warp.index), time);
         let (write, is_late) = (Access { reads: false, writes: true, ..read }, step.grid.random.random::<bool>());
         for lane in lanes(step.active) {
             let (target, source, mut bytes) = (targets[lane] as u32, sources[lane], [0; CHUNK as usize]);
@@ -118,11 +118,11 @@ fn start(statement: &mut Statement) -> Result<Action> {
             }
             let place = step.block.shared.claim(target, length, &write, &step.warp.clock)?;
             match is_late {
-                true => step.block.thread_copies[step.warp.index].late.push((time, target, length, bytes)),
+                true => step.block.cp_asyncs[step.warp.index].late.push((time, target, length, bytes)),
                 false => place.copy_from_slice(&bytes[..length as usize]),
             }
         }
-        step.block.thread_copies[step.warp.index].unawaited = Some(write);
+        step.block.cp_asyncs[step.warp.index].unawaited = Some(write);
         Ok(Flow::Next)
     })
 }
