@@ -1,5 +1,9 @@
-//! Every contender on one workload: a first call and its check, then the timing and a check on fresh inputs.
-//! Users' kernels then also get repeated calls and large values.
+//! Benchmarks every implementation on one workload:
+//!
+//! 1. Each makes a first call, whose result is checked.
+//! 2. All are timed, in rounds with a shuffled order.
+//! 3. Each runs again on fresh inputs and is checked again, which catches cached results.
+//! 4. Users' kernels are also stressed with repeated calls and large inputs.
 
 use std::time::{Duration, Instant};
 
@@ -15,32 +19,39 @@ use crate::operation::{Work, is_ours};
 use crate::peak::PeakRates;
 use crate::verdict::Verdict;
 
-/// A workload's inputs, and what is right for them.
+/// A workload's inputs and reference.
 ///
-/// An error stops the contender that it came with. One of the kind `Interrupted` stops the race.
+/// An error disqualifies the implementation that caused it. `Interrupted` stops the whole benchmark.
 pub trait Harness {
     type Runner: Runner + ?Sized;
 
-    /// The names of those who may take part.
+    /// The names of the implementations to try.
     fn implementations(&self) -> Vec<String>;
 
-    /// `None`: it is not meant for this workload.
+    /// `None` if the implementation does not apply to this workload.
     fn prepare(&mut self, name: &str) -> Result<Option<Box<Self::Runner>>>;
 
-    /// Of the runner's last call.
-    fn judge(&mut self, runner: &mut Self::Runner) -> Result<Verdict>;
+    /// Checks the results of the runner's last call.
+    fn verify(&mut self, runner: &mut Self::Runner) -> Result<Verdict>;
 
-    /// Says where calls have changed the inputs, and puts that right. Unless `full` is set, a glance will do.
+    /// Fails if replaying the graph that `runner` has just captured gives a wrong result.
+    fn verify_graph(&mut self, _runner: &mut Self::Runner) -> Result<()> {
+        Ok(())
+    }
+
+    /// Describes any change that calls have made to the inputs, and undoes it. Unless `full` is set, a spot check will
+    /// do.
     fn restore(&mut self, full: bool) -> Result<Option<String>>;
 
-    /// Gives the inputs values that the next runner has not seen, where they lie.
+    /// Gives the inputs values that the next runner has not seen, at the same addresses.
     fn refresh(&mut self) -> Result<()>;
 
-    /// Adds to `verdict`, which has passed so far, what repeated calls and large values show. False if it made no call.
+    /// Adds the failures in repeated calls and on large inputs to `verdict`, which has passed so far. Returns whether
+    /// it made any call.
     fn stress(&mut self, name: &str, runner: &mut Self::Runner, verdict: &mut Verdict) -> Result<bool>;
 }
 
-/// What came of one contender on one workload.
+/// The outcome of one implementation on one workload.
 pub struct Entry {
     pub name: String,
     pub outcome: Result<Measured>,
@@ -48,20 +59,20 @@ pub struct Entry {
 
 pub struct Measured {
     pub verdict: Verdict,
-    /// From nothing to the first result, compilation included.
+    /// The time to the first result, with set-up and compilation.
     pub first_call: Duration,
     pub timing: Option<Timing>,
     pub peak_bytes: Option<u64>,
     pub kernel: Option<String>,
-    /// Of the card's theoretical limit. No honest time is above 1.
-    pub fraction: Option<f64>,
+    /// Of the GPU's theoretical peak. Above 1, the time cannot be right.
+    pub fraction_of_peak: Option<f64>,
 }
 
 impl Measured {
-    /// What makes the time doubtful.
+    /// Reasons to distrust the time.
     pub fn warnings(&self) -> Vec<String> {
         let impossible = |fraction| format!("faster than the card's theoretical peak: {:.0}% of it", fraction * 100.0);
-        self.fraction.filter(|&fraction| fraction > 1.0).map(impossible).into_iter().collect()
+        self.fraction_of_peak.filter(|&fraction| fraction > 1.0).map(impossible).into_iter().collect()
     }
 }
 
@@ -79,27 +90,27 @@ impl Entry {
         self.outcome.as_ref().ok().filter(|_| self.passed())?.timing.as_ref().map(Timing::median)
     }
 
-    /// Holds the time against what the card could do with elements of this size.
+    /// Sets `fraction_of_peak`, for elements of this size.
     pub fn compare_with_peak(&mut self, peak: &PeakRates, work: &Work, element_bytes: usize) {
-        if let Ok(Measured { timing: Some(timing), fraction, .. }) = &mut self.outcome {
-            *fraction = Some(peak.fraction(work, element_bytes, timing.median(), timing.calls));
+        if let Ok(Measured { timing: Some(timing), fraction_of_peak, .. }) = &mut self.outcome {
+            *fraction_of_peak = Some(peak.fraction(work, element_bytes, timing.median(), timing.calls));
         }
     }
 }
 
-/// How contenders are timed.
+/// How implementations are timed.
 #[derive(Clone, Copy)]
 pub struct TimingPlan {
-    /// Samples of each contender.
+    /// Samples of each implementation.
     pub rounds: usize,
     pub length: SampleLength,
-    /// The type whose limit on the CPU is measured beside our samples.
-    pub limit_for: Option<DType>,
+    /// Measure the CPU's peak rate for this dtype after each of our samples.
+    pub cpu_peak_dtype: Option<DType>,
 }
 
 struct Candidate<R: ?Sized> {
     entry: Entry,
-    /// Until it raises, or spoils the inputs that the others are timed on.
+    /// `None` once it has raised an error or corrupted the shared inputs.
     runner: Option<Box<R>>,
 }
 
@@ -112,8 +123,11 @@ impl<R: Runner + ?Sized> Candidate<R> {
             device.synchronize()?;
             runner.run(1)?;
             device.synchronize()?;
-            let (first_call, verdict) = (start.elapsed(), harness.judge(&mut runner)?);
-            Ok((runner, Measured { verdict, first_call, timing: None, peak_bytes: None, kernel: None, fraction: None }))
+            let (first_call, verdict) = (start.elapsed(), harness.verify(&mut runner)?);
+            Ok((
+                runner,
+                Measured { verdict, first_call, timing: None, peak_bytes: None, kernel: None, fraction_of_peak: None },
+            ))
         });
         let (runner, outcome) = match started {
             Ok((runner, measured)) => (Some(runner), Ok(measured)),
@@ -128,7 +142,7 @@ impl<R: Runner + ?Sized> Candidate<R> {
             measured.verdict.failures.splice(..0, overrun);
             Ok(())
         })?;
-        // Later calls have no guard zones, and would write into others' memory.
+        // Later calls have no guard zones, and would corrupt other tensors.
         candidate.runner.take_if(|_| overran);
         candidate.check_inputs(harness, false).map(|()| Some(candidate))
     }
@@ -159,7 +173,8 @@ fn running<R: ?Sized>(candidates: &mut [Candidate<R>]) -> impl Iterator<Item = &
     candidates.iter_mut().filter(|candidate| candidate.runner.is_some())
 }
 
-/// Without a schedule, results are only checked. An error here is the lab's own; a contender's is in its entry.
+/// Without a plan, results are only checked. An implementation's errors go into its entry, and only the lab's own are
+/// returned.
 pub fn benchmark<T: Harness>(device: &BenchDevice, harness: &mut T, plan: Option<TimingPlan>) -> Result<Vec<Entry>> {
     let mut candidates = Vec::new();
     for name in harness.implementations() {
@@ -167,7 +182,7 @@ pub fn benchmark<T: Harness>(device: &BenchDevice, harness: &mut T, plan: Option
     }
     let starters = running(&mut candidates).count();
     if let Some(plan) = plan {
-        time(device, &mut candidates, plan)?;
+        time(device, harness, &mut candidates, plan)?;
     }
     attribute_input_changes(device, harness, &mut candidates, starters)?;
     for candidate in running(&mut candidates) {
@@ -183,23 +198,28 @@ pub fn benchmark<T: Harness>(device: &BenchDevice, harness: &mut T, plan: Option
         if stressed {
             candidate.check_inputs(harness, false)?;
         }
-        // Its results are of no more use, and the next one's checks need the room.
+        // Free its results: the next implementation's checks need the memory.
         candidate.runner = None;
     }
     Ok(candidates.into_iter().map(|candidate| candidate.entry).collect())
 }
 
-fn time<R: Runner + ?Sized>(device: &BenchDevice, candidates: &mut [Candidate<R>], plan: TimingPlan) -> Result<()> {
+fn time<T: Harness>(
+    device: &BenchDevice,
+    harness: &mut T,
+    candidates: &mut [Candidate<T::Runner>],
+    plan: TimingPlan,
+) -> Result<()> {
     let mut clock = match Clock::new(device, plan.length) {
         Ok(clock) => clock,
-        // A contender's fault may have ended all work on the GPU, and its record must still be written.
+        // A faulting kernel may have poisoned the CUDA context, and its record must still be written.
         Err(error) => return candidates.iter_mut().try_for_each(|candidate| candidate.step(|_, _| Err(error.clone()))),
     };
     for candidate in candidates.iter_mut() {
         candidate.step(|runner, measured| {
             measured.kernel = runner.kernel()?;
             measured.peak_bytes = if device.gpu().is_some() { runner.peak_bytes()? } else { None };
-            clock.prepare(runner).map(|timing| measured.timing = Some(timing))
+            clock.prepare(runner, |runner| harness.verify_graph(runner)).map(|timing| measured.timing = Some(timing))
         })?;
     }
     let (mut order, mut random): (Vec<_>, _) = (candidates.iter_mut().collect(), SmallRng::seed_from_u64(0));
@@ -207,18 +227,19 @@ fn time<R: Runner + ?Sized>(device: &BenchDevice, candidates: &mut [Candidate<R>
         order.shuffle(&mut random);
         for candidate in &mut order {
             // After a peer's sample, its threads may still be spinning.
-            let limit_for = plan.limit_for.filter(|_| candidate.entry.is_ours());
+            let cpu_peak_dtype = plan.cpu_peak_dtype.filter(|_| candidate.entry.is_ours());
             candidate.step(|runner, measured| {
                 let Some(timing) = &mut measured.timing else { return Ok(()) };
                 clock.sample(runner, timing)?;
-                limit_for.map_or(Ok(()), |dtype| clock.sample_limit(dtype, timing))
+                cpu_peak_dtype.map_or(Ok(()), |dtype| clock.sample_cpu_peak(dtype, timing))
             })?;
         }
     }
     Ok(())
 }
 
-/// One look at all of the inputs serves all contenders. Only if they have changed is each asked again.
+/// Compares the inputs in full once, for all implementations. Only if they have changed is each rerun to find the
+/// culprit.
 fn attribute_input_changes<T: Harness>(
     device: &BenchDevice,
     harness: &mut T,
@@ -235,9 +256,9 @@ fn attribute_input_changes<T: Harness>(
         candidate.step(|runner, _| runner.run(1).and_then(|()| device.synchronize()))?;
         candidate.check_inputs(harness, true)?;
     }
-    // If none does it again and none has dropped out, no one's time can be trusted.
+    // If none repeats the change and none has dropped out, the culprit is unknown and no time can be trusted.
     if running(candidates).count() == starters {
-        let doubt = if starters > 1 { ", unless another contender did" } else { "" };
+        let doubt = if starters > 1 { ", unless another implementation did" } else { "" };
         for measured in running(candidates).filter_map(|candidate| candidate.entry.outcome.as_mut().ok()) {
             measured.verdict.failures.push(format!("{change}{doubt}"));
         }
@@ -263,5 +284,5 @@ fn check_on_fresh_inputs<T: Harness>(
         _ => runner.run(1)?,
     }
     device.synchronize()?;
-    harness.judge(runner).map(|fresh| measured.verdict.add("on fresh inputs after the timing", fresh))
+    harness.verify(runner).map(|fresh| measured.verdict.add("on fresh inputs after the timing", fresh))
 }

@@ -1,15 +1,16 @@
-//! Users' own callables, on an operation that only their reference and their comparison know.
+//! The Rust side of `undivided.lab.run`: users' callables, checked by the user's own reference and comparison.
 
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use undivided::{Error, ErrorKind, Result};
+use undivided::Result;
 use undivided_core::ensure;
 
 use crate::benchmark::{self, Harness, TimingPlan};
 use crate::clock::{self, SampleLength};
 use crate::device::BenchDevice;
+use crate::error::invalid;
 use crate::implementation::Runner;
 use crate::operation::{Rate, Work};
 use crate::output::Progress;
@@ -18,36 +19,46 @@ use crate::verdict::Verdict;
 
 /// A user's callable, with the user's reference and comparison.
 pub trait Callable: Runner {
-    /// What is right or wrong with the last result, as a record's `corr`. Its `ok` is null without a reference.
+    /// The check of the last result, as the JSON of a record's `corr`. Its `ok` is null without a reference.
     fn verdict(&mut self) -> Result<String>;
 }
 
-/// One workload of a user's, and the callables for it.
+/// A user's workload, and the callables to run on it.
 pub trait UserWorkload {
-    /// Makes this many copies of the inputs, for the callables to take in turn.
+    /// Makes this many input sets, for the callables to cycle through.
     fn copy_inputs(&mut self, sets: usize) -> Result<()>;
 
     fn callable(&mut self, name: &str) -> Result<Box<dyn Callable>>;
 
-    /// As for a trial.
+    /// Describes any change that calls have made to the inputs, and undoes it.
     fn restore(&mut self) -> Result<Option<String>>;
 
     fn refresh(&mut self) -> Result<()>;
 }
 
 fn parsed<T: DeserializeOwned>(json: &str) -> Result<T> {
-    serde_json::from_slice(&from_python_json(json.as_bytes()))
-        .map_err(|error| Error::new(ErrorKind::Value, error.to_string()))
+    serde_json::from_slice(&from_python_json(json.as_bytes())).map_err(|error| invalid(error.to_string()))
 }
 
-struct Checked<'a> {
+struct UserHarness<'a> {
     device: &'a BenchDevice,
-    callable: Box<dyn Callable>,
+    workload: &'a mut dyn UserWorkload,
+    implementations: Vec<String>,
 }
 
-impl Checked<'_> {
-    fn verdict(&mut self) -> Result<Verdict> {
-        let figures: Map<_, _> = parsed(&self.callable.verdict()?)?;
+impl Harness for UserHarness<'_> {
+    type Runner = dyn Callable;
+
+    fn implementations(&self) -> Vec<String> {
+        self.implementations.clone()
+    }
+
+    fn prepare(&mut self, name: &str) -> Result<Option<Box<dyn Callable>>> {
+        self.workload.callable(name).map(Some)
+    }
+
+    fn verify(&mut self, callable: &mut Self::Runner) -> Result<Verdict> {
+        let figures: Map<_, _> = parsed(&callable.verdict()?)?;
         let failures = figures.get("failures").and_then(Value::as_array).into_iter().flatten();
         Ok(Verdict {
             largest_error: figures.get("absmax").and_then(Value::as_f64),
@@ -57,84 +68,35 @@ impl Checked<'_> {
             figures,
         })
     }
-}
 
-impl Runner for Checked<'_> {
-    fn run(&mut self, calls: usize) -> Result<()> {
-        self.callable.run(calls)
-    }
-
-    /// Work on another stream runs at once and is left out of the graph, which only a wrong result shows.
-    fn capture(&mut self, calls: usize) -> Result<()> {
-        self.callable.capture(calls)?;
+    /// Work on another stream runs during the capture and is missing from the graph, which only a wrong result shows.
+    fn verify_graph(&mut self, callable: &mut Self::Runner) -> Result<()> {
         self.device.synchronize()?;
-        // State that a replay moves on, such as a random generator's, shows only in the second.
+        // State that a replay advances, such as a random generator's, shows only in the second replay.
         for _ in 0..2 {
-            self.callable.poison()?;
-            self.callable.replay()?;
+            callable.poison()?;
+            callable.replay()?;
             self.device.synchronize()?;
-            ensure!(self.verdict()?.passed(), Unsupported, "its graph does not give the right result");
+            ensure!(self.verify(callable)?.passed(), Unsupported, "its graph does not give the right result");
         }
         Ok(())
     }
 
-    fn replay(&mut self) -> Result<()> {
-        self.callable.replay()
-    }
-
-    fn poison(&mut self) -> Result<()> {
-        self.callable.poison()
-    }
-
-    fn peak_bytes(&mut self) -> Result<Option<u64>> {
-        self.callable.peak_bytes()
-    }
-
-    fn kernel(&mut self) -> Result<Option<String>> {
-        self.callable.kernel()
-    }
-
-    fn overrun(&mut self) -> Result<Option<String>> {
-        self.callable.overrun()
-    }
-}
-
-struct UserHarness<'a> {
-    device: &'a BenchDevice,
-    host: &'a mut dyn UserWorkload,
-    implementations: Vec<String>,
-}
-
-impl<'a> Harness for UserHarness<'a> {
-    type Runner = Checked<'a>;
-
-    fn implementations(&self) -> Vec<String> {
-        self.implementations.clone()
-    }
-
-    fn prepare(&mut self, name: &str) -> Result<Option<Box<Checked<'a>>>> {
-        Ok(Some(Box::new(Checked { device: self.device, callable: self.host.callable(name)? })))
-    }
-
-    fn judge(&mut self, runner: &mut Checked<'a>) -> Result<Verdict> {
-        runner.verdict()
-    }
-
-    fn restore(&mut self, _: bool) -> Result<Option<String>> {
-        self.host.restore()
+    fn restore(&mut self, _full: bool) -> Result<Option<String>> {
+        self.workload.restore()
     }
 
     fn refresh(&mut self) -> Result<()> {
-        self.host.refresh()
+        self.workload.refresh()
     }
 
-    fn stress(&mut self, _: &str, runner: &mut Checked<'a>, verdict: &mut Verdict) -> Result<bool> {
-        verdict.failures.extend(runner.callable.stress()?);
+    fn stress(&mut self, _name: &str, callable: &mut Self::Runner, verdict: &mut Verdict) -> Result<bool> {
+        verdict.failures.extend(callable.stress()?);
         Ok(true)
     }
 }
 
-/// What the lab is told of a user's workload.
+/// A user's workload, as Python describes it.
 #[derive(serde::Deserialize)]
 struct Description {
     workload: Value,
@@ -161,17 +123,20 @@ pub struct CallableRun {
 
 impl CallableRun {
     pub fn new(path: &Path, workloads: usize, rounds: usize, warm_up_calls: usize) -> Result<Self> {
-        let plan =
-            TimingPlan { rounds: rounds.max(1), length: SampleLength::Measured { warm_up_calls }, limit_for: None };
+        let plan = TimingPlan {
+            rounds: rounds.max(1),
+            length: SampleLength::Measured { warm_up_calls },
+            cpu_peak_dtype: None,
+        };
         Ok(Self { recorder: Recorder::new("jsonl", Some(path))?, progress: Progress::new(workloads), plan })
     }
 
-    /// Races one workload, whose tensors belong to the rig's stream, and gives the records that it has appended.
+    /// Benchmarks one workload, whose tensors are on `device`'s stream. Appends its records, and returns them.
     pub fn benchmark(
         &mut self,
         device: &BenchDevice,
         description: &str,
-        host: &mut dyn UserWorkload,
+        user: &mut dyn UserWorkload,
     ) -> Result<Vec<String>> {
         let Description { workload, callables, versions, input_bytes, element_bytes, flops, bytes } =
             parsed(description)?;
@@ -179,10 +144,13 @@ impl CallableRun {
         let work = flops.or(bytes).map(|_| Work { flops: flops.unwrap_or(0), bytes: bytes.unwrap_or(0), rate });
         self.progress.begin(&crate::files::printable(workload["name"].as_str().unwrap_or_default()));
 
-        host.copy_inputs(clock::sets_for(device, input_bytes))?;
+        user.copy_inputs(clock::sets_for(device, input_bytes))?;
         let implementations = callables.iter().map(|callable| callable.name.clone()).collect();
-        let mut entries =
-            benchmark::benchmark(device, &mut UserHarness { device, host, implementations }, Some(self.plan))?;
+        let mut entries = benchmark::benchmark(
+            device,
+            &mut UserHarness { device, workload: user, implementations },
+            Some(self.plan),
+        )?;
         let mut environment = records::environment(device, Vec::new());
         versions.into_iter().for_each(|(key, value)| environment[key] = value);
         let mut lines = Vec::new();

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser};
-use undivided::{DType, Device, Error, ErrorKind, Result};
+use undivided::{DType, Device, ErrorKind, Result};
 use undivided_core::ensure;
 
+use crate::error::{in_context, invalid};
 use crate::operation::{Override, Workload};
 use crate::operations::basics::{self, TASKS};
 use crate::operations::suites;
@@ -43,7 +44,7 @@ enum Command {
         #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = PossibleValuesParser::new(TASKS))]
         task: Vec<String>,
         #[command(flatten)]
-        choice: Selection,
+        selection: Selection,
     },
     /// Check workloads and time them, beside the peers that are installed
     Bench {
@@ -51,11 +52,11 @@ enum Command {
         #[arg(required = true, value_name = "SUITE|FILE.toml", value_parser = suite_or_file)]
         suites: Vec<String>,
         #[command(flatten)]
-        choice: Selection,
+        selection: Selection,
         #[command(flatten)]
         bench: TimingOptions,
     },
-    /// Check and time products or layers over lists and ranges of sizes
+    /// Check and time GEMMs or layers over lists and ranges of sizes
     #[command(subcommand)]
     Sweep(sweep::Sweep),
     /// Say what a model's sizes waste on a GPU, and propose nearby ones
@@ -74,13 +75,13 @@ fn suite_or_file(argument: &str) -> Result<String, String> {
     let names: Vec<_> = suites().map(|suite| suite.name).collect();
     match names.iter().find(|name| name.eq_ignore_ascii_case(argument)) {
         Some(&name) => Ok(name.into()),
-        None if workload_file::is_named(argument) => Ok(argument.into()),
-        None => Err(format!("FILE.toml or one of these would fit: {}", names.join(", "))),
+        None if workload_file::is_toml(argument) => Ok(argument.into()),
+        None => Err(format!("expected FILE.toml or one of {}", names.join(", "))),
     }
 }
 
 pub fn float_type(name: &str) -> Result<DType, &'static str> {
-    fields::float_type(name).ok_or("float16, bfloat16 or float32 would fit")
+    fields::float_type(name).ok_or("expected float16, bfloat16 or float32")
 }
 
 #[derive(Args)]
@@ -96,7 +97,7 @@ struct Selection {
     #[arg(long, value_name = "[NAME=]FILE.py:FUNCTION")]
     kernel: Vec<String>,
     #[command(flatten)]
-    changes: Overrides,
+    overrides: Overrides,
 }
 
 #[derive(Args)]
@@ -112,10 +113,9 @@ pub struct Overrides {
 impl Overrides {
     fn applied_to(&self, workload: Workload) -> Result<Workload> {
         let name = workload.name.clone();
-        let mut changes = self.backward.then_some(Override::Backward).into_iter().chain(self.dtype.map(Override::Type));
-        changes
-            .try_fold(workload, Workload::changed)
-            .map_err(|error| Error::new(error.kind(), format!("{name}: {error}")))
+        let mut overrides =
+            self.backward.then_some(Override::Backward).into_iter().chain(self.dtype.map(Override::Type));
+        overrides.try_fold(workload, Workload::changed).map_err(|error| in_context(&name, &error))
     }
 }
 
@@ -125,19 +125,15 @@ impl Selection {
         let kept =
             |workload: &Workload| self.filter.is_empty() || self.filter.iter().any(|text| workload.name.contains(text));
         let known = suites.flat_map(|suite| suite.workloads(device)).filter(kept);
-        let known = known.map(|workload| self.changes.applied_to(workload)?.scaled_for(device));
+        let known = known.map(|workload| self.overrides.applied_to(workload)?.scaled_for(device));
         let (mut workloads, filter) = (known.collect::<Result<Vec<_>>>()?, self.filter.join(","));
-        // Users' own keep their size on the CPU.
-        for name in names.iter().filter(|name| workload_file::is_named(name)) {
+        // Workloads from files are not scaled down on a CPU.
+        for name in names.iter().filter(|name| workload_file::is_toml(name)) {
             for workload in workload_file::read(Path::new(name))?.into_iter().filter(kept) {
-                workloads.push(self.changes.applied_to(workload)?);
+                workloads.push(self.overrides.applied_to(workload)?);
             }
         }
-        ensure!(
-            !workloads.is_empty(),
-            Value,
-            "--filter is {filter:?}, which no workload of these suites has in its name"
-        );
+        ensure!(!workloads.is_empty(), Value, "expected --filter to match a workload's name, got {filter:?}");
         Ok(workloads)
     }
 }
@@ -146,42 +142,43 @@ fn show(text: &str) -> Result<u8> {
     print(text).map(|()| SUCCESS)
 }
 
-fn benchmark(suites: &[String], choice: &Selection, timed: &TimingOptions, peers: &mut dyn Peers) -> Result<u8> {
-    let device = choice.device.unwrap_or_else(Device::best);
-    let workloads = choice.workloads(suites, device)?;
+fn benchmark(suites: &[String], selection: &Selection, timed: &TimingOptions, peers: &mut dyn Peers) -> Result<u8> {
+    let device = selection.device.unwrap_or_else(Device::best);
+    let workloads = selection.workloads(suites, device)?;
     let operations: Vec<_> = workloads.iter().map(|workload| workload.operation.kind()).collect();
-    let user_kernels = peers.user_kernels(&choice.kernel, &operations)?;
+    let user_kernels = peers.user_kernels(&selection.kernel, &operations)?;
     let mut session = Session::new(device, timed, peers)?;
     session.add_user_kernels(user_kernels)?;
     let table = session.run_all(&workloads)?;
     Ok(if table.failed + table.too_large == 0 { SUCCESS } else { FAILED })
 }
 
-fn verify(mut suites: Vec<String>, tasks: Vec<String>, mut choice: Selection, peers: &mut dyn Peers) -> Result<u8> {
+fn verify(mut suites: Vec<String>, tasks: Vec<String>, mut selection: Selection, peers: &mut dyn Peers) -> Result<u8> {
     if !tasks.is_empty() {
-        let alone = choice.filter.is_empty() && suites.iter().all(|name| name == basics::SUITE.name);
-        ensure!(alone, Value, "--task picks from the suite basics, so it goes with no other suite and no --filter");
-        (suites, choice.filter) = (vec![basics::SUITE.name.into()], tasks);
+        let alone = selection.filter.is_empty() && suites.iter().all(|name| name == basics::SUITE.name);
+        ensure!(alone, Value, "expected no other suite and no --filter with --task, which picks from the suite basics");
+        (suites, selection.filter) = (vec![basics::SUITE.name.into()], tasks);
     }
-    benchmark(&suites, &choice, &TimingOptions::default(), peers)
+    benchmark(&suites, &selection, &TimingOptions::default(), peers)
 }
 
 fn perform(command: Command, peers: &mut dyn Peers) -> Result<u8> {
     match command {
         Command::Info => info::info(peers).and_then(|text| show(&text)),
         Command::List { device } => show(&info::list(device.unwrap_or_else(Device::best))),
-        Command::Verify { suites, task, choice } => verify(suites, task, choice, peers),
-        Command::Bench { suites, choice, bench } => benchmark(&suites, &choice, &bench, peers),
+        Command::Verify { suites, task, selection } => verify(suites, task, selection, peers),
+        Command::Bench { suites, selection, bench } => benchmark(&suites, &selection, &bench, peers),
         Command::Sweep(arguments) => sweep::sweep(&arguments, peers),
         Command::Size(arguments) => size::size(&arguments, peers),
-        Command::Compare(arguments) => compare::compare(&arguments).map(|alarm| if alarm { FAILED } else { SUCCESS }),
+        Command::Compare(arguments) => {
+            compare::compare(&arguments).map(|regressed| if regressed { FAILED } else { SUCCESS })
+        }
         Command::Report(arguments) => report::command(&arguments).map(|()| SUCCESS),
         Command::Ptx(arguments) => ptx::ptx(&arguments).and_then(|text| show(&text)),
-        // The wheel's command takes it before it comes here.
-        Command::ExportKernel { dir } => Err(Error::new(
-            ErrorKind::Unsupported,
-            format!("export-kernel copies the Python package; `python -m undivided export-kernel {dir:?}` would fit"),
-        )),
+        // The Python entry point handles this command itself.
+        Command::ExportKernel { dir } => Err(invalid(format!(
+            "export-kernel needs the Python package: run `python -m undivided export-kernel {dir:?}`"
+        ))),
     }
 }
 
@@ -189,7 +186,7 @@ fn perform(command: Command, peers: &mut dyn Peers) -> Result<u8> {
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>, peers: &mut dyn Peers) -> Result<u8> {
     let bad_usage = |usage: clap::Error| {
         let text = usage.to_string();
-        Error::new(ErrorKind::Value, text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default())
+        invalid(text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default())
     };
     perform(Command::try_parse_from(arguments).map_err(bad_usage)?, peers)
 }
@@ -204,7 +201,7 @@ pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>, pe
         }
     };
     done.unwrap_or_else(|error| match error.kind() {
-        // Whoever read the output has left, and needs no message.
+        // The output pipe has closed, so nobody would see a message.
         ErrorKind::Interrupted => FAILED,
         kind => {
             eprintln!("error: {error}");

@@ -1,4 +1,4 @@
-//! How a contender is timed.
+//! Times an implementation: warm-up, CUDA graph capture, and samples.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -9,31 +9,34 @@ use undivided::{DType, ErrorKind, Result};
 use undivided_core::View;
 
 use crate::device::{BenchDevice, Buffers};
-use crate::exception;
+use crate::error;
 use crate::implementation::Runner;
 use crate::operation::Work;
 use crate::statistics::quantile;
 
-/// The sets of inputs on a GPU together exceed any L2 cache.
+/// On a GPU the input sets together have this many bytes, which exceeds any L2 cache.
 const ROTATED_BYTES: usize = 128 << 20;
-/// With more sets than a sample has calls, none is used twice after the lead-in has emptied the cache.
+/// More than the calls in a sample, so that even tiny inputs are not reused after the L2 flush.
 const MAX_SETS: usize = 256;
-/// Before each sample. Without it a GPU throttles whoever runs later, and a CPU peer's threads are still spinning.
+/// The pause before each sample. Without it a hot GPU throttles the next implementation, and a CPU peer's threads are
+/// still spinning.
 const COOL_DOWN: Duration = Duration::from_millis(30);
-/// Of each measurement of the cores' limit.
-const LIMIT_DURATION: Duration = Duration::from_millis(10);
-/// Filling this takes a GPU about 0.3 ms, in which the host launches the graph, so no sample starts with an idle GPU.
-const LEAD_IN: (usize, usize) = (256 << 20, 4);
-/// Batches of calls before the samples. They give the host's time, so each must fit the driver's queue.
-const WARM_UP: (usize, usize) = (3, 64);
-/// A contender that is far slower than assumed, such as an interpreted kernel, gets only the calls that fit in this.
+/// The duration of one measurement of the CPU's peak rate.
+const CPU_PEAK_DURATION: Duration = Duration::from_millis(10);
+/// The memsets that flush L2 take about 0.3 ms, which also hides the graph's launch latency.
+const FLUSH_BYTES: usize = 256 << 20;
+const FLUSH_PASSES: usize = 4;
+/// The warm-up batches also measure the host's time for a call, so each must fit in the driver's launch queue.
+const WARM_UP_BATCHES: usize = 3;
+const WARM_UP_CALLS: usize = 64;
+/// A very slow implementation, such as an interpreted kernel, gets only the calls that fit in this time.
 const LONGEST_SAMPLE: Duration = Duration::from_millis(250);
-/// Calls that must all be slow to show that, since one may be disturbed or compile again.
+/// It counts as slow only if this many calls all are, since one may be disturbed or recompile.
 const PROBES: usize = 3;
 /// A GPU that is still busy this long after the lab's stream is done has work on another stream.
 const OTHER_STREAM_LAG: Duration = Duration::from_micros(100);
 
-/// A sample's length, and the speeds that are assumed to reach it.
+/// A sample's target duration, and the rates from which its number of calls is estimated.
 struct SampleTarget {
     seconds: f64,
     flops: f64,
@@ -55,18 +58,18 @@ pub enum Method {
     Wall,
 }
 
-/// In seconds a call.
+/// Times are in seconds per call.
 #[derive(Clone, Debug)]
 pub struct Timing {
     pub method: Method,
     /// Why a GPU's calls are not timed in a graph.
     pub reason: Option<String>,
     pub samples: Vec<f64>,
-    /// The share of each sample on the CPU in which a thread was ready but had no core, where the system tells.
+    /// For each CPU sample, the fraction of it that a runnable thread spent waiting for a core. Linux only.
     pub waits: Vec<f64>,
-    /// The most operations a second that the CPU's cores could do just after each sample, if that was measured.
-    pub limits: Vec<f64>,
-    /// The host's part of a GPU call.
+    /// The CPU's peak FLOP/s just after each sample, if it was measured.
+    pub cpu_peaks: Vec<f64>,
+    /// The host's time for a GPU call.
     pub host: Option<f64>,
     pub calls: usize,
     pub warm_up_calls: usize,
@@ -77,27 +80,26 @@ impl Timing {
         quantile(&self.samples, 0.5)
     }
 
-    /// The median of the cores' limits.
-    pub fn limit(&self) -> Option<f64> {
-        (!self.limits.is_empty()).then(|| quantile(&self.limits, 0.5))
+    pub fn cpu_peak(&self) -> Option<f64> {
+        (!self.cpu_peaks.is_empty()).then(|| quantile(&self.cpu_peaks, 0.5))
     }
 }
 
 /// How many calls make a sample.
 #[derive(Clone, Copy, Debug)]
 pub enum SampleLength {
-    /// The same number for every contender but a very slow one. It goes through the sets of inputs a whole number of times.
+    /// From the work, so the same for every implementation but a very slow one. A multiple of the number of input sets.
     Estimated { work: Work, sets: usize },
-    /// As many as each contender's own speed asks for, found after this many calls.
+    /// From each implementation's own speed over this many warm-up calls.
     Measured { warm_up_calls: usize },
 }
 
-/// The sets of inputs to time with, if each has this many bytes.
+/// The number of input sets, if each has this many bytes.
 pub fn sets_for(device: &BenchDevice, bytes: usize) -> usize {
     if device.gpu().is_some() { ROTATED_BYTES.div_ceil(bytes.max(1)).min(MAX_SETS) } else { 1 }
 }
 
-/// The seconds that each of our threads has waited for a core so far.
+/// The seconds that each thread of this process has spent on the run queue so far.
 fn waits() -> HashMap<PathBuf, f64> {
     let of_thread = |path: PathBuf| {
         let nanoseconds: f64 = fs::read_to_string(path.join("schedstat")).ok()?.split(' ').nth(1)?.parse().ok()?;
@@ -106,9 +108,9 @@ fn waits() -> HashMap<PathBuf, f64> {
     fs::read_dir("/proc/self/task").into_iter().flatten().filter_map(|thread| of_thread(thread.ok()?.path())).collect()
 }
 
-/// One batch of plain calls.
+/// The elapsed times of a batch of calls outside a graph.
 struct Batch {
-    /// Until the last call returned, the lab's stream was done, and the device was.
+    /// Until the last call returned, until the lab's stream was done, and until all streams were.
     host: Duration,
     stream: Duration,
     device: Duration,
@@ -122,7 +124,7 @@ pub struct Clock<'a> {
 
 impl<'a> Clock<'a> {
     pub fn new(device: &'a BenchDevice, length: SampleLength) -> Result<Self> {
-        let l2_flush = View::contiguous("the lead-in", 0, DType::U8, &[LEAD_IN.0])?;
+        let l2_flush = View::contiguous("the L2 flush", 0, DType::U8, &[FLUSH_BYTES])?;
         Ok(Self { device, length, l2_flush: device.gpu().map(|_| device.allocate(&l2_flush, 1)).transpose()? })
     }
 
@@ -137,13 +139,13 @@ impl<'a> Clock<'a> {
         Ok(Batch { host, stream, device: start.elapsed() })
     }
 
-    /// The calls in a sample, and those that were made to find out.
+    /// Returns the calls in a sample, and the calls that were made to determine that.
     fn calls(&self, runner: &mut (impl Runner + ?Sized)) -> Result<(usize, usize)> {
-        let pace = if self.device.gpu().is_some() { GPU_TARGET } else { CPU_TARGET };
-        let to_fill = |seconds: f64| (pace.seconds / seconds.max(pace.shortest_call)).ceil() as usize;
+        let target = if self.device.gpu().is_some() { GPU_TARGET } else { CPU_TARGET };
+        let to_fill = |seconds: f64| (target.seconds / seconds.max(target.shortest_call)).ceil() as usize;
         match self.length {
             SampleLength::Estimated { work, sets } => {
-                let seconds = (work.flops as f64 / pace.flops).max(work.bytes as f64 / pace.bytes);
+                let seconds = (work.flops as f64 / target.flops).max(work.bytes as f64 / target.bytes);
                 let (usual, mut max) = (to_fill(seconds).next_multiple_of(sets), 1);
                 for probes in 1..=PROBES {
                     max = max.max(LONGEST_SAMPLE.div_duration_f64(self.batch(runner, 1)?.device) as usize);
@@ -164,15 +166,20 @@ impl<'a> Clock<'a> {
         }
     }
 
-    /// Warms `runner` up and captures it. The timing has no samples yet.
-    pub fn prepare(&self, runner: &mut (impl Runner + ?Sized)) -> Result<Timing> {
+    /// Warms `runner` up and captures its graph, which is used unless `verify_graph` fails. The timing has no samples
+    /// yet.
+    pub fn prepare<R: Runner + ?Sized>(
+        &self,
+        runner: &mut R,
+        verify_graph: impl FnOnce(&mut R) -> Result<()>,
+    ) -> Result<Timing> {
         let (calls, warm_up_calls) = self.calls(runner)?;
         let mut timing = Timing {
             method: Method::Wall,
             reason: None,
             samples: Vec::new(),
             waits: Vec::new(),
-            limits: Vec::new(),
+            cpu_peaks: Vec::new(),
             host: None,
             calls,
             warm_up_calls,
@@ -180,32 +187,33 @@ impl<'a> Clock<'a> {
         if self.device.gpu().is_none() && matches!(self.length, SampleLength::Measured { .. }) {
             return Ok(timing);
         }
-        let in_batch = calls.min(WARM_UP.1);
-        let batches = (0..WARM_UP.0).map(|_| self.batch(runner, in_batch)).collect::<Result<Vec<_>>>()?;
-        timing.warm_up_calls += WARM_UP.0 * in_batch;
+        let in_batch = calls.min(WARM_UP_CALLS);
+        let batches = (0..WARM_UP_BATCHES).map(|_| self.batch(runner, in_batch)).collect::<Result<Vec<_>>>()?;
+        timing.warm_up_calls += WARM_UP_BATCHES * in_batch;
         if self.device.gpu().is_none() {
             return Ok(timing);
         }
-        // Getting to a batch, such as by way of Python, is no part of a call.
-        let empty = (0..WARM_UP.0).map(|_| self.batch(runner, 0)).collect::<Result<Vec<_>>>()?;
-        let entering = empty.iter().map(|batch| batch.host).min().unwrap_or_default();
-        let of_call = |batch: &Batch| batch.host.saturating_sub(entering).as_secs_f64() / in_batch as f64;
+        // The fixed cost of a batch, such as entering Python, is not part of a call.
+        let empty = (0..WARM_UP_BATCHES).map(|_| self.batch(runner, 0)).collect::<Result<Vec<_>>>()?;
+        let overhead = empty.iter().map(|batch| batch.host).min().unwrap_or_default();
+        let of_call = |batch: &Batch| batch.host.saturating_sub(overhead).as_secs_f64() / in_batch as f64;
         let host: Vec<_> = batches.iter().map(of_call).collect();
         timing.host = Some(quantile(&host, 0.5));
         if batches.iter().all(|batch| batch.device - batch.stream > OTHER_STREAM_LAG) {
             timing.reason = Some("it works on another stream".into());
             return Ok(timing);
         }
-        // Only a graph's last call is checked. On a set that is new to it, it could do work that the others leave out.
+        // Only a graph's last call is checked, so run every set first: a kernel that caches by address would otherwise
+        // do its work only in the checked call.
         if calls > in_batch {
             self.batch(runner, calls)?;
             timing.warm_up_calls += calls;
         }
-        match runner.capture(calls) {
+        match runner.capture(calls).and_then(|()| verify_graph(runner)) {
             // The first launch uploads the graph.
             Ok(()) => timing.method = runner.replay().map(|()| Method::Graph)?,
             Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
-            Err(error) => (timing.method, timing.reason) = (Method::Events, Some(exception::message(&error))),
+            Err(error) => (timing.method, timing.reason) = (Method::Events, Some(error::message(&error))),
         }
         self.device.synchronize().map(|()| timing)
     }
@@ -213,7 +221,7 @@ impl<'a> Clock<'a> {
     pub fn sample(&mut self, runner: &mut (impl Runner + ?Sized), timing: &mut Timing) -> Result<()> {
         thread::sleep(COOL_DOWN);
         if let Some(l2_flush) = &mut self.l2_flush {
-            (0..LEAD_IN.1).try_for_each(|_| l2_flush.poison())?;
+            (0..FLUSH_PASSES).try_for_each(|_| l2_flush.poison())?;
         }
         let seconds = match (self.device.gpu(), timing.method) {
             (Some(stream), Method::Graph) => {
@@ -241,9 +249,9 @@ impl<'a> Clock<'a> {
         Ok(())
     }
 
-    /// Measures the cores' limit for products of `dtype`. It moves with their clocks, so each sample needs its own.
-    pub fn sample_limit(&self, dtype: DType, timing: &mut Timing) -> Result<()> {
+    /// Measures the CPU's peak FMA rate for `dtype`. It follows the clock frequency, so each sample needs its own.
+    pub fn sample_cpu_peak(&self, dtype: DType, timing: &mut Timing) -> Result<()> {
         let runner = undivided_cpu::Runner::new(undivided_cpu::Path::named(self.device.path)?);
-        runner.measure_limit(dtype, LIMIT_DURATION).map(|limit| timing.limits.push(limit))
+        runner.measure_limit(dtype, CPU_PEAK_DURATION).map(|limit| timing.cpu_peaks.push(limit))
     }
 }

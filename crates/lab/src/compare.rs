@@ -12,19 +12,14 @@ use crate::records::{self, Record, Status};
 use crate::statistics::{LogRatio, geometric_mean, quantile};
 use crate::table::{self, Table};
 
-/// That an interval misses the truth, and that chance alone makes any entry of a comparison slower or faster.
+/// The significance level of each interval, and of the comparison as a whole.
 const ALPHA: f64 = 0.05;
-/// Samples come within a second of each other, so they understate how a machine varies from run to run. The variance
-/// between runs is taken as this many times the squared error within them: of the entry, or of the median entry if
-/// that is more.
-const DRIFT: Drift = Drift { gpu: 1.0, cpu: 4.0 };
-/// Of what other processes have taken from both runs, this share may have fallen on one alone.
+/// A run's samples are taken within a second, so they understate the variance between runs. That is modelled as a
+/// multiple of the squared standard error: the entry's own, or the median entry's if that is larger.
+const GPU_DRIFT: f64 = 1.0;
+const CPU_DRIFT: f64 = 4.0;
+/// When other processes took CPU time from both runs, this fraction of it may have hit only one.
 const CONTENTION_MARGIN: f64 = 0.25;
-
-struct Drift {
-    gpu: f64,
-    cpu: f64,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Format {
@@ -39,7 +34,7 @@ pub struct Arguments {
     old: PathBuf,
     #[arg(value_name = "NEW.jsonl")]
     new: PathBuf,
-    /// The share by which a time may change and be the same
+    /// The fraction by which a time may change and count as the same
     #[arg(long, default_value_t = 0.03, value_parser = threshold)]
     threshold: f64,
     #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table)]
@@ -50,7 +45,7 @@ fn threshold(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
         .filter(|fraction| (0.0..1.0).contains(fraction))
-        .ok_or("a share from 0 to under 1, such as 0.03, would fit")
+        .ok_or("expected a fraction in [0, 1), such as 0.03")
 }
 
 /// The worst comes first.
@@ -94,17 +89,18 @@ impl Outcome {
 struct Row<'a> {
     /// The newer of the two, where there are both.
     record: &'a Record,
-    seconds: [Option<f64>; 2],
+    old_seconds: Option<f64>,
+    new_seconds: Option<f64>,
     outcome: Outcome,
     log_ratio: Option<LogRatio>,
-    /// How much of the shift may be that other processes took more of one run than of the other.
+    /// The part of the log ratio that CPU contention from other processes may explain.
     contention: f64,
     margin: Option<f64>,
     note: String,
 }
 
 impl<'a> Row<'a> {
-    /// One with a shift has yet to be judged.
+    /// A row with a log ratio is inconclusive until it is classified.
     fn new(record: &'a Record, old: Option<&Record>, new: Option<&Record>) -> Self {
         let (mut log_ratio, mut note) = (None, shortened(new.map_or("", |new| new.status.reason()), 200));
         let passed = |record: &Record| record.status.is_sound();
@@ -136,7 +132,8 @@ impl<'a> Row<'a> {
         Self {
             record,
             contention,
-            seconds: [old, new].map(|record| record?.seconds()),
+            old_seconds: old.and_then(Record::seconds),
+            new_seconds: new.and_then(Record::seconds),
             outcome,
             log_ratio,
             margin: None,
@@ -144,16 +141,16 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// `usual` is the median entry's variance, of `count` entries.
-    fn judge(&mut self, threshold: f64, usual: f64, count: usize) {
+    /// `median_variance` is taken over all `count` timed entries.
+    fn classify(&mut self, threshold: f64, median_variance: f64, count: usize) {
         let Some(log_ratio) = self.log_ratio else { return };
-        let drift = if self.record.is_on_cpu() { DRIFT.cpu } else { DRIFT.gpu }
-            * log_ratio.variance().unwrap_or(0.0).max(usual);
+        let drift = if self.record.is_on_cpu() { CPU_DRIFT } else { GPU_DRIFT }
+            * log_ratio.variance().unwrap_or(0.0).max(median_variance);
         let (contention, margin_at) = (self.contention, |alpha| log_ratio.margin(alpha, drift));
         self.margin = margin_at(ALPHA).map(|margin| margin + contention);
         let Some(margin) = self.margin else { return self.note = "one sample shows no noise".into() };
         let (size, bound) = (log_ratio.mean.abs(), threshold.ln_1p());
-        // Among many entries some leave their interval by chance, so a change must also stand out of them all.
+        // Bonferroni's correction: among many entries, some leave their interval by chance.
         let stands_out = || margin_at(ALPHA / count as f64).is_some_and(|margin| size > margin + contention);
         if size - margin > bound && stands_out() {
             self.outcome = if log_ratio.mean > 0.0 { Outcome::Slower } else { Outcome::Faster };
@@ -165,7 +162,7 @@ impl<'a> Row<'a> {
     }
 
     fn cells(&self) -> [String; 8] {
-        let [old, new] = self.seconds.map(|seconds| seconds.map(duration).unwrap_or_default());
+        let [old, new] = [self.old_seconds, self.new_seconds].map(|seconds| seconds.map(duration).unwrap_or_default());
         let interval = |(log_ratio, margin): (LogRatio, f64)| {
             format!("{:.3} to {:.3}", (log_ratio.mean - margin).exp(), (log_ratio.mean + margin).exp().min(1e6))
         };
@@ -182,7 +179,7 @@ impl<'a> Row<'a> {
     }
 }
 
-/// The worst first, and how the machines differ.
+/// The rows, worst first, and the differences between the two machines.
 fn rows<'a>(old: &'a [Record], new: &'a [Record], threshold: f64) -> (Vec<Row<'a>>, BTreeSet<String>) {
     let key = |record: &'a Record| (&record.implementation, &record.workload);
     let mut unmatched: HashMap<_, _> = old.iter().map(|record| (key(record), record)).collect();
@@ -191,8 +188,8 @@ fn rows<'a>(old: &'a [Record], new: &'a [Record], threshold: f64) -> (Vec<Row<'a
     rows.extend(old.iter().filter(|old| unmatched.contains_key(&key(old))).map(|old| Row::new(old, Some(old), None)));
 
     let variances: Vec<_> = rows.iter().filter_map(|row| row.log_ratio?.variance()).collect();
-    let usual = if variances.is_empty() { 0.0 } else { quantile(&variances, 0.5) };
-    rows.par_iter_mut().for_each(|row| row.judge(threshold, usual, variances.len()));
+    let median_variance = if variances.is_empty() { 0.0 } else { quantile(&variances, 0.5) };
+    rows.par_iter_mut().for_each(|row| row.classify(threshold, median_variance, variances.len()));
     let slowdown = |row: &Row| row.log_ratio.map_or(f64::NEG_INFINITY, |log_ratio| log_ratio.mean);
     rows.sort_by(|one, other| one.outcome.cmp(&other.outcome).then(slowdown(other).total_cmp(&slowdown(one))));
 
@@ -214,7 +211,7 @@ fn summary(rows: &[Row], threshold: f64) -> String {
     format!("{} (threshold {:.1}%){}", counts.join(", "), threshold * 100.0, mean.unwrap_or_default())
 }
 
-/// Prints the comparison, and says whether it raises an alarm.
+/// Prints the comparison, and returns whether anything has regressed.
 pub fn compare(arguments: &Arguments) -> Result<bool> {
     let newest = |path: &PathBuf| {
         let read = records::read(&[path], false)?;

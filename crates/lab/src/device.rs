@@ -1,4 +1,4 @@
-//! The device that a run uses: its stream, and its memory as bytes.
+//! The device under test: its stream, and raw buffers on it.
 
 use std::{ptr, slice};
 
@@ -10,25 +10,26 @@ use undivided_core::{View, ensure};
 use crate::memory;
 use crate::peak::PeakRates;
 
-/// What GPU kernels may assume of a tensor that an allocator gave.
+/// The alignment that GPU kernels may assume of an allocation.
 const ALIGNMENT: usize = 256;
 const PAGE_BYTES: usize = 4096;
-/// Of a tensor on a GPU, at a time, when it is compared with the host's copy.
-const PIECE_BYTES: usize = 4 << 20;
-/// A glance at a tensor on a GPU takes in this many pieces of this size, from its start to its end.
-const GLANCE: (usize, usize) = (8, 64 << 10);
-/// What the reference and a CPU kernel's tasks take for each sequence, at most.
+/// A GPU tensor is downloaded in chunks of this size to compare it with the host's copy.
+const CHUNK_BYTES: usize = 4 << 20;
+/// A spot check of a GPU tensor reads this many evenly spaced chunks of this size.
+const SPOT_CHECKS: usize = 8;
+const SPOT_CHECK_BYTES: usize = 64 << 10;
+/// The most host memory that the reference and the CPU kernels take for each sequence.
 const SEQUENCE_BYTES: u128 = 1 << 10;
 
 pub struct BenchDevice {
     pub id: Device,
     pub path: &'static str,
     gpu: Option<runtime::Stream>,
-    /// The default stream cannot be captured.
+    /// A stream of our own, since the default stream cannot be captured in a graph.
     _owned: Option<OwnedStream>,
 }
 
-/// Copies of one contiguous tensor, end to end.
+/// Copies of one contiguous tensor, one for each input set, in one allocation.
 pub struct Buffers<'a> {
     device: &'a BenchDevice,
     memory: Tensor,
@@ -42,11 +43,11 @@ impl BenchDevice {
         Ok(Self { id, path, gpu: owned.as_ref().map(OwnedStream::stream), _owned: owned })
     }
 
-    /// For others' kernels, which may run on a GPU that ours do not.
+    /// Borrows the caller's stream. Users' kernels may run on a GPU that ours do not support.
     ///
     /// # Safety
-    /// On a GPU, `stream` must be a stream of its primary context that outlives the rig.
-    pub unsafe fn borrowing(id: Device, stream: usize) -> Result<Self> {
+    /// On a GPU, `stream` must belong to its primary context and outlive the result.
+    pub unsafe fn on_stream(id: Device, stream: usize) -> Result<Self> {
         let gpu = if let Device::Cuda(ordinal) = id { Some(Gpu::get(ordinal)?) } else { None };
         // SAFETY: the caller vouches for the stream.
         let gpu = gpu.map(|gpu| unsafe { runtime::Stream::from_raw(gpu, ptr::with_exposed_provenance_mut(stream)) });
@@ -62,40 +63,45 @@ impl BenchDevice {
     }
 
     pub fn stream(&self) -> Stream {
-        // SAFETY: the stream outlives the rig, and what is made on it borrows the rig.
+        // SAFETY: the stream outlives `self`, which every allocation on it borrows.
         let on_gpu = |stream: runtime::Stream| unsafe { Stream::from_cuda(stream.gpu().ordinal(), stream.handle()) };
         self.gpu().map_or(Device::Cpu.into(), on_gpu)
     }
 
-    /// Waits for the work on every stream, since a contender may have used others.
+    /// Waits for all streams, since an implementation may have used its own.
     pub fn synchronize(&self) -> Result<()> {
         self.gpu().map_or(Ok(()), |stream| stream.gpu().synchronize())
     }
 
-    /// Fails if a workload whose tensors have this many bytes, in so many sequences, cannot fit. Linux would grant the memory, and then kill
-    /// the process that uses it.
+    /// Fails if a workload of this many bytes and sequences cannot fit. Linux would overcommit, and then kill the
+    /// process.
     pub fn ensure_memory(&self, bytes: u128, sequences: usize) -> Result<()> {
         if let Some(gpu) = self.gpu().map(runtime::Stream::gpu) {
             let all = gpu.memory_bytes();
-            ensure!(bytes <= all as u128, OutOfMemory, "{bytes} bytes are needed on {gpu:?}, which has {all}");
+            ensure!(bytes <= all as u128, OutOfMemory, "expected at most the {all} bytes of {gpu:?}, got {bytes}");
         }
         // The host keeps a copy of each tensor.
         let needed = if self.gpu().is_some() { bytes } else { 2 * bytes } + sequences as u128 * SEQUENCE_BYTES;
         let free = memory::free_bytes();
-        ensure!(needed <= free, OutOfMemory, "{needed} bytes are needed on the host, which has {free} free");
+        ensure!(needed <= free, OutOfMemory, "expected at most the host's {free} free bytes, got {needed}");
         Ok(())
     }
 
-    /// They hold zeros.
+    /// Allocates `count` zeroed copies of a tensor.
     pub fn allocate(&self, layout: &View, count: usize) -> Result<Buffers<'_>> {
-        let step = layout.dense_bytes().next_multiple_of(ALIGNMENT);
-        Ok(Buffers { device: self, memory: Tensor::zeros(DType::U8, &[count, step], self.stream())?, layout: *layout })
+        let stride = layout.dense_bytes().next_multiple_of(ALIGNMENT);
+        Ok(Buffers {
+            device: self,
+            memory: Tensor::zeros(DType::U8, &[count, stride], self.stream())?,
+            layout: *layout,
+        })
     }
 
-    /// The bytes on the host: in `buffer`, which is kept because new memory is slow to touch, or where they lie.
+    /// Reads device memory: in place on a CPU, or else by a download into `buffer`, which is reused to avoid page
+    /// faults.
     ///
     /// # Safety
-    /// They must be readable memory on this device, and stay so.
+    /// The range must be readable memory on this device for `'a`.
     pub unsafe fn read<'a>(&self, address: u64, length: usize, buffer: &'a mut Vec<u8>) -> Result<&'a [u8]> {
         let Some(stream) = self.gpu() else {
             // SAFETY: the caller vouches for the memory.
@@ -116,13 +122,13 @@ impl Buffers<'_> {
     }
 
     /// The bytes from one copy to the next.
-    pub fn step(&self) -> usize {
+    pub fn stride(&self) -> usize {
         self.memory.shape()[1]
     }
 
-    /// The copies repeat, so any index has one.
+    /// The index wraps around.
     pub fn view(&self, index: usize) -> View {
-        self.layout.at(self.memory.address() + (index % self.count() * self.step()) as u64)
+        self.layout.at(self.memory.address() + (index % self.count() * self.stride()) as u64)
     }
 
     /// Writes `bytes` to every copy.
@@ -142,17 +148,18 @@ impl Buffers<'_> {
         Ok(())
     }
 
-    /// A byte in which the first copy differs from `bytes`: the first, or on a GPU the first that a glance shows.
+    /// The offset of a byte in which the first copy differs from `bytes`. Unless `full` is set, a large GPU tensor is
+    /// only spot-checked.
     pub fn first_difference(&self, bytes: &[u8], full: bool) -> Result<Option<usize>> {
         assert_eq!(bytes.len(), self.layout.dense_bytes());
-        let (step, length) = match full || self.device.gpu().is_none() || bytes.len() <= PIECE_BYTES {
-            true => (PIECE_BYTES, PIECE_BYTES),
-            false => ((bytes.len() - GLANCE.1) / (GLANCE.0 - 1), GLANCE.1),
+        let (stride, length) = match full || self.device.gpu().is_none() || bytes.len() <= CHUNK_BYTES {
+            true => (CHUNK_BYTES, CHUNK_BYTES),
+            false => ((bytes.len() - SPOT_CHECK_BYTES) / (SPOT_CHECKS - 1), SPOT_CHECK_BYTES),
         };
         let mut buffer = Vec::new();
-        for start in (0..bytes.len()).step_by(step) {
+        for start in (0..bytes.len()).step_by(stride) {
             let wanted = &bytes[start..bytes.len().min(start + length)];
-            // SAFETY: the piece lies within the first copy.
+            // SAFETY: the chunk lies within the first copy.
             let found = unsafe { self.device.read(self.memory.address() + start as u64, wanted.len(), &mut buffer) }?;
             if found != wanted {
                 return Ok(found.iter().zip(wanted).position(|(found, wanted)| found != wanted).map(|at| start + at));
@@ -161,9 +168,9 @@ impl Buffers<'_> {
         Ok(None)
     }
 
-    /// Makes every float NaN, in the order of the stream.
+    /// Fills every copy with NaN, in stream order.
     pub fn poison(&mut self) -> Result<()> {
-        let (address, length) = (self.memory.address(), self.count() * self.step());
+        let (address, length) = (self.memory.address(), self.count() * self.stride());
         // SAFETY: just these bytes are ours.
         unsafe {
             match self.device.gpu() {

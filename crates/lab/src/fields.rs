@@ -1,7 +1,9 @@
-//! The keys of one workload in a user's file, as an operation reads them.
+//! Typed access to the keys of one `[[workload]]` table.
 
 use serde_json::{Map, Value};
-use undivided::{DType, Error, ErrorKind, Result};
+use undivided::{DType, Error, Result};
+
+use crate::error::invalid;
 
 /// Every size fits an i32, as lengths on a GPU do.
 const LARGEST_SIZE: u64 = i32::MAX as u64;
@@ -27,7 +29,7 @@ pub fn float_type(name: &str) -> Option<DType> {
     TYPES.iter().find(|(known, _)| *known == name.trim_start_matches("torch.")).map(|&(_, dtype)| dtype)
 }
 
-/// Each reader gives `None` for a key that is left out.
+/// Each getter returns `None` for an absent key.
 pub struct Fields {
     values: Map<String, Value>,
     asked: Vec<&'static str>,
@@ -42,7 +44,7 @@ impl Fields {
         Self { values, asked: Vec::new() }
     }
 
-    /// `expected` says what `read` takes.
+    /// `expected` describes the values that `read` accepts, for the error message.
     pub fn get<T>(
         &mut self,
         key: &'static str,
@@ -51,27 +53,26 @@ impl Fields {
     ) -> Result<Option<T>> {
         self.asked.push(key);
         let Some(value) = self.values.get(key) else { return Ok(None) };
-        let wrong = || Error::new(ErrorKind::Value, format!("{key} is {value}; {expected} would fit"));
-        read(value).map(Some).ok_or_else(wrong)
+        read(value).map(Some).ok_or_else(|| invalid(format!("expected {key} to be {expected}, got {value}")))
     }
 
-    /// A whole number from 1.
+    /// A positive integer.
     pub fn size(&mut self, key: &'static str) -> Result<Option<usize>> {
-        self.get(key, &format!("a whole number from 1 to {LARGEST_SIZE}"), |value| integer(value, 1))
+        self.get(key, &format!("an integer from 1 to {LARGEST_SIZE}"), |value| integer(value, 1))
     }
 
     pub fn required_size(&mut self, key: &'static str) -> Result<usize> {
         self.size(key)?.ok_or_else(|| self.missing(key))
     }
 
-    /// A whole number from 0.
+    /// A non-negative integer.
     pub fn count(&mut self, key: &'static str) -> Result<Option<usize>> {
-        self.get(key, &format!("a whole number from 0 to {LARGEST_SIZE}"), |value| integer(value, 0))
+        self.get(key, &format!("an integer from 0 to {LARGEST_SIZE}"), |value| integer(value, 0))
     }
 
-    /// One or more whole numbers from 1.
+    /// A non-empty list of positive integers.
     pub fn sizes(&mut self, key: &'static str) -> Result<Option<Vec<usize>>> {
-        self.get(key, &format!("a list of whole numbers from 1 to {LARGEST_SIZE}"), |value| {
+        self.get(key, &format!("a list of integers from 1 to {LARGEST_SIZE}"), |value| {
             value.as_array().filter(|list| !list.is_empty())?.iter().map(|value| integer(value, 1)).collect()
         })
     }
@@ -94,14 +95,19 @@ impl Fields {
         self.get("dtype", r#""bfloat16" or "float16" or "float32""#, |value| float_type(value.as_str()?))
     }
 
-    pub fn missing(&self, key: &str) -> Error {
-        let given: Vec<_> = self.values.keys().map(String::as_str).collect();
-        Error::new(ErrorKind::Value, format!("{key} is missing; it has only {}", given.join(", ")))
+    /// Whether `pass` is `backward`.
+    pub fn backward(&mut self) -> Result<bool> {
+        Ok(self.choice("pass", &[("forward", false), ("backward", true)])?.unwrap_or(false))
     }
 
-    /// Fails on a key that nobody asked for.
+    pub fn missing(&self, key: &str) -> Error {
+        let given: Vec<_> = self.values.keys().map(String::as_str).collect();
+        invalid(format!("expected the key {key}, got only {}", given.join(", ")))
+    }
+
+    /// Fails on a key that no getter has read.
     pub fn finish(self) -> Result<()> {
         let Some(key) = self.values.keys().find(|key| !self.asked.contains(&key.as_str())) else { return Ok(()) };
-        Err(Error::new(ErrorKind::Value, format!("{key} is no key of it; these would fit: {}", self.asked.join(", "))))
+        Err(invalid(format!("unknown key {key}; expected one of {}", self.asked.join(", "))))
     }
 }

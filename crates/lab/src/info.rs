@@ -18,9 +18,7 @@ pub fn describe(device: Device) -> Result<String> {
     let gpu = Gpu::get(ordinal)?;
     let ((major, minor), count) = (gpu.chip().capability, gpu.chip().multiprocessors);
     let (name, gibibytes, path) = (gpu.name(), gpu.memory_bytes() >> 30, path(device));
-    Ok(format!(
-        "{device}: {name}, compute capability {major}.{minor}, {count} multiprocessors, {gibibytes} GiB, {path}"
-    ))
+    Ok(format!("{device}: {name}, compute capability {major}.{minor}, {count} SMs, {gibibytes} GiB, {path}"))
 }
 
 pub fn info(peers: &mut dyn Peers) -> Result<String> {
@@ -50,7 +48,7 @@ pub fn info(peers: &mut dyn Peers) -> Result<String> {
 
 pub fn list(device: Device) -> String {
     let mut text =
-        format!("Workloads for {device}. Attention is (batch, queries/keys, heads/key heads, dim/value dim).\n");
+        format!("Workloads for {device}. Attention is (batch, queries/keys, heads/KV heads, dim/value dim).\n");
     for suite in suites() {
         text += &format!("\n{}: {}\n", suite.name, suite.about);
         let workloads = suite.workloads(device);

@@ -5,21 +5,23 @@ use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 use rayon::prelude::*;
 use serde_json::{Value, json};
-use undivided::{Error, ErrorKind};
+
 use undivided_core::{Result, View, ensure};
 use undivided_reference::{Coverage, Memory, encode};
 
 use crate::device::{BenchDevice, Buffers};
+use crate::error::invalid;
 
-/// Elements from one generator. It is fixed, so that inputs don't depend on the number of threads.
+/// Elements for each random generator. It is fixed, so that inputs don't depend on the thread count.
 const CHUNK: usize = 1 << 16;
-/// Sets the fresh inputs' generators apart from the first ones'.
+/// The seed bit that separates fresh inputs from the first ones.
 const FRESH: u64 = 1 << 31;
-/// Elements by which large inputs move to become fresh: each by another prime, so that they meet in new pairs.
+/// Large inputs are refreshed by rotating them, each by a different prime, so that their elements pair up anew.
 const FRESH_SHIFTS: [usize; 4] = [13, 29, 43, 61];
-/// The reference has up to this many threads' worth of this many multiply-adds. More threads only end sooner.
-const CHECK_BUDGET: (usize, u64) = (4, 500_000_000);
-/// The fresh check has this many times fewer rows than the first.
+/// The reference's budget in multiply-adds for each thread, up to `CHECK_THREADS`. More threads only finish sooner.
+const CHECK_BUDGET: u64 = 500_000_000;
+const CHECK_THREADS: usize = 4;
+/// The check on fresh inputs gets this many times less budget than the first.
 const FRESH_DIVISOR: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +43,7 @@ impl Distribution {
 
 pub enum Fill {
     Random(Distribution),
-    /// It is asked for the bytes once there is room for them.
+    /// Called only after the memory check has passed.
     Given(Box<dyn Fn() -> Vec<u8>>),
 }
 
@@ -50,23 +52,21 @@ pub struct Input {
     pub name: &'static str,
     pub layout: View,
     pub fill: Fill,
-    /// Each set has a copy of its own. Otherwise they share one, which may stay in a cache.
+    /// Each input set has its own copy. Otherwise all share one, which may stay in cache.
     pub rotated: bool,
-    /// It is drawn anew for the check after the timing, so no contender may prepare anything from its values.
+    /// It gets new values for the check after the timing, so no implementation may precompute anything from it.
     pub refreshed: bool,
-    /// Calls may change it, as long as each leaves the same as the first.
-    pub written: bool,
 }
 
 impl Input {
     /// Rotated and refreshed.
     pub fn random(name: &'static str, layout: View, distribution: Distribution) -> Self {
-        Self { name, layout, fill: Fill::Random(distribution), rotated: true, refreshed: true, written: false }
+        Self { name, layout, fill: Fill::Random(distribution), rotated: true, refreshed: true }
     }
 
     /// Neither rotated nor refreshed.
     pub fn given(name: &'static str, layout: View, bytes: impl Fn() -> Vec<u8> + 'static) -> Self {
-        Self { name, layout, fill: Fill::Given(Box::new(bytes)), rotated: false, refreshed: false, written: false }
+        Self { name, layout, fill: Fill::Given(Box::new(bytes)), rotated: false, refreshed: false }
     }
 
     pub fn integers(name: &'static str, layout: View, values: Vec<i32>) -> Self {
@@ -80,12 +80,12 @@ struct DeviceInput<'a> {
     on_host: Vec<u8>,
 }
 
-/// Sets of inputs with the same values.
+/// Input sets: copies of the inputs with equal values, which timed calls cycle through to miss the cache.
 pub struct Inputs<'a> {
     device: &'a BenchDevice,
     pub sets: usize,
     seed: u64,
-    /// Whether they have been drawn anew.
+    /// Whether they have been refreshed.
     pub fresh: bool,
     tensors: Vec<DeviceInput<'a>>,
 }
@@ -106,7 +106,7 @@ fn random_bytes(layout: &View, distribution: Distribution, seed: u64) -> Vec<u8>
     bytes
 }
 
-/// The indices of a contiguous tensor's element.
+/// Converts a flat index to one for each axis.
 pub fn unravel(mut element: usize, shape: &[usize]) -> Vec<usize> {
     let mut index = vec![0; shape.len()];
     for (place, &extent) in index.iter_mut().zip(shape).rev() {
@@ -133,7 +133,7 @@ impl<'a> Inputs<'a> {
             }
             let seed = (8 * self.seed + which as u64) << 32 | if self.fresh { FRESH } else { 0 };
             match &input.fill {
-                // Moving the values is much faster than drawing them, and gives each row others just as well.
+                // Rotating is much faster than sampling, and changes every row just as well.
                 Fill::Random(_) if self.fresh && input.layout.elements() > CHUNK => {
                     on_host.rotate_left(FRESH_SHIFTS[which % FRESH_SHIFTS.len()] * input.layout.dtype.bytes());
                 }
@@ -141,23 +141,22 @@ impl<'a> Inputs<'a> {
                 Fill::Given(bytes) => *on_host = bytes(),
             }
             let (name, given, wanted) = (input.name, on_host.len(), input.layout.dense_bytes());
-            ensure!(given == wanted, Value, "the input {name} has {given} bytes; {wanted} would fit");
+            ensure!(given == wanted, Value, "expected {wanted} bytes for the input {name}, got {given}");
             on_device.upload(on_host)?;
         }
         self.device.synchronize()
     }
 
-    /// Gives the refreshed inputs other values, where they lie.
+    /// Gives the `refreshed` inputs new values, at the same addresses.
     pub fn refresh(&mut self) -> Result<()> {
         self.fresh = true;
         self.fill()
     }
 
-    /// Says where a call has changed the first set, and puts that right.
+    /// Describes any change that a call has made to the first set, and undoes it.
     pub fn restore(&mut self, full: bool) -> Result<Option<String>> {
         let mut changes = Vec::new();
-        for DeviceInput { input, on_device, on_host } in self.tensors.iter_mut().filter(|placed| !placed.input.written)
-        {
+        for DeviceInput { input, on_device, on_host } in &mut self.tensors {
             if let Some(byte) = on_device.first_difference(on_host, full)? {
                 let index = unravel(byte / input.layout.dtype.bytes(), input.layout.shape());
                 changes.push(format!("it changed its input {}, first at {index:?}", input.name));
@@ -167,16 +166,16 @@ impl<'a> Inputs<'a> {
         Ok((!changes.is_empty()).then(|| changes.join("; ")))
     }
 
-    /// The sets repeat, so any index has one.
+    /// The set's index wraps around.
     pub fn find(&self, name: &str, set: usize) -> Option<View> {
         self.tensors.iter().find(|placed| placed.input.name == name).map(|placed| placed.on_device.view(set))
     }
 
     pub fn view(&self, name: &str, set: usize) -> Result<View> {
-        self.find(name, set).ok_or_else(|| Error::new(ErrorKind::Value, format!("there is no input {name}")))
+        self.find(name, set).ok_or_else(|| invalid(format!("there is no input {name}")))
     }
 
-    /// The host's copies, by the addresses of the first set.
+    /// The host's copies, keyed by the device addresses of the first set.
     pub fn regions(&self) -> impl Iterator<Item = (u64, &[u8])> {
         self.tensors.iter().map(|placed| (placed.on_device.view(0).address, placed.on_host.as_slice()))
     }
@@ -187,15 +186,15 @@ impl<'a> Inputs<'a> {
 
     /// How much of a large result to check.
     pub fn coverage(&self) -> Coverage {
-        let budget = rayon::current_num_threads().min(CHECK_BUDGET.0) as u64 * CHECK_BUDGET.1;
+        let budget = rayon::current_num_threads().min(CHECK_THREADS) as u64 * CHECK_BUDGET;
         let thinning = if self.fresh { FRESH_DIVISOR } else { 1 };
         Coverage::Sampled { seed: self.seed + u64::from(self.fresh), budget: budget / thinning }
     }
 
-    /// Where each input lies, for peers.
+    /// Each input's address and layout, for peers.
     pub fn places(&self) -> Value {
         let place = |DeviceInput { input, on_device: buffers, .. }: &DeviceInput| {
-            let (view, count, step) = (buffers.view(0), buffers.count(), buffers.step());
+            let (view, count, step) = (buffers.view(0), buffers.count(), buffers.stride());
             let (address, dtype, shape) = (view.address, view.dtype.name(), view.shape());
             (input.name, json!({"address": address, "dtype": dtype, "shape": shape, "count": count, "step": step}))
         };

@@ -1,4 +1,4 @@
-//! The `undivided` command: suites, checks, clocks and records.
+//! The `undivided` command: it verifies and benchmarks kernels, and writes and reads records.
 //!
 //! The command and its records are public. This library is internal: the wheel calls [`main`] with its [`Peers`].
 
@@ -8,14 +8,14 @@ mod cli;
 mod clock;
 mod compare;
 mod device;
-mod exception;
-pub mod fields;
+mod error;
+mod fields;
 mod files;
 mod implementation;
 mod info;
-pub mod inputs;
+mod inputs;
 mod memory;
-pub mod operation;
+mod operation;
 mod operations;
 mod ours;
 mod output;
@@ -28,12 +28,12 @@ mod session;
 mod sizing;
 mod statistics;
 mod table;
-pub mod verdict;
+mod verdict;
 mod workload_file;
 
 pub use cli::{main, run};
 pub use device::BenchDevice;
-pub use exception::Exception;
+pub use error::Exception;
 pub use implementation::{Implementation, NoPeers, Peer, Peers, Runner};
 pub use records::holds_records;
-pub use report::{Latency, Style, report, summarize};
+pub use report::{Style, Summary, report, summarize};

@@ -1,4 +1,4 @@
-//! How much more of the host's memory this process can have. An allocation that fails would abort it.
+//! The host memory that this process can still allocate. A failed allocation would abort it.
 
 use std::fs::read_to_string;
 
@@ -8,7 +8,7 @@ fn number(path: &str, label: &str) -> Option<u128> {
     text.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?.parse().ok()
 }
 
-/// The least that the machine, the control group and the process's own limits leave. Only Linux tells.
+/// The tightest of the machine's, the cgroup's and the process's limits. Unbounded outside Linux.
 pub fn free_bytes() -> u128 {
     let under_limit = |limit, used| {
         Some(number("/proc/self/limits", limit)?.saturating_sub(number("/proc/self/status", used)? << 10))

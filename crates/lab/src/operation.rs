@@ -1,4 +1,4 @@
-//! What the lab needs to know of an operation, and a workload: one problem of it, with a name.
+//! The interface between the lab and an operation, and workloads: named problems of an operation.
 
 use std::fmt::Debug;
 use std::rc::Rc;
@@ -7,35 +7,34 @@ use serde_json::{Value, json};
 use undivided::internal::runtime::Scratch;
 use undivided::{DType, Device, Result};
 use undivided_core::View;
-use undivided_reference::Memory;
+use undivided_reference::{Finding, Memory};
 
 use crate::device::BenchDevice;
 use crate::fields::Fields;
 use crate::inputs::{Input, Inputs};
-use crate::verdict::Finding;
 
-/// Our kernels' name in records. That of any other form of them starts with it and a hyphen.
+/// Our implementation's name in records. Its other modes add a hyphen and a suffix.
 pub const OURS: &str = "undivided";
-/// The most work of a workload on the CPU: some tens of milliseconds on two cores.
+/// The largest workload on a CPU: tens of milliseconds on two cores.
 const CPU_WORK: Work = Work { flops: 4_000_000_000, bytes: 256 << 20, rate: Rate::Flops };
 
-/// Whether an implementation's name is that of a form of our kernels.
+/// Whether this implementation is ours, in any mode.
 pub fn is_ours(name: &str) -> bool {
     name.strip_prefix(OURS).is_some_and(|mode| mode.is_empty() || mode.starts_with('-'))
 }
 
-/// What a workload's speed is told in.
+/// The unit of a workload's throughput.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rate {
     Flops,
     Bytes,
 }
 
-/// The least that any implementation must do.
+/// The minimum work of any implementation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Work {
     pub flops: u64,
-    /// Read and written, each once.
+    /// Each input read once, and each output written once.
     pub bytes: u64,
     pub rate: Rate,
 }
@@ -56,13 +55,13 @@ impl Work {
     }
 }
 
-/// Makes one call of our kernels on the rig's stream. It gets the index of a set of inputs, and that set's results.
+/// Makes one call of our implementation on the lab's stream, given the index of an input set and that set's outputs.
 pub type Call<'a> = Box<dyn FnMut(usize, &[View], &mut dyn Scratch) -> Result<()> + 'a>;
 
-/// Judges one contender's results. The memory holds them, and the first set of inputs.
+/// Compares an implementation's results with the reference. The memory holds the results and the first input set.
 pub type Check = Box<dyn Fn(&[View], &Memory) -> Result<Vec<Finding>>>;
 
-/// What the command's options ask of every workload.
+/// A command-line option that changes every workload.
 #[derive(Clone, Copy, Debug)]
 pub enum Override {
     Backward,
@@ -80,15 +79,15 @@ pub trait Operation: Debug {
         "forward"
     }
 
-    /// Its sizes and options, in a line.
+    /// Its sizes and options, in one line.
     fn describe(&self) -> String;
 
-    /// The same as an object, for a record's `wl` and for peers. Reports plot against the numbers that vary.
+    /// Its sizes and options as JSON, for a record's `wl` and for peers. Reports plot against the numbers that vary.
     fn fields(&self) -> Value;
 
     fn work(&self) -> Result<Work>;
 
-    /// The sequences that it keeps a list of. Each takes memory on the host, beside the tensors.
+    /// The number of sequences, each of which takes host memory beside the tensors.
     fn sequences(&self) -> usize {
         0
     }
@@ -98,35 +97,39 @@ pub trait Operation: Debug {
     /// The layouts of what a call writes, contiguous and at address 0.
     fn results(&self) -> Result<Vec<View>>;
 
-    /// The ways to ask our kernels for the same results, each of which gets a row.
+    fn result_names(&self) -> &'static [&'static str] {
+        &["out"]
+    }
+
+    /// The modes of our implementation that apply. Each gets a row.
     fn modes(&self) -> Vec<&'static str> {
         vec![OURS]
     }
 
-    /// Does what comes before the timed call of one of the forms. The inputs outlive the call.
+    /// Does the untimed set-up of one mode. `inputs` must outlive the call.
     fn prepare<'a>(&'a self, mode: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>>;
 
-    /// The kernel that our call runs, where that is of interest.
+    /// The name of the kernel that our call launches, if records show it.
     fn kernel(&self, _rig: &BenchDevice) -> Option<String> {
         None
     }
 
-    /// Works out what can be known before any contender runs.
+    /// Computes the reference once, for all implementations.
     fn check(&self, inputs: &Inputs) -> Result<Check>;
 
-    /// `None` if it is so already.
+    /// `None` if the override changes nothing.
     fn changed(&self, change: Override) -> Result<Option<Rc<dyn Operation>>>;
 
-    /// A like problem with about half the work, if there is one.
+    /// A similar problem with about half the work, if there is one.
     fn halved(&self) -> Option<Rc<dyn Operation>>;
 }
 
-/// An operation that the lab knows.
+/// A built-in operation.
 pub struct Kind {
     /// `op` in records and in files of workloads.
     pub name: &'static str,
     pub suites: &'static [Suite],
-    /// Reads a workload of a user's file. The keys are those of [`Operation::fields`].
+    /// Reads a workload from a TOML table, whose keys are those of [`Operation::fields`].
     pub read: fn(&mut Fields) -> Result<Rc<dyn Operation>>,
 }
 
@@ -157,14 +160,14 @@ impl Workload {
         Self { suite: String::new(), name: name.into(), seed: 0, scaled_down: false, operation: Rc::new(operation) }
     }
 
-    /// A changed workload gets another name, so that its records are not taken for the original's.
+    /// An overridden workload is renamed, so that its records are not confused with the original's.
     pub fn changed(self, change: Override) -> Result<Self> {
         let Some(operation) = self.operation.changed(change)? else { return Ok(self) };
         let word = if let Override::Type(dtype) = change { dtype.name() } else { "backward" };
         Ok(Self { name: format!("{}+{word}", self.name), operation, ..self })
     }
 
-    /// Halved until the CPU runs it in some tens of milliseconds.
+    /// On a CPU, halves the workload until it is within [`CPU_WORK`].
     pub fn scaled_for(mut self, device: Device) -> Result<Self> {
         let too_large = |work: Work| work.flops > CPU_WORK.flops || work.bytes > CPU_WORK.bytes;
         while device == Device::Cpu && too_large(self.operation.work()?) {

@@ -5,8 +5,6 @@ use std::io::{self, Write};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use undivided::{Error, ErrorKind, Result};
 
-use crate::table::Table;
-
 pub fn print(text: &str) -> Result<()> {
     let mut output = io::stdout().lock();
     output.write_all(text.as_bytes()).and_then(|()| output.flush()).map_err(|error| {
@@ -16,7 +14,7 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 pub fn warn(text: &str) {
-    // Nobody can be told that this has failed.
+    // There is nowhere to report a failure.
     let _ = writeln!(io::stderr(), "warning: {text}");
 }
 
@@ -28,7 +26,7 @@ pub fn duration(seconds: f64) -> String {
     }
 }
 
-/// A number of TFLOP/s or TB/s.
+/// Formats TFLOP/s or TB/s.
 pub fn throughput(rate: f64) -> String {
     let decimals = match rate {
         ..0.01 => 5,
@@ -56,11 +54,4 @@ impl Progress {
         self.0.inc(1);
         self.0.suspend(|| print(text))
     }
-}
-
-/// A plain table, without its empty columns. The first `words` columns align left, and the others right.
-pub fn columns(headings: &[&str], words: usize, rows: &[Vec<String>]) -> String {
-    let mut table = Table::aligned(headings.iter().enumerate().map(|(at, &heading)| (heading, at >= words)));
-    rows.iter().for_each(|row| table.push(row.clone(), false));
-    table.text()
 }

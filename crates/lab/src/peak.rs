@@ -1,4 +1,4 @@
-//! The most that a GPU can do in theory, at its highest clocks.
+//! A GPU's theoretical peak rates, at its highest clocks.
 
 use undivided::internal::runtime::Gpu;
 
@@ -6,15 +6,15 @@ use crate::operation::Work;
 
 #[derive(Clone, Copy, Debug)]
 pub struct PeakRates {
-    /// Of dense 16-bit products on the tensor cores, a second.
+    /// FLOP/s of dense 16-bit GEMMs on the tensor cores.
     pub flops: f64,
-    /// A second, to and from its memory.
+    /// Memory bandwidth in bytes per second.
     pub bytes: f64,
-    /// What a sample may find in the L2 cache, or leave there.
+    /// The L2 cache's size: traffic that a sample may save.
     pub cached_bytes: f64,
 }
 
-/// A multiprocessor's 16-bit operations in a cycle. A consumer card may reach only half of it with f32 sums.
+/// An SM's 16-bit FLOPs per cycle. A consumer card may reach only half of it with f32 accumulation.
 fn flops_per_cycle(capability: (u32, u32)) -> Option<f64> {
     match capability {
         (7, _) | (8, 6 | 9) | (12, _) => Some(1024.0),
@@ -33,8 +33,8 @@ impl PeakRates {
         (flops > 0.0 && bytes > 0.0).then_some(Self { flops, bytes, cached_bytes: chip.l2_bytes as f64 })
     }
 
-    /// The share that a call takes of the nearer limit, in a sample of `calls`. The tensor cores' rate falls with the
-    /// size of an element: f32 counts as TF32.
+    /// A call's fraction of the roofline, in a sample of `calls`. The tensor cores' rate falls with the element size:
+    /// f32 counts as TF32.
     pub fn fraction(&self, work: &Work, element_bytes: usize, seconds: f64, calls: usize) -> f64 {
         let computing = work.flops as f64 / (self.flops * 2.0 / element_bytes as f64);
         let moving = (work.bytes as f64 - self.cached_bytes / calls as f64) / self.bytes;

@@ -1,13 +1,14 @@
 //! `undivided ptx`: the kernels that a problem gets on an H100. It needs no GPU.
 
 use clap::builder::RangedU64ValueParser;
-use undivided::{Error, ErrorKind, Result};
+use undivided::Result;
 use undivided_core::attention::{MAX_LENGTH, mask_blocks};
 use undivided_core::{View, ensure};
 use undivided_cuda::plan::{self, Chip};
 use undivided_cuda::runtime::is_mma_forced;
 
 use crate::cli::Overrides;
+use crate::error::invalid;
 use crate::operations::attention::{self, Attention, Mode, Operands, Outputs, Passes};
 
 fn extent() -> RangedU64ValueParser<usize> {
@@ -36,15 +37,14 @@ pub struct Arguments {
 }
 
 fn workload(arguments: &Arguments) -> Result<Attention> {
-    let wrong = |message| Error::new(ErrorKind::Value, message);
     let Some(name) = &arguments.workload else {
         let shape = arguments.shape.as_slice();
         let shape =
-            shape.try_into().map_err(|_| wrong(format!("--shape is {shape:?}; BATCH,LENGTH,HEADS,DIM would fit")))?;
+            shape.try_into().map_err(|_| invalid(format!("expected --shape BATCH,LENGTH,HEADS,DIM, got {shape:?}")))?;
         return Ok(Attention::new(shape));
     };
     attention::named(name).ok_or_else(|| {
-        wrong(format!("there is no attention workload {name:?}; `undivided list --device cuda` names them"))
+        invalid(format!("expected an attention workload from `undivided list --device cuda`, got {name:?}"))
     })
 }
 
@@ -69,7 +69,7 @@ pub fn ptx(arguments: &Arguments) -> Result<String> {
 
     let count = plan.launches.len();
     let chosen = arguments.launch.map_or(0..count, |launch| launch..launch.saturating_add(1));
-    ensure!(chosen.end <= count, Value, "--launch is {}, but the plan has {count} launches, from 0", chosen.start);
+    ensure!(chosen.end <= count, Value, "expected --launch below {count}, got {}", chosen.start);
     let text = |at: usize| {
         let (blocks, kernel) = (plan.launches[at].blocks, plan.launches[at].kernel.build());
         let (threads, shared) = (kernel.threads, kernel.shared_bytes);

@@ -1,11 +1,11 @@
-//! The table of a run. Its widths are known at the start, so each workload's rows print as soon as it ends.
+//! The table that a run prints. Column widths are fixed at the start, so each workload's rows print as soon as it ends.
 
 use undivided::{ErrorKind, Result};
 
 use crate::benchmark::Entry;
 use crate::clock::{Method, Timing};
 use crate::device::BenchDevice;
-use crate::exception::{self, Exception};
+use crate::error::{self, Exception};
 use crate::operation::{OURS, Rate, Workload, is_ours};
 use crate::output::{duration, throughput};
 use crate::statistics::geometric_mean;
@@ -13,12 +13,12 @@ use crate::statistics::geometric_mean;
 const HEADINGS: [&str; 9] = ["workload", "path", "verdict", "error", "time", "TFLOP/s", "TB/s", "host", "speed-up"];
 /// The columns before this one hold words and align left, like the last.
 const FIRST_NUMBER: usize = 3;
-/// Of an error's message in a row. The record has all of it.
+/// A peer's error message is cut to this length in its row. The record has all of it.
 const NOTE_CHARACTERS: usize = 160;
 
-type Cells = [String; 9];
+type Cells = [String; HEADINGS.len()];
 
-/// The speed-ups over the best peer of one of our forms, or over the best other of a user's kernel, in one suite and pass.
+/// One implementation's speed-ups over the fastest baseline in one suite and pass, each with its workload's name.
 struct Group {
     title: String,
     baseline: &'static str,
@@ -33,9 +33,9 @@ pub struct RunTable {
     groups: Vec<Group>,
     passed: usize,
     pub failed: usize,
-    /// Of users' kernels.
+    /// Workloads that users' kernels declined.
     skipped: usize,
-    /// Those of ours and users' that did not fit in memory. They do not count as failed.
+    /// Our and users' entries that did not fit in memory. They do not count as failed.
     pub too_large: usize,
     sampled: bool,
 }
@@ -79,7 +79,7 @@ impl RunTable {
         Ok(table)
     }
 
-    /// Our kernels go by the name of their path.
+    /// Our implementation is labelled with its path, such as `hopper`.
     fn label(&self, name: &str) -> String {
         if is_ours(name) { name.replacen(OURS, self.path, 1) } else { name.into() }
     }
@@ -102,51 +102,52 @@ impl RunTable {
         let (work, mut text) = (workload.operation.work()?, String::new());
         for (at, entry) in entries.iter().enumerate() {
             let (mut cells, mut notes) = (Cells::default(), Vec::new());
+            let [name, label, status, largest_error, time, teraflops, terabytes, host, speed_up] = &mut cells;
             let is_user = self.users.contains(&entry.name);
             let counts = is_user || entry.is_ours();
-            // Ours run against the peers, and a user's kernel against both.
+            // Ours is compared with the peers, and a user's kernel with both.
             let baselines =
                 entries.iter().filter(|other| !self.users.contains(&other.name) && (is_user || !other.is_ours()));
             let best = baselines
                 .filter_map(|baseline| Some((baseline.seconds()?, baseline)))
                 .min_by(|one, other| one.0.total_cmp(&other.0));
-            (cells[0], cells[1]) = (workload.name.clone(), self.label(&entry.name));
+            (*name, *label) = (workload.name.clone(), self.label(&entry.name));
             match &entry.outcome {
                 Ok(measured) => {
                     let verdict = &measured.verdict;
                     self.sampled |= verdict.sampled;
-                    cells[2] =
+                    *status =
                         if entry.passed() { "ok" } else { "FAIL" }.to_owned() + if verdict.sampled { "*" } else { "" };
-                    cells[3] = verdict.largest_error.map(|error| format!("{error:.1e}")).unwrap_or_default();
+                    *largest_error = verdict.largest_error.map(|error| format!("{error:.1e}")).unwrap_or_default();
                     notes.extend(verdict.failures.iter().cloned().chain(measured.warnings()));
                     notes.extend(measured.kernel.clone());
                     if let Some(timing) = &measured.timing {
-                        cells[4] = duration(timing.median());
-                        cells[if work.rate == Rate::Flops { 5 } else { 6 }] =
-                            throughput(work.throughput(timing.median()));
-                        cells[7] = timing.host.map(duration).unwrap_or_default();
+                        *time = duration(timing.median());
+                        let rate = if work.rate == Rate::Flops { teraflops } else { terabytes };
+                        *rate = throughput(work.throughput(timing.median()));
+                        *host = timing.host.map(duration).unwrap_or_default();
                         let without_graph = timing.host.is_some() && timing.method != Method::Graph;
                         notes.extend(without_graph.then(|| "timed without a graph".into()));
                     }
                 }
                 Err(error) => {
-                    cells[2] = match error.kind() {
+                    *status = match error.kind() {
                         ErrorKind::Unsupported if !entry.is_ours() => "skipped",
                         ErrorKind::OutOfMemory => "NO ROOM",
                         _ => "ERROR",
                     }
                     .into();
                     let max = if counts { usize::MAX } else { NOTE_CHARACTERS };
-                    notes.push(exception::message(error).replace('\n', " ").chars().take(max).collect());
+                    notes.push(error::message(error).replace('\n', " ").chars().take(max).collect());
                 }
             }
             if let Some((seconds, (best, baseline))) = entry.seconds().zip(best).filter(|_| counts) {
-                cells[8] = format!("{:.2}x", best / seconds);
+                *speed_up = format!("{:.2}x", best / seconds);
                 notes.push(format!("over {}", self.label(&baseline.name)));
-                self.note_ratio(workload, &cells[1], if is_user { "other" } else { "peer" }, best / seconds);
+                self.add_ratio(workload, label, if is_user { "other" } else { "peer" }, best / seconds);
             }
             let limit =
-                entry.outcome.as_ref().ok().and_then(|measured| measured.timing.as_ref()).and_then(Timing::limit);
+                entry.outcome.as_ref().ok().and_then(|measured| measured.timing.as_ref()).and_then(Timing::cpu_peak);
             if let Some((seconds, limit)) = entry.seconds().zip(limit) {
                 let fraction = work.flops as f64 / seconds / limit;
                 notes.push(format!("{:.0}% of the cores' {}", fraction * 100.0, throughput(limit / 1e12)));
@@ -167,7 +168,7 @@ impl RunTable {
         Ok(text)
     }
 
-    fn note_ratio(&mut self, workload: &Workload, label: &str, baseline: &'static str, ratio: f64) {
+    fn add_ratio(&mut self, workload: &Workload, label: &str, baseline: &'static str, ratio: f64) {
         let (title, ratio) =
             (format!("{} {}, {label}", workload.suite, workload.operation.pass()), (ratio, workload.name.clone()));
         match self.groups.iter_mut().find(|group| group.title == title) {

@@ -1,14 +1,15 @@
-//! One run of the command: a device, the peers that take part, and where the records go.
+//! One run of the command: its device, its implementations and its record file.
 
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use undivided::{Device, Error, ErrorKind, Result};
+use undivided::{Device, ErrorKind, Result};
 use undivided_core::{View, ensure};
 
 use crate::benchmark::{self, Entry, Harness, TimingPlan};
 use crate::clock::{self, SampleLength};
 use crate::device::BenchDevice;
+use crate::error::{in_context, invalid};
 use crate::implementation::{Implementation, Peers};
 use crate::inputs::Inputs;
 use crate::operation::{Check, OURS, Rate, Workload, is_ours};
@@ -18,7 +19,7 @@ use crate::records::{self, Recorder};
 use crate::run_table::RunTable;
 use crate::verdict::Verdict;
 
-/// The options of a command that times. The default only checks.
+/// The options of a command that times. `default()` has no rounds, and so only checks.
 #[derive(clap::Args, Default)]
 pub struct TimingOptions {
     /// Append a JSON record of each row to this file
@@ -27,7 +28,7 @@ pub struct TimingOptions {
     /// Run only these peers, which `undivided info` lists, or `none`
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub peers: Option<Vec<String>>,
-    /// Samples of each contender
+    /// Samples of each implementation
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
     pub rounds: u16,
 }
@@ -42,18 +43,14 @@ impl TimingOptions {
             let usual = known.into_iter().filter(|peer| peer.missing.is_none() && !peer.on_request);
             return Ok(usual.map(|peer| peer.name).collect());
         };
+        let choices = known.iter().map(|peer| peer.name.as_str()).chain(["none"]).collect::<Vec<_>>().join(", ");
+        let hint = if known.is_empty() { " (peers come with the Python package)" } else { "" };
         for name in names {
-            let choices: Vec<_> = known.iter().map(|peer| peer.name.as_str()).chain(["none"]).collect();
-            let (peer, choices) = (known.iter().find(|peer| peer.name == *name), choices.join(", "));
-            let hint = if known.is_empty() { " (peers come with the Python package)" } else { "" };
-            ensure!(peer.is_some(), Value, "--peers has {name:?}; on {device} these would fit: {choices}{hint}");
-            let missing = peer.and_then(|peer| peer.missing.as_deref());
-            ensure!(
-                missing.is_none(),
-                Value,
-                "--peers has {name:?}, which is unavailable: {}",
-                missing.unwrap_or_default()
-            );
+            let peer = known.iter().find(|peer| peer.name == *name);
+            ensure!(peer.is_some(), Value, "expected --peers among {choices} on {device}, got {name:?}{hint}");
+            if let Some(reason) = peer.and_then(|peer| peer.missing.as_deref()) {
+                return Err(invalid(format!("the peer {name:?} is unavailable: {reason}")));
+            }
         }
         Ok(names.clone())
     }
@@ -67,13 +64,13 @@ pub struct Session<'a> {
     rounds: usize,
     recorder: Recorder,
     environment: Value,
-    /// For results on their way from a GPU.
+    /// Host buffers for downloading results, reused between workloads.
     buffers: Vec<Vec<u8>>,
 }
 
 impl<'a> Session<'a> {
     pub fn new(id: Device, timed: &TimingOptions, peers: &'a mut dyn Peers) -> Result<Self> {
-        let unusable = |error| Error::new(ErrorKind::Value, format!("{id} cannot be used: {error}"));
+        let unusable = |error| invalid(format!("{id} cannot be used: {error}"));
         let (device, peer_names) = (BenchDevice::new(id).map_err(unusable)?, timed.peer_names(peers, id)?);
         let versions = if peer_names.is_empty() { Vec::new() } else { peers.versions()? };
         let (environment, rounds) = (records::environment(&device, versions), timed.rounds.into());
@@ -90,11 +87,11 @@ impl<'a> Session<'a> {
         })
     }
 
-    /// Enters the user's kernels. They run as peers do, but their failures count as ours would.
+    /// Adds users' kernels. They run like peers, but their failures set the exit status, like ours.
     pub fn add_user_kernels(&mut self, names: Vec<String>) -> Result<()> {
         for name in names {
             let is_taken = is_ours(&name) || self.peer_names.contains(&name) || self.user_names.contains(&name);
-            ensure!(!is_taken, Value, "expected a name of its own for a kernel, got {name:?}, which another has");
+            ensure!(!is_taken, Value, "expected a unique name for each kernel, got {name:?} twice");
             self.user_names.push(name);
         }
         if !self.user_names.is_empty() {
@@ -103,8 +100,8 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Races one workload and appends its records. Ours come first. One that does not fit in memory has one entry,
-    /// with that error.
+    /// Benchmarks one workload and appends its records, ours first. A workload that does not fit in memory gets one
+    /// entry, with that error.
     pub fn run(&mut self, workload: &Workload) -> Result<Vec<Entry>> {
         let (operation, fields) = (&workload.operation, workload.record(self.device.id)?);
         let (work, peak) = (operation.work()?, self.device.peak());
@@ -113,7 +110,7 @@ impl<'a> Session<'a> {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 vec![Entry { name: OURS.into(), outcome: Err(error) }]
             }
-            Err(error) => return Err(Error::new(error.kind(), format!("{}: {error}", workload.name))),
+            Err(error) => return Err(in_context(&workload.name, &error)),
         };
         for entry in &mut entries {
             peak.iter().for_each(|peak| entry.compare_with_peak(peak, &work, operation.dtype().bytes()));
@@ -121,25 +118,25 @@ impl<'a> Session<'a> {
             let tags = json!({"family": if entry.is_ours() { OURS } else { other }});
             let record = self.recorder.record(&self.environment, &fields, Some(work), &tags, entry);
             self.recorder.append(&record)?;
-            self.peers.note(&record.to_string())?;
+            self.peers.on_record(&record.to_string())?;
         }
         Ok(entries)
     }
 
-    /// Runs them all, and prints their table as it goes.
+    /// Runs the workloads, and prints each one's rows as it finishes.
     pub fn run_all(&mut self, workloads: &[Workload]) -> Result<RunTable> {
         self.run_each(workloads, |_| ())
     }
 
-    /// The same, and shows `note` the entries of each in turn.
-    pub fn run_each(&mut self, workloads: &[Workload], mut note: impl FnMut(&[Entry])) -> Result<RunTable> {
+    /// As [`Self::run_all`], and passes each workload's entries to `on_entries`.
+    pub fn run_each(&mut self, workloads: &[Workload], mut on_entries: impl FnMut(&[Entry])) -> Result<RunTable> {
         let mut table = RunTable::new(&self.device, workloads, &self.peer_names, &self.user_names, self.rounds > 0)?;
         print(&format!("{}\n\n{}", crate::info::describe(self.device.id)?, table.heading()))?;
         let progress = Progress::new(workloads.len());
         for workload in workloads {
             progress.begin(&workload.name);
             let entries = self.run(workload)?;
-            note(&entries);
+            on_entries(&entries);
             progress.end(&table.rows(workload, &entries)?)?;
         }
         drop(progress);
@@ -166,8 +163,8 @@ impl<'a> Session<'a> {
         let Self { peers, peer_names, user_names, buffers, .. } = self;
         let work = operation.work()?;
         let length = SampleLength::Estimated { work, sets };
-        let limit_for = (device.gpu().is_none() && work.rate == Rate::Flops).then(|| operation.dtype());
-        let plan = (self.rounds > 0).then_some(TimingPlan { rounds: self.rounds, length, limit_for });
+        let cpu_peak_dtype = (device.gpu().is_none() && work.rate == Rate::Flops).then(|| operation.dtype());
+        let plan = (self.rounds > 0).then_some(TimingPlan { rounds: self.rounds, length, cpu_peak_dtype });
         let peers = &mut **peers;
         let mut harness =
             BuiltinHarness { device, workload, inputs, results, check, job, peers, peer_names, user_names, buffers };
@@ -175,7 +172,7 @@ impl<'a> Session<'a> {
     }
 }
 
-/// A workload of one of the lab's own operations.
+/// The harness of a built-in operation.
 struct BuiltinHarness<'a> {
     device: &'a BenchDevice,
     workload: &'a Workload,
@@ -205,18 +202,19 @@ impl<'a> Harness for BuiltinHarness<'a> {
         }
     }
 
-    fn judge(&mut self, implementation: &mut Self::Runner) -> Result<Verdict> {
+    fn verify(&mut self, implementation: &mut Self::Runner) -> Result<Verdict> {
         let (addresses, wanted) = (implementation.results()?, self.results.len());
-        ensure!(addresses.len() == wanted, Value, "it gave {} tensors; {wanted} would fit", addresses.len());
+        ensure!(addresses.len() == wanted, Value, "expected {wanted} results, got {}", addresses.len());
         let views: Vec<_> = self.results.iter().zip(&addresses).map(|(layout, &address)| layout.at(address)).collect();
         self.buffers.resize_with(self.buffers.len().max(wanted), Vec::new);
         let read = |(view, buffer): (&View, _)| {
-            // SAFETY: a contender vouches for its results, and is not used until they are judged.
+            // SAFETY: an `Implementation` vouches for its results, and is not used while they are checked.
             unsafe { self.device.read(view.address, view.dense_bytes(), buffer) }.map(|bytes| (view.address, bytes))
         };
         let results = views.iter().zip(self.buffers.iter_mut()).map(read).collect::<Result<Vec<_>>>()?.into_iter();
         let findings = (self.check)(&views, &results.chain(self.inputs.regions()).collect())?;
-        let mut verdict = Verdict::new(&format!("{}_f64", self.workload.operation.kind()), &findings);
+        let operation = &self.workload.operation;
+        let mut verdict = Verdict::new(&format!("{}_f64", operation.kind()), operation.result_names(), &findings);
         if !verdict.passed() {
             verdict.failures.extend(implementation.locate_errors()?);
         }
@@ -227,7 +225,7 @@ impl<'a> Harness for BuiltinHarness<'a> {
         self.inputs.restore(full)
     }
 
-    /// One fresh set serves all contenders, whose results are poisoned first.
+    /// All implementations share one refresh, since their results are poisoned first.
     fn refresh(&mut self) -> Result<()> {
         if !self.inputs.fresh {
             self.inputs.refresh()?;
@@ -236,7 +234,7 @@ impl<'a> Harness for BuiltinHarness<'a> {
         Ok(())
     }
 
-    /// Only for users' kernels: the tests do as much for ours.
+    /// Only for users' kernels: the test suite stresses ours.
     fn stress(&mut self, name: &str, implementation: &mut Self::Runner, verdict: &mut Verdict) -> Result<bool> {
         if !self.user_names.iter().any(|user| user == name) {
             return Ok(false);
@@ -244,7 +242,7 @@ impl<'a> Harness for BuiltinHarness<'a> {
         verdict.failures.extend(implementation.stress()?);
         if verdict.passed() {
             self.device.synchronize()?;
-            verdict.add("in a repeated call", self.judge(implementation)?);
+            verdict.add("in a repeated call", self.verify(implementation)?);
         }
         Ok(true)
     }

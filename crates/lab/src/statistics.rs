@@ -1,8 +1,8 @@
-//! What is said of samples.
+//! Quantiles, and confidence intervals for the ratio of two sets of samples.
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
-/// The share of the samples at each end that a comparison does not trust.
+/// The fraction of samples trimmed from each end.
 const TRIMMED: f64 = 0.2;
 
 fn sorted(values: impl IntoIterator<Item = f64>) -> Vec<f64> {
@@ -21,8 +21,14 @@ pub fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     (values.map(f64::ln).sum::<f64>() / count).exp()
 }
 
-/// The trimmed mean of the logarithms of times, with its squared error and its degrees of freedom, after Yuen.
-fn trimmed(times: &[f64]) -> (f64, f64, f64) {
+#[derive(Clone, Copy, Debug)]
+struct StandardError {
+    squared: f64,
+    degrees_of_freedom: f64,
+}
+
+/// The trimmed mean of the log times, and its standard error by Yuen's method.
+fn trimmed(times: &[f64]) -> (f64, StandardError) {
     let logarithms = sorted(times.iter().map(|time| time.ln()));
     let cut = (TRIMMED * times.len() as f64) as usize;
     let middle = &logarithms[cut..times.len() - cut];
@@ -30,33 +36,39 @@ fn trimmed(times: &[f64]) -> (f64, f64, f64) {
     let winsorized = || logarithms.iter().map(|value| value.clamp(middle[0], middle[middle.len() - 1]));
     let centre = winsorized().sum::<f64>() / times.len() as f64;
     let squares: f64 = winsorized().map(|value| (value - centre).powi(2)).sum();
-    (middle.iter().sum::<f64>() / kept, squares / (kept * (kept - 1.0)), kept - 1.0)
+    (
+        middle.iter().sum::<f64>() / kept,
+        StandardError { squared: squares / (kept * (kept - 1.0)), degrees_of_freedom: kept - 1.0 },
+    )
 }
 
-/// The logarithm of new times over old ones.
+/// The logarithm of the ratio of new times to old ones.
 #[derive(Clone, Copy, Debug)]
 pub struct LogRatio {
     pub mean: f64,
-    /// The mean's squared error, as the samples show it, and its degrees of freedom. One sample shows none.
-    noise: Option<(f64, f64)>,
+    /// `None` if either side has only one sample.
+    error: Option<StandardError>,
 }
 
 impl LogRatio {
     pub fn new(old: &[f64], new: &[f64]) -> Self {
-        let ((old_mean, old_noise, old_freedom), (new_mean, new_noise, new_freedom)) = (trimmed(old), trimmed(new));
-        let noise = (old_noise + new_noise).max(1e-24);
-        let freedom = noise.powi(2) / (old_noise.powi(2) / old_freedom + new_noise.powi(2) / new_freedom).max(1e-60);
-        Self { mean: new_mean - old_mean, noise: (old.len().min(new.len()) > 1).then_some((noise, freedom)) }
+        let ((old_mean, before), (new_mean, after)) = (trimmed(old), trimmed(new));
+        let squared = (before.squared + after.squared).max(1e-24);
+        // Welch-Satterthwaite.
+        let term = |error: StandardError| error.squared.powi(2) / error.degrees_of_freedom;
+        let error =
+            StandardError { squared, degrees_of_freedom: squared.powi(2) / (term(before) + term(after)).max(1e-60) };
+        Self { mean: new_mean - old_mean, error: (old.len().min(new.len()) > 1).then_some(error) }
     }
 
-    /// The mean's squared error within the two runs.
+    /// The squared standard error within the two runs.
     pub fn variance(&self) -> Option<f64> {
-        self.noise.map(|(variance, _)| variance)
+        self.error.map(|error| error.squared)
     }
 
-    /// Half the width of the interval that misses the truth with this chance. `drift` is the variance between runs.
+    /// Half the width of the confidence interval at significance `alpha`. `drift` is the variance between runs.
     pub fn margin(&self, alpha: f64, drift: f64) -> Option<f64> {
-        let (variance, freedom) = self.noise?;
+        let StandardError { squared: variance, degrees_of_freedom: freedom } = self.error?;
         let freedom = (freedom * ((variance + drift) / variance).powi(2)).clamp(1.0, 200.0);
         Some(StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(1.0 - alpha / 2.0) * (variance + drift).sqrt())
     }

@@ -1,14 +1,19 @@
-//! A table whose cells stay text, on a terminal, in Markdown and in HTML.
+//! A table of text cells, rendered for a terminal, as Markdown or as HTML.
 
 use std::fmt::Write;
 
 pub struct Table {
-    /// Each heading, and whether its column holds numbers.
-    columns: Vec<(String, bool)>,
-    rows: Vec<(Vec<String>, bool)>,
+    headings: Vec<String>,
+    is_numeric: Vec<bool>,
+    rows: Vec<Row>,
 }
 
-/// As the text of an element or an attribute of HTML or SVG.
+struct Row {
+    cells: Vec<String>,
+    failed: bool,
+}
+
+/// Escapes text for an element or attribute of HTML or SVG.
 pub fn xml(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;").replace('\'', "&#39;")
 }
@@ -32,42 +37,36 @@ pub fn markdown(text: &str) -> String {
     escaped
 }
 
-/// One long cell does not push the others of its column apart by more than this.
+/// The widest padding of a column, so that one long cell does not stretch all rows.
 const WIDEST: usize = 100;
 
 impl Table {
-    /// A heading that starts with `>` is that of a column of numbers.
+    /// A heading that starts with `>` marks a right-aligned column of numbers.
     pub fn new(headings: &[&str]) -> Self {
-        Self::aligned(headings.iter().map(|heading| (heading.trim_start_matches('>'), heading.starts_with('>'))))
+        let is_numeric = headings.iter().map(|heading| heading.starts_with('>')).collect();
+        let headings = headings.iter().map(|heading| heading.trim_start_matches('>').into()).collect();
+        Self { headings, is_numeric, rows: Vec::new() }
     }
 
-    pub fn aligned<'a>(columns: impl Iterator<Item = (&'a str, bool)>) -> Self {
-        Self { columns: columns.map(|(heading, numbers)| (heading.into(), numbers)).collect(), rows: Vec::new() }
-    }
-
-    /// A faulty row stands out.
+    /// A failed row is highlighted.
     pub fn push(&mut self, cells: impl Into<Vec<String>>, failed: bool) {
-        self.rows.push((cells.into(), failed));
+        self.rows.push(Row { cells: cells.into(), failed });
     }
 
-    /// The columns in which some row has something.
+    /// The columns that are not empty.
     fn shown(&self) -> Vec<usize> {
-        (0..self.columns.len()).filter(|&column| self.rows.iter().any(|(cells, _)| !cells[column].is_empty())).collect()
-    }
-
-    fn headings(&self) -> Vec<String> {
-        self.columns.iter().map(|(heading, _)| heading.to_string()).collect()
+        (0..self.headings.len()).filter(|&column| self.rows.iter().any(|row| !row.cells[column].is_empty())).collect()
     }
 
     pub fn text(&self) -> String {
-        let (headings, mut text) = (self.headings(), String::new());
-        let lines = || [&headings].into_iter().chain(self.rows.iter().map(|(cells, _)| cells));
+        let mut text = String::new();
+        let lines = || [&self.headings].into_iter().chain(self.rows.iter().map(|row| &row.cells));
         let width = |column: usize| lines().map(|cells| cells[column].chars().count()).max().unwrap_or(0).min(WIDEST);
         let widths: Vec<_> = self.shown().into_iter().map(|column| (column, width(column))).collect();
         for cells in lines() {
             for &(column, width) in &widths {
                 let cell = &cells[column];
-                let _ = if self.columns[column].1 {
+                let _ = if self.is_numeric[column] {
                     write!(text, "{cell:>width$}  ")
                 } else {
                     write!(text, "{cell:width$}  ")
@@ -84,11 +83,11 @@ impl Table {
         let line = |cell: &dyn Fn(usize) -> String| {
             format!("| {} |\n", shown.iter().map(|&column| cell(column)).collect::<Vec<_>>().join(" | "))
         };
-        let mut text = line(&|column| markdown(&self.columns[column].0));
-        text += &line(&|column| if self.columns[column].1 { "--:" } else { "---" }.into());
-        for (cells, failed) in &self.rows {
+        let mut text = line(&|column| markdown(&self.headings[column]));
+        text += &line(&|column| if self.is_numeric[column] { "--:" } else { "---" }.into());
+        for Row { cells, failed } in &self.rows {
             text += &line(&|column| match markdown(cells[column].trim()) {
-                cell if *failed && self.columns[column].0 == "verdict" => format!("**{cell}**"),
+                cell if *failed && self.headings[column] == "verdict" => format!("**{cell}**"),
                 cell => cell,
             });
         }
@@ -99,7 +98,7 @@ impl Table {
         let shown = self.shown();
         let line = |tag: &str, cells: &[String], failed: bool| {
             let cell = |&column: &usize| {
-                let class = if self.columns[column].1 { "number" } else { &self.columns[column].0 };
+                let class = if self.is_numeric[column] { "number" } else { &self.headings[column] };
                 // A long name may break anywhere, or it would push the figures out of sight.
                 let long = if cells[column].chars().count() > 32 { " long" } else { "" };
                 format!("<{tag} class=\"{class}{long}\">{}</{tag}>", xml(&cells[column]))
@@ -110,7 +109,7 @@ impl Table {
                 shown.iter().map(cell).collect::<String>()
             )
         };
-        let rows: String = self.rows.iter().map(|(cells, failed)| line("td", cells, *failed)).collect();
-        format!("<div class=\"grid\"><table>\n{}{rows}</table></div>\n", line("th", &self.headings(), false))
+        let rows: String = self.rows.iter().map(|row| line("td", &row.cells, row.failed)).collect();
+        format!("<div class=\"grid\"><table>\n{}{rows}</table></div>\n", line("th", &self.headings, false))
     }
 }

@@ -1,11 +1,11 @@
-//! Users' own workloads, from a TOML file.
+//! Reads users' workloads from a TOML file.
 
 use std::collections::HashSet;
 use std::path::Path;
 
 use serde_json::{Map, Value};
 use toml::de::{DeTable, DeValue};
-use undivided::{Error, ErrorKind, Result};
+use undivided::Result;
 use undivided_core::ensure;
 
 use crate::fields::Fields;
@@ -15,21 +15,22 @@ use crate::memory;
 use crate::operation::Workload;
 use crate::operations::KINDS;
 
-const MAX_BYTES: u64 = 1 << 20;
+const MAX_MIB: usize = 1;
 const MAX_WORKLOADS: usize = 10_000;
-/// What a workload keeps for each of its sequences until the run ends: two lengths, and a copy if an option changes it.
+/// Host memory held for each sequence until the run ends: two lengths, and a copy of them if an option overrides the
+/// workload.
 const SEQUENCE_BYTES: u128 = 32;
 
-pub fn is_named(argument: &str) -> bool {
+pub fn is_toml(argument: &str) -> bool {
     Path::new(argument).extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
 }
 
 fn object(table: &DeTable) -> Map<String, Value> {
-    table.iter().map(|(key, value)| (key.get_ref().to_string(), plain(value.get_ref()))).collect()
+    table.iter().map(|(key, value)| (key.get_ref().to_string(), to_json(value.get_ref()))).collect()
 }
 
-/// What JSON cannot hold becomes text, which no key takes for a number.
-fn plain(value: &DeValue) -> Value {
+/// Values that JSON cannot hold become strings, so that the key's reader rejects them.
+fn to_json(value: &DeValue) -> Value {
     match value {
         DeValue::String(text) => text.as_ref().into(),
         DeValue::Integer(number) => {
@@ -41,26 +42,29 @@ fn plain(value: &DeValue) -> Value {
         },
         DeValue::Boolean(truth) => (*truth).into(),
         DeValue::Datetime(time) => time.to_string().into(),
-        DeValue::Array(values) => values.iter().map(|value| plain(value.get_ref())).collect(),
+        DeValue::Array(values) => values.iter().map(|value| to_json(value.get_ref())).collect(),
         DeValue::Table(table) => object(table).into(),
     }
 }
 
-/// The table's keys with each combination of those of its `sweep`, and what that adds to the name. Each is made when
-/// it is asked for, since a table may hold long lists.
-fn swept(mut values: Map<String, Value>, room: usize) -> Result<impl Iterator<Item = (String, Map<String, Value>)>> {
+/// Yields a name suffix and the table's keys for each combination in its `sweep`. Lazy, since each item copies the
+/// table, which may hold long lists.
+fn expand_sweep(
+    mut values: Map<String, Value>,
+    max_count: usize,
+) -> Result<impl Iterator<Item = (String, Map<String, Value>)>> {
     let sweep = values.remove("sweep").unwrap_or_else(|| Map::new().into());
-    ensure!(sweep.is_object(), Value, "sweep is {sweep}; a table such as {{ seq_len = [512, 1024] }} would fit");
+    ensure!(sweep.is_object(), Value, "expected sweep to be a table such as {{ batch = [1, 2] }}, got {sweep}");
     let mut axes = Vec::new();
     for (key, list) in sweep.as_object().into_iter().flatten() {
         let choices = list.as_array().cloned().unwrap_or_default();
-        ensure!(!choices.is_empty(), Value, "{key} is {list} in sweep; a list of one value or more would fit");
-        ensure!(!values.contains_key(key), Value, "{key} is given both alone and in sweep");
+        ensure!(!choices.is_empty(), Value, "expected sweep.{key} to be a non-empty list, got {list}");
+        ensure!(!values.contains_key(key), Value, "expected {key} either alone or in sweep, got both");
         axes.push((key.clone(), choices));
     }
     let shape: Vec<_> = axes.iter().map(|(_, choices)| choices.len()).collect();
     let count = shape.iter().fold(1, |count: usize, &choices| count.saturating_mul(choices));
-    ensure!(count <= room, Value, "it makes too many workloads; a file of at most {MAX_WORKLOADS} would fit");
+    ensure!(count <= max_count, Value, "expected at most {MAX_WORKLOADS} workloads in a file, got more");
     Ok((0..count).map(move |point| {
         let (mut name, mut values) = (String::new(), values.clone());
         for ((key, choices), at) in axes.iter().zip(unravel(point, &shape)) {
@@ -71,28 +75,28 @@ fn swept(mut values: Map<String, Value>, room: usize) -> Result<impl Iterator<It
     }))
 }
 
-fn workload(suite: &str, ending: &str, values: Map<String, Value>) -> Result<Workload> {
+fn workload(suite: &str, suffix: &str, values: Map<String, Value>) -> Result<Workload> {
     let mut fields = Fields::new(values);
     let name = fields
-        .get("name", "some text", |value| value.as_str().map(printable).filter(|name| !name.trim().is_empty()))?;
-    let name = name.ok_or_else(|| fields.missing("name"))? + &printable(ending);
+        .get("name", "non-empty text", |value| value.as_str().map(printable).filter(|name| !name.trim().is_empty()))?;
+    let name = name.ok_or_else(|| fields.missing("name"))? + &printable(suffix);
     let kind =
         fields.choice("op", &KINDS.iter().map(|kind| (kind.name, kind)).collect::<Vec<_>>())?.unwrap_or(&KINDS[0]);
     let seed = fields.count("seed")?.unwrap_or(0) as u64;
     let operation = (kind.read)(&mut fields)?;
     fields.finish()?;
-    // This states the problem, and so finds what else is wrong with it.
+    // Building the problem validates it.
     operation.work()?;
     Ok(Workload { suite: suite.into(), name, seed, scaled_down: false, operation })
 }
 
-fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Workload>> {
+/// Reads a file's workloads. Its stem becomes the name of their suite.
+pub fn read(path: &Path) -> Result<Vec<Workload>> {
+    let text = &files::read(path, MAX_MIB)?;
     let error_at = |offset: usize, what: &str| {
-        let line = 1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count();
+        let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
         files::error_at(path, line, shortened(&printable(what), 400))
     };
-    let text =
-        str::from_utf8(bytes).map_err(|error| error_at(error.valid_up_to(), "it is not UTF-8; save it as that"))?;
     let document =
         DeTable::parse(text).map_err(|error| error_at(error.span().map_or(0, |span| span.start), error.message()))?;
     let suite = printable(&path.file_stem().unwrap_or_default().to_string_lossy());
@@ -100,20 +104,17 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Workload>> {
     let (mut kept_bytes, free) = (0, memory::free_bytes());
     for (key, tables) in document.get_ref() {
         let Some(tables) = tables.get_ref().as_array().filter(|_| key.get_ref() == "workload") else {
-            return Err(error_at(
-                key.span().start,
-                &format!("it has {}; only tables headed [[workload]] fit", key.get_ref()),
-            ));
+            return Err(error_at(key.span().start, &format!("expected [[workload]] tables, got {}", key.get_ref())));
         };
         for table in tables.iter() {
             let Some(keys) = table.get_ref().as_table() else {
-                return Err(error_at(table.span().start, "a workload must be a table"));
+                return Err(error_at(table.span().start, "expected [[workload]] tables, got a list of values"));
             };
-            let read = swept(object(keys), MAX_WORKLOADS - workloads.len()).and_then(|mut points| {
-                points.try_for_each(|(ending, values)| {
-                    let workload = workload(&suite, &ending, values)?;
+            let read = expand_sweep(object(keys), MAX_WORKLOADS - workloads.len()).and_then(|mut points| {
+                points.try_for_each(|(suffix, values)| {
+                    let workload = workload(&suite, &suffix, values)?;
                     let name = &workload.name;
-                    ensure!(names.insert(name.clone()), Value, "name is {name:?}, which an earlier workload has");
+                    ensure!(names.insert(name.clone()), Value, "expected name to be unique, got {name:?} again");
                     kept_bytes += (workload.operation.sequences() as u128) * SEQUENCE_BYTES + name.len() as u128;
                     ensure!(
                         kept_bytes <= free / 2,
@@ -126,21 +127,14 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<Vec<Workload>> {
                     Ok(())
                 })
             });
-            // A message starts with the key that it is about.
+            // A message about one key names it among its first three words.
             read.map_err(|error| {
                 let message = error.to_string();
-                let key = keys.keys().find(|key| message.starts_with(&format!("{} ", key.get_ref())));
+                let key = keys.keys().find(|key| message.split([' ', ';']).take(3).any(|word| word == key.get_ref()));
                 error_at(key.map_or(table.span().start, |key| key.span().start), &message)
             })?;
         }
     }
-    match workloads.is_empty() {
-        true => Err(Error::new(ErrorKind::Value, format!("{} has no table headed [[workload]]", path.display()))),
-        false => Ok(workloads),
-    }
-}
-
-/// The file's name is their suite's.
-pub fn read(path: &Path) -> Result<Vec<Workload>> {
-    parse(path, &files::read(path, MAX_BYTES)?)
+    ensure!(!workloads.is_empty(), Value, "expected a [[workload]] table in {}, got none", path.display());
+    Ok(workloads)
 }

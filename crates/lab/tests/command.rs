@@ -35,14 +35,14 @@ fn every_workload_verifies() {
 }
 
 #[test]
-fn bad_usage_exits_with_2_and_says_what_would_fit() {
+fn bad_usage_exits_with_2_and_says_what_was_expected() {
     for (arguments, words) in [
         ("", "Usage"),
         ("bench", "SUITE"),
         ("bench flax", "flux"),
         ("bench flux --device gpu", "cuda:N"),
         ("bench flux --device cuda:999", "cuda:999"),
-        ("bench flux --filter nothing", "--filter is \"nothing\""),
+        ("bench flux --filter nothing", "name, got \"nothing\""),
         ("bench flux --dtype int32", "bfloat16"),
         ("bench flux --rounds 0", "--rounds"),
         ("bench flux --peers cudnn", "Python package"),
@@ -105,7 +105,7 @@ fn a_wrong_peer_is_recorded_and_only_our_own_failure_exits_with_1() {
     let path = new_file("faulty.jsonl");
     let bench = ["undivided", "bench", "flux", "--filter=L64", "--device=cpu", "--rounds=1"];
     assert_eq!(undivided_lab::main(bench.into_iter().chain(["--out", path.to_str().unwrap()]), &mut Faulty), 0);
-    let [ours, raises, zeros] = &records(&path)[..] else { panic!("three contenders take part") };
+    let [ours, raises, zeros] = &records(&path)[..] else { panic!("three implementations run") };
     assert_eq!([ours, raises, zeros].map(|record| record["ok"].as_bool()), [true, false, false].map(Some));
     assert_eq!((&raises["err"]["msg"], &raises["lat_ms"]), (&"planted".into(), &Value::Null));
     assert!(zeros["corr"]["tensors"]["out"]["failure"].as_str().unwrap().starts_with("out at batch 0, token"));

@@ -10,7 +10,7 @@ use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use undivided_lab::{Style, report, summarize};
+use undivided_lab::{Style, Summary, report, summarize};
 
 /// As kernels-benchmark-tools writes them, by way of Python's JSON.
 const FOREIGN: &str = r#"{"ts": "2025-10-02T15:00:00Z", "run": "a1", "impl": "flash", "tags": {}, "wl": {"name": "flux_L128", "batch": 1, "seq_len": 1000, "heads": 10, "head_dim": 100, "dtype": "bfloat16", "device": "cuda", "seed": 0}, "env": {"torch": "2.8.0", "gpu": "NVIDIA L4"}, "lat_ms": {"p10": 0.39, "p50": 0.4, "p90": 0.41, "mean": 0.4, "reps": 5, "warmup": 2}, "compile_ms": 1.5, "peak_bytes": 8, "ok": true, "absmax": 0.0625, "corr": {"ok": true, "ref": "sdpa_math_fp32"}, "err": null}
@@ -131,7 +131,7 @@ fn only_a_regression_a_new_failure_or_a_missing_entry_exits_with_1() {
 }
 
 #[test]
-fn a_crowded_cpu_explains_a_slowdown() {
+fn cpu_contention_explains_a_slowdown() {
     let on_cpu = |time, waited| [with(with(record("a", time), "wl.device", "cpu"), "lat_ms.waited", waited)];
     let folder = Folder::new();
     assert_has(&folder.compare(&on_cpu(1.0, 0.0), &on_cpu(2.0, 0.5), "").1, &["inconclusive other processes"]);
@@ -191,7 +191,7 @@ fn files_read_the_same_however_they_were_saved() {
 fn a_last_line_may_be_cut_anywhere_and_other_damage_is_an_error() {
     let (folder, (first, second)) = (Folder::new(), FOREIGN.split_once('\n').unwrap());
     for length in first.len() + 2..FOREIGN.len() - 1 {
-        let (_, entries, warnings) =
+        let Summary { latencies: entries, warnings, .. } =
             summarize(&[folder.text("cut.jsonl", &FOREIGN.as_bytes()[..length])], None).unwrap();
         assert!(entries.len() == 1 && warnings[0].contains("cut.jsonl, line 2: the last line is cut off"), "{length}");
     }
@@ -200,9 +200,9 @@ fn a_last_line_may_be_cut_anywhere_and_other_damage_is_an_error() {
         ("impl,wl".into(), "a JSON object"),
         (format!("{first}{first}"), "trailing characters"),
         (first.replace(r#""ok": true, "absmax""#, r#""absmax""#), "missing field `ok`"),
-        (first.replace("0.4,", "-0.4,"), "the time -0.4"),
+        (first.replace("0.4,", "-0.4,"), "got -0.4"),
         (first.replace("0.4,", "\"0.4\","), "invalid type: string"),
-        (with(record("a", 1.0), "wl", 3).to_string(), "wl is 3"),
+        (with(record("a", 1.0), "wl", 3).to_string(), "expected wl to be an object, got 3"),
         (with(record("a", 1.0), "format", 2).to_string(), "a newer undivided"),
         (with(record("a", 1.0), "impl", "x".repeat(5 << 20)).to_string(), "a record of at most"),
     ] {
@@ -211,16 +211,16 @@ fn a_last_line_may_be_cut_anywhere_and_other_damage_is_an_error() {
         assert_has(&error.to_string(), &["bad.jsonl, line 3: ", words]);
     }
     assert_has(&folder.run("report none.jsonl --out a.svg").2, &["none.jsonl cannot be read"]);
-    assert_has(&folder.run("report cut.jsonl --out cut.jsonl").2, &[".html, .svg or .md would fit"]);
+    assert_has(&folder.run("report cut.jsonl --out cut.jsonl").2, &[".html, .svg or .md, got cut.jsonl"]);
 }
 
 #[test]
-fn appending_mends_the_last_line() {
+fn appending_repairs_the_last_line() {
     let folder = Folder::new();
     for (length, entries, is_cut) in [(FOREIGN.len() - 30, 2, true), (FOREIGN.len() - 1, 3, false)] {
         let path = folder.text("kept.jsonl", &FOREIGN[..length]);
         let (status, _, errors) = folder.run("bench hub --filter plain_small --device cpu --rounds 1 --out kept.jsonl");
-        let (_, found, warnings) = summarize(&[path], None).unwrap();
+        let Summary { latencies: found, warnings, .. } = summarize(&[path], None).unwrap();
         assert_eq!((status, errors.contains("cut off"), found.len(), warnings.len()), (0, is_cut, entries, 0));
     }
 }
@@ -274,7 +274,7 @@ fn a_report_shows_speeds_cliffs_and_failures() {
 }
 
 #[test]
-fn namesakes_in_one_run_and_other_machines_stay_apart() {
+fn workloads_with_one_name_and_other_machines_stay_apart() {
     let folder = Folder::new();
     let sized = |rows| with(record("a", 1.0), "wl.rows", rows);
     let file = folder.file("both.jsonl", &[sized(1), sized(2), with(sized(1), "env.gpu", "A100")]);
@@ -286,7 +286,7 @@ fn summaries_and_reports_show_the_spread_the_type_the_clock_and_the_baseline() {
     let timed = |name: &str, time, clock: &str| with(with(record("a", time), "impl", name), "lat_ms.clock", clock);
     let folder = Folder::new();
     let files = [folder.file("a.jsonl", &[timed("mine", 1.0, "graph"), timed("base", 2.5, "events")])];
-    let rows = summarize(&files, Some("base")).unwrap().0.split_whitespace().collect::<Vec<_>>().join(" ");
+    let rows = summarize(&files, Some("base")).unwrap().table.split_whitespace().collect::<Vec<_>>().join(" ");
     assert_has(&rows, &["mine a 1.0000 True 1.000 0.6% float16 graph 2.50x timed by graph, but base by events"]);
     assert_eq!(folder.run("report a.jsonl --baseline base --out a.md").0, 0);
     let page = fs::read_to_string(folder.0.path().join("a.md")).unwrap();
@@ -310,7 +310,7 @@ fn long_names_that_start_alike_get_labels_that_differ() {
 }
 
 #[test]
-fn no_command_spoils_a_file_that_holds_something_else() {
+fn no_command_overwrites_a_file_that_holds_something_else() {
     let folder = Folder::new();
     folder.file("a.jsonl", &[record("a", 1.0)]);
     let bench = "bench basics --filter vector_add --device cpu --rounds 1";
@@ -327,6 +327,10 @@ fn no_command_spoils_a_file_that_holds_something_else() {
         assert!(status == 2 && errors.contains("is left as it is"), "{name}: {errors}");
         assert_eq!(fs::read_to_string(path).unwrap(), text);
     }
+    let wide: Vec<_> = format!("\u{FEFF}{FOREIGN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let path = folder.text("wide.jsonl", &wide);
+    assert_has(&folder.run(&format!("{bench} --out wide.jsonl")).2, &["save it as UTF-8"]);
+    assert_eq!(fs::read(path).unwrap(), wide);
     for ending in ["md", "html", "svg", "md", "html", "svg"] {
         assert_eq!(folder.run(&format!("report a.jsonl --out again.{ending}")).0, 0);
     }
@@ -340,7 +344,7 @@ fn records_of_format_1_are_read_whole_and_appended_to() {
     assert_has(&folder.report(&file, "md"), &words);
     assert_eq!(folder.run("bench basics --filter vector_add --device cpu --rounds 1 --out old.jsonl").0, 0);
     assert!(fs::read_to_string(&file).unwrap().starts_with(stored));
-    assert_eq!(summarize(&[file], None).unwrap().1.len(), 5);
+    assert_eq!(summarize(&[file], None).unwrap().latencies.len(), 5);
 }
 
 fn any_value() -> impl Strategy<Value = Value> {

@@ -62,7 +62,8 @@ fn a_sweep_records_every_point_and_passes_those_that_do_not_fit() {
 #[test]
 fn a_layer_runs_each_block_once_and_sums_them() {
     let run = "sweep layer --hidden 64 --batch 1 --seq 32 --device cpu --rounds 1";
-    let words = ["1 combinations are no layer", "attention_score_2x32x32x32", "logit_block_32x64x99", "9 passed"];
+    let words =
+        ["1 combinations are not valid layers", "attention_score_2x32x32x32", "logit_block_32x64x99", "9 passed"];
     let text = assert_prints(&format!("{run} --heads 2:4:1 --vocab 99"), 0, &words);
     assert_eq!(text.lines().filter(|line| line.trim_start().starts_with("64 ")).count(), 2, "{text}");
     assert_prints(&format!("{run} --heads 4 --kv-heads 2 --tp 2 --blocks attention"), 0, &["h2on1_d16", "1 passed"]);
@@ -91,16 +92,16 @@ fn bad_sizes_exit_with_2_and_name_the_cause() {
         ("verify --task softmax", "online_softmax"),
         ("verify flux --task matmul", "no other suite"),
         ("sweep mm --rows 8 --inner 8", "--columns"),
-        ("sweep mm --rows 8:1:1 --inner 8 --columns 8", "a range rises"),
-        ("sweep mm --rows 1:999:1 --inner 1:999:1 --columns 8", "999 × 999 points"),
-        ("sweep layer --hidden 100 --heads 3", "3 heads do not divide the hidden size 100"),
+        ("sweep mm --rows 8:1:1 --inner 8 --columns 8", "a rising range"),
+        ("sweep mm --rows 1:999:1 --inner 1:999:1 --columns 8", "got 999 × 999"),
+        ("sweep layer --hidden 100 --heads 3", "divide the hidden size 100, or --head-dim, got 3"),
         ("sweep layer --hidden 64 --heads 2 --blocks mlp_h_to_4h,logit_block", "--vocab"),
         ("size", "CONFIG"),
-        ("size no/such/config.json", "no/such/config.json: it cannot be read"),
-        ("size Cargo.toml", "Cargo.toml: it is no JSON"),
+        ("size no/such/config.json", "no/such/config.json cannot be read"),
+        ("size Cargo.toml", "Cargo.toml: expected a JSON object"),
         ("size --hidden 64 --heads 2", "--vocab is missing"),
-        ("size --hidden 64 --heads 4 --vocab 9 --tp 3", "3 does not divide the 4 heads"),
-        ("size --hidden 64 --heads 4 --vocab 9 --kv-heads 3", "no multiple of the 3 key heads"),
+        ("size --hidden 64 --heads 4 --vocab 9 --tp 3", "divide the 4 heads, got 3"),
+        ("size --hidden 64 --heads 4 --vocab 9 --kv-heads 3", "a multiple of the 3 KV heads, got 4"),
         ("size --hidden 64 --heads 4 --vocab 9 --peers none", "--measure"),
     ] {
         assert_prints(&format!("{arguments} --device cpu"), 2, &[words]);

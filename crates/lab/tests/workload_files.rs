@@ -59,30 +59,32 @@ fn files_read_the_same_however_they_were_saved() {
     ] {
         assert_eq!(run("verify", text), wanted);
     }
+    let utf16: Vec<_> = format!("\u{FEFF}{clean}").encode_utf16().flat_map(u16::to_be_bytes).collect();
+    assert_eq!(run("verify", utf16), wanted);
 }
 
 #[test]
 fn a_fault_is_named_with_its_line() {
     let added = |line: &str| format!("{SMALL}{line}\n");
     for (text, words) in [
-        (String::new(), "mine.toml has no table headed [[workload]]"),
-        (SMALL.replace("[[workload]]", "[workload]"), "line 1: it has workload; only tables headed [[workload]]"),
-        (SMALL.replace("heads = 2\n", ""), "line 1: heads is missing"),
-        (SMALL.replace('9', "0"), "line 5: seq_len is 0; a whole number from 1"),
-        (SMALL.replace('9', "9.5"), "line 5: seq_len is 9.5"),
-        (SMALL.replace('9', "100000000"), "line 1: it has 100000000 tokens"),
-        (SMALL.repeat(2), "line 7: name is \"a\", which an earlier"),
+        (String::new(), "expected a [[workload]] table in mine.toml"),
+        (SMALL.replace("[[workload]]", "[workload]"), "line 1: expected [[workload]] tables, got workload"),
+        (SMALL.replace("heads = 2\n", ""), "line 1: expected the key heads"),
+        (SMALL.replace('9', "0"), "line 5: expected seq_len to be an integer from 1 to 2147483647, got 0"),
+        (SMALL.replace('9', "9.5"), "line 5: expected seq_len to be an integer from 1 to 2147483647, got 9.5"),
+        (SMALL.replace('9', "100000000"), "line 1: expected at most 67108864 tokens in all, got 100000000"),
+        (SMALL.repeat(2), "line 7: expected name to be unique, got \"a\""),
         (added("causal"), "line 6: "),
-        (added("casual = true"), "line 6: casual is no key of it; these would fit: "),
-        (added("causal = 'yes'"), "line 6: causal is \"yes\"; true or false"),
-        (added("dtype = 'int8'"), "line 6: dtype is \"int8\""),
-        (added("op = 'conv'"), "line 6: op is \"conv\"; \"attention\" or"),
-        (added("kv_heads = 3"), "line 3: heads is 2, which is no multiple of kv_heads"),
-        (added("sweep.batch = []"), "batch is [] in sweep"),
-        (added("sweep.heads = [1]"), "heads is given both alone and in sweep"),
-        (added(&format!("sweep = {{ batch = {0:?}, seed = {0:?} }}", [1; 101])), "too many workloads"),
+        (added("casual = true"), "line 6: unknown key casual; expected one of "),
+        (added("causal = 'yes'"), "line 6: expected causal to be true or false, got \"yes\""),
+        (added("dtype = 'int8'"), "line 6: expected dtype to be \"bfloat16\" or"),
+        (added("op = 'conv'"), "line 6: expected op to be \"attention\" or"),
+        (added("kv_heads = 3"), "line 3: expected heads to be a multiple of kv_heads, 3, got 2"),
+        (added("sweep.batch = []"), "sweep.batch to be a non-empty list, got []"),
+        (added("sweep.heads = [1]"), "heads either alone or in sweep"),
+        (added(&format!("sweep = {{ batch = {0:?}, seed = {0:?} }}", [1; 101])), "at most 10000 workloads"),
         (added(&format!("batch = {}", "[".repeat(100_000))), "line 6: "),
-        ("#".repeat(2 << 20), "more than 1 MiB"),
+        ("#".repeat(2 << 20), "at most 1 MiB"),
     ] {
         let (status, printed) = run("verify", text);
         assert!(status == 2 && printed.contains(words), "{words} is not in {printed}");

@@ -1,11 +1,11 @@
-//! What `undivided.lab` asks of the lab.
+//! The native functions behind `undivided.lab`.
 
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use undivided::Result;
 use undivided_lab::callables::{Callable, CallableRun, UserWorkload};
-use undivided_lab::{BenchDevice, Latency, Style};
+use undivided_lab::{BenchDevice, Style};
 
 use crate::error::Outcome;
 use crate::lab::{Object, Owner};
@@ -18,11 +18,11 @@ impl Callable for Object {
 
 impl UserWorkload for Object {
     fn copy_inputs(&mut self, sets: usize) -> Result<()> {
-        self.tell("copy_inputs", (sets,))
+        self.call_unit("copy_inputs", (sets,))
     }
 
     fn callable(&mut self, name: &str) -> Result<Box<dyn Callable>> {
-        Ok(Box::new(self.beside(self.call("callable", (name,))?)))
+        Ok(Box::new(self.sibling(self.call("callable", (name,))?)))
     }
 
     fn restore(&mut self) -> Result<Option<String>> {
@@ -30,7 +30,7 @@ impl UserWorkload for Object {
     }
 
     fn refresh(&mut self) -> Result<()> {
-        self.tell("refresh", ())
+        self.call_unit("refresh", ())
     }
 }
 
@@ -44,12 +44,18 @@ impl LabRun {
         Ok(Self(CallableRun::new(&path, workloads, rounds, warm_up_calls)?))
     }
 
-    fn benchmark(&mut self, device: &str, stream: usize, description: &str, host: Py<PyAny>) -> Outcome<Vec<String>> {
+    fn benchmark(
+        &mut self,
+        device: &str,
+        stream: usize,
+        description: &str,
+        workload: Py<PyAny>,
+    ) -> Outcome<Vec<String>> {
         // SAFETY: the stream is torch's current one, which its caller keeps.
-        let device = unsafe { BenchDevice::borrowing(device.parse()?, stream) }?;
-        let mut host = Object::new(host, Owner::Callable);
-        let records = self.0.benchmark(&device, description, &mut host);
-        host.reraise_if_stopped(records)
+        let device = unsafe { BenchDevice::on_stream(device.parse()?, stream) }?;
+        let mut workload = Object::new(workload, Owner::Callable);
+        let records = self.0.benchmark(&device, description, &mut workload);
+        workload.reraise_if_stopped(records)
     }
 }
 
@@ -69,6 +75,18 @@ pub fn lab_report(
 }
 
 #[pyfunction]
-pub fn lab_summarize(files: Vec<PathBuf>, baseline: Option<&str>) -> Outcome<(String, Vec<Latency>, Vec<String>)> {
-    Ok(undivided_lab::summarize(&files, baseline)?)
+pub fn lab_summarize(files: Vec<PathBuf>, baseline: Option<&str>) -> Outcome<Summary> {
+    let undivided_lab::Summary { table, latencies, warnings } = undivided_lab::summarize(&files, baseline)?;
+    let (keys, milliseconds) =
+        latencies.into_iter().map(|it| ((it.implementation, it.workload), it.milliseconds)).unzip();
+    Ok(Summary { table, keys, milliseconds, warnings })
+}
+
+#[derive(IntoPyObject)]
+pub struct Summary {
+    table: String,
+    /// The implementation and the workload of each time.
+    keys: Vec<(String, String)>,
+    milliseconds: Vec<Option<f64>>,
+    warnings: Vec<String>,
 }

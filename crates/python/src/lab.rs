@@ -1,4 +1,4 @@
-//! The `undivided` command inside the wheel, where Python objects are its peers and users' kernels.
+//! The `undivided` command inside the wheel. Its peers and users' kernels are Python objects.
 
 use std::cell::Cell;
 use std::ffi::OsString;
@@ -16,7 +16,7 @@ use crate::error::Outcome;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Owner {
     Peer,
-    /// A user's kernel on the lab's own workloads. It may decline one, as a peer may.
+    /// A user's kernel on a built-in operation. Like a peer, it may decline a workload.
     Kernel,
     /// A user's callable on the user's workloads.
     Callable,
@@ -26,11 +26,11 @@ pub enum Owner {
 pub struct Object {
     object: Py<PyAny>,
     owner: Owner,
-    /// What was raised but is no `Exception`, such as Ctrl-C. It stops the run.
+    /// A raised `BaseException` that is not an `Exception`, such as Ctrl-C. It stops the run.
     stop: Rc<Cell<Option<PyErr>>>,
 }
 
-/// From the first frame that is not the lab's own, or else the last.
+/// Formats the traceback without the lab's own leading frames.
 fn traceback(py: Python, error: &PyErr) -> PyResult<String> {
     let mut entry = error.traceback(py).map_or_else(|| py.None().into_bound(py), Bound::into_any);
     while !entry.is_none() && !entry.getattr("tb_next")?.is_none() {
@@ -49,8 +49,8 @@ impl Object {
         Self { object, owner, stop: Rc::default() }
     }
 
-    /// Another object of the same owner and run.
-    pub fn beside(&self, object: Py<PyAny>) -> Self {
+    /// Wraps another object with the same owner and stop flag.
+    pub fn sibling(&self, object: Py<PyAny>) -> Self {
         Self { object, owner: self.owner, stop: self.stop.clone() }
     }
 
@@ -59,7 +59,7 @@ impl Object {
         self.stop.take().map_or_else(|| Ok(result?), |error| Err(error.into()))
     }
 
-    fn translated(&self, py: Python, error: PyErr) -> Error {
+    fn to_error(&self, py: Python, error: PyErr) -> Error {
         if !error.is_instance_of::<PyException>(py) {
             self.stop.set(Some(error));
             return Error::new(ErrorKind::Interrupted, "stopped");
@@ -88,30 +88,30 @@ impl Object {
             let returned = self.object.bind(py).call_method1(method, arguments);
             returned
                 .and_then(|value| value.extract::<T>().map_err(Into::into))
-                .map_err(|error| self.translated(py, error))
+                .map_err(|error| self.to_error(py, error))
         })
     }
 
-    pub fn tell(&self, method: &str, arguments: impl for<'py> PyCallArgs<'py>) -> Result<()> {
+    pub fn call_unit(&self, method: &str, arguments: impl for<'py> PyCallArgs<'py>) -> Result<()> {
         self.call::<Py<PyAny>>(method, arguments).map(drop)
     }
 }
 
 impl Runner for Object {
     fn run(&mut self, calls: usize) -> Result<()> {
-        self.tell("run", (calls,))
+        self.call_unit("run", (calls,))
     }
 
     fn capture(&mut self, calls: usize) -> Result<()> {
-        self.tell("capture", (calls,))
+        self.call_unit("capture", (calls,))
     }
 
     fn replay(&mut self) -> Result<()> {
-        self.tell("replay", ())
+        self.call_unit("replay", ())
     }
 
     fn poison(&mut self) -> Result<()> {
-        self.tell("poison", ())
+        self.call_unit("poison", ())
     }
 
     fn peak_bytes(&mut self) -> Result<Option<u64>> {
@@ -131,7 +131,7 @@ impl Runner for Object {
     }
 }
 
-// SAFETY: the Python contender checks each result's device, type and shape, and keeps a contiguous one.
+// SAFETY: the Python class checks each result's device, dtype and shape, and keeps a contiguous tensor alive.
 unsafe impl Implementation for Object {
     fn results(&mut self) -> Result<Vec<u64>> {
         self.call("results", ())
@@ -144,8 +144,17 @@ unsafe impl Implementation for Object {
 
 impl Peers for Object {
     fn list(&mut self, device: Device) -> Result<Vec<Peer>> {
-        let peers: Vec<(String, Option<String>, bool)> = self.call("available", (device.to_string(),))?;
-        Ok(peers.into_iter().map(|(name, missing, on_request)| Peer { name, missing, on_request }).collect())
+        #[derive(FromPyObject)]
+        struct Availability {
+            name: String,
+            missing: Option<String>,
+            on_request: bool,
+        }
+        let peers: Vec<Availability> = self.call("available", (device.to_string(),))?;
+        Ok(peers
+            .into_iter()
+            .map(|Availability { name, missing, on_request }| Peer { name, missing, on_request })
+            .collect())
     }
 
     fn versions(&mut self) -> Result<Vec<(String, String)>> {
@@ -154,9 +163,9 @@ impl Peers for Object {
 
     fn prepare(&mut self, name: &str, job: &str) -> Result<Option<Box<dyn Implementation>>> {
         let owner = if self.call("is_user_kernel", (name,))? { Owner::Kernel } else { Owner::Peer };
-        let owned = Self { owner, ..self.beside(Python::attach(|py| self.object.clone_ref(py))) };
+        let owned = Self { owner, ..self.sibling(Python::attach(|py| self.object.clone_ref(py))) };
         let implementation: Option<Py<PyAny>> = owned.call("prepare", (name, job))?;
-        Ok(implementation.map(|implementation| Box::new(owned.beside(implementation)) as _))
+        Ok(implementation.map(|implementation| Box::new(owned.sibling(implementation)) as _))
     }
 
     fn user_kernels(&mut self, sources: &[String], operations: &[&str]) -> Result<Vec<String>> {
@@ -166,8 +175,8 @@ impl Peers for Object {
         })
     }
 
-    fn note(&mut self, record: &str) -> Result<()> {
-        self.tell("note", (record,))
+    fn on_record(&mut self, record: &str) -> Result<()> {
+        self.call_unit("on_record", (record,))
     }
 }
 
@@ -177,7 +186,7 @@ pub fn lab(arguments: Vec<OsString>, peers: Py<PyAny>) -> u8 {
     undivided_lab::main(arguments, &mut Object::new(peers, Owner::Peer))
 }
 
-/// The same, but bad usage and input are raised.
+/// As `lab`, but raises on bad usage or input.
 #[pyfunction]
 pub fn lab_bench(arguments: Vec<OsString>, peers: Py<PyAny>) -> Outcome<u8> {
     let mut peers = Object::new(peers, Owner::Peer);

@@ -7,13 +7,12 @@ use undivided::{DType, Device, Error, ErrorKind, Result, internal};
 use undivided_core::View;
 use undivided_core::matmul::{Problem, Product};
 use undivided_cuda::plan::{self, Chip, Estimate};
-use undivided_reference::ExpectedMatmul;
+use undivided_reference::{ExpectedMatmul, Finding};
 
 use crate::device::BenchDevice;
 use crate::fields::Fields;
 use crate::inputs::{Distribution, Input, Inputs};
 use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Suite, Work, Workload};
-use crate::verdict::Finding;
 
 pub const KIND: Kind = Kind {
     name: "matmul",
@@ -149,6 +148,10 @@ impl Operation for Matmul {
         Ok(self.layouts()?.map(|layout| layout.at(0))[if self.backward { 0..2 } else { 2..3 }].to_vec())
     }
 
+    fn result_names(&self) -> &'static [&'static str] {
+        if self.backward { &["da", "db"] } else { &["out"] }
+    }
+
     fn prepare<'a>(&'a self, _form: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
         let sets = (0..inputs.sets).map(|set| self.placed(inputs, set)).collect::<Result<Vec<_>>>()?;
         Ok(Box::new(move |set, results, scratch| {
@@ -168,12 +171,12 @@ impl Operation for Matmul {
     fn check(&self, inputs: &Inputs) -> Result<Check> {
         let expect = |problem: &Problem| ExpectedMatmul::new(problem, &inputs.memory(), inputs.coverage());
         let expected = self.placed(inputs, 0)?.iter().map(expect).collect::<Result<Vec<_>>>()?;
-        let names: &[&str] = if self.backward { &["da", "db"] } else { &["out"] };
+        let names = self.result_names();
         Ok(Box::new(move |results, memory| {
             let judge = |at: usize| {
-                let finding = Finding::from(expected[at].judge(&results[at], memory)?);
+                let finding = expected[at].judge(&results[at], memory)?;
                 let failure = finding.failure.as_ref().map(|failure| failure.replacen("out", names[at], 1));
-                Ok(Finding { output: names[at].into(), failure, ..finding })
+                Ok(Finding { failure, ..finding })
             };
             (0..names.len()).map(judge).collect()
         }))
@@ -204,7 +207,7 @@ fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
         columns: fields.required_size("columns")?,
         transposed: fields.flag("transposed")?,
         dtype: fields.dtype()?.unwrap_or(DType::Bf16),
-        backward: fields.choice("pass", &[("forward", false), ("backward", true)])?.unwrap_or(false),
+        backward: fields.backward()?,
     }))
 }
 

@@ -125,7 +125,7 @@ impl Operation for Rowwise {
     fn check(&self, inputs: &Inputs) -> Result<Check> {
         let (own, operands, coverage) = (*self, self.operands(inputs, 0)?, inputs.coverage());
         Ok(Box::new(move |results, memory| {
-            Ok(vec![judge_rows(&own.checked(&operands, &results[0])?, memory, coverage)?.into()])
+            Ok(vec![judge_rows(&own.checked(&operands, &results[0])?, memory, coverage)?])
         }))
     }
 

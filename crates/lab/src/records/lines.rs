@@ -1,16 +1,18 @@
-//! The lines of a file of records, one at a time, however an editor has saved it.
+//! Streams the lines of a record file.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
-
-use crate::files::BYTE_ORDER_MARK;
+use crate::files;
 
 pub const MAX_LINE_BYTES: usize = 4 << 20;
 
-/// Those that are not blank, trimmed, each with its number. One that is too long is cut short, and is the last.
+/// Also drops U+FEFF, which concatenating files leaves at the start of a line.
+pub fn trimmed(line: &[u8]) -> &[u8] {
+    line.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(line).trim_ascii()
+}
+
+/// Yields each non-blank line, trimmed, with its number. An overlong line is truncated and ends the stream.
 pub struct Lines {
     reader: Box<dyn BufRead>,
     number: usize,
@@ -19,8 +21,11 @@ pub struct Lines {
 
 impl Lines {
     pub fn open(path: &Path) -> io::Result<Self> {
-        let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(File::open(path)?);
-        Ok(Self { reader: Box::new(BufReader::with_capacity(1 << 16, decoded)), number: 0, after_return: false })
+        Ok(Self {
+            reader: Box::new(BufReader::with_capacity(1 << 16, files::open(path)?)),
+            number: 0,
+            after_return: false,
+        })
     }
 
     /// A line ends with LF, CR, or both.
@@ -58,8 +63,7 @@ impl Iterator for Lines {
                 Err(error) => return Some(Err(error)),
             };
             self.number += 1;
-            // Files that were joined have byte order marks in the middle.
-            let trimmed = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&line).trim_ascii();
+            let trimmed = trimmed(&line);
             if line.len() > MAX_LINE_BYTES || trimmed.len() == line.len() && !line.is_empty() {
                 return Some(Ok((self.number, line)));
             } else if !trimmed.is_empty() {

@@ -15,9 +15,9 @@ pub use self::write::{Recorder, environment};
 use crate::operation::Work;
 
 const FORMAT: u32 = 1;
-/// The keys of `wl` that are no size or option of the problem.
+/// The keys of `wl` that label a workload and do not describe its problem.
 const LABELS: [&str; 8] = ["name", "suite", "device", "dtype", "seed", "flops", "bytes", "scaled_down"];
-/// The keys of `env` that say which machine it was.
+/// The keys of `env` that identify the machine.
 const MACHINE: [&str; 4] = ["gpu", "cpu", "threads", "plat"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,13 +25,13 @@ pub enum Status {
     Passed,
     /// It was timed, but had no reference.
     Unchecked,
-    /// It passed, with a time that cannot be true.
+    /// It passed, but with an impossible time.
     Flagged(String),
     /// Its result was wrong.
     Failed(String),
-    /// It gave no result.
+    /// It raised an error.
     Raised(String),
-    /// A peer that does not take the workload.
+    /// The implementation does not support the workload.
     Skipped(String),
 }
 
@@ -65,7 +65,7 @@ impl Status {
     }
 }
 
-/// What tells one workload from another, in any run.
+/// Identifies a workload across runs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Identity {
     pub name: String,
@@ -74,16 +74,23 @@ pub struct Identity {
     pub device: String,
 }
 
-/// One record, as reports need it. Its texts are printable, and its times in seconds.
+/// What the records of one section of a report share.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Family {
+    pub suite: String,
+    pub operation: String,
+    pub pass: String,
+}
+
+/// A parsed record. Its strings are safe to print, and its times are in seconds.
 #[derive(Clone, Debug)]
 pub struct Record {
     pub implementation: String,
     pub workload: Identity,
-    /// The suite, the operation and the pass.
-    pub family: [String; 3],
+    pub family: Family,
     pub time_stamp: String,
     run: String,
-    /// `wl`, which is parsed again for the few that need more of it.
+    /// `wl` as JSON text, parsed only on demand.
     fields: Box<str>,
     pub environment: std::sync::Arc<Environment>,
     pub status: Status,
@@ -92,18 +99,18 @@ pub struct Record {
     /// The 10th and the 90th percentile, unless there is only one sample.
     pub range: Option<[f64; 2]>,
     pub clock: Option<String>,
-    /// The share of its time that other processes took from it.
+    /// The fraction of its time spent waiting for a CPU core.
     pub waited: f64,
     pub host: Option<f64>,
     pub first_call: Option<f64>,
     pub peak_bytes: Option<f64>,
     pub largest_error: Option<f64>,
-    pub fraction: Option<f64>,
+    pub fraction_of_peak: Option<f64>,
     pub work: Option<Work>,
     pub kernel: Option<String>,
 }
 
-/// A record's `env`, less what is null or empty.
+/// A record's `env`, without null and empty values.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Environment(Vec<(String, String)>);
 
@@ -116,7 +123,7 @@ impl Environment {
     pub fn differences(&self, other: &Self) -> Vec<String> {
         let differing = |key: &&str| {
             let (own, others) = (self.get(key), other.get(key));
-            // Only a missing GPU says something; the other keys are missing from older records.
+            // A missing GPU is a difference. The other keys are just absent from some tools' records.
             (own != others && (*key == "gpu" || own.and(others).is_some()))
                 .then(|| format!("{key} {} against {}", own.unwrap_or("none"), others.unwrap_or("none")))
         };
@@ -130,7 +137,7 @@ impl Record {
         self.median.filter(|_| self.status.is_sound())
     }
 
-    /// From the 10th to the 90th percentile, over the median.
+    /// The range from the 10th to the 90th percentile, relative to the median.
     pub fn spread(&self) -> Option<f64> {
         self.range.zip(self.median).map(|([low, high], median)| (high - low).abs() / median)
     }
@@ -151,7 +158,7 @@ impl Record {
         fields
     }
 
-    /// A size or an option that both have, but not alike.
+    /// The key of a size or option that both records have, with different values.
     pub fn other_problem(&self, other: &Self) -> Option<String> {
         if self.fields == other.fields {
             return None;
@@ -166,7 +173,7 @@ impl Record {
     }
 }
 
-/// Items by a key, in the order in which keys first came.
+/// Groups items by key, in order of first appearance.
 pub fn grouped<T, Key: Eq + Hash>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> Key) -> Vec<Vec<T>> {
     let (mut places, mut groups) = (HashMap::new(), Vec::<Vec<T>>::new());
     for item in items {

@@ -1,22 +1,22 @@
-//! The newest record of each entry, kept as records stream past.
+//! Keeps the newest record of each entry while a file streams past.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};
 
 use super::Record;
 
-/// What a command takes for each entry that it shows, beside the entry's texts: a record, a row and its cells.
+/// The memory that displaying an entry takes, apart from its strings: a record, a row and its cells.
 const ENTRY_BYTES: usize = 2500;
-/// Of a key in a map that may be about to double.
+/// The memory of a hash map's entry, allowing for the map to double.
 const KEY_BYTES: usize = 64;
 
-/// Two workloads of one run that have the same name stay two, and the later gets a number.
+/// Different workloads with one name in one run stay separate entries, and the later ones get a number.
 #[derive(Default)]
 pub struct Newest {
     on_each_machine: bool,
-    /// Each with its number among its namesakes, in the order in which entries first came.
+    /// Each record with that number, in order of first appearance.
     kept: Vec<(Record, usize)>,
-    /// The keys are hashes, so that a record that has been replaced leaves next to nothing behind.
+    /// The keys are hashes, so that a replaced record leaves almost no memory behind.
     places: HashMap<u64, usize>,
     counts: HashMap<u64, usize>,
     numbers: HashMap<u64, usize>,
@@ -70,7 +70,7 @@ impl Newest {
         self.kept.len()
     }
 
-    /// About the most memory that a command takes to show these.
+    /// An estimate of the peak memory for displaying the entries.
     pub fn needed_bytes(&self) -> usize {
         self.kept.len() * ENTRY_BYTES + self.text_bytes + (self.counts.len() + self.numbers.len()) * KEY_BYTES
     }

@@ -10,19 +10,19 @@ use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
-use undivided::{Error, ErrorKind, Result};
+use undivided::Result;
 use undivided_core::ensure;
 
 use super::lines::{Lines, MAX_LINE_BYTES};
 use super::newest::Newest;
-use super::{Environment, FORMAT, Identity, Record, Status};
+use super::{Environment, FORMAT, Family, Identity, Record, Status};
 use crate::fields::float_type;
 use crate::files::{self, printable, shortened};
 use crate::memory;
 use crate::operation::{Rate, Work, is_ours};
 use crate::statistics::quantile;
 
-/// How our records start, and those of kernels-benchmark-tools.
+/// The first bytes of our records, and of kernels-benchmark-tools'.
 const STARTS: [&[u8]; 2] = [br#"{"absmax":"#, br#"{"ts":"#];
 const REASON_CHARACTERS: usize = 600;
 /// Milliseconds from a picosecond to a year. Ratios and logarithms of them stay finite.
@@ -49,7 +49,7 @@ struct Line<'a> {
     peak_bytes: Option<f64>,
     share_of_peak: Option<f64>,
     warnings: Option<Vec<String>>,
-    /// It must be there, but is null where there was no reference.
+    /// Required, but null if there was no reference.
     #[serde(deserialize_with = "Option::deserialize")]
     ok: Option<bool>,
     /// It comes from a user's own comparison, and may be anything.
@@ -58,7 +58,7 @@ struct Line<'a> {
     err: Option<Raised>,
 }
 
-/// What every record's `wl` is read for. It is a user's dict, whose values may be anything.
+/// The keys of `wl` that every record needs. It may be a user's dict, with values of any type.
 #[derive(Deserialize, Default)]
 #[serde(default)]
 struct Labels {
@@ -111,7 +111,7 @@ struct Raised {
     msg: String,
 }
 
-/// Python's JSON has `NaN` and `Infinity`, which become null.
+/// Replaces the `NaN` and `Infinity` that Python's `json` writes with null.
 pub fn from_python_json(text: &[u8]) -> Vec<u8> {
     let (mut plain, mut rest, mut quoted) = (Vec::new(), text, false);
     while let [byte, ..] = rest {
@@ -136,7 +136,7 @@ fn text_of(value: &Value) -> String {
 
 fn object<T: DeserializeOwned>(key: &str, raw: &RawValue) -> Result<T, String> {
     let parsed = serde_json::from_str(raw.get()).ok().filter(|_| raw.get().starts_with('{'));
-    parsed.ok_or_else(|| format!("{key} is {}; an object would fit", shortened(raw.get(), 40)))
+    parsed.ok_or_else(|| format!("expected {key} to be an object, got {}", shortened(raw.get(), 40)))
 }
 
 impl Line<'_> {
@@ -165,7 +165,7 @@ impl Line<'_> {
             let rate = if unit == Rate::Bytes.unit() { Rate::Bytes } else { Rate::Flops };
             return Some(Work { flops: *flops as u64, bytes: *bytes as u64, rate });
         }
-        // The one reference of kernels-benchmark-tools that says what was computed: attention without a mask.
+        // kernels-benchmark-tools records no FLOPs, but this reference implies unmasked attention.
         let attention = || {
             corr.reference.as_ref().filter(|name| *name == "sdpa_math_fp32")?;
             let sizes = [&labels.batch, &labels.seq_len, &labels.seq_len, &labels.heads, &labels.head_dim];
@@ -174,10 +174,10 @@ impl Line<'_> {
         Some(Work { flops: labels.flops.as_f64().or_else(attention)? as u64, bytes: 0, rate: Rate::Flops })
     }
 
-    /// `last` is the environment of the line before, which is mostly the same.
+    /// `last` caches the previous line's environment, which is usually the same.
     fn record(mut self, last: &mut (String, Arc<Environment>)) -> Result<Record, String> {
         if let Some(format) = self.format.filter(|&format| format > FORMAT.into()) {
-            return Err(format!("format is {format}, but this version reads {FORMAT}; a newer undivided would fit"));
+            return Err(format!("expected format {FORMAT}, got {format}, which needs a newer undivided"));
         }
         let (labels, corr): (Labels, _) = (object("wl", self.wl)?, self.corr.take().unwrap_or_default());
         let environment = self.env.map_or("{}", RawValue::get);
@@ -194,14 +194,10 @@ impl Line<'_> {
                 (raw_times.filter(|times| !times.is_empty()).unwrap_or_else(quantiles), clock)
             });
         if let Some(time) = samples.iter().chain(&median).find(|time| !TIMES.contains(time)) {
-            return Err(format!(
-                "lat_ms has the time {time:?}; one from {:e} to {:e} would fit",
-                TIMES.start(),
-                TIMES.end()
-            ));
+            return Err(format!("expected times in lat_ms within {TIMES:?}, got {time:?}"));
         }
 
-        // Both ends round outwards. A record's own p90 rounds down, and of two samples is its p10.
+        // Both ends round outwards. A record's own p90 rounds down, so with two samples it equals p10.
         let negated: Vec<_> = samples.iter().map(|time| -time).collect();
         let range = (samples.len() > 1).then(|| [quantile(&samples, 0.1), -quantile(&negated, 0.1)]);
         let (name, dtype, seconds) = (text_of(&labels.name), text_of(&labels.dtype), |time: f64| time / 1e3);
@@ -213,7 +209,11 @@ impl Line<'_> {
         Ok(Record {
             implementation: printable(&self.implementation),
             workload,
-            family: [&labels.suite, &labels.op, &labels.pass].map(text_of),
+            family: Family {
+                suite: text_of(&labels.suite),
+                operation: text_of(&labels.op),
+                pass: text_of(&labels.pass),
+            },
             status: self.status(&corr),
             work: self.work(&labels, &corr),
             time_stamp: printable(&self.ts.unwrap_or_default()),
@@ -229,13 +229,13 @@ impl Line<'_> {
             first_call: self.compile_ms.map(seconds),
             peak_bytes: self.peak_bytes,
             largest_error: self.absmax.as_ref().and_then(Value::as_f64),
-            fraction: self.share_of_peak,
+            fraction_of_peak: self.share_of_peak,
             kernel: self.kernel.as_deref().map(printable),
         })
     }
 }
 
-/// Whether a line is the start of a record and no more.
+/// Whether a line is an incomplete JSON object.
 pub(super) fn is_truncated(line: &[u8]) -> bool {
     let ends_early =
         |line: &[u8]| serde_json::from_slice::<IgnoredAny>(&from_python_json(line)).is_err_and(|error| error.is_eof());
@@ -246,11 +246,11 @@ pub(super) fn is_truncated(line: &[u8]) -> bool {
 
 fn parse(line: &[u8], last: &mut (String, Arc<Environment>)) -> Result<Record, String> {
     if line.len() > MAX_LINE_BYTES {
-        return Err(format!("it is too long; expected a record of at most {MAX_LINE_BYTES} bytes"));
+        return Err(format!("expected a record of at most {MAX_LINE_BYTES} bytes, got more"));
     }
     if !line.starts_with(b"{") {
         let start = shortened(&String::from_utf8_lossy(line), 40);
-        return Err(format!("it is {start:?}; a record, which is a JSON object on one line, would fit"));
+        return Err(format!("expected a JSON object on one line, got {start:?}"));
     }
     let mut text = Cow::Borrowed(line);
     loop {
@@ -281,9 +281,9 @@ pub struct Records {
     pub warnings: Vec<String>,
 }
 
-/// Adds a file's records to `newest`, and gives the warning about it.
+/// Adds a file's records to `newest`, and returns a warning if its last line is truncated.
 fn stream(path: &Path, newest: &mut Newest, free: u128) -> Result<Option<String>> {
-    let unreadable = |error| Error::new(ErrorKind::Value, format!("{} cannot be read: {error}", path.display()));
+    let unreadable = |error| files::unreadable(path, error);
     let (mut lines, mut last) = (Lines::open(path).map_err(unreadable)?.peekable(), Default::default());
     while let Some((number, line)) = lines.next().transpose().map_err(unreadable)? {
         match parse(&line, &mut last) {
@@ -305,7 +305,7 @@ fn stream(path: &Path, newest: &mut Newest, free: u128) -> Result<Option<String>
     Ok(None)
 }
 
-/// The newest record of each entry in the files, on each machine or on any. There must be some.
+/// Reads the newest record of each entry, for each machine or overall. Fails if there is none.
 pub fn read(paths: &[impl AsRef<Path>], on_each_machine: bool) -> Result<Records> {
     let (mut newest, mut warnings, free) = (Newest::new(on_each_machine), Vec::new(), memory::free_bytes());
     for path in paths {
@@ -313,6 +313,6 @@ pub fn read(paths: &[impl AsRef<Path>], on_each_machine: bool) -> Result<Records
     }
     let names: Vec<_> = paths.iter().map(|path| path.as_ref().display().to_string()).collect();
     let cut: String = warnings.iter().map(|warning| format!(" ({warning})")).collect();
-    ensure!(newest.entries() > 0, Value, "there is no record in [{}]{cut}", names.join(", "));
+    ensure!(newest.entries() > 0, Value, "expected a record in [{}], got none{cut}", names.join(", "));
     Ok(Records { records: newest.into_records(), warnings })
 }

@@ -7,21 +7,19 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 use undivided::internal::runtime;
-use undivided::{Error, ErrorKind, Result};
+use undivided::{Error, Result};
 
 use super::FORMAT;
+use super::lines::{MAX_LINE_BYTES, trimmed};
 use super::read::{holds_records, is_truncated};
 use crate::benchmark::{Entry, Measured};
 use crate::clock::Timing;
 use crate::device::BenchDevice;
-use crate::exception::Exception;
-use crate::files::{BYTE_ORDER_MARK, is_utf16};
+use crate::error::{Exception, invalid};
+
 use crate::operation::Work;
 use crate::output::warn;
 use crate::statistics::quantile;
-
-/// How far back the start of a cut-off line is looked for.
-const TAIL_BYTES: u64 = 4 << 20;
 
 fn processor() -> Option<String> {
     let text = std::fs::read_to_string("/proc/cpuinfo").ok()?;
@@ -71,7 +69,7 @@ fn latency(timing: &Timing) -> Value {
     })
 }
 
-/// Null if nothing is known to be wrong, but there was no reference.
+/// A record's `ok`: null if there was no reference and no other check failed.
 fn is_ok(Measured { verdict, .. }: &Measured) -> Value {
     if verdict.unchecked && verdict.passed() { Value::Null } else { verdict.passed().into() }
 }
@@ -84,37 +82,36 @@ fn correctness(measured @ Measured { verdict, .. }: &Measured) -> Value {
 
 /// Makes the records of one run, and appends them to its file if it has one.
 pub struct Recorder {
-    /// The argument that named the file, and the file's name.
-    source: (&'static str, PathBuf),
+    /// The option that named the file, for error messages.
+    argument: &'static str,
+    path: PathBuf,
     file: Option<File>,
     run: String,
 }
 
-fn unwritable((argument, path): &(&str, PathBuf), error: io::Error) -> Error {
-    Error::new(ErrorKind::Value, format!("{argument} is {}, which cannot be written: {error}", path.display()))
+fn unwritable(argument: &str, path: &Path, error: io::Error) -> Error {
+    invalid(format!("{argument} is {}, which cannot be written: {error}", path.display()))
 }
 
-/// Makes the file end with a whole line, so that the next record is not joined to what is there.
+/// Makes the file end with a whole line, so that the next record starts on its own.
 fn repair_last_line(file: &mut File, path: &Path) -> io::Result<()> {
     let metadata = file.metadata()?;
     if !metadata.is_file() || metadata.len() == 0 {
         return Ok(());
     }
-    let (mut reader, mut start, mut tail) = (File::open(path)?, Vec::new(), Vec::new());
-    (&mut reader).take(2).read_to_end(&mut start)?;
-    if is_utf16(&start) {
-        return Err(io::Error::other("it is UTF-16; save it as UTF-8"));
-    }
     if !holds_records(path)? {
         return Err(io::Error::other("it holds something other than records, and is left as it is"));
     }
-    let offset = reader.seek(SeekFrom::Start(metadata.len().saturating_sub(TAIL_BYTES)))?;
-    reader.take(TAIL_BYTES).read_to_end(&mut tail)?;
+    let (mut reader, mut tail) = (File::open(path)?, Vec::new());
+    let offset = reader.seek(SeekFrom::Start(metadata.len().saturating_sub(MAX_LINE_BYTES as u64)))?;
+    reader.take(MAX_LINE_BYTES as u64).read_to_end(&mut tail)?;
+    // JSON in UTF-8 has no NUL. Appending UTF-8 to a wider encoding would corrupt the file.
+    if tail.contains(&0) {
+        return Err(io::Error::other("expected UTF-8 to append to, got NUL bytes; save it as UTF-8"));
+    }
     let text = tail.trim_ascii_end();
     let last = text.iter().rposition(|byte| b"\n\r".contains(byte)).map(|end| end + 1).or((offset == 0).then_some(0));
-    match last
-        .filter(|&last| is_truncated(text[last..].strip_prefix(BYTE_ORDER_MARK).unwrap_or(&text[last..]).trim_ascii()))
-    {
+    match last.filter(|&last| is_truncated(trimmed(&text[last..]))) {
         Some(last) => {
             warn(&format!("the last line of {} was cut off, and is removed", path.display()));
             file.set_len(offset + last as u64)
@@ -125,16 +122,20 @@ fn repair_last_line(file: &mut File, path: &Path) -> io::Result<()> {
 }
 
 impl Recorder {
-    /// It makes the file's folder too.
+    /// Opens the file for appending, and creates it and its folder if needed.
     pub fn new(argument: &'static str, path: Option<&Path>) -> Result<Self> {
         let open = |path: &Path| {
             path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
             let mut file = File::options().create(true).append(true).open(path)?;
             repair_last_line(&mut file, path).map(|()| file)
         };
-        let source = (argument, path.map(Path::to_owned).unwrap_or_default());
-        let file = path.map(open).transpose().map_err(|error| unwritable(&source, error))?;
-        Ok(Self { source, file, run: uuid::Uuid::new_v4().simple().to_string() })
+        let file = path.map(|path| open(path).map_err(|error| unwritable(argument, path, error))).transpose()?;
+        Ok(Self {
+            argument,
+            path: path.map(Path::to_owned).unwrap_or_default(),
+            file,
+            run: uuid::Uuid::new_v4().simple().to_string(),
+        })
     }
 
     pub fn record(
@@ -168,8 +169,8 @@ impl Recorder {
             "host_ms": timing.and_then(|timing| timing.host).map(|seconds| seconds * 1e3),
             "compile_ms": measured.map(|measured| measured.first_call.as_secs_f64() * 1e3),
             "peak_bytes": measured.and_then(|measured| measured.peak_bytes),
-            "share_of_peak": measured.and_then(|measured| measured.fraction),
-            "cores_limit": timing.and_then(Timing::limit),
+            "share_of_peak": measured.and_then(|measured| measured.fraction_of_peak),
+            "cores_limit": timing.and_then(Timing::cpu_peak),
             "warnings": measured.map(Measured::warnings).unwrap_or_default(),
             "ok": measured.map_or(false.into(), is_ok),
             "absmax": measured.and_then(|measured| measured.verdict.largest_error),
@@ -182,6 +183,6 @@ impl Recorder {
     pub fn append(&mut self, record: &Value) -> Result<()> {
         let Some(file) = &mut self.file else { return Ok(()) };
         // One write for each line, so that an interrupted run leaves whole records.
-        file.write_all(format!("{record}\n").as_bytes()).map_err(|error| unwritable(&self.source, error))
+        file.write_all(format!("{record}\n").as_bytes()).map_err(|error| unwritable(self.argument, &self.path, error))
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the size that a section's workloads lie along.
+//! Chooses the x axis of a section's figures.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -9,11 +9,11 @@ use super::figure::{Figure, Point};
 use crate::files::printable;
 use crate::records::grouped;
 
-/// A grid of sizes gets a figure for each line through it, up to this many.
+/// A grid of sizes gets a figure for each combination of the other fields, up to this many.
 const MAX_FACETS: usize = 48;
-/// Workloads that lie along no size get a row each, up to this many. More lie along their work.
+/// Without a common axis, each workload gets a row, up to this many. More are plotted against their FLOPs.
 const MAX_ROWS: usize = 60;
-/// Of a workload, beyond which none is looked at.
+/// Fields beyond this many are ignored.
 const MAX_FIELDS: usize = 48;
 
 /// A field that is not the same in all workloads.
@@ -45,14 +45,14 @@ fn varying(points: &[Point]) -> Vec<Column> {
     columns.into_iter().filter(differs).map(|(key, values)| Column { key: printable(&key), values }).collect()
 }
 
-/// Whether `other` only rises, or only falls, as the size does, and so is part of it.
+/// Whether `other` is a monotonic function of the size, and so is not a separate dimension.
 fn follows(order: &[usize], sizes: &[f64], other: &[f64]) -> bool {
     let steps = || order.windows(2).map(|pair| (sizes[pair[1]] - sizes[pair[0]], other[pair[1]] - other[pair[0]]));
     steps().all(|(size, step)| size > 0.0 || step == 0.0)
         && (steps().all(|(_, step)| step >= 0.0) || steps().all(|(_, step)| step <= 0.0))
 }
 
-/// A figure for each combination of the other fields, if each has a line's worth of distinct sizes.
+/// A figure for each combination of the other fields, if each has enough distinct sizes for a line.
 fn along<'a>(points: &'a [Point<'a>], columns: &[Column], axis: &Column, sizes: &[f64]) -> Option<Vec<Figure<'a>>> {
     let mut order: Vec<_> = (0..points.len()).collect();
     order.sort_by(|&one, &other| sizes[one].total_cmp(&sizes[other]));
@@ -84,7 +84,7 @@ pub fn figures<'a>(points: &'a [Point<'a>]) -> Vec<Figure<'a>> {
     let columns = varying(points);
     let distinct = |sizes: &[f64]| sizes.iter().map(|size| size.to_bits()).collect::<HashSet<_>>().len();
     let numeric = columns.iter().filter_map(|column| Some((column, column.numbers()?)));
-    // Of sizes with as many values, the largest is the likeliest to be what was swept.
+    // Among fields with equally many values, the largest is most likely the swept one.
     let finest = numeric.max_by_key(|(_, sizes)| (distinct(sizes), sizes.iter().sum::<f64>() as u128));
     if let Some(figures) = finest.and_then(|(axis, sizes)| along(points, &columns, axis, &sizes)) {
         return figures;

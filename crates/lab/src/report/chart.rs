@@ -11,17 +11,18 @@ use crate::table::xml;
 pub const WIDTH: f64 = 920.0;
 pub const STYLE: &str = include_str!("chart.css");
 const MARGIN: f64 = 22.0;
-/// Of a character of a label, roughly.
+/// The approximate width of a label's character.
 const LETTER: f64 = 6.9;
 const LINE: f64 = 20.0;
 const PLOT_HEIGHT: f64 = 240.0;
-/// The colours that the style has. The first is ours.
+/// The number of colours in chart.css. The first is ours.
 const COLOURS: usize = 10;
 const MAX_SERIES: usize = 20;
 /// A line with more points has no dots, and shows only the extremes within each pixel.
 const MAX_DOTS: usize = 48;
 const MAX_FAILURES: usize = 6;
-/// Around the origin: a disc, a square, a diamond and two triangles, so that colour is not all that tells lines apart.
+/// Markers as relative SVG paths: a disc, a square, a diamond and two triangles, so that lines differ in more than
+/// colour.
 const SHAPES: [&str; 5] = [
     "m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0",
     "m-3.2-3.2h6.4v6.4h-6.4z",
@@ -30,11 +31,11 @@ const SHAPES: [&str; 5] = [
     "m0 4.4l4.2-7.4h-8.4z",
 ];
 
-/// Gives each implementation one look throughout a report.
+/// Gives each implementation one colour and marker throughout a report.
 #[derive(Default)]
 pub struct SeriesStyles {
     indices: HashMap<String, usize>,
-    /// How many series have had each id, if they get any.
+    /// The number of series with each SVG id so far, if ids are wanted.
     ids: Option<HashMap<String, usize>>,
 }
 
@@ -56,7 +57,7 @@ impl SeriesStyles {
         }
     }
 
-    /// Its classes, and its dot.
+    /// Its CSS classes and its marker.
     fn of(&mut self, name: &str) -> (String, &'static str) {
         if name == OURS {
             return ("c0 ours".into(), SHAPES[0]);
@@ -67,7 +68,6 @@ impl SeriesStyles {
     }
 }
 
-/// A rectangle.
 #[derive(Clone, Copy)]
 struct Area {
     left: f64,
@@ -76,19 +76,26 @@ struct Area {
     height: f64,
 }
 
+#[derive(Clone)]
+struct Series<'a> {
+    class: String,
+    shape: &'static str,
+    marks: Vec<Mark<'a>>,
+}
+
 /// Drawn from the top down.
 pub struct Chart<'a> {
     pub svg: String,
     pub height: f64,
     figure: &'a Figure<'a>,
-    series: Vec<(String, &'static str, Vec<Mark<'a>>)>,
-    /// Of each series, until its first panel takes it.
+    series: Vec<Series<'a>>,
+    /// Each series' id attribute, until the first panel takes it.
     ids: Vec<String>,
-    /// Series beyond the most.
+    /// The number of series beyond `MAX_SERIES`.
     left_out: usize,
 }
 
-/// A measure's axis and heading, and what its values are multiplied by.
+/// A measure's scale and heading, and the factor that converts its values to the heading's unit.
 fn measured(measure: Measure, min: f64, max: f64, baseline: Option<&str>) -> (Scale, String, f64) {
     let (heading, factor) = match measure {
         Measure::Latency if max < 2e-3 => ("Time in µs, lower is better".into(), 1e6),
@@ -131,15 +138,15 @@ impl<'a> Chart<'a> {
         series.sort_by_key(|marks| marks[0].record.implementation != OURS);
         let left_out = series.len().saturating_sub(MAX_SERIES);
         let ids = series.iter().take(MAX_SERIES).map(|marks| styles.id(&marks[0].record.implementation)).collect();
-        let dressed = |marks: Vec<Mark<'a>>| {
+        let styled = |marks: Vec<Mark<'a>>| {
             let (class, shape) = styles.of(&marks[0].record.implementation);
-            (class, shape, marks)
+            Series { class, shape, marks }
         };
         Self {
             svg: String::new(),
             height: 10.0,
             figure,
-            series: series.into_iter().take(MAX_SERIES).map(dressed).collect(),
+            series: series.into_iter().take(MAX_SERIES).map(styled).collect(),
             ids,
             left_out,
         }
@@ -149,7 +156,7 @@ impl<'a> Chart<'a> {
         self.svg += &format!("<text class=\"{class}\" x=\"{x:.1}\" y=\"{y:.1}\">{}</text>\n", xml(text));
     }
 
-    /// With a title that shows under the pointer.
+    /// `title` becomes a tooltip.
     fn path(&mut self, class: &str, path: &str, title: &str) {
         let title = if title.is_empty() { String::new() } else { format!("<title>{}</title>", xml(title)) };
         self.svg += &format!("<path class=\"{class}\" d=\"{path}\">{title}</path>\n");
@@ -171,12 +178,12 @@ impl<'a> Chart<'a> {
     pub fn legend(&mut self) {
         let mut x = WIDTH;
         self.height += 8.0;
-        let names: Vec<_> = self.series.iter().map(|(_, _, marks)| marks[0].record.implementation.as_str()).collect();
+        let names: Vec<_> = self.series.iter().map(|series| series.marks[0].record.implementation.as_str()).collect();
         let clocks =
             |marks: &[Mark<'a>]| marks.iter().filter_map(|mark| mark.record.clock.as_deref()).collect::<BTreeSet<_>>();
-        let is_mixed = self.series.iter().flat_map(|(_, _, marks)| clocks(marks)).collect::<BTreeSet<_>>().len() > 1;
-        for ((class, shape, marks), mut name) in self.series.clone().into_iter().zip(labels(&names, 48)) {
-            // Times by different clocks look more alike than they are.
+        let is_mixed = self.series.iter().flat_map(|series| clocks(&series.marks)).collect::<BTreeSet<_>>().len() > 1;
+        for (Series { class, shape, marks }, mut name) in self.series.clone().into_iter().zip(labels(&names, 48)) {
+            // Times from different clocks are not directly comparable.
             if is_mixed && !clocks(&marks).is_empty() {
                 name += &format!(" ({})", shortened(&Vec::from_iter(clocks(&marks)).join(", "), 24));
             }
@@ -210,12 +217,12 @@ impl<'a> Chart<'a> {
         self.height += if failures.is_empty() { 0.0 } else { 10.0 };
     }
 
-    /// A panel for each measure, two abreast.
+    /// A panel for each measure, two in a row.
     pub fn panels(&mut self, measures: &[Measure]) {
         let points = &self.figure.points;
         for pair in measures.chunks(2) {
             let top = self.height + 42.0;
-            // The room for the labels on the left of all panels, and on the left of each.
+            // The widths of the row names left of all panels, and of the tick labels left of each.
             let (names, numbers, height) = match self.figure.size {
                 Some(_) => (0.0, 44.0, PLOT_HEIGHT),
                 None => {
@@ -239,7 +246,7 @@ impl<'a> Chart<'a> {
 
     fn panel(&mut self, area: Area, measure: Measure) {
         let Area { left, top, width, height } = area;
-        let values = self.series.iter().flat_map(|(_, _, marks)| marks).filter_map(|mark| mark.value(measure));
+        let values = self.series.iter().flat_map(|series| &series.marks).filter_map(|mark| mark.value(measure));
         let Some((min, max)) =
             values.map(|value| (value, value)).reduce(|one, other| (one.0.min(other.0), one.1.max(other.1)))
         else {
@@ -293,11 +300,11 @@ impl<'a> Chart<'a> {
         self.marks(measure, &|place, value| (x(place), y(value)));
     }
 
-    /// `at` places a value, or a failure that has none.
+    /// `at` gives the coordinates of a value, or of a failure without one.
     fn marks(&mut self, measure: Measure, at: &dyn Fn(f64, Option<f64>) -> (f64, f64)) {
         let (series, has_lines) = (std::mem::take(&mut self.series), self.figure.size.is_some());
         // Ours is drawn last, over the others.
-        for (index, (class, shape, marks)) in series.iter().enumerate().rev() {
+        for (index, Series { class, shape, marks }) in series.iter().enumerate().rev() {
             self.svg += &format!("<g{}>\n", std::mem::take(&mut self.ids[index]));
             let points: Vec<_> = marks.iter().map(|mark| Some(at(mark.place, Some(mark.value(measure)?)))).collect();
             if has_lines {

@@ -6,7 +6,7 @@ use crate::operation::{Rate, is_ours};
 use crate::output::{duration, throughput};
 use crate::records::{Identity, Record, grouped};
 
-/// A fall in throughput to this share of the size before is a cliff.
+/// Throughput below this fraction of the previous size's is a cliff.
 const CLIFF: f64 = 0.8;
 /// With fewer sizes, a fall may be a slope.
 const SIZES_FOR_CLIFFS: usize = 8;
@@ -16,12 +16,12 @@ pub struct Point<'a> {
     /// Its name, with its type or device if another has that name too.
     pub label: String,
     pub records: Vec<&'a Record>,
-    /// The two fastest, and the fastest that is not ours.
-    leaders: [Option<&'a Record>; 3],
+    /// The records that have a trusted time, fastest first.
+    ranking: Vec<&'a Record>,
     pub baseline: Option<&'a str>,
 }
 
-/// The records by workload.
+/// Groups the records by workload.
 pub fn points<'a>(records: Vec<&'a Record>, baseline: Option<&'a str>) -> Vec<Point<'a>> {
     let workloads = grouped(records, |record| &record.workload);
     // For each name: the first workload that has it, and whether others differ from that in type and in device.
@@ -36,33 +36,28 @@ pub fn points<'a>(records: Vec<&'a Record>, baseline: Option<&'a str>) -> Vec<Po
         let label = marks.fold(name.clone(), |label, (mark, _)| format!("{label} {mark}"));
         let mut timed: Vec<_> = records.iter().filter_map(|&record| Some((record.seconds()?, record))).collect();
         timed.sort_by(|one, other| one.0.total_cmp(&other.0));
-        let mut order = timed.iter().map(|&(_, record)| record);
-        let peer = order.clone().find(|record| !is_ours(&record.implementation));
-        Point { label, leaders: [order.next(), order.next(), peer], records, baseline }
+        Point { label, ranking: timed.into_iter().map(|(_, record)| record).collect(), records, baseline }
     };
     workloads.into_iter().map(point).collect()
 }
 
 impl<'a> Point<'a> {
-    /// The baseline, or else the fastest other. Our own forms don't count against each other.
+    /// The baseline, or else the fastest other implementation. Our own modes are not compared with each other.
     fn baseline(&self, record: &Record) -> Option<&'a Record> {
         if let Some(baseline) = self.baseline {
             return self.records.iter().copied().find(|other| other.implementation == baseline);
         }
-        let [first, second, peer] = self.leaders;
-        match first? {
-            _ if is_ours(&record.implementation) => peer,
-            first if first.implementation == record.implementation => second,
-            first => Some(first),
-        }
+        let name = &record.implementation;
+        let is_other = |other: &str| if is_ours(name) { !is_ours(other) } else { other != name };
+        self.ranking.iter().copied().find(|other| is_other(&other.implementation))
     }
 
-    /// The rival's time over the record's.
+    /// The baseline's time over the record's.
     pub fn speed_up(&self, record: &Record) -> Option<f64> {
         Some(self.baseline(record)?.seconds()? / record.seconds()?)
     }
 
-    /// Says so if a speed-up is of times by different clocks, of which only a graph's leaves the host out.
+    /// A note if a speed-up compares times from different clocks: only a graph's excludes the host's time.
     pub fn clock_note(&self, record: &Record) -> Option<String> {
         let baseline = self.speed_up(record).and(self.baseline(record))?;
         let (own, other) = record.clock.as_ref().zip(baseline.clock.as_ref()).filter(|(own, other)| own != other)?;
@@ -99,7 +94,7 @@ impl Measure {
             Self::Latency => record.seconds(),
             Self::Throughput(rate) => Some(record.work.filter(|work| work.rate == rate)?.throughput(record.seconds()?)),
             Self::SpeedUp => point.speed_up(record),
-            Self::FractionOfPeak => record.seconds().and(record.fraction).map(|fraction| fraction * 100.0),
+            Self::FractionOfPeak => record.seconds().and(record.fraction_of_peak).map(|fraction| fraction * 100.0),
             Self::Error => record.largest_error,
         };
         // Beyond these no axis can be drawn.
@@ -120,9 +115,9 @@ impl Measure {
 pub struct Figure<'a> {
     /// What its workloads have in common, where a section has several figures.
     pub facet: String,
-    /// The size that they lie along. Without one, each has a row with its name.
+    /// The label of the x axis. Without one, each workload has a named row.
     pub size: Option<String>,
-    /// In rising order.
+    /// Each point with its x value, in rising order.
     pub points: Vec<(f64, &'a Point<'a>)>,
 }
 
@@ -160,7 +155,7 @@ impl<'a> Figure<'a> {
         grouped(marks, |mark| &mark.record.implementation)
     }
 
-    /// Those that some record has.
+    /// The measures that any record has.
     pub fn measures(&self) -> Vec<Measure> {
         let has = |measure: &Measure| {
             self.points.iter().any(|(_, point)| point.records.iter().any(|record| measure.of(point, record).is_some()))
@@ -170,7 +165,7 @@ impl<'a> Figure<'a> {
 
     /// Where an implementation's throughput falls steeply from one size to the next: the marks before and after.
     pub fn cliffs(&self, series: &[Mark<'a>], measure: Measure) -> Vec<[Mark<'a>; 2]> {
-        let is_sweep = series[0].record.family[0].starts_with("sweep") || self.points.len() >= SIZES_FOR_CLIFFS;
+        let is_sweep = series[0].record.family.suite.starts_with("sweep") || self.points.len() >= SIZES_FOR_CLIFFS;
         if self.size.is_none() || !is_sweep || !matches!(measure, Measure::Throughput(_)) {
             return Vec::new();
         }

@@ -12,21 +12,22 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use undivided::{Error, ErrorKind, Result};
+use undivided::Result;
 
 use self::figure::{Figure, Point};
-pub use self::summary::{Latency, summarize};
-use crate::files::shortened;
+pub use self::summary::{Summary, summarize};
+use crate::error::invalid;
+use crate::files::{shortened, unreadable};
 use crate::operation::OURS;
 use crate::output::warn;
-use crate::records::{self, Record, grouped};
+use crate::records::{self, Family, Record, grouped};
 use crate::statistics::geometric_mean;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[arg(required = true, value_name = "FILE.jsonl")]
     pub files: Vec<PathBuf>,
-    /// Where to write it. The ending picks the format
+    /// Where to write it. The extension picks the format
     #[arg(long, value_name = "FILE.{html,svg,md}")]
     pub out: PathBuf,
     /// Give speed-ups over this implementation [default: the fastest other]
@@ -36,7 +37,7 @@ pub struct Arguments {
 
 #[derive(Default)]
 pub struct Style {
-    /// The implementation that speed-ups are over. Otherwise it is the fastest other.
+    /// The baseline of speed-ups. By default it is the fastest other implementation.
     pub baseline: Option<String>,
     /// Gives an SVG the id `figure--ID`, and its lines ids too, for a page that styles them.
     pub figure_id: Option<String>,
@@ -47,17 +48,17 @@ struct Section<'a> {
     title: String,
     machine: &'a str,
     baseline: Option<&'a str>,
-    /// By workload.
+    /// One for each workload.
     points: Vec<Point<'a>>,
 }
 
 impl<'a> Section<'a> {
     fn new(records: Vec<&'a Record>, baseline: Option<&'a str>) -> Self {
-        let (first, [suite, operation, pass]) = (records[0], &records[0].family);
+        let (first, Family { suite, operation, pass }) = (records[0], &records[0].family);
         let same_type = records.iter().all(|record| record.workload.dtype == first.workload.dtype);
         let words = [operation, pass].into_iter().chain(same_type.then_some(&first.workload.dtype));
         let words = words.filter(|word| !word.is_empty()).cloned().collect::<Vec<_>>().join(" ");
-        // Without a suite, the start that all names share stands for it.
+        // Without a suite, the title is the prefix that all names share.
         let shared = first
             .workload
             .name
@@ -77,7 +78,7 @@ impl<'a> Section<'a> {
         axis::figures(&self.points)
     }
 
-    /// How ours fares against the baseline or the fastest other, or else how the fastest of all does.
+    /// Our mean speed-up over the baseline, or without a record of ours, the best implementation's.
     fn headline(&self) -> Option<String> {
         let ratios = self
             .points
@@ -105,22 +106,18 @@ fn ensure_baseline(records: &[Record], baseline: Option<&str>) -> Result<()> {
     };
     let known: BTreeSet<_> = records.iter().map(|record| record.implementation.as_str()).collect();
     let known = shortened(&Vec::from_iter(known).join(", "), 400);
-    Err(Error::new(ErrorKind::Value, format!("expected a baseline that has records ({known}), got {name:?}")))
+    Err(invalid(format!("expected a baseline that has records ({known}), got {name:?}")))
 }
 
-/// Writes the report, and gives the warnings about its files.
+/// Writes the report, and returns the warnings from reading the records.
 pub fn report(files: &[PathBuf], out: &Path, style: &Style) -> Result<Vec<String>> {
     let page = page_for(out)?;
     let records::Records { records, warnings } = records::read(files, true)?;
     ensure_baseline(&records, style.baseline.as_deref())?;
     (out.parent().map_or(Ok(()), std::fs::create_dir_all))
         .and_then(|()| std::fs::write(out, page(&sections(&records, style.baseline.as_deref()), style)))
-        .map_err(|error| unfit(out, &format!(", which cannot be written: {error}")))?;
+        .map_err(|error| invalid(format!("{} cannot be written: {error}", out.display())))?;
     Ok(warnings)
-}
-
-fn unfit(out: &Path, why: &str) -> Error {
-    Error::new(ErrorKind::Value, format!("the report's file is {}{why}", out.display()))
 }
 
 fn page_for(out: &Path) -> Result<fn(&[Section], &Style) -> String> {
@@ -128,21 +125,21 @@ fn page_for(out: &Path) -> Result<fn(&[Section], &Style) -> String> {
         Some("html" | "htm") => Ok(pages::html),
         Some("svg") => Ok(pages::svg),
         Some("md" | "markdown") => Ok(pages::markdown),
-        _ => Err(unfit(out, "; a name that ends in .html, .svg or .md would fit")),
+        _ => Err(invalid(format!("expected the report's name to end in .html, .svg or .md, got {}", out.display()))),
     }
 }
 
-/// The command replaces only an earlier report, since a slip of the hand may name a README.
+/// The command overwrites only an earlier report, since a typo may name a README.
 pub fn command(Arguments { files, out, baseline }: &Arguments) -> Result<()> {
     page_for(out)?;
     let mut start = Vec::new();
     if out.is_file() {
         let read = File::open(out).and_then(|file| file.take(1 << 10).read_to_end(&mut start));
-        read.map_err(|error| unfit(out, &format!(", which cannot be read: {error}")))?;
+        read.map_err(|error| unreadable(out, error))?;
     }
     let start = String::from_utf8_lossy(&start);
     if !start.trim().is_empty() && !pages::MARKS.iter().any(|mark| start.contains(mark)) {
-        return Err(unfit(out, ", which holds something other than a report, and is left as it is"));
+        return Err(invalid(format!("{} holds something other than a report, and is left as it is", out.display())));
     }
     let warnings = report(files, out, &Style { baseline: baseline.clone(), figure_id: None })?;
     warnings.iter().for_each(|warning| warn(warning));

@@ -10,12 +10,12 @@ use crate::output::{duration, throughput};
 use crate::records::{Record, Status};
 use crate::table::{self, Table, xml};
 
-/// Of a report, so that a browser can open it. It says what it leaves out.
+/// Limits that keep a report small enough for a browser. It says what it leaves out.
 const MAX_SECTIONS: usize = 100;
 const MAX_FIGURES: usize = 100;
 const MAX_ROWS: usize = 5000;
 const MAX_FAILURES: usize = 1000;
-/// Of a figure.
+/// For each figure.
 const MAX_CLIFFS: usize = 12;
 const VERSIONS: [&str; 5] = ["undivided", "torch", "cuda", "cudnn", "driver"];
 /// One of these is near the start of every report.
@@ -24,7 +24,7 @@ pub const MARKS: [&str; 3] = ["<title>Benchmark report</title>", "# Benchmark re
 /// A part of a page.
 enum Block<'a> {
     Heading(u8, String),
-    /// With its class.
+    /// A CSS class and the text.
     Text(&'static str, String),
     Table(Table),
     Figure(Figure<'a>),
@@ -152,7 +152,7 @@ fn blocks<'a>(sections: &'a [Section]) -> Vec<Block<'a>> {
     blocks
 }
 
-/// On a card with a background of its own, so that it can be read on any page.
+/// Wraps a chart in an SVG with its own background, so that it is legible on any page.
 fn framed(attributes: &str, body: &str, height: f64) -> String {
     let card = format!(
         "<rect class=\"card\" x=\"0.5\" y=\"0.5\" width=\"{}\" height=\"{}\" rx=\"8\"/>",

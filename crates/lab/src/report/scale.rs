@@ -1,4 +1,4 @@
-//! From values to places along an axis, and the round numbers to mark on it.
+//! Maps values to positions along an axis, and picks round ticks.
 
 #[derive(Clone, Debug)]
 pub struct Scale {

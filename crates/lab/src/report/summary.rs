@@ -11,18 +11,31 @@ use crate::output::throughput;
 use crate::records::{self, Status};
 use crate::table::Table;
 
-/// An implementation, a workload's label, and its milliseconds if it passed.
-pub type Latency = (String, String, Option<f64>);
+#[derive(Debug)]
+pub struct Latency {
+    pub implementation: String,
+    pub workload: String,
+    /// `None` unless it passed.
+    pub milliseconds: Option<f64>,
+}
 
-/// The table, its times as numbers, and the warnings about the files.
-pub fn summarize(files: &[PathBuf], baseline: Option<&str>) -> Result<(String, Vec<Latency>, Vec<String>)> {
+#[derive(Debug)]
+pub struct Summary {
+    pub table: String,
+    pub latencies: Vec<Latency>,
+    pub warnings: Vec<String>,
+}
+
+pub fn summarize(files: &[PathBuf], baseline: Option<&str>) -> Result<Summary> {
     let records::Records { records, warnings } = records::read(files, false)?;
     ensure_baseline(&records, baseline)?;
     let points = figure::points(records.iter().collect(), baseline);
     let mut rows: Vec<_> =
         points.iter().flat_map(|point| point.records.iter().map(move |&record| (point, record))).collect();
-    let latencies = rows.iter().map(|(point, record)| {
-        (record.implementation.clone(), point.label.clone(), record.seconds().map(|seconds| seconds * 1e3))
+    let latencies = rows.iter().map(|(point, record)| Latency {
+        implementation: record.implementation.clone(),
+        workload: point.label.clone(),
+        milliseconds: record.seconds().map(|seconds| seconds * 1e3),
     });
     let latencies = latencies.collect();
     rows.sort_by_key(|&(_, record)| (&record.implementation, &record.workload.name));
@@ -57,5 +70,5 @@ pub fn summarize(files: &[PathBuf], baseline: Option<&str>) -> Result<(String, V
         ];
         table.push(cells.map(Option::unwrap_or_default), false);
     }
-    Ok((table.text(), latencies, warnings))
+    Ok(Summary { table: table.text(), latencies, warnings })
 }

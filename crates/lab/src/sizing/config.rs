@@ -1,45 +1,70 @@
 //! A model's sizes as a Hugging Face config.json or the command's flags give them.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 use undivided_core::{DType, Result, ensure};
 
 use super::families::Family;
-use super::keys::{Aliases, ConfigKeys, invalid};
+use super::keys::{Aliases, ConfigKeys};
 use super::keys::{CONTEXT, EXPERT_MLP, EXPERTS, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, LAYERS, MLP, TOP_K, VOCAB};
 use super::model::{Experts, Mla, Model};
 use super::moe::MoeLayout;
-use crate::files::decoded;
+use super::sizes::size;
+use crate::error::{in_context, invalid};
+use crate::files;
 use crate::records::from_python_json;
 
 /// The largest configs list labels, and have about 1 MB. This keeps a file of weights from being read.
-const MAX_BYTES: u64 = 16 << 20;
-/// Where flags alone give a model. Layers only weigh the logits against the rest.
+const MAX_MIB: usize = 16;
+/// The default without a config. The layer count only weights the logits against the layers.
 const DEFAULT_LAYERS: usize = 32;
 
 const ATTENTION_LAYERS: [&str; 4] = ["attention", "full_attention", "sliding_attention", "chunked_attention"];
-/// Parts of keys that give away other layers than a dense model's. One of no known type is refused for them.
+/// Substrings of keys that reveal layers other than dense attention and MLP. An unknown model type with such a key is
+/// refused.
 const OTHER_LAYERS: [&str; 8] = ["expert", "moe", "lora_rank", "mamba", "ssm", "conv", "linear_", "per_layer"];
-/// Without a `model_type`, these stand for a gate.
+/// Without a `model_type`, these activations imply a gated MLP.
 const GATED_ACTIVATIONS: [&str; 5] = ["silu", "swish", "swiglu", "geglu", "reglu"];
 
-/// What is known of a model.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// The sizes that flags or a config give.
+#[derive(Clone, Debug, Default, PartialEq, Eq, clap::Args)]
 pub struct ModelSizes {
+    /// The hidden size
+    #[arg(long, value_name = "H", value_parser = size)]
     pub hidden: Option<usize>,
+    /// Attention heads
+    #[arg(long, value_name = "A", value_parser = size)]
     pub heads: Option<usize>,
-    pub kv_heads: Option<usize>,
-    pub head_dim: Option<usize>,
-    pub mlp: Option<usize>,
+    /// Tokens in the vocabulary
+    #[arg(long, value_name = "V", value_parser = size)]
     pub vocab: Option<usize>,
+    /// KV heads [default: as many as heads]
+    #[arg(long, value_name = "N", value_parser = size)]
+    pub kv_heads: Option<usize>,
+    /// [default: hidden / heads]
+    #[arg(long, value_name = "N", value_parser = size)]
+    pub head_dim: Option<usize>,
+    /// The MLP's width [default: 4 × hidden, or about 8/3 if gated]
+    #[arg(long, value_name = "N", value_parser = size)]
+    pub mlp: Option<usize>,
+    /// [default: 32]
+    #[arg(long, value_name = "N", value_parser = size)]
     pub layers: Option<usize>,
+    /// Whether the MLP has a gate, as SwiGLU does
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub gated: Option<bool>,
+    /// Whether the logits use the embedding's weights
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub tied: Option<bool>,
+    /// Routed experts in a layer
+    #[arg(long, value_name = "N", value_parser = size)]
     pub experts: Option<usize>,
+    /// The experts that each token is routed to
+    #[arg(long, value_name = "N", value_parser = size)]
     pub top_k: Option<usize>,
+    /// An expert's width [default: the MLP's]
+    #[arg(long, value_name = "N", value_parser = size)]
     pub expert_mlp: Option<usize>,
 }
 
@@ -51,12 +76,12 @@ pub struct Config {
     mla: Option<Mla>,
     /// Whether the MLP is four times the hidden size unless it is given.
     fourfold: bool,
-    /// The most tokens of a sequence.
+    /// The maximum sequence length.
     pub context: Option<usize>,
     pub dtype: Option<DType>,
 }
 
-/// Refuses a model with products that `Model` does not have, and one whose keys go against its type.
+/// Refuses a model with GEMMs that `Model` does not describe, or whose keys contradict its type.
 fn ensure_known_layers(keys: &ConfigKeys, model_type: &str, is_known: bool) -> Result<()> {
     for key in ["is_encoder_decoder", "add_cross_attention"] {
         ensure!(keys.flag(key)? != Some(true), Value, "{key} is true; cross-attention cannot be sized");
@@ -64,18 +89,19 @@ fn ensure_known_layers(keys: &ConfigKeys, model_type: &str, is_known: bool) -> R
     if let Some(other) =
         keys.list("layer_types")?.iter().find(|&kind| ATTENTION_LAYERS.iter().all(|known| kind != known))
     {
-        return Err(invalid(format!("layer_types has {other}; only layers of softmax attention can be sized")));
+        return Err(invalid(format!("expected only softmax attention in layer_types, got {other}")));
     }
     let (hidden, embedding) = (keys.size(HIDDEN)?, keys.number(&["word_embed_proj_dim"], 1)?);
     ensure!(
         embedding.is_none() || embedding == hidden,
         Value,
-        "word_embed_proj_dim is not the hidden size; it must be"
+        "expected word_embed_proj_dim to equal the hidden size, got {}",
+        embedding.unwrap_or_default()
     );
     let is_foreign = |key: &str| match key {
         _ if !is_known => OTHER_LAYERS.iter().any(|part| key.contains(part)),
         "kv_lora_rank" => !keys.defaults.contains_key(key),
-        _ => EXPERTS.1.contains(&key) && !keys.defaults.contains_key(EXPERTS.1[0]),
+        _ => EXPERTS.keys.contains(&key) && !keys.defaults.contains_key(EXPERTS.keys[0]),
     };
     let is_on = |value: &Value| value == true || value.as_f64() > Some(1.0) || value.is_array();
     if let Some((key, _)) = keys.own.iter().find(|(key, value)| is_foreign(key) && is_on(value)) {
@@ -86,9 +112,9 @@ fn ensure_known_layers(keys: &ConfigKeys, model_type: &str, is_known: bool) -> R
     Ok(())
 }
 
-/// With the dim of its queries and keys.
+/// Reads the sizes of MLA, and the head dim of its queries and keys.
 fn mla(keys: &ConfigKeys) -> Result<(Mla, usize)> {
-    let size = |key| keys.number(&[key], 1)?.ok_or_else(|| invalid(format!("{key} is null; a size would fit")));
+    let size = |key| keys.number(&[key], 1)?.ok_or_else(|| invalid(format!("expected {key} to be a size, got null")));
     let (query_rank, rope_dim) = (keys.number(&["q_lora_rank"], 1)?, size("qk_rope_head_dim")?);
     let mla = Mla { query_rank, kv_rank: size("kv_lora_rank")?, rope_dim, value_dim: size("v_head_dim")? };
     Ok((mla, size("qk_nope_head_dim")? + rope_dim))
@@ -97,19 +123,13 @@ fn mla(keys: &ConfigKeys) -> Result<(Mla, usize)> {
 impl Config {
     /// `path` is the file, or a model's folder.
     pub fn read(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
         let path = if path.is_dir() { &path.join("config.json") } else { path };
-        let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-        let config =
-            read.map_err(|error| invalid(format!("it cannot be read: {error}"))).and_then(|_| Self::parse(&bytes));
-        config.map_err(|error| invalid(format!("{}: {error}", path.display())))
+        Self::parse(files::read(path, MAX_MIB)?.as_bytes()).map_err(|error| in_context(path.display(), &error))
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self> {
-        ensure!(bytes.len() as u64 <= MAX_BYTES, Value, "it has more than {} MB, so it is no config", MAX_BYTES >> 20);
-        let json = serde_json::from_slice(&from_python_json(decoded(bytes)?.as_bytes()));
-        let json: Value = json.map_err(|error| invalid(format!("it is no JSON: {error}")))?;
-        let outer = json.as_object().ok_or_else(|| invalid("it holds no JSON object, so it is no config"))?;
+    fn parse(text: &[u8]) -> Result<Self> {
+        let outer: &Map<_, _> = &serde_json::from_slice(&from_python_json(text))
+            .map_err(|error| invalid(format!("expected a JSON object, got an error: {error}")))?;
         let own = outer.get("text_config").and_then(Value::as_object).unwrap_or(outer);
         let mut keys = ConfigKeys { own, outer, defaults: Default::default() };
         let mut model_type = keys.word(&["model_type"]);
@@ -123,9 +143,9 @@ impl Config {
         keys.defaults = family.map(|family| family.defaults).unwrap_or_default();
         ensure_known_layers(&keys, &model_type, is_known)?;
         let (mla, mla_dim) = keys.defaults.contains_key("kv_lora_rank").then(|| mla(&keys)).transpose()?.unzip();
-        let is_moe = keys.defaults.contains_key(EXPERTS.1[0]);
+        let is_moe = keys.defaults.contains_key(EXPERTS.keys[0]);
         let of_moe = |aliases| if is_moe { keys.size(aliases) } else { Ok(None) };
-        // Falcon's first models and GPTBigCode have one key head or all, whatever the other keys say.
+        // Older Falcon models and GPTBigCode use MQA or MHA, whatever the other keys say.
         let is_new = keys.flag("new_decoder_architecture")? == Some(true);
         let kv_heads = match keys.flag("multi_query")? {
             Some(true) if !is_new => Some(1),
@@ -158,10 +178,10 @@ impl Config {
 }
 
 impl ModelSizes {
-    /// The model of these flags, with the rest from `config`.
+    /// Resolves the model from these flags, with the rest from `config`.
     pub fn model(&self, config: Option<&Config>) -> Result<Model> {
         let stored = config.map(|config| config.given.clone()).unwrap_or_default();
-        let needed = |size: Option<usize>, (flag, keys): Aliases| {
+        let needed = |size: Option<usize>, Aliases { flag, keys }: Aliases| {
             size.ok_or_else(|| match config {
                 Some(_) => invalid(format!("the config has no {}; give {flag}", keys.join(" or "))),
                 None => invalid(format!("{flag} is missing; give it, or a config.json")),
@@ -179,13 +199,13 @@ impl ModelSizes {
         let mla = config.and_then(|config| config.mla);
         let (hidden, heads) =
             (needed(self.hidden.or(stored.hidden), HIDDEN)?, needed(self.heads.or(stored.heads), HEADS)?);
-        // What a config merely spells out follows the flags, as it would if it were left out.
+        // A value that the config states but that is also the default follows the flags, as if it were absent.
         let is_implied = |dim: usize| mla.is_none() && stored.heads.map(|heads| heads * dim) == stored.hidden;
         let stored_dim = stored.head_dim.filter(|&dim| stored.heads.is_none() || !is_implied(dim));
         let stored_kv_heads = stored.kv_heads.filter(|_| stored.kv_heads != stored.heads);
         let head_dim = self.head_dim.or(stored_dim).or(hidden.is_multiple_of(heads).then_some(hidden / heads));
         let uneven =
-            || invalid(format!("{heads} heads do not divide the hidden size {hidden}; give others, or --head-dim"));
+            || invalid(format!("expected heads that divide the hidden size {hidden}, or --head-dim, got {heads}"));
         // A gated MLP of 8/3 the hidden size has the parameters of a plain one of 4 times.
         let default_mlp = if gated { (8 * hidden / 3).next_multiple_of(256) } else { 4 * hidden };
         let default_mlp = config.is_none_or(|config| config.fourfold).then_some(default_mlp);
@@ -294,19 +314,21 @@ mod tests {
             ("hidden_size", Value::Null, "has no hidden_size or n_embd or n_embed or d_model; give --hidden"),
             ("intermediate_size", Value::Null, "has no intermediate_size"),
             ("vocab_size", Value::Null, "has no vocab_size; give --vocab"),
-            ("num_hidden_layers", 0.into(), "num_hidden_layers is 0"),
-            ("hidden_size", 4096.5.into(), "hidden_size is 4096.5"),
-            ("intermediate_size", json!([1, 2]), "intermediate_size is [1,2]"),
-            ("n_embd", 768.into(), "hidden_size is 4096 but n_embd is 768"),
+            ("num_hidden_layers", 0.into(), "num_hidden_layers to be an integer from 1 to 268435456, got 0"),
+            ("hidden_size", 4096.5.into(), "hidden_size to be an integer from 1 to 268435456, got 4096.5"),
+            ("intermediate_size", json!([1, 2]), "intermediate_size to be an integer from 1 to 268435456, got [1,2]"),
+            ("n_embd", 768.into(), "n_embd to equal hidden_size, 4096, got 768"),
             ("num_local_experts", 8.into(), "num_local_experts is set"),
             ("kv_lora_rank", 512.into(), "kv_lora_rank is set"),
-            ("layer_types", json!(["full_attention", "linear_attention"]), r#"layer_types has "linear_attention""#),
+            ("layer_types", json!(["full_attention", "linear_attention"]), r#"layer_types, got "linear_attention""#),
             ("model_type", "new".into(), r#"model_type "new" are not known"#),
         ] {
             let message = model(&llama_with(key, value), &ModelSizes::default()).unwrap_err().to_string();
             assert!(message.contains(wanted), "{message}");
         }
-        assert!(Config::parse("[".repeat(100_000).as_bytes()).unwrap_err().to_string().contains("no JSON"));
+        assert!(
+            Config::parse("[".repeat(100_000).as_bytes()).unwrap_err().to_string().contains("expected a JSON object")
+        );
     }
 
     fn any_value() -> impl Strategy<Value = Value> {
@@ -326,7 +348,7 @@ mod tests {
             let mut config = llama_with("model_type", model_type.into());
             for (which, value) in changes {
                 let keys = [HIDDEN, HEADS, KV_HEADS, HEAD_DIM, MLP, VOCAB, LAYERS, EXPERTS, TOP_K, EXPERT_MLP];
-                let keys = [&keys.map(|(_, keys)| keys[0])[..], &["n_shared_experts", "kv_lora_rank"]].concat();
+                let keys = [&keys.map(|aliases| aliases.keys[0])[..], &["n_shared_experts", "kv_lora_rank"]].concat();
                 config[*which.get(&keys)] = value;
             }
             let advice = model(&config, &ModelSizes::default()).and_then(|model| proposals::tests::advice(&model, &SETTING));
@@ -334,9 +356,9 @@ mod tests {
         }
 
         #[test]
-        fn damaged_bytes_give_a_model_or_an_error(error_at in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4)) {
+        fn damaged_bytes_give_a_model_or_an_error(damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4)) {
             let mut bytes = llama().to_string().into_bytes();
-            for (at, byte) in error_at {
+            for (at, byte) in damage {
                 *at.get_mut(&mut bytes) = byte;
             }
             if let Ok(model) = Config::parse(&bytes).and_then(|config| ModelSizes::default().model(Some(&config))) {

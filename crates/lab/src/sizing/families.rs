@@ -1,17 +1,17 @@
-//! The types of model whose layers `size` knows. tests/test_sizing.py holds each against the model that transformers builds.
+//! The model types that `size` knows. tests/test_sizing_models.py checks each against the model that transformers
+//! builds.
 
 use serde_json::{Map, Value, json};
 
-/// What a `model_type` implies, and no key of its config says.
+/// What a `model_type` implies but its config does not state.
 pub struct Family {
     /// Whether its MLPs have a gate.
     pub gated: bool,
-    /// transformers' values for the keys that a config leaves out. Only mixtures of experts have keys for experts here,
-    /// and only models with latent attention keys for that.
+    /// transformers' defaults for absent keys. A type is an MoE, or has MLA, exactly if it has defaults for those keys.
     pub defaults: Map<String, Value>,
 }
 
-/// Of a type without a gate.
+/// The defaults of the types without a gate.
 fn plain(model_type: &str) -> Option<Value> {
     Some(match model_type {
         "gpt_neox" | "phi" | "arcee" | "apertus" | "nemotron" | "persimmon" => json!({}),

@@ -1,4 +1,4 @@
-//! Blocks, checked and timed: each shape once, however many models have it.
+//! Checks and times the blocks of models, each distinct shape once.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,11 +10,15 @@ use crate::cli::{FAILED, SUCCESS};
 use crate::operation::Workload;
 use crate::session::Session;
 
-/// Our kernels, and the fastest peer that passed.
-pub const SIDES: usize = 2;
+/// A time is `None` if no such implementation passed.
+#[derive(Clone, Copy, Default)]
+pub struct Seconds {
+    pub ours: Option<f64>,
+    pub best_peer: Option<f64>,
+}
 
 pub struct Timings {
-    seconds: HashMap<Shape, [Option<f64>; SIDES]>,
+    seconds: HashMap<Shape, Seconds>,
     pub status: u8,
 }
 
@@ -22,16 +26,15 @@ pub struct Timings {
 fn workload(command: &str, block: &Block) -> Workload {
     let workload = match block.shape {
         Shape::Gemm(gemm) => Workload::new(format!("{}_{}", block.name, gemm.label()), gemm),
-        Shape::Attention(heads @ CausalAttention { sizes: [batch, length, count, dim], .. }) => {
-            let attention = heads.attention();
-            Workload::new(format!("attention_b{batch}_s{length}_h{count}on{}_d{dim}", attention.kv_heads), attention)
+        Shape::Attention(causal @ CausalAttention { batch, length, heads, kv_heads, dim, .. }) => {
+            Workload::new(format!("attention_b{batch}_s{length}_h{heads}on{kv_heads}_d{dim}"), causal.attention())
         }
     };
     Workload { suite: format!("{command}_{}", block.name), ..workload }
 }
 
 impl Timings {
-    /// It prints the table of `bench` as it goes.
+    /// Prints the table of `bench` as it goes.
     pub fn run(session: &mut Session, command: &str, blocks: impl IntoIterator<Item = Block>) -> Result<Self> {
         let mut seen = HashSet::new();
         let blocks: Vec<_> = blocks.into_iter().filter(|block| seen.insert(block.shape)).collect();
@@ -42,15 +45,17 @@ impl Timings {
                 let side = entries.iter().filter(|entry| entry.is_ours() == ours);
                 side.filter_map(Entry::seconds).min_by(f64::total_cmp)
             };
-            times.push([true, false].map(fastest));
+            times.push(Seconds { ours: fastest(true), best_peer: fastest(false) });
         })?;
         let seconds = blocks.iter().map(|block| block.shape).zip(times).collect();
         Ok(Self { seconds, status: if table.failed == 0 { SUCCESS } else { FAILED } })
     }
 
-    /// Of blocks, each run some number of times. A side has no sum if one of them failed or did not fit.
-    pub fn total<'a>(&self, blocks: impl Iterator<Item = (&'a Block, f64)> + Clone) -> [Option<f64>; SIDES] {
-        let of = |side: usize, (block, repeats): (&Block, f64)| Some(self.seconds.get(&block.shape)?[side]? * repeats);
-        std::array::from_fn(|side| blocks.clone().map(|block| of(side, block)).sum())
+    /// The total time of blocks, each with its repeat count. `None` if any of them failed or did not fit in memory.
+    pub fn total<'a>(&self, blocks: impl Iterator<Item = (&'a Block, f64)> + Clone) -> Seconds {
+        let sum = |side: fn(&Seconds) -> Option<f64>| {
+            blocks.clone().map(|(block, repeats)| Some(side(self.seconds.get(&block.shape)?)? * repeats)).sum()
+        };
+        Seconds { ours: sum(|seconds| seconds.ours), best_peer: sum(|seconds| seconds.best_peer) }
     }
 }

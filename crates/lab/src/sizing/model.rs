@@ -11,9 +11,9 @@ pub struct Model {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    /// The width between the MLP's two products, in the layers without experts.
+    /// The MLP's intermediate size, in the layers without experts.
     pub mlp: usize,
-    /// Whether the MLP's first product is twice as wide, for a gate.
+    /// Whether the MLP's up projection is twice as wide, for a gate.
     pub gated: bool,
     pub vocab: usize,
     pub layers: usize,
@@ -30,7 +30,7 @@ pub struct Experts {
     /// How many of them each token is routed to.
     pub top_k: usize,
     pub width: usize,
-    /// The width of the expert that all tokens pass, or 0.
+    /// The width of the shared expert, or 0.
     pub shared: usize,
     /// How many layers have them.
     pub layers: usize,
@@ -54,9 +54,9 @@ pub struct Setting {
     pub length: usize,
     /// The tensor-parallel degree.
     pub ranks: usize,
-    /// Whether the ranks share out the vocabulary too.
+    /// Whether the vocabulary is sharded across the ranks too.
     pub split_vocab: bool,
-    /// Whether attention is one causal kernel rather than two products.
+    /// Whether attention is one causal kernel rather than two GEMMs.
     pub fused: bool,
     pub dtype: DType,
 }
@@ -67,20 +67,21 @@ pub enum Shape {
     Attention(CausalAttention),
 }
 
-/// Causal attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CausalAttention {
     dtype: DType,
-    /// (batch, length, heads, dim).
-    pub sizes: [usize; 4],
-    kv_heads: usize,
+    pub batch: usize,
+    pub length: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub dim: usize,
     value_dim: usize,
 }
 
 impl CausalAttention {
     pub fn attention(&self) -> Attention {
-        let Self { dtype, kv_heads, value_dim, .. } = *self;
-        Attention { dtype, kv_heads, value_dim, causal: true, ..Attention::new(self.sizes) }
+        let Self { dtype, batch, length, heads, kv_heads, dim, value_dim } = *self;
+        Attention { dtype, kv_heads, value_dim, causal: true, ..Attention::new([batch, length, heads, dim]) }
     }
 }
 
@@ -109,7 +110,7 @@ impl Shape {
     pub fn flops(&self) -> f64 {
         match *self {
             Self::Gemm(gemm) => gemm.flops(),
-            Self::Attention(CausalAttention { sizes: [batch, length, heads, dim], value_dim, .. }) => {
+            Self::Attention(CausalAttention { batch, length, heads, dim, value_dim, .. }) => {
                 [batch, length, length + 1, heads, dim + value_dim].iter().map(|&size| size as f64).product()
             }
         }
@@ -122,9 +123,9 @@ impl Block {
         self.name != LOGITS
     }
 
-    /// Whether it is fused attention, or one of the two products that stand for that.
+    /// Whether it is fused attention, or one of the two GEMMs of unfused attention.
     pub fn is_attention(&self) -> bool {
-        BLOCKS[1..4].contains(&self.name)
+        matches!(self.name, "attention" | "attention_score" | "attention_over_value")
     }
 }
 
@@ -158,19 +159,19 @@ impl Model {
         mlps as f64 * (self.hidden * self.mlp_matrices()) as f64
     }
 
-    /// The name, inputs and outputs of each product before attention, on a rank with these heads.
+    /// The name, input size and output size of each projection before attention, on a rank with these heads.
     fn projections(&self, heads: usize, kv_heads: usize) -> Vec<(&'static str, usize, usize)> {
         let (hidden, dim) = (self.hidden, self.head_dim);
         let Some(Mla { query_rank, kv_rank, rope_dim, value_dim }) = self.mla else {
-            return vec![(BLOCKS[0], hidden, (heads + 2 * kv_heads) * dim)];
+            return vec![("qkv_transform", hidden, (heads + 2 * kv_heads) * dim)];
         };
-        let down = (BLOCKS[0], hidden, query_rank.unwrap_or(heads * dim) + kv_rank + rope_dim);
+        let down = ("qkv_transform", hidden, query_rank.unwrap_or(heads * dim) + kv_rank + rope_dim);
         let queries = query_rank.map(|rank| ("q_up_projection", rank, heads * dim));
         let keys = ("kv_up_projection", kv_rank, heads * (dim.saturating_sub(rope_dim) + value_dim));
         [Some(down), queries, Some(keys)].into_iter().flatten().collect()
     }
 
-    /// In the matrices and the embedding. Norms, biases and positions add a thousandth or so.
+    /// Counts the weight matrices and the embedding. Norms, biases and positions would add about 0.1%.
     pub fn parameters(&self) -> f64 {
         self.parameters_with(|experts| experts.count)
     }
@@ -193,36 +194,36 @@ impl Model {
         self.layers as f64 * attention + hidden * (matrices * dense as f64 + moe + embeddings as f64)
     }
 
-    /// Checks that the heads form groups, and that `ranks` GPUs can share them and the MLPs.
+    /// Checks that the heads form GQA groups, and that they and the MLPs can be sharded across `ranks` GPUs.
     pub fn check(&self, ranks: usize) -> Result<()> {
         let Self { heads, kv_heads, head_dim, .. } = *self;
-        ensure!(heads.is_multiple_of(kv_heads), Value, "{heads} heads are no multiple of the {kv_heads} key heads");
+        ensure!(
+            heads.is_multiple_of(kv_heads),
+            Value,
+            "expected a multiple of the {kv_heads} KV heads, got {heads} heads"
+        );
         if let Some(Mla { rope_dim, .. }) = self.mla {
-            ensure!(heads == kv_heads, Value, "latent attention has keys for all {heads} heads, not for {kv_heads}");
-            ensure!(head_dim > rope_dim, Value, "a head dim of {head_dim} must exceed the {rope_dim} with RoPE");
+            ensure!(heads == kv_heads, Value, "expected {heads} KV heads in MLA, got {kv_heads}");
+            ensure!(head_dim > rope_dim, Value, "expected a head dim above the RoPE dim, {rope_dim}, got {head_dim}");
         }
         let mut sharded = vec![(heads, "heads")];
         sharded.extend((self.dense_layers() > 0).then_some((self.mlp, "columns of the MLP")));
         if let Some(Experts { count, top_k, width, shared, .. }) = self.experts {
-            ensure!(top_k <= count, Value, "a token cannot be routed to {top_k} of {count} experts");
+            ensure!(top_k <= count, Value, "expected a top-k of at most the {count} experts, got {top_k}");
             sharded.extend([(width, "columns of an expert"), (shared, "columns of the shared expert")]);
         }
         for (size, what) in sharded {
-            ensure!(
-                size.is_multiple_of(ranks),
-                Value,
-                "a tensor-parallel degree of {ranks} does not divide the {size} {what}"
-            );
+            ensure!(size.is_multiple_of(ranks), Value, "expected --tp to divide the {size} {what}, got {ranks}");
         }
         ensure!(
             kv_heads.is_multiple_of(ranks) || ranks.is_multiple_of(kv_heads),
             Value,
-            "a tensor-parallel degree of {ranks} neither divides the {kv_heads} key heads nor is a multiple of them"
+            "expected --tp to divide the {kv_heads} KV heads or be a multiple of them, got {ranks}"
         );
         Ok(())
     }
 
-    /// One rank's blocks. Where ranks outnumber key heads, each has a copy of one.
+    /// One rank's blocks. With more ranks than KV heads, the KV heads are replicated.
     pub fn blocks(&self, setting: &Setting) -> Result<Vec<Block>> {
         self.check(setting.ranks)?;
         let (Self { hidden, head_dim: dim, layers, .. }, Setting { batch, length, ranks, dtype, .. }) =
@@ -240,17 +241,20 @@ impl Model {
             add(name, layers, linear(inner, columns));
         }
         if setting.fused {
-            let sizes = [batch, length, heads, dim];
-            add(BLOCKS[1], layers, Shape::Attention(CausalAttention { dtype, sizes, kv_heads, value_dim }));
+            add(
+                "attention",
+                layers,
+                Shape::Attention(CausalAttention { dtype, batch, length, heads, kv_heads, dim, value_dim }),
+            );
         } else {
-            add(BLOCKS[2], layers, linears([batch * heads, length], dim, length));
+            add("attention_score", layers, linears([batch * heads, length], dim, length));
             let over_values = Matmul { batch: batch * heads, ..Matmul::new(dtype, [length, length, value_dim]) };
-            add(BLOCKS[3], layers, Shape::Gemm(over_values));
+            add("attention_over_value", layers, Shape::Gemm(over_values));
         }
-        add(BLOCKS[4], layers, linear(heads * value_dim, hidden));
-        let mut mlps = vec![([BLOCKS[5], BLOCKS[6]], self.dense_layers(), [1, tokens], self.mlp)];
+        add("attention_linear_projection", layers, linear(heads * value_dim, hidden));
+        let mut mlps = vec![(["mlp_h_to_4h", "mlp_4h_to_h"], self.dense_layers(), [1, tokens], self.mlp)];
         if let Some(Experts { count, top_k, width, shared, layers }) = self.experts {
-            // Routing is taken to be even.
+            // Routing is assumed to be uniform.
             let routed = tokens.saturating_mul(top_k);
             add("router", layers, linear(hidden, count));
             mlps.push((["experts_up", "experts_down"], layers, [count.min(routed), routed.div_ceil(count)], width));
@@ -269,13 +273,13 @@ impl Model {
         Ok(blocks)
     }
 
-    /// Of one rank in a forward pass.
+    /// The FLOPs of one rank in a forward pass.
     pub fn flops(&self, setting: &Setting) -> Result<f64> {
         Ok(self.blocks(setting)?.iter().map(|block| block.repeats * block.shape.flops()).sum())
     }
 
-    /// Its useful operations over those of `old`. A gain is multiplied by this, so that a model gains nothing by being
-    /// smaller, nor by having logits for tokens that don't exist.
+    /// Its useful FLOPs relative to `old`'s. A speed-up is scaled by this, so that a model gains nothing by being
+    /// smaller, nor from the logits of padding tokens.
     pub fn relative_work(&self, old: &Self, setting: &Setting) -> Result<f64> {
         Ok(Self { vocab: old.vocab, ..*self }.flops(setting)? / old.flops(setting)?)
     }
@@ -348,12 +352,15 @@ pub mod tests {
     }
 
     #[test]
-    fn ranks_share_heads_and_gates_and_copy_key_heads() {
+    fn ranks_shard_heads_and_gates_and_replicate_kv_heads() {
         let blocks = LLAMA_3.blocks(&Setting { ranks: 16, split_vocab: true, ..SETTING }).unwrap();
         let linear = |inner, columns| Shape::Gemm(Matmul::linear(DType::F16, [8192, inner, columns]));
         let attention = Shape::Attention(CausalAttention {
             dtype: DType::F16,
-            sizes: [4, 2048, 2, 128],
+            batch: 4,
+            length: 2048,
+            heads: 2,
+            dim: 128,
             kv_heads: 1,
             value_dim: 128,
         });

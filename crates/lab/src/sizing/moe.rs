@@ -1,4 +1,4 @@
-//! What a config says of a mixture of experts, beyond the routed experts' own sizes.
+//! Which layers of a mixture of experts (MoE) are sparse, and its shared experts.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -9,7 +9,7 @@ use super::keys::{ConfigKeys, integer};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MoeLayout {
-    /// Every token passes an MLP as wide as this many experts, and this many columns more.
+    /// The shared MLP is as wide as `shared_experts` routed experts, plus `shared_width`.
     shared_experts: usize,
     shared_width: usize,
     /// Experts are in every `step`th layer, if that is in `span` and not in `dense`.
@@ -27,12 +27,12 @@ impl Default for MoeLayout {
 impl MoeLayout {
     pub fn read(keys: &ConfigKeys) -> Result<Self> {
         let count = |aliases: &[&str]| keys.number(aliases, 0).map(Option::unwrap_or_default);
-        // DeepSeek's own code heeds it, and transformers does not.
+        // DeepSeek's own code uses this key and transformers ignores it, so any other value is ambiguous.
         let frequency = keys.number(&["moe_layer_freq"], 1)?.unwrap_or(1);
-        ensure!(frequency == 1, Value, "moe_layer_freq is {frequency}; only 1 can be sized");
+        ensure!(frequency == 1, Value, "expected moe_layer_freq to be 1, got {frequency}");
         let is_open = keys.get("moe_layer_end_index").is_some_and(|last| last == -1);
         let last = if is_open { None } else { keys.number(&["moe_layer_end_index"], 0)? };
-        let listed = keys.list("mlp_only_layers")?.iter().map(|layer| integer("one of mlp_only_layers", layer, 0));
+        let listed = keys.list("mlp_only_layers")?.iter().map(|layer| integer("each of mlp_only_layers", layer, 0));
         let typed = keys.list("mlp_layer_types")?.iter().enumerate().filter(|(_, kind)| *kind == "dense");
         Ok(Self {
             shared_experts: count(&["n_shared_experts", "moe_num_shared_experts"])?,

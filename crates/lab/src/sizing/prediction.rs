@@ -1,19 +1,20 @@
-//! What the planner expects of a block on a GPU, and where its time is wasted.
+//! The planner's predicted time for a block on a GPU, and where that time is wasted.
 
 use std::collections::HashMap;
 
-use undivided_core::{DType, Error, ErrorKind, Result};
+use undivided_core::{DType, Result};
 use undivided_cuda::plan::{self, Chip};
 
 use super::model::{Block, Model, Setting, Shape};
+use crate::error::invalid;
 use crate::operations::attention::Attention;
 use crate::operations::matmul::Matmul;
 
-/// Tensor copies, and the fast kernels of other libraries, need rows of whole multiples of this many bytes.
+/// TMA, and other libraries' fast kernels, need rows of a multiple of this many bytes.
 const ROW_BYTES: usize = 16;
 /// Smaller losses go unmentioned.
 const MIN_WASTE: f64 = 0.01;
-/// An H100 does about this many 16-bit operations in the time that it reads a byte.
+/// An H100's ridge point: 16-bit FLOPs per byte of memory traffic.
 const FLOPS_PER_BYTE: f64 = 250.0;
 
 #[derive(Clone, Debug)]
@@ -22,11 +23,11 @@ pub struct Prediction {
     pub tile: [usize; 2],
     pub tiles: usize,
     pub waves: f64,
-    /// Each is a clause.
+    /// Each cause of waste, in words.
     pub waste: Vec<String>,
 }
 
-/// Says so if `size` things fill whole `step`s badly. What they leave of the whole is `unused`.
+/// Describes tile or wave quantization: the waste from rounding `size` up to a multiple of `step`.
 fn quantization_waste(size: usize, things: &str, (step, unit): (usize, &str), unused: &str) -> Option<String> {
     let (count, fraction) = (size.div_ceil(step), 1.0 - size as f64 / size.next_multiple_of(step) as f64);
     let last = match count {
@@ -39,7 +40,9 @@ fn quantization_waste(size: usize, things: &str, (step, unit): (usize, &str), un
 fn misaligned(elements: usize, whose: &str, dtype: DType) -> Option<String> {
     let (bytes, unit) = (elements * dtype.bytes(), ROW_BYTES / dtype.bytes());
     (!bytes.is_multiple_of(ROW_BYTES)).then(|| {
-        format!("{whose} of {elements} elements are misaligned, as that is no multiple of {unit} ({ROW_BYTES} bytes)")
+        format!(
+            "{whose} of {elements} elements are misaligned, as that is not a multiple of {unit} ({ROW_BYTES} bytes)"
+        )
     })
 }
 
@@ -57,9 +60,8 @@ fn of_gemm(gemm: &Matmul, chip: &Chip) -> Result<Prediction> {
     let elements: f64 = gemm.matrices().iter().map(|&[rows, columns]| rows as f64 * columns as f64).sum();
     let intensity = gemm.flops() / (elements * (gemm.batch * gemm.dtype.bytes()) as f64);
     if intensity < FLOPS_PER_BYTE && gemm.dtype != DType::F32 {
-        // Its tiles then matter little.
-        waste
-            .push(format!("it waits for memory, with {intensity:.0} operations a byte of the {FLOPS_PER_BYTE} needed"));
+        // Tile quantization then matters little.
+        waste.push(format!("it is memory-bound, at {intensity:.0} of {FLOPS_PER_BYTE} FLOPs per byte"));
     } else {
         waste.extend(quantization_waste(gemm.rows, "rows", (rows, "tile"), "padding"));
         waste.extend(quantization_waste(gemm.columns, "columns", (columns, "tile"), "padding"));
@@ -82,10 +84,9 @@ fn of_attention(attention: &Attention, chip: &Chip) -> Result<Prediction> {
     let waste = [
         misaligned(dim, "heads", attention.dtype).map(|odd| format!("{odd}, and are copied first")),
         (padded > dim).then(|| format!("heads of dim {dim} are padded to {padded}")),
-        (padded < 128)
-            .then(|| format!("heads of dim {dim} take as much softmax as those of 128, for fewer operations")),
+        (padded < 128).then(|| format!("heads of dim {dim} take as much softmax as those of 128, for fewer FLOPs")),
         quantization_waste(attention.queries, "queries", (estimate.tile[0], "tile"), "padding"),
-        // Causal tiles differ in length, so later waves have no edge.
+        // Causal tiles differ in length, so only a partial first wave leaves SMs idle.
         quantization_waste(tiles, "tiles", (sms, "wave"), "idle").filter(|_| tiles < sms),
     ];
     let (waves, waste) = (tiles as f64 / sms as f64, waste.into_iter().flatten().collect());
@@ -95,7 +96,7 @@ fn of_attention(attention: &Attention, chip: &Chip) -> Result<Prediction> {
 pub struct Predictor {
     chip: Chip,
     pub setting: Setting,
-    /// Most candidates share most of their blocks.
+    /// A cache, since most candidates share most of their blocks.
     known: HashMap<Shape, Result<Prediction>>,
 }
 
@@ -109,10 +110,10 @@ impl Predictor {
             Shape::Gemm(gemm) => of_gemm(&gemm, &self.chip),
             Shape::Attention(heads) => of_attention(&heads.attention(), &self.chip),
         });
-        prediction.as_ref().map_err(|error| Error::new(ErrorKind::Value, format!("{}: {error}", block.name)))
+        prediction.as_ref().map_err(|error| invalid(format!("{}: {error}", block.name)))
     }
 
-    /// Of a forward pass.
+    /// The predicted time of a forward pass.
     pub fn seconds(&mut self, model: &Model) -> Result<f64> {
         let blocks = model.blocks(&self.setting)?;
         blocks.iter().map(|block| Ok(block.repeats * self.block(block)?.seconds)).sum()

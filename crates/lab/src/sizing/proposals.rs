@@ -5,9 +5,9 @@ use undivided_core::Result;
 use super::model::Model;
 use super::prediction::Predictor;
 
-/// A row of 64 16-bit elements is a cache line, and a tile's depth. Proposed sizes give each rank a multiple of it.
+/// 64 16-bit elements are a cache line and a GEMM tile's K. Proposed sizes give each rank a multiple of it.
 const MULTIPLE: usize = 64;
-/// How far a size may move. The MLP moves further, to make up for the hidden size.
+/// The relative change allowed in each size. The MLP's is larger, to compensate for the hidden size.
 const VOCAB_RANGE: f64 = 0.01;
 const HIDDEN_RANGE: f64 = 0.1;
 const MLP_RANGE: f64 = 0.3;
@@ -15,9 +15,9 @@ const MLP_RANGE: f64 = 0.3;
 const CANDIDATES: usize = 24;
 /// Dims that attention kernels take without padding. Few models train well with wider heads than the last.
 const HEAD_DIMS: [usize; 6] = [32, 64, 80, 96, 112, 128];
-/// A gain below this is within the forecast's error, and not worth a change.
+/// A gain below this is within the prediction's error.
 pub const MIN_GAIN: f64 = 1.005;
-/// What a candidate must gain over one that is nearer to the model.
+/// The gain that a candidate needs over one that is closer to the original.
 const TIE: f64 = 1.002;
 
 pub struct Proposal {
@@ -37,7 +37,7 @@ fn multiples(unit: usize, low: f64, high: f64) -> impl Iterator<Item = usize> {
 struct Search<'a> {
     original: Model,
     predictor: &'a mut Predictor,
-    /// The share by which the parameters may change.
+    /// The fraction by which the parameter count may change.
     tolerance: f64,
 }
 
@@ -49,7 +49,7 @@ impl Search<'_> {
         multiples(unit, vocab, max).map(move |vocab| Model { vocab, ..model })
     }
 
-    /// Those that bring the parameters near to the original's.
+    /// The MLP widths that keep the parameter count near the original's.
     fn mlps(&self, model: Model) -> impl Iterator<Item = Model> + use<> {
         let (wanted, old, column) =
             (self.original.parameters(), self.original.width() as f64, model.parameters_per_column());
@@ -59,8 +59,8 @@ impl Search<'_> {
         multiples(MULTIPLE * self.predictor.setting.ranks, low, high).map(move |width| model.with_width(width))
     }
 
-    /// Heads that together are as wide, for each unit of the hidden size, as the original's. They keep its key heads
-    /// or its groups. Those of latent attention stay.
+    /// Head configurations with the original's ratio of total head width to hidden size, and its number of KV heads or
+    /// its GQA group size. MLA heads are not changed.
     fn heads(&self, model: Model) -> Vec<Model> {
         let old = self.original;
         if old.mla.is_some() {
@@ -83,7 +83,7 @@ impl Search<'_> {
         found
     }
 
-    /// Each with heads and an MLP to suit.
+    /// Nearby hidden sizes, each with matching heads and MLP widths.
     fn hiddens(&self, model: Model) -> Vec<Model> {
         let [low, high] = [-1.0, 1.0].map(|side| model.hidden as f64 * (1.0 + side * HIDDEN_RANGE));
         let hiddens = multiples(MULTIPLE, low, high).filter(|&hidden| hidden != model.hidden);
@@ -91,7 +91,7 @@ impl Search<'_> {
         headed.flat_map(|model| self.mlps(model)).collect()
     }
 
-    /// The fastest of those that can run and have about the original's parameters, and its gain.
+    /// The fastest valid candidate within the parameter tolerance, and its gain.
     fn fastest(&mut self, candidates: impl IntoIterator<Item = Model>) -> Option<(Model, f64)> {
         let old = self.original;
         let moved = |model: &Model| (model.parameters() / old.parameters() - 1.0).abs();
@@ -102,7 +102,7 @@ impl Search<'_> {
         gains.reduce(|best, next| if next.1 > best.1 * TIE { next } else { best })
     }
 
-    /// A size off the grid is always worth leaving, since other libraries suffer more from it than our kernels.
+    /// An unaligned size is always worth changing, since it slows other libraries more than our kernels.
     fn worthwhile(&mut self, is_unaligned: bool, candidates: impl IntoIterator<Item = Model>) -> Option<Model> {
         let old = self.original;
         let (model, gain) = self.fastest(candidates.into_iter().filter(|&model| model != old))?;

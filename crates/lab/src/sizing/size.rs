@@ -1,4 +1,4 @@
-//! `undivided size`: a model's products, what they waste, and nearby sizes that run faster.
+//! `undivided size`: a model's GEMMs, what they waste, and nearby sizes that run faster.
 
 use std::path::PathBuf;
 
@@ -8,21 +8,22 @@ use undivided_core::ensure;
 use undivided_cuda::plan::Chip;
 
 use super::config::{Config, ModelSizes};
-use super::measure::{SIDES, Timings};
+use super::measure::{Seconds, Timings};
 use super::model::{Block, CausalAttention, Model, Setting, Shape};
 use super::prediction::Predictor;
 use super::proposals::{MIN_GAIN, Proposal, proposals};
 use super::sizes::size as one_size;
 use crate::Peers;
 use crate::cli::{SUCCESS, float_type};
-use crate::output::{columns, duration, print, throughput};
+use crate::output::{duration, print, throughput};
 use crate::session::{Session, TimingOptions};
+use crate::table::Table;
 
 const DEFAULT_LENGTH: usize = 2048;
 
 fn percentage(text: &str) -> Result<f64, &'static str> {
     let number = text.trim_end_matches('%').parse().ok().filter(|number| (0.0..=50.0).contains(number));
-    number.map(|number: f64| number / 100.0).ok_or("a percentage from 0 to 50 would fit")
+    number.map(|number: f64| number / 100.0).ok_or("expected a percentage from 0 to 50")
 }
 
 #[derive(clap::Args)]
@@ -30,55 +31,21 @@ pub struct Arguments {
     /// A Hugging Face config.json, or its folder. Flags replace its sizes
     #[arg(value_name = "CONFIG", required_unless_present = "hidden")]
     config: Option<PathBuf>,
-    /// The hidden size
-    #[arg(long, value_name = "H", value_parser = one_size)]
-    hidden: Option<usize>,
-    /// Heads of attention
-    #[arg(long, value_name = "A", value_parser = one_size)]
-    heads: Option<usize>,
-    /// Tokens in the vocabulary
-    #[arg(long, value_name = "V", value_parser = one_size)]
-    vocab: Option<usize>,
-    /// Heads of keys and values [default: as many]
-    #[arg(long, value_name = "N", value_parser = one_size)]
-    kv_heads: Option<usize>,
-    /// [default: hidden / heads]
-    #[arg(long, value_name = "N", value_parser = one_size)]
-    head_dim: Option<usize>,
-    /// The MLP's width [default: 4 × hidden, or about 8/3 if gated]
-    #[arg(long, value_name = "N", value_parser = one_size)]
-    mlp: Option<usize>,
-    /// [default: 32]
-    #[arg(long, value_name = "N", value_parser = one_size)]
-    layers: Option<usize>,
-    /// Whether the MLP has a gate, as SwiGLU does
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    gated: Option<bool>,
-    /// Whether the logits use the embedding's weights
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    tied: Option<bool>,
-    /// Routed experts in a layer
-    #[arg(long, value_name = "N", value_parser = one_size)]
-    experts: Option<usize>,
-    /// The experts that each token is routed to
-    #[arg(long, value_name = "N", value_parser = one_size)]
-    top_k: Option<usize>,
-    /// An expert's width [default: the MLP's]
-    #[arg(long, value_name = "N", value_parser = one_size)]
-    expert_mlp: Option<usize>,
+    #[command(flatten)]
+    sizes: ModelSizes,
     /// Sequences in a microbatch
     #[arg(long, value_name = "N", value_parser = one_size, default_value_t = 4)]
     batch: usize,
-    /// Tokens in a sequence [default: 2048, or the model's most if that is less]
+    /// Tokens in a sequence [default: 2048, or the model's maximum if that is less]
     #[arg(long, value_name = "N", value_parser = one_size)]
     seq: Option<usize>,
     /// The tensor-parallel degree
     #[arg(long, visible_alias = "tensor-parallel", value_name = "N", value_parser = one_size, default_value_t = 1)]
     tp: usize,
-    /// Share out the vocabulary among the ranks too
+    /// Shard the vocabulary across the ranks too
     #[arg(long)]
     split_vocab: bool,
-    /// Take attention as two batches of products, in place of one causal kernel
+    /// Model attention as two batched GEMMs, in place of one causal kernel
     #[arg(long)]
     unfused: bool,
     /// float16, bfloat16 or float32 [default: the config's if it has 16 bits, or else float16]
@@ -103,22 +70,6 @@ pub struct Arguments {
 impl Arguments {
     fn resolved(&self) -> Result<(Model, Setting)> {
         let config = self.config.as_deref().map(Config::read).transpose()?;
-        let Self { hidden, heads, kv_heads, head_dim, mlp, vocab, layers, gated, tied, .. } = *self;
-        let Self { experts, top_k, expert_mlp, .. } = *self;
-        let given = ModelSizes {
-            hidden,
-            heads,
-            kv_heads,
-            head_dim,
-            mlp,
-            vocab,
-            layers,
-            gated,
-            tied,
-            experts,
-            top_k,
-            expert_mlp,
-        };
         let context = config.as_ref().and_then(|config| config.context).unwrap_or(DEFAULT_LENGTH);
         let setting = Setting {
             batch: self.batch,
@@ -128,7 +79,7 @@ impl Arguments {
             fused: !self.unfused,
             dtype: self.dtype.or(config.as_ref().and_then(|config| config.dtype)).unwrap_or(DType::F16),
         };
-        Ok((given.model(config.as_ref())?, setting))
+        Ok((self.sizes.model(config.as_ref())?, setting))
     }
 }
 
@@ -141,14 +92,14 @@ fn parameter_count(parameters: f64) -> String {
 
 /// The table of blocks, and the list of what they waste.
 fn blocks(model: &Model, predictor: &mut Predictor) -> Result<String> {
-    let (whole, mut rows, mut waste) = (predictor.seconds(model)?, Vec::new(), String::new());
+    let headings =
+        ["block", ">batch", ">rows", ">in", ">out", ">tile", ">tiles", ">waves", ">predicted", ">TFLOP/s", ">share"];
+    let (whole, mut table, mut waste) = (predictor.seconds(model)?, Table::new(&headings), String::new());
     for block in model.blocks(&predictor.setting)? {
         let prediction = predictor.block(&block)?;
         let sizes = match block.shape {
             Shape::Gemm(gemm) => [gemm.batch, gemm.rows, gemm.inner, gemm.columns],
-            Shape::Attention(CausalAttention { sizes: [batch, length, heads, dim], .. }) => {
-                [batch * heads, length, dim, length]
-            }
+            Shape::Attention(CausalAttention { batch, length, heads, dim, .. }) => [batch * heads, length, dim, length],
         };
         let figures = [
             format!("{}x{}", prediction.tile[0], prediction.tile[1]),
@@ -158,17 +109,16 @@ fn blocks(model: &Model, predictor: &mut Predictor) -> Result<String> {
             throughput(block.shape.flops() / prediction.seconds / 1e12),
             format!("{:.1}%", 100.0 * block.repeats * prediction.seconds / whole),
         ];
-        rows.push(
-            [block.name.to_owned()].into_iter().chain(sizes.map(|size| size.to_string())).chain(figures).collect(),
-        );
+        let cells = [block.name.to_owned()].into_iter().chain(sizes.map(|size| size.to_string())).chain(figures);
+        table.push(Vec::from_iter(cells), false);
         waste.extend(prediction.waste.iter().map(|clause| format!("  {}: {clause}\n", block.name)));
     }
-    let headings = ["block", "batch", "rows", "in", "out", "tile", "tiles", "waves", "predicted", "TFLOP/s", "share"];
+
     let waste = if waste.is_empty() { "  none of 1% or more\n" } else { &waste };
-    Ok(format!("{}\nWaste:\n{waste}", columns(&headings, 1, &rows)))
+    Ok(format!("{}\nWaste:\n{waste}", table.text()))
 }
 
-/// What `new` has that `old` has not.
+/// Describes the sizes in which `new` differs from `old`.
 fn changes(old: &Model, new: &Model) -> String {
     let heads = |model: &Model| (model.heads, model.kv_heads, model.head_dim);
     let changes = [
@@ -184,13 +134,15 @@ fn changes(old: &Model, new: &Model) -> String {
 fn advice(old: &Model, found: &[Proposal], predictor: &mut Predictor, measured: Option<&Timings>) -> Result<String> {
     let setting = predictor.setting;
     // Predicted, then measured.
-    let mut seconds = |model: &Model| -> Result<[Option<f64>; 1 + SIDES]> {
+    let mut seconds = |model: &Model| -> Result<[Option<f64>; 3]> {
         let blocks = model.blocks(&setting)?;
         let repeated = blocks.iter().map(|block| (block, block.repeats));
-        let [ours, peers] = measured.map(|measured| measured.total(repeated)).unwrap_or_default();
-        Ok([Some(predictor.seconds(model)?), ours, peers])
+        let Seconds { ours, best_peer } = measured.map(|measured| measured.total(repeated)).unwrap_or_default();
+        Ok([Some(predictor.seconds(model)?), ours, best_peer])
     };
-    let (before, mut rows) = (seconds(old)?, Vec::new());
+    let headings =
+        ["change", "sizes", ">parameters", ">", ">predicted", ">gain", ">measured", ">gain", ">best peers", ">gain"];
+    let (before, mut table) = (seconds(old)?, Table::new(&headings));
     let proposed = found.iter().filter_map(|proposal| Some((proposal.kind, proposal.model?)));
     for (kind, model) in [("none", *old)].into_iter().chain(proposed) {
         let moved = 100.0 * (model.parameters() / old.parameters() - 1.0);
@@ -205,10 +157,10 @@ fn advice(old: &Model, found: &[Proposal], predictor: &mut Predictor, measured: 
             let gain = before.zip(after).filter(|_| model != *old).map(|(before, after)| before / after * work);
             row.extend([after.map(duration), gain.map(|gain| format!("{gain:.3}x"))].map(Option::unwrap_or_default));
         }
-        rows.push(row);
+        table.push(row, false);
     }
-    let headings = ["change", "sizes", "parameters", "", "predicted", "gain", "measured", "gain", "best peers", "gain"];
-    let mut text = format!("Proposals:\n{}", columns(&headings, 2, &rows));
+
+    let mut text = format!("Proposals:\n{}", table.text());
     let kept: Vec<_> = found.iter().filter(|proposal| proposal.model.is_none()).map(|proposal| proposal.kind).collect();
     if !kept.is_empty() {
         let min = 100.0 * (MIN_GAIN - 1.0);
@@ -217,9 +169,9 @@ fn advice(old: &Model, found: &[Proposal], predictor: &mut Predictor, measured: 
             kept.join(", ")
         );
     }
-    text += "\nA time is the sum of one rank's blocks in a forward pass. A gain is in operations a second.\n";
-    let has_peers = before[2].is_some();
-    Ok(text + if has_peers { "On a GPU the best peer of each product is cuBLAS.\n" } else { "" })
+    text += "\nA time is the sum of one rank's blocks in a forward pass. A gain is in FLOP/s.\n";
+    let [_, _, best_peer] = before;
+    Ok(text + if best_peer.is_some() { "On a GPU the best peer of each GEMM is cuBLAS.\n" } else { "" })
 }
 
 pub fn size(arguments: &Arguments, peers: &mut dyn Peers) -> Result<u8> {

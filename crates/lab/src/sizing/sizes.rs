@@ -4,6 +4,8 @@ use std::str::FromStr;
 
 use undivided_core::attention::MAX_LENGTH;
 
+use crate::inputs::unravel;
+
 /// The largest size. The product of two still fits 64 bits.
 pub const MAX_SIZE: usize = MAX_LENGTH;
 /// The most points of a sweep: at a third of a second each, nine hours.
@@ -15,22 +17,22 @@ pub struct Sizes(pub Vec<usize>);
 
 pub fn size(text: &str) -> Result<usize, String> {
     let size = text.trim().parse().ok().filter(|size| (1..=MAX_SIZE).contains(size));
-    size.ok_or_else(|| format!("{text:?} is no size; a whole number from 1 to {MAX_SIZE} would fit"))
+    size.ok_or_else(|| format!("expected a size from 1 to {MAX_SIZE}, got {text:?}"))
 }
 
-/// At most one more than [`MAX_POINTS`].
+/// Expands one size or range, to at most `MAX_POINTS + 1` sizes.
 fn item(text: &str) -> Result<Vec<usize>, String> {
     let (first, last, step) = match *text.split(':').collect::<Vec<_>>() {
         [only] => return Ok(vec![size(only)?]),
         [first, last, step] => (size(first)?, size(last)?, step.trim()),
-        _ => return Err(format!("{text:?} is no range; FIRST:LAST:STEP or FIRST:LAST:xFACTOR would fit")),
+        _ => return Err(format!("expected FIRST:LAST:STEP or FIRST:LAST:xFACTOR, got {text:?}")),
     };
     let (factor, step) = match step.strip_prefix(['x', 'X']) {
         Some(factor) => (size(factor)?, 0),
         None => (1, size(step)?),
     };
     if first > last || (factor, step) == (1, 0) {
-        return Err(format!("{text:?} never gets from {first} to {last}; a range rises"));
+        return Err(format!("expected a rising range, got {text:?}"));
     }
     let sizes = std::iter::successors(Some(first), |size| Some(size * factor + step).filter(|&next| next <= last));
     Ok(sizes.take(MAX_POINTS + 1).collect())
@@ -48,28 +50,23 @@ impl FromStr for Sizes {
             }
             sizes.extend(item(text)?);
             if sizes.len() > MAX_POINTS {
-                return Err(format!("these are more than {MAX_POINTS} sizes; take a larger step"));
+                return Err(format!("expected at most {MAX_POINTS} sizes, got more; take a larger step"));
             }
         }
         Ok(Self(sizes))
     }
 }
 
-/// Every way to take one size from each list, with the last list running fastest.
+/// The Cartesian product of the lists, with the last one varying fastest.
 pub fn combinations<const COUNT: usize>(lists: [&[usize]; COUNT]) -> Result<Vec<[usize; COUNT]>, String> {
     let points = lists.iter().fold(1usize, |points, list| points.saturating_mul(list.len()));
     if points > MAX_POINTS {
         let lengths: Vec<_> = lists.iter().filter(|list| list.len() > 1).map(|list| list.len().to_string()).collect();
-        return Err(format!("the sweep has {} points; at most {MAX_POINTS} fit", lengths.join(" × ")));
+        return Err(format!("expected at most {MAX_POINTS} points in a sweep, got {}", lengths.join(" × ")));
     }
-    let point = |mut index: usize| {
-        let mut sizes = [0; COUNT];
-        for (size, list) in sizes.iter_mut().zip(lists).rev() {
-            (*size, index) = (list[index % list.len()], index / list.len());
-        }
-        sizes
-    };
-    Ok((0..points).map(point).collect())
+    let shape = lists.map(<[usize]>::len);
+    let point = |index: Vec<usize>| std::array::from_fn(|axis| lists[axis][index[axis]]);
+    Ok((0..points).map(|flat| point(unravel(flat, &shape))).collect())
 }
 
 #[cfg(test)]
@@ -89,19 +86,19 @@ mod tests {
     }
 
     #[test]
-    fn what_is_no_list_is_named() {
+    fn a_malformed_list_is_named() {
         for (text, wanted) in [
-            ("", "\"\" is no size"),
+            ("", "got \"\""),
             ("0", "from 1 to"),
-            ("-4", "\"-4\" is no size"),
-            ("1.5", "\"1.5\" is no size"),
+            ("-4", "got \"-4\""),
+            ("1.5", "got \"1.5\""),
             ("268435457", "from 1 to 268435456"),
             ("4,096", "commas only separate"),
             ("1:8", "FIRST:LAST:STEP"),
-            ("1:8:0", "\"0\" is no size"),
-            ("1:8:x1", "a range rises"),
-            ("8:1:1", "a range rises"),
-            ("1:268435456:1", "more than 100000"),
+            ("1:8:0", "got \"0\""),
+            ("1:8:x1", "a rising range"),
+            ("8:1:1", "a rising range"),
+            ("1:268435456:1", "at most 100000"),
         ] {
             assert!(parsed(text).unwrap_err().contains(wanted), "{text}: {:?}", parsed(text));
         }

@@ -2,29 +2,31 @@
 
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Subcommand};
-use undivided::{DType, Device, Error, ErrorKind, Result};
+use undivided::{DType, Device, Result};
 use undivided_core::ensure;
 
 use super::config::ModelSizes;
-use super::measure::Timings;
+use super::measure::{Seconds, Timings};
 use super::model::{BLOCKS, Block, Setting};
 use super::sizes::{Sizes, combinations};
 use crate::Peers;
 use crate::cli::{FAILED, SUCCESS, float_type};
+use crate::error::invalid;
 use crate::operation::Workload;
 use crate::operations::matmul::Matmul;
-use crate::output::{columns, duration, print, throughput};
+use crate::output::{duration, print, throughput};
 use crate::session::{Session, TimingOptions};
+use crate::table::Table;
 
 const SIZES: &str = "SIZES are sizes and ranges with commas between them: 1,2,64:256:64,1024:8192:x2. A range is \
     FIRST:LAST:STEP or FIRST:LAST:xFACTOR, and includes its end. Every combination runs.";
 
 #[derive(Subcommand)]
 pub enum Sweep {
-    /// Products of (rows, inner) by (inner, columns)
+    /// GEMMs of (rows, inner) by (inner, columns)
     #[command(after_help = SIZES)]
     Mm(Gemms),
-    /// Batches of such products
+    /// Batched GEMMs
     #[command(after_help = SIZES)]
     Bmm {
         /// Matrices in a batch
@@ -33,7 +35,7 @@ pub enum Sweep {
         #[command(flatten)]
         gemms: Gemms,
     },
-    /// The products of a transformer's layer
+    /// The GEMMs of a transformer layer
     #[command(after_help = SIZES)]
     Layer(Layers),
 }
@@ -52,7 +54,7 @@ pub struct Gemms {
     /// Store the second matrix as (columns, inner), like a layer's weight
     #[arg(long)]
     transposed: bool,
-    /// Time the two products that give the gradients
+    /// Time the two GEMMs of the backward pass
     #[arg(long)]
     backward: bool,
     #[command(flatten)]
@@ -65,7 +67,7 @@ pub struct Layers {
     hidden: Sizes,
     #[arg(long, value_name = "SIZES")]
     heads: Sizes,
-    /// Heads of keys and values [default: as many]
+    /// KV heads [default: as many as heads]
     #[arg(long, value_name = "SIZES")]
     kv_heads: Option<Sizes>,
     /// The MLP's width [default: 4 × hidden, or about 8/3 if gated]
@@ -86,10 +88,10 @@ pub struct Layers {
     /// Give the MLP a gate, as SwiGLU has
     #[arg(long)]
     gated: bool,
-    /// Share out the vocabulary among the ranks too
+    /// Shard the vocabulary across the ranks too
     #[arg(long)]
     split_vocab: bool,
-    /// Run the block `attention`, one causal kernel, in place of its two products
+    /// Run the block `attention`, one causal kernel, in place of its two GEMMs
     #[arg(long)]
     fused: bool,
     /// Run only these blocks
@@ -118,10 +120,6 @@ impl Run {
     }
 }
 
-fn points<const COUNT: usize>(lists: [&[usize]; COUNT]) -> Result<Vec<[usize; COUNT]>> {
-    combinations(lists).map_err(|message| Error::new(ErrorKind::Value, message))
-}
-
 impl Gemms {
     fn sweep(&self, kind: &str, batches: &[usize], peers: &mut dyn Peers) -> Result<u8> {
         let ((device, dtype), &Self { transposed, backward, .. }) = (self.run.resolved(), self);
@@ -131,7 +129,7 @@ impl Gemms {
             let name = format!("{kind}_{}{layout}{pass}", gemm.label());
             Workload { suite: format!("sweep_{kind}"), ..Workload::new(name, gemm) }
         };
-        let points = points([batches, &self.rows.0, &self.inner.0, &self.columns.0])?;
+        let points = combinations([batches, &self.rows.0, &self.inner.0, &self.columns.0]).map_err(invalid)?;
         let workloads: Vec<_> = points.into_iter().map(workload).collect();
         let table = Session::new(device, &self.run.timed, peers)?.run_all(&workloads)?;
         Ok(if table.failed == 0 { SUCCESS } else { FAILED })
@@ -140,12 +138,12 @@ impl Gemms {
 
 /// One layer of a sweep.
 struct Point {
-    /// Under [`HEADINGS`].
+    /// In the order of [`HEADINGS`].
     sizes: [usize; 8],
     blocks: Vec<Block>,
 }
 
-const HEADINGS: [&str; 8] = ["hidden", "heads", "kv-heads", "mlp", "vocab", "batch", "seq", "tp"];
+const HEADINGS: [&str; 8] = [">hidden", ">heads", ">kv-heads", ">mlp", ">vocab", ">batch", ">seq", ">tp"];
 
 impl Layers {
     /// A size of 0 is one that was not given.
@@ -157,7 +155,7 @@ impl Layers {
         let named = |name: &str| self.blocks.iter().any(|block| block == name);
         let setting = |fused| Setting { batch, length, ranks, split_vocab: self.split_vocab, fused, dtype };
         let mut blocks = model.blocks(&setting(self.fused))?;
-        // A block that is named runs, whichever way attention goes.
+        // A named attention block runs with or without `--fused`.
         let others = model.blocks(&setting(!self.fused))?.into_iter().filter(|block| named(block.name));
         blocks.extend(others.filter(|block| block.is_attention()));
         blocks.retain(|block| self.blocks.is_empty() || named(block.name));
@@ -174,12 +172,12 @@ impl Layers {
             [&self.kv_heads, &self.mlp, &self.vocab].map(|sizes| sizes.as_ref().map_or(&[0][..], |sizes| &sizes.0));
         let lists = [&self.hidden.0, &self.heads.0, kv_heads, mlp, vocab, &self.batch.0, &self.seq.0, &self.tp.0];
         let (mut layers, mut errors) = (Vec::new(), Vec::new());
-        for sizes in points(lists)? {
+        for sizes in combinations(lists).map_err(invalid)? {
             self.point(sizes, dtype).map_or_else(|error| errors.push(error), |point| layers.push(point));
         }
-        ensure!(!layers.is_empty(), Value, "no combination of these sizes is a layer: {}", errors[0]);
+        ensure!(!layers.is_empty(), Value, "no combination of these sizes is a valid layer: {}", errors[0]);
         if let Some(first) = errors.first() {
-            eprintln!("note: {} combinations are no layer, and are left out; the first: {first}", errors.len());
+            eprintln!("note: {} combinations are not valid layers, and are left out; the first: {first}", errors.len());
         }
         let mut session = Session::new(device, &self.run.timed, peers)?;
         let blocks = layers.iter().flat_map(|point| point.blocks.iter().copied());
@@ -192,16 +190,17 @@ impl Layers {
 }
 
 fn totals(layers: &[Point], measured: &Timings) -> String {
-    let row = |point: &Point| {
+    let mut table = Table::new(&[&HEADINGS[..], &[">time", ">TFLOP/s", ">best peers", ">TFLOP/s"]].concat());
+    for point in layers {
         let blocks = point.blocks.iter().filter(|block| block.is_in_layer());
         let flops: f64 = blocks.clone().map(|block| block.shape.flops()).sum();
         let figures = |seconds: f64| [duration(seconds), throughput(flops / seconds / 1e12)];
-        let sides = measured.total(blocks.map(|block| (block, 1.0))).map(|seconds| seconds.map(figures));
+        let Seconds { ours, best_peer } = measured.total(blocks.map(|block| (block, 1.0)));
+        let times = [ours, best_peer].into_iter().flat_map(|seconds| seconds.map(figures).unwrap_or_default());
         let sizes = point.sizes.map(|size| if size > 0 { size.to_string() } else { String::new() });
-        sizes.into_iter().chain(sides.into_iter().flat_map(Option::unwrap_or_default)).collect()
-    };
-    let headings = [&HEADINGS[..], &["time", "TFLOP/s", "best peers", "TFLOP/s"]].concat();
-    columns(&headings, 0, &layers.iter().map(row).collect::<Vec<_>>())
+        table.push(Vec::from_iter(sizes.into_iter().chain(times)), false);
+    }
+    table.text()
 }
 
 /// A point that does not fit in memory gets its row and its record, and leaves the status alone.

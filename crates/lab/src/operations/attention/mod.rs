@@ -130,6 +130,10 @@ impl Operation for Attention {
         Ok(self.operands()?.tokens[if self.backward { 0..3 } else { 3..4 }].to_vec())
     }
 
+    fn result_names(&self) -> &'static [&'static str] {
+        if self.backward { &["dq", "dk", "dv"] } else { &["out"] }
+    }
+
     fn modes(&self) -> Vec<&'static str> {
         self.modes.iter().map(|mode| mode.name()).collect()
     }
@@ -151,7 +155,7 @@ impl Operation for Attention {
         };
         Ok(Box::new(move |results, memory| {
             let pairs = expectation.tensors.iter().zip(results);
-            pairs.map(|(expected, result)| expected.judge(result, memory).map(Into::into)).collect()
+            pairs.map(|(expected, result)| expected.judge(result, memory)).collect()
         }))
     }
 

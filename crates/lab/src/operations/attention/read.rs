@@ -1,4 +1,4 @@
-//! An attention workload of a user's file.
+//! Reads an attention workload from a TOML table.
 
 use std::rc::Rc;
 
@@ -10,9 +10,9 @@ use crate::fields::Fields;
 use crate::inputs::Distribution;
 use crate::operation::Operation;
 
-/// The most documents in a batch, which bounds the list of their offsets.
+/// Bounds the list of document offsets.
 const MAX_SEQUENCES: usize = 1 << 20;
-/// Counting a workload's operations takes a step for each token.
+/// Counting a workload's FLOPs takes time linear in its tokens.
 const MAX_TOKENS: usize = 1 << 26;
 
 pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
@@ -21,7 +21,11 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
         Some(queries) => {
             let keys = fields.sizes("kv_lengths")?.unwrap_or_else(|| queries.clone());
             let (count, key_count) = (queries.len(), keys.len());
-            ensure!(count == key_count, Value, "lengths has {count} sequences but kv_lengths has {key_count}");
+            ensure!(
+                count == key_count,
+                Value,
+                "expected kv_lengths to have {count} entries, as lengths has, got {key_count}"
+            );
             Attention::new([1, 1, heads, dim]).ragged(&queries, &keys)
         }
         None => {
@@ -39,7 +43,7 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
         }
     };
     let mut attention = Attention {
-        backward: fields.choice("pass", &[("forward", false), ("backward", true)])?.unwrap_or(false),
+        backward: fields.backward()?,
         dtype: fields.dtype()?.unwrap_or(DType::Bf16),
         kv_heads: fields.size("kv_heads")?.unwrap_or(heads),
         value_dim: fields.size("value_dim")?.unwrap_or(dim),
@@ -50,20 +54,20 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
     attention.modes.extend(fields.flag("deterministic")?.then_some(Mode::Deterministic));
 
     let Attention { batch, queries, keys, kv_heads, window, document, bias, layout, .. } = attention;
-    ensure!(heads % kv_heads == 0, Value, "heads is {heads}, which is no multiple of kv_heads, {kv_heads}");
+    ensure!(heads % kv_heads == 0, Value, "expected heads to be a multiple of kv_heads, {kv_heads}, got {heads}");
     let masks = [window.is_some(), document.is_some(), bias].into_iter().filter(|&given| given).count();
-    ensure!(masks <= 1, Value, "it has {masks} of window, document and bias; one would fit");
+    ensure!(masks <= 1, Value, "expected at most one of window, document and bias, got {masks}");
     let totals = match &attention.ragged {
         Some(lengths) => lengths.each_ref().map(|lengths| lengths.iter().sum()),
         None => [batch * queries, batch * keys],
     };
     let tokens = totals[0].max(totals[1]);
-    ensure!(tokens <= MAX_TOKENS, Value, "it has {tokens} tokens in all; at most {MAX_TOKENS} would fit");
+    ensure!(tokens <= MAX_TOKENS, Value, "expected at most {MAX_TOKENS} tokens in all, got {tokens}");
     if window.is_some() || document.is_some() {
-        ensure!(queries == keys, Value, "kv_len is {keys}; with a window or documents it must be seq_len, {queries}");
+        ensure!(queries == keys, Value, "expected kv_len {queries} with a window or documents, got {keys}");
     }
-    let sequences = batch * document.map_or(1, |document| queries.div_ceil(document));
-    ensure!(sequences <= MAX_SEQUENCES, Value, "it has {sequences} sequences; at most {MAX_SEQUENCES} would fit");
-    ensure!(document.is_none() || layout == Layout::Bshd, Value, "layout is \"bhsd\"; documents need \"bshd\"");
+    let sequences = attention.sequences();
+    ensure!(sequences <= MAX_SEQUENCES, Value, "expected at most {MAX_SEQUENCES} sequences, got {sequences}");
+    ensure!(document.is_none() || layout == Layout::Bshd, Value, "expected layout bshd with documents, got bhsd");
     Ok(Rc::new(attention))
 }

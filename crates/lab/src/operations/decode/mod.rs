@@ -191,7 +191,7 @@ impl Operation for Decode {
 
     fn check(&self, inputs: &Inputs) -> Result<Check> {
         let expectation = Expectation::cached(&self.problem(inputs, 0, false)?, &inputs.memory(), inputs.coverage())?;
-        Ok(Box::new(move |results, memory| Ok(vec![expectation.tensors[0].judge(&results[0], memory)?.into()])))
+        Ok(Box::new(move |results, memory| Ok(vec![expectation.tensors[0].judge(&results[0], memory)?])))
     }
 
     fn changed(&self, change: Override) -> Result<Option<Rc<dyn Operation>>> {

@@ -1,4 +1,4 @@
-//! A workload over a cache in a user's file.
+//! Reads a KV-cache workload from a TOML table.
 
 use std::rc::Rc;
 
@@ -9,7 +9,7 @@ use super::Decode;
 use crate::fields::Fields;
 use crate::operation::Operation;
 
-/// It bounds the lists of lengths.
+/// Bounds the lists of lengths.
 const MAX_SEQUENCES: usize = 1 << 20;
 
 pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
@@ -18,7 +18,7 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
         Some(keys) => keys,
         None => {
             let batch = fields.size("batch")?.unwrap_or(1);
-            ensure!(batch <= MAX_SEQUENCES, Value, "batch is {batch}; at most {MAX_SEQUENCES} would fit");
+            ensure!(batch <= MAX_SEQUENCES, Value, "expected batch to be at most {MAX_SEQUENCES}, got {batch}");
             vec![fields.required_size("kv_len")?; batch]
         }
     };
@@ -27,16 +27,20 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
         None => vec![fields.size("seq_len")?.unwrap_or(1); keys.len()],
     };
     let (count, key_count) = (queries.len(), keys.len());
-    ensure!(count == key_count, Value, "lengths has {count} sequences but the batch has {key_count}");
+    ensure!(count == key_count, Value, "expected lengths to have {key_count} entries, got {count}");
     for (at, (queries, keys)) in queries.iter().zip(&keys).enumerate() {
-        ensure!(queries <= keys, Value, "sequence {at} has {queries} queries but {keys} keys, which count their own");
+        ensure!(queries <= keys, Value, "expected a key for each of sequence {at}'s {queries} queries, got {keys}");
     }
     let slots: usize = keys.iter().sum();
-    ensure!(slots <= i32::MAX as usize, Value, "it has {slots} keys in all; at most {} would fit", i32::MAX);
+    ensure!(slots <= i32::MAX as usize, Value, "expected at most {} keys in all, got {slots}", i32::MAX);
     let (kv_heads, value_dim) = (fields.size("kv_heads")?.unwrap_or(heads), fields.size("value_dim")?.unwrap_or(dim));
-    ensure!(heads % kv_heads == 0, Value, "heads is {heads}, which is no multiple of kv_heads, {kv_heads}");
+    ensure!(heads % kv_heads == 0, Value, "expected heads to be a multiple of kv_heads, {kv_heads}, got {heads}");
     let latent = fields.flag("latent")?;
-    ensure!(!latent || value_dim <= dim, Value, "value_dim is {value_dim}; latent values have at most head_dim, {dim}");
+    ensure!(
+        !latent || value_dim <= dim,
+        Value,
+        "expected value_dim of at most head_dim, {dim}, in MLA, got {value_dim}"
+    );
     let (dtype, page_size) = (fields.dtype()?.unwrap_or(DType::Bf16), fields.size("page_size")?);
     let invariant = fields.flag("batch_invariant")?;
     Ok(Rc::new(Decode { dtype, queries, keys, heads, kv_heads, dim, value_dim, latent, page_size, invariant }))

@@ -1,10 +1,21 @@
-//! An exception of a user's kernel, carried through the lab in an [`Error`].
+//! The lab's errors.
 
 use undivided::{Error, ErrorKind};
 
-/// It ends the class and the message. Python's strings may hold it, so it is taken out of them.
+/// An error in the user's arguments or files.
+pub fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Value, message)
+}
+
+/// Puts `context`, such as a file's or a workload's name, before an error's message.
+pub fn in_context(context: impl std::fmt::Display, error: &Error) -> Error {
+    Error::new(error.kind(), format!("{context}: {error}"))
+}
+
+/// Separates the fields of a packed exception. It is removed from the fields themselves.
 const SEPARATOR: char = '\0';
 
+/// A Python exception from a user's kernel, packed into the message of an [`Error`] while it crosses the lab.
 pub struct Exception {
     pub class: String,
     pub message: String,
@@ -25,7 +36,7 @@ impl Exception {
     }
 }
 
-/// What any error says, without a traceback.
+/// An error's message, without the traceback if it is a packed exception.
 pub fn message(error: &Error) -> String {
     Exception::within(error).map_or_else(|| error.to_string(), |raised| format!("{}: {}", raised.class, raised.message))
 }
