@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from undivided import _native, _peers
 from undivided._peers import attention
 from undivided._peers.implementation import Kernel
+from undivided.lab._bench import Implementations
 
 
 def command(*arguments, prelude=""):
@@ -30,7 +31,7 @@ def bench(tmp_path):
     def run(*arguments):
         path, threads = tmp_path / "records.jsonl", torch.get_num_threads()
         options = ["--device", "cpu", "--rounds", "1", "--out", str(path)]
-        status = _native.lab(["undivided", "bench", *arguments, *options], _peers.Peers())
+        status = _native.lab(["undivided", "bench", *arguments, *options], Implementations())
         torch.set_num_threads(threads)
         assert status == 0
         return read(path)
@@ -47,7 +48,7 @@ def test_it_runs_without_torch():
 
 def test_an_unknown_peer_is_bad_usage():
     done = command("bench", "flux", "--device=cpu", "--peers=cudnn")
-    assert done.returncode == 2 and "would fit: torch" in done.stderr, done
+    assert done.returncode == 2 and "expected --peers among torch" in done.stderr, done
 
 
 def test_torch_is_checked_and_timed_on_every_kind_of_workload(bench, capfd):

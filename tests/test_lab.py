@@ -215,13 +215,13 @@ def test_bad_use_is_named():
     with pytest.raises(ValueError, match="nothing to run"):
         benchmark({})
     for changes, words in [
-        ({"reps": 0}, "reps is 0"),
-        ({"warmup": 1.5}, "warmup is 1.5"),
+        ({"reps": 0}, "reps to be an integer from 1, got 0"),
+        ({"warmup": 1.5}, "warmup to be an integer from 0, got 1.5"),
         ({"jsonl": "."}, "jsonl is ."),
     ]:
         with pytest.raises(ValueError, match=words):
             benchmark({"right": softmax}, **changes)
-    with pytest.raises(TypeError, match="gen gave a Tensor"):
+    with pytest.raises(TypeError, match="tuple of arguments, got a Tensor"):
         benchmark({}, gen=lambda wl: torch.ones(1))
     divisors = iter([1, 0])
     with pytest.raises(ZeroDivisionError):

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import undivided
 from lab_support import assert_passed, failure, write_zeros
 from undivided import _native, lab
-from undivided.lab._bench import PeersAndKernels
+from undivided.lab._bench import Implementations
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("empty_lab")]
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -236,7 +236,7 @@ def test_the_command_takes_kernels_from_files(tmp_path, capfd, monkeypatch):
     def command(verb, *sources):
         kernels = [f"--kernel={source}" for source in sources]
         arguments = ["undivided", *verb.split(), file({"a": "seq_len = 40"}), "--device=cpu", *kernels]
-        return _native.lab(arguments, PeersAndKernels()), "".join(capfd.readouterr())
+        return _native.lab(arguments, Implementations()), "".join(capfd.readouterr())
 
     assert command("bench --rounds=1 --out=a.jsonl", "mine.py:attention", "other=undivided:attention")[0] == 0
     names = [json.loads(line)["impl"] for line in Path("a.jsonl").read_text().splitlines()]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from undivided import _native, lab
-from undivided.lab._bench import PeersAndKernels
+from undivided.lab._bench import Implementations
 
 LIBRARY = os.environ.get("UNDIVIDED_EXAMPLE_LIBRARY")
 WORKLOADS = Path(__file__).parents[1] / "examples/gemm/workloads.toml"
@@ -71,11 +71,11 @@ def test_errors_have_pythons_types(gemm, tmp_path):
 @pytest.mark.slow
 def test_the_command_verifies_it(device, tmp_path, capfd):
     threads, arguments = torch.get_num_threads(), ["undivided", "verify", str(WORKLOADS), f"--device={device}"]
-    assert _native.lab([*arguments, f"--kernel={LIBRARY}:gemm"], PeersAndKernels()) == 0
+    assert _native.lab([*arguments, f"--kernel={LIBRARY}:gemm"], Implementations()) == 0
     torch.set_num_threads(threads)
     assert "4 passed, 0 failed\n" in capfd.readouterr().out
     (tmp_path / "text.so").write_text("no library")
-    assert _native.lab([*arguments, f"--kernel={tmp_path}/text.so:gemm"], PeersAndKernels()) == 2
+    assert _native.lab([*arguments, f"--kernel={tmp_path}/text.so:gemm"], Implementations()) == 2
 
 
 @pytest.mark.gpu

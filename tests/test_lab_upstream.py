@@ -115,7 +115,7 @@ def test_a_run_replaces_its_records_but_no_other_file(monkeypatch, capsys):
         run_benchmark(kernel_type=KernelTypeEnum.RELU, impl_name="a", impl_func=F.relu, reps=1, device="cpu")
     before = Path("relu.jsonl").read_text()
     assert json.loads(before)["wl"]["dtype"] == "float32" and "aten::relu" in capsys.readouterr().out
-    with pytest.raises(ValueError, match="reps is 0"):
+    with pytest.raises(ValueError, match="reps to be an integer from 1, got 0"):
         run_benchmark("relu", reps=0)
     assert Path("relu.jsonl").read_text() == before
     Path("relu.jsonl").write_text("notes")

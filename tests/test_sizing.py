@@ -4,7 +4,8 @@ import json
 
 import pytest
 import torch
-from undivided import _native, _peers
+from undivided import _native
+from undivided.lab._bench import Implementations
 
 
 @pytest.fixture
@@ -14,7 +15,7 @@ def command(tmp_path):
     def run(arguments):
         path, threads = tmp_path / "records.jsonl", torch.get_num_threads()
         path.write_text("")
-        status = _native.lab(["undivided", *arguments.split(), "--rounds=1", "--out", str(path)], _peers.Peers())
+        status = _native.lab(["undivided", *arguments.split(), "--rounds=1", "--out", str(path)], Implementations())
         torch.set_num_threads(threads)
         records = [json.loads(line) for line in path.read_text().splitlines()]
         assert status == 0 and all(record["ok"] for record in records), records
@@ -48,7 +49,7 @@ def test_size_measures_the_peers_gain_too(command, capfd):
 def test_a_sweep_names_each_kernel_and_passes_a_point_that_is_too_large(tmp_path, capfd):
     path = tmp_path / "sweep.jsonl"
     sizes = ["--rows=268435456,256", "--inner=512", "--columns=1001,1024"]
-    assert _native.lab(["undivided", "sweep", "mm", *sizes, "--rounds=1", "--out", str(path)], _peers.Peers()) == 0
+    assert _native.lab(["undivided", "sweep", "mm", *sizes, "--rounds=1", "--out", str(path)], Implementations()) == 0
     records = [json.loads(line) for line in path.read_text().splitlines()]
     assert [record["err"]["type"] for record in records[:2]] == ["OutOfMemory"] * 2
     assert [record["impl"] for record in records[2:]] == ["undivided", "cublas"] * 2

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from undivided import _native, _peers
+from undivided import _native
+from undivided.lab._bench import Implementations
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
@@ -52,7 +53,7 @@ def size(tmp_path, capfd):
         path = tmp_path / "config.json"
         path.write_text(json.dumps(config))
         arguments = ["undivided", "size", str(path), "--device=cpu", "--tolerance=0", *flags]
-        status, text = _native.lab(arguments, _peers.Peers()), capfd.readouterr()
+        status, text = _native.lab(arguments, Implementations()), capfd.readouterr()
         return status, text.err if status else text.out
 
     return run

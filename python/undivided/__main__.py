@@ -6,7 +6,7 @@ from pathlib import Path
 
 from . import _native
 from ._kernel import export
-from .lab._bench import PeersAndKernels
+from .lab._bench import Implementations
 
 
 def main() -> int:
@@ -17,7 +17,7 @@ def main() -> int:
             return _export_kernel(Path(folder))
         case ["export-kernel", folder] if folder and not folder.startswith("-"):
             return _export_kernel(Path(folder))
-    return _native.lab(["undivided", *sys.argv[1:]], PeersAndKernels())
+    return _native.lab(["undivided", *sys.argv[1:]], Implementations())
 
 
 def _export_kernel(folder: Path) -> int:

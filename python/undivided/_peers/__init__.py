@@ -1,22 +1,27 @@
-"""The implementations that the command races. The lab, in Rust, does all the timing and checking."""
+"""The peers: other libraries' kernels, which the Rust lab checks and times beside ours."""
 
 from __future__ import annotations
 
 import importlib
-import json
 import platform
 import sys
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from .implementation import Implementation, Job, Kernel
+    from .implementation import Job, Kernel
 
 
 class Peer(NamedTuple):
     device_types: tuple[str, ...]
-    #: What it imports, beside torch.
+    #: The module that it needs, apart from torch.
     module: str = "torch"
     on_request: bool = False
+
+
+class Availability(NamedTuple):
+    name: str
+    missing: str | None
+    on_request: bool
 
 
 PEERS = {
@@ -35,7 +40,7 @@ PEERS = {
     "undivided-python": Peer(("cpu", "cuda"), on_request=True),
 }
 
-#: The module that says how each peer takes an operation: its KERNELS map a peer to a function from a Job to a Kernel.
+#: For each operation, the module whose `KERNELS` maps a peer's name to a function from a `Job` to a `Kernel`.
 OPERATIONS = {
     "attention": "attention",
     "decode": "decode",
@@ -58,7 +63,7 @@ def _why_missing(peer: Peer, device_type: str) -> str | None:
 
 
 def versions() -> dict[str, str]:
-    """Of Python and, if it has been imported, of torch."""
+    """The versions of Python and, if it has been imported, of torch."""
     found = {"py": platform.python_version()}
     if torch := sys.modules.get("torch"):
         found |= {"torch": torch.__version__, "cuda": torch.version.cuda}
@@ -72,46 +77,7 @@ def kernel_of(peer: str, job: Job) -> Kernel | None:
     return kernels[peer](job) if peer in kernels else None
 
 
-class Peers:
-    """The Python side of the lab's trait of that name. It imports torch only when it is asked for a peer."""
-
-    def __init__(self) -> None:
-        self._last_job = ""
-
-    def available(self, device: str) -> list[tuple[str, str | None, bool]]:
-        kind = device.partition(":")[0]
-        peers = [(name, peer) for name, peer in PEERS.items() if kind in peer.device_types]
-        return [(name, _why_missing(peer, kind), peer.on_request) for name, peer in peers]
-
-    def versions(self) -> list[tuple[str, str]]:
-        return list(versions().items())
-
-    def user_kernels(self, sources: list[str], operations: list[str]) -> list[str]:
-        if sources:
-            raise ValueError("these peers load no user's kernel")
-        return []
-
-    def is_user_kernel(self, name: str) -> bool:
-        return False
-
-    def note(self, record: str) -> None:
-        """Is shown each record as it is made."""
-
-    def implementation(self, name: str, job: Job) -> Implementation | None:
-        from .implementation import Implementation
-
-        kernel = kernel_of(name, job)
-        return kernel and Implementation(job, kernel)
-
-    def prepare(self, name: str, job: str) -> Implementation | None:
-        import torch
-
-        from .implementation import Job
-
-        if job != self._last_job:
-            # The last workload's graphs are gone, but only this frees their memory.
-            torch.cuda.empty_cache()
-            self._last_job = job
-        parsed = Job(**json.loads(job))
-        with parsed.on_stream():
-            return self.implementation(name, parsed)
+def available(device: str) -> list[Availability]:
+    kind = device.partition(":")[0]
+    peers = {name: peer for name, peer in PEERS.items() if kind in peer.device_types}
+    return [Availability(name, _why_missing(peer, kind), peer.on_request) for name, peer in peers.items()]

@@ -1,7 +1,7 @@
-"""How each peer takes a workload of attention.
+"""The peers for attention.
 
-One gives None for a kind of workload that it is not meant for, and raises NotImplementedError for one that it cannot
-run.
+A peer returns None for a kind of workload that it is not meant for, and raises NotImplementedError for one that it
+cannot run.
 """
 
 from __future__ import annotations
@@ -18,15 +18,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-import undivided
-
+from .._attention import attention, attention_varlen
 from .implementation import Job, Kernel
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def _in_layout(layout: str, job: Job, attend: Attend) -> Attend:
-    """`attend`, which takes `layout`, on the workload's own tensors. No element moves."""
+    """Adapts `attend`, which takes `layout`, to the workload's layout, without a copy."""
     if job.workload.layout == layout:
         return attend
     if layout == "thd":
@@ -37,7 +36,7 @@ def _in_layout(layout: str, job: Job, attend: Attend) -> Attend:
 
 
 def _sequences(job: Job) -> tuple[Tensor | None, Tensor | None, int, int]:
-    """The offsets of queries and keys, and the longest sequence of each."""
+    """cu_seqlens_q, cu_seqlens_k, max_seqlen_q and max_seqlen_k."""
     longest = [job.workload.document or length for length in (job.workload.seq_len, job.workload.kv_len)]
     return job.shared("cu_seqlens_q"), job.shared("cu_seqlens_k"), longest[0], longest[1]
 
@@ -46,13 +45,13 @@ def _is_packed(job: Job) -> bool:
     return bool(job.workload.lengths or job.workload.document)
 
 
-def _is_grouped(job: Job) -> bool:
+def _is_gqa(job: Job) -> bool:
     return bool(job.workload.heads != job.workload.kv_heads)
 
 
 def _sdpa(job: Job) -> Attend:
     mask = job.shared("bias" if job.workload.bias else "mask")
-    causal, grouped = job.workload.causal and job.shared("mask") is None, _is_grouped(job)
+    causal, grouped = job.workload.causal and job.shared("mask") is None, _is_gqa(job)
     lengths = job.workload.lengths or [job.workload.seq_len, job.workload.kv_len]
     if causal and (mask is not None or lengths[0] != lengths[1]):
         raise NotImplementedError("its causal mask takes no bias, and starts at the first key")
@@ -112,7 +111,7 @@ def varlen(job: Job) -> Kernel | None:
     left = -1 if workload.window is None else workload.window
     options: dict[str, Any] = {"window_size": (left, 0 if workload.causal else -1)}
     if "enable_gqa" in inspect.signature(attend).parameters:
-        options["enable_gqa"] = _is_grouped(job)
+        options["enable_gqa"] = _is_gqa(job)
     return Kernel(_in_layout("thd", job, lambda q, k, v: attend(q, k, v, *sequences, **options)))
 
 
@@ -131,7 +130,7 @@ def flex(job: Job) -> Kernel | None:
     importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
     blocks = library.create_block_mask(sees, None, None, workload.seq_len, workload.kv_len, device=job.device)
     attend = torch.compile(library.flex_attention, dynamic=False)
-    return Kernel(_in_layout("bhsd", job, functools.partial(attend, block_mask=blocks, enable_gqa=_is_grouped(job))))
+    return Kernel(_in_layout("bhsd", job, functools.partial(attend, block_mask=blocks, enable_gqa=_is_gqa(job))))
 
 
 def compiled_flash(mode: str, job: Job) -> Kernel | None:
@@ -156,9 +155,9 @@ def ours_from_python(job: Job) -> Kernel:
     options = {"causal": workload.causal, "window": None if workload.window is None else (workload.window, -1)}
     if not _is_packed(job):
         options |= {"layout": workload.layout, "bias": job.shared("bias")}
-        return Kernel(functools.partial(undivided.attention, **options))
+        return Kernel(functools.partial(attention, **options))
     options |= {"cu_seqlens_q": job.shared("cu_seqlens_q"), "cu_seqlens_k": job.shared("cu_seqlens_k")}
-    return Kernel(_in_layout("thd", job, functools.partial(undivided.attention_varlen, **options)))
+    return Kernel(_in_layout("thd", job, functools.partial(attention_varlen, **options)))
 
 
 KERNELS: dict[str, Callable[[Job], Kernel | None]] = {

@@ -1,6 +1,6 @@
-"""How each peer takes a workload over a cache.
+"""The peers for attention over a KV cache.
 
-None of them reads pages, so each is given a contiguous copy of a paged cache, made before it is timed.
+None of them reads pages, so each gets a contiguous copy of a paged cache, made before the timing.
 """
 
 from __future__ import annotations
@@ -15,20 +15,19 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
-import undivided
-
+from .._cached import attention_cached
 from .attention import Attend, only
 from .implementation import Job, Kernel
 
 
-def _is_even(job: Job) -> bool:
+def _is_uniform(job: Job) -> bool:
     return len(set(job.workload.kv_lengths)) == len(set(job.workload.lengths)) == 1
 
 
 def _in_order(job: Job, cache: Tensor) -> Tensor:
     """The keys in use: (batch, keys, heads, dim) if all sequences are alike, and else (tokens, heads, dim)."""
     pages, lengths = job.shared("pages"), job.workload.kv_lengths
-    if _is_even(job):
+    if _is_uniform(job):
         return cache if pages is None else cache[pages].flatten(1, 2)[:, : lengths[0]]
     rows = cache if pages is None else (cache[row[row >= 0]].flatten(0, 1) for row in pages)
     return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
@@ -40,7 +39,7 @@ def _on_copies(job: Job, attend: Attend) -> Kernel:
 
     def call(q: Tensor, *caches: Tensor) -> Tensor:
         k, v = copies[caches[0].data_ptr()], copies[caches[-1].data_ptr()][..., : shape[-1]]
-        return attend(q if _is_even(job) else q.flatten(0, -3), k, v).view(shape)
+        return attend(q if _is_uniform(job) else q.flatten(0, -3), k, v).view(shape)
 
     return Kernel(call, inputs=("q", *names))
 
@@ -48,7 +47,7 @@ def _on_copies(job: Job, attend: Attend) -> Kernel:
 def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     queries, keys = q.shape[1], k.shape[1]
     if queries == k.shape[2] == 1:
-        # The heads pass for queries. With latent dims, torch would otherwise copy the cache for each of them.
+        # MQA: treat the heads as queries. With MLA's dims, torch would otherwise copy the cache for each head.
         return scaled_dot_product_attention(q, k.transpose(1, 2), v.transpose(1, 2))
     mask = None if queries == 1 else q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -56,7 +55,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def sdpa_backend(backend: SDPBackend, job: Job) -> Kernel | None:
-    if not _is_even(job) or job.workload.seq_len > 1 or job.workload.latent:
+    if not _is_uniform(job) or job.workload.seq_len > 1 or job.workload.latent:
         return None
     return _on_copies(job, _sdpa)._replace(context=functools.partial(only, backend))
 
@@ -67,7 +66,7 @@ def torch_on_cpu(job: Job) -> Kernel:
         parts = [torch.split(x[None], lengths, 1) for x, lengths in zip((q, k, v), counts, strict=True)]
         return torch.cat([_sdpa(*inputs)[0] for inputs in zip(*parts, strict=True)])
 
-    return _on_copies(job, _sdpa if _is_even(job) else one_by_one)
+    return _on_copies(job, _sdpa if _is_uniform(job) else one_by_one)
 
 
 def fa3(job: Job) -> Kernel:
@@ -76,7 +75,7 @@ def fa3(job: Job) -> Kernel:
         raise NotImplementedError("this build takes only bfloat16, and head dims up to 256")
     # With 0 it picks the splits itself.
     options = {"causal": workload.seq_len > 1, "num_splits": 0}
-    if _is_even(job):
+    if _is_uniform(job):
         return _on_copies(job, functools.partial(library.flash_attn_func, **options))
     lists = ([0, *itertools.accumulate(counts)] for counts in (workload.lengths, workload.kv_lengths))
     offsets = [torch.tensor(each, dtype=torch.int32, device=job.device) for each in lists]
@@ -89,7 +88,7 @@ def ours_from_python(job: Job) -> Kernel:
 
     def call(q: Tensor, k: Tensor, v: Tensor | None = None) -> Tensor:
         v = k[..., : workload.value_dim] if v is None else v
-        return undivided.attention_cached(q, k, v, lengths, pages=pages, cu_seqlens_q=offsets, causal=True)
+        return attention_cached(q, k, v, lengths, pages=pages, cu_seqlens_q=offsets, causal=True)
 
     return Kernel(call, inputs=("q", "k") if workload.latent else ("q", "k", "v"))
 

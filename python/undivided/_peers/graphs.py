@@ -1,4 +1,4 @@
-"""Measures of torch's work on a GPU, for peers and for users' callables."""
+"""CUDA graph capture, kernel names and peak memory, for peers and for users' callables."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 UNSEEN = "unknown: the profiler saw no kernel"
-#: Of a call's kernels in a record, and of each one's name.
+#: Limits on the kernel names in a record.
 _MAX_KERNELS, _MAX_CHARACTERS = 8, 120
 
 
@@ -29,16 +29,16 @@ def _capture(work: Callable[[], object], pool: tuple[int, int]) -> torch.cuda.CU
 
 
 def captured(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
-    """What `work` puts on the current stream, which may not be the default one. After an error, torch works on."""
+    """Captures `work` on the current stream, which must not be the default one. torch stays usable after an error."""
     pool, mode = torch.cuda.graph_pool_handle(), torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        # A wait for the GPU then raises before it spoils the capture.
+        # A host sync then raises before it can invalidate the capture.
         torch.cuda.set_sync_debug_mode("error")
         try:
             return _capture(work, pool)
         except Exception:
-            # A spoilt capture leaves the allocator and the random generator thinking that it goes on.
+            # An invalidated capture leaves the allocator and the random generator in capture mode.
             with contextlib.suppress(RuntimeError, AttributeError):
                 torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
             with contextlib.suppress(RuntimeError):
@@ -48,8 +48,8 @@ def captured(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
             torch.cuda.set_sync_debug_mode(mode)
 
 
-def launched(call: Callable[[], object]) -> dict[str, float]:
-    """The GPU kernels and copies of a call, in the order of their first launch, each with its microseconds in all."""
+def kernel_times(call: Callable[[], object]) -> dict[str, float]:
+    """The total microseconds of each GPU kernel and copy in a call, in order of first launch."""
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         call()
         torch.cuda.synchronize()
@@ -65,13 +65,13 @@ def kernel_names(call: Callable[[], object]) -> str:
     """A record's `kernel` for a user's call."""
     if torch.autograd._profiler_enabled():  # type: ignore[attr-defined]
         return "unknown: another profiler is running"
-    names = [name if len(name) <= _MAX_CHARACTERS else name[: _MAX_CHARACTERS - 1] + "…" for name in launched(call)]
+    names = [name if len(name) <= _MAX_CHARACTERS else name[: _MAX_CHARACTERS - 1] + "…" for name in kernel_times(call)]
     more = [f"{len(names) - _MAX_KERNELS} more"] * (len(names) > _MAX_KERNELS)
     return " + ".join(names[:_MAX_KERNELS] + more) or UNSEEN
 
 
 def ensure_unseeded(call: Callable[[], object], device: torch.device | str) -> None:
-    """Raises if a call seeds the GPU's generator: a graph would go on drawing other numbers."""
+    """Raises if a call seeds the GPU's generator, which a graph's replays would not repeat."""
     torch.rand(1, device=device)
     states = [torch.cuda.get_rng_state(device)]
     for _ in range(2):
@@ -82,7 +82,7 @@ def ensure_unseeded(call: Callable[[], object], device: torch.device | str) -> N
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """The most that torch's allocator lends to `work`."""
+    """The peak memory that `work` takes from torch's allocator."""
     before = torch.cuda.memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     work()

@@ -1,4 +1,4 @@
-"""A torch function as one of the lab's implementations."""
+"""Wraps a torch function as an implementation for the Rust lab."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ class Kernel(NamedTuple):
     context: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
     #: The names of the inputs that `call` takes. A backward pass finds their gradients from the input "grad".
     inputs: Sequence[str] = ("q", "k", "v")
-    #: Is given a function that makes one call, and says which kernel that runs.
+    #: Returns the name of the GPU kernel that the given call launches.
     name: Callable[[Callable[[], object]], str | None] | None = None
-    #: In place of autograd: from the output's gradient and the inputs to the call that gives their gradients.
+    #: Replaces autograd: given the output's gradient and the inputs, returns the call that computes their gradients.
     backward: Callable[..., Call] | None = None
 
     def bound(self, inputs: Sequence[Tensor], grad: Tensor | None) -> Call:
-        """The pass that is timed. With a gradient that is the backward one, and what it needs is done here."""
+        """Returns the call to time. With `grad` that is the backward pass, and its forward pass runs here."""
         if grad is None:
             return lambda: (self.call(*inputs),)
         if self.backward:
@@ -70,7 +70,7 @@ class Job:
         return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
     def copies(self, name: str) -> list[Tensor]:
-        """An input in each set, without a copy of its own."""
+        """A view of this input in each input set."""
         place = self._inputs[name]
         address, size, dtype = place["address"], place["count"] * place["step"], getattr(torch, place["dtype"])
         if self._stream is None:
@@ -87,13 +87,13 @@ class Job:
 
 
 class Implementation:
-    """The Python side of the lab's trait of that name."""
+    """The Python side of the trait `Implementation`."""
 
     def __init__(self, job: Job, kernel: Kernel) -> None:
         self._job, self._kernel = job, kernel
         self._graph: torch.cuda.CUDAGraph | None = None
         self._results: dict[int, tuple[Tensor, ...]] = {}
-        self._handed_over: list[Tensor] = []
+        self._contiguous: list[Tensor] = []
         self._last = 0
         with self._running():
             copies = [job.copies(name) for name in kernel.inputs]
@@ -148,7 +148,7 @@ class Implementation:
         found = [(tuple(result.shape), result.dtype, result.device) for result in self._results[self._last]]
         wanted = [(shape, dtype, self._job.device) for shape, dtype in self._job.results]
         if found != wanted:
-            raise ValueError(f"the results are {found}; they must be {wanted}")
+            raise ValueError(f"expected the results {wanted}, got {found}")
         with self._job.on_stream():
-            self._handed_over = [result.contiguous() for result in self._results[self._last]]
-        return [result.data_ptr() for result in self._handed_over]
+            self._contiguous = [result.contiguous() for result in self._results[self._last]]
+        return [result.data_ptr() for result in self._contiguous]

@@ -1,4 +1,4 @@
-"""How each peer takes a matrix product."""
+"""The peers for GEMM."""
 
 from __future__ import annotations
 
@@ -9,24 +9,23 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-import undivided
-
-from .graphs import UNSEEN, launched
+from .. import _matmul
+from .graphs import UNSEEN, kernel_times
 from .implementation import Job, Kernel
 
-Multiply = Callable[[Tensor, Tensor], Tensor]
+Matmul = Callable[[Tensor, Tensor], Tensor]
 #: With these cuBLAS may round partial sums to 16 bits, or f32 inputs to TF32, and then fails the check.
-_SHORTCUTS = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction", "allow_tf32")
+_REDUCED_PRECISION = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction", "allow_tf32")
 
 
-def _kernel(job: Job, multiply: Multiply) -> Kernel:
-    return Kernel((lambda a, b: multiply(a, b.mT)) if job.workload.transposed else multiply, inputs="ab")
+def _kernel(job: Job, function: Matmul) -> Kernel:
+    return Kernel((lambda a, b: function(a, b.mT)) if job.workload.transposed else function, inputs="ab")
 
 
 @contextlib.contextmanager
-def _summing_in_f32() -> Iterator[None]:
+def _f32_accumulation() -> Iterator[None]:
     settings = torch.backends.cuda.matmul
-    allowed = [name for name in _SHORTCUTS if getattr(settings, name)]
+    allowed = [name for name in _REDUCED_PRECISION if getattr(settings, name)]
     try:
         for name in allowed:
             setattr(settings, name, False)
@@ -37,12 +36,12 @@ def _summing_in_f32() -> Iterator[None]:
 
 
 def _longest_kernel(call: Callable[[], object]) -> str:
-    launches = launched(call)
+    launches = kernel_times(call)
     return max(launches, key=lambda name: launches[name], default=UNSEEN)
 
 
 def cublas(job: Job) -> Kernel:
-    return _kernel(job, torch.matmul)._replace(context=_summing_in_f32, name=_longest_kernel)
+    return _kernel(job, torch.matmul)._replace(context=_f32_accumulation, name=_longest_kernel)
 
 
 def torch_on_cpu(job: Job) -> Kernel | None:
@@ -60,5 +59,5 @@ KERNELS: dict[str, Callable[[Job], Kernel | None]] = {
     "cublas": cublas,
     "torch": torch_on_cpu,
     "numpy": numpy,
-    "undivided-python": lambda job: _kernel(job, undivided.matmul),
+    "undivided-python": lambda job: _kernel(job, _matmul.matmul),
 }

@@ -1,4 +1,4 @@
-"""Checks and times kernels of one's own.
+"""Checks and times your own kernels.
 
 from undivided import lab
 

@@ -16,22 +16,22 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
-from .._peers import OPERATIONS, Peers
+from .._peers import OPERATIONS, Availability, available, kernel_of, versions
 from ._loading import load
 from ._running import Result
 
 if TYPE_CHECKING:
-    from .._peers.implementation import Implementation, Job
+    from .._peers.implementation import Implementation
 
 _OPERATIONS = (*OPERATIONS, "log_softmax")
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A kernel of one's own, which is called as our function for `op` is.
+    """A user's kernel, which is called like our function for `op`.
 
-    Without `backward`, a backward pass is autograd's. With it, that is `backward(grad, q, k, v, out, lse, **options)`
-    for attention, on our output and LSE, or `backward(grad, a, b)` for matmul. It gives the inputs' gradients.
+    Without `backward`, the backward pass is autograd's. With it, that is `backward(grad, q, k, v, out, lse, **options)`
+    for attention, on our output and LSE, or `backward(grad, a, b)` for matmul. It returns the inputs' gradients.
     """
 
     forward: Callable[..., Any] | None
@@ -60,7 +60,7 @@ def _module_of_file(path: Path) -> ModuleType:
 
 
 def _loaded(source: str) -> tuple[str, object]:
-    """The name and the object of `[NAME=]PLACE:FUNCTION`, whose place is a Python file, a module or a library."""
+    """Loads `[NAME=]PLACE:FUNCTION`, where the place is a Python file, a module or a shared library."""
     place, _, attribute = source.rpartition(":")
     name, _, place = ("", "", place) if Path(place).is_file() or "=" not in place else place.partition("=")
     if not place or not attribute:
@@ -88,19 +88,25 @@ def _is_kernel(value: object) -> bool:
     return isinstance(value, Kernel) or callable(value)
 
 
-class PeersAndKernels(Peers):
-    """The peers, and the user's kernels beside them."""
+class Implementations:
+    """The Python side of the trait `Peers`: peers and users' kernels. It imports torch only when it needs one."""
 
     def __init__(self, given: Mapping[str, object] | None = None) -> None:
-        super().__init__()
+        self._last_job = ""
         self._given = list((given or {}).items())
         self._kernels: dict[str, Kernel] = {}
         self.records: list[dict[str, Any]] | None = None if given is None else []
 
+    def available(self, device: str) -> list[Availability]:
+        return available(device)
+
+    def versions(self) -> list[tuple[str, str]]:
+        return list(versions().items())
+
     def user_kernels(self, sources: list[str], operations: list[str]) -> list[str]:
         loaded = [_loaded(source) for source in dict.fromkeys(sources)]
         names = [name for name, _ in loaded]
-        # Two files' functions of one name go by their whole sources.
+        # Functions with the same name are told apart by their whole `--kernel` argument.
         apart = zip(dict.fromkeys(sources), loaded, strict=True)
         named = self._given + [(name if names.count(name) == 1 else source, value) for source, (name, value) in apart]
         usual = "attention" if "attention" in operations else operations[0]
@@ -116,15 +122,25 @@ class PeersAndKernels(Peers):
     def is_user_kernel(self, name: str) -> bool:
         return name in self._kernels
 
-    def implementation(self, name: str, job: Job) -> Implementation | None:
-        if name not in self._kernels:
-            return super().implementation(name, job)
-        from ._user_kernel import UserKernel
+    def prepare(self, name: str, description: str) -> Implementation | None:
+        import torch
 
-        kernel = self._kernels[name]
-        return UserKernel(job, kernel.op, kernel.forward, kernel.backward)
+        from .._peers.implementation import Implementation, Job
 
-    def note(self, record: str) -> None:
+        if description != self._last_job:
+            # The last workload's graphs are gone, but only this frees their memory.
+            torch.cuda.empty_cache()
+            self._last_job = description
+        job = Job(**json.loads(description))
+        with job.on_stream():
+            if own := self._kernels.get(name):
+                from ._user_kernel import UserKernel
+
+                return UserKernel(job, own.op, own.forward, own.backward)
+            kernel = kernel_of(name, job)
+            return kernel and Implementation(job, kernel)
+
+    def on_record(self, record: str) -> None:
         if self.records is not None:
             self.records.append(json.loads(record))
 
@@ -132,7 +148,7 @@ class PeersAndKernels(Peers):
 class _BenchResult(Result):
     @property
     def counted(self) -> list[dict[str, Any]]:
-        """As for the command's exit status: no peer's, and none that a user's kernel has skipped."""
+        """As for the exit status, peers and the workloads that a user's kernel skipped don't count."""
 
         def counts(record: dict[str, Any]) -> bool:
             family, error = record["tags"]["family"], record["err"] or {}
@@ -175,11 +191,11 @@ def bench(
     flags += ["--backward"] * bool(backward) + ["--"] + [os.fspath(source) for source in suites_or_files]
     import torch
 
-    host, threads = PeersAndKernels(kernels), torch.get_num_threads()
+    implementations, threads = Implementations(kernels), torch.get_num_threads()
     sys.stdout.flush()
     try:
-        _native.lab_bench(["undivided", "bench", *flags], host)
+        _native.lab_bench(["undivided", "bench", *flags], implementations)
     finally:
-        # All ran on as many threads as our kernels.
+        # The lab has set torch to our kernels' thread count.
         torch.set_num_threads(threads)
-    return _BenchResult(host.records or [])
+    return _BenchResult(implementations.records or [])

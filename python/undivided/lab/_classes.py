@@ -9,12 +9,12 @@ from typing import Any
 
 from ._closeness import allclose
 from ._helpers import default_device
-from ._runner import SEED_STEP, Runner, stopping, to_json
+from ._runner import SEED_STEP, Runner, fatal_errors, to_json
 from ._running import Result, Run
-from ._tensors import is_float, is_torch, spoil, tensors
-from ._verdicts import Judge, repeats
+from ._tensors import is_float, is_torch, poison, tensors
+from ._verdicts import Checker, repeats
 
-#: What `kernels benchmark` compares by.
+#: The tolerances of `kernels benchmark`.
 _RTOL, _ATOL = 1e-5, 1e-2
 
 
@@ -48,17 +48,17 @@ class _Workload:
         return _Method(self)
 
     def restore(self) -> None:
-        """Nothing says which of its tensors are results."""
+        """Does nothing: an instance's inputs cannot be told from its results."""
 
     def refresh(self) -> None:
-        with stopping():
+        with fatal_errors():
             self.instance = self._set_up()
 
 
 class _Method(Runner):
     def __init__(self, workload: _Workload) -> None:
         super().__init__(workload.device)
-        self._workload, self._judge = workload, Judge(lambda out, ref: allclose(out, ref, _RTOL, _ATOL))
+        self._workload, self._check = workload, Checker(lambda out, ref: allclose(out, ref, _RTOL, _ATOL))
         #: The instance that the graph holds, and its result there.
         self._captured: tuple[Any, Any] = (None, None)
 
@@ -79,10 +79,10 @@ class _Method(Runner):
         instance.out = out
 
     def poison(self) -> None:
-        """Only a graph's result, since a new instance's `out` may be an input too."""
+        """Poisons only a graph's result, since a new instance's `out` may be an input too."""
         instance, out = self._captured
         for tensor in tensors(out if instance is self._workload.instance else None).values():
-            spoil(tensor)
+            poison(tensor)
 
     def _verdict(self) -> dict[str, Any]:
         instance, name = self._workload.instance, self._workload.name
@@ -90,7 +90,7 @@ class _Method(Runner):
             return {"ok": None, "failures": []}
         if (out := getattr(instance, "out", None)) is None:
             return {"ok": False, "failures": [f"benchmark_{name} left no result in self.out"]}
-        return self._judge.verdict(out, verify())
+        return self._check.verdict(out, verify())
 
     def verdict(self) -> str:
         return to_json(self._verdict())
@@ -129,9 +129,9 @@ def run_class(
 
     run, impl = Run(jsonl, len(methods), reps, warmup), str(getattr(kernel, "__name__", type(kernel).__name__))
     for name in (method.removeprefix("benchmark_") for method in methods):
-        host = _Workload(cls, name, kernel, device or default_device())
-        labels = {"name": f"{cls.__name__}.{name}", "suite": cls.__name__, "dtype": host.dtype, "device": host.device}
-        (record,) = run.benchmark(host, host.device, labels, {impl: {}}, {"input_bytes": 0, "element_bytes": 1})
+        state = _Workload(cls, name, kernel, device or default_device())
+        labels = {"name": f"{cls.__name__}.{name}", "suite": cls.__name__, "dtype": state.dtype, "device": state.device}
+        (record,) = run.benchmark(state, state.device, labels, {impl: {}}, {"input_bytes": 0, "element_bytes": 1})
         if record["ok"] is None:
             print(f"{impl} on {labels['name']}: there is no verify_{name}, so nothing checks it", file=sys.stderr)
     return run.result()

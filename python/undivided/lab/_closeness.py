@@ -12,10 +12,11 @@ from typing import Any
 from ._locating import where_wrong
 from ._tensors import is_torch, with_numbers
 
-#: Elements that are in f64 at a time: what a core's cache holds, and what makes a GPU's launches cheap.
+#: Elements converted to f64 at a time, by whether that is on a CPU: enough to fill a core's cache, or to amortize a
+#: GPU's launches.
 _CHUNK = {True: 1 << 17, False: 1 << 24}
 
-#: From some rows of the reference, and their values in f64, to the right values and the errors allowed.
+#: Maps a slice of the reference's rows, and their f64 values, to the exact values and the allowed errors.
 Bound = Callable[[slice, Any], tuple[Any, Any]]
 
 
@@ -31,8 +32,8 @@ def library(tensor: Any) -> Any:
     return sys.modules["torch" if is_torch(tensor) else "numpy"]
 
 
-def alike(out: Any, ref: Any) -> tuple[Any, Any]:
-    """Two tensors or numbers as real tensors of one library, on one device."""
+def to_common_device(out: Any, ref: Any) -> tuple[Any, Any]:
+    """Converts two tensors or numbers to real tensors of one library, on one device."""
     if not (is_torch(out) or is_torch(ref)) and "numpy" in sys.modules:
         numpy = sys.modules["numpy"]
         out, ref = (
@@ -59,26 +60,26 @@ def as_rows(tensor: Any) -> Any:
     return tensor.reshape(math.prod(tensor.shape[:-1]), width)
 
 
-def row_chunks(rows: int, width: int, beside: Any) -> Iterator[slice]:
-    """For work on the device of `beside`."""
-    step = max(1, _CHUNK[not is_torch(beside) or beside.device.type == "cpu"] // max(1, width))
+def row_chunks(rows: int, width: int, like: Any) -> Iterator[slice]:
+    """Slices of rows, sized for the device of `like`."""
+    step = max(1, _CHUNK[not is_torch(like) or like.device.type == "cpu"] // max(1, width))
     return (slice(start, start + step) for start in range(0, rows * (width > 0), step))
 
 
 def in_f64(*tensors: Any) -> Iterator[tuple[slice, list[Any]]]:
-    """Some rows of each at a time."""
+    """Yields a slice of rows at a time, with those rows of each tensor in f64."""
     matrices = [as_rows(tensor) for tensor in tensors]
     for rows in row_chunks(len(matrices[0]), matrices[0].shape[1], matrices[0]):
         yield rows, [x[rows].double() if is_torch(x) else x[rows].astype("f8") for x in matrices]
 
 
 def finite(values: Any) -> Any:
-    """With zeros for the rest."""
+    """Replaces NaN and infinities with 0."""
     return library(values).nan_to_num(values, nan=0.0, posinf=0.0, neginf=0.0)
 
 
 def magnitudes(tensor: Any) -> tuple[float, float]:
-    """The largest and the RMS, of the finite values."""
+    """The maximum magnitude and the RMS of the finite values."""
     largest = squares = 0.0
     for _, [values] in in_f64(tensor):
         values = finite(values)
@@ -86,8 +87,8 @@ def magnitudes(tensor: Any) -> tuple[float, float]:
     return largest, math.sqrt(squares / max(1, math.prod(tensor.shape)))
 
 
-def figure(value: float, digits: int = 6) -> str:
-    """As the command writes it."""
+def format_float(value: float, digits: int = 6) -> str:
+    """Formats a number as the Rust lab does."""
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else str(value)
     mantissa, exponent = f"{value:.{digits}e}".split("e")
@@ -98,19 +99,19 @@ def _index(element: int, shape: Sequence[int]) -> list[int]:
     return [element // math.prod(shape[axis + 1 :]) % extent for axis, extent in enumerate(shape)]
 
 
-def other_shape(name: str, out: Any, ref: Any) -> str | None:
+def shape_mismatch(name: str, out: Any, ref: Any) -> str | None:
     shapes = [list(getattr(tensor, "shape", ())) for tensor in (out, ref)]
     return None if shapes[0] == shapes[1] else f"{name} has the shape {shapes[0]} but the reference has {shapes[1]}"
 
 
-def judged(
+def check_elements(
     name: str, out: Any, ref: Any, bound: Bound, equal_nonfinite: bool = True, axes: Sequence[str] = ()
 ) -> Finding:
-    """Of two tensors that are `alike`. NaN or infinity on one side fails."""
-    if failure := other_shape(name, out, ref):
+    """Checks each element of `out`, which is on the device of `ref`. NaN or infinity on one side fails."""
+    if failure := shape_mismatch(name, out, ref):
         return Finding(math.inf, failure=failure)
     xp, count, finding, masks = library(ref), math.prod(ref.shape), Finding(), []
-    wrong, worst, account = 0, 0.0, ""
+    wrong, worst, message = 0, 0.0, ""
     with xp.no_grad() if is_torch(ref) else xp.errstate(all="ignore"):
         for rows, (got, right) in in_f64(out, ref):
             exact, allowed = bound(rows, right)
@@ -130,37 +131,39 @@ def judged(
             # Where nothing is allowed, the largest error is the worst.
             used = xp.where(masks[-1], errors / (allowed + 1e-200), 0.0).reshape(-1)
             at = int(used.argmax())
-            if not account or float(used[at]) > worst:
-                worst, value, wanted, error, most = (
+            if not message or float(used[at]) > worst:
+                worst, value, wanted, error, tolerance = (
                     float(x.reshape(-1)[at]) for x in (used, got, exact, errors, allowed)
                 )
-                limit = f", where {figure(most, 2)} is allowed" if most else ""
-                off = f": off by {figure(error, 2)}{limit}" if math.isfinite(error) else ""
+                limit = f", where {format_float(tolerance, 2)} is allowed" if tolerance else ""
+                off = f": off by {format_float(error, 2)}{limit}" if math.isfinite(error) else ""
                 index = _index(rows.start * got.shape[1] + at, ref.shape)
-                account = f"{name} at {index} is {figure(value)} but the reference has {figure(wanted)}{off}"
+                message = (
+                    f"{name} at {index} is {format_float(value)} but the reference has {format_float(wanted)}{off}"
+                )
         if wrong:
             where = f", {where_wrong(xp.concatenate(masks).reshape(ref.shape), axes)}" if wrong > 1 or count > 1 else ""
-            finding.failure = f"{account} ({wrong} of {count} wrong{where})"
+            finding.failure = f"{message} ({wrong} of {count} wrong{where})"
     return finding
 
 
-def beside_typical(ref: Any, share: float, floor: float = 0.0) -> Bound:
-    """A share of each value and of the typical one: the RMS of its row, or of all if that is more."""
+def typical_bound(ref: Any, fraction: float, floor: float = 0.0) -> Bound:
+    """Allows a fraction of each value plus the typical value: the RMS of its row, or of the tensor if that is more."""
     typical = magnitudes(ref)[1]
 
     def bound(rows: slice, right: Any) -> tuple[Any, Any]:
         of_row = (finite(right) ** 2).mean(1)[:, None] ** 0.5
-        return right, share * (abs(right) + of_row.clip(typical, None)) + floor
+        return right, fraction * (abs(right) + of_row.clip(typical, None)) + floor
 
     return bound
 
 
-def compared(out: Any, ref: Any, judge: Callable[[str, Any, Any], Finding]) -> dict[str, Any]:
-    """What a `cmp` gives for two trees, whose leaves `judge` takes with their name."""
+def compare_trees(out: Any, ref: Any, check: Callable[[str, Any, Any], Finding]) -> dict[str, Any]:
+    """Applies `check` to each pair of leaves of two trees, and returns a `cmp`'s dict."""
     found, wanted = with_numbers(out), with_numbers(ref)
     if not wanted:
-        raise TypeError(f"ref is of type {type(ref).__name__}, and holds no tensor or number to compare with")
-    findings = [judge(path, found[path], right) for path, right in wanted.items() if path in found]
+        raise TypeError(f"expected ref to hold a tensor or a number, got a {type(ref).__name__}")
+    findings = [check(path, found[path], right) for path, right in wanted.items() if path in found]
     if found.keys() != wanted.keys():
         gave = ", ".join(sorted(found)) or type(out).__name__
         findings = [Finding(math.inf, failure=f"it gave {gave} but the reference has {', '.join(sorted(wanted))}")]
@@ -174,13 +177,13 @@ def compared(out: Any, ref: Any, judge: Callable[[str, Any, Any], Finding]) -> d
     }
 
 
-def within(
+def check_tolerance(
     name: str, out: Any, ref: Any, rtol: float, atol: float, equal_nonfinite: bool = False, axes: Sequence[str] = ()
 ) -> Finding:
-    out, ref = alike(out, ref)
+    out, ref = to_common_device(out, ref)
     # An absolute tolerance is meant for values of about 1.
     atol *= min(1.0, magnitudes(ref)[0]) or 1.0
-    return judged(name, out, ref, lambda _, right: (right, atol + rtol * abs(right)), equal_nonfinite, axes)
+    return check_elements(name, out, ref, lambda _, right: (right, atol + rtol * abs(right)), equal_nonfinite, axes)
 
 
 def allclose(
@@ -193,6 +196,8 @@ def allclose(
     """
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
         if not 0 <= tolerance < math.inf:
-            raise ValueError(f"{name} is {tolerance!r}; a finite number from 0 would fit")
-    figures = compared(out, ref, lambda name, out, ref: within(name, out, ref, rtol, atol, equal_nonfinite))
+            raise ValueError(f"expected {name} to be finite and not negative, got {tolerance!r}")
+    figures = compare_trees(
+        out, ref, lambda name, out, ref: check_tolerance(name, out, ref, rtol, atol, equal_nonfinite)
+    )
     return figures | {"rtol": rtol, "atol": atol}

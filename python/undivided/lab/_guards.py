@@ -1,4 +1,4 @@
-"""Guard zones around torch tensors, which show a kernel's writes just outside them."""
+"""Guard zones around torch tensors, which catch a kernel's out-of-bounds writes."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-#: On each side. It keeps an allocator's alignment.
+#: On each side. A multiple of the allocator's alignment.
 _ZONE_BYTES = 4096
-#: A kernel that copies past two ends would hide behind equal bytes.
+#: The patterns differ, or a copy from one guard zone into another would go unseen.
 INPUT_BYTE, _ALLOCATION_BYTE = 0x5A, 0xA5
 #: Beyond these, the oldest allocations of a call are checked and let go. An autotuner makes many.
 _MAX_HELD, _MAX_HELD_BYTES = 256, 1 << 30
@@ -21,11 +21,11 @@ _FILLED = {form.format(word) for word in ("zeros", "ones", "full") for form in (
 
 
 def memory(tensor: Tensor) -> Tensor:
-    """All the bytes behind a tensor."""
+    """The tensor's whole storage, as bytes."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-class Zone:
+class GuardedStorage:
     """A storage as large as that of `tensor`, between two guards."""
 
     def __init__(self, tensor: Tensor, byte: int) -> None:
@@ -39,8 +39,8 @@ class Zone:
     def laid_out_as(self, tensor: Tensor) -> Tensor:
         return tensor.detach().new_empty(0).set_(self._storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    def damage(self) -> str | None:
-        """Says how far the guards have been written, and mends them."""
+    def overrun(self) -> str | None:
+        """Describes how far the guards have been overwritten, and restores them."""
         before, after = (guard != self._byte for guard in self._guards)
         if not (before | after).any():
             return None
@@ -52,13 +52,13 @@ class Zone:
 
 
 class GuardedAllocations(TorchDispatchMode):
-    """Puts what is allocated meanwhile between guards, and fills what comes unwritten with NaN."""
+    """Puts new allocations between guard zones, and fills uninitialized ones with NaN."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self._held: deque[tuple[str, Zone]] = deque()
+        self._held: deque[tuple[str, GuardedStorage]] = deque()
         self._overrun: str | None = None
         is_on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
         self._streams = {torch.cuda.current_stream()} if is_on_gpu else set()
@@ -69,14 +69,14 @@ class GuardedAllocations(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        made = _with_room(func, args, kwargs or {})
+        made = _call_resizable(func, args, kwargs or {})
         space, _, name = getattr(getattr(func, "_schema", None), "name", "").partition("::")
         if space != "aten" or name not in _UNWRITTEN | _FILLED or "out" in (kwargs or ()) or not _can_guard(made):
             return made
         # On a stream of its own, torch.compile warms up in a CUDA graph's pool, and refuses memory that stays held.
-        if made.is_cuda and not self._is_callers(torch.cuda.current_stream(made.device)):
+        if made.is_cuda and not self._is_callers_stream(torch.cuda.current_stream(made.device)):
             return made
-        zone = Zone(made, _ALLOCATION_BYTE)
+        zone = GuardedStorage(made, _ALLOCATION_BYTE)
         if name in _FILLED:
             zone.inside.copy_(memory(made))
         elif made.is_floating_point():
@@ -89,15 +89,15 @@ class GuardedAllocations(TorchDispatchMode):
             self._check_oldest()
         return zone.laid_out_as(made)
 
-    def _is_callers(self, stream: torch.cuda.Stream) -> bool:
+    def _is_callers_stream(self, stream: torch.cuda.Stream) -> bool:
         return stream in self._streams or stream == torch.cuda.default_stream(stream.device)
 
     def _check_oldest(self) -> None:
         name, zone = self._held.popleft()
         if zone.inside.is_cuda:
             torch.cuda.synchronize(zone.inside.device)
-        if damage := zone.damage():
-            self._overrun = self._overrun or f"it wrote into a guard zone, {damage} of the {zone.what} from {name}"
+        if overrun := zone.overrun():
+            self._overrun = self._overrun or f"it wrote into a guard zone, {overrun} of the {zone.what} from {name}"
 
     def overrun(self) -> str | None:
         """Call it after the mode is left."""
@@ -106,8 +106,8 @@ class GuardedAllocations(TorchDispatchMode):
         return self._overrun
 
 
-def _with_room(func: Any, args: Any, kwargs: Any) -> Any:
-    """A storage between guards cannot grow, so a tensor that must do so gets a plain one."""
+def _call_resizable(func: Any, args: Any, kwargs: Any) -> Any:
+    """A guarded storage cannot grow, so a tensor that must be resized is moved to a plain one."""
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:

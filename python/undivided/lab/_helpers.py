@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Reference = TypeVar("Reference", bound=Callable[..., Any])
 
-#: The one whose reference `run` is asking for.
+#: The workload for which `run` is calling `ref`.
 WORKLOAD: ContextVar[Mapping[str, Any] | None] = ContextVar("workload", default=None)
 #: Scores of this RMS overflow an exponential in f32, even in a short row.
 LARGE_SCORES = 64
@@ -33,7 +33,7 @@ def default_device() -> str:
 
 def sizes(workload: Mapping[str, Any], *keys: str) -> list[int]:
     if missing := [key for key in keys if key not in workload]:
-        raise ValueError(f"the workload {dict(workload)} lacks {', '.join(missing)}")
+        raise ValueError(f"expected {', '.join(missing)} in the workload, got {dict(workload)}")
     return [workload[key] for key in keys]
 
 
@@ -53,7 +53,7 @@ class Source:
         name = str(workload.get("dtype", dtype)).strip().lower().removeprefix("torch.")
         element = getattr(torch, _SHORT_NAMES.get(name, name), None)
         if not isinstance(element, torch.dtype) or not element.is_floating_point:
-            raise ValueError(f"dtype is {workload['dtype']!r}; 'bfloat16', 'float16' or 'float32' would fit")
+            raise ValueError(f"expected dtype to be 'bfloat16', 'float16' or 'float32', got {workload['dtype']!r}")
         self.device = workload.get("device") or default_device()
         generator = torch.Generator(self.device).manual_seed(int(workload.get("seed", 0)))
         self._torch = torch
@@ -93,7 +93,7 @@ def moved(results: float) -> Callable[[Sequence[Tensor]], dict[str, int]]:
 def reference(
     work: Callable[[Any], dict[str, int]], large: Callable[[Any], object] | None = None
 ) -> Callable[[Reference], Reference]:
-    """Marks a `ref` that leaves its inputs alone, with their flops and bytes, and how to make them large."""
+    """Marks a `ref` as not writing its inputs, and attaches how to count its work and to make its inputs large."""
 
     def mark(function: Reference) -> Reference:
         # A wrapper that copies these attributes is not taken for pure.
@@ -111,7 +111,7 @@ def _add_unfused(expected: Expected, place: Any, formula: Callable[..., Tensor],
     size = values.abs() + values.square().mean(-1, keepdim=True).sqrt()
     rounding = precision.epsilon + precision.working * (16 + 2 * math.sqrt(depth))
     expected.add(place, exact, rounding * size + precision.underflow, plain)
-    if precision.is_narrow:
+    if precision.is_half:
         expected.add_rms(place, plain - values)
 
 

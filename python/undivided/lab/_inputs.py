@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ._tensors import is_float, is_torch, leaves, mapped, same_bits, share_memory, spoil, tensors
+from ._tensors import is_float, is_torch, leaves, map_tensors, poison, same_bits, share_memory, tensors
 
 if TYPE_CHECKING:
-    from ._guards import Zone
+    from ._guards import GuardedStorage
 
 
 def _memory(tensor: Any) -> Any:
@@ -25,23 +25,23 @@ def _layout(tensor: Any) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, tensor.stride(), tensor.storage_offset(), _memory(tensor).shape, tensor.device
 
 
-def _copied(tree: Any) -> tuple[Any, dict[int, Zone]]:
-    """And the guard zones around the copies, by the address of their storage."""
-    zones: dict[int, Zone] = {}
+def _copied(tree: Any) -> tuple[Any, dict[int, GuardedStorage]]:
+    """Returns the copy, and its guarded storages by address."""
+    zones: dict[int, GuardedStorage] = {}
 
     def copy(tensor: Any) -> Any:
         if not is_torch(tensor):
             return tensor.copy("K")
-        from ._guards import INPUT_BYTE, Zone
+        from ._guards import INPUT_BYTE, GuardedStorage
 
         if not len(_memory(tensor)):
             return tensor.detach().clone().requires_grad_(tensor.requires_grad)
         if (address := tensor.untyped_storage().data_ptr()) not in zones:
-            zones[address] = Zone(tensor, INPUT_BYTE)
+            zones[address] = GuardedStorage(tensor, INPUT_BYTE)
             zones[address].inside.copy_(_memory(tensor))
         return zones[address].laid_out_as(tensor).requires_grad_(tensor.requires_grad)
 
-    return mapped(copy, tree), {zone.inside.data_ptr(): zone for zone in zones.values()}
+    return map_tensors(copy, tree), {zone.inside.data_ptr(): zone for zone in zones.values()}
 
 
 def _overwrite(tensor: Any, values: Any) -> None:
@@ -77,7 +77,7 @@ def _shifted(tensor: Any, places: int) -> None:
 
 
 def _objects(tree: Any) -> dict[str, Any]:
-    """All but the tensors."""
+    """The leaves that are not tensors."""
     own = tensors(tree)
     return {path: leaf for path, leaf in leaves(tree, "") if path not in own}
 
@@ -88,7 +88,7 @@ def _are_same(one: Any, other: Any) -> bool:
 
 
 def parameters(tree: Any) -> Iterator[Any]:
-    """Of the modules in it."""
+    """The parameters of the modules in the tree."""
     module = getattr(getattr(sys.modules.get("torch"), "nn", None), "Module", ())
     return (weight for leaf in _objects(tree).values() if isinstance(leaf, module) for weight in leaf.parameters())
 
@@ -115,23 +115,23 @@ def holds_graph(tree: Any) -> bool:
 
 
 class Inputs:
-    """The values that `gen` gave, which no callable sees, and the sets that callables take in turn."""
+    """The values from `gen`, which no callable sees, and the input sets that calls cycle through."""
 
     #: Why a CUDA graph cannot hold calls on them, if so.
     uncapturable: str | None = None
 
     def __init__(self, values: Any) -> None:
-        #: `_base` is the last that came from `gen`.
+        #: `_base` is the latest result of `gen`.
         self._base = self.values = values
-        self._turn = 0
+        self._refreshes = 0
         self.sets: list[Any] = []
-        #: Of each set.
+        #: For each set.
         self.gradient_leaves: list[list[Any]] = []
         #: The paths of the tensors that calls may change.
         self.written: Collection[str] = ()
-        #: How often the sets have been given other objects, such as modules, which an earlier graph knows nothing of.
+        #: Counts replacements of the sets' other objects, such as modules. Each makes earlier graphs stale.
         self.generation = 0
-        self._zones: dict[int, Zone] = {}
+        self._zones: dict[int, GuardedStorage] = {}
 
     def copy(self) -> Any:
         return _copied(self.values)[0]
@@ -162,8 +162,8 @@ class Inputs:
         own, values = tensors(self.sets[0], "inputs"), tensors(self.values, "inputs")
         for path, tensor in own.items():
             zone = self._zones.get(tensor.untyped_storage().data_ptr()) if is_torch(tensor) else None
-            if damage := zone and zone.damage():
-                yield f"it wrote into a guard zone, {damage} of {path}"
+            if overrun := zone and zone.overrun():
+                yield f"it wrote into a guard zone, {overrun} of {path}"
             if path in self.written:
                 continue
             # The gaps between a tensor's elements must stay too, unless a result lies there.
@@ -173,7 +173,7 @@ class Inputs:
                 yield f"it changed {path}{_first_change(tensor, values[path])}"
 
     def restore(self) -> str | None:
-        """Says where the first set has been changed, and puts all right."""
+        """Describes any change to the first set, and restores all sets."""
         changes = "; ".join(self._changes())
         if changes:
             self._overwrite_sets()
@@ -186,8 +186,8 @@ class Inputs:
         return alike and _objects(self.values).keys() == _objects(other).keys()
 
     def refresh(self, drawn: Any) -> None:
-        """Puts the values of `drawn` in every set, or if they will not do, earlier ones shifted and halved."""
-        self._turn += 1
+        """Copies `drawn` into every set. If it is unchanged or has other shapes, rolls and halves the old values."""
+        self._refreshes += 1
         if self._is_alike(drawn) and not same_bits(*(list(tensors(tree).values()) for tree in (drawn, self._base))):
             self._base = drawn
         else:
@@ -195,17 +195,17 @@ class Inputs:
             for tensor, original in zip(tensors(drawn).values(), tensors(self._base).values(), strict=True):
                 # A module is not copied, and a weight that comes beside it must stay its own.
                 if is_float(tensor) and not any(share_memory(original, weight) for weight in weights):
-                    _shifted(tensor, self._turn)
+                    _shifted(tensor, self._refreshes)
         if not all(map(_are_same, _objects(self.values).values(), _objects(drawn).values())):
             self.generation += 1
             places = (iter(tensors(inputs).values()) for inputs in self.sets)
-            self._use([mapped(lambda _, own=own: next(own), drawn) for own in places])  # type: ignore[misc]
+            self._use([map_tensors(lambda _, own=own: next(own), drawn) for own in places])  # type: ignore[misc]
         self.values = drawn
         self._overwrite_sets()
 
     @contextlib.contextmanager
     def changed(self, change: Callable[[Any], object]) -> Iterator[bool]:
-        """Meanwhile all hold what `change` makes of them in place, if it takes them. The value says so."""
+        """Within the block, all sets hold what `change` makes of them in place. Yields whether it could."""
         before, values = self.values, self.copy()
         try:
             change(values)
@@ -222,11 +222,11 @@ class Inputs:
             self._overwrite_sets()
 
     def poison(self, results: Any) -> None:
-        """Spoils `results`, but for views of inputs, and gives the written inputs their first values again."""
+        """Poisons `results`, except views of inputs, and resets the written inputs."""
         given = [*tensors(self.sets).values(), *parameters(self.values)]
         for result in tensors(results).values():
             if not any(share_memory(result, tensor) for tensor in given):
-                spoil(result)
+                poison(result)
         own, values = tensors(self.sets[0], "inputs"), tensors(self.values, "inputs")
         for path in self.written:
             _overwrite(own[path], values[path])

@@ -28,13 +28,14 @@ def summarize(jsonl_files: Path | Iterable[Path], baseline: str | None = None) -
 
     With a `baseline`, which names an implementation, each also gets its speed-up over that.
     """
-    text, _, messages = _native.lab_summarize(_paths(jsonl_files), baseline)
-    _warn(messages)
-    print(text, end="")
+    summary = _native.lab_summarize(_paths(jsonl_files), baseline)
+    _warn(summary["warnings"])
+    print(summary["table"], end="")
 
 
 def _draw_png(files: list[str], path: str) -> None:
-    times = {(name, workload): time for name, workload, time in _native.lab_summarize(files, None)[1]}
+    summary = _native.lab_summarize(files, None)
+    times = dict(zip(summary["keys"], summary["milliseconds"], strict=True))
     names, workloads = (list(dict.fromkeys(key[side] for key in times)) for side in (0, 1))
     figure = importlib.import_module("matplotlib.figure").Figure(figsize=(10, 6), layout="constrained")
     axes = figure.subplots()

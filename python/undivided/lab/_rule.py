@@ -11,7 +11,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ._closeness import Finding, alike, allclose, as_rows, beside_typical, compared, finite, in_f64, judged, within
+from ._closeness import (
+    Finding,
+    allclose,
+    as_rows,
+    check_elements,
+    check_tolerance,
+    compare_trees,
+    finite,
+    in_f64,
+    to_common_device,
+    typical_bound,
+)
 from ._tensors import is_float, is_torch, version
 
 if TYPE_CHECKING:
@@ -20,13 +31,13 @@ if TYPE_CHECKING:
 
 #: With this many elements, chance moves an RMS error by about 1%.
 _RMS_SAMPLE = 1 << 14
-#: Beside a reference of unknown accuracy: the roundings that both may differ by, and in f32 or more the least share.
-_UNKNOWN_ROUNDINGS, _UNKNOWN_SHARE = 3, 1e-4
+#: Against a user's reference of unknown accuracy: the allowed roundings, and the minimum relative tolerance.
+_UNKNOWN_ROUNDINGS, _UNKNOWN_RTOL = 3, 1e-4
 
 
 @dataclass(frozen=True)
 class Precision:
-    """Of a type."""
+    """The precision of a dtype."""
 
     epsilon: float
     #: The step between the smallest values that a kernel must keep. In f32 it may flush subnormals to zero.
@@ -41,28 +52,28 @@ class Precision:
 
     @property
     def working(self) -> float:
-        """The epsilon of the type in which a kernel takes its sums."""
+        """The accumulator's epsilon."""
         return min(self.epsilon, 2.0**-23)
 
     @property
-    def is_narrow(self) -> bool:
+    def is_half(self) -> bool:
         return self.epsilon > self.working
 
     def rounding(self, values: Tensor) -> Tensor:
-        """The most that rounding to it moves these, by way of f32."""
-        return (self.epsilon / 2 + self.working * self.is_narrow) * values.abs() + self.underflow
+        """The maximum error of rounding these values to the dtype, by way of f32."""
+        return (self.epsilon / 2 + self.working * self.is_half) * values.abs() + self.underflow
 
 
 class Expected:
-    """Takes a reference's f64 values a part at a time, and keeps a few bytes for each beside the rounded one."""
+    """Collects an f64 reference in chunks, as its rounded value, its rounding error and its allowed error."""
 
-    def __init__(self, shape: Sequence[int], beside: Tensor, axes: Sequence[str] = (), rms_factor: float = 0) -> None:
+    def __init__(self, shape: Sequence[int], like: Tensor, axes: Sequence[str] = (), rms_factor: float = 0) -> None:
         import torch
 
-        self.precision, self.axes, self._rms_factor = Precision.of(beside.dtype), axes, rms_factor
-        self._rounded: Tensor | None = beside.new_empty(shape)
-        self._lost, self._allowed = (beside.new_empty(shape, dtype=torch.bfloat16) for _ in range(2))
-        self._rms_weights = beside.new_zeros((*shape[:-1], 1), dtype=torch.float64)
+        self.precision, self.axes, self._rms_factor = Precision.of(like.dtype), axes, rms_factor
+        self._rounded: Tensor | None = like.new_empty(shape)
+        self._lost, self._allowed = (like.new_empty(shape, dtype=torch.bfloat16) for _ in range(2))
+        self._rms_weights = like.new_zeros((*shape[:-1], 1), dtype=torch.float64)
         self._worst: Tensor | None = None
         self._plain_error = self._rms_squares = 0.0
         self._version: int | None = None
@@ -79,7 +90,7 @@ class Expected:
             self._plain_error = max(self._plain_error, float(finite(plain - exact).abs().max()))
 
     def add_rms(self, place: Any, errors: Tensor, weights: Tensor | float = 1.0) -> None:
-        """The errors that the result's RMS error is held against. Rows of weight 0 don't count."""
+        """The yardstick errors for the RMS rule. Rows of weight 0 don't count."""
         self._rms_weights[place] = weights
         self._rms_squares += float((finite(errors * weights) ** 2).sum())
 
@@ -99,7 +110,7 @@ class Expected:
 
     @staticmethod
     def of(ref: Any) -> Expected | None:
-        """Unless the tensor has been changed since."""
+        """The `Expected` attached to `ref`, unless `ref` has been modified since."""
         expected: Expected | None = getattr(ref, "_expected", None)
         return expected if expected and expected._version == version(ref) else None
 
@@ -121,14 +132,14 @@ class Expected:
             return None
         return f"{name} has {ratio:.2f}x the RMS error that its roundings explain; {self._rms_factor}x is allowed"
 
-    def judge(self, name: str, out: Tensor, ref: Tensor) -> Finding:
+    def check(self, name: str, out: Tensor, ref: Tensor) -> Finding:
         def bound(rows: slice, rounded: Tensor) -> tuple[Tensor, Tensor]:
             allowed = as_rows(self._allowed)[rows].double() + 2 * self._plain_error
             return self._exact(rows, rounded), allowed if worst is None else allowed.fmin(as_rows(worst)[rows])
 
         worst = self._worst if self._worst is not None and self._is_large() else None
-        finding = judged(name, out, ref, bound, axes=self.axes)
-        if not finding.failure and self.precision.is_narrow and self._rms_factor:
+        finding = check_elements(name, out, ref, bound, axes=self.axes)
+        if not finding.failure and self.precision.is_half and self._rms_factor:
             finding.failure = _scale_failure(name, out, ref, self.precision.epsilon) or self._rms_failure(
                 name, out, ref
             )
@@ -136,7 +147,7 @@ class Expected:
 
 
 def _scale_failure(name: str, out: Tensor, ref: Tensor, allowed: float) -> str | None:
-    """Roundings scatter. An error that follows the values shows even where each element is within its bound."""
+    """Detects a systematic scale error, which shows even when every element is within its bound."""
     import torch
 
     def sums(got: Tensor, right: Tensor) -> Tensor:
@@ -156,7 +167,7 @@ def _scale_failure(name: str, out: Tensor, ref: Tensor, allowed: float) -> str |
     return f"{name} is {1 + slope:.6g} times the reference throughout, where rounding explains 1 ± {allowed:.1e}"
 
 
-def _other_kind(name: str, out: Any, ref: Any) -> str | None:
+def _type_mismatch(name: str, out: Any, ref: Any) -> str | None:
     def kind(value: Any) -> str:
         dtype = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
         return f"{dtype} on {value.device}" if is_torch(value) else f"{dtype} ({type(value).__name__})"
@@ -172,7 +183,7 @@ class Comparison:
 
     #: A record's `corr.ref`.
     name: str
-    #: For the one that is left out, when the other is given.
+    #: The default of either tolerance when only the other is given.
     rtol: float
     atol: float
     #: Whether a result is a sum whose terms may cancel, so that a small one can have the error of a typical one.
@@ -186,28 +197,32 @@ class Comparison:
         roundings = 2 * Precision.of(ref.dtype).epsilon if is_torch(ref) and is_float(ref) else 0
         return max(self.rtol, roundings), max(self.atol, roundings)
 
-    def _beside_unknown(self, name: str, out: Any, ref: Any) -> Finding:
-        """Of a reference that is not ours, only its values and its type are known."""
+    def _check_against_user_reference(self, name: str, out: Any, ref: Any) -> Finding:
+        """A user's reference comes with no error bounds: only its values and its dtype are known."""
         if not is_torch(ref) or not ref.is_floating_point():
             rtol, atol = (0.0, 0.0) if is_torch(ref) and not is_float(ref) else (self.rtol, self.atol)
-            return within(name, out, ref, rtol, atol, True)
+            return check_tolerance(name, out, ref, rtol, atol, True)
         precision, tolerances = Precision.of(out.dtype), self._tolerances(out)
-        out, ref = alike(out, ref)
-        share, floor = max(_UNKNOWN_ROUNDINGS * precision.epsilon, _UNKNOWN_SHARE), 2 * precision.underflow
-        bound = beside_typical(ref, share, floor) if self.cancels else lambda _, x: (x, share * x.abs() + floor)
-        finding = judged(name, out, ref, bound)
-        finding.failure = finding.failure or _scale_failure(name, out, ref, max(precision.epsilon, _UNKNOWN_SHARE / 4))
-        return within(name, out, ref, *tolerances, True) if self.bounds and not finding.failure else finding
+        out, ref = to_common_device(out, ref)
+        fraction, floor = max(_UNKNOWN_ROUNDINGS * precision.epsilon, _UNKNOWN_RTOL), 2 * precision.underflow
+        bound = typical_bound(ref, fraction, floor) if self.cancels else lambda _, x: (x, fraction * x.abs() + floor)
+        finding = check_elements(name, out, ref, bound)
+        finding.failure = finding.failure or _scale_failure(name, out, ref, max(precision.epsilon, _UNKNOWN_RTOL / 4))
+        return check_tolerance(name, out, ref, *tolerances, True) if self.bounds and not finding.failure else finding
 
-    def _judge(self, name: str, out: Any, ref: Any) -> Finding:
-        if failure := _other_kind(name, out, ref):
+    def _check(self, name: str, out: Any, ref: Any) -> Finding:
+        if failure := _type_mismatch(name, out, ref):
             return Finding(math.inf, failure=failure)
         expected = Expected.of(ref)
-        return expected.judge(name, *alike(out, ref)) if expected else self._beside_unknown(name, out, ref)
+        return (
+            expected.check(name, *to_common_device(out, ref))
+            if expected
+            else self._check_against_user_reference(name, out, ref)
+        )
 
     def __call__(self, out: Any, ref: Any, rtol: float | None = None, atol: float | None = None) -> dict[str, Any]:
         if rtol is None and atol is None:
-            return compared(out, ref, self._judge) | {"rtol": None, "atol": None, "ref": self.name}
+            return compare_trees(out, ref, self._check) | {"rtol": None, "atol": None, "ref": self.name}
         usual = self._tolerances(ref[0] if isinstance(ref, (tuple, list)) and ref else ref)
         return allclose(out, ref, usual[0] if rtol is None else rtol, usual[1] if atol is None else atol) | {
             "ref": self.name

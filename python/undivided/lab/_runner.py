@@ -1,4 +1,4 @@
-"""What the runners of users' callables share: the first call's guard zones, and the measures of a GPU."""
+"""What the runners of users' callables share: guard zones on the first call, graph capture and GPU measurements."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ if TYPE_CHECKING:
 SEED_STEP = 7919
 
 
-class Stop(BaseException):
-    """Carries through the lab an error that is no callable's fault."""
+class FatalError(BaseException):
+    """Carries an error that is no callable's fault through the Rust lab, and ends the run."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
 
 
 @contextlib.contextmanager
-def stopping() -> Iterator[None]:
+def fatal_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise Stop(error) from None
+        raise FatalError(error) from None
 
 
 def to_json(value: object) -> str:
@@ -42,7 +42,7 @@ def stream_of(device: str) -> int:
 
 
 class Runner:
-    """Part of the Python side of the lab's trait `Callable`. A subclass makes the calls and judges them."""
+    """The base of the Python side of the trait `Callable`. A subclass makes the calls and checks them."""
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -54,7 +54,7 @@ class Runner:
         raise NotImplementedError
 
     def forget_results(self) -> None:
-        """So that their memory is free."""
+        """Frees the results' memory."""
 
     def run(self, calls: int) -> None:
         is_first, self._has_run = not self._has_run, True
@@ -70,7 +70,7 @@ class Runner:
         return self._guards.overrun() if self._guards else None
 
     def synchronize(self) -> None:
-        """With all streams, since a callable may use its own."""
+        """Waits for all streams, since a callable may use its own."""
         if self.device != "cpu":
             sys.modules["torch"].cuda.synchronize(self.device)
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from .. import _native
 from .._peers import versions
-from ._runner import Stop, stream_of, to_json
+from ._runner import FatalError, stream_of, to_json
 from ._tensors import is_float, tensors
 from ._workload import Operation, UserWorkload
 
@@ -29,7 +29,7 @@ _PROFILED_CALLS = 3
 def add(name: str, fn: Function, tags: Mapping[str, Any] | None = None) -> Function:
     """Registers `fn` for later runs, in place of any other of that name, and returns it."""
     if not isinstance(name, str) or not callable(fn):
-        raise TypeError(f"add got a {type(name).__name__} and a {type(fn).__name__}; a name and a callable would fit")
+        raise TypeError(f"expected a name and a callable, got a {type(name).__name__} and a {type(fn).__name__}")
     IMPLS[name], _TAGS[name] = fn, dict(tags or {})
     return fn
 
@@ -77,42 +77,42 @@ def _count(name: str, value: Any, least: int) -> int:
     with contextlib.suppress(TypeError):
         if least <= operator.index(value) < 2**31:
             return operator.index(value)
-    raise ValueError(f"{name} is {value!r}; a whole number from {least} would fit")
+    raise ValueError(f"expected {name} to be an integer from {least}, got {value!r}")
 
 
-def _work(workload: dict[str, Any], host: UserWorkload) -> dict[str, int]:
+def _work(workload: dict[str, Any], state: UserWorkload) -> dict[str, int]:
     """The workload may state it, or the reference's attribute `work`."""
-    stated = host.work | workload
+    stated = state.work | workload
     amounts = {key: stated[key] for key in ("flops", "bytes") if isinstance(stated.get(key), (int, float))}
     if wrong := {key: amount for key, amount in amounts.items() if not 0 <= amount < 2**64}:
-        raise ValueError(f"a workload has {wrong}; a number from 0 would fit")
+        raise ValueError(f"expected a workload's flops and bytes to be from 0 to 2**64, got {wrong}")
     return {key: int(amount) for key, amount in amounts.items()}
 
 
-def _sizes(workload: dict[str, Any], host: UserWorkload) -> dict[str, int]:
-    widths = [tensor.itemsize for tensor in tensors(host.inputs.values).values() if is_float(tensor)]
-    return {"input_bytes": host.inputs.bytes(), "element_bytes": min(widths, default=1), **_work(workload, host)}
+def _sizes(workload: dict[str, Any], state: UserWorkload) -> dict[str, int]:
+    widths = [tensor.itemsize for tensor in tensors(state.inputs.values).values() if is_float(tensor)]
+    return {"input_bytes": state.inputs.bytes(), "element_bytes": min(widths, default=1), **_work(workload, state)}
 
 
 class Run:
-    """Has the lab benchmark workloads one by one, and tells of each fault on the standard error."""
+    """Benchmarks workloads one by one, and reports each failure on the standard error."""
 
     def __init__(self, jsonl: str | os.PathLike[str], workloads: int, reps: int, warmup: int) -> None:
         self._lab = _native.LabRun(os.fspath(jsonl), workloads, _count("reps", reps, 1), _count("warmup", warmup, 0))
         self._records: list[dict[str, Any]] = []
 
     def benchmark(
-        self, host: object, device: str, workload: dict[str, Any], tags: Mapping[str, Any], sizes: dict[str, int]
+        self, state: object, device: str, workload: dict[str, Any], tags: Mapping[str, Any], sizes: dict[str, int]
     ) -> list[dict[str, Any]]:
-        """`tags` has those of each callable, by its name."""
+        """`tags` maps each callable's name to its tags."""
         threads = {"threads": torch.get_num_threads()} if (torch := sys.modules.get("torch")) else {}
         callables = [{"name": name, "tags": own} for name, own in tags.items()]
         description = {"workload": workload, "callables": callables, "versions": versions() | threads} | sizes
         try:
             records = [
-                json.loads(line) for line in self._lab.benchmark(device, stream_of(device), to_json(description), host)
+                json.loads(line) for line in self._lab.benchmark(device, stream_of(device), to_json(description), state)
             ]
-        except Stop as stop:
+        except FatalError as stop:
             raise stop.error from stop.error.__cause__
         for record in records:
             raised = record["err"]
@@ -132,10 +132,10 @@ def _title(record: dict[str, Any]) -> str:
     return f"{record['impl']} on {record['wl'].get('name', record['wl'])}"
 
 
-def _print_profile(title: str, host: UserWorkload, name: str) -> None:
+def _print_profile(title: str, state: UserWorkload, name: str) -> None:
     from torch.profiler import ProfilerActivity, profile
 
-    on_gpu, runner = host.device != "cpu", host.callable(name)
+    on_gpu, runner = state.device != "cpu", state.callable(name)
     with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as trace:
         runner.call(_PROFILED_CALLS)
     table = trace.key_averages().table(sort_by="cuda_time_total" if on_gpu else "cpu_time_total", row_limit=20)
@@ -165,14 +165,14 @@ def run(
     """
     chosen, listed = _chosen(include, exclude), list(workloads)
     if not listed or not all(isinstance(workload, Mapping) for workload in listed):
-        raise ValueError(f"workloads is {listed!r}; one dict or more would fit")
+        raise ValueError(f"expected workloads to be one dict or more, got {listed!r}")
     operation = Operation(gen, ref, cmp, [writes] if isinstance(writes, int) else list(writes))
     lab, tags = Run(jsonl, len(listed), reps, warmup), {name: _TAGS.get(name, {}) for name in chosen}
     for workload in listed:
-        host = UserWorkload(workload, operation, chosen)
-        for record in lab.benchmark(host, host.device, dict(workload), tags, _sizes(dict(workload), host)):
+        state = UserWorkload(workload, operation, chosen)
+        for record in lab.benchmark(state, state.device, dict(workload), tags, _sizes(dict(workload), state)):
             if profile_trace and record["lat_ms"]:
-                _print_profile(_title(record), host, record["impl"])
+                _print_profile(_title(record), state, record["impl"])
         # Its tensors make room for the next workload's.
-        del host
+        del state
     return lab.result()

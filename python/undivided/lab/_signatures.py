@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import undivided
-
+from .._attention import attention, attention_varlen
 from .._peers.implementation import Call, Job, Kernel
 
 
@@ -22,9 +21,9 @@ class _Signature:
     inputs: Sequence[str]
     #: From those to the kernel's positional arguments, without a copy.
     arguments: Callable[..., Sequence[Tensor]] = lambda *inputs: inputs
-    #: Those that differ from our defaults. A kernel that lacks one is skipped.
+    #: The options that differ from our defaults. A kernel that lacks one is skipped.
     options: dict[str, Any] = field(default_factory=dict)
-    #: Those that don't change the result, for a kernel that names them.
+    #: Options that don't change the result, passed only to a kernel that names them.
     hints: dict[str, Any] = field(default_factory=dict)
 
 
@@ -121,10 +120,10 @@ def _tensors(returned: Any, count: int) -> Sequence[Tensor]:
     return parts
 
 
-def _unpacked(result: Tensor, beside: Tensor) -> Tensor:
+def _unpacked(result: Tensor, like: Tensor) -> Tensor:
     """Documents are packed for the kernel, and lie in a batch for the lab."""
-    is_packed = result.ndim == 3 and beside.ndim == 4 and len(result) == beside.shape[:2].numel()
-    return torch.unflatten(result, 0, beside.shape[:2]) if is_packed else result
+    is_packed = result.ndim == 3 and like.ndim == 4 and len(result) == like.shape[:2].numel()
+    return torch.unflatten(result, 0, like.shape[:2]) if is_packed else result
 
 
 def _own_backward(job: Job, signature: _Signature, backward: Callable[..., Any]) -> Callable[..., Call]:
@@ -133,9 +132,9 @@ def _own_backward(job: Job, signature: _Signature, backward: Callable[..., Any])
 
     def of_attention(grad: Tensor, *inputs: Tensor) -> Call:
         own_grad, *arguments = signature.arguments(grad, *inputs)
-        ours: Any = undivided.attention_varlen if "cu_seqlens_q" in signature.options else undivided.attention
+        ours: Any = attention_varlen if "cu_seqlens_q" in signature.options else attention
         saved = ours(*arguments, **signature.options, return_lse=True)
-        shaped = _unpacked if job.workload.document else lambda result, beside: result
+        shaped = _unpacked if job.workload.document else lambda result, like: result
         return lambda: tuple(map(shaped, _tensors(call(own_grad, *arguments, *saved), 3), inputs))
 
     def of_matmul(grad: Tensor, *inputs: Tensor) -> Call:

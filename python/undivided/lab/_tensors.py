@@ -1,4 +1,4 @@
-"""The torch tensors and NumPy arrays within what callables take and give."""
+"""Utilities for nested tuples, lists and dicts of torch tensors and NumPy arrays."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def is_torch(value: object) -> bool:
 
 
 def is_tensor(value: Any) -> bool:
-    """Whether it is a tensor of numbers in memory that strides describe."""
+    """Whether it is a plain, strided, numeric tensor or array."""
     if is_torch(value):
         torch = sys.modules["torch"]
         return (
@@ -31,7 +31,7 @@ def is_float(tensor: Any) -> bool:
 
 
 def leaves(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """All that tuples, lists and dicts hold, each with the way to it."""
+    """Yields each leaf of the tree with its path."""
     if isinstance(tree, (tuple, list, dict)):
         for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from leaves(branch, f"{name}[{key!r}]")
@@ -43,14 +43,14 @@ def tensors(tree: Any, name: str = "") -> dict[str, Any]:
     return {path: leaf for path, leaf in leaves(tree, name) if is_tensor(leaf)}
 
 
-def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+def map_tensors(change: Callable[[Any], Any], tree: Any) -> Any:
     """The same tree with each tensor changed."""
     if isinstance(tree, dict):
         changed = tree.copy()
-        changed.update({key: mapped(change, branch) for key, branch in tree.items()})
+        changed.update({key: map_tensors(change, branch) for key, branch in tree.items()})
         return changed
     if isinstance(tree, (tuple, list)):
-        branches = [mapped(change, branch) for branch in tree]
+        branches = [map_tensors(change, branch) for branch in tree]
         rebuilt = type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)
         getattr(rebuilt, "__dict__", {}).update(getattr(tree, "__dict__", {}))
         return rebuilt
@@ -71,11 +71,11 @@ def with_numbers(tree: Any, name: str = "out") -> dict[str, Any]:
 
 
 def cloned(tree: Any) -> Any:
-    return mapped(lambda tensor: tensor.detach().clone() if is_torch(tensor) else tensor.copy(), tree)
+    return map_tensors(lambda tensor: tensor.detach().clone() if is_torch(tensor) else tensor.copy(), tree)
 
 
 def version(tensor: Any) -> int | None:
-    """A count of the writes to it, which arrays and torch's inference tensors don't keep."""
+    """torch's version counter, which arrays and inference tensors don't have."""
     return tensor._version if is_torch(tensor) and not tensor.is_inference() else None
 
 
@@ -108,7 +108,7 @@ def share_memory(one: Any, other: Any) -> bool:
     return bool(sys.modules["numpy"].may_share_memory(one, other))
 
 
-def spoil(tensor: Any) -> None:
-    """Makes a result wrong. One that is read-only, or that its maker has taken back, is left."""
+def poison(tensor: Any) -> None:
+    """Overwrites a result with wrong values, unless it is read-only or has been freed."""
     with contextlib.suppress(RuntimeError, ValueError):
         (tensor.data.fill_ if is_torch(tensor) else tensor.fill)(math.nan if is_float(tensor) else 113)

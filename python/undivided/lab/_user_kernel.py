@@ -12,17 +12,17 @@ from torch import Tensor
 from .._peers import kernel_of
 from .._peers.graphs import ensure_unseeded, kernel_names
 from .._peers.implementation import Implementation, Job
-from ._closeness import beside_typical, judged
+from ._closeness import check_elements, typical_bound
 from ._guards import GuardedAllocations
 from ._helpers import LARGE_SCORES, large_first, large_scores
 from ._rule import Precision
 from ._signatures import as_peer
-from ._tensors import cloned, same_bits, spoil
+from ._tensors import cloned, poison, same_bits
 from ._verdicts import not_finite, repeats
 
 _LARGE = {"attention": large_scores, "decode": large_scores, "softmax": large_first(LARGE_SCORES)}
 _AXES = {"bshd": "batch tokens heads dims", "bhsd": "batch heads tokens dims", "thd": "tokens heads dims"}
-#: Of a value and a typical one. Results that meet the rule are far nearer to each other, in 16 bits and in f32.
+#: The relative difference that counts as a gross error, in 16 bits and in f32. The accuracy rule is far tighter.
 _GROSS = {True: 0.25, False: 0.01}
 
 
@@ -59,37 +59,37 @@ class UserKernel(Implementation):
         with self._job.on_stream():
             for result in self._results.get(self._last, ()):
                 if result.untyped_storage().data_ptr() not in inputs:
-                    spoil(result)
+                    poison(result)
 
     def kernel(self) -> str | None:
         return kernel_names(lambda: self.run(1)) if self._job.device.type == "cuda" else None
 
-    def _afresh(self, work: Callable[[], object]) -> tuple[Tensor, ...]:
-        """The results of a call, which may use any stream."""
+    def _poisoned_call(self, work: Callable[[], object]) -> tuple[Tensor, ...]:
+        """Poisons the results, runs `work`, waits for all streams, and returns the new results."""
         self.poison()
         self._synchronize()
         work()
         self._synchronize()
         return self._results[self._last]
 
-    def _apart(self, results: Sequence[Tensor], others: Sequence[Tensor], roundings: int = 0) -> list[str]:
-        """Where they differ grossly, or by this many roundings."""
+    def _differences(self, results: Sequence[Tensor], others: Sequence[Tensor], roundings: int = 0) -> list[str]:
+        """Describes where they differ by this many roundings, or by default grossly."""
         failures, axes = [], _AXES.get(getattr(self._job.workload, "layout", ""), "").split()
         for name, result, other in zip(self._names, results, others, strict=True):
             precision = Precision.of(other.dtype)
-            share = roundings * max(precision.epsilon, 1e-5) or _GROSS[precision.is_narrow]
-            bound = beside_typical(other.detach(), share, 2 * precision.underflow)
-            failures.append(judged(name, result.detach(), other.detach(), bound, axes=axes).failure)
+            fraction = roundings * max(precision.epsilon, 1e-5) or _GROSS[precision.is_half]
+            bound = typical_bound(other.detach(), fraction, 2 * precision.underflow)
+            failures.append(check_elements(name, result.detach(), other.detach(), bound, axes=axes).failure)
         return [failure for failure in failures if failure]
 
     def capture(self, calls: int) -> None:
         """Work on another stream runs at once and is left out of the graph, which only a wrong result shows."""
         with self._job.on_stream():
             ensure_unseeded(lambda: self.run(1), self._job.device)
-            plain = cloned(self._afresh(lambda: self.run(1)))
+            plain = cloned(self._poisoned_call(lambda: self.run(1)))
             super().capture(calls)
             self._synchronize()
-            if self._apart(self._afresh(self.replay), plain):
+            if self._differences(self._poisoned_call(self.replay), plain):
                 raise NotImplementedError("its graph does not give the result of a plain call")
 
     def _ours(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -99,18 +99,18 @@ class UserKernel(Implementation):
 
     def locate_errors(self) -> str | None:
         with self._job.on_stream():
-            places = self._apart(self._results[self._last], self._ours(self._sets[0]), roundings=4)
+            places = self._differences(self._results[self._last], self._ours(self._sets[0]), roundings=4)
         return "beside our kernel as the reference, " + "; ".join(places) if places else None
 
     def _repeated(self) -> list[str]:
-        """Leaves the result that strays furthest as the last one, for the rule to judge."""
+        """Leaves the result that differs most as the last one, for the accuracy rule to check."""
         checked = cloned(self._results[self._last])
         furthest, distance = checked, 0.0
         for call in repeats():
-            results = self._afresh(lambda: self.run(1))
+            results = self._poisoned_call(lambda: self.run(1))
             if same_bits(results, checked):
                 continue
-            if failures := self._apart(results, checked):
+            if failures := self._differences(results, checked):
                 return [f"in repeated call {call}, beside an earlier one as the reference, {text}" for text in failures]
             apart = max(float((one.detach() - other).abs().max()) for one, other in zip(results, checked, strict=True))
             if apart > distance:
@@ -133,6 +133,6 @@ class UserKernel(Implementation):
     def stress(self) -> list[str]:
         with self._job.on_stream():
             # The rule looks at a sample of a large result's rows. This sees a gross error in any.
-            gross = self._apart(self._results[self._last], self._ours(self._sets[0]))
+            gross = self._differences(self._results[self._last], self._ours(self._sets[0]))
             gross = [f"beside our kernel as the reference, {text}" for text in gross]
             return gross or self._repeated() or self._on_large_values()

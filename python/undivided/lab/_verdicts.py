@@ -1,4 +1,4 @@
-"""From what a `cmp` says to a record's `corr`."""
+"""Turns the result of a user's `cmp` into a record's `corr`."""
 
 from __future__ import annotations
 
@@ -11,22 +11,20 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ._closeness import alike, beside_typical, judged, magnitudes, other_shape
+from ._closeness import Bound, check_elements, magnitudes, shape_mismatch, to_common_device
 from ._rule import Comparison
-from ._tensors import filled_like, is_tensor, mapped, with_numbers
+from ._tensors import filled_like, is_tensor, map_tensors, with_numbers
 
 #: Where a user's `cmp` would pass zeros, an error may be this share of the value and of the values' RMS.
 _LOOSE = 0.1
-#: Calls after the timing: at least, at most, and the seconds after which no more are made.
-_REPEATS = (10, 128, 2.0)
+_MIN_REPEATS, _MAX_REPEATS, _REPEAT_SECONDS = 10, 128, 2.0
 
 
 def repeats() -> Iterator[int]:
-    """Numbers the calls that look for a fault which comes only now and then. 128 miss one in ten once in 700,000."""
-    fewest, most, seconds = _REPEATS
-    end = time.monotonic() + seconds
-    for call in range(1, most + 1):
-        if call > fewest and time.monotonic() > end:
+    """Numbers the repeated calls that look for an intermittent fault. 128 miss a 10% fault once in 700,000 runs."""
+    end = time.monotonic() + _REPEAT_SECONDS
+    for call in range(1, _MAX_REPEATS + 1):
+        if call > _MIN_REPEATS and time.monotonic() > end:
             return
         yield call
 
@@ -40,26 +38,21 @@ def _pairs(out: Any, ref: Any, name: str) -> list[tuple[str, Any, Any]]:
     return [(path, found[path], right) for path, right in with_numbers(ref, name).items() if path in found]
 
 
-def _beyond(out: Any, ref: Any, name: str, bound: Callable[[Any], Any]) -> list[str]:
-    """The failures of the leaves that pair up, by the bound that each reference gets."""
-    pairs = ((path, *alike(got, right)) for path, got, right in _pairs(out, ref, name))
-    findings = (judged(path, got, right, bound(right)) for path, got, right in pairs if got.shape == right.shape)
+def _beyond(out: Any, ref: Any, name: str, bound: Callable[[Any], Bound | None]) -> list[str]:
+    """The failures of the leaves of equal shape, by the bound for each reference. With None a leaf is skipped."""
+    pairs = ((path, *to_common_device(got, right)) for path, got, right in _pairs(out, ref, name))
+    bounded = ((path, got, right, bound(right)) for path, got, right in pairs if got.shape == right.shape)
+    findings = (check_elements(path, got, right, own) for path, got, right, own in bounded if own)
     return [finding.failure for finding in findings if finding.failure]
-
-
-def far_apart(out: Any, ref: Any, share: float, name: str = "out") -> list[str]:
-    """Where they differ by over this share of the value and of a typical one."""
-    return _beyond(out, ref, name, lambda right: beside_typical(right, share, sys.float_info.min))
 
 
 def not_finite(out: Any, ref: Any, name: str = "out") -> list[str]:
     """Where the reference is finite and the result is not."""
-    failures = []
-    for path, *pair in _pairs(out, ref, name):
-        got, right = alike(*pair)
-        if got.shape == right.shape and math.isfinite(float(abs(right).max()) if math.prod(right.shape) else 0):
-            failures.append(judged(path, got, right, _any_finite).failure)
-    return [failure for failure in failures if failure]
+
+    def bound(right: Any) -> Bound | None:
+        return _any_finite if not math.prod(right.shape) or math.isfinite(float(abs(right).max())) else None
+
+    return _beyond(out, ref, name, bound)
 
 
 def _broadcasts(out: Any, ref: Any) -> bool:
@@ -69,40 +62,40 @@ def _broadcasts(out: Any, ref: Any) -> bool:
     return all(1 in pair or pair[0] == pair[1] for pair in zip(out.shape[::-1], ref.shape[::-1], strict=False))
 
 
-class Judge:
-    """The user's `cmp` decides, unless it passes another shape, or what it cannot tell from zeros or from NaN."""
+class Checker:
+    """Applies the user's `cmp`, with extra checks where it would pass a wrong shape, zeros or NaN."""
 
     def __init__(self, cmp: Callable[[Any, Any], Any]) -> None:
         self._cmp = cmp
         #: By a result's name: whether `cmp` passes zeros, and NaN. The accuracy rule passes neither.
-        self._blindness: dict[str, tuple[bool, bool]] = {}
+        self._passes_zeros_nan: dict[str, tuple[bool, bool]] = {}
 
-    def _said(self, out: Any, ref: Any) -> dict[str, Any]:
+    def _call_cmp(self, out: Any, ref: Any) -> dict[str, Any]:
         try:
-            said = self._cmp(out, ref)
+            result = self._cmp(out, ref)
         except AssertionError as error:
             return {"ok": False, "rejection": " ".join(str(error).split()) or "an assertion fails"}
-        if isinstance(said, Mapping) and "ok" in said:
-            return {**said, "ok": bool(said["ok"])}
-        if said is None or isinstance(said, bool) or str(getattr(said, "dtype", "")).endswith("bool"):
-            return {"ok": said is None or bool(said)}
-        raise ValueError(f'cmp gave no verdict; expected a dict with "ok", a bool or None, got {said!r:.80}')
+        if isinstance(result, Mapping) and "ok" in result:
+            return {**result, "ok": bool(result["ok"])}
+        if result is None or isinstance(result, bool) or str(getattr(result, "dtype", "")).endswith("bool"):
+            return {"ok": result is None or bool(result)}
+        raise ValueError(f'cmp gave no verdict; expected a dict with "ok", a bool or None, got {result!r:.80}')
 
     def _passes(self, value: float, out: Any, ref: Any) -> bool:
         # A comparison may raise at what it rejects, or print why.
         with contextlib.suppress(Exception), contextlib.redirect_stdout(io.StringIO()):
-            return bool(self._said(mapped(lambda tensor: filled_like(tensor, value), out), ref)["ok"])
+            return bool(self._call_cmp(map_tensors(lambda tensor: filled_like(tensor, value), out), ref)["ok"])
         return False
 
-    def _oversights(self, out: Any, ref: Any, name: str) -> list[str]:
+    def _missed_errors(self, out: Any, ref: Any, name: str) -> list[str]:
         if isinstance(self._cmp, Comparison):
             return []
-        shapes = (other_shape(*pair) for pair in _pairs(out, ref, name) if _broadcasts(*pair[1:]))
+        shapes = (shape_mismatch(*pair) for pair in _pairs(out, ref, name) if _broadcasts(*pair[1:]))
         if failures := [shape for shape in shapes if shape]:
             return failures
-        if name not in self._blindness:
-            self._blindness[name] = self._passes(0.0, out, ref), self._passes(math.nan, out, ref)
-        zeros, nan = self._blindness[name]
+        if name not in self._passes_zeros_nan:
+            self._passes_zeros_nan[name] = self._passes(0.0, out, ref), self._passes(math.nan, out, ref)
+        zeros, nan = self._passes_zeros_nan[name]
 
         def bound(right: Any) -> Any:
             absolute = (_LOOSE * magnitudes(right)[1] if zeros else 0) or sys.float_info.max
@@ -113,27 +106,27 @@ class Judge:
 
     def verdict(self, out: Any, ref: Any, name: str = "out") -> dict[str, Any]:
         """What `cmp` gave, with `ok` and the list of `failures`."""
-        said = self._said(out, ref)
-        rejection = said.pop("rejection", None)
-        if said["ok"]:
-            failures = self._oversights(out, ref, name)
-        elif isinstance(said.get("failure"), str):
-            failure = said["failure"]
+        result = self._call_cmp(out, ref)
+        rejection = result.pop("rejection", None)
+        if result["ok"]:
+            failures = self._missed_errors(out, ref, name)
+        elif isinstance(result.get("failure"), str):
+            failure = result["failure"]
             failures = [name + failure.removeprefix("out") if failure.startswith("out") else failure]
         else:
-            shapes = [other_shape(*pair) for pair in _pairs(out, ref, name)]
+            shapes = [shape_mismatch(*pair) for pair in _pairs(out, ref, name)]
             places = [shape for shape in shapes if shape] or _largest_errors(out, ref, name)
             failures = [": ".join(["cmp rejects it", *filter(None, [rejection]), *places])]
-        return said | {"ok": not failures, "failures": failures}
+        return result | {"ok": not failures, "failures": failures}
 
 
 def _largest_errors(out: Any, ref: Any, name: str) -> list[str]:
-    """A `cmp` that only says no has a tolerance that is not known, so errors over a tenth of the largest are shown."""
+    """The tolerance of a boolean `cmp` is unknown, so this locates the errors above a tenth of the largest."""
     places = []
     for path, *pair in _pairs(out, ref, name):
-        got, right = alike(*pair)
+        got, right = to_common_device(*pair)
         if got.shape == right.shape:
-            largest = judged(path, got, right, _any_finite).largest
+            largest = check_elements(path, got, right, _any_finite).largest
             shown = min(largest / 10, sys.float_info.max)
-            places.append(judged(path, got, right, lambda _, x, shown=shown: (x, shown)).failure)  # type: ignore[misc]
+            places.append(check_elements(path, got, right, lambda _, x, shown=shown: (x, shown)).failure)  # type: ignore[misc]
     return [re.sub(", where [^ ]+ is allowed", "", place) for place in places if place]

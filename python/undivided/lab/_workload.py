@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from ._helpers import WORKLOAD
 from ._inputs import GraphInputs, Inputs, gradient_leaves, holds_graph
 from ._rule import Comparison, Expected
-from ._runner import SEED_STEP, Runner, Stop, stopping, to_json
-from ._tensors import cloned, is_float, is_tensor, is_torch, mapped, same_bits, share_memory, tensors, version
-from ._verdicts import Judge, not_finite, repeats
+from ._runner import SEED_STEP, FatalError, Runner, fatal_errors, to_json
+from ._tensors import cloned, is_float, is_tensor, is_torch, map_tensors, same_bits, share_memory, tensors, version
+from ._verdicts import Checker, not_finite, repeats
 
-#: For a written argument, where the user's `cmp` is made for a result of several parts.
-_OF_ARGUMENTS = Comparison("ref", 1e-3, 1e-3)
+#: The `cmp` for a written argument, if the user's expects a result of several tensors.
+_ARGUMENT_CMP = Comparison("ref", 1e-3, 1e-3)
 
 
 class Operation(NamedTuple):
@@ -36,12 +36,12 @@ class Reference(NamedTuple):
 def _device(inputs: Any) -> str:
     devices = {str(tensor.device) for tensor in filter(is_torch, tensors(inputs).values())} - {"cpu"}
     if len(devices) > 1 or not all(device.startswith("cuda") for device in devices):
-        raise ValueError(f"gen gave tensors on {', '.join(sorted(devices))}; the CPU and one NVIDIA GPU would fit")
+        raise ValueError(f"expected gen's tensors on the CPU or one NVIDIA GPU, got {', '.join(sorted(devices))}")
     return devices.pop() if devices else "cpu"
 
 
-def _called(function: Callable[..., Any], arguments: Sequence[Any], leaves: Sequence[Any]) -> Any:
-    """With no gradient left from the last call. If it gives nothing but new ones, they are its result."""
+def _call_for_gradients(function: Callable[..., Any], arguments: Sequence[Any], leaves: Sequence[Any]) -> Any:
+    """Calls `function` with its leaves' gradients cleared. If it returns None, the new gradients are its result."""
     for leaf in leaves:
         leaf.grad = None
     result = function(*arguments)
@@ -68,17 +68,17 @@ class UserWorkload:
         self._drawn_from, self._refreshes = workload, 0
         values = operation.gen(workload)
         if not isinstance(values, (tuple, list)):
-            raise TypeError(f"gen gave a {type(values).__name__}; a tuple of each callable's arguments would fit")
+            raise TypeError(f"expected gen to return a tuple of arguments, got a {type(values).__name__}")
         if any(map(is_torch, tensors(values).values())):
             importlib.import_module("._guards", __package__)
         is_graph = holds_graph(values)
         self.inputs = GraphInputs(values, lambda: operation.gen(self._drawn_from)) if is_graph else Inputs(values)
         self.declared = [path for position in operation.writes for path in self._paths(values, position)]
-        self._reference: Reference | None = self._referred(None)
+        self._reference: Reference | None = self._call_reference(None)
         self._written = list(self._reference.written)
         self.inputs.written = {*self.declared, *self._written}
         self.device = _device([values, self._reference.result])
-        with self._asking():
+        with self._in_workload():
             self.work: dict[str, int] = getattr(operation.ref, "work", lambda inputs: {})(values)
 
     @staticmethod
@@ -91,22 +91,22 @@ class UserWorkload:
         return list(tensors(values[position], f"inputs[{position % len(values)}]"))
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _in_workload(self) -> Iterator[None]:
         token = WORKLOAD.set(self._workload)
         try:
             yield
         finally:
             WORKLOAD.reset(token)
 
-    def _referred(self, written: Sequence[str] | None) -> Reference:
-        """Calls `ref`. Unless it is known what that writes, this finds out."""
+    def _call_reference(self, written: Sequence[str] | None) -> Reference:
+        """Calls `ref`. If `written` is None, it also finds which arguments `ref` writes."""
         ref, values = self.operation.ref, tensors(self.inputs.values, "inputs")
         is_pure = getattr(ref, "pure", None) is ref
         arguments = self.inputs.values if is_pure else self.inputs.copy()
         own = tensors(arguments, "inputs")
         versions = {path: version(tensor) for path, tensor in own.items()}
-        with self._asking():
-            result = _called(ref, [arguments], gradient_leaves(arguments))
+        with self._in_workload():
+            result = _call_for_gradients(ref, [arguments], gradient_leaves(arguments))
         if written is None:
             moved = {path for path in own if version(own[path]) != versions[path]}
             written = [
@@ -119,15 +119,15 @@ class UserWorkload:
         return Reference(result, {path: own[path] for path in written})
 
     def reference(self) -> Reference:
-        """Of fresh inputs it is computed after the callable has run, so no memory holds the answer before then."""
+        """For fresh inputs it is computed after the callable has run, so that no stale memory holds the answer."""
         if self._reference is None:
-            with stopping():
-                self._reference = self._referred(self._written)
+            with fatal_errors():
+                self._reference = self._call_reference(self._written)
         return self._reference
 
     @contextlib.contextmanager
     def large_values(self) -> Iterator[bool]:
-        """Meanwhile the inputs are large, if a helper knows how to make them so. The value says whether."""
+        """Makes the inputs large within the block, if a helper knows how. Yields whether it did."""
         large = getattr(self.operation.ref, "large", None) or getattr(self.operation.cmp, "large", None)
         if large is None:
             yield False
@@ -140,7 +140,7 @@ class UserWorkload:
             self._reference = None
 
     def copy_inputs(self, sets: int) -> None:
-        with stopping():
+        with fatal_errors():
             self.inputs.make_sets(sets)
 
     def callable(self, name: str) -> Call:
@@ -152,7 +152,7 @@ class UserWorkload:
     def refresh(self) -> None:
         self._refreshes += 1
         self._reference = drawn = None
-        # `gen` need not know of seeds.
+        # `gen` may not accept another seed.
         with contextlib.suppress(Exception):
             seeded = {**self._workload, "seed": int(self._workload.get("seed", 0)) + SEED_STEP * self._refreshes}
             drawn, self._drawn_from = self.operation.gen(seeded), seeded
@@ -160,11 +160,11 @@ class UserWorkload:
 
 
 class Call(Runner):
-    def __init__(self, host: UserWorkload, function: Callable[..., Any]) -> None:
-        super().__init__(host.device)
-        self._host, self._inputs, self._function = host, host.inputs, function
-        self._judge, self._argument_judge = Judge(host.operation.cmp), Judge(_OF_ARGUMENTS)
-        #: Of each set, so that calls write to other memory in turn.
+    def __init__(self, state: UserWorkload, function: Callable[..., Any]) -> None:
+        super().__init__(state.device)
+        self._host, self._inputs, self._function = state, state.inputs, function
+        self._check, self._argument_check = Checker(state.operation.cmp), Checker(_ARGUMENT_CMP)
+        #: The last result for each input set, kept so that successive calls write to different memory.
         self._results: dict[int, Any] = {}
         self._last = 0
         #: The results and the last set of the graph, and the generation of the inputs that it holds.
@@ -173,7 +173,7 @@ class Call(Runner):
     def call(self, calls: int) -> None:
         sets, leaves = self._inputs.sets, self._inputs.gradient_leaves
         for at in self._inputs.order(calls):
-            self._results[at], self._last = _called(self._function, sets[at], leaves[at]), at
+            self._results[at], self._last = _call_for_gradients(self._function, sets[at], leaves[at]), at
 
     def forget_results(self) -> None:
         self._results = {}
@@ -194,8 +194,8 @@ class Call(Runner):
     def poison(self) -> None:
         self._inputs.poison(self._results.get(self._last))
 
-    def _comparisons(self) -> Iterator[tuple[str, Any, Any, Judge]]:
-        """The name of each result of the last call, the result, the right one, and who judges them."""
+    def _comparisons(self) -> Iterator[tuple[str, Any, Any, Checker]]:
+        """Yields the name, the value, the reference and the checker of each result of the last call."""
         out, (right, written) = self._results[self._last], self._host.reference()
         own, values = (tensors(tree, "inputs") for tree in (self._inputs.sets[self._last], self._inputs.values))
         parts = list(tensors(right).values())
@@ -207,38 +207,38 @@ class Call(Runner):
         places = dict(zip(map(id, parts), named, strict=False)) | returned
         in_arguments = None
         if parts and len(places) == len(parts):
-            in_arguments = mapped(lambda part: own[places[id(part)]].reshape(part.shape), right)
+            in_arguments = map_tensors(lambda part: own[places[id(part)]].reshape(part.shape), right)
         if out is None and in_arguments is not None:
             out = in_arguments
         if right is not None or not written:
-            yield "out", out, right, self._judge
+            yield "out", out, right, self._check
 
-        def is_judged(path: str) -> bool:
+        def is_checked(path: str) -> bool:
             return any(_is_all_of(part, own[path]) for part in tensors(out).values())
 
-        if named and not all(map(is_judged, named)):
-            yield named[0] if len(named) == 1 else "writes", in_arguments, right, self._judge
+        if named and not all(map(is_checked, named)):
+            yield named[0] if len(named) == 1 else "writes", in_arguments, right, self._check
         for path, wanted in written.items():
             # A callable that returns the result need not write it where `ref` does too.
             is_optional = path not in self._host.declared and same_bits(own[path], values[path])
-            if path not in returned.values() or not (is_optional or is_judged(path)):
+            if path not in returned.values() or not (is_optional or is_checked(path)):
                 yield (
                     path,
                     own[path],
                     wanted,
-                    self._judge if right is None or is_tensor(right) else self._argument_judge,
+                    self._check if right is None or is_tensor(right) else self._argument_check,
                 )
 
     def _verdict(self) -> dict[str, Any]:
-        verdicts = [judge.verdict(out, right, name) for name, out, right, judge in self._comparisons()]
+        verdicts = [check.verdict(out, right, name) for name, out, right, check in self._comparisons()]
         failures = [failure for verdict in verdicts for failure in verdict["failures"]]
         return next((verdict for verdict in verdicts if not verdict["ok"]), verdicts[0]) | {"failures": failures}
 
     def verdict(self) -> str:
         return to_json(self._verdict())
 
-    def _call_afresh(self) -> Any:
-        """The result, and the written arguments."""
+    def _poisoned_call(self) -> Any:
+        """Returns the result and the written arguments."""
         self.poison()
         self.forget_results()
         self.synchronize()
@@ -250,7 +250,7 @@ class Call(Runner):
     def _repeated(self) -> list[str]:
         checked = None
         for call in repeats():
-            outcome = self._call_afresh()
+            outcome = self._poisoned_call()
             if checked is None or not same_bits(outcome, checked):
                 if failures := self._verdict()["failures"]:
                     return [f"in repeated call {call}, {failure}" for failure in failures]
@@ -258,15 +258,15 @@ class Call(Runner):
         return []
 
     def _on_large_values(self) -> list[str]:
-        """A tolerance is meant for the usual values, so only the rule judges more than that the result is finite."""
+        """Tolerances assume ordinary values, so without the accuracy rule this checks only that results are finite."""
         with self._host.large_values() as is_large:
             if not is_large:
                 return []
-            self._call_afresh()
+            self._poisoned_call()
             try:
                 parts = tensors(self._host.reference().result).values()
-            except Stop:
-                # They are beyond what the user's reference takes.
+            except FatalError:
+                # The user's reference cannot take such values.
                 return []
             if isinstance(self._host.operation.cmp, Comparison) and parts and all(map(Expected.of, parts)):
                 failures: list[str] = self._verdict()["failures"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._attention import attention, seen_keys
+from ._attention import attention, visible_keys
 from ._helpers import WORKLOAD, Source, default_device, large_scores, reference, sizes
 from ._rule import Comparison
 
@@ -56,7 +56,7 @@ def _mask(inputs: Sequence[Tensor]) -> tuple[bool, int | None]:
 def _work(inputs: Sequence[Tensor]) -> dict[str, int]:
     (q, k, v), mask = inputs, _mask(inputs)
     batch, queries, heads, dim = q.shape
-    pairs = batch * heads * sum(len(seen_keys(query, queries, k.shape[1], *mask)) for query in range(queries))
+    pairs = batch * heads * sum(len(visible_keys(query, queries, k.shape[1], *mask)) for query in range(queries))
     moved = q.nbytes + k.nbytes + v.nbytes + batch * queries * heads * v.shape[3] * q.itemsize
     return {"flops": 2 * pairs * (dim + v.shape[3]), "bytes": moved}
 

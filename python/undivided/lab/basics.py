@@ -39,7 +39,7 @@ class Task:
         """The suite's own, in float32. `changes` may give other sizes, and a name, dtype, device or seed."""
         workload = {**self.sizes, "dtype": "float32", "device": default_device(), "seed": 0, "suite": self.name}
         if unknown := changes.keys() - workload.keys() - {"name"}:
-            raise TypeError(f"{self.name} has no {', '.join(sorted(unknown))}; these would fit: {', '.join(workload)}")
+            raise TypeError(f"expected keys among {', '.join(workload)}, got {', '.join(sorted(unknown))}")
         workload |= changes
         return {"name": f"{self.name}_{'x'.join(str(workload[key]) for key in self.sizes)}", **workload}
 
@@ -66,31 +66,31 @@ def _add(inputs: Sequence[Tensor]) -> Tensor:
 
 @reference(moved(1), large_first(LARGE_SCORES))
 def _softmax(inputs: Sequence[Tensor]) -> Tensor:
-    """Each weight has its own bound: its rounding, and what the exponentials and their sum lose in f32."""
+    """Each probability has its own bound: its rounding, and the f32 errors of the exponentials and their sum."""
     (x,) = inputs
     matrix, columns = as_rows(x), x.shape[-1]
     expected = Expected(matrix.shape, x)
     for rows in row_chunks(len(matrix), columns, x):
         exact = matrix[rows].double().softmax(-1)
-        scores, weights = matrix[rows].detach().double(), exact.detach()
+        scores, probabilities = matrix[rows].detach().double(), exact.detach()
         largest = scores.amax(-1, keepdim=True)
         # A kernel may scale the scores before it subtracts the largest.
-        of_power = 4 + 2 * ((largest - scores).clamp(max=128) + largest.abs())
-        of_sum = 16 + math.sqrt(columns) / 16 + (weights * of_power).sum(-1, keepdim=True)
-        lost = expected.precision.working * (of_power + of_sum) * weights
-        expected.add(rows, exact, lost + expected.precision.rounding(weights + lost))
+        exp_error = 4 + 2 * ((largest - scores).clamp(max=128) + largest.abs())
+        sum_error = 16 + math.sqrt(columns) / 16 + (probabilities * exp_error).sum(-1, keepdim=True)
+        lost = expected.precision.working * (exp_error + sum_error) * probabilities
+        expected.add(rows, exact, lost + expected.precision.rounding(probabilities + lost))
     return expected.reference(x.shape)
 
 
 @reference(lambda inputs: {"flops": 2 * inputs[0].numel() * inputs[1].shape[-1]})
 def _matmul(inputs: Sequence[Tensor]) -> Tensor:
-    """One rounding, and what a sum in f32 loses. Tensor cores cut their sums off, so 16-bit inputs may lose more."""
+    """One rounding, and the error of f32 accumulation. Tensor cores truncate, so 16-bit inputs may lose more."""
     a, b = (x.double() for x in inputs)
     exact, depth = a @ b, a.shape[-1]
     expected = Expected(exact.shape, inputs[0])
     terms, precision = (a.detach().square() @ b.detach().square()).sqrt(), expected.precision
     running = exact.detach().abs() + terms
-    lost = (4 + math.sqrt(depth)) * (running + terms) + precision.is_narrow * depth / 8 * running
+    lost = (4 + math.sqrt(depth)) * (running + terms) + precision.is_half * depth / 8 * running
     expected.add(..., exact, precision.rounding(exact.detach()) + precision.working * lost)
     return expected.reference()
 

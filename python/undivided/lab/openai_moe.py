@@ -50,7 +50,7 @@ def _projected(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return (wide @ weight.to(wide.dtype)).to(x.dtype) + bias
 
 
-def _mixed(x: Tensor, ids: Tensor, weights: Tensor, *experts: Tensor) -> Tensor:
+def _experts(x: Tensor, ids: Tensor, weights: Tensor, *experts: Tensor) -> Tensor:
     tokens, weights = x.flatten(0, -2), weights.flatten(0, -2)
     out = tokens.new_zeros(tokens.shape)
     for expert, (gate_up, gate_up_bias, down, down_bias) in enumerate(zip(*experts, strict=True)):
@@ -65,7 +65,7 @@ def _mixed(x: Tensor, ids: Tensor, weights: Tensor, *experts: Tensor) -> Tensor:
 
 @reference(lambda inputs: {"flops": 2 * inputs[1].numel() * (inputs[3][0].numel() + inputs[5][0].numel())}, _large)
 def ref_impl(inputs: Sequence[Tensor]) -> Tensor:
-    return unfused(_mixed, inputs, inputs[0].shape, depth=inputs[0].shape[-1] + inputs[5].shape[1])
+    return unfused(_experts, inputs, inputs[0].shape, depth=inputs[0].shape[-1] + inputs[5].shape[1])
 
 
 cmp_allclose = Comparison("openai_moe_f64", 1e-2, 1e-2, large=_large)

@@ -1,4 +1,4 @@
-"""`gen`, `ref` and `cmp` for RoPE on q and k, which turns the first half of a head against the second."""
+"""`gen`, `ref` and `cmp` for RoPE on q and k, with each head split into halves (not interleaved)."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def gen_inputs(wl: Mapping[str, Any]) -> tuple[Tensor, ...]:
     return source.normal(*shape), source.normal(*shape), source.normal(*table), source.normal(*table)
 
 
-def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     import torch
 
     pairs = cos.shape[-1]
@@ -37,9 +37,9 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 @reference(moved(2))
 def ref_impl(inputs: Sequence[Tensor], conj: bool = False) -> tuple[Tensor, ...]:
-    """`conj` turns them back."""
+    """`conj` applies the inverse rotation."""
     q, k, cos, sin = inputs
-    return tuple(unfused(_turned, (x, cos, -sin if conj else sin), x.shape) for x in (q, k))
+    return tuple(unfused(_rope, (x, cos, -sin if conj else sin), x.shape) for x in (q, k))
 
 
 cmp_allclose = Comparison("rotary_f64", 1e-5, 1e-5)
