@@ -106,6 +106,12 @@ fn random_bytes(layout: &View, distribution: Distribution, seed: u64) -> Vec<u8>
     bytes
 }
 
+/// The offsets of packed sequences of these lengths.
+pub fn cu_seqlens(lengths: &[usize]) -> Vec<i32> {
+    let ends = lengths.iter().scan(0, |end, length| Some(*end + length).inspect(|&next| *end = next));
+    [0].into_iter().chain(ends).map(|offset| offset as i32).collect()
+}
+
 /// Converts a flat index to one for each axis.
 pub fn unravel(mut element: usize, shape: &[usize]) -> Vec<usize> {
     let mut index = vec![0; shape.len()];

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::rc::Rc;
 
 use serde_json::{Value, json};
-use undivided::internal::runtime::Scratch;
+use undivided::raw::Preallocated;
 use undivided::{DType, Device, Result};
 use undivided_core::View;
 use undivided_reference::{Finding, Memory};
@@ -55,8 +55,9 @@ impl Work {
     }
 }
 
-/// Makes one call of our implementation on the lab's stream, given the index of an input set and that set's outputs.
-pub type Call<'a> = Box<dyn FnMut(usize, &[View], &mut dyn Scratch) -> Result<()> + 'a>;
+/// Makes one call of our implementation, given the index of an input set and that set's results. The inputs and the
+/// results are separate allocations on the caller's stream, and outlive the call.
+pub type Call<'a> = Box<dyn FnMut(&mut Preallocated, usize, &[View]) -> Result<()> + 'a>;
 
 /// Compares an implementation's results with the reference. The memory holds the results and the first input set.
 pub type Check = Box<dyn Fn(&[View], &Memory) -> Result<Vec<Finding>>>;

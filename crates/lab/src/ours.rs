@@ -1,6 +1,7 @@
-//! Our own kernels as a contender.
+//! Our own kernels as an implementation under test.
 
 use undivided::internal::runtime::{Graph, KeptScratch, Scratch, Stream};
+use undivided::raw::Preallocated;
 use undivided::{Error, ErrorKind, Result};
 use undivided_core::View;
 
@@ -12,12 +13,12 @@ use crate::operation::{Call, Operation};
 #[derive(Default)]
 struct CountedScratch {
     kept: KeptScratch,
-    max: usize,
+    peak_bytes: usize,
 }
 
 impl Scratch for CountedScratch {
     fn take(&mut self, stream: Stream, bytes: usize) -> Result<u64> {
-        self.max = self.max.max(bytes);
+        self.peak_bytes = self.peak_bytes.max(bytes);
         self.kept.take(stream, bytes)
     }
 }
@@ -25,12 +26,12 @@ impl Scratch for CountedScratch {
 pub struct Ours<'a> {
     device: &'a BenchDevice,
     operation: &'a dyn Operation,
-    /// It is dropped before the memory that it touches.
+    /// Declared first, so that it is dropped before the memory that it uses.
     graph: Option<Graph>,
     call: Call<'a>,
     scratch: CountedScratch,
     results: Vec<Buffers<'a>>,
-    /// The results of each set of inputs.
+    /// The results of each input set.
     views: Vec<Vec<View>>,
     last: usize,
 }
@@ -51,8 +52,9 @@ fn no_graph() -> Error {
 
 impl Runner for Ours<'_> {
     fn run(&mut self, calls: usize) -> Result<()> {
+        let caller = &mut Preallocated { stream: self.device.stream(), scratch: &mut self.scratch };
         for set in (0..self.views.len()).cycle().take(calls) {
-            (self.call)(set, &self.views[set], &mut self.scratch)?;
+            (self.call)(caller, set, &self.views[set])?;
             self.last = set;
         }
         Ok(())
@@ -74,7 +76,7 @@ impl Runner for Ours<'_> {
     }
 
     fn peak_bytes(&mut self) -> Result<Option<u64>> {
-        Ok(Some((self.views[0].iter().map(View::dense_bytes).sum::<usize>() + self.scratch.max) as u64))
+        Ok(Some((self.views[0].iter().map(View::dense_bytes).sum::<usize>() + self.scratch.peak_bytes) as u64))
     }
 
     fn kernel(&mut self) -> Result<Option<String>> {

@@ -2,14 +2,14 @@
 
 use clap::builder::RangedU64ValueParser;
 use undivided::Result;
-use undivided_core::attention::{MAX_LENGTH, mask_blocks};
-use undivided_core::{View, ensure};
+use undivided_core::attention::{Backward, BackwardViews, Call, Forward, MAX_LENGTH, Problem, Saved, mask_blocks};
+use undivided_core::ensure;
 use undivided_cuda::plan::{self, Chip};
 use undivided_cuda::runtime::is_mma_forced;
 
 use crate::cli::Overrides;
 use crate::error::invalid;
-use crate::operations::attention::{self, Attention, Mode, Operands, Outputs, Passes};
+use crate::operations::attention::{self, Attention, Mode};
 
 fn extent() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=MAX_LENGTH as u64)
@@ -33,7 +33,7 @@ pub struct Arguments {
     #[arg(long, value_name = "N")]
     launch: Option<usize>,
     #[command(flatten)]
-    changes: Overrides,
+    overrides: Overrides,
 }
 
 fn workload(arguments: &Arguments) -> Result<Attention> {
@@ -50,21 +50,24 @@ fn workload(arguments: &Arguments) -> Result<Attention> {
 
 pub fn ptx(arguments: &Arguments) -> Result<String> {
     let mut workload = workload(arguments)?;
-    workload.backward |= arguments.changes.backward;
-    workload.dtype = arguments.changes.dtype.unwrap_or(workload.dtype);
+    workload.backward |= arguments.overrides.backward;
+    workload.dtype = arguments.overrides.dtype.unwrap_or(workload.dtype);
     workload.causal |= arguments.causal;
-    // Plans depend on how addresses are aligned, and not on where they are.
-    let operands @ Operands { tokens: [q, k, v, out], .. } = workload.operands()?;
-    let mask: Option<View> = operands.mask.filter(|_| arguments.mask);
+    let operands = workload.operands()?;
+    let mask = operands.mask.filter(|_| arguments.mask);
     ensure!(mask.is_some() == arguments.mask, Value, "--mask needs a workload with a window or documents");
-    let prepared_mask = mask.as_ref().map(mask_blocks::prepared_for).transpose()?;
-    let outputs = Outputs { out, statistics: 256, gradients: [q, k, v], prepared_mask };
-    let passes =
-        Passes { workload: &workload, mode: if arguments.mask { Mode::Mask } else { Mode::Native }, operands, outputs };
-    let chip = Chip { mma_only: is_mma_forced(), ..Chip::H100 };
-    let plan = match workload.backward {
-        true => plan::backward(&passes.backward()?, &chip, true)?,
-        false => plan::forward(&passes.forward()?, &chip, true)?,
+    let call = workload.call(if arguments.mask { Mode::Mask } else { Mode::Native }, &operands)?;
+    let problem =
+        Problem::new(&Call { prepared_mask: mask.as_ref().map(mask_blocks::prepared_for).transpose()?, ..call })?;
+    // A plan depends only on the alignment of addresses, so layouts stand in for tensors.
+    let (out, chip) = (problem.output_layout(), Chip { mma_only: is_mma_forced(), ..Chip::H100 });
+    let plan = if workload.backward {
+        let ([dq, dk, dv], saved) =
+            (problem.gradient_layouts(), Saved::Statistics(problem.statistics_layout()?.at(256)));
+        let views = BackwardViews { grad: out, out, saved, grad_lse: None, dq, dk, dv, dbias: None, dsinks: None };
+        plan::backward(&Backward::new(problem, &views, false)?, &chip, true)?
+    } else {
+        plan::forward(&Forward::new(problem, &out, None, None)?, &chip, true)?
     };
 
     let count = plan.launches.len();

@@ -197,7 +197,5 @@ def allclose(
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
         if not 0 <= tolerance < math.inf:
             raise ValueError(f"expected {name} to be finite and not negative, got {tolerance!r}")
-    figures = compare_trees(
-        out, ref, lambda name, out, ref: check_tolerance(name, out, ref, rtol, atol, equal_nonfinite)
-    )
+    figures = compare_trees(out, ref, lambda name, a, b: check_tolerance(name, a, b, rtol, atol, equal_nonfinite))
     return figures | {"rtol": rtol, "atol": atol}

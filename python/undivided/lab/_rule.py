@@ -197,7 +197,7 @@ class Comparison:
         roundings = 2 * Precision.of(ref.dtype).epsilon if is_torch(ref) and is_float(ref) else 0
         return max(self.rtol, roundings), max(self.atol, roundings)
 
-    def _check_against_user_reference(self, name: str, out: Any, ref: Any) -> Finding:
+    def _check_bare(self, name: str, out: Any, ref: Any) -> Finding:
         """A user's reference comes with no error bounds: only its values and its dtype are known."""
         if not is_torch(ref) or not ref.is_floating_point():
             rtol, atol = (0.0, 0.0) if is_torch(ref) and not is_float(ref) else (self.rtol, self.atol)
@@ -214,11 +214,7 @@ class Comparison:
         if failure := _type_mismatch(name, out, ref):
             return Finding(math.inf, failure=failure)
         expected = Expected.of(ref)
-        return (
-            expected.check(name, *to_common_device(out, ref))
-            if expected
-            else self._check_against_user_reference(name, out, ref)
-        )
+        return expected.check(name, *to_common_device(out, ref)) if expected else self._check_bare(name, out, ref)
 
     def __call__(self, out: Any, ref: Any, rtol: float | None = None, atol: float | None = None) -> dict[str, Any]:
         if rtol is None and atol is None:

@@ -1,9 +1,9 @@
-//! The matrix product, forward and backward, as one of the lab's operations.
+//! GEMM, forward and backward, as one of the lab's operations.
 
 use std::rc::Rc;
 
 use serde_json::{Value, json};
-use undivided::{DType, Device, Error, ErrorKind, Result, internal};
+use undivided::{DType, Device, Error, ErrorKind, Result, raw};
 use undivided_core::View;
 use undivided_core::matmul::{Problem, Product};
 use undivided_cuda::plan::{self, Chip, Estimate};
@@ -24,7 +24,7 @@ pub const KIND: Kind = Kind {
 };
 
 const INPUTS: [&str; 3] = ["a", "b", "grad"];
-/// A CPU has time for this much, 2048³, as it multiplies faster than it attends.
+/// A CPU's GEMMs are not scaled below 2048³, since they run faster than its attention.
 const CPU_FLOPS: f64 = (2u64 << 33) as f64;
 
 /// (batch, rows, inner) times (batch, inner, columns). A batch of one has no axis.
@@ -56,7 +56,7 @@ impl Matmul {
         Self { transposed: true, ..Self::new(dtype, sizes) }
     }
 
-    /// Of the forward pass.
+    /// The FLOPs of the forward pass.
     pub fn flops(&self) -> f64 {
         2.0 * [self.batch, self.rows, self.inner, self.columns].map(|size| size as f64).iter().product::<f64>()
     }
@@ -73,7 +73,7 @@ impl Matmul {
         [[rows, inner], if self.transposed { [columns, inner] } else { [inner, columns] }, [rows, columns]]
     }
 
-    /// Those three, far apart.
+    /// The layouts of `a`, `b` and the result, at addresses that don't overlap.
     fn layouts(&self) -> Result<[View; 3]> {
         let layout = |which: usize| {
             let [rows, columns] = self.matrices()[which];
@@ -84,27 +84,28 @@ impl Matmul {
         Ok([layout(0)?, layout(1)?, layout(2)?])
     }
 
-    /// The product, or those that give the gradients of `a` and of `b`.
-    fn problems(&self, [a, stored, grad]: [View; 3]) -> Result<Vec<Problem>> {
+    /// The left and right operands of the GEMM, or of the two that give the gradients of `a` and `b`.
+    fn operands(&self, [a, stored, grad]: [View; 3]) -> Vec<(View, View)> {
         let b = if self.transposed { transpose(&stored) } else { stored };
         if !self.backward {
-            return Ok(vec![Problem::matmul(&a, &b)?]);
+            return vec![(a, b)];
         }
-        let [left, right] = if self.transposed { [grad, a] } else { [a, grad] };
-        Ok(vec![Problem::matmul(&grad, &transpose(&b))?, Problem::matmul(&transpose(&left), &right)?])
+        let for_db = if self.transposed { (transpose(&grad), a) } else { (transpose(&a), grad) };
+        vec![(grad, transpose(&b)), for_db]
     }
 
-    fn placed(&self, inputs: &Inputs, set: usize) -> Result<Vec<Problem>> {
+    fn placed(&self, inputs: &Inputs, set: usize) -> Result<Vec<(View, View)>> {
         let layouts = self.layouts()?;
-        self.problems(std::array::from_fn(|which| inputs.find(INPUTS[which], set).unwrap_or(layouts[which])))
+        Ok(self.operands(std::array::from_fn(|which| inputs.find(INPUTS[which], set).unwrap_or(layouts[which]))))
     }
 
-    /// How the planner would run each of its products.
+    /// The planner's estimate for each of its GEMMs.
     pub fn estimates(&self, chip: &Chip) -> Result<Vec<Estimate>> {
-        let estimate = |problem: &Problem| {
+        let estimate = |(a, b): &(View, View)| {
+            let problem = &Problem::matmul(a, b)?;
             plan::matmul_estimate(&Product::new(problem, &problem.output_layout()?.at(3 << 60))?, chip)
         };
-        self.problems(self.layouts()?)?.iter().map(estimate).collect()
+        self.operands(self.layouts()?).iter().map(estimate).collect()
     }
 }
 
@@ -152,13 +153,11 @@ impl Operation for Matmul {
         if self.backward { &["da", "db"] } else { &["out"] }
     }
 
-    fn prepare<'a>(&'a self, _form: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
+    fn prepare<'a>(&'a self, _form: &str, _: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
         let sets = (0..inputs.sets).map(|set| self.placed(inputs, set)).collect::<Result<Vec<_>>>()?;
-        Ok(Box::new(move |set, results, scratch| {
-            sets[set].iter().zip(results).try_for_each(|(problem, out)| {
-                // SAFETY: the inputs and the results are the lab's, on its stream, and apart.
-                unsafe { internal::matmul(&Product::new(problem, out)?, device.stream(), scratch) }
-            })
+        Ok(Box::new(move |caller, set, results| {
+            // SAFETY: the contract of `Call`.
+            sets[set].iter().zip(results).try_for_each(|((a, b), &out)| unsafe { raw::matmul(caller, a, b, out) })
         }))
     }
 
@@ -169,7 +168,8 @@ impl Operation for Matmul {
     }
 
     fn check(&self, inputs: &Inputs) -> Result<Check> {
-        let expect = |problem: &Problem| ExpectedMatmul::new(problem, &inputs.memory(), inputs.coverage());
+        let expect =
+            |(a, b): &(View, View)| ExpectedMatmul::new(&Problem::matmul(a, b)?, &inputs.memory(), inputs.coverage());
         let expected = self.placed(inputs, 0)?.iter().map(expect).collect::<Result<Vec<_>>>()?;
         let names = self.result_names();
         Ok(Box::new(move |results, memory| {
@@ -221,12 +221,12 @@ fn matmul(device: Device) -> Vec<Workload> {
         Device::Cpu => (DType::Bf16, &[1024, 2048], 2048, [256, 256], 2048),
         _ => (DType::F16, &[1024, 2048, 4096, 8192], 4096, [8192, 2560], 8192),
     };
-    let mut products: Vec<_> =
+    let mut gemms: Vec<_> =
         squares.iter().map(|&size| (format!("square_{size}"), Matmul::new(dtype, [size; 3]))).collect();
     let logits = |vocab| Matmul::linear(dtype, [tokens, hidden, vocab]);
-    products.extend([50257, 50304].map(|vocab| (format!("vocab_{vocab}"), logits(vocab))));
-    products.push(("vocab_50257_bwd".into(), Matmul { backward: true, ..logits(50257) }));
-    products.extend([1, 4, 16].map(|rows| (format!("rows_{rows}"), Matmul::linear(dtype, [rows, wide, wide]))));
-    products.push((format!("float32_{single}"), Matmul::new(DType::F32, [single; 3])));
-    products.into_iter().map(|(name, product)| Workload::new(format!("matmul_{name}"), product)).collect()
+    gemms.extend([50257, 50304].map(|vocab| (format!("vocab_{vocab}"), logits(vocab))));
+    gemms.push(("vocab_50257_bwd".into(), Matmul { backward: true, ..logits(50257) }));
+    gemms.extend([1, 4, 16].map(|rows| (format!("rows_{rows}"), Matmul::linear(dtype, [rows, wide, wide]))));
+    gemms.push((format!("float32_{single}"), Matmul::new(DType::F32, [single; 3])));
+    gemms.into_iter().map(|(name, gemm)| Workload::new(format!("matmul_{name}"), gemm)).collect()
 }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use serde_json::{Value, json};
-use undivided::{DType, Device, Result, internal};
+use undivided::{DType, Device, Result, raw};
 use undivided_core::View;
 use undivided_core::rowwise::{Algorithm, Pass, Softmax};
 use undivided_reference::judge_rows;
@@ -24,11 +24,7 @@ const ALGORITHMS: [(&str, Algorithm); 2] = [("row", Algorithm::Row), ("online", 
 
 #[derive(Clone, Copy, Debug)]
 pub enum Function {
-    /// Of each row.
-    Softmax {
-        log: bool,
-        algorithm: Option<Algorithm>,
-    },
+    Softmax { log: bool, algorithm: Option<Algorithm> },
     Add,
 }
 
@@ -53,7 +49,7 @@ impl Rowwise {
         if matches!(self.function, Function::Add) { &["x", "y"] } else { &["x"] }
     }
 
-    /// Of each input, and of the result.
+    /// The layout of each input and of the result.
     fn layout(&self) -> Result<View> {
         View::contiguous("x", 0, self.dtype, &[self.rows, self.columns])
     }
@@ -114,11 +110,16 @@ impl Operation for Rowwise {
         Ok(vec![self.layout()?])
     }
 
-    fn prepare<'a>(&'a self, _form: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
+    fn prepare<'a>(&'a self, _form: &str, _: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
         let sets = (0..inputs.sets).map(|set| self.operands(inputs, set)).collect::<Result<Vec<_>>>()?;
-        Ok(Box::new(move |set, results, scratch| {
-            // SAFETY: the inputs and the result are the lab's, on its stream, and apart.
-            unsafe { internal::rowwise(&self.checked(&sets[set], &results[0])?, device.stream(), scratch) }
+        // SAFETY: the contract of `Call`.
+        Ok(Box::new(move |caller, set, results| unsafe {
+            match self.function {
+                Function::Softmax { log, algorithm } => {
+                    raw::softmax(caller, Softmax { dim: -1, log, algorithm }, &sets[set][0], results[0])
+                }
+                Function::Add => raw::add(caller, &sets[set][0], &sets[set][1], results[0]),
+            }
         }))
     }
 

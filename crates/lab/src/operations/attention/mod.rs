@@ -13,8 +13,8 @@ use undivided::{DType, Layout, Result};
 use undivided_core::View;
 use undivided_reference::{Coverage, Expectation, Upstream};
 
-pub use self::passes::{Outputs, Passes};
-pub use self::problem::{Attention, Mode, Operands};
+use self::problem::Operands;
+pub use self::problem::{Attention, Mode};
 pub use self::suites::named;
 use crate::device::BenchDevice;
 use crate::inputs::{Input, Inputs};
@@ -22,14 +22,16 @@ use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Work};
 
 pub const KIND: Kind = Kind { name: "attention", suites: &suites::SUITES, read: read::read };
 
-const TOKENS: [&str; 4] = ["q", "k", "v", "grad"];
 const OFFSETS: [&str; 2] = ["cu_seqlens_q", "cu_seqlens_k"];
 
 impl Attention {
     fn placed(&self, inputs: &Inputs, set: usize) -> Result<Operands> {
         let (layouts, find) = (self.operands()?, |name| inputs.find(name, set));
         Ok(Operands {
-            tokens: std::array::from_fn(|which| find(TOKENS[which]).unwrap_or(layouts.tokens[which])),
+            q: inputs.view("q", set)?,
+            k: inputs.view("k", set)?,
+            v: inputs.view("v", set)?,
+            grad: find("grad").unwrap_or(layouts.grad),
             offsets: find(OFFSETS[0]).zip(find(OFFSETS[1])).map(Into::into),
             mask: find("mask"),
             bias: find("bias"),
@@ -90,7 +92,7 @@ impl Operation for Attention {
             "causal": self.causal,
             "window": self.window,
             "document": self.document,
-            "lengths": self.ragged,
+            "lengths": self.ragged.as_ref().map(|lengths| [&lengths.queries, &lengths.keys]),
             "bias": self.bias,
             "inputs": self.distribution.name(),
         })
@@ -98,7 +100,8 @@ impl Operation for Attention {
 
     fn work(&self) -> Result<Work> {
         // The backward pass reads the output and its gradient, and writes a gradient for each input.
-        let tokens: u64 = self.operands()?.tokens.iter().map(|view| view.dense_bytes() as u64).sum();
+        let Operands { q, k, v, grad, .. } = self.operands()?;
+        let tokens: u64 = [q, k, v, grad].iter().map(|view| view.dense_bytes() as u64).sum();
         Ok(Work { flops: self.flops()?, bytes: tokens << u32::from(self.backward), rate: Rate::Flops })
     }
 
@@ -108,13 +111,13 @@ impl Operation for Attention {
 
     fn inputs(&self) -> Result<Vec<Input>> {
         let layouts = self.operands()?;
-        // A backward pass starts from a forward pass that has run, so only the gradient can be drawn anew.
+        // The forward pass has already run on q, k and v, so only the gradient can be refreshed.
         let token = |(name, layout)| Input {
             refreshed: !self.backward || name == "grad",
             ..Input::random(name, layout, self.distribution)
         };
-        let mut inputs: Vec<_> =
-            TOKENS.into_iter().zip(layouts.tokens).take(3 + usize::from(self.backward)).map(token).collect();
+        let mut inputs = Vec::from([("q", layouts.q), ("k", layouts.k), ("v", layouts.v)].map(token));
+        inputs.extend(self.backward.then_some(("grad", layouts.grad)).map(token));
         let bias =
             |layout| Input { rotated: false, refreshed: false, ..Input::random("bias", layout, self.distribution) };
         inputs.extend(layouts.bias.map(bias));
@@ -127,7 +130,8 @@ impl Operation for Attention {
     }
 
     fn results(&self) -> Result<Vec<View>> {
-        Ok(self.operands()?.tokens[if self.backward { 0..3 } else { 3..4 }].to_vec())
+        let Operands { q, k, v, grad, .. } = self.operands()?;
+        Ok(if self.backward { vec![q, k, v] } else { vec![grad] })
     }
 
     fn result_names(&self) -> &'static [&'static str] {
@@ -141,12 +145,12 @@ impl Operation for Attention {
     fn prepare<'a>(&'a self, mode: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
         let mode = self.modes.iter().copied().find(|known| known.name() == mode).unwrap_or(Mode::Native);
         let sets = (0..inputs.sets).map(|set| self.placed(inputs, set)).collect::<Result<Vec<_>>>()?;
-        passes::prepare(self, mode, device, &sets)
+        passes::prepare(self, mode, device, sets)
     }
 
     fn check(&self, inputs: &Inputs) -> Result<Check> {
         let (memory, operands) = (inputs.memory(), self.placed(inputs, 0)?);
-        let upstream = Upstream { grad: operands.tokens[3], grad_lse: None, dbias: false, dsinks: false };
+        let upstream = Upstream { grad: operands.grad, grad_lse: None, dbias: false, dsinks: false };
         // dk and dv need every query of a head, which takes seconds. The fresh check compares dq alone.
         let coverage = if inputs.fresh { Coverage::Sampled { seed: 1, budget: 0 } } else { inputs.coverage() };
         let expectation = match self.backward {

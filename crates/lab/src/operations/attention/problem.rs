@@ -1,15 +1,15 @@
-//! One attention problem of a suite, and the ways in which it can be put to our kernels.
+//! An attention problem, and the modes in which our implementation can run it.
 
 use undivided_core::attention::{Call, Causal, Layout, Problem};
 use undivided_core::{DType, Result, View};
 
-use crate::inputs::Distribution;
+use crate::inputs::{Distribution, cu_seqlens};
 use crate::operation::OURS;
 
-/// A way to state a workload. All of a workload's forms have the same inputs and the same right result.
+/// A way to pass a workload to our API. All modes have the same inputs and the same correct result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
-    /// With the options that it has: a window as a window, and documents as packed sequences.
+    /// A window as `window`, and documents as packed sequences.
     Native,
     /// With its window or documents as a prepared boolean mask.
     Mask,
@@ -42,23 +42,33 @@ pub struct Attention {
     pub dim: usize,
     pub value_dim: usize,
     pub causal: bool,
-    /// The keys seen before a query's own.
+    /// The sliding window's keys to the left of a query's own.
     pub window: Option<usize>,
     /// Each batch entry is cut into documents of this many tokens, which do not see each other.
     pub document: Option<usize>,
-    /// The query and key lengths of packed sequences. Their longest stand in `queries` and `keys`.
-    pub ragged: Option<[Vec<usize>; 2]>,
+    /// For packed sequences. `queries` and `keys` are then the maximum lengths.
+    pub ragged: Option<Lengths>,
     /// A bias of (heads, queries, keys).
     pub bias: bool,
     pub distribution: Distribution,
     pub modes: Vec<Mode>,
 }
 
+#[derive(Clone, Debug)]
+pub struct Lengths {
+    pub queries: Vec<usize>,
+    pub keys: Vec<usize>,
+}
+
 /// A workload's inputs, all contiguous.
 #[derive(Clone, Copy)]
 pub struct Operands {
-    /// q, k, v and the output's gradient, whose layout is the output's too.
-    pub tokens: [View; 4],
+    pub q: View,
+    pub k: View,
+    pub v: View,
+    /// The output's gradient, which has the output's layout.
+    pub grad: View,
+    /// `cu_seqlens_q` and `cu_seqlens_k`.
     pub offsets: Option<[View; 2]>,
     pub mask: Option<View>,
     pub bias: Option<View>,
@@ -90,11 +100,11 @@ impl Attention {
 
     pub fn ragged(self, queries: &[usize], keys: &[usize]) -> Self {
         let longest = |lengths: &[usize]| lengths.iter().copied().max().unwrap_or(0);
-        let ragged = Some([queries.to_vec(), keys.to_vec()]);
+        let ragged = Some(Lengths { queries: queries.to_vec(), keys: keys.to_vec() });
         Self { batch: queries.len(), queries: longest(queries), keys: longest(keys), ragged, ..self }
     }
 
-    /// Where the sequences of queries and of keys start and end, if some form or peer may take them packed.
+    /// `cu_seqlens_q` and `cu_seqlens_k`, if any mode or peer may take the workload packed.
     pub fn offsets(&self) -> Option<[Vec<i32>; 2]> {
         let cut = |tokens: usize| {
             let document = self.document.unwrap_or(tokens).max(1);
@@ -105,12 +115,16 @@ impl Attention {
                 .repeat(self.batch)
         };
         let packable = self.has_mask() || self.modes.contains(&Mode::Packed);
-        let lengths = self.ragged.clone().or_else(|| packable.then(|| [cut(self.queries), cut(self.keys)]))?;
-        let ends = |end: &mut usize, length: usize| {
-            *end += length;
-            Some(*end as i32)
-        };
-        Some(lengths.map(|lengths| [0].into_iter().chain(lengths).scan(0, ends).collect()))
+        let uniform = || packable.then(|| Lengths { queries: cut(self.queries), keys: cut(self.keys) });
+        self.ragged.clone().or_else(uniform).map(|Lengths { queries, keys }| [cu_seqlens(&queries), cu_seqlens(&keys)])
+    }
+
+    /// The queries and the keys of the whole batch.
+    pub fn total_tokens(&self) -> (usize, usize) {
+        match &self.ragged {
+            Some(Lengths { queries, keys }) => (queries.iter().sum(), keys.iter().sum()),
+            None => (self.batch * self.queries, self.batch * self.keys),
+        }
     }
 
     fn has_mask(&self) -> bool {
@@ -127,22 +141,18 @@ impl Attention {
     /// The layouts of its inputs, at address 0.
     pub fn operands(&self) -> Result<Operands> {
         let layout = |dtype, shape: &[usize]| View::contiguous("a tensor of the workload", 0, dtype, shape);
-        let tokens = |side: usize, dim| {
-            let (tokens, heads) = [(self.queries, self.heads), (self.keys, self.kv_heads)][side];
-            match (&self.ragged, self.layout) {
-                (Some(lengths), _) => layout(self.dtype, &[lengths[side].iter().sum(), heads, dim]),
-                (None, Layout::Bshd) => layout(self.dtype, &[self.batch, tokens, heads, dim]),
-                (None, Layout::Bhsd) => layout(self.dtype, &[self.batch, heads, tokens, dim]),
-            }
+        let tensor = |packed_tokens, tokens, heads, dim| match (&self.ragged, self.layout) {
+            (Some(_), _) => layout(self.dtype, &[packed_tokens, heads, dim]),
+            (None, Layout::Bshd) => layout(self.dtype, &[self.batch, tokens, heads, dim]),
+            (None, Layout::Bhsd) => layout(self.dtype, &[self.batch, heads, tokens, dim]),
         };
+        let (all_queries, all_keys) = self.total_tokens();
         let offsets = self.offsets().map(|[offsets, _]| layout(DType::I32, &[offsets.len()])).transpose()?;
         Ok(Operands {
-            tokens: [
-                tokens(0, self.dim)?,
-                tokens(1, self.dim)?,
-                tokens(1, self.value_dim)?,
-                tokens(0, self.value_dim)?,
-            ],
+            q: tensor(all_queries, self.queries, self.heads, self.dim)?,
+            k: tensor(all_keys, self.keys, self.kv_heads, self.dim)?,
+            v: tensor(all_keys, self.keys, self.kv_heads, self.value_dim)?,
+            grad: tensor(all_queries, self.queries, self.heads, self.value_dim)?,
             offsets: offsets.map(|offsets| [offsets; 2]),
             mask: self.has_mask().then(|| layout(DType::Bool, &[self.queries, self.keys])).transpose()?,
             bias: self.bias.then(|| layout(self.dtype, &[1, self.heads, self.queries, self.keys])).transpose()?,
@@ -153,7 +163,7 @@ impl Attention {
         self.ragged.is_some() || mode == Mode::Packed || (self.document.is_some() && mode != Mode::Mask)
     }
 
-    /// One of its tensors of tokens as `mode` takes it.
+    /// Views q, k, v, the output or a gradient as `mode` takes it: packed modes merge the batch and token axes.
     pub fn shaped(&self, mode: Mode, view: View) -> Result<View> {
         match *view.shape() {
             [batch, tokens, heads, dim] if self.is_packed(mode) => {
@@ -164,7 +174,7 @@ impl Attention {
     }
 
     pub fn call(&self, mode: Mode, operands: &Operands) -> Result<Call> {
-        let [q, k, v, _] = operands.tokens.map(|view| self.shaped(mode, view));
+        let [q, k, v] = [operands.q, operands.k, operands.v].map(|view| self.shaped(mode, view));
         let call = Call { layout: self.layout, bias: operands.bias, ..Call::new(q?, k?, v?) };
         Ok(match mode {
             Mode::Mask => Call { mask: operands.mask, ..call },
@@ -177,12 +187,12 @@ impl Attention {
         })
     }
 
-    /// The problem in the form whose results have the shapes of the operands.
+    /// The problem for the reference, in a mode whose results have the operands' shapes.
     pub fn problem(&self, operands: &Operands) -> Result<Problem> {
         Problem::new(&self.call(if self.document.is_some() { Mode::Mask } else { Mode::Native }, operands)?)
     }
 
-    /// Floating-point operations, over the pairs that see each other.
+    /// FLOPs over the unmasked query-key pairs.
     pub fn flops(&self) -> Result<u64> {
         let problem = Problem::new(&self.call(Mode::Native, &self.operands()?)?)?;
         // The queries' offsets are read first.
@@ -204,8 +214,8 @@ impl Attention {
         } else if self.heads > 2 {
             self.heads = self.heads.div_ceil(2);
         } else if self.queries.max(self.keys) > 1 {
-            let lengths =
-                [&mut self.queries, &mut self.keys].into_iter().chain(self.ragged.iter_mut().flatten().flatten());
+            let packed = self.ragged.iter_mut().flat_map(|Lengths { queries, keys }| queries.iter_mut().chain(keys));
+            let lengths = [&mut self.queries, &mut self.keys].into_iter().chain(packed);
             lengths.chain(&mut self.window).chain(&mut self.document).for_each(|length| *length = length.div_ceil(2));
         } else {
             return None;
@@ -219,7 +229,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn operations_count_only_visible_pairs() {
+    fn flops_count_only_visible_pairs() {
         let plain = Attention { value_dim: 2, ..Attention::new([2, 10, 3, 4]) };
         let causal = Attention { causal: true, ..plain.clone() };
         for (workload, pairs) in [

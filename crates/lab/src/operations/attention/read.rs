@@ -53,15 +53,12 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
     };
     attention.modes.extend(fields.flag("deterministic")?.then_some(Mode::Deterministic));
 
-    let Attention { batch, queries, keys, kv_heads, window, document, bias, layout, .. } = attention;
+    let Attention { queries, keys, kv_heads, window, document, bias, layout, .. } = attention;
     ensure!(heads % kv_heads == 0, Value, "expected heads to be a multiple of kv_heads, {kv_heads}, got {heads}");
     let masks = [window.is_some(), document.is_some(), bias].into_iter().filter(|&given| given).count();
     ensure!(masks <= 1, Value, "expected at most one of window, document and bias, got {masks}");
-    let totals = match &attention.ragged {
-        Some(lengths) => lengths.each_ref().map(|lengths| lengths.iter().sum()),
-        None => [batch * queries, batch * keys],
-    };
-    let tokens = totals[0].max(totals[1]);
+    let (all_queries, all_keys) = attention.total_tokens();
+    let tokens = all_queries.max(all_keys);
     ensure!(tokens <= MAX_TOKENS, Value, "expected at most {MAX_TOKENS} tokens in all, got {tokens}");
     if window.is_some() || document.is_some() {
         ensure!(queries == keys, Value, "expected kv_len {queries} with a window or documents, got {keys}");

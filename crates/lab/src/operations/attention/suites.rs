@@ -18,33 +18,13 @@ pub const SUITES: [Suite; 8] = [
         about: "a diffusion transformer's attention, from kernels-benchmarks",
         make: |device| listed(flux(device), 0),
     },
-    Suite {
-        name: "hub",
-        about: "the attention benchmarks of Hugging Face kernels",
-        make: |device| listed(hub(device), 42),
-    },
-    Suite { name: "long", about: "16,384 tokens, forward and backward", make: |device| listed(long(device), 0) },
-    Suite {
-        name: "regression",
-        about: "TileLang's flash attention examples",
-        make: |device| listed(regression(device), 0),
-    },
-    Suite {
-        name: "masks",
-        about: "windows, documents, a bias and unusual head dims",
-        make: |device| listed(masks(device), 0),
-    },
-    Suite {
-        name: "odd",
-        about: "seeded lengths, batches and head counts that no model chose",
-        make: |device| listed(odd(device), 0),
-    },
-    Suite {
-        name: "float32",
-        about: "8,192 tokens in float32, forward and backward",
-        make: |device| listed(float32(device), 0),
-    },
-    Suite { name: "wide", about: "head dims above 256, forward and backward", make: |device| listed(wide(device), 0) },
+    Suite { name: "hub", about: "the attention benchmarks of Hugging Face kernels", make: |_| listed(hub(), 42) },
+    Suite { name: "long", about: "16,384 tokens, forward and backward", make: |_| listed(long(), 0) },
+    Suite { name: "regression", about: "TileLang's flash attention examples", make: |_| listed(regression(), 0) },
+    Suite { name: "masks", about: "windows, documents, a bias and unusual head dims", make: |_| listed(masks(), 0) },
+    Suite { name: "odd", about: "seeded random lengths, batches and head counts", make: |_| listed(odd(), 0) },
+    Suite { name: "float32", about: "8,192 tokens in float32, forward and backward", make: |_| listed(float32(), 0) },
+    Suite { name: "wide", about: "head dims above 256, forward and backward", make: |_| listed(wide(), 0) },
 ];
 
 fn listed(named: Named, seed: u64) -> Vec<Workload> {
@@ -53,9 +33,8 @@ fn listed(named: Named, seed: u64) -> Vec<Workload> {
 
 /// A workload of these suites, at its size on a GPU.
 pub fn named(name: &str) -> Option<Attention> {
-    let all =
-        [flux, hub, long, regression, masks, odd, float32, wide].into_iter().flat_map(|make| make(Device::Cuda(0)));
-    all.into_iter().find(|(known, _)| known == name).map(|(_, attention)| attention)
+    let all = [flux(Device::Cuda(0)), hub(), long(), regression(), masks(), odd(), float32(), wide()];
+    all.into_iter().flatten().find(|(known, _)| known == name).map(|(_, attention)| attention)
 }
 
 fn flux(device: Device) -> Named {
@@ -68,7 +47,7 @@ fn flux(device: Device) -> Named {
     texts.iter().map(|text| (format!("flux_L{text}"), sized(text))).collect()
 }
 
-fn hub(_: Device) -> Named {
+fn hub() -> Named {
     let sizes: [(_, _, &[usize]); 3] = [
         ("small", [2, 128, 8, 64], &[32, 48, 64]),
         ("medium", [4, 512, 16, 64], &[128, 192, 256, 200, 150]),
@@ -82,7 +61,7 @@ fn hub(_: Device) -> Named {
     sizes.into_iter().flat_map(kinds).collect()
 }
 
-fn long(_: Device) -> Named {
+fn long() -> Named {
     let mut workloads = Vec::new();
     for (backward, length) in [(false, 2048), (false, 8192), (true, 2048), (true, 8192)] {
         for (dim, causal) in [64, 128, 256].into_iter().flat_map(|dim| [(dim, false), (dim, true)]) {
@@ -96,19 +75,19 @@ fn long(_: Device) -> Named {
     workloads
 }
 
-fn regression(_: Device) -> Named {
-    let grouped_backward = || Attention { kv_heads: 2, value_dim: 128, ..Attention::new([1, 256, 32, 192]) };
-    let grouped_forward = || Attention { kv_heads: 1, ..Attention::new([1, 1024, 16, 128]) };
+fn regression() -> Named {
+    let gqa_backward = || Attention { kv_heads: 2, value_dim: 128, ..Attention::new([1, 256, 32, 192]) };
+    let gqa_forward = || Attention { kv_heads: 1, ..Attention::new([1, 1024, 16, 128]) };
     let uniform = |dim| Attention { distribution: Distribution::Uniform, ..Attention::new([1, 256, 32, dim]) };
     let examples = [
-        ("gqa_bwd_tma_reduce_varlen", grouped_backward().ragged(&[256], &[256])),
-        ("gqa_bwd", grouped_backward()),
-        ("gqa_bwd_wgmma_pipelined", grouped_backward()),
+        ("gqa_bwd_tma_reduce_varlen", gqa_backward().ragged(&[256], &[256])),
+        ("gqa_bwd", gqa_backward()),
+        ("gqa_bwd_wgmma_pipelined", gqa_backward()),
         ("mha_bwd_bshd", Attention::new([1, 512, 16, 64])),
         ("mha_bwd_bhsd", Attention::new([1, 512, 16, 64])),
         ("mha_bwd_bshd_wgmma_pipelined", Attention::new([1, 256, 32, 64])),
-        ("gqa_fwd_bshd_wgmma_pipelined", grouped_forward()),
-        ("gqa_fwd_bshd", grouped_forward()),
+        ("gqa_fwd_bshd_wgmma_pipelined", gqa_forward()),
+        ("gqa_fwd_bshd", gqa_forward()),
         ("mha_fwd_bhsd_wgmma_pipelined", uniform(128)),
         ("mha_fwd_bhsd", uniform(64)),
         ("mha_fwd_bshd_wgmma_pipelined", Attention::new([1, 256, 32, 128])),
@@ -126,7 +105,7 @@ fn regression(_: Device) -> Named {
     examples.map(example).into()
 }
 
-fn masks(_: Device) -> Named {
+fn masks() -> Named {
     let new = |dim| Attention::new([2, 8192, 16, dim]);
     let masked = || Attention { causal: true, modes: vec![Mode::Native, Mode::Mask], ..new(128) };
     let packed = || Attention { modes: vec![Mode::Native, Mode::Packed], ..new(128) };
@@ -144,12 +123,12 @@ fn masks(_: Device) -> Named {
     workloads.map(|(name, attention)| (format!("masks_{name}"), attention)).into()
 }
 
-fn odd(_: Device) -> Named {
+fn odd() -> Named {
     let mut random = SmallRng::seed_from_u64(0);
-    let workload = |turn: usize| {
-        let (dim, causal) = ([128, 64, 128, 256][turn / 2 % 4], turn % 2 == 1);
+    let workload = |index: usize| {
+        let (dim, causal) = ([128, 64, 128, 256][index / 2 % 4], index % 2 == 1);
         // Lengths rise from about 200 to about 12,000, and start again.
-        let length = (200.0 * 1.4f64.powf((turn % 12) as f64 + random.random::<f64>())) as usize | 1;
+        let length = (200.0 * 1.4f64.powf((index % 12) as f64 + random.random::<f64>())) as usize | 1;
         let batch = random.random_range(1..=(25_000 / length).clamp(1, 7));
         let group = [1, 1, 1, 3, 5][random.random_range(0..5)];
         let kv_heads = random.random_range(5..=37usize).div_ceil(group);
@@ -172,10 +151,10 @@ fn each_pass(suite: &str, dims: &[usize], dtype: DType) -> Named {
     workloads
 }
 
-fn float32(_: Device) -> Named {
+fn float32() -> Named {
     each_pass("float32", &[64, 128, 256], DType::F32)
 }
 
-fn wide(_: Device) -> Named {
+fn wide() -> Named {
     each_pass("wide", &[320, 512], DType::Bf16)
 }

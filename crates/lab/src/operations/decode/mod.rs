@@ -1,4 +1,4 @@
-//! Causal attention over a cache, as one of the lab's operations.
+//! Causal attention over a KV cache, as one of the lab's operations.
 
 mod read;
 mod suite;
@@ -9,36 +9,36 @@ use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use serde_json::{Value, json};
-use undivided::{DType, Result, internal};
-use undivided_core::attention::{self, Cache, Cached, CachedProblem, Causal};
+use undivided::{DType, Result, raw};
+use undivided_core::attention::{Cache, CachedProblem, Causal};
 use undivided_core::{View, ensure};
 use undivided_reference::Expectation;
 
 use crate::device::BenchDevice;
-use crate::inputs::{Distribution, Input, Inputs};
+use crate::inputs::{Distribution, Input, Inputs, cu_seqlens};
 use crate::operation::{Call, Check, Kind, OURS, Operation, Override, Rate, Work};
 
 pub const KIND: Kind = Kind { name: "decode", suites: &[suite::SUITE], read: read::read };
 
 const INVARIANT: &str = "undivided-invariant";
-/// A record leaves out a longer list of equal lengths, which would make its line too long to read.
+/// A record omits a longer list of equal lengths, which would make its line too long to read back.
 const MAX_LISTED: usize = 1 << 16;
 
 #[derive(Clone, Debug)]
 pub struct Decode {
     dtype: DType,
-    /// Each sequence's queries, which are packed unless all have as many; and its keys, the queries' own included.
+    /// Each sequence's queries, packed unless all have as many, and its keys, including the queries' own.
     queries: Vec<usize>,
     keys: Vec<usize>,
     heads: usize,
     kv_heads: usize,
     dim: usize,
     value_dim: usize,
-    /// The values are the keys' first columns.
+    /// MLA: the values are the keys' first columns.
     latent: bool,
-    /// The pages lie in a random order.
+    /// The pages are shuffled.
     page_size: Option<usize>,
-    /// Whether the batch-invariant form gets a row too.
+    /// Whether the batch-invariant mode gets a row too.
     invariant: bool,
 }
 
@@ -51,7 +51,7 @@ impl Decode {
         self.keys.iter().copied().max().unwrap_or(0)
     }
 
-    /// Of q, or of the output.
+    /// The layout of q or of the output.
     fn tokens(&self, name: &str, dim: usize) -> Result<View> {
         let shape = match self.is_packed() {
             true => vec![self.queries.iter().sum(), self.heads, dim],
@@ -70,22 +70,21 @@ impl Decode {
         View::contiguous(name, 0, self.dtype, &[count, size, self.kv_heads, dim])
     }
 
-    fn table(&self, size: usize) -> Vec<u8> {
+    fn page_table(&self, size: usize) -> Vec<u8> {
         let mut free: Vec<i32> = (0..self.page_count(size) as i32).collect();
         free.shuffle(&mut SmallRng::seed_from_u64(0));
         let entries = self.keys.iter().flat_map(|&keys| (0..self.longest()).step_by(size).map(move |slot| slot < keys));
         entries.flat_map(|is_used| free.pop_if(|_| is_used).unwrap_or(-1).to_ne_bytes()).collect()
     }
 
-    fn problem(&self, inputs: &Inputs, set: usize, batch_invariant: bool) -> Result<CachedProblem> {
+    fn arguments(&self, inputs: &Inputs, set: usize, batch_invariant: bool) -> Result<(raw::Call, Cache)> {
         let k = inputs.view("k", set)?;
         let columns = || View::new("v", k.address, k.dtype, self.cache("v", self.value_dim)?.shape(), k.strides());
         let v = inputs.find("v", set).map_or_else(columns, Ok)?;
-        let call =
-            attention::Call { causal: Causal::BottomRight, ..attention::Call::new(inputs.view("q", set)?, k, v) };
+        let call = raw::Call { causal: Causal::BottomRight, ..raw::Call::new(inputs.view("q", set)?, k, v) };
         let (pages, query_offsets) = (inputs.find("pages", set), inputs.find("cu_seqlens_q", set));
         let cache = Cache { pages, query_offsets, batch_invariant, ..Cache::new(inputs.view("lengths", set)?) };
-        CachedProblem::new(&call, &cache)
+        Ok((call, cache))
     }
 }
 
@@ -149,25 +148,22 @@ impl Operation for Decode {
     }
 
     fn inputs(&self) -> Result<Vec<Input>> {
-        let integers = |name, list: Vec<usize>| {
-            let layout = View::contiguous(name, 0, DType::I32, &[list.len()])?;
-            Ok(Input::integers(name, layout, list.into_iter().map(|number| number as i32).collect()))
+        let integers = |name, list: Vec<i32>| {
+            Ok(Input::integers(name, View::contiguous(name, 0, DType::I32, &[list.len()])?, list))
         };
         // Peers without pages copy the caches beforehand.
         let cache = |name, dim| {
             Ok(Input { refreshed: false, ..Input::random(name, self.cache(name, dim)?, Distribution::Normal) })
         };
         let q = Input::random("q", self.tokens("q", self.dim)?, Distribution::Normal);
-        let mut inputs = vec![Ok(q), cache("k", self.dim), integers("lengths", self.keys.clone())];
+        let mut inputs =
+            vec![Ok(q), cache("k", self.dim), integers("lengths", self.keys.iter().map(|&keys| keys as i32).collect())];
         inputs.extend((!self.latent).then(|| cache("v", self.value_dim)));
-        if self.is_packed() {
-            let ends = self.queries.iter().scan(0, |end, count| Some(*end + count).inspect(|&next| *end = next));
-            inputs.push(integers("cu_seqlens_q", [0].into_iter().chain(ends).collect()));
-        }
+        inputs.extend(self.is_packed().then(|| integers("cu_seqlens_q", cu_seqlens(&self.queries))));
         if let Some(size) = self.page_size {
             let (shape, own) = ([self.keys.len(), self.longest().div_ceil(size)], self.clone());
             let layout = View::contiguous("pages", 0, DType::I32, &shape)?;
-            inputs.push(Ok(Input::given("pages", layout, move || own.table(size))));
+            inputs.push(Ok(Input::given("pages", layout, move || own.page_table(size))));
         }
         inputs.into_iter().collect()
     }
@@ -180,17 +176,20 @@ impl Operation for Decode {
         [OURS].into_iter().chain(self.invariant.then_some(INVARIANT)).collect()
     }
 
-    fn prepare<'a>(&'a self, mode: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
+    fn prepare<'a>(&'a self, mode: &str, _: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
         let sets =
-            (0..inputs.sets).map(|set| self.problem(inputs, set, mode == INVARIANT)).collect::<Result<Vec<_>>>()?;
-        Ok(Box::new(move |set, results, scratch| {
-            // SAFETY: the inputs and the results outlive the call, and all are on the rig's stream.
-            unsafe { internal::cached(&Cached::new(sets[set], &results[0], None)?, device.stream(), scratch) }
+            (0..inputs.sets).map(|set| self.arguments(inputs, set, mode == INVARIANT)).collect::<Result<Vec<_>>>()?;
+        Ok(Box::new(move |caller, set, results| {
+            let (call, cache) = &sets[set];
+            // SAFETY: the contract of `Call`. Nothing is appended to the cache.
+            unsafe { raw::attention_cached(caller, call, cache, results[0], None) }.map(drop)
         }))
     }
 
     fn check(&self, inputs: &Inputs) -> Result<Check> {
-        let expectation = Expectation::cached(&self.problem(inputs, 0, false)?, &inputs.memory(), inputs.coverage())?;
+        let (call, cache) = self.arguments(inputs, 0, false)?;
+        let expectation =
+            Expectation::cached(&CachedProblem::new(&call, &cache)?, &inputs.memory(), inputs.coverage())?;
         Ok(Box::new(move |results, memory| Ok(vec![expectation.tensors[0].judge(&results[0], memory)?])))
     }
 
@@ -202,7 +201,7 @@ impl Operation for Decode {
         })
     }
 
-    /// Large batches lose sequences, and others keys.
+    /// Halves the batch if it is large, and otherwise the lengths.
     fn halved(&self) -> Option<Rc<dyn Operation>> {
         let half = |counts: &[usize]| match counts.len() {
             count @ 9.. => counts[..count / 2].to_vec(),

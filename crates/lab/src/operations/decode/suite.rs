@@ -52,7 +52,7 @@ fn make(device: Device) -> Vec<Workload> {
         let sized = Decode { heads, kv_heads: 1, dim: 576, value_dim: 512, ..llama(vec![4096; 32]) };
         (format!("latent_h{heads}"), Decode { latent: true, page_size: Some(64), ..sized })
     }));
-    // The CPU has only the invariant form.
+    // The CPU is always batch-invariant.
     named.iter_mut().for_each(|(_, decode)| decode.invariant &= device != Device::Cpu);
     named.into_iter().map(|(name, decode)| Workload::new(format!("decode_{name}"), decode)).collect()
 }
