@@ -160,3 +160,14 @@ fn samples_give_their_known_results() {
     failures.dedup();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
+
+/// The simulator takes any instruction for any target, so only ptxas shows that these can run before Hopper.
+#[test]
+fn the_other_samples_assemble_for_ampere() {
+    let Ok(ptxas) = std::env::var("PTXAS") else { return eprintln!("SKIPPED: PTXAS names no assembler") };
+    for sample in all().iter().filter(|sample| !sample.needs_hopper()) {
+        let arguments = ["-arch", "sm_80", "-o", "/dev/null", "--input-as-string", &sample.kernel().text];
+        let output = std::process::Command::new(&ptxas).args(arguments).output().unwrap();
+        assert!(output.status.success(), "{}: {}", sample.name, String::from_utf8_lossy(&output.stderr));
+    }
+}
