@@ -74,14 +74,13 @@ pub fn spin_until(test: impl FnOnce() -> Pred) {
     emit!("@!{done} bra SPIN{label};");
 }
 
-/// A predicate that is always true, though ptxas cannot know that. No launch has 2³⁰ blocks, and
-/// each test differs so that none can be merged.
+/// A predicate that is always true, though ptxas cannot know that. No launch has 2³⁰ blocks, and each test differs so
+/// that none can be merged.
 fn always() -> Pred {
     crate::grid::blocks().ne((1 << 30) + new_name().cast_signed())
 }
 
-/// Runs `body` in a basic block of its own, which keeps ptxas from interleaving it with the code
-/// around it.
+/// Runs `body` in a basic block of its own, which keeps ptxas from interleaving it with the code around it.
 pub fn schedule_barrier(body: impl FnOnce()) {
     when(always(), body);
 }

@@ -1,7 +1,7 @@
 //! Arithmetic in f32, and conversions from and to 16 bits.
 //!
-//! Every operation has an explicit rounding mode, so ptxas contracts none into an FMA, and equal
-//! code gives equal bits wherever it stands.
+//! Every operation has an explicit rounding mode, so ptxas contracts none into an FMA, and equal code gives equal bits
+//! wherever it stands.
 
 use std::f32::consts::LOG2_E;
 use std::ops::{Add, Div, Mul, Neg, Sub};
@@ -78,8 +78,8 @@ impl F32 {
         self.unary("lg2.approx.ftz.f32", f32::log2)
     }
 
-    /// Of a number that is not negative: up to 0.09 too low, and −127 for zero. It reads the
-    /// exponent and the mantissa as one fixed-point number, which spares the SFU.
+    /// Of a number that is not negative: up to 0.09 too low, and −127 for zero. It reads the exponent and the mantissa
+    /// as one fixed-point number, which spares the SFU.
     pub fn rough_log2(self) -> Self {
         Self::from_bits(self.to_bits() >> 8 | 0x4B00_0000).mul_add(1.0 / 32768.0, -(256.0 + 127.0))
     }

@@ -19,8 +19,7 @@ impl Cell {
     }
 }
 
-/// A warp's 16 rows of f32. Each thread holds two rows, and in each two adjacent columns out of
-/// every 8.
+/// A warp's 16 rows of f32. Each thread holds two rows, and in each two adjacent columns out of every 8.
 #[derive(Clone)]
 pub struct Accumulator(pub(crate) Vec<F32>);
 
@@ -81,8 +80,7 @@ impl Accumulator {
     }
 }
 
-/// A warp's 16 rows as an A operand: four registers for each k-step, which is 32 bytes of every
-/// row.
+/// A warp's 16 rows as an A operand: four registers for each k-step, which is 32 bytes of every row.
 #[derive(Clone)]
 pub struct Fragments {
     pub(crate) element: Float,
@@ -119,8 +117,8 @@ impl Fragments {
         })
     }
 
-    /// For each row, whether any of this thread's 16-bit elements, which must not be negative, is
-    /// NaN or above the row's limit. Hopper only, where one instruction compares four.
+    /// For each row, whether any of this thread's 16-bit elements, which must not be negative, is NaN or above the
+    /// row's limit. Hopper only, where one instruction compares four.
     pub fn exceed(&self, limits: [F32; 2]) -> [Pred; 2] {
         let Float::Half(half) = self.element else { panic!("expected 16-bit fragments, got f32") };
         let larger = |one: I32, other: &I32| I32::compute("max.u16x2", format_args!("{one}, {other}"));
@@ -130,9 +128,8 @@ impl Fragments {
         })
     }
 
-    /// Converts `change` of each element of `source` to an A operand. No value moves between
-    /// threads, so in f32 a k-step has its even columns first, and B's rows must be read in the
-    /// same order.
+    /// Converts `change` of each element of `source` to an A operand. No value moves between threads, so in f32 a
+    /// k-step has its even columns first, and B's rows must be read in the same order.
     pub fn round_from(&self, source: &Accumulator, change: impl Fn(Cell, F32) -> F32) {
         assert_eq!(self.columns(), source.columns(), "expected as many columns in the fragments as in their source");
         let cells: Vec<_> = source.cells().collect();

@@ -69,8 +69,8 @@ fn reciprocal(divisor: u32) -> (u32, u32) {
     ((1u64 << (32 + shift)).div_ceil(divisor.into()) as u32, shift)
 }
 
-/// Neither operand may be negative. ptxas does not turn a division by a constant into a
-/// multiplication, so that is done here.
+/// Neither operand may be negative. ptxas does not turn a division by a constant into a multiplication, so that is done
+/// here.
 impl<R: Into<Self>> Div<R> for I32 {
     type Output = Self;
     fn div(self, divisor: R) -> Self {

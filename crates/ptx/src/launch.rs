@@ -13,8 +13,7 @@ pub struct Kernel {
     pub shared_bytes: u32,
 }
 
-/// An address in global memory. Plans are made before their scratch and flags exist, so those are
-/// offsets in bytes.
+/// An address in global memory. Plans are made before their scratch and flags exist, so those are offsets in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
     Absolute(u64),
@@ -68,8 +67,7 @@ impl MapElement {
     }
 }
 
-/// The swizzle of a box's 16-byte chunks in shared memory. The value is the bytes in a row of the
-/// pattern.
+/// The swizzle of a box's 16-byte chunks in shared memory. The value is the bytes in a row of the pattern.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Swizzle {
     None = 0,
@@ -78,13 +76,11 @@ pub enum Swizzle {
     Bytes128 = 128,
 }
 
-/// A TMA descriptor, as the arguments of `cuTensorMapEncodeTiled`. Axis 0 is the innermost, and
-/// contiguous. Out-of-bounds elements load as zero and are not stored, except that a row is stored
-/// up to a multiple of 16 bytes.
+/// A TMA descriptor, as the arguments of `cuTensorMapEncodeTiled`. Axis 0 is the innermost, and contiguous.
+/// Out-of-bounds elements load as zero and are not stored, except that a row is stored up to a multiple of 16 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TensorMap {
-    /// Axes may overlap, and addresses wrap. Only the elements that a kernel copies must be mapped,
-    /// and this first one.
+    /// Axes may overlap, and addresses wrap. Only the elements that a kernel copies must be mapped, and this first one.
     pub address: Address,
     pub element: MapElement,
     /// How many of the entries below count.
@@ -116,8 +112,8 @@ pub struct Launch<K> {
     pub blocks: u32,
     /// One for each parameter, in order.
     pub arguments: Vec<Argument>,
-    /// Programmatic dependent launch: the kernel may start before the stream's previous one ends,
-    /// and must call [`griddep_wait`](crate::hopper::griddep_wait) before it touches global memory.
+    /// Programmatic dependent launch: the kernel may start before the stream's previous one ends, and must call
+    /// [`griddep_wait`](crate::hopper::griddep_wait) before it touches global memory.
     pub pdl: bool,
 }
 
@@ -132,8 +128,8 @@ pub struct Plan<K> {
     pub launches: Vec<Launch<K>>,
     /// Scratch is not zeroed, and is needed until the last launch ends.
     pub scratch_bytes: usize,
-    /// Flags are [`FLAG_BYTES`] of counters and semaphores that no concurrent plan uses. They are
-    /// zero at the start, and left zero.
+    /// Flags are [`FLAG_BYTES`] of counters and semaphores that no concurrent plan uses. They are zero at the start,
+    /// and left zero.
     pub uses_flags: bool,
 }
 

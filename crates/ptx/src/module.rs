@@ -47,8 +47,8 @@ pub(crate) fn push(text: String, defines: Option<u32>) {
     MODULE.with_borrow_mut(|module| module.statements.push(Statement { text, defines }));
 }
 
-/// Runs `body` with volatile global loads, which may come before `griddep_wait` and leave nothing
-/// stale in L1. They are for prefetching: no result may depend on them.
+/// Runs `body` with volatile global loads, which may come before `griddep_wait` and leave nothing stale in L1. They are
+/// for prefetching: no result may depend on them.
 pub fn speculative_loads(body: impl FnOnce()) {
     let first = MODULE.with_borrow(|module| module.statements.len());
     body();
@@ -67,8 +67,7 @@ pub(crate) fn declare_directive(directive: String) {
     MODULE.with_borrow_mut(|module| module.directives.extend([&directive, " "]));
 }
 
-/// Limits the registers of the kernel that is being built, as the second argument of
-/// `__launch_bounds__` does.
+/// Limits the registers of the kernel that is being built, as the second argument of `__launch_bounds__` does.
 pub fn min_blocks_per_sm(blocks: usize) {
     MODULE.with_borrow_mut(|module| module.resident_blocks = Some(blocks));
 }

@@ -10,8 +10,7 @@ pub struct SharedMemory {
 }
 
 impl SharedMemory {
-    /// The most that a thread block can have on any GPU. Keeping within a smaller card's is the
-    /// planner's job.
+    /// The most that a thread block can have on any GPU. Keeping within a smaller card's is the planner's job.
     pub const MAX_BYTES: usize = 227 << 10;
 
     pub(crate) fn new() -> Self {

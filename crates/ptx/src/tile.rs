@@ -1,8 +1,7 @@
 //! Swizzled tiles in shared memory.
 //!
-//! A tile is stored as *panels* of columns, one after the other. A panel's rows are 128 bytes,
-//! whose 16-byte chunks are XORed with the row's index modulo 8: the 128-byte swizzle of TMA and
-//! wgmma, which avoids bank conflicts.
+//! A tile is stored as *panels* of columns, one after the other. A panel's rows are 128 bytes, whose 16-byte chunks are
+//! XORed with the row's index modulo 8: the 128-byte swizzle of TMA and wgmma, which avoids bank conflicts.
 
 use crate::module::emit;
 use crate::value::list;
@@ -72,9 +71,8 @@ impl SharedTile {
         Self { shape: TileShape { columns, ..self.shape }, address, ..self }
     }
 
-    /// The swizzled address of `row` and `chunk`, as a function of constant offsets from them: a
-    /// multiple of 8 rows, and pairs of chunks. Within a panel, adding those pairs to `chunk` must
-    /// not carry.
+    /// The swizzled address of `row` and `chunk`, as a function of constant offsets from them: a multiple of 8 rows,
+    /// and pairs of chunks. Within a panel, adding those pairs to `chunk` must not carry.
     pub fn places(self, row: I32, chunk: I32) -> impl Fn(usize, usize) -> SharedPointer {
         const CHUNKS: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
         let own = row * TileShape::ROW_BYTES + (chunk ^ row) % CHUNKS * TileShape::CHUNK_BYTES;

@@ -24,8 +24,8 @@ pub fn shuffle<R: Register>(value: R, lane: impl Into<I32>) -> R {
     R::compute("shfl.sync.idx.b32", format_args!("{}, {}, 31, -1", value.in_register(), lane.into()))
 }
 
-/// Lane 0's value. It tells ptxas that the value is warp-uniform, which keeps branches and
-/// addresses in uniform registers.
+/// Lane 0's value. It tells ptxas that the value is warp-uniform, which keeps branches and addresses in uniform
+/// registers.
 pub fn uniform(value: I32) -> I32 {
     if value.constant().is_some() { value } else { shuffle(value, 0) }
 }

@@ -1,5 +1,5 @@
-//! The state that a thread block's warps share. A cluster is one `Block` with several members,
-//! whose warps are numbered consecutively.
+//! The state that a thread block's warps share. A cluster is one `Block` with several members, whose warps are numbered
+//! consecutively.
 
 use std::collections::HashMap;
 

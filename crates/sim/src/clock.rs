@@ -1,8 +1,8 @@
 //! Happens-before between the accesses of a block, by vector clocks.
 //!
-//! Whatever touches memory is an agent that counts its own time. A warp's clock holds, for each
-//! agent, the latest time that the warp is known to come after. Barriers and waits pass clocks on.
-//! A race is thus found in whichever order the accesses happened to run.
+//! Whatever touches memory is an agent that counts its own time. A warp's clock holds, for each agent, the latest time
+//! that the warp is known to come after. Barriers and waits pass clocks on. A race is thus found in whichever order the
+//! accesses happened to run.
 
 /// An entry of a [`Clock`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -30,8 +30,7 @@ pub struct Grid<'a> {
     pub changes: u64,
     /// Counts time slices.
     pub now: u64,
-    /// Whether some block has executed `griddepcontrol.wait`, and whether one did so before
-    /// `launch_dependents`.
+    /// Whether some block has executed `griddepcontrol.wait`, and whether one did so before `launch_dependents`.
     waited: bool,
     waited_first: bool,
     arguments: &'a [Argument],

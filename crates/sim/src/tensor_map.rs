@@ -2,7 +2,7 @@
 
 use undivided_ptx::launch::{Bases, Swizzle, TensorMap};
 
-use crate::instructions::tma::Piece;
+use crate::instructions::tma::Chunk;
 use crate::report::{Result, ensure};
 use crate::shared::{CHUNK, swizzled};
 
@@ -28,35 +28,35 @@ pub fn validate(name: &str, map: &TensorMap, bases: Bases) -> Result<()> {
     Ok(())
 }
 
-/// The box whose first element is at `corner`, laid out from `shared` on.
-pub fn pieces(map: &TensorMap, bases: Bases, corner: &[i64], shared: u32, loads: bool) -> Result<Vec<Piece>> {
-    ensure!(corner.len() == map.rank, Undefined, "expected {} coordinates, got {}", map.rank, corner.len());
+/// The box whose first element is at `origin`, laid out from `shared` on.
+pub fn chunks(map: &TensorMap, bases: Bases, origin: &[i64], shared: u32, loads: bool) -> Result<Vec<Chunk>> {
+    ensure!(origin.len() == map.rank, Undefined, "expected {} coordinates, got {}", map.rank, origin.len());
     ensure!(
         shared.is_multiple_of(128),
         Misaligned,
         "expected a box at a multiple of 128 in shared memory, got {shared:#x}"
     );
     let element = i64::from(map.element.bytes());
-    let (first, extent) = (corner[0] * element, map.extents[0] as i64 * element);
+    let (first, extent) = (origin[0] * element, map.extents[0] as i64 * element);
     // A store writes whole chunks.
     let extent = if loads { extent } else { (extent + 15) / 16 * 16 };
     ensure!(first % 16 == 0, Misaligned, "expected a box at a multiple of 16, got one {first} bytes into a row");
-    let mut pieces = Vec::new();
+    let mut chunks = Vec::new();
     for row in 0..map.box_extents[1..map.rank].iter().map(|&extent| i64::from(extent)).product() {
         let (mut rest, mut start, mut inside) = (row, map.address.resolve(bases), true);
-        for (axis, &low) in corner.iter().enumerate().skip(1) {
+        for (axis, &low) in origin.iter().enumerate().skip(1) {
             let index = low + rest % i64::from(map.box_extents[axis]);
             rest /= i64::from(map.box_extents[axis]);
             inside &= (0..map.extents[axis] as i64).contains(&index);
             start = start.wrapping_add((index as u64).wrapping_mul(map.strides[axis - 1]));
         }
         for column in (first..first + i64::from(map.box_extents[0]) * element).step_by(CHUNK as usize) {
-            pieces.push(Piece {
-                shared: swizzled(shared.wrapping_add(pieces.len() as u32 * CHUNK), (map.swizzle as u32).max(CHUNK)),
+            chunks.push(Chunk {
+                shared: swizzled(shared.wrapping_add(chunks.len() as u32 * CHUNK), (map.swizzle as u32).max(CHUNK)),
                 global: start.wrapping_add_signed(column),
                 bytes: if inside && column >= 0 { (extent - column).clamp(0, CHUNK.into()) as u32 } else { 0 },
             });
         }
     }
-    Ok(pieces)
+    Ok(chunks)
 }

@@ -76,16 +76,16 @@ pub fn kernel(config: Config) -> Kernel<Arguments> {
                 hopper::wgmma_wait(0);
                 stage.release();
             });
-            store(&accumulator, [row + warp * Accumulator::ROWS, column], config.element, parameters);
+            store(&accumulator, row + warp * Accumulator::ROWS, column, config.element, parameters);
         };
         branch(warp.eq(CONSUMER_WARPS), producer, consumer);
     })
 }
 
-/// The epilogue: each thread writes its pairs of a warp's 16 rows, which start at `corner`.
-fn store(accumulator: &Accumulator, corner: [I32; 2], element: Float, parameters: &Parameters) {
-    let origin = Accumulator::origin();
-    let [row, column] = [corner[0] + origin[0], corner[1] + origin[1]];
+/// The epilogue: each thread writes its pairs of a warp's 16 rows, which start at `row` and `column`.
+fn store(accumulator: &Accumulator, row: I32, column: I32, element: Float, parameters: &Parameters) {
+    let [own_row, own_column] = Accumulator::origin();
+    let (row, column) = (row + own_row, column + own_column);
     for half in 0..2 {
         let row = row + half * Cell::HALVES_APART;
         let start =

@@ -29,8 +29,8 @@ fn hiding_bias(case: &Case, dice: &mut Dice) -> Operand {
     Operand::new(dtype, &[case.queries, case.keys], fill)
 }
 
-/// Scores that rise far above a row's earlier ones, in either order of the keys: by `slope` at each
-/// key, or in one leap that only some rows make.
+/// Scores that rise far above a row's earlier ones, in either order of the keys: by `slope` at each key, or in one leap
+/// that only some rows make.
 pub fn climbs() -> Vec<Case> {
     let mut cases = Vec::new();
     for (dtype, dim) in [(Bf16, 64), (F16, 128), (Bf16, 80), (Bf16, 256)] {

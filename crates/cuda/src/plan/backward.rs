@@ -1,5 +1,4 @@
-//! Plans the backward pass: the preprocess, the dK/dV and dQ kernels (which overlap), then any
-//! reductions and copies.
+//! Plans the backward pass: the preprocess, the dK/dV and dQ kernels (which overlap), then any reductions and copies.
 
 use undivided_core::attention::{Backward, Problem, Saved};
 use undivided_core::{DType, Result};
@@ -143,8 +142,7 @@ pub struct Operands {
     pub blocks: usize,
 }
 
-/// Plans the main launches. What must run before them goes into `builder`, and what must run after
-/// into `reductions`.
+/// Plans the main launches. What must run before them goes into `builder`, and what must run after into `reductions`.
 pub struct BackwardPlanner<'a, 'chip> {
     pub pass: &'a Backward,
     pub builder: &'a mut PlanBuilder<'chip>,
@@ -211,8 +209,7 @@ impl BackwardPlanner<'_, '_> {
         Ok(Operands { resident, streamed, targets, bias_gradient, scheme, schedule, blocks })
     }
 
-    /// Where a kernel writes `gradient`: in place, to a TMA-compatible copy, or as `parts` partials
-    /// of `width` columns.
+    /// Where a kernel writes `gradient`: in place, to a TMA-compatible copy, or as `parts` partials of `width` columns.
     fn target(&mut self, spec: &KernelSpec, gradient: &Tensor, width: usize, parts: usize) -> Result<Tensor> {
         let [batch, tokens, heads, _] = gradient.shape;
         let written = match parts {

@@ -55,8 +55,7 @@ impl<'a> PlanBuilder<'a> {
         4 * words <= self.free_flag_bytes
     }
 
-    /// Words for counters and semaphores, zero when the plan starts and 8-byte aligned. Null if too
-    /// few are left.
+    /// Words for counters and semaphores, zero when the plan starts and 8-byte aligned. Null if too few are left.
     pub fn flags(&mut self, words: usize) -> Address {
         if !self.has_flags(words) {
             return Address::NULL;
@@ -129,8 +128,8 @@ impl<'a> PlanBuilder<'a> {
         self.copy(&Tensor { shape: [0; 4], ..*target }, target)
     }
 
-    /// `tensor` if TMA and vector loads can use it in place, or else an uninitialized stand-in in
-    /// scratch, with padded rows.
+    /// `tensor` if TMA and vector loads can use it in place, or else an uninitialized stand-in in scratch, with padded
+    /// rows.
     pub fn tma_compatible(&mut self, tensor: &Tensor) -> Tensor {
         let [batch, tokens, heads, dim] = tensor.shape;
         let padded = [batch, tokens, heads, dim.next_multiple_of(ALIGNMENT / tensor.dtype.bytes())];
@@ -151,8 +150,7 @@ impl<'a> PlanBuilder<'a> {
         if tensor.is_tma_compatible() { Ok(()) } else { self.copy(stand_in, tensor) }
     }
 
-    /// Fills the `table` of hidden and visible blocks. With `bits`, both are the parts of a
-    /// prepared mask.
+    /// Fills the `table` of hidden and visible blocks. With `bits`, both are the parts of a prepared mask.
     pub fn classify_mask_blocks(&mut self, mask: &Tensor, table: &Tensor, bits: Option<Tensor>) -> Result<()> {
         debug_assert_eq!(table.shape[3], mask.shape[3].div_ceil(BLOCK));
         let config = mask_blocks::Config { wide: mask.has_aligned_rows(ALIGNMENT), packs: bits.is_some() };

@@ -13,8 +13,7 @@ use crate::kernels::lengths::cache::{self, CacheArguments};
 use crate::kernels::lengths::{self, ResultArguments};
 use crate::kernels::parts::geometry::Batching;
 
-/// With smaller pages one warp scans the table more slowly than the main kernel reads the cache, so
-/// several share it.
+/// With smaller pages one warp scans the table more slowly than the main kernel reads the cache, so several share it.
 const SMALLEST_PAGE_FOR_ONE_WARP: usize = 16;
 
 /// The check of a cache.

@@ -45,8 +45,7 @@ pub struct Chip {
     pub l2_bytes: u64,
     /// Takes the mma path even if it has a faster one.
     pub mma_only: bool,
-    /// The most thread blocks in a cluster. A green context may hold fewer than the whole chip
-    /// does.
+    /// The most thread blocks in a cluster. A green context may hold fewer than the whole chip does.
     pub cluster_blocks: u32,
     /// Where kernels record a [`Fault`](crate::kernels::Fault); 0 if nowhere.
     pub fault_record: u64,

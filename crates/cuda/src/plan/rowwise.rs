@@ -1,5 +1,5 @@
-//! Plans softmax, add and their gradients: how threads and thread blocks share the rows, with the
-//! reason for each number.
+//! Plans softmax, add and their gradients: how threads and thread blocks share the rows, with the reason for each
+//! number.
 
 use undivided_core::rowwise::{Algorithm, Operation, Pass};
 use undivided_core::{Result, ensure};
@@ -13,8 +13,7 @@ use crate::kernels::rowwise::{Access, Arguments, Config, MAX_THREADS, STATS_BYTE
 
 /// Threads in a block, unless one row needs more.
 const THREADS: usize = 256;
-/// The most values that a thread holds: half of the 64 registers that it has in the largest thread
-/// block.
+/// The most values that a thread holds: half of the 64 registers that it has in the largest thread block.
 const VALUES: usize = 32;
 /// Vectors that a thread has in flight where rows are short: enough to cover memory's latency at any occupancy.
 const VECTORS: usize = 4;
@@ -24,16 +23,14 @@ const SCALARS: usize = 16;
 const MIN_THREADS: usize = 8;
 /// Shorter misaligned rows would be mostly edges.
 const SHORTEST_PEELED: usize = 64;
-/// Thread blocks per SM that long rows are split into, so that the last wave is a small part of the
-/// time.
+/// Thread blocks per SM that long rows are split into, so that the last wave is a small part of the time.
 const BLOCKS_EACH: usize = 16;
 /// A second launch pays once one thread block would read more bytes than this.
 const WORTH_A_LAUNCH: usize = 64 << 10;
 /// A cluster pays above this.
 const WORTH_A_CLUSTER: usize = 16 << 10;
-/// With thread blocks up to this size an SM holds several, and one loads while another waits for
-/// its cluster. That gains 5% in 16 bits. In f32 a block has twice the bytes to load, and half as
-/// many blocks gain 6%.
+/// With thread blocks up to this size an SM holds several, and one loads while another waits for its cluster. That
+/// gains 5% in 16 bits. In f32 a block has twice the bytes to load, and half as many blocks gain 6%.
 const OVERLAPPING_THREADS: usize = 512;
 /// A cluster's spans are multiples of this many columns: whole cache lines.
 const SPAN_UNIT: usize = 64;

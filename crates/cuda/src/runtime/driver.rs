@@ -88,8 +88,8 @@ fn start() -> Result<(u32, u32)> {
     Ok((major, minor))
 }
 
-/// While this lives, the thread may allocate and load modules without invalidating a graph capture,
-/// its own or another thread's.
+/// While this lives, the thread may allocate and load modules without invalidating a graph capture, its own or another
+/// thread's.
 pub(super) struct RelaxedCapture(CUstreamCaptureMode);
 
 impl RelaxedCapture {

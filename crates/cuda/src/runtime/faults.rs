@@ -30,8 +30,8 @@ impl FaultRecord {
         }
     }
 
-    /// Raises a fault once. An error would invalidate a capture, so there it waits for a later
-    /// call. The stream's context must be current.
+    /// Raises a fault once. An error would invalidate a capture, so there it waits for a later call. The stream's
+    /// context must be current.
     pub fn raise(&self, stream: Stream) -> Result<()> {
         if self.words[0].load(Ordering::Acquire) == 0 || stream.capture_in_progress()?.is_some() {
             return Ok(());

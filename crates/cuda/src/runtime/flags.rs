@@ -1,9 +1,8 @@
-//! The pool of flags: small zeroed slots for kernels' counters and semaphores, which the kernels
-//! leave zero.
+//! The pool of flags: small zeroed slots for kernels' counters and semaphores, which the kernels leave zero.
 //!
-//! Plans that may run concurrently need different slots. A stream's plans run in order, so each
-//! stream keeps one for good. A captured plan runs wherever its graph is launched, so each stream
-//! of a capture gets a slot that the graph holds until it is destroyed.
+//! Plans that may run concurrently need different slots. A stream's plans run in order, so each stream keeps one for
+//! good. A captured plan runs wherever its graph is launched, so each stream of a capture gets a slot that the graph
+//! holds until it is destroyed.
 
 use std::ffi::c_void;
 use std::sync::{Mutex, MutexGuard};

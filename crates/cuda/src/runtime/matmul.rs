@@ -7,7 +7,7 @@ use super::{Scratch, Stream};
 use crate::plan;
 
 /// # Safety
-/// The views must be of memory on the stream's GPU that is there for the product in stream order.
+/// The views must be of memory on the stream's GPU that is there for the GEMM in stream order.
 pub unsafe fn matmul(product: &Product, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views, and the planner for its launches.
     unsafe { stream.run(|chip, flags| plan::matmul(product, chip, flags), scratch) }

@@ -1,8 +1,8 @@
 //! `mma.sync` and `ldmatrix`, on m-tiles of 16 rows. A warp's m-tiles share their loads of B.
 //!
-//! f32 uses 3xTF32. Tensor cores keep 11 bits of an f32 operand and truncate their sums. So each
-//! operand is split into a big and a small part, three mma give the sum of 16 terms, and an
-//! ordinary addition, which rounds, adds that to the accumulator.
+//! f32 uses 3xTF32. Tensor cores keep 11 bits of an f32 operand and truncate their sums. So each operand is split into
+//! a big and a small part, three mma give the sum of 16 terms, and an ordinary addition, which rounds, adds that to the
+//! accumulator.
 
 use std::array::from_fn;
 
@@ -68,8 +68,8 @@ impl Operand {
         Self { transposed: !self.transposed, ..self }
     }
 
-    /// Declares that its f32 rows were stored at [`Self::interleaved_row`], so that they are read
-    /// in their logical order.
+    /// Declares that its f32 rows were stored at [`Self::interleaved_row`], so that they are read in their logical
+    /// order.
     pub fn interleaved(self) -> Self {
         Self { interleaved: true, ..self }
     }
@@ -85,21 +85,19 @@ impl Operand {
         if self.transposed { [columns, rows] } else { [rows, columns] }
     }
 
-    /// Loads a k-step of an m-tile of A, or of 16 columns of B. `k_is_rows`: K runs down the tile,
-    /// not along its rows.
+    /// Loads a k-step of an m-tile of A, or of 16 columns of B. `k_is_rows`: K runs down the tile, not along its rows.
     fn loader(self, k_is_rows: bool) -> Loader<'static> {
         let lane = warp::lane();
         if k_is_rows && self.tile.shape.element == Float::F32 {
-            // `ldmatrix.trans` has no 32-bit form. Even rows come first, as in
-            // `Fragments::round_from`.
+            // `ldmatrix.trans` has no 32-bit form. Even rows come first, as in `Fragments::round_from`.
             assert!(self.interleaved || !self.transposed, "expected a transposed f32 A to be interleaved");
             let [column, row] = Accumulator::origin();
             let places = [0, 1].map(|odd| self.places(row + odd, column / 4, column % 4 * 4));
             let order = if self.transposed { [0, 2, 1, 3] } else { [0, 1, 2, 3] };
             return Box::new(move |step, at| order.map(|index| places[index % 2](8 * step, 2 * at + index / 2).load()));
         }
-        // Each eight lanes address one of four 8 × 8 matrices. Transposed or not, the second is
-        // below the operand's first.
+        // Each eight lanes address one of four 8 × 8 matrices. Transposed or not, the second is below the operand's
+        // first.
         let (row, chunk) =
             if self.transposed { (lane % 8 + lane / 16 * 8, lane / 8 % 2) } else { (lane % 16, lane / 16) };
         let place = self.places(row, chunk, 0.into());
@@ -159,51 +157,50 @@ impl<'a> OperandA<'a> {
     }
 }
 
-/// `accumulators += a × b`. In f32, `b` must be transposed or interleaved, unless `a` is fragments.
+/// `accs += a × b`. In f32, `b` must be transposed or interleaved, unless `a` is fragments.
 ///
-/// In f32, `in_flight` tiles of 16 × 16 × 16 overlap, and at least one for each m-tile. They are
-/// independent, so without a limit ptxas interleaves them until it spills.
-pub fn mma_accumulate(accumulators: &[Accumulator], a: OperandA, b: Operand, in_flight: usize) {
+/// In f32, `in_flight` tiles of 16 × 16 × 16 overlap, and at least one for each m-tile. They are independent, so
+/// without a limit ptxas interleaves them until it spills.
+pub fn mma_accumulate(accs: &[Accumulator], a: OperandA, b: Operand, in_flight: usize) {
     let (element, [k, columns]) = (b.tile.shape.element, b.extents());
-    assert_eq!(accumulators[0].columns(), columns, "expected as many columns in the accumulator as in B");
+    assert_eq!(accs[0].columns(), columns, "expected as many columns in the accumulator as in B");
     let orders_agree = element != Float::F32
         || (b.transposed || b.interleaved) != matches!(a, OperandA::Registers(_) | OperandA::Stored(_));
     assert!(orders_agree, "expected f32 operands with K in the same order, got one in fragment order and one not");
-    let (a, b) = (a.loader(accumulators.len(), k), b.loader(!b.transposed));
+    let (a, b) = (a.loader(accs.len(), k), b.loader(!b.transposed));
     if element == Float::F32 {
-        return mma_3xtf32(accumulators, &a, &b, k, in_flight.max(accumulators.len()));
+        return mma_3xtf32(accs, &a, &b, k, in_flight.max(accs.len()));
     }
     for step in 0..k / 16 {
-        let a_fragments: Vec<_> = (0..accumulators.len()).map(|m_tile| a(step, m_tile)).collect();
+        let a_fragments: Vec<_> = (0..accs.len()).map(|m_tile| a(step, m_tile)).collect();
         for n_tile in 0..columns / 16 {
             let b = b(step, n_tile);
-            for (m_tile, half, accumulator) in blocks(accumulators, n_tile) {
-                instruction(element, accumulator, &a_fragments[m_tile], &b[2 * half..][..2]);
+            for (m_tile, half, acc) in blocks(accs, n_tile) {
+                instruction(element, acc, &a_fragments[m_tile], &b[2 * half..][..2]);
             }
         }
     }
 }
 
-/// The accumulators of each `m16n8` instruction in a group of 16 columns, with its m-tile and its
-/// half of the group.
-fn blocks(accumulators: &[Accumulator], n_tile: usize) -> impl Iterator<Item = (usize, usize, &[F32])> {
-    let block = move |at: usize| (at / 2, at % 2, &accumulators[at / 2].registers()[8 * n_tile + at % 2 * 4..][..4]);
-    (0..2 * accumulators.len()).map(block)
+/// The accumulators of each `m16n8` instruction in a group of 16 columns, with its m-tile and its half of the group.
+fn blocks(accs: &[Accumulator], n_tile: usize) -> impl Iterator<Item = (usize, usize, &[F32])> {
+    let block = move |at: usize| (at / 2, at % 2, &accs[at / 2].registers()[8 * n_tile + at % 2 * 4..][..4]);
+    (0..2 * accs.len()).map(block)
 }
 
-fn mma_3xtf32(accumulators: &[Accumulator], a: &Loader, b: &Loader, k: usize, in_flight: usize) {
-    let (m_tiles, n_tiles) = (accumulators.len(), accumulators[0].columns() / 16);
+fn mma_3xtf32(accs: &[Accumulator], a: &Loader, b: &Loader, k: usize, in_flight: usize) {
+    let (m_tiles, n_tiles) = (accs.len(), accs[0].columns() / 16);
     let n_tiles_each = n_tiles.min(in_flight / m_tiles);
     let k_tiles: Vec<usize> = (0..k / 16).collect();
     let split_a = |k_tile| (0..m_tiles).map(|m_tile| Split::new(a, k_tile, m_tile)).collect::<Vec<_>>();
     let add = |a_fragments: &[Split], k_tile: usize, n_tile: usize| {
         let b = Split::new(b, k_tile, n_tile);
-        for (m_tile, half, accumulator) in blocks(accumulators, n_tile) {
+        for (m_tile, half, acc) in blocks(accs, n_tile) {
             let (a, terms) = (&a_fragments[m_tile], [0.0; 4].map(F32::variable));
             for (a, b) in [(a.small, b.big), (a.big, b.small), (a.big, b.big)] {
                 (0..2).for_each(|step| instruction(Float::F32, &terms, &a[step], &b[step][2 * half..][..2]));
             }
-            accumulator.iter().zip(terms).for_each(|(&accumulator, term)| accumulator.set(accumulator + term));
+            acc.iter().zip(terms).for_each(|(&acc, term)| acc.set(acc + term));
         }
     };
     if n_tiles_each == n_tiles {
@@ -244,8 +241,8 @@ impl Split {
     }
 }
 
-fn instruction(element: Float, accumulator: &[F32], a: &[I32], b: &[I32]) {
+fn instruction(element: Float, acc: &[F32], a: &[I32], b: &[I32]) {
     let (k, name) = (Fragments::STEP_BYTES / element.bytes(), element.operand_name());
-    let (accumulator, a, b) = (list(accumulator), list(a), list(b));
-    emit!("mma.sync.aligned.m16n8k{k}.row.col.f32.{name}.{name}.f32 {accumulator}, {a}, {b}, {accumulator};");
+    let (acc, a, b) = (list(acc), list(a), list(b));
+    emit!("mma.sync.aligned.m16n8k{k}.row.col.f32.{name}.{name}.f32 {acc}, {a}, {b}, {acc};");
 }

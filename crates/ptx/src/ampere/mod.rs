@@ -7,25 +7,23 @@ pub use mma::{Operand, OperandA, mma_accumulate};
 use crate::module::emit;
 use crate::{Accumulator, Cell, Fragments, I64, Pointer, Pred, Register, SharedPointer, SharedTile, grid};
 
-/// Starts to copy 4 or 16 aligned `bytes`. Where `exists` is false, it reads nothing and fills with
-/// zeros.
+/// Starts to copy 4 or 16 aligned `bytes`. Where `exists` is false, it reads nothing and fills with zeros.
 pub fn cp_async(target: SharedPointer, source: Pointer, bytes: usize, exists: Pred) {
     // Only 16-byte copies can bypass L1.
     let cache = if bytes == 16 { "cg" } else { "ca" };
     emit!("cp.async.{cache}.shared.global.L2::128B {target}, {source}, {bytes}, {};", (!exists).in_register());
 }
 
-/// `cp.async` with L2's evict-first policy, for data that is read once: L2 then keeps what is
-/// written or read again.
+/// `cp.async` with L2's evict-first policy, for data that is read once: L2 then keeps what is written or read again.
 #[derive(Clone, Copy)]
 pub struct EvictFirst {
     policy: I64,
 }
 
 impl EvictFirst {
-    /// Returns the policy, and the `tile` that its copies must target. ptxas 13.0 emits an illegal
-    /// instruction if it can keep a part of their address in a uniform register, so the address is
-    /// mixed with a zero that it takes to vary between threads.
+    /// Returns the policy, and the `tile` that its copies must target. ptxas 13.0 emits an illegal instruction if it
+    /// can keep a part of their address in a uniform register, so the address is mixed with a zero that it takes to
+    /// vary between threads.
     pub fn to(tile: SharedTile) -> (Self, SharedTile) {
         let policy = I64::compute("createpolicy.fractional.L2::evict_first.b64", "0f3F800000");
         let zero = grid::thread() & grid::blocks() >> 30;

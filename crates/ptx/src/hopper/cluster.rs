@@ -1,8 +1,7 @@
 //! Thread block clusters and distributed shared memory.
 //!
-//! Adjacent blocks form a cluster, so a grid must be a multiple of its size. A block's shared
-//! memory may be accessed only after a [`sync`] has shown that it runs, and the block may not exit
-//! while another still accesses it.
+//! Adjacent blocks form a cluster, so a grid must be a multiple of its size. A block's shared memory may be accessed
+//! only after a [`sync`] has shown that it runs, and the block may not exit while another still accesses it.
 
 use std::fmt::{self, Display};
 
@@ -28,8 +27,7 @@ pub fn arrive() {
     emit!("barrier.cluster.arrive.aligned;");
 }
 
-/// Like [`arrive`], but cheaper: it orders only
-/// [`Pipeline::initialize`](super::Pipeline::initialize).
+/// Like [`arrive`], but cheaper: it orders only [`Pipeline::initialize`](super::Pipeline::initialize).
 pub fn arrive_relaxed() {
     emit!("barrier.cluster.arrive.relaxed.aligned;");
 }

@@ -1,5 +1,4 @@
-//! Hopper's instructions: mbarrier pipelines, TMA, wgmma, clusters, `setmaxnreg` and programmatic
-//! dependent launch.
+//! Hopper's instructions: mbarrier pipelines, TMA, wgmma, clusters, `setmaxnreg` and programmatic dependent launch.
 
 pub mod cluster;
 mod pipeline;
@@ -38,8 +37,8 @@ pub fn setmaxnreg_inc(count: usize) {
     emit!("setmaxnreg.inc.sync.aligned.u32 {count};");
 }
 
-/// With [programmatic dependent launch](crate::launch::Launch::pdl), waits for the stream's
-/// previous kernel and its writes.
+/// With [programmatic dependent launch](crate::launch::Launch::pdl), waits for the stream's previous kernel and its
+/// writes.
 pub fn griddep_wait() {
     emit!("griddepcontrol.wait;");
 }

@@ -27,8 +27,7 @@ impl Barrier {
     }
 }
 
-/// A circular buffer of stages, which producer warps fill and consumer warps read, in iterations 0,
-/// 1, 2, …
+/// A circular buffer of stages, which producer warps fill and consumer warps read, in iterations 0, 1, 2, …
 #[derive(Clone, Copy)]
 pub struct Pipeline {
     buffers: SharedPointer,
@@ -60,8 +59,7 @@ impl Pipeline {
         Self { buffers, buffer_bytes, barriers, stages, arrivals }
     }
 
-    /// One thread initializes the barriers of all `pipelines`. The block must sync before it uses
-    /// them.
+    /// One thread initializes the barriers of all `pipelines`. The block must sync before it uses them.
     pub fn initialize(pipelines: &[Self]) {
         for pipeline in pipelines {
             let Arrivals { producers, consumers } = pipeline.arrivals;
@@ -86,8 +84,7 @@ impl Pipeline {
     }
 }
 
-/// A [`Pipeline`]'s state in one iteration: the stage and its phase. The whole warp calls each
-/// method.
+/// A [`Pipeline`]'s state in one iteration: the stage and its phase. The whole warp calls each method.
 #[derive(Clone, Copy)]
 pub struct Stage {
     pub buffer: SharedPointer,
@@ -104,8 +101,7 @@ impl Stage {
         self.empty.wait(self.parity ^ 1);
     }
 
-    /// Arrives with `expect_tx` of `bytes`, and runs `copy` in one lane to start the TMA loads that
-    /// bring them.
+    /// Arrives with `expect_tx` of `bytes`, and runs `copy` in one lane to start the TMA loads that bring them.
     pub fn fill(self, bytes: impl Into<I32>, copy: impl FnOnce(Barrier)) {
         let bytes = bytes.into();
         when(elect_one(), || {
@@ -115,8 +111,7 @@ impl Stage {
     }
 
     /// Like [`Self::fill`], without the arrival. The warp must then make an ordinary one: that of
-    /// [`Self::commit_cp_async`] can overtake the `expect_tx`, and complete the phase before the
-    /// bytes are counted.
+    /// [`Self::commit_cp_async`] can overtake the `expect_tx`, and complete the phase before the bytes are counted.
     pub fn expect_tx(self, bytes: usize, copy: impl FnOnce(Barrier)) {
         when(elect_one(), || {
             emit!("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 {}, {bytes};", self.full.0);
@@ -124,20 +119,18 @@ impl Stage {
         });
     }
 
-    /// This producer warp arrives at the full barrier. After stores by several lanes, sync the warp
-    /// first.
+    /// This producer warp arrives at the full barrier. After stores by several lanes, sync the warp first.
     pub fn commit(self) {
         self.full.arrive();
     }
 
-    /// Like [`Self::commit`], in a pipeline that counts each lane as [`Self::commit_cp_async`]
-    /// does.
+    /// Like [`Self::commit`], in a pipeline that counts each lane as [`Self::commit_cp_async`] does.
     pub fn commit_for_all_lanes(self) {
         emit!("@{} mbarrier.arrive.shared::cta.b64 _, {}, {};", elect_one(), self.full.0, warp::LANES);
     }
 
-    /// This thread arrives once its [`cp.async`s](crate::ampere::cp_async) so far have landed.
-    /// [`Arrivals::producers`] must count each such thread.
+    /// This thread arrives once its [`cp.async`s](crate::ampere::cp_async) so far have landed. [`Arrivals::producers`]
+    /// must count each such thread.
     pub fn commit_cp_async(self) {
         emit!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 {};", self.full.0);
     }
@@ -151,8 +144,7 @@ impl Stage {
         self.empty.arrive();
     }
 
-    /// Like [`Self::release`], in each of the cluster's `blocks`: for a stage that they fill by
-    /// multicast.
+    /// Like [`Self::release`], in each of the cluster's `blocks`: for a stage that they fill by multicast.
     pub fn release_in_cluster(self, blocks: usize) {
         if blocks == 1 {
             return self.release();

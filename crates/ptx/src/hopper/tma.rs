@@ -37,8 +37,7 @@ impl TmaDescriptor {
         });
     }
 
-    /// Like [`Self::load`], to the same address in each of the cluster's `blocks`, and completing
-    /// on each one's `done`.
+    /// Like [`Self::load`], to the same address in each of the cluster's `blocks`, and completing on each one's `done`.
     pub fn multicast(self, tile: SharedTile, coordinates: &[I32], done: Barrier, blocks: usize) {
         self.each_panel(tile, coordinates, |panel, source| {
             let direction = "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster";
@@ -62,8 +61,8 @@ impl TmaDescriptor {
     }
 }
 
-/// Starts to add `bytes` of f32, a multiple of 16, to global memory, and commits that as a group.
-/// Each addition is atomic.
+/// Starts to add `bytes` of f32, a multiple of 16, to global memory, and commits that as a group. Each addition is
+/// atomic.
 pub fn bulk_reduce_add(source: SharedPointer, target: Pointer, bytes: I32) {
     emit!("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 {target}, {source}, {bytes};");
     emit!("cp.async.bulk.commit_group;");
@@ -85,8 +84,7 @@ pub fn tma_store_wait(still_reading: usize) {
     emit!("cp.async.bulk.wait_group.read {still_reading};");
 }
 
-/// Makes this thread's writes to shared memory visible to TMA and wgmma that start after its next
-/// barrier.
+/// Makes this thread's writes to shared memory visible to TMA and wgmma that start after its next barrier.
 pub fn fence_proxy_async() {
     emit!("fence.proxy.async.shared::cta;");
 }

@@ -1,5 +1,4 @@
-//! `wgmma`: a warpgroup's asynchronous GEMM of 64 rows, of which each warp's [`Accumulator`] holds
-//! 16.
+//! `wgmma`: a warpgroup's asynchronous GEMM of 64 rows, of which each warp's [`Accumulator`] holds 16.
 
 use super::WARPGROUP_ROWS;
 use crate::module::emit;
@@ -23,8 +22,8 @@ impl Operand {
         if self.k_is_rows { (rows, columns) } else { (columns, rows) }
     }
 
-    /// The matrix descriptor of each k-step, emitted lazily. If many are made ahead of their
-    /// wgmmas, ptxas runs out of uniform registers, and then does without them in the whole kernel.
+    /// The matrix descriptor of each k-step, emitted lazily. If many are made ahead of their wgmmas, ptxas runs out of
+    /// uniform registers, and then does without them in the whole kernel.
     fn descriptors(self) -> impl Iterator<Item = String> {
         const SWIZZLE_128_BYTES: i32 = 1 << 30;
         let SharedTile { address, panel_bytes, .. } = self.tile;
@@ -80,8 +79,8 @@ impl From<Transposed> for OperandB {
     }
 }
 
-/// Fences, runs `issue`, and commits its wgmmas as one group. Nothing may touch their registers or
-/// change their tiles until [`wgmma_wait`] has covered that group.
+/// Fences, runs `issue`, and commits its wgmmas as one group. Nothing may touch their registers or change their tiles
+/// until [`wgmma_wait`] has covered that group.
 pub fn wgmma_batch(issue: impl FnOnce()) {
     emit!("wgmma.fence.sync.aligned;");
     issue();
@@ -93,17 +92,17 @@ pub fn wgmma_wait(still_running: usize) {
     emit!("wgmma.wait_group.sync.aligned {still_running};");
 }
 
-/// `accumulator = a × b`, inside [`wgmma_batch`].
-pub fn wgmma<'a>(accumulator: &Accumulator, a: impl Into<OperandA<'a>>, b: impl Into<OperandB>) {
-    emit_wgmma(accumulator, a.into(), b.into().0, false);
+/// `acc = a × b`, inside [`wgmma_batch`].
+pub fn wgmma<'a>(acc: &Accumulator, a: impl Into<OperandA<'a>>, b: impl Into<OperandB>) {
+    emit_wgmma(acc, a.into(), b.into().0, false);
 }
 
-/// `accumulator += a × b`, inside [`wgmma_batch`].
-pub fn wgmma_accumulate<'a>(accumulator: &Accumulator, a: impl Into<OperandA<'a>>, b: impl Into<OperandB>) {
-    emit_wgmma(accumulator, a.into(), b.into().0, true);
+/// `acc += a × b`, inside [`wgmma_batch`].
+pub fn wgmma_accumulate<'a>(acc: &Accumulator, a: impl Into<OperandA<'a>>, b: impl Into<OperandB>) {
+    emit_wgmma(acc, a.into(), b.into().0, true);
 }
 
-fn emit_wgmma(accumulator: &Accumulator, a: OperandA, b: Operand, accumulate: bool) {
+fn emit_wgmma(acc: &Accumulator, a: OperandA, b: Operand, accumulate: bool) {
     let (element, k, steps, transposition): (Float, _, Box<dyn Iterator<Item = String>>, _) = match a {
         OperandA::Registers(fragments) => (
             fragments.element,
@@ -118,16 +117,16 @@ fn emit_wgmma(accumulator: &Accumulator, a: OperandA, b: Operand, accumulate: bo
             (operand.tile.shape.element, k, Box::new(operand.descriptors()), transposition)
         }
     };
-    let columns = accumulator.columns();
+    let columns = acc.columns();
     assert_eq!(element.bytes(), 2, "expected 16-bit operands for wgmma");
     assert!(columns <= 256, "expected at most 256 columns in a wgmma, got {columns}");
     assert_eq!(element, b.tile.shape.element, "expected A and B of one type for wgmma");
     assert_eq!((k, columns), b.extents(), "expected the K of A and the N of the accumulator in wgmma's B");
-    let (element, accumulator, b_transposition) = (element.operand_name(), list(&accumulator.0), u8::from(b.k_is_rows));
+    let (element, acc, b_transposition) = (element.operand_name(), list(&acc.0), u8::from(b.k_is_rows));
     for (step, (a, b)) in steps.zip(b.descriptors()).enumerate() {
         let keep = u8::from(accumulate || step > 0);
         emit!(
-            "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element} {accumulator}, {a}, {b}, {keep}, \
+            "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element} {acc}, {a}, {b}, {keep}, \
              1, 1,{transposition} {b_transposition};"
         );
     }

@@ -132,8 +132,8 @@ pub struct Mbarrier {
     missing_bytes: i64,
     pub gathered: Clock,
     passed: Clock,
-    /// Each `expect_tx` of this phase that came without an arrival. It is relaxed, so only an
-    /// arrival that releases it keeps the phase open.
+    /// Each `expect_tx` of this phase that came without an arrival. It is relaxed, so only an arrival that releases it
+    /// keeps the phase open.
     expect_txs: Vec<Access>,
 }
 
@@ -143,8 +143,7 @@ impl Mbarrier {
         Self { agent, phase: 0, arrivals, missing_arrivals: arrivals, missing_bytes: 0, gathered, passed, expect_txs }
     }
 
-    /// Counts arrivals and completed bytes; expected bytes count negatively. Returns whether this
-    /// completed a phase.
+    /// Counts arrivals and completed bytes; expected bytes count negatively. Returns whether this completed a phase.
     pub fn count(&mut self, arrivals: i64, bytes: i64) -> Result<bool> {
         self.missing_arrivals -= arrivals;
         self.missing_bytes -= bytes;
@@ -311,8 +310,8 @@ pub fn register_budget(statement: &mut Statement) -> Result<Action> {
     })
 }
 
-/// `griddepcontrol`. Launches run one after the other here, but what an overlap would put at risk
-/// is reported until the wait.
+/// `griddepcontrol`. Launches run one after the other here, but what an overlap would put at risk is reported until the
+/// wait.
 pub fn griddepcontrol(statement: &mut Statement) -> Result<Action> {
     let waits = statement.one_of(&["wait", "launch_dependents"])? == "wait";
     action(move |step| {

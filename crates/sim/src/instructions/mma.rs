@@ -55,9 +55,8 @@ fn of_halves(kind: Type, left: [&Lanes; 2], right: [&Lanes; 2], accumulator: [&L
     from_fn(|odd| from_fn(|lane| float::bits(sum(odd, lane), false)))
 }
 
-/// Eight rows. Lane `4r + c` holds k = `c` of row or column `r`, in each half of K. As on a GPU,
-/// the operands and the result are truncated: a kernel that wants f32's accuracy must allow for
-/// both.
+/// Eight rows. Lane `4r + c` holds k = `c` of row or column `r`, in each half of K. As on a GPU, the operands and the
+/// result are truncated: a kernel that wants f32's accuracy must allow for both.
 fn tf32(left: [&Lanes; 2], right: [&Lanes; 2], accumulator: [&Lanes; 2]) -> [Lanes; 2] {
     let [left, right] = [left, right].map(|registers| -> [[f64; 8]; 8] {
         let element = |inner: usize, outer: usize| registers[inner / 4][4 * outer + inner % 4] as u32 & TF32_BITS;

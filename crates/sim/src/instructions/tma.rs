@@ -13,7 +13,7 @@ use crate::tensor_map;
 use crate::warp::lanes;
 
 /// One chunk of shared memory, of which the first `bytes` have a place in global memory.
-pub struct Piece {
+pub struct Chunk {
     pub shared: u32,
     pub global: u64,
     pub bytes: u32,
@@ -34,7 +34,7 @@ enum Direction {
 pub struct Transfer {
     pub due: u64,
     direction: Direction,
-    pieces: Vec<Piece>,
+    chunks: Vec<Chunk>,
     /// To shared memory.
     access: Access,
 }
@@ -60,8 +60,8 @@ impl Transfer {
     fn read_shared(&mut self, block: &mut Block) {
         if let Direction::Store { data, .. } = &mut self.direction {
             let bytes = data.get_or_insert_default();
-            for piece in &self.pieces[bytes.len() / CHUNK as usize..] {
-                bytes.extend_from_slice(block.shared.at(piece.shared, CHUNK));
+            for chunk in &self.chunks[bytes.len() / CHUNK as usize..] {
+                bytes.extend_from_slice(block.shared.at(chunk.shared, CHUNK));
             }
         }
     }
@@ -69,11 +69,11 @@ impl Transfer {
     fn land(mut self, block: &mut Block, grid: &mut Grid) -> Result<()> {
         self.read_shared(block);
         grid.changes += 1;
-        for (index, piece) in self.pieces.iter().enumerate() {
-            let global = if piece.bytes == 0 { &mut [] } else { grid.memory.at(piece.global, piece.bytes)? };
+        for (index, chunk) in self.chunks.iter().enumerate() {
+            let global = if chunk.bytes == 0 { &mut [] } else { grid.memory.at(chunk.global, chunk.bytes)? };
             match &self.direction {
                 Direction::Load { .. } => {
-                    let (inside, outside) = block.shared.at(piece.shared, CHUNK).split_at_mut(global.len());
+                    let (inside, outside) = block.shared.at(chunk.shared, CHUNK).split_at_mut(global.len());
                     inside.copy_from_slice(global);
                     outside.fill(0);
                 }
@@ -88,7 +88,7 @@ impl Transfer {
         {
             let in_time = barrier.phase + 1 == self.access.time;
             ensure!(in_time, Undefined, "the mbarrier's phase ended before this copy did: too few bytes were expected");
-            barrier.count(0, self.pieces.len() as i64 * i64::from(CHUNK))?;
+            barrier.count(0, self.chunks.len() as i64 * i64::from(CHUNK))?;
         }
         Ok(())
     }
@@ -186,7 +186,7 @@ struct Ends {
 }
 
 impl Ends {
-    fn pieces(&self, step: &Step, lane: usize, loads: bool) -> Result<Vec<Piece>> {
+    fn chunks(&self, step: &Step, lane: usize, loads: bool) -> Result<Vec<Chunk>> {
         let (shared, global) = (step.addresses(&self.shared)?[lane] as u32, step.addresses(&self.global)?[lane]);
         if let Some(bytes) = &self.bytes {
             let bytes = step.read(bytes)?[lane] as u32;
@@ -198,36 +198,36 @@ impl Ends {
                 step.grid.memory.describe(global)
             );
             ensure!(bytes < 1 << 20, OutOfBounds, "a bulk copy of {bytes} bytes is larger than shared memory");
-            let piece = |offset: u32| Piece {
+            let chunk = |offset: u32| Chunk {
                 shared: shared.wrapping_add(offset),
                 global: global.wrapping_add(offset.into()),
                 bytes: CHUNK,
             };
-            return Ok((0..bytes).step_by(CHUNK as usize).map(piece).collect());
+            return Ok((0..bytes).step_by(CHUNK as usize).map(chunk).collect());
         }
         let Argument::TensorMap(map) = step.grid.argument(global)? else {
             fail!(Undefined, "that parameter is no tensor map")
         };
         ensure!(!self.adds || map.element == MapElement::F32, Unsupported, "only tensors of f32 can be added to");
         let coordinate = |source| Ok(i64::from(step.read(source)?[lane] as i32));
-        let corner = self.global.coordinates.iter().map(coordinate).collect::<Result<Vec<_>>>()?;
+        let origin = self.global.coordinates.iter().map(coordinate).collect::<Result<Vec<_>>>()?;
         ensure!(
-            loads || corner.iter().all(|&index| index >= 0),
+            loads || origin.iter().all(|&index| index >= 0),
             Undefined,
-            "expected no negative coordinate in a TMA store, got {corner:?}"
+            "expected no negative coordinate in a TMA store, got {origin:?}"
         );
         let with_box = |mut report: Box<Report>| {
-            report.message += &format!(" (the box at {corner:?})");
+            report.message += &format!(" (the box at {origin:?})");
             report
         };
-        let pieces = tensor_map::pieces(map, step.grid.bases, &corner, shared, loads).map_err(with_box)?;
+        let chunks = tensor_map::chunks(map, step.grid.bases, &origin, shared, loads).map_err(with_box)?;
         let start = map.address.resolve(step.grid.bases);
         ensure!(
-            step.grid.memory.exists(start) || pieces.iter().all(|piece| piece.bytes > 0),
+            step.grid.memory.exists(start) || chunks.iter().all(|chunk| chunk.bytes > 0),
             OutOfBounds,
-            "the box at {corner:?} passes an edge, so it touches its map's start, and there is no memory at {start:#x}"
+            "the box at {origin:?} passes an edge, so it touches its map's start, and there is no memory at {start:#x}"
         );
-        Ok(pieces)
+        Ok(chunks)
     }
 }
 
@@ -260,21 +260,21 @@ fn start(statement: &mut Statement) -> Result<Action> {
         let masks = receivers.as_ref().map_or(Ok([1 << step.warp.rank; 32]), |masks| step.read(masks).copied())?;
         let ranks = |lane: usize| lanes(masks[lane] as u16 as u32).map(move |rank| (lane, rank as u32));
         for (lane, rank) in lanes(step.active).flat_map(ranks) {
-            let mut pieces = ends.pieces(step, lane, loads)?;
+            let mut chunks = ends.chunks(step, lane, loads)?;
             let placed = |address: u32| if receivers.is_some() { in_block(address, rank) } else { address };
-            pieces.iter_mut().for_each(|piece| piece.shared = placed(piece.shared));
-            pieces.first().map_or(Ok(()), |piece| cluster::ensure_in_reach(step, piece.shared, loads))?;
+            chunks.iter_mut().for_each(|chunk| chunk.shared = placed(chunk.shared));
+            chunks.first().map_or(Ok(()), |chunk| cluster::ensure_in_reach(step, chunk.shared, loads))?;
             let (direction, shared, global) = match &barrier {
                 Some(barrier) => load(step, placed(step.addresses(barrier)?[lane] as u32))?,
                 None => store(step, lane, adds),
             };
-            for piece in &pieces {
-                step.block.shared.claim(piece.shared, CHUNK, &shared, &step.warp.clock)?;
-                if piece.bytes > 0 {
-                    step.grid.memory.claim(piece.global, piece.bytes, &global, &step.warp.clock)?;
+            for chunk in &chunks {
+                step.block.shared.claim(chunk.shared, CHUNK, &shared, &step.warp.clock)?;
+                if chunk.bytes > 0 {
+                    step.grid.memory.claim(chunk.global, chunk.bytes, &global, &step.warp.clock)?;
                 }
             }
-            step.block.transfers.push(Transfer { due: step.grid.later(), direction, pieces, access: shared });
+            step.block.transfers.push(Transfer { due: step.grid.later(), direction, chunks, access: shared });
         }
         Ok(Flow::Next)
     })

@@ -194,8 +194,7 @@ fn read_strip(shared: &mut Shared, chunks: &Chunks, kind: Type, transposed: bool
 }
 
 impl Wgmma {
-    /// Lane `4r + c` holds, of A and of the accumulator, columns `2c` and `2c + 1` of row `r` in
-    /// each 8 × 8 matrix.
+    /// Lane `4r + c` holds, of A and of the accumulator, columns `2c` and `2c + 1` of row `r` in each 8 × 8 matrix.
     fn compute(&self, step: &mut Step) {
         let Form { kind, sign, transposed, .. } = *self.form;
         let (registers, shared) = (&mut step.warp.registers, &mut step.block.shared);

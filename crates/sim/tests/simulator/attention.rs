@@ -109,9 +109,9 @@ impl<M: Machine> Backend for Planned<M> {
         Ok(())
     }
 
-    fn matmul(&mut self, product: &undivided_core::matmul::Product) -> Result<()> {
-        let Some(candidate) = self.candidate else { return self.run(&plan::matmul(product, &self.chip, self.flags)?) };
-        let candidates = plan::matmul_candidates(product, &self.chip, self.flags)?;
+    fn matmul(&mut self, gemm: &undivided_core::matmul::Product) -> Result<()> {
+        let Some(candidate) = self.candidate else { return self.run(&plan::matmul(gemm, &self.chip, self.flags)?) };
+        let candidates = plan::matmul_candidates(gemm, &self.chip, self.flags)?;
         self.run(&candidates.get(candidate).ok_or_else(|| Error::new(ErrorKind::Value, NO_SUCH_CANDIDATE))?.1)
     }
 
@@ -165,9 +165,8 @@ fn passes_on(multiprocessors: u32, flags: bool) {
     run(&name, &cases, || Planned::new(simulator(multiprocessors), multiprocessors, flags)).assert_passed();
 }
 
-/// The mma kernels' tiles differ between cards mostly by head dims, so both cards take those cases.
-/// They halve the others, in pairs since types alternate: `half` is 0 or 1, and an odd seed swaps
-/// the halves.
+/// The mma kernels' tiles differ between cards mostly by head dims, so both cards take those cases. They halve the
+/// others, in pairs since types alternate: `half` is 0 or 1, and an odd seed swaps the halves.
 fn mma_passes_on(name: &str, model: Chip, multiprocessors: u32, half: u64) {
     let is_taken = |(case, at): &(Case, u64)| case.name.starts_with("dim/") || (at / 2 + seed()) % 2 == half;
     let cases: Vec<Case> =
@@ -219,8 +218,8 @@ fn stream_k_balances_the_last_waves() {
     }
 }
 
-/// Another kernel holds some SMs, so the last blocks start when the first have ended, and those
-/// take several stream-K shares.
+/// Another kernel holds some SMs, so the last blocks start when the first have ended, and those take several stream-K
+/// shares.
 #[test]
 fn blocks_that_start_late_leave_their_tiles_to_the_others() {
     let long = |name: &str, heads| Case::new(name, [1, 60, heads, 64]).lengths(60, 1900).forward_only();
@@ -230,8 +229,8 @@ fn blocks_that_start_late_leave_their_tiles_to_the_others() {
         assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
         assert!(backend.uses_stream_k, "{}: the plan has no flags or no scratch", case.name);
     }
-    let product = matmul::Case::new("product", DType::Bf16, [776, 72, 1040]);
-    assert_eq!(product.check(&mut Planned::new(simulator(2), 4, true)).failures, [""; 0]);
+    let gemm = matmul::Case::new("gemm", DType::Bf16, [776, 72, 1040]);
+    assert_eq!(gemm.check(&mut Planned::new(simulator(2), 4, true)).failures, [""; 0]);
 }
 
 /// Tiles of no step, one and several follow each other in one block.
@@ -244,8 +243,7 @@ fn wide_outputs_leave_through_the_buffers_of_values() {
     assert!(matches!(backend.kernels[..], [Variant::Forward(config), _] if config.query_stages == 1));
 }
 
-/// dQaccum pays only where each SM has many scores, which the tiny cases lack. No last tile is
-/// whole.
+/// dQaccum pays only where each SM has many scores, which the tiny cases lack. No last tile is whole.
 #[test]
 fn the_dk_dv_kernel_accumulates_dq() {
     let base = |name: &str, dim| Case { kv_heads: 1, ..Case::new(name, [1, 211, 2, dim]).lengths(211, 420) };
@@ -274,8 +272,7 @@ fn the_dk_dv_kernel_accumulates_dq() {
     }
 }
 
-/// The table's wide heads have few features. These cases cover each that the pair's two warpgroups
-/// divide between them.
+/// The table's wide heads have few features. These cases cover each that the pair's two warpgroups divide between them.
 #[test]
 fn a_pair_of_warpgroups_shares_its_keys() {
     let base = |name: &str| Case { kv_heads: 1, ..Case::new(name, [1, 150, 2, 256]).lengths(150, 200) };

@@ -136,8 +136,7 @@ fn a_wrong_phase_is_caught() {
 
 #[test]
 fn a_wrong_swizzle_is_caught() {
-    // From rows of 128 bytes to rows of 64, in each wgmma's last descriptor. That may also reach
-    // another buffer.
+    // From rows of 128 bytes to rows of 64, in each wgmma's last descriptor. That may also reach another buffer.
     assert_caught(&case(), &[WRONG_OUTPUT, "Race"], &|line, _| {
         let descriptor = parts(line).into_iter().rfind(|part| part.starts_with("%d"));
         flipping(line, descriptor.filter(|_| line.starts_with("wgmma.mma_async"))?, "b64", 3 << 62)
@@ -206,9 +205,8 @@ fn an_arrival_that_can_overtake_its_expect_tx_is_caught() {
     });
 }
 
-/// All lanes of a warp write or read the backward kernel's step info, and one arrives for them.
-/// racecheck reports that, as it does not count `bar.warp.sync`. Here it is a race without that
-/// barrier, and none with it.
+/// All lanes of a warp write or read the backward kernel's step info, and one arrives for them. racecheck reports that,
+/// as it does not count `bar.warp.sync`. Here it is a race without that barrier, and none with it.
 #[test]
 fn one_lane_releases_the_others_accesses_only_after_a_warp_barrier() {
     let backward = Case::new("step info", [1, 300, 1, 64]);

@@ -1,5 +1,4 @@
-//! dQaccum: the f32 buffer that the dK/dV kernels add dQ to, and the kernel that scales it and
-//! rounds it to dQ.
+//! dQaccum: the f32 buffer that the dK/dV kernels add dQ to, and the kernel that scales it and rounds it to dQ.
 
 use std::array::from_fn;
 
@@ -14,12 +13,10 @@ pub const ROW_BYTES: usize = 4 * PANEL;
 pub const SQUARE: usize = 8;
 pub const SQUARE_BYTES: usize = 4 * SQUARE * SQUARE;
 
-/// The layout of dQaccum, with its columns. Each makes its kernel's atomics cover whole cache
-/// lines.
+/// The layout of dQaccum, with its columns. Each makes its kernel's atomics cover whole cache lines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Layout {
-    /// For Hopper's bulk reductions: (panel, row, 64 columns), with the columns in accumulator
-    /// fragment order.
+    /// For Hopper's bulk reductions: (panel, row, 64 columns), with the columns in accumulator fragment order.
     Panels(usize),
     /// For the mma kernel's `red`: 8 × 8 squares, each with its even rows first.
     Squares(usize),
@@ -49,8 +46,8 @@ impl DqAccumParameters {
         self.address + panel.widen() * self.panel_bytes + number * ROW_BYTES as i64
     }
 
-    /// The offset in that row of the columns `16 · group + 2 · thread + {0, 1, 8, 9}`. Odd rows
-    /// swap groups in pairs, which avoids bank conflicts in the staging buffer.
+    /// The offset in that row of the columns `16 · group + 2 · thread + {0, 1, 8, 9}`. Odd rows swap groups in pairs,
+    /// which avoids bank conflicts in the staging buffer.
     pub fn chunk(group: I32, thread: I32, parity: I32) -> I32 {
         (group ^ parity) * 64 + thread * 16
     }

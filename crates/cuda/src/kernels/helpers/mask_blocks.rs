@@ -1,5 +1,5 @@
-//! Classifies each block of a boolean mask as hidden, visible or partial, and optionally packs the
-//! mask into bits. A warp takes one block.
+//! Classifies each block of a boolean mask as hidden, visible or partial, and optionally packs the mask into bits. A
+//! warp takes one block.
 
 use undivided_core::attention::mask_blocks::{BLOCK, SOME_HIDDEN, SOME_SEEN};
 use undivided_ptx::launch::Kernel;

@@ -1,5 +1,5 @@
-//! Merges attention outputs over disjoint keys by their LSEs, and the backward pass of that for one
-//! part. Outputs have aligned rows, and a thread takes four columns at a time.
+//! Merges attention outputs over disjoint keys by their LSEs, and the backward pass of that for one part. Outputs have
+//! aligned rows, and a thread takes four columns at a time.
 
 use std::f32::consts::{LN_2, LOG2_E};
 

@@ -28,8 +28,8 @@ impl TensorParameters {
     }
 }
 
-/// Programmatic dependent launch: waits for the previous kernel, then lets the next one start. On
-/// Hopper it must precede any access to global memory.
+/// Programmatic dependent launch: waits for the previous kernel, then lets the next one start. On Hopper it must
+/// precede any access to global memory.
 pub fn griddep_sync(target: Target) {
     if target == Target::Hopper {
         hopper::griddep_wait();

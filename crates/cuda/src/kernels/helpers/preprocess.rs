@@ -14,12 +14,11 @@ use crate::kernels::parts::scoring::ScoringArguments;
 /// The threads that share a row, each reading 16 bytes at a time.
 pub const ROW_THREADS: usize = 8;
 
-/// A larger LSE goes into `offset`: converted to base 2 for `shift`, its rounding error could
-/// overflow P.
+/// A larger LSE goes into `offset`: converted to base 2 for `shift`, its rounding error could overflow P.
 const LARGEST_PLAIN_LSE: f32 = 65536.0;
 
-/// What the backward pass needs of a query: `P = exp2((score − offset) · unit + shift)` and `dS = P
-/// · (dP − delta)`. `shift` is −LSE in base 2, relative to `offset`.
+/// What the backward pass needs of a query: `P = exp2((score − offset) · unit + shift)` and `dS = P · (dP − delta)`.
+/// `shift` is −LSE in base 2, relative to `offset`.
 #[derive(Clone, Copy)]
 pub struct RowStats {
     pub shift: F32,

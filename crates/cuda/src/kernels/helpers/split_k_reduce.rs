@@ -1,5 +1,5 @@
-//! The split-K reduction: adds the partial results in a fixed order and applies the epilogue. With
-//! no splits (K = 0) the sum is zero.
+//! The split-K reduction: adds the partial results in a fixed order and applies the epilogue. With no splits (K = 0)
+//! the sum is zero.
 
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{F32, Float, Target, for_range, grid, parameters, when};

@@ -1,5 +1,5 @@
-//! Sums a strided tensor over up to three axes, in a fixed order. With one term it is a copy or a
-//! cast between any strides, and with none a fill with zeros.
+//! Sums a strided tensor over up to three axes, in a fixed order. With one term it is a copy or a cast between any
+//! strides, and with none a fill with zeros.
 
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{F32, Float, I32, Pointer, Pred, SharedMemory, Target, for_range, grid, parameters, warp, when};

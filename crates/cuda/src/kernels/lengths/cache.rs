@@ -23,16 +23,14 @@ parameters! {
     pub struct CacheArguments => CacheParameters {
         slots: SlotArguments,
         last_position: i32,
-        /// Whether the caller passed the starts and lengths as `key_range`, which the error then
-        /// names.
+        /// Whether the caller passed the starts and lengths as `key_range`, which the error then names.
         is_key_range: i32,
         record: Address,
     }
 }
 
 impl Config {
-    /// This warp takes share `share` of `shares` of the pages. A negative length or row is padding,
-    /// not a fault.
+    /// This warp takes share `share` of `shares` of the pages. A negative length or row is padding, not a fault.
     pub fn check(
         &self,
         (parameters, geometry): (&CacheParameters, &GeometryParameters),

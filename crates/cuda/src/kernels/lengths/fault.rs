@@ -28,8 +28,7 @@ pub struct Fault {
 }
 
 impl Fault {
-    /// The size of a record, which is also its alignment. The first word is 0 while there is no
-    /// fault.
+    /// The size of a record, which is also its alignment. The first word is 0 while there is no fault.
     pub const WORDS: usize = 4;
 
     pub fn from_bytes(record: &[u8]) -> Option<Self> {

@@ -1,6 +1,6 @@
-//! Validates lengths that lie on the GPU, as a pass's last launch. The other kernels only keep bad
-//! lengths from touching stray memory. This one fills those sequences' results with NaN and records
-//! the fault. A warp takes one sequence.
+//! Validates lengths that lie on the GPU, as a pass's last launch. The other kernels only keep bad lengths from
+//! touching stray memory. This one fills those sequences' results with NaN and records the fault. A warp takes one
+//! sequence.
 
 pub mod cache;
 pub mod fault;
@@ -47,8 +47,8 @@ impl Config {
         undivided_ptx::build::<Arguments>("check_lengths", target, THREADS, |parameters, _| {
             let geometry = &parameters.geometry;
             let [task, share] = helpers::task(warp::LANES, [geometry.sequences, parameters.shares]);
-            // The previous kernel has already waited for whatever wrote the lengths, so they can be
-            // read before the wait.
+            // The previous kernel has already waited for whatever wrote the lengths, so they can be read before the
+            // wait.
             let index = task.min(geometry.sequences - 1);
             let fault = match self.cache {
                 Some(cache) => {
@@ -102,8 +102,8 @@ impl Parameters {
         is_bad
     }
 
-    /// Poisons the tokens between the valid offsets on either side of a bad sequence, and every
-    /// sequence that overlaps them.
+    /// Poisons the tokens between the valid offsets on either side of a bad sequence, and every sequence that overlaps
+    /// them.
     fn poison_around(&self, side: Side, index: I32) {
         let (geometry, (start, start_fits)) = (&self.geometry, self.offset(side, index));
         // Of several bad sequences in a row, the first does this.

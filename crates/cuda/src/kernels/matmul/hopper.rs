@@ -1,16 +1,14 @@
 //! The GEMM on Hopper: persistent and warp-specialized, with TMA and wgmma.
 //!
-//! 1. The producer warp runs the tile scheduler and loads k-blocks of A and B into a pipeline,
-//!    running ahead into the next work tile. In a cluster of two, each thread block loads half of
-//!    the tile that both need, and multicasts it.
+//! 1. The producer warp runs the tile scheduler and loads k-blocks of A and B into a pipeline, running ahead into the
+//!    next work tile. In a cluster of two, each thread block loads half of the tile that both need, and multicasts it.
 //! 2. One to three consumer warpgroups run the mainloop, each on its own rows.
 //! 3. They apply the epilogue, and store from registers or stage the result in shared memory.
 //! 4. A store warp for each consumer writes the staged panels out, during the next mainloop.
 //!
-//! TMA is several times slower on an out-of-bounds row. So the last tile along M or N is shifted
-//! back into the matrix, and rewrites some of its neighbour's results with the same bits. If the
-//! matrix is smaller than a tile, the box is cut short, and the accumulators that nobody stores
-//! hold garbage.
+//! TMA is several times slower on an out-of-bounds row. So the last tile along M or N is shifted back into the matrix,
+//! and rewrites some of its neighbour's results with the same bits. If the matrix is smaller than a tile, the box is
+//! cut short, and the accumulators that nobody stores hold garbage.
 
 use undivided_ptx::hopper::{
     self, Arrivals, OperandA, OperandB, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, cluster,
@@ -58,8 +56,7 @@ pub struct Config {
 
 parameters! {
     pub struct Arguments => Parameters {
-        /// A and B as stored, (batch, batch, rows, columns), with boxes of at most
-        /// [`Config::loaded`].
+        /// A and B as stored, (batch, batch, rows, columns), with boxes of at most [`Config::loaded`].
         operands: [TensorMap; 2],
         /// The bytes that a stage's full barrier expects.
         tx_bytes: i32,
@@ -208,25 +205,20 @@ impl Cta<'_> {
                 stage.wait_empty();
                 stage.fill(self.parameters.tx_bytes, |done| {
                     for (operand, tile) in self.tiles(stage).into_iter().enumerate() {
-                        let (map, multicast, rows) =
+                        let (map, peers, rows) =
                             (self.parameters.operands[operand], config.multicast(operand), config.loaded(operand).rows);
                         let [row, column] = config.layouts[operand]
                             .place([origin.row, origin.column][operand], k_block * config.block_k);
-                        let own = self.rank * ((multicast - 1) * rows);
+                        let own = self.rank * ((peers - 1) * rows);
                         let (part, place) =
                             (tile.rows(own, rows), [column, row + own, origin.batch[1], origin.batch[0]]);
-                        if multicast == 1 {
-                            map.load(part, &place, done)
-                        } else {
-                            map.multicast(part, &place, done, multicast)
-                        }
+                        if peers == 1 { map.load(part, &place, done) } else { map.multicast(part, &place, done, peers) }
                     }
                 });
                 iteration.set(iteration + 1);
             });
         });
-        // The peer's consumers arrive at this thread block's barriers, so it must not exit before
-        // them.
+        // The peer's consumers arrive at this thread block's barriers, so it must not exit before them.
         if config.cluster_blocks() > 1 {
             for_range(iteration.now(), iteration + config.stages, 1, |iteration| {
                 self.pipeline.stage(iteration).wait_empty()
@@ -250,12 +242,8 @@ impl Cta<'_> {
 
     fn compute(&self, consumer: Warp) {
         let (config, output, iteration) = (self.config, &self.parameters.output, I32::variable(0));
-        let accumulators: Vec<_> = (0..config.m_tiles).map(|_| Accumulator::new(config.block_n)).collect();
-        let two_level = TwoLevel::new(
-            config.flush_interval,
-            config.block_k,
-            accumulators.iter().map(|accumulators| (accumulators, None)),
-        );
+        let accs: Vec<_> = (0..config.m_tiles).map(|_| Accumulator::new(config.block_n)).collect();
+        let two_level = TwoLevel::new(config.flush_interval, config.block_k, accs.iter().map(|accs| (accs, None)));
         let release = |still_running: usize| {
             hopper::wgmma_wait(still_running);
             self.pipeline.stage(iteration - (1 + still_running)).release_in_cluster(config.cluster_blocks());
@@ -263,7 +251,7 @@ impl Cta<'_> {
         let k_block = |is_first: bool| {
             let stage = self.pipeline.stage(iteration);
             stage.wait_full();
-            self.wgmma_batch(consumer, stage, &accumulators, is_first);
+            self.wgmma_batch(consumer, stage, &accs, is_first);
             iteration.set(iteration + 1);
             if !(is_first && config.overlaps) {
                 release(config.overlaps.into());
@@ -288,30 +276,26 @@ impl Cta<'_> {
                 release(0);
             }
             two_level.finish_tile();
-            self.staging.inspect(|staging| staging.write(consumer, count, &accumulators, &finisher));
+            self.staging.inspect(|staging| staging.write(consumer, count, &accs, &finisher));
             if let Store::Direct(direct) = config.store {
-                for (origin, accumulators) in origins().zip(&accumulators) {
-                    direct.store(output, origin, work.split, accumulators, &finisher);
+                for (origin, accs) in origins().zip(&accs) {
+                    direct.store(output, origin, work.split, accs, &finisher);
                 }
             }
         });
     }
 
-    fn wgmma_batch(&self, consumer: Warp, stage: Stage, accumulators: &[Accumulator], is_first: bool) {
+    fn wgmma_batch(&self, consumer: Warp, stage: Stage, accs: &[Accumulator], is_first: bool) {
         let ([left, right], layouts) = (self.tiles(stage), self.config.layouts);
         let right: OperandB = if layouts[B] == Layout::KMajor { right.transposed().into() } else { right.into() };
         hopper::wgmma_batch(|| {
-            for (m_tile, accumulators) in accumulators.iter().enumerate() {
+            for (m_tile, accs) in accs.iter().enumerate() {
                 let m_tile = consumer.group * self.config.m_tiles + m_tile;
                 let left: OperandA = match layouts[A] {
                     Layout::KMajor => left.rows(m_tile * WARPGROUP_ROWS, WARPGROUP_ROWS).into(),
                     Layout::MnMajor => left.panels(m_tile, WARPGROUP_ROWS).transposed().into(),
                 };
-                if is_first {
-                    hopper::wgmma(accumulators, left, right)
-                } else {
-                    hopper::wgmma_accumulate(accumulators, left, right)
-                }
+                if is_first { hopper::wgmma(accs, left, right) } else { hopper::wgmma_accumulate(accs, left, right) }
             }
         });
     }

@@ -1,8 +1,7 @@
 //! The GEMM on `mma.sync` and `cp.async`: for GPUs other than Hopper, and for f32.
 //!
-//! Each work tile has a thread cta. All its warps copy k-blocks of A and B into a multistage
-//! pipeline, `stages − 1` ahead, and each accumulates its own warp tile. The epilogue stores from
-//! registers.
+//! Each work tile has a thread cta. All its warps copy k-blocks of A and B into a multistage pipeline, `stages − 1`
+//! ahead, and each accumulates its own warp tile. The epilogue stores from registers.
 
 use undivided_ptx::ampere::{self, Operand, OperandA};
 use undivided_ptx::launch::{Address, Kernel};
@@ -35,8 +34,7 @@ pub struct Config {
 }
 
 parameters! {
-    /// An operand as stored, (batch, batch, rows, columns), whose rows are whole, aligned chunks of
-    /// 16 bytes.
+    /// An operand as stored, (batch, batch, rows, columns), whose rows are whole, aligned chunks of 16 bytes.
     pub struct MatrixArguments => MatrixParameters {
         address: Address,
         /// In bytes.
@@ -96,30 +94,23 @@ impl Config {
                 (parameters.raster.work_tile(grid::block(), self.tile()), warp::index().div_rem(self.warps[1]));
             let own = [down * self.warp_tile[0], across * self.warp_tile[1]];
             let m_tiles = self.warp_tile[0] / Accumulator::ROWS;
-            let accumulators: Vec<_> = (0..m_tiles).map(|_| Accumulator::new(self.warp_tile[1])).collect();
-            let two_level = TwoLevel::new(
-                self.flush_interval,
-                self.block_k(),
-                accumulators.iter().map(|accumulators| (accumulators, None)),
-            );
-            let cta = Cta { config: self, parameters, work, buffers, own, accumulators: &accumulators, two_level };
+            let accs: Vec<_> = (0..m_tiles).map(|_| Accumulator::new(self.warp_tile[1])).collect();
+            let two_level = TwoLevel::new(self.flush_interval, self.block_k(), accs.iter().map(|accs| (accs, None)));
+            let cta = Cta { config: self, parameters, work, buffers, own, accs: &accs, two_level };
 
             cta.mainloop(Cta::multiply);
             if self.elements[A] == Float::F32 {
-                // 3xTF32 turns an infinity, or a value that rounds to one, into NaN. Such a tile is
-                // redone with FMAs.
-                let total = accumulators
-                    .iter()
-                    .flat_map(Accumulator::registers)
-                    .fold(F32::from(0.0), |total, &sum| total + sum);
+                // 3xTF32 turns an infinity, or a value that rounds to one, into NaN. Such a tile is redone with FMAs.
+                let total =
+                    accs.iter().flat_map(Accumulator::registers).fold(F32::from(0.0), |total, &sum| total + sum);
                 when(grid::sync_block_or(total.ne(total)), || cta.mainloop(Cta::multiply_with_fma));
             }
 
             let origin = work.origin.offset(own[0], own[1]);
             let finisher = self.finish.prepare(&parameters.output, origin.column, self.warp_tile[1]);
-            for (m_tile, accumulators) in accumulators.iter().enumerate() {
+            for (m_tile, accs) in accs.iter().enumerate() {
                 let origin = origin.offset(m_tile * Accumulator::ROWS, 0);
-                self.store.store(&parameters.output, origin, work.split, accumulators, &finisher);
+                self.store.store(&parameters.output, origin, work.split, accs, &finisher);
             }
         })
     }
@@ -132,7 +123,7 @@ struct Cta<'a> {
     buffers: SharedPointer,
     /// This warp's first row and column in the tile.
     own: [I32; 2],
-    accumulators: &'a [Accumulator],
+    accs: &'a [Accumulator],
     two_level: TwoLevel,
 }
 
@@ -150,7 +141,7 @@ impl Cta<'_> {
             ampere::cp_async_commit();
         };
         for_range(first_k_block, first_k_block + ahead, 1, load);
-        self.accumulators.iter().for_each(Accumulator::clear);
+        self.accs.iter().for_each(Accumulator::clear);
         self.two_level.start_tile();
         for_range(first_k_block, end_k_block, 1, |k_block| {
             ampere::cp_async_wait(ahead - 1);
@@ -201,7 +192,7 @@ impl Cta<'_> {
                 Layout::MnMajor => Operand::columns(tile, first, count).interleaved().transposed(),
             }
         });
-        ampere::mma_accumulate(self.accumulators, OperandA::Shared(left), right.transposed(), self.config.in_flight);
+        ampere::mma_accumulate(self.accs, OperandA::Shared(left), right.transposed(), self.config.in_flight);
     }
 
     /// In f32 with FMAs, without tensor cores.
@@ -215,9 +206,9 @@ impl Cta<'_> {
                 (tiles[operand].places(row, column / 4)(0, 0) + column % 4 * 4).load::<F32>()
             };
             let rights: Vec<F32> = (0..self.config.warp_tile[1]).map(|column| factor(B, column)).collect();
-            for (m_tile, accumulators) in self.accumulators.iter().enumerate() {
+            for (m_tile, accs) in self.accs.iter().enumerate() {
                 let lefts = [0, Cell::HALVES_APART].map(|below| factor(A, m_tile * Accumulator::ROWS + below));
-                accumulators.update(|cell, sum| lefts[cell.half].mul_add(rights[cell.column], sum));
+                accs.update(|cell, sum| lefts[cell.half].mul_add(rights[cell.column], sum));
             }
         });
     }

@@ -1,7 +1,7 @@
 //! The GEMM kernels, and the parts that they share.
 //!
-//! A thread block accumulates one tile of the output, a k-block at a time. With split-K it stores
-//! its partial result in f32, and `helpers::split_k_reduce` adds those up.
+//! A thread block accumulates one tile of the output, a k-block at a time. With split-K it stores its partial result in
+//! f32, and `helpers::split_k_reduce` adds those up.
 
 pub mod activation;
 pub mod hopper;
@@ -27,8 +27,7 @@ pub enum Layout {
 }
 
 impl Layout {
-    /// The row and the column in memory of the element at (`outer`, `k`), where `outer` runs along
-    /// M or N.
+    /// The row and the column in memory of the element at (`outer`, `k`), where `outer` runs along M or N.
     pub fn place<T>(self, outer: T, k: T) -> [T; 2] {
         if self == Self::KMajor { [outer, k] } else { [k, outer] }
     }
@@ -39,8 +38,8 @@ impl Layout {
     }
 }
 
-/// A kernel's name, such as `matmul_hopper_bf16_nt_128x256x64`. As in BLAS, `t` is a transposed
-/// operand. B's type is named only if it is not A's.
+/// A kernel's name, such as `matmul_hopper_bf16_nt_128x256x64`. As in BLAS, `t` is a transposed operand. B's type is
+/// named only if it is not A's.
 fn name(path: &str, elements: [Float; 2], layouts: [Layout; 2], [m, n, k]: [usize; 3]) -> String {
     let [a, b] = elements.map(|element| if let Float::Half(half) = element { half.name() } else { "f32" });
     let types = if a == b { a.to_owned() } else { format!("{a}_{b}") };

@@ -1,8 +1,7 @@
 //! Rasterization: the order of the output's tiles.
 //!
-//! Work tiles go down a group of a few rows of tiles, then to its next column, and each group runs
-//! back the way that the last one came. The tiles of a wave thus form a near square, and share
-//! their operands in L2.
+//! Work tiles go down a group of a few rows of tiles, then to its next column, and each group runs back the way that
+//! the last one came. The tiles of a wave thus form a near square, and share their operands in L2.
 
 use undivided_ptx::{I32, parameters};
 

@@ -1,9 +1,8 @@
 //! The tile scheduler of the persistent GEMM.
 //!
-//! A cluster's first work tile is its own index. The producer draws later ones from an atomic
-//! counter, so that clusters which start late, behind another kernel, leave their share to the
-//! others. It draws one tile ahead, and passes the index to all warps of the cluster through a
-//! queue. Without a counter the order is round robin.
+//! A cluster's first work tile is its own index. The producer draws later ones from an atomic counter, so that clusters
+//! which start late, behind another kernel, leave their share to the others. It draws one tile ahead, and passes the
+//! index to all warps of the cluster through a queue. Without a counter the order is round robin.
 
 use undivided_ptx::hopper::{self, Arrivals, Pipeline, elect_one};
 use undivided_ptx::{I32, Pointer, Register, SharedMemory, branch, for_range, grid, repeat_while, warp, when};
@@ -38,8 +37,7 @@ impl Scheduler {
         Self { queue, counter, work_tiles, blocks, rank }
     }
 
-    /// Runs `body` on each of the cluster's work tiles, as `decode` makes it from its index, with
-    /// its sequence number.
+    /// Runs `body` on each of the cluster's work tiles, as `decode` makes it from its index, with its sequence number.
     pub fn for_each<T>(&self, is_producer: bool, decode: impl FnOnce(I32) -> T, body: impl FnOnce(T, I32)) {
         let (clusters, is_dynamic) = (grid::blocks() / self.blocks, !self.counter.is_null());
         let (index, count, drawn) = (I32::variable(grid::block() / self.blocks), I32::variable(0), I32::unset());
@@ -49,8 +47,7 @@ impl Scheduler {
                 let decoded = decode(index.now());
                 // As late as possible, so that decoding overlaps the previous kernel.
                 hopper::griddep_wait();
-                // There is one draw for each work tile, so the last one wraps the counter back to
-                // zero.
+                // There is one draw for each work tile, so the last one wraps the counter back to zero.
                 when(is_dynamic & self.rank.eq(0) & is_producer, || {
                     when(elect_one(), || drawn.set(self.counter.fetch_increment(self.work_tiles - 1)));
                 });

@@ -1,7 +1,7 @@
 //! The Hopper GEMM's epilogue through shared memory, in panels of 64 × 64.
 //!
-//! Each consumer warpgroup writes to buffers of its own and goes on to its next work tile, while a
-//! store warp drains them.
+//! Each consumer warpgroup writes to buffers of its own and goes on to its next work tile, while a store warp drains
+//! them.
 
 use undivided_ptx::hopper::{
     self, Arrivals, Pipeline, Stage, TmaDescriptor, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one,
@@ -24,11 +24,11 @@ pub struct Staged {
     pub element: Float,
     /// Panels for each warpgroup.
     pub buffers: usize,
-    /// Whether TMA can store the output. If not, the store warps write it element by element, which
-    /// still needs a column stride of 1.
+    /// Whether TMA can store the output. If not, the store warps write it element by element, which still needs a
+    /// column stride of 1.
     pub tma: bool,
-    /// Whether the kernel computes bᵀ·aᵀ and transposes while staging. N comes in steps of 16 and M
-    /// of 64, so that can fill a wave better.
+    /// Whether the kernel computes bᵀ·aᵀ and transposes while staging. N comes in steps of 16 and M of 64, so that can
+    /// fill a wave better.
     pub transposed: bool,
 }
 
@@ -60,8 +60,7 @@ impl<'a> Staging<'a> {
         Self { pipeline, staged, config, map: parameters.out, output: &parameters.output }
     }
 
-    /// The m-tile and first column of each of a warpgroup's panels. An m-tile's last panel may
-    /// overlap the one before.
+    /// The m-tile and first column of each of a warpgroup's panels. An m-tile's last panel may overlap the one before.
     fn panels(&self) -> Vec<(usize, usize)> {
         let Config { m_tiles, block_n: columns, .. } = *self.config;
         let firsts = || (0..columns).step_by(PANEL).map(|first| first.min(columns - PANEL));
@@ -75,11 +74,11 @@ impl<'a> Staging<'a> {
     }
 
     /// A consumer warp applies the epilogue and writes its rows to shared memory.
-    pub fn write(&self, consumer: Warp, tile: I32, accumulators: &[Accumulator], finisher: &Finisher) {
+    pub fn write(&self, consumer: Warp, tile: I32, accs: &[Accumulator], finisher: &Finisher) {
         for (panel, (m_tile, first)) in self.panels().into_iter().enumerate() {
             let (rounded, (stage, buffer)) =
                 (Fragments::new(self.staged.element, PANEL), self.buffer(consumer.group, tile, panel));
-            rounded.round_from(&accumulators[m_tile].part(first, PANEL), finisher.of_part(m_tile, first, PANEL));
+            rounded.round_from(&accs[m_tile].part(first, PANEL), finisher.of_part(m_tile, first, PANEL));
             stage.wait_empty();
             match self.staged.transposed {
                 true => buffer.store_transposed(consumer.warp % WARPGROUP_WARPS, &rounded),

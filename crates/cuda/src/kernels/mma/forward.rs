@@ -1,10 +1,10 @@
 //! Attention forward, in the manner of FlashAttention-2.
 //!
-//! A thread block loads its Q tile. For each block of keys it computes S = Q·Kᵀ, runs the online
-//! softmax, and accumulates O += P·V. Then it normalizes O, and stores it and the LSE.
+//! A thread block loads its Q tile. For each block of keys it computes S = Q·Kᵀ, runs the online softmax, and
+//! accumulates O += P·V. Then it normalizes O, and stores it and the LSE.
 //!
-//! K and V have one buffer each: V loads during Q·Kᵀ, and the next K during the softmax and P·V.
-//! Where two thread blocks share an SM, one's softmax overlaps the other's mma.
+//! K and V have one buffer each: V loads during Q·Kᵀ, and the next K during the softmax and P·V. Where two thread
+//! blocks share an SM, one's softmax overlaps the other's mma.
 
 use undivided_ptx::ampere::{Operand, OperandA, cp_async_wait_all, mma_accumulate};
 use undivided_ptx::launch::{Address, Kernel};
@@ -29,7 +29,7 @@ pub struct Config {
     /// The head dims, rounded up to multiples of 16. Wide values take a launch for each slice of their columns.
     pub dim: usize,
     pub value_dim: usize,
-    pub warp_layout: WarpLayout,
+    pub layout: WarpLayout,
     /// Keys in a block.
     pub keys: usize,
     /// See [`mma_accumulate`]. It is 0 for 16-bit elements.
@@ -53,12 +53,12 @@ parameters! {
 
 impl Config {
     pub fn tiling(&self) -> Tiling {
-        Tiling { side: Side::Queries, rows: self.warp_layout.rows(), columns: self.keys }
+        Tiling { side: Side::Queries, rows: self.layout.rows(), columns: self.keys }
     }
 
     /// Of queries, keys and values.
     fn shapes(&self) -> [TileShape; 3] {
-        [(self.warp_layout.rows(), self.dim), (self.keys, self.dim), (self.keys, self.value_dim)]
+        [(self.layout.rows(), self.dim), (self.keys, self.dim), (self.keys, self.value_dim)]
             .map(|(rows, columns)| TileShape { element: self.element, rows, columns })
     }
 
@@ -67,7 +67,7 @@ impl Config {
     }
 
     pub fn build(&self) -> Kernel {
-        let (name, threads) = ("attention_forward_mma", self.warp_layout.threads());
+        let (name, threads) = ("attention_forward_mma", self.layout.threads());
         undivided_ptx::build::<Arguments>(name, Target::Ampere, threads, |parameters, shared| {
             let block_info = BlockInfo { problem: &parameters.problem, features: self.features, tiling: self.tiling() };
             let tiles = self.shapes().map(|shape| shape.at(shared.take("tiles", shape.bytes(), TileShape::ALIGNMENT)));
@@ -108,21 +108,20 @@ impl<'a> Mainloop<'a> {
             (m_tile, softmax)
         };
         let m_tiles: Vec<_> =
-            config.warp_layout.m_tiles(&block_info, work, config.warp_layout.own_row()).into_iter().map(open).collect();
-        let out = zeros(config.warp_layout.m_tiles, config.value_dim);
-        let accumulators = out.iter().zip(m_tiles.iter().map(|(_, softmax)| Some(softmax)));
-        let two_level = TwoLevel::new(config.features.flush_interval, config.keys, accumulators);
+            config.layout.m_tiles(&block_info, work, config.layout.own_row()).into_iter().map(open).collect();
+        let out = zeros(config.layout.m_tiles, config.value_dim);
+        let accs = out.iter().zip(m_tiles.iter().map(|(_, softmax)| Some(softmax)));
+        let two_level = TwoLevel::new(config.features.flush_interval, config.keys, accs);
         two_level.start_tile();
         Self { config, parameters, tiles, work, cursor: Cursor::new(block_info, work), m_tiles, out, two_level }
     }
 
     fn run(&self) {
         let WorkTile { sequence, head, row, .. } = *self.work;
-        // No sync is needed: the previous work tile's last barrier followed its last read of Q and
-        // K.
+        // No sync is needed: the previous work tile's last barrier followed its last read of Q and K.
         when(self.cursor.has_step, || {
             let queries = self.parameters.q.of(sequence.batch, sequence.queries, head);
-            queries.start_load(self.config.warp_layout, self.tiles[0], row);
+            queries.start_load(self.config.layout, self.tiles[0], row);
             self.load_keys();
         });
         repeat_while(|| self.cursor.has_step, || self.step());
@@ -132,20 +131,20 @@ impl<'a> Mainloop<'a> {
 
     fn load_keys(&self) {
         let keys = self.parameters.k.of(self.work.sequence.batch, self.work.sequence.keys, self.work.kv_head);
-        keys.start_load(self.config.warp_layout, self.tiles[1], self.cursor.step().column);
+        keys.start_load(self.config.layout, self.tiles[1], self.cursor.step().column);
     }
 
     fn step(&self) {
-        let Config { element, warp_layout, keys, in_flight, features, .. } = self.config;
+        let Config { element, layout, keys, in_flight, features, .. } = self.config;
         let (problem, step, [q, k, v]) = (&self.parameters.problem, self.cursor.step(), self.tiles);
         let WorkTile { sequence, head, kv_head, .. } = *self.work;
         let coords = |m_tile: &MTile| ScoreCoords::new(Side::Queries, sequence, head, m_tile.row, step.column);
 
         cp_async_wait_all();
         grid::sync_block();
-        self.parameters.v.of(sequence.batch, sequence.keys, kv_head).start_load(warp_layout, v, step.column);
-        let scores = zeros(warp_layout.m_tiles, keys);
-        let queries = q.rows(warp_layout.own_row(), warp_layout.warp_rows());
+        self.parameters.v.of(sequence.batch, sequence.keys, kv_head).start_load(layout, v, step.column);
+        let scores = zeros(layout.m_tiles, keys);
+        let queries = q.rows(layout.own_row(), layout.warp_rows());
         mma_accumulate(&scores, OperandA::Shared(queries.into()), Operand::from(k).transposed(), in_flight);
 
         cp_async_wait_all();
@@ -173,7 +172,7 @@ impl<'a> Mainloop<'a> {
         let (Parameters { problem, out, lse, statistics, .. }, WorkTile { sequence, head, .. }) =
             (self.parameters, *self.work);
         let out = out.of(sequence.batch, sequence.queries, head);
-        for ((m_tile, softmax), accumulators) in self.m_tiles.iter().zip(&self.out) {
+        for ((m_tile, softmax), accs) in self.m_tiles.iter().zip(&self.out) {
             let summaries = softmax.summarize();
             let coords = || ScoreCoords::new(Side::Queries, sequence, head, m_tile.row, 0.into());
             weights::write_rows(problem, [*lse, *statistics], &summaries, coords);
@@ -181,7 +180,7 @@ impl<'a> Mainloop<'a> {
                 self.config.element,
                 m_tile.row,
                 0.into(),
-                accumulators,
+                accs,
                 weights::factors(problem, self.config.features, &summaries),
             );
         }

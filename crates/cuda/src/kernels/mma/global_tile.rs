@@ -45,14 +45,12 @@ impl GlobalTile {
         column.lt(self.dim) | (after >= 16)
     }
 
-    /// The thread block starts to fill `tile` from token `first` with `cp.async`. Eight threads
-    /// take a row of a panel.
-    pub fn start_load(&self, warp_layout: WarpLayout, tile: SharedTile, first: I32) {
+    /// The thread block starts to fill `tile` from token `first` with `cp.async`. Eight threads take a row of a panel.
+    pub fn start_load(&self, layout: WarpLayout, tile: SharedTile, first: I32) {
         const THREADS_PER_ROW: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
         let TileShape { element, rows, columns } = tile.shape;
         let (own_row, chunk) = (grid::thread() / THREADS_PER_ROW, grid::thread() % THREADS_PER_ROW);
-        let (row_step, panel_columns) =
-            (warp_layout.threads() / THREADS_PER_ROW, TileShape::ROW_BYTES / element.bytes());
+        let (row_step, panel_columns) = (layout.threads() / THREADS_PER_ROW, TileShape::ROW_BYTES / element.bytes());
         // The swizzle repeats after eight rows, and a single warp covers only four at a time.
         let places: Vec<_> = (0..8).step_by(row_step).map(|below| tile.places(own_row + below, chunk)).collect();
         let has_column = |start: usize| {
@@ -82,19 +80,18 @@ impl GlobalTile {
         self.row(token).index(byte, 1).load_bits_if(token.lt(self.length) & byte.lt(self.dim * element.bytes()), 4)
     }
 
-    /// A warp stores its accumulator, scaled row by row, at `token` and `column`. Each quad writes
-    /// a 32-byte sector.
-    pub fn store(&self, element: Float, token: I32, column: I32, accumulators: &Accumulator, factors: [F32; 2]) {
+    /// A warp stores its accumulator, scaled row by row, at `token` and `column`. Each quad writes a 32-byte sector.
+    pub fn store(&self, element: Float, token: I32, column: I32, accs: &Accumulator, factors: [F32; 2]) {
         let each = 8 / element.bytes();
         for (half, factor) in factors.into_iter().enumerate() {
             let token = token + Accumulator::origin()[0] + half * Cell::HALVES_APART;
-            let values: Vec<F32> = accumulators.row(half).map(|sum| sum * factor).collect();
-            let (own_column, pieces) = pack_row(element, &values);
-            let (column, pieces) = (column + own_column, pieces.into_iter().zip((0..).step_by(4 * each)));
+            let values: Vec<F32> = accs.row(half).map(|sum| sum * factor).collect();
+            let (own_column, parts) = pack_row(element, &values);
+            let (column, parts) = (column + own_column, parts.into_iter().zip((0..).step_by(4 * each)));
             when(token.lt(self.length), || {
                 let place = self.row(token).index(column, element.bytes());
-                for (words, further) in pieces {
-                    let exists = self.has_column(column + further, accumulators.columns() - further - 4 * each);
+                for (words, further) in parts {
+                    let exists = self.has_column(column + further, accs.columns() - further - 4 * each);
                     when(exists, || place.index(further, element.bytes()).store_vector(&words));
                 }
             });
@@ -102,8 +99,8 @@ impl GlobalTile {
     }
 }
 
-/// Rounds a thread's `values` of a row into 8-byte vectors that lie 32 bytes apart, and returns the
-/// first one's column. The whole warp takes part.
+/// Rounds a thread's `values` of a row into 8-byte vectors that lie 32 bytes apart, and returns the first one's column.
+/// The whole warp takes part.
 pub fn pack_row(element: Float, values: &[F32]) -> (I32, Vec<[I32; 2]>) {
     let is_odd = (warp::lane() % 2).ne(0);
     let words = |values: &[F32]| match element {

@@ -1,8 +1,7 @@
 //! Attention on `mma.sync` and `cp.async`, for every GPU since Ampere.
 //!
-//! There is no warp specialization: each warp runs the tile scheduler, copies its share of every
-//! tile, and owns one or two m-tiles of 16 rows. Each work tile has its own thread block, so the
-//! hardware balances the load.
+//! There is no warp specialization: each warp runs the tile scheduler, copies its share of every tile, and owns one or
+//! two m-tiles of 16 rows. Each work tile has its own thread block, so the hardware balances the load.
 
 pub mod backward;
 pub mod forward;
@@ -17,8 +16,7 @@ use super::parts::masking::ClearColumns;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WarpLayout {
     pub warps: usize,
-    /// 16-row tiles of each warp. Two share their B operand, which halves the loads from shared
-    /// memory.
+    /// 16-row tiles of each warp. Two share their B operand, which halves the loads from shared memory.
     pub m_tiles: usize,
 }
 

@@ -1,7 +1,7 @@
 //! Sequences and windows on the GPU, with the meaning that `undivided_core::attention` gives them.
 //!
-//! A tile's rows are queries (forward, dQ) or keys (dK, dV), and its columns are the others.
-//! Everything here works for either [`Side`].
+//! A tile's rows are queries (forward, dQ) or keys (dK, dV), and its columns are the others. Everything here works for
+//! either [`Side`].
 
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Accumulator, Cell, I32, I64, Pred, parameters};
@@ -105,8 +105,8 @@ impl Sequence {
     }
 }
 
-/// Packed tokens before the first sequence, and those after the last, are two more sequences that
-/// see nothing, so that their results get written.
+/// Packed tokens before the first sequence, and those after the last, are two more sequences that see nothing, so that
+/// their results get written.
 pub const GAPS: usize = 2;
 
 impl GeometryParameters {
@@ -119,8 +119,8 @@ impl GeometryParameters {
         self.lengths[table].strided(&[at], &[self.length_strides[table]]).load()
     }
 
-    /// Reads a sequence's lengths. With bad ones it is empty on that side, so it touches neither
-    /// stray memory nor another sequence's. [`GAPS`] have only rows.
+    /// Reads a sequence's lengths. With bad ones it is empty on that side, so it touches neither stray memory nor
+    /// another sequence's. [`GAPS`] have only rows.
     pub fn sequence(&self, batching: Batching, side: Side, index: I32) -> Sequence {
         let read = |table: usize, at: I32| self.length(table, at);
         let between = |start: I32, end: I32, tokens: I32| {
@@ -179,8 +179,8 @@ pub struct Band {
     low: Option<I32>,
     high: Option<I32>,
     columns: I32,
-    /// Set if rows are keys: those beyond the sequence would add to dQ. Queries beyond it touch
-    /// nothing, so they need no test.
+    /// Set if rows are keys: those beyond the sequence would add to dQ. Queries beyond it touch nothing, so they need
+    /// no test.
     rows: Option<I32>,
 }
 

@@ -1,10 +1,9 @@
-//! Softmax, add, activations and their gradients: one kernel that reduces rows, writes their
-//! results, or both.
+//! Softmax, add, activations and their gradients: one kernel that reduces rows, writes their results, or both.
 //!
-//! Some threads of a block share a *span*: a row, or one part of it. In running order they load it,
-//! reduce it to [`Stats`] (the online softmax's maximum and sum), merge those across threads,
-//! thread blocks or launches, and store the results. A thread takes one *chunk* of loads at a time.
-//! A span of one chunk stays in registers; a longer one is read twice.
+//! Some threads of a block share a *span*: a row, or one part of it. In running order they load it, reduce it to
+//! [`Stats`] (the online softmax's maximum and sum), merge those across threads, thread blocks or launches, and store
+//! the results. A thread takes one *chunk* of loads at a time. A span of one chunk stays in registers; a longer one is
+//! read twice.
 
 mod span;
 mod stats;
@@ -35,8 +34,7 @@ pub const STATS_BYTES: usize = 8;
 pub enum Access {
     /// Every span consists of aligned vectors.
     Aligned,
-    /// Vectors, with scalar accesses before the first and after the last. All tensors are
-    /// misaligned alike.
+    /// Vectors, with scalar accesses before the first and after the last. All tensors are misaligned alike.
     Peeled,
     /// Scalars, with any strides.
     Scalar,
@@ -64,8 +62,7 @@ pub struct Config {
     pub rows: usize,
     /// Threads that share a span: a power of two.
     pub threads: usize,
-    /// Thread blocks that share a row, with a span each, and merge their stats through distributed
-    /// shared memory.
+    /// Thread blocks that share a row, with a span each, and merge their stats through distributed shared memory.
     pub cluster: usize,
     /// Loads of each input in a thread's chunk.
     pub loads: usize,

@@ -1,5 +1,4 @@
-//! A row's maximum and sum, and their merging across lanes, warps and the thread blocks of a
-//! cluster.
+//! A row's maximum and sum, and their merging across lanes, warps and the thread blocks of a cluster.
 
 use std::f32::consts::LOG2_E;
 
@@ -9,8 +8,7 @@ use undivided_ptx::{F32, I32, Pointer, SharedMemory, SharedPointer, grid, warp, 
 use super::span::Span;
 use super::{Access, Config, STATS_BYTES, pairwise};
 
-/// Subtract the maximum before this: folding it into an FMA with log₂e would lose the difference at
-/// huge values.
+/// Subtract the maximum before this: folding it into an FMA with log₂e would lose the difference at huge values.
 pub fn exp(x: F32) -> F32 {
     (x * LOG2_E).exp2()
 }
@@ -18,8 +16,7 @@ pub fn exp(x: F32) -> F32 {
 #[derive(Clone, Copy)]
 pub struct Stats {
     pub sum: F32,
-    /// The maximum that a softmax's sum is relative to. Never −∞, so that a run of −∞ has a sum of
-    /// 0 and not NaN.
+    /// The maximum that a softmax's sum is relative to. Never −∞, so that a run of −∞ has a sum of 0 and not NaN.
     pub max: F32,
 }
 
@@ -98,8 +95,8 @@ impl Stats {
         Self::merged(&(0..entries).step_by(readers).map(read).collect::<Vec<_>>(), readers, config)
     }
 
-    /// Here a span's threads are in different warps, so the stats are transposed through shared
-    /// memory into adjacent lanes.
+    /// Here a span's threads are in different warps, so the stats are transposed through shared memory into adjacent
+    /// lanes.
     fn all_reduce_transposed(self, config: &Config, span: &Span, shared: &mut SharedMemory) -> Self {
         // The extra entry holds a span's result, and avoids bank conflicts.
         let (threads, entries) = (config.threads, config.threads + 1);

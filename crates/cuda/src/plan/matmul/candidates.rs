@@ -10,8 +10,8 @@ use crate::kernels::matmul::staging::{PANEL, Staged};
 use crate::kernels::matmul::{A, Layout, mma};
 use crate::plan::Chip;
 
-/// Consumer warpgroups, m-tiles of each, and the `block_n` to try with them. Odd widths fill the
-/// last wave; the widest fills the registers.
+/// Consumer warpgroups, m-tiles of each, and the `block_n` to try with them. Odd widths fill the last wave; the widest
+/// fills the registers.
 const HOPPER_TILES: [(usize, usize, &[usize]); 4] = [
     (1, 1, &[16, 32, 64, 80, 96, 112, 128, 192, 256]),
     (2, 1, &[16, 32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256]),
@@ -120,8 +120,7 @@ impl Kernel {
         match self {
             Self::Hopper(config) => multiprocessors / config.cluster_blocks() * config.cluster_blocks(),
             Self::Mma(config) => {
-                // Accumulators, and about as many again for operands and addresses. 3xTF32 doubles
-                // the operands.
+                // Accumulators, and about as many again for operands and addresses. 3xTF32 doubles the operands.
                 let others = if config.elements[A] == Float::F32 { 128 } else { 80 };
                 let registers = (config.warp_tile[0] * config.warp_tile[1] / 32 + others) * config.threads();
                 let by_memory = (chip.shared_bytes as usize + 1024) / (config.stages * config.stage_bytes() + 1024);
@@ -130,9 +129,8 @@ impl Kernel {
         }
     }
 
-    /// The rows of tiles in a raster group that make a wave nearly square, evened out over the
-    /// groups. Slightly fewer is faster, as more of the group stays in L2 from one wave to the
-    /// next.
+    /// The rows of tiles in a raster group that make a wave nearly square, evened out over the groups. Slightly fewer
+    /// is faster, as more of the group stays in L2 from one wave to the next.
     pub fn group_m(&self, sizes: &Sizes, chip: &Chip) -> usize {
         let ([rows, columns, _], [down, _]) = (self.tile(), self.tiles(sizes));
         let side = (self.blocks_at_once(chip) * rows * columns).isqrt() * 9 / 10;
@@ -186,8 +184,8 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
     choices
 }
 
-/// Varying shapes compile every kernel that they meet. Those left out here are a quarter of all,
-/// and gain 0.1% by the model.
+/// Varying shapes compile every kernel that they meet. Those left out here are a quarter of all, and gain 0.1% by the
+/// model.
 fn is_worth_compiling(choice: &Choice) -> bool {
     let Kernel::Hopper(hopper::Config { block_n: columns, cluster, .. }) = choice.kernel else { return true };
     let is_odd = columns > 32 && !columns.is_multiple_of(32);
@@ -234,8 +232,7 @@ fn hopper_kernels(shape: &Shape, store: Option<Direct>, transposed: bool, chip: 
             };
             let staged = Staged { element: shape.out_element, buffers: 0, tma: shape.out_takes_tma, transposed };
             let config = with_stages(plain, (can_stage && columns >= PANEL).then_some(staged), chip);
-            // With few stages, releasing each at once matters more; the other warpgroup keeps the
-            // tensor cores busy.
+            // With few stages, releasing each at once matters more; the other warpgroup keeps the tensor cores busy.
             let config = hopper::Config { overlaps: groups == 1 || config.stages > 4, ..config };
             let pairs = [
                 ([2, 1], sizes.rows > rows && sizes.columns >= columns),
@@ -260,8 +257,7 @@ fn with_stages(config: hopper::Config, staged: Option<Staged>, chip: &Chip) -> h
     };
     let Some(staged) = staged else { return fitted(config.store) };
     let panels = config.m_tiles * config.block_n.div_ceil(PANEL);
-    // Buffers for a whole tile never stall a consumer, but a fourth stage is worth more, unless
-    // stores are slow.
+    // Buffers for a whole tile never stall a consumer, but a fourth stage is worth more, unless stores are slow.
     let worth = |config: &hopper::Config| config.stages.min(if staged.tma { 4 } else { MIN_STAGES });
     let all = (panels.min(2)..=panels).map(|buffers| fitted(Store::Staged(Staged { buffers, ..staged })));
     all.max_by_key(worth).unwrap_or(config)

@@ -1,5 +1,5 @@
-//! The GEMM's cost model. A k-block is bound by the tensor cores, by shared memory or by its loads,
-//! and a launch by its waves or by DRAM. The numbers are fitted to times on an H100 and an H200.
+//! The GEMM's cost model. A k-block is bound by the tensor cores, by shared memory or by its loads, and a launch by its
+//! waves or by DRAM. The numbers are fitted to times on an H100 and an H200.
 
 use undivided_ptx::{Float, TileShape};
 
@@ -13,36 +13,30 @@ use crate::plan::Chip;
 const LAUNCH_SECONDS: f64 = 2.1e-6;
 /// What a cluster adds to that.
 const CLUSTER_SECONDS: f64 = 0.2e-6;
-/// The least time of the split-K reduction, and the share of DRAM bandwidth at which partials go
-/// out and come back.
+/// The least time of the split-K reduction, and the share of DRAM bandwidth at which partials go out and come back.
 const REDUCE_SECONDS: f64 = 1.2e-6;
 const REDUCE_SPEED: f64 = 0.75;
 /// Bytes per cycle that an SM reads from shared memory.
 const SHARED_BYTES: f64 = 128.0;
 /// Bytes per cycle that TMA writes there and wgmma reads, together.
 const OPERAND_BYTES: f64 = 184.0;
-/// Cycles of TMA for a row of a panel: if it is one cache line, if it straddles two, and if it ends
-/// out of bounds.
+/// Cycles of TMA for a row of a panel: if it is one cache line, if it straddles two, and if it ends out of bounds.
 const ROW_CYCLES: f64 = 1.33;
 const STRADDLING_ROW_CYCLES: f64 = 4.4;
 const OUT_OF_BOUNDS_ROW_CYCLES: f64 = 10.0;
-/// Bytes per cycle from L2 to all SMs. Clusters get less, as they are placed far from their
-/// neighbours.
+/// Bytes per cycle from L2 to all SMs. Clusters get less, as they are placed far from their neighbours.
 const L2_BYTES: f64 = 6430.0;
 const CLUSTER_L2_BYTES: f64 = 5640.0;
 /// What an operand adds to its DRAM time if several thread blocks load it separately.
 const REREADING: f64 = 0.06;
-/// The two SMs of a TPC share a path to memory. This is the share of the busiest TPC's excess that
-/// shows.
+/// The two SMs of a TPC share a path to memory. This is the share of the busiest TPC's excess that shows.
 const CROWDING: f64 = 0.26;
 /// The clock under wgmma, if no bytes moved.
 const HOPPER_CYCLES: f64 = 1.785e9;
-/// The clock is power-limited, so each byte costs cycles: as it leaves L2, and as it enters a
-/// stage.
+/// The clock is power-limited, so each byte costs cycles: as it leaves L2, and as it enters a stage.
 const L2_BYTE_CYCLES: f64 = 0.00034;
 const STAGE_BYTE_CYCLES: f64 = 0.003;
-/// For the same reason, SMs that idle in the last wave return this share of their time to the
-/// others.
+/// For the same reason, SMs that idle in the last wave return this share of their time to the others.
 const IDLE_RETURN: f64 = 0.3;
 /// The share of the shorter of compute and DRAM time that does not overlap the longer.
 const LEAK: f64 = 0.2;
@@ -96,8 +90,7 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
         within as f64 * (if straddles { STRADDLING_ROW_CYCLES } else { ROW_CYCLES })
             + beyond as f64 * OUT_OF_BOUNDS_ROW_CYCLES
     };
-    // A `block_n` that ends inside a panel loses a little, and more where its loads straddle cache
-    // lines.
+    // A `block_n` that ends inside a panel loses a little, and more where its loads straddle cache lines.
     let is_odd = config.block_n > PANEL && !config.block_n.is_multiple_of(PANEL);
     let oddness = match config.layouts[B] {
         Layout::KMajor if is_odd => 1.005,
@@ -123,8 +116,7 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
 /// Where `together` thread blocks share an SM.
 fn mma_cycles(config: &mma::Config, together: usize, rates: &Rates) -> Cycles {
     let results = (config.tile()[0] * config.tile()[1]) as f64;
-    // 3xTF32 is three mma at half the rate. On top come `ldmatrix`, and in f32 the arithmetic that
-    // splits the operands.
+    // 3xTF32 is three mma at half the rate. On top come `ldmatrix`, and in f32 the arithmetic that splits the operands.
     let (slowness, loading) = if config.elements[A] == Float::F32 { (4.8, 1.0) } else { (1.0, 0.2) };
     let mma = slowness * results * config.block_k() as f64 / rates.mma_rate;
     let fragments = (config.warps[0] * config.warps[1] * (config.warp_tile[0] + config.warp_tile[1])) as f64;

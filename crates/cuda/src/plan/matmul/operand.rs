@@ -36,8 +36,7 @@ fn starts_only(tensor: &Tensor) -> Tensor {
     Tensor { shape: [0; 4], ..*tensor }
 }
 
-/// The tensor map of a (batch, batch, rows, columns) of 16-bit elements, with a box of `rows` × one
-/// panel.
+/// The tensor map of a (batch, batch, rows, columns) of 16-bit elements, with a box of `rows` × one panel.
 pub fn map(tensor: &Tensor, rows: usize) -> TensorMap {
     tensor.permuted([0, 2, 1, 3]).tensor_map(rows)
 }
@@ -71,8 +70,7 @@ impl Operand {
         self.collapsed().shape.iter().fold(self.stored.dtype.bytes() as f64, |bytes, &extent| bytes * extent as f64)
     }
 
-    /// The row pitch of a copy. Rows that start on a cache line load fastest, but short ones would
-    /// grow too much.
+    /// The row pitch of a copy. Rows that start on a cache line load fastest, but short ones would grow too much.
     fn padded_row_bytes(&self) -> usize {
         let bytes = self.stored.shape[3] * self.stored.dtype.bytes();
         bytes.next_multiple_of(if bytes >= 8 * LINE_BYTES { LINE_BYTES } else { ALIGNMENT })

@@ -1,5 +1,5 @@
-//! The cost model that picks the mma kernels' tiles. Times are cycles of one H100 SM. On cards with
-//! slower tensor cores, loads matter less and the same tiles do no harm.
+//! The cost model that picks the mma kernels' tiles. Times are cycles of one H100 SM. On cards with slower tensor
+//! cores, loads matter less and the same tiles do no harm.
 
 use std::ops::Range;
 
@@ -16,8 +16,7 @@ use crate::plan::problem::{Kind, MAX_SLICE};
 use crate::plan::schedule::Work;
 use crate::plan::tuning::{RESERVED_BYTES, feature_registers, shared_room};
 
-/// Thread blocks per SM with packed sequences. Each reads all lengths, so their number must be
-/// bounded.
+/// Thread blocks per SM with packed sequences. Each reads all lengths, so their number must be bounded.
 pub const PACKED_BLOCKS: usize = 32;
 
 /// One `mma.sync`, and one `ldmatrix.x4`.
@@ -42,8 +41,7 @@ const WARPS: usize = 8;
 /// For addresses, counters and operands in flight.
 const FORWARD_REGISTERS: usize = 43;
 const BACKWARD_REGISTERS: usize = 60;
-/// Pairs of f32 mma tiles in flight and their registers, with one m-tile. Each further m-tile adds
-/// a quarter.
+/// Pairs of f32 mma tiles in flight and their registers, with one m-tile. Each further m-tile adds a quarter.
 const SPLIT_REGISTERS: [(usize, usize); 2] = [(4, 84), (2, 40)];
 /// Via shared memory, more accumulator registers leave no room for even one f32 mma tile.
 const MAX_SMEM_ACCUMULATORS: usize = 160;
@@ -81,8 +79,8 @@ fn small_registers(kind: &Kind) -> usize {
     8 * small.into_iter().filter(|&is_on| is_on).count()
 }
 
-/// The f32 mma tiles that can be in flight beside `registers`, or `None` if the kernel would spill.
-/// The smallest tiles are always accepted, as nothing smaller exists.
+/// The f32 mma tiles that can be in flight beside `registers`, or `None` if the kernel would spill. The smallest tiles
+/// are always accepted, as nothing smaller exists.
 fn in_flight(kind: &Kind, m_tiles: usize, registers: usize, is_smallest: bool) -> Option<usize> {
     let choices: &[(usize, usize)] = if kind.element == Float::F32 { &SPLIT_REGISTERS } else { &[(0, 0)] };
     let fits = |&&(_, more): &&(usize, usize)| registers + more * (3 + m_tiles) / 4 <= REGISTERS;
@@ -117,15 +115,15 @@ struct StepCycles {
 fn times(
     work: &Work,
     chip: &Chip,
-    (warp_layout, tiling): (WarpLayout, Tiling),
+    (layout, tiling): (WarpLayout, Tiling),
     bytes: usize,
     step: StepCycles,
 ) -> Option<Times> {
     let tiles = work.tiles(tiling) as f32 / chip.multiprocessors as f32;
-    let most = (shared_room(chip) / (bytes + RESERVED_BYTES)).min(WARPS / warp_layout.warps);
+    let most = (shared_room(chip) / (bytes + RESERVED_BYTES)).min(WARPS / layout.warps);
     // With fewer warps, an SM hides less latency.
     let time = |blocks: usize| {
-        let busy = step.busy * (0.4 + 0.6 * WARPS as f32 / (blocks * warp_layout.warps) as f32);
+        let busy = step.busy * (0.4 + 0.6 * WARPS as f32 / (blocks * layout.warps) as f32);
         if blocks == 1 { LOCKSTEP * busy + step.latency } else { busy }
     };
     let [mean, longest] = work.steps(tiling).map(|steps| steps + TILE_STEPS);
@@ -142,35 +140,32 @@ fn fastest<C>(timed: impl Iterator<Item = (C, Times)>) -> Option<(C, Times)> {
 /// The fastest tiles for `work`, by the model.
 pub fn forward(kind: &Kind, work: &Work, chip: &Chip) -> Option<(forward::Config, Times)> {
     let Kind { element, dim, value_dim, features } = *kind;
-    let timed = |warp_layout: WarpLayout, keys: usize| {
-        let m_tiles = warp_layout.m_tiles;
+    let timed = |layout: WarpLayout, keys: usize| {
+        let m_tiles = layout.m_tiles;
         let of_m_tile = value_dim / 2 + keys / 2 + 10 + small_registers(kind);
         let registers = m_tiles * of_m_tile + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
         let in_flight = in_flight(kind, m_tiles, registers, (m_tiles, keys) == (1, 16))?;
-        let config = forward::Config { element, dim, value_dim, warp_layout, keys, in_flight, features };
+        let config = forward::Config { element, dim, value_dim, layout, keys, in_flight, features };
         let of_warp = mma_cycles(element, m_tiles, [dim, keys], true)
             + mma_cycles(element, m_tiles, [keys, value_dim], false)
             + 2.0 * BARRIER_CYCLES
             + m_tiles as f32 * CHUNK_CYCLES;
-        let step = warp_layout.warps as f32 * of_warp + (keys * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
+        let step = layout.warps as f32 * of_warp + (keys * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
         Some((
             config,
             times(
                 work,
                 chip,
-                (warp_layout, config.tiling()),
+                (layout, config.tiling()),
                 config.shared_bytes(),
                 StepCycles { busy: step, latency: 0.0 },
             )?,
         ))
     };
-    with_layouts(|layouts| {
-        fastest(layouts.iter().flat_map(|&warp_layout| WIDTHS.map(|keys| timed(warp_layout, keys))).flatten())
-    })
+    with_layouts(|layouts| fastest(layouts.iter().flat_map(|&layout| WIDTHS.map(|keys| timed(layout, keys))).flatten()))
 }
 
-/// The launches for dK and dV with P and dS in registers: one if both fit beside the narrowest
-/// chunk, else two.
+/// The launches for dK and dV with P and dS in registers: one if both fit beside the narrowest chunk, else two.
 pub fn key_launches(kind: &Kind, bias_gradient: Option<BiasGradient>) -> &'static [Gradients] {
     let registers =
         backward_registers(kind, Gradients::KeysAndValues, bias_gradient, 1, 16, (kind.dim + kind.value_dim) / 2);
@@ -197,7 +192,7 @@ impl Request {
     fn config(
         &self,
         kind: &Kind,
-        warp_layout: WarpLayout,
+        layout: WarpLayout,
         columns: usize,
         stages: usize,
         adds_dq: bool,
@@ -210,7 +205,7 @@ impl Request {
             gradients,
             slice,
             adds_dq,
-            warp_layout,
+            layout,
             columns,
             chunk: columns,
             smem_m_tiles: None,
@@ -241,23 +236,22 @@ fn backward_registers(
 
 /// `config` with `in_flight` set, if it fits the registers.
 fn within_registers(kind: &Kind, config: backward::Config) -> Option<backward::Config> {
-    let backward::Config { gradients, bias_gradient, warp_layout, chunk, .. } = config;
+    let backward::Config { gradients, bias_gradient, layout, chunk, .. } = config;
     let accumulated: usize = config.accumulated().into_iter().flatten().map(|accumulated| accumulated.len()).sum();
-    let accumulators = accumulated * config.rows() / warp_layout.threads();
-    let registers = backward_registers(kind, gradients, bias_gradient, warp_layout.m_tiles, chunk, accumulators);
-    let is_smallest = (warp_layout.m_tiles, chunk) == (1, 16)
+    let accumulators = accumulated * config.rows() / layout.threads();
+    let registers = backward_registers(kind, gradients, bias_gradient, layout.m_tiles, chunk, accumulators);
+    let is_smallest = (layout.m_tiles, chunk) == (1, 16)
         && (!config.via_smem() || (registers <= REGISTERS && accumulators <= MAX_SMEM_ACCUMULATORS));
-    Some(backward::Config { in_flight: in_flight(kind, warp_layout.m_tiles, registers, is_smallest)?, ..config })
+    Some(backward::Config { in_flight: in_flight(kind, layout.m_tiles, registers, is_smallest)?, ..config })
 }
 
 fn backward_step(config: &backward::Config) -> StepCycles {
-    let backward::Config { element, dim, value_dim, warp_layout, columns, chunk, .. } = *config;
+    let backward::Config { element, dim, value_dim, layout, columns, chunk, .. } = *config;
     let depth = dim + value_dim * usize::from(config.gradients.wanted()[0]);
-    let of_chunk =
-        mma_cycles(element, warp_layout.m_tiles, [depth, chunk], true) + warp_layout.m_tiles as f32 * CHUNK_CYCLES;
+    let of_chunk = mma_cycles(element, layout.m_tiles, [depth, chunk], true) + layout.m_tiles as f32 * CHUNK_CYCLES;
     // A store to shared memory takes as long as a load.
     let smem_stores =
-        LOAD_CYCLES * (warp_layout.m_tiles * chunk * element.bytes() / 32 * usize::from(config.via_smem())) as f32;
+        LOAD_CYCLES * (layout.m_tiles * chunk * element.bytes() / 32 * usize::from(config.via_smem())) as f32;
     let sum = |accumulated: Range<usize>| {
         let extents = [columns, accumulated.len() / config.dim_warps()];
         smem_stores + mma_cycles(element, config.accumulated_m_tiles(), extents, config.via_smem())
@@ -266,33 +260,27 @@ fn backward_step(config: &backward::Config) -> StepCycles {
     let barriers = 3 - config.stages + usize::from(config.via_smem());
     let of_warp =
         (columns / chunk / config.score_warps()) as f32 * of_chunk + accumulators + barriers as f32 * BARRIER_CYCLES;
-    let busy = warp_layout.warps as f32 * of_warp + (columns * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
+    let busy = layout.warps as f32 * of_warp + (columns * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
     if !config.adds_dq {
         return StepCycles { busy, latency: if config.stages == 1 { COPY_LATENCY } else { 0.0 } };
     }
     let [dims, queries] = config.dq_tile();
-    let pieces = (dim / dims * (columns / queries)).next_multiple_of(warp_layout.warps) as f32;
-    let dq = pieces * mma_cycles(element, dims / Accumulator::ROWS, [config.rows(), queries], true);
+    let parts = (dim / dims * (columns / queries)).next_multiple_of(layout.warps) as f32;
+    let dq = parts * mma_cycles(element, dims / Accumulator::ROWS, [config.rows(), queries], true);
     StepCycles { busy: busy + dq + (4 * dim * columns) as f32 / ATOMIC_RATE, latency: 0.0 }
 }
 
 fn timed(config: backward::Config, work: &Work, chip: &Chip) -> Option<(backward::Config, Times)> {
-    Some((
-        config,
-        times(work, chip, (config.warp_layout, config.tiling()), config.shared_bytes(), backward_step(&config))?,
-    ))
+    Some((config, times(work, chip, (config.layout, config.tiling()), config.shared_bytes(), backward_step(&config))?))
 }
 
-/// The fastest tiles for `work` with P and dS in registers. They add to dQaccum if that is allowed
-/// and fits.
+/// The fastest tiles for `work` with P and dS in registers. They add to dQaccum if that is allowed and fits.
 pub fn backward(kind: &Kind, work: &Work, chip: &Chip, request: Request) -> Option<(backward::Config, Times)> {
     let choose = |layouts: &[WarpLayout], adds_dq, resident_rows| {
-        let tilings = layouts
-            .iter()
-            .flat_map(|&warp_layout| WIDTHS.map(|columns| [2, 1].map(|stages| (warp_layout, columns, stages))));
-        fastest(tilings.flatten().filter_map(|(warp_layout, columns, stages)| {
-            let config =
-                backward::Config { resident_rows, ..request.config(kind, warp_layout, columns, stages, adds_dq) };
+        let tilings =
+            layouts.iter().flat_map(|&layout| WIDTHS.map(|columns| [2, 1].map(|stages| (layout, columns, stages))));
+        fastest(tilings.flatten().filter_map(|(layout, columns, stages)| {
+            let config = backward::Config { resident_rows, ..request.config(kind, layout, columns, stages, adds_dq) };
             let mut chunks = WIDTHS.into_iter().filter(|&chunk| chunk <= columns);
             timed(chunks.find_map(|chunk| within_registers(kind, backward::Config { chunk, ..config }))?, work, chip)
         }))
@@ -309,9 +297,9 @@ pub fn backward_via_smem(kind: &Kind, work: &Work, chip: &Chip, request: Request
         return None;
     }
     let tilings = SMEM_LAYOUTS.into_iter().flat_map(|pool| [2, 1].map(|stages| (pool, stages)));
-    fastest(tilings.filter_map(|((warp_layout, columns, chunk), stages)| {
+    fastest(tilings.filter_map(|((layout, columns, chunk), stages)| {
         let config =
-            backward::Config { chunk, ..request.config(kind, warp_layout, columns, stages, request.can_add_dq(kind)) };
+            backward::Config { chunk, ..request.config(kind, layout, columns, stages, request.can_add_dq(kind)) };
         let divides = |config: &backward::Config| {
             config
                 .accumulated()

@@ -1,5 +1,4 @@
-//! Tuning of the Hopper backward kernel: its tiles, how it gets dQ, and the splitting of long work
-//! tiles.
+//! Tuning of the Hopper backward kernel: its tiles, how it gets dQ, and the splitting of long work tiles.
 
 use undivided_core::attention::Sizes;
 use undivided_ptx::hopper::WARPGROUP_ROWS;
@@ -28,8 +27,8 @@ const MEMORY_RATE: f32 = 1700.0;
 const LAUNCH_OVERHEAD: f32 = 2000.0;
 /// The softmax work on a score, as the K of a wgmma that takes as long.
 const SCORE_DEPTH: usize = 200;
-/// The share of dQaccum's saving that survives its waits and reductions: with dedicated warps on a
-/// single panel, and otherwise.
+/// The share of dQaccum's saving that survives its waits and reductions: with dedicated warps on a single panel, and
+/// otherwise.
 const DEDICATED_DQ_YIELD: f32 = 0.7;
 const DQ_YIELD: f32 = 0.45;
 /// Registers of a dedicated dQ thread: the preferred count, and the minimum.
@@ -67,8 +66,7 @@ fn with_registers(config: Config, kind: &Kind) -> Option<Config> {
         .find(|config| roles.iter().all(|&role| registers(config, kind, role) <= config.consumer_registers()))
 }
 
-/// `config` with as many stages as fit. A second one for rows matters more than a third for
-/// columns.
+/// `config` with as many stages as fit. A second one for rows matters more than a third for columns.
 fn with_stages(config: Config, chip: &Chip) -> Option<Config> {
     [(2, 4), (2, 3), (2, 2), (1, 3), (1, 2)]
         .into_iter()
@@ -86,8 +84,7 @@ fn widest(config: Config, kind: &Kind, chip: &Chip) -> Option<Config> {
     })
 }
 
-/// The kernel whose rows are `side`. Its warpgroups are paired where that lets blocks be wide
-/// enough.
+/// The kernel whose rows are `side`. Its warpgroups are paired where that lets blocks be wide enough.
 pub fn backward_config(
     kind: &Kind,
     chip: &Chip,
@@ -169,8 +166,8 @@ pub fn backward_groups(works: [&Work; 2], chip: &Chip) -> usize {
     if tiles(works[0]) + tiles(works[1]) <= chip.multiprocessors as usize { 1 } else { 2 }
 }
 
-/// Splits work tiles that would outlast `fair_share`, an SM's share of the whole pass: first by
-/// heads, then by blocks. `copy_bytes` is one part's scratch.
+/// Splits work tiles that would outlast `fair_share`, an SM's share of the whole pass: first by heads, then by blocks.
+/// `copy_bytes` is one part's scratch.
 pub fn backward_parts(spec: &KernelSpec, work: &Work, fair_share: f32, copy_bytes: usize) -> [usize; 2] {
     let (longest, target) = (spec.longest, fair_share.max(REDUCTION_OVERHEAD));
     let parts = ((longest / target).ceil() as usize).min(1 + PARTIAL_BYTES / copy_bytes.max(1));

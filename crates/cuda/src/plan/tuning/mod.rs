@@ -18,8 +18,8 @@ const WGMMA_RATE: f32 = 2048.0;
 const STEP_LATENCY: f32 = 300.0;
 /// The cost of changing work tiles, with two stages for rows and with one.
 const TILE_OVERHEAD: [f32; 2] = [700.0, 3500.0];
-/// The steps by which a stream-K share must exceed a tile, so that no thread block waits for its
-/// neighbour's partial result.
+/// The steps by which a stream-K share must exceed a tile, so that no thread block waits for its neighbour's partial
+/// result.
 pub const STREAM_K_STEPS: usize = 2;
 /// The shared memory that the driver reserves for each thread block.
 pub const RESERVED_BYTES: usize = 1024;
@@ -30,20 +30,20 @@ pub fn flush_interval(terms: usize) -> Option<usize> {
     (terms > 1 << 17).then_some(1 << 14)
 }
 
-/// The L2 swizzle: a section of heads keeps its streamed tensors within this, which leaves room for
-/// the tiles passing through.
+/// The L2 swizzle: a section of heads keeps its streamed tensors within this, which leaves room for the tiles passing
+/// through.
 pub fn section_bytes(chip: &Chip) -> usize {
     chip.l2_bytes as usize * 5 / 8
 }
 
-/// The fewest work tiles in a section of uneven ones: with about two for each SM, the longest is no
-/// more than a fair share. dK and dV have more to keep in L2, and take one.
+/// The fewest work tiles in a section of uneven ones: with about two for each SM, the longest is no more than a fair
+/// share. dK and dV have more to keep in L2, and take one.
 pub fn section_tiles(chip: &Chip, side: Side) -> usize {
     chip.multiprocessors as usize * 15 / side.pick(8, 16)
 }
 
-/// Registers of a producer thread: the preferred count, and the minimum. Searching packed sequences
-/// and masks takes the most.
+/// Registers of a producer thread: the preferred count, and the minimum. Searching packed sequences and masks takes the
+/// most.
 fn producer_registers(kind: &Kind, groups: usize) -> [usize; 2] {
     let features = kind.features;
     match (features.batching, features.mask) {

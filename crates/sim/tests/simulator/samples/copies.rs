@@ -28,14 +28,14 @@ fn map(element: MapElement, swizzle: Swizzle, offset: i64, axes: &[(u64, u32, u6
 }
 
 /// For each byte of the box: its place in shared memory, and in the tensor unless it lies outside.
-fn places(map: &TensorMap, corner: &[i64]) -> Vec<(usize, Option<usize>)> {
+fn places(map: &TensorMap, origin: &[i64]) -> Vec<(usize, Option<usize>)> {
     let width = map.element.bytes() as usize;
     let strides = [&[width as u64], &map.strides[..]].concat();
     let bytes = width * map.box_extents[..map.rank].iter().product::<u32>() as usize;
     let place = |byte: usize| {
         let (mut rest, mut offset) = (byte / width, map.address.resolve(Default::default()) as i64);
         for axis in 0..map.rank {
-            let index = corner[axis] + (rest % map.box_extents[axis] as usize) as i64;
+            let index = origin[axis] + (rest % map.box_extents[axis] as usize) as i64;
             (0..map.extents[axis] as i64).contains(&index).then_some(())?;
             (rest, offset) =
                 (rest / map.box_extents[axis] as usize, offset.wrapping_add(index.wrapping_mul(strides[axis] as i64)));
@@ -45,8 +45,8 @@ fn places(map: &TensorMap, corner: &[i64]) -> Vec<(usize, Option<usize>)> {
     (0..bytes).map(|byte| (swizzled(byte, (map.swizzle as usize).max(16)), place(byte))).collect()
 }
 
-fn coordinates(corner: &[i64]) -> String {
-    format!("[%map, {{{}}}]", corner.iter().map(i64::to_string).collect::<Vec<_>>().join(", "))
+fn coordinates(origin: &[i64]) -> String {
+    format!("[%map, {{{}}}]", origin.iter().map(i64::to_string).collect::<Vec<_>>().join(", "))
 }
 
 fn loading(copy: &str, bytes: usize) -> String {
@@ -65,13 +65,13 @@ fn storing(copy: &str, bytes: usize, times: usize) -> String {
         + &format!("@%first {copy}; cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;\n").repeat(times)
 }
 
-fn load(map: TensorMap, corner: &[i64]) -> Sample {
-    let (input, places) = (data(TENSOR_BYTES), places(&map, corner));
+fn load(map: TensorMap, origin: &[i64]) -> Sample {
+    let (input, places) = (data(TENSOR_BYTES), places(&map, origin));
     let mut image = vec![0; places.len()];
     places.iter().for_each(|&(shared, global)| image[shared] = global.map_or(0, |global| input[global]));
     let copy = format!("cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes", map.rank);
-    let body = loading(&format!("{copy} [%shared], {}", coordinates(corner)), image.len());
-    Sample { input, map: Some(map), ..Sample::new(&format!("load {corner:?} of {map:?}"), 64, &body, words(&image)) }
+    let body = loading(&format!("{copy} [%shared], {}", coordinates(origin)), image.len());
+    Sample { input, map: Some(map), ..Sample::new(&format!("load {origin:?} of {map:?}"), 64, &body, words(&image)) }
 }
 
 fn doubled(words: &[u32]) -> Vec<u32> {
@@ -79,11 +79,11 @@ fn doubled(words: &[u32]) -> Vec<u32> {
 }
 
 /// If it `adds`, it does so twice.
-fn store(map: TensorMap, corner: &[i64], adds: bool) -> Sample {
+fn store(map: TensorMap, origin: &[i64], adds: bool) -> Sample {
     // Rows are stored up to a multiple of 16 bytes.
     let mut reach = map;
     reach.extents[0] = map.extents[0].next_multiple_of(u64::from(16 / map.element.bytes()));
-    let places = places(&reach, corner);
+    let places = places(&reach, origin);
     let (input, mut tensor) = (data(places.len()), vec![0; TENSOR_BYTES]);
     places
         .iter()
@@ -96,12 +96,12 @@ fn store(map: TensorMap, corner: &[i64], adds: bool) -> Sample {
         ),
         false => (format!("cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group", map.rank), words(&tensor)),
     };
-    let body = storing(&format!("{copy} {}, [%shared]", coordinates(corner)), input.len(), 1 + usize::from(adds));
+    let body = storing(&format!("{copy} {}, [%shared]", coordinates(origin)), input.len(), 1 + usize::from(adds));
     Sample {
         input,
         map: Some(map),
         maps_output: true,
-        ..Sample::new(&format!("{copy} to {corner:?} of {map:?}"), 64, &body, expected)
+        ..Sample::new(&format!("{copy} to {origin:?} of {map:?}"), 64, &body, expected)
     }
 }
 
@@ -143,8 +143,8 @@ pub fn samples() -> Vec<Sample> {
     let mut samples = bulk().to_vec();
     for (swizzle, columns) in [(None, 24), (Bytes32, 16), (Bytes64, 32), (Bytes128, 64)] {
         let map = map(Bf16, swizzle, 32, &[(72, columns, 0), (21, 16, 480), (3, 1, 160), (2, 1, 10240)]);
-        samples.extend([[0, 0, 0, 0], [64, 9, 2, 1], [-8, -3, 1, 0], [0, 0, 3, 0]].map(|corner| load(map, &corner)));
-        samples.extend([[8, 0, 1, 1], [64, 9, 2, 0], [0, 30, 0, 0]].map(|corner| store(map, &corner, false)));
+        samples.extend([[0, 0, 0, 0], [64, 9, 2, 1], [-8, -3, 1, 0], [0, 0, 3, 0]].map(|origin| load(map, &origin)));
+        samples.extend([[8, 0, 1, 1], [64, 9, 2, 0], [0, 30, 0, 0]].map(|origin| store(map, &origin, false)));
     }
     let five_axes = map(U8, None, 0, &[(40, 32, 0), (3, 2, 48), (3, 2, 160), (4, 3, 512), (2, 2, 4096)]);
     let floats = map(F32, Bytes128, 0, &[(40, 32, 0), (12, 8, 176)]);

@@ -1,7 +1,6 @@
 //! The consumer warpgroups: the mainloop over a work tile's blocks, and the epilogue.
 //!
-//! One step computes S and dP, turns S into P, starts dV += Pᵀ·dO, finds dS, and starts dK += dSᵀ·Q
-//! (or dQ += dS·K).
+//! One step computes S and dP, turns S into P, starts dV += Pᵀ·dO, finds dS, and starts dK += dSᵀ·Q (or dQ += dS·K).
 
 use undivided_ptx::hopper::{self, OperandA, Stage, wgmma, wgmma_accumulate, wgmma_batch, wgmma_wait};
 use undivided_ptx::{Accumulator, F32, Fragments, I32, SharedTile, for_range, keep_alive, warp, when};
@@ -27,7 +26,7 @@ pub struct Consumer<'a> {
     previous_column: I32,
     previous_head: I32,
     /// dQ or dK at [`QK`], and dV at [`VO`].
-    accumulators: [Option<Accumulator>; 2],
+    accs: [Option<Accumulator>; 2],
 }
 
 /// What stays the same through a work tile.
@@ -35,12 +34,12 @@ struct Rows {
     iteration: I32,
     resident: [SharedTile; 2],
     /// The warp's rows of the first `register_tiles` resident tiles, as wgmma's A operand.
-    in_registers: Vec<Fragments>,
+    fragments: Vec<Fragments>,
     clear: ClearColumns,
     /// The pipeline iteration of its first step.
     first_iteration: I32,
     /// Of the thread's two rows, if rows are queries.
-    terms: Option<[RowStats; 2]>,
+    stats: Option<[RowStats; 2]>,
 }
 
 /// One block of columns.
@@ -49,13 +48,12 @@ struct Step<'a> {
     stage: Stage,
     header: StepHeader,
     /// One of the [`RowStats`], by index, for each score.
-    terms: &'a dyn Fn(usize) -> Vec<F32>,
+    stats: &'a dyn Fn(usize) -> Vec<F32>,
 }
 
 impl<'a> Consumer<'a> {
     pub fn new(cta: &'a Cta<'a>, consumer: Warp, gradients: Gradients) -> Self {
-        let accumulators =
-            [QK, VO].map(|at| gradients.wanted()[at].then(|| Accumulator::new(cta.resident[at].shape.columns)));
+        let accs = [QK, VO].map(|at| gradients.wanted()[at].then(|| Accumulator::new(cta.resident[at].shape.columns)));
         Self {
             cta,
             consumer,
@@ -63,69 +61,67 @@ impl<'a> Consumer<'a> {
             iteration: I32::variable(0),
             previous_column: I32::variable(0),
             previous_head: I32::variable(0),
-            accumulators,
+            accs,
         }
     }
 
     pub fn run(&self) {
-        let Cta { config, parameters, dq_reducer, .. } = self.cta;
+        let Cta { config, parameters, reducer, .. } = self.cta;
         self.cta.work_queue.each(|iteration, work| {
             let (side, warp_row) = (config.side, work.row + self.consumer.row());
             let clear = ClearColumns::unset();
             clear.set(&parameters.problem.geometry.band(config.features.bounds, side, &work.sequence), warp_row);
             let own_rows = ScoreCoords::new(side, work.sequence, work.head, warp_row, 0.into()).rows();
-            let terms = (side == Side::Queries).then(|| own_rows.map(|row| self.cta.preprocess(work, work.head, row)));
-            self.accumulators.iter().flatten().for_each(Accumulator::clear);
+            let stats = (side == Side::Queries).then(|| own_rows.map(|row| self.cta.row_stats(work, work.head, row)));
+            self.accs.iter().flatten().for_each(Accumulator::clear);
             let stage = self.cta.rows.stage(iteration, self.consumer.group);
             stage.wait_full();
             let resident = self.cta.resident.map(|tile| tile.tile(&stage));
-            let in_registers =
-                resident[..config.register_tiles].iter().map(|&tile| self.load_fragments(tile)).collect();
-            let rows = Rows { iteration, resident, in_registers, clear, first_iteration: self.iteration.now(), terms };
-            let accumulators = self.accumulators.iter().flatten().map(|accumulators| (accumulators, None));
-            let two_level = TwoLevel::new(config.features.flush_interval, config.columns, accumulators);
+            let fragments = resident[..config.register_tiles].iter().map(|&tile| self.load_fragments(tile)).collect();
+            let rows = Rows { iteration, resident, fragments, clear, first_iteration: self.iteration.now(), stats };
+            let accs = self.accs.iter().flatten().map(|accs| (accs, None));
+            let two_level = TwoLevel::new(config.features.flush_interval, config.columns, accs);
             two_level.start_tile();
             for_range(0, work.steps, 1, |_| {
                 self.step(&rows);
                 two_level.step();
             });
-            for (&tile, in_registers) in resident.iter().zip(&rows.in_registers) {
-                // Without a use after the loop, ptxas 13.0 may give their registers to another
-                // wgmma in it.
-                keep_alive(|| self.consumer.rows_of(tile).store(in_registers));
+            for (&tile, fragments) in resident.iter().zip(&rows.fragments) {
+                // Without a use after the loop, ptxas 13.0 may give their registers to another wgmma in it.
+                keep_alive(|| self.consumer.rows_of(tile).store(fragments));
             }
-            if let Some(dq_reducer) = dq_reducer {
+            if let Some(reducer) = reducer {
                 when(work.steps.gt(0), || {
                     self.reduce_previous_dq(&rows);
-                    dq_reducer.wait_reduced(self.iteration - 1);
+                    reducer.wait_reduced(self.iteration - 1);
                 });
             }
             two_level.finish_tile();
             self.finish(iteration);
         });
-        self.own_dq_reducer().inspect(|dq_reducer| dq_reducer.close());
+        self.own_reducer().inspect(|reducer| reducer.close());
     }
 
     fn load_fragments(&self, tile: SharedTile) -> Fragments {
-        let in_registers = Fragments::new(tile.shape.element, tile.shape.columns);
-        self.consumer.rows_of(tile).load_into(&in_registers);
-        in_registers
+        let fragments = Fragments::new(tile.shape.element, tile.shape.columns);
+        self.consumer.rows_of(tile).load_into(&fragments);
+        fragments
     }
 
     /// The dQ reducer, if the consumers run it themselves.
-    fn own_dq_reducer(&self) -> Option<DqReducer> {
-        self.cta.dq_reducer.filter(|_| self.cta.config.dq_warps == Some(DqWarps::Consumers))
+    fn own_reducer(&self) -> Option<DqReducer> {
+        self.cta.reducer.filter(|_| self.cta.config.dq_warps == Some(DqWarps::Consumers))
     }
 
     /// Reduces this warp's part of the previous step's dQ, if it has one.
     fn reduce_previous_dq(&self, rows: &Rows) {
-        if let Some(dq_reducer) = self.own_dq_reducer() {
+        if let Some(reducer) = self.own_reducer() {
             let to = self.cta.dq_rows(
                 &self.cta.work_queue.read(rows.iteration).sequence,
                 self.previous_column,
                 self.previous_head,
             );
-            dq_reducer.reduce(self.iteration - 1, self.consumer, self.cta.key_tiles(rows.iteration), to);
+            reducer.reduce(self.iteration - 1, self.consumer, self.cta.key_tiles(rows.iteration), to);
         }
     }
 
@@ -135,31 +131,30 @@ impl<'a> Consumer<'a> {
     }
 
     fn step(&self, rows: &Rows) {
-        let Cta { config, parameters, streamed, dq_reducer, handoff, .. } = self.cta;
+        let Cta { config, parameters, streamed, reducer, handoff, .. } = self.cta;
         let (stage, scores) = (self.cta.columns.stage(self.iteration), Accumulator::new(config.columns));
         let [sender, receiver] = [Gradients::Values, Gradients::Keys].map(|role| self.handoff_of(role));
         stage.wait_full();
 
-        // A load from shared memory queues behind running wgmmas, so load first where registers
-        // allow.
+        // A load from shared memory queues behind running wgmmas, so load first where registers allow.
         let step_info = self.cta.step_info(&stage);
         let arrays = std::array::from_fn(|kind| step_info.stat(kind, 0.into()));
-        let terms = rows.terms.map_or(Terms::OfColumns { arrays, has_offsets: false.into() }, Terms::OfRows);
-        let header = (dq_reducer.is_some() || handoff.is_some()).then(|| step_info.header());
+        let stats = rows.stats.map_or(Terms::OfColumns { arrays, has_offsets: false.into() }, Terms::OfRows);
+        let header = (reducer.is_some() || handoff.is_some()).then(|| step_info.header());
         let own_kind = if sender.is_some() { RowStats::SHIFT } else { RowStats::DELTA };
-        let loaded = handoff.map(|_| terms.each(own_kind, &scores));
-        let terms = |kind| loaded.clone().filter(|_| kind == own_kind).unwrap_or_else(|| terms.each(kind, &scores));
+        let loaded = handoff.map(|_| stats.each(own_kind, &scores));
+        let stats = |kind| loaded.clone().filter(|_| kind == own_kind).unwrap_or_else(|| stats.each(kind, &scores));
 
         let gemm = |at: usize, result: &Accumulator| {
-            let left = rows.in_registers.get(at).map_or(rows.resident[at].into(), OperandA::from);
+            let left = rows.fragments.get(at).map_or(rows.resident[at].into(), OperandA::from);
             wgmma_batch(|| wgmma(result, left, streamed[at].tile(&stage).transposed()));
         };
         if receiver.is_none() {
             gemm(QK, &scores);
         }
         let gradients =
-            self.accumulators[QK].as_ref().map(|_| Accumulator::new(config.columns)).inspect(|result| gemm(VO, result));
-        let step = Step { rows, stage, header: header.unwrap_or_else(|| step_info.header()), terms: &terms };
+            self.accs[QK].as_ref().map(|_| Accumulator::new(config.columns)).inspect(|result| gemm(VO, result));
+        let step = Step { rows, stage, header: header.unwrap_or_else(|| step_info.header()), stats: &stats };
 
         let probabilities = match receiver {
             Some(handoff) => Probabilities::from_values(
@@ -176,7 +171,7 @@ impl<'a> Consumer<'a> {
         wgmma_wait(0);
         warp::sync();
         stage.release();
-        if self.own_dq_reducer().is_some() {
+        if self.own_reducer().is_some() {
             when(self.iteration.ne(rows.first_iteration), || self.reduce_previous_dq(rows));
             self.previous_column.set(step.header.column);
             self.previous_head.set(step.header.head);
@@ -194,52 +189,51 @@ impl<'a> Consumer<'a> {
         let (problem, features) = (&self.cta.parameters.problem, self.cta.config.features);
         let (rows, StepHeader { column, partly_masked, has_offsets, .. }) = (step.rows, step.header);
         let has_offsets =
-            rows.terms.map_or_else(|| warp::uniform(has_offsets).ne(0), |own| Terms::OfRows(own).has_offsets());
+            rows.stats.map_or_else(|| warp::uniform(has_offsets).ne(0), |own| Terms::OfRows(own).has_offsets());
         let edges = [
             rows.clear.miss(features, warp::uniform(column), scores.columns()),
             warp::uniform(partly_masked).ne(0) & features.mask.is_some(),
         ];
         let scoring = Scoring::new(problem, features, &self.coords(step), scores);
-        wgmma_wait(usize::from(self.accumulators[QK].is_some()));
-        Probabilities::from_terms(problem, features, (&scoring, scores), (step.terms, has_offsets), edges, || {
+        wgmma_wait(usize::from(self.accs[QK].is_some()));
+        Probabilities::from_terms(problem, features, (&scoring, scores), (step.stats, has_offsets), edges, || {
             self.coords(step)
         })
     }
 
-    /// Starts the wgmmas for dV and for dK or dQ. `gradients` is dP, whose wgmma is still in
-    /// flight.
+    /// Starts the wgmmas for dV and for dK or dQ. `gradients` is dP, whose wgmma is still in flight.
     fn accumulate(
         &self,
         step: &Step,
         (probabilities, scores): (&Probabilities, &Accumulator),
         gradients: Option<Accumulator>,
     ) {
-        let Cta { config, parameters, streamed, dq_reducer, .. } = self.cta;
-        let accumulate_into = |at: usize, accumulator: &Accumulator, left: &Fragments| {
-            wgmma_batch(|| wgmma_accumulate(accumulator, left, streamed[at].tile(&step.stage)));
+        let Cta { config, parameters, streamed, reducer, .. } = self.cta;
+        let accumulate_into = |at: usize, acc: &Accumulator, left: &Fragments| {
+            wgmma_batch(|| wgmma_accumulate(acc, left, streamed[at].tile(&step.stage)));
         };
         let round_p =
             || Fragments::rounded(config.element, scores, |cell, probability| probabilities.if_kept(cell, probability));
         // With dQaccum, it is faster to start dV just before dK.
         let [early, late] =
-            [false, true].map(|is_late| self.accumulators[VO].as_ref().filter(|_| is_late == dq_reducer.is_some()));
-        early.inspect(|accumulator| accumulate_into(VO, accumulator, &round_p()));
-        let (Some(accumulator), Some(gradients)) = (&self.accumulators[QK], gradients) else { return };
+            [false, true].map(|is_late| self.accs[VO].as_ref().filter(|_| is_late == reducer.is_some()));
+        early.inspect(|acc| accumulate_into(VO, acc, &round_p()));
+        let (Some(acc), Some(gradients)) = (&self.accs[QK], gradients) else { return };
 
         // Consumers that also reduce dQ have no registers to hold the deltas across the wait.
-        let deltas = self.own_dq_reducer().is_none().then(|| (step.terms)(RowStats::DELTA));
+        let deltas = self.own_reducer().is_none().then(|| (step.stats)(RowStats::DELTA));
         wgmma_wait(usize::from(early.is_some()));
-        probabilities.differentiate(&gradients, &deltas.unwrap_or_else(|| (step.terms)(RowStats::DELTA)));
+        probabilities.differentiate(&gradients, &deltas.unwrap_or_else(|| (step.stats)(RowStats::DELTA)));
         config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &self.coords(step), &gradients));
         let rounded = Fragments::rounded(config.element, &gradients, |cell, gradient| {
             probabilities.through_softcap(cell, gradient)
         });
-        let store_ds = |dq_reducer: &DqReducer| dq_reducer.store_ds(self.iteration, self.consumer, &rounded);
-        dq_reducer.filter(|_| config.stores_ds_first).inspect(store_ds);
-        late.inspect(|accumulator| accumulate_into(VO, accumulator, &round_p()));
-        dq_reducer.filter(|_| !config.stores_ds_first).inspect(store_ds);
-        accumulate_into(QK, accumulator, &rounded);
-        dq_reducer.inspect(|dq_reducer| dq_reducer.commit(self.iteration));
+        let store_ds = |reducer: &DqReducer| reducer.store_ds(self.iteration, self.consumer, &rounded);
+        reducer.filter(|_| config.stores_ds_first).inspect(store_ds);
+        late.inspect(|acc| accumulate_into(VO, acc, &round_p()));
+        reducer.filter(|_| !config.stores_ds_first).inspect(store_ds);
+        accumulate_into(QK, acc, &rounded);
+        reducer.inspect(|reducer| reducer.commit(self.iteration));
     }
 
     fn finish(&self, iteration: I32) {
@@ -247,14 +241,12 @@ impl<'a> Consumer<'a> {
         let factors = [parameters.problem.scoring.scale, parameters.problem.dropout.gain];
         // Each group of a pair stages its gradient over the tile that the other reads.
         handoff.inspect(|handoff| handoff.sync());
-        for (at, accumulator) in self.accumulators.iter().enumerate() {
-            match accumulator {
-                Some(accumulator) if config.scheme.splits => {
-                    self.store_partial(iteration, at, accumulator, factors[at])
-                }
-                Some(accumulator) => self.consumer.store_rows(
+        for (at, acc) in self.accs.iter().enumerate() {
+            match acc {
+                Some(acc) if config.scheme.splits => self.store_partial(iteration, at, acc, factors[at]),
+                Some(acc) => self.consumer.store_rows(
                     gradients[at].tile(&rows.stage(iteration, self.consumer.group)),
-                    accumulator,
+                    acc,
                     [factors[at]; 2],
                 ),
                 None => {}
@@ -270,19 +262,18 @@ impl<'a> Consumer<'a> {
         }
     }
 
-    fn store_partial(&self, iteration: I32, at: usize, accumulator: &Accumulator, factor: F32) {
+    fn store_partial(&self, iteration: I32, at: usize, acc: &Accumulator, factor: F32) {
         let (work, side) = (self.cta.work_queue.read(iteration), self.cta.config.side);
         let Parameters { partials, partial_strides: strides, .. } = self.cta.parameters;
         let coords = ScoreCoords::new(side, work.sequence, work.head, work.row + self.consumer.row(), 0.into());
         let span = work.sequence.span(side);
         for (half, row) in coords.rows().into_iter().enumerate() {
             let indices = [work.part, work.sequence.batch, span.start + row].map(I32::widen);
-            let number = (0..3).fold(side.pick(work.head, work.kv_head).widen(), |accumulator, axis| {
-                accumulator + indices[axis] * strides[axis]
-            });
-            let address = (partials[at] + number * (4 * accumulator.columns() as i64)).index(coords.column, 4);
+            let number = (0..3)
+                .fold(side.pick(work.head, work.kv_head).widen(), |acc, axis| acc + indices[axis] * strides[axis]);
+            let address = (partials[at] + number * (4 * acc.columns() as i64)).index(coords.column, 4);
             when(row.lt(span.length), || {
-                let values: Vec<F32> = accumulator.row(half).map(|value| value * factor).collect();
+                let values: Vec<F32> = acc.row(half).map(|value| value * factor).collect();
                 values.chunks(2).enumerate().for_each(|(pair, values)| address.index(pair, 32).store_vector(values));
             });
         }

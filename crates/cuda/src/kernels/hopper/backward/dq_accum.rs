@@ -1,8 +1,7 @@
 //! dQ from the dK/dV kernel, as in FlashAttention-3, which saves computing S and dP a second time.
 //!
-//! Both consumer warpgroups store their dSᵀ in shared memory. The [`DqWarps`] compute dS·K, 64
-//! columns at a time, and add it to dQaccum with bulk reductions. Thread blocks add in any order,
-//! so dQ's last bits vary between runs.
+//! Both consumer warpgroups store their dSᵀ in shared memory. The [`DqWarps`] compute dS·K, 64 columns at a time, and
+//! add it to dQaccum with bulk reductions. Thread blocks add in any order, so dQ's last bits vary between runs.
 
 use undivided_ptx::hopper::{
     self, Arrivals, Pipeline, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one, wgmma, wgmma_accumulate, wgmma_batch,
@@ -24,11 +23,10 @@ const STAGING_BYTES: usize = Accumulator::ROWS * ROW_BYTES;
 /// The warps that compute dQ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DqWarps {
-    /// A further warpgroup, with so many registers, takes all panels. The consumers never wait for
-    /// a reduction.
+    /// A further warpgroup, with so many registers, takes all panels. The consumers never wait for a reduction.
     Dedicated(usize),
-    /// The two consumers take a panel each, or alternate on a single one. They run a step late, so
-    /// that neither waits for the other.
+    /// The two consumers take a panel each, or alternate on a single one. They run a step late, so that neither waits
+    /// for the other.
     Consumers,
 }
 
@@ -85,19 +83,19 @@ impl DqReducer {
         self.pipeline.stage(iteration).commit();
     }
 
-    /// Computes this warpgroup's panels of dQ for the step at `iteration`, and adds them to
-    /// dQaccum. `keys` has each consumer's K.
+    /// Computes this warpgroup's panels of dQ for the step at `iteration`, and adds them to dQaccum. `keys` has each
+    /// consumer's K.
     pub fn reduce(&self, iteration: I32, dq_warp: Warp, keys: [SharedTile; GROUPS], to: DqRows) {
         let stage = self.pipeline.stage(iteration);
         let ds = |group: usize| self.shape.at(stage.buffer).rows(group * WARPGROUP_ROWS, WARPGROUP_ROWS).transposed();
         let gemm = |panel: I32| {
-            let accumulator = Accumulator::new(PANEL);
+            let acc = Accumulator::new(PANEL);
             wgmma_batch(|| {
-                wgmma(&accumulator, ds(0), keys[0].panels(panel, PANEL));
-                wgmma_accumulate(&accumulator, ds(1), keys[1].panels(panel, PANEL));
+                wgmma(&acc, ds(0), keys[0].panels(panel, PANEL));
+                wgmma_accumulate(&acc, ds(1), keys[1].panels(panel, PANEL));
             });
             wgmma_wait(0);
-            accumulator
+            acc
         };
         // A warp that skips this step must still wait, or it could miss a phase of the barrier.
         stage.wait_full();
@@ -107,23 +105,22 @@ impl DqReducer {
         }
         let count = if self.dq_warps == DqWarps::Consumers { 1 } else { self.panels };
         for own in 0..count {
-            let accumulator = gemm(dq_warp.group + own);
+            let acc = gemm(dq_warp.group + own);
             if own + 1 == count {
                 stage.release();
             }
-            self.bulk_add(dq_warp.warp + own * WARPGROUP_WARPS, dq_warp.group + own, &accumulator, to);
+            self.bulk_add(dq_warp.warp + own * WARPGROUP_WARPS, dq_warp.group + own, &acc, to);
         }
     }
 
-    /// Adds a warp's 16 rows to dQaccum, through the staging buffer `stage`, which only this warp
-    /// uses.
-    fn bulk_add(&self, stage: I32, panel: I32, accumulator: &Accumulator, to: DqRows) {
+    /// Adds a warp's 16 rows to dQaccum, through the staging buffer `stage`, which only this warp uses.
+    fn bulk_add(&self, stage: I32, panel: I32, acc: &Accumulator, to: DqRows) {
         let (warp_row, [row, column]) = (stage % WARPGROUP_WARPS * Accumulator::ROWS, Accumulator::origin());
         let (first, rows) = (to.first + warp_row.widen(), (to.count - warp_row).min(Accumulator::ROWS));
         let target: Pointer = self.dq_accum.row(panel, first);
         let parity = (first.halves()[0] + row) & 1;
         let chunks = |half: usize| {
-            let own: Vec<F32> = accumulator.row(half).collect();
+            let own: Vec<F32> = acc.row(half).collect();
             let address = move |group: usize| {
                 (row + 8 * half) * ROW_BYTES + DqAccumParameters::chunk(group.into(), column / 2, parity)
             };

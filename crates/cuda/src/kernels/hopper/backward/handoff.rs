@@ -1,7 +1,6 @@
 //! Hands P from the warpgroup that computes dV to the one that computes dK for the same keys.
 //!
-//! Each thread's values go through shared memory, in f32, to the same thread of the other
-//! warpgroup.
+//! Each thread's values go through shared memory, in f32, to the same thread of the other warpgroup.
 
 use undivided_ptx::grid::NamedBarrier;
 use undivided_ptx::hopper::{Arrivals, Pipeline, WARPGROUP_THREADS, WARPGROUP_WARPS};

@@ -1,16 +1,16 @@
 //! Attention backward on Hopper: persistent and warp-specialized, with TMA and wgmma.
 //!
-//! A work tile's rows stay resident in shared memory, 64 for each consumer warpgroup, while blocks
-//! of columns stream past. One kernel serves both orientations:
+//! A work tile's rows stay resident in shared memory, 64 for each consumer warpgroup, while blocks of columns stream
+//! past. One kernel serves both orientations:
 //!
 //! | Rows | Resident | Streamed | S | dP | Accumulators |
 //! |---|---|---|---|---|---|
 //! | queries | Q, dO | K, V | Q·Kᵀ | dO·Vᵀ | dQ += dS·K |
 //! | keys | K, V | Q, dO | K·Qᵀ | V·dOᵀ | dK += dSᵀ·Q, dV += Pᵀ·dO |
 //!
-//! Run both ways it needs no atomics, so it is deterministic. Otherwise the dK/dV launch may also
-//! add dQ to a global buffer, which saves the second launch: see [`dq_accum`]. Where dK and dV
-//! don't fit one warpgroup's registers, two share 64 keys: see [`handoff`].
+//! Run both ways it needs no atomics, so it is deterministic. Otherwise the dK/dV launch may also add dQ to a global
+//! buffer, which saves the second launch: see [`dq_accum`]. Where dK and dV don't fit one warpgroup's registers, two
+//! share 64 keys: see [`handoff`].
 //!
 //! The warps, in running order:
 //!
@@ -60,8 +60,8 @@ pub struct Config {
     pub groups: usize,
     /// The two warpgroups share their keys: the first computes dV, and the second dK.
     pub paired: bool,
-    /// How many of the two resident tiles are held in registers, so that wgmma does not read them
-    /// from shared memory in each step.
+    /// How many of the two resident tiles are held in registers, so that wgmma does not read them from shared memory in
+    /// each step.
     pub register_tiles: usize,
     /// Registers of each producer thread; the consumers get the rest.
     pub producer_registers: usize,
@@ -71,8 +71,7 @@ pub struct Config {
     pub row_stages: usize,
     /// Who computes dQ, if the dK/dV launch does.
     pub dq_warps: Option<DqWarps>,
-    /// Stores dS for the dQ warps before the wgmma for dV starts: up to 4% slower, but it needs
-    /// fewer registers.
+    /// Stores dS for the dQ warps before the wgmma for dV starts: up to 4% slower, but it needs fewer registers.
     pub stores_ds_first: bool,
     /// With splits, partial gradients go to scratch in f32.
     pub scheme: Scheme,
@@ -95,8 +94,8 @@ parameters! {
         partials: [Address; 2],
         /// Their strides along (part, batch, token), in rows.
         partial_strides: [i64; 3],
-        /// Nonzero if this launch may overlap the previous one: that one wrote nothing that this
-        /// reads, and has itself waited for the preprocess.
+        /// Nonzero if this launch may overlap the previous one: that one wrote nothing that this reads, and has itself
+        /// waited for the preprocess.
         overlaps_previous: i32,
     }
 }
@@ -135,8 +134,7 @@ impl Config {
         matches!(self.dq_warps, Some(DqWarps::Dedicated(_))).into()
     }
 
-    /// The values that each thread of a pair hands off in a step: P, and with softcap its
-    /// derivative.
+    /// The values that each thread of a pair hands off in a step: P, and with softcap its derivative.
     fn handoff_values(&self) -> usize {
         usize::from(self.paired) * (1 + usize::from(self.features.softcap)) * self.columns / 2
     }
@@ -175,8 +173,7 @@ impl Config {
     }
 }
 
-/// What accompanies a stage: a [`StepHeader`], then the queries' [`RowStats`] if queries are the
-/// columns.
+/// What accompanies a stage: a [`StepHeader`], then the queries' [`RowStats`] if queries are the columns.
 #[derive(Clone, Copy)]
 struct StepInfo {
     address: SharedPointer,
@@ -218,7 +215,7 @@ struct Cta<'a> {
     rows: RowBuffers<'a>,
     columns: Pipeline,
     step_infos: SharedPointer,
-    dq_reducer: Option<DqReducer>,
+    reducer: Option<DqReducer>,
     handoff: Option<Handoff>,
     resident: [TmaTile; 2],
     streamed: [TmaTile; 2],
@@ -232,7 +229,7 @@ impl<'a> Cta<'a> {
         let (row_bytes, column_bytes) = (config.stage_bytes(WARPGROUP_ROWS), config.stage_bytes(config.columns));
         let row_buffers = shared.take("rows", config.row_groups() * row_stages * row_bytes, TileShape::ALIGNMENT);
         let column_buffers = shared.take("columns", column_stages * column_bytes, TileShape::ALIGNMENT);
-        let dq_reducer = config
+        let reducer = config
             .dq_warps
             .map(|dq_warps| DqReducer::new(shared, dq_warps, config.shapes(WARPGROUP_ROWS)[QK], parameters.dq_accum));
         let consumer_warps = (groups + config.dq_groups()) * WARPGROUP_WARPS;
@@ -244,7 +241,7 @@ impl<'a> Cta<'a> {
             config,
             parameters,
             block_info,
-            dq_reducer,
+            reducer,
             handoff: config.paired.then(|| Handoff::new(shared, config.handoff_values())),
             step_infos: shared.take("step infos", column_stages * config.step_info_bytes(), 16),
             work_queue: WorkQueue::new(shared, block_info, consumer_warps + WARPGROUP_WARPS - 1),
@@ -267,8 +264,8 @@ impl<'a> Cta<'a> {
         let (config, parameters, [inputs, results]) = (self.config, self.parameters, self.rows.pipelines());
         let mut pipelines = vec![self.work_queue.pipeline, inputs, self.columns, results];
         pipelines.extend(
-            self.dq_reducer
-                .map(|dq_reducer| dq_reducer.pipeline)
+            self.reducer
+                .map(|reducer| reducer.pipeline)
                 .into_iter()
                 .chain(self.handoff.map(|handoff| handoff.pipeline)),
         );
@@ -304,7 +301,7 @@ impl<'a> Cta<'a> {
         }
     }
 
-    fn preprocess(&self, work: &WorkTile, head: I32, query: I32) -> RowStats {
+    fn row_stats(&self, work: &WorkTile, head: I32, query: I32) -> RowStats {
         RowStats::of_query(self.parameters.preprocess, &self.parameters.problem.geometry, &work.sequence, head, query)
     }
 
@@ -345,15 +342,15 @@ impl<'a> Cta<'a> {
             self.block_info.each_step(work, |step| {
                 let queries = (0..self.block_info.tiling.side.pick(0, columns)).step_by(warp::LANES);
                 let own = queries.map(|first| (warp::lane() + first).min(columns - 1));
-                let terms: Vec<_> = own.map(|at| (at, self.preprocess(work, step.head, step.column + at))).collect();
-                let has_offsets = terms.iter().fold(Pred::from(false), |any, (_, terms)| any | terms.offset.ne(0.0));
+                let stats: Vec<_> = own.map(|at| (at, self.row_stats(work, step.head, step.column + at))).collect();
+                let has_offsets = stats.iter().fold(Pred::from(false), |any, (_, stats)| any | stats.offset.ne(0.0));
                 let flags = [step.partly_masked, warp::any(has_offsets)].map(|flag| flag.select(1, 0));
                 let stage = self.columns.stage(iteration);
                 let step_info = self.step_info(&stage);
                 stage.wait_empty();
                 when(elect_one(), || step_info.address.store_vector(&[step.column, step.head, flags[0], flags[1]]));
-                for (at, terms) in terms {
-                    terms
+                for (at, stats) in stats {
+                    stats
                         .to_array()
                         .into_iter()
                         .enumerate()
@@ -376,13 +373,12 @@ impl<'a> Cta<'a> {
         let stored: Vec<_> =
             wanted.filter_map(|(tile, is)| (is && !self.config.scheme.splits).then_some(tile)).collect();
         self.work_queue.each(|iteration, work| self.rows.store(iteration, work, &stored, |_, store| store()));
-        // The next kernel waits only for this launch, so this one must not end before the previous
-        // one.
+        // The next kernel waits only for this launch, so this one must not end before the previous one.
         hopper::griddep_wait();
     }
 
     fn reduce_dq(&self, dq_warp: Warp) {
-        let (iteration, dq_reducer) = (I32::variable(0), self.dq_reducer.expect("dQ warps have a reducer"));
+        let (iteration, reducer) = (I32::variable(0), self.reducer.expect("dQ warps have a reducer"));
         self.work_queue.each(|work_iteration, work| {
             let keys = self.key_tiles(work_iteration);
             for_range(0, work.steps, 1, |_| {
@@ -392,10 +388,10 @@ impl<'a> Cta<'a> {
                 let to = self.dq_rows(&work.sequence, warp::uniform(column), warp::uniform(head));
                 warp::sync();
                 stage.release();
-                dq_reducer.reduce(iteration, dq_warp, keys, to);
+                reducer.reduce(iteration, dq_warp, keys, to);
                 iteration.set(iteration + 1);
             });
         });
-        dq_reducer.close();
+        reducer.close();
     }
 }

@@ -28,7 +28,7 @@ pub(super) struct Mainloop<'a> {
     /// With the stats of the thread's two rows, if rows are queries.
     m_tiles: Vec<(MTile, Option<Terms>)>,
     /// dQ or dK at [`QK`] and dV at [`VO`], each with its first column.
-    accumulators: [Option<(usize, Vec<Accumulator>)>; 2],
+    accs: [Option<(usize, Vec<Accumulator>)>; 2],
 }
 
 impl<'a> Mainloop<'a> {
@@ -37,16 +37,15 @@ impl<'a> Mainloop<'a> {
         let of_query = |query| {
             RowStats::of_query(parameters.preprocess, &block_info.problem.geometry, &work.sequence, work.head, query)
         };
-        let with_terms = |m_tile: MTile| {
+        let with_stats = |m_tile: MTile| {
             let rows = ScoreCoords::new(side, work.sequence, work.head, m_tile.row, 0.into()).rows();
             (m_tile, (side == Side::Queries).then(|| Terms::OfRows(rows.map(of_query))))
         };
-        let m_tiles =
-            config.warp_layout.m_tiles(block_info, work, cta.scored_row()).into_iter().map(with_terms).collect();
+        let m_tiles = config.layout.m_tiles(block_info, work, cta.scored_row()).into_iter().map(with_stats).collect();
         let open =
             |range: Range<usize>| (range.start, zeros(config.accumulated_m_tiles(), range.len() / config.dim_warps()));
-        let accumulators = config.accumulated().map(|accumulated| accumulated.map(open));
-        Self { cta, work, side, cursor: Cursor::new(*block_info, work), m_tiles, accumulators }
+        let accs = config.accumulated().map(|accumulated| accumulated.map(open));
+        Self { cta, work, side, cursor: Cursor::new(*block_info, work), m_tiles, accs }
     }
 
     pub(super) fn run(&self) {
@@ -56,19 +55,14 @@ impl<'a> Mainloop<'a> {
             // Other warps may still be reading the previous work tile.
             grid::sync_block();
             for (tile, tensor) in resident.iter().zip(&parameters.resident) {
-                self.own(tensor, self.work.sequence.batch).start_load(config.warp_layout, *tile, self.work.row);
+                self.own(tensor, self.work.sequence.batch).start_load(config.layout, *tile, self.work.row);
             }
             self.load_step(index);
             cp_async_wait_all();
             grid::sync_block();
         });
-        let accumulators = self
-            .accumulators
-            .iter()
-            .flatten()
-            .flat_map(|(_, m_tiles)| m_tiles)
-            .map(|accumulators| (accumulators, None));
-        let two_level = TwoLevel::new(config.features.flush_interval, config.columns, accumulators);
+        let accs = self.accs.iter().flatten().flat_map(|(_, m_tiles)| m_tiles).map(|accs| (accs, None));
+        let two_level = TwoLevel::new(config.features.flush_interval, config.columns, accs);
         two_level.start_tile();
         repeat_while(
             || cursor.has_step,
@@ -93,10 +87,9 @@ impl<'a> Mainloop<'a> {
         let has_offsets = self.has_offsets(&stage);
         let compute = |first| {
             self.differentiate(step, &stage, has_offsets, first, |at, operands| {
-                let Some((column, accumulators)) = &self.accumulators[at] else { return };
-                let right =
-                    Operand::columns(stage.streamed[at].rows(first, config.chunk), *column, accumulators[0].columns());
-                let add = || mma_accumulate(accumulators, OperandA::Registers(operands), right, config.in_flight);
+                let Some((column, accs)) = &self.accs[at] else { return };
+                let right = Operand::columns(stage.streamed[at].rows(first, config.chunk), *column, accs[0].columns());
+                let add = || mma_accumulate(accs, OperandA::Registers(operands), right, config.in_flight);
                 // Interleaved with the next mma, the one for dV would spill.
                 if at == VO {
                     schedule_barrier(add)
@@ -135,12 +128,12 @@ impl<'a> Mainloop<'a> {
         grid::sync_block();
         self.load_next_if(config.stages == 2, index);
         let [row, across] = self.cta.accumulated_origin();
-        for (at, accumulators) in self.accumulators.iter().enumerate() {
-            let Some((_, accumulators)) = accumulators else { continue };
-            let rows = stage.scores_tile.rows(row, accumulators.len() * Accumulator::ROWS);
+        for (at, accs) in self.accs.iter().enumerate() {
+            let Some((_, accs)) = accs else { continue };
+            let rows = stage.scores_tile.rows(row, accs.len() * Accumulator::ROWS);
             let left = OperandA::Stored(Operand::columns(rows, at * config.columns, config.columns));
             mma_accumulate(
-                accumulators,
+                accs,
                 left,
                 Operand::strided(stage.streamed[at], across, config.dim_warps()),
                 config.in_flight,
@@ -168,15 +161,15 @@ impl<'a> Mainloop<'a> {
         let (step, stage, side) = (self.cursor.step(), self.cta.stage(index), self.side.other());
         for (tile, tensor) in stage.streamed.into_iter().zip(&parameters.streamed) {
             let tokens = tensor.of(sequence.batch, sequence.span(side), side.pick(step.head, self.work.kv_head));
-            tokens.start_load(config.warp_layout, tile, step.column);
+            tokens.start_load(config.layout, tile, step.column);
         }
-        for first in (0..side.pick(config.columns, 0)).step_by(config.warp_layout.threads()) {
+        for first in (0..side.pick(config.columns, 0)).step_by(config.layout.threads()) {
             let own = grid::thread() + first;
             when(own.lt(config.columns), || {
                 let number = parameters.problem.geometry.row_number(sequence, step.head, step.column + own);
                 let source = parameters.preprocess + number * RowStats::BYTES as i64;
                 let exists = (step.column + own).lt(sequence.queries.length);
-                for (kind, array) in stage.terms.into_iter().enumerate() {
+                for (kind, array) in stage.stats.into_iter().enumerate() {
                     ampere::cp_async(array + own * 4, source.index(kind, 4), 4, exists);
                 }
             });
@@ -194,20 +187,19 @@ impl<'a> Mainloop<'a> {
     /// Whether any query of the stage has a nonzero offset, if queries are the columns.
     fn has_offsets(&self, stage: &Stage) -> Pred {
         let columns = self.side.pick(0, self.cta.config.columns);
-        let offset = |first| (stage.terms[RowStats::OFFSET] + (warp::lane() + first) % columns * 4).load::<F32>();
+        let offset = |first| (stage.stats[RowStats::OFFSET] + (warp::lane() + first) % columns * 4).load::<F32>();
         warp::any((0..columns).step_by(warp::LANES).fold(false.into(), |any: Pred, first| any | offset(first).ne(0.0)))
     }
 
-    /// S at [`QK`] or dP at [`VO`], for the warp's rows and the chunk that starts at column
-    /// `first`.
+    /// S at [`QK`] or dP at [`VO`], for the warp's rows and the chunk that starts at column `first`.
     fn gemm(&self, at: usize, stage: &Stage, first: I32) -> Vec<Accumulator> {
         let Cta { config, parameters, resident, .. } = self.cta;
         let tokens = self.own(&parameters.resident[at], self.work.sequence.batch);
         let word = |row, byte| tokens.word(config.element, self.m_tiles[0].0.row + row, byte);
-        let own_rows = |tile: &SharedTile| tile.rows(self.cta.scored_row(), config.warp_layout.warp_rows());
+        let own_rows = |tile: &SharedTile| tile.rows(self.cta.scored_row(), config.layout.warp_rows());
         let left = resident.get(at).map_or(OperandA::Words(&word), |tile| OperandA::Shared(own_rows(tile).into()));
         let (result, right) =
-            (zeros(config.warp_layout.m_tiles, config.chunk), stage.streamed[at].rows(first, config.chunk));
+            (zeros(config.layout.m_tiles, config.chunk), stage.streamed[at].rows(first, config.chunk));
         let multiply = || mma_accumulate(&result, left, Operand::from(right).transposed(), config.in_flight);
         // ptxas would hoist a narrow chunk's many loads into dropout's long arithmetic, and spill.
         if config.via_smem() && config.features.dropout {
@@ -218,8 +210,8 @@ impl<'a> Mainloop<'a> {
         result
     }
 
-    /// Computes P and dS for the chunk at column `first`. `take` gets each as an A operand: P with
-    /// [`VO`], then dS with [`QK`].
+    /// Computes P and dS for the chunk at column `first`. `take` gets each as an A operand: P with [`VO`], then dS with
+    /// [`QK`].
     fn differentiate(
         &self,
         step: Step,
@@ -232,32 +224,32 @@ impl<'a> Mainloop<'a> {
         let (Config { element, chunk, features, .. }, problem) = (*config, &parameters.problem);
         let column = step.column + first;
         let coords = |m_tile: &MTile| ScoreCoords::new(self.side, self.work.sequence, step.head, m_tile.row, column);
-        let of_columns = Terms::OfColumns { arrays: stage.terms.map(|array| array + first * 4), has_offsets };
+        let of_columns = Terms::OfColumns { arrays: stage.stats.map(|array| array + first * 4), has_offsets };
 
         let scores = self.gemm(QK, stage, first);
         let mut m_tiles = Vec::new();
-        for ((m_tile, terms), scores) in self.m_tiles.iter().zip(&scores) {
-            let (scoring, terms) =
-                (Scoring::new(problem, features, &coords(m_tile), scores), terms.unwrap_or(of_columns));
+        for ((m_tile, stats), scores) in self.m_tiles.iter().zip(&scores) {
+            let (scoring, stats) =
+                (Scoring::new(problem, features, &coords(m_tile), scores), stats.unwrap_or(of_columns));
             let edges = [m_tile.clear.miss(features, column, chunk), step.partly_masked];
-            let known = (&terms, terms.has_offsets());
+            let known = (&stats, stats.has_offsets());
             let probabilities =
                 Probabilities::new(problem, features, (&scoring, scores), known, edges, || coords(m_tile));
-            m_tiles.push((m_tile, terms, scores, probabilities));
+            m_tiles.push((m_tile, stats, scores, probabilities));
         }
-        if self.accumulators[VO].is_some() {
+        if self.accs[VO].is_some() {
             let each = m_tiles
                 .iter()
                 .map(|(.., scores, of)| Fragments::rounded(element, scores, |cell, value| of.if_kept(cell, value)));
             take(VO, &each.collect::<Vec<_>>());
         }
-        if self.accumulators[QK].is_none() {
+        if self.accs[QK].is_none() {
             return;
         }
 
         let mut operands = Vec::new();
-        for ((m_tile, terms, _, probabilities), gradients) in m_tiles.iter().zip(self.gemm(VO, stage, first)) {
-            probabilities.differentiate(&gradients, &terms.each(RowStats::DELTA, &gradients));
+        for ((m_tile, stats, _, probabilities), gradients) in m_tiles.iter().zip(self.gemm(VO, stage, first)) {
+            probabilities.differentiate(&gradients, &stats.each(RowStats::DELTA, &gradients));
             config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &coords(m_tile), &gradients));
             operands.push(Fragments::rounded(element, &gradients, |cell, gradient| {
                 probabilities.through_softcap(cell, gradient)
@@ -279,16 +271,11 @@ impl<'a> Mainloop<'a> {
         let (Cta { config, parameters, resident, .. }, sequence) = (self.cta, &self.work.sequence);
         let [dims, queries] = config.dq_tile();
         let across = config.columns / queries;
-        for_range(warp::index(), config.dim / dims * across, config.warp_layout.warps, |dq_tile| {
+        for_range(warp::index(), config.dim / dims * across, config.layout.warps, |dq_tile| {
             let (first_dim, first_query) = (dq_tile / across * dims, dq_tile % across * queries);
-            let accumulators = zeros(dims / Accumulator::ROWS, queries);
+            let accs = zeros(dims / Accumulator::ROWS, queries);
             let keys = Operand::columns(resident[QK], first_dim, dims).transposed();
-            mma_accumulate(
-                &accumulators,
-                OperandA::Shared(keys),
-                Operand::columns(stage.scores_tile, first_query, queries),
-                0,
-            );
+            mma_accumulate(&accs, OperandA::Shared(keys), Operand::columns(stage.scores_tile, first_query, queries), 0);
             // With dQ transposed, each `red` of the warp covers half a square: one cache line.
             let [own_dim, own_query] = Accumulator::origin();
             let query = step.column + first_query + own_query;
@@ -298,13 +285,11 @@ impl<'a> Mainloop<'a> {
                 row.index(first_dim / SQUARE, SQUARE_BYTES).index(own_dim, 4)
             });
             let add = |is_whole: bool| {
-                for (Cell { column, .. }, _) in accumulators[0].cells().filter(|(cell, _)| cell.half == 0) {
+                for (Cell { column, .. }, _) in accs[0].cells().filter(|(cell, _)| cell.half == 0) {
                     when((sequence.queries.length - query).gt(column) | is_whole, || {
                         let place = places[column % 2].index(column / SQUARE * config.dim / SQUARE, SQUARE_BYTES);
-                        for at in 0..2 * accumulators.len() {
-                            place
-                                .index(at, SQUARE_BYTES)
-                                .add_float(accumulators[at / 2].at(Cell { half: at % 2, column }));
+                        for at in 0..2 * accs.len() {
+                            place.index(at, SQUARE_BYTES).add_float(accs[at / 2].at(Cell { half: at % 2, column }));
                         }
                     });
                 }
@@ -317,18 +302,18 @@ impl<'a> Mainloop<'a> {
         let Cta { config, parameters, .. } = self.cta;
         let factors = [parameters.problem.scoring.scale, parameters.problem.dropout.gain];
         let element = if config.scheme.splits { Float::F32 } else { config.element };
-        for ((accumulators, target), factor) in self.accumulators.iter().zip(&parameters.gradients).zip(factors) {
-            let Some((first, accumulators)) = accumulators else { continue };
+        for ((accs, target), factor) in self.accs.iter().zip(&parameters.gradients).zip(factors) {
+            let Some((first, accs)) = accs else { continue };
             let target = self.own(target, self.work.part * parameters.batch + self.work.sequence.batch);
             let ([row, across], dim_warps) = (self.cta.accumulated_origin(), config.dim_warps());
-            for (m_tile, accumulators) in accumulators.iter().enumerate() {
+            for (m_tile, accs) in accs.iter().enumerate() {
                 let (row, each) = (
                     self.work.row + row + m_tile * Accumulator::ROWS,
-                    if dim_warps == 1 { accumulators.columns() } else { 16 },
+                    if dim_warps == 1 { accs.columns() } else { 16 },
                 );
-                for column in (0..accumulators.columns()).step_by(each) {
+                for column in (0..accs.columns()).step_by(each) {
                     let target_column = across * each + (first + column * dim_warps);
-                    target.store(element, row, target_column, &accumulators.part(column, each), [factor; 2]);
+                    target.store(element, row, target_column, &accs.part(column, each), [factor; 2]);
                 }
             }
         }

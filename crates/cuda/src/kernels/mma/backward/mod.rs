@@ -1,14 +1,13 @@
-//! Attention backward. As on Hopper, a work tile's rows (queries or keys) stay resident while
-//! blocks of columns stream past, through one or two stages. Each step computes S, P, dP and dS,
-//! and accumulates the rows' gradients: see [`mainloop`].
+//! Attention backward. As on Hopper, a work tile's rows (queries or keys) stay resident while blocks of columns stream
+//! past, through one or two stages. Each step computes S, P, dP and dS, and accumulates the rows' gradients: see
+//! [`mainloop`].
 //!
-//! `mma.sync` is too slow to compute the scores twice, so the dK/dV kernel can compute dQ too: its
-//! warps store dSᵀ in shared memory, and add tiles of dQᵀ = Kᵀ·dSᵀ to dQaccum with atomics, whose
-//! order varies between runs.
+//! `mma.sync` is too slow to compute the scores twice, so the dK/dV kernel can compute dQ too: its warps store dSᵀ in
+//! shared memory, and add tiles of dQᵀ = Kᵀ·dSᵀ to dQaccum with atomics, whose order varies between runs.
 //!
-//! With wide heads a warp has registers for few rows, or for only one gradient. Then P and dS can
-//! go *via shared memory*, as in FlashAttention-2: each warp accumulates a part of the head dim for
-//! more rows, and no score is computed twice.
+//! With wide heads a warp has registers for few rows, or for only one gradient. Then P and dS can go *via shared
+//! memory*, as in FlashAttention-2: each warp accumulates a part of the head dim for more rows, and no score is
+//! computed twice.
 
 mod mainloop;
 
@@ -42,20 +41,18 @@ pub struct Config {
     pub gradients: Gradients,
     /// The gradients' columns that this launch computes, clipped to each one's width.
     pub slice: Slice,
-    /// Whether it also adds to dQaccum. That needs all of dK's columns, 16-bit elements and
-    /// resident rows.
+    /// Whether it also adds to dQaccum. That needs all of dK's columns, 16-bit elements and resident rows.
     pub adds_dq: bool,
-    pub warp_layout: WarpLayout,
+    pub layout: WarpLayout,
     /// The columns of a block, and of the chunk of it whose scores are in registers at once.
     pub columns: usize,
     pub chunk: usize,
-    /// The m-tiles that each warp accumulates, if P and dS go via shared memory. The head dims must
-    /// then be multiples of 16 × [`Self::dim_warps`].
+    /// The m-tiles that each warp accumulates, if P and dS go via shared memory. The head dims must then be multiples
+    /// of 16 × [`Self::dim_warps`].
     pub smem_m_tiles: Option<usize>,
     /// One or two.
     pub stages: usize,
-    /// Otherwise each step reads the rows from global memory: the last resort for the widest heads
-    /// on small cards.
+    /// Otherwise each step reads the rows from global memory: the last resort for the widest heads on small cards.
     pub resident_rows: bool,
     /// With splits, partial gradients go to scratch in f32.
     pub scheme: Scheme,
@@ -96,17 +93,16 @@ impl Config {
     }
 
     pub fn rows(&self) -> usize {
-        self.warp_layout.rows() / self.score_warps()
+        self.layout.rows() / self.score_warps()
     }
 
     pub fn accumulated_m_tiles(&self) -> usize {
-        self.smem_m_tiles.unwrap_or(self.warp_layout.m_tiles)
+        self.smem_m_tiles.unwrap_or(self.layout.m_tiles)
     }
 
-    /// The warps that accumulate the same rows. They interleave along the head dim, 16 columns
-    /// each.
+    /// The warps that accumulate the same rows. They interleave along the head dim, 16 columns each.
     pub fn dim_warps(&self) -> usize {
-        self.warp_layout.warps * self.accumulated_m_tiles() * Accumulator::ROWS / self.rows()
+        self.layout.warps * self.accumulated_m_tiles() * Accumulator::ROWS / self.rows()
     }
 
     /// The columns that it accumulates of dQ or dK, and of dV.
@@ -131,8 +127,7 @@ impl Config {
         TileShape { element: self.element, rows: self.rows(), columns: count * self.columns }
     }
 
-    /// The size and count of each buffer: a block's two tiles, the tile of scores, and the queries'
-    /// stats.
+    /// The size and count of each buffer: a block's two tiles, the tile of scores, and the queries' stats.
     fn buffers(&self) -> [[usize; 2]; 3] {
         [
             [self.shapes(self.columns).map(TileShape::bytes).iter().sum(), self.stages],
@@ -149,15 +144,15 @@ impl Config {
     /// A warp's tile of dQᵀ: 32 × 32, if that leaves one for every warp.
     pub fn dq_tile(&self) -> [usize; 2] {
         let suits = |&[dims, queries]: &[usize; 2]| {
-            let pieces = self.dim / dims * (self.columns / queries);
-            self.dim.is_multiple_of(dims) && self.columns.is_multiple_of(queries) && pieces >= self.warp_layout.warps
+            let parts = self.dim / dims * (self.columns / queries);
+            self.dim.is_multiple_of(dims) && self.columns.is_multiple_of(queries) && parts >= self.layout.warps
         };
         [[32, 32], [16, 32], [32, 16]].into_iter().find(suits).unwrap_or([16, 16])
     }
 
     pub fn build(&self) -> Kernel {
         let name = self.gradients.side().pick("attention_backward_queries_mma", "attention_backward_keys_mma");
-        undivided_ptx::build::<Arguments>(name, Target::Ampere, self.warp_layout.threads(), |parameters, shared| {
+        undivided_ptx::build::<Arguments>(name, Target::Ampere, self.layout.threads(), |parameters, shared| {
             let cta = Cta::new(*self, parameters, shared);
             let scheme = Scheme { direct: true, ..self.scheme };
             let schedule = Schedule { parameters: &parameters.schedule, block_info: cta.block_info, scheme };
@@ -180,7 +175,7 @@ struct Cta<'a> {
 struct Stage {
     streamed: [SharedTile; 2],
     scores_tile: SharedTile,
-    terms: [SharedPointer; RowStats::COUNT],
+    stats: [SharedPointer; RowStats::COUNT],
 }
 
 impl<'a> Cta<'a> {
@@ -194,7 +189,7 @@ impl<'a> Cta<'a> {
 
     /// The first row of the work tile whose scores this warp computes.
     fn scored_row(&self) -> I32 {
-        warp::index() / self.config.score_warps() * self.config.warp_layout.warp_rows()
+        warp::index() / self.config.score_warps() * self.config.layout.warp_rows()
     }
 
     /// The first row that this warp accumulates, and its index among the [`Config::dim_warps`].
@@ -206,11 +201,11 @@ impl<'a> Cta<'a> {
     fn stage(&self, index: I32) -> Stage {
         let (config, shapes) = (self.config, self.config.shapes(self.config.columns));
         let offsets = config.buffers().map(|[bytes, count]| if count > 1 { index * bytes } else { 0.into() });
-        let [tiles, scores_tile, terms] = from_fn(|kind| self.buffers[kind] + offsets[kind]);
+        let [tiles, scores_tile, stats] = from_fn(|kind| self.buffers[kind] + offsets[kind]);
         Stage {
             streamed: [shapes[QK].at(tiles), shapes[VO].at(tiles + shapes[QK].bytes())],
             scores_tile: config.scores_shape().at(scores_tile),
-            terms: from_fn(|kind| terms + kind * 4 * config.columns),
+            stats: from_fn(|kind| stats + kind * 4 * config.columns),
         }
     }
 }
