@@ -105,7 +105,7 @@ impl Draw {
         }
         let problem = CachedProblem::new(&call, &cache)?;
         let pass = Cached::new(problem, &result(problem.attention.output_layout())?, None)?;
-        Ok(vec![plan::cached(&pass, &self.chip)?])
+        Ok(vec![plan::cached(&pass, &self.chip, true)?])
     }
 
     fn merge(&mut self) -> Result<Vec<Plan>> {

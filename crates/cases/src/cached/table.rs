@@ -11,7 +11,8 @@ use crate::{Fill, Operand, Storage, Tier};
 
 /// All cases up to `tier`.
 pub fn table(tier: Tier) -> Vec<Case> {
-    let all = [shapes(), features(), many_rows(), hard_inputs(), faults(), large(), (0..40).map(random).collect()];
+    let all =
+        [shapes(), features(), many_rows(), prompts(), hard_inputs(), faults(), large(), (0..40).map(random).collect()];
     all.into_iter().flatten().filter(|case| case.size() <= tier).collect()
 }
 
@@ -148,6 +149,18 @@ fn many_rows() -> Vec<Case> {
         Case { causal: Causal::TopLeft, picks_rows: true, ..chunk("top left").queries(45) },
         Case { latent: true, value_dim: 16, ..mixed("narrow latent") },
         mixed("pages of 32").paged(32),
+        mixed("invariant").ragged(&[70, 9, 8, 0]).appending(1).invariant(),
+        Case {
+            sinks: sinks(F32, 8),
+            ..Case::new("prefill/invariant, split", &[2300, 600], [8, 1, 16]).queries(5).invariant()
+        },
+        Case {
+            window: [600, 0],
+            ..Case::new("prefill/invariant, ragged and split", &[1900, 1500, 40], [8, 1, 16])
+                .ragged(&[1, 7, 30])
+                .invariant()
+        },
+        Case::new("prefill/invariant, many heads", &[1100, 70], [40, 1, 16]).ragged(&[1, 2]).paged(16).invariant(),
         mixed("pages of 256").paged(256),
         Case { window: [300, -1], starts: Some(vec![37, 0, 9, 5]), ..chunk("starts without pages").queries(40) },
         Case::new("prefill/a prompt", &[0], [3, 3, 16]).queries(600).appending(600),
@@ -163,6 +176,34 @@ fn many_rows() -> Vec<Case> {
     {
         let case = Case::new(format!("prefill/dim {dim}, {value_dim}"), &[450, 21], [4, 1, dim]).ragged(&[35, 1]);
         cases.push(Case { dtype: [Bf16, F16][at % 2], value_dim, ..case.paged(16) });
+    }
+    cases
+}
+
+/// On Hopper, a chip of up to 12 SMs takes these as whole tiles.
+fn prompts() -> Vec<Case> {
+    let prompt = |name: &str| Case::new(format!("prompt/{name}"), &[77, 0], [6, 2, 16]).queries(381).appending(381);
+    let is_padding = Fault { is_padding: true, ..fault("rows", &[0], |tables| tables.rows[0] = -1) };
+    let mut cases = vec![
+        prompt("contiguous"),
+        Case { picks_rows: true, ..prompt("rows of a table").paged(32) },
+        Case { picks_rows: true, window: [150, -1], starts: Some(vec![37, 0]), ..prompt("window and starts") },
+        Case { window: [20, 200], causal: Causal::No, ..prompt("window on both sides") },
+        Case { causal: Causal::No, ..prompt("not causal").paged(16) },
+        Case { causal: Causal::TopLeft, ..prompt("top left").paged(48) },
+        Case { softcap: Some(2.0), alibi: slopes(&[2, 6]), sinks: sinks(F32, 6), ..prompt("changed scores").paged(16) },
+        Case { latent: true, value_dim: 8, ..prompt("narrow MLA").paged(64) },
+        prompt("more queries than keys").appending(0).paged(16),
+        prompt("RoPE").rotating(F32, 8, false, QueryPositions::Own).paged(256),
+        Case {
+            fault: Some(fault("pages", &[0], |tables| tables.pages[0][9] = 9999)),
+            ..prompt("a bad page").paged(16)
+        },
+        Case { fault: Some(is_padding), picks_rows: true, ..prompt("a padding row").paged(16) },
+    ];
+    for (at, dim) in [80, 128, 256].into_iter().enumerate() {
+        let case = Case::new(format!("prompt/dim {dim}"), &[29], [12, 4, dim]).queries(128).appending(128);
+        cases.push(Case { dtype: [Bf16, F16][at % 2], ..case.paged(16) });
     }
     cases
 }
@@ -249,6 +290,9 @@ fn large() -> Vec<Case> {
         llama("large/mixed, ragged", &mixed).paged(16).ragged(&queries).appending(1),
         llama("large/speculation", &[3000, 900, 2047]).queries(8).appending(8),
         llama("large/prefill", &[1000, 0]).queries(1100).appending(1100),
+        llama("large/prompt", &[333, 0]).queries(1530).appending(1530),
+        llama("large/prompt in pages", &[333, 0]).queries(1530).appending(1530).paged(16),
+        llama("large/mixed, ragged and invariant", &mixed).paged(16).ragged(&queries).appending(1).invariant(),
         Case { dtype: F32, ..llama("large/f32", &[3000, 1000]) },
         latent("large/latent", &[4000, 1, 777], 128).paged(64).appending(1),
         Case { spare: 0, ..Case::new("large/70000 sequences", &[4; 70_000], [1, 1, 64]).counting(0.0, 0.0, 1.5) },

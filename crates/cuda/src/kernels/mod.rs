@@ -12,6 +12,8 @@ pub(crate) mod rowwise;
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{Float, Target};
 
+pub use self::cached::combine::Tasks;
+pub use self::hopper::forward::{KvLayout, Scheduler};
 pub use self::lengths::fault::Fault;
 
 /// Names one kernel, with all that its text depends on.
@@ -28,8 +30,6 @@ pub enum Variant {
     Rowwise(rowwise::Config, Target),
     Append(cached::append::Config, Target),
     Decode(cached::decode::Config, Target),
-    Prefill(cached::prefill::Config),
-    Seams(cached::seams::Config),
     Combine(cached::combine::Config, Target),
     CheckLengths(lengths::Config, Target),
     Merge(helpers::merge::Config, Target),
@@ -54,8 +54,6 @@ impl Variant {
             Self::Rowwise(config, target) => config.build(*target),
             Self::Append(config, target) => config.build(*target),
             Self::Decode(config, target) => config.build(*target),
-            Self::Prefill(config) => config.build(),
-            Self::Seams(config) => config.build(),
             Self::Combine(config, target) => config.build(*target),
             Self::CheckLengths(config, target) => config.build(*target),
             Self::Merge(config, target) => config.build(*target),
@@ -71,7 +69,7 @@ impl Variant {
         match *self {
             Self::Forward(_) | Self::Backward(_) => Target::Hopper,
             Self::MmaForward(_) | Self::MmaBackward(_) => Target::Ampere,
-            Self::Matmul(_) | Self::Prefill(_) | Self::Seams(_) => Target::Hopper,
+            Self::Matmul(_) => Target::Hopper,
             Self::MmaMatmul(_) => Target::Ampere,
             Self::SplitKReduce(_, target) | Self::Realign(_, target) => target,
             Self::Rowwise(_, target) => target,

@@ -29,7 +29,7 @@ impl CacheCheck {
     pub fn new(problem: &CachedProblem, builder: &PlanBuilder) -> Self {
         let (page_size, rotary) = (problem.cache.pages.map(|_| problem.page_size()), problem.cache.rotary);
         let arguments = CacheArguments {
-            slots: super::cached::slots(problem),
+            slots: super::cached::cache_arguments(problem),
             last_position: rotary.map_or(0, |rotary| rotary.positions() as i32 - 1),
             is_key_range: matches!(problem.attention.sequences, Sequences::Padded { .. }).into(),
             record: Address::Absolute(builder.chip.fault_record),

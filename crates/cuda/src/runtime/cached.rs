@@ -15,7 +15,7 @@ pub unsafe fn cached(pass: &Cached, stream: Stream, scratch: &mut dyn Scratch) -
         pass.problem.locate(|view| unsafe { read_integers(view, stream) })?;
     }
     // SAFETY: the caller vouches for the views, and the planner for its launches.
-    unsafe { stream.run(|chip, _| plan::cached(pass, chip), scratch) }
+    unsafe { stream.run(|chip, flags| plan::cached(pass, chip, flags), scratch) }
 }
 
 /// # Safety

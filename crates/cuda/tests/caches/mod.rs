@@ -4,6 +4,7 @@ use undivided_cases::is_quick;
 use undivided_core::DType::{self, Bf16, F16, F32};
 use undivided_core::attention::{Cache, Cached, CachedProblem, Call, Causal, QueryPositions, Rotary};
 use undivided_core::{ErrorKind, Result, View};
+use undivided_cuda::kernels::{Scheduler, Variant};
 use undivided_cuda::plan::{self, Chip, Plan};
 
 use crate::{MMA_CARDS, assert_plans_are_clean};
@@ -19,6 +20,8 @@ struct Serving {
     page_size: Option<usize>,
     /// Packed queries, an append, padding and every change to the scores.
     has_all_options: bool,
+    /// Every change to the scores, and a window if the cache is contiguous.
+    changes_scores: bool,
     batch_invariant: bool,
 }
 
@@ -30,6 +33,7 @@ const PLAIN: Serving = Serving {
     capacity: 4096,
     page_size: None,
     has_all_options: false,
+    changes_scores: false,
     batch_invariant: false,
 };
 
@@ -49,14 +53,18 @@ impl Serving {
         let mut call = Call { causal: Causal::BottomRight, ..Call::new(tokens(4, 32, dim), k, v) };
         let pages = self.page_size.map(|size| view(5, DType::I32, &[sequences, capacity / size]));
         let mut cache = Cache { pages, batch_invariant: self.batch_invariant, ..Cache::new(list) };
+        if self.has_all_options || self.changes_scores {
+            let of_heads = Some(view(6, F32, &[32]));
+            let left = if self.has_all_options || pages.is_none() { 1000 } else { -1 };
+            call = Call { window: [left, 0], softcap: Some(30.0), alibi: of_heads, sinks: of_heads, ..call };
+        }
         if self.has_all_options {
-            let (of_heads, table) = (Some(view(6, F32, &[32])), view(7, F32, &[capacity, 16]));
-            call = Call { window: [100, 0], softcap: Some(30.0), alibi: of_heads, sinks: of_heads, ..call };
+            let table = view(7, F32, &[capacity, 16]);
             cache.rotary = Some(Rotary { cos: table, sin: table, interleaved: false, queries: QueryPositions::Own });
             (cache.new_k, cache.new_v) = (Some(tokens(8, 8, dim)), Some(tokens(9, 8, value_dim)));
             (cache.starts, cache.query_offsets) = (Some(list), Some(view(10, DType::I32, &[sequences + 1])));
         }
-        plan::cached(&Cached::new(CachedProblem::new(&call, &cache)?, &tokens(11, 32, value_dim), None)?, chip)
+        plan::cached(&Cached::new(CachedProblem::new(&call, &cache)?, &tokens(11, 32, value_dim), None)?, chip, true)
     }
 }
 
@@ -114,4 +122,26 @@ fn kernels_assemble_cleanly() {
         cards.map(move |(chip, architecture)| (serving.plan(&chip).unwrap(), architecture))
     });
     assert_plans_are_clean(dealt);
+}
+
+#[test]
+fn prompts_take_whole_tiles_and_assemble_cleanly() {
+    let dims =
+        [[128; 2], [64; 2], [96; 2], [192, 128], [256; 2]].into_iter().take(if is_quick() { 1 } else { usize::MAX });
+    let caches = [(None, 8192), (Some(16), 16384), (Some(256), 1 << 18)];
+    let servings = dims.flat_map(|dims| caches.map(|cache| (dims, cache))).flat_map(|(dims, (page_size, capacity))| {
+        [false, true].map(|changes_scores| Serving {
+            dims,
+            queries: 8192,
+            page_size,
+            capacity,
+            changes_scores,
+            ..PLAIN
+        })
+    });
+    assert_plans_are_clean(servings.map(|serving| {
+        let plan = serving.plan(&Chip::H100).unwrap();
+        assert!(matches!(plan.launches[0].kernel, Variant::Forward(it) if it.scheduler == Scheduler::WholeTiles));
+        (plan, "sm_90a")
+    }));
 }

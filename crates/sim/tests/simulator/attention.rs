@@ -120,7 +120,7 @@ impl<M: Machine> Backend for Planned<M> {
     }
 
     fn cached(&mut self, pass: &Cached) -> Result<()> {
-        self.run(&plan::cached(pass, &self.chip)?)
+        self.run(&plan::cached(pass, &self.chip, self.flags)?)
     }
 
     fn merge(&mut self, pass: &Merge) -> Result<()> {

@@ -1,12 +1,12 @@
 //! Attention over a cache, and merging, as the launches that the real planner makes.
 
 use undivided_cases::cached::{merge, table};
-use undivided_cases::{Tier, check, run};
-use undivided_cuda::kernels::Variant;
+use undivided_cases::{Checked, Tier, check, run};
+use undivided_cuda::kernels::{Scheduler, Variant};
 use undivided_cuda::plan::Chip;
 
 use crate::attention::{Planned, cases, simulator};
-use crate::tables::passes_on;
+use crate::tables::{passes_on, thinning};
 
 /// Most sequences are split (split-KV).
 #[test]
@@ -18,6 +18,19 @@ fn cases_pass_on_a_large_chip() {
 #[test]
 fn cases_pass_on_a_small_card() {
     passes_on(table(Tier::Tiny), "simulator (99 KB, 2 multiprocessors)", Chip::RTX_4090, 2);
+}
+
+#[test]
+fn prompts_take_whole_tiles() {
+    let cases: Vec<_> = table(Tier::Tiny).into_iter().filter(|case| case.name.starts_with("prompt/")).collect();
+    assert!(cases.len() > 10);
+    for case in cases.into_iter().step_by(thinning()) {
+        let mut backend = Planned::new(simulator(12), 12, true);
+        assert_eq!(case.check(&mut backend).failures, [""; 0], "{}", case.name);
+        let is_whole =
+            |kernel: &Variant| matches!(kernel, Variant::Forward(it) if it.scheduler == Scheduler::WholeTiles);
+        assert!(backend.kernels.iter().any(is_whole), "{}: it takes split-KV; the case needs other sizes", case.name);
+    }
 }
 
 /// On a real chip, forward passes with few queries take these kernels.

@@ -14,7 +14,6 @@ fn flush_often(kernel: &mut Variant) {
         Variant::MmaForward(config) => &mut config.features.flush_interval,
         Variant::MmaBackward(config) => &mut config.features.flush_interval,
         Variant::Decode(config, _) => &mut config.features.flush_interval,
-        Variant::Prefill(config) => &mut config.tiles.features.flush_interval,
         Variant::Matmul(config) => &mut config.flush_interval,
         Variant::MmaMatmul(config) => &mut config.flush_interval,
         _ => return,

@@ -69,7 +69,7 @@ impl Backend for Card {
     }
 
     fn cached(&mut self, pass: &Cached) -> Result<()> {
-        self.run(|chip, _| plan::cached(pass, chip))
+        self.run(|chip, flags| plan::cached(pass, chip, flags))
     }
 
     fn merge(&mut self, pass: &Merge) -> Result<()> {

@@ -1,13 +1,17 @@
-//! Writes new keys and values into the cache, and rotates those keys and the queries. A warp takes one head of one
-//! token, with any strides.
+//! Writes new keys and values into the cache, and applies RoPE to those keys and to the queries. A warp takes one head
+//! of one token, with any strides; or, where it only copies aligned rows, several heads in 16-byte vectors.
 
 use undivided_core::attention::QueryPositions;
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{Float, I32, Pointer, Pred, Target, branch, for_range, parameters, repeat_while, warp, when};
 
-use super::slots::{Located, SlotArguments};
 use crate::kernels::helpers::{self, TensorArguments, TensorParameters};
 use crate::kernels::parts::geometry::{Batching, GeometryArguments, GeometryParameters, Side};
+use crate::kernels::parts::kv_cache::{KvCacheArguments, Located};
+
+const VECTOR_BYTES: usize = 16;
+/// Of K and of V, for each lane: enough loads in flight to keep up with memory.
+const LANE_VECTORS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rotation {
@@ -31,6 +35,8 @@ pub struct Config {
     pub batching: Batching,
     pub page_size: Option<usize>,
     pub rotation: Option<Rotation>,
+    /// All rows are whole, aligned vectors, and there is no rotation or overlay.
+    pub vectorized: bool,
 }
 
 parameters! {
@@ -41,11 +47,11 @@ parameters! {
         /// Cosines and sines, as (position, pair).
         tables: [TensorArguments; 2],
         last_position: i32,
-        /// Batch entries, tokens, and heads: those of the new keys, then those of the queries to rotate.
+        /// Batch entries, tokens, and tasks: those of the new keys, then the heads of the queries to rotate.
         extents: [i32; 3],
         kv_heads: i32,
         geometry: GeometryArguments,
-        slots: SlotArguments,
+        cache: KvCacheArguments,
     }
 }
 
@@ -90,12 +96,18 @@ fn columns(end: usize) -> impl Iterator<Item = (I32, Pred)> {
 }
 
 impl Config {
+    /// The warps for one token's new keys and values.
+    pub fn tasks(&self, kv_heads: usize) -> usize {
+        let vectors = kv_heads * self.dim.max(self.value_dim) * self.element.bytes() / VECTOR_BYTES;
+        if self.vectorized { vectors.div_ceil(LANE_VECTORS * warp::LANES) } else { kv_heads }
+    }
+
     pub fn build(&self, target: Target) -> Kernel {
         helpers::build::<Arguments>("attention_cached_append", target, |parameters, _| {
             helpers::with_task(warp::LANES, parameters.extents, |[batch, token, head]| {
-                let Parameters { geometry, slots, kv_heads, .. } = parameters;
+                let Parameters { geometry, cache, kv_heads, .. } = parameters;
                 let index = if self.batching == Batching::Packed { sequence_of(geometry, token) } else { batch };
-                let located = slots.locate(geometry, self.batching, index);
+                let located = cache.locate(geometry, self.batching, index);
                 branch(
                     head.lt(*kv_heads) | self.rotation.is_none(),
                     || self.append(parameters, &located, [batch, token, head]),
@@ -106,19 +118,44 @@ impl Config {
     }
 
     fn append(&self, parameters: &Parameters, located: &Located, indices: [I32; 3]) {
-        let Parameters { sources, targets, slots, .. } = parameters;
+        let Parameters { sources, targets, cache, .. } = parameters;
         let number = indices[1] - located.sequence.queries.start;
         when(number.below(located.appended.length), || {
             let slot = located.appended.start + number;
-            let page = slots.page_of(self.page_size, located.row, slot);
+            let page = cache.page_of(self.page_size, located.row, slot);
+            if self.vectorized {
+                return self.copy_vectors(parameters, indices, cache.place(self.page_size, page, slot));
+            }
             let key = self.load(parameters, Row(&sources[0], indices), [self.dim; 2], Some(slot));
             let value = self.load(parameters, Row(&sources[1], indices), [self.value_dim; 2], None);
-            let ([page, place], exists) = slots.place(self.page_size, page, slot);
+            let ([page, place], exists) = cache.place(self.page_size, page, slot);
             when(exists, || {
                 self.store(Row(&targets[0], [page, place, indices[2]]), [self.overlaid, self.dim], &key);
                 self.store(Row(&targets[1], [page, place, indices[2]]), [0, self.value_dim], &value);
             });
         });
+    }
+
+    fn copy_vectors(
+        &self,
+        parameters: &Parameters,
+        [batch, token, task]: [I32; 3],
+        ([page, slot], exists): ([I32; 2], Pred),
+    ) {
+        let mut loaded = Vec::new();
+        for (operand, dim) in [self.dim, self.value_dim].into_iter().enumerate().filter(|(_, dim)| *dim > 0) {
+            for further in 0..LANE_VECTORS {
+                let vector = (task * LANE_VECTORS + further) * warp::LANES + warp::lane();
+                let (head, vector) = vector.div_rem(dim * self.element.bytes() / VECTOR_BYTES);
+                let source = parameters.sources[operand].at(&[batch, token, head]).index(vector, VECTOR_BYTES);
+                let target = parameters.targets[operand].at(&[page, slot, head]).index(vector, VECTOR_BYTES);
+                let has_head = head.lt(parameters.kv_heads);
+                loaded.push((target, has_head, source.load_words_if(has_head, VECTOR_BYTES, 0)));
+            }
+        }
+        for (target, has_head, words) in loaded {
+            when(exists & has_head, || target.store_vector(&words));
+        }
     }
 
     fn rotate_query(&self, parameters: &Parameters, located: &Located, indices: [I32; 3]) {

@@ -1,5 +1,5 @@
-//! Joins the parts of each row in f32, in a fixed order, and writes the rows that lie in no sequence. For decoding it
-//! also [checks the lengths](crate::kernels::lengths), which saves a launch.
+//! The combine step of split-KV: merges each row's partial results in f32, in a fixed order, and zeroes the rows that
+//! lie in no sequence. For decoding it also [checks the lengths](crate::kernels::lengths), which saves a launch.
 
 use std::f32::consts::LN_2;
 
@@ -8,19 +8,21 @@ use undivided_ptx::{
     F32, Float, I32, Pointer, Pred, SharedMemory, Target, branch, for_range, grid, parameters, warp, when,
 };
 
-use super::schedule::Share;
+use super::split_kv::{Partials, Split};
 use crate::kernels::helpers::{self, THREADS, TensorArguments};
 use crate::kernels::lengths::cache::{self, CacheArguments};
-use crate::kernels::parts::geometry::{Batching, GeometryArguments};
+use crate::kernels::parts::geometry::{Batching, GAPS, GeometryArguments, Side};
 
-/// Of a thread, and of a task.
+/// Of a thread, and of a task, with [`Tasks::Rows`].
 const OWN_COLUMNS: usize = 4;
 pub const COLUMNS: usize = OWN_COLUMNS * warp::LANES;
+/// Of a thread, with [`Tasks::SplitTiles`]: 16 bytes of the output.
+pub const TILE_COLUMNS: usize = 8;
 
 parameters! {
     /// The results of parts of rows.
     pub struct PartialArguments => PartialParameters {
-        /// (batch, token, head), each a [`Record`].
+        /// A [`Record`] for each (batch, token, head), or a [`SplitTile`] for each block of the main kernel.
         records: TensorArguments,
         /// For each place, an output in f32; and a [`Level`].
         values: Address,
@@ -41,7 +43,7 @@ impl PartialParameters {
     }
 
     /// The union of a row's parts `first`, `first + stride` and so on, of which a thread loads `depth` at once.
-    pub fn join<const WIDTH: usize>(
+    fn join<const WIDTH: usize>(
         &self,
         record: &Record,
         column: I32,
@@ -87,13 +89,13 @@ pub struct Record {
 impl Record {
     pub const WORDS: usize = 4;
 
-    /// Of a row of the tile whose first piece has this `share`.
-    pub fn of(share: &Share, in_tile: I32) -> Self {
+    /// Of a row of the tile whose first piece has this `partials`.
+    pub fn of(partials: &Partials, in_tile: I32) -> Self {
         Self {
-            parts: share.parts,
-            first: share.own_place + in_tile,
-            place: share.place + in_tile,
-            stride: share.stride,
+            parts: partials.parts,
+            first: partials.own_place + in_tile,
+            place: partials.place + in_tile,
+            stride: partials.stride,
         }
     }
 
@@ -104,6 +106,49 @@ impl Record {
     fn load(source: Pointer) -> Self {
         let [parts, first, place, stride] = source.load_vector();
         Self { parts, first, place, stride }
+    }
+}
+
+/// The tile that a block of the main kernel began and left unfinished.
+pub struct SplitTile {
+    /// Of its first row.
+    record: Record,
+    batch: I32,
+    /// Its sequence's first token.
+    token: I32,
+    kv_head: I32,
+    /// Its first row among those of its sequence, and their number.
+    row: I32,
+    rows: I32,
+}
+
+impl SplitTile {
+    pub const WORDS: usize = 12;
+
+    pub fn none() -> Self {
+        Self::from_words([0.into(); Self::WORDS])
+    }
+
+    pub fn of(&Split { located, kv_head, row, rows, partials, .. }: &Split) -> Self {
+        let (batch, token) = (located.sequence.batch, located.sequence.queries.start);
+        Self { record: Record::of(&partials, 0.into()), batch, token, kv_head, row, rows }
+    }
+
+    pub fn store(&self, partial: &PartialParameters, block: I32) {
+        let place = partial.records.address.index(block, 4 * Self::WORDS);
+        self.record.store(place);
+        place.index(1, 16).store_vector(&[self.batch, self.token, self.kv_head, self.row]);
+        place.index(2, 16).store_vector(&[self.rows; 4]);
+    }
+
+    fn load(partial: &PartialParameters, block: I32) -> Self {
+        let place = partial.records.address.index(block, 4 * Self::WORDS);
+        let words = [0, 1, 2].map(|at| place.index(at, 16).load_vector::<I32, 4>());
+        Self::from_words(std::array::from_fn(|at| words[at / 4][at % 4]))
+    }
+
+    fn from_words([parts, first, place, stride, batch, token, kv_head, row, rows, ..]: [I32; Self::WORDS]) -> Self {
+        Self { record: Record { parts, first, place, stride }, batch, token, kv_head, row, rows }
     }
 }
 
@@ -139,18 +184,18 @@ impl Level {
 
 /// A thread's columns of the output over some keys.
 #[derive(Clone, Copy)]
-pub struct Part<const WIDTH: usize = OWN_COLUMNS> {
+struct Part<const WIDTH: usize = OWN_COLUMNS> {
     level: Level,
     values: [F32; WIDTH],
 }
 
 impl<const WIDTH: usize> Part<WIDTH> {
-    pub fn empty() -> Self {
+    fn empty() -> Self {
         Self::new([0.0, f32::NEG_INFINITY].map(F32::from), [0.0.into(); WIDTH])
     }
 
     /// Writes the results of a row from `column` on. `lse` is the tensor, which may be null, and the row's place.
-    pub fn store(&self, element: Float, out: Pointer, column: I32, lse: (Pointer, Pointer), unit: F32) {
+    fn store(&self, element: Float, out: Pointer, column: I32, lse: (Pointer, Pointer), unit: F32) {
         out.index(column, element.bytes()).store_floats(element, &self.values);
         let natural = self.level.offset.mul_add(unit, self.level.log_sum * LN_2);
         when(column.eq(0) & !lse.0.is_null(), || lse.1.store(natural));
@@ -177,16 +222,23 @@ impl<const WIDTH: usize> Part<WIDTH> {
     }
 }
 
+/// How the kernel finds its work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Tasks {
+    /// A warp reads the [`Record`] of each row; or, `by_block`, a whole block shares the row's parts.
+    Rows { by_block: bool, check: Option<cache::Config> },
+    /// Where most rows are whole, it visits only each block's [`SplitTile`].
+    SplitTiles,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     pub element: Float,
+    /// Then `tasks` has no check.
     pub packed: bool,
-    /// A whole block shares a task's parts, in place of one warp.
-    pub by_block: bool,
-    /// The parts that a warp loads at once; a quarter of that where a row has no more.
+    pub tasks: Tasks,
+    /// The parts that a thread loads at once; a quarter of that where a row has no more.
     pub depth: usize,
-    /// Not if `packed`.
-    pub check: Option<cache::Config>,
 }
 
 parameters! {
@@ -199,6 +251,9 @@ parameters! {
         cache: CacheArguments,
         batch: i32,
         most_parts: i32,
+        /// For [`Tasks::SplitTiles`]: the blocks of the main kernel, and the most rows of a tile.
+        main_blocks: i32,
+        tile_rows: i32,
         /// As in the main kernel's scoring.
         unit: f32,
         unit_log2: f32,
@@ -206,45 +261,92 @@ parameters! {
 }
 
 impl Config {
-    /// That share a task.
-    pub fn threads(&self) -> usize {
-        if self.by_block { THREADS } else { warp::LANES }
+    /// That share a row.
+    pub fn row_threads(&self) -> usize {
+        if matches!(self.tasks, Tasks::Rows { by_block: true, .. }) { THREADS } else { warp::LANES }
     }
 
     pub fn build(&self, target: Target) -> Kernel {
-        undivided_ptx::build::<Arguments>("attention_cached_combine", target, THREADS, |parameters, shared| {
-            let Parameters { partial, geometry, out, lse, .. } = parameters;
-            // The divisions are done while the main kernel still runs.
-            let extents = [parameters.batch, geometry.queries, geometry.heads, partial.dim.div_ceil(COLUMNS)];
-            let [batch, token, head, slice] = helpers::task(self.threads(), extents);
-            let (indices, column) = ([batch, token, head], slice * COLUMNS + warp::lane() * OWN_COLUMNS);
-            let (record, out, lse) = (partial.records.at(&indices), out.at(&indices), (lse.address, lse.at(&indices)));
-            let sequence = batch.min(parameters.batch - 1);
-            let finding = self
-                .check
-                .map(|it| it.check((&parameters.cache, geometry), Batching::Dense, sequence, 0.into(), 1.into()));
-            helpers::griddep_sync(target);
-            let stores = column.lt(partial.dim) & (grid::thread().lt(warp::LANES) | !self.by_block);
-            let store = |part: Part| when(stores, || part.store(self.element, out, column, lse, parameters.unit));
-            when(batch.lt(parameters.batch), || {
-                let record = self.record(parameters, record, token);
-                when(record.parts.ne(1), || {
-                    let (warps, within) = (self.threads() / warp::LANES, column.min(partial.dim - OWN_COLUMNS));
-                    let share = (grid::thread() / warp::LANES % warps, warps);
-                    let mut part = partial.join(&record, within, parameters.unit_log2, share, self.depth);
-                    if self.by_block {
-                        part = across_warps(part, parameters.unit_log2, shared);
-                    }
-                    store(part);
-                });
-                if let Some(finding) = finding {
-                    when(finding.in_warp(), || {
-                        finding.report(parameters.cache.record);
-                        store(Part::new([f32::NAN.into(); 2], [f32::NAN.into(); OWN_COLUMNS]));
-                    });
-                }
-            });
+        undivided_ptx::build::<Arguments>("attention_cached_combine", target, THREADS, |parameters, shared| match self
+            .tasks
+        {
+            Tasks::Rows { by_block, check } => self.combine_rows(parameters, shared, target, by_block, check),
+            Tasks::SplitTiles => self.combine_tiles(parameters, target),
         })
+    }
+
+    fn combine_tiles(&self, parameters: &Parameters, target: Target) {
+        let Parameters { partial, geometry, out, lse, .. } = parameters;
+        let store = |part: Part<TILE_COLUMNS>, indices: [I32; 3], chunk: I32| {
+            let lse = (lse.address, lse.at(&indices));
+            part.store(self.element, out.at(&indices), chunk * TILE_COLUMNS, lse, parameters.unit);
+        };
+        let ((block, main_block), chunks) = (grid::block().div_rem(parameters.main_blocks), partial.dim / TILE_COLUMNS);
+        let (in_tile, chunk) = (block * THREADS + grid::thread()).div_rem(chunks);
+        helpers::griddep_sync(target);
+        let SplitTile { record, batch, token, kv_head, row, rows } = SplitTile::load(partial, main_block);
+        let gap = |gap: usize| geometry.sequence(Batching::Packed, Side::Queries, geometry.sequences + gap).queries;
+        let gaps: Vec<_> = (0..GAPS).filter(|_| self.packed).map(gap).collect();
+
+        when(record.parts.gt(1) & in_tile.lt(parameters.tile_rows.min(rows - row)), || {
+            let record = Record { first: record.first + in_tile, place: record.place + in_tile, ..record };
+            let part = partial.join(&record, chunk * TILE_COLUMNS, parameters.unit_log2, (0.into(), 1), self.depth);
+            let (query, member) = (row + in_tile).div_rem(geometry.group);
+            store(part, [batch, token + query, kv_head * geometry.group + member], chunk);
+        });
+        let warps = THREADS / warp::LANES;
+        for gap in gaps {
+            for_range(
+                grid::block() * warps + warp::index(),
+                gap.length * geometry.heads,
+                grid::blocks() * warps,
+                |row| {
+                    let (token, head) = row.div_rem(geometry.heads);
+                    let indices = [0.into(), gap.start + token, head];
+                    for_range(warp::lane(), chunks, warp::LANES, |chunk| store(Part::empty(), indices, chunk));
+                },
+            );
+        }
+    }
+
+    fn combine_rows(
+        &self,
+        parameters: &Parameters,
+        shared: &mut SharedMemory,
+        target: Target,
+        by_block: bool,
+        check: Option<cache::Config>,
+    ) {
+        let Parameters { partial, geometry, out, lse, .. } = parameters;
+        // The divisions are done while the main kernel still runs.
+        let extents = [parameters.batch, geometry.queries, geometry.heads, partial.dim.div_ceil(COLUMNS)];
+        let [batch, token, head, slice] = helpers::task(self.row_threads(), extents);
+        let (indices, column) = ([batch, token, head], slice * COLUMNS + warp::lane() * OWN_COLUMNS);
+        let (record, out, lse) = (partial.records.at(&indices), out.at(&indices), (lse.address, lse.at(&indices)));
+        let sequence = batch.min(parameters.batch - 1);
+        let finding =
+            check.map(|it| it.check((&parameters.cache, geometry), Batching::Dense, sequence, 0.into(), 1.into()));
+        helpers::griddep_sync(target);
+        let stores = column.lt(partial.dim) & (grid::thread().lt(warp::LANES) | !by_block);
+        let store = |part: Part| when(stores, || part.store(self.element, out, column, lse, parameters.unit));
+        when(batch.lt(parameters.batch), || {
+            let record = self.record(parameters, record, token);
+            when(record.parts.ne(1), || {
+                let (warps, within) = (self.row_threads() / warp::LANES, column.min(partial.dim - OWN_COLUMNS));
+                let share = (grid::thread() / warp::LANES % warps, warps);
+                let mut part = partial.join(&record, within, parameters.unit_log2, share, self.depth);
+                if by_block {
+                    part = across_warps(part, parameters.unit_log2, shared);
+                }
+                store(part);
+            });
+            if let Some(finding) = finding {
+                when(finding.in_warp(), || {
+                    finding.report(parameters.cache.record);
+                    store(Part::new([f32::NAN.into(); 2], [f32::NAN.into(); OWN_COLUMNS]));
+                });
+            }
+        });
     }
 
     /// A token in no sequence has no record, and no parts. With bad offsets, others may have none either.

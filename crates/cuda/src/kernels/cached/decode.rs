@@ -7,19 +7,16 @@ use undivided_ptx::ampere::{Operand, OperandA, cp_async_commit, cp_async_wait, m
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{
     Accumulator, Float, Fragments, I32, Pred, SharedPointer, SharedTile, Target, TileShape, for_range, grid,
-    parameters, schedule_barrier, speculative_loads, warp, when,
+    schedule_barrier, speculative_loads, warp, when,
 };
 
-use super::combine::PartialArguments;
 use super::loading::{Entries, Grain, KeyStream, Loader, Paging, Source};
-use super::rows::{Rows, Strip};
-use super::schedule::{Piece, Schedule, ScheduleArguments, Tiling};
-use super::slots::SlotArguments;
-use crate::kernels::helpers::{self, TensorArguments};
+use super::pack_gqa::{PackedRows, PackedTile, RowState};
+use super::split_kv::Split;
+use super::{Arguments, Parameters};
+use crate::kernels::helpers;
 use crate::kernels::mma::{WarpLayout, zeros};
 use crate::kernels::parts::Features;
-use crate::kernels::parts::geometry::GeometryArguments;
-use crate::kernels::parts::scoring::ScoringArguments;
 use crate::kernels::parts::softmax::Softmax;
 use crate::kernels::parts::two_level::TwoLevel;
 
@@ -49,34 +46,18 @@ pub struct Config {
     pub features: Features,
 }
 
-parameters! {
-    pub struct Arguments => Parameters {
-        /// q and the output have rows of whole, aligned chunks.
-        q: TensorArguments,
-        k: TensorArguments,
-        v: TensorArguments,
-        out: TensorArguments,
-        /// (batch, token, head), or null.
-        lse: TensorArguments,
-        partial: PartialArguments,
-        geometry: GeometryArguments,
-        scoring: ScoringArguments,
-        slots: SlotArguments,
-        schedule: ScheduleArguments,
-        /// The steps that a block asks for while the previous launch ends.
-        early_steps: i32,
-    }
-}
-
 impl Config {
-    pub fn warps(&self) -> usize {
-        self.team.warps * self.slices
+    pub fn tile(&self) -> PackedTile {
+        let Self { element, dim, value_dim, group, team, slices, keys, batch_invariant, features, .. } = *self;
+        PackedTile { element, dim, value_dim, group, team, slices, keys, batch_invariant, features }
     }
 
-    /// A warp's columns of the values.
+    pub fn warps(&self) -> usize {
+        self.tile().warps()
+    }
+
     pub fn slice(&self) -> usize {
-        let columns = self.value_dim.div_ceil(self.slices).next_multiple_of(16);
-        if self.slices == 1 { columns } else { columns.next_power_of_two() }
+        self.tile().slice()
     }
 
     /// Of queries, keys and values.
@@ -95,51 +76,39 @@ impl Config {
         self.shapes()[0].bytes() + self.stages * self.stage_bytes()
     }
 
-    /// A dim, rounded up to whole chunks.
-    pub fn padded(&self, dim: usize) -> usize {
-        dim.next_multiple_of(TileShape::CHUNK_BYTES / self.element.bytes())
-    }
-
     pub fn build(&self, target: Target) -> Kernel {
-        let threads = self.warps() * warp::LANES;
+        let (tile, threads) = (self.tile(), self.warps() * warp::LANES);
         undivided_ptx::build::<Arguments>("attention_cached", target, threads, |parameters, shared| {
             let q = self.shapes()[0].at(shared.take("queries", self.shapes()[0].bytes(), TileShape::ALIGNMENT));
             let pipeline = shared.take("keys and values", self.stages * self.stage_bytes(), TileShape::ALIGNMENT);
             shared.take("unused", self.least_bytes.saturating_sub(self.shared_bytes()), 1);
-            let (schedule, entries) = (self.schedule(parameters, false), Entries::none());
+            let (schedule, entries) = (tile.scheduler(parameters, false), Entries::none());
             // Memory would idle until the previous launch has ended. That seldom changes a length, and if it does,
             // only the wrong keys are warm.
             if target == Target::Hopper && self.grain == Grain::Chunks {
                 when(parameters.early_steps.gt(0), || {
-                    speculative_loads(|| schedule.first_piece(|piece| self.prefetch(parameters, piece, &entries)))
+                    speculative_loads(|| schedule.first_split(|split| self.prefetch(parameters, split, &entries)))
                 });
             }
             helpers::griddep_sync(target);
             // If the guess was right, the first pages come together with the lengths.
-            entries.read(&parameters.slots, self.paging);
-            schedule.each_piece(|piece| {
-                let computation = Consumer::new(self, parameters, piece, q, pipeline);
-                when(piece.steps[0].lt(piece.steps[1]), || computation.stream_keys(&entries));
+            entries.read(&parameters.cache, self.paging);
+            schedule.each_split(|split| {
+                let computation = Consumer::new((self, &tile), parameters, split, q, pipeline);
+                when(split.steps[0].lt(split.steps[1]), || computation.stream_keys(&entries));
                 entries.forget();
                 when(computation.has_rows, || computation.finish());
             });
         })
     }
 
-    pub fn schedule<'a>(&self, parameters: &'a Parameters, is_weighted: bool) -> Schedule<'a> {
-        let Self { group, keys, batch_invariant, features, .. } = *self;
-        let Parameters { geometry, slots, schedule, .. } = parameters;
-        let tiling = Tiling { group, rows: self.team.rows(), keys, batch_invariant, is_weighted };
-        Schedule { parameters: schedule, geometry, slots, features, tiling }
-    }
-
-    fn stream<'a>(&self, parameters: &'a Parameters, &Piece { located, kv_head, seen, .. }: &Piece) -> KeyStream<'a> {
+    fn stream<'a>(&self, parameters: &'a Parameters, &Split { located, kv_head, seen, .. }: &Split) -> KeyStream<'a> {
         let (Self { paging, keys, is_read_once, .. }, loader) = (*self, Loader { threads: self.warps() * warp::LANES });
-        KeyStream { loader, slots: &parameters.slots, paging, keys, located, kv_head, wanted: seen, is_read_once }
+        KeyStream { loader, cache: &parameters.cache, paging, keys, located, kv_head, wanted: seen, is_read_once }
     }
 
-    fn prefetch(&self, parameters: &Parameters, piece: &Piece, entries: &Entries) {
-        let (stream, [first, end]) = (self.stream(parameters, piece), piece.steps);
+    fn prefetch(&self, parameters: &Parameters, split: &Split, entries: &Entries) {
+        let (stream, [first, end]) = (self.stream(parameters, split), split.steps);
         let end = end.min(first + parameters.early_steps);
         when(first.lt(end), || stream.look_up(first, entries));
         for_range(first, end, 1, |step| {
@@ -156,33 +125,36 @@ impl Config {
 struct Consumer<'a> {
     config: &'a Config,
     parameters: &'a Parameters,
-    piece: &'a Piece,
+    split: &'a Split,
     q: SharedTile,
     pipeline: SharedPointer,
-    rows: Rows<'a>,
+    rows: PackedRows<'a>,
     has_rows: Pred,
-    strips: Vec<Strip>,
+    strips: Vec<(Softmax, RowState)>,
     out: Vec<Accumulator>,
     two_level: TwoLevel,
 }
 
 impl<'a> Consumer<'a> {
     fn new(
-        config: &'a Config,
+        (config, tile): (&'a Config, &'a PackedTile),
         parameters: &'a Parameters,
-        piece: &'a Piece,
+        split: &'a Split,
         q: SharedTile,
         pipeline: SharedPointer,
     ) -> Self {
-        let rows = Rows::new(config, parameters, piece, warp::index());
+        let rows = PackedRows::new(tile, parameters, split, warp::index());
         let out = zeros(config.team.m_tiles, config.slice());
         let strips: Vec<_> =
-            (0..config.team.m_tiles).map(|_| Strip::new(config, Softmax::new(&parameters.scoring))).collect();
-        strips.iter().enumerate().for_each(|(index, strip)| rows.open(index, strip));
-        let accumulators = out.iter().zip(strips.iter().map(|strip| Some(&strip.softmax)));
+            (0..config.team.m_tiles).map(|_| (Softmax::new(&parameters.scoring), RowState::new(tile))).collect();
+        for (index, (softmax, state)) in strips.iter().enumerate() {
+            rows.reset(index, softmax);
+            rows.assign(index, state);
+        }
+        let accumulators = out.iter().zip(strips.iter().map(|(softmax, _)| Some(softmax)));
         let two_level = TwoLevel::new(config.features.flush_interval, config.keys, accumulators);
         two_level.start_tile();
-        Self { config, parameters, piece, q, pipeline, rows, has_rows: rows.exist(), strips, out, two_level }
+        Self { config, parameters, split, q, pipeline, rows, has_rows: rows.exist(), strips, out, two_level }
     }
 
     /// The keys and the values in the stage that lies `offset` bytes into the ring.
@@ -192,15 +164,15 @@ impl<'a> Consumer<'a> {
     }
 
     fn stream_keys(&self, entries: &Entries) {
-        let (config, parameters, [first, end]) = (self.config, self.parameters, self.piece.steps);
-        let (Config { keys, stages, grain, .. }, stream) = (*config, config.stream(parameters, self.piece));
+        let (config, parameters, [first, end]) = (self.config, self.parameters, self.split.steps);
+        let (Config { keys, stages, grain, .. }, stream) = (*config, config.stream(parameters, self.split));
         let loader = stream.loader;
         stream.look_up(first, entries);
 
         // The previous piece's last barrier came after its last use of any tile.
         let rows: Vec<_> =
             loader.depths(self.q.shape.rows).map(|below| self.rows.query(loader.own_row() + below)).collect();
-        let source = Source { tensor: &parameters.q, grain: Grain::Chunks, dim: config.padded(config.dim) };
+        let source = Source { tensor: &parameters.q, grain: Grain::Chunks, dim: config.tile().padded(config.dim) };
         loader.start_load(self.q, source, &rows);
 
         let offset = I32::variable(0);
@@ -237,10 +209,10 @@ impl<'a> Consumer<'a> {
         mma_accumulate(&scores, OperandA::Shared(q.into()), Operand::from(k).transposed(), at_once);
 
         let mut weights = Vec::new();
-        for ((strip, scores), out) in self.strips.iter().zip(&scores).zip(&self.out) {
-            self.rows.score(strip, first_key, scores);
-            let (rescale, rounded) = (strip.softmax.track(scores), Fragments::new(element, keys));
-            strip.softmax.weigh(scores);
+        for (((softmax, state), scores), out) in self.strips.iter().zip(&scores).zip(&self.out) {
+            self.rows.score(state, first_key, scores);
+            let (rescale, rounded) = (softmax.track(scores), Fragments::new(element, keys));
+            softmax.weigh(scores);
             rounded.round_from(scores, |_, weight| weight);
             rescale.apply(out);
             weights.push(rounded);
@@ -258,9 +230,9 @@ impl<'a> Consumer<'a> {
 
     fn finish(&self) {
         self.two_level.finish_tile();
-        for (index, (strip, sums)) in self.strips.iter().zip(&self.out).enumerate() {
+        for (index, ((softmax, _), sums)) in self.strips.iter().zip(&self.out).enumerate() {
             self.rows.record(index);
-            self.rows.finish(index, strip.softmax.summarize(), sums);
+            self.rows.finish(index, softmax.summarize(), sums);
         }
     }
 }

@@ -3,8 +3,8 @@
 use undivided_ptx::ampere::{self, EvictFirst};
 use undivided_ptx::{I32, Pointer, Pred, SharedPointer, SharedTile, TileShape, grid, warp, when};
 
-use super::slots::{Located, SlotParameters};
 use crate::kernels::helpers::TensorParameters;
+use crate::kernels::parts::kv_cache::{KvCacheParameters, Located};
 
 const SHARERS: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
 
@@ -125,7 +125,7 @@ pub struct Paging {
 /// The keys of one sequence and key head, a step at a time.
 pub struct KeyStream<'a> {
     pub loader: Loader,
-    pub slots: &'a SlotParameters,
+    pub cache: &'a KvCacheParameters,
     pub paging: Paging,
     /// In a step.
     pub keys: usize,
@@ -160,12 +160,12 @@ impl Entries {
     }
 
     /// Reads those for the first steps of the piece, if there is one.
-    pub fn read(&self, slots: &SlotParameters, paging: Paging) {
-        when(self.row.ge(0) & paging.size.is_some(), || self.load(slots, paging));
+    pub fn read(&self, cache: &KvCacheParameters, paging: Paging) {
+        when(self.row.ge(0) & paging.size.is_some(), || self.load(cache, paging));
     }
 
-    fn load(&self, slots: &SlotParameters, Paging { size, together }: Paging) {
-        self.own.set(slots.page_of(size, self.row, self.slot + warp::lane() * together));
+    fn load(&self, cache: &KvCacheParameters, Paging { size, together }: Paging) {
+        self.own.set(cache.page_of(size, self.row, self.slot + warp::lane() * together));
     }
 }
 
@@ -185,7 +185,7 @@ impl KeyStream<'_> {
         when((entries.row.ne(self.located.row) | entries.slot.ne(slot)) & self.paging.size.is_some(), || {
             entries.row.set(self.located.row);
             entries.slot.set(slot);
-            entries.load(self.slots, self.paging);
+            entries.load(self.cache, self.paging);
         });
     }
 
@@ -201,7 +201,7 @@ impl KeyStream<'_> {
         let key = (step - first) % steps * self.keys + self.loader.own_row();
         let pages = firsts.map(|below| warp::shuffle(entries.own, key / together + below / together)).collect();
         when(((step + 1 - first) % steps).eq(0) & (step + 1).lt(end), || {
-            Entries { row: self.located.row, slot: self.slot(step + 1), ..*entries }.load(self.slots, self.paging);
+            Entries { row: self.located.row, slot: self.slot(step + 1), ..*entries }.load(self.cache, self.paging);
         });
         pages
     }
@@ -232,7 +232,7 @@ impl KeyStream<'_> {
         for below in self.loader.depths(self.keys) {
             run = match below.is_multiple_of(self.paging.together).then(|| pages.next()).flatten() {
                 Some(&page) => {
-                    let (indices, exists) = self.slots.place(self.paging.size, page, slot + below);
+                    let (indices, exists) = self.cache.place(self.paging.size, page, slot + below);
                     (head.strided(&indices, &strides), exists)
                 }
                 None => (run.0 + strides[1] * self.loader.apart() as i64, run.1),

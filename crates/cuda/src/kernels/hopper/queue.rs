@@ -8,24 +8,17 @@ const STAGES: usize = 4;
 /// The first word that ends the queue.
 const END: i32 = -1;
 
-/// `WORDS` is a multiple of 4.
 #[derive(Clone, Copy)]
-pub struct Queue<const WORDS: usize> {
+pub struct Queue {
     pub pipeline: Pipeline,
 }
 
-impl<const WORDS: usize> Queue<WORDS> {
-    pub fn new(shared: &mut SharedMemory, reading_warps: usize) -> Self {
-        let buffers = shared.take("queue", STAGES * WORDS * 4, 16);
-        Self {
-            pipeline: Pipeline::new(
-                shared,
-                buffers,
-                WORDS * 4,
-                STAGES,
-                Arrivals { producers: 1, consumers: reading_warps },
-            ),
-        }
+impl Queue {
+    /// An entry's `words` are a multiple of 4.
+    pub fn new(shared: &mut SharedMemory, words: usize, reading_warps: usize) -> Self {
+        let buffers = shared.take("queue", STAGES * words * 4, 16);
+        let arrivals = Arrivals { producers: 1, consumers: reading_warps };
+        Self { pipeline: Pipeline::new(shared, buffers, words * 4, STAGES, arrivals) }
     }
 
     /// The first word must not be negative.
@@ -45,11 +38,11 @@ impl<const WORDS: usize> Queue<WORDS> {
     /// Waits for an entry, and returns whether it is work.
     pub fn receive(&self, iteration: I32) -> Pred {
         self.pipeline.stage(iteration).wait_full();
-        warp::uniform(self.read(iteration)[0]).ne(END)
+        warp::uniform(self.read::<1>(iteration)[0]).ne(END)
     }
 
     /// A received entry. Only the words that are used get loaded, so read it again rather than hold registers.
-    pub fn read(&self, iteration: I32) -> [I32; WORDS] {
+    pub fn read<const WORDS: usize>(&self, iteration: I32) -> [I32; WORDS] {
         let buffer = self.pipeline.stage(iteration).buffer;
         std::array::from_fn(|word| (buffer + 4 * word).load())
     }

@@ -88,8 +88,9 @@ fn take_role(warp: I32, first: usize, roles: &[Role], held: Option<usize>) {
 }
 
 /// The usual two roles: one warpgroup that runs `producer`, and `groups` that have all other registers and `compute`.
-pub fn divide(
-    [groups, producer_registers]: [usize; 2],
+pub fn specialize(
+    groups: usize,
+    producer_registers: usize,
     pipelines: &[Pipeline],
     tensors: &[MapParameters],
     producer: impl Fn(Warp),

@@ -6,11 +6,11 @@
 //! takes the token axis's length off again, by an address that wraps around 2⁶⁴. The map could not simply start that
 //! much earlier: a copy touches its start for whatever lies beyond an edge.
 
-use undivided_ptx::hopper::Stage;
+use undivided_ptx::hopper::{Barrier, Stage};
 use undivided_ptx::launch::TensorMap;
 use undivided_ptx::{I32, SharedTile, TileShape, parameters};
 
-use crate::kernels::parts::geometry::{Batching, Sequence, Side};
+use crate::kernels::parts::geometry::{Batching, Sequence, Side, Span};
 
 pub const RAGGED_TOKENS: usize = 1 << 30;
 
@@ -36,12 +36,16 @@ impl Place {
     /// `token` counts from the sequence's start.
     pub fn new(batching: Batching, side: Side, sequence: &Sequence, head: I32, token: I32) -> Self {
         let (span, batch) = (sequence.span(side), sequence.batch);
-        match batching.is_ragged(side) {
-            true => {
-                Self { batch, head, token: token - span.length + RAGGED_TOKENS, end: Some(span.start + span.length) }
-            }
-            false => Self { batch, head, token, end: None },
+        if batching.is_ragged(side) {
+            Self::ragged(batch, head, span, token)
+        } else {
+            Self { batch, head, token, end: None }
         }
+    }
+
+    /// In a ragged map. `token` counts from the start of `span`, and what lies beyond its end loads as zero.
+    pub fn ragged(batch: I32, head: I32, span: Span, token: I32) -> Self {
+        Self { batch, head, token: token - span.length + RAGGED_TOKENS, end: Some(span.start + span.length) }
     }
 }
 
@@ -69,6 +73,11 @@ impl TmaTile {
 
     pub fn prefetch(&self, place: Place) {
         self.tensor.map.prefetch_tile(self.shape, &self.coordinates(place));
+    }
+
+    /// Starts to load `count` of its rows from `first`, with a map whose box has so many.
+    pub fn load_rows(&self, stage: &Stage, first: usize, count: usize, place: Place, full: Barrier) {
+        self.tensor.map.load(self.tile(stage).rows(first, count), &self.coordinates(place), full);
     }
 
     pub fn store(&self, stage: &Stage, place: Place) {

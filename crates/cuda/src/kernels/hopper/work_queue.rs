@@ -8,16 +8,16 @@ use super::queue::Queue;
 use crate::kernels::parts::block_info::{BlockInfo, WorkTile};
 use crate::kernels::parts::geometry::{Batching, Sequence, Side, Span};
 
-const WORDS: usize = 20;
+pub const WORDS: usize = 20;
 
 #[derive(Clone, Copy)]
 pub struct WorkQueue<'a> {
-    queue: Queue<WORDS>,
-    block_info: BlockInfo<'a>,
+    pub queue: Queue,
+    pub block_info: BlockInfo<'a>,
 }
 
 impl Deref for WorkQueue<'_> {
-    type Target = Queue<WORDS>;
+    type Target = Queue;
 
     fn deref(&self) -> &Self::Target {
         &self.queue
@@ -26,7 +26,7 @@ impl Deref for WorkQueue<'_> {
 
 impl<'a> WorkQueue<'a> {
     pub fn new(shared: &mut SharedMemory, block_info: BlockInfo<'a>, reading_warps: usize) -> Self {
-        Self { queue: Queue::new(shared, reading_warps), block_info }
+        Self { queue: Queue::new(shared, WORDS, reading_warps), block_info }
     }
 
     pub fn send(&self, iteration: I32, work: &WorkTile) {

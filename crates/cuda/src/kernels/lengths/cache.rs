@@ -5,8 +5,8 @@ use undivided_ptx::launch::Address;
 use undivided_ptx::{I32, for_range, parameters, warp};
 
 use super::fault::{FirstFault, Kind};
-use crate::kernels::cached::slots::{Located, SlotArguments};
 use crate::kernels::parts::geometry::{Batching, Bounds, GeometryParameters, Side};
+use crate::kernels::parts::kv_cache::{KvCacheArguments, Located};
 
 /// Page table entries that a thread loads at once, and that a warp does.
 const UNROLL: usize = 8;
@@ -21,7 +21,7 @@ pub struct Config {
 parameters! {
     #[derive(Default)]
     pub struct CacheArguments => CacheParameters {
-        slots: SlotArguments,
+        slots: KvCacheArguments,
         last_position: i32,
         /// Whether the caller passed the starts and lengths as `key_range`, which the error then names.
         is_key_range: i32,

@@ -151,7 +151,7 @@ impl Config {
             let producer_registers = if self.m_tiles * self.block_n > 256 { 40 } else { 56 };
             let stores = [0, 1, 2].map(|group| move || cta.store(group));
             let producers: [&dyn Fn(); WARPGROUP_WARPS] = [&|| cta.load(), &stores[0], &stores[1], &stores[2]];
-            roles::divide([groups, producer_registers], &pipelines, &[], one_each(producers), |consumer| {
+            roles::specialize(groups, producer_registers, &pipelines, &[], one_each(producers), |consumer| {
                 cta.compute(consumer)
             });
         })

@@ -72,6 +72,7 @@ impl Config {
             let block_info = BlockInfo { problem: &parameters.problem, features: self.features, tiling: self.tiling() };
             let tiles = self.shapes().map(|shape| shape.at(shared.take("tiles", shape.bytes(), TileShape::ALIGNMENT)));
             let schedule = Schedule {
+                cache: None,
                 parameters: &parameters.schedule,
                 block_info,
                 scheme: Scheme { direct: true, ..Scheme::default() },
@@ -159,7 +160,8 @@ impl<'a> Mainloop<'a> {
             scoring.apply(scores);
             masking::hide(problem, features, scores, edges, || coords(m_tile));
             let rescale = softmax.track(scores);
-            weights::weigh(problem, features, softmax, scores, || coords(m_tile));
+            softmax.weigh(scores);
+            weights::drop_out(problem, features, scores, || coords(m_tile));
             rounded.round_from(scores, |_, weight| weight);
             rescale.apply(out);
             probabilities.push(rounded);

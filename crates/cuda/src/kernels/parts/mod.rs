@@ -5,6 +5,7 @@ pub mod bias_gradient;
 pub mod block_info;
 pub mod dropout;
 pub mod geometry;
+pub mod kv_cache;
 pub mod masking;
 pub mod probabilities;
 pub mod schedule;

@@ -10,6 +10,7 @@ use undivided_ptx::{I32, Pred, Register, branch, for_range, grid, parameters, re
 
 use super::block_info::{BlockInfo, WorkTile};
 use super::geometry::{Batching, GAPS, Sequence, Side};
+use super::kv_cache::KvCacheParameters;
 
 parameters! {
     pub struct ScheduleArguments => ScheduleParameters {
@@ -57,6 +58,8 @@ pub struct Schedule<'a> {
     pub parameters: &'a ScheduleParameters,
     pub block_info: BlockInfo<'a>,
     pub scheme: Scheme,
+    /// If given, the key ranges of a padded batch come from it.
+    pub cache: Option<&'a KvCacheParameters>,
 }
 
 /// A ticket, decoded.
@@ -214,7 +217,11 @@ impl Schedule<'_> {
     fn expand(&self, tile: Tile, body: impl FnOnce(WorkTile)) {
         let work = |sequence: I32, unit: I32| {
             let (side, batching) = (self.block_info.tiling.side, self.block_info.features.batching);
-            let sequence = self.block_info.problem.geometry.sequence(batching, side, sequence);
+            let geometry = &self.block_info.problem.geometry;
+            let sequence = match self.cache {
+                Some(cache) => cache.visible(geometry, self.block_info.features.bounds, sequence),
+                None => geometry.sequence(batching, side, sequence),
+            };
             // Under a causal mask, late queries and early keys have the most blocks.
             let row = side.pick(tile.tiles - 1 - tile.rank, tile.rank) * self.block_info.tiling.rows;
             let is_padded = batching == Batching::Padded && side == Side::Keys;

@@ -13,17 +13,15 @@ pub fn open_rows(problem: &ProblemParameters, features: Features, softmax: &Soft
     softmax.reset(problem.scoring.sink(features, work.head).map(|sink| is_gap.select(f32::NEG_INFINITY, sink)));
 }
 
-/// Turns tracked scores into weights, in place.
-pub fn weigh(
+/// Zeroes the probabilities that dropout drops. Their row's sum must have been taken.
+pub fn drop_out(
     problem: &ProblemParameters,
     features: Features,
-    softmax: &Softmax,
-    scores: &Accumulator,
+    probs: &Accumulator,
     coords: impl Fn() -> ScoreCoords,
 ) {
-    softmax.weigh(scores);
     if features.dropout {
-        problem.dropout.change_dropped(&coords(), scores, |_| 0.0.into());
+        problem.dropout.change_dropped(&coords(), probs, |_| 0.0.into());
     }
 }
 

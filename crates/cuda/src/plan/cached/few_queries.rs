@@ -6,7 +6,7 @@
 use undivided_core::attention::{Cache, Cached, CachedProblem, Forward, Sequences};
 use undivided_core::{DType, View};
 
-use super::{cached, tuning};
+use super::{cached, decode_tuning};
 use crate::plan::attention_estimate::forward_cycles;
 use crate::plan::problem::Kind;
 use crate::plan::schedule::Work;
@@ -22,7 +22,7 @@ pub fn few_queries(pass: &Forward, kind: &Kind, work: &Work, chip: &Chip) -> Opt
     if statistics.is_some() || problem.mask.is_some() || problem.bias.is_some() || problem.dropout.is_some() {
         return None;
     }
-    if tuning::few_queries_cycles(problem, work, chip)? >= forward_cycles(kind, work, chip).ok()?.0 {
+    if decode_tuning::few_queries_cycles(problem, work, chip)? >= forward_cycles(kind, work, chip).ok()?.0 {
         return None;
     }
     let cache = match problem.sequences {
@@ -32,5 +32,5 @@ pub fn few_queries(pass: &Forward, kind: &Kind, work: &Work, chip: &Chip) -> Opt
         Sequences::Packed { .. } => return None,
     };
     let pass = Cached { problem: CachedProblem { attention: *problem, cache }, out: *out, lse: *lse };
-    cached(&pass, chip).ok().filter(|plan| plan.scratch_bytes <= MOST_SCRATCH_BYTES)
+    cached(&pass, chip, false).ok().filter(|plan| plan.scratch_bytes <= MOST_SCRATCH_BYTES)
 }

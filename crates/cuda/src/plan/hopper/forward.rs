@@ -1,28 +1,62 @@
-//! The launch of the Hopper forward kernel.
+//! The launch of the Hopper forward kernel, with whole tiles.
 
 use undivided_core::Result;
-use undivided_core::attention::Forward;
+use undivided_core::attention::{Forward, Problem};
 use undivided_ptx::hopper::{WARPGROUP_ROWS, WARPGROUP_THREADS};
 use undivided_ptx::launch::Address;
 
 use crate::kernels::Variant;
-use crate::kernels::hopper::forward::{self, StreamKArguments};
+use crate::kernels::hopper::forward::{Arguments, CachedArguments, Config, StreamKArguments};
+use crate::kernels::hopper::transfer::MapArguments;
 use crate::kernels::parts::geometry::Side;
+use crate::kernels::parts::kv_cache::KvCacheArguments;
 use crate::plan::builder::PlanBuilder;
 use crate::plan::problem::{self, Kind};
-use crate::plan::schedule::{self, Division, Work};
+use crate::plan::schedule::{self, Division, StreamKWaves, Work};
 use crate::plan::tensor::Tensor;
 use crate::plan::tuning::forward as tuning;
+
+pub struct Operands {
+    /// TMA must be able to read it.
+    pub q: Tensor,
+    pub k: MapArguments,
+    pub v: MapArguments,
+    pub cache: Option<KvCacheArguments>,
+    pub out: Tensor,
+    pub lse: Address,
+    pub statistics: Address,
+}
 
 pub fn forward(builder: &mut PlanBuilder, pass: &Forward, kind: &Kind, work: &Work) -> Result<()> {
     let (problem, chip) = (&pass.problem, builder.chip);
     let (config, waves) = tuning::choose_forward(kind, work, chip).ok_or_else(|| kind.does_not_fit(chip))?;
-    // A sum that only summaries need costs 4%, so there is a kernel without it.
-    let summarizes = config.row_sum.is_none() || pass.lse.is_some() || pass.statistics.is_some();
-    let config = forward::Config { summarizes, ..config };
-    let batching = kind.features.batching;
+    let q = builder.copy_in(&Tensor::of(&problem.q))?;
+    let mut key_map = |view| -> Result<_> {
+        // A tensor map cannot be empty. Without keys, the kernel only reads beyond its edge.
+        let tensor = match Tensor::of(view) {
+            empty if empty.is_empty() => Tensor { shape: [1, 1, 1, q.shape[3]], ..q },
+            tensor => builder.copy_in(&tensor)?,
+        };
+        tensor.map(config.keys, kind.features.batching.is_ragged(Side::Keys))
+    };
+    let (k, v) = (key_map(&problem.k)?, key_map(&problem.v)?);
+    let [lse, statistics] = [pass.lse, pass.statistics].map(|it| it.map_or(Address::NULL, Address::Absolute));
+    let operands = Operands { q, k, v, cache: None, out: Tensor::of(&pass.out), lse, statistics };
+    launch(builder, problem, work, (config, waves), &operands)
+}
+
+pub fn launch(
+    builder: &mut PlanBuilder,
+    problem: &Problem,
+    work: &Work,
+    (config, waves): (Config, Option<StreamKWaves>),
+    &Operands { q, k, v, cache, out, lse, statistics }: &Operands,
+) -> Result<()> {
+    // The sum that only the LSE needs costs 4%, so there is a kernel without it.
+    let writes_lse = config.row_sum.is_none() || lse != Address::NULL || statistics != Address::NULL;
+    let config = Config { writes_lse, ..config };
     let (blocks, mut schedule) = schedule::arguments(builder, problem, work, config.tiling(), Division::NONE, true)?;
-    schedule.assigned = tuning::assigned_blocks(&kind.features, blocks) as i32;
+    schedule.assigned = tuning::assigned_blocks(&config.features, blocks) as i32;
     let mut stream_k = StreamKArguments { registers: Address::NULL, flags: Address::NULL };
     if let Some(waves) = waves.filter(|_| builder.has_flags(blocks * config.groups)) {
         waves.apply(blocks, &mut schedule);
@@ -30,29 +64,21 @@ pub fn forward(builder: &mut PlanBuilder, pass: &Forward, kind: &Kind, work: &Wo
         stream_k.registers =
             builder.scratch(blocks * config.groups * WARPGROUP_THREADS * config.stream_k_registers() * 4);
     }
-
-    let q = builder.copy_in(&Tensor::of(&problem.q))?;
-    let mut key_map = |view| -> Result<_> {
-        // A map cannot be empty. Without keys, the kernel only reads beyond its edge.
-        let tensor = match Tensor::of(view) {
-            empty if empty.is_empty() => Tensor { shape: [1, 1, 1, q.shape[3]], ..q },
-            tensor => builder.copy_in(&tensor)?,
-        };
-        tensor.map(config.keys, batching.is_ragged(Side::Keys))
-    };
-    let (k, v, out) = (key_map(&problem.k)?, key_map(&problem.v)?, Tensor::of(&pass.out));
-    let mappable_out = builder.tma_compatible(&out);
-    let arguments = forward::Arguments {
-        q: q.map(WARPGROUP_ROWS, batching.is_ragged(Side::Queries))?,
+    let (stored, is_ragged) = (builder.tma_compatible(&out), config.features.batching.is_ragged(Side::Queries));
+    let main = Arguments {
+        q: q.map(WARPGROUP_ROWS, is_ragged)?,
         k,
         v,
-        out: mappable_out.map(WARPGROUP_ROWS, batching.is_ragged(Side::Queries))?,
-        problem: problem::arguments(builder, problem, &kind.features)?,
+        out: stored.map(WARPGROUP_ROWS, is_ragged)?,
+        problem: problem::arguments(builder, problem, &config.features)?,
         schedule,
         stream_k,
-        lse: pass.lse.map_or(Address::NULL, Address::Absolute),
-        statistics: pass.statistics.map_or(Address::NULL, Address::Absolute),
+        lse,
+        statistics,
     };
-    builder.launch(Variant::Forward(config), blocks, &arguments);
-    builder.copy_out(&mappable_out, &out)
+    match cache {
+        Some(cache) => builder.launch(Variant::Forward(config), blocks, &CachedArguments { main, cache }),
+        None => builder.launch(Variant::Forward(config), blocks, &main),
+    }
+    builder.copy_out(&stored, &out)
 }

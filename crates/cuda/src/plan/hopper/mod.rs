@@ -1,7 +1,7 @@
 //! The launches of the Hopper kernels.
 
 mod backward;
-mod forward;
+pub mod forward;
 
 pub use self::backward::backward;
 pub use self::forward::forward;

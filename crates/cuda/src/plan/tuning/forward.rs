@@ -3,10 +3,9 @@
 use std::cell::Cell;
 
 use super::{feature_registers, producer_registers, shared_budget, suits_mask, wgmma_cycles};
-use crate::kernels::hopper::forward;
-use crate::kernels::hopper::ones::Ones;
+use crate::kernels::hopper::forward::row_sum::RowSum;
+use crate::kernels::hopper::forward::{self, Elements, KvLayout, Scheduler};
 use crate::kernels::hopper::roles::{consumer_registers, launch_registers};
-use crate::kernels::hopper::row_sum::RowSum;
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::Batching;
 use crate::plan::Chip;
@@ -35,7 +34,7 @@ const STREAM_K_OVERHEADS: [f32; 2] = [6500.0, 2000.0];
 /// Widths of a block. Wider ones gain nothing; the narrowest are for kernels that are short of registers.
 const WIDTHS: [usize; 8] = [128, 112, 96, 80, 64, 48, 32, 16];
 /// Wider values have no room for ones, and their products hide the threads' own additions.
-const WIDEST_WITH_ONES: usize = 192;
+pub const WIDEST_WITH_ONES: usize = 192;
 /// Registers for addresses, counters and the rows' state.
 const FORWARD_REGISTERS: usize = 32;
 /// ptxas refuses a wgmma unless its accumulator and this many more fit the registers of the launch, before `setmaxnreg`.
@@ -62,7 +61,9 @@ fn forward_config(
     [(2, 3), (2, 2), (1, 2)]
         .into_iter()
         .map(|(query_stages, key_stages)| forward::Config {
-            element,
+            elements: Elements::all(element),
+            scheduler: Scheduler::WholeTiles,
+            kv: KvLayout::Tensors,
             dim,
             value_dim,
             groups,
@@ -73,10 +74,10 @@ fn forward_config(
             queries_in_registers,
             row_sum,
             speculates: row_sum.is_some() && speculates(dim, value_dim),
-            summarizes: true,
+            writes_lse: true,
             features,
         })
-        .filter(|config| config.sum_columns() / 2 + WGMMA_REGISTERS <= launch_registers(groups))
+        .filter(|config| config.accumulator_columns() / 2 + WGMMA_REGISTERS <= launch_registers(groups))
         .find(|config| config.has_room_for_output() && config.shared_bytes() <= shared_budget(chip))
 }
 
@@ -86,10 +87,10 @@ fn score_cycles(columns: usize, depth: usize, left_in_registers: bool) -> f32 {
 }
 
 fn forward_step(config: &forward::Config) -> f32 {
-    let (groups, keys) = (config.groups as f32, config.keys as f32);
+    let (groups, keys, has_ones) = (config.groups as f32, config.keys as f32, config.row_sum == Some(RowSum::Ones));
     let products = score_cycles(config.keys, config.dim, config.queries_in_registers)
-        + wgmma_cycles(config.keys, config.value_dim + if config.has_ones() { Ones::COLUMNS } else { 0 });
-    let softmax = if config.has_ones() { WITH_ONES } else { WITHOUT_ONES };
+        + wgmma_cycles(config.keys, config.value_dim + if has_ones { RowSum::COLUMNS } else { 0 });
+    let softmax = if has_ones { WITH_ONES } else { WITHOUT_ONES };
     let [each, once] = softmax.latencies[usize::from(config.groups > 1)];
     (products + keys * each + once).max(groups * products.max(keys * softmax.share) + softmax.overhead)
 }

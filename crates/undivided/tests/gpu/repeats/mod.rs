@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use undivided_cases::share;
 use undivided_core::Result;
-use undivided_cuda::kernels::Variant;
+use undivided_cuda::kernels::{KvLayout, Scheduler, Tasks, Variant};
 use undivided_cuda::plan::{Chip, Plan};
 use undivided_cuda::runtime::{KeptScratch, OwnedStream, Stream};
 
@@ -21,6 +21,15 @@ const REPEATS: usize = 1000;
 /// A launch's kernel, and the choices that change how its warps or blocks wait for each other.
 fn kind(kernel: &Variant, plan: &Plan) -> String {
     let choices = match kernel {
+        Variant::Forward(it) if it.kv != KvLayout::Tensors => {
+            let KvLayout::Cache { page_size, box_keys } = it.kv else { unreachable!() };
+            let loads = (page_size.is_some(), box_keys.is_some(), it.is_mla(), it.features.batching);
+            let steps = (it.groups, it.query_stages, it.speculates);
+            match it.scheduler {
+                Scheduler::WholeTiles => format!("prompt {:?}", (loads, steps, plan.uses_flags)),
+                Scheduler::SplitKv(split) => format!("split-KV {:?}", (loads, steps, split.batch_invariant)),
+            }
+        }
         Variant::Forward(it) => {
             let (features, shares_tiles) = (it.features, plan.uses_flags && plan.scratch_bytes > 0);
             let steps = (it.groups, it.query_stages, it.row_sum, it.speculates, features.flush_interval.is_some());
@@ -48,13 +57,10 @@ fn kind(kernel: &Variant, plan: &Plan) -> String {
         Variant::Decode(it, _) => {
             format!("{:?}", (it.warps() > 1, it.mla, it.batch_invariant, it.features.batching))
         }
-        Variant::Prefill(it) => {
-            format!(
-                "{:?}",
-                (it.box_keys.is_some(), it.tiles.mla, it.query_stages, it.speculates, it.tiles.features.batching)
-            )
-        }
-        Variant::Combine(it, _) => format!("{:?}", (it.by_block, it.packed)),
+        Variant::Combine(it, _) => match it.tasks {
+            Tasks::Rows { by_block, .. } => format!("{:?}", (by_block, it.packed)),
+            Tasks::SplitTiles => format!("tiles {}", it.packed),
+        },
         _ => String::new(),
     };
     format!("{} {choices}", format!("{kernel:?}").split('(').next().unwrap_or_default())
@@ -91,7 +97,15 @@ fn every_kernel_has_a_problem() {
     let kinds = choose(&problems::all(), Chip::H100);
     let chosen: BTreeSet<_> = kinds.keys().filter_map(|kind| kind.split(' ').next()).collect();
     assert_eq!(chosen, names.collect());
-    for schedule in ["Forward schedule ((Dense, false, true)", "splits: true", "serial: true", "[2, 1]", "[1, 2]"] {
+    for schedule in [
+        "Forward schedule ((Dense, false, true)",
+        "splits: true",
+        "serial: true",
+        "[2, 1]",
+        "[1, 2]",
+        "prompt ((true",
+        "prompt ((false",
+    ] {
         assert!(kinds.keys().any(|kind| kind.contains(schedule)), "no problem has {schedule}: {:#?}", kinds.keys());
     }
     println!("{} kinds of launch in {} problems", kinds.len(), kinds.values().collect::<BTreeSet<_>>().len());

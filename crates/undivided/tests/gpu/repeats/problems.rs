@@ -94,7 +94,7 @@ fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>
 fn serve(sizes: [usize; 5], dim: usize, page_size: Option<usize>, is_packed: bool, batch_invariant: bool) -> Problem {
     let name =
         format!("cache {sizes:?}, dim {dim}, pages {page_size:?}, packed {is_packed}, invariant {batch_invariant}");
-    problem(name, move |tensors, chip, _| {
+    problem(name, move |tensors, chip, flags| {
         let [sequences, queries, capacity, heads, kv_heads] = sizes;
         let (size, counts) = (page_size.unwrap_or(capacity), lengths(sequences, queries));
         let entries = capacity.div_ceil(size);
@@ -118,7 +118,7 @@ fn serve(sizes: [usize; 5], dim: usize, page_size: Option<usize>, is_packed: boo
         };
         let problem = CachedProblem::new(&Call { causal: Causal::BottomRight, ..Call::new(q, k, v) }, &cache)?;
         let out = tensors.result(problem.attention.output_layout())?;
-        Ok(vec![plan::cached(&Cached::new(problem, &out, None)?, chip)?])
+        Ok(vec![plan::cached(&Cached::new(problem, &out, None)?, chip, flags)?])
     })
 }
 
@@ -184,6 +184,7 @@ pub fn all() -> Vec<Problem> {
         [3, 100, 5000, 16, 2],
         [1, 2048, 2048, 8, 8],
         [5, 300, 1501, 8, 2],
+        [3, 1501, 2100, 22, 2],
     ];
     for (sizes, dim) in caches.into_iter().flat_map(|sizes| [576, 256, 64, 128].map(|dim| (sizes, dim))) {
         for (is_packed, is_invariant) in [(false, true), (true, true), (true, false), (false, false)] {

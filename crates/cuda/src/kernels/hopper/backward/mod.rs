@@ -316,8 +316,12 @@ impl<'a> Cta<'a> {
     }
 
     fn load_columns(&self) {
-        let schedule =
-            Schedule { parameters: &self.parameters.schedule, block_info: self.block_info, scheme: self.config.scheme };
+        let schedule = Schedule {
+            cache: None,
+            parameters: &self.parameters.schedule,
+            block_info: self.block_info,
+            scheme: self.config.scheme,
+        };
         let (work_iteration, iteration, side) =
             (I32::variable(0), I32::variable(0), self.block_info.tiling.side.other());
         schedule.each_work_tile(|work| {

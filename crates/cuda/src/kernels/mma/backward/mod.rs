@@ -155,7 +155,8 @@ impl Config {
         undivided_ptx::build::<Arguments>(name, Target::Ampere, self.layout.threads(), |parameters, shared| {
             let cta = Cta::new(*self, parameters, shared);
             let scheme = Scheme { direct: true, ..self.scheme };
-            let schedule = Schedule { parameters: &parameters.schedule, block_info: cta.block_info, scheme };
+            let schedule =
+                Schedule { cache: None, parameters: &parameters.schedule, block_info: cta.block_info, scheme };
             schedule.each_work_tile(|work| Mainloop::new(&cta, &work).run());
         })
     }

@@ -14,7 +14,7 @@ const QUIET_WEIGHT: f32 = 1.0 / 256.0;
 /// Of a limit's weight, what a guess may reach. The rest is for its rough logarithm, and for two roundings.
 const SAFE_SHARE: f32 = 0.92;
 
-pub struct Tracker {
+pub struct LazyMax {
     /// What the last tracked block left for the sums.
     pub rescale: Rescale,
     /// The softmax's, for the next block. A kernel that may speculate has no registers to keep them.
@@ -27,7 +27,7 @@ pub struct Tracker {
     is_quiet: [Pred; 2],
 }
 
-impl Tracker {
+impl LazyMax {
     pub fn new(may_speculate: bool) -> Self {
         Self {
             rescale: Rescale::unset(),
@@ -80,7 +80,7 @@ impl Tracker {
     }
 
     /// Looks at a tracked block's `weights`. A row that has no reference is not quiet: any score would be its first.
-    pub fn note_weights(&self, softmax: &Softmax, weights: &Fragments) {
+    pub fn note_probs(&self, softmax: &Softmax, weights: &Fragments) {
         let are_loud = weights.exceed([QUIET_WEIGHT.into(); 2]);
         for ((is_quiet, is_loud), row) in self.is_quiet.iter().zip(are_loud).zip(softmax.rows) {
             is_quiet.set(!is_loud & row.reference.gt(f32::NEG_INFINITY));

@@ -7,7 +7,7 @@ use undivided_ptx::hopper::{Arrivals, Pipeline, WARPGROUP_WARPS};
 use undivided_ptx::launch::Address;
 use undivided_ptx::{F32, I32, Pointer, SharedMemory, parameters, spin_until, warp, when};
 
-use super::roles::Warp;
+use crate::kernels::hopper::roles::Warp;
 use crate::kernels::parts::block_info::WorkTile;
 
 parameters! {

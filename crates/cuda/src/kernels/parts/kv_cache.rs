@@ -3,9 +3,9 @@
 
 use undivided_core::attention::QueryPositions;
 use undivided_ptx::launch::Address;
-use undivided_ptx::{I32, Pred, parameters};
+use undivided_ptx::{I32, Pointer, Pred, parameters};
 
-use crate::kernels::parts::geometry::{Batching, GeometryParameters, Sequence, Side, Span};
+use super::geometry::{Batching, Bounds, GeometryParameters, Sequence, Side, Span};
 
 parameters! {
     /// An int32 for each sequence, or null.
@@ -25,7 +25,7 @@ impl ListParameters {
 
 parameters! {
     #[derive(Default)]
-    pub struct SlotArguments => SlotParameters {
+    pub struct KvCacheArguments => KvCacheParameters {
         /// Without them, every slot is in use.
         lengths: ListArguments,
         rows: ListArguments,
@@ -70,7 +70,7 @@ pub struct Given {
     pub new_keys: I32,
 }
 
-impl SlotParameters {
+impl KvCacheParameters {
     pub fn given(&self, geometry: &GeometryParameters, batching: Batching, index: I32) -> Given {
         let queries = geometry.sequence(batching, Side::Queries, index).queries;
         Given {
@@ -94,10 +94,34 @@ impl SlotParameters {
         Located { sequence: Sequence { index, batch, queries, keys, diagonal }, row, appended }
     }
 
+    /// A sequence of a dense batch of queries, with only the keys that some query sees: the other slots may hold NaN.
+    pub fn visible(&self, geometry: &GeometryParameters, bounds: Bounds, index: I32) -> Sequence {
+        let sequence = self.locate(geometry, Batching::Dense, index).sequence;
+        let band = geometry.band(bounds, Side::Queries, &sequence);
+        let end = band.end(sequence.queries.length - 1).max(0);
+        let first = band.start(0.into()).map_or(0.into(), |start| start.clamp(0, end));
+        let keys = Span { start: sequence.keys.start + first, length: end - first };
+        Sequence { keys, diagonal: sequence.diagonal - first, ..sequence }
+    }
+
+    /// A sequence's row, or any that exists if it has none.
+    pub fn readable_row(&self, index: I32) -> I32 {
+        self.rows.read_or(index, index).clamp(0, self.row_count - 1)
+    }
+
     /// The table's entry for a slot, which may be anything. Without pages, it is the row.
     pub fn page_of(&self, page_size: Option<usize>, row: I32, slot: I32) -> I32 {
         let Some(size) = page_size else { return row };
-        self.table.strided(&[row, (slot / size).min(self.last_entry)], &self.table_strides).load()
+        self.entry(row, slot / size).load()
+    }
+
+    /// The same, where the row may not exist unless `test` holds.
+    pub fn page_if(&self, test: Pred, page_size: Option<usize>, row: I32, slot: I32) -> I32 {
+        page_size.map_or(row, |size| self.entry(row, slot / size).load_bits_if(test, 4))
+    }
+
+    fn entry(&self, row: I32, index: I32) -> Pointer {
+        self.table.strided(&[row, index.min(self.last_entry)], &self.table_strides)
     }
 
     /// A slot's indices on the first two axes of the cache, and whether they exist.

@@ -1,14 +1,57 @@
-//! A warp's rows through one piece: which queries and heads they are, their softmax, and where their results go.
+//! Tiles whose rows pack the query heads of a GQA group: for each query in turn, all heads that share a KV head. They
+//! then share one read of the keys. This file says which query and head a row is, and where its result goes.
 
-use undivided_ptx::{Accumulator, Cell, F32, Float, I32, Pointer, Pred, Register, branch, warp, when};
+use undivided_ptx::{Accumulator, Cell, F32, Float, I32, Pointer, Pred, Register, TileShape, branch, warp, when};
 
+use super::Parameters;
 use super::combine::Record;
-use super::decode::{Config, Parameters};
-use super::schedule::Piece;
+use super::split_kv::{Split, SplitKvScheduler};
+use crate::kernels::mma::WarpLayout;
 use crate::kernels::mma::global_tile::pack_row;
+use crate::kernels::parts::Features;
 use crate::kernels::parts::masking;
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::softmax::{RowSummary, Softmax};
+
+/// How a kernel cuts a KV head's rows and keys.
+#[derive(Clone, Copy)]
+pub struct PackedTile {
+    /// Of the output.
+    pub element: Float,
+    pub dim: usize,
+    pub value_dim: usize,
+    /// Query heads for each KV head.
+    pub group: usize,
+    /// A block has such a team for each slice of V's columns, and each computes the scores for itself.
+    pub team: WarpLayout,
+    pub slices: usize,
+    /// In a step.
+    pub keys: usize,
+    pub batch_invariant: bool,
+    pub features: Features,
+}
+
+impl PackedTile {
+    pub fn warps(&self) -> usize {
+        self.team.warps * self.slices
+    }
+
+    /// A warp's columns of V.
+    pub fn slice(&self) -> usize {
+        let columns = self.value_dim.div_ceil(self.slices).next_multiple_of(16);
+        if self.slices == 1 { columns } else { columns.next_power_of_two() }
+    }
+
+    /// A dim, rounded up to whole 16 bytes.
+    pub fn padded(&self, dim: usize) -> usize {
+        dim.next_multiple_of(TileShape::CHUNK_BYTES / self.element.bytes())
+    }
+
+    pub fn scheduler<'a>(&self, parameters: &'a Parameters, is_weighted: bool) -> SplitKvScheduler<'a> {
+        let Parameters { geometry, cache, schedule, .. } = parameters;
+        SplitKvScheduler { parameters: schedule, geometry, cache, tile: *self, is_weighted }
+    }
+}
 
 /// One of a tile's rows.
 #[derive(Clone, Copy)]
@@ -20,36 +63,36 @@ struct Row {
     head: I32,
 }
 
-/// The registers of 16 rows.
-pub struct Strip {
-    pub softmax: Softmax,
+/// What scores need to know of a thread's two rows, in a strip of 16.
+pub struct RowState {
     queries: [I32; 2],
     slopes: Option<[F32; 2]>,
 }
 
-impl Strip {
-    /// It holds nothing until it is [opened](Rows::open).
-    pub fn new(config: &Config, softmax: Softmax) -> Self {
-        let slopes = config.features.alibi.map(|_| [F32::unset(), F32::unset()]);
-        Self { softmax, queries: [I32::unset(), I32::unset()], slopes }
+impl RowState {
+    /// It holds nothing until [`PackedRows::assign`].
+    pub fn new(tile: &PackedTile) -> Self {
+        let slopes = tile.features.alibi.map(|_| [F32::unset(), F32::unset()]);
+        Self { queries: [I32::unset(), I32::unset()], slopes }
     }
 }
 
+/// A warp's rows of one split.
 #[derive(Clone, Copy)]
-pub struct Rows<'a> {
-    config: &'a Config,
+pub struct PackedRows<'a> {
+    config: &'a PackedTile,
     parameters: &'a Parameters,
-    piece: &'a Piece,
+    split: &'a Split,
     /// The warp's first row in the tile, and its first column of the values.
     pub corner: [I32; 2],
 }
 
-impl<'a> Rows<'a> {
+impl<'a> PackedRows<'a> {
     /// `warp` counts among those that compute.
-    pub fn new(config: &'a Config, parameters: &'a Parameters, piece: &'a Piece, warp: I32) -> Self {
+    pub fn new(config: &'a PackedTile, parameters: &'a Parameters, split: &'a Split, warp: I32) -> Self {
         let (slice, member) = if config.warps() == 1 { (0.into(), 0.into()) } else { warp.div_rem(config.team.warps) };
         let column = if config.slices == 1 { 0.into() } else { slice * config.slice() };
-        Self { config, parameters, piece, corner: [member * config.team.warp_rows(), column] }
+        Self { config, parameters, split, corner: [member * config.team.warp_rows(), column] }
     }
 
     /// Whether the warp has any.
@@ -58,9 +101,9 @@ impl<'a> Rows<'a> {
     }
 
     fn row(&self, in_tile: I32) -> Row {
-        let (piece, group) = (self.piece, self.config.group);
-        let (query, member) = (piece.row + in_tile).min(piece.rows - 1).div_rem(group);
-        Row { in_tile, exists: (piece.row + in_tile).lt(piece.rows), query, head: piece.kv_head * group + member }
+        let (split, group) = (self.split, self.config.group);
+        let (query, member) = (split.row + in_tile).min(split.rows - 1).div_rem(group);
+        Row { in_tile, exists: (split.row + in_tile).lt(split.rows), query, head: split.kv_head * group + member }
     }
 
     /// The thread's two.
@@ -71,47 +114,37 @@ impl<'a> Rows<'a> {
 
     /// Its batch entry, token and head.
     fn indices(&self, row: &Row) -> [I32; 3] {
-        let sequence = &self.piece.located.sequence;
+        let sequence = &self.split.located.sequence;
         [sequence.batch, sequence.queries.start + row.query, row.head]
     }
 
-    /// The [indices](Self::indices) of any of the tile's rows, and whether it exists.
-    pub fn place(&self, in_tile: I32) -> ([I32; 3], Pred) {
-        let row = self.row(in_tile);
-        (self.indices(&row), row.exists)
-    }
-
-    /// The same as a place in q.
+    /// The address in q of any of the tile's rows, and whether it exists.
     pub fn query(&self, in_tile: I32) -> (Pointer, Pred) {
-        let (indices, exists) = self.place(in_tile);
-        (self.parameters.q.at(&indices), exists)
+        let row = self.row(in_tile);
+        (self.parameters.q.at(&self.indices(&row)), row.exists)
     }
 
-    /// Makes `strip` that of the warp's strip `index`, before any key.
-    pub fn open(&self, index: usize, strip: &Strip) {
-        let (features, scoring, piece) = (self.config.features, &self.parameters.scoring, self.piece);
-        let rows = self.of_strip(index);
-        let sinks = rows.map(|row| scoring.sink(features, row.head));
+    /// Resets the softmax of the warp's strip `index`. Only a tile's first split takes the sinks.
+    pub fn reset(&self, index: usize, softmax: &Softmax) {
+        let (features, scoring, is_first) =
+            (self.config.features, &self.parameters.scoring, self.split.partials.is_first);
+        let sinks = self.of_strip(index).map(|row| scoring.sink(features, row.head));
         let sinks = sinks[0].zip(sinks[1]).map(<[F32; 2]>::from);
-        strip
-            .softmax
-            .reset_rows(sinks.map(|sinks| sinks.map(|sink| piece.share.is_first.select(sink, f32::NEG_INFINITY))));
-        self.assign(index, strip);
+        softmax.reset_rows(sinks.map(|sinks| sinks.map(|sink| is_first.select(sink, f32::NEG_INFINITY))));
     }
 
-    /// The part of [`Self::open`] that scores need. It leaves the softmax as it is.
-    pub fn assign(&self, index: usize, strip: &Strip) {
-        let (features, scoring, piece) = (self.config.features, &self.parameters.scoring, self.piece);
+    pub fn assign(&self, index: usize, strip: &RowState) {
+        let (features, scoring, split) = (self.config.features, &self.parameters.scoring, self.split);
         for (half, row) in self.of_strip(index).iter().enumerate() {
             strip.queries[half].set(row.query);
-            let slope = scoring.slope(features, piece.located.sequence.index, row.head);
+            let slope = scoring.slope(features, split.located.sequence.index, row.head);
             strip.slopes.zip(slope).inspect(|(slopes, slope)| slopes[half].set(*slope));
         }
     }
 
     /// Turns the products q·k of the keys from `first_key` into scores, in place.
-    pub fn score(&self, strip: &Strip, first_key: I32, scores: &Accumulator) {
-        let (Piece { located, band, .. }, column) = (self.piece, first_key + Accumulator::origin()[1]);
+    pub fn score(&self, strip: &RowState, first_key: I32, scores: &Accumulator) {
+        let (Split { located, band, .. }, column) = (self.split, first_key + Accumulator::origin()[1]);
         let distances = strip.queries.map(|query| (query + located.sequence.diagonal - column).to_float());
         let alibi = strip.slopes.map(|slopes| [slopes, distances]);
         Scoring::of_rows(&self.parameters.scoring, self.config.features, alibi).apply(scores);
@@ -128,17 +161,17 @@ impl<'a> Rows<'a> {
 
     /// Tells [`combine`](super::combine) where the parts of a strip's rows are.
     pub fn record(&self, index: usize) {
-        let (records, share) = (&self.parameters.partial.records, &self.piece.share);
+        let (records, partials) = (&self.parameters.partial.records, &self.split.partials);
         for row in self.of_strip(index) {
-            when(row.exists & share.is_first & self.column().eq(0), || {
-                Record::of(share, row.in_tile).store(records.at(&self.indices(&row)));
+            when(row.exists & partials.is_first & self.column().eq(0), || {
+                Record::of(partials, row.in_tile).store(records.at(&self.indices(&row)));
             });
         }
     }
 
     /// The only piece of a tile writes a strip's results from the `sums` of its weighted values. Any other writes parts.
     pub fn finish(&self, index: usize, summaries: [RowSummary; 2], sums: &Accumulator) {
-        let (Parameters { out, lse, partial, .. }, share) = (self.parameters, &self.piece.share);
+        let (Parameters { out, lse, partial, .. }, partials) = (self.parameters, &self.split.partials);
         let (rows, is_leader) = (self.of_strip(index), self.column().eq(0));
         let values = |half: usize| sums.row(half).map(|sum| sum * summaries[half].inverse).collect::<Vec<_>>();
         let write_results = || {
@@ -150,12 +183,12 @@ impl<'a> Rows<'a> {
         };
         let write_parts = || {
             for (half, (row, RowSummary { offset, log_sum, .. })) in rows.iter().zip(summaries).enumerate() {
-                let place = share.own_place + row.in_tile;
+                let place = partials.own_place + row.in_tile;
                 self.store(partial.values_at(place), row.exists, Float::F32, &values(half));
                 when(row.exists & is_leader, || partial.level_at(place).store_vector(&[offset, log_sum]));
             }
         };
-        branch(warp::any(share.is_first & share.parts.eq(1)), write_results, write_parts);
+        branch(warp::any(partials.is_first & partials.parts.eq(1)), write_results, write_parts);
     }
 
     /// `values` are the thread's of a row. The whole warp takes part.

@@ -3,6 +3,7 @@
 use undivided_core::attention::{CachedProblem, Problem};
 use undivided_ptx::{Accumulator, Float};
 
+use super::split_kv::Balance;
 use crate::kernels::cached::loading::{Grain, Paging};
 use crate::kernels::cached::{combine, decode};
 use crate::kernels::lengths::cache;
@@ -91,7 +92,7 @@ fn is_read_once(problem: &CachedProblem, config: &decode::Config, chip: &Chip) -
 }
 
 fn paging(problem: &CachedProblem, keys: usize) -> Paging {
-    let size = problem.cache.pages.map(|_| problem.page_size());
+    let size = super::page_size(problem);
     // Steps count from a sequence's start, which may lie anywhere in a page.
     let aligned = |size: usize| if problem.cache.starts.is_some() { 1 } else { 1 << size.trailing_zeros() };
     Paging { size, together: size.map_or(keys, aligned).min(keys) }
@@ -156,15 +157,22 @@ pub fn few_queries_cycles(problem: &Problem, work: &Work, chip: &Chip) -> Option
 /// The steps that a block asks for while the previous launch ends. One saves 1 µs; more hold up its first true loads.
 pub const EARLY_STEPS: i32 = 1;
 
-/// A piece waits once for memory with nothing else on its way, and writes its rows.
-pub fn overhead(config: &decode::Config) -> usize {
-    config.team.rows().max(32).div_ceil(config.keys)
-}
-
-/// A row of a part takes as many bytes as one key, and is both written and read: so a part has twice as many keys as
-/// it has `rows`. With batch invariance, many long sequences make many parts, which must be worth more.
-pub fn least_steps(config: &decode::Config, rows: usize) -> usize {
-    (if config.batch_invariant { 256 } else { 2 * rows }).div_ceil(config.keys)
+/// The chip holds `blocks`. Those of all KV heads move side by side, so that together they read whole slots.
+pub fn balance(problem: &CachedProblem, config: &decode::Config, blocks: usize) -> Balance {
+    let sizes = &problem.attention.sizes;
+    // A row of a partial result takes as many bytes as one key, and is both written and read: so a split has twice as
+    // many keys as rows. With batch invariance, many long sequences make many splits, which must be worth more.
+    let least_keys =
+        if config.batch_invariant { 256 } else { 2 * config.team.rows().min(sizes.queries * config.group) };
+    Balance {
+        crew: sizes.kv_heads,
+        runs: (blocks / sizes.kv_heads).max(1),
+        step_widths: [1; 2],
+        // A split waits once for memory with nothing else in flight, and writes its rows.
+        overhead: config.team.rows().max(32).div_ceil(config.keys),
+        margin: 0,
+        least_width: least_keys.div_ceil(config.keys),
+    }
 }
 
 /// With batch invariance, the most parts of one query: enough for one sequence to keep memory busy, and at most 1024
@@ -183,5 +191,5 @@ pub fn combine(problem: &CachedProblem, tasks: usize, check: Option<cache::Confi
         _ => (false, 4),
     };
     let (element, packed) = (float(problem.attention.dtype), problem.attention.is_packed());
-    combine::Config { element, packed, by_block, depth, check }
+    combine::Config { element, packed, tasks: combine::Tasks::Rows { by_block, check }, depth }
 }

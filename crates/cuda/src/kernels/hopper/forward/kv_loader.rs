@@ -1,0 +1,68 @@
+//! One warp's TMA loads of a block of K or V: from dense or ragged tensors, or from a contiguous or paged cache.
+//!
+//! Slots beyond a sequence's end may hold NaN, which P = 0 would not hide. Ragged tensor maps load them as zero, and a
+//! box in a page is one more ragged sequence.
+
+use undivided_ptx::hopper::Stage;
+use undivided_ptx::{I32, warp};
+
+use super::{Config, KvLayout};
+use crate::kernels::hopper::transfer::{self, Place, TmaTile};
+use crate::kernels::parts::block_info::WorkTile;
+use crate::kernels::parts::geometry::{Sequence, Side, Span};
+use crate::kernels::parts::kv_cache::KvCacheParameters;
+
+/// The keys or values of one work tile.
+pub struct KvLoader<'a> {
+    config: &'a Config,
+    cache: Option<&'a KvCacheParameters>,
+    work: &'a WorkTile,
+    /// The batch entry of the tensors, or the row of the cache or of its page table.
+    row: I32,
+}
+
+/// The page of each TMA box of a block. It is empty unless the cache is paged.
+pub struct Pages(Vec<I32>);
+
+impl<'a> KvLoader<'a> {
+    pub fn new(config: &'a Config, cache: Option<&'a KvCacheParameters>, work: &'a WorkTile) -> Self {
+        let row = cache.map_or(work.sequence.batch, |cache| warp::uniform(cache.readable_row(work.sequence.index)));
+        Self { config, cache, work, row }
+    }
+
+    /// With pages: the table, the page size, and the keys in a box.
+    fn paging(&self) -> Option<(&KvCacheParameters, usize, usize)> {
+        let KvLayout::Cache { page_size, box_keys } = self.config.kv else { return None };
+        Some((self.cache?, page_size?, box_keys?))
+    }
+
+    /// Where the block from `column` starts, unless the cache is paged.
+    pub fn place(&self, column: I32) -> Place {
+        let sequence = Sequence { batch: self.row, ..self.work.sequence };
+        Place::new(self.config.features.batching, Side::Keys, &sequence, self.work.kv_head, column)
+    }
+
+    /// Call it before the wait for an empty stage, which hides the table's latency. Each lane reads one box's entry.
+    pub fn look_up(&self, column: I32) -> Pages {
+        let Some((cache, page_size, box_keys)) = self.paging() else { return Pages(Vec::new()) };
+        let boxes = self.config.keys / box_keys;
+        let own = cache.page_of(Some(page_size), self.row, column + warp::lane().min(boxes - 1) * box_keys);
+        Pages((0..boxes).map(|index| warp::shuffle(own, index)).collect())
+    }
+
+    /// Starts to fill an empty `stage`. In a paged cache, the sequence must start at slot 0.
+    pub fn load(&self, stage: &Stage, tile: TmaTile, column: I32, pages: &Pages) {
+        let Some((cache, page_size, box_keys)) = self.paging() else {
+            return transfer::load(stage, &[tile], self.place(column));
+        };
+        let pages: Vec<I32> = pages.0.iter().copied().map(warp::uniform).collect();
+        stage.fill(tile.shape.bytes(), |full| {
+            for (first, page) in (0..self.config.keys).step_by(box_keys).zip(pages) {
+                let ([page, start], exists) = cache.place(Some(page_size), page, column + first);
+                let length = exists.select((self.work.sequence.keys.length - column - first).clamp(0, box_keys), 0);
+                let place = Place::ragged(exists.select(page, 0), self.work.kv_head, Span { start, length }, 0.into());
+                tile.load_rows(stage, first, box_keys, place, full);
+            }
+        });
+    }
+}
