@@ -180,9 +180,9 @@ fn many_rows() -> Vec<Case> {
     cases
 }
 
-/// On Hopper, a chip of up to 12 SMs takes these as whole tiles.
+/// On Hopper, a chip of 2 SMs takes these as whole tiles.
 fn prompts() -> Vec<Case> {
-    let prompt = |name: &str| Case::new(format!("prompt/{name}"), &[77, 0], [6, 2, 16]).queries(381).appending(381);
+    let prompt = |name: &str| Case::new(format!("prompt/{name}"), &[77, 0], [4, 2, 16]).queries(381).appending(381);
     let is_padding = Fault { is_padding: true, ..fault("rows", &[0], |tables| tables.rows[0] = -1) };
     let mut cases = vec![
         prompt("contiguous"),
@@ -191,7 +191,7 @@ fn prompts() -> Vec<Case> {
         Case { window: [20, 200], causal: Causal::No, ..prompt("window on both sides") },
         Case { causal: Causal::No, ..prompt("not causal").paged(16) },
         Case { causal: Causal::TopLeft, ..prompt("top left").paged(48) },
-        Case { softcap: Some(2.0), alibi: slopes(&[2, 6]), sinks: sinks(F32, 6), ..prompt("changed scores").paged(16) },
+        Case { softcap: Some(2.0), alibi: slopes(&[2, 4]), sinks: sinks(F32, 4), ..prompt("changed scores").paged(16) },
         Case { latent: true, value_dim: 8, ..prompt("narrow MLA").paged(64) },
         prompt("more queries than keys").appending(0).paged(16),
         prompt("RoPE").rotating(F32, 8, false, QueryPositions::Own).paged(256),
@@ -202,7 +202,7 @@ fn prompts() -> Vec<Case> {
         Case { fault: Some(is_padding), picks_rows: true, ..prompt("a padding row").paged(16) },
     ];
     for (at, dim) in [80, 128, 256].into_iter().enumerate() {
-        let case = Case::new(format!("prompt/dim {dim}"), &[29], [12, 4, dim]).queries(128).appending(128);
+        let case = Case::new(format!("prompt/dim {dim}"), &[29], [4, 2, dim]).queries(128).appending(128);
         cases.push(Case { dtype: [Bf16, F16][at % 2], ..case.paged(16) });
     }
     cases

@@ -25,7 +25,7 @@ fn prompts_take_whole_tiles() {
     let cases: Vec<_> = table(Tier::Tiny).into_iter().filter(|case| case.name.starts_with("prompt/")).collect();
     assert!(cases.len() > 10);
     for case in cases.into_iter().step_by(thinning()) {
-        let mut backend = Planned::new(simulator(12), 12, true);
+        let mut backend = Planned::new(simulator(2), 2, true);
         assert_eq!(case.check(&mut backend).failures, [""; 0], "{}", case.name);
         let is_whole =
             |kernel: &Variant| matches!(kernel, Variant::Forward(it) if it.scheduler == Scheduler::WholeTiles);

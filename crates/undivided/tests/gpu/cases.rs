@@ -149,8 +149,16 @@ fn mma_gemms() {
 #[test]
 #[ignore = "needs a GPU"]
 fn with_a_cache() {
-    passes(cached::table(Tier::Large), ", over a cache", false, identity);
+    passes(cached::table(Tier::Large), ", over a cache", true, identity);
     passes(cached::merge::table(), ", merging", false, identity);
+}
+
+/// Small prompts then take whole tiles, and each block takes many.
+#[test]
+#[ignore = "needs a GPU"]
+fn with_a_cache_on_two_sms() {
+    let small = |chip| Chip { multiprocessors: 2, ..chip };
+    passes(cached::table(Tier::Tiny), " on 2 SMs, over a cache", true, small);
 }
 
 #[test]
