@@ -112,12 +112,7 @@ impl<'a> Plan<'a> {
             Target::Hopper => (self.capability == (9, 0), "9.0"),
             Target::Ampere => (major >= 8, "8.0 or later"),
         };
-        ensure!(
-            fits,
-            Unsupported,
-            "expected compute capability {needed} for kernel {}, got {major}.{minor}",
-            kernel.name
-        );
+        ensure!(fits, Unsupported, "expected compute capability {needed} for {}, got {major}.{minor}", kernel.name);
         if blocks > 0 {
             let (blocks, arguments) = (self.int(blocks)? as u32, arguments.to_arguments());
             self.launches.push(Launch { kernel, blocks, arguments, pdl: false });

@@ -84,11 +84,7 @@ impl SharedTile {
     /// This lane's address for `ldmatrix` or `stmatrix`, in each k-step of a tile of 16 rows.
     fn lane_addresses(self, fragments: &Fragments) -> impl Iterator<Item = SharedPointer> {
         let TileShape { element, rows, columns } = self.shape;
-        assert_eq!(
-            (element, rows, columns),
-            (fragments.element, 16, fragments.columns()),
-            "expected a tile of 16 rows that matches the fragments"
-        );
+        assert_eq!((element, rows, columns), (fragments.element, 16, fragments.columns()), "expected a matching tile");
         let lane = warp::lane();
         let place = self.places(lane % 16, lane / 16);
         (0..fragments.steps.len()).map(move |step| place(0, step))
@@ -113,7 +109,7 @@ impl SharedTile {
         assert_eq!(
             (self.shape.element, self.shape.rows),
             (fragments.element, fragments.columns()),
-            "expected a tile whose rows match the fragments' columns"
+            "expected a matching tile"
         );
         let lane = warp::lane();
         let place = self.places(lane % 8 + lane / 16 * 8, group * 2 + lane / 8 % 2);

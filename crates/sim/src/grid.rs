@@ -80,12 +80,7 @@ pub fn run<K>(simulator: &mut Simulator, kernel: &Kernel, launch: &Launch<K>, ba
     let mut scheduler = Scheduler { grid, kernel, program, settings, blocks, pdl, admitted: 0, resident };
     scheduler.run()?;
     // Otherwise its end would not tell later work that the launches before it have ended.
-    ensure!(
-        scheduler.grid.waited,
-        Race,
-        "{}: it is launched with PDL, and never executes griddepcontrol.wait",
-        kernel.name
-    );
+    ensure!(scheduler.grid.waited, Race, "{}: with PDL, it never executes griddepcontrol.wait", kernel.name);
     scheduler.grid.memory.end_launch(scheduler.grid.waited_first);
     Ok(())
 }

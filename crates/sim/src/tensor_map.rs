@@ -31,11 +31,7 @@ pub fn validate(name: &str, map: &TensorMap, bases: Bases) -> Result<()> {
 /// The box whose first element is at `origin`, laid out from `shared` on.
 pub fn chunks(map: &TensorMap, bases: Bases, origin: &[i64], shared: u32, loads: bool) -> Result<Vec<Chunk>> {
     ensure!(origin.len() == map.rank, Undefined, "expected {} coordinates, got {}", map.rank, origin.len());
-    ensure!(
-        shared.is_multiple_of(128),
-        Misaligned,
-        "expected a box at a multiple of 128 in shared memory, got {shared:#x}"
-    );
+    ensure!(shared.is_multiple_of(128), Misaligned, "expected a shared address at a multiple of 128, got {shared:#x}");
     let element = i64::from(map.element.bytes());
     let (first, extent) = (origin[0] * element, map.extents[0] as i64 * element);
     // A store writes whole chunks.

@@ -31,7 +31,7 @@ struct Usage {
     /// In `Registers::values`. Most warps write few of a kernel's registers; the others share slot 0.
     slot: u32,
     /// The last wgmma that writes it.
-    accumulated_by: u32,
+    written_by: u32,
     /// The last wgmma that reads or writes it.
     used_by: u32,
     /// 1 + the number of `wgmma.fence`s before its last ordinary write.
@@ -63,7 +63,7 @@ impl Registers {
 
     pub fn get(&self, register: Register) -> Result<&Lanes> {
         let usage = &self.usage[register.0];
-        self.ensure_free(register, usage.accumulated_by, "read")?;
+        self.ensure_free(register, usage.written_by, "read")?;
         Ok(&self.values[usage.slot as usize])
     }
 
@@ -96,15 +96,11 @@ impl Registers {
     }
 
     /// Hands a register to the latest wgmma, until that is waited for.
-    pub fn lend(&mut self, register: Register, as_accumulator: bool) -> Result<()> {
-        let Usage { accumulated_by, used_by, written, .. } = self.usage[register.0];
+    pub fn lend(&mut self, register: Register, writes: bool) -> Result<()> {
+        let Usage { written_by, used_by, written, .. } = self.usage[register.0];
         // Consecutive wgmmas may share an accumulator, or an A operand.
-        if !as_accumulator || used_by != accumulated_by {
-            self.ensure_free(
-                register,
-                if as_accumulator { used_by } else { accumulated_by },
-                "given to another wgmma",
-            )?;
+        if !writes || used_by != written_by {
+            self.ensure_free(register, if writes { used_by } else { written_by }, "given to another wgmma")?;
         }
         ensure!(
             self.fences >= written.max(1),
@@ -114,7 +110,7 @@ impl Registers {
         );
         let (usage, wgmma) = (&mut self.usage[register.0], self.wgmma_lines.len() as u32);
         usage.used_by = wgmma;
-        usage.accumulated_by = if as_accumulator { wgmma } else { accumulated_by };
+        usage.written_by = if writes { wgmma } else { written_by };
         Ok(())
     }
 }

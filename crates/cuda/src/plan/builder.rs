@@ -82,11 +82,7 @@ impl<'a> PlanBuilder<'a> {
         arguments: &impl Parameter,
     ) -> Result<()> {
         let blocks = tasks.iter().product::<usize>().div_ceil(helpers::THREADS / threads);
-        ensure!(
-            i32::try_from(blocks).is_ok(),
-            Unsupported,
-            "expected a tensor that under 2^31 thread blocks cover, got {tasks:?} rows"
-        );
+        ensure!(i32::try_from(blocks).is_ok(), Unsupported, "expected under 2^31 blocks, got {tasks:?} rows");
         if blocks > 0 {
             self.launch(kernel, blocks, arguments);
         }

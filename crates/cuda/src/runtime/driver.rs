@@ -70,11 +70,7 @@ fn start() -> Result<(u32, u32)> {
     let status = unsafe { symbols::cuDriverGetVersion(&mut version) };
     ensure!(status == CUresult::CUDA_SUCCESS, Device, "the CUDA library found is no driver; {WHAT_TO_INSTALL}");
     let (major, minor) = (version as u32 / 1000, version as u32 % 1000 / 10);
-    ensure!(
-        version >= OLDEST_VERSION,
-        Device,
-        "expected a driver with CUDA 12.4 or later, got {major}.{minor}; {WHAT_TO_INSTALL}"
-    );
+    ensure!(version >= OLDEST_VERSION, Device, "expected CUDA 12.4, got {major}.{minor}; {WHAT_TO_INSTALL}");
     // SAFETY: it takes no pointer.
     unsafe { call!(cuInit(0)) }?;
     #[cfg(unix)]

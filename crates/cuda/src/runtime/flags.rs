@@ -68,7 +68,7 @@ pub(super) struct FlagPool {
     memory: Buffer,
     /// Never held across a call of the driver, whose own thread takes it when a graph dies.
     ledger: Mutex<Ledger>,
-    launch_locks: Vec<Mutex<()>>,
+    locks: Vec<Mutex<()>>,
 }
 
 pub(super) struct Slot {
@@ -91,11 +91,7 @@ impl FlagPool {
         // SAFETY: the buffer has that size, and outlives the wait.
         unsafe { zeroing.stream().fill(memory.address(), 0, SLOTS * FLAG_BYTES) }?;
         zeroing.stream().synchronize()?;
-        Ok(Self {
-            memory,
-            ledger: Mutex::new(Ledger::new()),
-            launch_locks: (0..SLOTS).map(|_| Mutex::new(())).collect(),
-        })
+        Ok(Self { memory, ledger: Mutex::new(Ledger::new()), locks: (0..SLOTS).map(|_| Mutex::new(())).collect() })
     }
 
     /// The slot for the stream's next plan, unless all are taken. Its context must be current.
@@ -111,10 +107,8 @@ impl FlagPool {
         if let (Some((_, graph)), true) = (capture, is_new) {
             Loan { pool, owner }.until_the_end_of(graph)?;
         }
-        Ok(Some(Slot {
-            address: pool.memory.address() + (slot * FLAG_BYTES) as u64,
-            launch_lock: &pool.launch_locks[slot],
-        }))
+        let address = pool.memory.address() + (slot * FLAG_BYTES) as u64;
+        Ok(Some(Slot { address, launch_lock: &pool.locks[slot] }))
     }
 }
 

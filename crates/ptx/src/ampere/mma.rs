@@ -128,19 +128,11 @@ impl<'a> OperandA<'a> {
     fn loader(self, m_tiles: usize, k: usize) -> Loader<'a> {
         match self {
             Self::Registers(fragments) => {
-                assert_eq!(
-                    [fragments.len(), fragments[0].columns()],
-                    [m_tiles, k],
-                    "expected A's extents to match the accumulators and K"
-                );
+                assert_eq!([fragments.len(), fragments[0].columns()], [m_tiles, k], "expected A to be M × K");
                 Box::new(|step, m_tile| fragments[m_tile].steps[step])
             }
             Self::Shared(operand) | Self::Stored(operand) => {
-                assert_eq!(
-                    operand.extents(),
-                    [m_tiles * Accumulator::ROWS, k],
-                    "expected A's extents to match the accumulators and K"
-                );
+                assert_eq!(operand.extents(), [m_tiles * Accumulator::ROWS, k], "expected A to be M × K");
                 operand.loader(operand.transposed)
             }
             Self::Words(word) => {

@@ -17,11 +17,8 @@ impl TmaDescriptor {
 
     /// The map, and the coordinates of a panel's box.
     fn panel(self, coordinates: &[I32], panel: usize) -> String {
-        format!(
-            "[{}, {}]",
-            self.0,
-            list(&[&[coordinates[0] + panel * TileShape::PANEL_COLUMNS], &coordinates[1..]].concat())
-        )
+        let column = coordinates[0] + panel * TileShape::PANEL_COLUMNS;
+        format!("[{}, {}]", self.0, list(&[&[column], &coordinates[1..]].concat()))
     }
 
     /// Calls `copy` with each panel's address and box.

@@ -204,11 +204,7 @@ pub fn mbarrier(statement: &mut Statement) -> Result<Action> {
     statement.allow(&["b64", "cta", "cluster"]);
     match statement.one_of(&["init", "arrive", "expect_tx", "try_wait", "test_wait"])? {
         "init" => for_each_mbarrier(statement, None, |step, address, arrivals| {
-            ensure!(
-                (1..=MAX_COUNT).contains(&arrivals),
-                Undefined,
-                "expected 1 to 2^20 - 1 arrivals at an mbarrier, got {arrivals}"
-            );
+            ensure!((1..=MAX_COUNT).contains(&arrivals), Undefined, "expected 1 to 2^20 - 1 arrivals, got {arrivals}");
             let access = Access { writes: true, ..step.own_access() };
             step.block.shared.claim(address, 8, &access, &step.warp.clock)?;
             let barrier = Mbarrier::new(step.block.new_agent(), arrivals);

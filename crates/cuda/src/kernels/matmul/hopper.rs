@@ -129,13 +129,8 @@ impl Config {
             let (rank, blocks) = (cluster::declare(self.cluster_blocks()), self.cluster_blocks());
             let buffers = shared.take("stages", stages * self.stage_bytes(), TileShape::ALIGNMENT);
             let results = shared.take("results", self.staging_bytes(), TileShape::ALIGNMENT);
-            let pipeline = Pipeline::new(
-                shared,
-                buffers,
-                self.stage_bytes(),
-                stages,
-                Arrivals { producers: 1, consumers: blocks * groups * WARPGROUP_WARPS },
-            );
+            let arrivals = Arrivals { producers: 1, consumers: blocks * groups * WARPGROUP_WARPS };
+            let pipeline = Pipeline::new(shared, buffers, self.stage_bytes(), stages, arrivals);
             let (mut pipelines, mut maps, mut staging) = (vec![pipeline], parameters.operands.to_vec(), None);
             if let Store::Staged(staged) = self.store {
                 pipelines.push(staging.insert(Staging::new(shared, results, self, staged, parameters)).pipeline);

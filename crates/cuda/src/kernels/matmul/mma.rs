@@ -155,15 +155,15 @@ impl Cta<'_> {
 
     /// Starts the `cp.async`s of one operand's k-cta. Eight threads take a row of a panel.
     fn start_load(&self, operand: usize, k_block: I32) {
-        const THREADS_PER_ROW: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
+        const ROW_THREADS: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
         let (config, matrix, origin) = (self.config, &self.parameters.operands[operand], self.work.origin);
         let (tile, bytes, row_step) =
-            (self.tiles(k_block)[operand], config.elements[operand].bytes(), config.threads() / THREADS_PER_ROW);
+            (self.tiles(k_block)[operand], config.elements[operand].bytes(), config.threads() / ROW_THREADS);
         assert!(
             row_step.is_multiple_of(8) && tile.shape.rows.is_multiple_of(row_step),
             "expected a multiple of {row_step} rows, got {config:?}"
         );
-        let (own_row, chunk) = (grid::thread() / THREADS_PER_ROW, grid::thread() % THREADS_PER_ROW);
+        let (own_row, chunk) = (grid::thread() / ROW_THREADS, grid::thread() % ROW_THREADS);
         let target = tile
             .places(if config.is_interleaved(operand) { Operand::interleaved_row(own_row) } else { own_row }, chunk);
         let [row, column] =
@@ -177,7 +177,7 @@ impl Cta<'_> {
             for panel in 0..tile.shape.panels() {
                 let exists = rows_left.gt(below) & columns_left.gt(panel * TileShape::ROW_BYTES / bytes);
                 let source = source.index(panel, TileShape::ROW_BYTES);
-                ampere::cp_async(target(below, panel * THREADS_PER_ROW / 2), source, TileShape::CHUNK_BYTES, exists);
+                ampere::cp_async(target(below, panel * ROW_THREADS / 2), source, TileShape::CHUNK_BYTES, exists);
             }
             source = source + matrix.strides[2] * row_step as i64;
         }

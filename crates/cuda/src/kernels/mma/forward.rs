@@ -178,13 +178,8 @@ impl<'a> Mainloop<'a> {
             let summaries = softmax.summarize();
             let coords = || ScoreCoords::new(Side::Queries, sequence, head, m_tile.row, 0.into());
             weights::write_rows(problem, [*lse, *statistics], &summaries, coords);
-            out.store(
-                self.config.element,
-                m_tile.row,
-                0.into(),
-                accs,
-                weights::factors(problem, self.config.features, &summaries),
-            );
+            let factors = weights::factors(problem, self.config.features, &summaries);
+            out.store(self.config.element, m_tile.row, 0.into(), accs, factors);
         }
     }
 }

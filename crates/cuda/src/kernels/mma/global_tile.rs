@@ -47,15 +47,15 @@ impl GlobalTile {
 
     /// The thread block starts to fill `tile` from token `first` with `cp.async`. Eight threads take a row of a panel.
     pub fn start_load(&self, layout: WarpLayout, tile: SharedTile, first: I32) {
-        const THREADS_PER_ROW: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
+        const ROW_THREADS: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
         let TileShape { element, rows, columns } = tile.shape;
-        let (own_row, chunk) = (grid::thread() / THREADS_PER_ROW, grid::thread() % THREADS_PER_ROW);
-        let (row_step, panel_columns) = (layout.threads() / THREADS_PER_ROW, TileShape::ROW_BYTES / element.bytes());
+        let (own_row, chunk) = (grid::thread() / ROW_THREADS, grid::thread() % ROW_THREADS);
+        let (row_step, panel_columns) = (layout.threads() / ROW_THREADS, TileShape::ROW_BYTES / element.bytes());
         // The swizzle repeats after eight rows, and a single warp covers only four at a time.
         let places: Vec<_> = (0..8).step_by(row_step).map(|below| tile.places(own_row + below, chunk)).collect();
         let has_column = |start: usize| {
             self.has_column(
-                chunk * (panel_columns / THREADS_PER_ROW) + start,
+                chunk * (panel_columns / ROW_THREADS) + start,
                 columns.saturating_sub(start + panel_columns),
             )
         };
@@ -65,7 +65,7 @@ impl GlobalTile {
         for below in (0..rows).step_by(row_step) {
             when(own_row.lt(rows - below) | (below + row_step <= rows), || {
                 for (panel, &has_column) in has_columns.iter().enumerate() {
-                    let target = places[below % 8 / row_step](below / 8 * 8, panel * THREADS_PER_ROW / 2);
+                    let target = places[below % 8 / row_step](below / 8 * 8, panel * ROW_THREADS / 2);
                     let (source, exists) =
                         (source.index(panel, TileShape::ROW_BYTES), remaining.gt(below) & has_column);
                     ampere::cp_async(target, source, TileShape::CHUNK_BYTES, exists);

@@ -132,13 +132,7 @@ impl<'a> Gemm<'a> {
                 all.min_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, choice)| choice)
             })
         });
-        ensure!(
-            best.is_some(),
-            Unsupported,
-            "expected a GPU with shared memory for a GEMM kernel of {:?}, got {:?}",
-            self.shape.sizes,
-            self.chip
-        );
+        ensure!(best.is_some(), Unsupported, "expected shared memory for a GEMM kernel, got {:?}", self.chip);
         Ok(best)
     }
 
@@ -173,11 +167,7 @@ impl<'a> Gemm<'a> {
         let shape = [sizes.batch[0], sizes.batch[1], sizes.rows, sizes.columns.next_multiple_of(split_k_reduce::WIDTH)];
         let elements = shape.iter().fold(1usize, |elements, &extent| elements.saturating_mul(extent));
         let (tasks, split_bytes) = (elements / split_k_reduce::WIDTH, elements * Float::F32.bytes());
-        ensure!(
-            tasks < 1 << 30,
-            Unsupported,
-            "expected an output of under 2^32 elements when K is 0, got shape {shape:?}"
-        );
+        ensure!(tasks < 1 << 30, Unsupported, "expected under 2^32 results when K is 0, got shape {shape:?}");
         let partials = Tensor::dense(builder.scratch(splits * split_bytes), DType::F32, shape);
         if let Some(choice) = choice {
             self.multiply(&mut builder, &choice, self.output(&partials, split_bytes))?;
@@ -208,11 +198,7 @@ impl<'a> Gemm<'a> {
     fn multiply(&self, builder: &mut PlanBuilder, choice: &Choice, output: OutputArguments) -> Result<()> {
         let sizes = &self.shape.seen_by(&choice.kernel).sizes;
         let work_tiles = choice.work_tiles(sizes);
-        ensure!(
-            work_tiles < 1 << 30,
-            Unsupported,
-            "expected a GEMM of under 2^30 tiles, got {work_tiles} for {sizes:?}"
-        );
+        ensure!(work_tiles < 1 << 30, Unsupported, "expected under 2^30 tiles, got {work_tiles} for {sizes:?}");
         let mut tensors = [self.operands[A].copy_in(builder)?, self.operands[B].copy_in(builder)?];
         if choice.kernel.is_transposed() {
             tensors.reverse();

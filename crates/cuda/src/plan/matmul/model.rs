@@ -124,10 +124,8 @@ fn mma_cycles(config: &mma::Config, together: usize, rates: &Rates) -> Cycles {
     let waiting = COPY_CYCLES / ((config.stages - 1) * together) as f64;
     // With one warp for each of an SM's four schedulers, nothing hides its stalls.
     let stalling = if together * config.threads() <= 128 { 1.15 } else { 1.0 };
-    Cycles {
-        k_block: (stalling * (mma + loading * fragments)).max(shared).max(waiting),
-        epilogue: 1000.0 + 0.1 * results,
-    }
+    let k_block = (stalling * (mma + loading * fragments)).max(shared).max(waiting);
+    Cycles { k_block, epilogue: 1000.0 + 0.1 * results }
 }
 
 pub fn seconds(shape: &Shape, choice: &Choice, chip: &Chip) -> f64 {

@@ -67,12 +67,7 @@ fn with_layouts<T>(choose: impl Fn(&[WarpLayout]) -> Option<T>) -> Option<T> {
     choose(&layouts(&[(4, 2), (8, 2), (8, 1), (4, 1)])).or_else(|| choose(&layouts(&[(2, 1), (1, 1)])))
 }
 
-/// What the features add to a thread's registers, if it holds `scores` of each m-tile.
-fn extra_registers(kind: &Kind, scores: usize) -> usize {
-    feature_registers(kind, scores) + small_registers(kind)
-}
-
-/// Of those, what the forward kernel needs for each m-tile.
+/// What features add beyond [`feature_registers`]. The forward kernel needs these for each m-tile.
 fn small_registers(kind: &Kind) -> usize {
     let features = kind.features;
     let small = [features.softcap, features.bias.is_some(), features.batching == Batching::Packed];
@@ -104,7 +99,7 @@ pub struct Times {
 }
 
 /// One step of a thread block.
-struct StepCycles {
+struct Step {
     /// How long it occupies a busy SM.
     busy: f32,
     /// What it also waits if it is alone on the SM.
@@ -112,18 +107,12 @@ struct StepCycles {
 }
 
 /// `None` if the thread block does not fit.
-fn times(
-    work: &Work,
-    chip: &Chip,
-    (layout, tiling): (WarpLayout, Tiling),
-    bytes: usize,
-    step: StepCycles,
-) -> Option<Times> {
+fn times(work: &Work, chip: &Chip, warps: usize, tiling: Tiling, bytes: usize, step: Step) -> Option<Times> {
     let tiles = work.tiles(tiling) as f32 / chip.multiprocessors as f32;
-    let most = (shared_room(chip) / (bytes + RESERVED_BYTES)).min(WARPS / layout.warps);
+    let most = (shared_room(chip) / (bytes + RESERVED_BYTES)).min(WARPS / warps);
     // With fewer warps, an SM hides less latency.
     let time = |blocks: usize| {
-        let busy = step.busy * (0.4 + 0.6 * WARPS as f32 / (blocks * layout.warps) as f32);
+        let busy = step.busy * (0.4 + 0.6 * WARPS as f32 / (blocks * warps) as f32);
         if blocks == 1 { LOCKSTEP * busy + step.latency } else { busy }
     };
     let [mean, longest] = work.steps(tiling).map(|steps| steps + TILE_STEPS);
@@ -150,17 +139,9 @@ pub fn forward(kind: &Kind, work: &Work, chip: &Chip) -> Option<(forward::Config
             + mma_cycles(element, m_tiles, [keys, value_dim], false)
             + 2.0 * BARRIER_CYCLES
             + m_tiles as f32 * CHUNK_CYCLES;
-        let step = layout.warps as f32 * of_warp + (keys * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
-        Some((
-            config,
-            times(
-                work,
-                chip,
-                (layout, config.tiling()),
-                config.shared_bytes(),
-                StepCycles { busy: step, latency: 0.0 },
-            )?,
-        ))
+        let busy = layout.warps as f32 * of_warp + (keys * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
+        let step = Step { busy, latency: 0.0 };
+        Some((config, times(work, chip, layout.warps, config.tiling(), config.shared_bytes(), step)?))
     };
     with_layouts(|layouts| fastest(layouts.iter().flat_map(|&layout| WIDTHS.map(|keys| timed(layout, keys))).flatten()))
 }
@@ -219,33 +200,33 @@ impl Request {
     }
 }
 
-/// Of a thread with so many `accumulators`, and the scores of a `chunk` in each m-tile.
+/// Of a thread with so many `accs`, and the scores of a `chunk` in each m-tile.
 fn backward_registers(
     kind: &Kind,
     gradients: Gradients,
     bias_gradient: Option<BiasGradient>,
     m_tiles: usize,
     chunk: usize,
-    accumulators: usize,
+    accs: usize,
 ) -> usize {
     let has_qk = gradients.wanted()[0];
     let copies = 1 + usize::from(has_qk) + usize::from(has_qk && kind.features.softcap);
-    let extra = extra_registers(kind, chunk / 2) + bias_gradient.map_or(0, |_| 16);
-    accumulators + m_tiles * (copies * chunk / 2 + gradients.side().pick(6, 0)) + extra + BACKWARD_REGISTERS
+    let extra = feature_registers(kind, chunk / 2) + small_registers(kind) + bias_gradient.map_or(0, |_| 16);
+    accs + m_tiles * (copies * chunk / 2 + gradients.side().pick(6, 0)) + extra + BACKWARD_REGISTERS
 }
 
 /// `config` with `in_flight` set, if it fits the registers.
 fn within_registers(kind: &Kind, config: backward::Config) -> Option<backward::Config> {
     let backward::Config { gradients, bias_gradient, layout, chunk, .. } = config;
-    let accumulated: usize = config.accumulated().into_iter().flatten().map(|accumulated| accumulated.len()).sum();
-    let accumulators = accumulated * config.rows() / layout.threads();
-    let registers = backward_registers(kind, gradients, bias_gradient, layout.m_tiles, chunk, accumulators);
+    let accumulated: usize = config.accumulated().into_iter().flatten().map(|range| range.len()).sum();
+    let accs = accumulated * config.rows() / layout.threads();
+    let registers = backward_registers(kind, gradients, bias_gradient, layout.m_tiles, chunk, accs);
     let is_smallest = (layout.m_tiles, chunk) == (1, 16)
-        && (!config.via_smem() || (registers <= REGISTERS && accumulators <= MAX_SMEM_ACCUMULATORS));
+        && (!config.via_smem() || (registers <= REGISTERS && accs <= MAX_SMEM_ACCUMULATORS));
     Some(backward::Config { in_flight: in_flight(kind, layout.m_tiles, registers, is_smallest)?, ..config })
 }
 
-fn backward_step(config: &backward::Config) -> StepCycles {
+fn backward_step(config: &backward::Config) -> Step {
     let backward::Config { element, dim, value_dim, layout, columns, chunk, .. } = *config;
     let depth = dim + value_dim * usize::from(config.gradients.wanted()[0]);
     let of_chunk = mma_cycles(element, layout.m_tiles, [depth, chunk], true) + layout.m_tiles as f32 * CHUNK_CYCLES;
@@ -256,22 +237,24 @@ fn backward_step(config: &backward::Config) -> StepCycles {
         let extents = [columns, accumulated.len() / config.dim_warps()];
         smem_stores + mma_cycles(element, config.accumulated_m_tiles(), extents, config.via_smem())
     };
-    let accumulators: f32 = config.accumulated().into_iter().flatten().map(sum).sum();
+    let accs: f32 = config.accumulated().into_iter().flatten().map(sum).sum();
     let barriers = 3 - config.stages + usize::from(config.via_smem());
-    let of_warp =
-        (columns / chunk / config.score_warps()) as f32 * of_chunk + accumulators + barriers as f32 * BARRIER_CYCLES;
+    let of_warp = (columns / chunk / config.score_warps()) as f32 * of_chunk + accs + barriers as f32 * BARRIER_CYCLES;
     let busy = layout.warps as f32 * of_warp + (columns * (dim + value_dim) * element.bytes()) as f32 / COPY_RATE;
     if !config.adds_dq {
-        return StepCycles { busy, latency: if config.stages == 1 { COPY_LATENCY } else { 0.0 } };
+        return Step { busy, latency: if config.stages == 1 { COPY_LATENCY } else { 0.0 } };
     }
     let [dims, queries] = config.dq_tile();
     let parts = (dim / dims * (columns / queries)).next_multiple_of(layout.warps) as f32;
     let dq = parts * mma_cycles(element, dims / Accumulator::ROWS, [config.rows(), queries], true);
-    StepCycles { busy: busy + dq + (4 * dim * columns) as f32 / ATOMIC_RATE, latency: 0.0 }
+    Step { busy: busy + dq + (4 * dim * columns) as f32 / ATOMIC_RATE, latency: 0.0 }
 }
 
 fn timed(config: backward::Config, work: &Work, chip: &Chip) -> Option<(backward::Config, Times)> {
-    Some((config, times(work, chip, (config.layout, config.tiling()), config.shared_bytes(), backward_step(&config))?))
+    Some((
+        config,
+        times(work, chip, config.layout.warps, config.tiling(), config.shared_bytes(), backward_step(&config))?,
+    ))
 }
 
 /// The fastest tiles for `work` with P and dS in registers. They add to dQaccum if that is allowed and fits.
@@ -296,16 +279,12 @@ pub fn backward_via_smem(kind: &Kind, work: &Work, chip: &Chip, request: Request
     if request.bias_gradient == Some(BiasGradient::RowSums) {
         return None;
     }
-    let tilings = SMEM_LAYOUTS.into_iter().flat_map(|pool| [2, 1].map(|stages| (pool, stages)));
+    let tilings = SMEM_LAYOUTS.into_iter().flat_map(|entry| [2, 1].map(|stages| (entry, stages)));
     fastest(tilings.filter_map(|((layout, columns, chunk), stages)| {
         let config =
             backward::Config { chunk, ..request.config(kind, layout, columns, stages, request.can_add_dq(kind)) };
         let divides = |config: &backward::Config| {
-            config
-                .accumulated()
-                .into_iter()
-                .flatten()
-                .all(|accumulated| accumulated.len().is_multiple_of(16 * config.dim_warps()))
+            config.accumulated().into_iter().flatten().all(|range| range.len().is_multiple_of(16 * config.dim_warps()))
         };
         let config = [2, 1].map(|m_tiles| backward::Config { smem_m_tiles: Some(m_tiles), ..config });
         timed(within_registers(kind, config.into_iter().find(divides)?)?, work, chip)

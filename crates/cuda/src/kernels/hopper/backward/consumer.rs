@@ -54,15 +54,8 @@ struct Step<'a> {
 impl<'a> Consumer<'a> {
     pub fn new(cta: &'a Cta<'a>, consumer: Warp, gradients: Gradients) -> Self {
         let accs = [QK, VO].map(|at| gradients.wanted()[at].then(|| Accumulator::new(cta.resident[at].shape.columns)));
-        Self {
-            cta,
-            consumer,
-            gradients,
-            iteration: I32::variable(0),
-            previous_column: I32::variable(0),
-            previous_head: I32::variable(0),
-            accs,
-        }
+        let [iteration, previous_column, previous_head] = [0; 3].map(I32::variable);
+        Self { cta, consumer, gradients, iteration, previous_column, previous_head, accs }
     }
 
     pub fn run(&self) {
@@ -116,11 +109,8 @@ impl<'a> Consumer<'a> {
     /// Reduces this warp's part of the previous step's dQ, if it has one.
     fn reduce_previous_dq(&self, rows: &Rows) {
         if let Some(reducer) = self.own_reducer() {
-            let to = self.cta.dq_rows(
-                &self.cta.work_queue.read(rows.iteration).sequence,
-                self.previous_column,
-                self.previous_head,
-            );
+            let sequence = self.cta.work_queue.read(rows.iteration).sequence;
+            let to = self.cta.dq_rows(&sequence, self.previous_column, self.previous_head);
             reducer.reduce(self.iteration - 1, self.consumer, self.cta.key_tiles(rows.iteration), to);
         }
     }

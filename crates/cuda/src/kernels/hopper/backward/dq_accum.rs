@@ -60,13 +60,8 @@ impl DqReducer {
         let buffers = shared.take("dS", Self::bytes(dq_warps, keys.panels()), TileShape::ALIGNMENT);
         let shape = TileShape { rows: GROUPS * WARPGROUP_ROWS, columns: QUERIES, ..keys };
         let dq_groups = if dq_warps == DqWarps::Consumers { GROUPS } else { 1 };
-        let pipeline = Pipeline::new(
-            shared,
-            buffers,
-            shape.bytes(),
-            STAGES,
-            Arrivals { producers: GROUPS * WARPGROUP_WARPS, consumers: dq_groups * WARPGROUP_WARPS },
-        );
+        let arrivals = Arrivals { producers: GROUPS * WARPGROUP_WARPS, consumers: dq_groups * WARPGROUP_WARPS };
+        let pipeline = Pipeline::new(shared, buffers, shape.bytes(), STAGES, arrivals);
         Self { pipeline, shape, staging: buffers + STAGES * shape.bytes(), dq_accum, dq_warps, panels: keys.panels() }
     }
 

@@ -20,16 +20,8 @@ impl Handoff {
 
     pub fn new(shared: &mut SharedMemory, values: usize) -> Self {
         let buffer = shared.take("handoff", Self::bytes(values), 16);
-        Self {
-            pipeline: Pipeline::new(
-                shared,
-                buffer,
-                Self::bytes(values),
-                1,
-                Arrivals { producers: WARPGROUP_WARPS, consumers: WARPGROUP_WARPS },
-            ),
-            values,
-        }
+        let arrivals = Arrivals { producers: WARPGROUP_WARPS, consumers: WARPGROUP_WARPS };
+        Self { pipeline: Pipeline::new(shared, buffer, Self::bytes(values), 1, arrivals), values }
     }
 
     /// The addresses of this thread's values, four at a time.

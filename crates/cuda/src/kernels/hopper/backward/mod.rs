@@ -149,7 +149,7 @@ impl Config {
     }
 
     fn step_info_bytes(&self) -> usize {
-        StepHeader::BYTES + self.side.pick(0, RowStats::COUNT * 4 * self.columns)
+        HEADER_BYTES + self.side.pick(0, RowStats::COUNT * 4 * self.columns)
     }
 
     pub fn shared_bytes(&self) -> usize {
@@ -191,9 +191,7 @@ struct StepHeader {
     has_offsets: I32,
 }
 
-impl StepHeader {
-    const BYTES: usize = 16;
-}
+const HEADER_BYTES: usize = 16;
 
 impl StepInfo {
     fn header(self) -> StepHeader {
@@ -202,7 +200,7 @@ impl StepInfo {
     }
 
     fn stat(self, kind: usize, column: I32) -> SharedPointer {
-        self.address + (column + kind * self.columns) * 4 + StepHeader::BYTES
+        self.address + (column + kind * self.columns) * 4 + HEADER_BYTES
     }
 }
 
@@ -233,6 +231,8 @@ impl<'a> Cta<'a> {
             .dq_warps
             .map(|dq_warps| DqReducer::new(shared, dq_warps, config.shapes(WARPGROUP_ROWS)[QK], parameters.dq_accum));
         let consumer_warps = (groups + config.dq_groups()) * WARPGROUP_WARPS;
+        // The producers are `load_columns` and `load_step_info`.
+        let arrivals = Arrivals { producers: 2, consumers: consumer_warps };
         let tma_tiles = |maps: [_; 2], rows| {
             let shapes = config.shapes(rows);
             [QK, VO].map(|at| TmaTile { tensor: maps[at], shape: shapes[at], offset: at * shapes[QK].bytes() })
@@ -246,13 +246,7 @@ impl<'a> Cta<'a> {
             step_infos: shared.take("step infos", column_stages * config.step_info_bytes(), 16),
             work_queue: WorkQueue::new(shared, block_info, consumer_warps + WARPGROUP_WARPS - 1),
             rows: RowBuffers::new(shared, block_info, row_buffers, row_bytes, row_stages),
-            columns: Pipeline::new(
-                shared,
-                column_buffers,
-                column_bytes,
-                column_stages,
-                Arrivals { producers: 2, consumers: consumer_warps },
-            ),
+            columns: Pipeline::new(shared, column_buffers, column_bytes, column_stages, arrivals),
             resident: tma_tiles(parameters.resident, WARPGROUP_ROWS),
             streamed: tma_tiles(parameters.streamed, config.columns),
             gradients: tma_tiles(parameters.gradients, WARPGROUP_ROWS),
@@ -263,12 +257,8 @@ impl<'a> Cta<'a> {
     fn run(&self) {
         let (config, parameters, [inputs, results]) = (self.config, self.parameters, self.rows.pipelines());
         let mut pipelines = vec![self.work_queue.pipeline, inputs, self.columns, results];
-        pipelines.extend(
-            self.reducer
-                .map(|reducer| reducer.pipeline)
-                .into_iter()
-                .chain(self.handoff.map(|handoff| handoff.pipeline)),
-        );
+        pipelines.extend(self.reducer.map(|reducer| reducer.pipeline));
+        pipelines.extend(self.handoff.map(|handoff| handoff.pipeline));
         let tensors = [parameters.resident, parameters.streamed, parameters.gradients];
         let producers: [&dyn Fn(); WARPGROUP_WARPS] =
             [&|| self.load_columns(), &|| self.load_step_info(), &|| self.load_rows(), &|| self.store_gradients()];
@@ -295,10 +285,8 @@ impl<'a> Cta<'a> {
     }
 
     fn step_info(&self, stage: &Stage) -> StepInfo {
-        StepInfo {
-            address: self.step_infos + stage.index * self.config.step_info_bytes(),
-            columns: self.config.columns,
-        }
+        let address = self.step_infos + stage.index * self.config.step_info_bytes();
+        StepInfo { address, columns: self.config.columns }
     }
 
     fn row_stats(&self, work: &WorkTile, head: I32, query: I32) -> RowStats {
@@ -354,11 +342,7 @@ impl<'a> Cta<'a> {
                 stage.wait_empty();
                 when(elect_one(), || step_info.address.store_vector(&[step.column, step.head, flags[0], flags[1]]));
                 for (at, stats) in stats {
-                    stats
-                        .to_array()
-                        .into_iter()
-                        .enumerate()
-                        .for_each(|(kind, stat)| step_info.stat(kind, at).store(stat));
+                    (0..).zip(stats.to_array()).for_each(|(kind, stat)| step_info.stat(kind, at).store(stat));
                 }
                 warp::sync();
                 stage.commit();

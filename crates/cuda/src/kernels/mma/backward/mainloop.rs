@@ -132,12 +132,8 @@ impl<'a> Mainloop<'a> {
             let Some((_, accs)) = accs else { continue };
             let rows = stage.scores_tile.rows(row, accs.len() * Accumulator::ROWS);
             let left = OperandA::Stored(Operand::columns(rows, at * config.columns, config.columns));
-            mma_accumulate(
-                accs,
-                left,
-                Operand::strided(stage.streamed[at], across, config.dim_warps()),
-                config.in_flight,
-            );
+            let right = Operand::strided(stage.streamed[at], across, config.dim_warps());
+            mma_accumulate(accs, left, right, config.in_flight);
         }
         if config.stages == 1 {
             grid::sync_block();
