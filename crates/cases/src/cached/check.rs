@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use undivided_core::attention::{Cache, Cached, CachedProblem, Call, Rotary};
-use undivided_core::{DType, ErrorKind, Result, View};
+use undivided_core::{DType, ErrorKind, Result, View, bf16};
 use undivided_reference::{CachedRows, Coverage, Expectation, Output, Reader};
 
 use super::{Case, Fault, Tables};
@@ -255,7 +255,7 @@ impl Run<'_> {
         let tolerance = match (case.rotation, case.dtype) {
             (None, _) => 0.0,
             (_, DType::F32) => 1e-6,
-            _ => 1.0 / 128.0,
+            _ => bf16::EPSILON.to_f64(),
         };
         for (which, cache) in [problem.attention.k, problem.attention.v].iter().enumerate() {
             let (now, before) = (memory.reader(cache)?, before.reader(cache)?);
