@@ -50,7 +50,7 @@ def fresh_compiler():
 @pytest.fixture
 def unwarned(monkeypatch):
     """Forgets which warnings the drop-ins have given."""
-    monkeypatch.setattr("undivided._handover._warned", set())
+    monkeypatch.setattr("undivided._dropin.fallback._warned", set())
 
 
 @pytest.fixture
@@ -61,11 +61,13 @@ def kernel_calls(monkeypatch):
     def counting(name, run):
         def counted(*arguments):
             results = run(*arguments)
-            counts[name] += 1
+            # `sdpa` gives None for a call that it does not take.
+            counts.update([] if results is None else [name])
             return results
 
         return counted
 
-    for name in ("forward", "backward", "attention_cached"):
-        monkeypatch.setattr(_native, name, counting(name, getattr(_native, name)))
+    passes = {"attention": "forward", "sdpa": "forward", "attention_backward": "backward", "attention_cached": "cached"}
+    for function, name in passes.items():
+        monkeypatch.setattr(_native, function, counting(name, getattr(_native, function)))
     return counts

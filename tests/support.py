@@ -48,26 +48,32 @@ def plain_attention(q, k, v, *, kept=None, **options):
 def under_the_rule():
     """Judges each pass of attention inside by the accuracy rule, against the reference of its own arguments."""
 
-    def judged(run):
-        def checked(framework, inputs, settings, *rest):
-            results = run(framework, inputs, settings, *rest)
-            grads = rest[0][:2] if len(results) == 5 else (None, None)
-            on_cpu = [tuple(x if x is None else x.detach().cpu() for x in xs) for xs in (inputs, grads, results)]
-            found = on_cpu[2] if len(results) == 5 else on_cpu[2][:2]
-            failures = _native.judge(_torch.FRAMEWORK, on_cpu[0], settings, on_cpu[1], found)
-            assert not failures, failures
-            passes.append(results)
+    def on_cpu(x):
+        return x.detach().cpu() if isinstance(x, torch.Tensor) else x
+
+    def judged(name):
+        run = getattr(_native, name)
+
+        def checked(framework, q, k, v, options, *rest):
+            results = run(framework, q, k, v, options, *rest)
+            if results is not None:
+                grads = (rest[0]["grad"], rest[0]["grad_lse"]) if name == "attention_backward" else (None, None)
+                found = [on_cpu(x) for x in results[: {"attention": 2, "sdpa": 1}.get(name)]]
+                inputs = *map(on_cpu, (q, k, v)), {key: on_cpu(x) for key, x in options.items()}, *map(on_cpu, grads)
+                failures = _native.judge(_torch.FRAMEWORK, *inputs, found)
+                assert not failures, failures
+                passes.append(results)
             return results
 
         return checked
 
     passes = []
-    with mock.patch.multiple(_native, forward=judged(_native.forward), backward=judged(_native.backward)):
+    with mock.patch.multiple(_native, **{name: judged(name) for name in ("attention", "sdpa", "attention_backward")}):
         yield passes
 
 
 def assert_means(name, ours, exact, dtype=None):
-    """A call computes the formula that it should: no element is off by over two roundings of the largest (f32: 1e-5)."""
+    """A call computes the right formula: no element is off by over two roundings of the largest (f32: 1e-5)."""
     assert ours.shape == exact.shape, name
     assert torch.equal(ours == -INF, exact == -INF), name
     ours, exact = (x.detach().masked_fill(exact == -INF, 0) for x in (ours, exact))

@@ -77,8 +77,8 @@ def test_the_rule_holds_for_every_seed_where_gradients_cancel(device, kind, keys
 
 
 def test_the_rule_notices_a_wrong_pass(monkeypatch):
-    forward = _native.forward
-    monkeypatch.setattr(_native, "forward", lambda *arguments: (1.05 * forward(*arguments)[0], None, None))
+    forward = _native.attention
+    monkeypatch.setattr(_native, "attention", lambda *arguments: (1.05 * forward(*arguments)[0], None, None))
     with pytest.raises(AssertionError, match="is allowed"), under_the_rule():
         undivided.attention(*normal("cpu"))
 

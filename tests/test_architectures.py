@@ -17,7 +17,7 @@ import torch
 import transformers
 import undivided
 from architectures import build, is_small, model_classes, scenarios, small_configs
-from undivided import _handover
+from undivided._dropin import fallback
 
 undivided.transformers.register()
 
@@ -44,7 +44,7 @@ def eager_results(kind, class_name):
 def verdict(model_class, config, results, kernel_calls):
     """Raises unless the model is right, or is refused or warned of by name."""
     kernel_calls.clear()
-    _handover._warned.clear()
+    fallback._warned.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

@@ -105,7 +105,7 @@ def test_inductor_appends_to_a_cache_where_it_lies(device, dtype, monkeypatch):
     q, k_cache, v_cache = samples[0]
     lengths, places, run = int32([1, 2], device), [], undivided._native.attention_cached
     expected = step(latent, [q, k_cache, lengths], trains=False)
-    monkeypatch.setattr(undivided._native, "attention_cached", lambda *x: places.append(x[1][1].data_ptr()) or run(*x))
+    monkeypatch.setattr(undivided._native, "attention_cached", lambda *x: places.append(x[2].data_ptr()) or run(*x))
     torch.testing.assert_close([torch.compile(latent, fullgraph=True)(q, k_cache, lengths), q, k_cache], expected[:3])
     torch.compile(decoding, fullgraph=True, dynamic=True)(q, k_cache, v_cache)
     assert places == [k_cache.data_ptr()] * 3

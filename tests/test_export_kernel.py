@@ -44,7 +44,7 @@ def test_the_kernel_loads_beside_the_package_and_trains(device, folder):
     out = kernel.flash_attn_func(q, k, v.requires_grad_(), causal=True)
     out.sum().backward()
     assert rows(out) == [0, 0.5, 1, 1.5] and rows(v.grad)[3] == 0.25
-    assert torch.nn.attention._registry._FLASH_ATTENTION_IMPLS["undivided"].__module__ == "undivided._libraries"
+    assert torch.nn.attention._registry._FLASH_ATTENTION_IMPLS["undivided"].__module__ == "undivided"
     offsets = int32([0, 1, 4], device)
     sinks = torch.zeros(1, device=device)
     assert rows(kernel.flash_attn_varlen_func(q[0], k[0], v[0], offsets, offsets, 3, 3, s_aux=sinks)) == [

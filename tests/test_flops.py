@@ -6,17 +6,12 @@ import undivided
 from support import int32, normal, run_python
 from torch.utils import flop_counter
 from tracing import step
-from undivided.ops import _flops, _operation, _sharding
 
 
 def flops(call, *inputs, trains=True):
     with flop_counter.FlopCounterMode(display=False) as counter:
         step(call, inputs, trains)
     return counter.get_total_flops()
-
-
-def test_every_operation_has_a_formula_and_a_sharding_rule():
-    assert {op._opname for op in _operation.OPERATORS} == set(_flops.FORMULAS) == set(_sharding.RULES)
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])

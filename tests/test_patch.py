@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 from tracing import step
-from undivided import _overrides
+from undivided._dropin import overrides
 
 pytestmark = pytest.mark.filterwarnings("error:undivided cannot take")
 needs_fused = pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="skipped before torch 2.9")
@@ -271,8 +271,8 @@ def test_each_fused_pass_works_with_torchs_other_one(device, inputs, backend, pa
 def test_the_gpus_operators_have_the_strides_that_torch_declares(device, dtype, backend, layout, monkeypatch):
     """Without a GPU, their kernels are registered for the CPU."""
     if device == "cpu":
-        monkeypatch.setitem(_overrides.SDPA_KERNELS, "CPU", _overrides.SDPA_KERNELS["CUDA"])
-        monkeypatch.setattr(_overrides.Overrides, "own", lambda *arguments: None)
+        monkeypatch.setitem(overrides.SDPA_KERNELS, "CPU", overrides.SDPA_KERNELS["CUDA"])
+        monkeypatch.setattr(overrides.Overrides, "own", lambda *arguments: None)
     operator = getattr(torch.ops.aten, f"_scaled_dot_product_{backend}_attention")
     inputs = [x.transpose(1, 2) for x in normal(device, dtype, queries=9, keys=24)]
     inputs = [x.contiguous() if layout == "bhsd" else x for x in inputs]

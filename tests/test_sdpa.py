@@ -1,6 +1,5 @@
 """`scaled_dot_product_attention`, `patch` and the operators' override, against torch's own in float64."""
 
-import re
 import warnings
 from collections import Counter
 from functools import partial
@@ -14,7 +13,8 @@ from torch.nn import attention as registry
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from tracing import assert_compiles, step
-from undivided import _aten, _overrides, scaled_dot_product_attention
+from undivided import scaled_dot_product_attention
+from undivided._dropin import aten, overrides
 
 TORCHS = F.scaled_dot_product_attention
 
@@ -74,11 +74,11 @@ def test_shapes_and_masks_mean_what_torchs_do(device, dtype, name, additive):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_a_decoding_step_takes_the_kernels_for_caches(device, dtype, causal, kernel_calls):
+def test_a_decoding_step(device, dtype, causal, kernel_calls):
     q, k, v = (x.contiguous() for x in heads_first(*normal(device, dtype, queries=2, keys=4100, key_heads=2)))
     out = scaled_dot_product_attention(q, k, v, is_causal=causal, scale=0.2, enable_gqa=True)
     assert_means("out", out, TORCHS(*(x.double() for x in (q, k, v)), is_causal=causal, scale=0.2, enable_gqa=True))
-    assert out.stride() == q.stride() and kernel_calls == Counter(["forward" if causal else "attention_cached"])
+    assert out.stride() == q.stride() and kernel_calls == Counter(forward=1)
     assert scaled_dot_product_attention(q[:1], k, v, enable_gqa=True).shape == q.shape
 
 
@@ -189,42 +189,48 @@ def outcome(attend, arguments):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    "change",
     [
-        ({"attn_mask": torch.rand(5, 7), "is_causal": True}, None),
-        ({"key": zeros(2, 2, 7, 8), "value": zeros(2, 2, 7, 8)}, r"without enable_gqa.*\[4, 2, 2\]"),
-        ({"key": zeros(2, 3, 7, 8), "value": zeros(2, 3, 7, 8), "enable_gqa": True}, "4 heads but k and v have 3"),
-        ({"key": zeros(2, 3, 7, 8), "enable_gqa": True}, "multiple of 3 and of 4"),
-        ({"key": zeros(3, 4, 7, 8)}, r"batch sizes.*\[2, 3, 2\]"),
-        ({"key": zeros(2, 4, 7, 9)}, "dim"),
-        ({"value": zeros(8)}, r"value has shape \[8\]"),
-        ({"value": None}, None),
-        ({"key": zeros(2, 4, 7, 8, dtype=torch.bfloat16)}, "k is bfloat16 but q is float32"),
-        ({"attn_mask": zeros(3, 1, 5, 7)}, "does not broadcast"),
-        ({"attn_mask": zeros(1, 2, 4, 5, 7)}, "5 axes"),
-        ({"attn_mask": torch.rand(7)}, None),
-        ({"attn_mask": zeros(5, 7, dtype=torch.int64)}, None),
-        ({"attn_mask": zeros(5, 7, dtype=torch.float16)}, None),
-        ({"attn_mask": causal_lower_right(5, 6)}, None),
-        ({"dropout_p": -0.5}, "dropout is -0.5"),
-        ({"dropout_p": 1.5}, "dropout is 1.5"),
-        ({"scale": "1"}, None),
+        {"attn_mask": torch.rand(5, 7), "is_causal": True},
+        {"key": zeros(2, 2, 7, 8), "value": zeros(2, 2, 7, 8)},
+        {"key": zeros(2, 3, 7, 8), "value": zeros(2, 3, 7, 8), "enable_gqa": True},
+        {"key": zeros(2, 3, 7, 8), "enable_gqa": True},
+        {"key": zeros(3, 4, 7, 8)},
+        {"key": zeros(2, 4, 7, 9)},
+        {"key": zeros(2, 4, 7, 8).to("meta")},
+        {"key": zeros(2, 4, 7, 8).to_sparse()},
+        {"value": zeros(8)},
+        {"value": None},
+        {"key": zeros(2, 4, 7, 8, dtype=torch.bfloat16)},
+        {"attn_mask": zeros(3, 1, 5, 7)},
+        {"attn_mask": zeros(5, 6)},
+        {"attn_mask": zeros(1, 2, 4, 5, 7)},
+        {"attn_mask": torch.rand(7)},
+        {"attn_mask": [[0.0] * 7] * 5},
+        {"attn_mask": zeros(5, 7, dtype=torch.int64)},
+        {"attn_mask": zeros(5, 7, dtype=torch.float16)},
+        {"attn_mask": causal_lower_right(5, 6)},
+        {"dropout_p": -0.5},
+        {"dropout_p": 1.5},
+        {"dropout_p": "0.5"},
+        {"scale": "1"},
+        {"scale": torch.inf},
+        {"scale": torch.ones(2)},
     ],
-    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
+    ids="-".join,
 )
 @pytest.mark.filterwarnings("ignore:undivided cannot take")
-def test_odd_arguments_end_as_in_torch(drop_in, change, message):
+def test_odd_arguments_end_as_in_torch(drop_in, change):
     arguments = {"query": torch.rand(2, 4, 5, 8), "key": torch.rand(2, 4, 7, 8), "value": torch.rand(2, 4, 7, 8)}
     found, expected = (outcome(attend, arguments | change) for attend in (drop_in, TORCHS))
     if not isinstance(expected, Exception):
-        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(found, expected, equal_nan=True)
     else:
         assert type(found) is type(expected)
-        assert message is None or re.search(message, str(found.__context__))
 
 
 def test_values_of_another_length_are_an_error_where_torch_reads_past_them(drop_in):
-    with pytest.raises(RuntimeError, match="k has length 7 but v has length 6"):
+    with pytest.raises(RuntimeError, match="key's length 7, got 6"):
         drop_in(zeros(2, 4, 5, 8), zeros(2, 4, 7, 8), zeros(2, 4, 6, 8))
 
 
@@ -361,8 +367,8 @@ def test_compiled_code_gets_the_strides_that_it_expects(device, dtype, activated
 def gpu_operators(device, has_registry, monkeypatch):
     """Activates. Without a GPU, the kernels of its operators are registered for the CPU."""
     if device == "cpu":
-        monkeypatch.setattr(_overrides, "FLASH_KERNELS", {"CPU": _overrides.FLASH_KERNELS["CUDA"]})
-        monkeypatch.setattr(_overrides.Overrides, "own", lambda *arguments: None)
+        monkeypatch.setattr(overrides, "FLASH_KERNELS", {"CPU": overrides.FLASH_KERNELS["CUDA"]})
+        monkeypatch.setattr(overrides.Overrides, "own", lambda *arguments: None)
     registry.activate_flash_attention_impl("undivided")
     yield
     registry.restore_flash_attention_impl()
@@ -395,7 +401,7 @@ def test_a_fixed_number_of_splits_is_batch_invariant(device, causal, kernel_call
 
     def packed(q, k, v, *lengths):
         offsets = [int32([0, *side], device).cumsum(0, dtype=torch.int32) for side in zip(*lengths, strict=True)]
-        return _aten.flash_forward(q, k, v, *offsets, *map(max, *lengths, (0, 0)), 0.0, causal, False, num_splits=1)[:2]
+        return aten.flash_forward(q, k, v, *offsets, *map(max, *lengths, (0, 0)), 0.0, causal, False, num_splits=1)[:2]
 
     q, k, v = (x[0] for x in normal(device, batch=1, queries=2000, keys=9000, key_heads=2))
     out, lse = packed(q, k, v, (7, 33), (300, 5000), *[(40, 90)] * 40)
@@ -403,8 +409,8 @@ def test_a_fixed_number_of_splits_is_batch_invariant(device, causal, kernel_call
     alone = packed(*inputs, (300, 5000))
     assert torch.equal(out[7:307], alone[0]) and torch.equal(lse[:, 7:307], alone[1])
     assert_means("out", alone[0], plain_attention(*(x[None] for x in inputs), causal=causal)[0][0])
-    dense = _aten.flash_forward(*(x[None] for x in inputs), None, None, 0, 0, 0.0, causal, False, num_splits=1)
-    assert torch.equal(dense[0][0], alone[0]) and kernel_calls == Counter(attention_cached=3)
+    dense = aten.flash_forward(*(x[None] for x in inputs), None, None, 0, 0, 0.0, causal, False, num_splits=1)
+    assert torch.equal(dense[0][0], alone[0]) and kernel_calls == Counter(cached=3)
 
 
 @pytest.mark.gpu

@@ -175,8 +175,8 @@ def check_models(mesh):
 def check_the_patch(mesh):
     inputs = [torch.randn(2, 4, 6, 8) for _ in "qkv"]
     with undivided.patch(), pytest.MonkeyPatch.context() as watch:
-        shapes, forward = [], undivided._native.forward
-        watch.setattr(undivided._native, "forward", lambda *x: shapes.append(x[1][0].shape) or forward(*x))
+        shapes, forward = [], undivided._native.attention
+        watch.setattr(undivided._native, "attention", lambda *x: shapes.append(x[1].shape) or forward(*x))
         # torch has no sharding rule for its backward pass on a CPU.
         assert_shards(mesh, torch.nn.functional.scaled_dot_product_attention, inputs, [Shard(1)] * 3, None, False)
     assert len(shapes) == 2

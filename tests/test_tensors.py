@@ -7,6 +7,8 @@ import undivided
 from support import counting, int32, learning, normal, rows, run_python
 from undivided import _native, _torch
 
+TORCHS = _torch._describe, _torch._empty, _torch._announce_write, _torch._stream
+
 
 class Subclass(torch.Tensor):
     pass
@@ -45,7 +47,7 @@ def test_a_torch_without_the_exchange_table(device, monkeypatch):
         return out, *torch.autograd.grad(out.square().sum(), (q, k, v))
 
     expected = both_passes()
-    monkeypatch.setattr(_torch, "FRAMEWORK", _native.Framework(_torch._describe, _torch._empty, _torch._stream))
+    monkeypatch.setattr(_torch, "FRAMEWORK", _native.Framework(*TORCHS))
     torch.testing.assert_close(both_passes(), expected, rtol=0, atol=0)
 
 
@@ -53,16 +55,20 @@ def test_plain_tensors_go_through_the_exchange_table_and_the_factories(device):
     def refuse(*arguments):
         raise AssertionError("the slow way was taken")
 
-    framework = _native.Framework(refuse, refuse, refuse, (torch.Tensor,), _torch._FACTORIES)
-    inputs, settings = (*counting(device), *[None] * 10), ("bshd", None, False, None, None, None, 0.0, None)
-    assert rows(_native.forward(framework, inputs, settings, True, True)[0]) == [1.5] * 4
+    framework = _native.Framework(refuse, refuse, refuse, refuse, (torch.Tensor,), _torch._FACTORIES)
+    assert rows(_native.attention(framework, *counting(device), {}, True, True, None)[0]) == [1.5] * 4
+
+
+def test_an_option_that_rust_does_not_know_is_an_error():
+    with pytest.raises(TypeError, match='got "pages"'):
+        _native.attention(_torch.FRAMEWORK, *counting("cpu"), {"pages": None}, False, False, None)
 
 
 @pytest.mark.gpu
 def test_no_factory_allocates_on_another_gpu(monkeypatch):
     asked, inputs = [], counting("cuda")
     factories = {**_torch._FACTORIES, "current_gpu": lambda: 1, "on_current_gpu": lambda *sizes: asked.append(sizes)}
-    framework = _native.Framework(_torch._describe, _torch._empty, _torch._stream, _torch.PLAIN_TYPES, factories)
+    framework = _native.Framework(*TORCHS, _torch.PLAIN_TYPES, factories)
     monkeypatch.setattr(_torch, "FRAMEWORK", framework)
     assert rows(undivided.attention(*inputs)) == [1.5] * 4
     assert not asked
@@ -91,7 +97,7 @@ UNREADABLE = {
 def test_unreadable_tensors_are_named(name, argument):
     inputs = dict(zip("qkv", counting("cpu"), strict=True))
     inputs[argument] = UNREADABLE[name](inputs[argument])
-    with pytest.raises((TypeError, ValueError), match=f"^{argument} "):
+    with pytest.raises((TypeError, ValueError), match=f"^(expected )?{argument} "):
         undivided.attention(**inputs)
 
 
@@ -101,13 +107,13 @@ def cached(q, k_cache, v_cache, new_k):
 
 # A function, the names of its tensors, and their rank.
 OPERATIONS = {
-    "attention": (undivided.attention, ("q", "k", "v"), 4),
+    "attention": (undivided.attention, ("q", "k", "v", "out"), 4),
     "attention_cached": (cached, ("q", "k_cache", "v_cache", "new_k"), 4),
     "matmul": (undivided.matmul, ("a", "b", "out"), 2),
     "matmul of many axes": (undivided.matmul, ("a", "b", "out"), 5),
     "linear": (undivided.linear, ("x", "weight", "out"), 2),
     "softmax": (undivided.softmax, ("x",), 2),
-    "softmax of many axes": (undivided.softmax, ("x",), 6),
+    "softmax of many axes": (undivided.softmax, ("x", "out"), 6),
     "add of many axes": (undivided.add, ("x", "y"), 5),
 }
 
@@ -122,7 +128,7 @@ def test_shrunk_storage_is_named(device, name, view, kept):
         tensors[shrunk] = view(tensors[shrunk])
         storage = tensors[shrunk].untyped_storage()
         storage.resize_(kept % storage.nbytes())
-        with pytest.raises(TypeError, match=f"^{shrunk} needs .* freed or shrunk"):
+        with pytest.raises(TypeError, match=f"^expected {shrunk} to have .* freed or shrunk"):
             function(**tensors)
 
 
@@ -130,7 +136,7 @@ def test_storage_freed_between_the_passes_is_named(device):
     q, k, v = learning(*normal(device))
     out = undivided.attention(q, k, v)
     k.untyped_storage().resize_(16)
-    with pytest.raises(TypeError, match=r"^k needs"):
+    with pytest.raises(TypeError, match=r"^expected k to have"):
         out.sum().backward()
 
 
@@ -150,22 +156,22 @@ def test_transforms_that_hide_memory_are_errors():
         ({"v": counting("cpu", keys=7)[2]}, ValueError, "k has length 4 but v has length 7"),
         (dict(zip("kv", counting("cpu", heads=3)[1:], strict=True)), ValueError, "q has 1 heads but k and v have 3"),
         ({"k": torch.zeros(1, 4, 1, 64)}, TypeError, "k is float32 but q is bfloat16"),
-        ({"k": np.zeros((1, 4, 1, 64), np.float32)}, TypeError, "k is of type ndarray"),
-        ({"layout": "sbhd"}, ValueError, "layout is 'sbhd'"),
-        ({"causal": "yes"}, ValueError, "causal is 'yes'"),
-        ({"window": 3}, TypeError, "window is 3"),
-        ({"window": (1.5, 0)}, TypeError, "window's left is 1.5"),
+        ({"k": np.zeros((1, 4, 1, 64), np.float32)}, TypeError, "expected k .* got ndarray"),
+        ({"layout": "sbhd"}, ValueError, "layout .* got 'sbhd'"),
+        ({"causal": "yes"}, ValueError, "causal .* got 'yes'"),
+        ({"window": 3}, TypeError, "window .* got 3"),
+        ({"window": (1.5, 0)}, TypeError, "window's left .* got 1.5"),
         ({"window": (-2, 0)}, ValueError, r"window is \(-2, 0\)"),
         ({"scale": float("nan")}, ValueError, "scale is NaN"),
-        ({"scale": torch.tensor(1.0)}, TypeError, "scale is tensor"),
-        ({"diagonal": 2**70}, TypeError, "diagonal is"),
+        ({"scale": torch.tensor(1.0)}, TypeError, "scale .* got tensor"),
+        ({"diagonal": 2**70}, TypeError, "expected diagonal"),
         ({"dropout": 1.5}, ValueError, "dropout is 1.5"),
-        ({"dropout": 0.5, "seed": "x"}, TypeError, "seed is 'x'"),
+        ({"dropout": 0.5, "seed": "x"}, TypeError, "seed .* got 'x'"),
         ({"mask": torch.ones(3, 4, dtype=torch.bool)}, ValueError, "mask has shape"),
         ({"mask": torch.ones(4, 4)}, TypeError, "mask is float32"),
-        ({"key_range": int32([[0], [4]], "cpu")}, TypeError, "key_range is"),
+        ({"key_range": int32([[0], [4]], "cpu")}, TypeError, "expected key_range"),
         ({"key_range": (int32([0], "cpu"), int32([5], "cpu"))}, ValueError, "key_range of batch entry 0"),
-        ({"alibi": torch.ones(1, requires_grad=True)}, ValueError, "alibi requires a gradient"),
+        ({"alibi": torch.ones(1, requires_grad=True)}, ValueError, "alibi that requires a gradient"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -91,7 +91,7 @@ def test_generation(device, kind, padding, length, cache, masks, kernel_calls):
     )
     assert_close_to_eager(found, expected)
     if padding != "right":
-        assert not masks and kernel_calls["attention_cached"] >= 10
+        assert not masks and kernel_calls["forward"] >= 10
     assert all(shape[2] == 1 for shape in masks)
 
 
@@ -181,4 +181,4 @@ def test_one_compiled_step_serves_a_static_cache(device, fresh_compiler, kernel_
     torch._dynamo.utils.counters.clear()
     found = generated(ours, *inputs, cache_implementation="static", compile_config=config)
     assert_close_to_eager(found, generated(eager, *inputs))
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1 and kernel_calls["attention_cached"]
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1 and kernel_calls["forward"]

@@ -66,7 +66,7 @@ def test_continuous_batching_gives_the_tokens_of_generate(device, kind, kernel_c
     config = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1, pad_token_id=0)
     sizes = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16)
     found = ours.generate_batch(prompts, config, continuous_batching_config=sizes, progress_bar=False).values()
-    assert len(found) == 3 and kernel_calls["forward"] + kernel_calls["attention_cached"] >= 2
+    assert len(found) == 3 and kernel_calls["forward"] >= 2
     for request in found:
         expected = eager.generate(torch.tensor([request.prompt_ids], device=device), config)
         assert request.prompt_ids + request.generated_tokens == expected[0].tolist()

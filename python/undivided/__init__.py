@@ -1,4 +1,4 @@
-"""Attention for NVIDIA GPUs and CPUs, on torch tensors and NumPy arrays.
+"""Attention, GEMM and softmax kernels for NVIDIA GPUs and CPUs, on torch tensors and NumPy arrays.
 
 Importing it imports neither library and starts no CUDA.
 """
@@ -7,9 +7,9 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from . import _hooks
 from ._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
 from ._cached import Rotary, attention_cached, merge
-from ._libraries import offer_to_torch
 from ._mask import PreparedMask, prepare_mask
 from ._matmul import linear, matmul
 from ._native import __version__
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from . import flash_attn as flash_attn
     from . import lab as lab
     from . import transformers as transformers
-    from ._patch import patch as patch
-    from ._sdpa import scaled_dot_product_attention as scaled_dot_product_attention
+    from ._dropin.patch import patch as patch
+    from ._dropin.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
 
 __all__ = [
     "PreparedMask",
@@ -41,8 +41,23 @@ __all__ = [
     "softmax",
 ]
 
-if sys.modules.get("torch") is not None:
-    offer_to_torch()
+
+def _activate_flash_attention() -> object:
+    from ._dropin.overrides import Activation
+
+    return Activation()
+
+
+def _register_with_torch() -> None:
+    """Makes "undivided" a name that `torch.nn.attention.activate_flash_attention_impl` knows, if torch is imported."""
+    register = getattr(sys.modules.get("torch.nn.attention"), "register_flash_attention_impl", None)
+    # The copy in an exported kernel leaves the name to the installed package.
+    if register and __name__ == "undivided":
+        register("undivided", register_fn=_activate_flash_attention)
+
+
+_register_with_torch()
+_hooks.ON_TORCH.append(_register_with_torch)
 
 if not TYPE_CHECKING:
 
@@ -50,6 +65,6 @@ if not TYPE_CHECKING:
         """These need torch, so they are imported on first use."""
         if name in ("distributed", "flash_attn", "lab", "transformers"):
             return import_module(f".{name}", __name__)
-        if module := {"patch": "._patch", "scaled_dot_product_attention": "._sdpa"}.get(name):
+        if module := {"patch": "._dropin.patch", "scaled_dot_product_attention": "._dropin.sdpa"}.get(name):
             return globals().setdefault(name, getattr(import_module(module, __name__), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,22 +6,19 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 from . import _native
 from ._libraries import library_of
-from ._mask import Array, PreparedMask
+from ._mask import PreparedMask
+from ._types import Array, Causal, Layout, Window
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from ._native import Inputs, Settings
-
-Layout = Literal["bshd", "bhsd"]
-Causal = bool | Literal["top_left", "bottom_right"]
-Window = tuple[int | None, int | None]
+    from ._native import Backward, Options
 
 
-class _Options(TypedDict, total=False):
-    dropout: float
-    seed: Any
-    deterministic: bool
+class SharedKeywords(TypedDict, total=False):
+    """For the overloads of every kind of attention."""
+
+    out: Any
     scale: float | None
     causal: Causal
     window: Window | None
@@ -30,7 +27,13 @@ class _Options(TypedDict, total=False):
     sinks: Any
 
 
-class _DenseOptions(_Options, total=False):
+class _Keywords(SharedKeywords, total=False):
+    dropout: float
+    seed: Any
+    deterministic: bool
+
+
+class _DenseKeywords(_Keywords, total=False):
     layout: Layout
     mask: Any
     bias: Any
@@ -38,7 +41,7 @@ class _DenseOptions(_Options, total=False):
     diagonal: int | None
 
 
-class _PackedOptions(_Options, total=False):
+class _PackedKeywords(_Keywords, total=False):
     max_seqlen_q: Any
     max_seqlen_k: Any
 
@@ -50,46 +53,80 @@ class Gradients(tuple[Array, Array, Array]):
     dsinks: Array | None
 
 
-def _dense(mask: Any, key_range: object) -> Inputs:
-    """The inputs from the mask on: see `_native.Inputs`."""
-    mask, bits = (mask._outline, mask._bits) if isinstance(mask, PreparedMask) else (mask, None)
-    if key_range is None:
-        return mask, bits, None, None, None, None, None
-    if not isinstance(key_range, (tuple, list)) or len(key_range) != 2 or any(side is None for side in key_range):
-        raise TypeError(f"key_range is {key_range!r}; a pair (start, end) of int32 tensors of shape (batch) would fit")
-    return mask, bits, *key_range, None, None, None
+def shared_options(
+    scale: float | None, causal: Causal, window: Window | None, softcap: float | None, alibi: object, sinks: object
+) -> Any:
+    """`_native.SharedOptions`. Options that are off are left out, since each entry costs host time."""
+    options: dict[str, object] = {"scale": scale, "causal": causal}
+    if window is not None:
+        options["window"] = window
+    if softcap is not None:
+        options["softcap"] = softcap
+    if alibi is not None:
+        options["alibi"] = alibi
+    if sinks is not None:
+        options["sinks"] = sinks
+    return options
 
 
-def _packed(cu_seqlens_q: object, cu_seqlens_k: object) -> Inputs:
+def _add_dense(options: Options, mask: object, bias: object, key_range: object, diagonal: int | None) -> None:
+    if isinstance(mask, PreparedMask):
+        options["mask"], options["mask_bits"] = mask._outline, mask._bits
+    elif mask is not None:
+        options["mask"] = mask
+    if bias is not None:
+        options["bias"] = bias
+    if diagonal is not None:
+        options["diagonal"] = diagonal
+    if key_range is not None:
+        if not isinstance(key_range, (tuple, list)) or len(key_range) != 2 or any(x is None for x in key_range):
+            raise TypeError(f"expected key_range to be a pair (start, end) of int32 tensors, got {key_range!r}")
+        options["key_start"], options["key_end"] = key_range
+
+
+def _add_packed(options: Options, cu_seqlens_q: object, cu_seqlens_k: object) -> None:
     if cu_seqlens_q is None:
-        raise TypeError("cu_seqlens_q is None; an int32 tensor of offsets would fit")
-    return None, None, None, None, cu_seqlens_q, cu_seqlens_k, None
+        raise TypeError("expected cu_seqlens_q to be an int32 tensor of offsets, got None")
+    options["cu_seqlens_q"], options["cu_seqlens_k"] = cu_seqlens_q, cu_seqlens_k
 
 
-def _with_seed(inputs: Inputs, settings: Settings, seed: object) -> tuple[Inputs, Settings]:
-    """A seed is the last of the inputs if it is a tensor, and else the last of the settings."""
+def _add_dropout(options: Options, dropout: float, seed: Any) -> None:
+    options["dropout"] = dropout
     if hasattr(seed, "__dlpack__"):
-        return (*inputs[:-1], seed), settings
-    return inputs, (*settings[:-1], seed)
+        options["stored_seed"] = seed
+    else:
+        options["seed"] = seed
 
 
 def _backward(
-    inputs: Inputs,
-    settings: Settings,
-    seed: object,
-    results: _native.Results,
-    wants_dbias: bool,
+    q: object,
+    k: object,
+    v: object,
+    options: Options,
+    grad: object,
+    grad_lse: object,
+    out: object,
+    lse: object,
+    bias_gradient: bool,
     deterministic: bool,
 ) -> Gradients[Any]:
-    library = library_of("q", inputs[0])
-    inputs, settings = _with_seed(inputs, settings, seed)
-    choices = bool(wants_dbias), True, bool(deterministic)
-    if library.is_direct(*inputs, *results):
-        found = _native.backward(library.FRAMEWORK, inputs, settings, results, *choices)
+    library = library_of("q", q)
+    backward: Backward = {
+        "grad": grad,
+        "grad_lse": grad_lse,
+        "out": out,
+        "lse": lse,
+        "statistics": None,
+        "wants_dbias": bool(bias_gradient),
+        "wants_dsinks": True,
+        "deterministic": bool(deterministic),
+    }
+    if library.is_direct(q, k, v, grad, out):
+        found = _native.attention_backward(library.FRAMEWORK, q, k, v, options, backward)
     else:
         from . import ops
 
-        found = ops.attention_backward(inputs, settings, results, *choices)
+        found = ops.attention_backward(q, k, v, options, backward)
     gradients: Gradients[Any] = Gradients(found[:3])
     gradients.dbias, gradients.dsinks = found[3:]
     return gradients
@@ -97,15 +134,15 @@ def _backward(
 
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **options: Unpack[_DenseOptions]
+    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **options: Unpack[_DenseKeywords]
 ) -> Array: ...
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: Unpack[_DenseOptions]
+    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: Unpack[_DenseKeywords]
 ) -> tuple[Array, Array]: ...
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: bool, **options: Unpack[_DenseOptions]
+    q: Array, k: Array, v: Array, *, return_lse: bool, **options: Unpack[_DenseKeywords]
 ) -> Array | tuple[Array, Array]: ...
 def attention(
     q: Array,
@@ -127,6 +164,7 @@ def attention(
     alibi: Array | None = None,
     sinks: Array | None = None,
     return_lse: bool = False,
+    out: Array | None = None,
 ) -> Any:
     """softmax(scale·q·kᵀ)·v, on torch tensors (with autograd) or NumPy arrays.
 
@@ -134,14 +172,14 @@ def attention(
     log-sum-exp −∞ and gradients 0. The output has q's stride order.
 
     Args:
-        q, k, v: float16, bfloat16 or float32, with any strides. q's heads are a multiple of k's and v's,
-            and v's dim may differ from q's and k's.
+        q, k, v: float16, bfloat16 or float32, with any strides. q's heads are a multiple of the KV heads (GQA),
+            and v's head dim may differ from q's and k's.
         layout: "bshd" is (batch, sequence, heads, dim), and "bhsd" (batch, heads, sequence, dim).
         mask: Booleans that broadcast to (batch, heads, queries, keys), where True means seen; or a prepared mask.
         bias: Terms added to the scores, which broadcast likewise. Only −∞ hides a key.
         key_range: (start, end), int32 for each batch entry: the keys in use in a padded batch.
         diagonal: Query i's own key is i + diagonal. By default the last query's is the last key in use.
-        dropout: The probability that a weight is dropped.
+        dropout: The probability that an element of the softmax is dropped.
         seed: For dropout: an int, or one int64 on q's device. None draws from torch's generator.
         deterministic: Whether the GPU's backward pass gives the same bits on every run. All else always does.
         scale: Any finite number; by default 1/√dim.
@@ -151,24 +189,28 @@ def attention(
         alibi: Slopes, (heads) or (batch, heads). Adds −slope × the distance from a query's own key.
         sinks: One logit for each head, which joins every row's softmax and has no value.
         return_lse: Also return each row's natural log-sum-exp, float32 (batch, heads, queries).
+        out: Takes the output, and is returned. It has the output's shape, type and device and any strides, and
+            overlaps no input. A call with it takes no part in autograd or autocast.
+
+    Returns:
+        The output, or `(out, lse)` with `return_lse`.
 
     Raises:
         ValueError, TypeError: An argument has a wrong shape, value, type or device.
     """
     library = library_of("q", q)
-    # Host time counts here, and each call or unpacking takes a tenth of a microsecond or two.
-    inputs: Inputs = (q, k, v, bias, sinks, alibi, None, None, None, None, None, None, None)
-    settings: Settings = (layout, scale, causal, diagonal, window, softcap, dropout, None)
-    if mask is not None or key_range is not None:
-        inputs = inputs[:6] + _dense(mask, key_range)
+    options = shared_options(scale, causal, window, softcap, alibi, sinks)
+    options["layout"] = layout
+    if not (mask is None and bias is None and key_range is None and diagonal is None):
+        _add_dense(options, mask, bias, key_range, diagonal)
     if dropout:
-        inputs, settings = _with_seed(inputs, settings, library.draw_seed(q) if seed is None else seed)
-    if library.is_direct(q, k, v, bias, sinks, alibi):
-        out, lse, _ = _native.forward(library.FRAMEWORK, inputs, settings, bool(return_lse), False)
+        _add_dropout(options, dropout, library.draw_seed(q) if seed is None else seed)
+    if library.is_direct(q, k, v, bias, alibi, sinks, out):
+        out, lse, _ = _native.attention(library.FRAMEWORK, q, k, v, options, bool(return_lse), False, out)
     else:
         from . import ops
 
-        out, lse = ops.attention(inputs, settings, bool(return_lse), bool(deterministic))
+        out, lse = ops.attention(q, k, v, options, bool(return_lse), bool(deterministic), out)
     return (out, lse) if return_lse else out
 
 
@@ -181,7 +223,7 @@ def attention_varlen(
     cu_seqlens_k: Array,
     *,
     return_lse: Literal[False] = False,
-    **options: Unpack[_PackedOptions],
+    **options: Unpack[_PackedKeywords],
 ) -> Array: ...
 @overload
 def attention_varlen(
@@ -192,7 +234,7 @@ def attention_varlen(
     cu_seqlens_k: Array,
     *,
     return_lse: Literal[True],
-    **options: Unpack[_PackedOptions],
+    **options: Unpack[_PackedKeywords],
 ) -> tuple[Array, Array]: ...
 @overload
 def attention_varlen(
@@ -203,7 +245,7 @@ def attention_varlen(
     cu_seqlens_k: Array,
     *,
     return_lse: bool,
-    **options: Unpack[_PackedOptions],
+    **options: Unpack[_PackedKeywords],
 ) -> Array | tuple[Array, Array]: ...
 def attention_varlen(
     q: Array,
@@ -224,24 +266,28 @@ def attention_varlen(
     alibi: Array | None = None,
     sinks: Array | None = None,
     return_lse: bool = False,
+    out: Array | None = None,
 ) -> Any:
     """`attention` on sequences packed end to end: q, k and v are (tokens, heads, dim), and the LSE (heads, tokens).
 
-    Sequence i has the queries from `cu_seqlens_q[i]` up to `cu_seqlens_q[i + 1]`, and likewise its keys. Both are
-    int32 on q's device, and the host never waits for them. Tokens in no sequence get output 0 and gradient 0.
-    `max_seqlen_q` and `max_seqlen_k` are never needed, and no result depends on them.
+    Tokens in no sequence get output 0 and gradient 0. The other options are those of `attention`.
+
+    Args:
+        cu_seqlens_q, cu_seqlens_k: int32 on q's device; the host never waits for them. Sequence i has the queries from
+            `cu_seqlens_q[i]` up to `cu_seqlens_q[i + 1]`, and likewise its keys.
+        max_seqlen_q, max_seqlen_k: Never needed, and no result depends on them.
     """
     library = library_of("q", q)
-    inputs = (q, k, v, None, sinks, alibi, *_packed(cu_seqlens_q, cu_seqlens_k))
-    settings: Settings = ("bshd", scale, causal, None, window, softcap, dropout, None)
+    options = shared_options(scale, causal, window, softcap, alibi, sinks)
+    _add_packed(options, cu_seqlens_q, cu_seqlens_k)
     if dropout:
-        inputs, settings = _with_seed(inputs, settings, library.draw_seed(q) if seed is None else seed)
-    if library.is_direct(q, k, v, sinks, alibi):
-        out, lse, _ = _native.forward(library.FRAMEWORK, inputs, settings, bool(return_lse), False)
+        _add_dropout(options, dropout, library.draw_seed(q) if seed is None else seed)
+    if library.is_direct(q, k, v, alibi, sinks, out):
+        out, lse, _ = _native.attention(library.FRAMEWORK, q, k, v, options, bool(return_lse), False, out)
     else:
         from . import ops
 
-        out, lse = ops.attention(inputs, settings, bool(return_lse), bool(deterministic))
+        out, lse = ops.attention(q, k, v, options, bool(return_lse), bool(deterministic), out)
     return (out, lse) if return_lse else out
 
 
@@ -272,14 +318,23 @@ def attention_backward(
 ) -> Gradients[Array]:
     """`(dq, dk, dv)` of `attention`, from its output, its log-sum-exp and their gradients, with the same options.
 
-    `out` and `lse` may be those of more keys than `k`, as in ring attention. Dropout needs the forward pass's seed.
-    The result's attribute `dsinks` is the sinks' gradient, and with `bias_gradient=True` its `dbias` is the bias's.
+    It records nothing for autograd. One float32 holds a row's sum less well as its scores grow, and not at all beyond
+    2²⁴; autograd has no such limit.
 
-    One float32 holds a row's sum less well as its scores grow, and not at all beyond 2²⁴. Autograd has no such limit.
+    Args:
+        grad, grad_lse: The gradients of `out` and of `lse`.
+        out, lse: The forward pass's results. They may be those of more keys than `k`, as in ring attention.
+        seed: With dropout, the forward pass's.
+        bias_gradient: Whether to compute the bias's gradient.
+
+    Returns:
+        A tuple of three, with the attributes `dbias` and `dsinks`, which are None where there is no such gradient.
     """
-    inputs = (q, k, v, bias, sinks, alibi, *_dense(mask, key_range))
-    settings = (layout, scale, causal, diagonal, window, softcap, dropout, None)
-    return _backward(inputs, settings, seed, (grad, grad_lse, out, lse, None), bias_gradient, deterministic)
+    options = shared_options(scale, causal, window, softcap, alibi, sinks)
+    options["layout"] = layout
+    _add_dense(options, mask, bias, key_range, diagonal)
+    _add_dropout(options, dropout, seed)
+    return _backward(q, k, v, options, grad, grad_lse, out, lse, bias_gradient, deterministic)
 
 
 def attention_varlen_backward(
@@ -305,7 +360,8 @@ def attention_varlen_backward(
     alibi: Array | None = None,
     sinks: Array | None = None,
 ) -> Gradients[Array]:
-    """`attention_backward` for `attention_varlen`."""
-    inputs = (q, k, v, None, sinks, alibi, *_packed(cu_seqlens_q, cu_seqlens_k))
-    settings = ("bshd", scale, causal, None, window, softcap, dropout, None)
-    return _backward(inputs, settings, seed, (grad, grad_lse, out, lse, None), False, deterministic)
+    """`attention_backward` for the packed sequences of `attention_varlen`."""
+    options = shared_options(scale, causal, window, softcap, alibi, sinks)
+    _add_packed(options, cu_seqlens_q, cu_seqlens_k)
+    _add_dropout(options, dropout, seed)
+    return _backward(q, k, v, options, grad, grad_lse, out, lse, False, deterministic)

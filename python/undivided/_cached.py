@@ -1,31 +1,33 @@
-"""Attention over a cache of keys and values, and merging."""
+"""Attention over a KV cache, and merging."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 from . import _native
-from ._attention import Causal, Layout, Window
+from ._attention import SharedKeywords, shared_options
 from ._libraries import library_of
-from ._mask import Array
+from ._types import Array, Causal, Layout, Window
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from ._native import CachedInputs, CachedSettings
+    from ._native import CacheOptions
+
+_FLOAT_TENSORS = "new_k", "new_v", "cos", "sin", "alibi", "sinks"
 
 
 @dataclass(frozen=True, eq=False)
 class Rotary(Generic[Array]):
-    """A rotary embedding of the queries and the new keys.
+    """A rotary position embedding (RoPE) of the queries and the new keys.
 
     A key's position is its slot in its sequence, padding included, and the last query's is the last key's.
 
     Args:
         cos, sin: (positions, pairs), of 16 or 32 bits. A head's columns from 2·pairs on are left as they are.
-        interleaved: Whether columns 2i and 2i + 1 turn together, in place of i and i + pairs.
+        interleaved: Whether columns 2i and 2i + 1 rotate together, in place of i and i + pairs.
     """
 
     cos: Array
@@ -33,7 +35,7 @@ class Rotary(Generic[Array]):
     interleaved: bool = False
 
 
-class _Options(TypedDict, total=False):
+class _Keywords(SharedKeywords, total=False):
     pages: Any
     rows: Any
     starts: Any
@@ -42,25 +44,18 @@ class _Options(TypedDict, total=False):
     rotary: Rotary[Any] | None
     cu_seqlens_q: Any
     batch_invariant: bool
-    scale: float | None
-    causal: Causal
-    window: Window | None
-    softcap: float | None
-    alibi: Any
-    sinks: Any
 
 
-def cached(inputs: CachedInputs, settings: CachedSettings, wants_lse: bool) -> tuple[Any, Any]:
+def cached(
+    q: Any, k_cache: Any, v_cache: Any, lengths: Any, options: CacheOptions, wants_lse: bool, out: Any = None
+) -> tuple[Any, Any]:
     """The operation behind every function that reads a cache: the output, and the log-sum-exp or None."""
-    library = library_of("q", inputs[0])
-    if not library.is_direct(*inputs):
-        from . import ops
+    library = library_of("q", q)
+    if library.is_direct(q, k_cache, v_cache, out, *map(options.get, _FLOAT_TENSORS)):
+        return _native.attention_cached(library.FRAMEWORK, q, k_cache, v_cache, lengths, options, wants_lse, out)
+    from . import ops
 
-        return ops.attention_cached(inputs, settings, wants_lse)
-    if inputs[7] is not None:
-        library.announce_write("k_cache", inputs[1])
-        library.announce_write("v_cache", inputs[2])
-    return _native.attention_cached(library.FRAMEWORK, inputs, settings, wants_lse)
+    return ops.attention_cached(q, k_cache, v_cache, lengths, options, wants_lse, out)
 
 
 @overload
@@ -71,15 +66,15 @@ def attention_cached(
     lengths: Any,
     *,
     return_lse: Literal[False] = False,
-    **options: Unpack[_Options],
+    **options: Unpack[_Keywords],
 ) -> Array: ...
 @overload
 def attention_cached(
-    q: Array, k_cache: Array, v_cache: Array, lengths: Any, *, return_lse: Literal[True], **options: Unpack[_Options]
+    q: Array, k_cache: Array, v_cache: Array, lengths: Any, *, return_lse: Literal[True], **options: Unpack[_Keywords]
 ) -> tuple[Array, Array]: ...
 @overload
 def attention_cached(
-    q: Array, k_cache: Array, v_cache: Array, lengths: Any, *, return_lse: bool, **options: Unpack[_Options]
+    q: Array, k_cache: Array, v_cache: Array, lengths: Any, *, return_lse: bool, **options: Unpack[_Keywords]
 ) -> Array | tuple[Array, Array]: ...
 def attention_cached(
     q: Array,
@@ -102,21 +97,23 @@ def attention_cached(
     alibi: Array | None = None,
     sinks: Array | None = None,
     return_lse: bool = False,
+    out: Array | None = None,
 ) -> Any:
     """Appends `new_k` and `new_v` to a cache in place, and gives `attention` over all of its keys. It has no gradient.
 
     All integers are int32 on q's device. The host never reads them, so one captured graph serves every step. Slots
-    that are not in use may hold NaN, and entries of `pages` that are not needed anything at all.
+    that are not in use may hold NaN, and entries of `pages` that are not needed anything at all. The options that are
+    not listed here, `out` too, are those of `attention`.
 
     Args:
         q: (batch, queries, heads, dim). With several queries, you will usually want `causal=True`.
-        k_cache, v_cache: (batch, capacity, heads, dim), or with `pages` (pages, page size, heads, dim). For latent
-            attention, `v_cache` is a view of the first columns of `k_cache`, and `new_v` may be left out.
+        k_cache, v_cache: (batch, capacity, KV heads, dim), or with `pages` (pages, page size, KV heads, dim). For
+            MLA, `v_cache` is a view of the first columns of `k_cache`, and `new_v` may be left out.
         lengths: Each sequence's slots in use before the append. It is not changed.
-        pages: (batch, pages of a sequence): where each sequence's slots are.
+        pages: The page table, (batch, pages of a sequence).
         rows: Each sequence's row of the caches, or of `pages`.
-        starts: Each sequence's first slot that is no padding.
-        new_k, new_v: (batch, tokens, heads, dim), written to the slots from `lengths` on.
+        starts: Each sequence's first slot that is not padding.
+        new_k, new_v: (batch, tokens, KV heads, dim), written to the slots from `lengths` on.
         rotary: Rotates q, and `new_k` on its way into the cache.
         cu_seqlens_q: Makes q, `new_k` and `new_v` (tokens, heads, dim), as for `attention_varlen`.
         batch_invariant: Whether a sequence's result has the same bits whatever else is in the batch. On the CPU it
@@ -127,28 +124,36 @@ def attention_cached(
             are checked only with `UNDIVIDED_CHECK=1`; without it, a bad one gives NaN in its sequence and an error in
             a later call, and a negative length or row is padding.
     """
-    if rotary is not None and not isinstance(rotary, Rotary):
-        raise TypeError(f"rotary is of type {type(rotary).__name__}; undivided.Rotary(cos, sin) would fit")
-    cos, sin, interleaved = (None, None, False) if rotary is None else (rotary.cos, rotary.sin, rotary.interleaved)
-    if rotary is not None and cos is None:
-        raise TypeError("rotary's cos is None; a tensor of shape (positions, pairs) would fit")
-    inputs = (q, k_cache, v_cache, lengths, pages, rows, starts, new_k, new_v, cos, sin, cu_seqlens_q, alibi, sinks)
-    out, lse = cached(inputs, (scale, causal, window, softcap, interleaved, "own", batch_invariant), bool(return_lse))
+    options = shared_options(scale, causal, window, softcap, alibi, sinks)
+    if pages is not None:
+        options["pages"] = pages
+    if not new_k is new_v is None:
+        options["new_k"], options["new_v"] = new_k, new_v
+    if batch_invariant or not rows is starts is cu_seqlens_q is None:
+        options.update(rows=rows, starts=starts, cu_seqlens_q=cu_seqlens_q, batch_invariant=bool(batch_invariant))
+    if rotary is not None:
+        if not isinstance(rotary, Rotary):
+            raise TypeError(f"expected rotary to be undivided.Rotary(cos, sin), got {type(rotary).__name__}")
+        if rotary.cos is None:
+            raise TypeError("expected rotary's cos to be a tensor of shape (positions, pairs), got None")
+        options["cos"], options["sin"], options["interleaved"] = rotary.cos, rotary.sin, bool(rotary.interleaved)
+    out, lse = cached(q, k_cache, v_cache, lengths, options, bool(return_lse), out)
     return (out, lse) if return_lse else out
 
 
 def merge(outs: Iterable[Array], lses: Iterable[Array], *, layout: Layout = "bshd") -> tuple[Array, Array]:
     """`(out, lse)` over the union of disjoint sets of keys, from the results over each set. It has gradients.
 
-    Sums are taken in float32. Where a log-sum-exp is −∞, that part's output is not felt. Give sinks to just one part.
+    Sums are taken in float32. Where a log-sum-exp is −∞, that part's output is ignored. Give sinks to just one part.
 
     Args:
         outs: Outputs of one type and shape: four axes in `layout`, or packed (tokens, heads, dim).
         lses: Their log-sum-exps, float32 (batch, heads, queries) or (heads, tokens).
+        layout: As for `attention`.
     """
     outs, lses = list(outs), list(lses)
     if not outs:
-        raise ValueError("outs is empty; there must be at least one part")
+        raise ValueError("expected at least one part in outs, got none")
     library = library_of("outs[0]", outs[0])
     if library.is_direct(*outs, *lses):
         return _native.merge(library.FRAMEWORK, outs, lses, layout)

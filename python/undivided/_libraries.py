@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from . import _native
@@ -22,8 +23,15 @@ class Library(Protocol):
     def draw_seed(self, beside: Any) -> Any:
         """A seed for dropout on the device of `beside`, or None if the caller must give one."""
 
-    def announce_write(self, name: str, tensor: Any) -> None:
-        """Comes before `tensor` is changed in place. It raises if that is forbidden."""
+    def ensure_tensor(self, name: str, value: object) -> None:
+        """For an argument that is used before `_native` checks it."""
+
+    def is_contiguous(self, tensor: Any) -> bool: ...
+
+    def broadcast_to(self, tensor: Any, shape: Sequence[int]) -> Any: ...
+
+    def copy_into(self, out: Any, result: Any) -> Any:
+        """`out`, after the checks that `_native` makes of it and a copy of `result`."""
 
     def outline(self, mask: Any) -> Any:
         """One boolean, expanded to the shape that `mask` has without its own expanded axes."""
@@ -49,24 +57,22 @@ def _find(name: str, tensor: object) -> Library:
         from . import _numpy
 
         return _numpy
-    raise TypeError(f"{name} is of type {type(tensor).__name__}; a torch tensor or a NumPy array would fit")
+    raise TypeError(f"expected {name} to be a torch tensor or a NumPy array, got {type(tensor).__name__}")
 
 
-def check_before_reshaping(library: Library, out: object = None, **inputs: object) -> None:
+def check_before_folding(library: Library, out: object, **inputs: object) -> None:
     """For tensors with more axes than `_native` takes. It may see only their copies, and torch copies unchecked."""
+    if out is not None:
+        library.ensure_tensor("out", out)
     if library.is_concrete(out, *inputs.values()):
         _native.check_memory(library.FRAMEWORK, [named for named in inputs.items() if named[1] is not None], out)
 
 
-def offer_to_torch() -> None:
-    """Makes "undivided" a name that `torch.nn.attention.activate_flash_attention_impl` knows."""
-
-    def activate() -> object:
-        from ._overrides import Activation
-
-        return Activation()
-
-    register = getattr(sys.modules.get("torch.nn.attention"), "register_flash_attention_impl", None)
-    # The copy in an exported kernel leaves the name to the installed package.
-    if register and __package__ == "undivided":
-        register("undivided", register_fn=activate)
+def unfolded(library: Library, run: Callable[[Any], Any], folded: Sequence[int], shape: Sequence[int], out: Any) -> Any:
+    """The result of `run(out)`, which has the shape `folded`, in `shape` and in `out` if that is given."""
+    if out is None:
+        return run(None).reshape(shape)
+    if list(out.shape) == list(shape) and library.is_contiguous(out):
+        run(out.reshape(folded))
+        return out
+    return library.copy_into(out, run(None).reshape(shape))

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Generic, TypeVar
+from typing import Generic
 
 from . import _native
 from ._libraries import library_of
-
-Array = TypeVar("Array")
+from ._types import Array
 
 
 class PreparedMask(Generic[Array]):
     """What `prepare_mask` returns. Give it as `mask`."""
 
-    # The outline has the mask's shape and one element, which nothing reads. `mask_blocks::prepared_for` has the bits.
+    # The outline only carries the mask's shape. The layout of the bits is that of `mask_blocks::prepared_for` in Rust.
     __slots__ = ("_bits", "_outline")
 
     def __init__(self, mask: Array) -> None:
@@ -31,5 +30,8 @@ def prepare_mask(mask: Array) -> PreparedMask[Array]:
     """Packs a boolean mask into bits, and finds its wholly hidden and wholly seen blocks, once for every layer.
 
     The result is a copy: later changes to `mask` do not reach it.
+
+    Args:
+        mask: Booleans that broadcast to (batch, heads, queries, keys), where True means seen.
     """
     return PreparedMask(mask)

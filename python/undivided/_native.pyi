@@ -1,20 +1,61 @@
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 __version__: str
 
 # What holds the memory, its address, the element type's name, the shape, the strides in elements, and the GPU's index.
 Description: TypeAlias = tuple[object, int, str, Sequence[int], Sequence[int], int | None]
-# q, k, v, bias, sinks, alibi, mask, its bits, key_range's start and end, cu_seqlens_q and _k, seed: tensors or None.
-Inputs: TypeAlias = tuple[Any, ...]
-# layout, scale, causal, diagonal, window, softcap, dropout, seed.
-Settings: TypeAlias = tuple[object, ...]
-# grad, grad_lse, out, and either lse or statistics: tensors or None.
-Results: TypeAlias = tuple[Any, Any, Any, Any, Any]
-# q, k_cache, v_cache, lengths, pages, rows, starts, new_k, new_v, cos, sin, cu_seqlens_q, alibi, sinks.
-CachedInputs: TypeAlias = tuple[Any, ...]
-# scale, causal, window, softcap, interleaved, where rotary puts queries ("own", "rising", "fixed"), batch_invariant.
-CachedSettings: TypeAlias = tuple[Any, ...]
+
+class SharedOptions(TypedDict, total=False):
+    """Options cross into Rust by name. One that is left out is off, and so is a tensor that is None."""
+
+    scale: float | None
+    causal: bool | str
+    window: Sequence[int | None] | None
+    softcap: float | None
+    alibi: Any
+    sinks: Any
+
+class Options(SharedOptions, total=False):
+    layout: str
+    diagonal: int | None
+    bias: Any
+    mask: Any
+    # A prepared mask's. With it, `mask` gives only the shape.
+    mask_bits: Any
+    key_start: Any
+    key_end: Any
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    dropout: float
+    seed: int | None
+    stored_seed: Any
+
+class CacheOptions(SharedOptions, total=False):
+    pages: Any
+    rows: Any
+    starts: Any
+    new_k: Any
+    new_v: Any
+    cu_seqlens_q: Any
+    cos: Any
+    sin: Any
+    interleaved: bool
+    # Where RoPE puts the queries: see `QueryPositions` in Rust.
+    query_positions: Literal["own", "rising", "fixed"]
+    batch_invariant: bool
+
+class Backward(TypedDict):
+    """What the backward pass takes besides the forward pass's arguments. One of `lse` and `statistics` is None."""
+
+    grad: Any
+    grad_lse: Any
+    out: Any
+    lse: Any
+    statistics: Any
+    wants_dbias: bool
+    wants_dsinks: bool
+    deterministic: bool
 
 class Factories(TypedDict):
     """Functions of `(shape, strides, dtype)` that make a dense tensor, or None where the library has none."""
@@ -28,55 +69,82 @@ class Framework:
     """A library of tensors.
 
     `describe(name, tensor)` says where a tensor lies, or raises. `empty(beside, shape, strides, dtype)` makes a dense
-    one on the device of another. `stream(index)` is a GPU's current stream. Tensors of just the `plain_types` are read
-    through the first type's DLPack exchange table, if it has one, and must have torch's methods. `factories` are tried
-    before `empty`.
+    one on the device of another. `announce_write(name, tensor)` comes before a tensor is written in place, and raises
+    if that is forbidden. `stream(index)` is a GPU's current stream. Tensors of just the `plain_types` are read through
+    the first type's DLPack exchange table, if it has one, and must have torch's methods. `factories` are tried before
+    `empty`.
     """
 
     def __init__(
         self,
         describe: Callable[[str, object], Description],
         empty: Callable[[Any, tuple[int, ...], tuple[int, ...], str], object],
+        announce_write: Callable[[str, Any], None],
         stream: Callable[[int], int] | None = None,
         plain_types: Sequence[type] = (),
         factories: Factories | None = None,
     ) -> None: ...
 
 def check_memory(framework: Framework, inputs: Sequence[tuple[str, object]], out: object) -> None: ...
-def forward(
-    framework: Framework, inputs: Inputs, settings: Settings, wants_lse: bool, wants_statistics: bool
-) -> tuple[Any, Any, Any]: ...
-def backward(
+def attention(
     framework: Framework,
-    inputs: Inputs,
-    settings: Settings,
-    results: Results,
-    wants_dbias: bool,
-    wants_dsinks: bool,
-    deterministic: bool,
+    q: object,
+    k: object,
+    v: object,
+    options: Options,
+    wants_lse: bool,
+    wants_statistics: bool,
+    out: object,
+) -> tuple[Any, Any, Any]: ...
+def attention_backward(
+    framework: Framework, q: object, k: object, v: object, options: Options, backward: Backward
 ) -> tuple[Any, Any, Any, Any, Any]: ...
+def sdpa(
+    framework: Framework, q: object, k: object, v: object, options: Options, enable_gqa: bool, wants_statistics: bool
+) -> tuple[Any, Any, bool] | None: ...
 def judge(
-    framework: Framework, inputs: Inputs, settings: Settings, grads: Sequence[Any], results: Sequence[Any]
+    framework: Framework,
+    q: object,
+    k: object,
+    v: object,
+    options: Options,
+    grad: object,
+    grad_lse: object,
+    results: Sequence[Any],
 ) -> list[str]: ...
 def attention_cached(
-    framework: Framework, inputs: CachedInputs, settings: CachedSettings, wants_lse: bool
+    framework: Framework,
+    q: object,
+    k_cache: object,
+    v_cache: object,
+    lengths: object,
+    options: CacheOptions,
+    wants_lse: bool,
+    out: object,
 ) -> tuple[Any, Any]: ...
 def merge(framework: Framework, outs: Sequence[Any], lses: Sequence[Any], layout: str) -> tuple[Any, Any]: ...
 def merge_backward(
-    framework: Framework, outs: Sequence[Any], lses: Sequence[Any], layout: str, results: tuple[Any, ...]
-) -> tuple[list[Any], list[Any]]: ...
+    framework: Framework,
+    outs: Sequence[Any],
+    lses: Sequence[Any],
+    layout: str,
+    out: object,
+    lse: object,
+    grad: object,
+    grad_lse: object,
+) -> list[Any]: ...
 def prepare_mask(framework: Framework, mask: object) -> Any: ...
-def softmax(framework: Framework, x: object, dim: int, log: bool, algorithm: str | None) -> Any: ...
+def softmax(framework: Framework, x: object, dim: int, log: bool, algorithm: str | None, out: object = None) -> Any: ...
 def softmax_backward(
     framework: Framework, grad: object, out: object, dim: int, log: bool, algorithm: str | None
 ) -> Any: ...
-def activate(framework: Framework, z: object, activation: str) -> Any: ...
-def activate_backward(framework: Framework, grad: object, z: object, activation: str) -> Any: ...
-def add(framework: Framework, x: object, y: object) -> Any: ...
+def activate(framework: Framework, x: object, activation: str) -> Any: ...
+def activate_backward(framework: Framework, grad: object, x: object, activation: str) -> Any: ...
+def add(framework: Framework, x: object, y: object, out: object = None) -> Any: ...
 def add_backward(framework: Framework, grad: object, shape: Sequence[int]) -> Any: ...
-def matmul(framework: Framework, a: object, b: object, out: object) -> Any: ...
+def matmul(framework: Framework, a: object, b: object, out: object = None) -> Any: ...
 def linear(
-    framework: Framework, x: object, weight: object, bias: object, activation: str | None, out: object
+    framework: Framework, x: object, weight: object, bias: object, activation: str | None, out: object = None
 ) -> Any: ...
 def lab(arguments: Sequence[str], peers: object) -> int: ...
 def lab_bench(arguments: Sequence[str], peers: object) -> int: ...

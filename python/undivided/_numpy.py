@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import _native
+from ._shapes import check_out
 
 if TYPE_CHECKING:
     from ._native import Description
 
 
-def _describe(name: str, array: object) -> Description:
-    if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
-        raise TypeError(f"{name} is of type {type(array).__name__}; plain NumPy arrays would fit, or all torch tensors")
+def ensure_tensor(name: str, value: object) -> None:
+    if not isinstance(value, np.ndarray) or hasattr(value, "mask"):
+        raise TypeError(f"expected {name} to be a plain NumPy array, or all torch tensors, got {type(value).__name__}")
+
+
+def _describe(name: str, array: Any) -> Description:
+    ensure_tensor(name, array)
     if not (array.flags.aligned and array.dtype.isnative):
         array = array.astype(array.dtype.newbyteorder("="))
     strides = [stride // max(array.itemsize, 1) for stride in array.strides]
@@ -27,7 +33,12 @@ def _empty(beside: object, shape: tuple[int, ...], strides: tuple[int, ...], dty
     return stored.transpose([outermost_first.index(axis) for axis in range(len(shape))])
 
 
-FRAMEWORK = _native.Framework(_describe, _empty)
+def _announce_write(name: str, array: Any) -> None:
+    if not array.flags.writeable:
+        raise ValueError(f"expected {name} to be writable, got a read-only array")
+
+
+FRAMEWORK = _native.Framework(_describe, _empty, _announce_write)
 
 
 def is_direct(*arrays: object) -> bool:
@@ -42,9 +53,19 @@ def draw_seed(beside: object) -> None:
     return None
 
 
-def announce_write(name: str, array: object) -> None:
-    if isinstance(array, np.ndarray) and not array.flags.writeable:
-        raise ValueError(f"{name} is read-only, but is to be written in place")
+def is_contiguous(array: Any) -> bool:
+    return bool(array.flags.c_contiguous)
+
+
+def broadcast_to(array: Any, shape: Sequence[int]) -> Any:
+    return np.broadcast_to(array, shape)
+
+
+def copy_into(out: Any, result: Any) -> Any:
+    check_out(out, result)
+    _announce_write("out", out)
+    out[...] = result
+    return out
 
 
 def outline(mask: Any) -> Any:

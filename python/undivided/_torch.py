@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
@@ -14,8 +14,8 @@ from torch._C._dynamo import guards
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from . import _native
-from ._libraries import offer_to_torch
+from . import _hooks, _native
+from ._shapes import check_out
 
 if TYPE_CHECKING:
     from ._native import Description, Factories
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., object])
 
 _DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "uint8", "int64")}
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # TorchScript's tracer, which torch is removing.
 _is_tracing = getattr(torch._C, "_is_tracing", bool)
@@ -38,19 +39,18 @@ _FACTORIES: Factories = {
 def ensure_tensor(name: str, value: object) -> None:
     """For an argument that is used before `_native` sees it."""
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is of type {type(value).__name__}; a torch tensor would fit")
+        raise TypeError(f"expected {name} to be a torch tensor, got {type(value).__name__}")
 
 
-def _describe(name: str, tensor: object) -> Description:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is of type {type(tensor).__name__}; a torch tensor would fit, like the others")
+def _describe(name: str, tensor: Any) -> Description:
+    ensure_tensor(name, tensor)
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(f"{name} is a {type(tensor).__name__}, whose memory cannot be read; a plain tensor would fit")
+        raise TypeError(f"expected {name} to be a plain tensor, got a {type(tensor).__name__}, which hides its memory")
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout
-        raise TypeError(f"{name} is a {kind} tensor; a dense one would fit")
+        raise TypeError(f"expected {name} to be a dense tensor, got a {kind} one")
     if tensor.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"{name} is on {tensor.device}; cpu or cuda would fit")
+        raise ValueError(f"expected {name} on cpu or cuda, got {tensor.device}")
     if tensor._is_zerotensor():
         tensor = tensor.detach().clone()
     _check_storage(name, tensor)
@@ -70,9 +70,9 @@ def _check_storage(name: str, tensor: Tensor) -> None:
     reach = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
     if 0 <= held < needed:
-        raise TypeError(f"{name} needs {needed} bytes of storage, but has {held}; it was freed or shrunk, as FSDP does")
+        raise TypeError(f"expected {name} to have {needed} bytes of storage, got {held}: freed or shrunk, as by FSDP")
     if not has_memory:
-        raise TypeError(f"{name} has no memory of its own, as under torch.func's transforms; a plain tensor would fit")
+        raise TypeError(f"expected {name} to be a plain tensor, got one with no memory, as under torch.func")
 
 
 def _empty(beside: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> object:
@@ -89,12 +89,18 @@ def _stream(index: int) -> int:
     return int(torch.cuda.current_stream(index).cuda_stream)
 
 
-FRAMEWORK = _native.Framework(_describe, _empty, _stream, PLAIN_TYPES, _FACTORIES)
-offer_to_torch()
+def _announce_write(name: str, tensor: Tensor) -> None:
+    # Autograd then notices if it had saved the old values.
+    torch._C._increment_version((tensor,))
+
+
+FRAMEWORK = _native.Framework(_describe, _empty, _announce_write, _stream, PLAIN_TYPES, _FACTORIES)
+for _hook in _hooks.ON_TORCH:
+    _hook()
 
 
 def is_direct(*tensors: Any) -> bool:
-    # Each of these would pass a bare call by, without a word.
+    # Each of these would silently miss a call that skips the dispatcher.
     if is_dynamo_compiling() or _dispatch_modes() or _is_tracing() or _any_autocast() or forward_ad._current_level >= 0:
         return False
     for tensor in tensors:
@@ -103,8 +109,8 @@ def is_direct(*tensors: Any) -> bool:
     return True
 
 
-def bare_route(q: Any, k: Any, v: Any) -> Literal["direct", "training"] | None:
-    """Whether a call on just these tensors `is_direct`, or only autograd keeps it from that, or neither."""
+def eager_route(q: Any, k: Any, v: Any) -> Literal["direct", "training"] | None:
+    """It is "direct" if a call on these tensors `is_direct`, "training" if only autograd must see it, and else None."""
     if is_dynamo_compiling() or _dispatch_modes() or _is_tracing() or _any_autocast() or forward_ad._current_level >= 0:
         return None
     if not (type(q) in PLAIN_TYPES and type(k) in PLAIN_TYPES and type(v) in PLAIN_TYPES):
@@ -141,10 +147,31 @@ def draw_seed(beside: Tensor) -> Tensor:
     return DTensor.from_local(seed ^ mesh.get_rank(), mesh, [Partial()] * mesh.ndim)
 
 
-def announce_write(name: str, tensor: object) -> None:
-    # Autograd then notices if it had saved the old values.
-    if isinstance(tensor, Tensor):
-        torch._C._increment_version((tensor,))
+def is_contiguous(tensor: Tensor) -> bool:
+    return tensor.is_contiguous()
+
+
+def broadcast_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return tensor.broadcast_to(shape)
+
+
+def needs_gradient(*arguments: object) -> bool:
+    return is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
+
+
+def refuse_gradients(*arguments: object) -> None:
+    """As in torch, a call with `out` takes no part in autograd."""
+    if needs_gradient(*arguments):
+        raise ValueError("expected out=None or torch.no_grad(), got out and a tensor that requires a gradient")
+
+
+def copy_into(out: Tensor, result: Tensor) -> Tensor:
+    ensure_tensor("out", out)
+    refuse_gradients(out, result)
+    check_out(out, result)
+    if out.device != result.device:
+        raise ValueError(f"expected out on {result.device} like the inputs, got {out.device}")
+    return out.copy_(result)
 
 
 def outline(mask: Tensor) -> Tensor:

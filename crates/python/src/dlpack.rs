@@ -5,8 +5,8 @@ use std::ptr::{self, NonNull};
 use std::slice;
 
 use pyo3::prelude::*;
+use undivided::raw::View;
 use undivided::{DType, Device};
-use undivided_core::View;
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -14,8 +14,8 @@ const CUDA: i32 = 2;
 #[repr(C)]
 struct DlTensor {
     data: *mut c_void,
-    /// Its type and its ordinal.
-    device: [i32; 2],
+    device_type: i32,
+    ordinal: i32,
     rank: i32,
     code: u8,
     bits: u8,
@@ -50,7 +50,8 @@ pub struct Exchange {
 impl DlTensor {
     const UNSET: Self = Self {
         data: ptr::null_mut(),
-        device: [0, 0],
+        device_type: 0,
+        ordinal: 0,
         rank: 0,
         code: 0,
         bits: 0,
@@ -96,9 +97,9 @@ impl Exchange {
         let mut exported = DlTensor::UNSET;
         // SAFETY: the caller vouches for the type, and the GIL is held.
         succeeded(tensor.py(), unsafe { self.borrowed_export?(tensor.as_ptr(), &mut exported) } == 0)?;
-        let device = match exported.device {
-            [CPU, _] => Device::Cpu,
-            [CUDA, ordinal] => Device::Cuda(ordinal.try_into().ok()?),
+        let device = match exported.device_type {
+            CPU => Device::Cpu,
+            CUDA => Device::Cuda(exported.ordinal.try_into().ok()?),
             _ => return None,
         };
         if exported.data.is_null() || exported.shape.is_null() || exported.strides.is_null() {
@@ -123,15 +124,16 @@ impl Exchange {
     pub fn allocate(&self, ordinal: usize, bytes: usize) -> Option<Allocation> {
         extern "C" fn ignore(_: *mut c_void, _: *const c_char, _: *const c_char) {}
         let (shape, mut made) = (bytes.try_into().ok()?, ptr::null_mut());
-        let device = [CUDA, ordinal as i32];
-        let mut prototype = DlTensor { device, rank: 1, code: 1, bits: 8, shape: &shape, ..DlTensor::UNSET };
+        let (device_type, ordinal) = (CUDA, ordinal as i32);
+        let mut prototype =
+            DlTensor { device_type, ordinal, rank: 1, code: 1, bits: 8, shape: &shape, ..DlTensor::UNSET };
         // SAFETY: the pointers are to locals.
         let status = unsafe { (self.allocate)(&mut prototype, &mut made, ptr::null_mut(), ignore) };
         NonNull::new(made).filter(|_| status == 0).map(Allocation)
     }
 }
 
-/// Clears the exception of a call that failed: the slow way, taken next, raises a clearer one.
+/// Clears the exception of a call that failed: the Python function that is asked next raises a clearer one.
 fn succeeded(py: Python, success: bool) -> Option<()> {
     if !success {
         drop(PyErr::take(py));

@@ -15,7 +15,7 @@ pub struct Factories {
 }
 
 impl Factories {
-    /// None if no factory fits, or if it fails: the slow way, taken next, raises a clearer error.
+    /// None if no factory fits, or if it fails: `Framework::empty` then asks Python, which raises a clearer error.
     pub fn empty<'py>(
         &self,
         device: Device,

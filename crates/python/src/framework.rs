@@ -19,9 +19,10 @@ const DTYPES: [DType; 7] = [DType::F16, DType::Bf16, DType::F32, DType::I32, DTy
 pub struct Framework {
     describe: Py<PyAny>,
     empty: Py<PyAny>,
+    announce_write: Py<PyAny>,
     stream: Option<Py<PyAny>>,
     pub exchange: Option<&'static Exchange>,
-    /// The types whose tensors the table may be asked about. A subclass may mean anything by its memory.
+    /// The types whose tensors go through the exchange table. A subclass's memory may not hold its values.
     plain_types: Vec<Py<PyType>>,
     factories: Option<Factories>,
 }
@@ -29,18 +30,19 @@ pub struct Framework {
 #[pymethods]
 impl Framework {
     #[new]
-    #[pyo3(signature = (describe, empty, stream=None, plain_types=Vec::new(), factories=None))]
+    #[pyo3(signature = (describe, empty, announce_write, stream=None, plain_types=Vec::new(), factories=None))]
     fn new(
         py: Python,
         describe: Py<PyAny>,
         empty: Py<PyAny>,
+        announce_write: Py<PyAny>,
         stream: Option<Py<PyAny>>,
         plain_types: Vec<Py<PyType>>,
         factories: Option<Factories>,
     ) -> Self {
         let capsule = plain_types.first().and_then(|first| first.bind(py).getattr("__dlpack_c_exchange_api__").ok());
         let exchange = capsule.as_ref().and_then(Exchange::in_capsule);
-        Self { describe, empty, stream, exchange, plain_types, factories }
+        Self { describe, empty, announce_write, stream, exchange, plain_types, factories }
     }
 }
 
@@ -52,18 +54,18 @@ impl Framework {
         is_plain.then(|| unsafe { exchange.export(tensor) })?
     }
 
-    /// The slow way, which takes anything.
+    /// Asks Python, which is slower than the exchange table but takes any tensor.
     fn description<'py>(&self, name: &str, tensor: &Bound<'py, PyAny>) -> Outcome<Description<'py>> {
         let (holder, address, dtype, shape, strides, gpu): (_, _, String, _, _, Option<usize>) =
             self.describe.bind(tensor.py()).call1((name, tensor))?.extract()?;
         let Some(&dtype) = DTYPES.iter().find(|known| known.name() == dtype) else {
-            let taken = "values are float16, bfloat16 or float32, masks bool, lengths int32 and seeds int64";
-            return Err(Error::new(ErrorKind::Type, format!("{name} is {dtype}; {taken}")).into());
+            let wanted = "float16, bfloat16 or float32 (bool for masks, int32 for lengths, int64 for seeds)";
+            return Err(Error::new(ErrorKind::Type, format!("expected {name} to be {wanted}, got {dtype}")).into());
         };
         Ok(Description { holder, address, dtype, shape, strides, device: gpu.map_or(Device::Cpu, Device::Cuda) })
     }
 
-    /// Where an argument's values lie. If an object comes too, the view is of that, and it may be a copy.
+    /// Where an argument's values lie. If they cannot be read in place, the view is of the copy that comes too.
     pub fn locate<'py>(
         &self,
         name: &str,
@@ -75,7 +77,12 @@ impl Framework {
             return Ok((view, device, None));
         }
         let description = self.description(name, tensor)?;
-        Ok((description.view(name)?, description.device, Some(description.holder)))
+        Ok((description.view(name)?, description.device, Some(description.holder).filter(|holder| !holder.is(tensor))))
+    }
+
+    /// Comes before `tensor` is written in place, and fails if that is forbidden.
+    pub fn announce_write(&self, name: &str, tensor: &Bound<PyAny>) -> PyResult<()> {
+        self.announce_write.bind(tensor.py()).call1((name, tensor)).map(drop)
     }
 
     /// The current stream of a device, for the length of one call.
@@ -110,7 +117,9 @@ impl Framework {
         };
         // A mode of torch's can change what a factory returns.
         if view.dtype != layout.dtype || view.shape() != layout.shape() {
-            return Err(Error::new(ErrorKind::Type, format!("the allocator gave {view:?} for {layout:?}")).into());
+            return Err(
+                Error::new(ErrorKind::Type, format!("expected {layout:?} from the allocator, got {view:?}")).into()
+            );
         }
         Ok((tensor, view))
     }

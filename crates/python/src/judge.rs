@@ -1,28 +1,30 @@
 //! The accuracy rule for one pass of attention, so that the Python tests need no rule of their own.
 
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::PyDict;
 use undivided::{Device, Error, ErrorKind};
 use undivided_core::attention::{Call, Problem, Seed};
 use undivided_reference::{Coverage, Expectation, Memory, Upstream};
 
-use crate::attention::call;
+use crate::attention::read_call;
 use crate::error::Outcome;
 use crate::framework::Framework;
 use crate::operands::Tensor;
-use crate::settings::items;
 
 /// What is wrong with `results`: the output and the LSE, or with a `grad` the five gradients, as a pass gives them.
 #[pyfunction]
+#[expect(clippy::too_many_arguments, reason = "Python's arguments")]
 pub fn judge<'py>(
     framework: &Bound<Framework>,
-    inputs: &Bound<'py, PyTuple>,
-    settings: &Bound<PyTuple>,
-    grads: [Tensor<'py>; 2],
+    q: &Tensor<'py>,
+    k: &Tensor<'py>,
+    v: &Tensor<'py>,
+    options: &Bound<'py, PyDict>,
+    grad: &Tensor<'py>,
+    grad_lse: &Tensor<'py>,
     results: Vec<Tensor<'py>>,
 ) -> Outcome<Vec<String>> {
-    let (inputs, [grad, grad_lse]) = (items(inputs)?, &grads);
-    let (call, mut operands) = call(framework.get(), &inputs, settings)?;
+    let (mut operands, call, _) = read_call(framework, q, k, v, options, None)?;
     if operands.device() != Device::Cpu || call.prepared_mask.is_some() {
         return Err(Error::new(ErrorKind::Value, "expected tensors on the CPU, and no prepared mask").into());
     }

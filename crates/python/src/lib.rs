@@ -1,5 +1,5 @@
-//! `undivided._native`: each operation as one function from tensors to new tensors. The package `undivided` puts
-//! signatures and autograd around them.
+//! `undivided._native`: each function of [`undivided::raw`] on torch's or NumPy's tensors. The Python package adds
+//! signatures and autograd.
 //!
 //! This crate is internal. Its interface may change in any release; use the Python package.
 
@@ -12,11 +12,11 @@ mod factories;
 mod framework;
 mod judge;
 mod lab;
-mod matmul;
+mod layers;
 mod operands;
-mod rowwise;
+mod options;
 mod scratch;
-mod settings;
+mod sdpa;
 mod signals;
 
 use pyo3::prelude::*;
@@ -27,21 +27,22 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<framework::Framework>()?;
     module.add_function(wrap_pyfunction!(framework::check_memory, module)?)?;
-    module.add_function(wrap_pyfunction!(attention::forward, module)?)?;
-    module.add_function(wrap_pyfunction!(attention::backward, module)?)?;
+    module.add_function(wrap_pyfunction!(attention::attention, module)?)?;
+    module.add_function(wrap_pyfunction!(attention::attention_backward, module)?)?;
+    module.add_function(wrap_pyfunction!(sdpa::sdpa, module)?)?;
     module.add_function(wrap_pyfunction!(attention::prepare_mask, module)?)?;
     module.add_function(wrap_pyfunction!(judge::judge, module)?)?;
     module.add_function(wrap_pyfunction!(cached::attention_cached, module)?)?;
     module.add_function(wrap_pyfunction!(cached::merge, module)?)?;
     module.add_function(wrap_pyfunction!(cached::merge_backward, module)?)?;
-    module.add_function(wrap_pyfunction!(rowwise::softmax, module)?)?;
-    module.add_function(wrap_pyfunction!(rowwise::softmax_backward, module)?)?;
-    module.add_function(wrap_pyfunction!(rowwise::activate, module)?)?;
-    module.add_function(wrap_pyfunction!(rowwise::activate_backward, module)?)?;
-    module.add_function(wrap_pyfunction!(rowwise::add, module)?)?;
-    module.add_function(wrap_pyfunction!(rowwise::add_backward, module)?)?;
-    module.add_function(wrap_pyfunction!(matmul::matmul, module)?)?;
-    module.add_function(wrap_pyfunction!(matmul::linear, module)?)?;
+    module.add_function(wrap_pyfunction!(layers::softmax, module)?)?;
+    module.add_function(wrap_pyfunction!(layers::softmax_backward, module)?)?;
+    module.add_function(wrap_pyfunction!(layers::activate, module)?)?;
+    module.add_function(wrap_pyfunction!(layers::activate_backward, module)?)?;
+    module.add_function(wrap_pyfunction!(layers::add, module)?)?;
+    module.add_function(wrap_pyfunction!(layers::add_backward, module)?)?;
+    module.add_function(wrap_pyfunction!(layers::matmul, module)?)?;
+    module.add_function(wrap_pyfunction!(layers::linear, module)?)?;
     module.add_function(wrap_pyfunction!(lab::lab, module)?)?;
     module.add_function(wrap_pyfunction!(lab::lab_bench, module)?)?;
     module.add_class::<callables::LabRun>()?;

@@ -1,39 +1,72 @@
-//! One operation's tensors: its inputs, its new results, and running it on their device.
+//! The Python tensors of one operation, as the [`Caller`] of the front end.
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use undivided::internal::ensure_same_device;
-use undivided::internal::runtime::Scratch;
-use undivided::{Device, Error, ErrorKind, Stream};
-use undivided_core::View;
+use undivided::internal::{ensure_same_device, prefer_huge_pages};
+use undivided::raw::{Caller, Scratch, View};
+use undivided::{Device, Stream};
 
-use crate::error::Outcome;
+use crate::error::{Outcome, Raised};
 use crate::framework::Framework;
 use crate::scratch::FrameworkScratch;
 use crate::signals;
 
 pub type Tensor<'py> = Bound<'py, PyAny>;
+/// The user's `out`, or `None` for a new tensor.
+pub type Place<'py> = Option<(Tensor<'py>, View)>;
 
-/// The tensors of one operation, which all lie on the device of the first.
+/// The tensors of one operation. They meet the contract of [`undivided::raw`] as long as they are alive: all lie on
+/// the device of the first, and a result is new or has been checked for overlap.
 pub struct Operands<'a, 'py> {
     framework: &'a Framework,
     first: &'a Tensor<'py>,
     first_name: &'a str,
     device: Device,
-    /// Copies that views point into.
-    held: Vec<Tensor<'py>>,
+    /// Tensors that cannot be read where they lie.
+    copied: Vec<Tensor<'py>>,
+    /// The copies that views point into.
+    copies: Vec<Tensor<'py>>,
+    /// The user's tensors that the operation writes, by name.
+    written: Vec<(&'static str, Tensor<'py>)>,
+    out: Option<View>,
 }
 
 impl<'a, 'py> Operands<'a, 'py> {
-    pub fn new(framework: &'a Framework, name: &'a str, first: &'a Tensor<'py>) -> Outcome<(Self, View)> {
-        let mut operands = Self { framework, first, first_name: name, device: Device::Cpu, held: Vec::new() };
-        let (view, device) = operands.locate(name, first)?;
-        Ok((Self { device, ..operands }, view))
+    pub fn new(framework: &'a Bound<Framework>, name: &'a str, first: &'a Tensor<'py>) -> Outcome<(Self, View)> {
+        let (framework, device, (copied, copies, written)) = (framework.get(), Device::Cpu, Default::default());
+        let mut operands = Self { framework, first, first_name: name, device, copied, copies, written, out: None };
+        let view;
+        (view, operands.device) = operands.locate(name, first)?;
+        Ok((operands, view))
+    }
+
+    /// For an operation that takes `out`, which no input may overlap.
+    pub fn with_out(
+        framework: &'a Bound<Framework>,
+        name: &'a str,
+        first: &'a Tensor<'py>,
+        out: Option<Tensor<'py>>,
+    ) -> Outcome<(Self, View, Place<'py>)> {
+        let (mut operands, view) = Self::new(framework, name, first)?;
+        let Some(out) = out else { return Ok((operands, view, None)) };
+        let out_view = operands.input("out", &out)?;
+        operands.mark_written("out", &out)?;
+        operands.out = Some(out_view);
+        operands.ensure_apart_from_out(name, &view)?;
+        Ok((operands, view, Some((out, out_view))))
     }
 
     fn locate(&mut self, name: &str, tensor: &Tensor<'py>) -> Outcome<(View, Device)> {
-        let (view, device, holder) = self.framework.locate(name, tensor)?;
-        self.held.extend(holder);
+        let (view, device, copy) = self.framework.locate(name, tensor)?;
+        if let Some(copy) = copy {
+            self.copied.push(tensor.clone());
+            self.copies.push(copy);
+        }
         Ok((view, device))
+    }
+
+    fn ensure_apart_from_out(&self, name: &str, input: &View) -> undivided::Result<()> {
+        self.out.as_ref().map_or(Ok(()), |out| out.footprint().ensure_writable_beside([(name, input.footprint())]))
     }
 
     pub fn device(&self) -> Device {
@@ -44,16 +77,7 @@ impl<'a, 'py> Operands<'a, 'py> {
     pub fn input(&mut self, name: &str, tensor: &Tensor<'py>) -> Outcome<View> {
         let (view, device) = self.locate(name, tensor)?;
         ensure_same_device(name, device, self.first_name, self.device)?;
-        Ok(view)
-    }
-
-    /// An input that is also written, so no copy will do.
-    pub fn in_place(&mut self, name: &str, tensor: &Tensor<'py>) -> Outcome<View> {
-        let (held, view) = (self.held.len(), self.input(name, tensor)?);
-        if self.held[held..].iter().any(|holder| !holder.is(tensor)) {
-            let message = format!("{name} is misaligned, byte-swapped or lazy, so it cannot be written in place");
-            return Err(Error::new(ErrorKind::Value, message).into());
-        }
+        self.ensure_apart_from_out(name, &view)?;
         Ok(view)
     }
 
@@ -68,25 +92,41 @@ impl<'a, 'py> Operands<'a, 'py> {
             return Ok(view);
         }
         let copy = tensor.call_method0(if tensor.hasattr("clone")? { "clone" } else { "copy" })?;
-        self.held.push(copy.clone());
+        self.copies.push(copy.clone());
         self.optional(name, &copy)
     }
 
-    pub fn output(&self, layout: &View) -> Outcome<(Tensor<'py>, View)> {
+    /// Says that the operation writes one of its inputs, so that a copy of it will not do.
+    pub fn mark_written(&mut self, name: &'static str, tensor: &Tensor<'py>) -> PyResult<()> {
+        if self.copied.iter().any(|copied| copied.is(tensor)) {
+            let got = "one that is misaligned, byte-swapped or lazy";
+            return Err(PyValueError::new_err(format!("expected {name} to be writable in place, got {got}")));
+        }
+        self.written.push((name, tensor.clone()));
+        Ok(())
+    }
+}
+
+impl<'py> Caller for Operands<'_, 'py> {
+    type Place = Place<'py>;
+    type Tensor = Tensor<'py>;
+    type Error = Raised;
+
+    fn place(&mut self, place: Place<'py>, layout: &View) -> Outcome<(Tensor<'py>, View)> {
+        if let Some(given) = place {
+            return Ok(given);
+        }
         let (tensor, view) = self.framework.empty(self.first, self.device, layout)?;
         if self.device == Device::Cpu {
-            undivided::internal::prefer_huge_pages(view.address, view.dense_bytes());
+            prefer_huge_pages(view.address, view.dense_bytes());
         }
         Ok((tensor, view))
     }
 
-    pub fn optional_output(&self, layout: Option<View>) -> Outcome<(Option<Tensor<'py>>, Option<View>)> {
-        Ok(layout.map(|layout| self.output(&layout)).transpose()?.unzip())
-    }
-
     /// Runs `work` without the GIL, with the framework's current stream and its allocator.
-    pub fn run(&self, work: impl FnOnce(Stream, &mut dyn Scratch) -> undivided::Result<()> + Send) -> Outcome<()> {
+    fn launch(&mut self, work: impl FnOnce(Stream, &mut dyn Scratch) -> undivided::Result<()> + Send) -> Outcome<()> {
         let (framework, beside) = (self.framework, self.first.as_unbound());
+        self.written.iter().try_for_each(|(name, tensor)| framework.announce_write(name, tensor))?;
         let stream = framework.stream(self.first.py(), self.device)?;
         self.first.py().detach(|| {
             let mut scratch = FrameworkScratch::new(framework, beside);

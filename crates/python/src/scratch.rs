@@ -1,9 +1,9 @@
 //! Scratch from the framework's allocator, which knows its streams, graphs and memory limits.
 
 use pyo3::prelude::*;
-use undivided::internal::runtime::{Scratch, Stream};
+use undivided::internal::runtime::Stream;
+use undivided::raw::{Scratch, View};
 use undivided::{DType, Device, Error, ErrorKind, Result};
-use undivided_core::View;
 
 use crate::dlpack::Allocation;
 use crate::error::Raised;
@@ -39,7 +39,7 @@ impl Scratch for FrameworkScratch<'_> {
             }
             Err(raised) => {
                 self.raised = Some(raised);
-                Err(Error::new(ErrorKind::OutOfMemory, "there is no memory for scratch"))
+                Err(Error::new(ErrorKind::OutOfMemory, "out of memory for scratch"))
             }
         })
     }

@@ -1,6 +1,6 @@
 """Attention on sequences that are split over the processes of a `torch.distributed` group."""
 
-from ._pieces import shard, unshard
+from ._chunks import shard, unshard
 from ._ring import ring_attention
 from ._ulysses import ulysses_attention
 

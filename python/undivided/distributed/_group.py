@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._torch import ensure_tensor
+
 
 class Group:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
@@ -18,22 +20,21 @@ class Group:
         self.handle: Any = group or dist.group.WORLD
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
-            raise ValueError("this process is not in group; a group that holds it would fit")
+            raise ValueError("expected a group that holds this process, got one that does not")
 
     def check(self, q: Tensor, k: Tensor, v: Tensor) -> None:
         """Shapes that differ between processes would hang them. A GPU is asked only with `UNDIVIDED_CHECK=1`."""
         for name, tensor in ("q", q), ("k", k), ("v", v):
-            if not isinstance(tensor, Tensor):
-                raise TypeError(f"{name} is of type {type(tensor).__name__}; a torch tensor would fit")
+            ensure_tensor(name, tensor)
             if tensor.dim() != 4:
-                raise ValueError(f"{name} has shape {list(tensor.shape)}; 4 axes would fit")
+                raise ValueError(f"expected {name} of 4 axes, got shape {list(tensor.shape)}")
         if q.is_cpu or os.environ.get("UNDIVIDED_CHECK") == "1":
             shapes = self.gather(torch.tensor([q.shape, k.shape, v.shape], device=q.device))
             for rank, theirs in enumerate(shapes):
                 if not torch.equal(theirs, shapes[0]):
                     raise ValueError(
-                        f"q, k and v have shapes {theirs.tolist()} on rank {rank} but {shapes[0].tolist()} on rank 0; "
-                        "pad the sequence to a multiple of the group's size"
+                        f"expected q, k and v of rank 0's shapes {shapes[0].tolist()}, got {theirs.tolist()} on rank "
+                        f"{rank}; pad the sequence to a multiple of the group's size"
                     )
 
     def gather(self, tensor: Tensor) -> list[Tensor]:

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import _torch
-from .._attention import Layout, Window, attention, attention_backward
+from .._attention import attention, attention_backward
 from .._cached import merge
+from .._types import Layout, Window
 from ..ops._operation import autocast
+from ._chunks import Chunk, chunks_of, reorder
 from ._group import Group
-from ._pieces import Piece, pieces_of, reorder
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -38,25 +39,28 @@ def ring_attention(
     alibi: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    out: Tensor | None = None,
 ) -> Any:
     """`attention` on the whole sequence, for this rank's queries. Every rank calls it, with equally many tokens.
 
     Rank r holds the r-th run of tokens, or with `zigzag` what `shard(..., zigzag=True)` gives. Causal work is balanced
     either way, but tokens that are not in zigzag order have to travel there and back.
+    `out` takes a copy of the result, with the rules of `attention`'s.
     """
     ranks = Group(group)
     ranks.check(q, k, v)
     if layout not in ("bshd", "bhsd"):
-        raise ValueError(f'layout is {layout!r}; "bshd" or "bhsd" would fit')
-    q, k, v = (x.transpose(1, 2) if layout == "bhsd" else x for x in autocast(q, k, v))
+        raise ValueError(f'expected layout to be "bshd" or "bhsd", got {layout!r}')
+    inputs = autocast(q, k, v) if out is None else (q, k, v)
+    q, k, v = (x.transpose(1, 2) if layout == "bhsd" else x for x in inputs)
     if causal not in (False, True):
-        raise ValueError(f"causal is {causal!r}; True or False would fit")
+        raise ValueError(f"expected causal to be True or False, got {causal!r}")
     is_positional = causal or window is not None or alibi is not None
     if is_positional and q.shape[1] != k.shape[1]:
-        lengths = f"q has {q.shape[1]} tokens but k has {k.shape[1]}"
-        raise ValueError(f"{lengths}; with causal, window or alibi they must agree")
+        lengths = f"{q.shape[1]} and {k.shape[1]}"
+        raise ValueError(f"expected q and k of one length with causal, window or alibi, got {lengths}")
     if alibi is not None and alibi.requires_grad and torch.is_grad_enabled():
-        raise ValueError("alibi requires a gradient, but slopes get none; detach them")
+        raise ValueError("expected detached slopes, got alibi that requires a gradient")
 
     # With a window, every rank has as much to do already.
     travels = causal and not zigzag and ranks.size > 1 and (window is None or window[0] in (None, -1))
@@ -66,11 +70,12 @@ def ring_attention(
     options.update(dropout=dropout, deterministic=deterministic)
     seed = _torch.draw_seed(q) if dropout and seed is None else seed
     schedule = _Schedule(ranks, bool(is_positional and (zigzag or travels)), q.shape[1], k.shape[1], options, seed)
-    out, lse = _Ring.apply(q, k, v, sinks, schedule)  # type: ignore[no-untyped-call,unused-ignore]
+    result, lse = _Ring.apply(q, k, v, sinks, schedule)  # type: ignore[no-untyped-call,unused-ignore]
     if travels:
-        out = reorder(out, 1, ranks, to_zigzag=False)
+        result = reorder(result, 1, ranks, to_zigzag=False)
         lse = reorder(lse, 2, ranks, to_zigzag=False) if return_lse else lse
-    out = out.transpose(1, 2) if layout == "bhsd" else out
+    result = result.transpose(1, 2) if layout == "bhsd" else result
+    out = result if out is None else _torch.copy_into(out, result)
     return (out, lse) if return_lse else out
 
 
@@ -83,20 +88,20 @@ class _Schedule:
     options: dict[str, Any]
     seed: int | Tensor | None
 
-    def blocks(self, step: int, sinks: Tensor | None) -> Iterator[tuple[int, Piece, Piece, dict[str, Any]]]:
-        """The pieces of queries, with their indices, that see pieces of the keys held at `step`; and their options."""
+    def blocks(self, step: int, sinks: Tensor | None) -> Iterator[tuple[int, Chunk, Chunk, dict[str, Any]]]:
+        """The chunks of queries, with their indices, that see chunks of the keys held at `step`; and their options."""
         rank, size = self.group.rank, self.group.size
-        for i, queries in enumerate(pieces_of(rank, size, self.queries, self.zigzag)):
-            for j, keys in enumerate(pieces_of((rank - step) % size, size, self.keys, self.zigzag)):
+        for i, queries in enumerate(chunks_of(rank, size, self.queries, self.zigzag)):
+            for j, keys in enumerate(chunks_of((rank - step) % size, size, self.keys, self.zigzag)):
                 is_own = step == 0 and i == j
                 if is_own or self._sees(queries, keys):
-                    # The sink joins each row once, and no two blocks drop the same weights.
+                    # The sink joins each row once, and no two blocks have the same dropout mask.
                     options = {"diagonal": queries.start - keys.start, "sinks": sinks if is_own else None}
                     if self.seed is not None:
                         options["seed"] = self.seed ^ (((rank * size + step) * 2 + i) * 2 + j)
                     yield i, queries, keys, self.options | options
 
-    def _sees(self, queries: Piece, keys: Piece) -> bool:
+    def _sees(self, queries: Chunk, keys: Chunk) -> bool:
         left, right = self.options["window"] or (None, None)
         right = 0 if self.options["causal"] else right
         is_ahead = right not in (None, -1) and keys.start - (queries.start + queries.length - 1) > right
@@ -118,7 +123,7 @@ class _Ring(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, schedule: _Schedule
     ) -> tuple[Tensor, Tensor]:
-        # For each piece of queries, the float32 output and the LSE over the keys so far.
+        # For each chunk of queries, the float32 output and the LSE over the keys so far.
         sums: dict[int, tuple[Tensor, Tensor]] = {}
         for step, held_k, held_v in schedule.rounds(k, v):
             for i, queries, keys, options in schedule.blocks(step, sinks):

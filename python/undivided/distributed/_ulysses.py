@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _torch
-from .._attention import Layout, attention
+from .._attention import attention
 from .._mask import PreparedMask
+from .._types import Layout
 from ..ops._operation import autocast
 from ._group import Group
 
@@ -29,36 +30,40 @@ def ulysses_attention(
     group: dist.ProcessGroup | None = None,
     layout: Layout = "bshd",
     return_lse: bool = False,
+    out: Tensor | None = None,
     **options: Any,
 ) -> Any:
     """`attention` on the whole sequence, for this rank's queries. Rank r holds the r-th of equal runs of tokens.
 
     q's heads are a multiple of the group's size. The options are `attention`'s, for all heads and the whole sequence.
+    `out` takes a copy of the result, with the rules of `attention`'s.
     """
     ranks = Group(group)
     ranks.check(q, k, v)
     if layout not in ("bshd", "bhsd"):
-        raise ValueError(f'layout is {layout!r}; "bshd" or "bhsd" would fit')
-    q, k, v = (x.transpose(1, 2) if layout == "bhsd" else x for x in autocast(q, k, v))
-    heads, key_heads = q.shape[2], k.shape[2]
+        raise ValueError(f'expected layout to be "bshd" or "bhsd", got {layout!r}')
+    inputs = autocast(q, k, v) if out is None else (q, k, v)
+    q, k, v = (x.transpose(1, 2) if layout == "bhsd" else x for x in inputs)
+    heads, kv_heads = q.shape[2], k.shape[2]
     if heads % ranks.size:
-        raise ValueError(f"q has {heads} heads; a multiple of {ranks.size} ranks would fit, or else ring_attention")
-    if not key_heads or heads % key_heads or v.shape[2] != key_heads:
-        raise ValueError(f"q, k and v have {heads}, {key_heads} and {v.shape[2]} heads; a multiple and two equal fit")
-    if (copies := math.lcm(key_heads, ranks.size) // key_heads) > 1:
+        raise ValueError(f"expected q's heads to be a multiple of {ranks.size} ranks, got {heads}; use ring_attention")
+    if not kv_heads or heads % kv_heads or v.shape[2] != kv_heads:
+        raise ValueError(f"expected equal KV heads that divide q's {heads} heads, got {kv_heads} and {v.shape[2]}")
+    if (copies := math.lcm(kv_heads, ranks.size) // kv_heads) > 1:
         k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
     for name, axis in _HEAD_AXES.items():
         if options.get(name) is not None:
             options[name] = _own_heads(name, options[name], axis, heads, ranks)
     if options.get("dropout"):
-        # Ranks that were seeded alike would drop the same weights of different heads.
+        # Ranks that were seeded alike would give different heads the same dropout mask.
         options["seed"] = (_torch.draw_seed(q) if options.get("seed") is None else options["seed"]) ^ ranks.rank
 
-    q, k, v = (_trade(x, 2, 1, ranks) for x in (q, k, v))
+    q, k, v = (_all_to_all(x, 2, 1, ranks) for x in (q, k, v))
     results: Any = attention(q, k, v, return_lse=return_lse, **options)
-    out = _trade(results[0] if return_lse else results, 1, 2, ranks)
-    out = out.transpose(1, 2) if layout == "bhsd" else out
-    return (out, _trade(results[1], 2, 1, ranks)) if return_lse else out
+    result = _all_to_all(results[0] if return_lse else results, 1, 2, ranks)
+    result = result.transpose(1, 2) if layout == "bhsd" else result
+    out = result if out is None else _torch.copy_into(out, result)
+    return (out, _all_to_all(results[1], 2, 1, ranks)) if return_lse else out
 
 
 def _own_heads(name: str, option: Any, axis: int, heads: int, group: Group) -> Any:
@@ -66,7 +71,7 @@ def _own_heads(name: str, option: Any, axis: int, heads: int, group: Group) -> A
     if tensor.dim() < -axis or (axis == -3 and tensor.shape[axis] == 1):
         return option
     if tensor.shape[axis] != heads:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; one for all {heads} heads would fit")
+        raise ValueError(f"expected {name} for all {heads} heads, got shape {list(tensor.shape)}")
     own = axis, group.rank * heads // group.size, heads // group.size
     if not isinstance(option, PreparedMask):
         return tensor.narrow(*own)
@@ -75,7 +80,7 @@ def _own_heads(name: str, option: Any, axis: int, heads: int, group: Group) -> A
     return part
 
 
-def _trade(tensor: Tensor, scattered: int, gathered: int, group: Group) -> Tensor:
+def _all_to_all(tensor: Tensor, scattered: int, gathered: int, group: Group) -> Tensor:
     """Splits one axis among the ranks, and joins their parts of another."""
     shape, ones = tensor.shape, [1] * group.size
     parts = tensor.view(*shape[:scattered], group.size, shape[scattered] // group.size, *shape[scattered + 1 :])

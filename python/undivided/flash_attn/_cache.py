@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._cached import cached
 from .._torch import ensure_tensor
-from ._conventions import Options, options_of, with_unit_stride
+from ._conventions import options_of, with_unit_stride
 from ._errors import runtime_errors
 from ._lse import as_theirs, is_shifted
 
@@ -42,10 +42,10 @@ def flash_attn_with_kvcache(
     """Attention over a cache, after writing `k` and `v` into it at `cache_seqlens`. It has no backward pass."""
     keys = capacity(k_cache, block_table)
     options = options_of(keys, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False)
-    rotary, tables = (rotary_cos, rotary_sin, rotary_interleaved), (block_table, cache_batch_idx, cache_leftpad)
-    out, lse = attend_cache(
-        q, (k_cache, v_cache), (k, v), rotary, cache_seqlens, tables, None, options, num_splits, return_softmax_lse
-    )
+    options.update(new_k=k, new_v=v, pages=block_table, rows=cache_batch_idx, starts=cache_leftpad)
+    if not rotary_cos is rotary_sin is None:
+        options.update(cos=rotary_cos, sin=rotary_sin, interleaved=bool(rotary_interleaved))
+    out, lse = attend_cache(q, k_cache, v_cache, cache_seqlens, options, num_splits, return_softmax_lse)
     if not return_softmax_lse:
         return with_unit_stride(out)
     used: Any = keys if cache_seqlens is None else cache_seqlens
@@ -55,38 +55,29 @@ def flash_attn_with_kvcache(
 
 
 def attend_cache(
-    q: Tensor,
-    caches: tuple[Tensor, Tensor],
-    new: tuple[Tensor | None, Tensor | None],
-    rotary: tuple[Tensor | None, Tensor | None, bool],
-    lengths: int | Tensor | None,
-    tables: tuple[Tensor | None, Tensor | None, Tensor | None],
-    cu_seqlens_q: Tensor | None,
-    options: Options,
-    num_splits: int,
-    wants_lse: bool,
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Any, options: Any, num_splits: int, wants_lse: bool
 ) -> tuple[Tensor, Any]:
-    """The output and the LSE of `flash_attn_with_kvcache`. `tables` are `attention_cached`'s pages, rows and starts."""
-    cos, sin, interleaved = rotary
-    if new[0] is None and (cos is not None or sin is not None):
-        raise ValueError("rotary_cos and rotary_sin came without k; they apply only when keys are appended")
-    if new[0] is not None and lengths is None:
-        raise ValueError("k came without cache_seqlens, which says where to append it")
+    """The output and the LSE of `flash_attn_with_kvcache`. It completes `options`, which are `CacheOptions`."""
+    if "cos" in options:
+        if options["new_k"] is None:
+            raise ValueError("expected k with rotary_cos and rotary_sin, which apply only to an append, got None")
+        options["query_positions"] = "rising" if options["causal"] or "window" in options else "fixed"
+    if options["new_k"] is not None and lengths is None:
+        raise ValueError("expected cache_seqlens, which says where to append k, got None")
     if not isinstance(lengths, Tensor):
-        lengths = _for_each_sequence(capacity(caches[0], tables[0]) if lengths is None else lengths, q, cu_seqlens_q)
-    causal, window = options["causal"], options.get("window")
-    positions = "rising" if causal or window not in (None, (-1, -1)) else "fixed"
-    inputs = (q, *caches, lengths, *tables, *new, cos, sin, cu_seqlens_q, options.get("alibi"), options.get("sinks"))
+        length = capacity(k_cache, options["pages"]) if lengths is None else lengths
+        lengths = _for_each_sequence(length, q, options.get("cu_seqlens_q"))
     # A fixed number of splits is how flash-attn's users ask for bits that do not depend on the batch.
-    settings = (options["scale"], causal, window, options.get("softcap"), bool(interleaved), positions, num_splits > 0)
-    return cached(inputs, settings, wants_lse)
+    if num_splits > 0:
+        options["batch_invariant"] = True
+    return cached(q, k_cache, v_cache, lengths, options, bool(wants_lse))
 
 
 def _for_each_sequence(length: Any, q: Tensor, cu_seqlens_q: Tensor | None) -> Tensor:
     if not isinstance(length, _INTEGERS):
-        raise TypeError(f"cache_seqlens is of type {type(length).__name__}; an int or an int32 tensor would fit")
+        raise TypeError(f"expected cache_seqlens to be an int or an int32 tensor, got {type(length).__name__}")
     if not 0 <= length < 2**31:
-        raise ValueError(f"cache_seqlens is {length}; a number of the cache's slots would fit")
+        raise ValueError(f"expected cache_seqlens to be a number of the cache's slots, got {length}")
     ensure_tensor("q", q)
     if cu_seqlens_q is not None:
         ensure_tensor("cu_seqlens_q", cu_seqlens_q)
@@ -96,9 +87,13 @@ def _for_each_sequence(length: Any, q: Tensor, cu_seqlens_q: Tensor | None) -> T
 
 def capacity(k_cache: Tensor, pages: Tensor | None) -> int:
     if not isinstance(k_cache, Tensor) or k_cache.dim() != 4:
-        raise ValueError("k_cache is no tensor of 4 axes; (batch or pages, slots, heads, dim) would fit")
+        raise ValueError(f"expected k_cache of shape (batch or pages, slots, heads, dim), got {_shape_of(k_cache)}")
     if pages is None:
         return k_cache.shape[1]
     if not isinstance(pages, Tensor) or pages.dim() != 2:
-        raise ValueError("the table of pages is no tensor of 2 axes; (batch, pages of a sequence) would fit")
+        raise ValueError(f"expected a page table of shape (batch, pages of a sequence), got {_shape_of(pages)}")
     return k_cache.shape[1] * pages.shape[1]
+
+
+def _shape_of(value: object) -> object:
+    return list(value.shape) if isinstance(value, Tensor) else type(value).__name__

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -12,12 +11,11 @@ from torch import Tensor
 
 from .. import _torch
 from .._attention import attention, attention_varlen
-from .._packed import attend_pages, attend_used
-from .._steps import MOST_QUERIES, attend_step, has_many_keys
+from .._dropin.varlen import attend_pages, attend_used
 from .._torch import ensure_tensor
-from ..ops._attention import plain_settings, train_bare_attention
+from ..ops._attention import train
 from ._lse import as_theirs, is_shifted
-from ._weights import dense_weights, packed_weights
+from ._probabilities import dense_probs, packed_probs
 
 Options = dict[str, Any]
 Offsets = tuple[Tensor, Tensor]
@@ -44,7 +42,7 @@ def options_of(
         options["scale"] = _number(softmax_scale)
     if type(window_size) is not tuple or window_size != (-1, -1):
         if not hasattr(window_size, "__len__") or len(window_size) != 2:
-            raise TypeError(f"window_size is {window_size!r}; a pair (left, right) would fit")
+            raise TypeError(f"expected window_size to be a pair (left, right), got {window_size!r}")
         keys = keys.shape[1] if isinstance(keys, Tensor) and keys.dim() == 4 else keys
         if (window := (_side(window_size[0], keys), _side(window_size[1], keys))) != (-1, -1):
             options["window"] = window
@@ -77,14 +75,14 @@ def refuse(**unused: tuple[object, object]) -> None:
     for name, (value, off) in unused.items():
         if value is not off and (off is None or value != off):
             came = "a tensor" if isinstance(value, Tensor) else repr(value)
-            raise ValueError(f"{name} is {came}, but undivided does not have this option; {off!r} would fit")
+            raise ValueError(f"expected {name}={off!r}, since undivided does not have this option, got {came}")
 
 
 def fill(name: str, target: Tensor, values: Tensor) -> Tensor:
     """`copy_`, but it does not broadcast."""
     ensure_tensor(name, target)
     if target.shape != values.shape:
-        raise ValueError(f"{name} has shape {list(target.shape)}; {list(values.shape)} would fit")
+        raise ValueError(f"expected {name} of shape {list(values.shape)}, got {list(target.shape)}")
     return target.copy_(values)
 
 
@@ -114,32 +112,18 @@ def dense(q: Tensor, k: Tensor, v: Tensor, options: Options, return_attn_probs: 
     """What `flash_attn_func` returns."""
     if return_attn_probs:
         return dense_results(q, k, v, options, True)[:3]
-    if _is_step(q, k, v, options):
-        # `attention` then raises the error, with the arguments' own names.
-        with contextlib.suppress(TypeError, ValueError):
-            return with_unit_stride(attend_step(q, k, v, **options))
-    # Only the scale and `causal` are set.
-    if len(options) == 2 and _torch.bare_route(q, k, v) == "training":
-        settings = plain_settings("bshd", options["scale"], options["causal"])
-        return with_unit_stride(train_bare_attention(q, k, v, settings))
+    # With only the scale and `causal`, our keywords are `_native`'s options, and a training call can save host time.
+    if len(options) == 2 and _torch.eager_route(q, k, v) == "training":
+        return with_unit_stride(train(q, k, v, options)[0])  # type: ignore[arg-type]
     return with_unit_stride(attention(q, k, v, **options))
 
 
-def _is_step(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
-    # Compiled code would guard on the lengths.
-    if type(q) is not Tensor or torch.compiler.is_dynamo_compiling() or q.dim() != 4 or q.shape[1] > MOST_QUERIES:
-        return False
-    is_plain = "dropout" not in options and "deterministic" not in options
-    is_direct = is_plain and _torch.is_direct(q, k, v, options.get("sinks"))
-    return is_direct and getattr(k, "ndim", 0) == 4 and has_many_keys(*k.shape[:2])
-
-
-def dense_results(q: Tensor, k: Tensor, v: Tensor, options: Options, wants_weights: bool) -> tuple[Tensor, ...]:
+def dense_results(q: Tensor, k: Tensor, v: Tensor, options: Options, wants_probs: bool) -> tuple[Tensor, ...]:
     """The output, the LSE, `S_dmask` and `rng_state`."""
     state = draw_state(q, options)
     out, lse = attention(q, k, v, return_lse=True, **options)
-    weights = dense_weights(q, k, options) if wants_weights and options.get("dropout") else q.new_empty(0)
-    return with_unit_stride(out), as_theirs(lse, options, k.shape[1]), weights, state
+    probs = dense_probs(q, k, options) if wants_probs and options.get("dropout") else q.new_empty(0)
+    return with_unit_stride(out), as_theirs(lse, options, k.shape[1]), probs, state
 
 
 def packed(
@@ -167,7 +151,7 @@ def packed_results(
     offsets: Offsets,
     longest: tuple[Any, Any],
     options: Options,
-    wants_weights: bool,
+    wants_probs: bool,
     block_table: Tensor | None,
     seqused_k: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
@@ -177,17 +161,17 @@ def packed_results(
         out, lse = attend_used(q, k, v, *offsets, None, seqused_k, {**options, "return_lse": True})
     else:
         out, lse = attend_pages(q, k, v, *offsets, seqused_k, block_table, {**options, "return_lse": True})
-    weights = q.new_empty(0)
-    if wants_weights and options.get("dropout"):
+    probs = q.new_empty(0)
+    if wants_probs and options.get("dropout"):
         refuse(seqused_k=(seqused_k, None))
-        weights = packed_weights(q, k, offsets, longest, options)
+        probs = packed_probs(q, k, offsets, longest, options)
     keys = 0 if not is_shifted(options) else offsets[1].diff() if seqused_k is None else seqused_k
-    return with_unit_stride(out), as_theirs(lse, options, keys, offsets[0]), weights, state
+    return with_unit_stride(out), as_theirs(lse, options, keys, offsets[0]), probs, state
 
 
 def unpacked(name: str, tensor: Tensor, rank: int, parts: int) -> tuple[Tensor, ...]:
     ensure_tensor(name, tensor)
     if tensor.dim() != rank or tensor.shape[-3] != parts:
         tokens = "batch, sequence" if rank == 5 else "tokens"
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; ({tokens}, {parts}, heads, dim) would fit")
+        raise ValueError(f"expected {name} of shape ({tokens}, {parts}, heads, dim), got {list(tensor.shape)}")
     return tensor.unbind(-3)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._packed import attend_used
+from .._dropin.varlen import attend_used
 from .._torch import ensure_tensor
 from ._cache import attend_cache
 from ._conventions import Options, options_of, refuse
@@ -52,34 +52,32 @@ def attend_tokens(q: Tensor, k: Tensor, v: Tensor, offsets: Pair, used: Pair, op
 
 
 def attend_hopper_cache(
-    queries: tuple[Tensor, Tensor | None, Tensor | None],
-    caches: tuple[Tensor, Tensor],
-    new: tuple[Any, Any, Tensor | None],
-    rotary: tuple[Tensor | None, Tensor | None, bool, Tensor | None],
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
     lengths: int | Tensor | None,
-    tables: tuple[Tensor | None, Tensor | None, Tensor | None],
     options: Options,
     num_splits: int,
     wants_lse: bool,
+    *,
+    qv: Tensor | None,
+    cu_seqlens_k_new: Tensor | None,
+    rotary_seqlens: Tensor | None,
 ) -> tuple[Tensor, Any]:
-    """`attend_cache`. `queries` are q, qv and their offsets; `new` and `rotary` end with their offsets too."""
-    (q, qv, cu_seqlens_q), (k, v, cu_seqlens_k_new) = queries, new
-    if rotary[0] is not None:
-        refuse(rotary_seqlens=(rotary[3], None), qv=(qv, None))
-    if k is not None and cu_seqlens_k_new is not cu_seqlens_q:
-        raise ValueError(
-            "cu_seqlens_k_new is not cu_seqlens_q, but ragged queries append one key each; give one tensor"
-        )
+    """`attend_cache`, with the options that only FlashAttention-3 has."""
+    if "cos" in options:
+        refuse(rotary_seqlens=(rotary_seqlens, None), qv=(qv, None))
+    if options["new_k"] is not None and cu_seqlens_k_new is not options["cu_seqlens_q"]:
+        raise ValueError("expected cu_seqlens_k_new to be cu_seqlens_q itself: each ragged query appends one key")
     if qv is not None:
-        q, caches = torch.cat([qv, q], -1), (_latent(*caches), caches[1])
-        k, v = None if k is None else torch.cat([v, k], -1), None
-    out, lse = attend_cache(
-        q, caches, (k, v), rotary[:3], lengths, tables, cu_seqlens_q, options, num_splits, wants_lse
-    )
+        q, k_cache = torch.cat([qv, q], -1), _mla_cache(k_cache, v_cache)
+        new_k = None if options["new_k"] is None else torch.cat([options["new_v"], options["new_k"]], -1)
+        options.update(new_k=new_k, new_v=None)
+    out, lse = attend_cache(q, k_cache, v_cache, lengths, options, num_splits, wants_lse)
     return out.contiguous(), lse
 
 
-def _latent(k_cache: Tensor, v_cache: Tensor) -> Tensor:
+def _mla_cache(k_cache: Tensor, v_cache: Tensor) -> Tensor:
     """MLA's whole cache, of which these are two parts. Joining any others would copy them at each step."""
     width = v_cache.shape[-1]
     follows = k_cache.data_ptr() == v_cache.data_ptr() + width * v_cache.element_size()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from .._attention import attention, attention_backward, attention_varlen_backward
-from .._packed import used_offsets
+from .._dropin.varlen import used_offsets
 from ._conventions import fill, fill_gradients, refuse
 from ._errors import runtime_errors
 from ._hopper_calls import as_packed, attend_hopper_cache, attend_tokens, hopper_options, with_qv, with_scratch
@@ -49,15 +49,17 @@ def _flash_attn_forward(
     sm_margin: int = 0,
 ) -> tuple[Tensor, ...]:
     """The output, the LSE and two empty tensors."""
-    window, tables = (window_size_left, window_size_right), (page_table, kv_batch_idx, leftpad_k)
+    window = window_size_left, window_size_right
     options = hopper_options(softmax_scale, causal, window, attention_chunk, softcap, False)
     offsets, used = (cu_seqlens_q, cu_seqlens_k), (seqused_q, seqused_k)
-    if any(x is not None for x in (k_new, rotary_cos, *tables)):
+    if any(x is not None for x in (k_new, rotary_cos, page_table, kv_batch_idx, leftpad_k)):
         refuse(cu_seqlens_k=(cu_seqlens_k, None), seqused_q=(seqused_q, None))
-        new, rotary = (k_new, v_new, cu_seqlens_k_new), (rotary_cos, rotary_sin, rotary_interleaved, seqlens_rotary)
-        out, lse = attend_hopper_cache(
-            (q, qv, cu_seqlens_q), (k, v), new, rotary, seqused_k, tables, options, num_splits, True
-        )
+        options.update(new_k=k_new, new_v=v_new, pages=page_table, rows=kv_batch_idx, starts=leftpad_k)
+        options["cu_seqlens_q"] = cu_seqlens_q
+        if not rotary_cos is rotary_sin is None:
+            options.update(cos=rotary_cos, sin=rotary_sin, interleaved=bool(rotary_interleaved))
+        extras = {"qv": qv, "cu_seqlens_k_new": cu_seqlens_k_new, "rotary_seqlens": seqlens_rotary}
+        out, lse = attend_hopper_cache(q, k, v, seqused_k, options, num_splits, True, **extras)
     elif any(x is not None for x in (*offsets, *used)):
         out, lse = attend_tokens(*with_qv(q, k, v, qv), v, offsets, used, options, True)
     else:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._weights import token_places
+from ._probabilities import token_places
 
 
 def as_theirs(lse: Tensor, options: dict[str, Any], keys: int | Tensor, cu_seqlens_q: Tensor | None = None) -> Tensor:

@@ -151,5 +151,5 @@ def _seeded(options: Options, rng_state: Tensor | None) -> Options:
     if not options.get("dropout"):
         return options
     if rng_state is None:
-        raise ValueError("rng_state is None, but dropout needs the one that the forward pass returned")
+        raise ValueError("expected the forward pass's rng_state with dropout, got None")
     return {**options, "seed": rng_state[:1]}

@@ -48,7 +48,7 @@ def unpad_input_for_concatenated_sequences(
 
 def _packed(hidden_states: Tensor, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
     if kept.shape != hidden_states.shape[:2]:
-        raise ValueError(f"the mask has shape {list(kept.shape)}; {list(hidden_states.shape[:2])} would fit")
+        raise ValueError(f"expected a mask of shape {list(hidden_states.shape[:2])}, got {list(kept.shape)}")
     indices, lengths = kept.flatten().nonzero()[:, 0], torch.nn.functional.pad(lengths, (1, 0))
     tokens = index_first_axis(hidden_states.flatten(0, 1), indices)
     return tokens, indices, lengths.cumsum(0, dtype=torch.int32), int(lengths.max())

@@ -69,10 +69,10 @@ def flash_attn_qkvpacked_func(
     """`flash_attn_func` on (batch, sequence, 3, heads, dim), or on (batch, sequence, all heads, dim) with q's first."""
     ensure_tensor("qkv", qkv)
     if qkv.dim() == 4 and num_heads_q is not None:
-        key_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
-        if odd or key_heads < 1:
-            raise ValueError(f"qkv has {qkv.shape[2]} heads; num_heads_q = {num_heads_q} and two equal parts would fit")
-        q, k, v = qkv.split_with_sizes([num_heads_q, key_heads, key_heads], 2)
+        kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
+        if odd or kv_heads < 1:
+            raise ValueError(f"expected qkv of {num_heads_q} query heads and equal KV heads, got {qkv.shape[2]}")
+        q, k, v = qkv.split_with_sizes([num_heads_q, kv_heads, kv_heads], 2)
     else:
         q, k, v = unpacked("qkv", qkv, 5, 3)
     options = softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size, attention_chunk, softcap
@@ -120,7 +120,7 @@ def flash_attn_combine(
     ensure_tensor("out_partial", out_partial)
     ensure_tensor("lse_partial", lse_partial)
     if lse_partial.dim() != 4:
-        raise ValueError(f"lse_partial has shape {list(lse_partial.shape)}; (splits, batch, sequence, heads) would fit")
+        raise ValueError(f"expected lse_partial as (splits, batch, sequence, heads), got {list(lse_partial.shape)}")
     merged, lse = merge(out_partial.unbind(), lse_partial.transpose(2, 3).unbind())
     if out is None:
         return merged.to(out_dtype or merged.dtype), lse.transpose(1, 2)
@@ -162,11 +162,13 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Attention over a cache, after writing `k` and `v` into it at `cache_seqlens`. It has no backward pass."""
     options = hopper_options(softmax_scale, causal, window_size, attention_chunk, softcap, False)
-    queries, caches, new = (q, qv, cu_seqlens_q), (k_cache, v_cache), (k, v, cu_seqlens_k_new)
-    rotary = rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens
-    tables = page_table, cache_batch_idx, cache_leftpad
+    options.update(new_k=k, new_v=v, pages=page_table, rows=cache_batch_idx, starts=cache_leftpad)
+    options["cu_seqlens_q"] = cu_seqlens_q
+    if not rotary_cos is rotary_sin is None:
+        options.update(cos=rotary_cos, sin=rotary_sin, interleaved=bool(rotary_interleaved))
+    extras = {"qv": qv, "cu_seqlens_k_new": cu_seqlens_k_new, "rotary_seqlens": rotary_seqlens}
     out, lse = attend_hopper_cache(
-        queries, caches, new, rotary, cache_seqlens, tables, options, num_splits, return_softmax_lse
+        q, k_cache, v_cache, cache_seqlens, options, num_splits, return_softmax_lse, **extras
     )
     return with_scratch(out, lse) if return_softmax_lse else out
 

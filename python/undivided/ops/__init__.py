@@ -4,8 +4,9 @@ The names in here are internal. A public function comes here when autograd, auto
 """
 
 from ._attention import attention, attention_backward, prepare_mask
-from ._cached import attention_cached, merge
-from ._matmul import copy_product, linear, matmul
+from ._cached import attention_cached
+from ._matmul import linear, matmul
+from ._merge import merge
 from ._rowwise import add, softmax
 
 __all__ = [
@@ -13,7 +14,6 @@ __all__ = [
     "attention",
     "attention_backward",
     "attention_cached",
-    "copy_product",
     "linear",
     "matmul",
     "merge",

@@ -1,8 +1,9 @@
-"""Attention's passes as operations. Their arguments are those of `_native`, laid end to end."""
+"""Attention's passes as operations."""
 
 from __future__ import annotations
 
-from operator import is_
+import math
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,189 +11,230 @@ from torch import Tensor
 
 from .. import _native, _torch
 from ._operation import Operation, autocast, autograd_function, dense_like, is_dispatched, is_recorded
+from ._options import from_arguments, names_in, sequence_lengths, to_arguments
+from ._sharding import Arguments, Rule, own_axes, whole_groups
 
 if TYPE_CHECKING:
-    from .._native import Inputs, Results, Settings
+    from .._native import Backward, Options
 
-_CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? alibi, Tensor? mask, Tensor? mask_bits, "
-    "Tensor? key_start, Tensor? key_end, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? stored_seed, "
-    "str layout, float? scale, str causal, SymInt? diagonal, SymInt[]? window, float? softcap, float dropout, "
-    "SymInt? seed"
+# `_native.Options` and `_native.Backward`, in a schema. The tensors that have gradients come first.
+_TENSOR_SCHEMA = (
+    "Tensor? bias, Tensor? sinks, Tensor? alibi, Tensor? mask, Tensor? mask_bits, Tensor? key_start, Tensor? key_end, "
+    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? stored_seed"
 )
-# Where the settings start and end among the arguments.
-_SETTINGS, _REST = _CALL.count("Tensor"), len(_CALL.split(", "))
-NO_OTHER_INPUTS = (None,) * (_SETTINGS - 3)
-# `mask_blocks::BLOCK`.
+_OPTION_SCHEMA = (
+    f"{_TENSOR_SCHEMA}, str layout, float? scale, str causal, SymInt? diagonal, SymInt[]? window, float? softcap, "
+    "float dropout, SymInt? seed"
+)
+_BACKWARD_SCHEMA = (
+    "Tensor grad, Tensor? grad_lse, Tensor out, Tensor? lse, Tensor? statistics, bool wants_dbias, bool wants_dsinks, "
+    "bool deterministic"
+)
+_TENSORS = frozenset(names_in(_TENSOR_SCHEMA))
+_OPTION_NAMES, _BACKWARD_NAMES = names_in(_OPTION_SCHEMA), names_in(_BACKWARD_SCHEMA)
+# `mask_blocks::BLOCK` in Rust.
 _MASK_BLOCK = 64
 
 
-def plain_settings(layout: str, scale: object, causal: object, dropout: object = 0.0) -> Settings:
-    """With every other setting off."""
-    return layout, scale, causal, None, None, None, dropout, None
+def attention(q: Any, k: Any, v: Any, options: Options, wants_lse: bool, deterministic: bool, out: Any = None) -> Any:
+    """The output, and the log-sum-exp or None."""
+    if out is None and _TENSORS.isdisjoint(options) and _torch.eager_route(q, k, v) == "training":
+        return train(q, k, v, options, wants_lse, deterministic)
+    bias, sinks = options.get("bias"), options.get("sinks")
+    if "alibi" in options and _torch.needs_gradient(options["alibi"]):
+        raise ValueError("expected detached slopes, got alibi that requires a gradient; only bias gets one")
+    if out is None:
+        q, k, v = autocast(q, k, v)
+    else:
+        _torch.refuse_gradients(q, k, v, bias, sinks, out)
+    if is_dispatched((q, k, v, out, *options.values())):
+        arguments, trains = to_arguments(_OPTION_NAMES, options), _torch.needs_gradient(q, k, v, bias, sinks)
+        result, lse, _ = _FORWARD.op(q, k, v, *arguments, wants_lse, trains, deterministic)
+        return result if out is None else _torch.copy_into(out, result), lse
+    if out is None and is_recorded(q, k, v, bias, sinks):
+        return train(q, k, v, options, wants_lse, deterministic)
+    return _native.attention(_torch.FRAMEWORK, q, k, v, options, wants_lse, False, out)[:2]
 
 
-def attention(inputs: Inputs, settings: Settings, wants_lse: bool, deterministic: bool) -> Any:
-    """The output and, if it is wanted, the log-sum-exp."""
-    is_bare = not (wants_lse or deterministic) and _torch.bare_route(*inputs[:3]) == "training"
-    if is_bare and all(map(is_, inputs[3:], NO_OTHER_INPUTS)):
-        return train_bare_attention(*inputs[:3], settings), None
-    if inputs[5] is not None and getattr(inputs[5], "requires_grad", False) and torch.is_grad_enabled():
-        raise ValueError("alibi requires a gradient, but slopes get none; detach them, or give their terms as bias")
-    if torch._C._is_any_autocast_enabled():
-        inputs = (*autocast(*inputs[:3]), *inputs[3:])
-    differentiable = inputs[:5]
-    if is_dispatched(inputs):
-        trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in differentiable)
-        return _FORWARD.op(*inputs, *_typed(settings), wants_lse, trains, deterministic)[:2]
-    if is_recorded(*differentiable):
-        return _record(*differentiable, (inputs, settings, wants_lse, deterministic))
-    return _native.forward(_torch.FRAMEWORK, inputs, settings, wants_lse, False)[:2]
+def train(q: Any, k: Any, v: Any, options: Options, wants_lse: bool = False, deterministic: bool = False) -> Any:
+    """`attention` for an eager call that autograd must record."""
+    out, lse, statistics = _native.attention(_torch.FRAMEWORK, q, k, v, options, wants_lse, True, None)
+    # Autograd takes time for each argument and result, so it sees only those that can have gradients.
+    state = options, deterministic, out, lse, statistics
+    if "bias" in options or "sinks" in options:
+        results = _record(q, k, v, options.get("bias"), options.get("sinks"), state)
+    else:
+        results = _record(q, k, v, state)
+    return results if wants_lse else (results, None)
 
 
-def attention_backward(inputs: Inputs, settings: Settings, results: Results, *choices: bool) -> Any:
-    """`_native.backward`. It records nothing for autograd."""
+def attention_backward(q: Any, k: Any, v: Any, options: Options, backward: Backward) -> Any:
+    """`_native.attention_backward`. It records nothing for autograd."""
     with torch.no_grad():
-        return _gradients((*autocast(*inputs[:3]), *inputs[3:]), settings, results, *choices)
+        q, k, v = autocast(q, k, v)
+        return _run_backward(q, k, v, options, backward)
 
 
-def _gradients(inputs: Inputs, settings: Settings, results: Results, *choices: bool) -> Any:
-    if is_dispatched((*inputs, *results)):
-        return _BACKWARD.op(*inputs, *_typed(settings), *results, *choices)
-    return _BACKWARD.eager(*inputs, *settings, *results, *choices)
+def _run_backward(q: Any, k: Any, v: Any, options: Options, backward: Backward) -> Any:
+    if _torch.is_direct(backward["grad"], backward["out"]) or not (
+        is_dispatched((q, k, v, *backward.values())) or is_recorded(q, k, v, *backward.values())
+    ):
+        return _native.attention_backward(_torch.FRAMEWORK, q, k, v, options, backward)
+    return _BACKWARD(q, k, v, *to_arguments(_OPTION_NAMES, options), *map(backward.get, _BACKWARD_NAMES))
 
 
-def _typed(settings: tuple[Any, ...]) -> Settings:
-    """The settings in the schema's types."""
-    layout, scale, causal, diagonal, window, softcap, dropout, seed = settings
-    if seed is not None and seed >= 2**63:
-        seed -= 2**64
-    return layout, scale, typed_causal(causal), diagonal, typed_window(window), softcap, dropout, seed
+def save_call(ctx: Any, options: Any, *tensors: Any) -> None:
+    """The tensors among the options are saved too, so that autograd checks their versions and its hooks see them."""
+    if _TENSORS.isdisjoint(options):
+        ctx.options, ctx.names = options, ()
+        ctx.save_for_backward(*tensors)
+    else:
+        ctx.names = [name for name in options if name in _TENSORS]
+        ctx.options = options | dict.fromkeys(ctx.names)
+        ctx.save_for_backward(*tensors, *map(options.get, ctx.names))
 
 
-def typed_causal(causal: object) -> str:
-    return causal if isinstance(causal, str) else "bottom_right" if causal else "no"
+def saved_call(ctx: Any) -> tuple[Any, Any]:
+    """The options and the tensors that `save_call` got."""
+    if not ctx.names:
+        return ctx.options, ctx.saved_tensors
+    saved, count = ctx.saved_tensors, len(ctx.names)
+    return ctx.options | dict(zip(ctx.names, saved[-count:], strict=True)), saved[:-count]
 
 
-def untyped_causal(causal: object) -> object:
-    return False if causal == "no" else causal
+def gradients(ctx: Any, options: Options, saved: Any, grad: Tensor, grad_lse: Tensor | None = None) -> Any:
+    """dq, dk, dv, dbias and dsinks, for a node whose inputs start with those that it has of the five."""
+    (q, k, v, out, statistics), needed = saved, ctx.needs_input_grad
+    backward: Backward = {
+        "grad": grad,
+        "grad_lse": grad_lse,
+        "out": out,
+        "lse": None,
+        "statistics": statistics,
+        "wants_dbias": needed[3],
+        "wants_dsinks": len(needed) > 4 and needed[4],
+        "deterministic": ctx.deterministic or torch._C._get_deterministic_algorithms(),
+    }
+    return _run_backward(q, k, v, options, backward)
 
 
-def typed_window(window: Any) -> list[Any] | None:
-    return None if window is None else [-1 if side is None else side for side in window]
-
-
-def _settings(arguments: tuple[Any, ...]) -> Settings:
-    layout, scale, causal, *others = arguments[_SETTINGS:_REST]
-    return layout, scale, untyped_causal(causal), *others
-
-
-def _run_forward(*arguments: Any) -> Any:
-    return _native.forward(_torch.FRAMEWORK, arguments[:_SETTINGS], _settings(arguments), *arguments[_REST:-1])
-
-
-def _fake_forward(*arguments: Any) -> Any:
-    q, _, v, *_, cu_seqlens_q, _, _, layout = arguments[: _SETTINGS + 1]
-    wants_lse, wants_statistics, _ = arguments[_REST:]
-    rank = 4 if cu_seqlens_q is None else 3
-    if q.dim() != rank or v.dim() != rank:
-        raise ValueError(f"q has shape {list(q.shape)} and v {list(v.shape)}; both must have {rank} axes")
-    rows = q.shape[:3] if layout == "bhsd" else (*q.shape[:-3], q.shape[-2], q.shape[-3])
-    lse = q.new_empty(rows, dtype=torch.float32) if wants_lse else None
-    statistics = q.new_empty((*rows, 2), dtype=torch.float32) if wants_statistics else None
-    return dense_like(q, v.shape[-1]), lse, statistics
-
-
-def _keep(
-    ctx: Any, out: Tensor, statistics: Tensor | None, inputs: Inputs, settings: Settings, deterministic: bool
-) -> None:
-    ctx.save_for_backward(out, statistics, *inputs)
+def _save_eager(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+    options, ctx.deterministic, out, lse, statistics = rest[-1]
+    save_call(ctx, options, q, k, v, out, statistics)
+    if lse is None:
+        return out
     ctx.set_materialize_grads(False)
-    ctx.settings, ctx.deterministic = settings, deterministic
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    out, _, statistics = output
-    if statistics is not None:
-        ctx.mark_non_differentiable(statistics)
-    _keep(ctx, out, statistics, inputs[:_SETTINGS], inputs[_SETTINGS:_REST], inputs[-1])
-
-
-def _run_and_save(ctx: Any, *arguments: Any) -> tuple[Any, Any]:
-    inputs, settings, wants_lse, deterministic = arguments[-1]
-    out, lse, statistics = _native.forward(_torch.FRAMEWORK, inputs, settings, wants_lse, True)
-    _keep(ctx, out, statistics, inputs, settings, deterministic)
     return out, lse
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Any, ...]:
-    saved = ctx.saved_tensors
-    out, statistics, inputs = saved[0], saved[1], saved[2:]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    (q, k, v, *arguments, ctx.deterministic), (out, _, statistics) = inputs, output
+    if statistics is not None:
+        ctx.mark_non_differentiable(statistics)
+    save_call(ctx, from_arguments(_OPTION_NAMES, arguments), q, k, v, out, statistics)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None = None, _: None = None) -> tuple[Any, ...]:
+    options, saved = saved_call(ctx)
+    q, k, v, out, statistics = saved
     if statistics is None:
         # The call was traced for inference, and its graph is trained after all.
-        statistics = _FORWARD(*inputs, *ctx.settings, False, True, False)[2]
+        saved = q, k, v, out, _FORWARD(q, k, v, *to_arguments(_OPTION_NAMES, options), False, True, False)[2]
     if grad is None:
         grad = out.new_zeros(()).expand(out.shape)
-    needed = ctx.needs_input_grad
-    deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
-    results = (grad, grad_lse, out, None, statistics)
-    gradients = _gradients(inputs, ctx.settings, results, needed[3], needed[4], deterministic)
-    return (*gradients, *[None] * (len(needed) - len(gradients)))
+    return (*gradients(ctx, options, saved, grad, grad_lse), *[None] * (len(ctx.needs_input_grad) - 5))
 
 
-def _run_and_save_bare(ctx: Any, q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Any:
-    out, _, statistics = _native.forward(_torch.FRAMEWORK, (q, k, v, *NO_OTHER_INPUTS), settings, False, True)
-    ctx.save_for_backward(q, k, v, out, statistics)
-    ctx.settings = settings
-    return out
+def _forward_kernel(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Any:
+    options, (wants_lse, wants_statistics, _) = from_arguments(_OPTION_NAMES, arguments), arguments[-3:]
+    return _native.attention(_torch.FRAMEWORK, q, k, v, options, wants_lse, wants_statistics, None)
 
 
-def _differentiate_bare(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    q, k, v, out, statistics = ctx.saved_tensors
-    inputs, results = (q, k, v, *NO_OTHER_INPUTS), (grad, None, out, None, statistics)
-    deterministic = torch._C._get_deterministic_algorithms()
-    if _torch.is_direct(grad, out):
-        return _native.backward(_torch.FRAMEWORK, inputs, ctx.settings, results, False, False, deterministic)[:4]
-    return tuple(_gradients(inputs, ctx.settings, results, False, False, deterministic)[:4])
+def _backward_kernel(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Any:
+    backward: Any = dict(zip(_BACKWARD_NAMES, arguments[len(_OPTION_NAMES) :], strict=True))
+    return _native.attention_backward(_torch.FRAMEWORK, q, k, v, from_arguments(_OPTION_NAMES, arguments), backward)
 
 
-def _run_backward(*arguments: Any) -> Any:
-    inputs, results = arguments[:_SETTINGS], arguments[_REST:-3]
-    return _native.backward(_torch.FRAMEWORK, inputs, _settings(arguments), results, *arguments[-3:])
+def _fake_forward(call: Arguments) -> Any:
+    q, v, rank = call["q"], call["v"], 4 if call["cu_seqlens_q"] is None else 3
+    if q.dim() != rank or v.dim() != rank:
+        raise ValueError(f"expected q and v of {rank} axes, got shapes {list(q.shape)} and {list(v.shape)}")
+    rows = q.shape[:3] if call["layout"] == "bhsd" else (*q.shape[:-3], q.shape[-2], q.shape[-3])
+    lse = q.new_empty(rows, dtype=torch.float32) if call["wants_lse"] else None
+    statistics = q.new_empty((*rows, 2), dtype=torch.float32) if call["wants_statistics"] else None
+    return dense_like(q, v.shape[-1]), lse, statistics
 
 
-def _fake_backward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None, *rest: Any) -> Any:
-    wants_dbias, wants_dsinks, _ = rest[-3:]
-    dbias = bias.new_empty(bias.shape) if wants_dbias and bias is not None else None
-    dsinks = sinks.new_empty(sinks.shape) if wants_dsinks and sinks is not None else None
-    return dense_like(q), dense_like(k), dense_like(v), dbias, dsinks
+def _fake_backward(call: Arguments) -> Any:
+    optional = [call[name] if call[f"wants_d{name}"] else None for name in ("bias", "sinks")]
+    return *(dense_like(call[name]) for name in "qkv"), *(None if x is None else x.new_empty(x.shape) for x in optional)
 
 
-def _fake_prepared_mask(mask: Tensor) -> Tensor:
-    *_, batch, heads, queries, keys = 1, 1, 1, 1, *_torch.outline(mask).shape
-    bands, blocks = ((side + _MASK_BLOCK - 1) // _MASK_BLOCK for side in (queries, keys))
-    return mask.new_empty((batch, heads, queries + bands, blocks), dtype=torch.int64)
+def _scores(call: Arguments) -> int:
+    q, k = call["q"], call["k"]
+    if call["cu_seqlens_q"] is None:
+        return math.prod(q.shape[:3]) * int(k.shape[2 if call["layout"] == "bhsd" else 1])
+    queries = sequence_lengths(call["cu_seqlens_q"], q.shape[0])
+    keys = sequence_lengths(call["cu_seqlens_k"], k.shape[0])
+    return int(q.shape[1]) * sum(x * y for x, y in zip(queries, keys, strict=True))
+
+
+def _sharding(call: Arguments, is_backward: bool) -> Rule:
+    is_packed, seed = call["cu_seqlens_q"] is not None, call["stored_seed"]
+    tokens, rows = ".h." if is_packed else "bh.." if call["layout"] == "bhsd" else "b.h.", "h." if is_packed else "bh."
+    inputs = dict.fromkeys(("q", "k", "v", "grad", "out"), tokens) | dict.fromkeys(
+        ("bias", "mask", "mask_bits"), "bh.."
+    )
+    inputs |= {"sinks": "h", "alibi": ".h" if is_packed else "bh", "key_start": "b", "key_end": "b"}
+    inputs |= {"cu_seqlens_q": ".", "cu_seqlens_k": ".", "lse": rows, "grad_lse": rows, "statistics": f"{rows}."}
+    inputs["stored_seed"] = "."
+    if is_backward:
+        wanted = {"q": True, "k": True, "v": True, "bias": call["wants_dbias"], "sinks": call["wants_dsinks"]}
+        present = {name: call[name] if is_wanted else None for name, is_wanted in wanted.items()}
+        outputs = [None if x is None else own_axes(inputs[name], x.shape) for name, x in present.items()]
+    else:
+        outputs = [tokens, rows if call["wants_lse"] else None, f"{rows}." if call["wants_statistics"] else None]
+    rule = Rule(inputs, outputs, "bh", divides=whole_groups(call["q"], call["k"], tokens))
+    # Shards count their heads from 0, so each needs a seed of its own, which `draw_seed` gives as a partial sum.
+    if call["dropout"] and seed is not None and any(placement.is_partial("sum") for placement in seed.placements):
+        rule.partial = {"stored_seed": "bh"}
+        rule.pinned = {"q": "sharded only by batch or by whole groups of heads, so that both passes drop the same"}
+    elif call["dropout"]:
+        rule.letters = ""
+    return rule
+
+
+def _fake_prepared_mask(call: Arguments) -> Any:
+    *_, batch, heads, queries, keys = 1, 1, 1, 1, *_torch.outline(call["mask"]).shape
+    query_blocks, key_blocks = ((side + _MASK_BLOCK - 1) // _MASK_BLOCK for side in (queries, keys))
+    return call["mask"].new_empty((batch, heads, queries + query_blocks, key_blocks), dtype=torch.int64)
 
 
 _FORWARD = Operation(
-    f"attention({_CALL}, bool wants_lse, bool wants_statistics, bool deterministic) -> (Tensor, Tensor, Tensor)",
-    _run_forward,
-    _fake_forward,
-    _save,
-    _differentiate,
+    f"attention(Tensor q, Tensor k, Tensor v, {_OPTION_SCHEMA}, bool wants_lse, bool wants_statistics, "
+    "bool deterministic) -> (Tensor, Tensor, Tensor)",
+    kernel=_forward_kernel,
+    fake=_fake_forward,
+    flops=lambda call, _: 2 * _scores(call) * (call["q"].shape[-1] + call["v"].shape[-1]),
+    sharding=partial(_sharding, is_backward=False),
+    save=_save,
+    backward=_differentiate,
 )
-# Autograd takes time for each argument and result, so eager calls show it only those that have gradients.
-_record = autograd_function("attention", _run_and_save, _differentiate)
-# `(q, k, v, settings)`, for a call whose `bare_route` is "training", with no other input, LSE or `deterministic`.
-train_bare_attention = autograd_function("bare_attention", _run_and_save_bare, _differentiate_bare)
+_record = autograd_function("attention", _save_eager, _differentiate)
 _BACKWARD = Operation(
-    f"attention_backward({_CALL}, Tensor grad, Tensor? grad_lse, Tensor out, Tensor? lse, Tensor? statistics, "
-    "bool wants_dbias, bool wants_dsinks, bool deterministic) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _run_backward,
-    _fake_backward,
+    f"attention_backward(Tensor q, Tensor k, Tensor v, {_OPTION_SCHEMA}, {_BACKWARD_SCHEMA}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    kernel=_backward_kernel,
+    fake=_fake_backward,
+    # The scores again, dq and dk; dP and dv.
+    flops=lambda call, _: 2 * _scores(call) * (3 * call["q"].shape[-1] + 2 * call["v"].shape[-1]),
+    sharding=partial(_sharding, is_backward=True),
 )
 prepare_mask = Operation(
     "prepare_mask(Tensor mask) -> Tensor",
-    lambda mask: _native.prepare_mask(_torch.FRAMEWORK, mask),
-    _fake_prepared_mask,
+    kernel=partial(_native.prepare_mask, _torch.FRAMEWORK),
+    fake=_fake_prepared_mask,
+    flops=None,
+    sharding=lambda call: Rule({"mask": "bh.."}, ["bh.."], "bh"),
 )

@@ -1,63 +1,90 @@
-"""Attention over a cache, and merging, as operations."""
+"""Attention over a KV cache as operations."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from .._torch import FRAMEWORK, announce_write, ensure_tensor
-from ._attention import typed_causal, typed_window, untyped_causal
-from ._operation import Operation, autocast, dense_like, is_dispatched
+from .._torch import FRAMEWORK, copy_into, needs_gradient, refuse_gradients
+from ._operation import Operation, autocast, dense_like, is_dispatched, is_recorded
+from ._options import from_arguments, integers, names_in, sequence_lengths, to_arguments
+from ._sharding import AXES, Arguments, Rule, whole_groups
 
 if TYPE_CHECKING:
-    from .._native import CachedInputs, CachedSettings
+    from .._native import CacheOptions
 
-_AFTER_CACHES = (
-    "Tensor lengths, Tensor? pages, Tensor? rows, Tensor? starts, Tensor? new_k, Tensor? new_v, Tensor? cos, "
-    "Tensor? sin, Tensor? cu_seqlens_q, Tensor? alibi, Tensor? sinks, float? scale, str causal, SymInt[]? window, "
-    "float? softcap, bool interleaved, str query_positions, bool batch_invariant"
+# `_native.CacheOptions`, in a schema.
+_OPTION_SCHEMA = (
+    "Tensor? pages, Tensor? rows, Tensor? starts, Tensor? new_k, Tensor? new_v, Tensor? cos, Tensor? sin, "
+    "Tensor? cu_seqlens_q, Tensor? alibi, Tensor? sinks, float? scale, str causal, SymInt[]? window, float? softcap, "
+    "bool interleaved, str query_positions, bool batch_invariant"
 )
-# Where the settings start among the arguments.
-_SETTINGS = 14
+_OPTION_NAMES = names_in(_OPTION_SCHEMA)
 
 
-def attention_cached(inputs: CachedInputs, settings: CachedSettings, wants_lse: bool) -> tuple[Any, Any]:
-    # A cache cannot be cast, so under autocast the new tokens take its type.
-    q, new_k, new_v = autocast(inputs[0], *inputs[7:9], to=getattr(inputs[1], "dtype", None))
-    inputs = (q, *inputs[1:7], new_k, new_v, *inputs[9:])
-    operation = _READ if new_k is None else _APPEND
-    if is_dispatched(inputs):
-        scale, causal, window, softcap, interleaved, positions, invariant = settings
-        causal, window = typed_causal(causal), typed_window(window)
-        trained = [x for x in inputs if x is not None and x.requires_grad] if torch.is_grad_enabled() else []
-        with torch.no_grad():
-            out, lse = operation.op(
-                *inputs, scale, causal, window, softcap, bool(interleaved), positions, bool(invariant)
-            )
-        if trained:
-            out, lse = (_TIE.op(result, trained) for result in (out, lse))
+def attention_cached(
+    q: Any, k_cache: Any, v_cache: Any, lengths: Any, options: CacheOptions, wants_lse: bool, out: Any
+) -> tuple[Any, Any]:
+    if out is None:
+        # A cache cannot be cast, so under autocast the new tokens take its type.
+        q, new_k, new_v = autocast(q, options.get("new_k"), options.get("new_v"), to=getattr(k_cache, "dtype", None))
+        options = {**options, "new_k": new_k, "new_v": new_v}
     else:
-        out, lse = operation.eager(*inputs, *settings)
+        refuse_gradients(q, k_cache, v_cache, out, *options.values())
+    operation, tensors = _READ if options.get("new_k") is None else _APPEND, (q, k_cache, v_cache, lengths)
+    if is_dispatched((*tensors, out, *options.values())):
+        trained = [x for x in (*tensors, *options.values()) if needs_gradient(x)]
+        with torch.no_grad():
+            result, lse = operation.op(*tensors, *to_arguments(_OPTION_NAMES, options))
+        if trained:
+            result, lse = _TIE.op(result, trained), _TIE.op(lse, trained)
+        out = result if out is None else copy_into(out, result)
+    elif out is None and is_recorded(*tensors, *options.values()):
+        out, lse = operation(*tensors, *to_arguments(_OPTION_NAMES, options))
+    else:
+        return _native.attention_cached(FRAMEWORK, *tensors, options, wants_lse, out)
     return out, lse if wants_lse else None
 
 
-def _run_cached(*arguments: Any) -> Any:
-    inputs, (scale, causal, *others) = arguments[:_SETTINGS], arguments[_SETTINGS:]
-    if inputs[7] is not None:
-        announce_write("k_cache", inputs[1])
-        announce_write("v_cache", inputs[2])
-    return _native.attention_cached(FRAMEWORK, inputs, (scale, untyped_causal(causal), *others), True)
+def _kernel(q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, *arguments: Any) -> Any:
+    options = from_arguments(_OPTION_NAMES, arguments)
+    return _native.attention_cached(FRAMEWORK, q, k_cache, v_cache, lengths, options, True, None)
 
 
-def _fake_cached(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> Any:
+def _fake(call: Arguments) -> Any:
+    q, v_cache = call["q"], call["v_cache"]
     if q.dim() not in (3, 4) or v_cache.dim() != 4:
-        raise ValueError(f"q has shape {list(q.shape)} and v_cache {list(v_cache.shape)}; 3 or 4 axes and 4 would fit")
+        raise ValueError(f"expected q of 3 or 4 axes and v_cache of 4, got {list(q.shape)} and {list(v_cache.shape)}")
     lse = q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=torch.float32)
     return dense_like(q, v_cache.shape[-1]), lse
+
+
+def _flops(call: Arguments, results: object) -> int:
+    q, pages, offsets, new_k = call["q"], call["pages"], call["cu_seqlens_q"], call["new_k"]
+    keys = integers(call["lengths"], call["k_cache"].shape[1] * (1 if pages is None else pages.shape[1]))
+    starts = [0] * len(keys) if call["starts"] is None else integers(call["starts"], 0)
+    queries = [q.shape[1]] * len(keys) if offsets is None else sequence_lengths(offsets, q.shape[0])
+    new = [0] * len(keys) if new_k is None else [new_k.shape[1]] * len(keys) if offsets is None else queries
+    scores = sum(x * max(end + more - start, 0) for x, end, more, start in zip(queries, keys, new, starts, strict=True))
+    return int(2 * scores * q.shape[-2] * (q.shape[-1] + call["v_cache"].shape[-1]))
+
+
+def _sharding(call: Arguments) -> Rule:
+    is_packed, appends = call["cu_seqlens_q"] is not None, call["new_k"] is not None
+    is_shared, tokens = call["pages"] is not None or call["rows"] is not None, ".h." if is_packed else "b.h."
+    inputs = dict.fromkeys(("q", "new_k", "new_v"), tokens) | dict.fromkeys(("lengths", "rows", "starts"), "b")
+    inputs |= dict.fromkeys(("k_cache", "v_cache"), "..h." if is_shared else "b.h.")
+    inputs |= {"pages": "b." if call["rows"] is None else "..", "alibi": "bh", "sinks": "h"}
+    inputs |= dict.fromkeys(("cos", "sin", "cu_seqlens_q"), ".")
+    # The copies of a shared cache would each get only some of the new keys.
+    letters = "h" if is_packed or (is_shared and appends) else "bh"
+    expected = "sharded only by KV head or, if each sequence has its own row, by row, since it changes in place"
+    pinned = dict.fromkeys(("k_cache", "v_cache"), expected) if appends else {}
+    groups = whole_groups(call["q"], call["k_cache"], ".h.")
+    return Rule(inputs, [tokens, "h." if is_packed else "bh."], letters, pinned=pinned, divides=groups)
 
 
 def _save_tied(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -69,73 +96,43 @@ def _differentiate_tied(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return None, [refused.to(dtype).expand(shape) for shape, dtype in ctx.kinds]
 
 
+def _tie_sharding(call: Arguments) -> Rule:
+    axes = AXES[: call["result"].ndim]
+    return Rule({"result": axes, "inputs": "."}, [axes], axes)
+
+
 def _refuse(grad: Tensor) -> Tensor:
     raise RuntimeError("undivided's attention_cached has no derivative")
 
 
-def merge(outs: list[Any], lses: list[Any], layout: str) -> tuple[Any, Any]:
-    for name, parts in (("outs", outs), ("lses", lses)):
-        for at, part in enumerate(parts):
-            ensure_tensor(f"{name}[{at}]", part)
-    out, lse = _MERGE.op(outs, lses, layout)
-    return out, lse
-
-
-def _fake_merge(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str) -> Any:
-    return dense_like(outs[0]), lses[0].new_empty(lses[0].shape)
-
-
-def _save_merge(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    outs, lses, ctx.layout = inputs
-    ctx.save_for_backward(*output, *outs, *lses)
-
-
-def _differentiate_merge(ctx: Any, grad: Tensor, grad_lse: Tensor) -> tuple[Any, ...]:
-    out, lse, *parts = ctx.saved_tensors
-    outs, lses = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-    gradients = _MERGE_BACKWARD.op(outs, lses, ctx.layout, out, lse, grad, grad_lse)
-    return gradients[: len(outs)], gradients[len(outs) :], None
-
-
-def _run_merge_backward(outs: list[Tensor], lses: list[Tensor], layout: str, *results: Tensor) -> Any:
-    of_outs, of_lses = _native.merge_backward(FRAMEWORK, outs, lses, layout, results)
-    return of_outs + of_lses
-
-
-def _fake_merge_backward(outs: list[Tensor], lses: list[Tensor], layout: str, *results: Tensor) -> Any:
-    return [_fake_merge(outs, lses, layout)[which] for which in (0, 1) for _ in outs]
-
-
-_READ = Operation(
-    f"attention_cached(Tensor q, Tensor k_cache, Tensor v_cache, {_AFTER_CACHES}) -> (Tensor, Tensor)",
-    _run_cached,
-    _fake_cached,
-)
-_APPEND = Operation(
-    f"attention_cached_append(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, {_AFTER_CACHES}) -> (Tensor, Tensor)",
-    _run_cached,
-    _fake_cached,
+_READ, _APPEND = (
+    Operation(
+        f"{head}, Tensor lengths, {_OPTION_SCHEMA}) -> (Tensor, Tensor)",
+        kernel=_kernel,
+        fake=_fake,
+        flops=_flops,
+        sharding=_sharding,
+    )
+    for head in (
+        "attention_cached(Tensor q, Tensor k_cache, Tensor v_cache",
+        "attention_cached_append(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache",
+    )
 )
 # An operator that changes an argument can have no backward pass, and autograd would drop its gradients. So a traced
 # call ties its results to its inputs. A compiler traces backward passes that may never run, so an operator raises.
 _TIE = Operation(
     "attention_cached_tie(Tensor result, Tensor[] inputs) -> Tensor",
-    lambda result, inputs: result.clone(),
-    lambda result, inputs: result.clone(),
-    _save_tied,
-    _differentiate_tied,
+    kernel=lambda result, inputs: result.clone(),
+    fake=lambda call: call["result"].clone(),
+    flops=None,
+    sharding=_tie_sharding,
+    save=_save_tied,
+    backward=_differentiate_tied,
 )
-_REFUSE = Operation("attention_cached_backward(Tensor grad) -> Tensor", _refuse, lambda grad: grad.new_empty(()))
-_MERGE = Operation(
-    "merge(Tensor[] outs, Tensor[] lses, str layout) -> (Tensor, Tensor)",
-    lambda outs, lses, layout: _native.merge(FRAMEWORK, outs, lses, layout),
-    _fake_merge,
-    _save_merge,
-    _differentiate_merge,
-)
-_MERGE_BACKWARD = Operation(
-    "merge_backward(Tensor[] outs, Tensor[] lses, str layout, Tensor out, Tensor lse, Tensor grad, Tensor grad_lse) "
-    "-> Tensor[]",
-    _run_merge_backward,
-    _fake_merge_backward,
+_REFUSE = Operation(
+    "attention_cached_backward(Tensor grad) -> Tensor",
+    kernel=_refuse,
+    fake=lambda call: call["grad"].new_empty(()),
+    flops=None,
+    sharding=lambda call: Rule({"grad": "."}, [""], ""),
 )

@@ -1,68 +1,39 @@
-"""Matrix products as operations. Their gradients are matrix products too."""
+"""GEMMs as operations. Their gradients are GEMMs too."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from .. import _native
-from .._matmul import check_like, product_shape
-from .._torch import FRAMEWORK
-from ._operation import Operation, autocast, dense_like, is_dispatched
+from .._shapes import matmul_shape
+from .._torch import FRAMEWORK, needs_gradient
+from ._operation import Operation, autocast, dense_like
 from ._rowwise import summed_to
+from ._sharding import AXES, Arguments, Rule, elementwise
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Any:
-    return _MATMUL(*autocast(a, b)) if out is None else _into(out, _MATMUL, _native.matmul, a, b)
+    return _MATMUL(*autocast(a, b)) if out is None else _MATMUL.into(out, a, b)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, out: Tensor | None) -> Any:
     if out is not None:
-        return _into(out, _LINEAR, _native.linear, x, weight, bias, activation)
+        return _LINEAR.into(out, x, weight, bias, activation)
     tensors = autocast(x, weight, bias)
-    # The gradient needs the sums from before the activation. Keeping them is cheaper than finding them again.
-    if activation is not None and _is_recorded(*tensors):
+    # The gradient needs the pre-activations. Keeping them is cheaper than computing them again.
+    if activation is not None and needs_gradient(*tensors):
         return _ACTIVATE(_LINEAR(*tensors, None), activation)
     return _LINEAR(*tensors, activation)
 
 
-def copy_product(result: Tensor, out: Tensor) -> Tensor:
-    _refuse_gradients(result, out)
-    check_like(out, result)
-    if out.device != result.device:
-        raise ValueError(f"out is on {out.device} but the inputs are on {result.device}; they must agree")
-    return out.copy_(result)
-
-
-def _into(out: Tensor, operation: Operation, native: Callable[..., Any], *arguments: Any) -> Tensor:
-    """As in torch, a call with `out` takes part in neither autograd nor autocast."""
-    _refuse_gradients(out, *arguments)
-    if is_dispatched((out, *arguments)):
-        return copy_product(operation(*arguments), out)
-    native(FRAMEWORK, *arguments, out)
-    increment_version(out)
-    return out
-
-
-def _is_recorded(*arguments: object) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in arguments)
-
-
-def _refuse_gradients(*arguments: object) -> None:
-    if _is_recorded(*arguments):
-        raise ValueError("out is given, but a tensor requires a gradient; call without it, or under torch.no_grad()")
-
-
-def _fake(a: Tensor, b: Tensor, names: tuple[str, str] = ("a", "b")) -> Tensor:
+def _fake(a: Tensor, b: Tensor, a_name: str, b_name: str) -> Tensor:
     if a.dtype != b.dtype:
-        raise TypeError(f"{names[1]} is {b.dtype} but {names[0]} is {a.dtype}; they must agree")
-    return a.new_empty(product_shape(a.shape, b.shape, names))
+        raise TypeError(f"expected {b_name} to be {a.dtype} like {a_name}, got {b.dtype}")
+    return a.new_empty(matmul_shape(a.shape, b.shape, a_name, b_name))
 
 
 def _gradient(left: Tensor, right: Tensor, operand: Tensor) -> Any:
@@ -73,7 +44,7 @@ def _gradient(left: Tensor, right: Tensor, operand: Tensor) -> Any:
     left, right, padded = (x if x.dim() == rank else x[(None,) * (rank - x.dim())] for x in (left, right, operand))
     summed = [axis for axis in range(rank - 2) if padded.shape[axis] == 1 and left.shape[axis] != 1]
     if summed:
-        # Those axes join the depth, so that their sum too is taken in float32.
+        # Those axes join K, so that they too are accumulated in float32.
         kept = [axis for axis in range(rank - 2) if axis not in summed]
         left = left.permute(*kept, -2, *summed, -1).flatten(len(kept) + 1)
         right = right.permute(*kept, *summed, -2, -1).flatten(len(kept), -2)
@@ -114,34 +85,55 @@ def _differentiate_linear(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     )
 
 
-def _save_sums(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0])
-    ctx.activation = inputs[1]
+def _save_activation(ctx: Any, inputs: tuple[Tensor, str], output: Tensor) -> None:
+    x, ctx.activation = inputs
+    ctx.save_for_backward(x)
+
+
+def _matmul_sharding(call: Arguments) -> Rule:
+    a, b = call["a"].ndim, call["b"].ndim
+    batch, rows, columns = AXES[: max(a, b, 2) - 2], "m" * (a > 1), "n" * (b > 1)
+    return Rule({"a": f"{batch}{rows}k", "b": f"{batch}k{columns}"}, [batch + rows + columns], f"{batch}mnk")
+
+
+def _linear_sharding(call: Arguments) -> Rule:
+    rows, columns = AXES[: call["x"].ndim - 1], "n" * (call["weight"].ndim > 1)
+    inputs = {"x": f"{rows}k", "weight": "nk", "bias": "n"}
+    # An activation cannot be applied to partial sums.
+    return Rule(inputs, [rows + columns], f"{rows}n" + "k" * (call["activation"] is None), partial={"bias": "k"})
 
 
 _MATMUL = Operation(
     "matmul(Tensor a, Tensor b) -> Tensor",
-    lambda a, b: _native.matmul(FRAMEWORK, a, b, None),
-    _fake,
-    _save_matmul,
-    _differentiate_matmul,
+    kernel=partial(_native.matmul, FRAMEWORK),
+    fake=lambda call: _fake(call["a"], call["b"], "a", "b"),
+    flops=lambda call, out: 2 * out.numel() * call["a"].shape[-1],
+    sharding=_matmul_sharding,
+    save=_save_matmul,
+    backward=_differentiate_matmul,
 )
 _LINEAR = Operation(
     "linear(Tensor x, Tensor weight, Tensor? bias, str? activation) -> Tensor",
-    lambda x, weight, bias, activation: _native.linear(FRAMEWORK, x, weight, bias, activation, None),
-    lambda x, weight, *finish: _fake(x, weight.t(), ("x", "weight.T")),
-    _save_linear,
-    _differentiate_linear,
+    kernel=partial(_native.linear, FRAMEWORK),
+    fake=lambda call: _fake(call["x"], call["weight"].t(), "x", "weight.T"),
+    flops=lambda call, out: 2 * out.numel() * call["x"].shape[-1],
+    sharding=_linear_sharding,
+    save=_save_linear,
+    backward=_differentiate_linear,
 )
 _ACTIVATE = Operation(
     "activation(Tensor sums, str name) -> Tensor",
-    partial(_native.activate, FRAMEWORK),
-    lambda sums, name: dense_like(sums),
-    _save_sums,
-    lambda ctx, grad: (_ACTIVATE_BACKWARD(grad, *ctx.saved_tensors, ctx.activation), None),
+    kernel=partial(_native.activate, FRAMEWORK),
+    fake=lambda call: dense_like(call["sums"]),
+    flops=None,
+    sharding=elementwise,
+    save=_save_activation,
+    backward=lambda ctx, grad: (_ACTIVATE_BACKWARD(grad, *ctx.saved_tensors, ctx.activation), None),
 )
 _ACTIVATE_BACKWARD: Operation = Operation(
     "activation_backward(Tensor grad, Tensor sums, str name) -> Tensor",
-    partial(_native.activate_backward, FRAMEWORK),
-    lambda grad, sums, name: dense_like(sums),
+    kernel=partial(_native.activate_backward, FRAMEWORK),
+    fake=lambda call: dense_like(call["sums"]),
+    flops=None,
+    sharding=elementwise,
 )

@@ -1,8 +1,8 @@
-"""One definition of an operation, for eager autograd and for `torch.library`."""
+"""One declaration of an operation, for eager autograd, `torch.library`, the FLOP counter and DTensor."""
 
 from __future__ import annotations
 
-import importlib
+import gc
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._torch import PLAIN_TYPES, constant_when_compiled, is_traced
+from .._torch import FLOATS, PLAIN_TYPES, constant_when_compiled, copy_into, is_traced, refuse_gradients
 from .._versions import require
+from ._sharding import Arguments, Rule
 
 # The operations' tags need it. Calls that go straight to the kernels work with older versions too.
 require("torch", torch.__version__)
@@ -21,59 +22,84 @@ require("torch", torch.__version__)
 _NAMESPACE = re.sub(r"\W", "_", __name__.rsplit(".", 2)[0])
 _LIBRARY = torch.library.Library(_NAMESPACE, "DEF")  # type: ignore[no-untyped-call]
 _ORDINARY_TYPES = frozenset((*PLAIN_TYPES, type(None), bool, int, float, str, tuple, list))
-OPERATORS: list[Any] = []
-# torch's modules that have not been told of the operations, and ours that tell them. Importing those takes a second.
-_UNTOLD = {"torch.utils.flop_counter": "._flops", "torch.distributed.tensor": "._sharding"}
+_OPERATIONS: list[Operation] = []
 
 
 class Operation:
     """A function on tensors. A call takes the cheapest way that autograd and torch's tracers allow.
 
+    `call` is a dict of the arguments by their names in the schema.
+
     Args:
         schema: In torch's notation, without defaults or keywords. Sizes are `SymInt`. A result of type `Tensor` may be
             None, unless the operation also changes an argument. No result may be a view of an argument.
-        run: Computes the results, with `_native`. In eager calls it gets its arguments unchecked.
-        fake: Gives empty results with just the shapes, types and strides of `run`'s, for symbolic sizes too.
+        kernel: `kernel(*arguments)` computes the results with `_native`. For `into`, it also takes `out` after them.
+        fake: `fake(call)` gives empty results with the kernel's shapes, types and strides, for symbolic sizes too.
+        flops: `flops(call, results)` counts as torch does: only GEMMs, and masked scores too. None if it has no GEMM.
+        sharding: `sharding(call)` gives the rule for DTensors, whose specs stand in for the tensors.
         save: `save(ctx, inputs, output)` keeps what `backward` needs.
         backward: `backward(ctx, *grads)` gives a gradient or None for each argument, using only other `Operation`s
             and torch's own. Without it, differentiating is an error.
-
-    Each also needs an entry in `_flops.FORMULAS` and in `_sharding.RULES`.
     """
 
     def __init__(
         self,
         schema: str,
-        run: Callable[..., Any],
-        fake: Callable[..., Any],
+        *,
+        kernel: Callable[..., Any],
+        fake: Callable[[Arguments], Any],
+        flops: Callable[[Arguments, Any], int] | None,
+        sharding: Callable[[Arguments], Rule],
         save: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
     ) -> None:
         name = schema.partition("(")[0]
         save, backward = save or _save_nothing, backward or _refusal(name)
         _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))  # type: ignore[no-untyped-call]
-        _LIBRARY.impl(name, _after_telling(run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         self.op = getattr(getattr(torch.ops, _NAMESPACE), name).default
-        torch.library.register_fake(self.op, _after_telling(fake), lib=_LIBRARY)
-        OPERATORS.append(self.op)
-        if not self.op._schema.is_mutable:
-            torch.library.register_autograd(self.op, backward, setup_context=save, lib=_LIBRARY)
-        self._run = run
+        self.names = [argument.name for argument in self.op._schema.arguments]
+        self._kernel, self._flops, self.sharding = kernel, flops, sharding
+        _OPERATIONS.append(self)
+
+        # A loaded program's calls come straight to these two.
+        def dispatched(*arguments: Any) -> Any:
+            _register_lazily()
+            return kernel(*arguments)
+
+        def faked(*arguments: Any) -> Any:
+            _register_lazily()
+            return fake(self.named(arguments))
 
         def forward(ctx: Any, *arguments: Any) -> Any:
-            results = run(*arguments)
+            results = kernel(*arguments)
             save(ctx, arguments, results)
             return results
 
+        _LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        torch.library.register_fake(self.op, faked, lib=_LIBRARY)
+        if not self.op._schema.is_mutable:
+            torch.library.register_autograd(self.op, backward, setup_context=save, lib=_LIBRARY)
         # An autograd function does not look into lists.
         self._recorded = self.op if "Tensor[]" in schema else autograd_function(name, forward, backward)
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.op(*arguments) if is_dispatched(arguments) else self.eager(*arguments)
+        # Eager calls skip the dispatcher, which would take longer than a small kernel.
+        if is_dispatched(arguments):
+            return self.op(*arguments)
+        return self._recorded(*arguments) if is_recorded(*arguments) else self._kernel(*arguments)
 
-    def eager(self, *arguments: Any) -> Any:
-        """For arguments that are not `is_dispatched`. The dispatcher would take longer than a small kernel."""
-        return self._recorded(*arguments) if is_recorded(*arguments) else self._run(*arguments)
+    def into(self, out: Tensor, *arguments: Any) -> Any:
+        """A call with `out`. Tracers see the operation and a copy."""
+        refuse_gradients(out, *arguments)
+        return (
+            copy_into(out, self.op(*arguments)) if is_dispatched((out, *arguments)) else self._kernel(*arguments, out)
+        )
+
+    def named(self, arguments: Sequence[Any]) -> Arguments:
+        return dict(zip(self.names, arguments, strict=False))
+
+    def count_flops(self, *arguments: Any, out_val: Any = None, **keywords: Any) -> int:
+        return 0 if self._flops is None else self._flops(self.named(arguments) | keywords, out_val)
 
 
 def is_recorded(*arguments: Any) -> bool:
@@ -81,7 +107,7 @@ def is_recorded(*arguments: Any) -> bool:
     if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)) and forward_ad._current_level < 0:
         return False
     if torch._C._are_functorch_transforms_active():
-        raise TypeError("undivided does not work under torch.func's transforms, whose tensors have no memory")
+        raise TypeError("expected plain tensors, got those of torch.func's transforms, which have no memory")
     return True
 
 
@@ -89,7 +115,7 @@ def is_dispatched(arguments: Sequence[Any]) -> bool:
     """Whether a call must go through torch's dispatcher, for a tracer or for a tensor that wraps others."""
     if not is_traced() and (_ORDINARY_TYPES.issuperset(map(type, arguments)) or not any(map(_wraps, arguments))):
         return False
-    tell_torch()
+    _register_lazily()
     return True
 
 
@@ -97,35 +123,46 @@ def _wraps(argument: object) -> bool:
     return isinstance(argument, Tensor) and type(argument).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def _register_flops() -> None:
+    from torch.utils import flop_counter
+
+    added = {operation.op.overloadpacket: operation.count_flops for operation in _OPERATIONS}
+    flop_counter.flop_registry.update(added)
+    # A counter copies the registry when it is made, which may have been before our first call.
+    for counter in (x for x in gc.get_objects() if issubclass(type(x), flop_counter.FlopCounterMode)):
+        counter.flop_registry = added | counter.flop_registry
+
+
+def _register_sharding() -> None:
+    from ._dtensor import register
+
+    for operation in _OPERATIONS:
+        register(operation.op, operation.sharding)
+
+
+_UNREGISTERED = {"torch.utils.flop_counter": _register_flops, "torch.distributed.tensor": _register_sharding}
+
+
 @constant_when_compiled
-def tell_torch() -> None:
-    """Registers the FLOP formulas and the sharding rules, once the program has imported what reads them."""
-    for theirs, ours in list(_UNTOLD.items()):
-        if theirs in sys.modules:
-            importlib.import_module(ours, __package__).register(OPERATORS)
-            _UNTOLD.pop(theirs, None)
+def _register_lazily() -> None:
+    """Importing those modules takes a second, so each learns of the operations once the program has imported it."""
+    for module, register in list(_UNREGISTERED.items()):
+        if module in sys.modules:
+            register()
+            _UNREGISTERED.pop(module, None)
 
 
-def _after_telling(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For calls that come straight to `torch.ops`, as a loaded program's do."""
-
-    def told(*arguments: Any) -> Any:
-        tell_torch()
-        return function(*arguments)
-
-    return told
+def is_autocast(tensor: Tensor) -> bool:
+    """Whether autocast is on for the tensor's device."""
+    return torch.is_autocast_enabled("cuda") if tensor.is_cuda else tensor.is_cpu and torch.is_autocast_enabled("cpu")
 
 
 def autocast(*tensors: Any, to: torch.dtype | None = None) -> Sequence[Any]:
-    """Under autocast, the tensors in its type, or in `to`. As in torch, float64 and all that is no float stay."""
-    if not torch._C._is_any_autocast_enabled():
+    """Under autocast, the tensors in its type, or in `to`. As in torch, float64 and non-floats stay."""
+    if not (torch._C._is_any_autocast_enabled() and is_autocast(tensors[0])):
         return tensors
-    device = tensors[0].device.type
-    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
-        return tensors
-    dtype = to or torch.get_autocast_dtype(device)
-    castable = (torch.float32, torch.float16, torch.bfloat16)
-    return [x.to(dtype) if isinstance(x, Tensor) and x.dtype in castable else x for x in tensors]
+    dtype = to or torch.get_autocast_dtype("cuda" if tensors[0].is_cuda else "cpu")
+    return [x.to(dtype) if isinstance(x, Tensor) and x.dtype in FLOATS else x for x in tensors]
 
 
 def dense_like(tensor: Tensor, width: int | None = None) -> Tensor:

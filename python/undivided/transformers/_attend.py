@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from .._attention import attention
-from .._cached import attention_cached
-from .._handover import obstacle, warn_once
+from .._dropin.fallback import obstacle, warn_once
 from ._geometry import Geometry, additive
 from ._models import eager_function, offsets_rule, warn_of_offsets
 from ._packing import attend_documents, attend_packed, within_documents
@@ -37,14 +36,9 @@ def attend(
         return _attend_eagerly(module, (query, key, value), mask, offsets, keywords, reason)
 
     bias, dropout = keywords.get("position_bias"), keywords.get("dropout") or 0.0
-    if isinstance(mask, Geometry):
-        options.update(causal=mask.causal, window=mask.window)
-        is_step = mask.lengths is not None and offsets is None and bias is None and not dropout
-        if is_step and not torch.is_grad_enabled():
-            starts = None if mask.key_range is None else mask.key_range[0]
-            return attention_cached(q, k, v, mask.lengths, starts=starts, **options).contiguous(), None
     options.update(dropout=dropout, deterministic=bool(keywords.get("deterministic")))
     if isinstance(mask, Geometry):
+        options.update(causal=mask.causal, window=mask.window)
         return _attend_geometry(q, k, v, mask, bias, offsets, options), None
     if mask is not None and mask.dtype != torch.bool:
         terms = mask if mask.is_floating_point() else mask.to(q.dtype)

@@ -32,8 +32,6 @@ class Geometry:
     mask: PreparedMask[Tensor] | None = None
     # `cu_seqlens`, if the batch's rows, end to end, hold packed sequences.
     offsets: Tensor | None = None
-    # For a step that `attention_cached` takes: the ends of the keys in use.
-    lengths: Tensor | None = None
     # (batch, keys), false for padding, if there may be any. `key_range` or `mask` says the same to the kernels.
     used: Tensor | None = None
     # The whole pattern, if the options cannot say it. `mask` is prepared from this, or else from `used`.

@@ -9,7 +9,6 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from .._steps import MOST_QUERIES
 from ._geometry import Geometry
 from ._pattern import Pattern, pattern_of
 
@@ -102,6 +101,3 @@ def _find_keys(geometry: Geometry, diagonal: int | Tensor) -> None:
 
     if not is_whole:
         geometry.key_range = starts, ends
-    is_plain = geometry.causal and geometry.diagonal is None and geometry.mask is None
-    if is_plain and queries <= MOST_QUERIES:
-        geometry.lengths = ends

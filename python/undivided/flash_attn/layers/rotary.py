@@ -159,7 +159,7 @@ class RotaryEmbedding(torch.nn.Module):
         if max_seqlen is None and not isinstance(seqlen_offset, Tensor):
             max_seqlen = qkv.shape[1] + seqlen_offset
         if max_seqlen is None and not self._seq_len_cached:
-            raise ValueError("max_seqlen is None, but seqlen_offset is a tensor; a bound on the positions would fit")
+            raise ValueError("expected max_seqlen, a bound on the positions, with a tensor as seqlen_offset, got None")
         self._update_cos_sin_cache(max_seqlen or self._seq_len_cached, qkv.device, qkv.dtype)
         cos, sin = self._cos_cached, self._sin_cached
         cos_k, sin_k = (cos, sin) if self.scale is None else (self._cos_k_cached, self._sin_k_cached)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import ShapeError
-from ..._weights import token_places
+from ..._probabilities import token_places
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
@@ -69,5 +69,5 @@ def _angles(x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor, cu_seqle
     elif 0 <= offsets <= rows - x.shape[1]:
         return [table[offsets : offsets + x.shape[1]] for table in (cos, sin)]
     else:
-        raise ShapeError(f"cos has {rows} positions, but {x.shape[1]} tokens start at {offsets}")
+        raise ShapeError(f"expected cos to cover {x.shape[1]} tokens from position {offsets} on, got {rows} positions")
     return [torch.where(turns[..., None], table[positions * turns], still) for table, still in ((cos, 1), (sin, 0))]

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _aten
-from ._handover import obstacle, warn_once
+from . import aten
+from .fallback import obstacle, warn_once
 
 Kernel = Callable[..., Any]
 # By device, then by operator.
@@ -20,23 +20,23 @@ Kernels = dict[str, dict[str, Kernel]]
 # Each forward and backward pass here works with torch's other one, so a patch may begin or end between the two.
 SDPA_KERNELS: Kernels = {
     "CUDA": {
-        "_scaled_dot_product_flash_attention": _aten.flash_sdpa,
-        "_scaled_dot_product_flash_attention_backward": _aten.flash_sdpa_backward,
-        "_scaled_dot_product_cudnn_attention": _aten.cudnn_sdpa,
-        "_scaled_dot_product_cudnn_attention_backward": _aten.cudnn_sdpa_backward,
-        "_scaled_dot_product_efficient_attention": _aten.efficient_sdpa,
-        "_scaled_dot_product_efficient_attention_backward": _aten.efficient_sdpa_backward,
+        "_scaled_dot_product_flash_attention": aten.flash_sdpa,
+        "_scaled_dot_product_flash_attention_backward": aten.flash_sdpa_backward,
+        "_scaled_dot_product_cudnn_attention": aten.cudnn_sdpa,
+        "_scaled_dot_product_cudnn_attention_backward": aten.cudnn_sdpa_backward,
+        "_scaled_dot_product_efficient_attention": aten.efficient_sdpa,
+        "_scaled_dot_product_efficient_attention_backward": aten.efficient_sdpa_backward,
     },
     "CPU": {
-        "_scaled_dot_product_flash_attention_for_cpu": _aten.cpu_sdpa,
-        "_scaled_dot_product_flash_attention_for_cpu_backward": _aten.cpu_sdpa_backward,
+        "_scaled_dot_product_flash_attention_for_cpu": aten.cpu_sdpa,
+        "_scaled_dot_product_flash_attention_for_cpu_backward": aten.cpu_sdpa_backward,
     },
 }
 FLASH_KERNELS: Kernels = {
     "CUDA": {
-        "_flash_attention_forward": _aten.flash_forward,
-        "_flash_attention_forward_no_dropout_inplace": _aten.flash_forward_into,
-        "_flash_attention_backward": _aten.flash_backward,
+        "_flash_attention_forward": aten.flash_forward,
+        "_flash_attention_forward_no_dropout_inplace": aten.flash_forward_into,
+        "_flash_attention_backward": aten.flash_backward,
         **{name: kernel for name, kernel in SDPA_KERNELS["CUDA"].items() if "flash" in name},
     },
     "CPU": SDPA_KERNELS["CPU"],
@@ -107,7 +107,7 @@ def _or_else(name: str, kernel: Kernel, own: Kernel) -> Kernel:
         if call["logsumexp"].untyped_storage() in _own_lses if is_backward else not torch._C._get_flash_sdp_enabled():
             return with_torch(keys, *arguments, **keywords)
         reason = obstacle(call["query"], call["key"], call["value"], None)
-        # Only our backward pass drops the same weights, and a patch often ends before that.
+        # Only our backward pass has the same dropout mask, and a patch often ends before that.
         if call.get("dropout_p") and not (has_seed and any(isinstance(x, Activation) for x in _live)):
             reason = "dropout in compiled code or beneath a mode or a subclass"
         if call.get("return_debug_mask"):

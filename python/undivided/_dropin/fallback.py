@@ -11,20 +11,19 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-from ._torch import PLAIN_TYPES, constant_when_compiled, ensure_tensor
+from .._torch import FLOATS, PLAIN_TYPES, constant_when_compiled
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_WIDEST_ON_A_GPU = 512
+_MAX_GPU_DIM = 512
 _warned: set[str] = set()
 
 
 def obstacle(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
-    """Why the kernels cannot take a call that torch may. A call that neither takes is left for our own errors."""
-    named = ("query", query), ("key", key), ("value", value)
-    for name, tensor in named if mask is None else (*named, ("attn_mask", mask)):
-        ensure_tensor(name, tensor)
+    """Why the kernels cannot take these tensors, whatever their shapes."""
+    for tensor in (query, key, value) if mask is None else (query, key, value, mask):
         if tensor.is_nested:
             return "nested tensors"
+        if tensor.layout != torch.strided:
+            return "sparse tensors"
         if type(tensor) not in PLAIN_TYPES and _wraps_others(tensor):
             return f"a {type(tensor).__name__}"
     if query.dtype not in FLOATS:
@@ -35,15 +34,15 @@ def obstacle(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> 
     if 0 in dims:
         return "a head dim of 0"
     if query.is_cuda:
-        if any(dim > _WIDEST_ON_A_GPU for dim in dims):
-            return f"head dims above {_WIDEST_ON_A_GPU} on a GPU"
+        if any(dim > _MAX_GPU_DIM for dim in dims):
+            return f"head dims above {_MAX_GPU_DIM} on a GPU"
         return None if _has_kernels(query.get_device()) else "a GPU that is not NVIDIA's, or is older than Ampere"
     return None if query.is_cpu else f"the device {query.device.type}"
 
 
 def _wraps_others(tensor: Tensor) -> bool:
-    is_tracers = isinstance(tensor, (FakeTensor, FunctionalTensor))
-    return not is_tracers and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    is_traced = isinstance(tensor, (FakeTensor, FunctionalTensor))
+    return not is_traced and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 @constant_when_compiled

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,13 +16,14 @@ from torch import Tensor, is_grad_enabled
 from torch.nested._internal import ops as jagged
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from ._handover import warn_once
-from ._overrides import SDPA_KERNELS, Kernel, Overrides
-from ._sdpa import MATH, Call, attend_common, attend_or_hand_over, call_torch, torchs_backend
-from ._torch import is_concrete
+from .._torch import is_concrete
+from .fallback import warn_once
+from .overrides import SDPA_KERNELS, Kernel, Overrides
+from .sdpa import MATH, attend_common, attend_or_fall_back
+from .sdpa_call import Call
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
-_COMPOSITE = functools.partial(_SDPA._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+_COMPOSITE: Callable[..., Tensor] = functools.partial(_SDPA._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
 _JAGGED = vars(jagged)["jagged_scaled_dot_product_attention"]
 # Before torch 2.9, an override cannot call the kernel that it hides.
 _CAN_OVERRIDE_FUSED = hasattr(torch.library, "get_kernel")
@@ -92,15 +94,19 @@ def _sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    call = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     # The patch may have ended when a checkpoint is recomputed, so the call must save what torch's saves.
-    if is_grad_enabled() and _is_checkpointed() and _CAN_OVERRIDE_FUSED and not dropout_p and _is_fused(call):
-        return call_torch(_COMPOSITE, call)
-    if (out := attend_common(call)) is not None:
+    if is_grad_enabled() and _is_checkpointed() and _CAN_OVERRIDE_FUSED and not dropout_p:
+        call = Call(*arguments)
+        if _is_fused(call):
+            return call.run(_COMPOSITE)
+    out: Tensor | None = attend_common(*arguments)
+    if out is not None:
         return out
+    call = Call(*arguments)
     if is_concrete(query, key, value, attn_mask):
-        return attend_or_hand_over(call, _COMPOSITE)
-    out = call_torch(_COMPOSITE, call)
+        return attend_or_fall_back(call, _COMPOSITE)
+    out = call.run(_COMPOSITE)
     if torch._C._get_flash_sdp_enabled():
         _warn_unless_fused(call)
     return out
@@ -122,7 +128,7 @@ def _warn_unless_fused(call: Call) -> None:
 
 def _is_fused(call: Call) -> bool:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call,unused-ignore]
-        return torchs_backend(call) != MATH
+        return call.run(torch._fused_sdp_choice) != MATH
 
 
 def _is_checkpointed() -> bool:

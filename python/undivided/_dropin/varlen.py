@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._attention import attention_varlen
-from ._cached import attention_cached
-from ._torch import ensure_tensor
+from .._attention import attention_varlen
+from .._cached import attention_cached
+from .._torch import ensure_tensor
 
 
 def attend_used(
@@ -51,7 +51,7 @@ def _used_ends(side: str, offsets: Tensor, used: Tensor | None) -> Tensor:
         return offsets[1:]
     ensure_tensor(name, used)
     if used.dtype != torch.int32 or used.shape != offsets[1:].shape:
-        raise ValueError(f"{name} is {used.dtype} {list(used.shape)}; int32 [{offsets.shape[0] - 1}] would fit")
+        raise ValueError(f"expected {name} to be int32 [{offsets.shape[0] - 1}], got {used.dtype} {list(used.shape)}")
     return offsets[:-1] + used
 
 
@@ -67,7 +67,7 @@ def attend_pages(
 ) -> Any:
     """`attention_cached` with the options of `attention_varlen`."""
     if options.get("dropout"):
-        raise ValueError(f"dropout_p is {options['dropout']}, but there is none with a block_table; 0 would fit")
+        raise ValueError(f"expected dropout_p=0 with a block_table, got {options['dropout']}")
     # With no backward pass, every result is deterministic.
     options = {name: value for name, value in options.items() if name not in ("dropout", "seed", "deterministic")}
     if seqused_k is None:

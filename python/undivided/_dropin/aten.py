@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _torch
-from ._attention import attention, attention_backward, attention_varlen_backward
-from ._packed import as_pages, attend_pages, attend_used
-from ._steps import attend_step
+from .. import _torch
+from .._attention import attention, attention_backward, attention_varlen_backward
+from .._cached import attention_cached
+from .varlen import as_pages, attend_pages, attend_used
 
 # The memory-efficient backend pads the rows of its LSE and of a bias's gradient to these.
 _LSE_MULTIPLE, _BIAS_MULTIPLE = 32, 16
@@ -38,9 +38,9 @@ def flash_forward(
     num_splits: int | None = None,
 ) -> tuple[Tensor, ...]:
     if return_debug_mask:
-        raise ValueError("return_debug_mask is True, but undivided keeps no weights; False would fit")
+        raise ValueError("expected return_debug_mask=False, since undivided keeps no probabilities, got True")
     if cum_seq_q is None and (seqused_k is not None or block_table is not None):
-        raise ValueError("seqused_k and block_table apply only to packed sequences; give cum_seq_q")
+        raise ValueError("expected cum_seq_q with seqused_k or block_table, got None")
     state = _torch.draw_seed(query).repeat(2) if dropout_p else query.new_empty(2, dtype=torch.int64)
     options = _options(dropout_p, state, is_causal, scale, window_size_left, window_size_right)
     options.update(alibi=alibi_slopes, return_lse=True)
@@ -49,7 +49,8 @@ def flash_forward(
         raise ValueError(f"expected dropout_p=0 with num_splits={num_splits}, got {dropout_p}")
     if cum_seq_q is None and num_splits:
         del options["dropout"], options["seed"]
-        out, lse = attend_step(query, key, value, batch_invariant=True, **options)
+        lengths = torch.full(key.shape[:1], key.shape[1], dtype=torch.int32, device=key.device)
+        out, lse = attention_cached(query, key, value, lengths, batch_invariant=True, **options)
     elif cum_seq_q is None:
         out, lse = attention(query, key, value, **options)
     elif block_table is not None or num_splits:
