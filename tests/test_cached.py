@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import undivided
-from support import INF, assert_means, counting, int32, normal, plain_attention, rows
+from support import INF, assert_means, counting, int32, normal, plain_attention, rows, under_the_rule
 from undivided import Rotary, attention_cached, merge
 
 
@@ -141,7 +141,7 @@ def test_bad_arguments_are_named():
     appending, table = {"new_k": q, "new_v": q}, torch.ones(70, 8)
     for changes, error, words in [
         ({"lengths": torch.tensor([3, 4])}, TypeError, "lengths is int64"),
-        ({"lengths": 3}, TypeError, "lengths is of type int"),
+        ({"lengths": 3}, TypeError, "expected lengths .* got int"),
         ({"lengths": int32([3], "cpu")}, ValueError, r"lengths has shape \[1\]"),
         ({"k_cache": k.float()}, TypeError, "k_cache is float32 but q is bfloat16"),
         ({"v_cache": v[:, :9]}, ValueError, "v_cache has"),
@@ -163,10 +163,10 @@ def test_numpy_caches_are_written_where_they_lie():
     (k, v), new, lengths = np.zeros((2, 1, 4, 1, 8), "f2"), np.ones((1, 1, 1, 8), "f2"), np.array([1], "i4")
     out = attention_cached(0 * new, k, v, lengths, new_k=new, new_v=3 * new)
     assert isinstance(out, np.ndarray) and (out == 1.5).all() and v[0, :, 0, 0].tolist() == [0, 3, 0, 0]
-    with pytest.raises(ValueError, match=r"k_cache .* cannot be written in place"):
+    with pytest.raises(ValueError, match=r"expected k_cache to be writable in place"):
         attention_cached(new, k.astype(">f2"), v, lengths, new_k=new, new_v=new)
     v.flags.writeable = False
-    with pytest.raises(ValueError, match="v_cache is read-only"):
+    with pytest.raises(ValueError, match="expected v_cache to be writable"):
         attention_cached(new, k, v, lengths, new_k=new, new_v=new)
 
 
@@ -273,3 +273,25 @@ def test_new_keys_may_be_views_of_the_caches(convert):
     )
     assert k_cache[:, 1:6].tolist() == k[:, :5].tolist()
     assert v_cache[:, 1:6].tolist() == k[:, 2:7].tolist()
+
+
+@pytest.mark.parametrize("queries", [1, 8])
+@pytest.mark.parametrize("name", ["dense", "padded", "top left", "every option"])
+def test_attention_with_few_queries_is_a_decoding_step(device, dtype, queries, name):
+    q, k, v = normal(device, dtype, queries=queries, keys=2100, key_heads=2)
+    start, end, slopes = int32([0, 700], device), int32([2100, 701], device), torch.rand(4, device=device) / 99
+    scores = {"causal": True, "window": (900, 0), "softcap": 3.0, "alibi": slopes, "sinks": slopes}
+    options = {
+        "dense": {},
+        "padded": {"key_range": (start, end), "causal": True},
+        "top left": {"causal": "top_left"},
+        "every option": {"key_range": (start, end), "diagonal": 1000, **scores},
+    }[name]
+    with under_the_rule() as passes:
+        out, _ = undivided.attention(q, k, v, return_lse=True, **options)
+    assert len(passes) == 1
+    # The forward kernel sums in another order.
+    if device == "cpu" and name == "padded":
+        assert torch.equal(out, attention_cached(q, k, v, end, starts=start, causal=True))
+        with pytest.raises(ValueError, match="key_range"):
+            undivided.attention(q, k, v, key_range=(start, end + 1))

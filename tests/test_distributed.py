@@ -119,9 +119,9 @@ def check_errors(ranks):
     for attend in ring_attention, ulysses_attention:
         with pytest.raises(ValueError, match="on rank 1"):
             attend(*normal("cpu", queries=4 + dist.get_rank()))
-    with pytest.raises(ValueError, match="must agree"):
+    with pytest.raises(ValueError, match="of one length"):
         ring_attention(*normal("cpu", queries=4), causal=True)
-    with pytest.raises(ValueError, match="3 heads"):
+    with pytest.raises(ValueError, match="ranks, got 3"):
         ulysses_attention(*normal("cpu", heads=3, key_heads=3))
     with pytest.raises(ValueError, match=f"multiple of {ranks}"):
         shard(torch.zeros(1, 5))

@@ -294,19 +294,19 @@ ONE = torch.ones(1)
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
 def test_an_option_that_we_lack_is_an_error(function, keywords):
-    with pytest.raises(ValueError, match=f"^{next(iter(keywords))} "):
+    with pytest.raises(ValueError, match=rf"\b{next(iter(keywords))}\b"):
         function(*counting("cpu"), **keywords)
 
 
 def test_bad_arguments_are_named():
     q, k, v = counting("cpu")
     calls = {
-        "window_size is 3": lambda: flash_attn.flash_attn_func(q, k, v, window_size=3),
-        "k is of type NoneType": lambda: flash_attn.flash_attn_func(q, None, v),
-        "cache_seqlens is of type float": lambda: flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=3.5),
+        "window_size .* got 3": lambda: flash_attn.flash_attn_func(q, k, v, window_size=3),
+        "expected k .* got NoneType": lambda: flash_attn.flash_attn_func(q, None, v),
+        "cache_seqlens .* got float": lambda: flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=3.5),
         "v is float32": lambda: flash_attn.flash_attn_func(*counting("cpu", keys=4096)[:2], torch.ones(1, 4096, 1, 64)),
-        "qkv has shape": lambda: flash_attn.flash_attn_qkvpacked_func(q),
-        "k_cache is no tensor of 4 axes": lambda: flash_attn.flash_attn_with_kvcache(q, k[0], v),
+        "expected qkv of shape": lambda: flash_attn.flash_attn_qkvpacked_func(q),
+        "expected k_cache of shape": lambda: flash_attn.flash_attn_with_kvcache(q, k[0], v),
     }
     for message, call in calls.items():
         with pytest.raises((TypeError, ValueError), match=message) as caught:
@@ -351,7 +351,7 @@ def test_the_rotary_function(interleaved):
     tokens = x.flatten(0, 1)
     assert rotary.apply_rotary_emb(tokens, *tables, interleaved, True, offsets, int32([0, 5, 10], "cpu"), 5) is tokens
     assert_near(x, expected)
-    with pytest.raises(AssertionError, match="cos has 12 positions"):
+    with pytest.raises(AssertionError, match=r"expected cos .* got 12 positions"):
         rotary.apply_rotary_emb(x, *tables, seqlen_offsets=8)
     x = x.transpose(1, 2).contiguous().transpose(1, 2)
     back = flash_attn.ops.triton.rotary.apply_rotary(x, *tables, offsets + 4, interleaved=interleaved, conjugate=True)

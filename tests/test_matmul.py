@@ -144,9 +144,9 @@ def test_numpy_arrays():
         np.testing.assert_allclose(
             undivided.linear(left, b.T, b[0], activation="relu"), (out + b[0]).clip(0), atol=1e-5
         )
-    with pytest.raises(ValueError, match="out is read-only"):
-        undivided.matmul(b.T, b, out=np.broadcast_to(np.float32(0), (4, 4)))
-    with pytest.raises(ValueError, match=r"out is .* byte-swapped"):
+    with pytest.raises(ValueError, match="out to be writable"):
+        undivided.matmul(b.T, b, out=np.broadcast_to(np.zeros((4, 4), np.float32), (4, 4)))
+    with pytest.raises(ValueError, match=r"expected out .* byte-swapped"):
         undivided.matmul(b.T, b, out=np.zeros((4, 4), ">f4"))
 
 
@@ -176,11 +176,11 @@ TALL = torch.ones(1, 1).expand(2**28, 1)
     ("call", "error", "words"),
     [
         (lambda: undivided.matmul(SQUARE, torch.ones(5, 4)), ValueError, "inner sizes differ: a has 4 .* b has 5"),
-        (lambda: undivided.matmul(torch.ones(1, 1, 1, 2, 3), SQUARE), ValueError, "inner sizes differ"),
+        (lambda: undivided.matmul(torch.ones(1, 1, 1, 2, 3), SQUARE), ValueError, "equal inner sizes"),
         (lambda: undivided.matmul(torch.ones(2, 4, 4), torch.ones(3, 4, 4)), ValueError, "do not broadcast"),
         (lambda: undivided.matmul(SQUARE, SQUARE.half()), TypeError, "b is float16 but a is float32"),
-        (lambda: undivided.matmul(SQUARE.double(), SQUARE.double()), TypeError, "a is float64"),
-        (lambda: undivided.matmul(SQUARE, SQUARE.numpy()), TypeError, "b is of type ndarray"),
+        (lambda: undivided.matmul(SQUARE.double(), SQUARE.double()), TypeError, "expected a .* got float64"),
+        (lambda: undivided.matmul(SQUARE, SQUARE.numpy()), TypeError, "expected b .* got ndarray"),
         (lambda: undivided.matmul(SQUARE, SQUARE + 1, out=SQUARE), ValueError, "out overlaps a"),
         (lambda: undivided.matmul(SQUARE, SQUARE, out=torch.ones(4).expand(4, 4)), ValueError, "overlaps itself"),
         (lambda: undivided.matmul(SQUARE, SQUARE, out=torch.ones(4)), ValueError, r"out has shape \[4\]"),
@@ -194,10 +194,10 @@ TALL = torch.ones(1, 1).expand(2**28, 1)
         (lambda: undivided.linear(DEEP + 1, SQUARE, DEEP[0, 0, 0, 0], out=DEEP.mT), ValueError, "out overlaps bias"),
         (lambda: undivided.matmul(DEEP, SQUARE, out=SLIDING), ValueError, "overlaps itself"),
         (lambda: undivided.matmul(DEEP.numpy(), SQUARE.numpy(), out=SLIDING.numpy()), ValueError, "overlaps itself"),
-        (lambda: undivided.linear(SQUARE, None), TypeError, "weight is of type NoneType"),
+        (lambda: undivided.linear(SQUARE, None), TypeError, "expected weight .* got NoneType"),
         (lambda: undivided.matmul(TALL, TALL.T), torch.OutOfMemoryError, "out of host memory"),
         (lambda: undivided.linear(SQUARE, SQUARE, torch.ones(3)), ValueError, r"bias has shape \[3\]"),
-        (lambda: undivided.linear(SQUARE, SQUARE, activation="tanh"), ValueError, "activation is 'tanh'"),
+        (lambda: undivided.linear(SQUARE, SQUARE, activation="tanh"), ValueError, "activation .* got 'tanh'"),
     ],
 )
 def test_errors_name_the_cause(call, error, words):

@@ -87,17 +87,17 @@ def test_numpy_arrays_give_numpy_arrays(shapes):
 @pytest.mark.parametrize(
     ("call", "kind", "words"),
     [
-        (lambda x: undivided.softmax(x, 2), ValueError, r"dim is 2; shape \[2, 3\] takes -2 to 1"),
-        (lambda x: undivided.softmax(x, None), TypeError, "dim is None"),
-        (lambda x: undivided.softmax(x, algorithm="fast"), ValueError, "algorithm is 'fast'"),
+        (lambda x: undivided.softmax(x, 2), ValueError, r"dim from -2 to 1 for shape \[2, 3\], got 2"),
+        (lambda x: undivided.softmax(x, None), TypeError, "dim .* got None"),
+        (lambda x: undivided.softmax(x, algorithm="fast"), ValueError, "algorithm .* got 'fast'"),
         (lambda x: undivided.log_softmax(x.int()), TypeError, "x is int32"),
-        (lambda x: undivided.softmax(x.double()), TypeError, "x is float64"),
-        (lambda x: undivided.softmax([1.0]), TypeError, "x is of type list"),
+        (lambda x: undivided.softmax(x.double()), TypeError, "expected x .* got float64"),
+        (lambda x: undivided.softmax([1.0]), TypeError, "expected x .* got list"),
         (lambda x: undivided.add(x, x.half()), TypeError, "y is float16 but x is float32"),
         (lambda x: undivided.add(x, x.T), ValueError, r"x has shape \[2, 3\] and y has \[3, 2\]"),
-        (lambda x: undivided.add(x[None, None, None], x.T), ValueError, r"y has \[3, 2\]"),
-        (lambda x: undivided.add(x, 1.0), TypeError, "y is of type float"),
-        (lambda x: undivided.add(x, x.numpy()), TypeError, "one library"),
+        (lambda x: undivided.add(x[None, None, None], x.T), ValueError, r"and y \[3, 2\]"),
+        (lambda x: undivided.add(x, 1.0), TypeError, "expected y .* got float"),
+        (lambda x: undivided.add(x, x.numpy()), TypeError, "expected y .* got ndarray"),
     ],
 )
 def test_bad_input_is_named(call, kind, words):

@@ -2,13 +2,15 @@
 
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, Error, Layout, Result, Shape, Storage, Tensor, bail};
+use undivided::internal::runtime::StreamScratch;
+use undivided::raw::{Caller, Scratch, View};
+use undivided::{DType, Device, Element, Stream, bf16, f16};
 use undivided_core::allocation::reserve;
-use undivided_core::{DType, Element, View, bf16, f16};
 
 pub fn ensure_on_cpu(name: &str, tensor: &Tensor) -> Result<()> {
     if !tensor.device().is_cpu() {
         let device = tensor.device().location();
-        bail!("{name} is on {device:?}, but undivided-candle runs only on the CPU; on CUDA, use candle-flash-attn");
+        bail!("expected {name} on the CPU, got {device:?}; on CUDA, use candle-flash-attn");
     }
     Ok(())
 }
@@ -29,7 +31,7 @@ pub fn view_of_floats(name: &str, storage: &CpuStorage, layout: &Layout) -> Resu
         CpuStorage::F16(elements) => start_of(elements),
         CpuStorage::BF16(elements) => start_of(elements),
         CpuStorage::F32(elements) => start_of(elements),
-        other => bail!("{name} is {}; it must be f16, bf16 or f32", other.dtype().as_str()),
+        other => bail!("expected {name} to be f16, bf16 or f32, got {}", other.dtype().as_str()),
     };
     let strides: Vec<_> = layout.stride().iter().map(|&stride| stride as isize).collect();
     let address = start.wrapping_add(layout.start_offset().wrapping_mul(dtype.bytes()) as u64);
@@ -37,7 +39,7 @@ pub fn view_of_floats(name: &str, storage: &CpuStorage, layout: &Layout) -> Resu
     // Safe code can pair any storage with any shape.
     let reaches = layout.dims().iter().zip(layout.stride()).map(|(extent, stride)| extent.saturating_sub(1) * stride);
     if view.elements() > 0 && reaches.fold(layout.start_offset(), usize::saturating_add) >= stored {
-        bail!("{name} has {layout:?}, which reaches beyond the {stored} elements of its storage");
+        bail!("expected {name} within the {stored} elements of its storage, got {layout:?}");
     }
     Ok(view)
 }
@@ -46,7 +48,7 @@ pub fn view_of_floats(name: &str, storage: &CpuStorage, layout: &Layout) -> Resu
 pub fn view_of_locked(name: &str, storage: &Storage, layout: &Layout) -> Result<View> {
     match storage {
         Storage::Cpu(storage) => view_of_floats(name, storage, layout),
-        _ => bail!("{name} must be on the CPU"),
+        _ => bail!("expected {name} on the CPU, got another device"),
     }
 }
 
@@ -61,23 +63,43 @@ pub fn zeros<T: Element>(count: usize) -> Result<Vec<T>> {
 pub struct Output {
     /// Empty until it is finished, with room for the view's elements.
     storage: CpuStorage,
-    pub view: View,
+    view: View,
 }
 
-impl Output {
-    /// With the type and the shape of `layout`.
-    pub fn like(layout: &View) -> Result<Self> {
-        fn new<T: Element>(shape: &[usize], stored: fn(Vec<T>) -> CpuStorage) -> Result<Output> {
-            let unplaced = View::contiguous("the result", 0, T::DTYPE, shape).map_err(Error::wrap)?;
-            let mut elements = reserve::<T>(unplaced.elements()).map_err(Error::wrap)?;
+/// The caller of the front end. Its results are contiguous, as candle's operations must give them.
+pub struct Host;
+
+impl Caller for Host {
+    type Place = ();
+    type Tensor = Output;
+    type Error = undivided::Error;
+
+    fn place(&mut self, (): (), layout: &View) -> undivided::Result<(Output, View)> {
+        fn new<T: Element>(shape: &[usize], stored: fn(Vec<T>) -> CpuStorage) -> undivided::Result<(Output, View)> {
+            let unplaced = View::contiguous("the result", 0, T::DTYPE, shape)?;
+            let mut elements = reserve::<T>(unplaced.elements())?;
             let view = unplaced.at(elements.as_mut_ptr().expose_provenance() as u64);
-            Ok(Output { storage: stored(elements), view })
+            Ok((Output { storage: stored(elements), view }, view))
         }
         match layout.dtype {
             DType::F16 => new::<f16>(layout.shape(), CpuStorage::F16),
             DType::Bf16 => new::<bf16>(layout.shape(), CpuStorage::BF16),
             _ => new::<f32>(layout.shape(), CpuStorage::F32),
         }
+    }
+
+    fn launch(
+        &mut self,
+        work: impl FnOnce(Stream, &mut dyn Scratch) -> undivided::Result<()>,
+    ) -> undivided::Result<()> {
+        work(Device::Cpu.into(), &mut StreamScratch::default())
+    }
+}
+
+impl Output {
+    /// It is valid as long as `self`.
+    pub fn view(&self) -> View {
+        self.view
     }
 
     /// # Safety

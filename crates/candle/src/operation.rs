@@ -3,11 +3,10 @@
 use std::sync::{Arc, OnceLock};
 
 use candle_core::{CpuStorage, CustomOp3, Error, Layout, Result, Shape, Tensor, bail};
-use undivided_core::View;
-use undivided_core::attention::{Backward, BackwardViews, Call, Forward, Problem, Saved};
-use undivided_cpu::{Path, Runner};
+use undivided::Gradients;
+use undivided::raw::{self, BackwardInputs, Call, Outputs, Saved, View};
 
-use crate::memory::{Output, ensure_on_cpu, view_of_floats, view_of_locked, view_of_slice, zeros};
+use crate::memory::{Host, Output, ensure_on_cpu, view_of_floats, view_of_locked, view_of_slice};
 use crate::sequences::Offsets;
 
 /// A call's options.
@@ -27,7 +26,7 @@ pub struct Attention {
 struct Node {
     attention: Attention,
     /// Each row's maximum and log-sum. candle hands the backward pass only the inputs and the output.
-    statistics: OnceLock<Vec<f32>>,
+    statistics: OnceLock<Output>,
 }
 
 impl Attention {
@@ -45,8 +44,8 @@ impl Attention {
         q.apply_op3(k, v, Node { attention: self, statistics: OnceLock::new() })
     }
 
-    /// The problem's other views are of what `self` holds.
-    fn problem(&self, [q, k, v]: [View; 3]) -> Result<Problem> {
+    /// The call's other views are of what `self` holds.
+    fn call(&self, q: View, k: View, v: View) -> Result<Call> {
         let mut call = Call::new(q, k, v);
         call.scale = Some(self.scale.into());
         call.window = self.window.map(|side| side.and_then(|keys| keys.try_into().ok()).unwrap_or(-1));
@@ -59,7 +58,7 @@ impl Attention {
             call.offsets = Some([view(&both[0])?, view(&both[1])?]);
         }
         call.mask = self.mask.as_ref().map(|(seen, shape)| view_of_slice("the mask", seen, shape)).transpose()?;
-        Problem::new(&call).map_err(Error::wrap)
+        Ok(call)
     }
 }
 
@@ -78,14 +77,12 @@ impl CustomOp3 for Node {
         v_layout: &Layout,
     ) -> Result<(CpuStorage, Shape)> {
         let (q, k) = (view_of_floats("q", q, q_layout)?, view_of_floats("k", k, k_layout)?);
-        let problem = self.attention.problem([q, k, view_of_floats("v", v, v_layout)?])?;
-        let (out, rows) = (Output::like(&problem.output_layout())?, problem.statistics_layout().map_err(Error::wrap)?);
-        let mut statistics = zeros::<f32>(rows.elements())?;
-        let rows = rows.at(statistics.as_mut_ptr().expose_provenance() as u64);
-        let pass = Forward::new(problem, &out.view, None, Some(&rows)).map_err(Error::wrap)?;
-        // SAFETY: the inputs are borrowed and within their storage, the options are ours, and the outputs are new.
-        unsafe { Runner::new(Path::best()).forward(&pass) }.map_err(Error::wrap)?;
-        self.statistics.get_or_init(|| statistics);
+        let call = self.attention.call(q, k, view_of_floats("v", v, v_layout)?)?;
+        let wanted = Outputs { out: (), lse: None, statistics: Some(()) };
+        // SAFETY: the inputs are borrowed and within their storage, and the options are ours.
+        let Outputs { out, statistics, .. } =
+            unsafe { raw::attention(&mut Host, &call, wanted) }.map_err(Error::wrap)?;
+        self.statistics.get_or_init(|| statistics.expect("they were wanted"));
         // SAFETY: a pass writes all of its outputs.
         Ok(unsafe { out.into_parts() })
     }
@@ -101,25 +98,13 @@ impl CustomOp3 for Node {
         let named = [("q", q), ("k", k), ("v", v), ("out", out), ("the gradient", grad)];
         let locked = named.map(|(name, tensor)| (name, tensor.storage_and_layout()));
         let [q, k, v, out, grad] = locked.each_ref().map(|(name, (held, layout))| view_of_locked(name, held, layout));
-        let problem = self.attention.problem([q?, k?, v?])?;
         let Some(statistics) = self.statistics.get() else { bail!("the backward pass came before the forward pass") };
-        let rows = view_of_slice("statistics", statistics, problem.statistics_layout().map_err(Error::wrap)?.shape())?;
-        let [dq, dk, dv] = problem.gradient_layouts().each_ref().map(Output::like);
-        let (dq, dk, dv) = (dq?, dk?, dv?);
-        let views = BackwardViews {
-            grad: grad?,
-            out: out?,
-            saved: Saved::Statistics(rows),
-            grad_lse: None,
-            dq: dq.view,
-            dk: dk.view,
-            dv: dv.view,
-            dbias: None,
-            dsinks: None,
-        };
-        let pass = Backward::new(problem, &views, true).map_err(Error::wrap)?;
-        // SAFETY: the inputs are locked and within their storage, the options are ours, and the gradients are new.
-        unsafe { Runner::new(Path::best()).backward(&pass) }.map_err(Error::wrap)?;
+        let (call, saved) = (self.attention.call(q?, k?, v?)?, Saved::Statistics(statistics.view()));
+        let inputs = BackwardInputs { grad: grad?, grad_lse: None, out: out?, saved, deterministic: true };
+        // SAFETY: the inputs are locked and within their storage, and the options and the statistics are ours.
+        let Gradients { dq, dk, dv, .. } =
+            unsafe { raw::attention_backward(&mut Host, &call, &inputs, Gradients::new((), (), ())) }
+                .map_err(Error::wrap)?;
         // SAFETY: a pass writes all of its outputs.
         Ok(unsafe { (Some(dq.into_tensor()), Some(dk.into_tensor()), Some(dv.into_tensor())) })
     }

@@ -15,22 +15,24 @@ pub fn gathered([k, v]: [&Tensor; 2], keys: &Offsets, table: &Tensor, page_size:
         ensure_on_cpu(name, cache)?;
         if cache.rank() != 4 || cache.dims()[1] != page_size || page_size == 0 || cache.dims()[0] != k.dims()[0] {
             let shape = cache.dims();
-            bail!("{name} has shape {shape:?}; k and v must be (pages, page_block_size = {page_size}, heads, dim)");
+            bail!("expected k and v as (pages, page_block_size = {page_size}, heads, dim), got {name} {shape:?}");
         }
     }
     let entries = integers("block_table", table, &["sequences", "most pages"])?;
     let ((rows, width), sequences, pages) = (table.dims2()?, keys.sequences().len(), k.dims()[0]);
     if rows != sequences {
-        bail!("block_table has {rows} rows, but there are {sequences} sequences");
+        bail!("expected block_table to have a row for each of {sequences} sequences, got {rows} rows");
     }
     let mut slots = Vec::new();
     for (sequence, length) in keys.sequences().map(|tokens| tokens.len()).enumerate() {
         if length.div_ceil(page_size) > width {
-            bail!("sequence {sequence} has {length} keys, but block_table has room for {width} pages of {page_size}");
+            bail!(
+                "expected at most {width} pages of {page_size}, as in block_table, got {length} keys in row {sequence}"
+            );
         }
         for (at, &page) in entries[sequence * width..][..length.div_ceil(page_size)].iter().enumerate() {
             if !(0..pages as i64).contains(&page) {
-                bail!("block_table[{sequence}][{at}] is {page}, but there are {pages} pages");
+                bail!("expected block_table[{sequence}][{at}] to be one of {pages} pages, got {page}");
             }
             let used = (length - at * page_size).min(page_size);
             slots.extend((0..used).map(|slot| page * page_size as i64 + slot as i64));
@@ -67,13 +69,13 @@ pub fn attend_with_prefixes(
     let bounds = integers("mm_prefix_ranges", prefixes, &["sequences", "ranges", "2"])?;
     let ((rows, count, two), sequences) = (prefixes.dims3()?, queries.sequences().len());
     if (rows, two) != (sequences, 2) {
-        bail!("mm_prefix_ranges has shape {:?}; it must be ({sequences}, ranges, 2)", prefixes.dims());
+        bail!("expected mm_prefix_ranges of shape ({sequences}, ranges, 2), got {:?}", prefixes.dims());
     }
     let (&[tokens, heads, _], used) = (q.dims(), queries.span()) else {
-        bail!("q has shape {:?}; it must be (tokens, heads, dim)", q.dims());
+        bail!("expected q of shape (tokens, heads, dim), got {:?}", q.dims());
     };
     if used.end > tokens {
-        bail!("seqlens_q ends at {}, beyond the {tokens} tokens there are", used.end);
+        bail!("expected seqlens_q to end within q's {tokens} tokens, got {}", used.end);
     }
     let value_dim = v.dim(2)?;
     let unused = |tokens| Tensor::zeros((tokens, heads, value_dim), q.dtype(), q.device());

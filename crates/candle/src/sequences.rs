@@ -10,10 +10,10 @@ use crate::memory::ensure_on_cpu;
 pub fn integers(name: &str, tensor: &Tensor, axes: &[&str]) -> Result<Vec<i64>> {
     ensure_on_cpu(name, tensor)?;
     if !matches!(tensor.dtype(), DType::U32 | DType::I32 | DType::I64) {
-        bail!("{name} is {}; it must be u32, i32 or i64", tensor.dtype().as_str());
+        bail!("expected {name} to be u32, i32 or i64, got {}", tensor.dtype().as_str());
     }
     if tensor.rank() != axes.len() {
-        bail!("{name} has shape {:?}; it must be ({})", tensor.dims(), axes.join(", "));
+        bail!("expected {name} of shape ({}), got {:?}", axes.join(", "), tensor.dims());
     }
     tensor.to_dtype(DType::I64)?.flatten_all()?.to_vec1()
 }
@@ -28,7 +28,7 @@ impl Offsets {
         let both = [Self::new("q", tensors[0], longest[0])?, Self::new("k", tensors[1], longest[1])?];
         let (count, key_count) = (both[0].0.len(), both[1].0.len());
         if count != key_count || count == 0 {
-            bail!("seqlens_q has {count} entries and seqlens_k {key_count}; each needs one more than the sequences");
+            bail!("expected sequences + 1 entries in seqlens_q and in seqlens_k, got {count} and {key_count}");
         }
         Ok(both)
     }
@@ -38,10 +38,14 @@ impl Offsets {
         for (at, given) in integers(&name, tensor, &["sequences + 1"])?.into_iter().enumerate() {
             let previous = offsets.last().copied().unwrap_or(0);
             let Some(offset) = i32::try_from(given).ok().filter(|&offset| offset >= previous) else {
-                bail!("{name}[{at}] is {given}; it must lie between {previous} and {}", i32::MAX);
+                bail!("expected {name}[{at}] between {previous} and {}, got {given}", i32::MAX);
             };
             if at > 0 && (offset - previous) as usize > longest {
-                bail!("max_seqlen_{side} is {longest}, but sequence {} has {} tokens", at - 1, offset - previous);
+                bail!(
+                    "expected at most max_seqlen_{side} = {longest} tokens, got {} in sequence {}",
+                    offset - previous,
+                    at - 1
+                );
             }
             offsets.push(offset);
         }

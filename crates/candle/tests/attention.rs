@@ -248,7 +248,7 @@ fn bad_input_is_an_error_that_names_it() -> Result<()> {
     }
     let (q, short) = (normal(&[1, 7, 4, 8], 0), normal(&[1, 4, 4, 8], 0));
     fails(flash_attn(&q, &short, &q, SCALE, false), "k has length 4 but v has length 7");
-    fails(flash_attn(&q.to_dtype(DType::F64)?, &q, &q, SCALE, false), "q is f64");
+    fails(flash_attn(&q.to_dtype(DType::F64)?, &q, &q, SCALE, false), "expected q to be f16, bf16 or f32, got f64");
     fails(flash_attn(&q, &q.to_dtype(DType::F16)?, &q, SCALE, false), "k is float16 but q is float32");
     fails(flash_attn(&q.unsqueeze(0)?, &q, &q, SCALE, false), "q has 5 axes");
     fails(flash_attn(&q, &q, &q, f32::NAN, false), "scale is NaN");
@@ -256,16 +256,16 @@ fn bad_input_is_an_error_that_names_it() -> Result<()> {
 
     let (tokens, good) = (q.get(0)?, Tensor::new(&[0u32, 3, 7], CPU)?);
     let packed = |offsets: Tensor| flash_attn_varlen(&tokens, &tokens, &tokens, &offsets, &good, 5, 4, SCALE, true);
-    fails(packed(Tensor::new(&[0u32, 4, 3], CPU)?), "seqlens_q[2] is 3");
-    fails(packed(Tensor::new(&[0u32, 4, u32::MAX], CPU)?), "seqlens_q[2] is 4294967295");
+    fails(packed(Tensor::new(&[0u32, 4, 3], CPU)?), "seqlens_q[2] between 4 and 2147483647, got 3");
+    fails(packed(Tensor::new(&[0u32, 4, u32::MAX], CPU)?), "got 4294967295");
     fails(packed(Tensor::new(&[0u32, 4, 8], CPU)?), "seqlens_q[2] is 8, beyond the 7 tokens");
-    fails(packed(Tensor::new(&[0u32, 1, 7], CPU)?), "max_seqlen_q is 5, but sequence 1 has 6 tokens");
-    fails(packed(Tensor::new(&[0u32, 4], CPU)?), "seqlens_q has 2 entries and seqlens_k 3");
-    fails(packed(Tensor::new(&[0f32, 3.0, 7.0], CPU)?), "seqlens_q is f32");
+    fails(packed(Tensor::new(&[0u32, 1, 7], CPU)?), "max_seqlen_q = 5 tokens, got 6 in sequence 1");
+    fails(packed(Tensor::new(&[0u32, 4], CPU)?), "seqlens_k, got 2 and 3");
+    fails(packed(Tensor::new(&[0f32, 3.0, 7.0], CPU)?), "seqlens_q to be u32, i32 or i64, got f32");
 
     let (q, cache) = (normal(&[23, 4, 8], 0), normal(&[6, 8, 2, 8], 0));
-    fails(paged([&q, &cache, &cache], &[[0, 0, 0], [0, 6, 0], [0, 0, 0]], None), "block_table[1][1] is 6");
-    fails(paged([&q, &cache, &cache.narrow(1, 0, 4)?], &PAGES, None), "v has shape [6, 4, 2, 8]");
-    fails(paged([&q, &cache, &cache], &PAGES, Some(&Tensor::new(&[[[0i32, 1]]], CPU)?)), "must be (3, ranges, 2)");
+    fails(paged([&q, &cache, &cache], &[[0, 0, 0], [0, 6, 0], [0, 0, 0]], None), "block_table[1][1] to be one of 6 pages, got 6");
+    fails(paged([&q, &cache, &cache.narrow(1, 0, 4)?], &PAGES, None), "got v [6, 4, 2, 8]");
+    fails(paged([&q, &cache, &cache], &PAGES, Some(&Tensor::new(&[[[0i32, 1]]], CPU)?)), "of shape (3, ranges, 2)");
     Ok(())
 }

@@ -64,6 +64,11 @@ impl Runner<'_> {
     pub unsafe fn forward(&self, pass: &Forward) -> Result<()> {
         // SAFETY: this function's own contract.
         let memory = unsafe { Memory::vouched_for() };
+        let keys = pass.problem.sizes.keys as i32;
+        if let Some(decode) = attention::as_decode(memory, pass, &keys)? {
+            // SAFETY: it has the views of `pass` and one of `keys`, and appends nothing.
+            return unsafe { self.cached(&decode) };
+        }
         let team = Team::new(self.threads, self.should_stop)?;
         dispatch!(self, pass.problem.dtype, |simd| attention::forward(simd, memory, &team, pass))
     }

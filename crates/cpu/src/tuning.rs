@@ -44,6 +44,12 @@ pub const STEPS_PER_PREFETCH: usize = 16;
 /// but not to lose them again, as rows with a large stride share few of the cache's sets.
 pub const PREFETCH_LEAD: usize = 4;
 
+/// A forward pass with up to this many queries takes the decode kernel. On 2048 keys that is 2 to 5 times as fast for
+/// one query, about even for 8, and slower for 16.
+pub const DECODE_QUERIES: usize = 8;
+/// With fewer keys for each query, the forward kernel is as fast.
+pub const DECODE_KEYS_PER_QUERY: usize = 16;
+
 /// A cache is cut into parts of at least this many keys, so that one sequence can occupy many threads. Joining two
 /// parts costs about as much as one key.
 pub const PART_KEYS: usize = 1024;

@@ -7,6 +7,7 @@ mod backward;
 mod bias_gradient;
 mod cached;
 mod dropout;
+mod few_queries;
 mod forward;
 mod mask;
 mod merge;
@@ -20,6 +21,7 @@ mod turns;
 
 pub use backward::backward;
 pub use cached::cached;
+pub use few_queries::as_decode;
 pub use forward::forward;
 pub use mask::prepare_mask;
 pub use merge::{merge, merge_backward};
