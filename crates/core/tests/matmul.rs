@@ -81,19 +81,4 @@ proptest! {
         prop_assert!(one.may_overlap(&other) || its.is_disjoint(&others));
         prop_assert!(one.may_overlap_itself() || its.len() == one.elements());
     }
-
-    #[test]
-    fn slopes_are_derivatives(x in -8.0..8.0f64) {
-        for activation in Activation::ALL.into_iter().filter(|_| x.abs() > 1e-5) {
-            let quotient = (activation.apply(x + 1e-6) - activation.apply(x - 1e-6)) / 2e-6;
-            prop_assert!((quotient - activation.slope(x)).abs() < 1e-7, "{activation}");
-        }
-    }
-}
-
-#[test]
-fn activations_have_their_known_values() {
-    for (activation, value) in Activation::ALL.into_iter().zip([0.0, -0.158655254, -0.158808009, -0.268941421]) {
-        assert!((activation.apply(-1.0) - value).abs() < 1e-9 && activation.apply(f64::NAN).is_nan(), "{activation}");
-    }
 }

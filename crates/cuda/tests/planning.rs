@@ -109,7 +109,7 @@ fn features_that_are_off_emit_nothing() {
     let plain = text(Options::PLAIN);
     for (options, mark) in [
         (Options { softcap: true, ..Options::PLAIN }, "tanh"),
-        (Options { alibi: true, ..Options::PLAIN }, "[_problem_scoring_alibi]"),
+        (Options { alibi: true, ..Options::PLAIN }, "[_problem_scoring_per_head_0_address]"),
         (Options { sinks: true, ..Options::PLAIN }, "[_problem_scoring_sinks]"),
         (Options { mask: true, ..Options::PLAIN }, "[_problem_mask_address]"),
         (Options { dropout: true, ..Options::PLAIN }, "[_problem_dropout_threshold]"),

@@ -59,7 +59,8 @@ pub struct Head<'a, T> {
 pub struct Softmax<T> {
     pub span: Range<usize>,
     pub q: Array2<T>,
-    products: Array2<T>,
+    /// Of each score, with respect to `scale·q·k`.
+    derivatives: Array2<f64>,
     pub probabilities: Array2<T>,
     /// The probabilities after dropout.
     pub weights: Array2<T>,
@@ -97,13 +98,18 @@ impl<'a, T: Real> Head<'a, T> {
         let span = seen.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or(0..0);
 
         let q = gather::<T>(rows.iter().map(|&row| inputs.query(sequence, row)), problem.sizes.dim);
-        let products = q.dot(&self.k.slice(s![span.clone(), ..]).t());
-        let (mut probabilities, mut weights) = (Array2::zeros(products.dim()), Array2::zeros(products.dim()));
+        let qk = q.dot(&self.k.slice(s![span.clone(), ..]).t());
+        let (mut probabilities, mut weights) = (Array2::zeros(qk.dim()), Array2::zeros(qk.dim()));
+        let mut derivatives = Array2::zeros(qk.dim());
         let (mut shifts, mut log_sums, mut sink_probabilities) = (Vec::new(), Vec::new(), Vec::new());
         for (at, &row) in rows.iter().enumerate() {
-            let (score, sink) = (inputs.scorer(sequence, row), inputs.sink(row.head));
-            let scores = span.clone().zip(products.row(at)).map(|(key, &product)| stored(score(key, product.into())));
-            let mut terms: Vec<f64> = scores.map(Into::into).collect();
+            let (mut scorer, sink) = (inputs.scorer(sequence, row), inputs.sink(row.head));
+            let score = |((key, &qk), derivative): ((usize, &T), &mut f64)| {
+                let outputs = scorer(key, qk.into());
+                *derivative = outputs.derivative;
+                stored(outputs.value).into()
+            };
+            let mut terms: Vec<f64> = span.clone().zip(qk.row(at)).zip(derivatives.row_mut(at)).map(score).collect();
             let largest = terms.iter().copied().fold(sink, f64::max);
             let shift = if largest == f64::NEG_INFINITY { 0.0 } else { largest };
             terms.iter_mut().for_each(|term| *term = (*term - shift).exp());
@@ -118,7 +124,7 @@ impl<'a, T: Real> Head<'a, T> {
             sink_probabilities.push((sink - shift).exp() * share);
         }
         let out = weights.dot(&self.v.slice(s![span.clone(), ..])).mapv(|sum| stored(sum.into()));
-        Softmax { span, q, products, probabilities, weights, out, shifts, log_sums, sink_probabilities }
+        Softmax { span, q, derivatives, probabilities, weights, out, shifts, log_sums, sink_probabilities }
     }
 
     /// `keys` lie within the span. Like a fused kernel, it takes each row's delta from the stored output.
@@ -138,22 +144,21 @@ impl<'a, T: Real> Head<'a, T> {
         let deltas: Vec<f64> = rows.iter().enumerate().map(delta).collect();
 
         let mut dprobabilities = grad.dot(&self.v.select(Axis(0), keys).t());
-        let [mut dscores, mut dproducts, mut weights] = [(); 3].map(|()| Array2::zeros(dprobabilities.dim()));
+        let [mut dscores, mut dqk, mut weights] = [(); 3].map(|()| Array2::zeros(dprobabilities.dim()));
         for ((at, column), dprobability) in dprobabilities.indexed_iter_mut() {
             let place = [at, keys[column] - softmax.span.start];
             let probability: f64 = softmax.probabilities[place].into();
             if probability != 0.0 {
                 *dprobability = *dprobability * T::of(inputs.gain(sequence, rows[at], keys[column]));
                 let dscore = probability * ((*dprobability).into() - deltas[at]);
-                let slope = inputs.softcap_slope(softmax.products[place].into());
                 dscores[[at, column]] = T::stored(problem.dtype, dscore);
-                dproducts[[at, column]] = T::stored(problem.dtype, dscore * slope);
+                dqk[[at, column]] = T::stored(problem.dtype, dscore * softmax.derivatives[place]);
                 weights[[at, column]] = softmax.weights[place];
             }
         }
         let scaled = |sums: Array2<T>| sums.mapv(|sum| problem.scale * sum.into());
-        let dq = scaled(dproducts.dot(&self.k.select(Axis(0), keys)));
-        let (dk, dv) = (scaled(dproducts.t().dot(&softmax.q)), weights.t().dot(&grad));
+        let dq = scaled(dqk.dot(&self.k.select(Axis(0), keys)));
+        let (dk, dv) = (scaled(dqk.t().dot(&softmax.q)), weights.t().dot(&grad));
         Gradients { grad, deltas, dprobabilities, dscores, dq, dk, dv }
     }
 }

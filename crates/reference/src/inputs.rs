@@ -1,5 +1,8 @@
 //! A problem's inputs as numbers, and what its options do to one score.
 
+use undivided_core::attention::score_mod::{HEAD_TENSORS, SCORE_TENSORS, ScoreMod};
+use undivided_expr::{Leaf, Outputs, exact};
+
 use crate::{CachedRows, Memory, Reader};
 use undivided_core::attention::{Problem, Seed, Sequence, dropout};
 use undivided_core::{Result, View};
@@ -24,11 +27,20 @@ pub struct Inputs<'a> {
     /// k and v.
     keys: [Reader<'a>; 2],
     pub cached: Option<CachedRows<'a>>,
-    alibi: Option<Reader<'a>>,
+    score_mod: ScoreMod<'a>,
+    per_head: [Option<Reader<'a>>; HEAD_TENSORS],
+    per_score: [Option<Reader<'a>>; SCORE_TENSORS],
     sinks: Option<Reader<'a>>,
     mask: Option<Reader<'a>>,
-    bias: Option<Reader<'a>>,
     seed: u64,
+}
+
+fn readers<'a, const N: usize>(memory: &Memory<'a>, views: [Option<&View>; N]) -> Result<[Option<Reader<'a>>; N]> {
+    let mut readers = [None; N];
+    for (reader, view) in readers.iter_mut().zip(views) {
+        *reader = view.map(|view| memory.reader(view)).transpose()?;
+    }
+    Ok(readers)
 }
 
 impl<'a> Inputs<'a> {
@@ -38,15 +50,17 @@ impl<'a> Inputs<'a> {
 
     pub fn new(problem: &'a Problem, memory: &Memory<'a>) -> Result<Self> {
         let optional = |view: Option<View>| view.map(|view| memory.reader(&view)).transpose();
+        let score_mod = problem.score_mod();
         Ok(Self {
             problem,
             q: memory.reader(&problem.q)?,
             keys: [memory.reader(&problem.k)?, memory.reader(&problem.v)?],
             cached: None,
-            alibi: optional(problem.alibi)?,
+            score_mod,
+            per_head: readers(memory, score_mod.per_head)?,
+            per_score: readers(memory, score_mod.per_score)?,
             sinks: optional(problem.sinks)?,
             mask: optional(problem.mask.map(|mask| mask.values))?,
-            bias: optional(problem.bias)?,
             seed: match problem.dropout.map(|dropout| dropout.seed) {
                 Some(Seed::Value(seed)) => seed,
                 Some(Seed::Stored(view)) => memory.reader(&view)?.seed(),
@@ -74,27 +88,25 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    /// For one row, the score of a key from its `q·k`; −∞ if the key is hidden.
-    pub fn scorer(&self, sequence: &Sequence, row: Query) -> impl Fn(usize, f64) -> f64 {
+    /// For one row: from a key and its `q·k`, the score and its derivative. A hidden key's score is −∞.
+    pub fn scorer(&self, sequence: &Sequence, row: Query) -> impl FnMut(usize, f64) -> Outputs<f64> {
         let seen = sequence.keys_seen_by(row.query, self.problem.window);
-        let slope = self.alibi.map_or(0.0, |slopes| slopes.get(&[sequence.index, row.head]));
-        let own = row.query as i64 + sequence.diagonal;
-        move |key, product| {
+        let mut evaluator = exact::Evaluator::new(self.score_mod.program, &self.score_mod.parameters);
+        let load = |tensor: &Option<Reader>, index: &[usize]| tensor.as_ref().expect("it is captured").get(index);
+        move |key, qk| {
             let index = [sequence.batch, row.head, sequence.query_start + row.query, sequence.key_start + key];
-            let bias = self.bias.as_ref().map_or(0.0, |bias| bias.get(&index));
-            let masked = self.mask.as_ref().is_some_and(|mask| mask.get(&index) == 0.0);
-            if !seen.contains(&key) || masked || bias == f64::NEG_INFINITY {
-                return f64::NEG_INFINITY;
+            if !seen.contains(&key) || self.mask.as_ref().is_some_and(|mask| mask.get(&index) == 0.0) {
+                return Outputs { value: f64::NEG_INFINITY, derivative: 0.0 };
             }
-            let scaled = self.problem.scale * product;
-            let capped = self.problem.softcap.map_or(scaled, |cap| cap * (scaled / cap).tanh());
-            capped + bias - slope * (own - key as i64).abs() as f64
+            evaluator.evaluate(|leaf| match leaf {
+                Leaf::Input(_) => qk,
+                Leaf::Query => row.query as f64,
+                Leaf::Key => key as f64,
+                Leaf::Diagonal => sequence.diagonal as f64,
+                Leaf::PerHead(tensor) => load(&self.per_head[tensor], &[sequence.index, row.head]),
+                Leaf::PerScore(tensor) => load(&self.per_score[tensor], &index),
+            })
         }
-    }
-
-    /// The derivative of a capped score by the scaled one.
-    pub fn softcap_slope(&self, product: f64) -> f64 {
-        self.problem.softcap.map_or(1.0, |cap| 1.0 - (self.problem.scale * product / cap).tanh().powi(2))
     }
 
     /// −∞ where there are no sinks.

@@ -81,8 +81,7 @@ fn expected(operation: Operation, first: &[f64], second: &[f64]) -> Vec<Bounded>
         Operation::Add => pairs().map(|(x, y)| (x + y, 0.0)).collect(),
         Operation::Activate(activation) => first.iter().map(|&x| (activation.apply(x), GATE_ERROR * x.abs())).collect(),
         Operation::ActivationGradient(activation) => {
-            let slope = |x: f64| activation.slope(x.clamp(f32::MIN.into(), f32::MAX.into()));
-            pairs().map(|(grad, x)| (grad * slope(x), 2.0 * GATE_ERROR * grad.abs())).collect()
+            pairs().map(|(grad, x)| (grad * activation.slope(x), 2.0 * GATE_ERROR * grad.abs())).collect()
         }
         Operation::Sum => vec![sum(first.iter().copied())],
     }

@@ -11,6 +11,7 @@ pub mod mask_blocks;
 mod merge;
 mod passes;
 mod problem;
+pub mod score_mod;
 mod slots;
 
 pub use cached::{Cache, Cached, CachedProblem, QueryPositions, Rotary};

@@ -1,8 +1,11 @@
-//! The functions that `linear` can apply to its sums.
+//! The activations of `linear`. This is the only place that holds their formulas.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 use std::fmt;
 use std::str::FromStr;
+use std::sync::LazyLock;
+
+use undivided_expr::{Expr, Leaf, Program, exact};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -19,23 +22,12 @@ pub enum Activation {
     Silu,
 }
 
-fn sigmoid(x: f64) -> f64 {
-    1.0 / (1.0 + (-x).exp())
-}
+/// Beyond ± this, every derivative is 0 or 1 in f32.
+const SATURATED: f64 = 100.0;
 
 impl Activation {
     /// Every one.
     pub const ALL: [Self; 4] = [Self::Relu, Self::Gelu, Self::GeluTanh, Self::Silu];
-    /// `GeluTanh` is `x·sigmoid(c[0]·x + c[1]·x³)`.
-    #[doc(hidden)]
-    pub const CUBIC: [f64; 2] = {
-        let linear = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-        [linear, linear * 0.044715]
-    };
-
-    /// Beyond this, in either direction, every slope is 0 or 1 in f32.
-    #[doc(hidden)]
-    pub const FLAT: f32 = 100.0;
 
     /// The name that Python's `linear` takes.
     pub const fn name(self) -> &'static str {
@@ -49,25 +41,53 @@ impl Activation {
 
     /// Its value at `x`.
     pub fn apply(self, x: f64) -> f64 {
-        if self == Self::Relu && x <= 0.0 { 0.0 } else { x * self.gate(x).0 }
+        exact::Evaluator::new(self.program(), &[]).evaluate(|_| x).value
     }
 
     /// Its derivative at `x`.
     pub fn slope(self, x: f64) -> f64 {
-        let (gate, slope) = self.gate(x);
-        if slope == 0.0 { gate } else { gate + x * slope }
+        let input = |leaf| if leaf == Leaf::Input(0) { 1.0 } else { x };
+        exact::Evaluator::new(self.gradient_program(), &[]).evaluate(input).value
     }
 
-    /// Each is `x` times a gate that rises from 0 to 1. This is the gate, and its derivative.
-    fn gate(self, x: f64) -> (f64, f64) {
-        let logistic = |of: f64, inner: f64| (sigmoid(of), sigmoid(of) * sigmoid(-of) * inner);
-        let [linear, cubic] = Self::CUBIC;
+    /// The activation of input 0.
+    #[doc(hidden)]
+    pub fn program(self) -> Program {
+        static PROGRAMS: LazyLock<[Program; 4]> =
+            LazyLock::new(|| Activation::ALL.map(|it| Program::new(it.formula())));
+        PROGRAMS[self as usize]
+    }
+
+    /// Input 0, a gradient, times the derivative at input 1.
+    #[doc(hidden)]
+    pub fn gradient_program(self) -> Program {
+        static PROGRAMS: LazyLock<[Program; 4]> =
+            LazyLock::new(|| Activation::ALL.map(|it| Program::new(Expr::input(0) * it.derivative(Expr::input(1)))));
+        PROGRAMS[self as usize]
+    }
+
+    fn formula(self) -> Expr {
+        let x = Expr::input(0);
         match self {
-            Self::Relu => (if x <= 0.0 { 0.0 } else { 1.0 }, 0.0),
-            Self::Gelu => (libm::erfc(-x * FRAC_1_SQRT_2) / 2.0, (-x * x / 2.0).exp() * linear / 4.0),
-            Self::GeluTanh => logistic(x * (linear + cubic * x * x), linear + 3.0 * cubic * x * x),
-            Self::Silu => logistic(x, 1.0),
+            Self::Relu => x.at_least(0.0),
+            Self::Gelu => x * x.normal_cdf(),
+            Self::GeluTanh => {
+                // (1 + tanh(u)) / 2 is sigmoid(2u), where u = √(2/π)·(x + 0.044715·x³).
+                let linear = -LOG2_E * 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+                x * (x * (x * x * (linear * 0.044715) + linear)).logistic()
+            }
+            Self::Silu => x * x.sigmoid(),
         }
+    }
+
+    fn derivative(self, x: Expr) -> Expr {
+        let derivative = self.formula().derivative(1.0);
+        if self == Self::Relu {
+            return derivative.at(x);
+        }
+        // f(x) − f(−x) = x, so f′(x) = 1 − f′(−x). Nothing cancels on the negative side, and the bound avoids ∞·0.
+        let negative = derivative.at(-x.abs().at_most(SATURATED));
+        x.lt(0.0).select(negative, Expr::from(1.0) - negative)
     }
 }
 

@@ -5,6 +5,7 @@
 mod axes;
 
 use axes::Axes;
+use undivided_expr::Program;
 
 use crate::attention::ensure_like;
 use crate::matmul::Activation;
@@ -61,6 +62,15 @@ impl Operation {
     /// Whether it needs a row's maximum.
     pub const fn is_softmax(self) -> bool {
         matches!(self, Self::Softmax | Self::LogSoftmax)
+    }
+
+    /// For an activation or its gradient, the function of the inputs.
+    pub fn program(self) -> Option<Program> {
+        match self {
+            Self::Activate(activation) => Some(activation.program()),
+            Self::ActivationGradient(activation) => Some(activation.gradient_program()),
+            _ => None,
+        }
     }
 
     pub const fn name(self) -> &'static str {

@@ -21,16 +21,16 @@ use crate::tile::{Tile, tile_bytes};
 use crate::tuning::{Footprint, KEY_BLOCK, PANEL};
 
 pub fn backward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Backward) -> Result<()> {
-    let (problem, sizes, views) = (&pass.problem, &pass.problem.sizes, &pass.views);
+    let (problem, views) = (&pass.problem, &pass.views);
     let sequences = list_sequences(memory, problem)?;
     let scoring = Scoring::new(memory, team, problem, matches!(views.saved, Saved::Lse(_)))?;
     let threads = threads_for(problem, &sequences, 5, team.threads);
-    let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(sizes))?.in_order();
+    let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(&scoring))?.in_order();
     let sums = KeySums::new(pass, &sequences, schedule.splits_kv_heads)?;
 
     clear_unreached(memory, pass, &sequences);
     team.share(schedule.tasks, schedule.threads, &|claims| {
-        let mut worker = Worker::new(simd, sizes, schedule.panels_per_task)?;
+        let mut worker = Worker::new(simd, &scoring, schedule.panels_per_task)?;
         claims
             .filter_map(|number| schedule.task(number))
             .for_each(|task| worker.run(&scoring, views, &sums, &task, claims));
@@ -102,15 +102,17 @@ struct Worker<S: Simd> {
 }
 
 impl<S: Simd> Worker<S> {
-    fn footprint(sizes: &Sizes) -> Footprint {
+    fn footprint(scoring: &Scoring) -> Footprint {
+        let sizes = &scoring.problem.sizes;
         let blocks = 3 * tile_bytes(KEY_BLOCK, sizes.dim) + 2 * tile_bytes(KEY_BLOCK, sizes.value_dim);
         Footprint {
-            fixed: blocks + ScoreGradient::<S>::bytes(sizes) + tile_bytes(KEY_BLOCK, PANEL),
+            fixed: blocks + ScoreGradient::<S>::bytes(scoring) + tile_bytes(KEY_BLOCK, PANEL),
             per_panel: PanelInputs::<S>::bytes(sizes) + tile_bytes(PANEL, sizes.dim),
         }
     }
 
-    fn new(simd: S, sizes: &Sizes, panels: usize) -> Result<Self> {
+    fn new(simd: S, scoring: &Scoring, panels: usize) -> Result<Self> {
+        let sizes = &scoring.problem.sizes;
         let panel = |_| Ok((PanelInputs::new(simd, sizes)?, Tile::new(simd, PANEL, sizes.dim)?));
         let block = |columns| Tile::new(simd, KEY_BLOCK, columns);
         Ok(Self {
@@ -119,7 +121,7 @@ impl<S: Simd> Worker<S> {
             v: block(sizes.value_dim)?,
             dk: block(sizes.dim)?,
             dv: block(sizes.value_dim)?,
-            scores: ScoreGradient::new(simd, sizes)?,
+            scores: ScoreGradient::new(simd, scoring)?,
             spare_k: block(sizes.dim)?,
             spare_gradient: block(PANEL)?,
         })
@@ -185,13 +187,12 @@ impl<S: Simd> Worker<S> {
             task.prefetch(step, number, &traffic, &mut scores.tiles.ahead);
             if let Some(keys) = scoring.keys_to_score(&panel, &block) {
                 scores.compute(scoring, &panel, inputs, &keys, [k_across, v]);
-                let ScoreGradient {
-                    tiles: ScoreTiles { scores: weights, softcap_slopes, ahead, .. }, gradient, ..
-                } = scores;
+                let ScoreGradient { tiles: ScoreTiles { scores: weights, derivatives, ahead, .. }, gradient, .. } =
+                    scores;
                 weights.ready_to_sum_across();
                 dv.multiply(weights.upright(), &inputs.grad, Old::Kept, ahead);
-                if problem.softcap.is_some() {
-                    gradient.scale_by(softcap_slopes);
+                if let Some(derivatives) = derivatives {
+                    gradient.scale_by(derivatives);
                 }
                 let [gradient_across, gradient_down] = gradient.ready_to_sum_both_ways(spare_gradient);
                 dk.multiply(gradient_across.upright(), &inputs.q, Old::Kept, ahead);

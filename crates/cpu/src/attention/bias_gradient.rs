@@ -60,7 +60,7 @@ pub fn bias_gradient<S: Simd>(
 ) -> Result<()> {
     let (memory, problem, sizes, shape) = (scoring.memory, scoring.problem, &scoring.problem.sizes, dbias.shape());
     team.share(Part::count(shape), threads, &|claims| {
-        let (mut inputs, mut scores) = (PanelInputs::new(simd, sizes)?, ScoreGradient::new(simd, sizes)?);
+        let (mut inputs, mut scores) = (PanelInputs::new(simd, sizes)?, ScoreGradient::new(simd, scoring)?);
         let (mut k, mut v) = (Tile::new(simd, KEY_BLOCK, sizes.dim)?, Tile::new(simd, KEY_BLOCK, sizes.value_dim)?);
         let (mut sums, mut upright) = (Tile::new(simd, BIAS_SPAN, PANEL)?, Tile::new(simd, PANEL, BIAS_SPAN)?);
         for number in claims {
@@ -127,7 +127,7 @@ pub fn sinks_gradient<S: Simd>(
 ) -> Result<()> {
     let (memory, sizes) = (scoring.memory, &scoring.problem.sizes);
     team.share(sizes.heads, threads, &|claims| {
-        let (mut inputs, mut spare) = (PanelInputs::new(simd, sizes)?, ScoreGradient::new(simd, sizes)?);
+        let (mut inputs, mut spare) = (PanelInputs::new(simd, sizes)?, ScoreGradient::new(simd, scoring)?);
         for head in claims {
             let (sink, mut total) = (f64::from(memory.get(sinks, &[head])), 0.0);
             for panel in sequences.iter().flat_map(|sequence| panels(sequence, head..head + 1, 0..sequence.queries)) {

@@ -32,9 +32,9 @@ pub fn forward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Forward) ->
 
     let scoring = Scoring::new(memory, team, problem, false)?;
     let threads = threads_for(problem, &sequences, 2, team.threads);
-    let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(sizes))?;
+    let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(&scoring))?;
     team.share(schedule.tasks, schedule.threads, &|claims| {
-        let mut worker = Worker::new(simd, sizes, schedule.panels_per_task)?;
+        let mut worker = Worker::new(simd, &scoring, schedule.panels_per_task)?;
         claims
             .filter_map(|number| schedule.task(number))
             .for_each(|task| worker.run(&scoring, &outputs, &task, claims));
@@ -97,14 +97,18 @@ struct Worker<S: Simd> {
 }
 
 impl<S: Simd> Worker<S> {
-    fn footprint(sizes: &Sizes) -> Footprint {
+    fn footprint(scoring: &Scoring) -> Footprint {
+        let sizes = &scoring.problem.sizes;
         let rows = |rows| tile_bytes(rows, sizes.dim) + tile_bytes(rows, sizes.value_dim);
-        let fixed =
-            rows(KEY_BLOCK) + tile_bytes(PANEL, sizes.dim) + ScoreTiles::<S>::bytes() + tile_bytes(KEY_BLOCK, PANEL);
+        let fixed = rows(KEY_BLOCK)
+            + tile_bytes(PANEL, sizes.dim)
+            + ScoreTiles::<S>::bytes(scoring.score_mod.program)
+            + tile_bytes(KEY_BLOCK, PANEL);
         Footprint { fixed, per_panel: rows(PANEL) + tile_bytes(3, PANEL) }
     }
 
-    fn new(simd: S, &Sizes { dim, value_dim, .. }: &Sizes, panels: usize) -> Result<Self> {
+    fn new(simd: S, scoring: &Scoring, panels: usize) -> Result<Self> {
+        let Sizes { dim, value_dim, .. } = scoring.problem.sizes;
         let panel = |_| {
             let (q, out) = (Tile::new(simd, dim, PANEL)?, Tile::new(simd, PANEL, value_dim)?);
             Ok(PanelState { q, out, softmax: Softmax::new(simd)? })
@@ -114,7 +118,7 @@ impl<S: Simd> Worker<S> {
             staged_q: Tile::new(simd, PANEL, dim)?,
             k: Tile::new(simd, KEY_BLOCK, dim)?,
             v: Tile::new(simd, KEY_BLOCK, value_dim)?,
-            tiles: ScoreTiles::new(simd)?,
+            tiles: ScoreTiles::new(simd, scoring.score_mod.program, false)?,
             dropout_factors: Tile::new(simd, KEY_BLOCK, PANEL)?,
         })
     }

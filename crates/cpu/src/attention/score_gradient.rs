@@ -109,17 +109,18 @@ pub struct ScoreGradient<S: Simd> {
 }
 
 impl<S: Simd> ScoreGradient<S> {
-    pub fn new(simd: S, sizes: &Sizes) -> Result<Self> {
+    pub fn new(simd: S, scoring: &Scoring) -> Result<Self> {
         Ok(Self {
-            tiles: ScoreTiles::new(simd)?,
+            tiles: ScoreTiles::new(simd, scoring.score_mod.program, true)?,
             gradient: Tile::new(simd, KEY_BLOCK, PANEL)?,
             dropout_factors: Tile::new(simd, KEY_BLOCK, PANEL)?,
-            out_transposed: Tile::new(simd, sizes.value_dim, PANEL)?,
+            out_transposed: Tile::new(simd, scoring.problem.sizes.value_dim, PANEL)?,
         })
     }
 
-    pub fn bytes(sizes: &Sizes) -> usize {
-        ScoreTiles::<S>::bytes() + tile_bytes(2 * KEY_BLOCK + sizes.value_dim, PANEL)
+    pub fn bytes(scoring: &Scoring) -> usize {
+        ScoreTiles::<S>::bytes(scoring.score_mod.program)
+            + tile_bytes(2 * KEY_BLOCK + scoring.problem.sizes.value_dim, PANEL)
     }
 
     /// `k` and `v` start with the rows of `keys`, ready to be summed across.

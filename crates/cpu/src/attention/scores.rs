@@ -3,9 +3,12 @@
 
 use std::ops::{Range, RangeInclusive};
 
+use undivided_core::allocation::list;
 use undivided_core::attention::Problem;
 use undivided_core::attention::mask_blocks::{SOME_HIDDEN, SOME_SEEN};
+use undivided_core::attention::score_mod::{MAX_SCALARS, SCORE_TENSORS, ScoreMod};
 use undivided_core::{Result, View};
+use undivided_expr::{Leaf, Program};
 
 use super::dropout::Dropout;
 use super::mask::{PreparedMask, hide_by_bits};
@@ -13,9 +16,10 @@ use super::ranges::shifted;
 use super::task::Panel;
 use crate::memory::Memory;
 use crate::pool::Team;
+use crate::simd::expr::{Evaluator, Source};
 use crate::simd::prefetch::Prefetcher;
 use crate::simd::product::Old;
-use crate::simd::{Simd, Vector, lane_numbers, math, vectorized};
+use crate::simd::{Simd, Vector, lane_numbers, vectorized};
 use crate::tile::{Tile, tile_bytes};
 use crate::tuning::{KEY_BLOCK, PANEL};
 
@@ -25,28 +29,30 @@ const FOLDABLE_SCALES: RangeInclusive<f64> = 1e-9..=1e9;
 /// A thread's tiles of keys by queries.
 pub struct ScoreTiles<S: Simd> {
     pub scores: Tile<S>,
-    /// The softcap's derivative at each score, if there is a softcap.
-    pub softcap_slopes: Tile<S>,
+    /// Of each score with respect to `scale·q·k`, where the backward pass needs them.
+    pub derivatives: Option<Tile<S>>,
     pub ahead: Prefetcher,
-    /// Part of a bias or a mask as it lies in memory, and then transposed.
+    /// Part of a per-score tensor or a mask as it lies in memory, and then transposed.
     staged: Tile<S>,
-    terms: Tile<S>,
+    terms: Vec<Tile<S>>,
+    evaluator: Evaluator<S>,
 }
 
 impl<S: Simd> ScoreTiles<S> {
-    pub fn new(simd: S) -> Result<Self> {
+    pub fn new(simd: S, program: Program, needs_derivatives: bool) -> Result<Self> {
         let tile = || Tile::new(simd, KEY_BLOCK, PANEL);
         Ok(Self {
             scores: tile()?,
-            softcap_slopes: tile()?,
+            derivatives: program.derivative.filter(|_| needs_derivatives).map(|_| tile()).transpose()?,
             staged: Tile::new(simd, PANEL, KEY_BLOCK)?,
-            terms: tile()?,
+            terms: list(SCORE_TENSORS, |_| tile())?,
+            evaluator: Evaluator::new(simd, program),
             ahead: Prefetcher::default(),
         })
     }
 
-    pub fn bytes() -> usize {
-        4 * tile_bytes(KEY_BLOCK, PANEL)
+    pub fn bytes(program: Program) -> usize {
+        (3 + SCORE_TENSORS) * tile_bytes(KEY_BLOCK, PANEL) + Evaluator::<S>::bytes(program)
     }
 }
 
@@ -54,6 +60,8 @@ pub struct Scoring<'a> {
     pub memory: Memory,
     pub problem: &'a Problem,
     pub dropout: Option<Dropout>,
+    pub score_mod: ScoreMod<'a>,
+    scalars: [f32; MAX_SCALARS],
     /// The true score is this times a tile's. It is the scale if nothing needs true scores, and otherwise 1.
     pub unit: f64,
     mask: Option<PreparedMask>,
@@ -62,11 +70,13 @@ pub struct Scoring<'a> {
 impl<'a> Scoring<'a> {
     /// `true_scores` asks for a unit of 1.
     pub fn new(memory: Memory, team: &Team, problem: &'a Problem, true_scores: bool) -> Result<Self> {
-        let Problem { softcap, alibi, bias, sinks, scale, .. } = problem;
-        let plain = softcap.is_none() && alibi.is_none() && bias.is_none() && sinks.is_none();
+        let (score_mod, scale) = (problem.score_mod(), &problem.scale);
+        let plain = score_mod.only_scales && problem.sinks.is_none();
         Ok(Self {
             memory,
             problem,
+            score_mod,
+            scalars: score_mod.scalars(),
             dropout: problem.dropout.as_ref().map(|dropout| Dropout::new(memory, dropout)),
             unit: if plain && !true_scores && FOLDABLE_SCALES.contains(scale) { *scale } else { 1.0 },
             mask: problem.mask.as_ref().map(|mask| PreparedMask::new(memory, team, mask)).transpose()?,
@@ -92,29 +102,37 @@ impl<'a> Scoring<'a> {
         tiles: &mut ScoreTiles<S>,
     ) {
         let (problem, sequence) = (self.problem, panel.sequence);
-        let ScoreTiles { scores, softcap_slopes, ahead, staged, terms } = tiles;
+        let ScoreTiles { scores, derivatives, ahead, staged, terms, evaluator } = tiles;
         let mut load = |view: &View, terms: &mut Tile<S>| {
             let key_tokens = shifted(keys, sequence.key_start);
             self.memory.pairs(view, sequence.batch, panel.head, panel.tokens(), key_tokens).load(staged);
             terms.transpose_from(staged);
         };
-        // How far the first query's own key lies after the first key.
-        let offset = panel.queries.start as i64 + sequence.diagonal - keys.start as i64;
-
         scores.multiply(k.upright().first_rows(keys.len()), q, Old::Dropped, ahead);
-        if self.unit != problem.scale {
-            scale(scores, problem.scale as f32);
+        if self.unit != problem.scale || !self.score_mod.only_scales {
+            for (view, terms) in self.score_mod.per_score.iter().zip(&mut *terms) {
+                view.inspect(|view| load(view, terms));
+            }
+            let key_indices: [u32; KEY_BLOCK] = std::array::from_fn(|row| (keys.start + row) as u32);
+            let source = |leaf| match leaf {
+                Leaf::Input(_) => Source::Own,
+                Leaf::Query => Source::Counting(panel.queries.start as i32),
+                Leaf::Key => Source::PerRow(&key_indices),
+                Leaf::Diagonal => Source::Uniform(sequence.diagonal as u32),
+                Leaf::PerHead(tensor) => {
+                    let view = self.score_mod.per_head[tensor].expect("it is captured");
+                    Source::Uniform(self.memory.get(view, &[sequence.index, panel.head]).to_bits())
+                }
+                Leaf::PerScore(tensor) => Source::Tile(terms[tensor].vectors()),
+            };
+            let derivatives = derivatives.as_mut().map(|tile| {
+                tile.reshape(keys.len(), panel.queries.len());
+                tile.vectors_mut()
+            });
+            let width = scores.width();
+            evaluator.run(scores.vectors_mut(), width, derivatives, &self.scalars, source);
         }
-        if let Some(softcap) = problem.softcap {
-            cap(scores, softcap as f32, softcap_slopes, panel.queries.len());
-        }
-        if let Some(slopes) = &problem.alibi {
-            add_alibi(scores, self.memory.get(slopes, &[sequence.index, panel.head]), offset);
-        }
-        if let Some(bias) = &problem.bias {
-            load(bias, terms);
-            add_bias(scores, terms);
-        }
+        let terms = &mut terms[0];
         if let Some(mask) = self.mask.as_ref().filter(|mask| mask.entry(self.memory, panel, keys) & SOME_HIDDEN != 0) {
             if let Some(bits) = &mask.bits {
                 hide_by_bits(self.memory, bits, (panel, keys), scores, terms);
@@ -128,51 +146,6 @@ impl<'a> Scoring<'a> {
             hide_outside(scores, panel.queries.start, |row| sequence.queries_seeing(keys.start + row, problem.window));
         }
     }
-}
-
-fn scale<S: Simd>(scores: &mut Tile<S>, scale: f32) {
-    let simd = scores.simd;
-    vectorized!(simd, {
-        for score in scores.vectors_mut() {
-            *score = *score * simd.splat(scale);
-        }
-    });
-}
-
-fn cap<S: Simd>(scores: &mut Tile<S>, softcap: f32, slopes: &mut Tile<S>, queries: usize) {
-    let simd = scores.simd;
-    slopes.reshape(scores.height(), queries);
-    vectorized!(simd, {
-        let (one, inverse) = (simd.splat(1.0), simd.splat(softcap.recip()));
-        for (score, slope) in scores.vectors_mut().iter_mut().zip(slopes.vectors_mut()) {
-            let tanh = math::tanh(simd, *score * inverse);
-            (*score, *slope) = (tanh * simd.splat(softcap), (one - tanh) * (one + tanh));
-        }
-    });
-}
-
-fn add_alibi<S: Simd>(scores: &mut Tile<S>, slope: f32, offset: i64) {
-    let simd = scores.simd;
-    vectorized!(simd, {
-        for (key, row) in scores.rows_mut().enumerate() {
-            let first = simd.splat((offset - key as i64) as f32);
-            let mut lanes = lane_numbers(simd);
-            for score in row {
-                *score = math::abs(simd, first + lanes).mul_add(simd.splat(-slope), *score);
-                lanes = lanes + simd.splat(S::LANES as f32);
-            }
-        }
-    });
-}
-
-/// A bias of −∞ hides its key, even one that holds NaN.
-fn add_bias<S: Simd>(scores: &mut Tile<S>, bias: &Tile<S>) {
-    let simd = scores.simd;
-    vectorized!(simd, {
-        for (score, &term) in scores.vectors_mut().iter_mut().zip(bias.vectors()) {
-            *score = term.if_below(simd.splat(f32::MIN), term, *score + term);
-        }
-    });
 }
 
 fn hide_masked<S: Simd>(scores: &mut Tile<S>, mask: &Tile<S>) {

@@ -14,8 +14,8 @@ use undivided_core::{DType, Result, bf16, f16};
 use self::tuning::{Cuts, Way};
 use crate::memory::{Matrix, Memory};
 use crate::pool::{Claims, Team};
-use crate::simd::activation::activate;
 use crate::simd::convert::Stored;
+use crate::simd::expr::Evaluator;
 use crate::simd::{Simd, vectorized};
 use crate::tile::Tile;
 
@@ -110,34 +110,34 @@ fn work<S: Simd, T: Stored>(simd: S, cuts: &Cuts, tasks: Tasks, epilogue: &mut E
 
 /// From sums to the output.
 struct Epilogue<S: Simd> {
-    activation: Option<Activation>,
+    activation: Option<Evaluator<S>>,
     bias: Tile<S>,
 }
 
 impl<S: Simd> Epilogue<S> {
     fn new(simd: S, activation: Option<Activation>, columns: usize) -> Result<Self> {
+        let activation = activation.map(|activation| Evaluator::new(simd, activation.program()));
         Ok(Self { activation, bias: Tile::new(simd, 1, columns)? })
     }
 
     /// Writes all of a block, whose sums are the first rows and columns of `sums`.
     fn finish(&mut self, sums: &mut Tile<S>, block: &Operands) {
-        let (simd, activation) = (sums.simd, self.activation);
-        let has_work = block.bias.is_some() || activation.is_some();
-        for (row, sums) in sums.rows_mut().take(if has_work { block.out.size()[0] } else { 0 }).enumerate() {
-            if let Some(bias) = block.bias.filter(|bias| row == 0 || bias.steps()[0] != 0) {
-                bias.part([row, 0], [1, usize::MAX]).load(&mut self.bias);
-            }
-            let bias = self.bias.vectors();
-            vectorized!(simd, {
-                for (sum, &bias) in sums.iter_mut().zip(bias) {
-                    *sum = *sum + bias;
+        let (simd, rows, width) = (sums.simd, block.out.size()[0], sums.width());
+        if let Some(bias) = block.bias {
+            for (row, sums) in sums.rows_mut().take(rows).enumerate() {
+                if row == 0 || bias.steps()[0] != 0 {
+                    bias.part([row, 0], [1, usize::MAX]).load(&mut self.bias);
                 }
-                if let Some(activation) = activation {
-                    for sum in sums {
-                        *sum = activate(simd, activation, *sum);
+                let bias = self.bias.vectors();
+                vectorized!(simd, {
+                    for (sum, &bias) in sums.iter_mut().zip(bias) {
+                        *sum = *sum + bias;
                     }
-                }
-            });
+                });
+            }
+        }
+        if let Some(activation) = &mut self.activation {
+            activation.map(&mut sums.vectors_mut()[..rows * width], &[]);
         }
         block.out.store(sums);
     }

@@ -2,7 +2,6 @@
 
 use undivided_core::rowwise::Operation;
 
-use crate::simd::activation::{activate, slope};
 use crate::simd::math::{Exp, ln};
 use crate::simd::{MAX_LANES, Simd, Vector, floats_mut, over_lanes};
 
@@ -111,9 +110,7 @@ impl<S: Simd> Line<'_, S> {
             Operation::SoftmaxGradient => each!(|grad, at| self.second[at] * (grad - total)),
             Operation::LogSoftmaxGradient => each!(|grad, at| grad - exp.of(self.second[at]) * total),
             Operation::Add => each!(|x, at| x + self.second[at]),
-            Operation::Activate(kind) => each!(|x, _| activate(simd, kind, x)),
-            Operation::ActivationGradient(kind) => each!(|grad, at| grad * slope(simd, kind, self.second[at])),
-            Operation::Sum => {}
+            Operation::Sum | Operation::Activate(_) | Operation::ActivationGradient(_) => {}
         }
     }
 }

@@ -16,6 +16,7 @@ use self::line::{Line, Summary};
 use self::tuning::{Cuts, ELEMENT_WORK, LONGEST_PREFETCHED};
 use crate::memory::{Matrix, Memory, Scratch};
 use crate::pool::Team;
+use crate::simd::expr::Evaluator;
 use crate::simd::{Simd, Vector, floats, lane_numbers, vectorized};
 use crate::tile::{Tile, tile_bytes};
 use crate::tuning::{Footprint, threads_for};
@@ -137,7 +138,8 @@ impl<'a, S: Simd> Job<'a, S> {
             let zero = vectorized!(self.simd, { self.simd.splat(0.0) });
             let of_lines =
                 vec![Summary { total: zero, largest: zero }; if across { rows.div_ceil(S::LANES) } else { rows }];
-            let mut worker = Worker { job: self, tiles, summaries, of_lines };
+            let evaluator = self.pass.operation.program().map(|program| Evaluator::new(self.simd, program));
+            let mut worker = Worker { job: self, tiles, summaries, of_lines, evaluator };
             for task in tasks {
                 for number in task * pieces_per_task..pieces.min((task + 1) * pieces_per_task) {
                     work(&mut worker, self.piece(number / parts, number % parts));
@@ -155,6 +157,8 @@ struct Worker<'a, S: Simd> {
     /// The totals and then the maxima, with a lane for each row of the piece.
     summaries: Tile<S>,
     of_lines: Vec<Summary<S::Vector>>,
+    /// For an activation or its gradient.
+    evaluator: Option<Evaluator<S>>,
 }
 
 impl<S: Simd> Worker<'_, S> {
@@ -176,6 +180,9 @@ impl<S: Simd> Worker<'_, S> {
     fn sweep(&mut self, piece: Piece, sweep: Sweep) {
         let (simd, operation, across) = (self.job.simd, self.job.pass.operation, self.job.cuts.across);
         let ([first, second], summaries) = (&mut self.tiles, &mut self.of_lines);
+        if let Some(evaluator) = &mut self.evaluator {
+            return evaluator.map(first.vectors_mut(), second.vectors());
+        }
         let width = first.width();
         // How many lines there are, from one's start to the next one's, and each one's step and count.
         let [lines, apart, step, count] = match across {

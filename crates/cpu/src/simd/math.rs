@@ -1,7 +1,9 @@
-//! exp, ln and tanh on vectors.
+//! Transcendental functions on vectors.
 
 use std::f32::consts::{FRAC_1_SQRT_2, LN_2};
 use std::f64::consts::LOG2_E;
+
+use undivided_expr::NORMAL_TAIL;
 
 use super::{Simd, Vector, floats_mut};
 
@@ -70,8 +72,34 @@ impl<S: Simd> Exp<S> {
     }
 }
 
+/// For any `x`. It overflows from 127.5 on.
 #[inline(always)]
-pub fn abs<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+pub fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    Exp::new(simd, std::f64::consts::LN_2).of(simd.splat(128.0).if_below(x, simd.splat(128.0), x))
+}
+
+/// For any `x`. Positive subnormals count as 0.
+#[inline(always)]
+pub fn log2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let ordinary = simd.splat(f32::MAX).if_below(x, x, ln(simd, x) * simd.splat(LOG2_E as f32));
+    let tiny = x.if_below(simd.splat(0.0), simd.splat(f32::NAN), simd.splat(f32::NEG_INFINITY));
+    x.if_below(simd.splat(f32::MIN_POSITIVE), tiny, ordinary)
+}
+
+#[inline(always)]
+pub fn normal_cdf<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
+    let t = one / abs(simd, x).mul_add(simd.splat(NORMAL_TAIL.rate), one);
+    let mut polynomial = simd.splat(NORMAL_TAIL.polynomial[0]);
+    for &coefficient in &NORMAL_TAIL.polynomial[1..] {
+        polynomial = polynomial.mul_add(t, simd.splat(coefficient));
+    }
+    let tail = polynomial * t * Exp::new(simd, 0.5).of(zero - x * x);
+    x.if_below(zero, tail, one - tail)
+}
+
+#[inline(always)]
+fn abs<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     x.max(simd.splat(0.0) - x)
 }
 

@@ -1,11 +1,11 @@
 //! What the kernels need of an instruction set. Each set is one file that implements [`Simd`] and [`Vector`].
 
-pub mod activation;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub mod convert;
+pub mod expr;
 pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;

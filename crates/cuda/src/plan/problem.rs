@@ -3,7 +3,7 @@
 use std::f64::consts::LOG2_E;
 
 use undivided_core::attention::{MAX_LENGTH, Problem, Seed, Sequences, mask_blocks};
-use undivided_core::{DType, Error, ErrorKind, Result, ensure};
+use undivided_core::{DType, Error, ErrorKind, Result, View, ensure};
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Float, Target};
 
@@ -14,7 +14,7 @@ use crate::kernels::parts::dropout::DropoutArguments;
 use crate::kernels::parts::geometry::{Batching, Bounds, GeometryArguments, Side};
 use crate::kernels::parts::masking::MaskLayout;
 use crate::kernels::parts::score_tensor::Access;
-use crate::kernels::parts::scoring::ScoringArguments;
+use crate::kernels::parts::scoring::{HeadTensorArguments, ScoreLoad, ScoreMod, ScoringArguments};
 use crate::kernels::parts::{Features, ProblemArguments};
 
 /// In f32, the smallest block of wider keys and values would not leave a card of 99 KB room to work.
@@ -75,7 +75,9 @@ pub fn features(problem: &Problem, side: Side) -> Features {
         true if tensor.has_aligned_rows(2 * tensor.dtype.bytes()) => Access::Pairs,
         _ => Access::Strided,
     };
-    let changes_scores = problem.softcap.is_some() || problem.alibi.is_some() || problem.bias.is_some();
+    let score_mod = problem.score_mod();
+    let folds_scale = score_mod.only_scales && ORDINARY_SCALES.contains(&problem.scale);
+    let load = |view: &View| ScoreLoad { element: float(view.dtype), access: access(Tensor::of(view)) };
     let (sizes, window) = (&problem.sizes, problem.window);
     let band = window.left.zip(window.right).map_or(usize::MAX, |(left, right)| left as usize + right as usize + 1);
     let terms = side.pick(sizes.keys.min(band), sizes.queries.min(band).saturating_mul(sizes.group()));
@@ -86,17 +88,17 @@ pub fn features(problem: &Problem, side: Side) -> Features {
             (None, Some(_)) => Bounds::Right,
             (Some(_), _) => Bounds::Both,
         },
-        scales_first: changes_scores || !ORDINARY_SCALES.contains(&problem.scale),
-        softcap: problem.softcap.is_some(),
-        precise: problem.dtype == DType::F32,
-        // Without sequences there may be no slope to read.
-        alibi: problem.alibi.filter(|_| problem.sizes.sequences > 0).map(|slopes| float(slopes.dtype)),
+        score_mod: (!folds_scale).then(|| ScoreMod {
+            program: score_mod.program,
+            precise_tanh: problem.dtype == DType::F32,
+            per_head: score_mod.per_head.map(|view| view.map(|view| float(view.dtype))),
+            per_score: score_mod.per_score.map(|view| view.map(load)),
+        }),
         sinks: problem.sinks.map(|logits| float(logits.dtype)),
         mask: problem.mask.map(|mask| match mask.prepared {
             Some(_) => MaskLayout::Bits(side),
             None => MaskLayout::Bytes(access(Tensor::of(&mask.values))),
         }),
-        bias: problem.bias.map(|bias| (float(bias.dtype), access(Tensor::of(&bias)))),
         dropout: problem.dropout.is_some(),
         flush_interval: tuning::flush_interval(terms),
     }
@@ -151,18 +153,18 @@ pub fn geometry(problem: &Problem) -> GeometryArguments {
 }
 
 fn scoring(problem: &Problem, features: &Features) -> ScoringArguments {
-    let (unit, softcap) = (if features.scales_first { 1.0 } else { problem.scale }, problem.softcap.unwrap_or(1.0));
-    let (alibi, sinks) = (Tensor::optional(problem.alibi), Tensor::optional(problem.sinks));
+    let (score_mod, sinks) = (problem.score_mod(), Tensor::optional(problem.sinks));
+    let unit = if features.score_mod.is_some() { 1.0 } else { problem.scale };
+    let tensor = |view: Option<&View>| view.map_or(Tensor::NULL, Tensor::of);
+    let per_head = |Tensor { address, strides, .. }| HeadTensorArguments { address, strides: [strides[0], strides[1]] };
     ScoringArguments {
         scale: problem.scale as f32,
         unit: unit as f32,
         unit_log2: (unit * LOG2_E) as f32,
         octave: (unit * LOG2_E).recip() as f32,
-        softcap: softcap as f32,
-        scale_over_softcap: ((problem.scale / softcap) as f32).clamp(f32::MIN, f32::MAX),
-        bias: Tensor::optional(problem.bias).score_arguments(),
-        alibi: alibi.address,
-        alibi_strides: [alibi.strides[0], alibi.strides[1]],
+        scalars: score_mod.scalars(),
+        per_score: score_mod.per_score.map(|view| tensor(view).score_arguments()),
+        per_head: score_mod.per_head.map(|view| per_head(tensor(view))),
         sinks: sinks.address,
         sink_stride: sinks.strides[0],
     }

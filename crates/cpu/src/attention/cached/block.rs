@@ -2,14 +2,17 @@
 
 use std::ops::Range;
 
-use undivided_core::attention::{Problem, Sizes};
+use undivided_core::attention::Sizes;
+use undivided_core::attention::score_mod::HEAD_TENSORS;
 use undivided_core::{DType, Result, bf16, f16};
+use undivided_expr::Leaf;
 
 use super::streaming::{self, Slots};
 use super::{Panel, Pass};
 use crate::memory::Matrix;
 use crate::simd::convert::Stored;
-use crate::simd::math::{self, Exp};
+use crate::simd::expr::{Evaluator, Source};
+use crate::simd::math::Exp;
 use crate::simd::prefetch::Prefetcher;
 use crate::simd::product::Old;
 use crate::simd::{Simd, Vector, floats, lane_numbers, over_lanes, vectorized};
@@ -22,6 +25,9 @@ pub struct Running<S: Simd> {
     /// Not yet divided by the sums.
     out: Tile<S>,
     rows: Vec<Row>,
+    /// Each row's query, and the bits of its head's element of each per-head tensor.
+    queries: [u32; PANEL],
+    per_head: [[u32; PANEL]; HEAD_TENSORS],
 }
 
 #[derive(Clone, Copy)]
@@ -30,8 +36,6 @@ struct Row {
     maximum: f32,
     /// Of the weights so far, each relative to the maximum.
     sum: f32,
-    query: usize,
-    slope: f32,
 }
 
 impl<S: Simd> Running<S> {
@@ -42,13 +46,18 @@ impl<S: Simd> Running<S> {
         q.gather([count, dim], panel.rows_of(memory, &pass.q));
         q.ready_to_sum_across();
         out.reset(count, value_dim, 0.0);
-        let row = |[query, head]: [usize; 2]| {
+        let (mut queries, mut per_head) = ([0; PANEL], [[0; PANEL]; HEAD_TENSORS]);
+        let row = |(row, [query, head]): (usize, [usize; 2])| {
+            queries[row] = query as u32;
+            for (bits, view) in per_head.iter_mut().zip(pass.score_mod.per_head) {
+                bits[row] = view.map_or(0, |view| memory.get(view, &[panel.located.sequence.index, head]).to_bits());
+            }
             let sink = problem.sinks.filter(|_| takes_sinks).map_or(f32::NEG_INFINITY, |it| memory.get(&it, &[head]));
             let (maximum, sum) = crate::attention::softmax::after_sink(sink);
-            let slope = problem.alibi.map_or(0.0, |it| memory.get(&it, &[panel.located.sequence.index, head]));
-            Row { maximum, sum, query, slope }
+            Row { maximum, sum }
         };
-        Ok(Self { q, out, rows: panel.places().map(row).collect() })
+        let rows = panel.places().enumerate().map(row).collect();
+        Ok(Self { q, out, rows, queries, per_head })
     }
 
     /// Takes in the same rows over other keys.
@@ -84,18 +93,21 @@ pub struct Block<S: Simd> {
     k: Tile<S>,
     v: Tile<S>,
     scores: Tile<S>,
+    evaluator: Evaluator<S>,
     ahead: Prefetcher,
     /// Where the keys, the values and the next keys lie.
     runs: [Vec<Matrix>; 3],
 }
 
 impl<S: Simd> Block<S> {
-    pub fn new(simd: S, &Sizes { dim, value_dim, .. }: &Sizes) -> Result<Self> {
+    pub fn new(simd: S, pass: &Pass) -> Result<Self> {
+        let Sizes { dim, value_dim, .. } = pass.problem.attention.sizes;
         Ok(Self {
             staged: Tile::new(simd, KEY_BLOCK, dim)?,
             k: Tile::new(simd, dim, KEY_BLOCK)?,
             v: Tile::new(simd, KEY_BLOCK, value_dim)?,
             scores: Tile::new(simd, PANEL, KEY_BLOCK)?,
+            evaluator: Evaluator::new(simd, pass.score_mod.program),
             ahead: Prefetcher::default(),
             runs: Default::default(),
         })
@@ -124,7 +136,7 @@ impl<S: Simd> Block<S> {
         self.staged.ready_to_sum_across();
         self.k.transpose_from(&self.staged);
         self.scores.multiply(running.q.upright(), &self.k, Old::Dropped, &mut self.ahead);
-        let decays = self.find_weights(problem, turn, running);
+        let decays = self.find_weights(pass, turn, running);
         self.scores.ready_to_sum_across();
         self.v.gather([keys.len(), value_dim], panel.keys_of(memory, &problem.v, keys));
         self.v.ready_to_sum_down();
@@ -143,23 +155,27 @@ impl<S: Simd> Block<S> {
         slots.iter_mut().zip(&runs).for_each(|(slots, runs)| slots.fill(runs));
         let [k, v, next_k] = &slots;
         k.score(&running.q, &mut self.scores, v);
-        let decays = self.find_weights(problem, turn, running);
+        let decays = self.find_weights(pass, turn, running);
         v.weigh(&self.scores, &decays, &mut running.out, next_k);
         self.runs = runs;
     }
 
     /// Turns products into weights, and gives each row's factor for its earlier ones.
-    fn find_weights(&mut self, problem: &Problem, (panel, keys): Turn, running: &mut Running<S>) -> [f32; PANEL] {
-        let (sequence, simd) = (&panel.located.sequence, self.simd());
+    fn find_weights(&mut self, pass: &Pass, (panel, keys): Turn, running: &mut Running<S>) -> [f32; PANEL] {
+        let (sequence, simd, width) = (&panel.located.sequence, self.simd(), self.scores.width());
+        self.evaluator.run(self.scores.vectors_mut(), width, None, &pass.scalars, |leaf| match leaf {
+            Leaf::Input(_) => Source::Own,
+            Leaf::Query => Source::PerRow(&running.queries),
+            Leaf::Key => Source::Counting(keys.start as i32),
+            Leaf::Diagonal => Source::Uniform(sequence.diagonal as u32),
+            Leaf::PerHead(tensor) => Source::PerRow(&running.per_head[tensor]),
+            Leaf::PerScore(_) => unreachable!("attention over a cache takes no per-score tensor"),
+        });
         let mut decays = [0.0; PANEL];
-        let rows = self.scores.rows_mut().zip(&mut running.rows).zip(&mut decays);
+        let rows = self.scores.rows_mut().zip(&mut running.rows).zip(&running.queries).zip(&mut decays);
         vectorized!(simd, {
-            for ((scores, row), decay) in rows {
-                change(simd, scores, problem.scale as f32, problem.softcap.map(|cap| cap as f32));
-                if problem.alibi.is_some() {
-                    add_alibi(simd, scores, row.slope, row.query as i64 + sequence.diagonal - keys.start as i64);
-                }
-                let seen = sequence.keys_seen_by(row.query, problem.window);
+            for (((scores, row), &query), decay) in rows {
+                let seen = sequence.keys_seen_by(query as usize, pass.problem.attention.window);
                 let lanes = [seen.start, seen.end].map(|edge| edge.clamp(keys.start, keys.end) - keys.start);
                 if lanes != [0, scores.len() * S::LANES] {
                     hide_outside(simd, scores, lanes);
@@ -168,25 +184,6 @@ impl<S: Simd> Block<S> {
             }
         });
         decays
-    }
-}
-
-#[inline(always)]
-fn change<S: Simd>(simd: S, scores: &mut [S::Vector], scale: f32, softcap: Option<f32>) {
-    for score in scores {
-        *score = *score * simd.splat(scale);
-        if let Some(softcap) = softcap {
-            *score = math::tanh(simd, *score * simd.splat(softcap.recip())) * simd.splat(softcap);
-        }
-    }
-}
-
-/// `own`: the lane of the row's own key.
-#[inline(always)]
-fn add_alibi<S: Simd>(simd: S, scores: &mut [S::Vector], slope: f32, own: i64) {
-    for (at, score) in scores.iter_mut().enumerate() {
-        let distances = math::abs(simd, simd.splat((own - (at * S::LANES) as i64) as f32) - lane_numbers(simd));
-        *score = distances.mul_add(simd.splat(-slope), *score);
     }
 }
 

@@ -11,6 +11,7 @@ mod task;
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use undivided_core::attention::score_mod::{MAX_SCALARS, ScoreMod};
 use undivided_core::attention::{Cached, CachedProblem};
 use undivided_core::{Result, View};
 
@@ -29,7 +30,9 @@ pub fn cached<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Cached) -> R
     let rotated = append::rotated_queries(simd, memory, problem, &sequences)?;
     let lse = pass.lse.map(|address| attention.lse_layout().map(|layout| layout.at(address).broadcastable::<3>()));
     let q = rotated.as_ref().map_or(attention.q, |rotated| rotated.view);
-    let pass = Pass { memory, problem, q, out: pass.out, lse: lse.transpose()? };
+    let score_mod = attention.score_mod();
+    let pass =
+        Pass { memory, problem, score_mod, scalars: score_mod.scalars(), q, out: pass.out, lse: lse.transpose()? };
     let queries = sequences.iter().map(|located| &located.sequence);
     pass.clear_gaps(&mut queries.map(|it| (it.batch, shifted(&(0..it.queries), it.query_start))));
 
@@ -37,7 +40,7 @@ pub fn cached<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Cached) -> R
     let mut parts = reserve(tasks.len())?;
     parts.resize_with(tasks.len(), OnceLock::new);
     team.share(tasks.len(), tuning::threads_for(work, team.threads), &|claims| {
-        let mut block = Block::new(simd, &attention.sizes)?;
+        let mut block = Block::new(simd, &pass)?;
         for number in claims {
             let (task, mut heads) = (&tasks[number], pass.attend(&mut block, &tasks[number], claims)?);
             match task.parts {
@@ -62,6 +65,8 @@ pub fn cached<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Cached) -> R
 struct Pass<'a> {
     memory: Memory,
     problem: &'a CachedProblem,
+    score_mod: ScoreMod<'a>,
+    scalars: [f32; MAX_SCALARS],
     /// After its rotation.
     q: View,
     out: View,

@@ -9,8 +9,9 @@ use super::split_kv::{Split, SplitKvScheduler};
 use crate::kernels::mma::WarpLayout;
 use crate::kernels::mma::global_tile::pack_row;
 use crate::kernels::parts::Features;
+use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::masking;
-use crate::kernels::parts::scoring::Scoring;
+use crate::kernels::parts::scoring::{Fragment, HeadValues, Scoring};
 use crate::kernels::parts::softmax::{RowSummary, Softmax};
 
 /// How a kernel cuts a KV head's rows and keys.
@@ -66,14 +67,14 @@ struct Row {
 /// What scores need to know of a thread's two rows, in a strip of 16.
 pub struct RowState {
     queries: [I32; 2],
-    slopes: Option<[F32; 2]>,
+    heads: [HeadValues; 2],
 }
 
 impl RowState {
     /// It holds nothing until [`PackedRows::assign`].
     pub fn new(tile: &PackedTile) -> Self {
-        let slopes = tile.features.alibi.map(|_| [F32::unset(), F32::unset()]);
-        Self { queries: [I32::unset(), I32::unset()], slopes }
+        let heads = [(); 2].map(|()| HeadValues::unset(tile.features));
+        Self { queries: [I32::unset(), I32::unset()], heads }
     }
 }
 
@@ -137,17 +138,16 @@ impl<'a> PackedRows<'a> {
         let (features, scoring, split) = (self.config.features, &self.parameters.scoring, self.split);
         for (half, row) in self.of_strip(index).iter().enumerate() {
             strip.queries[half].set(row.query);
-            let slope = scoring.slope(features, split.located.sequence.index, row.head);
-            strip.slopes.zip(slope).inspect(|(slopes, slope)| slopes[half].set(*slope));
+            strip.heads[half].set(scoring.head_values(features, split.located.sequence.index, row.head));
         }
     }
 
     /// Turns the products q·k of the keys from `first_key` into scores, in place.
     pub fn score(&self, strip: &RowState, first_key: I32, scores: &Accumulator) {
         let (Split { located, band, .. }, column) = (self.split, first_key + Accumulator::origin()[1]);
-        let distances = strip.queries.map(|query| (query + located.sequence.diagonal - column).to_float());
-        let alibi = strip.slopes.map(|slopes| [slopes, distances]);
-        Scoring::of_rows(&self.parameters.scoring, self.config.features, alibi).apply(scores);
+        let diagonal = located.sequence.diagonal;
+        let fragment = Fragment { side: Side::Queries, rows: strip.queries, column, diagonal, heads: strip.heads };
+        Scoring::of_rows(&self.parameters.scoring, self.config.features, fragment).apply(scores);
         // A thread's second row has the later query.
         let starts_late = band.start(strip.queries[1]).map_or(false.into(), |start| start.gt(first_key));
         when(warp::any(starts_late | band.end(strip.queries[0]).lt(first_key + scores.columns())), || {

@@ -4,7 +4,7 @@ use undivided_core::matmul::Activation;
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Accumulator, Cell, F32, Float, I32, Pointer, parameters, warp, when};
 
-use super::{Coord, activation};
+use super::Coord;
 
 parameters! {
     pub struct OutputArguments => OutputParameters {
@@ -47,7 +47,7 @@ impl Finish {
 
     pub fn apply(self, sum: F32, bias: Option<F32>) -> F32 {
         let sum = bias.map_or(sum, |bias| sum + bias);
-        self.activation.map_or(sum, |activation| activation::apply(activation, sum))
+        self.activation.map_or(sum, |activation| undivided_expr::ptx::apply(activation.program(), &[sum]))
     }
 
     /// A warp starts to load the biases of `count` columns from `first`. They arrive while it sums.

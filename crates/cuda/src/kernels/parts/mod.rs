@@ -20,30 +20,29 @@ use undivided_ptx::{Float, parameters};
 use self::dropout::DropoutArguments;
 use self::geometry::{Batching, Bounds, GeometryArguments};
 use self::masking::MaskLayout;
-use self::score_tensor::{Access, ScoreTensorArguments};
-use self::scoring::ScoringArguments;
+use self::score_tensor::ScoreTensorArguments;
+use self::scoring::{ScoreMod, ScoringArguments};
 
 /// The options of a problem that change a kernel's text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Features {
     pub batching: Batching,
     pub bounds: Bounds,
-    /// Scores are scaled as they come. Otherwise the scale is folded into the exponent, for which it must be
-    /// positive, of ordinary size and the only change to the scores.
-    pub scales_first: bool,
-    pub softcap: bool,
-    /// Results are f32, so no function may be as coarse as 16 bits allow.
-    pub precise: bool,
-    pub alibi: Option<Float>,
+    /// `None` if scores are only scaled, by a positive number of ordinary size. That scale is folded into exp2.
+    pub score_mod: Option<ScoreMod>,
     pub sinks: Option<Float>,
     pub mask: Option<MaskLayout>,
-    pub bias: Option<(Float, Access)>,
     pub dropout: bool,
     /// For very long rows: the terms between two flushes of [`two_level`] accumulation.
     pub flush_interval: Option<usize>,
 }
 
 impl Features {
+    /// Whether the backward pass keeps a derivative beside each probability, as it does with a softcap.
+    pub fn has_score_derivative(&self) -> bool {
+        self.score_mod.is_some_and(|score_mod| score_mod.program.derivative.is_some())
+    }
+
     /// Whether all tiles have the same blocks, and so take the same time.
     pub fn has_equal_tiles(&self) -> bool {
         self.batching == Batching::Dense && self.bounds == Bounds::None && self.mask.is_none()

@@ -112,7 +112,7 @@ impl<'a> Probabilities<'a> {
 
     /// What another thread needs to go on from here: the probabilities, then any softcap's derivatives.
     pub fn to_values(&self) -> Vec<F32> {
-        [self.values.registers(), if self.features.softcap { &self.derivatives } else { &[] }].concat()
+        [self.values.registers(), if self.features.has_score_derivative() { &self.derivatives } else { &[] }].concat()
     }
 
     /// From [`Self::to_values`], into `room`.
@@ -124,7 +124,8 @@ impl<'a> Probabilities<'a> {
     ) -> Self {
         let (own, derivatives) = values.split_at(room.registers().len());
         room.update(|cell, _| own[cell.index()]);
-        let derivatives = if features.softcap { derivatives.to_vec() } else { vec![1.0.into(); own.len()] };
+        let derivatives =
+            if features.has_score_derivative() { derivatives.to_vec() } else { vec![1.0.into(); own.len()] };
         Self { problem, features, values: room, derivatives }
     }
 
@@ -145,7 +146,7 @@ impl<'a> Probabilities<'a> {
     }
 
     /// From a score's gradient to that of its scaled product.
-    pub fn through_softcap(&self, cell: Cell, gradient: F32) -> F32 {
+    pub fn through_score_mod(&self, cell: Cell, gradient: F32) -> F32 {
         gradient * self.derivatives[cell.index()]
     }
 }

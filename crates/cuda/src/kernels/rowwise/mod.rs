@@ -18,7 +18,6 @@ use undivided_ptx::{F32, Float, Target, for_range, min_blocks_per_sm, parameters
 use self::span::{Chunk, Span};
 use self::stats::{Stats, exp};
 use super::helpers::{TensorArguments, griddep_sync};
-use super::matmul::activation;
 
 /// Bytes in the widest load.
 pub const VECTOR_BYTES: usize = 16;
@@ -177,8 +176,10 @@ impl Config {
             Operation::LogSoftmax => first - max - log_sum,
             Operation::SoftmaxGradient => second * (first - sum),
             Operation::LogSoftmaxGradient => exp(second).mul_add(-sum, first),
-            Operation::Activate(kind) => activation::apply(kind, first),
-            Operation::ActivationGradient(kind) => first * activation::slope(kind, second),
+            Operation::Activate(kind) => undivided_expr::ptx::apply(kind.program(), &[first]),
+            Operation::ActivationGradient(kind) => {
+                undivided_expr::ptx::apply(kind.gradient_program(), &[first, second])
+            }
             Operation::Add | Operation::Sum => first + second,
         });
     }

@@ -100,7 +100,7 @@ fn paging(problem: &CachedProblem, keys: usize) -> Paging {
 
 fn fits_registers(config: &decode::Config) -> bool {
     let is_light = config.element != Float::F32 && config.slice() <= 128 && config.grain == Grain::Chunks;
-    config.warps() <= MOST_WARPS && (config.team.m_tiles == 1 || (is_light && config.features.alibi.is_none()))
+    config.warps() <= MOST_WARPS && (config.team.m_tiles == 1 || (is_light && config.features.row_registers() == 0))
 }
 
 /// `config` with as many stages as fit and pay, and its blocks on a multiprocessor: the most that have two stages each.

@@ -86,7 +86,7 @@ pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> 
     let split = SplitKv { dim, value_dim, group, mla, slices, batch_invariant };
     let columns = PackedTile { slices, ..narrow.tile() }.slice();
     let has_ones = !mla && value_dim <= WIDEST_WITH_ONES;
-    let of_features = 8 * usize::from(features.alibi.is_some()) + 6 * usize::from(features.scales_first);
+    let of_features = features.row_registers() + features.temporary_registers();
     let fitted = |keys: usize| {
         // Producers hold the schedule, and the addresses of their rows.
         let producer_registers = if keys > 64 { 88 } else { 72 };

@@ -70,8 +70,8 @@ fn with_layouts<T>(choose: impl Fn(&[WarpLayout]) -> Option<T>) -> Option<T> {
 /// What features add beyond [`feature_registers`]. The forward kernel needs these for each m-tile.
 fn small_registers(kind: &Kind) -> usize {
     let features = kind.features;
-    let small = [features.softcap, features.bias.is_some(), features.batching == Batching::Packed];
-    8 * small.into_iter().filter(|&is_on| is_on).count()
+    let small = [features.has_score_derivative(), features.batching == Batching::Packed];
+    8 * (small.into_iter().filter(|&is_on| is_on).count() + features.score_loads().count())
 }
 
 /// The f32 mma tiles that can be in flight beside `registers`, or `None` if the kernel would spill. The smallest tiles
@@ -210,7 +210,7 @@ fn backward_registers(
     accs: usize,
 ) -> usize {
     let has_qk = gradients.wanted()[0];
-    let copies = 1 + usize::from(has_qk) + usize::from(has_qk && kind.features.softcap);
+    let copies = 1 + usize::from(has_qk) + usize::from(has_qk && kind.features.has_score_derivative());
     let extra = feature_registers(kind, chunk / 2) + small_registers(kind) + bias_gradient.map_or(0, |_| 16);
     accs + m_tiles * (copies * chunk / 2 + gradients.side().pick(6, 0)) + extra + BACKWARD_REGISTERS
 }

@@ -47,7 +47,7 @@ fn registers(config: &Config, kind: &Kind, gradients: Gradients) -> usize {
     let ([has_qk, has_vo], scores) = (gradients.wanted().map(usize::from), config.columns / 2);
     let accumulators = (kind.dim * has_qk + kind.value_dim * has_vo) / 2;
     let held = [kind.dim, kind.value_dim][..config.register_tiles].iter().sum::<usize>() / 4;
-    let copies = 1 + has_qk * (1 + usize::from(kind.features.softcap));
+    let copies = 1 + has_qk * (1 + usize::from(kind.features.has_score_derivative()));
     // Rounded dS can mostly reuse the registers of the f32 one.
     let rounded = if config.stores_ds_first { 4 } else { scores / 2 };
     let extra = feature_registers(kind, scores) + config.bias_gradient.map_or(0, |_| 16);

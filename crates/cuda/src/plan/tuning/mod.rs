@@ -2,9 +2,10 @@
 
 pub mod backward;
 pub mod forward;
+mod score_mod;
 
+use undivided_ptx::SharedMemory;
 use undivided_ptx::hopper::WARPGROUP_ROWS;
-use undivided_ptx::{Float, SharedMemory};
 
 use super::Chip;
 use super::problem::Kind;
@@ -67,15 +68,14 @@ pub fn shared_room(chip: &Chip) -> usize {
 /// What features add to a thread's registers, with `scores` of its own in a block.
 pub fn feature_registers(kind: &Kind, scores: usize) -> usize {
     let features = kind.features;
-    let bias = features
-        .bias
-        .map_or(0, |bias| if matches!(bias, (Float::Half(_), Access::Pairs)) { scores / 2 + 8 } else { scores + 16 });
     let mask = features.mask.map_or(0, |layout| match layout {
         MaskLayout::Bytes(Access::Pairs) | MaskLayout::Bits(Side::Queries) => 16,
         _ => scores.max(16),
     });
-    let of_scores = 6 * usize::from(features.scales_first || features.sinks.is_some());
-    of_scores + bias.max(mask) + 16 * usize::from(features.dropout) + 8 * usize::from(features.alibi.is_some())
+    let temporaries = features.temporary_registers().max(features.sinks.map_or(0, |_| score_mod::MIN_TEMPORARIES));
+    // A mask is loaded after the score program's tensors are dead.
+    let loads = features.load_registers(scores).max(mask);
+    temporaries + loads + features.row_registers() + 16 * usize::from(features.dropout)
 }
 
 /// With a mask, blocks that line up with its table's are skipped more often.

@@ -216,7 +216,7 @@ impl<'a> Consumer<'a> {
         probabilities.differentiate(&gradients, &deltas.unwrap_or_else(|| (step.stats)(RowStats::DELTA)));
         config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &self.coords(step), &gradients));
         let rounded = Fragments::rounded(config.element, &gradients, |cell, gradient| {
-            probabilities.through_softcap(cell, gradient)
+            probabilities.through_score_mod(cell, gradient)
         });
         let store_ds = |reducer: &DqReducer| reducer.store_ds(self.iteration, self.consumer, &rounded);
         reducer.filter(|_| config.stores_ds_first).inspect(store_ds);

@@ -136,7 +136,7 @@ impl Config {
 
     /// The values that each thread of a pair hands off in a step: P, and with softcap its derivative.
     fn handoff_values(&self) -> usize {
-        usize::from(self.paired) * (1 + usize::from(self.features.softcap)) * self.columns / 2
+        usize::from(self.paired) * (1 + usize::from(self.features.has_score_derivative())) * self.columns / 2
     }
 
     fn shapes(&self, rows: usize) -> [TileShape; 2] {

@@ -248,7 +248,7 @@ impl<'a> Mainloop<'a> {
             probabilities.differentiate(&gradients, &stats.each(RowStats::DELTA, &gradients));
             config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &coords(m_tile), &gradients));
             operands.push(Fragments::rounded(element, &gradients, |cell, gradient| {
-                probabilities.through_softcap(cell, gradient)
+                probabilities.through_score_mod(cell, gradient)
             }));
         }
         take(QK, &operands);

@@ -1,0 +1,140 @@
+//! A formula as instructions in order, with what evaluators and planners need to know of it.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Deref;
+
+use crate::expr::Node;
+use crate::intern::{Interned, Interner};
+use crate::monomial::Monomial;
+use crate::{Expr, Leaf, Op, Type};
+
+/// An interned [`Code`]. It compares and hashes as a pointer, so it can be part of a kernel's cache key.
+///
+/// Making one takes microseconds: make it once, not in each call.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Program(Interned<Code>);
+
+#[derive(PartialEq, Eq, Hash)]
+pub struct Code {
+    /// Operands come before their uses, and steps that only the derivative needs come after the value.
+    pub steps: Vec<Step>,
+    /// The step whose result is the value.
+    pub value: usize,
+    /// The step whose result is the derivative, unless that is 1 everywhere.
+    pub derivative: Option<usize>,
+    /// The most results of operations that are live at once.
+    pub temporaries: usize,
+    scalars: Vec<Monomial>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Step {
+    /// The bits of an f64.
+    Float(u64),
+    Int(i32),
+    /// One of [`Code::scalars`].
+    Scalar(usize),
+    Leaf(Leaf),
+    Op {
+        op: Op,
+        /// Earlier steps. An operation with fewer than three repeats its last.
+        operands: [usize; 3],
+        /// Where an evaluator may keep the result: below [`Code::temporaries`], and never an operand's place.
+        temporary: usize,
+    },
+}
+
+/// What an evaluator gives for one element.
+#[derive(Clone, Copy, Debug)]
+pub struct Outputs<T> {
+    pub value: T,
+    /// 1 if the program has none.
+    pub derivative: T,
+}
+
+impl Program {
+    pub fn new(value: Expr) -> Self {
+        Self::with_derivative(value, 1.0.into())
+    }
+
+    /// The two share their common subexpressions.
+    pub fn with_derivative(value: Expr, derivative: Expr) -> Self {
+        static PROGRAMS: Interner<Code> = Interner::new();
+        let (mut steps, mut scalars, mut visited) = (Vec::new(), Vec::new(), HashMap::new());
+        let mut append = |expr: Expr, operands: &[usize]| {
+            steps.push(match *expr.node() {
+                Node::Scalar(scalar) => scalar.as_constant().map_or_else(
+                    || {
+                        scalars.push(scalar);
+                        Step::Scalar(scalars.len() - 1)
+                    },
+                    |constant| Step::Float(constant.to_bits()),
+                ),
+                Node::Int(value) => Step::Int(value),
+                Node::Leaf(leaf) => Step::Leaf(leaf),
+                Node::Op(op, _) => {
+                    Step::Op { op, operands: [0, 1, 2].map(|at| operands[at.min(operands.len() - 1)]), temporary: 0 }
+                }
+            });
+            steps.len() - 1
+        };
+        let mut output = |expr: Expr| {
+            assert!(expr.result() == Type::Float, "expected a Float result, got {:?}", expr.result());
+            expr.fold_new(&mut visited, &mut append)
+        };
+        let (value, derivative) = (output(value), (derivative.as_constant() != Some(1.0)).then(|| output(derivative)));
+        let mut code = Code { steps, value, derivative, temporaries: 0, scalars };
+        code.allocate_temporaries();
+        Self(PROGRAMS.intern(code))
+    }
+}
+
+impl Deref for Program {
+    type Target = Code;
+
+    fn deref(&self) -> &Code {
+        self.0.0
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let ops = self.steps.iter().filter_map(|step| if let Step::Op { op, .. } = step { Some(op) } else { None });
+        formatter.debug_list().entries(ops).finish()
+    }
+}
+
+impl Code {
+    /// The run-time floats that the steps read, each a product of `parameters`.
+    pub fn scalars(&self, parameters: &[f64]) -> impl ExactSizeIterator<Item = f64> {
+        self.scalars.iter().map(|scalar| scalar.evaluate(parameters))
+    }
+
+    /// Each once.
+    pub fn leaves(&self) -> impl Iterator<Item = Leaf> {
+        self.steps.iter().filter_map(|step| if let Step::Leaf(leaf) = step { Some(*leaf) } else { None })
+    }
+
+    /// Whether a step after `now` reads the result of `step`, or that is an output.
+    pub fn is_live_after(&self, step: usize, now: usize) -> bool {
+        let reads = |later: &Step| matches!(later, Step::Op { operands, .. } if operands.contains(&step));
+        step == self.value || Some(step) == self.derivative || self.steps[now + 1..].iter().any(reads)
+    }
+
+    /// Linear-scan register allocation.
+    fn allocate_temporaries(&mut self) {
+        let mut owners: Vec<usize> = Vec::new();
+        for now in 0..self.steps.len() {
+            let free = owners.iter().position(|&owner| !self.is_live_after(owner, now - 1));
+            if let Step::Op { temporary, .. } = &mut self.steps[now] {
+                *temporary = free.unwrap_or(owners.len());
+                match free {
+                    Some(free) => owners[free] = now,
+                    None => owners.push(now),
+                }
+            }
+        }
+        self.temporaries = owners.len();
+    }
+}
