@@ -264,7 +264,10 @@ fn bad_input_is_an_error_that_names_it() -> Result<()> {
     fails(packed(Tensor::new(&[0f32, 3.0, 7.0], CPU)?), "seqlens_q to be u32, i32 or i64, got f32");
 
     let (q, cache) = (normal(&[23, 4, 8], 0), normal(&[6, 8, 2, 8], 0));
-    fails(paged([&q, &cache, &cache], &[[0, 0, 0], [0, 6, 0], [0, 0, 0]], None), "block_table[1][1] to be one of 6 pages, got 6");
+    fails(
+        paged([&q, &cache, &cache], &[[0, 0, 0], [0, 6, 0], [0, 0, 0]], None),
+        "block_table[1][1] to be one of 6 pages, got 6",
+    );
     fails(paged([&q, &cache, &cache.narrow(1, 0, 4)?], &PAGES, None), "got v [6, 4, 2, 8]");
     fails(paged([&q, &cache, &cache], &PAGES, Some(&Tensor::new(&[[[0i32, 1]]], CPU)?)), "of shape (3, ranges, 2)");
     Ok(())

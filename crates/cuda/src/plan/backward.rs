@@ -20,8 +20,8 @@ use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::{Batching, Side};
 use crate::kernels::parts::probabilities::Gradients;
-use crate::kernels::parts::schedule::{ScheduleArguments, Scheme};
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
+use crate::kernels::parts::tile_scheduler::{SchedulerArguments, SchedulerMode};
 use crate::kernels::parts::{Features, ProblemArguments};
 
 /// A launch that reduces or copies what the main kernels wrote into one of the caller's gradients.
@@ -136,8 +136,8 @@ pub struct Operands {
     pub streamed: [Tensor; 2],
     pub targets: [Tensor; 2],
     pub bias_gradient: ScoreTensorArguments,
-    pub scheme: Scheme,
-    pub schedule: ScheduleArguments,
+    pub mode: SchedulerMode,
+    pub schedule: SchedulerArguments,
     /// The grid of a persistent kernel.
     pub blocks: usize,
 }
@@ -197,7 +197,8 @@ impl BackwardPlanner<'_, '_> {
             }
         };
         let parts = division.parts[0] * division.parts[1];
-        let scheme = Scheme { splits: parts > 1, serial: division.serial.contains(&true), ..Scheme::default() };
+        let mode =
+            SchedulerMode { splits: parts > 1, serial: division.serial.contains(&true), ..SchedulerMode::default() };
         let mut targets = resident;
         for at in (0..2).filter(|&at| gradients.wanted()[at]) {
             let gradient = Tensor::of(&[side.pick(views.dq, views.dk), views.dv][at]);
@@ -206,7 +207,7 @@ impl BackwardPlanner<'_, '_> {
         let (blocks, schedule) =
             schedule::arguments(self.builder, &self.pass.problem, work, tiling, division, is_dynamic)?;
         let bias_gradient = bias.map_or(Tensor::NULL, |bias| bias.tensor).score_arguments();
-        Ok(Operands { resident, streamed, targets, bias_gradient, scheme, schedule, blocks })
+        Ok(Operands { resident, streamed, targets, bias_gradient, mode, schedule, blocks })
     }
 
     /// Where a kernel writes `gradient`: in place, to a TMA-compatible copy, or as `parts` partials of `width` columns.

@@ -45,10 +45,10 @@ pub fn rowwise(pass: &Pass, chip: &Chip) -> Result<Plan> {
     let tensors = [&pass.inputs[0], &pass.inputs[1], &pass.out].map(Tensor::of);
     let (config, span) = choose(pass, access(pass, &tensors), chip, builder.target);
     let (shape, parts) = (pass.out.shape(), pass.columns().div_ceil(span).max(1));
-    let groups = pass.rows().div_ceil(config.rows);
+    let warpgroups = pass.rows().div_ceil(config.rows);
     let fits = |count: usize| i32::try_from(count).is_ok();
     ensure!(
-        fits(groups.saturating_mul(parts)) && (!config.nested || shape[1..3].iter().copied().all(fits)),
+        fits(warpgroups.saturating_mul(parts)) && (!config.nested || shape[1..3].iter().copied().all(fits)),
         Unsupported,
         "expected a tensor that under 2^31 thread blocks cover, got shape {:?}",
         pass.inputs[0].shape()
@@ -69,7 +69,7 @@ pub fn rowwise(pass: &Pass, chip: &Chip) -> Result<Plan> {
         let config = Config { stage, loops: config.loops || only_merges, ..config };
         builder.launch(
             Variant::Rowwise(config, builder.target),
-            if only_merges { groups } else { groups * parts },
+            if only_merges { warpgroups } else { warpgroups * parts },
             &arguments,
         );
     }

@@ -8,23 +8,23 @@ use super::builder::PlanBuilder;
 use super::tuning;
 use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::{GAPS, Side};
-use crate::kernels::parts::schedule::ScheduleArguments;
+use crate::kernels::parts::tile_scheduler::SchedulerArguments;
 
 /// A problem's size as seen from one side. Packed sequences are taken to have their mean length.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Work {
     pub sequences: usize,
-    /// That own rows.
+    /// The heads that have rows of their own.
     pub heads: usize,
-    /// The query heads that a tile walks over.
-    pub walks: usize,
+    /// The query heads that one tile loops over.
+    pub inner_heads: usize,
     /// In a sequence.
     pub rows: usize,
     pub columns: usize,
     /// The columns that a row sees: on average, and at most.
     pub mean_seen: f32,
     pub most_seen: f32,
-    /// Of the sums that tiles add to, for each column of a head.
+    /// Of the global accumulator that tiles add to, for each column of a head.
     pub summed_bytes: usize,
     /// How many edges of the window cross a tile.
     edges: usize,
@@ -44,7 +44,7 @@ impl Work {
         Self {
             sequences,
             heads: side.pick(sizes.heads, sizes.kv_heads),
-            walks: side.pick(1, sizes.group()),
+            inner_heads: side.pick(1, sizes.group()),
             rows,
             columns,
             mean_seen: samples.iter().sum::<f32>() / SAMPLES as f32,
@@ -66,14 +66,14 @@ impl Work {
         let all = self.columns.div_ceil(columns).max(1) as f32;
         let steps =
             |seen: f32| if self.edges == 0 { all } else { ((seen + beyond_edges) / columns as f32).clamp(1.0, all) };
-        [self.mean_seen, self.most_seen].map(|seen| steps(seen) * self.walks as f32)
+        [self.mean_seen, self.most_seen].map(|seen| steps(seen) * self.inner_heads as f32)
     }
 }
 
-/// How tiles become items, beyond one each.
+/// How tiles map to work tiles, where that is not one to one.
 #[derive(Clone, Copy, Debug)]
 pub struct Division {
-    /// Shares of a group's heads, and of a tile's blocks.
+    /// Splits of a GQA group's heads, and of a tile's blocks.
     pub parts: [usize; 2],
     /// Whether one block takes all sequences of a tile in turn, and all heads.
     pub serial: [bool; 2],
@@ -83,7 +83,7 @@ impl Division {
     pub const NONE: Self = Self { parts: [1, 1], serial: [false, false] };
 }
 
-/// The blocks to launch, and their schedule. With `counted`, all tickets are drawn if there are flags for it.
+/// The blocks to launch, and their schedule. With `counted`, they draw from a counter if there are flags for it.
 pub fn arguments(
     builder: &mut PlanBuilder,
     problem: &Problem,
@@ -91,7 +91,7 @@ pub fn arguments(
     tiling: Tiling,
     division: Division,
     counted: bool,
-) -> Result<(usize, ScheduleArguments)> {
+) -> Result<(usize, SchedulerArguments)> {
     let (sizes, parts) = (&problem.sizes, division.parts[0] * division.parts[1]);
     let serial = [(division.serial[0], work.sequences), (division.serial[1], work.heads)]
         .map(|(is, all)| if is { all } else { 1 });
@@ -100,13 +100,17 @@ pub fn arguments(
     // Each packed sequence may add a part-filled tile.
     let most_tiles =
         if problem.is_packed() { rows.min(tiles + sizes.sequences + GAPS) } else { sizes.batch / serial[0] * tiles };
-    let tickets = most_tiles.saturating_mul(units);
-    ensure!(tickets < 1 << 30, Unsupported, "q and k make {tickets} tiles; the GPU takes fewer than 2^30 in one call");
+    let work_count = most_tiles.saturating_mul(units);
+    ensure!(
+        work_count < 1 << 30,
+        Unsupported,
+        "q and k make {work_count} tiles; the GPU takes fewer than 2^30 in one call"
+    );
 
-    // Query heads that share keys, and the parts of a tile, stream the same tokens.
+    // Query heads that share a KV head, and the splits of a tile, stream the same tokens.
     let sharers = tiling.side.pick(sizes.group(), division.parts[1]).min(units);
     let token_bytes = (problem.dtype.bytes() * (sizes.dim + sizes.value_dim) + work.summed_bytes)
-        * work.walks.div_ceil(division.parts[0]);
+        * work.inner_heads.div_ceil(division.parts[0]);
     let cached_tokens = tuning::section_bytes(builder.chip) / token_bytes;
     // With too few tiles in the last section, its long ones would end long after the rest: that costs more than L2 saves.
     let multiprocessors = builder.chip.multiprocessors as usize;
@@ -114,20 +118,20 @@ pub fn arguments(
     let section = if problem.is_packed() {
         if work.edges == 0 { 0 } else { (cached_tokens * sharers).max(multiprocessors * tiling.rows).min(1 << 30) }
     } else {
-        let owners = (tickets / tiles).div_ceil(sharers);
+        let owners = (work_count / tiles).div_ceil(sharers);
         let sections = owners.div_ceil((cached_tokens / work.columns.max(1)).max(1));
         let least_owners = least_tiles.div_ceil(tiles * sharers).next_power_of_two();
-        (owners.div_ceil(sections).max(least_owners) * sharers).min(tickets / tiles)
+        (owners.div_ceil(sections).max(least_owners) * sharers).min(work_count / tiles)
     };
 
-    let schedule = ScheduleArguments {
+    let schedule = SchedulerArguments {
         tiles: tiles as i32,
-        tickets: tickets as i32,
+        work_count: work_count as i32,
         units: units as i32,
         section: section as i32,
-        counters: if counted && tickets > multiprocessors { builder.flags(2) } else { Address::NULL },
+        counters: if counted && work_count > multiprocessors { builder.flags(2) } else { Address::NULL },
         assigned: 0,
-        shared_steps: 0,
+        stream_k_steps: 0,
         runs: 0,
         run: 0,
         longer_runs: 0,
@@ -135,13 +139,13 @@ pub fn arguments(
         block_parts: division.parts[1] as i32,
         serial: serial.map(|count| count as i32),
     };
-    Ok((tickets.min(multiprocessors), schedule))
+    Ok((work_count.min(multiprocessors), schedule))
 }
 
-/// The last full wave of equal tiles and the remainder, cut into a run of steps for each block.
+/// Stream-K: the last full wave of equal tiles and the remainder, cut into a run of steps for each block.
 #[derive(Clone, Copy, Debug)]
 pub struct StreamKWaves {
-    /// Before them, in which each block takes one tile whole.
+    /// The waves before them, in which each block takes one tile whole.
     pub whole_waves: usize,
     pub steps: usize,
     pub run: usize,
@@ -149,7 +153,7 @@ pub struct StreamKWaves {
 }
 
 impl StreamKWaves {
-    /// Sharing earlier waves too would spread the blocks over all heads at once, and out of L2.
+    /// Stream-K on earlier waves too would spread the blocks over all heads at once, and out of L2.
     pub fn new(tiles: usize, steps_each: usize, blocks: usize) -> Option<Self> {
         let whole_waves = (tiles / blocks).checked_sub(1).filter(|_| !tiles.is_multiple_of(blocks))?;
         let steps = (tiles - whole_waves * blocks) * steps_each;
@@ -160,10 +164,10 @@ impl StreamKWaves {
         (run * blocks < 1 << 30).then_some(Self { whole_waves, steps, run, longer_runs })
     }
 
-    pub fn apply(&self, blocks: usize, schedule: &mut ScheduleArguments) {
-        schedule.tickets = (self.whole_waves * blocks) as i32;
+    pub fn apply(&self, blocks: usize, schedule: &mut SchedulerArguments) {
+        schedule.work_count = (self.whole_waves * blocks) as i32;
         let runs = (self.steps - self.longer_runs).div_ceil(self.run);
-        [schedule.shared_steps, schedule.runs, schedule.run, schedule.longer_runs] =
+        [schedule.stream_k_steps, schedule.runs, schedule.run, schedule.longer_runs] =
             [self.steps, runs, self.run, self.longer_runs].map(|count| count as i32);
         if self.whole_waves == 0 {
             schedule.counters = Address::NULL;

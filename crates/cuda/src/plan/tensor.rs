@@ -5,7 +5,7 @@ use undivided_ptx::launch::{Address, MapElement, Swizzle, TensorMap};
 use undivided_ptx::{Float, Half, TileShape};
 
 use crate::kernels::helpers::TensorArguments;
-use crate::kernels::hopper::transfer::{MapArguments, RAGGED_TOKENS};
+use crate::kernels::hopper::tma::{RAGGED_TOKENS, TmaArguments};
 use crate::kernels::mma::Slice;
 use crate::kernels::mma::global_tile::TokenArguments;
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
@@ -102,11 +102,11 @@ impl Tensor {
         }
     }
 
-    /// The same for attention, where a `ragged` descriptor ends at each sequence's end: see [`MapArguments`].
-    pub fn map(&self, rows: usize, ragged: bool) -> Result<MapArguments> {
+    /// The same for attention, where a `ragged` descriptor ends at each sequence's end: see [`TmaArguments`].
+    pub fn map(&self, rows: usize, ragged: bool) -> Result<TmaArguments> {
         let mut map = self.tensor_map(rows);
         if !ragged {
-            return Ok(MapArguments { map, steps: [0; 2] });
+            return Ok(TmaArguments { map, steps: [0; 2] });
         }
         let ([dim, tokens, heads, batch, _], [token_stride, head_stride, ..]) = (map.extents, map.strides);
         let strides = [self.strides[0] as u64, token_stride];
@@ -124,7 +124,7 @@ impl Tensor {
         let wrap = token_stride.wrapping_neg() % (u64::MAX / length + 1);
         (map.rank, map.extents) = (5, [dim, length, heads, last_end + 1, length + 1]);
         map.strides = [token_stride, head_stride, unit, wrap];
-        Ok(MapArguments { map, steps: steps.map(|step| step as i32) })
+        Ok(TmaArguments { map, steps: steps.map(|step| step as i32) })
     }
 
     pub fn extents(&self) -> [i32; 4] {

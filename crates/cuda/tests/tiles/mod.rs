@@ -14,9 +14,9 @@ const LENGTHS: [usize; 17] = [1, 16, 30, 48, 64, 77, 96, 112, 128, 192, 256, 400
 /// What of a kernel sets the sizes of its wgmmas and of its buffers.
 fn tile(kernel: &Variant) -> Option<String> {
     Some(match kernel {
-        Variant::Forward(it) => format!("forward {:?}", (it.dim, it.value_dim, it.groups, it.keys)),
+        Variant::Forward(it) => format!("forward {:?}", (it.dim, it.value_dim, it.warpgroups, it.keys)),
         Variant::Backward(it) => {
-            format!("backward {:?}", (it.dim, it.value_dim, it.groups, it.columns, it.gradients(), it.paired))
+            format!("backward {:?}", (it.dim, it.value_dim, it.warpgroups, it.columns, it.gradients(), it.paired))
         }
         _ => return None,
     })

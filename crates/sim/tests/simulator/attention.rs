@@ -267,7 +267,7 @@ fn the_dk_dv_kernel_accumulates_dq() {
     for (case, multiprocessors, splits) in cases {
         let mut backend = Planned::new(simulator(multiprocessors), multiprocessors, true);
         assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
-        let is_meant = |kernel: &Variant| matches!(kernel, Variant::Backward(config) if config.dq_panels() > 0 && config.scheme.splits == splits);
+        let is_meant = |kernel: &Variant| matches!(kernel, Variant::Backward(config) if config.dq_panels() > 0 && config.mode.splits == splits);
         assert!(backend.kernels.iter().any(is_meant), "{}: the plan is not the one that is to be tested", case.name);
     }
 }

@@ -7,7 +7,7 @@ use undivided_ptx::{Float, I32, Pointer, Pred, Target, branch, for_range, parame
 
 use crate::kernels::helpers::{self, TensorArguments, TensorParameters};
 use crate::kernels::parts::geometry::{Batching, GeometryArguments, GeometryParameters, Side};
-use crate::kernels::parts::kv_cache::{KvCacheArguments, Located};
+use crate::kernels::parts::kv_cache::{CachedSequence, KvCacheArguments};
 
 const VECTOR_BYTES: usize = 16;
 /// Of K and of V, for each lane: enough loads in flight to keep up with memory.
@@ -30,7 +30,7 @@ pub struct Config {
     pub padded_dim: usize,
     /// 0 without new values.
     pub value_dim: usize,
-    /// The keys' first columns that are not written, as the values lie there.
+    /// With MLA, the first columns of K that are not written, since V lies there.
     pub overlaid: usize,
     pub batching: Batching,
     pub page_size: Option<usize>,
@@ -107,22 +107,22 @@ impl Config {
             helpers::with_task(warp::LANES, parameters.extents, |[batch, token, head]| {
                 let Parameters { geometry, cache, kv_heads, .. } = parameters;
                 let index = if self.batching == Batching::Packed { sequence_of(geometry, token) } else { batch };
-                let located = cache.locate(geometry, self.batching, index);
+                let cached = cache.locate(geometry, self.batching, index);
                 branch(
                     head.lt(*kv_heads) | self.rotation.is_none(),
-                    || self.append(parameters, &located, [batch, token, head]),
-                    || self.rotate_query(parameters, &located, [batch, token, head - *kv_heads]),
+                    || self.append(parameters, &cached, [batch, token, head]),
+                    || self.rotate_query(parameters, &cached, [batch, token, head - *kv_heads]),
                 );
             });
         })
     }
 
-    fn append(&self, parameters: &Parameters, located: &Located, indices: [I32; 3]) {
+    fn append(&self, parameters: &Parameters, cached: &CachedSequence, indices: [I32; 3]) {
         let Parameters { sources, targets, cache, .. } = parameters;
-        let number = indices[1] - located.sequence.queries.start;
-        when(number.below(located.appended.length), || {
-            let slot = located.appended.start + number;
-            let page = cache.page_of(self.page_size, located.row, slot);
+        let number = indices[1] - cached.sequence.queries.start;
+        when(number.below(cached.appended.length), || {
+            let slot = cached.appended.start + number;
+            let page = cache.page_of(self.page_size, cached.row, slot);
             if self.vectorized {
                 return self.copy_vectors(parameters, indices, cache.place(self.page_size, page, slot));
             }
@@ -158,10 +158,10 @@ impl Config {
         }
     }
 
-    fn rotate_query(&self, parameters: &Parameters, located: &Located, indices: [I32; 3]) {
-        let (Some(rotation), sequence) = (self.rotation, &located.sequence) else { return };
+    fn rotate_query(&self, parameters: &Parameters, cached: &CachedSequence, indices: [I32; 3]) {
+        let (Some(rotation), sequence) = (self.rotation, &cached.sequence) else { return };
         let query = indices[1] - sequence.queries.start;
-        let position = located.position(query, rotation.queries);
+        let position = cached.position(query, rotation.queries);
         when(query.below(sequence.queries.length), || {
             let row = Row(&parameters.sources[2], indices);
             let rotated = self.load(parameters, row, [self.dim, self.padded_dim], Some(position));
@@ -172,23 +172,23 @@ impl Config {
     /// The bits of a lane's columns below `end`, which are zero from `dim` on; rotated if there is a position.
     fn load(&self, parameters: &Parameters, row: Row, [dim, end]: [usize; 2], position: Option<I32>) -> Vec<I32> {
         let element = self.element;
-        let load = |(turn, (column, _)): (usize, (I32, Pred))| {
+        let load = |(index, (column, _)): (usize, (I32, Pred))| {
             let bits = row.at(column).load_bits_if(column.lt(dim), element.bytes());
-            let rotation = self.rotation.filter(|rotation| turn * warp::LANES < 2 * rotation.pairs);
+            let rotation = self.rotation.filter(|rotation| index * warp::LANES < 2 * rotation.pairs);
             let Some((Rotation { float, pairs, interleaved, .. }, position)) = rotation.zip(position) else {
                 return bits;
             };
             let is_first = if interleaved { (column % 2).eq(0) } else { column.lt(pairs) };
-            let (apart, turns) = (if interleaved { 1 } else { pairs as i32 }, column.lt(2 * pairs));
+            let (distance, is_rotated) = (if interleaved { 1 } else { pairs as i32 }, column.lt(2 * pairs));
             let pair = if interleaved { column / 2 } else { is_first.select(column, column - pairs) };
-            let read = |place: Pointer, float: Float| float.decode(place.load_bits_if(turns, float.bytes()));
-            let partner = read(row.at(column + is_first.select(apart, -apart)), element);
+            let read = |place: Pointer, float: Float| float.decode(place.load_bits_if(is_rotated, float.bytes()));
+            let partner = read(row.at(column + is_first.select(distance, -distance)), element);
             let [cos, sin] =
                 parameters.tables.map(|it| read(it.at(&[position.min(parameters.last_position), pair]), float));
             let rotated = element.decode(bits) * cos + is_first.select(-partner, partner) * sin;
             // Such a key must not look sound to later calls.
             let rotated = position.gt(parameters.last_position).select(f32::NAN, rotated);
-            turns.select(element.encode(rotated), bits)
+            is_rotated.select(element.encode(rotated), bits)
         };
         columns(end).enumerate().map(load).collect()
     }

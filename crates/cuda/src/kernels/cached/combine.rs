@@ -13,22 +13,22 @@ use crate::kernels::helpers::{self, THREADS, TensorArguments};
 use crate::kernels::lengths::cache::{self, CacheArguments};
 use crate::kernels::parts::geometry::{Batching, GAPS, GeometryArguments, Side};
 
-/// Of a thread, and of a task, with [`Tasks::Rows`].
+/// The columns of a thread, and of a warp, with [`Tasks::Rows`].
 const OWN_COLUMNS: usize = 4;
 pub const COLUMNS: usize = OWN_COLUMNS * warp::LANES;
-/// Of a thread, with [`Tasks::SplitTiles`]: 16 bytes of the output.
+/// Those of a thread with [`Tasks::SplitTiles`]: 16 bytes of the output.
 pub const TILE_COLUMNS: usize = 8;
 
 parameters! {
-    /// The results of parts of rows.
+    /// The scratch for partial results.
     pub struct PartialArguments => PartialParameters {
         /// A [`Record`] for each (batch, token, head), or a [`SplitTile`] for each block of the main kernel.
         records: TensorArguments,
-        /// For each place, an output in f32; and a [`Level`].
+        /// For each place, a normalized output in f32; and a [`LogSum`].
         values: Address,
-        levels: Address,
+        log_sums: Address,
         places: i32,
-        /// The output's dim, in whole chunks.
+        /// The output's dim, rounded up to 16 bytes.
         dim: i32,
     }
 }
@@ -38,11 +38,11 @@ impl PartialParameters {
         self.values.strided(&[place], &[self.dim.widen() * 4i64])
     }
 
-    pub fn level_at(&self, place: I32) -> Pointer {
-        self.levels.index(place, Level::BYTES)
+    pub fn log_sum_at(&self, place: I32) -> Pointer {
+        self.log_sums.index(place, LogSum::BYTES)
     }
 
-    /// The union of a row's parts `first`, `first + stride` and so on, of which a thread loads `depth` at once.
+    /// Merges a row's splits `first`, `first + stride` and so on, of which a thread loads `depth` at once.
     fn join<const WIDTH: usize>(
         &self,
         record: &Record,
@@ -50,37 +50,37 @@ impl PartialParameters {
         unit: F32,
         (first, stride): (I32, usize),
         depth: usize,
-    ) -> Part<WIDTH> {
-        let joined = Part::new([0.0, f32::NEG_INFINITY].map(F32::variable), [0.0; WIDTH].map(F32::variable));
+    ) -> Partial<WIDTH> {
+        let joined = Partial::new([0.0, f32::NEG_INFINITY].map(F32::variable), [0.0; WIDTH].map(F32::variable));
         let load = |number: I32| {
-            let within = number.min(record.parts - 1);
+            let within = number.min(record.splits - 1);
             let place = within.eq(0).select(record.first, record.place + within * record.stride);
             let place = place.clamp(0, self.places - 1);
-            let [offset, log_sum] = self.level_at(place).load_vector::<F32, 2>();
-            let log_sum = number.lt(record.parts).select(log_sum, f32::NEG_INFINITY);
+            let [offset, log_sum] = self.log_sum_at(place).load_vector::<F32, 2>();
+            let log_sum = number.lt(record.splits).select(log_sum, f32::NEG_INFINITY);
             let values = self.values_at(place).index(column, 4);
             let fours: Vec<[F32; 4]> = (0..WIDTH / 4).map(|at| values.index(at, 16).load_vector()).collect();
-            Part::new([offset, log_sum], std::array::from_fn(|at| fours[at / 4][at % 4]))
+            Partial::new([offset, log_sum], std::array::from_fn(|at| fours[at / 4][at % 4]))
         };
         let add = |first: I32, depth: usize| {
-            let parts: Vec<_> = (0..depth).map(|turn| load(first + turn * stride)).chain([joined]).collect();
-            let union = Part::union(&parts, unit);
+            let splits: Vec<_> = (0..depth).map(|turn| load(first + turn * stride)).chain([joined]).collect();
+            let union = Partial::union(&splits, unit);
             joined.registers().zip(union.registers()).for_each(|(variable, value)| variable.set(value));
         };
         let shallow = depth / 4;
-        // Loads beyond the last part take their time too.
+        // Loads beyond the last split take their time too.
         branch(
-            (record.parts - 1).below(stride * shallow) & (shallow > 1),
+            (record.splits - 1).below(stride * shallow) & (shallow > 1),
             || add(first, shallow),
-            || for_range(first, record.parts, stride * depth, |first| add(first, depth)),
+            || for_range(first, record.splits, stride * depth, |first| add(first, depth)),
         );
         joined
     }
 }
 
-/// Where the parts of a row are: the first at `first`, and part `j` at `place + j · stride`.
+/// Where a row's partial results are: the first at `first`, and split `j` at `place + j · stride`.
 pub struct Record {
-    pub parts: I32,
+    pub splits: I32,
     pub first: I32,
     pub place: I32,
     pub stride: I32,
@@ -89,10 +89,10 @@ pub struct Record {
 impl Record {
     pub const WORDS: usize = 4;
 
-    /// Of a row of the tile whose first piece has this `partials`.
+    /// Of a row of the tile whose first split has these `partials`.
     pub fn of(partials: &Partials, in_tile: I32) -> Self {
         Self {
-            parts: partials.parts,
+            splits: partials.splits,
             first: partials.own_place + in_tile,
             place: partials.place + in_tile,
             stride: partials.stride,
@@ -100,12 +100,12 @@ impl Record {
     }
 
     pub fn store(&self, target: Pointer) {
-        target.store_vector(&[self.parts, self.first, self.place, self.stride]);
+        target.store_vector(&[self.splits, self.first, self.place, self.stride]);
     }
 
     fn load(source: Pointer) -> Self {
-        let [parts, first, place, stride] = source.load_vector();
-        Self { parts, first, place, stride }
+        let [splits, first, place, stride] = source.load_vector();
+        Self { splits, first, place, stride }
     }
 }
 
@@ -129,8 +129,8 @@ impl SplitTile {
         Self::from_words([0.into(); Self::WORDS])
     }
 
-    pub fn of(&Split { located, kv_head, row, rows, partials, .. }: &Split) -> Self {
-        let (batch, token) = (located.sequence.batch, located.sequence.queries.start);
+    pub fn of(&Split { cached, kv_head, row, rows, partials, .. }: &Split) -> Self {
+        let (batch, token) = (cached.sequence.batch, cached.sequence.queries.start);
         Self { record: Record::of(&partials, 0.into()), batch, token, kv_head, row, rows }
     }
 
@@ -147,19 +147,19 @@ impl SplitTile {
         Self::from_words(std::array::from_fn(|at| words[at / 4][at % 4]))
     }
 
-    fn from_words([parts, first, place, stride, batch, token, kv_head, row, rows, ..]: [I32; Self::WORDS]) -> Self {
-        Self { record: Record { parts, first, place, stride }, batch, token, kv_head, row, rows }
+    fn from_words([splits, first, place, stride, batch, token, kv_head, row, rows, ..]: [I32; Self::WORDS]) -> Self {
+        Self { record: Record { splits, first, place, stride }, batch, token, kv_head, row, rows }
     }
 }
 
-/// A part's sum of weights is `exp2(offset · unit + log_sum)`. One f32 would lose it at huge scores.
+/// A split's LSE, in two numbers: its row sum is `exp2(offset · unit + log_sum)`. One f32 would lose it at huge scores.
 #[derive(Clone, Copy)]
-pub struct Level {
+pub struct LogSum {
     offset: F32,
     log_sum: F32,
 }
 
-impl Level {
+impl LogSum {
     pub const BYTES: usize = 8;
 
     fn is_empty(self) -> Pred {
@@ -171,11 +171,11 @@ impl Level {
         (self.offset - other.offset).mul_add(unit, self.log_sum - other.log_sum)
     }
 
-    fn highest(levels: &[Self], unit: F32) -> Self {
-        if let [only] = *levels {
+    fn highest(log_sums: &[Self], unit: F32) -> Self {
+        if let [only] = *log_sums {
             return only;
         }
-        let (one, other) = levels.split_at(levels.len() / 2);
+        let (one, other) = log_sums.split_at(log_sums.len() / 2);
         let (one, other) = (Self::highest(one, unit), Self::highest(other, unit));
         let wins = one.above(other, unit).gt(0.0) | other.is_empty();
         Self { offset: wins.select(one.offset, other.offset), log_sum: wins.select(one.log_sum, other.log_sum) }
@@ -184,12 +184,12 @@ impl Level {
 
 /// A thread's columns of the output over some keys.
 #[derive(Clone, Copy)]
-struct Part<const WIDTH: usize = OWN_COLUMNS> {
-    level: Level,
+struct Partial<const WIDTH: usize = OWN_COLUMNS> {
+    lse: LogSum,
     values: [F32; WIDTH],
 }
 
-impl<const WIDTH: usize> Part<WIDTH> {
+impl<const WIDTH: usize> Partial<WIDTH> {
     fn empty() -> Self {
         Self::new([0.0, f32::NEG_INFINITY].map(F32::from), [0.0.into(); WIDTH])
     }
@@ -197,23 +197,23 @@ impl<const WIDTH: usize> Part<WIDTH> {
     /// Writes the results of a row from `column` on. `lse` is the tensor, which may be null, and the row's place.
     fn store(&self, element: Float, out: Pointer, column: I32, lse: (Pointer, Pointer), unit: F32) {
         out.index(column, element.bytes()).store_floats(element, &self.values);
-        let natural = self.level.offset.mul_add(unit, self.level.log_sum * LN_2);
+        let natural = self.lse.offset.mul_add(unit, self.lse.log_sum * LN_2);
         when(column.eq(0) & !lse.0.is_null(), || lse.1.store(natural));
     }
 
     fn new([offset, log_sum]: [F32; 2], values: [F32; WIDTH]) -> Self {
-        Self { level: Level { offset, log_sum }, values }
+        Self { lse: LogSum { offset, log_sum }, values }
     }
 
     fn registers(&self) -> impl Iterator<Item = F32> {
-        [self.level.offset, self.level.log_sum].into_iter().chain(self.values)
+        [self.lse.offset, self.lse.log_sum].into_iter().chain(self.values)
     }
 
-    fn union(parts: &[Self], unit: F32) -> Self {
-        let top = Level::highest(&parts.iter().map(|part| part.level).collect::<Vec<_>>(), unit);
+    fn union(splits: &[Self], unit: F32) -> Self {
+        let top = LogSum::highest(&splits.iter().map(|part| part.lse).collect::<Vec<_>>(), unit);
         let (mut total, mut sums) = (F32::from(0.0), [F32::from(0.0); WIDTH]);
-        for Self { level, values } in parts {
-            let weight = level.is_empty().select(0.0, level.above(top, unit).exp2());
+        for Self { lse, values } in splits {
+            let weight = lse.is_empty().select(0.0, lse.above(top, unit).exp2());
             total = total + weight;
             sums = std::array::from_fn(|column| values[column].mul_add(weight, sums[column]));
         }
@@ -225,7 +225,7 @@ impl<const WIDTH: usize> Part<WIDTH> {
 /// How the kernel finds its work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Tasks {
-    /// A warp reads the [`Record`] of each row; or, `by_block`, a whole block shares the row's parts.
+    /// A warp reads the [`Record`] of each row; or, `by_block`, a whole block shares the row's splits.
     Rows { by_block: bool, check: Option<cache::Config> },
     /// Where most rows are whole, it visits only each block's [`SplitTile`].
     SplitTiles,
@@ -237,7 +237,7 @@ pub struct Config {
     /// Then `tasks` has no check.
     pub packed: bool,
     pub tasks: Tasks,
-    /// The parts that a thread loads at once; a quarter of that where a row has no more.
+    /// The splits that a thread loads at once; a quarter of that where a row has no more.
     pub depth: usize,
 }
 
@@ -250,7 +250,7 @@ parameters! {
         geometry: GeometryArguments,
         cache: CacheArguments,
         batch: i32,
-        most_parts: i32,
+        max_splits: i32,
         /// For [`Tasks::SplitTiles`]: the blocks of the main kernel, and the most rows of a tile.
         main_blocks: i32,
         tile_rows: i32,
@@ -261,7 +261,7 @@ parameters! {
 }
 
 impl Config {
-    /// That share a row.
+    /// The threads that share a row.
     pub fn row_threads(&self) -> usize {
         if matches!(self.tasks, Tasks::Rows { by_block: true, .. }) { THREADS } else { warp::LANES }
     }
@@ -277,7 +277,7 @@ impl Config {
 
     fn combine_tiles(&self, parameters: &Parameters, target: Target) {
         let Parameters { partial, geometry, out, lse, .. } = parameters;
-        let store = |part: Part<TILE_COLUMNS>, indices: [I32; 3], chunk: I32| {
+        let store = |part: Partial<TILE_COLUMNS>, indices: [I32; 3], chunk: I32| {
             let lse = (lse.address, lse.at(&indices));
             part.store(self.element, out.at(&indices), chunk * TILE_COLUMNS, lse, parameters.unit);
         };
@@ -288,7 +288,7 @@ impl Config {
         let gap = |gap: usize| geometry.sequence(Batching::Packed, Side::Queries, geometry.sequences + gap).queries;
         let gaps: Vec<_> = (0..GAPS).filter(|_| self.packed).map(gap).collect();
 
-        when(record.parts.gt(1) & in_tile.lt(parameters.tile_rows.min(rows - row)), || {
+        when(record.splits.gt(1) & in_tile.lt(parameters.tile_rows.min(rows - row)), || {
             let record = Record { first: record.first + in_tile, place: record.place + in_tile, ..record };
             let part = partial.join(&record, chunk * TILE_COLUMNS, parameters.unit_log2, (0.into(), 1), self.depth);
             let (query, member) = (row + in_tile).div_rem(geometry.group);
@@ -303,7 +303,7 @@ impl Config {
                 |row| {
                     let (token, head) = row.div_rem(geometry.heads);
                     let indices = [0.into(), gap.start + token, head];
-                    for_range(warp::lane(), chunks, warp::LANES, |chunk| store(Part::empty(), indices, chunk));
+                    for_range(warp::lane(), chunks, warp::LANES, |chunk| store(Partial::empty(), indices, chunk));
                 },
             );
         }
@@ -328,10 +328,10 @@ impl Config {
             check.map(|it| it.check((&parameters.cache, geometry), Batching::Dense, sequence, 0.into(), 1.into()));
         helpers::griddep_sync(target);
         let stores = column.lt(partial.dim) & (grid::thread().lt(warp::LANES) | !by_block);
-        let store = |part: Part| when(stores, || part.store(self.element, out, column, lse, parameters.unit));
+        let store = |part: Partial| when(stores, || part.store(self.element, out, column, lse, parameters.unit));
         when(batch.lt(parameters.batch), || {
             let record = self.record(parameters, record, token);
-            when(record.parts.ne(1), || {
+            when(record.splits.ne(1), || {
                 let (warps, within) = (self.row_threads() / warp::LANES, column.min(partial.dim - OWN_COLUMNS));
                 let share = (grid::thread() / warp::LANES % warps, warps);
                 let mut part = partial.join(&record, within, parameters.unit_log2, share, self.depth);
@@ -343,33 +343,35 @@ impl Config {
             if let Some(finding) = finding {
                 when(finding.in_warp(), || {
                     finding.report(parameters.cache.record);
-                    store(Part::new([f32::NAN.into(); 2], [f32::NAN.into(); OWN_COLUMNS]));
+                    store(Partial::new([f32::NAN.into(); 2], [f32::NAN.into(); OWN_COLUMNS]));
                 });
             }
         });
     }
 
-    /// A token in no sequence has no record, and no parts. With bad offsets, others may have none either.
+    /// A token in no sequence has no record, and no splits. With bad offsets, others may have none either.
     fn record(&self, parameters: &Parameters, source: Pointer, token: I32) -> Record {
         let (geometry, mut record) = (&parameters.geometry, Record::load(source));
         if self.packed {
             let [first, end] = [0.into(), geometry.sequences].map(|at| geometry.length(0, at));
             // An offset that is out of range bounds no gap.
             let is_inside = (token.ge(first) | first.gt(geometry.queries)) & token.below(end);
-            record.parts = is_inside.select(record.parts.clamp(0, parameters.most_parts), 0);
+            record.splits = is_inside.select(record.splits.clamp(0, parameters.max_splits), 0);
         }
         record
     }
 }
 
-/// The union of all warps' parts.
-fn across_warps(own: Part, unit: F32, shared: &mut SharedMemory) -> Part {
-    let (values, levels) = (shared.take("values", 16 * THREADS, 16), shared.take("levels", Level::BYTES * THREADS, 16));
+/// Merges all warps' results.
+fn across_warps(own: Partial, unit: F32, shared: &mut SharedMemory) -> Partial {
+    let (values, log_sums) =
+        (shared.take("values", 16 * THREADS, 16), shared.take("levels", LogSum::BYTES * THREADS, 16));
     (values + grid::thread() * 16).store_vector(&own.values);
-    (levels + grid::thread() * Level::BYTES).store_vector(&[own.level.offset, own.level.log_sum]);
+    (log_sums + grid::thread() * LogSum::BYTES).store_vector(&[own.lse.offset, own.lse.log_sum]);
     grid::sync_block();
-    let of_thread =
-        |thread: I32| Part::new((levels + thread * Level::BYTES).load_vector(), (values + thread * 16).load_vector());
-    let parts: Vec<Part> = (0..THREADS).step_by(warp::LANES).map(|first| of_thread(warp::lane() + first)).collect();
-    Part::union(&parts, unit)
+    let of_thread = |thread: I32| {
+        Partial::new((log_sums + thread * LogSum::BYTES).load_vector(), (values + thread * 16).load_vector())
+    };
+    let splits: Vec<Partial> = (0..THREADS).step_by(warp::LANES).map(|first| of_thread(warp::lane() + first)).collect();
+    Partial::union(&splits, unit)
 }

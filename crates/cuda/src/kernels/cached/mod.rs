@@ -6,8 +6,8 @@
 
 pub mod append;
 pub mod combine;
+pub mod cp_async;
 pub mod decode;
-pub mod loading;
 pub mod pack_gqa;
 pub mod split_kv;
 

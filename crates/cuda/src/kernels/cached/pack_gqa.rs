@@ -23,8 +23,8 @@ pub struct PackedTile {
     pub value_dim: usize,
     /// Query heads for each KV head.
     pub group: usize,
-    /// A block has such a team for each slice of V's columns, and each computes the scores for itself.
-    pub team: WarpLayout,
+    /// A block has such warps for each slice of V's columns, and each slice computes the scores again.
+    pub warp_layout: WarpLayout,
     pub slices: usize,
     /// In a step.
     pub keys: usize,
@@ -34,7 +34,7 @@ pub struct PackedTile {
 
 impl PackedTile {
     pub fn warps(&self) -> usize {
-        self.team.warps * self.slices
+        self.warp_layout.warps * self.slices
     }
 
     /// A warp's columns of V.
@@ -64,7 +64,7 @@ struct Row {
     head: I32,
 }
 
-/// What scores need to know of a thread's two rows, in a strip of 16.
+/// What scores need to know of a thread's two rows of an m-tile.
 pub struct RowState {
     queries: [I32; 2],
     heads: [HeadValues; 2],
@@ -81,7 +81,7 @@ impl RowState {
 /// A warp's rows of one split.
 #[derive(Clone, Copy)]
 pub struct PackedRows<'a> {
-    config: &'a PackedTile,
+    tile: &'a PackedTile,
     parameters: &'a Parameters,
     split: &'a Split,
     /// The warp's first row in the tile, and its first column of the values.
@@ -89,33 +89,34 @@ pub struct PackedRows<'a> {
 }
 
 impl<'a> PackedRows<'a> {
-    /// `warp` counts among those that compute.
-    pub fn new(config: &'a PackedTile, parameters: &'a Parameters, split: &'a Split, warp: I32) -> Self {
-        let (slice, member) = if config.warps() == 1 { (0.into(), 0.into()) } else { warp.div_rem(config.team.warps) };
-        let column = if config.slices == 1 { 0.into() } else { slice * config.slice() };
-        Self { config, parameters, split, corner: [member * config.team.warp_rows(), column] }
+    /// `warp` counts among the consumers.
+    pub fn new(tile: &'a PackedTile, parameters: &'a Parameters, split: &'a Split, warp: I32) -> Self {
+        let (slice, member) =
+            if tile.warps() == 1 { (0.into(), 0.into()) } else { warp.div_rem(tile.warp_layout.warps) };
+        let column = if tile.slices == 1 { 0.into() } else { slice * tile.slice() };
+        Self { tile, parameters, split, corner: [member * tile.warp_layout.warp_rows(), column] }
     }
 
     /// Whether the warp has any.
     pub fn exist(&self) -> Pred {
-        self.row(self.corner[0]).exists | (self.config.team.warps == 1)
+        self.row(self.corner[0]).exists | (self.tile.warp_layout.warps == 1)
     }
 
     fn row(&self, in_tile: I32) -> Row {
-        let (split, group) = (self.split, self.config.group);
+        let (split, group) = (self.split, self.tile.group);
         let (query, member) = (split.row + in_tile).min(split.rows - 1).div_rem(group);
         Row { in_tile, exists: (split.row + in_tile).lt(split.rows), query, head: split.kv_head * group + member }
     }
 
-    /// The thread's two.
-    fn of_strip(&self, strip: usize) -> [Row; 2] {
-        let first = self.corner[0] + Accumulator::origin()[0] + strip * Accumulator::ROWS;
+    /// The thread's two rows.
+    fn of_m_tile(&self, m_tile: usize) -> [Row; 2] {
+        let first = self.corner[0] + Accumulator::origin()[0] + m_tile * Accumulator::ROWS;
         [0, Cell::HALVES_APART].map(|below| self.row(first + below))
     }
 
     /// Its batch entry, token and head.
     fn indices(&self, row: &Row) -> [I32; 3] {
-        let sequence = &self.split.located.sequence;
+        let sequence = &self.split.cached.sequence;
         [sequence.batch, sequence.queries.start + row.query, row.head]
     }
 
@@ -125,33 +126,33 @@ impl<'a> PackedRows<'a> {
         (self.parameters.q.at(&self.indices(&row)), row.exists)
     }
 
-    /// Resets the softmax of the warp's strip `index`. Only a tile's first split takes the sinks.
+    /// Resets the softmax of the warp's m-tile `index`. Only a tile's first split takes the sinks.
     pub fn reset(&self, index: usize, softmax: &Softmax) {
         let (features, scoring, is_first) =
-            (self.config.features, &self.parameters.scoring, self.split.partials.is_first);
-        let sinks = self.of_strip(index).map(|row| scoring.sink(features, row.head));
+            (self.tile.features, &self.parameters.scoring, self.split.partials.is_first);
+        let sinks = self.of_m_tile(index).map(|row| scoring.sink(features, row.head));
         let sinks = sinks[0].zip(sinks[1]).map(<[F32; 2]>::from);
         softmax.reset_rows(sinks.map(|sinks| sinks.map(|sink| is_first.select(sink, f32::NEG_INFINITY))));
     }
 
-    pub fn assign(&self, index: usize, strip: &RowState) {
-        let (features, scoring, split) = (self.config.features, &self.parameters.scoring, self.split);
-        for (half, row) in self.of_strip(index).iter().enumerate() {
-            strip.queries[half].set(row.query);
-            strip.heads[half].set(scoring.head_values(features, split.located.sequence.index, row.head));
+    pub fn assign(&self, index: usize, m_tile: &RowState) {
+        let (features, scoring, split) = (self.tile.features, &self.parameters.scoring, self.split);
+        for (half, row) in self.of_m_tile(index).iter().enumerate() {
+            m_tile.queries[half].set(row.query);
+            m_tile.heads[half].set(scoring.head_values(features, split.cached.sequence.index, row.head));
         }
     }
 
-    /// Turns the products q·k of the keys from `first_key` into scores, in place.
-    pub fn score(&self, strip: &RowState, first_key: I32, scores: &Accumulator) {
-        let (Split { located, band, .. }, column) = (self.split, first_key + Accumulator::origin()[1]);
-        let diagonal = located.sequence.diagonal;
-        let fragment = Fragment { side: Side::Queries, rows: strip.queries, column, diagonal, heads: strip.heads };
-        Scoring::of_rows(&self.parameters.scoring, self.config.features, fragment).apply(scores);
+    /// Turns Q·Kᵀ of the keys from `first_key` into masked scores, in place.
+    pub fn score(&self, m_tile: &RowState, first_key: I32, scores: &Accumulator) {
+        let (Split { cached, band, .. }, column) = (self.split, first_key + Accumulator::origin()[1]);
+        let diagonal = cached.sequence.diagonal;
+        let fragment = Fragment { side: Side::Queries, rows: m_tile.queries, column, diagonal, heads: m_tile.heads };
+        Scoring::of_rows(&self.parameters.scoring, self.tile.features, fragment).apply(scores);
         // A thread's second row has the later query.
-        let starts_late = band.start(strip.queries[1]).map_or(false.into(), |start| start.gt(first_key));
-        when(warp::any(starts_late | band.end(strip.queries[0]).lt(first_key + scores.columns())), || {
-            masking::hide_outside_band(band, (strip.queries, column), scores);
+        let starts_late = band.start(m_tile.queries[1]).map_or(false.into(), |start| start.gt(first_key));
+        when(warp::any(starts_late | band.end(m_tile.queries[0]).lt(first_key + scores.columns())), || {
+            masking::hide_outside_band(band, (m_tile.queries, column), scores);
         });
     }
 
@@ -159,25 +160,25 @@ impl<'a> PackedRows<'a> {
         self.corner[1] + Accumulator::origin()[1]
     }
 
-    /// Tells [`combine`](super::combine) where the parts of a strip's rows are.
+    /// Tells [`combine`](super::combine) where the partial results of an m-tile's rows are.
     pub fn record(&self, index: usize) {
         let (records, partials) = (&self.parameters.partial.records, &self.split.partials);
-        for row in self.of_strip(index) {
+        for row in self.of_m_tile(index) {
             when(row.exists & partials.is_first & self.column().eq(0), || {
                 Record::of(partials, row.in_tile).store(records.at(&self.indices(&row)));
             });
         }
     }
 
-    /// The only piece of a tile writes a strip's results from the `sums` of its weighted values. Any other writes parts.
-    pub fn finish(&self, index: usize, summaries: [RowSummary; 2], sums: &Accumulator) {
+    /// Normalizes an m-tile's `acc`. A tile's only split writes it to the output, and any other as a partial result.
+    pub fn finish(&self, index: usize, summaries: [RowSummary; 2], acc: &Accumulator) {
         let (Parameters { out, lse, partial, .. }, partials) = (self.parameters, &self.split.partials);
-        let (rows, is_leader) = (self.of_strip(index), self.column().eq(0));
-        let values = |half: usize| sums.row(half).map(|sum| sum * summaries[half].inverse).collect::<Vec<_>>();
+        let (rows, is_leader) = (self.of_m_tile(index), self.column().eq(0));
+        let values = |half: usize| acc.row(half).map(|sum| sum * summaries[half].inverse).collect::<Vec<_>>();
         let write_results = || {
             for (half, row) in rows.iter().enumerate() {
                 let indices = self.indices(row);
-                self.store(out.at(&indices), row.exists, self.config.element, &values(half));
+                self.store(out.at(&indices), row.exists, self.tile.element, &values(half));
                 when(row.exists & is_leader & !lse.address.is_null(), || lse.at(&indices).store(summaries[half].lse));
             }
         };
@@ -185,20 +186,20 @@ impl<'a> PackedRows<'a> {
             for (half, (row, RowSummary { offset, log_sum, .. })) in rows.iter().zip(summaries).enumerate() {
                 let place = partials.own_place + row.in_tile;
                 self.store(partial.values_at(place), row.exists, Float::F32, &values(half));
-                when(row.exists & is_leader, || partial.level_at(place).store_vector(&[offset, log_sum]));
+                when(row.exists & is_leader, || partial.log_sum_at(place).store_vector(&[offset, log_sum]));
             }
         };
-        branch(warp::any(partials.is_first & partials.parts.eq(1)), write_results, write_parts);
+        branch(warp::any(partials.is_first & partials.splits.eq(1)), write_results, write_parts);
     }
 
     /// `values` are the thread's of a row. The whole warp takes part.
     fn store(&self, row: Pointer, exists: Pred, float: Float, values: &[F32]) {
-        let (config, (column, pieces)) = (self.config, pack_row(float, values));
+        let (tile, (column, chunks)) = (self.tile, pack_row(float, values));
         let (column, apart) = (self.corner[1] + column, 32 / float.bytes());
-        let (dim, last_slice) = (config.padded(config.value_dim), (config.slices - 1) * config.slice());
+        let (dim, last_slice) = (tile.padded(tile.value_dim), (tile.slices - 1) * tile.slice());
         when(exists, || {
             let place = row.index(column, float.bytes());
-            for (words, further) in pieces.iter().zip((0..).step_by(apart)) {
+            for (words, further) in chunks.iter().zip((0..).step_by(apart)) {
                 when(column.lt(dim as i32 - further as i32) | (last_slice + further + apart <= dim), || {
                     place.index(further, float.bytes()).store_vector(words);
                 });

@@ -5,5 +5,6 @@ pub mod backward;
 pub mod forward;
 pub mod queue;
 pub mod roles;
-pub mod transfer;
+mod row_buffers;
+pub mod tma;
 mod work_queue;

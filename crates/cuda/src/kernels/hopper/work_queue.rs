@@ -1,4 +1,4 @@
-//! Items as the entries of a [`Queue`].
+//! Work tiles as the entries of a [`Queue`].
 
 use std::ops::Deref;
 
@@ -30,12 +30,24 @@ impl<'a> WorkQueue<'a> {
     }
 
     pub fn send(&self, iteration: I32, work: &WorkTile) {
-        let WorkTile { sequence, head, heads, kv_head, row, low, high, steps, part, resumes, resumed, hands_over } =
-            *work;
+        let WorkTile {
+            sequence,
+            head,
+            heads,
+            kv_head,
+            row,
+            min_block,
+            max_block,
+            steps,
+            part,
+            resumes,
+            resumed,
+            hands_over,
+        } = *work;
         let Sequence { index, batch, queries, keys, diagonal } = sequence;
         let words = [
-            [steps, high, row, resumes],
-            [head, kv_head, batch, low],
+            [steps, max_block, row, resumes],
+            [head, kv_head, batch, min_block],
             [queries.start, queries.length, keys.start, keys.length],
             [diagonal, hands_over, index, part],
             [heads, resumed, heads, heads],
@@ -47,13 +59,13 @@ impl<'a> WorkQueue<'a> {
         self.decode(self.queue.read(iteration))
     }
 
-    /// The same in the warp's uniform registers, from which copies take their coordinates.
+    /// The same in uniform registers, from which TMA takes its coordinates.
     pub fn read_uniform(&self, iteration: I32) -> WorkTile {
         self.decode(self.queue.read(iteration).map(warp::uniform))
     }
 
     fn decode(&self, words: [I32; WORDS]) -> WorkTile {
-        let [steps, high, row, resumes, head, kv_head, batch, low, ..] = words;
+        let [steps, max_block, row, resumes, head, kv_head, batch, min_block, ..] = words;
         let [.., diagonal, hands_over, index, part, heads, resumed, _, _] = words;
         let (batching, geometry) = (self.block_info.features.batching, &self.block_info.problem.geometry);
         let tokens = [geometry.queries, geometry.keys];
@@ -63,10 +75,23 @@ impl<'a> WorkQueue<'a> {
         };
         let batch = if batching == Batching::Packed { 0.into() } else { batch };
         let sequence = Sequence { index, batch, queries: span(Side::Queries, 8), keys: span(Side::Keys, 10), diagonal };
-        WorkTile { sequence, head, heads, kv_head, row, low, high, steps, part, resumes, resumed, hands_over }
+        WorkTile {
+            sequence,
+            head,
+            heads,
+            kv_head,
+            row,
+            min_block,
+            max_block,
+            steps,
+            part,
+            resumes,
+            resumed,
+            hands_over,
+        }
     }
 
-    /// Runs `body` on each item and its turn.
+    /// Runs `body` on each work tile, with the number of those before it.
     pub fn each(&self, body: impl FnOnce(I32, &WorkTile)) {
         let iteration = I32::variable(0);
         repeat_while(

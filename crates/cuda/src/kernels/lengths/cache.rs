@@ -6,7 +6,7 @@ use undivided_ptx::{I32, for_range, parameters, warp};
 
 use super::fault::{FirstFault, Kind};
 use crate::kernels::parts::geometry::{Batching, Bounds, GeometryParameters, Side};
-use crate::kernels::parts::kv_cache::{KvCacheArguments, Located};
+use crate::kernels::parts::kv_cache::{CachedSequence, KvCacheArguments};
 
 /// Page table entries that a thread loads at once, and that a warp does.
 const UNROLL: usize = 8;
@@ -72,7 +72,7 @@ impl Config {
 }
 
 /// The range of slots that are attended to or appended. If there are none, its end is 0.
-fn used_slots(geometry: &GeometryParameters, Located { sequence, appended, .. }: &Located) -> [I32; 2] {
+fn used_slots(geometry: &GeometryParameters, CachedSequence { sequence, appended, .. }: &CachedSequence) -> [I32; 2] {
     let band = geometry.band(Bounds::Both, Side::Queries, sequence);
     let seen = [band.start(0.into()).unwrap_or(0.into()).max(0), band.end(sequence.queries.length - 1)];
     let (sees, appends) = (sequence.queries.length.gt(0) & seen[0].lt(seen[1]), appended.length.gt(0));

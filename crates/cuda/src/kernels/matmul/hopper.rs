@@ -38,7 +38,7 @@ pub struct Config {
     /// The types and layouts of [`A`] and [`B`]. The output's type is in `store`.
     pub elements: [Float; 2],
     pub layouts: [Layout; 2],
-    pub groups: usize,
+    pub warpgroups: usize,
     /// 64-row tiles of each warpgroup.
     pub m_tiles: usize,
     pub block_n: usize,
@@ -74,7 +74,7 @@ parameters! {
 
 impl Config {
     pub fn tile(&self) -> [usize; 2] {
-        [self.groups * self.m_tiles * WARPGROUP_ROWS, self.block_n]
+        [self.warpgroups * self.m_tiles * WARPGROUP_ROWS, self.block_n]
     }
 
     pub fn cluster_blocks(&self) -> usize {
@@ -102,7 +102,7 @@ impl Config {
     }
 
     pub fn staging_bytes(&self) -> usize {
-        if let Store::Staged(staged) = self.store { staged.bytes(self.groups) } else { 0 }
+        if let Store::Staged(staged) = self.store { staged.bytes(self.warpgroups) } else { 0 }
     }
 
     /// Whether it computes the transposed problem, bᵀ·aᵀ.
@@ -124,19 +124,19 @@ impl Config {
     }
 
     pub fn build(&self) -> Kernel {
-        let Self { groups, stages, .. } = *self;
-        build::<Arguments>(&self.name(), Target::Hopper, roles::threads(groups), |parameters, shared| {
+        let Self { warpgroups, stages, .. } = *self;
+        build::<Arguments>(&self.name(), Target::Hopper, roles::threads(warpgroups), |parameters, shared| {
             let (rank, blocks) = (cluster::declare(self.cluster_blocks()), self.cluster_blocks());
             let buffers = shared.take("stages", stages * self.stage_bytes(), TileShape::ALIGNMENT);
             let results = shared.take("results", self.staging_bytes(), TileShape::ALIGNMENT);
-            let arrivals = Arrivals { producers: 1, consumers: blocks * groups * WARPGROUP_WARPS };
+            let arrivals = Arrivals { producers: 1, consumers: blocks * warpgroups * WARPGROUP_WARPS };
             let pipeline = Pipeline::new(shared, buffers, self.stage_bytes(), stages, arrivals);
             let (mut pipelines, mut maps, mut staging) = (vec![pipeline], parameters.operands.to_vec(), None);
             if let Store::Staged(staged) = self.store {
                 pipelines.push(staging.insert(Staging::new(shared, results, self, staged, parameters)).pipeline);
                 maps.extend(staged.tma.then_some(parameters.out));
             }
-            let warps = 1 + groups * (WARPGROUP_WARPS + usize::from(staging.is_some()));
+            let warps = 1 + warpgroups * (WARPGROUP_WARPS + usize::from(staging.is_some()));
             let scheduler =
                 Scheduler::new(shared, parameters.counter, parameters.raster.work_tiles, (blocks, rank), warps);
             pipelines.push(scheduler.queue);
@@ -144,9 +144,9 @@ impl Config {
             let cta = Cta { config: self, parameters, rank, pipeline, staging, scheduler };
             // The widest tiles need 232 registers for each consumer thread.
             let producer_registers = if self.m_tiles * self.block_n > 256 { 40 } else { 56 };
-            let stores = [0, 1, 2].map(|group| move || cta.store(group));
+            let stores = [0, 1, 2].map(|warpgroup| move || cta.store(warpgroup));
             let producers: [&dyn Fn(); WARPGROUP_WARPS] = [&|| cta.load(), &stores[0], &stores[1], &stores[2]];
-            roles::specialize(groups, producer_registers, &pipelines, &[], one_each(producers), |consumer| {
+            roles::specialize(warpgroups, producer_registers, &pipelines, &[], one_each(producers), |consumer| {
                 cta.compute(consumer)
             });
         })
@@ -222,15 +222,15 @@ impl Cta<'_> {
     }
 
     /// The first element of a warpgroup's rows.
-    fn origin_of(&self, work: &WorkTile, group: I32) -> Coord {
-        work.origin.offset(group * (self.config.m_tiles * WARPGROUP_ROWS), 0)
+    fn origin_of(&self, work: &WorkTile, warpgroup: I32) -> Coord {
+        work.origin.offset(warpgroup * (self.config.m_tiles * WARPGROUP_ROWS), 0)
     }
 
-    fn store(&self, group: usize) {
+    fn store(&self, warpgroup: usize) {
         self.join_cluster();
-        if let Some(staging) = self.staging.filter(|_| group < self.config.groups) {
+        if let Some(staging) = self.staging.filter(|_| warpgroup < self.config.warpgroups) {
             self.for_each_work_tile(false, |work, count| {
-                staging.store(group.into(), count, self.origin_of(&work, group.into()))
+                staging.store(warpgroup.into(), count, self.origin_of(&work, warpgroup.into()))
             });
         }
     }
@@ -254,8 +254,9 @@ impl Cta<'_> {
         };
         self.join_cluster();
         self.for_each_work_tile(false, |work, count| {
-            let origin =
-                self.origin_of(&work, consumer.group).offset(consumer.warp % WARPGROUP_WARPS * Accumulator::ROWS, 0);
+            let origin = self
+                .origin_of(&work, consumer.warpgroup)
+                .offset(consumer.warp % WARPGROUP_WARPS * Accumulator::ROWS, 0);
             let origins = || (0..config.m_tiles).map(|m_tile| origin.offset(m_tile * WARPGROUP_ROWS, 0));
             let finisher = match config.is_transposed() {
                 true => config.finish.prepare_transposed(output, origins().map(|origin| origin.row)),
@@ -285,7 +286,7 @@ impl Cta<'_> {
         let right: OperandB = if layouts[B] == Layout::KMajor { right.transposed().into() } else { right.into() };
         hopper::wgmma_batch(|| {
             for (m_tile, accs) in accs.iter().enumerate() {
-                let m_tile = consumer.group * self.config.m_tiles + m_tile;
+                let m_tile = consumer.warpgroup * self.config.m_tiles + m_tile;
                 let left: OperandA = match layouts[A] {
                     Layout::KMajor => left.rows(m_tile * WARPGROUP_ROWS, WARPGROUP_ROWS).into(),
                     Layout::MnMajor => left.panels(m_tile, WARPGROUP_ROWS).transposed().into(),

@@ -42,8 +42,8 @@ pub struct Staging<'a> {
 }
 
 impl Staged {
-    pub fn bytes(self, groups: usize) -> usize {
-        groups * self.buffers * PANEL_BYTES
+    pub fn bytes(self, warpgroups: usize) -> usize {
+        warpgroups * self.buffers * PANEL_BYTES
     }
 }
 
@@ -56,7 +56,7 @@ impl<'a> Staging<'a> {
         parameters: &'a Parameters,
     ) -> Self {
         let arrivals = Arrivals { producers: WARPGROUP_WARPS, consumers: 1 };
-        let pipeline = Pipeline::new(shared, buffers, PANEL_BYTES, config.groups * staged.buffers, arrivals);
+        let pipeline = Pipeline::new(shared, buffers, PANEL_BYTES, config.warpgroups * staged.buffers, arrivals);
         Self { pipeline, staged, config, map: parameters.out, output: &parameters.output }
     }
 
@@ -68,8 +68,8 @@ impl<'a> Staging<'a> {
     }
 
     /// The buffer for `panel` of the thread block's work tile number `tile`.
-    fn buffer(&self, group: I32, tile: I32, panel: usize) -> (Stage, SharedTile) {
-        let stage = self.pipeline.stage((tile * self.panels().len() + panel) * self.config.groups + group);
+    fn buffer(&self, warpgroup: I32, tile: I32, panel: usize) -> (Stage, SharedTile) {
+        let stage = self.pipeline.stage((tile * self.panels().len() + panel) * self.config.warpgroups + warpgroup);
         (stage, TileShape { element: self.staged.element, rows: WARPGROUP_ROWS, columns: PANEL }.at(stage.buffer))
     }
 
@@ -77,7 +77,7 @@ impl<'a> Staging<'a> {
     pub fn write(&self, consumer: Warp, tile: I32, accs: &[Accumulator], finisher: &Finisher) {
         for (panel, (m_tile, first)) in self.panels().into_iter().enumerate() {
             let (rounded, (stage, buffer)) =
-                (Fragments::new(self.staged.element, PANEL), self.buffer(consumer.group, tile, panel));
+                (Fragments::new(self.staged.element, PANEL), self.buffer(consumer.warpgroup, tile, panel));
             rounded.round_from(&accs[m_tile].part(first, PANEL), finisher.of_part(m_tile, first, PANEL));
             stage.wait_empty();
             match self.staged.transposed {
@@ -92,8 +92,8 @@ impl<'a> Staging<'a> {
         }
     }
 
-    /// A store warp writes out the panels of `group`, whose first element is at `origin`.
-    pub fn store(&self, group: I32, tile: I32, origin: Coord) {
+    /// A store warp writes out the panels of `warpgroup`, whose first element is at `origin`.
+    pub fn store(&self, warpgroup: I32, tile: I32, origin: Coord) {
         let panels = self.panels();
         // TMA stores in flight.
         let lag = if self.staged.tma { self.staged.buffers.min(panels.len()) } else { 1 };
@@ -102,11 +102,11 @@ impl<'a> Staging<'a> {
                 when(elect_one(), || hopper::tma_store_wait(newer));
             }
             warp::sync();
-            self.buffer(group, tile, panel).0.release();
+            self.buffer(warpgroup, tile, panel).0.release();
         };
         for (panel, &(m_tile, first)) in panels.iter().enumerate() {
             let ((stage, buffer), origin) =
-                (self.buffer(group, tile, panel), origin.offset(m_tile * WARPGROUP_ROWS, first));
+                (self.buffer(warpgroup, tile, panel), origin.offset(m_tile * WARPGROUP_ROWS, first));
             let origin = if self.staged.transposed { origin.transposed() } else { origin };
             stage.wait_full();
             match self.staged.tma {

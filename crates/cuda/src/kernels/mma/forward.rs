@@ -17,11 +17,11 @@ use super::{MTile, WarpLayout, zeros};
 use crate::kernels::parts::block_info::{BlockInfo, Cursor, Tiling, WorkTile};
 use crate::kernels::parts::geometry::{ScoreCoords, Side};
 use crate::kernels::parts::masking;
-use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::softmax::Softmax;
+use crate::kernels::parts::tile_scheduler::{SchedulerArguments, SchedulerMode, TileScheduler};
 use crate::kernels::parts::two_level::TwoLevel;
-use crate::kernels::parts::{Features, ProblemArguments, weights};
+use crate::kernels::parts::{Features, ProblemArguments, forward_pass};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
@@ -44,7 +44,7 @@ parameters! {
         v: TokenArguments,
         out: TokenArguments,
         problem: ProblemArguments,
-        schedule: ScheduleArguments,
+        schedule: SchedulerArguments,
         /// Either may be null.
         lse: Address,
         statistics: Address,
@@ -71,11 +71,11 @@ impl Config {
         undivided_ptx::build::<Arguments>(name, Target::Ampere, threads, |parameters, shared| {
             let block_info = BlockInfo { problem: &parameters.problem, features: self.features, tiling: self.tiling() };
             let tiles = self.shapes().map(|shape| shape.at(shared.take("tiles", shape.bytes(), TileShape::ALIGNMENT)));
-            let schedule = Schedule {
+            let schedule = TileScheduler {
                 cache: None,
                 parameters: &parameters.schedule,
                 block_info,
-                scheme: Scheme { direct: true, ..Scheme::default() },
+                mode: SchedulerMode { single_tile: true, ..SchedulerMode::default() },
             };
             schedule.each_work_tile(|work| Mainloop::new(*self, parameters, block_info, tiles, &work).run());
         })
@@ -105,7 +105,7 @@ impl<'a> Mainloop<'a> {
     ) -> Self {
         let open = |m_tile| {
             let softmax = Softmax::new(&block_info.problem.scoring);
-            weights::open_rows(block_info.problem, config.features, &softmax, work);
+            forward_pass::reset_rows(block_info.problem, config.features, &softmax, work);
             (m_tile, softmax)
         };
         let m_tiles: Vec<_> =
@@ -160,8 +160,8 @@ impl<'a> Mainloop<'a> {
             scoring.apply(scores);
             masking::hide(problem, features, scores, edges, || coords(m_tile));
             let rescale = softmax.track(scores);
-            softmax.weigh(scores);
-            weights::drop_out(problem, features, scores, || coords(m_tile));
+            softmax.exponentiate(scores);
+            forward_pass::drop_out(problem, features, scores, || coords(m_tile));
             rounded.round_from(scores, |_, weight| weight);
             rescale.apply(out);
             probabilities.push(rounded);
@@ -177,9 +177,9 @@ impl<'a> Mainloop<'a> {
         for ((m_tile, softmax), accs) in self.m_tiles.iter().zip(&self.out) {
             let summaries = softmax.summarize();
             let coords = || ScoreCoords::new(Side::Queries, sequence, head, m_tile.row, 0.into());
-            weights::write_rows(problem, [*lse, *statistics], &summaries, coords);
-            let factors = weights::factors(problem, self.config.features, &summaries);
-            out.store(self.config.element, m_tile.row, 0.into(), accs, factors);
+            forward_pass::store_lse(problem, [*lse, *statistics], &summaries, coords);
+            let output_scales = forward_pass::output_scales(problem, self.config.features, &summaries);
+            out.store(self.config.element, m_tile.row, 0.into(), accs, output_scales);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One piece of a block's work, and the walk over the blocks of columns that it needs.
+//! A work tile, and the range of blocks of columns that it must visit.
 
 use undivided_core::attention::mask_blocks::{BLOCK, SOME_HIDDEN, SOME_SEEN};
 use undivided_ptx::{I32, Pred, for_range, repeat_while, warp, when};
@@ -16,7 +16,7 @@ pub struct Tiling {
     pub columns: usize,
 }
 
-/// A tile of rows against blocks `low..high` of columns, for `heads` query heads from `head`.
+/// A tile of rows against blocks `min_block..max_block` of columns, for `heads` query heads from `head`.
 #[derive(Clone, Copy)]
 pub struct WorkTile {
     pub sequence: Sequence,
@@ -25,13 +25,13 @@ pub struct WorkTile {
     pub kv_head: I32,
     /// The tile's first row.
     pub row: I32,
-    pub low: I32,
-    pub high: I32,
-    /// The blocks that the walk visits, over all heads.
+    pub min_block: I32,
+    pub max_block: I32,
+    /// The blocks that it visits, over all heads.
     pub steps: I32,
-    /// Which part of its tile this is, where several are summed.
+    /// Which split of its tile this is, where several are summed.
     pub part: I32,
-    /// If another thread block began this tile: 1 + the number of its handover. Otherwise 0.
+    /// Stream-K: if another thread block began this tile, 1 + the number of that block's run. Otherwise 0.
     pub resumes: I32,
     /// The tiles that this thread block has resumed before.
     pub resumed: I32,
@@ -39,7 +39,7 @@ pub struct WorkTile {
     pub hands_over: I32,
 }
 
-/// One block of the walk.
+/// One iteration of the mainloop.
 #[derive(Clone, Copy)]
 pub struct Step {
     pub head: I32,
@@ -48,7 +48,7 @@ pub struct Step {
     pub partly_masked: Pred,
 }
 
-/// Finds the blocks of an item that are not wholly hidden. A whole warp runs each method.
+/// Finds the blocks of a work tile that are not wholly masked. A whole warp runs each method.
 #[derive(Clone, Copy)]
 pub struct BlockInfo<'a> {
     pub problem: &'a ProblemParameters,
@@ -62,27 +62,27 @@ impl BlockInfo<'_> {
         let Tiling { side, rows, columns } = self.tiling;
         let band = self.problem.geometry.band(self.features.bounds, side, sequence);
         let end = band.end((row + rows).min(sequence.span(side).length) - 1).max(0);
-        let high = end.div_ceil(columns);
-        [band.start(row).map_or(0.into(), |start| start.lt(end).select(start.max(0) / columns, high)), high]
+        let max_block = end.div_ceil(columns);
+        [band.start(row).map_or(0.into(), |start| start.lt(end).select(start.max(0) / columns, max_block)), max_block]
     }
 
     pub fn count(&self, work: &WorkTile) -> I32 {
         if self.features.mask.is_none() {
-            return (work.high - work.low) * work.heads;
+            return (work.max_block - work.min_block) * work.heads;
         }
         let count = I32::variable(0);
         self.each_head(work, |head| self.each_batch(work, head, |_, seen, _| count.set(count + seen.count_ones())));
         count
     }
 
-    /// Visits blocks from the last to the first: those on a causal edge come first, and the reference settles early.
+    /// Visits blocks from the last to the first: those on a causal edge come first, and the maximum settles early.
     pub fn each_step(&self, work: &WorkTile, visit: impl FnOnce(Step)) {
         self.each_head(work, |head| {
             let step = |block: I32, partly_masked| Step { head, column: block * self.tiling.columns, partly_masked };
             if self.features.mask.is_none() {
-                let block = I32::variable(work.high);
+                let block = I32::variable(work.max_block);
                 return repeat_while(
-                    || block.gt(work.low),
+                    || block.gt(work.min_block),
                     || {
                         block.set(block - 1);
                         visit(step(block, false.into()));
@@ -111,9 +111,9 @@ impl BlockInfo<'_> {
 
     /// Looks up 32 blocks at a time. `body` gets the first, and a bit for each with seen and with hidden scores.
     fn each_batch(&self, work: &WorkTile, head: I32, body: impl FnOnce(I32, I32, I32)) {
-        let first = I32::variable(work.high);
+        let first = I32::variable(work.max_block);
         repeat_while(
-            || first.gt(work.low),
+            || first.gt(work.min_block),
             || {
                 first.set(first - warp::LANES);
                 let [seen, hidden] = self.look_up_batch(work, head, first);
@@ -125,7 +125,7 @@ impl BlockInfo<'_> {
     fn look_up_batch(&self, work: &WorkTile, head: I32, first: I32) -> [I32; 2] {
         let block = first + warp::lane();
         let kinds = self.look_up(work, head, block);
-        [SOME_SEEN, SOME_HIDDEN].map(|kind| warp::ballot(block.ge(work.low) & (kinds & i32::from(kind)).ne(0)))
+        [SOME_SEEN, SOME_HIDDEN].map(|kind| warp::ballot(block.ge(work.min_block) & (kinds & i32::from(kind)).ne(0)))
     }
 
     /// Joins the entries of the mask's table that the tile's block touches. A block beyond the sequence is seen.
@@ -170,10 +170,10 @@ pub struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    /// At the item's first step.
+    /// At the work tile's first step.
     pub fn new(block_info: BlockInfo<'a>, work: &'a WorkTile) -> Self {
         let head = if block_info.tiling.side == Side::Keys { I32::variable(work.head) } else { work.head };
-        let [first, left, hidden, block] = [work.high, 0.into(), 0.into(), 0.into()].map(I32::variable);
+        let [first, left, hidden, block] = [work.max_block, 0.into(), 0.into(), 0.into()].map(I32::variable);
         let [has_step, partly_masked] = [false; 2].map(Pred::variable);
         let cursor = Self { block_info, work, head, first, left, hidden, has_step, block, partly_masked };
         cursor.advance();
@@ -190,12 +190,12 @@ impl<'a> Cursor<'a> {
         let Self { block_info, work, head, first, left, hidden, .. } = *self;
         let has_blocks = || {
             if block_info.tiling.side == Side::Queries {
-                return first.gt(work.low);
+                return first.gt(work.min_block);
             }
-            let is_spent = first.le(work.low);
+            let is_spent = first.le(work.min_block);
             head.set(is_spent.select(head + 1, head));
-            first.set(is_spent.select(work.high, first));
-            first.gt(work.low) & head.lt(work.head + work.heads)
+            first.set(is_spent.select(work.max_block, first));
+            first.gt(work.min_block) & head.lt(work.head + work.heads)
         };
         if block_info.features.mask.is_none() {
             self.has_step.set(has_blocks());

@@ -42,7 +42,7 @@ parameters! {
 
 /// A sequence after the append. Its `keys` are slots.
 #[derive(Clone, Copy)]
-pub struct Located {
+pub struct CachedSequence {
     pub sequence: Sequence,
     /// Of the cache or the table. It exists if there are any keys, or any room.
     pub row: I32,
@@ -50,7 +50,7 @@ pub struct Located {
     pub appended: Span,
 }
 
-impl Located {
+impl CachedSequence {
     /// Where a query sits for RoPE.
     pub fn position(&self, query: I32, positions: QueryPositions) -> I32 {
         let Self { sequence, appended, .. } = self;
@@ -81,7 +81,7 @@ impl KvCacheParameters {
         }
     }
 
-    pub fn locate(&self, geometry: &GeometryParameters, batching: Batching, index: I32) -> Located {
+    pub fn locate(&self, geometry: &GeometryParameters, batching: Batching, index: I32) -> CachedSequence {
         let Sequence { batch, queries, .. } = geometry.sequence(batching, Side::Queries, index);
         let Given { length: given, row, start, new_keys } = self.given(geometry, batching, index);
         let capacity = row.below(self.row_count).select(geometry.keys, 0);
@@ -91,7 +91,7 @@ impl KvCacheParameters {
         let start = start.clamp(0, end);
         let keys = Span { start, length: end - start };
         let diagonal = geometry.diagonal_is_given.ne(0).select(geometry.diagonal - start, keys.length - queries.length);
-        Located { sequence: Sequence { index, batch, queries, keys, diagonal }, row, appended }
+        CachedSequence { sequence: Sequence { index, batch, queries, keys, diagonal }, row, appended }
     }
 
     /// A sequence of a dense batch of queries, with only the keys that some query sees: the other slots may hold NaN.

@@ -4,16 +4,16 @@
 pub mod bias_gradient;
 pub mod block_info;
 pub mod dropout;
+pub mod forward_pass;
 pub mod geometry;
 pub mod kv_cache;
 pub mod masking;
 pub mod probabilities;
-pub mod schedule;
 pub mod score_tensor;
 pub mod scoring;
 pub mod softmax;
+pub mod tile_scheduler;
 pub mod two_level;
-pub mod weights;
 
 use undivided_ptx::{Float, parameters};
 

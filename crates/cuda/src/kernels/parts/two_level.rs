@@ -6,7 +6,7 @@
 
 use undivided_ptx::{Accumulator, I32, LocalArray, Register, when};
 
-use super::softmax::{References, Softmax};
+use super::softmax::{RowMaxes, Softmax};
 
 /// Without an interval it emits nothing.
 pub struct TwoLevel {
@@ -18,8 +18,8 @@ pub struct TwoLevel {
 struct Outer {
     inner: Accumulator,
     sums: LocalArray,
-    /// Where the sums follow a softmax: its references now, and as they were at the last flush.
-    references: Option<(References, LocalArray)>,
+    /// Where a softmax rescales the sums: its maxima now, and as they were at the last flush.
+    row_maxes: Option<(RowMaxes, LocalArray)>,
 }
 
 impl TwoLevel {
@@ -33,7 +33,7 @@ impl TwoLevel {
         let outer = |(inner, softmax): (&Accumulator, Option<&Softmax>)| Outer {
             inner: inner.clone(),
             sums: LocalArray::new(inner.registers().len()),
-            references: softmax.map(|softmax| (softmax.references(), LocalArray::new(References::WORDS))),
+            row_maxes: softmax.map(|softmax| (softmax.row_maxes(), LocalArray::new(RowMaxes::WORDS))),
         };
         let steps = Some((I32::unset(), terms.div_ceil(step_terms).next_power_of_two()));
         Self { steps, outer: accumulators.into_iter().map(outer).collect() }
@@ -68,7 +68,7 @@ impl TwoLevel {
 
 impl Outer {
     fn add_to_inner(&self) {
-        let factors = self.references.as_ref().map(|(now, then)| now.factors_since(&then.load()));
+        let factors = self.row_maxes.as_ref().map(|(now, then)| now.factors_since(&then.load()));
         let sums = self.sums.load();
         self.inner.update(|cell, inner| match factors {
             Some(factors) => sums[cell.index()].mul_add(factors[cell.half], inner),
@@ -77,7 +77,7 @@ impl Outer {
     }
 
     fn take_from_inner(&self) {
-        self.references.iter().for_each(|(now, then)| then.store(&now.words()));
+        self.row_maxes.iter().for_each(|(now, then)| then.store(&now.words()));
         self.sums.store(self.inner.registers());
         self.inner.clear();
     }

@@ -1,10 +1,10 @@
-//! The numbers that set the speed of attention over a cache, each with its reason.
+//! The numbers that set the decode kernel's speed, each with its reason.
 
 use undivided_core::attention::{CachedProblem, Problem};
 use undivided_ptx::{Accumulator, Float};
 
 use super::split_kv::Balance;
-use crate::kernels::cached::loading::{Grain, Paging};
+use crate::kernels::cached::cp_async::{CopyWidth, Paging};
 use crate::kernels::cached::{combine, decode};
 use crate::kernels::lengths::cache;
 use crate::kernels::mma::WarpLayout;
@@ -14,36 +14,36 @@ use crate::plan::schedule::Work;
 use crate::plan::tensor::float;
 use crate::plan::tuning::{RESERVED_BYTES, shared_room};
 
-/// On a multiprocessor: two warps barely keep up with memory, and each block beyond three only adds parts to combine.
+/// On an SM: two warps barely keep up with memory, and each block beyond three only adds splits to combine.
 const MAX_BLOCKS: usize = 3;
-/// With batch invariance blocks add no parts, and some find none to take. With small stages, three do not keep up.
-const MOST_LIGHT_BLOCKS: usize = 4;
-/// With up to 255 registers each, a multiprocessor holds this many warps.
-const MOST_WARPS: usize = 8;
+/// With batch invariance blocks add no splits, and some find none to take. With small stages, three do not keep up.
+const MAX_LIGHT_BLOCKS: usize = 4;
+/// With up to 255 registers each, an SM holds this many warps.
+const MAX_WARPS: usize = 8;
 /// More gain nothing.
-const MOST_STAGES: usize = 4;
-/// Where blocks are single warps. More only lengthen queues, in which some multiprocessors are served sooner: they end a
-/// fifth before the others, which costs 1%, and 10% where few blocks have any work.
+const MAX_STAGES: usize = 4;
+/// Where blocks are single warps. More only lengthen the memory system's queues, which serve some SMs sooner: they end
+/// a fifth before the others, which costs 1%, and 10% where few blocks have any work.
 const LONE_STAGES: usize = 2;
-/// A warp's sums of this many bytes of each value take half of its registers in 16 bits, and leave room for split
-/// products in f32.
+/// A warp's accumulator for this many bytes of V's rows takes half of its registers in 16 bits, and leaves room for
+/// 3×TF32 in f32.
 const SLICE_BYTES: usize = 512;
 /// A step has 32 keys where those take no more than this, and else 16.
 const STAGE_BYTES: usize = 16 << 10;
 
-/// What a multiprocessor of an H100 gets from memory in a cycle, in bytes; and its 16-bit multiply-adds.
+/// What an SM of an H100 gets from memory in a cycle, in bytes; and its 16-bit multiply-adds with `mma.sync`.
 const MEMORY_RATE: f32 = 14.0;
-const WGMMA_RATE: f32 = 700.0;
+const MMA_RATE: f32 = 700.0;
 
-/// Warps and strips, from the fewest rows to the most.
-const TEAMS: [(usize, usize); 5] = [(1, 1), (2, 1), (4, 1), (4, 2), (8, 1)];
+/// Warps and m-tiles, from the fewest rows to the most.
+const WARP_LAYOUTS: [(usize, usize); 5] = [(1, 1), (2, 1), (4, 1), (4, 2), (8, 1)];
 
 /// The fastest kernel, and how many of its blocks the chip holds. A row's bits depend on the keys in a step, so those
 /// depend on nothing but the cache's layout and the chip.
 pub fn choose(
     problem: &CachedProblem,
     features: Features,
-    grain: Grain,
+    copy_width: CopyWidth,
     chip: &Chip,
 ) -> Option<(decode::Config, usize)> {
     let (sizes, element) = (&problem.attention.sizes, float(problem.attention.dtype));
@@ -52,10 +52,10 @@ pub fn choose(
         dim: sizes.dim,
         value_dim: sizes.value_dim,
         mla: false,
-        grain,
+        copy_width,
         paging: Paging { size: None, together: 1 },
         group: sizes.group(),
-        team: WarpLayout { warps: 1, m_tiles: 1 },
+        warp_layout: WarpLayout { warps: 1, m_tiles: 1 },
         slices: (sizes.value_dim * element.bytes()).div_ceil(SLICE_BYTES).next_power_of_two(),
         keys: 32,
         stages: 2,
@@ -66,29 +66,29 @@ pub fn choose(
         features,
     };
     narrow.mla = problem.is_mla() && narrow.shapes()[2].columns <= narrow.shapes()[1].columns;
-    // Latent keys are wide, and their products would wait for each other with only 16.
+    // MLA's keys are wide, and with only 16 its MMAs would wait for each other.
     let is_small =
         narrow.stage_bytes() <= STAGE_BYTES || (narrow.mla && 2 * narrow.shared_bytes() <= shared_room(chip));
-    // Halves pass through registers.
-    if !is_small || grain == Grain::Halves {
+    // Two-byte copies pass through registers.
+    if !is_small || copy_width == CopyWidth::Bytes2 {
         narrow.keys = 16;
     }
     narrow.paging = paging(problem, narrow.keys);
-    let teams = TEAMS
+    let layouts = WARP_LAYOUTS
         .into_iter()
-        .map(|(warps, strips)| decode::Config { team: WarpLayout { warps, m_tiles: strips }, ..narrow });
-    let fitted = teams.filter(fits_registers).filter_map(|config| with_stages(config, chip));
+        .map(|(warps, m_tiles)| decode::Config { warp_layout: WarpLayout { warps, m_tiles }, ..narrow });
+    let fitted = layouts.filter(fits_registers).filter_map(|config| with_stages(config, chip));
     let (config, blocks) = fitted.min_by(|one, other| time(problem, &one.0).total_cmp(&time(problem, &other.0)))?;
     let config = decode::Config { is_read_once: is_read_once(problem, &config, chip), ..config };
     Some((config, blocks * chip.multiprocessors as usize))
 }
 
-/// Whether a key head's rows are one tile, on average. Its keys then make way in L2 for the parts of rows, whose way
-/// through memory costs 2% at batch 16, and 7% with batch invariance. Only Hopper has been measured.
+/// Whether a KV head's rows are one tile, on average. Its keys are then evicted from L2 before the partial results,
+/// whose trip through memory costs 2% at batch 16, and 7% with batch invariance. Only Hopper has been measured.
 fn is_read_once(problem: &CachedProblem, config: &decode::Config, chip: &Chip) -> bool {
     let sizes = &problem.attention.sizes;
-    let is_one_tile = sizes.batch * sizes.queries * config.group <= sizes.sequences * config.team.rows();
-    is_one_tile && config.grain == Grain::Chunks && chip.capability == (9, 0)
+    let is_one_tile = sizes.batch * sizes.queries * config.group <= sizes.sequences * config.warp_layout.rows();
+    is_one_tile && config.copy_width == CopyWidth::Bytes16 && chip.capability == (9, 0)
 }
 
 fn paging(problem: &CachedProblem, keys: usize) -> Paging {
@@ -99,17 +99,18 @@ fn paging(problem: &CachedProblem, keys: usize) -> Paging {
 }
 
 fn fits_registers(config: &decode::Config) -> bool {
-    let is_light = config.element != Float::F32 && config.slice() <= 128 && config.grain == Grain::Chunks;
-    config.warps() <= MOST_WARPS && (config.team.m_tiles == 1 || (is_light && config.features.row_registers() == 0))
+    let is_light = config.element != Float::F32 && config.slice() <= 128 && config.copy_width == CopyWidth::Bytes16;
+    config.warps() <= MAX_WARPS
+        && (config.warp_layout.m_tiles == 1 || (is_light && config.features.row_registers() == 0))
 }
 
-/// `config` with as many stages as fit and pay, and its blocks on a multiprocessor: the most that have two stages each.
+/// `config` with as many stages as fit and pay, and its blocks on an SM: the most that have two stages each.
 fn with_stages(config: decode::Config, chip: &Chip) -> Option<(decode::Config, usize)> {
     let bytes = |stages| decode::Config { stages, ..config }.shared_bytes() + RESERVED_BYTES;
     let is_small = config.warps() == 1 && 2 * config.stage_bytes() <= STAGE_BYTES;
-    let most = if config.batch_invariant || is_small { MOST_LIGHT_BLOCKS } else { MAX_BLOCKS };
-    let blocks = (shared_room(chip) / bytes(2)).clamp(1, most.min(MOST_WARPS / config.warps()));
-    let enough = if config.warps() == 1 && blocks >= MAX_BLOCKS { LONE_STAGES } else { MOST_STAGES };
+    let most = if config.batch_invariant || is_small { MAX_LIGHT_BLOCKS } else { MAX_BLOCKS };
+    let blocks = (shared_room(chip) / bytes(2)).clamp(1, most.min(MAX_WARPS / config.warps()));
+    let enough = if config.warps() == 1 && blocks >= MAX_BLOCKS { LONE_STAGES } else { MAX_STAGES };
     let stages = (1..=enough).rev().find(|&stages| blocks * bytes(stages) <= shared_room(chip))?;
     // Uneven numbers of blocks cost up to a fifth. Half a share stays free, for the launches before and after.
     let share = 2 * shared_room(chip) / (2 * blocks + 1);
@@ -117,28 +118,28 @@ fn with_stages(config: decode::Config, chip: &Chip) -> Option<(decode::Config, u
     Some((decode::Config { stages, least_bytes, ..config }, blocks))
 }
 
-/// Of one step of every tile. Packed sequences are taken to be one long one, and others of one query.
+/// The cycles for one step of every tile. Packed sequences are taken to be one long one, and others of one query.
 fn time(problem: &CachedProblem, config: &decode::Config) -> f32 {
-    let (sizes, tile_rows) = (&problem.attention.sizes, config.team.rows());
+    let (sizes, tile_rows) = (&problem.attention.sizes, config.warp_layout.rows());
     let tiles_of = |queries: usize| (queries * config.group).div_ceil(tile_rows) as f32;
     let short = if problem.attention.is_packed() { sizes.sequences.min(sizes.queries).saturating_sub(1) } else { 0 };
     let columns = config.dim * config.slices + config.value_dim;
-    let products = (tile_rows * config.keys * columns) as f32 * product_cost(config.element);
-    // One strip has to load twice as much from shared memory for each product.
-    let rate = WGMMA_RATE * if config.team.m_tiles == 1 { 0.8 } else { 1.0 };
-    let [memory, products] = [config.stage_bytes() as f32 / MEMORY_RATE, products / rate];
+    let mma = (tile_rows * config.keys * columns) as f32 * mma_cost(config.element);
+    // One m-tile loads twice as much from shared memory for each MMA.
+    let rate = MMA_RATE * if config.warp_layout.m_tiles == 1 { 0.8 } else { 1.0 };
+    let [memory, mma] = [config.stage_bytes() as f32 / MEMORY_RATE, mma / rate];
     let overlap = if config.stages == 1 { 1.0 } else { 0.2 };
-    let step = memory.max(products) + overlap * memory.min(products);
+    let step = memory.max(mma) + overlap * memory.min(mma);
     (short as f32 * tiles_of(1) + tiles_of(sizes.queries - short)) * step
 }
 
 /// Relative to 16 bits.
-fn product_cost(element: Float) -> f32 {
+fn mma_cost(element: Float) -> f32 {
     if element == Float::F32 { 6.0 } else { 1.0 }
 }
 
-/// What a forward pass would take as one over a cache, beyond the start that any launch has. `None` unless its queries
-/// are few: with more, the forward kernels' faster products win, and with fewer keys nothing is left to cut.
+/// What a forward pass would take with split-KV, beyond the start that any launch has. `None` unless its queries are
+/// few: with more, whole tiles win, and with fewer keys nothing is left to split.
 pub fn few_queries_cycles(problem: &Problem, work: &Work, chip: &Chip) -> Option<f32> {
     let (sizes, element) = (&problem.sizes, float(problem.dtype));
     let (rows, keys) = ((sizes.queries * sizes.group()).next_multiple_of(Accumulator::ROWS), work.most_seen);
@@ -147,14 +148,14 @@ pub fn few_queries_cycles(problem: &Problem, work: &Work, chip: &Chip) -> Option
     }
     let columns = (sizes.dim + sizes.value_dim) as f32;
     let memory = columns * element.bytes() as f32 / MEMORY_RATE;
-    let products = columns * rows as f32 * product_cost(element) / WGMMA_RATE;
+    let mma = columns * rows as f32 * mma_cost(element) / MMA_RATE;
     let share = (sizes.sequences * sizes.kv_heads) as f32 / chip.multiprocessors as f32;
-    // Finding the runs, and combining their parts.
+    // Scheduling, and the combine step.
     let fixed = if rows == Accumulator::ROWS { 5500.0 } else { 11_000.0 };
-    Some(fixed + share * keys * (memory.max(products) + 0.2 * memory.min(products)))
+    Some(fixed + share * keys * (memory.max(mma) + 0.2 * memory.min(mma)))
 }
 
-/// The steps that a block asks for while the previous launch ends. One saves 1 µs; more hold up its first true loads.
+/// The steps that a block prefetches while the previous launch ends. One saves 1 µs; more hold up its first true loads.
 pub const EARLY_STEPS: i32 = 1;
 
 /// The chip holds `blocks`. Those of all KV heads move side by side, so that together they read whole slots.
@@ -163,25 +164,25 @@ pub fn balance(problem: &CachedProblem, config: &decode::Config, blocks: usize) 
     // A row of a partial result takes as many bytes as one key, and is both written and read: so a split has twice as
     // many keys as rows. With batch invariance, many long sequences make many splits, which must be worth more.
     let least_keys =
-        if config.batch_invariant { 256 } else { 2 * config.team.rows().min(sizes.queries * config.group) };
+        if config.batch_invariant { 256 } else { 2 * config.warp_layout.rows().min(sizes.queries * config.group) };
     Balance {
-        crew: sizes.kv_heads,
+        run_blocks: sizes.kv_heads,
         runs: (blocks / sizes.kv_heads).max(1),
-        step_widths: [1; 2],
+        step_costs: [1; 2],
         // A split waits once for memory with nothing else in flight, and writes its rows.
-        overhead: config.team.rows().max(32).div_ceil(config.keys),
+        overhead: config.warp_layout.rows().max(32).div_ceil(config.keys),
         margin: 0,
-        least_width: least_keys.div_ceil(config.keys),
+        min_cost: least_keys.div_ceil(config.keys),
     }
 }
 
-/// With batch invariance, the most parts of one query: enough for one sequence to keep memory busy, and at most 1024
+/// With batch invariance, the most splits of one query: enough for one sequence to keep memory busy, and at most 1024
 /// rows of scratch for each sequence.
-pub fn invariant_parts(heads: usize) -> usize {
+pub fn invariant_splits(heads: usize) -> usize {
     (1024 / heads).clamp(2, 64)
 }
 
-/// Few tasks have many parts each, and wait for memory; many have few, and need many warps at once. With batch
+/// Few tasks have many splits each, and wait for memory; many have few, and need many warps at once. With batch
 /// invariance, the order of the sums is fixed.
 pub fn combine(problem: &CachedProblem, tasks: usize, check: Option<cache::Config>, chip: &Chip) -> combine::Config {
     let (by_block, depth) = match tasks.div_ceil(chip.multiprocessors as usize) {

@@ -1,7 +1,7 @@
 //! A forward pass with few queries, as attention over a cache that is full.
 //!
-//! The forward kernels give all keys of a head to one block, and read them again for each head of a group. Those of a
-//! cache spread them over the chip, and read them once.
+//! Whole tiles give all keys of a head to one block, and read them again for each head of a GQA group. Split-KV spreads
+//! them over the chip, and reads them once.
 
 use undivided_core::attention::{Cache, Cached, CachedProblem, Forward, Sequences};
 use undivided_core::{DType, View};
@@ -13,7 +13,7 @@ use crate::plan::schedule::Work;
 use crate::plan::{Chip, Plan};
 
 /// What a forward pass promises.
-const MOST_SCRATCH_BYTES: usize = 32_000_000;
+const MAX_SCRATCH_BYTES: usize = 32_000_000;
 
 /// The plan, if the cache's kernels can do the pass and should be faster.
 pub fn few_queries(pass: &Forward, kind: &Kind, work: &Work, chip: &Chip) -> Option<Plan> {
@@ -32,5 +32,5 @@ pub fn few_queries(pass: &Forward, kind: &Kind, work: &Work, chip: &Chip) -> Opt
         Sequences::Packed { .. } => return None,
     };
     let pass = Cached { problem: CachedProblem { attention: *problem, cache }, out: *out, lse: *lse };
-    cached(&pass, chip, false).ok().filter(|plan| plan.scratch_bytes <= MOST_SCRATCH_BYTES)
+    cached(&pass, chip, false).ok().filter(|plan| plan.scratch_bytes <= MAX_SCRATCH_BYTES)
 }

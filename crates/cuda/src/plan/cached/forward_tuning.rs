@@ -5,11 +5,11 @@ use undivided_ptx::Float;
 use undivided_ptx::hopper::WARPGROUP_ROWS;
 
 use super::split_kv::Balance;
+use crate::kernels::cached::cp_async::CopyWidth;
 use crate::kernels::cached::decode;
-use crate::kernels::cached::loading::Grain;
 use crate::kernels::cached::pack_gqa::PackedTile;
 use crate::kernels::hopper::forward::row_sum::RowSum;
-use crate::kernels::hopper::forward::{BOX_GRAIN, Config, Elements, KvLayout, Scheduler, SplitKv};
+use crate::kernels::hopper::forward::{Config, Elements, KvLayout, MIN_BOX_KEYS, Scheduler, SplitKv};
 use crate::kernels::hopper::roles::consumer_registers;
 use crate::plan::Chip;
 use crate::plan::tensor::Tensor;
@@ -33,7 +33,7 @@ const STAGES: [(usize, usize); 5] = [(2, 4), (2, 3), (2, 2), (1, 3), (1, 2)];
 const MLA_STAGES: [(usize, usize); 2] = [(1, 4), (1, 3)];
 /// Of a consumer thread, for addresses, counters and the rows' state.
 const OTHER_REGISTERS: usize = 34;
-/// The parts that a thread of the combine step loads at once. Few tiles have more.
+/// The splits that a thread of the combine step loads at once. Few tiles have more.
 pub const COMBINE_DEPTH: usize = 3;
 
 /// The cost of a step. A lone warpgroup waits for memory or for its own softmax, and is only a little faster than two.
@@ -79,7 +79,7 @@ pub fn least_rows(problem: &CachedProblem, chip: &Chip) -> usize {
 /// The split-KV forward kernel for what `narrow` decodes, if there is one. It does not depend on the batch.
 pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> Option<(Config, PackedTile)> {
     let decode::Config { element, dim, value_dim, mla, group, batch_invariant, features, .. } = *narrow;
-    if element == Float::F32 || narrow.grain != Grain::Chunks {
+    if element == Float::F32 || narrow.copy_width != CopyWidth::Bytes16 {
         return None;
     }
     let slices = value_dim.div_ceil(MAX_COLUMNS);
@@ -96,7 +96,7 @@ pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> 
             value_dim: slices * columns,
             scheduler: Scheduler::SplitKv(split),
             kv: KvLayout::Cache { page_size: super::page_size(problem), box_keys: box_keys(problem, keys) },
-            groups: WARPGROUPS,
+            warpgroups: WARPGROUPS,
             producer_registers,
             keys,
             key_stages,
@@ -123,8 +123,8 @@ pub fn box_keys(problem: &CachedProblem, keys: usize) -> Option<usize> {
     let is_in_one_page = |count: usize| {
         problem.cache.pages.is_none() || (problem.cache.starts.is_none() && problem.page_size().is_multiple_of(count))
     };
-    let largest = (1..=keys / BOX_GRAIN)
-        .map(|grains| grains * BOX_GRAIN)
+    let largest = (1..=keys / MIN_BOX_KEYS)
+        .map(|grains| grains * MIN_BOX_KEYS)
         .rfind(|&count| keys.is_multiple_of(count) && is_in_one_page(count));
     largest.filter(|_| caches.iter().all(|cache| cache.is_tma_compatible() && !cache.is_empty()))
 }
@@ -133,21 +133,22 @@ pub fn balance(problem: &CachedProblem, tile: &PackedTile, chip: &Chip) -> Balan
     let (sizes, blocks, is_packed) =
         (&problem.attention.sizes, chip.multiprocessors as usize, problem.attention.is_packed());
     // Those of a sequence; of a packed one, the fewest.
-    let tiles = sizes.kv_heads * if is_packed { 1 } else { most_rows(problem).div_ceil(tile.team.rows()) };
+    let tiles = sizes.kv_heads * if is_packed { 1 } else { most_rows(problem).div_ceil(tile.warp_layout.rows()) };
     // With four blocks on the same keys, the wgmmas need less than half of what memory gives.
-    let suits = |crew: usize| crew <= blocks && (tiles.is_multiple_of(crew) || tiles >= 8 * crew);
-    let crew = [4, 3, 2].into_iter().find(|&crew| suits(crew)).unwrap_or(1);
-    let (units, most) = (sizes.sequences * tiles.div_ceil(crew), blocks / crew);
+    let suits =
+        |run_blocks: usize| run_blocks <= blocks && (tiles.is_multiple_of(run_blocks) || tiles >= 8 * run_blocks);
+    let run_blocks = [4, 3, 2].into_iter().find(|&run_blocks| suits(run_blocks)).unwrap_or(1);
+    let (units, most) = (sizes.sequences * tiles.div_ceil(run_blocks), blocks / run_blocks);
     let even = if units <= most { most / units * units } else { units.div_ceil(units.div_ceil(most)) };
     let is_worth_it =
         !is_packed && !tile.batch_invariant && 100 * (most - even) * units.div_ceil(most) <= IDLE_PERCENT * most;
     Balance {
-        crew,
+        run_blocks,
         runs: if is_worth_it { even } else { most },
-        step_widths: [if tile.slices == 1 { HALF_TILE_STEP } else { FULL_TILE_STEP }, FULL_TILE_STEP],
+        step_costs: [if tile.slices == 1 { HALF_TILE_STEP } else { FULL_TILE_STEP }, FULL_TILE_STEP],
         overhead: OVERHEAD,
-        // Where every tile is split anyway, even parts matter more.
+        // Where every tile is split anyway, even splits matter more.
         margin: if 2 * units <= most && !is_packed { 0 } else { MARGIN },
-        least_width: if tile.batch_invariant { LEAST_INVARIANT_KEYS.div_ceil(tile.keys) } else { FULL_TILE_STEP },
+        min_cost: if tile.batch_invariant { LEAST_INVARIANT_KEYS.div_ceil(tile.keys) } else { FULL_TILE_STEP },
     }
 }

@@ -6,7 +6,7 @@ use undivided_ptx::launch::Address;
 
 use super::forward_tuning;
 use crate::kernels::hopper::forward::{Config, KvLayout};
-use crate::kernels::hopper::transfer::MapArguments;
+use crate::kernels::hopper::tma::TmaArguments;
 use crate::kernels::parts::geometry::{Batching, Side};
 use crate::plan::builder::PlanBuilder;
 use crate::plan::hopper::forward::{self, Operands};
@@ -18,8 +18,8 @@ use crate::plan::tuning::forward::choose_forward;
 pub struct Prompt {
     config: Config,
     work: Work,
-    k: MapArguments,
-    v: MapArguments,
+    k: TmaArguments,
+    v: TmaArguments,
 }
 
 impl Prompt {

@@ -7,8 +7,8 @@ use undivided_core::{DType, Error, ErrorKind, Result, View, ensure};
 use undivided_ptx::Target;
 
 use super::{decode_tuning, forward_tuning};
-use crate::kernels::cached::combine::{self, Level, PartialArguments, Record, SplitTile, Tasks};
-use crate::kernels::cached::loading::Grain;
+use crate::kernels::cached::combine::{self, LogSum, PartialArguments, Record, SplitTile, Tasks};
+use crate::kernels::cached::cp_async::CopyWidth;
 use crate::kernels::cached::pack_gqa::PackedTile;
 use crate::kernels::cached::split_kv::SplitKvArguments;
 use crate::kernels::helpers::THREADS;
@@ -25,12 +25,12 @@ const MAX_COUNTED: usize = 1 << 30;
 /// How a kernel's work is shared out. See [`SplitKvArguments`].
 #[derive(Clone, Copy)]
 pub struct Balance {
-    pub crew: usize,
+    pub run_blocks: usize,
     pub runs: usize,
-    pub step_widths: [usize; 2],
+    pub step_costs: [usize; 2],
     pub overhead: usize,
     pub margin: usize,
-    pub least_width: usize,
+    pub min_cost: usize,
 }
 
 /// A main kernel, with its schedule.
@@ -39,7 +39,7 @@ struct Main {
     schedule: SplitKvArguments,
     /// The rows of partial results, and the most that belong to one row of the output.
     places: usize,
-    most_parts: usize,
+    max_splits: usize,
 }
 
 impl Main {
@@ -52,23 +52,23 @@ impl Main {
         rows: RangeInclusive<usize>,
     ) -> Result<Self> {
         let (sizes, window) = (&problem.attention.sizes, problem.attention.window);
-        let Balance { crew, runs, step_widths, overhead, margin, least_width } = balance;
-        let tile_rows = tile.team.rows().min(sizes.queries * tile.group);
-        let (room, places, most_parts) = if tile.batch_invariant {
-            let room = decode_tuning::invariant_parts(sizes.heads);
+        let Balance { run_blocks, runs, step_costs, overhead, margin, min_cost } = balance;
+        let tile_rows = tile.warp_layout.rows().min(sizes.queries * tile.group);
+        let (room, places, max_splits) = if tile.batch_invariant {
+            let room = decode_tuning::invariant_splits(sizes.heads);
             let fewest_queries = if problem.attention.is_packed() { 1 } else { sizes.queries };
             (room, sizes.sequences * sizes.heads * room, (room / fewest_queries).max(1))
         } else {
-            (tile_rows, if runs > 1 { 2 * runs * crew * tile_rows } else { 0 }, runs)
+            (tile_rows, if runs > 1 { 2 * runs * run_blocks * tile_rows } else { 0 }, runs)
         };
         let seen = window.left.zip(window.right).map_or(sizes.keys, |(left, right)| {
             sizes.keys.min(left as usize + right as usize + tile_rows.div_ceil(tile.group) + 1)
         });
-        let most_steps = seen.div_ceil(tile.keys) + 1;
-        let tiles = sizes.sequences + sizes.batch * sizes.queries * tile.group / tile.team.rows();
-        let units = if tile.batch_invariant { most_parts } else { 1 };
-        let turns = tiles.saturating_mul(sizes.kv_heads.div_ceil(crew));
-        let line = turns.saturating_mul(2 * most_steps * step_widths[1] + units * (overhead + least_width));
+        let max_steps = seen.div_ceil(tile.keys) + 1;
+        let tiles = sizes.sequences + sizes.batch * sizes.queries * tile.group / tile.warp_layout.rows();
+        let units = if tile.batch_invariant { max_splits } else { 1 };
+        let rounds = tiles.saturating_mul(sizes.kv_heads.div_ceil(run_blocks));
+        let line = rounds.saturating_mul(2 * max_steps * step_costs[1] + units * (overhead + min_cost));
         ensure!(
             line.max(places).max(sizes.rows()) <= MAX_COUNTED,
             Unsupported,
@@ -79,30 +79,30 @@ impl Main {
         );
         let schedule = SplitKvArguments {
             kv_heads: sizes.kv_heads as i32,
-            crew: crew as i32,
+            run_blocks: run_blocks as i32,
             runs: runs as i32,
-            step_widths: step_widths.map(|width| width as i32),
+            step_costs: step_costs.map(|width| width as i32),
             overhead: overhead as i32,
             margin: margin as i32,
-            least_width: least_width as i32,
-            most_steps: most_steps as i32,
+            min_cost: min_cost as i32,
+            max_steps: max_steps as i32,
             room: room as i32,
             min_rows: *rows.start() as i32,
             max_rows: *rows.end() as i32,
         };
-        Ok(Self { kernel, schedule, places: places.max(1), most_parts })
+        Ok(Self { kernel, schedule, places: places.max(1), max_splits })
     }
 
     fn blocks(&self) -> usize {
-        (self.schedule.runs * self.schedule.crew) as usize
+        (self.schedule.runs * self.schedule.run_blocks) as usize
     }
 }
 
 /// The main kernels: one, or two where batch invariance needs each sequence of a packed batch to choose its own.
 fn choose(problem: &CachedProblem, features: Features, builder: &PlanBuilder) -> Result<[Option<Main>; 2]> {
-    let (attention, chip, grain) = (&problem.attention, builder.chip, grain(problem));
+    let (attention, chip, copy_width) = (&problem.attention, builder.chip, copy_width(problem));
     let decode_config = |problem: &CachedProblem| {
-        decode_tuning::choose(problem, features, grain, chip).ok_or_else(|| too_wide(problem, chip.shared_bytes))
+        decode_tuning::choose(problem, features, copy_width, chip).ok_or_else(|| too_wide(problem, chip.shared_bytes))
     };
     let decode = |(config, blocks), rows| {
         let balance = decode_tuning::balance(problem, &config, blocks);
@@ -152,7 +152,7 @@ pub fn launch(
     let partial = PartialArguments {
         records: builder.scratch_tensor(DType::I32, records).arguments(),
         values: builder.scratch(first.places * dim * size_of::<f32>()),
-        levels: builder.scratch(first.places * Level::BYTES),
+        log_sums: builder.scratch(first.places * LogSum::BYTES),
         places: first.places as i32,
         dim: dim as i32,
     };
@@ -181,7 +181,7 @@ pub fn launch(
             builder.launch(main.kernel, main.blocks(), &arguments);
         }
     }
-    if first.most_parts > 1 || attention.is_packed() {
+    if first.max_splits > 1 || attention.is_packed() {
         let inline = check.take_if(|check| check.shares == 1 && !attention.is_packed() && !by_tiles);
         let arguments = combine::Arguments {
             partial,
@@ -190,7 +190,7 @@ pub fn launch(
             geometry,
             cache: inline.map(|check| check.arguments).unwrap_or_default(),
             batch: sizes.batch as i32,
-            most_parts: first.most_parts as i32,
+            max_splits: first.max_splits as i32,
             main_blocks: first.blocks() as i32,
             tile_rows: first.schedule.room,
             unit: scoring.unit,
@@ -217,11 +217,11 @@ fn too_wide(CachedProblem { attention, .. }: &CachedProblem, bytes: u32) -> Erro
     Error::new(ErrorKind::Unsupported, message)
 }
 
-fn grain(problem: &CachedProblem) -> Grain {
+fn copy_width(problem: &CachedProblem) -> CopyWidth {
     let of = |cache: &View| match Tensor::of(cache) {
-        cache if cache.has_aligned_rows(ALIGNMENT) => Grain::Chunks,
-        cache if cache.has_aligned_rows(4) || cache.dtype == DType::F32 => Grain::Words,
-        _ => Grain::Halves,
+        cache if cache.has_aligned_rows(ALIGNMENT) => CopyWidth::Bytes16,
+        cache if cache.has_aligned_rows(4) || cache.dtype == DType::F32 => CopyWidth::Bytes4,
+        _ => CopyWidth::Bytes2,
     };
     of(&problem.attention.k).min(of(&problem.attention.v))
 }

@@ -20,16 +20,16 @@ use crate::plan::tuning::backward as tuning;
 pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
     let (problem, chip) = (&planner.pass.problem, planner.builder.chip);
     let works = [Side::Queries, Side::Keys].map(|side| Work::new(problem, side));
-    let groups = tuning::backward_groups([&works[0], &works[1]], chip);
+    let warpgroups = tuning::backward_groups([&works[0], &works[1]], chip);
 
     let mut chosen = Vec::new();
     for gradients in [Gradients::KeysAndValues, Gradients::Queries] {
         let (side, kind) = (gradients.side(), Kind::new(problem, gradients.side())?);
         let config =
-            tuning::backward_config(&kind, chip, side, groups, planner.bias_of(gradients).map(|bias| bias.kind));
+            tuning::backward_config(&kind, chip, side, warpgroups, planner.bias_of(gradients).map(|bias| bias.kind));
         chosen.push((config.ok_or_else(|| kind.does_not_fit(chip))?, side.pick(works[0], works[1]), kind));
     }
-    let may_add = groups > 1 && !planner.pass.deterministic && planner.bias_of(Gradients::Queries).is_none();
+    let may_add = warpgroups > 1 && !planner.pass.deterministic && planner.bias_of(Gradients::Queries).is_none();
     let (of_keys, mut work, kind) = chosen[0];
     if let Some(config) = tuning::with_dq_accum(&of_keys, &kind, &problem.sizes, &works[0], chip).filter(|_| may_add) {
         planner.allocate_dq_accum(Layout::Panels(config.dq_panels() * PANEL));
@@ -48,9 +48,9 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
         let longest = tuning::backward_tile_times(&config, &work)[1];
         let spec =
             KernelSpec { gradients: config.gradients(), kind, tiling: config.tiling(), longest, is_dynamic: true };
-        let Operands { resident, streamed, targets, bias_gradient, scheme, schedule, blocks } =
+        let Operands { resident, streamed, targets, bias_gradient, mode, schedule, blocks } =
             planner.operands(&spec, &work, fair_share)?;
-        (config.scheme.splits, config.scheme.serial) = (scheme.splits, scheme.serial);
+        (config.mode.splits, config.mode.serial) = (mode.splits, mode.serial);
         let [batch, tokens, heads, _] = resident[0].shape.map(|extent| extent as i64);
         let maps = |[first, second]: [Tensor; 2], rows, side| -> Result<_> {
             Ok([first.map(rows, batching.is_ragged(side))?, second.map(rows, batching.is_ragged(side))?])
@@ -58,7 +58,7 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
         let arguments = backward::Arguments {
             resident: maps(resident, WARPGROUP_ROWS, side)?,
             streamed: maps(streamed, config.columns, side.other())?,
-            gradients: maps(if scheme.splits { resident } else { targets }, WARPGROUP_ROWS, side)?,
+            gradients: maps(if mode.splits { resident } else { targets }, WARPGROUP_ROWS, side)?,
             problem: planner.arguments,
             schedule,
             preprocess: planner.preprocess,

@@ -7,7 +7,7 @@ use undivided_ptx::launch::Address;
 
 use crate::kernels::Variant;
 use crate::kernels::hopper::forward::{Arguments, CachedArguments, Config, StreamKArguments};
-use crate::kernels::hopper::transfer::MapArguments;
+use crate::kernels::hopper::tma::TmaArguments;
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::kv_cache::KvCacheArguments;
 use crate::plan::builder::PlanBuilder;
@@ -19,8 +19,8 @@ use crate::plan::tuning::forward as tuning;
 pub struct Operands {
     /// TMA must be able to read it.
     pub q: Tensor,
-    pub k: MapArguments,
-    pub v: MapArguments,
+    pub k: TmaArguments,
+    pub v: TmaArguments,
     pub cache: Option<KvCacheArguments>,
     pub out: Tensor,
     pub lse: Address,
@@ -58,11 +58,11 @@ pub fn launch(
     let (blocks, mut schedule) = schedule::arguments(builder, problem, work, config.tiling(), Division::NONE, true)?;
     schedule.assigned = tuning::assigned_blocks(&config.features, blocks) as i32;
     let mut stream_k = StreamKArguments { registers: Address::NULL, flags: Address::NULL };
-    if let Some(waves) = waves.filter(|_| builder.has_flags(blocks * config.groups)) {
+    if let Some(waves) = waves.filter(|_| builder.has_flags(blocks * config.warpgroups)) {
         waves.apply(blocks, &mut schedule);
-        stream_k.flags = builder.flags(blocks * config.groups);
+        stream_k.flags = builder.flags(blocks * config.warpgroups);
         stream_k.registers =
-            builder.scratch(blocks * config.groups * WARPGROUP_THREADS * config.stream_k_registers() * 4);
+            builder.scratch(blocks * config.warpgroups * WARPGROUP_THREADS * config.stream_k_registers() * 4);
     }
     let (stored, is_ragged) = (builder.tma_compatible(&out), config.features.batching.is_ragged(Side::Queries));
     let main = Arguments {

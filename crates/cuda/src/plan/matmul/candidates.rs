@@ -206,8 +206,8 @@ fn hopper_kernels(shape: &Shape, store: Option<Direct>, transposed: bool, chip: 
     let direct = Store::Direct(store.unwrap_or(Direct { element: shape.out_element, paired: shape.out_is_paired }));
     let can_stage =
         store.is_none() && shape.out_element.bytes() == 2 && shape.out_has_adjacent_columns && sizes.rows > FEW_ROWS;
-    for (groups, m_tiles, widths) in HOPPER_TILES {
-        let rows = groups * m_tiles * WARPGROUP_ROWS;
+    for (warpgroups, m_tiles, widths) in HOPPER_TILES {
+        let rows = warpgroups * m_tiles * WARPGROUP_ROWS;
         // More than half of a tile must be in bounds.
         let has_rows = rows == WARPGROUP_ROWS || rows < 2 * sizes.rows;
         let widest = if finish.activation.is_some() { MAX_ACTIVATED_COLUMNS / m_tiles } else { usize::MAX };
@@ -219,7 +219,7 @@ fn hopper_kernels(shape: &Shape, store: Option<Direct>, transposed: bool, chip: 
             let plain = hopper::Config {
                 elements,
                 layouts,
-                groups,
+                warpgroups,
                 m_tiles,
                 block_n: columns,
                 block_k,
@@ -233,7 +233,7 @@ fn hopper_kernels(shape: &Shape, store: Option<Direct>, transposed: bool, chip: 
             let staged = Staged { element: shape.out_element, buffers: 0, tma: shape.out_takes_tma, transposed };
             let config = with_stages(plain, (can_stage && columns >= PANEL).then_some(staged), chip);
             // With few stages, releasing each at once matters more; the other warpgroup keeps the tensor cores busy.
-            let config = hopper::Config { overlaps: groups == 1 || config.stages > 4, ..config };
+            let config = hopper::Config { overlaps: warpgroups == 1 || config.stages > 4, ..config };
             let pairs = [
                 ([2, 1], sizes.rows > rows && sizes.columns >= columns),
                 ([1, 2], sizes.columns > columns && sizes.rows >= rows),

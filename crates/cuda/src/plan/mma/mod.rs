@@ -20,7 +20,7 @@ use crate::kernels::mma::{Slice, backward, forward};
 use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::probabilities::Gradients;
-use crate::kernels::parts::schedule::ScheduleArguments;
+use crate::kernels::parts::tile_scheduler::SchedulerArguments;
 
 /// The fewest slices of about equal width that cover `dim`.
 fn slices(dim: usize) -> impl Iterator<Item = Slice> {
@@ -28,9 +28,9 @@ fn slices(dim: usize) -> impl Iterator<Item = Slice> {
     (0..dim).step_by(width).map(move |first| Slice { first, width: width.min(dim - first) })
 }
 
-fn blocks(problem: &Problem, schedule: &ScheduleArguments, chip: &Chip) -> usize {
+fn blocks(problem: &Problem, schedule: &SchedulerArguments, chip: &Chip) -> usize {
     let most = if problem.is_packed() { tuning::PACKED_BLOCKS * chip.multiprocessors as usize } else { usize::MAX };
-    most.min(schedule.tickets as usize)
+    most.min(schedule.work_count as usize)
 }
 
 /// Each slice of V's columns is a launch, which computes the scores again.
@@ -127,7 +127,7 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
         };
         for slice in slices {
             let bias_gradient = config.bias_gradient.filter(|_| slice.first == 0);
-            let config = backward::Config { slice, bias_gradient, scheme: operands.scheme, ..config };
+            let config = backward::Config { slice, bias_gradient, mode: operands.mode, ..config };
             let blocks = blocks(problem, &operands.schedule, chip);
             launches.push(builder::launch(Variant::MmaBackward(config), blocks, &arguments));
         }

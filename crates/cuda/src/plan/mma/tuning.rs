@@ -10,7 +10,7 @@ use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::{Batching, Side};
 use crate::kernels::parts::probabilities::Gradients;
-use crate::kernels::parts::schedule::Scheme;
+use crate::kernels::parts::tile_scheduler::SchedulerMode;
 use crate::plan::Chip;
 use crate::plan::problem::{Kind, MAX_SLICE};
 use crate::plan::schedule::Work;
@@ -192,7 +192,7 @@ impl Request {
             smem_m_tiles: None,
             stages,
             resident_rows: true,
-            scheme: Scheme::default(),
+            mode: SchedulerMode::default(),
             bias_gradient,
             in_flight: 0,
             features,

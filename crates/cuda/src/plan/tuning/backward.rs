@@ -13,7 +13,7 @@ use crate::kernels::hopper::backward::dq_accum::{self, DqWarps};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::geometry::{Bounds, Side};
 use crate::kernels::parts::probabilities::Gradients;
-use crate::kernels::parts::schedule::Scheme;
+use crate::kernels::parts::tile_scheduler::SchedulerMode;
 use crate::plan::Chip;
 use crate::plan::backward::KernelSpec;
 use crate::plan::problem::Kind;
@@ -60,7 +60,7 @@ fn registers(config: &Config, kind: &Kind, gradients: Gradients) -> usize {
 fn with_registers(config: Config, kind: &Kind) -> Option<Config> {
     let roles: &[_] = if config.paired { &[Gradients::Keys, Gradients::Values] } else { &[config.gradients()] };
     let granted =
-        producer_registers(kind, config.groups).map(|producer_registers| Config { producer_registers, ..config });
+        producer_registers(kind, config.warpgroups).map(|producer_registers| Config { producer_registers, ..config });
     granted
         .into_iter()
         .find(|config| roles.iter().all(|&role| registers(config, kind, role) <= config.consumer_registers()))
@@ -89,7 +89,7 @@ pub fn backward_config(
     kind: &Kind,
     chip: &Chip,
     side: Side,
-    groups: usize,
+    warpgroups: usize,
     bias_gradient: Option<BiasGradient>,
 ) -> Option<Config> {
     let Kind { element, dim, value_dim, features } = *kind;
@@ -98,20 +98,20 @@ pub fn backward_config(
         dim,
         value_dim,
         side,
-        groups,
+        warpgroups,
         paired: false,
         register_tiles: 0,
-        producer_registers: producer_registers(kind, groups)[0],
+        producer_registers: producer_registers(kind, warpgroups)[0],
         columns: 0,
         column_stages: 0,
         row_stages: 0,
         dq_warps: None,
         stores_ds_first: false,
-        scheme: Scheme::default(),
+        mode: SchedulerMode::default(),
         bias_gradient,
         features,
     };
-    let pair = Config { groups: 2, paired: true, producer_registers: producer_registers(kind, 2)[0], ..plain };
+    let pair = Config { warpgroups: 2, paired: true, producer_registers: producer_registers(kind, 2)[0], ..plain };
     // A pair streams twice the bytes per key, which costs narrow heads more.
     let enough = if dim + value_dim > 256 { 48 } else { 32 };
     let is_enough = |config: &Config| side == Side::Queries || config.columns >= enough;
@@ -120,9 +120,9 @@ pub fn backward_config(
 
 /// The dK/dV kernel `keys` with dQaccum, if one fits and beats a separate launch for `queries`.
 pub fn with_dq_accum(keys: &Config, kind: &Kind, sizes: &Sizes, queries: &Work, chip: &Chip) -> Option<Config> {
-    let (groups, columns, width) = (dq_accum::GROUPS, dq_accum::QUERIES, kind.dim.next_multiple_of(PANEL));
+    let (warpgroups, columns, width) = (dq_accum::GROUPS, dq_accum::QUERIES, kind.dim.next_multiple_of(PANEL));
     let config = |dq_warps, register_tiles, stores_ds_first| Config {
-        groups,
+        warpgroups,
         columns,
         paired: false,
         register_tiles,
@@ -136,7 +136,7 @@ pub fn with_dq_accum(keys: &Config, kind: &Kind, sizes: &Sizes, queries: &Work, 
     let candidates =
         dedicated.chain([false, true].map(|stores_ds_first| config(DqWarps::Consumers, 0, stores_ds_first)));
     let config = candidates
-        .filter(|_| width <= groups * PANEL)
+        .filter(|_| width <= warpgroups * PANEL)
         .find_map(|config| with_stages(with_registers(config, kind)?, chip))?;
 
     // dQaccum's padding may use the scratch that partials are allowed.
@@ -162,7 +162,7 @@ pub fn backward_tile_times(config: &Config, work: &Work) -> [f32; 2] {
 
 /// Consumer warpgroups: one if even 64-row tiles leave no SM with two of them.
 pub fn backward_groups(works: [&Work; 2], chip: &Chip) -> usize {
-    let tiles = |work: &Work| work.sequences * work.heads * work.walks * work.rows.div_ceil(WARPGROUP_ROWS);
+    let tiles = |work: &Work| work.sequences * work.heads * work.inner_heads * work.rows.div_ceil(WARPGROUP_ROWS);
     if tiles(works[0]) + tiles(works[1]) <= chip.multiprocessors as usize { 1 } else { 2 }
 }
 
@@ -176,6 +176,6 @@ pub fn backward_parts(spec: &KernelSpec, work: &Work, fair_share: f32, copy_byte
     if parts < 2 || longest < 1.25 * target + spent {
         return [1, 1];
     }
-    let head_parts = work.walks.div_ceil(work.walks.div_ceil(parts));
+    let head_parts = work.inner_heads.div_ceil(work.inner_heads.div_ceil(parts));
     [head_parts, (parts / head_parts).clamp(1, work.columns.div_ceil(spec.tiling.columns))]
 }

@@ -45,11 +45,11 @@ pub fn section_tiles(chip: &Chip, side: Side) -> usize {
 
 /// Registers of a producer thread: the preferred count, and the minimum. Searching packed sequences and masks takes the
 /// most.
-fn producer_registers(kind: &Kind, groups: usize) -> [usize; 2] {
+fn producer_registers(kind: &Kind, warpgroups: usize) -> [usize; 2] {
     let features = kind.features;
     match (features.batching, features.mask) {
         (Batching::Packed, _) | (_, Some(_)) => [56; 2],
-        _ if groups == 3 => [32; 2],
+        _ if warpgroups == 3 => [32; 2],
         (Batching::Dense, None) if feature_registers(kind, 0) == 0 => [40, 24],
         _ => [40; 2],
     }

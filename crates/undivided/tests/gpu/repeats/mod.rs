@@ -24,7 +24,7 @@ fn kind(kernel: &Variant, plan: &Plan) -> String {
         Variant::Forward(it) if it.kv != KvLayout::Tensors => {
             let KvLayout::Cache { page_size, box_keys } = it.kv else { unreachable!() };
             let loads = (page_size.is_some(), box_keys.is_some(), it.is_mla(), it.features.batching);
-            let steps = (it.groups, it.query_stages, it.speculates);
+            let steps = (it.warpgroups, it.query_stages, it.speculates);
             match it.scheduler {
                 Scheduler::WholeTiles => format!("prompt {:?}", (loads, steps, plan.uses_flags)),
                 Scheduler::SplitKv(split) => format!("split-KV {:?}", (loads, steps, split.batch_invariant)),
@@ -32,7 +32,7 @@ fn kind(kernel: &Variant, plan: &Plan) -> String {
         }
         Variant::Forward(it) => {
             let (features, shares_tiles) = (it.features, plan.uses_flags && plan.scratch_bytes > 0);
-            let steps = (it.groups, it.query_stages, it.row_sum, it.speculates, features.flush_interval.is_some());
+            let steps = (it.warpgroups, it.query_stages, it.row_sum, it.speculates, features.flush_interval.is_some());
             let schedule = (features.batching, features.mask.is_some(), shares_tiles);
             return format!(
                 "Forward steps {steps:?}\nForward schedule {:?}",
@@ -40,17 +40,16 @@ fn kind(kernel: &Variant, plan: &Plan) -> String {
             );
         }
         Variant::Backward(it) => {
-            let steps = (it.side, it.groups, it.paired, it.row_stages, it.dq_warps, it.stores_ds_first);
-            let schedule =
-                (it.side, it.scheme, it.features.batching, it.features.mask.is_some(), it.dq_warps.is_some());
+            let steps = (it.side, it.warpgroups, it.paired, it.row_stages, it.dq_warps, it.stores_ds_first);
+            let schedule = (it.side, it.mode, it.features.batching, it.features.mask.is_some(), it.dq_warps.is_some());
             return format!("Backward steps {steps:?}\nBackward schedule {schedule:?}");
         }
         Variant::MmaForward(it) => format!("{:?}", (it.features.batching, it.features.mask.is_some())),
         Variant::MmaBackward(it) => {
-            format!("{:?}", (it.gradients, it.adds_dq, it.smem_m_tiles.is_some(), it.scheme.splits))
+            format!("{:?}", (it.gradients, it.adds_dq, it.smem_m_tiles.is_some(), it.mode.splits))
         }
         Variant::Matmul(it) => {
-            format!("{:?}", (it.groups, it.cluster, it.overlaps, plan.launches.len(), plan.uses_flags))
+            format!("{:?}", (it.warpgroups, it.cluster, it.overlaps, plan.launches.len(), plan.uses_flags))
         }
         Variant::MmaMatmul(_) => format!("{}", plan.launches.len()),
         Variant::Rowwise(it, _) => format!("{:?}", (it.stage, it.cluster > 1, it.loops, it.threads > 32)),

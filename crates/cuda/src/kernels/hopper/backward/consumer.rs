@@ -67,7 +67,7 @@ impl<'a> Consumer<'a> {
             let own_rows = ScoreCoords::new(side, work.sequence, work.head, warp_row, 0.into()).rows();
             let stats = (side == Side::Queries).then(|| own_rows.map(|row| self.cta.row_stats(work, work.head, row)));
             self.accs.iter().flatten().for_each(Accumulator::clear);
-            let stage = self.cta.rows.stage(iteration, self.consumer.group);
+            let stage = self.cta.rows.stage(iteration, self.consumer.warpgroup);
             stage.wait_full();
             let resident = self.cta.resident.map(|tile| tile.tile(&stage));
             let fragments = resident[..config.register_tiles].iter().map(|&tile| self.load_fragments(tile)).collect();
@@ -233,9 +233,9 @@ impl<'a> Consumer<'a> {
         handoff.inspect(|handoff| handoff.sync());
         for (at, acc) in self.accs.iter().enumerate() {
             match acc {
-                Some(acc) if config.scheme.splits => self.store_partial(iteration, at, acc, factors[at]),
+                Some(acc) if config.mode.splits => self.store_partial(iteration, at, acc, factors[at]),
                 Some(acc) => self.consumer.store_rows(
-                    gradients[at].tile(&rows.stage(iteration, self.consumer.group)),
+                    gradients[at].tile(&rows.stage(iteration, self.consumer.warpgroup)),
                     acc,
                     [factors[at]; 2],
                 ),

@@ -95,16 +95,18 @@ impl DqReducer {
         // A warp that skips this step must still wait, or it could miss a phase of the barrier.
         stage.wait_full();
         if self.dq_warps == DqWarps::Consumers && self.panels < GROUPS {
-            when((iteration % GROUPS).eq(dq_warp.group), || self.bulk_add(dq_warp.warp, 0.into(), &gemm(0.into()), to));
+            when((iteration % GROUPS).eq(dq_warp.warpgroup), || {
+                self.bulk_add(dq_warp.warp, 0.into(), &gemm(0.into()), to)
+            });
             return stage.release();
         }
         let count = if self.dq_warps == DqWarps::Consumers { 1 } else { self.panels };
         for own in 0..count {
-            let acc = gemm(dq_warp.group + own);
+            let acc = gemm(dq_warp.warpgroup + own);
             if own + 1 == count {
                 stage.release();
             }
-            self.bulk_add(dq_warp.warp + own * WARPGROUP_WARPS, dq_warp.group + own, &acc, to);
+            self.bulk_add(dq_warp.warp + own * WARPGROUP_WARPS, dq_warp.warpgroup + own, &acc, to);
         }
     }
 

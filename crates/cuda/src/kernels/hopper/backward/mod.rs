@@ -35,8 +35,9 @@ use undivided_ptx::{
 use self::consumer::Consumer;
 use self::dq_accum::{DqReducer, DqRows, DqWarps};
 use self::handoff::Handoff;
-use super::roles::{self, BOOKKEEPING_BYTES, Role, RowBuffers, Warp, one_each};
-use super::transfer::{self, MapArguments, Place, TmaTile};
+use super::roles::{self, BOOKKEEPING_BYTES, Role, Warp, one_each};
+use super::row_buffers::RowBuffers;
+use super::tma::{self, TmaArguments, TmaCoords, TmaTile};
 use super::work_queue::WorkQueue;
 use crate::kernels::helpers::dq_convert::DqAccumArguments;
 use crate::kernels::helpers::preprocess::RowStats;
@@ -44,8 +45,8 @@ use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::block_info::{BlockInfo, Tiling, WorkTile};
 use crate::kernels::parts::geometry::{QK, Sequence, Side, VO};
 use crate::kernels::parts::probabilities::Gradients;
-use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
+use crate::kernels::parts::tile_scheduler::{SchedulerArguments, SchedulerMode, TileScheduler};
 use crate::kernels::parts::{Features, ProblemArguments};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,7 +58,7 @@ pub struct Config {
     /// Whose tokens are the rows.
     pub side: Side,
     /// Consumer warpgroups.
-    pub groups: usize,
+    pub warpgroups: usize,
     /// The two warpgroups share their keys: the first computes dV, and the second dK.
     pub paired: bool,
     /// How many of the two resident tiles are held in registers, so that wgmma does not read them from shared memory in
@@ -74,7 +75,7 @@ pub struct Config {
     /// Stores dS for the dQ warps before the wgmma for dV starts: up to 4% slower, but it needs fewer registers.
     pub stores_ds_first: bool,
     /// With splits, partial gradients go to scratch in f32.
-    pub scheme: Scheme,
+    pub mode: SchedulerMode,
     pub bias_gradient: Option<BiasGradient>,
     pub features: Features,
 }
@@ -82,11 +83,11 @@ pub struct Config {
 parameters! {
     /// Pairs are indexed by [`QK`] and [`VO`].
     pub struct Arguments => Parameters {
-        resident: [MapArguments; 2],
-        streamed: [MapArguments; 2],
-        gradients: [MapArguments; 2],
+        resident: [TmaArguments; 2],
+        streamed: [TmaArguments; 2],
+        gradients: [TmaArguments; 2],
         problem: ProblemArguments,
-        schedule: ScheduleArguments,
+        schedule: SchedulerArguments,
         preprocess: Address,
         dq_accum: DqAccumArguments,
         bias_gradient: ScoreTensorArguments,
@@ -118,15 +119,15 @@ impl Config {
     pub fn consumer_registers(&self) -> usize {
         match self.dq_warps {
             Some(DqWarps::Dedicated(dq_groups)) => {
-                ((1 << 16) / hopper::WARPGROUP_THREADS - self.producer_registers - dq_groups) / self.groups / 8 * 8
+                ((1 << 16) / hopper::WARPGROUP_THREADS - self.producer_registers - dq_groups) / self.warpgroups / 8 * 8
             }
-            _ => roles::consumer_registers(self.groups, self.producer_registers),
+            _ => roles::consumer_registers(self.warpgroups, self.producer_registers),
         }
     }
 
     /// The consumer warpgroups with rows of their own.
     fn row_groups(&self) -> usize {
-        if self.paired { 1 } else { self.groups }
+        if self.paired { 1 } else { self.warpgroups }
     }
 
     /// The warpgroups that only compute dQ.
@@ -164,7 +165,7 @@ impl Config {
 
     pub fn build(&self) -> Kernel {
         let name = self.side.pick("attention_backward_queries", "attention_backward_keys");
-        let threads = roles::threads(self.groups + self.dq_groups());
+        let threads = roles::threads(self.warpgroups + self.dq_groups());
         undivided_ptx::build::<Arguments>(name, Target::Hopper, threads, |parameters, shared| {
             let cta = Cta::new(*self, parameters, shared);
             when(parameters.overlaps_previous.eq(0), hopper::griddep_wait);
@@ -222,7 +223,7 @@ struct Cta<'a> {
 
 impl<'a> Cta<'a> {
     fn new(config: Config, parameters: &'a Parameters, shared: &mut SharedMemory) -> Self {
-        let Config { groups, column_stages, row_stages, features, .. } = config;
+        let Config { warpgroups, column_stages, row_stages, features, .. } = config;
         let block_info = BlockInfo { problem: &parameters.problem, features, tiling: config.tiling() };
         let (row_bytes, column_bytes) = (config.stage_bytes(WARPGROUP_ROWS), config.stage_bytes(config.columns));
         let row_buffers = shared.take("rows", config.row_groups() * row_stages * row_bytes, TileShape::ALIGNMENT);
@@ -230,7 +231,7 @@ impl<'a> Cta<'a> {
         let reducer = config
             .dq_warps
             .map(|dq_warps| DqReducer::new(shared, dq_warps, config.shapes(WARPGROUP_ROWS)[QK], parameters.dq_accum));
-        let consumer_warps = (groups + config.dq_groups()) * WARPGROUP_WARPS;
+        let consumer_warps = (warpgroups + config.dq_groups()) * WARPGROUP_WARPS;
         // The producers are `load_columns` and `load_step_info`.
         let arrivals = Arrivals { producers: 2, consumers: consumer_warps };
         let tma_tiles = |maps: [_; 2], rows| {
@@ -265,11 +266,11 @@ impl<'a> Cta<'a> {
         let (producers, compute, add) =
             (one_each(producers), |consumer| self.compute(consumer), |dq_warp| self.reduce_dq(dq_warp));
         let mut roles = vec![
-            Role { groups: 1, registers: config.producer_registers, run: &producers },
-            Role { groups: config.groups, registers: config.consumer_registers(), run: &compute },
+            Role { warpgroups: 1, registers: config.producer_registers, run: &producers },
+            Role { warpgroups: config.warpgroups, registers: config.consumer_registers(), run: &compute },
         ];
         if let Some(DqWarps::Dedicated(registers)) = config.dq_warps {
-            roles.push(Role { groups: 1, registers, run: &add });
+            roles.push(Role { warpgroups: 1, registers, run: &add });
         }
         roles::assign(&pipelines, tensors.as_flattened(), &roles);
     }
@@ -279,9 +280,9 @@ impl<'a> Cta<'a> {
             return Consumer::new(self, consumer, self.config.gradients()).run();
         }
         let half = |gradients| {
-            Consumer::new(self, Warp { group: 0.into(), warp: consumer.warp % WARPGROUP_WARPS }, gradients).run()
+            Consumer::new(self, Warp { warpgroup: 0.into(), warp: consumer.warp % WARPGROUP_WARPS }, gradients).run()
         };
-        branch(consumer.group.eq(0), || half(Gradients::Values), || half(Gradients::Keys));
+        branch(consumer.warpgroup.eq(0), || half(Gradients::Values), || half(Gradients::Keys));
     }
 
     fn step_info(&self, stage: &Stage) -> StepInfo {
@@ -304,11 +305,11 @@ impl<'a> Cta<'a> {
     }
 
     fn load_columns(&self) {
-        let schedule = Schedule {
+        let schedule = TileScheduler {
             cache: None,
             parameters: &self.parameters.schedule,
             block_info: self.block_info,
-            scheme: self.config.scheme,
+            mode: self.config.mode,
         };
         let (work_iteration, iteration, side) =
             (I32::variable(0), I32::variable(0), self.block_info.tiling.side.other());
@@ -317,10 +318,10 @@ impl<'a> Cta<'a> {
             work_iteration.set(work_iteration + 1);
             self.block_info.each_step(&work, |step| {
                 let head = side.pick(step.head, work.kv_head);
-                let address = Place::new(self.config.features.batching, side, &work.sequence, head, step.column);
+                let address = TmaCoords::new(self.config.features.batching, side, &work.sequence, head, step.column);
                 let stage = self.columns.stage(iteration);
                 stage.wait_empty();
-                transfer::load(&stage, &self.streamed, address);
+                tma::load(&stage, &self.streamed, address);
                 iteration.set(iteration + 1);
             });
         });
@@ -358,8 +359,7 @@ impl<'a> Cta<'a> {
     fn store_gradients(&self) {
         hopper::griddep_launch_dependents();
         let wanted = self.gradients.into_iter().zip(self.config.gradients().wanted());
-        let stored: Vec<_> =
-            wanted.filter_map(|(tile, is)| (is && !self.config.scheme.splits).then_some(tile)).collect();
+        let stored: Vec<_> = wanted.filter_map(|(tile, is)| (is && !self.config.mode.splits).then_some(tile)).collect();
         self.work_queue.each(|iteration, work| self.rows.store(iteration, work, &stored, |_, store| store()));
         // The next kernel waits only for this launch, so this one must not end before the previous one.
         hopper::griddep_wait();

@@ -68,7 +68,7 @@ pub struct Config {
     pub scheduler: Scheduler,
     pub kv: KvLayout,
     /// Consumer warpgroups.
-    pub groups: usize,
+    pub warpgroups: usize,
     /// What `setmaxnreg` leaves each producer thread. The consumers get the rest.
     pub producer_registers: usize,
     /// In a block of K and V.
@@ -103,7 +103,7 @@ impl Config {
     }
 
     pub fn tiling(&self) -> Tiling {
-        Tiling { side: Side::Queries, rows: self.groups / self.slices() * WARPGROUP_ROWS, columns: self.keys }
+        Tiling { side: Side::Queries, rows: self.warpgroups / self.slices() * WARPGROUP_ROWS, columns: self.keys }
     }
 
     /// The columns of O that a warpgroup computes.
@@ -150,7 +150,8 @@ impl Config {
     }
 
     pub fn has_room_for_output(&self) -> bool {
-        !self.stores_from_v() || (self.groups <= self.key_stages && self.out_shape().bytes() <= self.v_shape().bytes())
+        !self.stores_from_v()
+            || (self.warpgroups <= self.key_stages && self.out_shape().bytes() <= self.v_shape().bytes())
     }
 
     pub(super) fn value_stages(&self) -> usize {
@@ -159,7 +160,7 @@ impl Config {
 
     pub(super) fn q_stage_bytes(&self) -> usize {
         let out = if self.stores_from_q() { self.out_shape().bytes() } else { 0 };
-        self.groups / self.slices() * self.q_shape().bytes().max(out)
+        self.warpgroups / self.slices() * self.q_shape().bytes().max(out)
     }
 
     pub(super) fn v_stage_bytes(&self) -> usize {
@@ -168,7 +169,7 @@ impl Config {
 
     pub fn shared_bytes(&self) -> usize {
         let kv = self.key_stages * self.k_shape().bytes() + self.value_stages() * self.v_stage_bytes();
-        let stream_k = self.groups * super::stream_k::StreamK::SHARED_BYTES;
+        let stream_k = self.warpgroups * super::stream_k::StreamK::SHARED_BYTES;
         self.query_stages * self.q_stage_bytes() + kv + BOOKKEEPING_BYTES + stream_k
     }
 }

@@ -95,7 +95,7 @@ impl<'a, R: Rows> Consumer<'a, R> {
     pub fn new(block: &'a Block<'a>, warp: Warp, rows: impl FnOnce() -> R) -> Self {
         let (config, rows) = (block.config, rows());
         let softmax = match config.row_sum {
-            Some(_) => Softmax::given_sums(rows.scoring(), config.writes_lse),
+            Some(_) => Softmax::with_rounded_sums(rows.scoring(), config.writes_lse),
             None => Softmax::new(rows.scoring()),
         };
         let acc = Accumulator::new(config.accumulator_columns());
@@ -113,7 +113,7 @@ impl<'a, R: Rows> Consumer<'a, R> {
             softmax,
             acc,
             max: LazyMax::new(config.speculates),
-            ping_pong: PingPong::new(config.groups, warp),
+            ping_pong: PingPong::new(config.warpgroups, warp),
         }
     }
 
@@ -131,7 +131,7 @@ impl<'a, R: Rows> Consumer<'a, R> {
 
     /// A tile, and all that follow it without a break.
     fn attend(&self) {
-        self.open_rows();
+        self.reset_rows();
         self.begin_tile();
         let k = self.next_k(false);
         // An idle warpgroup cannot tell whether the other one runs on from its last tile, so then all steps take turns.
@@ -145,7 +145,7 @@ impl<'a, R: Rows> Consumer<'a, R> {
         // Whether S is yet to be tracked by the general code: a tile's first block, or one after a wrong guess.
         let untracked = Pred::unset();
         repeat(|| {
-            self.max.track_any(&self.softmax, &self.scores, self.softmax.has_reference());
+            self.max.track_any(&self.softmax, &self.scores, self.softmax.has_max());
             self.exponentiate_copy();
             untracked.set(false);
             repeat_while(|| self.remaining.gt(0) & !untracked, || untracked.set(self.step()));
@@ -196,7 +196,7 @@ impl<'a, R: Rows> Consumer<'a, R> {
             self.issue_both();
             self.finish_pv(self.kv_iteration - 1);
             self.close_rows(self.work - 1);
-            self.open_rows();
+            self.reset_rows();
         });
     }
 
@@ -295,7 +295,7 @@ impl<'a, R: Rows> Consumer<'a, R> {
         self.two_level.step();
         let (mut v, columns) = (self.block.v_tile(&stage), config.out_columns());
         if columns < config.value_dim {
-            v = v.panels(self.warp.group * (columns / TileShape::PANEL_COLUMNS), columns);
+            v = v.panels(self.warp.warpgroup * (columns / TileShape::PANEL_COLUMNS), columns);
         }
         wgmma_batch(|| match config.row_sum {
             Some(RowSum::Ones) => RowSum::accumulate_with_ones(acc, probs, v),
@@ -310,7 +310,7 @@ impl<'a, R: Rows> Consumer<'a, R> {
 
     /// Turns tracked scores into probabilities, in place.
     fn exponentiate(&self, scores: &Accumulator) {
-        self.softmax.weigh(scores);
+        self.softmax.exponentiate(scores);
         self.rows.drop_out(self.work, scores);
     }
 
@@ -322,11 +322,11 @@ impl<'a, R: Rows> Consumer<'a, R> {
         self.probs.round_from(&copy, |_, prob| prob);
     }
 
-    fn open_rows(&self) {
+    fn reset_rows(&self) {
         let config = self.block.config;
         self.rows.reset(self.work, &self.softmax);
         let first = |cell: Cell| match config.row_sum {
-            Some(row_sum) if cell.column >= config.out_columns() => row_sum.share(self.softmax.first_total(cell.half)),
+            Some(row_sum) if cell.column >= config.out_columns() => row_sum.share(self.softmax.first_sum(cell.half)),
             _ => F32::from(0.0),
         };
         self.acc.update(|cell, _| first(cell));

@@ -8,15 +8,15 @@ use undivided_ptx::{I32, Pointer, Pred, TileShape, branch, for_range, warp, when
 
 use super::KvLayout;
 use super::split_kv::SplitTiles;
-use crate::kernels::cached::loading::{Grain, Loader, Source};
+use crate::kernels::cached::cp_async::{CopyWidth, RowLoader, Source};
 use crate::kernels::cached::pack_gqa::PackedRows;
 use crate::kernels::cached::split_kv::Split;
 use crate::kernels::helpers::TensorParameters;
 
 /// The rows that the producer's threads copy side by side. A TMA box has a multiple of it.
-pub const BOX_GRAIN: usize = 16;
+pub const MIN_BOX_KEYS: usize = 16;
 
-const LOADER: Loader = Loader { threads: WARPGROUP_THREADS };
+const LOADER: RowLoader = RowLoader { threads: WARPGROUP_THREADS };
 
 pub struct Gather<'a> {
     tiles: &'a SplitTiles<'a>,
@@ -43,12 +43,12 @@ impl<'a> Gather<'a> {
         let (SplitTiles { block, tile, parameters, .. }, [first, end]) = (self.tiles, split.steps);
         let (main, cache, [low, high]) = (&parameters.main, &parameters.main.cache, split.seen);
         let key_in = |step: I32| step * tile.keys + LOADER.found_row();
-        let slot_in = |step: I32| split.located.sequence.keys.start + key_in(step);
-        let look_up = |step: I32| cache.page_if(low.lt(high), self.page_size, split.located.row, slot_in(step));
-        let (page, is_read_once) = (I32::variable(look_up(first)), split.rows.le(tile.team.rows()));
+        let slot_in = |step: I32| split.cached.sequence.keys.start + key_in(step);
+        let look_up = |step: I32| cache.page_if(low.lt(high), self.page_size, split.cached.row, slot_in(step));
+        let (page, is_read_once) = (I32::variable(look_up(first)), split.rows.le(tile.warp_layout.rows()));
 
         let query = PackedRows::new(tile, main, split, 0.into()).query(LOADER.found_row());
-        let q = Source { tensor: &main.q, grain: Grain::Chunks, dim: tile.padded(tile.dim) };
+        let q = Source { tensor: &main.q, copy_width: CopyWidth::Bytes16, dim: tile.padded(tile.dim) };
         by_cp_async(self.tiles.q.stage(q_iteration), self.tiles.q_shape(), q, query, false.into());
 
         let k = (block.k, block.config.k_shape(), Source { tensor: &main.k, dim: tile.dim, ..q });
@@ -93,11 +93,11 @@ impl<'a> Gather<'a> {
     /// This warp's boxes of the block from `first_key`, given the page of each lane's found row. A page out of range
     /// lies beyond the tensor map's edge, and so reads as zero.
     fn boxes(&self, split: &Split, first_key: I32, page: I32) -> Vec<TmaBox> {
-        let first_slot = split.located.sequence.keys.start + first_key;
+        let first_slot = split.cached.sequence.keys.start + first_key;
         let own = (0..self.tiles.tile.keys).step_by(WARPGROUP_WARPS * self.box_keys()).map(|further| {
             let row = self.warp * self.box_keys() + further;
-            // In every warp, lane `i` below 8 has found one of the rows from `i · BOX_GRAIN` on.
-            let page = warp::shuffle(page, row / BOX_GRAIN);
+            // In every warp, lane `i` below 8 has found one of the rows from `i · MIN_BOX_KEYS` on.
+            let page = warp::shuffle(page, row / MIN_BOX_KEYS);
             let ([page, slot], _) = self.tiles.parameters.main.cache.place(self.page_size, page, first_slot + row);
             TmaBox { row, place: [0.into(), slot, split.kv_head, page].map(warp::uniform) }
         });
@@ -109,6 +109,10 @@ impl<'a> Gather<'a> {
 fn by_cp_async(stage: Stage, shape: TileShape, source: Source, found: (Pointer, Pred), is_read_once: Pred) {
     let (tile, rows) = (shape.at(stage.buffer), LOADER.share(found, shape.rows));
     stage.wait_empty();
-    branch(is_read_once, || LOADER.start_only_load(tile, source, &rows), || LOADER.start_load(tile, source, &rows));
+    branch(
+        is_read_once,
+        || LOADER.start_evict_first_load(tile, source, &rows),
+        || LOADER.start_load(tile, source, &rows),
+    );
     stage.commit_cp_async();
 }

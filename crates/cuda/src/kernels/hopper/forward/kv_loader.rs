@@ -7,7 +7,7 @@ use undivided_ptx::hopper::Stage;
 use undivided_ptx::{I32, warp};
 
 use super::{Config, KvLayout};
-use crate::kernels::hopper::transfer::{self, Place, TmaTile};
+use crate::kernels::hopper::tma::{self, TmaCoords, TmaTile};
 use crate::kernels::parts::block_info::WorkTile;
 use crate::kernels::parts::geometry::{Sequence, Side, Span};
 use crate::kernels::parts::kv_cache::KvCacheParameters;
@@ -37,9 +37,9 @@ impl<'a> KvLoader<'a> {
     }
 
     /// Where the block from `column` starts, unless the cache is paged.
-    pub fn place(&self, column: I32) -> Place {
+    pub fn place(&self, column: I32) -> TmaCoords {
         let sequence = Sequence { batch: self.row, ..self.work.sequence };
-        Place::new(self.config.features.batching, Side::Keys, &sequence, self.work.kv_head, column)
+        TmaCoords::new(self.config.features.batching, Side::Keys, &sequence, self.work.kv_head, column)
     }
 
     /// Call it before the wait for an empty stage, which hides the table's latency. Each lane reads one box's entry.
@@ -53,14 +53,15 @@ impl<'a> KvLoader<'a> {
     /// Starts to fill an empty `stage`. In a paged cache, the sequence must start at slot 0.
     pub fn load(&self, stage: &Stage, tile: TmaTile, column: I32, pages: &Pages) {
         let Some((cache, page_size, box_keys)) = self.paging() else {
-            return transfer::load(stage, &[tile], self.place(column));
+            return tma::load(stage, &[tile], self.place(column));
         };
         let pages: Vec<I32> = pages.0.iter().copied().map(warp::uniform).collect();
         stage.fill(tile.shape.bytes(), |full| {
             for (first, page) in (0..self.config.keys).step_by(box_keys).zip(pages) {
                 let ([page, start], exists) = cache.place(Some(page_size), page, column + first);
                 let length = exists.select((self.work.sequence.keys.length - column - first).clamp(0, box_keys), 0);
-                let place = Place::ragged(exists.select(page, 0), self.work.kv_head, Span { start, length }, 0.into());
+                let place =
+                    TmaCoords::ragged(exists.select(page, 0), self.work.kv_head, Span { start, length }, 0.into());
                 tile.load_rows(stage, first, box_keys, place, full);
             }
         });

@@ -31,7 +31,7 @@ use undivided_ptx::{Parameter, SharedMemory, SharedPointer, SharedTile, Target, 
 
 pub use self::config::{Config, Elements, KvLayout, Scheduler, SplitKv};
 use self::consumer::{Consumer, Rows};
-pub use self::gather::BOX_GRAIN;
+pub use self::gather::MIN_BOX_KEYS;
 use self::row_sum::RowSum;
 pub use self::split_kv::SplitArguments;
 use self::split_kv::SplitTiles;
@@ -40,7 +40,7 @@ use self::whole_tiles::WholeTiles;
 pub use self::whole_tiles::{Arguments, CachedArguments};
 use super::queue::Queue;
 use super::roles::{self, Warp};
-use super::transfer::MapParameters;
+use super::tma::TmaParameters;
 
 impl Config {
     pub fn build(&self) -> Kernel {
@@ -58,7 +58,7 @@ impl Config {
     }
 
     fn kernel<A: Parameter>(&self, body: impl FnOnce(&A::InKernel, &mut SharedMemory)) -> Kernel {
-        undivided_ptx::build::<A>("attention_forward", Target::Hopper, roles::threads(self.groups), body)
+        undivided_ptx::build::<A>("attention_forward", Target::Hopper, roles::threads(self.warpgroups), body)
     }
 }
 
@@ -86,7 +86,7 @@ impl<'a> Block<'a> {
         let q_buffers = shared.take("Q", config.query_stages * config.q_stage_bytes(), TileShape::ALIGNMENT);
         let k_buffers = shared.take("K", config.key_stages * config.k_shape().bytes(), TileShape::ALIGNMENT);
         let v_buffers = shared.take("V", config.value_stages() * config.v_stage_bytes(), TileShape::ALIGNMENT);
-        let arrivals = Arrivals { producers: producer.kv, consumers: config.groups * WARPGROUP_WARPS };
+        let arrivals = Arrivals { producers: producer.kv, consumers: config.warpgroups * WARPGROUP_WARPS };
         Self {
             config,
             q_buffers,
@@ -108,7 +108,7 @@ impl<'a> Block<'a> {
     fn run<R: Rows>(
         &self,
         pipelines: &[Pipeline],
-        maps: &[MapParameters],
+        maps: &[TmaParameters],
         producer: impl Fn(Warp),
         rows: impl Fn(Warp) -> R,
     ) {
@@ -117,7 +117,7 @@ impl<'a> Block<'a> {
             RowSum::write_ones(config.key_stages, |stage| self.v_tile(&self.v.stage(stage)));
         }
         let pipelines = [&[self.queue.pipeline, self.k, self.v], pipelines].concat();
-        roles::specialize(config.groups, config.producer_registers, &pipelines, maps, producer, |warp| {
+        roles::specialize(config.warpgroups, config.producer_registers, &pipelines, maps, producer, |warp| {
             Consumer::new(self, warp, || rows(warp)).run();
         });
     }

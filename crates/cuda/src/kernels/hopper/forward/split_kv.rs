@@ -16,7 +16,7 @@ use crate::kernels::cached::combine::SplitTile;
 use crate::kernels::cached::pack_gqa::{PackedRows, PackedTile, RowState};
 use crate::kernels::cached::split_kv::{Split, SplitKvScheduler};
 use crate::kernels::hopper::roles::Warp;
-use crate::kernels::hopper::transfer::MapArguments;
+use crate::kernels::hopper::tma::TmaArguments;
 use crate::kernels::mma::WarpLayout;
 use crate::kernels::parts::scoring::ScoringParameters;
 use crate::kernels::parts::softmax::Softmax;
@@ -26,16 +26,26 @@ parameters! {
     pub struct SplitArguments => SplitParameters {
         main: cached::Arguments,
         /// Of K and V, if TMA can read them.
-        maps: [MapArguments; 2],
+        maps: [TmaArguments; 2],
     }
 }
 
 impl Config {
     pub fn packed_tile(&self, split: SplitKv) -> PackedTile {
         let SplitKv { dim, value_dim, group, slices, batch_invariant, .. } = split;
-        let team = WarpLayout { warps: self.groups * WARPGROUP_WARPS / slices, m_tiles: 1 };
+        let warp_layout = WarpLayout { warps: self.warpgroups * WARPGROUP_WARPS / slices, m_tiles: 1 };
         let Self { keys, features, .. } = *self;
-        PackedTile { element: self.elements.out, dim, value_dim, group, team, slices, keys, batch_invariant, features }
+        PackedTile {
+            element: self.elements.out,
+            dim,
+            value_dim,
+            group,
+            warp_layout,
+            slices,
+            keys,
+            batch_invariant,
+            features,
+        }
     }
 }
 
@@ -51,7 +61,7 @@ pub struct SplitTiles<'a> {
 impl<'a> SplitTiles<'a> {
     pub fn new(config: &'a Config, split: SplitKv, parameters: &'a SplitParameters, shared: &mut SharedMemory) -> Self {
         // cp.async makes each thread arrive.
-        let arrivals = Arrivals { producers: WARPGROUP_THREADS, consumers: config.groups * WARPGROUP_WARPS };
+        let arrivals = Arrivals { producers: WARPGROUP_THREADS, consumers: config.warpgroups * WARPGROUP_WARPS };
         let producer = ProducerArrivals { queue_readers: 0, kv: arrivals.producers };
         let (block, tile) = (Block::new(config, shared, Split::WORDS, producer), config.packed_tile(split));
         let q = Pipeline::new(shared, block.q_buffers, config.q_stage_bytes(), config.query_stages, arrivals);
@@ -64,7 +74,7 @@ impl<'a> SplitTiles<'a> {
     }
 
     pub(super) fn q_shape(&self) -> TileShape {
-        TileShape { rows: self.tile.team.rows(), ..self.block.config.q_shape() }
+        TileShape { rows: self.tile.warp_layout.rows(), ..self.block.config.q_shape() }
     }
 
     fn produce(&self, warp: I32) {
@@ -73,13 +83,13 @@ impl<'a> SplitTiles<'a> {
         self.note(true.into(), SplitTile::none());
         self.scheduler.each_split(|split| {
             // A split that sees nothing takes one block beyond the keys: zeros, all masked.
-            let ([first, end], void) = (split.steps, split.located.sequence.keys.length / self.tile.keys + 1);
+            let ([first, end], void) = (split.steps, split.cached.sequence.keys.length / self.tile.keys + 1);
             let steps = [first.lt(end).select(first, void), first.lt(end).select(end, void + 1)];
             let split = Split { steps, ..*split };
             when(warp.eq(0), || queue.send(sent, &split.words()));
             gather.load(&split, sent);
             sent.set(sent + 1);
-            self.note(split.partials.is_first & split.partials.parts.gt(1), SplitTile::of(&split));
+            self.note(split.partials.is_first & split.partials.splits.gt(1), SplitTile::of(&split));
         });
         when(warp.eq(0), || queue.end(sent));
         ampere::cp_async_wait_all();
@@ -112,7 +122,7 @@ impl GqaRows<'_> {
 
     /// Of the warpgroup, in the tile.
     fn first_row(&self) -> I32 {
-        if self.tiles.tile.slices == 1 { self.warp.group * WARPGROUP_ROWS } else { 0.into() }
+        if self.tiles.tile.slices == 1 { self.warp.warpgroup * WARPGROUP_ROWS } else { 0.into() }
     }
 }
 

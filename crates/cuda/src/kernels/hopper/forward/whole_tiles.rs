@@ -12,26 +12,27 @@ use super::consumer::{Results, Rows};
 use super::kv_loader::KvLoader;
 use super::stream_k::{StreamK, StreamKArguments};
 use super::{Block, Config, ProducerArrivals};
-use crate::kernels::hopper::roles::{RowBuffers, Warp, one_each};
-use crate::kernels::hopper::transfer::{MapArguments, TmaTile};
+use crate::kernels::hopper::roles::{Warp, one_each};
+use crate::kernels::hopper::row_buffers::RowBuffers;
+use crate::kernels::hopper::tma::{TmaArguments, TmaTile};
 use crate::kernels::hopper::work_queue::{self, WorkQueue};
 use crate::kernels::parts::block_info::{BlockInfo, WorkTile};
 use crate::kernels::parts::geometry::{Batching, ScoreCoords, Side};
 use crate::kernels::parts::kv_cache::{KvCacheArguments, KvCacheParameters};
 use crate::kernels::parts::masking::{self, ClearColumns};
-use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::scoring::{Scoring, ScoringParameters};
 use crate::kernels::parts::softmax::Softmax;
-use crate::kernels::parts::{ProblemArguments, weights};
+use crate::kernels::parts::tile_scheduler::{SchedulerArguments, SchedulerMode, TileScheduler};
+use crate::kernels::parts::{ProblemArguments, forward_pass};
 
 parameters! {
     pub struct Arguments => Parameters {
-        q: MapArguments,
-        k: MapArguments,
-        v: MapArguments,
-        out: MapArguments,
+        q: TmaArguments,
+        k: TmaArguments,
+        v: TmaArguments,
+        out: TmaArguments,
         problem: ProblemArguments,
-        schedule: ScheduleArguments,
+        schedule: SchedulerArguments,
         stream_k: StreamKArguments,
         /// Either may be null.
         lse: Address,
@@ -75,7 +76,7 @@ impl<'a> WholeTiles<'a> {
         let arrivals = ProducerArrivals { queue_readers: WARPGROUP_WARPS - 1, kv: 1 };
         let block = Block::new(config, shared, work_queue::WORDS, arrivals);
         let block_info = BlockInfo { problem: &parameters.problem, features: config.features, tiling: config.tiling() };
-        let (q_buffers, q_bytes) = (block.q_buffers, config.q_stage_bytes() / config.groups);
+        let (q_buffers, q_bytes) = (block.q_buffers, config.q_stage_bytes() / config.warpgroups);
         let tile = |tensor, shape| TmaTile { tensor, shape, offset: 0 };
         Self {
             work_queue: WorkQueue { queue: block.queue, block_info },
@@ -89,7 +90,7 @@ impl<'a> WholeTiles<'a> {
                 false => RowBuffers::new(shared, block_info, q_buffers, q_bytes, config.query_stages),
             },
             notes: shared.take("notes", 4 * config.key_stages, 4),
-            stream_k: StreamK::new(shared, &parameters.stream_k, config.groups),
+            stream_k: StreamK::new(shared, &parameters.stream_k, config.warpgroups),
             q: tile(parameters.q, config.q_shape()),
             k: tile(parameters.k, config.k_shape()),
             v: tile(parameters.v, config.v_shape()),
@@ -119,16 +120,17 @@ impl<'a> WholeTiles<'a> {
 
     fn schedule_and_load_k(&self) {
         let (features, block_info) = (self.config.features, self.block_info);
-        let scheme = Scheme { shares: features.has_equal_tiles(), ..Scheme::default() };
-        let schedule = Schedule { parameters: &self.parameters.schedule, block_info, scheme, cache: self.cache };
+        let mode = SchedulerMode { stream_k: features.has_equal_tiles(), ..SchedulerMode::default() };
+        let schedule = TileScheduler { parameters: &self.parameters.schedule, block_info, mode, cache: self.cache };
         // The previous launch may still use the counter.
         when(schedule.draws_first() | !self.schedules_early(), hopper::griddep_wait);
         let (sent, iteration) = (I32::variable(0), I32::variable(0));
         schedule.each_work_tile(|work| {
             // A tile that sees nothing takes one block beyond the keys: zeros, all masked.
             let (steps, void) = (block_info.count(&work), work.sequence.keys.length / self.config.keys + 1);
-            let (low, high) = (steps.eq(0).select(void, work.low), steps.eq(0).select(void + 1, work.high));
-            let work = WorkTile { low, high, steps: steps.max(1), ..work };
+            let (min_block, max_block) =
+                (steps.eq(0).select(void, work.min_block), steps.eq(0).select(void + 1, work.max_block));
+            let work = WorkTile { min_block, max_block, steps: steps.max(1), ..work };
             self.work_queue.send(sent, &work);
             sent.set(sent + 1);
             hopper::griddep_wait();
@@ -158,9 +160,9 @@ impl<'a> WholeTiles<'a> {
                 let (stage, pages) = (self.block.v.stage(iteration), loader.look_up(step.column));
                 self.let_first_loads_lead(iteration);
                 // The last tile's O must have left all stages by this tile's last step, since this O goes there too.
-                for group in (0..self.config.groups).filter(|_| self.config.stores_from_v()) {
-                    let is_needed = (iteration - first_iteration).eq((work.steps - 1).min(group));
-                    when(is_needed, || self.buffers.await_returned(received, group));
+                for warpgroup in (0..self.config.warpgroups).filter(|_| self.config.stores_from_v()) {
+                    let is_needed = (iteration - first_iteration).eq((work.steps - 1).min(warpgroup));
+                    when(is_needed, || self.buffers.wait_until_returned(received, warpgroup));
                 }
                 stage.wait_empty();
                 loader.load(&stage, self.v, step.column, &pages);
@@ -185,7 +187,7 @@ impl<'a> WholeTiles<'a> {
     /// Brings the first tiles into L2 while the previous launch ends. L2 sees whatever that still writes.
     fn prefetch(&self) {
         let work = self.work_queue.read_uniform(0.into());
-        let place = KvLoader::new(self.config, self.cache, &work).place((work.high - 1) * self.config.keys);
+        let place = KvLoader::new(self.config, self.cache, &work).place((work.max_block - 1) * self.config.keys);
         when(elect_one(), || {
             self.k.prefetch(place);
             self.buffers.prefetch(&work, &[self.q]);
@@ -202,10 +204,11 @@ impl<'a> WholeTiles<'a> {
         let kv_iteration = I32::variable(0);
         self.work_queue.each(|received, work| {
             let hands_over = self.is_set(work.hands_over);
-            let dispatch = |group, store: &dyn Fn()| branch(hands_over, || self.stream_k.announce(work, group), store);
+            let dispatch =
+                |warpgroup, store: &dyn Fn()| branch(hands_over, || self.stream_k.announce(work, warpgroup), store);
             if self.config.stores_from_v() {
                 kv_iteration.set(kv_iteration + work.steps);
-                let borrowed = |group| self.block.v.stage(kv_iteration + group);
+                let borrowed = |warpgroup| self.block.v.stage(kv_iteration + warpgroup);
                 self.buffers.store_from(borrowed, received, work, &[self.out], dispatch);
             } else {
                 self.buffers.store(received, work, &[self.out], dispatch);
@@ -236,19 +239,19 @@ impl HeadRows<'_> {
     fn store(&self, received: I32, work: &WorkTile, results: &Results) {
         let WholeTiles { block, config, buffers, out, parameters, .. } = self.tiles;
         let summaries = results.summarize();
-        let factors = weights::factors(&parameters.problem, config.features, &summaries);
+        let output_scales = forward_pass::output_scales(&parameters.problem, config.features, &summaries);
         let stage = if config.stores_from_v() {
-            let stage = block.v.stage(results.kv_iteration + 1 + self.warp.group);
+            let stage = block.v.stage(results.kv_iteration + 1 + self.warp.warpgroup);
             stage.wait_empty();
             stage
         } else {
-            buffers.stage(received, self.warp.group)
+            buffers.stage(received, self.warp.warpgroup)
         };
-        self.warp.store_rows(out.tile(&stage), &results.acc.part(0, config.value_dim), factors);
+        self.warp.store_rows(out.tile(&stage), &results.acc.part(0, config.value_dim), output_scales);
         buffers.finish(received, self.warp);
         if config.writes_lse {
             let targets = [parameters.lse, parameters.statistics];
-            weights::write_rows(&parameters.problem, targets, &summaries, || self.coords(work));
+            forward_pass::store_lse(&parameters.problem, targets, &summaries, || self.coords(work));
         }
     }
 }
@@ -267,14 +270,14 @@ impl Rows for HeadRows<'_> {
     fn begin(&self, received: I32) -> I32 {
         let (WholeTiles { config, parameters, .. }, work) = (self.tiles, self.tiles.work_queue.read(received));
         let steps = warp::uniform(work.steps);
-        self.column.set(warp::uniform(work.high) * config.keys);
+        self.column.set(warp::uniform(work.max_block) * config.keys);
         let band = parameters.problem.geometry.band(config.features.bounds, Side::Queries, &work.sequence);
         self.clear.set(&band, work.row + self.warp.row());
         steps
     }
 
     fn q(&self, received: I32) -> (Stage, SharedTile) {
-        let stage = self.tiles.buffers.stage(received, self.warp.group);
+        let stage = self.tiles.buffers.stage(received, self.warp.warpgroup);
         (stage, self.tiles.q.tile(&stage))
     }
 
@@ -300,12 +303,12 @@ impl Rows for HeadRows<'_> {
 
     fn drop_out(&self, received: I32, probs: &Accumulator) {
         let coords = || self.coords(&self.tiles.work_queue.read(received));
-        weights::drop_out(&self.tiles.parameters.problem, self.tiles.config.features, probs, coords);
+        forward_pass::drop_out(&self.tiles.parameters.problem, self.tiles.config.features, probs, coords);
     }
 
     fn reset(&self, received: I32, softmax: &Softmax) {
         let WholeTiles { config, parameters, work_queue, .. } = self.tiles;
-        weights::open_rows(&parameters.problem, config.features, softmax, &work_queue.read(received));
+        forward_pass::reset_rows(&parameters.problem, config.features, softmax, &work_queue.read(received));
     }
 
     fn resume(&self, received: I32, softmax: &Softmax, acc: &Accumulator) {

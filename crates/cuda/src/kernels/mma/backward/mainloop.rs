@@ -297,7 +297,7 @@ impl<'a> Mainloop<'a> {
     fn finish(&self) {
         let Cta { config, parameters, .. } = self.cta;
         let factors = [parameters.problem.scoring.scale, parameters.problem.dropout.gain];
-        let element = if config.scheme.splits { Float::F32 } else { config.element };
+        let element = if config.mode.splits { Float::F32 } else { config.element };
         for ((accs, target), factor) in self.accs.iter().zip(&parameters.gradients).zip(factors) {
             let Some((first, accs)) = accs else { continue };
             let target = self.own(target, self.work.part * parameters.batch + self.work.sequence.batch);

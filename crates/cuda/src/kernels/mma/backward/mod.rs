@@ -28,8 +28,8 @@ use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::block_info::{BlockInfo, Tiling};
 use crate::kernels::parts::geometry::{QK, VO};
 use crate::kernels::parts::probabilities::Gradients;
-use crate::kernels::parts::schedule::{Schedule, ScheduleArguments, Scheme};
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
+use crate::kernels::parts::tile_scheduler::{SchedulerArguments, SchedulerMode, TileScheduler};
 use crate::kernels::parts::{Features, ProblemArguments};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,7 +55,7 @@ pub struct Config {
     /// Otherwise each step reads the rows from global memory: the last resort for the widest heads on small cards.
     pub resident_rows: bool,
     /// With splits, partial gradients go to scratch in f32.
-    pub scheme: Scheme,
+    pub mode: SchedulerMode,
     pub bias_gradient: Option<BiasGradient>,
     /// See [`mma_accumulate`]. It is 0 for 16-bit elements.
     pub in_flight: usize,
@@ -71,7 +71,7 @@ parameters! {
         gradients: [TokenArguments; 2],
         batch: i32,
         problem: ProblemArguments,
-        schedule: ScheduleArguments,
+        schedule: SchedulerArguments,
         preprocess: Address,
         bias_gradient: ScoreTensorArguments,
         dq_accum: DqAccumArguments,
@@ -154,9 +154,9 @@ impl Config {
         let name = self.gradients.side().pick("attention_backward_queries_mma", "attention_backward_keys_mma");
         undivided_ptx::build::<Arguments>(name, Target::Ampere, self.layout.threads(), |parameters, shared| {
             let cta = Cta::new(*self, parameters, shared);
-            let scheme = Scheme { direct: true, ..self.scheme };
+            let mode = SchedulerMode { single_tile: true, ..self.mode };
             let schedule =
-                Schedule { cache: None, parameters: &parameters.schedule, block_info: cta.block_info, scheme };
+                TileScheduler { cache: None, parameters: &parameters.schedule, block_info: cta.block_info, mode };
             schedule.each_work_tile(|work| Mainloop::new(&cta, &work).run());
         })
     }

@@ -1,4 +1,4 @@
-//! What the forward pass does with each score and each row, around its [`Softmax`].
+//! What every forward kernel does around its [`Softmax`]: sinks, dropout, normalizing, and the LSE.
 
 use undivided_ptx::{Accumulator, F32, Pointer, when};
 
@@ -7,8 +7,8 @@ use super::geometry::ScoreCoords;
 use super::softmax::{RowSummary, Softmax};
 use super::{Features, ProblemParameters};
 
-/// Starts an item's rows. Those in a gap between packed sequences have no sink.
-pub fn open_rows(problem: &ProblemParameters, features: Features, softmax: &Softmax, work: &WorkTile) {
+/// Starts a work tile's rows. Those in a gap between packed sequences have no sink.
+pub fn reset_rows(problem: &ProblemParameters, features: Features, softmax: &Softmax, work: &WorkTile) {
     let is_gap = work.sequence.index.ge(problem.geometry.sequences);
     softmax.reset(problem.scoring.sink(features, work.head).map(|sink| is_gap.select(f32::NEG_INFINITY, sink)));
 }
@@ -26,7 +26,7 @@ pub fn drop_out(
 }
 
 /// Writes the LSE and the statistics of a thread's rows. Either may be null.
-pub fn write_rows(
+pub fn store_lse(
     problem: &ProblemParameters,
     [lse, statistics]: [Pointer; 2],
     summaries: &[RowSummary; 2],
@@ -46,8 +46,8 @@ pub fn write_rows(
     });
 }
 
-/// What turns each row's sum of weighted values into its output.
-pub fn factors(problem: &ProblemParameters, features: Features, summaries: &[RowSummary; 2]) -> [F32; 2] {
+/// What each row of the accumulator is multiplied by, to be the output.
+pub fn output_scales(problem: &ProblemParameters, features: Features, summaries: &[RowSummary; 2]) -> [F32; 2] {
     let gain = if features.dropout { problem.dropout.gain } else { 1.0.into() };
     summaries.map(|summary| summary.inverse * gain)
 }

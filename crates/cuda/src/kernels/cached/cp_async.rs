@@ -1,38 +1,39 @@
-//! The way of scattered rows into a block's tiles. Eight threads share a row, each with 16 bytes of every panel.
+//! cp.async loads of scattered rows, such as a paged cache's, into swizzled tiles. Eight threads share a row, each with
+//! 16 bytes of every 128.
 
 use undivided_ptx::ampere::{self, EvictFirst};
 use undivided_ptx::{I32, Pointer, Pred, SharedPointer, SharedTile, TileShape, grid, warp, when};
 
 use crate::kernels::helpers::TensorParameters;
-use crate::kernels::parts::kv_cache::{KvCacheParameters, Located};
+use crate::kernels::parts::kv_cache::{CachedSequence, KvCacheParameters};
 
 const SHARERS: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
 
-/// The largest aligned pieces that a tensor's rows consist of. A cache is never copied to gain larger ones.
+/// The widest aligned copy that a tensor's rows allow. A cache is never copied to gain wider ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Grain {
-    /// Of 16 bits, with any stride. They pass through registers, so the thread waits for them.
-    Halves,
-    Words,
-    Chunks,
+pub enum CopyWidth {
+    /// With any stride. cp.async has no such size, so they pass through registers and the thread waits.
+    Bytes2,
+    Bytes4,
+    Bytes16,
 }
 
-/// Rows that each thread finds for itself.
+/// A tensor whose rows' addresses each thread computes.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub tensor: &'a TensorParameters,
-    pub grain: Grain,
+    pub copy_width: CopyWidth,
     /// Columns beyond it load as zero.
     pub dim: usize,
 }
 
 /// How a block's threads share the rows of tiles.
 #[derive(Clone, Copy)]
-pub struct Loader {
+pub struct RowLoader {
     pub threads: usize,
 }
 
-impl Loader {
+impl RowLoader {
     /// This thread's first row.
     pub fn own_row(self) -> I32 {
         grid::thread() / SHARERS
@@ -47,7 +48,8 @@ impl Loader {
         (0..rows).step_by(self.apart())
     }
 
-    /// One of this thread's rows, and another for each thread that shares them. Finding only that one saves work.
+    /// One of this thread's rows, and a different one for each of the threads that share them. Each computes only that
+    /// row's address.
     pub fn found_row(self) -> I32 {
         self.own_row() + grid::thread() % SHARERS * self.apart()
     }
@@ -67,8 +69,8 @@ impl Loader {
         self.fill(tile, source, rows, ampere::cp_async);
     }
 
-    /// The same for rows of chunks that nothing reads again.
-    pub fn start_only_load(self, tile: SharedTile, source: Source, rows: &[(Pointer, Pred)]) {
+    /// The same with L2's evict-first policy, for aligned rows that nothing reads again.
+    pub fn start_evict_first_load(self, tile: SharedTile, source: Source, rows: &[(Pointer, Pred)]) {
         let (once, tile) = EvictFirst::to(tile);
         self.fill(tile, source, rows, |target, chunk, _, exists| once.cp_async(target, chunk, exists));
     }
@@ -84,8 +86,8 @@ impl Loader {
         let (bytes, column_stride) = (shape.element.bytes(), source.tensor.strides[3]);
         let (chunk_columns, panel_columns) = (TileShape::CHUNK_BYTES / bytes, TileShape::ROW_BYTES / bytes);
         let own_column = chunk * chunk_columns;
-        let column_of = |row: Pointer, column: usize| match source.grain {
-            Grain::Chunks => row.index(own_column, bytes).index(column, bytes),
+        let column_of = |row: Pointer, column: usize| match source.copy_width {
+            CopyWidth::Bytes16 => row.index(own_column, bytes).index(column, bytes),
             _ => row + own_column.widen() * column_stride + column_stride * column as i64,
         };
         let has_column = |column: usize| {
@@ -93,20 +95,20 @@ impl Loader {
         };
         // The swizzle repeats after eight rows, and a lone warp takes only four at a time.
         let places: Vec<_> = self.depths(8).map(|below| tile.places(own_row + below, chunk)).collect();
-        let piece_bytes = if source.grain == Grain::Chunks { TileShape::CHUNK_BYTES } else { 4 };
-        let pieces = (0..shape.panels())
-            .flat_map(|panel| (0..TileShape::CHUNK_BYTES).step_by(piece_bytes).map(move |byte| (panel, byte)));
+        let copy_bytes = if source.copy_width == CopyWidth::Bytes16 { TileShape::CHUNK_BYTES } else { 4 };
+        let chunks = (0..shape.panels())
+            .flat_map(|panel| (0..TileShape::CHUNK_BYTES).step_by(copy_bytes).map(move |byte| (panel, byte)));
         for (below, &(row, exists)) in self.depths(shape.rows).zip(rows) {
             when(own_row.lt(shape.rows - below) | (below + self.apart() <= shape.rows), || {
-                for (panel, byte) in pieces.clone() {
+                for (panel, byte) in chunks.clone() {
                     let target = places[below % 8 / self.apart()](below / 8 * 8, panel * SHARERS / 2) + byte;
                     let column = panel * panel_columns + byte / bytes;
-                    if source.grain == Grain::Halves {
+                    if source.copy_width == CopyWidth::Bytes2 {
                         let [low, high] = [column, column + 1]
                             .map(|column| column_of(row, column).load_bits_if(exists & has_column(column), 2));
                         target.store(low | high << 16);
                     } else {
-                        cp_async(target, column_of(row, column), piece_bytes, exists & has_column(column));
+                        cp_async(target, column_of(row, column), copy_bytes, exists & has_column(column));
                     }
                 }
             });
@@ -122,14 +124,14 @@ pub struct Paging {
     pub together: usize,
 }
 
-/// The keys of one sequence and key head, a step at a time.
+/// The keys of one sequence and KV head, a block at a time.
 pub struct KeyStream<'a> {
-    pub loader: Loader,
+    pub loader: RowLoader,
     pub cache: &'a KvCacheParameters,
     pub paging: Paging,
     /// In a step.
     pub keys: usize,
-    pub located: Located,
+    pub cached: CachedSequence,
     pub kv_head: I32,
     /// The first key to read and the end. All others load as zero.
     pub wanted: [I32; 2],
@@ -137,17 +139,17 @@ pub struct KeyStream<'a> {
     pub is_read_once: bool,
 }
 
-/// The entries of the table for some steps. Each lane has that of one run of keys that lie together.
+/// Page table entries for several steps: each lane has that of one run of keys that lie together.
 ///
-/// A look-up holds up the warp's next copies, so it serves as many steps as there are lanes for.
-pub struct Entries {
-    /// Of the table, or −1; and the first slot of a piece.
+/// A look-up stalls the warp's next copies, so it serves as many steps as there are lanes for.
+pub struct PageEntries {
+    /// The table's row, or −1; and the first slot of a split.
     row: I32,
     slot: I32,
     own: I32,
 }
 
-impl Entries {
+impl PageEntries {
     /// Variables that hold none.
     pub fn none() -> Self {
         let [row, slot, own] = [-1, 0, 0].map(I32::variable);
@@ -159,7 +161,7 @@ impl Entries {
         [self.row, self.slot, self.own].into_iter().zip([-1, 0, 0]).for_each(|(variable, none)| variable.set(none));
     }
 
-    /// Reads those for the first steps of the piece, if there is one.
+    /// Reads those for the first steps of the split, if there is one.
     pub fn read(&self, cache: &KvCacheParameters, paging: Paging) {
         when(self.row.ge(0) & paging.size.is_some(), || self.load(cache, paging));
     }
@@ -176,42 +178,42 @@ impl KeyStream<'_> {
     }
 
     fn slot(&self, step: I32) -> I32 {
-        self.located.sequence.keys.start + step * self.keys
+        self.cached.sequence.keys.start + step * self.keys
     }
 
     /// Makes `entries` those from `step` on, unless they are already.
-    pub fn look_up(&self, step: I32, entries: &Entries) {
+    pub fn look_up(&self, step: I32, entries: &PageEntries) {
         let slot = self.slot(step);
-        when((entries.row.ne(self.located.row) | entries.slot.ne(slot)) & self.paging.size.is_some(), || {
-            entries.row.set(self.located.row);
+        when((entries.row.ne(self.cached.row) | entries.slot.ne(slot)) & self.paging.size.is_some(), || {
+            entries.row.set(self.cached.row);
             entries.slot.set(slot);
             entries.load(self.cache, self.paging);
         });
     }
 
-    /// The pages of this thread's rows in `step`, one of a piece's `steps`. `entries` are those that were looked up for
-    /// its first, and move on a step before they run out.
-    pub fn pages(&self, step: I32, [first, end]: [I32; 2], entries: &Entries) -> Vec<I32> {
+    /// The pages of this thread's rows in `step`, one of a split's steps. `entries` were looked up for its first, and
+    /// are reloaded a step before they run out.
+    pub fn pages(&self, step: I32, [first, end]: [I32; 2], entries: &PageEntries) -> Vec<I32> {
         let Paging { size, together } = self.paging;
         let firsts = self.loader.depths(self.keys).filter(|below| below.is_multiple_of(together));
         if size.is_none() {
-            return firsts.map(|_| self.located.row).collect();
+            return firsts.map(|_| self.cached.row).collect();
         }
         let steps = warp::LANES * together / self.keys;
         let key = (step - first) % steps * self.keys + self.loader.own_row();
         let pages = firsts.map(|below| warp::shuffle(entries.own, key / together + below / together)).collect();
         when(((step + 1 - first) % steps).eq(0) & (step + 1).lt(end), || {
-            Entries { row: self.located.row, slot: self.slot(step + 1), ..*entries }.load(self.cache, self.paging);
+            PageEntries { row: self.cached.row, slot: self.slot(step + 1), ..*entries }.load(self.cache, self.paging);
         });
         pages
     }
 
     pub fn start_load(&self, step: I32, pages: &[I32], tile: SharedTile, source: Source) {
-        let start = if self.is_read_once { Loader::start_only_load } else { Loader::start_load };
+        let start = if self.is_read_once { RowLoader::start_evict_first_load } else { RowLoader::start_load };
         start(self.loader, tile, source, &self.rows(step, pages, source.tensor));
     }
 
-    /// Asks for the first `bytes` of a step's rows to be brought into L2.
+    /// Prefetches the first `bytes` of a step's rows into L2.
     pub fn prefetch(&self, step: I32, pages: &[I32], tensor: &TensorParameters, bytes: usize) {
         const SECTOR_BYTES: usize = 32;
         let own = grid::thread() % SHARERS * SECTOR_BYTES;
@@ -226,7 +228,7 @@ impl KeyStream<'_> {
     /// The place of each of this thread's rows in `step`, and whether it is to be read.
     fn rows(&self, step: I32, pages: &[I32], tensor: &TensorParameters) -> Vec<(Pointer, Pred)> {
         let (key, [low, end], strides) = (self.own_key(step), self.wanted, tensor.strides);
-        let (slot, beyond_low) = (self.located.sequence.keys.start + key, key - low);
+        let (slot, beyond_low) = (self.cached.sequence.keys.start + key, key - low);
         let head = tensor.address.strided(&[self.kv_head], &strides[2..]);
         let (mut pages, mut run, mut rows) = (pages.iter(), (head, false.into()), Vec::new());
         for below in self.loader.depths(self.keys) {

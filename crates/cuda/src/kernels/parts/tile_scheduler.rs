@@ -1,9 +1,9 @@
-//! Which items a persistent thread block takes, computed from a few numbers. One whole warp runs this.
+//! The tile scheduler: which work tiles a thread block takes, computed from a few numbers. One whole warp runs it.
 //!
-//! Tiles are numbered by tickets. A *unit* is one head of one sequence, or one part of it where tiles are split.
-//! Units form *sections* whose keys and values fit L2 together, and within a section the longest tiles come first.
-//! Tickets are drawn from a counter, so that blocks which start late, behind another kernel, leave their share to the
-//! others. Where there is no counter they go round robin.
+//! Work tiles are numbered by a work index. A *unit* is one head of one sequence, or one split of it. Units form
+//! *sections* whose K and V fit L2 together, and within a section the longest tiles come first. Persistent blocks draw
+//! indices from an atomic counter, so that those which start late, behind another kernel, leave their share to the
+//! others. Without a counter they go round robin.
 
 use undivided_ptx::launch::Address;
 use undivided_ptx::{I32, Pred, Register, branch, for_range, grid, parameters, repeat, repeat_while, warp, when};
@@ -13,56 +13,56 @@ use super::geometry::{Batching, GAPS, Sequence, Side};
 use super::kv_cache::KvCacheParameters;
 
 parameters! {
-    pub struct ScheduleArguments => ScheduleParameters {
-        /// Tiles in a unit, and tickets that are taken whole. Packed sequences count their own.
+    pub struct SchedulerArguments => SchedulerParameters {
+        /// Tiles in a unit, and the work indices that are whole tiles. Packed sequences count their own.
         tiles: i32,
-        tickets: i32,
+        work_count: i32,
         /// Units in a sequence.
         units: i32,
         /// Units in a section; for packed sequences, that times their columns.
         section: i32,
-        /// Two words that are zero between launches: tickets drawn, and blocks that have ended. If null, tickets
-        /// go round robin.
+        /// Two words that are zero between launches: indices drawn, and blocks that have ended. If null, blocks go
+        /// round robin.
         counters: Address,
-        /// The blocks that start on the ticket of their own index, without waiting for the counter.
+        /// The blocks whose first work index is their own index, so that they need not wait for the counter.
         assigned: i32,
-        /// The tiles after `tickets` are shared (stream-K): their steps, laid end to end, are cut into `runs`, each
-        /// with a further ticket.
-        shared_steps: i32,
+        /// Stream-K takes the tiles after `work_count`: their steps, laid end to end, are cut into `runs`, each with a
+        /// further work index.
+        stream_k_steps: i32,
         runs: i32,
         run: i32,
         /// This many runs have one step more.
         longer_runs: i32,
-        /// A split tile has a part for each share of its group's heads, and each share of its blocks.
+        /// A tile is split by its GQA group's heads, and by its blocks of columns.
         head_parts: i32,
         block_parts: i32,
-        /// A serial ticket stands for this many sequences, and heads, in turn.
+        /// In serial mode, a work index stands for this many sequences, and heads, in turn.
         serial: [i32; 2],
     }
 }
 
 /// The options of a schedule that change a kernel's text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Scheme {
-    /// The last tiles may be shared between blocks. All tiles must be equal.
-    pub shares: bool,
-    /// There is no counter. Unless sequences are packed, there is a block for each ticket.
-    pub direct: bool,
-    /// Tiles are split into parts.
+pub struct SchedulerMode {
+    /// Stream-K may take the last tiles. All tiles must be equal.
+    pub stream_k: bool,
+    /// Blocks are not persistent: unless sequences are packed, there is one for each work index.
+    pub single_tile: bool,
+    /// Tiles are split, and their partial results are summed later.
     pub splits: bool,
     /// One block takes all sequences or heads that add to the same element, so that their order is fixed.
     pub serial: bool,
 }
 
-pub struct Schedule<'a> {
-    pub parameters: &'a ScheduleParameters,
+pub struct TileScheduler<'a> {
+    pub parameters: &'a SchedulerParameters,
     pub block_info: BlockInfo<'a>,
-    pub scheme: Scheme,
+    pub mode: SchedulerMode,
     /// If given, the key ranges of a padded batch come from it.
     pub cache: Option<&'a KvCacheParameters>,
 }
 
-/// A ticket, decoded.
+/// A work index, decoded.
 #[derive(Clone, Copy)]
 struct Tile {
     sequence: I32,
@@ -72,22 +72,22 @@ struct Tile {
     tiles: I32,
 }
 
-impl Schedule<'_> {
-    /// Runs `body` on each of this block's items. Their `steps` are not counted yet.
+impl TileScheduler<'_> {
+    /// Runs `body` on each of this block's work tiles. Their `steps` are not counted yet.
     pub fn each_work_tile(&self, body: impl FnOnce(WorkTile)) {
         if self.block_info.features.batching == Batching::Packed {
             self.each_packed_tile(body);
-        } else if self.scheme.direct {
+        } else if self.mode.single_tile {
             self.expand(self.dense_tile(grid::block()), body);
-        } else if self.scheme.shares {
+        } else if self.mode.stream_k {
             self.each_stream_k_tile(body);
         } else {
-            let ticket = self.first_ticket();
+            let work_index = self.first_work_index();
             repeat_while(
-                || ticket.lt(self.parameters.tickets),
+                || work_index.lt(self.parameters.work_count),
                 || {
-                    self.expand(self.dense_tile(ticket), body);
-                    self.advance(ticket);
+                    self.expand(self.dense_tile(work_index), body);
+                    self.advance(work_index);
                 },
             );
         }
@@ -102,76 +102,76 @@ impl Schedule<'_> {
     }
 
     fn is_counted(&self) -> Pred {
-        !self.parameters.counters.is_null() & !self.scheme.direct
+        !self.parameters.counters.is_null() & !self.mode.single_tile
     }
 
-    fn draw(&self, ticket: I32) {
-        when(warp::lane().eq(0), || ticket.set(self.parameters.counters.fetch_add(1)));
-        ticket.set(warp::uniform(ticket) + self.parameters.assigned);
+    fn draw(&self, work_index: I32) {
+        when(warp::lane().eq(0), || work_index.set(self.parameters.counters.fetch_add(1)));
+        work_index.set(warp::uniform(work_index) + self.parameters.assigned);
     }
 
-    /// Whether this block uses the counter before its first item.
+    /// Whether this block uses the counter before its first work tile.
     pub fn draws_first(&self) -> Pred {
         self.is_counted() & grid::block().ge(self.parameters.assigned)
     }
 
-    fn first_ticket(&self) -> I32 {
-        let ticket = I32::variable(grid::block());
-        when(self.draws_first(), || self.draw(ticket));
-        ticket
+    fn first_work_index(&self) -> I32 {
+        let work_index = I32::variable(grid::block());
+        when(self.draws_first(), || self.draw(work_index));
+        work_index
     }
 
-    fn advance(&self, ticket: I32) {
-        branch(self.is_counted(), || self.draw(ticket), || ticket.set(ticket + grid::blocks()));
+    fn advance(&self, work_index: I32) {
+        branch(self.is_counted(), || self.draw(work_index), || work_index.set(work_index + grid::blocks()));
     }
 
-    /// The unit and the rank of a ticket among those of `units` units. The part-filled section comes first: at the
+    /// The unit and the rank of a work index among those of `units` units. The part-filled section comes first: at the
     /// end, its few short tiles could not even out its long ones.
-    fn in_sections(ticket: I32, tiles: I32, units: I32, section: I32) -> (I32, I32) {
-        let (index, within) = (units * tiles - 1 - ticket).div_rem(section * tiles);
+    fn in_sections(work_index: I32, tiles: I32, units: I32, section: I32) -> (I32, I32) {
+        let (index, within) = (units * tiles - 1 - work_index).div_rem(section * tiles);
         let (later, unit) = within.div_rem(section.min(units - index * section));
         (index * section + unit, tiles - 1 - later)
     }
 
-    fn dense_tile(&self, ticket: I32) -> Tile {
-        let ScheduleParameters { tiles, tickets, units, section, .. } = *self.parameters;
+    fn dense_tile(&self, work_index: I32) -> Tile {
+        let SchedulerParameters { tiles, work_count, units, section, .. } = *self.parameters;
         let (unit, rank) = match self.block_info.features.has_equal_tiles() {
-            true => ticket.div_rem(tiles),
-            false => Self::in_sections(ticket, tiles, tickets / tiles, section),
+            true => work_index.div_rem(tiles),
+            false => Self::in_sections(work_index, tiles, work_count / tiles, section),
         };
         let (sequence, unit) = unit.div_rem(units);
         Tile { sequence, unit, rank, tiles }
     }
 
-    /// Whole tiles first, then runs, each backwards: the piece that the next run waits for comes first, and the piece
+    /// Whole tiles first, then runs, each backwards: the half tile that the next run waits for comes first, and the one
     /// that waits for the previous run comes last.
     fn each_stream_k_tile(&self, body: impl FnOnce(WorkTile)) {
-        let ScheduleParameters { tickets, shared_steps, runs, run, longer_runs, .. } = *self.parameters;
+        let SchedulerParameters { work_count, stream_k_steps, runs, run, longer_runs, .. } = *self.parameters;
         let steps = self.block_info.problem.geometry.keys.div_ceil(self.block_info.tiling.columns);
-        let boundary = |index: I32| (index * run + index.min(longer_runs)).min(shared_steps);
-        // The steps that the ticket's run has left, once it has begun.
-        let (ticket, left, resumed) = (self.first_ticket(), I32::variable(0), I32::variable(0));
+        let boundary = |index: I32| (index * run + index.min(longer_runs)).min(stream_k_steps);
+        // The steps that the current run has left, once it has begun.
+        let (work_index, left, resumed) = (self.first_work_index(), I32::variable(0), I32::variable(0));
         repeat_while(
-            || ticket.lt(tickets + runs),
+            || work_index.lt(work_count + runs),
             || {
-                let (number, done, reached) = (I32::variable(ticket), I32::variable(0), I32::variable(steps));
-                let index = ticket - tickets;
+                let (number, done, reached) = (I32::variable(work_index), I32::variable(0), I32::variable(steps));
+                let index = work_index - work_count;
                 when(index.ge(0), || {
                     let start = boundary(index);
                     let end = left.eq(0).select(boundary(index + 1), start + left);
                     let tile = (end - 1) / steps;
-                    number.set(tickets + tile);
+                    number.set(work_count + tile);
                     done.set((start - tile * steps).max(0));
                     reached.set(end - tile * steps);
                     left.set(tile * steps + done - start);
                 });
-                let (low, high) = (steps - reached, steps - done);
-                let (resumes, hands_over) = (done.ne(0).select(index, 0), low.ne(0).select(index + 1, 0));
+                let (min_block, max_block) = (steps - reached, steps - done);
+                let (resumes, hands_over) = (done.ne(0).select(index, 0), min_block.ne(0).select(index + 1, 0));
                 self.expand(self.dense_tile(number), |work| {
-                    body(WorkTile { low, high, resumes, resumed: resumed.now(), hands_over, ..work })
+                    body(WorkTile { min_block, max_block, resumes, resumed: resumed.now(), hands_over, ..work })
                 });
                 resumed.set(resumed + done.min(1));
-                when(left.eq(0), || self.advance(ticket));
+                when(left.eq(0), || self.advance(work_index));
             },
         );
     }
@@ -180,10 +180,10 @@ impl Schedule<'_> {
     fn each_packed_tile(&self, body: impl FnOnce(WorkTile)) {
         let (geometry, tiling, units) =
             (&self.block_info.problem.geometry, self.block_info.tiling, self.parameters.units);
-        let (ticket, base, total) = (self.first_ticket(), I32::variable(0), I32::variable(0));
+        let (work_index, base, total) = (self.first_work_index(), I32::variable(0), I32::variable(0));
         let (next_batch, slots) = (I32::variable(0), geometry.sequences + GAPS);
-        let [first_ticket, tiles, columns] = [0; 3].map(I32::variable);
-        let is_here = || (ticket - base).below(total);
+        let [first_work_index, tiles, columns] = [0; 3].map(I32::variable);
+        let is_here = || (work_index - base).below(total);
         let read_batch = || {
             let index = next_batch + warp::lane();
             let sequence = geometry.sequence(Batching::Packed, tiling.side, index);
@@ -193,27 +193,27 @@ impl Schedule<'_> {
             base.set(base + total);
             total.set(warp::uniform(warp::reduce(tiles, warp::LANES, |a, b| a + b)) * units);
             let earlier = |lane: usize| warp::shuffle(order, lane).gt(order).select(warp::shuffle(tiles, lane), 0);
-            first_ticket.set((0..warp::LANES).fold(I32::from(0), |sum, lane| sum + earlier(lane)) * units);
+            first_work_index.set((0..warp::LANES).fold(I32::from(0), |sum, lane| sum + earlier(lane)) * units);
             next_batch.set(next_batch + warp::LANES);
         };
         let (goes_on, owner) = (Pred::unset(), I32::unset());
         repeat(|| {
             repeat_while(|| !is_here() & next_batch.lt(slots), read_batch);
-            owner.set(warp::ballot((ticket - base - first_ticket).below(tiles * units)).highest_bit());
+            owner.set(warp::ballot((work_index - base - first_work_index).below(tiles * units)).highest_bit());
             goes_on.set(owner.ge(0));
             when(goes_on, || {
                 let [within, tiles, columns] =
-                    [ticket - base - first_ticket, tiles, columns].map(|value| warp::shuffle(value, owner));
+                    [work_index - base - first_work_index, tiles, columns].map(|value| warp::shuffle(value, owner));
                 let section = (self.parameters.section / columns.max(1)).clamp(1, units);
                 let (unit, rank) = Self::in_sections(within, tiles, units, section);
                 self.expand(Tile { sequence: next_batch - warp::LANES + owner, unit, rank, tiles }, body);
-                self.advance(ticket);
+                self.advance(work_index);
             });
             goes_on
         });
     }
 
-    /// Runs `body` on the items that a ticket stands for.
+    /// Runs `body` on the work tiles that an index stands for.
     fn expand(&self, tile: Tile, body: impl FnOnce(WorkTile)) {
         let work = |sequence: I32, unit: I32| {
             let (side, batching) = (self.block_info.tiling.side, self.block_info.features.batching);
@@ -227,7 +227,7 @@ impl Schedule<'_> {
             let is_padded = batching == Batching::Padded && side == Side::Keys;
             when(row.lt(sequence.span(side).length) | !is_padded, || body(self.work(sequence, unit, row)));
         };
-        if !self.scheme.serial {
+        if !self.mode.serial {
             return work(tile.sequence, tile.unit);
         }
         let [sequences, heads] = self.parameters.serial;
@@ -239,19 +239,20 @@ impl Schedule<'_> {
 
     fn work(&self, sequence: Sequence, unit: I32, row: I32) -> WorkTile {
         let (group, zero) = (self.block_info.problem.geometry.group, I32::from(0));
-        let [head_parts, block_parts] = match self.scheme.splits {
+        let [head_parts, block_parts] = match self.mode.splits {
             true => [self.parameters.head_parts, self.parameters.block_parts],
             false => [1, 1].map(I32::from),
         };
         let (owner, part) = unit.div_rem(head_parts * block_parts);
-        let part = if self.scheme.splits { part } else { zero };
+        let part = if self.mode.splits { part } else { zero };
         let (head_part, block_part) = part.div_rem(block_parts);
         let share = |count: I32, parts: I32, index: I32| {
             let size = count.div_ceil(parts);
             [index, index + 1].map(|index| (index * size).min(count))
         };
-        let [low, high] = self.block_info.blocks_in_band(&sequence, row);
-        let [low, high] = share(high - low, block_parts, block_part).map(|block| low + block);
+        let [min_block, max_block] = self.block_info.blocks_in_band(&sequence, row);
+        let [min_block, max_block] =
+            share(max_block - min_block, block_parts, block_part).map(|block| min_block + block);
         let [first_head, end_head] = share(group, head_parts, head_part);
         let (head, heads, kv_head) = match self.block_info.tiling.side {
             Side::Queries => (owner, 1.into(), owner / group),
@@ -263,8 +264,8 @@ impl Schedule<'_> {
             heads,
             kv_head,
             row,
-            low,
-            high,
+            min_block,
+            max_block,
             steps: zero,
             part,
             resumes: zero,
