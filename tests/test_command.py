@@ -70,7 +70,7 @@ def test_a_faulty_peer_gets_its_record_and_the_run_goes_on(bench, monkeypatch, c
         monkeypatch.setitem(attention.KERNELS, name, lambda job, attend=attend: Kernel(attend))
     ours, wrong, short, declined = bench("flux", "--filter=L64", "--peers", ",".join(faults))
     assert ours["ok"] and not wrong["ok"] and wrong["absmax"] > 1
-    assert "must be [((1, 576, 8, 64)" in short["err"]["msg"]
+    assert "expected the results [((1, 576, 8, 64)" in short["err"]["msg"]
     assert declined["err"] == {"type": "Unsupported", "msg": "planted"}
     assert "best peer" not in capfd.readouterr().out
 
@@ -147,7 +147,7 @@ def test_the_gpu_peers_are_given_the_right_problem(bench, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_gpu_contenders_are_timed_in_graphs(tmp_path):
+def test_gpu_implementations_are_timed_in_graphs(tmp_path):
     path = tmp_path / "records.jsonl"
     workloads = "--filter=mha_fwd_bhsd_wgmma,mha_bwd_bhsd"
     done = command("bench", "regression", workloads, "--peers=fa2", "--rounds=2", "--out", path)

@@ -294,7 +294,7 @@ def test_device_time_host_time_and_memory_are_apart():
     assert all(records[name]["lat_ms"]["p50"] > 0.45 and records[name]["lat_ms"]["clock_reason"] for name in kernels)
     assert records["slow_host"]["host_ms"] > 20 > records["slow_host"]["lat_ms"]["p50"]
     assert records["slow_host"]["peak_bytes"] >= 1 << 24 > records["right"]["peak_bytes"] >= 128 * 257 * 4
-    # The spoilt captures have left torch's generator usable.
+    # The invalidated captures have left torch's generator usable.
     assert torch.randn(4, device="cuda").isfinite().all()
 
 

@@ -252,7 +252,7 @@ def test_another_shape_fails_whatever_the_cmp():
 
 
 @pytest.mark.slow
-def test_a_cmp_that_asserts_or_says_nothing_still_judges():
+def test_a_cmp_may_assert_or_return_nothing():
     kernels = {"right": softmax, "wrong": torch.zeros_like}
     for cmp, words in [(torch.testing.assert_close, "not close"), (lambda out, ref: None, "would pass zeros")]:
         records = benchmark(kernels, cmp=cmp)
@@ -279,12 +279,12 @@ def test_a_kernel_may_write_where_the_reference_does(device):
         "only writes": lambda a, b, c: c.copy_(a @ b.T).detach().shape and None,
         "only returns": lambda a, b, c: a @ b.T,
         "nothing": lambda a, b, c: None,
-        "spoils": lambda a, b, c: a @ b.T + 0 * c.add_(1),
+        "overwrites": lambda a, b, c: a @ b.T + 0 * c.add_(1),
         "elsewhere": lambda a, b, c: linear_into(a, b, c) + 0 * a.zero_(),
     }
     records = benchmark(kernels, device, gen=three_matrices, ref=lambda inputs: linear_into(*inputs), cmp=close)
     assert_passed(records["returns"], records["only writes"], records["only returns"])
-    assert "out at [" in failure(records["nothing"]) and "inputs[2] at [" in failure(records["spoils"])
+    assert "out at [" in failure(records["nothing"]) and "inputs[2] at [" in failure(records["overwrites"])
     assert failure(records["elsewhere"]).startswith("it changed inputs[0]")
 
 

@@ -1,4 +1,4 @@
-"""Products, softmax and add in the wheel's command, beside their peers."""
+"""GEMMs, softmax and add in the wheel's command, beside their peers."""
 
 import json
 
@@ -31,7 +31,7 @@ def test_every_basic_task_has_its_peers(command):
 
 
 @pytest.mark.parametrize("options", ["", "--transposed", "--backward", "--transposed --backward"])
-def test_torch_is_given_the_same_product(command, options):
+def test_torch_is_given_the_same_gemm(command, options):
     records = command(f"sweep bmm --batch=3 --rows=20 --inner=33 --columns=17 --device=cpu --peers=torch {options}")
     assert [record["impl"] for record in records] == ["undivided", "torch"]
 

@@ -9,16 +9,17 @@ use undivided::{DType, Device, ErrorKind, Result};
 use undivided_core::ensure;
 
 use crate::error::{in_context, invalid};
+use crate::fields::float_type;
 use crate::operation::{Override, Workload};
 use crate::operations::basics::{self, TASKS};
 use crate::operations::suites;
 use crate::output::print;
 use crate::session::{Session, TimingOptions};
 use crate::sizing::{size, sweep};
-use crate::{Peers, compare, fields, info, ptx, report, workload_file};
+use crate::{Peers, compare, info, ptx, report, workload_file};
 
 pub const SUCCESS: u8 = 0;
-pub const FAILED: u8 = 1;
+const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
 
 /// Verifies and times kernels.
@@ -80,10 +81,6 @@ fn suite_or_file(argument: &str) -> Result<String, String> {
     }
 }
 
-pub fn float_type(name: &str) -> Result<DType, &'static str> {
-    fields::float_type(name).ok_or("expected float16, bfloat16 or float32")
-}
-
 #[derive(Args)]
 struct Selection {
     /// Keep the workloads whose name holds one of these texts
@@ -138,6 +135,8 @@ impl Selection {
     }
 }
 
+pub fn status(failures: usize) -> u8 { if failures == 0 { SUCCESS } else { FAILED } }
+
 fn show(text: &str) -> Result<u8> {
     print(text).map(|()| SUCCESS)
 }
@@ -149,8 +148,8 @@ fn benchmark(suites: &[String], selection: &Selection, timed: &TimingOptions, pe
     let user_kernels = peers.user_kernels(&selection.kernel, &operations)?;
     let mut session = Session::new(device, timed, peers)?;
     session.add_user_kernels(user_kernels)?;
-    let table = session.run_all(&workloads)?;
-    Ok(if table.failed + table.too_large == 0 { SUCCESS } else { FAILED })
+    let table = session.run_all(&workloads, |_| ())?;
+    Ok(status(table.failed + table.too_large))
 }
 
 fn verify(mut suites: Vec<String>, tasks: Vec<String>, mut selection: Selection, peers: &mut dyn Peers) -> Result<u8> {

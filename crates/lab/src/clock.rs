@@ -48,18 +48,19 @@ const GPU_TARGET: SampleTarget = SampleTarget { seconds: 2e-3, flops: 500e12, by
 const CPU_TARGET: SampleTarget = SampleTarget { seconds: 20e-3, flops: 100e9, bytes: 20e9, shortest_call: 100e-6 };
 
 /// What a sample measures.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Method {
     /// CUDA events around a graph's replay.
     Graph,
     /// CUDA events around calls that could not be captured.
     Events,
     /// The host's clock, around calls on the CPU or on streams of their own.
-    Wall,
+#[default]
+ Wall,
 }
 
 /// Times are in seconds per call.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Timing {
     pub method: Method,
     /// Why a GPU's calls are not timed in a graph.
@@ -174,17 +175,8 @@ impl<'a> Clock<'a> {
         verify_graph: impl FnOnce(&mut R) -> Result<()>,
     ) -> Result<Timing> {
         let (calls, warm_up_calls) = self.calls(runner)?;
-        let mut timing = Timing {
-            method: Method::Wall,
-            reason: None,
-            samples: Vec::new(),
-            waits: Vec::new(),
-            cpu_peaks: Vec::new(),
-            host: None,
-            calls,
-            warm_up_calls,
-        };
-        if self.device.gpu().is_none() && matches!(self.length, SampleLength::Measured { .. }) {
+        let mut timing = Timing { calls, warm_up_calls, ..Timing::default() };
+if self.device.gpu().is_none() && matches!(self.length, SampleLength::Measured { .. }) {
             return Ok(timing);
         }
         let in_batch = calls.min(WARM_UP_CALLS);

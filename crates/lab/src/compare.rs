@@ -199,7 +199,7 @@ fn rows<'a>(old: &'a [Record], new: &'a [Record], threshold: f64) -> (Vec<Row<'a
         matched.extend(old.last().zip(new.last()).map(|(old, new)| (&old.environment, &new.environment)));
     }
     matched.dedup();
-    (rows, matched.into_iter().flat_map(|(old, new)| old.differences(new)).take(8).collect())
+    (rows, matched.into_iter().flat_map(|(old, new)| records::differences(old, new)).take(8).collect())
 }
 
 fn summary(rows: &[Row], threshold: f64) -> String {

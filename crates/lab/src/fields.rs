@@ -24,9 +24,10 @@ const TYPES: [(&str, DType); 11] = [
 ];
 
 /// In any letter case, with or without `torch.`.
-pub fn float_type(name: &str) -> Option<DType> {
+pub fn float_type(name: &str) -> Result<DType, &'static str> {
     let name = name.trim().to_ascii_lowercase();
-    TYPES.iter().find(|(known, _)| *known == name.trim_start_matches("torch.")).map(|&(_, dtype)| dtype)
+    let found = TYPES.iter().find(|(known, _)| *known == name.trim_start_matches("torch."));
+ found.map(|&(_, dtype)| dtype).ok_or("expected float16, bfloat16 or float32")
 }
 
 /// Each getter returns `None` for an absent key.
@@ -92,7 +93,7 @@ impl Fields {
     }
 
     pub fn dtype(&mut self) -> Result<Option<DType>> {
-        self.get("dtype", r#""bfloat16" or "float16" or "float32""#, |value| float_type(value.as_str()?))
+        self.get("dtype", r#""bfloat16" or "float16" or "float32""#, |value| float_type(value.as_str()?).ok())
     }
 
     /// Whether `pass` is `backward`.

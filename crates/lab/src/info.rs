@@ -36,11 +36,8 @@ pub fn info(peers: &mut dyn Peers) -> Result<String> {
     lines.push(format!("default device: {device}"));
     for peer in peers.list(device)? {
         let state = if peer.on_request { "runs when --peers names it" } else { "ready" };
-        lines.push(format!(
-            "peer {}: {}",
-            peer.name,
-            peer.missing.map_or(state.into(), |why| format!("unavailable: {why}"))
-        ));
+        let state = peer.missing.map_or(state.into(), |why| format!("unavailable: {why}"));
+ lines.push(format!("peer {}: {state}", peer.name));
     }
     lines.extend(peers.versions()?.into_iter().map(|(library, version)| format!("{library} {version}")));
     Ok(lines.join("\n") + "\n")

@@ -25,6 +25,7 @@ struct Group {
     ratios: Vec<(f64, String)>,
 }
 
+#[derive(Default)]
 pub struct RunTable {
     path: &'static str,
     users: Vec<String>,
@@ -48,18 +49,8 @@ impl RunTable {
         users: &[String],
         timed: bool,
     ) -> Result<Self> {
-        let mut table = Self {
-            path: device.path,
-            users: users.to_vec(),
-            widths: [0; 9],
-            groups: Vec::new(),
-            passed: 0,
-            failed: 0,
-            skipped: 0,
-            too_large: 0,
-            sampled: false,
-        };
-        let modes = workloads.iter().flat_map(|workload| workload.operation.modes());
+        let mut table = Self { path: device.path, users: users.to_vec(), ..Self::default() };
+let modes = workloads.iter().flat_map(|workload| workload.operation.modes());
         let rates = workloads.iter().map(|workload| Ok(workload.operation.work()?.rate)).collect::<Result<Vec<_>>>()?;
         let paths =
             modes.chain(peers.iter().chain(users).map(String::as_str)).map(|name| table.label(name).len()).max();

@@ -102,7 +102,7 @@ impl<'a> Session<'a> {
 
     /// Benchmarks one workload and appends its records, ours first. A workload that does not fit in memory gets one
     /// entry, with that error.
-    pub fn run(&mut self, workload: &Workload) -> Result<Vec<Entry>> {
+    fn run(&mut self, workload: &Workload) -> Result<Vec<Entry>> {
         let (operation, fields) = (&workload.operation, workload.record(self.device.id)?);
         let (work, peak) = (operation.work()?, self.device.peak());
         let mut entries = match self.benchmark(workload, &fields) {
@@ -123,13 +123,8 @@ impl<'a> Session<'a> {
         Ok(entries)
     }
 
-    /// Runs the workloads, and prints each one's rows as it finishes.
-    pub fn run_all(&mut self, workloads: &[Workload]) -> Result<RunTable> {
-        self.run_each(workloads, |_| ())
-    }
-
-    /// As [`Self::run_all`], and passes each workload's entries to `on_entries`.
-    pub fn run_each(&mut self, workloads: &[Workload], mut on_entries: impl FnMut(&[Entry])) -> Result<RunTable> {
+    /// Runs the workloads. As each finishes, prints its rows and passes its entries to `on_entries`.
+    pub fn run_all(&mut self, workloads: &[Workload], mut on_entries: impl FnMut(&[Entry])) -> Result<RunTable> {
         let mut table = RunTable::new(&self.device, workloads, &self.peer_names, &self.user_names, self.rounds > 0)?;
         print(&format!("{}\n\n{}", crate::info::describe(self.device.id)?, table.heading()))?;
         let progress = Progress::new(workloads.len());

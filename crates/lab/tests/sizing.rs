@@ -24,10 +24,6 @@ impl Peers for Wrong {
         Ok(vec![Peer { name: "undivided-zeros".into(), missing: None, on_request: false }])
     }
 
-    fn versions(&mut self) -> Result<Vec<(String, String)>> {
-        Ok(Vec::new())
-    }
-
     fn prepare(&mut self, _: &str, _: &str) -> Result<Option<Box<dyn Implementation>>> {
         Ok(Some(Box::new(support::Zeros(vec![0.0; 1 << 16]))))
     }

@@ -138,9 +138,8 @@ def check_elements(
                 limit = f", where {format_float(tolerance, 2)} is allowed" if tolerance else ""
                 off = f": off by {format_float(error, 2)}{limit}" if math.isfinite(error) else ""
                 index = _index(rows.start * got.shape[1] + at, ref.shape)
-                message = (
-                    f"{name} at {index} is {format_float(value)} but the reference has {format_float(wanted)}{off}"
-                )
+                values = f"{format_float(value)} but the reference has {format_float(wanted)}"
+                message = f"{name} at {index} is {values}{off}"
         if wrong:
             where = f", {where_wrong(xp.concatenate(masks).reshape(ref.shape), axes)}" if wrong > 1 or count > 1 else ""
             finding.failure = f"{message} ({wrong} of {count} wrong{where})"

@@ -27,14 +27,9 @@ class KernelTypeEnum(str, Enum):
     DEFORMABLE_DETR = "deformable_detr"
 
 
+_MODULES = (attn, activation, relu, rms_norm, layer_norm, causal_conv1d, rotary, openai_moe, deformable_detr)
 #: Each has `workloads`, `gen_inputs`, `ref_impl` and `cmp_allclose`.
-KERNEL_MODULES: dict[KernelTypeEnum, ModuleType] = dict(
-    zip(
-        KernelTypeEnum,
-        (attn, activation, relu, rms_norm, layer_norm, causal_conv1d, rotary, openai_moe, deformable_detr),
-        strict=True,
-    )
-)
+KERNEL_MODULES: dict[KernelTypeEnum, ModuleType] = dict(zip(KernelTypeEnum, _MODULES, strict=True))
 
 
 def run_benchmark(

@@ -140,9 +140,8 @@ class Expected:
         worst = self._worst if self._worst is not None and self._is_large() else None
         finding = check_elements(name, out, ref, bound, axes=self.axes)
         if not finding.failure and self.precision.is_half and self._rms_factor:
-            finding.failure = _scale_failure(name, out, ref, self.precision.epsilon) or self._rms_failure(
-                name, out, ref
-            )
+            scaled = _scale_failure(name, out, ref, self.precision.epsilon)
+            finding.failure = scaled or self._rms_failure(name, out, ref)
         return finding
 
 
@@ -220,6 +219,5 @@ class Comparison:
         if rtol is None and atol is None:
             return compare_trees(out, ref, self._check) | {"rtol": None, "atol": None, "ref": self.name}
         usual = self._tolerances(ref[0] if isinstance(ref, (tuple, list)) and ref else ref)
-        return allclose(out, ref, usual[0] if rtol is None else rtol, usual[1] if atol is None else atol) | {
-            "ref": self.name
-        }
+        rtol, atol = (default if given is None else given for given, default in zip((rtol, atol), usual, strict=True))
+        return allclose(out, ref, rtol, atol) | {"ref": self.name}

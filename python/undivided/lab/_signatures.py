@@ -102,10 +102,8 @@ def _with_options(function: Callable[..., Any], signature: _Signature, positiona
 
 
 def _is_needed(parameter: inspect.Parameter) -> bool:
-    return parameter.default is parameter.empty and parameter.kind not in (
-        parameter.VAR_POSITIONAL,
-        parameter.VAR_KEYWORD,
-    )
+    is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    return parameter.default is parameter.empty and not is_variadic
 
 
 _DEFAULTS = {"causal": False, "layout": "bshd", "window": None, "bias": None, "pages": None}

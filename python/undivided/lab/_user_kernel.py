@@ -32,8 +32,7 @@ class UserKernel(Implementation):
     ) -> None:
         kernel = as_peer(job, op, forward, backward)
         self._guards, self._has_run = GuardedAllocations(), False
-        gradients = [f"d{name}" for name in kernel.inputs]
-        self._names = gradients if job.backward else ["out"]
+        self._names = [f"d{name}" for name in kernel.inputs] if job.backward else ["out"]
         if job.backward and (config := sys.modules.get("torch._functorch.config")):
             # The backward pass runs many times on one graph, so it may not overwrite what the forward pass saved.
             config.donated_buffer = False  # type: ignore[attr-defined]

@@ -222,12 +222,8 @@ class Call(Runner):
             # A callable that returns the result need not write it where `ref` does too.
             is_optional = path not in self._host.declared and same_bits(own[path], values[path])
             if path not in returned.values() or not (is_optional or is_checked(path)):
-                yield (
-                    path,
-                    own[path],
-                    wanted,
-                    self._check if right is None or is_tensor(right) else self._argument_check,
-                )
+                checker = self._check if right is None or is_tensor(right) else self._argument_check
+                yield path, own[path], wanted, checker
 
     def _verdict(self) -> dict[str, Any]:
         verdicts = [check.verdict(out, right, name) for name, out, right, check in self._comparisons()]

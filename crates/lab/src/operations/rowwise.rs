@@ -94,11 +94,8 @@ impl Operation for Rowwise {
     }
 
     fn work(&self) -> Result<Work> {
-        Ok(Work {
-            flops: 0,
-            bytes: ((self.names().len() + 1) * self.layout()?.dense_bytes()) as u64,
-            rate: Rate::Bytes,
-        })
+        let bytes = (self.names().len() + 1) * self.layout()?.dense_bytes();
+        Ok(Work { flops: 0, bytes: bytes as u64, rate: Rate::Bytes })
     }
 
     fn inputs(&self) -> Result<Vec<Input>> {

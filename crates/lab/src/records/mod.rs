@@ -5,7 +5,7 @@ mod newest;
 mod read;
 mod write;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 
 use serde_json::{Map, Value};
@@ -111,24 +111,17 @@ pub struct Record {
 }
 
 /// A record's `env`, without null and empty values.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Environment(Vec<(String, String)>);
+pub type Environment = BTreeMap<String, String>;
 
-impl Environment {
-    pub fn get(&self, key: &str) -> Option<&str> {
-        self.0.iter().find(|(known, _)| known == key).map(|(_, value)| value.as_str())
-    }
-
-    /// How another machine differs, in words.
-    pub fn differences(&self, other: &Self) -> Vec<String> {
-        let differing = |key: &&str| {
-            let (own, others) = (self.get(key), other.get(key));
-            // A missing GPU is a difference. The other keys are just absent from some tools' records.
-            (own != others && (*key == "gpu" || own.and(others).is_some()))
-                .then(|| format!("{key} {} against {}", own.unwrap_or("none"), others.unwrap_or("none")))
-        };
-        MACHINE.iter().filter_map(differing).collect()
-    }
+/// How two machines differ, in words.
+pub fn differences(old: &Environment, new: &Environment) -> Vec<String> {
+    let differing = |key: &str| {
+        let [old, new] = [old, new].map(|environment| environment.get(key).map(String::as_str));
+        // A missing GPU is a difference. The other keys are just absent from some tools' records.
+        (old != new && (key == "gpu" || old.and(new).is_some()))
+            .then(|| format!("{key} {} against {}", old.unwrap_or("none"), new.unwrap_or("none")))
+    };
+    MACHINE.into_iter().filter_map(differing).collect()
 }
 
 impl Record {
@@ -143,12 +136,12 @@ impl Record {
     }
 
     pub fn is_on_cpu(&self) -> bool {
-        self.workload.device == "cpu" || self.environment.get("gpu").is_none()
+        self.workload.device == "cpu" || !self.environment.contains_key("gpu")
     }
 
     /// The processor that ran it.
     pub fn machine(&self) -> &str {
-        self.environment.get(if self.is_on_cpu() { "cpu" } else { "gpu" }).unwrap_or("CPU")
+        self.environment.get(if self.is_on_cpu() { "cpu" } else { "gpu" }).map_or("CPU", String::as_str)
     }
 
     /// The workload's sizes and options.

@@ -29,7 +29,7 @@ fn text_bytes(record: &Record) -> usize {
     let texts = [implementation, &workload.name, &**fields, status.reason(), kernel.as_deref().unwrap_or_default()];
     let own_environment = std::sync::Arc::strong_count(environment) == 1;
     let of_environment =
-        environment.0.iter().filter(|_| own_environment).map(|(key, text)| 96 + key.len() + text.len());
+        environment.iter().filter(|_| own_environment).map(|(key, text)| 96 + key.len() + text.len());
     // A text is copied into a cell, and from there into the output.
     3 * texts.map(str::len).iter().sum::<usize>() + 8 * samples.len() + of_environment.sum::<usize>()
 }

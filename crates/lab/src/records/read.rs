@@ -184,7 +184,7 @@ impl Line<'_> {
         if environment != last.0 {
             let all: Map<_, _> = self.env.map(|raw| object("env", raw)).transpose()?.unwrap_or_default();
             let pairs = all.into_iter().map(|(key, value)| (key, text_of(&value)));
-            *last = (environment.into(), Arc::new(Environment(pairs.filter(|(_, text)| !text.is_empty()).collect())));
+            *last = (environment.into(), Arc::new(pairs.filter(|(_, text)| !text.is_empty()).collect()));
         }
         let waited = self.lat_ms.as_ref().and_then(|latency| latency.waited).unwrap_or(0.0);
         let median = self.lat_ms.as_ref().map(|latency| latency.p50);
@@ -203,7 +203,7 @@ impl Line<'_> {
         let (name, dtype, seconds) = (text_of(&labels.name), text_of(&labels.dtype), |time: f64| time / 1e3);
         let workload = Identity {
             name: if name.is_empty() { text_of(&object("wl", self.wl)?) } else { name },
-            dtype: float_type(&dtype).map_or_else(|| dtype.to_lowercase(), |dtype| dtype.name().into()),
+            dtype: float_type(&dtype).map_or_else(|_| dtype.to_lowercase(), |dtype| dtype.name().into()),
             device: text_of(&labels.device).split(':').next().unwrap_or_default().trim().to_lowercase(),
         };
         Ok(Record {

@@ -36,7 +36,7 @@ fn left_out<'a>(count: usize, max: usize, what: &str) -> Option<Block<'a>> {
 
 fn setting(section: &Section) -> String {
     let newest = section.records().max_by_key(|record| &record.time_stamp);
-    let versions = VERSIONS.iter().filter_map(|key| Some(format!("{key} {}", newest?.environment.get(key)?)));
+    let versions = VERSIONS.iter().filter_map(|key| Some(format!("{key} {}", newest?.environment.get(*key)?)));
     let day = newest.and_then(|record| record.time_stamp.get(..10)).map(Into::into);
     let clocks: BTreeSet<_> = section.records().filter_map(|record| record.clock.as_deref()).collect();
     let clocks = (!clocks.is_empty()).then(|| format!("clock: {}", Vec::from_iter(clocks).join(", ")));

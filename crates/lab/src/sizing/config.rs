@@ -129,7 +129,7 @@ impl Config {
 
     fn parse(text: &[u8]) -> Result<Self> {
         let outer: &Map<_, _> = &serde_json::from_slice(&from_python_json(text))
-            .map_err(|error| invalid(format!("expected a JSON object, got an error: {error}")))?;
+            .map_err(|error| invalid(format!("expected a JSON object: {error}")))?;
         let own = outer.get("text_config").and_then(Value::as_object).unwrap_or(outer);
         let mut keys = ConfigKeys { own, outer, defaults: Default::default() };
         let mut model_type = keys.word(&["model_type"]);

@@ -6,7 +6,7 @@ use undivided::Result;
 
 use super::model::{Block, CausalAttention, Shape};
 use crate::benchmark::Entry;
-use crate::cli::{FAILED, SUCCESS};
+use crate::cli::status;
 use crate::operation::Workload;
 use crate::session::Session;
 
@@ -40,7 +40,7 @@ impl Timings {
         let blocks: Vec<_> = blocks.into_iter().filter(|block| seen.insert(block.shape)).collect();
         let workloads: Vec<_> = blocks.iter().map(|block| workload(command, block)).collect();
         let mut times = Vec::new();
-        let table = session.run_each(&workloads, |entries| {
+        let table = session.run_all(&workloads, |entries| {
             let fastest = |ours| {
                 let side = entries.iter().filter(|entry| entry.is_ours() == ours);
                 side.filter_map(Entry::seconds).min_by(f64::total_cmp)
@@ -48,7 +48,7 @@ impl Timings {
             times.push(Seconds { ours: fastest(true), best_peer: fastest(false) });
         })?;
         let seconds = blocks.iter().map(|block| block.shape).zip(times).collect();
-        Ok(Self { seconds, status: if table.failed == 0 { SUCCESS } else { FAILED } })
+        Ok(Self { seconds, status: status(table.failed) })
     }
 
     /// The total time of blocks, each with its repeat count. `None` if any of them failed or did not fit in memory.

@@ -12,9 +12,10 @@ use super::measure::{Seconds, Timings};
 use super::model::{Block, CausalAttention, Model, Setting, Shape};
 use super::prediction::Predictor;
 use super::proposals::{MIN_GAIN, Proposal, proposals};
-use super::sizes::size as one_size;
+use super::sizes::size as parse_size;
 use crate::Peers;
-use crate::cli::{SUCCESS, float_type};
+use crate::cli::SUCCESS;
+use crate::fields::float_type;
 use crate::output::{duration, print, throughput};
 use crate::session::{Session, TimingOptions};
 use crate::table::Table;
@@ -34,13 +35,13 @@ pub struct Arguments {
     #[command(flatten)]
     sizes: ModelSizes,
     /// Sequences in a microbatch
-    #[arg(long, value_name = "N", value_parser = one_size, default_value_t = 4)]
+    #[arg(long, value_name = "N", value_parser = parse_size, default_value_t = 4)]
     batch: usize,
     /// Tokens in a sequence [default: 2048, or the model's maximum if that is less]
-    #[arg(long, value_name = "N", value_parser = one_size)]
+    #[arg(long, value_name = "N", value_parser = parse_size)]
     seq: Option<usize>,
     /// The tensor-parallel degree
-    #[arg(long, visible_alias = "tensor-parallel", value_name = "N", value_parser = one_size, default_value_t = 1)]
+    #[arg(long, visible_alias = "tensor-parallel", value_name = "N", value_parser = parse_size, default_value_t = 1)]
     tp: usize,
     /// Shard the vocabulary across the ranks too
     #[arg(long)]

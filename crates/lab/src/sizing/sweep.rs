@@ -10,7 +10,8 @@ use super::measure::{Seconds, Timings};
 use super::model::{BLOCKS, Block, Setting};
 use super::sizes::{Sizes, combinations};
 use crate::Peers;
-use crate::cli::{FAILED, SUCCESS, float_type};
+use crate::cli::status;
+use crate::fields::float_type;
 use crate::error::invalid;
 use crate::operation::Workload;
 use crate::operations::matmul::Matmul;
@@ -131,8 +132,8 @@ impl Gemms {
         };
         let points = combinations([batches, &self.rows.0, &self.inner.0, &self.columns.0]).map_err(invalid)?;
         let workloads: Vec<_> = points.into_iter().map(workload).collect();
-        let table = Session::new(device, &self.run.timed, peers)?.run_all(&workloads)?;
-        Ok(if table.failed == 0 { SUCCESS } else { FAILED })
+        let table = Session::new(device, &self.run.timed, peers)?.run_all(&workloads, |_| ())?;
+        Ok(status(table.failed))
     }
 }
 
