@@ -135,7 +135,9 @@ impl Selection {
     }
 }
 
-pub fn status(failures: usize) -> u8 { if failures == 0 { SUCCESS } else { FAILED } }
+pub fn status(failures: usize) -> u8 {
+    if failures == 0 { SUCCESS } else { FAILED }
+}
 
 fn show(text: &str) -> Result<u8> {
     print(text).map(|()| SUCCESS)

@@ -55,8 +55,8 @@ pub enum Method {
     /// CUDA events around calls that could not be captured.
     Events,
     /// The host's clock, around calls on the CPU or on streams of their own.
-#[default]
- Wall,
+    #[default]
+    Wall,
 }
 
 /// Times are in seconds per call.
@@ -176,7 +176,7 @@ impl<'a> Clock<'a> {
     ) -> Result<Timing> {
         let (calls, warm_up_calls) = self.calls(runner)?;
         let mut timing = Timing { calls, warm_up_calls, ..Timing::default() };
-if self.device.gpu().is_none() && matches!(self.length, SampleLength::Measured { .. }) {
+        if self.device.gpu().is_none() && matches!(self.length, SampleLength::Measured { .. }) {
             return Ok(timing);
         }
         let in_batch = calls.min(WARM_UP_CALLS);

@@ -27,7 +27,7 @@ const TYPES: [(&str, DType); 11] = [
 pub fn float_type(name: &str) -> Result<DType, &'static str> {
     let name = name.trim().to_ascii_lowercase();
     let found = TYPES.iter().find(|(known, _)| *known == name.trim_start_matches("torch."));
- found.map(|&(_, dtype)| dtype).ok_or("expected float16, bfloat16 or float32")
+    found.map(|&(_, dtype)| dtype).ok_or("expected float16, bfloat16 or float32")
 }
 
 /// Each getter returns `None` for an absent key.

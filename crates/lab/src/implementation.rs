@@ -63,14 +63,20 @@ pub struct Peer {
 
 /// The implementations that the Python package adds: peers and users' kernels.
 pub trait Peers {
-    fn list(&mut self, _device: Device) -> Result<Vec<Peer>> { Ok(Vec::new()) }
+    fn list(&mut self, _device: Device) -> Result<Vec<Peer>> {
+        Ok(Vec::new())
+    }
 
     /// The versions of their libraries, by the key that each has in a record's `env`.
-    fn versions(&mut self) -> Result<Vec<(String, String)>> { Ok(Vec::new()) }
+    fn versions(&mut self) -> Result<Vec<(String, String)>> {
+        Ok(Vec::new())
+    }
 
     /// Prepares `name` for `job`, a JSON object with the workload, the stream, the thread count, the results' layouts
     /// and the inputs' addresses. The inputs outlive the implementation. `None` if it does not apply to this workload.
-    fn prepare(&mut self, _name: &str, _job: &str) -> Result<Option<Box<dyn Implementation>>> { Ok(None) }
+    fn prepare(&mut self, _name: &str, _job: &str) -> Result<Option<Box<dyn Implementation>>> {
+        Ok(None)
+    }
 
     /// Loads the `--kernel` arguments in `sources`, and returns the names of all user kernels. `operations` has each
     /// workload's operation.

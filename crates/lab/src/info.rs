@@ -37,7 +37,7 @@ pub fn info(peers: &mut dyn Peers) -> Result<String> {
     for peer in peers.list(device)? {
         let state = if peer.on_request { "runs when --peers names it" } else { "ready" };
         let state = peer.missing.map_or(state.into(), |why| format!("unavailable: {why}"));
- lines.push(format!("peer {}: {state}", peer.name));
+        lines.push(format!("peer {}: {state}", peer.name));
     }
     lines.extend(peers.versions()?.into_iter().map(|(library, version)| format!("{library} {version}")));
     Ok(lines.join("\n") + "\n")

@@ -76,7 +76,9 @@ pub trait Operation: Debug {
 
     fn dtype(&self) -> DType;
 
-    fn pass(&self) -> &'static str { "forward" }
+    fn pass(&self) -> &'static str {
+        "forward"
+    }
 
     /// Its sizes and options, in one line.
     fn describe(&self) -> String;

@@ -50,7 +50,7 @@ impl RunTable {
         timed: bool,
     ) -> Result<Self> {
         let mut table = Self { path: device.path, users: users.to_vec(), ..Self::default() };
-let modes = workloads.iter().flat_map(|workload| workload.operation.modes());
+        let modes = workloads.iter().flat_map(|workload| workload.operation.modes());
         let rates = workloads.iter().map(|workload| Ok(workload.operation.work()?.rate)).collect::<Result<Vec<_>>>()?;
         let paths =
             modes.chain(peers.iter().chain(users).map(String::as_str)).map(|name| table.label(name).len()).max();

@@ -28,8 +28,7 @@ fn text_bytes(record: &Record) -> usize {
     let Record { implementation, workload, fields, status, kernel, samples, environment, .. } = record;
     let texts = [implementation, &workload.name, &**fields, status.reason(), kernel.as_deref().unwrap_or_default()];
     let own_environment = std::sync::Arc::strong_count(environment) == 1;
-    let of_environment =
-        environment.iter().filter(|_| own_environment).map(|(key, text)| 96 + key.len() + text.len());
+    let of_environment = environment.iter().filter(|_| own_environment).map(|(key, text)| 96 + key.len() + text.len());
     // A text is copied into a cell, and from there into the output.
     3 * texts.map(str::len).iter().sum::<usize>() + 8 * samples.len() + of_environment.sum::<usize>()
 }
