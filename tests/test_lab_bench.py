@@ -212,7 +212,7 @@ def test_bad_use_is_named_and_ctrl_c_stops():
     run = functools.partial(lab.bench, device="cpu", rounds=1, peers=[], filter="plain_small")
     for suite, kernels, words in [
         ("hup", {"a": plain}, "hub"),
-        ("hub", {"undivided": plain}, "a name of its own"),
+        ("hub", {"undivided": plain}, "a unique name"),
         ("hub", {"a": 3}, "a callable or a lab.Kernel"),
     ]:
         with pytest.raises(ValueError, match=words):
