@@ -118,11 +118,11 @@ def test_an_empty_cache_and_the_tail_of_a_table(device):
     ("length", "integers", "words"),
     [
         (32, {}, "capacity of 32"),
-        (-1, {}, r"lengths\[0\] is -1"),
-        (16, {"pages": [[0, 2]]}, r"pages\[0, 1\] is 2; the cache has 2 pages"),
-        (5, {"rows": [1]}, r"rows\[0\] is 1"),
-        (5, {"starts": [7]}, r"starts\[0\] is 7"),
-        (20, {}, "rotary has only 20 positions"),
+        (-1, {}, r"lengths\[0\] .* got -1"),
+        (16, {"pages": [[0, 2]]}, r"pages\[0, 1\] .* 2 pages, got 2"),
+        (5, {"rows": [1]}, r"rows\[0\] .* got 1"),
+        (5, {"starts": [7]}, r"starts\[0\] .* got 7"),
+        (20, {}, "rotary .* got 20 positions"),
     ],
 )
 def test_bad_integers_are_named_before_anything_is_written(device, monkeypatch, length, integers, words):
@@ -140,15 +140,15 @@ def test_bad_arguments_are_named():
     good = {"q": q, "k_cache": k, "v_cache": v, "lengths": int32([3, 4], "cpu")}
     appending, table = {"new_k": q, "new_v": q}, torch.ones(70, 8)
     for changes, error, words in [
-        ({"lengths": torch.tensor([3, 4])}, TypeError, "lengths is int64"),
+        ({"lengths": torch.tensor([3, 4])}, TypeError, "lengths to be int32, got int64"),
         ({"lengths": 3}, TypeError, "expected lengths .* got int"),
-        ({"lengths": int32([3], "cpu")}, ValueError, r"lengths has shape \[1\]"),
-        ({"k_cache": k.float()}, TypeError, "k_cache is float32 but q is bfloat16"),
-        ({"v_cache": v[:, :9]}, ValueError, "v_cache has"),
-        ({"k_cache": k[:1], "v_cache": v[:1]}, ValueError, "k_cache has 1 rows"),
-        ({"pages": int32([0, 1], "cpu")}, ValueError, r"pages has shape \[2\]"),
+        ({"lengths": int32([3], "cpu")}, ValueError, r"lengths of shape \[2\], got \[1\]"),
+        ({"k_cache": k.float()}, TypeError, "k_cache to be bfloat16 like q, got float32"),
+        ({"v_cache": v[:, :9]}, ValueError, "v_cache of k_cache's shape"),
+        ({"k_cache": k[:1], "v_cache": v[:1]}, ValueError, "k_cache to have a row .* got 1 rows"),
+        ({"pages": int32([0, 1], "cpu")}, ValueError, r"pages .* got shape \[2\]"),
         ({"new_k": q}, ValueError, "without new_v"),
-        ({"new_k": q[:, :, :2], "new_v": q}, ValueError, r"new_k has shape .*\[2, 1, 4, 64\] would fit"),
+        ({"new_k": q[:, :, :2], "new_v": q}, ValueError, r"new_k of shape \[2, 1, 4, 64\], got"),
         ({**appending, "k_cache": k[:1].expand_as(k)}, ValueError, "share memory"),
         ({**appending, "k_cache": k[:, 1:], "v_cache": k[:, :-1]}, ValueError, "share memory"),
         ({"rotary": (table, table)}, TypeError, "Rotary"),

@@ -201,5 +201,5 @@ def test_autocast_casts_the_inputs(device, compiled):
         out = attend(q, k, v)
     out.sum().backward()
     assert (out.dtype, rows(out), q.grad.dtype) == (torch.bfloat16, [1.5] * 4, torch.float32)
-    with pytest.raises(TypeError, match="v is bfloat16 but q is float32"):
+    with pytest.raises(TypeError, match="v to be float32 like q, got bfloat16"):
         undivided.attention(q, k, v)

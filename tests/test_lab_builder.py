@@ -60,7 +60,7 @@ def test_errors_have_pythons_types(gemm, tmp_path):
         (NotImplementedError, "for TMA", lambda: gemm(x[:, 1:], x[1:])),
         (NotImplementedError, "does not take bias, causal", lambda: gemm(x, x, causal=True, bias=x, window=None)),
         (NotImplementedError, "no backward pass", lambda: gemm(x.clone().requires_grad_(), x)),
-        (MemoryError, "no room", lambda: gemm(x[:1].expand(1 << 30, 8), x[:1].expand(1 << 28, 8).T)),
+        (MemoryError, "out of host memory", lambda: gemm(x[:1].expand(1 << 30, 8), x[:1].expand(1 << 28, 8).T)),
         (ValueError, r"no export!\(other\)", lambda: lab.load(LIBRARY, "other")),
         (FileNotFoundError, "no library", lambda: lab.load(tmp_path / "libgemm.so", "gemm")),
     ]:

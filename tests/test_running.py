@@ -42,7 +42,7 @@ def test_a_path_can_be_forced(monkeypatch):
     monkeypatch.setenv("UNDIVIDED_PATH", "scalar")
     assert rows(undivided.attention(*counting("cpu"))) == [1.5] * 4
     monkeypatch.setenv("UNDIVIDED_PATH", "abacus")
-    with pytest.raises(ValueError, match=r"UNDIVIDED_PATH.*abacus.*scalar"):
+    with pytest.raises(ValueError, match=r"UNDIVIDED_PATH.*scalar.*abacus"):
         undivided.attention(*counting("cpu"))
 
 

@@ -55,7 +55,7 @@ impl Attention {
         }
         if let Some(both) = &self.offsets {
             let view = |offsets: &Offsets| view_of_slice("seqlens", offsets.as_slice(), &[offsets.as_slice().len()]);
-            call.offsets = Some([view(&both[0])?, view(&both[1])?]);
+            call.offsets = Some(undivided_core::attention::Offsets { queries: view(&both[0])?, keys: view(&both[1])? });
         }
         call.mask = self.mask.as_ref().map(|(seen, shape)| view_of_slice("the mask", seen, shape)).transpose()?;
         Ok(call)

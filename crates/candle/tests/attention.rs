@@ -247,18 +247,18 @@ fn bad_input_is_an_error_that_names_it() -> Result<()> {
         assert!(message.contains(wanted), "{message}");
     }
     let (q, short) = (normal(&[1, 7, 4, 8], 0), normal(&[1, 4, 4, 8], 0));
-    fails(flash_attn(&q, &short, &q, SCALE, false), "k has length 4 but v has length 7");
+    fails(flash_attn(&q, &short, &q, SCALE, false), "v to have k's length 4, got 7");
     fails(flash_attn(&q.to_dtype(DType::F64)?, &q, &q, SCALE, false), "expected q to be f16, bf16 or f32, got f64");
-    fails(flash_attn(&q, &q.to_dtype(DType::F16)?, &q, SCALE, false), "k is float16 but q is float32");
-    fails(flash_attn(&q.unsqueeze(0)?, &q, &q, SCALE, false), "q has 5 axes");
-    fails(flash_attn(&q, &q, &q, f32::NAN, false), "scale is NaN");
-    fails(flash_attn_alibi(&q, &q, &q, &normal(&[3], 0), SCALE, false), "alibi has shape [3]");
+    fails(flash_attn(&q, &q.to_dtype(DType::F16)?, &q, SCALE, false), "k to be float32 like q, got float16");
+    fails(flash_attn(&q.unsqueeze(0)?, &q, &q, SCALE, false), "q to have at most 4 axes, got 5");
+    fails(flash_attn(&q, &q, &q, f32::NAN, false), "scale to be a finite float32, got NaN");
+    fails(flash_attn_alibi(&q, &q, &q, &normal(&[3], 0), SCALE, false), "(batch, heads) = [1, 4], got [3]");
 
     let (tokens, good) = (q.get(0)?, Tensor::new(&[0u32, 3, 7], CPU)?);
     let packed = |offsets: Tensor| flash_attn_varlen(&tokens, &tokens, &tokens, &offsets, &good, 5, 4, SCALE, true);
     fails(packed(Tensor::new(&[0u32, 4, 3], CPU)?), "seqlens_q[2] between 4 and 2147483647, got 3");
     fails(packed(Tensor::new(&[0u32, 4, u32::MAX], CPU)?), "got 4294967295");
-    fails(packed(Tensor::new(&[0u32, 4, 8], CPU)?), "seqlens_q[2] is 8, beyond the 7 tokens");
+    fails(packed(Tensor::new(&[0u32, 4, 8], CPU)?), "seqlens_q[2] between 4 and the 7 tokens there are, got 8");
     fails(packed(Tensor::new(&[0u32, 1, 7], CPU)?), "max_seqlen_q = 5 tokens, got 6 in sequence 1");
     fails(packed(Tensor::new(&[0u32, 4], CPU)?), "seqlens_k, got 2 and 3");
     fails(packed(Tensor::new(&[0f32, 3.0, 7.0], CPU)?), "seqlens_q to be u32, i32 or i64, got f32");

@@ -38,7 +38,7 @@ pub trait Backend {
         only_attention()
     }
 
-    fn matmul(&mut self, _product: &undivided_core::matmul::Product) -> Result<()> {
+    fn matmul(&mut self, _product: &undivided_core::matmul::Gemm) -> Result<()> {
         only_attention()
     }
 

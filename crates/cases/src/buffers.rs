@@ -1,7 +1,7 @@
 //! A case's buffers on a backend: inputs that must come back unchanged, and poisoned outputs between guard zones.
 
 use rayon::prelude::*;
-use undivided_core::attention::{Call, Layout, Seed};
+use undivided_core::attention::{Call, KeyRange, Layout, Offsets, Seed};
 use undivided_core::{DType, Result, View};
 use undivided_reference::{Memory, encode};
 
@@ -105,8 +105,12 @@ impl<'a> Buffers<'a> {
         let stored_seed = case.stored_seed.then(|| Operand::new(DType::I64, &[1], Fill::all(SEED as f64)));
         Ok(Call {
             layout: case.layout,
-            offsets: self.integers("cu_seqlens", case.storages[0], &case.offsets)?,
-            key_range: self.integers("key_range", case.storages[0], &case.key_range)?,
+            offsets: self
+                .integers("cu_seqlens", case.storages[0], &case.offsets)?
+                .map(|[queries, keys]| Offsets { queries, keys }),
+            key_range: self
+                .integers("key_range", case.storages[0], &case.key_range)?
+                .map(|[start, end]| KeyRange { start, end }),
             scale: case.scale,
             causal: case.causal,
             diagonal: case.diagonal,

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 use undivided_core::attention::{Backward, BackwardViews, Call, Forward, Problem, Saved, mask_blocks};
-use undivided_core::{DType, Error, ErrorKind, Result, View, bf16};
+use undivided_core::{DType, Error, ErrorKind, Result, View};
 use undivided_reference::{Coverage, Expectation, Finding, Output, Upstream, rounded};
 
 use crate::buffers::Buffers;
@@ -220,7 +220,7 @@ fn first_difference(
     literal: &Fill,
     got: impl Fn([usize; 4]) -> f64 + Sync,
 ) -> Option<([usize; 4], f64, f64)> {
-    let tolerance = if view.dtype == DType::F32 { 1e-5 } else { bf16::EPSILON.to_f64() };
+    let tolerance = if view.dtype == DType::F32 { 1e-5 } else { DType::Bf16.epsilon() };
     par_indices(view).find_map_first(|index| {
         let (got, right) = (got(index), rounded(view.dtype, literal.at(index)));
         let close = right.is_finite() && (got - right).abs() <= tolerance * right.abs().max(0.125);

@@ -3,7 +3,7 @@
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use undivided_core::attention::dropout::philox;
-use undivided_core::matmul::{Activation, Problem, Product};
+use undivided_core::matmul::{Activation, Gemm, Problem};
 use undivided_core::{DType, Result, View};
 use undivided_reference::{Coverage, ExpectedMatmul};
 
@@ -94,7 +94,7 @@ impl Case {
             _ => Problem::linear(&a, &swapped(&b)?, bias.as_ref(), self.activation)?,
         };
         let out = self.upload(buffers, 3, self.dtype, problem.output_layout()?.shape())?;
-        buffers.backend.matmul(&Product::new(&problem, &out)?)?;
+        buffers.backend.matmul(&Gemm::new(&problem, &out)?)?;
         let (mut failures, memory) = (buffers.collect()?, buffers.memory());
         let finding = ExpectedMatmul::new(&problem, &memory, Coverage::quick(0))?.judge(&out, &memory)?;
         failures.extend(finding.failure);

@@ -7,7 +7,7 @@ pub fn reserve<T>(length: usize) -> Result<Vec<T>> {
     let mut vector = Vec::new();
     vector.try_reserve_exact(length).map_err(|_| {
         let bytes = length.saturating_mul(size_of::<T>());
-        Error::new(ErrorKind::OutOfMemory, format!("the host has no room for {bytes} more bytes"))
+        Error::new(ErrorKind::OutOfMemory, format!("out of host memory: could not allocate {bytes} bytes"))
     })?;
     Ok(vector)
 }

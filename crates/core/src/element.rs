@@ -41,6 +41,26 @@ impl DType {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32)
     }
 
+    /// The distance from 1 to the next larger value, or 0 if this is no float type.
+    pub const fn epsilon(self) -> f64 {
+        match self {
+            Self::F16 => f16::EPSILON.to_f64_const(),
+            Self::Bf16 => bf16::EPSILON.to_f64_const(),
+            Self::F32 => f32::EPSILON as f64,
+            Self::I32 | Self::I64 | Self::Bool | Self::U8 => 0.0,
+        }
+    }
+
+    /// The smallest positive value. For a float type it is subnormal.
+    pub const fn smallest(self) -> f64 {
+        match self {
+            Self::F16 => f16::MIN_POSITIVE_SUBNORMAL.to_f64_const(),
+            Self::Bf16 => bf16::MIN_POSITIVE_SUBNORMAL.to_f64_const(),
+            Self::F32 => f32::from_bits(1) as f64,
+            Self::I32 | Self::I64 | Self::Bool | Self::U8 => 1.0,
+        }
+    }
+
     /// The name that torch and NumPy use.
     pub const fn name(self) -> &'static str {
         match self {

@@ -21,7 +21,7 @@ pub enum ErrorKind {
     Interrupted,
 }
 
-/// A failed operation. The message names the argument, what came and what would fit.
+/// A failed operation. The message names the argument, what was expected and what came.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {

@@ -4,6 +4,7 @@
 
 pub mod allocation;
 pub mod attention;
+mod check;
 mod element;
 mod error;
 pub mod matmul;

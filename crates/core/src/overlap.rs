@@ -68,11 +68,11 @@ impl Footprint<'_> {
         ensure!(
             !self.may_overlap_itself(),
             Value,
-            "out with shape {shape:?} and strides {strides:?} overlaps itself; each element needs a place of its own"
+            "expected out to have no internal overlap, got shape {shape:?} and strides {strides:?}"
         );
         for (name, input) in inputs {
             let overlaps = self.may_overlap(&input);
-            ensure!(!overlaps, Value, "out overlaps {name}, which is read while out is written; it must lie apart");
+            ensure!(!overlaps, Value, "expected out to lie apart from the inputs, got one that overlaps {name}");
         }
         Ok(())
     }

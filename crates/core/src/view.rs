@@ -20,8 +20,13 @@ impl View {
     /// Strides count elements, and may be zero or negative. `name` is the argument, for errors.
     pub fn new(name: &str, address: u64, dtype: DType, shape: &[usize], strides: &[isize]) -> Result<Self> {
         let rank = shape.len();
-        ensure!(rank <= MAX_RANK, Value, "{name} has {rank} axes (shape {shape:?}); at most {MAX_RANK} fit");
-        ensure!(strides.len() == rank, Value, "{name} has {rank} axes but {} strides", strides.len());
+        ensure!(rank <= MAX_RANK, Value, "expected {name} to have at most {MAX_RANK} axes, got {rank} axes: {shape:?}");
+        ensure!(
+            strides.len() == rank,
+            Value,
+            "expected {name} to have a stride for each of {rank} axes, got {}",
+            strides.len()
+        );
         let bytes = shape.iter().try_fold(dtype.bytes(), |bytes, &extent| bytes.checked_mul(extent.max(1)));
         let reach = shape.iter().zip(strides).try_fold(0usize, |reach, (&extent, stride)| {
             reach.checked_add(extent.saturating_sub(1).checked_mul(stride.unsigned_abs())?.checked_mul(dtype.bytes())?)
@@ -29,12 +34,12 @@ impl View {
         ensure!(
             [bytes, reach].iter().all(|size| size.is_some_and(|size| size < 1 << 60)),
             Value,
-            "{name} with shape {shape:?} and strides {strides:?} is too large; it must stay under 2^60 bytes"
+            "expected {name} to span under 2^60 bytes, got shape {shape:?} and strides {strides:?}"
         );
         ensure!(
             address.is_multiple_of(dtype.bytes() as u64) || shape.contains(&0),
             Value,
-            "{name} starts at {address:#x}; {dtype} needs a multiple of {}",
+            "expected {name} to start at a multiple of {} bytes for {dtype}, got {address:#x}",
             dtype.bytes()
         );
         let mut view = Self { address, dtype, rank, shape: [1; MAX_RANK], strides: [0; MAX_RANK] };

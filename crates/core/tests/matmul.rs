@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use proptest::prelude::*;
-use undivided_core::matmul::{Activation, Problem, Product};
+use undivided_core::matmul::{Activation, Gemm, Problem};
 use undivided_core::{DType, ErrorKind, View};
 
 const A: u64 = 1 << 40;
@@ -33,16 +33,22 @@ fn shapes_are_those_of_torch() {
 #[test]
 fn errors_name_the_cause() {
     let (a, b) = (dense(A, &[4, 4]), dense(B, &[4, 4]));
-    let into = |out: View| Product::new(&Problem::matmul(&a, &b).unwrap(), &out).map(drop);
+    let into = |out: View| Gemm::new(&Problem::matmul(&a, &b).unwrap(), &out).map(drop);
     let rows = [
-        (Problem::matmul(&a, &dense(B, &[5, 4])).map(drop), "a has 4 (shape [4, 4]) but b has 5"),
-        (Problem::matmul(&dense(A, &[2, 4, 4]), &dense(B, &[3, 4, 4])).map(drop), "2 meets 3"),
-        (Problem::matmul(&dense(A, &[]), &b).map(drop), "a has no axes"),
-        (Problem::linear(&a, &dense(B, &[4, 5]), None, None).map(drop), "weight has 5"),
-        (Problem::linear(&a, &b, Some(&dense(B, &[3])), None).map(drop), "bias has shape [3]"),
-        (into(dense(OUT, &[4, 5])), "it must be [4, 4]"),
-        (into(dense(B + 60, &[4, 4])), "out overlaps b"),
-        (into(View::new("out", OUT, DType::F32, &[4, 4], &[3, 1]).unwrap()), "overlaps itself"),
+        (Problem::matmul(&a, &dense(B, &[5, 4])).map(drop), "got 4 in a of shape [4, 4] and 5 in b"),
+        (
+            Problem::matmul(&dense(A, &[2, 4, 4]), &dense(B, &[3, 4, 4])).map(drop),
+            "broadcast, got a of shape [2, 4, 4] and b of shape [3, 4, 4]",
+        ),
+        (Problem::matmul(&dense(A, &[]), &b).map(drop), "a to have at least one axis"),
+        (Problem::linear(&a, &dense(B, &[4, 5]), None, None).map(drop), "5 in weight"),
+        (
+            Problem::linear(&a, &b, Some(&dense(B, &[3])), None).map(drop),
+            "bias of shape [4] for weight's [4, 4], got [3]",
+        ),
+        (into(dense(OUT, &[4, 5])), "out of shape [4, 4], got [4, 5]"),
+        (into(dense(B + 60, &[4, 4])), "overlaps b"),
+        (into(View::new("out", OUT, DType::F32, &[4, 4], &[3, 1]).unwrap()), "no internal overlap"),
         ("tanh".parse::<Activation>().map(drop), "relu, gelu, gelu_tanh, silu"),
     ];
     for (result, words) in rows {
@@ -55,7 +61,7 @@ fn errors_name_the_cause() {
 fn an_even_batch_that_shares_b_becomes_rows() {
     let sizes = |a: View| {
         let problem = Problem::linear(&a, &dense(B, &[7, 3]), None, None).unwrap();
-        let sizes = Product::new(&problem, &problem.output_layout().unwrap().at(OUT)).unwrap().sizes;
+        let sizes = Gemm::new(&problem, &problem.output_layout().unwrap().at(OUT)).unwrap().sizes;
         (sizes.batch, sizes.rows)
     };
     assert_eq!(sizes(dense(A, &[2, 5, 4, 3])), ([1, 1], 40));

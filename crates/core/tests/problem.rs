@@ -1,7 +1,9 @@
 //! Validation, views, geometry and the dropout generator.
 
 use proptest::prelude::*;
-use undivided_core::attention::{Call, Causal, Forward, Layout, Problem, Seed, Sequence, Window, dropout, mask_blocks};
+use undivided_core::attention::{
+    Call, Causal, Forward, KeyRange, Layout, Offsets, Problem, Seed, Sequence, Window, dropout, mask_blocks,
+};
 use undivided_core::{DType, ErrorKind, Result, View};
 
 fn view(dtype: DType, shape: &[usize]) -> View {
@@ -17,9 +19,18 @@ fn plain() -> Call {
     Call::new(tensor, tensor, tensor)
 }
 
+fn offsets(view: View) -> Option<Offsets> {
+    Some(Offsets { queries: view, keys: view })
+}
+
+fn key_range(entries: usize) -> Option<KeyRange> {
+    let start = view(DType::I32, &[entries]);
+    Some(KeyRange { start, end: start.at(8) })
+}
+
 fn packed(entries: usize) -> Call {
     let tensor = half(&[8, 1, 64]);
-    Call { offsets: Some([view(DType::I32, &[entries]); 2]), ..Call::new(tensor, tensor, tensor) }
+    Call { offsets: offsets(view(DType::I32, &[entries])), ..Call::new(tensor, tensor, tensor) }
 }
 
 #[track_caller]
@@ -33,32 +44,32 @@ fn assert_refused<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words:
 fn bad_calls_name_the_argument_and_what_came() {
     let kv_heads = |heads| Call { k: half(&[2, 4, heads, 64]), v: half(&[2, 4, heads, 64]), ..plain() };
     let values: [(Call, &[&str]); 19] = [
-        (Call { v: half(&[2, 7, 4, 64]), ..plain() }, &["k has length 4", "v has length 7"]),
-        (kv_heads(0), &["4 heads", "have 0"]),
-        (kv_heads(3), &["4 heads", "have 3"]),
-        (Call { k: half(&[3, 4, 4, 64]), ..plain() }, &["k has batch size 3"]),
-        (Call { k: half(&[2, 4, 4, 32]), ..plain() }, &["head dim 32", "64"]),
-        (Call { v: half(&[2, 4, 4, 0]), ..plain() }, &["v has head dim 0"]),
-        (Call { q: half(&[4, 4, 64]), ..plain() }, &["q has shape [4, 4, 64]", "4 axes"]),
+        (Call { v: half(&[2, 7, 4, 64]), ..plain() }, &["expected v to have k's length 4, got 7"]),
+        (kv_heads(0), &["the 0 KV heads, got 4"]),
+        (kv_heads(3), &["the 3 KV heads, got 4"]),
+        (Call { k: half(&[3, 4, 4, 64]), ..plain() }, &["k to have q's batch size 2, got 3"]),
+        (Call { k: half(&[2, 4, 4, 32]), ..plain() }, &["head dim 64, got 32"]),
+        (Call { v: half(&[2, 4, 4, 0]), ..plain() }, &["v to have a head dim", "got 0"]),
+        (Call { q: half(&[4, 4, 64]), ..plain() }, &["q to have the 4 axes", "got shape [4, 4, 64]"]),
         (Call { scale: Some(f64::NAN), ..plain() }, &["scale", "NaN"]),
         (Call { scale: Some(1e60), ..plain() }, &["scale", "finite"]),
         (Call { softcap: Some(0.0), ..plain() }, &["softcap", "positive"]),
         (Call { window: [-2, 0], ..plain() }, &["window", "-2"]),
-        (Call { causal: Causal::TopLeft, diagonal: Some(3), ..plain() }, &["diagonal is 3"]),
-        (Call { dropout: 1.5, seed: Some(Seed::Value(0)), ..plain() }, &["dropout is 1.5"]),
+        (Call { causal: Causal::TopLeft, diagonal: Some(3), ..plain() }, &["diagonal", "got 3"]),
+        (Call { dropout: 1.5, seed: Some(Seed::Value(0)), ..plain() }, &["dropout", "got 1.5"]),
         (Call { dropout: 0.5, ..plain() }, &["seed"]),
         (Call { alibi: Some(half(&[3])), ..plain() }, &["alibi", "[3]", "[4]"]),
         (Call { sinks: Some(half(&[2, 4])), ..plain() }, &["sinks", "[2, 4]"]),
         (Call { mask: Some(view(DType::Bool, &[3, 4])), ..plain() }, &["mask", "[3, 4]", "broadcast"]),
-        (Call { key_range: Some([view(DType::I32, &[3]); 2]), ..plain() }, &["key_range", "3 entries"]),
+        (Call { key_range: key_range(3), ..plain() }, &["key_range", "3 entries"]),
         (Call { bias: Some(half(&[8, 8])), ..packed(2) }, &["bias", "packed"]),
     ];
     values.iter().for_each(|(call, words)| assert_refused(Problem::new(call), ErrorKind::Value, words));
     let types: [(Call, &[&str]); 4] = [
-        (Call { v: view(DType::F32, &[2, 4, 4, 64]), ..plain() }, &["v is float32", "bfloat16"]),
-        (Call { mask: Some(half(&[4, 4])), ..plain() }, &["mask is bfloat16", "bool"]),
-        (Call { bias: Some(view(DType::Bool, &[4, 4])), ..plain() }, &["bias is bool"]),
-        (Call { offsets: Some([view(DType::I64, &[2]); 2]), ..packed(2) }, &["cu_seqlens_q is int64"]),
+        (Call { v: view(DType::F32, &[2, 4, 4, 64]), ..plain() }, &["v to be bfloat16 like q, got float32"]),
+        (Call { mask: Some(half(&[4, 4])), ..plain() }, &["mask to be bool, got bfloat16"]),
+        (Call { bias: Some(view(DType::Bool, &[4, 4])), ..plain() }, &["bias", "got bool"]),
+        (Call { offsets: offsets(view(DType::I64, &[2])), ..packed(2) }, &["cu_seqlens_q to be int32, got int64"]),
     ];
     types.iter().for_each(|(call, words)| assert_refused(Problem::new(call), ErrorKind::Type, words));
     let problem = Problem::new(&plain()).unwrap();
@@ -67,20 +78,22 @@ fn bad_calls_name_the_argument_and_what_came() {
 
 #[test]
 fn bad_lengths_are_named() {
-    for (offsets, words) in [(&[0, 8, 16][..], "[2] is 16"), (&[0, 6, 4, 8], "[2] is 4"), (&[-1, 8], "[0] is -1")] {
+    for (offsets, name, got) in
+        [(&[0, 8, 16][..], "[2]", "got 16"), (&[0, 6, 4, 8], "[2]", "got 4"), (&[-1, 8], "[0]", "got -1")]
+    {
         let sequences = Problem::new(&packed(offsets.len())).unwrap().list_sequences(|_| Ok(offsets.to_vec()));
-        assert_refused(sequences, ErrorKind::Value, &["cu_seqlens_q", words]);
+        assert_refused(sequences, ErrorKind::Value, &[&format!("cu_seqlens_q{name}"), got]);
     }
-    let padded = Problem::new(&Call { key_range: Some([view(DType::I32, &[2]); 2]), ..plain() }).unwrap();
+    let padded = Problem::new(&Call { key_range: key_range(2), ..plain() }).unwrap();
     assert_refused(padded.list_sequences(|_| Ok(vec![0, 5])), ErrorKind::Value, &["key_range", "entry 1", "4 keys"]);
 }
 
 #[test]
 fn bad_views_are_refused() {
-    assert_refused(View::contiguous("q", 0, DType::F32, &[1; 5]), ErrorKind::Value, &["q has 5 axes"]);
+    assert_refused(View::contiguous("q", 0, DType::F32, &[1; 5]), ErrorKind::Value, &["expected q", "got 5 axes"]);
     assert_refused(View::contiguous("q", 2, DType::F32, &[4]), ErrorKind::Value, &["multiple of 4"]);
-    assert_refused(View::contiguous("q", 0, DType::F32, &[1 << 40; 2]), ErrorKind::Value, &["too large"]);
-    assert_refused(View::new("q", 0, DType::F32, &[3], &[isize::MIN]), ErrorKind::Value, &["too large"]);
+    assert_refused(View::contiguous("q", 0, DType::F32, &[1 << 40; 2]), ErrorKind::Value, &["under 2^60 bytes"]);
+    assert_refused(View::new("q", 0, DType::F32, &[3], &[isize::MIN]), ErrorKind::Value, &["under 2^60 bytes"]);
 }
 
 #[test]
@@ -101,9 +114,8 @@ fn addresses_follow_negative_and_broadcast_strides() {
 
 #[test]
 fn a_padded_diagonal_ends_on_the_last_key_in_use() {
-    let ranges = [view(DType::I32, &[2]), view(DType::I32, &[2]).at(8)];
     let seen = |diagonal| {
-        let call = Call { key_range: Some(ranges), causal: Causal::BottomRight, diagonal, ..plain() };
+        let call = Call { key_range: key_range(2), causal: Causal::BottomRight, diagonal, ..plain() };
         let problem = Problem::new(&call).unwrap();
         let sequence = problem.list_sequences(|view| Ok(vec![if view.address == 0 { 1 } else { 3 }; 2])).unwrap()[0];
         [0, 1, 2, 3].map(|query| sequence.keys_seen_by(query, problem.window).len())

@@ -32,12 +32,12 @@ pub fn stop_when(should_stop: fn() -> bool) {
     SHOULD_STOP.get_or_init(|| should_stop);
 }
 
-/// How a call runs. Only `path` and `bf16_products` can change a result's bits.
+/// How a call runs. Only `path` and `bf16_dot` can change a result's bits.
 #[derive(Clone, Copy)]
 pub struct Runner<'a> {
     pub path: Path,
-    /// Multiply bf16 inputs with the path's bf16 instructions, if the CPU has them.
-    pub bf16_products: bool,
+    /// Multiply bf16 inputs with `vdpbf16ps`, if the CPU has them.
+    pub bf16_dot: bool,
     /// The most threads to use, the calling one included. `None` is [`threads`].
     pub threads: Option<usize>,
     /// Asked on the calling thread before each task, and between the steps of a long one. If it says yes, the call
@@ -45,15 +45,19 @@ pub struct Runner<'a> {
     pub should_stop: Option<&'a dyn Fn() -> bool>,
 }
 
-impl Runner<'_> {
+impl<'a> Runner<'a> {
     pub fn new(path: Path) -> Self {
-        Self { path, bf16_products: true, threads: None, should_stop: SHOULD_STOP.get().map(|ask| ask as _) }
+        Self { path, bf16_dot: true, threads: None, should_stop: SHOULD_STOP.get().map(|ask| ask as _) }
     }
 
-    /// Measures, for about `duration`, the most operations a second that products of this type could reach.
+    fn team(&self) -> Result<Team<'a>> {
+        Team::new(self.threads, self.should_stop)
+    }
+
+    /// Measures the peak FLOP/s for this type, for about `duration`.
     pub fn measure_limit(&self, dtype: DType, duration: Duration) -> Result<f64> {
-        let team = Team::new(self.threads, self.should_stop)?;
-        dispatch!(self, dtype, |simd| limit::operations_a_second(simd, &team, duration))
+        let team = self.team()?;
+        dispatch!(self, dtype, |simd| limit::peak_flops(simd, &team, duration))
     }
 
     /// Runs attention's forward pass.
@@ -69,7 +73,7 @@ impl Runner<'_> {
             // SAFETY: it has the views of `pass` and one of `keys`, and appends nothing.
             return unsafe { self.cached(&decode) };
         }
-        let team = Team::new(self.threads, self.should_stop)?;
+        let team = self.team()?;
         dispatch!(self, pass.problem.dtype, |simd| attention::forward(simd, memory, &team, pass))
     }
 
@@ -79,7 +83,7 @@ impl Runner<'_> {
     /// As for [`Self::forward`]. If there is anything to append, the caches are outputs too.
     pub unsafe fn cached(&self, pass: &Cached) -> Result<()> {
         // SAFETY: this function's own contract.
-        let (memory, team) = (unsafe { Memory::vouched_for() }, Team::new(self.threads, self.should_stop)?);
+        let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
         dispatch!(self, pass.problem.attention.dtype, |simd| attention::cached(simd, memory, &team, pass))
     }
 
@@ -87,7 +91,7 @@ impl Runner<'_> {
     /// As for [`Self::forward`].
     pub unsafe fn merge(&self, pass: &Merge) -> Result<()> {
         // SAFETY: this function's own contract.
-        let (memory, team) = (unsafe { Memory::vouched_for() }, Team::new(self.threads, self.should_stop)?);
+        let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
         dispatch!(self, pass.merged.out.dtype, |simd| attention::merge(simd, memory, &team, pass))
     }
 
@@ -95,7 +99,7 @@ impl Runner<'_> {
     /// As for [`Self::forward`].
     pub unsafe fn merge_backward(&self, pass: &MergeBackward) -> Result<()> {
         // SAFETY: this function's own contract.
-        let (memory, team) = (unsafe { Memory::vouched_for() }, Team::new(self.threads, self.should_stop)?);
+        let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
         dispatch!(self, pass.merged.out.dtype, |simd| attention::merge_backward(simd, memory, &team, pass))
     }
 
@@ -105,30 +109,29 @@ impl Runner<'_> {
     /// As for [`Self::forward`].
     pub unsafe fn backward(&self, pass: &Backward) -> Result<()> {
         // SAFETY: this function's own contract.
-        let memory = unsafe { Memory::vouched_for() };
-        let team = Team::new(self.threads, self.should_stop)?;
+        let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
         dispatch!(self, pass.problem.dtype, |simd| attention::backward(simd, memory, &team, pass))
     }
 
-    /// Fills `prepared`, laid out by [`prepared_for`](undivided_core::attention::mask_blocks::prepared_for), for `mask`.
+    /// Fills `prepared`, laid out by [`prepared_for`](undivided_core::attention::mask_blocks::prepared_for), for
+    /// `mask`.
     ///
     /// # Safety
-    /// As for [`Self::forward`], with `mask` as the input and `table` as the output.
+    /// As for [`Self::forward`], with `mask` as the input and `prepared` as the output.
     pub unsafe fn prepare_mask(&self, mask: &View, prepared: &View) -> Result<()> {
         // SAFETY: this function's own contract.
         let memory = unsafe { Memory::vouched_for() };
-        attention::prepare_mask(memory, &Team::new(self.threads, self.should_stop)?, mask, prepared)
+        attention::prepare_mask(memory, &self.team()?, mask, prepared)
     }
 
     /// Runs `matmul` or `linear`.
     ///
     /// # Safety
     /// As for [`Self::forward`].
-    pub unsafe fn matmul(&self, product: &undivided_core::matmul::Product) -> Result<()> {
+    pub unsafe fn matmul(&self, gemm: &undivided_core::matmul::Gemm) -> Result<()> {
         // SAFETY: this function's own contract.
-        let memory = unsafe { Memory::vouched_for() };
-        let team = Team::new(self.threads, self.should_stop)?;
-        dispatch!(self, product.dtype, |simd| matmul::run(simd, memory, &team, product))
+        let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
+        dispatch!(self, gemm.dtype, |simd| matmul::run(simd, memory, &team, gemm))
     }
 
     /// Runs a softmax, an add, or one of their gradients.
@@ -137,8 +140,7 @@ impl Runner<'_> {
     /// As for [`Self::forward`].
     pub unsafe fn rowwise(&self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
         // SAFETY: this function's own contract.
-        let memory = unsafe { Memory::vouched_for() };
-        let team = Team::new(self.threads, self.should_stop)?;
+        let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
         dispatch!(self, |simd| rowwise::run(simd, memory, &team, pass))
     }
 }

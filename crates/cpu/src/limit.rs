@@ -1,4 +1,4 @@
-//! Measures the most that the cores can multiply: a product's instructions, with nothing to load or to wait for.
+//! Measures the cores' peak FLOP/s: a GEMM's FMAs, with nothing to load or to wait for.
 
 use std::hint::black_box;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,16 +9,16 @@ use undivided_core::Result;
 use crate::pool::Team;
 use crate::simd::{Simd, Vector, vectorized};
 
-/// Multiply-adds of each sum between two looks at the clock, which then takes under 0.1% of the time.
+/// Multiply-adds of each accumulator between two looks at the clock, which then takes under 0.1% of the time.
 const STEPS: usize = 1 << 14;
 
-/// The operations a second of all of a team's threads together, two for each term of a sum.
-pub fn operations_a_second<S: Simd>(simd: S, team: &Team, duration: Duration) -> Result<f64> {
+/// Of all of a team's threads together.
+pub fn peak_flops<S: Simd>(simd: S, team: &Team, duration: Duration) -> Result<f64> {
     let (start, terms) = (Instant::now(), AtomicU64::new(0));
-    team.share(team.threads, team.threads, &|claims| {
-        for _ in claims {
+    team.share(team.threads, team.threads, &|queue| {
+        for _ in queue {
             while start.elapsed() < duration {
-                // As many sums as a product's register tile has.
+                // As many accumulators as a GEMM's register tile has.
                 let done = if S::TILE_WIDTH >= 4 { multiply::<S, 24>(simd) } else { multiply::<S, 12>(simd) };
                 terms.fetch_add(done as u64, Ordering::Relaxed);
             }
@@ -29,20 +29,20 @@ pub fn operations_a_second<S: Simd>(simd: S, team: &Team, duration: Duration) ->
 }
 
 /// Returns the number of terms.
-fn multiply<S: Simd, const SUMS: usize>(simd: S) -> usize {
+fn multiply<S: Simd, const ACCS: usize>(simd: S) -> usize {
     vectorized!(simd, {
         let (factor, addend) = black_box((simd.splat(-0.999), simd.splat(0.7)));
-        let mut sums = black_box([addend; SUMS]);
+        let mut accs = black_box([addend; ACCS]);
         for _ in 0..STEPS {
-            for sum in &mut sums {
+            for sum in &mut accs {
                 *sum = match S::PAIRS {
                     true => simd.accumulate(*sum, addend, factor),
-                    // The sum is a factor, or the compiler could take an unfused product out of the loop.
+                    // The accumulator is a factor, or the compiler could hoist an unfused multiply out of the loop.
                     false => sum.mul_add(factor, addend),
                 };
             }
         }
-        black_box(sums);
+        black_box(accs);
     });
-    (STEPS * SUMS * S::LANES) << usize::from(S::PAIRS)
+    (STEPS * ACCS * S::LANES) << usize::from(S::PAIRS)
 }

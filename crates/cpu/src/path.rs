@@ -10,7 +10,7 @@ use crate::simd::{Avx2, Avx512};
 /// An instruction set that the kernels can run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Path {
-    /// AVX-512 F, BW, DQ and VL, with its bf16 products where the CPU has them.
+    /// AVX-512 F, BW, DQ and VL, with its bf16 dot products where the CPU has them.
     Avx512,
     /// AVX2 with FMA and F16C.
     Avx2,
@@ -37,7 +37,7 @@ impl Path {
     /// The path called `name`, if this CPU can run it.
     pub fn named(name: &str) -> Result<Self> {
         let Some(path) = Self::ALL.into_iter().find(|path| path.name() == name) else {
-            let message = format!("there is no CPU path {name:?}; this CPU runs {}", Self::available_names());
+            let message = format!("expected one of this CPU's paths ({}), got {name:?}", Self::available_names());
             return Err(Error::new(ErrorKind::Value, message));
         };
         ensure!(path.is_available(), Unsupported, "{}", path.unavailable());
@@ -70,8 +70,11 @@ impl Path {
     }
 
     pub(crate) fn unavailable(self) -> Error {
-        let message =
-            format!("the path {} is unavailable on this CPU; it runs {}", self.name(), Self::available_names());
+        let message = format!(
+            "expected one of this CPU's paths ({}), got {}, which is unavailable",
+            Self::available_names(),
+            self.name()
+        );
         Error::new(ErrorKind::Unsupported, message)
     }
 }
@@ -82,12 +85,10 @@ macro_rules! dispatch {
     ($runner:expr, $dtype:expr, |$simd:ident| $work:expr) => {
         match ($runner.path, $dtype) {
             #[cfg(target_arch = "x86_64")]
-            (Path::Avx512, undivided_core::DType::Bf16) if $runner.bf16_products => {
-                match simd::Avx512::<true>::detect() {
-                    Some($simd) => $work,
-                    None => dispatch!($runner, |$simd| $work),
-                }
-            }
+            (Path::Avx512, undivided_core::DType::Bf16) if $runner.bf16_dot => match simd::Avx512::<true>::detect() {
+                Some($simd) => $work,
+                None => dispatch!($runner, |$simd| $work),
+            },
             _ => dispatch!($runner, |$simd| $work),
         }
     };

@@ -36,7 +36,7 @@ fn configured_threads() -> Result<usize> {
 
 fn parse_threads(text: &str) -> Result<usize> {
     let count = text.trim().parse().unwrap_or(0);
-    ensure!((1..=MAX_THREADS).contains(&count), Value, "{VARIABLE} is {text:?}; it must be from 1 to {MAX_THREADS}");
+    ensure!((1..=MAX_THREADS).contains(&count), Value, "expected {VARIABLE} from 1 to {MAX_THREADS}, got {text:?}");
     Ok(count)
 }
 
@@ -72,16 +72,16 @@ pub struct Team<'a> {
 
 /// Yields the numbers of the tasks that fall to one thread.
 #[derive(Clone, Copy)]
-pub struct Claims<'a> {
+pub struct TaskQueue<'a> {
     next: &'a AtomicUsize,
     tasks: usize,
     failure: &'a OnceLock<Error>,
     should_stop: Option<&'a dyn Fn() -> bool>,
 }
 
-impl Claims<'_> {
+impl TaskQueue<'_> {
     /// False once the call is interrupted or has failed. A long task asks this between its steps, and gives up.
-    pub fn goes_on(&self) -> bool {
+    pub fn is_running(&self) -> bool {
         if self.failure.get().is_none() && self.should_stop.is_some_and(|should_stop| should_stop()) {
             self.failure.get_or_init(|| Error::new(ErrorKind::Interrupted, "the call was interrupted"));
         }
@@ -89,11 +89,11 @@ impl Claims<'_> {
     }
 }
 
-impl Iterator for Claims<'_> {
+impl Iterator for TaskQueue<'_> {
     type Item = usize;
 
     fn next(&mut self) -> Option<usize> {
-        self.goes_on().then(|| self.next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.tasks)
+        self.is_running().then(|| self.next.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.tasks)
     }
 }
 
@@ -104,14 +104,14 @@ impl<'a> Team<'a> {
     }
 
     /// Shares `tasks` between up to `threads` calls of `worker`. Tasks start in rising order, so one may wait for an
-    /// earlier one, as long as the call [goes on](Claims::goes_on).
-    pub fn share(&self, tasks: usize, threads: usize, worker: &(dyn Fn(Claims) -> Result<()> + Sync)) -> Result<()> {
+    /// earlier one, as long as the call [goes on](TaskQueue::is_running).
+    pub fn share(&self, tasks: usize, threads: usize, worker: &(dyn Fn(TaskQueue) -> Result<()> + Sync)) -> Result<()> {
         if tasks == 0 {
             return Ok(());
         }
         let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
-        let claims = |should_stop| Claims { next: &next, tasks, failure: &failure, should_stop };
-        let work = |should_stop| match catch_unwind(AssertUnwindSafe(|| worker(claims(should_stop)))) {
+        let queue = |should_stop| TaskQueue { next: &next, tasks, failure: &failure, should_stop };
+        let work = |should_stop| match catch_unwind(AssertUnwindSafe(|| worker(queue(should_stop)))) {
             Ok(Ok(())) => {}
             Ok(Err(error)) => drop(failure.set(error)),
             Err(panic) => {
@@ -137,7 +137,7 @@ impl<'a> Team<'a> {
                     std::thread::yield_now();
                 }
                 while helpers.recv_timeout(WAIT_ASLEEP) == Err(RecvTimeoutError::Timeout) {
-                    claims(self.should_stop).goes_on();
+                    queue(self.should_stop).is_running();
                 }
             }),
         }
@@ -152,13 +152,13 @@ mod tests {
     /// Runs two tasks side by side. The helper's lasts as long as the call goes on.
     fn beside_an_endless_task(should_stop: &dyn Fn() -> bool, own_task: impl Fn() + Sync) -> Result<()> {
         let (caller, both) = (std::thread::current().id(), std::sync::Barrier::new(2));
-        Team::new(Some(2), Some(should_stop))?.share(2, 2, &|claims| {
+        Team::new(Some(2), Some(should_stop))?.share(2, 2, &|queue| {
             both.wait();
             if std::thread::current().id() == caller {
                 own_task();
                 return Ok(());
             }
-            while claims.goes_on() {
+            while queue.is_running() {
                 std::thread::yield_now();
             }
             Ok(())

@@ -5,8 +5,8 @@ use std::slice::{ChunksExact, ChunksExactMut};
 use undivided_core::Result;
 
 use crate::memory::{Matrix, reserve};
+use crate::simd::gemm::{Beta, OperandA, multiply};
 use crate::simd::prefetch::Prefetcher;
-use crate::simd::product::{Left, Old, multiply};
 use crate::simd::{MAX_LANES, Simd, Vector, floats, floats_mut, transpose, vectorized};
 
 /// Each row is a whole number of vectors.
@@ -156,11 +156,11 @@ impl<S: Simd> Tile<S> {
     }
 }
 
-/// Products. An operand is first readied for the direction that it is summed in. That rounds it to pairs of bf16 if the
-/// instruction set multiplies those, and otherwise does nothing.
+/// GEMMs. An operand is first packed: rounded to pairs of bf16 along K if the instruction set multiplies those.
+/// Otherwise packing does nothing.
 impl<S: Simd> Tile<S> {
-    /// Readies a right operand, or a left one that is used [`transposed`](Self::transposed).
-    pub fn ready_to_sum_down(&mut self) {
+    /// K runs down the rows: a B operand, or an A that is used [`transposed`](Self::transposed).
+    pub fn pack_mn_major(&mut self) {
         if S::PAIRS {
             let (simd, rows, width, vectors) = (self.simd, self.rows, self.width(), self.vectors_mut());
             vectorized!(simd, {
@@ -177,20 +177,20 @@ impl<S: Simd> Tile<S> {
         }
     }
 
-    /// This tile ready to be summed across, and ready to be summed down. The second lies in `spare` if they differ.
-    pub fn ready_to_sum_both_ways<'a>(&'a mut self, spare: &'a mut Self) -> [&'a Self; 2] {
+    /// This tile K-major, and MN-major. The second lies in `spare` if they differ.
+    pub fn pack_both_majors<'a>(&'a mut self, spare: &'a mut Self) -> [&'a Self; 2] {
         if !S::PAIRS {
             return [self, self];
         }
         spare.reshape(self.rows, self.columns);
         spare.vectors_mut().copy_from_slice(self.vectors());
-        spare.ready_to_sum_down();
-        self.ready_to_sum_across();
+        spare.pack_mn_major();
+        self.pack_k_major();
         [self, spare]
     }
 
-    /// Readies a left operand that is used [`upright`](Self::upright).
-    pub fn ready_to_sum_across(&mut self) {
+    /// K runs along each row: an A operand that is used [as it lies](Self::as_a).
+    pub fn pack_k_major(&mut self) {
         if S::PAIRS {
             let (simd, rows, width, vectors) = (self.simd, self.rows, self.width(), self.vectors_mut());
             vectorized!(simd, {
@@ -206,22 +206,22 @@ impl<S: Simd> Tile<S> {
         }
     }
 
-    pub fn upright(&self) -> Left<'_> {
+    pub fn as_a(&self) -> OperandA<'_> {
         let row_stride = self.width() * S::LANES;
-        Left { lanes: self.floats(), rows: self.rows, depth: self.columns, row_stride, depth_stride: 1 }
+        OperandA { lanes: self.floats(), rows: self.rows, depth: self.columns, row_stride, depth_stride: 1 }
     }
 
-    pub fn transposed(&self) -> Left<'_> {
+    pub fn transposed(&self) -> OperandA<'_> {
         let depth_stride = self.width() * S::LANES;
-        Left { lanes: self.floats(), rows: self.columns, depth: self.rows, row_stride: 1, depth_stride }
+        OperandA { lanes: self.floats(), rows: self.columns, depth: self.rows, row_stride: 1, depth_stride }
     }
 
-    /// Becomes `left · right`, added to what `old` keeps of its first rows.
-    pub fn multiply(&mut self, left: Left, right: &Self, old: Old, ahead: &mut Prefetcher) {
-        if let Old::Dropped = old {
+    /// Becomes `left · right`, added to what `beta` keeps of its first rows.
+    pub fn multiply(&mut self, left: OperandA, right: &Self, beta: Beta, ahead: &mut Prefetcher) {
+        if let Beta::Zero = beta {
             self.reshape(left.rows, right.columns);
         }
         assert_eq!(self.columns, right.columns);
-        multiply(self.simd, left, right.vectors(), right.width(), old, self.vectors_mut(), ahead);
+        multiply(self.simd, left, right.vectors(), right.width(), beta, self.vectors_mut(), ahead);
     }
 }

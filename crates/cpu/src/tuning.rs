@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// Queries in a panel: four AVX-512 vectors, the width of the product's register tile, and one block of a mask's
+/// Queries in a panel: four AVX-512 vectors, the width of the GEMM's register tile, and one block of a mask's
 /// table. It sets the order of the backward pass's sums, so it must not depend on the machine's threads.
 pub const PANEL: usize = 64;
 
@@ -12,7 +12,7 @@ pub const KEY_BLOCK: usize = 64;
 /// Keys of a bias's gradient that one task sums: enough to pay for transposing a panel.
 pub const BIAS_SPAN: usize = 8 * KEY_BLOCK;
 
-/// The panels of a task take turns on each key block, so they must stay in L2. Most cores have 512 KB or more.
+/// The panels of a task all visit each key block, so they must stay in L2. Most cores have 512 KB or more.
 const TASK_BYTES: usize = 512 << 10;
 
 /// All threads' tiles together. It leaves room for the lists of sequences within 32 MB.
@@ -34,13 +34,13 @@ pub const TASKS_PER_THREAD: usize = 4;
 /// core is slower. Every part packs the keys again.
 pub const LAST_TASK_PARTS: usize = 4;
 
-/// Cache lines that a product asks for at a time. A core tracks 16 to 24 misses, and the product has some of its own.
+/// Cache lines that a GEMM asks for at a time. A core tracks 16 to 24 misses, and the GEMM has some of its own.
 pub const PREFETCHED_LINES: usize = 4;
 
-/// A product's steps between those requests: about 200 cycles. Twice as often was no faster.
+/// A GEMM's steps between those requests: about 200 cycles. Twice as often was no faster.
 pub const STEPS_PER_PREFETCH: usize = 16;
 
-/// The next block of keys is asked for this many panels before it is needed: time enough to fetch four tensors' rows,
+/// The next block of keys is prefetched this many panels before it is needed: time enough to fetch four tensors' rows,
 /// but not to lose them again, as rows with a large stride share few of the cache's sets.
 pub const PREFETCH_LEAD: usize = 4;
 
@@ -50,16 +50,16 @@ pub const DECODE_QUERIES: usize = 8;
 /// With fewer keys for each query, the forward kernel is as fast.
 pub const DECODE_KEYS_PER_QUERY: usize = 16;
 
-/// A cache is cut into parts of at least this many keys, so that one sequence can occupy many threads. Joining two
-/// parts costs about as much as one key.
-pub const PART_KEYS: usize = 1024;
-/// With a few key heads, this many parts are enough for the largest CPUs.
-pub const MOST_PARTS: usize = 32;
+/// Split-KV: each split has at least this many keys, so that one sequence can occupy many threads. Combining two
+/// splits costs about as much as one key.
+pub const SPLIT_KEYS: usize = 1024;
+/// With a few KV heads, this many splits are enough for the largest CPUs.
+pub const MAX_SPLITS: usize = 32;
 
-/// The key heads that take turns on a block of a cache. Their rows of a slot are neighbours, and make half a page.
-pub const HEADS_IN_TURN: usize = 8;
+/// The KV heads that are interleaved on a block of a cache. Their rows of a slot are neighbours, and make half a page.
+pub const INTERLEAVED_HEADS: usize = 8;
 
-/// Up to this many rows read a cache where it lies. More gain from a copy that is laid out for their products. The
+/// Up to this many rows read a cache where it lies. More gain from a copy that is laid out for their GEMMs. The
 /// second is for 16 registers, or for dims that end within a vector: either costs more for each few rows.
 pub const STREAMED_ROWS: [usize; 2] = [32, 8];
 

@@ -6,10 +6,10 @@ use std::panic::catch_unwind;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use undivided_core::attention::{
-    Backward, BackwardViews, Cache, Cached, CachedProblem, Call, Forward, Layout, Merge, MergeProblem, Part, Problem,
-    Saved,
+    Backward, BackwardViews, Cache, Cached, CachedProblem, Call, Forward, KeyRange, Layout, Merge, MergeProblem,
+    Offsets, Part, Problem, Saved,
 };
-use undivided_core::matmul::{self, Product};
+use undivided_core::matmul::{self, Gemm};
 use undivided_core::rowwise::{Pass, Softmax, add_layout, softmax_layout};
 use undivided_core::{DType, Result, View, ensure};
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -72,10 +72,12 @@ impl Draw {
         let (q, k) = (call.q.shape().to_vec(), call.k.shape().to_vec());
         let scores = [q[0], q[2], q[1], k[1]].map(|extent| self.wildly(&[1, extent]));
         match self.wildly(&["plain", "padded", "packed", "mask", "bias"]) {
-            "padded" => call.key_range = Some([self.typed(DType::I32, &q[..1])?; 2]),
+            "padded" => {
+                call.key_range = Some(self.typed(DType::I32, &q[..1]).map(|it| KeyRange { start: it, end: it })?)
+            }
             "packed" => {
                 [call.q, call.k, call.v] = [call.q, call.k, call.v].map(|view| view.rearranged([1, 2, 3].map(Some)));
-                call.offsets = Some([self.typed(DType::I32, &q[..1])?; 2]);
+                call.offsets = Some(self.typed(DType::I32, &q[..1]).map(|it| Offsets { queries: it, keys: it })?);
             }
             "mask" => call.mask = Some(self.typed(DType::Bool, &scores)?),
             "bias" => call.bias = Some(self.input(&scores)?),
@@ -123,7 +125,7 @@ impl Draw {
         let b_batch = self.wildly(&[1, batch]);
         let (a, b) = (self.input(&[batch, rows, depth])?, self.input(&[b_batch, columns, depth])?);
         let problem = matmul::Problem::matmul(&a, &b.rearranged([0, 2, 1].map(Some)))?;
-        Ok(vec![plan::matmul(&Product::new(&problem, &result(problem.output_layout()?)?)?, &self.chip, true)?])
+        Ok(vec![plan::matmul(&Gemm::new(&problem, &result(problem.output_layout()?)?)?, &self.chip, true)?])
     }
 
     fn rowwise(&mut self) -> Result<Vec<Plan>> {

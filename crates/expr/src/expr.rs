@@ -15,7 +15,7 @@ use crate::{Leaf, Op, Type};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Expr(Interned<Node>);
 
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Node {
     Scalar(Monomial),
     Int(i32),

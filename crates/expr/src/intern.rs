@@ -1,34 +1,42 @@
 //! Interning: equal values share one address for the life of the process, so comparing or hashing one is O(1).
+//!
+//! It takes no lock, since a fork while another thread held one would block the child for ever.
 
-use std::collections::HashSet;
-use std::hash::{Hash, Hasher};
-use std::sync::{LazyLock, Mutex};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 
-pub struct Interner<T: 'static>(LazyLock<Mutex<HashSet<&'static T>>>);
+use once_cell::race::OnceBox;
 
-impl<T: Eq + Hash> Interner<T> {
+const BUCKETS: usize = 1024;
+
+/// A hash table whose chains only grow.
+pub struct Interner<T>([OnceBox<Entry<T>>; BUCKETS]);
+
+struct Entry<T> {
+    value: T,
+    next: OnceBox<Self>,
+}
+
+impl<T: Clone + Eq + Hash> Interner<T> {
     pub const fn new() -> Self {
-        Self(LazyLock::new(Mutex::default))
+        Self([const { OnceBox::new() }; BUCKETS])
     }
 
-    pub fn intern(&self, value: T) -> Interned<T> {
-        let mut known = self.0.lock().expect("no panic while interning");
-        let shared = known.get(&value).copied().unwrap_or_else(|| Box::leak(Box::new(value)));
-        known.insert(shared);
-        Interned(shared)
+    pub fn intern(&'static self, value: T) -> Interned<T> {
+        let mut link = &self.0[BuildHasherDefault::<DefaultHasher>::new().hash_one(&value) as usize % BUCKETS];
+        loop {
+            let entry = link.get_or_init(|| Box::new(Entry { value: value.clone(), next: OnceBox::new() }));
+            if entry.value == value {
+                return Interned(&entry.value);
+            }
+            link = &entry.next;
+        }
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Interned<T: 'static>(pub &'static T);
 
-impl<T> Clone for Interned<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for Interned<T> {}
+impl<T: Clone> Copy for Interned<T> {}
 
 impl<T> PartialEq for Interned<T> {
     fn eq(&self, other: &Self) -> bool {

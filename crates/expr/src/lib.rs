@@ -29,4 +29,4 @@ pub mod ptx;
 
 pub use expr::Expr;
 pub use op::{Leaf, NORMAL_TAIL, Op, Type};
-pub use program::{Code, Outputs, Program, Step};
+pub use program::{Code, LazyProgram, Outputs, Program, Step};

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Deref;
 
+use once_cell::race::OnceRef;
+
 use crate::expr::Node;
 use crate::intern::{Interned, Interner};
 use crate::monomial::Monomial;
@@ -11,11 +13,11 @@ use crate::{Expr, Leaf, Op, Type};
 
 /// An interned [`Code`]. It compares and hashes as a pointer, so it can be part of a kernel's cache key.
 ///
-/// Making one takes microseconds: make it once, not in each call.
+/// Making one takes microseconds: keep it in a [`LazyProgram`], and don't make it in each call.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Program(Interned<Code>);
 
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Code {
     /// Operands come before their uses, and steps that only the derivative needs come after the value.
     pub steps: Vec<Step>,
@@ -87,6 +89,21 @@ impl Program {
         let mut code = Code { steps, value, derivative, temporaries: 0, scalars };
         code.allocate_temporaries();
         Self(PROGRAMS.intern(code))
+    }
+}
+
+/// A program in a `static`. Like interning, it takes no lock.
+#[derive(Default)]
+pub struct LazyProgram(OnceRef<'static, Code>);
+
+impl LazyProgram {
+    pub const fn new() -> Self {
+        Self(OnceRef::new())
+    }
+
+    #[inline]
+    pub fn get_or_init(&self, make: impl FnOnce() -> Program) -> Program {
+        Program(Interned(self.0.get_or_init(|| make().0.0)))
     }
 }
 

@@ -33,7 +33,8 @@ pub fn judge<'py>(
     let Call { q, k, v, offsets, key_range, alibi, sinks, mask, bias, seed, .. } = call;
     let seed = if let Some(Seed::Stored(view)) = seed { Some(view) } else { None };
     let others = [alibi, sinks, mask, bias, seed, grad, grad_lse].into_iter().chain(results.iter().copied()).flatten();
-    let views = [q, k, v].into_iter().chain(offsets.into_iter().chain(key_range).flatten()).chain(others);
+    let lengths = [offsets.map(|it| [it.queries, it.keys]), key_range.map(|it| [it.start, it.end])];
+    let views = [q, k, v].into_iter().chain(lengths.into_iter().flatten().flatten()).chain(others);
     let memory: Memory = (views.filter(|view| view.elements() > 0).map(|view| view.span()))
         .map(|span| {
             let (start, length) = (std::ptr::with_exposed_provenance(span.start as usize), span.end - span.start);

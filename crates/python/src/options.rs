@@ -7,7 +7,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use undivided::Layout;
-use undivided::raw::{Cache, Call, Causal, QueryPositions, Rotary, Seed, View};
+use undivided::raw::{Cache, Call, Causal, KeyRange, Offsets, QueryPositions, Rotary, Seed, View};
 
 use crate::error::Outcome;
 use crate::operands::{Operands, Tensor};
@@ -32,8 +32,9 @@ pub fn read<'py>(options: &Bound<'py, PyDict>, operands: &mut Operands<'_, 'py>,
             name => read_shared(name, &value, operands, call)?,
         }
     }
-    call.key_range = both("key_range's start and end", key_start, key_end)?.map(Into::into);
-    call.offsets = both("cu_seqlens_q and cu_seqlens_k", cu_seqlens_q, cu_seqlens_k)?.map(Into::into);
+    call.key_range = both("key_range's start and end", key_start, key_end)?.map(|(start, end)| KeyRange { start, end });
+    call.offsets = both("cu_seqlens_q and cu_seqlens_k", cu_seqlens_q, cu_seqlens_k)?
+        .map(|(queries, keys)| Offsets { queries, keys });
     Ok(())
 }
 

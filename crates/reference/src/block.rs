@@ -7,11 +7,11 @@ use std::ops::Range;
 use ndarray::{Array2, Axis, LinalgScalar, s};
 
 use crate::inputs::{Inputs, Query};
-use crate::{Reader, rounded};
+use crate::{Kv, Reader, rounded};
 use undivided_core::DType;
 use undivided_core::attention::Sequence;
 
-/// The type in which sums are taken.
+/// The accumulators' type.
 pub trait Real: LinalgScalar + Into<f64> + Send + Sync {
     fn of(value: f64) -> Self;
     /// `value` as it passes from one step to the next, in a problem of `dtype`.
@@ -47,7 +47,7 @@ fn gather<T: Real>(rows: impl ExactSizeIterator<Item: IntoIterator<Item = f64>>,
     Array2::from_shape_vec(shape, values).expect("each row is `width` long")
 }
 
-/// The keys and values of one sequence and key head.
+/// The keys and values of one sequence and KV head.
 pub struct Head<'a, T> {
     inputs: &'a Inputs<'a>,
     sequence: &'a Sequence,
@@ -63,7 +63,7 @@ pub struct Softmax<T> {
     derivatives: Array2<f64>,
     pub probabilities: Array2<T>,
     /// The probabilities after dropout.
-    pub weights: Array2<T>,
+    pub after_dropout: Array2<T>,
     pub out: Array2<T>,
     /// Each row's largest score, or 0 if it has none.
     pub shifts: Vec<f64>,
@@ -87,7 +87,7 @@ impl<'a, T: Real> Head<'a, T> {
     pub fn load(inputs: &'a Inputs<'a>, sequence: &'a Sequence, kv_head: usize) -> Self {
         let rows = |which| (0..sequence.keys).map(move |key| inputs.key(which, sequence, key, kv_head));
         let sizes = &inputs.problem.sizes;
-        let (k, v) = (gather(rows(0), sizes.dim), gather(rows(1), sizes.value_dim));
+        let (k, v) = (gather(rows(Kv::Key), sizes.dim), gather(rows(Kv::Value), sizes.value_dim));
         Self { inputs, sequence, k, v }
     }
 
@@ -99,7 +99,7 @@ impl<'a, T: Real> Head<'a, T> {
 
         let q = gather::<T>(rows.iter().map(|&row| inputs.query(sequence, row)), problem.sizes.dim);
         let qk = q.dot(&self.k.slice(s![span.clone(), ..]).t());
-        let (mut probabilities, mut weights) = (Array2::zeros(qk.dim()), Array2::zeros(qk.dim()));
+        let (mut probabilities, mut after_dropout) = (Array2::zeros(qk.dim()), Array2::zeros(qk.dim()));
         let mut derivatives = Array2::zeros(qk.dim());
         let (mut shifts, mut log_sums, mut sink_probabilities) = (Vec::new(), Vec::new(), Vec::new());
         for (at, &row) in rows.iter().enumerate() {
@@ -117,14 +117,14 @@ impl<'a, T: Real> Head<'a, T> {
             let share = if sum == 0.0 { 0.0 } else { 1.0 / sum };
             for (column, term) in terms.iter().enumerate() {
                 probabilities[[at, column]] = T::of(term * share);
-                weights[[at, column]] = stored(term * share * inputs.gain(sequence, row, span.start + column));
+                after_dropout[[at, column]] = stored(term * share * inputs.gain(sequence, row, span.start + column));
             }
             shifts.push(shift);
             log_sums.push(sum.ln());
             sink_probabilities.push((sink - shift).exp() * share);
         }
-        let out = weights.dot(&self.v.slice(s![span.clone(), ..])).mapv(|sum| stored(sum.into()));
-        Softmax { span, q, derivatives, probabilities, weights, out, shifts, log_sums, sink_probabilities }
+        let out = after_dropout.dot(&self.v.slice(s![span.clone(), ..])).mapv(|sum| stored(sum.into()));
+        Softmax { span, q, derivatives, probabilities, after_dropout, out, shifts, log_sums, sink_probabilities }
     }
 
     /// `keys` lie within the span. Like a fused kernel, it takes each row's delta from the stored output.
@@ -144,7 +144,7 @@ impl<'a, T: Real> Head<'a, T> {
         let deltas: Vec<f64> = rows.iter().enumerate().map(delta).collect();
 
         let mut dprobabilities = grad.dot(&self.v.select(Axis(0), keys).t());
-        let [mut dscores, mut dqk, mut weights] = [(); 3].map(|()| Array2::zeros(dprobabilities.dim()));
+        let [mut dscores, mut dqk, mut after_dropout] = [(); 3].map(|()| Array2::zeros(dprobabilities.dim()));
         for ((at, column), dprobability) in dprobabilities.indexed_iter_mut() {
             let place = [at, keys[column] - softmax.span.start];
             let probability: f64 = softmax.probabilities[place].into();
@@ -153,12 +153,12 @@ impl<'a, T: Real> Head<'a, T> {
                 let dscore = probability * ((*dprobability).into() - deltas[at]);
                 dscores[[at, column]] = T::stored(problem.dtype, dscore);
                 dqk[[at, column]] = T::stored(problem.dtype, dscore * softmax.derivatives[place]);
-                weights[[at, column]] = softmax.weights[place];
+                after_dropout[[at, column]] = softmax.after_dropout[place];
             }
         }
         let scaled = |sums: Array2<T>| sums.mapv(|sum| problem.scale * sum.into());
         let dq = scaled(dqk.dot(&self.k.select(Axis(0), keys)));
-        let (dk, dv) = (scaled(dqk.t().dot(&softmax.q)), weights.t().dot(&grad));
+        let (dk, dv) = (scaled(dqk.t().dot(&softmax.q)), after_dropout.t().dot(&grad));
         Gradients { grad, deltas, dprobabilities, dscores, dq, dk, dv }
     }
 }

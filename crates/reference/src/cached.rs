@@ -2,13 +2,19 @@
 
 use crate::{Memory, Reader, rounded};
 use undivided_core::Result;
-use undivided_core::attention::{CachedProblem, Located};
+use undivided_core::attention::{CachedProblem, Located, Place};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kv {
+    Key,
+    Value,
+}
 
 /// It gives the same rows whether `memory` is from before the append or after it.
 pub struct CachedRows<'a> {
     problem: &'a CachedProblem,
     pub sequences: Vec<Located>,
-    /// Of keys and of values.
+    /// These two are indexed by [`Kv`].
     caches: [Reader<'a>; 2],
     new: [Option<Reader<'a>>; 2],
     cos_and_sin: Option<[Reader<'a>; 2]>,
@@ -32,7 +38,7 @@ impl<'a> CachedRows<'a> {
         self.cos_and_sin.is_some()
     }
 
-    /// A rotated row is rounded to the problem's type, as a model would round it before attention.
+    /// After RoPE a row is rounded to the problem's type, as a model would round it before attention.
     fn rotated(&self, mut row: Vec<f64>, position: usize) -> Vec<f64> {
         let Some((rotary, tables)) = self.problem.cache.rotary.zip(self.cos_and_sin) else { return row };
         for pair in 0..rotary.pairs() {
@@ -50,12 +56,12 @@ impl<'a> CachedRows<'a> {
         self.rotated(row, self.sequences[sequence].position(query, rotary.queries))
     }
 
-    /// What a slot that is seen or appended holds after the append: its key if `which` is 0, its value if it is 1.
-    pub fn slot(&self, which: usize, sequence: usize, slot: usize, head: usize) -> Vec<f64> {
+    /// What a slot that is seen or appended holds after the append.
+    pub fn slot(&self, which: Kv, sequence: usize, slot: usize, head: usize) -> Vec<f64> {
         let located = &self.sequences[sequence];
         if !located.appended.contains(&slot) {
-            let [page, place] = located.place(slot);
-            return self.caches[which].row([page, place, head]).collect();
+            let Place { page, offset } = located.place(slot);
+            return self.caches[which as usize].row([page, offset, head]).collect();
         }
         let token = [located.sequence.batch, located.sequence.query_start + slot - located.appended.start, head];
         let [key, value] = self.new.map(|new| new.map(|new| new.row(token).collect::<Vec<_>>()));
@@ -65,8 +71,8 @@ impl<'a> CachedRows<'a> {
             key[..value.len()].copy_from_slice(value);
         }
         match which {
-            0 => key,
-            _ => value.unwrap_or_else(|| key[..self.problem.attention.sizes.value_dim].to_vec()),
+            Kv::Key => key,
+            Kv::Value => value.unwrap_or_else(|| key[..self.problem.attention.sizes.value_dim].to_vec()),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use rayon::prelude::*;
 
 use crate::inputs::Inputs;
-use crate::tally::{self, Flow, Tally};
+use crate::rows::{self, Grads, RowsByOutput};
 use crate::{CachedRows, Coverage, Expected, Memory, sampling};
 use undivided_core::attention::{CachedProblem, Problem};
 use undivided_core::{Result, View};
@@ -80,7 +80,7 @@ impl Expectation {
 
     /// The gradients of a bias and of sinks are sums over rows, so asking for one makes the coverage whole.
     pub fn backward(problem: &Problem, upstream: &Upstream, memory: &Memory, coverage: Coverage) -> Result<Self> {
-        let flow = Flow {
+        let grads = Grads {
             grad: memory.reader(&problem.in_token_order(&upstream.grad))?,
             grad_lse: upstream.grad_lse.map(|view| memory.reader(&view.broadcastable::<3>())).transpose()?,
             dbias: upstream.dbias,
@@ -89,14 +89,14 @@ impl Expectation {
         outputs.extend(upstream.dbias.then_some(Output::Dbias));
         outputs.extend(upstream.dsinks.then_some(Output::Dsinks));
         let coverage = if upstream.dbias || upstream.dsinks { Coverage::All } else { coverage };
-        Self::new(Inputs::new(problem, memory)?, memory, coverage, Some(&flow), &outputs)
+        Self::new(Inputs::new(problem, memory)?, memory, coverage, Some(&grads), &outputs)
     }
 
     fn new(
         inputs: Inputs,
         memory: &Memory,
         coverage: Coverage,
-        flow: Option<&Flow>,
+        grads: Option<&Grads>,
         outputs: &[Output],
     ) -> Result<Self> {
         let problem = inputs.problem;
@@ -104,11 +104,11 @@ impl Expectation {
             Some(cached) => cached.sequences.iter().map(|located| located.sequence).collect(),
             None => problem.list_sequences(|view| memory.integers(view))?,
         };
-        let (jobs, sampled) = sampling::jobs(problem, &sequences, coverage, flow.is_some());
-        let tallies: Vec<_> = jobs.par_iter().map(|job| tally::run(&inputs, job, flow)).collect();
-        let mut tally = tallies.into_iter().fold(Tally::default(), Tally::merged);
+        let (jobs, sampled) = sampling::jobs(problem, &sequences, coverage, grads.is_some());
+        let parts: Vec<_> = jobs.par_iter().map(|job| rows::run(&inputs, job, grads)).collect();
+        let mut all = parts.into_iter().fold(RowsByOutput::default(), RowsByOutput::merged);
         let expected = |&output: &Output| {
-            let rows = tally.0.remove(&output).unwrap_or_default();
+            let rows = all.0.remove(&output).unwrap_or_default();
             Expected { output, problem: *problem, rows, sampled }
         };
         Ok(Self { tensors: outputs.iter().map(expected).collect() })

@@ -3,7 +3,7 @@
 use undivided_core::attention::score_mod::{HEAD_TENSORS, SCORE_TENSORS, ScoreMod};
 use undivided_expr::{Leaf, Outputs, exact};
 
-use crate::{CachedRows, Memory, Reader};
+use crate::{CachedRows, Kv, Memory, Reader};
 use undivided_core::attention::{Problem, Seed, Sequence, dropout};
 use undivided_core::{Result, View};
 
@@ -24,7 +24,7 @@ impl Query {
 pub struct Inputs<'a> {
     pub problem: &'a Problem,
     q: Reader<'a>,
-    /// k and v.
+    /// Indexed by [`Kv`].
     keys: [Reader<'a>; 2],
     pub cached: Option<CachedRows<'a>>,
     score_mod: ScoreMod<'a>,
@@ -77,14 +77,14 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    /// A key if `which` is 0, and its value if it is 1. In a cache, one that no query sees need not exist.
-    pub fn key(&self, which: usize, sequence: &Sequence, key: usize, head: usize) -> Vec<f64> {
+    /// In a cache, a key that no query sees need not exist.
+    pub fn key(&self, which: Kv, sequence: &Sequence, key: usize, head: usize) -> Vec<f64> {
         match &self.cached {
-            None => self.keys[which].row([sequence.batch, sequence.key_start + key, head]).collect(),
+            None => self.keys[which as usize].row([sequence.batch, sequence.key_start + key, head]).collect(),
             Some(cached) if cached.sequences[sequence.index].seen.contains(&key) => {
                 cached.slot(which, sequence.index, sequence.key_start + key, head)
             }
-            Some(_) => vec![0.0; [self.problem.sizes.dim, self.problem.sizes.value_dim][which]],
+            Some(_) => vec![0.0; [self.problem.sizes.dim, self.problem.sizes.value_dim][which as usize]],
         }
     }
 
@@ -114,7 +114,7 @@ impl<'a> Inputs<'a> {
         self.sinks.map_or(f64::NEG_INFINITY, |sinks| sinks.get(&[head]))
     }
 
-    /// What dropout multiplies a weight by.
+    /// What dropout multiplies a probability by.
     #[inline]
     pub fn gain(&self, sequence: &Sequence, row: Query, key: usize) -> f64 {
         self.problem.dropout.as_ref().map_or(1.0, |dropout| {

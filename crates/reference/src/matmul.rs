@@ -1,28 +1,28 @@
-//! The matrix product in f64, and the rule by which it judges.
+//! The GEMM in f64, and its accuracy rule.
 //!
-//! An element may be off by one rounding to its type, plus what a sum in f32 loses. That loss is a rounding of the
-//! running sum for each term, taken as independent errors. Tensor cores cut their sums off rather than round them, so
-//! for 16-bit inputs a rounding for every 8 terms may also fall on the same side. TF32's products, and partial sums
-//! kept in 16 bits, fail. NaN or infinity on one side only fails.
+//! An element may be off by one rounding to its type, plus what an f32 accumulator loses. That loss is a rounding of
+//! the accumulator for each term, taken as independent errors. Tensor cores truncate instead of rounding, so for 16-bit
+//! inputs a rounding for every 8 terms may also fall on the same side. TF32 multiplies and 16-bit partial sums both
+//! fail. NaN or infinity on one side only fails.
 
 use std::collections::BTreeSet;
 
 use ndarray::{Array2, Zip};
 use rayon::prelude::*;
 
-use crate::rule::distance;
+use crate::finding::{Element, Errors};
 use crate::sampling::Random;
-use crate::{Coverage, Finding, Memory, Output, Reader, rounded};
+use crate::{Coverage, Finding, Memory, Reader};
 use undivided_core::matmul::{Problem, Sizes};
-use undivided_core::{DType, Result, View, bf16, f16};
+use undivided_core::{DType, Result, View};
 
-/// Terms summed between two looks at the running sum.
+/// Steps of K between two looks at the accumulator.
 const STRETCH: usize = 128;
 /// Rows and columns that one thread works out at a time.
 const BLOCK: usize = 128;
-/// A sample has at least this many rows and columns, however deep the sums are.
+/// A sample has at least this many rows and columns, however large K is.
 const FEWEST: usize = 16;
-/// A sample has at most this many elements, however shallow they are.
+/// A sample has at most this many elements, however small K is.
 const MOST: u64 = 1 << 22;
 /// No activation is steeper.
 const STEEPEST: f64 = 1.13;
@@ -36,7 +36,7 @@ struct Block {
     allowed: Array2<f64>,
 }
 
-/// The right values of a product, and the errors allowed. It judges any number of results.
+/// The right values of a GEMM, and the errors allowed. It judges any number of results.
 pub struct ExpectedMatmul {
     problem: Problem,
     blocks: Vec<Block>,
@@ -91,18 +91,16 @@ impl Block {
             squares += &left.pow2().dot(&right.pow2());
             peaks.zip_mut_with(&sums, |peak, sum| *peak = peak.max(sum.abs()));
         }
-        let (rounding, underflow, cuts) = match problem.dtype {
-            DType::F16 => (f16::EPSILON.to_f64(), f16::MIN_POSITIVE_SUBNORMAL.to_f64(), depth as f64 / 8.0),
-            DType::Bf16 => (bf16::EPSILON.to_f64(), f32::MIN_POSITIVE.into(), depth as f64 / 8.0),
-            _ => (f32::EPSILON.into(), f32::MIN_POSITIVE.into(), 0.0),
-        };
+        let dtype = problem.dtype;
+        let underflow = if dtype == DType::F16 { dtype.smallest() } else { f32::MIN_POSITIVE.into() };
+        let truncations = if dtype == DType::F32 { 0.0 } else { depth as f64 / 8.0 };
         let mut allowed = peaks;
         Zip::indexed(&mut sums).and(&mut allowed).and(&squares).for_each(|(_, column), sum, allowed, squares| {
             let (peak, bias) = (*allowed, bias.map_or(0.0, |bias| bias.get(&[columns[column]])));
             let running = squares.sqrt() + peak;
-            let lost = (4.0 + (depth as f64).sqrt()) * running + cuts * peak + 4.0 * bias.abs();
+            let lost = (4.0 + (depth as f64).sqrt()) * running + truncations * peak + 4.0 * bias.abs();
             *sum = problem.activation.map_or(*sum + bias, |activation| activation.apply(*sum + bias));
-            let error = rounding / 2.0 * sum.abs() + STEEPEST * f64::from(f32::EPSILON) * lost;
+            let error = dtype.epsilon() / 2.0 * sum.abs() + STEEPEST * f64::from(f32::EPSILON) * lost;
             *allowed = underflow + if error.is_finite() { error } else { 0.0 };
         });
         Self { batch, rows: rows.to_vec(), columns: columns.to_vec(), exact: sums, allowed }
@@ -134,47 +132,15 @@ impl ExpectedMatmul {
     /// Judges `result`, which has the caller's shape and lies in `memory`. The finding's rows are single elements.
     pub fn judge(&self, result: &View, memory: &Memory) -> Result<Finding> {
         let (reader, dtype) = (memory.reader(&self.problem.with_all_axes(result)?)?, self.problem.dtype);
-        let mut finding = Finding {
-            output: Output::Out,
-            checked_rows: 0,
-            rows: result.elements(),
-            largest_error: 0.0,
-            mean_error: 0.0,
-            mean_square_error: 0.0,
-            plain_error: 0.0,
-            allowance_used: 0.0,
-            rms_ratio: None,
-            failure: None,
-        };
-        let (mut wrong, mut worst) = (0, None);
+        let (mut errors, mut checked) = (Errors::default(), 0);
         for (index, exact, allowed) in self.blocks.iter().flat_map(Block::elements) {
-            let error = distance(dtype, reader.get(&index), exact);
-            finding.checked_rows += 1;
-            finding.largest_error = finding.largest_error.max(error);
-            finding.mean_error += error;
-            finding.mean_square_error += error * error;
-            finding.plain_error = finding.plain_error.max(distance(dtype, rounded(dtype, exact), exact));
-            wrong += usize::from(error > allowed);
-            if error / allowed > finding.allowance_used {
-                (finding.allowance_used, worst) = (error / allowed, Some((index, exact, allowed)));
-            }
+            errors.note(dtype, Element { index, got: reader.get(&index), exact: Some(exact), allowed });
+            checked += 1;
         }
-        let checked = finding.checked_rows;
-        finding.mean_error /= checked.max(1) as f64;
-        finding.mean_square_error /= checked.max(1) as f64;
-        if let Some((index, exact, allowed)) = worst.filter(|_| wrong > 0) {
-            let (place, got) = (self.place(index), reader.get(&index));
-            finding.failure = Some(format!(
-                "out at {place} is {got:.6e} but the reference has {exact:.6e}: off by {:.2e}, where {allowed:.2e} is \
-                 allowed ({wrong} of {checked} wrong)",
-                (got - exact).abs()
-            ));
-        } else if let Some(index) = self.sampled.then(|| self.first_not_finite(&reader)).flatten() {
-            (finding.largest_error, finding.allowance_used) = (f64::INFINITY, f64::INFINITY);
-            finding.failure =
-                Some(format!("out at {} is {} but must be finite", self.place(index), reader.get(&index)));
+        if let Some(index) = self.sampled.then(|| self.first_not_finite(&reader)).flatten() {
+            errors.note(dtype, Element { index, got: reader.get(&index), exact: None, allowed: 0.0 });
         }
-        Ok(finding)
+        Ok(errors.finding(checked, result.elements(), |index| format!("out at {}", self.place(index))))
     }
 
     fn first_not_finite(&self, result: &Reader) -> Option<[usize; 4]> {

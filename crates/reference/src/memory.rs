@@ -24,7 +24,7 @@ impl<'a> Memory<'a> {
         }
         let Range { start: first, end } = view.span();
         let region = self.regions.iter().find(|(start, bytes)| *start <= first && end <= start + bytes.len() as u64);
-        let missing = || Error::new(ErrorKind::Value, format!("the reference has no copy of {first:#x}..{end:#x}"));
+        let missing = || Error::new(ErrorKind::Value, format!("expected a copy of {first:#x}..{end:#x}, got none"));
         region.map(|&(start, bytes)| Reader { view: view.at(view.address - start), bytes }).ok_or_else(missing)
     }
 

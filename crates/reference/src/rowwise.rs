@@ -1,6 +1,6 @@
 //! Softmax, add and their gradients in f64, and their accuracy rule.
 //!
-//! Each element has its own bound, so a row of 400,000 weights is held to the size of those weights: half a unit in
+//! Each element has its own bound, so a row of 400,000 probabilities is held to their size: half a unit in
 //! the last place of the result's type, plus what working in f32 may cost at that element. A NaN or an infinity must
 //! be on both sides.
 
@@ -9,11 +9,11 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::rule::distance;
+use crate::finding::{Element, Errors};
 use crate::sampling::Random;
-use crate::{Coverage, Finding, Memory, Output, Reader, rounded};
+use crate::{Coverage, Finding, Memory, Reader};
 use undivided_core::rowwise::{Operation, Pass};
-use undivided_core::{DType, Result, bf16, f16};
+use undivided_core::{DType, Result};
 
 const EPSILON: f64 = f32::EPSILON as f64;
 /// A vector exponential gives zero from about the smallest normal f32 down.
@@ -89,63 +89,12 @@ fn expected(operation: Operation, first: &[f64], second: &[f64]) -> Vec<Bounded>
 
 /// The most that rounding a value of this size to `dtype` moves it, by way of f32.
 fn rounding_error(dtype: DType, size: f64) -> f64 {
-    let (epsilon, smallest) = match dtype {
-        DType::F16 => (f16::EPSILON.to_f64() + 2.0 * EPSILON, f16::MIN_POSITIVE_SUBNORMAL.to_f64()),
-        DType::Bf16 => (bf16::EPSILON.to_f64() + 2.0 * EPSILON, bf16::MIN_POSITIVE_SUBNORMAL.to_f64()),
-        _ => (EPSILON, f32::from_bits(1).into()),
-    };
-    (epsilon * size).max(smallest) / 2.0
+    let epsilon = dtype.epsilon() + if dtype == DType::F32 { 0.0 } else { 2.0 * EPSILON };
+    (epsilon * size).max(dtype.smallest()) / 2.0
 }
 
-#[derive(Default)]
-struct Errors {
-    runs: usize,
-    elements: usize,
-    wrong: usize,
-    largest: f64,
-    sum: f64,
-    squares: f64,
-    of_rounding: f64,
-    /// The largest share of an allowance, and if that is a failure, its account.
-    worst: (f64, Option<String>),
-}
-
-impl Errors {
-    fn merged(self, other: Self) -> Self {
-        Self {
-            runs: self.runs + other.runs,
-            elements: self.elements + other.elements,
-            wrong: self.wrong + other.wrong,
-            largest: self.largest.max(other.largest),
-            sum: self.sum + other.sum,
-            squares: self.squares + other.squares,
-            of_rounding: self.of_rounding.max(other.of_rounding),
-            worst: if other.worst.0 > self.worst.0 { other.worst } else { self.worst },
-        }
-    }
-
-    fn note(&mut self, dtype: DType, [row, column]: [usize; 2], got: f64, (exact, working): Bounded) {
-        let error = distance(dtype, got, exact);
-        let allowed = working + rounding_error(dtype, exact.abs() + working);
-        let used = if error == 0.0 || error.is_infinite() { error } else { error / allowed };
-        self.elements += 1;
-        self.wrong += usize::from(used > 1.0);
-        self.largest = self.largest.max(error);
-        self.sum += error;
-        self.squares += error * error;
-        self.of_rounding = self.of_rounding.max(distance(dtype, rounded(dtype, exact), exact));
-        if used > self.worst.0 {
-            let account = || {
-                let (place, limit) = (format!("row {row}, column {column}"), format!("{allowed:.2e} is allowed"));
-                format!("at {place} is {got:.6e} but the reference has {exact:.6e}: off by {error:.2e}, where {limit}")
-            };
-            self.worst = (used, (used > 1.0).then(account));
-        }
-    }
-}
-
-/// Judges the output of `pass`, which lies in `memory` with its inputs. The finding's `plain_error` is that of rounding
-/// the right values. Rows that sampling leaves out are worked out after all if they hold a NaN or an infinity.
+/// Judges the output of `pass`, which lies in `memory` with its inputs. Rows that sampling leaves out are worked
+/// out after all if they hold a NaN or an infinity.
 pub fn judge_rows(pass: &Pass, memory: &Memory, coverage: Coverage) -> Result<Finding> {
     let inputs = pass.read().iter().map(|view| memory.reader(view)).collect::<Result<Vec<_>>>()?;
     let (out, operation, columns) = (memory.reader(&pass.out)?, pass.operation, pass.columns());
@@ -159,7 +108,7 @@ pub fn judge_rows(pass: &Pass, memory: &Memory, coverage: Coverage) -> Result<Fi
             (affordable < runs).then(|| Random::new(seed).indices(affordable, runs).into_iter().collect())
         }
     };
-    let check = |mut errors: Errors, run: usize| {
+    let check = |(mut errors, checked): (Errors, usize), run: usize| {
         let (row, start) = (run / runs_in_row, run % runs_in_row * length);
         let [first, second, third] = pass.row_index(row);
         let values = |reader: &Reader, columns: Range<usize>| -> Vec<f64> {
@@ -167,26 +116,17 @@ pub fn judge_rows(pass: &Pass, memory: &Memory, coverage: Coverage) -> Result<Fi
         };
         let got = values(&out, start..pass.out.shape()[3].min(start + length));
         if sample.as_ref().is_some_and(|sample| !sample.contains(&run)) && got.iter().all(|got| got.is_finite()) {
-            return errors;
+            return (errors, checked);
         }
         let given: Vec<_> = inputs.iter().map(|input| values(input, start..columns.min(start + length))).collect();
-        for ((column, got), right) in (start..).zip(got).zip(expected(operation, &given[0], &given[given.len() - 1])) {
-            errors.note(pass.out.dtype, [row, column], got, right);
+        let (dtype, right) = (pass.out.dtype, expected(operation, &given[0], &given[given.len() - 1]));
+        for ((column, got), (exact, working)) in (start..).zip(got).zip(right) {
+            let allowed = working + rounding_error(dtype, exact.abs() + working);
+            errors.note(dtype, Element { index: [0, 0, row, column], got, exact: Some(exact), allowed });
         }
-        Errors { runs: errors.runs + 1, ..errors }
+        (errors, checked + 1)
     };
-    let errors = (0..runs).into_par_iter().fold(Errors::default, check).reduce(Errors::default, Errors::merged);
-    let (name, wrong, elements) = (operation.name(), errors.wrong, errors.elements);
-    Ok(Finding {
-        output: Output::Out,
-        checked_rows: errors.runs,
-        rows: runs,
-        largest_error: errors.largest,
-        mean_error: errors.sum / elements.max(1) as f64,
-        mean_square_error: errors.squares / elements.max(1) as f64,
-        plain_error: errors.of_rounding,
-        allowance_used: errors.worst.0,
-        rms_ratio: None,
-        failure: errors.worst.1.map(|account| format!("{name} {account} ({wrong} of {elements} wrong)")),
-    })
+    let parts = (0..runs).into_par_iter().fold(Default::default, check);
+    let (errors, checked) = parts.reduce(Default::default, |one, other| (one.0.merged(other.0), one.1 + other.1));
+    Ok(errors.finding(checked, runs, |[.., row, column]| format!("{} at row {row}, column {column}", operation.name())))
 }

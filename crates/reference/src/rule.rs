@@ -1,14 +1,13 @@
 //! The accuracy rule.
 //!
-//! Against f64, an element's error is at most 2× (gradients: 3×) the largest of plain attention, plus one rounding (f32:
-//! a few). Plain attention rounds scores, weights, output and the scores' gradients to the type, and takes each row's
-//! delta from the rounded output, as every fused kernel does. In a tiny problem it may be exact by luck, so the one
-//! rounding has to carry the rule alone. It is therefore a rounding of the value and of the terms that sum to it, which
-//! may cancel.
+//! Against f64, an element's error is at most 2× (gradients: 3×) the largest of plain attention, plus one rounding
+//! (f32: a few). Plain attention rounds S, P, the output and dS to the type, and takes each row's delta from the
+//! rounded output, as every fused kernel does. In a tiny problem it may be exact by luck, so the one rounding has to
+//! carry the rule alone. It is therefore a rounding of the value and of the terms that sum to it, which may cancel.
 //!
-//! On large 16-bit cases the output has two more bounds. Its RMS error is within 15% of what rounding only the weights
-//! and the output gives. And no element's error exceeds the worst case of those roundings, where a weight that is most
-//! of its row counts as exact: that bounds the tail.
+//! On large 16-bit cases the output has two more bounds. Its RMS error is within 15% of what rounding only P and the
+//! output gives. And no element's error exceeds the worst case of those roundings, where a probability that is most of
+//! its row counts as exact: that bounds the tail.
 //!
 //! NaN or infinity on one side only fails, and what no key or query reaches is exactly 0 (the LSE: −∞).
 
@@ -17,31 +16,29 @@ use std::collections::HashMap;
 use ndarray::Array1;
 use rayon::prelude::*;
 
-use crate::{Memory, Output, rounded};
+use crate::finding::{Element, Errors};
+use crate::{Finding, Memory, Output, rounded};
 use undivided_core::attention::Problem;
-use undivided_core::{DType, Result, View, bf16, f16};
+use undivided_core::{DType, Result, View, ensure};
 
 const OUTPUT_FACTOR: f64 = 2.0;
 const GRADIENT_FACTOR: f64 = 3.0;
 const RMS_FACTOR: f64 = 1.15;
 /// With this many rows and elements, chance moves the RMS error by under 3%.
-const RMS_SAMPLE: (usize, usize) = (256, 1 << 14);
+const RMS_ROWS: usize = 256;
+const RMS_ELEMENTS: usize = 1 << 14;
 /// A vector exponential may stop at the smallest normal f32 rather than at zero.
 const NEARLY_ZERO: f64 = 1e-30;
 
 /// The relative size of one rounding; in f32, of a few.
 pub(crate) fn rounding(dtype: DType) -> f64 {
-    match dtype {
-        DType::F16 => f16::EPSILON.to_f64(),
-        DType::Bf16 => bf16::EPSILON.to_f64(),
-        _ => 4.0 * f64::from(f32::EPSILON),
-    }
+    dtype.epsilon() * if dtype == DType::F32 { 4.0 } else { 1.0 }
 }
 
-/// The relative error of a weight whose score is summed and scaled in f32: that score's absolute error. `products`
+/// The relative error of a probability whose score is summed and scaled in f32: that score's absolute error. `qk_bound`
 /// bounds the scaled `q·k`. It is capped so that huge scores excuse nothing that plain attention gets right.
-pub(crate) fn score_rounding(largest_score: f64, products: f64) -> f64 {
-    f64::from(f32::EPSILON) * (2.0 * largest_score.abs() + products / 2.0).min(8192.0)
+pub(crate) fn score_rounding(largest_score: f64, qk_bound: f64) -> f64 {
+    f64::from(f32::EPSILON) * (2.0 * largest_score.abs() + qk_bound / 2.0).min(8192.0)
 }
 
 /// The relative error of an f32 sum that takes its `terms` one by one, at about four standard deviations.
@@ -58,7 +55,7 @@ pub(crate) fn has_steady_error(dtype: DType, keys: usize, score_rounding: f64) -
 pub(crate) struct Row {
     pub exact: Array1<f64>,
     pub plain: Array1<f64>,
-    /// With only the weights rounded, where the RMS rule applies.
+    /// With only the probabilities rounded, where the RMS rule applies.
     pub best: Option<Array1<f64>>,
     /// The most that roundings can move each element, where the bound on the tail applies.
     pub worst: Option<Array1<f64>>,
@@ -91,76 +88,17 @@ pub struct Expected {
     pub sampled: bool,
 }
 
-/// How one tensor compares with the reference.
-#[derive(Clone, Debug)]
-pub struct Finding {
-    pub output: Output,
-    /// The rows compared with the reference, of `rows`.
-    pub checked_rows: usize,
-    pub rows: usize,
-    /// Infinite if a NaN or an infinity is on one side only.
-    pub largest_error: f64,
-    pub mean_error: f64,
-    pub mean_square_error: f64,
-    /// The largest error of plain attention.
-    pub plain_error: f64,
-    /// The largest share of its allowance that an element's error takes. Above 1 fails.
-    pub allowance_used: f64,
-    /// The RMS error over that of rounding only the weights and the output, where that rule applies.
-    pub rms_ratio: Option<f64>,
-    /// Where the tensor is wrong, and by how much.
-    pub failure: Option<String>,
-}
-
-/// One element, compared.
+/// For the RMS rule: the squared errors of the result and of the best, each row's over its spread.
 #[derive(Clone, Copy, Default)]
-struct Element {
-    index: [usize; 4],
+struct Squares {
+    rows: usize,
     got: f64,
-    exact: Option<f64>,
-    allowed: f64,
-    used: f64,
+    best: f64,
 }
 
-#[derive(Default)]
-struct Errors {
-    worst: Element,
-    wrong: usize,
-    largest: f64,
-    sum: f64,
-    squares: f64,
-    /// For the RMS rule: its rows, and the squared errors of the result and of the best, each row's over its spread.
-    steady: (usize, f64, f64),
-}
-
-impl Errors {
-    fn note(&mut self, element: Element, error: f64) {
-        self.wrong += usize::from(element.used > 1.0);
-        (self.largest, self.sum, self.squares) =
-            (self.largest.max(error), self.sum + error, self.squares + error * error);
-        if element.used > self.worst.used {
-            self.worst = element;
-        }
-    }
-
+impl Squares {
     fn merged(self, other: Self) -> Self {
-        Self {
-            worst: if other.worst.used > self.worst.used { other.worst } else { self.worst },
-            wrong: self.wrong + other.wrong,
-            largest: self.largest.max(other.largest),
-            sum: self.sum + other.sum,
-            squares: self.squares + other.squares,
-            steady: (self.steady.0 + other.steady.0, self.steady.1 + other.steady.1, self.steady.2 + other.steady.2),
-        }
-    }
-}
-
-/// Zero where both are NaN, or the same infinity in `dtype`; infinite where only one is not finite.
-pub(crate) fn distance(dtype: DType, got: f64, exact: f64) -> f64 {
-    match (got - exact).abs() {
-        error if error.is_finite() => error,
-        _ if got == rounded(dtype, exact) || (got.is_nan() && exact.is_nan()) => 0.0,
-        _ => f64::INFINITY,
+        Self { rows: self.rows + other.rows, got: self.got + other.got, best: self.best + other.best }
     }
 }
 
@@ -178,30 +116,24 @@ impl Expected {
         let fits = |(index, row): (&[usize; 3], &Row)| {
             row.exact.len() == shape[3] && index.iter().zip(shape).all(|(at, extent)| at < extent)
         };
-        undivided_core::ensure!(
-            self.rows.iter().all(fits),
-            Value,
-            "{} has the wrong shape {:?}",
-            self.output,
-            result.shape()
-        );
+        let (output, fits) = (self.output, self.rows.iter().all(fits));
+        ensure!(fits, Value, "expected {output} of the problem's shape, got {:?}", result.shape());
 
         let plain_error = self.plain_error(dtype);
         let factor = if matches!(self.output, Output::Out | Output::Lse) { OUTPUT_FACTOR } else { GRADIENT_FACTOR };
-        let underflow = if dtype == DType::F16 { f16::MIN_POSITIVE_SUBNORMAL.to_f64() } else { NEARLY_ZERO };
-        let is_large = |rows: usize| rows >= RMS_SAMPLE.0 && rows * shape[3] >= RMS_SAMPLE.1;
+        let underflow = if dtype == DType::F16 { dtype.smallest() } else { NEARLY_ZERO };
+        let is_large = |rows: usize| rows >= RMS_ROWS && rows * shape[3] >= RMS_ELEMENTS;
         let bounds_tail = is_large(self.rows.values().filter(|row| row.worst.is_some()).count());
-        let compare = |mut errors: Errors, at: usize| {
+        let compare = |(mut errors, mut squares): (Errors, Squares), at: usize| {
             let leading = [at / (shape[1] * shape[2]), at / shape[2] % shape[1], at % shape[2]];
             let index = |last| [leading[0], leading[1], leading[2], last];
             let row = self.rows.get(&leading);
             let unreached = self.value(index(0)).filter(|_| row.is_none());
             if row.is_none() && self.sampled {
                 for (last, got) in reader.row(leading).enumerate().filter(|(_, got)| got.is_nan() || *got > f64::MAX) {
-                    let used = f64::INFINITY;
-                    errors.note(Element { index: index(last), got, exact: None, allowed: 0.0, used }, used);
+                    errors.note(dtype, Element { index: index(last), got, exact: None, allowed: 0.0 });
                 }
-                return errors;
+                return (errors, squares);
             }
             for (last, got) in reader.row(leading).enumerate() {
                 let exact = row.map_or(unreached.unwrap_or_default(), |row| row.exact[last]);
@@ -214,64 +146,33 @@ impl Expected {
                     }
                     _ => NEARLY_ZERO,
                 };
-                let error = distance(dtype, got, exact);
-                errors.note(
-                    Element { index: index(last), got, exact: Some(exact), allowed, used: error / allowed },
-                    error,
-                );
+                errors.note(dtype, Element { index: index(last), got, exact: Some(exact), allowed });
             }
             if let Some(Row { exact, best: Some(best), spread, .. }) = row.filter(|row| row.spread > 0.0) {
-                errors.steady.0 += 1;
+                squares.rows += 1;
                 for ((got, &best), exact) in reader.row(leading).zip(best).zip(exact) {
-                    errors.steady.1 += ((got - exact) / spread).powi(2);
-                    errors.steady.2 += ((rounded(dtype, best) - exact) / spread).powi(2);
+                    squares.got += ((got - exact) / spread).powi(2);
+                    squares.best += ((rounded(dtype, best) - exact) / spread).powi(2);
                 }
             }
-            errors
+            (errors, squares)
         };
         let rows = if shape[3] == 0 { 0 } else { shape[0] * shape[1] * shape[2] };
-        let errors = (0..rows).into_par_iter().with_min_len(256).fold(Errors::default, compare);
-        let errors = errors.reduce(Errors::default, Errors::merged);
-        Ok(self.finding(&errors, [rows, shape[3]], plain_error, is_large(errors.steady.0)))
+        let parts = (0..rows).into_par_iter().with_min_len(256).fold(Default::default, compare);
+        let (errors, squares) =
+            parts.reduce(Default::default, |one, other| (one.0.merged(other.0), one.1.merged(other.1)));
+        let checked_rows = if self.sampled { self.rows.len() } else { rows };
+        let finding = errors.finding(checked_rows, rows, |index| format!("{output} at {}", output.place(index)));
+        let rms_ratio = (is_large(squares.rows) && squares.best > 0.0).then(|| (squares.got / squares.best).sqrt());
+        let too_noisy = rms_ratio.filter(|&ratio| ratio > RMS_FACTOR).map(|ratio| {
+            format!("{output} has {ratio:.2}x the RMS error of rounding P and the output; {RMS_FACTOR}x is allowed")
+        });
+        Ok(Finding { output, plain_error, rms_ratio, failure: finding.failure.or(too_noisy), ..finding })
     }
 
     fn plain_error(&self, dtype: DType) -> f64 {
         let pairs = self.rows.values().flat_map(|row| row.plain.iter().zip(&row.exact));
         let errors = pairs.map(|(&plain, exact)| (rounded(dtype, plain) - exact).abs());
         errors.filter(|error| error.is_finite()).fold(0.0, f64::max)
-    }
-
-    fn finding(&self, errors: &Errors, [rows, width]: [usize; 2], plain_error: f64, is_large: bool) -> Finding {
-        let (output, checked_rows) = (self.output, if self.sampled { self.rows.len() } else { rows });
-        let (_, squares, best_squares) = errors.steady;
-        let rms_ratio = (is_large && best_squares > 0.0).then(|| (squares / best_squares).sqrt());
-        let Element { index, got, exact, allowed, used } = errors.worst;
-        let failure = if errors.wrong > 0 {
-            let wanted = exact.map_or("it must be finite".into(), |exact| {
-                let error = (got - exact).abs();
-                format!("the reference has {exact:.6e}: off by {error:.2e}, where {allowed:.2e} is allowed")
-            });
-            let (place, wrong) = (output.place(index), errors.wrong);
-            Some(format!("{output} at {place} is {got:.6e} but {wanted} ({wrong} of {} wrong)", rows * width))
-        } else {
-            rms_ratio.filter(|&ratio| ratio > RMS_FACTOR).map(|ratio| {
-                format!(
-                    "{output} has {ratio:.2}x the RMS error of rounding weights and output; {RMS_FACTOR}x is allowed"
-                )
-            })
-        };
-        let elements = (checked_rows * width).max(1) as f64;
-        Finding {
-            output,
-            checked_rows,
-            rows,
-            largest_error: errors.largest,
-            mean_error: errors.sum / elements,
-            mean_square_error: errors.squares / elements,
-            plain_error,
-            allowance_used: used,
-            rms_ratio,
-            failure,
-        }
     }
 }

@@ -5,12 +5,13 @@ use std::collections::BTreeSet;
 use crate::inputs::Query;
 use undivided_core::attention::{Problem, Sequence, dropout};
 
-/// Rows in a block: enough for fast products, few enough that memory is linear in length.
+/// Rows in a block: enough for fast GEMMs, few enough that memory is linear in length.
 pub const BLOCK_ROWS: usize = 64;
 /// Every kernel's tiles start on a multiple of this.
 const TILE: usize = 64;
-/// The bounds on how many pairs of a sequence and a key head are sampled.
-const HEADS: (usize, usize) = (8, 256);
+/// The bounds on how many pairs of a sequence and a KV head are sampled.
+const MIN_HEADS: usize = 8;
+const MAX_HEADS: usize = 256;
 /// The keys whose gradients are worked out in a sampled head.
 const KEYS: usize = 192;
 
@@ -43,7 +44,7 @@ pub enum Purpose {
     Keys(Vec<usize>),
 }
 
-/// Rows that share a sequence and a key head.
+/// Rows that share a sequence and a KV head.
 pub struct Job<'a> {
     pub sequence: &'a Sequence,
     pub kv_head: usize,
@@ -116,9 +117,9 @@ pub fn jobs<'a>(
             jobs.push(whole(heads[at], Purpose::Keys(random.indices(KEYS, heads[at].0.keys))));
         }
     }
-    for at in random.indices((affordable as usize).clamp(HEADS.0, HEADS.1), heads.len()) {
+    for at in random.indices((affordable as usize).clamp(MIN_HEADS, MAX_HEADS), heads.len()) {
         let (sequence, kv_head) = heads[at];
-        let queries = random.indices(BLOCK_ROWS * HEADS.0.div_ceil(heads.len()), sequence.queries);
+        let queries = random.indices(BLOCK_ROWS * MIN_HEADS.div_ceil(heads.len()), sequence.queries);
         let rows = queries.into_iter().map(|query| Query { query, head: kv_head * group + random.below(group) });
         jobs.push(Job { sequence, kv_head, rows: rows.collect(), purpose: Purpose::Queries });
     }

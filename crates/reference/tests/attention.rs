@@ -1,6 +1,6 @@
 //! The reference against calculus, and the rule against a small fused attention, right and wrong.
 
-use undivided_core::attention::{Call, Causal, Problem, Seed, dropout};
+use undivided_core::attention::{Call, Causal, KeyRange, Problem, Seed, dropout};
 use undivided_core::{DType, View};
 use undivided_reference::{Coverage, Expectation, Finding, Memory, Output, Upstream, encode, rounded};
 
@@ -52,7 +52,10 @@ fn gradients_are_the_slopes_of_the_forward_pass() {
         std::array::from_fn(|at| tensors.add(DType::F32, shapes[at], &values[at]));
     let mask = tensors.add(DType::Bool, &[4, 6], &(0..24).map(|at| f64::from(at % 5 != 2)).collect::<Vec<_>>());
     let call = Call {
-        key_range: Some([[0.0, 1.0], [6.0, 5.0]].map(|bounds| tensors.add(DType::I32, &[2], &bounds))),
+        key_range: Some(KeyRange {
+            start: tensors.add(DType::I32, &[2], &[0.0, 1.0]),
+            end: tensors.add(DType::I32, &[2], &[6.0, 5.0]),
+        }),
         window: [2, 1],
         softcap: Some(1.5),
         alibi: Some(alibi),

@@ -1,6 +1,6 @@
 //! Attention's options, and its forward pass.
 
-use crate::raw::{self, Allocating, Call, Causal, Outputs, Seed, preallocated};
+use crate::raw::{self, Allocating, Call, Causal, KeyRange, Offsets, Outputs, Seed, preallocated};
 use crate::view::optional;
 use crate::{Layout, PreparedMask, Result, Tensor, TensorView, TensorViewMut};
 
@@ -205,8 +205,8 @@ impl<'a> Attention<'a> {
             k: k.beside_q("k", stream)?,
             v: v.beside_q("v", stream)?,
             layout: self.layout,
-            offsets: offsets.map(Into::into),
-            key_range: key_range.map(Into::into),
+            offsets: offsets.map(|(queries, keys)| Offsets { queries, keys }),
+            key_range: key_range.map(|(start, end)| KeyRange { start, end }),
             scale: self.scale,
             causal: if self.causal { Causal::BottomRight } else { Causal::No },
             diagonal: self.diagonal,

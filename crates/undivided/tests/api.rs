@@ -149,7 +149,7 @@ fn bad_input_is_an_error() {
     assert!(message(v.narrow(usize::MAX, 0, 0)).contains("expected a range within"));
     assert!(message(v.transpose(0, 4)).contains("got 0 and 4"));
     let short = Attention::new().forward(zeros, zeros, v.narrow(1, 1, 3).unwrap());
-    assert!(short.unwrap_err().to_string().contains("k has length 4 but v has length 3"));
+    assert!(short.unwrap_err().to_string().contains("v to have k's length 4, got 3"));
     let mut small = Tensor::zeros(DType::F32, &[1, 3, 1, 1], Device::Cpu).unwrap();
     assert!(Attention::new().forward_into(zeros, zeros, v, &mut small, None).unwrap_err().to_string().contains("out"));
     assert_eq!(small.to_vec::<i64>().unwrap_err().kind(), ErrorKind::Type);

@@ -73,6 +73,9 @@ fn options_without_a_meaning_are_refused() {
         (plain.key_range(&lengths, &lengths), "key_range"),
     ] {
         let error = attention.forward_cached(&x, Cache::new(&x, &x, &lengths)).unwrap_err();
-        assert!(error.kind() == ErrorKind::Value && error.to_string().starts_with(name), "{error}");
+        assert!(
+            error.kind() == ErrorKind::Value && error.to_string().starts_with(&format!("expected no {name} ")),
+            "{error}"
+        );
     }
 }

@@ -55,13 +55,25 @@ fn bad_input_is_named() {
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(dtype, shape, Device::Cpu).unwrap();
     let (x, mut short) = (zeros(DType::F32, &[2, 3]), zeros(DType::F32, &[2]));
     let errors = [
-        (undivided::softmax(&x, isize::MIN).map(drop), ErrorKind::Value, "shape [2, 3] takes -2 to 1"),
-        (undivided::softmax(&zeros(DType::I32, &[2]), 0).map(drop), ErrorKind::Type, "x is int32"),
-        (Softmax::new().forward_into(&x, &mut short), ErrorKind::Value, "out has shape [2]"),
-        (Softmax::new().backward(&short, &x).map(drop), ErrorKind::Value, "grad has shape [2]"),
-        (undivided::add(&x, &short).map(drop), ErrorKind::Value, "x has shape [2, 3] and y has [2]"),
-        (undivided::add(&x, &zeros(DType::F16, &[3])).map(drop), ErrorKind::Type, "y is float16 but x is float32"),
-        (undivided::add_backward(&x, &[1, 2, 3]).map(drop), ErrorKind::Value, "does not broadcast"),
+        (undivided::softmax(&x, isize::MIN).map(drop), ErrorKind::Value, "dim from -2 to 1 for shape [2, 3]"),
+        (
+            undivided::softmax(&zeros(DType::I32, &[2]), 0).map(drop),
+            ErrorKind::Type,
+            "x to be float16, bfloat16 or float32, got int32",
+        ),
+        (Softmax::new().forward_into(&x, &mut short), ErrorKind::Value, "out of shape [2, 3], got [2]"),
+        (Softmax::new().backward(&short, &x).map(drop), ErrorKind::Value, "grad of shape [2, 3], got [2]"),
+        (undivided::add(&x, &short).map(drop), ErrorKind::Value, "got shapes [2, 3] and [2]"),
+        (
+            undivided::add(&x, &zeros(DType::F16, &[3])).map(drop),
+            ErrorKind::Type,
+            "y to be float32 like x, got float16",
+        ),
+        (
+            undivided::add_backward(&x, &[1, 2, 3]).map(drop),
+            ErrorKind::Value,
+            "broadcasts to grad's [2, 3], got [1, 2, 3]",
+        ),
     ];
     for (result, kind, words) in errors {
         let error = result.unwrap_err();

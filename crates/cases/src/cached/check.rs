@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use undivided_core::attention::{Cache, Cached, CachedProblem, Call, Rotary};
-use undivided_core::{DType, ErrorKind, Result, View, bf16};
-use undivided_reference::{CachedRows, Coverage, Expectation, Output, Reader};
+use undivided_core::{DType, ErrorKind, Result, View};
+use undivided_reference::{CachedRows, Coverage, Expectation, Kv, Output, Reader};
 
 use super::{Case, Fault, Tables};
 use crate::buffers::Buffers;
@@ -255,9 +255,9 @@ impl Run<'_> {
         let tolerance = match (case.rotation, case.dtype) {
             (None, _) => 0.0,
             (_, DType::F32) => 1e-6,
-            _ => bf16::EPSILON.to_f64(),
+            _ => DType::Bf16.epsilon(),
         };
-        for (which, cache) in [problem.attention.k, problem.attention.v].iter().enumerate() {
+        for (which, cache) in [(Kv::Key, &problem.attention.k), (Kv::Value, &problem.attention.v)] {
             let (now, before) = (memory.reader(cache)?, before.reader(cache)?);
             let wrong = rows(cache).find(|&row @ [page, place, head]| {
                 let slot = self.places.owners.get(&page).map(|&[sequence, first]| (sequence, first + place));
@@ -271,7 +271,7 @@ impl Run<'_> {
             });
             self.outcome
                 .failures
-                .extend(wrong.map(|row| format!("cache {which} is wrong at (page, slot, head) {row:?}")));
+                .extend(wrong.map(|row| format!("the {which:?} cache is wrong at (page, slot, head) {row:?}")));
         }
         Ok(())
     }

@@ -1,10 +1,11 @@
-//! Attention over a cache of keys and values: the call, its checks, and the pass.
+//! Attention over a KV cache: the call, its checks, and the pass.
 
-use super::problem::ensure_float;
-use super::{Call, Forward, MAX_LENGTH, Problem};
+use super::problem::ensure_axes;
+use super::{Call, Forward, MAX_LENGTH, Offsets, Problem};
+use crate::check::{ensure_dtype, ensure_float, ensure_same_dtype, ensure_shape};
 use crate::{DType, Result, View, ensure};
 
-/// Where a sequence's queries sit, for their rotation.
+/// The positions of a sequence's queries, for RoPE.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum QueryPositions {
     /// The last query at the last key, and none below 0.
@@ -16,7 +17,7 @@ pub enum QueryPositions {
     Fixed,
 }
 
-/// A rotary embedding of the queries and the new keys. A key's position is its slot, padding included.
+/// RoPE for the queries and the new keys. A key's position is its slot, padding included.
 #[derive(Clone, Copy, Debug)]
 pub struct Rotary {
     /// (positions, pairs), of any float type. Columns beyond the pairs are left as they are.
@@ -47,7 +48,7 @@ impl Rotary {
 pub struct Cache {
     /// For each sequence, the slots in use before the append.
     pub lengths: View,
-    /// (rows, pages of a row). With it the caches are (pages, page size, heads, dim).
+    /// The page table: (rows, pages of a row). With it the caches are (pages, page size, heads, dim).
     pub pages: Option<View>,
     /// Each sequence's row of the caches, or of `pages`.
     pub rows: Option<View>,
@@ -100,7 +101,7 @@ impl CachedProblem {
             ("cu_seqlens_k", call.offsets.is_some()),
         ];
         for (name, given) in unsuited {
-            ensure!(!given, Value, "{name} does not apply to attention over a cache");
+            ensure!(!given, Value, "expected no {name} in attention over a cache, got one");
         }
         let mut attention = attention(call, cache)?;
         attention.sizes.keys = capacity(&attention, cache)?;
@@ -125,7 +126,7 @@ impl CachedProblem {
         self.cache.pages.map_or(self.page_count(), |table| table.shape()[0])
     }
 
-    /// Whether the values are the first columns of the keys, as in latent attention.
+    /// Whether the values are the first columns of the keys, as in MLA.
     pub fn is_mla(&self) -> bool {
         let Problem { k, v, sizes, .. } = &self.attention;
         let same_step = |axis: usize| v.shape()[axis] < 2 || k.strides()[axis] == v.strides()[axis];
@@ -135,38 +136,32 @@ impl CachedProblem {
     fn new_tokens(&self) -> Result<(Option<View>, Option<View>)> {
         let (Self { attention, cache }, sizes) = (self, &self.attention.sizes);
         let Some(new_k) = cache.new_k else {
-            ensure!(cache.new_v.is_none(), Value, "new_v came without new_k; give both");
+            ensure!(cache.new_v.is_none(), Value, "expected new_k and new_v together, got new_v without new_k");
             return Ok((None, None));
         };
         ensure!(
             cache.new_v.is_some() || self.is_mla(),
             Value,
-            "new_k came without new_v; give both, unless v_cache is a view of k_cache's first columns"
+            "expected new_k and new_v together unless v_cache is k_cache's first columns, got new_k without new_v"
         );
         ensure!(
             self.is_mla() || !attention.k.may_overlap(&attention.v),
             Value,
-            "k_cache and v_cache share memory; to append, they must lie apart, or v_cache be k_cache's first columns"
+            "expected k_cache and v_cache to lie apart for an append, or v_cache to be k_cache's first columns, got \
+             two that share memory"
         );
         let rank = if attention.is_packed() { 3 } else { 4 };
         let is_dense = rank == 4 && new_k.shape().len() == 4;
         let tokens = if is_dense { attention.in_token_order(&new_k).shape()[1].min(MAX_LENGTH) } else { sizes.queries };
         let checked = |name: &str, view: View, target: &View| {
-            ensure!(
-                view.dtype == target.dtype,
-                Type,
-                "{name} is {} but q is {}; they must agree",
-                view.dtype,
-                target.dtype
-            );
+            ensure_same_dtype(name, &view, "q", target.dtype)?;
             let shape = [sizes.batch, tokens, sizes.kv_heads, target.shape()[3]];
             let fits = attention.in_callers_order(&View::new(name, 0, view.dtype, &shape, &[0; 4])?);
-            let (given, wanted) = (view.shape(), fits.shape());
-            ensure!(given == wanted, Value, "{name} has shape {given:?}; {wanted:?} would fit");
+            ensure_shape(name, &view, fits.shape())?;
             ensure!(
                 !target.may_overlap_itself(),
                 Value,
-                "{name} would be written into a cache with strides {:?}, whose elements share memory",
+                "expected a cache that {name} can be written into, got strides {:?}, whose elements share memory",
                 target.strides()
             );
             Ok(attention.in_token_order(&view))
@@ -180,13 +175,11 @@ impl CachedProblem {
 fn attention(call: &Call, cache: &Cache) -> Result<Problem> {
     ensure_float("q", &call.q)?;
     let stand_in = |name: &str, view: &View| {
-        let (shape, dtype) = (view.shape(), call.q.dtype);
-        ensure!(view.dtype == dtype, Type, "{name} is {} but q is {dtype}; they must agree", view.dtype);
+        let dtype = call.q.dtype;
+        ensure_same_dtype(name, view, "q", dtype)?;
         let axes =
             if cache.pages.is_some() { "(pages, page size, heads, dim)" } else { "(batch, capacity, heads, dim)" };
-        ensure!(shape.len() == 4, Value, "{name} has shape {shape:?}; it must have the 4 axes {axes}");
-        let fits = shape.iter().all(|&extent| extent <= MAX_LENGTH);
-        ensure!(fits, Value, "{name} has shape {shape:?}; no axis may exceed {MAX_LENGTH}");
+        ensure_axes(name, view, 4, axes)?;
         let ordered = call.layout.in_token_order(view);
         let shape = [call.q.shape().first().copied().unwrap_or(0), 0, ordered.shape()[2], ordered.shape()[3]];
         let empty = View::new(name, 0, dtype, &shape, &[0; 4])?;
@@ -200,7 +193,7 @@ fn attention(call: &Call, cache: &Cache) -> Result<Problem> {
     ensure!(
         k.shape()[..3] == v.shape()[..3],
         Value,
-        "k_cache has shape {:?} but v_cache has {:?}; all but their last axes must agree",
+        "expected v_cache of k_cache's shape {:?} in all but the last axis, got {:?}",
         call.k.shape(),
         call.v.shape()
     );
@@ -208,10 +201,10 @@ fn attention(call: &Call, cache: &Cache) -> Result<Problem> {
         ensure!(
             offsets.elements() > 0,
             Value,
-            "cu_seqlens_q is empty; it needs one more entry than there are sequences"
+            "expected cu_seqlens_q to have an entry for each sequence and one more, got none"
         );
     }
-    let offsets = cache.query_offsets.map(|offsets| [offsets; 2]);
+    let offsets = cache.query_offsets.map(|offsets| Offsets { queries: offsets, keys: offsets });
     let mut problem = Problem::new(&Call { k: no_k, v: no_v, offsets, ..*call })?;
     (problem.k, problem.v) = (k, v);
     Ok(problem)
@@ -222,47 +215,37 @@ fn capacity(problem: &Problem, cache: &Cache) -> Result<usize> {
     let sequences = problem.sizes.sequences;
     for (name, view) in [("lengths", Some(cache.lengths)), ("rows", cache.rows), ("starts", cache.starts)] {
         let Some(view) = view else { continue };
-        ensure!(view.dtype == DType::I32, Type, "{name} is {}; it must be int32", view.dtype);
-        let shape = view.shape();
-        ensure!(shape == [sequences], Value, "{name} has shape {shape:?}; (batch) = [{sequences}] would fit");
+        ensure_dtype(name, &view, DType::I32)?;
+        ensure_shape(name, &view, &[sequences])?;
     }
     let (name, rows, pages_in_row) = match cache.pages {
         None => ("k_cache", problem.k.shape()[0], 1),
         Some(table) => {
-            ensure!(table.dtype == DType::I32, Type, "pages is {}; it must be int32", table.dtype);
-            let shape = table.shape();
-            let fits = shape.len() == 2 && shape.iter().all(|&extent| extent <= MAX_LENGTH);
-            ensure!(fits, Value, "pages has shape {shape:?}; (batch, pages of a sequence) would fit");
-            ensure!(problem.k.shape()[1] > 0, Value, "k_cache has page size 0; it must be at least 1");
-            ("pages", shape[0], shape[1])
+            ensure_dtype("pages", &table, DType::I32)?;
+            ensure_axes("pages", &table, 2, "(batch, pages of a sequence)")?;
+            ensure!(problem.k.shape()[1] > 0, Value, "expected k_cache to have a page size of at least 1, got 0");
+            ("pages", table.shape()[0], table.shape()[1])
         }
     };
     ensure!(
         cache.rows.is_some() || rows >= sequences,
         Value,
-        "{name} has {rows} rows but the batch has {sequences} sequences; give a row for each, or pick them with rows"
+        "expected {name} to have a row for each of {sequences} sequences, or rows to pick them, got {rows} rows"
     );
     Ok(pages_in_row.saturating_mul(problem.k.shape()[1]).min(MAX_LENGTH))
 }
 
 fn check_rotary(Rotary { cos, sin, .. }: &Rotary, dim: usize) -> Result<()> {
     ensure_float("rotary's cos", cos)?;
-    ensure!(
-        sin.dtype == cos.dtype,
-        Type,
-        "rotary's sin is {} but its cos is {}; they must agree",
-        sin.dtype,
-        cos.dtype
-    );
+    ensure_same_dtype("rotary's sin", sin, "its cos", cos.dtype)?;
     let shape = cos.shape();
     ensure!(
         matches!(*shape, [positions, pairs] if (1..=MAX_LENGTH).contains(&positions) && (1..=dim / 2).contains(&pairs)),
         Value,
-        "rotary's cos has shape {shape:?}; (positions, pairs) would fit, with 1 to {} pairs for head dim {dim}",
+        "expected rotary's cos of shape (positions, pairs), with 1 to {} pairs for head dim {dim}, got {shape:?}",
         dim / 2
     );
-    ensure!(sin.shape() == shape, Value, "rotary's sin has shape {:?} but its cos has {shape:?}", sin.shape());
-    Ok(())
+    ensure_shape("rotary's sin", sin, shape)
 }
 
 /// The pass: it appends the new keys and values, and then writes every element of its outputs.

@@ -32,6 +32,20 @@ pub enum Seed {
     Stored(View),
 }
 
+/// `cu_seqlens_q` and `cu_seqlens_k`: where each packed sequence starts, and then where the last one ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offsets {
+    pub queries: View,
+    pub keys: View,
+}
+
+/// For each batch entry, keys `start..end` are in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KeyRange {
+    pub start: View,
+    pub end: View,
+}
+
 /// The inputs and options of attention. All views lie on one device.
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
@@ -40,10 +54,9 @@ pub struct Call {
     pub v: View,
     /// Ignored for packed sequences, which are (tokens, heads, dim).
     pub layout: Layout,
-    /// `cu_seqlens_q` and `cu_seqlens_k`: the sequences are packed.
-    pub offsets: Option<[View; 2]>,
-    /// The first key in use and the end, for each batch entry.
-    pub key_range: Option<[View; 2]>,
+    /// With these, the sequences are packed (varlen).
+    pub offsets: Option<Offsets>,
+    pub key_range: Option<KeyRange>,
     /// By default 1/√dim.
     pub scale: Option<f64>,
     pub causal: Causal,

@@ -1,4 +1,4 @@
-//! Which weights dropout keeps: a pure function of the seed and the position, the same on every path and pass.
+//! Which probabilities dropout keeps: a pure function of the seed and the position, the same on every path and pass.
 //!
 //! One block of Philox4x32-7 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3") serves queries
 //! `{i, i + 8}` against keys `{j, j + 8}`. A GPU thread holds all four whether its scores are transposed or not.
@@ -23,7 +23,7 @@ pub fn philox(seed: u64, mut counter: [u32; 4]) -> [u32; 4] {
     counter
 }
 
-/// The random word of a weight, which is kept if that is at least [`Dropout::threshold`](super::Dropout).
+/// The random word of a probability, which is kept if that is at least [`Dropout::threshold`](super::Dropout).
 #[inline]
 pub fn word(seed: u64, sequence: u32, head: u32, query: u32, key: u32) -> u32 {
     let block = philox(seed, [key & !PAIR, query & !PAIR, head, sequence]);

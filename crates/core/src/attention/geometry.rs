@@ -99,7 +99,7 @@ impl Problem {
                     ensure!(
                         0 <= start && start <= end && end as usize <= sizes.keys,
                         Value,
-                        "key_range of batch entry {at} is ({start}, {end}); it needs 0 <= start <= end <= {} keys",
+                        "expected key_range of batch entry {at} within its {} keys, start first, got ({start}, {end})",
                         sizes.keys
                     );
                     Ok(sequence(at, at, 0..sizes.queries, start as usize..end as usize, start as usize))
@@ -120,8 +120,12 @@ impl Problem {
 pub(super) fn check_offsets(name: &str, offsets: &[i32], tokens: usize) -> Result<()> {
     let mut previous = 0;
     for (at, &offset) in offsets.iter().enumerate() {
-        ensure!(offset >= previous, Value, "{name}[{at}] is {offset}, below {previous}; offsets rise from 0 or more");
-        ensure!(offset as usize <= tokens, Value, "{name}[{at}] is {offset}, beyond the {tokens} tokens there are");
+        let fits = offset >= previous && offset as usize <= tokens;
+        ensure!(
+            fits,
+            Value,
+            "expected {name}[{at}] between {previous} and the {tokens} tokens there are, got {offset}"
+        );
         previous = offset;
     }
     Ok(())

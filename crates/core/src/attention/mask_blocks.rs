@@ -13,7 +13,12 @@ pub const SOME_HIDDEN: u8 = 2;
 /// `mask` as (batch, heads, queries, keys), with one element and stride 0 on each axis that it broadcasts or that
 /// was expanded.
 pub fn collapsed(mask: &View) -> Result<View> {
-    ensure!(mask.dtype == DType::Bool, Type, "mask is {}; it must be bool (give additive terms as bias)", mask.dtype);
+    ensure!(
+        mask.dtype == DType::Bool,
+        Type,
+        "expected mask to be bool, got {}; pass additive terms as bias",
+        mask.dtype
+    );
     let mask = mask.broadcastable::<4>();
     let kept = |axis: usize| (mask.strides()[axis] != 0 || mask.shape()[axis] == 0).then_some(axis);
     Ok(mask.rearranged([0, 1, 2, 3].map(kept)))
@@ -52,13 +57,14 @@ impl Prepared {
     /// `shape` is that of the [`collapsed`] mask.
     pub fn new(prepared: &View, shape: &[usize]) -> Result<Self> {
         let layout = prepared_layout(shape)?;
+        let (expected, got) = ((layout.dtype, layout.shape()), (prepared.dtype, prepared.shape()));
         ensure!(
-            prepared.dtype == layout.dtype && prepared.shape() == layout.shape(),
+            got == expected,
             Value,
-            "the prepared mask is {} {:?}; expected int64 {:?}",
-            prepared.dtype,
-            prepared.shape(),
-            layout.shape()
+            "expected a prepared mask of int64 {:?}, got {} {:?}",
+            expected.1,
+            got.0,
+            got.1
         );
         let part = |first_row: usize, rows: usize, dtype: DType| {
             let (address, each) =

@@ -1,8 +1,7 @@
 //! Attention over the union of disjoint sets of keys, from the output and the LSE of each set.
 
 use super::Layout;
-use super::passes::ensure_like;
-use super::problem::ensure_float;
+use crate::check::{ensure_float, ensure_like};
 use crate::{DType, Result, View, ensure};
 
 /// An output and its LSE, or their gradients.
@@ -15,7 +14,7 @@ pub struct Part {
 /// Checked parts. Here and in the passes, an `out` is (batch, tokens, heads, dim) and an `lse` (batch, tokens, heads).
 #[derive(Clone, Debug)]
 pub struct MergeProblem {
-    /// At least one. The output of a part whose LSE is −∞ is not felt.
+    /// At least one. The output of a part whose LSE is −∞ is ignored, even if it is NaN.
     pub parts: Vec<Part>,
     /// Dense results at address 0, in the caller's order; the output in the first part's stride order.
     pub layouts: Part,
@@ -28,7 +27,7 @@ impl MergeProblem {
         ensure!(
             !outs.is_empty() && outs.len() == lses.len(),
             Value,
-            "there are {} outs and {} lses; each out needs its LSE, and there must be at least one",
+            "expected at least one out, and an LSE for each, got {} outs and {} lses",
             outs.len(),
             lses.len()
         );
@@ -38,7 +37,7 @@ impl MergeProblem {
             matches!(shape, [_, _, _, dim] | [_, _, dim] if *dim > 0)
                 && shape.iter().all(|&extent| extent <= super::MAX_LENGTH),
             Value,
-            "outs[0] has shape {shape:?}; an output of attention would fit: 4 axes, or (tokens, heads, dim)"
+            "expected outs[0] to be an output of attention, of 4 axes or (tokens, heads, dim), got shape {shape:?}"
         );
         let ordered = layout.in_token_order(first);
         let rows = [0, 2, 1].map(|axis| ordered.shape()[axis]);
@@ -97,7 +96,7 @@ impl MergeBackward {
     /// All are in the caller's order.
     pub fn new(problem: MergeProblem, merged: Part, grad: Part, gradients: &[Part]) -> Result<Self> {
         let (count, parts) = (gradients.len(), problem.parts.len());
-        ensure!(count == parts, Value, "there are {count} gradients for {parts} parts; they must agree");
+        ensure!(count == parts, Value, "expected a gradient for each of {parts} parts, got {count}");
         let gradients =
             gradients.iter().map(|&part| problem.checked(["a gradient"; 2], part)).collect::<Result<_>>()?;
         let (merged, grad) = (problem.checked(["out", "lse"], merged)?, problem.checked(["grad", "grad_lse"], grad)?);

@@ -15,10 +15,9 @@ pub mod score_mod;
 mod slots;
 
 pub use cached::{Cache, Cached, CachedProblem, QueryPositions, Rotary};
-pub use call::{Call, Causal, Layout, Seed};
+pub use call::{Call, Causal, KeyRange, Layout, Offsets, Seed};
 pub use geometry::{Sequence, Sequences, Window};
 pub use merge::{Merge, MergeBackward, MergeProblem, Part};
-pub(crate) use passes::ensure_like;
 pub use passes::{Backward, BackwardViews, Forward, Saved};
 pub use problem::{Dropout, MAX_LENGTH, Mask, Problem, Sizes};
-pub use slots::Located;
+pub use slots::{Located, Place};

@@ -1,6 +1,7 @@
 //! A problem together with the tensors that one pass reads and writes.
 
 use super::Problem;
+use crate::check::ensure_like;
 use crate::{DType, Result, View, ensure};
 
 /// Layouts at address 0, in the caller's order, for whoever allocates the results.
@@ -21,25 +22,19 @@ impl Problem {
         View::contiguous("lse", 0, DType::F32, &shape[usize::from(self.is_packed())..])
     }
 
-    /// The LSE's layout with one more axis of 2: each row's maximum and log-sum, in units of the path's choosing.
+    /// The LSE's layout with one more axis of 2: each row's maximum and the log of its row sum, in units that
+    /// the path chooses.
     pub fn statistics_layout(&self) -> Result<View> {
         let shape = [self.sizes.batch, self.sizes.heads, self.sizes.queries, 2];
         View::contiguous("statistics", 0, DType::F32, &shape[usize::from(self.is_packed())..])
     }
 }
 
-pub(crate) fn ensure_like(name: &str, view: &View, layout: &View) -> Result<()> {
-    ensure!(view.dtype == layout.dtype, Type, "{name} is {}; it must be {}", view.dtype, layout.dtype);
-    let (shape, wanted) = (view.shape(), layout.shape());
-    ensure!(shape == wanted, Value, "{name} has shape {shape:?}; it must be {wanted:?}");
-    Ok(())
-}
-
 fn contiguous_address(name: &str, view: &View, layout: &View) -> Result<u64> {
     ensure_like(name, view, layout)?;
     let same =
         (0..view.shape().len()).all(|axis| view.shape()[axis] < 2 || view.strides()[axis] == layout.strides()[axis]);
-    ensure!(same || view.elements() == 0, Value, "{name} has strides {:?}; it must be contiguous", view.strides());
+    ensure!(same || view.elements() == 0, Value, "expected {name} to be contiguous, got strides {:?}", view.strides());
     Ok(view.address)
 }
 
@@ -108,7 +103,7 @@ impl Backward {
         let rows =
             |name, view: &View| ensure_like(name, view, &problem.lse_layout()?).map(|()| view.broadcastable::<3>());
         let gradient_of = |name: &str, gradient: View, input: Option<View>| {
-            ensure!(input.is_some(), Value, "the gradient of {name} is wanted, but the call has no {name}");
+            ensure!(input.is_some(), Value, "expected {name} in a call that asks for its gradient, got none");
             input.map_or(Ok(()), |input| ensure_like(&format!("the gradient of {name}"), &gradient, &input))?;
             Ok(gradient)
         };

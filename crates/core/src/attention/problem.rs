@@ -1,6 +1,7 @@
 //! The checks that turn a call into a problem. No path repeats them.
 
-use super::{Call, Causal, Layout, Seed, Sequences, Window, mask_blocks};
+use super::{Call, Causal, KeyRange, Layout, Offsets, Seed, Sequences, Window, mask_blocks};
+use crate::check::{ensure_dtype, ensure_float, ensure_same_dtype, ensure_shape};
 use crate::{DType, Result, View, ensure};
 
 /// The most tokens, heads or batch entries, and the largest diagonal. Sums of a few of them fit 32 bits.
@@ -23,7 +24,7 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    /// Query heads that share a key head: head `h` reads key head `h / group`.
+    /// The GQA group size: query head `h` reads KV head `h / group`.
     pub fn group(&self) -> usize {
         (self.heads / self.kv_heads.max(1)).max(1)
     }
@@ -44,9 +45,9 @@ pub struct Mask {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Dropout {
-    /// A weight whose [`word`](super::dropout::word) is below this is dropped.
+    /// A probability whose [`word`](super::dropout::word) is below this is dropped.
     pub threshold: u32,
-    /// What kept weights are multiplied by: 1 / (1 − p), or 0 when p is 1.
+    /// What kept probabilities are multiplied by: 1 / (1 − p), or 0 when p is 1.
     pub gain: f64,
     pub seed: Seed,
 }
@@ -80,31 +81,25 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(call: &Call) -> Result<Self> {
-        let (packed, dtype) = (call.offsets.is_some(), call.q.dtype);
-        ensure!(dtype.is_float(), Type, "q is {dtype}; it must be float16, bfloat16 or float32");
+        let dtype = call.q.dtype;
+        ensure_float("q", &call.q)?;
         for (name, view) in [("q", &call.q), ("k", &call.k), ("v", &call.v)] {
-            ensure!(view.dtype == dtype, Type, "{name} is {} but q is {dtype}; they must agree", view.dtype);
-            let (rank, axes) = match (packed, call.layout) {
+            ensure_same_dtype(name, view, "q", dtype)?;
+            let (rank, axes) = match (call.offsets.is_some(), call.layout) {
                 (true, _) => (3, "(tokens, heads, dim)"),
                 (false, Layout::Bshd) => (4, "(batch, sequence, heads, dim)"),
                 (false, Layout::Bhsd) => (4, "(batch, heads, sequence, dim)"),
             };
-            let shape = view.shape();
-            ensure!(shape.len() == rank, Value, "{name} has shape {shape:?}; it must have the {rank} axes {axes}");
-            ensure!(
-                shape.iter().all(|&extent| extent <= MAX_LENGTH),
-                Value,
-                "{name} has shape {shape:?}; no axis may exceed {MAX_LENGTH}"
-            );
+            ensure_axes(name, view, rank, axes)?;
         }
         let [q, k, v] = [call.q, call.k, call.v].map(|view| call.layout.in_token_order(&view));
         let mut sizes = sizes(&q, &k, &v)?;
         let sequences = sequences(call, &mut sizes)?;
         let scale = call.scale.unwrap_or(1.0 / (sizes.dim as f64).sqrt());
-        ensure!((scale as f32).is_finite(), Value, "scale is {scale:?}; it must be a finite float32");
+        ensure!((scale as f32).is_finite(), Value, "expected scale to be a finite float32, got {scale:?}");
         if let Some(softcap) = call.softcap {
             let fits = softcap > 0.0 && (softcap as f32).is_normal();
-            ensure!(fits, Value, "softcap is {softcap:?}; it must be a positive, finite float32, or left out");
+            ensure!(fits, Value, "expected softcap to be a positive, finite float32, got {softcap:?}");
         }
         Ok(Self {
             dtype,
@@ -156,46 +151,52 @@ fn sizes(q: &View, k: &View, v: &View) -> Result<Sizes> {
     let [batch, queries, heads, dim] = extents(q);
     let [key_batch, keys, kv_heads, key_dim] = extents(k);
     let [value_batch, values, value_heads, value_dim] = extents(v);
-    ensure!(key_batch == batch, Value, "k has batch size {key_batch} but q has {batch}; they must agree");
-    ensure!(value_batch == batch, Value, "v has batch size {value_batch} but q has {batch}; they must agree");
-    ensure!(values == keys, Value, "k has length {keys} but v has length {values}; they must agree");
-    ensure!(value_heads == kv_heads, Value, "k has {kv_heads} heads but v has {value_heads}; they must agree");
+    ensure!(key_batch == batch, Value, "expected k to have q's batch size {batch}, got {key_batch}");
+    ensure!(value_batch == batch, Value, "expected v to have q's batch size {batch}, got {value_batch}");
+    ensure!(values == keys, Value, "expected v to have k's length {keys}, got {values}");
+    ensure!(value_heads == kv_heads, Value, "expected v to have k's {kv_heads} heads, got {value_heads}");
     ensure!(
         heads.is_multiple_of(kv_heads),
         Value,
-        "q has {heads} heads but k and v have {kv_heads}; q's heads must be a multiple of theirs"
+        "expected q's heads to be a multiple of the {kv_heads} KV heads, got {heads}"
     );
-    ensure!(key_dim == dim, Value, "k has head dim {key_dim} but q has {dim}; they must agree");
-    ensure!(dim > 0, Value, "q and k have head dim 0; it must be at least 1");
-    ensure!(value_dim > 0, Value, "v has head dim 0; it must be at least 1");
+    ensure!(key_dim == dim, Value, "expected k to have q's head dim {dim}, got {key_dim}");
+    ensure!(dim > 0, Value, "expected q and k to have a head dim of at least 1, got 0");
+    ensure!(value_dim > 0, Value, "expected v to have a head dim of at least 1, got 0");
     Ok(Sizes { batch, sequences: batch, queries, keys, heads, kv_heads, dim, value_dim })
 }
 
 fn sequences(call: &Call, sizes: &mut Sizes) -> Result<Sequences> {
     let entries = |name: &str, view: &View| {
-        ensure!(view.dtype == DType::I32, Type, "{name} is {}; it must be int32", view.dtype);
-        ensure!(view.shape().len() == 1, Value, "{name} has shape {:?}; it must have one axis", view.shape());
+        ensure_dtype(name, view, DType::I32)?;
+        ensure!(view.shape().len() == 1, Value, "expected {name} to have one axis, got shape {:?}", view.shape());
         Ok(view.shape()[0])
     };
-    if let Some([query_offsets, key_offsets]) = call.offsets {
-        for (name, given) in [("key_range", call.key_range.is_some()), ("mask", call.mask.is_some())] {
-            ensure!(!given, Value, "{name} does not apply to packed sequences; use a padded batch");
+    if let Some(Offsets { queries: query_offsets, keys: key_offsets }) = call.offsets {
+        for (name, given) in
+            [("key_range", call.key_range.is_some()), ("mask", call.mask.is_some()), ("bias", call.bias.is_some())]
+        {
+            ensure!(!given, Value, "expected a padded batch with {name}, got packed sequences");
         }
-        ensure!(call.bias.is_none(), Value, "bias does not apply to packed sequences; use a padded batch");
         let (count, key_count) = (entries("cu_seqlens_q", &query_offsets)?, entries("cu_seqlens_k", &key_offsets)?);
         ensure!(
             count == key_count && (1..=MAX_LENGTH).contains(&count),
             Value,
-            "cu_seqlens_q has {count} entries and cu_seqlens_k has {key_count}; each needs one more than there are \
-             sequences, and at most {MAX_LENGTH}"
+            "expected cu_seqlens_q and cu_seqlens_k to have an entry for each sequence and one more, at most \
+             {MAX_LENGTH}, got {count} and {key_count} entries"
         );
         sizes.sequences = count - 1;
         return Ok(Sequences::Packed { query_offsets, key_offsets });
     }
-    let Some([start, end]) = call.key_range else { return Ok(Sequences::Dense) };
+    let Some(KeyRange { start, end }) = call.key_range else { return Ok(Sequences::Dense) };
     for (name, view) in [("key_range's start", &start), ("key_range's end", &end)] {
         let count = entries(name, view)?;
-        ensure!(count == sizes.batch, Value, "{name} has {count} entries; the batch size {} would fit", sizes.batch);
+        ensure!(
+            count == sizes.batch,
+            Value,
+            "expected {name} to have the batch size {}, got {count} entries",
+            sizes.batch
+        );
     }
     Ok(Sequences::Padded { start, end })
 }
@@ -203,25 +204,33 @@ fn sequences(call: &Call, sizes: &mut Sizes) -> Result<Sequences> {
 fn diagonal(call: &Call) -> Result<Option<i32>> {
     let top_left = call.causal == Causal::TopLeft;
     let Some(diagonal) = call.diagonal else { return Ok(top_left.then_some(0)) };
-    ensure!(!top_left || diagonal == 0, Value, "diagonal is {diagonal}, but top-left causal means 0; give just one");
+    ensure!(!top_left || diagonal == 0, Value, "expected no diagonal or 0 with top-left causal, got {diagonal}");
     ensure!(
         diagonal.unsigned_abs() <= MAX_LENGTH as u64,
         Value,
-        "diagonal is {diagonal}; it must lie within ±{MAX_LENGTH}"
+        "expected diagonal within ±{MAX_LENGTH}, got {diagonal}"
     );
     Ok(Some(diagonal as i32))
 }
 
 fn window(call: &Call) -> Result<Window> {
     let [left, right] = call.window;
-    ensure!(left >= -1 && right >= -1, Value, "window is ({left}, {right}); a side is 0 or more, or -1 for unbounded");
+    ensure!(
+        left >= -1 && right >= -1,
+        Value,
+        "expected window sides of 0 or more, or -1 for unbounded, got ({left}, {right})"
+    );
     // No key is further than this from a query's own.
     let side = |keys: i64| (0..2 * MAX_LENGTH as i64).contains(&keys).then_some(keys as u32);
     Ok(Window { left: side(left), right: if call.causal == Causal::No { side(right) } else { Some(0) } })
 }
 
-pub(super) fn ensure_float(name: &str, view: &View) -> Result<()> {
-    ensure!(view.dtype.is_float(), Type, "{name} is {}; it must be float16, bfloat16 or float32", view.dtype);
+/// `axes` names the `rank` axes, for the error.
+pub(super) fn ensure_axes(name: &str, view: &View, rank: usize, axes: &str) -> Result<()> {
+    let shape = view.shape();
+    ensure!(shape.len() == rank, Value, "expected {name} to have the {rank} axes {axes}, got shape {shape:?}");
+    let fits = shape.iter().all(|&extent| extent <= MAX_LENGTH);
+    ensure!(fits, Value, "expected {name} to have no axis above {MAX_LENGTH}, got shape {shape:?}");
     Ok(())
 }
 
@@ -231,14 +240,14 @@ fn alibi(slopes: &View, &Sizes { sequences, heads, .. }: &Sizes) -> Result<View>
     ensure!(
         shape == [heads] || shape == [sequences, heads] || shape == [1, heads],
         Value,
-        "alibi has shape {shape:?}; (heads) = [{heads}] or (batch, heads) = [{sequences}, {heads}] would fit"
+        "expected alibi of shape (heads) = [{heads}] or (batch, heads) = [{sequences}, {heads}], got {shape:?}"
     );
     Ok(slopes.broadcastable::<2>())
 }
 
 fn sinks(logits: &View, &Sizes { heads, .. }: &Sizes) -> Result<View> {
     ensure_float("sinks", logits)?;
-    ensure!(logits.shape() == [heads], Value, "sinks has shape {:?}; (heads) = [{heads}] would fit", logits.shape());
+    ensure_shape("sinks", logits, &[heads])?;
     Ok(*logits)
 }
 
@@ -247,7 +256,7 @@ fn broadcast_to_scores(name: &str, view: &View, sizes: &Sizes) -> Result<View> {
     ensure!(
         broadcast.shape().iter().zip(scores).all(|(&own, full)| own == 1 || own == full),
         Value,
-        "{name} has shape {:?}, which does not broadcast to (batch, heads, queries, keys) = {scores:?}",
+        "expected {name} to broadcast to (batch, heads, queries, keys) = {scores:?}, got shape {:?}",
         view.shape()
     );
     Ok(broadcast)
@@ -266,14 +275,14 @@ fn bias(terms: &View, sizes: &Sizes) -> Result<View> {
 
 fn dropout(call: &Call) -> Result<Option<Dropout>> {
     let probability = call.dropout;
-    ensure!((0.0..=1.0).contains(&probability), Value, "dropout is {probability}; it must lie between 0 and 1");
+    ensure!((0.0..=1.0).contains(&probability), Value, "expected dropout between 0 and 1, got {probability}");
     if probability == 0.0 {
         return Ok(None);
     }
-    ensure!(call.seed.is_some(), Value, "dropout is {probability} but there is no seed; give one");
+    ensure!(call.seed.is_some(), Value, "expected a seed for dropout {probability}, got no seed");
     if let Some(Seed::Stored(seed)) = call.seed {
-        ensure!(seed.dtype == DType::I64, Type, "seed is {}; it must be int64", seed.dtype);
-        ensure!(seed.elements() == 1, Value, "seed has shape {:?}; it must hold one element", seed.shape());
+        ensure_dtype("seed", &seed, DType::I64)?;
+        ensure!(seed.elements() == 1, Value, "expected seed to hold one element, got shape {:?}", seed.shape());
     }
     let threshold = (probability * 2f64.powi(32)).round() as u32;
     let gain = if probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 };

@@ -2,9 +2,7 @@
 //!
 //! This is the only place that holds the formula. The reference and every kernel evaluate its [`Program`].
 
-use std::sync::OnceLock;
-
-use undivided_expr::{Expr, Leaf, Program};
+use undivided_expr::{Expr, LazyProgram, Leaf, Program};
 
 use super::Problem;
 use crate::View;
@@ -63,13 +61,13 @@ fn program([has_softcap, has_bias, has_alibi]: [bool; OPTIONS]) -> Program {
 
 impl Problem {
     pub fn score_mod(&self) -> ScoreMod<'_> {
-        static PROGRAMS: [OnceLock<Program>; 1 << OPTIONS] = [const { OnceLock::new() }; 1 << OPTIONS];
+        static PROGRAMS: [LazyProgram; 1 << OPTIONS] = [const { LazyProgram::new() }; 1 << OPTIONS];
         // Without sequences there may be no slope to read.
         let slopes = self.alibi.as_ref().filter(|_| self.sizes.sequences > 0);
         let options = [self.softcap.is_some(), self.bias.is_some(), slopes.is_some()];
         let index = options.iter().fold(0, |index, &is_on| 2 * index + usize::from(is_on));
         ScoreMod {
-            program: *PROGRAMS[index].get_or_init(|| program(options)),
+            program: PROGRAMS[index].get_or_init(|| program(options)),
             only_scales: index == 0,
             parameters: [self.scale, self.softcap.unwrap_or(1.0)],
             per_head: [slopes],

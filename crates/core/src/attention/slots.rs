@@ -17,28 +17,36 @@ pub struct Located {
     /// The keys that some query sees. No other is read.
     pub seen: Range<usize>,
     page_size: usize,
-    /// The entries of its table that are in use, and the place of the first.
+    /// The entries of its page table that are in use, and the index of the first.
     pages: Vec<i32>,
     first_page: usize,
 }
 
+/// Where a slot lies in the cache.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    /// A row of a contiguous cache is one page.
+    pub page: usize,
+    pub offset: usize,
+}
+
 impl Located {
-    /// The page or row of the cache, and the place in it, of a slot that is seen or appended.
-    pub fn place(&self, slot: usize) -> [usize; 2] {
-        [self.pages[slot / self.page_size - self.first_page] as usize, slot % self.page_size]
+    /// Of a slot that is seen or appended.
+    pub fn place(&self, slot: usize) -> Place {
+        Place { page: self.pages[slot / self.page_size - self.first_page] as usize, offset: slot % self.page_size }
     }
 
-    /// `slots` in runs that each lie in one page: that page, and the places in it.
+    /// `slots` in runs that each lie in one page: that page, and the offsets in it.
     pub fn runs(&self, mut slots: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
         std::iter::from_fn(move || {
-            let [page, first] = (!slots.is_empty()).then(|| self.place(slots.start))?;
+            let Place { page, offset: first } = (!slots.is_empty()).then(|| self.place(slots.start))?;
             let count = slots.len().min(self.page_size - first);
             slots.start += count;
             Some((page, first..first + count))
         })
     }
 
-    /// Where a query sits for its rotation.
+    /// A query's position for RoPE.
     pub fn position(&self, query: usize, positions: QueryPositions) -> usize {
         match positions {
             QueryPositions::Own => (self.appended.end + query).saturating_sub(self.sequence.queries),
@@ -66,7 +74,7 @@ impl CachedProblem {
             ensure!(
                 usize::try_from(start).is_ok_and(|start| start <= appended.end),
                 Value,
-                "starts[{index}] is {start}; it must lie between 0 and the sequence's {} slots in use",
+                "expected starts[{index}] between 0 and the sequence's {} slots in use, got {start}",
                 appended.end
             );
             let keys = appended.end - start as usize;
@@ -95,7 +103,7 @@ impl CachedProblem {
     ) -> Result<(usize, Vec<i32>)> {
         let is_below = |number: i32, count: usize| usize::try_from(number).is_ok_and(|number| number < count);
         let (rows, page_count) = (self.row_count(), self.page_count());
-        ensure!(is_below(row, rows), Value, "rows[{index}] is {row}; the cache has {rows} rows");
+        ensure!(is_below(row, rows), Value, "expected rows[{index}] to be one of the cache's {rows} rows, got {row}");
         let Some(table) = self.cache.pages else { return Ok((0, vec![row])) };
         let used = used.into_iter().filter(|slots| !slots.is_empty());
         let Some(slots) = used.reduce(|one, other| one.start.min(other.start)..one.end.max(other.end)) else {
@@ -108,7 +116,7 @@ impl CachedProblem {
             ensure!(
                 is_below(page, page_count),
                 Value,
-                "pages[{row}, {at}] is {page}; the cache has {page_count} pages"
+                "expected pages[{row}, {at}] to be one of the cache's {page_count} pages, got {page}"
             );
         }
         Ok((first, pages))
@@ -121,7 +129,7 @@ impl CachedProblem {
         ensure!(
             last < rotary.positions(),
             Value,
-            "sequence {} reaches position {last}, but rotary has only {} positions",
+            "expected rotary to cover position {last} of sequence {}, got {} positions",
             located.sequence.index,
             rotary.positions()
         );
@@ -133,13 +141,13 @@ fn appended(index: usize, length: i32, new: usize, capacity: usize) -> Result<Ra
     ensure!(
         usize::try_from(length).is_ok_and(|length| length <= capacity),
         Value,
-        "lengths[{index}] is {length}; it must lie between 0 and the capacity of {capacity}"
+        "expected lengths[{index}] between 0 and the capacity of {capacity}, got {length}"
     );
     let length = length as usize;
     ensure!(
         length + new <= capacity,
         Value,
-        "lengths[{index}] is {length}, so {new} new keys would pass the capacity of {capacity}"
+        "expected lengths[{index}] to leave room for {new} new keys in the capacity of {capacity}, got {length}"
     );
     Ok(length..length + new)
 }

@@ -3,9 +3,8 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 use std::fmt;
 use std::str::FromStr;
-use std::sync::LazyLock;
 
-use undivided_expr::{Expr, Leaf, Program, exact};
+use undivided_expr::{Expr, LazyProgram, Leaf, Program, exact};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -53,17 +52,15 @@ impl Activation {
     /// The activation of input 0.
     #[doc(hidden)]
     pub fn program(self) -> Program {
-        static PROGRAMS: LazyLock<[Program; 4]> =
-            LazyLock::new(|| Activation::ALL.map(|it| Program::new(it.formula())));
-        PROGRAMS[self as usize]
+        static PROGRAMS: [LazyProgram; Activation::ALL.len()] = [const { LazyProgram::new() }; Activation::ALL.len()];
+        PROGRAMS[self as usize].get_or_init(|| Program::new(self.formula()))
     }
 
     /// Input 0, a gradient, times the derivative at input 1.
     #[doc(hidden)]
     pub fn gradient_program(self) -> Program {
-        static PROGRAMS: LazyLock<[Program; 4]> =
-            LazyLock::new(|| Activation::ALL.map(|it| Program::new(Expr::input(0) * it.derivative(Expr::input(1)))));
-        PROGRAMS[self as usize]
+        static PROGRAMS: [LazyProgram; Activation::ALL.len()] = [const { LazyProgram::new() }; Activation::ALL.len()];
+        PROGRAMS[self as usize].get_or_init(|| Program::new(Expr::input(0) * self.derivative(Expr::input(1))))
     }
 
     fn formula(self) -> Expr {
@@ -103,7 +100,7 @@ impl FromStr for Activation {
     fn from_str(text: &str) -> Result<Self> {
         Self::ALL.into_iter().find(|known| known.name() == text).ok_or_else(|| {
             let names = Self::ALL.map(Self::name).join(", ");
-            Error::new(ErrorKind::Value, format!("activation is {text:?}; one of {names} would fit"))
+            Error::new(ErrorKind::Value, format!("expected activation to be one of {names}, got {text:?}"))
         })
     }
 }

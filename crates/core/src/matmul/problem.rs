@@ -1,17 +1,20 @@
 //! The checks that turn a call into a problem. No path repeats them.
 
 use super::Activation;
+use crate::check::{ensure_float, ensure_like, ensure_same_dtype};
 use crate::{DType, Result, View, ensure};
 
-/// The most rows, columns, terms of a sum, or matrices in a batch. Sums of two of them fit 32 bits.
+/// The largest M, N, K or batch size. Sums of two of them fit 32 bits.
 pub const MAX_SIZE: usize = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Sizes {
     pub batch: [usize; 2],
+    /// M.
     pub rows: usize,
-    /// The terms of each sum. With none the sum is 0, and bias and activation still apply.
+    /// K. If it is 0 the accumulators are 0, and bias and activation still apply.
     pub depth: usize,
+    /// N.
     pub columns: usize,
 }
 
@@ -21,13 +24,13 @@ impl Sizes {
         self.batch[0] * self.batch[1]
     }
 
-    /// A multiplication and an addition for each term.
+    /// FLOPs: two for each multiply-add.
     pub fn operations(&self) -> f64 {
         2.0 * self.matrices() as f64 * self.rows as f64 * self.depth as f64 * self.columns as f64
     }
 }
 
-/// A checked product, without a place for its result.
+/// A checked GEMM, without a place for its result.
 #[derive(Clone, Copy, Debug)]
 pub struct Problem {
     pub dtype: DType,
@@ -46,7 +49,8 @@ pub struct Problem {
 }
 
 impl Problem {
-    /// `a · b` with the shapes of `torch.matmul`: leading axes broadcast, and a vector is a row of `a` or a column of `b`.
+    /// `a · b` with the shapes of `torch.matmul`: leading axes broadcast, and a vector is a row of `a` or a column of
+    /// `b`.
     pub fn matmul(a: &View, b: &View) -> Result<Self> {
         Self::new(["a", "b"], a, b, b.shape().len().saturating_sub(2))
     }
@@ -54,35 +58,36 @@ impl Problem {
     /// `activation(x · weightᵀ + bias)`, where `weight` is (out, in) or (in).
     pub fn linear(x: &View, weight: &View, bias: Option<&View>, activation: Option<Activation>) -> Result<Self> {
         let (shape, rank) = (weight.shape(), weight.shape().len());
-        ensure!(matches!(rank, 1 | 2), Value, "weight has shape {shape:?}; it must be (out, in)");
+        ensure!(matches!(rank, 1 | 2), Value, "expected weight of shape (out, in), got {shape:?}");
         let problem = Self::new(["x", "weight"], x, weight, rank - 1)?;
         let columns = problem.sizes.columns;
         let bias = bias.map(|bias| {
             let (dtype, wanted) = (bias.dtype, problem.dtype);
             let fits = dtype == wanted || dtype == DType::F32;
-            ensure!(fits, Type, "bias is {dtype} but x is {wanted}; they must agree, or bias be float32");
+            ensure!(fits, Type, "expected bias to be {wanted} like x, or float32, got {dtype}");
             let fits = matches!(bias.shape(), [] | [1]) || bias.shape() == [columns];
-            ensure!(fits, Value, "bias has shape {:?}; weight's {shape:?} needs [{columns}]", bias.shape());
+            ensure!(fits, Value, "expected bias of shape [{columns}] for weight's {shape:?}, got {:?}", bias.shape());
             View::new("bias", bias.address, dtype, &[columns], bias.broadcastable::<1>().strides())
         });
         Ok(Self { bias: bias.transpose()?, activation, ..problem })
     }
 
-    /// The axis `inner` of `b` is summed over.
+    /// The axis `inner` of `b` is K.
     fn new(names: [&'static str; 2], a: &View, b: &View, inner: usize) -> Result<Self> {
         let ([left, right], dtype) = (names, a.dtype);
         let (a_shape, b_shape) = (a.shape(), b.shape());
-        ensure!(dtype.is_float(), Type, "{left} is {dtype}; float16, bfloat16 or float32 would fit");
-        ensure!(b.dtype == dtype, Type, "{right} is {} but {left} is {dtype}; they must agree", b.dtype);
+        ensure_float(left, a)?;
+        ensure_same_dtype(right, b, left, dtype)?;
         for (name, shape) in [(left, a_shape), (right, b_shape)] {
-            ensure!(!shape.is_empty(), Value, "{name} has no axes; it must have at least one");
+            ensure!(!shape.is_empty(), Value, "expected {name} to have at least one axis, got none");
         }
         let (a_rank, b_rank) = (a_shape.len(), b_shape.len());
         let depth = a_shape[a_rank - 1];
         ensure!(
             depth == b_shape[inner],
             Value,
-            "the inner sizes differ: {left} has {depth} (shape {a_shape:?}) but {right} has {} (shape {b_shape:?})",
+            "expected equal inner sizes, got {depth} in {left} of shape {a_shape:?} and {} in {right} of shape \
+             {b_shape:?}",
             b_shape[inner]
         );
         let from_end = |rank: usize, back: usize| rank.checked_sub(back);
@@ -94,15 +99,14 @@ impl Problem {
             ensure!(
                 of_a == of_b || of_a == 1 || of_b == 1,
                 Value,
-                "the batches of {left} (shape {a_shape:?}) and {right} (shape {b_shape:?}) do not broadcast: {of_a} \
-                 meets {of_b}"
+                "expected batch axes that broadcast, got {left} of shape {a_shape:?} and {right} of shape {b_shape:?}"
             );
             *extent = if of_a == 1 { of_b } else { of_a };
         }
         let (rows, columns) = (a.shape()[2], b.shape()[3]);
         let matrices = batch[0].saturating_mul(batch[1]);
-        for (what, size) in [("rows", rows), ("terms", depth), ("columns", columns), ("matrices", matrices)] {
-            ensure!(size <= MAX_SIZE, Unsupported, "the product has {size} {what}; at most {MAX_SIZE} fit");
+        for (what, size) in [("rows", rows), ("inner elements", depth), ("columns", columns), ("matrices", matrices)] {
+            ensure!(size <= MAX_SIZE, Unsupported, "expected at most {MAX_SIZE} {what} in a matmul, got {size}");
         }
         let spread = |name, view: View| {
             let shape = [batch[0], batch[1], view.shape()[2], view.shape()[3]];
@@ -127,15 +131,12 @@ impl Problem {
         for (extent, _) in [batch[0], batch[1], rows, columns].into_iter().zip(self.kept).filter(|(_, kept)| *kept) {
             (shape[rank], rank) = (extent, rank + 1);
         }
-        View::contiguous("the product", 0, self.dtype, &shape[..rank])
+        View::contiguous("out", 0, self.dtype, &shape[..rank])
     }
 
     /// An output in the caller's shape as (batch, batch, rows, columns).
     pub fn with_all_axes(&self, out: &View) -> Result<View> {
-        let layout = self.output_layout()?;
-        ensure!(out.dtype == self.dtype, Type, "out is {}; it must be {}", out.dtype, self.dtype);
-        let (shape, wanted) = (out.shape(), layout.shape());
-        ensure!(shape == wanted, Value, "out has shape {shape:?}; it must be {wanted:?}");
+        ensure_like("out", out, &self.output_layout()?)?;
         let mut axes = 0..;
         Ok(out.rearranged(self.kept.map(|kept| if kept { axes.next() } else { None })))
     }

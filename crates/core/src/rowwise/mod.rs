@@ -7,7 +7,7 @@ mod axes;
 use axes::Axes;
 use undivided_expr::Program;
 
-use crate::attention::ensure_like;
+use crate::check::{ensure_float, ensure_like, ensure_same_dtype};
 use crate::matmul::Activation;
 use crate::{DType, Error, Result, View, ensure};
 
@@ -17,7 +17,8 @@ use crate::{DType, Error, Result, View, ensure};
 pub enum Algorithm {
     /// One thread of the CPU, or one block of the GPU, takes a whole row.
     Row,
-    /// A row is taken in pieces, whose maxima and sums are merged. Threads or blocks can then share it.
+    /// Online softmax: a row is cut into parts, whose maxima and sums are merged. Threads or blocks can
+    /// then share it.
     Online,
 }
 
@@ -44,7 +45,7 @@ pub enum Operation {
     /// One number for each row: the gradient of an operand of `add` that was broadcast.
     Sum,
     Activate(Activation),
-    /// From `grad` and the activation's argument: `grad` times the slope there.
+    /// From `grad` and the activation's argument: `grad` times the derivative there.
     ActivationGradient(Activation),
 }
 
@@ -123,7 +124,11 @@ impl Pass {
         // As in torch, a tensor without axes is a row of one.
         let rank = shape.len().max(1) as i64;
         let (lowest, highest) = (-rank, rank - 1);
-        ensure!((lowest..=highest).contains(&dim), Value, "dim is {dim}; shape {shape:?} takes {lowest} to {highest}");
+        ensure!(
+            (lowest..=highest).contains(&dim),
+            Value,
+            "expected dim from {lowest} to {highest} for shape {shape:?}, got {dim}"
+        );
         let is_along = |axis| axis == dim.rem_euclid(rank) as usize;
         let [rows, along] = Axes::of(shape, views).parted(is_along);
         Ok(Self { algorithm: options.algorithm, ..Self::new(operation, rows.merged(2), along, views)? })
@@ -221,15 +226,9 @@ pub fn softmax_layout(name: &str, like: &View) -> Result<View> {
 /// For `x + y`: dense, at address 0, in the stride order of the first operand that has the result's shape.
 pub fn add_layout(x: &View, y: &View) -> Result<View> {
     ensure_float("x", x)?;
-    ensure!(y.dtype == x.dtype, Type, "y is {} but x is {}; they must agree", y.dtype, x.dtype);
+    ensure_same_dtype("y", y, "x", x.dtype)?;
     let shape = broadcast(x.shape(), y.shape());
-    ensure!(
-        shape.is_some(),
-        Value,
-        "x has shape {:?} and y has {:?}; counted from the end, each two extents must be equal or one of them 1",
-        x.shape(),
-        y.shape()
-    );
+    ensure!(shape.is_some(), Value, "expected x and y to broadcast, got shapes {:?} and {:?}", x.shape(), y.shape());
     let shape = shape.unwrap_or_default();
     let model = [x, y].into_iter().find(|operand| operand.shape() == shape);
     model.map_or_else(|| View::contiguous("x + y", 0, x.dtype, &shape), |model| Ok(dense_like(model)))
@@ -251,11 +250,6 @@ fn broadcast(first: &[usize], second: &[usize]) -> Option<Vec<usize>> {
 fn ensure_summable(grad: &View, shape: &[usize]) -> Result<()> {
     let given = grad.shape();
     let fits = broadcast(given, shape).is_some_and(|both| both == given);
-    ensure!(fits, Value, "shape {shape:?} does not broadcast to grad's, {given:?}");
+    ensure!(fits, Value, "expected a shape that broadcasts to grad's {given:?}, got {shape:?}");
     ensure_float("grad", grad)
-}
-
-fn ensure_float(name: &str, view: &View) -> Result<()> {
-    ensure!(view.dtype.is_float(), Type, "{name} is {}; float16, bfloat16 or float32 would fit", view.dtype);
-    Ok(())
 }

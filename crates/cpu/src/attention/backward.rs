@@ -1,5 +1,5 @@
 //! The backward pass. A task holds its panels' dq while the blocks of keys pass by, and adds to each block's dk and dv
-//! in its [turn](super::turns).
+//! in the order that its [semaphore](super::semaphores) sets.
 
 use std::ops::Range;
 
@@ -11,12 +11,12 @@ use super::ranges::{blocks_in_reach, for_each_gap, shifted};
 use super::schedule::{Schedule, list_sequences, threads_for};
 use super::score_gradient::{PanelInputs, ScoreGradient};
 use super::scores::{ScoreTiles, Scoring};
+use super::semaphores::Semaphores;
 use super::task::{Step, Task, Traffic};
-use super::turns::Turns;
 use crate::memory::{Memory, Scratch};
-use crate::pool::{Claims, Team};
+use crate::pool::{TaskQueue, Team};
 use crate::simd::Simd;
-use crate::simd::product::Old;
+use crate::simd::gemm::Beta;
 use crate::tile::{Tile, tile_bytes};
 use crate::tuning::{Footprint, KEY_BLOCK, PANEL};
 
@@ -26,14 +26,14 @@ pub fn backward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Backward) 
     let scoring = Scoring::new(memory, team, problem, matches!(views.saved, Saved::Lse(_)))?;
     let threads = threads_for(problem, &sequences, 5, team.threads);
     let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(&scoring))?.in_order();
-    let sums = KeySums::new(pass, &sequences, schedule.splits_kv_heads)?;
+    let accum = DkvAccum::new(pass, &sequences, schedule.splits_kv_heads)?;
 
     clear_unreached(memory, pass, &sequences);
-    team.share(schedule.tasks, schedule.threads, &|claims| {
+    team.share(schedule.tasks, schedule.threads, &|queue| {
         let mut worker = Worker::new(simd, &scoring, schedule.panels_per_task)?;
-        claims
+        queue
             .filter_map(|number| schedule.task(number))
-            .for_each(|task| worker.run(&scoring, views, &sums, &task, claims));
+            .for_each(|task| worker.run(&scoring, views, &accum, &task, queue));
         Ok(())
     })?;
     if let Some(dbias) = &views.dbias {
@@ -63,27 +63,27 @@ fn clear_unreached(memory: Memory, Backward { problem, views, .. }: &Backward, s
     }
 }
 
-/// Where dk and dv wait in f32 between one task's turn and the next.
-struct KeySums {
+/// Where dk and dv are accumulated in f32 across tasks.
+struct DkvAccum {
     dk: View,
     dv: View,
-    turns: Turns,
+    semaphores: Semaphores,
     _scratch: Option<[Scratch; 2]>,
 }
 
-impl KeySums {
+impl DkvAccum {
     fn new(Backward { problem, views, .. }: &Backward, sequences: &[Sequence], shared: bool) -> Result<Self> {
         let Sizes { batch, keys, kv_heads, dim, value_dim, .. } = problem.sizes;
-        let turns = Turns::new(sequences, kv_heads)?;
+        let semaphores = Semaphores::new(sequences, kv_heads)?;
         if problem.dtype == DType::F32 || !shared {
-            return Ok(Self { dk: views.dk, dv: views.dv, turns, _scratch: None });
+            return Ok(Self { dk: views.dk, dv: views.dv, semaphores, _scratch: None });
         }
         let scratch = |width| {
             let by_head = View::contiguous("k", 0, DType::F32, &[batch, kv_heads, keys, width])?;
             Scratch::new(by_head.rearranged([0, 2, 1, 3].map(Some)))
         };
         let (dk, dv) = (scratch(dim)?, scratch(value_dim)?);
-        Ok(Self { dk: dk.view, dv: dv.view, turns, _scratch: Some([dk, dv]) })
+        Ok(Self { dk: dk.view, dv: dv.view, semaphores, _scratch: Some([dk, dv]) })
     }
 }
 
@@ -96,7 +96,7 @@ struct Worker<S: Simd> {
     dk: Tile<S>,
     dv: Tile<S>,
     scores: ScoreGradient<S>,
-    /// k and the scores' gradient are each summed in both directions.
+    /// k and dS are each needed both K-major and MN-major.
     spare_k: Tile<S>,
     spare_gradient: Tile<S>,
 }
@@ -127,32 +127,32 @@ impl<S: Simd> Worker<S> {
         })
     }
 
-    fn run(&mut self, scoring: &Scoring, views: &BackwardViews, sums: &KeySums, task: &Task, claims: Claims) {
+    fn run(&mut self, scoring: &Scoring, views: &BackwardViews, accum: &DkvAccum, task: &Task, queue: TaskQueue) {
         let (memory, problem) = (scoring.memory, scoring.problem);
         for step in task.steps() {
             let block = &step.block;
             let rows_of = |view| task.key_rows(memory, view, block);
             let is_seen = task.panels().any(|panel| scoring.keys_to_score(&panel, block).is_some());
-            let turn = if block.is_empty() { None } else { sums.turns.take(task, block, claims) };
-            if !claims.goes_on() {
+            let permit = if block.is_empty() { None } else { accum.semaphores.acquire(task, block, queue) };
+            if !queue.is_running() {
                 return;
             }
-            // A hidden block only passes its turn on, unless that must start or finish the sums.
-            let turn = turn.filter(|turn| is_seen || turn.is_first || turn.is_last);
-            if turn.as_ref().is_some_and(|turn| turn.is_first) {
+            // A hidden block only releases its semaphore, unless this task must zero or store the accumulators.
+            let permit = permit.filter(|permit| is_seen || permit.is_first || permit.is_last);
+            if permit.as_ref().is_some_and(|permit| permit.is_first) {
                 self.dk.reset(block.len(), problem.sizes.dim, 0.0);
                 self.dv.reset(block.len(), problem.sizes.value_dim, 0.0);
-            } else if turn.is_some() {
-                rows_of(&sums.dk).load(&mut self.dk);
-                rows_of(&sums.dv).load(&mut self.dv);
+            } else if permit.is_some() {
+                rows_of(&accum.dk).load(&mut self.dk);
+                rows_of(&accum.dv).load(&mut self.dv);
             }
-            self.add_block(scoring, views, sums, task, &step, is_seen);
-            let Some(turn) = turn else { continue };
-            if turn.is_last {
+            self.add_block(scoring, views, accum, task, &step, is_seen);
+            let Some(permit) = permit else { continue };
+            if permit.is_last {
                 self.dk.scale_rows(|_| problem.scale as f32);
             }
-            rows_of(if turn.is_last { &views.dk } else { &sums.dk }).store(&self.dk);
-            rows_of(if turn.is_last { &views.dv } else { &sums.dv }).store(&self.dv);
+            rows_of(if permit.is_last { &views.dk } else { &accum.dk }).store(&self.dk);
+            rows_of(if permit.is_last { &views.dv } else { &accum.dv }).store(&self.dv);
         }
     }
 
@@ -161,7 +161,7 @@ impl<S: Simd> Worker<S> {
         &mut self,
         scoring: &Scoring,
         views: &BackwardViews,
-        sums: &KeySums,
+        accum: &DkvAccum,
         task: &Task,
         step: &Step,
         is_seen: bool,
@@ -171,12 +171,12 @@ impl<S: Simd> Worker<S> {
         let block = if is_seen { step.block.clone() } else { 0..0 };
         task.key_rows(memory, &problem.k, &block).load(k);
         task.key_rows(memory, &problem.v, &block).load(v);
-        let [k_across, k_down] = k.ready_to_sum_both_ways(spare_k);
-        v.ready_to_sum_across();
+        let [k_major, k_mn_major] = k.pack_both_majors(spare_k);
+        v.pack_k_major();
         let traffic = Traffic {
             memory,
             panel_inputs: &[&views.out, &views.grad, &problem.q],
-            block_inputs: &[&problem.k, &problem.v, &sums.dk, &sums.dv],
+            block_inputs: &[&problem.k, &problem.v, &accum.dk, &accum.dv],
             panel_output: &views.dq,
         };
         for (number, (panel, (inputs, dq))) in task.panels().zip(panels).enumerate() {
@@ -186,21 +186,22 @@ impl<S: Simd> Worker<S> {
             }
             task.prefetch(step, number, &traffic, &mut scores.tiles.ahead);
             if let Some(keys) = scoring.keys_to_score(&panel, &block) {
-                scores.compute(scoring, &panel, inputs, &keys, [k_across, v]);
-                let ScoreGradient { tiles: ScoreTiles { scores: weights, derivatives, ahead, .. }, gradient, .. } =
-                    scores;
-                weights.ready_to_sum_across();
-                dv.multiply(weights.upright(), &inputs.grad, Old::Kept, ahead);
+                scores.compute(scoring, &panel, inputs, &keys, [k_major, v]);
+                let ScoreGradient {
+                    tiles: ScoreTiles { scores: probabilities, derivatives, ahead, .. }, gradient, ..
+                } = scores;
+                probabilities.pack_k_major();
+                dv.multiply(probabilities.as_a(), &inputs.grad, Beta::One, ahead);
                 if let Some(derivatives) = derivatives {
                     gradient.scale_by(derivatives);
                 }
-                let [gradient_across, gradient_down] = gradient.ready_to_sum_both_ways(spare_gradient);
-                dk.multiply(gradient_across.upright(), &inputs.q, Old::Kept, ahead);
-                dq.multiply(gradient_down.transposed(), k_down, Old::Kept, ahead);
+                let [ds_k_major, ds_mn_major] = gradient.pack_both_majors(spare_gradient);
+                dk.multiply(ds_k_major.as_a(), &inputs.q, Beta::One, ahead);
+                dq.multiply(ds_mn_major.transposed(), k_mn_major, Beta::One, ahead);
             }
             if step.is_last {
-                let shares = inputs.share.floats();
-                dq.scale_rows(|row| if shares[row] == 0.0 { 0.0 } else { problem.scale as f32 });
+                let inverse_sums = inputs.inverse_sum.floats();
+                dq.scale_rows(|row| if inverse_sums[row] == 0.0 { 0.0 } else { problem.scale as f32 });
                 panel.rows(memory, &views.dq).store(dq);
             }
         }

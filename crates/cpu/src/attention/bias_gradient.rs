@@ -8,7 +8,7 @@ use std::ops::Range;
 use undivided_core::attention::{BackwardViews, Sequence, Sizes};
 use undivided_core::{Result, View};
 
-use super::ranges::{pieces, shifted};
+use super::ranges::{chunks, shifted};
 use super::score_gradient::{PanelInputs, ScoreGradient};
 use super::scores::Scoring;
 use super::task::Panel;
@@ -46,7 +46,7 @@ impl Part {
 }
 
 fn panels<'a>(sequence: &'a Sequence, heads: Range<usize>, queries: Range<usize>) -> impl Iterator<Item = Panel<'a>> {
-    heads.flat_map(move |head| pieces(queries.clone(), PANEL).map(move |queries| Panel { sequence, head, queries }))
+    heads.flat_map(move |head| chunks(queries.clone(), PANEL).map(move |queries| Panel { sequence, head, queries }))
 }
 
 pub fn bias_gradient<S: Simd>(
@@ -59,22 +59,22 @@ pub fn bias_gradient<S: Simd>(
     dbias: &View,
 ) -> Result<()> {
     let (memory, problem, sizes, shape) = (scoring.memory, scoring.problem, &scoring.problem.sizes, dbias.shape());
-    team.share(Part::count(shape), threads, &|claims| {
+    team.share(Part::count(shape), threads, &|queue| {
         let (mut inputs, mut scores) = (PanelInputs::new(simd, sizes)?, ScoreGradient::new(simd, scoring)?);
         let (mut k, mut v) = (Tile::new(simd, KEY_BLOCK, sizes.dim)?, Tile::new(simd, KEY_BLOCK, sizes.value_dim)?);
         let (mut sums, mut upright) = (Tile::new(simd, BIAS_SPAN, PANEL)?, Tile::new(simd, PANEL, BIAS_SPAN)?);
-        for number in claims {
+        for number in queue {
             let Part { target, source: [batches, heads, queries, key_tokens] } = Part::new(number, shape, sizes);
             sums.reset(target[3].len(), PANEL, 0.0);
             // With a bias, each batch entry is one sequence, or there are no rows at all.
             let sequences = sequences.get(batches).unwrap_or_default();
             for panel in sequences.iter().flat_map(|sequence| panels(sequence, heads.clone(), queries.clone())) {
-                if !claims.goes_on() {
+                if !queue.is_running() {
                     break;
                 }
                 let Sequence { batch, key_start, keys: length, .. } = *panel.sequence;
                 let in_sequence = |token: usize| token.saturating_sub(key_start).min(length);
-                let blocks = pieces(in_sequence(key_tokens.start)..in_sequence(key_tokens.end), KEY_BLOCK);
+                let blocks = chunks(in_sequence(key_tokens.start)..in_sequence(key_tokens.end), KEY_BLOCK);
                 for (count, keys) in blocks.filter_map(|block| scoring.keys_to_score(&panel, &block)).enumerate() {
                     if count == 0 {
                         inputs.load(scoring, views, &panel, &mut scores);
@@ -82,7 +82,7 @@ pub fn bias_gradient<S: Simd>(
                     let tokens = shifted(&keys, key_start);
                     for (view, tile) in [(&problem.k, &mut k), (&problem.v, &mut v)] {
                         memory.tokens(view, batch, panel.head / sizes.group(), tokens.clone()).load(tile);
-                        tile.ready_to_sum_across();
+                        tile.pack_k_major();
                     }
                     scores.compute(scoring, &panel, &inputs, &keys, [&k, &v]);
                     add_rows(&mut sums, tokens.start - key_tokens.start, &scores.gradient);
@@ -115,7 +115,8 @@ fn add_rows<S: Simd>(sums: &mut Tile<S>, first: usize, rows: &Tile<S>) {
     });
 }
 
-/// A sink is a score whose value is 0, so its gradient is its weight times `0 − mean`, summed over the head's rows.
+/// A sink is a score whose value is 0, so its gradient is its probability times `0 − delta`, summed over the head's
+/// rows.
 pub fn sinks_gradient<S: Simd>(
     simd: S,
     team: &Team,
@@ -126,16 +127,16 @@ pub fn sinks_gradient<S: Simd>(
     [sinks, dsinks]: [&View; 2],
 ) -> Result<()> {
     let (memory, sizes) = (scoring.memory, &scoring.problem.sizes);
-    team.share(sizes.heads, threads, &|claims| {
+    team.share(sizes.heads, threads, &|queue| {
         let (mut inputs, mut spare) = (PanelInputs::new(simd, sizes)?, ScoreGradient::new(simd, scoring)?);
-        for head in claims {
+        for head in queue {
             let (sink, mut total) = (f64::from(memory.get(sinks, &[head])), 0.0);
             for panel in sequences.iter().flat_map(|sequence| panels(sequence, head..head + 1, 0..sequence.queries)) {
                 inputs.load(scoring, views, &panel, &mut spare);
                 for row in 0..panel.queries.len() {
-                    let [maximum, share, mean] =
-                        [&inputs.maximum, &inputs.share, &inputs.mean].map(|tile| f64::from(tile.floats()[row]));
-                    total -= (sink - maximum).exp() * share * mean;
+                    let [maximum, inverse_sum, delta] =
+                        [&inputs.maximum, &inputs.inverse_sum, &inputs.delta].map(|tile| f64::from(tile.floats()[row]));
+                    total -= (sink - maximum).exp() * inverse_sum * delta;
                 }
             }
             memory.set(dsinks, &[head], total as f32);

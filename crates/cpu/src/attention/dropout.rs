@@ -1,4 +1,4 @@
-//! Dropout as a tile of factors: the gain where a weight is kept, and 0 where it is dropped.
+//! Dropout as a tile of factors: the gain where a probability is kept, and 0 where it is dropped.
 
 use std::ops::Range;
 

@@ -9,7 +9,7 @@ use undivided_core::{DType, Result, View};
 use super::schedule::list_sequences;
 use crate::memory::Memory;
 use crate::tile::tile_bytes;
-use crate::tuning::{DECODE_KEYS_PER_QUERY, DECODE_QUERIES, MOST_PARTS, PART_KEYS, SCRATCH_BYTES};
+use crate::tuning::{DECODE_KEYS_PER_QUERY, DECODE_QUERIES, MAX_SPLITS, SCRATCH_BYTES, SPLIT_KEYS};
 
 /// The same pass for the decode kernel, if that can do it and is faster. A dense batch's lengths are read from `keys`.
 pub fn as_decode(memory: Memory, pass: &Forward, keys: &i32) -> Result<Option<Cached>> {
@@ -37,7 +37,7 @@ pub fn as_decode(memory: Memory, pass: &Forward, keys: &i32) -> Result<Option<Ca
 
 fn is_decode_step(Problem { sizes, .. }: &Problem) -> bool {
     // Each split of the keys keeps its queries and outputs until they are combined.
-    let splits = Some((sizes.keys / PART_KEYS).min(MOST_PARTS)).filter(|&splits| splits > 1).unwrap_or(0);
+    let splits = Some((sizes.keys / SPLIT_KEYS).min(MAX_SPLITS)).filter(|&splits| splits > 1).unwrap_or(0);
     let row_bytes = tile_bytes(1, sizes.dim) + tile_bytes(1, sizes.value_dim);
     sizes.rows() > 0
         && sizes.queries <= DECODE_QUERIES

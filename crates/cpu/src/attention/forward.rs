@@ -11,9 +11,9 @@ use super::scores::{ScoreTiles, Scoring};
 use super::softmax::Softmax;
 use super::task::{Panel, Task, Traffic};
 use crate::memory::Memory;
-use crate::pool::{Claims, Team};
+use crate::pool::{TaskQueue, Team};
 use crate::simd::Simd;
-use crate::simd::product::Old;
+use crate::simd::gemm::Beta;
 use crate::tile::{Tile, tile_bytes};
 use crate::tuning::{Footprint, KEY_BLOCK, PANEL};
 
@@ -33,11 +33,9 @@ pub fn forward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Forward) ->
     let scoring = Scoring::new(memory, team, problem, false)?;
     let threads = threads_for(problem, &sequences, 2, team.threads);
     let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(&scoring))?;
-    team.share(schedule.tasks, schedule.threads, &|claims| {
+    team.share(schedule.tasks, schedule.threads, &|queue| {
         let mut worker = Worker::new(simd, &scoring, schedule.panels_per_task)?;
-        claims
-            .filter_map(|number| schedule.task(number))
-            .for_each(|task| worker.run(&scoring, &outputs, &task, claims));
+        queue.filter_map(|number| schedule.task(number)).for_each(|task| worker.run(&scoring, &outputs, &task, queue));
         Ok(())
     })
 }
@@ -80,7 +78,7 @@ impl Outputs {
 struct PanelState<S: Simd> {
     /// Transposed.
     q: Tile<S>,
-    /// Not yet divided by the softmax's sum.
+    /// Not yet divided by the row sum.
     out: Tile<S>,
     softmax: Softmax<S>,
 }
@@ -123,7 +121,7 @@ impl<S: Simd> Worker<S> {
         })
     }
 
-    fn run(&mut self, scoring: &Scoring, outputs: &Outputs, task: &Task, claims: Claims) {
+    fn run(&mut self, scoring: &Scoring, outputs: &Outputs, task: &Task, queue: TaskQueue) {
         let Self { panels, staged_q, k, v, tiles, dropout_factors } = self;
         let Scoring { memory, problem, .. } = *scoring;
         let traffic = Traffic {
@@ -132,12 +130,12 @@ impl<S: Simd> Worker<S> {
             block_inputs: &[&problem.k, &problem.v],
             panel_output: &outputs.out,
         };
-        for step in task.steps().take_while(|_| claims.goes_on()) {
+        for step in task.steps().take_while(|_| queue.is_running()) {
             if task.panels().any(|panel| scoring.keys_to_score(&panel, &step.block).is_some()) {
                 task.key_rows(memory, &problem.k, &step.block).load(k);
-                k.ready_to_sum_across();
+                k.pack_k_major();
                 task.key_rows(memory, &problem.v, &step.block).load(v);
-                v.ready_to_sum_down();
+                v.pack_mn_major();
             }
             for (number, (panel, state)) in task.panels().zip(&mut *panels).enumerate() {
                 if step.is_first {
@@ -146,15 +144,15 @@ impl<S: Simd> Worker<S> {
                 task.prefetch(&step, number, &traffic, &mut tiles.ahead);
                 if let Some(keys) = scoring.keys_to_score(&panel, &step.block) {
                     scoring.score(&panel, &keys, k, &state.q, tiles);
-                    let weights = &mut tiles.scores;
-                    state.softmax.step(weights, scoring.unit);
+                    let probabilities = &mut tiles.scores;
+                    state.softmax.step(probabilities, scoring.unit);
                     if let Some(dropout) = scoring.dropout {
                         dropout.fill(&panel, &keys, dropout_factors);
-                        weights.scale_by(dropout_factors);
+                        probabilities.scale_by(dropout_factors);
                     }
-                    weights.ready_to_sum_down();
-                    let decay = Old::Scaled(state.softmax.decay.floats());
-                    state.out.multiply(weights.transposed(), v, decay, &mut tiles.ahead);
+                    probabilities.pack_mn_major();
+                    let rescale = Beta::PerRow(state.softmax.rescale.floats());
+                    state.out.multiply(probabilities.transposed(), v, rescale, &mut tiles.ahead);
                 }
                 if step.is_last {
                     state.finish(scoring, &panel, outputs);
@@ -168,7 +166,7 @@ impl<S: Simd> PanelState<S> {
     fn start(&mut self, &Scoring { memory, problem, .. }: &Scoring, panel: &Panel, staged: &mut Tile<S>) {
         panel.rows(memory, &problem.q).load(staged);
         self.q.transpose_from(staged);
-        self.q.ready_to_sum_down();
+        self.q.pack_mn_major();
         self.out.reset(panel.queries.len(), problem.sizes.value_dim, 0.0);
         let sink = problem.sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| memory.get(sinks, &[panel.head]));
         self.softmax.start(panel.queries.len(), sink);

@@ -6,7 +6,7 @@ use undivided_core::attention::Mask;
 use undivided_core::attention::mask_blocks::{self, BLOCK, Prepared, SOME_HIDDEN, SOME_SEEN};
 use undivided_core::{Result, View};
 
-use super::ranges::{pieces, shifted};
+use super::ranges::{chunks, shifted};
 use super::task::Panel;
 use crate::memory::{Matrix, Memory, Scratch};
 use crate::pool::Team;
@@ -39,11 +39,11 @@ fn each_block(memory: Memory, team: &Team, values: &View, visit: impl Fn([usize;
     let bands = queries.div_ceil(BLOCK);
     // Scanning a byte takes about as long as four multiply-adds.
     let threads = tuning::threads_for(4 * values.elements() as u64, team.threads);
-    team.share(batches * heads * bands, threads, &|claims| {
-        for task in claims {
+    team.share(batches * heads * bands, threads, &|queue| {
+        for task in queue {
             let (batch, head, band) = (task / bands / heads, task / bands % heads, task % bands);
             let rows = band * BLOCK..queries.min((band + 1) * BLOCK);
-            for (block, columns) in pieces(0..keys, BLOCK).enumerate() {
+            for (block, columns) in chunks(0..keys, BLOCK).enumerate() {
                 let bytes = memory.pairs(values, batch, head, rows.clone(), columns);
                 let (least, greatest) = bytes.byte_range();
                 let entry = (u8::from(greatest != 0) * SOME_SEEN) | (u8::from(least == 0) * SOME_HIDDEN);
@@ -93,7 +93,7 @@ pub fn hide_by_bits<S: Simd>(
     spare: &mut Tile<S>,
 ) {
     let (simd, width, keys) = (scores.simd, scores.width(), shifted(keys, panel.sequence.key_start));
-    for (first, run) in (0..).step_by(KEYS_IN_FLOAT).zip(pieces(keys, KEYS_IN_FLOAT)) {
+    for (first, run) in (0..).step_by(KEYS_IN_FLOAT).zip(chunks(keys, KEYS_IN_FLOAT)) {
         spare.reset(1, panel.queries.len(), 0.0);
         for (number, query) in spare.floats_mut().iter_mut().zip(panel.tokens()) {
             let word = |key: usize| memory.word(bits, &[panel.sequence.batch, panel.head, query, key / BLOCK]);

@@ -42,10 +42,10 @@ fn each_panel<S: Simd, const TILES: usize>(
     let [batch, tokens, heads, dim] = problem.shape();
     let panels = tokens.div_ceil(PANEL);
     let cost = (problem.parts[0].out.elements() as u64).saturating_mul((problem.parts.len() * LOAD_ROWS) as u64);
-    team.share(batch * panels * heads, tuning::threads_for(cost, team.threads), &|claims| {
+    team.share(batch * panels * heads, tuning::threads_for(cost, team.threads), &|queue| {
         let mut tiles = (0..TILES).map(|_| Tile::new(simd, PANEL, dim)).collect::<Result<Vec<_>>>()?;
         let tiles: &mut [_; TILES] = tiles.first_chunk_mut().expect("there are that many");
-        for number in claims {
+        for number in queue {
             let (batch, first, head) = (number / heads / panels, number / heads % panels * PANEL, number % heads);
             work(&Panel { memory, batch, head, tokens: first..tokens.min(first + PANEL) }, tiles.each_mut());
         }

@@ -15,9 +15,9 @@ mod ranges;
 mod schedule;
 mod score_gradient;
 mod scores;
+mod semaphores;
 mod softmax;
 mod task;
-mod turns;
 
 pub use backward::backward;
 pub use cached::cached;

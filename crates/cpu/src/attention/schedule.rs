@@ -1,6 +1,6 @@
 //! Cuts a problem into tasks.
 //!
-//! The panels that read one key head of one sequence form a list: last queries first, since under a causal mask they
+//! The panels that read one KV head of one sequence form a list: last queries first, since under a causal mask they
 //! are the longest, and the heads of the group side by side. A task is a run of that list or, near the end of the
 //! call, a part of one.
 
@@ -46,7 +46,7 @@ pub struct Schedule<'a> {
     pub tasks: usize,
     pub threads: usize,
     pub panels_per_task: usize,
-    /// Whether some key head's list is cut into several tasks.
+    /// Whether some KV head's list is cut into several tasks.
     pub splits_kv_heads: bool,
 }
 
@@ -81,7 +81,7 @@ impl<'a> Schedule<'a> {
         })
     }
 
-    /// Keeps each key head's tasks in the order of its list, so that a task may wait for the panels before its own.
+    /// Keeps each KV head's tasks in the order of its list, so that a task may wait for the panels before its own.
     pub fn in_order(self) -> Self {
         Self { runs_abreast: self.runs_abreast.min(self.kv_heads), ..self }
     }
@@ -108,7 +108,7 @@ impl<'a> Schedule<'a> {
     }
 }
 
-/// The threads worth waking for a pass that does `products` matrix products for each tile of scores.
+/// The threads worth waking for a pass that does `products` GEMMs for each tile of scores.
 pub fn threads_for(problem: &Problem, sequences: &[Sequence], products: u64, most: usize) -> usize {
     tuning::threads_for((work(problem, sequences) / 2).saturating_mul(products), most)
 }

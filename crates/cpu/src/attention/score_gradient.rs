@@ -1,4 +1,4 @@
-//! The weights of a tile and the gradient of its scores, from which every other gradient follows.
+//! P and dS for one tile, from which every other gradient follows.
 
 use std::ops::Range;
 
@@ -7,8 +7,8 @@ use undivided_core::attention::{BackwardViews, Saved, Sizes};
 
 use super::scores::{ScoreTiles, Scoring};
 use super::task::Panel;
+use crate::simd::gemm::Beta;
 use crate::simd::math::Exp;
-use crate::simd::product::Old;
 use crate::simd::{Simd, Vector, vectorized};
 use crate::tile::{Tile, tile_bytes};
 use crate::tuning::{KEY_BLOCK, PANEL};
@@ -19,11 +19,11 @@ pub struct PanelInputs<S: Simd> {
     pub grad: Tile<S>,
     q_transposed: Tile<S>,
     grad_transposed: Tile<S>,
-    /// A weight is `exp(score − maximum) · share`. Empty rows and padding have maximum +∞ and share 0.
+    /// A probability is `exp(score − maximum) · inverse_sum`. Empty rows and padding have maximum +∞ and 0 here.
     pub maximum: Tile<S>,
-    pub share: Tile<S>,
-    /// The weighted mean of the weights' gradients, `grad · out`, less the LSE's gradient.
-    pub mean: Tile<S>,
+    pub inverse_sum: Tile<S>,
+    /// `rowsum(dO ∘ O)`, less the LSE's gradient.
+    pub delta: Tile<S>,
 }
 
 impl<S: Simd> PanelInputs<S> {
@@ -34,8 +34,8 @@ impl<S: Simd> PanelInputs<S> {
             q_transposed: Tile::new(simd, dim, PANEL)?,
             grad_transposed: Tile::new(simd, value_dim, PANEL)?,
             maximum: Tile::new(simd, 1, PANEL)?,
-            share: Tile::new(simd, 1, PANEL)?,
-            mean: Tile::new(simd, 1, PANEL)?,
+            inverse_sum: Tile::new(simd, 1, PANEL)?,
+            delta: Tile::new(simd, 1, PANEL)?,
         })
     }
 
@@ -51,10 +51,10 @@ impl<S: Simd> PanelInputs<S> {
         self.grad_transposed.transpose_from(&self.grad);
         rows_of(&scoring.problem.q).load(&mut self.q);
         self.q_transposed.transpose_from(&self.q);
-        self.mean.reset(1, panel.queries.len(), 0.0);
-        add_column_products(&mut self.mean, &self.grad_transposed, &spare.out_transposed);
+        self.delta.reset(1, panel.queries.len(), 0.0);
+        add_column_products(&mut self.delta, &self.grad_transposed, &spare.out_transposed);
         for tile in [&mut self.q, &mut self.grad, &mut self.q_transposed, &mut self.grad_transposed] {
-            tile.ready_to_sum_down();
+            tile.pack_mn_major();
         }
         self.load_rows(scoring, views, panel, &mut spare.gradient);
     }
@@ -64,30 +64,30 @@ impl<S: Simd> PanelInputs<S> {
         let rows_of = |view| memory.queries(view, panel.sequence.batch, panel.head, panel.tokens());
         if let Some(view) = &views.grad_lse {
             rows_of(view).load(staged);
-            self.mean
+            self.delta
                 .floats_mut()
                 .iter_mut()
                 .zip(&staged.floats()[..queries])
-                .for_each(|(mean, grad_lse)| *mean -= grad_lse);
+                .for_each(|(delta, grad_lse)| *delta -= grad_lse);
         }
         // An LSE is a maximum without a second row of log-sums.
         let (Saved::Statistics(saved) | Saved::Lse(saved)) = &views.saved;
         rows_of(saved).load(staged);
         let (maxima, log_sums) = staged.floats().split_at(staged.width() * S::LANES);
         self.maximum.reset(1, queries, f32::INFINITY);
-        self.share.reset(1, queries, 0.0);
+        self.inverse_sum.reset(1, queries, 0.0);
         for (query, &maximum) in maxima[..queries].iter().enumerate() {
             let log_sum = log_sums.get(query).copied().unwrap_or(0.0);
             if maximum + log_sum == f32::NEG_INFINITY {
-                self.mean.floats_mut()[query] = 0.0;
+                self.delta.floats_mut()[query] = 0.0;
                 continue;
             }
-            (self.maximum.floats_mut()[query], self.share.floats_mut()[query]) = (maximum, (-log_sum).exp());
+            (self.maximum.floats_mut()[query], self.inverse_sum.floats_mut()[query]) = (maximum, (-log_sum).exp());
         }
     }
 }
 
-/// Sums in the product's own order, so that a query with a single key gets a score gradient of exactly 0.
+/// Accumulates in the GEMM's own order, so that a query with a single key gets a score gradient of exactly 0.
 fn add_column_products<S: Simd>(sums: &mut Tile<S>, left: &Tile<S>, right: &Tile<S>) {
     vectorized!(sums.simd, {
         for (left, right) in left.rows().zip(right.rows()) {
@@ -100,7 +100,7 @@ fn add_column_products<S: Simd>(sums: &mut Tile<S>, left: &Tile<S>, right: &Tile
 
 /// A thread's tiles for one block of keys against one panel.
 pub struct ScoreGradient<S: Simd> {
-    /// Its scores become the weights, after dropout.
+    /// Its scores become the probabilities, after dropout.
     pub tiles: ScoreTiles<S>,
     /// With respect to the final scores, and so to the bias.
     pub gradient: Tile<S>,
@@ -123,7 +123,7 @@ impl<S: Simd> ScoreGradient<S> {
             + tile_bytes(2 * KEY_BLOCK + scoring.problem.sizes.value_dim, PANEL)
     }
 
-    /// `k` and `v` start with the rows of `keys`, ready to be summed across.
+    /// `k` and `v` start with the rows of `keys`, packed K-major.
     pub fn compute(
         &mut self,
         scoring: &Scoring,
@@ -134,7 +134,7 @@ impl<S: Simd> ScoreGradient<S> {
     ) {
         let Self { tiles, gradient, dropout_factors, .. } = self;
         scoring.score(panel, keys, k, &inputs.q_transposed, tiles);
-        gradient.multiply(v.upright().first_rows(keys.len()), &inputs.grad_transposed, Old::Dropped, &mut tiles.ahead);
+        gradient.multiply(v.as_a().first_rows(keys.len()), &inputs.grad_transposed, Beta::Zero, &mut tiles.ahead);
         if let Some(dropout) = scoring.dropout {
             dropout.fill(panel, keys, dropout_factors);
             gradient.scale_by(dropout_factors);
@@ -146,17 +146,17 @@ impl<S: Simd> ScoreGradient<S> {
     }
 }
 
-/// Turns scores into weights, and the weights' gradient into the scores'.
+/// Turns S into P, and dP into dS.
 fn through_softmax<S: Simd>(scores: &mut Tile<S>, gradient: &mut Tile<S>, inputs: &PanelInputs<S>, unit: f64) {
     let simd = scores.simd;
     vectorized!(simd, {
         let exp = Exp::new(simd, unit);
         for column in 0..scores.width() {
-            let (maximum, share) = (inputs.maximum.vectors()[column], inputs.share.vectors()[column]);
-            let mean = inputs.mean.vectors()[column];
+            let (maximum, inverse_sum) = (inputs.maximum.vectors()[column], inputs.inverse_sum.vectors()[column]);
+            let delta = inputs.delta.vectors()[column];
             for (scores, gradients) in scores.rows_mut().zip(gradient.rows_mut()) {
-                let weight = exp.of(scores[column] - maximum) * share;
-                (scores[column], gradients[column]) = (weight, weight * (gradients[column] - mean));
+                let probability = exp.of(scores[column] - maximum) * inverse_sum;
+                (scores[column], gradients[column]) = (probability, probability * (gradients[column] - delta));
             }
         }
     });

@@ -17,8 +17,8 @@ use super::task::Panel;
 use crate::memory::Memory;
 use crate::pool::Team;
 use crate::simd::expr::{Evaluator, Source};
+use crate::simd::gemm::Beta;
 use crate::simd::prefetch::Prefetcher;
-use crate::simd::product::Old;
 use crate::simd::{Simd, Vector, lane_numbers, vectorized};
 use crate::tile::{Tile, tile_bytes};
 use crate::tuning::{KEY_BLOCK, PANEL};
@@ -108,7 +108,7 @@ impl<'a> Scoring<'a> {
             self.memory.pairs(view, sequence.batch, panel.head, panel.tokens(), key_tokens).load(staged);
             terms.transpose_from(staged);
         };
-        scores.multiply(k.upright().first_rows(keys.len()), q, Old::Dropped, ahead);
+        scores.multiply(k.as_a().first_rows(keys.len()), q, Beta::Zero, ahead);
         if self.unit != problem.scale || !self.score_mod.only_scales {
             for (view, terms) in self.score_mod.per_score.iter().zip(&mut *terms) {
                 view.inspect(|view| load(view, terms));

@@ -20,26 +20,26 @@ pub fn after_sink(sink: f32) -> (f32, f32) {
 pub struct Softmax<S: Simd> {
     /// The greatest score so far, leaving out NaN.
     pub maximum: Tile<S>,
-    /// Of the weights so far, each relative to the maximum.
+    /// The row sum so far, relative to the maximum.
     pub sum: Tile<S>,
-    /// What the last step multiplied all earlier weights by.
-    pub decay: Tile<S>,
+    /// The last step's factor for the row sum and the output's accumulator.
+    pub rescale: Tile<S>,
 }
 
 impl<S: Simd> Softmax<S> {
     pub fn new(simd: S) -> Result<Self> {
         let row = || Tile::new(simd, 1, PANEL);
-        Ok(Self { maximum: row()?, sum: row()?, decay: row()? })
+        Ok(Self { maximum: row()?, sum: row()?, rescale: row()? })
     }
 
     pub fn start(&mut self, queries: usize, sink: f32) {
         let (maximum, sum) = after_sink(sink);
         self.maximum.reset(1, queries, maximum);
         self.sum.reset(1, queries, sum);
-        self.decay.reshape(1, queries);
+        self.rescale.reshape(1, queries);
     }
 
-    /// Takes in a tile of scores, and turns them into weights relative to the new maximum.
+    /// Takes in a tile of scores, and turns them into probabilities relative to the new maximum.
     pub fn step(&mut self, scores: &mut Tile<S>, unit: f64) {
         let mut column = 0;
         while column < scores.width() {
@@ -68,20 +68,20 @@ impl<S: Simd> Softmax<S> {
                 *base = maximum.max(simd.splat(f32::MIN));
             }
             for row in scores.rows_mut() {
-                let (row, mut weights) = (&mut row[first..][..WIDTH], zeros);
+                let (row, mut probabilities) = (&mut row[first..][..WIDTH], zeros);
                 for column in 0..WIDTH {
-                    weights[column] = row[column] - bases[column];
+                    probabilities[column] = row[column] - bases[column];
                 }
-                let weights = exp.of_each(weights);
+                let probabilities = exp.of_each(probabilities);
                 for column in 0..WIDTH {
-                    (row[column], sums[column]) = (weights[column], sums[column] + weights[column]);
+                    (row[column], sums[column]) = (probabilities[column], sums[column] + probabilities[column]);
                 }
             }
             for (at, column) in (first..first + WIDTH).enumerate() {
                 let (maximum, sum) = (&mut self.maximum.vectors_mut()[column], &mut self.sum.vectors_mut()[column]);
-                let decay = exp.of(*maximum - bases[at]);
-                (*maximum, *sum) = (maxima[at], sum.mul_add(decay, sums[at]));
-                self.decay.vectors_mut()[column] = decay;
+                let rescale = exp.of(*maximum - bases[at]);
+                (*maximum, *sum) = (maxima[at], sum.mul_add(rescale, sums[at]));
+                self.rescale.vectors_mut()[column] = rescale;
             }
         });
         WIDTH

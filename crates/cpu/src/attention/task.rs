@@ -1,4 +1,4 @@
-//! A task: some panels of queries that share a key head, and the blocks of keys that pass by them.
+//! A task: some panels of queries that share a KV head, and the blocks of keys that pass by them.
 
 use std::ops::Range;
 
@@ -42,7 +42,7 @@ pub struct Traffic<'a> {
 }
 
 /// One block of keys against all panels of a task. Each panel is loaded in the first step and stored in the last, so
-/// that its rows arrive while its neighbour's products run.
+/// that its rows arrive while its neighbour's GEMMs run.
 pub struct Step {
     pub block: Range<usize>,
     next_block: Range<usize>,
@@ -53,9 +53,9 @@ pub struct Step {
 pub struct Task<'a> {
     pub sequence: &'a Sequence,
     pub kv_head: usize,
-    /// Of its panels, in the key head's list.
+    /// Of its panels, in the KV head's list.
     pub places: Range<usize>,
-    /// Query heads for each key head.
+    /// Query heads for each KV head.
     pub group: usize,
     pub window: Window,
 }
@@ -90,7 +90,7 @@ impl<'a> Task<'a> {
         memory.tokens(view, self.sequence.batch, self.kv_head, shifted(block, self.sequence.key_start))
     }
 
-    /// Asks for what will be needed after this step's work on the task's panel `number`.
+    /// Prefetches what will be needed after this step's work on the task's panel `number`.
     pub fn prefetch(&self, step: &Step, number: usize, traffic: &Traffic, ahead: &mut Prefetcher) {
         let (memory, place) = (traffic.memory, self.places.start + number);
         if number == 0 {

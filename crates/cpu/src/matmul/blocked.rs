@@ -1,14 +1,14 @@
-//! The product for many rows. A slice of `b` is packed to stay in L2, and the rows of `a` pass by it, a panel at a time.
+//! The GEMM for many rows. A slice of `b` is packed to stay in L2, and the rows of `a` pass by it, a panel at a time.
 
 use undivided_core::Result;
 
 use super::pack::{self, lies_transposed};
 use super::source::terms;
-use super::tuning::{Cuts, TRANSPOSED_ROWS};
+use super::tuning::{TRANSPOSED_ROWS, Tiling};
 use super::{Epilogue, Operands, Tasks};
 use crate::memory::Matrix;
 use crate::simd::convert::Stored;
-use crate::simd::panel::{DEPTH, Panel, ROW_STRIDE, ROWS};
+use crate::simd::microkernel::{DEPTH, Panel, ROW_STRIDE, ROWS};
 use crate::simd::prefetch::CACHE_LINE;
 use crate::simd::{Simd, vectorized};
 use crate::tile::Tile;
@@ -17,8 +17,8 @@ struct Worker<'a, S: Simd> {
     /// A group of panels.
     left: Tile<S>,
     right: Tile<S>,
-    /// Of the whole block, between one slice of the depth and the next.
-    sums: Tile<S>,
+    /// Of the whole block, between one slice of K and the next.
+    accs: Tile<S>,
     /// Of one panel, after the last slice.
     finished: Tile<S>,
     /// The lines that the next group touches.
@@ -26,24 +26,24 @@ struct Worker<'a, S: Simd> {
     epilogue: &'a mut Epilogue<S>,
 }
 
-pub fn work<S: Simd, T: Stored>(simd: S, cuts: &Cuts, tasks: Tasks, epilogue: &mut Epilogue<S>) -> Result<()> {
+pub fn work<S: Simd, T: Stored>(simd: S, tiling: &Tiling, tasks: Tasks, epilogue: &mut Epilogue<S>) -> Result<()> {
     let tile = |rows, columns| Tile::new(simd, rows, columns).map(|tile| tile.with_shape(rows, columns));
     let [rows, columns] =
-        [cuts.size[0].next_multiple_of(ROWS), cuts.size[1].next_multiple_of(S::TILE_WIDTH * S::LANES)];
-    let lanes = cuts.depth.div_ceil(terms::<S>());
+        [tiling.size[0].next_multiple_of(ROWS), tiling.size[1].next_multiple_of(S::TILE_WIDTH * S::LANES)];
+    let lanes = tiling.depth.div_ceil(terms::<S>());
     let mut worker = Worker {
         left: Tile::new(simd, TRANSPOSED_ROWS, ROW_STRIDE)?,
         right: tile(lanes.min(DEPTH), columns)?,
-        sums: tile(if lanes > DEPTH { rows } else { 0 }, columns)?,
+        accs: tile(if lanes > DEPTH { rows } else { 0 }, columns)?,
         finished: tile(ROWS, columns)?,
         ahead: Vec::new(),
         epilogue,
     };
     for task in tasks {
-        // Equal slices, so that none is too shallow to pay for its pass over the sums.
+        // Equal slices, so that none is too shallow to pay for its pass over the accumulators.
         let slices = lanes.div_ceil(DEPTH).max(1);
         let depth = lanes.div_ceil(slices).next_multiple_of(S::LANES) * terms::<S>();
-        for slice in (0..slices).take_while(|_| tasks.claims.goes_on()) {
+        for slice in (0..slices).take_while(|_| tasks.queue.is_running()) {
             let a = task.a.part([0, slice * depth], [usize::MAX, depth]);
             let b = task.b.part([slice * depth, 0], [depth, usize::MAX]);
             worker.add_slice::<T>(&Operands { a, b, ..task }, slice == 0, slice + 1 == slices);
@@ -68,11 +68,11 @@ impl<S: Simd> Worker<'_, S> {
             let mut ahead = self.ahead.chunks(self.ahead.len().div_ceil(height.div_ceil(ROWS) * strips).max(1));
             for (row, left) in (start..).step_by(ROWS).zip(self.left.floats().chunks(ROWS * ROW_STRIDE)) {
                 if is_last && !is_first {
-                    let (to, from) = (self.finished.vectors_mut(), &self.sums.vectors()[row * width..][..ROWS * width]);
+                    let (to, from) = (self.finished.vectors_mut(), &self.accs.vectors()[row * width..][..ROWS * width]);
                     vectorized!(simd, { to.copy_from_slice(from) });
                 }
                 let out =
-                    if is_last { self.finished.vectors_mut() } else { &mut self.sums.vectors_mut()[row * width..] };
+                    if is_last { self.finished.vectors_mut() } else { &mut self.accs.vectors_mut()[row * width..] };
                 for strip in 0..strips {
                     let (right, first) =
                         (&self.right.vectors()[strip * strip_length..][..strip_length], strip * S::TILE_WIDTH);
@@ -86,7 +86,7 @@ impl<S: Simd> Worker<'_, S> {
         }
     }
 
-    /// Of the group whose first row is `start`: its part of `a`, its sums and its output.
+    /// Of the group whose first row is `start`: its part of `a`, its accumulators and its output.
     fn list_lines(&mut self, slice: &Operands, start: usize, group: usize, is_last: bool) {
         self.ahead.clear();
         let mut list = |matrix: Matrix| {
@@ -98,9 +98,9 @@ impl<S: Simd> Worker<'_, S> {
         if is_last {
             list(slice.out);
         }
-        let width = self.sums.width();
-        let sums = self.sums.vectors().get(start * width..).unwrap_or_default();
-        let sums = sums[..sums.len().min(group * width)].as_ptr_range();
-        self.ahead.extend((sums.start.addr()..sums.end.addr()).step_by(CACHE_LINE));
+        let width = self.accs.width();
+        let accs = self.accs.vectors().get(start * width..).unwrap_or_default();
+        let accs = accs[..accs.len().min(group * width)].as_ptr_range();
+        self.ahead.extend((accs.start.addr()..accs.end.addr()).step_by(CACHE_LINE));
     }
 }

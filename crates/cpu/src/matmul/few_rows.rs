@@ -1,9 +1,9 @@
-//! The product for few rows, as in decoding. It takes as long as `b` takes to read, so `b` is read where it lies.
+//! The GEMM for few rows, as in decoding. It takes as long as `b` takes to read, so `b` is read where it lies.
 
 use undivided_core::Result;
 
 use super::source::Source;
-use super::tuning::{Cuts, DOT_DEPTH, FEW_ROWS, SCALED_DEPTH};
+use super::tuning::{DOT_DEPTH, FEW_ROWS, SCALED_DEPTH, Tiling};
 use super::{Epilogue, Tasks};
 use crate::memory::Matrix;
 use crate::simd::convert::Stored;
@@ -13,24 +13,24 @@ use crate::tile::Tile;
 /// Dense rows that are read side by side. Each is a stream for the CPU's prefetching.
 const STREAMS: usize = 4;
 
-/// Sums each task's slices of `depth` terms. `add` gets that slice of `a` as a tile, that of `b`, and the sums.
+/// Sums each task's slices of `depth` terms. `add` gets that slice of `a` as a tile, that of `b`, and the accumulators.
 fn in_slices<S: Simd>(
     simd: S,
-    (cuts, depth): (&Cuts, usize),
+    (tiling, depth): (&Tiling, usize),
     tasks: Tasks,
     epilogue: &mut Epilogue<S>,
     add: impl Fn(&Tile<S>, Matrix, &mut Tile<S>),
 ) -> Result<()> {
-    let (mut a, mut sums) =
-        (Tile::new(simd, FEW_ROWS, depth.min(cuts.depth))?, Tile::new(simd, FEW_ROWS, cuts.size[1])?);
+    let (mut a, mut accs) =
+        (Tile::new(simd, FEW_ROWS, depth.min(tiling.depth))?, Tile::new(simd, FEW_ROWS, tiling.size[1])?);
     for task in tasks {
-        sums.reset(task.out.size()[0], task.out.size()[1], 0.0);
-        for start in (0..cuts.depth).step_by(depth).take_while(|_| tasks.claims.goes_on()) {
+        accs.reset(task.out.size()[0], task.out.size()[1], 0.0);
+        for start in (0..tiling.depth).step_by(depth).take_while(|_| tasks.queue.is_running()) {
             task.a.part([0, start], [usize::MAX, depth]).load(&mut a);
-            a.ready_to_sum_across();
-            add(&a, task.b.part([start, 0], [depth, usize::MAX]), &mut sums);
+            a.pack_k_major();
+            add(&a, task.b.part([start, 0], [depth, usize::MAX]), &mut accs);
         }
-        epilogue.finish(&mut sums, &task);
+        epilogue.finish(&mut accs, &task);
     }
     Ok(())
 }
@@ -63,12 +63,12 @@ macro_rules! for_each_vector {
 
 /// Calls `$add` on groups of the rows of `$a`, with the count in each as a constant. Beyond the end, the last repeats.
 macro_rules! in_groups {
-    ($add:ident, $a:ident, $b:expr, $sums:ident) => {
+    ($add:ident, $a:ident, $b:expr, $accs:ident) => {
         for row in (0..$a.height()).step_by(S::TILE_WIDTH) {
             match $a.height() - row {
-                3.. if S::TILE_WIDTH >= 4 => $add::<S, T, 4>($a, row, $b, $sums),
-                2.. => $add::<S, T, 2>($a, row, $b, $sums),
-                _ => $add::<S, T, 1>($a, row, $b, $sums),
+                3.. if S::TILE_WIDTH >= 4 => $add::<S, T, 4>($a, row, $b, $accs),
+                2.. => $add::<S, T, 2>($a, row, $b, $accs),
+                _ => $add::<S, T, 1>($a, row, $b, $accs),
             }
         }
     };
@@ -79,11 +79,11 @@ fn rows_from<S: Simd, const ROWS: usize>(a: &Tile<S>, first: usize) -> [&[S::Vec
 }
 
 /// For a `b` with dense columns, as a weight of `linear` has: each sum runs along the lanes.
-pub fn dots<S: Simd, T: Stored>(simd: S, cuts: &Cuts, tasks: Tasks, epilogue: &mut Epilogue<S>) -> Result<()> {
-    in_slices(simd, (cuts, DOT_DEPTH), tasks, epilogue, |a, b, sums| in_groups!(add_dots, a, b.transposed(), sums))
+pub fn dots<S: Simd, T: Stored>(simd: S, tiling: &Tiling, tasks: Tasks, epilogue: &mut Epilogue<S>) -> Result<()> {
+    in_slices(simd, (tiling, DOT_DEPTH), tasks, epilogue, |a, b, accs| in_groups!(add_dots, a, b.transposed(), accs))
 }
 
-fn add_dots<S: Simd, T: Stored, const ROWS: usize>(a: &Tile<S>, first_row: usize, b: Matrix, sums: &mut Tile<S>) {
+fn add_dots<S: Simd, T: Stored, const ROWS: usize>(a: &Tile<S>, first_row: usize, b: Matrix, accs: &mut Tile<S>) {
     let (simd, rows, source) = (a.simd, rows_from::<S, ROWS>(a, first_row), Source::<S, true>(a.simd, b));
     vectorized!(simd, {
         for column in (0..b.size()[0]).step_by(STREAMS) {
@@ -93,9 +93,9 @@ fn add_dots<S: Simd, T: Stored, const ROWS: usize>(a: &Tile<S>, first_row: usize
                     *dot = simd.accumulate(*dot, row[at], vector);
                 }
             });
-            for (sums, dots) in sums.rows_mut().skip(first_row).zip(dots) {
+            for (accs, dots) in accs.rows_mut().skip(first_row).zip(dots) {
                 // A row of the tile has room for whole groups of streams.
-                for (sum, dot) in floats_mut(sums)[column..][..STREAMS].iter_mut().zip(dots) {
+                for (sum, dot) in floats_mut(accs)[column..][..STREAMS].iter_mut().zip(dots) {
                     *sum += floats(&[over_lanes::<S, false>(dot)])[0];
                 }
             }
@@ -103,16 +103,21 @@ fn add_dots<S: Simd, T: Stored, const ROWS: usize>(a: &Tile<S>, first_row: usize
     });
 }
 
-/// For a `b` with dense rows: each joins the sums, scaled by its term of `a`.
-pub fn scaled_rows<S: Simd, T: Stored>(simd: S, cuts: &Cuts, tasks: Tasks, epilogue: &mut Epilogue<S>) -> Result<()> {
-    in_slices(simd, (cuts, SCALED_DEPTH), tasks, epilogue, |a, b, sums| in_groups!(add_scaled, a, b, sums))
+/// For a `b` with dense rows: each joins the accumulators, scaled by its term of `a`.
+pub fn scaled_rows<S: Simd, T: Stored>(
+    simd: S,
+    tiling: &Tiling,
+    tasks: Tasks,
+    epilogue: &mut Epilogue<S>,
+) -> Result<()> {
+    in_slices(simd, (tiling, SCALED_DEPTH), tasks, epilogue, |a, b, accs| in_groups!(add_scaled, a, b, accs))
 }
 
-fn add_scaled<S: Simd, T: Stored, const ROWS: usize>(a: &Tile<S>, first_row: usize, b: Matrix, sums: &mut Tile<S>) {
+fn add_scaled<S: Simd, T: Stored, const ROWS: usize>(a: &Tile<S>, first_row: usize, b: Matrix, accs: &mut Tile<S>) {
     let (simd, rows, source) = (a.simd, rows_from::<S, ROWS>(a, first_row), Source::<S, false>(a.simd, b));
-    let (width, height) = (sums.width(), sums.height() - first_row);
+    let (width, height) = (accs.width(), accs.height() - first_row);
     vectorized!(simd, {
-        let sums = &mut sums.vectors_mut()[first_row * width..];
+        let accs = &mut accs.vectors_mut()[first_row * width..];
         for lane in (0..source.size()[0]).step_by(STREAMS) {
             let mut factors = [[simd.splat(0.0); STREAMS]; ROWS];
             for (factors, row) in factors.iter_mut().zip(rows) {
@@ -126,7 +131,7 @@ fn add_scaled<S: Simd, T: Stored, const ROWS: usize>(a: &Tile<S>, first_row: usi
                     part = simd.accumulate(part, factor, vector);
                 }
                 if row < height {
-                    sums[row * width + at] = sums[row * width + at] + part;
+                    accs[row * width + at] = accs[row * width + at] + part;
                 }
             });
         }

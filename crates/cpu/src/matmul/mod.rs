@@ -1,6 +1,6 @@
 //! `matmul` and `linear`.
 //!
-//! A task is one block of the output, summed over the whole depth in an order that no count of threads changes.
+//! A task is one block of the output, accumulated over all of K in an order that no count of threads changes.
 
 mod blocked;
 mod few_rows;
@@ -8,12 +8,12 @@ mod pack;
 mod source;
 mod tuning;
 
-use undivided_core::matmul::{Activation, Product};
+use undivided_core::matmul::{Activation, Gemm};
 use undivided_core::{DType, Result, bf16, f16};
 
-use self::tuning::{Cuts, Way};
+use self::tuning::{Method, Tiling};
 use crate::memory::{Matrix, Memory};
-use crate::pool::{Claims, Team};
+use crate::pool::{TaskQueue, Team};
 use crate::simd::convert::Stored;
 use crate::simd::expr::Evaluator;
 use crate::simd::{Simd, vectorized};
@@ -29,20 +29,20 @@ struct Operands {
 }
 
 impl Operands {
-    fn new(memory: Memory, product: &Product, matrix: usize) -> Self {
-        let (sizes, bias) = (product.sizes, product.bias.map(|bias| bias.rearranged([None, None, None, Some(0)])));
+    fn new(memory: Memory, gemm: &Gemm, matrix: usize) -> Self {
+        let (sizes, bias) = (gemm.sizes, gemm.bias.map(|bias| bias.rearranged([None, None, None, Some(0)])));
         let of = |view, rows, columns| {
             memory.pairs(view, matrix / sizes.batch[1], matrix % sizes.batch[1], 0..rows, 0..columns)
         };
         Self {
-            a: of(&product.a, sizes.rows, sizes.depth),
-            b: of(&product.b, sizes.depth, sizes.columns),
+            a: of(&gemm.a, sizes.rows, sizes.depth),
+            b: of(&gemm.b, sizes.depth, sizes.columns),
             bias: bias.as_ref().map(|bias| of(bias, sizes.rows, sizes.columns)),
-            out: of(&product.out, sizes.rows, sizes.columns),
+            out: of(&gemm.out, sizes.rows, sizes.columns),
         }
     }
 
-    /// The same product, with rows and columns swapped if `swaps`.
+    /// The same GEMM, with rows and columns swapped if `swaps`.
     fn swapped_if(self, swaps: bool) -> Self {
         let Self { a, b, bias, out } = self;
         let swapped =
@@ -61,26 +61,26 @@ impl Operands {
     }
 }
 
-pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, product: &Product) -> Result<()> {
-    if product.is_empty() {
+pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, gemm: &Gemm) -> Result<()> {
+    if gemm.is_empty() {
         return Ok(());
     }
-    let first = Operands::new(memory, product, 0);
+    let first = Operands::new(memory, gemm, 0);
     let swaps = tuning::swaps(first.out);
-    let cuts = Cuts::new::<S>(&first.swapped_if(swaps), product, team.threads);
-    let [down, across] = cuts.blocks;
+    let tiling = Tiling::new::<S>(&first.swapped_if(swaps), gemm, team.threads);
+    let [down, across] = tiling.blocks;
     let task = |number: usize| {
         let (matrix, block) = (number / (down * across), number % (down * across));
-        let corner = [block / across * cuts.size[0], block % across * cuts.size[1]];
-        Operands::new(memory, product, matrix).swapped_if(swaps).block(corner, cuts.size)
+        let corner = [block / across * tiling.size[0], block % across * tiling.size[1]];
+        Operands::new(memory, gemm, matrix).swapped_if(swaps).block(corner, tiling.size)
     };
-    team.share(product.sizes.matrices() * down * across, cuts.threads, &|claims: Claims| {
+    team.share(gemm.sizes.matrices() * down * across, tiling.threads, &|queue: TaskQueue| {
         let (tasks, epilogue) =
-            (Tasks { claims, task: &task }, &mut Epilogue::new(simd, product.activation, cuts.size[1])?);
-        match product.dtype {
-            dtype if S::PAIRS || dtype == DType::Bf16 => work::<S, bf16>(simd, &cuts, tasks, epilogue),
-            DType::F16 => work::<S, f16>(simd, &cuts, tasks, epilogue),
-            _ => work::<S, f32>(simd, &cuts, tasks, epilogue),
+            (Tasks { queue, task: &task }, &mut Epilogue::new(simd, gemm.activation, tiling.size[1])?);
+        match gemm.dtype {
+            dtype if S::PAIRS || dtype == DType::Bf16 => work::<S, bf16>(simd, &tiling, tasks, epilogue),
+            DType::F16 => work::<S, f16>(simd, &tiling, tasks, epilogue),
+            _ => work::<S, f32>(simd, &tiling, tasks, epilogue),
         }
     })
 }
@@ -88,7 +88,7 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, product: &Product) -> 
 /// The blocks that fall to one thread.
 #[derive(Clone, Copy)]
 struct Tasks<'a> {
-    claims: Claims<'a>,
+    queue: TaskQueue<'a>,
     task: &'a dyn Fn(usize) -> Operands,
 }
 
@@ -96,19 +96,19 @@ impl Iterator for Tasks<'_> {
     type Item = Operands;
 
     fn next(&mut self) -> Option<Operands> {
-        self.claims.next().map(self.task)
+        self.queue.next().map(self.task)
     }
 }
 
-fn work<S: Simd, T: Stored>(simd: S, cuts: &Cuts, tasks: Tasks, epilogue: &mut Epilogue<S>) -> Result<()> {
-    match cuts.way {
-        Way::Blocked => blocked::work::<S, T>(simd, cuts, tasks, epilogue),
-        Way::Dots => few_rows::dots::<S, T>(simd, cuts, tasks, epilogue),
-        Way::ScaledRows => few_rows::scaled_rows::<S, T>(simd, cuts, tasks, epilogue),
+fn work<S: Simd, T: Stored>(simd: S, tiling: &Tiling, tasks: Tasks, epilogue: &mut Epilogue<S>) -> Result<()> {
+    match tiling.method {
+        Method::Blocked => blocked::work::<S, T>(simd, tiling, tasks, epilogue),
+        Method::Dots => few_rows::dots::<S, T>(simd, tiling, tasks, epilogue),
+        Method::ScaledRows => few_rows::scaled_rows::<S, T>(simd, tiling, tasks, epilogue),
     }
 }
 
-/// From sums to the output.
+/// Bias, activation and rounding.
 struct Epilogue<S: Simd> {
     activation: Option<Evaluator<S>>,
     bias: Tile<S>,
@@ -120,25 +120,25 @@ impl<S: Simd> Epilogue<S> {
         Ok(Self { activation, bias: Tile::new(simd, 1, columns)? })
     }
 
-    /// Writes all of a block, whose sums are the first rows and columns of `sums`.
-    fn finish(&mut self, sums: &mut Tile<S>, block: &Operands) {
-        let (simd, rows, width) = (sums.simd, block.out.size()[0], sums.width());
+    /// Writes all of a block, whose accumulators are the first rows and columns of `accs`.
+    fn finish(&mut self, accs: &mut Tile<S>, block: &Operands) {
+        let (simd, rows, width) = (accs.simd, block.out.size()[0], accs.width());
         if let Some(bias) = block.bias {
-            for (row, sums) in sums.rows_mut().take(rows).enumerate() {
+            for (row, accs) in accs.rows_mut().take(rows).enumerate() {
                 if row == 0 || bias.steps()[0] != 0 {
                     bias.part([row, 0], [1, usize::MAX]).load(&mut self.bias);
                 }
                 let bias = self.bias.vectors();
                 vectorized!(simd, {
-                    for (sum, &bias) in sums.iter_mut().zip(bias) {
+                    for (sum, &bias) in accs.iter_mut().zip(bias) {
                         *sum = *sum + bias;
                     }
                 });
             }
         }
         if let Some(activation) = &mut self.activation {
-            activation.map(&mut sums.vectors_mut()[..rows * width], &[]);
+            activation.map(&mut accs.vectors_mut()[..rows * width], &[]);
         }
-        block.out.store(sums);
+        block.out.store(accs);
     }
 }

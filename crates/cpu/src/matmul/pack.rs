@@ -1,10 +1,10 @@
-//! Copies part of an operand into the order that the product reads, whichever way round it lies.
+//! Copies part of an operand into the order that the GEMM reads, whichever axis is contiguous.
 
 use super::source::{Source, terms};
 use super::tuning::PACKED_AHEAD;
 use crate::memory::Matrix;
 use crate::simd::convert::Stored;
-use crate::simd::panel::ROW_STRIDE;
+use crate::simd::microkernel::ROW_STRIDE;
 use crate::simd::{MAX_LANES, Simd, transpose, vectorized};
 
 /// Whether a matrix is better read down its columns.
@@ -22,7 +22,7 @@ pub fn left<S: Simd, T: Stored>(simd: S, a: Matrix, to: &mut [S::Vector]) {
     }
 }
 
-/// One strip of columns after the other, each with `S::TILE_WIDTH` vectors for each lane of the depth.
+/// One strip of columns after the other, each with `S::TILE_WIDTH` vectors for each lane of K.
 pub fn right<S: Simd, T: Stored>(simd: S, b: Matrix, to: &mut [S::Vector]) {
     let depth = b.size()[0].div_ceil(terms::<S>());
     let place =

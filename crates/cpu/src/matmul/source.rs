@@ -1,4 +1,4 @@
-//! An operand as the vectors that the product takes.
+//! An operand as the vectors that the GEMM takes.
 //!
 //! A **lane** holds one term of a sum, or two where the instruction set multiplies pairs of bf16. Beyond an operand's
 //! edges all is zero.
@@ -14,7 +14,7 @@ pub const fn terms<S: Simd>() -> usize {
     if S::PAIRS { 2 } else { 1 }
 }
 
-/// A matrix as rows of vectors. `ALONG` says that sums run along its rows.
+/// A matrix as rows of vectors. `ALONG` says that K runs along its rows.
 #[derive(Clone, Copy)]
 pub struct Source<S, const ALONG: bool>(pub S, pub Matrix);
 
@@ -42,7 +42,7 @@ impl<S: Simd, const ALONG: bool> Source<S, ALONG> {
         [self.1.dense_row(row).chunks_exact(count), self.1.dense_row(row + Self::TERMS[0] - 1).chunks_exact(count)]
     }
 
-    /// Asks for the vector that lies `rows` below the one that starts with `elements`.
+    /// Prefetches the vector that lies `rows` below the one that starts with `elements`.
     #[inline(always)]
     pub fn prefetch_below<T>(self, elements: &[T], rows: usize) {
         for term in 0..Self::TERMS[0] {

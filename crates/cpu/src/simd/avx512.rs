@@ -1,4 +1,4 @@
-//! AVX-512, with and without its bf16 products.
+//! AVX-512, with and without its bf16 dot products.
 
 use std::arch::x86_64::*;
 use std::mem::{transmute, transmute_copy};

@@ -6,12 +6,12 @@ mod avx2;
 mod avx512;
 pub mod convert;
 pub mod expr;
+pub mod gemm;
 pub mod math;
+pub mod microkernel;
 #[cfg(target_arch = "aarch64")]
 mod neon;
-pub mod panel;
 pub mod prefetch;
-pub mod product;
 mod scalar;
 
 use std::ops::{Add, Div, Mul, Sub};
@@ -55,9 +55,9 @@ pub unsafe trait Vector:
 pub trait Simd: Copy + Send + Sync {
     type Vector: Vector;
     const LANES: usize = size_of::<Self::Vector>() / size_of::<f32>();
-    /// Vectors across the product's register tile: 4 with 32 registers, 2 with 16.
+    /// Vectors across the GEMM's register tile: 4 with 32 registers, 2 with 16.
     const TILE_WIDTH: usize;
-    /// Whether each lane of a product's operands holds two bf16, neighbours along the sum, instead of one f32.
+    /// Whether each lane of a GEMM's operands holds two bf16, neighbours along K, instead of one f32.
     const PAIRS: bool = false;
 
     /// Calls `work` from a function that is compiled for this set. Use it through [`vectorized`].

@@ -1,7 +1,7 @@
-//! Fetches rows of tensors while products run.
+//! Fetches rows of tensors while GEMMs run.
 //!
 //! Rows that lie a stride apart defeat the CPU's own prefetching, and a burst of prefetches stalls like the loads that
-//! it stands for. So a product asks for a few lines at a time, between its steps.
+//! it stands for. So a GEMM prefetches a few lines at a time, between its steps.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use crate::tuning::PREFETCHED_LINES;
 pub const CACHE_LINE: usize = 64;
 
 /// Beyond this many waiting sets of rows, the oldest has been loaded already.
-const MOST_WAITING: usize = 8;
+const MAX_WAITING: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Rows {
@@ -30,7 +30,7 @@ pub struct Prefetcher(VecDeque<Rows>);
 
 impl Prefetcher {
     pub fn add(&mut self, rows: Rows) {
-        if self.0.len() == MOST_WAITING {
+        if self.0.len() == MAX_WAITING {
             self.0.pop_front();
         }
         self.0.extend((rows.count > 0).then_some(rows));
@@ -46,7 +46,7 @@ impl Prefetcher {
         self.0.clear();
     }
 
-    /// Asks for the next few lines.
+    /// Prefetches the next few lines.
     #[inline(always)]
     pub fn step<S: Simd>(&mut self, simd: S) {
         let Some(rows) = self.0.front_mut() else { return };
@@ -65,7 +65,7 @@ impl Prefetcher {
     }
 }
 
-/// Asks for rows in the order of their lines, spread evenly over the steps of a loop that waits for memory.
+/// Prefetches rows in the order of their lines, spread evenly over the steps of a loop that waits for memory.
 pub struct Trickle<'a, T> {
     rows: &'a [&'a [T]],
     /// What is left of the row before those.

@@ -45,9 +45,9 @@ impl Backend for Cpu<'_> {
         unsafe { self.runner.rowwise(pass) }
     }
 
-    fn matmul(&mut self, product: &undivided_core::matmul::Product) -> Result<()> {
+    fn matmul(&mut self, gemm: &undivided_core::matmul::Gemm) -> Result<()> {
         // SAFETY: as for `forward`.
-        unsafe { self.runner.matmul(product) }
+        unsafe { self.runner.matmul(gemm) }
     }
 
     fn cached(&mut self, pass: &Cached) -> Result<()> {
@@ -71,11 +71,11 @@ impl Backend for Cpu<'_> {
     }
 }
 
-fn check_on(path: Path, bf16_products: bool, cases: &[Case]) {
+fn check_on(path: Path, bf16_dot: bool, cases: &[Case]) {
     if !Path::available().contains(&path) {
         return eprintln!("skipped: this CPU lacks {}", path.name());
     }
-    run(path.name(), cases, || Cpu::new(Runner { bf16_products, ..Runner::new(path) })).assert_passed();
+    run(path.name(), cases, || Cpu::new(Runner { bf16_dot, ..Runner::new(path) })).assert_passed();
 }
 
 /// Larger cases add more tasks and blocks, which all instruction sets handle with the same code.
@@ -98,7 +98,7 @@ fn the_table_passes_on_avx512() {
 }
 
 #[test]
-fn the_table_passes_on_avx512_without_bf16_products() {
+fn the_table_passes_on_avx512_without_bf16_dot() {
     let cases: Vec<_> = table(Tier::Tiny).into_iter().filter(|case| case.dtype == DType::Bf16).collect();
     check_on(Path::Avx512, false, &cases);
 }

@@ -34,8 +34,8 @@ fn the_table_passes_on_every_path() {
     let cases = [table(Tier::Tiny), own_edges()].concat();
     let paths = paths();
     let without_bf16 = (paths[0] == Path::Avx512).then_some((Path::Avx512, false));
-    for (path, bf16_products) in paths.into_iter().map(|path| (path, true)).chain(without_bf16) {
-        run(path.name(), &cases, || Cpu::new(Runner { bf16_products, ..Runner::new(path) })).assert_passed();
+    for (path, bf16_dot) in paths.into_iter().map(|path| (path, true)).chain(without_bf16) {
+        run(path.name(), &cases, || Cpu::new(Runner { bf16_dot, ..Runner::new(path) })).assert_passed();
     }
 }
 

@@ -58,8 +58,8 @@ impl Backend for EveryCount {
         self.compare(|cpu| cpu.rowwise(pass))
     }
 
-    fn matmul(&mut self, product: &undivided_core::matmul::Product) -> Result<()> {
-        self.compare(|cpu| cpu.matmul(product))
+    fn matmul(&mut self, gemm: &undivided_core::matmul::Gemm) -> Result<()> {
+        self.compare(|cpu| cpu.matmul(gemm))
     }
 
     fn prepare_mask(&mut self, mask: &View, prepared: &View) -> Result<()> {
@@ -69,7 +69,7 @@ impl Backend for EveryCount {
 
 #[test]
 fn any_number_of_threads_gives_the_same_bits() {
-    let one_kv_head = Case { kv_heads: 1, ..Case::new("one key head", [1, 700, 2, 64]) };
+    let one_kv_head = Case { kv_heads: 1, ..Case::new("one KV head", [1, 700, 2, 64]) };
     let documents = Operand::mask(&[700, 700], |[.., query, key]| query / 200 == key / 200);
     let shared_bias = Operand::new(DType::F32, &[700], Fill::normal(1, 1.0));
     let shaped = [

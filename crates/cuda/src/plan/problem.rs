@@ -19,16 +19,16 @@ use crate::kernels::parts::{Features, ProblemArguments};
 
 /// In f32, the smallest block of wider keys and values would not leave a card of 99 KB room to work.
 pub const MAX_DIM: usize = 512;
-/// The most columns of a result that one launch sums. A thread's share of more would not fit its registers.
+/// The most columns of a result that one launch accumulates. A thread's share of more would not fit its registers.
 pub const MAX_SLICE: usize = 256;
-/// Scales that can be folded into the exponent, with no danger that a score or a sink overflows by it.
+/// Scales that can be folded into exp2 with no danger that a score or a sink overflows.
 const ORDINARY_SCALES: std::ops::Range<f64> = 1e-6..1e6;
 
 /// What picks a kernel, apart from its tiles.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Kind {
     pub element: Float,
-    /// Rounded up to whole steps of a product.
+    /// Rounded up to a multiple of the MMA's K, 16.
     pub dim: usize,
     pub value_dim: usize,
     pub features: Features,
@@ -40,7 +40,11 @@ impl Kind {
         let element = float(problem.dtype);
         let (dim, value_dim) = (problem.sizes.dim, problem.sizes.value_dim);
         for (name, dim) in [("q", dim), ("v", value_dim)] {
-            ensure!(dim <= MAX_DIM, Unsupported, "{name} has head dim {dim}; the GPU takes 1 to {MAX_DIM}");
+            ensure!(
+                dim <= MAX_DIM,
+                Unsupported,
+                "expected {name} to have a head dim of at most {MAX_DIM} on a GPU, got {dim}"
+            );
         }
         let features = features(problem, side);
         Ok(Self { element, dim: dim.next_multiple_of(16), value_dim: value_dim.next_multiple_of(16), features })
@@ -54,7 +58,7 @@ impl Kind {
     pub fn does_not_fit(&self, chip: &Chip) -> Error {
         let (Self { dim, value_dim, .. }, bytes) = (self, chip.shared_bytes);
         let message =
-            format!("no tile for head dims {dim} and {value_dim} fits this GPU's {bytes} bytes of shared memory");
+            format!("expected head dims whose tiles fit {bytes} bytes of shared memory, got {dim} and {value_dim}");
         Error::new(ErrorKind::Unsupported, message)
     }
 }

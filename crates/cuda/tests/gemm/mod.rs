@@ -1,7 +1,7 @@
 //! The GEMM's plans: what they choose, what they need, and that their kernels assemble.
 
 use undivided_cases::is_quick;
-use undivided_core::matmul::{Activation, Problem, Product};
+use undivided_core::matmul::{Activation, Gemm, Problem};
 use undivided_core::{DType, View};
 use undivided_cuda::plan::{self, Chip};
 
@@ -10,23 +10,23 @@ use crate::{MMA_CARDS, assert_plans_are_clean};
 const LAYOUTS: [[bool; 2]; 4] = [[false, true], [false, false], [true, false], [true, true]];
 
 /// Dense, with a and b transposed in memory or not.
-fn gemm(dtype: DType, [rows, depth, columns]: [usize; 3], transposed: [bool; 2]) -> Product {
+fn gemm(dtype: DType, [rows, depth, columns]: [usize; 3], transposed: [bool; 2]) -> Gemm {
     let matrix = |at: u64, shape: [usize; 2], transposed: bool| {
         let strides = if transposed { [1, shape[0] as isize] } else { [shape[1] as isize, 1] };
         View::new("it", at << 44, dtype, &shape, &strides).unwrap()
     };
     let (a, b) = (matrix(1, [rows, depth], transposed[0]), matrix(2, [depth, columns], transposed[1]));
-    Product::new(&Problem::matmul(&a, &b).unwrap(), &matrix(3, [rows, columns], false)).unwrap()
+    Gemm::new(&Problem::matmul(&a, &b).unwrap(), &matrix(3, [rows, columns], false)).unwrap()
 }
 
-fn with_epilogue(gemm: Product, activation: Activation) -> Product {
+fn with_epilogue(gemm: Gemm, activation: Activation) -> Gemm {
     let bias = View::contiguous("bias", 4 << 44, gemm.dtype, &[gemm.sizes.columns]).ok();
-    Product { bias, activation: Some(activation), ..gemm }
+    Gemm { bias, activation: Some(activation), ..gemm }
 }
 
 /// The GEMMs alternate through the candidates whose tiles are `wanted`.
 fn assert_candidates_are_clean(
-    gemms: &[Product],
+    gemms: &[Gemm],
     wanted: fn([usize; 3]) -> bool,
     (chip, architecture): (Chip, &'static str),
 ) {
@@ -56,11 +56,11 @@ fn hopper_gemms_assemble_cleanly() {
 #[test]
 fn the_largest_tiles_fit_the_costliest_epilogue_with_every_store() {
     let [aligned, odd] = [4096, 4095].map(|columns| gemm(DType::F16, [4096, 4096, columns], LAYOUTS[0]));
-    let transposed = Product { out: aligned.out.rearranged([0, 1, 3, 2].map(Some)), ..aligned };
+    let transposed = Gemm { out: aligned.out.rearranged([0, 1, 3, 2].map(Some)), ..aligned };
     let gemms = [aligned, odd, transposed].map(|gemm| with_epilogue(gemm, Activation::Gelu));
     let is_largest = |[rows, columns, _]: [usize; 3]| [[128, 256], [192, 192], [256, 176]].contains(&[rows, columns]);
     assert_candidates_are_clean(&gemms, is_largest, (Chip::H100, "sm_90a"));
-    let only_bias = gemms.map(|gemm| Product { activation: None, ..gemm });
+    let only_bias = gemms.map(|gemm| Gemm { activation: None, ..gemm });
     assert_candidates_are_clean(&only_bias, |tile| tile == [256, 192, 64], (Chip::H100, "sm_90a"));
     let is_transposed = |[rows, columns, _]: [usize; 3]| columns == 256 && (176..=192).contains(&rows);
     assert_candidates_are_clean(&only_bias[..1], is_transposed, (Chip::H100, "sm_90a"));

@@ -1,6 +1,6 @@
 //! Problems with no memory behind them, for tests that only plan.
 
-use undivided_core::attention::{Backward, BackwardViews, Call, Forward, Problem, Saved, Seed};
+use undivided_core::attention::{Backward, BackwardViews, Call, Forward, KeyRange, Offsets, Problem, Saved, Seed};
 use undivided_core::{DType, View};
 use undivided_cuda::plan::{self, Chip, Plan};
 
@@ -96,8 +96,8 @@ impl Options {
             view(dtype.unwrap_or(self.dtype), &[0, 1, 2, 3].map(|at| if axes[at] { scores[at] } else { 1 }))
         });
         let call = Call {
-            offsets: self.packed.then(|| [view(DType::I32, &[batch + 1]); 2]),
-            key_range: self.padded.then(|| [view(DType::I32, &[batch]); 2]),
+            offsets: self.packed.then(|| view(DType::I32, &[batch + 1])).map(|it| Offsets { queries: it, keys: it }),
+            key_range: self.padded.then(|| view(DType::I32, &[batch])).map(|it| KeyRange { start: it, end: it }),
             scale: Some(self.scale),
             window: self.window,
             softcap: self.softcap.then_some(30.0),

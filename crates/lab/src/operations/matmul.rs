@@ -5,7 +5,7 @@ use std::rc::Rc;
 use serde_json::{Value, json};
 use undivided::{DType, Device, Error, ErrorKind, Result, raw};
 use undivided_core::View;
-use undivided_core::matmul::{Problem, Product};
+use undivided_core::matmul::{Gemm, Problem};
 use undivided_cuda::plan::{self, Chip, Estimate};
 use undivided_reference::{ExpectedMatmul, Finding};
 
@@ -103,7 +103,7 @@ impl Matmul {
     pub fn estimates(&self, chip: &Chip) -> Result<Vec<Estimate>> {
         let estimate = |(a, b): &(View, View)| {
             let problem = &Problem::matmul(a, b)?;
-            plan::matmul_estimate(&Product::new(problem, &problem.output_layout()?.at(3 << 60))?, chip)
+            plan::matmul_estimate(&Gemm::new(problem, &problem.output_layout()?.at(3 << 60))?, chip)
         };
         self.operands(self.layouts()?).iter().map(estimate).collect()
     }

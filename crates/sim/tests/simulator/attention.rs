@@ -109,7 +109,7 @@ impl<M: Machine> Backend for Planned<M> {
         Ok(())
     }
 
-    fn matmul(&mut self, gemm: &undivided_core::matmul::Product) -> Result<()> {
+    fn matmul(&mut self, gemm: &undivided_core::matmul::Gemm) -> Result<()> {
         let Some(candidate) = self.candidate else { return self.run(&plan::matmul(gemm, &self.chip, self.flags)?) };
         let candidates = plan::matmul_candidates(gemm, &self.chip, self.flags)?;
         self.run(&candidates.get(candidate).ok_or_else(|| Error::new(ErrorKind::Value, NO_SUCH_CANDIDATE))?.1)

@@ -3,7 +3,9 @@
 use undivided_core::attention::{
     Backward, BackwardViews, Cached, CachedProblem, Forward, Merge, MergeBackward, MergeProblem, Problem, mask_blocks,
 };
-pub use undivided_core::attention::{Cache, Call, Causal, Part, QueryPositions, Rotary, Saved, Seed};
+pub use undivided_core::attention::{
+    Cache, Call, Causal, KeyRange, Offsets, Part, QueryPositions, Rotary, Saved, Seed,
+};
 use undivided_cuda::runtime;
 
 use super::{Caller, Outcome, View, launch, place_optional};

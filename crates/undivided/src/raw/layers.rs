@@ -1,6 +1,6 @@
 //! GEMMs, softmax, activations and add.
 
-use undivided_core::matmul::{Problem, Product};
+use undivided_core::matmul::{Gemm, Problem};
 pub use undivided_core::rowwise::Softmax;
 use undivided_core::rowwise::{Pass, add_layout, softmax_layout};
 use undivided_cuda::runtime;
@@ -29,7 +29,7 @@ pub unsafe fn linear<C: Caller>(
 
 unsafe fn gemm<C: Caller>(caller: &mut C, problem: &Problem, out: C::Place) -> Outcome<C> {
     let (out, view) = caller.place(out, &problem.output_layout()?)?;
-    let pass = Product::new(problem, &view)?;
+    let pass = Gemm::new(problem, &view)?;
     // SAFETY: the module's contract.
     unsafe { launch(caller, |cpu| cpu.matmul(&pass), |gpu, scratch| runtime::matmul(&pass, gpu, scratch)) }?;
     Ok(out)

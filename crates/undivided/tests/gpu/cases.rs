@@ -60,7 +60,7 @@ impl Backend for Card {
         self.run(|chip, flags| plan::backward(pass, chip, flags))
     }
 
-    fn matmul(&mut self, product: &undivided_core::matmul::Product) -> Result<()> {
+    fn matmul(&mut self, product: &undivided_core::matmul::Gemm) -> Result<()> {
         self.run(|chip, flags| plan::matmul(product, chip, flags))
     }
 

@@ -1,6 +1,6 @@
-//! What comes before attention: new keys and values go into the cache, and queries and new keys are rotated.
+//! What comes before attention: new keys and values go into the cache, and RoPE rotates queries and new keys.
 
-use undivided_core::attention::{CachedProblem, Located, Rotary};
+use undivided_core::attention::{CachedProblem, Located, Place, Rotary};
 use undivided_core::{Result, View};
 
 use crate::memory::{Matrix, Memory, Scratch};
@@ -8,26 +8,26 @@ use crate::simd::Simd;
 use crate::tile::Tile;
 
 /// All heads of one token of a (batch, tokens, heads, dim) view.
-fn heads_of(memory: Memory, view: &View, [batch, token]: [usize; 2]) -> Matrix {
+fn heads_of(memory: Memory, view: &View, batch: usize, token: usize) -> Matrix {
     memory.tokens(&view.rearranged([0, 2, 1, 3].map(Some)), batch, token, 0..view.shape()[2])
 }
 
-/// Moves tokens, all heads at a time.
-struct Mover<S: Simd> {
+/// Copies a token's heads, and applies RoPE on the way.
+struct TokenCopier<S: Simd> {
     memory: Memory,
     heads: Tile<S>,
     /// With room for its cosines and its sines.
     rotary: Option<(Rotary, [Tile<S>; 2])>,
 }
 
-impl<S: Simd> Mover<S> {
+impl<S: Simd> TokenCopier<S> {
     fn new(simd: S, memory: Memory, source: &View, rotary: Option<Rotary>) -> Result<Self> {
         let row = |rotary: Rotary| Tile::new(simd, 1, rotary.pairs());
         let rotary = rotary.map(|rotary| Ok((rotary, [row(rotary)?, row(rotary)?]))).transpose()?;
         Ok(Self { memory, heads: Tile::new(simd, source.shape()[2], source.shape()[3])?, rotary })
     }
 
-    fn carry(&mut self, source: Matrix, target: Matrix, position: usize) {
+    fn copy(&mut self, source: Matrix, target: Matrix, position: usize) {
         source.load(&mut self.heads);
         if let Some((rotary, [cos, sin])) = &mut self.rotary {
             for (table, row) in [(rotary.cos, &mut *cos), (rotary.sin, &mut *sin)] {
@@ -52,18 +52,19 @@ pub fn append<S: Simd>(simd: S, memory: Memory, problem: &CachedProblem, sequenc
     let CachedProblem { attention, cache } = problem;
     for (new, target, rotary) in [(cache.new_k, &attention.k, cache.rotary), (cache.new_v, &attention.v, None)] {
         let Some(new) = new.filter(|new| new.elements() > 0) else { continue };
-        let mut mover = Mover::new(simd, memory, &new, rotary)?;
+        let mut copier = TokenCopier::new(simd, memory, &new, rotary)?;
         for located @ Located { sequence, appended, .. } in sequences {
             for (token, slot) in (sequence.query_start..).zip(appended.clone()) {
-                let source = heads_of(memory, &new, [sequence.batch, token]);
-                mover.carry(source, heads_of(memory, target, located.place(slot)), slot);
+                let source = heads_of(memory, &new, sequence.batch, token);
+                let Place { page, offset } = located.place(slot);
+                copier.copy(source, heads_of(memory, target, page, offset), slot);
             }
         }
     }
     Ok(())
 }
 
-/// `None` without a rotary embedding. Tokens in no sequence are not written.
+/// `None` without RoPE. Tokens in no sequence are not written.
 pub fn rotated_queries<S: Simd>(
     simd: S,
     memory: Memory,
@@ -73,12 +74,12 @@ pub fn rotated_queries<S: Simd>(
     let q = &problem.attention.q;
     let Some(rotary) = problem.cache.rotary.filter(|_| q.elements() > 0) else { return Ok(None) };
     let rotated = Scratch::new(View::contiguous("q", 0, q.dtype, q.shape())?)?;
-    let mut mover = Mover::new(simd, memory, q, Some(rotary))?;
+    let mut copier = TokenCopier::new(simd, memory, q, Some(rotary))?;
     for located @ Located { sequence, .. } in sequences {
         for query in 0..sequence.queries {
-            let token = [sequence.batch, sequence.query_start + query];
-            let [source, target] = [q, &rotated.view].map(|view| heads_of(memory, view, token));
-            mover.carry(source, target, located.position(query, rotary.queries));
+            let token = sequence.query_start + query;
+            let [source, target] = [q, &rotated.view].map(|view| heads_of(memory, view, sequence.batch, token));
+            copier.copy(source, target, located.position(query, rotary.queries));
         }
     }
     Ok(Some(rotated))

@@ -1,4 +1,4 @@
-//! One block of keys against one panel, and the panel's running softmax.
+//! One block of keys against one panel, and the panel's online softmax.
 
 use std::ops::Range;
 
@@ -12,17 +12,17 @@ use super::{Panel, Pass};
 use crate::memory::Matrix;
 use crate::simd::convert::Stored;
 use crate::simd::expr::{Evaluator, Source};
+use crate::simd::gemm::Beta;
 use crate::simd::math::Exp;
 use crate::simd::prefetch::Prefetcher;
-use crate::simd::product::Old;
 use crate::simd::{Simd, Vector, floats, lane_numbers, over_lanes, vectorized};
 use crate::tile::Tile;
 use crate::tuning::{KEY_BLOCK, PANEL};
 
 /// What a task holds of one panel.
-pub struct Running<S: Simd> {
+pub struct PanelState<S: Simd> {
     q: Tile<S>,
-    /// Not yet divided by the sums.
+    /// Not yet divided by the row sums.
     out: Tile<S>,
     rows: Vec<Row>,
     /// Each row's query, and the bits of its head's element of each per-head tensor.
@@ -34,17 +34,17 @@ pub struct Running<S: Simd> {
 struct Row {
     /// The greatest score so far, leaving out NaN.
     maximum: f32,
-    /// Of the weights so far, each relative to the maximum.
+    /// The row sum so far, relative to the maximum.
     sum: f32,
 }
 
-impl<S: Simd> Running<S> {
+impl<S: Simd> PanelState<S> {
     pub fn start(simd: S, pass: &Pass, panel: &Panel, takes_sinks: bool) -> Result<Self> {
         let (memory, problem, count) = (pass.memory, &pass.problem.attention, panel.rows.len());
         let Sizes { dim, value_dim, .. } = problem.sizes;
         let (mut q, mut out) = (Tile::new(simd, count, dim)?, Tile::new(simd, count, value_dim)?);
         q.gather([count, dim], panel.rows_of(memory, &pass.q));
-        q.ready_to_sum_across();
+        q.pack_k_major();
         out.reset(count, value_dim, 0.0);
         let (mut queries, mut per_head) = ([0; PANEL], [[0; PANEL]; HEAD_TENSORS]);
         let row = |(row, [query, head]): (usize, [usize; 2])| {
@@ -60,7 +60,7 @@ impl<S: Simd> Running<S> {
         Ok(Self { q, out, rows, queries, per_head })
     }
 
-    /// Takes in the same rows over other keys.
+    /// Combines another split's result for the same rows.
     pub fn join(&mut self, other: &Self) {
         let join = |(own, other): (&mut Row, &Row)| {
             let maximum = own.maximum.max(other.maximum);
@@ -83,11 +83,15 @@ impl<S: Simd> Running<S> {
     }
 }
 
-/// A panel, and the block of its keys whose turn it is.
-pub type Turn<'a> = (&'a Panel<'a>, &'a Range<usize>);
+/// A block of keys, and the panel that attends to it.
+#[derive(Clone, Copy)]
+pub struct Block<'a> {
+    pub panel: &'a Panel<'a>,
+    pub keys: &'a Range<usize>,
+}
 
 /// One thread's tiles.
-pub struct Block<S: Simd> {
+pub struct Worker<S: Simd> {
     /// Keys on their way to being transposed.
     staged: Tile<S>,
     k: Tile<S>,
@@ -99,7 +103,7 @@ pub struct Block<S: Simd> {
     runs: [Vec<Matrix>; 3],
 }
 
-impl<S: Simd> Block<S> {
+impl<S: Simd> Worker<S> {
     pub fn new(simd: S, pass: &Pass) -> Result<Self> {
         let Sizes { dim, value_dim, .. } = pass.problem.attention.sizes;
         Ok(Self {
@@ -117,36 +121,36 @@ impl<S: Simd> Block<S> {
         self.k.simd
     }
 
-    /// Takes `turn` into `running`, and asks for the `next` turn's keys.
-    pub fn attend(&mut self, pass: &Pass, turn: Turn, next: Turn, running: &mut Running<S>) {
-        let (memory, problem, (panel, keys)) = (pass.memory, &pass.problem.attention, turn);
-        if panel.rows.len() <= streaming::most_rows::<S>(problem) {
+    /// Takes `current` into `state`, and prefetches the `next` block.
+    pub fn attend(&mut self, pass: &Pass, current: Block, next: Block, state: &mut PanelState<S>) {
+        let (memory, problem, Block { panel, keys }) = (pass.memory, &pass.problem.attention, current);
+        if panel.rows.len() <= streaming::max_rows::<S>(problem) {
             return match problem.dtype {
-                dtype if S::PAIRS || dtype == DType::Bf16 => self.stream::<bf16>(pass, turn, next, running),
-                DType::F16 => self.stream::<f16>(pass, turn, next, running),
-                _ => self.stream::<f32>(pass, turn, next, running),
+                dtype if S::PAIRS || dtype == DType::Bf16 => self.stream::<bf16>(pass, current, next, state),
+                DType::F16 => self.stream::<f16>(pass, current, next, state),
+                _ => self.stream::<f32>(pass, current, next, state),
             };
         }
         let Sizes { dim, value_dim, .. } = problem.sizes;
         self.ahead.clear();
         for cache in [&problem.k, &problem.v] {
-            next.0.keys_of(memory, cache, next.1).for_each(|rows| rows.prefetch(&mut self.ahead));
+            next.panel.keys_of(memory, cache, next.keys).for_each(|rows| rows.prefetch(&mut self.ahead));
         }
         self.staged.gather([keys.len(), dim], panel.keys_of(memory, &problem.k, keys));
-        self.staged.ready_to_sum_across();
+        self.staged.pack_k_major();
         self.k.transpose_from(&self.staged);
-        self.scores.multiply(running.q.upright(), &self.k, Old::Dropped, &mut self.ahead);
-        let decays = self.find_weights(pass, turn, running);
-        self.scores.ready_to_sum_across();
+        self.scores.multiply(state.q.as_a(), &self.k, Beta::Zero, &mut self.ahead);
+        let rescales = self.softmax_step(pass, current, state);
+        self.scores.pack_k_major();
         self.v.gather([keys.len(), value_dim], panel.keys_of(memory, &problem.v, keys));
-        self.v.ready_to_sum_down();
-        running.out.multiply(self.scores.upright(), &self.v, Old::Scaled(&decays), &mut self.ahead);
+        self.v.pack_mn_major();
+        state.out.multiply(self.scores.as_a(), &self.v, Beta::PerRow(&rescales), &mut self.ahead);
     }
 
-    fn stream<T: Stored>(&mut self, pass: &Pass, turn: Turn, next: Turn, running: &mut Running<S>) {
+    fn stream<T: Stored>(&mut self, pass: &Pass, current: Block, next: Block, state: &mut PanelState<S>) {
         let (problem, mut runs) = (&pass.problem.attention, std::mem::take(&mut self.runs));
-        for (runs, (cache, (panel, keys))) in
-            runs.iter_mut().zip([(&problem.k, turn), (&problem.v, turn), (&problem.k, next)])
+        for (runs, (cache, Block { panel, keys })) in
+            runs.iter_mut().zip([(&problem.k, current), (&problem.v, current), (&problem.k, next)])
         {
             runs.clear();
             runs.extend(panel.keys_of(pass.memory, cache, keys));
@@ -154,36 +158,36 @@ impl<S: Simd> Block<S> {
         let mut slots = [Slots::<T>::NONE; 3];
         slots.iter_mut().zip(&runs).for_each(|(slots, runs)| slots.fill(runs));
         let [k, v, next_k] = &slots;
-        k.score(&running.q, &mut self.scores, v);
-        let decays = self.find_weights(pass, turn, running);
-        v.weigh(&self.scores, &decays, &mut running.out, next_k);
+        k.score(&state.q, &mut self.scores, v);
+        let rescales = self.softmax_step(pass, current, state);
+        v.accumulate(&self.scores, &rescales, &mut state.out, next_k);
         self.runs = runs;
     }
 
-    /// Turns products into weights, and gives each row's factor for its earlier ones.
-    fn find_weights(&mut self, pass: &Pass, (panel, keys): Turn, running: &mut Running<S>) -> [f32; PANEL] {
+    /// Turns q·k into P, and gives each row's rescale factor.
+    fn softmax_step(&mut self, pass: &Pass, Block { panel, keys }: Block, state: &mut PanelState<S>) -> [f32; PANEL] {
         let (sequence, simd, width) = (&panel.located.sequence, self.simd(), self.scores.width());
         self.evaluator.run(self.scores.vectors_mut(), width, None, &pass.scalars, |leaf| match leaf {
             Leaf::Input(_) => Source::Own,
-            Leaf::Query => Source::PerRow(&running.queries),
+            Leaf::Query => Source::PerRow(&state.queries),
             Leaf::Key => Source::Counting(keys.start as i32),
             Leaf::Diagonal => Source::Uniform(sequence.diagonal as u32),
-            Leaf::PerHead(tensor) => Source::PerRow(&running.per_head[tensor]),
+            Leaf::PerHead(tensor) => Source::PerRow(&state.per_head[tensor]),
             Leaf::PerScore(_) => unreachable!("attention over a cache takes no per-score tensor"),
         });
-        let mut decays = [0.0; PANEL];
-        let rows = self.scores.rows_mut().zip(&mut running.rows).zip(&running.queries).zip(&mut decays);
+        let mut rescales = [0.0; PANEL];
+        let rows = self.scores.rows_mut().zip(&mut state.rows).zip(&state.queries).zip(&mut rescales);
         vectorized!(simd, {
-            for (((scores, row), &query), decay) in rows {
+            for (((scores, row), &query), rescale) in rows {
                 let seen = sequence.keys_seen_by(query as usize, pass.problem.attention.window);
                 let lanes = [seen.start, seen.end].map(|edge| edge.clamp(keys.start, keys.end) - keys.start);
                 if lanes != [0, scores.len() * S::LANES] {
                     hide_outside(simd, scores, lanes);
                 }
-                *decay = weigh(simd, scores, row);
+                *rescale = online_softmax(simd, scores, row);
             }
         });
-        decays
+        rescales
     }
 }
 
@@ -196,9 +200,9 @@ fn hide_outside<S: Simd>(simd: S, scores: &mut [S::Vector], [start, end]: [usize
     }
 }
 
-/// Turns a row's scores into weights relative to its new maximum, and gives the factor for its earlier weights.
+/// Turns a row's scores into probabilities relative to its new maximum, and gives its rescale factor.
 #[inline(always)]
-fn weigh<S: Simd>(simd: S, scores: &mut [S::Vector], row: &mut Row) -> f32 {
+fn online_softmax<S: Simd>(simd: S, scores: &mut [S::Vector], row: &mut Row) -> f32 {
     let (exp, before) = (Exp::new(simd, 1.0), simd.splat(row.maximum));
     let (mut maximum, mut sum) = (before, simd.splat(0.0));
     for score in &*scores {
@@ -211,7 +215,7 @@ fn weigh<S: Simd>(simd: S, scores: &mut [S::Vector], row: &mut Row) -> f32 {
         *score = exp.of(*score - base);
         sum = sum + *score;
     }
-    let decay = floats(&[exp.of(before - base)])[0];
-    (row.maximum, row.sum) = (floats(&[maximum])[0], row.sum * decay + floats(&[over_lanes::<S, false>(sum)])[0]);
-    decay
+    let rescale = floats(&[exp.of(before - base)])[0];
+    (row.maximum, row.sum) = (floats(&[maximum])[0], row.sum * rescale + floats(&[over_lanes::<S, false>(sum)])[0]);
+    rescale
 }

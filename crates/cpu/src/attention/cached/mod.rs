@@ -1,7 +1,7 @@
-//! Attention over a cache.
+//! Attention over a KV cache.
 //!
-//! A key head's rows are its group's query heads for each query in turn, so they share one read of the keys. There may
-//! be just one, so here scores lie upright: a row for each of those, and a lane for each key.
+//! Rows are GQA-packed: for each query, all heads that share a KV head, and so one read of the keys. There may be just
+//! one row, so here scores are not transposed: each lane is a key.
 
 mod append;
 mod block;
@@ -15,11 +15,11 @@ use undivided_core::attention::score_mod::{MAX_SCALARS, ScoreMod};
 use undivided_core::attention::{Cached, CachedProblem};
 use undivided_core::{Result, View};
 
-use self::block::{Block, Running};
+use self::block::{Block, PanelState, Worker};
 use self::task::{Panel, Task};
-use super::ranges::{for_each_gap, pieces, shifted};
+use super::ranges::{chunks, for_each_gap, shifted};
 use crate::memory::{Memory, reserve};
-use crate::pool::{Claims, Team};
+use crate::pool::{TaskQueue, Team};
 use crate::simd::Simd;
 use crate::tuning::{self, KEY_BLOCK};
 
@@ -37,27 +37,27 @@ pub fn cached<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Cached) -> R
     pass.clear_gaps(&mut queries.map(|it| (it.batch, shifted(&(0..it.queries), it.query_start))));
 
     let (tasks, work) = task::list(attention, &sequences, team.threads)?;
-    let mut parts = reserve(tasks.len())?;
-    parts.resize_with(tasks.len(), OnceLock::new);
-    team.share(tasks.len(), tuning::threads_for(work, team.threads), &|claims| {
-        let mut block = Block::new(simd, &pass)?;
-        for number in claims {
-            let (task, mut heads) = (&tasks[number], pass.attend(&mut block, &tasks[number], claims)?);
-            match task.parts {
-                1 => task.panels().zip(&mut heads).for_each(|(panel, running)| running.finish(&pass, &panel)),
-                _ => drop(parts[number].set(heads)),
+    let mut splits = reserve(tasks.len())?;
+    splits.resize_with(tasks.len(), OnceLock::new);
+    team.share(tasks.len(), tuning::threads_for(work, team.threads), &|queue| {
+        let mut worker = Worker::new(simd, &pass)?;
+        for number in queue {
+            let (task, mut heads) = (&tasks[number], pass.attend(&mut worker, &tasks[number], queue)?);
+            match task.splits {
+                1 => task.panels().zip(&mut heads).for_each(|(panel, state)| state.finish(&pass, &panel)),
+                _ => drop(splits[number].set(heads)),
             }
         }
         Ok(())
     })?;
 
-    // A panel's parts are neighbours, and are joined in their order.
-    let mut parts = tasks.iter().zip(parts).filter_map(|(task, heads)| Some((task, heads.into_inner()?)));
-    while let Some((task, mut heads)) = parts.next() {
-        for (_, others) in parts.by_ref().take(task.parts - 1) {
-            heads.iter_mut().zip(&others).for_each(|(running, other)| running.join(other));
+    // The split-KV combine step. A panel's splits are neighbours, and are combined in their order.
+    let mut splits = tasks.iter().zip(splits).filter_map(|(task, heads)| Some((task, heads.into_inner()?)));
+    while let Some((task, mut heads)) = splits.next() {
+        for (_, others) in splits.by_ref().take(task.splits - 1) {
+            heads.iter_mut().zip(&others).for_each(|(state, other)| state.join(other));
         }
-        task.panels().zip(&mut heads).for_each(|(panel, running)| running.finish(&pass, &panel));
+        task.panels().zip(&mut heads).for_each(|(panel, state)| state.finish(&pass, &panel));
     }
     Ok(())
 }
@@ -67,7 +67,7 @@ struct Pass<'a> {
     problem: &'a CachedProblem,
     score_mod: ScoreMod<'a>,
     scalars: [f32; MAX_SCALARS],
-    /// After its rotation.
+    /// After RoPE.
     q: View,
     out: View,
     lse: Option<View>,
@@ -87,22 +87,18 @@ impl Pass<'_> {
         });
     }
 
-    /// The key heads take turns on each block of slots, which follows the order of a cache's memory.
-    fn attend<S: Simd>(&self, block: &mut Block<S>, task: &Task, claims: Claims) -> Result<Vec<Running<S>>> {
+    /// The KV heads are interleaved on each block of slots, which follows the order of a cache's memory.
+    fn attend<S: Simd>(&self, worker: &mut Worker<S>, task: &Task, queue: TaskQueue) -> Result<Vec<PanelState<S>>> {
         let panels: Vec<Panel> = task.panels().collect();
-        let start = |panel| Running::start(block.simd(), self, panel, task.is_first);
+        let start = |panel| PanelState::start(worker.simd(), self, panel, task.is_first);
         let mut heads = panels.iter().map(start).collect::<Result<Vec<_>>>()?;
-        let turns = |keys: Range<usize>| (0..panels.len()).map(move |head| (head, keys.clone()));
+        let of_heads = |keys: Range<usize>| (0..panels.len()).map(move |head| (head, keys.clone()));
         let mut steps =
-            pieces(task.keys.clone(), KEY_BLOCK).take_while(|_| claims.goes_on()).flat_map(turns).peekable();
+            chunks(task.keys.clone(), KEY_BLOCK).take_while(|_| queue.is_running()).flat_map(of_heads).peekable();
         while let Some((head, keys)) = steps.next() {
-            let turn = (&panels[head], &keys);
-            block.attend(
-                self,
-                turn,
-                steps.peek().map_or(turn, |(head, keys)| (&panels[*head], keys)),
-                &mut heads[head],
-            );
+            let current = Block { panel: &panels[head], keys: &keys };
+            let next = steps.peek().map_or(current, |(head, keys)| Block { panel: &panels[*head], keys });
+            worker.attend(self, current, next, &mut heads[head]);
         }
         Ok(heads)
     }

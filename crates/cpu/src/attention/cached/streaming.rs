@@ -1,6 +1,6 @@
-//! The two products for few rows, straight from the cache. Copying keys into tiles would take longer than using them.
+//! Q·Kᵀ and P·V for few rows, straight from the cache. Copying keys into tiles would take longer than using them.
 //!
-//! Each step of a product asks for a few of the lines that the next product reads, so memory is never idle for long.
+//! Each step of a GEMM prefetches a few of the lines that the next one reads, so memory is never idle for long.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -14,11 +14,11 @@ use crate::simd::{MAX_LANES, Simd, Vector, vectorized};
 use crate::tile::Tile;
 use crate::tuning::{KEY_BLOCK, STREAMED_ROWS};
 
-/// Rows whose sums stay in registers together.
+/// Rows whose accumulators stay in registers together.
 const ROWS: usize = 4;
 
 /// The most rows that read the caches where they lie.
-pub fn most_rows<S: Simd>(Problem { k, v, sizes, .. }: &Problem) -> usize {
+pub fn max_rows<S: Simd>(Problem { k, v, sizes, .. }: &Problem) -> usize {
     if k.strides()[3] != 1 || v.strides()[3] != 1 {
         return 0;
     }
@@ -47,12 +47,12 @@ impl<'a, T: Stored> Slots<'a, T> {
         self.rows[self.count..].fill(last);
     }
 
-    /// The rows to ask for during a `part` of a product's `whole` work.
+    /// The rows to ask for during a `part` of a GEMM's `whole` work.
     fn share(&self, part: Range<usize>, whole: usize) -> &[&'a [T]] {
         &self.rows[self.count * part.start / whole..self.count * part.end / whole]
     }
 
-    /// `scores = q · keysᵀ`. q is ready to be summed across.
+    /// `scores = q · keysᵀ`. q is packed K-major.
     pub fn score<S: Simd>(&self, q: &Tile<S>, scores: &mut Tile<S>, ahead: &Self) {
         scores.reshape(q.height(), self.count);
         let mut row = 0;
@@ -79,7 +79,7 @@ impl<'a, T: Stored> Slots<'a, T> {
             let queries: [_; COUNT] = from_fn(|row| &q.vectors()[(first + row) * depth..][..depth]);
             let mut ahead =
                 Trickle::new(ahead.share(first..first + COUNT, q.height()), width * S::LANES / KEYS * depth);
-            // Each row's products with each key, not yet summed over the lanes.
+            // Each row's q·k with each key, not yet reduced across the lanes.
             let mut products = [[simd.splat(0.0); MAX_LANES]; COUNT];
             for vector in 0..width {
                 for lane in (0..S::LANES).step_by(KEYS) {
@@ -88,7 +88,7 @@ impl<'a, T: Stored> Slots<'a, T> {
                     for (key, row) in keys.iter_mut().zip(&self.rows[slot..][..KEYS]) {
                         *key = &row[..dim];
                     }
-                    let mut sums = [[simd.splat(0.0); KEYS]; COUNT];
+                    let mut accs = [[simd.splat(0.0); KEYS]; COUNT];
                     for step in 0..depth {
                         ahead.step(simd);
                         let (mut lefts, mut rights) = ([simd.splat(0.0); COUNT], [simd.splat(0.0); KEYS]);
@@ -98,14 +98,14 @@ impl<'a, T: Stored> Slots<'a, T> {
                         for (right, key) in rights.iter_mut().zip(&keys) {
                             *right = if S::PAIRS { pairs_of(simd, key, step) } else { vector_of(simd, key, step) };
                         }
-                        for (sums, &left) in sums.iter_mut().zip(&lefts) {
-                            for (sum, &right) in sums.iter_mut().zip(&rights) {
+                        for (accs, &left) in accs.iter_mut().zip(&lefts) {
+                            for (sum, &right) in accs.iter_mut().zip(&rights) {
                                 *sum = simd.accumulate(*sum, left, right);
                             }
                         }
                     }
-                    for (products, sums) in products.iter_mut().zip(sums) {
-                        products[lane..][..KEYS].copy_from_slice(&sums);
+                    for (products, accs) in products.iter_mut().zip(accs) {
+                        products[lane..][..KEYS].copy_from_slice(&accs);
                     }
                 }
                 for (row, products) in products.iter_mut().enumerate() {
@@ -116,46 +116,47 @@ impl<'a, T: Stored> Slots<'a, T> {
         COUNT
     }
 
-    /// `out = decays · out + weights · values`.
-    pub fn weigh<S: Simd>(&self, weights: &Tile<S>, decays: &[f32], out: &mut Tile<S>, ahead: &Self) {
+    /// `out = rescales · out + probabilities · values`.
+    pub fn accumulate<S: Simd>(&self, probabilities: &Tile<S>, rescales: &[f32], out: &mut Tile<S>, ahead: &Self) {
         let (mut row, width, whole) = (0, out.width(), self.rows[0].len() / S::LANES);
         while row < out.height() {
             let (is_tall, mut column) = (row + ROWS <= out.height(), 0);
             while column < width {
-                let weigh = match (is_tall, whole - column) {
-                    (true, 4..) if S::TILE_WIDTH >= 4 => Self::weigh_part::<S, ROWS, 4>,
-                    (true, 2..) => Self::weigh_part::<S, ROWS, 2>,
-                    (true, _) => Self::weigh_part::<S, ROWS, 1>,
-                    (false, 4..) => Self::weigh_part::<S, 1, 4>,
-                    (false, _) => Self::weigh_part::<S, 1, 1>,
+                let accumulate = match (is_tall, whole - column) {
+                    (true, 4..) if S::TILE_WIDTH >= 4 => Self::accumulate_part::<S, ROWS, 4>,
+                    (true, 2..) => Self::accumulate_part::<S, ROWS, 2>,
+                    (true, _) => Self::accumulate_part::<S, ROWS, 1>,
+                    (false, 4..) => Self::accumulate_part::<S, 1, 4>,
+                    (false, _) => Self::accumulate_part::<S, 1, 1>,
                 };
-                column += weigh(self, weights, decays, out, [row, column], ahead);
+                column += accumulate(self, probabilities, rescales, out, [row, column], ahead);
             }
             row += if is_tall { ROWS } else { 1 };
         }
     }
 
     /// Takes `COUNT` rows and `WIDTH` vectors from a corner of `out`, and returns `WIDTH`.
-    fn weigh_part<S: Simd, const COUNT: usize, const WIDTH: usize>(
+    fn accumulate_part<S: Simd, const COUNT: usize, const WIDTH: usize>(
         &self,
-        weights: &Tile<S>,
-        decays: &[f32],
+        probabilities: &Tile<S>,
+        rescales: &[f32],
         out: &mut Tile<S>,
         [first, column]: [usize; 2],
         ahead: &Self,
     ) -> usize {
         let simd = out.simd;
         vectorized!(simd, {
-            let (width, lanes, values) = (out.width(), weights.width() * S::LANES, &self.rows[..self.count]);
-            let weights: [_; COUNT] = from_fn(|row| &weights.floats()[(first + row) * lanes..][..values.len()]);
+            let (width, lanes, values) = (out.width(), probabilities.width() * S::LANES, &self.rows[..self.count]);
+            let probabilities: [_; COUNT] =
+                from_fn(|row| &probabilities.floats()[(first + row) * lanes..][..values.len()]);
             let done = first * width + column * COUNT;
             let mut ahead = Trickle::new(ahead.share(done..done + COUNT * WIDTH, out.height() * width), values.len());
-            let mut sums = [[simd.splat(0.0); WIDTH]; COUNT];
+            let mut accs = [[simd.splat(0.0); WIDTH]; COUNT];
             for (slot, value) in values.iter().enumerate() {
                 ahead.step(simd);
                 let (mut lefts, mut rights) = ([simd.splat(0.0); COUNT], [simd.splat(0.0); WIDTH]);
-                for (left, weights) in lefts.iter_mut().zip(&weights) {
-                    *left = simd.splat(weights[slot]);
+                for (left, probabilities) in lefts.iter_mut().zip(&probabilities) {
+                    *left = simd.splat(probabilities[slot]);
                 }
                 // Only a lone vector may be part-filled, which spares the others a check each.
                 let value = &value[column * S::LANES..];
@@ -163,15 +164,15 @@ impl<'a, T: Stored> Slots<'a, T> {
                 for (at, right) in rights.iter_mut().enumerate() {
                     *right = vector_of(simd, value, at);
                 }
-                for (sums, left) in sums.iter_mut().zip(&lefts) {
-                    for (sum, &right) in sums.iter_mut().zip(&rights) {
+                for (accs, left) in accs.iter_mut().zip(&lefts) {
+                    for (sum, &right) in accs.iter_mut().zip(&rights) {
                         *sum = left.mul_add(right, *sum);
                     }
                 }
             }
-            for (row, sums) in (first..).zip(sums) {
-                for (old, sum) in out.vectors_mut()[row * width + column..][..WIDTH].iter_mut().zip(sums) {
-                    *old = old.mul_add(simd.splat(decays[row]), sum);
+            for (row, accs) in (first..).zip(accs) {
+                for (old, sum) in out.vectors_mut()[row * width + column..][..WIDTH].iter_mut().zip(accs) {
+                    *old = old.mul_add(simd.splat(rescales[row]), sum);
                 }
             }
         });

@@ -5,11 +5,11 @@ use std::ops::Range;
 use undivided_core::attention::{Located, Problem};
 use undivided_core::{Result, View};
 
-use crate::attention::ranges::pieces;
+use crate::attention::ranges::chunks;
 use crate::memory::{Matrix, Memory, reserve};
-use crate::tuning::{HEADS_IN_TURN, KEY_BLOCK, LOAD_ROWS, MOST_PARTS, PANEL, PART_KEYS, TASKS_PER_THREAD};
+use crate::tuning::{INTERLEAVED_HEADS, KEY_BLOCK, LOAD_ROWS, MAX_SPLITS, PANEL, SPLIT_KEYS, TASKS_PER_THREAD};
 
-/// Up to [`PANEL`] rows of one key head.
+/// Up to [`PANEL`] rows of one KV head.
 pub struct Panel<'a> {
     pub located: &'a Located,
     pub kv_head: usize,
@@ -37,15 +37,15 @@ impl Panel<'_> {
     }
 }
 
-/// The same rows of some key heads, against one of the `parts` of the keys that they see.
+/// The same rows of some KV heads, against one of the `splits` of the keys that they see.
 pub struct Task<'a> {
     located: &'a Located,
     kv_heads: Range<usize>,
     rows: Range<usize>,
     group: usize,
     pub keys: Range<usize>,
-    pub parts: usize,
-    /// The first part takes the sinks.
+    pub splits: usize,
+    /// The first split takes the sinks.
     pub is_first: bool,
 }
 
@@ -61,30 +61,30 @@ pub fn list<'a>(problem: &Problem, sequences: &'a [Located], threads: usize) -> 
     let (sizes, group) = (&problem.sizes, problem.sizes.group());
     let rows = |located: &Located| if sizes.heads == 0 { 0 } else { located.sequence.queries * group };
     // Several panels are tasks enough.
-    let parts = |located: &Located| match rows(located) {
-        0..=PANEL => (located.seen.len() / PART_KEYS).clamp(1, MOST_PARTS),
+    let splits = |located: &Located| match rows(located) {
+        0..=PANEL => (located.seen.len() / SPLIT_KEYS).clamp(1, MAX_SPLITS),
         _ => 1,
     };
-    let of_one_head: usize = sequences.iter().map(|located| rows(located).div_ceil(PANEL) * parts(located)).sum();
-    let in_turn = (of_one_head * sizes.kv_heads / (threads * TASKS_PER_THREAD)).clamp(1, HEADS_IN_TURN);
-    let (mut tasks, mut work) = (reserve(of_one_head * sizes.kv_heads.div_ceil(in_turn))?, 0);
+    let of_one_head: usize = sequences.iter().map(|located| rows(located).div_ceil(PANEL) * splits(located)).sum();
+    let interleaved = (of_one_head * sizes.kv_heads / (threads * TASKS_PER_THREAD)).clamp(1, INTERLEAVED_HEADS);
+    let (mut tasks, mut work) = (reserve(of_one_head * sizes.kv_heads.div_ceil(interleaved))?, 0);
     for located in sequences {
-        let parts = parts(located);
+        let splits = splits(located);
         // Last rows first: under a causal mask they are the longest.
         for first in (0..rows(located)).step_by(PANEL).rev() {
             let rows = first..rows(located).min(first + PANEL);
             let seen = located.sequence.keys_in_reach(&(first / group..rows.end.div_ceil(group)), problem.window);
-            let each = seen.len().div_ceil(parts).next_multiple_of(KEY_BLOCK);
+            let each = seen.len().div_ceil(splits).next_multiple_of(KEY_BLOCK);
             let edge = |part: usize| seen.end.min(seen.start + part * each);
             work += ((rows.len() + LOAD_ROWS) * (seen.len() + KEY_BLOCK) * sizes.kv_heads) as u64;
-            for kv_heads in pieces(0..sizes.kv_heads, in_turn) {
-                tasks.extend((0..parts).map(|part| Task {
+            for kv_heads in chunks(0..sizes.kv_heads, interleaved) {
+                tasks.extend((0..splits).map(|part| Task {
                     located,
                     kv_heads: kv_heads.clone(),
                     rows: rows.clone(),
                     group,
                     keys: edge(part)..edge(part + 1),
-                    parts,
+                    splits,
                     is_first: part == 0,
                 }));
             }

@@ -152,7 +152,7 @@ impl<'a> PackedRows<'a> {
         // A thread's second row has the later query.
         let starts_late = band.start(m_tile.queries[1]).map_or(false.into(), |start| start.gt(first_key));
         when(warp::any(starts_late | band.end(m_tile.queries[0]).lt(first_key + scores.columns())), || {
-            masking::hide_outside_band(band, (m_tile.queries, column), scores);
+            masking::hide_outside_band(band, m_tile.queries, column, scores);
         });
     }
 

@@ -6,7 +6,7 @@ use undivided_ptx::{F32, Float, Target, for_range, grid, parameters, when};
 
 use super::THREADS;
 use crate::kernels::matmul::Coord;
-use crate::kernels::matmul::output::{Finish, OutputArguments};
+use crate::kernels::matmul::epilogue::{Epilogue, OutputArguments};
 
 /// Columns of a thread.
 pub const WIDTH: usize = 4;
@@ -16,7 +16,7 @@ const UNROLL: usize = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     pub element: Float,
-    pub finish: Finish,
+    pub epilogue: Epilogue,
 }
 
 parameters! {
@@ -38,13 +38,13 @@ impl Config {
             "split_k_reduce",
             target,
             |Parameters { splits, count, tasks, inner_batch, output }, _| {
-                let (task, [rows, columns]) = (grid::block() * THREADS + grid::thread(), output.extents);
+                let (task, rows, columns) = (grid::block() * THREADS + grid::thread(), output.rows, output.columns);
                 when(task.lt(*tasks), || {
                     let (line, run) = task.div_rem(columns.div_ceil(WIDTH));
                     let (matrix, row) = line.div_rem(rows);
                     let origin = Coord { batch: matrix.div_rem(*inner_batch).into(), row, column: run * WIDTH };
                     let bias = |at: usize| {
-                        self.finish.bias.map(|bias| bias.decode(output.bias_bits(bias, origin.column + at)))
+                        self.epilogue.bias.map(|bias| bias.decode(output.bias_bits(bias, origin.column + at)))
                     };
                     let (biases, sums) = (std::array::from_fn::<_, WIDTH, _>(bias), [0.0; WIDTH].map(F32::variable));
                     for_range(0, *count, UNROLL, |first| {
@@ -61,7 +61,7 @@ impl Config {
                     });
                     for (at, (sum, bias)) in sums.into_iter().zip(biases).enumerate() {
                         let (place, result) =
-                            (output.at(origin) + output.strides[3] * at as i64, self.finish.apply(sum, bias));
+                            (output.at(origin) + output.strides[3] * at as i64, self.epilogue.apply(sum, bias));
                         when((origin.column + at).lt(columns), || place.store_float(self.element, result));
                     }
                 });

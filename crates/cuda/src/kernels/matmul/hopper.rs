@@ -18,7 +18,7 @@ use undivided_ptx::{
     Accumulator, Float, I32, SharedTile, Target, TileShape, build, for_range, grid, parameters, warp, when,
 };
 
-use super::output::{Direct, Finish, OutputArguments};
+use super::epilogue::{DirectStore, Epilogue, OutputArguments};
 use super::raster::{RasterArguments, WorkTile};
 use super::scheduler::Scheduler;
 use super::staging::{Staged, Staging};
@@ -30,7 +30,7 @@ use crate::kernels::parts::two_level::TwoLevel;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Store {
     Staged(Staged),
-    Direct(Direct),
+    Direct(DirectStore),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,7 +50,7 @@ pub struct Config {
     pub overlaps: bool,
     /// For very large K: see [`TwoLevel`].
     pub flush_interval: Option<usize>,
-    pub finish: Finish,
+    pub epilogue: Epilogue,
     pub store: Store,
 }
 
@@ -117,10 +117,10 @@ impl Config {
         let store = match self.store {
             Store::Staged(Staged { tma: false, .. }) => "_unaligned",
             Store::Staged(Staged { transposed: true, .. }) => "_transposed",
-            Store::Direct(Direct { element: Float::F32, .. }) => "_split",
+            Store::Direct(DirectStore { element: Float::F32, .. }) => "_split",
             _ => "",
         };
-        format!("{name}{cluster}{}{store}", self.finish.suffix())
+        format!("{name}{cluster}{}{store}", self.epilogue.suffix())
     }
 
     pub fn build(&self) -> Kernel {
@@ -258,9 +258,9 @@ impl Cta<'_> {
                 .origin_of(&work, consumer.warpgroup)
                 .offset(consumer.warp % WARPGROUP_WARPS * Accumulator::ROWS, 0);
             let origins = || (0..config.m_tiles).map(|m_tile| origin.offset(m_tile * WARPGROUP_ROWS, 0));
-            let finisher = match config.is_transposed() {
-                true => config.finish.prepare_transposed(output, origins().map(|origin| origin.row)),
-                false => config.finish.prepare(output, origin.column, config.block_n),
+            let tile_epilogue = match config.is_transposed() {
+                true => config.epilogue.prepare_transposed(output, origins().map(|origin| origin.row)),
+                false => config.epilogue.prepare(output, origin.column, config.block_n),
             };
             k_block(true);
             two_level.start_tile();
@@ -272,10 +272,10 @@ impl Cta<'_> {
                 release(0);
             }
             two_level.finish_tile();
-            self.staging.inspect(|staging| staging.write(consumer, count, &accs, &finisher));
+            self.staging.inspect(|staging| staging.write(consumer, count, &accs, &tile_epilogue));
             if let Store::Direct(direct) = config.store {
                 for (origin, accs) in origins().zip(&accs) {
-                    direct.store(output, origin, work.split, accs, &finisher);
+                    direct.store(output, origin, work.split, accs, &tile_epilogue);
                 }
             }
         });

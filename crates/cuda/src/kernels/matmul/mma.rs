@@ -10,7 +10,7 @@ use undivided_ptx::{
     parameters, warp, when,
 };
 
-use super::output::{Direct, Finish, OutputArguments};
+use super::epilogue::{DirectStore, Epilogue, OutputArguments};
 use super::raster::{RasterArguments, WorkTile};
 use super::{A, B, Layout};
 use crate::kernels::parts::two_level::TwoLevel;
@@ -29,8 +29,8 @@ pub struct Config {
     pub in_flight: usize,
     /// For very large K: see [`TwoLevel`].
     pub flush_interval: Option<usize>,
-    pub finish: Finish,
-    pub store: Direct,
+    pub epilogue: Epilogue,
+    pub store: DirectStore,
 }
 
 parameters! {
@@ -83,7 +83,7 @@ impl Config {
 
     pub fn name(&self) -> String {
         let [rows, columns] = self.tile();
-        super::name("mma", self.elements, self.layouts, [rows, columns, self.block_k()]) + &self.finish.suffix()
+        super::name("mma", self.elements, self.layouts, [rows, columns, self.block_k()]) + &self.epilogue.suffix()
     }
 
     pub fn build(&self) -> Kernel {
@@ -107,10 +107,10 @@ impl Config {
             }
 
             let origin = work.origin.offset(own[0], own[1]);
-            let finisher = self.finish.prepare(&parameters.output, origin.column, self.warp_tile[1]);
+            let tile_epilogue = self.epilogue.prepare(&parameters.output, origin.column, self.warp_tile[1]);
             for (m_tile, accs) in accs.iter().enumerate() {
                 let origin = origin.offset(m_tile * Accumulator::ROWS, 0);
-                self.store.store(&parameters.output, origin, work.split, accs, &finisher);
+                self.store.store(&parameters.output, origin, work.split, accs, &tile_epilogue);
             }
         })
     }

@@ -3,9 +3,9 @@
 //! A thread block accumulates one tile of the output, a k-block at a time. With split-K it stores its partial result in
 //! f32, and `helpers::split_k_reduce` adds those up.
 
+pub mod epilogue;
 pub mod hopper;
 pub mod mma;
-pub mod output;
 pub mod raster;
 mod scheduler;
 pub mod staging;

@@ -11,8 +11,8 @@ use undivided_ptx::{
 };
 
 use super::Coord;
+use super::epilogue::{OutputParameters, TileEpilogue};
 use super::hopper::{Config, Parameters};
-use super::output::{Finisher, OutputParameters};
 use crate::kernels::hopper::roles::Warp;
 
 pub const PANEL: usize = TileShape::PANEL_COLUMNS;
@@ -74,11 +74,11 @@ impl<'a> Staging<'a> {
     }
 
     /// A consumer warp applies the epilogue and writes its rows to shared memory.
-    pub fn write(&self, consumer: Warp, tile: I32, accs: &[Accumulator], finisher: &Finisher) {
+    pub fn write(&self, consumer: Warp, tile: I32, accs: &[Accumulator], tile_epilogue: &TileEpilogue) {
         for (panel, (m_tile, first)) in self.panels().into_iter().enumerate() {
             let (rounded, (stage, buffer)) =
                 (Fragments::new(self.staged.element, PANEL), self.buffer(consumer.warpgroup, tile, panel));
-            rounded.round_from(&accs[m_tile].part(first, PANEL), finisher.of_part(m_tile, first, PANEL));
+            rounded.round_from(&accs[m_tile].part(first, PANEL), tile_epilogue.of_part(m_tile, first, PANEL));
             stage.wait_empty();
             match self.staged.transposed {
                 true => buffer.store_transposed(consumer.warp % WARPGROUP_WARPS, &rounded),
@@ -125,7 +125,7 @@ impl<'a> Staging<'a> {
     fn store_unaligned(&self, buffer: SharedTile, origin: Coord) {
         /// The swizzle's period.
         const ROWS: usize = 8;
-        let (lane, [rows, columns]) = (warp::lane(), self.output.extents);
+        let (lane, rows, columns) = (warp::lane(), self.output.rows, self.output.columns);
         let (own, rows_left) = (origin.offset(0, lane), (rows - origin.row).min(WARPGROUP_ROWS));
         let has_column = [0, warp::LANES].map(|further| (own.column + further).lt(columns));
         let start = self.output.at(own);

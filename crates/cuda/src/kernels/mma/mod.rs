@@ -10,7 +10,7 @@ pub mod global_tile;
 use undivided_ptx::{Accumulator, I32, warp};
 
 use super::parts::block_info::{BlockInfo, WorkTile};
-use super::parts::masking::ClearColumns;
+use super::parts::masking::UnmaskedColumns;
 
 /// How a thread block's warps divide a tile's rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,7 +32,7 @@ pub struct Slice {
 struct MTile {
     /// Its first row in the sequence.
     row: I32,
-    clear: ClearColumns,
+    clear: UnmaskedColumns,
 }
 
 impl WarpLayout {
@@ -57,7 +57,7 @@ impl WarpLayout {
     fn m_tiles(self, block_info: &BlockInfo, work: &WorkTile, first: I32) -> Vec<MTile> {
         let band = block_info.problem.geometry.band(block_info.features.bounds, block_info.tiling.side, &work.sequence);
         let m_tile = |index: usize| {
-            let (row, clear) = (work.row + first + index * Accumulator::ROWS, ClearColumns::unset());
+            let (row, clear) = (work.row + first + index * Accumulator::ROWS, UnmaskedColumns::unset());
             clear.set(&band, row);
             MTile { row, clear }
         };

@@ -1,4 +1,4 @@
-//! Writing the gradient of a bias. Its target is zero beforehand, as hidden blocks are never visited.
+//! Writes dS as the gradient of a bias. The target is zeroed beforehand, since masked blocks are never visited.
 
 use undivided_ptx::{Accumulator, Cell, F32, Float, warp, when};
 
@@ -16,23 +16,25 @@ pub enum BiasGradient {
 }
 
 impl BiasGradient {
-    /// `gradients` are those of the scores; hidden ones are zero.
+    /// `gradients` are dS, which is zero where masked.
     pub fn write(self, target: &ScoreTensorParameters, coords: &ScoreCoords, gradients: &Accumulator) {
-        let places = target.places(coords, Access::Strided, 0);
-        // Additions to one element come from one warp, so this fixes their order.
+        let addresses = target.addresses(coords, Access::Strided, 0);
+        // The atomic adds to one element come from one warp, so this makes their order deterministic.
         warp::sync();
         for (half, row) in coords.rows().into_iter().enumerate() {
             let has_row = row.lt(coords.row_span().length);
             if self == Self::RowSums {
                 let own = gradients.row(half).fold(F32::from(0.0), |sum, gradient| sum + gradient);
                 let sum = Accumulator::quad_reduce(own, |a, b| a + b);
-                when(has_row & Accumulator::origin()[1].eq(0), || places.of(Cell { half, column: 0 }).add_float(sum));
+                when(has_row & Accumulator::origin()[1].eq(0), || {
+                    addresses.of(Cell { half, column: 0 }).add_float(sum)
+                });
                 continue;
             }
             for (cell, gradient) in gradients.cells().filter(|(cell, _)| cell.half == half) {
-                when(has_row & places.has_column(cell), || match self {
-                    Self::Stored(float) => places.of(cell).store_float(float, gradient),
-                    _ => places.of(cell).add_float(gradient),
+                when(has_row & addresses.has_column(cell), || match self {
+                    Self::Stored(float) => addresses.of(cell).store_float(float, gradient),
+                    _ => addresses.of(cell).add_float(gradient),
                 });
             }
         }

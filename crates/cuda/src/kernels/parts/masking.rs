@@ -1,4 +1,4 @@
-//! Hiding scores: beyond the sequence, outside the window, and by a boolean mask.
+//! Masking: sets scores to −∞ beyond the sequence, outside the causal or local window, and by a boolean mask.
 
 use undivided_ptx::{Accumulator, Cell, I32, Pointer, Pred, Register, warp, when};
 
@@ -10,18 +10,18 @@ use super::{Features, ProblemParameters};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum MaskLayout {
     Bytes(Access),
-    /// A prepared mask, in a kernel whose rows are this side. Its strides are those of 64 keys' bits.
+    /// A prepared mask, in a kernel whose rows are this side. Its last stride is that of a 64-bit word.
     Bits(Side),
 }
 
 /// The columns that all of a warp's rows see. Blocks within them skip [`hide_outside_band`].
 #[derive(Clone, Copy)]
-pub struct ClearColumns {
+pub struct UnmaskedColumns {
     start: I32,
     end: I32,
 }
 
-impl ClearColumns {
+impl UnmaskedColumns {
     pub fn unset() -> Self {
         Self { start: I32::unset(), end: I32::unset() }
     }
@@ -32,26 +32,34 @@ impl ClearColumns {
         self.end.set(warp::uniform(is_whole.select(band.end(warp_row), 0)));
     }
 
-    /// Whether some of `columns` from `first` are outside.
+    /// Whether a block of `columns` from `first` reaches outside them.
     pub fn miss(self, features: Features, first: I32, columns: usize) -> Pred {
         let is_bounded = features.bounds != super::geometry::Bounds::None;
         (first + columns).gt(self.end) | (first.lt(self.start) & is_bounded)
     }
 }
 
-/// Sets hidden scores to −∞, whatever they held. `on_edge` and `partly_masked` say which work this block needs;
-/// `coords` is only called where it is used.
+/// Which masking a block needs. Interior blocks need none, and branch round it.
+#[derive(Clone, Copy)]
+pub struct BlockMasking {
+    /// It crosses the window's edge or the sequence's end.
+    pub on_edge: Pred,
+    /// The boolean mask hides some of it.
+    pub partly_masked: Pred,
+}
+
+/// Sets masked scores to −∞, whatever they held. `coords` is a closure so that its instructions stay in the branches.
 pub fn hide(
     problem: &ProblemParameters,
     features: Features,
     scores: &Accumulator,
-    [on_edge, partly_masked]: [Pred; 2],
+    BlockMasking { on_edge, partly_masked }: BlockMasking,
     coords: impl Fn() -> ScoreCoords,
 ) {
     when(on_edge, || {
         let coords = coords();
         let band = problem.geometry.band(features.bounds, coords.side, &coords.sequence);
-        hide_outside_band(&band, (coords.rows(), coords.column), scores);
+        hide_outside_band(&band, coords.rows(), coords.column, scores);
     });
     if let Some(layout) = features.mask {
         when(partly_masked, || {
@@ -104,8 +112,8 @@ fn bits_along_columns(problem: &ProblemParameters, coords: &ScoreCoords, scores:
 }
 
 /// `rows` are the thread's two, and `column` is its first.
-pub fn hide_outside_band(band: &Band, (rows, column): ([I32; 2], I32), scores: &Accumulator) {
-    // Counted from the thread's first column, each limit meets only constants.
+pub fn hide_outside_band(band: &Band, rows: [I32; 2], column: I32, scores: &Accumulator) {
+    // Relative to the thread's first column, each limit is compared with immediates only.
     let limits = rows
         .map(|row| (band.start(row).map(|start| start - column), band.has_row(row).select(band.end(row), 0) - column));
     scores.update(|cell, score| {

@@ -1,5 +1,5 @@
 //! What all attention kernels share. These parts work on accumulator fragments, and don't know how tiles are
-//! loaded or multiplied. A feature that is off emits nothing.
+//! loaded or which MMA they use. A feature that is off emits nothing.
 
 pub mod bias_gradient;
 pub mod block_info;
@@ -23,7 +23,7 @@ use self::masking::MaskLayout;
 use self::score_tensor::ScoreTensorArguments;
 use self::scoring::{ScoreMod, ScoringArguments};
 
-/// The options of a problem that change a kernel's text.
+/// The options of a problem that change a kernel's PTX.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Features {
     pub batching: Batching,

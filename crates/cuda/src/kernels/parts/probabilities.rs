@@ -1,8 +1,9 @@
-//! What the backward pass does with each score: its probability, found again from its query's terms, and its gradient.
+//! The elementwise part of a backward step: recomputes P from q·k and the saved row statistics, and turns dP into dS.
 
 use undivided_ptx::{Accumulator, Cell, F32, Pred, SharedPointer, warp, when};
 
 use super::geometry::{ScoreCoords, Side};
+use super::masking::BlockMasking;
 use super::scoring::Scoring;
 use super::{Features, ProblemParameters, masking};
 use crate::kernels::helpers::preprocess::RowStats;
@@ -22,7 +23,7 @@ impl Gradients {
         if self == Self::Queries { Side::Queries } else { Side::Keys }
     }
 
-    /// Whether it has dq or dk, which need the scores' gradients, and whether it has dv.
+    /// Indexed by `QK` and `VO`: whether it has dq or dk, which need dS, and whether it has dv.
     pub fn wanted(self) -> [bool; 2] {
         [self != Self::Values, matches!(self, Self::KeysAndValues | Self::Values)]
     }
@@ -30,26 +31,26 @@ impl Gradients {
 
 /// Where a thread finds the [`RowStats`] of a block's queries.
 #[derive(Clone, Copy)]
-pub enum Terms {
-    /// Queries are rows: those of its two.
-    OfRows([RowStats; 2]),
+pub enum StatsSource {
+    /// Queries are rows: those of the thread's two.
+    Registers([RowStats; 2]),
     /// Queries are columns: an array of each kind, and whether any offset in it is nonzero.
-    OfColumns { arrays: [SharedPointer; RowStats::COUNT], has_offsets: Pred },
+    Shared { arrays: [SharedPointer; RowStats::COUNT], has_offsets: Pred },
 }
 
-impl Terms {
+impl StatsSource {
     pub fn has_offsets(&self) -> Pred {
         match *self {
-            Self::OfRows([first, second]) => warp::any(first.offset.ne(0.0) | second.offset.ne(0.0)),
-            Self::OfColumns { has_offsets, .. } => has_offsets,
+            Self::Registers([first, second]) => warp::any(first.offset.ne(0.0) | second.offset.ne(0.0)),
+            Self::Shared { has_offsets, .. } => has_offsets,
         }
     }
 
-    /// The term of one kind for each of `scores`.
+    /// The statistic of one kind for each of `scores`.
     pub fn each(&self, kind: usize, scores: &Accumulator) -> Vec<F32> {
         match self {
-            Self::OfRows(terms) => scores.cells().map(|(cell, _)| terms[cell.half].to_array()[kind]).collect(),
-            Self::OfColumns { arrays, .. } => {
+            Self::Registers(rows) => scores.cells().map(|(cell, _)| rows[cell.half].to_array()[kind]).collect(),
+            Self::Shared { arrays, .. } => {
                 let own = arrays[kind] + Accumulator::origin()[1] * 4;
                 let pair = |index: usize| (own + 32 * index).load_vector::<F32, 2>();
                 (0..scores.columns() / 8).map(pair).flat_map(|pair| [pair, pair]).flatten().collect()
@@ -58,51 +59,40 @@ impl Terms {
     }
 }
 
-/// One block's probabilities. None is ever negative, so the sign says that one was dropped.
+/// One block's [`RowStats`].
+pub struct BlockStats<'a> {
+    /// Answers like [`StatsSource::each`], perhaps from values that were loaded ahead.
+    pub of_kind: &'a dyn Fn(usize) -> Vec<F32>,
+    pub has_offsets: Pred,
+}
+
+/// One block's P. It is never negative, so the sign bit marks what dropout dropped.
 pub struct Probabilities<'a> {
     problem: &'a ProblemParameters,
     features: Features,
     values: &'a Accumulator,
-    /// Of the softcap.
+    /// Of the score program.
     derivatives: Vec<F32>,
 }
 
 impl<'a> Probabilities<'a> {
-    /// Turns products q·k into probabilities, in place. `edges` and `coords` are as for [`masking::hide`].
+    /// Turns q·k into P, in place. `masking` and `coords` are as for [`masking::hide`].
     pub fn new(
         problem: &'a ProblemParameters,
         features: Features,
-        (scoring, scores): (&Scoring, &'a Accumulator),
-        (terms, has_offsets): (&Terms, Pred),
-        edges: [Pred; 2],
-        coords: impl Fn() -> ScoreCoords,
-    ) -> Self {
-        Self::from_terms(
-            problem,
-            features,
-            (scoring, scores),
-            (&|kind| terms.each(kind, scores), has_offsets),
-            edges,
-            coords,
-        )
-    }
-
-    /// The same for a kernel that has loaded some terms ahead. `terms` answers like [`Terms::each`].
-    pub fn from_terms(
-        problem: &'a ProblemParameters,
-        features: Features,
-        (scoring, scores): (&Scoring, &'a Accumulator),
-        (terms, has_offsets): (&dyn Fn(usize) -> Vec<F32>, Pred),
-        edges: [Pred; 2],
+        scoring: &Scoring,
+        scores: &'a Accumulator,
+        BlockStats { of_kind, has_offsets }: BlockStats,
+        masking: BlockMasking,
         coords: impl Fn() -> ScoreCoords,
     ) -> Self {
         let derivatives = scoring.apply(scores);
-        masking::hide(problem, features, scores, edges, &coords);
+        masking::hide(problem, features, scores, masking, &coords);
         when(has_offsets, || {
-            let offsets = terms(RowStats::OFFSET);
+            let offsets = of_kind(RowStats::OFFSET);
             scores.update(|cell, score| score - offsets[cell.index()]);
         });
-        let shifts = terms(RowStats::SHIFT);
+        let shifts = of_kind(RowStats::SHIFT);
         scores.update(|cell, score| score.mul_add(problem.scoring.unit_log2, shifts[cell.index()]).exp2());
         if features.dropout {
             problem.dropout.change_dropped(&coords(), scores, |probability| -probability);
@@ -110,7 +100,7 @@ impl<'a> Probabilities<'a> {
         Self { problem, features, values: scores, derivatives }
     }
 
-    /// What another thread needs to go on from here: the probabilities, then any softcap's derivatives.
+    /// What a paired warpgroup needs to go on from here: P, then any derivatives.
     pub fn to_values(&self) -> Vec<F32> {
         [self.values.registers(), if self.features.has_score_derivative() { &self.derivatives } else { &[] }].concat()
     }
@@ -134,7 +124,7 @@ impl<'a> Probabilities<'a> {
         (self.values.at(cell).lt(0.0) & self.features.dropout).select(0.0, value)
     }
 
-    /// Turns products dO·v into the scores' gradients, in place.
+    /// Turns dP = dO·Vᵀ into dS = P ∘ (dP − delta), in place.
     pub fn differentiate(&self, gradients: &Accumulator, deltas: &[F32]) {
         gradients.update(|cell, gradient| {
             let (probability, delta) = (self.values.at(cell), deltas[cell.index()]);
@@ -145,7 +135,7 @@ impl<'a> Probabilities<'a> {
         });
     }
 
-    /// From a score's gradient to that of its scaled product.
+    /// From dS to the gradient of `scale·q·k`.
     pub fn through_score_mod(&self, cell: Cell, gradient: F32) -> F32 {
         gradient * self.derivatives[cell.index()]
     }

@@ -5,7 +5,7 @@ use undivided_ptx::{Accumulator, Cell, I32, Pointer, Pred, parameters, warp, whe
 
 use super::geometry::ScoreCoords;
 
-/// How a thread gets at its elements.
+/// How a thread loads its elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Access {
     /// One by one, with any strides.
@@ -22,8 +22,8 @@ parameters! {
     }
 }
 
-/// The elements of a [`ScoreTensorParameters`] that match a patch.
-pub struct Places {
+/// The elements of a [`ScoreTensorParameters`] that match a thread's scores.
+pub struct Addresses {
     /// Of the first column, in each of the thread's rows. Rows beyond the sequence repeat its last.
     rows: [Pointer; 2],
     column_stride: undivided_ptx::I64,
@@ -32,46 +32,46 @@ pub struct Places {
 }
 
 impl ScoreTensorParameters {
-    /// The place of a row and a column of the patch's sequence.
-    fn place(&self, coords: &ScoreCoords, row: I32, column: I32) -> Pointer {
+    /// `row` and `column` count within the sequence.
+    fn address_of(&self, coords: &ScoreCoords, row: I32, column: I32) -> Pointer {
         let (rows, columns) = (coords.row_span(), coords.column_span());
         let [query, key] = coords.side.orient([rows.start + row.min(rows.length - 1), columns.start + column]);
         self.address.strided(&[coords.sequence.batch, coords.head, query, key], &self.strides)
     }
 
-    pub fn places(&self, coords: &ScoreCoords, access: Access, bytes: usize) -> Places {
+    pub fn addresses(&self, coords: &ScoreCoords, access: Access, bytes: usize) -> Addresses {
         let column_stride = match access {
             Access::Strided => coords.side.pick(self.strides[3], self.strides[2]),
             Access::Pairs => (bytes as i64).into(),
         };
-        let rows = coords.rows().map(|row| self.place(coords, row, coords.column));
-        Places { rows, column_stride, remaining: coords.column_span().length - coords.column }
+        let rows = coords.rows().map(|row| self.address_of(coords, row, coords.column));
+        Addresses { rows, column_stride, remaining: coords.column_span().length - coords.column }
     }
 
     /// Reads an element of `bytes` for each of `scores`, into the low bits of a value. Beyond the sequence it is 0.
     pub fn load(&self, coords: &ScoreCoords, access: Access, bytes: usize, scores: &Accumulator) -> Vec<I32> {
-        let places = self.places(coords, access, bytes);
+        let addresses = self.addresses(coords, access, bytes);
         let together = if access == Access::Pairs && bytes < 4 { 2 } else { 1 };
         let load = |(cell, _)| {
-            let bits = places.of(cell).load_bits_if(places.has_column(cell), together * bytes);
+            let bits = addresses.of(cell).load_bits_if(addresses.has_column(cell), together * bytes);
             (0..together).map(move |index| bits >> (8 * bytes * index))
         };
         scores.cells().step_by(together).flat_map(load).collect()
     }
 
-    /// Asks L2 for the warp's rows of the block before this one, which comes next. Needs [`Access::Pairs`].
+    /// Prefetches to L2 the warp's rows of the next block: blocks run in falling order. Needs [`Access::Pairs`].
     pub fn prefetch_next(&self, coords: &ScoreCoords, bytes: usize, columns: usize) {
         const LINE_BYTES: usize = 128;
         let lane = warp::lane();
         let (row, first_line) = (coords.warp_row + lane / 2, lane % 2);
         for line in (0..(columns * bytes).div_ceil(LINE_BYTES)).step_by(2) {
             let column = coords.block_column - columns + (first_line + line) * (LINE_BYTES / bytes);
-            when(column.below(coords.column_span().length), || self.place(coords, row, column).prefetch());
+            when(column.below(coords.column_span().length), || self.address_of(coords, row, column).prefetch());
         }
     }
 }
 
-impl Places {
+impl Addresses {
     pub fn of(&self, cell: Cell) -> Pointer {
         self.rows[cell.half] + self.column_stride * cell.column as i64
     }

@@ -4,8 +4,8 @@ use undivided_core::matmul::Sizes;
 use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::{Float, TileShape};
 
+use crate::kernels::matmul::epilogue::{DirectStore, Epilogue};
 use crate::kernels::matmul::hopper::{self, Store};
-use crate::kernels::matmul::output::{Direct, Finish};
 use crate::kernels::matmul::staging::{PANEL, Staged};
 use crate::kernels::matmul::{A, Layout, mma};
 use crate::plan::Chip;
@@ -47,7 +47,7 @@ pub struct Shape {
     pub on_lines: [bool; 2],
     /// Not counting broadcast axes.
     pub operand_bytes: [u64; 2],
-    pub finish: Finish,
+    pub epilogue: Epilogue,
     pub out_takes_tma: bool,
     pub out_has_adjacent_columns: bool,
     pub out_is_paired: bool,
@@ -159,19 +159,19 @@ impl Choice {
 
 pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
     let (sizes, mut choices) = (&shape.sizes, Vec::new());
-    let partial = Shape { finish: Finish::default(), ..*shape };
+    let partial = Shape { epilogue: Epilogue::default(), ..*shape };
     let kernels = |shape, store| {
         if partial.on_hopper { hopper_kernels(shape, store, false, chip) } else { mma_kernels(shape, store, chip) }
     };
     choices.extend(kernels(shape, None).into_iter().map(|kernel| Choice { kernel, splits: 1 }));
     // With a transposed epilogue, ptxas interleaves so many activations that it spills.
-    if shape.on_hopper && shape.out_takes_tma && shape.finish.activation.is_none() {
+    if shape.on_hopper && shape.out_takes_tma && shape.epilogue.activation.is_none() {
         let transposed =
             hopper_kernels(&shape.transposed(), None, true, chip).into_iter().filter(Kernel::is_transposed);
         choices.extend(transposed.map(|kernel| Choice { kernel, splits: 1 }));
     }
     // Split-K is used only to fill one wave.
-    for kernel in kernels(&partial, Some(Direct { element: Float::F32, paired: true })) {
+    for kernel in kernels(&partial, Some(DirectStore { element: Float::F32, paired: true })) {
         let (k_blocks, fitting) =
             (kernel.k_blocks(sizes), kernel.blocks_at_once(chip) / Choice { kernel, splits: 1 }.work_tiles(sizes));
         if fitting > 1 {
@@ -201,16 +201,17 @@ pub fn loaded(config: &hopper::Config, which: usize, sizes: &Sizes) -> TileShape
 }
 
 /// `store` is given for split-K's partial results.
-fn hopper_kernels(shape: &Shape, store: Option<Direct>, transposed: bool, chip: &Chip) -> Vec<Kernel> {
-    let (Shape { elements, layouts, finish, sizes, .. }, mut kernels) = (*shape, Vec::new());
-    let direct = Store::Direct(store.unwrap_or(Direct { element: shape.out_element, paired: shape.out_is_paired }));
+fn hopper_kernels(shape: &Shape, store: Option<DirectStore>, transposed: bool, chip: &Chip) -> Vec<Kernel> {
+    let (Shape { elements, layouts, epilogue, sizes, .. }, mut kernels) = (*shape, Vec::new());
+    let direct =
+        Store::Direct(store.unwrap_or(DirectStore { element: shape.out_element, paired: shape.out_is_paired }));
     let can_stage =
         store.is_none() && shape.out_element.bytes() == 2 && shape.out_has_adjacent_columns && sizes.rows > FEW_ROWS;
     for (warpgroups, m_tiles, widths) in HOPPER_TILES {
         let rows = warpgroups * m_tiles * WARPGROUP_ROWS;
         // More than half of a tile must be in bounds.
         let has_rows = rows == WARPGROUP_ROWS || rows < 2 * sizes.rows;
-        let widest = if finish.activation.is_some() { MAX_ACTIVATED_COLUMNS / m_tiles } else { usize::MAX };
+        let widest = if epilogue.activation.is_some() { MAX_ACTIVATED_COLUMNS / m_tiles } else { usize::MAX };
         for &columns in widths.iter().filter(|&&width| has_rows && width <= widest && width < 2 * sizes.columns.max(16))
         {
             // Small tiles take larger k-blocks, or their barriers would dominate.
@@ -227,7 +228,7 @@ fn hopper_kernels(shape: &Shape, store: Option<Direct>, transposed: bool, chip: 
                 cluster,
                 overlaps,
                 flush_interval: None,
-                finish,
+                epilogue,
                 store,
             };
             let staged = Staged { element: shape.out_element, buffers: 0, tma: shape.out_takes_tma, transposed };
@@ -263,9 +264,9 @@ fn with_stages(config: hopper::Config, staged: Option<Staged>, chip: &Chip) -> h
     all.max_by_key(worth).unwrap_or(config)
 }
 
-fn mma_kernels(shape: &Shape, store: Option<Direct>, chip: &Chip) -> Vec<Kernel> {
-    let Shape { elements, layouts, finish, .. } = *shape;
-    let store = store.unwrap_or(Direct { element: shape.out_element, paired: shape.out_is_paired });
+fn mma_kernels(shape: &Shape, store: Option<DirectStore>, chip: &Chip) -> Vec<Kernel> {
+    let Shape { elements, layouts, epilogue, .. } = *shape;
+    let store = store.unwrap_or(DirectStore { element: shape.out_element, paired: shape.out_is_paired });
     let fitted = |&(warps, warp_tile): &MmaTile| {
         // In f32, the largest tile has no registers for more.
         let in_flight = if warp_tile == [64, 64] { 4 } else { 8 };
@@ -277,7 +278,7 @@ fn mma_kernels(shape: &Shape, store: Option<Direct>, chip: &Chip) -> Vec<Kernel>
             stages: 0,
             in_flight,
             flush_interval: None,
-            finish,
+            epilogue,
             store,
         };
         // Only the smallest tiles consume k-blocks fast enough to need a fourth stage.

@@ -7,7 +7,7 @@ mod operand;
 use std::cell::RefCell;
 
 use rustc_hash::FxHashMap;
-use undivided_core::matmul::{Product, Sizes};
+use undivided_core::matmul::{Gemm, Sizes};
 use undivided_core::{DType, Result, ensure};
 use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::launch::Address;
@@ -20,33 +20,33 @@ use super::tensor::{Tensor, float};
 use super::{Chip, Plan, tuning};
 use crate::kernels::Variant;
 use crate::kernels::helpers::split_k_reduce;
+use crate::kernels::matmul::epilogue::{Epilogue, OutputArguments};
 use crate::kernels::matmul::hopper::{self, Store};
-use crate::kernels::matmul::output::{Finish, OutputArguments};
 use crate::kernels::matmul::raster::RasterArguments;
 use crate::kernels::matmul::staging::Staged;
 use crate::kernels::matmul::{A, B, mma};
 
 /// The plan with the least estimated time. `flags`: whether it may use flags. They change its speed, never its result.
-pub fn matmul(product: &Product, chip: &Chip, flags: bool) -> Result<Plan> {
-    let gemm = Gemm::new(product, chip)?;
-    gemm.plan(gemm.choose()?, flags)
+pub fn matmul(gemm: &Gemm, chip: &Chip, flags: bool) -> Result<Plan> {
+    let planner = Planner::new(gemm, chip)?;
+    planner.plan(planner.choose()?, flags)
 }
 
 /// Every plan that [`matmul`] chooses from.
-pub fn matmul_candidates(product: &Product, chip: &Chip, flags: bool) -> Result<Vec<(Estimate, Plan)>> {
-    let gemm = Gemm::new(product, chip)?;
-    candidates::all(&gemm.shape, chip)
+pub fn matmul_candidates(gemm: &Gemm, chip: &Chip, flags: bool) -> Result<Vec<(Estimate, Plan)>> {
+    let planner = Planner::new(gemm, chip)?;
+    candidates::all(&planner.shape, chip)
         .into_iter()
-        .map(|choice| Ok((gemm.estimate(&choice), gemm.plan(Some(choice), flags)?)))
+        .map(|choice| Ok((planner.estimate(&choice), planner.plan(Some(choice), flags)?)))
         .collect()
 }
 
 /// What [`matmul`] would choose. No size may be 0.
-pub fn matmul_estimate(product: &Product, chip: &Chip) -> Result<Estimate> {
-    let gemm = Gemm::new(product, chip)?;
-    let choice = gemm.choose()?;
-    ensure!(choice.is_some(), Value, "expected a GEMM with no size of 0, got {:?}", product.sizes);
-    Ok(gemm.estimate(&choice.expect("it was checked")))
+pub fn matmul_estimate(gemm: &Gemm, chip: &Chip) -> Result<Estimate> {
+    let planner = Planner::new(gemm, chip)?;
+    let choice = planner.choose()?;
+    ensure!(choice.is_some(), Value, "expected a GEMM with no size of 0, got {:?}", gemm.sizes);
+    Ok(planner.estimate(&choice.expect("it was checked")))
 }
 
 /// How a GEMM is tiled, and how long the model expects it to take.
@@ -72,7 +72,7 @@ pub struct Estimate {
 }
 
 /// A GEMM as the kernels see it.
-struct Gemm<'a> {
+struct Planner<'a> {
     chip: &'a Chip,
     shape: Shape,
     operands: [Operand; 2],
@@ -81,12 +81,12 @@ struct Gemm<'a> {
     bias: Tensor,
 }
 
-impl<'a> Gemm<'a> {
-    fn new(product: &Product, chip: &'a Chip) -> Result<Self> {
-        let Product { dtype, mut sizes, bias, activation, .. } = *product;
+impl<'a> Planner<'a> {
+    fn new(gemm: &Gemm, chip: &'a Chip) -> Result<Self> {
+        let Gemm { dtype, mut sizes, bias, activation, .. } = *gemm;
         let transposed = |tensor: Tensor| tensor.permuted([0, 1, 3, 2]);
-        let (mut tensors, mut names) = ([Tensor::of(&product.a), transposed(Tensor::of(&product.b))], ["a", "b"]);
-        let mut out = Tensor::of(&product.out);
+        let (mut tensors, mut names) = ([Tensor::of(&gemm.a), transposed(Tensor::of(&gemm.b))], ["a", "b"]);
+        let mut out = Tensor::of(&gemm.out);
         // The epilogue stores along rows, so a column-major output is computed as bᵀ·aᵀ.
         if bias.is_none() && out.strides[2] != 0 && out.strides[2].abs() < out.strides[3].abs() {
             (out, sizes) = (transposed(out), Sizes { rows: sizes.columns, columns: sizes.rows, ..sizes });
@@ -104,7 +104,7 @@ impl<'a> Gemm<'a> {
             layouts: operands.map(|operand| operand.layout),
             on_lines: operands.each_ref().map(Operand::starts_on_lines),
             operand_bytes: operands.map(|operand| operand.bytes() as u64),
-            finish: Finish { bias: bias.map(|bias| float(bias.dtype)), activation },
+            epilogue: Epilogue { bias: bias.map(|bias| float(bias.dtype)), activation },
             out_takes_tma: out.is_tma_compatible(),
             out_has_adjacent_columns: out.strides[3] == out.dtype.bytes() as i64,
             out_is_paired: out.has_aligned_rows(2 * out.dtype.bytes()),
@@ -179,7 +179,7 @@ impl<'a> Gemm<'a> {
             inner_batch: sizes.batch[1] as i32,
             output: self.output(&self.out, 0),
         };
-        let config = split_k_reduce::Config { element: self.shape.out_element, finish: self.shape.finish };
+        let config = split_k_reduce::Config { element: self.shape.out_element, epilogue: self.shape.epilogue };
         builder.launch_tasks(Variant::SplitKReduce(config, builder.target), &[tasks], 1, &arguments)?;
         Ok(builder.finish())
     }
@@ -189,7 +189,8 @@ impl<'a> Gemm<'a> {
             address: target.address,
             strides: target.strides,
             split_stride: split_bytes as i64,
-            extents: [self.shape.sizes.rows as i32, self.shape.sizes.columns as i32],
+            rows: self.shape.sizes.rows as i32,
+            columns: self.shape.sizes.columns as i32,
             bias: self.bias.address,
             bias_stride: self.bias.strides[0],
         }

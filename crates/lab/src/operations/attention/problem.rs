@@ -1,6 +1,6 @@
 //! An attention problem, and the modes in which our implementation can run it.
 
-use undivided_core::attention::{Call, Causal, Layout, Problem};
+use undivided_core::attention::{Call, Causal, Layout, Offsets, Problem};
 use undivided_core::{DType, Result, View};
 
 use crate::inputs::{Distribution, cu_seqlens};
@@ -179,7 +179,10 @@ impl Attention {
         Ok(match mode {
             Mode::Mask => Call { mask: operands.mask, ..call },
             _ => Call {
-                offsets: operands.offsets.filter(|_| self.is_packed(mode)),
+                offsets: operands
+                    .offsets
+                    .filter(|_| self.is_packed(mode))
+                    .map(|[queries, keys]| Offsets { queries, keys }),
                 causal: if self.causal { Causal::BottomRight } else { Causal::No },
                 window: [self.window.map_or(-1, |keys| keys as i64), -1],
                 ..call

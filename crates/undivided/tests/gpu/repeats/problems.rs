@@ -2,10 +2,10 @@
 //! sequences and tiles of one step.
 
 use undivided_core::attention::{
-    Backward, BackwardViews, Cache, Cached, CachedProblem, Call, Causal, Forward, Layout, Merge, MergeBackward,
-    MergeProblem, Part, Saved, Seed, mask_blocks,
+    Backward, BackwardViews, Cache, Cached, CachedProblem, Call, Causal, Forward, KeyRange, Layout, Merge,
+    MergeBackward, MergeProblem, Offsets, Part, Saved, Seed, mask_blocks,
 };
-use undivided_core::matmul::Product;
+use undivided_core::matmul::Gemm;
 use undivided_core::rowwise::{Pass, Softmax};
 use undivided_core::{DType, Result, View, attention, matmul};
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -63,11 +63,14 @@ fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>
             Form::Causal => call.causal = Causal::BottomRight,
             Form::Dropout => (call.dropout, call.seed) = (0.1, Some(Seed::Value(1))),
             Form::Padded => {
-                call.key_range = Some([tensors.integers(&[batch], [0])?, tensors.integers(&[batch], sides[1].clone())?])
+                call.key_range = Some(KeyRange {
+                    start: tensors.integers(&[batch], [0])?,
+                    end: tensors.integers(&[batch], sides[1].clone())?,
+                })
             }
             Form::Packed => {
                 let [first, second] = sides.each_ref().map(|side| tensors.integers(&[side.len() + 1], offsets(side)));
-                call.offsets = Some([first?, second?]);
+                call.offsets = Some(Offsets { queries: first?, keys: second? });
             }
             Form::Masked => {
                 let sees = |at: usize| f64::from((at / keys).abs_diff(at % keys) < 300 && at / keys / 128 != 1);
@@ -126,7 +129,7 @@ fn product(sizes @ [rows, depth, columns]: [usize; 3]) -> Problem {
     problem(format!("product {sizes:?}"), move |tensors, chip, flags| {
         let (a, b) = (tensors.random(BF16, &[rows, depth])?, tensors.random(BF16, &[columns, depth])?);
         let problem = matmul::Problem::matmul(&a, &b.rearranged([Some(1), Some(0)]))?;
-        Ok(vec![plan::matmul(&Product::new(&problem, &tensors.result(problem.output_layout()?)?)?, chip, flags)?])
+        Ok(vec![plan::matmul(&Gemm::new(&problem, &tensors.result(problem.output_layout()?)?)?, chip, flags)?])
     })
 }
 

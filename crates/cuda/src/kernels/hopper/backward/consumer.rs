@@ -11,8 +11,8 @@ use super::{Cta, Parameters, StepHeader};
 use crate::kernels::helpers::preprocess::RowStats;
 use crate::kernels::hopper::roles::Warp;
 use crate::kernels::parts::geometry::{QK, ScoreCoords, Side, VO};
-use crate::kernels::parts::masking::ClearColumns;
-use crate::kernels::parts::probabilities::{Gradients, Probabilities, Terms};
+use crate::kernels::parts::masking::{BlockMasking, UnmaskedColumns};
+use crate::kernels::parts::probabilities::{BlockStats, Gradients, Probabilities, StatsSource};
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::two_level::TwoLevel;
 
@@ -35,7 +35,7 @@ struct Rows {
     resident: [SharedTile; 2],
     /// The warp's rows of the first `register_tiles` resident tiles, as wgmma's A operand.
     fragments: Vec<Fragments>,
-    clear: ClearColumns,
+    clear: UnmaskedColumns,
     /// The pipeline iteration of its first step.
     first_iteration: I32,
     /// Of the thread's two rows, if rows are queries.
@@ -62,7 +62,7 @@ impl<'a> Consumer<'a> {
         let Cta { config, parameters, reducer, .. } = self.cta;
         self.cta.work_queue.each(|iteration, work| {
             let (side, warp_row) = (config.side, work.row + self.consumer.row());
-            let clear = ClearColumns::unset();
+            let clear = UnmaskedColumns::unset();
             clear.set(&parameters.problem.geometry.band(config.features.bounds, side, &work.sequence), warp_row);
             let own_rows = ScoreCoords::new(side, work.sequence, work.head, warp_row, 0.into()).rows();
             let stats = (side == Side::Queries).then(|| own_rows.map(|row| self.cta.row_stats(work, work.head, row)));
@@ -129,7 +129,8 @@ impl<'a> Consumer<'a> {
         // A load from shared memory queues behind running wgmmas, so load first where registers allow.
         let step_info = self.cta.step_info(&stage);
         let arrays = std::array::from_fn(|kind| step_info.stat(kind, 0.into()));
-        let stats = rows.stats.map_or(Terms::OfColumns { arrays, has_offsets: false.into() }, Terms::OfRows);
+        let stats =
+            rows.stats.map_or(StatsSource::Shared { arrays, has_offsets: false.into() }, StatsSource::Registers);
         let header = (reducer.is_some() || handoff.is_some()).then(|| step_info.header());
         let own_kind = if sender.is_some() { RowStats::SHIFT } else { RowStats::DELTA };
         let loaded = handoff.map(|_| stats.each(own_kind, &scores));
@@ -178,17 +179,24 @@ impl<'a> Consumer<'a> {
     fn probabilities<'s>(&'s self, step: &Step, scores: &'s Accumulator) -> Probabilities<'s> {
         let (problem, features) = (&self.cta.parameters.problem, self.cta.config.features);
         let (rows, StepHeader { column, partly_masked, has_offsets, .. }) = (step.rows, step.header);
-        let has_offsets =
-            rows.stats.map_or_else(|| warp::uniform(has_offsets).ne(0), |own| Terms::OfRows(own).has_offsets());
-        let edges = [
-            rows.clear.miss(features, warp::uniform(column), scores.columns()),
-            warp::uniform(partly_masked).ne(0) & features.mask.is_some(),
-        ];
+        let has_offsets = rows
+            .stats
+            .map_or_else(|| warp::uniform(has_offsets).ne(0), |own| StatsSource::Registers(own).has_offsets());
+        let edges = BlockMasking {
+            on_edge: rows.clear.miss(features, warp::uniform(column), scores.columns()),
+            partly_masked: warp::uniform(partly_masked).ne(0) & features.mask.is_some(),
+        };
         let scoring = Scoring::new(problem, features, &self.coords(step), scores);
         wgmma_wait(usize::from(self.accs[QK].is_some()));
-        Probabilities::from_terms(problem, features, (&scoring, scores), (step.stats, has_offsets), edges, || {
-            self.coords(step)
-        })
+        Probabilities::new(
+            problem,
+            features,
+            &scoring,
+            scores,
+            BlockStats { of_kind: step.stats, has_offsets },
+            edges,
+            || self.coords(step),
+        )
     }
 
     /// Starts the wgmmas for dV and for dK or dQ. `gradients` is dP, whose wgmma is still in flight.

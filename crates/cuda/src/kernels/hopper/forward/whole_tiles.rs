@@ -19,7 +19,7 @@ use crate::kernels::hopper::work_queue::{self, WorkQueue};
 use crate::kernels::parts::block_info::{BlockInfo, WorkTile};
 use crate::kernels::parts::geometry::{Batching, ScoreCoords, Side};
 use crate::kernels::parts::kv_cache::{KvCacheArguments, KvCacheParameters};
-use crate::kernels::parts::masking::{self, ClearColumns};
+use crate::kernels::parts::masking::{self, BlockMasking, UnmaskedColumns};
 use crate::kernels::parts::scoring::{Scoring, ScoringParameters};
 use crate::kernels::parts::softmax::Softmax;
 use crate::kernels::parts::tile_scheduler::{SchedulerArguments, SchedulerMode, TileScheduler};
@@ -104,7 +104,7 @@ impl<'a> WholeTiles<'a> {
             &[inputs, results, self.stream_k.saved],
             &[k, q, v, out],
             one_each([&|| self.schedule_and_load_k(), &|| self.load_v(), &|| self.load_q(), &|| self.store_out()]),
-            |warp| HeadRows { tiles: self, warp, column: I32::unset(), clear: ClearColumns::unset() },
+            |warp| HeadRows { tiles: self, warp, column: I32::unset(), clear: UnmaskedColumns::unset() },
         );
     }
 
@@ -223,7 +223,7 @@ struct HeadRows<'a> {
     warp: Warp,
     /// The first of the current block.
     column: I32,
-    clear: ClearColumns,
+    clear: UnmaskedColumns,
 }
 
 impl HeadRows<'_> {
@@ -298,7 +298,7 @@ impl Rows for HeadRows<'_> {
         wait();
         scoring.apply(scores);
         let on_edge = self.clear.miss(features, self.column, keys);
-        masking::hide(problem, features, scores, [on_edge, partly_masked], coords);
+        masking::hide(problem, features, scores, BlockMasking { on_edge, partly_masked }, coords);
     }
 
     fn drop_out(&self, received: I32, probs: &Accumulator) {

@@ -15,7 +15,8 @@ use crate::kernels::mma::global_tile::{GlobalTile, TokenParameters};
 use crate::kernels::mma::{MTile, zeros};
 use crate::kernels::parts::block_info::{Cursor, Step, WorkTile};
 use crate::kernels::parts::geometry::{QK, ScoreCoords, Side, VO};
-use crate::kernels::parts::probabilities::{Probabilities, Terms};
+use crate::kernels::parts::masking::BlockMasking;
+use crate::kernels::parts::probabilities::{BlockStats, Probabilities, StatsSource};
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::two_level::TwoLevel;
 
@@ -26,7 +27,7 @@ pub(super) struct Mainloop<'a> {
     side: Side,
     cursor: Cursor<'a>,
     /// With the stats of the thread's two rows, if rows are queries.
-    m_tiles: Vec<(MTile, Option<Terms>)>,
+    m_tiles: Vec<(MTile, Option<StatsSource>)>,
     /// dQ or dK at [`QK`] and dV at [`VO`], each with its first column.
     accs: [Option<(usize, Vec<Accumulator>)>; 2],
 }
@@ -39,7 +40,7 @@ impl<'a> Mainloop<'a> {
         };
         let with_stats = |m_tile: MTile| {
             let rows = ScoreCoords::new(side, work.sequence, work.head, m_tile.row, 0.into()).rows();
-            (m_tile, (side == Side::Queries).then(|| Terms::OfRows(rows.map(of_query))))
+            (m_tile, (side == Side::Queries).then(|| StatsSource::Registers(rows.map(of_query))))
         };
         let m_tiles = config.layout.m_tiles(block_info, work, cta.scored_row()).into_iter().map(with_stats).collect();
         let open =
@@ -220,17 +221,18 @@ impl<'a> Mainloop<'a> {
         let (Config { element, chunk, features, .. }, problem) = (*config, &parameters.problem);
         let column = step.column + first;
         let coords = |m_tile: &MTile| ScoreCoords::new(self.side, self.work.sequence, step.head, m_tile.row, column);
-        let of_columns = Terms::OfColumns { arrays: stage.stats.map(|array| array + first * 4), has_offsets };
+        let of_columns = StatsSource::Shared { arrays: stage.stats.map(|array| array + first * 4), has_offsets };
 
         let scores = self.gemm(QK, stage, first);
         let mut m_tiles = Vec::new();
         for ((m_tile, stats), scores) in self.m_tiles.iter().zip(&scores) {
             let (scoring, stats) =
                 (Scoring::new(problem, features, &coords(m_tile), scores), stats.unwrap_or(of_columns));
-            let edges = [m_tile.clear.miss(features, column, chunk), step.partly_masked];
-            let known = (&stats, stats.has_offsets());
+            let edges =
+                BlockMasking { on_edge: m_tile.clear.miss(features, column, chunk), partly_masked: step.partly_masked };
+            let known = BlockStats { of_kind: &|kind| stats.each(kind, scores), has_offsets: stats.has_offsets() };
             let probabilities =
-                Probabilities::new(problem, features, (&scoring, scores), known, edges, || coords(m_tile));
+                Probabilities::new(problem, features, &scoring, scores, known, edges, || coords(m_tile));
             m_tiles.push((m_tile, stats, scores, probabilities));
         }
         if self.accs[VO].is_some() {

@@ -1,16 +1,16 @@
-//! The innermost loop of `matmul`: a panel of rows times a strip of columns, both packed, over a long depth.
+//! The microkernel of `matmul`: a panel of rows times a strip of columns, both packed, over a long K.
 //!
-//! Unlike attention's product, it runs long enough that the lines which come next must be asked for while it runs.
+//! Unlike attention's small GEMM, it runs so long that it must prefetch the lines that come next.
 
 use super::{MAX_LANES, Simd, vectorized};
 
 /// Rows in a panel. With a strip's vectors they fill the registers.
 pub const ROWS: usize = 6;
-/// The most lanes along the sum.
+/// The most lanes along K.
 pub const DEPTH: usize = 512;
 /// Lanes from one row of a panel to the next: constant, so that one register addresses all, and no power of two.
 pub const ROW_STRIDE: usize = DEPTH + MAX_LANES;
-/// Steps along the sum for each line that is asked for.
+/// Steps along K for each line that is prefetched.
 const UNROLLED: usize = 4;
 
 #[derive(Clone, Copy)]
@@ -47,23 +47,23 @@ impl<S: Simd> Panel<'_, S> {
         let (Self { simd, left, right, ahead }, depth) = (*self, self.right.len() / S::TILE_WIDTH);
         assert!(left.len() == HEIGHT * ROW_STRIDE && depth <= DEPTH && WIDTH <= S::TILE_WIDTH);
         vectorized!(simd, {
-            let mut sums = [[simd.splat(0.0); WIDTH]; HEIGHT];
+            let mut accs = [[simd.splat(0.0); WIDTH]; HEIGHT];
             let whole = depth / UNROLLED;
-            for turn in 0..whole {
-                if let Some(&address) = ahead.get(turn) {
+            for round in 0..whole {
+                if let Some(&address) = ahead.get(round) {
                     simd.prefetch(address);
                 }
                 for step in 0..UNROLLED {
                     // SAFETY: the step is within the depth.
-                    unsafe { add_step(simd, &mut sums, left, right, turn * UNROLLED + step) };
+                    unsafe { add_step(simd, &mut accs, left, right, round * UNROLLED + step) };
                 }
             }
             for step in whole * UNROLLED..depth {
                 // SAFETY: likewise.
-                unsafe { add_step(simd, &mut sums, left, right, step) };
+                unsafe { add_step(simd, &mut accs, left, right, step) };
             }
-            for (row, sums) in sums.into_iter().enumerate() {
-                for (place, sum) in out[row * out_width..][..WIDTH].iter_mut().zip(sums) {
+            for (row, accs) in accs.into_iter().enumerate() {
+                for (place, sum) in out[row * out_width..][..WIDTH].iter_mut().zip(accs) {
                     *place = if overwrites { sum } else { *place + sum };
                 }
             }
@@ -76,17 +76,17 @@ impl<S: Simd> Panel<'_, S> {
 #[inline(always)]
 unsafe fn add_step<S: Simd, const HEIGHT: usize, const WIDTH: usize>(
     simd: S,
-    sums: &mut [[S::Vector; WIDTH]; HEIGHT],
+    accs: &mut [[S::Vector; WIDTH]; HEIGHT],
     left: &[f32],
     right: &[S::Vector],
     step: usize,
 ) {
     // SAFETY: this function's own contract.
     let vectors = unsafe { right.as_ptr().add(step * S::TILE_WIDTH).cast::<[S::Vector; WIDTH]>().read() };
-    for (row, sums) in sums.iter_mut().enumerate() {
+    for (row, accs) in accs.iter_mut().enumerate() {
         // SAFETY: likewise.
         let lane = simd.splat(unsafe { *left.as_ptr().add(row * ROW_STRIDE + step) });
-        for (sum, vector) in sums.iter_mut().zip(vectors) {
+        for (sum, vector) in accs.iter_mut().zip(vectors) {
             *sum = simd.accumulate(*sum, lane, vector);
         }
     }

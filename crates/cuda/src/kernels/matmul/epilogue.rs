@@ -1,4 +1,4 @@
-//! From sums to results: bias and activation, and stores straight from the registers.
+//! The GEMM's epilogue: bias and activation, and stores straight from the accumulator registers.
 
 use undivided_core::matmul::Activation;
 use undivided_ptx::launch::Address;
@@ -13,8 +13,8 @@ parameters! {
         /// In bytes, like the other strides.
         strides: [i64; 4],
         split_stride: i64,
-        /// Rows and columns.
-        extents: [i32; 2],
+        rows: i32,
+        columns: i32,
         bias: Address,
         bias_stride: i64,
     }
@@ -25,90 +25,97 @@ impl OutputParameters {
         self.address.strided(&[batch[0], batch[1], row, column], &self.strides)
     }
 
-    /// The bits of a column's bias, if it has one.
+    /// The bits of a column's bias. Beyond N they are 0.
     pub fn bias_bits(&self, bias: Float, column: I32) -> I32 {
-        self.bias.strided(&[column], &[self.bias_stride]).load_bits_if(column.lt(self.extents[1]), bias.bytes())
+        self.bias.strided(&[column], &[self.bias_stride]).load_bits_if(column.lt(self.columns), bias.bytes())
     }
 }
 
-/// What is done to a sum before it is rounded.
+/// What is done to an accumulator before it is rounded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Finish {
+pub struct Epilogue {
     pub bias: Option<Float>,
     pub activation: Option<Activation>,
 }
 
-impl Finish {
+impl Epilogue {
     /// A part of the kernel's name.
     pub fn suffix(self) -> String {
         let activation = self.activation.map(|activation| format!("_{activation}"));
         format!("{}{}", if self.bias.is_some() { "_bias" } else { "" }, activation.unwrap_or_default())
     }
 
-    pub fn apply(self, sum: F32, bias: Option<F32>) -> F32 {
-        let sum = bias.map_or(sum, |bias| sum + bias);
-        self.activation.map_or(sum, |activation| undivided_expr::ptx::apply(activation.program(), &[sum]))
+    pub fn apply(self, acc: F32, bias: Option<F32>) -> F32 {
+        let acc = bias.map_or(acc, |bias| acc + bias);
+        self.activation.map_or(acc, |activation| undivided_expr::ptx::apply(activation.program(), &[acc]))
     }
 
-    /// A warp starts to load the biases of `count` columns from `first`. They arrive while it sums.
-    pub fn prepare(self, output: &OutputParameters, first: I32, count: usize) -> Finisher {
+    /// A warp starts to load the biases of `count` columns from `first`. They arrive during the mainloop.
+    pub fn prepare(self, output: &OutputParameters, first: I32, count: usize) -> TileEpilogue {
         let lanes =
             |bias| (0..count).step_by(warp::LANES).map(move |at| output.bias_bits(bias, first + warp::lane() + at));
-        Finisher { finish: self, biases: self.bias.into_iter().flat_map(lanes).collect(), transposed: false }
+        TileEpilogue { epilogue: self, biases: self.bias.into_iter().flat_map(lanes).collect(), transposed: false }
     }
 
-    /// Likewise for transposed sums, whose strips start at the result's columns `firsts`.
-    pub fn prepare_transposed(self, output: &OutputParameters, firsts: impl Iterator<Item = I32>) -> Finisher {
+    /// Likewise for transposed accumulators, whose m-tiles start at the result's columns `firsts`.
+    pub fn prepare_transposed(self, output: &OutputParameters, firsts: impl Iterator<Item = I32>) -> TileEpilogue {
         let own = firsts.flat_map(|first| [0, Cell::HALVES_APART].map(|half| first + Accumulator::origin()[0] + half));
         let biases = own.filter_map(|column| self.bias.map(|bias| output.bias_bits(bias, column))).collect();
-        Finisher { finish: self, biases, transposed: true }
+        TileEpilogue { epilogue: self, biases, transposed: true }
     }
 }
 
-/// A [`Finish`] with its biases: one column in each lane, or if sums are transposed, one for each of a thread's rows.
-pub struct Finisher {
-    finish: Finish,
+/// An [`Epilogue`] with one tile's biases: a column in each lane, or if transposed, one for each of a thread's rows.
+pub struct TileEpilogue {
+    epilogue: Epilogue,
     biases: Vec<I32>,
     transposed: bool,
 }
 
-impl Finisher {
-    /// What finishes the cells of `count` columns from `first`. The strip matters only if sums are transposed.
-    pub fn of_part(&self, strip: usize, first: usize, count: usize) -> impl Fn(Cell, F32) -> F32 + use<> {
-        let (finish, transposed, [_, own]) = (self.finish, self.transposed, Accumulator::origin());
+impl TileEpilogue {
+    /// The epilogue of the cells of `count` columns from `first`. The m-tile matters only if transposed.
+    pub fn of_part(&self, m_tile: usize, first: usize, count: usize) -> impl Fn(Cell, F32) -> F32 + use<> {
+        let (epilogue, transposed, [_, own]) = (self.epilogue, self.transposed, Accumulator::origin());
         let fetch = |column: usize| {
             let bits = |bias: Float| bias.decode(self.biases[column / warp::LANES]);
-            finish.bias.filter(|_| column % 8 < 2).map(|bias| warp::shuffle(bits(bias), own + column % warp::LANES))
+            epilogue.bias.filter(|_| column % 8 < 2).map(|bias| warp::shuffle(bits(bias), own + column % warp::LANES))
         };
         let biases: Vec<_> = match transposed {
-            true => (0..2).map(|half| finish.bias.map(|bias| bias.decode(self.biases[2 * strip + half]))).collect(),
+            true => (0..2).map(|half| epilogue.bias.map(|bias| bias.decode(self.biases[2 * m_tile + half]))).collect(),
             false => (first..first + count).map(fetch).collect(),
         };
-        move |cell, sum| finish.apply(sum, biases[if transposed { cell.half } else { cell.column }])
+        move |cell, acc| epilogue.apply(acc, biases[if transposed { cell.half } else { cell.column }])
     }
 }
 
 /// Stores from the registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Direct {
+pub struct DirectStore {
     pub element: Float,
     /// Whether the rows consist of aligned pairs of adjacent elements.
     pub paired: bool,
 }
 
-impl Direct {
-    /// A warp finishes and stores the `sums` that start at `corner`.
-    pub fn store(self, output: &OutputParameters, corner: Coord, split: I32, sums: &Accumulator, finisher: &Finisher) {
+impl DirectStore {
+    /// A warp applies the epilogue, and stores the `accs` that start at `origin`.
+    pub fn store(
+        self,
+        output: &OutputParameters,
+        origin: Coord,
+        split: I32,
+        accs: &Accumulator,
+        tile_epilogue: &TileEpilogue,
+    ) {
         let [own_row, own_column] = Accumulator::origin();
-        let (own, [rows, columns]) = (corner.offset(own_row, own_column), output.extents);
+        let (own, OutputParameters { rows, columns, .. }) = (origin.offset(own_row, own_column), *output);
         let start = output.at(own).strided(&[split], &[output.split_stride]);
         let starts = [start, start + output.strides[2] * Cell::HALVES_APART as i64];
         let (has_row, columns_left) =
             ([0, Cell::HALVES_APART].map(|below| (own.row + below).lt(rows)), columns - own.column);
-        for column in (0..sums.columns()).step_by(8) {
-            let (part, finish) = (sums.part(column, 8), finisher.of_part(0, column, 8));
+        for column in (0..accs.columns()).step_by(8) {
+            let (part, epilogue) = (accs.part(column, 8), tile_epilogue.of_part(0, column, 8));
             for half in 0..2 {
-                let pair = [0, 1].map(|column| Cell { half, column }).map(|cell| finish(cell, part.at(cell)));
+                let pair = [0, 1].map(|column| Cell { half, column }).map(|cell| epilogue(cell, part.at(cell)));
                 let exists = |column: usize| has_row[half] & columns_left.gt(column);
                 if self.paired {
                     let place = starts[half].index(column, self.element.bytes());

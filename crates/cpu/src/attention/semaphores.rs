@@ -1,7 +1,7 @@
-//! The order in which tasks add to a block of dk and dv.
+//! Semaphores that fix the order in which tasks add to a block of dk and dv.
 //!
 //! Panels always add in the order of their list, however it is cut into tasks, so the sums have the same bits for any
-//! number of threads. Tasks of one key head run side by side, each a block behind the one before it.
+//! number of threads. Tasks of one KV head run side by side, each a block behind the one before it.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,14 +11,14 @@ use undivided_core::attention::Sequence;
 
 use super::task::Task;
 use crate::memory::reserve;
-use crate::pool::Claims;
+use crate::pool::TaskQueue;
 use crate::tuning::KEY_BLOCK;
 
-/// A turn is usually near. If it is not, the task before ours may need this core.
+/// The wait is usually short. If it is not, the task before ours may need this core.
 const SPINS_BEFORE_YIELDING: usize = 200;
 
-pub struct Turns {
-    /// For each block and key head, how many panels have added to it.
+pub struct Semaphores {
+    /// For each block and KV head, how many panels have added to it.
     counts: Vec<AtomicUsize>,
     /// For each sequence, the blocks before it.
     starts: Vec<usize>,
@@ -26,14 +26,14 @@ pub struct Turns {
 }
 
 /// One task's sole hold on one block, until it is dropped.
-pub struct Turn<'a> {
+pub struct Permit<'a> {
     count: &'a AtomicUsize,
     count_after: usize,
     pub is_first: bool,
     pub is_last: bool,
 }
 
-impl Turns {
+impl Semaphores {
     pub fn new(sequences: &[Sequence], kv_heads: usize) -> Result<Self> {
         let (mut starts, mut blocks) = (reserve(sequences.len())?, 0);
         for sequence in sequences {
@@ -46,7 +46,7 @@ impl Turns {
     }
 
     /// Waits until all earlier panels have added to one of the task's blocks. `None` if the call ends first.
-    pub fn take(&self, task: &Task, block: &Range<usize>, claims: Claims) -> Option<Turn<'_>> {
+    pub fn acquire(&self, task: &Task, block: &Range<usize>, queue: TaskQueue) -> Option<Permit<'_>> {
         let number = self.starts[task.sequence.index] + block.start / KEY_BLOCK;
         let (count, all) = (&self.counts[number * self.kv_heads + task.kv_head], task.places_seeing(block));
         let count_before = task.places.start.saturating_sub(all.start);
@@ -54,7 +54,7 @@ impl Turns {
         while count.load(Ordering::Acquire) != count_before {
             if spins < SPINS_BEFORE_YIELDING {
                 std::hint::spin_loop()
-            } else if claims.goes_on() {
+            } else if queue.is_running() {
                 std::thread::yield_now()
             } else {
                 return None;
@@ -62,11 +62,11 @@ impl Turns {
             spins += 1;
         }
         let count_after = task.places.end - all.start;
-        Some(Turn { count, count_after, is_first: count_before == 0, is_last: count_after >= all.len() })
+        Some(Permit { count, count_after, is_first: count_before == 0, is_last: count_after >= all.len() })
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for Permit<'_> {
     fn drop(&mut self) {
         self.count.store(self.count_after, Ordering::Release);
     }

@@ -1,43 +1,42 @@
-//! The one matrix product behind every pass: single numbers of the left operand times vectors of the right.
+//! The small GEMM behind every attention pass: broadcast elements of A times vectors of B.
 
 use super::prefetch::Prefetcher;
 use super::{Simd, Vector, vectorized};
 use crate::tuning::STEPS_PER_PREFETCH;
 
-/// The left operand. It is read a lane at a time, so it may lie either way round.
+/// It is read a lane at a time, so it may be K-major or M-major.
 #[derive(Clone, Copy)]
-pub struct Left<'a> {
+pub struct OperandA<'a> {
     pub lanes: &'a [f32],
     pub rows: usize,
-    /// Lanes along the sum.
+    /// Lanes along K.
     pub depth: usize,
     pub row_stride: usize,
     pub depth_stride: usize,
 }
 
-impl Left<'_> {
+impl OperandA<'_> {
     pub fn first_rows(self, rows: usize) -> Self {
         Self { rows, ..self }
     }
 }
 
-/// What becomes of the output's old values. A product is summed from zero and joins them last, which keeps long sums
-/// accurate.
+/// The factor of the output's old values, as in BLAS. They are added last, which keeps long accumulations accurate.
 #[derive(Clone, Copy)]
-pub enum Old<'a> {
-    Dropped,
-    Kept,
+pub enum Beta<'a> {
+    Zero,
+    One,
     /// Each row is multiplied by its own factor.
-    Scaled(&'a [f32]),
+    PerRow(&'a [f32]),
 }
 
-/// `out = old + left · right`, where rows of `right` and `out` are `width` vectors.
+/// `out = beta · out + left · right`, where rows of `right` and `out` are `width` vectors.
 pub fn multiply<S: Simd>(
     simd: S,
-    left: Left,
+    left: OperandA,
     right: &[S::Vector],
     width: usize,
-    old: Old,
+    beta: Beta,
     out: &mut [S::Vector],
     ahead: &mut Prefetcher,
 ) {
@@ -46,7 +45,7 @@ pub fn multiply<S: Simd>(
     assert!(left.depth * width <= right.len() && left.rows * width <= out.len());
     let mut column = 0;
     while column < width {
-        let strip = Strip { simd, left, right: &right[column..], width, old };
+        let strip = Strip { simd, left, right: &right[column..], width, beta };
         let out = &mut out[column..];
         // SAFETY: the assertions above cover all rows, and the strip ends within the width.
         column += unsafe {
@@ -59,14 +58,14 @@ pub fn multiply<S: Simd>(
     }
 }
 
-/// Some columns of a product. Their part of the right operand stays in L1 while the rows pass by.
+/// Some columns of a GEMM. Their part of the right operand stays in L1 while the rows pass by.
 #[derive(Clone, Copy)]
 struct Strip<'a, S: Simd> {
     simd: S,
-    left: Left<'a>,
+    left: OperandA<'a>,
     right: &'a [S::Vector],
     width: usize,
-    old: Old<'a>,
+    beta: Beta<'a>,
 }
 
 impl<S: Simd> Strip<'_, S> {
@@ -92,7 +91,7 @@ impl<S: Simd> Strip<'_, S> {
         WIDTH
     }
 
-    /// Sums `ROWS` rows in registers, and returns `ROWS`.
+    /// Accumulates `ROWS` rows in registers, and returns `ROWS`.
     ///
     /// # Safety
     /// As for [`Self::multiply`], and the rows exist.
@@ -103,37 +102,37 @@ impl<S: Simd> Strip<'_, S> {
         out: &mut [S::Vector],
         ahead: &mut Prefetcher,
     ) -> usize {
-        let Self { simd, left, right, width, old } = self;
-        let (mut sums, mut done) = ([[simd.splat(0.0); WIDTH]; ROWS], 0);
+        let Self { simd, left, right, width, beta } = self;
+        let (mut accs, mut done) = ([[simd.splat(0.0); WIDTH]; ROWS], 0);
         while done < left.depth {
             let end = if ahead.is_empty() { left.depth } else { left.depth.min(done + STEPS_PER_PREFETCH) };
             ahead.step(simd);
             for step in done..end {
                 // SAFETY: the contract covers every step of the depth.
                 let vectors = unsafe { right.as_ptr().add(step * width).cast::<[S::Vector; WIDTH]>().read() };
-                for (row, sums) in sums.iter_mut().enumerate() {
+                for (row, accs) in accs.iter_mut().enumerate() {
                     // SAFETY: the contract covers every row and step.
                     let lane = unsafe {
                         *left.lanes.as_ptr().add(step * left.depth_stride).add((first + row) * left.row_stride)
                     };
-                    for (sum, vector) in sums.iter_mut().zip(vectors) {
+                    for (sum, vector) in accs.iter_mut().zip(vectors) {
                         *sum = simd.accumulate(*sum, simd.splat(lane), vector);
                     }
                 }
             }
             done = end;
         }
-        for (row, mut sums) in (first..).zip(sums) {
+        for (row, mut accs) in (first..).zip(accs) {
             // SAFETY: the contract covers every row.
             let out = unsafe { &mut *out.as_mut_ptr().add(row * width).cast::<[S::Vector; WIDTH]>() };
-            for (sum, &before) in sums.iter_mut().zip(&*out) {
-                match old {
-                    Old::Dropped => {}
-                    Old::Kept => *sum = before + *sum,
-                    Old::Scaled(factors) => *sum = before.mul_add(simd.splat(factors[row]), *sum),
+            for (sum, &before) in accs.iter_mut().zip(&*out) {
+                match beta {
+                    Beta::Zero => {}
+                    Beta::One => *sum = before + *sum,
+                    Beta::PerRow(factors) => *sum = before.mul_add(simd.splat(factors[row]), *sum),
                 }
             }
-            *out = sums;
+            *out = accs;
         }
         ROWS
     }

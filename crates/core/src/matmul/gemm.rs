@@ -3,25 +3,25 @@
 use super::{Activation, MAX_SIZE, Problem, Sizes};
 use crate::{DType, Result, View};
 
-/// `out = activation(a · b + bias)`, with sums in f32 and one rounding. Every element of `out` is written, none read.
+/// `out = activation(a · b + bias)`, accumulated in f32 and rounded once. Every element of `out` is written, none read.
 ///
 /// Where the matrices of a batch share `b` and follow each other evenly, they have become the rows of one.
 #[derive(Clone, Copy, Debug)]
-pub struct Product {
+pub struct Gemm {
     pub dtype: DType,
     pub sizes: Sizes,
     /// (batch, batch, rows, depth), with any strides: 0 where it broadcasts, and on every axis of one element.
     pub a: View,
     /// (batch, batch, depth, columns), likewise.
     pub b: View,
-    /// (columns), in the product's type or f32, with any stride.
+    /// (columns), in the operands' type or f32, with any stride.
     pub bias: Option<View>,
     pub activation: Option<Activation>,
     /// (batch, batch, rows, columns), with any strides. It overlaps neither itself nor an input.
     pub out: View,
 }
 
-impl Product {
+impl Gemm {
     /// `out` has the caller's shape.
     pub fn new(problem: &Problem, out: &View) -> Result<Self> {
         let Problem { dtype, sizes, a, b, bias, activation, names, .. } = *problem;
@@ -29,8 +29,8 @@ impl Product {
         let inputs = [(names[0], Some(&a)), (names[1], Some(&b)), ("bias", bias.as_ref())];
         let given = inputs.into_iter().filter_map(|(name, input)| Some((name, input?.footprint())));
         out.footprint().ensure_writable_beside(given)?;
-        let product = Self { dtype, sizes, a, b, bias, activation, out: all_axes };
-        [1, 0].into_iter().try_fold(product, Self::with_batch_in_rows)
+        let gemm = Self { dtype, sizes, a, b, bias, activation, out: all_axes };
+        [1, 0].into_iter().try_fold(gemm, Self::with_batch_in_rows)
     }
 
     /// Whether there is nothing to write.
@@ -54,7 +54,7 @@ impl Product {
                 (shape[2], strides[2]) = (entries * rows, strides[if rows == 1 { axis } else { 2 }]);
             }
             (shape[axis], strides[axis]) = (1, 0);
-            View::new("the product", view.address, view.dtype, &shape, &strides)
+            View::new("out", view.address, view.dtype, &shape, &strides)
         };
         let mut sizes = Sizes { rows: entries * rows, ..self.sizes };
         sizes.batch[axis] = 1;

@@ -1,4 +1,5 @@
-//! Runs a job's rows both ways, and notes for each row of each result how large one rounding is there.
+//! Runs a job's rows in f64 and as plain attention, and notes for each row of each result how large a rounding is
+//! there.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -14,9 +15,9 @@ use crate::{Output, Reader, rounded, tail};
 
 /// The rows of each [`Output`], by their first three indices.
 #[derive(Default)]
-pub struct Tally(pub HashMap<Output, HashMap<[usize; 3], Row>>);
+pub struct RowsByOutput(pub HashMap<Output, HashMap<[usize; 3], Row>>);
 
-impl Tally {
+impl RowsByOutput {
     fn add(&mut self, output: Output, index: [usize; 3], row: Row) {
         self.0.entry(output).or_default().entry(index).and_modify(|sum| sum.add(&row)).or_insert(row);
     }
@@ -30,7 +31,7 @@ impl Tally {
 }
 
 /// What the backward pass starts from.
-pub struct Flow<'a> {
+pub struct Grads<'a> {
     pub grad: Reader<'a>,
     pub grad_lse: Option<Reader<'a>>,
     pub dbias: bool,
@@ -46,7 +47,7 @@ fn widened(row: ArrayView1<f32>) -> Array1<f64> {
 
 /// What the forward pass tells of a row's roundings.
 struct Scale {
-    /// The relative size of one rounding of a weight.
+    /// The relative size of one rounding of a probability.
     rounding: f64,
     /// The part of it that comes from f32 scores.
     score_rounding: f64,
@@ -63,22 +64,22 @@ struct Worker<'a> {
     value_squares: Vec<f64>,
 }
 
-pub fn run(inputs: &Inputs, job: &Job, flow: Option<&Flow>) -> Tally {
+pub fn run(inputs: &Inputs, job: &Job, grads: Option<&Grads>) -> RowsByOutput {
     let exact = Head::load(inputs, job.sequence, job.kv_head);
     let (key_squares, value_squares) = (mean_squares(&exact.k), mean_squares(&exact.v));
     let plain = Head::load(inputs, job.sequence, job.kv_head);
     let worker = Worker { inputs, job, exact, plain, key_squares, value_squares };
-    let tally = Mutex::new(Tally::default());
+    let all = Mutex::new(RowsByOutput::default());
     job.rows.par_chunks(BLOCK_ROWS).for_each(|rows| {
         let (exact, plain) = (worker.exact.forward(rows), worker.plain.forward(rows));
-        let found = match flow {
+        let found = match grads {
             None => worker.forward(rows, &exact, &plain),
-            Some(flow) => worker.backward(rows, &exact, &plain, flow),
+            Some(grads) => worker.backward(rows, &exact, &plain, grads),
         };
-        let mut tally = tally.lock().expect("no block panics");
-        found.into_iter().for_each(|(output, index, row)| tally.add(output, index, row));
+        let mut all = all.lock().expect("no block panics");
+        found.into_iter().for_each(|(output, index, row)| all.add(output, index, row));
     });
-    tally.into_inner().expect("no block panics")
+    all.into_inner().expect("no block panics")
 }
 
 type Found = Vec<(Output, [usize; 3], Row)>;
@@ -88,10 +89,10 @@ impl Worker<'_> {
         let problem = self.inputs.problem;
         let largest_key = self.key_squares[exact.span.clone()].iter().copied().fold(0.0, f64::max);
         let scale = |(at, query): (usize, f64)| {
-            let products = problem.scale.abs() * problem.sizes.dim as f64 * (query * largest_key).sqrt();
-            let score_rounding = rule::score_rounding(exact.shifts[at], products);
-            let terms = exact.weights.row(at).into_iter().zip(&self.value_squares[exact.span.clone()]);
-            let squares = terms.map(|(weight, value)| weight * weight * value).sum();
+            let qk_bound = problem.scale.abs() * problem.sizes.dim as f64 * (query * largest_key).sqrt();
+            let score_rounding = rule::score_rounding(exact.shifts[at], qk_bound);
+            let terms = exact.after_dropout.row(at).into_iter().zip(&self.value_squares[exact.span.clone()]);
+            let squares = terms.map(|(probability, value)| probability * probability * value).sum();
             let of_sums = rule::sum_rounding(exact.span.len());
             Scale { rounding: rule::rounding(problem.dtype) + score_rounding + of_sums, score_rounding, squares }
         };
@@ -100,8 +101,8 @@ impl Worker<'_> {
 
     fn forward(&self, rows: &[Query], exact: &Softmax<f64>, plain: &Softmax<f32>) -> Found {
         let dtype = self.inputs.problem.dtype;
-        let weights = exact.weights.mapv(|weight| rounded(dtype, weight));
-        let best = weights.dot(&self.exact.v.slice(s![exact.span.clone(), ..]));
+        let after_dropout = exact.after_dropout.mapv(|probability| rounded(dtype, probability));
+        let best = after_dropout.dot(&self.exact.v.slice(s![exact.span.clone(), ..]));
         let (scales, mut found) = (self.scales(exact), Found::new());
         let score_roundings: Vec<f64> = scales.iter().map(|scale| scale.score_rounding).collect();
         // A fast tanh, and rotated queries that round the other way, move scores by more than f32's rounding.
@@ -111,12 +112,13 @@ impl Worker<'_> {
         for (at, Scale { rounding, score_rounding, squares }) in scales.into_iter().enumerate() {
             let index = rows[at].index(self.job.sequence);
             let mut out = Row::new(exact.out.row(at).to_owned(), widened(plain.out.row(at)), rounding, squares);
-            let keys = exact.weights.row(at).iter().filter(|&&weight| weight > 0.0).count();
+            let keys = exact.after_dropout.row(at).iter().filter(|&&probability| probability > 0.0).count();
             out.best = rule::has_steady_error(dtype, keys, score_rounding).then(|| best.row(at).to_owned());
             out.worst = worst.as_ref().filter(|_| out.best.is_some()).map(|worst| worst.row(at).to_owned());
             found.push((Output::Out, index, out));
 
-            // An absolute error of the LSE is a relative one of the sum, which a path may take of rounded weights.
+            // An absolute error of the LSE is a relative one of the sum, which a path may take of rounded
+            // probabilities.
             let probabilities = exact.probabilities.row(at);
             let of_sum = rule::rounding(dtype) * probabilities.dot(&probabilities).sqrt();
             let sums = [exact.shifts[at] + exact.log_sums[at], plain.shifts[at] + plain.log_sums[at]];
@@ -127,13 +129,13 @@ impl Worker<'_> {
         found
     }
 
-    fn backward(&self, rows: &[Query], softmax: &Softmax<f64>, plain: &Softmax<f32>, flow: &Flow) -> Found {
+    fn backward(&self, rows: &[Query], softmax: &Softmax<f64>, plain: &Softmax<f32>, grads: &Grads) -> Found {
         let (problem, sequence, purpose) = (self.inputs.problem, self.job.sequence, &self.job.purpose);
         let keys: Vec<usize> = match purpose {
             Purpose::Keys(keys) => keys.iter().copied().filter(|key| softmax.span.contains(key)).collect(),
             _ => softmax.span.clone().collect(),
         };
-        let upstream = (&flow.grad, flow.grad_lse.as_ref());
+        let upstream = (&grads.grad, grads.grad_lse.as_ref());
         let exact = self.exact.backward(rows, softmax, &keys, upstream);
         let (plain_sinks, plain) = (&plain.sink_probabilities, self.plain.backward(rows, plain, &keys, upstream));
 
@@ -156,10 +158,11 @@ impl Worker<'_> {
                 largest = largest.max(dscore);
                 dq_squares += dscore * problem.scale.powi(2) * self.key_squares[key];
                 dk_squares[column] += dscore * problem.scale.powi(2) * query_squares[at];
-                dv_squares[column] += softmax.weights[place].powi(2) * grad_squares[at];
+                dv_squares[column] += softmax.after_dropout[place].powi(2) * grad_squares[at];
             }
             let Some(mean_keys) = &mean_keys else { continue };
-            // The delta's error is the same in every term, so it multiplies the mean of the keys, however many they are.
+            // The delta's error is the same in every term, so it multiplies the mean of the keys, however many they
+            // are.
             let largest_mean = mean_keys.row(at).fold(0.0, |largest, mean| mean.abs().max(largest));
             dq_squares += delta_squares * (problem.scale * largest_mean).powi(2);
             let index @ [batch, token, head] = rows[at].index(sequence);
@@ -173,7 +176,7 @@ impl Worker<'_> {
                 let squares = probability.powi(2) * delta_squares;
                 found.push((Output::Dsinks, [0, 0, head], Row::new(exact, plain, rounding, squares)));
             }
-            if let Some(bias) = problem.bias.filter(|_| flow.dbias && !keys.is_empty()) {
+            if let Some(bias) = problem.bias.filter(|_| grads.dbias && !keys.is_empty()) {
                 let within = |axis: usize, index: usize| index % bias.shape()[axis];
                 let [mut exact_row, mut plain_row] = [(); 2].map(|()| Array1::zeros(bias.shape()[3]));
                 for (column, key) in keys.iter().enumerate() {
