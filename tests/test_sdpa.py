@@ -424,3 +424,22 @@ def test_activation_takes_torchs_varlen_attn(activated, kernel_calls):
 
     assert_matches_torch(packed, normal("cuda"), plain(causal=True))
     assert kernel_calls == Counter(forward=1, backward=1)
+
+
+@pytest.mark.filterwarnings("ignore:undivided cannot take")
+def test_a_call_that_goes_to_torch_has_torchs_dropout(drop_in):
+    def dropped(attend):
+        torch.manual_seed(1)
+        return attend(x, x, x, dropout_p=0.5)
+
+    x = torch.randn(2, 3, 5, 8, dtype=torch.float64)
+    assert torch.equal(dropped(drop_in), dropped(TORCHS))
+
+
+def test_autocast_trains_mixed_types_with_a_float32_mask(device, kernel_calls):
+    q, k, v = learning(*heads_first(*counting(device, dtype=torch.float32)))
+    with torch.autocast(device, torch.bfloat16):
+        out = scaled_dot_product_attention(q, k, v.bfloat16(), torch.zeros(4, 4, device=device))
+    out.sum().backward()
+    assert (out.dtype, rows(out), rows(v.grad)) == (torch.bfloat16, [1.5] * 4, [1] * 4)
+    assert kernel_calls == Counter(forward=1, backward=1)

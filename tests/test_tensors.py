@@ -7,7 +7,7 @@ import undivided
 from support import counting, int32, learning, normal, rows, run_python
 from undivided import _native, _torch
 
-TORCHS = _torch._describe, _torch._empty, _torch._announce_write, _torch._stream
+TORCHS = _torch._describe, _torch._empty, torch._C._increment_version, _torch._stream
 
 
 class Subclass(torch.Tensor):

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 from . import _native
-from ._libraries import library_of
+from ._libraries import library_of, torch_ops
 from ._mask import PreparedMask
 from ._types import Array, Causal, Layout, Window
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from ._native import Backward, Options
+    from ._native import Backward, Options, SharedOptions
 
 
 class SharedKeywords(TypedDict, total=False):
@@ -53,11 +53,8 @@ class Gradients(tuple[Array, Array, Array]):
     dsinks: Array | None
 
 
-def shared_options(
-    scale: float | None, causal: Causal, window: Window | None, softcap: float | None, alibi: object, sinks: object
-) -> Any:
-    """`_native.SharedOptions`. Options that are off are left out, since each entry costs host time."""
-    options: dict[str, object] = {"scale": scale, "causal": causal}
+# Options that are off are left out, since each entry costs host time.
+def add_shared(options: SharedOptions, window: Window | None, softcap: float | None, alibi: Any, sinks: Any) -> None:
     if window is not None:
         options["window"] = window
     if softcap is not None:
@@ -66,7 +63,6 @@ def shared_options(
         options["alibi"] = alibi
     if sinks is not None:
         options["sinks"] = sinks
-    return options
 
 
 def _add_dense(options: Options, mask: object, bias: object, key_range: object, diagonal: int | None) -> None:
@@ -84,10 +80,10 @@ def _add_dense(options: Options, mask: object, bias: object, key_range: object, 
         options["key_start"], options["key_end"] = key_range
 
 
-def _add_packed(options: Options, cu_seqlens_q: object, cu_seqlens_k: object) -> None:
+def _packed_options(cu_seqlens_q: object, cu_seqlens_k: object, scale: float | None, causal: Causal) -> Options:
     if cu_seqlens_q is None:
         raise TypeError("expected cu_seqlens_q to be an int32 tensor of offsets, got None")
-    options["cu_seqlens_q"], options["cu_seqlens_k"] = cu_seqlens_q, cu_seqlens_k
+    return {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "scale": scale, "causal": causal}
 
 
 def _add_dropout(options: Options, dropout: float, seed: Any) -> None:
@@ -124,9 +120,7 @@ def _backward(
     if library.is_direct(q, k, v, grad, out):
         found = _native.attention_backward(library.FRAMEWORK, q, k, v, options, backward)
     else:
-        from . import ops
-
-        found = ops.attention_backward(q, k, v, options, backward)
+        found = torch_ops().attention_backward(q, k, v, options, backward)
     gradients: Gradients[Any] = Gradients(found[:3])
     gradients.dbias, gradients.dsinks = found[3:]
     return gradients
@@ -199,8 +193,9 @@ def attention(
         ValueError, TypeError: An argument has a wrong shape, value, type or device.
     """
     library = library_of("q", q)
-    options = shared_options(scale, causal, window, softcap, alibi, sinks)
-    options["layout"] = layout
+    options: Options = {"layout": layout, "scale": scale, "causal": causal}
+    if not (window is None and softcap is None and alibi is None and sinks is None):
+        add_shared(options, window, softcap, alibi, sinks)
     if not (mask is None and bias is None and key_range is None and diagonal is None):
         _add_dense(options, mask, bias, key_range, diagonal)
     if dropout:
@@ -208,9 +203,7 @@ def attention(
     if library.is_direct(q, k, v, bias, alibi, sinks, out):
         out, lse, _ = _native.attention(library.FRAMEWORK, q, k, v, options, bool(return_lse), False, out)
     else:
-        from . import ops
-
-        out, lse = ops.attention(q, k, v, options, bool(return_lse), bool(deterministic), out)
+        out, lse = torch_ops().attention(q, k, v, options, bool(return_lse), bool(deterministic), out)
     return (out, lse) if return_lse else out
 
 
@@ -278,16 +271,14 @@ def attention_varlen(
         max_seqlen_q, max_seqlen_k: Never needed, and no result depends on them.
     """
     library = library_of("q", q)
-    options = shared_options(scale, causal, window, softcap, alibi, sinks)
-    _add_packed(options, cu_seqlens_q, cu_seqlens_k)
+    options = _packed_options(cu_seqlens_q, cu_seqlens_k, scale, causal)
+    add_shared(options, window, softcap, alibi, sinks)
     if dropout:
         _add_dropout(options, dropout, library.draw_seed(q) if seed is None else seed)
     if library.is_direct(q, k, v, alibi, sinks, out):
         out, lse, _ = _native.attention(library.FRAMEWORK, q, k, v, options, bool(return_lse), False, out)
     else:
-        from . import ops
-
-        out, lse = ops.attention(q, k, v, options, bool(return_lse), bool(deterministic), out)
+        out, lse = torch_ops().attention(q, k, v, options, bool(return_lse), bool(deterministic), out)
     return (out, lse) if return_lse else out
 
 
@@ -330,8 +321,8 @@ def attention_backward(
     Returns:
         A tuple of three, with the attributes `dbias` and `dsinks`, which are None where there is no such gradient.
     """
-    options = shared_options(scale, causal, window, softcap, alibi, sinks)
-    options["layout"] = layout
+    options: Options = {"layout": layout, "scale": scale, "causal": causal}
+    add_shared(options, window, softcap, alibi, sinks)
     _add_dense(options, mask, bias, key_range, diagonal)
     _add_dropout(options, dropout, seed)
     return _backward(q, k, v, options, grad, grad_lse, out, lse, bias_gradient, deterministic)
@@ -361,7 +352,7 @@ def attention_varlen_backward(
     sinks: Array | None = None,
 ) -> Gradients[Array]:
     """`attention_backward` for the packed sequences of `attention_varlen`."""
-    options = shared_options(scale, causal, window, softcap, alibi, sinks)
-    _add_packed(options, cu_seqlens_q, cu_seqlens_k)
+    options = _packed_options(cu_seqlens_q, cu_seqlens_k, scale, causal)
+    add_shared(options, window, softcap, alibi, sinks)
     _add_dropout(options, dropout, seed)
     return _backward(q, k, v, options, grad, grad_lse, out, lse, False, deterministic)

@@ -7,16 +7,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 from . import _native
-from ._attention import SharedKeywords, shared_options
-from ._libraries import library_of
+from ._attention import SharedKeywords, add_shared
+from ._libraries import library_of, torch_ops
 from ._types import Array, Causal, Layout, Window
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from ._native import CacheOptions
-
-_FLOAT_TENSORS = "new_k", "new_v", "cos", "sin", "alibi", "sinks"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,18 +42,6 @@ class _Keywords(SharedKeywords, total=False):
     rotary: Rotary[Any] | None
     cu_seqlens_q: Any
     batch_invariant: bool
-
-
-def cached(
-    q: Any, k_cache: Any, v_cache: Any, lengths: Any, options: CacheOptions, wants_lse: bool, out: Any = None
-) -> tuple[Any, Any]:
-    """The operation behind every function that reads a cache: the output, and the log-sum-exp or None."""
-    library = library_of("q", q)
-    if library.is_direct(q, k_cache, v_cache, out, *map(options.get, _FLOAT_TENSORS)):
-        return _native.attention_cached(library.FRAMEWORK, q, k_cache, v_cache, lengths, options, wants_lse, out)
-    from . import ops
-
-    return ops.attention_cached(q, k_cache, v_cache, lengths, options, wants_lse, out)
 
 
 @overload
@@ -124,20 +110,30 @@ def attention_cached(
             are checked only with `UNDIVIDED_CHECK=1`; without it, a bad one gives NaN in its sequence and an error in
             a later call, and a negative length or row is padding.
     """
-    options = shared_options(scale, causal, window, softcap, alibi, sinks)
+    library = library_of("q", q)
+    options: CacheOptions = {"scale": scale, "causal": causal}
+    if not (window is None and softcap is None and alibi is None and sinks is None):
+        add_shared(options, window, softcap, alibi, sinks)
     if pages is not None:
         options["pages"] = pages
     if not new_k is new_v is None:
         options["new_k"], options["new_v"] = new_k, new_v
     if batch_invariant or not rows is starts is cu_seqlens_q is None:
-        options.update(rows=rows, starts=starts, cu_seqlens_q=cu_seqlens_q, batch_invariant=bool(batch_invariant))
+        options["rows"], options["starts"], options["cu_seqlens_q"] = rows, starts, cu_seqlens_q
+        options["batch_invariant"] = bool(batch_invariant)
+    cos = sin = None
     if rotary is not None:
         if not isinstance(rotary, Rotary):
             raise TypeError(f"expected rotary to be undivided.Rotary(cos, sin), got {type(rotary).__name__}")
-        if rotary.cos is None:
+        cos, sin = rotary.cos, rotary.sin
+        if cos is None:
             raise TypeError("expected rotary's cos to be a tensor of shape (positions, pairs), got None")
-        options["cos"], options["sin"], options["interleaved"] = rotary.cos, rotary.sin, bool(rotary.interleaved)
-    out, lse = cached(q, k_cache, v_cache, lengths, options, bool(return_lse), out)
+        options["cos"], options["sin"], options["interleaved"] = cos, sin, bool(rotary.interleaved)
+    wants_lse = bool(return_lse)
+    if library.is_direct(q, k_cache, v_cache, new_k, new_v, cos, sin, alibi, sinks, out):
+        out, lse = _native.attention_cached(library.FRAMEWORK, q, k_cache, v_cache, lengths, options, wants_lse, out)
+    else:
+        out, lse = torch_ops().attention_cached(q, k_cache, v_cache, lengths, options, wants_lse, out)
     return (out, lse) if return_lse else out
 
 
@@ -157,6 +153,5 @@ def merge(outs: Iterable[Array], lses: Iterable[Array], *, layout: Layout = "bsh
     library = library_of("outs[0]", outs[0])
     if library.is_direct(*outs, *lses):
         return _native.merge(library.FRAMEWORK, outs, lses, layout)
-    from . import ops
-
-    return ops.merge(outs, lses, layout)
+    out, lse = torch_ops().merge(outs, lses, layout)
+    return out, lse

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -58,6 +59,20 @@ def _find(name: str, tensor: object) -> Library:
 
         return _numpy
     raise TypeError(f"expected {name} to be a torch tensor or a NumPy array, got {type(tensor).__name__}")
+
+
+def torch_ops() -> Any:
+    """The package `ops`, which needs torch. An import statement on each call would cost half a microsecond."""
+    return _import_ops() if sys.modules["torch"].compiler.is_dynamo_compiling() else _imported_ops()
+
+
+def _import_ops() -> Any:
+    from . import ops
+
+    return ops
+
+
+_imported_ops = functools.cache(_import_ops)
 
 
 def check_before_folding(library: Library, out: object, **inputs: object) -> None:

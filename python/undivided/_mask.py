@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Generic
 
 from . import _native
-from ._libraries import library_of
+from ._libraries import library_of, torch_ops
 from ._types import Array
 
 
@@ -20,9 +20,7 @@ class PreparedMask(Generic[Array]):
         if library.is_direct(mask):
             self._bits: Array = _native.prepare_mask(library.FRAMEWORK, mask)
         else:
-            from . import ops
-
-            self._bits = ops.prepare_mask(mask)
+            self._bits = torch_ops().prepare_mask(mask)
         self._outline: Array = library.outline(mask)
 
 

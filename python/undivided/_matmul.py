@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from . import _native
-from ._libraries import Library, check_before_folding, library_of, unfolded
+from ._libraries import Library, check_before_folding, library_of, torch_ops, unfolded
 from ._shapes import MAX_RANK, matmul_shape
 from ._types import Array
 
@@ -60,9 +60,7 @@ def _matmul(a: Any, b: Any, out: Any) -> Any:
         return unfolded(library, partial(_matmul, left, right), matmul_shape(left.shape, right.shape), shape, out)
     if library.is_direct(a, b, out):
         return _native.matmul(library.FRAMEWORK, a, b, out)
-    from . import ops
-
-    return ops.matmul(a, b, out)
+    return torch_ops().matmul(a, b, out)
 
 
 def _linear(x: Any, weight: Any, bias: Any, activation: str | None, out: Any) -> Any:
@@ -77,9 +75,7 @@ def _linear(x: Any, weight: Any, bias: Any, activation: str | None, out: Any) ->
         rows, columns = math.prod(x.shape[:-1]), weight.shape[-2:-1]
         run = partial(_linear, x.reshape(rows, x.shape[-1]), weight, bias, activation)
         return unfolded(library, run, [rows, *columns], [*x.shape[:-1], *columns], out)
-    from . import ops
-
-    return ops.linear(x, weight, bias, activation, out)
+    return torch_ops().linear(x, weight, bias, activation, out)
 
 
 def _with_one_batch_axis(library: Library, a: Any, b: Any) -> list[Any]:

@@ -69,17 +69,17 @@ class Framework:
     """A library of tensors.
 
     `describe(name, tensor)` says where a tensor lies, or raises. `empty(beside, shape, strides, dtype)` makes a dense
-    one on the device of another. `announce_write(name, tensor)` comes before a tensor is written in place, and raises
-    if that is forbidden. `stream(index)` is a GPU's current stream. Tensors of just the `plain_types` are read through
-    the first type's DLPack exchange table, if it has one, and must have torch's methods. `factories` are tried before
-    `empty`.
+    one on the device of another. `announce_writes(tensors)` comes before those are written in place, and gives the
+    index of one that is read-only, or None. `stream(index)` is a GPU's current stream. Tensors of just the
+    `plain_types` are read through the first type's DLPack exchange table, if it has one, and must have torch's methods.
+    `factories` are tried before `empty`.
     """
 
     def __init__(
         self,
         describe: Callable[[str, object], Description],
         empty: Callable[[Any, tuple[int, ...], tuple[int, ...], str], object],
-        announce_write: Callable[[str, Any], None],
+        announce_writes: Callable[[tuple[Any, ...]], int | None],
         stream: Callable[[int], int] | None = None,
         plain_types: Sequence[type] = (),
         factories: Factories | None = None,

@@ -33,12 +33,11 @@ def _empty(beside: object, shape: tuple[int, ...], strides: tuple[int, ...], dty
     return stored.transpose([outermost_first.index(axis) for axis in range(len(shape))])
 
 
-def _announce_write(name: str, array: Any) -> None:
-    if not array.flags.writeable:
-        raise ValueError(f"expected {name} to be writable, got a read-only array")
+def _first_read_only(arrays: tuple[Any, ...]) -> int | None:
+    return next((index for index, array in enumerate(arrays) if not array.flags.writeable), None)
 
 
-FRAMEWORK = _native.Framework(_describe, _empty, _announce_write)
+FRAMEWORK = _native.Framework(_describe, _empty, _first_read_only)
 
 
 def is_direct(*arrays: object) -> bool:
@@ -63,7 +62,8 @@ def broadcast_to(array: Any, shape: Sequence[int]) -> Any:
 
 def copy_into(out: Any, result: Any) -> Any:
     check_out(out, result)
-    _announce_write("out", out)
+    if not out.flags.writeable:
+        raise ValueError("expected out to be writable, got a read-only array")
     out[...] = result
     return out
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 from . import _native
-from ._libraries import Library, check_before_folding, library_of, unfolded
+from ._libraries import Library, check_before_folding, library_of, torch_ops, unfolded
 from ._shapes import MAX_RANK, add_shape, padded
 from ._types import Array
 
@@ -67,9 +67,7 @@ def _softmax(x: Any, dim: int, log: bool, algorithm: str | None, out: Any) -> An
         return unfolded(library, partial(_softmax, x.reshape(folded), 1, log, algorithm), folded, shape, out)
     if library.is_direct(x, out):
         return _native.softmax(library.FRAMEWORK, x, dim, log, algorithm, out)
-    from . import ops
-
-    return ops.softmax(x, dim, log, algorithm, out)
+    return torch_ops().softmax(x, dim, log, algorithm, out)
 
 
 def _add(x: Any, y: Any, out: Any) -> Any:
@@ -83,9 +81,7 @@ def _add(x: Any, y: Any, out: Any) -> Any:
         return unfolded(library, partial(_add, x, y), add_shape(x.shape, y.shape), shape, out)
     if library.is_direct(x, y, out):
         return _native.add(library.FRAMEWORK, x, y, out)
-    from . import ops
-
-    return ops.add(x, y, out)
+    return torch_ops().add(x, y, out)
 
 
 def _with_one_axis_fewer(library: Library, shape: list[int], *operands: Any) -> list[Any]:

@@ -89,12 +89,8 @@ def _stream(index: int) -> int:
     return int(torch.cuda.current_stream(index).cuda_stream)
 
 
-def _announce_write(name: str, tensor: Tensor) -> None:
-    # Autograd then notices if it had saved the old values.
-    torch._C._increment_version((tensor,))
-
-
-FRAMEWORK = _native.Framework(_describe, _empty, _announce_write, _stream, PLAIN_TYPES, _FACTORIES)
+# With a new version, autograd notices if it had saved a written tensor's old values.
+FRAMEWORK = _native.Framework(_describe, _empty, torch._C._increment_version, _stream, PLAIN_TYPES, _FACTORIES)
 for _hook in _hooks.ON_TORCH:
     _hook()
 
@@ -109,15 +105,16 @@ def is_direct(*tensors: Any) -> bool:
     return True
 
 
-def eager_route(q: Any, k: Any, v: Any) -> Literal["direct", "training"] | None:
-    """It is "direct" if a call on these tensors `is_direct`, "training" if only autograd must see it, and else None."""
-    if is_dynamo_compiling() or _dispatch_modes() or _is_tracing() or _any_autocast() or forward_ad._current_level >= 0:
+def eager_route(q: Any, k: Any, v: Any) -> Literal["direct", "training", "autocast"] | None:
+    """It is "direct" if a call on these tensors `is_direct`, and None if more than autograd or autocast prevents it."""
+    if is_dynamo_compiling() or _dispatch_modes() or _is_tracing() or forward_ad._current_level >= 0:
         return None
     if not (type(q) in PLAIN_TYPES and type(k) in PLAIN_TYPES and type(v) in PLAIN_TYPES):
         return None
-    if not (is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)):
-        return "direct"
-    return None if _are_functorch_transforms_active() else "training"
+    trains = is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    if trains and _are_functorch_transforms_active():
+        return None
+    return "autocast" if _any_autocast() else "training" if trains else "direct"
 
 
 def is_concrete(*tensors: Any) -> bool:

@@ -3,28 +3,26 @@
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use undivided::Gradients;
-use undivided::raw::{self, BackwardInputs, Call, Outputs, Saved};
+use undivided::raw::{self, BackwardInputs, Call, Outputs, Saved, View};
 
 use crate::error::Outcome;
 use crate::framework::Framework;
-use crate::operands::{Operands, Place, Tensor};
+use crate::operands::{Operands, Tensor};
 use crate::options;
 
 type Optional<'py> = Option<Tensor<'py>>;
 
-/// The arguments that every pass takes, and the place of the output.
-pub fn read_call<'a, 'py>(
-    framework: &'a Bound<Framework>,
-    q: &'a Tensor<'py>,
+/// The arguments that every pass takes. `q` is the first of the operands.
+pub fn read_call<'py>(
+    operands: &mut Operands<'_, 'py>,
+    q: View,
     k: &Tensor<'py>,
     v: &Tensor<'py>,
     options: &Bound<'py, PyDict>,
-    out: Optional<'py>,
-) -> Outcome<(Operands<'a, 'py>, Call, Place<'py>)> {
-    let (mut operands, q, out) = Operands::with_out(framework, "q", q, out)?;
+) -> Outcome<Call> {
     let mut call = Call::new(q, operands.input("k", k)?, operands.input("v", v)?);
-    options::read(options, &mut operands, &mut call)?;
-    Ok((operands, call, out))
+    options::read(options, operands, &mut call)?;
+    Ok(call)
 }
 
 /// The output, and if they are wanted the LSE and the statistics for [`attention_backward`].
@@ -40,7 +38,8 @@ pub fn attention<'py>(
     wants_statistics: bool,
     out: Optional<'py>,
 ) -> Outcome<(Tensor<'py>, Optional<'py>, Optional<'py>)> {
-    let (mut operands, call, out) = read_call(framework, q, k, v, options, out)?;
+    let (mut operands, q) = Operands::new(framework, "q", q)?;
+    let (out, call) = (operands.out(out, &q)?, read_call(&mut operands, q, k, v, options)?);
     let places = Outputs { out, lse: wants_lse.then_some(None), statistics: wants_statistics.then_some(None) };
     // SAFETY: the views are of `operands`.
     let Outputs { out, lse, statistics } = unsafe { raw::attention(&mut operands, &call, places) }?;
@@ -71,7 +70,8 @@ pub fn attention_backward<'py>(
     options: &Bound<'py, PyDict>,
     backward: Backward<'py>,
 ) -> Outcome<(Tensor<'py>, Tensor<'py>, Tensor<'py>, Optional<'py>, Optional<'py>)> {
-    let (mut operands, call, _) = read_call(framework, q, k, v, options, None)?;
+    let (mut operands, q) = Operands::new(framework, "q", q)?;
+    let call = read_call(&mut operands, q, k, v, options)?;
     let inputs = BackwardInputs {
         grad: operands.input("grad", &backward.grad)?,
         grad_lse: operands.optional("grad_lse", &backward.grad_lse)?,

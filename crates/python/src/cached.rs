@@ -23,7 +23,8 @@ pub fn attention_cached<'py>(
     wants_lse: bool,
     out: Option<Tensor<'py>>,
 ) -> Outcome<(Tensor<'py>, Option<Tensor<'py>>)> {
-    let (mut operands, q, out) = Operands::with_out(framework, "q", q, out)?;
+    let (mut operands, q) = Operands::new(framework, "q", q)?;
+    let out = operands.out(out, &q)?;
     let mut call = Call::new(q, operands.input("k_cache", k_cache)?, operands.input("v_cache", v_cache)?);
     let mut cache = Cache::new(operands.input("lengths", lengths)?);
     options::read_cached(options, &mut operands, &mut call, &mut cache)?;

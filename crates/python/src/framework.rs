@@ -2,6 +2,7 @@
 
 use std::ptr;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
@@ -19,7 +20,7 @@ const DTYPES: [DType; 7] = [DType::F16, DType::Bf16, DType::F32, DType::I32, DTy
 pub struct Framework {
     describe: Py<PyAny>,
     empty: Py<PyAny>,
-    announce_write: Py<PyAny>,
+    announce_writes: Py<PyAny>,
     stream: Option<Py<PyAny>>,
     pub exchange: Option<&'static Exchange>,
     /// The types whose tensors go through the exchange table. A subclass's memory may not hold its values.
@@ -30,19 +31,19 @@ pub struct Framework {
 #[pymethods]
 impl Framework {
     #[new]
-    #[pyo3(signature = (describe, empty, announce_write, stream=None, plain_types=Vec::new(), factories=None))]
+    #[pyo3(signature = (describe, empty, announce_writes, stream=None, plain_types=Vec::new(), factories=None))]
     fn new(
         py: Python,
         describe: Py<PyAny>,
         empty: Py<PyAny>,
-        announce_write: Py<PyAny>,
+        announce_writes: Py<PyAny>,
         stream: Option<Py<PyAny>>,
         plain_types: Vec<Py<PyType>>,
         factories: Option<Factories>,
     ) -> Self {
         let capsule = plain_types.first().and_then(|first| first.bind(py).getattr("__dlpack_c_exchange_api__").ok());
         let exchange = capsule.as_ref().and_then(Exchange::in_capsule);
-        Self { describe, empty, announce_write, stream, exchange, plain_types, factories }
+        Self { describe, empty, announce_writes, stream, exchange, plain_types, factories }
     }
 }
 
@@ -80,9 +81,13 @@ impl Framework {
         Ok((description.view(name)?, description.device, Some(description.holder).filter(|holder| !holder.is(tensor))))
     }
 
-    /// Comes before `tensor` is written in place, and fails if that is forbidden.
-    pub fn announce_write(&self, name: &str, tensor: &Bound<PyAny>) -> PyResult<()> {
-        self.announce_write.bind(tensor.py()).call1((name, tensor)).map(drop)
+    /// Comes before the named tensors are written in place, and fails if one is read-only.
+    pub fn announce_writes(&self, py: Python, written: &[(&str, Bound<PyAny>)]) -> PyResult<()> {
+        let tensors = PyTuple::new(py, written.iter().map(|(_, tensor)| tensor))?;
+        let read_only: Option<usize> = self.announce_writes.bind(py).call1((tensors,))?.extract()?;
+        read_only.and_then(|at| written.get(at)).map_or(Ok(()), |(name, _)| {
+            Err(PyValueError::new_err(format!("expected {name} to be writable, got a read-only array")))
+        })
     }
 
     /// The current stream of a device, for the length of one call.
@@ -129,7 +134,7 @@ impl Framework {
 fn holds_its_values(tensor: &Bound<PyAny>, view: &View) -> PyResult<bool> {
     let py = tensor.py();
     let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
-    let start: u64 = storage.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    let start = storage.call_method0(intern!(py, "data_ptr"))?.extract::<i64>()? as u64;
     let is_stored = start != 0 && view.footprint().lies_within(start, storage.len()? as u64);
     Ok(is_stored && !tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?)
 }

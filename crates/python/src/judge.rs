@@ -9,7 +9,7 @@ use undivided_reference::{Coverage, Expectation, Memory, Upstream};
 use crate::attention::read_call;
 use crate::error::Outcome;
 use crate::framework::Framework;
-use crate::operands::Tensor;
+use crate::operands::{Operands, Tensor};
 
 /// What is wrong with `results`: the output and the LSE, or with a `grad` the five gradients, as a pass gives them.
 #[pyfunction]
@@ -24,7 +24,8 @@ pub fn judge<'py>(
     grad_lse: &Tensor<'py>,
     results: Vec<Tensor<'py>>,
 ) -> Outcome<Vec<String>> {
-    let (mut operands, call, _) = read_call(framework, q, k, v, options, None)?;
+    let (mut operands, q) = Operands::new(framework, "q", q)?;
+    let call = read_call(&mut operands, q, k, v, options)?;
     if operands.device() != Device::Cpu || call.prepared_mask.is_some() {
         return Err(Error::new(ErrorKind::Value, "expected tensors on the CPU, and no prepared mask").into());
     }

@@ -17,7 +17,8 @@ pub fn matmul<'py>(
     b: &Tensor<'py>,
     out: Option<Tensor<'py>>,
 ) -> Outcome<Tensor<'py>> {
-    let (mut operands, a, out) = Operands::with_out(framework, "a", a, out)?;
+    let (mut operands, a) = Operands::new(framework, "a", a)?;
+    let out = operands.out(out, &a)?;
     let b = operands.input("b", b)?;
     // SAFETY: the views are of `operands`.
     unsafe { raw::matmul(&mut operands, &a, &b, out) }
@@ -33,7 +34,8 @@ pub fn linear<'py>(
     activation: Option<&str>,
     out: Option<Tensor<'py>>,
 ) -> Outcome<Tensor<'py>> {
-    let (mut operands, x, out) = Operands::with_out(framework, "x", x, out)?;
+    let (mut operands, x) = Operands::new(framework, "x", x)?;
+    let out = operands.out(out, &x)?;
     let (weight, bias) = (operands.input("weight", weight)?, operands.optional("bias", bias)?);
     // SAFETY: the views are of `operands`.
     unsafe { raw::linear(&mut operands, &x, &weight, bias.as_ref(), activation.map(str::parse).transpose()?, out) }
@@ -58,7 +60,8 @@ pub fn softmax<'py>(
     algorithm: Option<&str>,
     out: Option<Tensor<'py>>,
 ) -> Outcome<Tensor<'py>> {
-    let (mut operands, x, out) = Operands::with_out(framework, "x", x, out)?;
+    let (mut operands, x) = Operands::new(framework, "x", x)?;
+    let out = operands.out(out, &x)?;
     // SAFETY: the views are of `operands`.
     unsafe { raw::softmax(&mut operands, softmax_options(dim, log, algorithm)?, &x, out) }
 }
@@ -106,7 +109,8 @@ pub fn add<'py>(
     y: &Tensor<'py>,
     out: Option<Tensor<'py>>,
 ) -> Outcome<Tensor<'py>> {
-    let (mut operands, x, out) = Operands::with_out(framework, "x", x, out)?;
+    let (mut operands, x) = Operands::new(framework, "x", x)?;
+    let out = operands.out(out, &x)?;
     let y = operands.input("y", y)?;
     // SAFETY: the views are of `operands`.
     unsafe { raw::add(&mut operands, &x, &y, out) }

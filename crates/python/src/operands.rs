@@ -40,20 +40,14 @@ impl<'a, 'py> Operands<'a, 'py> {
         Ok((operands, view))
     }
 
-    /// For an operation that takes `out`, which no input may overlap.
-    pub fn with_out(
-        framework: &'a Bound<Framework>,
-        name: &'a str,
-        first: &'a Tensor<'py>,
-        out: Option<Tensor<'py>>,
-    ) -> Outcome<(Self, View, Place<'py>)> {
-        let (mut operands, view) = Self::new(framework, name, first)?;
-        let Some(out) = out else { return Ok((operands, view, None)) };
-        let out_view = operands.input("out", &out)?;
-        operands.mark_written("out", &out)?;
-        operands.out = Some(out_view);
-        operands.ensure_apart_from_out(name, &view)?;
-        Ok((operands, view, Some((out, out_view))))
+    /// The place for a user's `out`. It may overlap neither `first`, nor an input that is added later.
+    pub fn out(&mut self, out: Option<Tensor<'py>>, first: &View) -> Outcome<Place<'py>> {
+        let Some(out) = out else { return Ok(None) };
+        let view = self.input("out", &out)?;
+        self.mark_written("out", &out)?;
+        self.out = Some(view);
+        self.ensure_apart_from_out(self.first_name, first)?;
+        Ok(Some((out, view)))
     }
 
     fn locate(&mut self, name: &str, tensor: &Tensor<'py>) -> Outcome<(View, Device)> {
@@ -126,7 +120,9 @@ impl<'py> Caller for Operands<'_, 'py> {
     /// Runs `work` without the GIL, with the framework's current stream and its allocator.
     fn launch(&mut self, work: impl FnOnce(Stream, &mut dyn Scratch) -> undivided::Result<()> + Send) -> Outcome<()> {
         let (framework, beside) = (self.framework, self.first.as_unbound());
-        self.written.iter().try_for_each(|(name, tensor)| framework.announce_write(name, tensor))?;
+        if !self.written.is_empty() {
+            framework.announce_writes(self.first.py(), &self.written)?;
+        }
         let stream = framework.stream(self.first.py(), self.device)?;
         self.first.py().detach(|| {
             let mut scratch = FrameworkScratch::new(framework, beside);

@@ -9,7 +9,7 @@ use undivided_core::attention::{Problem, Sizes};
 use crate::attention::read_call;
 use crate::error::Outcome;
 use crate::framework::Framework;
-use crate::operands::Tensor;
+use crate::operands::{Operands, Tensor};
 
 /// Wider heads have no GPU kernel.
 const MAX_GPU_DIM: usize = 512;
@@ -28,10 +28,9 @@ pub fn sdpa<'py>(
     enable_gqa: bool,
     wants_statistics: bool,
 ) -> Outcome<Option<(Tensor<'py>, Option<Tensor<'py>>, bool)>> {
-    let (mut operands, call, _) = match read_call(framework, q, k, v, options, None) {
-        Ok(read) => read,
-        Err(raised) => return if raised.is_bad_argument(q.py()) { Ok(None) } else { Err(raised) },
-    };
+    let py = q.py();
+    let Some((mut operands, q)) = readable(py, Operands::new(framework, "q", q))? else { return Ok(None) };
+    let Some(call) = readable(py, read_call(&mut operands, q, k, v, options))? else { return Ok(None) };
     let (Ok(Problem { sizes, .. }), device) = (Problem::new(&call), operands.device()) else { return Ok(None) };
     let has_kernel = device == Device::Cpu || (sizes.dim.max(sizes.value_dim) <= MAX_GPU_DIM && device.path().is_ok());
     if !(has_kernel && (enable_gqa || sizes.heads == sizes.kv_heads)) {
@@ -43,11 +42,18 @@ pub fn sdpa<'py>(
     Ok(Some((out, statistics, keeps_stride_order(&call, &sizes, device))))
 }
 
+/// `None` for an argument of a type or a device that we do not take.
+fn readable<T>(py: Python, read: Outcome<T>) -> Outcome<Option<T>> {
+    read.map(Some).or_else(|raised| if raised.is_bad_argument(py) { Ok(None) } else { Err(raised) })
+}
+
 /// Whether every backend that torch may pick gives its output the query's stride order, as ours has. Asking torch
 /// for its backend takes several microseconds.
 fn keeps_stride_order(call: &Call, sizes: &Sizes, device: Device) -> bool {
     let has_unit_stride = |view: &View| view.strides().last() == Some(&1);
-    if sizes.dim != sizes.value_dim || ![&call.q, &call.k, &call.v].into_iter().all(has_unit_stride) {
+    let is_usual =
+        sizes.dim == sizes.value_dim && call.dropout == 0.0 && call.bias.is_none_or(|bias| bias.dtype == call.q.dtype);
+    if !is_usual || ![&call.q, &call.k, &call.v].into_iter().all(has_unit_stride) {
         return false;
     }
     let mask = call.mask.as_ref().or(call.bias.as_ref());

@@ -16,7 +16,7 @@ from torch.utils._device import DeviceContext
 from .. import _native, _torch, ops
 from .._torch import PLAIN_TYPES, constant_when_compiled, eager_route
 from ..ops._operation import autocast
-from .fallback import warn_once
+from .fallback import obstacle, warn_once
 from .sdpa_autograd import record
 from .sdpa_call import Call, is_causal_bias, leading_shape, why_not_ours
 
@@ -101,9 +101,9 @@ def _treats_all_functions_alike(kind: Any) -> bool:
 def attend_common(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout_p: float, is_causal: bool, scale: Any, gqa: bool
 ) -> Any:
-    """The output of an eager call with no dropout that needs no cast or reshaping, or else None."""
+    """The output of an eager call on plain tensors that need no reshaping, or else None."""
     route = eager_route(query, key, value)
-    if route is None or dropout_p or not _get_flash_sdp_enabled():
+    if route is None or not _get_flash_sdp_enabled():
         return None
     options: Options = {"layout": "bhsd", "scale": scale, "causal": "top_left" if is_causal else False}
     if mask is not None:
@@ -111,10 +111,18 @@ def attend_common(
             return None
         if (dtype := mask.dtype) is torch.bool:
             options["mask"] = mask
-        elif dtype is query.dtype:
+        elif dtype is query.dtype or dtype is torch.float32:
             options["bias"] = mask
         else:
             return None
+    if dropout_p:
+        # A call that goes on to torch must find its generator untouched.
+        if obstacle(query, key, value, None):
+            return None
+        options["dropout"], options["stored_seed"] = dropout_p, _torch.draw_seed(query)
+    if route == "autocast":
+        query, key, value = autocast(query, key, value)
+        route = "training" if _torch.needs_gradient(query, key, value) else "direct"
     results = _native.sdpa(_torch.FRAMEWORK, query, key, value, options, bool(gqa), route == "training")
     if results is None:
         return None

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._cached import cached
-from .._torch import ensure_tensor
+from .. import _native, ops
+from .._torch import FRAMEWORK, ensure_tensor, is_direct
 from ._conventions import options_of, with_unit_stride
 from ._errors import runtime_errors
 from ._lse import as_theirs, is_shifted
@@ -70,7 +70,10 @@ def attend_cache(
     # A fixed number of splits is how flash-attn's users ask for bits that do not depend on the batch.
     if num_splits > 0:
         options["batch_invariant"] = True
-    return cached(q, k_cache, v_cache, lengths, options, bool(wants_lse))
+    if is_direct(q, k_cache, v_cache, options["new_k"], options["new_v"], options.get("cos"), options.get("sin")):
+        return _native.attention_cached(FRAMEWORK, q, k_cache, v_cache, lengths, options, bool(wants_lse), None)
+    ensure_tensor("q", q)
+    return ops.attention_cached(q, k_cache, v_cache, lengths, options, bool(wants_lse), None)
 
 
 def _for_each_sequence(length: Any, q: Tensor, cu_seqlens_q: Tensor | None) -> Tensor:

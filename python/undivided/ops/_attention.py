@@ -76,9 +76,7 @@ def attention_backward(q: Any, k: Any, v: Any, options: Options, backward: Backw
 
 
 def _run_backward(q: Any, k: Any, v: Any, options: Options, backward: Backward) -> Any:
-    if _torch.is_direct(backward["grad"], backward["out"]) or not (
-        is_dispatched((q, k, v, *backward.values())) or is_recorded(q, k, v, *backward.values())
-    ):
+    if not (is_dispatched((q, k, v, *backward.values())) or is_recorded(q, k, v, *backward.values())):
         return _native.attention_backward(_torch.FRAMEWORK, q, k, v, options, backward)
     return _BACKWARD(q, k, v, *to_arguments(_OPTION_NAMES, options), *map(backward.get, _BACKWARD_NAMES))
 
@@ -115,6 +113,8 @@ def gradients(ctx: Any, options: Options, saved: Any, grad: Tensor, grad_lse: Te
         "wants_dsinks": len(needed) > 4 and needed[4],
         "deterministic": ctx.deterministic or torch._C._get_deterministic_algorithms(),
     }
+    if _torch.is_direct(grad, out):
+        return _native.attention_backward(_torch.FRAMEWORK, q, k, v, options, backward)
     return _run_backward(q, k, v, options, backward)
 
 
@@ -143,7 +143,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None = None
         saved = q, k, v, out, _FORWARD(q, k, v, *to_arguments(_OPTION_NAMES, options), False, True, False)[2]
     if grad is None:
         grad = out.new_zeros(()).expand(out.shape)
-    return (*gradients(ctx, options, saved, grad, grad_lse), *[None] * (len(ctx.needs_input_grad) - 5))
+    return *gradients(ctx, options, saved, grad, grad_lse), *[None] * (len(ctx.needs_input_grad) - 5)
 
 
 def _forward_kernel(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Any:

@@ -146,6 +146,8 @@ _UNREGISTERED = {"torch.utils.flop_counter": _register_flops, "torch.distributed
 @constant_when_compiled
 def _register_lazily() -> None:
     """Importing those modules takes a second, so each learns of the operations once the program has imported it."""
+    if sys.modules.keys().isdisjoint(_UNREGISTERED):
+        return
     for module, register in list(_UNREGISTERED.items()):
         if module in sys.modules:
             register()

@@ -29,7 +29,7 @@ def to_arguments(names: Sequence[str], options: Mapping[str, Any]) -> list[Any]:
 
 def from_arguments(names: Sequence[str], arguments: Sequence[Any]) -> Any:
     """The options, which `arguments` start with."""
-    options = dict(zip(names, arguments, strict=False))
+    options = {name: value for name, value in zip(names, arguments, strict=False) if value is not None}
     if options["causal"] == "no":
         options["causal"] = False
     return options
