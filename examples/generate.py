@@ -13,7 +13,7 @@ import torch
 import undivided
 from torch import Tensor, nn
 
-LAYERS, HEADS, KEY_HEADS, DIM = 2, 8, 2, 32
+LAYERS, HEADS, KV_HEADS, DIM = 2, 8, 2, 32
 ALPHABET = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 ."
 PAGE_SIZE, PAGES, LONGEST = 16, 64, 256
 
@@ -27,7 +27,7 @@ class Model(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embedding, self.head = nn.Embedding(len(ALPHABET), HEADS * DIM), nn.Linear(HEADS * DIM, len(ALPHABET))
-        self.inward = nn.ModuleList(nn.Linear(HEADS * DIM, (HEADS + 2 * KEY_HEADS) * DIM) for _ in range(LAYERS))
+        self.inward = nn.ModuleList(nn.Linear(HEADS * DIM, (HEADS + 2 * KV_HEADS) * DIM) for _ in range(LAYERS))
         self.outward = nn.ModuleList(nn.Linear(HEADS * DIM, HEADS * DIM) for _ in range(LAYERS))
         self.register_buffer("angles", torch.arange(LONGEST)[:, None] * 10000 ** (-torch.arange(0, DIM, 2) / DIM))
 
@@ -38,7 +38,7 @@ class Model(nn.Module):
     def forward(self, tokens: Tensor, attend: Attend) -> Tensor:
         x = self.embedding(tokens)
         for layer, (inward, outward) in enumerate(zip(self.inward, self.outward, strict=True)):
-            q, k, v = inward(x).unflatten(1, (-1, DIM)).split([HEADS, KEY_HEADS, KEY_HEADS], 1)
+            q, k, v = inward(x).unflatten(1, (-1, DIM)).split([HEADS, KV_HEADS, KV_HEADS], 1)
             x = x + outward(attend(layer, q, k, v).flatten(1))
         logits: Tensor = self.head(x)
         return logits
@@ -50,7 +50,7 @@ def generate(model: Model, prompts: Sequence[list[int]], count: int) -> tuple[li
     device, texts, logits = model.angles.device, [list(prompt) for prompt in prompts], []
     integers = functools.partial(torch.tensor, dtype=torch.int32, device=device)
     # Neither the slots nor the table need clearing: what is not in use is never read.
-    caches = torch.empty(LAYERS, 2, PAGES, PAGE_SIZE, KEY_HEADS, DIM, device=device)
+    caches = torch.empty(LAYERS, 2, PAGES, PAGE_SIZE, KV_HEADS, DIM, device=device)
     table, free_pages = integers([[-1] * (LONGEST // PAGE_SIZE)] * len(texts)), list(range(PAGES))
     cached = [0] * len(texts)
 
