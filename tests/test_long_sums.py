@@ -35,6 +35,20 @@ def test_the_output(how):
     assert_no_drift(out, v.mean(1, keepdim=True, dtype=torch.float64))
 
 
+@pytest.mark.parametrize(("queries", "window"), [(64, None), (24, None), (24, (70_000, 0))])
+def test_flushes_keep_batch_invariance(queries, window):
+    """Neither the cache's capacity nor a neighbour's queries may move them."""
+    q, (k, v) = of_mean_two(queries + 300, 64, 64) / 16, of_mean_two(2, 1, 140_000, 64, 64)
+    options = {"causal": True, "window": window, "batch_invariant": True}
+    for length in 20_000, 100_000:
+        alone = undivided.attention_cached(
+            q[None, :queries], k[:, :length], v[:, :length], int32([length], "cuda"), **options
+        )
+        lengths, rows, offsets = (int32(x, "cuda") for x in ([length, 300], [0, 0], [0, queries, queries + 300]))
+        together = undivided.attention_cached(q, k, v, lengths, rows=rows, cu_seqlens_q=offsets, **options)
+        assert torch.equal(alone[0], together[:queries])
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_the_gradients_of_keys_and_values(deterministic):
     keys = 128 * 132

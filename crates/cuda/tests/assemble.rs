@@ -202,3 +202,11 @@ fn a_spill_is_noticed() {
     kernel.text = kernel.text.replace(grows, "setmaxnreg.inc.sync.aligned.u32 168;");
     assert_ne!(complaints(&ptxas, &kernel, "sm_90a"), Vec::<String>::new());
 }
+
+#[test]
+fn forward_kernels_that_flush_assemble_cleanly() {
+    let dims = [128, 64, 96, 256].into_iter().take(if is_quick() { 1 } else { usize::MAX });
+    let long =
+        dims.map(|dim| Options { dims: [dim; 2], sizes: [1, 4096, 1 << 18, 32, 32], lse: true, ..Options::PLAIN });
+    assert_plans_are_clean(long.map(|options| (options.plans(&Chip::H100, true)[0].clone(), "sm_90a")));
+}

@@ -82,9 +82,6 @@ pub fn features(problem: &Problem, side: Side) -> Features {
     let score_mod = problem.score_mod();
     let folds_scale = score_mod.only_scales && ORDINARY_SCALES.contains(&problem.scale);
     let load = |view: &View| ScoreLoad { element: float(view.dtype), access: access(Tensor::of(view)) };
-    let (sizes, window) = (&problem.sizes, problem.window);
-    let band = window.left.zip(window.right).map_or(usize::MAX, |(left, right)| left as usize + right as usize + 1);
-    let terms = side.pick(sizes.keys.min(band), sizes.queries.min(band).saturating_mul(sizes.group()));
     Features {
         batching,
         bounds: match (problem.window.left, problem.window.right) {
@@ -104,8 +101,15 @@ pub fn features(problem: &Problem, side: Side) -> Features {
             None => MaskLayout::Bytes(access(Tensor::of(&mask.values))),
         }),
         dropout: problem.dropout.is_some(),
-        flush_interval: tuning::flush_interval(terms),
+        flush_interval: tuning::flush_interval(terms(problem, side)),
     }
+}
+
+/// The most terms in a sum of a kernel whose rows are `side`.
+pub fn terms(problem: &Problem, side: Side) -> usize {
+    let (sizes, window) = (&problem.sizes, problem.window);
+    let band = window.left.zip(window.right).map_or(usize::MAX, |(left, right)| left as usize + right as usize + 1);
+    side.pick(sizes.keys.min(band), sizes.queries.min(band).saturating_mul(sizes.group()))
 }
 
 /// The kernels' arguments. If the mask comes without its table, this adds the launch that makes one.

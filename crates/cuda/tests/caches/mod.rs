@@ -6,6 +6,7 @@ use undivided_core::attention::{Cache, Cached, CachedProblem, Call, Causal, Quer
 use undivided_core::{ErrorKind, Result, View};
 use undivided_cuda::kernels::{Scheduler, Variant};
 use undivided_cuda::plan::{self, Chip, Plan};
+use undivided_ptx::launch::Launch;
 
 use crate::{MMA_CARDS, assert_plans_are_clean};
 
@@ -18,10 +19,11 @@ struct Serving {
     queries: usize,
     capacity: usize,
     page_size: Option<usize>,
-    /// Packed queries, an append, padding and every change to the scores.
+    /// An append, padding and every change to the scores.
     has_all_options: bool,
     /// Every change to the scores, and a window if the cache is contiguous.
     changes_scores: bool,
+    is_packed: bool,
     batch_invariant: bool,
 }
 
@@ -34,6 +36,7 @@ const PLAIN: Serving = Serving {
     page_size: None,
     has_all_options: false,
     changes_scores: false,
+    is_packed: false,
     batch_invariant: false,
 };
 
@@ -41,7 +44,7 @@ impl Serving {
     fn plan(&self, chip: &Chip) -> Result<Plan> {
         let Self { dtype, dims: [dim, value_dim], sequences, queries, capacity, .. } = *self;
         let view = |at: u64, dtype, shape: &[usize]| View::contiguous("it", at << 48, dtype, shape).unwrap();
-        let tokens = |at, heads, dim| match self.has_all_options {
+        let tokens = |at, heads, dim| match self.is_packed {
             true => view(at, dtype, &[sequences * queries, heads, dim]),
             false => view(at, dtype, &[sequences, queries, heads, dim]),
         };
@@ -55,15 +58,16 @@ impl Serving {
         let mut cache = Cache { pages, batch_invariant: self.batch_invariant, ..Cache::new(list) };
         if self.has_all_options || self.changes_scores {
             let of_heads = Some(view(6, F32, &[32]));
-            let left = if self.has_all_options || pages.is_none() { 1000 } else { -1 };
+            let left = if self.has_all_options || pages.is_none() { 50_000 } else { -1 };
             call = Call { window: [left, 0], softcap: Some(30.0), alibi: of_heads, sinks: of_heads, ..call };
         }
         if self.has_all_options {
             let table = view(7, F32, &[capacity, 16]);
             cache.rotary = Some(Rotary { cos: table, sin: table, interleaved: false, queries: QueryPositions::Own });
             (cache.new_k, cache.new_v) = (Some(tokens(8, 8, dim)), Some(tokens(9, 8, value_dim)));
-            (cache.starts, cache.query_offsets) = (Some(list), Some(view(10, DType::I32, &[sequences + 1])));
+            cache.starts = Some(list);
         }
+        cache.query_offsets = self.is_packed.then(|| view(10, DType::I32, &[sequences + 1]));
         plan::cached(&Cached::new(CachedProblem::new(&call, &cache)?, &tokens(11, 32, value_dim), None)?, chip, true)
     }
 }
@@ -75,6 +79,19 @@ fn scratch_does_not_grow_with_the_capacity() {
             |capacity| Serving { capacity, queries, batch_invariant, ..PLAIN }.plan(&Chip::H100).unwrap().scratch_bytes;
         assert_eq!(scratch(512), scratch(1 << 22));
         assert!(scratch(512) < 40 << 20, "{} bytes", scratch(512));
+    }
+}
+
+/// A packed batch launches two kernels, and each counts only the sequences that it can take.
+#[test]
+fn large_invariant_batches_are_planned() {
+    for (sequences, queries) in [(4, 16384), (2048, 1)] {
+        let large = Serving { sequences, queries, capacity: 1 << 20, page_size: Some(16), ..PLAIN };
+        let plan = Serving { is_packed: true, batch_invariant: true, ..large }.plan(&Chip::H100).unwrap();
+        assert!(matches!(
+            plan.launches[..],
+            [Launch { kernel: Variant::Forward(_), .. }, Launch { kernel: Variant::Decode(..), .. }, ..]
+        ));
     }
 }
 
@@ -113,7 +130,18 @@ fn kernels_assemble_cleanly() {
         [(1, false, false), (1, true, true), (512, false, false), (512, true, true), (512, true, false)].map(
             |(queries, has_all_options, batch_invariant)| {
                 let page_size = Some(if has_all_options { 5 } else { 16 });
-                Serving { dtype, dims, queries, page_size, has_all_options, batch_invariant, ..PLAIN }
+                let (is_packed, capacity) = (has_all_options, if batch_invariant { 1 << 16 } else { 4096 });
+                Serving {
+                    dtype,
+                    dims,
+                    queries,
+                    capacity,
+                    page_size,
+                    has_all_options,
+                    is_packed,
+                    batch_invariant,
+                    ..PLAIN
+                }
             },
         )
     });

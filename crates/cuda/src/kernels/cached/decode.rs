@@ -154,7 +154,8 @@ impl<'a> Consumer<'a> {
         }
         let accumulators = out.iter().zip(m_tiles.iter().map(|(softmax, _)| Some(softmax)));
         let two_level = TwoLevel::new(config.features.flush_interval, config.keys, accumulators);
-        two_level.start_tile();
+        // Under a window the first step depends on the tile's height, which the batch chooses.
+        two_level.start_at(if config.batch_invariant { split.steps[0] } else { 0.into() });
         Self { config, parameters, split, q, pipeline, rows, has_rows: rows.exist(), m_tiles, out, two_level }
     }
 

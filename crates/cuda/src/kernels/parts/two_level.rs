@@ -40,7 +40,12 @@ impl TwoLevel {
     }
 
     pub fn start_tile(&self) {
-        self.steps.inspect(|(steps, _)| steps.set(0));
+        self.start_at(0.into());
+    }
+
+    /// For a tile whose first step is `step`, if flushes must fall on the same steps wherever a tile starts.
+    pub fn start_at(&self, step: I32) {
+        self.steps.inspect(|&(steps, interval)| steps.set(step % interval));
     }
 
     /// Counts a step, and flushes if it is time. No wgmma may be in flight on the accumulators.

@@ -13,7 +13,7 @@ use crate::kernels::hopper::forward::{Config, Elements, KvLayout, MIN_BOX_KEYS, 
 use crate::kernels::hopper::roles::consumer_registers;
 use crate::plan::Chip;
 use crate::plan::tensor::Tensor;
-use crate::plan::tuning::forward::{WIDEST_WITH_ONES, speculates};
+use crate::plan::tuning::forward::{FLUSH_REGISTERS, WIDEST_WITH_ONES, speculates};
 use crate::plan::tuning::shared_budget;
 
 /// Split-KV runs at about this share of the speed of whole tiles, so those win if they keep more of the chip busy.
@@ -86,7 +86,10 @@ pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> 
     let split = SplitKv { dim, value_dim, group, mla, slices, batch_invariant };
     let columns = PackedTile { slices, ..narrow.tile() }.slice();
     let has_ones = !mla && value_dim <= WIDEST_WITH_ONES;
-    let of_features = features.row_registers() + features.temporary_registers();
+    // Flushes depend on the capacity, which may not choose a batch-invariant tile.
+    let may_flush = features.flush_interval.is_some() || batch_invariant;
+    let of_features =
+        features.row_registers() + features.temporary_registers() + usize::from(may_flush) * FLUSH_REGISTERS;
     let fitted = |keys: usize| {
         // Producers hold the schedule, and the addresses of their rows.
         let producer_registers = if keys > 64 { 88 } else { 72 };

@@ -15,7 +15,7 @@ use self::prompt::Prompt;
 use super::builder::PlanBuilder;
 use super::lengths::{self, CacheCheck, Results};
 use super::tensor::Tensor;
-use super::{Chip, Plan, problem};
+use super::{Chip, Plan, problem, tuning};
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::kv_cache::{KvCacheArguments, ListArguments};
 
@@ -34,7 +34,10 @@ pub fn cached(pass: &Cached, chip: &Chip, flags: bool) -> Result<Plan> {
             "{name}: expected a head dim of 1 to {most} over a cache on a GPU, got {dim}"
         );
     }
-    let features = problem::features(attention, Side::Queries);
+    let mut features = problem::features(attention, Side::Queries);
+    if problem.cache.batch_invariant {
+        features.flush_interval = tuning::invariant_flush_interval(problem::terms(attention, Side::Queries));
+    }
     let arguments = problem::arguments(&mut builder, attention, &features)?;
     let q = append::append(&mut builder, problem, features.batching, arguments.geometry)?;
     // Null lengths say that all slots are in use.

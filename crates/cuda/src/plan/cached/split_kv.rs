@@ -65,7 +65,9 @@ impl Main {
             sizes.keys.min(left as usize + right as usize + tile_rows.div_ceil(tile.group) + 1)
         });
         let max_steps = seen.div_ceil(tile.keys) + 1;
-        let tiles = sizes.sequences + sizes.batch * sizes.queries * tile.group / tile.warp_layout.rows();
+        let (all_rows, tile_height) = (sizes.batch * sizes.queries * tile.group, tile.warp_layout.rows());
+        let taken = all_rows.checked_div(*rows.start()).map_or(sizes.sequences, |most| sizes.sequences.min(most));
+        let tiles = (taken + all_rows / tile_height).min(taken * rows.end().div_ceil(tile_height));
         let units = if tile.batch_invariant { max_splits } else { 1 };
         let rounds = tiles.saturating_mul(sizes.kv_heads.div_ceil(run_blocks));
         let line = rounds.saturating_mul(2 * max_steps * step_costs[1] + units * (overhead + min_cost));
@@ -114,6 +116,7 @@ fn choose(problem: &CachedProblem, features: Features, builder: &PlanBuilder) ->
         .flatten()
         .map(|(config, tile)| {
             let balance = forward_tuning::balance(problem, &tile, chip);
+            let least_rows = if problem.cache.batch_invariant { least_rows } else { 0 };
             Main::new(problem, Variant::Forward(config), &tile, balance, least_rows..=MAX_COUNTED)
         });
     match wide {

@@ -39,6 +39,8 @@ const WIDTHS: [usize; 8] = [128, 112, 96, 80, 64, 48, 32, 16];
 pub const WIDEST_WITH_ONES: usize = 192;
 /// Registers for addresses, counters and the rows' state.
 const FORWARD_REGISTERS: usize = 32;
+/// A flush of two-level accumulation has some of the outer sums in registers, beside a whole step's.
+pub const FLUSH_REGISTERS: usize = 14;
 /// ptxas refuses a wgmma unless its accumulator and this many more fit the registers of the launch, before `setmaxnreg`.
 const WGMMA_REGISTERS: usize = 30;
 
@@ -57,6 +59,7 @@ fn forward_config(
 ) -> Option<forward::Config> {
     let Kind { element, dim, value_dim, features } = *kind;
     let registers = value_dim / 2 + keys / 2 + keys / 4 + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
+    let registers = registers + features.flush_interval.map_or(0, |_| FLUSH_REGISTERS);
     let producer_registers = producer_registers(kind, warpgroups)[0];
     let queries_in_registers = consumer_registers(warpgroups, producer_registers).checked_sub(registers)? >= dim / 4;
     // A second stage of Q matters more than a third of K and V.

@@ -31,6 +31,12 @@ pub fn flush_interval(terms: usize) -> Option<usize> {
     (terms > 1 << 17).then_some(1 << 14)
 }
 
+/// With batch invariance, the most `terms` that a cache has room for may not change a sum's bits. So a kernel that does
+/// not flush is taken only where no sum could have reached the first flush.
+pub fn invariant_flush_interval(terms: usize) -> Option<usize> {
+    (terms > 1 << 15).then_some(1 << 16)
+}
+
 /// The L2 swizzle: a section of heads keeps its streamed tensors within this, which leaves room for the tiles passing
 /// through.
 pub fn section_bytes(chip: &Chip) -> usize {

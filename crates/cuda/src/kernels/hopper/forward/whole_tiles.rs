@@ -158,7 +158,8 @@ impl<'a> WholeTiles<'a> {
             let (first_iteration, loader) = (iteration.now(), KvLoader::new(self.config, self.cache, work));
             self.block_info.each_step(work, |step| {
                 let (stage, pages) = (self.block.v.stage(iteration), loader.look_up(step.column));
-                self.let_first_loads_lead(iteration);
+                // A lone stage of Q can be refilled before a tile of one step has its V, and the wait would miss its phase.
+                when(work.steps.gt(1) | self.config.stores_from_q(), || self.let_first_loads_lead(iteration));
                 // The last tile's O must have left all stages by this tile's last step, since this O goes there too.
                 for warpgroup in (0..self.config.warpgroups).filter(|_| self.config.stores_from_v()) {
                     let is_needed = (iteration - first_iteration).eq((work.steps - 1).min(warpgroup));
