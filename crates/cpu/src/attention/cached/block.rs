@@ -167,14 +167,24 @@ impl<S: Simd> Worker<S> {
     /// Turns q·k into P, and gives each row's rescale factor.
     fn softmax_step(&mut self, pass: &Pass, Block { panel, keys }: Block, state: &mut PanelState<S>) -> [f32; PANEL] {
         let (sequence, simd, width) = (&panel.located.sequence, self.simd(), self.scores.width());
-        self.evaluator.run(self.scores.vectors_mut(), width, None, &pass.scalars, |leaf| match leaf {
-            Leaf::Input(_) => Source::Own,
-            Leaf::Query => Source::PerRow(&state.queries),
-            Leaf::Key => Source::Counting(keys.start as i32),
-            Leaf::Diagonal => Source::Uniform(sequence.diagonal as u32),
-            Leaf::PerHead(tensor) => Source::PerRow(&state.per_head[tensor]),
-            Leaf::PerScore(_) => unreachable!("attention over a cache takes no per-score tensor"),
-        });
+        if pass.score_mod.only_scales {
+            // With one row, a block is so small that dispatching the program would cost 4%.
+            let (scores, scale) = (self.scores.vectors_mut(), pass.problem.attention.scale as f32);
+            vectorized!(simd, {
+                for score in scores {
+                    *score = *score * simd.splat(scale);
+                }
+            });
+        } else {
+            self.evaluator.run(self.scores.vectors_mut(), width, None, &pass.scalars, |leaf| match leaf {
+                Leaf::Input(_) => Source::Own,
+                Leaf::Query => Source::PerRow(&state.queries),
+                Leaf::Key => Source::Counting(keys.start as i32),
+                Leaf::Diagonal => Source::Uniform(sequence.diagonal as u32),
+                Leaf::PerHead(tensor) => Source::PerRow(&state.per_head[tensor]),
+                Leaf::PerScore(_) => unreachable!("attention over a cache takes no per-score tensor"),
+            });
+        }
         let mut rescales = [0.0; PANEL];
         let rows = self.scores.rows_mut().zip(&mut state.rows).zip(&state.queries).zip(&mut rescales);
         vectorized!(simd, {
