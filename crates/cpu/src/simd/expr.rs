@@ -9,6 +9,8 @@ use super::{Simd, Vector, floats, floats_mut, math, vectorized};
 
 /// Of one temporary. A few of them stay in L1, and each is long enough to amortise an instruction's dispatch.
 const STRIP_BYTES: usize = 4096;
+/// Most instructions are so cheap that a loop's own overhead would double their time.
+const UNROLL: usize = 4;
 
 /// Where a leaf's values come from.
 pub enum Source<'a, V> {
@@ -169,6 +171,11 @@ impl<V: Vector> Source<'_, V> {
 }
 
 impl<V> Operand<V> {
+    #[inline(always)]
+    fn at(self, row: usize, column: usize) -> *mut V {
+        self.start.wrapping_add(row * self.row_stride + column * self.column_stride)
+    }
+
     /// At `start`, broadcast along the axes that all `inputs` are.
     #[inline(always)]
     fn result_of([a, b, c]: [Self; 3], start: *mut V, width: usize) -> Self {
@@ -203,21 +210,25 @@ unsafe fn apply<S: Simd>(
     macro_rules! each {
         (|$a:pat_param, $b:pat_param, $c:pat_param| $result:expr) => {
             for row in 0..rows {
-                for column in 0..columns {
-                    // SAFETY: this function's own contract.
-                    let ($a, $b, $c) = unsafe {
-                        (
-                            *first.start.add(row * first.row_stride + column * first.column_stride),
-                            *second.start.add(row * second.row_stride + column * second.column_stride),
-                            *third.start.add(row * third.row_stride + column * third.column_stride),
-                        )
-                    };
-                    let result = $result;
-                    // SAFETY: likewise. If `out` has no column stride, `column` is 0.
-                    unsafe { out.start.add(row * out.row_stride + column).write(result) };
+                let whole = columns / UNROLL * UNROLL;
+                for start in (0..whole).step_by(UNROLL) {
+                    for further in 0..UNROLL {
+                        each!(row, start + further, |$a, $b, $c| $result);
+                    }
+                }
+                for column in whole..columns {
+                    each!(row, column, |$a, $b, $c| $result);
                 }
             }
         };
+        ($row:expr, $column:expr, |$a:pat_param, $b:pat_param, $c:pat_param| $result:expr) => {{
+            let places = [first.at($row, $column), second.at($row, $column), third.at($row, $column)];
+            // SAFETY: this function's own contract.
+            let ($a, $b, $c) = unsafe { (*places[0], *places[1], *places[2]) };
+            let result = $result;
+            // SAFETY: likewise. If `out` has no column stride, the column is 0.
+            unsafe { out.at($row, 0).add($column).write(result) };
+        }};
     }
     let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
     let Some(op) = op else { return each!(|a, _, _| a) };
