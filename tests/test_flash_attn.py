@@ -304,7 +304,9 @@ def test_bad_arguments_are_named():
         "window_size .* got 3": lambda: flash_attn.flash_attn_func(q, k, v, window_size=3),
         "expected k .* got NoneType": lambda: flash_attn.flash_attn_func(q, None, v),
         "cache_seqlens .* got float": lambda: flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=3.5),
-        "v to be bfloat16 like q": lambda: flash_attn.flash_attn_func(*counting("cpu", keys=4096)[:2], torch.ones(1, 4096, 1, 64)),
+        "v to be bfloat16 like q": lambda: flash_attn.flash_attn_func(
+            *counting("cpu", keys=4096)[:2], torch.ones(1, 4096, 1, 64)
+        ),
         "expected qkv of shape": lambda: flash_attn.flash_attn_qkvpacked_func(q),
         "expected k_cache of shape": lambda: flash_attn.flash_attn_with_kvcache(q, k[0], v),
     }
