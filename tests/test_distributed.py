@@ -119,6 +119,11 @@ def check_errors(ranks):
     for attend in ring_attention, ulysses_attention:
         with pytest.raises(ValueError, match="on rank 1"):
             attend(*normal("cpu", queries=4 + dist.get_rank()))
+    inputs = normal("cpu", heads=2 * ranks, key_heads=ranks, queries=4, keys=4)
+    for function in ring_attention, ulysses_attention, lambda q, *_, **out: unshard(shard(q[:, [0] * ranks]), **out):
+        expected = function(*inputs)
+        out = torch.full_like(expected, torch.nan)
+        assert function(*inputs, out=out) is out and torch.equal(out, expected)
     with pytest.raises(ValueError, match="of one length"):
         ring_attention(*normal("cpu", queries=4), causal=True)
     with pytest.raises(ValueError, match="ranks, got 3"):

@@ -42,7 +42,7 @@ mod sequences;
 use candle_core::{Result, Tensor};
 
 use operation::Attention;
-use sequences::Offsets;
+use sequences::Packing;
 
 /// Attention on a batch of equal lengths.
 pub fn flash_attn(q: &Tensor, k: &Tensor, v: &Tensor, softmax_scale: f32, causal: bool) -> Result<Tensor> {
@@ -98,7 +98,7 @@ pub fn flash_attn_alibi_windowed_softcap(
     window_size_right: Option<usize>,
     softcap: f32,
 ) -> Result<Tensor> {
-    let plain = Attention::new(softmax_scale, [window_size_left, window_size_right], softcap);
+    let plain = Attention::new(softmax_scale, window_size_left, window_size_right, softcap);
     Attention { alibi: alibi_slopes.cloned(), ..plain }.apply(q, k, v)
 }
 
@@ -131,9 +131,9 @@ pub fn flash_attn_varlen_windowed(
     window_size_left: Option<usize>,
     window_size_right: Option<usize>,
 ) -> Result<Tensor> {
-    let offsets = Offsets::of_both([seqlens_q, seqlens_k], [max_seqlen_q, max_seqlen_k])?;
-    let plain = Attention::new(softmax_scale, [window_size_left, window_size_right], 0.0);
-    Attention { offsets: Some(offsets), ..plain }.apply(q, k, v)
+    let packing = Packing::new(seqlens_q, seqlens_k, max_seqlen_q, max_seqlen_k)?;
+    let plain = Attention::new(softmax_scale, window_size_left, window_size_right, 0.0);
+    Attention { packing: Some(packing), ..plain }.apply(q, k, v)
 }
 
 /// [`flash_attn_varlen`] with ALiBi.
@@ -149,9 +149,9 @@ pub fn flash_attn_varlen_alibi(
     softmax_scale: f32,
     causal: bool,
 ) -> Result<Tensor> {
-    let offsets = Offsets::of_both([seqlens_q, seqlens_k], [max_seqlen_q, max_seqlen_k])?;
-    let plain = Attention::new(softmax_scale, [None, causal.then_some(0)], 0.0);
-    Attention { offsets: Some(offsets), alibi: Some(alibi_slopes.clone()), ..plain }.apply(q, k, v)
+    let packing = Packing::new(seqlens_q, seqlens_k, max_seqlen_q, max_seqlen_k)?;
+    let plain = Attention::new(softmax_scale, None, causal.then_some(0), 0.0);
+    Attention { packing: Some(packing), alibi: Some(alibi_slopes.clone()), ..plain }.apply(q, k, v)
 }
 
 /// [`flash_attn_varlen`] with ALiBi, in a window.
@@ -168,9 +168,9 @@ pub fn flash_attn_varlen_alibi_windowed(
     window_size_left: Option<usize>,
     window_size_right: Option<usize>,
 ) -> Result<Tensor> {
-    let offsets = Offsets::of_both([seqlens_q, seqlens_k], [max_seqlen_q, max_seqlen_k])?;
-    let plain = Attention::new(softmax_scale, [window_size_left, window_size_right], 0.0);
-    Attention { offsets: Some(offsets), alibi: Some(alibi_slopes.clone()), ..plain }.apply(q, k, v)
+    let packing = Packing::new(seqlens_q, seqlens_k, max_seqlen_q, max_seqlen_k)?;
+    let plain = Attention::new(softmax_scale, window_size_left, window_size_right, 0.0);
+    Attention { packing: Some(packing), alibi: Some(alibi_slopes.clone()), ..plain }.apply(q, k, v)
 }
 
 /// [`flash_attn_varlen`] with every option.
@@ -188,9 +188,9 @@ pub fn flash_attn_varlen_alibi_windowed_softcap(
     window_size_right: Option<usize>,
     softcap: f32,
 ) -> Result<Tensor> {
-    let offsets = Offsets::of_both([seqlens_q, seqlens_k], [max_seqlen_q, max_seqlen_k])?;
-    let plain = Attention::new(softmax_scale, [window_size_left, window_size_right], softcap);
-    Attention { offsets: Some(offsets), alibi: alibi_slopes.cloned(), ..plain }.apply(q, k, v)
+    let packing = Packing::new(seqlens_q, seqlens_k, max_seqlen_q, max_seqlen_k)?;
+    let plain = Attention::new(softmax_scale, window_size_left, window_size_right, softcap);
+    Attention { packing: Some(packing), alibi: alibi_slopes.cloned(), ..plain }.apply(q, k, v)
 }
 
 /// [`flash_attn_varlen_windowed`] on a paged cache. It copies the keys and values that are in use.
@@ -214,12 +214,12 @@ pub fn flash_attn_varlen_paged_windowed(
     page_block_size: usize,
     softcap: Option<f32>,
 ) -> Result<Tensor> {
-    let [queries, keys] = Offsets::of_both([seqlens_q, seqlens_k], [max_seqlen_q, max_seqlen_k])?;
-    let [k, v] = paged::gathered([k, v], &keys, block_table, page_block_size)?;
-    let plain = Attention::new(softmax_scale, [window_size_left, window_size_right], softcap.unwrap_or(0.0));
-    let offsets = [queries, keys.shifted_to_zero()];
+    let Packing { queries, keys } = Packing::new(seqlens_q, seqlens_k, max_seqlen_q, max_seqlen_k)?;
+    let (k, v) = paged::gathered(k, v, &keys, block_table, page_block_size)?;
+    let plain = Attention::new(softmax_scale, window_size_left, window_size_right, softcap.unwrap_or(0.0));
+    let packing = Packing { queries, keys: keys.shifted_to_zero() };
     match mm_prefix_ranges {
-        None => Attention { offsets: Some(offsets), ..plain }.apply(q, &k, &v),
-        Some(ranges) => paged::attend_with_prefixes(&plain, [q, &k, &v], &offsets, ranges),
+        None => Attention { packing: Some(packing), ..plain }.apply(q, &k, &v),
+        Some(ranges) => paged::attend_with_prefixes(&plain, q, &k, &v, &packing, ranges),
     }
 }

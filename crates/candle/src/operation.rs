@@ -7,20 +7,27 @@ use undivided::Gradients;
 use undivided::raw::{self, BackwardInputs, Call, Outputs, Saved, View};
 
 use crate::memory::{Host, Output, ensure_on_cpu, view_of_floats, view_of_locked, view_of_slice};
-use crate::sequences::Offsets;
+use crate::sequences::{Offsets, Packing};
 
 /// A call's options.
 #[derive(Clone)]
 pub struct Attention {
     pub scale: f32,
-    pub window: [Option<usize>; 2],
+    pub window_left: Option<usize>,
+    pub window_right: Option<usize>,
     /// 0 is off.
     pub softcap: f32,
     pub alibi: Option<Tensor>,
-    /// Of the queries and of the keys.
-    pub offsets: Option<[Offsets; 2]>,
-    /// (queries, keys), and that shape.
-    pub mask: Option<(Arc<[bool]>, [usize; 2])>,
+    pub packing: Option<Packing>,
+    pub mask: Option<Mask>,
+}
+
+#[derive(Clone)]
+pub struct Mask {
+    /// A row for each query.
+    pub seen: Arc<[bool]>,
+    pub queries: usize,
+    pub keys: usize,
 }
 
 struct Node {
@@ -30,8 +37,8 @@ struct Node {
 }
 
 impl Attention {
-    pub fn new(scale: f32, window: [Option<usize>; 2], softcap: f32) -> Self {
-        Self { scale, window, softcap, alibi: None, offsets: None, mask: None }
+    pub fn new(scale: f32, window_left: Option<usize>, window_right: Option<usize>, softcap: f32) -> Self {
+        Self { scale, window_left, window_right, softcap, alibi: None, packing: None, mask: None }
     }
 
     pub fn apply(mut self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
@@ -48,16 +55,21 @@ impl Attention {
     fn call(&self, q: View, k: View, v: View) -> Result<Call> {
         let mut call = Call::new(q, k, v);
         call.scale = Some(self.scale.into());
-        call.window = self.window.map(|side| side.and_then(|keys| keys.try_into().ok()).unwrap_or(-1));
+        call.window =
+            [self.window_left, self.window_right].map(|side| side.and_then(|keys| keys.try_into().ok()).unwrap_or(-1));
         call.softcap = (self.softcap != 0.0).then_some(self.softcap.into());
         if let Some((storage, layout)) = self.alibi.as_ref().map(Tensor::storage_and_layout) {
             call.alibi = Some(view_of_locked("alibi_slopes", &storage, layout)?);
         }
-        if let Some(both) = &self.offsets {
+        if let Some(Packing { queries, keys }) = &self.packing {
             let view = |offsets: &Offsets| view_of_slice("seqlens", offsets.as_slice(), &[offsets.as_slice().len()]);
-            call.offsets = Some(undivided_core::attention::Offsets { queries: view(&both[0])?, keys: view(&both[1])? });
+            call.offsets = Some(raw::Offsets { queries: view(queries)?, keys: view(keys)? });
         }
-        call.mask = self.mask.as_ref().map(|(seen, shape)| view_of_slice("the mask", seen, shape)).transpose()?;
+        call.mask = self
+            .mask
+            .as_ref()
+            .map(|mask| view_of_slice("the mask", &mask.seen, &[mask.queries, mask.keys]))
+            .transpose()?;
         Ok(call)
     }
 }

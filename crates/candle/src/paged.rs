@@ -6,11 +6,11 @@ use candle_core::{Device, Result, Tensor, bail};
 use undivided_core::attention::{Sequence, Window};
 
 use crate::memory::{ensure_on_cpu, zeros};
-use crate::operation::Attention;
-use crate::sequences::{Offsets, integers};
+use crate::operation::{Attention, Mask};
+use crate::sequences::{Offsets, Packing, integers};
 
 /// The keys and the values in use, as (tokens, heads, dim).
-pub fn gathered([k, v]: [&Tensor; 2], keys: &Offsets, table: &Tensor, page_size: usize) -> Result<[Tensor; 2]> {
+pub fn gathered(k: &Tensor, v: &Tensor, keys: &Offsets, table: &Tensor, page_size: usize) -> Result<(Tensor, Tensor)> {
     for (name, cache) in [("k", k), ("v", v)] {
         ensure_on_cpu(name, cache)?;
         if cache.rank() != 4 || cache.dims()[1] != page_size || page_size == 0 || cache.dims()[0] != k.dims()[0] {
@@ -40,14 +40,14 @@ pub fn gathered([k, v]: [&Tensor; 2], keys: &Offsets, table: &Tensor, page_size:
     }
     let slots = Tensor::new(slots, &Device::Cpu)?;
     let gather = |cache: &Tensor| cache.flatten_to(1)?.contiguous()?.index_select(&slots, 0);
-    Ok([gather(k)?, gather(v)?])
+    Ok((gather(k)?, gather(v)?))
 }
 
 /// The keys that each query sees: those in its window, and those of each range that holds its own key.
-fn mask([queries, keys]: [usize; 2], window: [Option<usize>; 2], ranges: &[Range<i64>]) -> Result<Vec<bool>> {
+fn mask(queries: usize, keys: usize, plain: &Attention, ranges: &[Range<i64>]) -> Result<Mask> {
     let diagonal = keys as i64 - queries as i64;
     let sequence = Sequence { index: 0, batch: 0, query_start: 0, queries, key_start: 0, keys, diagonal };
-    let [left, right] = window.map(|side| side.and_then(|keys| keys.try_into().ok()));
+    let [left, right] = [plain.window_left, plain.window_right].map(|side| side.and_then(|keys| keys.try_into().ok()));
     let mut seen = zeros(queries * keys)?;
     for (query, row) in seen.chunks_mut(keys.max(1)).enumerate() {
         row[sequence.keys_seen_by(query, Window { left, right })].fill(true);
@@ -56,14 +56,16 @@ fn mask([queries, keys]: [usize; 2], window: [Option<usize>; 2], ranges: &[Range
             row[start..end].fill(true);
         }
     }
-    Ok(seen)
+    Ok(Mask { seen: seen.into(), queries, keys })
 }
 
 /// Attention on packed sequences, one by one, with the ranges of `mm_prefix_ranges`.
 pub fn attend_with_prefixes(
     plain: &Attention,
-    [q, k, v]: [&Tensor; 3],
-    [queries, keys]: &[Offsets; 2],
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    Packing { queries, keys }: &Packing,
     prefixes: &Tensor,
 ) -> Result<Tensor> {
     let bounds = integers("mm_prefix_ranges", prefixes, &["sequences", "ranges", "2"])?;
@@ -83,9 +85,10 @@ pub fn attend_with_prefixes(
     for (sequence, (queries, keys)) in queries.sequences().zip(keys.sequences()).enumerate() {
         let pairs = bounds[2 * count * sequence..][..2 * count].chunks(2);
         let ranges: Vec<_> = pairs.map(|pair| pair[0]..pair[1]).filter(|range| !range.is_empty()).collect();
-        let (mut attention, shape) = (plain.clone(), [queries.len(), keys.len()]);
+        let mut attention = plain.clone();
         if !ranges.is_empty() {
-            (attention.mask, attention.window) = (Some((mask(shape, plain.window, &ranges)?.into(), shape)), [None; 2]);
+            let mask = Some(mask(queries.len(), keys.len(), plain, &ranges)?);
+            attention = Attention { mask, window_left: None, window_right: None, ..attention };
         }
         let part = |tensor: &Tensor, tokens: &Range<usize>| tensor.narrow(0, tokens.start, tokens.len())?.unsqueeze(0);
         parts.push(attention.apply(&part(q, &queries)?, &part(k, &keys)?, &part(v, &keys)?)?.squeeze(0)?);

@@ -22,17 +22,26 @@ pub fn integers(name: &str, tensor: &Tensor, axes: &[&str]) -> Result<Vec<i64>> 
 #[derive(Clone)]
 pub struct Offsets(Vec<i32>);
 
-impl Offsets {
-    /// Those of the queries and of the keys, which have the same number of sequences.
-    pub fn of_both(tensors: [&Tensor; 2], longest: [usize; 2]) -> Result<[Self; 2]> {
-        let both = [Self::new("q", tensors[0], longest[0])?, Self::new("k", tensors[1], longest[1])?];
-        let (count, key_count) = (both[0].0.len(), both[1].0.len());
+/// Packed sequences. Queries and keys have the same number of them.
+#[derive(Clone)]
+pub struct Packing {
+    pub queries: Offsets,
+    pub keys: Offsets,
+}
+
+impl Packing {
+    pub fn new(seqlens_q: &Tensor, seqlens_k: &Tensor, max_seqlen_q: usize, max_seqlen_k: usize) -> Result<Self> {
+        let (queries, keys) =
+            (Offsets::new("q", seqlens_q, max_seqlen_q)?, Offsets::new("k", seqlens_k, max_seqlen_k)?);
+        let (count, key_count) = (queries.0.len(), keys.0.len());
         if count != key_count || count == 0 {
             bail!("expected sequences + 1 entries in seqlens_q and in seqlens_k, got {count} and {key_count}");
         }
-        Ok(both)
+        Ok(Self { queries, keys })
     }
+}
 
+impl Offsets {
     fn new(side: &str, tensor: &Tensor, longest: usize) -> Result<Self> {
         let (name, mut offsets) = (format!("seqlens_{side}"), Vec::new());
         for (at, given) in integers(&name, tensor, &["sequences + 1"])?.into_iter().enumerate() {
