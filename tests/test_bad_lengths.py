@@ -87,6 +87,15 @@ def test_a_bad_key_range(queries, start, end):
     assert_reported(r"key_range\[1\]")
 
 
+@pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="needs torch 2.9")
+def test_a_patched_operator_does_not_swallow_the_report():
+    q, k, v = normal("cuda", queries=8, keys=8)
+    undivided.attention(q, k, v, key_range=(int32([0, 9], "cuda"), int32([8, 8], "cuda")))
+    torch.cuda.synchronize()
+    with undivided.patch(), pytest.raises(ValueError, match=r"key_range\[1\]"):
+        torch.ops.aten._scaled_dot_product_flash_attention(q, q, q)
+
+
 def test_a_replayed_graph_reports_after_other_captures():
     call, graphs = serving(1), [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
     with torch.cuda.graph(graphs[0]):

@@ -21,6 +21,6 @@ mod table;
 pub use backend::{Backend, HostMemory};
 pub use case::{Backprop, Case, Fill, Operand, Tier};
 pub use check::{Outcome, check};
-pub use report::{Checked, Report, chosen, is_quick, run, share};
+pub use report::{Checked, Report, chosen, is_chosen, is_quick, run, share};
 pub use storage::{Storage, indices};
 pub use table::{random, table};

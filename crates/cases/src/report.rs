@@ -49,10 +49,15 @@ fn check_guarded<Path: Backend>(case: &impl Checked, backend: &impl Fn() -> Path
     })
 }
 
+/// Whether the environment's filter keeps a name.
+pub fn is_chosen(name: &str) -> bool {
+    is_kept(name, &env::var("UNDIVIDED_CASES").unwrap_or_default())
+}
+
 /// The cases that the environment's filter and share leave to this process, the largest last.
 pub fn chosen<Case: Checked>(cases: &[Case]) -> Vec<&Case> {
-    let (filter, (share, shares)) = (env::var("UNDIVIDED_CASES").unwrap_or_default(), share());
-    let mut kept: Vec<_> = cases.iter().filter(|case| is_kept(case.name(), &filter)).collect();
+    let (share, shares) = share();
+    let mut kept: Vec<_> = cases.iter().filter(|case| is_chosen(case.name())).collect();
     kept.sort_by_key(|case| case.tier());
     kept.into_iter().skip(share).step_by(shares).collect()
 }

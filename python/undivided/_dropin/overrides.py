@@ -118,6 +118,9 @@ def _or_else(name: str, kernel: Kernel, own: Kernel) -> Kernel:
                 with torch.no_grad():
                     return kernel(*arguments, **keywords)
             except (TypeError, ValueError) as error:
+                # A report of bad lengths is raised only once, and says nothing of this call's arguments.
+                if str(error).startswith("in an earlier call"):
+                    raise
                 results = with_torch(keys, *arguments, **keywords)
                 warn_once("some arguments that torch takes", example=str(error))
                 return results

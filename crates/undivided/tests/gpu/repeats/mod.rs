@@ -7,7 +7,7 @@ mod tensors;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use undivided_cases::share;
+use undivided_cases::{is_chosen, share};
 use undivided_core::Result;
 use undivided_cuda::kernels::{KvLayout, Scheduler, Tasks, Variant};
 use undivided_cuda::plan::{Chip, Plan};
@@ -154,7 +154,8 @@ fn every_kind_of_launch_gives_the_same_bits() {
     let (gpu, problems, (share, shares)) = (crate::gpu(), problems::all(), share());
     let streams = [(); 2].map(|()| OwnedStream::new(gpu).unwrap());
     let mut others = problems::disturbances().map(|it| Work::new(&it, gpu.chip(), true, streams[1].stream()).unwrap());
-    let choices: BTreeSet<_> = choose(&problems, *gpu.chip()).into_values().collect();
+    let choices: BTreeSet<_> =
+        choose(&problems, *gpu.chip()).into_values().filter(|it| is_chosen(&problems[it.problem].name)).collect();
     let (mut count, mut failures) = (0, Vec::new());
     for Choice { problem, mma_only, flags } in choices.into_iter().skip(share).step_by(shares) {
         let (problem, chip) = (&problems[problem], Chip { mma_only, ..*gpu.chip() });
