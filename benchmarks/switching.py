@@ -23,11 +23,11 @@ ROUNDS = 9
 MOST_RMS_DIFFERENCE = 0.02
 
 
-def race(title, contenders, calls, device, waits=True):
-    """`contenders` maps names to a context and a call that gives tensors. The first is torch's. They take turns."""
+def compare(title, implementations, calls, device, waits=True):
+    """`implementations` maps names to a context and a call, which take turns. The first is torch's."""
     synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
-    times, expected = {name: [] for name in contenders}, None
-    for name, (context, call) in contenders.items():
+    times, expected = {name: [] for name in implementations}, None
+    for name, (context, call) in implementations.items():
         with context():
             found = [x.detach().float() for x in call()]
         expected = expected or found
@@ -35,7 +35,7 @@ def race(title, contenders, calls, device, waits=True):
         if not difference <= MOST_RMS_DIFFERENCE:
             raise SystemExit(f"{title}: {name} differs from torch by {difference:.3g} of the RMS")
     for _ in range(ROUNDS):
-        for name, (context, call) in contenders.items():
+        for name, (context, call) in implementations.items():
             with context():
                 call()
                 synchronize()
@@ -74,21 +74,21 @@ def host(device):
             return lambda: (attend(*tensors),)
 
         calls = {"torch": (torchs, heads_first), "scaled_dot_product_attention": (ours, heads_first)}
-        contenders = {name: (contextlib.nullcontext, passes(*call)) for name, call in calls.items()}
-        contenders["patch()"] = undivided.patch, passes(torchs, heads_first)
-        race(f"Host time, {title}: (batch, heads, sequence, dim)", contenders, 200, device, waits=False)
+        implementations = {name: (contextlib.nullcontext, passes(*call)) for name, call in calls.items()}
+        implementations["patch()"] = undivided.patch, passes(torchs, heads_first)
+        compare(f"Host time, {title}: (batch, heads, sequence, dim)", implementations, 200, device, waits=False)
         seen = torch.rand(1, 1, 128, 128, device=device) > 0.1
         for kind, mask in () if trains else (("a boolean mask", seen), ("an additive mask", seen.bfloat16().log())):
             call = passes(functools.partial(torchs, attn_mask=mask), heads_first)
-            contenders = {"torch": (contextlib.nullcontext, call), "patch()": (undivided.patch, call)}
-            race(f"Host time, {title}, with {kind}", contenders, 200, device, waits=False)
+            implementations = {"torch": (contextlib.nullcontext, call), "patch()": (undivided.patch, call)}
+            compare(f"Host time, {title}, with {kind}", implementations, 200, device, waits=False)
         calls = {
             "torch, with its transposes": (lambda *x: torchs(*(y.transpose(1, 2) for y in x)).transpose(1, 2), inputs),
             "attention": (undivided.attention, inputs),
             "flash_attn_func": (flash_attn_func, inputs),
         }
-        contenders = {name: (contextlib.nullcontext, passes(*call)) for name, call in calls.items()}
-        race(f"Host time, {title}: (batch, sequence, heads, dim)", contenders, 200, device, waits=False)
+        implementations = {name: (contextlib.nullcontext, passes(*call)) for name, call in calls.items()}
+        compare(f"Host time, {title}: (batch, sequence, heads, dim)", implementations, 200, device, waits=False)
 
 
 def flux(device):
@@ -109,8 +109,8 @@ def flux(device):
             # The stream that a block adds to would hide a fault, so attention's own result is compared too.
             return *block(*inputs), *attended
 
-        contenders = {"torch": (contextlib.nullcontext, call), "patch()": (undivided.patch, call)}
-        race(f"{kind}, {text + image} tokens", contenders, 20 if device == "cuda" else 1, device)
+        implementations = {"torch": (contextlib.nullcontext, call), "patch()": (undivided.patch, call)}
+        compare(f"{kind}, {text + image} tokens", implementations, 20 if device == "cuda" else 1, device)
 
 
 def llama(device):
@@ -130,12 +130,14 @@ def llama(device):
     def using(implementation, context=contextlib.nullcontext):
         return lambda: (model.set_attn_implementation(implementation), context())[1]
 
-    contenders = {
+    implementations = {
         "torch": (using("sdpa"), call),
         "patch()": (using("sdpa", undivided.patch), call),
         'attn_implementation="undivided"': (using("undivided"), call),
     }
-    race(f"A layer of Llama 3 8B, both passes, {tokens} tokens", contenders, 3 if device == "cuda" else 1, device)
+    compare(
+        f"A layer of Llama 3 8B, both passes, {tokens} tokens", implementations, 3 if device == "cuda" else 1, device
+    )
 
 
 def main():
@@ -145,9 +147,9 @@ def main():
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
-        parser.error(f"there is no part {unknown.pop()}; host, flux or llama would fit")
+        parser.error(f"expected the part host, flux or llama, got {unknown.pop()}")
     if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no GPU; --device cpu would fit")
+        parser.error("torch sees no GPU; use --device cpu")
     print(torch.cuda.get_device_name() if arguments.device == "cuda" else "CPU", "with torch", torch.__version__)
     torch.manual_seed(0)
     for name in arguments.parts or parts:

@@ -73,7 +73,7 @@ CALLS = {
 
 @pytest.fixture(params=CALLS)
 def count_mismatches(request):
-    """Adds to a tally on the device whether the call's results differ from its first ones."""
+    """Adds to a counter on the device whether the call's results differ from its first ones."""
     call = CALLS[request.param]()
 
     def results():
@@ -82,13 +82,13 @@ def count_mismatches(request):
 
     expected = results()
     assert all(x.isfinite().all() for x in expected)
-    return lambda tally: [tally.add_((x != y).any()) for x, y in zip(results(), expected, strict=True)]
+    return lambda counter: [counter.add_((x != y).any()) for x, y in zip(results(), expected, strict=True)]
 
 
-def new_tally():
-    tally = torch.zeros((), device="cuda", dtype=torch.int64)
+def new_counter():
+    counter = torch.zeros((), device="cuda", dtype=torch.int64)
     torch.cuda.synchronize()
-    return tally
+    return counter
 
 
 @contextlib.contextmanager
@@ -114,31 +114,31 @@ def a_busy_stream():
 
 
 def test_beside_a_busy_stream(count_mismatches):
-    tally = new_tally()
+    counter = new_counter()
     with a_busy_stream():
         for _ in range(REPEATS):
-            count_mismatches(tally)
-        assert tally.item() == 0
+            count_mismatches(counter)
+        assert counter.item() == 0
 
 
 def test_from_threads_and_graphs_at_once(count_mismatches):
     def lane(captures):
-        stream, tally, graph = torch.cuda.Stream(), new_tally(), torch.cuda.CUDAGraph()
+        stream, counter, graph = torch.cuda.Stream(), new_counter(), torch.cuda.CUDAGraph()
 
         def ten_calls():
             for _ in range(10):
-                count_mismatches(tally)
+                count_mismatches(counter)
 
         if captures:
             with torch.cuda.graph(graph):
                 ten_calls()
-        return stream, tally, graph.replay if captures else ten_calls
+        return stream, counter, graph.replay if captures else ten_calls
 
-    def run(stream, tally, ten_calls):
+    def run(stream, counter, ten_calls):
         with torch.cuda.stream(stream):
             for _ in range(REPEATS // 40):
                 ten_calls()
-            return tally.item()
+            return counter.item()
 
     lanes = [lane(captures) for captures in (True, True, True, False)]
     with ThreadPoolExecutor(len(lanes)) as pool:

@@ -13,7 +13,7 @@ fn main() -> Result<()> {
     let device = Device::best();
     println!("on {device}, with the {} kernels", device.path()?);
 
-    // (batch, sequence, heads, dim): 8 query heads share 2 key heads.
+    // (batch, sequence, heads, dim): 8 query heads share 2 KV heads.
     let q = waves([2, 512, 8, 64], 0.37, device)?;
     let k = waves([2, 512, 2, 64], 0.11, device)?;
     let v = waves([2, 512, 2, 64], 0.73, device)?;

@@ -98,7 +98,7 @@ impl<'a> Schedule<'a> {
         (!places.is_empty()).then_some(Task { places, ..run })
     }
 
-    /// Key heads vary fastest, so that tasks which run together seldom add to the same gradients.
+    /// KV heads vary fastest, so that tasks which run together seldom add to the same gradients.
     fn run(&self, number: usize) -> Task<'a> {
         let index = self.ends.partition_point(|&end| end <= number);
         let within = number - index.checked_sub(1).map_or(0, |before| self.ends[before]);

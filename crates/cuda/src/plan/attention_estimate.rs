@@ -17,7 +17,7 @@ const CYCLES_A_SECOND: f64 = 1.65e9;
 pub struct AttentionEstimate {
     /// Queries, and keys in a step.
     pub tile: [usize; 2],
-    /// The head dim that the products run over.
+    /// The head dim that the GEMMs run over.
     pub padded_dim: usize,
     pub tiles: usize,
     pub seconds: f64,

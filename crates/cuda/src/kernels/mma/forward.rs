@@ -165,7 +165,7 @@ impl<'a> Mainloop<'a> {
             let rescale = softmax.track(scores);
             softmax.exponentiate(scores);
             forward_pass::drop_out(problem, features, scores, || coords(m_tile));
-            rounded.round_from(scores, |_, weight| weight);
+            rounded.round_from(scores, |_, prob| prob);
             rescale.apply(out);
             probabilities.push(rounded);
         }

@@ -93,7 +93,7 @@ fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>
     })
 }
 
-/// `sizes` are sequences, queries, capacity, heads and key heads. Dim 576 is latent.
+/// `sizes` are sequences, queries, capacity, heads and KV heads. Dim 576 is MLA.
 fn serve(sizes: [usize; 5], dim: usize, page_size: Option<usize>, is_packed: bool, batch_invariant: bool) -> Problem {
     let name =
         format!("cache {sizes:?}, dim {dim}, pages {page_size:?}, packed {is_packed}, invariant {batch_invariant}");
@@ -125,8 +125,8 @@ fn serve(sizes: [usize; 5], dim: usize, page_size: Option<usize>, is_packed: boo
     })
 }
 
-fn product(sizes @ [rows, depth, columns]: [usize; 3]) -> Problem {
-    problem(format!("product {sizes:?}"), move |tensors, chip, flags| {
+fn gemm(sizes @ [rows, depth, columns]: [usize; 3]) -> Problem {
+    problem(format!("GEMM {sizes:?}"), move |tensors, chip, flags| {
         let (a, b) = (tensors.random(BF16, &[rows, depth])?, tensors.random(BF16, &[columns, depth])?);
         let problem = matmul::Problem::matmul(&a, &b.rearranged([Some(1), Some(0)]))?;
         Ok(vec![plan::matmul(&Gemm::new(&problem, &tensors.result(problem.output_layout()?)?)?, chip, flags)?])
@@ -198,12 +198,12 @@ pub fn all() -> Vec<Problem> {
     let shapes = [72, 1001, 4104]
         .into_iter()
         .flat_map(|depth| sides.map(|rows| sides.map(|columns| [rows, depth, columns + 8])));
-    all.extend(shapes.flatten().chain([[120, 16392, 248]]).map(product));
+    all.extend(shapes.flatten().chain([[120, 16392, 248]]).map(gemm));
     all.extend([[3001, 100], [3001, 1001], [601, 9001], [201, 100_001], [2, 3_000_001], [3, 400_001]].map(softmax));
     all
 }
 
-/// Work for another stream, which takes some multiprocessors or all, for varying times.
+/// Work for another stream, which takes some SMs or all, for varying times.
 pub fn disturbances() -> [Problem; 3] {
-    [product([2048, 1024, 2048]), softmax([20, 100_000]), product([384, 4096, 512])]
+    [gemm([2048, 1024, 2048]), softmax([20, 100_000]), gemm([384, 4096, 512])]
 }

@@ -131,13 +131,13 @@ impl Comparison {
             Launch { kernel: self.kernel.clone(), blocks: BLOCKS, arguments, pdl: false }
         };
         let plan = || Plan { launches: self.kept.iter().map(launch).collect(), scratch_bytes: 0, uses_flags: false };
-        // SAFETY: the kernel reads both within their length, and adds to our tally.
+        // SAFETY: the kernel reads both within their length, and adds to our counter.
         unsafe { self.stream.run(|_, _| Ok(plan()), &mut StreamScratch::default()) }
     }
 
     pub fn differences(&self) -> Result<u32> {
         let mut bytes = [0; 4];
-        // SAFETY: the tally is that long.
+        // SAFETY: the counter is that long.
         unsafe { self.stream.download(self.row_sum.address(), &mut bytes) }.map(|()| u32::from_ne_bytes(bytes))
     }
 }
