@@ -88,8 +88,8 @@ def _with_torch_function(call: Call) -> Tensor:
             warn_once(f"a {type(handlers[0]).__name__}'s calls outside patch()")
         return call.run(_TORCHS)
     if others:
-        out: Tensor = call.run(partial(torch.overrides.handle_torch_function, scaled_dot_product_attention, others))
-        return out
+        handle: Callable[..., Tensor] = torch.overrides.handle_torch_function
+        return call.run(partial(handle, scaled_dot_product_attention, others))
     return attend_or_fall_back(call, _TORCHS)
 
 
