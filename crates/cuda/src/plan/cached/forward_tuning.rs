@@ -53,11 +53,12 @@ pub fn may_be_prompt(sizes: &Sizes) -> bool {
     sizes.queries >= 2 * WARPGROUP_ROWS
 }
 
-/// Whether whole tiles beat split-KV. Any one sequence may have nearly all the keys, so its tiles alone must do.
+/// Whether whole tiles beat split-KV. Any one sequence may have nearly all the keys, so its tiles alone must do. A
+/// lone warpgroup does not fill its SM.
 pub fn fills_the_chip(sizes: &Sizes, config: &Config, chip: &Chip) -> bool {
     let rows = config.tiling().rows;
     let slots = (sizes.heads * sizes.queries.div_ceil(rows)).next_multiple_of(chip.multiprocessors as usize);
-    (sizes.heads * sizes.queries) as f32 >= SPLIT_KV_EFFICIENCY * (slots * rows) as f32
+    config.warpgroups > 1 && (sizes.heads * sizes.queries) as f32 >= SPLIT_KV_EFFICIENCY * (slots * rows) as f32
 }
 
 /// The most rows that one sequence is likely to have for a KV head. Packed ones have a query each, unless batch

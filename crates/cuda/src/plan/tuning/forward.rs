@@ -41,6 +41,8 @@ pub const WIDEST_WITH_ONES: usize = 192;
 const FORWARD_REGISTERS: usize = 32;
 /// A flush of two-level accumulation has some of the outer sums in registers, beside a whole step's.
 pub const FLUSH_REGISTERS: usize = 14;
+/// ptxas loads more of a wide accumulator's outer sums at once: with 14, dim 256 spills 3 registers.
+const WIDE_FLUSH_REGISTERS: usize = 26;
 /// ptxas refuses a wgmma unless its accumulator and this many more fit the registers of the launch, before `setmaxnreg`.
 const WGMMA_REGISTERS: usize = 30;
 
@@ -59,7 +61,8 @@ fn forward_config(
 ) -> Option<forward::Config> {
     let Kind { element, dim, value_dim, features } = *kind;
     let registers = value_dim / 2 + keys / 2 + keys / 4 + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
-    let registers = registers + features.flush_interval.map_or(0, |_| FLUSH_REGISTERS);
+    let flush_registers = if value_dim > WIDEST_WITH_ONES { WIDE_FLUSH_REGISTERS } else { FLUSH_REGISTERS };
+    let registers = registers + features.flush_interval.map_or(0, |_| flush_registers);
     let producer_registers = producer_registers(kind, warpgroups)[0];
     let queries_in_registers = consumer_registers(warpgroups, producer_registers).checked_sub(registers)? >= dim / 4;
     // A second stage of Q matters more than a third of K and V.
