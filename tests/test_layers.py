@@ -11,6 +11,7 @@ PACKAGE = Path(undivided.__file__).parent
 # From the bottom up. A module may import from its own layer and those below.
 LAYERS = [
     {"_native", "_hooks", "_shapes", "_types", "_versions"},
+    {"_torch_threads"},
     {"_numpy", "_torch"},
     {"ops"},
     {"_libraries"},

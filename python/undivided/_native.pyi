@@ -65,6 +65,13 @@ class Factories(TypedDict):
     current_gpu: Callable[[], int] | None
     dtypes: Sequence[tuple[str, object]]
 
+class ThreadPool:
+    """A library's threads. `count()` is their number, and `parallel_for` the address of a C function with the signature
+    of `torch_parallel_for`. Without it, our own pool supplies that many threads.
+    """
+
+    def __init__(self, count: Callable[[], int], parallel_for: int | None) -> None: ...
+
 class Framework:
     """A library of tensors.
 
@@ -72,7 +79,7 @@ class Framework:
     one on the device of another. `announce_writes(tensors)` comes before those are written in place, and gives the
     index of one that is read-only, or None. `stream(index)` is a GPU's current stream. Tensors of just the
     `plain_types` are read through the first type's DLPack exchange table, if it has one, and must have torch's methods.
-    `factories` are tried before `empty`.
+    `factories` are tried before `empty`. Calls on the CPU run on `thread_pool`.
     """
 
     def __init__(
@@ -80,9 +87,11 @@ class Framework:
         describe: Callable[[str, object], Description],
         empty: Callable[[Any, tuple[int, ...], tuple[int, ...], str], object],
         announce_writes: Callable[[tuple[Any, ...]], int | None],
+        *,
         stream: Callable[[int], int] | None = None,
         plain_types: Sequence[type] = (),
         factories: Factories | None = None,
+        thread_pool: ThreadPool | None = None,
     ) -> None: ...
 
 def check_memory(framework: Framework, inputs: Sequence[tuple[str, object]], out: object) -> None: ...

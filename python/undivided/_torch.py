@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import _hooks, _native
 from ._shapes import check_out
+from ._torch_threads import THREAD_POOL
 
 if TYPE_CHECKING:
     from ._native import Description, Factories
@@ -90,7 +91,7 @@ def _stream(index: int) -> int:
 
 
 # With a new version, autograd notices if it had saved a written tensor's old values.
-FRAMEWORK = _native.Framework(_describe, _empty, torch._C._increment_version, _stream, PLAIN_TYPES, _FACTORIES)
+FRAMEWORK = _native.Framework(_describe, _empty, torch._C._increment_version, stream=_stream, plain_types=PLAIN_TYPES, factories=_FACTORIES, thread_pool=THREAD_POOL)
 for _hook in _hooks.ON_TORCH:
     _hook()
 

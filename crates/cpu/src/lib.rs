@@ -7,9 +7,9 @@ mod limit;
 mod matmul;
 mod memory;
 mod path;
-mod pool;
 mod rowwise;
 mod simd;
+mod threads;
 mod tile;
 mod tuning;
 
@@ -22,8 +22,8 @@ use undivided_core::{DType, Result, View};
 use memory::Memory;
 pub use path::Path;
 use path::dispatch;
-use pool::Team;
-pub use pool::threads;
+use threads::Team;
+pub use threads::{ExternalPool, ParallelFor, Workers, threads};
 
 static SHOULD_STOP: OnceLock<fn() -> bool> = OnceLock::new();
 
@@ -38,8 +38,10 @@ pub struct Runner<'a> {
     pub path: Path,
     /// Multiply bf16 inputs with `vdpbf16ps`, if the CPU has them.
     pub bf16_dot: bool,
-    /// The most threads to use, the calling one included. `None` is [`threads`].
+    /// The most threads to use, the calling one included. `None` is `UNDIVIDED_THREADS`, or else the pool's size.
     pub threads: Option<usize>,
+    /// `None` is our own, with a thread for each core.
+    pub pool: Option<ExternalPool>,
     /// Asked on the calling thread before each task, and between the steps of a long one. If it says yes, the call
     /// ends with an `Interrupted` error.
     pub should_stop: Option<&'a dyn Fn() -> bool>,
@@ -47,11 +49,11 @@ pub struct Runner<'a> {
 
 impl<'a> Runner<'a> {
     pub fn new(path: Path) -> Self {
-        Self { path, bf16_dot: true, threads: None, should_stop: SHOULD_STOP.get().map(|ask| ask as _) }
+        Self { path, bf16_dot: true, threads: None, pool: None, should_stop: SHOULD_STOP.get().map(|ask| ask as _) }
     }
 
     fn team(&self) -> Result<Team<'a>> {
-        Team::new(self.threads, self.should_stop)
+        Team::new(self.threads, self.pool, self.should_stop)
     }
 
     /// Measures the peak FLOP/s for this type, for about `duration`.

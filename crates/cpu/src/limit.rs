@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use undivided_core::Result;
 
-use crate::pool::Team;
 use crate::simd::{Simd, Vector, vectorized};
+use crate::threads::Team;
 
 /// Multiply-adds of each accumulator between two looks at the clock, which then takes under 0.1% of the time.
 const STEPS: usize = 1 << 14;

@@ -18,8 +18,14 @@ const TASK_BYTES: usize = 512 << 10;
 /// All threads' tiles together. It leaves room for the lists of sequences within 32 MB.
 pub const SCRATCH_BYTES: usize = 24 << 20;
 
-/// Waking a thread takes about as long as this many multiply-adds (40 µs).
-const WORK_PER_THREAD: u64 = 2 << 20;
+/// Waking a thread of our own pool takes about as long as this many multiply-adds (40 µs).
+pub const WORK_PER_SLEEPING_THREAD: u64 = 2 << 20;
+
+/// torch's workers spin between operations, so they start within a few microseconds.
+pub const WORK_PER_SPINNING_THREAD: u64 = 256 << 10;
+
+/// A wait for another thread is usually short. If it is not, that thread may need this core.
+pub const SPINS_BEFORE_YIELDING: usize = 200;
 
 /// How long the calling thread waits for the others before it sleeps: beyond this, waking up again costs little.
 pub const WAIT_AWAKE: Duration = Duration::from_micros(500);
@@ -65,11 +71,6 @@ pub const STREAMED_ROWS: [usize; 2] = [32, 8];
 
 /// Loading a row from memory takes about as long as multiplying it by this many others.
 pub const LOAD_ROWS: usize = 16;
-
-/// The threads worth waking for `work` multiply-adds.
-pub fn threads_for(work: u64, most: usize) -> usize {
-    (work / WORK_PER_THREAD).clamp(1, most as u64) as usize
-}
 
 /// The bytes of one thread's tiles.
 #[derive(Clone, Copy)]

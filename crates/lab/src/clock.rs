@@ -244,6 +244,7 @@ impl<'a> Clock<'a> {
     /// Measures the CPU's peak FMA rate for `dtype`. It follows the clock frequency, so each sample needs its own.
     pub fn sample_cpu_peak(&self, dtype: DType, timing: &mut Timing) -> Result<()> {
         let runner = undivided_cpu::Runner::new(undivided_cpu::Path::named(self.device.path)?);
+        let runner = undivided_cpu::Runner { pool: self.device.thread_pool, ..runner };
         runner.measure_limit(dtype, CPU_PEAK_DURATION).map(|limit| timing.cpu_peaks.push(limit))
     }
 }

@@ -4,6 +4,7 @@ use std::{ptr, slice};
 
 use rayon::prelude::*;
 use undivided::internal::runtime::{self, Gpu, OwnedStream};
+use undivided::raw::ExternalPool;
 use undivided::{DType, Device, Result, Stream, Tensor};
 use undivided_core::{View, ensure};
 
@@ -24,6 +25,8 @@ const SEQUENCE_BYTES: u128 = 1 << 10;
 pub struct BenchDevice {
     pub id: Device,
     pub path: &'static str,
+    /// The peers' threads on the CPU.
+    pub thread_pool: Option<ExternalPool>,
     gpu: Option<runtime::Stream>,
     /// A stream of our own, since the default stream cannot be captured in a graph.
     _owned: Option<OwnedStream>,
@@ -40,7 +43,7 @@ impl BenchDevice {
     pub fn new(id: Device) -> Result<Self> {
         let path = id.path()?;
         let owned = if let Device::Cuda(ordinal) = id { Some(OwnedStream::new(Gpu::get(ordinal)?)?) } else { None };
-        Ok(Self { id, path, gpu: owned.as_ref().map(OwnedStream::stream), _owned: owned })
+        Ok(Self { id, path, thread_pool: None, gpu: owned.as_ref().map(OwnedStream::stream), _owned: owned })
     }
 
     /// Borrows the caller's stream. Users' kernels may run on a GPU that ours do not support.
@@ -51,7 +54,7 @@ impl BenchDevice {
         let gpu = if let Device::Cuda(ordinal) = id { Some(Gpu::get(ordinal)?) } else { None };
         // SAFETY: the caller vouches for the stream.
         let gpu = gpu.map(|gpu| unsafe { runtime::Stream::from_raw(gpu, ptr::with_exposed_provenance_mut(stream)) });
-        Ok(Self { id, path: id.path().unwrap_or("none"), gpu, _owned: None })
+        Ok(Self { id, path: id.path().unwrap_or("none"), thread_pool: None, gpu, _owned: None })
     }
 
     pub fn gpu(&self) -> Option<runtime::Stream> {

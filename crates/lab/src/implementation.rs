@@ -1,5 +1,6 @@
 //! The traits of an implementation under test: ours, a peer library's, or a user's kernel.
 
+use undivided::raw::ExternalPool;
 use undivided::{Device, Result};
 use undivided_core::ensure;
 
@@ -70,6 +71,11 @@ pub trait Peers {
     /// The versions of their libraries, by the key that each has in a record's `env`.
     fn versions(&mut self) -> Result<Vec<(String, String)>> {
         Ok(Vec::new())
+    }
+
+    /// Sets their pool on the CPU to `threads`. Ours run on it too, since idle workers of two pools slow each other.
+    fn thread_pool(&mut self, _threads: usize) -> Result<Option<ExternalPool>> {
+        Ok(None)
     }
 
     /// Prepares `name` for `job`, a JSON object with the workload, the stream, the thread count, the results' layouts

@@ -52,7 +52,8 @@ fn no_graph() -> Error {
 
 impl Runner for Ours<'_> {
     fn run(&mut self, calls: usize) -> Result<()> {
-        let caller = &mut Preallocated { stream: self.device.stream(), scratch: &mut self.scratch };
+        let (stream, thread_pool) = (self.device.stream(), self.device.thread_pool);
+        let caller = &mut Preallocated { stream, scratch: &mut self.scratch, thread_pool };
         for set in (0..self.views.len()).cycle().take(calls) {
             (self.call)(caller, set, &self.views[set])?;
             self.last = set;

@@ -125,6 +125,9 @@ impl<'a> Session<'a> {
 
     /// Runs the workloads. As each finishes, prints its rows and passes its entries to `on_entries`.
     pub fn run_all(&mut self, workloads: &[Workload], mut on_entries: impl FnMut(&[Entry])) -> Result<RunTable> {
+        if self.device.id == Device::Cpu && self.peer_names.len() + self.user_names.len() > 0 {
+            self.device.thread_pool = self.peers.thread_pool(undivided_cpu::threads())?;
+        }
         let mut table = RunTable::new(&self.device, workloads, &self.peer_names, &self.user_names, self.rounds > 0)?;
         print(&format!("{}\n\n{}", crate::info::describe(self.device.id)?, table.heading()))?;
         let progress = Progress::new(workloads.len());

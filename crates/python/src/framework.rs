@@ -12,6 +12,7 @@ use undivided_core::{Footprint, View};
 use crate::dlpack::Exchange;
 use crate::error::Outcome;
 use crate::factories::Factories;
+use crate::threads::ThreadPool;
 
 const DTYPES: [DType; 7] = [DType::F16, DType::Bf16, DType::F32, DType::I32, DType::I64, DType::Bool, DType::U8];
 
@@ -26,24 +27,28 @@ pub struct Framework {
     /// The types whose tensors go through the exchange table. A subclass's memory may not hold its values.
     plain_types: Vec<Py<PyType>>,
     factories: Option<Factories>,
+    pub thread_pool: Option<Py<ThreadPool>>,
 }
 
 #[pymethods]
 impl Framework {
     #[new]
-    #[pyo3(signature = (describe, empty, announce_writes, stream=None, plain_types=Vec::new(), factories=None))]
+    #[pyo3(signature = (
+        describe, empty, announce_writes, *, stream=None, plain_types=Vec::new(), factories=None, thread_pool=None
+    ))]
     fn new(
-        py: Python,
         describe: Py<PyAny>,
         empty: Py<PyAny>,
         announce_writes: Py<PyAny>,
         stream: Option<Py<PyAny>>,
-        plain_types: Vec<Py<PyType>>,
+        plain_types: Vec<Bound<PyType>>,
         factories: Option<Factories>,
+        thread_pool: Option<Py<ThreadPool>>,
     ) -> Self {
-        let capsule = plain_types.first().and_then(|first| first.bind(py).getattr("__dlpack_c_exchange_api__").ok());
+        let capsule = plain_types.first().and_then(|first| first.getattr("__dlpack_c_exchange_api__").ok());
         let exchange = capsule.as_ref().and_then(Exchange::in_capsule);
-        Self { describe, empty, announce_writes, stream, exchange, plain_types, factories }
+        let plain_types = plain_types.into_iter().map(Bound::unbind).collect();
+        Self { describe, empty, announce_writes, stream, exchange, plain_types, factories, thread_pool }
     }
 }
 

@@ -7,10 +7,12 @@ use std::rc::Rc;
 use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
+use undivided::raw::ExternalPool;
 use undivided::{Device, Error, ErrorKind, Result};
 use undivided_lab::{Exception, Implementation, Peer, Peers, Runner};
 
 use crate::error::Outcome;
+use crate::threads::ThreadPool;
 
 /// Whose code an object runs, which decides what its exceptions mean.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -159,6 +161,11 @@ impl Peers for Object {
 
     fn versions(&mut self) -> Result<Vec<(String, String)>> {
         self.call("versions", ())
+    }
+
+    fn thread_pool(&mut self, threads: usize) -> Result<Option<ExternalPool>> {
+        let pool: Py<ThreadPool> = self.call("thread_pool", (threads,))?;
+        Python::attach(|py| pool.get().current(py).map(Some).map_err(|error| self.to_error(py, error)))
     }
 
     fn prepare(&mut self, name: &str, job: &str) -> Result<Option<Box<dyn Implementation>>> {

@@ -18,6 +18,7 @@ mod options;
 mod scratch;
 mod sdpa;
 mod signals;
+mod threads;
 
 use pyo3::prelude::*;
 
@@ -25,6 +26,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     undivided::internal::stop_when(signals::should_stop);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<threads::ThreadPool>()?;
     module.add_class::<framework::Framework>()?;
     module.add_function(wrap_pyfunction!(framework::check_memory, module)?)?;
     module.add_function(wrap_pyfunction!(attention::attention, module)?)?;

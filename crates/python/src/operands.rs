@@ -3,7 +3,7 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use undivided::internal::{ensure_same_device, prefer_huge_pages};
-use undivided::raw::{Caller, Scratch, View};
+use undivided::raw::{Caller, ExternalPool, Scratch, View};
 use undivided::{Device, Stream};
 
 use crate::error::{Outcome, Raised};
@@ -129,5 +129,10 @@ impl<'py> Caller for Operands<'_, 'py> {
             let outcome = signals::watching(|| work(stream, &mut scratch))?;
             outcome.map_err(|error| scratch.raised.take().unwrap_or_else(|| error.into()))
         })
+    }
+
+    fn thread_pool(&self) -> Outcome<Option<ExternalPool>> {
+        let pool = self.framework.thread_pool.as_ref().filter(|_| self.device == Device::Cpu);
+        Ok(pool.map(|pool| pool.get().current(self.first.py())).transpose()?)
     }
 }

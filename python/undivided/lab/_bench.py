@@ -103,6 +103,14 @@ class Implementations:
     def versions(self) -> list[tuple[str, str]]:
         return list(versions().items())
 
+    def thread_pool(self, threads: int) -> _native.ThreadPool:
+        import torch
+
+        from .._torch_threads import THREAD_POOL
+
+        torch.set_num_threads(threads)
+        return THREAD_POOL
+
     def user_kernels(self, sources: list[str], operations: list[str]) -> list[str]:
         loaded = [_loaded(source) for source in dict.fromkeys(sources)]
         names = [name for name, _ in loaded]

@@ -14,9 +14,9 @@ use super::scores::{ScoreTiles, Scoring};
 use super::semaphores::Semaphores;
 use super::task::{Step, Task, Traffic};
 use crate::memory::{Memory, Scratch};
-use crate::pool::{TaskQueue, Team};
 use crate::simd::Simd;
 use crate::simd::gemm::Beta;
+use crate::threads::{TaskQueue, Team};
 use crate::tile::{Tile, tile_bytes};
 use crate::tuning::{Footprint, KEY_BLOCK, PANEL};
 
@@ -24,7 +24,7 @@ pub fn backward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Backward) 
     let (problem, views) = (&pass.problem, &pass.views);
     let sequences = list_sequences(memory, problem)?;
     let scoring = Scoring::new(memory, team, problem, matches!(views.saved, Saved::Lse(_)))?;
-    let threads = threads_for(problem, &sequences, 5, team.threads);
+    let threads = threads_for(problem, &sequences, 5, team);
     let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(&scoring))?.in_order();
     let accum = DkvAccum::new(pass, &sequences, schedule.splits_kv_heads)?;
 

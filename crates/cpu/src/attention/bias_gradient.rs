@@ -12,8 +12,8 @@ use super::ranges::{chunks, shifted};
 use super::score_gradient::{PanelInputs, ScoreGradient};
 use super::scores::Scoring;
 use super::task::Panel;
-use crate::pool::Team;
 use crate::simd::{Simd, floats, vectorized};
+use crate::threads::Team;
 use crate::tile::Tile;
 use crate::tuning::{BIAS_SPAN, KEY_BLOCK, PANEL};
 

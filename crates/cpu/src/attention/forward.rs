@@ -11,9 +11,9 @@ use super::scores::{ScoreTiles, Scoring};
 use super::softmax::Softmax;
 use super::task::{Panel, Task, Traffic};
 use crate::memory::Memory;
-use crate::pool::{TaskQueue, Team};
 use crate::simd::Simd;
 use crate::simd::gemm::Beta;
+use crate::threads::{TaskQueue, Team};
 use crate::tile::{Tile, tile_bytes};
 use crate::tuning::{Footprint, KEY_BLOCK, PANEL};
 
@@ -31,7 +31,7 @@ pub fn forward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Forward) ->
     });
 
     let scoring = Scoring::new(memory, team, problem, false)?;
-    let threads = threads_for(problem, &sequences, 2, team.threads);
+    let threads = threads_for(problem, &sequences, 2, team);
     let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(&scoring))?;
     team.share(schedule.tasks, schedule.threads, &|queue| {
         let mut worker = Worker::new(simd, &scoring, schedule.panels_per_task)?;

@@ -9,10 +9,9 @@ use undivided_core::{Result, View};
 use super::ranges::{chunks, shifted};
 use super::task::Panel;
 use crate::memory::{Matrix, Memory, Scratch};
-use crate::pool::Team;
 use crate::simd::{Simd, Vector, vectorized};
+use crate::threads::Team;
 use crate::tile::Tile;
-use crate::tuning;
 
 /// Keys whose bits one f32 holds exactly.
 const KEYS_IN_FLOAT: usize = 16;
@@ -38,7 +37,7 @@ fn each_block(memory: Memory, team: &Team, values: &View, visit: impl Fn([usize;
     let [batches, heads, queries, keys] = [0, 1, 2, 3].map(|axis| values.shape()[axis]);
     let bands = queries.div_ceil(BLOCK);
     // Scanning a byte takes about as long as four multiply-adds.
-    let threads = tuning::threads_for(4 * values.elements() as u64, team.threads);
+    let threads = team.threads_for(4 * values.elements() as u64);
     team.share(batches * heads * bands, threads, &|queue| {
         for task in queue {
             let (batch, head, band) = (task / bands / heads, task / bands % heads, task % bands);

@@ -6,10 +6,10 @@ use undivided_core::attention::{Merge, MergeBackward, MergeProblem};
 use undivided_core::{Result, View};
 
 use crate::memory::{Matrix, Memory};
-use crate::pool::Team;
 use crate::simd::Simd;
+use crate::threads::Team;
 use crate::tile::Tile;
-use crate::tuning::{self, LOAD_ROWS, PANEL};
+use crate::tuning::{LOAD_ROWS, PANEL};
 
 struct Panel {
     memory: Memory,
@@ -42,7 +42,7 @@ fn each_panel<S: Simd, const TILES: usize>(
     let [batch, tokens, heads, dim] = problem.shape();
     let panels = tokens.div_ceil(PANEL);
     let cost = (problem.parts[0].out.elements() as u64).saturating_mul((problem.parts.len() * LOAD_ROWS) as u64);
-    team.share(batch * panels * heads, tuning::threads_for(cost, team.threads), &|queue| {
+    team.share(batch * panels * heads, team.threads_for(cost), &|queue| {
         let mut tiles = (0..TILES).map(|_| Tile::new(simd, PANEL, dim)).collect::<Result<Vec<_>>>()?;
         let tiles: &mut [_; TILES] = tiles.first_chunk_mut().expect("there are that many");
         for number in queue {

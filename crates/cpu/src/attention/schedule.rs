@@ -10,7 +10,8 @@ use undivided_core::attention::{Problem, Sequence, Sequences, Sizes, Window};
 use super::task::Task;
 use crate::memory::{Memory, reserve};
 use crate::simd::MAX_LANES;
-use crate::tuning::{self, Footprint, LAST_TASK_PARTS, PANEL};
+use crate::threads::Team;
+use crate::tuning::{Footprint, LAST_TASK_PARTS, PANEL};
 
 /// Checks the lengths too. A dense batch without rows lists nothing: it takes no memory, so it may be of any size.
 pub fn list_sequences(memory: Memory, problem: &Problem) -> Result<Vec<Sequence>> {
@@ -109,8 +110,8 @@ impl<'a> Schedule<'a> {
 }
 
 /// The threads worth waking for a pass that does `products` GEMMs for each tile of scores.
-pub fn threads_for(problem: &Problem, sequences: &[Sequence], products: u64, most: usize) -> usize {
-    tuning::threads_for((work(problem, sequences) / 2).saturating_mul(products), most)
+pub fn threads_for(problem: &Problem, sequences: &[Sequence], products: u64, team: &Team) -> usize {
+    team.threads_for((work(problem, sequences) / 2).saturating_mul(products))
 }
 
 #[test]

@@ -15,11 +15,11 @@ use super::mask::{PreparedMask, hide_by_bits};
 use super::ranges::shifted;
 use super::task::Panel;
 use crate::memory::Memory;
-use crate::pool::Team;
 use crate::simd::expr::{Evaluator, Source};
 use crate::simd::gemm::Beta;
 use crate::simd::prefetch::Prefetcher;
 use crate::simd::{Simd, Vector, lane_numbers, vectorized};
+use crate::threads::Team;
 use crate::tile::{Tile, tile_bytes};
 use crate::tuning::{KEY_BLOCK, PANEL};
 

@@ -11,11 +11,8 @@ use undivided_core::attention::Sequence;
 
 use super::task::Task;
 use crate::memory::reserve;
-use crate::pool::TaskQueue;
-use crate::tuning::KEY_BLOCK;
-
-/// The wait is usually short. If it is not, the task before ours may need this core.
-const SPINS_BEFORE_YIELDING: usize = 200;
+use crate::threads::TaskQueue;
+use crate::tuning::{KEY_BLOCK, SPINS_BEFORE_YIELDING};
 
 pub struct Semaphores {
     /// For each block and KV head, how many panels have added to it.

@@ -13,10 +13,10 @@ use undivided_core::{DType, Result, bf16, f16};
 
 use self::tuning::{Method, Tiling};
 use crate::memory::{Matrix, Memory};
-use crate::pool::{TaskQueue, Team};
 use crate::simd::convert::Stored;
 use crate::simd::expr::Evaluator;
 use crate::simd::{Simd, vectorized};
+use crate::threads::{TaskQueue, Team};
 use crate::tile::Tile;
 
 /// `out = a · b + bias`. The bias has the output's size, and steps of zero.
@@ -67,7 +67,7 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, gemm: &Gemm) -> Result
     }
     let first = Operands::new(memory, gemm, 0);
     let swaps = tuning::swaps(first.out);
-    let tiling = Tiling::new::<S>(&first.swapped_if(swaps), gemm, team.threads);
+    let tiling = Tiling::new::<S>(&first.swapped_if(swaps), gemm, team);
     let [down, across] = tiling.blocks;
     let task = |number: usize| {
         let (matrix, block) = (number / (down * across), number % (down * across));

@@ -7,8 +7,9 @@ use super::pack::lies_transposed;
 use crate::memory::Matrix;
 use crate::simd::Simd;
 use crate::simd::microkernel::{DEPTH, ROW_STRIDE, ROWS};
+use crate::threads::Team;
 use crate::tile::tile_bytes;
-use crate::tuning::{Footprint, SCRATCH_BYTES, TASKS_PER_THREAD, threads_for};
+use crate::tuning::{Footprint, SCRATCH_BYTES, TASKS_PER_THREAD};
 
 /// Up to this many rows, packing `b` takes longer than it saves.
 pub const FEW_ROWS: usize = 4;
@@ -53,7 +54,7 @@ pub fn swaps(out: Matrix) -> bool {
 }
 
 impl Tiling {
-    pub fn new<S: Simd>(operands: &Operands, gemm: &Gemm, threads: usize) -> Self {
+    pub fn new<S: Simd>(operands: &Operands, gemm: &Gemm, team: &Team) -> Self {
         let (whole @ [rows, columns], depth, matrices) = (operands.out.size(), gemm.sizes.depth, gemm.sizes.matrices());
         let method = match rows {
             ..=FEW_ROWS if operands.b.transposed().has_dense_rows() => Method::Dots,
@@ -61,7 +62,7 @@ impl Tiling {
             _ => Method::Blocked,
         };
         let work = [matrices, rows.max(ROWS_WORTH_A_READ), columns, depth.max(1)].map(|factor| factor as u64);
-        let threads = threads_for(work.into_iter().fold(1, u64::saturating_mul), threads);
+        let threads = team.threads_for(work.into_iter().fold(1, u64::saturating_mul));
 
         let units = [TRANSPOSED_ROWS, S::TILE_WIDTH * S::LANES];
         let most = [BLOCK_ROWS, if method == Method::Blocked { BLOCK_VECTORS * S::LANES } else { STREAMED_COLUMNS }];

@@ -15,11 +15,11 @@ use undivided_core::{DType, Result, View};
 use self::line::{Line, Summary};
 use self::tuning::{ELEMENT_WORK, LONGEST_PREFETCHED, Tiling};
 use crate::memory::{Matrix, Memory, Scratch};
-use crate::pool::Team;
 use crate::simd::expr::Evaluator;
 use crate::simd::{Simd, Vector, floats, lane_numbers, vectorized};
+use crate::threads::Team;
 use crate::tile::{Tile, tile_bytes};
-use crate::tuning::{Footprint, threads_for};
+use crate::tuning::Footprint;
 
 pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Pass) -> Result<()> {
     if pass.out.elements() == 0 {
@@ -131,7 +131,7 @@ impl<'a, S: Simd> Job<'a, S> {
         let [height, width] = if across { [columns, rows] } else { [rows, columns] };
         let footprint = Footprint { fixed: 2 * tile_bytes(height, width), per_panel: 0 };
         let work_in_all = (chunks as u64).saturating_mul((rows * columns) as u64 * ELEMENT_WORK);
-        let threads = footprint.threads_within_budget(threads_for(work_in_all, team.threads));
+        let threads = footprint.threads_within_budget(team.threads_for(work_in_all));
         team.share(chunks.div_ceil(chunks_per_task), threads, &|tasks| {
             let tile = |index| Tile::new(self.simd, if index < self.pass.read().len() { height } else { 0 }, width);
             let (tiles, summaries) = ([tile(0)?, tile(1)?], Tile::new(self.simd, 2, rows)?);

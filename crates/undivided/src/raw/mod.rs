@@ -16,6 +16,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub use undivided_core::View;
 use undivided_cpu::Runner;
+pub use undivided_cpu::{ExternalPool, ParallelFor, Workers};
 pub use undivided_cuda::runtime::Scratch;
 use undivided_cuda::runtime::{self, StreamScratch};
 
@@ -40,6 +41,11 @@ pub trait Caller {
 
     /// Calls `work` with the stream, and with an allocator for a GPU's scratch.
     fn launch(&mut self, work: impl FnOnce(Stream, &mut dyn Scratch) -> Result<()> + Send) -> Result<(), Self::Error>;
+
+    /// The caller's own threads, if it has some and the call runs on the CPU.
+    fn thread_pool(&self) -> Result<Option<ExternalPool>, Self::Error> {
+        Ok(None)
+    }
 }
 
 /// A caller that has the memory for its results already.
@@ -48,6 +54,8 @@ pub struct Preallocated<'a> {
     pub stream: Stream,
     /// The CPU does not use it.
     pub scratch: &'a mut dyn Scratch,
+    /// A GPU does not use it.
+    pub thread_pool: Option<ExternalPool>,
 }
 
 impl Caller for Preallocated<'_> {
@@ -62,11 +70,15 @@ impl Caller for Preallocated<'_> {
     fn launch(&mut self, work: impl FnOnce(Stream, &mut dyn Scratch) -> Result<()> + Send) -> Result<()> {
         work(self.stream, self.scratch)
     }
+
+    fn thread_pool(&self) -> Result<Option<ExternalPool>> {
+        Ok(self.thread_pool)
+    }
 }
 
 /// Runs an operation into given views, with scratch from the stream's pool.
 pub(crate) fn preallocated<T>(stream: Stream, run: impl FnOnce(&mut Preallocated) -> Result<T>) -> Result<()> {
-    run(&mut Preallocated { stream, scratch: &mut StreamScratch::default() }).map(drop)
+    run(&mut Preallocated { stream, scratch: &mut StreamScratch::default(), thread_pool: None }).map(drop)
 }
 
 /// A caller whose results are new [`Tensor`]s on a stream.
@@ -106,9 +118,10 @@ fn launch<C: Caller>(
     on_cpu: impl FnOnce(Runner) -> Result<()> + Send,
     on_gpu: impl FnOnce(runtime::Stream, &mut dyn Scratch) -> Result<()> + Send,
 ) -> Outcome<C, ()> {
+    let pool = caller.thread_pool()?;
     caller.launch(|stream, scratch| {
         let run = || match stream.on_gpu()? {
-            None => on_cpu(Runner::new(cpu_path()?)),
+            None => on_cpu(Runner { pool, ..Runner::new(cpu_path()?) }),
             Some(stream) => ensure_forced_path(stream.gpu()).and_then(|()| on_gpu(stream, scratch)),
         };
         // The PTX builder asserts its rules. A variant that breaks one must not end the caller's process.

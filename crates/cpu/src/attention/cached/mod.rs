@@ -19,9 +19,9 @@ use self::block::{Block, PanelState, Worker};
 use self::task::{Panel, Task};
 use super::ranges::{chunks, for_each_gap, shifted};
 use crate::memory::{Memory, reserve};
-use crate::pool::{TaskQueue, Team};
 use crate::simd::Simd;
-use crate::tuning::{self, KEY_BLOCK};
+use crate::threads::{TaskQueue, Team};
+use crate::tuning::KEY_BLOCK;
 
 pub fn cached<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Cached) -> Result<()> {
     let (problem, attention) = (&pass.problem, &pass.problem.attention);
@@ -39,7 +39,7 @@ pub fn cached<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Cached) -> R
     let (tasks, work) = task::list(attention, &sequences, team.threads)?;
     let mut splits = reserve(tasks.len())?;
     splits.resize_with(tasks.len(), OnceLock::new);
-    team.share(tasks.len(), tuning::threads_for(work, team.threads), &|queue| {
+    team.share(tasks.len(), team.threads_for(work), &|queue| {
         let mut worker = Worker::new(simd, &pass)?;
         for number in queue {
             let (task, mut heads) = (&tasks[number], pass.attend(&mut worker, &tasks[number], queue)?);

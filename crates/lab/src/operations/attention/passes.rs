@@ -17,7 +17,7 @@ pub fn prepare<'a>(
     sets: Vec<Operands>,
 ) -> Result<Call<'a>> {
     let mut scratch = KeptScratch::default();
-    let set_up = &mut Preallocated { stream: device.stream(), scratch: &mut scratch };
+    let set_up = &mut Preallocated { stream: device.stream(), scratch: &mut scratch, thread_pool: device.thread_pool };
     let mut prepared = None;
     if let Some(mask) = sets[0].mask.filter(|_| mode == Mode::Mask) {
         let prepared = prepared.insert(device.allocate(&mask_blocks::prepared_for(&mask)?, 1)?);
