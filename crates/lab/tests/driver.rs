@@ -36,7 +36,7 @@ fn an_unusable_driver_says_what_to_do_and_leaves_the_cpu() {
     assert!(built.unwrap().success());
 
     for (version, status, words) in [
-        ("12020", "0", "only CUDA 12.2; install NVIDIA driver 550"),
+        ("12020", "0", "got 12.2; install NVIDIA driver 550"),
         ("12080", "34", "install NVIDIA driver 550"),
         ("12080", "100", "CUDA_VISIBLE_DEVICES"),
         ("12080", "803", "reboot"),
