@@ -6,9 +6,11 @@ mod attention;
 mod limit;
 mod matmul;
 mod memory;
+mod pack;
 mod path;
 mod rowwise;
 mod simd;
+mod source;
 mod threads;
 mod tile;
 mod tuning;
@@ -36,7 +38,7 @@ pub fn stop_when(should_stop: fn() -> bool) {
 #[derive(Clone, Copy)]
 pub struct Runner<'a> {
     pub path: Path,
-    /// Multiply bf16 inputs with `vdpbf16ps`, if the CPU has them.
+    /// Multiply bf16 inputs with `vdpbf16ps` or AMX, if the path has them.
     pub bf16_dot: bool,
     /// The most threads to use, the calling one included. `None` is `UNDIVIDED_THREADS`, or else the pool's size.
     pub threads: Option<usize>,
@@ -50,6 +52,13 @@ pub struct Runner<'a> {
 impl<'a> Runner<'a> {
     pub fn new(path: Path) -> Self {
         Self { path, bf16_dot: true, threads: None, pool: None, should_stop: SHOULD_STOP.get().map(|ask| ask as _) }
+    }
+
+    /// The instruction set that multiplies bf16 as pairs on an x86 path, if it is wanted and present.
+    #[cfg(target_arch = "x86_64")]
+    fn pairs(&self) -> Option<simd::Avx512<true>> {
+        let found = if self.path == Path::Amx { simd::Avx512::with_amx() } else { simd::Avx512::detect() };
+        found.filter(|_| self.bf16_dot)
     }
 
     fn team(&self) -> Result<Team<'a>> {

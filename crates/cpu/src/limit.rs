@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use undivided_core::Result;
 
-use crate::simd::{Simd, Vector, vectorized};
+use crate::simd::amx::{Amx, BLOCK, Block, Grid, TILE};
+use crate::simd::{Simd, Vector, floats, floats_mut, vectorized};
 use crate::threads::Team;
 
 /// Multiply-adds of each accumulator between two looks at the clock, which then takes under 0.1% of the time.
@@ -19,7 +20,11 @@ pub fn peak_flops<S: Simd>(simd: S, team: &Team, duration: Duration) -> Result<f
         for _ in queue {
             while start.elapsed() < duration {
                 // As many accumulators as a GEMM's register tile has.
-                let done = if S::TILE_WIDTH >= 4 { multiply::<S, 24>(simd) } else { multiply::<S, 12>(simd) };
+                let done = match simd.amx() {
+                    Some(amx) => multiply_tiles(simd, amx),
+                    None if S::TILE_WIDTH >= 4 => multiply::<S, 24>(simd),
+                    None => multiply::<S, 12>(simd),
+                };
                 terms.fetch_add(done as u64, Ordering::Relaxed);
             }
         }
@@ -45,4 +50,13 @@ fn multiply<S: Simd, const ACCS: usize>(simd: S) -> usize {
         black_box(accs);
     });
     (STEPS * ACCS * S::LANES) << usize::from(S::PAIRS)
+}
+
+/// The same for AMX's microkernel, which loads one tile from L1 over and over.
+fn multiply_tiles<S: Simd>(simd: S, amx: Amx) -> usize {
+    let (tile, mut sums) = ([simd.splat(0.7); TILE], [simd.splat(0.0); 2 * BLOCK]);
+    let a = Grid { lanes: floats(&tile), stride: TILE, tile_strides: [0, 0] };
+    let c = Grid::row_major(floats_mut(&mut sums), BLOCK);
+    amx.multiply(Block { a, b: a, c, tiles: [2, 2], steps: STEPS / 8, overwrites: true, streams_b: false, ahead: &[] });
+    STEPS / 8 * BLOCK * BLOCK * 2 * TILE
 }

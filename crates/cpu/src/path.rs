@@ -10,6 +10,11 @@ use crate::simd::{Avx2, Avx512};
 /// An instruction set that the kernels can run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Path {
+    /// As [`Self::Avx512`], with bf16 GEMMs on AMX. Only on Linux.
+    Amx,
+    /// For tests: bf16 on a software model of that, and other types as [`Self::Scalar`].
+    #[cfg(feature = "amx-model")]
+    AmxModel,
     /// AVX-512 F, BW, DQ and VL, with its bf16 dot products where the CPU has them.
     Avx512,
     /// AVX2 with FMA and F16C.
@@ -22,7 +27,7 @@ pub enum Path {
 
 impl Path {
     /// Fastest first.
-    pub const ALL: [Self; 4] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Scalar];
+    pub const ALL: [Self; 5] = [Self::Amx, Self::Avx512, Self::Avx2, Self::Neon, Self::Scalar];
 
     /// The fastest path of this CPU.
     pub fn best() -> Self {
@@ -46,6 +51,9 @@ impl Path {
 
     pub fn name(self) -> &'static str {
         match self {
+            Self::Amx => "amx",
+            #[cfg(feature = "amx-model")]
+            Self::AmxModel => "amx-model",
             Self::Avx512 => "avx512",
             Self::Avx2 => "avx2",
             Self::Neon => "neon",
@@ -56,12 +64,24 @@ impl Path {
     fn is_available(self) -> bool {
         match self {
             #[cfg(target_arch = "x86_64")]
+            Self::Amx => Avx512::with_amx().is_some(),
+            #[cfg(target_arch = "x86_64")]
             Self::Avx512 => Avx512::<false>::detect().is_some(),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => Avx2::detect().is_some(),
             #[cfg(target_arch = "aarch64")]
             Self::Neon => Neon::detect().is_some(),
             path => path == Self::Scalar,
+        }
+    }
+
+    /// The path that takes what a matrix unit does not.
+    pub(crate) fn of_vectors(self) -> Self {
+        match self {
+            Self::Amx if self.is_available() => Self::Avx512,
+            #[cfg(feature = "amx-model")]
+            Self::AmxModel => Self::Scalar,
+            path => path,
         }
     }
 
@@ -85,16 +105,21 @@ macro_rules! dispatch {
     ($runner:expr, $dtype:expr, |$simd:ident| $work:expr) => {
         match ($runner.path, $dtype) {
             #[cfg(target_arch = "x86_64")]
-            (Path::Avx512, undivided_core::DType::Bf16) if $runner.bf16_dot => match simd::Avx512::<true>::detect() {
+            (Path::Amx | Path::Avx512, undivided_core::DType::Bf16) => match $runner.pairs() {
                 Some($simd) => $work,
                 None => dispatch!($runner, |$simd| $work),
             },
+            #[cfg(feature = "amx-model")]
+            (Path::AmxModel, undivided_core::DType::Bf16) => {
+                let $simd = simd::amx::model::Model;
+                $work
+            }
             _ => dispatch!($runner, |$simd| $work),
         }
     };
     ($runner:expr, |$simd:ident| $work:expr) => {{
         let path = $runner.path;
-        let done = match path {
+        let done = match path.of_vectors() {
             #[cfg(target_arch = "x86_64")]
             Path::Avx512 => simd::Avx512::<false>::detect().map(|$simd| $work),
             #[cfg(target_arch = "x86_64")]

@@ -2,12 +2,14 @@
 
 use std::slice::{ChunksExact, ChunksExactMut};
 
-use undivided_core::Result;
+use undivided_core::{Result, bf16};
 
 use crate::memory::{Matrix, reserve};
+use crate::pack::pack;
 use crate::simd::gemm::{Beta, OperandA, multiply};
 use crate::simd::prefetch::Prefetcher;
 use crate::simd::{MAX_LANES, Simd, Vector, floats, floats_mut, transpose, vectorized};
+use crate::source::Source;
 
 /// Each row is a whole number of vectors.
 pub struct Tile<S: Simd> {
@@ -159,6 +161,36 @@ impl<S: Simd> Tile<S> {
 /// GEMMs. An operand is first packed: rounded to pairs of bf16 along K if the instruction set multiplies those.
 /// Otherwise packing does nothing.
 impl<S: Simd> Tile<S> {
+    /// Becomes `matrix`, packed K-major. Pairs of bf16 are copied as they are.
+    pub fn load_k_major(&mut self, matrix: Matrix) {
+        self.load_packed::<true>(matrix);
+    }
+
+    /// The same, packed MN-major.
+    pub fn load_mn_major(&mut self, matrix: Matrix) {
+        self.load_packed::<false>(matrix);
+    }
+
+    /// Both. The second lies in `spare` if they differ.
+    pub fn load_both_majors<'a>(&'a mut self, matrix: Matrix, spare: &'a mut Self) -> [&'a Self; 2] {
+        self.load_k_major(matrix);
+        if !S::PAIRS {
+            return [self, self];
+        }
+        spare.load_mn_major(matrix);
+        [self, spare]
+    }
+
+    fn load_packed<const ALONG: bool>(&mut self, matrix: Matrix) {
+        if !S::PAIRS {
+            return matrix.load(self);
+        }
+        let [rows, lanes] = Source::<S, ALONG>(self.simd, matrix).size();
+        self.reshape(rows, lanes);
+        let width = self.width();
+        pack::<S, bf16, ALONG>(self.simd, matrix, self.vectors_mut(), |row, vector| row * width + vector);
+    }
+
     /// K runs down the rows: a B operand, or an A that is used [`transposed`](Self::transposed).
     pub fn pack_mn_major(&mut self) {
         if S::PAIRS {
@@ -182,9 +214,17 @@ impl<S: Simd> Tile<S> {
         if !S::PAIRS {
             return [self, self];
         }
-        spare.reshape(self.rows, self.columns);
-        spare.vectors_mut().copy_from_slice(self.vectors());
-        spare.pack_mn_major();
+        spare.reshape(self.rows.div_ceil(2), self.columns);
+        let (simd, mut rows) = (self.simd, self.rows());
+        let packed = spare.rows_mut();
+        vectorized!(simd, {
+            for packed in packed {
+                let (first, second) = (rows.next().unwrap_or_default(), rows.next().unwrap_or_default());
+                for (column, (packed, &first)) in packed.iter_mut().zip(first).enumerate() {
+                    *packed = simd.pair_across(first, *second.get(column).unwrap_or(&simd.splat(0.0)));
+                }
+            }
+        });
         self.pack_k_major();
         [self, spare]
     }

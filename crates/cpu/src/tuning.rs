@@ -46,6 +46,12 @@ pub const PREFETCHED_LINES: usize = 4;
 /// A GEMM's steps between those requests: about 200 cycles. Twice as often was no faster.
 pub const STEPS_PER_PREFETCH: usize = 16;
 
+/// Rows between the one that is packed and the one that is prefetched: about memory's latency.
+pub const PACKED_AHEAD: usize = 8;
+
+/// Those requests for each of AMX's steps along K. A block's keys and values then arrive during one panel's GEMMs.
+pub const AMX_PREFETCHES_PER_STEP: usize = 4;
+
 /// The next block of keys is prefetched this many panels before it is needed: time enough to fetch four tensors' rows,
 /// but not to lose them again, as rows with a large stride share few of the cache's sets.
 pub const PREFETCH_LEAD: usize = 4;

@@ -45,7 +45,7 @@ impl Device {
     }
 }
 
-const CPU_PATHS: [&str; 4] = ["avx512", "avx2", "neon", "scalar"];
+const CPU_PATHS: [&str; 5] = ["amx", "avx512", "avx2", "neon", "scalar"];
 /// A GPU that takes one takes those after it too.
 const GPU_PATHS: [&str; 2] = ["hopper", "mma"];
 

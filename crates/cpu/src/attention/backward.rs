@@ -169,10 +169,8 @@ impl<S: Simd> Worker<S> {
         let Self { panels, k, v, dk, dv, scores, spare_k, spare_gradient } = self;
         let (memory, problem) = (scoring.memory, scoring.problem);
         let block = if is_seen { step.block.clone() } else { 0..0 };
-        task.key_rows(memory, &problem.k, &block).load(k);
-        task.key_rows(memory, &problem.v, &block).load(v);
-        let [k_major, k_mn_major] = k.pack_both_majors(spare_k);
-        v.pack_k_major();
+        let [k_major, k_mn_major] = k.load_both_majors(task.key_rows(memory, &problem.k, &block), spare_k);
+        v.load_k_major(task.key_rows(memory, &problem.v, &block));
         let traffic = Traffic {
             memory,
             panel_inputs: &[&views.out, &views.grad, &problem.q],

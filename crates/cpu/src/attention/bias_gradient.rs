@@ -81,8 +81,7 @@ pub fn bias_gradient<S: Simd>(
                     }
                     let tokens = shifted(&keys, key_start);
                     for (view, tile) in [(&problem.k, &mut k), (&problem.v, &mut v)] {
-                        memory.tokens(view, batch, panel.head / sizes.group(), tokens.clone()).load(tile);
-                        tile.pack_k_major();
+                        tile.load_k_major(memory.tokens(view, batch, panel.head / sizes.group(), tokens.clone()));
                     }
                     scores.compute(scoring, &panel, &inputs, &keys, [&k, &v]);
                     add_rows(&mut sums, tokens.start - key_tokens.start, &scores.gradient);

@@ -132,10 +132,8 @@ impl<S: Simd> Worker<S> {
         };
         for step in task.steps().take_while(|_| queue.is_running()) {
             if task.panels().any(|panel| scoring.keys_to_score(&panel, &step.block).is_some()) {
-                task.key_rows(memory, &problem.k, &step.block).load(k);
-                k.pack_k_major();
-                task.key_rows(memory, &problem.v, &step.block).load(v);
-                v.pack_mn_major();
+                k.load_k_major(task.key_rows(memory, &problem.k, &step.block));
+                v.load_mn_major(task.key_rows(memory, &problem.v, &step.block));
             }
             for (number, (panel, state)) in task.panels().zip(&mut *panels).enumerate() {
                 if step.is_first {

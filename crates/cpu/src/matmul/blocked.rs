@@ -2,19 +2,22 @@
 
 use undivided_core::Result;
 
-use super::pack::{self, lies_transposed};
-use super::source::terms;
-use super::tuning::{TRANSPOSED_ROWS, Tiling};
+use super::microkernel::{Accumulators, Microkernel};
+use super::tuning::Tiling;
 use super::{Epilogue, Operands, Tasks};
 use crate::memory::Matrix;
+use crate::pack::lies_transposed;
 use crate::simd::convert::Stored;
-use crate::simd::microkernel::{DEPTH, Panel, ROW_STRIDE, ROWS};
 use crate::simd::prefetch::CACHE_LINE;
 use crate::simd::{Simd, vectorized};
+use crate::source::terms;
 use crate::tile::Tile;
 
 struct Worker<'a, S: Simd> {
-    /// A group of panels.
+    kernel: Microkernel<S>,
+    /// The rows that are packed together from an `a` that lies transposed.
+    transposed_rows: usize,
+    /// A group of panels, and a slice of `b`. Each is one packed row.
     left: Tile<S>,
     right: Tile<S>,
     /// Of the whole block, between one slice of K and the next.
@@ -27,21 +30,26 @@ struct Worker<'a, S: Simd> {
 }
 
 pub fn work<S: Simd, T: Stored>(simd: S, tiling: &Tiling, tasks: Tasks, epilogue: &mut Epilogue<S>) -> Result<()> {
+    let (kernel, blocking) = (Microkernel::new(simd), tiling.blocking);
     let tile = |rows, columns| Tile::new(simd, rows, columns).map(|tile| tile.with_shape(rows, columns));
-    let [rows, columns] =
-        [tiling.size[0].next_multiple_of(ROWS), tiling.size[1].next_multiple_of(S::TILE_WIDTH * S::LANES)];
-    let lanes = tiling.depth.div_ceil(terms::<S>());
+    let rows = tiling.size[0].next_multiple_of(kernel.panel_rows());
+    let columns = tiling.size[1].next_multiple_of(kernel.strip_vectors() * S::LANES);
+    let lanes = kernel.lanes(tiling.depth);
+    let slice_lanes = lanes.min(blocking.slice_lanes);
     let mut worker = Worker {
-        left: Tile::new(simd, TRANSPOSED_ROWS, ROW_STRIDE)?,
-        right: tile(lanes.min(DEPTH), columns)?,
-        accs: tile(if lanes > DEPTH { rows } else { 0 }, columns)?,
-        finished: tile(ROWS, columns)?,
+        kernel,
+        transposed_rows: blocking.transposed_rows,
+        left: Tile::new(simd, 1, kernel.packed_rows(blocking.transposed_rows, slice_lanes) * S::LANES)?,
+        right: tile(1, slice_lanes * columns)?,
+        accs: tile(if lanes > slice_lanes { rows } else { 0 }, columns)?,
+        finished: tile(kernel.panel_rows(), columns)?,
         ahead: Vec::new(),
         epilogue,
     };
     for task in tasks {
         // Equal slices, so that none is too shallow to pay for its pass over the accumulators.
-        let slices = lanes.div_ceil(DEPTH).max(1);
+        let lanes = kernel.lanes(task.a.size()[1]);
+        let slices = lanes.div_ceil(blocking.slice_lanes).max(1);
         let depth = lanes.div_ceil(slices).next_multiple_of(S::LANES) * terms::<S>();
         for slice in (0..slices).take_while(|_| tasks.queue.is_running()) {
             let a = task.a.part([0, slice * depth], [usize::MAX, depth]);
@@ -54,33 +62,36 @@ pub fn work<S: Simd, T: Stored>(simd: S, tiling: &Tiling, tasks: Tasks, epilogue
 
 impl<S: Simd> Worker<'_, S> {
     fn add_slice<T: Stored>(&mut self, slice: &Operands, is_first: bool, is_last: bool) {
-        let (simd, [rows, columns], width) = (self.left.simd, slice.out.size(), self.finished.width());
-        let (vectors, strip_length) =
-            (columns.div_ceil(S::LANES), slice.b.size()[0].div_ceil(terms::<S>()) * S::TILE_WIDTH);
-        let group = if lies_transposed(slice.a) { TRANSPOSED_ROWS } else { ROWS };
-        let strips = vectors.div_ceil(S::TILE_WIDTH);
-        pack::right::<S, T>(simd, slice.b, self.right.vectors_mut());
+        let (kernel, [rows, columns], width) = (self.kernel, slice.out.size(), self.finished.width());
+        let (panel_rows, strip_vectors) = (kernel.panel_rows(), kernel.strip_vectors());
+        let (vectors, lanes) = (columns.div_ceil(S::LANES), kernel.lanes(slice.b.size()[0]));
+        let group = if lies_transposed(slice.a) { self.transposed_rows } else { panel_rows };
+        let (strips, strip_length) = (vectors.div_ceil(strip_vectors), lanes * strip_vectors);
+        kernel.pack_b::<T>(slice.b, self.right.vectors_mut());
         for start in (0..rows).step_by(group) {
             let height = group.min(rows - start);
-            self.left.reshape(height.next_multiple_of(2), ROW_STRIDE);
-            pack::left::<S, T>(simd, slice.a.part([start, 0], [height, usize::MAX]), self.left.vectors_mut());
+            self.left.reshape(1, kernel.packed_rows(height, lanes) * S::LANES);
+            kernel.pack_a::<T>(slice.a.part([start, 0], [height, usize::MAX]), self.left.vectors_mut());
             self.list_lines(slice, start + group, group, is_last);
-            let mut ahead = self.ahead.chunks(self.ahead.len().div_ceil(height.div_ceil(ROWS) * strips).max(1));
-            for (row, left) in (start..).step_by(ROWS).zip(self.left.floats().chunks(ROWS * ROW_STRIDE)) {
+            let mut ahead = self.ahead.chunks(self.ahead.len().div_ceil(height.div_ceil(panel_rows) * strips).max(1));
+            for row in (start..start + height).step_by(panel_rows) {
+                let (first, rows) = (kernel.packed_rows(row - start, lanes), panel_rows.min(rows - row));
+                let panel = &self.left.vectors()[first..][..kernel.packed_rows(rows, lanes)];
                 if is_last && !is_first {
-                    let (to, from) = (self.finished.vectors_mut(), &self.accs.vectors()[row * width..][..ROWS * width]);
-                    vectorized!(simd, { to.copy_from_slice(from) });
+                    let (to, from) = (self.finished.vectors_mut(), &self.accs.vectors()[row * width..]);
+                    vectorized!(kernel.simd, { to.copy_from_slice(&from[..panel_rows * width]) });
                 }
                 let out =
                     if is_last { self.finished.vectors_mut() } else { &mut self.accs.vectors_mut()[row * width..] };
                 for strip in 0..strips {
                     let (right, first) =
-                        (&self.right.vectors()[strip * strip_length..][..strip_length], strip * S::TILE_WIDTH);
-                    let panel = Panel { simd, left, right, ahead: ahead.next().unwrap_or_default() };
-                    panel.multiply(vectors - first, &mut out[first..], width, is_first);
+                        (&self.right.vectors()[strip * strip_length..][..strip_length], strip * strip_vectors);
+                    let (sums, vectors) = (&mut out[first..], vectors - first);
+                    let out = Accumulators { sums, width, rows, vectors, overwrites: is_first };
+                    kernel.multiply([panel, right], out, ahead.next().unwrap_or_default());
                 }
                 if is_last {
-                    self.epilogue.finish(&mut self.finished, &slice.block([row, 0], [ROWS, columns]));
+                    self.epilogue.finish(&mut self.finished, &slice.block([row, 0], [panel_rows, columns]));
                 }
             }
         }

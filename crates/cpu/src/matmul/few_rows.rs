@@ -2,12 +2,12 @@
 
 use undivided_core::Result;
 
-use super::source::Source;
 use super::tuning::{DOT_DEPTH, FEW_ROWS, SCALED_DEPTH, Tiling};
 use super::{Epilogue, Tasks};
 use crate::memory::Matrix;
 use crate::simd::convert::Stored;
 use crate::simd::{Simd, floats, floats_mut, over_lanes, vectorized};
+use crate::source::Source;
 use crate::tile::Tile;
 
 /// Dense rows that are read side by side. Each is a stream for the CPU's prefetching.
@@ -25,7 +25,7 @@ fn in_slices<S: Simd>(
         (Tile::new(simd, FEW_ROWS, depth.min(tiling.depth))?, Tile::new(simd, FEW_ROWS, tiling.size[1])?);
     for task in tasks {
         accs.reset(task.out.size()[0], task.out.size()[1], 0.0);
-        for start in (0..tiling.depth).step_by(depth).take_while(|_| tasks.queue.is_running()) {
+        for start in (0..task.a.size()[1]).step_by(depth).take_while(|_| tasks.queue.is_running()) {
             task.a.part([0, start], [usize::MAX, depth]).load(&mut a);
             a.pack_k_major();
             add(&a, task.b.part([start, 0], [depth, usize::MAX]), &mut accs);

@@ -1,16 +1,18 @@
 //! `matmul` and `linear`.
 //!
-//! A task is one block of the output, accumulated over all of K in an order that no count of threads changes.
+//! A task is one block of the output, accumulated over all of K or over a split of it, in an order
+//! that no count of threads changes.
 
 mod blocked;
 mod few_rows;
-mod pack;
-mod source;
+mod microkernel;
+mod split_k;
 mod tuning;
 
 use undivided_core::matmul::{Activation, Gemm};
 use undivided_core::{DType, Result, bf16, f16};
 
+use self::split_k::PartialSums;
 use self::tuning::{Method, Tiling};
 use crate::memory::{Matrix, Memory};
 use crate::simd::convert::Stored;
@@ -67,20 +69,37 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, gemm: &Gemm) -> Result
     }
     let first = Operands::new(memory, gemm, 0);
     let swaps = tuning::swaps(first.out);
-    let tiling = Tiling::new::<S>(&first.swapped_if(swaps), gemm, team);
+    let tiling = Tiling::new(simd, &first.swapped_if(swaps), gemm, team);
+    let operands = |matrix| Operands::new(memory, gemm, matrix).swapped_if(swaps);
+    if tiling.splits == 1 {
+        return multiply(simd, team, &tiling, (gemm.dtype, gemm.activation), gemm.sizes.matrices(), &operands);
+    }
+    let sums = PartialSums::new(memory, gemm.sizes.matrices(), &tiling, operands(0).out.size())?;
+    let split = |number| sums.split(&operands(number / tiling.splits), number / tiling.splits, number % tiling.splits);
+    multiply(simd, team, &tiling, (gemm.dtype, None), gemm.sizes.matrices() * tiling.splits, &split)?;
+    sums.combine(simd, team, gemm.activation, &operands)
+}
+
+/// Shares the blocks of `matrices` GEMMs between the threads.
+fn multiply<S: Simd>(
+    simd: S,
+    team: &Team,
+    tiling: &Tiling,
+    (dtype, activation): (DType, Option<Activation>),
+    matrices: usize,
+    operands: &(dyn Fn(usize) -> Operands + Sync),
+) -> Result<()> {
     let [down, across] = tiling.blocks;
     let task = |number: usize| {
         let (matrix, block) = (number / (down * across), number % (down * across));
-        let corner = [block / across * tiling.size[0], block % across * tiling.size[1]];
-        Operands::new(memory, gemm, matrix).swapped_if(swaps).block(corner, tiling.size)
+        operands(matrix).block([block / across * tiling.size[0], block % across * tiling.size[1]], tiling.size)
     };
-    team.share(gemm.sizes.matrices() * down * across, tiling.threads, &|queue: TaskQueue| {
-        let (tasks, epilogue) =
-            (Tasks { queue, task: &task }, &mut Epilogue::new(simd, gemm.activation, tiling.size[1])?);
-        match gemm.dtype {
-            dtype if S::PAIRS || dtype == DType::Bf16 => work::<S, bf16>(simd, &tiling, tasks, epilogue),
-            DType::F16 => work::<S, f16>(simd, &tiling, tasks, epilogue),
-            _ => work::<S, f32>(simd, &tiling, tasks, epilogue),
+    team.share(matrices * down * across, tiling.threads, &|queue: TaskQueue| {
+        let (tasks, epilogue) = (Tasks { queue, task: &task }, &mut Epilogue::new(simd, activation, tiling.size[1])?);
+        match dtype {
+            dtype if S::PAIRS || dtype == DType::Bf16 => work::<S, bf16>(simd, tiling, tasks, epilogue),
+            DType::F16 => work::<S, f16>(simd, tiling, tasks, epilogue),
+            _ => work::<S, f32>(simd, tiling, tasks, epilogue),
         }
     })
 }

@@ -1,15 +1,16 @@
-//! AVX-512, with and without its bf16 dot products.
+//! AVX-512, with and without its bf16 dot products and AMX.
 
 use std::arch::x86_64::*;
 use std::mem::{transmute, transmute_copy};
 
 use undivided_core::{bf16, f16};
 
+use super::amx::Amx;
 use super::convert::Stored;
 use super::{MAX_LANES, Simd, Vector, operators};
 
 #[derive(Clone, Copy)]
-pub struct Avx512<const BF16: bool>(());
+pub struct Avx512<const BF16: bool>(Option<Amx>);
 
 impl<const BF16: bool> Avx512<BF16> {
     pub fn detect() -> Option<Self> {
@@ -18,7 +19,13 @@ impl<const BF16: bool> Avx512<BF16> {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && (!BF16 || is_x86_feature_detected!("avx512bf16"));
-        present.then_some(Self(()))
+        present.then_some(Self(None))
+    }
+}
+
+impl Avx512<true> {
+    pub fn with_amx() -> Option<Self> {
+        Self::detect().and_then(|_| Amx::detect()).map(|amx| Self(Some(amx)))
     }
 }
 
@@ -111,6 +118,11 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     fn prefetch(self, address: usize) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
+    }
+
+    #[inline(always)]
+    fn amx(self) -> Option<Amx> {
+        if BF16 { self.0 } else { None }
     }
 
     #[inline(always)]

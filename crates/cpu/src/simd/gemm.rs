@@ -1,7 +1,7 @@
 //! The small GEMM behind every attention pass: broadcast elements of A times vectors of B.
 
 use super::prefetch::Prefetcher;
-use super::{Simd, Vector, vectorized};
+use super::{Simd, Vector, amx, vectorized};
 use crate::tuning::STEPS_PER_PREFETCH;
 
 /// It is read a lane at a time, so it may be K-major or M-major.
@@ -43,6 +43,11 @@ pub fn multiply<S: Simd>(
     assert!(left.rows > 0 && left.depth > 0);
     assert!((left.rows - 1) * left.row_stride + (left.depth - 1) * left.depth_stride < left.lanes.len());
     assert!(left.depth * width <= right.len() && left.rows * width <= out.len());
+    if S::PAIRS
+        && let Some(unit) = simd.amx()
+    {
+        return amx::multiply((simd, unit), left, right, width, beta, out, ahead);
+    }
     let mut column = 0;
     while column < width {
         let strip = Strip { simd, left, right: &right[column..], width, beta };

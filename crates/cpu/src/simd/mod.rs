@@ -1,5 +1,6 @@
 //! What the kernels need of an instruction set. Each set is one file that implements [`Simd`] and [`Vector`].
 
+pub mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -98,6 +99,12 @@ pub trait Simd: Copy + Send + Sync {
     /// Starts to bring a cache line into L2. It is a hint, so any address will do.
     #[inline(always)]
     fn prefetch(self, _address: usize) {}
+
+    /// The matrix unit that takes the GEMMs, if there is one. Only for sets with [`Self::PAIRS`].
+    #[inline(always)]
+    fn amx(self) -> Option<amx::Amx> {
+        None
+    }
 
     /// `sum` plus the product of two operands' lanes.
     #[inline(always)]

@@ -13,6 +13,7 @@ use std::time::Instant;
 use undivided_core::{Error, ErrorKind, Result, ensure};
 
 pub use self::external::{ExternalPool, ParallelFor, Workers};
+use crate::simd::amx;
 use crate::tuning::{
     SPINS_BEFORE_YIELDING, WAIT_ASLEEP, WAIT_AWAKE, WORK_PER_SLEEPING_THREAD, WORK_PER_SPINNING_THREAD,
 };
@@ -133,6 +134,7 @@ impl<'a> Team<'a> {
         let queue = |should_stop| TaskQueue { next: &next, tasks, failure: &failure, should_stop };
         let work = |should_stop| {
             let outcome = catch_unwind(AssertUnwindSafe(|| worker(queue(should_stop))));
+            amx::release();
             // Those who wait for a failed task would hang.
             match &outcome {
                 Ok(Ok(())) => {}

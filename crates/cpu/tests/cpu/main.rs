@@ -72,7 +72,7 @@ impl Backend for Cpu<'_> {
 }
 
 fn check_on(path: Path, bf16_dot: bool, cases: &[Case]) {
-    if !Path::available().contains(&path) {
+    if path != Path::AmxModel && !Path::available().contains(&path) {
         return eprintln!("skipped: this CPU lacks {}", path.name());
     }
     run(path.name(), cases, || Cpu::new(Runner { bf16_dot, ..Runner::new(path) })).assert_passed();
@@ -89,7 +89,24 @@ fn cases_for(path: Path) -> Vec<Case> {
 
 /// The best comes first.
 fn paths() -> Vec<Path> {
-    if is_quick() { vec![Path::best()] } else { Path::available() }
+    if is_quick() { vec![Path::best()] } else { [Path::available(), vec![Path::AmxModel]].concat() }
+}
+
+/// Other types never reach the bf16 instructions.
+fn bf16_cases(tier: Tier) -> Vec<Case> {
+    table(tier).into_iter().filter(|case| case.dtype == DType::Bf16).collect()
+}
+
+#[test]
+fn the_table_passes_on_amx() {
+    check_on(Path::Amx, true, &cases_for(Path::Amx));
+}
+
+#[test]
+fn the_table_passes_on_the_model_of_amx() {
+    let random = (1000..if is_quick() { 1020 } else { 1200 }).map(|seed| random(seed, Tier::Tiny));
+    let random = random.filter(|case| case.dtype == DType::Bf16).collect();
+    check_on(Path::AmxModel, true, &[bf16_cases(Tier::Tiny), random].concat());
 }
 
 #[test]
@@ -99,8 +116,7 @@ fn the_table_passes_on_avx512() {
 
 #[test]
 fn the_table_passes_on_avx512_without_bf16_dot() {
-    let cases: Vec<_> = table(Tier::Tiny).into_iter().filter(|case| case.dtype == DType::Bf16).collect();
-    check_on(Path::Avx512, false, &cases);
+    check_on(Path::Avx512, false, &bf16_cases(Tier::Tiny));
 }
 
 #[test]

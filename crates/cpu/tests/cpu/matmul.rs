@@ -13,6 +13,8 @@ use crate::{Cpu, paths};
 fn own_edges() -> Vec<Case> {
     let few = (1..=9).flat_map(|rows| [[rows, 133, 77], [70, 133, rows]]);
     let sizes = few.chain([[1100, 70, 40], [50, 2101, 300], [3, 8300, 130], [2, 1030, 2101], [300, 9, 300]]);
+    // Split-K, on each microkernel.
+    let sizes = sizes.chain([[33, 8201, 17], [20, 9001, 270], [2, 20_011, 9], [40, 16_400, 1]]);
     let mut cases = Vec::new();
     for (turn, sizes) in sizes.enumerate() {
         for layout in 0..4 {
@@ -33,7 +35,7 @@ fn own_edges() -> Vec<Case> {
 fn the_table_passes_on_every_path() {
     let cases = [table(Tier::Tiny), own_edges()].concat();
     let paths = paths();
-    let without_bf16 = (paths[0] == Path::Avx512).then_some((Path::Avx512, false));
+    let without_bf16 = paths.contains(&Path::Avx512).then_some((Path::Avx512, false));
     for (path, bf16_dot) in paths.into_iter().map(|path| (path, true)).chain(without_bf16) {
         run(path.name(), &cases, || Cpu::new(Runner { bf16_dot, ..Runner::new(path) })).assert_passed();
     }

@@ -9,7 +9,8 @@ use crate::{Cpu, paths, tier_for};
 
 #[test]
 fn the_table_passes_on_every_path() {
-    for path in paths() {
+    // AMX has no part in these.
+    for path in paths().into_iter().filter(|&path| path != Path::AmxModel) {
         let cases = table(tier_for(path));
         run(path.name(), &cases, || Cpu::new(Runner::new(path))).assert_passed();
     }

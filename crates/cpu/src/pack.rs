@@ -1,11 +1,10 @@
-//! Copies part of an operand into the order that the GEMM reads, whichever axis is contiguous.
+//! Copies a matrix into the order that a GEMM reads, whichever axis is contiguous.
 
-use super::source::{Source, terms};
-use super::tuning::PACKED_AHEAD;
 use crate::memory::Matrix;
 use crate::simd::convert::Stored;
-use crate::simd::microkernel::ROW_STRIDE;
 use crate::simd::{MAX_LANES, Simd, transpose, vectorized};
+use crate::source::Source;
+use crate::tuning::PACKED_AHEAD;
 
 /// Whether a matrix is better read down its columns.
 pub fn lies_transposed(matrix: Matrix) -> bool {
@@ -13,23 +12,18 @@ pub fn lies_transposed(matrix: Matrix) -> bool {
     rows > 1 && (columns == 1 || (down != 0 && down < across))
 }
 
-/// A row for each of `a`'s, `ROW_STRIDE` lanes apart.
-pub fn left<S: Simd, T: Stored>(simd: S, a: Matrix, to: &mut [S::Vector]) {
-    let place = |row: usize, vector: usize| row * (ROW_STRIDE / S::LANES) + vector;
-    match lies_transposed(a) {
-        false => copy::<S, T, true>(simd, a, to, place),
-        true => copy_transposed::<S, T, false>(simd, a.transposed(), to, place),
-    }
-}
-
-/// One strip of columns after the other, each with `S::TILE_WIDTH` vectors for each lane of K.
-pub fn right<S: Simd, T: Stored>(simd: S, b: Matrix, to: &mut [S::Vector]) {
-    let depth = b.size()[0].div_ceil(terms::<S>());
-    let place =
-        |lane: usize, vector: usize| (vector / S::TILE_WIDTH * depth + lane) * S::TILE_WIDTH + vector % S::TILE_WIDTH;
-    match lies_transposed(b) {
-        false => copy::<S, T, false>(simd, b, to, place),
-        true => copy_transposed::<S, T, true>(simd, b.transposed(), to, place),
+/// K runs along the rows of `matrix` if `ALONG`, and otherwise down them. `place` gives the index in `to` of a
+/// [`Source`]'s row and vector.
+pub fn pack<S: Simd, T: Stored, const ALONG: bool>(
+    simd: S,
+    matrix: Matrix,
+    to: &mut [S::Vector],
+    place: impl Fn(usize, usize) -> usize,
+) {
+    match lies_transposed(matrix) {
+        false => copy::<S, T, ALONG>(simd, matrix, to, place),
+        true if ALONG => copy_transposed::<S, T, false>(simd, matrix.transposed(), to, place),
+        true => copy_transposed::<S, T, true>(simd, matrix.transposed(), to, place),
     }
 }
 
