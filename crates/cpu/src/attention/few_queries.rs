@@ -9,7 +9,9 @@ use undivided_core::{DType, Result, View};
 use super::schedule::list_sequences;
 use crate::memory::Memory;
 use crate::tile::tile_bytes;
-use crate::tuning::{DECODE_KEYS_PER_QUERY, DECODE_QUERIES, MAX_SPLITS, SCRATCH_BYTES, SPLIT_KEYS};
+use crate::tuning::{
+    DECODE_KEYS_PER_QUERY, DECODE_QUERIES, MAX_SPLITS, PANEL, SCRATCH_BYTES, SPLIT_KEYS, SPLIT_PANELS,
+};
 
 /// The same pass for the decode kernel, if that can do it and is faster. A dense batch's lengths are read from `keys`.
 pub fn as_decode(memory: Memory, pass: &Forward, keys: &i32) -> Result<Option<Cached>> {
@@ -39,8 +41,10 @@ fn is_decode_step(Problem { sizes, .. }: &Problem) -> bool {
     // Each split of the keys keeps its queries and outputs until they are combined.
     let splits = Some((sizes.keys / SPLIT_KEYS).min(MAX_SPLITS)).filter(|&splits| splits > 1).unwrap_or(0);
     let row_bytes = tile_bytes(1, sizes.dim) + tile_bytes(1, sizes.value_dim);
-    sizes.rows() > 0
-        && sizes.queries <= DECODE_QUERIES
-        && sizes.keys >= DECODE_KEYS_PER_QUERY * sizes.queries
-        && sizes.rows().saturating_mul(splits * row_bytes) <= SCRATCH_BYTES
+    let is_step = sizes.queries <= DECODE_QUERIES && sizes.keys >= DECODE_KEYS_PER_QUERY * sizes.queries;
+    // Only a single panel's keys are split.
+    let is_narrow = sizes.queries.saturating_mul(sizes.group()) <= PANEL
+        && sizes.sequences.saturating_mul(sizes.kv_heads) <= SPLIT_PANELS
+        && splits >= SPLIT_PANELS;
+    sizes.rows() > 0 && (is_step || is_narrow) && sizes.rows().saturating_mul(splits * row_bytes) <= SCRATCH_BYTES
 }

@@ -195,7 +195,8 @@ fn a_missing_proxy_fence_is_caught() {
 /// On a GPU this lets the consumers read a stage before its TMA load has landed, in a few calls of a hundred.
 #[test]
 fn an_arrival_that_can_overtake_its_expect_tx_is_caught() {
-    let prompt = cached::Case { queries: vec![256], new: 256, ..cached::Case::new("prompt", &[0], [2, 2, 64]) };
+    // Too short for whole tiles, so it takes split-KV, whose producer mixes TMA with `cp.async`.
+    let prompt = cached::Case { queries: vec![120], new: 120, ..cached::Case::new("prompt", &[256], [4, 2, 64]) };
     assert_eq!(prompt.check(&mut faulty(0, &|_, _| None)).failures, [""; 0]);
     assert_caught(&prompt, &["may end before the expect_tx"], &|line, _| match parts(line)[..] {
         [_, "mbarrier.arrive.shared::cta.b64", "_", barrier, "32"] => {
