@@ -9,50 +9,13 @@ On the CPU the sequences are short, and there is no host time to tell apart.
 import argparse
 import contextlib
 import functools
-import statistics
-import time
 from collections import deque
 
 import torch
 import torch.nn.functional as F
 import undivided
+from comparing import compare
 from undivided.flash_attn import flash_attn_func
-
-ROUNDS = 9
-# Between two bf16 results, relative to their RMS: a few roundings of 2⁻⁸.
-MOST_RMS_DIFFERENCE = 0.02
-
-
-def compare(title, implementations, calls, device, waits=True):
-    """`implementations` maps names to a context and a call, which take turns. The first is torch's."""
-    synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
-    times, expected = {name: [] for name in implementations}, None
-    for name, (context, call) in implementations.items():
-        with context():
-            found = [x.detach().float() for x in call()]
-        expected = expected or found
-        difference = max(((x - y).norm() / y.norm()).item() for x, y in zip(found, expected, strict=True))
-        if not difference <= MOST_RMS_DIFFERENCE:
-            raise SystemExit(f"{title}: {name} differs from torch by {difference:.3g} of the RMS")
-    for _ in range(ROUNDS):
-        for name, (context, call) in implementations.items():
-            with context():
-                call()
-                synchronize()
-                start = time.perf_counter()
-                for _ in range(calls):
-                    call()
-                if waits:
-                    synchronize()
-                times[name].append((time.perf_counter() - start) / calls)
-    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
-    print(title)
-    for name, seconds in medians.items():
-        spread = f"{min(times[name]) * 1e6:.1f} to {max(times[name]) * 1e6:.1f}"
-        print(
-            f"  {name:<32}{seconds * 1e6:10.1f} µs {next(iter(medians.values())) / seconds:6.3f}×  ({spread})",
-            flush=True,
-        )
 
 
 def host(device):

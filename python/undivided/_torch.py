@@ -91,7 +91,15 @@ def _stream(index: int) -> int:
 
 
 # With a new version, autograd notices if it had saved a written tensor's old values.
-FRAMEWORK = _native.Framework(_describe, _empty, torch._C._increment_version, stream=_stream, plain_types=PLAIN_TYPES, factories=_FACTORIES, thread_pool=THREAD_POOL)
+FRAMEWORK = _native.Framework(
+    _describe,
+    _empty,
+    torch._C._increment_version,
+    stream=_stream,
+    plain_types=PLAIN_TYPES,
+    factories=_FACTORIES,
+    thread_pool=THREAD_POOL,
+)
 for _hook in _hooks.ON_TORCH:
     _hook()
 
