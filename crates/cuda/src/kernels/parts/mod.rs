@@ -47,6 +47,11 @@ impl Features {
     pub fn has_equal_tiles(&self) -> bool {
         self.batching == Batching::Dense && self.bounds == Bounds::None && self.mask.is_none()
     }
+
+    /// For the forward kernel. Stream-K would move the flushes, and so change the bits.
+    pub fn allows_stream_k(&self) -> bool {
+        self.has_equal_tiles() && self.flush_interval.is_none()
+    }
 }
 
 parameters! {

@@ -61,11 +61,11 @@ fn with_registers(config: Config, kind: &Kind) -> Option<Config> {
     let roles: &[_] = if config.paired { &[Gradients::Keys, Gradients::Values] } else { &[config.gradients()] };
     let granted =
         producer_registers(kind, config.warpgroups).map(|producer_registers| Config { producer_registers, ..config });
-    // A pair's producer spills at the minimum if it must divide its block range by a width that is no power of two.
-    let divides = config.paired && kind.features.bounds != Bounds::None && !config.columns.is_power_of_two();
+    // A pair's producer spills at the minimum if each of its lanes stages three columns' stats.
+    let needs_preferred = config.paired && config.columns > 64;
     granted
         .into_iter()
-        .take(if divides { 1 } else { 2 })
+        .take(if needs_preferred { 1 } else { 2 })
         .find(|config| roles.iter().all(|&role| registers(config, kind, role) <= config.consumer_registers()))
 }
 

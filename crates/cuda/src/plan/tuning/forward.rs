@@ -41,8 +41,6 @@ pub const WIDEST_WITH_ONES: usize = 192;
 const FORWARD_REGISTERS: usize = 32;
 /// A flush of two-level accumulation has some of the outer sums in registers, beside a whole step's.
 pub const FLUSH_REGISTERS: usize = 14;
-/// ptxas loads more of a wide accumulator's outer sums at once: with 14, dim 256 spills 3 registers.
-const WIDE_FLUSH_REGISTERS: usize = 26;
 /// ptxas refuses a wgmma unless its accumulator and this many more fit the registers of the launch, before `setmaxnreg`.
 const WGMMA_REGISTERS: usize = 30;
 
@@ -61,8 +59,7 @@ fn forward_config(
 ) -> Option<forward::Config> {
     let Kind { element, dim, value_dim, features } = *kind;
     let registers = value_dim / 2 + keys / 2 + keys / 4 + feature_registers(kind, keys / 2) + FORWARD_REGISTERS;
-    let flush_registers = if value_dim > WIDEST_WITH_ONES { WIDE_FLUSH_REGISTERS } else { FLUSH_REGISTERS };
-    let registers = registers + features.flush_interval.map_or(0, |_| flush_registers);
+    let registers = registers + features.flush_interval.map_or(0, |_| FLUSH_REGISTERS);
     let producer_registers = producer_registers(kind, warpgroups)[0];
     let queries_in_registers = consumer_registers(warpgroups, producer_registers).checked_sub(registers)? >= dim / 4;
     // A second stage of Q matters more than a third of K and V.
@@ -119,9 +116,7 @@ pub fn forward_time(config: &forward::Config, work: &Work, blocks: usize) -> (f3
         return (longest.max((tiles as f32 / blocks as f32 + 0.25) * mean), None);
     }
     let whole = tiles.div_ceil(blocks) as f32 * mean;
-    // Stream-K would move the flushes, and so change the bits.
-    let allows_stream_k = config.features.has_equal_tiles() && config.features.flush_interval.is_none();
-    let waves = StreamKWaves::new(tiles, steps[0] as usize, blocks).filter(|_| allows_stream_k);
+    let waves = StreamKWaves::new(tiles, steps[0] as usize, blocks).filter(|_| config.features.allows_stream_k());
     let with_stream_k = waves.map_or(whole, |waves| {
         let run = (waves.run + usize::from(waves.longer_runs > 0)) as f32;
         let stream_k = STREAM_K_OVERHEADS[waves.whole_waves.min(1)];

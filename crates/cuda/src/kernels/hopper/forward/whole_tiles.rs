@@ -115,7 +115,7 @@ impl<'a> WholeTiles<'a> {
 
     /// Whether one of a work tile's stream-K fields is set.
     fn is_set(&self, field: I32) -> Pred {
-        if self.config.features.has_equal_tiles() { warp::uniform(field).ne(0) } else { false.into() }
+        if self.config.features.allows_stream_k() { warp::uniform(field).ne(0) } else { false.into() }
     }
 
     fn schedule_and_load_k(&self) {
