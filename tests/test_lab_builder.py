@@ -56,7 +56,7 @@ def test_errors_have_pythons_types(gemm, tmp_path):
         (ValueError, "one depth and type", lambda: gemm(x, x.bfloat16())),
         (ValueError, "at most 4 axes", lambda: gemm(x[None, None, None], x)),
         (TypeError, "got float64", lambda: gemm(x.double(), x)),
-        (TypeError, "input 1 is of type int", lambda: gemm(x, 2)),
+        (TypeError, "input 1 to be a torch tensor, got int", lambda: gemm(x, 2)),
         (NotImplementedError, "for TMA", lambda: gemm(x[:, 1:], x[1:])),
         (NotImplementedError, "does not take bias, causal", lambda: gemm(x, x, causal=True, bias=x, window=None)),
         (NotImplementedError, "no backward pass", lambda: gemm(x.clone().requires_grad_(), x)),

@@ -175,11 +175,14 @@ def check_models(mesh):
 def check_the_patch(mesh):
     inputs = [torch.randn(2, 4, 6, 8) for _ in "qkv"]
     with undivided.patch(), pytest.MonkeyPatch.context() as watch:
-        shapes, forward = [], undivided._native.attention
-        watch.setattr(undivided._native, "attention", lambda *x: shapes.append(x[1].shape) or forward(*x))
+        calls = []
+        for name in "attention", "sdpa":
+            run = getattr(undivided._native, name)
+            watch.setattr(undivided._native, name, lambda *x, name=name, run=run: calls.append(name) or run(*x))
         # torch has no sharding rule for its backward pass on a CPU.
         assert_shards(mesh, torch.nn.functional.scaled_dot_product_attention, inputs, [Shard(1)] * 3, None, False)
-    assert len(shapes) == 2
+    # The shards come through torch's fused operator, and the whole tensors directly.
+    assert calls == ["attention", "sdpa"]
 
 
 def main(device):

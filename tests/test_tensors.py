@@ -7,7 +7,7 @@ import undivided
 from support import counting, int32, learning, normal, rows, run_python
 from undivided import _native, _torch
 
-TORCHS = _torch._describe, _torch._empty, torch._C._increment_version, _torch._stream
+TORCHS = _torch._describe, _torch._empty, torch._C._increment_version
 
 
 class Subclass(torch.Tensor):
@@ -47,7 +47,7 @@ def test_a_torch_without_the_exchange_table(device, monkeypatch):
         return out, *torch.autograd.grad(out.square().sum(), (q, k, v))
 
     expected = both_passes()
-    monkeypatch.setattr(_torch, "FRAMEWORK", _native.Framework(*TORCHS))
+    monkeypatch.setattr(_torch, "FRAMEWORK", _native.Framework(*TORCHS, stream=_torch._stream))
     torch.testing.assert_close(both_passes(), expected, rtol=0, atol=0)
 
 
@@ -55,7 +55,9 @@ def test_plain_tensors_go_through_the_exchange_table_and_the_factories(device):
     def refuse(*arguments):
         raise AssertionError("the slow way was taken")
 
-    framework = _native.Framework(refuse, refuse, refuse, refuse, (torch.Tensor,), _torch._FACTORIES)
+    framework = _native.Framework(
+        refuse, refuse, refuse, stream=refuse, plain_types=[torch.Tensor], factories=_torch._FACTORIES
+    )
     assert rows(_native.attention(framework, *counting(device), {}, True, True, None)[0]) == [1.5] * 4
 
 
@@ -68,7 +70,7 @@ def test_an_option_that_rust_does_not_know_is_an_error():
 def test_no_factory_allocates_on_another_gpu(monkeypatch):
     asked, inputs = [], counting("cuda")
     factories = {**_torch._FACTORIES, "current_gpu": lambda: 1, "on_current_gpu": lambda *sizes: asked.append(sizes)}
-    framework = _native.Framework(*TORCHS, _torch.PLAIN_TYPES, factories)
+    framework = _native.Framework(*TORCHS, stream=_torch._stream, plain_types=_torch.PLAIN_TYPES, factories=factories)
     monkeypatch.setattr(_torch, "FRAMEWORK", framework)
     assert rows(undivided.attention(*inputs)) == [1.5] * 4
     assert not asked
