@@ -43,7 +43,7 @@ pub const LAST_TASK_PARTS: usize = 4;
 /// Cache lines that a GEMM asks for at a time. A core tracks 16 to 24 misses, and the GEMM has some of its own.
 pub const PREFETCHED_LINES: usize = 4;
 
-/// A GEMM's steps between those requests: about 200 cycles. Twice as often was no faster.
+/// A GEMM's steps for each such request: about 200 cycles. Twice as often was no faster.
 pub const STEPS_PER_PREFETCH: usize = 16;
 
 /// Rows between the one that is packed and the one that is prefetched: about memory's latency.
