@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import multiprocessing
 from pathlib import Path
 
 import torch
@@ -15,6 +16,9 @@ _PF_FORKNOEXEC = 0x40
 
 def _was_forked() -> bool:
     """A child hangs in OpenMP's pool if its parent has used that. `_native` notices only forks after this import."""
+    if multiprocessing.parent_process() is not None and multiprocessing.get_start_method() != "spawn":
+        return True
+    # For a bare `os.fork`. macOS has no such file, and gVisor leaves the flags 0.
     stat = Path("/proc/self/stat")
     return stat.exists() and int(stat.read_bytes().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC != 0
 

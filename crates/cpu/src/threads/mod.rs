@@ -150,12 +150,12 @@ impl<'a> Team<'a> {
                 let own = CallersOwn { caller: thread::current(), should_stop: self.should_stop };
                 let working = AtomicUsize::new(0);
                 self.broadcast(threads, &|| {
+                    // A late thread need not set up its tiles.
+                    let is_late = next.load(Ordering::Relaxed) >= tasks;
                     let outcome = match own.get() {
-                        Some(should_stop) => {
-                            work(should_stop).inspect(|()| wait_for_others(&working, queue(should_stop)))
-                        }
-                        // A late thread need not set up its tiles.
-                        None if next.load(Ordering::Relaxed) >= tasks => Ok(()),
+                        Some(should_stop) => (if is_late { Ok(()) } else { work(should_stop) })
+                            .inspect(|()| wait_for_others(&working, queue(should_stop))),
+                        None if is_late => Ok(()),
                         None => {
                             working.fetch_add(1, Ordering::Relaxed);
                             let outcome = work(None);

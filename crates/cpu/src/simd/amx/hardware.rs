@@ -31,9 +31,17 @@ pub fn is_usable() -> bool {
 }
 
 /// The operand of `ldtilecfg`. All zeros release the tiles.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct Config([u8; 64]);
+
+impl Config {
+    /// `!=` would call `bcmp`.
+    #[inline(always)]
+    fn differs_from(&self, other: &Self) -> bool {
+        self.0.iter().zip(other.0).fold(0, |bits, (own, other)| bits | (own ^ other)) != 0
+    }
+}
 
 /// Palette 1, with all eight registers at their full size. Edges are padded instead.
 static WHOLE_TILES: Config = {
@@ -74,7 +82,7 @@ pub unsafe fn run(block: &mut Block) {
     // SAFETY: this function's own contract.
     unsafe {
         asm!("sttilecfg [{}]", in(reg) &raw mut current, options(nostack, preserves_flags));
-        if current != WHOLE_TILES {
+        if current.differs_from(&WHOLE_TILES) {
             DISPLACED.set(Some(current));
             load_config(&WHOLE_TILES);
         }
