@@ -33,7 +33,7 @@ pub const WAIT_AWAKE: Duration = Duration::from_micros(500);
 /// How long it then sleeps before it asks again whether to stop: too short for a person to notice.
 pub const WAIT_ASLEEP: Duration = Duration::from_millis(20);
 
-/// With fewer tasks for each thread, the last ones leave cores idle; with more, keys are packed more often.
+/// With fewer tasks for each thread, the last ones leave cores idle; with more, operands are packed more often.
 pub const TASKS_PER_THREAD: usize = 4;
 
 /// Each thread's last task is cut into this many, each half of what is left, so that threads end together even if one
@@ -98,7 +98,7 @@ impl Footprint {
     /// How many of a problem's `panels` share each packed block of keys.
     pub fn panels_per_task(self, panels: usize, threads: usize) -> usize {
         let bytes = TASK_BYTES.min((SCRATCH_BYTES / threads).saturating_sub(self.fixed));
-        let balanced = if threads == 1 { panels } else { panels / (threads * TASKS_PER_THREAD) };
-        balanced.min(bytes / self.per_panel).max(1)
+        // Each thread's last task is cut into parts, which balances them better than more tasks would.
+        (panels / threads).min(bytes / self.per_panel).max(1)
     }
 }

@@ -202,7 +202,7 @@ fn prompts() -> Vec<Case> {
         Case { fault: Some(is_padding), picks_rows: true, ..prompt("a padding row").paged(16) },
     ];
     for (at, dim) in [80, 128, 256].into_iter().enumerate() {
-        let case = Case::new(format!("prompt/dim {dim}"), &[29], [4, 2, dim]).queries(128).appending(128);
+        let case = Case::new(format!("prompt/dim {dim}"), &[29], [4, 2, dim]).queries(256).appending(256);
         cases.push(Case { dtype: [Bf16, F16][at % 2], ..case.paged(16) });
     }
     cases

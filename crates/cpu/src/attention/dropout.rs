@@ -1,4 +1,4 @@
-//! Dropout as a tile of factors: the gain where a probability is kept, and 0 where it is dropped.
+//! Dropout as a tile of factors: one value where a probability is kept, and 0 where it is dropped.
 
 use std::ops::Range;
 
@@ -18,7 +18,7 @@ const RUN: usize = PAIR as usize;
 pub struct Dropout {
     seed: u64,
     threshold: u32,
-    gain: f32,
+    pub gain: f32,
 }
 
 impl Dropout {
@@ -31,7 +31,7 @@ impl Dropout {
     }
 
     /// Uses all four words of each block, and is laid out so that the compiler vectorises the generator.
-    pub fn fill<S: Simd>(self, panel: &Panel, keys: &Range<usize>, factors: &mut Tile<S>) {
+    pub fn fill<S: Simd>(self, panel: &Panel, keys: &Range<usize>, kept: f32, factors: &mut Tile<S>) {
         factors.reshape(keys.len(), panel.queries.len());
         let (first_query, head, sequence) = (panel.queries.start, panel.head as u32, panel.sequence.index as u32);
         let width = factors.width();
@@ -48,7 +48,7 @@ impl Dropout {
                     let mut row = [0.0; PANEL];
                     for (run, lanes) in row.chunks_exact_mut(RUN).enumerate() {
                         for (lane, &word) in lanes.iter_mut().zip(&words[run % 2 * 2 + side][run / 2 * RUN..]) {
-                            *lane = if word >= self.threshold { self.gain } else { 0.0 };
+                            *lane = if word >= self.threshold { kept } else { 0.0 };
                         }
                     }
                     let lanes = floats_mut(&mut factors.vectors_mut()[(key - keys.start) * width..][..width]);

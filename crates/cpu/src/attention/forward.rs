@@ -145,7 +145,8 @@ impl<S: Simd> Worker<S> {
                     let probabilities = &mut tiles.scores;
                     state.softmax.step(probabilities, scoring.unit);
                     if let Some(dropout) = scoring.dropout {
-                        dropout.fill(&panel, &keys, dropout_factors);
+                        // The gain comes last, so that a row's largest probability is still exactly 1 in bf16.
+                        dropout.fill(&panel, &keys, 1.0, dropout_factors);
                         probabilities.scale_by(dropout_factors);
                     }
                     probabilities.pack_mn_major();
@@ -172,7 +173,8 @@ impl<S: Simd> PanelState<S> {
 
     fn finish(&mut self, scoring: &Scoring, panel: &Panel, outputs: &Outputs) {
         let (maxima, sums) = (self.softmax.maximum.floats(), self.softmax.sum.floats());
-        self.out.scale_rows(|row| if sums[row] == 0.0 { 0.0 } else { sums[row].recip() });
+        let gain = scoring.dropout.map_or(1.0, |dropout| dropout.gain);
+        self.out.scale_rows(|row| if sums[row] == 0.0 { 0.0 } else { gain / sums[row] });
         panel.rows(scoring.memory, &outputs.out).store(&self.out);
         outputs
             .save_rows(panel.sequence.batch, panel.head, panel.tokens(), scoring.unit, |row| (maxima[row], sums[row]));

@@ -136,7 +136,7 @@ impl<S: Simd> ScoreGradient<S> {
         scoring.score(panel, keys, k, &inputs.q_transposed, tiles);
         gradient.multiply(v.as_a().first_rows(keys.len()), &inputs.grad_transposed, Beta::Zero, &mut tiles.ahead);
         if let Some(dropout) = scoring.dropout {
-            dropout.fill(panel, keys, dropout_factors);
+            dropout.fill(panel, keys, dropout.gain, dropout_factors);
             gradient.scale_by(dropout_factors);
         }
         through_softmax(&mut tiles.scores, gradient, inputs, scoring.unit);

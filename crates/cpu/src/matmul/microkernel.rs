@@ -88,7 +88,7 @@ impl<S: Simd> Microkernel<S> {
             tiles: [rows.div_ceil(TILE), vectors].map(|tiles| tiles.min(2)),
             steps: strip.len() / BLOCK,
             overwrites,
-            streams_b: super::tuning::knob(3, 1) == 1,
+            streams_b: true,
             ahead,
         });
     }

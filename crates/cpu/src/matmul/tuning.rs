@@ -13,13 +13,6 @@ use crate::threads::Team;
 use crate::tile::tile_bytes;
 use crate::tuning::{Footprint, SCRATCH_BYTES, TASKS_PER_THREAD};
 
-// TEMPORARY
-pub fn knob(at: usize, default: usize) -> usize {
-    static KNOBS: std::sync::OnceLock<Vec<usize>> = std::sync::OnceLock::new();
-    let read = || std::env::var("KNOBS").unwrap_or_default().split(',').filter_map(|it| it.parse().ok()).collect();
-    KNOBS.get_or_init(read).get(at).copied().unwrap_or(default)
-}
-
 /// Up to this many rows, packing `b` takes longer than it saves.
 pub const FEW_ROWS: usize = 4;
 /// Terms of a slice for dot products: long streams, while their rows of `a` stay in L2.
@@ -70,11 +63,13 @@ impl Blocking {
                 block_rows: 176 * ROWS,
                 packing_costs: [6.0, ROWS_WORTH_A_READ as f32],
             },
+            // Slices of 256 to 1024 lanes and blocks of 8 to 32 vectors were within 15% on 16 cores. These leave most of L2
+            // to a sibling hyperthread. The unit is so fast that packing is worth several times more multiply-adds.
             Some(_) => Self {
                 transposed_rows: BLOCK,
-                slice_lanes: knob(0, 1024),
-                block_vectors: knob(1, 16),
-                block_rows: knob(2, 1024),
+                slice_lanes: 512,
+                block_vectors: 8,
+                block_rows: 512,
                 packing_costs: [40.0, 100.0],
             },
         }

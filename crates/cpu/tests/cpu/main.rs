@@ -104,9 +104,16 @@ fn the_table_passes_on_amx() {
 
 #[test]
 fn the_table_passes_on_the_model_of_amx() {
-    let random = (1000..if is_quick() { 1020 } else { 1200 }).map(|seed| random(seed, Tier::Tiny));
+    let random = (1000..if is_quick() { 1020 } else { 1300 }).map(|seed| random(seed, Tier::Tiny));
     let random = random.filter(|case| case.dtype == DType::Bf16).collect();
     check_on(Path::AmxModel, true, &[bf16_cases(Tier::Tiny), random].concat());
+}
+
+/// P is rounded to bf16 on these paths, and dropout's gain would make its largest element inexact.
+#[test]
+fn dropout_keeps_the_tail_of_peaked_rows() {
+    let case = Case { scale: Some(0.5), dropout: 0.1, ..Case::new("peaked", [1, 260, 2, 64]).forward_only() };
+    paths().into_iter().for_each(|path| check_on(path, true, &[case.typed(DType::Bf16)]));
 }
 
 #[test]
