@@ -148,7 +148,8 @@ impl Expected {
                 };
                 errors.note(dtype, Element { index: index(last), got, exact: Some(exact), allowed });
             }
-            if let Some(Row { exact, best: Some(best), spread, .. }) = row.filter(|row| row.spread > 0.0) {
+            // A row that a sink leaves at the edge of f32's range may underflow, however well it is rounded.
+            if let Some(Row { exact, best: Some(best), spread, .. }) = row.filter(|row| row.spread > NEARLY_ZERO) {
                 squares.rows += 1;
                 for ((got, &best), exact) in reader.row(leading).zip(best).zip(exact) {
                     squares.got += ((got - exact) / spread).powi(2);

@@ -116,6 +116,12 @@ fn dropout_keeps_the_tail_of_peaked_rows() {
     paths().into_iter().for_each(|path| check_on(path, true, &[case.typed(DType::Bf16)]));
 }
 
+/// A sink and ALiBi's penalty for distant keys leave some rows' outputs below 10⁻³⁸.
+#[test]
+fn rows_that_underflow_pass() {
+    check_on(Path::best(), true, &[random(3585, Tier::Medium)]);
+}
+
 #[test]
 fn the_table_passes_on_avx512() {
     check_on(Path::Avx512, true, &cases_for(Path::Avx512));
