@@ -141,7 +141,6 @@ impl Tiling {
             _ => tile_bytes(FEW_ROWS, columns + DOT_DEPTH),
         };
         // Each block packs its own operands into its core's L2, so the best cut is the one that repeats least of that.
-        // Few rows read `b` fastest in long runs, which the same costs favour.
         let time = |size: [usize; 2]| {
             let ([down, across], [a_cost, b_cost]) = (blocks_of(size), blocking.packing_costs);
             let [rows, columns] = [0, 1].map(|axis| size[axis].min(whole[axis]) as f32);
@@ -150,8 +149,9 @@ impl Tiling {
         };
         let mut size = size_of(fewest);
         if threads > 1 {
-            let most_across =
-                columns.div_ceil(units[1]).min(fewest[1] + (threads * TASKS_PER_THREAD).div_ceil(matrices));
+            // Scaled rows are read fastest in long runs, so they are cut no more than the threads need.
+            let most_tasks = if method == Method::ScaledRows { threads } else { threads * TASKS_PER_THREAD };
+            let most_across = columns.div_ceil(units[1]).min(most_tasks.div_ceil(matrices)).max(fewest[1]);
             let cuts = (fewest[1]..=most_across).flat_map(|across| {
                 [1, 2, TASKS_PER_THREAD].map(|waves| [fewest[0].max(waves * threads / (matrices * across)), across])
             });
