@@ -68,8 +68,8 @@ pub const SPLIT_KEYS: usize = 1024;
 /// With a few KV heads, this many splits are enough for the largest CPUs.
 pub const MAX_SPLITS: usize = 32;
 
-/// A forward pass with at most this many panels in all takes split-KV too, if its keys make as many splits. Otherwise it
-/// would leave most of a server's cores idle.
+/// A forward pass with at most this many panels in all takes split-KV too, if its keys make as many splits. Otherwise
+/// it would leave most of a server's cores idle.
 pub const SPLIT_PANELS: usize = 4;
 
 /// The KV heads that are interleaved on a block of a cache. Their rows of a slot are neighbours, and make half a page.

@@ -46,7 +46,8 @@ impl<S: Simd> Microkernel<S> {
         }
     }
 
-    /// For AMX, a panel's tiles follow each other in the order of their loads. Otherwise its rows are `ROW_STRIDE` apart.
+    /// For AMX, a panel's tiles follow each other in the order of their loads. Otherwise its rows are `ROW_STRIDE`
+    /// apart.
     pub fn pack_a<T: Stored>(&self, a: Matrix, to: &mut [S::Vector]) {
         if S::PAIRS && self.amx.is_some() {
             let steps = self.lanes(a.size()[1]) / TILE;

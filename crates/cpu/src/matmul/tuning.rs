@@ -63,8 +63,8 @@ impl Blocking {
                 block_rows: 176 * ROWS,
                 packing_costs: [6.0, ROWS_WORTH_A_READ as f32],
             },
-            // Slices of 256 to 1024 lanes and blocks of 8 to 32 vectors were within 15% on 16 cores. These leave most of L2
-            // to a sibling hyperthread. The unit is so fast that packing is worth several times more multiply-adds.
+            // On 16 cores, slices of 256 to 1024 lanes and blocks of 8 to 32 vectors differed little beyond the noise.
+            // These leave most of L2 to a sibling hyperthread. Packing costs more multiply-adds, as those are faster.
             Some(_) => Self {
                 transposed_rows: BLOCK,
                 slice_lanes: 512,

@@ -120,7 +120,11 @@ impl Instructions for Configured {
     unsafe fn store<const TMM: usize>(&mut self, to: *mut f32, stride: usize) {
         // SAFETY: `self` proves the register, and the caller the memory.
         unsafe {
-            asm!("tilestored [{} + {}*4], tmm{}", in(reg) to, in(reg) stride, const TMM, options(nostack, preserves_flags))
+            asm!(
+                "tilestored [{} + {}*4], tmm{}",
+                in(reg) to, in(reg) stride, const TMM,
+                options(nostack, preserves_flags),
+            )
         }
     }
 
