@@ -106,7 +106,8 @@ fn the_table_passes_on_amx() {
 fn the_table_passes_on_the_model_of_amx() {
     let random = (1000..if is_quick() { 1020 } else { 1300 }).map(|seed| random(seed, Tier::Tiny));
     let random = random.filter(|case| case.dtype == DType::Bf16).collect();
-    check_on(Path::AmxModel, true, &[bf16_cases(Tier::Tiny), random].concat());
+    let cases = [bf16_cases(Tier::Tiny), random].concat().into_iter().step_by(if is_quick() { 5 } else { 1 });
+    check_on(Path::AmxModel, true, &cases.collect::<Vec<_>>());
 }
 
 /// P is rounded to bf16 on these paths, and dropout's gain would make its largest element inexact.
