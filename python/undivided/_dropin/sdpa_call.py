@@ -86,7 +86,8 @@ def _shape_obstacle(q: Sequence[int], k: Sequence[int], v: Sequence[int], mask: 
         return None if (mask.seq_len_q, mask.seq_len_kv) == (q[-2], k[-2]) else "a causal bias of other lengths"
     if not 2 <= mask.dim() <= max(len(q), len(k), len(v)):
         return "a mask of fewer than 2 axes, or of more than the scores"
-    pairs = zip(reversed(mask.shape), reversed((*leading, q[-2], k[-2])), strict=False)
+    # Of one length, since torch 2.8's compiler takes `strict=False` for true.
+    pairs = zip(mask.shape, (*leading, q[-2], k[-2])[-mask.dim() :], strict=True)
     return None if all(own == full or own == 1 for own, full in pairs) else "a mask that does not broadcast"
 
 

@@ -38,7 +38,8 @@ _MASK_BLOCK = 64
 
 def attention(q: Any, k: Any, v: Any, options: Options, wants_lse: bool, deterministic: bool, out: Any = None) -> Any:
     """The output, and the log-sum-exp or None."""
-    if out is None and _TENSORS.isdisjoint(options) and _torch.eager_route(q, k, v) == "training":
+    # The route comes first, since torch 2.8's compiler cannot guard a frozenset.
+    if out is None and _torch.eager_route(q, k, v) == "training" and _TENSORS.isdisjoint(options):
         return train(q, k, v, options, wants_lse, deterministic)
     bias, sinks = options.get("bias"), options.get("sinks")
     if "alibi" in options and _torch.needs_gradient(options["alibi"]):
@@ -197,7 +198,7 @@ def _sharding(call: Arguments, is_backward: bool) -> Rule:
         outputs = [tokens, rows if call["wants_lse"] else None, f"{rows}." if call["wants_statistics"] else None]
     rule = Rule(inputs, outputs, "bh", divides=whole_groups(call["q"], call["k"], tokens))
     # Shards count their heads from 0, so each needs a seed of its own, which `draw_seed` gives as a partial sum.
-    if call["dropout"] and seed is not None and any(placement.is_partial("sum") for placement in seed.placements):
+    if call["dropout"] and seed is not None and any(x.is_partial() and x.reduce_op == "sum" for x in seed.placements):
         rule.partial = {"stored_seed": "bh"}
         rule.pinned = {"q": "sharded only by batch or by whole groups of heads, so that both passes drop the same"}
     elif call["dropout"]:
