@@ -59,7 +59,7 @@ def test_a_vision_tower_does_not_get_the_texts_offsets(device, images):
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss"])
 def test_continuous_batching_gives_the_tokens_of_generate(device, kind, kernel_calls):
-    if kind == "mistral" and transformers.__version__.startswith("5.4."):
+    if kind in ("mistral", "gpt_oss") and transformers.__version__.startswith("5.4."):
         pytest.skip("skipped: this version's own cache is wrong for a prompt in chunks that outgrows the window")
     ours, eager = pair(kind, device)
     prompts = [[5, 6, 7], list(range(3, 23)), [9]]
