@@ -30,7 +30,7 @@ struct Worker<'a, S: Simd> {
 }
 
 pub fn work<S: Simd, T: Stored>(simd: S, tiling: &Tiling, tasks: Tasks, epilogue: &mut Epilogue<S>) -> Result<()> {
-    let (kernel, blocking) = (Microkernel::new(simd), tiling.blocking);
+    let (kernel, blocking) = (Microkernel { simd }, tiling.blocking);
     let tile = |rows, columns| Tile::new(simd, rows, columns).map(|tile| tile.with_shape(rows, columns));
     let rows = tiling.size[0].next_multiple_of(kernel.panel_rows());
     let columns = tiling.size[1].next_multiple_of(kernel.strip_vectors() * S::LANES);

@@ -4,7 +4,7 @@
 
 use crate::memory::Matrix;
 use crate::pack::pack;
-use crate::simd::amx::{Amx, BLOCK, Block, Grid, TILE};
+use crate::simd::amx::{BLOCK, Block, Grid, TILE};
 use crate::simd::convert::Stored;
 use crate::simd::microkernel::{Panel, ROW_STRIDE, ROWS};
 use crate::simd::{Simd, floats, floats_mut, vectorized};
@@ -13,34 +13,25 @@ use crate::source::terms;
 #[derive(Clone, Copy)]
 pub struct Microkernel<S> {
     pub simd: S,
-    amx: Option<Amx>,
 }
 
 impl<S: Simd> Microkernel<S> {
-    pub fn new(simd: S) -> Self {
-        Self { simd, amx: simd.amx() }
-    }
-
-    fn amx(&self) -> Option<Amx> {
-        self.amx.filter(|_| S::PAIRS)
-    }
-
     pub fn panel_rows(&self) -> usize {
-        if self.amx().is_some() { BLOCK } else { ROWS }
+        if self.simd.amx().is_some() { BLOCK } else { ROWS }
     }
 
     pub fn strip_vectors(&self) -> usize {
-        if self.amx().is_some() { BLOCK / TILE } else { S::TILE_WIDTH }
+        if self.simd.amx().is_some() { BLOCK / TILE } else { S::TILE_WIDTH }
     }
 
     /// The packed lanes of K for `depth` terms.
     pub fn lanes(&self, depth: usize) -> usize {
-        depth.div_ceil(terms::<S>()).next_multiple_of(if self.amx().is_some() { TILE } else { 1 })
+        depth.div_ceil(terms::<S>()).next_multiple_of(if self.simd.amx().is_some() { TILE } else { 1 })
     }
 
     /// The vectors that `rows` of `a` take when they are packed.
     pub fn packed_rows(&self, rows: usize, lanes: usize) -> usize {
-        match self.amx() {
+        match self.simd.amx() {
             Some(_) => rows.next_multiple_of(BLOCK) * lanes / TILE,
             None => rows.next_multiple_of(2) * ROW_STRIDE / S::LANES,
         }
@@ -49,7 +40,7 @@ impl<S: Simd> Microkernel<S> {
     /// For AMX, a panel's tiles follow each other in the order of their loads. Otherwise its rows are `ROW_STRIDE`
     /// apart.
     pub fn pack_a<T: Stored>(&self, a: Matrix, to: &mut [S::Vector]) {
-        if S::PAIRS && self.amx.is_some() {
+        if S::PAIRS && self.simd.amx().is_some() {
             let steps = self.lanes(a.size()[1]) / TILE;
             pack::<S, T, true>(self.simd, a, to, |row, step| (row / BLOCK * steps + step) * BLOCK + row % BLOCK);
         } else {
@@ -78,7 +69,7 @@ impl<S: Simd> Microkernel<S> {
     /// the same with the rest of the panel's rows and the strip's columns.
     pub fn multiply(&self, [panel, strip]: [&[S::Vector]; 2], out: Accumulators<S>, ahead: &[usize]) {
         let Accumulators { sums, width, rows, vectors, overwrites } = out;
-        let Some(amx) = self.amx() else {
+        let Some(amx) = self.simd.amx() else {
             let panel = Panel { simd: self.simd, left: floats(panel), right: strip, ahead };
             return panel.multiply(vectors, sums, width, overwrites);
         };

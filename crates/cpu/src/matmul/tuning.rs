@@ -114,7 +114,7 @@ fn split_k(matrices: usize, [rows, columns]: [usize; 2], depth: usize) -> (usize
 impl Tiling {
     pub fn new<S: Simd>(simd: S, operands: &Operands, gemm: &Gemm, team: &Team) -> Self {
         let (whole @ [rows, columns], blocking, kernel) =
-            (operands.out.size(), Blocking::new(simd), Microkernel::new(simd));
+            (operands.out.size(), Blocking::new(simd), Microkernel { simd });
         let (splits, depth) = split_k(gemm.sizes.matrices(), whole, gemm.sizes.depth);
         let matrices = gemm.sizes.matrices() * splits;
         let method = match rows {
