@@ -15,7 +15,7 @@ LAYERS = [
     {"_numpy", "_torch"},
     {"ops"},
     {"_libraries"},
-    {"_attention", "_cached", "_mask", "_matmul", "_rowwise"},
+    {"_attention", "_cached", "_mask", "_matmul", "_norm", "_rowwise"},
     {"_dropin"},
     {"distributed", "flash_attn", "transformers"},
     {"_kernel", "_peers", "lab"},

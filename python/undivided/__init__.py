@@ -13,6 +13,7 @@ from ._cached import Rotary, attention_cached, merge
 from ._mask import PreparedMask, prepare_mask
 from ._matmul import linear, matmul
 from ._native import __version__
+from ._norm import apply_rotary, layer_norm, rms_norm
 from ._rowwise import add, log_softmax, softmax
 
 if TYPE_CHECKING:
@@ -28,16 +29,19 @@ __all__ = [
     "Rotary",
     "__version__",
     "add",
+    "apply_rotary",
     "attention",
     "attention_backward",
     "attention_cached",
     "attention_varlen",
     "attention_varlen_backward",
+    "layer_norm",
     "linear",
     "log_softmax",
     "matmul",
     "merge",
     "prepare_mask",
+    "rms_norm",
     "softmax",
 ]
 

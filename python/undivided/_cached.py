@@ -33,6 +33,14 @@ class Rotary(Generic[Array]):
     interleaved: bool = False
 
 
+def rotary_options(rotary: Rotary[Any]) -> tuple[Any, Any, bool]:
+    if not isinstance(rotary, Rotary):
+        raise TypeError(f"expected rotary to be undivided.Rotary(cos, sin), got {type(rotary).__name__}")
+    if rotary.cos is None:
+        raise TypeError("expected rotary's cos to be a tensor of shape (positions, pairs), got None")
+    return rotary.cos, rotary.sin, bool(rotary.interleaved)
+
+
 class _Keywords(SharedKeywords, total=False):
     pages: Any
     rows: Any
@@ -123,12 +131,8 @@ def attention_cached(
         options["batch_invariant"] = bool(batch_invariant)
     cos = sin = None
     if rotary is not None:
-        if not isinstance(rotary, Rotary):
-            raise TypeError(f"expected rotary to be undivided.Rotary(cos, sin), got {type(rotary).__name__}")
-        cos, sin = rotary.cos, rotary.sin
-        if cos is None:
-            raise TypeError("expected rotary's cos to be a tensor of shape (positions, pairs), got None")
-        options["cos"], options["sin"], options["interleaved"] = cos, sin, bool(rotary.interleaved)
+        cos, sin, options["interleaved"] = rotary_options(rotary)
+        options["cos"], options["sin"] = cos, sin
     wants_lse = bool(return_lse)
     if library.is_direct(q, k_cache, v_cache, new_k, new_v, cos, sin, alibi, sinks, out):
         out, lse = _native.attention_cached(library.FRAMEWORK, q, k_cache, v_cache, lengths, options, wants_lse, out)

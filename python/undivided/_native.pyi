@@ -57,6 +57,27 @@ class Backward(TypedDict):
     wants_dsinks: bool
     deterministic: bool
 
+class NormOptions(TypedDict, total=False):
+    """The fields of `norm::Call` in Rust."""
+
+    residual: Any
+    weight: Any
+    bias: Any
+    cos: Any
+    sin: Any
+    positions: Any
+    kind: str | None
+    eps: float
+    plus_one: bool
+    # Of the output.
+    dtype: object
+    # With it the tables are a `Rotary`'s. Without it they broadcast to the rows.
+    layout: str
+    head_dim: int | None
+    interleaved: bool
+    per_column: bool
+    transposed: bool
+
 class Factories(TypedDict):
     """Functions of `(shape, strides, dtype)` that make a dense tensor, or None where the library has none."""
 
@@ -143,6 +164,10 @@ def merge_backward(
     grad_lse: object,
 ) -> list[Any]: ...
 def prepare_mask(framework: Framework, mask: object) -> Any: ...
+def norm(framework: Framework, x: Any, options: NormOptions, out: Any = None) -> tuple[Any, Any]: ...
+def norm_backward(
+    framework: Framework, grad: Any, grad_sum: Any, x: Any, options: NormOptions, wanted: Sequence[bool]
+) -> tuple[Any, Any, Any]: ...
 def softmax(framework: Framework, x: object, dim: int, log: bool, algorithm: str | None, out: object = None) -> Any: ...
 def softmax_backward(
     framework: Framework, grad: object, out: object, dim: int, log: bool, algorithm: str | None

@@ -38,6 +38,18 @@ def matmul_shape(a: Sequence[int], b: Sequence[int], a_name: str = "a", b_name: 
     return [*batch, *a[-2:-1], *b[1:][-1:]]
 
 
+def check_norm_shapes(x: Any, residual: Any, weight: Any, bias: Any) -> None:
+    shape = list(x.shape)
+    if not shape:
+        raise ValueError("expected x to have at least one axis, got none")
+    if residual is not None and list(residual.shape) != shape:
+        raise ValueError(f"expected residual of shape {shape}, got {list(residual.shape)}")
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and (list(tensor.shape[-1:]) != shape[-1:] or broadcast(shape, tensor.shape) != shape):
+            wanted = f"of shape {shape[-1:]}, or with more axes that broadcast to x's {shape}"
+            raise ValueError(f"expected {name} {wanted}, got {list(tensor.shape)}")
+
+
 def check_out(out: Any, result: Any) -> None:
     if out.dtype != result.dtype:
         raise TypeError(f"expected out to be {result.dtype}, got {out.dtype}")

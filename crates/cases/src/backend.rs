@@ -26,6 +26,10 @@ pub trait Backend {
         only_attention()
     }
 
+    fn norm(&mut self, _pass: &undivided_core::norm::Pass) -> Result<()> {
+        only_attention()
+    }
+
     fn cached(&mut self, _pass: &Cached) -> Result<()> {
         only_attention()
     }

@@ -13,6 +13,7 @@ mod case;
 mod check;
 pub mod expr;
 pub mod matmul;
+pub mod norm;
 mod report;
 pub mod rowwise;
 mod storage;

@@ -8,6 +8,7 @@ mod check;
 mod element;
 mod error;
 pub mod matmul;
+pub mod norm;
 mod overlap;
 pub mod rowwise;
 mod view;

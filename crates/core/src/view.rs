@@ -120,6 +120,12 @@ impl View {
         self.address.wrapping_add_signed((offset * self.dtype.bytes() as isize) as i64)
     }
 
+    /// For a view of four axes, the first three indices of the row with this number.
+    pub fn row_index(&self, row: usize) -> [usize; 3] {
+        let [_, second, third, _] = self.shape;
+        [row / (second * third), row / third % second, row % third]
+    }
+
     /// A view of the listed axes, in that order. `None` is a new axis of one element.
     pub fn rearranged<const RANK: usize>(&self, axes: [Option<usize>; RANK]) -> Self {
         let mut view = Self { rank: RANK, shape: [1; MAX_RANK], strides: [0; MAX_RANK], ..*self };

@@ -6,6 +6,7 @@ mod attention;
 mod limit;
 mod matmul;
 mod memory;
+mod norm;
 mod pack;
 mod path;
 mod rowwise;
@@ -153,5 +154,15 @@ impl<'a> Runner<'a> {
         // SAFETY: this function's own contract.
         let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
         dispatch!(self, |simd| rowwise::run(simd, memory, &team, pass))
+    }
+
+    /// Runs a norm or RoPE, or a norm's backward pass.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`].
+    pub unsafe fn norm(&self, pass: &undivided_core::norm::Pass) -> Result<()> {
+        // SAFETY: this function's own contract.
+        let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
+        dispatch!(self, |simd| norm::run(simd, memory, &team, pass))
     }
 }

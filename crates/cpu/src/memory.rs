@@ -105,6 +105,15 @@ impl Memory {
         Ok(values)
     }
 
+    /// One int32 or int64.
+    pub fn integer(self, view: &View, index: &[usize]) -> i64 {
+        if view.dtype == DType::I64 {
+            return self.word(view, index).cast_signed();
+        }
+        // SAFETY: `pointer` checks the place and the type's size, and nobody writes the element now.
+        unsafe { *self.element(view, index).pointer::<i32>(0, 0) }.into()
+    }
+
     /// The bits of one int64.
     pub fn word(self, view: &View, index: &[usize]) -> u64 {
         // SAFETY: `pointer` checks the place and the type's size, and nobody writes the element now.

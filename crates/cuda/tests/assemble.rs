@@ -6,6 +6,7 @@
 
 mod caches;
 mod gemm;
+mod norm;
 mod problems;
 mod rowwise;
 mod tiles;

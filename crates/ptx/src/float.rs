@@ -89,6 +89,11 @@ impl F32 {
         self.unary("rcp.approx.ftz.f32", f32::recip)
     }
 
+    /// Within 2 ulp, of subnormal numbers too.
+    pub fn rsqrt(self) -> Self {
+        self.unary("rsqrt.approx.f32", |value| value.sqrt().recip())
+    }
+
     /// Within 2⁻¹¹, relatively.
     pub fn tanh(self) -> Self {
         self.unary("tanh.approx.f32", f32::tanh)

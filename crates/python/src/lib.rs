@@ -13,6 +13,7 @@ mod framework;
 mod judge;
 mod lab;
 mod layers;
+mod norm;
 mod operands;
 mod options;
 mod scratch;
@@ -37,6 +38,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(cached::attention_cached, module)?)?;
     module.add_function(wrap_pyfunction!(cached::merge, module)?)?;
     module.add_function(wrap_pyfunction!(cached::merge_backward, module)?)?;
+    module.add_function(wrap_pyfunction!(norm::norm, module)?)?;
+    module.add_function(wrap_pyfunction!(norm::norm_backward, module)?)?;
     module.add_function(wrap_pyfunction!(layers::softmax, module)?)?;
     module.add_function(wrap_pyfunction!(layers::softmax_backward, module)?)?;
     module.add_function(wrap_pyfunction!(layers::activate, module)?)?;

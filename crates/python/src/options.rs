@@ -123,7 +123,7 @@ fn seed(value: &Bound<PyAny>) -> PyResult<Seed> {
     value.extract().or_else(|_| integer("seed", value).map(i64::cast_unsigned)).map(Seed::Value)
 }
 
-fn both(names: &str, first: Option<View>, second: Option<View>) -> PyResult<Option<(View, View)>> {
+pub fn both(names: &str, first: Option<View>, second: Option<View>) -> PyResult<Option<(View, View)>> {
     if first.is_some() != second.is_some() {
         return Err(PyTypeError::new_err(format!("expected both {names}, got None for one")));
     }
@@ -152,7 +152,7 @@ fn is_tensor(value: &Bound<PyAny>) -> bool {
     !is_plain && value.hasattr(intern!(value.py(), "requires_grad")).unwrap_or(true)
 }
 
-fn number(name: &str, value: &Bound<PyAny>) -> PyResult<f64> {
+pub fn number(name: &str, value: &Bound<PyAny>) -> PyResult<f64> {
     let read = if is_tensor(value) { None } else { value.extract().ok() };
     read.ok_or_else(|| PyTypeError::new_err(expected(name, "a float", value)))
 }

@@ -29,7 +29,7 @@ const ELEMENT_COST: u64 = 128;
 type Bounded = (f64, f64);
 
 /// The error of an f32 sum of `count` terms, over the sum of their magnitudes.
-fn sum_error(count: usize) -> f64 {
+pub(crate) fn sum_error(count: usize) -> f64 {
     EPSILON * (16.0 + (count as f64).sqrt() / 16.0)
 }
 
@@ -88,7 +88,7 @@ fn expected(operation: Operation, first: &[f64], second: &[f64]) -> Vec<Bounded>
 }
 
 /// The most that rounding a value of this size to `dtype` moves it, by way of f32.
-fn rounding_error(dtype: DType, size: f64) -> f64 {
+pub(crate) fn rounding_error(dtype: DType, size: f64) -> f64 {
     let epsilon = dtype.epsilon() + if dtype == DType::F32 { 0.0 } else { 2.0 * EPSILON };
     (epsilon * size).max(dtype.smallest()) / 2.0
 }

@@ -10,9 +10,9 @@ use crate::{Attention, Result, Tensor, TensorView, TensorViewMut};
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Rotary<'a> {
-    cos: TensorView<'a>,
-    sin: TensorView<'a>,
-    interleaved: bool,
+    pub(crate) cos: TensorView<'a>,
+    pub(crate) sin: TensorView<'a>,
+    pub(crate) interleaved: bool,
 }
 
 impl<'a> Rotary<'a> {

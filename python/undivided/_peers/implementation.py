@@ -20,8 +20,8 @@ Call = Callable[[], tuple[Tensor, ...]]
 
 
 class Kernel(NamedTuple):
-    #: From the inputs to the output.
-    call: Callable[..., Tensor]
+    #: From the inputs to the output, or to a tuple of several.
+    call: Callable[..., Any]
     #: Entered once for each run of calls.
     context: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
     #: The names of the inputs that `call` takes. A backward pass finds their gradients from the input "grad".
@@ -34,7 +34,7 @@ class Kernel(NamedTuple):
     def bound(self, inputs: Sequence[Tensor], grad: Tensor | None) -> Call:
         """Returns the call to time. With `grad` that is the backward pass, and its forward pass runs here."""
         if grad is None:
-            return lambda: (self.call(*inputs),)
+            return lambda: results if isinstance(results := self.call(*inputs), tuple) else (results,)
         if self.backward:
             return self.backward(grad, *inputs)
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]

@@ -7,6 +7,7 @@ from ._attention import attention, attention_backward, prepare_mask
 from ._cached import attention_cached
 from ._matmul import linear, matmul
 from ._merge import merge
+from ._norm import norm
 from ._rowwise import add, softmax
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "linear",
     "matmul",
     "merge",
+    "norm",
     "prepare_mask",
     "softmax",
 ]

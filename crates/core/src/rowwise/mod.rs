@@ -205,8 +205,7 @@ impl Pass {
 
     /// The indices of a row on the first three axes.
     pub fn row_index(&self, row: usize) -> [usize; 3] {
-        let shape = self.out.shape();
-        [row / (shape[1] * shape[2]), row / shape[2] % shape[1], row % shape[2]]
+        self.out.row_index(row)
     }
 
     /// Whether an element's neighbours in memory are in the next rows, as in a softmax over the first of two axes.

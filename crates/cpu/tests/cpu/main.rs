@@ -2,6 +2,7 @@
 
 mod cached;
 mod matmul;
+mod norm;
 mod rowwise;
 mod threads;
 
@@ -38,6 +39,11 @@ impl Backend for Cpu<'_> {
     fn backward(&mut self, pass: &Backward) -> Result<()> {
         // SAFETY: as for `forward`.
         unsafe { self.runner.backward(pass) }
+    }
+
+    fn norm(&mut self, pass: &undivided_core::norm::Pass) -> Result<()> {
+        // SAFETY: as for `forward`.
+        unsafe { self.runner.norm(pass) }
     }
 
     fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {

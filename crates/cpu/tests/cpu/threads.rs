@@ -54,6 +54,10 @@ impl Backend for EveryCount {
         self.compare(|cpu| cpu.backward(pass))
     }
 
+    fn norm(&mut self, pass: &undivided_core::norm::Pass) -> Result<()> {
+        self.compare(|cpu| cpu.norm(pass))
+    }
+
     fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
         self.compare(|cpu| cpu.rowwise(pass))
     }

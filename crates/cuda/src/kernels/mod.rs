@@ -6,6 +6,7 @@ pub(crate) mod hopper;
 pub(crate) mod lengths;
 pub(crate) mod matmul;
 pub(crate) mod mma;
+pub(crate) mod norm;
 pub(crate) mod parts;
 pub(crate) mod rowwise;
 
@@ -28,6 +29,8 @@ pub enum Variant {
     SplitKReduce(helpers::split_k_reduce::Config, Target),
     Realign(helpers::realign::Config, Target),
     Rowwise(rowwise::Config, Target),
+    Norm(norm::Config, Target),
+    NormReduce(norm::reduce::Config, Target),
     Append(cached::append::Config, Target),
     Decode(cached::decode::Config, Target),
     Combine(cached::combine::Config, Target),
@@ -52,6 +55,8 @@ impl Variant {
             Self::SplitKReduce(config, target) => config.build(*target),
             Self::Realign(config, target) => config.build(*target),
             Self::Rowwise(config, target) => config.build(*target),
+            Self::Norm(config, target) => config.build(*target),
+            Self::NormReduce(config, target) => config.build(*target),
             Self::Append(config, target) => config.build(*target),
             Self::Decode(config, target) => config.build(*target),
             Self::Combine(config, target) => config.build(*target),
@@ -72,7 +77,7 @@ impl Variant {
             Self::Matmul(_) => Target::Hopper,
             Self::MmaMatmul(_) => Target::Ampere,
             Self::SplitKReduce(_, target) | Self::Realign(_, target) => target,
-            Self::Rowwise(_, target) => target,
+            Self::Rowwise(_, target) | Self::Norm(_, target) | Self::NormReduce(_, target) => target,
             Self::Preprocess(_, target)
             | Self::DqConvert(_, target)
             | Self::StridedSum(_, target)

@@ -4,11 +4,13 @@ pub mod attention;
 pub mod basics;
 mod decode;
 pub mod matmul;
+mod norm;
 mod rowwise;
 
 use crate::operation::{Kind, Suite};
 
-pub const KINDS: &[Kind] = &[attention::KIND, decode::KIND, matmul::KIND, rowwise::SOFTMAX, rowwise::ADD];
+pub const KINDS: &[Kind] =
+    &[attention::KIND, decode::KIND, matmul::KIND, rowwise::SOFTMAX, rowwise::ADD, norm::NORM, norm::ROTARY];
 
 pub fn suites() -> impl Iterator<Item = &'static Suite> {
     KINDS.iter().flat_map(|kind| kind.suites).chain([&basics::SUITE])

@@ -115,6 +115,10 @@ impl<M: Machine> Backend for Planned<M> {
         self.run(&candidates.get(candidate).ok_or_else(|| Error::new(ErrorKind::Value, NO_SUCH_CANDIDATE))?.1)
     }
 
+    fn norm(&mut self, pass: &undivided_core::norm::Pass) -> Result<()> {
+        self.run(&plan::norm(pass, &self.chip)?)
+    }
+
     fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
         self.run(&plan::rowwise(pass, &self.chip)?)
     }

@@ -6,6 +6,7 @@ mod clusters;
 mod faults;
 mod gpu;
 mod matmul;
+mod norm;
 mod reports;
 mod rowwise;
 mod samples;

@@ -11,6 +11,7 @@
 
 mod attention;
 mod layers;
+mod norm;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -22,6 +23,7 @@ use undivided_cuda::runtime::{self, StreamScratch};
 
 pub use self::attention::*;
 pub use self::layers::*;
+pub use self::norm::*;
 use crate::device::{cpu_path, ensure_forced_path};
 use crate::internal::panic_text;
 use crate::{Error, ErrorKind, Result, Stream, Tensor};

@@ -2,7 +2,7 @@
 
 use std::convert::identity;
 
-use undivided_cases::{Backend, Checked, Tier, cached, matmul, rowwise, run, table};
+use undivided_cases::{Backend, Checked, Tier, cached, matmul, norm, rowwise, run, table};
 use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{Result, View};
 use undivided_cuda::kernels::Fault;
@@ -62,6 +62,10 @@ impl Backend for Card {
 
     fn matmul(&mut self, product: &undivided_core::matmul::Gemm) -> Result<()> {
         self.run(|chip, flags| plan::matmul(product, chip, flags))
+    }
+
+    fn norm(&mut self, pass: &undivided_core::norm::Pass) -> Result<()> {
+        self.run(|chip, _| plan::norm(pass, chip))
     }
 
     fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
@@ -130,6 +134,18 @@ fn with_softmax_and_add() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn with_norms() {
+    passes(norm::table(Tier::Large), ", norms and RoPE", false, identity);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn mma_norms() {
+    passes(norm::table(Tier::Tiny), ", norms and RoPE", false, mma);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn mma_softmax_and_add() {
     passes(rowwise::table(Tier::Large), ", softmax and add", false, mma);
 }
@@ -189,5 +205,6 @@ fn tiny() {
         passes(cached::merge::table(), ", tiny, merging", false, path);
         passes(matmul::table(Tier::Tiny), ", tiny GEMMs", true, path);
         passes(rowwise::table(Tier::Tiny), ", tiny softmax and add", false, path);
+        passes(norm::table(Tier::Tiny), ", tiny norms and RoPE", false, path);
     }
 }

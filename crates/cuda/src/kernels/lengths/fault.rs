@@ -15,6 +15,7 @@ pub enum Kind {
     RangeStart,
     QueryOffset,
     KeyOffset,
+    TokenPosition,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +38,7 @@ impl Fault {
 
     pub fn from_record([kind, index, value, limit]: [i32; Self::WORDS]) -> Option<Self> {
         use Kind::*;
-        let kinds = [Length, Start, Row, Page, Position, RangeEnd, RangeStart, QueryOffset, KeyOffset];
+        let kinds = [Length, Start, Row, Page, Position, RangeEnd, RangeStart, QueryOffset, KeyOffset, TokenPosition];
         kinds.into_iter().find(|&known| known as i32 == kind).map(|kind| Self { kind, index, value, limit })
     }
 }
@@ -55,6 +56,7 @@ impl fmt::Display for Fault {
             Kind::RangeStart => (format!("the start of key_range[{index}]"), "its end"),
             Kind::QueryOffset => (format!("cu_seqlens_q[{index}]"), "never falling"),
             Kind::KeyOffset => (format!("cu_seqlens_k[{index}]"), "never falling"),
+            Kind::TokenPosition => ("an entry of positions".into(), "the positions of rotary"),
         };
         write!(formatter, "{place} was {value}; expected 0 to {limit} ({range})")
     }

@@ -186,7 +186,7 @@ impl Config {
 }
 
 /// A pairwise reduction: short dependency chains, and small rounding errors.
-fn pairwise(mut values: Vec<F32>, combine: impl Fn(F32, F32) -> F32) -> F32 {
+pub fn pairwise(mut values: Vec<F32>, combine: impl Fn(F32, F32) -> F32) -> F32 {
     while values.len() > 1 {
         values = values.chunks(2).map(|pair| pair.iter().copied().reduce(&combine).unwrap_or(pair[0])).collect();
     }

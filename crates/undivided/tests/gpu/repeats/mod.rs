@@ -53,6 +53,10 @@ fn kind(kernel: &Variant, plan: &Plan) -> String {
         }
         Variant::MmaMatmul(_) => format!("{}", plan.launches.len()),
         Variant::Rowwise(it, _) => format!("{:?}", (it.stage, it.cluster > 1, it.loops, it.threads > 32)),
+        Variant::Norm(it, _) => {
+            let passes = (it.backward.is_some(), it.gradients() > 0, it.rotation.is_some());
+            format!("{:?}", (it.kind, passes, it.loops, it.threads > 32, it.rows > 1))
+        }
         Variant::Decode(it, _) => {
             format!("{:?}", (it.warps() > 1, it.mla, it.batch_invariant, it.features.batching))
         }

@@ -7,7 +7,7 @@ use undivided_core::attention::{
 };
 use undivided_core::matmul::Gemm;
 use undivided_core::rowwise::{Pass, Softmax};
-use undivided_core::{DType, Result, View, attention, matmul};
+use undivided_core::{DType, Result, View, attention, matmul, norm};
 use undivided_cuda::plan::{self, Chip, Plan};
 
 use super::tensors::Tensors;
@@ -140,6 +140,29 @@ fn softmax(shape: [usize; 2]) -> Problem {
     })
 }
 
+/// Rows of whole heads are rotated. `backward` says whether the parameters' gradients are wanted.
+fn normalize(shape @ [rows, columns]: [usize; 2], kind: Option<norm::Kind>, backward: Option<bool>) -> Problem {
+    problem(format!("norm {shape:?}, {kind:?}, {backward:?}"), move |tensors, chip, _| {
+        let (x, other) = (tensors.random(BF16, &shape)?, tensors.random(BF16, &shape)?);
+        let (weight, table) = (tensors.random(BF16, &[columns])?, tensors.random(DType::F32, &[rows, 64])?);
+        let pairing = norm::Pairing { head_dim: 128, interleaved: false, per_column: false, transposed: false };
+        let rotation = norm::Rotation { cos: table, sin: table, positions: None, pairing };
+        let (rotation, weight) = ((columns % 128 == 0).then_some(rotation), kind.and(Some(weight)));
+        let call = norm::Call { weight, bias: weight, rotation, ..norm::Call::new(x, kind, 1e-5) };
+        let (out, residual) = (tensors.result(x)?, kind.and(Some(other)));
+        let mut result = |like: Option<View>| like.map(|like| tensors.result(like)).transpose();
+        let pass = match backward.map(|wanted| weight.filter(|_| wanted)) {
+            None => norm::Pass::forward(&norm::Call { residual, ..call }, &out, result(residual)?.as_ref())?,
+            Some(like) => {
+                let backward =
+                    norm::Backward { grad: other, grad_sum: Some(x), dweight: result(like)?, dbias: result(like)? };
+                norm::Pass::backward(&call, &backward, &out)?
+            }
+        };
+        Ok(vec![plan::norm(&pass, chip)?])
+    })
+}
+
 fn merge(is_backward: bool) -> Problem {
     problem(format!("merge, backward {is_backward}"), move |tensors, chip, _| {
         let mut part = || {
@@ -200,6 +223,12 @@ pub fn all() -> Vec<Problem> {
         .flat_map(|depth| sides.map(|rows| sides.map(|columns| [rows, depth, columns + 8])));
     all.extend(shapes.flatten().chain([[120, 16392, 248]]).map(gemm));
     all.extend([[3001, 100], [3001, 1001], [601, 9001], [201, 100_001], [2, 3_000_001], [3, 400_001]].map(softmax));
+    for shape in [[30_001, 128], [9001, 200], [3001, 1002], [3001, 1536], [2001, 2056], [1001, 7176], [601, 20_008]] {
+        for kind in norm::Kind::ALL {
+            all.extend([None, Some(false), Some(true)].map(|backward| normalize(shape, Some(kind), backward)));
+        }
+    }
+    all.push(normalize([30_001, 128], None, None));
     all
 }
 
