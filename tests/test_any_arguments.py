@@ -50,6 +50,9 @@ def valid_calls():
         undivided.softmax: {"x": floats(2, 3, 4), "dim": 1, "algorithm": "online"},
         undivided.log_softmax: {"x": floats(2, 3, 4), "dim": -1},
         undivided.add: {"x": floats(2, 3, 4), "y": floats(3, 1)},
+        undivided.rms_norm: {"x": floats(2, 3, 4), "weight": floats(4), "eps": 0.1, "residual": floats(2, 3, 4)},
+        undivided.layer_norm: {"x": floats(2, 3, 4), "weight": floats(2, 1, 4), "bias": floats(4)},
+        undivided.apply_rotary: {"x": qkv["q"], "rotary": cached["rotary"], "positions": integers(3, 1, 4, 1, 5)},
     }
 
 

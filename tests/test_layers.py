@@ -17,7 +17,7 @@ LAYERS = [
     {"_libraries"},
     {"_attention", "_cached", "_mask", "_matmul", "_norm", "_rowwise"},
     {"_dropin"},
-    {"distributed", "flash_attn", "transformers"},
+    {"_backend", "distributed", "flash_attn", "transformers"},
     {"_kernel", "_peers", "lab"},
     {"__init__", "__main__"},
 ]

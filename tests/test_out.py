@@ -12,6 +12,10 @@ def integers(values, x):
     return np.array(values, np.int32) if is_array else torch.tensor(values, dtype=torch.int32, device=x.device)
 
 
+def untracked(x):
+    return x.detach() if isinstance(x, torch.Tensor) else x
+
+
 # Each takes two tensors of shape (2, 8, 8, 8), and gives one with as many elements.
 CALLS = {
     "attention": lambda x, y, **out: undivided.attention(x, y, y, causal=True, **out),
@@ -28,6 +32,11 @@ CALLS = {
     "matmul of many axes": lambda x, y, **out: undivided.matmul(x[None], y, **out),
     "linear of many axes": lambda x, y, **out: undivided.linear(x[None], y[0, 0], **out),
     "softmax of many axes": lambda x, y, **out: undivided.softmax(y[None], 2, **out),
+    "rms_norm": lambda x, y, **out: undivided.rms_norm(y, x[0, 0, 0], **out),
+    "layer_norm of many axes": lambda x, y, **out: undivided.layer_norm(y[None], x[:, :1], x[0, 0], **out),
+    "apply_rotary": lambda x, y, **out: undivided.apply_rotary(
+        y, undivided.Rotary(*[untracked(x)[0, 0, :, :3]] * 2), **out
+    ),
     "add of many axes": lambda x, y, **out: undivided.add(x[None, None], y[0], **out),
 }
 PLACES = {

@@ -129,6 +129,20 @@ def check_gemms_and_rows(mesh):
     for axis in range(3):
         check(undivided.softmax, [x], [Shard(axis)], None if axis == 2 else Shard(axis))
         check(undivided.add, [x, x[0, :1]], [Shard(axis), WHOLE], Shard(axis))
+        placements, expected = [Shard(axis), WHOLE, WHOLE], None if axis == 2 else Shard(axis)
+        check(undivided.layer_norm, [x, x[:, :1], x[0, 0]], placements, expected)
+        check(lambda x, y: undivided.rms_norm(x, residual=y), [x, x.cos()], [Shard(axis)] * 2, expected)
+
+    def rotate(x, table, positions=None):
+        return (
+            undivided.apply_rotary(x, undivided.Rotary(table.detach(), table.detach()), positions=positions)
+            + 0 * table.sum()
+        )
+
+    for axis in range(3):
+        inputs = [torch.randn(2, 4, 2, 8), torch.randn(5, 4), torch.randint(5, (2, 4))]
+        check(rotate, inputs, [Shard(axis), WHOLE, WHOLE], Shard(axis))
+        check(rotate, inputs[:2], [Shard(axis), WHOLE], None if axis == 1 else Shard(axis))
 
 
 class Linear(torch.nn.Linear):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from . import flash_attn as flash_attn
     from . import lab as lab
     from . import transformers as transformers
+    from ._backend import explain as explain
     from ._dropin.patch import patch as patch
     from ._dropin.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
 
@@ -69,6 +70,7 @@ if not TYPE_CHECKING:
         """These need torch, so they are imported on first use."""
         if name in ("distributed", "flash_attn", "lab", "transformers"):
             return import_module(f".{name}", __name__)
-        if module := {"patch": "._dropin.patch", "scaled_dot_product_attention": "._dropin.sdpa"}.get(name):
+        modules = {"explain": "._backend", "patch": "._dropin.patch", "scaled_dot_product_attention": "._dropin.sdpa"}
+        if module := modules.get(name):
             return globals().setdefault(name, getattr(import_module(module, __name__), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

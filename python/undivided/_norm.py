@@ -75,7 +75,13 @@ def apply_rotary(
     """
     library = library_of("x", x)
     cos, sin, interleaved = rotary_options(rotary)
-    options: NormOptions = {"cos": cos, "sin": sin, "interleaved": interleaved, "positions": positions, "layout": layout}
+    options: NormOptions = {
+        "cos": cos,
+        "sin": sin,
+        "interleaved": interleaved,
+        "positions": positions,
+        "layout": layout,
+    }
     if library.is_direct(x, cos, sin, positions, out):
         rotated: Array = _native.norm(library.FRAMEWORK, x, options, out)[0]
     else:

@@ -10,6 +10,7 @@ use undivided_core::attention::{
     Offsets, Part, Problem, Saved,
 };
 use undivided_core::matmul::{self, Gemm};
+use undivided_core::norm;
 use undivided_core::rowwise::{Pass, Softmax, add_layout, softmax_layout};
 use undivided_core::{DType, Result, View, ensure};
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -138,6 +139,17 @@ impl Draw {
         let sums = Pass::sums(&x, &broadcast, |layout| result(*layout))?;
         [softmax, add].iter().chain(&sums).map(|pass| plan::rowwise(pass, &self.chip)).collect()
     }
+
+    fn norm(&mut self) -> Result<Vec<Plan>> {
+        let shape @ [batch, _, columns] = [4, 14, 14].map(|bits| self.size(bits));
+        let of_weight = [self.wildly(&[1, batch]), 1, columns];
+        let (x, weight) = (self.input(&shape)?, self.input(&of_weight)?);
+        let call = norm::Call { weight: Some(weight), ..norm::Call::new(x, Some(norm::Kind::Layer), 1e-5) };
+        let (out, dweight) = (result(call.output_layout()?)?, Some(result(weight.dense_like(columns))?));
+        let backward = norm::Backward { grad: x, grad_sum: None, dweight, dbias: None };
+        let passes = [norm::Pass::forward(&call, &out, None)?, norm::Pass::backward(&call, &backward, &out)?];
+        passes.iter().map(|pass| plan::norm(pass, &self.chip)).collect()
+    }
 }
 
 /// Results are allocated before a plan is made.
@@ -149,12 +161,13 @@ fn result(layout: View) -> Result<View> {
 type Planner = fn(&mut Draw) -> Result<Vec<Plan>>;
 
 /// Each with the most kernels that one model may come to need.
-const PLANNERS: [(&str, Planner, usize); 5] = [
+const PLANNERS: [(&str, Planner, usize); 6] = [
     ("attention", Draw::attention, 40),
     ("cached", Draw::cached, 20),
     ("merge", Draw::merge, 2),
     ("gemm", Draw::gemm, 250),
     ("rowwise", Draw::rowwise, 130),
+    ("norm", Draw::norm, 400),
 ];
 
 /// Tests are built with checks for overflow.

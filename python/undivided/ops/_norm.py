@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from .._native import NormOptions
 
 # `_native.NormOptions`, in a schema.
-_SCHEMA = (
+SCHEMA = (
     "Tensor? residual, Tensor? weight, Tensor? bias, Tensor? cos, Tensor? sin, Tensor? positions, str? kind, "
     "float? eps, bool? plus_one, ScalarType? dtype, str? layout, int? head_dim, bool? interleaved, bool? per_column, "
     "bool? transposed"
 )
-_NAMES = names_in(_SCHEMA)
-_TENSORS = _NAMES[:6]
+NAMES = names_in(SCHEMA)
+_TENSORS = NAMES[:6]
 
 
 def norm(x: Tensor, options: NormOptions, out: Tensor | None, *, autocasts: bool = False) -> Any:
@@ -43,7 +43,7 @@ def norm(x: Tensor, options: NormOptions, out: Tensor | None, *, autocasts: bool
         if given["residual"] is not None and given["residual"].dtype != x.dtype:
             x, given["residual"] = autocast(x, given["residual"], to=torch.float32)
         given["dtype"] = torch.float32 if x.is_cuda else None
-    arguments = [given.get(name) for name in _NAMES]
+    arguments = [given.get(name) for name in NAMES]
     if out is None:
         return _FORWARD(x, *arguments)
     _torch.refuse_gradients(out, x, *arguments)
@@ -52,8 +52,8 @@ def norm(x: Tensor, options: NormOptions, out: Tensor | None, *, autocasts: bool
     return _native.norm(_torch.FRAMEWORK, x, options, out)
 
 
-def _options(arguments: Any) -> Any:
-    return {name: value for name, value in zip(_NAMES, arguments, strict=True) if value is not None}
+def options_of(arguments: Any) -> Any:
+    return {name: value for name, value in zip(NAMES, arguments, strict=True) if value is not None}
 
 
 def _fake(call: Arguments) -> Any:
@@ -67,7 +67,9 @@ def _fake(call: Arguments) -> Any:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
     x, _, weight, bias, cos, sin, positions, kind, *_ = inputs
     # A rotation alone needs no input for its gradient.
-    ctx.save_for_backward(None if kind is None else x if output[1] is None else output[1], weight, bias, cos, sin, positions)
+    ctx.save_for_backward(
+        None if kind is None else x if output[1] is None else output[1], weight, bias, cos, sin, positions
+    )
     ctx.options, ctx.dtype = inputs[1 + len(_TENSORS) :], x.dtype
     ctx.set_materialize_grads(False)
 
@@ -78,19 +80,19 @@ def _differentiate(ctx: Any, grad: Tensor | None, grad_sum: Tensor | None) -> tu
     if grad is None:
         dx = grad_sum
     elif x is None:
-        options = _options(arguments)
+        options = options_of(arguments)
         dx = norm(grad, options | {"transposed": not options.get("transposed"), "dtype": ctx.dtype}, None)[0]
     elif needed[2] and needed[3] and padded(weight.shape, x.dim()) != padded(bias.shape, x.dim()):
         # One pass sums over one set of rows.
-        dx, dweight, _ = _BACKWARD(grad, grad_sum, x, *arguments, True, False)
-        dbias = _BACKWARD(grad, None, x, *arguments, False, True)[2]
+        dx, dweight, _ = BACKWARD(grad, grad_sum, x, *arguments, True, False)
+        dbias = BACKWARD(grad, None, x, *arguments, False, True)[2]
     else:
-        dx, dweight, dbias = _BACKWARD(grad, grad_sum, x, *arguments, needed[2], needed[3])
-    return dx if needed[0] else None, dx if needed[1] else None, dweight, dbias, *[None] * (len(_NAMES) - 3)
+        dx, dweight, dbias = BACKWARD(grad, grad_sum, x, *arguments, needed[2], needed[3])
+    return dx if needed[0] else None, dx if needed[1] else None, dweight, dbias, *[None] * (len(NAMES) - 3)
 
 
 def _run_backward(grad: Tensor, grad_sum: Tensor | None, x: Tensor, *arguments: Any) -> Any:
-    return _native.norm_backward(_torch.FRAMEWORK, grad, grad_sum, x, _options(arguments[:-2]), arguments[-2:])
+    return _native.norm_backward(_torch.FRAMEWORK, grad, grad_sum, x, options_of(arguments[:-2]), arguments[-2:])
 
 
 def _fake_backward(call: Arguments) -> Any:
@@ -117,16 +119,16 @@ def _backward_rule(call: Arguments) -> Rule:
 
 
 _FORWARD = Operation(
-    f"norm(Tensor x, {_SCHEMA}) -> (Tensor, Tensor)",
-    kernel=lambda x, *arguments: _native.norm(_torch.FRAMEWORK, x, _options(arguments)),
+    f"norm(Tensor x, {SCHEMA}) -> (Tensor, Tensor)",
+    kernel=lambda x, *arguments: _native.norm(_torch.FRAMEWORK, x, options_of(arguments)),
     fake=_fake,
     flops=None,
     sharding=_rule,
     save=_save,
     backward=_differentiate,
 )
-_BACKWARD = Operation(
-    f"norm_backward(Tensor grad, Tensor? grad_sum, Tensor x, {_SCHEMA}, bool wants_dweight, bool wants_dbias) "
+BACKWARD = Operation(
+    f"norm_backward(Tensor grad, Tensor? grad_sum, Tensor x, {SCHEMA}, bool wants_dweight, bool wants_dbias) "
     "-> (Tensor, Tensor, Tensor)",
     kernel=_run_backward,
     fake=_fake_backward,

@@ -1,0 +1,70 @@
+"""`torch.compile(model, backend="undivided")`: rewrites Dynamo's graph to call our kernels, and hands it to Inductor.
+
+An entry point names `compile_graph`. `graphs.REWRITES` lists the rewrites, each of which is a module here.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch.fx import GraphModule
+
+from .._native import __version__
+from . import graphs
+from .explanation import Explanation, explain
+from .policy import Policy
+from .rewriter import INSERTED
+from .sums import FuseSums
+
+__all__ = ["Explanation", "compile_graph", "explain"]
+_PLACE = "post_grad_custom_pre_pass"
+
+
+def compile_graph(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    **_: Any,
+) -> Any:
+    """`mode` and `options` are Inductor's."""
+    from torch._inductor.compile_fx import compile_fx
+
+    patches = _inductor(mode, options).config
+    graphs.rewrite(module, Policy(has_cuda_graphs=patches.get("triton.cudagraphs", config.triton.cudagraphs)))
+    # This lets AOTAutograd cache a graph with our functions, under a key that covers our backward formulas.
+    marked = patches.get("unsafe_marked_cacheable_functions", config.unsafe_marked_cacheable_functions)
+    patches["unsafe_marked_cacheable_functions"] = marked | dict.fromkeys(sorted(INSERTED), _fingerprint())
+    patches[_PLACE] = FuseSums(patches.get(_PLACE, getattr(config, _PLACE)))
+    return compile_fx(module, inputs, config_patches=patches)
+
+
+def _inductor(mode: str | None, options: dict[str, Any] | None) -> Any:
+    return torch._TorchCompileInductorWrapper(mode, options, None)  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def _reset() -> None:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        _inductor("reduce-overhead", None).reset()
+
+
+# `torch.compiler.reset()` calls it, which frees the CUDA graphs.
+compile_graph.reset = _reset  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _fingerprint() -> str:
+    """Of all that decides what a graph is traced to."""
+    digest, package = hashlib.sha256(__version__.encode()), Path(__file__).parent.parent
+    for path in sorted(
+        path for folder in (".", "ops", "_backend", "_dropin") for path in package.glob(f"{folder}/*.py")
+    ):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,71 @@
+"""What the backend does with a model."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from . import graphs
+from .policy import Policy
+from .rewriter import Decision
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Prints as a table. Each entry of the lists has `what`, `where` and `reason`."""
+
+    #: What runs on our kernels.
+    taken: list[Decision]
+    #: What the backend recognised and left to Inductor.
+    left: list[Decision]
+    #: More than one means graph breaks.
+    graphs: int
+
+    def __repr__(self) -> str:
+        lines = [f"{self.graphs} graph{'s' * (self.graphs != 1)}"]
+        for title, decisions in (("Taken", self.taken), ("Left to Inductor", self.left)):
+            places: dict[tuple[str, str | None], list[str]] = {}
+            for decision in decisions:
+                places.setdefault((decision.what, decision.reason), []).append(decision.where)
+            lines.append(f"{title}:" if places else f"{title}: nothing")
+            for (what, reason), where in places.items():
+                lines.append(
+                    f"{len(where):5} × {what} ({where[0]}{', …' * (len(where) > 1)}){f': {reason}' * bool(reason)}"
+                )
+        return "\n".join(lines)
+
+
+def explain(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Explanation:
+    """What `torch.compile(model, backend="undivided")` takes on these inputs, what it leaves, and why.
+
+    It runs the model once with torch's own kernels, and compiles none. Like `torch._dynamo.explain`, it calls
+    `torch.compiler.reset()`.
+    """
+    found: list[list[Decision]] = []
+
+    def record(module: GraphModule, _: object) -> Any:
+        found.append(graphs.rewrite(_copied(module), Policy()))
+        return module.forward
+
+    torch.compiler.reset()
+    try:
+        torch.compile(getattr(model, "_orig_mod", model), backend=record)(*inputs, **keywords)
+    finally:
+        torch.compiler.reset()
+    decisions = [decision for of_graph in found for decision in of_graph]
+    return Explanation([x for x in decisions if not x.reason], [x for x in decisions if x.reason], len(found))
+
+
+def _copied(module: GraphModule) -> GraphModule:
+    """With graphs of its own, and the same tensors."""
+    twin = GraphModule(module, copy.deepcopy(module.graph))
+    twin.meta = module.meta
+    for name, child in module.named_children():
+        if isinstance(child, GraphModule):
+            setattr(twin, name, _copied(child))
+    return twin
