@@ -37,6 +37,9 @@ def valid_calls():
     cached |= {"new_k": floats(2, 5, 2, 8), "new_v": floats(2, 5, 2, 6), "batch_invariant": True}
     cached["rotary"] = undivided.Rotary(floats(12, 3), floats(12, 3))
     linear = {"x": floats(2, 3, 4), "weight": floats(5, 4), "bias": floats(5), "activation": "gelu"}
+    gated = {"x": linear["x"], "gate_weight": floats(5, 4), "up_weight": floats(5, 4)}
+    loss = {name: linear[name] for name in ("x", "weight", "bias")} | {"reduction": "none"}
+    loss["target"] = np.array([[0, 1, 4], [2, 2, 3]])
     return {
         undivided.attention: {**dense, "return_lse": True},
         undivided.attention_backward: {**dense, "grad": out, "out": out, "lse": lse, "grad_lse": lse},
@@ -46,7 +49,9 @@ def valid_calls():
         undivided.prepare_mask: {"mask": floats(2, 1, 5, 7) > 0},
         undivided.merge: {"outs": [out, out], "lses": [lse, lse], "layout": "bshd"},
         undivided.matmul: {"a": floats(2, 3, 4), "b": floats(4, 5), "out": floats(2, 3, 5)},
-        undivided.linear: {**linear, "out": floats(2, 3, 5)},
+        undivided.linear: {**linear, "residual": floats(3, 5), "out": floats(2, 3, 5)},
+        undivided.gated_linear: {**gated, "activation": "gelu", "out": floats(2, 3, 5)},
+        undivided.linear_cross_entropy: {**loss, "ignore_index": 1, "label_smoothing": 0.1, "softcap": 5.0},
         undivided.softmax: {"x": floats(2, 3, 4), "dim": 1, "algorithm": "online"},
         undivided.log_softmax: {"x": floats(2, 3, 4), "dim": -1},
         undivided.add: {"x": floats(2, 3, 4), "y": floats(3, 1)},

@@ -11,7 +11,7 @@ from . import _hooks
 from ._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
 from ._cached import Rotary, attention_cached, merge
 from ._mask import PreparedMask, prepare_mask
-from ._matmul import linear, matmul
+from ._matmul import gated_linear, linear, linear_cross_entropy, matmul
 from ._native import __version__
 from ._rowwise import add, log_softmax, softmax
 
@@ -33,7 +33,9 @@ __all__ = [
     "attention_cached",
     "attention_varlen",
     "attention_varlen_backward",
+    "gated_linear",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
     "matmul",
     "merge",

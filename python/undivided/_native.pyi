@@ -155,6 +155,56 @@ def matmul(framework: Framework, a: object, b: object, out: object = None) -> An
 def linear(
     framework: Framework, x: object, weight: object, bias: object, activation: str | None, out: object = None
 ) -> Any: ...
+def fused_linear(
+    framework: Framework,
+    x: object,
+    weight: object,
+    activation: str | None,
+    *,
+    bias: object = None,
+    scale: object = None,
+    residual: object = None,
+    gate: object = None,
+    up: object = None,
+    second: bool = False,
+    out: object = None,
+) -> tuple[Any, Any]: ...
+def elementwise(
+    framework: Framework,
+    x: object,
+    dtype: str,
+    activation: str | None,
+    *,
+    scale: object = None,
+    gate: object = None,
+    up: object = None,
+    second: bool = False,
+) -> tuple[Any, Any]: ...
+def gated_linear(
+    framework: Framework,
+    x: object,
+    gate_weight: object,
+    up_weight: object,
+    activation: str,
+    keep: bool,
+    out: object = None,
+) -> tuple[Any, Any, Any]: ...
+def linear_cross_entropy(
+    framework: Framework,
+    x: object,
+    weight: object,
+    target: object,
+    bias: object,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    softcap: float | None,
+    *,
+    wanted: Sequence[bool] = ...,
+    sums_in_f32: bool = False,
+    grad: object = None,
+    out: object = None,
+) -> tuple[Any, list[Any]]: ...
 def lab(arguments: Sequence[str], peers: object) -> int: ...
 def lab_bench(arguments: Sequence[str], peers: object) -> int: ...
 

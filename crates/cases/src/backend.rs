@@ -42,6 +42,11 @@ pub trait Backend {
         only_attention()
     }
 
+    /// A step of `linear_cross_entropy`.
+    fn cross_entropy(&mut self, _step: &undivided_core::cross_entropy::Step) -> Result<()> {
+        only_attention()
+    }
+
     /// The bad length that a pass has recorded, on a path that does not refuse such a call.
     fn recorded_fault(&mut self) -> Result<Option<String>> {
         Ok(None)

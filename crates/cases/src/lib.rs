@@ -11,6 +11,7 @@ mod buffers;
 pub mod cached;
 mod case;
 mod check;
+pub mod cross_entropy;
 pub mod expr;
 pub mod matmul;
 mod report;

@@ -3,7 +3,7 @@
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use undivided_core::attention::dropout::philox;
-use undivided_core::matmul::{Activation, Gemm, Problem};
+use undivided_core::matmul::{Activation, Captured, Gemm, Problem};
 use undivided_core::{DType, Result, View};
 use undivided_reference::{Coverage, ExpectedMatmul};
 
@@ -12,6 +12,18 @@ use crate::{Backend, Checked, Fill, Outcome, Storage, Tier};
 
 /// From an operand (0 for a, 1 for b, 2 for the bias), a row and a column to a value, if it is not to be random.
 type Values = fn(usize, [usize; 2]) -> Option<f64>;
+
+/// The axes along which a captured tensor varies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    Scalar,
+    Rows,
+    /// For each matrix of the batch, as a diffusion model's gate is.
+    Columns,
+    Whole,
+    /// A residual that is the output itself.
+    InPlace,
+}
 
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -23,9 +35,12 @@ pub struct Case {
     pub sizes: [usize; 3],
     /// Of a, b and out: how each lies, and whether its last two axes are swapped in memory.
     pub storage: [(Storage, bool); 3],
-    /// With a bias or an activation it is a `linear`, and b has no batch.
+    /// With a bias or an activation, it is a `linear`, and b has no batch.
     pub bias: Option<DType>,
     pub activation: Option<Activation>,
+    /// The epilogue's other tensors, which lie as the output does.
+    pub captured: Vec<(Captured, DType, Extent)>,
+    pub has_second: bool,
     pub values: Values,
     /// Whether every element must be the reference's own.
     pub exact: bool,
@@ -42,6 +57,8 @@ impl Case {
             storage: [false, true, false].map(|transposed| (Storage::Dense, transposed)),
             bias: None,
             activation: None,
+            captured: Vec::new(),
+            has_second: false,
             values: |_, _| None,
             exact: false,
         }
@@ -64,10 +81,51 @@ impl Case {
         Self { bias, activation, ..self }
     }
 
-    /// Uploads a, b, the bias or the output, for an `operand` of 0 to 3.
+    pub fn capturing(mut self, which: Captured, dtype: DType, extent: Extent) -> Self {
+        self.captured.push((which, dtype, extent));
+        self
+    }
+
+    pub fn with_second(self) -> Self {
+        Self { has_second: true, ..self }
+    }
+
+    /// This product with each epilogue that a layer gives it.
+    pub fn in_every_layer(&self) -> Vec<Self> {
+        use Captured::{Gate, Residual, Scale, Up};
+        let dtype = self.dtype;
+        let layer = |name: &str, bias, activation| {
+            Self { name: format!("{}/{name}", self.name), ..self.clone() }.with_epilogue(bias, activation)
+        };
+        let [silu, gelu] = [Activation::Silu, Activation::GeluTanh].map(Some);
+        vec![
+            layer("gated_residual", Some(dtype), None).capturing(Scale, DType::F32, Extent::Columns).capturing(
+                Residual,
+                dtype,
+                Extent::Whole,
+            ),
+            layer("training", Some(dtype), gelu).with_second(),
+            layer("gate_gradient", None, silu)
+                .capturing(Gate, dtype, Extent::Whole)
+                .capturing(Up, dtype, Extent::Whole)
+                .with_second(),
+            layer("in_place", None, None).capturing(Residual, dtype, Extent::InPlace),
+            layer("gate", None, silu).capturing(Gate, dtype, Extent::Whole).with_second(),
+            layer("f32_in_place", None, None).capturing(Scale, DType::F32, Extent::Scalar).capturing(
+                Residual,
+                DType::F32,
+                Extent::InPlace,
+            ),
+            layer("gradient", None, Some(Activation::Gelu)).capturing(Up, dtype, Extent::Whole),
+            layer("row_scale", Some(dtype), None).capturing(Scale, dtype, Extent::Rows),
+            layer("f32_residual", Some(dtype), gelu).capturing(Residual, DType::F32, Extent::Whole).with_second(),
+        ]
+    }
+
+    /// Uploads a, b, the bias or an output, for an `operand` of 0 to 3, or for a later one a captured tensor.
     fn upload(&self, buffers: &mut Buffers, operand: usize, dtype: DType, shape: &[usize]) -> Result<View> {
         let (storage, transposed) =
-            [self.storage[0], self.storage[1], (self.storage[1].0, false), self.storage[2]][operand];
+            [self.storage[0], self.storage[1], (self.storage[1].0, false), self.storage[2]][operand.min(3)];
         let mut stored = shape.to_vec();
         stored[shape.len().saturating_sub(2)..].rotate_left(usize::from(transposed));
         // Sums of about 1 show an activation's bend.
@@ -77,10 +135,10 @@ impl Case {
             index[2..].rotate_left(usize::from(transposed));
             let random =
                 || scale * f64::from(philox(operand as u64, index.map(|at| at as u32))[0] as i32) / 2f64.powi(31);
-            values(operand, [index[2], index[3]]).unwrap_or_else(random)
+            (operand < 3).then(|| values(operand, [index[2], index[3]])).flatten().unwrap_or_else(random)
         });
-        let name = ["a", "b", "bias", "out"][operand];
-        let view = buffers.tensor(name, dtype, &stored, storage, (operand < 3).then_some(&fill))?;
+        let name = ["a", "b", "bias", "out", "a captured tensor"][operand.min(4)];
+        let view = buffers.tensor(name, dtype, &stored, storage, (operand != 3).then_some(&fill))?;
         if transposed { swapped(&view) } else { Ok(view) }
     }
 
@@ -89,19 +147,46 @@ impl Case {
         let a = self.upload(buffers, 0, self.dtype, &[&self.batches[0][..], &[rows, depth]].concat())?;
         let b = self.upload(buffers, 1, self.dtype, &[&self.batches[1][..], &[depth, columns]].concat())?;
         let bias = self.bias.map(|dtype| self.upload(buffers, 2, dtype, &[columns])).transpose()?;
-        let problem = match (bias, self.activation) {
+        let mut problem = match (bias, self.activation) {
             (None, None) => Problem::matmul(&a, &b)?,
             _ => Problem::linear(&a, &swapped(&b)?, bias.as_ref(), self.activation)?,
         };
-        let out = self.upload(buffers, 3, self.dtype, problem.output_layout()?.shape())?;
-        buffers.backend.matmul(&Gemm::new(&problem, &out)?)?;
-        let (mut failures, memory) = (buffers.collect()?, buffers.memory());
-        let finding = ExpectedMatmul::new(&problem, &memory, Coverage::quick(0))?.judge(&out, &memory)?;
-        failures.extend(finding.failure);
-        if self.exact && finding.largest_error != 0.0 {
-            failures.push(format!("expected an exact result, got one that is off by {}", finding.largest_error));
+        let (layout, mut in_place) = (problem.output_layout()?, None);
+        for &(which, dtype, extent) in &self.captured {
+            let (mut shape, last) = (layout.shape().to_vec(), layout.shape().len() - 1);
+            match extent {
+                Extent::Scalar => shape = vec![1, 1],
+                Extent::Rows => shape[last] = 1,
+                Extent::Columns => shape[last - 1] = 1,
+                Extent::Whole | Extent::InPlace => {}
+            }
+            let view = self.upload(buffers, 3 + which.input(), dtype, &shape)?;
+            (problem, in_place) =
+                (problem.capturing(which, Some(&view))?, in_place.or((extent == Extent::InPlace).then_some(view)));
         }
-        Ok(Outcome { failures, allowance_used: finding.allowance_used, ..Outcome::default() })
+        let mut expected = vec![ExpectedMatmul::new(&problem, &buffers.memory(), Coverage::quick(0))?];
+        let mut results =
+            vec![in_place.map_or_else(|| self.upload(buffers, 3, problem.out_dtype, layout.shape()), Ok)?];
+        if let Some(out) = in_place {
+            buffers.await_again(&if self.storage[2].1 { swapped(&out)? } else { out });
+        }
+        if self.has_second {
+            expected.push(ExpectedMatmul::second(&problem, &buffers.memory(), Coverage::quick(0))?);
+            results.push(self.upload(buffers, 3, self.dtype, layout.shape())?);
+        }
+        buffers.backend.matmul(&Gemm::with_second(&problem, &results[0], results.get(1))?)?;
+        let mut outcome = Outcome { failures: buffers.collect()?, ..Outcome::default() };
+        for (expected, result) in expected.iter().zip(&results) {
+            let finding = expected.judge(result, &buffers.memory())?;
+            outcome.failures.extend(finding.failure);
+            outcome.allowance_used = outcome.allowance_used.max(finding.allowance_used);
+            if self.exact && finding.largest_error != 0.0 {
+                outcome
+                    .failures
+                    .push(format!("expected an exact result, got one that is off by {}", finding.largest_error));
+            }
+        }
+        Ok(outcome)
     }
 }
 
@@ -158,6 +243,15 @@ fn small_cases() -> Vec<Case> {
             let bias = [dtype, DType::F32][usize::from(activation == Activation::Silu)];
             cases.push(case(activation.name(), [70, 40, 88]).with_epilogue(Some(bias), Some(activation)));
         }
+        let layers = [
+            case("layers", [72, 72, 136]).batched(&[2], &[]),
+            case("odd_layers", [67, 40, 91]),
+            case("transposed_layers", [72, 40, 88]).transposed([false, true, true]),
+            case("split_layers", [5, 2048, 24]),
+            case("layers_with_no_terms", [9, 0, 40]),
+            case("odd_layers_with_no_terms", [9, 0, 21]).batched(&[3], &[]),
+        ];
+        cases.extend(layers.iter().flat_map(Case::in_every_layer).step_by(if dtype == DType::F32 { 4 } else { 1 }));
         let special: Values = |operand, at| match (operand, at) {
             (0, [1, 5]) => Some(f64::INFINITY),
             (0, [2, 70]) => Some(f64::NAN),
@@ -203,8 +297,9 @@ pub fn random(seed: u64, count: usize, largest: usize) -> Vec<Case> {
         let storage =
             [(); 3].map(|()| (Storage::WRITABLE[random.random_range(0..18).max(12) - 12], random.random_bool(0.4)));
         let case = Case { storage, ..Case::new(&format!("random_{seed}_{index}"), DTYPES[index % 3], sizes) };
-        match random.random_range(0..4) {
+        match random.random_range(0..5) {
             0 => case.batched(&[2], &[2]),
+            4 => case.in_every_layer().swap_remove(random.random_range(0..9)),
             1 => case.with_epilogue(Some(DTYPES[index % 3]), Activation::ALL.get(random.random_range(0..5)).copied()),
             _ => case,
         }
@@ -230,6 +325,8 @@ fn large_cases() -> Vec<Case> {
             case("vocabulary_dw", [50257, 1024, 256]).transposed([true, false, false]),
         ]);
     }
+    cases.extend(Case::new("layers", DType::Bf16, [2100, 1032, 4104]).batched(&[2], &[]).in_every_layer());
+    cases.extend(Case::new("layers_nn", DType::F16, [4096, 2048, 3072]).transposed([false; 3]).in_every_layer());
     cases.push(Case::new("many_matrices", DType::Bf16, [4, 8, 8]).batched(&[70_000], &[70_000]));
     cases
 }

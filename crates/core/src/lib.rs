@@ -5,6 +5,7 @@
 pub mod allocation;
 pub mod attention;
 mod check;
+pub mod cross_entropy;
 mod element;
 mod error;
 pub mod matmul;

@@ -3,6 +3,7 @@
 //! This crate is internal. Its interface may change in any release; use the crate `undivided`.
 
 mod attention;
+mod cross_entropy;
 mod limit;
 mod matmul;
 mod memory;
@@ -19,6 +20,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
+use undivided_core::cross_entropy::Step;
 use undivided_core::{DType, Result, View};
 
 use memory::Memory;
@@ -143,6 +145,22 @@ impl<'a> Runner<'a> {
         // SAFETY: this function's own contract.
         let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
         dispatch!(self, gemm.dtype, |simd| matmul::run(simd, memory, &team, gemm))
+    }
+
+    /// Runs a step of `linear_cross_entropy`.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`].
+    pub unsafe fn cross_entropy(&self, step: &Step) -> Result<()> {
+        // SAFETY: this function's own contract.
+        let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
+        match step {
+            // SAFETY: likewise.
+            Step::Gemm(gemm) => unsafe { self.matmul(gemm) }?,
+            Step::Rows(pass) => dispatch!(self, |simd| cross_entropy::rows(simd, memory, &team, pass))?,
+            Step::Reduce(pass) => cross_entropy::reduce(memory, pass),
+        }
+        Ok(())
     }
 
     /// Runs a softmax, an add, or one of their gradients.

@@ -108,6 +108,11 @@ impl Fragments {
         self.steps.len() * Self::STEP_BYTES / self.element.bytes()
     }
 
+    /// This thread's 16-bit elements, in the order of [`Accumulator::registers`].
+    pub fn values(&self) -> Vec<F32> {
+        self.steps.as_flattened().iter().flat_map(|&pair| self.element.unpack(pair)).collect()
+    }
+
     /// This thread's part of each of its two row sums. The elements have 16 bits.
     pub fn row_sums(&self) -> [F32; 2] {
         [0, 1].map(|half| {

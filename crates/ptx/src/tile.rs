@@ -81,25 +81,38 @@ impl SharedTile {
         move |rows, pairs| in_panel[pairs % 4] + (pairs / 4 * self.panel_bytes + rows * TileShape::ROW_BYTES)
     }
 
-    /// This lane's address for `ldmatrix` or `stmatrix`, in each k-step of a tile of 16 rows.
-    fn lane_addresses(self, fragments: &Fragments) -> impl Iterator<Item = SharedPointer> {
+    /// This lane's address for `ldmatrix` or `stmatrix`, in each k-step from column `first` of a tile of 16 rows.
+    fn lane_addresses(self, first: usize, fragments: &Fragments) -> impl Iterator<Item = SharedPointer> {
         let TileShape { element, rows, columns } = self.shape;
-        assert_eq!((element, rows, columns), (fragments.element, 16, fragments.columns()), "expected a matching tile");
-        let lane = warp::lane();
+        assert_eq!((element, rows), (fragments.element, 16), "expected a matching tile");
+        assert!(first + fragments.columns() <= columns, "expected fragments within the tile's {columns} columns");
+        let (lane, first_step) = (warp::lane(), first * element.bytes() / Fragments::STEP_BYTES);
         let place = self.places(lane % 16, lane / 16);
-        (0..fragments.steps.len()).map(move |step| place(0, step))
+        (0..fragments.steps.len()).map(move |step| place(0, first_step + step))
     }
 
     /// The warp loads this tile of 16 rows with `ldmatrix`.
     pub fn load_into(self, fragments: &Fragments) {
-        for (address, registers) in self.lane_addresses(fragments).zip(&fragments.steps) {
+        assert_eq!(self.shape.columns, fragments.columns(), "expected a matching tile");
+        self.load_columns_into(0, fragments);
+    }
+
+    /// Likewise for its columns from `first`, a multiple of 16.
+    pub fn load_columns_into(self, first: usize, fragments: &Fragments) {
+        for (address, registers) in self.lane_addresses(first, fragments).zip(&fragments.steps) {
             emit!("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {}, {address};", list(registers));
         }
     }
 
     /// The warp stores this tile of 16 rows with `stmatrix`. Hopper only.
     pub fn store(self, fragments: &Fragments) {
-        for (address, registers) in self.lane_addresses(fragments).zip(&fragments.steps) {
+        assert_eq!(self.shape.columns, fragments.columns(), "expected a matching tile");
+        self.store_columns(0, fragments);
+    }
+
+    /// Likewise for its columns from `first`, a multiple of 16.
+    pub fn store_columns(self, first: usize, fragments: &Fragments) {
+        for (address, registers) in self.lane_addresses(first, fragments).zip(&fragments.steps) {
             emit!("stmatrix.sync.aligned.m8n8.x4.shared.b16 {address}, {};", list(registers));
         }
     }

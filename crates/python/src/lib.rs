@@ -10,6 +10,7 @@ mod dlpack;
 mod error;
 mod factories;
 mod framework;
+mod fused;
 mod judge;
 mod lab;
 mod layers;
@@ -45,6 +46,10 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(layers::add_backward, module)?)?;
     module.add_function(wrap_pyfunction!(layers::matmul, module)?)?;
     module.add_function(wrap_pyfunction!(layers::linear, module)?)?;
+    module.add_function(wrap_pyfunction!(fused::fused_linear, module)?)?;
+    module.add_function(wrap_pyfunction!(fused::elementwise, module)?)?;
+    module.add_function(wrap_pyfunction!(fused::gated_linear, module)?)?;
+    module.add_function(wrap_pyfunction!(fused::linear_cross_entropy, module)?)?;
     module.add_function(wrap_pyfunction!(lab::lab, module)?)?;
     module.add_function(wrap_pyfunction!(lab::lab_bench, module)?)?;
     module.add_class::<callables::LabRun>()?;

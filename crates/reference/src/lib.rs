@@ -9,6 +9,7 @@
 
 mod block;
 mod cached;
+mod cross_entropy;
 mod expectation;
 mod finding;
 mod inputs;
@@ -22,6 +23,7 @@ mod sampling;
 mod tail;
 
 pub use cached::{CachedRows, Kv};
+pub use cross_entropy::ExpectedCrossEntropy;
 pub use expectation::{Expectation, Output, Upstream};
 pub use finding::Finding;
 pub use matmul::ExpectedMatmul;

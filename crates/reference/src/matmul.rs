@@ -13,7 +13,7 @@ use rayon::prelude::*;
 use crate::finding::{Element, Errors};
 use crate::sampling::Random;
 use crate::{Coverage, Finding, Memory, Reader};
-use undivided_core::matmul::{Problem, Sizes};
+use undivided_core::matmul::{Captured, Epilogue, Problem, Sizes};
 use undivided_core::{DType, Result, View};
 
 /// Steps of K between two looks at the accumulator.
@@ -47,7 +47,7 @@ pub struct ExpectedMatmul {
 
 /// About `count` indices below `end`, or all: both ends, and one from each of as many equal stretches, so that every
 /// tile of that length has one.
-fn spread(random: &mut Random, count: usize, end: usize) -> Vec<usize> {
+pub fn spread(random: &mut Random, count: usize, end: usize) -> Vec<usize> {
     let stretch = end.div_ceil(count.max(1)).max(1);
     let drawn = (0..end).step_by(stretch).map(|start| start + random.below(stretch.min(end - start)));
     drawn.chain([0, end - 1]).collect::<BTreeSet<_>>().into_iter().collect()
@@ -71,10 +71,32 @@ fn choose(sizes: &Sizes, coverage: Coverage) -> [Vec<usize>; 3] {
     std::array::from_fn(|axis| spread(&mut random, some[axis].ceil() as usize, all[axis]))
 }
 
+/// A result of the epilogue, from the product and from what f32 loses of that, in units of its epsilon. Also gives what
+/// is lost of the result. The formulas are written out here, apart from the programs that the kernels run.
+fn epilogue_of(epilogue: Epilogue<f64>, is_second: bool, product: f64, lost: f64) -> (f64, f64) {
+    let [bias, scale, residual, gate, up] = Captured::ALL.map(|which| epilogue[which]);
+    let (sum, lost) = (product + bias.unwrap_or(0.0), STEEPEST * (lost + 4.0 * bias.unwrap_or(0.0).abs()));
+    let activated = |x| epilogue.activation.map_or(x, |activation| activation.apply(x));
+    let slope = |x| epilogue.activation.map_or(1.0, |activation| activation.slope(x));
+    // A factor has an error of its own, about as large as the least that the sum has.
+    let (value, lost) = match (gate, up) {
+        (Some(gate), Some(up)) if is_second => return (sum * up * slope(gate), 2.0 * lost * up.abs()),
+        _ if is_second => return (sum, lost),
+        (Some(gate), _) => (sum * activated(gate), 2.0 * lost * gate.abs()),
+        (None, Some(up)) => (sum * slope(up), 2.0 * lost),
+        (None, None) => (activated(sum), lost),
+    };
+    let scale = scale.unwrap_or(1.0);
+    (
+        residual.map_or(value * scale, |residual| residual + value * scale),
+        lost * scale.abs() + residual.map_or(0.0, f64::abs),
+    )
+}
+
 impl Block {
     fn new(
-        problem: &Problem,
-        (a, b, bias): (Reader, Reader, Option<Reader>),
+        (problem, is_second): (&Problem, bool),
+        (a, b, captured): (Reader, Reader, Epilogue<Reader>),
         batch: [usize; 2],
         rows: &[usize],
         columns: &[usize],
@@ -91,16 +113,15 @@ impl Block {
             squares += &left.pow2().dot(&right.pow2());
             peaks.zip_mut_with(&sums, |peak, sum| *peak = peak.max(sum.abs()));
         }
-        let dtype = problem.dtype;
+        let dtype = problem.out_dtype;
         let underflow = if dtype == DType::F16 { dtype.smallest() } else { f32::MIN_POSITIVE.into() };
-        let truncations = if dtype == DType::F32 { 0.0 } else { depth as f64 / 8.0 };
+        let truncations = if problem.dtype == DType::F32 { 0.0 } else { depth as f64 / 8.0 };
         let mut allowed = peaks;
-        Zip::indexed(&mut sums).and(&mut allowed).and(&squares).for_each(|(_, column), sum, allowed, squares| {
-            let (peak, bias) = (*allowed, bias.map_or(0.0, |bias| bias.get(&[columns[column]])));
-            let running = squares.sqrt() + peak;
-            let lost = (4.0 + (depth as f64).sqrt()) * running + truncations * peak + 4.0 * bias.abs();
-            *sum = problem.activation.map_or(*sum + bias, |activation| activation.apply(*sum + bias));
-            let error = dtype.epsilon() / 2.0 * sum.abs() + STEEPEST * f64::from(f32::EPSILON) * lost;
+        Zip::indexed(&mut sums).and(&mut allowed).and(&squares).for_each(|(row, column), sum, allowed, squares| {
+            let (peak, index) = (*allowed, [batch[0], batch[1], rows[row], columns[column]]);
+            let mut lost = (4.0 + (depth as f64).sqrt()) * (squares.sqrt() + peak) + truncations * peak;
+            (*sum, lost) = epilogue_of(captured.map(|_, reader| reader.get(&index)), is_second, *sum, lost);
+            let error = dtype.epsilon() / 2.0 * sum.abs() + f64::from(f32::EPSILON) * lost;
             *allowed = underflow + if error.is_finite() { error } else { 0.0 };
         });
         Self { batch, rows: rows.to_vec(), columns: columns.to_vec(), exact: sums, allowed }
@@ -117,21 +138,31 @@ impl Block {
 impl ExpectedMatmul {
     /// `memory` holds the problem's inputs.
     pub fn new(problem: &Problem, memory: &Memory, coverage: Coverage) -> Result<Self> {
-        let bias = problem.bias.map(|bias| memory.reader(&bias)).transpose()?;
-        let (inputs, sizes) = ((memory.reader(&problem.a)?, memory.reader(&problem.b)?, bias), &problem.sizes);
+        Self::of_result(problem, false, memory, coverage)
+    }
+
+    /// Likewise for the epilogue's second result.
+    pub fn second(problem: &Problem, memory: &Memory, coverage: Coverage) -> Result<Self> {
+        Self::of_result(&problem.second(), true, memory, coverage)
+    }
+
+    fn of_result(problem: &Problem, is_second: bool, memory: &Memory, coverage: Coverage) -> Result<Self> {
+        let captured = problem.epilogue.try_map(|_, view| memory.reader(view))?;
+        let (inputs, sizes) = ((memory.reader(&problem.a)?, memory.reader(&problem.b)?, captured), &problem.sizes);
         let [matrices, rows, columns] = choose(sizes, coverage);
         let sampled = [matrices.len(), rows.len(), columns.len()] != [sizes.matrices(), sizes.rows, sizes.columns];
         let mut jobs = Vec::new();
         for batch in matrices.into_iter().map(|matrix| [matrix / sizes.batch[1], matrix % sizes.batch[1]]) {
             jobs.extend(rows.chunks(BLOCK).flat_map(|rows| columns.chunks(BLOCK).map(move |some| (batch, rows, some))));
         }
-        let blocks = jobs.into_par_iter().map(|(batch, rows, some)| Block::new(problem, inputs, batch, rows, some));
+        let blocks =
+            jobs.into_par_iter().map(|(batch, rows, some)| Block::new((problem, is_second), inputs, batch, rows, some));
         Ok(Self { problem: *problem, blocks: blocks.collect(), sampled })
     }
 
     /// Judges `result`, which has the caller's shape and lies in `memory`. The finding's rows are single elements.
     pub fn judge(&self, result: &View, memory: &Memory) -> Result<Finding> {
-        let (reader, dtype) = (memory.reader(&self.problem.with_all_axes(result)?)?, self.problem.dtype);
+        let (reader, dtype) = (memory.reader(&self.problem.with_all_axes(result)?)?, self.problem.out_dtype);
         let (mut errors, mut checked) = (Errors::default(), 0);
         for (index, exact, allowed) in self.blocks.iter().flat_map(Block::elements) {
             errors.note(dtype, Element { index, got: reader.get(&index), exact: Some(exact), allowed });

@@ -28,7 +28,9 @@
 mod add;
 mod attention;
 mod cache;
+mod cross_entropy;
 mod device;
+mod gated;
 mod gradients;
 #[doc(hidden)]
 pub mod internal;
@@ -45,7 +47,9 @@ mod view;
 pub use add::{add, add_backward, add_into};
 pub use attention::Attention;
 pub use cache::{Cache, Rotary};
+pub use cross_entropy::{LinearCrossEntropy, LossGradients};
 pub use device::{Device, Stream};
+pub use gated::{GatedGradients, GatedLinear, PreActivations};
 pub use gradients::{Gradients, Saved, Upstream};
 pub use mask::{PreparedMask, prepare_mask};
 pub use matmul::{Linear, matmul, matmul_into};
@@ -53,6 +57,7 @@ pub use merge::{merge, merge_into};
 pub use softmax::{Softmax, log_softmax, softmax};
 pub use tensor::Tensor;
 pub use undivided_core::attention::Layout;
+pub use undivided_core::cross_entropy::Reduction;
 pub use undivided_core::matmul::Activation;
 pub use undivided_core::rowwise::Algorithm;
 pub use undivided_core::{DType, Element, Error, ErrorKind, Result, bf16, f16};

@@ -1,6 +1,6 @@
 //! GEMMs.
 
-use crate::raw::{self, Allocating, Caller, Outcome, preallocated};
+use crate::raw::{self, Allocating, Caller, Captured, Epilogue, Outcome, preallocated};
 use crate::{Activation, Result, Tensor, TensorView, TensorViewMut};
 
 /// `a · b`, accumulated in f32, as a new contiguous tensor.
@@ -32,7 +32,7 @@ pub fn matmul_into<'t>(
     preallocated(a.stream, |caller| unsafe { raw::matmul(caller, &a.view, &b, out) })
 }
 
-/// A linear layer: `activation(x · weightᵀ + bias)` in one kernel, rounded once.
+/// A linear layer: `residual + scale · activation(x · weightᵀ + bias)` in one kernel, rounded once.
 ///
 /// `x` is (…, in), and `weight` is (out, in).
 ///
@@ -48,24 +48,39 @@ pub fn matmul_into<'t>(
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct Linear<'a> {
-    bias: Option<TensorView<'a>>,
-    activation: Option<Activation>,
+    epilogue: Epilogue<TensorView<'a>>,
 }
 
 impl<'a> Linear<'a> {
-    /// Without a bias or an activation.
+    /// The product alone.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Adds a term to each column. It is (out), in `x`'s type or f32.
     pub fn bias(self, bias: impl Into<TensorView<'a>>) -> Self {
-        Self { bias: Some(bias.into()), ..self }
+        self.capturing(Captured::Bias, bias.into())
     }
 
     /// Applies a function to each element of the result, after the bias.
-    pub fn activation(self, activation: Activation) -> Self {
-        Self { activation: Some(activation), ..self }
+    pub fn activation(mut self, activation: Activation) -> Self {
+        self.epilogue.activation = Some(activation);
+        self
+    }
+
+    /// Multiplies the result after the activation, as by a gate for each column or a factor for each row. It broadcasts
+    /// to the result, and is in `x`'s type or f32.
+    pub fn scale(self, scale: impl Into<TensorView<'a>>) -> Self {
+        self.capturing(Captured::Scale, scale.into())
+    }
+
+    /// Is added last. It broadcasts to the result, and is in `x`'s type or f32. The result takes its type.
+    pub fn residual(self, residual: impl Into<TensorView<'a>>) -> Self {
+        self.capturing(Captured::Residual, residual.into())
+    }
+
+    fn capturing(self, which: Captured, tensor: TensorView<'a>) -> Self {
+        Self { epilogue: self.epilogue.with(which, Some(tensor)) }
     }
 
     /// The result, which is contiguous.
@@ -89,8 +104,8 @@ impl<'a> Linear<'a> {
     /// `out` is new, or borrowed exclusively and on the stream of `x`.
     fn run<C: Caller>(&self, caller: &mut C, x: TensorView, weight: TensorView, out: C::Place) -> Outcome<C> {
         let weight = weight.beside("weight", "x", x.stream)?;
-        let bias = self.bias.map(|bias| bias.beside("bias", "x", x.stream)).transpose()?;
+        let epilogue = self.epilogue.try_map(|which, tensor| tensor.beside(which.name(), "x", x.stream))?;
         // SAFETY: the inputs are borrowed and on the stream.
-        unsafe { raw::linear(caller, &x.view, &weight, bias.as_ref(), self.activation, out) }
+        unsafe { raw::fused_linear(caller, [&x.view, &weight], &epilogue, out, None) }.map(|(out, _)| out)
     }
 }

@@ -5,8 +5,10 @@ The names in here are internal. A public function comes here when autograd, auto
 
 from ._attention import attention, attention_backward, prepare_mask
 from ._cached import attention_cached
+from ._cross_entropy import linear_cross_entropy
 from ._matmul import linear, matmul
 from ._merge import merge
+from ._mlp import gated_linear, mlp
 from ._rowwise import add, softmax
 
 __all__ = [
@@ -14,9 +16,12 @@ __all__ = [
     "attention",
     "attention_backward",
     "attention_cached",
+    "gated_linear",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "merge",
+    "mlp",
     "prepare_mask",
     "softmax",
 ]

@@ -89,11 +89,12 @@ class Operation:
         return self._recorded(*arguments) if is_recorded(*arguments) else self._kernel(*arguments)
 
     def into(self, out: Tensor, *arguments: Any) -> Any:
-        """A call with `out`. Tracers see the operation and a copy."""
+        """A call with `out` for the first result. Tracers see the operation and a copy."""
         refuse_gradients(out, *arguments)
-        return (
-            copy_into(out, self.op(*arguments)) if is_dispatched((out, *arguments)) else self._kernel(*arguments, out)
-        )
+        is_copied = is_dispatched((out, *arguments))
+        results = self.op(*arguments) if is_copied else self._kernel(*arguments, out)
+        result = results[0] if isinstance(results, tuple) else results
+        return copy_into(out, result) if is_copied else result
 
     def named(self, arguments: Sequence[Any]) -> Arguments:
         return dict(zip(self.names, arguments, strict=False))

@@ -1,9 +1,9 @@
 //! A problem together with its output, in the simplest form that it has.
 
-use super::{Activation, MAX_SIZE, Problem, Sizes};
+use super::{Captured, Epilogue, MAX_SIZE, Problem, Sizes};
 use crate::{DType, Result, View};
 
-/// `out = activation(a · b + bias)`, accumulated in f32 and rounded once. Every element of `out` is written, none read.
+/// `out = epilogue(a · b)`, accumulated in f32 and rounded once. Every element of `out` is written.
 ///
 /// Where the matrices of a batch share `b` and follow each other evenly, they have become the rows of one.
 #[derive(Clone, Copy, Debug)]
@@ -14,23 +14,42 @@ pub struct Gemm {
     pub a: View,
     /// (batch, batch, depth, columns), likewise.
     pub b: View,
-    /// (columns), in the operands' type or f32, with any stride.
-    pub bias: Option<View>,
-    pub activation: Option<Activation>,
-    /// (batch, batch, rows, columns), with any strides. It overlaps neither itself nor an input.
+    /// Its views are (batch, batch, rows, columns), likewise.
+    pub epilogue: Epilogue<View>,
+    /// (batch, batch, rows, columns), with any strides. It overlaps neither itself nor an input, unless it is the
+    /// residual itself.
     pub out: View,
+    /// The epilogue's second result, likewise.
+    pub second: Option<View>,
 }
 
 impl Gemm {
     /// `out` has the caller's shape.
     pub fn new(problem: &Problem, out: &View) -> Result<Self> {
-        let Problem { dtype, sizes, a, b, bias, activation, names, .. } = *problem;
-        let all_axes = problem.with_all_axes(out)?;
-        let inputs = [(names[0], Some(&a)), (names[1], Some(&b)), ("bias", bias.as_ref())];
-        let given = inputs.into_iter().filter_map(|(name, input)| Some((name, input?.footprint())));
-        out.footprint().ensure_writable_beside(given)?;
-        let gemm = Self { dtype, sizes, a, b, bias, activation, out: all_axes };
+        Self::with_second(problem, out, None)
+    }
+
+    pub fn with_second(problem: &Problem, out: &View, second: Option<&View>) -> Result<Self> {
+        let Problem { dtype, sizes, a, b, epilogue, names, .. } = *problem;
+        let (out_axes, second_axes) =
+            (problem.with_all_axes(out)?, second.map(|it| problem.second().with_all_axes(it)));
+        let gemm = Self { dtype, sizes, a, b, epilogue, out: out_axes, second: second_axes.transpose()? };
+        let in_place = gemm.is_in_place().then_some(Captured::Residual);
+        let inputs = || {
+            let captured = epilogue.iter().filter(|(which, _)| Some(*which) != in_place);
+            let all = [(names[0], &a), (names[1], &b)].into_iter().chain(captured.map(|(it, view)| (it.name(), view)));
+            all.map(|(name, view)| (name, view.footprint()))
+        };
+        out.footprint().ensure_writable_beside(inputs())?;
+        if let Some(second) = second {
+            second.footprint().ensure_writable_beside(inputs().chain([("the first result", out.footprint())]))?;
+        }
         [1, 0].into_iter().try_fold(gemm, Self::with_batch_in_rows)
+    }
+
+    /// Whether `out` is the residual. Then no element may be computed twice.
+    pub fn is_in_place(&self) -> bool {
+        self.epilogue[Captured::Residual].is_some_and(|it| it.broadcastable::<4>() == self.out.broadcastable::<4>())
     }
 
     /// Whether there is nothing to write.
@@ -43,7 +62,8 @@ impl Gemm {
         let (entries, rows) = (self.sizes.batch[axis], self.sizes.rows);
         let even = |view: &View| rows == 1 || view.strides()[axis] == view.strides()[2] * rows as isize;
         let folds = entries > 1 && entries * rows <= MAX_SIZE && self.b.strides()[axis] == 0;
-        if !(folds && even(&self.a) && even(&self.out)) {
+        let captured = self.epilogue.iter().map(|(_, view)| view);
+        if !(folds && [&self.a, &self.out].into_iter().chain(&self.second).chain(captured).all(even)) {
             return Ok(self);
         }
         let folded = |view: &View, has_rows: bool| {
@@ -58,6 +78,14 @@ impl Gemm {
         };
         let mut sizes = Sizes { rows: entries * rows, ..self.sizes };
         sizes.batch[axis] = 1;
-        Ok(Self { sizes, a: folded(&self.a, true)?, b: folded(&self.b, false)?, out: folded(&self.out, true)?, ..self })
+        Ok(Self {
+            sizes,
+            a: folded(&self.a, true)?,
+            b: folded(&self.b, false)?,
+            epilogue: self.epilogue.try_map(|_, view| folded(view, true))?,
+            out: folded(&self.out, true)?,
+            second: self.second.map(|second| folded(&second, true)).transpose()?,
+            ..self
+        })
     }
 }

@@ -1,12 +1,14 @@
-//! The GEMM as a problem: `activation(a · b + bias)`, over a batch.
+//! The GEMM as a problem: an [`Epilogue`] of `a · b`, over a batch.
 //!
 //! A call of `matmul` or `linear` is checked into a [`Problem`]; with its output that is a [`Gemm`], which any path
 //! can run.
 
 mod activation;
+mod epilogue;
 mod gemm;
 mod problem;
 
 pub use activation::Activation;
+pub use epilogue::{Captured, Epilogue};
 pub use gemm::Gemm;
 pub use problem::{MAX_SIZE, Problem, Sizes};

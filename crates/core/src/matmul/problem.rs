@@ -1,6 +1,6 @@
 //! The checks that turn a call into a problem. No path repeats them.
 
-use super::Activation;
+use super::{Activation, Captured, Epilogue};
 use crate::check::{ensure_float, ensure_like, ensure_same_dtype};
 use crate::{DType, Result, View, ensure};
 
@@ -12,7 +12,7 @@ pub struct Sizes {
     pub batch: [usize; 2],
     /// M.
     pub rows: usize,
-    /// K. If it is 0 the accumulators are 0, and bias and activation still apply.
+    /// K. If it is 0 the accumulators are 0, and the epilogue still applies.
     pub depth: usize,
     /// N.
     pub columns: usize,
@@ -39,9 +39,10 @@ pub struct Problem {
     pub a: View,
     /// (batch, batch, depth, columns), likewise.
     pub b: View,
-    /// (columns), of any float type and stride.
-    pub bias: Option<View>,
-    pub activation: Option<Activation>,
+    /// Its views are (batch, batch, rows, columns), likewise, and of any float type.
+    pub epilogue: Epilogue<View>,
+    /// The result's type. A second result has the operands'.
+    pub out_dtype: DType,
     /// Which of (batch, batch, rows, columns) the caller's output has.
     kept: [bool; 4],
     /// What the caller calls `a` and `b`.
@@ -59,17 +60,75 @@ impl Problem {
     pub fn linear(x: &View, weight: &View, bias: Option<&View>, activation: Option<Activation>) -> Result<Self> {
         let (shape, rank) = (weight.shape(), weight.shape().len());
         ensure!(matches!(rank, 1 | 2), Value, "expected weight of shape (out, in), got {shape:?}");
-        let problem = Self::new(["x", "weight"], x, weight, rank - 1)?;
-        let columns = problem.sizes.columns;
-        let bias = bias.map(|bias| {
-            let (dtype, wanted) = (bias.dtype, problem.dtype);
-            let fits = dtype == wanted || dtype == DType::F32;
-            ensure!(fits, Type, "expected bias to be {wanted} like x, or float32, got {dtype}");
+        let mut problem = Self::new(["x", "weight"], x, weight, rank - 1)?;
+        problem.epilogue.activation = activation;
+        if let Some(bias) = bias {
+            let columns = problem.sizes.columns;
+            problem.ensure_capturable(Captured::Bias, bias)?;
             let fits = matches!(bias.shape(), [] | [1]) || bias.shape() == [columns];
             ensure!(fits, Value, "expected bias of shape [{columns}] for weight's {shape:?}, got {:?}", bias.shape());
-            View::new("bias", bias.address, dtype, &[columns], bias.broadcastable::<1>().strides())
-        });
-        Ok(Self { bias: bias.transpose()?, activation, ..problem })
+            problem.epilogue[Captured::Bias] = Some(problem.spread(bias)?);
+        }
+        Ok(problem)
+    }
+
+    /// `x · weightᵀ`, for a matrix that the caller knows by another `name`.
+    pub fn named_linear(x: &View, name: &'static str, weight: &View) -> Result<Self> {
+        Self::new(["x", name], x, weight, 1)
+    }
+
+    /// An epilogue alone, on `sums` in place of a product: they are the bias of a GEMM with K = 0 in `dtype`.
+    pub fn elementwise(name: &str, sums: &View, dtype: DType, activation: Option<Activation>) -> Result<Self> {
+        ensure_float(name, sums)?;
+        let (all_axes, rank) = (sums.broadcastable::<4>(), sums.shape().len());
+        let &[outer, inner, rows, columns] = all_axes.shape() else { unreachable!("it has four axes") };
+        let empty = |shape: &[usize]| View::new(name, 0, dtype, shape, &[0; 4]);
+        let mut problem = Self::matmul(&empty(&[outer, inner, rows, 0])?, &empty(&[1, 1, 0, columns])?)?;
+        problem.kept = [4, 3, 2, 1].map(|least| rank >= least);
+        (problem.epilogue.activation, problem.epilogue[Captured::Bias]) = (activation, Some(all_axes));
+        Ok(problem)
+    }
+
+    /// With `view` in the epilogue. It broadcasts to the result, which takes the type of a residual.
+    pub fn capturing(mut self, which: Captured, view: Option<&View>) -> Result<Self> {
+        let Some(view) = view else { return Ok(self) };
+        self.ensure_capturable(which, view)?;
+        let (name, layout) = (which.name(), self.output_layout()?);
+        let (shape, whole) = (view.shape(), layout.shape());
+        let fits = shape.iter().rev().zip(whole.iter().rev()).all(|(&own, &wanted)| own == 1 || own == wanted);
+        ensure!(
+            fits && shape.len() <= whole.len(),
+            Value,
+            "expected {name} of a shape that broadcasts to {whole:?}, got {shape:?}"
+        );
+        let mut axes = (0..whole.len()).map(|axis| (axis + shape.len()).checked_sub(whole.len()));
+        let all_axes = view.rearranged(self.kept.map(|kept| if kept { axes.next().flatten() } else { None }));
+        self.epilogue[which] = Some(self.spread(&all_axes)?);
+        if which == Captured::Residual {
+            self.out_dtype = view.dtype;
+        }
+        Ok(self)
+    }
+
+    /// [`Self::linear`] with any `epilogue`, whose views have the caller's shapes.
+    pub fn fused(x: &View, weight: &View, epilogue: &Epilogue<View>) -> Result<Self> {
+        let problem = Self::linear(x, weight, epilogue[Captured::Bias].as_ref(), epilogue.activation)?;
+        let mut others = epilogue.iter().filter(|(which, _)| *which != Captured::Bias);
+        others.try_fold(problem, |problem, (which, view)| problem.capturing(which, Some(view)))
+    }
+
+    fn ensure_capturable(&self, which: Captured, view: &View) -> Result<()> {
+        let (name, dtype, wanted, model) = (which.name(), view.dtype, self.dtype, self.names[0]);
+        let fits = dtype == wanted || dtype == DType::F32;
+        ensure!(fits, Type, "expected {name} to be {wanted} like {model}, or float32, got {dtype}");
+        Ok(())
+    }
+
+    /// `view`, which broadcasts to (batch, batch, rows, columns), with that shape.
+    fn spread(&self, view: &View) -> Result<View> {
+        let Sizes { batch, rows, columns, .. } = self.sizes;
+        let shape = [batch[0], batch[1], rows, columns];
+        View::new("out", view.address, view.dtype, &shape, view.broadcastable::<4>().strides())
     }
 
     /// The axis `inner` of `b` is K.
@@ -117,8 +176,8 @@ impl Problem {
             sizes: Sizes { batch, rows, depth, columns },
             a: spread(left, a)?,
             b: spread(right, b)?,
-            bias: None,
-            activation: None,
+            epilogue: Epilogue::default(),
+            out_dtype: dtype,
             kept: [a_rank.max(b_rank) > 3, a_rank.max(b_rank) > 2, a_rank > 1, b_rank > 1],
             names,
         })
@@ -131,7 +190,12 @@ impl Problem {
         for (extent, _) in [batch[0], batch[1], rows, columns].into_iter().zip(self.kept).filter(|(_, kept)| *kept) {
             (shape[rank], rank) = (extent, rank + 1);
         }
-        View::contiguous("out", 0, self.dtype, &shape[..rank])
+        View::contiguous("out", 0, self.out_dtype, &shape[..rank])
+    }
+
+    /// The problem as its second result sees it, which has the operands' type.
+    pub fn second(&self) -> Self {
+        Self { out_dtype: self.dtype, ..*self }
     }
 
     /// An output in the caller's shape as (batch, batch, rows, columns).

@@ -54,14 +54,14 @@ pub fn work<S: Simd, T: Stored>(simd: S, tiling: &Tiling, tasks: Tasks, epilogue
         for slice in (0..slices).take_while(|_| tasks.queue.is_running()) {
             let a = task.a.part([0, slice * depth], [usize::MAX, depth]);
             let b = task.b.part([slice * depth, 0], [depth, usize::MAX]);
-            worker.add_slice::<T>(&Operands { a, b, ..task }, slice == 0, slice + 1 == slices);
+            worker.add_slice::<T>(&Operands { a, b, ..task }, slice == 0, slice + 1 == slices)?;
         }
     }
     Ok(())
 }
 
 impl<S: Simd> Worker<'_, S> {
-    fn add_slice<T: Stored>(&mut self, slice: &Operands, is_first: bool, is_last: bool) {
+    fn add_slice<T: Stored>(&mut self, slice: &Operands, is_first: bool, is_last: bool) -> Result<()> {
         let (kernel, [rows, columns], width) = (self.kernel, slice.out.size(), self.finished.width());
         let (panel_rows, strip_vectors) = (kernel.panel_rows(), kernel.strip_vectors());
         let (vectors, lanes) = (columns.div_ceil(S::LANES), kernel.lanes(slice.b.size()[0]));
@@ -91,10 +91,11 @@ impl<S: Simd> Worker<'_, S> {
                     kernel.multiply([panel, right], out, ahead.next().unwrap_or_default());
                 }
                 if is_last {
-                    self.epilogue.finish(&mut self.finished, &slice.block([row, 0], [panel_rows, columns]));
+                    self.epilogue.finish(&mut self.finished, &slice.block([row, 0], [panel_rows, columns]))?;
                 }
             }
         }
+        Ok(())
     }
 
     /// Of the group whose first row is `start`: its part of `a`, its accumulators and its output.
@@ -107,7 +108,8 @@ impl<S: Simd> Worker<'_, S> {
         };
         list(slice.a);
         if is_last {
-            list(slice.out);
+            let captured = slice.epilogue.iter().map(|(_, &matrix)| matrix).filter(|it| !it.steps().contains(&0));
+            [slice.out].into_iter().chain(slice.second).chain(captured).for_each(list);
         }
         let width = self.accs.width();
         let accs = self.accs.vectors().get(start * width..).unwrap_or_default();

@@ -30,7 +30,7 @@ fn in_slices<S: Simd>(
             a.pack_k_major();
             add(&a, task.b.part([start, 0], [depth, usize::MAX]), &mut accs);
         }
-        epilogue.finish(&mut accs, &task);
+        epilogue.finish(&mut accs, &task)?;
     }
     Ok(())
 }

@@ -4,62 +4,64 @@
 //! that no count of threads changes.
 
 mod blocked;
+mod epilogue;
 mod few_rows;
 mod microkernel;
 mod split_k;
 mod tuning;
 
-use undivided_core::matmul::{Activation, Gemm};
+use undivided_core::matmul::{self, Gemm};
 use undivided_core::{DType, Result, bf16, f16};
 
+use self::epilogue::Epilogue;
 use self::split_k::PartialSums;
 use self::tuning::{Method, Tiling};
 use crate::memory::{Matrix, Memory};
+use crate::simd::Simd;
 use crate::simd::convert::Stored;
-use crate::simd::expr::Evaluator;
-use crate::simd::{Simd, vectorized};
 use crate::threads::{TaskQueue, Team};
-use crate::tile::Tile;
 
-/// `out = a · b + bias`. The bias has the output's size, and steps of zero.
+/// `out = epilogue(a · b)`. What the epilogue captures has the output's size, and steps of zero where it broadcasts.
 #[derive(Clone, Copy)]
 struct Operands {
     a: Matrix,
     b: Matrix,
-    bias: Option<Matrix>,
+    epilogue: matmul::Epilogue<Matrix>,
     out: Matrix,
+    second: Option<Matrix>,
 }
 
 impl Operands {
     fn new(memory: Memory, gemm: &Gemm, matrix: usize) -> Self {
-        let (sizes, bias) = (gemm.sizes, gemm.bias.map(|bias| bias.rearranged([None, None, None, Some(0)])));
-        let of = |view, rows, columns| {
+        let sizes = gemm.sizes;
+        let of = |view: &_, rows, columns| {
             memory.pairs(view, matrix / sizes.batch[1], matrix % sizes.batch[1], 0..rows, 0..columns)
         };
         Self {
             a: of(&gemm.a, sizes.rows, sizes.depth),
             b: of(&gemm.b, sizes.depth, sizes.columns),
-            bias: bias.as_ref().map(|bias| of(bias, sizes.rows, sizes.columns)),
+            epilogue: gemm.epilogue.map(|_, view| of(view, sizes.rows, sizes.columns)),
+            second: gemm.second.as_ref().map(|second| of(second, sizes.rows, sizes.columns)),
             out: of(&gemm.out, sizes.rows, sizes.columns),
         }
     }
 
     /// The same GEMM, with rows and columns swapped if `swaps`.
     fn swapped_if(self, swaps: bool) -> Self {
-        let Self { a, b, bias, out } = self;
-        let swapped =
-            Self { a: b.transposed(), b: a.transposed(), bias: bias.map(Matrix::transposed), out: out.transposed() };
-        if swaps { swapped } else { self }
+        if swaps { self.with(self.b.transposed(), self.a.transposed(), Matrix::transposed) } else { self }
+    }
+
+    /// With other operands, and with `change` of each matrix that has the output's size.
+    fn with(&self, a: Matrix, b: Matrix, change: impl Fn(Matrix) -> Matrix) -> Self {
+        let epilogue = self.epilogue.map(|_, &matrix| change(matrix));
+        Self { a, b, epilogue, out: change(self.out), second: self.second.map(change) }
     }
 
     /// What a block of the output of at most `size` needs.
     fn block(self, corner: [usize; 2], size: [usize; 2]) -> Self {
-        Self {
-            a: self.a.part([corner[0], 0], [size[0], usize::MAX]),
-            b: self.b.part([0, corner[1]], [usize::MAX, size[1]]),
-            bias: self.bias.map(|bias| bias.part(corner, size)),
-            out: self.out.part(corner, size),
-        }
+        let (a, b) =
+            (self.a.part([corner[0], 0], [size[0], usize::MAX]), self.b.part([0, corner[1]], [usize::MAX, size[1]]));
+        self.with(a, b, |matrix| matrix.part(corner, size))
     }
 }
 
@@ -72,12 +74,12 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, gemm: &Gemm) -> Result
     let tiling = Tiling::new(simd, &first.swapped_if(swaps), gemm, team);
     let operands = |matrix| Operands::new(memory, gemm, matrix).swapped_if(swaps);
     if tiling.splits == 1 {
-        return multiply(simd, team, &tiling, (gemm.dtype, gemm.activation), gemm.sizes.matrices(), &operands);
+        return multiply(simd, team, &tiling, gemm.dtype, gemm.sizes.matrices(), &operands);
     }
     let sums = PartialSums::new(memory, gemm.sizes.matrices(), &tiling, operands(0).out.size())?;
     let split = |number| sums.split(&operands(number / tiling.splits), number / tiling.splits, number % tiling.splits);
-    multiply(simd, team, &tiling, (gemm.dtype, None), gemm.sizes.matrices() * tiling.splits, &split)?;
-    sums.combine(simd, team, gemm.activation, &operands)
+    multiply(simd, team, &tiling, gemm.dtype, gemm.sizes.matrices() * tiling.splits, &split)?;
+    sums.combine(simd, team, &operands)
 }
 
 /// Shares the blocks of `matrices` GEMMs between the threads.
@@ -85,7 +87,7 @@ fn multiply<S: Simd>(
     simd: S,
     team: &Team,
     tiling: &Tiling,
-    (dtype, activation): (DType, Option<Activation>),
+    dtype: DType,
     matrices: usize,
     operands: &(dyn Fn(usize) -> Operands + Sync),
 ) -> Result<()> {
@@ -95,7 +97,7 @@ fn multiply<S: Simd>(
         operands(matrix).block([block / across * tiling.size[0], block % across * tiling.size[1]], tiling.size)
     };
     team.share(matrices * down * across, tiling.threads, &|queue: TaskQueue| {
-        let (tasks, epilogue) = (Tasks { queue, task: &task }, &mut Epilogue::new(simd, activation, tiling.size[1])?);
+        let (tasks, epilogue) = (Tasks { queue, task: &task }, &mut Epilogue::new(simd, &operands(0)));
         match dtype {
             dtype if S::PAIRS || dtype == DType::Bf16 => work::<S, bf16>(simd, tiling, tasks, epilogue),
             DType::F16 => work::<S, f16>(simd, tiling, tasks, epilogue),
@@ -124,40 +126,5 @@ fn work<S: Simd, T: Stored>(simd: S, tiling: &Tiling, tasks: Tasks, epilogue: &m
         Method::Blocked => blocked::work::<S, T>(simd, tiling, tasks, epilogue),
         Method::Dots => few_rows::dots::<S, T>(simd, tiling, tasks, epilogue),
         Method::ScaledRows => few_rows::scaled_rows::<S, T>(simd, tiling, tasks, epilogue),
-    }
-}
-
-/// Bias, activation and rounding.
-struct Epilogue<S: Simd> {
-    activation: Option<Evaluator<S>>,
-    bias: Tile<S>,
-}
-
-impl<S: Simd> Epilogue<S> {
-    fn new(simd: S, activation: Option<Activation>, columns: usize) -> Result<Self> {
-        let activation = activation.map(|activation| Evaluator::new(simd, activation.program()));
-        Ok(Self { activation, bias: Tile::new(simd, 1, columns)? })
-    }
-
-    /// Writes all of a block, whose accumulators are the first rows and columns of `accs`.
-    fn finish(&mut self, accs: &mut Tile<S>, block: &Operands) {
-        let (simd, rows, width) = (accs.simd, block.out.size()[0], accs.width());
-        if let Some(bias) = block.bias {
-            for (row, accs) in accs.rows_mut().take(rows).enumerate() {
-                if row == 0 || bias.steps()[0] != 0 {
-                    bias.part([row, 0], [1, usize::MAX]).load(&mut self.bias);
-                }
-                let bias = self.bias.vectors();
-                vectorized!(simd, {
-                    for (sum, &bias) in accs.iter_mut().zip(bias) {
-                        *sum = *sum + bias;
-                    }
-                });
-            }
-        }
-        if let Some(activation) = &mut self.activation {
-            activation.map(&mut accs.vectors_mut()[..rows * width], &[]);
-        }
-        block.out.store(accs);
     }
 }

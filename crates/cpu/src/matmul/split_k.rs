@@ -1,6 +1,5 @@
 //! Split-K, for a small output with a long K: each split writes f32 sums, and a second pass adds them in their order.
 
-use undivided_core::matmul::Activation;
 use undivided_core::{DType, Result, View};
 
 use super::tuning::{COMBINED, Tiling};
@@ -34,24 +33,19 @@ impl PartialSums {
         Operands {
             a: operands.a.part([0, split * self.depth], [usize::MAX, self.depth]),
             b: operands.b.part([split * self.depth, 0], [self.depth, usize::MAX]),
-            bias: None,
+            epilogue: Default::default(),
+            second: None,
             out: self.of(matrix, split),
         }
     }
 
-    pub fn combine<S: Simd>(
-        &self,
-        simd: S,
-        team: &Team,
-        activation: Option<Activation>,
-        operands: &(dyn Fn(usize) -> Operands + Sync),
-    ) -> Result<()> {
+    pub fn combine<S: Simd>(&self, simd: S, team: &Team, operands: &(dyn Fn(usize) -> Operands + Sync)) -> Result<()> {
         let (view, [rows, columns]) = (&self.scratch.view, COMBINED);
         let (shape, threads) = (view.shape(), team.threads_for((view.elements() * LOAD_ROWS) as u64));
         let [down, across] = [shape[2].div_ceil(rows), shape[3].div_ceil(columns)];
         team.share(shape[0] * down * across, threads, &|queue| {
             let (mut sums, mut part) = (Tile::new(simd, rows, columns)?, Tile::new(simd, rows, columns)?);
-            let mut epilogue = Epilogue::new(simd, activation, columns)?;
+            let mut epilogue = Epilogue::new(simd, &operands(0));
             for number in queue {
                 let (matrix, corner) =
                     (number / (down * across), [number / across % down * rows, number % across * columns]);
@@ -60,7 +54,7 @@ impl PartialSums {
                     self.of(matrix, split).part(corner, COMBINED).load(&mut part);
                     sums.blend(&part, |_| [1.0, 1.0]);
                 }
-                epilogue.finish(&mut sums, &operands(matrix).block(corner, COMBINED));
+                epilogue.finish(&mut sums, &operands(matrix).block(corner, COMBINED))?;
             }
             Ok(())
         })

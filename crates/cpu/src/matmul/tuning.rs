@@ -23,6 +23,8 @@ pub const SCALED_DEPTH: usize = 1024;
 const STREAMED_COLUMNS: usize = 4096;
 /// Reading an element of `b` from memory takes as long as multiplying it with this many rows.
 const ROWS_WORTH_A_READ: usize = 16;
+/// Storing an element takes as long as this many of its terms, even with K = 0.
+const EPILOGUE_TERMS: usize = 16;
 /// The share of a task that the threads end apart, since cores differ in speed.
 const IMBALANCE: f32 = 0.25;
 
@@ -122,7 +124,8 @@ impl Tiling {
             ..=FEW_ROWS if operands.b.has_dense_rows() => Method::ScaledRows,
             _ => Method::Blocked,
         };
-        let work = [matrices, rows.max(ROWS_WORTH_A_READ), columns, depth.max(1)].map(|factor| factor as u64);
+        let work =
+            [matrices, rows.max(ROWS_WORTH_A_READ), columns, depth.max(EPILOGUE_TERMS)].map(|factor| factor as u64);
         let threads = team.threads_for(work.into_iter().fold(1, u64::saturating_mul));
 
         let units = [blocking.transposed_rows, kernel.strip_vectors() * S::LANES];

@@ -45,6 +45,11 @@ impl Backend for Cpu<'_> {
         unsafe { self.runner.rowwise(pass) }
     }
 
+    fn cross_entropy(&mut self, step: &undivided_core::cross_entropy::Step) -> Result<()> {
+        // SAFETY: as for `forward`.
+        unsafe { self.runner.cross_entropy(step) }
+    }
+
     fn matmul(&mut self, gemm: &undivided_core::matmul::Gemm) -> Result<()> {
         // SAFETY: as for `forward`.
         unsafe { self.runner.matmul(gemm) }

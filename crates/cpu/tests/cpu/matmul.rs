@@ -1,7 +1,7 @@
 //! `matmul` and `linear` on each instruction set.
 
 use undivided_cases::matmul::{Case, random, table};
-use undivided_cases::{Tier, run};
+use undivided_cases::{Tier, cross_entropy, run};
 use undivided_core::DType;
 use undivided_core::matmul::Activation;
 use undivided_cpu::{Path, Runner};
@@ -51,4 +51,12 @@ fn more_random_cases_pass() {
 fn any_number_of_threads_gives_the_same_bits() {
     let cases: Vec<_> = own_edges().into_iter().filter(|case| case.sizes.iter().any(|&size| size > 1000)).collect();
     run("threads", &cases, EveryCount::new).assert_passed();
+}
+
+#[test]
+fn the_loss_passes_on_every_path() {
+    let cases = [cross_entropy::table(Tier::Tiny), cross_entropy::random(1, 45)].concat();
+    for path in paths() {
+        run(path.name(), &cases, || Cpu::new(Runner::new(path))).assert_passed();
+    }
 }

@@ -1,6 +1,7 @@
-//! The GEMM on a stream.
+//! The GEMM, and the loss that is made of GEMMs, on a stream.
 
 use undivided_core::Result;
+use undivided_core::cross_entropy::Step;
 use undivided_core::matmul::Gemm;
 
 use super::{Scratch, Stream};
@@ -11,4 +12,11 @@ use crate::plan;
 pub unsafe fn matmul(gemm: &Gemm, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: the caller vouches for the views, and the planner for its launches.
     unsafe { stream.run(|chip, flags| plan::matmul(gemm, chip, flags), scratch) }
+}
+
+/// # Safety
+/// As for [`matmul`].
+pub unsafe fn cross_entropy(step: &Step, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: as there.
+    unsafe { stream.run(|chip, flags| plan::cross_entropy(step, chip, flags), scratch) }
 }

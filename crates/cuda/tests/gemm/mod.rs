@@ -1,7 +1,10 @@
 //! The GEMM's plans: what they choose, what they need, and that their kernels assemble.
 
+use std::collections::BTreeMap;
+
 use undivided_cases::is_quick;
-use undivided_core::matmul::{Activation, Gemm, Problem};
+use undivided_core::cross_entropy::{self, Options, Outputs};
+use undivided_core::matmul::{Activation, Captured, Gemm, Problem};
 use undivided_core::{DType, View};
 use undivided_cuda::plan::{self, Chip};
 
@@ -20,8 +23,39 @@ fn gemm(dtype: DType, [rows, depth, columns]: [usize; 3], transposed: [bool; 2])
 }
 
 fn with_epilogue(gemm: Gemm, activation: Activation) -> Gemm {
-    let bias = View::contiguous("bias", 4 << 44, gemm.dtype, &[gemm.sizes.columns]).ok();
-    Gemm { bias, activation: Some(activation), ..gemm }
+    let mut gemm = capturing(gemm, Captured::Bias, gemm.dtype, [0, 1]);
+    gemm.epilogue.activation = Some(activation);
+    gemm
+}
+
+/// With a tensor that has these strides along rows and columns.
+fn capturing(mut gemm: Gemm, which: Captured, dtype: DType, [row, column]: [isize; 2]) -> Gemm {
+    gemm.epilogue[which] =
+        View::new("it", (4 + which as u64) << 44, dtype, gemm.out.shape(), &[0, 0, row, column]).ok();
+    gemm
+}
+
+/// The epilogues of the layers, and of the loss's gradient.
+fn in_every_layer(plain: Gemm) -> Vec<Gemm> {
+    use Captured::{Bias, Gate, Residual, Scale, Up};
+    let (dtype, whole) = (plain.dtype, [plain.sizes.columns as isize, 1]);
+    let dual = |gemm: Gemm| Gemm { second: Some(plain.out.at(10 << 44)), ..gemm };
+    let mut gated = dual(capturing(plain, Gate, dtype, whole));
+    gated.epilogue.activation = Some(Activation::Gelu);
+    let mut wide = capturing(capturing(plain, Scale, DType::F32, [0, 0]), Residual, DType::F32, whole);
+    wide.out.dtype = DType::F32;
+    let mut gradient = capturing(plain, Up, dtype, whole);
+    gradient.epilogue.activation = Some(Activation::Gelu);
+    let scaled = capturing(capturing(plain, Bias, dtype, [0, 1]), Scale, DType::F32, [0, 1]);
+    let everything = dual(with_epilogue(capturing(scaled, Residual, dtype, whole), Activation::Gelu));
+    vec![
+        dual(with_epilogue(plain, Activation::Gelu)),
+        everything,
+        gated,
+        capturing(gated, Up, dtype, whole),
+        gradient,
+        wide,
+    ]
 }
 
 /// The GEMMs alternate through the candidates whose tiles are `wanted`.
@@ -58,12 +92,53 @@ fn the_largest_tiles_fit_the_costliest_epilogue_with_every_store() {
     let [aligned, odd] = [4096, 4095].map(|columns| gemm(DType::F16, [4096, 4096, columns], LAYOUTS[0]));
     let transposed = Gemm { out: aligned.out.rearranged([0, 1, 3, 2].map(Some)), ..aligned };
     let gemms = [aligned, odd, transposed].map(|gemm| with_epilogue(gemm, Activation::Gelu));
-    let is_largest = |[rows, columns, _]: [usize; 3]| [[128, 256], [192, 192], [256, 176]].contains(&[rows, columns]);
+    let is_largest = |[rows, columns, _]: [usize; 3]| [[128, 256], [192, 192], [256, 192]].contains(&[rows, columns]);
     assert_candidates_are_clean(&gemms, is_largest, (Chip::H100, "sm_90a"));
-    let only_bias = gemms.map(|gemm| Gemm { activation: None, ..gemm });
+    let only_bias = [aligned, odd, transposed].map(|gemm| capturing(gemm, Captured::Bias, gemm.dtype, [0, 1]));
     assert_candidates_are_clean(&only_bias, |tile| tile == [256, 192, 64], (Chip::H100, "sm_90a"));
     let is_transposed = |[rows, columns, _]: [usize; 3]| columns == 256 && (176..=192).contains(&rows);
     assert_candidates_are_clean(&only_bias[..1], is_transposed, (Chip::H100, "sm_90a"));
+}
+
+#[test]
+fn the_layers_epilogues_fit_the_largest_tiles() {
+    let problems = [
+        (DType::Bf16, 4096, (Chip::H100, "sm_90a")),
+        (DType::Bf16, 4095, (Chip::H100, "sm_90a")),
+        (DType::Bf16, 4096, MMA_CARDS[0]),
+        (DType::F32, 4096, (Chip::H100, "sm_90a")),
+    ];
+    let mut plans = Vec::new();
+    for (dtype, columns, (chip, architecture)) in problems {
+        for gemm in in_every_layer(gemm(dtype, [4096, 4096, columns], LAYOUTS[0])) {
+            // For each height of a tile and each schedule, the widest comes last.
+            let candidates = plan::matmul_candidates(&gemm, &chip, true).unwrap().into_iter();
+            let large = candidates.filter(|(it, _)| it.splits == 1 && it.tile[0] >= 128);
+            let widest: BTreeMap<_, _> =
+                large.map(|(it, plan)| ((it.tile[0], it.kernel.contains("pingpong")), plan)).collect();
+            plans.extend(widest.into_values().map(|plan| (plan, architecture)));
+        }
+    }
+    assert_plans_are_clean(plans.into_iter().step_by(if is_quick() { 40 } else { 1 }));
+}
+
+#[test]
+fn the_loss_assembles_cleanly() {
+    let plans = [(DType::Bf16, 128_256, None), (DType::F16, 50_257, Some(30.0)), (DType::F32, 1000, Some(30.0))].map(
+        |(dtype, classes, softcap)| {
+            let view = |at: u64, dtype, shape: &[usize]| View::contiguous("it", at << 44, dtype, shape).unwrap();
+            let options = Options { softcap, label_smoothing: softcap.map_or(0.0, |_| 0.1), ..Options::default() };
+            let (x, weight, target) =
+                (view(1, dtype, &[8192, 2048]), view(2, dtype, &[classes, 2048]), view(3, DType::I64, &[8192]));
+            let problem = cross_entropy::Problem::new(&x, &weight, None, &target, options).unwrap();
+            let (loss, workspace) =
+                (problem.loss_layout().unwrap().at(4 << 44), problem.workspace_layout().unwrap().at(5 << 44));
+            let sums = std::array::from_fn(|at| Some(problem.sum_layouts().unwrap()[at].at((6 + at as u64) << 44)));
+            let steps = problem.steps(&Outputs { loss, sums, workspace }, None).unwrap();
+            steps.into_iter().map(|step| (plan::cross_entropy(&step, &Chip::H100, true).unwrap(), "sm_90a"))
+        },
+    );
+    assert_plans_are_clean(plans.into_iter().flatten());
 }
 
 #[test]

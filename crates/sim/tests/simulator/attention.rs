@@ -48,6 +48,8 @@ pub struct Planned<M> {
     uses_stream_k: bool,
     /// The candidate that a GEMM takes in place of the best.
     pub candidate: Option<usize>,
+    /// Only candidates whose kernel's name holds this count.
+    pub among: &'static str,
     /// What is done to each kernel of a plan before it runs.
     pub change: fn(&mut Variant),
     /// Those launched so far.
@@ -72,6 +74,7 @@ impl<M: Machine> Planned<M> {
             buffers: Vec::new(),
             uses_stream_k: false,
             candidate: None,
+            among: "",
             change: |_| {},
             kernels: Vec::new(),
             results: Vec::new(),
@@ -109,9 +112,14 @@ impl<M: Machine> Backend for Planned<M> {
         Ok(())
     }
 
+    fn cross_entropy(&mut self, step: &undivided_core::cross_entropy::Step) -> Result<()> {
+        self.run(&plan::cross_entropy(step, &self.chip, self.flags)?)
+    }
+
     fn matmul(&mut self, gemm: &undivided_core::matmul::Gemm) -> Result<()> {
         let Some(candidate) = self.candidate else { return self.run(&plan::matmul(gemm, &self.chip, self.flags)?) };
-        let candidates = plan::matmul_candidates(gemm, &self.chip, self.flags)?;
+        let mut candidates = plan::matmul_candidates(gemm, &self.chip, self.flags)?;
+        candidates.retain(|(estimate, _)| estimate.kernel.contains(self.among));
         self.run(&candidates.get(candidate).ok_or_else(|| Error::new(ErrorKind::Value, NO_SUCH_CANDIDATE))?.1)
     }
 

@@ -28,9 +28,13 @@ fn cases_pass_in_99_kb() {
 
 /// The cases take turns through the candidates, which are in the same order for each. Some have no flags.
 fn candidates_pass(cases: &[Case], model: Chip, multiprocessors: u32) {
+    candidates_pass_among("", cases, model, multiprocessors);
+}
+
+fn candidates_pass_among(among: &'static str, cases: &[Case], model: Chip, multiprocessors: u32) {
     for (turn, candidate) in (0..).step_by(thinning()).enumerate() {
         let mut backend = Planned::like(model, simulator(multiprocessors), multiprocessors, turn % 5 > 0);
-        backend.candidate = Some(candidate);
+        (backend.candidate, backend.among) = (Some(candidate), among);
         let case = &cases[turn % cases.len()];
         let failures = case.check(&mut backend).failures;
         if candidate > 0 && failures == [NO_SUCH_CANDIDATE] {
@@ -70,4 +74,26 @@ fn every_mma_tile_passes_in_every_layout() {
             candidates_pass(&[case], Chip::A100, 8);
         }
     }
+}
+
+/// Ragged, with several tiles for each block and an odd count of them for some.
+#[test]
+fn every_hopper_tile_passes_with_the_layers_epilogues() {
+    let cases = Case::new("layers", DType::Bf16, [264, 72, 400]).in_every_layer();
+    candidates_pass(&cases, Chip::H100, 2);
+    for case in cases.into_iter().filter(|case| !case.name.ends_with("row_scale")).step_by(thinning()) {
+        candidates_pass_among("pingpong", &[case], Chip::H100, 2);
+    }
+}
+
+#[test]
+fn the_loss_passes_on_both_paths() {
+    let cases = || undivided_cases::cross_entropy::table(Tier::Tiny);
+    passes_on(cases(), "simulator (Hopper, 4 multiprocessors)", Chip::H100, 4);
+    passes_on(
+        cases().into_iter().rev().step_by(2).collect(),
+        "simulator (99 KB, 3 multiprocessors)",
+        Chip::RTX_4090,
+        3,
+    );
 }

@@ -10,6 +10,7 @@
 //! operation has run. A result must overlap neither itself nor any other tensor of the call.
 
 mod attention;
+mod fused;
 mod layers;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -21,6 +22,7 @@ pub use undivided_cuda::runtime::Scratch;
 use undivided_cuda::runtime::{self, StreamScratch};
 
 pub use self::attention::*;
+pub use self::fused::*;
 pub use self::layers::*;
 use crate::device::{cpu_path, ensure_forced_path};
 use crate::internal::panic_text;

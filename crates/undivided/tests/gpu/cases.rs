@@ -60,6 +60,10 @@ impl Backend for Card {
         self.run(|chip, flags| plan::backward(pass, chip, flags))
     }
 
+    fn cross_entropy(&mut self, step: &undivided_core::cross_entropy::Step) -> Result<()> {
+        self.run(|chip, flags| plan::cross_entropy(step, chip, flags))
+    }
+
     fn matmul(&mut self, product: &undivided_core::matmul::Gemm) -> Result<()> {
         self.run(|chip, flags| plan::matmul(product, chip, flags))
     }
@@ -138,6 +142,13 @@ fn mma_softmax_and_add() {
 #[ignore = "needs a GPU"]
 fn with_gemms() {
     passes(matmul::table(Tier::Large), ", GEMMs", true, identity);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn with_losses() {
+    passes(undivided_cases::cross_entropy::table(Tier::Large), ", losses", true, identity);
+    passes(undivided_cases::cross_entropy::table(Tier::Tiny), ", losses", false, mma);
 }
 
 #[test]

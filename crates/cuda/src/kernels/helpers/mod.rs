@@ -1,5 +1,6 @@
 //! Small kernels that only read and write global memory.
 
+pub mod cross_entropy;
 pub mod dq_convert;
 pub mod mask_blocks;
 pub mod merge;

@@ -2,28 +2,30 @@
 //!
 //! 1. The producer warp runs the tile scheduler and loads k-blocks of A and B into a pipeline, running ahead into the
 //!    next work tile. In a cluster of two, each thread block loads half of the tile that both need, and multicasts it.
-//! 2. One to three consumer warpgroups run the mainloop, each on its own rows.
+//! 2. One to three consumer warpgroups run the mainloop, each on its own rows. In the ping-pong schedule two of them
+//!    take whole tiles in turn, so that each one's epilogue runs under the other's wgmmas.
 //! 3. They apply the epilogue, and store from registers or stage the result in shared memory.
 //! 4. A store warp for each consumer writes the staged panels out, during the next mainloop.
 //!
 //! TMA is several times slower on an out-of-bounds row. So the last tile along M or N is shifted back into the matrix,
-//! and rewrites some of its neighbour's results with the same bits. If the matrix is smaller than a tile, the box is
-//! cut short, and the accumulators that nobody stores hold garbage.
+//! and rewrites some of its neighbour's results with the same bits, unless the result replaces the residual. If the
+//! matrix is smaller than a tile, the box is cut short,
+//! and the accumulators that nobody stores hold garbage.
 
 use undivided_ptx::hopper::{
     self, Arrivals, OperandA, OperandB, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, cluster,
 };
 use undivided_ptx::launch::{Address, Kernel, TensorMap};
 use undivided_ptx::{
-    Accumulator, Float, I32, SharedTile, Target, TileShape, build, for_range, grid, parameters, warp, when,
+    Accumulator, Float, I32, SharedTile, Target, TileShape, branch, build, for_range, grid, parameters, warp, when,
 };
 
-use super::epilogue::{DirectStore, Epilogue, OutputArguments};
+use super::epilogue::{DirectStore, Epilogue, EpilogueParameters, OutputArguments, Source};
 use super::raster::{RasterArguments, WorkTile};
 use super::scheduler::Scheduler;
 use super::staging::{Staged, Staging};
 use super::{A, B, Coord, Layout};
-use crate::kernels::hopper::roles::{self, Warp, one_each};
+use crate::kernels::hopper::roles::{self, PingPong, Warp, one_each};
 use crate::kernels::parts::two_level::TwoLevel;
 
 /// How the epilogue writes the output, and in which type.
@@ -39,6 +41,8 @@ pub struct Config {
     pub elements: [Float; 2],
     pub layouts: [Layout; 2],
     pub warpgroups: usize,
+    /// Whether each of two warpgroups has tiles of its own. Otherwise they cooperate on one.
+    pub ping_pong: bool,
     /// 64-row tiles of each warpgroup.
     pub m_tiles: usize,
     pub block_n: usize,
@@ -74,7 +78,12 @@ parameters! {
 
 impl Config {
     pub fn tile(&self) -> [usize; 2] {
-        [self.warpgroups * self.m_tiles * WARPGROUP_ROWS, self.block_n]
+        [self.cooperating() * self.m_tiles * WARPGROUP_ROWS, self.block_n]
+    }
+
+    /// The warpgroups that work on one tile.
+    fn cooperating(&self) -> usize {
+        if self.ping_pong { 1 } else { self.warpgroups }
     }
 
     pub fn cluster_blocks(&self) -> usize {
@@ -102,7 +111,11 @@ impl Config {
     }
 
     pub fn staging_bytes(&self) -> usize {
-        if let Store::Staged(staged) = self.store { staged.bytes(self.warpgroups) } else { 0 }
+        if let Store::Staged(staged) = self.store { staged.bytes(self.warpgroups, self.epilogue) } else { 0 }
+    }
+
+    pub fn stores_by_tma(&self) -> bool {
+        matches!(self.store, Store::Staged(Staged { tma: true, .. }))
     }
 
     /// Whether it computes the transposed problem, bᵀ·aᵀ.
@@ -117,31 +130,37 @@ impl Config {
         let store = match self.store {
             Store::Staged(Staged { tma: false, .. }) => "_unaligned",
             Store::Staged(Staged { transposed: true, .. }) => "_transposed",
-            Store::Direct(DirectStore { element: Float::F32, .. }) => "_split",
+            Store::Direct(DirectStore { element: Float::F32, .. }) => "_f32",
             _ => "",
         };
-        format!("{name}{cluster}{}{store}", self.epilogue.suffix())
+        let schedule = if self.ping_pong { "_pingpong" } else { "" };
+        format!("{name}{cluster}{schedule}{}{store}", self.epilogue.suffix())
     }
 
     pub fn build(&self) -> Kernel {
         let Self { warpgroups, stages, .. } = *self;
         build::<Arguments>(&self.name(), Target::Hopper, roles::threads(warpgroups), |parameters, shared| {
+            let sources = &self.epilogue.declare(self.stores_by_tma());
             let (rank, blocks) = (cluster::declare(self.cluster_blocks()), self.cluster_blocks());
             let buffers = shared.take("stages", stages * self.stage_bytes(), TileShape::ALIGNMENT);
             let results = shared.take("results", self.staging_bytes(), TileShape::ALIGNMENT);
-            let arrivals = Arrivals { producers: 1, consumers: blocks * warpgroups * WARPGROUP_WARPS };
+            let arrivals = Arrivals { producers: 1, consumers: blocks * self.cooperating() * WARPGROUP_WARPS };
             let pipeline = Pipeline::new(shared, buffers, self.stage_bytes(), stages, arrivals);
             let (mut pipelines, mut maps, mut staging) = (vec![pipeline], parameters.operands.to_vec(), None);
             if let Store::Staged(staged) = self.store {
-                pipelines.push(staging.insert(Staging::new(shared, results, self, staged, parameters)).pipeline);
-                maps.extend(staged.tma.then_some(parameters.out));
+                pipelines.extend(
+                    staging.insert(Staging::new(shared, results, self, staged, parameters, sources)).pipelines(),
+                );
+                maps.extend(
+                    staged.tma.then_some(parameters.out).into_iter().chain(sources.all().filter_map(Source::map)),
+                );
             }
             let warps = 1 + warpgroups * (WARPGROUP_WARPS + usize::from(staging.is_some()));
             let scheduler =
                 Scheduler::new(shared, parameters.counter, parameters.raster.work_tiles, (blocks, rank), warps);
             pipelines.push(scheduler.queue);
             when(grid::thread().eq(warp::LANES), || maps.iter().for_each(|map| map.prefetch()));
-            let cta = Cta { config: self, parameters, rank, pipeline, staging, scheduler };
+            let cta = Cta { config: self, parameters, sources, rank, pipeline, staging, scheduler };
             // The widest tiles need 232 registers for each consumer thread.
             let producer_registers = if self.m_tiles * self.block_n > 256 { 40 } else { 56 };
             let stores = [0, 1, 2].map(|warpgroup| move || cta.store(warpgroup));
@@ -157,6 +176,7 @@ impl Config {
 struct Cta<'a> {
     config: &'a Config,
     parameters: &'a Parameters,
+    sources: &'a EpilogueParameters,
     rank: I32,
     pipeline: Pipeline,
     staging: Option<Staging<'a>>,
@@ -172,8 +192,8 @@ impl Cta<'_> {
         }
     }
 
-    /// Runs `body` on each of this thread block's work tiles, with its sequence number.
-    fn for_each_work_tile(&self, is_producer: bool, body: impl FnOnce(WorkTile, I32)) {
+    /// Runs `body` on each of this thread block's work tiles, with its sequence number. Returns their count.
+    fn for_each_work_tile(&self, is_producer: bool, body: impl FnOnce(WorkTile, I32)) -> I32 {
         let (raster, [rows, columns], [down, across]) =
             (&self.parameters.raster, self.config.tile(), self.config.cluster);
         let decode = |index| {
@@ -183,7 +203,7 @@ impl Cta<'_> {
             let origin = Coord { row: origin.row.min(last_row), column: origin.column.min(last_column), ..origin };
             WorkTile { origin, ..work }
         };
-        self.scheduler.for_each(is_producer, decode, body);
+        self.scheduler.for_each(is_producer, decode, body)
     }
 
     fn tiles(&self, stage: Stage) -> [SharedTile; 2] {
@@ -221,17 +241,23 @@ impl Cta<'_> {
         }
     }
 
-    /// The first element of a warpgroup's rows.
-    fn origin_of(&self, work: &WorkTile, warpgroup: I32) -> Coord {
-        work.origin.offset(warpgroup * (self.config.m_tiles * WARPGROUP_ROWS), 0)
+    /// Runs `body` on each work tile that `warpgroup` has rows of: with their origin, and with the number of such tiles
+    /// before it. The others go to `skip`. Returns the count of all.
+    fn for_each_own_tile(&self, warpgroup: I32, body: impl FnOnce(WorkTile, I32), skip: impl FnOnce(WorkTile)) -> I32 {
+        self.for_each_work_tile(false, |work, count| match self.config.ping_pong {
+            true => branch((count % 2).eq(warpgroup), || body(work, count / 2), || skip(work)),
+            false => {
+                let origin = work.origin.offset(warpgroup * (self.config.m_tiles * WARPGROUP_ROWS), 0);
+                body(WorkTile { origin, ..work }, count)
+            }
+        })
     }
 
     fn store(&self, warpgroup: usize) {
         self.join_cluster();
         if let Some(staging) = self.staging.filter(|_| warpgroup < self.config.warpgroups) {
-            self.for_each_work_tile(false, |work, count| {
-                staging.store(warpgroup.into(), count, self.origin_of(&work, warpgroup.into()))
-            });
+            let warpgroup = warpgroup.into();
+            self.for_each_own_tile(warpgroup, |work, count| staging.store(warpgroup, count, work.origin), drop);
         }
     }
 
@@ -253,20 +279,20 @@ impl Cta<'_> {
             }
         };
         self.join_cluster();
-        self.for_each_work_tile(false, |work, count| {
-            let origin = self
-                .origin_of(&work, consumer.warpgroup)
-                .offset(consumer.warp % WARPGROUP_WARPS * Accumulator::ROWS, 0);
-            let origins = || (0..config.m_tiles).map(|m_tile| origin.offset(m_tile * WARPGROUP_ROWS, 0));
-            let tile_epilogue = match config.is_transposed() {
-                true => config.epilogue.prepare_transposed(output, origins().map(|origin| origin.row)),
-                false => config.epilogue.prepare(output, origin.column, config.block_n),
-            };
-            k_block(true);
-            two_level.start_tile();
-            for_range(work.first_k_block + 1, work.end_k_block, 1, |_| {
-                k_block(false);
-                two_level.step_after(|| hopper::wgmma_wait(0));
+        let turns = PingPong::new(if config.ping_pong { 2 } else { 1 }, consumer);
+        let multiply = |work: WorkTile, count| {
+            let origin = work.origin.offset(consumer.warp % WARPGROUP_WARPS * Accumulator::ROWS, 0);
+            let origins = (0..config.m_tiles).map(|m_tile| origin.offset(m_tile * WARPGROUP_ROWS, 0)).collect();
+            let extents =
+                if config.is_transposed() { [output.columns, output.rows] } else { [output.rows, output.columns] };
+            let tile_epilogue = config.epilogue.prepare(self.sources, extents, origins, config.block_n);
+            turns.in_turn(|| {
+                k_block(true);
+                two_level.start_tile();
+                for_range(work.first_k_block + 1, work.end_k_block, 1, |_| {
+                    k_block(false);
+                    two_level.step_after(|| hopper::wgmma_wait(0));
+                });
             });
             if config.overlaps {
                 release(0);
@@ -274,11 +300,16 @@ impl Cta<'_> {
             two_level.finish_tile();
             self.staging.inspect(|staging| staging.write(consumer, count, &accs, &tile_epilogue));
             if let Store::Direct(direct) = config.store {
-                for (origin, accs) in origins().zip(&accs) {
-                    direct.store(output, origin, work.split, accs, &tile_epilogue);
-                }
+                direct.store(output, work.split, &accs, &tile_epilogue);
             }
-        });
+        };
+        let skip = |work: WorkTile| iteration.set(iteration + (work.end_k_block - work.first_k_block));
+        let tiles = self.for_each_own_tile(consumer.warpgroup, multiply, skip);
+        if config.ping_pong {
+            // Both must have had as many turns.
+            when((tiles & consumer.warpgroup).eq(1), || turns.in_turn(|| {}));
+            turns.close();
+        }
     }
 
     fn wgmma_batch(&self, consumer: Warp, stage: Stage, accs: &[Accumulator], is_first: bool) {
@@ -286,7 +317,8 @@ impl Cta<'_> {
         let right: OperandB = if layouts[B] == Layout::KMajor { right.transposed().into() } else { right.into() };
         hopper::wgmma_batch(|| {
             for (m_tile, accs) in accs.iter().enumerate() {
-                let m_tile = consumer.warpgroup * self.config.m_tiles + m_tile;
+                let m_tile =
+                    consumer.warpgroup * (if self.config.ping_pong { 0 } else { self.config.m_tiles }) + m_tile;
                 let left: OperandA = match layouts[A] {
                     Layout::KMajor => left.rows(m_tile * WARPGROUP_ROWS, WARPGROUP_ROWS).into(),
                     Layout::MnMajor => left.panels(m_tile, WARPGROUP_ROWS).transposed().into(),

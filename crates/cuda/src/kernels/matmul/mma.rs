@@ -89,6 +89,7 @@ impl Config {
     pub fn build(&self) -> Kernel {
         assert_eq!(self.elements[A], self.elements[B], "expected A and B of one type for mma.sync");
         build::<Arguments>(&self.name(), Target::Ampere, self.threads(), |parameters, shared| {
+            let sources = self.epilogue.declare(false);
             let buffers = shared.take("stages", self.stages * self.stage_bytes(), TileShape::ALIGNMENT);
             let (work, (down, across)) =
                 (parameters.raster.work_tile(grid::block(), self.tile()), warp::index().div_rem(self.warps[1]));
@@ -107,11 +108,11 @@ impl Config {
             }
 
             let origin = work.origin.offset(own[0], own[1]);
-            let tile_epilogue = self.epilogue.prepare(&parameters.output, origin.column, self.warp_tile[1]);
-            for (m_tile, accs) in accs.iter().enumerate() {
-                let origin = origin.offset(m_tile * Accumulator::ROWS, 0);
-                self.store.store(&parameters.output, origin, work.split, accs, &tile_epilogue);
-            }
+            let origins = (0..m_tiles).map(|m_tile| origin.offset(m_tile * Accumulator::ROWS, 0)).collect();
+            let output = &parameters.output;
+            let tile_epilogue =
+                self.epilogue.prepare(&sources, [output.rows, output.columns], origins, self.warp_tile[1]);
+            self.store.store(output, work.split, &accs, &tile_epilogue);
         })
     }
 }

@@ -38,7 +38,8 @@ impl Scheduler {
     }
 
     /// Runs `body` on each of the cluster's work tiles, as `decode` makes it from its index, with its sequence number.
-    pub fn for_each<T>(&self, is_producer: bool, decode: impl FnOnce(I32) -> T, body: impl FnOnce(T, I32)) {
+    /// Returns how many there were.
+    pub fn for_each<T>(&self, is_producer: bool, decode: impl FnOnce(I32) -> T, body: impl FnOnce(T, I32)) -> I32 {
         let (clusters, is_dynamic) = (grid::blocks() / self.blocks, !self.counter.is_null());
         let (index, count, drawn) = (I32::variable(grid::block() / self.blocks), I32::variable(0), I32::unset());
         repeat_while(
@@ -64,6 +65,7 @@ impl Scheduler {
         when(is_dynamic & (is_producer && self.blocks > 1), || {
             for_range(count.now(), count + STAGES, 1, |iteration| self.queue.stage(iteration).wait_empty());
         });
+        count
     }
 
     /// Only the elected lane of the cluster's first thread block has the `index`.

@@ -4,7 +4,8 @@ use undivided_core::matmul::Sizes;
 use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::{Float, TileShape};
 
-use crate::kernels::matmul::epilogue::{DirectStore, Epilogue};
+use super::epilogue::{Tensors, Traits};
+use crate::kernels::matmul::epilogue::{Access, DirectStore, Epilogue};
 use crate::kernels::matmul::hopper::{self, Store};
 use crate::kernels::matmul::staging::{PANEL, Staged};
 use crate::kernels::matmul::{A, Layout, mma};
@@ -18,6 +19,8 @@ const HOPPER_TILES: [(usize, usize, &[usize]); 4] = [
     (3, 1, &[64, 96, 128, 160, 192]),
     (2, 2, &[16, 32, 64, 96, 128, 144, 160, 176, 192]),
 ];
+/// For the ping-pong schedule: m-tiles of each warpgroup, and `block_n`. A smaller tile would load too much for its FLOPs.
+const PING_PONG_TILES: [(usize, usize); 3] = [(2, 128), (2, 192), (3, 128)];
 /// Warps along M and N, and each one's M and N.
 type MmaTile = ([usize; 2], [usize; 2]);
 const HALF_TILES: [MmaTile; 5] =
@@ -26,8 +29,9 @@ const HALF_TILES: [MmaTile; 5] =
 const F32_TILES: [MmaTile; 4] = [([2, 2], [64, 64]), ([2, 2], [64, 32]), ([2, 2], [32, 32]), ([1, 4], [16, 16])];
 /// With fewer, loads cannot keep ahead of the tensor cores.
 pub const MIN_STAGES: usize = 3;
-/// Over all m-tiles of a warpgroup. More accumulators leave an activation too few registers.
-const MAX_ACTIVATED_COLUMNS: usize = 352;
+/// Over all m-tiles of a warpgroup. More accumulators leave too few registers for a heavy epilogue that stores from
+/// them, or whose threads load a matrix themselves.
+const MAX_LOADING_COLUMNS: usize = 256;
 /// With up to this many rows, the epilogue stores straight from registers.
 const FEW_ROWS: usize = 32;
 /// Shared memory for barriers.
@@ -39,7 +43,6 @@ const MAX_SPLIT_BYTES: usize = 31 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
     pub elements: [Float; 2],
-    pub out_element: Float,
     pub on_hopper: bool,
     pub sizes: Sizes,
     pub layouts: [Layout; 2],
@@ -47,10 +50,8 @@ pub struct Shape {
     pub on_lines: [bool; 2],
     /// Not counting broadcast axes.
     pub operand_bytes: [u64; 2],
-    pub epilogue: Epilogue,
-    pub out_takes_tma: bool,
-    pub out_has_adjacent_columns: bool,
-    pub out_is_paired: bool,
+    pub tensors: Tensors<Traits>,
+    pub is_in_place: bool,
 }
 
 impl Shape {
@@ -61,7 +62,19 @@ impl Shape {
         self.layouts.reverse();
         self.on_lines.reverse();
         self.operand_bytes.reverse();
+        let swapped = |_, it: &Traits| Traits { varies: [it.varies[1], it.varies[0]], ..*it };
+        self.tensors.captured = self.tensors.captured.map(swapped);
         self
+    }
+
+    /// That of a GEMM into split-K's partial results.
+    fn partial(self) -> Self {
+        let out = Traits { element: Float::F32, run: 4, ..self.tensors.out };
+        Self { tensors: Tensors { captured: Default::default(), out, second: None }, ..self }
+    }
+
+    fn direct_store(&self) -> DirectStore {
+        DirectStore { element: self.tensors.out.element, paired: self.tensors.results().all(|it| it.run >= 2) }
     }
 
     pub fn seen_by(self, kernel: &Kernel) -> Self {
@@ -159,19 +172,16 @@ impl Choice {
 
 pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
     let (sizes, mut choices) = (&shape.sizes, Vec::new());
-    let partial = Shape { epilogue: Epilogue::default(), ..*shape };
-    let kernels = |shape, store| {
-        if partial.on_hopper { hopper_kernels(shape, store, false, chip) } else { mma_kernels(shape, store, chip) }
-    };
-    choices.extend(kernels(shape, None).into_iter().map(|kernel| Choice { kernel, splits: 1 }));
-    // With a transposed epilogue, ptxas interleaves so many activations that it spills.
-    if shape.on_hopper && shape.out_takes_tma && shape.epilogue.activation.is_none() {
-        let transposed =
-            hopper_kernels(&shape.transposed(), None, true, chip).into_iter().filter(Kernel::is_transposed);
+    let kernels =
+        |shape: &Shape| if shape.on_hopper { hopper_kernels(shape, false, chip) } else { mma_kernels(shape, chip) };
+    choices.extend(kernels(shape).into_iter().map(|kernel| Choice { kernel, splits: 1 }));
+    // A transposed epilogue works on whole panels, for which a heavy one has too few registers.
+    if shape.on_hopper && shape.tensors.out.takes_tma && !shape.tensors.in_gemm(true).is_heavy() && !shape.is_in_place {
+        let transposed = hopper_kernels(&shape.transposed(), true, chip).into_iter().filter(Kernel::is_transposed);
         choices.extend(transposed.map(|kernel| Choice { kernel, splits: 1 }));
     }
     // Split-K is used only to fill one wave.
-    for kernel in kernels(&partial, Some(DirectStore { element: Float::F32, paired: true })) {
+    for kernel in kernels(&shape.partial()) {
         let (k_blocks, fitting) =
             (kernel.k_blocks(sizes), kernel.blocks_at_once(chip) / Choice { kernel, splits: 1 }.work_tiles(sizes));
         if fitting > 1 {
@@ -200,27 +210,34 @@ pub fn loaded(config: &hopper::Config, which: usize, sizes: &Sizes) -> TileShape
     TileShape { rows: if is_cut { shape.rows.min(extent) } else { shape.rows }, ..shape }
 }
 
-/// `store` is given for split-K's partial results.
-fn hopper_kernels(shape: &Shape, store: Option<DirectStore>, transposed: bool, chip: &Chip) -> Vec<Kernel> {
-    let (Shape { elements, layouts, epilogue, sizes, .. }, mut kernels) = (*shape, Vec::new());
-    let direct =
-        Store::Direct(store.unwrap_or(DirectStore { element: shape.out_element, paired: shape.out_is_paired }));
+fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
+    let (Shape { elements, layouts, tensors, sizes, .. }, mut kernels) = (*shape, Vec::new());
     let can_stage =
-        store.is_none() && shape.out_element.bytes() == 2 && shape.out_has_adjacent_columns && sizes.rows > FEW_ROWS;
-    for (warpgroups, m_tiles, widths) in HOPPER_TILES {
-        let rows = warpgroups * m_tiles * WARPGROUP_ROWS;
+        tensors.results().all(|it| it.element.bytes() == 2 && it.has_adjacent_columns) && sizes.rows > FEW_ROWS;
+    let tma = tensors.results().all(|it| it.takes_tma);
+    let cooperative = HOPPER_TILES.into_iter().flat_map(|(warpgroups, m_tiles, widths)| {
+        widths.iter().map(move |&columns| (warpgroups, false, m_tiles, columns))
+    });
+    let has_epilogue = tensors.in_gemm(tma).is_heavy();
+    let ping_pong =
+        PING_PONG_TILES.into_iter().filter(|_| has_epilogue).map(|(m_tiles, columns)| (2, true, m_tiles, columns));
+    for (warpgroups, ping_pong, m_tiles, columns) in cooperative.chain(ping_pong) {
+        let (rows, is_staged) =
+            (if ping_pong { 1 } else { warpgroups } * m_tiles * WARPGROUP_ROWS, can_stage && columns >= PANEL);
+        let epilogue = tensors.in_gemm(is_staged && tma);
         // More than half of a tile must be in bounds.
-        let has_rows = rows == WARPGROUP_ROWS || rows < 2 * sizes.rows;
-        let widest = if epilogue.activation.is_some() { MAX_ACTIVATED_COLUMNS / m_tiles } else { usize::MAX };
-        for &columns in widths.iter().filter(|&&width| has_rows && width <= widest && width < 2 * sizes.columns.max(16))
-        {
+        let is_filled = (rows == WARPGROUP_ROWS || rows < 2 * sizes.rows) && columns < 2 * sizes.columns.max(16);
+        // In place, panels may not overlap.
+        let is_disjoint = !(shape.is_in_place && is_staged) || columns.is_multiple_of(PANEL);
+        if is_filled && is_disjoint && fits_registers(epilogue, is_staged, warpgroups, m_tiles * columns) {
             // Small tiles take larger k-blocks, or their barriers would dominate.
             let block_k = if rows + columns <= 128 && sizes.depth > 64 { 128 } else { 64 };
-            let (cluster, stages, overlaps, store) = ([1, 1], 0, true, direct);
+            let (cluster, stages, overlaps, store) = ([1, 1], 0, true, Store::Direct(shape.direct_store()));
             let plain = hopper::Config {
                 elements,
                 layouts,
                 warpgroups,
+                ping_pong,
                 m_tiles,
                 block_n: columns,
                 block_k,
@@ -231,10 +248,10 @@ fn hopper_kernels(shape: &Shape, store: Option<DirectStore>, transposed: bool, c
                 epilogue,
                 store,
             };
-            let staged = Staged { element: shape.out_element, buffers: 0, tma: shape.out_takes_tma, transposed };
-            let config = with_stages(plain, (can_stage && columns >= PANEL).then_some(staged), chip);
+            let staged = Staged { element: tensors.out.element, buffers: 0, tma, transposed };
+            let config = with_stages(plain, is_staged.then_some(staged), chip);
             // With few stages, releasing each at once matters more; the other warpgroup keeps the tensor cores busy.
-            let config = hopper::Config { overlaps: warpgroups == 1 || config.stages > 4, ..config };
+            let config = hopper::Config { overlaps: warpgroups == 1 || ping_pong || config.stages > 4, ..config };
             let pairs = [
                 ([2, 1], sizes.rows > rows && sizes.columns >= columns),
                 ([1, 2], sizes.columns > columns && sizes.rows >= rows),
@@ -249,6 +266,14 @@ fn hopper_kernels(shape: &Shape, store: Option<DirectStore>, transposed: bool, c
     kernels
 }
 
+/// Whether a thread has registers for the epilogue beside `columns` of accumulators.
+fn fits_registers(epilogue: Epilogue, is_staged: bool, warpgroups: usize, columns: usize) -> bool {
+    let loads = !epilogue.with_access(&[Access::Elements, Access::Aligned]).is_empty();
+    // Three warpgroups have 160 registers a thread, and two have 232.
+    let most = if warpgroups == 3 { MAX_LOADING_COLUMNS / 2 } else { MAX_LOADING_COLUMNS };
+    columns <= most || !(loads || (epilogue.is_heavy() && !is_staged))
+}
+
 /// Divides shared memory between pipeline stages and, if the epilogue is `staged`, its buffers.
 fn with_stages(config: hopper::Config, staged: Option<Staged>, chip: &Chip) -> hopper::Config {
     let fitted = |store: Store| {
@@ -257,16 +282,22 @@ fn with_stages(config: hopper::Config, staged: Option<Staged>, chip: &Chip) -> h
         hopper::Config { stages: (free / config.stage_bytes()).min(12), ..config }
     };
     let Some(staged) = staged else { return fitted(config.store) };
-    let panels = config.m_tiles * config.block_n.div_ceil(PANEL);
-    // Buffers for a whole tile never stall a consumer, but a fourth stage is worth more, unless stores are slow.
-    let worth = |config: &hopper::Config| config.stages.min(if staged.tma { 4 } else { MIN_STAGES });
-    let all = (panels.min(2)..=panels).map(|buffers| fitted(Store::Staged(Staged { buffers, ..staged })));
-    all.max_by_key(worth).unwrap_or(config)
+    let steps = config.m_tiles * config.block_n.div_ceil(PANEL) * config.epilogue.results();
+    // Buffers for a whole tile never stall a consumer, but a fourth stage is worth more, unless stores are slow. In
+    // ping-pong a stall is hidden, and a fifth stage is worth more than a second buffer.
+    let (wanted, fewest) = match config.ping_pong {
+        true => (5, 1),
+        false => {
+            (if staged.tma { 4 } else { MIN_STAGES }, steps.min(2 / Staged::buffer_panels(config.epilogue)).max(1))
+        }
+    };
+    let all = (fewest..=steps).map(|buffers| fitted(Store::Staged(Staged { buffers, ..staged })));
+    all.max_by_key(|config| config.stages.min(wanted)).unwrap_or(config)
 }
 
-fn mma_kernels(shape: &Shape, store: Option<DirectStore>, chip: &Chip) -> Vec<Kernel> {
-    let Shape { elements, layouts, epilogue, .. } = *shape;
-    let store = store.unwrap_or(DirectStore { element: shape.out_element, paired: shape.out_is_paired });
+fn mma_kernels(shape: &Shape, chip: &Chip) -> Vec<Kernel> {
+    let Shape { elements, layouts, .. } = *shape;
+    let (epilogue, store) = (shape.tensors.in_gemm(false), shape.direct_store());
     let fitted = |&(warps, warp_tile): &MmaTile| {
         // In f32, the largest tile has no registers for more.
         let in_flight = if warp_tile == [64, 64] { 4 } else { 8 };

@@ -1,29 +1,30 @@
 //! Plans a GEMM: the kernel with the least estimated time, with any copies and split-K reduction.
 
 mod candidates;
+mod epilogue;
 mod model;
 mod operand;
 
 use std::cell::RefCell;
 
 use rustc_hash::FxHashMap;
-use undivided_core::matmul::{Gemm, Sizes};
+use undivided_core::matmul::{Captured, Gemm, Sizes};
 use undivided_core::{DType, Result, ensure};
 use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Float, Target};
 
 use self::candidates::{Choice, Kernel, Shape};
+use self::epilogue::{Tensors, Traits};
 use self::operand::Operand;
 use super::builder::PlanBuilder;
 use super::tensor::{Tensor, float};
 use super::{Chip, Plan, tuning};
 use crate::kernels::Variant;
 use crate::kernels::helpers::split_k_reduce;
-use crate::kernels::matmul::epilogue::{Epilogue, OutputArguments};
-use crate::kernels::matmul::hopper::{self, Store};
+use crate::kernels::matmul::epilogue::{EpilogueArguments, OutputArguments};
+use crate::kernels::matmul::hopper;
 use crate::kernels::matmul::raster::RasterArguments;
-use crate::kernels::matmul::staging::Staged;
 use crate::kernels::matmul::{A, B, mma};
 
 /// The plan with the least estimated time. `flags`: whether it may use flags. They change its speed, never its result.
@@ -77,39 +78,39 @@ struct Planner<'a> {
     shape: Shape,
     operands: [Operand; 2],
     names: [&'static str; 2],
-    out: Tensor,
-    bias: Tensor,
+    tensors: Tensors<Tensor>,
 }
 
 impl<'a> Planner<'a> {
     fn new(gemm: &Gemm, chip: &'a Chip) -> Result<Self> {
-        let Gemm { dtype, mut sizes, bias, activation, .. } = *gemm;
-        let transposed = |tensor: Tensor| tensor.permuted([0, 1, 3, 2]);
-        let (mut tensors, mut names) = ([Tensor::of(&gemm.a), transposed(Tensor::of(&gemm.b))], ["a", "b"]);
-        let mut out = Tensor::of(&gemm.out);
+        let Gemm { dtype, mut sizes, .. } = *gemm;
+        let (mut factors, mut names) = ([Tensor::of(&gemm.a), Tensor::of(&gemm.b).permuted([0, 1, 3, 2])], ["a", "b"]);
+        let mut tensors = Tensors { captured: gemm.epilogue, out: gemm.out, second: gemm.second }.map(Tensor::of);
         // The epilogue stores along rows, so a column-major output is computed as bᵀ·aᵀ.
-        if bias.is_none() && out.strides[2] != 0 && out.strides[2].abs() < out.strides[3].abs() {
-            (out, sizes) = (transposed(out), Sizes { rows: sizes.columns, columns: sizes.rows, ..sizes });
-            tensors.reverse();
+        let [.., row_stride, column_stride] = tensors.out.strides;
+        if row_stride != 0 && row_stride.abs() < column_stride.abs() {
+            (tensors, sizes) = (tensors.transposed(), Sizes { rows: sizes.columns, columns: sizes.rows, ..sizes });
+            factors.reverse();
             names.reverse();
         }
+        (tensors.out, tensors.second) =
+            (operand::with_column_stride(tensors.out), tensors.second.map(operand::with_column_stride));
         let on_hopper = chip.target()? == Target::Hopper && dtype != DType::F32;
-        let (operands, out) =
-            (tensors.map(|tensor| Operand::new(&tensor, on_hopper)), operand::with_column_stride(out));
+        let operands = factors.map(|tensor| Operand::new(&tensor, on_hopper));
+        let (mut traits, is_in_place) = (tensors.map(Traits::of), gemm.is_in_place());
+        // Even in a single row, only the thread that overwrites an element may read it.
+        traits.captured[Captured::Residual].iter_mut().filter(|_| is_in_place).for_each(|it| it.varies = [true; 2]);
         let shape = Shape {
-            elements: tensors.map(|tensor| float(tensor.dtype)),
-            out_element: float(out.dtype),
+            elements: factors.map(|tensor| float(tensor.dtype)),
             on_hopper,
             sizes,
             layouts: operands.map(|operand| operand.layout),
             on_lines: operands.each_ref().map(Operand::starts_on_lines),
             operand_bytes: operands.map(|operand| operand.bytes() as u64),
-            epilogue: Epilogue { bias: bias.map(|bias| float(bias.dtype)), activation },
-            out_takes_tma: out.is_tma_compatible(),
-            out_has_adjacent_columns: out.strides[3] == out.dtype.bytes() as i64,
-            out_is_paired: out.has_aligned_rows(2 * out.dtype.bytes()),
+            tensors: traits,
+            is_in_place,
         };
-        Ok(Self { chip, shape, operands, names, out, bias: Tensor::optional(bias) })
+        Ok(Self { chip, shape, operands, names, tensors })
     }
 
     /// `None` if there is nothing to multiply.
@@ -119,7 +120,7 @@ impl<'a> Planner<'a> {
         thread_local! {
             static CHOSEN: RefCell<FxHashMap<(Shape, Chip), Option<Choice>>> = RefCell::default();
         }
-        if self.out.is_empty() || self.shape.sizes.depth == 0 {
+        if self.tensors.out.is_empty() || self.shape.sizes.depth == 0 {
             return Ok(None);
         }
         let best = CHOSEN.with_borrow_mut(|chosen| {
@@ -161,42 +162,52 @@ impl<'a> Planner<'a> {
         let (mut builder, sizes) = (PlanBuilder::new(self.chip, flags)?, &self.shape.sizes);
         let splits = choice.map_or(0, |choice| choice.splits);
         if let Some(choice) = choice.filter(|_| splits == 1) {
-            self.multiply(&mut builder, &choice, self.output(&self.out, 0))?;
-            return Ok(builder.finish());
+            let sources = self.multiply(&mut builder, &choice, &self.tensors, 0)?;
+            return Ok(with_sources(builder.finish(), sources));
         }
-        let shape = [sizes.batch[0], sizes.batch[1], sizes.rows, sizes.columns.next_multiple_of(split_k_reduce::WIDTH)];
+        let (has_splits, traits) = (splits > 0, &self.shape.tensors);
+        let width = split_k_reduce::Config::width(has_splits);
+        let shape = [sizes.batch[0], sizes.batch[1], sizes.rows, sizes.columns.next_multiple_of(width)];
         let elements = shape.iter().fold(1usize, |elements, &extent| elements.saturating_mul(extent));
-        let (tasks, split_bytes) = (elements / split_k_reduce::WIDTH, elements * Float::F32.bytes());
-        ensure!(tasks < 1 << 30, Unsupported, "expected under 2^32 results when K is 0, got shape {shape:?}");
+        let tasks = elements / width;
+        ensure!(tasks < 1 << 30, Unsupported, "expected under 2^33 results when K is 0, got shape {shape:?}");
+        let split_bytes = elements * Float::F32.bytes();
         let partials = Tensor::dense(builder.scratch(splits * split_bytes), DType::F32, shape);
         if let Some(choice) = choice {
-            self.multiply(&mut builder, &choice, self.output(&partials, split_bytes))?;
+            let tensors = Tensors { captured: Default::default(), out: partials, second: None };
+            self.multiply(&mut builder, &choice, &tensors, split_bytes)?;
         }
         let arguments = split_k_reduce::Arguments {
-            splits: if splits == 0 { Address::NULL } else { partials.address },
+            splits: if has_splits { partials.address } else { Address::NULL },
             count: splits as i32,
             tasks: tasks as i32,
             inner_batch: sizes.batch[1] as i32,
-            output: self.output(&self.out, 0),
+            output: self.output(&self.tensors.out, 0),
         };
-        let config = split_k_reduce::Config { element: self.shape.out_element, epilogue: self.shape.epilogue };
+        let (epilogue, aligned) = (traits.in_reduction(width), traits.results().all(|result| result.run >= width));
+        let config = split_k_reduce::Config { element: traits.out.element, epilogue, has_splits, aligned };
         builder.launch_tasks(Variant::SplitKReduce(config, builder.target), &[tasks], 1, &arguments)?;
-        Ok(builder.finish())
+        Ok(with_sources(builder.finish(), self.tensors.arguments(epilogue, false)))
     }
 
     fn output(&self, target: &Tensor, split_bytes: usize) -> OutputArguments {
         OutputArguments {
-            address: target.address,
-            strides: target.strides,
+            tensor: target.arguments(),
             split_stride: split_bytes as i64,
             rows: self.shape.sizes.rows as i32,
             columns: self.shape.sizes.columns as i32,
-            bias: self.bias.address,
-            bias_stride: self.bias.strides[0],
         }
     }
 
-    fn multiply(&self, builder: &mut PlanBuilder, choice: &Choice, output: OutputArguments) -> Result<()> {
+    /// Returns the arguments that the launch still needs for its epilogue.
+    fn multiply(
+        &self,
+        builder: &mut PlanBuilder,
+        choice: &Choice,
+        results: &Tensors<Tensor>,
+        split_bytes: usize,
+    ) -> Result<EpilogueArguments> {
+        let output = self.output(&results.out, split_bytes);
         let sizes = &self.shape.seen_by(&choice.kernel).sizes;
         let work_tiles = choice.work_tiles(sizes);
         ensure!(work_tiles < 1 << 30, Unsupported, "expected under 2^30 tiles, got {work_tiles} for {sizes:?}");
@@ -216,16 +227,16 @@ impl<'a> Planner<'a> {
             work_tiles: (work_tiles / choice.kernel.cluster().iter().product::<usize>()) as i32,
         };
         let flush_interval = tuning::flush_interval(choice.k_blocks_per_split(sizes) * choice.kernel.tile()[2]);
-        match choice.kernel {
+        Ok(match choice.kernel {
             Kernel::Hopper(config) => {
                 let (extents, tile) = ([sizes.rows, sizes.columns], config.tile());
                 let boxes = [A, B].map(|which| candidates::loaded(&config, which, sizes));
                 let operands = [A, B].map(|which| operand::map(&tensors[which], boxes[which].rows));
                 let tx_bytes = (0..2).map(|which| boxes[which].bytes() * config.multicast(which)).sum::<usize>() as i32;
-                let [last_row, last_column] =
-                    [A, B].map(|which| extents[which].saturating_sub(tile[which]).next_multiple_of(8) as i32);
-                let uses_tma = matches!(config.store, Store::Staged(Staged { tma: true, .. }));
-                let out = if uses_tma { operand::map(&self.out, WARPGROUP_ROWS) } else { operands[A] };
+                let shifted = |which: usize| extents[which].saturating_sub(tile[which]).next_multiple_of(8) as i32;
+                let [last_row, last_column] = if self.shape.is_in_place { [i32::MAX; 2] } else { [A, B].map(shifted) };
+                let uses_tma = config.stores_by_tma();
+                let out = if uses_tma { operand::map(&results.out, WARPGROUP_ROWS) } else { operands[A] };
                 let blocks = work_tiles.min(choice.kernel.blocks_at_once(self.chip));
                 let counter = if work_tiles > blocks { builder.flags(1) } else { Address::NULL };
                 builder.launch(
@@ -233,6 +244,8 @@ impl<'a> Planner<'a> {
                     blocks,
                     &hopper::Arguments { operands, tx_bytes, last_row, last_column, out, raster, counter, output },
                 );
+                if config.is_transposed() { results.transposed() } else { *results }
+                    .arguments(config.epilogue, uses_tma)
             }
             Kernel::Mma(config) => {
                 let operands = tensors.each_ref().map(operand::matrix_arguments);
@@ -241,8 +254,14 @@ impl<'a> Planner<'a> {
                     work_tiles,
                     &mma::Arguments { operands, raster, output },
                 );
+                results.arguments(config.epilogue, false)
             }
-        }
-        Ok(())
+        })
     }
+}
+
+/// Completes the arguments of the last launch, which applies the epilogue.
+fn with_sources(mut plan: Plan, sources: EpilogueArguments) -> Plan {
+    plan.launches.last_mut().into_iter().for_each(|launch| sources.push(&mut launch.arguments));
+    plan
 }

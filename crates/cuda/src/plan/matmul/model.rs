@@ -4,6 +4,7 @@
 use undivided_ptx::{Float, TileShape};
 
 use super::candidates::{self, Choice, Kernel, MIN_STAGES, Shape};
+use crate::kernels::matmul::epilogue::{Access, Epilogue};
 use crate::kernels::matmul::hopper::{self, Store};
 use crate::kernels::matmul::staging::PANEL;
 use crate::kernels::matmul::{A, B, Layout, mma};
@@ -43,6 +44,13 @@ const LEAK: f64 = 0.2;
 /// The latency of `cp.async` while memory is busy.
 const COPY_CYCLES: f64 = 1800.0;
 
+/// Cycles of an SM for each result: an activation, a captured matrix that comes by TMA, and one that threads load.
+const ACTIVATION_CYCLES: f64 = 0.12;
+const TMA_CAPTURE_CYCLES: f64 = 0.06;
+const LOADED_CAPTURE_CYCLES: f64 = 0.3;
+/// One warpgroup alone takes this much longer over an epilogue than two do together.
+const LONE_EPILOGUE: f64 = 2.0;
+
 /// What a chip does in a second under load.
 struct Rates {
     cycles: f64,
@@ -64,6 +72,14 @@ fn rates(chip: &Chip) -> Rates {
 struct Cycles {
     k_block: f64,
     epilogue: f64,
+}
+
+/// What the formula adds to the store of one result.
+fn formula_cycles(epilogue: Epilogue) -> f64 {
+    let count = |accesses: &[Access]| epilogue.with_access(accesses).len() as f64;
+    ACTIVATION_CYCLES * f64::from(epilogue.formula.activation.is_some())
+        + TMA_CAPTURE_CYCLES * count(&[Access::Tma])
+        + LOADED_CAPTURE_CYCLES * count(&[Access::Elements, Access::Aligned])
 }
 
 /// While so many `blocks` run, in raster groups of `group_m` rows of tiles.
@@ -110,6 +126,7 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
         Store::Direct(direct) if direct.paired => 0.25,
         Store::Direct(_) => 0.5,
     };
+    let per_result = per_result * config.epilogue.results() as f64 + formula_cycles(config.epilogue);
     Cycles { k_block, epilogue: 300.0 + per_result * rows.min(shape.sizes.rows as f64) * columns }
 }
 
@@ -141,13 +158,24 @@ pub fn seconds(shape: &Shape, choice: &Choice, chip: &Chip) -> f64 {
     let waves = work_tiles as f64 / wave.min(multiprocessors) as f64;
     let waves = waves.ceil() - IDLE_RETURN * (waves.ceil() - waves);
     let clock = if shape.on_hopper { HOPPER_CYCLES } else { rates.cycles };
-    let computing = waves * (choice.k_blocks_per_split(sizes) as f64 * k_block + epilogue) / clock;
+    let mainloop = choice.k_blocks_per_split(sizes) as f64 * k_block;
+    let computing = match &choice.kernel {
+        // Only the last epilogue shows, unless they are longer than the mainloops.
+        Kernel::Hopper(config) if config.ping_pong => {
+            let epilogue = LONE_EPILOGUE * epilogue;
+            waves * mainloop.max((mainloop + epilogue) / 2.0) + epilogue
+        }
+        _ => waves * (mainloop + epilogue),
+    } / clock;
 
     let results = sizes.matrices() as f64 * sizes.rows as f64 * sizes.columns as f64;
     let readers = choice.kernel.tiles(sizes);
     let read =
         |which: usize| shape.operand_bytes[which] as f64 * if readers[1 - which] > 1 { 1.0 + REREADING } else { 1.0 };
-    let streaming = (read(A) + read(B) + results * shape.out_element.bytes() as f64) / rates.memory_bytes;
+    let matrices =
+        shape.tensors.captured.iter().map(|(_, it)| it).filter(|it| it.is_matrix()).chain(shape.tensors.results());
+    let result_bytes: usize = matrices.map(|it| it.element.bytes()).sum();
+    let streaming = (read(A) + read(B) + results * result_bytes as f64) / rates.memory_bytes;
     // With more thread blocks than TPCs, some TPCs have two.
     let is_crowded = shape.on_hopper && 2 * work_tiles > multiprocessors;
     let excess = (work_tiles as f64 / multiprocessors as f64).ceil() * multiprocessors as f64 / work_tiles as f64 - 1.0;

@@ -49,9 +49,14 @@ fn kind(kernel: &Variant, plan: &Plan) -> String {
             format!("{:?}", (it.gradients, it.adds_dq, it.smem_m_tiles.is_some(), it.mode.splits))
         }
         Variant::Matmul(it) => {
-            format!("{:?}", (it.warpgroups, it.cluster, it.overlaps, plan.launches.len(), plan.uses_flags))
+            let launches = plan.launches.len().min(4);
+            let mainloop = (it.warpgroups, it.ping_pong, it.cluster, it.overlaps, launches, plan.uses_flags);
+            let epilogue = (it.ping_pong, it.stores_by_tma(), it.epilogue.suffix());
+            return format!("Matmul mainloop {mainloop:?}\nMatmul epilogue {epilogue:?}");
         }
-        Variant::MmaMatmul(_) => format!("{}", plan.launches.len()),
+        Variant::MmaMatmul(it) => format!("{:?}", (plan.launches.len().min(4), it.epilogue.results())),
+        Variant::SplitKReduce(it, _) => format!("{:?}", (it.has_splits, it.epilogue.results())),
+        Variant::CrossEntropy(it, _) => format!("{}", it.threads),
         Variant::Rowwise(it, _) => format!("{:?}", (it.stage, it.cluster > 1, it.loops, it.threads > 32)),
         Variant::Decode(it, _) => {
             format!("{:?}", (it.warps() > 1, it.mla, it.batch_invariant, it.features.batching))
@@ -102,6 +107,7 @@ fn every_kernel_has_a_problem() {
         "serial: true",
         "[2, 1]",
         "[1, 2]",
+        "Matmul mainloop (2, true",
         "prompt ((true",
         "prompt ((false",
     ] {

@@ -5,7 +5,8 @@ use undivided_core::attention::{
     Backward, BackwardViews, Cache, Cached, CachedProblem, Call, Causal, Forward, KeyRange, Layout, Merge,
     MergeBackward, MergeProblem, Offsets, Part, Saved, Seed, mask_blocks,
 };
-use undivided_core::matmul::Gemm;
+use undivided_core::cross_entropy::{self, Options, Outputs};
+use undivided_core::matmul::{Activation, Captured, Epilogue, Gemm};
 use undivided_core::rowwise::{Pass, Softmax};
 use undivided_core::{DType, Result, View, attention, matmul};
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -133,6 +134,49 @@ fn gemm(sizes @ [rows, depth, columns]: [usize; 3]) -> Problem {
     })
 }
 
+/// With a bias, an activation and these matrices in the epilogue.
+fn layer(
+    sizes @ [rows, depth, columns]: [usize; 3],
+    captured: &'static [(Captured, DType)],
+    has_second: bool,
+) -> Problem {
+    problem(format!("GEMM layer {sizes:?}, {captured:?}, second {has_second}"), move |tensors, chip, flags| {
+        let (x, weight) = (tensors.random(BF16, &[rows, depth])?, tensors.random(BF16, &[columns, depth])?);
+        let mut epilogue =
+            Epilogue::new(Some(Activation::Silu)).with(Captured::Bias, Some(tensors.random(BF16, &[columns])?));
+        for &(which, dtype) in captured {
+            epilogue[which] = Some(tensors.random(dtype, &[rows, columns])?);
+        }
+        let problem = matmul::Problem::fused(&x, &weight, &epilogue)?;
+        let out = tensors.result(problem.output_layout()?)?;
+        let second = has_second.then(|| tensors.result(problem.second().output_layout()?)).transpose()?;
+        Ok(vec![plan::matmul(&Gemm::with_second(&problem, &out, second.as_ref())?, chip, flags)?])
+    })
+}
+
+/// All steps as one plan, since later ones work in place.
+fn loss(sizes @ [rows, depth, classes]: [usize; 3], softcap: Option<f64>) -> Problem {
+    problem(format!("GEMM loss {sizes:?}, softcap {softcap:?}"), move |tensors, chip, flags| {
+        let (x, weight) = (tensors.random(BF16, &[rows, depth])?, tensors.random(BF16, &[classes, depth])?);
+        let target = tensors.given(DType::I64, &[rows], || vec![3.0, (classes - 1) as f64, -100.0, 700.0, 0.0])?;
+        let problem =
+            cross_entropy::Problem::new(&x, &weight, None, &target, Options { softcap, ..Options::default() })?;
+        let ([dx, dweight, _], workspace) = (problem.sum_layouts()?, tensors.result(problem.workspace_layout()?)?);
+        tensors.results.clear();
+        let (loss, sums) = (
+            tensors.result(problem.loss_layout()?)?,
+            [Some(tensors.result(dx)?), Some(tensors.result(dweight)?), None],
+        );
+        let mut all = Plan { launches: Vec::new(), scratch_bytes: 0, uses_flags: false };
+        for step in problem.steps(&Outputs { loss, sums, workspace }, None)? {
+            let Plan { launches, scratch_bytes, uses_flags } = plan::cross_entropy(&step, chip, flags)?;
+            all.launches.extend(launches);
+            (all.scratch_bytes, all.uses_flags) = (all.scratch_bytes.max(scratch_bytes), all.uses_flags | uses_flags);
+        }
+        Ok(vec![all])
+    })
+}
+
 fn softmax(shape: [usize; 2]) -> Problem {
     problem(format!("softmax {shape:?}"), move |tensors, chip, _| {
         let (x, options) = (tensors.random(BF16, &shape)?, Softmax { dim: 1, log: false, algorithm: None });
@@ -193,6 +237,16 @@ pub fn all() -> Vec<Problem> {
         for (is_packed, is_invariant) in [(false, true), (true, true), (true, false), (false, false)] {
             all.extend([Some(5), Some(16), None].map(|pages| serve(sizes, dim, pages, is_packed, is_invariant)));
         }
+    }
+    all.extend([loss([301, 72, 1001], None), loss([130, 40, 20_001], Some(30.0)), loss([400, 136, 100_003], None)]);
+    for sizes in [[300, 0, 1000], [24, 4104, 520], [1000, 136, 1001], [1000, 520, 1000], [4100, 1032, 4104]] {
+        use Captured::{Gate, Residual, Up};
+        all.extend([
+            layer(sizes, &[], true),
+            layer(sizes, &[(Residual, DType::F32)], false),
+            layer(sizes, &[(Residual, BF16)], false),
+            layer(sizes, &[(Gate, BF16), (Up, BF16)], true),
+        ]);
     }
     let sides = [1, 40, 200, 1000, 2200, 4100];
     let shapes = [72, 1001, 4104]

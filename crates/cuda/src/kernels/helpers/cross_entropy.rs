@@ -1,0 +1,284 @@
+//! Cross-entropy of a chunk of logits, and the reduction of the rows' losses.
+//!
+//! A thread block takes a row. It reads it once for the maximum and the sum, keeping what fits in shared memory, and
+//! then overwrites it with its gradient. Each thread touches only its own vectors, in global and in shared memory.
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+use undivided_ptx::launch::{Address, Kernel};
+use undivided_ptx::{
+    F32, Float, I32, Pointer, Pred, SharedMemory, SharedPointer, Target, branch, build, for_range, grid, parameters,
+    warp, when,
+};
+
+use super::{THREADS, griddep_sync};
+
+const VECTOR_BYTES: usize = 16;
+/// Vectors that a thread has in flight.
+const UNROLL: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Config {
+    pub element: Float,
+    pub threads: usize,
+    /// Of the loop over a row, the trips whose vectors stay in shared memory. The others are read again from L2.
+    pub kept_trips: usize,
+    pub softcap: bool,
+    pub smooths: bool,
+    pub writes_gradient: bool,
+}
+
+parameters! {
+    /// A vector with any stride.
+    pub struct VectorArguments => VectorParameters {
+        address: Address,
+        /// In bytes.
+        stride: i64,
+    }
+}
+
+parameters! {
+    pub struct TargetArguments => TargetParameters {
+        /// Of int64.
+        vector: VectorArguments,
+        ignore_index: i64,
+    }
+}
+
+parameters! {
+    pub struct Arguments => Parameters {
+        /// Each row's start. A row owns the memory up to the next multiple of 16 bytes.
+        logits: VectorArguments,
+        classes: i32,
+        target: TargetArguments,
+        losses: VectorArguments,
+        /// Or null.
+        weights: VectorArguments,
+        gain: f32,
+        softcap: f32,
+        inverse_softcap: f32,
+        /// The target distribution is `confidence` at the target, plus `smoothing` at every class.
+        confidence: f32,
+        smoothing: f32,
+    }
+}
+
+impl VectorParameters {
+    fn at(&self, index: I32) -> Pointer {
+        self.address.strided(&[index], &[self.stride])
+    }
+}
+
+impl TargetParameters {
+    /// A row's target as its low and high words, and whether it is ignored.
+    fn of(&self, row: I32) -> ([I32; 2], Pred) {
+        let (words, ignored) = (self.vector.at(row).load_vector::<I32, 2>(), self.ignore_index.halves());
+        (words, words[0].eq(ignored[0]) & words[1].eq(ignored[1]))
+    }
+}
+
+/// Combines a value of each of the block's `threads`, in a fixed order. All of them get the result.
+fn over_block(value: F32, threads: usize, combine: fn(F32, F32) -> F32, shared: &mut SharedMemory) -> F32 {
+    let (warps, of_warp) = (threads / warp::LANES, warp::reduce(value, warp::LANES, combine));
+    let values = shared.take("the warps' values", 4 * warps, 4);
+    when(warp::lane().eq(0), || (values + grid::thread() / warp::LANES * 4).store(of_warp));
+    grid::sync_block();
+    warp::reduce((values + warp::lane() % warps * 4).load(), warps, combine)
+}
+
+/// A thread block's row.
+struct Row<'a> {
+    config: &'a Config,
+    parameters: &'a Parameters,
+    start: Pointer,
+    kept: SharedPointer,
+}
+
+/// One of a thread's vectors in one trip.
+#[derive(Clone, Copy)]
+struct Slot {
+    global: Pointer,
+    shared: SharedPointer,
+    /// The classes from its first on, where the trip passes the row's end.
+    left: Option<I32>,
+}
+
+impl Slot {
+    fn has(self, element: usize) -> Pred {
+        self.left.map_or(true.into(), |left| left.gt(element))
+    }
+
+    fn load(self) -> Vec<I32> {
+        self.global.load_words_if(self.has(0), VECTOR_BYTES, 0)
+    }
+}
+
+impl Config {
+    /// What the block reads in one trip of its loop.
+    pub fn trip_bytes(threads: usize) -> usize {
+        threads * UNROLL * VECTOR_BYTES
+    }
+
+    pub fn build(&self, target: Target) -> Kernel {
+        build::<Arguments>("cross_entropy", target, self.threads, |parameters, shared| {
+            griddep_sync(target);
+            let kept = shared.take("logits", self.kept_trips * Self::trip_bytes(self.threads), VECTOR_BYTES);
+            let (index, Parameters { classes, confidence, smoothing, .. }) = (grid::block(), *parameters);
+            let row = Row { config: self, parameters, start: parameters.logits.at(index), kept };
+            let ([class, high], is_ignored) = parameters.target.of(index);
+            let is_class = class.below(classes) & high.eq(0);
+            let (is_first, place) = (grid::thread().eq(0), row.start.index(class, self.element.bytes()));
+            let (own, own_slope) =
+                row.capped(self.element.decode(place.load_bits_if(is_first & is_class, self.element.bytes())));
+
+            let [largest, sum, total] = row.summarize();
+            let max = over_block(largest, self.threads, F32::max, shared);
+            let sum = over_block(sum * ((largest - max) * LOG2_E).exp2(), self.threads, |a, b| a + b, shared);
+            let mut loss = sum.log2().mul_add(LN_2, max - own);
+            if self.smooths {
+                let total = over_block(total, self.threads, |a, b| a + b, shared);
+                loss = loss + (own * classes.to_float() - total) * smoothing;
+            }
+            let loss = is_ignored.select(0.0, is_class.select(loss, f32::NAN));
+            when(is_first, || parameters.losses.at(index).store(loss));
+            if !self.writes_gradient {
+                return;
+            }
+
+            let weight = F32::variable(1.0);
+            when(!parameters.weights.address.is_null(), || weight.set(parameters.weights.at(index).load::<F32>()));
+            let weight = is_class.select(weight * parameters.gain, f32::NAN);
+            let (factor, floor) = (weight / sum, -weight * smoothing);
+            let gradient = |logit: F32| {
+                let power = ((logit - max) * LOG2_E).exp2();
+                if self.smooths { power.mul_add(factor, floor) } else { power * factor }
+            };
+            branch(
+                is_ignored,
+                || row.overwrite(|_| 0.0.into()),
+                || {
+                    row.overwrite(|raw| {
+                        let (logit, slope) = row.capped(raw);
+                        gradient(logit) * slope
+                    })
+                },
+            );
+            grid::sync_block();
+            when(is_first & is_class & !is_ignored, || {
+                place.store_float(self.element, (gradient(own) - weight * confidence) * own_slope);
+            });
+        })
+    }
+}
+
+impl Row<'_> {
+    /// A logit after the softcap, and the softcap's derivative.
+    fn capped(&self, logit: F32) -> (F32, F32) {
+        if !self.config.softcap {
+            return (logit, 1.0.into());
+        }
+        let tanh = (logit * self.parameters.inverse_softcap).precise_tanh();
+        (tanh * self.parameters.softcap, (-tanh).mul_add(tanh, 1.0))
+    }
+
+    fn values(&self, words: &[I32]) -> Vec<F32> {
+        words.iter().flat_map(|&word| self.config.element.unpack(word)).collect()
+    }
+
+    /// Runs `body` on each trip's slots, and on whether shared memory keeps them.
+    fn for_each_trip(&self, body: impl Fn([Slot; UNROLL], Pred)) {
+        let (Config { element, threads, kept_trips, .. }, classes) = (*self.config, self.parameters.classes);
+        let (width, step) = (VECTOR_BYTES / element.bytes(), Config::trip_bytes(threads) / element.bytes());
+        for_range(0, classes, step, |first| {
+            let own = first + grid::thread() * width;
+            let (global, shared) = (self.start.index(own, element.bytes()), self.kept + own * element.bytes());
+            let run = |is_ragged: bool| {
+                let slot = |at: usize| Slot {
+                    global: global.index(at * threads, VECTOR_BYTES),
+                    shared: shared + at * threads * VECTOR_BYTES,
+                    left: is_ragged.then(|| classes - own - at * threads * width),
+                };
+                body(
+                    std::array::from_fn(slot),
+                    if kept_trips == 0 { false.into() } else { first.lt(kept_trips * step) },
+                );
+            };
+            branch((classes - first).ge(step), || run(false), || run(true));
+        });
+    }
+
+    /// Of this thread's logits: the largest, the sum of their exponentials from that, and with smoothing their own sum.
+    fn summarize(&self) -> [F32; 3] {
+        // The maximum is never −∞, so that a thread whose logits all are has a sum of 0.
+        let [largest, sum, total] = [f32::MIN, 0.0, 0.0].map(F32::variable);
+        self.for_each_trip(|slots, is_kept| {
+            let loaded = slots.map(|slot| (slot, slot.load()));
+            when(is_kept, || loaded.iter().for_each(|(slot, words)| slot.shared.store_vector(words)));
+            for (slot, words) in loaded {
+                let capped: Vec<_> = self.values(&words).into_iter().map(|raw| self.capped(raw).0).collect();
+                let or =
+                    |outside: f32| capped.iter().enumerate().map(move |(at, &it)| slot.has(at).select(it, outside));
+                let logits: Vec<F32> = or(f32::NEG_INFINITY).collect();
+                let max = logits.iter().fold(largest.now(), |max, &logit| max.max(logit));
+                let power = |logit: F32| ((logit - max) * LOG2_E).exp2();
+                let powers = logits.into_iter().map(power).reduce(|a, b| a + b).expect("a vector has elements");
+                sum.set(sum.mul_add(power(largest), powers));
+                largest.set(max);
+                if self.config.smooths {
+                    total.set(or(0.0).fold(total, |total, logit| total + logit));
+                }
+            }
+        });
+        [largest, sum, total]
+    }
+
+    /// Replaces each logit by `change` of it.
+    fn overwrite(&self, change: impl Fn(F32) -> F32) {
+        self.for_each_trip(|slots, is_kept| {
+            let store = |loaded: [Vec<I32>; UNROLL]| {
+                for (slot, words) in slots.into_iter().zip(loaded) {
+                    let values: Vec<_> = self.values(&words).into_iter().map(&change).collect();
+                    when(slot.has(0), || slot.global.store_floats(self.config.element, &values));
+                }
+            };
+            let from_shared = |slot: Slot| slot.shared.load_vector::<I32, 4>().to_vec();
+            branch(is_kept, || store(slots.map(from_shared)), || store(slots.map(Slot::load)));
+        });
+    }
+}
+
+parameters! {
+    pub struct ReduceArguments => ReduceParameters {
+        target: TargetArguments,
+        /// Or null, for the factor alone.
+        losses: VectorArguments,
+        rows: i32,
+        factor: f32,
+        /// Whether to divide by the count of rows that are not ignored.
+        divides: i32,
+        out: Address,
+    }
+}
+
+/// One thread block sums the losses and counts the rows. The result has the type `element`.
+pub fn build_reduce(element: Float, target: Target) -> Kernel {
+    super::build::<ReduceArguments>("cross_entropy_reduce", target, |parameters, shared| {
+        let ([sum, count], has_losses) = ([0.0; 2].map(F32::variable), !parameters.losses.address.is_null());
+        for_range(grid::thread(), parameters.rows, THREADS * UNROLL, |first| {
+            let rows = (0..UNROLL).map(|further| first + further * THREADS).map(|row| (row, row.lt(parameters.rows)));
+            let load = |(row, exists): (I32, Pred)| {
+                let is_ignored = parameters.target.of(exists.select(row, first)).1;
+                (parameters.losses.at(row).load_bits_if(exists & has_losses, 4), exists & !is_ignored)
+            };
+            let loaded: Vec<_> = rows.map(load).collect();
+            sum.set(sum + loaded.iter().fold(F32::from(0.0), |sum, &(bits, _)| sum + F32::from_bits(bits)));
+            count.set(loaded.iter().fold(count, |count, (_, counts)| count + counts.select::<f32>(1.0, 0.0)));
+        });
+        let [sum, count] = [sum, count].map(|value| over_block(value, THREADS, |a, b| a + b, shared));
+        let value = has_losses.select(sum, 1.0) * parameters.factor;
+        let mean = (count.eq(0.0) & !has_losses).select(0.0, value / count);
+        when(grid::thread().eq(0), || {
+            parameters.out.store_float(element, parameters.divides.ne(0).select(mean, value))
+        });
+    })
+}
