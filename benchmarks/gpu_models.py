@@ -24,9 +24,11 @@ class Step(NamedTuple):
 def made(make, dtype):
     """The weights are the same in every type."""
     torch.manual_seed(0)
+    torch.set_default_dtype(torch.bfloat16)
     model = make()
+    torch.set_default_dtype(torch.float32)
     for parameter in model.parameters():
-        parameter.data = parameter.data.bfloat16().to(dtype)
+        parameter.data = parameter.data.to(dtype)
     return model
 
 

@@ -5,6 +5,7 @@ Each has a process of its own, so that it compiles from empty caches and its mem
 
 import collections
 import contextlib
+import gc
 import multiprocessing
 import os
 import re
@@ -18,6 +19,7 @@ import torch
 from gpu_models import MODELS
 
 BACKENDS = {"eager": None, "torch.compile": "inductor", "undivided": "undivided"}
+SPAWN = multiprocessing.get_context("spawn")
 TURN_SECONDS = 0.3
 # How much further from float32 than eager torch an implementation may be.
 MOST_ERROR = 1.5
@@ -43,6 +45,8 @@ class Worker:
         """The results in float32 if it is eager, its own results, and the time of its first step."""
         reference = None if self.backend else self._first_results(torch.float32)[0]
         self.step = None
+        gc.collect()
+        self.rest()
         results, seconds = self._first_results(torch.bfloat16)
         self.rest()
         return reference, results, seconds
@@ -81,11 +85,14 @@ class Worker:
         torch.cuda.empty_cache()
 
 
-def serve(pipe, model, backend):
+def serve(pipe, model, backend, lock):
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache, CUDA_CACHE_PATH=cache)
         worker = Worker(model, backend)
-        pipe.send(worker.start())
+        # The eager ones need the most memory, and have nothing to compile, so they start one at a time.
+        with contextlib.nullcontext() if backend else lock:
+            start = worker.start()
+        pipe.send(start)
         for method, *arguments in iter(pipe.recv, None):
             pipe.send(getattr(worker, method)(*arguments))
 
@@ -101,11 +108,11 @@ def kind_of(kernel):
 class Race:
     """Starts the implementations of one model, which compile side by side."""
 
-    def __init__(self, model):
-        self.model, self.pipes, context = model, {}, multiprocessing.get_context("spawn")
+    def __init__(self, model, lock):
+        self.model, self.pipes = model, {}
         for name, backend in BACKENDS.items():
-            self.pipes[name], theirs = context.Pipe()
-            context.Process(target=serve, args=(theirs, model, backend)).start()
+            self.pipes[name], theirs = SPAWN.Pipe()
+            SPAWN.Process(target=serve, args=(theirs, model, backend, lock)).start()
             theirs.close()
 
     def wait(self):
@@ -163,7 +170,8 @@ class Race:
 
 def race(models, rounds, lists_kernels):
     """All of `models` compile at once, and are then timed one at a time. Gives those that failed."""
-    races, passed = [Race(model) for model in models], []
+    lock = SPAWN.Lock()
+    races, passed = [Race(model, lock) for model in models], []
     for one in [one for one in races if one.wait() or one.close()]:
         # A worker that fails prints why.
         with contextlib.suppress(EOFError):

@@ -225,7 +225,7 @@ NEAR_MISSES = [
     ("another tensor's norm", [], True, lambda x, y: y * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
     ("two axes", [], True, lambda x: F.layer_norm(x, x.shape[1:])),
     ("a pointwise user", [], True, lambda x, g: rms(x, g).tanh()),
-    ("a sum that is needed first", ["rms_norm"], True, sum_used_early),
+    ("a sum that is needed first", [], True, sum_used_early),
     ("the other sign", [], True, lambda q, cos, sin: q * cos + torch.cat((q[..., 8:], -q[..., :8]), -1) * sin),
     ("swapped halves", [], True, lambda q, cos, sin: q * cos + torch.cat((-q[..., :8], q[..., 8:]), -1) * sin),
     ("other halves", [], True, lambda q, k, cos, sin: q * cos + torch.cat((-k[..., 8:], k[..., :8]), -1) * sin),

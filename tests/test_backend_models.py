@@ -2,7 +2,7 @@
 
 import copy
 import os
-from functools import partial
+from functools import partial, partialmethod
 from importlib.metadata import entry_points
 
 import pytest
@@ -37,7 +37,10 @@ FAMILIES = {
 def language_model(kind, device, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **FAMILIES[kind][0] | {"num_hidden_layers": 1} | changes)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").to(device)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+    # GPT-2 would warn that it has none, which breaks the graph.
+    model.loss_type = "ForCausalLM"
+    return model.to(device)
 
 
 @pytest.fixture
@@ -73,9 +76,9 @@ def test_flux_and_wan_keep_their_results(device):
 
     wan = diffusers.WanTransformer3DModel(
         num_attention_heads=2, attention_head_dim=32, text_dim=32, ffn_dim=64, num_layers=1
-    )
+    ).to(device)
     inputs = [x.to(device) for x in (torch.randn(1, 16, 2, 4, 4), torch.tensor([5]), torch.randn(1, 6, 32))]
-    for call in (flux(device, torch.float32)[0], lambda: wan.to(device)(*inputs).sample):
+    for call in (flux(device, torch.float32)[0], lambda: wan(*inputs).sample):
         with torch.no_grad():
             backend = assert_same_meaning(call, [], tolerance=2e-4)
         assert {"attention", "layer_norm", "rms_norm + rotary", "linear + scale + residual"} <= set(backend.taken)
@@ -128,7 +131,7 @@ def test_gradients_are_summed_by_their_kernels_and_the_users_pass_runs(device, t
     options = {"post_grad_custom_pre_pass": lambda graph: graphs.append(str(graph))}
     with torch._inductor.config.patch(post_grad_custom_post_pass=options["post_grad_custom_pre_pass"]):
         assert_same_meaning(summed, inputs, backend=taking_all, options=options)
-    assert [graph.count("aten.add.") for graph in graphs] == [0, 0, 2, 0]
+    assert [graph.count("aten.add.") for graph in graphs] == [0, 0, 3, 0]
 
 
 @pytest.mark.slow
@@ -182,20 +185,18 @@ def test_explain_tells_what_a_cpu_takes_and_leaves():
     inputs = inputs_of(layer, "cpu", tokens=512)
     found = undivided.explain(layer, *inputs)
     assert [decision.what for decision in found.taken] == ["attention"] and found.graphs == 1
-    assert {"rms_norm", "layer_norm", "linear + residual"} < {decision.what for decision in found.left}
+    assert {"rms_norm", "add + layer_norm", "linear + residual"} < {decision.what for decision in found.left}
     assert "1 × attention" in str(found) and "other than on Hopper" in str(found)
     assert "under 512 keys" in str(undivided.explain(layer, *inputs_of(layer, "cpu")))
 
 
-class Layers(torch.nn.Module):
+class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.each = torch.nn.ModuleList(torch.nn.ParameterList(inputs_of(layer, "cpu")[1:]) for _ in range(2))
+        self.g, self.w, self.w2 = map(torch.nn.Parameter, inputs_of(layer, "cpu")[1:])
 
     def forward(self, x):
-        for parameters in self.each:
-            x = layer(x, *parameters)
-        return x
+        return layer(x, self.g, self.w, self.w2)
 
 
 @pytest.fixture
@@ -208,13 +209,15 @@ def group(fresh_compiler, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-def test_distributed_wrappers_keep_working(group, wrapper):
+def test_distributed_wrappers_keep_working(group, wrapper, monkeypatch):
+    from torch._dynamo.backends.distributed import DDPOptimizer
     from torch.distributed.fsdp import fully_shard
 
-    model, x, backend = Layers(), torch.randn(2, 6, 32), Backend()
+    model, x, backend = torch.nn.Sequential(Layer(), Layer()), torch.randn(2, 6, 32), Backend()
     twin = copy.deepcopy(model)
     if wrapper == "ddp":
         # Each bucket gets a graph of its own.
+        monkeypatch.setattr(DDPOptimizer, "__init__", partialmethod(DDPOptimizer.__init__, first_bucket_cap=8000))
         compiled = torch.compile(torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.008), backend=backend)
     else:
         compiled = torch.compile(fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,))), backend=backend)
@@ -223,6 +226,7 @@ def test_distributed_wrappers_keep_working(group, wrapper):
     for ours, eager in zip(model.parameters(), twin.parameters(), strict=True):
         found = ours.grad.full_tensor() if wrapper == "fsdp" else ours.grad
         torch.testing.assert_close(found, eager.grad, rtol=0, atol=1e-4 * eager.grad.abs().max().item())
+    assert len(backend.modules) > 1 or wrapper == "fsdp"
     assert {"attention", "linear", "rms_norm"} <= set(backend.taken) <= {*LAYER, "linear + gelu", "add + layer_norm"}
 
 

@@ -13,7 +13,7 @@ from .. import _native, _torch
 from .._dropin.sdpa import attend_or_fall_back
 from .._dropin.sdpa_call import Call, why_not_ours
 from . import effects
-from .nodes import RESHAPES, bind, copied, equal, is_tensor, name_of, narrowest, source, value
+from .nodes import RESHAPES, bind, equal, is_tensor, name_of, narrowest, source, value
 from .operations import viewed, writer
 from .rewriter import Rewriter, inserted, laid_out
 
@@ -76,17 +76,8 @@ def _with_kv_heads(call: Call) -> Call:
     if key and value_ and equal(value(key).shape[:-1], value(value_).shape[:-1]):
         heads = [value(node).shape[-3:-2] for node in (call.query, call.key, call.value)]
         if equal(heads[0], heads[1]) and equal(heads[0], heads[2]):
-            return call._replace(key=_uncopied(key), value=_uncopied(value_), enable_gqa=True)
-    return call._replace(key=_uncopied(call.key), value=_uncopied(call.value))
-
-
-def _uncopied(node: Node) -> Node:
-    """The first with its values that our kernels can read in place."""
-    while (earlier := copied(node)) and value(earlier).dtype == value(node).dtype and value(earlier).dim() > 0:
-        if not equal(value(earlier).stride(-1), 1):
-            break
-        node = earlier
-    return node
+            return call._replace(key=narrowest(key), value=narrowest(value_), enable_gqa=True)
+    return call._replace(key=narrowest(call.key), value=narrowest(call.value))
 
 
 def _unrepeated(node: Node) -> Node | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._torch import FLOATS
@@ -80,6 +80,11 @@ def equal(first: Any, second: Any) -> bool:
     return bool(statically_known_true(first == second))
 
 
+def is_width(first: Any, second: Any) -> bool:
+    """Like `equal`, of two widths. Those never change between calls, so a guard that they agree costs nothing."""
+    return estimate(first) == estimate(second) and guard_or_false(first == second)
+
+
 def broadcasts(shape: Sequence[Any], to: Sequence[Any]) -> bool:
     pairs = zip(reversed(shape), reversed(to), strict=False)
     return len(shape) <= len(to) and all(equal(own, 1) or equal(own, other) for own, other in pairs)
@@ -125,8 +130,10 @@ def source(node: Any) -> Any:
 
 
 def narrowest(node: Node) -> Node:
-    """The first node that has exactly this one's values."""
+    """The first node that has exactly this one's values, in rows that our kernels read at full speed."""
     while (earlier := copied(node)) and value(node).dtype in (value(earlier).dtype, torch.float32):
+        if not (equal(value(earlier).stride()[-1:], [1]) or equal(value(earlier).stride(), value(node).stride())):
+            break
         node = earlier
     return node
 
@@ -200,7 +207,9 @@ def half_of(node: Any) -> tuple[Node, int, bool] | None:
         return None
     while name_of(whole) in VIEWS and whole.args and isinstance(whole := whole.args[0], Node):
         full = value(whole)
-        if not isinstance(full, Tensor) or not equal(full.shape, (*half.shape[:-1], 2 * half.shape[-1])):
+        if not isinstance(full, Tensor) or full.dim() != half.dim() or not equal(full.shape[:-1], half.shape[:-1]):
+            continue
+        if not is_width(full.shape[-1], 2 * half.shape[-1]):
             continue
         axes = [axis for axis in range(half.dim() - 1) if not equal(half.shape[axis], 1)]
         if storage(full) != storage(half) or not all(equal(full.stride(axis), half.stride(axis)) for axis in axes):

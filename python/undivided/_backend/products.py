@@ -14,6 +14,7 @@ from .. import _native, _torch, ops
 from .._shapes import MAX_RANK
 from .activations import activation_after
 from .nodes import (
+    RESHAPES,
     bind,
     broadcasts,
     equal,
@@ -34,7 +35,8 @@ from .rewriter import Rewriter, inserted, laid_out
 
 NAMES = ("linear", "addmm", "matmul", "mm")
 _INTO = writer(
-    "linear_into(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, str? activation, Tensor? residual, Tensor? scale)",
+    "linear_into(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, str? activation, Tensor? residual, "
+    "Tensor? scale)",
     lambda out, x, weight, bias, activation, residual, scale: _native.fused_linear(
         _torch.FRAMEWORK, x, weight, activation, bias=bias, residual=residual, scale=scale, out=out
     ),
@@ -126,10 +128,10 @@ def product_of(node: Any) -> Product | None:
 def _extended(product: Product) -> Product:
     """With a reshaping of its rows, and a bias that is added apart."""
     _, user = successor(product.end)
-    if user and name_of(user) in ("view", "reshape") and value(user).dtype == value(product.end).dtype:
-        if equal(value(user).shape[-1:], value(product.end).shape[-1:]) and value(user).dim() <= MAX_RANK:
-            sizes = integers(user)
-            product = replace(product, end=user, leading=sizes[:-1]) if len(sizes) == value(user).dim() else product
+    if user and name_of(user) in ("view", "reshape") and len(sizes := integers(user)) == value(user).dim() <= MAX_RANK:
+        before, after = value(product.end), value(user)
+        if after.dtype == before.dtype and equal(after.shape[-1:], before.shape[-1:]):
+            product = replace(product, end=user, leading=sizes[:-1])
     if product.bias is None and (found := other_operand(product.end, "add")) and is_tensor(found[1]):
         result, bias = value(product.end), value(found[1])
         if equal(bias.shape, result.shape[-1:]) and bias.dtype == value(found[0]).dtype == result.dtype:
@@ -163,9 +165,10 @@ class _Match:
         halves = readers(user if user and isinstance(value(user), (tuple, list)) else last)
         for half in halves if len(halves) == 2 and self.first.bias is None else ():
             gate, found = half_of(half), activation_after(half)
-            if gate and found and not gate[2] and (times := other_operand(found[0], "mul")):
-                if gate[0] is last and half_of(times[1]) == (last, 1 - gate[1], False):
-                    return self._advance(times[0], f"{found[1]} + gate", activation=found[1], gate_half=gate[1])
+            if not (gate and found and gate[0] is last and not gate[2]):
+                continue
+            if (times := other_operand(found[0], "mul")) and half_of(times[1]) == (last, 1 - gate[1], False):
+                return self._advance(times[0], f"{found[1]} + gate", activation=found[1], gate_half=gate[1])
         return False
 
     def take_gate(self) -> None:
@@ -181,8 +184,12 @@ class _Match:
     def take_second_product(self) -> None:
         """Backward, the activation's gradient is then the epilogue of that one's dx."""
         last, user = successor(self.root)
-        down = product_of(user)
-        if down and down.x is last and value(down.end).dtype == self.dtype and last not in (down.weight, down.bias):
+        if user and name_of(user) in RESHAPES and equal(value(user).shape[-1:], value(last).shape[-1:]):
+            last, user = successor(user)
+        if not (down := product_of(user)) or down.x is not last or last in (down.weight, down.bias):
+            return
+        down = _extended(down)
+        if value(down.end).dtype == self.dtype and equal(value(down.end).shape[:-1], value(self.root).shape[:-1]):
             self.products["down"] = down
             self._advance(down.end, "linear")
 
@@ -200,10 +207,11 @@ class _Match:
         # A scale's own gradient would take more passes than Inductor's kernel for both does.
         if (times := other_operand(node, "mul")) and fits(times[1]) and not value(times[0]).requires_grad:
             node, options = times[0], {"scale": narrowest(times[1])}
-        if (plus := other_operand(node, "add")) and fits(plus[1]) and fits(residual := narrowest(plus[1])):
-            if (root := in_type(plus[0], value(residual).dtype)) and all(map(fits, options.values())):
-                self.root, self.options = root, self.options | options | {"residual": residual}
-                self.steps += [*options, "residual"]
+        if not (plus := other_operand(node, "add")) or not fits(plus[1]) or not fits(residual := narrowest(plus[1])):
+            return
+        if (root := in_type(plus[0], value(residual).dtype)) and all(map(fits, options.values())):
+            self.root, self.options = root, self.options | options | {"residual": residual}
+            self.steps += [*options, "residual"]
 
     def arguments(self) -> dict[str, Any]:
         weights = {name: (product.weight, product.transposed) for name, product in self.products.items()}

@@ -21,6 +21,7 @@ from .nodes import (
     half_of,
     is_last_axis,
     is_tensor,
+    is_width,
     name_of,
     narrowest,
     operands,
@@ -131,10 +132,17 @@ def _obstacle(x: Tensor, rotation: Rotation, root: Tensor) -> str | None:
     tables = [value(table) for table in (rotation.cos, rotation.sin) if table is not None]
     if any(table.requires_grad for table in tables):
         return "its angles have gradients"
+    is_whole = root.dim() == x.dim() > 0 and is_width(root.shape[-1], x.shape[-1])
     entries = x.shape[-1] if rotation.per_column else x.shape[-1] // 2
     is_alike = equal(tables[0].shape, tables[-1].shape) and tables[0].dtype == tables[-1].dtype
-    fits = equal(tables[0].shape[-1:], [entries]) and broadcasts(tables[0].shape[:-1], x.shape[:-1])
-    if not (is_alike and fits and equal(root.shape, x.shape) and x.dim() <= MAX_RANK and x.is_floating_point()):
+    fits = (
+        tables[0].dim() > 0
+        and is_width(tables[0].shape[-1], entries)
+        and broadcasts(tables[0].shape[:-1], x.shape[:-1])
+    )
+    if not (
+        is_whole and is_alike and fits and equal(root.shape, x.shape) and x.dim() <= MAX_RANK and x.is_floating_point()
+    ):
         return "its tables do not broadcast to its rows, or it has too many axes"
     return None
 
