@@ -169,12 +169,12 @@ class Race:
 
 
 def race(models, rounds, lists_kernels):
-    """All of `models` compile at once, and are then timed one at a time. Gives those that failed."""
+    """All of `models` start to compile at once, and each is timed when it is ready. Gives those that failed."""
     lock = SPAWN.Lock()
     races, passed = [Race(model, lock) for model in models], []
-    for one in [one for one in races if one.wait() or one.close()]:
+    for one in races:
         # A worker that fails prints why.
         with contextlib.suppress(EOFError):
-            passed += [one.model] * one.run(rounds, lists_kernels)
+            passed += [one.model] * (one.wait() and one.run(rounds, lists_kernels))
         one.close()
     return [model for model in models if model not in passed]

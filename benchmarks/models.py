@@ -23,7 +23,7 @@ from comparing import ROUNDS, compare
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*")
-    parser.add_argument("--together", action="store_true", help="compile all the models at once")
+    parser.add_argument("--together", action="store_true", help="compile all at once, which may disturb the times")
     parser.add_argument("--kernels", type=int, default=0, help="list so many kernels, the longest first")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--tokens", type=int, nargs="+", default=[96, 256, 512])

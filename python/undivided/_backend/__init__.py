@@ -13,14 +13,15 @@ from typing import Any
 
 import torch
 from torch._inductor import config
-from torch.fx import GraphModule
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph, GraphModule
 
 from .._native import __version__
-from . import graphs
+from . import graphs, sums
 from .explanation import Explanation, explain
+from .operations import skip_autograd
 from .policy import Policy
 from .rewriter import INSERTED
-from .sums import FuseSums
 
 __all__ = ["Explanation", "compile_graph", "explain"]
 _PLACE = "post_grad_custom_pre_pass"
@@ -42,8 +43,24 @@ def compile_graph(
     # This lets AOTAutograd cache a graph with our functions, under a key that covers our backward formulas.
     marked = patches.get("unsafe_marked_cacheable_functions", config.unsafe_marked_cacheable_functions)
     patches["unsafe_marked_cacheable_functions"] = marked | dict.fromkeys(sorted(INSERTED), _fingerprint())
-    patches[_PLACE] = FuseSums(patches.get(_PLACE, getattr(config, _PLACE)))
+    patches[_PLACE] = _AfterAutograd(patches.get(_PLACE, getattr(config, _PLACE)))
     return compile_fx(module, inputs, config_patches=patches)
+
+
+class _AfterAutograd(CustomGraphPass):
+    """Inductor has one place for such a pass, so this one runs those that were there."""
+
+    def __init__(self, others: Any) -> None:
+        self.others = list(others) if isinstance(others, (list, tuple)) else [others] * (others is not None)
+
+    def __call__(self, graph: Graph) -> None:
+        for each in (*self.others, sums.fuse, skip_autograd):
+            each(graph)
+
+    def uuid(self) -> Any:
+        """Our own code is in the key already. None turns the cache off, as a plain function does."""
+        keys = [other.uuid() if isinstance(other, CustomGraphPass) else None for other in self.others]
+        return None if None in keys else ("undivided", *keys)
 
 
 def _inductor(mode: str | None, options: dict[str, Any] | None) -> Any:

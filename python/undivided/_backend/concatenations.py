@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from . import attention, products
+from . import attention, passes, products
 from .nodes import RESHAPES, bind, copied, equal, is_tensor, name_of, permutation, readers, storage, stride_order, value
 from .operations import viewed
-from .passes import normalize
 from .rewriter import Rewriter, inserted
+
+# The calls that take `out`, each with a test of whether it can.
+_WRITERS: dict[object, Callable[[Node], bool]] = {
+    attention.attend: attention.can_write,
+    products.multiply: products.can_write,
+    passes.normalize: passes.can_write,
+}
 
 
 @inserted
@@ -71,9 +77,8 @@ def _producer(part: Node) -> list[Node] | None:
     """The call of ours that can write `part`, and the views from there to `part`, which only have each other."""
     chain = [part]
     while len(readers(node := chain[0])) == 1 and is_tensor(node):
-        if node.target in (attention.attend, products.multiply, normalize):
-            module = {attention.attend: attention, products.multiply: products}.get(node.target)  # type: ignore[arg-type]
-            return chain if value(part).is_contiguous() and (module is None or module.can_write(node)) else None
+        if can_write := _WRITERS.get(node.target):
+            return chain if value(part).is_contiguous() and can_write(node) else None
         is_view = name_of(node) in RESHAPES or permutation(node) or copied(node)
         if not (is_view and is_tensor(earlier := node.args[0]) and storage(value(earlier)) == storage(value(node))):
             return None

@@ -38,7 +38,9 @@ def loss(
     """`rows` indexes `x` first. `dtypes` are the product's and the loss's."""
     x = (x if rows is None else x[rows]).reshape(-1, x.shape[-1]).to(dtypes[0])
     matrix, bias = as_matrix(*weight, dtypes[0]), cast(bias, dtypes[0])
-    return ops.linear_cross_entropy(x, matrix, target, bias, *options).to(dtypes[1])
+    ignore_index, reduction, smoothing, softcap = options
+    found = ops.linear_cross_entropy(x, matrix, target, bias, int(ignore_index), reduction, float(smoothing), softcap)
+    return found.to(dtypes[1])
 
 
 def _uncapped(node: Any) -> tuple[Any, float] | None:
@@ -53,7 +55,9 @@ def _uncapped(node: Any) -> tuple[Any, float] | None:
 
 def _slices_rows(node: Any) -> bool:
     indices = node.args[1] if name_of(node) == "getitem" and is_tensor(node.args[0]) else None
-    return isinstance(indices, tuple) and all(index is ... or isinstance(index, slice) for index in indices)
+    if not isinstance(indices, tuple) or not all(index is ... or isinstance(index, slice) for index in indices):
+        return False
+    return (... not in indices and len(indices) < value(node).dim()) or indices[-1] in (..., slice(None))
 
 
 def rewrite(rewriter: Rewriter) -> None:

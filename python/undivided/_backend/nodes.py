@@ -49,6 +49,8 @@ def name_of(node: Any) -> str:
         return ""
     is_torchs = node.op == "call_function" and getattr(node.target, "__module__", None) in _MODULES
     name = str(node.target) if node.op == "call_method" else getattr(node.target, "__name__", "") * is_torchs
+    if name == "view" and any(isinstance(x, torch.dtype) for x in (*node.args, *node.kwargs.values())):
+        return "view_bits"
     return _SYNONYMS.get(name, name)
 
 

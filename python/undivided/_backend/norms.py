@@ -32,7 +32,7 @@ from .nodes import (
 )
 from .passes import Rotation, normalize
 from .products import multiply
-from .rewriter import Rewriter
+from .rewriter import Rewriter, between, nodes_in
 
 # The gradient of a weight or a bias goes through partial sums, which pay if so many rows share it.
 _ROWS_PER_PARAMETER = 8
@@ -141,32 +141,26 @@ def _rotation_after(node: Node) -> tuple[Node, Rotation] | None:
 
 def _type_read(node: Node) -> torch.dtype:
     """Under autocast, the products that follow a norm would each cast its result."""
-    users: list[Any] = readers(node)
+    users: list[Any] = list(node.users)
     types = {user.kwargs["dtype"] if user.target is multiply and user.kwargs["x"] is node else None for user in users}
     is_only_input = all(user.kwargs.get(name) is not node for user in users for name in ("residual", "scale"))
     dtype: torch.dtype = (types.pop() if len(types) == 1 and is_only_input else None) or value(node).dtype
     return dtype
 
 
-def _sum_before(x: Node, core: Node, root: Node, position: dict[Node, int]) -> list[Node] | None:
-    """The terms of `x`, if it is a sum that nothing but the norm needs before `root`."""
-    terms = bind(x, "add", "input", "other")
-    if not terms or not all(map(is_tensor, terms)):
+def _with_sum(rewriter: Rewriter, arguments: dict[str, Any], root: Node) -> dict[str, Any] | None:
+    """The arguments with the terms of `x`, if it is a sum that nothing else needs before `root`."""
+    total = arguments["x"]
+    if not (terms := bind(total, "add", "input", "other")) or not all(map(is_tensor, terms)):
         return None
-    own = value(x)
-    if not all(
-        value(term).dtype == own.dtype and equal(value(term).shape, own.shape) and value(term).is_contiguous()
-        for term in terms
-    ):
+    own = value(total)
+    if not all(x.dtype == own.dtype and equal(x.shape, own.shape) and x.is_contiguous() for x in map(value, terms)):
         return None
-    waiting, steps = [core], {x}
-    while waiting:
-        if (node := waiting.pop()) not in steps and position[node] >= position[x]:
-            steps.add(node)
-            waiting += node.all_input_nodes
-    users = [user for step in steps - {core} if source(step) is x for user in step.users if user not in steps]
-    is_late = all(position[user] > position[root] and user in x.users for user in users)
-    return terms if is_late else None
+    arguments = arguments | {"x": terms[0], "residual": terms[1], "gives_sum": True}
+    inputs = nodes_in(arguments)
+    others = set(total.users) - between(inputs, [root])
+    is_late = total not in inputs and all(rewriter.position[user] > rewriter.position[root] for user in others)
+    return arguments if is_late else None
 
 
 def rewrite(rewriter: Rewriter) -> None:
@@ -184,9 +178,8 @@ def rewrite(rewriter: Rewriter) -> None:
             what.append("rotary")
         *_, root = copies(root)
         inputs, total = [x], None
-        if terms := _sum_before(x, node, root, rewriter.position):
-            inputs, total = terms, x
-            arguments |= {"x": terms[0], "residual": terms[1], "gives_sum": True}
+        if summed := _with_sum(rewriter, arguments, root):
+            inputs, total, arguments = [summed["x"], summed["residual"]], x, summed
             what.insert(0, "add")
         reason = _obstacle(rewriter, inputs, root, core.eps)
         arguments["dtype"] = _type_read(root)

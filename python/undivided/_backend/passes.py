@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from .. import _native, _torch, ops
 from ..ops._norm import NAMES, SCHEMA, options_of
@@ -63,6 +64,12 @@ def _folded(steps: Sequence[tuple[str, Tensor]]) -> NormOptions:
             options["weight"] = factor if weight is None else (weight.float() + options.pop("plus_one", False)) * factor
             options["bias"] = None if bias is None else bias * factor
     return options
+
+
+def can_write(node: Node) -> bool:
+    """Whether this call of `normalize` can take `out`, whose heads may not be adjacent."""
+    rotation: Any = node.kwargs.get("rotation")
+    return not (rotation and Rotation(*rotation).head_dim)
 
 
 @inserted

@@ -113,12 +113,14 @@ def can_write(node: Node) -> bool:
 
 def product_of(node: Any) -> Product | None:
     if given := bind(node, "linear", "input", "weight", bias=None):
-        product = Product(*given, False, node)  # type: ignore[call-arg,arg-type]
+        product = Product(given[0], given[1], given[2], False, node)
     elif given := bind(node, "addmm", "input", "mat1", "mat2"):
         product = Product(given[1], given[2], given[0], True, node)
     elif given := bind(node, "matmul", "input", "other") or bind(node, "mm", "input", "mat2"):
         product = Product(given[0], given[1], None, True, node)
     else:
+        return None
+    if not (is_tensor(product.x) and is_tensor(product.weight)):
         return None
     if not (1 <= value(product.x).dim() <= MAX_RANK and value(product.weight).dim() == 2):
         return None

@@ -100,9 +100,8 @@ class Rewriter:
             effects_too: Writes that are part of the computation. The call stands where the last of them did.
         """
         last = max([root, *effects_too], key=self.position.__getitem__)
-        inputs: list[Node] = []
-        map_arg(tuple(arguments.values()), inputs.append)
-        steps = _between(inputs, [root, *effects_too])
+        inputs = nodes_in(arguments)
+        steps = between(inputs, [root, *effects_too])
         results = [root] if second is None else [root, second]
         reason = reason or _unfit([*inputs, root]) or _shared(steps, results) or self.hazard(steps, inputs, last)
         self.record(what, last, reason)
@@ -143,7 +142,13 @@ class Rewriter:
         return any(found & effects.storages(nodes) for found in self._writes.values())
 
 
-def _between(inputs: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
+def nodes_in(arguments: dict[str, Any]) -> list[Node]:
+    found: list[Node] = []
+    map_arg(arguments, found.append)
+    return found
+
+
+def between(inputs: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
     """The nodes that compute `roots` from `inputs`, without sizes."""
     steps, waiting = set(), list(roots)
     while waiting:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
@@ -22,24 +21,11 @@ _aten = torch.ops.aten
 _RESHAPES = (_aten.view.default, _aten.reshape.default, _aten._unsafe_view.default)
 
 
-class FuseSums(CustomGraphPass):
-    """Inductor has one place for a pass, so this one runs those that were there."""
-
-    def __init__(self, others: Any) -> None:
-        self.others = list(others) if isinstance(others, (list, tuple)) else [others] * (others is not None)
-
-    def __call__(self, graph: Graph) -> None:
-        for other in self.others:
-            other(graph)
-        for node in graph.find_nodes(op="call_function", target=_aten.add.Tensor):
-            terms: list[Any] = list(node.args)
-            if not node.kwargs and terms[0] is not terms[1] and all(_is_like(term, node) for term in [node, *terms]):
-                _fuse(graph, node, *sorted(terms))
-
-    def uuid(self) -> Any:
-        """Our own code is in the key already. None turns the cache off, as a plain function does."""
-        keys = [other.uuid() if isinstance(other, CustomGraphPass) else None for other in self.others]
-        return None if None in keys else ("undivided", *keys)
+def fuse(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=_aten.add.Tensor):
+        terms: list[Any] = list(node.args)
+        if not node.kwargs and terms[0] is not terms[1] and all(_is_like(term, node) for term in [node, *terms]):
+            _fuse(graph, node, *sorted(terms))
 
 
 def _is_like(term: Any, total: Node) -> bool:

@@ -8,9 +8,9 @@ use undivided_cuda::plan::{self, Chip};
 use crate::{MMA_CARDS, assert_plans_are_clean};
 
 /// `interleaved` is `None` without RoPE.
-fn passes(kind: Kind, [dtype, other]: [DType; 2], columns: usize, interleaved: Option<bool>) -> [Pass; 2] {
+fn passes(kind: Kind, [dtype, other]: [DType; 2], columns: usize, interleaved: Option<bool>) -> [Pass; 3] {
     let dense = |dtype, shape: &[usize]| View::contiguous("a tensor", 1 << 40, dtype, shape).unwrap();
-    let (x, table) = (dense(dtype, &[2, 64, 8, columns]), dense(DType::F32, &[64, 1, 128]));
+    let (x, table) = (dense(dtype, &[2, 64, 64, columns]), dense(DType::F32, &[64, 1, 128]));
     let rotation = interleaved.map(|interleaved| {
         let pairing = Pairing { head_dim: 128, interleaved, per_column: true, transposed: false };
         Rotation { cos: table, sin: table, positions: None, pairing }
@@ -18,8 +18,12 @@ fn passes(kind: Kind, [dtype, other]: [DType; 2], columns: usize, interleaved: O
     let weight = Some(dense(other, &[2, 1, 1, columns]));
     let call = Call { weight, plus_one: true, bias: weight, rotation, ..Call::new(x, Some(kind), 1e-5) };
     let backward = Backward { grad: x, grad_sum: Some(x), dweight: weight, dbias: weight };
-    [Pass::forward(&Call { residual: Some(x), ..call }, &x, Some(&x)), Pass::backward(&call, &backward, &x)]
-        .map(Result::unwrap)
+    [
+        Pass::forward(&Call { residual: Some(x), ..call }, &x, Some(&x)),
+        Pass::forward(&call, &x, None),
+        Pass::backward(&call, &backward, &x),
+    ]
+    .map(Result::unwrap)
 }
 
 #[test]
