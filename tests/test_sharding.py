@@ -18,6 +18,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._pytree import tree_leaves
 from tracing import step
+from undivided import ops
 
 WHOLE, SUMS = Replicate(), Partial()
 
@@ -131,6 +132,28 @@ def check_gemms_and_rows(mesh):
         check(undivided.add, [x, x[0, :1]], [Shard(axis), WHOLE], Shard(axis))
 
 
+def check_fused_layers(mesh):
+    check, (x, gate, up, down) = partial(assert_shards, mesh), map(torch.randn, [(6, 8), (4, 8), (4, 8), (8, 4)])
+
+    def mlp(x, gate, up, down):
+        return ops.mlp(x, up, down, "silu", gate_weight=gate, residual=x)
+
+    for of_x, of_weight, expected in (
+        (Shard(0), WHOLE, Shard(0)),
+        (WHOLE, Shard(0), Shard(1)),
+        (Shard(1), Shard(1), None),
+    ):
+        check(undivided.gated_linear, [x, gate, up], [of_x, of_weight, of_weight], expected)
+        check(
+            lambda x, up, y: undivided.linear(x, up, residual=y), [x, up, x[:, :4]], [of_x, of_weight, WHOLE], expected
+        )
+    check(mlp, [x, gate, up, down], [Shard(0), WHOLE, WHOLE, WHOLE], Shard(0))
+    check(mlp, [x, gate, up, down], [WHOLE, Shard(0), Shard(0), Shard(1)], SUMS)
+    for reduction, expected in ("none", Shard(0)), ("sum", SUMS), ("mean", None):
+        loss = partial(undivided.linear_cross_entropy, reduction=reduction)
+        check(loss, [x, up, torch.tensor([0, -100, 3, 1, 1, 2])], [Shard(0), WHOLE, Shard(0)], expected)
+
+
 class Linear(torch.nn.Linear):
     def forward(self, x):
         return undivided.linear(x, self.weight, self.bias)
@@ -189,7 +212,7 @@ def main(device):
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     torch.manual_seed(0)
-    for check in check_attention, check_dropout, check_gemms_and_rows, check_models:
+    for check in check_attention, check_dropout, check_gemms_and_rows, check_fused_layers, check_models:
         check(mesh)
     # torch 2.11 has no sharding rule for its own attention on a CPU.
     if torch.__version__ >= "2.16":

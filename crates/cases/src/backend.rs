@@ -42,6 +42,10 @@ pub trait Backend {
         only_attention()
     }
 
+    fn gated(&mut self, pass: &undivided_core::matmul::GatedGemm) -> Result<()> {
+        self.matmul(&pass.gate).and_then(|()| self.matmul(&pass.up))
+    }
+
     /// A step of `linear_cross_entropy`.
     fn cross_entropy(&mut self, _step: &undivided_core::cross_entropy::Step) -> Result<()> {
         only_attention()

@@ -3,7 +3,7 @@
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use undivided_core::attention::dropout::philox;
-use undivided_core::matmul::{Activation, Captured, Gemm, Problem};
+use undivided_core::matmul::{Activation, Captured, GatedProblem, Gemm, Problem};
 use undivided_core::{DType, Result, View};
 use undivided_reference::{Coverage, ExpectedMatmul};
 
@@ -41,6 +41,8 @@ pub struct Case {
     /// The epilogue's other tensors, which lie as the output does.
     pub captured: Vec<(Captured, DType, Extent)>,
     pub has_second: bool,
+    /// Whether it is a gated layer with this activation, and b each of its weights.
+    pub gate: Option<Activation>,
     pub values: Values,
     /// Whether every element must be the reference's own.
     pub exact: bool,
@@ -59,6 +61,7 @@ impl Case {
             activation: None,
             captured: Vec::new(),
             has_second: false,
+            gate: None,
             values: |_, _| None,
             exact: false,
         }
@@ -88,6 +91,10 @@ impl Case {
 
     pub fn with_second(self) -> Self {
         Self { has_second: true, ..self }
+    }
+
+    pub fn gated(self, activation: Activation) -> Self {
+        Self { gate: Some(activation), ..self }
     }
 
     /// This product with each epilogue that a layer gives it.
@@ -124,6 +131,17 @@ impl Case {
 
     /// Uploads a, b, the bias or an output, for an `operand` of 0 to 3, or for a later one a captured tensor.
     fn upload(&self, buffers: &mut Buffers, operand: usize, dtype: DType, shape: &[usize]) -> Result<View> {
+        self.upload_seeded(buffers, operand, operand as u64, dtype, shape)
+    }
+
+    fn upload_seeded(
+        &self,
+        buffers: &mut Buffers,
+        operand: usize,
+        seed: u64,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<View> {
         let (storage, transposed) =
             [self.storage[0], self.storage[1], (self.storage[1].0, false), self.storage[2]][operand.min(3)];
         let mut stored = shape.to_vec();
@@ -133,8 +151,7 @@ impl Case {
             (if operand == 1 { 3.0 / (self.sizes[1].max(1) as f64).sqrt() } else { 1.0 }, self.values);
         let fill = Fill::by(move |mut index| {
             index[2..].rotate_left(usize::from(transposed));
-            let random =
-                || scale * f64::from(philox(operand as u64, index.map(|at| at as u32))[0] as i32) / 2f64.powi(31);
+            let random = || scale * f64::from(philox(seed, index.map(|at| at as u32))[0] as i32) / 2f64.powi(31);
             (operand < 3).then(|| values(operand, [index[2], index[3]])).flatten().unwrap_or_else(random)
         });
         let name = ["a", "b", "bias", "out", "a captured tensor"][operand.min(4)];
@@ -142,10 +159,32 @@ impl Case {
         if transposed { swapped(&view) } else { Ok(view) }
     }
 
+    /// Runs it for training and then for inference. Both results are judged with the gate that the first stored.
+    fn judge_gated(&self, buffers: &mut Buffers, problem: &GatedProblem) -> Result<Outcome> {
+        let (layout, mut outcome) = (problem.gate.output_layout()?, Outcome::default());
+        let outputs: Result<Vec<_>> = (0..5).map(|_| self.upload(buffers, 3, self.dtype, layout.shape())).collect();
+        let [out, gate, up, alone, scratch] = outputs?[..] else { unreachable!("there are five") };
+        buffers.backend.gated(&problem.with_results(&out, &gate, Some(&up))?)?;
+        buffers.backend.gated(&problem.with_results(&alone, &scratch, None)?)?;
+        outcome.failures = buffers.collect()?;
+        let (memory, gated, coverage) = (buffers.memory(), problem.gated_by(&gate)?, Coverage::quick(0));
+        outcome.note(ExpectedMatmul::new(&problem.gate, &memory, coverage)?.judge(&gate, &memory)?);
+        outcome.note(ExpectedMatmul::second(&gated, &memory, coverage)?.judge(&up, &memory)?);
+        let expected = ExpectedMatmul::new(&gated, &memory, coverage)?;
+        outcome.note(expected.judge(&out, &memory)?);
+        outcome.note(expected.judge(&alone, &memory)?);
+        Ok(outcome)
+    }
+
     fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
         let ([rows, depth, columns], buffers) = (self.sizes, &mut Buffers::new(backend));
         let a = self.upload(buffers, 0, self.dtype, &[&self.batches[0][..], &[rows, depth]].concat())?;
         let b = self.upload(buffers, 1, self.dtype, &[&self.batches[1][..], &[depth, columns]].concat())?;
+        if let Some(activation) = self.gate {
+            let gate_weight = self.upload_seeded(buffers, 1, 99, self.dtype, b.shape())?;
+            return self
+                .judge_gated(buffers, &GatedProblem::new(&a, &swapped(&gate_weight)?, &swapped(&b)?, activation)?);
+        }
         let bias = self.bias.map(|dtype| self.upload(buffers, 2, dtype, &[columns])).transpose()?;
         let mut problem = match (bias, self.activation) {
             (None, None) => Problem::matmul(&a, &b)?,
@@ -252,6 +291,13 @@ fn small_cases() -> Vec<Case> {
             case("odd_layers_with_no_terms", [9, 0, 21]).batched(&[3], &[]),
         ];
         cases.extend(layers.iter().flat_map(Case::in_every_layer).step_by(if dtype == DType::F32 { 4 } else { 1 }));
+        cases.extend([
+            case("gated", [140, 72, 136]).gated(Activation::Silu),
+            case("gated_few_rows", [3, 200, 88]).batched(&[2], &[]).gated(Activation::Gelu),
+            case("gated_odd", [67, 40, 91]).gated(Activation::GeluTanh),
+            case("gated_across", [40, 40, 72]).transposed([true, false, true]).gated(Activation::Relu),
+            case("gated_with_no_terms", [4, 0, 72]).gated(Activation::Silu),
+        ]);
         let special: Values = |operand, at| match (operand, at) {
             (0, [1, 5]) => Some(f64::INFINITY),
             (0, [2, 70]) => Some(f64::NAN),
@@ -327,6 +373,8 @@ fn large_cases() -> Vec<Case> {
     }
     cases.extend(Case::new("layers", DType::Bf16, [2100, 1032, 4104]).batched(&[2], &[]).in_every_layer());
     cases.extend(Case::new("layers_nn", DType::F16, [4096, 2048, 3072]).transposed([false; 3]).in_every_layer());
+    let gated = [[4100, 1032, 4104], [2000, 512, 3001], [5, 2048, 8192], [60, 1024, 2056]];
+    cases.extend(gated.map(|sizes| Case::new("gated_layers", DType::Bf16, sizes).gated(Activation::Silu)));
     cases.push(Case::new("many_matrices", DType::Bf16, [4, 8, 8]).batched(&[70_000], &[70_000]));
     cases
 }

@@ -147,6 +147,15 @@ impl<'a> Runner<'a> {
         dispatch!(self, gemm.dtype, |simd| matmul::run(simd, memory, &team, gemm))
     }
 
+    /// Runs `gated_linear`.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`].
+    pub unsafe fn gated(&self, pass: &undivided_core::matmul::GatedGemm) -> Result<()> {
+        // SAFETY: this function's own contract.
+        unsafe { self.matmul(&pass.gate).and_then(|()| self.matmul(&pass.up)) }
+    }
+
     /// Runs a step of `linear_cross_entropy`.
     ///
     /// # Safety

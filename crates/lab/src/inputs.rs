@@ -69,6 +69,15 @@ impl Input {
         Self { name, layout, fill: Fill::Given(Box::new(bytes)), rotated: false, refreshed: false }
     }
 
+    /// A layer's weight of (out, in), scaled so that normal inputs give normal results. It is rotated.
+    pub fn weight(name: &'static str, layout: View, seed: u32) -> Self {
+        let (seed, factor) = (u64::from(!seed) << 32, (layout.shape()[1] as f64).sqrt().recip());
+        Self {
+            rotated: true,
+            ..Self::given(name, layout, move || random_bytes(&layout, Distribution::Normal, seed, factor))
+        }
+    }
+
     pub fn integers(name: &'static str, layout: View, values: Vec<i32>) -> Self {
         Self::given(name, layout, move || values.iter().flat_map(|value| value.to_ne_bytes()).collect())
     }
@@ -90,7 +99,7 @@ pub struct Inputs<'a> {
     tensors: Vec<DeviceInput<'a>>,
 }
 
-fn random_bytes(layout: &View, distribution: Distribution, seed: u64) -> Vec<u8> {
+fn random_bytes(layout: &View, distribution: Distribution, seed: u64, factor: f64) -> Vec<u8> {
     let (mut bytes, size) = (vec![0; layout.dense_bytes()], layout.dtype.bytes());
     bytes.par_chunks_mut(CHUNK * size).enumerate().for_each(|(chunk, bytes)| {
         let mut random = SmallRng::seed_from_u64(seed | chunk as u64);
@@ -100,7 +109,7 @@ fn random_bytes(layout: &View, distribution: Distribution, seed: u64) -> Vec<u8>
                 Distribution::Spiky => random.sample::<f64, _>(StandardNormal) * f64::from(random.random_range(1..=4)),
                 Distribution::Uniform => random.random_range(-1.0..1.0),
             };
-            encode(layout.dtype, value, element);
+            encode(layout.dtype, value * factor, element);
         }
     });
     bytes
@@ -143,7 +152,7 @@ impl<'a> Inputs<'a> {
                 Fill::Random(_) if self.fresh && input.layout.elements() > CHUNK => {
                     on_host.rotate_left(FRESH_SHIFTS[which % FRESH_SHIFTS.len()] * input.layout.dtype.bytes());
                 }
-                Fill::Random(distribution) => *on_host = random_bytes(&input.layout, *distribution, seed),
+                Fill::Random(distribution) => *on_host = random_bytes(&input.layout, *distribution, seed, 1.0),
                 Fill::Given(bytes) => *on_host = bytes(),
             }
             let (name, given, wanted) = (input.name, on_host.len(), input.layout.dense_bytes());

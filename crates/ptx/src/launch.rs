@@ -133,6 +133,16 @@ pub struct Plan<K> {
     pub uses_flags: bool,
 }
 
+impl<K> Plan<K> {
+    /// This plan and then `next`, which reuses its scratch and its flags.
+    pub fn then(mut self, next: Self) -> Self {
+        self.launches.extend(next.launches);
+        let (scratch_bytes, uses_flags) =
+            (self.scratch_bytes.max(next.scratch_bytes), self.uses_flags | next.uses_flags);
+        Self { scratch_bytes, uses_flags, ..self }
+    }
+}
+
 impl Default for Address {
     fn default() -> Self {
         Self::NULL

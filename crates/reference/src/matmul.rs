@@ -13,7 +13,7 @@ use rayon::prelude::*;
 use crate::finding::{Element, Errors};
 use crate::sampling::Random;
 use crate::{Coverage, Finding, Memory, Reader};
-use undivided_core::matmul::{Captured, Epilogue, Problem, Sizes};
+use undivided_core::matmul::{Captured, Epilogue, GatedProblem, Problem, Sizes};
 use undivided_core::{DType, Result, View};
 
 /// Steps of K between two looks at the accumulator.
@@ -144,6 +144,22 @@ impl ExpectedMatmul {
     /// Likewise for the epilogue's second result.
     pub fn second(problem: &Problem, memory: &Memory, coverage: Coverage) -> Result<Self> {
         Self::of_result(&problem.second(), true, memory, coverage)
+    }
+
+    /// `activation(gate) · up` from the GEMMs of its two factors. Each factor may be rounded, and so may the activation.
+    pub fn gated(problem: &GatedProblem, memory: &Memory, coverage: Coverage) -> Result<Self> {
+        let (up, activation) = (problem.up, problem.activation);
+        let (gate, mut expected) = (Self::new(&problem.gate, memory, coverage)?, Self::new(&up, memory, coverage)?);
+        for (up, gate) in expected.blocks.iter_mut().zip(&gate.blocks) {
+            let all = Zip::from(&mut up.exact).and(&mut up.allowed).and(&gate.exact).and(&gate.allowed);
+            all.for_each(|up, allowed, &gate, gate_allowed| {
+                let (factor, dtype) = (activation.apply(gate), problem.gate.dtype);
+                let rounding = dtype.epsilon() * (factor * *up).abs() + dtype.smallest() * (1.0 + up.abs());
+                *allowed = STEEPEST * gate_allowed * (up.abs() + *allowed) + factor.abs() * *allowed + rounding;
+                *up *= factor;
+            });
+        }
+        Ok(expected)
     }
 
     fn of_result(problem: &Problem, is_second: bool, memory: &Memory, coverage: Coverage) -> Result<Self> {

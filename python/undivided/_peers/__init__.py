@@ -34,6 +34,7 @@ PEERS = {
     "fa3": Peer(("cuda",), "fa3_fwd_interface"),
     "varlen": Peer(("cuda",), "torch.nn.attention.varlen"),
     "flex": Peer(("cuda",), "torch.nn.attention.flex_attention"),
+    "compiled": Peer(("cuda",)),
     # These two take seconds to compile for each shape.
     "torch_flash_compiled_default": Peer(("cpu", "cuda"), on_request=True),
     "torch_flash_compiled_max_autotune": Peer(("cpu", "cuda"), on_request=True),
@@ -45,6 +46,8 @@ OPERATIONS = {
     "attention": "attention",
     "decode": "decode",
     "matmul": "matmul",
+    "gated_linear": "fused",
+    "linear_cross_entropy": "fused",
     "softmax": "rowwise",
     "add": "rowwise",
 }

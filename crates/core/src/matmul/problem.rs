@@ -72,11 +72,6 @@ impl Problem {
         Ok(problem)
     }
 
-    /// `x · weightᵀ`, for a matrix that the caller knows by another `name`.
-    pub fn named_linear(x: &View, name: &'static str, weight: &View) -> Result<Self> {
-        Self::new(["x", name], x, weight, 1)
-    }
-
     /// An epilogue alone, on `sums` in place of a product: they are the bias of a GEMM with K = 0 in `dtype`.
     pub fn elementwise(name: &str, sums: &View, dtype: DType, activation: Option<Activation>) -> Result<Self> {
         ensure_float(name, sums)?;
@@ -132,7 +127,7 @@ impl Problem {
     }
 
     /// The axis `inner` of `b` is K.
-    fn new(names: [&'static str; 2], a: &View, b: &View, inner: usize) -> Result<Self> {
+    pub(super) fn new(names: [&'static str; 2], a: &View, b: &View, inner: usize) -> Result<Self> {
         let ([left, right], dtype) = (names, a.dtype);
         let (a_shape, b_shape) = (a.shape(), b.shape());
         ensure_float(left, a)?;

@@ -28,7 +28,7 @@ use self::builder::PlanBuilder;
 pub use self::cached::cached;
 pub use self::cross_entropy::cross_entropy;
 pub use self::forward::forward;
-pub use self::matmul::{Estimate, matmul, matmul_candidates, matmul_estimate};
+pub use self::matmul::{Estimate, gated, gated_candidates, matmul, matmul_candidates, matmul_estimate};
 pub use self::merge::{merge, merge_backward};
 pub use self::rowwise::rowwise;
 use self::tensor::Tensor;

@@ -1,8 +1,8 @@
-//! The GEMM, and the loss that is made of GEMMs, on a stream.
+//! The GEMM, and the layers that are made of GEMMs, on a stream.
 
 use undivided_core::Result;
 use undivided_core::cross_entropy::Step;
-use undivided_core::matmul::Gemm;
+use undivided_core::matmul::{GatedGemm, Gemm};
 
 use super::{Scratch, Stream};
 use crate::plan;
@@ -19,4 +19,11 @@ pub unsafe fn matmul(gemm: &Gemm, stream: Stream, scratch: &mut dyn Scratch) -> 
 pub unsafe fn cross_entropy(step: &Step, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: as there.
     unsafe { stream.run(|chip, flags| plan::cross_entropy(step, chip, flags), scratch) }
+}
+
+/// # Safety
+/// As for [`matmul`].
+pub unsafe fn gated(pass: &GatedGemm, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: as there.
+    unsafe { stream.run(|chip, flags| plan::gated(pass, chip, flags), scratch) }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use undivided_cases::is_quick;
 use undivided_core::cross_entropy::{self, Options, Outputs};
-use undivided_core::matmul::{Activation, Captured, Gemm, Problem};
+use undivided_core::matmul::{Activation, Captured, GatedProblem, Gemm, Problem};
 use undivided_core::{DType, View};
 use undivided_cuda::plan::{self, Chip};
 
@@ -39,17 +39,17 @@ fn capturing(mut gemm: Gemm, which: Captured, dtype: DType, [row, column]: [isiz
 fn in_every_layer(plain: Gemm) -> Vec<Gemm> {
     use Captured::{Bias, Gate, Residual, Scale, Up};
     let (dtype, whole) = (plain.dtype, [plain.sizes.columns as isize, 1]);
-    let dual = |gemm: Gemm| Gemm { second: Some(plain.out.at(10 << 44)), ..gemm };
-    let mut gated = dual(capturing(plain, Gate, dtype, whole));
+    let with_second = |gemm: Gemm| Gemm { second: Some(plain.out.at(10 << 44)), ..gemm };
+    let mut gated = with_second(capturing(plain, Gate, dtype, whole));
     gated.epilogue.activation = Some(Activation::Gelu);
     let mut wide = capturing(capturing(plain, Scale, DType::F32, [0, 0]), Residual, DType::F32, whole);
     wide.out.dtype = DType::F32;
     let mut gradient = capturing(plain, Up, dtype, whole);
     gradient.epilogue.activation = Some(Activation::Gelu);
     let scaled = capturing(capturing(plain, Bias, dtype, [0, 1]), Scale, DType::F32, [0, 1]);
-    let everything = dual(with_epilogue(capturing(scaled, Residual, dtype, whole), Activation::Gelu));
+    let everything = with_second(with_epilogue(capturing(scaled, Residual, dtype, whole), Activation::Gelu));
     vec![
-        dual(with_epilogue(plain, Activation::Gelu)),
+        with_second(with_epilogue(plain, Activation::Gelu)),
         everything,
         gated,
         capturing(gated, Up, dtype, whole),
@@ -120,6 +120,27 @@ fn the_layers_epilogues_fit_the_largest_tiles() {
         }
     }
     assert_plans_are_clean(plans.into_iter().step_by(if is_quick() { 40 } else { 1 }));
+}
+
+#[test]
+fn a_gated_layer_is_one_dual_gemm_that_assembles_cleanly() {
+    for (rows, keeps) in [(8192, true), (8192, false), (4, false)] {
+        let matrix = |at: u64, shape: [usize; 2]| View::contiguous("it", at << 44, DType::Bf16, &shape).unwrap();
+        let (x, [gate, up]) = (matrix(1, [rows, 2048]), [2, 3].map(|at| matrix(at, [8192, 2048])));
+        let results = [4, 5, 6].map(|at| matrix(at, [rows, 8192]));
+        let problem = GatedProblem::new(&x, &gate, &up, Activation::Gelu).unwrap();
+        let pass = problem.with_results(&results[0], &results[1], keeps.then_some(&results[2])).unwrap();
+        assert_eq!(plan::gated(&pass, &Chip::H100, true).unwrap().launches.len(), 1);
+        let candidates = plan::gated_candidates(&pass, &Chip::H100, true).unwrap().into_iter();
+        let plans = candidates.filter(|(it, _)| !it.kernel.contains("1x2")).map(|(_, plan)| (plan, "sm_90a"));
+        assert_plans_are_clean(plans.step_by(if is_quick() {
+            40
+        } else if keeps {
+            1
+        } else {
+            3
+        }));
+    }
 }
 
 #[test]

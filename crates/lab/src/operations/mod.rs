@@ -3,12 +3,14 @@
 pub mod attention;
 pub mod basics;
 mod decode;
+mod fused;
 pub mod matmul;
 mod rowwise;
 
 use crate::operation::{Kind, Suite};
 
-pub const KINDS: &[Kind] = &[attention::KIND, decode::KIND, matmul::KIND, rowwise::SOFTMAX, rowwise::ADD];
+pub const KINDS: &[Kind] =
+    &[attention::KIND, decode::KIND, matmul::KIND, fused::GATED, fused::LOSS, rowwise::SOFTMAX, rowwise::ADD];
 
 pub fn suites() -> impl Iterator<Item = &'static Suite> {
     KINDS.iter().flat_map(|kind| kind.suites).chain([&basics::SUITE])

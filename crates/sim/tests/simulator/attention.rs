@@ -81,6 +81,11 @@ impl<M: Machine> Planned<M> {
         }
     }
 
+    fn run_candidate(&mut self, index: usize, candidates: Vec<(plan::Estimate, Plan)>) -> Result<()> {
+        let chosen = candidates.into_iter().filter(|(estimate, _)| estimate.kernel.contains(self.among)).nth(index);
+        self.run(&chosen.ok_or_else(|| Error::new(ErrorKind::Value, NO_SUCH_CANDIDATE))?.1)
+    }
+
     fn run(&mut self, plan: &Plan) -> Result<()> {
         assert!(self.flags || !plan.uses_flags, "the plan uses flags, though there are none");
         self.uses_stream_k |= plan.uses_flags && plan.scratch_bytes > 0;
@@ -118,9 +123,12 @@ impl<M: Machine> Backend for Planned<M> {
 
     fn matmul(&mut self, gemm: &undivided_core::matmul::Gemm) -> Result<()> {
         let Some(candidate) = self.candidate else { return self.run(&plan::matmul(gemm, &self.chip, self.flags)?) };
-        let mut candidates = plan::matmul_candidates(gemm, &self.chip, self.flags)?;
-        candidates.retain(|(estimate, _)| estimate.kernel.contains(self.among));
-        self.run(&candidates.get(candidate).ok_or_else(|| Error::new(ErrorKind::Value, NO_SUCH_CANDIDATE))?.1)
+        self.run_candidate(candidate, plan::matmul_candidates(gemm, &self.chip, self.flags)?)
+    }
+
+    fn gated(&mut self, pass: &undivided_core::matmul::GatedGemm) -> Result<()> {
+        let Some(candidate) = self.candidate else { return self.run(&plan::gated(pass, &self.chip, self.flags)?) };
+        self.run_candidate(candidate, plan::gated_candidates(pass, &self.chip, self.flags)?)
     }
 
     fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {

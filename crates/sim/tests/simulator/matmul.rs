@@ -81,7 +81,7 @@ fn every_mma_tile_passes_in_every_layout() {
 fn every_hopper_tile_passes_with_the_layers_epilogues() {
     let cases = Case::new("layers", DType::Bf16, [264, 72, 400]).in_every_layer();
     candidates_pass(&cases, Chip::H100, 2);
-    for case in cases.into_iter().filter(|case| !case.name.ends_with("row_scale")).step_by(thinning()) {
+    for case in cases.into_iter().step_by(thinning()) {
         candidates_pass_among("pingpong", &[case], Chip::H100, 2);
     }
 }
@@ -96,4 +96,12 @@ fn the_loss_passes_on_both_paths() {
         Chip::RTX_4090,
         3,
     );
+}
+
+#[test]
+fn every_dual_gemm_passes() {
+    let case = |sizes| Case::new("dual", DType::Bf16, sizes).gated(Activation::Silu);
+    candidates_pass(&[case([264, 72, 200]), case([264, 72, 200]).transposed([true, true, false])], Chip::H100, 2);
+    candidates_pass(&[case([200, 72, 139])], Chip::H100, 2);
+    candidates_pass(&[case([9, 200, 139])], Chip::H100, 3);
 }

@@ -2,13 +2,12 @@
 
 use undivided_core::cross_entropy::Outputs;
 pub use undivided_core::cross_entropy::{Options as CrossEntropyOptions, Problem as CrossEntropy};
-use undivided_core::ensure;
 pub use undivided_core::matmul::{Captured, Epilogue};
-use undivided_core::matmul::{Gemm, Problem};
+use undivided_core::matmul::{GatedProblem, Gemm, Problem};
 use undivided_cuda::runtime;
 
 use super::{Caller, Outcome, View, launch, place_optional};
-use crate::{Activation, DType, Result};
+use crate::{Activation, DType};
 
 /// A GEMM's result, and its epilogue's second result if that was given a place.
 pub type Pair<C> = (<C as Caller>::Tensor, Option<<C as Caller>::Tensor>);
@@ -48,25 +47,19 @@ unsafe fn with_results<C: Caller>(
 ) -> Outcome<C, Pair<C>> {
     let (out, view) = caller.place(out, &problem.output_layout()?)?;
     let (second, second_view) = place_optional(caller, second, || problem.second().output_layout())?;
+    let gemm = Gemm::with_second(problem, &view, second_view.as_ref())?;
     // SAFETY: the module's contract.
-    unsafe { launch_gemms(caller, &[Gemm::with_second(problem, &view, second_view.as_ref())?]) }?;
+    unsafe { launch(caller, |cpu| cpu.matmul(&gemm), |gpu, scratch| runtime::matmul(&gemm, gpu, scratch)) }?;
     Ok((out, second))
-}
-
-unsafe fn launch_gemms<C: Caller>(caller: &mut C, gemms: &[Gemm]) -> Outcome<C, ()> {
-    // SAFETY: the module's contract.
-    gemms.iter().try_for_each(|gemm| unsafe {
-        launch(caller, |cpu| cpu.matmul(gemm), |gpu, scratch| runtime::matmul(gemm, gpu, scratch))
-    })
 }
 
 /// The results of [`gated_linear`], or their places.
 pub struct Gated<T> {
     /// `activation(gate) · up`.
     pub out: T,
-    /// The pre-activations, which the backward pass needs.
+    /// The gate's pre-activations if `up` is given, and otherwise scratch.
     pub gate: T,
-    /// Likewise.
+    /// The other pre-activations. The backward pass needs both.
     pub up: Option<T>,
 }
 
@@ -77,24 +70,15 @@ pub unsafe fn gated_linear<C: Caller>(
     activation: Activation,
     places: Gated<C::Place>,
 ) -> Outcome<C, Gated<C::Tensor>> {
-    let problems = gated_problems(x, gate_weight, up_weight)?;
-    let layout = problems[0].output_layout()?;
+    let problem = GatedProblem::new(x, gate_weight, up_weight, activation)?;
+    let layout = problem.gate.output_layout()?;
     let ((out, out_view), (gate, gate_view)) =
         (caller.place(places.out, &layout)?, caller.place(places.gate, &layout)?);
     let (up, up_view) = place_optional(caller, places.up, || Ok(layout))?;
-    let mut gated = problems[1].capturing(Captured::Gate, Some(&gate_view))?;
-    gated.epilogue.activation = Some(activation);
-    let gemms = [Gemm::new(&problems[0], &gate_view)?, Gemm::with_second(&gated, &out_view, up_view.as_ref())?];
+    let pass = problem.with_results(&out_view, &gate_view, up_view.as_ref())?;
     // SAFETY: the module's contract.
-    unsafe { launch_gemms(caller, &gemms) }?;
+    unsafe { launch(caller, |cpu| cpu.gated(&pass), |gpu, scratch| runtime::gated(&pass, gpu, scratch)) }?;
     Ok(Gated { out, gate, up })
-}
-
-fn gated_problems(x: &View, gate: &View, up: &View) -> Result<[Problem; 2]> {
-    let (shape, other) = (gate.shape(), up.shape());
-    ensure!(shape.len() == 2, Value, "expected gate_weight of shape (out, in), got {shape:?}");
-    ensure!(shape == other, Value, "expected up_weight of shape {shape:?} like gate_weight, got {other:?}");
-    Ok([Problem::named_linear(x, "gate_weight", gate)?, Problem::named_linear(x, "up_weight", up)?])
 }
 
 /// The results of [`linear_cross_entropy`], or their places.

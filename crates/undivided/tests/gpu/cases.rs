@@ -64,6 +64,10 @@ impl Backend for Card {
         self.run(|chip, flags| plan::cross_entropy(step, chip, flags))
     }
 
+    fn gated(&mut self, pass: &undivided_core::matmul::GatedGemm) -> Result<()> {
+        self.run(|chip, flags| plan::gated(pass, chip, flags))
+    }
+
     fn matmul(&mut self, product: &undivided_core::matmul::Gemm) -> Result<()> {
         self.run(|chip, flags| plan::matmul(product, chip, flags))
     }

@@ -73,7 +73,7 @@ impl Config {
                 });
                 let sums =
                     if self.has_splits { sum_splits(parameters, task).to_vec() } else { vec![0.0.into(); width] };
-                let second = sources.second.map(Source::tensor).zip(self.epilogue.second);
+                let second = sources.further[0].map(Source::tensor).zip(self.epilogue.second);
                 for (result, (tensor, element)) in [(output.tensor, self.element)].into_iter().chain(second).enumerate()
                 {
                     let input =

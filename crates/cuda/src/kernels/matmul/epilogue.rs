@@ -5,7 +5,9 @@
 
 use undivided_core::matmul::{self, Captured};
 use undivided_ptx::launch::{Argument, TensorMap};
-use undivided_ptx::{Accumulator, Cell, F32, Float, I32, I64, Parameter, Pointer, Pred, parameters, warp, when};
+use undivided_ptx::{
+    Accumulator, Cell, F32, Float, Fragments, I32, I64, Parameter, Pointer, Pred, parameters, warp, when,
+};
 
 use super::Coord;
 use crate::kernels::helpers::{TensorArguments, TensorParameters};
@@ -35,6 +37,8 @@ pub enum Access {
     /// Its rows consist of aligned runs of adjacent elements, as long as the kernel's loads are.
     Aligned,
     Tma,
+    /// The gate of a dual GEMM: the second half of the accumulators. Its argument is the map of its weight.
+    Accumulator,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,11 +62,11 @@ pub enum Source<Tensor, Map> {
     Map(Map),
 }
 
-/// The arguments that follow a kernel's fixed ones: one for each captured tensor, and one for the second result.
+/// The arguments that follow a kernel's fixed ones: one for each captured tensor, and for each further result.
 #[derive(Clone, Copy)]
 pub struct Sources<Tensor, Map> {
     pub captured: matmul::Epilogue<Source<Tensor, Map>>,
-    pub second: Option<Source<Tensor, Map>>,
+    pub further: [Option<Source<Tensor, Map>>; 2],
 }
 
 pub type EpilogueArguments = Sources<TensorArguments, TensorMap>;
@@ -80,7 +84,7 @@ impl<Tensor: Copy, Map: Copy> Source<Tensor, Map> {
 
 impl<Tensor: Copy, Map: Copy> Sources<Tensor, Map> {
     pub fn all(&self) -> impl Iterator<Item = Source<Tensor, Map>> {
-        self.captured.iter().map(|(_, &source)| source).chain(self.second)
+        self.captured.iter().map(|(_, &source)| source).chain(self.further.into_iter().flatten())
     }
 
     pub fn of(&self, which: Captured) -> Source<Tensor, Map> {
@@ -106,11 +110,21 @@ impl Coord {
 impl Epilogue {
     /// A part of the kernel's name.
     pub fn suffix(self) -> String {
-        format!("{}{}", self.formula, if self.second.is_some() { "_dual" } else { "" })
+        format!("{}{}", self.formula, if self.second.is_some() { "_two" } else { "" })
+    }
+
+    /// Whether the kernel is a dual GEMM, which multiplies A by two weights.
+    pub fn is_dual(self) -> bool {
+        self.formula[Captured::Gate].is_some_and(|gate| gate.access == Access::Accumulator)
+    }
+
+    /// The types of the results after the first. Beside a second result, a dual GEMM stores its gate as a third.
+    pub fn further(self) -> [Option<Float>; 2] {
+        [self.second, self.second.filter(|_| self.is_dual())]
     }
 
     pub fn results(self) -> usize {
-        1 + usize::from(self.second.is_some())
+        1 + self.further().iter().flatten().count()
     }
 
     /// The captured tensors with one of these `accesses`.
@@ -130,14 +144,22 @@ impl Epilogue {
             true => Source::Map(TensorMap::declare(&format!("_{name}"))),
             false => Source::Tensor(TensorArguments::declare(&format!("_{name}"))),
         };
-        let captured = self.formula.map(|which, capture| declare(which.name(), capture.access == Access::Tma));
-        Sources { captured, second: self.second.map(|_| declare("second", tma)) }
+        let captured = self
+            .formula
+            .map(|which, capture| declare(which.name(), matches!(capture.access, Access::Tma | Access::Accumulator)));
+        Sources {
+            captured,
+            further: [0, 1].map(|at| self.further()[at].map(|_| declare(["second", "third"][at], tma))),
+        }
     }
 
-    /// One element of a `result`, 0 or 1.
+    /// One element of a `result`, counted from 0.
     pub fn apply(self, result: usize, acc: F32, captured: impl Fn(Captured) -> F32) -> F32 {
         let inputs = Captured::ALL.map(|which| if self.formula[which].is_some() { captured(which) } else { acc });
-        undivided_expr::ptx::apply(self.formula.programs()[result], &[&[acc], &inputs[..]].concat())
+        match self.formula.programs().get(result) {
+            Some(&program) => undivided_expr::ptx::apply(program, &[&[acc], &inputs[..]].concat()),
+            None => captured(Captured::Gate),
+        }
     }
 
     /// A warp starts to load the vectors for its m-tiles, which start at `origins` and have so many `columns`.
@@ -169,7 +191,7 @@ impl Epilogue {
                 _ => Vec::new(),
             }
         });
-        TileEpilogue { epilogue: self, parameters, extents, origins, vectors }
+        TileEpilogue { epilogue: self, parameters, extents, origins, vectors, gates: Vec::new() }
     }
 }
 
@@ -181,6 +203,8 @@ pub struct TileEpilogue<'a> {
     origins: Vec<Coord>,
     /// The bits of a column in each lane, or of each of a thread's rows.
     vectors: matmul::Epilogue<Vec<I32>>,
+    /// For [`Access::Accumulator`], of each m-tile.
+    gates: Vec<Accumulator>,
 }
 
 /// A thread's two rows of a tensor, from its first column in an m-tile.
@@ -203,6 +227,10 @@ impl Rows {
 }
 
 impl TileEpilogue<'_> {
+    pub fn with_gates(self, gates: Vec<Accumulator>) -> Self {
+        Self { gates, ..self }
+    }
+
     fn rows(&self, tensor: &TensorParameters, m_tile: usize) -> Rows {
         let [own_row, own_column] = Accumulator::origin();
         let own = self.origins[m_tile].offset(own_row, own_column);
@@ -252,6 +280,10 @@ impl TileEpilogue<'_> {
                     cells().step_by(2).flat_map(load).flat_map(|word| element.unpack(word)).collect()
                 }
                 Access::Tma => staged(which),
+                // Rounded, as the backward pass will see it.
+                Access::Accumulator => {
+                    Fragments::rounded(element, &self.gates[m_tile].part(first, part.columns()), |_, acc| acc).values()
+                }
             }
         });
         let epilogue = self.epilogue;
@@ -274,17 +306,23 @@ impl DirectStore {
     pub fn store(self, output: &OutputParameters, split: I32, accs: &[Accumulator], tile_epilogue: &TileEpilogue) {
         let TileEpilogue { epilogue, parameters, .. } = tile_epilogue;
         let address = output.tensor.address.strided(&[split], &[output.split_stride]);
-        let second = parameters.second.map(Source::tensor).zip(epilogue.second);
-        let results = [Some((TensorParameters { address, ..output.tensor }, self.element)), second];
-        let loads = !epilogue.with_access(&[Access::Elements, Access::Aligned]).is_empty();
+        let further = parameters
+            .further
+            .into_iter()
+            .zip(epilogue.further())
+            .filter_map(|(it, element)| it.map(Source::tensor).zip(element));
+        let results: Vec<_> =
+            [(TensorParameters { address, ..output.tensor }, self.element)].into_iter().chain(further).collect();
+        let loads = !epilogue.with_access(&[Access::Elements, Access::Aligned, Access::Accumulator]).is_empty();
         let width = if loads { LOADED_COLUMNS } else { 8 };
         for (m_tile, accs) in accs.iter().enumerate() {
-            let targets = results.map(|it| it.map(|(tensor, element)| (tile_epilogue.rows(&tensor, m_tile), element)));
+            let targets: Vec<_> =
+                results.iter().map(|(tensor, element)| (tile_epilogue.rows(tensor, m_tile), *element)).collect();
             for first in (0..accs.columns()).step_by(width) {
                 let part = accs.part(first, width.min(accs.columns() - first));
                 let value = tile_epilogue.of_part(m_tile, first, &part, |_| unreachable!("nothing is staged"));
                 for (cell, _) in part.cells().step_by(2) {
-                    for (result, (rows, element)) in targets.iter().flatten().enumerate() {
+                    for (result, (rows, element)) in targets.iter().enumerate() {
                         let pair = [cell, Cell { column: cell.column + 1, ..cell }];
                         let pair = pair.map(|cell| value(result, cell, part.at(cell)));
                         self.store_pair(rows, *element, Cell { column: first + cell.column, ..cell }, pair);

@@ -7,13 +7,17 @@
 //! 3. They apply the epilogue, and store from registers or stage the result in shared memory.
 //! 4. A store warp for each consumer writes the staged panels out, during the next mainloop.
 //!
+//! In a dual GEMM, the halves of B's tile are the same rows of two weights. A thread then holds both factors of a gated
+//! layer's element, and the output's tile is half as wide.
+//!
 //! TMA is several times slower on an out-of-bounds row. So the last tile along M or N is shifted back into the matrix,
 //! and rewrites some of its neighbour's results with the same bits, unless the result replaces the residual. If the
 //! matrix is smaller than a tile, the box is cut short,
 //! and the accumulators that nobody stores hold garbage.
 
+use undivided_core::matmul::Captured;
 use undivided_ptx::hopper::{
-    self, Arrivals, OperandA, OperandB, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, cluster,
+    self, Arrivals, Barrier, OperandA, OperandB, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, cluster,
 };
 use undivided_ptx::launch::{Address, Kernel, TensorMap};
 use undivided_ptx::{
@@ -81,6 +85,11 @@ impl Config {
         [self.cooperating() * self.m_tiles * WARPGROUP_ROWS, self.block_n]
     }
 
+    /// Of the output's tile.
+    pub fn out_columns(&self) -> usize {
+        if self.epilogue.is_dual() { self.block_n / 2 } else { self.block_n }
+    }
+
     /// The warpgroups that work on one tile.
     fn cooperating(&self) -> usize {
         if self.ping_pong { 1 } else { self.warpgroups }
@@ -134,7 +143,8 @@ impl Config {
             _ => "",
         };
         let schedule = if self.ping_pong { "_pingpong" } else { "" };
-        format!("{name}{cluster}{schedule}{}{store}", self.epilogue.suffix())
+        let dual = if self.epilogue.is_dual() { "_dual" } else { "" };
+        format!("{name}{cluster}{schedule}{dual}{}{store}", self.epilogue.suffix())
     }
 
     pub fn build(&self) -> Kernel {
@@ -194,8 +204,8 @@ impl Cta<'_> {
 
     /// Runs `body` on each of this thread block's work tiles, with its sequence number. Returns their count.
     fn for_each_work_tile(&self, is_producer: bool, body: impl FnOnce(WorkTile, I32)) -> I32 {
-        let (raster, [rows, columns], [down, across]) =
-            (&self.parameters.raster, self.config.tile(), self.config.cluster);
+        let (raster, [down, across]) = (&self.parameters.raster, self.config.cluster);
+        let [rows, columns] = [self.config.tile()[A], self.config.out_columns()];
         let decode = |index| {
             let work = raster.work_tile(index, [down * rows, across * columns]);
             let origin = work.origin.offset(self.rank * ((down - 1) * rows), self.rank * ((across - 1) * columns));
@@ -220,6 +230,10 @@ impl Cta<'_> {
                 stage.wait_empty();
                 stage.fill(self.parameters.tx_bytes, |done| {
                     for (operand, tile) in self.tiles(stage).into_iter().enumerate() {
+                        if operand == B && config.epilogue.is_dual() {
+                            self.load_both_weights(tile, origin, k_block, done);
+                            continue;
+                        }
                         let (map, peers, rows) =
                             (self.parameters.operands[operand], config.multicast(operand), config.loaded(operand).rows);
                         let [row, column] = config.layouts[operand]
@@ -238,6 +252,20 @@ impl Cta<'_> {
             for_range(iteration.now(), iteration + config.stages, 1, |iteration| {
                 self.pipeline.stage(iteration).wait_empty()
             });
+        }
+    }
+
+    /// The weights are K-major. Where B is multicast, each thread block loads one.
+    fn load_both_weights(&self, tile: SharedTile, origin: Coord, k_block: I32, done: Barrier) {
+        let (config, rows) = (self.config, self.config.out_columns());
+        let place = [k_block * config.block_k, origin.column, origin.batch[1], origin.batch[0]];
+        for (half, map) in
+            [self.parameters.operands[B]].into_iter().chain(self.sources.of(Captured::Gate).map()).enumerate()
+        {
+            match (config.multicast(B), tile.rows(half * rows, rows)) {
+                (1, part) => map.load(part, &place, done),
+                (peers, part) => when(self.rank.eq(half), || map.multicast(part, &place, done, peers)),
+            }
         }
     }
 
@@ -280,12 +308,15 @@ impl Cta<'_> {
         };
         self.join_cluster();
         let turns = PingPong::new(if config.ping_pong { 2 } else { 1 }, consumer);
+        let columns = config.out_columns();
+        let (sums, gates): (Vec<_>, _) =
+            accs.iter().map(|accs| (accs.part(0, columns), accs.part(columns, config.block_n - columns))).unzip();
         let multiply = |work: WorkTile, count| {
             let origin = work.origin.offset(consumer.warp % WARPGROUP_WARPS * Accumulator::ROWS, 0);
             let origins = (0..config.m_tiles).map(|m_tile| origin.offset(m_tile * WARPGROUP_ROWS, 0)).collect();
             let extents =
                 if config.is_transposed() { [output.columns, output.rows] } else { [output.rows, output.columns] };
-            let tile_epilogue = config.epilogue.prepare(self.sources, extents, origins, config.block_n);
+            let tile_epilogue = config.epilogue.prepare(self.sources, extents, origins, columns).with_gates(gates);
             turns.in_turn(|| {
                 k_block(true);
                 two_level.start_tile();
@@ -298,9 +329,9 @@ impl Cta<'_> {
                 release(0);
             }
             two_level.finish_tile();
-            self.staging.inspect(|staging| staging.write(consumer, count, &accs, &tile_epilogue));
+            self.staging.inspect(|staging| staging.write(consumer, count, &sums, &tile_epilogue));
             if let Store::Direct(direct) = config.store {
-                direct.store(output, work.split, &accs, &tile_epilogue);
+                direct.store(output, work.split, &sums, &tile_epilogue);
             }
         };
         let skip = |work: WorkTile| iteration.set(iteration + (work.end_k_block - work.first_k_block));

@@ -100,7 +100,7 @@ impl<'a> Staging<'a> {
 
     /// A warpgroup's steps for one tile. An m-tile's last panel may overlap the one before.
     fn steps(&self) -> Vec<Step> {
-        let Config { m_tiles, block_n: columns, epilogue, .. } = *self.config;
+        let (Config { m_tiles, epilogue, .. }, columns) = (*self.config, self.config.out_columns());
         let together = if self.captured.is_some() { epilogue.results() } else { 1 };
         let mut steps = Vec::new();
         for m_tile in 0..m_tiles {
@@ -207,7 +207,7 @@ impl<'a> Staging<'a> {
             }
         };
         let first = if tma { Source::Map(self.map) } else { Source::Tensor(self.output.tensor) };
-        let targets: Vec<_> = [first].into_iter().chain(self.sources.second).collect();
+        let targets: Vec<_> = [first].into_iter().chain(self.sources.further.into_iter().flatten()).collect();
         for (number, step) in steps.iter().enumerate() {
             let (stage, origin) = (self.results.stage(self.iteration(warpgroup, tile, number)), origin_of(number));
             let panels =

@@ -1,6 +1,6 @@
 //! The candidate kernels for a GEMM: tiles, clusters, stages and splits that fit the chip.
 
-use undivided_core::matmul::Sizes;
+use undivided_core::matmul::{Captured, Sizes};
 use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::{Float, TileShape};
 
@@ -21,6 +21,8 @@ const HOPPER_TILES: [(usize, usize, &[usize]); 4] = [
 ];
 /// For the ping-pong schedule: m-tiles of each warpgroup, and `block_n`. A smaller tile would load too much for its FLOPs.
 const PING_PONG_TILES: [(usize, usize); 3] = [(2, 128), (2, 192), (3, 128)];
+/// Up to this K, even a plain epilogue takes longer than what the smaller tiles of ping-pong lose.
+const PING_PONG_DEPTH: usize = 3072;
 /// Warps along M and N, and each one's M and N.
 type MmaTile = ([usize; 2], [usize; 2]);
 const HALF_TILES: [MmaTile; 5] =
@@ -52,6 +54,8 @@ pub struct Shape {
     pub operand_bytes: [u64; 2],
     pub tensors: Tensors<Traits>,
     pub is_in_place: bool,
+    /// Whether the kernel computes the gate too. Then `sizes` counts the columns of both weights.
+    pub is_dual: bool,
 }
 
 impl Shape {
@@ -175,6 +179,9 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
     let kernels =
         |shape: &Shape| if shape.on_hopper { hopper_kernels(shape, false, chip) } else { mma_kernels(shape, chip) };
     choices.extend(kernels(shape).into_iter().map(|kernel| Choice { kernel, splits: 1 }));
+    if shape.is_dual {
+        return choices.into_iter().filter(is_worth_compiling).collect();
+    }
     // A transposed epilogue works on whole panels, for which a heavy one has too few registers.
     if shape.on_hopper && shape.tensors.out.takes_tma && !shape.tensors.in_gemm(true).is_heavy() && !shape.is_in_place {
         let transposed = hopper_kernels(&shape.transposed(), true, chip).into_iter().filter(Kernel::is_transposed);
@@ -218,17 +225,23 @@ fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
     let cooperative = HOPPER_TILES.into_iter().flat_map(|(warpgroups, m_tiles, widths)| {
         widths.iter().map(move |&columns| (warpgroups, false, m_tiles, columns))
     });
-    let has_epilogue = tensors.in_gemm(tma).is_heavy();
+    let hides_much = tensors.in_gemm(tma).is_heavy() || (can_stage && sizes.depth <= PING_PONG_DEPTH);
     let ping_pong =
-        PING_PONG_TILES.into_iter().filter(|_| has_epilogue).map(|(m_tiles, columns)| (2, true, m_tiles, columns));
+        PING_PONG_TILES.into_iter().filter(|_| hides_much).map(|(m_tiles, columns)| (2, true, m_tiles, columns));
     for (warpgroups, ping_pong, m_tiles, columns) in cooperative.chain(ping_pong) {
-        let (rows, is_staged) =
-            (if ping_pong { 1 } else { warpgroups } * m_tiles * WARPGROUP_ROWS, can_stage && columns >= PANEL);
-        let epilogue = tensors.in_gemm(is_staged && tma);
-        // More than half of a tile must be in bounds.
+        let (rows, out_columns) =
+            (if ping_pong { 1 } else { warpgroups } * m_tiles * WARPGROUP_ROWS, columns >> usize::from(shape.is_dual));
+        let is_staged = can_stage && out_columns >= PANEL;
+        let mut epilogue = tensors.in_gemm(is_staged && tma);
+        epilogue.formula[Captured::Gate]
+            .iter_mut()
+            .filter(|_| shape.is_dual)
+            .for_each(|gate| gate.access = Access::Accumulator);
+        // More than half of a tile must be in bounds, and all of a dual one's columns.
         let is_filled = (rows == WARPGROUP_ROWS || rows < 2 * sizes.rows) && columns < 2 * sizes.columns.max(16);
-        // In place, panels may not overlap.
-        let is_disjoint = !(shape.is_in_place && is_staged) || columns.is_multiple_of(PANEL);
+        let is_filled = is_filled && !(shape.is_dual && (columns > sizes.columns || !columns.is_multiple_of(32)));
+        // In place, panels may not overlap, and a dual GEMM's would waste too much.
+        let is_disjoint = !((shape.is_in_place || shape.is_dual) && is_staged) || out_columns.is_multiple_of(PANEL);
         if is_filled && is_disjoint && fits_registers(epilogue, is_staged, warpgroups, m_tiles * columns) {
             // Small tiles take larger k-blocks, or their barriers would dominate.
             let block_k = if rows + columns <= 128 && sizes.depth > 64 { 128 } else { 64 };
@@ -282,7 +295,7 @@ fn with_stages(config: hopper::Config, staged: Option<Staged>, chip: &Chip) -> h
         hopper::Config { stages: (free / config.stage_bytes()).min(12), ..config }
     };
     let Some(staged) = staged else { return fitted(config.store) };
-    let steps = config.m_tiles * config.block_n.div_ceil(PANEL) * config.epilogue.results();
+    let steps = config.m_tiles * config.out_columns().div_ceil(PANEL) * config.epilogue.results();
     // Buffers for a whole tile never stall a consumer, but a fourth stage is worth more, unless stores are slow. In
     // ping-pong a stall is hidden, and a fifth stage is worth more than a second buffer.
     let (wanted, fewest) = match config.ping_pong {

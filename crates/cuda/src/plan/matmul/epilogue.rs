@@ -1,6 +1,6 @@
 //! How each kernel reaches the tensors of a GEMM's epilogue.
 
-use undivided_core::matmul;
+use undivided_core::matmul::{self, Captured};
 use undivided_ptx::Float;
 use undivided_ptx::hopper::WARPGROUP_ROWS;
 
@@ -99,6 +99,7 @@ impl Tensors<Tensor> {
         let captured = self.captured.map(|which, tensor| {
             source(tensor, epilogue.formula[which].is_some_and(|capture| capture.access == Access::Tma))
         });
-        EpilogueArguments { captured, second: self.second.map(|second| source(&second, tma)) }
+        let further = [self.second, self.captured[Captured::Gate].filter(|_| epilogue.further()[1].is_some())];
+        EpilogueArguments { captured, further: further.map(|result| result.map(|result| source(&result, tma))) }
     }
 }

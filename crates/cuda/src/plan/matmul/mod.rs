@@ -2,6 +2,7 @@
 
 mod candidates;
 mod epilogue;
+mod gated;
 mod model;
 mod operand;
 
@@ -16,13 +17,14 @@ use undivided_ptx::{Float, Target};
 
 use self::candidates::{Choice, Kernel, Shape};
 use self::epilogue::{Tensors, Traits};
+pub use self::gated::{gated, gated_candidates};
 use self::operand::Operand;
 use super::builder::PlanBuilder;
 use super::tensor::{Tensor, float};
 use super::{Chip, Plan, tuning};
 use crate::kernels::Variant;
 use crate::kernels::helpers::split_k_reduce;
-use crate::kernels::matmul::epilogue::{EpilogueArguments, OutputArguments};
+use crate::kernels::matmul::epilogue::{EpilogueArguments, OutputArguments, Source};
 use crate::kernels::matmul::hopper;
 use crate::kernels::matmul::raster::RasterArguments;
 use crate::kernels::matmul::{A, B, mma};
@@ -35,11 +37,7 @@ pub fn matmul(gemm: &Gemm, chip: &Chip, flags: bool) -> Result<Plan> {
 
 /// Every plan that [`matmul`] chooses from.
 pub fn matmul_candidates(gemm: &Gemm, chip: &Chip, flags: bool) -> Result<Vec<(Estimate, Plan)>> {
-    let planner = Planner::new(gemm, chip)?;
-    candidates::all(&planner.shape, chip)
-        .into_iter()
-        .map(|choice| Ok((planner.estimate(&choice), planner.plan(Some(choice), flags)?)))
-        .collect()
+    Planner::new(gemm, chip)?.candidates(flags)
 }
 
 /// What [`matmul`] would choose. No size may be 0.
@@ -79,6 +77,8 @@ struct Planner<'a> {
     operands: [Operand; 2],
     names: [&'static str; 2],
     tensors: Tensors<Tensor>,
+    /// Of a dual GEMM, as stored.
+    gate_weight: Option<Tensor>,
 }
 
 impl<'a> Planner<'a> {
@@ -109,11 +109,12 @@ impl<'a> Planner<'a> {
             operand_bytes: operands.map(|operand| operand.bytes() as u64),
             tensors: traits,
             is_in_place,
+            is_dual: false,
         };
-        Ok(Self { chip, shape, operands, names, tensors })
+        Ok(Self { chip, shape, operands, names, tensors, gate_weight: None })
     }
 
-    /// `None` if there is nothing to multiply.
+    /// `None` if there is nothing to multiply, or if no kernel fits a dual GEMM.
     fn choose(&self) -> Result<Option<Choice>> {
         /// Ranking the candidates takes longer than a launch, and a model has few shapes.
         const REMEMBERED: usize = 1024;
@@ -133,8 +134,18 @@ impl<'a> Planner<'a> {
                 all.min_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, choice)| choice)
             })
         });
-        ensure!(best.is_some(), Unsupported, "expected shared memory for a GEMM kernel, got {:?}", self.chip);
+        ensure!(
+            best.is_some() || self.shape.is_dual,
+            Unsupported,
+            "expected shared memory for a GEMM kernel, got {:?}",
+            self.chip
+        );
         Ok(best)
+    }
+
+    fn candidates(&self, flags: bool) -> Result<Vec<(Estimate, Plan)>> {
+        let all = candidates::all(&self.shape, self.chip).into_iter();
+        all.map(|choice| Ok((self.estimate(&choice), self.plan(Some(choice), flags)?))).collect()
     }
 
     fn estimate(&self, choice: &Choice) -> Estimate {
@@ -195,7 +206,7 @@ impl<'a> Planner<'a> {
             tensor: target.arguments(),
             split_stride: split_bytes as i64,
             rows: self.shape.sizes.rows as i32,
-            columns: self.shape.sizes.columns as i32,
+            columns: self.tensors.out.shape[3] as i32,
         }
     }
 
@@ -229,9 +240,11 @@ impl<'a> Planner<'a> {
         let flush_interval = tuning::flush_interval(choice.k_blocks_per_split(sizes) * choice.kernel.tile()[2]);
         Ok(match choice.kernel {
             Kernel::Hopper(config) => {
-                let (extents, tile) = ([sizes.rows, sizes.columns], config.tile());
+                let (halves, is_dual) = (config.block_n / config.out_columns(), self.shape.is_dual);
+                let (extents, tile) = ([sizes.rows, sizes.columns / halves], [config.tile()[A], config.out_columns()]);
                 let boxes = [A, B].map(|which| candidates::loaded(&config, which, sizes));
-                let operands = [A, B].map(|which| operand::map(&tensors[which], boxes[which].rows));
+                let box_rows = [boxes[A].rows, if is_dual { config.out_columns() } else { boxes[B].rows }];
+                let operands = [A, B].map(|which| operand::map(&tensors[which], box_rows[which]));
                 let tx_bytes = (0..2).map(|which| boxes[which].bytes() * config.multicast(which)).sum::<usize>() as i32;
                 let shifted = |which: usize| extents[which].saturating_sub(tile[which]).next_multiple_of(8) as i32;
                 let [last_row, last_column] = if self.shape.is_in_place { [i32::MAX; 2] } else { [A, B].map(shifted) };
@@ -244,8 +257,12 @@ impl<'a> Planner<'a> {
                     blocks,
                     &hopper::Arguments { operands, tx_bytes, last_row, last_column, out, raster, counter, output },
                 );
-                if config.is_transposed() { results.transposed() } else { *results }
-                    .arguments(config.epilogue, uses_tma)
+                let results = if config.is_transposed() { results.transposed() } else { *results };
+                let mut sources = results.arguments(config.epilogue, uses_tma);
+                if let Some(weight) = &self.gate_weight {
+                    sources.captured[Captured::Gate] = Some(Source::Map(operand::map(weight, box_rows[B])));
+                }
+                sources
             }
             Kernel::Mma(config) => {
                 let operands = tensors.each_ref().map(operand::matrix_arguments);

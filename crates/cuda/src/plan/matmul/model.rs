@@ -45,11 +45,16 @@ const LEAK: f64 = 0.2;
 const COPY_CYCLES: f64 = 1800.0;
 
 /// Cycles of an SM for each result: an activation, a captured matrix that comes by TMA, and one that threads load.
-const ACTIVATION_CYCLES: f64 = 0.12;
-const TMA_CAPTURE_CYCLES: f64 = 0.06;
+const ACTIVATION_CYCLES: f64 = 0.2;
+const TMA_CAPTURE_CYCLES: f64 = 0.07;
 const LOADED_CAPTURE_CYCLES: f64 = 0.3;
 /// One warpgroup alone takes this much longer over an epilogue than two do together.
-const LONE_EPILOGUE: f64 = 2.0;
+const LONE_EPILOGUE: f64 = 1.5;
+/// Under sustained load: what a k-block of the narrowest ping-pong tile takes beyond its share, and one of a shallow
+/// GEMM with three stages, which are too few for the cold operands at each tile's start.
+const NARROW_PING_PONG: f64 = 1.06;
+const SHALLOW_THREE_STAGES: f64 = 1.03;
+const SHALLOW_DEPTH: usize = 3072;
 
 /// What a chip does in a second under load.
 struct Rates {
@@ -116,7 +121,12 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
     // Neighbours in a raster group load the same tile of B, and L2 merges their requests.
     let requested = fetched[A] + fetched[B] / if config.multicast(B) == 1 { group_m.min(2) } else { 1 };
     let fetching = (blocks * requested) as f64 / if config.cluster_blocks() > 1 { CLUSTER_L2_BYTES } else { L2_BYTES };
-    let k_block = coupling * oddness * (mma.max(copying(A) + copying(B)) + moving).max(fetching);
+    let sustained = match config.ping_pong {
+        true if config.m_tiles * config.block_n <= 256 => NARROW_PING_PONG,
+        false if config.stages == MIN_STAGES && shape.sizes.depth <= SHALLOW_DEPTH => SHALLOW_THREE_STAGES,
+        _ => 1.0,
+    };
+    let k_block = sustained * coupling * oddness * (mma.max(copying(A) + copying(B)) + moving).max(fetching);
     let per_result = match config.store {
         Store::Staged(staged) if staged.tma && is_odd => 0.04,
         Store::Staged(staged) if staged.tma => 0.01,
@@ -127,7 +137,7 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
         Store::Direct(_) => 0.5,
     };
     let per_result = per_result * config.epilogue.results() as f64 + formula_cycles(config.epilogue);
-    Cycles { k_block, epilogue: 300.0 + per_result * rows.min(shape.sizes.rows as f64) * columns }
+    Cycles { k_block, epilogue: 300.0 + per_result * rows.min(shape.sizes.rows as f64) * config.out_columns() as f64 }
 }
 
 /// Where `together` thread blocks share an SM.
@@ -175,6 +185,9 @@ pub fn seconds(shape: &Shape, choice: &Choice, chip: &Chip) -> f64 {
     let matrices =
         shape.tensors.captured.iter().map(|(_, it)| it).filter(|it| it.is_matrix()).chain(shape.tensors.results());
     let result_bytes: usize = matrices.map(|it| it.element.bytes()).sum();
+    // A dual GEMM has half as many results, and moves the gate only to keep it.
+    let unmoved = if shape.tensors.second.is_none() { shape.tensors.out.element.bytes() } else { 0 };
+    let result_bytes = if shape.is_dual { result_bytes.saturating_sub(unmoved) / 2 } else { result_bytes };
     let streaming = (read(A) + read(B) + results * result_bytes as f64) / rates.memory_bytes;
     // With more thread blocks than TPCs, some TPCs have two.
     let is_crowded = shape.on_hopper && 2 * work_tiles > multiprocessors;

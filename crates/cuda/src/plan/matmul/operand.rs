@@ -19,7 +19,7 @@ const LINE_BYTES: usize = 128;
 pub struct Operand {
     pub layout: Layout,
     /// (batch, batch, rows, columns), in that layout.
-    stored: Tensor,
+    pub stored: Tensor,
     pub needs_copy: bool,
 }
 

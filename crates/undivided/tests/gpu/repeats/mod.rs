@@ -51,7 +51,8 @@ fn kind(kernel: &Variant, plan: &Plan) -> String {
         Variant::Matmul(it) => {
             let launches = plan.launches.len().min(4);
             let mainloop = (it.warpgroups, it.ping_pong, it.cluster, it.overlaps, launches, plan.uses_flags);
-            let epilogue = (it.ping_pong, it.stores_by_tma(), it.epilogue.suffix());
+            let epilogue =
+                (it.ping_pong, it.stores_by_tma(), it.epilogue.is_dual().then_some(it.cluster), it.epilogue.suffix());
             return format!("Matmul mainloop {mainloop:?}\nMatmul epilogue {epilogue:?}");
         }
         Variant::MmaMatmul(it) => format!("{:?}", (plan.launches.len().min(4), it.epilogue.results())),

@@ -6,7 +6,7 @@ use undivided_core::attention::{
     MergeBackward, MergeProblem, Offsets, Part, Saved, Seed, mask_blocks,
 };
 use undivided_core::cross_entropy::{self, Options, Outputs};
-use undivided_core::matmul::{Activation, Captured, Epilogue, Gemm};
+use undivided_core::matmul::{Activation, Captured, Epilogue, GatedProblem, Gemm};
 use undivided_core::rowwise::{Pass, Softmax};
 use undivided_core::{DType, Result, View, attention, matmul};
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -154,6 +154,17 @@ fn layer(
     })
 }
 
+fn gated(sizes @ [rows, depth, columns]: [usize; 3], keeps: bool) -> Problem {
+    problem(format!("GEMM gated {sizes:?}, keeps {keeps}"), move |tensors, chip, flags| {
+        let (x, gate_weight) = (tensors.random(BF16, &[rows, depth])?, tensors.random(BF16, &[columns, depth])?);
+        let problem = GatedProblem::new(&x, &gate_weight, &tensors.random(BF16, &[columns, depth])?, Activation::Silu)?;
+        let layout = problem.gate.output_layout()?;
+        let gate = if keeps { tensors.result(layout)? } else { tensors.random(BF16, layout.shape())? };
+        let (out, up) = (tensors.result(layout)?, keeps.then(|| tensors.result(layout)).transpose()?);
+        Ok(vec![plan::gated(&problem.with_results(&out, &gate, up.as_ref())?, chip, flags)?])
+    })
+}
+
 /// All steps as one plan, since later ones work in place.
 fn loss(sizes @ [rows, depth, classes]: [usize; 3], softcap: Option<f64>) -> Problem {
     problem(format!("GEMM loss {sizes:?}, softcap {softcap:?}"), move |tensors, chip, flags| {
@@ -167,13 +178,9 @@ fn loss(sizes @ [rows, depth, classes]: [usize; 3], softcap: Option<f64>) -> Pro
             tensors.result(problem.loss_layout()?)?,
             [Some(tensors.result(dx)?), Some(tensors.result(dweight)?), None],
         );
-        let mut all = Plan { launches: Vec::new(), scratch_bytes: 0, uses_flags: false };
-        for step in problem.steps(&Outputs { loss, sums, workspace }, None)? {
-            let Plan { launches, scratch_bytes, uses_flags } = plan::cross_entropy(&step, chip, flags)?;
-            all.launches.extend(launches);
-            (all.scratch_bytes, all.uses_flags) = (all.scratch_bytes.max(scratch_bytes), all.uses_flags | uses_flags);
-        }
-        Ok(vec![all])
+        let steps = problem.steps(&Outputs { loss, sums, workspace }, None)?;
+        let plans: Result<Vec<_>> = steps.iter().map(|step| plan::cross_entropy(step, chip, flags)).collect();
+        Ok(plans?.into_iter().reduce(Plan::then).into_iter().collect())
     })
 }
 
@@ -247,6 +254,9 @@ pub fn all() -> Vec<Problem> {
             layer(sizes, &[(Residual, BF16)], false),
             layer(sizes, &[(Gate, BF16), (Up, BF16)], true),
         ]);
+    }
+    for sizes in [[6, 1032, 8200], [1000, 136, 1001], [1000, 520, 1000], [4100, 1032, 4104]] {
+        all.extend([gated(sizes, false), gated(sizes, true)]);
     }
     let sides = [1, 40, 200, 1000, 2200, 4100];
     let shapes = [72, 1001, 4104]
