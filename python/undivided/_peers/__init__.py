@@ -46,6 +46,8 @@ OPERATIONS = {
     "attention": "attention",
     "decode": "decode",
     "matmul": "matmul",
+    "gated_linear": "fused",
+    "linear_cross_entropy": "fused",
     "softmax": "rowwise",
     "add": "rowwise",
     "norm": "norm",
