@@ -5,7 +5,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use undivided_core::norm::{Backward, Call, Kind, Pairing, Pass, Rotation};
 use undivided_core::{DType, Result, View};
-use undivided_reference::judge_norm;
+use undivided_reference::{Coverage, judge_norm};
 
 use crate::buffers::Buffers;
 use crate::{Backend, Checked, Fill, Operand, Outcome, Storage, Tier};
@@ -123,7 +123,7 @@ impl Case {
         buffers.backend.norm(pass)?;
         outcome.failures.extend(buffers.collect()?);
         outcome.failures.extend(buffers.wrong_record(if self.has_bad_position { &["positions"] } else { &[] })?);
-        for finding in judge_norm(pass, &buffers.memory())? {
+        for finding in judge_norm(pass, &buffers.memory(), Coverage::All)? {
             outcome.allowance_used = outcome.allowance_used.max(finding.allowance_used);
             outcome.failures.extend(finding.failure);
         }

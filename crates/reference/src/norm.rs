@@ -10,8 +10,8 @@ use undivided_core::norm::{Backward, Kind, Pairing, Pass, Rotation};
 use undivided_core::{Result, View};
 
 use crate::finding::{Element, Errors};
-use crate::rowwise::{rounding_error, sum_error};
-use crate::{Finding, Memory};
+use crate::rowwise::{rounding_error, sample_of, sum_error};
+use crate::{Coverage, Finding, Memory};
 
 const EPSILON: f64 = f32::EPSILON as f64;
 
@@ -31,9 +31,9 @@ impl Bounded {
         Self { value, error: error + EPSILON * value.abs() }
     }
 
-    /// As one of `count` terms of a sum.
-    fn term(self, count: usize) -> Self {
-        Self { error: self.error + sum_error(count) * self.value.abs(), ..self }
+    /// As a term of a sum with this [`sum_error`].
+    fn term(self, relative: f64) -> Self {
+        Self { error: self.error + relative * self.value.abs(), ..self }
     }
 
     fn plus_term(self, term: Self) -> Self {
@@ -70,7 +70,8 @@ fn zip(first: &[Bounded], second: &[Bounded], combine: impl Fn(Bounded, Bounded)
 }
 
 fn mean(row: &[Bounded]) -> Bounded {
-    let sum = row.iter().fold(Bounded::default(), |sum, value| sum.plus_term(value.term(row.len())));
+    let relative = sum_error(row.len());
+    let sum = row.iter().fold(Bounded::default(), |sum, value| sum.plus_term(value.term(relative)));
     Bounded::rounded(sum.value / row.len() as f64, sum.error / row.len() as f64)
 }
 
@@ -150,15 +151,22 @@ impl Reference<'_> {
         Ok([self.rotated(shifted, index)?, sum])
     }
 
-    /// The gradient of `x`, and this row's terms of those of the weight and the bias.
-    fn backward(&self, kind: Kind, Backward { grad, grad_sum, .. }: Backward, index: [usize; 3]) -> Result<[Row; 3]> {
+    /// This row's terms of the gradients of the weight and the bias, and if it `is_judged` the gradient of `x`.
+    fn backward(&self, (backward, kind): (Backward, Kind), index: [usize; 3], is_judged: bool) -> Result<[Row; 3]> {
         let (normalized, rstd) = normalize(kind, self.pass.call.eps, self.read(&self.pass.call.x, index)?);
-        let grad = self.rotated(self.read(&grad, index)?, index)?;
-        let weighted = self.weighted(grad.clone(), index)?;
-        let slope = mean(&zip(&weighted, &normalized, Mul::mul));
-        let offset = if kind == Kind::Layer { mean(&weighted) } else { Bounded::default() };
-        let dx = zip(&weighted, &normalized, |grad, value| (grad + -offset + -(value * slope)) * rstd);
-        Ok([self.with(dx, grad_sum, index, Add::add)?, zip(&grad, &normalized, Mul::mul), grad])
+        let (grad, mut dx) = (self.rotated(self.read(&backward.grad, index)?, index)?, Row::new());
+        if is_judged {
+            let weighted = self.weighted(grad.clone(), index)?;
+            let slope = mean(&zip(&weighted, &normalized, Mul::mul));
+            let offset = if kind == Kind::Layer { mean(&weighted) } else { Bounded::default() };
+            dx = zip(&weighted, &normalized, |grad, value| (grad + -offset + -(value * slope)) * rstd);
+        }
+        Ok([zip(&grad, &normalized, Mul::mul), grad, self.with(dx, backward.grad_sum, index, Add::add)?])
+    }
+
+    fn is_finite(&self, index: [usize; 3]) -> Result<bool> {
+        let mut outputs = [self.pass.out].into_iter().chain(self.pass.sum);
+        outputs.try_fold(true, |all, view| Ok(all && self.memory.reader(&view)?.row(index).all(f64::is_finite)))
     }
 
     fn compare(&self, errors: &mut Errors, view: &View, row: usize, right: &[Bounded]) -> Result<()> {
@@ -193,19 +201,21 @@ impl Tally {
     }
 }
 
-/// Judges every element of each output of `pass`, which lie in `memory` with its inputs. The findings are in the order
-/// of the output or dx, the sum, dweight and dbias.
-pub fn judge_norm(pass: &Pass, memory: &Memory) -> Result<Vec<Finding>> {
+/// Judges each output of `pass`, which lie in `memory` with its inputs. The findings are in the order of the output or
+/// dx, the sum, dweight and dbias. Rows that sampling leaves out are judged after all if they are not finite.
+pub fn judge_norm(pass: &Pass, memory: &Memory, coverage: Coverage) -> Result<Vec<Finding>> {
     let (reference, backward) = (Reference { pass, memory }, pass.backward.zip(pass.call.kind));
     let gradients = pass.backward.map_or([None; 2], |backward| [backward.dweight, backward.dbias]);
     let rows = pass.rows() / pass.groups().max(1);
+    let (sample, relative) = (sample_of(coverage, pass.rows(), pass.call.columns().max(1)), sum_error(rows));
     let of_row = |row: usize| -> Result<Tally> {
         let (mut tally, index) = (Tally::default(), pass.out.row_index(row));
-        if let Some((backward, kind)) = backward {
-            let [dx, terms @ ..] = reference.backward(kind, backward, index)?;
-            tally.sums = terms.map(|terms| terms.into_iter().map(|term| term.term(rows)).collect());
+        let is_judged = sample.as_ref().is_none_or(|sample| sample.contains(&row)) || !reference.is_finite(index)?;
+        if let Some(backward) = backward {
+            let [terms @ .., dx] = reference.backward(backward, index, is_judged)?;
+            tally.sums = terms.map(|terms| terms.into_iter().map(|term| term.term(relative)).collect());
             reference.compare(&mut tally.errors[0], &pass.out, row, &dx)?;
-        } else {
+        } else if is_judged {
             let [out, sum] = reference.forward(index)?;
             reference.compare(&mut tally.errors[0], &pass.out, row, &out)?;
             pass.sum.iter().try_for_each(|view| reference.compare(&mut tally.errors[1], view, row, &sum))?;
@@ -236,8 +246,9 @@ pub fn judge_norm(pass: &Pass, memory: &Memory) -> Result<Vec<Finding>> {
     }
     let names = [if backward.is_some() { "dx" } else { "out" }, "sum", "dweight", "dbias"];
     let written = [true, pass.sum.is_some(), gradients[0].is_some(), gradients[1].is_some()];
+    let checked = sample.map_or(pass.rows(), |sample| sample.len());
     let finding = |(errors, name): (Errors, &str)| {
-        errors.finding(pass.rows(), pass.rows(), |[row @ .., column]| format!("{name} at row {row:?}, column {column}"))
+        errors.finding(checked, pass.rows(), |[row @ .., column]| format!("{name} at row {row:?}, column {column}"))
     };
     Ok(errors
         .into_iter()

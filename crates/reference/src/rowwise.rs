@@ -93,6 +93,13 @@ pub(crate) fn rounding_error(dtype: DType, size: f64) -> f64 {
     (epsilon * size).max(dtype.smallest()) / 2.0
 }
 
+/// Which of `count` runs of `length` elements the coverage affords, or `None` for all.
+pub(crate) fn sample_of(coverage: Coverage, count: usize, length: usize) -> Option<HashSet<usize>> {
+    let Coverage::Sampled { seed, budget } = coverage else { return None };
+    let affordable = (budget / ELEMENT_COST / length as u64).max(2) as usize;
+    (affordable < count).then(|| Random::new(seed).indices(affordable, count).into_iter().collect())
+}
+
 /// Judges the output of `pass`, which lies in `memory` with its inputs. Rows that sampling leaves out are worked
 /// out after all if they hold a NaN or an infinity.
 pub fn judge_rows(pass: &Pass, memory: &Memory, coverage: Coverage) -> Result<Finding> {
@@ -101,13 +108,7 @@ pub fn judge_rows(pass: &Pass, memory: &Memory, coverage: Coverage) -> Result<Fi
     let length = if operation.is_elementwise() { RUN.min(columns) } else { columns }.max(1);
     let runs_in_row = columns.div_ceil(length).max(1);
     let runs = if pass.out.elements() == 0 { 0 } else { pass.rows() * runs_in_row };
-    let sample: Option<HashSet<usize>> = match coverage {
-        Coverage::All => None,
-        Coverage::Sampled { seed, budget } => {
-            let affordable = (budget / ELEMENT_COST / length as u64).max(2) as usize;
-            (affordable < runs).then(|| Random::new(seed).indices(affordable, runs).into_iter().collect())
-        }
-    };
+    let sample = sample_of(coverage, runs, length);
     let check = |(mut errors, checked): (Errors, usize), run: usize| {
         let (row, start) = (run / runs_in_row, run % runs_in_row * length);
         let [first, second, third] = pass.row_index(row);

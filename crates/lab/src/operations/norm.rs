@@ -152,14 +152,14 @@ impl Operation for Norm {
     }
 
     fn check(&self, inputs: &Inputs) -> Result<Check> {
-        let (call, grad) = self.call(inputs, 0)?;
+        let ((call, grad), coverage) = (self.call(inputs, 0)?, inputs.coverage());
         Ok(Box::new(move |results, memory| {
             let [dweight, dbias] = [1, 2].map(|at| results.get(at).copied());
             let pass = match grad {
                 Some(grad) => Pass::backward(&call, &Backward { grad, grad_sum: None, dweight, dbias }, &results[0])?,
                 None => Pass::forward(&call, &results[0], results.get(1))?,
             };
-            judge_norm(&pass, memory)
+            judge_norm(&pass, memory, coverage)
         }))
     }
 
