@@ -41,7 +41,7 @@ def can_write(node: Node) -> bool:
     """Whether this call of `attend` can take `out`."""
     q, k, v, mask = (value(node.kwargs[name]) for name in Call._fields[:4])
     is_plain = q.dim() == 4 and equal(k.shape[:-1], v.shape[:-1]) and equal(q.shape[:2], k.shape[:2])
-    return is_plain and node.kwargs["dropout_p"] == 0 and (mask is None or mask.dtype == torch.bool)
+    return bool(is_plain and node.kwargs["dropout_p"] == 0 and (mask is None or mask.dtype == torch.bool))
 
 
 def rewrite(rewriter: Rewriter) -> None:
@@ -80,7 +80,7 @@ def _with_kv_heads(call: Call) -> Call:
     return call._replace(key=narrowest(call.key), value=narrowest(call.value))
 
 
-def _unrepeated(node: Node) -> Node | None:
+def _unrepeated(node: Any) -> Node | None:
     """The (batch, heads, keys, dim) of which `node` repeats each head."""
     node = source(node)
     if value(node).dim() != 4:

@@ -38,6 +38,6 @@ def _rewrite(module: GraphModule, policy: Policy, saves_by_operator: bool, seen:
                 seen.add(region)
     for each in REWRITES:
         each(rewriter)
-    module.graph.lint()  # type: ignore[no-untyped-call]
+    module.graph.lint()  # type: ignore[no-untyped-call,unused-ignore]
     module.recompile()
     return rewriter.decisions

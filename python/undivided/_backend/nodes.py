@@ -98,7 +98,7 @@ def is_last_axis(axis: Any, node: Node) -> bool:
 
 
 def storage(tensor: Tensor) -> StorageWeakRef | None:
-    return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+    return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None  # type: ignore[no-untyped-call]
 
 
 def copied(node: Any) -> Node | None:
@@ -131,7 +131,7 @@ def source(node: Any) -> Any:
     return node
 
 
-def narrowest(node: Node) -> Node:
+def narrowest(node: Any) -> Any:
     """The first node that has exactly this one's values, in rows that our kernels read at full speed."""
     while (earlier := copied(node)) and value(node).dtype in (value(earlier).dtype, torch.float32):
         if not (equal(value(earlier).stride()[-1:], [1]) or equal(value(earlier).stride(), value(node).stride())):
