@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 import undivided
+import undivided.ops
 from support import counting, int32, learning, normal, rows
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -60,6 +61,13 @@ def layer(q, k, v):
     return undivided.log_softmax(undivided.matmul(undivided.softmax(hidden), v[0, :, 1]), 1)
 
 
+def fused_layers(q, k, v):
+    x, gate, up = q[:, :, 0], k[0, :, 0] / 8, k[0, :, 1] / 8
+    x = undivided.ops.linear(undivided.gated_linear(x, gate, up), up.T, None, "gelu", None, x, v[:, :1, 0])
+    x = undivided.ops.mlp(x, up, gate.T, "silu", gate_weight=gate, residual=x)
+    return undivided.linear_cross_entropy(x, up, (q[:, :, 0, 0] > 0).long())
+
+
 def decoding(q, k_cache, v_cache):
     lengths = torch.arange(q.shape[0], dtype=torch.int32, device=q.device) + 1
     rotary = undivided.Rotary(k_cache[0, :, 0, :8].cos(), k_cache[0, :, 0, :8].sin())
@@ -73,6 +81,7 @@ def test_every_operation_passes_opcheck(device, dtype):
     checked = assert_passes_opcheck(decoding, *small(device, dtype), trains=False)
     for call in *CALLS, layer:
         checked |= assert_passes_opcheck(call, *small(device, dtype))
+    checked |= assert_passes_opcheck(fused_layers, *small(device, dtype))
     # The backward pass of these two only raises, which tests/test_cached.py shows.
     q, k, _ = small(device, dtype)
     torch.library.opcheck(torch.ops.undivided.attention_cached_tie.default, (q, [k]))

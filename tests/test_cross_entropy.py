@@ -57,7 +57,7 @@ def test_the_loss_and_its_gradients(device, dtype, reduction, options):
     ("kind", "reduction"), [(torch.bfloat16, "mean"), (torch.float16, "sum"), (torch.float32, "none")], ids=str
 )
 def test_chunks_add_up(device, kind, reduction):
-    x, weight, target, bias = draw((450,), 16, 131_075, device, kind)
+    x, weight, target, bias = draw((390,), 8, 131_075, device, kind)
     assert_as_near_as_unfused(x, weight, target, bias, reduction=reduction)
 
 

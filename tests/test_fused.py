@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import undivided
 from test_matmul import ACTIVATIONS, assert_agrees
 from torch.utils.flop_counter import FlopCounterMode
-from tracing import assert_compiles, assert_passes_opcheck
+from tracing import assert_compiles
 from undivided import ops
 
 GATES = [name for name in ACTIVATIONS if name]
@@ -137,8 +137,6 @@ def test_compiles(device, fresh_compiler):
     def inputs(batch, rows, width, hidden):
         return draw((batch, rows, width), (hidden, width), (hidden, width), (width, hidden), (hidden,), device=device)
 
-    names = assert_passes_opcheck(block, *inputs(2, 5, 8, 12))
-    assert {f"undivided::{name}" for name in ("fused_linear", "gated_linear", "mlp", "hidden_backward")} <= names
     assert_compiles(block, inputs(2, 5, 8, 12), inputs(3, 7, 16, 20))
     torch._dynamo.reset()
     assert_compiles(block, inputs(2, 5, 8, 12), backend="inductor")

@@ -104,8 +104,6 @@ def linear_cross_entropy(
         raise ValueError(f"expected reduction to be one of mean, sum, none, got {reduction!r}")
     if isinstance(ignore_index, int) and not -(2**63) <= ignore_index < 2**63:
         raise ValueError(f"expected ignore_index to fit int64, got {ignore_index}")
-    if x.ndim == 0 or target.shape != x.shape[:-1]:
-        raise ValueError(f"expected x of (…, in) and target of (…), got {list(x.shape)} and {list(target.shape)}")
     options = (ignore_index, reduction, label_smoothing, softcap)
     result: Array = _linear_cross_entropy(library, x, weight, target, bias, options, out)
     return result
@@ -165,6 +163,8 @@ def _gated_linear(x: Any, gate_weight: Any, up_weight: Any, activation: str, out
 def _linear_cross_entropy(
     library: Library, x: Any, weight: Any, target: Any, bias: Any, options: tuple[int, str, float, Any], out: Any
 ) -> Any:
+    if x.ndim == 0 or target.shape != x.shape[:-1]:
+        raise ValueError(f"expected x of (…, in) and target of (…), got {list(x.shape)} and {list(target.shape)}")
     if x.ndim != 2:
         check_before_folding(library, out, x=x, weight=weight, target=target, bias=bias)
         rows, is_reduced = math.prod(target.shape), options[1] != "none"

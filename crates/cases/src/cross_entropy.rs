@@ -52,6 +52,10 @@ impl Case {
         Self { bias: Some(bias), wanted: [true; 3], ..self }
     }
 
+    fn of_each_row(self) -> Self {
+        Self { options: Options { reduction: Reduction::None, ..self.options }, ..self }
+    }
+
     fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
         let (&Self { dtype, sizes: [rows, depth, classes], options, ignores_every, storage, .. }, buffers) =
             (self, &mut Buffers::new(backend));
@@ -130,6 +134,11 @@ pub fn table(tier: Tier) -> Vec<Case> {
             Case { chunk_rows: Some(40), ..case("chunks", [100, 24, 203]).with_bias(|class| class as f64 / 99.0) },
             Case { ignores_every: 1, ..case("all_ignored", [3, 8, 4]) },
             Case { wanted: [false; 3], options: both, ..case("loss_alone", [7, 8, 2100]) },
+            Case { wanted: [false; 3], ..case("loss_alone", [400, 16, 523]).with_bias(|class| class as f64 / 9.0) }
+                .of_each_row(),
+            Case { wanted: [false; 3], ..case("masked_loss_alone", [2, 8, 40]).with_bias(masked) },
+            Case { wanted: [false; 3], ..case("loss_alone", [2, 8, 1]) },
+            Case { wanted: [false; 3], ..case("large_loss_alone", [1000, 264, 50_257]) }.of_each_row(),
             case("no_rows", [0, 8, 5]).with_bias(|_| 0.0),
             case("one_class", [4, 8, 1]),
             case("masked_classes", [2, 8, 40]).with_bias(masked),
@@ -160,7 +169,8 @@ pub fn random(seed: u64, count: usize) -> Vec<Case> {
         let case = Case::new(&format!("random_{seed}_{index}"), DTYPES[index % 3], sizes);
         let case = if random.random_bool(0.5) { case.with_bias(|class| (class % 7) as f64) } else { case };
         let storage = Storage::WRITABLE[random.random_range(0..Storage::WRITABLE.len())];
-        Case { options, storage, chunk_rows: Some(sizes[0].div_ceil(random.random_range(1..=4))), ..case }
+        let wanted = if index % 4 == 3 { [false; 3] } else { case.wanted };
+        Case { options, storage, wanted, chunk_rows: Some(sizes[0].div_ceil(random.random_range(1..=4))), ..case }
     };
     (0..count).map(draw).collect()
 }

@@ -166,7 +166,11 @@ impl<'a> Runner<'a> {
         match step {
             // SAFETY: likewise.
             Step::Gemm(gemm) => unsafe { self.matmul(gemm) }?,
-            Step::Rows(pass) => dispatch!(self, |simd| cross_entropy::rows(simd, memory, &team, pass))?,
+            Step::Rows(pass) => {
+                // SAFETY: likewise.
+                unsafe { self.matmul(&pass.gemm) }?;
+                dispatch!(self, |simd| cross_entropy::rows(simd, memory, &team, pass))?;
+            }
             Step::Reduce(pass) => cross_entropy::reduce(memory, pass),
         }
         Ok(())

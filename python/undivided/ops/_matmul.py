@@ -142,7 +142,7 @@ def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.residual_shape, ctx.arguments = None if residual is None else list(residual.shape), len(inputs)
 
 
-def _differentiate_linear(ctx: Any, grad: Tensor | None, _: None = None) -> tuple[Any, ...]:
+def _differentiate_linear(ctx: Any, grad: Tensor | None, *_unused: None) -> tuple[Any, ...]:
     (x, weight, bias, scale, sums), activation = ctx.saved_tensors, ctx.activation
     wants_x, wants_weight, wants_bias, _, wants_residual, wants_scale = (*ctx.needs_input_grad, *[False] * 4)[:6]
     gradients: list[Any] = [None] * ctx.arguments

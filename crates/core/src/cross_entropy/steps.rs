@@ -1,7 +1,7 @@
 //! The steps of a [`Problem`], which any path runs in order.
 //!
-//! For each chunk of rows a GEMM makes the logits, [`Rows`] takes their losses and overwrites them with their gradient,
-//! and two more GEMMs make the chunk's rows of dx and add its share to the weight's gradient. So nothing is computed
+//! For each chunk of rows [`Rows`] makes the logits, takes their losses and overwrites them with their gradient,
+//! and two GEMMs make the chunk's rows of dx and add its share to the weight's gradient. So nothing is computed
 //! twice, as long as the loss's own gradient is known up to a factor.
 
 use std::ops::Range;
@@ -16,9 +16,11 @@ const F16_GAIN: f32 = 16384.0;
 /// The parts of the workspace, and the rows of the logits, start on cache lines.
 const LINE_BYTES: usize = 128;
 
-/// The losses of a chunk of logits, and their gradient.
+/// A chunk's logits, their losses and their gradient.
 #[derive(Clone, Copy, Debug)]
 pub struct Rows {
+    /// Makes the logits. Without a `gain` nobody reads them, so a path may reduce them in its epilogue instead.
+    pub gemm: Gemm,
     /// (rows, classes). Its rows are dense, start at multiples of 16 bytes, and own the memory up to the next one.
     pub logits: View,
     /// (rows), of int64. A target that is neither a class nor ignored gives NaN, or an error on a CPU.
@@ -134,8 +136,8 @@ impl Problem {
             let rows = start..self.rows().min(start + self.chunk_rows);
             let (x, logits) = (slice(&x, &rows)?, slice(&workspace.logits, &(0..rows.len()))?);
             let problem = matmul::Problem::linear(&x, &self.weight, self.bias.as_ref(), None)?;
-            steps.push(Step::Gemm(Box::new(Gemm::new(&problem, &logits)?)));
             steps.push(Step::Rows(Box::new(Rows {
+                gemm: Gemm::new(&problem, &logits)?,
                 logits,
                 target: slice(&target, &rows)?,
                 options,

@@ -27,6 +27,7 @@ pub enum Variant {
     MmaMatmul(matmul::mma::Config),
     SplitKReduce(helpers::split_k_reduce::Config, Target),
     CrossEntropy(helpers::cross_entropy::Config, Target),
+    CrossEntropyCombine(bool, Target),
     CrossEntropyReduce(Float, Target),
     Realign(helpers::realign::Config, Target),
     Rowwise(rowwise::Config, Target),
@@ -53,6 +54,7 @@ impl Variant {
             Self::MmaMatmul(config) => config.build(),
             Self::SplitKReduce(config, target) => config.build(*target),
             Self::CrossEntropy(config, target) => config.build(*target),
+            Self::CrossEntropyCombine(smooths, target) => helpers::cross_entropy::build_combine(*smooths, *target),
             Self::CrossEntropyReduce(float, target) => helpers::cross_entropy::build_reduce(*float, *target),
             Self::Realign(config, target) => config.build(*target),
             Self::Rowwise(config, target) => config.build(*target),
@@ -75,7 +77,9 @@ impl Variant {
             Self::MmaForward(_) | Self::MmaBackward(_) => Target::Ampere,
             Self::Matmul(_) => Target::Hopper,
             Self::MmaMatmul(_) => Target::Ampere,
-            Self::CrossEntropy(_, target) | Self::CrossEntropyReduce(_, target) => target,
+            Self::CrossEntropy(_, target)
+            | Self::CrossEntropyCombine(_, target)
+            | Self::CrossEntropyReduce(_, target) => target,
             Self::SplitKReduce(_, target) | Self::Realign(_, target) => target,
             Self::Rowwise(_, target) => target,
             Self::Preprocess(_, target)

@@ -3,12 +3,16 @@
 use undivided_core::cross_entropy::{Reduce, Rows, Step};
 use undivided_core::{Result, View};
 use undivided_ptx::launch::Address;
+use undivided_ptx::warp;
 
 use super::builder::PlanBuilder;
 use super::tensor::{Tensor, float};
-use super::{Chip, Plan};
+use super::{Chip, Plan, matmul};
 use crate::kernels::Variant;
-use crate::kernels::helpers::cross_entropy::{Arguments, Config, ReduceArguments, TargetArguments, VectorArguments};
+use crate::kernels::helpers::cross_entropy::{
+    Arguments, CombineArguments, Config, ReduceArguments, SoftcapArguments, TargetArguments, VectorArguments,
+};
+use crate::kernels::matmul::row_reduction::{ReductionArguments, RowReduction};
 
 /// Rows up to this size stay in L1 and L2 between their two reads, however many an SM has at once.
 const SHORT_ROW_BYTES: usize = 32 << 10;
@@ -18,15 +22,13 @@ const MANY_THREADS: usize = 1024;
 /// Shared memory for the block's reductions.
 const REDUCTION_BYTES: usize = 1024;
 
-/// `flags` as for [`matmul`](super::matmul()).
+/// `flags` as for [`matmul()`].
 pub fn cross_entropy(step: &Step, chip: &Chip, flags: bool) -> Result<Plan> {
-    let mut builder = PlanBuilder::new(chip, false)?;
     match step {
-        Step::Gemm(gemm) => return super::matmul(gemm, chip, flags),
-        Step::Rows(pass) => rows(&mut builder, pass),
-        Step::Reduce(pass) => reduce(&mut builder, pass),
+        Step::Gemm(gemm) => matmul(gemm, chip, flags),
+        Step::Rows(pass) => rows(pass, chip, flags),
+        Step::Reduce(pass) => reduce(pass, chip),
     }
-    Ok(builder.finish())
 }
 
 fn vector(view: Option<View>) -> VectorArguments {
@@ -34,7 +36,9 @@ fn vector(view: Option<View>) -> VectorArguments {
     VectorArguments { address, stride: strides[0] }
 }
 
-fn rows(builder: &mut PlanBuilder, &Rows { logits, target, options, losses, gain, weights }: &Rows) {
+fn rows(pass: &Rows, chip: &Chip, flags: bool) -> Result<Plan> {
+    let (&Rows { logits, target, options, losses, gain, weights, .. }, mut builder) =
+        (pass, PlanBuilder::new(chip, false)?);
     let ([rows, classes], smoothing) = ([0, 1].map(|axis| logits.shape()[axis]), options.label_smoothing);
     let row_bytes = classes * logits.dtype.bytes();
     let threads = match options.softcap {
@@ -61,17 +65,32 @@ fn rows(builder: &mut PlanBuilder, &Rows { logits, target, options, losses, gain
         losses: vector(Some(losses)),
         weights: vector(weights),
         gain: gain.unwrap_or(1.0),
-        softcap: softcap as f32,
-        inverse_softcap: softcap.recip() as f32,
+        softcap: SoftcapArguments { cap: softcap as f32, inverse: softcap.recip() as f32 },
         confidence: (1.0 - smoothing) as f32,
         smoothing: (smoothing / classes as f64) as f32,
     };
+    let reduction = RowReduction { softcap: config.softcap, smooths: config.smooths };
+    let given = ReductionArguments { target: arguments.target, softcap: arguments.softcap };
+    if gain.is_none()
+        && let Some((gemm, parts)) = matmul::reducing_rows(&pass.gemm, (reduction, given), chip, flags)?
+    {
+        let arguments = CombineArguments { loss: arguments, rows: rows as i32, parts: parts as i32 };
+        builder.launch_tasks(
+            Variant::CrossEntropyCombine(config.smooths, builder.target),
+            &[rows],
+            warp::LANES,
+            &arguments,
+        )?;
+        return Ok(gemm.then(builder.finish()));
+    }
     if rows > 0 {
         builder.launch(Variant::CrossEntropy(config, builder.target), rows, &arguments);
     }
+    Ok(matmul(&pass.gemm, chip, flags)?.then(builder.finish()))
 }
 
-fn reduce(builder: &mut PlanBuilder, &Reduce { target, ignore_index, losses, factor, divides, out }: &Reduce) {
+fn reduce(&Reduce { target, ignore_index, losses, factor, divides, out }: &Reduce, chip: &Chip) -> Result<Plan> {
+    let mut builder = PlanBuilder::new(chip, false)?;
     let arguments = ReduceArguments {
         target: TargetArguments { vector: vector(Some(target)), ignore_index },
         losses: vector(losses),
@@ -81,4 +100,5 @@ fn reduce(builder: &mut PlanBuilder, &Reduce { target, ignore_index, losses, fac
         out: Address::Absolute(out.address),
     };
     builder.launch(Variant::CrossEntropyReduce(float(out.dtype), builder.target), 1, &arguments);
+    Ok(builder.finish())
 }

@@ -151,15 +151,22 @@ fn the_loss_assembles_cleanly() {
             let options = Options { softcap, label_smoothing: softcap.map_or(0.0, |_| 0.1), ..Options::default() };
             let (x, weight, target) =
                 (view(1, dtype, &[8192, 2048]), view(2, dtype, &[classes, 2048]), view(3, DType::I64, &[8192]));
-            let problem = cross_entropy::Problem::new(&x, &weight, None, &target, options).unwrap();
+            let problem = cross_entropy::Problem::new(
+                &x,
+                &weight,
+                softcap.map(|_| view(9, dtype, &[classes])).as_ref(),
+                &target,
+                options,
+            )
+            .unwrap();
             let (loss, workspace) =
                 (problem.loss_layout().unwrap().at(4 << 44), problem.workspace_layout().unwrap().at(5 << 44));
             let sums = std::array::from_fn(|at| Some(problem.sum_layouts().unwrap()[at].at((6 + at as u64) << 44)));
-            let steps = problem.steps(&Outputs { loss, sums, workspace }, None).unwrap();
-            steps.into_iter().map(|step| (plan::cross_entropy(&step, &Chip::H100, true).unwrap(), "sm_90a"))
+            let steps = [sums, [None; 3]].map(|sums| problem.steps(&Outputs { loss, sums, workspace }, None).unwrap());
+            steps.concat().into_iter().map(|step| (plan::cross_entropy(&step, &Chip::H100, true).unwrap(), "sm_90a"))
         },
     );
-    assert_plans_are_clean(plans.into_iter().flatten());
+    assert_plans_are_clean(plans.into_iter().flatten().take(if is_quick() { 2 } else { usize::MAX }));
 }
 
 #[test]

@@ -2,6 +2,8 @@
 //!
 //! A thread block takes a row. It reads it once for the maximum and the sum, keeping what fits in shared memory, and
 //! then overwrites it with its gradient. Each thread touches only its own vectors, in global and in shared memory.
+//!
+//! Where a GEMM's epilogue has reduced the logits, a warp combines the [`Part`]s of a row instead.
 
 use std::f32::consts::{LN_2, LOG2_E};
 
@@ -11,7 +13,7 @@ use undivided_ptx::{
     warp, when,
 };
 
-use super::{THREADS, griddep_sync};
+use super::{THREADS, griddep_sync, with_task};
 
 const VECTOR_BYTES: usize = 16;
 /// Vectors that a thread has in flight.
@@ -46,6 +48,13 @@ parameters! {
 }
 
 parameters! {
+    pub struct SoftcapArguments => SoftcapParameters {
+        cap: f32,
+        inverse: f32,
+    }
+}
+
+parameters! {
     pub struct Arguments => Parameters {
         /// Each row's start. A row owns the memory up to the next multiple of 16 bytes.
         logits: VectorArguments,
@@ -55,8 +64,7 @@ parameters! {
         /// Or null.
         weights: VectorArguments,
         gain: f32,
-        softcap: f32,
-        inverse_softcap: f32,
+        softcap: SoftcapArguments,
         /// The target distribution is `confidence` at the target, plus `smoothing` at every class.
         confidence: f32,
         smoothing: f32,
@@ -69,9 +77,59 @@ impl VectorParameters {
     }
 }
 
+impl SoftcapParameters {
+    /// A logit after the softcap, and the softcap's derivative.
+    pub fn apply(&self, logit: F32) -> (F32, F32) {
+        let tanh = (logit * self.inverse).precise_tanh();
+        (tanh * self.cap, (-tanh).mul_add(tanh, 1.0))
+    }
+}
+
+/// What the loss needs of some of a row's logits.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub max: F32,
+    /// Of their exponentials from `max`.
+    pub sum: F32,
+    /// Of the logits themselves, with label smoothing.
+    pub total: F32,
+    /// The target's logit, or 0 if it is not among them.
+    pub own: F32,
+}
+
+impl From<[F32; 4]> for Part {
+    fn from([max, sum, total, own]: [F32; 4]) -> Self {
+        Self { max, sum, total, own }
+    }
+}
+
+impl Part {
+    pub const BYTES: usize = 16;
+
+    /// Its `sum` from a larger maximum.
+    fn sum_from(self, max: F32) -> F32 {
+        self.sum * ((self.max - max) * LOG2_E).exp2()
+    }
+}
+
+impl Parameters {
+    /// A row's target, whether that is a class, and whether it is ignored.
+    fn target_of(&self, row: I32) -> (I32, Pred, Pred) {
+        let ([class, high], is_ignored) = self.target.of(row);
+        (class, class.below(self.classes) & high.eq(0), is_ignored)
+    }
+
+    /// From all of a row's logits.
+    fn store_loss(&self, row: I32, Part { max, sum, total, own }: Part, smooths: bool) {
+        let ((_, is_class, is_ignored), loss) = (self.target_of(row), sum.log2().mul_add(LN_2, max - own));
+        let loss = if smooths { loss + (own * self.classes.to_float() - total) * self.smoothing } else { loss };
+        self.losses.at(row).store(is_ignored.select(0.0, is_class.select(loss, f32::NAN)));
+    }
+}
+
 impl TargetParameters {
     /// A row's target as its low and high words, and whether it is ignored.
-    fn of(&self, row: I32) -> ([I32; 2], Pred) {
+    pub fn of(&self, row: I32) -> ([I32; 2], Pred) {
         let (words, ignored) = (self.vector.at(row).load_vector::<I32, 2>(), self.ignore_index.halves());
         (words, words[0].eq(ignored[0]) & words[1].eq(ignored[1]))
     }
@@ -123,24 +181,18 @@ impl Config {
         build::<Arguments>("cross_entropy", target, self.threads, |parameters, shared| {
             griddep_sync(target);
             let kept = shared.take("logits", self.kept_trips * Self::trip_bytes(self.threads), VECTOR_BYTES);
-            let (index, Parameters { classes, confidence, smoothing, .. }) = (grid::block(), *parameters);
+            let (index, Parameters { confidence, smoothing, .. }) = (grid::block(), *parameters);
             let row = Row { config: self, parameters, start: parameters.logits.at(index), kept };
-            let ([class, high], is_ignored) = parameters.target.of(index);
-            let is_class = class.below(classes) & high.eq(0);
+            let (class, is_class, is_ignored) = parameters.target_of(index);
             let (is_first, place) = (grid::thread().eq(0), row.start.index(class, self.element.bytes()));
             let (own, own_slope) =
                 row.capped(self.element.decode(place.load_bits_if(is_first & is_class, self.element.bytes())));
 
-            let [largest, sum, total] = row.summarize();
-            let max = over_block(largest, self.threads, F32::max, shared);
-            let sum = over_block(sum * ((largest - max) * LOG2_E).exp2(), self.threads, |a, b| a + b, shared);
-            let mut loss = sum.log2().mul_add(LN_2, max - own);
-            if self.smooths {
-                let total = over_block(total, self.threads, |a, b| a + b, shared);
-                loss = loss + (own * classes.to_float() - total) * smoothing;
-            }
-            let loss = is_ignored.select(0.0, is_class.select(loss, f32::NAN));
-            when(is_first, || parameters.losses.at(index).store(loss));
+            let [max, sum, total] = row.summarize();
+            let (part, max) = (Part { max, sum, total, own }, over_block(max, self.threads, F32::max, shared));
+            let sum = over_block(part.sum_from(max), self.threads, |a, b| a + b, shared);
+            let total = if self.smooths { over_block(total, self.threads, |a, b| a + b, shared) } else { total };
+            when(is_first, || parameters.store_loss(index, Part { max, sum, total, own }, self.smooths));
             if !self.writes_gradient {
                 return;
             }
@@ -172,13 +224,8 @@ impl Config {
 }
 
 impl Row<'_> {
-    /// A logit after the softcap, and the softcap's derivative.
     fn capped(&self, logit: F32) -> (F32, F32) {
-        if !self.config.softcap {
-            return (logit, 1.0.into());
-        }
-        let tanh = (logit * self.parameters.inverse_softcap).precise_tanh();
-        (tanh * self.parameters.softcap, (-tanh).mul_add(tanh, 1.0))
+        if self.config.softcap { self.parameters.softcap.apply(logit) } else { (logit, 1.0.into()) }
     }
 
     fn values(&self, words: &[I32]) -> Vec<F32> {
@@ -245,6 +292,35 @@ impl Row<'_> {
             branch(is_kept, || store(slots.map(from_shared)), || store(slots.map(Slot::load)));
         });
     }
+}
+
+parameters! {
+    pub struct CombineArguments => CombineParameters {
+        /// Each row of its logits starts with so many `parts`.
+        loss: Arguments,
+        rows: i32,
+        parts: i32,
+    }
+}
+
+pub fn build_combine(smooths: bool, target: Target) -> Kernel {
+    super::build::<CombineArguments>("cross_entropy_combine", target, |CombineParameters { loss, rows, parts }, _| {
+        with_task(warp::LANES, [*rows], |[row]| {
+            let all @ Part { max, sum, total, own } = Part::from([f32::MIN, 0.0, 0.0, 0.0].map(F32::variable));
+            for_range(warp::lane(), *parts, warp::LANES, |at| {
+                let part = Part::from(loss.logits.at(row).index(at, Part::BYTES).load_vector());
+                let larger = max.max(part.max);
+                sum.set(all.sum_from(larger) + part.sum_from(larger));
+                max.set(larger);
+                total.set(total + part.total);
+                own.set(own + part.own);
+            });
+            let max = warp::reduce(max, warp::LANES, F32::max);
+            let [sum, total, own] =
+                [all.sum_from(max), total, own].map(|it| warp::reduce(it, warp::LANES, |a, b| a + b));
+            when(warp::lane().eq(0), || loss.store_loss(row, Part { max, sum, total, own }, smooths));
+        });
+    })
 }
 
 parameters! {

@@ -21,11 +21,13 @@ use undivided_ptx::hopper::{
 };
 use undivided_ptx::launch::{Address, Kernel, TensorMap};
 use undivided_ptx::{
-    Accumulator, Float, I32, SharedTile, Target, TileShape, branch, build, for_range, grid, parameters, warp, when,
+    Accumulator, Float, I32, Parameter, SharedTile, Target, TileShape, branch, build, for_range, grid, parameters,
+    warp, when,
 };
 
 use super::epilogue::{DirectStore, Epilogue, EpilogueParameters, OutputArguments, Source};
 use super::raster::{RasterArguments, WorkTile};
+use super::row_reduction::{ReductionArguments, ReductionParameters, RowReduction};
 use super::scheduler::Scheduler;
 use super::staging::{Staged, Staging};
 use super::{A, B, Coord, Layout};
@@ -37,6 +39,8 @@ use crate::kernels::parts::two_level::TwoLevel;
 pub enum Store {
     Staged(Staged),
     Direct(DirectStore),
+    /// Its [`ReductionArguments`] follow those of the epilogue.
+    Reduced(RowReduction),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -140,6 +144,7 @@ impl Config {
             Store::Staged(Staged { tma: false, .. }) => "_unaligned",
             Store::Staged(Staged { transposed: true, .. }) => "_transposed",
             Store::Direct(DirectStore { element: Float::F32, .. }) => "_f32",
+            Store::Reduced(_) => "_lse",
             _ => "",
         };
         let schedule = if self.ping_pong { "_pingpong" } else { "" };
@@ -151,6 +156,7 @@ impl Config {
         let Self { warpgroups, stages, .. } = *self;
         build::<Arguments>(&self.name(), Target::Hopper, roles::threads(warpgroups), |parameters, shared| {
             let sources = &self.epilogue.declare(self.stores_by_tma());
+            let reduction = &matches!(self.store, Store::Reduced(_)).then(|| ReductionArguments::declare("_reduction"));
             let (rank, blocks) = (cluster::declare(self.cluster_blocks()), self.cluster_blocks());
             let buffers = shared.take("stages", stages * self.stage_bytes(), TileShape::ALIGNMENT);
             let results = shared.take("results", self.staging_bytes(), TileShape::ALIGNMENT);
@@ -170,7 +176,7 @@ impl Config {
                 Scheduler::new(shared, parameters.counter, parameters.raster.work_tiles, (blocks, rank), warps);
             pipelines.push(scheduler.queue);
             when(grid::thread().eq(warp::LANES), || maps.iter().for_each(|map| map.prefetch()));
-            let cta = Cta { config: self, parameters, sources, rank, pipeline, staging, scheduler };
+            let cta = Cta { config: self, parameters, sources, reduction, rank, pipeline, staging, scheduler };
             // The widest tiles need 232 registers for each consumer thread.
             let producer_registers = if self.m_tiles * self.block_n > 256 { 40 } else { 56 };
             let stores = [0, 1, 2].map(|warpgroup| move || cta.store(warpgroup));
@@ -187,6 +193,7 @@ struct Cta<'a> {
     config: &'a Config,
     parameters: &'a Parameters,
     sources: &'a EpilogueParameters,
+    reduction: &'a Option<ReductionParameters>,
     rank: I32,
     pipeline: Pipeline,
     staging: Option<Staging<'a>>,
@@ -313,10 +320,11 @@ impl Cta<'_> {
             accs.iter().map(|accs| (accs.part(0, columns), accs.part(columns, config.block_n - columns))).unzip();
         let multiply = |work: WorkTile, count| {
             let origin = work.origin.offset(consumer.warp % WARPGROUP_WARPS * Accumulator::ROWS, 0);
-            let origins = (0..config.m_tiles).map(|m_tile| origin.offset(m_tile * WARPGROUP_ROWS, 0)).collect();
+            let origins: Vec<_> = (0..config.m_tiles).map(|m_tile| origin.offset(m_tile * WARPGROUP_ROWS, 0)).collect();
             let extents =
                 if config.is_transposed() { [output.columns, output.rows] } else { [output.rows, output.columns] };
-            let tile_epilogue = config.epilogue.prepare(self.sources, extents, origins, columns).with_gates(gates);
+            let tile_epilogue =
+                config.epilogue.prepare(self.sources, extents, origins.clone(), columns).with_gates(gates);
             turns.in_turn(|| {
                 k_block(true);
                 two_level.start_tile();
@@ -332,6 +340,11 @@ impl Cta<'_> {
             self.staging.inspect(|staging| staging.write(consumer, count, &sums, &tile_epilogue));
             if let Store::Direct(direct) = config.store {
                 direct.store(output, work.split, &sums, &tile_epilogue);
+            }
+            if let (Store::Reduced(reduction), Some(parameters)) = (config.store, self.reduction) {
+                for (m_tile, accs) in origins.into_iter().enumerate().zip(&accs) {
+                    reduction.store((parameters, output), m_tile, accs, &tile_epilogue);
+                }
             }
         };
         let skip = |work: WorkTile| iteration.set(iteration + (work.end_k_block - work.first_k_block));

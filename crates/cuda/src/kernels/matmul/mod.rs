@@ -7,6 +7,7 @@ pub mod epilogue;
 pub mod hopper;
 pub mod mma;
 pub mod raster;
+pub mod row_reduction;
 mod scheduler;
 pub mod staging;
 

@@ -7,6 +7,7 @@ use undivided_ptx::{Float, TileShape};
 use super::epilogue::{Tensors, Traits};
 use crate::kernels::matmul::epilogue::{Access, DirectStore, Epilogue};
 use crate::kernels::matmul::hopper::{self, Store};
+use crate::kernels::matmul::row_reduction::RowReduction;
 use crate::kernels::matmul::staging::{PANEL, Staged};
 use crate::kernels::matmul::{A, Layout, mma};
 use crate::plan::Chip;
@@ -56,6 +57,7 @@ pub struct Shape {
     pub is_in_place: bool,
     /// Whether the kernel computes the gate too. Then `sizes` counts the columns of both weights.
     pub is_dual: bool,
+    pub reduction: Option<RowReduction>,
 }
 
 impl Shape {
@@ -179,7 +181,7 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
     let kernels =
         |shape: &Shape| if shape.on_hopper { hopper_kernels(shape, false, chip) } else { mma_kernels(shape, chip) };
     choices.extend(kernels(shape).into_iter().map(|kernel| Choice { kernel, splits: 1 }));
-    if shape.is_dual {
+    if shape.is_dual || shape.reduction.is_some() {
         return choices.into_iter().filter(is_worth_compiling).collect();
     }
     // A transposed epilogue works on whole panels, for which a heavy one has too few registers.
@@ -225,13 +227,14 @@ fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
     let cooperative = HOPPER_TILES.into_iter().flat_map(|(warpgroups, m_tiles, widths)| {
         widths.iter().map(move |&columns| (warpgroups, false, m_tiles, columns))
     });
-    let hides_much = tensors.in_gemm(tma).is_heavy() || (can_stage && sizes.depth <= PING_PONG_DEPTH);
+    let hides_much =
+        tensors.in_gemm(tma).is_heavy() || shape.reduction.is_some() || (can_stage && sizes.depth <= PING_PONG_DEPTH);
     let ping_pong =
         PING_PONG_TILES.into_iter().filter(|_| hides_much).map(|(m_tiles, columns)| (2, true, m_tiles, columns));
     for (warpgroups, ping_pong, m_tiles, columns) in cooperative.chain(ping_pong) {
         let (rows, out_columns) =
             (if ping_pong { 1 } else { warpgroups } * m_tiles * WARPGROUP_ROWS, columns >> usize::from(shape.is_dual));
-        let is_staged = can_stage && out_columns >= PANEL;
+        let is_staged = can_stage && out_columns >= PANEL && shape.reduction.is_none();
         let mut epilogue = tensors.in_gemm(is_staged && tma);
         epilogue.formula[Captured::Gate]
             .iter_mut()
@@ -245,7 +248,8 @@ fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
         if is_filled && is_disjoint && fits_registers(epilogue, is_staged, warpgroups, m_tiles * columns) {
             // Small tiles take larger k-blocks, or their barriers would dominate.
             let block_k = if rows + columns <= 128 && sizes.depth > 64 { 128 } else { 64 };
-            let (cluster, stages, overlaps, store) = ([1, 1], 0, true, Store::Direct(shape.direct_store()));
+            let (cluster, stages, overlaps, store) =
+                ([1, 1], 0, true, shape.reduction.map_or(Store::Direct(shape.direct_store()), Store::Reduced));
             let plain = hopper::Config {
                 elements,
                 layouts,

@@ -13,7 +13,7 @@ use undivided_core::matmul::{Captured, Gemm, Sizes};
 use undivided_core::{DType, Result, ensure};
 use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::launch::Address;
-use undivided_ptx::{Float, Target};
+use undivided_ptx::{Float, Parameter, Target};
 
 use self::candidates::{Choice, Kernel, Shape};
 use self::epilogue::{Tensors, Traits};
@@ -27,6 +27,7 @@ use crate::kernels::helpers::split_k_reduce;
 use crate::kernels::matmul::epilogue::{EpilogueArguments, OutputArguments, Source};
 use crate::kernels::matmul::hopper;
 use crate::kernels::matmul::raster::RasterArguments;
+use crate::kernels::matmul::row_reduction::{ReductionArguments, RowReduction};
 use crate::kernels::matmul::{A, B, mma};
 
 /// The plan with the least estimated time. `flags`: whether it may use flags. They change its speed, never its result.
@@ -38,6 +39,23 @@ pub fn matmul(gemm: &Gemm, chip: &Chip, flags: bool) -> Result<Plan> {
 /// Every plan that [`matmul`] chooses from.
 pub fn matmul_candidates(gemm: &Gemm, chip: &Chip, flags: bool) -> Result<Vec<(Estimate, Plan)>> {
     Planner::new(gemm, chip)?.candidates(flags)
+}
+
+/// A GEMM of one matrix whose epilogue reduces its rows, and the parts that it leaves of each. `None` if no kernel does.
+pub fn reducing_rows(
+    gemm: &Gemm,
+    (reduction, arguments): (RowReduction, ReductionArguments),
+    chip: &Chip,
+    flags: bool,
+) -> Result<Option<(Plan, usize)>> {
+    let mut planner = Planner::new(gemm, chip)?;
+    planner.shape.reduction = Some(reduction);
+    let Some(choice) = planner.shape.on_hopper.then(|| planner.choose()).transpose()?.flatten() else {
+        return Ok(None);
+    };
+    let mut plan = planner.plan(Some(choice), flags)?;
+    plan.launches.last_mut().into_iter().for_each(|launch| arguments.push(&mut launch.arguments));
+    Ok(Some((plan, gemm.sizes.columns.div_ceil(choice.kernel.tile()[1]))))
 }
 
 /// What [`matmul`] would choose. No size may be 0.
@@ -110,6 +128,7 @@ impl<'a> Planner<'a> {
             tensors: traits,
             is_in_place,
             is_dual: false,
+            reduction: None,
         };
         Ok(Self { chip, shape, operands, names, tensors, gate_weight: None })
     }
@@ -247,7 +266,11 @@ impl<'a> Planner<'a> {
                 let operands = [A, B].map(|which| operand::map(&tensors[which], box_rows[which]));
                 let tx_bytes = (0..2).map(|which| boxes[which].bytes() * config.multicast(which)).sum::<usize>() as i32;
                 let shifted = |which: usize| extents[which].saturating_sub(tile[which]).next_multiple_of(8) as i32;
-                let [last_row, last_column] = if self.shape.is_in_place { [i32::MAX; 2] } else { [A, B].map(shifted) };
+                let [last_row, last_column] = if self.shape.is_in_place || self.shape.reduction.is_some() {
+                    [i32::MAX; 2]
+                } else {
+                    [A, B].map(shifted)
+                };
                 let uses_tma = config.stores_by_tma();
                 let out = if uses_tma { operand::map(&results.out, WARPGROUP_ROWS) } else { operands[A] };
                 let blocks = work_tiles.min(choice.kernel.blocks_at_once(self.chip));

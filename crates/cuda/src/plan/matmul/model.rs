@@ -55,6 +55,8 @@ const LONE_EPILOGUE: f64 = 1.5;
 const NARROW_PING_PONG: f64 = 1.06;
 const SHALLOW_THREE_STAGES: f64 = 1.03;
 const SHALLOW_DEPTH: usize = 3072;
+/// Likewise for one warpgroup in a deep GEMM of many rows. Larger tiles with split-K move fewer bytes.
+const DEEP_SMALL_TILES: f64 = 1.12;
 
 /// What a chip does in a second under load.
 struct Rates {
@@ -124,6 +126,9 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
     let sustained = match config.ping_pong {
         true if config.m_tiles * config.block_n <= 256 => NARROW_PING_PONG,
         false if config.stages == MIN_STAGES && shape.sizes.depth <= SHALLOW_DEPTH => SHALLOW_THREE_STAGES,
+        false if config.warpgroups == 1 && shape.sizes.rows > config.tile()[A] && shape.sizes.depth > SHALLOW_DEPTH => {
+            DEEP_SMALL_TILES
+        }
         _ => 1.0,
     };
     let k_block = sustained * coupling * oddness * (mma.max(copying(A) + copying(B)) + moving).max(fetching);
@@ -135,6 +140,7 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
         Store::Staged(_) => 40.0 / columns,
         Store::Direct(direct) if direct.paired => 0.25,
         Store::Direct(_) => 0.5,
+        Store::Reduced(reduction) => ACTIVATION_CYCLES * if reduction.softcap { 2.0 } else { 0.7 },
     };
     let per_result = per_result * config.epilogue.results() as f64 + formula_cycles(config.epilogue);
     Cycles { k_block, epilogue: 300.0 + per_result * rows.min(shape.sizes.rows as f64) * config.out_columns() as f64 }

@@ -53,7 +53,8 @@ fn kind(kernel: &Variant, plan: &Plan) -> String {
             let mainloop = (it.warpgroups, it.ping_pong, it.cluster, it.overlaps, launches, plan.uses_flags);
             let epilogue =
                 (it.ping_pong, it.stores_by_tma(), it.epilogue.is_dual().then_some(it.cluster), it.epilogue.suffix());
-            return format!("Matmul mainloop {mainloop:?}\nMatmul epilogue {epilogue:?}");
+            let reduces = it.name().ends_with("_lse");
+            return format!("Matmul mainloop {mainloop:?}\nMatmul epilogue {epilogue:?} {reduces}");
         }
         Variant::MmaMatmul(it) => format!("{:?}", (plan.launches.len().min(4), it.epilogue.results())),
         Variant::SplitKReduce(it, _) => format!("{:?}", (it.has_splits, it.epilogue.results())),

@@ -166,18 +166,16 @@ fn gated(sizes @ [rows, depth, columns]: [usize; 3], keeps: bool) -> Problem {
 }
 
 /// All steps as one plan, since later ones work in place.
-fn loss(sizes @ [rows, depth, classes]: [usize; 3], softcap: Option<f64>) -> Problem {
-    problem(format!("GEMM loss {sizes:?}, softcap {softcap:?}"), move |tensors, chip, flags| {
+fn loss(sizes @ [rows, depth, classes]: [usize; 3], softcap: Option<f64>, trains: bool) -> Problem {
+    problem(format!("GEMM loss {sizes:?}, softcap {softcap:?}, trains {trains}"), move |tensors, chip, flags| {
         let (x, weight) = (tensors.random(BF16, &[rows, depth])?, tensors.random(BF16, &[classes, depth])?);
         let target = tensors.given(DType::I64, &[rows], || vec![3.0, (classes - 1) as f64, -100.0, 700.0, 0.0])?;
         let problem =
             cross_entropy::Problem::new(&x, &weight, None, &target, Options { softcap, ..Options::default() })?;
         let ([dx, dweight, _], workspace) = (problem.sum_layouts()?, tensors.result(problem.workspace_layout()?)?);
         tensors.results.clear();
-        let (loss, sums) = (
-            tensors.result(problem.loss_layout()?)?,
-            [Some(tensors.result(dx)?), Some(tensors.result(dweight)?), None],
-        );
+        let loss = tensors.result(problem.loss_layout()?)?;
+        let sums = if trains { [Some(tensors.result(dx)?), Some(tensors.result(dweight)?), None] } else { [None; 3] };
         let steps = problem.steps(&Outputs { loss, sums, workspace }, None)?;
         let plans: Result<Vec<_>> = steps.iter().map(|step| plan::cross_entropy(step, chip, flags)).collect();
         Ok(plans?.into_iter().reduce(Plan::then).into_iter().collect())
@@ -245,7 +243,9 @@ pub fn all() -> Vec<Problem> {
             all.extend([Some(5), Some(16), None].map(|pages| serve(sizes, dim, pages, is_packed, is_invariant)));
         }
     }
-    all.extend([loss([301, 72, 1001], None), loss([130, 40, 20_001], Some(30.0)), loss([400, 136, 100_003], None)]);
+    for (sizes, softcap) in [([301, 72, 1001], None), ([130, 40, 20_001], Some(30.0)), ([400, 136, 100_003], None)] {
+        all.extend([loss(sizes, softcap, true), loss(sizes, softcap, false)]);
+    }
     for sizes in [[300, 0, 1000], [24, 4104, 520], [1000, 136, 1001], [1000, 520, 1000], [4100, 1032, 4104]] {
         use Captured::{Gate, Residual, Up};
         all.extend([
