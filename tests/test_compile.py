@@ -65,7 +65,7 @@ def fused_layers(q, k, v):
     x, gate, up = q[:, :, 0], k[0, :, 0] / 8, k[0, :, 1] / 8
     x = undivided.ops.linear(undivided.gated_linear(x, gate, up), up.T, None, "gelu", None, x, v[:, :1, 0])
     x = undivided.ops.mlp(x, up, gate.T, "silu", gate_weight=gate, residual=x)
-    return undivided.linear_cross_entropy(x, up, (q[:, :, 0, 0] > 0).long())
+    return undivided.linear_cross_entropy(undivided.linear(x, gate), up.T, (q[:, :, 0, 0] > 0).long())
 
 
 def decoding(q, k_cache, v_cache):
