@@ -28,6 +28,7 @@ pub enum Variant {
     MmaMatmul(matmul::mma::Config),
     SplitKReduce(helpers::split_k_reduce::Config, Target),
     CrossEntropy(helpers::cross_entropy::Config, Target),
+    CrossEntropyCombine(bool, Target),
     CrossEntropyReduce(Float, Target),
     Realign(helpers::realign::Config, Target),
     Rowwise(rowwise::Config, Target),
@@ -56,6 +57,7 @@ impl Variant {
             Self::MmaMatmul(config) => config.build(),
             Self::SplitKReduce(config, target) => config.build(*target),
             Self::CrossEntropy(config, target) => config.build(*target),
+            Self::CrossEntropyCombine(smooths, target) => helpers::cross_entropy::build_combine(*smooths, *target),
             Self::CrossEntropyReduce(float, target) => helpers::cross_entropy::build_reduce(*float, *target),
             Self::Realign(config, target) => config.build(*target),
             Self::Rowwise(config, target) => config.build(*target),
@@ -80,7 +82,9 @@ impl Variant {
             Self::MmaForward(_) | Self::MmaBackward(_) => Target::Ampere,
             Self::Matmul(_) => Target::Hopper,
             Self::MmaMatmul(_) => Target::Ampere,
-            Self::CrossEntropy(_, target) | Self::CrossEntropyReduce(_, target) => target,
+            Self::CrossEntropy(_, target)
+            | Self::CrossEntropyCombine(_, target)
+            | Self::CrossEntropyReduce(_, target) => target,
             Self::SplitKReduce(_, target) | Self::Realign(_, target) => target,
             Self::Rowwise(_, target) | Self::Norm(_, target) | Self::NormReduce(_, target) => target,
             Self::Preprocess(_, target)
