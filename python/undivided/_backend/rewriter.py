@@ -154,8 +154,8 @@ def between(inputs: Sequence[Node], roots: Sequence[Node]) -> set[Node]:
     while waiting:
         if (node := waiting.pop()) not in steps and node not in inputs:
             steps.add(node)
-            earlier = node.all_input_nodes[:1] if copied(node) and name_of(node) != "cat" else node.all_input_nodes
-            waiting += [x for x in earlier if _holds_tensors(x) and not _is_empty(x)]
+            earlier = copied(node)
+            waiting += [earlier] if earlier else filter(_holds_tensors, node.all_input_nodes)
     return steps
 
 
