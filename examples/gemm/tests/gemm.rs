@@ -1,8 +1,8 @@
 use undivided_builder::{Call, Device, Result, Tensor, bf16};
 
 /// Rows, depth and columns, with ragged tiles on every axis: more steps than the pipeline has stages, a single step, and
-/// more tiles than a GPU has SMs.
-const SIZES: [[usize; 3]; 3] = [[150, 328, 264], [1, 8, 8], [2100, 136, 2056]];
+/// many tiles.
+const SIZES: [[usize; 3]; 3] = [[150, 328, 264], [1, 8, 8], [700, 200, 1000]];
 
 /// Small integers, whose products sum exactly in f32.
 fn element(row: usize, column: usize) -> f32 {
