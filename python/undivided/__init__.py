@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from . import transformers as transformers
     from ._dropin.patch import patch as patch
     from ._dropin.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
+    from ._flex import flex_attention as flex_attention
 
 __all__ = [
     "PreparedMask",
@@ -65,6 +66,8 @@ if not TYPE_CHECKING:
         """These need torch, so they are imported on first use."""
         if name in ("distributed", "flash_attn", "lab", "transformers"):
             return import_module(f".{name}", __name__)
+        if name == "flex_attention":
+            return globals().setdefault(name, import_module("._flex", __name__).flex_attention)
         if module := {"patch": "._dropin.patch", "scaled_dot_product_attention": "._dropin.sdpa"}.get(name):
             return globals().setdefault(name, getattr(import_module(module, __name__), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

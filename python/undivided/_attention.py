@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 from . import _native
 from ._libraries import library_of, torch_ops
 from ._mask import PreparedMask
-from ._types import Array, Causal, Layout, Window
+from ._types import Array, Causal, Layout, MaskMod, ScoreMod, Window
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -25,6 +25,8 @@ class SharedKeywords(TypedDict, total=False):
     softcap: float | None
     alibi: Any
     sinks: Any
+    score_mod: ScoreMod | None
+    mask_mod: MaskMod | None
 
 
 class _Keywords(SharedKeywords, total=False):
@@ -65,6 +67,13 @@ def add_shared(options: SharedOptions, window: Window | None, softcap: float | N
         options["sinks"] = sinks
 
 
+def function_ops(q: object) -> Any:
+    """`torch_ops`, for a call with functions."""
+    if not hasattr(q, "requires_grad"):
+        raise TypeError(f"expected torch tensors with score_mod or mask_mod, got q of type {type(q).__name__}")
+    return torch_ops()
+
+
 def _add_dense(options: Options, mask: object, bias: object, key_range: object, diagonal: int | None) -> None:
     if isinstance(mask, PreparedMask):
         options["mask"], options["mask_bits"] = mask._outline, mask._bits
@@ -99,6 +108,7 @@ def _backward(
     k: object,
     v: object,
     options: Options,
+    functions: tuple[ScoreMod | None, MaskMod | None],
     grad: object,
     grad_lse: object,
     out: object,
@@ -117,7 +127,9 @@ def _backward(
         "wants_dsinks": True,
         "deterministic": bool(deterministic),
     }
-    if library.is_direct(q, k, v, grad, out):
+    if not (functions[0] is None and functions[1] is None):
+        found = function_ops(q).attention_backward_with_functions(q, k, v, options, functions, backward)
+    elif library.is_direct(q, k, v, grad, out):
         found = _native.attention_backward(library.FRAMEWORK, q, k, v, options, backward)
     else:
         found = torch_ops().attention_backward(q, k, v, options, backward)
@@ -157,13 +169,15 @@ def attention(
     softcap: float | None = None,
     alibi: Array | None = None,
     sinks: Array | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Any:
     """softmax(scale·q·kᵀ)·v, on torch tensors (with autograd) or NumPy arrays.
 
-    A score is scaled, then capped, then given the bias and ALiBi, then masked. A row that sees no key has output 0,
-    log-sum-exp −∞ and gradients 0. The output has q's stride order.
+    A score is scaled, capped, changed by `score_mod`, given the bias and ALiBi, and then masked. A row that sees no key has
+    output 0, log-sum-exp −∞ and gradients 0. The output has q's stride order.
 
     Args:
         q, k, v: float16, bfloat16 or float32, with any strides. q's heads are a multiple of the KV heads (GQA),
@@ -182,6 +196,9 @@ def attention(
         softcap: Replaces each scaled score s with softcap·tanh(s / softcap).
         alibi: Slopes, (heads) or (batch, heads). Adds −slope × the distance from a query's own key.
         sinks: One logit for each head, which joins every row's softmax and has no value.
+        score_mod: `score_mod(score, batch, head, query, key)` gives each new score, as in `flex_attention`. The indices
+            count from the start of the sequence.
+        mask_mod: `mask_mod(batch, head, query, key)` is True where a key is seen.
         return_lse: Also return each row's natural log-sum-exp, float32 (batch, heads, queries).
         out: Takes the output, and is returned. It has the output's shape, type and device and any strides, and
             overlaps no input. A call with it takes no part in autograd or autocast.
@@ -200,7 +217,10 @@ def attention(
         _add_dense(options, mask, bias, key_range, diagonal)
     if dropout:
         _add_dropout(options, dropout, library.draw_seed(q) if seed is None else seed)
-    if library.is_direct(q, k, v, bias, alibi, sinks, out):
+    if not (score_mod is None and mask_mod is None):
+        flags = bool(return_lse), bool(deterministic)
+        out, lse = function_ops(q).attention_with_functions(q, k, v, options, (score_mod, mask_mod), *flags, out)
+    elif library.is_direct(q, k, v, bias, alibi, sinks, out):
         out, lse, _ = _native.attention(library.FRAMEWORK, q, k, v, options, bool(return_lse), False, out)
     else:
         out, lse = torch_ops().attention(q, k, v, options, bool(return_lse), bool(deterministic), out)
@@ -258,6 +278,8 @@ def attention_varlen(
     softcap: float | None = None,
     alibi: Array | None = None,
     sinks: Array | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Any:
@@ -275,7 +297,10 @@ def attention_varlen(
     add_shared(options, window, softcap, alibi, sinks)
     if dropout:
         _add_dropout(options, dropout, library.draw_seed(q) if seed is None else seed)
-    if library.is_direct(q, k, v, alibi, sinks, out):
+    if not (score_mod is None and mask_mod is None):
+        flags = bool(return_lse), bool(deterministic)
+        out, lse = function_ops(q).attention_with_functions(q, k, v, options, (score_mod, mask_mod), *flags, out)
+    elif library.is_direct(q, k, v, alibi, sinks, out):
         out, lse, _ = _native.attention(library.FRAMEWORK, q, k, v, options, bool(return_lse), False, out)
     else:
         out, lse = torch_ops().attention(q, k, v, options, bool(return_lse), bool(deterministic), out)
@@ -305,6 +330,8 @@ def attention_backward(
     softcap: float | None = None,
     alibi: Array | None = None,
     sinks: Array | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     bias_gradient: bool = False,
 ) -> Gradients[Array]:
     """`(dq, dk, dv)` of `attention`, from its output, its log-sum-exp and their gradients, with the same options.
@@ -316,6 +343,7 @@ def attention_backward(
         grad, grad_lse: The gradients of `out` and of `lse`.
         out, lse: The forward pass's results. They may be those of more keys than `k`, as in ring attention.
         seed: With dropout, the forward pass's.
+        score_mod: The tensors that it captures get their gradients only through autograd.
         bias_gradient: Whether to compute the bias's gradient.
 
     Returns:
@@ -325,7 +353,7 @@ def attention_backward(
     add_shared(options, window, softcap, alibi, sinks)
     _add_dense(options, mask, bias, key_range, diagonal)
     _add_dropout(options, dropout, seed)
-    return _backward(q, k, v, options, grad, grad_lse, out, lse, bias_gradient, deterministic)
+    return _backward(q, k, v, options, (score_mod, mask_mod), grad, grad_lse, out, lse, bias_gradient, deterministic)
 
 
 def attention_varlen_backward(
@@ -350,9 +378,11 @@ def attention_varlen_backward(
     softcap: float | None = None,
     alibi: Array | None = None,
     sinks: Array | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> Gradients[Array]:
     """`attention_backward` for the packed sequences of `attention_varlen`."""
     options = _packed_options(cu_seqlens_q, cu_seqlens_k, scale, causal)
     add_shared(options, window, softcap, alibi, sinks)
     _add_dropout(options, dropout, seed)
-    return _backward(q, k, v, options, grad, grad_lse, out, lse, False, deterministic)
+    return _backward(q, k, v, options, (score_mod, mask_mod), grad, grad_lse, out, lse, False, deterministic)

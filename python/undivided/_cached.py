@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 from . import _native
-from ._attention import SharedKeywords, add_shared
+from ._attention import SharedKeywords, add_shared, function_ops
 from ._libraries import library_of, torch_ops
-from ._types import Array, Causal, Layout, Window
+from ._types import Array, Causal, Layout, MaskMod, ScoreMod, Window
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -82,6 +82,8 @@ def attention_cached(
     softcap: float | None = None,
     alibi: Array | None = None,
     sinks: Array | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Any:
@@ -104,6 +106,7 @@ def attention_cached(
         cu_seqlens_q: Makes q, `new_k` and `new_v` (tokens, heads, dim), as for `attention_varlen`.
         batch_invariant: Whether a sequence's result has the same bits whatever else is in the batch. On the CPU it
             always has.
+        score_mod, mask_mod: Their query index is the query's place in its sequence, whose last tokens the queries are.
 
     Raises:
         ValueError, TypeError: An argument has a wrong shape, value, type or device. On a GPU, lengths, rows and pages
@@ -130,7 +133,10 @@ def attention_cached(
             raise TypeError("expected rotary's cos to be a tensor of shape (positions, pairs), got None")
         options["cos"], options["sin"], options["interleaved"] = cos, sin, bool(rotary.interleaved)
     wants_lse = bool(return_lse)
-    if library.is_direct(q, k_cache, v_cache, new_k, new_v, cos, sin, alibi, sinks, out):
+    if not (score_mod is None and mask_mod is None):
+        tensors, functions = (q, k_cache, v_cache, lengths), (score_mod, mask_mod)
+        out, lse = function_ops(q).attention_cached_with_functions(tensors, options, functions, wants_lse, out)
+    elif library.is_direct(q, k_cache, v_cache, new_k, new_v, cos, sin, alibi, sinks, out):
         out, lse = _native.attention_cached(library.FRAMEWORK, q, k_cache, v_cache, lengths, options, wants_lse, out)
     else:
         out, lse = torch_ops().attention_cached(q, k_cache, v_cache, lengths, options, wants_lse, out)

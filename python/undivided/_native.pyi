@@ -6,6 +6,12 @@ __version__: str
 # What holds the memory, its address, the element type's name, the shape, the strides in elements, and the GPU's index.
 Description: TypeAlias = tuple[object, int, str, Sequence[int], Sequence[int], int | None]
 
+# A score function and a mask function: their text, the numbers and the tensors that it names, and a bit for each tensor
+# whose gradient the backward pass gives.
+Functions: TypeAlias = tuple[str, Sequence[float], Sequence[Any], int]
+# The block size; and kv_num_blocks, kv_indices, full_kv_num_blocks, full_kv_indices, q_num_blocks and full_q_num_blocks.
+BlockMask: TypeAlias = tuple[Sequence[int], Sequence[Any]]
+
 class SharedOptions(TypedDict, total=False):
     """Options cross into Rust by name. One that is left out is off, and so is a tensor that is None."""
 
@@ -15,6 +21,7 @@ class SharedOptions(TypedDict, total=False):
     softcap: float | None
     alibi: Any
     sinks: Any
+    functions: Functions
 
 class Options(SharedOptions, total=False):
     layout: str
@@ -27,6 +34,7 @@ class Options(SharedOptions, total=False):
     key_end: Any
     cu_seqlens_q: Any
     cu_seqlens_k: Any
+    block_mask: BlockMask
     dropout: float
     seed: int | None
     stored_seed: Any
@@ -107,7 +115,7 @@ def attention(
 ) -> tuple[Any, Any, Any]: ...
 def attention_backward(
     framework: Framework, q: object, k: object, v: object, options: Options, backward: Backward
-) -> tuple[Any, Any, Any, Any, Any]: ...
+) -> tuple[Any, ...]: ...
 def sdpa(
     framework: Framework, q: object, k: object, v: object, options: Options, enable_gqa: bool, wants_statistics: bool
 ) -> tuple[Any, Any, bool] | None: ...

@@ -1,10 +1,11 @@
 //! A case's buffers on a backend: inputs that must come back unchanged, and poisoned outputs between guard zones.
 
 use rayon::prelude::*;
-use undivided_core::attention::{Call, KeyRange, Layout, Offsets, Seed};
+use undivided_core::attention::{self, Call, KeyRange, Layout, Offsets, Seed};
 use undivided_core::{DType, Result, View};
 use undivided_reference::{Memory, encode};
 
+use crate::functions::Functions;
 use crate::storage::{POISON, for_each_element};
 use crate::{Backend, Case, Fill, Operand, Storage};
 
@@ -56,8 +57,18 @@ impl<'a> Buffers<'a> {
     }
 
     pub fn operand(&mut self, name: &'static str, operand: &Option<Operand>) -> Result<Option<View>> {
-        let place = |given: &Operand| self.tensor(name, given.dtype, &given.shape, given.storage, Some(&given.fill));
-        operand.as_ref().map(place).transpose()
+        operand.as_ref().map(|given| self.input(name, given)).transpose()
+    }
+
+    fn input(&mut self, name: &'static str, given: &Operand) -> Result<View> {
+        self.tensor(name, given.dtype, &given.shape, given.storage, Some(&given.fill))
+    }
+
+    pub fn functions(&mut self, functions: &Option<Functions>) -> Result<Option<attention::Functions>> {
+        functions
+            .as_ref()
+            .map(|functions| functions.placed(|tensor| self.input("a captured tensor", tensor)))
+            .transpose()
     }
 
     fn integers(
@@ -120,6 +131,11 @@ impl<'a> Buffers<'a> {
             sinks: self.operand("sinks", &case.sinks)?,
             mask: self.operand("mask", &case.mask)?,
             bias: self.operand("bias", &case.bias)?,
+            functions: self.functions(&case.functions)?,
+            block_mask: case
+                .blocks
+                .map(|it| it.placed(case.scores(), |list| self.input("block_mask", list)))
+                .transpose()?,
             dropout: case.dropout,
             seed: Some(self.operand("seed", &stored_seed)?.map_or(Seed::Value(SEED), Seed::Stored)),
             ..Call::new(self.tokens(case, 0)?, self.tokens(case, 1)?, self.tokens(case, 2)?)

@@ -9,6 +9,7 @@ use undivided_core::attention::{Causal, Layout};
 use undivided_reference::Output;
 
 use crate::Storage;
+use crate::functions::{Blocks, Functions};
 
 /// The size of a case. A path takes every case up to its tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -124,6 +125,8 @@ pub struct Case {
     pub mask: Option<Operand>,
     pub prepared: bool,
     pub bias: Option<Operand>,
+    pub functions: Option<Functions>,
+    pub blocks: Option<Blocks>,
     pub dropout: f64,
     pub stored_seed: bool,
     /// Whether the forward pass writes the LSE.
@@ -171,6 +174,8 @@ impl Case {
             mask: None,
             prepared: false,
             bias: None,
+            functions: None,
+            blocks: None,
             dropout: 0.0,
             stored_seed: false,
             lse: true,

@@ -104,14 +104,15 @@ impl Run<'_> {
             dsinks: case.extra_gradients && call.sinks.is_some(),
         };
         let backward = |run: &mut Self| run.backward(&call, &upstream, results[0].1, saved);
-        let gradients = backward(self)?;
+        let (gradients, pass) = backward(self)?;
         self.judge_literals(&problem, &gradients)?;
         if !case.bad_lengths {
-            let expectation = Expectation::backward(&problem, &upstream, &self.buffers.memory(), coverage)?;
+            let expectation =
+                Expectation::with_captured(&problem, &upstream, Some(&pass), &self.buffers.memory(), coverage)?;
             self.judge(&expectation, &gradients)?;
         }
         for _ in 0..case.repeats {
-            let again = backward(self)?;
+            let (again, _) = backward(self)?;
             self.compare_bits(&gradients, &again);
         }
         Ok(())
@@ -155,7 +156,7 @@ impl Run<'_> {
         Ok(([(Output::Out, out)].into_iter().chain(lse.map(|lse| (Output::Lse, lse))).collect(), saved))
     }
 
-    fn backward(&mut self, call: &Call, upstream: &Upstream, out: View, saved: Saved) -> Result<Results> {
+    fn backward(&mut self, call: &Call, upstream: &Upstream, out: View, saved: Saved) -> Result<(Results, Backward)> {
         let (case, buffers, problem) = (self.case, &mut self.buffers, Problem::new(call)?);
         let mut gradient = |name, like: &View| buffers.output(name, like, case.result_storage);
         let views = BackwardViews {
@@ -169,12 +170,19 @@ impl Run<'_> {
             dbias: call.bias.filter(|_| upstream.dbias).map(|bias| gradient("dbias", &bias)).transpose()?,
             dsinks: call.sinks.filter(|_| upstream.dsinks).map(|sinks| gradient("dsinks", &sinks)).transpose()?,
         };
-        buffers.backend.backward(&Backward::new(problem, &views, case.deterministic)?)?;
+        let learned: Vec<_> = call.functions.iter().flat_map(|functions| functions.learned()).collect();
+        let dcaptured =
+            |&tensor: &usize| buffers.output("dcaptured", &problem.captured_gradient_layout(tensor)?, Storage::Dense);
+        let dcaptured = learned.iter().map(dcaptured).collect::<Result<Vec<_>>>()?;
+        let mut pass = Backward::new(problem, &views, case.deterministic)?;
+        pass.add_captured_gradients(&dcaptured)?;
+        buffers.backend.backward(&pass)?;
         self.collect()?;
         let mut results = vec![(Output::Dq, views.dq), (Output::Dk, views.dk), (Output::Dv, views.dv)];
         results.extend(views.dbias.map(|view| (Output::Dbias, view)));
         results.extend(views.dsinks.map(|view| (Output::Dsinks, view)));
-        Ok(results)
+        results.extend(learned.into_iter().map(Output::Dcaptured).zip(dcaptured));
+        Ok((results, pass))
     }
 
     fn judge(&mut self, expectation: &Expectation, results: &Results) -> Result<()> {

@@ -29,6 +29,7 @@ pub fn leaf_value(leaf: Leaf, row: usize, column: usize) -> f64 {
         Leaf::Query => f64::from(FIRST_QUERY) + row as f64,
         Leaf::Key => f64::from(FIRST_KEY) + column as f64,
         Leaf::Diagonal => DIAGONAL.into(),
+        _ => unreachable!("the samples have no {leaf:?}"),
     }
 }
 

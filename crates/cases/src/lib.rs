@@ -12,6 +12,7 @@ pub mod cached;
 mod case;
 mod check;
 pub mod expr;
+pub mod functions;
 pub mod matmul;
 mod report;
 pub mod rowwise;

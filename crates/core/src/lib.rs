@@ -10,6 +10,7 @@ mod error;
 pub mod matmul;
 mod overlap;
 pub mod rowwise;
+pub mod superaccumulator;
 mod view;
 
 pub use element::{DType, Element};

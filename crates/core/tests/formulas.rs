@@ -22,13 +22,14 @@ fn score([softcap, alibi]: [bool; 2], bias: Option<f64>, qk: f64) -> Outputs<f64
     };
     let problem = Problem::new(&call).unwrap();
     let score_mod = problem.score_mod();
-    exact::Evaluator::new(score_mod.program, &score_mod.parameters).evaluate(|leaf| match leaf {
+    exact::Evaluator::new(score_mod.program, &score_mod.parameters()).evaluate(|leaf| match leaf {
         Leaf::Input(_) => qk,
         Leaf::Query => 5.0,
         Leaf::Key => 11.0,
         Leaf::Diagonal => 2.0,
         Leaf::PerHead(_) => SLOPE,
         Leaf::PerScore(_) => bias.unwrap(),
+        _ => unreachable!("only a function reads {leaf:?}"),
     })
 }
 

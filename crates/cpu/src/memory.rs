@@ -98,11 +98,15 @@ impl Memory {
 
     /// All of an int32 view with one axis.
     pub fn integers(self, view: &View) -> Result<Vec<i32>> {
-        assert_eq!(view.dtype, DType::I32);
         let mut values = reserve(view.elements())?;
-        // SAFETY: the element lies within a view of int32.
-        values.extend((0..view.elements()).map(|at| unsafe { *self.element(view, &[at]).pointer::<i32>(0, 0) }));
+        values.extend((0..view.elements()).map(|at| self.integer(view, &[at])));
         Ok(values)
+    }
+
+    pub fn integer(self, view: &View, index: &[usize]) -> i32 {
+        assert_eq!(view.dtype, DType::I32);
+        // SAFETY: the element lies within a view of int32.
+        unsafe { *self.element(view, index).pointer(0, 0) }
     }
 
     /// The bits of one int64.
@@ -116,9 +120,54 @@ impl Memory {
         unsafe { *self.element(view, index).pointer(0, 0) = bits }
     }
 
+    /// For a view that has elements.
+    pub fn gather(self, view: &View) -> Gather {
+        let (span, bytes) = (view.span(), view.dtype.bytes() as i64);
+        let offset = |address: u64| address.wrapping_sub(view.address).cast_signed() / bytes;
+        Gather {
+            address: view.address as usize,
+            dtype: view.dtype,
+            offsets: [offset(span.start), offset(span.end) - 1],
+        }
+    }
+
     /// The one int64 of a view.
     pub fn seed(self, view: &View) -> u64 {
         self.word(view, &[0; 4][..view.shape().len()])
+    }
+}
+
+/// The span of a valid view, for a program that computes its own offsets.
+#[derive(Clone, Copy)]
+pub struct Gather {
+    address: usize,
+    dtype: DType,
+    /// The least and the greatest, in elements.
+    offsets: [i64; 2],
+}
+
+impl Gather {
+    /// Integers as they are, and floats as the bits of an f32.
+    #[inline(always)]
+    pub fn read(&self, offsets: &[i64], to: &mut [i64]) {
+        match self.dtype {
+            DType::I32 => self.read_as(offsets, to, |value: i32| value.into()),
+            DType::I64 => self.read_as(offsets, to, |value: i64| value),
+            DType::Bool | DType::U8 => self.read_as(offsets, to, |value: u8| value.into()),
+            _ => with_stored_type!(
+                self, T => self.read_as(offsets, to, |value: T| value.to_float().to_bits().into()),
+                F32 f32, Bf16 bf16, F16 f16
+            ),
+        }
+    }
+
+    #[inline(always)]
+    fn read_as<T: Copy>(&self, offsets: &[i64], to: &mut [i64], widen: impl Fn(T) -> i64) {
+        let (first, [least, greatest]) = (std::ptr::with_exposed_provenance::<T>(self.address), self.offsets);
+        for (to, &offset) in to.iter_mut().zip(offsets) {
+            // SAFETY: the offset lies within the view's span, and `T` is its type.
+            *to = widen(unsafe { *first.offset(offset.max(least).min(greatest) as isize) });
+        }
     }
 }
 

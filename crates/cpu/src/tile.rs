@@ -57,6 +57,11 @@ impl<S: Simd> Tile<S> {
         self
     }
 
+    pub fn copy_from(&mut self, source: &Self) {
+        self.reshape(source.rows, source.columns);
+        self.vectors_mut().copy_from_slice(source.vectors());
+    }
+
     pub fn reset(&mut self, rows: usize, columns: usize, value: f32) {
         self.reshape(rows, columns);
         vectorized!(self.simd, { self.floats_mut().fill(value) });

@@ -210,3 +210,14 @@ fn forward_kernels_that_flush_assemble_cleanly() {
         dims.map(|dim| Options { dims: [dim; 2], sizes: [1, 4096, 1 << 18, 32, 32], lse: true, ..Options::PLAIN });
     assert_plans_are_clean(long.map(|options| (options.plans(&Chip::H100, true)[0].clone(), "sm_90a")));
 }
+
+/// A user's function may be too long for any tile. These are the kinds that people write.
+#[test]
+fn common_functions_assemble_cleanly() {
+    let names = ["documents", "table", "softcap", "alibi", "window_per_head", "buckets"];
+    let of = |dim, name| Options { dims: [dim; 2], function: Some(name), lse: true, ..Options::PLAIN };
+    let plain = [128, 64].into_iter().flat_map(|dim| names.map(|name| of(dim, name)));
+    let learning =
+        ["table", "gates"].map(|name| Options { learns: true, deterministic: name == "gates", ..of(128, name) });
+    assert_clean(plain.chain(learning).take(if is_quick() { 1 } else { usize::MAX }));
+}

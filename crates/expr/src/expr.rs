@@ -19,8 +19,10 @@ pub struct Expr(Interned<Node>);
 pub enum Node {
     Scalar(Monomial),
     Int(i32),
+    Long(i64),
+    Bool(bool),
     Leaf(Leaf),
-    Op(Op, Vec<Expr>),
+    Op(Op, Vec<Expr>, Type),
 }
 
 impl Expr {
@@ -30,9 +32,10 @@ impl Expr {
     }
 
     pub(crate) fn op(op: Op, operands: &[Self]) -> Self {
-        let (expected, got): (_, Vec<_>) = (op.signature().0, operands.iter().map(|it| it.result()).collect());
+        let got: Vec<_> = operands.iter().map(|it| it.result()).collect();
+        let (expected, result) = op.signature(&got);
         assert!(got == expected, "{op:?}: expected operands {expected:?}, got {got:?}");
-        Self::new(Node::Op(op, operands.to_vec()))
+        Self::new(Node::Op(op, operands.to_vec(), result))
     }
 
     pub(crate) fn node(self) -> &'static Node {
@@ -43,8 +46,10 @@ impl Expr {
         match self.node() {
             Node::Scalar(_) => Type::Float,
             Node::Int(_) => Type::Int,
+            Node::Long(_) => Type::Long,
+            Node::Bool(_) => Type::Bool,
             Node::Leaf(leaf) => leaf.result(),
-            Node::Op(op, _) => op.signature().1,
+            Node::Op(.., result) => *result,
         }
     }
 
@@ -58,7 +63,7 @@ impl Expr {
         Self::new(Node::Scalar(Monomial::parameter(index)))
     }
 
-    fn as_scalar(self) -> Option<Monomial> {
+    pub(crate) fn as_scalar(self) -> Option<Monomial> {
         if let Node::Scalar(scalar) = self.node() { Some(*scalar) } else { None }
     }
 
@@ -69,13 +74,13 @@ impl Expr {
     /// Its operands, if it is a binary `op`.
     pub(crate) fn as_binary(self, op: Op) -> Option<(Self, Self)> {
         match self.node() {
-            Node::Op(own, operands) if *own == op => Some((operands[0], operands[1])),
+            Node::Op(own, operands, _) if *own == op => Some((operands[0], operands[1])),
             _ => None,
         }
     }
 
     fn is_int(self) -> bool {
-        self.result() == Type::Int
+        matches!(self.result(), Type::Int | Type::Long)
     }
 
     pub fn abs(self) -> Self {
@@ -149,7 +154,7 @@ impl Expr {
     pub fn at(self, argument: Self) -> Self {
         self.fold(|expr, operands| match expr.node() {
             Node::Leaf(Leaf::Input(0)) => argument,
-            Node::Op(op, _) => Self::op(*op, operands),
+            Node::Op(op, ..) => Self::op(*op, operands),
             _ => expr,
         })
     }
@@ -168,7 +173,7 @@ impl Expr {
         if let Some(&known) = visited.get(&self) {
             return known;
         }
-        let operands = if let Node::Op(_, operands) = self.node() { &operands[..] } else { &[] };
+        let operands = if let Node::Op(_, operands, _) = self.node() { &operands[..] } else { &[] };
         let operands: Vec<T> = operands.iter().map(|operand| operand.fold_new(visited, visit)).collect();
         let result = visit(self, &operands);
         visited.insert(self, result);
@@ -185,6 +190,16 @@ impl From<f64> for Expr {
 impl From<i32> for Expr {
     fn from(value: i32) -> Self {
         Self::new(Node::Int(value))
+    }
+}
+
+impl Expr {
+    pub(crate) fn long(value: i64) -> Self {
+        Self::new(Node::Long(value))
+    }
+
+    pub(crate) fn boolean(value: bool) -> Self {
+        Self::new(Node::Bool(value))
     }
 }
 

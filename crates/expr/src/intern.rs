@@ -17,6 +17,7 @@ struct Entry<T> {
 }
 
 impl<T: Clone + Eq + Hash> Interner<T> {
+    #[expect(clippy::new_without_default, reason = "it is of use only in a static")]
     pub const fn new() -> Self {
         Self([const { OnceBox::new() }; BUCKETS])
     }

@@ -4,6 +4,8 @@
 //! Three evaluators run one: [`exact`] in f64, [`ptx`] in a GPU kernel, and `undivided-cpu` on SIMD vectors. The caller
 //! of an evaluator supplies the program's [`Leaf`] values, so a kernel keeps control of its own loads.
 //!
+//! A user's [`function`] has torch's types and meaning, and is lowered to an `Expr`.
+//!
 //! ```
 //! use undivided_expr::{Expr, Program, exact};
 //!
@@ -18,15 +20,18 @@
 //!
 //! This crate is internal. Its interface may change in any release; use the crate `undivided`.
 
+pub mod captures;
 mod derivative;
 pub mod exact;
 mod expr;
-mod intern;
+pub mod function;
+pub mod intern;
 mod monomial;
 mod op;
 mod program;
 pub mod ptx;
 
 pub use expr::Expr;
+pub use monomial::MAX_PARAMETERS;
 pub use op::{Leaf, NORMAL_TAIL, Op, Type};
 pub use program::{Code, LazyProgram, Outputs, Program, Step};

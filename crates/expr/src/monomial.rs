@@ -3,13 +3,13 @@
 //! The host evaluates them, so `x·scale / cap` costs a kernel one multiplication. Powers cancel symbolically, so
 //! `scale / scale` is 1 even if the scale is 0.
 
-const MAX_PARAMETERS: usize = 8;
+pub const MAX_PARAMETERS: usize = 34;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Monomial {
     /// The bits of an f64, which can be hashed.
     coefficient: u64,
-    powers: [i8; MAX_PARAMETERS],
+    powers: [i16; MAX_PARAMETERS],
 }
 
 impl Monomial {

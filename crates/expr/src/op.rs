@@ -1,11 +1,15 @@
 //! The instruction set. Every evaluator implements each [`Op`], and its caller supplies each [`Leaf`].
 
+use crate::captures::{Element, Word};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Type {
     /// f32 in kernels, f64 in the reference.
     Float,
-    /// 32 bits. A program must not overflow them.
+    /// 32 bits. Arithmetic on both kinds of integer wraps.
     Int,
+    /// 64 bits.
+    Long,
     Bool,
 }
 
@@ -20,19 +24,30 @@ pub enum Leaf {
     Key,
     /// The sequence's diagonal: query `i` is aligned with key `i + diagonal`.
     Diagonal,
-    /// A load from a captured float tensor of shape (sequences, heads).
+    /// The index of the sequence in its batch.
+    Sequence,
+    /// The query head.
+    Head,
+    /// A load from a float tensor of shape (sequences, heads).
     PerHead(usize),
-    /// A load from a captured float tensor of shape (batch, heads, queries, keys).
+    /// A load from a float tensor of shape (batch, heads, queries, keys).
     PerScore(usize),
+    /// An integer that is the same for all elements, as an [`Int`](Type::Int) or a [`Long`](Type::Long).
+    Word(Word, Type),
 }
 
 impl Leaf {
     pub fn result(self) -> Type {
-        if matches!(self, Self::Query | Self::Key | Self::Diagonal) { Type::Int } else { Type::Float }
+        match self {
+            Self::Query | Self::Key | Self::Diagonal | Self::Sequence | Self::Head => Type::Int,
+            Self::Input(_) | Self::PerHead(_) | Self::PerScore(_) => Type::Float,
+            Self::Word(_, width) => width,
+        }
     }
 }
 
-/// Float comparisons are false for NaN. Kernels may flush subnormals in the transcendental functions.
+/// Float comparisons are false for NaN. Kernels may flush subnormals in the transcendental functions. An instruction on
+/// integers takes either width, unless it says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
     Add,
@@ -50,17 +65,52 @@ pub enum Op {
     Logistic,
     /// Φ, the standard normal distribution function.
     NormalCdf,
+    Sqrt,
+    Floor,
+    /// To the nearest whole number; a tie to the even one.
+    Round,
+    /// [`Div`](Self::Div) is within 2 ulp on a GPU. This is exact where the quotient can be.
+    ExactDiv,
+    /// Rounds to f32, which only the reference has to do. Nothing is simplified across it.
+    ToF32,
+    /// Its operand, with a derivative of 0.
+    Detach,
     Lt,
     Le,
     Eq,
     IntAdd,
     IntSub,
     IntMul,
+    /// Rounds down. A divisor of 0 gives 0.
+    IntDiv,
+    IntMin,
+    IntMax,
+    IntAbs,
+    /// With both read as unsigned. The second must not be negative.
+    UnsignedMin,
+    /// The upper half of the unsigned product of two [`Int`](Type::Int)s.
+    MulHi,
+    IntAnd,
+    IntOr,
+    IntXor,
+    /// By any [`Int`](Type::Int), read as unsigned.
+    Shl,
+    Shr,
     IntLt,
     IntEq,
+    Widen,
+    /// The low half.
+    Narrow,
     ToFloat,
-    /// `|a − b|` of two integers, as a float. As one instruction it takes one pass over a CPU tile instead of three.
+    /// From a float, towards zero.
+    ToLong,
+    /// `|a − b|` of two [`Int`](Type::Int)s, as a float. As one instruction it takes one pass over a CPU tile instead of three.
     Distance,
+    /// The element of a captured tensor that lies `b` elements from its address, `a`.
+    Load {
+        tensor: u8,
+        element: Element,
+    },
     And,
     Or,
     Not,
@@ -69,23 +119,63 @@ pub enum Op {
 }
 
 impl Op {
-    /// The types of its operands, and of its result.
-    pub fn signature(self) -> (&'static [Type], Type) {
-        use Type::{Bool, Float, Int};
+    /// The types of its operands, and of its result. Where it has a choice, it follows `given`.
+    pub fn signature(self, given: &[Type]) -> (Vec<Type>, Type) {
+        use Type::{Bool, Float, Int, Long};
+        let width = |at: usize| if given.get(at) == Some(&Long) { Long } else { Int };
+        let (integer, branch) = (width(0), given.get(1).copied().filter(|&it| it != Bool).unwrap_or(Float));
         match self {
-            Self::Add | Self::Sub | Self::Mul | Self::Div => (&[Float, Float], Float),
-            Self::MulAdd => (&[Float, Float, Float], Float),
+            Self::Add | Self::Sub | Self::Mul | Self::Div | Self::ExactDiv => (vec![Float; 2], Float),
+            Self::MulAdd => (vec![Float; 3], Float),
             Self::Neg | Self::Abs | Self::Exp2 | Self::Log2 | Self::Tanh | Self::Logistic | Self::NormalCdf => {
-                (&[Float], Float)
+                (vec![Float], Float)
             }
-            Self::Lt | Self::Le | Self::Eq => (&[Float, Float], Bool),
-            Self::IntAdd | Self::IntSub | Self::IntMul => (&[Int, Int], Int),
-            Self::IntLt | Self::IntEq => (&[Int, Int], Bool),
-            Self::ToFloat => (&[Int], Float),
-            Self::Distance => (&[Int, Int], Float),
-            Self::And | Self::Or => (&[Bool, Bool], Bool),
-            Self::Not => (&[Bool], Bool),
-            Self::Select => (&[Bool, Float, Float], Float),
+            Self::Sqrt | Self::Floor | Self::Round | Self::ToF32 | Self::Detach => (vec![Float], Float),
+            Self::Lt | Self::Le | Self::Eq => (vec![Float; 2], Bool),
+            Self::IntAdd | Self::IntSub | Self::IntMul | Self::IntDiv | Self::IntMin | Self::IntMax => {
+                (vec![integer; 2], integer)
+            }
+            Self::UnsignedMin | Self::IntAnd | Self::IntOr | Self::IntXor => (vec![integer; 2], integer),
+            Self::IntAbs => (vec![integer], integer),
+            Self::MulHi => (vec![Int; 2], Int),
+            Self::Shl | Self::Shr => (vec![integer, Int], integer),
+            Self::IntLt | Self::IntEq => (vec![integer; 2], Bool),
+            Self::Widen => (vec![Int], Long),
+            Self::Narrow => (vec![Long], Int),
+            Self::ToFloat => (vec![integer], Float),
+            Self::ToLong => (vec![Float], Long),
+            Self::Distance => (vec![Int; 2], Float),
+            Self::Load { element, .. } => (vec![Long, width(1)], element.result()),
+            Self::And | Self::Or => (vec![Bool; 2], Bool),
+            Self::Not => (vec![Bool], Bool),
+            Self::Select => (vec![Bool, branch, branch], branch),
+        }
+    }
+
+    /// The meaning of an instruction from integers to an integer or a boolean, for the host's evaluators. An
+    /// [`Int`](Type::Int) comes extended with its sign, and only the low half of such a result counts.
+    #[inline(always)]
+    pub fn on_integers(self, a: i64, b: i64) -> i64 {
+        match self {
+            Self::IntAdd => a.wrapping_add(b),
+            Self::IntSub => a.wrapping_sub(b),
+            Self::IntMul => a.wrapping_mul(b),
+            Self::IntDiv if b == 0 => 0,
+            Self::IntDiv => a.wrapping_div(b) - i64::from(a.wrapping_rem(b) != 0 && a ^ b < 0),
+            Self::IntMin => a.min(b),
+            Self::IntMax => a.max(b),
+            Self::IntAbs => a.wrapping_abs(),
+            Self::UnsignedMin => a.cast_unsigned().min(b.cast_unsigned()).cast_signed(),
+            Self::MulHi => ((u64::from(a as u32) * u64::from(b as u32)) >> 32).cast_signed(),
+            Self::IntAnd => a & b,
+            Self::IntOr => a | b,
+            Self::IntXor => a ^ b,
+            Self::Shl => a.unbounded_shl(b as u32),
+            Self::Shr => a.unbounded_shr(b as u32),
+            Self::IntLt => (a < b).into(),
+            Self::IntEq => (a == b).into(),
+            Self::Widen | Self::Narrow => a,
+            _ => unreachable!("{self:?} is no instruction on integers"),
         }
     }
 }

@@ -21,9 +21,11 @@ pub struct Program(Interned<Code>);
 pub struct Code {
     /// Operands come before their uses, and steps that only the derivative needs come after the value.
     pub steps: Vec<Step>,
+    /// Of each step's result.
+    pub types: Vec<Type>,
     /// The step whose result is the value.
     pub value: usize,
-    /// The step whose result is the derivative, unless that is 1 everywhere.
+    /// The step whose result is the derivative, unless that is 1 everywhere. It may be any second output.
     pub derivative: Option<usize>,
     /// The most results of operations that are live at once.
     pub temporaries: usize,
@@ -34,7 +36,8 @@ pub struct Code {
 pub enum Step {
     /// The bits of an f64.
     Float(u64),
-    Int(i32),
+    /// Of either width, or a boolean as 0 or 1.
+    Int(i64),
     /// One of [`Code::scalars`].
     Scalar(usize),
     Leaf(Leaf),
@@ -63,8 +66,9 @@ impl Program {
     /// The two share their common subexpressions.
     pub fn with_derivative(value: Expr, derivative: Expr) -> Self {
         static PROGRAMS: Interner<Code> = Interner::new();
-        let (mut steps, mut scalars, mut visited) = (Vec::new(), Vec::new(), HashMap::new());
+        let (mut steps, mut types, mut scalars, mut visited) = (Vec::new(), Vec::new(), Vec::new(), HashMap::new());
         let mut append = |expr: Expr, operands: &[usize]| {
+            types.push(expr.result());
             steps.push(match *expr.node() {
                 Node::Scalar(scalar) => scalar.as_constant().map_or_else(
                     || {
@@ -73,20 +77,19 @@ impl Program {
                     },
                     |constant| Step::Float(constant.to_bits()),
                 ),
-                Node::Int(value) => Step::Int(value),
+                Node::Int(value) => Step::Int(value.into()),
+                Node::Long(value) => Step::Int(value),
+                Node::Bool(value) => Step::Int(value.into()),
                 Node::Leaf(leaf) => Step::Leaf(leaf),
-                Node::Op(op, _) => {
+                Node::Op(op, ..) => {
                     Step::Op { op, operands: [0, 1, 2].map(|at| operands[at.min(operands.len() - 1)]), temporary: 0 }
                 }
             });
             steps.len() - 1
         };
-        let mut output = |expr: Expr| {
-            assert!(expr.result() == Type::Float, "expected a Float result, got {:?}", expr.result());
-            expr.fold_new(&mut visited, &mut append)
-        };
+        let mut output = |expr: Expr| expr.fold_new(&mut visited, &mut append);
         let (value, derivative) = (output(value), (derivative.as_constant() != Some(1.0)).then(|| output(derivative)));
-        let mut code = Code { steps, value, derivative, temporaries: 0, scalars };
+        let mut code = Code { steps, types, value, derivative, temporaries: 0, scalars };
         code.allocate_temporaries();
         Self(PROGRAMS.intern(code))
     }
@@ -117,8 +120,7 @@ impl Deref for Program {
 
 impl fmt::Debug for Program {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let ops = self.steps.iter().filter_map(|step| if let Step::Op { op, .. } = step { Some(op) } else { None });
-        formatter.debug_list().entries(ops).finish()
+        formatter.debug_list().entries(self.ops()).finish()
     }
 }
 
@@ -126,6 +128,10 @@ impl Code {
     /// The run-time floats that the steps read, each a product of `parameters`.
     pub fn scalars(&self, parameters: &[f64]) -> impl ExactSizeIterator<Item = f64> {
         self.scalars.iter().map(|scalar| scalar.evaluate(parameters))
+    }
+
+    pub fn ops(&self) -> impl Iterator<Item = Op> {
+        self.steps.iter().filter_map(|step| if let Step::Op { op, .. } = step { Some(*op) } else { None })
     }
 
     /// Each once.
@@ -141,9 +147,16 @@ impl Code {
 
     /// Linear-scan register allocation.
     fn allocate_temporaries(&mut self) {
+        let mut last_reads = vec![0; self.steps.len()];
+        for (now, step) in self.steps.iter().enumerate() {
+            if let Step::Op { operands, .. } = step {
+                operands.iter().for_each(|&operand| last_reads[operand] = now);
+            }
+        }
+        [self.value].iter().chain(&self.derivative).for_each(|&output| last_reads[output] = usize::MAX);
         let mut owners: Vec<usize> = Vec::new();
         for now in 0..self.steps.len() {
-            let free = owners.iter().position(|&owner| !self.is_live_after(owner, now - 1));
+            let free = owners.iter().position(|&owner| last_reads[owner] < now);
             if let Step::Op { temporary, .. } = &mut self.steps[now] {
                 *temporary = free.unwrap_or(owners.len());
                 match free {

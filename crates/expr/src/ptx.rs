@@ -6,9 +6,10 @@
 use std::collections::HashMap;
 use std::f32::consts::LOG2_E;
 
-use undivided_ptx::{F32, I32, Pred};
+use undivided_ptx::{F32, Half, I32, I64, Pointer, Pred};
 
-use crate::{Leaf, NORMAL_TAIL, Op, Outputs, Program, Step};
+use crate::captures::Element;
+use crate::{Leaf, NORMAL_TAIL, Op, Outputs, Program, Step, Type};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Value {
@@ -19,7 +20,41 @@ pub enum Value {
         base: I32,
         offset: i32,
     },
+    Long(I64),
     Bool(Pred),
+}
+
+impl Value {
+    pub fn float(self) -> F32 {
+        let Self::Float(value) = self else { panic!("expected a float, got {self:?}") };
+        value
+    }
+
+    pub fn int(self) -> I32 {
+        let Self::Int { base, offset } = self else { panic!("expected a 32-bit integer, got {self:?}") };
+        base + offset
+    }
+
+    /// Of either width.
+    pub fn long(self) -> I64 {
+        if let Self::Long(value) = self { value } else { self.int().widen() }
+    }
+
+    pub fn boolean(self) -> Pred {
+        let Self::Bool(value) = self else { panic!("expected a boolean, got {self:?}") };
+        value
+    }
+
+    /// Equal for values in the same registers.
+    pub fn name(self) -> String {
+        format!("{self:?}")
+    }
+}
+
+impl From<I64> for Value {
+    fn from(value: I64) -> Self {
+        Self::Long(value)
+    }
 }
 
 impl From<F32> for Value {
@@ -62,21 +97,26 @@ impl Emitter {
 
     /// The builder drops the instructions of an output that goes unused.
     pub fn emit(&mut self, leaf_value: impl Fn(Leaf) -> Value) -> Outputs<F32> {
+        let Outputs { value, derivative } = self.emit_any(leaf_value);
+        Outputs { value: value.float(), derivative: derivative.float() }
+    }
+
+    /// The same for outputs of any type.
+    pub fn emit_any(&mut self, leaf_value: impl Fn(Leaf) -> Value) -> Outputs<Value> {
         let (program, mut results) = (self.program, Vec::<Value>::new());
-        for step in &program.steps {
+        for (step, result) in program.steps.iter().zip(&program.types) {
             results.push(match *step {
                 Step::Float(bits) => F32::from(f64::from_bits(bits) as f32).into(),
-                Step::Int(value) => I32::from(value).into(),
+                Step::Int(value) if *result == Type::Long => I64::from(value).into(),
+                Step::Int(value) if *result == Type::Bool => Value::Bool((value != 0).into()),
+                Step::Int(value) => I32::from(value as i32).into(),
                 Step::Scalar(index) => self.scalars[index].into(),
                 Step::Leaf(leaf) => leaf_value(leaf),
                 Step::Op { op, operands, .. } => self.with_offsets(op, operands.map(|step| results[step])),
             });
         }
-        let float = |step: usize| match results[step] {
-            Value::Float(value) => value,
-            other => unreachable!("expected a float output, got {other:?}"),
-        };
-        Outputs { value: float(program.value), derivative: program.derivative.map_or(1.0.into(), float) }
+        let derivative = program.derivative.map_or(F32::from(1.0).into(), |step| results[step]);
+        Outputs { value: results[program.value], derivative }
     }
 
     /// Keeps integers' offsets apart from their bases for as long as it can.
@@ -107,53 +147,104 @@ impl Emitter {
     }
 
     fn once(&mut self, op: Op, operands: [Value; 3]) -> Value {
-        let key = format!("{op:?} {:?}", &operands[..op.signature().0.len()]);
+        let key = format!("{op:?} {operands:?}");
         *self.emitted.entry(key).or_insert_with(|| instruction(op, operands, self.precise_tanh))
     }
 }
 
 fn instruction(op: Op, operands: [Value; 3], precise_tanh: bool) -> Value {
-    use Value::{Bool, Float, Int};
-    let mistyped = || -> Value { unreachable!("{op:?}: expected {:?}, got {operands:?}", op.signature().0) };
-    match operands {
-        [Float(a), Float(b), Float(c)] => match op {
-            Op::Add => Float(a + b),
-            Op::Sub => Float(a - b),
-            Op::Mul => Float(a * b),
-            Op::Div => Float(a / b),
-            Op::MulAdd => Float(a.mul_add(b, c)),
-            Op::Neg => Float(-a),
-            Op::Abs => Float(a.abs()),
-            Op::Exp2 => Float(a.exp2()),
-            Op::Log2 => Float(a.log2()),
-            Op::Tanh => Float(if precise_tanh { a.precise_tanh() } else { a.tanh() }),
-            Op::Logistic => Float((a.exp2() + 1.0).recip()),
-            Op::NormalCdf => Float(normal_cdf(a)),
-            Op::Lt => Bool(a.lt(b)),
-            Op::Le => Bool(a.le(b)),
-            Op::Eq => Bool(a.eq(b)),
-            _ => mistyped(),
-        },
-        [Int { base: a, offset: a_offset }, Int { base: b, offset: b_offset }, _] => {
-            let (a, b) = (a + a_offset, b + b_offset);
+    use Value::{Bool, Float, Long};
+    // The instructions that integers of both widths have.
+    macro_rules! on_integers {
+        ($a:expr, $b:expr, $others:expr) => {
             match op {
-                Op::IntAdd => (a + b).into(),
-                Op::IntSub => (a - b).into(),
-                Op::IntMul => (a * b).into(),
-                Op::IntLt => Bool(a.lt(b)),
-                Op::IntEq => Bool(a.eq(b)),
-                Op::ToFloat => Float(a.to_float()),
-                _ => mistyped(),
+                Op::IntAdd => ($a + $b).into(),
+                Op::IntSub => ($a - $b).into(),
+                Op::IntMul => ($a * $b).into(),
+                Op::IntDiv => $a.div_floor($b).into(),
+                Op::IntMin => $a.min($b).into(),
+                Op::IntMax => $a.max($b).into(),
+                Op::IntAbs => $a.abs().into(),
+                Op::UnsignedMin => $a.min_unsigned($b).into(),
+                Op::IntAnd => ($a & $b).into(),
+                Op::IntOr => ($a | $b).into(),
+                Op::IntXor => ($a ^ $b).into(),
+                Op::Shl => $a.shift_left(operands[1].int()).into(),
+                Op::Shr => $a.shift_right(operands[1].int()).into(),
+                Op::IntLt => Bool($a.lt($b)),
+                Op::IntEq => Bool($a.eq($b)),
+                Op::ToFloat => Float($a.to_float()),
+                _ => $others,
             }
+        };
+    }
+    match (op, operands) {
+        (Op::Load { element, .. }, [address, offset, _]) => load(element, Pointer::at(address.long()), offset),
+        (Op::Select, [Bool(test), Float(yes), Float(no)]) => Float(test.select(yes, no)),
+        (Op::Select, [Bool(test), Long(yes), Long(no)]) => Long(test.select(yes, no)),
+        (Op::Select, [test, yes, no]) => test.boolean().select(yes.int(), no.int()).into(),
+        (Op::And, [a, b, _]) => Bool(a.boolean() & b.boolean()),
+        (Op::Or, [a, b, _]) => Bool(a.boolean() | b.boolean()),
+        (Op::Not, [a, ..]) => Bool(!a.boolean()),
+        (Op::MulHi, [a, b, _]) => a.int().mul_hi(b.int()).into(),
+        (_, [Float(a), b, c]) => on_floats(op, [a, b.float(), c.float()], precise_tanh),
+        (_, [Long(a), b, _]) => on_integers!(a, b.long(), a.halves()[0].into()),
+        (_, [a, b, _]) => on_integers!(a.int(), b.int(), a.long().into()),
+    }
+}
+
+fn on_floats(op: Op, [a, b, c]: [F32; 3], precise_tanh: bool) -> Value {
+    // A step of Newton's method. It gives NaN where the guess is 0 or infinite, and right as it is.
+    let refined = |guess: F32, residual: F32, slope: F32| {
+        let better = residual.mul_add(slope, guess);
+        better.eq(better).select(better, guess)
+    };
+    Value::Float(match op {
+        Op::Add => a + b,
+        Op::Sub => a - b,
+        Op::Mul => a * b,
+        Op::Div => a / b,
+        Op::ExactDiv => {
+            let quotient = a / b;
+            refined(quotient, (-quotient).mul_add(b, a), F32::from(1.0) / b)
         }
-        [Bool(a), Bool(b), _] => match op {
-            Op::And => Bool(a & b),
-            Op::Or => Bool(a | b),
-            Op::Not => Bool(!a),
-            _ => mistyped(),
-        },
-        [Bool(condition), Float(yes), Float(no)] => Float(condition.select(yes, no)),
-        _ => mistyped(),
+        Op::MulAdd => a.mul_add(b, c),
+        Op::Neg => -a,
+        Op::Abs => a.abs(),
+        Op::Exp2 => a.exp2(),
+        Op::Log2 => a.log2(),
+        Op::Tanh if precise_tanh => a.precise_tanh(),
+        Op::Tanh => a.tanh(),
+        Op::Logistic => (a.exp2() + 1.0).recip(),
+        Op::NormalCdf => normal_cdf(a),
+        Op::Sqrt => {
+            let root = a.sqrt();
+            refined(root, (-root).mul_add(root, a), root.recip() * 0.5)
+        }
+        Op::Floor => a.floor(),
+        Op::Round => a.round(),
+        Op::ToF32 | Op::Detach => a,
+        Op::ToLong => return a.to_integer().into(),
+        Op::Lt => return Value::Bool(a.lt(b)),
+        Op::Le => return Value::Bool(a.le(b)),
+        Op::Eq => return Value::Bool(a.eq(b)),
+        _ => unreachable!("{op:?} takes no floats"),
+    })
+}
+
+fn load(element: Element, tensor: Pointer, offset: Value) -> Value {
+    let at = |bytes: usize| match offset {
+        Value::Long(offset) => tensor + offset * bytes as i64,
+        _ => tensor.index(offset.int(), bytes),
+    };
+    match element {
+        Element::F16 => Half::F16.unpack(at(2).load_bits(2))[0].into(),
+        Element::Bf16 => Half::Bf16.unpack(at(2).load_bits(2))[0].into(),
+        Element::F32 => at(4).load::<F32>().into(),
+        Element::Bool => Value::Bool(at(1).load_bits(1).ne(0)),
+        Element::U8 => at(1).load_bits(1).into(),
+        Element::I32 => at(4).load::<I32>().into(),
+        Element::I64 => at(8).load::<I64>().into(),
     }
 }
 

@@ -77,6 +77,7 @@ fn kernel(program: Program) -> Kernel {
                     Leaf::Query => query.into(),
                     Leaf::Key => Value::Int { base: parameters.first_key, offset: column as i32 },
                     Leaf::Diagonal => parameters.diagonal.into(),
+                    _ => unreachable!("the samples have no {leaf:?}"),
                 });
                 place(4, column).store(outputs.value);
                 place(5, column).store(outputs.derivative);

@@ -6,7 +6,7 @@
 use std::f32::consts::LOG2_E;
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use crate::{F32, I32, Pred, Register};
+use crate::{F32, I32, I64, Pred, Register};
 
 macro_rules! operators {
     ($($trait:ident $method:ident $instruction:literal;)*) => {$(
@@ -87,6 +87,25 @@ impl F32 {
     /// Within 1 ulp.
     pub fn recip(self) -> Self {
         self.unary("rcp.approx.ftz.f32", f32::recip)
+    }
+
+    /// Within 1 ulp.
+    pub fn sqrt(self) -> Self {
+        self.unary("sqrt.approx.ftz.f32", f32::sqrt)
+    }
+
+    pub fn floor(self) -> Self {
+        self.unary("cvt.rmi.f32.f32", f32::floor)
+    }
+
+    /// To the nearest whole number; a tie to the even one.
+    pub fn round(self) -> Self {
+        self.unary("cvt.rni.f32.f32", f32::round_ties_even)
+    }
+
+    /// Towards zero. It saturates.
+    pub fn to_integer(self) -> I64 {
+        I64::compute("cvt.rzi.s64.f32", self.in_register())
     }
 
     /// Within 2⁻¹¹, relatively.

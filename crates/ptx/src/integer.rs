@@ -2,7 +2,8 @@
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Rem, Shl, Shr, Sub};
 
-use crate::{F32, I32, I64, Pred, Register};
+use crate::value::Scalar;
+use crate::{F32, I32, I64, Pred, Register, Value};
 
 impl From<usize> for I32 {
     fn from(value: usize) -> Self {
@@ -35,6 +36,9 @@ commutative! { I32:
 commutative! { I64:
     Add add "add.s64" 0 None::<i64>, i64::wrapping_add;
     Mul mul "mul.lo.s64" 1 Some(0i64), i64::wrapping_mul;
+    BitAnd bitand "and.b64" -1 Some(0i64), i64::bitand;
+    BitOr bitor "or.b64" 0 Some(-1i64), i64::bitor;
+    BitXor bitxor "xor.b64" 0 None::<i64>, i64::bitxor;
 }
 
 /// Operators that do nothing when their right operand is zero.
@@ -162,7 +166,57 @@ impl I32 {
     }
 }
 
+/// What is the same at both widths.
+macro_rules! either_width {
+    ($($value:ident $bits:literal),*) => {$(
+        impl $value {
+            pub fn abs(self) -> Self {
+                Self::compute(concat!("abs.s", $bits), self.in_register())
+            }
+
+            /// With both read as unsigned.
+            pub fn min_unsigned(self, other: Self) -> Self {
+                self.with(concat!("min.u", $bits), other)
+            }
+
+            /// Unlike `<<`, it takes any `count`, as unsigned: bits that leave are lost.
+            pub fn shift_left(self, count: I32) -> Self {
+                self.with(concat!("shl.b", $bits), count)
+            }
+
+            /// Likewise for `>>`.
+            pub fn shift_right(self, count: I32) -> Self {
+                self.with(concat!("shr.s", $bits), count)
+            }
+        }
+    )*};
+}
+either_width!(I32 32, I64 64);
+
+impl<T: Scalar> Value<T> {
+    fn with<U: Scalar>(self, instruction: &str, other: Value<U>) -> Self {
+        Self::compute(instruction, format_args!("{}, {other}", self.in_register()))
+    }
+}
+
 impl I64 {
+    pub fn min(self, other: impl Into<Self>) -> Self {
+        self.binary("min.s64", other.into(), i64::min)
+    }
+
+    pub fn max(self, other: impl Into<Self>) -> Self {
+        self.binary("max.s64", other.into(), i64::max)
+    }
+
+    /// Less than, with both read as unsigned.
+    pub fn below(self, other: impl Into<Self>) -> Pred {
+        self.binary("setp.lt.u64", other.into(), |a, b| a.cast_unsigned() < b.cast_unsigned())
+    }
+
+    pub fn to_float(self) -> F32 {
+        F32::compute("cvt.rn.f32.s64", self.in_register())
+    }
+
     /// The low half and the high half.
     pub fn halves(self) -> [I32; 2] {
         let high = Self::compute("shr.u64", format_args!("{self}, 32"));

@@ -27,6 +27,7 @@
 
 pub mod ampere;
 mod control;
+mod division;
 mod float;
 mod fragment;
 pub mod grid;
@@ -47,7 +48,7 @@ pub use float::{Float, Half};
 pub use fragment::{Accumulator, Cell, Fragments};
 pub use local::LocalArray;
 pub use memory::{Pointer, SharedPointer};
-pub use module::{Target, build, min_blocks_per_sm, speculative_loads};
+pub use module::{Target, build, min_blocks_per_sm, optional_parameter, speculative_loads};
 pub use parameter::Parameter;
 pub use shared::SharedMemory;
 pub use tile::{SharedTile, TileShape, Transposed};

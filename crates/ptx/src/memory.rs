@@ -83,6 +83,16 @@ impl Pointer {
         Self(I64::compute("mov.b64", list(&self.0.halves().map(|half| crate::warp::shuffle(half, lane)))))
     }
 
+    /// The place at an address that the kernel has computed as a number.
+    pub fn at(address: I64) -> Self {
+        Self(address.in_register())
+    }
+
+    /// 1 or 2 bytes, extended with zeros. Unlike [`Self::load_bits_if`], it is dropped if nothing reads it.
+    pub fn load_bits(self, bytes: usize) -> I32 {
+        I32::compute(format_args!("ld.global.u{}", 8 * bytes), self)
+    }
+
     pub fn is_null(self) -> Pred {
         self.0.eq(0i64)
     }
@@ -175,6 +185,16 @@ impl Pointer {
     /// Adds atomically.
     pub fn add_float(self, term: F32) {
         emit!("red.relaxed.gpu.global.add.f32 {self}, {term};");
+    }
+
+    /// [`Self::add_float`] where `test` holds, without a branch.
+    pub fn add_float_if(self, test: Pred, term: F32) {
+        emit!("@{} red.relaxed.gpu.global.add.f32 {self}, {};", test.in_register(), term.in_register());
+    }
+
+    /// Adds atomically where `test` holds, without a branch.
+    pub fn add_integer_if(self, test: Pred, term: I64) {
+        emit!("@{} red.relaxed.gpu.global.add.u64 {self}, {};", test.in_register(), term.in_register());
     }
 
     /// Prefetches this address's line into L2.

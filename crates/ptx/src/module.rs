@@ -1,7 +1,7 @@
 //! The kernel that is being built on this thread, and its final text.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 
 use crate::launch::Kernel;
@@ -25,6 +25,7 @@ struct Statement {
 #[derive(Default)]
 struct Module {
     parameters: Vec<String>,
+    optional_parameters: BTreeMap<[usize; 2], Vec<String>>,
     directives: String,
     resident_blocks: Option<usize>,
     statements: Vec<Statement>,
@@ -63,6 +64,15 @@ pub(crate) fn declare_parameter(declaration: String) {
     MODULE.with_borrow_mut(|module| module.parameters.push(declaration));
 }
 
+/// Reads a parameter that only some variants of a kernel have. Such parameters follow the kernel's own, in the order of
+/// their `place`s, and a launch gives exactly those that the kernel reads.
+pub fn optional_parameter<P: Parameter>(place: [usize; 2]) -> P::InKernel {
+    let count = MODULE.with_borrow(|module| module.parameters.len());
+    let parameter = P::declare(&format!("_optional_{}_{}", place[0], place[1]));
+    MODULE.with_borrow_mut(|module| module.optional_parameters.insert(place, module.parameters.split_off(count)));
+    parameter
+}
+
 pub(crate) fn declare_directive(directive: String) {
     MODULE.with_borrow_mut(|module| module.directives.extend([&directive, " "]));
 }
@@ -88,7 +98,8 @@ pub fn build<A: Parameter>(
     MODULE.take();
     let mut shared = SharedMemory::new();
     body(&A::declare(""), &mut shared);
-    let Module { parameters, directives, resident_blocks, statements, names } = MODULE.take();
+    let Module { mut parameters, optional_parameters, directives, resident_blocks, statements, names } = MODULE.take();
+    parameters.extend(optional_parameters.into_values().flatten());
     let blocks = resident_blocks.unwrap_or(1);
     let architecture = match target {
         Target::Ampere => "sm_80",

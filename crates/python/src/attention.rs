@@ -1,7 +1,7 @@
 //! Attention's passes. `_native.pyi` gives their arguments' types.
 
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyTuple};
 use undivided::Gradients;
 use undivided::raw::{self, BackwardInputs, Call, Outputs, Saved, View};
 
@@ -61,6 +61,7 @@ pub struct Backward<'py> {
 }
 
 /// dq, dk and dv, and the gradients of the bias and the sinks if the call has them and they are wanted.
+/// Those of the functions' learned tensors follow.
 #[pyfunction]
 pub fn attention_backward<'py>(
     framework: &Bound<Framework>,
@@ -69,7 +70,7 @@ pub fn attention_backward<'py>(
     v: &Tensor<'py>,
     options: &Bound<'py, PyDict>,
     backward: Backward<'py>,
-) -> Outcome<(Tensor<'py>, Tensor<'py>, Tensor<'py>, Optional<'py>, Optional<'py>)> {
+) -> Outcome<Bound<'py, PyTuple>> {
     let (mut operands, q) = Operands::new(framework, "q", q)?;
     let call = read_call(&mut operands, q, k, v, options)?;
     let inputs = BackwardInputs {
@@ -85,9 +86,11 @@ pub fn attention_backward<'py>(
     let mut places = Gradients::new(None, None, None);
     places.dbias = (backward.wants_dbias && call.bias.is_some()).then_some(None);
     places.dsinks = (backward.wants_dsinks && call.sinks.is_some()).then_some(None);
+    places.dcaptured = call.functions.iter().flat_map(|functions| functions.learned()).map(|_| None).collect();
     // SAFETY: the views are of `operands`.
-    let gradients = unsafe { raw::attention_backward(&mut operands, &call, &inputs, places) }?;
-    Ok((gradients.dq, gradients.dk, gradients.dv, gradients.dbias, gradients.dsinks))
+    let found = unsafe { raw::attention_backward(&mut operands, &call, &inputs, places) }?;
+    let all = [Some(found.dq), Some(found.dk), Some(found.dv), found.dbias, found.dsinks];
+    Ok(PyTuple::new(k.py(), all.into_iter().chain(found.dcaptured.into_iter().map(Some)).collect::<Vec<_>>())?)
 }
 
 /// A mask's bits, and the table of its blocks.

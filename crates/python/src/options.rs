@@ -7,7 +7,10 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use undivided::Layout;
-use undivided::raw::{Cache, Call, Causal, KeyRange, Offsets, QueryPositions, Rotary, Seed, View};
+use undivided::raw::{
+    BlockLists, BlockMask, Cache, Call, Causal, Functions, KeyRange, Number, Offsets, QueryPositions, Rotary, Seed,
+    View,
+};
 
 use crate::error::Outcome;
 use crate::operands::{Operands, Tensor};
@@ -26,6 +29,7 @@ pub fn read<'py>(options: &Bound<'py, PyDict>, operands: &mut Operands<'_, 'py>,
             "key_end" => key_end = operands.optional("key_range's end", &value)?,
             "cu_seqlens_q" => cu_seqlens_q = operands.optional("cu_seqlens_q", &value)?,
             "cu_seqlens_k" => cu_seqlens_k = operands.optional("cu_seqlens_k", &value)?,
+            "block_mask" => call.block_mask = Some(block_mask(&value, operands)?),
             "dropout" => call.dropout = number("dropout", &value)?,
             "seed" => call.seed = optional(&value, seed)?.or(call.seed),
             "stored_seed" => call.seed = operands.optional("seed", &value)?.map(Seed::Stored).or(call.seed),
@@ -75,9 +79,39 @@ fn read_shared<'py>(name: &str, value: &Tensor<'py>, operands: &mut Operands<'_,
         "softcap" => call.softcap = optional(value, |value| number(name, value))?,
         "alibi" => call.alibi = operands.optional(name, value)?,
         "sinks" => call.sinks = operands.optional(name, value)?,
+        "functions" => call.functions = Some(functions(value, operands)?),
         _ => return Err(PyTypeError::new_err(format!("expected an option of this operation, got {name:?}")).into()),
     }
     Ok(())
+}
+
+/// `_native.Functions`.
+fn functions<'py>(value: &Tensor<'py>, operands: &mut Operands<'_, 'py>) -> Outcome<Functions> {
+    let (graph, numbers, tensors, learned): (String, Vec<Tensor>, Vec<Tensor>, u32) = value.extract()?;
+    let number = |value: &Tensor| match value.is_instance_of::<PyFloat>() {
+        true => value.extract().map(Number::Float),
+        false => integer("a function's number", value).map(Number::Integer),
+    };
+    let numbers = numbers.iter().map(number).collect::<PyResult<Vec<_>>>()?;
+    let tensors = tensors.iter().map(|it| operands.input("a captured tensor", it)).collect::<Outcome<Vec<_>>>()?;
+    let mut functions = Functions::new(graph.parse().map_err(PyValueError::new_err)?, &numbers, &tensors)?;
+    functions.learned = learned;
+    Ok(functions)
+}
+
+/// `_native.BlockMask`.
+fn block_mask<'py>(value: &Tensor<'py>, operands: &mut Operands<'_, 'py>) -> Outcome<BlockMask> {
+    let (size, lists): ([usize; 2], [Tensor; 6]) = value.extract()?;
+    let [counts, indices, full_counts, full_indices, of_partial, of_full] = lists;
+    let partial = BlockLists {
+        counts: operands.input("kv_num_blocks", &counts)?,
+        indices: operands.input("kv_indices", &indices)?,
+    };
+    let mut optional = |name, value| operands.optional(name, value);
+    let full = [optional("full_kv_num_blocks", &full_counts)?, optional("full_kv_indices", &full_indices)?];
+    let full = both("full_kv_num_blocks and full_kv_indices", full[0], full[1])?;
+    let column_counts = [optional("q_num_blocks", &of_partial)?, optional("full_q_num_blocks", &of_full)?];
+    Ok(BlockMask { size, partial, full: full.map(|(counts, indices)| BlockLists { counts, indices }), column_counts })
 }
 
 pub fn layout(value: &Bound<PyAny>) -> PyResult<Layout> {

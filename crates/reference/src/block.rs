@@ -59,6 +59,7 @@ pub struct Head<'a, T> {
 pub struct Softmax<T> {
     pub span: Range<usize>,
     pub q: Array2<T>,
+    pub qk: Array2<T>,
     /// Of each score, with respect to `scale·q·k`.
     derivatives: Array2<f64>,
     pub probabilities: Array2<T>,
@@ -124,7 +125,7 @@ impl<'a, T: Real> Head<'a, T> {
             sink_probabilities.push((sink - shift).exp() * share);
         }
         let out = after_dropout.dot(&self.v.slice(s![span.clone(), ..])).mapv(|sum| stored(sum.into()));
-        Softmax { span, q, derivatives, probabilities, after_dropout, out, shifts, log_sums, sink_probabilities }
+        Softmax { span, q, qk, derivatives, probabilities, after_dropout, out, shifts, log_sums, sink_probabilities }
     }
 
     /// `keys` lie within the span. Like a fused kernel, it takes each row's delta from the stored output.

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use crate::inputs::Inputs;
 use crate::rows::{self, Grads, RowsByOutput};
 use crate::{CachedRows, Coverage, Expected, Memory, sampling};
-use undivided_core::attention::{CachedProblem, Problem};
+use undivided_core::attention::{Backward, CachedProblem, Problem};
 use undivided_core::{Result, View};
 
 /// A tensor that a pass writes.
@@ -20,6 +20,8 @@ pub enum Output {
     Dv,
     Dbias,
     Dsinks,
+    /// Of the captured tensor with this index. It is contiguous.
+    Dcaptured(usize),
 }
 
 impl Output {
@@ -30,6 +32,9 @@ impl Output {
             Self::Lse => view.broadcastable::<3>().rearranged([Some(0), Some(2), Some(1), None]),
             Self::Dbias => view.broadcastable::<4>(),
             Self::Dsinks => view.rearranged([None, None, Some(0), None]),
+            Self::Dcaptured(_) => {
+                View::contiguous("", view.address, view.dtype, &[1, 1, 1, view.elements()]).expect("it is as large")
+            }
         }
     }
 
@@ -39,6 +44,7 @@ impl Output {
             Self::Lse => format!("batch {first}, token {second}, head {third}"),
             Self::Dbias => format!("batch {first}, head {second}, query {third}, key {last}"),
             Self::Dsinks => format!("head {third}"),
+            Self::Dcaptured(_) => format!("element {last}"),
             _ => format!("batch {first}, token {second}, head {third}, dim {last}"),
         }
     }
@@ -80,7 +86,19 @@ impl Expectation {
 
     /// The gradients of a bias and of sinks are sums over rows, so asking for one makes the coverage whole.
     pub fn backward(problem: &Problem, upstream: &Upstream, memory: &Memory, coverage: Coverage) -> Result<Self> {
+        Self::with_captured(problem, upstream, None, memory, coverage)
+    }
+
+    /// Also the gradients that `pass` wants of captured tensors, which are sums over rows too.
+    pub fn with_captured(
+        problem: &Problem,
+        upstream: &Upstream,
+        pass: Option<&Backward>,
+        memory: &Memory,
+        coverage: Coverage,
+    ) -> Result<Self> {
         let grads = Grads {
+            loads: pass.and_then(|pass| pass.captured.loads).map_or(&[], |loads| loads.0),
             grad: memory.reader(&problem.in_token_order(&upstream.grad))?,
             grad_lse: upstream.grad_lse.map(|view| memory.reader(&view.broadcastable::<3>())).transpose()?,
             dbias: upstream.dbias,
@@ -88,7 +106,8 @@ impl Expectation {
         let mut outputs = vec![Output::Dq, Output::Dk, Output::Dv];
         outputs.extend(upstream.dbias.then_some(Output::Dbias));
         outputs.extend(upstream.dsinks.then_some(Output::Dsinks));
-        let coverage = if upstream.dbias || upstream.dsinks { Coverage::All } else { coverage };
+        outputs.extend(pass.iter().flat_map(|pass| pass.captured_gradients()).map(|it| Output::Dcaptured(it.0)));
+        let coverage = if outputs.len() > 3 { Coverage::All } else { coverage };
         Self::new(Inputs::new(problem, memory)?, memory, coverage, Some(&grads), &outputs)
     }
 

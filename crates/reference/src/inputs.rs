@@ -1,7 +1,8 @@
 //! A problem's inputs as numbers, and what its options do to one score.
 
+use undivided_core::attention::block_mask::{FULL, PARTIAL, UNLISTED};
 use undivided_core::attention::score_mod::{HEAD_TENSORS, SCORE_TENSORS, ScoreMod};
-use undivided_expr::{Leaf, Outputs, exact};
+use undivided_expr::{Leaf, Outputs, Program, exact};
 
 use crate::{CachedRows, Kv, Memory, Reader};
 use undivided_core::attention::{Problem, Seed, Sequence, dropout};
@@ -32,7 +33,15 @@ pub struct Inputs<'a> {
     per_score: [Option<Reader<'a>>; SCORE_TENSORS],
     sinks: Option<Reader<'a>>,
     mask: Option<Reader<'a>>,
+    captured: Vec<Reader<'a>>,
+    /// A block mask's counts and indices, the most that a list holds, and the kind that it gives its blocks.
+    block_lists: Vec<([Reader<'a>; 2], usize, u8)>,
     seed: u64,
+}
+
+/// In a mask or a bias.
+fn score_index(sequence: &Sequence, row: Query, key: usize) -> [usize; 4] {
+    [sequence.batch, row.head, sequence.query_start + row.query, sequence.key_start + key]
 }
 
 fn readers<'a, const N: usize>(memory: &Memory<'a>, views: [Option<&View>; N]) -> Result<[Option<Reader<'a>>; N]> {
@@ -51,8 +60,14 @@ impl<'a> Inputs<'a> {
     pub fn new(problem: &'a Problem, memory: &Memory<'a>) -> Result<Self> {
         let optional = |view: Option<View>| view.map(|view| memory.reader(&view)).transpose();
         let score_mod = problem.score_mod();
+        let captured = problem.functions.iter().flat_map(|functions| functions.tensors());
+        let block_lists = problem.block_mask.iter().flat_map(|mask| mask.lists()).map(|(lists, kind)| {
+            Ok(([memory.reader(&lists.counts)?, memory.reader(&lists.indices)?], lists.indices.shape()[3], kind))
+        });
         Ok(Self {
             problem,
+            captured: captured.map(|view| memory.reader(view)).collect::<Result<_>>()?,
+            block_lists: block_lists.collect::<Result<_>>()?,
             q: memory.reader(&problem.q)?,
             keys: [memory.reader(&problem.k)?, memory.reader(&problem.v)?],
             cached: None,
@@ -88,24 +103,59 @@ impl<'a> Inputs<'a> {
         }
     }
 
-    /// For one row: from a key and its `q·k`, the score and its derivative. A hidden key's score is −∞.
-    pub fn scorer(&self, sequence: &Sequence, row: Query) -> impl FnMut(usize, f64) -> Outputs<f64> {
-        let seen = sequence.keys_seen_by(row.query, self.problem.window);
-        let mut evaluator = exact::Evaluator::new(self.score_mod.program, &self.score_mod.parameters);
+    /// For one row: from a key and its `q·k`, the outputs of one of the problem's programs.
+    pub fn evaluator(
+        &self,
+        program: Program,
+        sequence: &Sequence,
+        row: Query,
+    ) -> impl FnMut(usize, f64) -> Outputs<f64> {
+        let mut evaluator = exact::Evaluator::new(program, &self.score_mod.parameters());
+        if let Some(functions) = self.score_mod.functions {
+            evaluator = evaluator.capturing(functions);
+        }
         let load = |tensor: &Option<Reader>, index: &[usize]| tensor.as_ref().expect("it is captured").get(index);
         move |key, qk| {
-            let index = [sequence.batch, row.head, sequence.query_start + row.query, sequence.key_start + key];
-            if !seen.contains(&key) || self.mask.as_ref().is_some_and(|mask| mask.get(&index) == 0.0) {
-                return Outputs { value: f64::NEG_INFINITY, derivative: 0.0 };
-            }
-            evaluator.evaluate(|leaf| match leaf {
+            let leaf_value = |leaf| match leaf {
                 Leaf::Input(_) => qk,
                 Leaf::Query => row.query as f64,
                 Leaf::Key => key as f64,
                 Leaf::Diagonal => sequence.diagonal as f64,
+                Leaf::Sequence => sequence.index as f64,
+                Leaf::Head => row.head as f64,
                 Leaf::PerHead(tensor) => load(&self.per_head[tensor], &[sequence.index, row.head]),
-                Leaf::PerScore(tensor) => load(&self.per_score[tensor], &index),
-            })
+                Leaf::PerScore(tensor) => load(&self.per_score[tensor], &score_index(sequence, row, key)),
+                Leaf::Word(..) => unreachable!("the evaluator has its words"),
+            };
+            evaluator.evaluate_loading(leaf_value, |tensor, offset| self.captured[tensor].number(offset))
+        }
+    }
+
+    /// For one row: the kind of a key's block. Without a block mask all are partial.
+    fn block_kinds(&self, sequence: &Sequence, row: Query) -> impl Fn(usize) -> u8 {
+        let size = self.problem.block_mask.map_or([usize::MAX; 2], |mask| mask.size);
+        let unlisted = if self.block_lists.is_empty() { PARTIAL } else { UNLISTED };
+        let mut kinds = vec![unlisted; sequence.keys.div_ceil(size[1])];
+        for ([counts, indices], room, kind) in &self.block_lists {
+            let list = [sequence.batch, row.head, row.query / size[0]];
+            for block in indices.row(list).take((counts.get(&list) as usize).min(*room)).filter(|&it| it >= 0.0) {
+                kinds.get_mut(block as usize).into_iter().for_each(|own| *own = *kind);
+            }
+        }
+        move |key| kinds[key / size[1]]
+    }
+
+    /// For one row: from a key and its `q·k`, the score and its derivative. A hidden key's score is −∞.
+    pub fn scorer(&self, sequence: &Sequence, row: Query) -> impl FnMut(usize, f64) -> Outputs<f64> {
+        let (seen, kind) = (sequence.keys_seen_by(row.query, self.problem.window), self.block_kinds(sequence, row));
+        let mut score = self.evaluator(self.score_mod.program, sequence, row);
+        let mut mask_mod = self.score_mod.mask.map(|program| self.evaluator(program, sequence, row));
+        move |key, qk| {
+            let is_seen = seen.contains(&key)
+                && self.mask.as_ref().is_none_or(|mask| mask.get(&score_index(sequence, row, key)) != 0.0)
+                && kind(key) != UNLISTED
+                && (kind(key) == FULL || mask_mod.as_mut().is_none_or(|mask| mask(key, qk).value != 0.0));
+            if is_seen { score(key, qk) } else { Outputs { value: f64::NEG_INFINITY, derivative: 0.0 } }
         }
     }
 

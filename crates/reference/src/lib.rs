@@ -9,6 +9,7 @@
 
 mod block;
 mod cached;
+mod captured;
 mod expectation;
 mod finding;
 mod inputs;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use undivided_core::{DType, Error, ErrorKind, Result, View, bf16, f16};
+use undivided_expr::captures::Number;
 
 /// Bytes on the host, each run known by the address that it has on its device.
 #[derive(Clone, Default)]
@@ -53,6 +54,16 @@ impl Reader<'_> {
         let start = self.view.address_of(&index) as usize;
         let step = self.view.strides()[3] * self.view.dtype.bytes() as isize;
         (0..self.view.shape()[3] as isize).map(move |at| self.decode(start.wrapping_add_signed(at * step)))
+    }
+
+    /// The element that lies `offset` elements from the first, with all of an integer's bits.
+    pub(crate) fn number(&self, offset: i64) -> Number {
+        let at = (self.view.address as i64 + offset * self.view.dtype.bytes() as i64) as usize;
+        match self.view.dtype {
+            DType::I64 => Number::Integer(i64::from_ne_bytes(self.bytes_at(at))),
+            dtype if dtype.is_float() => Number::Float(self.decode(at)),
+            _ => Number::Integer(self.decode(at) as i64),
+        }
     }
 
     /// The first element of an int64 tensor, which an f64 could not hold.

@@ -6,8 +6,10 @@ use std::sync::Mutex;
 
 use ndarray::{Array1, Array2, ArrayView1, s};
 use rayon::prelude::*;
+use undivided_core::attention::score_mod::LoadGradient;
 
 use crate::block::{Head, Softmax};
+use crate::captured::CapturedSums;
 use crate::inputs::{Inputs, Query};
 use crate::rule::{self, Row};
 use crate::sampling::{BLOCK_ROWS, Job, Purpose};
@@ -35,6 +37,7 @@ pub struct Grads<'a> {
     pub grad: Reader<'a>,
     pub grad_lse: Option<Reader<'a>>,
     pub dbias: bool,
+    pub loads: &'a [LoadGradient],
 }
 
 fn mean_squares(rows: &Array2<f64>) -> Vec<f64> {
@@ -106,7 +109,8 @@ impl Worker<'_> {
         let (scales, mut found) = (self.scales(exact), Found::new());
         let score_roundings: Vec<f64> = scales.iter().map(|scale| scale.score_rounding).collect();
         // A fast tanh, and rotated queries that round the other way, move scores by more than f32's rounding.
-        let has_exact_scores = self.inputs.problem.softcap.is_none() && !self.inputs.is_rotated();
+        let has_fast_tanh = self.inputs.problem.score_mod().program.ops().any(|op| op == undivided_expr::Op::Tanh);
+        let has_exact_scores = !has_fast_tanh && !self.inputs.is_rotated();
         let worst = (dtype != undivided_core::DType::F32 && has_exact_scores)
             .then(|| tail::worst_errors(dtype, &self.exact, exact, &score_roundings));
         for (at, Scale { rounding, score_rounding, squares }) in scales.into_iter().enumerate() {
@@ -138,6 +142,7 @@ impl Worker<'_> {
         let upstream = (&grads.grad, grads.grad_lse.as_ref());
         let exact = self.exact.backward(rows, softmax, &keys, upstream);
         let (plain_sinks, plain) = (&plain.sink_probabilities, self.plain.backward(rows, plain, &keys, upstream));
+        let mut captured = CapturedSums::new(self.inputs, sequence, grads.loads);
 
         let (query_squares, grad_squares) = (mean_squares(&softmax.q), mean_squares(&exact.grad));
         let (mut dk_squares, mut dv_squares) = (vec![0.0; keys.len()], vec![0.0; keys.len()]);
@@ -176,6 +181,7 @@ impl Worker<'_> {
                 let squares = probability.powi(2) * delta_squares;
                 found.push((Output::Dsinks, [0, 0, head], Row::new(exact, plain, rounding, squares)));
             }
+            captured.add_row((at, rows[at]), &keys, softmax, (&exact, &plain), delta_squares);
             if let Some(bias) = problem.bias.filter(|_| grads.dbias && !keys.is_empty()) {
                 let within = |axis: usize, index: usize| index % bias.shape()[axis];
                 let [mut exact_row, mut plain_row] = [(); 2].map(|()| Array1::zeros(bias.shape()[3]));
@@ -189,8 +195,9 @@ impl Worker<'_> {
                 found.push((Output::Dbias, index, Row::new(exact_row, plain_row, rounding, squares)));
             }
         }
+        let rounding = scales.iter().map(|scale| scale.rounding).fold(0.0, f64::max);
+        found.extend(captured.rows(rounding).map(|(tensor, row)| (Output::Dcaptured(tensor), [0; 3], row)));
         if !matches!(purpose, Purpose::Queries) {
-            let rounding = scales.iter().map(|scale| scale.rounding).fold(0.0, f64::max);
             for (at, key) in keys.iter().enumerate() {
                 let index = [sequence.batch, sequence.key_start + key, self.job.kv_head];
                 let dk = Row::new(exact.dk.row(at).to_owned(), plain.dk.row(at).to_owned(), rounding, dk_squares[at]);

@@ -2,12 +2,12 @@
 
 use crate::raw::{self, Allocating, Call, Causal, KeyRange, Offsets, Outputs, Seed, preallocated};
 use crate::view::optional;
-use crate::{Layout, PreparedMask, Result, Tensor, TensorView, TensorViewMut};
+use crate::{BlockMask, Expr, Layout, PreparedMask, Result, Tensor, TensorView, TensorViewMut};
 
 /// Attention with a set of options. All are off at first, and any can be combined.
 ///
 /// q, k and v are f16, bf16 or f32, with any strides. q's heads are a multiple of the KV heads (GQA), and v's head
-/// dim may differ from q's and k's. A score is `scale·q·k`, then capped, then given the bias and ALiBi, then masked.
+/// dim may differ from q's and k's. A score is `scale·q·k`, then capped, then changed by `score_mod`, then given the bias and ALiBi, then masked.
 /// A row that sees no key has output 0, log-sum-exp −∞ and gradients 0. Options are checked when a pass runs.
 ///
 /// ```
@@ -39,6 +39,10 @@ pub struct Attention<'a> {
     prepared_mask: Option<TensorView<'a>>,
     pub(crate) bias: Option<TensorView<'a>>,
     pub(crate) bias_gradient: bool,
+    score_mod: Option<&'a Expr<'a>>,
+    mask_mod: Option<&'a Expr<'a>>,
+    block_mask: Option<&'a BlockMask<'a>>,
+    pub(crate) learned: &'a [TensorView<'a>],
     dropout: f64,
     seed: u64,
     stored_seed: Option<TensorView<'a>>,
@@ -122,6 +126,28 @@ impl<'a> Attention<'a> {
     /// Whether the backward pass gives the bias's gradient, which is as large as the bias.
     pub fn bias_gradient(self, bias_gradient: bool) -> Self {
         Self { bias_gradient, ..self }
+    }
+
+    /// Replaces each scaled score with a formula of [`Expr::score`] and its indices.
+    pub fn score_mod(self, formula: &'a Expr<'a>) -> Self {
+        Self { score_mod: Some(formula), ..self }
+    }
+
+    /// A query sees only the keys for which this formula of their indices is true.
+    pub fn mask_mod(self, formula: &'a Expr<'a>) -> Self {
+        Self { mask_mod: Some(formula), ..self }
+    }
+
+    /// Visits only the listed blocks, and applies [`mask_mod`](Self::mask_mod) only in the partial ones. It does not go
+    /// with a mask, a key range, packed sequences or a cache.
+    pub fn block_mask(self, mask: &'a BlockMask<'a>) -> Self {
+        Self { block_mask: Some(mask), ..self }
+    }
+
+    /// The tensors of [`score_mod`](Self::score_mod) whose gradients the backward pass gives, as
+    /// [`Gradients::dcaptured`](crate::Gradients::dcaptured).
+    pub fn learned(self, tensors: &'a [TensorView<'a>]) -> Self {
+        Self { learned: tensors, ..self }
     }
 
     /// Drops each element of the softmax with this probability, and scales up the rest.
@@ -217,6 +243,8 @@ impl<'a> Attention<'a> {
             mask: one("mask", self.mask)?,
             prepared_mask: one("mask", self.prepared_mask)?,
             bias: one("bias", self.bias)?,
+            functions: crate::expr::functions([self.score_mod, self.mask_mod], self.learned, stream)?,
+            block_mask: self.block_mask.map(|mask| mask.on(stream)).transpose()?,
             dropout: self.dropout,
             seed: Some(one("seed", self.stored_seed)?.map_or(Seed::Value(self.seed), Seed::Stored)),
         })

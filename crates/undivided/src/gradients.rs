@@ -40,12 +40,14 @@ pub struct Gradients<T = Tensor> {
     pub dbias: Option<T>,
     /// Of the sinks. It is returned if there are any.
     pub dsinks: Option<T>,
+    /// Of the tensors of [`Attention::learned`], in their order. Each is contiguous.
+    pub dcaptured: Vec<T>,
 }
 
 impl<T> Gradients<T> {
-    /// Without `dbias` and `dsinks`. Set those fields to have them written too.
+    /// Without `dbias`, `dsinks` and `dcaptured`. Set those fields to have them written too.
     pub fn new(dq: T, dk: T, dv: T) -> Self {
-        Self { dq, dk, dv, dbias: None, dsinks: None }
+        Self { dq, dk, dv, dbias: None, dsinks: None, dcaptured: Vec::new() }
     }
 }
 
@@ -57,6 +59,11 @@ impl Gradients<TensorViewMut<'_>> {
             dv: self.dv.0.beside_q("dv", stream)?,
             dbias: optional("dbias", self.dbias.map(|dbias| dbias.0), stream)?,
             dsinks: optional("dsinks", self.dsinks.map(|dsinks| dsinks.0), stream)?,
+            dcaptured: self
+                .dcaptured
+                .into_iter()
+                .map(|it| it.0.beside_q("dcaptured", stream))
+                .collect::<Result<_>>()?,
         })
     }
 }
@@ -182,9 +189,10 @@ struct Pass<'a> {
 
 impl Pass<'_> {
     fn new_gradients(&self, upstream: Upstream) -> Result<Gradients> {
-        let Attention { bias, bias_gradient, sinks, .. } = *self.attention;
+        let Attention { bias, bias_gradient, sinks, learned, .. } = *self.attention;
         let (dbias, dsinks) = (bias.filter(|_| bias_gradient).map(drop), sinks.map(drop));
-        self.run(&mut Allocating(self.q.stream), upstream, Gradients { dq: (), dk: (), dv: (), dbias, dsinks })
+        let places = Gradients { dbias, dsinks, dcaptured: vec![(); learned.len()], ..Gradients::new((), (), ()) };
+        self.run(&mut Allocating(self.q.stream), upstream, places)
     }
 
     fn write_gradients(&self, upstream: Upstream, gradients: Gradients<TensorViewMut>) -> Result<()> {

@@ -27,8 +27,10 @@
 
 mod add;
 mod attention;
+mod block_mask;
 mod cache;
 mod device;
+mod expr;
 mod gradients;
 #[doc(hidden)]
 pub mod internal;
@@ -44,8 +46,10 @@ mod view;
 
 pub use add::{add, add_backward, add_into};
 pub use attention::Attention;
+pub use block_mask::BlockMask;
 pub use cache::{Cache, Rotary};
 pub use device::{Device, Stream};
+pub use expr::Expr;
 pub use gradients::{Gradients, Saved, Upstream};
 pub use mask::{PreparedMask, prepare_mask};
 pub use matmul::{Linear, matmul, matmul_into};

@@ -17,6 +17,7 @@ from torch.nested._internal import ops as jagged
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from .._torch import is_concrete
+from . import flex
 from .fallback import warn_once
 from .overrides import SDPA_KERNELS, Kernel, Overrides
 from .sdpa import MATH, attend_common, attend_or_fall_back
@@ -41,6 +42,7 @@ class Patch:
             if not Patch._live:
                 Patch._overrides = _override()
                 vars(jagged)[_JAGGED.__name__] = _jagged
+                flex.install()
             Patch._live.add(self)
 
     def remove(self) -> None:
@@ -49,6 +51,7 @@ class Patch:
             if Patch._live == {self}:
                 Patch._overrides.remove()
                 vars(jagged)[_JAGGED.__name__] = _JAGGED
+                flex.remove()
             Patch._live.discard(self)
 
     def __enter__(self) -> Patch:
@@ -59,7 +62,7 @@ class Patch:
 
 
 def patch() -> Patch:
-    """Runs `torch.nn.functional.scaled_dot_product_attention` on our kernels, from now on and in every thread.
+    """Runs torch's `scaled_dot_product_attention` and `flex_attention` on our kernels, from now on and in every thread.
 
     Use the result in a `with` statement, or call its `remove()`, to end that.
     """

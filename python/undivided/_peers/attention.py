@@ -19,6 +19,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from .._attention import attention, attention_varlen
+from .._flex import flex_attention
+from . import functions
 from .implementation import Job, Kernel
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -47,6 +49,14 @@ def _is_packed(job: Job) -> bool:
 
 def _is_gqa(job: Job) -> bool:
     return bool(job.workload.heads != job.workload.kv_heads)
+
+
+def _has_function(job: Job) -> bool:
+    return hasattr(job.workload, "function")
+
+
+def _without_functions(peer: Callable[[Job], Kernel | None]) -> Callable[[Job], Kernel | None]:
+    return lambda job: None if _has_function(job) else peer(job)
 
 
 def _sdpa(job: Job) -> Attend:
@@ -118,7 +128,7 @@ def varlen(job: Job) -> Kernel | None:
 def flex(job: Job) -> Kernel | None:
     workload, library = job.workload, importlib.import_module("torch.nn.attention.flex_attention")
     causal, window, document = workload.causal, workload.window, workload.document
-    if window is None and document is None:
+    if window is None and document is None and not _has_function(job):
         return None
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -128,9 +138,19 @@ def flex(job: Job) -> Kernel | None:
 
     # The backward pass runs many times on one graph, so it may not overwrite what the forward pass saved.
     importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
-    blocks = library.create_block_mask(sees, None, None, workload.seq_len, workload.kv_len, device=job.device)
+    if _has_function(job):
+        options = functions.keywords(job)
+    else:
+        options = {"block_mask": library.create_block_mask(sees, None, None, workload.seq_len, workload.kv_len, job.device)}
+    _lift_recompile_limit()
     attend = torch.compile(library.flex_attention, dynamic=False)
-    return Kernel(_in_layout("bhsd", job, functools.partial(attend, block_mask=blocks, enable_gqa=_is_gqa(job))))
+    return Kernel(_in_layout("bhsd", job, functools.partial(attend, **options, enable_gqa=_is_gqa(job))))
+
+
+def _lift_recompile_limit() -> None:
+    """Each workload is compiled anew. Beyond the limit, torch would run it eagerly."""
+    config: Any = importlib.import_module("torch._dynamo.config")
+    config.cache_size_limit = config.accumulated_cache_size_limit
 
 
 def compiled_flash(mode: str, job: Job) -> Kernel | None:
@@ -144,14 +164,15 @@ def compiled_flash(mode: str, job: Job) -> Kernel | None:
             out = attend(*(x.transpose(1, 2).contiguous() for x in (q, k, v)))
         return out.transpose(1, 2).contiguous()
 
-    # Every shape is compiled anew, in both modes.
-    config: Any = importlib.import_module("torch._dynamo.config")
-    config.cache_size_limit = config.accumulated_cache_size_limit
+    _lift_recompile_limit()
     return Kernel(torch.compile(transposed, mode=mode, fullgraph=True, dynamic=False))
 
 
 def ours_from_python(job: Job) -> Kernel:
     workload = job.workload
+    if _has_function(job):
+        attend = functools.partial(flex_attention, **functions.keywords(job), enable_gqa=_is_gqa(job))
+        return Kernel(_in_layout("bhsd", job, attend))
     options = {"causal": workload.causal, "window": None if workload.window is None else (workload.window, -1)}
     if not _is_packed(job):
         options |= {"layout": workload.layout, "bias": job.shared("bias")}
@@ -160,16 +181,16 @@ def ours_from_python(job: Job) -> Kernel:
     return Kernel(_in_layout("thd", job, functools.partial(attention_varlen, **options)))
 
 
-KERNELS: dict[str, Callable[[Job], Kernel | None]] = {
+_PLAIN: dict[str, Callable[[Job], Kernel | None]] = {
     "torch": torch_on_cpu,
     "fa2": functools.partial(sdpa_backend, SDPBackend.FLASH_ATTENTION),
     "cudnn": functools.partial(sdpa_backend, SDPBackend.CUDNN_ATTENTION),
     "efficient": functools.partial(sdpa_backend, SDPBackend.EFFICIENT_ATTENTION),
     "fa3": fa3,
     "varlen": varlen,
-    "flex": flex,
     "torch_flash_compiled_default": functools.partial(compiled_flash, "default"),
     # The lab's graph takes the place of this mode's own.
     "torch_flash_compiled_max_autotune": functools.partial(compiled_flash, "max-autotune-no-cudagraphs"),
-    "undivided-python": ours_from_python,
 }
+KERNELS = {name: _without_functions(peer) for name, peer in _PLAIN.items()}
+KERNELS |= {"flex": flex, "undivided-python": ours_from_python}

@@ -5,6 +5,7 @@ The names in here are internal. A public function comes here when autograd, auto
 
 from ._attention import attention, attention_backward, prepare_mask
 from ._cached import attention_cached
+from ._functions import attention_backward_with_functions, attention_cached_with_functions, attention_with_functions
 from ._matmul import linear, matmul
 from ._merge import merge
 from ._rowwise import add, softmax
@@ -13,7 +14,10 @@ __all__ = [
     "add",
     "attention",
     "attention_backward",
+    "attention_backward_with_functions",
     "attention_cached",
+    "attention_cached_with_functions",
+    "attention_with_functions",
     "linear",
     "matmul",
     "merge",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,16 +23,16 @@ _TENSOR_SCHEMA = (
     "Tensor? bias, Tensor? sinks, Tensor? alibi, Tensor? mask, Tensor? mask_bits, Tensor? key_start, Tensor? key_end, "
     "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? stored_seed"
 )
-_OPTION_SCHEMA = (
+OPTION_SCHEMA = (
     f"{_TENSOR_SCHEMA}, str layout, float? scale, str causal, SymInt? diagonal, SymInt[]? window, float? softcap, "
     "float dropout, SymInt? seed"
 )
-_BACKWARD_SCHEMA = (
+BACKWARD_SCHEMA = (
     "Tensor grad, Tensor? grad_lse, Tensor out, Tensor? lse, Tensor? statistics, bool wants_dbias, bool wants_dsinks, "
     "bool deterministic"
 )
 _TENSORS = frozenset(names_in(_TENSOR_SCHEMA))
-_OPTION_NAMES, _BACKWARD_NAMES = names_in(_OPTION_SCHEMA), names_in(_BACKWARD_SCHEMA)
+_OPTION_NAMES, BACKWARD_NAMES = names_in(OPTION_SCHEMA), names_in(BACKWARD_SCHEMA)
 # `mask_blocks::BLOCK` in Rust.
 _MASK_BLOCK = 64
 
@@ -42,12 +43,7 @@ def attention(q: Any, k: Any, v: Any, options: Options, wants_lse: bool, determi
     if out is None and _torch.eager_route(q, k, v) == "training" and _TENSORS.isdisjoint(options):
         return train(q, k, v, options, wants_lse, deterministic)
     bias, sinks = options.get("bias"), options.get("sinks")
-    if "alibi" in options and _torch.needs_gradient(options["alibi"]):
-        raise ValueError("expected detached slopes, got alibi that requires a gradient; only bias gets one")
-    if out is None:
-        q, k, v = autocast(q, k, v)
-    else:
-        _torch.refuse_gradients(q, k, v, bias, sinks, out)
+    q, k, v = prepared(q, k, v, options, out, (bias, sinks))
     if is_dispatched((q, k, v, out, *options.values())):
         arguments, trains = to_arguments(_OPTION_NAMES, options), _torch.needs_gradient(q, k, v, bias, sinks)
         result, lse, _ = _FORWARD.op(q, k, v, *arguments, wants_lse, trains, deterministic)
@@ -55,6 +51,16 @@ def attention(q: Any, k: Any, v: Any, options: Options, wants_lse: bool, determi
     if out is None and is_recorded(q, k, v, bias, sinks):
         return train(q, k, v, options, wants_lse, deterministic)
     return _native.attention(_torch.FRAMEWORK, q, k, v, options, wants_lse, False, out)[:2]
+
+
+def prepared(q: Any, k: Any, v: Any, options: Options, out: Any, learners: Sequence[Any]) -> Sequence[Any]:
+    """q, k and v after autocast. `learners` are the other tensors that can have gradients."""
+    if "alibi" in options and _torch.needs_gradient(options["alibi"]):
+        raise ValueError("expected detached slopes, got alibi that requires a gradient; only bias gets one")
+    if out is None:
+        return autocast(q, k, v)
+    _torch.refuse_gradients(q, k, v, *learners, out)
+    return q, k, v
 
 
 def train(q: Any, k: Any, v: Any, options: Options, wants_lse: bool = False, deterministic: bool = False) -> Any:
@@ -79,7 +85,7 @@ def attention_backward(q: Any, k: Any, v: Any, options: Options, backward: Backw
 def _run_backward(q: Any, k: Any, v: Any, options: Options, backward: Backward) -> Any:
     if not (is_dispatched((q, k, v, *backward.values())) or is_recorded(q, k, v, *backward.values())):
         return _native.attention_backward(_torch.FRAMEWORK, q, k, v, options, backward)
-    return _BACKWARD(q, k, v, *to_arguments(_OPTION_NAMES, options), *map(backward.get, _BACKWARD_NAMES))
+    return _BACKWARD(q, k, v, *to_arguments(_OPTION_NAMES, options), *map(backward.get, BACKWARD_NAMES))
 
 
 def save_call(ctx: Any, options: Any, *tensors: Any) -> None:
@@ -101,11 +107,11 @@ def saved_call(ctx: Any) -> tuple[Any, Any]:
     return ctx.options | dict(zip(ctx.names, saved[-count:], strict=True)), saved[:-count]
 
 
-def gradients(ctx: Any, options: Options, saved: Any, grad: Tensor, grad_lse: Tensor | None = None) -> Any:
-    """dq, dk, dv, dbias and dsinks, for a node whose inputs start with those that it has of the five."""
-    (q, k, v, out, statistics), needed = saved, ctx.needs_input_grad
-    backward: Backward = {
-        "grad": grad,
+def backward_inputs(ctx: Any, out: Tensor, statistics: Tensor, grad: Tensor | None, grad_lse: Tensor | None) -> Backward:
+    """For a node whose inputs start with those that it has of q, k, v, the bias and the sinks."""
+    needed = ctx.needs_input_grad
+    return {
+        "grad": out.new_zeros(()).expand(out.shape) if grad is None else grad,
         "grad_lse": grad_lse,
         "out": out,
         "lse": None,
@@ -114,6 +120,12 @@ def gradients(ctx: Any, options: Options, saved: Any, grad: Tensor, grad_lse: Te
         "wants_dsinks": len(needed) > 4 and needed[4],
         "deterministic": ctx.deterministic or torch._C._get_deterministic_algorithms(),
     }
+
+
+def gradients(ctx: Any, options: Options, saved: Any, grad: Tensor | None, grad_lse: Tensor | None = None) -> Any:
+    """dq, dk, dv, dbias and dsinks."""
+    q, k, v, out, statistics = saved
+    backward = backward_inputs(ctx, out, statistics, grad, grad_lse)
     if _torch.is_direct(grad, out):
         return _native.attention_backward(_torch.FRAMEWORK, q, k, v, options, backward)
     return _run_backward(q, k, v, options, backward)
@@ -142,8 +154,6 @@ def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None = None
     if statistics is None:
         # The call was traced for inference, and its graph is trained after all.
         saved = q, k, v, out, _FORWARD(q, k, v, *to_arguments(_OPTION_NAMES, options), False, True, False)[2]
-    if grad is None:
-        grad = out.new_zeros(()).expand(out.shape)
     return *gradients(ctx, options, saved, grad, grad_lse), *[None] * (len(ctx.needs_input_grad) - 5)
 
 
@@ -153,11 +163,11 @@ def _forward_kernel(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Any:
 
 
 def _backward_kernel(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Any:
-    backward: Any = dict(zip(_BACKWARD_NAMES, arguments[len(_OPTION_NAMES) :], strict=True))
+    backward: Any = dict(zip(BACKWARD_NAMES, arguments[len(_OPTION_NAMES) :], strict=True))
     return _native.attention_backward(_torch.FRAMEWORK, q, k, v, from_arguments(_OPTION_NAMES, arguments), backward)
 
 
-def _fake_forward(call: Arguments) -> Any:
+def fake_forward(call: Arguments) -> Any:
     q, v, rank = call["q"], call["v"], 4 if call["cu_seqlens_q"] is None else 3
     if q.dim() != rank or v.dim() != rank:
         raise ValueError(f"expected q and v of {rank} axes, got shapes {list(q.shape)} and {list(v.shape)}")
@@ -167,7 +177,7 @@ def _fake_forward(call: Arguments) -> Any:
     return dense_like(q, v.shape[-1]), lse, statistics
 
 
-def _fake_backward(call: Arguments) -> Any:
+def fake_backward(call: Arguments) -> Any:
     optional = [call[name] if call[f"wants_d{name}"] else None for name in ("bias", "sinks")]
     return *(dense_like(call[name]) for name in "qkv"), *(None if x is None else x.new_empty(x.shape) for x in optional)
 
@@ -179,6 +189,15 @@ def _scores(call: Arguments) -> int:
     queries = sequence_lengths(call["cu_seqlens_q"], q.shape[0])
     keys = sequence_lengths(call["cu_seqlens_k"], k.shape[0])
     return int(q.shape[1]) * sum(x * y for x, y in zip(queries, keys, strict=True))
+
+
+def forward_flops(call: Arguments, results: object) -> int:
+    return int(2 * _scores(call) * (call["q"].shape[-1] + call["v"].shape[-1]))
+
+
+def backward_flops(call: Arguments, results: object) -> int:
+    # The scores again, dq and dk; dP and dv.
+    return int(2 * _scores(call) * (3 * call["q"].shape[-1] + 2 * call["v"].shape[-1]))
 
 
 def _sharding(call: Arguments, is_backward: bool) -> Rule:
@@ -213,23 +232,22 @@ def _fake_prepared_mask(call: Arguments) -> Any:
 
 
 _FORWARD = Operation(
-    f"attention(Tensor q, Tensor k, Tensor v, {_OPTION_SCHEMA}, bool wants_lse, bool wants_statistics, "
+    f"attention(Tensor q, Tensor k, Tensor v, {OPTION_SCHEMA}, bool wants_lse, bool wants_statistics, "
     "bool deterministic) -> (Tensor, Tensor, Tensor)",
     kernel=_forward_kernel,
-    fake=_fake_forward,
-    flops=lambda call, _: 2 * _scores(call) * (call["q"].shape[-1] + call["v"].shape[-1]),
+    fake=fake_forward,
+    flops=forward_flops,
     sharding=partial(_sharding, is_backward=False),
     save=_save,
     backward=_differentiate,
 )
 _record = autograd_function("attention", _save_eager, _differentiate)
 _BACKWARD = Operation(
-    f"attention_backward(Tensor q, Tensor k, Tensor v, {_OPTION_SCHEMA}, {_BACKWARD_SCHEMA}) "
+    f"attention_backward(Tensor q, Tensor k, Tensor v, {OPTION_SCHEMA}, {BACKWARD_SCHEMA}) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     kernel=_backward_kernel,
-    fake=_fake_backward,
-    # The scores again, dq and dk; dP and dv.
-    flops=lambda call, _: 2 * _scores(call) * (3 * call["q"].shape[-1] + 2 * call["v"].shape[-1]),
+    fake=fake_backward,
+    flops=backward_flops,
     sharding=partial(_sharding, is_backward=True),
 )
 prepare_mask = Operation(

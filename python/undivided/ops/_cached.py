@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,8 +12,8 @@ from torch import Tensor
 from .. import _native
 from .._torch import FRAMEWORK, copy_into, needs_gradient, refuse_gradients
 from ._operation import Operation, autocast, dense_like, is_dispatched, is_recorded
-from ._options import from_arguments, integers, names_in, sequence_lengths, to_arguments
-from ._sharding import AXES, Arguments, Rule, whole_groups
+from ._options import FUNCTION_SCHEMA, from_arguments, integers, names_in, sequence_lengths, to_arguments
+from ._sharding import AXES, Arguments, Rule, refuse_functions, whole_groups
 
 if TYPE_CHECKING:
     from .._native import CacheOptions
@@ -22,35 +24,38 @@ _OPTION_SCHEMA = (
     "Tensor? cu_seqlens_q, Tensor? alibi, Tensor? sinks, float? scale, str causal, SymInt[]? window, float? softcap, "
     "bool interleaved, str query_positions, bool batch_invariant"
 )
-_OPTION_NAMES = names_in(_OPTION_SCHEMA)
 
 
 def attention_cached(
     q: Any, k_cache: Any, v_cache: Any, lengths: Any, options: CacheOptions, wants_lse: bool, out: Any
 ) -> tuple[Any, Any]:
+    captured = options["functions"][2] if "functions" in options else ()
     if out is None:
         # A cache cannot be cast, so under autocast the new tokens take its type.
         q, new_k, new_v = autocast(q, options.get("new_k"), options.get("new_v"), to=getattr(k_cache, "dtype", None))
         options = {**options, "new_k": new_k, "new_v": new_v}
     else:
-        refuse_gradients(q, k_cache, v_cache, out, *options.values())
-    operation, tensors = _READ if options.get("new_k") is None else _APPEND, (q, k_cache, v_cache, lengths)
-    if is_dispatched((*tensors, out, *options.values())):
-        trained = [x for x in (*tensors, *options.values()) if needs_gradient(x)]
+        refuse_gradients(q, k_cache, v_cache, out, *options.values(), *captured)
+    operation = _OPERATIONS["functions" in options][options.get("new_k") is not None]
+    tensors, names = (q, k_cache, v_cache, lengths), operation.names[4:]
+    inputs = *tensors, *options.values(), *captured
+    # Autograd does not look into the list of captured tensors, so those are tied on as in a traced call.
+    if is_dispatched((*inputs, out)) or ("functions" in options and is_recorded(*inputs)):
+        trained = [x for x in inputs if needs_gradient(x)]
         with torch.no_grad():
-            result, lse = operation.op(*tensors, *to_arguments(_OPTION_NAMES, options))
+            result, lse = operation.op(*tensors, *to_arguments(names, options))
         if trained:
             result, lse = _TIE.op(result, trained), _TIE.op(lse, trained)
         out = result if out is None else copy_into(out, result)
     elif out is None and is_recorded(*tensors, *options.values()):
-        out, lse = operation(*tensors, *to_arguments(_OPTION_NAMES, options))
+        out, lse = operation(*tensors, *to_arguments(names, options))
     else:
         return _native.attention_cached(FRAMEWORK, *tensors, options, wants_lse, out)
     return out, lse if wants_lse else None
 
 
-def _kernel(q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, *arguments: Any) -> Any:
-    options = from_arguments(_OPTION_NAMES, arguments)
+def _kernel(names: list[str], q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, *arguments: Any) -> Any:
+    options = from_arguments(names, arguments)
     return _native.attention_cached(FRAMEWORK, q, k_cache, v_cache, lengths, options, True, None)
 
 
@@ -105,18 +110,24 @@ def _refuse(grad: Tensor) -> Tensor:
     raise RuntimeError("undivided's attention_cached has no derivative")
 
 
-_READ, _APPEND = (
-    Operation(
-        f"{head}, Tensor lengths, {_OPTION_SCHEMA}) -> (Tensor, Tensor)",
-        kernel=_kernel,
-        fake=_fake,
-        flops=_flops,
-        sharding=_sharding,
-    )
-    for head in (
-        "attention_cached(Tensor q, Tensor k_cache, Tensor v_cache",
-        "attention_cached_append(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache",
-    )
+def _operations(name: str, schema: str, sharding: Callable[[Arguments], Rule]) -> list[Operation]:
+    """The one that only reads the cache, and the one that appends to it."""
+    heads = f"{name}(Tensor q, Tensor k_cache, Tensor v_cache", f"{name}_append(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache"
+    return [
+        Operation(
+            f"{head}, Tensor lengths, {schema}) -> (Tensor, Tensor)",
+            kernel=partial(_kernel, names_in(schema)),
+            fake=_fake,
+            flops=_flops,
+            sharding=sharding,
+        )
+        for head in heads
+    ]
+
+
+_OPERATIONS = (
+    _operations("attention_cached", _OPTION_SCHEMA, _sharding),
+    _operations("flex_attention_cached", f"{_OPTION_SCHEMA}, {FUNCTION_SCHEMA}", refuse_functions),
 )
 # An operator that changes an argument can have no backward pass, and autograd would drop its gradients. So a traced
 # call ties its results to its inputs. A compiler traces backward passes that may never run, so an operator raises.

@@ -10,6 +10,8 @@ from torch._subclasses.fake_tensor import is_fake
 
 # The options that cannot be None, when they are off.
 _OFF = {"layout": "bshd", "dropout": 0.0, "interleaved": False, "query_positions": "own", "batch_invariant": False}
+# `_native.Functions`, in a schema.
+FUNCTION_SCHEMA = "str? functions, Scalar[] numbers, Tensor[] captured"
 
 
 def names_in(schema: str) -> list[str]:
@@ -24,6 +26,8 @@ def to_arguments(names: Sequence[str], options: Mapping[str, Any]) -> list[Any]:
         typed["window"] = [-1 if side is None else side for side in window]
     if seed is not None and seed >= 2**63:
         typed["seed"] = seed - 2**64
+    if "functions" in names:
+        typed["functions"], typed["numbers"], typed["captured"], _ = typed.get("functions", (None, [], [], 0))
     return [typed.get(name) for name in names]
 
 
@@ -32,7 +36,15 @@ def from_arguments(names: Sequence[str], arguments: Sequence[Any]) -> Any:
     options = {name: value for name, value in zip(names, arguments, strict=False) if value is not None}
     if options["causal"] == "no":
         options["causal"] = False
+    if "captured" in options:
+        captures = options.pop("numbers"), options.pop("captured")
+        if "functions" in options:
+            options["functions"] = options["functions"], *captures, 0
     return options
+
+
+def with_learned(options: Any, learned: int) -> Any:
+    return options | {"functions": (*options["functions"][:3], learned)} if learned else options
 
 
 def sequence_lengths(offsets: Tensor, tokens: int) -> list[int]:

@@ -50,3 +50,8 @@ def whole_groups(q: Any, k: Any, axes: str) -> dict[str, int]:
     """Under GQA, each shard needs whole groups of heads."""
     heads, kv_heads = (x.shape[axes.index("h") - len(axes)] for x in (q, k))
     return {} if kv_heads in (1, heads) else {"h": kv_heads}
+
+
+def refuse_functions(call: Arguments) -> Rule:
+    """A shard would count its batch and its heads from 0."""
+    raise NotImplementedError("expected plain tensors with score_mod, mask_mod or block_mask, got a DTensor")

@@ -96,6 +96,7 @@ impl CachedProblem {
         let unsuited = [
             ("mask", call.mask.is_some()),
             ("bias", call.bias.is_some()),
+            ("block_mask", call.block_mask.is_some()),
             ("dropout", call.dropout != 0.0),
             ("key_range", call.key_range.is_some()),
             ("cu_seqlens_k", call.offsets.is_some()),
@@ -105,6 +106,10 @@ impl CachedProblem {
         }
         let mut attention = attention(call, cache)?;
         attention.sizes.keys = capacity(&attention, cache)?;
+        if call.functions.is_some() {
+            attention.functions = call.functions;
+            attention.lower_functions(true)?;
+        }
         let mut problem = Self { attention, cache: *cache };
         (problem.cache.new_k, problem.cache.new_v) = problem.new_tokens()?;
         cache.rotary.iter().try_for_each(|rotary| check_rotary(rotary, attention.sizes.dim))?;
@@ -205,7 +210,7 @@ fn attention(call: &Call, cache: &Cache) -> Result<Problem> {
         );
     }
     let offsets = cache.query_offsets.map(|offsets| Offsets { queries: offsets, keys: offsets });
-    let mut problem = Problem::new(&Call { k: no_k, v: no_v, offsets, ..*call })?;
+    let mut problem = Problem::new(&Call { k: no_k, v: no_v, offsets, functions: None, ..*call })?;
     (problem.k, problem.v) = (k, v);
     Ok(problem)
 }

@@ -1,5 +1,6 @@
 //! An attention call as the caller wrote it, not yet checked.
 
+use super::{BlockMask, Functions};
 use crate::View;
 
 /// The order of the axes of q, k, v and the output.
@@ -71,6 +72,8 @@ pub struct Call {
     /// See [`prepared_for`](super::mask_blocks::prepared_for). With it, `mask` gives only the collapsed shape.
     pub prepared_mask: Option<View>,
     pub bias: Option<View>,
+    pub functions: Option<Functions>,
+    pub block_mask: Option<BlockMask>,
     pub dropout: f64,
     pub seed: Option<Seed>,
 }
@@ -95,6 +98,8 @@ impl Call {
             mask: None,
             prepared_mask: None,
             bias: None,
+            functions: None,
+            block_mask: None,
             dropout: 0.0,
             seed: None,
         }

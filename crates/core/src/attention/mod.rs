@@ -3,9 +3,11 @@
 //! A [`Call`] is checked into a [`Problem`]; with its outputs that is a [`Forward`] or a [`Backward`], which any
 //! path can run.
 
+pub mod block_mask;
 mod cached;
 mod call;
 pub mod dropout;
+pub mod functions;
 mod geometry;
 pub mod mask_blocks;
 mod merge;
@@ -14,10 +16,12 @@ mod problem;
 pub mod score_mod;
 mod slots;
 
+pub use block_mask::{BlockLists, BlockMask};
 pub use cached::{Cache, Cached, CachedProblem, QueryPositions, Rotary};
 pub use call::{Call, Causal, KeyRange, Layout, Offsets, Seed};
+pub use functions::Functions;
 pub use geometry::{Sequence, Sequences, Window};
 pub use merge::{Merge, MergeBackward, MergeProblem, Part};
-pub use passes::{Backward, BackwardViews, Forward, Saved};
+pub use passes::{Backward, BackwardViews, CapturedGradients, Forward, Saved};
 pub use problem::{Dropout, MAX_LENGTH, Mask, Problem, Sizes};
 pub use slots::{Located, Place};

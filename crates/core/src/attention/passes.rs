@@ -1,8 +1,10 @@
 //! A problem together with the tensors that one pass reads and writes.
 
 use super::Problem;
-use crate::check::ensure_like;
-use crate::{DType, Result, View, ensure};
+use super::functions::MAX_TENSORS;
+use super::score_mod::LoadGradients;
+use crate::check::{ensure_float, ensure_like};
+use crate::{DType, Error, ErrorKind, Result, View, ensure};
 
 /// Layouts at address 0, in the caller's order, for whoever allocates the results.
 impl Problem {
@@ -14,6 +16,18 @@ impl Problem {
     /// For dq, dk and dv: dense, each in its input's stride order.
     pub fn gradient_layouts(&self) -> [View; 3] {
         [self.q, self.k, self.v].map(|input| self.in_callers_order(&input).dense_like(input.shape()[3]))
+    }
+
+    /// Contiguous, with the type and the shape of captured tensor `index`.
+    pub fn captured_gradient_layout(&self, index: usize) -> Result<View> {
+        let name = "a captured tensor that gets a gradient";
+        let tensor = self.functions.as_ref().and_then(|functions| functions.tensors().nth(index));
+        let missing = || Error::new(ErrorKind::Value, format!("expected {name} for each gradient, got none"));
+        let tensor = tensor.ok_or_else(missing)?;
+        ensure_float(name, tensor)?;
+        let count = tensor.elements();
+        ensure!(count < 1 << 31, Unsupported, "expected {name} to have under 2^31 elements, got {count}");
+        View::contiguous(name, 0, tensor.dtype, tensor.shape())
     }
 
     /// Contiguous f32 (batch, heads, queries), or (heads, tokens) for packed sequences.
@@ -85,12 +99,22 @@ pub struct BackwardViews {
     pub dsinks: Option<View>,
 }
 
+/// The gradients of the tensors that a score function captures.
+#[derive(Clone, Copy, Debug)]
+pub struct CapturedGradients {
+    /// For each tensor that gets one, the address of a contiguous tensor like it.
+    addresses: [Option<u64>; MAX_TENSORS],
+    /// What adds to them. `None` if the scores depend on none.
+    pub loads: Option<LoadGradients>,
+}
+
 /// The backward pass. It writes every element of its gradients.
 #[derive(Clone, Copy, Debug)]
 pub struct Backward {
     pub problem: Problem,
     /// Ordered like the problem's views; `grad_lse` and a saved LSE are (batch, heads, queries).
     pub views: BackwardViews,
+    pub captured: CapturedGradients,
     /// The same bits on every run.
     pub deterministic: bool,
 }
@@ -125,6 +149,30 @@ impl Backward {
             dbias: given.dbias.map(|view| gradient_of("bias", view.broadcastable::<4>(), problem.bias)).transpose()?,
             dsinks: given.dsinks.map(|view| gradient_of("sinks", view, problem.sinks)).transpose()?,
         };
-        Ok(Self { problem, views, deterministic })
+        let captured = CapturedGradients { addresses: [None; MAX_TENSORS], loads: None };
+        Ok(Self { problem, views, captured, deterministic })
+    }
+
+    /// Also writes `gradients`, which are contiguous: one for each [learned](super::Functions::learned) tensor.
+    pub fn add_captured_gradients(&mut self, gradients: &[View]) -> Result<()> {
+        let learned: Vec<_> = self.problem.functions.iter().flat_map(|functions| functions.learned()).collect();
+        let (count, got) = (learned.len(), gradients.len());
+        ensure!(got == count, Value, "expected the gradients of {count} captured tensors, got {got}");
+        for (index, gradient) in learned.into_iter().zip(gradients) {
+            let (name, layout) = ("the gradient of a captured tensor", self.problem.captured_gradient_layout(index)?);
+            self.captured.addresses[index] = Some(contiguous_address(name, gradient, &layout)?);
+        }
+        let wanted = self.problem.functions.as_ref().map_or(0, |functions| functions.learned);
+        self.captured.loads = if wanted == 0 { None } else { self.problem.load_gradients(wanted)? };
+        Ok(())
+    }
+
+    /// Each wanted gradient with its tensor's index, as one axis.
+    pub fn captured_gradients(&self) -> impl Iterator<Item = (usize, View)> {
+        let tensors = self.problem.functions.iter().flat_map(|functions| functions.tensors());
+        tensors.zip(self.captured.addresses).enumerate().filter_map(|(index, (tensor, address))| {
+            let flat = View::contiguous("a captured tensor", address?, tensor.dtype, &[tensor.elements()]);
+            Some((index, flat.expect("it is no larger than a checked view")))
+        })
     }
 }

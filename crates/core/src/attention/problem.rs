@@ -1,6 +1,7 @@
 //! The checks that turn a call into a problem. No path repeats them.
 
-use super::{Call, Causal, KeyRange, Layout, Offsets, Seed, Sequences, Window, mask_blocks};
+use super::score_mod::Programs;
+use super::{BlockMask, Call, Causal, Functions, KeyRange, Layout, Offsets, Seed, Sequences, Window, mask_blocks};
 use crate::check::{ensure_dtype, ensure_float, ensure_same_dtype, ensure_shape};
 use crate::{DType, Result, View, ensure};
 
@@ -75,7 +76,11 @@ pub struct Problem {
     pub mask: Option<Mask>,
     /// (batch, heads, queries, keys), of any float type, with one element and stride 0 where it broadcasts.
     pub bias: Option<View>,
+    pub functions: Option<Functions>,
+    /// With stride 0 where it broadcasts. The sequences are dense, and there is no `mask`.
+    pub block_mask: Option<BlockMask>,
     pub dropout: Option<Dropout>,
+    pub(super) programs: Option<Programs>,
     layout: Layout,
 }
 
@@ -101,7 +106,13 @@ impl Problem {
             let fits = softcap > 0.0 && (softcap as f32).is_normal();
             ensure!(fits, Value, "expected softcap to be a positive, finite float32, got {softcap:?}");
         }
-        Ok(Self {
+        let is_plain = sequences == Sequences::Dense && call.mask.is_none();
+        ensure!(
+            is_plain || call.block_mask.is_none(),
+            Value,
+            "expected no mask, key_range or cu_seqlens beside block_mask, got one"
+        );
+        let mut problem = Self {
             dtype,
             sizes,
             q,
@@ -116,9 +127,16 @@ impl Problem {
             sinks: call.sinks.map(|logits| sinks(&logits, &sizes)).transpose()?,
             mask: call.mask.map(|values| mask(&values, call.prepared_mask, &sizes)).transpose()?,
             bias: call.bias.map(|terms| bias(&terms, &sizes)).transpose()?,
+            functions: call.functions,
+            block_mask: call.block_mask.map(|mask| mask.checked(&sizes)).transpose()?,
             dropout: dropout(call)?,
+            programs: None,
             layout: call.layout,
-        })
+        };
+        if problem.functions.is_some() {
+            problem.lower_functions(false)?;
+        }
+        Ok(problem)
     }
 
     pub fn is_packed(&self) -> bool {

@@ -7,9 +7,10 @@ use undivided_core::attention::{Backward, BackwardViews, Saved, Sequence, Sizes}
 use undivided_core::{DType, Result, View};
 
 use super::bias_gradient::{bias_gradient, sinks_gradient};
+use super::captured_gradient::{CapturedSums, Scatter};
 use super::ranges::{blocks_in_reach, for_each_gap, shifted};
 use super::schedule::{Schedule, list_sequences, threads_for};
-use super::score_gradient::{PanelInputs, ScoreGradient};
+use super::score_gradient::{PanelInputs, ScoreGradient, through_score_mod};
 use super::scores::{ScoreTiles, Scoring};
 use super::semaphores::Semaphores;
 use super::task::{Step, Task, Traffic};
@@ -23,19 +24,21 @@ use crate::tuning::{Footprint, KEY_BLOCK, PANEL};
 pub fn backward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Backward) -> Result<()> {
     let (problem, views) = (&pass.problem, &pass.views);
     let sequences = list_sequences(memory, problem)?;
-    let scoring = Scoring::new(memory, team, problem, matches!(views.saved, Saved::Lse(_)))?;
+    let scoring = Scoring::new(simd, memory, team, problem, matches!(views.saved, Saved::Lse(_)))?;
     let threads = threads_for(problem, &sequences, 5, team);
     let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(&scoring))?.in_order();
     let accum = DkvAccum::new(pass, &sequences, schedule.splits_kv_heads)?;
+    let captured = CapturedSums::new(pass)?;
 
     clear_unreached(memory, pass, &sequences);
     team.share(schedule.tasks, schedule.threads, &|queue| {
-        let mut worker = Worker::new(simd, &scoring, schedule.panels_per_task)?;
+        let mut worker = Worker::new(simd, &scoring, &captured, schedule.panels_per_task)?;
         queue
             .filter_map(|number| schedule.task(number))
             .for_each(|task| worker.run(&scoring, views, &accum, &task, queue));
         Ok(())
     })?;
+    captured.store(memory, pass);
     if let Some(dbias) = &views.dbias {
         bias_gradient(simd, team, schedule.threads, &scoring, views, &sequences, dbias)?;
     }
@@ -88,7 +91,7 @@ impl DkvAccum {
 }
 
 /// One thread's tiles.
-struct Worker<S: Simd> {
+struct Worker<'a, S: Simd> {
     /// Each panel's inputs, and its dq before scaling.
     panels: Vec<(PanelInputs<S>, Tile<S>)>,
     k: Tile<S>,
@@ -96,12 +99,13 @@ struct Worker<S: Simd> {
     dk: Tile<S>,
     dv: Tile<S>,
     scores: ScoreGradient<S>,
+    scatter: Option<Scatter<'a, S>>,
     /// k and dS are each needed both K-major and MN-major.
     spare_k: Tile<S>,
     spare_gradient: Tile<S>,
 }
 
-impl<S: Simd> Worker<S> {
+impl<'a, S: Simd> Worker<'a, S> {
     fn footprint(scoring: &Scoring) -> Footprint {
         let sizes = &scoring.problem.sizes;
         let blocks = 3 * tile_bytes(KEY_BLOCK, sizes.dim) + 2 * tile_bytes(KEY_BLOCK, sizes.value_dim);
@@ -111,17 +115,20 @@ impl<S: Simd> Worker<S> {
         }
     }
 
-    fn new(simd: S, scoring: &Scoring, panels: usize) -> Result<Self> {
+    fn new(simd: S, scoring: &Scoring, captured: &'a CapturedSums, panels: usize) -> Result<Self> {
         let sizes = &scoring.problem.sizes;
         let panel = |_| Ok((PanelInputs::new(simd, sizes)?, Tile::new(simd, PANEL, sizes.dim)?));
         let block = |columns| Tile::new(simd, KEY_BLOCK, columns);
+        let (mut scores, scatter) = (ScoreGradient::new(simd, scoring)?, Scatter::new(simd, scoring, captured)?);
+        scores.tiles.products = scatter.as_ref().map(|_| block(PANEL)).transpose()?;
         Ok(Self {
             panels: (0..panels).map(panel).collect::<Result<_>>()?,
             k: block(sizes.dim)?,
             v: block(sizes.value_dim)?,
             dk: block(sizes.dim)?,
             dv: block(sizes.value_dim)?,
-            scores: ScoreGradient::new(simd, scoring)?,
+            scores,
+            scatter,
             spare_k: block(sizes.dim)?,
             spare_gradient: block(PANEL)?,
         })
@@ -166,7 +173,7 @@ impl<S: Simd> Worker<S> {
         step: &Step,
         is_seen: bool,
     ) {
-        let Self { panels, k, v, dk, dv, scores, spare_k, spare_gradient } = self;
+        let Self { panels, k, v, dk, dv, scores, scatter, spare_k, spare_gradient } = self;
         let (memory, problem) = (scoring.memory, scoring.problem);
         let block = if is_seen { step.block.clone() } else { 0..0 };
         let [k_major, k_mn_major] = k.load_both_majors(task.key_rows(memory, &problem.k, &block), spare_k);
@@ -185,13 +192,16 @@ impl<S: Simd> Worker<S> {
             task.prefetch(step, number, &traffic, &mut scores.tiles.ahead);
             if let Some(keys) = scoring.keys_to_score(&panel, &block) {
                 scores.compute(scoring, &panel, inputs, &keys, [k_major, v]);
+                if let Some((scatter, products)) = scatter.as_mut().zip(scores.tiles.products.as_ref()) {
+                    scatter.add(&panel, &keys, products, &scores.gradient);
+                }
                 let ScoreGradient {
                     tiles: ScoreTiles { scores: probabilities, derivatives, ahead, .. }, gradient, ..
                 } = scores;
                 probabilities.pack_k_major();
                 dv.multiply(probabilities.as_a(), &inputs.grad, Beta::One, ahead);
                 if let Some(derivatives) = derivatives {
-                    gradient.scale_by(derivatives);
+                    through_score_mod(gradient, derivatives);
                 }
                 let [ds_k_major, ds_mn_major] = gradient.pack_both_majors(spare_gradient);
                 dk.multiply(ds_k_major.as_a(), &inputs.q, Beta::One, ahead);

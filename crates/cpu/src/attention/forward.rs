@@ -30,7 +30,7 @@ pub fn forward<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Forward) ->
         }
     });
 
-    let scoring = Scoring::new(memory, team, problem, false)?;
+    let scoring = Scoring::new(simd, memory, team, problem, false)?;
     let threads = threads_for(problem, &sequences, 2, team);
     let schedule = Schedule::new(problem, &sequences, threads, Worker::<S>::footprint(&scoring))?;
     team.share(schedule.tasks, schedule.threads, &|queue| {
@@ -116,7 +116,7 @@ impl<S: Simd> Worker<S> {
             staged_q: Tile::new(simd, PANEL, dim)?,
             k: Tile::new(simd, KEY_BLOCK, dim)?,
             v: Tile::new(simd, KEY_BLOCK, value_dim)?,
-            tiles: ScoreTiles::new(simd, scoring.score_mod.program, false)?,
+            tiles: ScoreTiles::new(simd, scoring, false)?,
             dropout_factors: Tile::new(simd, KEY_BLOCK, PANEL)?,
         })
     }

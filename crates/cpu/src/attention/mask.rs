@@ -56,18 +56,27 @@ fn each_block(memory: Memory, team: &Team, values: &View, visit: impl Fn([usize;
 pub struct PreparedMask {
     pub values: View,
     pub bits: Option<View>,
-    table: View,
-    _own_table: Option<Scratch>,
 }
 
 impl PreparedMask {
-    pub fn new(memory: Memory, team: &Team, &Mask { values, prepared }: &Mask) -> Result<Self> {
+    pub fn new(memory: Memory, team: &Team, &Mask { values, prepared }: &Mask) -> Result<(Self, Table)> {
         if let Some(Prepared { bits, table }) = prepared {
-            return Ok(Self { values, bits: Some(bits), table, _own_table: None });
+            return Ok((Self { values, bits: Some(bits) }, Table { entries: table, _own: None }));
         }
         let table = Scratch::new(mask_blocks::table_for(&values)?)?;
         each_block(memory, team, &values, |index, _, entry| memory.set(&table.view, &index, entry.into()))?;
-        Ok(Self { values, bits: None, table: table.view.broadcastable::<4>(), _own_table: Some(table) })
+        Ok((Self { values, bits: None }, Table::own(table)))
+    }
+}
+
+pub struct Table {
+    entries: View,
+    _own: Option<Scratch>,
+}
+
+impl Table {
+    pub fn own(entries: Scratch) -> Self {
+        Self { entries: entries.view.broadcastable::<4>(), _own: Some(entries) }
     }
 
     /// The union of the entries that a panel and some keys of its sequence touch.
@@ -76,7 +85,7 @@ impl PreparedMask {
         let mut entry = 0;
         for band in blocks(panel.tokens()) {
             for block in blocks(shifted(keys, panel.sequence.key_start)) {
-                entry |= memory.get(&self.table, &[panel.sequence.batch, panel.head, band, block]) as u8;
+                entry |= memory.get(&self.entries, &[panel.sequence.batch, panel.head, band, block]) as u8;
             }
         }
         entry

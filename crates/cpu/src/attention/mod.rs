@@ -6,11 +6,14 @@
 mod backward;
 mod bias_gradient;
 mod cached;
+mod captured_gradient;
 mod dropout;
 mod few_queries;
 mod forward;
+mod function_mask;
 mod mask;
 mod merge;
+mod program;
 mod ranges;
 mod schedule;
 mod score_gradient;

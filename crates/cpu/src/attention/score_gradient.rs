@@ -111,7 +111,7 @@ pub struct ScoreGradient<S: Simd> {
 impl<S: Simd> ScoreGradient<S> {
     pub fn new(simd: S, scoring: &Scoring) -> Result<Self> {
         Ok(Self {
-            tiles: ScoreTiles::new(simd, scoring.score_mod.program, true)?,
+            tiles: ScoreTiles::new(simd, scoring, true)?,
             gradient: Tile::new(simd, KEY_BLOCK, PANEL)?,
             dropout_factors: Tile::new(simd, KEY_BLOCK, PANEL)?,
             out_transposed: Tile::new(simd, scoring.problem.sizes.value_dim, PANEL)?,
@@ -158,6 +158,18 @@ fn through_softmax<S: Simd>(scores: &mut Tile<S>, gradient: &mut Tile<S>, inputs
                 let probability = exp.of(scores[column] - maximum) * inverse_sum;
                 (scores[column], gradients[column]) = (probability, probability * (gradients[column] - delta));
             }
+        }
+    });
+}
+
+/// From dS to the gradient of `scale·q·k`. A hidden score's is 0, though a user's function may have no derivative there.
+pub fn through_score_mod<S: Simd>(gradient: &mut Tile<S>, derivatives: &Tile<S>) {
+    let simd = gradient.simd;
+    vectorized!(simd, {
+        let zero = simd.splat(0.0);
+        for (gradient, &derivative) in gradient.vectors_mut().iter_mut().zip(derivatives.vectors()) {
+            let product = *gradient * derivative;
+            *gradient = gradient.if_below(zero, product, zero.if_below(*gradient, product, *gradient));
         }
     });
 }

@@ -6,12 +6,14 @@ use std::ops::{Range, RangeInclusive};
 use undivided_core::allocation::list;
 use undivided_core::attention::Problem;
 use undivided_core::attention::mask_blocks::{SOME_HIDDEN, SOME_SEEN};
-use undivided_core::attention::score_mod::{MAX_SCALARS, SCORE_TENSORS, ScoreMod};
+use undivided_core::attention::score_mod::{SCORE_TENSORS, ScoreMod};
 use undivided_core::{Result, View};
 use undivided_expr::{Leaf, Program};
 
 use super::dropout::Dropout;
-use super::mask::{PreparedMask, hide_by_bits};
+use super::function_mask::{FunctionMask, MaskTile};
+use super::mask::{PreparedMask, Table, hide_by_bits};
+use super::program::{KeyRows, TileProgram};
 use super::ranges::shifted;
 use super::task::Panel;
 use crate::memory::Memory;
@@ -35,18 +37,23 @@ pub struct ScoreTiles<S: Simd> {
     /// Part of a per-score tensor or a mask as it lies in memory, and then transposed.
     staged: Tile<S>,
     terms: Vec<Tile<S>>,
-    evaluator: Evaluator<S>,
+    program: TileProgram<S>,
+    mask: Option<MaskTile<S>>,
+    /// If it is set, it gets a copy of q·k.
+    pub products: Option<Tile<S>>,
 }
 
 impl<S: Simd> ScoreTiles<S> {
-    pub fn new(simd: S, program: Program, needs_derivatives: bool) -> Result<Self> {
-        let tile = || Tile::new(simd, KEY_BLOCK, PANEL);
+    pub fn new(simd: S, scoring: &Scoring, needs_derivatives: bool) -> Result<Self> {
+        let (tile, program) = (|| Tile::new(simd, KEY_BLOCK, PANEL), scoring.score_mod.program);
         Ok(Self {
             scores: tile()?,
             derivatives: program.derivative.filter(|_| needs_derivatives).map(|_| tile()).transpose()?,
             staged: Tile::new(simd, PANEL, KEY_BLOCK)?,
             terms: list(SCORE_TENSORS, |_| tile())?,
-            evaluator: Evaluator::new(simd, program),
+            program: TileProgram::new(simd, scoring.memory, &scoring.score_mod, program),
+            mask: scoring.function_mask.as_ref().map(|mask| mask.tile(simd)).transpose()?,
+            products: None,
             ahead: Prefetcher::default(),
         })
     }
@@ -61,25 +68,31 @@ pub struct Scoring<'a> {
     pub problem: &'a Problem,
     pub dropout: Option<Dropout>,
     pub score_mod: ScoreMod<'a>,
-    scalars: [f32; MAX_SCALARS],
     /// The true score is this times a tile's. It is the scale if nothing needs true scores, and otherwise 1.
     pub unit: f64,
     mask: Option<PreparedMask>,
+    function_mask: Option<FunctionMask<'a>>,
+    /// Of either mask.
+    table: Option<Table>,
 }
 
 impl<'a> Scoring<'a> {
     /// `true_scores` asks for a unit of 1.
-    pub fn new(memory: Memory, team: &Team, problem: &'a Problem, true_scores: bool) -> Result<Self> {
+    pub fn new<S: Simd>(simd: S, memory: Memory, team: &Team, problem: &'a Problem, true_scores: bool) -> Result<Self> {
         let (score_mod, scale) = (problem.score_mod(), &problem.scale);
         let plain = score_mod.only_scales && problem.sinks.is_none();
+        let (mask, table) =
+            problem.mask.as_ref().map(|mask| PreparedMask::new(memory, team, mask)).transpose()?.unzip();
+        let function_mask = FunctionMask::new(memory, problem)?;
         Ok(Self {
             memory,
             problem,
             score_mod,
-            scalars: score_mod.scalars(),
             dropout: problem.dropout.as_ref().map(|dropout| Dropout::new(memory, dropout)),
             unit: if plain && !true_scores && FOLDABLE_SCALES.contains(scale) { *scale } else { 1.0 },
-            mask: problem.mask.as_ref().map(|mask| PreparedMask::new(memory, team, mask)).transpose()?,
+            mask,
+            table: function_mask.as_ref().map(|mask| mask.table(simd, team)).transpose()?.or(table),
+            function_mask,
         })
     }
 
@@ -88,7 +101,7 @@ impl<'a> Scoring<'a> {
         let reach = panel.sequence.keys_in_reach(&panel.queries, self.problem.window);
         let keys = block.start..block.end.min(reach.end);
         let seen = reach.start.max(keys.start) < keys.end
-            && self.mask.as_ref().is_none_or(|mask| mask.entry(self.memory, panel, &keys) & SOME_SEEN != 0);
+            && self.table.as_ref().is_none_or(|table| table.entry(self.memory, panel, &keys) & SOME_SEEN != 0);
         seen.then_some(keys)
     }
 
@@ -102,38 +115,39 @@ impl<'a> Scoring<'a> {
         tiles: &mut ScoreTiles<S>,
     ) {
         let (problem, sequence) = (self.problem, panel.sequence);
-        let ScoreTiles { scores, derivatives, ahead, staged, terms, evaluator } = tiles;
+        let ScoreTiles { scores, derivatives, ahead, staged, terms, program, mask, products } = tiles;
+        let rows = KeyRows::new(keys);
+        let indices = rows.against(panel);
         let mut load = |view: &View, terms: &mut Tile<S>| {
             let key_tokens = shifted(keys, sequence.key_start);
             self.memory.pairs(view, sequence.batch, panel.head, panel.tokens(), key_tokens).load(staged);
             terms.transpose_from(staged);
         };
         scores.multiply(k.as_a().first_rows(keys.len()), q, Beta::Zero, ahead);
+        if let Some(products) = products {
+            products.copy_from(scores);
+        }
         if self.unit != problem.scale || !self.score_mod.only_scales {
             for (view, terms) in self.score_mod.per_score.iter().zip(&mut *terms) {
                 view.inspect(|view| load(view, terms));
             }
-            let key_indices: [u32; KEY_BLOCK] = std::array::from_fn(|row| (keys.start + row) as u32);
-            let source = |leaf| match leaf {
-                Leaf::Input(_) => Source::Own,
-                Leaf::Query => Source::Counting(panel.queries.start as i32),
-                Leaf::Key => Source::PerRow(&key_indices),
-                Leaf::Diagonal => Source::Uniform(sequence.diagonal as u32),
+            let terms = &*terms;
+            program.run(&indices, scores, derivatives.as_mut(), &|leaf| match leaf {
                 Leaf::PerHead(tensor) => {
                     let view = self.score_mod.per_head[tensor].expect("it is captured");
                     Source::Uniform(self.memory.get(view, &[sequence.index, panel.head]).to_bits())
                 }
                 Leaf::PerScore(tensor) => Source::Tile(terms[tensor].vectors()),
-            };
-            let derivatives = derivatives.as_mut().map(|tile| {
-                tile.reshape(keys.len(), panel.queries.len());
-                tile.vectors_mut()
+                _ => unreachable!("{leaf:?} is no tensor"),
             });
-            let width = scores.width();
-            evaluator.run(scores.vectors_mut(), width, derivatives, &self.scalars, source);
         }
         let terms = &mut terms[0];
-        if let Some(mask) = self.mask.as_ref().filter(|mask| mask.entry(self.memory, panel, keys) & SOME_HIDDEN != 0) {
+        let is_partial = self.table.as_ref().is_some_and(|it| it.entry(self.memory, panel, keys) & SOME_HIDDEN != 0);
+        if let Some((function, tile)) = self.function_mask.as_ref().zip(mask.as_mut()).filter(|_| is_partial) {
+            function.evaluate(&indices, tile);
+            hide_masked(scores, &tile.seen);
+        }
+        if let Some(mask) = self.mask.as_ref().filter(|_| is_partial) {
             if let Some(bits) = &mask.bits {
                 hide_by_bits(self.memory, bits, (panel, keys), scores, terms);
             } else {
@@ -148,7 +162,7 @@ impl<'a> Scoring<'a> {
     }
 }
 
-fn hide_masked<S: Simd>(scores: &mut Tile<S>, mask: &Tile<S>) {
+pub fn hide_masked<S: Simd>(scores: &mut Tile<S>, mask: &Tile<S>) {
     let simd = scores.simd;
     vectorized!(simd, {
         for (score, &byte) in scores.vectors_mut().iter_mut().zip(mask.vectors()) {

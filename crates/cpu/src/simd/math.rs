@@ -78,10 +78,11 @@ pub fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     Exp::new(simd, std::f64::consts::LN_2).of(simd.splat(128.0).if_below(x, simd.splat(128.0), x))
 }
 
-/// For any `x`. Positive subnormals count as 0.
+/// For any `x`. Positive subnormals count as 0, and powers of two are exact.
 #[inline(always)]
 pub fn log2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let ordinary = simd.splat(f32::MAX).if_below(x, x, ln(simd, x) * simd.splat(LOG2_E as f32));
+    let [exponent, rest] = logarithm(simd, x);
+    let ordinary = x.if_below(simd.splat(f32::INFINITY), rest.mul_add(simd.splat(LOG2_E as f32), exponent), x);
     let tiny = x.if_below(simd.splat(0.0), simd.splat(f32::NAN), simd.splat(f32::NEG_INFINITY));
     x.if_below(simd.splat(f32::MIN_POSITIVE), tiny, ordinary)
 }
@@ -106,7 +107,14 @@ fn abs<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 /// For positive normal numbers. Zero and NaN give NaN.
 #[inline(always)]
 pub fn ln<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    // x is 2ⁿ·m with m between √½ and √2, and ln m is 2·artanh(s) with s = (m − 1) / (m + 1).
+    let [exponent, rest] = logarithm(simd, x);
+    simd.splat(0.0).if_below(x, exponent.mul_add(simd.splat(LN_2), rest), simd.splat(f32::NAN))
+}
+
+/// n and ln m, where x is 2ⁿ·m with m between √½ and √2.
+#[inline(always)]
+fn logarithm<S: Simd>(simd: S, x: S::Vector) -> [S::Vector; 2] {
+    // ln m is 2·artanh(s) with s = (m − 1) / (m + 1).
     let (mut n, mut m, one) = ([x], [x], simd.splat(1.0));
     for (n, m) in floats_mut(&mut n).iter_mut().zip(floats_mut(&mut m)) {
         let exponent = m.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()).cast_signed() >> 23;
@@ -116,7 +124,7 @@ pub fn ln<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     for odd in [7.0, 5.0, 3.0, 1.0] {
         series = series.mul_add(s * s, simd.splat(2.0 / odd));
     }
-    simd.splat(0.0).if_below(x, n[0].mul_add(simd.splat(LN_2), series * s), simd.splat(f32::NAN))
+    [n[0], series * s]
 }
 
 /// Its error is relative also near 0, since a softcap multiplies it by a large number.

@@ -15,6 +15,7 @@ use undivided_ptx::{Float, Target};
 pub use self::cached::combine::Tasks;
 pub use self::hopper::forward::{KvLayout, Scheduler};
 pub use self::lengths::fault::Fault;
+pub use self::parts::masking::MaskLayout;
 
 /// Names one kernel, with all that its text depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,6 +39,10 @@ pub enum Variant {
     DqConvert(helpers::dq_convert::Config, Target),
     StridedSum(helpers::strided_sum::Config, Target),
     MaskBlocks(helpers::mask_blocks::Config, Target),
+    FunctionMask(helpers::function_mask::Config, Target),
+    BlockKinds(Target),
+    TileOrder(Target),
+    Superaccumulator(Float, Target),
 }
 
 impl Variant {
@@ -62,6 +67,10 @@ impl Variant {
             Self::DqConvert(config, target) => config.build(*target),
             Self::StridedSum(config, target) => config.build(*target),
             Self::MaskBlocks(config, target) => config.build(*target),
+            Self::FunctionMask(config, target) => config.build(*target),
+            Self::BlockKinds(target) => helpers::block_lists::build_kinds(*target),
+            Self::TileOrder(target) => helpers::block_lists::build_order(*target),
+            Self::Superaccumulator(float, target) => helpers::superaccumulator::build(*float, *target),
         }
     }
 
@@ -77,6 +86,8 @@ impl Variant {
             | Self::DqConvert(_, target)
             | Self::StridedSum(_, target)
             | Self::MaskBlocks(_, target) => target,
+            Self::FunctionMask(_, target) | Self::Superaccumulator(_, target) => target,
+            Self::BlockKinds(target) | Self::TileOrder(target) => target,
             Self::Append(_, target) | Self::Decode(_, target) | Self::Combine(_, target) => target,
             Self::CheckLengths(_, target) | Self::Merge(_, target) | Self::MergeBackward(_, target) => target,
         }

@@ -6,8 +6,10 @@ use undivided_ptx::Float;
 use undivided_ptx::launch::{Address, Launch};
 
 use super::builder::{self, PlanBuilder, TermAxes};
+use super::captured_gradients::{self, Sums};
+use super::functions::FunctionMask;
 use super::lengths::{self, Results};
-use super::problem::{self, Kind};
+use super::problem::{KernelInputs, Kind};
 use super::schedule::{self, Division, Work};
 use super::tensor::{Tensor, float};
 use super::tuning::backward as tuning;
@@ -38,7 +40,8 @@ const NO_AXIS: (usize, i64) = (1, 0);
 pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
     let (problem, views, mut builder) = (&pass.problem, &pass.views, PlanBuilder::new(chip, flags)?);
     let kind = Kind::new(problem, Side::Queries)?;
-    let arguments = problem::arguments(&mut builder, problem, &kind.features)?;
+    let (mask, captured) = (FunctionMask::new(&mut builder, problem)?, Sums::new(&mut builder, pass)?);
+    let shared = KernelInputs::new(&mut builder, problem, &kind.features, mask.as_ref())?;
     let [grad, out] = [builder.copy_in(&Tensor::of(&views.grad))?, builder.copy_in(&Tensor::of(&views.out))?];
     let sizes = &problem.sizes;
     let row_stats = builder.scratch_tensor(DType::F32, [sizes.batch, sizes.heads, sizes.queries, RowStats::BYTES / 4]);
@@ -57,7 +60,10 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
             pass,
             builder,
             reductions,
-            arguments,
+            shared: &shared,
+            mask: mask.as_ref(),
+            of_side: [None, None],
+            captured: &captured,
             preprocess,
             dq_accum: NO_DQ_ACCUM,
             dq_layout: None,
@@ -69,7 +75,7 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
         launches.extend(planner.dq_layout.map(|layout| planner.convert_dq(layout)));
         dq_accum = (planner.dq_accum, planner.dq_layout);
     }
-    preprocess_rows(&mut builder, pass, &kind, &arguments, [&out, &grad], row_stats.address, dq_accum)?;
+    preprocess_rows(&mut builder, pass, &kind, &shared.arguments, [&out, &grad], row_stats.address, dq_accum)?;
     builder.extend(launches);
     if let Some(dsinks) = views.dsinks {
         let (address, target) = (row_stats.address.offset(4 * RowStats::COUNT as i64), Tensor::of(&dsinks));
@@ -78,6 +84,7 @@ pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
         reductions.push(Reduction { source, axes, target });
     }
     reductions.iter().try_for_each(|sum| builder.sum(&sum.source, sum.axes, &sum.target))?;
+    captured.finish(&mut builder, pass)?;
     lengths::check(&mut builder, problem, None, &Results::of_backward([&views.dq, &views.dk, &views.dv]))?;
     Ok(builder.finish())
 }
@@ -140,6 +147,7 @@ pub struct Operands {
     pub schedule: SchedulerArguments,
     /// The grid of a persistent kernel.
     pub blocks: usize,
+    pub inputs: KernelInputs,
 }
 
 /// Plans the main launches. What must run before them goes into `builder`, and what must run after into `reductions`.
@@ -147,7 +155,12 @@ pub struct BackwardPlanner<'a, 'chip> {
     pub pass: &'a Backward,
     pub builder: &'a mut PlanBuilder<'chip>,
     reductions: &'a mut Vec<Reduction>,
-    pub arguments: ProblemArguments,
+    /// Without a mask function's table.
+    shared: &'a KernelInputs,
+    mask: Option<&'a FunctionMask>,
+    /// With it, for kernels whose rows are queries, and keys.
+    of_side: [Option<KernelInputs>; 2],
+    captured: &'a Sums,
     pub preprocess: Address,
     pub dq_accum: DqAccumArguments,
     dq_layout: Option<Layout>,
@@ -157,6 +170,29 @@ pub struct BackwardPlanner<'a, 'chip> {
 }
 
 impl BackwardPlanner<'_, '_> {
+    /// The dQ kernel adds to the gradients of captured tensors.
+    pub fn kind(&self, side: Side) -> Result<Kind> {
+        let mut kind = Kind::new(&self.pass.problem, side)?;
+        kind.features.captured_gradients = captured_gradients::feature(self.pass).filter(|_| side == Side::Queries);
+        Ok(kind)
+    }
+
+    /// Whether the dK/dV kernel may add up dQ too, so that there is no dQ kernel.
+    pub fn may_add_dq(&self) -> bool {
+        !self.pass.deterministic && self.bias_of(Gradients::Queries).is_none() && self.pass.captured.loads.is_none()
+    }
+
+    pub fn with_optional(
+        &self,
+        mut launch: Launch<Variant>,
+        inputs: &KernelInputs,
+        features: &Features,
+    ) -> Launch<Variant> {
+        launch.arguments.extend_from_slice(&inputs.optional);
+        launch.arguments.extend(features.captured_gradients.iter().flat_map(|_| self.captured.arguments(self.pass)));
+        launch
+    }
+
     /// Allocates dQaccum. The preprocess zeroes it, and a last launch converts it to dQ.
     pub fn allocate_dq_accum(&mut self, layout: Layout) {
         let rows = self.pass.problem.sizes.rows();
@@ -207,7 +243,11 @@ impl BackwardPlanner<'_, '_> {
         let (blocks, schedule) =
             schedule::arguments(self.builder, &self.pass.problem, work, tiling, division, is_dynamic)?;
         let bias_gradient = bias.map_or(Tensor::NULL, |bias| bias.tensor).score_arguments();
-        Ok(Operands { resident, streamed, targets, bias_gradient, mode, schedule, blocks })
+        let inputs = match &mut self.of_side[side.pick(0, 1)] {
+            Some(inputs) => inputs.clone(),
+            none => none.insert(self.shared.clone().with_table(self.builder, &kind.features, self.mask, side)?).clone(),
+        };
+        Ok(Operands { resident, streamed, targets, bias_gradient, mode, schedule, blocks, inputs })
     }
 
     /// Where a kernel writes `gradient`: in place, to a TMA-compatible copy, or as `parts` partials of `width` columns.

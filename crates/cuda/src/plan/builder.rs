@@ -2,7 +2,7 @@
 
 use undivided_core::attention::mask_blocks::BLOCK;
 use undivided_core::{DType, Result, ensure};
-use undivided_ptx::launch::{Address, FLAG_BYTES, Launch, SCRATCH_ALIGNMENT};
+use undivided_ptx::launch::{Address, Argument, FLAG_BYTES, Launch, SCRATCH_ALIGNMENT};
 use undivided_ptx::{Parameter, Target, warp};
 
 use super::tensor::{ALIGNMENT, Tensor, float};
@@ -67,6 +67,11 @@ impl<'a> PlanBuilder<'a> {
 
     pub fn launch(&mut self, kernel: Variant, blocks: usize, arguments: &impl Parameter) {
         self.extend([launch(kernel, blocks, arguments)]);
+    }
+
+    /// Gives the last launch its optional parameters.
+    pub fn add_optional(&mut self, arguments: &[Argument]) {
+        self.plan.launches.last_mut().expect("there is a launch").arguments.extend_from_slice(arguments);
     }
 
     pub fn extend(&mut self, launches: impl IntoIterator<Item = Launch<Variant>>) {

@@ -4,10 +4,11 @@ use std::f64::consts::LOG2_E;
 
 use undivided_core::attention::{MAX_LENGTH, Problem, Seed, Sequences, mask_blocks};
 use undivided_core::{DType, Error, ErrorKind, Result, View, ensure};
-use undivided_ptx::launch::Address;
+use undivided_ptx::launch::{Address, Argument};
 use undivided_ptx::{Float, Target};
 
 use super::builder::PlanBuilder;
+use super::functions::{self, FunctionMask};
 use super::tensor::{Tensor, float};
 use super::{Chip, tuning};
 use crate::kernels::parts::dropout::DropoutArguments;
@@ -91,15 +92,17 @@ pub fn features(problem: &Problem, side: Side) -> Features {
         },
         score_mod: (!folds_scale).then(|| ScoreMod {
             program: score_mod.program,
+            is_users: problem.functions.is_some() && !score_mod.only_scales,
             precise_tanh: problem.dtype == DType::F32,
             per_head: score_mod.per_head.map(|view| view.map(|view| float(view.dtype))),
             per_score: score_mod.per_score.map(|view| view.map(load)),
         }),
         sinks: problem.sinks.map(|logits| float(logits.dtype)),
-        mask: problem.mask.map(|mask| match mask.prepared {
-            Some(_) => MaskLayout::Bits(side),
+        mask: functions::mask_layout(problem).or(problem.mask.map(|mask| match mask.prepared {
+            Some(_) => side.pick(MaskLayout::BitsAlongRows, MaskLayout::BitsAlongColumns),
             None => MaskLayout::Bytes(access(Tensor::of(&mask.values))),
-        }),
+        })),
+        captured_gradients: None,
         dropout: problem.dropout.is_some(),
         flush_interval: tuning::flush_interval(terms(problem, side)),
     }
@@ -112,8 +115,61 @@ pub fn terms(problem: &Problem, side: Side) -> usize {
     side.pick(sizes.keys.min(band), sizes.queries.min(band).saturating_mul(sizes.group()))
 }
 
-/// The kernels' arguments. If the mask comes without its table, this adds the launch that makes one.
-pub fn arguments(builder: &mut PlanBuilder, problem: &Problem, features: &Features) -> Result<ProblemArguments> {
+/// What a kernel is told of a problem.
+#[derive(Clone)]
+pub struct KernelInputs {
+    pub arguments: ProblemArguments,
+    /// They follow all of the kernel's own.
+    pub optional: Vec<Argument>,
+}
+
+impl KernelInputs {
+    /// For a kernel that skips no block by a mask function's table. `mask` is the problem's.
+    pub fn new(
+        builder: &mut PlanBuilder,
+        problem: &Problem,
+        features: &Features,
+        mask: Option<&FunctionMask>,
+    ) -> Result<Self> {
+        let mut optional = Vec::new();
+        if let Some(ScoreMod { program, .. }) = features.score_mod {
+            optional.extend(functions::program_arguments(&problem.score_mod(), program));
+        }
+        if let (Some(MaskLayout::Function(_)), Some(mask)) = (features.mask, mask) {
+            optional.extend_from_slice(&mask.arguments);
+        }
+        Ok(Self { arguments: arguments(builder, problem, features)?, optional })
+    }
+
+    /// Adds the launch that makes `mask`'s table, and any bits, for a kernel whose rows are `side`.
+    pub fn with_table(
+        mut self,
+        builder: &mut PlanBuilder,
+        features: &Features,
+        mask: Option<&FunctionMask>,
+        side: Side,
+    ) -> Result<Self> {
+        if let Some(mask) = mask {
+            let [table, bits] = mask.classify(builder, side, features.has_aligned_bits())?;
+            (self.arguments.mask_blocks, self.arguments.mask) = (table.score_arguments(), bits.score_arguments());
+        }
+        Ok(self)
+    }
+
+    /// For a forward kernel with whole tiles.
+    pub fn of_forward(builder: &mut PlanBuilder, problem: &Problem, features: &Features) -> Result<Self> {
+        let mask = FunctionMask::new(builder, problem)?;
+        Self::new(builder, problem, features, mask.as_ref())?.with_table(
+            builder,
+            features,
+            mask.as_ref(),
+            Side::Queries,
+        )
+    }
+}
+
+/// If a boolean mask comes without its table, this adds the launch that makes one.
+fn arguments(builder: &mut PlanBuilder, problem: &Problem, features: &Features) -> Result<ProblemArguments> {
     let prepared = problem.mask.and_then(|mask| mask.prepared);
     let mask = Tensor::optional(prepared.map(|it| it.bits).or(problem.mask.map(|mask| mask.values)));
     let mut table = Tensor::optional(prepared.map(|it| it.table));
@@ -170,7 +226,6 @@ fn scoring(problem: &Problem, features: &Features) -> ScoringArguments {
         unit: unit as f32,
         unit_log2: (unit * LOG2_E) as f32,
         octave: (unit * LOG2_E).recip() as f32,
-        scalars: score_mod.scalars(),
         per_score: score_mod.per_score.map(|view| tensor(view).score_arguments()),
         per_head: score_mod.per_head.map(|view| per_head(tensor(view))),
         sinks: sinks.address,

@@ -5,7 +5,7 @@ use undivided_core::{Result, ensure};
 use undivided_ptx::launch::Address;
 
 use super::builder::PlanBuilder;
-use super::tuning;
+use super::{functions, tuning};
 use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::{GAPS, Side};
 use crate::kernels::parts::tile_scheduler::SchedulerArguments;
@@ -114,7 +114,8 @@ pub fn arguments(
     let cached_tokens = tuning::section_bytes(builder.chip) / token_bytes;
     // With too few tiles in the last section, its long ones would end long after the rest: that costs more than L2 saves.
     let multiprocessors = builder.chip.multiprocessors as usize;
-    let least_tiles = if work.edges == 0 { 0 } else { tuning::section_tiles(builder.chip, tiling.side) };
+    let is_even = work.edges == 0 && problem.function_mask_shape().is_none();
+    let least_tiles = if is_even { 0 } else { tuning::section_tiles(builder.chip, tiling.side) };
     let section = if problem.is_packed() {
         if work.edges == 0 { 0 } else { (cached_tokens * sharers).max(multiprocessors * tiling.rows).min(1 << 30) }
     } else {
@@ -124,7 +125,13 @@ pub fn arguments(
         (owners.div_ceil(sections).max(least_owners) * sharers).min(work_count / tiles)
     };
 
+    // A block that takes several heads in turn needs the same tile of each.
+    let is_sorted = work_count > multiprocessors && division.serial == [false; 2];
+    let (order, order_strides) =
+        if is_sorted { functions::tile_order(builder, problem, tiling)? } else { (Address::NULL, [0; 2]) };
     let schedule = SchedulerArguments {
+        order,
+        order_strides,
         tiles: tiles as i32,
         work_count: work_count as i32,
         units: units as i32,

@@ -15,7 +15,7 @@ use super::{KernelKey, Scratch, Stream};
 use crate::plan::Chip;
 
 /// Arguments are staged on the stack, each with room for the largest kind.
-const MAX_ARGUMENTS: usize = 192;
+const MAX_ARGUMENTS: usize = 384;
 type Staged = MaybeUninit<sys::CUtensorMap>;
 
 impl Stream {

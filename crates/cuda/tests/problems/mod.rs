@@ -1,5 +1,7 @@
 //! Problems with no memory behind them, for tests that only plan.
 
+use undivided_cases::Operand;
+use undivided_cases::functions::{Blocks, Functions};
 use undivided_core::attention::{Backward, BackwardViews, Call, Forward, KeyRange, Offsets, Problem, Saved, Seed};
 use undivided_core::{DType, View};
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -24,6 +26,10 @@ pub struct Options {
     pub dropout: bool,
     pub deterministic: bool,
     pub lse: bool,
+    /// The name of a score function or a mask function of [`Functions`]. A mask function comes with a block mask.
+    pub function: Option<&'static str>,
+    /// Whether its float tensors get gradients.
+    pub learns: bool,
 }
 
 impl Options {
@@ -76,6 +82,8 @@ impl Options {
             dropout: dropout == 1,
             deterministic: deterministic == 1,
             lse: lse == 1,
+            function: None,
+            learns: false,
         }
     }
 
@@ -95,7 +103,15 @@ impl Options {
         let bias = self.bias.map(|(dtype, axes)| {
             view(dtype.unwrap_or(self.dtype), &[0, 1, 2, 3].map(|at| if axes[at] { scores[at] } else { 1 }))
         });
+        let named =
+            |all: Vec<(&'static str, Functions)>| all.into_iter().find(|(name, _)| Some(*name) == self.function);
+        let (mask_mod, place) = (named(Functions::mask_mods(scores)), |it: &Operand| Ok(view(it.dtype, &it.shape)));
+        let blocks = mask_mod.as_ref().map(|_| Blocks { size: [128; 2], is_per_head: false });
+        let mut functions = mask_mod.or(named(Functions::score_mods(scores))).map(|(_, it)| it.placed(place).unwrap());
+        functions.iter_mut().filter(|_| !self.learns).for_each(|functions| functions.learned = 0);
         let call = Call {
+            functions,
+            block_mask: blocks.map(|blocks| blocks.placed(scores, place).unwrap()),
             offsets: self.packed.then(|| view(DType::I32, &[batch + 1])).map(|it| Offsets { queries: it, keys: it }),
             key_range: self.padded.then(|| view(DType::I32, &[batch])).map(|it| KeyRange { start: it, end: it }),
             scale: Some(self.scale),
@@ -121,10 +137,14 @@ impl Options {
             dbias: bias,
             dsinks: call.sinks,
         };
+        let mut backward = Backward::new(problem, &views, self.deterministic).unwrap();
+        let learned = functions.iter().flat_map(|functions| functions.learned());
+        let gradients: Vec<_> = learned.map(|at| problem.captured_gradient_layout(at).unwrap().at(1 << 44)).collect();
+        backward.add_captured_gradients(&gradients).unwrap();
         let lse = self.lse.then(|| problem.lse_layout().unwrap().at(1 << 44));
         [
             plan::forward(&Forward::new(problem, &out, lse.as_ref(), None).unwrap(), chip, flags).unwrap(),
-            plan::backward(&Backward::new(problem, &views, self.deterministic).unwrap(), chip, flags).unwrap(),
+            plan::backward(&backward, chip, flags).unwrap(),
         ]
     }
 }

@@ -4,9 +4,10 @@ use undivided_core::attention::{
     Backward, BackwardViews, Cached, CachedProblem, Forward, Merge, MergeBackward, MergeProblem, Problem, mask_blocks,
 };
 pub use undivided_core::attention::{
-    Cache, Call, Causal, KeyRange, Offsets, Part, QueryPositions, Rotary, Saved, Seed,
+    BlockLists, BlockMask, Cache, Call, Causal, Functions, KeyRange, Offsets, Part, QueryPositions, Rotary, Saved, Seed,
 };
 use undivided_cuda::runtime;
+pub use undivided_expr::captures::Number;
 
 use super::{Caller, Outcome, View, launch, place_optional};
 use crate::{Error, ErrorKind, Gradients, Layout};
@@ -71,10 +72,16 @@ pub unsafe fn attention_backward<C: Caller>(
     let dsinks = place_optional(caller, places.dsinks, || like("sinks", call.sinks))?;
     let views =
         BackwardViews { grad, out, saved, grad_lse, dq: dq.1, dk: dk.1, dv: dv.1, dbias: dbias.1, dsinks: dsinks.1 };
-    let pass = Backward::new(problem, &views, deterministic)?;
+    let mut pass = Backward::new(problem, &views, deterministic)?;
+    let (mut learned, mut dcaptured) = (call.functions.iter().flat_map(Functions::learned), (Vec::new(), Vec::new()));
+    for place in places.dcaptured {
+        let layout = problem.captured_gradient_layout(learned.next().unwrap_or(usize::MAX))?;
+        dcaptured.extend([caller.place(place, &layout)?]);
+    }
+    pass.add_captured_gradients(&dcaptured.1)?;
     // SAFETY: the module's contract.
     unsafe { launch(caller, |cpu| cpu.backward(&pass), |gpu, scratch| runtime::backward(&pass, gpu, scratch)) }?;
-    Ok(Gradients { dq: dq.0, dk: dk.0, dv: dv.0, dbias: dbias.0, dsinks: dsinks.0 })
+    Ok(Gradients { dq: dq.0, dk: dk.0, dv: dv.0, dbias: dbias.0, dsinks: dsinks.0, dcaptured: dcaptured.0 })
 }
 
 /// A mask's bits and the table of its blocks, for [`Call::prepared_mask`].

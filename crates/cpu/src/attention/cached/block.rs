@@ -9,9 +9,12 @@ use undivided_expr::Leaf;
 
 use super::streaming::{self, Slots};
 use super::{Panel, Pass};
+use crate::attention::function_mask::MaskTile;
+use crate::attention::program::{Indices, TileProgram};
+use crate::attention::scores::hide_masked;
 use crate::memory::Matrix;
 use crate::simd::convert::Stored;
-use crate::simd::expr::{Evaluator, Source};
+use crate::simd::expr::Source;
 use crate::simd::gemm::Beta;
 use crate::simd::math::Exp;
 use crate::simd::prefetch::Prefetcher;
@@ -25,8 +28,9 @@ pub struct PanelState<S: Simd> {
     /// Not yet divided by the row sums.
     out: Tile<S>,
     rows: Vec<Row>,
-    /// Each row's query, and the bits of its head's element of each per-head tensor.
+    /// Each row's query and head, and the bits of that head's element of each per-head tensor.
     queries: [u32; PANEL],
+    heads: [u32; PANEL],
     per_head: [[u32; PANEL]; HEAD_TENSORS],
 }
 
@@ -46,9 +50,9 @@ impl<S: Simd> PanelState<S> {
         q.gather([count, dim], panel.rows_of(memory, &pass.q));
         q.pack_k_major();
         out.reset(count, value_dim, 0.0);
-        let (mut queries, mut per_head) = ([0; PANEL], [[0; PANEL]; HEAD_TENSORS]);
+        let (mut queries, mut heads, mut per_head) = ([0; PANEL], [0; PANEL], [[0; PANEL]; HEAD_TENSORS]);
         let row = |(row, [query, head]): (usize, [usize; 2])| {
-            queries[row] = query as u32;
+            (queries[row], heads[row]) = (query as u32, head as u32);
             for (bits, view) in per_head.iter_mut().zip(pass.score_mod.per_head) {
                 bits[row] = view.map_or(0, |view| memory.get(view, &[panel.located.sequence.index, head]).to_bits());
             }
@@ -57,7 +61,7 @@ impl<S: Simd> PanelState<S> {
             Row { maximum, sum }
         };
         let rows = panel.places().enumerate().map(row).collect();
-        Ok(Self { q, out, rows, queries, per_head })
+        Ok(Self { q, out, rows, queries, heads, per_head })
     }
 
     /// Combines another split's result for the same rows.
@@ -97,7 +101,8 @@ pub struct Worker<S: Simd> {
     k: Tile<S>,
     v: Tile<S>,
     scores: Tile<S>,
-    evaluator: Evaluator<S>,
+    program: TileProgram<S>,
+    mask: Option<MaskTile<S>>,
     ahead: Prefetcher,
     /// Where the keys, the values and the next keys lie.
     runs: [Vec<Matrix>; 3],
@@ -111,7 +116,8 @@ impl<S: Simd> Worker<S> {
             k: Tile::new(simd, dim, KEY_BLOCK)?,
             v: Tile::new(simd, KEY_BLOCK, value_dim)?,
             scores: Tile::new(simd, PANEL, KEY_BLOCK)?,
-            evaluator: Evaluator::new(simd, pass.score_mod.program),
+            program: TileProgram::new(simd, pass.memory, &pass.score_mod, pass.score_mod.program),
+            mask: pass.mask.as_ref().map(|mask| mask.tile(simd)).transpose()?,
             ahead: Prefetcher::default(),
             runs: Default::default(),
         })
@@ -166,7 +172,14 @@ impl<S: Simd> Worker<S> {
 
     /// Turns q·k into P, and gives each row's rescale factor.
     fn softmax_step(&mut self, pass: &Pass, Block { panel, keys }: Block, state: &mut PanelState<S>) -> [f32; PANEL] {
-        let (sequence, simd, width) = (&panel.located.sequence, self.simd(), self.scores.width());
+        let (sequence, simd) = (&panel.located.sequence, self.simd());
+        let indices = Indices {
+            sequence,
+            heads: Source::PerRow(&state.heads),
+            queries: Source::PerRow(&state.queries),
+            keys: Source::Counting(keys.start as i32),
+            size: [panel.rows.len(), keys.len()],
+        };
         if pass.score_mod.only_scales {
             // With one row, a block is so small that dispatching the program would cost 4%.
             let (scores, scale) = (self.scores.vectors_mut(), pass.problem.attention.scale as f32);
@@ -176,14 +189,14 @@ impl<S: Simd> Worker<S> {
                 }
             });
         } else {
-            self.evaluator.run(self.scores.vectors_mut(), width, None, &pass.scalars, |leaf| match leaf {
-                Leaf::Input(_) => Source::Own,
-                Leaf::Query => Source::PerRow(&state.queries),
-                Leaf::Key => Source::Counting(keys.start as i32),
-                Leaf::Diagonal => Source::Uniform(sequence.diagonal as u32),
+            self.program.run(&indices, &mut self.scores, None, &|leaf| match leaf {
                 Leaf::PerHead(tensor) => Source::PerRow(&state.per_head[tensor]),
-                Leaf::PerScore(_) => unreachable!("attention over a cache takes no per-score tensor"),
+                _ => unreachable!("attention over a cache takes no per-score tensor"),
             });
+        }
+        if let Some((mask, tile)) = pass.mask.as_ref().zip(self.mask.as_mut()) {
+            mask.evaluate(&indices, tile);
+            hide_masked(&mut self.scores, &tile.seen);
         }
         let mut rescales = [0.0; PANEL];
         let rows = self.scores.rows_mut().zip(&mut state.rows).zip(&state.queries).zip(&mut rescales);

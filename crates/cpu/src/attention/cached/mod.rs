@@ -11,12 +11,14 @@ mod task;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use undivided_core::attention::score_mod::{MAX_SCALARS, ScoreMod};
+use undivided_core::attention::block_mask::UNLISTED;
+use undivided_core::attention::score_mod::ScoreMod;
 use undivided_core::attention::{Cached, CachedProblem};
 use undivided_core::{Result, View};
 
 use self::block::{Block, PanelState, Worker};
 use self::task::{Panel, Task};
+use super::function_mask::FunctionMask;
 use super::ranges::{chunks, for_each_gap, shifted};
 use crate::memory::{Memory, reserve};
 use crate::simd::Simd;
@@ -30,9 +32,8 @@ pub fn cached<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Cached) -> R
     let rotated = append::rotated_queries(simd, memory, problem, &sequences)?;
     let lse = pass.lse.map(|address| attention.lse_layout().map(|layout| layout.at(address).broadcastable::<3>()));
     let q = rotated.as_ref().map_or(attention.q, |rotated| rotated.view);
-    let score_mod = attention.score_mod();
-    let pass =
-        Pass { memory, problem, score_mod, scalars: score_mod.scalars(), q, out: pass.out, lse: lse.transpose()? };
+    let (score_mod, mask) = (attention.score_mod(), FunctionMask::new(memory, attention)?);
+    let pass = Pass { memory, problem, score_mod, mask, q, out: pass.out, lse: lse.transpose()? };
     let queries = sequences.iter().map(|located| &located.sequence);
     pass.clear_gaps(&mut queries.map(|it| (it.batch, shifted(&(0..it.queries), it.query_start))));
 
@@ -66,7 +67,8 @@ struct Pass<'a> {
     memory: Memory,
     problem: &'a CachedProblem,
     score_mod: ScoreMod<'a>,
-    scalars: [f32; MAX_SCALARS],
+    /// Only a forward pass with few queries has one.
+    mask: Option<FunctionMask<'a>>,
     /// After RoPE.
     q: View,
     out: View,
@@ -93,8 +95,13 @@ impl Pass<'_> {
         let start = |panel| PanelState::start(worker.simd(), self, panel, task.is_first);
         let mut heads = panels.iter().map(start).collect::<Result<Vec<_>>>()?;
         let of_heads = |keys: Range<usize>| (0..panels.len()).map(move |head| (head, keys.clone()));
-        let mut steps =
-            chunks(task.keys.clone(), KEY_BLOCK).take_while(|_| queue.is_running()).flat_map(of_heads).peekable();
+        let is_listed = |(head, keys): &(usize, Range<usize>)| {
+            let (Some(mask), panel) = (&self.mask, &panels[*head]) else { return true };
+            let batch = panel.located.sequence.batch;
+            panel.places().any(|[query, head]| mask.listed(batch, head, &(query..query + 1), keys) != UNLISTED)
+        };
+        let blocks = chunks(task.keys.clone(), KEY_BLOCK).take_while(|_| queue.is_running());
+        let mut steps = blocks.flat_map(of_heads).filter(is_listed).peekable();
         while let Some((head, keys)) = steps.next() {
             let current = Block { panel: &panels[head], keys: &keys };
             let next = steps.peek().map_or(current, |(head, keys)| Block { panel: &panels[*head], keys });

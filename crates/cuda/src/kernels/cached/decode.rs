@@ -180,7 +180,8 @@ impl<'a> Consumer<'a> {
 
         let offset = I32::variable(0);
         for_range(first, end + (stages - 1), 1, |loaded| {
-            when(loaded.lt(end), || {
+            // A block mask comes without pages, so a skipped step loses no look-up.
+            when(loaded.lt(end) & self.rows.is_listed(loaded), || {
                 let ([k, v], pages) = (self.stage(offset.now()), stream.pages(loaded, [first, end], entries));
                 stream.start_load(loaded, &pages, k, Source { tensor: &parameters.k, copy_width, dim: config.dim });
                 if !config.mla {
@@ -200,7 +201,7 @@ impl<'a> Consumer<'a> {
             when(step.ge(first), || {
                 cp_async_wait(stages - 1);
                 grid::sync_block();
-                when(self.has_rows, || self.step(step * keys, self.stage(offset.now())));
+                when(self.has_rows & self.rows.is_listed(step), || self.step(step * keys, self.stage(offset.now())));
                 grid::sync_block();
             });
         });

@@ -1,6 +1,7 @@
 //! Tiles whose rows pack the query heads of a GQA group: for each query in turn, all heads that share a KV head. They
 //! then share one read of the keys. This file says which query and head a row is, and where its result goes.
 
+use undivided_core::attention::mask_blocks::SOME_SEEN;
 use undivided_ptx::{Accumulator, Cell, F32, Float, I32, Pointer, Pred, Register, TileShape, branch, warp, when};
 
 use super::Parameters;
@@ -9,9 +10,10 @@ use super::split_kv::{Split, SplitKvScheduler};
 use crate::kernels::mma::WarpLayout;
 use crate::kernels::mma::global_tile::pack_row;
 use crate::kernels::parts::Features;
-use crate::kernels::parts::geometry::Side;
-use crate::kernels::parts::masking;
-use crate::kernels::parts::scoring::{Fragment, HeadValues, Scoring};
+use crate::kernels::parts::geometry::{Sequence, Side};
+use crate::kernels::parts::masking::{self, MaskLayout};
+use crate::kernels::parts::program::Fragment;
+use crate::kernels::parts::scoring::{HeadValues, Scoring};
 use crate::kernels::parts::softmax::{RowSummary, Softmax};
 
 /// How a kernel cuts a KV head's rows and keys.
@@ -67,14 +69,18 @@ struct Row {
 /// What scores need to know of a thread's two rows of an m-tile.
 pub struct RowState {
     queries: [I32; 2],
-    heads: [HeadValues; 2],
+    /// Only for a user's functions.
+    heads: Option<[I32; 2]>,
+    head_values: [HeadValues; 2],
 }
 
 impl RowState {
     /// It holds nothing until [`PackedRows::assign`].
     pub fn new(tile: &PackedTile) -> Self {
-        let heads = [(); 2].map(|()| HeadValues::unset(tile.features));
-        Self { queries: [I32::unset(), I32::unset()], heads }
+        let (features, unset) = (tile.features, || [I32::unset(), I32::unset()]);
+        let has_function = features.mask.is_some() || features.score_mod.is_some_and(|score_mod| score_mod.is_users);
+        let head_values = [(); 2].map(|()| HeadValues::unset(features));
+        Self { queries: unset(), heads: has_function.then(unset), head_values }
     }
 }
 
@@ -139,16 +145,36 @@ impl<'a> PackedRows<'a> {
         let (features, scoring, split) = (self.tile.features, &self.parameters.scoring, self.split);
         for (half, row) in self.of_m_tile(index).iter().enumerate() {
             m_tile.queries[half].set(row.query);
-            m_tile.heads[half].set(scoring.head_values(features, split.cached.sequence.index, row.head));
+            m_tile.heads.inspect(|heads| heads[half].set(row.head));
+            m_tile.head_values[half].set(scoring.head_values(features, split.cached.sequence.index, row.head));
         }
+    }
+
+    /// Whether a block mask, if there is one, lists any of a step's keys for any of the tile's rows. The whole warp takes
+    /// part, and all warps agree.
+    pub fn is_listed(&self, step: I32) -> Pred {
+        let Some(MaskLayout::Function(function)) = self.tile.features.mask else { return true.into() };
+        let Some(kinds) = function.kinds() else { return true.into() };
+        let (keys, batch) = (self.tile.keys, self.split.cached.sequence.index);
+        let of_row = |first: usize| {
+            let Row { query, head, .. } = self.row((warp::lane() + first).min(self.tile.warp_layout.rows() - 1));
+            kinds.union(batch, head, [[query, step * keys], [query, step * keys + (keys - 1)]])
+        };
+        let all =
+            (0..self.tile.warp_layout.rows()).step_by(warp::LANES).map(of_row).fold(I32::from(0), |all, it| all | it);
+        warp::any((all & i32::from(SOME_SEEN)).ne(0))
     }
 
     /// Turns Q·Kᵀ of the keys from `first_key` into masked scores, in place.
     pub fn score(&self, m_tile: &RowState, first_key: I32, scores: &Accumulator) {
         let (Split { cached, band, .. }, column) = (self.split, first_key + Accumulator::origin()[1]);
-        let diagonal = cached.sequence.diagonal;
-        let fragment = Fragment { side: Side::Queries, rows: m_tile.queries, column, diagonal, heads: m_tile.heads };
-        Scoring::of_rows(&self.parameters.scoring, self.tile.features, fragment).apply(scores);
+        let (features, Sequence { index: sequence, diagonal, .. }) = (self.tile.features, cached.sequence);
+        let (heads, rows) = (m_tile.heads.unwrap_or([0.into(); 2]), m_tile.queries.map(Into::into));
+        let fragment = Fragment { side: Side::Queries, sequence, diagonal, heads, rows, column };
+        Scoring::of_rows(features, fragment, m_tile.head_values, scores.columns()).apply(scores);
+        if let Some(MaskLayout::Function(function)) = features.mask {
+            function.hide(fragment, scores);
+        }
         // A thread's second row has the later query.
         let starts_late = band.start(m_tile.queries[1]).map_or(false.into(), |start| start.gt(first_key));
         when(warp::any(starts_late | band.end(m_tile.queries[0]).lt(first_key + scores.columns())), || {

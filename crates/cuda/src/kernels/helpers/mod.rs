@@ -1,12 +1,15 @@
 //! Small kernels that only read and write global memory.
 
+pub mod block_lists;
 pub mod dq_convert;
+pub mod function_mask;
 pub mod mask_blocks;
 pub mod merge;
 pub mod preprocess;
 pub mod realign;
 pub mod split_k_reduce;
 pub mod strided_sum;
+pub mod superaccumulator;
 
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{I32, I64, Parameter, Pointer, SharedMemory, Target, grid, hopper, parameters, when};

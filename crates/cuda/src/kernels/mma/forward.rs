@@ -16,7 +16,7 @@ use super::global_tile::TokenArguments;
 use super::{MTile, WarpLayout, zeros};
 use crate::kernels::parts::block_info::{BlockInfo, Cursor, Tiling, WorkTile};
 use crate::kernels::parts::geometry::{ScoreCoords, Side};
-use crate::kernels::parts::masking::{self, BlockMasking};
+use crate::kernels::parts::masking::BlockMasking;
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::softmax::Softmax;
 use crate::kernels::parts::tile_scheduler::{SchedulerArguments, SchedulerMode, TileScheduler};
@@ -156,12 +156,10 @@ impl<'a> Mainloop<'a> {
         for (((m_tile, softmax), scores), out) in self.m_tiles.iter().zip(&scores).zip(&self.out) {
             let (scoring, rounded) =
                 (Scoring::new(problem, features, &coords(m_tile), scores), Fragments::new(element, keys));
-            let edges = BlockMasking {
-                on_edge: m_tile.clear.miss(features, step.column, keys),
-                partly_masked: step.partly_masked,
-            };
+            let edges = [m_tile.clear.miss(features, step.column, keys), step.partly_masked];
+            let masking = BlockMasking::new(problem, features, edges, keys, || coords(m_tile));
             scoring.apply(scores);
-            masking::hide(problem, features, scores, edges, || coords(m_tile));
+            masking.hide(problem, features, scores, || coords(m_tile));
             let rescale = softmax.track(scores);
             softmax.exponentiate(scores);
             forward_pass::drop_out(problem, features, scores, || coords(m_tile));

@@ -3,12 +3,15 @@
 
 pub mod bias_gradient;
 pub mod block_info;
+pub mod captured_gradient;
 pub mod dropout;
 pub mod forward_pass;
 pub mod geometry;
 pub mod kv_cache;
+pub mod mask_mod;
 pub mod masking;
 pub mod probabilities;
+pub mod program;
 pub mod score_tensor;
 pub mod scoring;
 pub mod softmax;
@@ -17,6 +20,7 @@ pub mod two_level;
 
 use undivided_ptx::{Float, parameters};
 
+use self::captured_gradient::CapturedGradients;
 use self::dropout::DropoutArguments;
 use self::geometry::{Batching, Bounds, GeometryArguments};
 use self::masking::MaskLayout;
@@ -33,6 +37,8 @@ pub struct Features {
     pub sinks: Option<Float>,
     pub mask: Option<MaskLayout>,
     pub dropout: bool,
+    /// Only in the one backward kernel that adds to them.
+    pub captured_gradients: Option<CapturedGradients>,
     /// For very long rows: the terms between two flushes of [`two_level`] accumulation.
     pub flush_interval: Option<usize>,
 }
@@ -41,6 +47,11 @@ impl Features {
     /// Whether the backward pass keeps a derivative beside each probability, as it does with a softcap.
     pub fn has_score_derivative(&self) -> bool {
         self.score_mod.is_some_and(|score_mod| score_mod.program.derivative.is_some())
+    }
+
+    /// A block mask takes one of these layouts, as does a mask function or a prepared mask.
+    pub fn may_have_block_mask(&self) -> bool {
+        self.has_aligned_bits() || matches!(self.mask, Some(MaskLayout::Function(_)))
     }
 
     /// Whether all tiles have the same blocks, and so take the same time.

@@ -1,11 +1,12 @@
 //! The elementwise part of a backward step: recomputes P from q·k and the saved row statistics, and turns dP into dS.
 
+use undivided_expr::Op;
 use undivided_ptx::{Accumulator, Cell, F32, Pred, SharedPointer, warp, when};
 
 use super::geometry::{ScoreCoords, Side};
 use super::masking::BlockMasking;
 use super::scoring::Scoring;
-use super::{Features, ProblemParameters, masking};
+use super::{Features, ProblemParameters};
 use crate::kernels::helpers::preprocess::RowStats;
 
 /// The gradients that one launch, or one of its warpgroups, computes.
@@ -73,10 +74,12 @@ pub struct Probabilities<'a> {
     values: &'a Accumulator,
     /// Of the score program.
     derivatives: Vec<F32>,
+    /// q·k. Only some gradients of captured tensors read them.
+    products: Vec<F32>,
 }
 
 impl<'a> Probabilities<'a> {
-    /// Turns q·k into P, in place. `masking` and `coords` are as for [`masking::hide`].
+    /// Turns q·k into P, in place. `coords` is as for [`BlockMasking::new`].
     pub fn new(
         problem: &'a ProblemParameters,
         features: Features,
@@ -86,8 +89,9 @@ impl<'a> Probabilities<'a> {
         masking: BlockMasking,
         coords: impl Fn() -> ScoreCoords,
     ) -> Self {
+        let products = scores.registers().iter().map(|product| product.now()).collect();
         let derivatives = scoring.apply(scores);
-        masking::hide(problem, features, scores, masking, &coords);
+        masking.hide(problem, features, scores, &coords);
         when(has_offsets, || {
             let offsets = of_kind(RowStats::OFFSET);
             scores.update(|cell, score| score - offsets[cell.index()]);
@@ -97,7 +101,7 @@ impl<'a> Probabilities<'a> {
         if features.dropout {
             problem.dropout.change_dropped(&coords(), scores, |probability| -probability);
         }
-        Self { problem, features, values: scores, derivatives }
+        Self { problem, features, values: scores, derivatives, products }
     }
 
     /// What a paired warpgroup needs to go on from here: P, then any derivatives.
@@ -116,7 +120,7 @@ impl<'a> Probabilities<'a> {
         room.update(|cell, _| own[cell.index()]);
         let derivatives =
             if features.has_score_derivative() { derivatives.to_vec() } else { vec![1.0.into(); own.len()] };
-        Self { problem, features, values: room, derivatives }
+        Self { problem, features, values: room, derivatives, products: Vec::new() }
     }
 
     /// `value`, or 0 if the probability at `cell` was dropped.
@@ -135,8 +139,17 @@ impl<'a> Probabilities<'a> {
         });
     }
 
+    /// Adds dS to the gradients of captured tensors, if this kernel does that.
+    pub fn add_to_captured(&self, gradients: &Accumulator, coords: impl FnOnce() -> ScoreCoords) {
+        self.features.captured_gradients.inspect(|captured| captured.add(&coords(), &self.products, gradients));
+    }
+
     /// From dS to the gradient of `scale·q·k`.
     pub fn through_score_mod(&self, cell: Cell, gradient: F32) -> F32 {
-        gradient * self.derivatives[cell.index()]
+        // A hidden score's is 0, though a user's function may have a pole there, or read NaN.
+        let is_singular = |op| matches!(op, Op::Div | Op::ExactDiv | Op::Exp2 | Op::Log2 | Op::Sqrt | Op::Load { .. });
+        let may_be_singular = self.features.has_score_derivative()
+            && self.features.score_mod.is_some_and(|score_mod| score_mod.program.ops().any(is_singular));
+        (gradient.eq(0.0) & may_be_singular).select(0.0, gradient * self.derivatives[cell.index()])
     }
 }

@@ -3,13 +3,13 @@
 
 use std::array::from_fn;
 
-use undivided_core::attention::score_mod::{HEAD_TENSORS, MAX_SCALARS, SCORE_TENSORS};
-use undivided_expr::ptx::{Emitter, Value};
+use undivided_core::attention::score_mod::{HEAD_TENSORS, SCORE_TENSORS};
 use undivided_expr::{Leaf, Program};
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Accumulator, Cell, F32, Float, I32, Register, parameters};
 
-use super::geometry::{ScoreCoords, Side};
+use super::geometry::ScoreCoords;
+use super::program::{Fragment, FragmentProgram, Group};
 use super::score_tensor::{Access, ScoreTensorArguments};
 use super::{Features, ProblemParameters};
 
@@ -17,6 +17,8 @@ use super::{Features, ProblemParameters};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ScoreMod {
     pub program: Program,
+    /// It has a user's function in it.
+    pub is_users: bool,
     /// Results are f32, for which `tanh.approx` is too coarse.
     pub precise_tanh: bool,
     pub per_head: [Option<Float>; HEAD_TENSORS],
@@ -46,7 +48,6 @@ parameters! {
         unit_log2: f32,
         /// `1 / unit_log2`: the difference of scores that doubles a probability.
         octave: f32,
-        scalars: [f32; MAX_SCALARS],
         per_score: [ScoreTensorArguments; SCORE_TENSORS],
         per_head: [HeadTensorArguments; HEAD_TENSORS],
         sinks: Address,
@@ -62,6 +63,10 @@ impl HeadValues {
     /// Variables, for a kernel that keeps the values across its mainloop.
     pub fn unset(features: Features) -> Self {
         Self(from_fn(|tensor| features.score_mod?.per_head[tensor].map(|_| F32::unset())))
+    }
+
+    fn of(&self, leaf: Leaf) -> Option<F32> {
+        if let Leaf::PerHead(tensor) = leaf { self.0[tensor] } else { None }
     }
 
     pub fn set(&self, values: Self) {
@@ -84,22 +89,11 @@ impl ScoringParameters {
     }
 }
 
-/// Where a thread's fragment lies in its sequence.
-pub struct Fragment {
-    /// What its rows are.
-    pub side: Side,
-    pub rows: [I32; 2],
-    /// The thread's first.
-    pub column: I32,
-    pub diagonal: I32,
-    /// For each row. With GQA-packed rows the two differ.
-    pub heads: [HeadValues; 2],
-}
-
 /// The score program for one block. Making it issues its loads, so make it while the MMA for q·k is in flight.
 pub struct Scoring {
-    emitter: Option<Emitter>,
-    fragment: Fragment,
+    program: Option<FragmentProgram>,
+    /// For each row.
+    heads: [HeadValues; 2],
     /// For each per-score tensor: its type, and the bits of each of the thread's elements.
     loaded: [Option<(Float, Vec<I32>)>; SCORE_TENSORS],
 }
@@ -107,7 +101,7 @@ pub struct Scoring {
 impl Scoring {
     /// For a tile of one query head.
     pub fn new(problem: &ProblemParameters, features: Features, coords: &ScoreCoords, scores: &Accumulator) -> Self {
-        let (parameters, &ScoreCoords { side, sequence, column, .. }) = (&problem.scoring, coords);
+        let parameters = &problem.scoring;
         let loaded = from_fn(|index| {
             let (ScoreLoad { element, access }, tensor) =
                 (features.score_mod?.per_score[index]?, &parameters.per_score[index]);
@@ -117,54 +111,42 @@ impl Scoring {
             Some((element, tensor.load(coords, access, element.bytes(), scores)))
         });
         // A gap between packed sequences has no values of its own, and any will do.
-        let index = sequence.index.min(problem.geometry.sequences - 1).max(0);
+        let index = coords.sequence.index.min(problem.geometry.sequences - 1).max(0);
         let heads = [parameters.head_values(features, index, coords.head); 2];
-        let fragment = Fragment { side, rows: coords.rows(), column, diagonal: sequence.diagonal, heads };
-        Self { loaded, ..Self::of_rows(parameters, features, fragment) }
+        Self { loaded, ..Self::of_rows(features, Fragment::of(coords), heads, scores.columns()) }
     }
 
     /// For rows that may be of different heads. The program must read no per-score tensor.
-    pub fn of_rows(parameters: &ScoringParameters, features: Features, fragment: Fragment) -> Self {
-        let emitter = features.score_mod.map(|ScoreMod { program, precise_tanh, .. }| {
-            let mut emitter = Emitter::new(program, &parameters.scalars, precise_tanh);
-            // A dry run on each row emits the row invariants now, off the critical path. The rest of it is dead code.
-            for half in 0..2 {
-                emitter.emit(|leaf| fragment.leaf(leaf, Cell { half, column: 0 }).unwrap_or(F32::unset().into()));
+    pub fn of_rows(features: Features, fragment: Fragment, heads: [HeadValues; 2], columns: usize) -> Self {
+        let program = features.score_mod.map(|ScoreMod { program, precise_tanh, is_users, .. }| {
+            let mut program = FragmentProgram::new(program, Group::ScoreProgram, precise_tanh, fragment);
+            // A dry run on each row emits the row invariants now, off the critical path. One on the last column brings
+            // the far end of a captured table into L1. The rest is dead code.
+            let last = is_users.then_some(Cell { half: 0, column: columns - 7 });
+            for cell in [0, 1].map(|half| Cell { half, column: 0 }).into_iter().chain(last) {
+                program.emit(cell, |leaf| heads[cell.half].of(leaf).unwrap_or(F32::unset()));
             }
-            emitter
+            program
         });
-        Self { emitter, fragment, loaded: from_fn(|_| None) }
+        Self { program, heads, loaded: from_fn(|_| None) }
     }
 
     /// Turns q·k into scores, in place. Returns each one's derivative with respect to `scale·q·k`.
     pub fn apply(&self, scores: &Accumulator) -> Vec<F32> {
-        let Some(mut emitter) = self.emitter.clone() else { return vec![1.0.into(); scores.registers().len()] };
+        let Some(mut program) = self.program.clone() else { return vec![1.0.into(); scores.registers().len()] };
         let evaluate = |(cell, score): (Cell, F32)| {
-            let outputs = emitter.emit(|leaf| match leaf {
+            // A copy, since the program may give its input back as its derivative.
+            let input = score.now();
+            let outputs = program.emit(cell, |leaf| match leaf {
                 Leaf::PerScore(tensor) => {
                     let (element, bits) = self.loaded[tensor].as_ref().expect("the tensor was loaded");
-                    element.decode(bits[cell.index()]).into()
+                    element.decode(bits[cell.index()])
                 }
-                _ => self.fragment.leaf(leaf, cell).unwrap_or(score.into()),
+                _ => self.heads[cell.half].of(leaf).unwrap_or(input),
             });
-            score.set(outputs.value);
-            outputs.derivative
+            score.set(outputs.value.float());
+            outputs.derivative.float()
         };
         scores.cells().map(evaluate).collect()
-    }
-}
-
-impl Fragment {
-    /// `None` for the leaves that have a register for each score.
-    fn leaf(&self, leaf: Leaf, cell: Cell) -> Option<Value> {
-        let column = Value::Int { base: self.column, offset: cell.column as i32 };
-        let [query, key] = self.side.orient([self.rows[cell.half].into(), column]);
-        match leaf {
-            Leaf::Query => Some(query),
-            Leaf::Key => Some(key),
-            Leaf::Diagonal => Some(self.diagonal.into()),
-            Leaf::PerHead(tensor) => Some(self.heads[cell.half].0[tensor].expect("the tensor was loaded").into()),
-            Leaf::Input(_) | Leaf::PerScore(_) => None,
-        }
     }
 }

@@ -38,6 +38,10 @@ parameters! {
         block_parts: i32,
         /// In serial mode, a work index stands for this many sequences, and heads, in turn.
         serial: [i32; 2],
+        /// With a block mask, it may hold each unit's tiles as int32, longest first. Otherwise it is null.
+        order: Address,
+        /// Its bytes along (sequence, head).
+        order_strides: [i32; 2],
     }
 }
 
@@ -225,7 +229,7 @@ impl TileScheduler<'_> {
             // Under a causal mask, late queries and early keys have the most blocks.
             let row = side.pick(tile.tiles - 1 - tile.rank, tile.rank) * self.block_info.tiling.rows;
             let is_padded = batching == Batching::Padded && side == Side::Keys;
-            when(row.lt(sequence.span(side).length) | !is_padded, || body(self.work(sequence, unit, row)));
+            when(row.lt(sequence.span(side).length) | !is_padded, || body(self.work(sequence, unit, row, tile.rank)));
         };
         if !self.mode.serial {
             return work(tile.sequence, tile.unit);
@@ -237,7 +241,7 @@ impl TileScheduler<'_> {
         });
     }
 
-    fn work(&self, sequence: Sequence, unit: I32, row: I32) -> WorkTile {
+    fn work(&self, sequence: Sequence, unit: I32, mut row: I32, rank: I32) -> WorkTile {
         let (group, zero) = (self.block_info.problem.geometry.group, I32::from(0));
         let [head_parts, block_parts] = match self.mode.splits {
             true => [self.parameters.head_parts, self.parameters.block_parts],
@@ -250,14 +254,21 @@ impl TileScheduler<'_> {
             let size = count.div_ceil(parts);
             [index, index + 1].map(|index| (index * size).min(count))
         };
-        let [min_block, max_block] = self.block_info.blocks_in_band(&sequence, row);
-        let [min_block, max_block] =
-            share(max_block - min_block, block_parts, block_part).map(|block| min_block + block);
         let [first_head, end_head] = share(group, head_parts, head_part);
         let (head, heads, kv_head) = match self.block_info.tiling.side {
             Side::Queries => (owner, 1.into(), owner / group),
             Side::Keys => (owner * group + first_head, end_head - first_head, owner),
         };
+        if self.block_info.features.may_have_block_mask() {
+            let SchedulerParameters { order, order_strides, .. } = *self.parameters;
+            // All splits of a tile must find the same order.
+            let own_head = self.block_info.tiling.side.pick(owner, owner * group);
+            let place = order.index(sequence.index * order_strides[0] + own_head * order_strides[1] + rank * 4, 1);
+            row = order.is_null().select(row, place.load_bits_if(!order.is_null(), 4) * self.block_info.tiling.rows);
+        }
+        let [min_block, max_block] = self.block_info.blocks_in_band(&sequence, row);
+        let [min_block, max_block] =
+            share(max_block - min_block, block_parts, block_part).map(|block| min_block + block);
         WorkTile {
             sequence,
             head,

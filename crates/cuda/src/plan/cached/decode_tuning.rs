@@ -101,7 +101,8 @@ fn paging(problem: &CachedProblem, keys: usize) -> Paging {
 fn fits_registers(config: &decode::Config) -> bool {
     let is_light = config.element != Float::F32 && config.slice() <= 128 && config.copy_width == CopyWidth::Bytes16;
     config.warps() <= MAX_WARPS
-        && (config.warp_layout.m_tiles == 1 || (is_light && config.features.row_registers() == 0))
+        && (config.warp_layout.m_tiles == 1
+            || (is_light && config.features.row_registers() + config.features.mask_registers() == 0))
 }
 
 /// `config` with as many stages as fit and pay, and its blocks on an SM: the most that have two stages each.

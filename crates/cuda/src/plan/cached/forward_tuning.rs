@@ -89,8 +89,10 @@ pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> 
     let has_ones = !mla && value_dim <= WIDEST_WITH_ONES;
     // Flushes depend on the capacity, which may not choose a batch-invariant tile.
     let may_flush = features.flush_interval.is_some() || batch_invariant;
-    let of_features =
-        features.row_registers() + features.temporary_registers() + usize::from(may_flush) * FLUSH_REGISTERS;
+    let of_features = features.row_registers()
+        + features.temporary_registers()
+        + features.mask_registers()
+        + usize::from(may_flush) * FLUSH_REGISTERS;
     let fitted = |keys: usize| {
         // Producers hold the schedule, and the addresses of their rows.
         let producer_registers = if keys > 64 { 88 } else { 72 };

@@ -13,11 +13,14 @@ use undivided_core::{Result, View, ensure};
 pub use self::few_queries::few_queries;
 use self::prompt::Prompt;
 use super::builder::PlanBuilder;
+use super::functions::{self, FunctionMask};
 use super::lengths::{self, CacheCheck, Results};
+use super::problem::KernelInputs;
 use super::tensor::Tensor;
 use super::{Chip, Plan, problem, tuning};
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::kv_cache::{KvCacheArguments, ListArguments};
+use crate::kernels::parts::masking::MaskLayout;
 
 /// Those of MLA.
 const MAX_DIM: usize = 576;
@@ -38,14 +41,17 @@ pub fn cached(pass: &Cached, chip: &Chip, flags: bool) -> Result<Plan> {
     if problem.cache.batch_invariant {
         features.flush_interval = tuning::invariant_flush_interval(problem::terms(attention, Side::Queries));
     }
-    let arguments = problem::arguments(&mut builder, attention, &features)?;
-    let q = append::append(&mut builder, problem, features.batching, arguments.geometry)?;
+    // Only a forward pass with few queries has such a mask.
+    features.mask = functions::mask_mod(attention).map(MaskLayout::Function);
+    let mask = FunctionMask::new(&mut builder, attention)?;
+    let inputs = KernelInputs::new(&mut builder, attention, &features, mask.as_ref())?;
+    let q = append::append(&mut builder, problem, features.batching, inputs.arguments.geometry)?;
     // Null lengths say that all slots are in use.
     let mut check = (problem.cache.lengths.address != 0).then(|| CacheCheck::new(problem, &builder));
     if sizes.rows() > 0 {
         match Prompt::choose(problem, &builder) {
             Some(prompt) => prompt.launch(&mut builder, pass, q)?,
-            None => split_kv::launch(&mut builder, pass, q, (features, arguments), &mut check)?,
+            None => split_kv::launch(&mut builder, pass, q, (features, &inputs), &mut check)?,
         }
     }
     if check.is_some() {

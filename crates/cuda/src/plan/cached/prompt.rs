@@ -36,6 +36,9 @@ impl Prompt {
         if kind.needs_mma(builder.target) || (page_size.is_some() && starts_anywhere) || attention.sizes.keys == 0 {
             return None;
         }
+        if kind.features.mask.is_some() {
+            return None;
+        }
         kind.features.batching = Batching::Padded;
         let work = Work::new(attention, Side::Queries);
         let (config, _) = choose_forward(&kind, &work, builder.chip)?;

@@ -17,6 +17,7 @@ use crate::kernels::parts::{Features, ProblemArguments};
 use crate::kernels::{Variant, cached};
 use crate::plan::builder::PlanBuilder;
 use crate::plan::lengths::CacheCheck;
+use crate::plan::problem::KernelInputs;
 use crate::plan::tensor::{ALIGNMENT, Tensor};
 
 /// The kernels count rows, steps and places in 32 bits.
@@ -111,7 +112,9 @@ fn choose(problem: &CachedProblem, features: Features, builder: &PlanBuilder) ->
         Main::new(problem, Variant::Decode(config, builder.target), &config.tile(), balance, rows).map(Some)
     };
     let (narrow, least_rows) = (decode_config(problem)?, forward_tuning::least_rows(problem, chip));
-    let wide = (builder.target == Target::Hopper && forward_tuning::most_rows(problem) >= least_rows)
+    // Only the decode kernel skips a block mask's unlisted keys.
+    let may_be_wide = builder.target == Target::Hopper && attention.block_mask.is_none();
+    let wide = (may_be_wide && forward_tuning::most_rows(problem) >= least_rows)
         .then(|| forward_tuning::choose(problem, &narrow.0, chip))
         .flatten()
         .map(|(config, tile)| {
@@ -139,10 +142,11 @@ pub fn launch(
     builder: &mut PlanBuilder,
     pass: &Cached,
     q: Tensor,
-    (features, ProblemArguments { geometry, scoring, .. }): (Features, ProblemArguments),
+    (features, inputs): (Features, &KernelInputs),
     check: &mut Option<CacheCheck>,
 ) -> Result<()> {
     let (problem, attention, sizes) = (&pass.problem, &pass.problem.attention, &pass.problem.attention.sizes);
+    let ProblemArguments { geometry, scoring, .. } = inputs.arguments;
     let mains = choose(problem, features, builder)?;
     let first = mains[0].as_ref().expect("there is a main kernel");
     let by_tiles = matches!(first.kernel, Variant::Forward(_)) && !problem.cache.batch_invariant;
@@ -183,6 +187,7 @@ pub fn launch(
         } else {
             builder.launch(main.kernel, main.blocks(), &arguments);
         }
+        builder.add_optional(&inputs.optional);
     }
     if first.max_splits > 1 || attention.is_packed() {
         let inline = check.take_if(|check| check.shares == 1 && !attention.is_packed() && !by_tiles);

@@ -11,7 +11,6 @@ use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::probabilities::Gradients;
 use crate::plan::backward::{BackwardPlanner, KernelSpec, Operands};
 use crate::plan::builder;
-use crate::plan::problem::Kind;
 use crate::plan::schedule::Work;
 use crate::plan::tensor::Tensor;
 use crate::plan::tuning::backward as tuning;
@@ -24,12 +23,12 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
 
     let mut chosen = Vec::new();
     for gradients in [Gradients::KeysAndValues, Gradients::Queries] {
-        let (side, kind) = (gradients.side(), Kind::new(problem, gradients.side())?);
+        let (side, kind) = (gradients.side(), planner.kind(gradients.side())?);
         let config =
             tuning::backward_config(&kind, chip, side, warpgroups, planner.bias_of(gradients).map(|bias| bias.kind));
         chosen.push((config.ok_or_else(|| kind.does_not_fit(chip))?, side.pick(works[0], works[1]), kind));
     }
-    let may_add = warpgroups > 1 && !planner.pass.deterministic && planner.bias_of(Gradients::Queries).is_none();
+    let may_add = warpgroups > 1 && planner.may_add_dq();
     let (of_keys, mut work, kind) = chosen[0];
     if let Some(config) = tuning::with_dq_accum(&of_keys, &kind, &problem.sizes, &works[0], chip).filter(|_| may_add) {
         planner.allocate_dq_accum(Layout::Panels(config.dq_panels() * PANEL));
@@ -48,7 +47,7 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
         let longest = tuning::backward_tile_times(&config, &work)[1];
         let spec =
             KernelSpec { gradients: config.gradients(), kind, tiling: config.tiling(), longest, is_dynamic: true };
-        let Operands { resident, streamed, targets, bias_gradient, mode, schedule, blocks } =
+        let Operands { resident, streamed, targets, bias_gradient, mode, schedule, blocks, inputs } =
             planner.operands(&spec, &work, fair_share)?;
         (config.mode.splits, config.mode.serial) = (mode.splits, mode.serial);
         let [batch, tokens, heads, _] = resident[0].shape.map(|extent| extent as i64);
@@ -59,7 +58,7 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
             resident: maps(resident, WARPGROUP_ROWS, side)?,
             streamed: maps(streamed, config.columns, side.other())?,
             gradients: maps(if mode.splits { resident } else { targets }, WARPGROUP_ROWS, side)?,
-            problem: planner.arguments,
+            problem: inputs.arguments,
             schedule,
             preprocess: planner.preprocess,
             dq_accum: planner.dq_accum,
@@ -68,7 +67,8 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
             partial_strides: [batch * tokens * heads, tokens * heads, heads],
             overlaps_previous: (!launches.is_empty()).into(),
         };
-        launches.push(builder::launch(Variant::Backward(config), blocks, &arguments));
+        let launch = builder::launch(Variant::Backward(config), blocks, &arguments);
+        launches.push(planner.with_optional(launch, &inputs, &config.features));
     }
     Ok(launches)
 }

@@ -11,7 +11,7 @@ use crate::kernels::hopper::tma::TmaArguments;
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::kv_cache::KvCacheArguments;
 use crate::plan::builder::PlanBuilder;
-use crate::plan::problem::{self, Kind};
+use crate::plan::problem::{KernelInputs, Kind};
 use crate::plan::schedule::{self, Division, StreamKWaves, Work};
 use crate::plan::tensor::Tensor;
 use crate::plan::tuning::forward as tuning;
@@ -65,12 +65,13 @@ pub fn launch(
             builder.scratch(blocks * config.warpgroups * WARPGROUP_THREADS * config.stream_k_registers() * 4);
     }
     let (stored, is_ragged) = (builder.tma_compatible(&out), config.features.batching.is_ragged(Side::Queries));
+    let inputs = KernelInputs::of_forward(builder, problem, &config.features)?;
     let main = Arguments {
         q: q.map(WARPGROUP_ROWS, is_ragged)?,
         k,
         v,
         out: stored.map(WARPGROUP_ROWS, is_ragged)?,
-        problem: problem::arguments(builder, problem, &config.features)?,
+        problem: inputs.arguments,
         schedule,
         stream_k,
         lse,
@@ -80,5 +81,6 @@ pub fn launch(
         Some(cache) => builder.launch(Variant::Forward(config), blocks, &CachedArguments { main, cache }),
         None => builder.launch(Variant::Forward(config), blocks, &main),
     }
+    builder.add_optional(&inputs.optional);
     builder.copy_out(&stored, &out)
 }

@@ -11,12 +11,13 @@ use undivided_ptx::launch::{Address, Launch};
 use super::Chip;
 use super::backward::{BackwardPlanner, KernelSpec};
 use super::builder::{self, PlanBuilder};
-use super::problem::{self, Kind, MAX_DIM, MAX_SLICE};
+use super::problem::{KernelInputs, Kind, MAX_DIM, MAX_SLICE};
 use super::schedule::{self, Division, Work};
 use super::tensor::Tensor;
 use crate::kernels::Variant;
 use crate::kernels::helpers::dq_convert::Layout;
 use crate::kernels::mma::{Slice, backward, forward};
+use crate::kernels::parts::Features;
 use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::probabilities::Gradients;
@@ -38,7 +39,7 @@ pub fn forward(builder: &mut PlanBuilder, pass: &Forward, kind: &Kind, work: &Wo
     let (problem, chip, out) = (&pass.problem, builder.chip, Tensor::of(&pass.out));
     let mut copy_in = |view| builder.copy_in(&Tensor::of(view));
     let (q, k, v) = (copy_in(&problem.q)?, copy_in(&problem.k)?, copy_in(&problem.v)?);
-    let (tma_out, arguments) = (builder.tma_compatible(&out), problem::arguments(builder, problem, &kind.features)?);
+    let (tma_out, inputs) = (builder.tma_compatible(&out), KernelInputs::of_forward(builder, problem, &kind.features)?);
     for slice @ Slice { first, width: value_dim } in slices(kind.value_dim) {
         let (config, _) =
             tuning::forward(&Kind { value_dim, ..*kind }, work, chip).ok_or_else(|| kind.does_not_fit(chip))?;
@@ -46,8 +47,9 @@ pub fn forward(builder: &mut PlanBuilder, pass: &Forward, kind: &Kind, work: &Wo
         let [lse, statistics] = [pass.lse, pass.statistics]
             .map(|address| address.filter(|_| first == 0).map_or(Address::NULL, Address::Absolute));
         let [q, k, v, out] = [q, k, v.columns(slice), tma_out.columns(slice)].map(|tensor| tensor.token_arguments());
-        let arguments = forward::Arguments { q, k, v, out, problem: arguments, schedule, lse, statistics };
+        let arguments = forward::Arguments { q, k, v, out, problem: inputs.arguments, schedule, lse, statistics };
         builder.launch(Variant::MmaForward(config), blocks(problem, &schedule, chip), &arguments);
+        builder.add_optional(&inputs.optional);
     }
     builder.copy_out(&tma_out, &out)
 }
@@ -76,11 +78,10 @@ fn faster(one: Option<Vec<Choice>>, other: Option<Vec<Choice>>) -> Option<Vec<Ch
 /// The dK and dV kernels, then the dQ kernel unless those have computed dQ too.
 fn choose(planner: &BackwardPlanner) -> Result<Vec<Choice>> {
     let (problem, chip) = (&planner.pass.problem, planner.builder.chip);
-    let kinds = [Kind::new(problem, Side::Queries)?, Kind::new(problem, Side::Keys)?];
+    let kinds = [planner.kind(Side::Queries)?, planner.kind(Side::Keys)?];
     let bias_of = |gradients| planner.bias_of(gradients).map(|bias| bias.kind);
     // dQaccum has no room for padding columns here.
-    let may_add_dq =
-        !planner.pass.deterministic && problem.sizes.dim == kinds[0].dim && bias_of(Gradients::Queries).is_none();
+    let may_add_dq = planner.may_add_dq() && problem.sizes.dim == kinds[0].dim;
     let choice = |gradients: Gradients, via_smem: bool| {
         let (kind, work) = (gradients.side().pick(&kinds[0], &kinds[1]), Work::new(problem, gradients.side()));
         let width = if gradients == Gradients::Values { kind.value_dim } else { kind.dim };
@@ -106,7 +107,7 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
     let (problem, chip, mut launches) = (&planner.pass.problem, planner.builder.chip, Vec::new());
     for Choice { config, times, slices } in choose(planner)? {
         let gradients = config.gradients;
-        let (kind, work) = (Kind::new(problem, gradients.side())?, Work::new(problem, gradients.side()));
+        let (kind, work) = (planner.kind(gradients.side())?, Work::new(problem, gradients.side()));
         let spec = KernelSpec { gradients, tiling: config.tiling(), kind, longest: times.longest, is_dynamic: false };
         let operands = planner.operands(&spec, &work, times.fair_share)?;
         if config.adds_dq {
@@ -119,7 +120,7 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
             streamed,
             gradients: targets,
             batch: problem.sizes.batch as i32,
-            problem: planner.arguments,
+            problem: operands.inputs.arguments,
             schedule: operands.schedule,
             preprocess: planner.preprocess,
             bias_gradient: operands.bias_gradient,
@@ -127,9 +128,12 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
         };
         for slice in slices {
             let bias_gradient = config.bias_gradient.filter(|_| slice.first == 0);
-            let config = backward::Config { slice, bias_gradient, mode: operands.mode, ..config };
+            let captured_gradients = config.features.captured_gradients.filter(|_| slice.first == 0);
+            let features = Features { captured_gradients, ..config.features };
+            let config = backward::Config { slice, bias_gradient, features, mode: operands.mode, ..config };
             let blocks = blocks(problem, &operands.schedule, chip);
-            launches.push(builder::launch(Variant::MmaBackward(config), blocks, &arguments));
+            let launch = builder::launch(Variant::MmaBackward(config), blocks, &arguments);
+            launches.push(planner.with_optional(launch, &operands.inputs, &features));
         }
     }
     Ok(launches)

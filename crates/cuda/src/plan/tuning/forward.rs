@@ -156,6 +156,8 @@ fn search_forward(kind: &Kind, work: &Work, chip: &Chip) -> ForwardChoice {
         widths.filter_map(move |keys| forward_config(kind, chip, warpgroups, keys, row_sum)).take(5)
     };
     let timed = |config| (config, forward_time(&config, work, chip.multiprocessors as usize));
-    let best = (1..=3).flat_map(fitting).map(timed).min_by(|a, b| a.1.0.total_cmp(&b.1.0));
+    // Tiles of 192 rows would straddle a block mask's rows.
+    let most_warpgroups = if kind.features.may_have_block_mask() { 2 } else { 3 };
+    let best = (1..=most_warpgroups).flat_map(fitting).map(timed).min_by(|a, b| a.1.0.total_cmp(&b.1.0));
     best.map(|(config, (_, waves))| (config, waves))
 }

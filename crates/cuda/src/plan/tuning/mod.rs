@@ -2,6 +2,7 @@
 
 pub mod backward;
 pub mod forward;
+pub mod functions;
 mod score_mod;
 
 use undivided_ptx::SharedMemory;
@@ -54,6 +55,7 @@ pub fn section_tiles(chip: &Chip, side: Side) -> usize {
 fn producer_registers(kind: &Kind, warpgroups: usize) -> [usize; 2] {
     let features = kind.features;
     match (features.batching, features.mask) {
+        _ if features.may_have_block_mask() => [40; 2],
         (Batching::Packed, _) | (_, Some(_)) => [56; 2],
         _ if warpgroups == 3 => [32; 2],
         (Batching::Dense, None) if feature_registers(kind, 0) == 0 => [40, 24],
@@ -75,13 +77,19 @@ pub fn shared_room(chip: &Chip) -> usize {
 pub fn feature_registers(kind: &Kind, scores: usize) -> usize {
     let features = kind.features;
     let mask = features.mask.map_or(0, |layout| match layout {
-        MaskLayout::Bytes(Access::Pairs) | MaskLayout::Bits(Side::Queries) => 16,
+        MaskLayout::BitsAlongRows if features.has_aligned_bits() => 0,
+        MaskLayout::Function(_) => features.mask_registers(),
+        MaskLayout::Bytes(Access::Pairs) | MaskLayout::BitsAlongRows => 16,
         _ => scores.max(16),
     });
+    // Aligned bits are loaded early: two rows of a word for each 32 columns.
+    let early = if features.has_aligned_bits() { 2 * scores.div_ceil(16) } else { 0 };
+    // q·k, and then the terms and their offsets.
+    let captured = features.captured_gradients.map_or(0, |_| 2 * scores + 16);
     let temporaries = features.temporary_registers().max(features.sinks.map_or(0, |_| score_mod::MIN_TEMPORARIES));
     // A mask is loaded after the score program's tensors are dead.
     let loads = features.load_registers(scores).max(mask);
-    temporaries + loads + features.row_registers() + 16 * usize::from(features.dropout)
+    temporaries + loads + early + captured + features.row_registers() + 16 * usize::from(features.dropout)
 }
 
 /// With a mask, blocks that line up with its table's are skipped more often.

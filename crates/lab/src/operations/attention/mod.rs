@@ -1,5 +1,6 @@
 //! Attention, forward and backward, as one of the lab's operations.
 
+mod functions;
 mod passes;
 mod problem;
 mod read;
@@ -13,6 +14,7 @@ use undivided::{DType, Layout, Result};
 use undivided_core::View;
 use undivided_reference::{Coverage, Expectation, Upstream};
 
+use self::functions::Places;
 use self::problem::Operands;
 pub use self::problem::{Attention, Mode};
 pub use self::suites::named;
@@ -35,6 +37,7 @@ impl Attention {
             offsets: find(OFFSETS[0]).zip(find(OFFSETS[1])).map(Into::into),
             mask: find("mask"),
             bias: find("bias"),
+            of_function: Places::new(|name| inputs.find(name, set)),
         })
     }
 
@@ -71,6 +74,7 @@ impl Operation for Attention {
         words.extend(flags.iter().filter(|(_, on)| *on).map(|(word, _)| word.to_string()));
         words.extend(self.window.map(|keys| format!("window {keys}")));
         words.extend(self.document.map(|tokens| format!("documents of {tokens}")));
+        words.extend(self.function.map(|function| format!("function {}", function.name())));
         words.join(" ")
     }
 
@@ -80,7 +84,7 @@ impl Operation for Attention {
             Layout::Bshd => "bshd",
             Layout::Bhsd => "bhsd",
         };
-        json!({
+        let mut fields = json!({
             "layout": layout,
             "batch": self.batch,
             "seq_len": self.queries,
@@ -95,7 +99,12 @@ impl Operation for Attention {
             "lengths": self.ragged.as_ref().map(|lengths| [&lengths.queries, &lengths.keys]),
             "bias": self.bias,
             "inputs": self.distribution.name(),
-        })
+        });
+        // Left out otherwise, so that a workload has the fields of its stored records.
+        if let Some(function) = self.function {
+            fields["function"] = function.name().into();
+        }
+        fields
     }
 
     fn work(&self) -> Result<Work> {
@@ -124,6 +133,7 @@ impl Operation for Attention {
         if let Some(([layout, _], lists)) = layouts.offsets.zip(self.offsets()) {
             inputs.extend(OFFSETS.into_iter().zip(lists).map(|(name, list)| Input::integers(name, layout, list)));
         }
+        inputs.extend(self.function.map(|function| function.inputs(self)).transpose()?.into_iter().flatten());
         let own = self.clone();
         inputs.extend(layouts.mask.map(|layout| Input::given("mask", layout, move || own.mask_bytes())));
         Ok(inputs)

@@ -3,6 +3,7 @@
 use undivided_core::attention::{Call, Causal, Layout, Offsets, Problem};
 use undivided_core::{DType, Result, View};
 
+use super::functions::{Function, Places};
 use crate::inputs::{Distribution, cu_seqlens};
 use crate::operation::OURS;
 
@@ -16,6 +17,8 @@ pub enum Mode {
     /// With each batch entry as a packed sequence.
     Packed,
     Deterministic,
+    /// With the option that means the same as its function.
+    BuiltIn,
 }
 
 impl Mode {
@@ -25,6 +28,7 @@ impl Mode {
             Self::Mask => "undivided-mask",
             Self::Packed => "undivided-packed",
             Self::Deterministic => "undivided-deterministic",
+            Self::BuiltIn => "undivided-built-in",
         }
     }
 }
@@ -50,6 +54,8 @@ pub struct Attention {
     pub ragged: Option<Lengths>,
     /// A bias of (heads, queries, keys).
     pub bias: bool,
+    /// It has as many queries as keys, and no other mask or bias.
+    pub function: Option<Function>,
     pub distribution: Distribution,
     pub modes: Vec<Mode>,
 }
@@ -72,6 +78,7 @@ pub struct Operands {
     pub offsets: Option<[View; 2]>,
     pub mask: Option<View>,
     pub bias: Option<View>,
+    pub of_function: Places,
 }
 
 impl Attention {
@@ -93,6 +100,7 @@ impl Attention {
             document: None,
             ragged: None,
             bias: false,
+            function: None,
             distribution: Distribution::Normal,
             modes: vec![Mode::Native],
         }
@@ -156,6 +164,7 @@ impl Attention {
             offsets: offsets.map(|offsets| [offsets; 2]),
             mask: self.has_mask().then(|| layout(DType::Bool, &[self.queries, self.keys])).transpose()?,
             bias: self.bias.then(|| layout(self.dtype, &[1, self.heads, self.queries, self.keys])).transpose()?,
+            of_function: Places::default(),
         })
     }
 
@@ -176,6 +185,10 @@ impl Attention {
     pub fn call(&self, mode: Mode, operands: &Operands) -> Result<Call> {
         let [q, k, v] = [operands.q, operands.k, operands.v].map(|view| self.shaped(mode, view));
         let call = Call { layout: self.layout, bias: operands.bias, ..Call::new(q?, k?, v?) };
+        if let Some(function) = self.function {
+            let built_in = function.built_in(call).filter(|_| mode == Mode::BuiltIn);
+            return built_in.map_or_else(|| function.added_to(call, self, &operands.of_function), Ok);
+        }
         Ok(match mode {
             Mode::Mask => Call { mask: operands.mask, ..call },
             _ => Call {
@@ -195,15 +208,22 @@ impl Attention {
         Problem::new(&self.call(if self.document.is_some() { Mode::Mask } else { Mode::Native }, operands)?)
     }
 
-    /// FLOPs over the unmasked query-key pairs.
-    pub fn flops(&self) -> Result<u64> {
+    /// The query-key pairs of one head that are not masked.
+    fn pairs(&self) -> Result<u64> {
+        if let Some(function) = self.function {
+            let seen = (0..self.queries).flat_map(|query| function.seen(query, self.keys));
+            return Ok(self.batch as u64 * seen.map(|keys| keys.len() as u64).sum::<u64>());
+        }
         let problem = Problem::new(&self.call(Mode::Native, &self.operands()?)?)?;
         // The queries' offsets are read first.
         let mut offsets = self.offsets().into_iter().flatten();
         let sequences = problem.list_sequences(|_| Ok(offsets.next().unwrap_or_default()))?;
-        let pairs: u64 = sequences.iter().map(|sequence| sequence.visible_pairs(problem.window)).sum();
+        Ok(sequences.iter().map(|sequence| sequence.visible_pairs(problem.window)).sum())
+    }
+
+    pub fn flops(&self) -> Result<u64> {
         let depth = if self.backward { 3 * self.dim + 2 * self.value_dim } else { self.dim + self.value_dim };
-        Ok(pairs.saturating_mul(self.heads as u64).saturating_mul(2 * depth as u64))
+        Ok(self.pairs()?.saturating_mul(self.heads as u64).saturating_mul(2 * depth as u64))
     }
 
     /// With a smaller batch, or else fewer heads, or else shorter sequences.

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use undivided::{DType, Layout, Result};
 use undivided_core::ensure;
 
+use super::functions::Function;
 use super::{Attention, Mode};
 use crate::fields::Fields;
 use crate::inputs::Distribution;
@@ -38,6 +39,7 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
                 window: fields.count("window")?,
                 document: fields.size("document")?,
                 bias: fields.flag("bias")?,
+                function: fields.choice("function", &Function::NAMES)?,
                 ..Attention::new([batch, queries, heads, dim])
             }
         }
@@ -57,6 +59,12 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
     ensure!(heads % kv_heads == 0, Value, "expected heads to be a multiple of kv_heads, {kv_heads}, got {heads}");
     let masks = [window.is_some(), document.is_some(), bias].into_iter().filter(|&given| given).count();
     ensure!(masks <= 1, Value, "expected at most one of window, document and bias, got {masks}");
+    let is_plain = masks == 0 && !attention.causal && queries == keys;
+    ensure!(
+        is_plain || attention.function.is_none(),
+        Value,
+        "expected no causal, window, document, bias or other kv_len with a function, got one"
+    );
     let (all_queries, all_keys) = attention.total_tokens();
     let tokens = all_queries.max(all_keys);
     ensure!(tokens <= MAX_TOKENS, Value, "expected at most {MAX_TOKENS} tokens in all, got {tokens}");

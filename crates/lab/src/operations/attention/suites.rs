@@ -6,13 +6,14 @@ use undivided::Device;
 use undivided_core::DType;
 use undivided_core::attention::Layout;
 
+use super::functions::Function;
 use super::{Attention, Mode};
 use crate::inputs::Distribution;
 use crate::operation::{Suite, Workload};
 
 type Named = Vec<(String, Attention)>;
 
-pub const SUITES: [Suite; 8] = [
+pub const SUITES: [Suite; 9] = [
     Suite {
         name: "flux",
         about: "a diffusion transformer's attention, from kernels-benchmarks",
@@ -22,6 +23,7 @@ pub const SUITES: [Suite; 8] = [
     Suite { name: "long", about: "16,384 tokens, forward and backward", make: |_| listed(long(), 0) },
     Suite { name: "regression", about: "TileLang's flash attention examples", make: |_| listed(regression(), 0) },
     Suite { name: "masks", about: "windows, documents, a bias and unusual head dims", make: |_| listed(masks(), 0) },
+    Suite { name: "flex", about: "score and mask functions, forward and backward", make: |_| listed(flex(), 0) },
     Suite { name: "odd", about: "seeded random lengths, batches and head counts", make: |_| listed(odd(), 0) },
     Suite { name: "float32", about: "8,192 tokens in float32, forward and backward", make: |_| listed(float32(), 0) },
     Suite { name: "wide", about: "head dims above 256, forward and backward", make: |_| listed(wide(), 0) },
@@ -33,7 +35,7 @@ fn listed(named: Named, seed: u64) -> Vec<Workload> {
 
 /// A workload of these suites, at its size on a GPU.
 pub fn named(name: &str) -> Option<Attention> {
-    let all = [flux(Device::Cuda(0)), hub(), long(), regression(), masks(), odd(), float32(), wide()];
+    let all = [flux(Device::Cuda(0)), hub(), long(), regression(), masks(), flex(), odd(), float32(), wide()];
     all.into_iter().flatten().find(|(known, _)| known == name).map(|(_, attention)| attention)
 }
 
@@ -121,6 +123,16 @@ fn masks() -> Named {
         ("bias", Attention { bias: true, queries: 4096, keys: 4096, ..new(128) }),
     ];
     workloads.map(|(name, attention)| (format!("masks_{name}"), attention)).into()
+}
+
+fn flex() -> Named {
+    let workload = |(pass, backward), (name, function)| {
+        let mut attention = Attention { backward, layout: Layout::Bhsd, ..Attention::new([2, 8192, 16, 128]) };
+        attention.function = Some(function);
+        attention.modes.extend(matches!(function, Function::Causal | Function::Softcap).then_some(Mode::BuiltIn));
+        (format!("flex_{pass}_{name}"), attention)
+    };
+    [("fwd", false), ("bwd", true)].into_iter().flat_map(|pass| Function::NAMES.map(|it| workload(pass, it))).collect()
 }
 
 fn odd() -> Named {

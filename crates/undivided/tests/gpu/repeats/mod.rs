@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use undivided_cases::{is_chosen, share};
 use undivided_core::Result;
-use undivided_cuda::kernels::{KvLayout, Scheduler, Tasks, Variant};
+use undivided_cuda::kernels::{KvLayout, MaskLayout, Scheduler, Tasks, Variant};
 use undivided_cuda::plan::{Chip, Plan};
 use undivided_cuda::runtime::{KeptScratch, OwnedStream, Stream};
 
@@ -20,6 +20,22 @@ const REPEATS: usize = 1000;
 
 /// A launch's kernel, and the choices that change how its warps or blocks wait for each other.
 fn kind(kernel: &Variant, plan: &Plan) -> String {
+    let features = match kernel {
+        Variant::Forward(it) => it.features,
+        Variant::Backward(it) => it.features,
+        Variant::MmaForward(it) => it.features,
+        Variant::MmaBackward(it) => it.features,
+        Variant::Decode(it, _) => it.features,
+        _ => Default::default(),
+    };
+    let is_inline = matches!(features.mask, Some(MaskLayout::Function(_)));
+    let is_users = features.score_mod.is_some_and(|score_mod| score_mod.is_users);
+    let functions = (features.may_have_block_mask(), is_inline, is_users, features.captured_gradients.is_some());
+    let name = format!("{kernel:?}").split('(').next().unwrap_or_default().to_owned();
+    format!("{}\n{name} functions {functions:?}", schedule(kernel, plan))
+}
+
+fn schedule(kernel: &Variant, plan: &Plan) -> String {
     let choices = match kernel {
         Variant::Forward(it) if it.kv != KvLayout::Tensors => {
             let KvLayout::Cache { page_size, box_keys } = it.kv else { unreachable!() };
@@ -56,6 +72,7 @@ fn kind(kernel: &Variant, plan: &Plan) -> String {
         Variant::Decode(it, _) => {
             format!("{:?}", (it.warps() > 1, it.mla, it.batch_invariant, it.features.batching))
         }
+        Variant::FunctionMask(it, _) => format!("{:?}", (it.side, it.packs)),
         Variant::Combine(it, _) => match it.tasks {
             Tasks::Rows { by_block, .. } => format!("{:?}", (by_block, it.packed)),
             Tasks::SplitTiles => format!("tiles {}", it.packed),

@@ -1,6 +1,7 @@
 //! Problems for every way of planning, the larger ones later. All have ragged tiles, and those with lengths also have empty
 //! sequences and tiles of one step.
 
+use undivided_cases::functions::{Blocks, Functions};
 use undivided_core::attention::{
     Backward, BackwardViews, Cache, Cached, CachedProblem, Call, Causal, Forward, KeyRange, Layout, Merge,
     MergeBackward, MergeProblem, Offsets, Part, Saved, Seed, mask_blocks,
@@ -45,6 +46,12 @@ enum Form {
     Masked,
     /// With the gradient of a bias that all heads share.
     Biased,
+    /// A mask function that all heads share, under a block mask.
+    Sparse,
+    /// A mask function and a block mask for each head.
+    SparsePerHead,
+    /// A score function that reads a table, which gets its gradient in a deterministic pass.
+    Table,
 }
 
 /// `deterministic` is `None` for the forward pass.
@@ -78,6 +85,20 @@ fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>
                     Some(tensors.given(DType::Bool, &[queries, keys], || (0..queries * keys).map(sees).collect())?);
             }
             Form::Biased => call.bias = Some(tensors.random(BF16, &[queries, keys])?),
+            Form::Sparse | Form::SparsePerHead | Form::Table => {
+                let (scores, is_per_head) = ([batch, heads, queries, keys], form == Form::SparsePerHead);
+                let name = if form == Form::Table {
+                    "table"
+                } else {
+                    ["documents", "window_per_head"][usize::from(is_per_head)]
+                };
+                let mut all = Functions::score_mods(scores).into_iter().chain(Functions::mask_mods(scores));
+                let (_, functions) = all.find(|(own, _)| *own == name).unwrap();
+                let learned = u32::from(form == Form::Table && deterministic == Some(true));
+                call.functions.insert(functions.placed(|tensor| tensors.operand(tensor))?).learned = learned;
+                let blocks = (form != Form::Table).then_some(Blocks { size: [128, 64], is_per_head });
+                call.block_mask = blocks.map(|it| it.placed(scores, |list| tensors.operand(list))).transpose()?;
+            }
         }
         let problem = attention::Problem::new(&call)?;
         let out = tensors.result(problem.output_layout())?;
@@ -89,7 +110,11 @@ fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>
         let dbias = call.bias.filter(|_| deterministic).map(|bias| tensors.result(bias)).transpose()?;
         let (saved, [dq, dk, dv]) = (Saved::Statistics(statistics), [dq?, dk?, dv?]);
         let views = BackwardViews { grad, out, saved, grad_lse: None, dq, dk, dv, dbias, dsinks: None };
-        Ok(vec![forward, plan::backward(&Backward::new(problem, &views, deterministic)?, chip, flags)?])
+        let mut pass = Backward::new(problem, &views, deterministic)?;
+        if form == Form::Table && deterministic {
+            pass.add_captured_gradients(&[tensors.result(problem.captured_gradient_layout(0)?)?])?;
+        }
+        Ok(vec![forward, plan::backward(&pass, chip, flags)?])
     })
 }
 
@@ -176,7 +201,7 @@ pub fn all() -> Vec<Problem> {
         [1, 1500, 1501, 24, 24],
     ];
     for (sizes, dim) in attention.into_iter().flat_map(|sizes| [320, 256, 96, 64, 128].map(|dim| (sizes, dim))) {
-        for form in [Biased, Dropout, Masked, Packed, Padded, Causal, Plain] {
+        for form in [Table, SparsePerHead, Sparse, Biased, Dropout, Masked, Packed, Padded, Causal, Plain] {
             all.extend([None, Some(true), Some(false)].map(|deterministic| attend(sizes, dim, form, deterministic)));
         }
     }

@@ -1,5 +1,6 @@
 //! A problem's tensors, on a GPU or only imagined, and the comparison of its results there.
 
+use undivided_cases::Operand;
 use undivided_core::{DType, Result, View, ensure};
 use undivided_cuda::runtime::{Buffer, Stream, StreamScratch};
 use undivided_ptx::launch::{Address, Kernel, Launch, Plan};
@@ -46,6 +47,17 @@ impl Tensors {
         self.place(View::contiguous("an input", 0, dtype, shape)?, values)
     }
 
+    pub fn operand(&mut self, Operand { dtype, shape, fill, .. }: &Operand) -> Result<View> {
+        let index = |mut at: usize| {
+            let mut index = [0; 4];
+            for (own, extent) in index.iter_mut().rev().zip(shape.iter().rev()) {
+                (*own, at) = (at % extent, at / extent);
+            }
+            index
+        };
+        self.given(*dtype, shape, || (0..shape.iter().product()).map(|at| fill.at(index(at))).collect())
+    }
+
     pub fn integers(&mut self, shape: &[usize], values: impl IntoIterator<Item = usize>) -> Result<View> {
         self.given(DType::I32, shape, || values.into_iter().map(|value| value as f64).collect())
     }
@@ -67,10 +79,10 @@ impl Tensors {
     /// Copies the results as they are. With `adds_dq`, the last bits of the first may vary.
     pub fn keep_results(&self, adds_dq: bool) -> Result<Comparison> {
         let stream = self.stream.expect("imagined results cannot be compared");
-        let (row_sum, mut kept) = (Buffer::new(stream, 4)?, Vec::new());
+        let (counter, mut kept) = (Buffer::new(stream, 4)?, Vec::new());
         // SAFETY: all are ours, and that long.
         unsafe {
-            stream.fill(row_sum.address(), 0, 4)?;
+            stream.fill(counter.address(), 0, 4)?;
             for (at, view) in self.results.iter().enumerate() {
                 let (copy, mut bytes) = (Buffer::new(stream, view.dense_bytes())?, vec![0; view.dense_bytes()]);
                 stream.copy(view.address, copy.address(), bytes.len())?;
@@ -79,7 +91,7 @@ impl Tensors {
                 kept.push((*view, copy, if adds_dq && at == 0 { 1.0 / 64.0 } else { -1.0 }));
             }
         }
-        Ok(Comparison { stream, row_sum, kept, kernel: comparing() })
+        Ok(Comparison { stream, counter, kept, kernel: comparing() })
     }
 }
 
@@ -90,7 +102,7 @@ parameters! {
         words: i32,
         /// For pairs of bf16; negative if the bits must be equal.
         tolerance: f32,
-        row_sum: Address,
+        counter: Address,
     }
 }
 
@@ -102,14 +114,14 @@ fn comparing() -> Kernel {
             let is_near = |at: usize| {
                 (found_pair[at] - expected_pair[at]).abs().le((expected_pair[at].abs() + 1.0) * it.tolerance)
             };
-            when(found.ne(expected) & !(is_near(0) & is_near(1)), || _ = it.row_sum.fetch_add(1));
+            when(found.ne(expected) & !(is_near(0) & is_near(1)), || _ = it.counter.fetch_add(1));
         });
     })
 }
 
 pub struct Comparison {
     stream: Stream,
-    row_sum: Buffer,
+    counter: Buffer,
     /// Each result, its copy, and its tolerance.
     kept: Vec<(View, Buffer, f32)>,
     kernel: Kernel,
@@ -124,10 +136,10 @@ impl Comparison {
 
     pub fn count(&self) -> Result<()> {
         let launch = |&(view, ref copy, tolerance): &(View, Buffer, f32)| {
-            let [found, expected, row_sum] =
-                [view.address, copy.address(), self.row_sum.address()].map(Address::Absolute);
+            let [found, expected, counter] =
+                [view.address, copy.address(), self.counter.address()].map(Address::Absolute);
             let arguments =
-                Arguments { found, expected, words: copy.bytes() as i32 / 4, tolerance, row_sum }.to_arguments();
+                Arguments { found, expected, words: copy.bytes() as i32 / 4, tolerance, counter }.to_arguments();
             Launch { kernel: self.kernel.clone(), blocks: BLOCKS, arguments, pdl: false }
         };
         let plan = || Plan { launches: self.kept.iter().map(launch).collect(), scratch_bytes: 0, uses_flags: false };
@@ -138,6 +150,6 @@ impl Comparison {
     pub fn differences(&self) -> Result<u32> {
         let mut bytes = [0; 4];
         // SAFETY: the counter is that long.
-        unsafe { self.stream.download(self.row_sum.address(), &mut bytes) }.map(|()| u32::from_ne_bytes(bytes))
+        unsafe { self.stream.download(self.counter.address(), &mut bytes) }.map(|()| u32::from_ne_bytes(bytes))
     }
 }

@@ -182,10 +182,9 @@ impl<'a> Consumer<'a> {
         let has_offsets = rows
             .stats
             .map_or_else(|| warp::uniform(has_offsets).ne(0), |own| StatsSource::Registers(own).has_offsets());
-        let edges = BlockMasking {
-            on_edge: rows.clear.miss(features, warp::uniform(column), scores.columns()),
-            partly_masked: warp::uniform(partly_masked).ne(0) & features.mask.is_some(),
-        };
+        let on_edge = rows.clear.miss(features, warp::uniform(column), scores.columns());
+        let edges = [on_edge, warp::uniform(partly_masked).ne(0) & features.mask.is_some()];
+        let edges = BlockMasking::new(problem, features, edges, scores.columns(), || self.coords(step));
         let scoring = Scoring::new(problem, features, &self.coords(step), scores);
         wgmma_wait(usize::from(self.accs[QK].is_some()));
         Probabilities::new(
@@ -223,6 +222,7 @@ impl<'a> Consumer<'a> {
         wgmma_wait(usize::from(early.is_some()));
         probabilities.differentiate(&gradients, &deltas.unwrap_or_else(|| (step.stats)(RowStats::DELTA)));
         config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &self.coords(step), &gradients));
+        probabilities.add_to_captured(&gradients, || self.coords(step));
         let rounded = Fragments::rounded(config.element, &gradients, |cell, gradient| {
             probabilities.through_score_mod(cell, gradient)
         });

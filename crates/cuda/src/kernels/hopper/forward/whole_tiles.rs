@@ -19,7 +19,7 @@ use crate::kernels::hopper::work_queue::{self, WorkQueue};
 use crate::kernels::parts::block_info::{BlockInfo, WorkTile};
 use crate::kernels::parts::geometry::{Batching, ScoreCoords, Side};
 use crate::kernels::parts::kv_cache::{KvCacheArguments, KvCacheParameters};
-use crate::kernels::parts::masking::{self, BlockMasking, UnmaskedColumns};
+use crate::kernels::parts::masking::{BlockMasking, UnmaskedColumns};
 use crate::kernels::parts::scoring::{Scoring, ScoringParameters};
 use crate::kernels::parts::softmax::Softmax;
 use crate::kernels::parts::tile_scheduler::{SchedulerArguments, SchedulerMode, TileScheduler};
@@ -296,10 +296,11 @@ impl Rows for HeadRows<'_> {
         });
         let coords = || self.coords(&self.tiles.work_queue.read(received));
         let scoring = Scoring::new(problem, features, &coords(), scores);
+        let on_edge = self.clear.miss(features, self.column, keys);
+        let masking = BlockMasking::new(problem, features, [on_edge, partly_masked], keys, coords);
         wait();
         scoring.apply(scores);
-        let on_edge = self.clear.miss(features, self.column, keys);
-        masking::hide(problem, features, scores, BlockMasking { on_edge, partly_masked }, coords);
+        masking.hide(problem, features, scores, coords);
     }
 
     fn drop_out(&self, received: I32, probs: &Accumulator) {

@@ -228,8 +228,8 @@ impl<'a> Mainloop<'a> {
         for ((m_tile, stats), scores) in self.m_tiles.iter().zip(&scores) {
             let (scoring, stats) =
                 (Scoring::new(problem, features, &coords(m_tile), scores), stats.unwrap_or(of_columns));
-            let edges =
-                BlockMasking { on_edge: m_tile.clear.miss(features, column, chunk), partly_masked: step.partly_masked };
+            let edges = [m_tile.clear.miss(features, column, chunk), step.partly_masked];
+            let edges = BlockMasking::new(problem, features, edges, chunk, || coords(m_tile));
             let known = BlockStats { of_kind: &|kind| stats.each(kind, scores), has_offsets: stats.has_offsets() };
             let probabilities =
                 Probabilities::new(problem, features, &scoring, scores, known, edges, || coords(m_tile));
@@ -249,6 +249,7 @@ impl<'a> Mainloop<'a> {
         for ((m_tile, stats, _, probabilities), gradients) in m_tiles.iter().zip(self.gemm(VO, stage, first)) {
             probabilities.differentiate(&gradients, &stats.each(RowStats::DELTA, &gradients));
             config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &coords(m_tile), &gradients));
+            probabilities.add_to_captured(&gradients, || coords(m_tile));
             operands.push(Fragments::rounded(element, &gradients, |cell, gradient| {
                 probabilities.through_score_mod(cell, gradient)
             }));

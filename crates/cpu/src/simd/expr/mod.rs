@@ -1,11 +1,17 @@
 //! Evaluates a [`Program`] on a tile: one instruction at a time, each over a strip of rows.
 //!
 //! An instruction whose operands are the same in every row, or in every column, runs on one row or column only. A lane
-//! holds a float, the bits of an integer, or a boolean as 0.0 or 1.0.
+//! holds a float, the bits of an integer, or a boolean as 0.0 or 1.0. The high halves of 64-bit integers lie in a second
+//! copy of the storage.
 
-use undivided_expr::{Leaf, Op, Program, Step};
+mod by_lane;
 
+use undivided_expr::captures::Captures;
+use undivided_expr::{Leaf, Op, Program, Step, Type};
+
+use self::by_lane::Instruction;
 use super::{Simd, Vector, floats, floats_mut, math, vectorized};
+use crate::memory::Gather;
 
 /// Of one temporary. A few of them stay in L1, and each is long enough to amortise an instruction's dispatch.
 const STRIP_BYTES: usize = 4096;
@@ -13,6 +19,7 @@ const STRIP_BYTES: usize = 4096;
 const UNROLL: usize = 4;
 
 /// Where a leaf's values come from.
+#[derive(Clone, Copy)]
 pub enum Source<'a, V> {
     /// The tile that is being replaced.
     Own,
@@ -41,13 +48,22 @@ pub struct Evaluator<S: Simd> {
     /// The temporaries, then each step's room for a constant or a leaf.
     storage: Vec<S::Vector>,
     operands: Vec<Operand<S::Vector>>,
+    /// By step: the values of [words](Leaf::Word).
+    words: Vec<i64>,
+    tensors: Vec<Gather>,
 }
 
 impl<S: Simd> Evaluator<S> {
     const STRIP: usize = STRIP_BYTES / size_of::<S::Vector>();
 
     pub fn new(simd: S, program: Program) -> Self {
-        Self { simd, program, storage: Vec::new(), operands: Vec::new() }
+        Self { simd, program, storage: Vec::new(), operands: Vec::new(), words: Vec::new(), tensors: Vec::new() }
+    }
+
+    /// For a program of a user's function. `tensors` are those of `captures`.
+    pub fn capturing(self, captures: &impl Captures, tensors: Vec<Gather>) -> Self {
+        let word = |step: &Step| if let Step::Leaf(Leaf::Word(word, _)) = step { word.evaluate(captures) } else { 0 };
+        Self { words: self.program.steps.iter().map(word).collect(), tensors, ..self }
     }
 
     /// About what it allocates.
@@ -74,6 +90,7 @@ impl<S: Simd> Evaluator<S> {
     {
         let (simd, program, length) = (self.simd, self.program, tile.len());
         assert!((1..=Self::STRIP).contains(&width) && length.is_multiple_of(width));
+        assert!([program.value].iter().chain(&program.derivative).all(|&step| program.types[step] != Type::Long));
         let derivative = program.derivative.zip(derivatives.map(|derivatives| derivatives[..length].as_mut_ptr()));
         let steps = &program.steps[..=program.value.max(derivative.map_or(0, |(step, _)| step))];
         let (tile, height) = (tile.as_mut_ptr(), length / width);
@@ -81,16 +98,27 @@ impl<S: Simd> Evaluator<S> {
 
         // Nothing below is read before it is written, so the storage needs capacity only.
         let room = height.max(width).min(Self::STRIP);
-        self.storage.reserve(program.temporaries * Self::STRIP + steps.len() * room);
+        let high = program.temporaries * Self::STRIP + steps.len() * room;
+        self.storage.reserve(if program.types.contains(&Type::Long) { 2 * high } else { high });
         let (temporaries, operands) = (self.storage.as_mut_ptr(), &mut self.operands);
+        let (words, tensors) = (&self.words, &self.tensors);
         vectorized!(simd, {
             let (mut free, mut is_tile_read_late) =
                 (temporaries.wrapping_add(program.temporaries * Self::STRIP), false);
             operands.clear();
             for (index, step) in steps.iter().enumerate() {
+                let integer = |value: i64| {
+                    if program.types[index] == Type::Long {
+                        // SAFETY: the second copy of the storage has room for each step too.
+                        unsafe { free.add(high).write(simd.splat(from_int((value >> 32) as i32))) };
+                    }
+                    Source::Uniform(value as u32)
+                };
                 let source = match *step {
                     Step::Float(bits) => Source::Uniform((f64::from_bits(bits) as f32).to_bits()),
-                    Step::Int(value) => Source::Uniform(value.cast_unsigned()),
+                    Step::Int(value) if program.types[index] == Type::Bool => Source::Uniform((value as f32).to_bits()),
+                    Step::Int(value) => integer(value),
+                    Step::Leaf(Leaf::Word(..)) => integer(words[index]),
                     Step::Scalar(index) => Source::Uniform(scalars[index].to_bits()),
                     Step::Leaf(leaf) => source(leaf),
                     Step::Op { .. } => Source::Tile(&[]),
@@ -133,8 +161,13 @@ impl<S: Simd> Evaluator<S> {
                         None => Operand::result_of(inputs, temporaries.wrapping_add(temporary * Self::STRIP), width),
                     };
                     // SAFETY: each operand covers the strip. A temporary is no operand's place, and an output overlaps
-                    // an operand only where that is the same tile, vector for vector.
-                    unsafe { apply(simd, Some(op), size, inputs, operands[index]) };
+                    // an operand only where that is the same tile, vector for vector. No output has 64 bits.
+                    unsafe {
+                        let types = [a, b, c, index].map(|step| program.types[step]);
+                        if types.contains(&Type::Long) || !apply(simd, Some(op), size, inputs, operands[index]) {
+                            Instruction { op, types, inputs, out: operands[index], high, tensors }.run(simd, size);
+                        }
+                    }
                 }
                 for (step, target) in outputs.into_iter().flatten() {
                     let target = dense(target.wrapping_add(offset));
@@ -152,6 +185,16 @@ impl<S: Simd> Evaluator<S> {
 }
 
 impl<V: Vector> Source<'_, V> {
+    /// One element of an integer source.
+    pub fn index(&self, row: usize, lane: usize) -> usize {
+        match *self {
+            Self::Uniform(value) => value as usize,
+            Self::PerRow(values) => values[row] as usize,
+            Self::Counting(first) => first as usize + lane,
+            Self::Own | Self::Tile(_) => unreachable!("a tile holds floats"),
+        }
+    }
+
     /// Vector `at` of a source that is not a tile.
     #[inline(always)]
     fn vector<S: Simd<Vector = V>>(&self, simd: S, at: usize) -> V {
@@ -189,7 +232,7 @@ impl<V> Operand<V> {
     }
 }
 
-/// Runs one instruction on `[rows, columns]` vectors. `None` copies.
+/// Runs one instruction on `[rows, columns]` vectors, and returns true, if it is one of the common ones. `None` copies.
 ///
 /// # Safety
 /// With its strides, each of `inputs` is readable over that size, and `out` is writable.
@@ -200,7 +243,7 @@ unsafe fn apply<S: Simd>(
     [rows, columns]: [usize; 2],
     inputs: [Operand<S::Vector>; 3],
     out: Operand<S::Vector>,
-) {
+) -> bool {
     let (mut rows, mut columns) =
         (if out.row_stride == 0 { 1 } else { rows }, if out.column_stride == 0 { 1 } else { columns });
     let [first, second, third] = inputs;
@@ -231,12 +274,12 @@ unsafe fn apply<S: Simd>(
         }};
     }
     let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
-    let Some(op) = op else { return each!(|a, _, _| a) };
-    match op {
+    match op.unwrap_or(Op::Detach) {
+        Op::Detach | Op::ToF32 => each!(|a, _, _| a),
         Op::Add => each!(|a, b, _| a + b),
         Op::Sub => each!(|a, b, _| a - b),
         Op::Mul | Op::And => each!(|a, b, _| a * b),
-        Op::Div => each!(|a, b, _| a / b),
+        Op::Div | Op::ExactDiv => each!(|a, b, _| a / b),
         Op::MulAdd => each!(|a, b, c| a.mul_add(b, c)),
         Op::Neg => each!(|a, _, _| simd.splat(-0.0) - a),
         Op::Abs => each!(|a, _, _| lanes(a, a, |a, _| a.abs())),
@@ -258,7 +301,9 @@ unsafe fn apply<S: Simd>(
         Op::Or => each!(|a, b, _| a.max(b)),
         Op::Not => each!(|a, _, _| one - a),
         Op::Select => each!(|a, b, c| zero.if_below(a, b, c)),
+        _ => return false,
     }
+    true
 }
 
 /// `function` of each pair of lanes. The compiler vectorises these simple ones.
@@ -315,6 +360,7 @@ mod tests {
             Leaf::Query => Source::PerRow(&queries),
             Leaf::Key => Source::Counting(FIRST_KEY),
             Leaf::Diagonal => Source::Uniform(DIAGONAL.cast_unsigned()),
+            _ => unreachable!("the samples have no {leaf:?}"),
         };
         Evaluator::new(simd, program).run(&mut values, COLUMNS / S::LANES, Some(&mut derivatives), &scalars, source);
         for (sample, got) in samples.iter().zip([values, derivatives]) {
