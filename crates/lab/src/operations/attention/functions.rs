@@ -40,7 +40,7 @@ pub enum Function {
 }
 
 /// Where a function's [inputs](Function::inputs) lie.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Places {
     captured: Option<View>,
     lists: [Option<View>; 6],

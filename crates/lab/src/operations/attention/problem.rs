@@ -156,6 +156,7 @@ impl Attention {
         };
         let (all_queries, all_keys) = self.total_tokens();
         let offsets = self.offsets().map(|[offsets, _]| layout(DType::I32, &[offsets.len()])).transpose()?;
+        let of_function = self.function.map(|function| function.inputs(self)).transpose()?.unwrap_or_default();
         Ok(Operands {
             q: tensor(all_queries, self.queries, self.heads, self.dim)?,
             k: tensor(all_keys, self.keys, self.kv_heads, self.dim)?,
@@ -164,7 +165,7 @@ impl Attention {
             offsets: offsets.map(|offsets| [offsets; 2]),
             mask: self.has_mask().then(|| layout(DType::Bool, &[self.queries, self.keys])).transpose()?,
             bias: self.bias.then(|| layout(self.dtype, &[1, self.heads, self.queries, self.keys])).transpose()?,
-            of_function: Places::default(),
+            of_function: Places::new(|name| of_function.iter().find(|it| it.name == name).map(|it| it.layout)),
         })
     }
 
