@@ -12,11 +12,13 @@ use crate::{Fill, Operand, Storage};
 pub struct Functions {
     pub formulas: [String; 2],
     pub tensors: Vec<Operand>,
+    /// Those of floats get gradients.
+    pub learns: bool,
 }
 
 impl Functions {
     pub fn new(score_mod: &str, mask_mod: &str, tensors: impl Into<Vec<Operand>>) -> Self {
-        Self { formulas: [score_mod, mask_mod].map(Into::into), tensors: tensors.into() }
+        Self { formulas: [score_mod, mask_mod].map(Into::into), tensors: tensors.into(), learns: true }
     }
 
     /// `place` puts a tensor into memory.
@@ -25,7 +27,8 @@ impl Functions {
         let (graph, numbers) = Graph::from_postfix(self.formulas.each_ref().map(String::as_str), &ranks);
         let views = self.tensors.iter().map(place).collect::<Result<Vec<_>>>()?;
         let mut functions = attention::Functions::new(graph, &numbers, &views)?;
-        functions.learned = views.iter().rev().fold(0, |bits, view| 2 * bits + u32::from(view.dtype.is_float()));
+        let is_learned = |view: &View| u32::from(self.learns && view.dtype.is_float());
+        functions.learned = views.iter().rev().fold(0, |bits, view| 2 * bits + is_learned(view));
         Ok(functions)
     }
 

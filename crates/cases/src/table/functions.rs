@@ -70,5 +70,8 @@ pub fn cases() -> Vec<Case> {
     let waves = Case { kv_heads: 4, ..Case::new("function/waves", [2, 2100, 8, 128]) };
     let documents = with(&waves, named(Functions::mask_mods(waves.scores()), "documents"));
     cases.extend([blocks(&documents, [128, 128], false), blocks(&waves, [128, 128], true)]);
+    // Without gradients for their tensors, they get dQaccum.
+    let fixed = ["softcap", "table"].map(|name| named(Functions::score_mods(waves.scores()), name));
+    cases.extend(fixed.map(|(name, it)| with(&waves, (name, Functions { learns: false, ..it }))));
     cases
 }

@@ -5,6 +5,7 @@
 
 use std::env;
 
+use undivided_cases::functions::Functions;
 use undivided_cases::{Backend, Case, Checked, Fill, Operand, Tier, check, matmul, run, table};
 use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{DType, Error, ErrorKind, Result, View};
@@ -269,6 +270,20 @@ fn the_dk_dv_kernel_accumulates_dq() {
         assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
         let is_meant = |kernel: &Variant| matches!(kernel, Variant::Backward(config) if config.dq_panels() > 0 && config.mode.splits == splits);
         assert!(backend.kernels.iter().any(is_meant), "{}: the plan is not the one that is to be tested", case.name);
+    }
+}
+
+#[test]
+fn a_score_program_takes_turns_with_dp() {
+    let base = Case { kv_heads: 1, ..Case::new("dP deferred", [1, 211, 2, 128]).lengths(211, 420) };
+    let functions = Functions::score_mods(base.scores()).into_iter().take(3);
+    let users =
+        functions.map(|(name, it)| Case { functions: Some(Functions { learns: false, ..it }), ..base.named(name) });
+    for case in users.chain([Case { softcap: Some(2.0), ..base.clone().causal() }]) {
+        let mut backend = Planned::new(simulator(1), 1, true);
+        assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
+        let defers = |kernel: &Variant| matches!(kernel, Variant::Backward(config) if config.defers_dp);
+        assert!(backend.kernels.iter().any(defers), "{}: the plan is not the one that is to be tested", case.name);
     }
 }
 

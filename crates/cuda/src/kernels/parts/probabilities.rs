@@ -72,7 +72,7 @@ pub struct Probabilities<'a> {
     problem: &'a ProblemParameters,
     features: Features,
     values: &'a Accumulator,
-    /// Of the score program.
+    /// Of the score program, until they are folded into the values.
     derivatives: Vec<F32>,
     /// q·k. Only some gradients of captured tensors read them.
     products: Vec<F32>,
@@ -144,12 +144,20 @@ impl<'a> Probabilities<'a> {
         self.features.captured_gradients.inspect(|captured| captured.add(&coords(), &self.products, gradients));
     }
 
+    /// Multiplies P by the derivatives, which frees their registers. [`Self::differentiate`] then skips dS and gives
+    /// the gradient of `scale·q·k`. It takes the sign bit, so there must be no dropout.
+    pub fn fold_derivatives(&mut self) {
+        self.values.update(|cell, probability| self.through_score_mod(cell, probability));
+        self.derivatives.clear();
+    }
+
     /// From dS to the gradient of `scale·q·k`.
     pub fn through_score_mod(&self, cell: Cell, gradient: F32) -> F32 {
+        let Some(&derivative) = self.derivatives.get(cell.index()) else { return gradient };
         // A hidden score's is 0, though a user's function may have a pole there, or read NaN.
         let is_singular = |op| matches!(op, Op::Div | Op::ExactDiv | Op::Exp2 | Op::Log2 | Op::Sqrt | Op::Load { .. });
         let may_be_singular = self.features.has_score_derivative()
             && self.features.score_mod.is_some_and(|score_mod| score_mod.program.ops().any(is_singular));
-        (gradient.eq(0.0) & may_be_singular).select(0.0, gradient * self.derivatives[cell.index()])
+        (gradient.eq(0.0) & may_be_singular).select(0.0, gradient * derivative)
     }
 }

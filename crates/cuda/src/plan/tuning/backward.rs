@@ -53,7 +53,13 @@ fn registers(config: &Config, kind: &Kind, gradients: Gradients) -> usize {
     let extra = feature_registers(kind, scores) + config.bias_gradient.map_or(0, |_| 16);
     // In a pair's widest blocks, a window's second edge is what spills.
     let of_window = if config.paired && kind.features.bounds == Bounds::Both { config.columns / 16 } else { 0 };
-    accumulators + held + copies * scores + rounded + extra + of_window + BACKWARD_REGISTERS
+    let block = if config.defers_dp {
+        // The score program and dP take turns.
+        ((copies - 1) * scores + extra).max(2 * scores + rounded)
+    } else {
+        copies * scores + rounded + extra
+    };
+    accumulators + held + block + of_window + BACKWARD_REGISTERS
 }
 
 /// `config` with the most producer registers that leave the consumers enough.
@@ -110,6 +116,7 @@ pub fn backward_config(
         row_stages: 0,
         dq_warps: None,
         stores_ds_first: false,
+        defers_dp: false,
         mode: SchedulerMode::default(),
         bias_gradient,
         features,
@@ -136,9 +143,9 @@ pub fn with_dq_accum(keys: &Config, kind: &Kind, sizes: &Sizes, queries: &Work, 
     // From the fastest to the one that needs the fewest registers.
     let dedicated =
         (0..=2).rev().flat_map(|held| DQ_WARP_REGISTERS.map(|each| config(DqWarps::Dedicated(each), held, true)));
-    let candidates =
-        dedicated.chain([false, true].map(|stores_ds_first| config(DqWarps::Consumers, 0, stores_ds_first)));
-    let config = candidates
+    let [fast, frugal] = [false, true].map(|stores_ds_first| config(DqWarps::Consumers, 0, stores_ds_first));
+    let config = dedicated
+        .chain([fast, frugal, Config { defers_dp: frugal.can_defer_dp(), ..frugal }])
         .filter(|_| width <= warpgroups * PANEL)
         .find_map(|config| with_stages(with_registers(config, kind)?, chip))?;
 

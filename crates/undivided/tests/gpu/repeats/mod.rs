@@ -56,7 +56,8 @@ fn schedule(kernel: &Variant, plan: &Plan) -> String {
             );
         }
         Variant::Backward(it) => {
-            let steps = (it.side, it.warpgroups, it.paired, it.row_stages, it.dq_warps, it.stores_ds_first);
+            let defers_dp = it.defers_dp.then(|| it.features.has_score_derivative());
+            let steps = (it.side, it.warpgroups, it.paired, it.row_stages, it.dq_warps, it.stores_ds_first, defers_dp);
             let schedule = (it.side, it.mode, it.features.batching, it.features.mask.is_some(), it.dq_warps.is_some());
             return format!("Backward steps {steps:?}\nBackward schedule {schedule:?}");
         }

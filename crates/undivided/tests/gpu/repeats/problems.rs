@@ -41,6 +41,7 @@ enum Form {
     Plain,
     Causal,
     Dropout,
+    Capped,
     Padded,
     Packed,
     Masked,
@@ -69,6 +70,7 @@ fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>
             Form::Plain => {}
             Form::Causal => call.causal = Causal::BottomRight,
             Form::Dropout => (call.dropout, call.seed) = (0.1, Some(Seed::Value(1))),
+            Form::Capped => call.softcap = Some(3.0),
             Form::Padded => {
                 call.key_range = Some(KeyRange {
                     start: tensors.integers(&[batch], [0])?,
@@ -201,7 +203,7 @@ pub fn all() -> Vec<Problem> {
         [1, 1500, 1501, 24, 24],
     ];
     for (sizes, dim) in attention.into_iter().flat_map(|sizes| [320, 256, 96, 64, 128].map(|dim| (sizes, dim))) {
-        for form in [Table, SparsePerHead, Sparse, Biased, Dropout, Masked, Packed, Padded, Causal, Plain] {
+        for form in [Table, SparsePerHead, Sparse, Biased, Capped, Dropout, Masked, Packed, Padded, Causal, Plain] {
             all.extend([None, Some(true), Some(false)].map(|deterministic| attend(sizes, dim, form, deterministic)));
         }
     }

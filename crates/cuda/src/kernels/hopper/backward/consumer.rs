@@ -143,8 +143,8 @@ impl<'a> Consumer<'a> {
         if receiver.is_none() {
             gemm(QK, &scores);
         }
-        let gradients =
-            self.accs[QK].as_ref().map(|_| Accumulator::new(config.columns)).inspect(|result| gemm(VO, result));
+        let start_dp = || self.accs[QK].as_ref().map(|_| Accumulator::new(config.columns)).inspect(|dp| gemm(VO, dp));
+        let gradients = (!config.defers_dp).then(start_dp);
         let step = Step { rows, stage, header: header.unwrap_or_else(|| step_info.header()), stats: &stats };
 
         let probabilities = match receiver {
@@ -157,7 +157,7 @@ impl<'a> Consumer<'a> {
             None => self.probabilities(&step, &scores),
         };
         sender.inspect(|handoff| handoff.send(self.iteration, &probabilities.to_values()));
-        self.accumulate(&step, (&probabilities, &scores), gradients);
+        self.accumulate(&step, (probabilities, &scores), || gradients.unwrap_or_else(start_dp));
         receiver.inspect(|handoff| handoff.release(self.iteration));
         wgmma_wait(0);
         warp::sync();
@@ -186,7 +186,7 @@ impl<'a> Consumer<'a> {
         let edges = [on_edge, warp::uniform(partly_masked).ne(0) & features.mask.is_some()];
         let edges = BlockMasking::new(problem, features, edges, scores.columns(), || self.coords(step));
         let scoring = Scoring::new(problem, features, &self.coords(step), scores);
-        wgmma_wait(usize::from(self.accs[QK].is_some()));
+        wgmma_wait(usize::from(self.accs[QK].is_some() && !self.cta.config.defers_dp));
         Probabilities::new(
             problem,
             features,
@@ -198,28 +198,32 @@ impl<'a> Consumer<'a> {
         )
     }
 
-    /// Starts the wgmmas for dV and for dK or dQ. `gradients` is dP, whose wgmma is still in flight.
+    /// Starts the wgmmas for dV and for dK or dQ. `gradients` gives dP, with its wgmma in flight.
     fn accumulate(
         &self,
         step: &Step,
-        (probabilities, scores): (&Probabilities, &Accumulator),
-        gradients: Option<Accumulator>,
+        (mut probabilities, scores): (Probabilities, &Accumulator),
+        gradients: impl FnOnce() -> Option<Accumulator>,
     ) {
         let Cta { config, parameters, streamed, reducer, .. } = self.cta;
         let accumulate_into = |at: usize, acc: &Accumulator, left: &Fragments| {
             wgmma_batch(|| wgmma_accumulate(acc, left, streamed[at].tile(&step.stage)));
         };
-        let round_p =
-            || Fragments::rounded(config.element, scores, |cell, probability| probabilities.if_kept(cell, probability));
+        let round_p = |all: &Probabilities| Fragments::rounded(config.element, scores, |cell, p| all.if_kept(cell, p));
         // With dQaccum, it is faster to start dV just before dK.
-        let [early, late] =
-            [false, true].map(|is_late| self.accs[VO].as_ref().filter(|_| is_late == reducer.is_some()));
-        early.inspect(|acc| accumulate_into(VO, acc, &round_p()));
-        let (Some(acc), Some(gradients)) = (&self.accs[QK], gradients) else { return };
+        let is_late = reducer.is_some() && !config.defers_dp;
+        let [early, late] = [!is_late, is_late].map(|is_now| self.accs[VO].as_ref().filter(|_| is_now));
+        early.inspect(|acc| accumulate_into(VO, acc, &round_p(&probabilities)));
+        if config.defers_dp {
+            probabilities.fold_derivatives();
+            // Rounded P has to leave its registers too.
+            wgmma_wait(0);
+        }
+        let (Some(acc), Some(gradients)) = (&self.accs[QK], gradients()) else { return };
 
         // Consumers that also reduce dQ have no registers to hold the deltas across the wait.
         let deltas = self.own_reducer().is_none().then(|| (step.stats)(RowStats::DELTA));
-        wgmma_wait(usize::from(early.is_some()));
+        wgmma_wait(usize::from(early.is_some() && !config.defers_dp));
         probabilities.differentiate(&gradients, &deltas.unwrap_or_else(|| (step.stats)(RowStats::DELTA)));
         config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &self.coords(step), &gradients));
         probabilities.add_to_captured(&gradients, || self.coords(step));
@@ -228,7 +232,7 @@ impl<'a> Consumer<'a> {
         });
         let store_ds = |reducer: &DqReducer| reducer.store_ds(self.iteration, self.consumer, &rounded);
         reducer.filter(|_| config.stores_ds_first).inspect(store_ds);
-        late.inspect(|acc| accumulate_into(VO, acc, &round_p()));
+        late.inspect(|acc| accumulate_into(VO, acc, &round_p(&probabilities)));
         reducer.filter(|_| !config.stores_ds_first).inspect(store_ds);
         accumulate_into(QK, acc, &rounded);
         reducer.inspect(|reducer| reducer.commit(self.iteration));

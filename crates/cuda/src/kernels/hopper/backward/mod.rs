@@ -74,6 +74,9 @@ pub struct Config {
     pub dq_warps: Option<DqWarps>,
     /// Stores dS for the dQ warps before the wgmma for dV starts: up to 4% slower, but it needs fewer registers.
     pub stores_ds_first: bool,
+    /// Starts the wgmma for dP only after the one for dV, which leaves dP's registers to the score program. Only the
+    /// other warpgroup then overlaps this one's elementwise work.
+    pub defers_dp: bool,
     /// With splits, partial gradients go to scratch in f32.
     pub mode: SchedulerMode,
     pub bias_gradient: Option<BiasGradient>,
@@ -108,6 +111,11 @@ impl Config {
 
     pub fn gradients(&self) -> Gradients {
         self.side.pick(Gradients::Queries, Gradients::KeysAndValues)
+    }
+
+    /// Deferring dP folds the score program's derivative into P, so nothing may need P's sign bit, or dS itself.
+    pub fn can_defer_dp(&self) -> bool {
+        !self.features.dropout && self.bias_gradient.is_none() && self.features.captured_gradients.is_none()
     }
 
     /// The 64-column panels of dQaccum, or 0 without it.
