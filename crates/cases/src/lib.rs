@@ -13,6 +13,7 @@ mod case;
 mod check;
 pub mod cross_entropy;
 pub mod expr;
+pub mod functions;
 pub mod matmul;
 pub mod norm;
 mod report;

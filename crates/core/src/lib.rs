@@ -12,6 +12,7 @@ pub mod matmul;
 pub mod norm;
 mod overlap;
 pub mod rowwise;
+pub mod superaccumulator;
 mod view;
 
 pub use element::{DType, Element};

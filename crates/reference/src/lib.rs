@@ -9,6 +9,7 @@
 
 mod block;
 mod cached;
+mod captured;
 mod cross_entropy;
 mod expectation;
 mod finding;

@@ -27,9 +27,11 @@
 
 mod add;
 mod attention;
+mod block_mask;
 mod cache;
 mod cross_entropy;
 mod device;
+mod expr;
 mod gated;
 mod gradients;
 #[doc(hidden)]
@@ -48,9 +50,11 @@ mod view;
 
 pub use add::{add, add_backward, add_into};
 pub use attention::Attention;
+pub use block_mask::BlockMask;
 pub use cache::{Cache, Rotary};
 pub use cross_entropy::{LinearCrossEntropy, LossGradients};
 pub use device::{Device, Stream};
+pub use expr::Expr;
 pub use gated::{GatedGradients, GatedLinear, PreActivations};
 pub use gradients::{Gradients, Saved, Upstream};
 pub use mask::{PreparedMask, prepare_mask};

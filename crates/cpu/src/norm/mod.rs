@@ -228,7 +228,8 @@ fn rotate<S: Simd>(pass: &Pass, chunk: &Chunk, tile: &mut Tile<S>, tables: &mut 
     let (simd, views, columns) = (tile.simd, [rotation.cos, rotation.sin], pass.call.columns());
     for (at, row) in tile.rows_mut().enumerate() {
         if let Some(positions) = &rotation.positions {
-            let position = chunk.memory.integer(positions, &[chunk.outer, chunk.middle, chunk.inner.start + at, 0]);
+            let position =
+                chunk.memory.wide_integer(positions, &[chunk.outer, chunk.middle, chunk.inner.start + at, 0]);
             let position = rotation.checked_position(position)?;
             let entries = Chunk { outer: 0, middle: 0, inner: position..position + 1, ..*chunk };
             tables.iter_mut().zip(&views).for_each(|(table, view)| _ = table.load(entries.of(view)));

@@ -1,6 +1,7 @@
 //! Problems for every way of planning, the larger ones later. All have ragged tiles, and those with lengths also have empty
 //! sequences and tiles of one step.
 
+use undivided_cases::functions::{Blocks, Functions};
 use undivided_core::attention::{
     Backward, BackwardViews, Cache, Cached, CachedProblem, Call, Causal, Forward, KeyRange, Layout, Merge,
     MergeBackward, MergeProblem, Offsets, Part, Saved, Seed, mask_blocks,
@@ -41,11 +42,18 @@ enum Form {
     Plain,
     Causal,
     Dropout,
+    Capped,
     Padded,
     Packed,
     Masked,
     /// With the gradient of a bias that all heads share.
     Biased,
+    /// A mask function that all heads share, under a block mask.
+    Sparse,
+    /// A mask function and a block mask for each head.
+    SparsePerHead,
+    /// A score function that reads a table, which gets its gradient in a deterministic pass.
+    Table,
 }
 
 /// `deterministic` is `None` for the forward pass.
@@ -63,6 +71,7 @@ fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>
             Form::Plain => {}
             Form::Causal => call.causal = Causal::BottomRight,
             Form::Dropout => (call.dropout, call.seed) = (0.1, Some(Seed::Value(1))),
+            Form::Capped => call.softcap = Some(3.0),
             Form::Padded => {
                 call.key_range = Some(KeyRange {
                     start: tensors.integers(&[batch], [0])?,
@@ -79,6 +88,20 @@ fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>
                     Some(tensors.given(DType::Bool, &[queries, keys], || (0..queries * keys).map(sees).collect())?);
             }
             Form::Biased => call.bias = Some(tensors.random(BF16, &[queries, keys])?),
+            Form::Sparse | Form::SparsePerHead | Form::Table => {
+                let (scores, is_per_head) = ([batch, heads, queries, keys], form == Form::SparsePerHead);
+                let name = if form == Form::Table {
+                    "table"
+                } else {
+                    ["documents", "window_per_head"][usize::from(is_per_head)]
+                };
+                let mut all = Functions::score_mods(scores).into_iter().chain(Functions::mask_mods(scores));
+                let (_, functions) = all.find(|(own, _)| *own == name).unwrap();
+                let learned = u32::from(form == Form::Table && deterministic == Some(true));
+                call.functions.insert(functions.placed(|tensor| tensors.operand(tensor))?).learned = learned;
+                let blocks = (form != Form::Table).then_some(Blocks { size: [128, 64], is_per_head });
+                call.block_mask = blocks.map(|it| it.placed(scores, |list| tensors.operand(list))).transpose()?;
+            }
         }
         let problem = attention::Problem::new(&call)?;
         let out = tensors.result(problem.output_layout())?;
@@ -90,7 +113,11 @@ fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>
         let dbias = call.bias.filter(|_| deterministic).map(|bias| tensors.result(bias)).transpose()?;
         let (saved, [dq, dk, dv]) = (Saved::Statistics(statistics), [dq?, dk?, dv?]);
         let views = BackwardViews { grad, out, saved, grad_lse: None, dq, dk, dv, dbias, dsinks: None };
-        Ok(vec![forward, plan::backward(&Backward::new(problem, &views, deterministic)?, chip, flags)?])
+        let mut pass = Backward::new(problem, &views, deterministic)?;
+        if form == Form::Table && deterministic {
+            pass.add_captured_gradients(&[tensors.result(problem.captured_gradient_layout(0)?)?])?;
+        }
+        Ok(vec![forward, plan::backward(&pass, chip, flags)?])
     })
 }
 
@@ -248,7 +275,7 @@ pub fn all() -> Vec<Problem> {
         [1, 1500, 1501, 24, 24],
     ];
     for (sizes, dim) in attention.into_iter().flat_map(|sizes| [320, 256, 96, 64, 128].map(|dim| (sizes, dim))) {
-        for form in [Biased, Dropout, Masked, Packed, Padded, Causal, Plain] {
+        for form in [Table, SparsePerHead, Sparse, Biased, Capped, Dropout, Masked, Packed, Padded, Causal, Plain] {
             all.extend([None, Some(true), Some(false)].map(|deterministic| attend(sizes, dim, form, deterministic)));
         }
     }
