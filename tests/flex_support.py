@@ -38,9 +38,7 @@ def assert_same_passes(ours, plain, leaves):
     found, exact = ours(), plain()
     grads = [torch.randn_like(x) for x in found]
     of_found, of_exact = (
-        torch.autograd.grad(
-            results, leaves, [g.to(x.dtype) for g, x in zip(grads, results, strict=True)], allow_unused=True
-        )
+        torch.autograd.grad(results, leaves, [g.to(x.dtype) for g, x in zip(grads, results, strict=True)], allow_unused=True)
         for results in (found, exact)
     )
     for at, (x, y) in enumerate(zip((*found, *of_found), (*exact, *of_exact), strict=True)):

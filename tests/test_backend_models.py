@@ -14,7 +14,9 @@ from backend import Backend, assert_same_meaning
 from support import run_python
 from test_backend import LAYER, diffusion_block, inputs_of, layer
 from torch._dynamo.utils import counters
+from torch._subclasses.fake_tensor import FakeTensorMode
 from undivided import _backend
+from undivided._backend import policy
 from undivided._backend.policy import Policy
 
 transformers = pytest.importorskip("transformers")
@@ -188,6 +190,23 @@ def test_explain_tells_what_a_cpu_takes_and_leaves():
     assert {"rms_norm", "add + layer_norm", "linear + residual"} < {decision.what for decision in found.left}
     assert "1 × attention" in str(found) and "other than on Hopper" in str(found)
     assert "under 512 keys" in str(undivided.explain(layer, *inputs_of(layer, "cpu")))
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+def test_what_a_gpu_takes(monkeypatch, capability):
+    monkeypatch.setattr(policy, "_capability", lambda device: capability)
+    with FakeTensorMode():
+        small, large = (torch.empty(rows, 1024, dtype=torch.bfloat16, device="cuda") for rows in (16, 8192))
+        weight, wide = (torch.empty(1024, 1024, dtype=dtype, device="cuda") for dtype in (small.dtype, torch.float32))
+    plain, with_graphs = Policy(), Policy(has_cuda_graphs=True)
+    assert not (plain.on_pass(large) or with_graphs.on_pass(small) or plain.on_attention(small, small))
+    assert "too small" in plain.on_pass(small)
+    products = [(plain, large, False), (plain, small, True), (with_graphs, small, False), (plain, small, False)]
+    taken = [not each.on_product(result, weight, is_fused) for each, result, is_fused in products]
+    assert taken == [capability == (9, 0)] * 3 + [False]
+    assert bool(plain.on_product(wide, wide, True)) == (capability != (9, 0))
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    assert plain.on_product(wide, wide, True)
 
 
 class Layer(torch.nn.Module):

@@ -43,9 +43,7 @@ def test_unlisted_blocks_are_hidden_and_full_ones_skip_the_function(device, dtyp
     # Entries beyond the counts mean nothing.
     lists = [int32(x, device)[None, None] for x in ([2], [[3, 0, 1, 1]], [1], [[2, 1, 1, 1]])]
     mask = BlockMask.from_kv_blocks(*lists, (128, 1024), lambda b, h, i, j: j % 2 == 0, (queries, 4096))
-    seen = plain_flex(
-        q, k.nan_to_num(), v.nan_to_num(), None, lambda b, h, i, j: (j // 1024 == 2) | (j // 1024 != 1) & (j % 2 == 0)
-    )
+    seen = plain_flex(q, k.nan_to_num(), v.nan_to_num(), None, lambda b, h, i, j: (j // 1024 == 2) | (j // 1024 != 1) & (j % 2 == 0))
     for found, exact in zip(flex(q, k, v, None, mask), seen, strict=True):
         assert_means("result", found, exact, dtype)
 
@@ -76,9 +74,7 @@ def test_captures_are_read_at_each_call(device):
         mask = create_block_mask(lambda b, h, i, j, n=n: j < n, 1, 1, n, 32, device)
         assert rows(means(device, n, 32, block_mask=mask)) == [(n - 1) / 2] * n
         limit.fill_(n)
-        assert rows(means(device, 1, 32, score_mod=lambda s, b, h, i, j: s.masked_fill(j >= limit, -INF))) == [
-            (n - 1) / 2
-        ]
+        assert rows(means(device, 1, 32, score_mod=lambda s, b, h, i, j: s.masked_fill(j >= limit, -INF))) == [(n - 1) / 2]
 
 
 def test_an_index_out_of_range_reads_only_its_tensor(device):
@@ -179,9 +175,7 @@ class StraightThrough(torch.autograd.Function):
     ],
 )
 def test_what_cannot_be_translated_is_named_with_its_line(score_mod, named):
-    with pytest.raises(
-        NotImplementedError, match=f"{named}.*test_flex.py:{score_mod.__code__.co_firstlineno}: .lambda"
-    ):
+    with pytest.raises(NotImplementedError, match=f"{named}.*test_flex.py:{score_mod.__code__.co_firstlineno}: .lambda"):
         means("cpu", score_mod=score_mod)
 
 

@@ -111,9 +111,7 @@ def _lists(mask: Any, queries: int, keys: int) -> Any:
         return None
     if mask.seq_lengths[0] != queries or mask.seq_lengths[1] != keys:
         lengths = mask.seq_lengths
-        raise BlockMaskError(
-            f"expected block_mask for {queries} by {keys} scores, got one for {lengths[0]} by {lengths[1]}"
-        )
+        raise BlockMaskError(f"expected block_mask for {queries} by {keys} scores, got one for {lengths[0]} by {lengths[1]}")
     partial = [_with_axes(mask.kv_num_blocks, 3), _with_axes(mask.kv_indices, 4)]
     full = [_with_axes(mask.full_kv_num_blocks, 3), _with_axes(mask.full_kv_indices, 4)]
     return size, [*partial, *full, _with_axes(mask.q_num_blocks, 3), _with_axes(mask.full_q_num_blocks, 3)]

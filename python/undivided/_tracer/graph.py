@@ -130,9 +130,7 @@ class Graph:
                 statement += places[operand.index]
             places[node.index] = f" {len(statements)}"
             statements.append(statement)
-        statements += [
-            name + places[x.index] for name, x in (("score_mod", score), ("mask_mod", mask)) if x is not None
-        ]
+        statements += [name + places[x.index] for name, x in (("score_mod", score), ("mask_mod", mask)) if x is not None]
         tensors = [x.to(_READ_AS[x.dtype]) if x.dtype in _READ_AS else x for x in tensors]
         return ";".join(statements), values, tensors, 0
 

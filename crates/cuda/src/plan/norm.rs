@@ -1,6 +1,6 @@
 //! Plans the norms and RoPE: how threads and thread blocks share the rows, with the reason for each number.
 
-use undivided_core::norm::{Kind, Pass};
+use undivided_core::norm::Pass;
 use undivided_core::{Result, View, ensure};
 use undivided_ptx::launch::Address;
 use undivided_ptx::warp;
@@ -11,16 +11,8 @@ use crate::kernels::Variant;
 use crate::kernels::norm::{Arguments, Backward, Config, RotationArguments, RotationConfig, reduce};
 use crate::kernels::rowwise::VECTOR_BYTES;
 
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
-
-/// Threads in a block, unless one row needs more. Twice as many are up to 3% slower.
-const THREADS: usize = 128;
-/// The same for persistent blocks, which each write a row of partial sums.
-const PERSISTENT_THREADS: usize = 256;
-/// Threads on an SM forward, which leaves each 80 registers: too few for a residual beside RoPE or LayerNorm.
-const RESIDENT_THREADS: usize = 768;
+/// Threads in a block, unless one row needs more.
+const THREADS: usize = 256;
 /// The most threads that share a row. One such block leaves each 128 registers.
 const MOST_THREADS: usize = 512;
 /// Vectors that a thread has in flight: enough to cover memory's latency.
@@ -132,20 +124,12 @@ fn choose(pass: &Pass, chip: &Chip) -> Config {
     // Strided or misaligned rows loop at any length, so that they need few variants of the kernel.
     let loops = width == 1 || threads_with(most_loads) > MOST_THREADS;
     // A few rows, as in decoding, finish soonest with a load for each thread.
-    if !loops && pass.rows() * vectors <= chip.multiprocessors as usize * 2 * THREADS {
+    if !loops && pass.rows() * vectors <= chip.multiprocessors as usize * THREADS {
         most_loads = 1;
-    }
-    if !loops {
-        most_loads = most_loads.min(knob("KNOB_LOADS", 4));
     }
     let threads = threads_with(most_loads).min(MOST_THREADS);
     let threads = if loops { threads.next_power_of_two() } else { threads };
-    let rows = (if pass.gradients().count() > 0 { knob("KNOB_THREADS", PERSISTENT_THREADS) } else { THREADS }
-        / threads)
-        .max(1);
-    let is_heavy = pass.backward.is_some()
-        || loops
-        || (call.residual.is_some() && (call.rotation.is_some() || call.kind == Some(Kind::Layer)));
+    let rows = (THREADS / threads).max(1);
     Config {
         kind: call.kind,
         x: float(call.x.dtype),
@@ -171,7 +155,6 @@ fn choose(pass: &Pass, chip: &Chip) -> Config {
         loops,
         threads,
         rows,
-        resident: (if is_heavy { knob("KNOB_RESIDENT", MOST_THREADS) } else { RESIDENT_THREADS } / (rows * threads))
-            .max(1),
+        resident: (MOST_THREADS / (rows * threads)).max(1),
     }
 }
