@@ -206,7 +206,12 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
 /// Varying shapes compile every kernel that they meet. Those left out here are a quarter of all, and gain 0.1% by the
 /// model.
 fn is_worth_compiling(choice: &Choice) -> bool {
-    let Kernel::Hopper(hopper::Config { block_n: columns, cluster, .. }) = choice.kernel else { return true };
+    let Kernel::Hopper(config @ hopper::Config { block_n: columns, cluster, .. }) = choice.kernel else { return true };
+    // For a plain epilogue, only the ping-pong tiles that load least gain anything.
+    if config.ping_pong && !config.epilogue.is_heavy() && matches!(config.store, Store::Staged(_)) {
+        let shares_wider_side = cluster == if config.tile()[A] < columns { [2, 1] } else { [1, 2] };
+        return config.tile()[A] != columns && shares_wider_side && !config.is_transposed();
+    }
     let is_odd = columns > 32 && !columns.is_multiple_of(32);
     let is_rare_split = choice.splits > 1 && (is_odd || cluster == [2, 1]);
     !(is_rare_split || (choice.kernel.is_transposed() && columns > 192))
