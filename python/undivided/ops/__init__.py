@@ -6,6 +6,7 @@ The names in here are internal. A public function comes here when autograd, auto
 from ._attention import attention, attention_backward, prepare_mask
 from ._cached import attention_cached
 from ._cross_entropy import linear_cross_entropy
+from ._functions import attention_backward_with_functions, attention_cached_with_functions, attention_with_functions
 from ._matmul import linear, matmul
 from ._merge import merge
 from ._mlp import gated_linear, mlp
@@ -15,7 +16,10 @@ __all__ = [
     "add",
     "attention",
     "attention_backward",
+    "attention_backward_with_functions",
     "attention_cached",
+    "attention_cached_with_functions",
+    "attention_with_functions",
     "gated_linear",
     "linear",
     "linear_cross_entropy",
