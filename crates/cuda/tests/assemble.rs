@@ -221,3 +221,11 @@ fn common_functions_assemble_cleanly() {
         ["table", "gates"].map(|name| Options { learns: true, deterministic: name == "gates", ..of(128, name) });
     assert_clean(plain.chain(learning).take(if is_quick() { 1 } else { usize::MAX }));
 }
+
+#[test]
+fn float_masks_assemble_cleanly() {
+    let of =
+        |(dim, dtype)| Options { dims: [dim; 2], bias: Some((dtype, [true, false, true, true])), ..Options::PLAIN };
+    let all = [(128, None), (64, None), (128, Some(DType::F32)), (256, None)].map(of);
+    assert_clean(all.into_iter().take(if is_quick() { 1 } else { usize::MAX }));
+}

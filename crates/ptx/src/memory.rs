@@ -197,6 +197,11 @@ impl Pointer {
         emit!("@{} red.relaxed.gpu.global.add.u64 {self}, {};", test.in_register(), term.in_register());
     }
 
+    /// An atomic maximum where `test` holds, without a branch.
+    pub fn raise_if(self, test: Pred, value: I32) {
+        emit!("@{} red.relaxed.gpu.global.max.s32 {self}, {};", test.in_register(), value.in_register());
+    }
+
     /// Prefetches this address's line into L2.
     pub fn prefetch(self) {
         emit!("prefetch.global.L2 {self};");

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-import numbers
+import operator
 import os
 from collections.abc import Sequence
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -22,6 +24,7 @@ _MAX_RANK = 4
 # The types that kernels read, for those that they cannot.
 _READ_AS = {torch.float64: torch.float32, torch.int16: torch.int32, torch.int8: torch.int32}
 _OWN_FOLDERS = (os.path.dirname(__file__), os.path.dirname(torch.__file__))
+_index_of = operator.attrgetter("index")
 
 
 class UntranslatableError(NotImplementedError):
@@ -42,38 +45,50 @@ def kind_of(dtype: torch.dtype) -> int:
 class Node:
     """`capture` is the number or the tensor that it reads."""
 
+    __slots__ = "capture", "graph", "index", "kind", "name", "operands"
+
     def __init__(self, graph: Graph, name: str, kind: int, operands: Sequence[Node] = (), capture: Any = None) -> None:
         self.graph, self.name, self.kind, self.operands, self.capture = graph, name, kind, operands, capture
-        self.index = len(graph.nodes)
-        graph.nodes.append(self)
+        steps = graph.steps
+        self.index = len(steps)
+        if capture is not None:
+            graph.captures[len(steps)] = capture
+        steps.append((name, *map(_index_of, operands)))
 
 
 class Graph:
+    """It does not hold its nodes, since a cycle would keep tensors alive until the next garbage collection."""
+
     def __init__(self, node_type: type[Node], beside: Tensor) -> None:
-        self.node_type, self.beside = node_type, beside
-        self.device, self.trains = beside.device, torch.is_grad_enabled()
-        self.nodes: list[Node] = []
+        self.node_type, self.beside, self.trains = node_type, beside, torch.is_grad_enabled()
+        # Each node's name, and then its operands' indices.
+        self.steps: list[tuple[Any, ...]] = []
+        self.captures: dict[int, Any] = {}
+
+    @property
+    def device(self) -> torch.device:
+        return self.beside.device
 
     def literal(self, value: float) -> Node:
         kind = BOOL if isinstance(value, bool) else INTEGER if isinstance(value, int) else FLOAT
         return self.node_type(self, f"literal {value}", kind)
 
     def operand(self, value: Any) -> Node:
+        if type(value) is int or type(value) is float:
+            return self.node_type(self, "number", INTEGER if type(value) is int else FLOAT, (), value)
         if isinstance(value, Node):
             return value
         if isinstance(value, (bool, torch.SymBool)):
             return self.literal(bool(value))
-        if isinstance(value, (int, torch.SymInt)):
+        if isinstance(value, torch.SymInt):
             return self.node_type(self, "number", INTEGER, (), value)
-        if isinstance(value, float):
-            return self.node_type(self, "number", FLOAT, (), value)
         if isinstance(value, torch.SymFloat):
             # The compiler would specialize on a float that is an operator's argument, and so compile for each value.
             return self.load(self.beside.new_ones((), dtype=torch.float32) * value, ())
         if isinstance(value, Tensor):
             return self._whole(value)
-        if isinstance(value, numbers.Real):
-            return self.operand(int(value) if isinstance(value, numbers.Integral) else float(value))
+        if isinstance(value, Real):
+            return self.operand(int(value) if isinstance(value, Integral) else float(value))
         refuse(f"an operand that is a {type(value).__name__}")
 
     def _whole(self, tensor: Tensor) -> Node:
@@ -91,48 +106,52 @@ class Graph:
             refuse(f"a captured tensor of {len(indices)} axes, where {_MAX_RANK} are the most")
         dtype = tensor.dtype
         node = self.node_type(self, "load", kind_of(dtype), indices, tensor)
-        is_widened = dtype in (torch.int16, torch.int8)
+        is_widened = dtype is torch.int16 or dtype is torch.int8
         return self.apply(str(dtype).removeprefix("torch."), node, kind=INTEGER) if is_widened else node
 
     def apply(self, name: str, *operands: Any, kind: int | None = None) -> Node:
         """Without a `kind`, the result has the greatest of its operands'."""
-        nodes = [x if isinstance(x, Node) else self.operand(x) for x in operands]
-        if kind is None:
-            kind = max(x.kind for x in nodes)
+        nodes, greatest = [], BOOL
+        for operand in operands:
+            node = operand if isinstance(operand, Node) else self.operand(operand)
+            nodes.append(node)
+            if node.kind > greatest:
+                greatest = node.kind
+        kind = greatest if kind is None else kind
         if kind == FLOAT and self.trains and not torch.is_grad_enabled():
             refuse(f"{name} inside an autograd.Function or no_grad, whose gradient would not be followed")
         return self.node_type(self, name, kind, nodes)
 
     def finish(self, score: Node | None, mask: Node | None) -> Functions:
         """With only the nodes that the two results need."""
-        is_needed = [False] * len(self.nodes)
-        for node in reversed(self.nodes):
-            if is_needed[node.index] or node is score or node is mask:
-                is_needed[node.index] = True
-                for operand in node.operands:
-                    is_needed[operand.index] = True
-        places: dict[int, str] = {}
-        statements: list[str] = []
-        values: list[Any] = []
+        captures, results = self.captures, (None if score is None else score.index, None if mask is None else mask.index)
+        text, numbers, loads = _write(tuple(self.steps), results)
         tensors: list[Tensor] = []
-        for node in self.nodes:
-            if not is_needed[node.index]:
-                continue
-            statement = node.name
-            if statement == "number" and len(values) < _MAX_NUMBERS:
-                statement = f"number {len(values)}"
-                values.append(node.capture)
-            elif statement == "number":
-                statement = f"literal {node.capture}"
-            elif statement == "load":
-                statement = f"load {_place_among(tensors, node.capture)}"
-            for operand in node.operands:
-                statement += places[operand.index]
-            places[node.index] = f" {len(statements)}"
-            statements.append(statement)
-        statements += [name + places[x.index] for name, x in (("score_mod", score), ("mask_mod", mask)) if x is not None]
+        places = [_place_among(tensors, captures[index]) for index in loads]
+        values = [captures[index] for index in numbers]
         tensors = [x.to(_READ_AS[x.dtype]) if x.dtype in _READ_AS else x for x in tensors]
-        return ";".join(statements), values, tensors, 0
+        return text.format(*places, *values[_MAX_NUMBERS:]), values[:_MAX_NUMBERS], tensors, 0
+
+
+@functools.lru_cache(maxsize=1024)
+def _write(steps: tuple[tuple[Any, ...], ...], results: tuple[int | None, int | None]) -> tuple[str, list[int], list[int]]:
+    """The text of the steps that `results` need, and those of them that are numbers, and that are loads.
+
+    The text has a field for each load's tensor, and then for each number that becomes a literal.
+    """
+    needed = set(results)
+    for index in reversed(range(len(steps))):
+        if index in needed:
+            needed.update(steps[index][1:])
+    kept = [index for index in range(len(steps)) if index in needed]
+    numbers, loads = [[index for index in kept if steps[index][0] == name] for name in ("number", "load")]
+    names = {index: f"number {at}" for at, index in enumerate(numbers[:_MAX_NUMBERS])}
+    for field, index in enumerate(loads + numbers[_MAX_NUMBERS:]):
+        names[index] = f"{'load' if field < len(loads) else 'literal'} {{{field}}}"
+    places = {index: str(place) for place, index in enumerate(kept)}
+    statements = [[names.get(index, steps[index][0]), *[places[x] for x in steps[index][1:]]] for index in kept]
+    statements += [[name, places[x]] for name, x in zip(("score_mod", "mask_mod"), results, strict=True) if x is not None]
+    return ";".join(map(" ".join, statements)), numbers, loads
 
 
 def _place_among(tensors: list[Tensor], tensor: Tensor) -> int:

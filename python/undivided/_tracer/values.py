@@ -22,6 +22,7 @@ _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 class Value(Node):
     """A tensor of no axes."""
 
+    __slots__ = ()
     shape, ndim = (), 0
 
     @property
@@ -55,7 +56,8 @@ class Value(Node):
 
 def _define_operators() -> None:
     def define(name: str, operation: Callable[..., Any]) -> None:
-        setattr(Value, f"__{name}__", lambda self, *other: operation(self.graph, self, *other))
+        unary, binary = lambda x: operation(x.graph, x), lambda x, other: operation(x.graph, x, other)
+        setattr(Value, f"__{name}__", unary if name in ("neg", "pos", "abs", "invert") else binary)
         if name in _OPERATORS.split():
             setattr(Value, f"__r{name}__", lambda self, other: operation(self.graph, other, self))
 
@@ -126,12 +128,12 @@ def _graph_of(arguments: Sequence[Any]) -> Graph | None:
 
 
 def _call(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    name = function.__name__
+    if name == "__getitem__":
+        return index(*arguments)
+    name = name[2:-2] if name.startswith("__") else name
     graph = _graph_of([*arguments, *keywords.values()])
     assert graph is not None
-    name = function.__name__
-    name = name[2:-2] if name.startswith("__") else name
-    if name == "getitem":
-        return index(*arguments)
     if isinstance(function, (torch._ops.OpOverloadPacket, torch._ops.OpOverload)):
         return _call_operator(graph, str(function), arguments, keywords)
     if name == "dot":
@@ -168,8 +170,12 @@ def apply(score_mod: ScoreMod | None, mask_mod: MaskMod | None, arguments: Seque
 
 def index(tensor: Any, key: Any) -> Any:
     """`tensor[key]`."""
-    graph = _graph_of([key]) if isinstance(tensor, Tensor) else None
-    return (tensor if graph is None else _whole(graph, tensor))[key]
+    keys = key if isinstance(key, tuple) else (key,)
+    if not isinstance(tensor, Tensor) or (graph := _graph_of(keys)) is None:
+        return tensor[key]
+    if len(keys) == tensor.dim() and set(map(type, keys)) == {Value}:
+        return graph.load(tensor, keys)
+    return _whole(graph, tensor)[key]
 
 
 def traced(given: Value, results: Sequence[Any], bias_shape: Sequence[int] | None) -> Traced:

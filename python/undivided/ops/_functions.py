@@ -54,7 +54,8 @@ def attention_cached_with_functions(tensors: Sequence[Any], options: Any, functi
 
 
 def _with(traced: Traced, options: Any) -> Any:
-    return {**options, **{name: value for name, value in traced._asdict().items() if value is not None}}
+    options = options if traced.functions is None else {**options, "functions": traced.functions}
+    return options if traced.bias is None else {**options, "bias": traced.bias}
 
 
 def _attend(traced: Traced, q: Any, k: Any, v: Any, options: Any, wants_lse: bool, deterministic: bool, out: Any) -> Any:

@@ -122,5 +122,9 @@ pub fn cases() -> Vec<Case> {
     let small = all(Case::new("feature", [2, 135, 2, 64]).lengths(135, 150));
     let mut cases: Vec<_> = small.iter().flat_map(|case| [case.typed(DType::Bf16), case.typed(DType::F32)]).collect();
     cases.extend(all(Case::new("tiles", [2, 520, 2, 64]).lengths(520, 700)));
+    // Large enough for a GPU to skip its blocks. Its first rows see no key at 0.
+    let causal = Fill::by(|[.., query, key]| if key <= query && query > 70 { 0.0 } else { -3.3e38 });
+    let bias = Some(Operand::new(DType::Bf16, &[2104, 2104], causal));
+    cases.push(Case { bias, kv_heads: 4, extra_gradients: false, ..Case::new("float_mask", [2, 2104, 16, 64]) });
     cases
 }

@@ -40,6 +40,7 @@ pub enum Variant {
     StridedSum(helpers::strided_sum::Config, Target),
     MaskBlocks(helpers::mask_blocks::Config, Target),
     FunctionMask(helpers::function_mask::Config, Target),
+    BiasBlocks(helpers::bias_blocks::Stage, Target),
     BlockKinds(Target),
     TileOrder(Target),
     Superaccumulator(Float, Target),
@@ -68,6 +69,7 @@ impl Variant {
             Self::StridedSum(config, target) => config.build(*target),
             Self::MaskBlocks(config, target) => config.build(*target),
             Self::FunctionMask(config, target) => config.build(*target),
+            Self::BiasBlocks(stage, target) => stage.build(*target),
             Self::BlockKinds(target) => helpers::block_lists::build_kinds(*target),
             Self::TileOrder(target) => helpers::block_lists::build_order(*target),
             Self::Superaccumulator(float, target) => helpers::superaccumulator::build(*float, *target),
@@ -87,7 +89,7 @@ impl Variant {
             | Self::StridedSum(_, target)
             | Self::MaskBlocks(_, target) => target,
             Self::FunctionMask(_, target) | Self::Superaccumulator(_, target) => target,
-            Self::BlockKinds(target) | Self::TileOrder(target) => target,
+            Self::BiasBlocks(_, target) | Self::BlockKinds(target) | Self::TileOrder(target) => target,
             Self::Append(_, target) | Self::Decode(_, target) | Self::Combine(_, target) => target,
             Self::CheckLengths(_, target) | Self::Merge(_, target) | Self::MergeBackward(_, target) => target,
         }

@@ -5,6 +5,7 @@ use undivided_core::{DType, Result};
 use undivided_ptx::Float;
 use undivided_ptx::launch::{Address, Launch};
 
+use super::bias_blocks;
 use super::builder::{self, PlanBuilder, TermAxes};
 use super::captured_gradients::{self, Sums};
 use super::functions::FunctionMask;
@@ -21,6 +22,7 @@ use crate::kernels::helpers::preprocess::{self, ROW_THREADS, RowStats};
 use crate::kernels::parts::bias_gradient::BiasGradient;
 use crate::kernels::parts::block_info::Tiling;
 use crate::kernels::parts::geometry::{Batching, Side};
+use crate::kernels::parts::masking::MaskLayout;
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
 use crate::kernels::parts::tile_scheduler::{SchedulerArguments, SchedulerMode};
@@ -39,10 +41,13 @@ const NO_AXIS: (usize, i64) = (1, 0);
 /// `flags`: whether the plan may use flags. They change its speed, never its result.
 pub fn backward(pass: &Backward, chip: &Chip, flags: bool) -> Result<Plan> {
     let (problem, views, mut builder) = (&pass.problem, &pass.views, PlanBuilder::new(chip, flags)?);
-    let kind = Kind::new(problem, Side::Queries)?;
+    let kind = Kind::new(problem, Side::Queries)?.with_bias_blocks(problem, chip);
     let (mask, captured) = (FunctionMask::new(&mut builder, problem)?, Sums::new(&mut builder, pass)?);
-    let shared = KernelInputs::new(&mut builder, problem, &kind.features, mask.as_ref())?;
+    let mut shared = KernelInputs::new(&mut builder, problem, &kind.features, mask.as_ref())?;
     let [grad, out] = [builder.copy_in(&Tensor::of(&views.grad))?, builder.copy_in(&Tensor::of(&views.out))?];
+    if kind.features.mask == Some(MaskLayout::Blocks) {
+        shared.arguments.mask_blocks = bias_blocks::table(&mut builder, problem, Some(grad))?.score_arguments();
+    }
     let sizes = &problem.sizes;
     let row_stats = builder.scratch_tensor(DType::F32, [sizes.batch, sizes.heads, sizes.queries, RowStats::BYTES / 4]);
     let mut reductions = Vec::new();
@@ -172,7 +177,7 @@ pub struct BackwardPlanner<'a, 'chip> {
 impl BackwardPlanner<'_, '_> {
     /// The dQ kernel adds to the gradients of captured tensors.
     pub fn kind(&self, side: Side) -> Result<Kind> {
-        let mut kind = Kind::new(&self.pass.problem, side)?;
+        let mut kind = Kind::new(&self.pass.problem, side)?.with_bias_blocks(&self.pass.problem, self.builder.chip);
         kind.features.captured_gradients = captured_gradients::feature(self.pass).filter(|_| side == Side::Queries);
         Ok(kind)
     }
@@ -245,7 +250,9 @@ impl BackwardPlanner<'_, '_> {
         let bias_gradient = bias.map_or(Tensor::NULL, |bias| bias.tensor).score_arguments();
         let inputs = match &mut self.of_side[side.pick(0, 1)] {
             Some(inputs) => inputs.clone(),
-            none => none.insert(self.shared.clone().with_table(self.builder, &kind.features, self.mask, side)?).clone(),
+            none => none
+                .insert(self.shared.clone().with_table(self.builder, &kind.features, self.mask, (side, None))?)
+                .clone(),
         };
         Ok(Operands { resident, streamed, targets, bias_gradient, mode, schedule, blocks, inputs })
     }

@@ -13,7 +13,7 @@ use crate::kernels::parts::geometry::Side;
 /// `flags`: whether the plan may use flags. They change its speed, never its result.
 pub fn forward(pass: &Forward, chip: &Chip, flags: bool) -> Result<Plan> {
     let (problem, mut builder) = (&pass.problem, PlanBuilder::new(chip, flags)?);
-    let kind = Kind::new(problem, Side::Queries)?;
+    let kind = Kind::new(problem, Side::Queries)?.with_bias_blocks(problem, chip);
     if problem.sizes.rows() == 0 {
         return Ok(builder.finish());
     }

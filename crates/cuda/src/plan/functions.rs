@@ -73,7 +73,14 @@ impl FunctionMask {
     }
 
     /// Adds the launch that makes the mask's table, and if it `packs`, its bits along rows of `side`. Returns both.
-    pub fn classify(&self, builder: &mut PlanBuilder, side: Side, packs: bool) -> Result<[Tensor; 2]> {
+    /// `block` is the rows and columns of their reader's steps, if known.
+    pub fn classify(
+        &self,
+        builder: &mut PlanBuilder,
+        side: Side,
+        packs: bool,
+        block: Option<[usize; 2]>,
+    ) -> Result<[Tensor; 2]> {
         let [batch, heads, queries, keys] = self.shape;
         let [rows, columns] = side.orient([queries, keys]);
         let [bands, blocks] = [rows, columns].map(|tokens| tokens.div_ceil(BLOCK));
@@ -84,11 +91,17 @@ impl FunctionMask {
             false => Tensor::NULL,
         };
         let strip = tuning::strip(table.shape.iter().product(), builder.chip);
+        let nests = |(own, listed): ([usize; 2], [usize; 2])| {
+            own.into_iter()
+                .zip(side.orient(listed))
+                .all(|(own, listed)| listed.is_multiple_of(BLOCK) && listed.is_multiple_of(own))
+        };
         let arguments = function_mask::Arguments {
             table: table.arguments(),
             bits: bits.arguments(),
             extents: [batch, heads, rows, columns].map(|extent| extent as i32),
             strip: strip as i32,
+            fills: i32::from(packs && !block.zip(self.function.block_size).is_some_and(nests)),
         };
         let kernel =
             Variant::FunctionMask(function_mask::Config { function: self.function, side, packs }, builder.target);

@@ -2,6 +2,7 @@
 
 mod attention_estimate;
 mod backward;
+mod bias_blocks;
 mod builder;
 mod cached;
 mod captured_gradients;

@@ -10,7 +10,7 @@ use undivided_ptx::{Float, Target};
 use super::builder::PlanBuilder;
 use super::functions::{self, FunctionMask};
 use super::tensor::{Tensor, float};
-use super::{Chip, tuning};
+use super::{Chip, bias_blocks, tuning};
 use crate::kernels::parts::dropout::DropoutArguments;
 use crate::kernels::parts::geometry::{Batching, Bounds, GeometryArguments, Side};
 use crate::kernels::parts::masking::MaskLayout;
@@ -141,30 +141,35 @@ impl KernelInputs {
         Ok(Self { arguments: arguments(builder, problem, features)?, optional })
     }
 
-    /// Adds the launch that makes `mask`'s table, and any bits, for a kernel whose rows are `side`.
+    /// Adds the launch that makes `mask`'s table, and any bits, for a kernel whose rows are `side`. `block` is its rows
+    /// and columns, if only one kernel will read them.
     pub fn with_table(
         mut self,
         builder: &mut PlanBuilder,
         features: &Features,
         mask: Option<&FunctionMask>,
-        side: Side,
+        (side, block): (Side, Option<[usize; 2]>),
     ) -> Result<Self> {
         if let Some(mask) = mask {
-            let [table, bits] = mask.classify(builder, side, features.has_aligned_bits())?;
+            let [table, bits] = mask.classify(builder, side, features.has_aligned_bits(), block)?;
             (self.arguments.mask_blocks, self.arguments.mask) = (table.score_arguments(), bits.score_arguments());
         }
         Ok(self)
     }
 
     /// For a forward kernel with whole tiles.
-    pub fn of_forward(builder: &mut PlanBuilder, problem: &Problem, features: &Features) -> Result<Self> {
+    pub fn of_forward(
+        builder: &mut PlanBuilder,
+        problem: &Problem,
+        features: &Features,
+        block: Option<[usize; 2]>,
+    ) -> Result<Self> {
         let mask = FunctionMask::new(builder, problem)?;
-        Self::new(builder, problem, features, mask.as_ref())?.with_table(
-            builder,
-            features,
-            mask.as_ref(),
-            Side::Queries,
-        )
+        let mut inputs = Self::new(builder, problem, features, mask.as_ref())?;
+        if features.mask == Some(MaskLayout::Blocks) {
+            inputs.arguments.mask_blocks = bias_blocks::table(builder, problem, None)?.score_arguments();
+        }
+        inputs.with_table(builder, features, mask.as_ref(), (Side::Queries, block))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The simulator's own tests, and our kernels on it.
 
 mod attention;
+mod bias_blocks;
 mod cached;
 mod clusters;
 mod faults;

@@ -34,13 +34,15 @@ parameters! {
         extents: [i32; 4],
         /// Blocks in a strip, at most one for each lane.
         strip: i32,
+        /// Nonzero if full and unlisted blocks need bits too, as they do where a step spans blocks of several kinds.
+        fills: i32,
     }
 }
 
 impl Config {
     pub fn build(&self, target: Target) -> Kernel {
         super::build::<Arguments>("function_mask", target, |parameters, _| {
-            let &Parameters { table, bits, extents: [batch, heads, rows, columns], strip } = parameters;
+            let &Parameters { table, bits, extents: [batch, heads, rows, columns], strip, fills } = parameters;
             let blocks = columns.div_ceil(BLOCK);
             with_task(warp::LANES, [batch, heads, rows.div_ceil(BLOCK), blocks.div_ceil(strip)], |task| {
                 let ([batch, head, band, _], first, lane) = (task, task[3] * strip, warp::lane());
@@ -50,7 +52,7 @@ impl Config {
                 if let Some(kinds) = self.function.kinds() {
                     when(exists, || entry.set(kinds.union(batch, head, [corner(0), corner(BLOCK - 1)])));
                 }
-                let left = I32::variable(warp::ballot(exists & (entry.eq(i32::from(PARTIAL)) | self.packs)));
+                let left = I32::variable(warp::ballot(exists & (entry.eq(i32::from(PARTIAL)) | fills.ne(0))));
                 repeat_while(
                     || left.ne(0),
                     || {

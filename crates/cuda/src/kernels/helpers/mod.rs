@@ -1,5 +1,6 @@
 //! Small kernels that only read and write global memory.
 
+pub mod bias_blocks;
 pub mod block_lists;
 pub mod dq_convert;
 pub mod function_mask;

@@ -19,6 +19,8 @@ pub enum MaskLayout {
     BitsAlongColumns,
     /// The kernel evaluates it in the blocks that are partly masked.
     Function(MaskMod),
+    /// There is only a table, which a bias gave.
+    Blocks,
 }
 
 /// The columns that all of a warp's rows see. Blocks within them skip [`hide_outside_band`].
@@ -101,6 +103,7 @@ impl BlockMasking {
         when(self.partly_masked, || {
             let bits = match (layout, &self.words) {
                 (MaskLayout::Function(function), _) => return function.hide(Fragment::of(&coords()), scores),
+                (MaskLayout::Blocks, _) => return,
                 (MaskLayout::Bytes(access), _) => {
                     problem.mask.load(&coords(), access, 1, scores).into_iter().map(|byte| byte & 0xFF).collect()
                 }

@@ -18,6 +18,7 @@ pub mod softmax;
 pub mod tile_scheduler;
 pub mod two_level;
 
+use undivided_expr::Leaf;
 use undivided_ptx::{Float, parameters};
 
 use self::captured_gradient::CapturedGradients;
@@ -57,6 +58,16 @@ impl Features {
     /// Whether all tiles have the same blocks, and so take the same time.
     pub fn has_equal_tiles(&self) -> bool {
         self.batching == Batching::Dense && self.bounds == Bounds::None && self.mask.is_none()
+    }
+
+    /// A bias by position, such as ALiBi, peaks on the diagonal. If the forward kernel starts there and wraps round, its
+    /// maxima settle in the first step, and it seldom rescales.
+    pub fn starts_on_diagonal(&self) -> bool {
+        self.has_equal_tiles() && self.score_reads(Leaf::Query) && self.score_reads(Leaf::Key)
+    }
+
+    pub fn score_reads(&self, leaf: Leaf) -> bool {
+        self.score_mod.is_some_and(|score_mod| score_mod.program.leaves().any(|own| own == leaf))
     }
 
     /// For the forward kernel. Stream-K would move the flushes, and so change the bits.

@@ -65,7 +65,8 @@ pub fn launch(
             builder.scratch(blocks * config.warpgroups * WARPGROUP_THREADS * config.stream_k_registers() * 4);
     }
     let (stored, is_ragged) = (builder.tma_compatible(&out), config.features.batching.is_ragged(Side::Queries));
-    let inputs = KernelInputs::of_forward(builder, problem, &config.features)?;
+    let inputs =
+        KernelInputs::of_forward(builder, problem, &config.features, Some([config.tiling().rows, config.keys]))?;
     let main = Arguments {
         q: q.map(WARPGROUP_ROWS, is_ragged)?,
         k,

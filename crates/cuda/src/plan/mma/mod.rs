@@ -39,7 +39,8 @@ pub fn forward(builder: &mut PlanBuilder, pass: &Forward, kind: &Kind, work: &Wo
     let (problem, chip, out) = (&pass.problem, builder.chip, Tensor::of(&pass.out));
     let mut copy_in = |view| builder.copy_in(&Tensor::of(view));
     let (q, k, v) = (copy_in(&problem.q)?, copy_in(&problem.k)?, copy_in(&problem.v)?);
-    let (tma_out, inputs) = (builder.tma_compatible(&out), KernelInputs::of_forward(builder, problem, &kind.features)?);
+    let (tma_out, inputs) =
+        (builder.tma_compatible(&out), KernelInputs::of_forward(builder, problem, &kind.features, None)?);
     for slice @ Slice { first, width: value_dim } in slices(kind.value_dim) {
         let (config, _) =
             tuning::forward(&Kind { value_dim, ..*kind }, work, chip).ok_or_else(|| kind.does_not_fit(chip))?;

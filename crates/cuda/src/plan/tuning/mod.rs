@@ -1,6 +1,7 @@
 //! The model of Hopper from which tiles and schedules are chosen. Times are cycles of one SM.
 
 pub mod backward;
+pub mod bias_blocks;
 pub mod forward;
 pub mod functions;
 mod score_mod;
@@ -56,6 +57,7 @@ fn producer_registers(kind: &Kind, warpgroups: usize) -> [usize; 2] {
     let features = kind.features;
     match (features.batching, features.mask) {
         _ if features.may_have_block_mask() => [40; 2],
+        (Batching::Dense, Some(MaskLayout::Blocks)) => [40; 2],
         (Batching::Packed, _) | (_, Some(_)) => [56; 2],
         _ if warpgroups == 3 => [32; 2],
         (Batching::Dense, None) if feature_registers(kind, 0) == 0 => [40, 24],
@@ -78,6 +80,7 @@ pub fn feature_registers(kind: &Kind, scores: usize) -> usize {
     let features = kind.features;
     let mask = features.mask.map_or(0, |layout| match layout {
         MaskLayout::BitsAlongRows if features.has_aligned_bits() => 0,
+        MaskLayout::Blocks => 0,
         MaskLayout::Function(_) => features.mask_registers(),
         MaskLayout::Bytes(Access::Pairs) | MaskLayout::BitsAlongRows => 16,
         _ => scores.max(16),

@@ -30,7 +30,8 @@ fn kind(kernel: &Variant, plan: &Plan) -> String {
     };
     let is_inline = matches!(features.mask, Some(MaskLayout::Function(_)));
     let is_users = features.score_mod.is_some_and(|score_mod| score_mod.is_users);
-    let functions = (features.may_have_block_mask(), is_inline, is_users, features.captured_gradients.is_some());
+    let has_table = (features.may_have_block_mask(), features.mask == Some(MaskLayout::Blocks));
+    let functions = (has_table, is_inline, is_users, features.captured_gradients.is_some());
     let name = format!("{kernel:?}").split('(').next().unwrap_or_default().to_owned();
     format!("{}\n{name} functions {functions:?}", schedule(kernel, plan))
 }

@@ -47,6 +47,8 @@ enum Form {
     Masked,
     /// With the gradient of a bias that all heads share.
     Biased,
+    /// A float mask, whose blocks can be skipped.
+    FloatMask,
     /// A mask function that all heads share, under a block mask.
     Sparse,
     /// A mask function and a block mask for each head.
@@ -85,6 +87,10 @@ fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>
                 let sees = |at: usize| f64::from((at / keys).abs_diff(at % keys) < 300 && at / keys / 128 != 1);
                 call.mask =
                     Some(tensors.given(DType::Bool, &[queries, keys], || (0..queries * keys).map(sees).collect())?);
+            }
+            Form::FloatMask => {
+                let bias = |at: usize| if (at / keys).abs_diff(at % keys) < 300 { 0.0 } else { -1e30 };
+                call.bias = Some(tensors.given(BF16, &[queries, keys], || (0..queries * keys).map(bias).collect())?);
             }
             Form::Biased => call.bias = Some(tensors.random(BF16, &[queries, keys])?),
             Form::Sparse | Form::SparsePerHead | Form::Table => {
@@ -207,6 +213,7 @@ pub fn all() -> Vec<Problem> {
             all.extend([None, Some(true), Some(false)].map(|deterministic| attend(sizes, dim, form, deterministic)));
         }
     }
+    all.extend([None, Some(true), Some(false)].map(|it| attend([2, 2101, 2104, 16, 8], 128, FloatMask, it)));
     let caches = [
         [1, 1, 9001, 32, 8],
         [6, 1, 3001, 16, 1],

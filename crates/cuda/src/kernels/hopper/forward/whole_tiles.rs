@@ -2,6 +2,7 @@
 //!
 //! Each of the producer's four warps has one job: schedule and load K, load V, load Q, store O. All four use TMA.
 
+use undivided_expr::Leaf;
 use undivided_ptx::hopper::{self, Stage, WARPGROUP_WARPS, elect_one};
 use undivided_ptx::launch::Address;
 use undivided_ptx::{
@@ -113,6 +114,25 @@ impl<'a> WholeTiles<'a> {
         self.config.features.batching == Batching::Dense && self.config.features.mask.is_none()
     }
 
+    /// Where the keys are of a step at `column`: there, unless the tile [starts on the diagonal](crate::kernels::parts::Features::starts_on_diagonal).
+    fn rotated(&self, work: &WorkTile, column: I32) -> I32 {
+        let Config { features, keys, .. } = *self.config;
+        if !features.starts_on_diagonal() {
+            return column;
+        }
+        let offset = if features.score_reads(Leaf::Diagonal) { work.sequence.diagonal } else { 0.into() };
+        let diagonal = (work.row + offset + (self.config.tiling().rows - 1)).max(0) / keys * keys;
+        self.wrapped(column - (self.padded_keys() - keys - diagonal).max(0))
+    }
+
+    fn wrapped(&self, column: I32) -> I32 {
+        (column.lt(0) & self.config.features.starts_on_diagonal()).select(column + self.padded_keys(), column)
+    }
+
+    fn padded_keys(&self) -> I32 {
+        self.parameters.problem.geometry.tokens(Side::Keys).div_ceil(self.config.keys) * self.config.keys
+    }
+
     /// Whether one of a work tile's stream-K fields is set.
     fn is_set(&self, field: I32) -> Pred {
         if self.config.features.allows_stream_k() { warp::uniform(field).ne(0) } else { false.into() }
@@ -142,7 +162,7 @@ impl<'a> WholeTiles<'a> {
                     let note = step.column + step.partly_masked.select(1, 0);
                     when(elect_one(), || (self.notes + stage.index * 4).store(note));
                 }
-                loader.load(&stage, self.k, step.column, &pages);
+                loader.load(&stage, self.k, self.rotated(&work, step.column), &pages);
                 self.let_first_loads_lead(iteration);
                 iteration.set(iteration + 1);
             });
@@ -166,7 +186,7 @@ impl<'a> WholeTiles<'a> {
                     when(is_needed, || self.buffers.wait_until_returned(received, warpgroup));
                 }
                 stage.wait_empty();
-                loader.load(&stage, self.v, step.column, &pages);
+                loader.load(&stage, self.v, self.rotated(work, step.column), &pages);
                 iteration.set(iteration + 1);
             });
         });
@@ -188,7 +208,8 @@ impl<'a> WholeTiles<'a> {
     /// Brings the first tiles into L2 while the previous launch ends. L2 sees whatever that still writes.
     fn prefetch(&self) {
         let work = self.work_queue.read_uniform(0.into());
-        let place = KvLoader::new(self.config, self.cache, &work).place((work.max_block - 1) * self.config.keys);
+        let column = self.rotated(&work, (work.max_block - 1) * self.config.keys);
+        let place = KvLoader::new(self.config, self.cache, &work).place(column);
         when(elect_one(), || {
             self.k.prefetch(place);
             self.buffers.prefetch(&work, &[self.q]);
@@ -271,7 +292,11 @@ impl Rows for HeadRows<'_> {
     fn begin(&self, received: I32) -> I32 {
         let (WholeTiles { config, parameters, .. }, work) = (self.tiles, self.tiles.work_queue.read(received));
         let steps = warp::uniform(work.steps);
-        self.column.set(warp::uniform(work.max_block) * config.keys);
+        let end = warp::uniform(work.max_block) * config.keys;
+        self.column.set(match config.features.starts_on_diagonal() {
+            true => warp::uniform(self.tiles.rotated(&work, end - config.keys)) + config.keys,
+            false => end,
+        });
         let band = parameters.problem.geometry.band(config.features.bounds, Side::Queries, &work.sequence);
         self.clear.set(&band, work.row + self.warp.row());
         steps
@@ -283,7 +308,7 @@ impl Rows for HeadRows<'_> {
     }
 
     fn advance(&self) {
-        self.column.set(self.column - self.tiles.config.keys);
+        self.column.set(self.tiles.wrapped(self.column - self.tiles.config.keys));
     }
 
     fn score(&self, received: I32, k: &Stage, scores: &Accumulator, wait: impl FnOnce()) {
