@@ -3,9 +3,8 @@
 import math
 
 import torch
-from torch.nn.attention.flex_attention import and_masks, or_masks
-
 from support import INF, assert_means
+from torch.nn.attention.flex_attention import and_masks, or_masks
 
 
 def grid(batch, heads, queries, keys, device, first_query=0):
@@ -38,7 +37,9 @@ def assert_same_passes(ours, plain, leaves):
     found, exact = ours(), plain()
     grads = [torch.randn_like(x) for x in found]
     of_found, of_exact = (
-        torch.autograd.grad(results, leaves, [g.to(x.dtype) for g, x in zip(grads, results, strict=True)], allow_unused=True)
+        torch.autograd.grad(
+            results, leaves, [g.to(x.dtype) for g, x in zip(grads, results, strict=True)], allow_unused=True
+        )
         for results in (found, exact)
     )
     for at, (x, y) in enumerate(zip((*found, *of_found), (*exact, *of_exact), strict=True)):

@@ -1,13 +1,18 @@
 """`flex_attention`, and users' functions in the other kinds of attention."""
 
+import functools
+import gc
+import runpy
+import weakref
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 import undivided
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
-
 from flex_support import assert_same_passes, grid, inputs, mask_mods, plain_flex, score_mods
 from support import INF, assert_means, assert_near, counting, int32, rows
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 from tracing import assert_passes_opcheck
 
 SCORE_MODS, MASK_MODS = list(score_mods("cpu")), list(mask_mods("cpu"))
@@ -43,7 +48,9 @@ def test_unlisted_blocks_are_hidden_and_full_ones_skip_the_function(device, dtyp
     # Entries beyond the counts mean nothing.
     lists = [int32(x, device)[None, None] for x in ([2], [[3, 0, 1, 1]], [1], [[2, 1, 1, 1]])]
     mask = BlockMask.from_kv_blocks(*lists, (128, 1024), lambda b, h, i, j: j % 2 == 0, (queries, 4096))
-    seen = plain_flex(q, k.nan_to_num(), v.nan_to_num(), None, lambda b, h, i, j: (j // 1024 == 2) | (j // 1024 != 1) & (j % 2 == 0))
+    seen = plain_flex(
+        q, k.nan_to_num(), v.nan_to_num(), None, lambda b, h, i, j: (j // 1024 == 2) | (j // 1024 != 1) & (j % 2 == 0)
+    )
     for found, exact in zip(flex(q, k, v, None, mask), seen, strict=True):
         assert_means("result", found, exact, dtype)
 
@@ -64,7 +71,7 @@ def test_a_block_mask_must_fit_and_may_broadcast(device):
         with pytest.raises(error, match="for 4 by 4 scores, got one for 128 by 256"):
             means(device, batch=2, block_mask=causal(2, 1, 128, 256))
     assert rows(means(device, batch=2, block_mask=causal(1, 1, 4, 4))) == [0, 0.5, 1, 1.5] * 2
-    with pytest.raises(ValueError, match="kv_num_blocks of 3 axes that start with .2 or 1"):
+    with pytest.raises(ValueError, match=r"kv_num_blocks of 3 axes that start with .2 or 1"):
         means(device, batch=2, block_mask=causal(3, 1, 4, 4))
 
 
@@ -74,7 +81,9 @@ def test_captures_are_read_at_each_call(device):
         mask = create_block_mask(lambda b, h, i, j, n=n: j < n, 1, 1, n, 32, device)
         assert rows(means(device, n, 32, block_mask=mask)) == [(n - 1) / 2] * n
         limit.fill_(n)
-        assert rows(means(device, 1, 32, score_mod=lambda s, b, h, i, j: s.masked_fill(j >= limit, -INF))) == [(n - 1) / 2]
+        assert rows(means(device, 1, 32, score_mod=lambda s, b, h, i, j: s.masked_fill(j >= limit, -INF))) == [
+            (n - 1) / 2
+        ]
 
 
 def test_an_index_out_of_range_reads_only_its_tensor(device):
@@ -175,13 +184,15 @@ class StraightThrough(torch.autograd.Function):
     ],
 )
 def test_what_cannot_be_translated_is_named_with_its_line(score_mod, named):
-    with pytest.raises(NotImplementedError, match=f"{named}.*test_flex.py:{score_mod.__code__.co_firstlineno}: .lambda"):
+    with pytest.raises(
+        NotImplementedError, match=f"{named}.*test_flex.py:{score_mod.__code__.co_firstlineno}: .lambda"
+    ):
         means("cpu", score_mod=score_mod)
 
 
 def test_bad_functions_are_refused():
     q, table = torch.zeros(1, 4, 1, 8), torch.zeros(4)
-    with pytest.raises(NotImplementedError, match="round inside an autograd.Function"):
+    with pytest.raises(NotImplementedError, match=r"round inside an autograd\.Function"):
         undivided.attention(q, q, q, score_mod=lambda s, b, h, i, j: StraightThrough.apply(s))
     with pytest.raises(TypeError, match="mask_mod to give a bool"):
         undivided.attention(q, q, q, mask_mod=lambda b, h, i, j: i - j)
@@ -260,3 +271,38 @@ def test_patch_takes_torchs_flex_attention(device, dtype, kernel_calls):
             flex_attention(q[0], k[0], v[0])
     flex_attention(q, k, v)
     assert kernel_calls["forward"] == 2
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_code_names_what_cannot_be_translated_or_leaves_it_to_torch():
+    qkv = [x.detach() for x in inputs("cpu", kv_heads=4, queries=20, keys=20)]
+
+    def score_mod(s, b, h, i, j):
+        return s.atan()
+
+    with pytest.raises(Exception, match=r"got atan, at .*test_flex\.py:\d+: return s\.atan"):
+        torch.compile(undivided.flex_attention, fullgraph=True, backend="aot_eager")(*qkv, score_mod)
+    with undivided.patch(), pytest.warns(UserWarning, match="flex_attention.*atan"):
+        found = torch.compile(flex_attention, fullgraph=True, backend="aot_eager")(*qkv, score_mod)
+    assert_near(found, plain_flex(*qkv, score_mod)[0])
+
+
+def test_a_call_keeps_no_tensor_alive():
+    gc.disable()
+    try:
+        (q, k, v), table = inputs("cpu", queries=4, keys=4), torch.zeros(4)
+        references = weakref.ref(q), weakref.ref(table)
+        flex(q, k, v, functools.partial(lambda table, s, b, h, i, j: s + table[j], table))
+        del q, table
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_the_example_learns_serves_and_draws_the_guides_picture():
+    root = Path(__file__).parents[1]
+    example = runpy.run_path(str(root / "examples/flex.py"))
+    losses, difference = example["train_and_serve"]()
+    assert losses[-1] < losses[0] / 20
+    assert difference < 1e-5
+    assert example["picture"]() == (root / "docs/guide/masks.svg").read_text(encoding="utf-8")

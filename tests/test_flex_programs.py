@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import undivided
-
 from flex_support import assert_same_passes, grid, inputs, plain_flex, t5_bucket
 
 SIZE = 48
@@ -15,10 +14,16 @@ SIZE = 48
 
 def evaluated(function, device):
     """`function(x, n)` at each of some floats and integers. With one key, a row's log-sum-exp is its score."""
-    x = torch.cat([torch.linspace(-6, 6, 97), torch.tensor([1e-4, -1e-3, 0.3, 41.0, -300.5])]).to(device).requires_grad_()
+    x = (
+        torch.cat([torch.linspace(-6, 6, 97), torch.tensor([1e-4, -1e-3, 0.3, 41.0, -300.5])])
+        .to(device)
+        .requires_grad_()
+    )
     n = torch.arange(len(x), device=device) - 50
     q = torch.zeros(1, 1, len(x), 8, device=device)
-    _, lse = undivided.flex_attention(q, q[:, :, :1], q[:, :, :1], lambda s, b, h, i, j: function(x[i], n[i]), return_lse=True)
+    _, lse = undivided.flex_attention(
+        q, q[:, :, :1], q[:, :, :1], lambda s, b, h, i, j: function(x[i], n[i]), return_lse=True
+    )
     return x, lse.flatten(), function(x, n).float()
 
 
@@ -34,7 +39,9 @@ FUNCTIONS = {
     "powers": lambda x, n: x**2 + (x.abs() + 1) ** -1.5 + 1.5 ** x.clamp(max=9) + n**2,
     "odd powers": lambda x, n: x**3 + x**5,
     "integer powers": lambda x, n: (n ** (n % 7) + 2 ** (n % 62)) % 1009,
-    "float division": lambda x, n: x.detach() // 0.75 + x % -1.25 + torch.fmod(x, 2) + torch.div(x, 0.5, rounding_mode="trunc"),
+    "float division": lambda x, n: (
+        x.detach() // 0.75 + x % -1.25 + torch.fmod(x, 2) + torch.div(x, 0.5, rounding_mode="trunc")
+    ),
     "integer division": lambda x, n: n // 7 + n % -5 + 100 // (n * 2 + 1) + torch.div(n, -3, rounding_mode="trunc"),
     "whole quotients": lambda x, n: (n * 41 / 41).long() + ((n * n).sqrt() == n.abs()),
     "bits": lambda x, n: (n << 3 ^ n >> 1 | ~n & 12) + (1 << n + 50) % 97 + (n >> 70),
@@ -83,7 +90,9 @@ class Programs:
     def element(self, tensor, depth):
         indices = [self.integer(depth - 1) for _ in tensor.shape]
         # Half of the indices are negative.
-        return self.of(lambda *at: tensor[tuple(x % (2 * n) - n for x, n in zip(at, tensor.shape, strict=True))], *indices)
+        return self.of(
+            lambda *at: tensor[tuple(x % (2 * n) - n for x, n in zip(at, tensor.shape, strict=True))], *indices
+        )
 
     def integer(self, depth):
         choice, number = self.random.randrange(12 if depth > 0 else 2), self.random.choice([1, 2, 3, 7, 64, -5, 2**35])
@@ -140,5 +149,9 @@ def test_a_random_program_has_eager_torchs_meaning(device, seed):
     options = {"layout": "bhsd", "score_mod": score_mod, "mask_mod": mask_mod, "return_lse": True}
     assert mask_mod(*grid(1, 1, 1, 1, device)).dtype == torch.bool
     exact = plain_flex(*qkv, score_mod, mask_mod)
-    leaves = qkv + [table for table in programs.tables if torch.autograd.grad(exact[1].sum(), table, retain_graph=True, allow_unused=True)[0] is not None]
+    leaves = qkv + [
+        table
+        for table in programs.tables
+        if torch.autograd.grad(exact[1].sum(), table, retain_graph=True, allow_unused=True)[0] is not None
+    ]
     assert_same_passes(lambda: undivided.attention(*qkv, **options), lambda: exact, leaves)

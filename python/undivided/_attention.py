@@ -176,8 +176,8 @@ def attention(
 ) -> Any:
     """softmax(scale·q·kᵀ)·v, on torch tensors (with autograd) or NumPy arrays.
 
-    A score is scaled, capped, changed by `score_mod`, given the bias and ALiBi, and then masked. A row that sees no key has
-    output 0, log-sum-exp −∞ and gradients 0. The output has q's stride order.
+    A score is scaled, capped, changed by `score_mod`, given the bias and ALiBi, and then masked. A row that sees no
+    key has output 0, log-sum-exp −∞ and gradients 0. The output has q's stride order.
 
     Args:
         q, k, v: float16, bfloat16 or float32, with any strides. q's heads are a multiple of the KV heads (GQA),

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # The block size with which torch says that there is no mask.
 _ONE_BLOCK = 1 << 30
-# A row's log-sum-exp exceeds its largest score by under 2⁵, so for scores times this it is that score, to any precision.
+# A row's log-sum-exp exceeds its largest score by under 2⁵, so for scores times this it is that score.
 _SHARPNESS = 2.0**40
 
 
@@ -46,9 +46,9 @@ def flex_attention(
 
     Args:
         query, key, value: (batch, heads, sequence, dim). `key` and `value` may have a batch of 1.
-        score_mod: `score_mod(score, batch, head, query, key)` gives each new score, from the scaled one and its indices.
-        block_mask: torch's, with blocks of any size. Unlisted blocks are hidden, full ones are seen, and in partial ones
-            its `mask_mod` decides.
+        score_mod: `score_mod(score, batch, head, query, key)` gives each new score, from the scaled one.
+        block_mask: torch's, with blocks of any size. Unlisted blocks are hidden, full ones are seen, and in partial
+            ones its `mask_mod` decides.
         scale: By default 1/√dim.
         enable_gqa: Whether `key` and `value` may have fewer heads than `query`.
         return_lse: Also return each row's natural log-sum-exp, float32 (batch, heads, queries).
@@ -111,7 +111,9 @@ def _lists(mask: Any, queries: int, keys: int) -> Any:
         return None
     if mask.seq_lengths[0] != queries or mask.seq_lengths[1] != keys:
         lengths = mask.seq_lengths
-        raise BlockMaskError(f"expected block_mask for {queries} by {keys} scores, got one for {lengths[0]} by {lengths[1]}")
+        raise BlockMaskError(
+            f"expected block_mask for {queries} by {keys} scores, got one for {lengths[0]} by {lengths[1]}"
+        )
     partial = [_with_axes(mask.kv_num_blocks, 3), _with_axes(mask.kv_indices, 4)]
     full = [_with_axes(mask.full_kv_num_blocks, 3), _with_axes(mask.full_kv_indices, 4)]
     return size, [*partial, *full, _with_axes(mask.q_num_blocks, 3), _with_axes(mask.full_q_num_blocks, 3)]

@@ -9,7 +9,7 @@ Description: TypeAlias = tuple[object, int, str, Sequence[int], Sequence[int], i
 # A score function and a mask function: their text, the numbers and the tensors that it names, and a bit for each tensor
 # whose gradient the backward pass gives.
 Functions: TypeAlias = tuple[str, Sequence[float], Sequence[Any], int]
-# The block size; and kv_num_blocks, kv_indices, full_kv_num_blocks, full_kv_indices, q_num_blocks and full_q_num_blocks.
+# The block size; and kv_num_blocks, kv_indices, the same two of full blocks, q_num_blocks and full_q_num_blocks.
 BlockMask: TypeAlias = tuple[Sequence[int], Sequence[Any]]
 
 class SharedOptions(TypedDict, total=False):

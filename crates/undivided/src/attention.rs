@@ -7,7 +7,8 @@ use crate::{BlockMask, Expr, Layout, PreparedMask, Result, Tensor, TensorView, T
 /// Attention with a set of options. All are off at first, and any can be combined.
 ///
 /// q, k and v are f16, bf16 or f32, with any strides. q's heads are a multiple of the KV heads (GQA), and v's head
-/// dim may differ from q's and k's. A score is `scale·q·k`, then capped, then changed by `score_mod`, then given the bias and ALiBi, then masked.
+/// dim may differ from q's and k's. A score is `scale·q·k`, then capped, then changed by `score_mod`, then given
+/// the bias and ALiBi, then masked.
 /// A row that sees no key has output 0, log-sum-exp −∞ and gradients 0. Options are checked when a pass runs.
 ///
 /// ```

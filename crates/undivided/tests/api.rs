@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use undivided::{
-    Attention, DType, Device, ErrorKind, Gradients, Layout, Result, Tensor, TensorView, TensorViewMut, Upstream,
+    Attention, BlockMask, DType, Device, ErrorKind, Expr, Gradients, Layout, Result, Tensor, TensorView, TensorViewMut, Upstream,
     prepare_mask,
 };
 
@@ -48,6 +48,29 @@ fn options_choose_the_keys() {
     assert_eq!(means(plain.layout(Layout::Bhsd)), [0.0, 1.0, 2.0, 3.0]);
     assert_eq!(means(plain.dropout(0.5, 9)), means(plain.dropout_with_stored_seed(0.5, view(&[9i64], &[]))));
     assert_ne!(means(plain.dropout(0.5, 9)), means(plain.dropout(0.5, 10)));
+}
+
+#[test]
+fn functions_and_block_masks_choose_the_keys() {
+    let (plain, causal) = (Attention::new(), Expr::key().le(Expr::query()));
+    assert_eq!(means(plain.mask_mod(&causal)), [0.0, 0.5, 1.0, 1.5]);
+    // The first two queries have the first two keys as a partial block, and the last two as a full one.
+    let blocks = BlockMask::new([2, 2], view(&[1, 0], &[1, 1, 2]), view(&[0; 4], &[1, 1, 2, 2]))
+        .full(view(&[1, 1], &[1, 1, 2]), view(&[1, 0, 0, 0], &[1, 1, 2, 2]));
+    assert_eq!(means(plain.mask_mod(&causal).block_mask(&blocks)), [5.0 / 3.0, 1.5, 0.5, 0.5]);
+    let (zeros, v) = counting();
+    let error = plain.mask_mod(&Expr::key()).forward(zeros, zeros, v).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Type, "{error}");
+}
+
+#[test]
+fn a_learned_tensor_gets_its_gradient() -> Result<()> {
+    let ((zeros, v), learned) = (counting(), [view(&[0f32; 2], &[2])]);
+    let by_parity = Expr::score() + Expr::element(learned[0], [Expr::key() % 2]);
+    let saved = Attention::new().score_mod(&by_parity).learned(&learned).forward_for_backward(zeros, zeros, v)?;
+    // Each of four rows has dS = (j − 1.5) / 4.
+    assert_near(&saved.backward(view(&[1f32; 4], &SHAPE))?.dcaptured[0], &[-1.0, 1.0]);
+    Ok(())
 }
 
 #[test]

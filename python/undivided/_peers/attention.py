@@ -141,7 +141,9 @@ def flex(job: Job) -> Kernel | None:
     if _has_function(job):
         options = functions.keywords(job)
     else:
-        options = {"block_mask": library.create_block_mask(sees, None, None, workload.seq_len, workload.kv_len, job.device)}
+        options = {
+            "block_mask": library.create_block_mask(sees, None, None, workload.seq_len, workload.kv_len, job.device)
+        }
     _lift_recompile_limit()
     attend = torch.compile(library.flex_attention, dynamic=False)
     return Kernel(_in_layout("bhsd", job, functools.partial(attend, **options, enable_gqa=_is_gqa(job))))

@@ -86,7 +86,7 @@ def _run(node: fx.Node, arguments: Sequence[Any], keywords: dict[str, Any]) -> A
     if node.op == "call_method":
         return getattr(arguments[0], str(node.target))(*arguments[1:], **keywords)
     if isinstance(node.target, torch._ops.HigherOrderOperator):
-        refuse(f"{node.target.name()}, as of an autograd.Function, whose gradient would not be followed")
+        refuse(f"{node.target.__name__}, as of an autograd.Function, whose gradient would not be followed")
     return node.target(*arguments, **keywords)  # type: ignore[operator]
 
 
@@ -104,7 +104,8 @@ def _probe(given: Tensor, results: Sequence[Any]) -> Tensor:
     """Dynamo can branch on its length, which is 1 if the functions can be translated."""
     try:
         if (node := get_current_node()) is not None:
-            values.traced(*_replay(node), None)
+            score, replayed = _replay(node)
+            values.traced(score, replayed, None)
     except (NotImplementedError, TypeError) as error:
         _refusal[0] = str(error)
         return given.new_empty(0)

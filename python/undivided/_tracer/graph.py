@@ -84,7 +84,7 @@ class Graph:
             return self.node_type(self, "number", INTEGER, (), value)
         if isinstance(value, torch.SymFloat):
             # The compiler would specialize on a float that is an operator's argument, and so compile for each value.
-            return self.load(self.beside.new_ones((), dtype=torch.float32) * value, ())
+            return self.load(self.beside.new_ones((), dtype=torch.float32).mul(value), ())
         if isinstance(value, Tensor):
             return self._whole(value)
         if isinstance(value, Real):
@@ -124,7 +124,10 @@ class Graph:
 
     def finish(self, score: Node | None, mask: Node | None) -> Functions:
         """With only the nodes that the two results need."""
-        captures, results = self.captures, (None if score is None else score.index, None if mask is None else mask.index)
+        captures, results = (
+            self.captures,
+            (None if score is None else score.index, None if mask is None else mask.index),
+        )
         text, numbers, loads = _write(tuple(self.steps), results)
         tensors: list[Tensor] = []
         places = [_place_among(tensors, captures[index]) for index in loads]
@@ -134,7 +137,9 @@ class Graph:
 
 
 @functools.lru_cache(maxsize=1024)
-def _write(steps: tuple[tuple[Any, ...], ...], results: tuple[int | None, int | None]) -> tuple[str, list[int], list[int]]:
+def _write(
+    steps: tuple[tuple[Any, ...], ...], results: tuple[int | None, int | None]
+) -> tuple[str, list[int], list[int]]:
     """The text of the steps that `results` need, and those of them that are numbers, and that are loads.
 
     The text has a field for each load's tensor, and then for each number that becomes a literal.
@@ -150,7 +155,9 @@ def _write(steps: tuple[tuple[Any, ...], ...], results: tuple[int | None, int | 
         names[index] = f"{'load' if field < len(loads) else 'literal'} {{{field}}}"
     places = {index: str(place) for place, index in enumerate(kept)}
     statements = [[names.get(index, steps[index][0]), *[places[x] for x in steps[index][1:]]] for index in kept]
-    statements += [[name, places[x]] for name, x in zip(("score_mod", "mask_mod"), results, strict=True) if x is not None]
+    statements += [
+        [name, places[x]] for name, x in zip(("score_mod", "mask_mod"), results, strict=True) if x is not None
+    ]
     return ";".join(map(" ".join, statements)), numbers, loads
 
 

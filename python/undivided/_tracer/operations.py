@@ -75,7 +75,9 @@ def _trunc(g: Graph, x: Node) -> Node:
 
 def _sign(g: Graph, x: Node) -> Node:
     one = g.literal(1.0 if x.kind == FLOAT else 1)
-    return _where(g, g.apply("lt", g.literal(0), x, kind=BOOL), one, _where(g, _is_negative(g, x), _times(g, one, -1), 0))
+    return _where(
+        g, g.apply("lt", g.literal(0), x, kind=BOOL), one, _where(g, _is_negative(g, x), _times(g, one, -1), 0)
+    )
 
 
 def _div(g: Graph, a: Any, other: Any, *, rounding_mode: str | None = None) -> Node:

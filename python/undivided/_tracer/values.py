@@ -98,7 +98,9 @@ class Slice:
 
     def dot(self, other: Any) -> Any:
         other = _whole(self.graph, other) if isinstance(other, Tensor) else other
-        lengths = [[x.tensor.shape[axis] for axis, index in enumerate(x.indices) if index is None] for x in (self, other)]
+        lengths = [
+            [x.tensor.shape[axis] for axis, index in enumerate(x.indices) if index is None] for x in (self, other)
+        ]
         if len(lengths[0]) != 1 or lengths[0] != lengths[1]:
             refuse(f"dot of shapes {lengths[0]} and {lengths[1]}")
         columns = [self.graph.literal(column) for column in range(lengths[0][0])]
@@ -137,7 +139,7 @@ def _call(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> 
     if isinstance(function, (torch._ops.OpOverloadPacket, torch._ops.OpOverload)):
         return _call_operator(graph, str(function), arguments, keywords)
     if name == "dot":
-        return (arguments[0].dot(arguments[1]) if isinstance(arguments[0], Slice) else arguments[1].dot(arguments[0]))
+        return arguments[0].dot(arguments[1]) if isinstance(arguments[0], Slice) else arguments[1].dot(arguments[0])
     if function is Tensor.where:
         return OPERATIONS["where"](graph, arguments[1], arguments[0], *arguments[2:], **keywords)
     return _operation(name)(graph, *arguments, **keywords)
@@ -165,7 +167,9 @@ def arguments_of(beside: Tensor) -> list[Value]:
 
 
 def apply(score_mod: ScoreMod | None, mask_mod: MaskMod | None, arguments: Sequence[Any]) -> tuple[Any, Any]:
-    return arguments[0] if score_mod is None else score_mod(*arguments), True if mask_mod is None else mask_mod(*arguments[1:])
+    return arguments[0] if score_mod is None else score_mod(*arguments), True if mask_mod is None else mask_mod(
+        *arguments[1:]
+    )
 
 
 def index(tensor: Any, key: Any) -> Any:

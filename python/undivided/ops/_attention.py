@@ -107,7 +107,9 @@ def saved_call(ctx: Any) -> tuple[Any, Any]:
     return ctx.options | dict(zip(ctx.names, saved[-count:], strict=True)), saved[:-count]
 
 
-def backward_inputs(ctx: Any, out: Tensor, statistics: Tensor, grad: Tensor | None, grad_lse: Tensor | None) -> Backward:
+def backward_inputs(
+    ctx: Any, out: Tensor, statistics: Tensor, grad: Tensor | None, grad_lse: Tensor | None
+) -> Backward:
     """For a node whose inputs start with those that it has of q, k, v, the bias and the sinks."""
     needed = ctx.needs_input_grad
     return {

@@ -112,7 +112,10 @@ def _refuse(grad: Tensor) -> Tensor:
 
 def _operations(name: str, schema: str, sharding: Callable[[Arguments], Rule]) -> list[Operation]:
     """The one that only reads the cache, and the one that appends to it."""
-    heads = f"{name}(Tensor q, Tensor k_cache, Tensor v_cache", f"{name}_append(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache"
+    heads = (
+        f"{name}(Tensor q, Tensor k_cache, Tensor v_cache",
+        f"{name}_append(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache",
+    )
     return [
         Operation(
             f"{head}, Tensor lengths, {schema}) -> (Tensor, Tensor)",

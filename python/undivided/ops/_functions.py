@@ -1,4 +1,4 @@
-"""Attention with a user's functions or a block mask, as operations of their own, since their arguments cost host time."""
+"""Attention with a user's functions or a block mask. Its many arguments cost host time, so it has its own operators."""
 
 from __future__ import annotations
 
@@ -30,7 +30,14 @@ _CAPTURED = 3 + _NAMES.index("captured")
 
 
 def attention_with_functions(
-    q: Any, k: Any, v: Any, options: Options, functions: Functions, wants_lse: bool, deterministic: bool, out: Any = None
+    q: Any,
+    k: Any,
+    v: Any,
+    options: Options,
+    functions: Functions,
+    wants_lse: bool,
+    deterministic: bool,
+    out: Any = None,
 ) -> Any:
     """The output, and the log-sum-exp or None."""
     shape = None
@@ -42,12 +49,16 @@ def attention_with_functions(
     return result if out is None else out, lse
 
 
-def attention_backward_with_functions(q: Any, k: Any, v: Any, options: Options, functions: Functions, backward: Backward) -> Any:
+def attention_backward_with_functions(
+    q: Any, k: Any, v: Any, options: Options, functions: Functions, backward: Backward
+) -> Any:
     """`_native.attention_backward`. It records nothing for autograd."""
     return run_traced(_DIFFERENTIATE, *functions, q, None, q, k, v, options, backward)
 
 
-def attention_cached_with_functions(tensors: Sequence[Any], options: Any, functions: Functions, wants_lse: bool, out: Any) -> Any:
+def attention_cached_with_functions(
+    tensors: Sequence[Any], options: Any, functions: Functions, wants_lse: bool, out: Any
+) -> Any:
     """`tensors` are q, the caches and the lengths."""
     result, lse = run_traced(_SERVE, *functions, tensors[0], None, *tensors, options, wants_lse, out)
     return result if out is None else out, lse
@@ -58,7 +69,9 @@ def _with(traced: Traced, options: Any) -> Any:
     return options if traced.bias is None else {**options, "bias": traced.bias}
 
 
-def _attend(traced: Traced, q: Any, k: Any, v: Any, options: Any, wants_lse: bool, deterministic: bool, out: Any) -> Any:
+def _attend(
+    traced: Traced, q: Any, k: Any, v: Any, options: Any, wants_lse: bool, deterministic: bool, out: Any
+) -> Any:
     options = _with(traced, options)
     if "functions" not in options and "block_mask" not in options:
         return plain.attention(q, k, v, options, wants_lse, deterministic, out)
@@ -84,7 +97,9 @@ def _attend_backward(traced: Traced, q: Any, k: Any, v: Any, options: Any, backw
         return _run_backward(q, k, v, _with(traced, options), {**backward})
 
 
-def _serve(traced: Traced, q: Any, k_cache: Any, v_cache: Any, lengths: Any, options: Any, wants_lse: bool, out: Any) -> Any:
+def _serve(
+    traced: Traced, q: Any, k_cache: Any, v_cache: Any, lengths: Any, options: Any, wants_lse: bool, out: Any
+) -> Any:
     options = _with(traced, options)
     captured = () if traced.functions is None else traced.functions[2]
     if _torch.is_direct(q, k_cache, v_cache, out, *[x for x in options.values() if isinstance(x, Tensor)], *captured):
@@ -92,7 +107,7 @@ def _serve(traced: Traced, q: Any, k_cache: Any, v_cache: Any, lengths: Any, opt
     return attention_cached(q, k_cache, v_cache, lengths, options, wants_lse, out)
 
 
-_ATTEND, _DIFFERENTIATE, _SERVE = map(continuation, (_attend, _attend_backward, _serve))
+_ATTEND, _DIFFERENTIATE, _SERVE = continuation(_attend), continuation(_attend_backward), continuation(_serve)
 
 
 def _run_backward(q: Any, k: Any, v: Any, options: Options, backward: Backward) -> Any:
@@ -125,17 +140,20 @@ def _save_call(ctx: Any, options: Any, *tensors: Any) -> None:
     functions, mask = options.get("functions"), options.get("block_mask")
     ctx.functions, ctx.block_size = functions and functions[:2], mask and mask[0]
     rest = {name: value for name, value in options.items() if name not in ("functions", "block_mask")}
-    plain.save_call(ctx, rest, *tensors, *(mask[1] if mask else [None] * len(_LISTS)), *(functions[2] if functions else ()))
+    plain.save_call(
+        ctx, rest, *tensors, *(mask[1] if mask else [None] * len(_LISTS)), *(functions[2] if functions else ())
+    )
 
 
 def _gradients(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, needed: Sequence[bool]) -> tuple[Any, list[Any]]:
     """dq, dk, dv, dbias and dsinks; and a gradient or None for each captured tensor."""
-    options, (q, k, v, out, statistics, *rest) = plain.saved_call(ctx)
-    options, captured = dict(options), rest[len(_LISTS) :]
+    saved, (q, k, v, out, statistics, *rest) = plain.saved_call(ctx)
+    options: Any = dict(saved)
     if ctx.block_size:
         options["block_mask"] = ctx.block_size, rest[: len(_LISTS)]
     if ctx.functions:
-        options["functions"] = *ctx.functions, captured, sum(1 << at for at, is_needed in enumerate(needed) if is_needed)
+        learned_bits = sum(1 << at for at, is_needed in enumerate(needed) if is_needed)
+        options["functions"] = *ctx.functions, rest[len(_LISTS) :], learned_bits
     if statistics is None:
         # The call was traced for inference, and its graph is trained after all.
         with torch.no_grad():
@@ -201,7 +219,8 @@ _FORWARD = Operation(
 _record = autograd_function("flex_attention", _save_eager, _differentiate_eager)
 # Its results are only the gradients that there are.
 _BACKWARD = Operation(
-    f"flex_attention_backward(Tensor q, Tensor k, Tensor v, {_SCHEMA}, {plain.BACKWARD_SCHEMA}, int learned) -> Tensor[]",
+    f"flex_attention_backward(Tensor q, Tensor k, Tensor v, {_SCHEMA}, {plain.BACKWARD_SCHEMA}, int learned)"
+    " -> Tensor[]",
     kernel=_backward_kernel,
     fake=_fake_backward,
     flops=plain.backward_flops,

@@ -71,7 +71,16 @@ impl BlockInfo<'_> {
             return (work.max_block - work.min_block) * work.heads;
         }
         let count = I32::variable(0);
-        self.each_head(work, |head| self.each_batch(work, head, |_, seen, _| count.set(count + seen.count_ones())));
+        self.each_head(work, |head| {
+            // The consumers may be waiting for this tile, so two batches of loads are in flight.
+            for_range(work.min_block, work.max_block, 2 * warp::LANES, |first| {
+                let blocks = [0, warp::LANES].map(|offset| first + warp::lane() + offset);
+                for (block, kinds) in blocks.map(|block| (block, self.look_up(work, head, block))) {
+                    let seen = warp::ballot(block.lt(work.max_block) & (kinds & i32::from(SOME_SEEN)).ne(0));
+                    count.set(count + seen.count_ones());
+                }
+            });
+        });
         count
     }
 
