@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from functools import partial, partialmethod
 from importlib.metadata import entry_points
 
@@ -39,7 +40,7 @@ FAMILIES = {
 def language_model(kind, device, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **FAMILIES[kind][0] | {"num_hidden_layers": 1} | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+    model = transformers.AutoModelForCausalLM.from_config(config)
     # GPT-2 would warn that it has none, which breaks the graph.
     model.loss_type = "ForCausalLM"
     return model.to(device)
@@ -144,11 +145,8 @@ def test_inductor_keeps_writes_in_place(device, taking_all):
     found, (code,) = run_and_get_code(torch.compile(diffusion_block, backend=taking_all), *inputs)
     torch.testing.assert_close(found, diffusion_block(*inputs), rtol=1e-4, atol=1e-4)
     assert code.count("_into.default(") == 5
-    # One copies a part that is not ours.
-    assert (
-        len({word for word in code.split() if word.startswith(("cpp_fused", "triton_poi")) and word.isidentifier()})
-        == 1
-    )
+    # Inductor's one kernel copies a part that is not ours.
+    assert len(re.findall(r"= async_compile\.(cpp|triton)", code)) == 1
 
 
 @pytest.mark.gpu
@@ -205,8 +203,10 @@ def test_what_a_gpu_takes(monkeypatch, capability):
     taken = [not each.on_product(result, weight, is_fused) for each, result, is_fused in products]
     assert taken == [capability == (9, 0)] * 3 + [False]
     assert bool(plain.on_product(wide, wide, True)) == (capability != (9, 0))
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    assert plain.on_product(wide, wide, True)
+    torch.set_float32_matmul_precision("high")
+    reason = plain.on_product(wide, wide, True)
+    torch.set_float32_matmul_precision("highest")
+    assert reason
 
 
 class Layer(torch.nn.Module):
