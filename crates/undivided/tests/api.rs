@@ -4,8 +4,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use undivided::{
-    Attention, BlockMask, DType, Device, ErrorKind, Expr, Gradients, Layout, Result, Tensor, TensorView, TensorViewMut, Upstream,
-    prepare_mask,
+    Attention, BlockMask, DType, Device, ErrorKind, Expr, Gradients, Layout, Result, Tensor, TensorView, TensorViewMut,
+    Upstream, prepare_mask,
 };
 
 const SHAPE: [usize; 4] = [1, 4, 1, 1];

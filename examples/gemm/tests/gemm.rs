@@ -21,7 +21,7 @@ fn check(device: Device, sizes: [usize; 3], repeats: usize, run: impl Fn(Call) -
     let expected = matrix([rows, columns], |i, j| (0..depth).map(|k| element(i, k) * element(k, j)).sum());
     for b in [b.view(), weight.view().transpose(0, 1)?] {
         for repeat in 0..repeats {
-            let outputs = run(Call::new(gemm::gemm).input(&a).input(b.clone()))?;
+            let outputs = run(Call::new(gemm::gemm).input(&a).input(b))?;
             assert!(outputs[0].to_vec::<bf16>()? == expected, "{sizes:?}, strides {:?}, call {repeat}", b.strides());
         }
     }

@@ -69,7 +69,8 @@ fn near_zero(x: Expr, coefficient: fn(i32) -> f64, otherwise: Expr) -> Expr {
 fn sine(x: Expr, turn: f64) -> Expr {
     let half_turns = Expr::op(Op::Round, &[x * FRAC_1_PI + turn]);
     // Cody and Waite's reduction: the first parts of π are so short that their products are exact.
-    let (count, parts) = (half_turns - turn, [3.140625, 0.00096893310546875, PI - 3.14159393310546875]);
+    let [first, second] = [201.0 / 64.0, 127.0 / 131072.0];
+    let (count, parts) = (half_turns - turn, [first, second, PI - first - second]);
     let reduced = parts.into_iter().fold(x, |rest, part| rest - count * part);
     let coefficient = |n: i32| (-1f64).powi(n) / (1..=2 * n + 1).map(f64::from).product::<f64>();
     let sine = polynomial(reduced * reduced, (0..=6).rev().map(coefficient)) * reduced;

@@ -90,7 +90,8 @@ impl Function {
                 return rows.map(|row| clipped(row * WIDTH + columns.start..row * WIDTH + columns.end)).collect();
             }
             Self::Sparse => {
-                let blocks = (0..length.div_ceil(BLOCK)).filter(|block| (block + 9 * (query / BLOCK)) % 10 == 0);
+                let blocks =
+                    (0..length.div_ceil(BLOCK)).filter(|block| (block + 9 * (query / BLOCK)).is_multiple_of(10));
                 return blocks.map(|block| clipped(block * BLOCK..(block + 1) * BLOCK)).collect();
             }
             Self::Softcap | Self::Alibi | Self::Relative => 0..length,
@@ -150,8 +151,10 @@ impl Function {
         for row in 0..blocks {
             let mut counts = vec![0; blocks];
             for keys in (row * BLOCK..length.min((row + 1) * BLOCK)).flat_map(|query| self.seen(query, length)) {
-                for column in keys.start / BLOCK..keys.end.div_ceil(BLOCK) {
-                    counts[column] += keys.end.min((column + 1) * BLOCK) - keys.start.max(column * BLOCK);
+                for (column, count) in
+                    counts.iter_mut().enumerate().take(keys.end.div_ceil(BLOCK)).skip(keys.start / BLOCK)
+                {
+                    *count += keys.end.min((column + 1) * BLOCK) - keys.start.max(column * BLOCK);
                 }
             }
             for (column, count) in counts.into_iter().enumerate().filter(|(_, count)| *count > 0) {
