@@ -153,9 +153,9 @@ TAKEN = [
 
 
 def cases(table):
-    """The quick run takes every fourth."""
-    marks = [(), *[pytest.mark.slow] * 3]
-    return [pytest.param(*case, id=f"{at}-{case[0][:40]}", marks=marks[at % 4]) for at, case in enumerate(table)]
+    """The quick run takes every eighth."""
+    marks = [(), *[pytest.mark.slow] * 7]
+    return [pytest.param(*case, id=f"{at}-{case[0][:40]}", marks=marks[at % 8]) for at, case in enumerate(table)]
 
 
 @pytest.mark.parametrize(("what", "call"), cases(TAKEN))

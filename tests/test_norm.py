@@ -168,7 +168,7 @@ def block_inputs(tokens, device):
     return x, residual, torch.randn(16, device=device), torch.randint(11, (tokens,), device=device)
 
 
-@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("trains", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_they_compile(device, fresh_compiler, trains):
     rotary = Rotary(*tables(11, 8, device))
     samples = [block_inputs(tokens, device) for tokens in (5, 7)]
