@@ -16,9 +16,9 @@ LAYERS = [
     {"_tracer"},
     {"ops"},
     {"_libraries"},
-    {"_attention", "_cached", "_flex", "_mask", "_matmul", "_rowwise"},
+    {"_attention", "_cached", "_flex", "_mask", "_matmul", "_norm", "_rowwise"},
     {"_dropin"},
-    {"distributed", "flash_attn", "transformers"},
+    {"_backend", "distributed", "flash_attn", "transformers"},
     {"_kernel", "_peers", "lab"},
     {"__init__", "__main__"},
 ]

@@ -13,6 +13,7 @@ from ._cached import Rotary, attention_cached, merge
 from ._mask import PreparedMask, prepare_mask
 from ._matmul import gated_linear, linear, linear_cross_entropy, matmul
 from ._native import __version__
+from ._norm import apply_rotary, layer_norm, rms_norm
 from ._rowwise import add, log_softmax, softmax
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from . import flash_attn as flash_attn
     from . import lab as lab
     from . import transformers as transformers
+    from ._backend import explain as explain
     from ._dropin.patch import patch as patch
     from ._dropin.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
     from ._flex import flex_attention as flex_attention
@@ -29,18 +31,21 @@ __all__ = [
     "Rotary",
     "__version__",
     "add",
+    "apply_rotary",
     "attention",
     "attention_backward",
     "attention_cached",
     "attention_varlen",
     "attention_varlen_backward",
     "gated_linear",
+    "layer_norm",
     "linear",
     "linear_cross_entropy",
     "log_softmax",
     "matmul",
     "merge",
     "prepare_mask",
+    "rms_norm",
     "softmax",
 ]
 
@@ -68,8 +73,12 @@ if not TYPE_CHECKING:
         """These need torch, so they are imported on first use."""
         if name in ("distributed", "flash_attn", "lab", "transformers"):
             return import_module(f".{name}", __name__)
-        if name == "flex_attention":
-            return globals().setdefault(name, import_module("._flex", __name__).flex_attention)
-        if module := {"patch": "._dropin.patch", "scaled_dot_product_attention": "._dropin.sdpa"}.get(name):
+        modules = {
+            "explain": "._backend",
+            "flex_attention": "._flex",
+            "patch": "._dropin.patch",
+            "scaled_dot_product_attention": "._dropin.sdpa",
+        }
+        if module := modules.get(name):
             return globals().setdefault(name, getattr(import_module(module, __name__), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

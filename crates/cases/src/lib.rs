@@ -15,6 +15,7 @@ pub mod cross_entropy;
 pub mod expr;
 pub mod functions;
 pub mod matmul;
+pub mod norm;
 mod report;
 pub mod rowwise;
 mod storage;

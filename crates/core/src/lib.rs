@@ -9,6 +9,7 @@ pub mod cross_entropy;
 mod element;
 mod error;
 pub mod matmul;
+pub mod norm;
 mod overlap;
 pub mod rowwise;
 pub mod superaccumulator;

@@ -109,6 +109,11 @@ impl Memory {
         unsafe { *self.element(view, index).pointer(0, 0) }
     }
 
+    /// One int32 or int64.
+    pub fn wide_integer(self, view: &View, index: &[usize]) -> i64 {
+        if view.dtype == DType::I64 { self.word(view, index).cast_signed() } else { self.integer(view, index).into() }
+    }
+
     /// The bits of one int64.
     pub fn word(self, view: &View, index: &[usize]) -> u64 {
         // SAFETY: `pointer` checks the place and the type's size, and nobody writes the element now.

@@ -50,6 +50,8 @@ OPERATIONS = {
     "linear_cross_entropy": "fused",
     "softmax": "rowwise",
     "add": "rowwise",
+    "norm": "norm",
+    "rotary": "norm",
 }
 
 

@@ -10,6 +10,7 @@ from ._functions import attention_backward_with_functions, attention_cached_with
 from ._matmul import linear, matmul
 from ._merge import merge
 from ._mlp import gated_linear, mlp
+from ._norm import norm
 from ._rowwise import add, softmax
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "matmul",
     "merge",
     "mlp",
+    "norm",
     "prepare_mask",
     "softmax",
 ]

@@ -6,6 +6,7 @@ pub(crate) mod hopper;
 pub(crate) mod lengths;
 pub(crate) mod matmul;
 pub(crate) mod mma;
+pub(crate) mod norm;
 pub(crate) mod parts;
 pub(crate) mod rowwise;
 
@@ -32,6 +33,8 @@ pub enum Variant {
     CrossEntropyReduce(Float, Target),
     Realign(helpers::realign::Config, Target),
     Rowwise(rowwise::Config, Target),
+    Norm(norm::Config, Target),
+    NormReduce(norm::reduce::Config, Target),
     Append(cached::append::Config, Target),
     Decode(cached::decode::Config, Target),
     Combine(cached::combine::Config, Target),
@@ -64,6 +67,8 @@ impl Variant {
             Self::CrossEntropyReduce(float, target) => helpers::cross_entropy::build_reduce(*float, *target),
             Self::Realign(config, target) => config.build(*target),
             Self::Rowwise(config, target) => config.build(*target),
+            Self::Norm(config, target) => config.build(*target),
+            Self::NormReduce(config, target) => config.build(*target),
             Self::Append(config, target) => config.build(*target),
             Self::Decode(config, target) => config.build(*target),
             Self::Combine(config, target) => config.build(*target),
@@ -92,7 +97,7 @@ impl Variant {
             | Self::CrossEntropyCombine(_, target)
             | Self::CrossEntropyReduce(_, target) => target,
             Self::SplitKReduce(_, target) | Self::Realign(_, target) => target,
-            Self::Rowwise(_, target) => target,
+            Self::Rowwise(_, target) | Self::Norm(_, target) | Self::NormReduce(_, target) => target,
             Self::Preprocess(_, target)
             | Self::DqConvert(_, target)
             | Self::StridedSum(_, target)

@@ -5,12 +5,22 @@ pub mod basics;
 mod decode;
 mod fused;
 pub mod matmul;
+mod norm;
 mod rowwise;
 
 use crate::operation::{Kind, Suite};
 
-pub const KINDS: &[Kind] =
-    &[attention::KIND, decode::KIND, matmul::KIND, fused::GATED, fused::LOSS, rowwise::SOFTMAX, rowwise::ADD];
+pub const KINDS: &[Kind] = &[
+    attention::KIND,
+    decode::KIND,
+    matmul::KIND,
+    fused::GATED,
+    fused::LOSS,
+    rowwise::SOFTMAX,
+    rowwise::ADD,
+    norm::NORM,
+    norm::ROTARY,
+];
 
 pub fn suites() -> impl Iterator<Item = &'static Suite> {
     KINDS.iter().flat_map(|kind| kind.suites).chain([&basics::SUITE])

@@ -132,6 +132,10 @@ impl<M: Machine> Backend for Planned<M> {
         self.run_candidate(candidate, plan::gated_candidates(pass, &self.chip, self.flags)?)
     }
 
+    fn norm(&mut self, pass: &undivided_core::norm::Pass) -> Result<()> {
+        self.run(&plan::norm(pass, &self.chip)?)
+    }
+
     fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
         self.run(&plan::rowwise(pass, &self.chip)?)
     }

@@ -2,7 +2,7 @@
 
 use std::convert::identity;
 
-use undivided_cases::{Backend, Checked, Tier, cached, matmul, rowwise, run, table};
+use undivided_cases::{Backend, Checked, Tier, cached, matmul, norm, rowwise, run, table};
 use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{Result, View};
 use undivided_cuda::kernels::Fault;
@@ -72,6 +72,10 @@ impl Backend for Card {
         self.run(|chip, flags| plan::matmul(product, chip, flags))
     }
 
+    fn norm(&mut self, pass: &undivided_core::norm::Pass) -> Result<()> {
+        self.run(|chip, _| plan::norm(pass, chip))
+    }
+
     fn rowwise(&mut self, pass: &undivided_core::rowwise::Pass) -> Result<()> {
         self.run(|chip, _| plan::rowwise(pass, chip))
     }
@@ -134,6 +138,18 @@ fn without_flags() {
 #[ignore = "needs a GPU"]
 fn with_softmax_and_add() {
     passes(rowwise::table(Tier::Large), ", softmax and add", false, identity);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn with_norms() {
+    passes(norm::table(Tier::Large), ", norms and RoPE", false, identity);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn mma_norms() {
+    passes(norm::table(Tier::Tiny), ", norms and RoPE", false, mma);
 }
 
 #[test]
@@ -204,5 +220,6 @@ fn tiny() {
         passes(cached::merge::table(), ", tiny, merging", false, path);
         passes(matmul::table(Tier::Tiny), ", tiny GEMMs", true, path);
         passes(rowwise::table(Tier::Tiny), ", tiny softmax and add", false, path);
+        passes(norm::table(Tier::Tiny), ", tiny norms and RoPE", false, path);
     }
 }
