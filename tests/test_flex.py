@@ -320,7 +320,8 @@ def test_the_backend_takes_torchs_flex_attention(device, name, monkeypatch):
     mask, backend = create_block_mask(mask_mod, 2, 1, 150, 150, device), Backend()
 
     def call(q, k, v):
-        return flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_lse=True)
+        out, aux = flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        return out, aux.lse
 
     compiled = torch.compile(call, backend=backend, fullgraph=True)
     assert_same_passes(lambda: compiled(*qkv), lambda: plain_flex(*qkv, score_mod, mask_mod), [*qkv, *learned])
