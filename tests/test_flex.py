@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 import torch
 import undivided
+from backend import Backend
 from flex_support import assert_same_passes, grid, inputs, mask_mods, plain_flex, score_mods
 from support import INF, assert_means, assert_near, counting, int32, rows
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 from tracing import assert_passes_opcheck
+from undivided._backend import compile_graph
 
 SCORE_MODS, MASK_MODS = list(score_mods("cpu")), list(mask_mods("cpu"))
 
@@ -306,3 +308,45 @@ def test_the_example_learns_serves_and_draws_the_guides_picture():
     assert losses[-1] < losses[0] / 20
     assert difference < 1e-5
     assert example["picture"]() == (root / "docs/guide/masks.svg").read_text(encoding="utf-8")
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("name", ["table", "t5", "bias", "alibi"])
+def test_the_backend_takes_torchs_flex_attention(device, name, monkeypatch):
+    # torch refuses gradients on a CPU.
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None)
+    (score_mod, learned), qkv = score_mods(device)[name], inputs(device)
+    mask_mod = mask_mods(device)["documents"]
+    mask, backend = create_block_mask(mask_mod, 2, 1, 150, 150, device), Backend()
+
+    def call(q, k, v):
+        out, aux = flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_aux=AuxRequest(lse=True))
+        return out, aux.lse
+
+    compiled = torch.compile(call, backend=backend, fullgraph=True)
+    assert_same_passes(lambda: compiled(*qkv), lambda: plain_flex(*qkv, score_mod, mask_mod), [*qkv, *learned])
+    assert backend.taken == ["flex attention"]
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_the_backend_follows_sizes_and_numbers_and_leaves_what_it_cannot_translate():
+    def call(q, n, operation):
+        return flex_attention(q, q, q, lambda s, b, h, i, j: torch.where(j < n, operation(s), -INF))
+
+    backend = Backend()
+    compiled = torch.compile(call, backend=backend, fullgraph=True)
+    for length, operation in (20, torch.sin), (33, torch.sin), (47, torch.sin), (20, torch.atan):
+        q, n = torch.randn(2, 2, length, 16), length // 2
+        expected = plain_flex(q, q, q, lambda s, b, h, i, j, n=n, f=operation: f(s).masked_fill(j >= n, -INF))
+        assert_near(compiled(q, n, operation), expected[0])
+    assert (backend.taken, backend.reasons) == (["flex attention"] * 2, "its functions have atan")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fresh_compiler")
+def test_the_backends_cache_tells_functions_apart(device):
+    q = torch.randn(1, 2, 40, 16, device=device)
+    for score_mod in lambda s, b, h, i, j: s.sin(), lambda s, b, h, i, j: s.cos():
+        torch.compiler.reset()
+        compiled = torch.compile(flex_attention, backend=compile_graph, fullgraph=True)
+        assert_near(compiled(q, q, q, score_mod), plain_flex(q, q, q, score_mod)[0])

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ._native import Options
 
 # The block size with which torch says that there is no mask.
-_ONE_BLOCK = 1 << 30
+ONE_BLOCK = 1 << 30
 # A row's log-sum-exp exceeds its largest score by under 2⁵, so for scores times this it is that score.
 _SHARPNESS = 2.0**40
 
@@ -107,19 +107,19 @@ def _lists(mask: Any, queries: int, keys: int) -> Any:
     if not hasattr(mask, "kv_num_blocks"):
         raise TypeError(f"expected block_mask to be torch's BlockMask, got {type(mask).__name__}")
     size = list(mask.BLOCK_SIZE)
-    if size == [_ONE_BLOCK, _ONE_BLOCK]:
+    if size == [ONE_BLOCK, ONE_BLOCK]:
         return None
     if mask.seq_lengths[0] != queries or mask.seq_lengths[1] != keys:
         lengths = mask.seq_lengths
         raise BlockMaskError(
             f"expected block_mask for {queries} by {keys} scores, got one for {lengths[0]} by {lengths[1]}"
         )
-    partial = [_with_axes(mask.kv_num_blocks, 3), _with_axes(mask.kv_indices, 4)]
-    full = [_with_axes(mask.full_kv_num_blocks, 3), _with_axes(mask.full_kv_indices, 4)]
-    return size, [*partial, *full, _with_axes(mask.q_num_blocks, 3), _with_axes(mask.full_q_num_blocks, 3)]
+    partial = [with_axes(mask.kv_num_blocks, 3), with_axes(mask.kv_indices, 4)]
+    full = [with_axes(mask.full_kv_num_blocks, 3), with_axes(mask.full_kv_indices, 4)]
+    return size, [*partial, *full, with_axes(mask.q_num_blocks, 3), with_axes(mask.full_q_num_blocks, 3)]
 
 
-def _with_axes(tensor: Tensor | None, rank: int) -> Tensor | None:
+def with_axes(tensor: Tensor | None, rank: int) -> Tensor | None:
     """Lists that were made by hand may lack the batch and the heads, or be of another integer type."""
     if tensor is None or (tensor.dim() >= rank and tensor.dtype == torch.int32):
         return tensor

@@ -81,7 +81,7 @@ def _fingerprint() -> str:
     """Of all that decides what a graph is traced to."""
     digest, package = hashlib.sha256(__version__.encode()), Path(__file__).parent.parent
     for path in sorted(
-        path for folder in (".", "ops", "_backend", "_dropin") for path in package.glob(f"{folder}/*.py")
+        path for folder in (".", "ops", "_backend", "_dropin", "_tracer") for path in package.glob(f"{folder}/*.py")
     ):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -74,6 +74,19 @@ def calls_any(module: GraphModule, *words: str) -> bool:
     return any(word in label for label in labels for word in words)
 
 
+def transforms_floats(module: GraphModule) -> bool:
+    """Whether torch.func or forward mode is at work, other than in a `vmap` of integers, such as makes a mask."""
+    if calls_any(module, "grad_increment_nesting", "jvp_increment_nesting", "func_increment_nesting", "dual_level"):
+        return True
+    for child in (child for child in module.modules() if isinstance(child, GraphModule)):
+        depth = 0
+        for node in child.graph.nodes:
+            depth += _label(node).endswith("increment_nesting") - _label(node).endswith("decrement_nesting")
+            if depth and (subgraphs(child, node) or (is_tensor(node) and value(node).is_floating_point())):
+                return True
+    return False
+
+
 def make_out_of_place(module: GraphModule) -> None:
     """Turns `x += y` and its like into `x + y`, where nothing else can see `x`."""
     for node in module.graph.nodes:

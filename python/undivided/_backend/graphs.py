@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import GraphModule
 
-from . import attention, concatenations, effects, losses, norms, products, rotary
+from . import attention, concatenations, effects, flex, losses, norms, products, rotary
 from .policy import Policy
 from .rewriter import Decision, Rewriter
 
@@ -12,6 +12,7 @@ from .rewriter import Decision, Rewriter
 REWRITES = (
     concatenations.rejoin,
     attention.rewrite,
+    flex.rewrite,
     rotary.rewrite,
     losses.rewrite,
     products.rewrite,
@@ -23,7 +24,7 @@ _REGIONS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "invoke_s
 
 def rewrite(module: GraphModule, policy: Policy) -> list[Decision]:
     """Changes `module` in place."""
-    if effects.calls_any(module, "increment_nesting", "dual_level", "lazy_load_decompositions"):
+    if effects.transforms_floats(module):
         return [Decision("a whole graph", "it uses torch.func's transforms or forward-mode derivatives", "")]
     return _rewrite(module, policy, False, set())
 

@@ -98,6 +98,7 @@ def is_last_axis(axis: Any, node: Node) -> bool:
 
 
 def storage(tensor: Tensor) -> StorageWeakRef | None:
+    tensor = torch.func.debug_unwrap(tensor)
     return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None  # type: ignore[no-untyped-call]
 
 
