@@ -1,6 +1,7 @@
 """The models that `models.py` times on a GPU, at their real widths and with random weights.
 
-Each function takes the type and `torch.compile` or a stand-in for it, and gives a `Step`.
+Each function takes the type and `torch.compile` or a stand-in for it, whose `is_ours` tells the backend. It gives a
+`Step`.
 """
 
 from collections.abc import Callable
@@ -129,4 +130,31 @@ def decoding(dtype, compile):
     return Step(torch.no_grad()(lambda: step(token)), prepare=prepare, most_in_a_turn=CACHE - PROMPT)
 
 
-MODELS = {model.__name__: model for model in (flux, wan, llama, llama_with_logits, decoding)}
+def experts(dtype, compile):
+    """Qwen3-30B-A3B's experts, both passes, 8192 tokens"""
+    import undivided.transformers
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
+
+    def make():
+        # torch's grouped GEMM has no float32 kernel.
+        name = "undivided" if compile.is_ours else "grouped_mm" if dtype == torch.bfloat16 else "eager"
+        sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
+        block = Qwen3MoeExperts(Qwen3MoeConfig(**sizes, experts_implementation=name))
+        for weight in block.parameters():
+            torch.nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
+        return block
+
+    undivided.transformers.register()
+    block = made(make, dtype)
+    x, grad = normal(8192, 2048, dtype=dtype).requires_grad_(), normal(8192, 2048, dtype=dtype)
+    logits, ids = torch.randn(8192, 128).topk(8)
+    weights, compiled = logits.softmax(-1).bfloat16().to(dtype).requires_grad_(), compile(block)
+
+    def run():
+        out = compiled(x, ids, weights)
+        return out.detach(), *torch.autograd.grad(out, [x, weights, *block.parameters()], grad)
+
+    return Step(run, lambda results: [result.flatten()[::1021] for result in results])
+
+
+MODELS = {model.__name__: model for model in (flux, wan, llama, llama_with_logits, decoding, experts)}

@@ -23,7 +23,7 @@ SPAWN = multiprocessing.get_context("spawn")
 TURN_SECONDS = 0.3
 # How much further from float32 than eager torch an implementation may be.
 MOST_ERROR = 1.5
-KINDS = {"attention": "flash|fmha|sdpa|attention|decode|combine", "GEMM": "gemm|gemv|nvjet|matmul|split_?k", "rest": ""}
+KINDS = {"attention": "flash|fmha|sdpa|attention|decode", "GEMM": "gemm|gemv|nvjet|matmul|split_?k", "rest": ""}
 
 
 class Worker:
@@ -34,6 +34,7 @@ class Worker:
 
     def _first_results(self, dtype):
         compile = partial(torch.compile, backend=self.backend) if self.backend else lambda model, **_: model
+        compile.is_ours = self.backend == "undivided"
         with torch.device("cuda"):
             self.step = self.make(dtype, compile)
         self.step.prepare()

@@ -1,7 +1,9 @@
 """Whole models with random weights. Each result is checked before it is timed.
 
-    python benchmarks/models.py [flux wan llama llama_with_logits decoding] [--together] [--kernels N] [--rounds N]
+    python benchmarks/models.py [MODEL...] [--together] [--kernels N] [--rounds N]
     python benchmarks/models.py cpu [--threads N] [--tokens 96 256 512] [--dtype bfloat16] [--rounds N]
+
+The models are flux, wan, llama, llama_with_logits, decoding and experts.
 
 The first form needs a GPU, diffusers and transformers. It times the backend beside eager torch and `torch.compile`, in
 bfloat16, with the time by kind of kernel, the peak memory, and the first step, which compiles.

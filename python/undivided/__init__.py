@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from . import _hooks
 from ._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
 from ._cached import Rotary, attention_cached, merge
+from ._experts import experts, grouped_matmul
 from ._mask import PreparedMask, prepare_mask
 from ._matmul import gated_linear, linear, linear_cross_entropy, matmul
 from ._native import __version__
@@ -37,7 +38,9 @@ __all__ = [
     "attention_cached",
     "attention_varlen",
     "attention_varlen_backward",
+    "experts",
     "gated_linear",
+    "grouped_matmul",
     "layer_norm",
     "linear",
     "linear_cross_entropy",

@@ -15,6 +15,11 @@ Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 
 
+def ensure_activation(activation: object) -> None:
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"expected activation to be one of {', '.join(_ACTIVATIONS)}, got {activation!r}")
+
+
 def matmul(a: Array, b: Array, *, out: Array | None = None) -> Array:
     """`a @ b` with the shapes of `torch.matmul`, accumulated in float32. It has gradients.
 
@@ -63,8 +68,7 @@ def gated_linear(
         activation: As for `linear`. "silu" gives SwiGLU, and "gelu" or "gelu_tanh" GeGLU.
         out: As for `matmul`.
     """
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"expected activation to be one of {', '.join(_ACTIVATIONS)}, got {activation!r}")
+    ensure_activation(activation)
     result: Array = _gated_linear(x, gate_weight, up_weight, activation, out)
     return result
 

@@ -1,6 +1,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict
 
+from ._types import ExpertsCall
+
 __version__: str
 
 # What holds the memory, its address, the element type's name, the shape, the strides in elements, and the GPU's index.
@@ -222,6 +224,11 @@ def gated_linear(
     keep: bool,
     out: object = None,
 ) -> tuple[Any, Any, Any]: ...
+def grouped_matmul(framework: Framework, a: object, b: object, offsets: object, out: object = None) -> Any: ...
+def experts(framework: Framework, call: ExpertsCall, keep: bool, out: object = None) -> tuple[Any, Any]: ...
+def experts_backward(
+    framework: Framework, call: ExpertsCall, grad: object, saved: object, wanted: Sequence[bool]
+) -> list[Any]: ...
 def linear_cross_entropy(
     framework: Framework,
     x: object,

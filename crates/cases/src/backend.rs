@@ -55,6 +55,11 @@ pub trait Backend {
         only_attention()
     }
 
+    /// A step of `experts`.
+    fn experts(&mut self, _step: &undivided_core::experts::Step) -> Result<()> {
+        only_attention()
+    }
+
     /// The bad length that a pass has recorded, on a path that does not refuse such a call.
     fn recorded_fault(&mut self) -> Result<Option<String>> {
         Ok(None)

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use undivided_core::DType;
+use undivided_core::attention::dropout::philox;
 use undivided_core::attention::{Causal, Layout};
 use undivided_reference::Output;
 
@@ -47,6 +48,11 @@ impl Fill {
             let mut random = SmallRng::seed_from_u64(index.iter().fold(mix(seed, &0), mix));
             deviation * random.sample::<f64, _>(rand_distr::StandardNormal)
         })
+    }
+
+    /// From −`limit` to `limit`.
+    pub fn uniform(seed: u64, limit: f64) -> Self {
+        Self::by(move |index| limit * f64::from(philox(seed, index.map(|at| at as u32))[0] as i32) / 2f64.powi(31))
     }
 
     /// These values, but `value` wherever `chosen` holds.

@@ -2,7 +2,6 @@
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use undivided_core::attention::dropout::philox;
 use undivided_core::cross_entropy::{Options, Outputs, Problem, Reduction};
 use undivided_core::{DType, Result};
 use undivided_reference::{Coverage, ExpectedCrossEntropy};
@@ -27,10 +26,6 @@ pub struct Case {
     pub wanted: [bool; 3],
     /// Of x, the weight and the targets.
     pub storage: Storage,
-}
-
-fn uniform(seed: u64, index: [usize; 4]) -> f64 {
-    f64::from(philox(seed, index.map(|at| at as u32))[0] as i32) / 2f64.powi(31)
 }
 
 impl Case {
@@ -61,25 +56,20 @@ impl Case {
             (self, &mut Buffers::new(backend));
         // Logits of about ±2.
         let scale = 6.0 / (depth.max(1) as f64).sqrt();
-        let x = buffers.tensor("x", dtype, &[rows, depth], storage, Some(&Fill::by(|at| uniform(0, at))))?;
-        let weight = buffers.tensor(
-            "weight",
-            dtype,
-            &[classes, depth],
-            storage,
-            Some(&Fill::by(move |at| scale * uniform(1, at))),
-        )?;
+        let x = buffers.tensor("x", dtype, &[rows, depth], storage, Some(&Fill::uniform(0, 1.0)))?;
+        let weight = buffers.tensor("weight", dtype, &[classes, depth], storage, Some(&Fill::uniform(1, scale)))?;
+        let draws = Fill::uniform(2, classes as f64);
         let target = Fill::by(move |at| match at[3] {
             row if row % ignores_every == 0 => options.ignore_index as f64,
             1 => (classes - 1) as f64,
-            _ => (uniform(2, at).abs() * classes as f64).floor(),
+            _ => draws.at(at).abs().floor(),
         });
         let target = buffers.tensor("target", DType::I64, &[rows], storage, Some(&target))?;
         let bias = self.bias.map(|bias| {
             buffers.tensor("bias", DType::F32, &[classes], storage, Some(&Fill::by(move |at| bias(at[3]))))
         });
         let grad = (options.reduction == Reduction::None)
-            .then(|| buffers.tensor("grad", DType::F32, &[rows], storage, Some(&Fill::by(|at| uniform(3, at)))));
+            .then(|| buffers.tensor("grad", DType::F32, &[rows], storage, Some(&Fill::uniform(3, 1.0))));
         let (bias, grad) = (bias.transpose()?, grad.transpose()?);
         let mut problem = Problem::new(&x, &weight, bias.as_ref(), &target, options)?;
         problem.chunk_rows = self.chunk_rows.unwrap_or(problem.chunk_rows);

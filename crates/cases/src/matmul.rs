@@ -248,7 +248,7 @@ impl Checked for Case {
 }
 
 /// With its last two axes swapped.
-fn swapped(view: &View) -> Result<View> {
+pub(crate) fn swapped(view: &View) -> Result<View> {
     let (mut shape, mut strides, last) = (view.shape().to_vec(), view.strides().to_vec(), view.shape().len() - 1);
     shape.swap(last - 1, last);
     strides.swap(last - 1, last);

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use undivided_cases::{Backend, Case, HostMemory, Tier, check, indices, run, table};
 use undivided_core::attention::{Backward, Forward, mask_blocks};
 use undivided_core::{DType, Error, ErrorKind, Result, View};
-use undivided_reference::{Coverage, Expectation, Upstream, encode};
+use undivided_reference::{Coverage, Expectation, Output, Upstream, encode};
 
 type Fault = fn(&mut HostMemory, &Forward) -> Result<()>;
 
@@ -51,13 +51,16 @@ impl Backend for Oracle {
         (self.fault)(&mut self.memory, pass)
     }
 
-    fn backward(&mut self, Backward { problem, views, .. }: &Backward) -> Result<()> {
+    fn backward(&mut self, pass @ Backward { problem, views, .. }: &Backward) -> Result<()> {
         let (dbias, dsinks) = (views.dbias.is_some(), views.dsinks.is_some());
         let upstream =
             Upstream { grad: problem.in_callers_order(&views.grad), grad_lse: views.grad_lse, dbias, dsinks };
-        let expectation = Expectation::backward(problem, &upstream, &self.memory.contents(), Coverage::All)?;
+        let expectation =
+            Expectation::with_captured(problem, &upstream, Some(pass), &self.memory.contents(), Coverage::All)?;
         let dsinks = views.dsinks.map(|view| view.rearranged([None, None, Some(0), None]));
-        self.write(&expectation, [views.dq, views.dk, views.dv].into_iter().chain(views.dbias).chain(dsinks))
+        let captured = pass.captured_gradients().map(|(at, view)| Output::Dcaptured(at).in_row_order(problem, &view));
+        let others = views.dbias.into_iter().chain(dsinks).chain(captured);
+        self.write(&expectation, [views.dq, views.dk, views.dv].into_iter().chain(others))
     }
 
     fn prepare_mask(&mut self, mask: &View, prepared: &View) -> Result<()> {

@@ -8,6 +8,7 @@ mod check;
 pub mod cross_entropy;
 mod element;
 mod error;
+pub mod experts;
 pub mod matmul;
 pub mod norm;
 mod overlap;

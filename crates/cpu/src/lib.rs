@@ -4,6 +4,7 @@
 
 mod attention;
 mod cross_entropy;
+mod experts;
 mod limit;
 mod matmul;
 mod memory;
@@ -175,6 +176,25 @@ impl<'a> Runner<'a> {
             Step::Reduce(pass) => cross_entropy::reduce(memory, pass),
         }
         Ok(())
+    }
+
+    /// Runs a step of `experts`.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`].
+    pub unsafe fn experts(&self, step: &undivided_core::experts::Step) -> Result<()> {
+        use undivided_core::experts::Step;
+        // SAFETY: this function's own contract.
+        let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
+        match step {
+            Step::Sort(pass) => experts::sort(memory, pass),
+            // SAFETY: likewise.
+            Step::Gemm(gemm) => unsafe { self.matmul(gemm) },
+            // SAFETY: likewise.
+            Step::Gated(pass) => unsafe { self.gated(pass) },
+            Step::Gate(pass) => dispatch!(self, |simd| experts::gate(simd, memory, &team, pass)),
+            Step::Combine(pass) => dispatch!(self, |simd| experts::combine(simd, memory, &team, pass)),
+        }
     }
 
     /// Runs a softmax, an add, or one of their gradients.

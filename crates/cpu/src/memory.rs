@@ -109,6 +109,17 @@ impl Memory {
         unsafe { *self.element(view, index).pointer(0, 0) }
     }
 
+    pub fn set_integer(self, view: &View, index: &[usize], value: i32) {
+        assert_eq!(view.dtype, DType::I32);
+        // SAFETY: the element lies within a view of int32, and this thread alone holds it.
+        unsafe { *self.element(view, index).pointer(0, 0) = value }
+    }
+
+    /// One row of a matrix.
+    pub fn row(self, view: &View, row: usize) -> Matrix {
+        self.matrix(view, &[row, 0], [0, 1], [1, view.shape()[1]])
+    }
+
     /// One int32 or int64.
     pub fn wide_integer(self, view: &View, index: &[usize]) -> i64 {
         if view.dtype == DType::I64 { self.word(view, index).cast_signed() } else { self.integer(view, index).into() }

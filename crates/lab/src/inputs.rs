@@ -69,9 +69,9 @@ impl Input {
         Self { name, layout, fill: Fill::Given(Box::new(bytes)), rotated: false, refreshed: false }
     }
 
-    /// A layer's weight of (out, in), scaled so that normal inputs give normal results. It is rotated.
+    /// A layer's weight of (…, out, in), scaled so that normal inputs give normal results. It is rotated.
     pub fn weight(name: &'static str, layout: View, seed: u32) -> Self {
-        let (seed, factor) = (u64::from(!seed) << 32, (layout.shape()[1] as f64).sqrt().recip());
+        let (seed, factor) = (u64::from(!seed) << 32, (layout.shape()[layout.shape().len() - 1] as f64).sqrt().recip());
         Self {
             rotated: true,
             ..Self::given(name, layout, move || random_bytes(&layout, Distribution::Normal, seed, factor))

@@ -143,7 +143,7 @@ impl Pointer {
         std::array::from_fn(|at| pairs[at / 2][at % 2])
     }
 
-    /// Two or four adjacent values, aligned to their joint size.
+    /// Two or four adjacent values, or eight of 16 bits, aligned to their joint size.
     pub fn store_floats(self, float: Float, values: &[F32]) {
         let Float::Half(half) = float else { return self.store_vector(values) };
         match values.as_chunks().0.iter().map(|&pair| half.pack(pair)).collect::<Vec<_>>()[..] {

@@ -45,3 +45,11 @@ pub fn any(test: Pred) -> Pred {
 pub fn ballot(test: Pred) -> I32 {
     I32::compute("vote.sync.ballot.b32", format_args!("{}, -1", test.in_register()))
 }
+
+/// The sum of `value` over this lane and those below it.
+pub fn inclusive_sum(value: I32) -> I32 {
+    let own = lane();
+    (0..LANES.ilog2())
+        .map(|bit| 1usize << bit)
+        .fold(value, |sum, apart| sum + own.ge(apart).select(shuffle(sum, (own - apart) & (LANES - 1)), 0))
+}

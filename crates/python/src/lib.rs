@@ -8,6 +8,7 @@ mod cached;
 mod callables;
 mod dlpack;
 mod error;
+mod experts;
 mod factories;
 mod framework;
 mod fused;
@@ -53,6 +54,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(fused::elementwise, module)?)?;
     module.add_function(wrap_pyfunction!(fused::gated_linear, module)?)?;
     module.add_function(wrap_pyfunction!(fused::linear_cross_entropy, module)?)?;
+    module.add_function(wrap_pyfunction!(experts::grouped_matmul, module)?)?;
+    module.add_function(wrap_pyfunction!(experts::experts, module)?)?;
+    module.add_function(wrap_pyfunction!(experts::experts_backward, module)?)?;
     module.add_function(wrap_pyfunction!(lab::lab, module)?)?;
     module.add_function(wrap_pyfunction!(lab::lab_bench, module)?)?;
     module.add_class::<callables::LabRun>()?;

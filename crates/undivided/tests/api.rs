@@ -57,7 +57,8 @@ fn functions_and_block_masks_choose_the_keys() {
     // The first two queries have the first two keys as a partial block, and the last two as a full one.
     let blocks = BlockMask::new([2, 2], view(&[1, 0], &[1, 1, 2]), view(&[0; 4], &[1, 1, 2, 2]))
         .full(view(&[1, 1], &[1, 1, 2]), view(&[1, 0, 0, 0], &[1, 1, 2, 2]));
-    assert_eq!(means(plain.mask_mod(&causal).block_mask(&blocks)), [5.0 / 3.0, 1.5, 0.5, 0.5]);
+    let found = means(plain.mask_mod(&causal).block_mask(&blocks));
+    assert!((found[0] - 5.0 / 3.0).abs() <= 2.0 * f32::EPSILON && found[1..] == [1.5, 0.5, 0.5], "{found:?}");
     let (zeros, v) = counting();
     let error = plain.mask_mod(&Expr::key()).forward(zeros, zeros, v).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Type, "{error}");

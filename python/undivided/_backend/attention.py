@@ -15,7 +15,7 @@ from .._dropin.sdpa_call import Call, why_not_ours
 from . import effects
 from .nodes import RESHAPES, bind, equal, is_tensor, name_of, narrowest, source, value
 from .operations import viewed, writer
-from .rewriter import Rewriter, inserted, laid_out
+from .rewriter import SELECTIVE, Rewriter, inserted, laid_out
 
 _DEFAULTS = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
 _INTO = writer(
@@ -54,7 +54,7 @@ def rewrite(rewriter: Rewriter) -> None:
             call = _with_kv_heads(call._replace(query=narrowest(call.query)))
         reason = "sdpa_kernel chooses among torch's backends" if chooses else _obstacle(call, dtype)
         if rewriter.saves_by_operator:
-            reason = "a policy of selective checkpointing would not know our operator"
+            reason = SELECTIVE
         reason = reason or rewriter.policy.on_attention(value(node), value(call.key))
         rewriter.replace("attention", node, attend, call._asdict() | {"dtype": dtype}, reason=reason)
 

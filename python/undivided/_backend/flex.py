@@ -17,7 +17,7 @@ from .._tracer import values
 from .._types import MaskMod, ScoreMod
 from ..ops import attention_with_functions
 from .nodes import stride_order, value
-from .rewriter import Rewriter, inserted, laid_out
+from .rewriter import SELECTIVE, Rewriter, inserted, laid_out
 
 
 def _functions(graphs: Sequence[GraphModule], captures: Sequence[Sequence[Any]]) -> tuple[ScoreMod, MaskMod]:
@@ -73,7 +73,7 @@ def _obstacle(rewriter: Rewriter, node: Node, functions: tuple[ScoreMod, MaskMod
     if reason := obstacle(q, k, v, None):
         return f"our kernels cannot take {reason}"
     if rewriter.saves_by_operator:
-        return "a policy of selective checkpointing would not know our operator"
+        return SELECTIVE
     if not wanted <= {0, 1}:
         return "its max_scores would take a second pass"
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import GraphModule
 
-from . import attention, concatenations, effects, flex, losses, norms, products, rotary
+from . import attention, concatenations, effects, flex, groups, losses, norms, products, rotary
 from .policy import Policy
 from .rewriter import Decision, Rewriter
 
@@ -16,6 +16,7 @@ REWRITES = (
     rotary.rewrite,
     losses.rewrite,
     products.rewrite,
+    groups.rewrite,
     norms.rewrite,
     concatenations.write_in_place,
 )

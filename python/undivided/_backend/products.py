@@ -31,7 +31,7 @@ from .nodes import (
     value,
 )
 from .operations import viewed, writer
-from .rewriter import Rewriter, inserted, laid_out
+from .rewriter import SELECTIVE, Rewriter, inserted, laid_out
 
 NAMES = ("linear", "addmm", "matmul", "mm")
 _INTO = writer(
@@ -252,5 +252,5 @@ def rewrite(rewriter: Rewriter) -> None:
         match = _grown(_gate_of(product) or product)
         reason = rewriter.policy.on_product(value(node), product.matrix, is_fused=len(match.steps) > 1)
         if rewriter.saves_by_operator:
-            reason = "a policy of selective checkpointing would not know our operator"
+            reason = SELECTIVE
         rewriter.replace(" + ".join(match.steps), match.root, multiply, match.arguments(), reason=reason)

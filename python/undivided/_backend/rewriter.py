@@ -20,6 +20,7 @@ from .policy import Policy
 
 #: The names of the functions that rewrites put into graphs.
 INSERTED: set[str] = set()
+SELECTIVE = "a policy of selective checkpointing would not know our operator"
 
 
 def inserted(function: Callable[..., Any]) -> Callable[..., Any]:

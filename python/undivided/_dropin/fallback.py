@@ -18,26 +18,34 @@ _warned: set[str] = set()
 
 
 def obstacle(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
-    """Why the kernels cannot take these tensors, whatever their shapes."""
-    for tensor in (query, key, value) if mask is None else (query, key, value, mask):
+    """Why attention's kernels cannot take these tensors, whatever their shapes."""
+    tensors = (query, key, value) if mask is None else (query, key, value, mask)
+    if reason := obstacle_of_tensors(*tensors):
+        return reason
+    dims = (*query.shape[-1:], *value.shape[-1:])
+    if 0 in dims:
+        return "a head dim of 0"
+    is_too_wide = query.is_cuda and any(dim > _MAX_GPU_DIM for dim in dims)
+    return f"head dims above {_MAX_GPU_DIM} on a GPU" if is_too_wide else None
+
+
+def obstacle_of_tensors(*tensors: Tensor) -> str | None:
+    """Why no kernel can take these tensors. The first one tells the type and the device."""
+    for tensor in tensors:
         if tensor.is_nested:
             return "nested tensors"
         if tensor.layout != torch.strided:
             return "sparse tensors"
         if type(tensor) not in PLAIN_TYPES and _wraps_others(tensor):
             return f"a {type(tensor).__name__}"
-    if query.dtype not in FLOATS:
-        return str(query.dtype)
+    first = tensors[0]
+    if first.dtype not in FLOATS:
+        return str(first.dtype)
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return "torch.func's transforms and forward-mode derivatives"
-    dims = (*query.shape[-1:], *value.shape[-1:])
-    if 0 in dims:
-        return "a head dim of 0"
-    if query.is_cuda:
-        if any(dim > _MAX_GPU_DIM for dim in dims):
-            return f"head dims above {_MAX_GPU_DIM} on a GPU"
-        return None if _has_kernels(query.get_device()) else "a GPU that is not NVIDIA's, or is older than Ampere"
-    return None if query.is_cpu else f"the device {query.device.type}"
+    if first.is_cuda:
+        return None if _has_kernels(first.get_device()) else "a GPU that is not NVIDIA's, or is older than Ampere"
+    return None if first.is_cpu else f"the device {first.device.type}"
 
 
 def _wraps_others(tensor: Tensor) -> bool:

@@ -48,6 +48,8 @@ OPERATIONS = {
     "matmul": "matmul",
     "gated_linear": "fused",
     "linear_cross_entropy": "fused",
+    "grouped_matmul": "experts",
+    "experts": "experts",
     "softmax": "rowwise",
     "add": "rowwise",
     "norm": "norm",

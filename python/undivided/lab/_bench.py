@@ -36,7 +36,7 @@ class Kernel:
 
     forward: Callable[..., Any] | None
     backward: Callable[..., Any] | None = None
-    #: attention, decode, matmul, softmax, log_softmax or add.
+    #: As in a file of workloads, or log_softmax.
     op: str = "attention"
 
     def __post_init__(self) -> None:

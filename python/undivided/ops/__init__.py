@@ -6,6 +6,7 @@ The names in here are internal. A public function comes here when autograd, auto
 from ._attention import attention, attention_backward, prepare_mask
 from ._cached import attention_cached
 from ._cross_entropy import linear_cross_entropy
+from ._experts import experts, grouped_matmul
 from ._functions import attention_backward_with_functions, attention_cached_with_functions, attention_with_functions
 from ._matmul import linear, matmul
 from ._merge import merge
@@ -21,7 +22,9 @@ __all__ = [
     "attention_cached",
     "attention_cached_with_functions",
     "attention_with_functions",
+    "experts",
     "gated_linear",
+    "grouped_matmul",
     "linear",
     "linear_cross_entropy",
     "matmul",

@@ -1,4 +1,4 @@
-"""Attention for Hugging Face transformers: call `register()`, then give `attn_implementation="undivided"`."""
+"""Attention and experts for Hugging Face transformers: call `register()`, then name `"undivided"` as either."""
 
 import torch
 import transformers
@@ -9,8 +9,11 @@ from .._versions import require
 require("torch", torch.__version__)
 require("transformers", transformers.__version__)
 
+from transformers.integrations.moe import ExpertsInterface  # noqa: E402
+
 from ._attend import attend  # noqa: E402
 from ._batching import allow_batching  # noqa: E402
+from ._experts import mix  # noqa: E402
 from ._masking import make_mask  # noqa: E402
 from ._models import NAME, watch_models  # noqa: E402
 
@@ -18,8 +21,9 @@ __all__ = ["register"]
 
 
 def register() -> None:
-    """Makes `"undivided"` a value of `attn_implementation` and of `set_attn_implementation`."""
+    """Makes `"undivided"` a value of `attn_implementation` and `experts_implementation`, and of their setters."""
     transformers.AttentionInterface.register(NAME, attend)
     transformers.AttentionMaskInterface.register(NAME, make_mask)
+    ExpertsInterface.register(NAME, mix)
     watch_models()
     allow_batching()

@@ -63,7 +63,7 @@ impl Activation {
         PROGRAMS[self as usize].get_or_init(|| Program::new(Expr::input(0) * self.derivative(Expr::input(1))))
     }
 
-    pub(super) fn formula(self) -> Expr {
+    pub(crate) fn formula(self) -> Expr {
         let x = Expr::input(0);
         match self {
             Self::Relu => x.at_least(0.0),
@@ -77,7 +77,7 @@ impl Activation {
         }
     }
 
-    pub(super) fn derivative(self, x: Expr) -> Expr {
+    pub(crate) fn derivative(self, x: Expr) -> Expr {
         let derivative = self.formula().derivative(1.0);
         if self == Self::Relu {
             return derivative.at(x);

@@ -1,6 +1,6 @@
 //! A problem together with its output, in the simplest form that it has.
 
-use super::{Captured, Epilogue, MAX_SIZE, Problem, Sizes};
+use super::{Captured, Epilogue, Groups, MAX_SIZE, Problem, Sizes};
 use crate::{DType, Result, View};
 
 /// `out = epilogue(a · b)`, accumulated in f32 and rounded once. Every element of `out` is written.
@@ -21,6 +21,8 @@ pub struct Gemm {
     pub out: View,
     /// The epilogue's second result, likewise.
     pub second: Option<View>,
+    /// If given, the batch's second axis counts groups, and each matrix is cut to its own.
+    pub groups: Option<Groups>,
 }
 
 impl Gemm {
@@ -33,7 +35,7 @@ impl Gemm {
         let Problem { dtype, sizes, a, b, epilogue, names, .. } = *problem;
         let (out_axes, second_axes) =
             (problem.with_all_axes(out)?, second.map(|it| problem.second().with_all_axes(it)));
-        let gemm = Self { dtype, sizes, a, b, epilogue, out: out_axes, second: second_axes.transpose()? };
+        let gemm = Self { dtype, sizes, a, b, epilogue, out: out_axes, second: second_axes.transpose()?, groups: None };
         let in_place = gemm.is_in_place().then_some(Captured::Residual);
         let inputs = || {
             let captured = epilogue.iter().filter(|(which, _)| Some(*which) != in_place);
@@ -50,6 +52,14 @@ impl Gemm {
     /// Whether `out` is the residual. Then no element may be computed twice.
     pub fn is_in_place(&self) -> bool {
         self.epilogue[Captured::Residual].is_some_and(|it| it.broadcastable::<4>() == self.out.broadcastable::<4>())
+    }
+
+    /// `a` or `b` as it lies in memory. A gathered one has the rows of its source.
+    pub fn stored(&self, operand: usize) -> View {
+        match self.groups.and_then(|groups| groups.gather) {
+            Some(gather) if gather.operand == operand => gather.source,
+            _ => [self.a, self.b][operand],
+        }
     }
 
     /// Whether there is nothing to write.

@@ -7,10 +7,12 @@ mod activation;
 mod epilogue;
 mod gated;
 mod gemm;
+mod grouped;
 mod problem;
 
 pub use activation::Activation;
 pub use epilogue::{Captured, Epilogue};
 pub use gated::{GatedGemm, GatedProblem};
 pub use gemm::Gemm;
+pub use grouped::{Gather, GroupedAxis, GroupedProblem, Groups};
 pub use problem::{MAX_SIZE, Problem, Sizes};

@@ -6,6 +6,7 @@
 mod blocked;
 mod epilogue;
 mod few_rows;
+mod grouped;
 mod microkernel;
 mod split_k;
 mod tuning;
@@ -57,6 +58,12 @@ impl Operands {
         Self { a, b, epilogue, out: change(self.out), second: self.second.map(change) }
     }
 
+    /// With only `count` terms of K, from `first`.
+    fn terms(self, first: usize, count: usize) -> Self {
+        let (a, b) = (self.a.part([0, first], [usize::MAX, count]), self.b.part([first, 0], [count, usize::MAX]));
+        Self { a, b, ..self }
+    }
+
     /// What a block of the output of at most `size` needs.
     fn block(self, corner: [usize; 2], size: [usize; 2]) -> Self {
         let (a, b) =
@@ -69,9 +76,12 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, gemm: &Gemm) -> Result
     if gemm.is_empty() {
         return Ok(());
     }
+    if let Some(groups) = gemm.groups {
+        return grouped::run(simd, memory, team, gemm, &groups);
+    }
     let first = Operands::new(memory, gemm, 0);
     let swaps = tuning::swaps(first.out);
-    let tiling = Tiling::new(simd, &first.swapped_if(swaps), gemm, team);
+    let tiling = Tiling::new(simd, &first.swapped_if(swaps), gemm.sizes.matrices(), true, team);
     let operands = |matrix| Operands::new(memory, gemm, matrix).swapped_if(swaps);
     if tiling.splits == 1 {
         return multiply(simd, team, &tiling, gemm.dtype, gemm.sizes.matrices(), &operands);
@@ -117,7 +127,8 @@ impl Iterator for Tasks<'_> {
     type Item = Operands;
 
     fn next(&mut self) -> Option<Operands> {
-        self.queue.next().map(self.task)
+        // A group that is smaller than the largest lacks some blocks.
+        self.queue.by_ref().map(self.task).find(|block| !block.out.size().contains(&0))
     }
 }
 

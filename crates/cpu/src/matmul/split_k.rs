@@ -30,13 +30,8 @@ impl PartialSums {
 
     /// One split of a matrix's `operands`, as a GEMM of its own.
     pub fn split(&self, operands: &Operands, matrix: usize, split: usize) -> Operands {
-        Operands {
-            a: operands.a.part([0, split * self.depth], [usize::MAX, self.depth]),
-            b: operands.b.part([split * self.depth, 0], [self.depth, usize::MAX]),
-            epilogue: Default::default(),
-            second: None,
-            out: self.of(matrix, split),
-        }
+        let operands = operands.terms(split * self.depth, self.depth);
+        Operands { epilogue: Default::default(), second: None, out: self.of(matrix, split), ..operands }
     }
 
     pub fn combine<S: Simd>(&self, simd: S, team: &Team, operands: &(dyn Fn(usize) -> Operands + Sync)) -> Result<()> {

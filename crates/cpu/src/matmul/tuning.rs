@@ -1,7 +1,5 @@
 //! How a GEMM is cut into tasks, with the reason for each number.
 
-use undivided_core::matmul::Gemm;
-
 use super::Operands;
 use super::microkernel::Microkernel;
 use crate::memory::Matrix;
@@ -114,11 +112,13 @@ fn split_k(matrices: usize, [rows, columns]: [usize; 2], depth: usize) -> (usize
 }
 
 impl Tiling {
-    pub fn new<S: Simd>(simd: S, operands: &Operands, gemm: &Gemm, team: &Team) -> Self {
+    /// For so many `matrices`, none larger than `operands`.
+    pub fn new<S: Simd>(simd: S, operands: &Operands, matrices: usize, may_split: bool, team: &Team) -> Self {
         let (whole @ [rows, columns], blocking, kernel) =
             (operands.out.size(), Blocking::new(simd), Microkernel { simd });
-        let (splits, depth) = split_k(gemm.sizes.matrices(), whole, gemm.sizes.depth);
-        let matrices = gemm.sizes.matrices() * splits;
+        let depth = operands.a.size()[1];
+        let (splits, depth) = if may_split { split_k(matrices, whole, depth) } else { (1, depth) };
+        let matrices = matrices * splits;
         let method = match rows {
             ..=FEW_ROWS if operands.b.transposed().has_dense_rows() => Method::Dots,
             ..=FEW_ROWS if operands.b.has_dense_rows() => Method::ScaledRows,

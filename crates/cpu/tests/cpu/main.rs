@@ -1,6 +1,7 @@
 //! The table of cases on each instruction set, and what only the CPU promises.
 
 mod cached;
+mod experts;
 mod matmul;
 mod norm;
 mod rowwise;
@@ -54,6 +55,11 @@ impl Backend for Cpu<'_> {
     fn cross_entropy(&mut self, step: &undivided_core::cross_entropy::Step) -> Result<()> {
         // SAFETY: as for `forward`.
         unsafe { self.runner.cross_entropy(step) }
+    }
+
+    fn experts(&mut self, step: &undivided_core::experts::Step) -> Result<()> {
+        // SAFETY: as for `forward`.
+        unsafe { self.runner.experts(step) }
     }
 
     fn matmul(&mut self, gemm: &undivided_core::matmul::Gemm) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Kernels as functions from a configuration to PTX.
 
 pub(crate) mod cached;
+pub(crate) mod experts;
 pub(crate) mod helpers;
 pub(crate) mod hopper;
 pub(crate) mod lengths;
@@ -31,6 +32,10 @@ pub enum Variant {
     CrossEntropy(helpers::cross_entropy::Config, Target),
     CrossEntropyCombine(bool, Target),
     CrossEntropyReduce(Float, Target),
+    CheckOffsets(usize, Target),
+    ExpertsSort(experts::sort::Config, Target),
+    ExpertsGate(experts::gate::Config, Target),
+    ExpertsCombine(experts::combine::Config, Target),
     Realign(helpers::realign::Config, Target),
     Rowwise(rowwise::Config, Target),
     Norm(norm::Config, Target),
@@ -65,6 +70,10 @@ impl Variant {
             Self::CrossEntropy(config, target) => config.build(*target),
             Self::CrossEntropyCombine(smooths, target) => helpers::cross_entropy::build_combine(*smooths, *target),
             Self::CrossEntropyReduce(float, target) => helpers::cross_entropy::build_reduce(*float, *target),
+            Self::CheckOffsets(bytes, target) => lengths::offsets::build(*bytes, *target),
+            Self::ExpertsSort(config, target) => config.build(*target),
+            Self::ExpertsGate(config, target) => config.build(*target),
+            Self::ExpertsCombine(config, target) => config.build(*target),
             Self::Realign(config, target) => config.build(*target),
             Self::Rowwise(config, target) => config.build(*target),
             Self::Norm(config, target) => config.build(*target),
@@ -96,7 +105,8 @@ impl Variant {
             Self::CrossEntropy(_, target)
             | Self::CrossEntropyCombine(_, target)
             | Self::CrossEntropyReduce(_, target) => target,
-            Self::SplitKReduce(_, target) | Self::Realign(_, target) => target,
+            Self::SplitKReduce(_, target) | Self::Realign(_, target) | Self::CheckOffsets(_, target) => target,
+            Self::ExpertsSort(_, target) | Self::ExpertsGate(_, target) | Self::ExpertsCombine(_, target) => target,
             Self::Rowwise(_, target) | Self::Norm(_, target) | Self::NormReduce(_, target) => target,
             Self::Preprocess(_, target)
             | Self::DqConvert(_, target)

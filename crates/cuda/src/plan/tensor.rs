@@ -35,6 +35,16 @@ fn greatest_common_divisor([first, second]: [u64; 2]) -> u64 {
     if second == 0 { first } else { greatest_common_divisor([second, first % second]) }
 }
 
+/// A [`Tensor::tensor_map`] as a [ragged](crate::kernels::hopper::tma) one, whose ends count `unit`s of bytes.
+pub fn ragged(map: TensorMap, unit: u64, last_end: u64) -> TensorMap {
+    let ([dim, _, heads, ..], [token_stride, head_stride, ..], length) =
+        (map.extents, map.strides, RAGGED_TOKENS as u64);
+    // `length` times this, plus `length` tokens, is a multiple of 2⁶⁴.
+    let wrap = token_stride.wrapping_neg() % (u64::MAX / length + 1);
+    let (extents, strides) = ([dim, length, heads, last_end + 1, length + 1], [token_stride, head_stride, unit, wrap]);
+    TensorMap { rank: 5, extents, strides, ..map }
+}
+
 impl Tensor {
     pub const NULL: Self = Self { address: Address::NULL, dtype: DType::F32, shape: [1; 4], strides: [0; 4] };
 
@@ -102,16 +112,16 @@ impl Tensor {
         }
     }
 
-    /// The same for attention, where a `ragged` descriptor ends at each sequence's end: see [`TmaArguments`].
-    pub fn map(&self, rows: usize, ragged: bool) -> Result<TmaArguments> {
-        let mut map = self.tensor_map(rows);
-        if !ragged {
+    /// The same for attention, where a ragged descriptor ends at each sequence's end: see [`TmaArguments`].
+    pub fn map(&self, rows: usize, is_ragged: bool) -> Result<TmaArguments> {
+        let map = self.tensor_map(rows);
+        if !is_ragged {
             return Ok(TmaArguments { map, steps: [0; 2] });
         }
-        let ([dim, tokens, heads, batch, _], [token_stride, head_stride, ..]) = (map.extents, map.strides);
+        let ([_, tokens, _, batch, _], token_stride) = (map.extents, map.strides[0]);
         let strides = [self.strides[0] as u64, token_stride];
         let unit = greatest_common_divisor(strides).max(ALIGNMENT as u64);
-        let (steps, length) = (strides.map(|stride| stride / unit), RAGGED_TOKENS as u64);
+        let steps = strides.map(|stride| stride / unit);
         let last_end = (batch - 1) * steps[0] + tokens * steps[1];
         ensure!(
             last_end < i32::MAX as u64,
@@ -120,11 +130,7 @@ impl Tensor {
              tensor as large as {:?}, got {strides:?} bytes",
             self.shape
         );
-        // `length` times this, plus `length` tokens, is a multiple of 2⁶⁴.
-        let wrap = token_stride.wrapping_neg() % (u64::MAX / length + 1);
-        (map.rank, map.extents) = (5, [dim, length, heads, last_end + 1, length + 1]);
-        map.strides = [token_stride, head_stride, unit, wrap];
-        Ok(TmaArguments { map, steps: steps.map(|step| step as i32) })
+        Ok(TmaArguments { map: ragged(map, unit, last_end), steps: steps.map(|step| step as i32) })
     }
 
     pub fn extents(&self) -> [i32; 4] {

@@ -2,6 +2,7 @@
 
 use undivided_core::Result;
 use undivided_core::cross_entropy::Step;
+use undivided_core::experts;
 use undivided_core::matmul::{GatedGemm, Gemm};
 
 use super::{Scratch, Stream};
@@ -26,4 +27,11 @@ pub unsafe fn cross_entropy(step: &Step, stream: Stream, scratch: &mut dyn Scrat
 pub unsafe fn gated(pass: &GatedGemm, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
     // SAFETY: as there.
     unsafe { stream.run(|chip, flags| plan::gated(pass, chip, flags), scratch) }
+}
+
+/// # Safety
+/// As for [`matmul`].
+pub unsafe fn experts(step: &experts::Step, stream: Stream, scratch: &mut dyn Scratch) -> Result<()> {
+    // SAFETY: as there.
+    unsafe { stream.run(|chip, flags| plan::experts(step, chip, flags), scratch) }
 }

@@ -24,7 +24,7 @@ pub use cached::{cached, merge, merge_backward};
 pub use compile::KernelKey;
 pub use driver::version as driver_version;
 pub use gpu::{Gpu, is_mma_forced};
-pub use matmul::{cross_entropy, gated, matmul};
+pub use matmul::{cross_entropy, experts, gated, matmul};
 pub use memory::{Buffer, KeptScratch, Scratch, StreamScratch};
 pub use norm::norm;
 pub use rowwise::rowwise;

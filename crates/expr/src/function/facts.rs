@@ -129,7 +129,7 @@ impl Facts {
             let integer = |value: i64| (Kind::Number, Range::around([value.into()]));
             let (mut literal, mut tensor_fact, float) = (None, None, (Kind::Float, Kind::Float.range()));
             let (kind, range) = match *node {
-                Node::Score | Node::Float(_) => float,
+                Node::Score | Node::Input(_) | Node::Float(_) => float,
                 Node::Sequence => below(extents.sequences),
                 Node::Head => below(extents.heads),
                 Node::Query => (Kind::I64, Range::around(extents.queries.map(i128::from))),

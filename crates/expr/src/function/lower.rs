@@ -42,6 +42,7 @@ impl Lowered {
             let width = if fact.is_narrow { Type::Int } else { Type::Long };
             let expr = match *node {
                 Node::Score => score,
+                Node::Input(index) => Expr::input(index),
                 Node::Sequence => Leaf::Sequence.into(),
                 Node::Head => Leaf::Head.into(),
                 Node::Query => query,
@@ -77,7 +78,8 @@ fn strict_nodes(graph: &Graph) -> Vec<bool> {
     use Function as F;
     let mut reads_score: Vec<bool> = Vec::new();
     for node in &graph.nodes {
-        reads_score.push(*node == Node::Score || node.operands().iter().any(|&operand| reads_score[operand]));
+        let is_argument = matches!(node, Node::Score | Node::Input(_));
+        reads_score.push(is_argument || node.operands().iter().any(|&operand| reads_score[operand]));
     }
     let mut strict = vec![false; graph.nodes.len()];
     for (index, node) in graph.nodes.iter().enumerate().rev().filter(|(index, _)| !reads_score[*index]) {

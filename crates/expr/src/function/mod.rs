@@ -4,6 +4,7 @@
 //! supplies. For each call [`Facts`] works out the nodes' types and which integers fit 32 bits; [`Lowered`] depends on
 //! nothing else, so calls with equal facts share their kernels.
 
+mod elementwise;
 mod facts;
 mod lower;
 mod math;
@@ -32,6 +33,8 @@ pub enum Node {
     Head,
     Query,
     Key,
+    /// A float argument of an [elementwise](Graph::elementwise) function.
+    Input(usize),
     /// A captured number.
     Number(usize),
     /// Literals. A change to one needs a new kernel. A float is the bits of an f64.

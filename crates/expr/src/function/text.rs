@@ -60,6 +60,7 @@ impl Graph {
             "head" => Node::Head,
             "query" => Node::Query,
             "key" => Node::Key,
+            "input" => Node::Input(rest.parse().ok()?),
             "number" => Node::Number(rest.parse().ok()?),
             "literal" => match rest {
                 "True" | "False" => Node::Boolean(rest == "True"),

@@ -3,7 +3,9 @@
 pub mod attention;
 pub mod basics;
 mod decode;
+mod experts;
 mod fused;
+mod grouped;
 pub mod matmul;
 mod norm;
 mod rowwise;
@@ -16,6 +18,8 @@ pub const KINDS: &[Kind] = &[
     matmul::KIND,
     fused::GATED,
     fused::LOSS,
+    grouped::KIND,
+    experts::KIND,
     rowwise::SOFTMAX,
     rowwise::ADD,
     norm::NORM,

@@ -122,6 +122,20 @@ impl<M: Machine> Backend for Planned<M> {
         self.run(&plan::cross_entropy(step, &self.chip, self.flags)?)
     }
 
+    fn experts(&mut self, step: &undivided_core::experts::Step) -> Result<()> {
+        use undivided_core::experts::Step;
+        // A pass has GEMMs with more candidates and with fewer.
+        let candidates = match (step, self.candidate) {
+            (Step::Gemm(gemm), Some(_)) => plan::matmul_candidates(gemm, &self.chip, self.flags)?,
+            (Step::Gated(pass), Some(_)) => plan::gated_candidates(pass, &self.chip, self.flags)?,
+            _ => Vec::new(),
+        };
+        match self.candidate.and_then(|index| candidates.iter().cycle().nth(index)) {
+            Some((_, plan)) => self.run(plan),
+            None => self.run(&plan::experts(step, &self.chip, self.flags)?),
+        }
+    }
+
     fn matmul(&mut self, gemm: &undivided_core::matmul::Gemm) -> Result<()> {
         let Some(candidate) = self.candidate else { return self.run(&plan::matmul(gemm, &self.chip, self.flags)?) };
         self.run_candidate(candidate, plan::matmul_candidates(gemm, &self.chip, self.flags)?)

@@ -4,6 +4,7 @@ mod attention;
 mod bias_blocks;
 mod cached;
 mod clusters;
+mod experts;
 mod faults;
 mod gpu;
 mod matmul;

@@ -27,11 +27,11 @@ fn cases_pass_in_99_kb() {
 }
 
 /// The cases take turns through the candidates, which are in the same order for each. Some have no flags.
-fn candidates_pass(cases: &[Case], model: Chip, multiprocessors: u32) {
+pub fn candidates_pass(cases: &[impl Checked], model: Chip, multiprocessors: u32) {
     candidates_pass_among("", cases, model, multiprocessors);
 }
 
-fn candidates_pass_among(among: &'static str, cases: &[Case], model: Chip, multiprocessors: u32) {
+fn candidates_pass_among(among: &'static str, cases: &[impl Checked], model: Chip, multiprocessors: u32) {
     for (turn, candidate) in (0..).step_by(thinning()).enumerate() {
         let mut backend = Planned::like(model, simulator(multiprocessors), multiprocessors, turn % 5 > 0);
         (backend.candidate, backend.among) = (Some(candidate), among);
@@ -40,7 +40,7 @@ fn candidates_pass_among(among: &'static str, cases: &[Case], model: Chip, multi
         if candidate > 0 && failures == [NO_SUCH_CANDIDATE] {
             return;
         }
-        assert!(failures.is_empty(), "{} with {:?}: {failures:#?}", case.name, backend.kernels);
+        assert!(failures.is_empty(), "{} with {:?}: {failures:#?}", case.name(), backend.kernels);
     }
 }
 

@@ -10,6 +10,7 @@
 //! operation has run. A result must overlap neither itself nor any other tensor of the call.
 
 mod attention;
+mod experts;
 mod fused;
 mod layers;
 mod norm;
@@ -23,6 +24,7 @@ pub use undivided_cuda::runtime::Scratch;
 use undivided_cuda::runtime::{self, StreamScratch};
 
 pub use self::attention::*;
+pub use self::experts::*;
 pub use self::fused::*;
 pub use self::layers::*;
 pub use self::norm::*;

@@ -2,7 +2,7 @@
 
 use std::convert::identity;
 
-use undivided_cases::{Backend, Checked, Tier, cached, matmul, norm, rowwise, run, table};
+use undivided_cases::{Backend, Checked, Tier, cached, experts, grouped, matmul, norm, rowwise, run, table};
 use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{Result, View};
 use undivided_cuda::kernels::Fault;
@@ -62,6 +62,10 @@ impl Backend for Card {
 
     fn cross_entropy(&mut self, step: &undivided_core::cross_entropy::Step) -> Result<()> {
         self.run(|chip, flags| plan::cross_entropy(step, chip, flags))
+    }
+
+    fn experts(&mut self, step: &undivided_core::experts::Step) -> Result<()> {
+        self.run(|chip, flags| plan::experts(step, chip, flags))
     }
 
     fn gated(&mut self, pass: &undivided_core::matmul::GatedGemm) -> Result<()> {
@@ -173,6 +177,20 @@ fn with_losses() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn with_experts() {
+    passes(grouped::table(Tier::Large), ", grouped GEMMs", true, identity);
+    passes(experts::table(Tier::Large), ", experts", true, identity);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn mma_experts() {
+    passes(grouped::table(Tier::Large), ", grouped GEMMs", false, mma);
+    passes(experts::table(Tier::Large), ", experts", false, mma);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn mma_gemms() {
     passes(matmul::table(Tier::Large), ", GEMMs", false, mma);
 }
@@ -219,6 +237,8 @@ fn tiny() {
         passes(cached::table(Tier::Tiny), ", tiny, over a cache", false, path);
         passes(cached::merge::table(), ", tiny, merging", false, path);
         passes(matmul::table(Tier::Tiny), ", tiny GEMMs", true, path);
+        passes(grouped::table(Tier::Tiny), ", tiny grouped GEMMs", true, path);
+        passes(experts::table(Tier::Tiny), ", tiny experts", true, path);
         passes(rowwise::table(Tier::Tiny), ", tiny softmax and add", false, path);
         passes(norm::table(Tier::Tiny), ", tiny norms and RoPE", false, path);
     }

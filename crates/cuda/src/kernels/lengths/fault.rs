@@ -16,6 +16,7 @@ pub enum Kind {
     QueryOffset,
     KeyOffset,
     TokenPosition,
+    GroupOffset,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +39,19 @@ impl Fault {
 
     pub fn from_record([kind, index, value, limit]: [i32; Self::WORDS]) -> Option<Self> {
         use Kind::*;
-        let kinds = [Length, Start, Row, Page, Position, RangeEnd, RangeStart, QueryOffset, KeyOffset, TokenPosition];
+        let kinds = [
+            Length,
+            Start,
+            Row,
+            Page,
+            Position,
+            RangeEnd,
+            RangeStart,
+            QueryOffset,
+            KeyOffset,
+            TokenPosition,
+            GroupOffset,
+        ];
         kinds.into_iter().find(|&known| known as i32 == kind).map(|kind| Self { kind, index, value, limit })
     }
 }
@@ -56,6 +69,7 @@ impl fmt::Display for Fault {
             Kind::RangeStart => (format!("the start of key_range[{index}]"), "its end"),
             Kind::QueryOffset => (format!("cu_seqlens_q[{index}]"), "never falling"),
             Kind::KeyOffset => (format!("cu_seqlens_k[{index}]"), "never falling"),
+            Kind::GroupOffset => (format!("offsets[{index}]"), "never falling"),
             Kind::TokenPosition => ("an entry of positions".into(), "the positions of rotary"),
         };
         write!(formatter, "{place} was {value}; expected 0 to {limit} ({range})")

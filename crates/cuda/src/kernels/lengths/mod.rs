@@ -4,6 +4,7 @@
 
 pub mod cache;
 pub mod fault;
+pub mod offsets;
 
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{I32, Pred, Target, for_range, parameters, repeat_while, warp, when};

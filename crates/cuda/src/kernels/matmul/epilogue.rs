@@ -93,11 +93,13 @@ impl<Tensor: Copy, Map: Copy> Sources<Tensor, Map> {
 }
 
 impl EpilogueArguments {
-    pub fn push(&self, arguments: &mut Vec<Argument>) {
+    pub fn to_arguments(self) -> Vec<Argument> {
+        let mut arguments = Vec::new();
         self.all().for_each(|source| match source {
-            Source::Tensor(tensor) => tensor.push(arguments),
-            Source::Map(map) => map.push(arguments),
+            Source::Tensor(tensor) => tensor.push(&mut arguments),
+            Source::Map(map) => map.push(&mut arguments),
         });
+        arguments
     }
 }
 

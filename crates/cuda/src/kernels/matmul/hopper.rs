@@ -10,10 +10,11 @@
 //! In a dual GEMM, the halves of B's tile are the same rows of two weights. A thread then holds both factors of a gated
 //! layer's element, and the output's tile is half as wide.
 //!
+//! With [groups](super::groups) the work tiles come from their offsets, and an operand may be [gathered](super::gather).
+//!
 //! TMA is several times slower on an out-of-bounds row. So the last tile along M or N is shifted back into the matrix,
 //! and rewrites some of its neighbour's results with the same bits, unless the result replaces the residual. If the
-//! matrix is smaller than a tile, the box is cut short,
-//! and the accumulators that nobody stores hold garbage.
+//! matrix is smaller than a tile, the box is cut short, and the accumulators that nobody stores hold garbage.
 
 use undivided_core::matmul::Captured;
 use undivided_ptx::hopper::{
@@ -21,11 +22,13 @@ use undivided_ptx::hopper::{
 };
 use undivided_ptx::launch::{Address, Kernel, TensorMap};
 use undivided_ptx::{
-    Accumulator, Float, I32, Parameter, SharedTile, Target, TileShape, branch, build, for_range, grid, parameters,
-    warp, when,
+    Accumulator, Float, I32, Parameter, SharedTile, Target, TileShape, ampere, branch, build, for_range, grid,
+    parameters, warp, when,
 };
 
 use super::epilogue::{DirectStore, Epilogue, EpilogueParameters, OutputArguments, Source};
+use super::gather::{self, Gather};
+use super::groups::{GroupArguments, GroupParameters, GroupedTiles, Grouping, box_at};
 use super::raster::{RasterArguments, WorkTile};
 use super::row_reduction::{ReductionArguments, ReductionParameters, RowReduction};
 use super::scheduler::Scheduler;
@@ -64,6 +67,8 @@ pub struct Config {
     pub flush_interval: Option<usize>,
     pub epilogue: Epilogue,
     pub store: Store,
+    /// Its [`GroupArguments`] come before those of the epilogue.
+    pub grouping: Option<Grouping>,
 }
 
 parameters! {
@@ -119,6 +124,10 @@ impl Config {
         TileShape { rows: shape.rows / self.multicast(operand), ..shape }
     }
 
+    pub fn gathered(&self) -> Option<usize> {
+        self.grouping?.gathered
+    }
+
     pub fn stage_bytes(&self) -> usize {
         self.shape(A).bytes() + self.shape(B).bytes()
     }
@@ -149,18 +158,21 @@ impl Config {
         };
         let schedule = if self.ping_pong { "_pingpong" } else { "" };
         let dual = if self.epilogue.is_dual() { "_dual" } else { "" };
-        format!("{name}{cluster}{schedule}{dual}{}{store}", self.epilogue.suffix())
+        format!("{name}{cluster}{schedule}{}{dual}{}{store}", Grouping::suffix(self.grouping), self.epilogue.suffix())
     }
 
     pub fn build(&self) -> Kernel {
         let Self { warpgroups, stages, .. } = *self;
         build::<Arguments>(&self.name(), Target::Hopper, roles::threads(warpgroups), |parameters, shared| {
+            let groups = &self.grouping.map(|_| GroupArguments::declare("_groups"));
             let sources = &self.epilogue.declare(self.stores_by_tma());
             let reduction = &matches!(self.store, Store::Reduced(_)).then(|| ReductionArguments::declare("_reduction"));
             let (rank, blocks) = (cluster::declare(self.cluster_blocks()), self.cluster_blocks());
             let buffers = shared.take("stages", stages * self.stage_bytes(), TileShape::ALIGNMENT);
             let results = shared.take("results", self.staging_bytes(), TileShape::ALIGNMENT);
-            let arrivals = Arrivals { producers: 1, consumers: blocks * self.cooperating() * WARPGROUP_WARPS };
+            let gathering = self.gathered().map_or(0, |_| gather::WARPS);
+            let producers = 1 + gathering * warp::LANES;
+            let arrivals = Arrivals { producers, consumers: blocks * self.cooperating() * WARPGROUP_WARPS };
             let pipeline = Pipeline::new(shared, buffers, self.stage_bytes(), stages, arrivals);
             let (mut pipelines, mut maps, mut staging) = (vec![pipeline], parameters.operands.to_vec(), None);
             if let Store::Staged(staged) = self.store {
@@ -171,16 +183,20 @@ impl Config {
                     staged.tma.then_some(parameters.out).into_iter().chain(sources.all().filter_map(Source::map)),
                 );
             }
-            let warps = 1 + warpgroups * (WARPGROUP_WARPS + usize::from(staging.is_some()));
+            let warps = gathering.max(1) + warpgroups * (WARPGROUP_WARPS + usize::from(staging.is_some()));
             let scheduler =
                 Scheduler::new(shared, parameters.counter, parameters.raster.work_tiles, (blocks, rank), warps);
             pipelines.push(scheduler.queue);
             when(grid::thread().eq(warp::LANES), || maps.iter().for_each(|map| map.prefetch()));
-            let cta = Cta { config: self, parameters, sources, reduction, rank, pipeline, staging, scheduler };
+            let cta = Cta { config: self, parameters, groups, sources, reduction, rank, pipeline, staging, scheduler };
             // The widest tiles need 232 registers for each consumer thread.
             let producer_registers = if self.m_tiles * self.block_n > 256 { 40 } else { 56 };
             let stores = [0, 1, 2].map(|warpgroup| move || cta.store(warpgroup));
-            let producers: [&dyn Fn(); WARPGROUP_WARPS] = [&|| cta.load(), &stores[0], &stores[1], &stores[2]];
+            let loads = [true, false].map(|is_producer| move || cta.load(is_producer));
+            let producers: [&dyn Fn(); WARPGROUP_WARPS] = match self.gathered() {
+                Some(_) => [&loads[0], &loads[1], &stores[0], &stores[1]],
+                None => [&loads[0], &stores[0], &stores[1], &stores[2]],
+            };
             roles::specialize(warpgroups, producer_registers, &pipelines, &[], one_each(producers), |consumer| {
                 cta.compute(consumer)
             });
@@ -192,6 +208,7 @@ impl Config {
 struct Cta<'a> {
     config: &'a Config,
     parameters: &'a Parameters,
+    groups: &'a Option<GroupParameters>,
     sources: &'a EpilogueParameters,
     reduction: &'a Option<ReductionParameters>,
     rank: I32,
@@ -213,52 +230,67 @@ impl Cta<'_> {
     fn for_each_work_tile(&self, is_producer: bool, body: impl FnOnce(WorkTile, I32)) -> I32 {
         let (raster, [down, across]) = (&self.parameters.raster, self.config.cluster);
         let [rows, columns] = [self.config.tile()[A], self.config.out_columns()];
+        let tile = [down * rows, across * columns];
+        let grouped = self.config.grouping.zip(self.groups.as_ref()).map(|(Grouping { axis, .. }, groups)| {
+            hopper::griddep_wait();
+            GroupedTiles::new(axis, &groups.offsets, raster, [tile[0], tile[1], self.config.block_k])
+        });
+        let scheduler = grouped.as_ref().map_or(self.scheduler, |tiles| self.scheduler.with_count(tiles.count));
         let decode = |index| {
-            let work = raster.work_tile(index, [down * rows, across * columns]);
+            let work = grouped.map_or_else(|| raster.work_tile(index, tile), |tiles| tiles.work_tile(index));
             let origin = work.origin.offset(self.rank * ((down - 1) * rows), self.rank * ((across - 1) * columns));
             let Parameters { last_row, last_column, .. } = *self.parameters;
             let origin = Coord { row: origin.row.min(last_row), column: origin.column.min(last_column), ..origin };
             WorkTile { origin, ..work }
         };
-        self.scheduler.for_each(is_producer, decode, body)
+        scheduler.for_each(is_producer, decode, body)
     }
 
     fn tiles(&self, stage: Stage) -> [SharedTile; 2] {
         [A, B].map(|operand| self.config.shape(operand).at(stage.buffer + operand * self.config.shape(A).bytes()))
     }
 
-    fn load(&self) {
+    /// The producer warp's job. A second warp that gathers does only that part of it.
+    fn load(&self, is_producer: bool) {
         let (config, iteration) = (self.config, I32::variable(0));
         self.join_cluster();
-        self.for_each_work_tile(true, |WorkTile { origin, first_k_block, end_k_block, .. }, _| {
+        self.for_each_work_tile(is_producer, |work, _| {
             hopper::griddep_launch_dependents();
-            for_range(first_k_block, end_k_block, 1, |k_block| {
+            let gathered = config.gathered().zip(self.groups.as_ref());
+            let gather = gathered.map(|(operand, groups)| (operand, Gather::new(config, groups, operand, work)));
+            for_range(work.first_k_block, work.end_k_block, 1, |k_block| {
                 let stage = self.pipeline.stage(iteration);
                 stage.wait_empty();
-                stage.fill(self.parameters.tx_bytes, |done| {
-                    for (operand, tile) in self.tiles(stage).into_iter().enumerate() {
-                        if operand == B && config.epilogue.is_dual() {
-                            self.load_both_weights(tile, origin, k_block, done);
-                            continue;
-                        }
-                        let (map, peers, rows) =
-                            (self.parameters.operands[operand], config.multicast(operand), config.loaded(operand).rows);
-                        let [row, column] = config.layouts[operand]
-                            .place([origin.row, origin.column][operand], k_block * config.block_k);
-                        let own = self.rank * ((peers - 1) * rows);
-                        let (part, place) =
-                            (tile.rows(own, rows), [column, row + own, origin.batch[1], origin.batch[0]]);
-                        if peers == 1 { map.load(part, &place, done) } else { map.multicast(part, &place, done, peers) }
-                    }
-                });
+                if is_producer {
+                    stage.fill(self.parameters.tx_bytes, |done| self.load_by_tma(stage, &work, k_block, done));
+                }
+                gather.as_ref().inspect(|(operand, gather)| gather.load(stage, self.tiles(stage)[*operand], k_block));
                 iteration.set(iteration + 1);
             });
         });
+        config.gathered().inspect(|_| ampere::cp_async_wait_all());
         // The peer's consumers arrive at this thread block's barriers, so it must not exit before them.
-        if config.cluster_blocks() > 1 {
+        if config.cluster_blocks() > 1 && is_producer {
             for_range(iteration.now(), iteration + config.stages, 1, |iteration| {
                 self.pipeline.stage(iteration).wait_empty()
             });
+        }
+    }
+
+    fn load_by_tma(&self, stage: Stage, work: &WorkTile, k_block: I32, done: Barrier) {
+        let (config, origin) = (self.config, work.origin);
+        for (operand, tile) in self.tiles(stage).into_iter().enumerate() {
+            if operand == B && config.epilogue.is_dual() {
+                self.load_both_weights(tile, origin, k_block, done);
+            } else if config.gathered() != Some(operand) {
+                let (map, peers, rows) =
+                    (self.parameters.operands[operand], config.multicast(operand), config.loaded(operand).rows);
+                let [row, column] = config.layouts[operand]
+                    .place([origin.row, origin.column][operand], work.k(k_block, config.block_k));
+                let own = self.rank * ((peers - 1) * rows);
+                let (part, place) = (tile.rows(own, rows), box_at([column, row + own], origin.batch, work.k_end()));
+                if peers == 1 { map.load(part, &place, done) } else { map.multicast(part, &place, done, peers) }
+            }
         }
     }
 
@@ -292,7 +324,7 @@ impl Cta<'_> {
         self.join_cluster();
         if let Some(staging) = self.staging.filter(|_| warpgroup < self.config.warpgroups) {
             let warpgroup = warpgroup.into();
-            self.for_each_own_tile(warpgroup, |work, count| staging.store(warpgroup, count, work.origin), drop);
+            self.for_each_own_tile(warpgroup, |work, count| staging.store(warpgroup, count, &work), drop);
         }
     }
 
@@ -307,6 +339,8 @@ impl Cta<'_> {
         let k_block = |is_first: bool| {
             let stage = self.pipeline.stage(iteration);
             stage.wait_full();
+            // cp.async writes through the generic proxy.
+            config.gathered().inspect(|_| hopper::fence_proxy_async());
             self.wgmma_batch(consumer, stage, &accs, is_first);
             iteration.set(iteration + 1);
             if !(is_first && config.overlaps) {
@@ -321,8 +355,8 @@ impl Cta<'_> {
         let multiply = |work: WorkTile, count| {
             let origin = work.origin.offset(consumer.warp % WARPGROUP_WARPS * Accumulator::ROWS, 0);
             let origins: Vec<_> = (0..config.m_tiles).map(|m_tile| origin.offset(m_tile * WARPGROUP_ROWS, 0)).collect();
-            let extents =
-                if config.is_transposed() { [output.columns, output.rows] } else { [output.rows, output.columns] };
+            let rows = work.row_end().unwrap_or(output.rows);
+            let extents = if config.is_transposed() { [output.columns, rows] } else { [rows, output.columns] };
             let tile_epilogue =
                 config.epilogue.prepare(self.sources, extents, origins.clone(), columns).with_gates(gates);
             turns.in_turn(|| {

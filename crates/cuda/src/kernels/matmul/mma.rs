@@ -1,16 +1,17 @@
 //! The GEMM on `mma.sync` and `cp.async`: for GPUs other than Hopper, and for f32.
 //!
-//! Each work tile has a thread cta. All its warps copy k-blocks of A and B into a multistage pipeline, `stages − 1`
+//! Each work tile has a thread block. All its warps copy k-blocks of A and B into a multistage pipeline, `stages − 1`
 //! ahead, and each accumulates its own warp tile. The epilogue stores from registers.
 
 use undivided_ptx::ampere::{self, Operand, OperandA};
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{
-    Accumulator, Cell, F32, Float, I32, SharedPointer, SharedTile, Target, TileShape, build, for_range, grid,
-    parameters, warp, when,
+    Accumulator, Cell, F32, Float, I32, Parameter, SharedPointer, SharedTile, Target, TileShape, build, for_range,
+    grid, parameters, warp, when,
 };
 
-use super::epilogue::{DirectStore, Epilogue, OutputArguments};
+use super::epilogue::{DirectStore, Epilogue, EpilogueParameters, OutputArguments};
+use super::groups::{GroupArguments, GroupParameters, GroupedTiles, Grouping};
 use super::raster::{RasterArguments, WorkTile};
 use super::{A, B, Layout};
 use crate::kernels::parts::two_level::TwoLevel;
@@ -31,6 +32,8 @@ pub struct Config {
     pub flush_interval: Option<usize>,
     pub epilogue: Epilogue,
     pub store: DirectStore,
+    /// Its [`GroupArguments`] come before those of the epilogue.
+    pub grouping: Option<Grouping>,
 }
 
 parameters! {
@@ -83,43 +86,62 @@ impl Config {
 
     pub fn name(&self) -> String {
         let [rows, columns] = self.tile();
-        super::name("mma", self.elements, self.layouts, [rows, columns, self.block_k()]) + &self.epilogue.suffix()
+        let name = super::name("mma", self.elements, self.layouts, [rows, columns, self.block_k()]);
+        name + &Grouping::suffix(self.grouping) + &self.epilogue.suffix()
     }
 
     pub fn build(&self) -> Kernel {
         assert_eq!(self.elements[A], self.elements[B], "expected A and B of one type for mma.sync");
         build::<Arguments>(&self.name(), Target::Ampere, self.threads(), |parameters, shared| {
+            let groups = self.grouping.map(|_| GroupArguments::declare("_groups"));
             let sources = self.epilogue.declare(false);
             let buffers = shared.take("stages", self.stages * self.stage_bytes(), TileShape::ALIGNMENT);
-            let (work, (down, across)) =
-                (parameters.raster.work_tile(grid::block(), self.tile()), warp::index().div_rem(self.warps[1]));
-            let own = [down * self.warp_tile[0], across * self.warp_tile[1]];
-            let m_tiles = self.warp_tile[0] / Accumulator::ROWS;
-            let accs: Vec<_> = (0..m_tiles).map(|_| Accumulator::new(self.warp_tile[1])).collect();
-            let two_level = TwoLevel::new(self.flush_interval, self.block_k(), accs.iter().map(|accs| (accs, None)));
-            let cta = Cta { config: self, parameters, work, buffers, own, accs: &accs, two_level };
-
-            cta.mainloop(Cta::multiply);
-            if self.elements[A] == Float::F32 {
-                // 3xTF32 turns an infinity, or a value that rounds to one, into NaN. Such a tile is redone with FMAs.
-                let total =
-                    accs.iter().flat_map(Accumulator::registers).fold(F32::from(0.0), |total, &sum| total + sum);
-                when(grid::sync_block_or(total.ne(total)), || cta.mainloop(Cta::multiply_with_fma));
-            }
-
-            let origin = work.origin.offset(own[0], own[1]);
-            let origins = (0..m_tiles).map(|m_tile| origin.offset(m_tile * Accumulator::ROWS, 0)).collect();
-            let output = &parameters.output;
-            let tile_epilogue =
-                self.epilogue.prepare(&sources, [output.rows, output.columns], origins, self.warp_tile[1]);
-            self.store.store(output, work.split, &accs, &tile_epilogue);
+            let run = |work| self.run(parameters, groups.as_ref(), &sources, buffers, work);
+            let Some((Grouping { axis, .. }, groups)) = self.grouping.zip(groups.as_ref()) else {
+                return run(parameters.raster.work_tile(grid::block(), self.tile()));
+            };
+            // The grid has as many blocks as any offsets could need.
+            let [rows, columns] = self.tile();
+            let tiles = GroupedTiles::new(axis, &groups.offsets, &parameters.raster, [rows, columns, self.block_k()]);
+            when(grid::block().lt(tiles.count), || run(tiles.work_tile(grid::block())));
         })
+    }
+
+    fn run(
+        &self,
+        parameters: &Parameters,
+        groups: Option<&GroupParameters>,
+        sources: &EpilogueParameters,
+        buffers: SharedPointer,
+        work: WorkTile,
+    ) {
+        let (down, across) = warp::index().div_rem(self.warps[1]);
+        let own = [down * self.warp_tile[0], across * self.warp_tile[1]];
+        let m_tiles = self.warp_tile[0] / Accumulator::ROWS;
+        let accs: Vec<_> = (0..m_tiles).map(|_| Accumulator::new(self.warp_tile[1])).collect();
+        let two_level = TwoLevel::new(self.flush_interval, self.block_k(), accs.iter().map(|accs| (accs, None)));
+        let cta = Cta { config: self, parameters, groups, work, buffers, own, accs: &accs, two_level };
+
+        cta.mainloop(Cta::multiply);
+        if self.elements[A] == Float::F32 {
+            // 3xTF32 turns an infinity, or a value that rounds to one, into NaN. Such a tile is redone with FMAs.
+            let total = accs.iter().flat_map(Accumulator::registers).fold(F32::from(0.0), |total, &sum| total + sum);
+            when(grid::sync_block_or(total.ne(total)), || cta.mainloop(Cta::multiply_with_fma));
+        }
+
+        let origin = work.origin.offset(own[0], own[1]);
+        let origins = (0..m_tiles).map(|m_tile| origin.offset(m_tile * Accumulator::ROWS, 0)).collect();
+        let output = &parameters.output;
+        let extents = [work.row_end().unwrap_or(output.rows), output.columns];
+        let tile_epilogue = self.epilogue.prepare(sources, extents, origins, self.warp_tile[1]);
+        self.store.store(output, work.split, &accs, &tile_epilogue);
     }
 }
 
 struct Cta<'a> {
     config: &'a Config,
     parameters: &'a Parameters,
+    groups: Option<&'a GroupParameters>,
     work: WorkTile,
     buffers: SharedPointer,
     /// This warp's first row and column in the tile.
@@ -134,7 +156,7 @@ impl Cta<'_> {
         [A, B].map(|operand| self.config.shape(operand).at(stage + operand * self.config.shape(A).bytes()))
     }
 
-    /// The mainloop, with `multiply` for each k-cta.
+    /// The mainloop, with `multiply` for each k-block.
     fn mainloop(&self, multiply: fn(&Self, [SharedTile; 2])) {
         let (WorkTile { first_k_block, end_k_block, .. }, ahead) = (self.work, self.config.stages - 1);
         let load = |k_block: I32| {
@@ -154,7 +176,7 @@ impl Cta<'_> {
         self.two_level.finish_tile();
     }
 
-    /// Starts the `cp.async`s of one operand's k-cta. Eight threads take a row of a panel.
+    /// Starts the `cp.async`s of one operand's k-block. Eight threads take a row of a panel.
     fn start_load(&self, operand: usize, k_block: I32) {
         const ROW_THREADS: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
         let (config, matrix, origin) = (self.config, &self.parameters.operands[operand], self.work.origin);
@@ -168,13 +190,22 @@ impl Cta<'_> {
         let target = tile
             .places(if config.is_interleaved(operand) { Operand::interleaved_row(own_row) } else { own_row }, chunk);
         let [row, column] =
-            config.layouts[operand].place([origin.row, origin.column][operand], k_block * config.block_k());
+            config.layouts[operand].place([origin.row, origin.column][operand], self.work.k(k_block, config.block_k()));
         let (row, own_column) = (row + own_row, chunk * (TileShape::CHUNK_BYTES / bytes));
-        let rows_left = matrix.rows - row;
+        let end = self.work.k_end().or(self.work.row_end().filter(|_| operand == A)).unwrap_or(matrix.rows);
+        let rows_left = end - row;
         let columns_left = (matrix.columns - column).min(tile.shape.columns) - own_column;
-        let start = matrix.address.strided(&[origin.batch[0], origin.batch[1], row], &matrix.strides);
-        let mut source = start.index(column + own_column, bytes);
-        for below in (0..tile.shape.rows).step_by(row_step) {
+        let start_of = |row| {
+            let start = matrix.address.strided(&[origin.batch[0], origin.batch[1], row], &matrix.strides);
+            start.index(column + own_column, bytes)
+        };
+        let gathers = self.groups.filter(|_| config.grouping.is_some_and(|it| it.gathered == Some(operand)));
+        let belows = (0..tile.shape.rows).step_by(row_step);
+        let indices: Vec<_> =
+            belows.clone().map(|below| gathers.map(|groups| groups.index(row + below, end))).collect();
+        let mut source = start_of(row);
+        for (below, index) in belows.zip(indices) {
+            source = index.map_or(source, start_of);
             for panel in 0..tile.shape.panels() {
                 let exists = rows_left.gt(below) & columns_left.gt(panel * TileShape::ROW_BYTES / bytes);
                 let source = source.index(panel, TileShape::ROW_BYTES);

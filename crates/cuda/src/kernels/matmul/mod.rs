@@ -4,6 +4,8 @@
 //! f32, and `helpers::split_k_reduce` adds those up.
 
 pub mod epilogue;
+mod gather;
+pub mod groups;
 pub mod hopper;
 pub mod mma;
 pub mod raster;

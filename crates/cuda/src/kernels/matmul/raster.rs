@@ -3,9 +3,11 @@
 //! Work tiles go down a group of a few rows of tiles, then to its next column, and each group runs back the way that
 //! the last one came. The tiles of a wave thus form a near square, and share their operands in L2.
 
+use undivided_core::matmul::GroupedAxis;
 use undivided_ptx::{I32, parameters};
 
 use super::Coord;
+use super::groups::Group;
 
 parameters! {
     pub struct RasterArguments => RasterParameters {
@@ -31,6 +33,26 @@ pub struct WorkTile {
     pub split: I32,
     pub first_k_block: I32,
     pub end_k_block: I32,
+    /// In a grouped GEMM, the tile's group.
+    pub group: Option<Group>,
+}
+
+impl WorkTile {
+    /// The end of the rows that the tile may store, if that is not the output's.
+    pub fn row_end(&self) -> Option<I32> {
+        self.group.filter(|group| group.axis == GroupedAxis::Rows).map(|group| group.end)
+    }
+
+    /// Likewise for the terms that it may load.
+    pub fn k_end(&self) -> Option<I32> {
+        self.group.filter(|group| group.axis == GroupedAxis::Depth).map(|group| group.end)
+    }
+
+    /// Where a k-block starts along K.
+    pub fn k(&self, k_block: I32, block_k: usize) -> I32 {
+        let group = self.group.filter(|group| group.axis == GroupedAxis::Depth);
+        group.iter().fold(k_block * block_k, |k, group| k + group.start)
+    }
 }
 
 impl RasterParameters {
@@ -49,6 +71,7 @@ impl RasterParameters {
             split,
             first_k_block: split * k_blocks_per_split,
             end_k_block: k_blocks.min((split + 1) * k_blocks_per_split),
+            group: None,
         }
     }
 }

@@ -37,6 +37,11 @@ impl Scheduler {
         Self { queue, counter, work_tiles, blocks, rank }
     }
 
+    /// For work tiles that only the kernel can count.
+    pub fn with_count(self, work_tiles: I32) -> Self {
+        Self { work_tiles, ..self }
+    }
+
     /// Runs `body` on each of the cluster's work tiles, as `decode` makes it from its index, with its sequence number.
     /// Returns how many there were.
     pub fn for_each<T>(&self, is_producer: bool, decode: impl FnOnce(I32) -> T, body: impl FnOnce(T, I32)) -> I32 {

@@ -12,7 +12,9 @@ use undivided_ptx::{
 
 use super::Coord;
 use super::epilogue::{Access, Epilogue, EpilogueParameters, OutputParameters, Source, TileEpilogue};
+use super::groups::box_at;
 use super::hopper::{Config, Parameters};
+use super::raster::WorkTile;
 use crate::kernels::helpers::TensorParameters;
 use crate::kernels::hopper::roles::Warp;
 
@@ -168,14 +170,15 @@ impl<'a> Staging<'a> {
         }
     }
 
-    /// A store warp writes out the panels of `warpgroup`, whose first element is at `origin`.
-    pub fn store(&self, warpgroup: I32, tile: I32, origin: Coord) {
+    /// A store warp writes out the panels of `warpgroup`, whose first element is the origin of `work`.
+    pub fn store(&self, warpgroup: I32, tile: I32, work: &WorkTile) {
+        let (origin, row_end) = (work.origin, work.row_end());
         let (steps, Staged { buffers, tma, transposed, .. }) = (self.steps(), self.staged);
         let origin_of = |step: usize| {
             let origin = origin.offset(steps[step].m_tile * WARPGROUP_ROWS, steps[step].first_column);
             if transposed { origin.transposed() } else { origin }
         };
-        let coordinates = |at: Coord| [at.column, at.row, at.batch[1], at.batch[0]];
+        let coordinates = |at: Coord| box_at([at.column, at.row], at.batch, None);
         let maps: Vec<_> = self.loaded().into_iter().filter_map(|which| self.sources.of(which).map()).collect();
         let load = |step: usize| {
             let Some(captured) = self.captured.filter(|_| step < steps.len()) else { return };
@@ -216,11 +219,14 @@ impl<'a> Staging<'a> {
             match tma {
                 true => when(elect_one(), || {
                     panels().for_each(|(target, panel)| {
-                        target.map().iter().for_each(|map| map.store(panel, &coordinates(origin)))
+                        let place = box_at([origin.column, origin.row], origin.batch, row_end);
+                        target.map().iter().for_each(|map| map.store(panel, &place))
                     });
                     hopper::tma_store_commit();
                 }),
-                false => panels().for_each(|(target, panel)| self.store_unaligned(panel, &target.tensor(), origin)),
+                false => {
+                    panels().for_each(|(target, panel)| self.store_unaligned(panel, &target.tensor(), origin, row_end))
+                }
             }
             (number + 1).checked_sub(lag).inspect(|&oldest| release(oldest, lag - 1));
         }
@@ -228,10 +234,10 @@ impl<'a> Staging<'a> {
     }
 
     /// Stores a panel of any alignment. Adjacent lanes take adjacent elements.
-    fn store_unaligned(&self, buffer: SharedTile, tensor: &TensorParameters, origin: Coord) {
+    fn store_unaligned(&self, buffer: SharedTile, tensor: &TensorParameters, origin: Coord, row_end: Option<I32>) {
         /// The swizzle's period.
         const ROWS: usize = 8;
-        let (lane, rows, columns) = (warp::lane(), self.output.rows, self.output.columns);
+        let (lane, rows, columns) = (warp::lane(), row_end.unwrap_or(self.output.rows), self.output.columns);
         let (own, rows_left) = (origin.offset(0, lane), (rows - origin.row).min(WARPGROUP_ROWS));
         let has_column = [0, warp::LANES].map(|further| (own.column + further).lt(columns));
         let start = own.within(tensor);

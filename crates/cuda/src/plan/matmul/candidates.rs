@@ -6,6 +6,7 @@ use undivided_ptx::{Float, TileShape};
 
 use super::epilogue::{Tensors, Traits};
 use crate::kernels::matmul::epilogue::{Access, DirectStore, Epilogue};
+use crate::kernels::matmul::groups::Grouping;
 use crate::kernels::matmul::hopper::{self, Store};
 use crate::kernels::matmul::row_reduction::RowReduction;
 use crate::kernels::matmul::staging::{PANEL, Staged};
@@ -58,6 +59,7 @@ pub struct Shape {
     /// Whether the kernel computes the gate too. Then `sizes` counts the columns of both weights.
     pub is_dual: bool,
     pub reduction: Option<RowReduction>,
+    pub grouping: Option<Grouping>,
 }
 
 impl Shape {
@@ -180,8 +182,10 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
     let (sizes, mut choices) = (&shape.sizes, Vec::new());
     let kernels =
         |shape: &Shape| if shape.on_hopper { hopper_kernels(shape, false, chip) } else { mma_kernels(shape, chip) };
-    choices.extend(kernels(shape).into_iter().map(|kernel| Choice { kernel, splits: 1 }));
-    if shape.is_dual || shape.reduction.is_some() {
+    let suits = |kernel: &Kernel| shape.grouping.is_none_or(|grouping| grouping.suits(kernel));
+    let whole = kernels(&shape.with_mean_groups()).into_iter().filter(suits);
+    choices.extend(whole.map(|kernel| Choice { kernel, splits: 1 }));
+    if shape.is_dual || shape.reduction.is_some() || shape.grouping.is_some() {
         return choices.into_iter().filter(is_worth_compiling).collect();
     }
     // A transposed epilogue works on whole panels, for which a heavy one has too few registers.
@@ -269,6 +273,7 @@ fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
                 flush_interval: None,
                 epilogue,
                 store,
+                grouping: shape.grouping,
             };
             let staged = Staged { element: tensors.out.element, buffers: 0, tma, transposed };
             let config = with_stages(plain, is_staged.then_some(staged), chip);
@@ -333,6 +338,7 @@ fn mma_kernels(shape: &Shape, chip: &Chip) -> Vec<Kernel> {
             flush_interval: None,
             epilogue,
             store,
+            grouping: shape.grouping,
         };
         // Only the smallest tiles consume k-blocks fast enough to need a fourth stage.
         let wanted = if warp_tile[0] < 32 { 4 } else { MIN_STAGES };

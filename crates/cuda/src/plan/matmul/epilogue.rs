@@ -90,16 +90,19 @@ impl Tensors<Tensor> {
         self.map(|tensor| tensor.permuted([0, 1, 3, 2]))
     }
 
-    /// For a kernel with this `epilogue`, which stores by `tma` or not.
-    pub fn arguments(&self, epilogue: Epilogue, tma: bool) -> EpilogueArguments {
-        let source = |tensor: &Tensor, tma: bool| match tma {
-            true => Source::Map(operand::map(tensor, WARPGROUP_ROWS)),
+    /// For a kernel with this `epilogue`, which stores by `tma` or not, and whose rows may be in groups.
+    pub fn arguments(&self, epilogue: Epilogue, tma: bool, groups_rows: bool) -> EpilogueArguments {
+        let source = |tensor: &Tensor, tma: bool, is_ragged: bool| match tma {
+            true => Source::Map(operand::map_ending(tensor, WARPGROUP_ROWS, is_ragged)),
             false => Source::Tensor(tensor.arguments()),
         };
         let captured = self.captured.map(|which, tensor| {
-            source(tensor, epilogue.formula[which].is_some_and(|capture| capture.access == Access::Tma))
+            source(tensor, epilogue.formula[which].is_some_and(|capture| capture.access == Access::Tma), false)
         });
         let further = [self.second, self.captured[Captured::Gate].filter(|_| epilogue.further()[1].is_some())];
-        EpilogueArguments { captured, further: further.map(|result| result.map(|result| source(&result, tma))) }
+        EpilogueArguments {
+            captured,
+            further: further.map(|result| result.map(|result| source(&result, tma, groups_rows))),
+        }
     }
 }

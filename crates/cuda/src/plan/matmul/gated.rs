@@ -28,7 +28,7 @@ pub fn gated_candidates(pass: &GatedGemm, chip: &Chip, flags: bool) -> Result<Ve
     dual(&gate, &up).map_or(Ok(Vec::new()), |dual| dual.candidates(flags))
 }
 
-/// It needs Hopper, and K-major weights that TMA can load where they lie.
+/// It needs Hopper, K-major weights that TMA can load where they lie, and a gate with no bias.
 fn dual<'a>(gate: &Planner<'a>, up: &Planner<'a>) -> Option<Planner<'a>> {
     let (mut shape, weights) = (up.shape, [gate, up].map(|planner| &planner.operands[B]));
     // The kernel stores the gate as it does the other results.
@@ -37,6 +37,7 @@ fn dual<'a>(gate: &Planner<'a>, up: &Planner<'a>) -> Option<Planner<'a>> {
         && [gate, up].iter().all(|planner| planner.names[B] == "b" && planner.shape.sizes == shape.sizes)
         && weights.iter().all(|weight| weight.layout == Layout::KMajor && !weight.needs_copy)
         && shape.sizes.columns <= MAX_SIZE / 2
+        && gate.shape.tensors.captured.is_identity()
         && stores_alike;
     shape.is_dual = true;
     shape.sizes.columns *= 2;

@@ -3,13 +3,14 @@
 mod candidates;
 mod epilogue;
 mod gated;
+mod grouped;
 mod model;
 mod operand;
 
 use std::cell::RefCell;
 
 use rustc_hash::FxHashMap;
-use undivided_core::matmul::{Captured, Gemm, Sizes};
+use undivided_core::matmul::{Captured, Gemm, GroupedAxis, Groups, Sizes};
 use undivided_core::{DType, Result, ensure};
 use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::launch::Address;
@@ -25,6 +26,7 @@ use super::{Chip, Plan, tuning};
 use crate::kernels::Variant;
 use crate::kernels::helpers::split_k_reduce;
 use crate::kernels::matmul::epilogue::{EpilogueArguments, OutputArguments, Source};
+use crate::kernels::matmul::groups::Grouping;
 use crate::kernels::matmul::hopper;
 use crate::kernels::matmul::raster::RasterArguments;
 use crate::kernels::matmul::row_reduction::{ReductionArguments, RowReduction};
@@ -97,24 +99,32 @@ struct Planner<'a> {
     tensors: Tensors<Tensor>,
     /// Of a dual GEMM, as stored.
     gate_weight: Option<Tensor>,
+    groups: Option<Groups>,
 }
 
 impl<'a> Planner<'a> {
     fn new(gemm: &Gemm, chip: &'a Chip) -> Result<Self> {
-        let Gemm { dtype, mut sizes, .. } = *gemm;
-        let (mut factors, mut names) = ([Tensor::of(&gemm.a), Tensor::of(&gemm.b).permuted([0, 1, 3, 2])], ["a", "b"]);
+        let (Gemm { dtype, mut sizes, groups, .. }, [a, b]) = (*gemm, [A, B].map(|it| Tensor::of(&gemm.stored(it))));
+        let (mut factors, mut names) = ([a, b.permuted([0, 1, 3, 2])], ["a", "b"]);
+        let mut grouping =
+            groups.map(|it| Grouping { axis: it.axis, gathered: it.gather.map(|gather| gather.operand) });
         let mut tensors = Tensors { captured: gemm.epilogue, out: gemm.out, second: gemm.second }.map(Tensor::of);
         // The epilogue stores along rows, so a column-major output is computed as bᵀ·aᵀ.
         let [.., row_stride, column_stride] = tensors.out.strides;
-        if row_stride != 0 && row_stride.abs() < column_stride.abs() {
+        let groups_rows = grouping.is_some_and(|grouping| grouping.axis == GroupedAxis::Rows);
+        if row_stride != 0 && row_stride.abs() < column_stride.abs() && !groups_rows {
             (tensors, sizes) = (tensors.transposed(), Sizes { rows: sizes.columns, columns: sizes.rows, ..sizes });
             factors.reverse();
             names.reverse();
+            grouping.iter_mut().flat_map(|it| &mut it.gathered).for_each(|operand| *operand = 1 - *operand);
         }
         (tensors.out, tensors.second) =
             (operand::with_column_stride(tensors.out), tensors.second.map(operand::with_column_stride));
         let on_hopper = chip.target()? == Target::Hopper && dtype != DType::F32;
-        let operands = factors.map(|tensor| Operand::new(&tensor, on_hopper));
+        let operands = [A, B].map(|which| {
+            let tma = on_hopper && grouping.is_none_or(|grouping| grouping.gathered != Some(which));
+            Operand::new(&factors[which], tma, grouping.and_then(|grouping| grouping.required_layout(which)))
+        });
         let (mut traits, is_in_place) = (tensors.map(Traits::of), gemm.is_in_place());
         // Even in a single row, only the thread that overwrites an element may read it.
         traits.captured[Captured::Residual].iter_mut().filter(|_| is_in_place).for_each(|it| it.varies = [true; 2]);
@@ -129,8 +139,9 @@ impl<'a> Planner<'a> {
             is_in_place,
             is_dual: false,
             reduction: None,
+            grouping,
         };
-        Ok(Self { chip, shape, operands, names, tensors, gate_weight: None })
+        Ok(Self { chip, shape, operands, names, tensors, gate_weight: None, groups })
     }
 
     /// `None` if there is nothing to multiply, or if no kernel fits a dual GEMM.
@@ -170,7 +181,8 @@ impl<'a> Planner<'a> {
     fn estimate(&self, choice: &Choice) -> Estimate {
         let copies = || self.operands.iter().zip(self.names).filter(|(operand, _)| operand.needs_copy);
         let copying: f64 = copies().map(|(operand, _)| model::copy_seconds(operand.bytes(), self.chip)).sum();
-        let (sizes, mut tile) = (self.shape.seen_by(&choice.kernel).sizes, choice.kernel.tile());
+        let (sizes, mut tile) =
+            (self.shape.seen_by(&choice.kernel).without_groups(&choice.kernel).sizes, choice.kernel.tile());
         let (tiles, blocks_at_once) = (choice.work_tiles(&sizes), choice.kernel.blocks_at_once(self.chip));
         if choice.kernel.is_transposed() {
             tile.swap(0, 1);
@@ -193,7 +205,11 @@ impl<'a> Planner<'a> {
         let splits = choice.map_or(0, |choice| choice.splits);
         if let Some(choice) = choice.filter(|_| splits == 1) {
             let sources = self.multiply(&mut builder, &choice, &self.tensors, 0)?;
-            return Ok(with_sources(builder.finish(), sources));
+            builder.add_optional(&sources.to_arguments());
+            if let Some(groups) = self.groups.filter(|groups| groups.is_checked) {
+                grouped::check(&mut builder, &groups, sizes, &self.tensors.out)?;
+            }
+            return Ok(builder.finish());
         }
         let (has_splits, traits) = (splits > 0, &self.shape.tensors);
         let width = split_k_reduce::Config::width(has_splits);
@@ -217,7 +233,10 @@ impl<'a> Planner<'a> {
         let (epilogue, aligned) = (traits.in_reduction(width), traits.results().all(|result| result.run >= width));
         let config = split_k_reduce::Config { element: traits.out.element, epilogue, has_splits, aligned };
         builder.launch_tasks(Variant::SplitKReduce(config, builder.target), &[tasks], 1, &arguments)?;
-        Ok(with_sources(builder.finish(), self.tensors.arguments(epilogue, false)))
+        if !builder.is_empty() {
+            builder.add_optional(&self.tensors.arguments(epilogue, false, false).to_arguments());
+        }
+        Ok(builder.finish())
     }
 
     fn output(&self, target: &Tensor, split_bytes: usize) -> OutputArguments {
@@ -238,8 +257,10 @@ impl<'a> Planner<'a> {
         split_bytes: usize,
     ) -> Result<EpilogueArguments> {
         let output = self.output(&results.out, split_bytes);
-        let sizes = &self.shape.seen_by(&choice.kernel).sizes;
-        let work_tiles = choice.work_tiles(sizes);
+        let shape @ Shape { sizes, grouping, .. } = &self.shape.seen_by(&choice.kernel);
+        let (work_tiles, axis) = (shape.most_work_tiles(choice), grouping.map(|grouping| grouping.axis));
+        let [groups_rows, groups_depth] = [GroupedAxis::Rows, GroupedAxis::Depth].map(|it| axis == Some(it));
+        let gathered = grouping.and_then(|grouping| grouping.gathered);
         ensure!(work_tiles < 1 << 30, Unsupported, "expected under 2^30 tiles, got {work_tiles} for {sizes:?}");
         let mut tensors = [self.operands[A].copy_in(builder)?, self.operands[B].copy_in(builder)?];
         if choice.kernel.is_transposed() {
@@ -249,7 +270,7 @@ impl<'a> Planner<'a> {
         let raster = RasterArguments {
             tiles_m,
             tiles_n,
-            group_m: choice.kernel.group_m(sizes, self.chip) as i32,
+            group_m: choice.kernel.group_m(&shape.with_mean_groups().sizes, self.chip) as i32,
             inner_batch: sizes.batch[1] as i32,
             splits: choice.splits as i32,
             k_blocks: choice.kernel.k_blocks(sizes) as i32,
@@ -257,22 +278,29 @@ impl<'a> Planner<'a> {
             work_tiles: (work_tiles / choice.kernel.cluster().iter().product::<usize>()) as i32,
         };
         let flush_interval = tuning::flush_interval(choice.k_blocks_per_split(sizes) * choice.kernel.tile()[2]);
-        Ok(match choice.kernel {
+        let sources = match choice.kernel {
             Kernel::Hopper(config) => {
                 let (halves, is_dual) = (config.block_n / config.out_columns(), self.shape.is_dual);
                 let (extents, tile) = ([sizes.rows, sizes.columns / halves], [config.tile()[A], config.out_columns()]);
                 let boxes = [A, B].map(|which| candidates::loaded(&config, which, sizes));
                 let box_rows = [boxes[A].rows, if is_dual { config.out_columns() } else { boxes[B].rows }];
-                let operands = [A, B].map(|which| operand::map(&tensors[which], box_rows[which]));
-                let tx_bytes = (0..2).map(|which| boxes[which].bytes() * config.multicast(which)).sum::<usize>() as i32;
-                let shifted = |which: usize| extents[which].saturating_sub(tile[which]).next_multiple_of(8) as i32;
-                let [last_row, last_column] = if self.shape.is_in_place || self.shape.reduction.is_some() {
-                    [i32::MAX; 2]
-                } else {
-                    [A, B].map(shifted)
-                };
+                // A gathered operand has no map of its own.
+                let by_tma = [A, B].map(|which| if gathered == Some(which) { 1 - which } else { which });
+                let operands = by_tma.map(|which| operand::map_ending(&tensors[which], box_rows[which], groups_depth));
+                let fetched = [A, B].into_iter().filter(|&which| gathered != Some(which));
+                let tx_bytes =
+                    fetched.map(|which| boxes[which].bytes() * config.multicast(which)).sum::<usize>() as i32;
+                let shifts = !self.shape.is_in_place && self.shape.reduction.is_none();
+                let [last_row, last_column] = [(A, shifts && !groups_rows), (B, shifts)].map(|(which, shifts)| {
+                    if shifts {
+                        extents[which].saturating_sub(tile[which]).next_multiple_of(8) as i32
+                    } else {
+                        i32::MAX
+                    }
+                });
                 let uses_tma = config.stores_by_tma();
-                let out = if uses_tma { operand::map(&results.out, WARPGROUP_ROWS) } else { operands[A] };
+                let out =
+                    if uses_tma { operand::map_ending(&results.out, WARPGROUP_ROWS, groups_rows) } else { operands[A] };
                 let blocks = work_tiles.min(choice.kernel.blocks_at_once(self.chip));
                 let counter = if work_tiles > blocks { builder.flags(1) } else { Address::NULL };
                 builder.launch(
@@ -281,7 +309,7 @@ impl<'a> Planner<'a> {
                     &hopper::Arguments { operands, tx_bytes, last_row, last_column, out, raster, counter, output },
                 );
                 let results = if config.is_transposed() { results.transposed() } else { *results };
-                let mut sources = results.arguments(config.epilogue, uses_tma);
+                let mut sources = results.arguments(config.epilogue, uses_tma, groups_rows);
                 if let Some(weight) = &self.gate_weight {
                     sources.captured[Captured::Gate] = Some(Source::Map(operand::map(weight, box_rows[B])));
                 }
@@ -294,14 +322,13 @@ impl<'a> Planner<'a> {
                     work_tiles,
                     &mma::Arguments { operands, raster, output },
                 );
-                results.arguments(config.epilogue, false)
+                results.arguments(config.epilogue, false, false)
             }
-        })
+        };
+        if let Some(groups) = &self.groups {
+            builder
+                .add_optional(&grouped::arguments(groups, sizes, gathered.map(|which| tensors[which])).to_arguments());
+        }
+        Ok(sources)
     }
-}
-
-/// Completes the arguments of the last launch, which applies the epilogue.
-fn with_sources(mut plan: Plan, sources: EpilogueArguments) -> Plan {
-    plan.launches.last_mut().into_iter().for_each(|launch| sources.push(&mut launch.arguments));
-    plan
 }

@@ -162,7 +162,7 @@ fn mma_cycles(config: &mma::Config, together: usize, rates: &Rates) -> Cycles {
 }
 
 pub fn seconds(shape: &Shape, choice: &Choice, chip: &Chip) -> f64 {
-    let shape = &shape.seen_by(&choice.kernel);
+    let shape = &shape.seen_by(&choice.kernel).without_groups(&choice.kernel);
     let (sizes, rates, work_tiles) = (&shape.sizes, rates(chip), choice.work_tiles(&shape.sizes));
     let (wave, multiprocessors) = (choice.kernel.blocks_at_once(chip), chip.multiprocessors as usize);
     let Cycles { k_block, epilogue } = match &choice.kernel {

@@ -9,7 +9,7 @@ use crate::kernels::helpers::realign;
 use crate::kernels::matmul::Layout;
 use crate::kernels::matmul::mma::MatrixArguments;
 use crate::plan::builder::PlanBuilder;
-use crate::plan::tensor::{ALIGNMENT, Tensor};
+use crate::plan::tensor::{ALIGNMENT, Tensor, ragged};
 
 /// Shorter rows would leave most of `realign`'s lanes idle.
 const LONG_ROW_BYTES: usize = 256;
@@ -41,9 +41,15 @@ pub fn map(tensor: &Tensor, rows: usize) -> TensorMap {
     tensor.permuted([0, 2, 1, 3]).tensor_map(rows)
 }
 
+/// The same if the rows do not end with a group's, and otherwise [ragged](crate::kernels::matmul::groups::box_at).
+pub fn map_ending(tensor: &Tensor, rows: usize, with_group: bool) -> TensorMap {
+    let plain = map(tensor, rows);
+    if with_group { ragged(plain, plain.strides[0], plain.extents[1]) } else { plain }
+}
+
 impl Operand {
     /// `tensor` is (batch, batch, M or N, K). With `tma`, rows may have any length.
-    pub fn new(tensor: &Tensor, tma: bool) -> Self {
+    pub fn new(tensor: &Tensor, tma: bool, required: Option<Layout>) -> Self {
         let lying = |layout: Layout| {
             let [rows, columns] = layout.place(2, 3);
             let stored = with_column_stride(tensor.permuted([0, 1, rows, columns]));
@@ -55,7 +61,7 @@ impl Operand {
             let Tensor { shape, strides, .. } = operand.stored;
             (operand.needs_copy, shape[3] == 1, strides[3] == 0, strides[3].abs())
         };
-        std::cmp::min_by_key(lying(Layout::KMajor), lying(Layout::MnMajor), cost)
+        required.map_or_else(|| std::cmp::min_by_key(lying(Layout::KMajor), lying(Layout::MnMajor), cost), lying)
     }
 
     /// Without its broadcast axes.

@@ -2,6 +2,7 @@
 //!
 //! The planner sees all of [`problems`], and for each kind of launch the largest problem that has it is repeated.
 
+mod experts;
 mod problems;
 mod tensors;
 
@@ -71,10 +72,14 @@ fn schedule(kernel: &Variant, plan: &Plan) -> String {
             let mainloop = (it.warpgroups, it.ping_pong, it.cluster, it.overlaps, launches, plan.uses_flags);
             let epilogue =
                 (it.ping_pong, it.stores_by_tma(), it.epilogue.is_dual().then_some(it.cluster), it.epilogue.suffix());
-            let reduces = it.name().ends_with("_lse");
-            return format!("Matmul mainloop {mainloop:?}\nMatmul epilogue {epilogue:?} {reduces}");
+            let (reduces, groups) = (it.name().ends_with("_lse"), it.grouping);
+            return format!(
+                "Matmul mainloop {mainloop:?} {groups:?}\nMatmul epilogue {epilogue:?} {reduces} {groups:?}"
+            );
         }
-        Variant::MmaMatmul(it) => format!("{:?}", (plan.launches.len().min(4), it.epilogue.results())),
+        Variant::MmaMatmul(it) => format!("{:?}", (plan.launches.len().min(4), it.epilogue.results(), it.grouping)),
+        Variant::ExpertsSort(it, _) => format!("{}", it.counts),
+        Variant::ExpertsGate(it, _) => format!("{:?}", (it.backward.is_some(), it.run)),
         Variant::SplitKReduce(it, _) => format!("{:?}", (it.has_splits, it.epilogue.results())),
         Variant::CrossEntropy(it, _) => format!("{}", it.threads),
         Variant::Rowwise(it, _) => format!("{:?}", (it.stage, it.cluster > 1, it.loops, it.threads > 32)),

@@ -14,7 +14,7 @@ use undivided_cuda::plan::{self, Chip, Plan};
 
 use super::tensors::Tensors;
 
-const BF16: DType = DType::Bf16;
+pub const BF16: DType = DType::Bf16;
 
 type Planner = dyn Fn(&mut Tensors, &Chip, bool) -> Result<Vec<Plan>>;
 
@@ -24,7 +24,7 @@ pub struct Problem {
     pub plans: Box<Planner>,
 }
 
-fn problem(name: String, plans: impl Fn(&mut Tensors, &Chip, bool) -> Result<Vec<Plan>> + 'static) -> Problem {
+pub fn problem(name: String, plans: impl Fn(&mut Tensors, &Chip, bool) -> Result<Vec<Plan>> + 'static) -> Problem {
     Problem { name, plans: Box::new(plans) }
 }
 
@@ -327,6 +327,7 @@ pub fn all() -> Vec<Problem> {
         }
     }
     all.push(normalize([30_001, 128], None, None));
+    all.extend(super::experts::all());
     all
 }
 

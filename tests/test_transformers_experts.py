@@ -1,0 +1,144 @@
+"""transformers' mixtures of experts, against its own implementation."""
+
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+import undivided.transformers
+from backend import results_of
+from models import assert_close_to_eager, tiny
+from transformers.integrations.moe import use_experts_implementation
+from undivided._tracer.gates import trace_gate
+
+pytestmark = pytest.mark.filterwarnings("error:undivided")
+undivided.transformers.register()
+MODELS = Path(transformers.__file__).parent / "models"
+DECORATED = re.compile(r"^@use_experts_implementation(.*)\nclass (\w+)", re.MULTILINE)
+
+
+def unusual_classes():
+    """Those with a layout or a gate of their own, and one plain one."""
+    for path in sorted(MODELS.glob("*/modeling_*.py")):
+        source = path.read_text(encoding="utf-8")
+        for options, name in DECORATED.findall(source):
+            if options or "def _apply_gate" in source or name == "MixtralExperts":
+                yield pytest.param(f"transformers.models.{path.parent.name}.{path.stem}", name, id=name)
+
+
+def small(module, name):
+    """With random weights, and with limits that the values reach."""
+    found = importlib.import_module(module)
+    kind = getattr(found, name)
+    configs = [
+        x for key, x in vars(found).items() if key.endswith("Config") and x.__module__.startswith(found.__package__)
+    ]
+    errors = []
+    for config in (make().get_text_config() for make in configs):
+        for key, value in config.to_dict().items():
+            if type(value) is int and re.search(
+                "(hidden|intermediate|latent)_(size|dim)|(local|routed|num)_experts$", key
+            ):
+                setattr(config, key, 4 if "experts" in key else 16)
+        try:
+            experts = kind(config)
+        except (AttributeError, TypeError) as error:
+            errors.append(error)
+            continue
+        for key in ("limit", "swiglu_limit"):
+            if hasattr(experts, key):
+                setattr(experts, key, 0.7)
+        for parameter in experts.parameters():
+            torch.nn.init.normal_(parameter, std=0.3)
+        return experts
+    pytest.fail(f"cannot build {name}: {errors}")
+
+
+def run(experts, name, inputs, call=None):
+    experts.config._experts_implementation = name
+    x, ids, weights = inputs
+    return results_of(lambda x, weights: (call or experts)(x, ids, weights), [x, weights], list(experts.parameters()))
+
+
+def routed(experts, device):
+    count, hidden = len(experts.down_proj), experts.down_proj.shape[1 + experts.is_transposed]
+    weights, ids = torch.rand(11, count, device=device).topk(2)
+    return torch.randn(11, hidden, device=device, requires_grad=True), ids, weights.requires_grad_()
+
+
+@pytest.mark.parametrize(("module", "name"), list(unusual_classes()))
+def test_every_layout_and_gate(device, module, name):
+    experts = small(module, name).to(device)
+    inputs = routed(experts, device)
+    assert_close_to_eager(run(experts, "undivided", inputs), run(experts, "eager", inputs))
+
+
+def test_other_ranks_experts_add_nothing():
+    experts = small("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts")
+    x, ids, weights = routed(experts, "cpu")
+    is_own = ids % 2 == 0
+    found = run(experts, "undivided", (x, ids.where(is_own, 4), weights))
+    expected = run(experts, "eager", (x, ids, weights), lambda x, ids, weights: experts(x, ids, weights * is_own))
+    assert_close_to_eager(found, expected)
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu", "gelu_pytorch_tanh", "relu"])
+def test_the_usual_gates_go_into_the_epilogue(name):
+    activation = transformers.activations.ACT2FN[name]
+
+    def gate(row):
+        gate, up = row.chunk(2, dim=-1)
+        return activation(gate) * up
+
+    assert trace_gate(gate, 16) == (name.replace("_pytorch", ""), "halves")
+
+
+@use_experts_implementation
+class Normalized(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.gate_up_proj, self.down_proj = (torch.nn.Parameter(torch.randn(2, rows, 8)) for rows in (16, 8))
+
+    def _apply_gate(self, gate_up):
+        gate, up = gate_up.chunk(2, dim=-1)
+        return gate.softmax(-1) * up
+
+    def forward(self, x, ids, weights):
+        hidden = self._apply_gate(torch.einsum("th,tkih->tki", x, self.gate_up_proj[ids]))
+        return torch.einsum("tki,tkhi,tk->th", hidden, self.down_proj[ids], weights)
+
+
+def test_a_gate_that_is_not_elementwise_goes_to_the_models_own_code(unwarned):
+    experts = Normalized(transformers.PreTrainedConfig())
+    inputs = routed(experts, "cpu")
+    with pytest.warns(UserWarning, match="cannot take softmax"):
+        assert_close_to_eager(run(experts, "undivided", inputs), run(experts, "eager", inputs))
+
+
+@pytest.mark.slow
+def test_compiled_layers_keep_their_own_limits(device, fresh_compiler):
+    layers = [small("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts").to(device) for _ in range(2)]
+    layers[1].limit, inputs = 0.2, routed(layers[0], device)
+    for experts in layers:
+        compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+        assert_close_to_eager(run(experts, "undivided", inputs, compiled), run(experts, "eager", inputs))
+
+
+def test_a_whole_model_trains_and_generates(device):
+    model, ids = tiny("gpt_oss", device), torch.randint(3, 64, (2, 9), device=device)
+
+    def step():
+        logits = model(ids).logits
+        gradients = torch.autograd.grad(F.cross_entropy(logits.mT, ids), list(model.parameters()))
+        return [logits, *gradients], model.generate(ids, max_new_tokens=4, do_sample=False)
+
+    expected, tokens = step()
+    model.set_experts_implementation("undivided")
+    with torch.profiler.profile() as profile:
+        found, own_tokens = step()
+    assert any("UndividedExperts" in event.name for event in profile.events())
+    assert_close_to_eager(found, expected)
+    assert own_tokens.equal(tokens)
