@@ -138,6 +138,28 @@ def test_gradients_are_summed_by_their_kernels_and_the_users_pass_runs(device, t
 
 
 @pytest.mark.slow
+def test_a_deep_model_compiles_without_printing_its_graph():
+    """Only a process's first meeting with an operator does that, and its time grows exponentially with the depth."""
+    code = """
+        import torch, undivided
+        from torch._inductor import ir
+
+        def deep(x, w):
+            for _ in range(3):
+                x = undivided.linear(x, w, residual=x)
+            return undivided.softmax(x)
+
+        def refuse(self):
+            raise SystemExit("Inductor printed a node")
+
+        ir.ExternKernel.__str__ = ir.ExternKernel.__repr__ = refuse
+        x, w = torch.randn(2, 8, 8)
+        torch.testing.assert_close(torch.compile(deep, options={"force_disable_caches": True})(x, w), deep(x, w))
+    """
+    run_python(code)
+
+
+@pytest.mark.slow
 def test_inductor_keeps_writes_in_place(device, taking_all):
     from torch._inductor.utils import run_and_get_code
 

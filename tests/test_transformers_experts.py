@@ -1,6 +1,7 @@
 """transformers' mixtures of experts, against its own implementation."""
 
 import importlib
+import inspect
 import re
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def small(module, name):
             ):
                 setattr(config, key, 4 if "experts" in key else 16)
         try:
-            experts = kind(config)
+            experts = kind(config, *[0] * ("layer_idx" in inspect.signature(kind).parameters))
         except (AttributeError, TypeError) as error:
             errors.append(error)
             continue

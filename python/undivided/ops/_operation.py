@@ -141,7 +141,22 @@ def _register_sharding() -> None:
         register(operation.op, operation.sharding)
 
 
-_UNREGISTERED = {"torch.utils.flop_counter": _register_flops, "torch.distributed.tensor": _register_sharding}
+def _shorten_inductors_log() -> None:
+    """On first meeting an operator that it cannot lower, Inductor of torch 2.11 formats its arguments, logging or not.
+
+    Through operators like ours it prints every path back to the inputs, which in a model of some layers never ends.
+    """
+    from torch._inductor import exc
+
+    for error in exc.MissingOperatorWithDecomp, exc.MissingOperatorWithoutDecomp:
+        error.operator_str = staticmethod(lambda target, args, kwargs: f"  target: {target}")  # type: ignore[method-assign]
+
+
+_UNREGISTERED = {
+    "torch.utils.flop_counter": _register_flops,
+    "torch.distributed.tensor": _register_sharding,
+    "torch._dynamo": _shorten_inductors_log,
+}
 
 
 @constant_when_compiled

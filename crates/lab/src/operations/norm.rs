@@ -120,7 +120,12 @@ impl Operation for Norm {
     }
 
     fn inputs(&self) -> Result<Vec<Input>> {
-        self.names().map(|name| Ok(Input::random(name, self.layout(name)?, Distribution::Normal))).collect()
+        // A peer's forward pass has already run, so only the gradient can be refreshed.
+        let input = |name, layout| Input {
+            refreshed: !self.backward || name == "grad",
+            ..Input::random(name, layout, Distribution::Normal)
+        };
+        self.names().map(|name| Ok(input(name, self.layout(name)?))).collect()
     }
 
     fn results(&self) -> Result<Vec<View>> {
