@@ -5,6 +5,7 @@ use undivided_cases::is_quick;
 use undivided_core::experts::{Arrangement, Pass, Problem, Step};
 use undivided_core::matmul::GroupedProblem;
 use undivided_core::{DType, View};
+use undivided_cuda::kernels::Variant;
 use undivided_cuda::plan::{self, Chip, Plan};
 
 use crate::{MMA_CARDS, assert_plans_are_clean};
@@ -85,4 +86,19 @@ fn a_grouped_gemm_copies_nothing_and_checks_its_offsets() {
         assert_eq!((plan.launches.len(), plan.scratch_bytes), (2, 0));
         assert_plans_are_clean([(plan, "sm_90a")].into_iter());
     }
+}
+
+#[test]
+fn one_token_fills_the_chip_and_many_take_large_tiles() {
+    let tiles = |tokens, trains| {
+        let launches = plans(&block(DType::Bf16, tokens), trains, &Chip::H100).into_iter().flat_map(|it| it.launches);
+        let configs =
+            launches.filter_map(|it| if let Variant::Matmul(config) = it.kernel { Some(config) } else { None });
+        configs.map(|config| config.tile()).collect::<Vec<_>>()
+    };
+    for ([_, width], columns) in tiles(1, false).into_iter().zip([1536, 2048]) {
+        assert!(8 * columns / width >= Chip::H100.multiprocessors as usize / 2, "tiles of {width} columns");
+    }
+    let large = tiles(8192, true);
+    assert!(large.len() == 6 && large.iter().all(|[rows, columns]| rows * columns >= 128 * 128), "{large:?}");
 }

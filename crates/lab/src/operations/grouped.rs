@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use undivided::{DType, Device, Result, raw};
 use undivided_core::matmul::{GroupedProblem, MAX_SIZE};
 use undivided_core::{View, ensure};
+use undivided_cuda::plan;
 use undivided_reference::ExpectedGrouped;
 
 use crate::device::BenchDevice;
@@ -67,12 +68,20 @@ impl Grouped {
         ends.iter().flat_map(|own| ((own / end * self.rows as f64).round() as i32).to_ne_bytes()).collect()
     }
 
-    fn operands(&self, inputs: &Inputs, set: usize) -> Result<[View; 3]> {
-        let (a, b, offsets) = (inputs.view("a", set)?, inputs.view("b", set)?, inputs.view("offsets", set)?);
-        Ok(match self.weight_gradient {
+    fn offsets_layout(&self) -> Result<View> {
+        View::contiguous("offsets", 0, DType::I32, &[self.groups])
+    }
+
+    /// The stored tensors as the call's arguments.
+    fn oriented(&self, a: View, b: View, offsets: View) -> [View; 3] {
+        match self.weight_gradient {
             true => [a.rearranged([1, 0].map(Some)), b, offsets],
             false => [a, b.rearranged([0, 2, 1].map(Some)), offsets],
-        })
+        }
+    }
+
+    fn operands(&self, inputs: &Inputs, set: usize) -> Result<[View; 3]> {
+        Ok(self.oriented(inputs.view("a", set)?, inputs.view("b", set)?, inputs.view("offsets", set)?))
     }
 
     fn label(&self) -> String {
@@ -111,9 +120,7 @@ impl Operation for Grouped {
 
     fn inputs(&self) -> Result<Vec<Input>> {
         let ([a, b, _], problem) = (self.layouts()?, *self);
-        let offsets = Input::given("offsets", View::contiguous("offsets", 0, DType::I32, &[self.groups])?, move || {
-            problem.offsets()
-        });
+        let offsets = Input::given("offsets", self.offsets_layout()?, move || problem.offsets());
         Ok(vec![Input::random("a", a, Distribution::Normal), Input::weight("b", b, 0), offsets])
     }
 
@@ -127,6 +134,13 @@ impl Operation for Grouped {
         Ok(Box::new(move |caller, set, results| unsafe {
             raw::grouped_matmul(caller, sets[set].each_ref(), results[0])
         }))
+    }
+
+    fn kernel(&self, device: &BenchDevice) -> Option<String> {
+        let ([a, b, out], chip) = (self.layouts().ok()?, device.gpu()?.gpu().chip());
+        let [a, b, offsets] = self.oriented(a, b.at(1 << 50), self.offsets_layout().ok()?.at(2 << 50));
+        let gemm = GroupedProblem::new(&a, &b, &offsets).ok()?.with_results(&out.at(3 << 50), None).ok()?;
+        plan::matmul_estimate(&gemm, chip).ok().map(|estimate| estimate.kernel)
     }
 
     fn check(&self, inputs: &Inputs) -> Result<Check> {
