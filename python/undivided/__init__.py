@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from . import _hooks
 from ._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
-from ._cached import Rotary, attention_cached, merge
+from ._cached import Rotary, attention_cached, merge, write_cache
 from ._mask import PreparedMask, prepare_mask
 from ._matmul import gated_linear, linear, linear_cross_entropy, matmul
 from ._native import __version__
@@ -47,6 +47,7 @@ __all__ = [
     "prepare_mask",
     "rms_norm",
     "softmax",
+    "write_cache",
 ]
 
 

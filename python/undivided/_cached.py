@@ -147,6 +147,28 @@ def attention_cached(
     return (out, lse) if return_lse else out
 
 
+def write_cache(k_cache: Array, v_cache: Array, new_k: Array, new_v: Array | None, slots: Any) -> None:
+    """Writes token i of `new_k` and `new_v` to slot `slots[i]` of the caches, in place. It has no gradient.
+
+    The host never reads the slots, so one captured graph serves every step.
+
+    Args:
+        k_cache, v_cache: (pages, page size, KV heads, dim), with any strides. Slot s is row `s % page size` of page
+            `s // page size`. For MLA, `v_cache` is a view of the first columns of `k_cache`, and `new_v` may be None.
+        new_k, new_v: (tokens, KV heads, dim). Rows beyond the length of `slots` are not read.
+        slots: int32 or int64 (tokens). A negative slot is padding, and its token is skipped.
+
+    Raises:
+        ValueError, TypeError: An argument has a wrong shape, value, type or device. On a GPU, slots are checked only
+            with `UNDIVIDED_CHECK=1`; without it, one beyond the cache is skipped, and is an error in a later call.
+    """
+    library = library_of("k_cache", k_cache)
+    if library.is_direct(k_cache, v_cache, new_k, new_v, slots):
+        _native.write_cache(library.FRAMEWORK, k_cache, v_cache, new_k, new_v, slots)
+    else:
+        torch_ops().write_cache(k_cache, v_cache, new_k, new_v, slots)
+
+
 def merge(outs: Iterable[Array], lses: Iterable[Array], *, layout: Layout = "bshd") -> tuple[Array, Array]:
     """`(out, lse)` over the union of disjoint sets of keys, from the results over each set. It has gradients.
 

@@ -160,6 +160,9 @@ def attention_cached(
     wants_lse: bool,
     out: object,
 ) -> tuple[Any, Any]: ...
+def write_cache(
+    framework: Framework, k_cache: object, v_cache: object, new_k: object, new_v: object, slots: object
+) -> None: ...
 def merge(framework: Framework, outs: Sequence[Any], lses: Sequence[Any], layout: str) -> tuple[Any, Any]: ...
 def merge_backward(
     framework: Framework,

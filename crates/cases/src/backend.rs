@@ -1,6 +1,6 @@
 //! What the cases need of a path.
 
-use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
+use undivided_core::attention::{Backward, CacheWrite, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{Error, ErrorKind, Result, View};
 use undivided_reference::Memory;
 
@@ -31,6 +31,10 @@ pub trait Backend {
     }
 
     fn cached(&mut self, _pass: &Cached) -> Result<()> {
+        only_attention()
+    }
+
+    fn write_cache(&mut self, _pass: &CacheWrite) -> Result<()> {
         only_attention()
     }
 

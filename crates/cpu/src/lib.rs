@@ -20,7 +20,7 @@ mod tuning;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
+use undivided_core::attention::{Backward, CacheWrite, Cached, Forward, Merge, MergeBackward};
 use undivided_core::cross_entropy::Step;
 use undivided_core::{DType, Result, View};
 
@@ -99,6 +99,16 @@ impl<'a> Runner<'a> {
         // SAFETY: this function's own contract.
         let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
         dispatch!(self, pass.problem.attention.dtype, |simd| attention::cached(simd, memory, &team, pass))
+    }
+
+    /// Writes tokens into a cache by their slots.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`], with the caches as the outputs.
+    pub unsafe fn write_cache(&self, pass: &CacheWrite) -> Result<()> {
+        // SAFETY: this function's own contract.
+        let memory = unsafe { Memory::vouched_for() };
+        dispatch!(self, pass.k_cache.dtype, |simd| attention::write_cache(simd, memory, pass))
     }
 
     /// # Safety

@@ -1,9 +1,9 @@
 //! Attention over a KV cache, and merging. `_native.pyi` gives their arguments' types.
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use undivided::raw::{self, Cache, Call, Part, Parts, View};
+use undivided::raw::{self, Cache, CacheWrite, Call, Part, Parts, View};
 
 use crate::error::Outcome;
 use crate::framework::Framework;
@@ -34,6 +34,28 @@ pub fn attention_cached<'py>(
     }
     // SAFETY: the views are of `operands`, and the new tokens lie apart from the caches.
     unsafe { raw::attention_cached(&mut operands, &call, &cache, out, wants_lse.then_some(None)) }
+}
+
+#[pyfunction]
+pub fn write_cache<'py>(
+    framework: &Bound<Framework>,
+    k_cache: &Tensor<'py>,
+    v_cache: &Tensor<'py>,
+    new_k: &Tensor<'py>,
+    new_v: &Tensor<'py>,
+    slots: &Tensor<'py>,
+) -> Outcome<()> {
+    let (mut operands, k) = Operands::new(framework, "k_cache", k_cache)?;
+    let v = operands.input("v_cache", v_cache)?;
+    operands.mark_written("k_cache", k_cache)?;
+    operands.mark_written("v_cache", v_cache)?;
+    let mut apart = |name, tensor| operands.apart_from(&[k, v], name, tensor);
+    let (new_k, new_v, slots) = (apart("new_k", new_k)?, apart("new_v", new_v)?, apart("slots", slots)?);
+    let missing = |name| PyTypeError::new_err(format!("expected {name} to be a tensor, got None"));
+    let (new_k, slots) = (new_k.ok_or_else(|| missing("new_k"))?, slots.ok_or_else(|| missing("slots"))?);
+    let pass = CacheWrite::new(&k, &v, &new_k, new_v.as_ref(), &slots)?;
+    // SAFETY: the views are of `operands`, and the inputs lie apart from the caches.
+    unsafe { raw::write_cache(&mut operands, &pass) }
 }
 
 /// Calls `run` with the parts of a merge.

@@ -37,6 +37,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(attention::prepare_mask, module)?)?;
     module.add_function(wrap_pyfunction!(judge::judge, module)?)?;
     module.add_function(wrap_pyfunction!(cached::attention_cached, module)?)?;
+    module.add_function(wrap_pyfunction!(cached::write_cache, module)?)?;
     module.add_function(wrap_pyfunction!(cached::merge, module)?)?;
     module.add_function(wrap_pyfunction!(cached::merge_backward, module)?)?;
     module.add_function(wrap_pyfunction!(norm::norm, module)?)?;

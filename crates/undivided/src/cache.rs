@@ -1,6 +1,6 @@
 //! Attention over a KV cache.
 
-use crate::raw::{self, Allocating, Caller, Outcome, QueryPositions, preallocated};
+use crate::raw::{self, Allocating, CacheWrite, Caller, Outcome, QueryPositions, preallocated};
 use crate::view::optional;
 use crate::{Attention, Result, Tensor, TensorView, TensorViewMut};
 
@@ -199,4 +199,35 @@ impl Attention<'_> {
         let (out, lse) = (out.into().0.beside_q("out", q.stream)?, optional("lse", lse.map(|lse| lse.0), q.stream)?);
         preallocated(q.stream, |caller| cache.run(caller, self, q, out, lse))
     }
+}
+
+/// Writes token `i` of `new_k` and `new_v`, (tokens, heads, dim), to slot `slots[i]` of the caches.
+///
+/// The caches are (pages, page size, heads, dim), and slot `s` is row `s % page size` of page `s / page size`. `slots`
+/// is i32 or i64, and a negative one is skipped. Tokens beyond its length are not read. A slot beyond the cache is an
+/// error; on a GPU that token is skipped, and a later call returns the error.
+///
+/// ```
+/// # use undivided::{TensorView, TensorViewMut, write_cache};
+/// let (mut k, mut v) = ([7f32; 4], [7f32; 4]);
+/// let [k_cache, v_cache] = [&mut k, &mut v].map(|cache| TensorViewMut::from_slice(cache, &[2, 2, 1, 1]));
+/// let new = TensorView::from_slice(&[1.0, f32::NAN], &[2, 1, 1])?;
+/// write_cache(k_cache?, v_cache?, new, new, TensorView::from_slice(&[2i64, -1], &[2])?)?;
+/// assert_eq!(k, [7.0, 7.0, 1.0, 7.0]);
+/// # Ok::<(), undivided::Error>(())
+/// ```
+pub fn write_cache<'t>(
+    k_cache: impl Into<TensorViewMut<'t>>,
+    v_cache: impl Into<TensorViewMut<'t>>,
+    new_k: impl Into<TensorView<'t>>,
+    new_v: impl Into<TensorView<'t>>,
+    slots: impl Into<TensorView<'t>>,
+) -> Result<()> {
+    let TensorView { view: k_cache, stream, .. } = k_cache.into().0;
+    let beside = |name, view: TensorView| view.beside(name, "k_cache", stream);
+    let (new_k, new_v) = (beside("new_k", new_k.into())?, beside("new_v", new_v.into())?);
+    let (v_cache, slots) = (beside("v_cache", v_cache.into().0)?, beside("slots", slots.into())?);
+    let pass = CacheWrite::new(&k_cache, &v_cache, &new_k, Some(&new_v), &slots)?;
+    // SAFETY: every view is borrowed and on the stream, and the caches are borrowed exclusively.
+    preallocated(stream, |caller| unsafe { raw::write_cache(caller, &pass) })
 }

@@ -51,7 +51,7 @@ mod view;
 pub use add::{add, add_backward, add_into};
 pub use attention::Attention;
 pub use block_mask::BlockMask;
-pub use cache::{Cache, Rotary};
+pub use cache::{Cache, Rotary, write_cache};
 pub use cross_entropy::{LinearCrossEntropy, LossGradients};
 pub use device::{Device, Stream};
 pub use expr::Expr;

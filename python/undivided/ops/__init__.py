@@ -4,6 +4,7 @@ The names in here are internal. A public function comes here when autograd, auto
 """
 
 from ._attention import attention, attention_backward, prepare_mask
+from ._cache_write import write_cache
 from ._cached import attention_cached
 from ._cross_entropy import linear_cross_entropy
 from ._functions import attention_backward_with_functions, attention_cached_with_functions, attention_with_functions
@@ -30,4 +31,5 @@ __all__ = [
     "norm",
     "prepare_mask",
     "softmax",
+    "write_cache",
 ]

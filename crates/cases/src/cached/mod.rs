@@ -4,6 +4,7 @@
 mod check;
 pub mod merge;
 mod table;
+pub mod write;
 
 use undivided_core::DType;
 use undivided_core::attention::{Causal, QueryPositions};

@@ -133,9 +133,7 @@ impl CachedProblem {
 
     /// Whether the values are the first columns of the keys, as in MLA.
     pub fn is_mla(&self) -> bool {
-        let Problem { k, v, sizes, .. } = &self.attention;
-        let same_step = |axis: usize| v.shape()[axis] < 2 || k.strides()[axis] == v.strides()[axis];
-        k.address == v.address && sizes.value_dim <= sizes.dim && (0..4).all(same_step)
+        is_mla(&self.attention.k, &self.attention.v)
     }
 
     fn new_tokens(&self) -> Result<(Option<View>, Option<View>)> {
@@ -144,17 +142,7 @@ impl CachedProblem {
             ensure!(cache.new_v.is_none(), Value, "expected new_k and new_v together, got new_v without new_k");
             return Ok((None, None));
         };
-        ensure!(
-            cache.new_v.is_some() || self.is_mla(),
-            Value,
-            "expected new_k and new_v together unless v_cache is k_cache's first columns, got new_k without new_v"
-        );
-        ensure!(
-            self.is_mla() || !attention.k.may_overlap(&attention.v),
-            Value,
-            "expected k_cache and v_cache to lie apart for an append, or v_cache to be k_cache's first columns, got \
-             two that share memory"
-        );
+        ensure_writable(&attention.k, &attention.v, cache.new_v.is_some())?;
         let rank = if attention.is_packed() { 3 } else { 4 };
         let is_dense = rank == 4 && new_k.shape().len() == 4;
         let tokens = if is_dense { attention.in_token_order(&new_k).shape()[1].min(MAX_LENGTH) } else { sizes.queries };
@@ -163,17 +151,40 @@ impl CachedProblem {
             let shape = [sizes.batch, tokens, sizes.kv_heads, target.shape()[3]];
             let fits = attention.in_callers_order(&View::new(name, 0, view.dtype, &shape, &[0; 4])?);
             ensure_shape(name, &view, fits.shape())?;
-            ensure!(
-                !target.may_overlap_itself(),
-                Value,
-                "expected a cache that {name} can be written into, got strides {:?}, whose elements share memory",
-                target.strides()
-            );
             Ok(attention.in_token_order(&view))
         };
         let new_k = checked("new_k", new_k, &attention.k)?;
         Ok((Some(new_k), cache.new_v.map(|view| checked("new_v", view, &attention.v)).transpose()?))
     }
+}
+
+pub(super) fn is_mla(k: &View, v: &View) -> bool {
+    let same_step = |axis: usize| v.shape()[axis] < 2 || k.strides()[axis] == v.strides()[axis];
+    k.address == v.address && v.shape()[3] <= k.shape()[3] && (0..4).all(same_step)
+}
+
+/// Checks that new keys, and new values if there are any, can be written into these caches.
+pub(super) fn ensure_writable(k: &View, v: &View, has_new_v: bool) -> Result<()> {
+    ensure!(
+        has_new_v || is_mla(k, v),
+        Value,
+        "expected new_k and new_v together unless v_cache is k_cache's first columns, got new_k without new_v"
+    );
+    ensure!(
+        is_mla(k, v) || !k.may_overlap(v),
+        Value,
+        "expected k_cache and v_cache to lie apart for an append, or v_cache to be k_cache's first columns, got two \
+         that share memory"
+    );
+    for (name, cache) in [("new_k", k), ("new_v", v)] {
+        ensure!(
+            !cache.may_overlap_itself(),
+            Value,
+            "expected a cache that {name} can be written into, got strides {:?}, whose elements share memory",
+            cache.strides()
+        );
+    }
+    Ok(())
 }
 
 /// Checks all that attention has without a cache, on stand-ins that have q's batch and no keys.

@@ -4,6 +4,7 @@
 //! path can run.
 
 pub mod block_mask;
+mod cache_write;
 mod cached;
 mod call;
 pub mod dropout;
@@ -17,6 +18,7 @@ pub mod score_mod;
 mod slots;
 
 pub use block_mask::{BlockLists, BlockMask};
+pub use cache_write::CacheWrite;
 pub use cached::{Cache, Cached, CachedProblem, QueryPositions, Rotary};
 pub use call::{Call, Causal, KeyRange, Layout, Offsets, Seed};
 pub use functions::Functions;

@@ -23,7 +23,7 @@ mod softmax;
 mod task;
 
 pub use backward::backward;
-pub use cached::cached;
+pub use cached::{cached, write_cache};
 pub use few_queries::as_decode;
 pub use forward::forward;
 pub use mask::prepare_mask;

@@ -1,6 +1,6 @@
 //! Attention over a cache, and merging, on each instruction set.
 
-use undivided_cases::cached::{Case, merge, random, table};
+use undivided_cases::cached::{Case, merge, random, table, write};
 use undivided_cases::run;
 use undivided_core::DType;
 use undivided_cpu::{Path, Runner};
@@ -36,6 +36,13 @@ fn dims_that_end_within_a_vector_pass_on_every_path() {
 fn merging_passes_on_every_path() {
     for path in paths() {
         run(path.name(), &merge::table(), || Cpu::new(Runner::new(path))).assert_passed();
+    }
+}
+
+#[test]
+fn writing_by_slots_passes_on_every_path() {
+    for path in paths() {
+        run(path.name(), &write::table(), || Cpu::new(Runner::new(path))).assert_passed();
     }
 }
 

@@ -7,7 +7,7 @@ mod rowwise;
 mod threads;
 
 use undivided_cases::{Backend, Case, HostMemory, Tier, is_quick, random, run, table};
-use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
+use undivided_core::attention::{Backward, CacheWrite, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{DType, ErrorKind, Result, View};
 use undivided_cpu::{Path, Runner};
 
@@ -64,6 +64,11 @@ impl Backend for Cpu<'_> {
     fn cached(&mut self, pass: &Cached) -> Result<()> {
         // SAFETY: as for `forward`.
         unsafe { self.runner.cached(pass) }
+    }
+
+    fn write_cache(&mut self, pass: &CacheWrite) -> Result<()> {
+        // SAFETY: as for `forward`.
+        unsafe { self.runner.write_cache(pass) }
     }
 
     fn merge(&mut self, pass: &Merge) -> Result<()> {

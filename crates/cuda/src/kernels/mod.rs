@@ -36,6 +36,7 @@ pub enum Variant {
     Norm(norm::Config, Target),
     NormReduce(norm::reduce::Config, Target),
     Append(cached::append::Config, Target),
+    WriteCache(cached::write::Config, Target),
     Decode(cached::decode::Config, Target),
     Combine(cached::combine::Config, Target),
     CheckLengths(lengths::Config, Target),
@@ -70,6 +71,7 @@ impl Variant {
             Self::Norm(config, target) => config.build(*target),
             Self::NormReduce(config, target) => config.build(*target),
             Self::Append(config, target) => config.build(*target),
+            Self::WriteCache(config, target) => config.build(*target),
             Self::Decode(config, target) => config.build(*target),
             Self::Combine(config, target) => config.build(*target),
             Self::CheckLengths(config, target) => config.build(*target),
@@ -104,6 +106,7 @@ impl Variant {
             | Self::MaskBlocks(_, target) => target,
             Self::FunctionMask(_, target) | Self::Superaccumulator(_, target) => target,
             Self::BiasBlocks(_, target) | Self::BlockKinds(target) | Self::TileOrder(target) => target,
+            Self::WriteCache(_, target) => target,
             Self::Append(_, target) | Self::Decode(_, target) | Self::Combine(_, target) => target,
             Self::CheckLengths(_, target) | Self::Merge(_, target) | Self::MergeBackward(_, target) => target,
         }

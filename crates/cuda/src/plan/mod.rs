@@ -29,7 +29,7 @@ use undivided_ptx::hopper::cluster::MAX_BLOCKS;
 pub use self::attention_estimate::{AttentionEstimate, attention_estimate};
 pub use self::backward::backward;
 use self::builder::PlanBuilder;
-pub use self::cached::cached;
+pub use self::cached::{cached, write_cache};
 pub use self::cross_entropy::cross_entropy;
 pub use self::forward::forward;
 pub use self::matmul::{Estimate, gated, gated_candidates, matmul, matmul_candidates, matmul_estimate};

@@ -1,7 +1,7 @@
 //! Attention's passes on a stream.
 
 use undivided_core::attention::{Backward, Forward, Problem, Sequences};
-use undivided_core::{Result, View};
+use undivided_core::{DType, Result, View};
 
 use super::{Scratch, Stream};
 use crate::plan;
@@ -64,4 +64,26 @@ pub(super) unsafe fn read_integers(view: &View, stream: Stream) -> Result<Vec<i3
     let (words, _) = span.as_chunks();
     let word = |index| words[(view.address_of(&[index]) - first.min(last)) as usize / size_of::<i32>()];
     Ok((0..view.elements()).map(|index| i32::from_ne_bytes(word(index))).collect())
+}
+
+/// Waits for the int32 or int64 values of a view with up to three axes, and gives each to `check`, with its number.
+///
+/// # Safety
+/// The view must be of memory on the stream's GPU.
+pub(super) unsafe fn check_each(view: &View, stream: Stream, check: impl Fn(usize, i64) -> Result<()>) -> Result<()> {
+    if view.elements() == 0 {
+        return Ok(());
+    }
+    let span = view.span();
+    let mut bytes = vec![0; (span.end - span.start) as usize];
+    // SAFETY: the caller vouches for the view, and these are the bytes from one of its ends to the other.
+    unsafe { stream.download(span.start, &mut bytes) }?;
+    (0..view.elements()).try_for_each(|at| {
+        let bytes = &bytes[(view.address_of(&view.row_index(at)) - span.start) as usize..];
+        let value = match view.dtype {
+            DType::I64 => i64::from_ne_bytes(bytes.as_chunks().0[0]),
+            _ => i32::from_ne_bytes(bytes.as_chunks().0[0]).into(),
+        };
+        check(at, value)
+    })
 }

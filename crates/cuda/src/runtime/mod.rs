@@ -20,7 +20,7 @@ mod stream;
 mod symbols;
 
 pub use attention::{backward, forward, prepare_mask};
-pub use cached::{cached, merge, merge_backward};
+pub use cached::{cached, merge, merge_backward, write_cache};
 pub use compile::KernelKey;
 pub use driver::version as driver_version;
 pub use gpu::{Gpu, is_mma_forced};

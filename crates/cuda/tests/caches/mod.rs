@@ -2,7 +2,7 @@
 
 use undivided_cases::is_quick;
 use undivided_core::DType::{self, Bf16, F16, F32};
-use undivided_core::attention::{Cache, Cached, CachedProblem, Call, Causal, QueryPositions, Rotary};
+use undivided_core::attention::{Cache, CacheWrite, Cached, CachedProblem, Call, Causal, QueryPositions, Rotary};
 use undivided_core::{ErrorKind, Result, View};
 use undivided_cuda::kernels::{Scheduler, Variant};
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -171,5 +171,16 @@ fn prompts_take_whole_tiles_and_assemble_cleanly() {
         let plan = serving.plan(&Chip::H100).unwrap();
         assert!(matches!(plan.launches[0].kernel, Variant::Forward(it) if it.scheduler == Scheduler::WholeTiles));
         (plan, "sm_90a")
+    }));
+}
+
+#[test]
+fn writing_by_slots_assembles_cleanly() {
+    let view = |at: u64, dtype, shape: &[usize]| View::contiguous("it", at << 48, dtype, shape).unwrap();
+    let kinds = [(Bf16, 128, DType::I64), (F32, 570, DType::I32)];
+    assert_plans_are_clean(kinds.into_iter().flat_map(|(dtype, dim, slot_type)| {
+        let ([k, v], new) = ([1, 2].map(|at| view(at, dtype, &[9, 16, 8, dim])), view(3, dtype, &[5, 8, dim]));
+        let pass = CacheWrite::new(&k, &v, &new, Some(&new), &view(4, slot_type, &[5])).unwrap();
+        [(Chip::H100, "sm_90a"), MMA_CARDS[0]].map(|(chip, name)| (plan::write_cache(&pass, &chip).unwrap(), name))
     }));
 }

@@ -7,7 +7,7 @@ use std::env;
 
 use undivided_cases::functions::Functions;
 use undivided_cases::{Backend, Case, Checked, Fill, Operand, Tier, check, matmul, run, table};
-use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
+use undivided_core::attention::{Backward, CacheWrite, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{DType, Error, ErrorKind, Result, View};
 use undivided_cuda::kernels::{Fault, Variant};
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -142,6 +142,10 @@ impl<M: Machine> Backend for Planned<M> {
 
     fn cached(&mut self, pass: &Cached) -> Result<()> {
         self.run(&plan::cached(pass, &self.chip, self.flags)?)
+    }
+
+    fn write_cache(&mut self, pass: &CacheWrite) -> Result<()> {
+        self.run(&plan::write_cache(pass, &self.chip)?)
     }
 
     fn merge(&mut self, pass: &Merge) -> Result<()> {

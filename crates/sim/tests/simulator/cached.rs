@@ -1,6 +1,6 @@
 //! Attention over a cache, and merging, as the launches that the real planner makes.
 
-use undivided_cases::cached::{merge, table};
+use undivided_cases::cached::{merge, table, write};
 use undivided_cases::{Checked, Tier, check, run};
 use undivided_cuda::kernels::{Scheduler, Variant};
 use undivided_cuda::plan::Chip;
@@ -42,6 +42,13 @@ fn few_queries_use_split_kv() {
         assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
         let is_cut = backend.kernels.iter().any(|kernel| matches!(kernel, Variant::Combine(..)));
         assert!(is_cut, "{}: it takes the forward kernels; the case needs more keys", case.name);
+    }
+}
+
+#[test]
+fn writing_by_slots_passes() {
+    for chip in [Chip::H100, Chip::RTX_4090] {
+        run("simulator", &write::table(), || Planned::like(chip, simulator(2), 2, false)).assert_passed();
     }
 }
 

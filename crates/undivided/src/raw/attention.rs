@@ -4,7 +4,8 @@ use undivided_core::attention::{
     Backward, BackwardViews, Cached, CachedProblem, Forward, Merge, MergeBackward, MergeProblem, Problem, mask_blocks,
 };
 pub use undivided_core::attention::{
-    BlockLists, BlockMask, Cache, Call, Causal, Functions, KeyRange, Offsets, Part, QueryPositions, Rotary, Saved, Seed,
+    BlockLists, BlockMask, Cache, CacheWrite, Call, Causal, Functions, KeyRange, Offsets, Part, QueryPositions, Rotary,
+    Saved, Seed,
 };
 use undivided_cuda::runtime;
 pub use undivided_expr::captures::Number;
@@ -113,6 +114,12 @@ pub unsafe fn attention_cached<C: Caller>(
     // SAFETY: the module's contract.
     unsafe { launch(caller, |cpu| cpu.cached(&pass), |gpu, scratch| runtime::cached(&pass, gpu, scratch)) }?;
     Ok((out, lse))
+}
+
+/// Writes tokens into a cache by their slots. The caches are its results.
+pub unsafe fn write_cache<C: Caller>(caller: &mut C, pass: &CacheWrite) -> Outcome<C, ()> {
+    // SAFETY: the module's contract.
+    unsafe { launch(caller, |cpu| cpu.write_cache(pass), |gpu, scratch| runtime::write_cache(pass, gpu, scratch)) }
 }
 
 /// The results of attention over disjoint sets of keys.

@@ -3,7 +3,7 @@
 use std::convert::identity;
 
 use undivided_cases::{Backend, Checked, Tier, cached, matmul, norm, rowwise, run, table};
-use undivided_core::attention::{Backward, Cached, Forward, Merge, MergeBackward};
+use undivided_core::attention::{Backward, CacheWrite, Cached, Forward, Merge, MergeBackward};
 use undivided_core::{Result, View};
 use undivided_cuda::kernels::Fault;
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -82,6 +82,10 @@ impl Backend for Card {
 
     fn cached(&mut self, pass: &Cached) -> Result<()> {
         self.run(|chip, flags| plan::cached(pass, chip, flags))
+    }
+
+    fn write_cache(&mut self, pass: &CacheWrite) -> Result<()> {
+        self.run(|chip, _| plan::write_cache(pass, chip))
     }
 
     fn merge(&mut self, pass: &Merge) -> Result<()> {
@@ -182,6 +186,7 @@ fn mma_gemms() {
 fn with_a_cache() {
     passes(cached::table(Tier::Large), ", over a cache", true, identity);
     passes(cached::merge::table(), ", merging", false, identity);
+    passes(cached::write::table(), ", writing by slots", false, identity);
 }
 
 /// Small prompts then take whole tiles, and each block takes many.
@@ -218,6 +223,7 @@ fn tiny() {
         passes(table(Tier::Tiny), ", tiny", true, path);
         passes(cached::table(Tier::Tiny), ", tiny, over a cache", false, path);
         passes(cached::merge::table(), ", tiny, merging", false, path);
+        passes(cached::write::table(), ", tiny, writing by slots", false, path);
         passes(matmul::table(Tier::Tiny), ", tiny GEMMs", true, path);
         passes(rowwise::table(Tier::Tiny), ", tiny softmax and add", false, path);
         passes(norm::table(Tier::Tiny), ", tiny norms and RoPE", false, path);

@@ -1,6 +1,7 @@
 //! What comes before attention: new keys and values go into the cache, and RoPE rotates queries and new keys.
 
-use undivided_core::attention::{CachedProblem, Located, Place, Rotary};
+use undivided_core::allocation::list;
+use undivided_core::attention::{CacheWrite, CachedProblem, Located, Place, Rotary};
 use undivided_core::{Result, View};
 
 use crate::memory::{Matrix, Memory, Scratch};
@@ -59,6 +60,20 @@ pub fn append<S: Simd>(simd: S, memory: Memory, problem: &CachedProblem, sequenc
                 let Place { page, offset } = located.place(slot);
                 copier.copy(source, heads_of(memory, target, page, offset), slot);
             }
+        }
+    }
+    Ok(())
+}
+
+/// The same, to listed slots. All are checked before any is written.
+pub fn write_cache<S: Simd>(simd: S, memory: Memory, pass: &CacheWrite) -> Result<()> {
+    let places = list(pass.tokens(), |token| pass.place(token, memory.wide_integer(&pass.slots, &[token])))?;
+    for (new, target) in [(Some(pass.new_k), &pass.k_cache), (pass.new_v, &pass.v_cache)] {
+        let Some(new) = new.filter(|new| new.elements() > 0) else { continue };
+        let mut copier = TokenCopier::new(simd, memory, &new, None)?;
+        for (token, place) in places.iter().enumerate() {
+            let Some(Place { page, offset }) = *place else { continue };
+            copier.copy(heads_of(memory, &new, 0, token), heads_of(memory, target, page, offset), 0);
         }
     }
     Ok(())

@@ -16,6 +16,7 @@ use undivided_core::attention::score_mod::ScoreMod;
 use undivided_core::attention::{Cached, CachedProblem};
 use undivided_core::{Result, View};
 
+pub use self::append::write_cache;
 use self::block::{Block, PanelState, Worker};
 use self::task::{Panel, Task};
 use super::function_mask::FunctionMask;

@@ -1,5 +1,7 @@
 //! Writes new keys and values into the cache, and applies RoPE to those keys and to the queries. A warp takes one head
 //! of one token, with any strides; or, where it only copies aligned rows, several heads in 16-byte vectors.
+//!
+//! Here a token's slot follows from its sequence's length. [`write`](super::write) is given the slots instead.
 
 use undivided_core::attention::QueryPositions;
 use undivided_ptx::launch::Kernel;
@@ -90,6 +92,18 @@ impl Row<'_> {
     }
 }
 
+/// New keys and values, and the caches that they go to.
+#[derive(Clone, Copy)]
+pub struct Transfer<'a> {
+    pub sources: &'a [TensorParameters],
+    pub targets: &'a [TensorParameters],
+    pub kv_heads: I32,
+}
+
+/// Where a row sits for RoPE.
+#[derive(Clone, Copy)]
+pub struct Position<'a>(&'a Parameters, I32);
+
 /// A lane's columns below `end`.
 fn columns(end: usize) -> impl Iterator<Item = (I32, Pred)> {
     (0..end).step_by(warp::LANES).map(|first| warp::lane() + first).map(move |column| (column, column.lt(end)))
@@ -118,27 +132,41 @@ impl Config {
     }
 
     fn append(&self, parameters: &Parameters, cached: &CachedSequence, indices: [I32; 3]) {
-        let Parameters { sources, targets, cache, .. } = parameters;
+        let Parameters { sources, targets, cache, kv_heads, .. } = parameters;
         let number = indices[1] - cached.sequence.queries.start;
         when(number.below(cached.appended.length), || {
             let slot = cached.appended.start + number;
             let page = cache.page_of(self.page_size, cached.row, slot);
-            if self.vectorized {
-                return self.copy_vectors(parameters, indices, cache.place(self.page_size, page, slot));
-            }
-            let key = self.load(parameters, Row(&sources[0], indices), [self.dim; 2], Some(slot));
-            let value = self.load(parameters, Row(&sources[1], indices), [self.value_dim; 2], None);
-            let ([page, place], exists) = cache.place(self.page_size, page, slot);
-            when(exists, || {
-                self.store(Row(&targets[0], [page, place, indices[2]]), [self.overlaid, self.dim], &key);
-                self.store(Row(&targets[1], [page, place, indices[2]]), [0, self.value_dim], &value);
-            });
+            let (transfer, position) = (Transfer { sources, targets, kv_heads: *kv_heads }, Position(parameters, slot));
+            self.copy(transfer, indices, Some(position), || cache.place(self.page_size, page, slot));
+        });
+    }
+
+    /// A warp's share of one token. `place` gives the token's indices on the caches' first two axes, and whether they
+    /// exist. It is a closure so that the loads need not wait for it.
+    pub fn copy(
+        &self,
+        transfer: Transfer,
+        indices: [I32; 3],
+        position: Option<Position>,
+        place: impl FnOnce() -> ([I32; 2], Pred),
+    ) {
+        if self.vectorized {
+            return self.copy_vectors(transfer, indices, place());
+        }
+        let Transfer { sources, targets, .. } = transfer;
+        let key = self.load(Row(&sources[0], indices), [self.dim; 2], position);
+        let value = self.load(Row(&sources[1], indices), [self.value_dim; 2], None);
+        let ([page, place], exists) = place();
+        when(exists, || {
+            self.store(Row(&targets[0], [page, place, indices[2]]), [self.overlaid, self.dim], &key);
+            self.store(Row(&targets[1], [page, place, indices[2]]), [0, self.value_dim], &value);
         });
     }
 
     fn copy_vectors(
         &self,
-        parameters: &Parameters,
+        transfer: Transfer,
         [batch, token, task]: [I32; 3],
         ([page, slot], exists): ([I32; 2], Pred),
     ) {
@@ -147,9 +175,9 @@ impl Config {
             for further in 0..LANE_VECTORS {
                 let vector = (task * LANE_VECTORS + further) * warp::LANES + warp::lane();
                 let (head, vector) = vector.div_rem(dim * self.element.bytes() / VECTOR_BYTES);
-                let source = parameters.sources[operand].at(&[batch, token, head]).index(vector, VECTOR_BYTES);
-                let target = parameters.targets[operand].at(&[page, slot, head]).index(vector, VECTOR_BYTES);
-                let has_head = head.lt(parameters.kv_heads);
+                let source = transfer.sources[operand].at(&[batch, token, head]).index(vector, VECTOR_BYTES);
+                let target = transfer.targets[operand].at(&[page, slot, head]).index(vector, VECTOR_BYTES);
+                let has_head = head.lt(transfer.kv_heads);
                 loaded.push((target, has_head, source.load_words_if(has_head, VECTOR_BYTES, 0)));
             }
         }
@@ -164,18 +192,20 @@ impl Config {
         let position = cached.position(query, rotation.queries);
         when(query.below(sequence.queries.length), || {
             let row = Row(&parameters.sources[2], indices);
-            let rotated = self.load(parameters, row, [self.dim, self.padded_dim], Some(position));
+            let rotated = self.load(row, [self.dim, self.padded_dim], Some(Position(parameters, position)));
             self.store(Row(&parameters.targets[2], indices), [0, self.padded_dim], &rotated);
         });
     }
 
     /// The bits of a lane's columns below `end`, which are zero from `dim` on; rotated if there is a position.
-    fn load(&self, parameters: &Parameters, row: Row, [dim, end]: [usize; 2], position: Option<I32>) -> Vec<I32> {
+    fn load(&self, row: Row, [dim, end]: [usize; 2], position: Option<Position>) -> Vec<I32> {
         let element = self.element;
         let load = |(index, (column, _)): (usize, (I32, Pred))| {
             let bits = row.at(column).load_bits_if(column.lt(dim), element.bytes());
             let rotation = self.rotation.filter(|rotation| index * warp::LANES < 2 * rotation.pairs);
-            let Some((Rotation { float, pairs, interleaved, .. }, position)) = rotation.zip(position) else {
+            let Some((Rotation { float, pairs, interleaved, .. }, Position(parameters, position))) =
+                rotation.zip(position)
+            else {
                 return bits;
             };
             let is_first = if interleaved { (column % 2).eq(0) } else { column.lt(pairs) };

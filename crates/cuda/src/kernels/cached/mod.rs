@@ -10,6 +10,7 @@ pub mod cp_async;
 pub mod decode;
 pub mod pack_gqa;
 pub mod split_kv;
+pub mod write;
 
 use undivided_ptx::parameters;
 

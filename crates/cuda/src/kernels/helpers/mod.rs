@@ -14,7 +14,7 @@ pub mod strided_sum;
 pub mod superaccumulator;
 
 use undivided_ptx::launch::{Address, Kernel};
-use undivided_ptx::{I32, I64, Parameter, Pointer, SharedMemory, Target, grid, hopper, parameters, when};
+use undivided_ptx::{I32, I64, Parameter, Pointer, Pred, SharedMemory, Target, grid, hopper, parameters, when};
 
 pub const THREADS: usize = 256;
 
@@ -30,6 +30,15 @@ impl TensorParameters {
     /// Missing indices are zero.
     pub fn at(&self, indices: &[I32]) -> Pointer {
         self.address.strided(indices, &self.strides)
+    }
+}
+
+/// Loads an int32 or an int64, saturated to 32 bits. It is 0 unless it `exists`.
+pub fn load_index(place: Pointer, exists: Pred, bytes: usize) -> I32 {
+    let words = place.load_words_if(exists, bytes, 0);
+    match words[..] {
+        [low, high] => high.eq(low >> 31).select(low, high.lt(0).select(i32::MIN, i32::MAX)),
+        _ => words[0],
     }
 }
 

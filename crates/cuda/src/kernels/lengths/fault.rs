@@ -16,12 +16,13 @@ pub enum Kind {
     QueryOffset,
     KeyOffset,
     TokenPosition,
+    Slot,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fault {
     kind: Kind,
-    /// The sequence, or the index into the offsets.
+    /// The sequence, or the index into the offsets or the slots.
     index: i32,
     value: i32,
     /// The largest valid value.
@@ -38,8 +39,14 @@ impl Fault {
 
     pub fn from_record([kind, index, value, limit]: [i32; Self::WORDS]) -> Option<Self> {
         use Kind::*;
-        let kinds = [Length, Start, Row, Page, Position, RangeEnd, RangeStart, QueryOffset, KeyOffset, TokenPosition];
+        let kinds =
+            [Length, Start, Row, Page, Position, RangeEnd, RangeStart, QueryOffset, KeyOffset, TokenPosition, Slot];
         kinds.into_iter().find(|&known| known as i32 == kind).map(|kind| Self { kind, index, value, limit })
+    }
+
+    /// What the call that caused it has left.
+    pub fn consequence(&self) -> &'static str {
+        if self.kind == Kind::Slot { "That token was not written" } else { "That sequence's results are NaN" }
     }
 }
 
@@ -57,6 +64,7 @@ impl fmt::Display for Fault {
             Kind::QueryOffset => (format!("cu_seqlens_q[{index}]"), "never falling"),
             Kind::KeyOffset => (format!("cu_seqlens_k[{index}]"), "never falling"),
             Kind::TokenPosition => ("an entry of positions".into(), "the positions of rotary"),
+            Kind::Slot => (format!("slots[{index}]"), "the slots of the cache"),
         };
         write!(formatter, "{place} was {value}; expected 0 to {limit} ({range})")
     }

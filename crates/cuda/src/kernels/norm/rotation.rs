@@ -5,7 +5,7 @@ use undivided_ptx::launch::Address;
 use undivided_ptx::{F32, Float, I32, Pointer, Pred, parameters};
 
 use super::row::{self, Row, Vector};
-use crate::kernels::helpers::TensorArguments;
+use crate::kernels::helpers::{TensorArguments, load_index};
 use crate::kernels::lengths::fault::{FirstFault, Kind};
 
 /// A word that is NaN in every float type.
@@ -48,12 +48,7 @@ impl<'a> Angles<'a> {
         let (config, parameters) = (row.config.rotation?, &row.parameters.rotation);
         let (mut indices, mut is_covered) = (row.indices, Pred::from(true));
         if let Some(bytes) = config.position_bytes {
-            let words = parameters.positions.at(&indices).load_words_if(row.exists, bytes, 0);
-            let position = match words[..] {
-                // Saturated to 32 bits.
-                [low, high] => high.eq(low >> 31).select(low, high.lt(0).select(i32::MIN, i32::MAX)),
-                _ => words[0],
-            };
+            let position = load_index(parameters.positions.at(&indices), row.exists, bytes);
             (indices, is_covered) = ([0.into(), 0.into(), position], position.below(parameters.covered));
             let (fault, reports) = (FirstFault::none(), !is_covered & Row::thread(row.config).eq(0));
             fault.flag_if(reports, Kind::TokenPosition, 0.into(), position, parameters.covered - 1);

@@ -1,7 +1,7 @@
 //! The launch that appends to a cache, and applies RoPE.
 
-use undivided_core::Result;
 use undivided_core::attention::CachedProblem;
+use undivided_core::{Result, View};
 use undivided_ptx::warp;
 
 use crate::kernels::Variant;
@@ -9,6 +9,25 @@ use crate::kernels::cached::append::{Arguments, Config, Rotation};
 use crate::kernels::parts::geometry::{Batching, GeometryArguments};
 use crate::plan::builder::PlanBuilder;
 use crate::plan::tensor::{ALIGNMENT, Tensor, float};
+
+/// For a kernel that only copies `new` keys and values into `caches`.
+pub fn copying(new: [Option<View>; 2], caches: [View; 2], is_mla: bool) -> Config {
+    let (dim, value_dim) = (caches[0].shape()[3], new[1].map_or(0, |new_v| new_v.shape()[3]));
+    let overlaid = if is_mla { value_dim } else { 0 };
+    let mut copies = new.into_iter().zip(caches).filter_map(|(new, cache)| Some([new?, cache])).flatten();
+    let element = float(caches[0].dtype);
+    Config {
+        element,
+        dim,
+        padded_dim: dim.next_multiple_of(ALIGNMENT / element.bytes()),
+        value_dim,
+        overlaid,
+        batching: Batching::Dense,
+        page_size: None,
+        rotation: None,
+        vectorized: overlaid == 0 && copies.all(|view| Tensor::of(&view).has_aligned_rows(ALIGNMENT)),
+    }
+}
 
 /// Adds the launch, if there is anything to do. Returns the queries as the main kernel takes them.
 pub fn append(
@@ -18,22 +37,13 @@ pub fn append(
     geometry: GeometryArguments,
 ) -> Result<Tensor> {
     let (CachedProblem { attention, cache }, sizes) = (problem, &problem.attention.sizes);
-    let (q, element) = (Tensor::of(&attention.q), float(attention.dtype));
-    let padded_dim = sizes.dim.next_multiple_of(ALIGNMENT / element.bytes());
+    let q = Tensor::of(&attention.q);
+    let copying = copying([cache.new_k, cache.new_v], [attention.k, attention.v], problem.is_mla());
     let ready = match cache.rotary {
-        Some(_) => builder.scratch_tensor(q.dtype, [sizes.batch, sizes.queries, sizes.heads, padded_dim]),
+        Some(_) => builder.scratch_tensor(q.dtype, [sizes.batch, sizes.queries, sizes.heads, copying.padded_dim]),
         None => builder.copy_in(&q)?,
     };
-    let value_dim = cache.new_v.map_or(0, |_| sizes.value_dim);
-    let overlaid = if problem.is_mla() { value_dim } else { 0 };
-    let copies = [cache.new_k.map(|new| [new, attention.k]), cache.new_v.map(|new| [new, attention.v])];
-    let is_aligned = copies.iter().flatten().flatten().all(|view| Tensor::of(view).has_aligned_rows(ALIGNMENT));
     let config = Config {
-        element,
-        dim: sizes.dim,
-        padded_dim,
-        value_dim,
-        overlaid,
         batching,
         page_size: super::page_size(problem),
         rotation: cache.rotary.map(|rotary| Rotation {
@@ -42,7 +52,8 @@ pub fn append(
             interleaved: rotary.interleaved,
             queries: rotary.queries,
         }),
-        vectorized: is_aligned && overlaid == 0 && cache.rotary.is_none(),
+        vectorized: copying.vectorized && cache.rotary.is_none(),
+        ..copying
     };
     let (new_keys, kv_heads) = cache.new_k.map_or((0, 0), |new_k| (new_k.shape()[1], sizes.kv_heads));
     let (queries, heads) = cache.rotary.map_or((0, 0), |_| (sizes.queries, sizes.heads));

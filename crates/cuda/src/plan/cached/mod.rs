@@ -6,12 +6,14 @@ mod few_queries;
 mod forward_tuning;
 mod prompt;
 mod split_kv;
+mod write;
 
 use undivided_core::attention::{Cached, CachedProblem};
 use undivided_core::{Result, View, ensure};
 
 pub use self::few_queries::few_queries;
 use self::prompt::Prompt;
+pub use self::write::write_cache;
 use super::builder::PlanBuilder;
 use super::functions::{self, FunctionMask};
 use super::lengths::{self, CacheCheck, Results};

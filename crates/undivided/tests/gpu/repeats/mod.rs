@@ -85,6 +85,7 @@ fn schedule(kernel: &Variant, plan: &Plan) -> String {
         Variant::Decode(it, _) => {
             format!("{:?}", (it.warps() > 1, it.mla, it.batch_invariant, it.features.batching))
         }
+        Variant::WriteCache(it, _) => format!("{}", it.rows.vectorized),
         Variant::FunctionMask(it, _) => format!("{:?}", (it.side, it.packs)),
         Variant::Combine(it, _) => match it.tasks {
             Tasks::Rows { by_block, .. } => format!("{:?}", (by_block, it.packed)),

@@ -3,7 +3,7 @@
 
 use undivided_cases::functions::{Blocks, Functions};
 use undivided_core::attention::{
-    Backward, BackwardViews, Cache, Cached, CachedProblem, Call, Causal, Forward, KeyRange, Layout, Merge,
+    Backward, BackwardViews, Cache, CacheWrite, Cached, CachedProblem, Call, Causal, Forward, KeyRange, Layout, Merge,
     MergeBackward, MergeProblem, Offsets, Part, Saved, Seed, mask_blocks,
 };
 use undivided_core::cross_entropy::{self, Options, Outputs};
@@ -159,6 +159,17 @@ fn serve(sizes: [usize; 5], dim: usize, page_size: Option<usize>, is_packed: boo
     })
 }
 
+/// It names every slot, since results are spoiled between runs.
+fn write_cache(dim: usize) -> Problem {
+    problem(format!("write_cache, dim {dim}"), move |tensors, chip, _| {
+        let (layout, count) = (View::contiguous("a cache", 0, BF16, &[200, 16, 8, dim])?, 200 * 16);
+        let (k_cache, v_cache) = (tensors.result(layout)?, tensors.result(layout)?);
+        let (new_k, new_v) = (tensors.random(BF16, &[count, 8, dim])?, tensors.random(BF16, &[count, 8, dim])?);
+        let slots = tensors.integers(&[count], (0..count).map(|token| token * 37 % count))?;
+        Ok(vec![plan::write_cache(&CacheWrite::new(&k_cache, &v_cache, &new_k, Some(&new_v), &slots)?, chip)?])
+    })
+}
+
 fn gemm(sizes @ [rows, depth, columns]: [usize; 3]) -> Problem {
     problem(format!("GEMM {sizes:?}"), move |tensors, chip, flags| {
         let (a, b) = (tensors.random(BF16, &[rows, depth])?, tensors.random(BF16, &[columns, depth])?);
@@ -286,6 +297,7 @@ pub fn all() -> Vec<Problem> {
         }
     }
     all.extend([None, Some(true), Some(false)].map(|it| attend([2, 2101, 2104, 16, 8], 128, FloatMask, it)));
+    all.extend([46, 128].map(write_cache));
     let caches = [
         [1, 1, 9001, 32, 8],
         [6, 1, 3001, 16, 1],
