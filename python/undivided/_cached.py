@@ -49,6 +49,7 @@ class _Keywords(SharedKeywords, total=False):
     new_v: Any
     rotary: Rotary[Any] | None
     cu_seqlens_q: Any
+    tree_mask: Any
     batch_invariant: bool
 
 
@@ -83,6 +84,7 @@ def attention_cached(
     new_v: Array | None = None,
     rotary: Rotary[Array] | None = None,
     cu_seqlens_q: Array | None = None,
+    tree_mask: Array | None = None,
     batch_invariant: bool = False,
     scale: float | None = None,
     causal: Causal = False,
@@ -112,6 +114,8 @@ def attention_cached(
         new_k, new_v: (batch, tokens, KV heads, dim), written to the slots from `lengths` on.
         rotary: Rotates q, and `new_k` on its way into the cache.
         cu_seqlens_q: Makes q, `new_k` and `new_v` (tokens, heads, dim), as for `attention_varlen`.
+        tree_mask: For a speculative draft: booleans (batch or 1, 1, queries, queries), which say which of its
+            sequence's last `queries` keys each query sees. They hide no earlier key.
         batch_invariant: Whether a sequence's result has the same bits whatever else is in the batch. On the CPU it
             always has.
         score_mod, mask_mod: Their query index is the query's place in its sequence, whose last tokens the queries are.
@@ -132,6 +136,8 @@ def attention_cached(
     if batch_invariant or not rows is starts is cu_seqlens_q is None:
         options["rows"], options["starts"], options["cu_seqlens_q"] = rows, starts, cu_seqlens_q
         options["batch_invariant"] = bool(batch_invariant)
+    if tree_mask is not None:
+        options["tree_mask"] = tree_mask
     cos = sin = None
     if rotary is not None:
         cos, sin, options["interleaved"] = rotary_options(rotary)

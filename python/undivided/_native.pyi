@@ -51,6 +51,7 @@ class CacheOptions(SharedOptions, total=False):
     interleaved: bool
     # Where RoPE puts the queries: see `QueryPositions` in Rust.
     query_positions: Literal["own", "rising", "fixed"]
+    tree_mask: Any
     batch_invariant: bool
 
 class Backward(TypedDict):

@@ -58,6 +58,7 @@ pub fn read_cached<'py>(
             "new_k" => cache.new_k = operands.apart_from(&[call.k, call.v], "new_k", &value)?,
             "new_v" => cache.new_v = operands.apart_from(&[call.k, call.v], "new_v", &value)?,
             "cu_seqlens_q" => cache.query_offsets = operands.optional("cu_seqlens_q", &value)?,
+            "tree_mask" => cache.tree_mask = operands.optional("tree_mask", &value)?,
             "cos" => cos = operands.optional("rotary's cos", &value)?,
             "sin" => sin = operands.optional("rotary's sin", &value)?,
             "interleaved" => interleaved = value.is_truthy()?,

@@ -58,6 +58,7 @@ pub struct Cache<'a> {
     starts: Option<TensorView<'a>>,
     rotary: Option<Rotary<'a>>,
     query_offsets: Option<TensorView<'a>>,
+    tree_mask: Option<TensorView<'a>>,
     batch_invariant: bool,
 }
 
@@ -70,8 +71,21 @@ enum Values<'a> {
 
 impl<'a> Cache<'a> {
     fn of(k: TensorView<'a>, values: Values<'a>, lengths: TensorView<'a>) -> Self {
-        let (new_k, new_v, pages, rows, starts, rotary, query_offsets) = Default::default();
-        Self { k, values, lengths, new_k, new_v, pages, rows, starts, rotary, query_offsets, batch_invariant: false }
+        let (new_k, new_v, pages, rows, starts, rotary, query_offsets, tree_mask, batch_invariant) = Default::default();
+        Self {
+            k,
+            values,
+            lengths,
+            new_k,
+            new_v,
+            pages,
+            rows,
+            starts,
+            rotary,
+            query_offsets,
+            tree_mask,
+            batch_invariant,
+        }
     }
 
     /// A cache that is only read.
@@ -132,6 +146,12 @@ impl<'a> Cache<'a> {
         Self { query_offsets: Some(cu_seqlens_q.into()), ..self }
     }
 
+    /// For a speculative draft: booleans (batch or 1, 1, queries, queries), which say which of its sequence's last
+    /// `queries` keys each query sees. They hide no earlier key. It does not go with [`packed`](Self::packed).
+    pub fn tree_mask(self, mask: impl Into<TensorView<'a>>) -> Self {
+        Self { tree_mask: Some(mask.into()), ..self }
+    }
+
     /// Whether a sequence's result has the same bits whatever else is in the batch. On the CPU it always has.
     pub fn batch_invariant(self, batch_invariant: bool) -> Self {
         Self { batch_invariant, ..self }
@@ -164,6 +184,7 @@ impl<'a> Cache<'a> {
             new_v: optional("new_v", self.new_v)?,
             rotary: self.rotary.map(rotary).transpose()?,
             query_offsets: optional("cu_seqlens_q", self.query_offsets)?,
+            tree_mask: optional("tree_mask", self.tree_mask)?,
             batch_invariant: self.batch_invariant,
         };
         // SAFETY: the inputs are borrowed and on the stream, the caches exclusively if there is anything to append.

@@ -36,7 +36,7 @@ def attention_cached(
         options = {**options, "new_k": new_k, "new_v": new_v}
     else:
         refuse_gradients(q, k_cache, v_cache, out, *options.values(), *captured)
-    operation = _OPERATIONS["functions" in options][options.get("new_k") is not None]
+    operation = _OPERATIONS[2 if "tree_mask" in options else "functions" in options][options.get("new_k") is not None]
     tensors, names = (q, k_cache, v_cache, lengths), operation.names[4:]
     inputs = *tensors, *options.values(), *captured
     # Autograd does not look into the list of captured tensors, so those are tied on as in a traced call.
@@ -82,7 +82,7 @@ def _sharding(call: Arguments) -> Rule:
     is_shared, tokens = call["pages"] is not None or call["rows"] is not None, ".h." if is_packed else "b.h."
     inputs = dict.fromkeys(("q", "new_k", "new_v"), tokens) | dict.fromkeys(("lengths", "rows", "starts"), "b")
     inputs |= dict.fromkeys(("k_cache", "v_cache"), "..h." if is_shared else "b.h.")
-    inputs |= {"pages": "b." if call["rows"] is None else "..", "alibi": "bh", "sinks": "h"}
+    inputs |= {"pages": "b." if call["rows"] is None else "..", "alibi": "bh", "sinks": "h", "tree_mask": "b..."}
     inputs |= dict.fromkeys(("cos", "sin", "cu_seqlens_q"), ".")
     # The copies of a shared cache would each get only some of the new keys.
     letters = "h" if is_packed or (is_shared and appends) else "bh"
@@ -90,6 +90,10 @@ def _sharding(call: Arguments) -> Rule:
     pinned = dict.fromkeys(("k_cache", "v_cache"), expected) if appends else {}
     groups = whole_groups(call["q"], call["k_cache"], ".h.")
     return Rule(inputs, [tokens, "h." if is_packed else "bh."], letters, pinned=pinned, divides=groups)
+
+
+def _tree_sharding(call: Arguments) -> Rule:
+    return _sharding(call) if call["functions"] is None else refuse_functions(call)
 
 
 def _save_tied(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -131,6 +135,7 @@ def _operations(name: str, schema: str, sharding: Callable[[Arguments], Rule]) -
 _OPERATIONS = (
     _operations("attention_cached", _OPTION_SCHEMA, _sharding),
     _operations("flex_attention_cached", f"{_OPTION_SCHEMA}, {FUNCTION_SCHEMA}", refuse_functions),
+    _operations("tree_attention_cached", f"{_OPTION_SCHEMA}, Tensor tree_mask, {FUNCTION_SCHEMA}", _tree_sharding),
 )
 # An operator that changes an argument can have no backward pass, and autograd would drop its gradients. So a traced
 # call ties its results to its inputs. A compiler traces backward passes that may never run, so an operator raises.

@@ -157,6 +157,7 @@ impl Run<'_> {
         cache.rows = case.picks_rows.then(|| self.integers("rows", &tables.rows)).transpose()?;
         cache.starts = case.starts.as_ref().map(|_| self.integers("starts", &tables.starts)).transpose()?;
         cache.query_offsets = case.packed.then(|| self.integers("cu_seqlens_q", &tables.offsets)).transpose()?;
+        cache.tree_mask = self.buffers.operand("tree_mask", &case.tree_mask)?;
         cache.new_k = (case.new > 0).then(|| self.tokens(1)).transpose()?;
         cache.new_v = (case.new > 0 && (!case.latent || case.overlaid)).then(|| self.tokens(2)).transpose()?;
         if let Some(size) = case.page_size {

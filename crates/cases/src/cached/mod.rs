@@ -76,6 +76,7 @@ pub struct Case {
     pub softcap: Option<f64>,
     pub alibi: Option<Operand>,
     pub sinks: Option<Operand>,
+    pub tree_mask: Option<Operand>,
     /// Each sequence is also run alone, and must give the same bits.
     pub batch_invariant: bool,
     /// Of q and the other small inputs, of the caches, and of the output.
@@ -114,6 +115,7 @@ impl Case {
             softcap: None,
             alibi: None,
             sinks: None,
+            tree_mask: None,
             batch_invariant: false,
             storages: [Storage::Dense; 3],
             fills: [1, 2, 3].map(|seed| Fill::normal(seed, 1.0)),

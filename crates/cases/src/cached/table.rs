@@ -11,8 +11,17 @@ use crate::{Fill, Operand, Storage, Tier};
 
 /// All cases up to `tier`.
 pub fn table(tier: Tier) -> Vec<Case> {
-    let all =
-        [shapes(), features(), many_rows(), prompts(), hard_inputs(), faults(), large(), (0..40).map(random).collect()];
+    let all = [
+        shapes(),
+        features(),
+        trees(),
+        many_rows(),
+        prompts(),
+        hard_inputs(),
+        faults(),
+        large(),
+        (0..40).map(random).collect(),
+    ];
     all.into_iter().flatten().filter(|case| case.size() <= tier).collect()
 }
 
@@ -61,6 +70,23 @@ fn sinks(dtype: DType, heads: usize) -> Option<Operand> {
 
 fn latent(name: &str, lengths: &[usize], heads: usize) -> Case {
     Case { value_dim: 512, latent: true, ..Case::new(name, lengths, [heads, 1, 576]) }
+}
+
+/// Drafts that are binary trees, with other parents in each sequence.
+fn trees() -> Vec<Case> {
+    let draft = |case: Case, queries: usize, batch: usize| {
+        let is_ancestor = |[sequence, _, query, key]: [usize; 4]| {
+            let parent = |&node: &usize| (node > 0).then(|| node.saturating_sub(1 + sequence % 2) / 2);
+            std::iter::successors(Some(query), parent).any(|node| node == key)
+        };
+        let tree_mask = Some(Operand::mask(&[batch, 1, queries, queries], is_ancestor));
+        Case { tree_mask, causal: Causal::No, ..case.queries(queries).appending(queries) }
+    };
+    vec![
+        draft(base("tree/few_rows").paged(5), 4, 4),
+        Case { starts: Some(vec![9, 0, 33, 1]), dtype: F32, ..draft(base("tree/shared"), 7, 1) },
+        Case { causal: Causal::BottomRight, ..draft(base("tree/many_rows").paged(16), 13, 4) },
+    ]
 }
 
 fn shapes() -> Vec<Case> {

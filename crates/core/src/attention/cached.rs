@@ -1,6 +1,7 @@
 //! Attention over a KV cache: the call, its checks, and the pass.
 
 use super::problem::ensure_axes;
+use super::tree_mask::with_tree_mask;
 use super::{Call, Forward, MAX_LENGTH, Offsets, Problem};
 use crate::check::{ensure_dtype, ensure_float, ensure_same_dtype, ensure_shape};
 use crate::{DType, Result, View, ensure};
@@ -60,6 +61,8 @@ pub struct Cache {
     pub rotary: Option<Rotary>,
     /// `cu_seqlens_q`: q, `new_k` and `new_v` are (tokens, heads, dim).
     pub query_offsets: Option<View>,
+    /// Booleans (batch or 1, 1, queries, queries): which of a sequence's last `queries` keys each query sees.
+    pub tree_mask: Option<View>,
     /// A sequence's result has the same bits whatever else is in the batch.
     pub batch_invariant: bool,
 }
@@ -75,6 +78,7 @@ impl Cache {
             new_v: None,
             rotary: None,
             query_offsets: None,
+            tree_mask: None,
             batch_invariant: false,
         }
     }
@@ -106,8 +110,11 @@ impl CachedProblem {
         }
         let mut attention = attention(call, cache)?;
         attention.sizes.keys = capacity(&attention, cache)?;
-        if call.functions.is_some() {
-            attention.functions = call.functions;
+        attention.functions = match &cache.tree_mask {
+            Some(tree) => with_tree_mask(call.functions, tree, &attention)?,
+            None => call.functions,
+        };
+        if attention.functions.is_some() {
             attention.lower_functions(true)?;
         }
         let mut problem = Self { attention, cache: *cache };

@@ -36,6 +36,10 @@ impl Functions {
         })
     }
 
+    pub(super) fn numbers(&self) -> impl Iterator<Item = Number> {
+        self.numbers.iter().flatten().copied()
+    }
+
     pub fn tensors(&self) -> impl Iterator<Item = &View> {
         self.tensors.iter().flatten()
     }

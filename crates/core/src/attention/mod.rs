@@ -16,6 +16,7 @@ mod passes;
 mod problem;
 pub mod score_mod;
 mod slots;
+mod tree_mask;
 
 pub use block_mask::{BlockLists, BlockMask};
 pub use cache_write::CacheWrite;

@@ -46,6 +46,8 @@ impl Lowered {
                 Node::Head => Leaf::Head.into(),
                 Node::Query => query,
                 Node::Key => Leaf::Key.into(),
+                Node::DraftQuery => Leaf::Query.into(),
+                Node::DraftKey => Expr::from(Leaf::Key) - Leaf::Diagonal,
                 Node::Number(index) if fact.kind == Kind::Float => {
                     fact.literal.map_or(Expr::parameter(first_parameter + index), |bits| f64::from_bits(bits).into())
                 }

@@ -32,6 +32,10 @@ pub enum Node {
     Head,
     Query,
     Key,
+    /// Over a cache, the query's and the key's index counted from the call's first query, so that an earlier key's is
+    /// negative. Users' functions do not have them.
+    DraftQuery,
+    DraftKey,
     /// A captured number.
     Number(usize),
     /// Literals. A change to one needs a new kernel. A float is the bits of an f64.
