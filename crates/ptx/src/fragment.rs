@@ -13,6 +13,11 @@ pub struct Cell {
 impl Cell {
     pub const HALVES_APART: usize = 8;
 
+    /// Those of an accumulator of `columns`, in the order of its registers.
+    pub fn all(columns: usize) -> impl Iterator<Item = Self> {
+        (0..columns / 2).map(|index| Self { half: index / 2 % 2, column: index / 4 * 8 + index % 2 })
+    }
+
     /// Its place among [`Accumulator::registers`].
     pub fn index(self) -> usize {
         self.column / 8 * 4 + self.half * 2 + self.column % 2
@@ -58,8 +63,7 @@ impl Accumulator {
     }
 
     pub fn cells(&self) -> impl Iterator<Item = (Cell, F32)> + '_ {
-        let cell = |index: usize| Cell { half: index / 2 % 2, column: index / 4 * 8 + index % 2 };
-        self.0.iter().enumerate().map(move |(index, &value)| (cell(index), value))
+        Cell::all(2 * self.0.len()).zip(self.0.iter().copied())
     }
 
     pub fn at(&self, cell: Cell) -> F32 {

@@ -111,6 +111,56 @@ fn few_queries() -> Vec<Case> {
     ]
 }
 
+/// Decoding steps with a padding mask or a bias. The padding covers whole splits, or all keys.
+fn few_masked_queries() -> Vec<Case> {
+    const KEYS: usize = 637;
+    let base = |name: &str, queries| {
+        let case = Case::new(format!("few_queries/masked/{name}"), [2, 0, 4, 64]).lengths(queries, KEYS);
+        Case { kv_heads: 1, ..case.forward_only() }
+    };
+    let is_padding = |pads: [usize; 2]| move |[batch, _, _, key]: [usize; 4]| key < pads[batch];
+    let padding = |pads| Some(Operand::mask(&[2, 1, 1, KEYS], move |at| !is_padding(pads)(at)));
+    let additive =
+        |dtype, low, pads| Some(Operand::new(dtype, &[2, 1, 1, KEYS], Fill::all(0.0).except(low, is_padding(pads))));
+    let with_nan =
+        |case: Case| case.with(|case| case.fills[1] = case.fills[1].clone().except(f64::NAN, |[_, key, ..]| key < 200));
+    let scattered = |shape: &[usize]| Operand::mask(shape, |[b, h, q, key]| (key + 2 * b + 3 * h + 5 * q) % 7 < 4);
+    let terms = |dtype, shape: &[usize]| Operand::new(dtype, shape, Fill::normal(5, 2.0));
+    let (bf16_min, scores) = (-255.0 * 2f64.powi(120), [2, 4, 3, KEYS]);
+    vec![
+        Case { mask: padding([301, 200]), ..with_nan(base("padding", 1)) },
+        Case { mask: padding([KEYS, KEYS - 1]), ..base("empty_row", 1) },
+        Case { bias: additive(Bf16, f64::NEG_INFINITY, [KEYS, 200]), ..with_nan(base("minus_infinity", 1)) },
+        Case { bias: additive(Bf16, bf16_min, [KEYS, 301]), ..base("lowest_bf16", 1) },
+        Case { bias: additive(F32, f32::MIN.into(), [301, KEYS]), ..base("lowest_f32", 1).typed(F32) },
+        Case { mask: Some(scattered(&scores)), bias: Some(terms(Bf16, &scores)), ..base("every_axis", 3).causal() },
+        Case {
+            mask: Some(scattered(&[3, KEYS]).stored(Storage::Reversed)),
+            bias: Some(terms(F32, &[4, 1, KEYS]).stored(Storage::Mirrored)),
+            kv_heads: 2,
+            key_range: Some([vec![37, 100], vec![630, 100]]),
+            ..base("key_range", 3).typed(F32)
+        },
+        Case {
+            batch: 1,
+            heads: 1,
+            value_dim: 256,
+            mask: Some(scattered(&[1, 1200])),
+            ..base("wide", 1).lengths(1, 1200)
+        },
+        Case { bias: Some(terms(F32, &[4, 5, KEYS])), ..base("two_warps", 5).typed(F32) },
+        Case {
+            heads: 32,
+            kv_heads: 8,
+            dim: 128,
+            value_dim: 128,
+            mask: Some(scattered(&[2, 1, 16, 9001])),
+            bias: Some(terms(Bf16, &[32, 16, 9001])),
+            ..base("many_rows", 16).lengths(16, 9001)
+        },
+    ]
+}
+
 /// Enough rows for the RMS rule; then enough tiles for many waves, and for stream-K.
 fn large() -> Vec<Case> {
     let mut cases = Vec::new();
@@ -156,5 +206,5 @@ fn large() -> Vec<Case> {
 }
 
 pub fn cases() -> Vec<Case> {
-    [lengths(), heads_and_dims(), strides(), few_queries(), large()].concat()
+    [lengths(), heads_and_dims(), strides(), few_queries(), few_masked_queries(), large()].concat()
 }

@@ -2,7 +2,9 @@
 
 use undivided_cases::is_quick;
 use undivided_core::DType::{self, Bf16, F16, F32};
-use undivided_core::attention::{Cache, CacheWrite, Cached, CachedProblem, Call, Causal, QueryPositions, Rotary};
+use undivided_core::attention::{
+    Cache, CacheWrite, Cached, CachedProblem, Call, Causal, Forward, Problem, QueryPositions, Rotary,
+};
 use undivided_core::{ErrorKind, Result, View};
 use undivided_cuda::kernels::{Scheduler, Variant};
 use undivided_cuda::plan::{self, Chip, Plan};
@@ -182,5 +184,40 @@ fn writing_by_slots_assembles_cleanly() {
         let ([k, v], new) = ([1, 2].map(|at| view(at, dtype, &[9, 16, 8, dim])), view(3, dtype, &[5, 8, dim]));
         let pass = CacheWrite::new(&k, &v, &new, Some(&new), &view(4, slot_type, &[5])).unwrap();
         [(Chip::H100, "sm_90a"), MMA_CARDS[0]].map(|(chip, name)| (plan::write_cache(&pass, &chip).unwrap(), name))
+    }));
+}
+
+/// One launch does a masked decoding step, with the same kernel as the keys grow, and one more combines its splits.
+#[test]
+fn masked_decoding_takes_the_decode_kernel_and_assembles_cleanly() {
+    // Type, head dim, queries, and whether V is K.
+    let kinds = [
+        (Bf16, 128, 1, false),
+        (F16, 64, 16, false),
+        (Bf16, 256, 1, false),
+        (Bf16, 256, 8, true),
+        (F32, 128, 1, false),
+        (Bf16, 512, 1, false),
+    ];
+    let kinds = kinds.into_iter().take(if is_quick() { 1 } else { usize::MAX });
+    let steps = kinds.flat_map(|kind| [(true, None), (false, Some(kind.0)), (true, Some(F32))].map(|it| (kind, it)));
+    assert_plans_are_clean(steps.enumerate().map(|(turn, step @ ((dtype, dim, queries, is_mla), (masks, bias)))| {
+        let (chip, architecture) = if turn % 4 == 3 { MMA_CARDS[turn / 4 % 4] } else { (Chip::H100, "sm_90a") };
+        let [plan, next] = [4096, 4097].map(|keys| {
+            let view = |at: u64, dtype, shape: &[usize]| View::contiguous("it", at << 48, dtype, shape).unwrap();
+            let [q, out] = [1, 2].map(|at| view(at, dtype, &[2, queries, 32, dim]));
+            let [k, v] = [3, if is_mla { 3 } else { 4 }].map(|at| view(at, dtype, &[2, keys, 8, dim]));
+            let scores = |dtype| view(5, dtype, &[2, 1, queries, keys]);
+            let call = Call { mask: masks.then(|| scores(DType::Bool)), bias: bias.map(scores), ..Call::new(q, k, v) };
+            // The bias that comes beside a mask also has every other change to the scores.
+            let of_heads = (masks && bias.is_some()).then(|| view(6, F32, &[32]));
+            let (softcap, window) = (of_heads.and(Some(30.0)), of_heads.map_or(call.window, |_| [50_000, 0]));
+            let call = Call { softcap, window, alibi: of_heads, sinks: of_heads, ..call };
+            plan::forward(&Forward::new(Problem::new(&call).unwrap(), &out, None, None).unwrap(), &chip, true).unwrap()
+        });
+        let kernels: Vec<_> = plan.launches.iter().map(|launch| launch.kernel).collect();
+        assert!(matches!(kernels[..], [Variant::Decode(..), Variant::Combine(..)]), "{step:?}: {kernels:?}");
+        assert_eq!(next.launches[0].kernel, kernels[0]);
+        (plan, architecture)
     }));
 }

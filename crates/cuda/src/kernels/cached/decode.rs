@@ -11,7 +11,7 @@ use undivided_ptx::{
 };
 
 use super::cp_async::{CopyWidth, KeyStream, PageEntries, Paging, RowLoader, Source};
-use super::pack_gqa::{PackedRows, PackedTile, RowState};
+use super::pack_gqa::{PackedRows, PackedTile, RowState, StepElements};
 use super::split_kv::Split;
 use super::{Arguments, Parameters};
 use crate::kernels::helpers;
@@ -199,22 +199,34 @@ impl<'a> Consumer<'a> {
             offset.set(next.lt(stages * config.stage_bytes()).select(next, 0));
             let step = loaded - (stages - 1);
             when(step.ge(first), || {
+                // These arrive during the wait for the keys.
+                let elements = self.m_tiles.iter().map(|(_, state)| self.rows.load_elements(state, step)).collect();
                 cp_async_wait(stages - 1);
                 grid::sync_block();
-                when(self.has_rows & self.rows.is_listed(step), || self.step(step * keys, self.stage(offset.now())));
+                when(self.has_rows & self.rows.is_listed(step), || {
+                    self.step(step * keys, self.stage(offset.now()), elements)
+                });
                 grid::sync_block();
             });
         });
     }
 
-    fn step(&self, first_key: I32, [k, v]: [SharedTile; 2]) {
+    fn step(&self, first_key: I32, [k, v]: [SharedTile; 2], elements: Vec<StepElements>) {
         let (Config { element, warp_layout, keys, at_once, .. }, corner) = (*self.config, self.rows.corner);
         let (scores, q) = (zeros(warp_layout.m_tiles, keys), self.q.rows(corner[0], warp_layout.warp_rows()));
         mma_accumulate(&scores, OperandA::Shared(q.into()), Operand::from(k).transposed(), at_once);
 
         let mut probs = Vec::new();
-        for (((softmax, state), scores), out) in self.m_tiles.iter().zip(&scores).zip(&self.out) {
-            self.rows.score(state, first_key, scores);
+        for ((((softmax, state), scores), out), elements) in
+            self.m_tiles.iter().zip(&scores).zip(&self.out).zip(elements)
+        {
+            let score = || self.rows.score(state, first_key, elements, scores);
+            // With the elements' loads to wait for in the same block, ptxas loads most of Q and K at once, and spills.
+            if self.config.features.loads_per_score() {
+                schedule_barrier(score)
+            } else {
+                score()
+            }
             let (rescale, rounded) = (softmax.track(scores), Fragments::new(element, keys));
             softmax.exponentiate(scores);
             rounded.round_from(scores, |_, prob| prob);

@@ -1,6 +1,8 @@
 //! Tiles whose rows pack the query heads of a GQA group: for each query in turn, all heads that share a KV head. They
 //! then share one read of the keys. This file says which query and head a row is, and where its result goes.
 
+use std::array::from_fn;
+
 use undivided_core::attention::mask_blocks::SOME_SEEN;
 use undivided_ptx::{Accumulator, Cell, F32, Float, I32, Pointer, Pred, Register, TileShape, branch, warp, when};
 
@@ -12,8 +14,9 @@ use crate::kernels::mma::global_tile::pack_row;
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::{Sequence, Side};
 use crate::kernels::parts::masking::{self, MaskLayout};
-use crate::kernels::parts::program::Fragment;
-use crate::kernels::parts::scoring::{HeadValues, Scoring};
+use crate::kernels::parts::program::{Fragment, Group};
+use crate::kernels::parts::score_tensor::{ScoreTensorArguments, ScoreTensorParameters};
+use crate::kernels::parts::scoring::{HeadValues, LoadedScores, Scoring};
 use crate::kernels::parts::softmax::{RowSummary, Softmax};
 
 /// How a kernel cuts a KV head's rows and keys.
@@ -69,7 +72,7 @@ struct Row {
 /// What scores need to know of a thread's two rows of an m-tile.
 pub struct RowState {
     queries: [I32; 2],
-    /// Only for a user's functions.
+    /// Only for a user's functions, a mask or a bias.
     heads: Option<[I32; 2]>,
     head_values: [HeadValues; 2],
 }
@@ -80,8 +83,15 @@ impl RowState {
         let (features, unset) = (tile.features, || [I32::unset(), I32::unset()]);
         let has_function = features.mask.is_some() || features.score_mod.is_some_and(|score_mod| score_mod.is_users);
         let head_values = [(); 2].map(|()| HeadValues::unset(features));
-        Self { queries: unset(), heads: has_function.then(unset), head_values }
+        Self { queries: unset(), heads: (has_function || features.loads_per_score()).then(unset), head_values }
     }
+}
+
+/// The elements of a bias and of a boolean mask, for a thread's scores in one step of an m-tile.
+#[derive(Default)]
+pub struct StepElements {
+    per_score: LoadedScores,
+    mask: Option<Vec<I32>>,
 }
 
 /// A warp's rows of one split.
@@ -165,13 +175,34 @@ impl<'a> PackedRows<'a> {
         warp::any((all & i32::from(SOME_SEEN)).ne(0))
     }
 
+    /// Issues the loads of a step's elements, if the problem has a bias or a boolean mask.
+    pub fn load_elements(&self, m_tile: &RowState, step: I32) -> StepElements {
+        let (features, keys) = (self.tile.features, self.tile.keys);
+        let Some(heads) = m_tile.heads.filter(|_| features.loads_per_score()) else { return StepElements::default() };
+        let rows = [0, 1].map(|half| [heads[half], m_tile.queries[half]]);
+        let columns = (step * keys + Accumulator::origin()[1], keys);
+        let load =
+            |tensor: &ScoreTensorParameters, bytes| tensor.load_rows(&self.split.cached.sequence, rows, columns, bytes);
+        StepElements {
+            per_score: from_fn(|index| {
+                let element = features.score_mod?.per_score[index]?.element;
+                Some((element, load(&self.parameters.scoring.per_score[index], element.bytes())))
+            }),
+            mask: matches!(features.mask, Some(MaskLayout::Bytes(_)))
+                .then(|| load(&Group::MaskBytes.parameter::<ScoreTensorArguments>(0), 1)),
+        }
+    }
+
     /// Turns Q·Kᵀ of the keys from `first_key` into masked scores, in place.
-    pub fn score(&self, m_tile: &RowState, first_key: I32, scores: &Accumulator) {
+    pub fn score(&self, m_tile: &RowState, first_key: I32, elements: StepElements, scores: &Accumulator) {
         let (Split { cached, band, .. }, column) = (self.split, first_key + Accumulator::origin()[1]);
         let (features, Sequence { index: sequence, diagonal, .. }) = (self.tile.features, cached.sequence);
         let (heads, rows) = (m_tile.heads.unwrap_or([0.into(); 2]), m_tile.queries.map(Into::into));
         let fragment = Fragment { side: Side::Queries, sequence, diagonal, heads, rows, column };
-        Scoring::of_rows(features, fragment, m_tile.head_values, scores.columns()).apply(scores);
+        Scoring::of_rows(features, fragment, m_tile.head_values, elements.per_score, scores.columns()).apply(scores);
+        if let Some(bytes) = elements.mask {
+            scores.update(|cell, score| bytes[cell.index()].ne(0).select(score, f32::NEG_INFINITY));
+        }
         if let Some(MaskLayout::Function(function)) = features.mask {
             function.hide(fragment, scores);
         }

@@ -55,6 +55,11 @@ impl Features {
         self.has_aligned_bits() || matches!(self.mask, Some(MaskLayout::Function(_)))
     }
 
+    /// Whether the kernel loads an element of a bias or of a boolean mask for each score.
+    pub fn loads_per_score(&self) -> bool {
+        self.score_loads().next().is_some() || matches!(self.mask, Some(MaskLayout::Bytes(_)))
+    }
+
     /// Whether all tiles have the same blocks, and so take the same time.
     pub fn has_equal_tiles(&self) -> bool {
         self.batching == Batching::Dense && self.bounds == Bounds::None && self.mask.is_none()

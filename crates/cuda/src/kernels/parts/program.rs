@@ -14,6 +14,8 @@ pub enum Group {
     ScoreProgram,
     MaskProgram,
     BlockKinds,
+    /// A boolean mask in the decode kernel. No problem has both this and a block mask.
+    MaskBytes,
     /// For each load that has a gradient: where that goes, and then its program.
     GradientTarget(usize),
     GradientProgram(usize),
@@ -24,7 +26,7 @@ impl Group {
         let group = match self {
             Self::ScoreProgram => 0,
             Self::MaskProgram => 1,
-            Self::BlockKinds => 2,
+            Self::BlockKinds | Self::MaskBytes => 2,
             Self::GradientTarget(load) => 3 + 2 * load,
             Self::GradientProgram(load) => 4 + 2 * load,
         };

@@ -3,7 +3,7 @@
 use undivided_ptx::launch::Address;
 use undivided_ptx::{Accumulator, Cell, I32, Pointer, Pred, parameters, warp, when};
 
-use super::geometry::ScoreCoords;
+use super::geometry::{ScoreCoords, Sequence};
 
 /// How a thread loads its elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,6 +57,21 @@ impl ScoreTensorParameters {
             (0..together).map(move |index| bits >> (8 * bytes * index))
         };
         scores.cells().step_by(together).flat_map(load).collect()
+    }
+
+    /// Like [`Self::load`] with [`Access::Strided`], for two rows that are each a head and a query of `sequence`. The
+    /// block has `columns` keys, and the thread's first is `column`.
+    pub fn load_rows(
+        &self,
+        &Sequence { batch, queries, keys, .. }: &Sequence,
+        rows: [[I32; 2]; 2],
+        (column, columns): (I32, usize),
+        bytes: usize,
+    ) -> Vec<I32> {
+        let indices = rows.map(|[head, query]| [batch, head, queries.start + query, keys.start + column]);
+        let rows = indices.map(|indices| self.address.strided(&indices, &self.strides));
+        let addresses = Addresses { rows, column_stride: self.strides[3], remaining: keys.length - column };
+        Cell::all(columns).map(|cell| addresses.of(cell).load_bits_if(addresses.has_column(cell), bytes)).collect()
     }
 
     /// Prefetches to L2 the warp's rows of the next block: blocks run in falling order. Needs [`Access::Pairs`].

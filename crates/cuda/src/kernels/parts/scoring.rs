@@ -89,13 +89,15 @@ impl ScoringParameters {
     }
 }
 
+/// For each per-score tensor: its type, and the bits of each of the thread's elements.
+pub type LoadedScores = [Option<(Float, Vec<I32>)>; SCORE_TENSORS];
+
 /// The score program for one block. Making it issues its loads, so make it while the MMA for q·k is in flight.
 pub struct Scoring {
     program: Option<FragmentProgram>,
     /// For each row.
     heads: [HeadValues; 2],
-    /// For each per-score tensor: its type, and the bits of each of the thread's elements.
-    loaded: [Option<(Float, Vec<I32>)>; SCORE_TENSORS],
+    loaded: LoadedScores,
 }
 
 impl Scoring {
@@ -113,11 +115,17 @@ impl Scoring {
         // A gap between packed sequences has no values of its own, and any will do.
         let index = coords.sequence.index.min(problem.geometry.sequences - 1).max(0);
         let heads = [parameters.head_values(features, index, coords.head); 2];
-        Self { loaded, ..Self::of_rows(features, Fragment::of(coords), heads, scores.columns()) }
+        Self::of_rows(features, Fragment::of(coords), heads, loaded, scores.columns())
     }
 
-    /// For rows that may be of different heads. The program must read no per-score tensor.
-    pub fn of_rows(features: Features, fragment: Fragment, heads: [HeadValues; 2], columns: usize) -> Self {
+    /// For rows that may be of different heads.
+    pub fn of_rows(
+        features: Features,
+        fragment: Fragment,
+        heads: [HeadValues; 2],
+        loaded: LoadedScores,
+        columns: usize,
+    ) -> Self {
         let program = features.score_mod.map(|ScoreMod { program, precise_tanh, is_users, .. }| {
             let mut program = FragmentProgram::new(program, Group::ScoreProgram, precise_tanh, fragment);
             // A dry run on each row emits the row invariants now, off the critical path. One on the last column brings
@@ -128,7 +136,7 @@ impl Scoring {
             }
             program
         });
-        Self { program, heads, loaded: from_fn(|_| None) }
+        Self { program, heads, loaded }
     }
 
     /// Turns q·k into scores, in place. Returns each one's derivative with respect to `scale·q·k`.

@@ -31,6 +31,12 @@ const SLICE_BYTES: usize = 512;
 /// A step has 32 keys where those take no more than this, and else 16.
 const STAGE_BYTES: usize = 16 << 10;
 
+/// The most rows for a KV head that count as few.
+const MAX_FEW_ROWS: usize = 256;
+/// With a mask or a bias, split-KV has only `mma.sync` and skips no hidden block, so it stops where that would no
+/// longer keep up with memory: at `2 · MMA_RATE / MEMORY_RATE` rows, less a margin. This has not been timed.
+const MAX_MASKED_ROWS: usize = 64;
+
 /// What an SM of an H100 gets from memory in a cycle, in bytes; and its 16-bit multiply-adds with `mma.sync`.
 const MEMORY_RATE: f32 = 14.0;
 const MMA_RATE: f32 = 700.0;
@@ -69,8 +75,8 @@ pub fn choose(
     // MLA's keys are wide, and with only 16 its MMAs would wait for each other.
     let is_small =
         narrow.stage_bytes() <= STAGE_BYTES || (narrow.mla && 2 * narrow.shared_bytes() <= shared_room(chip));
-    // Two-byte copies pass through registers.
-    if !is_small || copy_width == CopyWidth::Bytes2 {
+    // Two-byte copies pass through registers, and a wide accumulator leaves too few for 32 keys of a mask or a bias.
+    if !is_small || copy_width == CopyWidth::Bytes2 || (features.loads_per_score() && narrow.slice() > 128) {
         narrow.keys = 16;
     }
     narrow.paging = paging(problem, narrow.keys);
@@ -100,9 +106,9 @@ fn paging(problem: &CachedProblem, keys: usize) -> Paging {
 
 fn fits_registers(config: &decode::Config) -> bool {
     let is_light = config.element != Float::F32 && config.slice() <= 128 && config.copy_width == CopyWidth::Bytes16;
-    config.warps() <= MAX_WARPS
-        && (config.warp_layout.m_tiles == 1
-            || (is_light && config.features.row_registers() + config.features.mask_registers() == 0))
+    let features = config.features;
+    let is_plain = features.row_registers() + features.mask_registers() == 0 && !features.loads_per_score();
+    config.warps() <= MAX_WARPS && (config.warp_layout.m_tiles == 1 || (is_light && is_plain))
 }
 
 /// `config` with as many stages as fit and pay, and its blocks on an SM: the most that have two stages each.
@@ -144,7 +150,8 @@ fn mma_cost(element: Float) -> f32 {
 pub fn few_queries_cycles(problem: &Problem, work: &Work, chip: &Chip) -> Option<f32> {
     let (sizes, element) = (&problem.sizes, float(problem.dtype));
     let (rows, keys) = ((sizes.queries * sizes.group()).next_multiple_of(Accumulator::ROWS), work.most_seen);
-    if rows > 256 || keys < (8 * sizes.queries).max(128) as f32 {
+    let most_rows = if problem.mask.is_some() || problem.bias.is_some() { MAX_MASKED_ROWS } else { MAX_FEW_ROWS };
+    if rows > most_rows || keys < (8 * sizes.queries).max(128) as f32 {
         return None;
     }
     let columns = (sizes.dim + sizes.value_dim) as f32;

@@ -19,7 +19,11 @@ const MAX_SCRATCH_BYTES: usize = 32_000_000;
 pub fn few_queries(pass: &Forward, kind: &Kind, work: &Work, chip: &Chip) -> Option<Plan> {
     let Forward { problem, out, lse, statistics } = pass;
     // A backward pass must find the very scores that its statistics came from.
-    if statistics.is_some() || problem.mask.is_some() || problem.bias.is_some() || problem.dropout.is_some() {
+    if statistics.is_some() || problem.dropout.is_some() {
+        return None;
+    }
+    // The decode kernel reads a mask's bytes, which a prepared one no longer has.
+    if problem.mask.is_some_and(|mask| mask.prepared.is_some()) {
         return None;
     }
     if decode_tuning::few_queries_cycles(problem, work, chip)? >= forward_cycles(kind, work, chip).ok()?.0 {

@@ -8,8 +8,9 @@ mod prompt;
 mod split_kv;
 mod write;
 
-use undivided_core::attention::{Cached, CachedProblem};
+use undivided_core::attention::{Cached, CachedProblem, Problem};
 use undivided_core::{Result, View, ensure};
+use undivided_ptx::Parameter;
 
 pub use self::few_queries::few_queries;
 use self::prompt::Prompt;
@@ -20,9 +21,11 @@ use super::lengths::{self, CacheCheck, Results};
 use super::problem::KernelInputs;
 use super::tensor::Tensor;
 use super::{Chip, Plan, problem, tuning};
+use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::kv_cache::{KvCacheArguments, ListArguments};
 use crate::kernels::parts::masking::MaskLayout;
+use crate::kernels::parts::score_tensor::Access;
 
 /// Those of MLA.
 const MAX_DIM: usize = 576;
@@ -39,14 +42,8 @@ pub fn cached(pass: &Cached, chip: &Chip, flags: bool) -> Result<Plan> {
             "{name}: expected a head dim of 1 to {most} over a cache on a GPU, got {dim}"
         );
     }
-    let mut features = problem::features(attention, Side::Queries);
-    if problem.cache.batch_invariant {
-        features.flush_interval = tuning::invariant_flush_interval(problem::terms(attention, Side::Queries));
-    }
-    // Only a forward pass with few queries has such a mask.
-    features.mask = functions::mask_mod(attention).map(MaskLayout::Function);
-    let mask = FunctionMask::new(&mut builder, attention)?;
-    let inputs = KernelInputs::new(&mut builder, attention, &features, mask.as_ref())?;
+    let features = features(problem);
+    let inputs = inputs(&mut builder, attention, &features)?;
     let q = append::append(&mut builder, problem, features.batching, inputs.arguments.geometry)?;
     // Null lengths say that all slots are in use.
     let mut check = (problem.cache.lengths.address != 0).then(|| CacheCheck::new(problem, &builder));
@@ -60,6 +57,32 @@ pub fn cached(pass: &Cached, chip: &Chip, flags: bool) -> Result<Plan> {
         lengths::check(&mut builder, attention, check, &Results::of_forward(attention, &pass.out, pass.lse, None))?;
     }
     Ok(builder.finish())
+}
+
+/// Only a forward pass with few queries has a mask of either kind, or a bias.
+fn features(CachedProblem { attention, cache }: &CachedProblem) -> Features {
+    let mut features = problem::features(attention, Side::Queries);
+    if cache.batch_invariant {
+        features.flush_interval = tuning::invariant_flush_interval(problem::terms(attention, Side::Queries));
+    }
+    // As the keys grow by one, rows are aligned on every second step. One way to load them keeps it to one kernel.
+    let bytes = attention.mask.map(|_| MaskLayout::Bytes(Access::Strided));
+    features.mask = functions::mask_mod(attention).map(MaskLayout::Function).or(bytes);
+    let loads = features.score_mod.iter_mut().flat_map(|score_mod| score_mod.per_score.iter_mut().flatten());
+    loads.for_each(|load| load.access = Access::Strided);
+    features
+}
+
+fn inputs(builder: &mut PlanBuilder, attention: &Problem, features: &Features) -> Result<KernelInputs> {
+    let function = FunctionMask::new(builder, attention)?;
+    // Split-KV skips no block by a boolean mask, so it needs no launch that makes the mask's table.
+    let mut unmasked = *attention;
+    let mask = unmasked.mask.take();
+    let mut inputs = KernelInputs::new(builder, &unmasked, features, function.as_ref())?;
+    if let Some(mask) = mask {
+        inputs.optional.extend(Tensor::of(&mask.values).score_arguments().to_arguments());
+    }
+    Ok(inputs)
 }
 
 pub fn cache_arguments(problem: &CachedProblem) -> KvCacheArguments {

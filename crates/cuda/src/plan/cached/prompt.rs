@@ -36,7 +36,7 @@ impl Prompt {
         if kind.needs_mma(builder.target) || (page_size.is_some() && starts_anywhere) || attention.sizes.keys == 0 {
             return None;
         }
-        if kind.features.mask.is_some() {
+        if kind.features.mask.is_some() || attention.bias.is_some() {
             return None;
         }
         kind.features.batching = Batching::Padded;

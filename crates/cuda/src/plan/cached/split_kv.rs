@@ -112,8 +112,8 @@ fn choose(problem: &CachedProblem, features: Features, builder: &PlanBuilder) ->
         Main::new(problem, Variant::Decode(config, builder.target), &config.tile(), balance, rows).map(Some)
     };
     let (narrow, least_rows) = (decode_config(problem)?, forward_tuning::least_rows(problem, chip));
-    // Only the decode kernel skips a block mask's unlisted keys.
-    let may_be_wide = builder.target == Target::Hopper && attention.block_mask.is_none();
+    // Only the decode kernel skips a block mask's unlisted keys, and loads a bias or a boolean mask.
+    let may_be_wide = builder.target == Target::Hopper && attention.block_mask.is_none() && !features.loads_per_score();
     let wide = (may_be_wide && forward_tuning::most_rows(problem) >= least_rows)
         .then(|| forward_tuning::choose(problem, &narrow.0, chip))
         .flatten()

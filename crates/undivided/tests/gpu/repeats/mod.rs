@@ -83,7 +83,10 @@ fn schedule(kernel: &Variant, plan: &Plan) -> String {
             format!("{:?}", (it.kind, passes, it.loops, it.threads > 32, it.rows > 1))
         }
         Variant::Decode(it, _) => {
-            format!("{:?}", (it.warps() > 1, it.mla, it.batch_invariant, it.features.batching))
+            format!(
+                "{:?}",
+                (it.warps() > 1, it.mla, it.batch_invariant, it.features.batching, it.features.loads_per_score())
+            )
         }
         Variant::WriteCache(it, _) => format!("{}", it.rows.vectorized),
         Variant::FunctionMask(it, _) => format!("{:?}", (it.side, it.packs)),

@@ -297,6 +297,7 @@ pub fn all() -> Vec<Problem> {
         }
     }
     all.extend([None, Some(true), Some(false)].map(|it| attend([2, 2101, 2104, 16, 8], 128, FloatMask, it)));
+    all.extend([Masked, Biased].map(|form| attend([3, 6, 3001, 16, 2], 128, form, None)));
     all.extend([46, 128].map(write_cache));
     let caches = [
         [1, 1, 9001, 32, 8],

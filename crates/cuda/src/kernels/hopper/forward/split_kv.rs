@@ -158,7 +158,8 @@ impl Rows for GqaRows<'_> {
     fn score(&self, received: I32, _: &Stage, scores: &Accumulator, wait: impl FnOnce()) {
         let split = self.split(received);
         wait();
-        self.of(&split).score(&self.state, self.key_block * self.tiles.tile.keys, scores);
+        // Only the decode kernel takes a bias or a boolean mask.
+        self.of(&split).score(&self.state, self.key_block * self.tiles.tile.keys, Default::default(), scores);
     }
 
     fn reset(&self, received: I32, softmax: &Softmax) {
