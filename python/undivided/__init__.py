@@ -15,6 +15,7 @@ from ._matmul import gated_linear, linear, linear_cross_entropy, matmul
 from ._native import __version__
 from ._norm import apply_rotary, layer_norm, rms_norm
 from ._rowwise import add, log_softmax, softmax
+from ._warm_up import warm_up
 
 if TYPE_CHECKING:
     from . import distributed as distributed
@@ -47,6 +48,7 @@ __all__ = [
     "prepare_mask",
     "rms_norm",
     "softmax",
+    "warm_up",
     "write_cache",
 ]
 

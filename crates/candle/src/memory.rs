@@ -3,7 +3,7 @@
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, Error, Layout, Result, Shape, Storage, Tensor, bail};
 use undivided::internal::runtime::StreamScratch;
-use undivided::raw::{Caller, Scratch, View};
+use undivided::raw::{Caller, Scratch, View, clear_if_warming_up};
 use undivided::{DType, Device, Element, Stream, bf16, f16};
 use undivided_core::allocation::reserve;
 
@@ -79,6 +79,8 @@ impl Caller for Host {
             let unplaced = View::contiguous("the result", 0, T::DTYPE, shape)?;
             let mut elements = reserve::<T>(unplaced.elements())?;
             let view = unplaced.at(elements.as_mut_ptr().expose_provenance() as u64);
+            // SAFETY: the view is dense, and `elements` has room for it.
+            unsafe { clear_if_warming_up::<undivided::Error>(&view, || Ok(Device::Cpu.into())) }?;
             Ok((Output { storage: stored(elements), view }, view))
         }
         match layout.dtype {

@@ -21,6 +21,7 @@ mod scratch;
 mod sdpa;
 mod signals;
 mod threads;
+mod warm_up;
 
 use pyo3::prelude::*;
 
@@ -31,6 +32,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<threads::ThreadPool>()?;
     module.add_class::<framework::Framework>()?;
     module.add_function(wrap_pyfunction!(framework::check_memory, module)?)?;
+    module.add_function(wrap_pyfunction!(warm_up::warm_up, module)?)?;
     module.add_function(wrap_pyfunction!(attention::attention, module)?)?;
     module.add_function(wrap_pyfunction!(attention::attention_backward, module)?)?;
     module.add_function(wrap_pyfunction!(sdpa::sdpa, module)?)?;

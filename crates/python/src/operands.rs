@@ -3,7 +3,7 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use undivided::internal::{ensure_same_device, prefer_huge_pages};
-use undivided::raw::{Caller, ExternalPool, Scratch, View};
+use undivided::raw::{Caller, ExternalPool, Scratch, View, clear_if_warming_up};
 use undivided::{Device, Stream};
 
 use crate::error::{Outcome, Raised};
@@ -114,6 +114,8 @@ impl<'py> Caller for Operands<'_, 'py> {
         if self.device == Device::Cpu {
             prefer_huge_pages(view.address, view.dense_bytes());
         }
+        // SAFETY: the tensor is dense and new.
+        unsafe { clear_if_warming_up(&view, || self.framework.stream(self.first.py(), self.device)) }?;
         Ok((tensor, view))
     }
 

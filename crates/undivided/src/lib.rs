@@ -22,6 +22,7 @@
 //! - `UNDIVIDED_PATH` forces a path, such as `avx2` or `scalar`: see [`Device::path`].
 //! - `UNDIVIDED_CHECK=1` makes GPU calls wait for their lengths and check them. Without it, a sequence with a bad
 //!   length gets NaN, and a later call returns the error.
+//! - `UNDIVIDED_LOG_COMPILES=1` names each GPU kernel on standard error as it is compiled: see [`warm_up`].
 
 #![warn(missing_docs)]
 
@@ -47,6 +48,7 @@ mod softmax;
 mod storage;
 mod tensor;
 mod view;
+mod warm_up;
 
 pub use add::{add, add_backward, add_into};
 pub use attention::Attention;
@@ -70,3 +72,4 @@ pub use undivided_core::matmul::Activation;
 pub use undivided_core::rowwise::Algorithm;
 pub use undivided_core::{DType, Element, Error, ErrorKind, Result, bf16, f16};
 pub use view::{TensorView, TensorViewMut};
+pub use warm_up::warm_up;

@@ -1,8 +1,9 @@
 //! The memory behind an owned tensor.
 
 use std::alloc::{self, Layout};
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
+use undivided_core::View;
 use undivided_cuda::runtime::Buffer;
 
 use crate::{Error, ErrorKind, Result, Stream};
@@ -42,6 +43,22 @@ pub fn prefer_huge_pages(address: u64, bytes: usize) {
         #[cfg(not(target_os = "linux"))]
         let _ = whole;
     }
+}
+
+/// Fills a tensor with zeros.
+///
+/// # Safety
+/// `view` must be dense, and the caller's to write on `stream`.
+pub(crate) unsafe fn clear(view: &View, stream: Stream) -> Result<()> {
+    let bytes = view.dense_bytes();
+    // SAFETY: the tensor has just these bytes.
+    unsafe {
+        match stream.on_gpu()? {
+            Some(stream) => stream.fill(view.address, 0, bytes)?,
+            None => ptr::with_exposed_provenance_mut::<u8>(view.address as usize).write_bytes(0, bytes),
+        }
+    }
+    Ok(())
 }
 
 impl Storage {

@@ -5,7 +5,8 @@ use std::{ptr, slice};
 use undivided_core::allocation::reserve;
 use undivided_core::{View, ensure};
 
-use crate::storage::Storage;
+use crate::raw::clear_if_warming_up;
+use crate::storage::{Storage, clear};
 use crate::{DType, Device, Element, Result, Stream, TensorView, TensorViewMut};
 
 /// A tensor of up to four axes that owns its memory, on the CPU or a GPU.
@@ -37,20 +38,16 @@ impl Tensor {
     /// A tensor of zeros on a [`Device`] or a [`Stream`].
     pub fn zeros(dtype: DType, shape: &[usize], stream: impl Into<Stream>) -> Result<Self> {
         let tensor = Self::unwritten(&View::contiguous("the tensor", 0, dtype, shape)?, stream.into())?;
-        // SAFETY: the tensor has just these bytes.
-        unsafe {
-            match tensor.stream.on_gpu()? {
-                Some(stream) => stream.fill(tensor.address(), 0, tensor.view.dense_bytes())?,
-                None => tensor.on_host::<u8>().write_bytes(0, tensor.view.dense_bytes()),
-            }
-        }
-        Ok(tensor)
+        // SAFETY: the tensor is dense and new.
+        unsafe { clear(&tensor.view, tensor.stream) }.map(|()| tensor)
     }
 
     /// `layout` must be dense, and no caller may see the tensor before all of it is written.
     pub(crate) fn unwritten(layout: &View, stream: Stream) -> Result<Self> {
         let storage = Storage::new(layout.dense_bytes(), stream)?;
-        Ok(Self { view: layout.at(storage.address()), stream, _storage: storage })
+        let view = layout.at(storage.address());
+        // SAFETY: the tensor is dense and new.
+        unsafe { clear_if_warming_up(&view, || Ok(stream)) }.map(|()| Self { view, stream, _storage: storage })
     }
 
     fn on_host<T>(&self) -> *mut T {

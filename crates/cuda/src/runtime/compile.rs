@@ -2,8 +2,10 @@
 
 use std::ffi::{CStr, CString, c_void};
 use std::hash::Hash;
+use std::io::Write;
 use std::ptr;
 use std::sync::{PoisonError, RwLock};
+use std::time::Instant;
 
 use cudarc::driver::sys::{self, CUfunction_attribute, CUjit_option};
 use rustc_hash::FxHashMap;
@@ -18,6 +20,8 @@ use crate::kernels::Variant;
 pub trait KernelKey: Clone + Eq + Hash {
     fn kernel(&self) -> Kernel;
     fn cache(context: &Context) -> &Cache<Self>;
+    /// For the log: what tells it from other kernels of its name.
+    fn describe(&self) -> String;
 }
 
 impl KernelKey for Variant {
@@ -28,6 +32,10 @@ impl KernelKey for Variant {
     fn cache(context: &Context) -> &Cache<Self> {
         &context.variants
     }
+
+    fn describe(&self) -> String {
+        format!("{self:?}")
+    }
 }
 
 impl KernelKey for Kernel {
@@ -37,6 +45,10 @@ impl KernelKey for Kernel {
 
     fn cache(context: &Context) -> &Cache<Self> {
         &context.kernels
+    }
+
+    fn describe(&self) -> String {
+        format!("{} threads, {} bytes of shared memory", self.threads, self.shared_bytes)
     }
 }
 
@@ -81,7 +93,19 @@ impl<K: KernelKey> Cache<K> {
             let mut entries = self.0.write().unwrap_or_else(PoisonError::into_inner);
             *entries.entry(key.clone()).or_insert_with(|| Box::leak(Box::new(Lazy::new())))
         });
-        entry.get(|| compile(key.kernel()))
+        entry.get(|| {
+            let start = Instant::now();
+            compile(key.kernel()).inspect(|function| log(key, function, start))
+        })
+    }
+}
+
+/// With `UNDIVIDED_LOG_COMPILES=1`, a line on standard error for each kernel.
+fn log(key: &impl KernelKey, Function { name, .. }: &Function, start: Instant) {
+    if std::env::var_os("UNDIVIDED_LOG_COMPILES").is_some_and(|value| value == "1") {
+        let line = format!("undivided: compiled {name} in {} ms: {}\n", start.elapsed().as_millis(), key.describe());
+        // A closed log must not fail the call.
+        let _ = std::io::stderr().write_all(line.as_bytes());
     }
 }
 

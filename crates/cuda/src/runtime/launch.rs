@@ -11,7 +11,7 @@ use undivided_ptx::launch::{Argument, Bases, FLAG_BYTES, Launch, MapElement, Pla
 use super::compile::Function;
 use super::driver::call;
 use super::flags::FlagPool;
-use super::{KernelKey, Scratch, Stream};
+use super::{KernelKey, Scratch, Stream, is_warming_up};
 use crate::plan::Chip;
 
 /// Arguments are staged on the stack, each with room for the largest kind.
@@ -20,7 +20,7 @@ type Staged = MaybeUninit<sys::CUtensorMap>;
 
 impl Stream {
     /// Launches what `plan` makes for the SMs that this stream has. It is told whether it may use flags, and asked again
-    /// if none turn out to be free.
+    /// if none turn out to be free. Within [`warm_up`](super::warm_up) it only compiles the kernels.
     ///
     /// # Safety
     /// The arguments must fit the kernels, and the memory that those touch must be there for them in stream order.
@@ -41,6 +41,15 @@ impl Stream {
         let cache = K::cache(context);
         let functions = chosen.launches.iter().map(|launch| cache.function(&launch.kernel));
         let functions = functions.collect::<Result<Vec<_>>>()?;
+        if is_warming_up() {
+            let is_captured = self.capture_in_progress()?.is_some();
+            ensure!(
+                !is_captured,
+                Value,
+                "expected no graph capture within warm_up, got one: it would lack our kernels"
+            );
+            return Ok(());
+        }
         let bases = Bases {
             scratch: if chosen.scratch_bytes > 0 { scratch.take(self, chosen.scratch_bytes)? } else { 0 },
             flags: slot.as_ref().map_or(0, |slot| slot.address),

@@ -18,6 +18,7 @@ mod norm;
 mod rowwise;
 mod stream;
 mod symbols;
+mod warm_up;
 
 pub use attention::{backward, forward, prepare_mask};
 pub use cached::{cached, merge, merge_backward, write_cache};
@@ -29,3 +30,4 @@ pub use memory::{Buffer, KeptScratch, Scratch, StreamScratch};
 pub use norm::norm;
 pub use rowwise::rowwise;
 pub use stream::{Event, Graph, OwnedStream, Stream};
+pub use warm_up::{is_warming_up, warm_up};

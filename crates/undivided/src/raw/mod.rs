@@ -28,6 +28,7 @@ pub use self::layers::*;
 pub use self::norm::*;
 use crate::device::{cpu_path, ensure_forced_path};
 use crate::internal::panic_text;
+use crate::storage::clear;
 use crate::{Error, ErrorKind, Result, Stream, Tensor};
 
 /// Whoever calls an operation.
@@ -40,7 +41,8 @@ pub trait Caller {
     type Error: From<Error>;
 
     /// The memory for a result. A new tensor needs the type and the shape of the dense `layout`, and should have its
-    /// strides. The operation checks the view, and writes all of it.
+    /// strides. The operation checks the view, and writes all of it, except within [`warm_up`](crate::warm_up). So a new
+    /// tensor goes through [`clear_if_warming_up`].
     fn place(&mut self, place: Self::Place, layout: &View) -> Result<(Self::Tensor, View), Self::Error>;
 
     /// Calls `work` with the stream, and with an allocator for a GPU's scratch.
@@ -104,6 +106,21 @@ impl Caller for Allocating {
     }
 }
 
+/// Within [`warm_up`](crate::warm_up) no kernel writes a new tensor, so this fills it with zeros.
+///
+/// # Safety
+/// `view` must be dense, and the caller's to write on that stream.
+pub unsafe fn clear_if_warming_up<E: From<Error>>(
+    view: &View,
+    stream: impl FnOnce() -> Result<Stream, E>,
+) -> Result<(), E> {
+    if runtime::is_warming_up() {
+        // SAFETY: this function's own contract.
+        unsafe { clear(view, stream()?) }?;
+    }
+    Ok(())
+}
+
 /// What an operation gives to a [`Caller`].
 pub type Outcome<C, T = <C as Caller>::Tensor> = Result<T, <C as Caller>::Error>;
 
@@ -125,6 +142,7 @@ fn launch<C: Caller>(
     let pool = caller.thread_pool()?;
     caller.launch(|stream, scratch| {
         let run = || match stream.on_gpu()? {
+            None if runtime::is_warming_up() => Ok(()),
             None => on_cpu(Runner { pool, ..Runner::new(cpu_path()?) }),
             Some(stream) => ensure_forced_path(stream.gpu()).and_then(|()| on_gpu(stream, scratch)),
         };
