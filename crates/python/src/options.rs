@@ -95,7 +95,7 @@ fn functions<'py>(value: &Tensor<'py>, operands: &mut Operands<'_, 'py>) -> Outc
     };
     let numbers = numbers.iter().map(number).collect::<PyResult<Vec<_>>>()?;
     let tensors = tensors.iter().map(|it| operands.input("a captured tensor", it)).collect::<Outcome<Vec<_>>>()?;
-    let mut functions = Functions::new(graph.parse().map_err(PyValueError::new_err)?, &numbers, &tensors)?;
+    let mut functions = Functions::from_text(&graph, &numbers, &tensors)?;
     functions.learned = learned;
     Ok(functions)
 }

@@ -1,13 +1,18 @@
 //! A user's score and mask functions, with what they capture.
 
+use std::cell::RefCell;
+
+use rustc_hash::FxHashMap;
 use undivided_expr::captures::{Captures, Element, Number, Tensor};
 use undivided_expr::function::Graph;
 use undivided_expr::intern::{Interned, Interner};
 
-use crate::{DType, Result, View, ensure};
+use crate::{DType, Error, ErrorKind, Result, View, ensure};
 
 pub const MAX_NUMBERS: usize = 32;
 pub const MAX_TENSORS: usize = 12;
+
+static GRAPHS: Interner<Graph> = Interner::new();
 
 #[derive(Clone, Copy, Debug)]
 pub struct Functions {
@@ -21,7 +26,21 @@ pub struct Functions {
 impl Functions {
     /// The graph itself is checked with the problem.
     pub fn new(graph: Graph, numbers: &[Number], tensors: &[View]) -> Result<Self> {
-        static GRAPHS: Interner<Graph> = Interner::new();
+        Self::of(GRAPHS.intern(graph), numbers, tensors)
+    }
+
+    /// From a graph's text. Python sends that with every call, so each text is parsed and interned only once.
+    pub fn from_text(text: &str, numbers: &[Number], tensors: &[View]) -> Result<Self> {
+        thread_local!(static KNOWN: RefCell<FxHashMap<String, Interned<Graph>>> = RefCell::default());
+        if let Some(graph) = KNOWN.with_borrow(|known| known.get(text).copied()) {
+            return Self::of(graph, numbers, tensors);
+        }
+        let graph = GRAPHS.intern(text.parse().map_err(|message: String| Error::new(ErrorKind::Value, message))?);
+        KNOWN.with_borrow_mut(|known| known.insert(text.into(), graph));
+        Self::of(graph, numbers, tensors)
+    }
+
+    fn of(graph: Interned<Graph>, numbers: &[Number], tensors: &[View]) -> Result<Self> {
         for (what, count, most) in [("numbers", numbers.len(), MAX_NUMBERS), ("tensors", tensors.len(), MAX_TENSORS)] {
             ensure!(count <= most, Unsupported, "expected functions that capture at most {most} {what}, got {count}");
         }
@@ -29,7 +48,7 @@ impl Functions {
             ensure!(!shape.contains(&0), Value, "expected a captured tensor with elements, got shape {shape:?}");
         }
         Ok(Self {
-            graph: GRAPHS.intern(graph),
+            graph,
             numbers: std::array::from_fn(|index| numbers.get(index).copied()),
             tensors: std::array::from_fn(|index| tensors.get(index).copied()),
             learned: 0,
