@@ -285,9 +285,9 @@ ONE = torch.ones(1)
 @pytest.mark.parametrize(
     ("function", "keywords"),
     [
-        (hopper.flash_attn_func, {"attention_chunk": 2}),
+        (hopper.flash_attn_func, {"attention_chunk": -2}),
         (hopper.flash_attn_with_kvcache, {"rotary_seqlens": ONE, "rotary_cos": ONE}),
-        (hopper.flash_attn_with_kvcache, {"qv": torch.ones(1, 4, 1, 64)}),
+        (hopper.flash_attn_with_kvcache, {"qv": torch.ones(1, 4, 1, 32).bfloat16()}),
         (flash_attn.flash_attn_with_kvcache, {"rotary_cos": ONE}),
         (flash_attn.flash_attn_with_kvcache, {"k": ONE}),
     ],

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import assert_near, counting, int32, normal, plain_attention, rows
 from tracing import step
+from undivided import Rotary, apply_rotary
 from undivided.flash_attn import hopper
 
 
@@ -78,3 +79,55 @@ def test_qv_adds_its_product_with_the_values(device, dtype):
     assert_near(hopper.flash_attn_with_kvcache(q, *caches, *new, qv, cache_seqlens=38, causal=True), expected)
     pages = int32([[0], [1]], device)
     assert_near(hopper._flash_attn_forward(q, *caches, qv=qv, page_table=pages, causal=True)[0], expected)
+
+
+@pytest.mark.parametrize("layout", ["one cache", "two caches"])
+@pytest.mark.parametrize(("causal", "is_packed"), [(True, False), (False, False), (True, True)])
+def test_qv_over_a_cache_with_rope(device, dtype, unwarned, recwarn, layout, causal, is_packed):
+    q, k, v = normal(device, dtype, queries=2, keys=40, key_heads=1, value_dim=256)
+    qv, lengths, angles = torch.randn(2, 2, 4, 256).to(q), int32([38, 11], device), torch.randn(40, 16, device=device)
+    rotary, rows = Rotary(angles.cos(), angles.sin(), True), torch.arange(2, device=device)[:, None]
+    slots = lengths[:, None] + torch.arange(2, device=device)
+    new = k[rows, slots], v[rows, slots]
+    k[rows, slots] = apply_rotary(new[0], rotary, positions=slots)
+    turned = apply_rotary(q, rotary, positions=slots if causal else slots[:, :1].expand(2, 2))
+    in_use = torch.zeros_like(lengths), lengths + 2
+    expected = plain_attention(torch.cat([turned, qv], -1), torch.cat([k, v], -1), v, causal=causal, key_range=in_use)
+
+    cache = torch.cat([v, k], -1)
+    cache[rows, slots] = torch.nan
+    caches = [x.clone() if layout == "two caches" else x for x in (cache[..., 256:], cache[..., :256])]
+    tokens, offsets = [x.flatten(0, 1) if is_packed else x for x in (q, *new, qv)], int32([0, 2, 4], device)
+    options = {"cu_seqlens_q": offsets, "cu_seqlens_k_new": offsets} if is_packed else {}
+    found = hopper.flash_attn_with_kvcache(
+        tokens[0], *caches, *tokens[1:], rotary.cos, rotary.sin, lengths, causal=causal, **options
+    )
+    assert_near(found.view(expected[0].shape), expected[0])
+    assert torch.equal(caches[0], k) and torch.equal(caches[1], v)
+    assert ["copy" in str(warning.message) for warning in recwarn] == [True] * (layout == "two caches")
+
+
+@pytest.mark.parametrize(("causal", "window"), [(True, (-1, -1)), (False, (-1, -1)), (False, (3, 1))])
+def test_a_query_sees_only_its_chunk(device, dtype, causal, window):
+    q, k, v = normal(device, dtype, queries=20, keys=45, key_heads=2)
+    options = {"attention_chunk": 8, "causal": causal, "window_size": window}
+
+    def plain(q, k, v, lengths):
+        own = lengths.view(2, 1, 1, 1) - 20 + torch.arange(20, device=device)[:, None]
+        mask, key_range = own // 8 == torch.arange(45, device=device) // 8, (torch.zeros_like(lengths), lengths)
+        return plain_attention(q, k, v, mask=mask, key_range=key_range, causal=causal, window=window)[0]
+
+    def varlen(q, k, v, lengths):
+        return hopper.flash_attn_varlen_func(q, k, v, None, None, 20, 45, seqused_k=lengths, **options)
+
+    # The second sequence has fewer keys than queries.
+    whole, ragged = int32([45, 45], device), int32([42, 17], device)
+    for ours, lengths in (lambda *x: hopper.flash_attn_func(*x[:3], **options), whole), (varlen, ragged):
+        found = step(lambda *x, ours=ours, lengths=lengths: ours(*x, lengths), [q, k, v])
+        expected = step(lambda *x, lengths=lengths: plain(*x, lengths), [q.double(), k, v])
+        for pair in zip(found, expected, strict=True):
+            assert_near(*pair)
+    assert_near(hopper.flash_attn_with_kvcache(q, k, v, cache_seqlens=ragged, **options), expected[0])
+    sides = {"window_size_left": window[0], "window_size_right": window[1]}
+    found = hopper._flash_attn_forward(q, k, v, attention_chunk=8, causal=causal, **sides)[0]
+    assert_near(found, plain(q, k, v, whole))

@@ -57,23 +57,34 @@ def flash_attn_with_kvcache(
 def attend_cache(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Any, options: Any, num_splits: int, wants_lse: bool
 ) -> tuple[Tensor, Any]:
-    """The output and the LSE of `flash_attn_with_kvcache`. It completes `options`, which are `CacheOptions`."""
+    """The output and the LSE of `flash_attn_with_kvcache`. It completes `options`: `CacheOptions`, and `mask_mod`."""
+    lengths = checked_lengths(q, k_cache, lengths, options)
+    # A fixed number of splits is how flash-attn's users ask for bits that do not depend on the batch.
+    if num_splits > 0:
+        options["batch_invariant"] = True
+    if "mask_mod" in options:
+        ensure_tensor("q", q)
+        tensors, rest = (q, k_cache, v_cache, lengths), {name: x for name, x in options.items() if name != "mask_mod"}
+        out, lse = ops.attention_cached_with_functions(tensors, rest, (None, options["mask_mod"]), wants_lse, None)
+        return out, lse
+    if is_direct(q, k_cache, v_cache, options["new_k"], options["new_v"], options.get("cos"), options.get("sin")):
+        return _native.attention_cached(FRAMEWORK, q, k_cache, v_cache, lengths, options, bool(wants_lse), None)
+    ensure_tensor("q", q)
+    return ops.attention_cached(q, k_cache, v_cache, lengths, options, bool(wants_lse), None)
+
+
+def checked_lengths(q: Tensor, k_cache: Tensor, lengths: Any, options: Any) -> Tensor:
+    """`cache_seqlens` as a tensor. With RoPE, it tells `options` where the queries sit."""
     if "cos" in options:
         if options["new_k"] is None:
             raise ValueError("expected k with rotary_cos and rotary_sin, which apply only to an append, got None")
         options["query_positions"] = "rising" if options["causal"] or "window" in options else "fixed"
     if options["new_k"] is not None and lengths is None:
         raise ValueError("expected cache_seqlens, which says where to append k, got None")
-    if not isinstance(lengths, Tensor):
-        length = capacity(k_cache, options["pages"]) if lengths is None else lengths
-        lengths = _for_each_sequence(length, q, options.get("cu_seqlens_q"))
-    # A fixed number of splits is how flash-attn's users ask for bits that do not depend on the batch.
-    if num_splits > 0:
-        options["batch_invariant"] = True
-    if is_direct(q, k_cache, v_cache, options["new_k"], options["new_v"], options.get("cos"), options.get("sin")):
-        return _native.attention_cached(FRAMEWORK, q, k_cache, v_cache, lengths, options, bool(wants_lse), None)
-    ensure_tensor("q", q)
-    return ops.attention_cached(q, k_cache, v_cache, lengths, options, bool(wants_lse), None)
+    if isinstance(lengths, Tensor):
+        return lengths
+    length = capacity(k_cache, options["pages"]) if lengths is None else lengths
+    return _for_each_sequence(length, q, options.get("cu_seqlens_q"))
 
 
 def _for_each_sequence(length: Any, q: Tensor, cu_seqlens_q: Tensor | None) -> Tensor:

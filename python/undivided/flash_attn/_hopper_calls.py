@@ -7,24 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dropin.varlen import attend_used
+from .._dropin.varlen import attend_used, used_offsets
 from .._torch import ensure_tensor
 from ._cache import attend_cache
+from ._chunks import add_chunks, with_chunk_mask
 from ._conventions import Options, options_of, refuse
+from ._qv import attend_cache_with_qv, with_qv
 
 # Of queries and of keys.
 Pair = tuple[Any, Any]
 
 
 def hopper_options(scale: Any, causal: bool, window: Any, chunk: int, softcap: float, deterministic: bool) -> Options:
+    options = options_of(None, 0.0, scale, causal, window, softcap, None, deterministic)
     if chunk:
-        refuse(attention_chunk=(chunk, 0))
-    return options_of(None, 0.0, scale, causal, window, softcap, None, deterministic)
+        add_chunks(options, chunk)
+    return options
 
 
-def with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The q and k whose product is q·kᵀ + qv·vᵀ."""
-    return (q, k) if qv is None else (torch.cat([qv, q], -1), torch.cat([v, k], -1))
+def for_dense(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, options: Options) -> tuple[Tensor, Tensor, Options]:
+    """q, k and the keywords, as `attention` takes them."""
+    if "chunk" in options:
+        ensure_tensor("q", q)
+        ensure_tensor("k", k)
+        # `attention` names any other rank.
+        options = with_chunk_mask(options, k.shape[1] - q.shape[1] if q.dim() == k.dim() == 4 else 0)
+    return *with_qv(q, k, v, qv), options
 
 
 def as_packed(offsets: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -43,6 +51,11 @@ def as_packed(offsets: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
 def attend_tokens(q: Tensor, k: Tensor, v: Tensor, offsets: Pair, used: Pair, options: Options, wants_lse: bool) -> Any:
     """The output, and the LSE or None. Queries and keys may each be packed or padded."""
     (offsets_q, tokens), (offsets_k, k, v) = as_packed(offsets[0], q), as_packed(offsets[1], k, v)
+    if "chunk" in options:
+        (offsets_q, offsets_k, options), used = used_offsets(offsets_q, offsets_k, *used, options), (None, None)
+        # A captured tensor may not be empty.
+        diagonals = torch.nn.functional.pad((offsets_k - offsets_q).diff(), (0, 1))
+        options = with_chunk_mask(options, diagonals)
     results = attend_used(tokens, k, v, offsets_q, offsets_k, *used, {**options, "return_lse": wants_lse})
     out, lse = (results[0], results[1].detach()) if wants_lse else (results, None)
     if offsets[0] is None:
@@ -66,24 +79,17 @@ def attend_hopper_cache(
 ) -> tuple[Tensor, Any]:
     """`attend_cache`, with the options that only FlashAttention-3 has."""
     if "cos" in options:
-        refuse(rotary_seqlens=(rotary_seqlens, None), qv=(qv, None))
+        refuse(rotary_seqlens=(rotary_seqlens, None))
     if options["new_k"] is not None and cu_seqlens_k_new is not options["cu_seqlens_q"]:
         raise ValueError("expected cu_seqlens_k_new to be cu_seqlens_q itself: each ragged query appends one key")
-    if qv is not None:
-        q, k_cache = torch.cat([qv, q], -1), _mla_cache(k_cache, v_cache)
-        new_k = None if options["new_k"] is None else torch.cat([options["new_v"], options["new_k"]], -1)
-        options.update(new_k=new_k, new_v=None)
-    out, lse = attend_cache(q, k_cache, v_cache, lengths, options, num_splits, wants_lse)
+    if "chunk" in options:
+        # Over a cache, a mask function's query index is already that of the query's own key.
+        options = with_chunk_mask(options, 0)
+    if qv is None:
+        out, lse = attend_cache(q, k_cache, v_cache, lengths, options, num_splits, wants_lse)
+    else:
+        out, lse = attend_cache_with_qv(q, qv, (k_cache, v_cache), lengths, options, num_splits, wants_lse)
     return out.contiguous(), lse
-
-
-def _mla_cache(k_cache: Tensor, v_cache: Tensor) -> Tensor:
-    """MLA's whole cache, of which these are two parts. Joining any others would copy them at each step."""
-    width = v_cache.shape[-1]
-    follows = k_cache.data_ptr() == v_cache.data_ptr() + width * v_cache.element_size()
-    if not (follows and k_cache.stride() == v_cache.stride() and k_cache.shape[:-1] == v_cache.shape[:-1]):
-        raise ValueError("qv needs MLA's layout: expected v_cache and k_cache to be one cache's first and last columns")
-    return v_cache.as_strided((*v_cache.shape[:-1], width + k_cache.shape[-1]), v_cache.stride())
 
 
 def with_scratch(out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:

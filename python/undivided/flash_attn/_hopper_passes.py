@@ -8,7 +8,8 @@ from .._attention import attention, attention_backward, attention_varlen_backwar
 from .._dropin.varlen import used_offsets
 from ._conventions import fill, fill_gradients, refuse
 from ._errors import runtime_errors
-from ._hopper_calls import as_packed, attend_hopper_cache, attend_tokens, hopper_options, with_qv, with_scratch
+from ._hopper_calls import as_packed, attend_hopper_cache, attend_tokens, for_dense, hopper_options, with_scratch
+from ._qv import with_qv
 
 
 @runtime_errors
@@ -63,7 +64,8 @@ def _flash_attn_forward(
     elif any(x is not None for x in (*offsets, *used)):
         out, lse = attend_tokens(*with_qv(q, k, v, qv), v, offsets, used, options, True)
     else:
-        out, lse = attention(*with_qv(q, k, v, qv), v, return_lse=True, **options)
+        q, k, options = for_dense(q, k, v, qv, options)
+        out, lse = attention(q, k, v, return_lse=True, **options)
     return with_scratch(out.contiguous() if out_ is None else fill("out_", out_, out), lse.detach())
 
 

@@ -16,9 +16,10 @@ from .._cached import merge
 from .._torch import ensure_tensor
 from ._conventions import dense, fill, unpacked
 from ._errors import runtime_errors
-from ._hopper_calls import attend_hopper_cache, attend_tokens, hopper_options, with_qv, with_scratch
+from ._hopper_calls import attend_hopper_cache, attend_tokens, for_dense, hopper_options, with_scratch
 from ._hopper_passes import _flash_attn_backward as _flash_attn_backward
 from ._hopper_passes import _flash_attn_forward as _flash_attn_forward
+from ._qv import with_qv
 
 
 @runtime_errors
@@ -43,7 +44,7 @@ def flash_attn_func(
 ) -> Any:
     """Attention on (batch, sequence, heads, dim): the output, or `(out, lse)` with `return_attn_probs`."""
     options = hopper_options(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic)
-    q, k = with_qv(q, k, v, qv)
+    q, k, options = for_dense(q, k, v, qv, options)
     if not return_attn_probs:
         return dense(q, k, v, options, False).contiguous()
     out, lse = attention(q, k, v, return_lse=True, **options)
