@@ -43,7 +43,7 @@ impl CacheWrite {
         let is_integer = matches!(slots.dtype, DType::I32 | DType::I64);
         ensure!(is_integer, Type, "expected slots to be int32 or int64, got {}", slots.dtype);
         ensure_axes("slots", slots, 1, "(tokens)")?;
-        ensure_writable(k_cache, v_cache, new_v.is_some())?;
+        ensure_writable(k_cache, v_cache, new_v.is_some(), true)?;
         let checked = |name: &str, new: &View, cache: &View| {
             ensure_same_dtype(name, new, "k_cache", cache.dtype)?;
             ensure_axes(name, new, 3, "(tokens, heads, dim)")?;

@@ -149,7 +149,7 @@ impl CachedProblem {
             ensure!(cache.new_v.is_none(), Value, "expected new_k and new_v together, got new_v without new_k");
             return Ok((None, None));
         };
-        ensure_writable(&attention.k, &attention.v, cache.new_v.is_some())?;
+        ensure_writable(&attention.k, &attention.v, cache.new_v.is_some(), cache.pages.is_some())?;
         let rank = if attention.is_packed() { 3 } else { 4 };
         let is_dense = rank == 4 && new_k.shape().len() == 4;
         let tokens = if is_dense { attention.in_token_order(&new_k).shape()[1].min(MAX_LENGTH) } else { sizes.queries };
@@ -170,15 +170,23 @@ pub(super) fn is_mla(k: &View, v: &View) -> bool {
     k.address == v.address && v.shape()[3] <= k.shape()[3] && (0..4).all(same_step)
 }
 
+/// Whether both are the pages of one pool, some pages apart, as transformers keeps them. Only the pages that a call
+/// names tell keys from values, and it is for the caller to keep those apart, as it does two sequences' pages.
+fn share_a_pool(k: &View, v: &View) -> bool {
+    let page_bytes = k.strides()[0].unsigned_abs().saturating_mul(k.dtype.bytes()) as u64;
+    let distance = k.address.abs_diff(v.address);
+    k.at(0) == v.at(0) && distance > 0 && distance.is_multiple_of(page_bytes)
+}
+
 /// Checks that new keys, and new values if there are any, can be written into these caches.
-pub(super) fn ensure_writable(k: &View, v: &View, has_new_v: bool) -> Result<()> {
+pub(super) fn ensure_writable(k: &View, v: &View, has_new_v: bool, is_paged: bool) -> Result<()> {
     ensure!(
         has_new_v || is_mla(k, v),
         Value,
         "expected new_k and new_v together unless v_cache is k_cache's first columns, got new_k without new_v"
     );
     ensure!(
-        is_mla(k, v) || !k.may_overlap(v),
+        is_mla(k, v) || !k.may_overlap(v) || (is_paged && share_a_pool(k, v)),
         Value,
         "expected k_cache and v_cache to lie apart for an append, or v_cache to be k_cache's first columns, got two \
          that share memory"
