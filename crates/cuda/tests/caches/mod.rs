@@ -25,6 +25,7 @@ struct Serving {
     has_all_options: bool,
     /// Every change to the scores, and a window if the cache is contiguous.
     changes_scores: bool,
+    has_tree_mask: bool,
     is_packed: bool,
     batch_invariant: bool,
 }
@@ -38,6 +39,7 @@ const PLAIN: Serving = Serving {
     page_size: None,
     has_all_options: false,
     changes_scores: false,
+    has_tree_mask: false,
     is_packed: false,
     batch_invariant: false,
 };
@@ -69,6 +71,7 @@ impl Serving {
             (cache.new_k, cache.new_v) = (Some(tokens(8, 8, dim)), Some(tokens(9, 8, value_dim)));
             cache.starts = Some(list);
         }
+        cache.tree_mask = self.has_tree_mask.then(|| view(12, DType::Bool, &[sequences, 1, queries, queries]));
         cache.query_offsets = self.is_packed.then(|| view(10, DType::I32, &[sequences + 1]));
         plan::cached(&Cached::new(CachedProblem::new(&call, &cache)?, &tokens(11, 32, value_dim), None)?, chip, true)
     }
@@ -152,6 +155,13 @@ fn kernels_assemble_cleanly() {
         cards.map(move |(chip, architecture)| (serving.plan(&chip).unwrap(), architecture))
     });
     assert_plans_are_clean(dealt);
+}
+
+#[test]
+fn drafts_assemble_cleanly() {
+    let draft = |queries| Serving { queries, page_size: Some(16), has_tree_mask: true, ..PLAIN };
+    let plans = [(4, Chip::H100, "sm_90a"), (32, Chip::H100, "sm_90a"), (32, Chip::A100, "sm_80")];
+    assert_plans_are_clean(plans.into_iter().map(|(queries, chip, name)| (draft(queries).plan(&chip).unwrap(), name)));
 }
 
 #[test]

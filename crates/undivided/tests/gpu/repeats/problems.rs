@@ -159,6 +159,18 @@ fn serve(sizes: [usize; 5], dim: usize, page_size: Option<usize>, is_packed: boo
     })
 }
 
+/// A speculative draft of so many queries, with a tree mask.
+fn draft(queries: usize) -> Problem {
+    problem(format!("cache with a draft of {queries}"), move |tensors, chip, flags| {
+        let (q, k) = (tensors.random(BF16, &[6, queries, 32, 128])?, tensors.random(BF16, &[6, 2001, 8, 128])?);
+        let tree_mask = Some(tensors.given(DType::Bool, &[6, 1, queries, queries], || vec![1.0, 0.0, 1.0])?);
+        let cache = Cache { tree_mask, ..Cache::new(tensors.integers(&[6], lengths(6, 2001))?) };
+        let problem = CachedProblem::new(&Call::new(q, k, tensors.random(BF16, k.shape())?), &cache)?;
+        let out = tensors.result(problem.attention.output_layout())?;
+        Ok(vec![plan::cached(&Cached::new(problem, &out, None)?, chip, flags)?])
+    })
+}
+
 /// It names every slot, since results are spoiled between runs.
 fn write_cache(dim: usize) -> Problem {
     problem(format!("write_cache, dim {dim}"), move |tensors, chip, _| {
@@ -299,6 +311,7 @@ pub fn all() -> Vec<Problem> {
     all.extend([None, Some(true), Some(false)].map(|it| attend([2, 2101, 2104, 16, 8], 128, FloatMask, it)));
     all.extend([Masked, Biased].map(|form| attend([3, 6, 3001, 16, 2], 128, form, None)));
     all.extend([46, 128].map(write_cache));
+    all.extend([4, 32].map(draft));
     let caches = [
         [1, 1, 9001, 32, 8],
         [6, 1, 3001, 16, 1],
