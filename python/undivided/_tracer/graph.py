@@ -39,7 +39,7 @@ def refuse(what: str) -> NoReturn:
 
 
 def kind_of(dtype: torch.dtype) -> int:
-    return BOOL if dtype == torch.bool else FLOAT if dtype.is_floating_point else INTEGER
+    return BOOL if dtype is torch.bool else FLOAT if dtype.is_floating_point else INTEGER
 
 
 class Node:
@@ -50,10 +50,14 @@ class Node:
     def __init__(self, graph: Graph, name: str, kind: int, operands: Sequence[Node] = (), capture: Any = None) -> None:
         self.graph, self.name, self.kind, self.operands, self.capture = graph, name, kind, operands, capture
         steps = graph.steps
-        self.index = len(steps)
+        self.index = index = len(steps)
         if capture is not None:
-            graph.captures[len(steps)] = capture
-        steps.append((name, *map(_index_of, operands)))
+            graph.captures[index] = capture
+        # Each call traces its functions again, and most nodes have two operands or none.
+        if len(operands) == 2:
+            steps.append((name, operands[0].index, operands[1].index))
+        else:
+            steps.append((name, *map(_index_of, operands)) if operands else (name,))
 
 
 class Graph:
@@ -130,9 +134,14 @@ class Graph:
         )
         text, numbers, loads = _write(tuple(self.steps), results)
         tensors: list[Tensor] = []
-        places = [_place_among(tensors, captures[index]) for index in loads]
+        places: list[int] = []
+        known: dict[int, int] = {}
+        for index in loads:
+            tensor = captures[index]
+            places.append(known.setdefault(id(tensor), len(tensors)))
+            if places[-1] == len(tensors):
+                tensors.append(tensor.to(_READ_AS[tensor.dtype]) if tensor.dtype in _READ_AS else tensor)
         values = [captures[index] for index in numbers]
-        tensors = [x.to(_READ_AS[x.dtype]) if x.dtype in _READ_AS else x for x in tensors]
         return text.format(*places, *values[_MAX_NUMBERS:]), values[:_MAX_NUMBERS], tensors, 0
 
 
@@ -159,11 +168,3 @@ def _write(
         [name, places[x]] for name, x in zip(("score_mod", "mask_mod"), results, strict=True) if x is not None
     ]
     return ";".join(map(" ".join, statements)), numbers, loads
-
-
-def _place_among(tensors: list[Tensor], tensor: Tensor) -> int:
-    for place, known in enumerate(tensors):
-        if known is tensor:
-            return place
-    tensors.append(tensor)
-    return len(tensors) - 1

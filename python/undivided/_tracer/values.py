@@ -16,6 +16,13 @@ if TYPE_CHECKING:
     from .._native import Functions
 
 _INDICES = ("batch", "head", "query", "key")
+_GETITEM = Tensor.__getitem__
+# The operators that are one node of the same operands: its name, and its kind if that is not theirs.
+_PLAIN_OPERATORS: dict[str, tuple[str, int | None]] = {
+    **{name: (name, None) for name in ("add", "sub", "mul")},
+    **{name: (f"bitwise_{name}", None) for name in ("and", "or")},
+    **{name: (name, BOOL) for name in ("lt", "le", "eq")},
+}
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 
 
@@ -35,6 +42,8 @@ class Value(Node):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is _GETITEM:
+            return index(*arguments)
         return _call(function, arguments, keywords or {})
 
     def __getattr__(self, name: str) -> Any:
@@ -63,6 +72,19 @@ def _define_operators() -> None:
 
     for name in f"{_OPERATORS} lt le gt ge eq ne neg pos abs invert".split():
         define(name, OPERATIONS[name])
+    for name, (node, kind) in _PLAIN_OPERATORS.items():
+        setattr(Value, f"__{name}__", _shortcut(node, kind))
+
+
+def _shortcut(name: str, kind: int | None) -> Callable[[Value, Any], Node]:
+    """`Graph.apply` for the commonest case, two indices or booleans, with fewer calls."""
+
+    def operator(x: Value, other: Any) -> Node:
+        if type(other) is Value and x.kind != FLOAT and other.kind != FLOAT:
+            return Value(x.graph, name, max(x.kind, other.kind) if kind is None else kind, (x, other))
+        return x.graph.apply(name, x, other, kind=kind)
+
+    return operator
 
 
 _define_operators()
@@ -175,11 +197,12 @@ def apply(score_mod: ScoreMod | None, mask_mod: MaskMod | None, arguments: Seque
 def index(tensor: Any, key: Any) -> Any:
     """`tensor[key]`."""
     keys = key if isinstance(key, tuple) else (key,)
-    if not isinstance(tensor, Tensor) or (graph := _graph_of(keys)) is None:
+    if not isinstance(tensor, Tensor):
         return tensor[key]
-    if len(keys) == tensor.dim() and set(map(type, keys)) == {Value}:
-        return graph.load(tensor, keys)
-    return _whole(graph, tensor)[key]
+    if set(map(type, keys)) == {Value} and len(keys) == tensor.dim():
+        return keys[0].graph.load(tensor, keys)
+    graph = _graph_of(keys)
+    return tensor[key] if graph is None else _whole(graph, tensor)[key]
 
 
 def traced(given: Value, results: Sequence[Any], bias_shape: Sequence[int] | None) -> Traced:
@@ -202,8 +225,10 @@ def traced(given: Value, results: Sequence[Any], bias_shape: Sequence[int] | Non
 
 def _as_bias(term: Node, shape: Sequence[int]) -> Tensor | None:
     """A view of a tensor that is indexed by the query, the key, and nothing but the batch, the head and numbers."""
+    if term.name != "load":
+        return None
     names = [index.name for index in term.operands]
-    if term.name != "load" or "query" not in names or "key" not in names:
+    if "query" not in names or "key" not in names:
         return None
     tensor, own = term.capture, [name for name in names if name != "number"]
     if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
