@@ -74,6 +74,35 @@ def test_continuous_batching_gives_the_tokens_of_generate(device, kind, kernel_c
     assert_close_to_eager([ours(tokens).logits], [eager(tokens).logits])
 
 
+@pytest.mark.parametrize(
+    ("kind", "options", "reads_pages"),
+    [
+        ("llama", {}, True),
+        # These pad the batch with empty requests.
+        pytest.param("llama", {"use_cuda_graph": True}, True, marks=pytest.mark.gpu),
+        ("llama", {"decode_compile_config": transformers.CompileConfig(backend="eager", mode=None)}, True),
+        ("llama", {"max_blocks_per_request": 0}, False),
+        # It changes its values after the cache has given them.
+        ("diffllama", {}, False),
+    ],
+)
+def test_continuous_batching_decodes_from_its_pages_in_place(device, kind, options, reads_pages, kernel_calls):
+    if "paged|sdpa" in transformers.AttentionInterface():
+        pytest.skip("skipped: this version gives its pages only to flash-attn")
+    config = transformers.AutoConfig.for_model(kind, **DECODER)
+    ours, eager = with_eager(transformers.AutoModelForCausalLM.from_config(config).to(device).eval())
+    prompts = [[5, 6, 7], list(range(3, 16)), [9]]
+    config = transformers.GenerationConfig(max_new_tokens=7, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    sizes = transformers.ContinuousBatchingConfig(num_blocks=32, page_size=4, max_batch_tokens=16, **options)
+    # Compiling would take half a minute.
+    with torch.compiler.set_stance("force_eager"):
+        found = ours.generate_batch(prompts, config, continuous_batching_config=sizes, progress_bar=False).values()
+    assert len(found) == 3 and (kernel_calls["cached"] > 0) == reads_pages
+    for request in found:
+        expected = eager.generate(torch.tensor([request.prompt_ids], device=device), config)
+        assert request.prompt_ids + request.generated_tokens == expected[0].tolist()
+
+
 @pytest.mark.parametrize("kind", ["mpnet", "roformer", "deberta-v2"])
 def test_a_model_that_never_calls_us_is_warned_of(kind):
     config = transformers.AutoConfig.for_model(kind, **SIZES)

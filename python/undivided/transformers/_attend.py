@@ -12,6 +12,7 @@ from .._dropin.fallback import obstacle, warn_once
 from ._geometry import Geometry, additive
 from ._models import eager_function, offsets_rule, warn_of_offsets
 from ._packing import attend_documents, attend_packed, within_documents
+from ._pages import attend_pages
 
 Mask = Geometry | Tensor | None
 Offsets = tuple[Tensor, Tensor]
@@ -70,14 +71,20 @@ def _attend_requests(
     module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any], options: dict[str, Any]
 ) -> Tensor:
     """Continuous batching makes no mask. Each request's queries are the last tokens of its keys."""
-    for name in ("position_bias", "sinks", "indices", "block_table"):
+    for name in ("position_bias", "sinks", "indices"):
         if keywords.get(name) is not None:
             raise ValueError(
                 f"{type(module).__name__} gives attention {name}, which undivided lacks in generate_batch; use generate"
             )
     window = keywords.get("sliding_window") or getattr(module, "sliding_window", None)
     offsets = keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"]
-    return attend_packed(q, k, v, *offsets, causal=True, window=(window - 1, 0) if window else None, **options)
+    options.update(causal=True, window=(window - 1, 0) if window else None)
+    if keywords.get("block_table") is None:
+        return attend_packed(q, k, v, *offsets, **options)
+    if "k_cache" not in keywords:
+        raise ValueError(f"expected k_cache beside block_table from {type(module).__name__}, got none; use generate")
+    out: Tensor = attend_pages(q, k, v, keywords, options)
+    return out
 
 
 def _attend_eagerly(

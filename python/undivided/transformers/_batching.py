@@ -13,6 +13,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 from ._attend import attend
 from ._masking import make_mask
 from ._models import NAME
+from ._pages import allow_pages, note_model
 
 
 @functools.cache
@@ -27,6 +28,8 @@ def allow_batching() -> None:
         # These versions set the paged name themselves, and leave it set for later forward passes.
         AttentionMaskInterface.register(f"paged|{NAME}", make_mask)
         return
+    if not has_paged_names:
+        allow_pages()
 
     @functools.wraps(switch)
     def keep_ours(manager: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
@@ -35,6 +38,8 @@ def allow_batching() -> None:
         elif has_paged_names:
             model.set_attn_implementation(f"paged|{NAME}")
             manager._original_attn_impl = NAME
+        else:
+            note_model(model)
 
     ContinuousBatchingManager.switch_to_cb_friendly_attn = keep_ours
 

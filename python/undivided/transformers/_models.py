@@ -105,7 +105,7 @@ def _check(model: Any, parts: list[Any]) -> None:
     _mark_layers(model, "warn" if getattr(model.config, "is_encoder_decoder", False) else "apply", "apply")
     if _drops_keywords(model) and _warn_if_packed not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_warn_if_packed, with_kwargs=True)
-    callers = {id(part.config) for part in parts if any(_calls_us(type(layer)) for layer in part.modules())}
+    callers = {id(part.config) for part in parts if any(calls_us(type(layer)) for layer in part.modules())}
     left = [part for part in parts if id(part.config) not in callers]
     for part in left:
         # Its own attention expects eager's masks.
@@ -124,7 +124,7 @@ def _mark_layers(module: Module, for_text: OffsetsRule, rule: OffsetsRule) -> No
     """The offsets count the text's tokens. An encoder and a decoder cannot both be meant."""
     if isinstance(module, PreTrainedModel):
         rule = for_text if "input_ids" in inspect.signature(module.forward).parameters else "ignore"
-    if _calls_us(type(module)):
+    if calls_us(type(module)):
         vars(module)["_undivided_offsets"] = rule
     for child in module.children():
         _mark_layers(child, for_text, rule)
@@ -135,7 +135,7 @@ def _drops_keywords(module: Module, is_dropped: bool = False) -> bool:
     forward = inspect.unwrap(type(module).forward)
     if not forward.__module__.startswith("torch.") and inspect.isfunction(forward):
         is_dropped = is_dropped or not _uses_keywords(forward)
-    if _calls_us(type(module)):
+    if calls_us(type(module)):
         return is_dropped and offsets_rule(module) != "ignore"
     return any(_drops_keywords(child, is_dropped) for child in module.children())
 
@@ -153,7 +153,7 @@ def _warn_if_packed(model: Any, arguments: object, keywords: dict[str, Any]) -> 
         warn_of_offsets(model)
 
 
-def _calls_us(layer_type: type) -> bool:
+def calls_us(layer_type: type) -> bool:
     return any(isinstance(value, AttentionInterface) for value in _globals_used(layer_type).values())
 
 
