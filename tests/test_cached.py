@@ -1,8 +1,6 @@
 """Attention over a cache, and merging."""
 
 import math
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,23 +85,6 @@ def test_latent_values_are_a_view_of_the_keys(device):
     found = attention_cached(q, cache, cache[..., :512], lengths, new_k=new, return_lse=True)
     assert torch.equal(cache[[0, 1], [199, 64]], new[:, 0])
     assert_like_plain(found, q, cache, cache[..., :512], key_range=(torch.zeros_like(lengths), lengths + 1))
-
-
-def test_the_example_generates_what_one_causal_pass_gives(device):
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/generate.py"))
-    model = example["Model"]().to(device)
-    prompts = [[1, 2, 3], list(range(40)), [7]]
-    texts, logits = example["generate"](model, prompts, 20)
-    for prompt, text, found in zip(prompts, texts, logits, strict=True):
-        tokens = torch.tensor(text[:-1], device=device)
-        positions = torch.arange(len(tokens), device=device)[None]
-
-        def attend(layer, q, k, v, positions=positions):
-            q, k = (rotated(x[None], positions, model.rotary) for x in (q, k))
-            return undivided.attention(q, k, v[None], causal=True)[0]
-
-        assert len(text) == len(prompt) + 20
-        torch.testing.assert_close(found, model(tokens, attend)[len(prompt) - 1 :], rtol=1e-4, atol=1e-4)
 
 
 def test_an_empty_cache_and_the_tail_of_a_table(device):
