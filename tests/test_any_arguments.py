@@ -36,6 +36,7 @@ def valid_calls():
     cached |= {"pages": integers([0, 1, 2], [5, 4, 3]), "rows": integers(1, 0), "starts": integers(1, 0)}
     cached |= {"new_k": floats(2, 5, 2, 8), "new_v": floats(2, 5, 2, 6), "batch_invariant": True}
     cached["rotary"] = undivided.Rotary(floats(12, 3), floats(12, 3))
+    written = {name: cached[name] for name in ("k_cache", "v_cache")} | {x: cached[x][0] for x in ("new_k", "new_v")}
     linear = {"x": floats(2, 3, 4), "weight": floats(5, 4), "bias": floats(5), "activation": "gelu"}
     gated = {"x": linear["x"], "gate_weight": floats(5, 4), "up_weight": floats(5, 4)}
     loss = {name: linear[name] for name in ("x", "weight", "bias")} | {"reduction": "none"}
@@ -45,7 +46,8 @@ def valid_calls():
         undivided.attention_backward: {**dense, "grad": out, "out": out, "lse": lse, "grad_lse": lse},
         undivided.attention_varlen: {**packed, "max_seqlen_q": 3},
         undivided.attention_varlen_backward: {**packed, "grad": out[0], "out": out[0], "lse": lse[0]},
-        undivided.attention_cached: {**cached, **shared},
+        undivided.attention_cached: {**cached, **shared, "tree_mask": floats(2, 1, 5, 5) > 0},
+        undivided.write_cache: {**written, "slots": integers(23, -1, 4)},
         undivided.prepare_mask: {"mask": floats(2, 1, 5, 7) > 0},
         undivided.merge: {"outs": [out, out], "lses": [lse, lse], "layout": "bshd"},
         undivided.matmul: {"a": floats(2, 3, 4), "b": floats(4, 5), "out": floats(2, 3, 5)},

@@ -76,9 +76,18 @@ def decoding(q, k_cache, v_cache):
     return appending, *undivided.attention_cached(q, k_cache, v_cache, lengths + 1, window=(2, None), return_lse=True)
 
 
+def drafting(q, k_cache, v_cache):
+    lengths, new = torch.ones(q.shape[0], dtype=torch.int32, device=q.device), q[:, :2, :3]
+    undivided.write_cache(k_cache, v_cache, new[0], new[1], torch.arange(2, device=q.device))
+    draft = {"tree_mask": q[:1, :1, :2, :2] > 0}
+    undivided.attention_cached(q[:, :2], k_cache, v_cache, lengths, new_k=new, new_v=new, **draft)
+    return undivided.attention_cached(q[:, :2], k_cache, v_cache, lengths + 2, **draft)
+
+
 @pytest.mark.slow
 def test_every_operation_passes_opcheck(device, dtype):
     checked = assert_passes_opcheck(decoding, *small(device, dtype), trains=False)
+    checked |= assert_passes_opcheck(drafting, *small(device, dtype), trains=False)
     for call in *CALLS, layer:
         checked |= assert_passes_opcheck(call, *small(device, dtype))
     checked |= assert_passes_opcheck(fused_layers, *small(device, dtype))

@@ -94,6 +94,21 @@ def check_attention(mesh):
     with pytest.raises((ValueError, RuntimeError), match="expected k_cache to be sharded only"):
         check(append, cached, [WHOLE, Shard(1), Shard(1), WHOLE, WHOLE], None, trains=False)
 
+    def draft(q, k, v, lengths, tree):
+        return undivided.attention_cached(q, k, v, lengths, tree_mask=tree)
+
+    def write(k, v, new, slots):
+        undivided.write_cache(k, v, new, new, slots)
+        return k, v
+
+    for axis in 0, 2:
+        drafted = [*inputs(), int32([8, 9], "cpu"), torch.rand(2, 1, 6, 6) > 0.5]
+        check(draft, drafted, [*[Shard(axis)] * 3, WHOLE, WHOLE], Shard(axis), trains=False)
+    written = [*inputs()[1:], torch.randn(3, 2, 8), torch.tensor([19, -1, 4])]
+    check(write, written, [Shard(2), Shard(2), Shard(1), WHOLE], Shard(2), trains=False)
+    with pytest.raises((ValueError, RuntimeError), match="expected k_cache to be sharded only by KV head"):
+        check(write, written, [Shard(0), Shard(0), WHOLE, WHOLE], None, trains=False)
+
 
 def check_dropout(mesh):
     # With v the identity the output is the kept weights, and with that gradient dv is their transpose.
