@@ -113,7 +113,9 @@ pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> 
             writes_lse: true,
             features,
         };
-        let registers = columns / 2 + keys / 2 + keys / 4 + of_features + OTHER_REGISTERS;
+        // ptxas has a tree mask's loads for all of a thread's scores in flight at once.
+        let of_tree = if problem.cache.tree_mask.is_some() { keys / 2 } else { 0 };
+        let registers = columns / 2 + keys / 2 + keys / 4 + of_features + of_tree + OTHER_REGISTERS;
         let stages: &[_] = if mla { &MLA_STAGES } else { &STAGES };
         // A second stage of Q lets tiles overlap, for which wide values leave no registers.
         let stages = stages.iter().filter(|(query_stages, _)| *query_stages == 1 || columns <= WIDEST_WITH_ONES);
