@@ -49,6 +49,7 @@ class _Keywords(SharedKeywords, total=False):
     new_v: Any
     rotary: Rotary[Any] | None
     cu_seqlens_q: Any
+    tree_mask: Any
     batch_invariant: bool
 
 
@@ -83,6 +84,7 @@ def attention_cached(
     new_v: Array | None = None,
     rotary: Rotary[Array] | None = None,
     cu_seqlens_q: Array | None = None,
+    tree_mask: Array | None = None,
     batch_invariant: bool = False,
     scale: float | None = None,
     causal: Causal = False,
@@ -112,6 +114,8 @@ def attention_cached(
         new_k, new_v: (batch, tokens, KV heads, dim), written to the slots from `lengths` on.
         rotary: Rotates q, and `new_k` on its way into the cache.
         cu_seqlens_q: Makes q, `new_k` and `new_v` (tokens, heads, dim), as for `attention_varlen`.
+        tree_mask: For a speculative draft: booleans (batch or 1, 1, queries, queries), which say which of its
+            sequence's last `queries` keys each query sees. They hide no earlier key.
         batch_invariant: Whether a sequence's result has the same bits whatever else is in the batch. On the CPU it
             always has.
         score_mod, mask_mod: Their query index is the query's place in its sequence, whose last tokens the queries are.
@@ -132,6 +136,8 @@ def attention_cached(
     if batch_invariant or not rows is starts is cu_seqlens_q is None:
         options["rows"], options["starts"], options["cu_seqlens_q"] = rows, starts, cu_seqlens_q
         options["batch_invariant"] = bool(batch_invariant)
+    if tree_mask is not None:
+        options["tree_mask"] = tree_mask
     cos = sin = None
     if rotary is not None:
         cos, sin, options["interleaved"] = rotary_options(rotary)
@@ -145,6 +151,28 @@ def attention_cached(
     else:
         out, lse = torch_ops().attention_cached(q, k_cache, v_cache, lengths, options, wants_lse, out)
     return (out, lse) if return_lse else out
+
+
+def write_cache(k_cache: Array, v_cache: Array, new_k: Array, new_v: Array | None, slots: Any) -> None:
+    """Writes token i of `new_k` and `new_v` to slot `slots[i]` of the caches, in place. It has no gradient.
+
+    The host never reads the slots, so one captured graph serves every step.
+
+    Args:
+        k_cache, v_cache: (pages, page size, KV heads, dim), with any strides. Slot s is row `s % page size` of page
+            `s // page size`. For MLA, `v_cache` is a view of the first columns of `k_cache`, and `new_v` may be None.
+        new_k, new_v: (tokens, KV heads, dim). Rows beyond the length of `slots` are not read.
+        slots: int32 or int64 (tokens). A negative slot is padding, and its token is skipped.
+
+    Raises:
+        ValueError, TypeError: An argument has a wrong shape, value, type or device. On a GPU, slots are checked only
+            with `UNDIVIDED_CHECK=1`; without it, one beyond the cache is skipped, and is an error in a later call.
+    """
+    library = library_of("k_cache", k_cache)
+    if library.is_direct(k_cache, v_cache, new_k, new_v, slots):
+        _native.write_cache(library.FRAMEWORK, k_cache, v_cache, new_k, new_v, slots)
+    else:
+        torch_ops().write_cache(k_cache, v_cache, new_k, new_v, slots)
 
 
 def merge(outs: Iterable[Array], lses: Iterable[Array], *, layout: Layout = "bshd") -> tuple[Array, Array]:

@@ -53,6 +53,7 @@ class CacheOptions(SharedOptions, total=False):
     interleaved: bool
     # Where RoPE puts the queries: see `QueryPositions` in Rust.
     query_positions: Literal["own", "rising", "fixed"]
+    tree_mask: Any
     batch_invariant: bool
 
 class Backward(TypedDict):
@@ -162,6 +163,9 @@ def attention_cached(
     wants_lse: bool,
     out: object,
 ) -> tuple[Any, Any]: ...
+def write_cache(
+    framework: Framework, k_cache: object, v_cache: object, new_k: object, new_v: object, slots: object
+) -> None: ...
 def merge(framework: Framework, outs: Sequence[Any], lses: Sequence[Any], layout: str) -> tuple[Any, Any]: ...
 def merge_backward(
     framework: Framework,
@@ -173,6 +177,7 @@ def merge_backward(
     grad: object,
     grad_lse: object,
 ) -> list[Any]: ...
+def warm_up(function: Callable[[], object]) -> None: ...
 def prepare_mask(framework: Framework, mask: object) -> Any: ...
 def norm(framework: Framework, x: Any, options: NormOptions, out: Any = None) -> tuple[Any, Any]: ...
 def norm_backward(

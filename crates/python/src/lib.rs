@@ -22,6 +22,7 @@ mod scratch;
 mod sdpa;
 mod signals;
 mod threads;
+mod warm_up;
 
 use pyo3::prelude::*;
 
@@ -32,12 +33,14 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<threads::ThreadPool>()?;
     module.add_class::<framework::Framework>()?;
     module.add_function(wrap_pyfunction!(framework::check_memory, module)?)?;
+    module.add_function(wrap_pyfunction!(warm_up::warm_up, module)?)?;
     module.add_function(wrap_pyfunction!(attention::attention, module)?)?;
     module.add_function(wrap_pyfunction!(attention::attention_backward, module)?)?;
     module.add_function(wrap_pyfunction!(sdpa::sdpa, module)?)?;
     module.add_function(wrap_pyfunction!(attention::prepare_mask, module)?)?;
     module.add_function(wrap_pyfunction!(judge::judge, module)?)?;
     module.add_function(wrap_pyfunction!(cached::attention_cached, module)?)?;
+    module.add_function(wrap_pyfunction!(cached::write_cache, module)?)?;
     module.add_function(wrap_pyfunction!(cached::merge, module)?)?;
     module.add_function(wrap_pyfunction!(cached::merge_backward, module)?)?;
     module.add_function(wrap_pyfunction!(norm::norm, module)?)?;

@@ -58,6 +58,7 @@ pub fn read_cached<'py>(
             "new_k" => cache.new_k = operands.apart_from(&[call.k, call.v], "new_k", &value)?,
             "new_v" => cache.new_v = operands.apart_from(&[call.k, call.v], "new_v", &value)?,
             "cu_seqlens_q" => cache.query_offsets = operands.optional("cu_seqlens_q", &value)?,
+            "tree_mask" => cache.tree_mask = operands.optional("tree_mask", &value)?,
             "cos" => cos = operands.optional("rotary's cos", &value)?,
             "sin" => sin = operands.optional("rotary's sin", &value)?,
             "interleaved" => interleaved = value.is_truthy()?,
@@ -94,7 +95,7 @@ fn functions<'py>(value: &Tensor<'py>, operands: &mut Operands<'_, 'py>) -> Outc
     };
     let numbers = numbers.iter().map(number).collect::<PyResult<Vec<_>>>()?;
     let tensors = tensors.iter().map(|it| operands.input("a captured tensor", it)).collect::<Outcome<Vec<_>>>()?;
-    let mut functions = Functions::new(graph.parse().map_err(PyValueError::new_err)?, &numbers, &tensors)?;
+    let mut functions = Functions::from_text(&graph, &numbers, &tensors)?;
     functions.learned = learned;
     Ok(functions)
 }

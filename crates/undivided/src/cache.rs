@@ -1,6 +1,6 @@
 //! Attention over a KV cache.
 
-use crate::raw::{self, Allocating, Caller, Outcome, QueryPositions, preallocated};
+use crate::raw::{self, Allocating, CacheWrite, Caller, Outcome, QueryPositions, preallocated};
 use crate::view::optional;
 use crate::{Attention, Result, Tensor, TensorView, TensorViewMut};
 
@@ -58,6 +58,7 @@ pub struct Cache<'a> {
     starts: Option<TensorView<'a>>,
     rotary: Option<Rotary<'a>>,
     query_offsets: Option<TensorView<'a>>,
+    tree_mask: Option<TensorView<'a>>,
     batch_invariant: bool,
 }
 
@@ -70,8 +71,21 @@ enum Values<'a> {
 
 impl<'a> Cache<'a> {
     fn of(k: TensorView<'a>, values: Values<'a>, lengths: TensorView<'a>) -> Self {
-        let (new_k, new_v, pages, rows, starts, rotary, query_offsets) = Default::default();
-        Self { k, values, lengths, new_k, new_v, pages, rows, starts, rotary, query_offsets, batch_invariant: false }
+        let (new_k, new_v, pages, rows, starts, rotary, query_offsets, tree_mask, batch_invariant) = Default::default();
+        Self {
+            k,
+            values,
+            lengths,
+            new_k,
+            new_v,
+            pages,
+            rows,
+            starts,
+            rotary,
+            query_offsets,
+            tree_mask,
+            batch_invariant,
+        }
     }
 
     /// A cache that is only read.
@@ -132,6 +146,12 @@ impl<'a> Cache<'a> {
         Self { query_offsets: Some(cu_seqlens_q.into()), ..self }
     }
 
+    /// For a speculative draft: booleans (batch or 1, 1, queries, queries), which say which of its sequence's last
+    /// `queries` keys each query sees. They hide no earlier key. It does not go with [`packed`](Self::packed).
+    pub fn tree_mask(self, mask: impl Into<TensorView<'a>>) -> Self {
+        Self { tree_mask: Some(mask.into()), ..self }
+    }
+
     /// Whether a sequence's result has the same bits whatever else is in the batch. On the CPU it always has.
     pub fn batch_invariant(self, batch_invariant: bool) -> Self {
         Self { batch_invariant, ..self }
@@ -164,6 +184,7 @@ impl<'a> Cache<'a> {
             new_v: optional("new_v", self.new_v)?,
             rotary: self.rotary.map(rotary).transpose()?,
             query_offsets: optional("cu_seqlens_q", self.query_offsets)?,
+            tree_mask: optional("tree_mask", self.tree_mask)?,
             batch_invariant: self.batch_invariant,
         };
         // SAFETY: the inputs are borrowed and on the stream, the caches exclusively if there is anything to append.
@@ -199,4 +220,35 @@ impl Attention<'_> {
         let (out, lse) = (out.into().0.beside_q("out", q.stream)?, optional("lse", lse.map(|lse| lse.0), q.stream)?);
         preallocated(q.stream, |caller| cache.run(caller, self, q, out, lse))
     }
+}
+
+/// Writes token `i` of `new_k` and `new_v`, (tokens, heads, dim), to slot `slots[i]` of the caches.
+///
+/// The caches are (pages, page size, heads, dim), and slot `s` is row `s % page size` of page `s / page size`. `slots`
+/// is i32 or i64, and a negative one is skipped. Tokens beyond its length are not read. A slot beyond the cache is an
+/// error; on a GPU that token is skipped, and a later call returns the error.
+///
+/// ```
+/// # use undivided::{TensorView, TensorViewMut, write_cache};
+/// let (mut k, mut v) = ([7f32; 4], [7f32; 4]);
+/// let [k_cache, v_cache] = [&mut k, &mut v].map(|cache| TensorViewMut::from_slice(cache, &[2, 2, 1, 1]));
+/// let new = TensorView::from_slice(&[1.0, f32::NAN], &[2, 1, 1])?;
+/// write_cache(k_cache?, v_cache?, new, new, TensorView::from_slice(&[2i64, -1], &[2])?)?;
+/// assert_eq!(k, [7.0, 7.0, 1.0, 7.0]);
+/// # Ok::<(), undivided::Error>(())
+/// ```
+pub fn write_cache<'t>(
+    k_cache: impl Into<TensorViewMut<'t>>,
+    v_cache: impl Into<TensorViewMut<'t>>,
+    new_k: impl Into<TensorView<'t>>,
+    new_v: impl Into<TensorView<'t>>,
+    slots: impl Into<TensorView<'t>>,
+) -> Result<()> {
+    let TensorView { view: k_cache, stream, .. } = k_cache.into().0;
+    let beside = |name, view: TensorView| view.beside(name, "k_cache", stream);
+    let (new_k, new_v) = (beside("new_k", new_k.into())?, beside("new_v", new_v.into())?);
+    let (v_cache, slots) = (beside("v_cache", v_cache.into().0)?, beside("slots", slots.into())?);
+    let pass = CacheWrite::new(&k_cache, &v_cache, &new_k, Some(&new_v), &slots)?;
+    // SAFETY: every view is borrowed and on the stream, and the caches are borrowed exclusively.
+    preallocated(stream, |caller| unsafe { raw::write_cache(caller, &pass) })
 }

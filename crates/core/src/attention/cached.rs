@@ -1,6 +1,7 @@
 //! Attention over a KV cache: the call, its checks, and the pass.
 
 use super::problem::ensure_axes;
+use super::tree_mask::with_tree_mask;
 use super::{Call, Forward, MAX_LENGTH, Offsets, Problem};
 use crate::check::{ensure_dtype, ensure_float, ensure_same_dtype, ensure_shape};
 use crate::{DType, Result, View, ensure};
@@ -60,6 +61,8 @@ pub struct Cache {
     pub rotary: Option<Rotary>,
     /// `cu_seqlens_q`: q, `new_k` and `new_v` are (tokens, heads, dim).
     pub query_offsets: Option<View>,
+    /// Booleans (batch or 1, 1, queries, queries): which of a sequence's last `queries` keys each query sees.
+    pub tree_mask: Option<View>,
     /// A sequence's result has the same bits whatever else is in the batch.
     pub batch_invariant: bool,
 }
@@ -75,6 +78,7 @@ impl Cache {
             new_v: None,
             rotary: None,
             query_offsets: None,
+            tree_mask: None,
             batch_invariant: false,
         }
     }
@@ -106,8 +110,11 @@ impl CachedProblem {
         }
         let mut attention = attention(call, cache)?;
         attention.sizes.keys = capacity(&attention, cache)?;
-        if call.functions.is_some() {
-            attention.functions = call.functions;
+        attention.functions = match &cache.tree_mask {
+            Some(tree) => with_tree_mask(call.functions, tree, &attention)?,
+            None => call.functions,
+        };
+        if attention.functions.is_some() {
             attention.lower_functions(true)?;
         }
         let mut problem = Self { attention, cache: *cache };
@@ -133,9 +140,7 @@ impl CachedProblem {
 
     /// Whether the values are the first columns of the keys, as in MLA.
     pub fn is_mla(&self) -> bool {
-        let Problem { k, v, sizes, .. } = &self.attention;
-        let same_step = |axis: usize| v.shape()[axis] < 2 || k.strides()[axis] == v.strides()[axis];
-        k.address == v.address && sizes.value_dim <= sizes.dim && (0..4).all(same_step)
+        is_mla(&self.attention.k, &self.attention.v)
     }
 
     fn new_tokens(&self) -> Result<(Option<View>, Option<View>)> {
@@ -144,17 +149,7 @@ impl CachedProblem {
             ensure!(cache.new_v.is_none(), Value, "expected new_k and new_v together, got new_v without new_k");
             return Ok((None, None));
         };
-        ensure!(
-            cache.new_v.is_some() || self.is_mla(),
-            Value,
-            "expected new_k and new_v together unless v_cache is k_cache's first columns, got new_k without new_v"
-        );
-        ensure!(
-            self.is_mla() || !attention.k.may_overlap(&attention.v),
-            Value,
-            "expected k_cache and v_cache to lie apart for an append, or v_cache to be k_cache's first columns, got \
-             two that share memory"
-        );
+        ensure_writable(&attention.k, &attention.v, cache.new_v.is_some(), cache.pages.is_some())?;
         let rank = if attention.is_packed() { 3 } else { 4 };
         let is_dense = rank == 4 && new_k.shape().len() == 4;
         let tokens = if is_dense { attention.in_token_order(&new_k).shape()[1].min(MAX_LENGTH) } else { sizes.queries };
@@ -163,17 +158,48 @@ impl CachedProblem {
             let shape = [sizes.batch, tokens, sizes.kv_heads, target.shape()[3]];
             let fits = attention.in_callers_order(&View::new(name, 0, view.dtype, &shape, &[0; 4])?);
             ensure_shape(name, &view, fits.shape())?;
-            ensure!(
-                !target.may_overlap_itself(),
-                Value,
-                "expected a cache that {name} can be written into, got strides {:?}, whose elements share memory",
-                target.strides()
-            );
             Ok(attention.in_token_order(&view))
         };
         let new_k = checked("new_k", new_k, &attention.k)?;
         Ok((Some(new_k), cache.new_v.map(|view| checked("new_v", view, &attention.v)).transpose()?))
     }
+}
+
+pub(super) fn is_mla(k: &View, v: &View) -> bool {
+    let same_step = |axis: usize| v.shape()[axis] < 2 || k.strides()[axis] == v.strides()[axis];
+    k.address == v.address && v.shape()[3] <= k.shape()[3] && (0..4).all(same_step)
+}
+
+/// Whether both are the pages of one pool, some pages apart, as transformers keeps them. Only the pages that a call
+/// names tell keys from values, and it is for the caller to keep those apart, as it does two sequences' pages.
+fn share_a_pool(k: &View, v: &View) -> bool {
+    let page_bytes = k.strides()[0].unsigned_abs().saturating_mul(k.dtype.bytes()) as u64;
+    let distance = k.address.abs_diff(v.address);
+    k.at(0) == v.at(0) && distance > 0 && distance.is_multiple_of(page_bytes)
+}
+
+/// Checks that new keys, and new values if there are any, can be written into these caches.
+pub(super) fn ensure_writable(k: &View, v: &View, has_new_v: bool, is_paged: bool) -> Result<()> {
+    ensure!(
+        has_new_v || is_mla(k, v),
+        Value,
+        "expected new_k and new_v together unless v_cache is k_cache's first columns, got new_k without new_v"
+    );
+    ensure!(
+        is_mla(k, v) || !k.may_overlap(v) || (is_paged && share_a_pool(k, v)),
+        Value,
+        "expected k_cache and v_cache to lie apart for an append, or v_cache to be k_cache's first columns, got two \
+         that share memory"
+    );
+    for (name, cache) in [("new_k", k), ("new_v", v)] {
+        ensure!(
+            !cache.may_overlap_itself(),
+            Value,
+            "expected a cache that {name} can be written into, got strides {:?}, whose elements share memory",
+            cache.strides()
+        );
+    }
+    Ok(())
 }
 
 /// Checks all that attention has without a cache, on stand-ins that have q's batch and no keys.

@@ -30,7 +30,7 @@ use undivided_ptx::hopper::cluster::MAX_BLOCKS;
 pub use self::attention_estimate::{AttentionEstimate, attention_estimate};
 pub use self::backward::backward;
 use self::builder::PlanBuilder;
-pub use self::cached::cached;
+pub use self::cached::{cached, write_cache};
 pub use self::cross_entropy::cross_entropy;
 pub use self::experts::experts;
 pub use self::forward::forward;

@@ -21,7 +21,7 @@ impl Graph {
     pub fn elementwise(&self, inputs: usize) -> Result<Expr, Fault> {
         let is_foreign = |node: &&Node| match node {
             Node::Input(index) => *index >= inputs,
-            _ => matches!(node, Node::Score | Node::Sequence | Node::Head | Node::Query | Node::Key),
+            _ => !matches!(node, Node::Integer(_) | Node::Float(_) | Node::Boolean(_) | Node::Apply(..)),
         };
         if let Some(node) = self.nodes.iter().find(is_foreign) {
             return Err(Fault::Value(format!("expected a function of {inputs} floats, got one of {node:?}")));

@@ -33,6 +33,10 @@ pub enum Node {
     Head,
     Query,
     Key,
+    /// Over a cache, the query's and the key's index counted from the call's first query, so that an earlier key's is
+    /// negative. Users' functions do not have them.
+    DraftQuery,
+    DraftKey,
     /// A float argument of an [elementwise](Graph::elementwise) function.
     Input(usize),
     /// A captured number.

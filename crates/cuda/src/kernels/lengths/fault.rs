@@ -17,12 +17,13 @@ pub enum Kind {
     KeyOffset,
     TokenPosition,
     GroupOffset,
+    Slot,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fault {
     kind: Kind,
-    /// The sequence, or the index into the offsets.
+    /// The sequence, or the index into the offsets or the slots.
     index: i32,
     value: i32,
     /// The largest valid value.
@@ -51,8 +52,18 @@ impl Fault {
             KeyOffset,
             TokenPosition,
             GroupOffset,
+            Slot,
         ];
         kinds.into_iter().find(|&known| known as i32 == kind).map(|kind| Self { kind, index, value, limit })
+    }
+
+    /// What the call that caused it has left.
+    pub fn consequence(&self) -> &'static str {
+        match self.kind {
+            Kind::Slot => "That token was not written",
+            Kind::GroupOffset => "Its result is NaN",
+            _ => "That sequence's results are NaN",
+        }
     }
 }
 
@@ -71,6 +82,7 @@ impl fmt::Display for Fault {
             Kind::KeyOffset => (format!("cu_seqlens_k[{index}]"), "never falling"),
             Kind::GroupOffset => (format!("offsets[{index}]"), "never falling"),
             Kind::TokenPosition => ("an entry of positions".into(), "the positions of rotary"),
+            Kind::Slot => (format!("slots[{index}]"), "the slots of the cache"),
         };
         write!(formatter, "{place} was {value}; expected 0 to {limit} ({range})")
     }

@@ -88,8 +88,12 @@ fn schedule(kernel: &Variant, plan: &Plan) -> String {
             format!("{:?}", (it.kind, passes, it.loops, it.threads > 32, it.rows > 1))
         }
         Variant::Decode(it, _) => {
-            format!("{:?}", (it.warps() > 1, it.mla, it.batch_invariant, it.features.batching))
+            format!(
+                "{:?}",
+                (it.warps() > 1, it.mla, it.batch_invariant, it.features.batching, it.features.loads_per_score())
+            )
         }
+        Variant::WriteCache(it, _) => format!("{}", it.rows.vectorized),
         Variant::FunctionMask(it, _) => format!("{:?}", (it.side, it.packs)),
         Variant::Combine(it, _) => match it.tasks {
             Tasks::Rows { by_block, .. } => format!("{:?}", (by_block, it.packed)),
