@@ -39,6 +39,7 @@ def valid_calls():
     written = {name: cached[name] for name in ("k_cache", "v_cache")} | {x: cached[x][0] for x in ("new_k", "new_v")}
     linear = {"x": floats(2, 3, 4), "weight": floats(5, 4), "bias": floats(5), "activation": "gelu"}
     gated = {"x": linear["x"], "gate_weight": floats(5, 4), "up_weight": floats(5, 4)}
+    block = {"x": floats(2, 4), "gate_up_weight": floats(3, 10, 4), "down_weight": floats(3, 4, 5), "out": floats(2, 4)}
     loss = {name: linear[name] for name in ("x", "weight", "bias")} | {"reduction": "none"}
     loss["target"] = np.array([[0, 1, 4], [2, 2, 3]])
     return {
@@ -54,6 +55,8 @@ def valid_calls():
         undivided.linear: {**linear, "residual": floats(3, 5), "out": floats(2, 3, 5)},
         undivided.gated_linear: {**gated, "activation": "gelu", "out": floats(2, 3, 5)},
         undivided.linear_cross_entropy: {**loss, "ignore_index": 1, "label_smoothing": 0.1, "softcap": 5.0},
+        undivided.grouped_matmul: {"a": floats(6, 4), "b": floats(2, 4, 5), "offsets": integers(2, 5)},
+        undivided.experts: {**block, "expert_ids": integers([0, 1], [2, 1]), "expert_weights": floats(2, 2)},
         undivided.softmax: {"x": floats(2, 3, 4), "dim": 1, "algorithm": "online"},
         undivided.log_softmax: {"x": floats(2, 3, 4), "dim": -1},
         undivided.add: {"x": floats(2, 3, 4), "y": floats(3, 1)},

@@ -1,6 +1,8 @@
 """torch.compile, torch.export, opcheck and autocast."""
 
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -68,6 +70,15 @@ def fused_layers(q, k, v):
     return undivided.linear_cross_entropy(undivided.linear(x, gate), up.T, (q[:, :, 0, 0] > 0).long())
 
 
+def other_layers(q, k, v):
+    """Every token has an expert: the saved rows of others are not written, and opcheck would compare them."""
+    table, ids = v[0, 0, 0], (q[0, :, :2, 0] > 0).long()
+    out = undivided.attention(q, k, v, score_mod=lambda score, b, h, i, j: score * table[j], deterministic=True)
+    x = undivided.rms_norm(out[0, :, 0], table)
+    x = undivided.experts(x, k[:, :6, 0] / 8, v[:, :3, 0].mT / 8, ids, q[0, :, :2, 1])
+    return undivided.grouped_matmul(x, k[:, :, 1].mT, int32([1, 4], q.device))
+
+
 def decoding(q, k_cache, v_cache):
     lengths = torch.arange(q.shape[0], dtype=torch.int32, device=q.device) + 1
     rotary = undivided.Rotary(k_cache[0, :, 0, :8].cos(), k_cache[0, :, 0, :8].sin())
@@ -90,12 +101,16 @@ def test_every_operation_passes_opcheck(device, dtype):
     checked |= assert_passes_opcheck(drafting, *small(device, dtype), trains=False)
     for call in *CALLS, layer:
         checked |= assert_passes_opcheck(call, *small(device, dtype))
-    checked |= assert_passes_opcheck(fused_layers, *small(device, dtype))
+    for call in fused_layers, other_layers:
+        checked |= assert_passes_opcheck(call, *small(device, dtype))
     # The backward pass of these two only raises, which tests/test_cached.py shows.
     q, k, _ = small(device, dtype)
     torch.library.opcheck(torch.ops.undivided.attention_cached_tie.default, (q, [k]))
     checked |= {"undivided::attention_cached_tie", "undivided::attention_cached_backward"}
-    assert checked == {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("undivided::")}
+    # The backend's own operators are defined once a test has imported it, and only compiled code calls them.
+    code = "import torch, undivided.ops; print(*torch._C._dispatch_get_all_op_names())"
+    names = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert checked == {name for name in names if name.startswith("undivided::")}
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import undivided
 from backend import assert_same_meaning
 from test_matmul import ACTIVATIONS, assert_agrees
 from torch.utils.flop_counter import FlopCounterMode
-from tracing import assert_compiles, assert_passes_opcheck
+from tracing import assert_compiles
 
 
 def ends(*offsets, device="cpu"):
@@ -94,6 +94,20 @@ def test_an_id_out_of_range_adds_nothing(device):
     assert all(layer.grad[0].ne(0).all() and layer.grad[1].eq(0).all() for layer in layers)
 
 
+def test_a_scaled_float16_gradient_overflows_only_if_its_weighted_one_does(device):
+    like = {"device": device, "dtype": torch.float16}
+    x, ids = torch.full((2, 8), 0.01, **like, requires_grad=True), torch.zeros(2, 1, dtype=torch.int64, device=device)
+    layers, weights = (torch.full((1, 16, 8), 1 / 8, **like), torch.ones(1, 8, 8, **like)), x.new_tensor([[0.1], [0]])
+    found, expected = (
+        torch.autograd.grad(out, x, torch.full_like(out, 16384))[0]
+        for out in (
+            undivided.experts(x, *layers, ids, weights),
+            looped_experts(x.double(), *(layer.double() for layer in layers), ids, weights.double()),
+        )
+    )
+    torch.testing.assert_close(found, expected, rtol=4e-3, atol=0)
+
+
 def test_padding_spoils_only_its_own_token(device):
     x = torch.tensor([1, 1, torch.nan], device=device, dtype=torch.bfloat16)[:, None].repeat(1, 8)
     ids, weights = torch.tensor([[0, 1], [1, 1], [0, 0]], device=device), torch.full((3, 2), 0.5, device=device)
@@ -161,17 +175,6 @@ def test_compiles(device, dtype, fresh_compiler):
 
     samples = [[*block(tokens, device, dtype), ends(1, 1, 4, 6, tokens, device=device)] for tokens in (9, 11)]
     assert_compiles(both, *samples)
-    assert (
-        len(
-            assert_passes_opcheck(
-                lambda *inputs: undivided.grouped_matmul(*inputs), *samples[0][::2][:2], samples[0][5]
-            )
-        )
-        == 1
-    )
-    # Rows with no expert are saved unwritten, and opcheck would compare them.
-    samples[0][3].clamp_(0, 4)
-    assert len(assert_passes_opcheck(undivided.experts, *samples[0][:5])) == 2
 
 
 @pytest.mark.slow

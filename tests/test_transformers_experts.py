@@ -12,6 +12,7 @@ import transformers
 import undivided.transformers
 from backend import results_of
 from models import assert_close_to_eager, tiny
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers.integrations.moe import use_experts_implementation
 from undivided._tracer.gates import trace_gate
 
@@ -97,6 +98,14 @@ def test_the_usual_gates_go_into_the_epilogue(name):
     assert trace_gate(gate, 16) == (name.replace("_pytorch", ""), "halves")
 
 
+@pytest.mark.parametrize(
+    "gate", [lambda row: (row * 2).chunk(2, -1)[0], lambda row: row.clamp(0, 1), lambda row: row[0]]
+)
+def test_a_gate_must_take_its_columns_apart_first(gate):
+    with pytest.raises(NotImplementedError, match="expected only elementwise"):
+        trace_gate(gate, 16)
+
+
 @use_experts_implementation
 class Normalized(torch.nn.Module):
     def __init__(self, config):
@@ -120,12 +129,14 @@ def test_a_gate_that_is_not_elementwise_goes_to_the_models_own_code(unwarned):
 
 
 @pytest.mark.slow
-def test_compiled_layers_keep_their_own_limits(device, fresh_compiler):
-    layers = [small("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts").to(device) for _ in range(2)]
+def test_compiled_layers_share_their_code_and_keep_their_own_limits(device, fresh_compiler):
+    layers = [small("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts").to(device) for _ in range(12)]
     layers[1].limit, inputs = 0.2, routed(layers[0], device)
+    counter = CompileCounterWithBackend("aot_eager")
     for experts in layers:
-        compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+        compiled = torch.compile(experts, fullgraph=True, backend=counter)
         assert_close_to_eager(run(experts, "undivided", inputs, compiled), run(experts, "eager", inputs))
+    assert counter.frame_count == 2
 
 
 def test_a_whole_model_trains_and_generates(device):

@@ -171,6 +171,7 @@ pub fn table(tier: Tier) -> Vec<Case> {
             case("large_prefill", [9001, 8], [130, 512, 256]).for_inference(),
         ]);
     }
+    cases.push(Case::new("f32_grad", DType::F16, [70, 2], [2, 24, 72]));
     // The sort takes three chunks.
     cases.push(Case { stray: 2, ..Case::new("chunks", DType::Bf16, [120, 9], [3, 8, 8]).for_inference() });
     cases.into_iter().filter(|case| case.tier() <= tier).collect()

@@ -78,7 +78,7 @@ pub fn gate<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &GatePass) -> R
                 continue;
             };
             let weight = memory.get(&backward.weights, &place);
-            hidden.load(&mut grad);
+            memory.row(&backward.grad, row).load(&mut grad);
             if let Some((dweights, place)) = dweight {
                 let terms = grad.floats().iter().zip(result.floats()).take(columns);
                 let through_bias = backward.through_bias.map_or(0.0, |it| memory.get(&it, &[row, 0]));

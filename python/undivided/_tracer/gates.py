@@ -64,6 +64,10 @@ class _Row:
         return self[..., : self.width // 2], self[..., self.width // 2 :]
 
 
+for _name in [f"{side}{name}" for name in ("add", "sub", "mul", "truediv", "pow") for side in ("", "r")] + ["neg"]:
+    setattr(_Row, f"__{_name}__", lambda self, *_, name=_name: self.__getattr__(name))
+
+
 def _trace(function: Callable[[Any], Any], width: int | None) -> Gate:
     graph = _Literals(Value, torch.empty(0))
     inputs = [Value(graph, f"input {index}", FLOAT) for index in (0, 1)]

@@ -40,7 +40,7 @@ def experts(call: ExpertsCall, out: Tensor | None) -> Any:
     return _EXPERTS(*tensors, call.gate, call.arrangement, needs_gradient(*tensors))[0]
 
 
-def _fake_grouped(call: Arguments) -> Tensor:
+def _fake_grouped(call: Arguments) -> Any:
     a, b, offsets = call["a"], call["b"], call["offsets"]
     if a.dtype != b.dtype or offsets.dtype != torch.int32:
         raise TypeError(f"expected b to be {a.dtype} like a, and int32 offsets, got {b.dtype} and {offsets.dtype}")

@@ -9,11 +9,9 @@ from .._versions import require
 require("torch", torch.__version__)
 require("transformers", transformers.__version__)
 
-from transformers.integrations.moe import ExpertsInterface  # noqa: E402
-
 from ._attend import attend  # noqa: E402
 from ._batching import allow_batching  # noqa: E402
-from ._experts import mix  # noqa: E402
+from ._experts import allow_experts  # noqa: E402
 from ._masking import make_mask  # noqa: E402
 from ._models import NAME, watch_models  # noqa: E402
 
@@ -24,6 +22,6 @@ def register() -> None:
     """Makes `"undivided"` a value of `attn_implementation` and `experts_implementation`, and of their setters."""
     transformers.AttentionInterface.register(NAME, attend)
     transformers.AttentionMaskInterface.register(NAME, make_mask)
-    ExpertsInterface.register(NAME, mix)
     watch_models()
     allow_batching()
+    allow_experts()

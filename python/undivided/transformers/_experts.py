@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import gc
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
 
 from .._dropin.fallback import obstacle_of_tensors, warn_once
 from .._experts import run_experts
@@ -13,18 +17,40 @@ from .._torch import constant_when_compiled
 from .._tracer.gates import trace_gate
 from .._tracer.graph import UntranslatableError
 from .._types import ExpertsCall
+from ..ops._operation import is_autocast
+from ._models import NAME
+
+
+@functools.cache
+def allow_experts() -> None:
+    """transformers 5.4 accepts only its own names, whatever is registered."""
+    ExpertsInterface.register(NAME, mix)
+    check = PreTrainedModel.get_correct_experts_implementation
+
+    @functools.wraps(check)
+    def allowing(model: Any, requested_experts: str | None) -> str:
+        return NAME if requested_experts == NAME else check(model, requested_experts)
+
+    PreTrainedModel.get_correct_experts_implementation = allowing
+
+
+def _gate_of(module: Any) -> tuple[str, str]:
+    """Its text and its arrangement, or else nothing and the reason."""
+    try:
+        if not module.has_gate:
+            return (*trace_gate(module.act_fn, None),)
+        return (*trace_gate(module._apply_gate, module.gate_up_proj.shape[1 + module.is_transposed]),)
+    except UntranslatableError as error:
+        return "", error.what
 
 
 @constant_when_compiled
-def _gate_of(module: Any, identity: int, width: int) -> tuple[str, str]:
-    """Its text and its arrangement, or else nothing and why. With `identity`, compiled code tells layers apart."""
-    try:
-        text, arrangement = (
-            trace_gate(module._apply_gate, width) if module.has_gate else trace_gate(module.act_fn, None)
-        )
-    except UntranslatableError as error:
-        return "", error.what
-    return text, arrangement
+def _note_gates(kind: Any) -> None:
+    """Dynamo guards on these notes, so layers with equal gates share their compiled code."""
+    for module in gc.get_objects():
+        # A layer that failed to be built lacks `has_gate`.
+        if type(module) is kind and hasattr(module, "has_gate"):
+            module._undivided_gate = _gate_of(module)
 
 
 def mix(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
@@ -32,18 +58,26 @@ def mix(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: 
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
     first, second = (getattr(module, name).mT if module.is_transposed else getattr(module, name) for name in names)
     first_bias, second_bias = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
-    gate, arrangement = _gate_of(module, id(module), int(first.shape[1]))
-    if reason := obstacle_of_tensors(hidden_states, first, second) if gate else arrangement:
+    if torch.compiler.is_dynamo_compiling():
+        _note_gates(type(module))
+        # The collector does not list objects that were frozen.
+        gate, arrangement = getattr(module, "_undivided_gate", ("", "a layer that is compiled after gc.freeze"))
+    else:
+        gate, arrangement = _gate_of(module)
+    if reason := obstacle_of_tensors(first, second, hidden_states) if gate else arrangement:
         warn_once(reason, "transformers' own loop over the experts")
         return type(module).forward.__wrapped__(module, hidden_states, top_k_index, top_k_weights)
 
     def run(x: Tensor, ids: Tensor, weights: Tensor) -> Any:
+        x = x if is_autocast(x) else x.to(first.dtype)
         return run_experts(ExpertsCall(x, first, second, ids, weights, first_bias, second_bias, gate, arrangement))
 
+    tokens, top_k = hidden_states.shape[0], top_k_index.shape[-1]
     if not getattr(module, "has_post_expert_norm", False):
-        return run(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+        out = run(hidden_states, top_k_index.reshape(tokens, top_k), top_k_weights.reshape(tokens, top_k))
+        return out.to(hidden_states.dtype)
     # The norm comes before the sum, so each choice is a token of its own.
-    (tokens, top_k), ids = top_k_index.shape, top_k_index.reshape(-1, 1)
+    ids = top_k_index.reshape(-1, 1)
     rows = run(hidden_states.repeat_interleave(top_k, 0), ids, torch.ones_like(ids, dtype=torch.float32))
     rows = module._apply_post_expert_norm(rows, ids[:, 0].clamp(0, second.shape[0] - 1))
     terms = torch.where((ids >= 0) & (ids < second.shape[0]), rows * top_k_weights.reshape(-1, 1), 0)

@@ -29,7 +29,7 @@ class Geometry:
     window: tuple[int, int] | None = None
     diagonal: int | None = None
     key_range: tuple[Tensor, Tensor] | None = None
-    mask: PreparedMask[Tensor] | None = None
+    mask: PreparedMask[Tensor] | Tensor | None = None
     # `cu_seqlens`, if the batch's rows, end to end, hold packed sequences.
     offsets: Tensor | None = None
     # (batch, keys), false for padding, if there may be any. `key_range` or `mask` says the same to the kernels.
@@ -45,7 +45,8 @@ class Geometry:
         return self.dense is not None
 
     def prepare_mask(self) -> None:
-        self.mask = PreparedMask(self._booleans())
+        # A decoding step takes split-KV, which reads the booleans themselves.
+        self.mask = self._booleans() if self.shape[2] == 1 else PreparedMask(self._booleans())
 
     def _booleans(self) -> Any:
         return self.dense if self.used is None or self.dense is not None else self.used[:, None, None]

@@ -33,14 +33,15 @@ pub struct GatePass {
     pub rows: View,
     /// (pairs, width).
     pub pre_activations: View,
-    /// (pairs, intermediate). Forward it gets the gate's value. Backward it holds the gradient of that value for a
-    /// weight of 1, and gets the value times the weight.
+    /// (pairs, intermediate): gets the gate's value, and backward that times the row's weight.
     pub hidden: View,
     pub backward: Option<GateBackward>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct GateBackward {
+    /// (pairs, intermediate): the gradient of the gate's value for a weight of 1. It may be `hidden` itself.
+    pub grad: View,
     /// (tokens, top_k).
     pub weights: View,
     /// (pairs, 1) of f32: what the second GEMM's bias adds to the gradient of each row's weight.
@@ -144,6 +145,8 @@ struct Parts {
     hidden: View,
     /// (pairs, hidden): the terms of the output, or of dx.
     terms: Option<View>,
+    /// In place of `hidden`, for [`GateBackward::grad`]. Until it is weighted, a scaled loss's may overflow f16.
+    f32_grad: Option<View>,
     through_bias: Option<View>,
     factors: Option<View>,
     bytes: usize,
@@ -172,6 +175,11 @@ impl Problem {
             wide: take(wide, dtype, self.width())?,
             hidden,
             terms: take(terms, dtype, self.x.shape()[1])?,
+            f32_grad: take(
+                matches!(pass, Pass::Backward { .. }) && dtype == DType::F16,
+                DType::F32,
+                self.intermediate(),
+            )?,
             through_bias: take(through_bias, DType::F32, 1)?,
             factors: take(factors, dtype, 2)?,
             bytes: workspace.bytes + LINE_BYTES,
@@ -281,12 +289,13 @@ impl Problem {
         steps: &mut Vec<Step>,
     ) -> Result<()> {
         let (&Parts { sort, hidden, through_bias, factors, .. }, weights) = (parts, self.expert_weights);
-        let gradient = parts.wide.expect("a backward pass has it");
-        steps.push(gemm(sort.product(grad, self.down_weight, Some(0))?, &hidden)?);
+        let (gradient, of_hidden) = (parts.wide.expect("a backward pass has it"), parts.f32_grad.unwrap_or(hidden));
+        steps.push(gemm(sort.product(grad, self.down_weight, Some(0))?, &of_hidden)?);
         if let Some((out, bias)) = through_bias.zip(self.down_bias) {
             steps.push(gemm(sort.product(grad, bias.rearranged([Some(0), Some(1), None]), Some(0))?, &out)?);
         }
-        let backward = GateBackward { weights, through_bias, dweights: wanted.expert_weights, gradient, factors };
+        let backward =
+            GateBackward { grad: of_hidden, weights, through_bias, dweights: wanted.expert_weights, gradient, factors };
         steps.push(self.gate_pass(parts, saved, Some(backward)));
         let factor = |column| factors.map(|factors| slice(&factors, 1, column, 1)).transpose();
         let as_matrices = |bias: Option<View>| bias.map(|bias| bias.rearranged([Some(0), None, Some(1)]));

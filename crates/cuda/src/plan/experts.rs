@@ -72,7 +72,8 @@ fn add_gate(builder: &mut PlanBuilder, pass: &GatePass) -> Result<()> {
     let (pairs, columns, gradient) = (rows.elements(), hidden.shape()[1], backward.map(|it| it.gradient));
     let run = run(columns, [pre_activations, hidden].into_iter().chain(gradient));
     let (weights, element) = (backward.map(|it| it.weights), float(hidden.dtype));
-    let config = gate::Config { element, gate, arrangement, run, backward: weights.map(|it| float(it.dtype)) };
+    let types = backward.map(|it| gate::BackwardTypes { grad: float(it.grad.dtype), weights: float(it.weights.dtype) });
+    let config = gate::Config { element, gate, arrangement, run, backward: types };
     let shares = if backward.is_some() { 1 } else { columns.div_ceil(run * warp::LANES) };
     let arguments = gate::Arguments {
         rows: address(rows),
@@ -81,6 +82,7 @@ fn add_gate(builder: &mut PlanBuilder, pass: &GatePass) -> Result<()> {
         columns: columns as i32,
         pre_activations: address(pre_activations),
         hidden: address(hidden),
+        grad: address(backward.map(|it| it.grad)),
         top_k: weights.map_or(1, |weights| weights.shape()[1] as i32),
         weights: Tensor::optional(weights).arguments(),
         dweights: Tensor::optional(backward.and_then(|it| it.dweights)).arguments(),

@@ -47,7 +47,13 @@ fn experts_assemble_cleanly() {
         ..plain
     };
     let hopper = (Chip::H100, "sm_90a");
-    let problems = [(plain, hopper), (like_gpt_oss, hopper), (block(DType::F32, 8192), hopper), (plain, MMA_CARDS[0])];
+    let problems = [
+        (plain, hopper),
+        (like_gpt_oss, hopper),
+        (block(DType::F16, 8192), hopper),
+        (block(DType::F32, 8192), hopper),
+        (plain, MMA_CARDS[0]),
+    ];
     let all = problems
         .into_iter()
         .take(if is_quick() { 1 } else { problems.len() })

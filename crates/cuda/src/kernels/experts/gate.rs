@@ -18,8 +18,13 @@ pub struct Config {
     pub arrangement: Arrangement,
     /// Columns of a thread: a [`RUN`](super::RUN), or 1.
     pub run: usize,
-    /// In the backward pass, the type of the routing weights.
-    pub backward: Option<Float>,
+    pub backward: Option<BackwardTypes>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BackwardTypes {
+    pub grad: Float,
+    pub weights: Float,
 }
 
 parameters! {
@@ -33,12 +38,20 @@ parameters! {
         columns: i32,
         pre_activations: Address,
         hidden: Address,
+        grad: Address,
         top_k: i32,
         weights: TensorArguments,
         dweights: TensorArguments,
         through_bias: Address,
         gradient: Address,
         factors: Address,
+    }
+}
+
+impl Parameters {
+    /// Where a `row` starts in a matrix with so many `bytes` for each of the gate's columns.
+    fn row(&self, matrix: Pointer, row: I32, bytes: usize) -> Pointer {
+        matrix + row.widen() * self.columns.widen() * bytes as i64
     }
 }
 
@@ -77,25 +90,20 @@ impl Config {
         helpers::build::<Arguments>(name, target, |parameters, _| {
             with_task(warp::LANES, [parameters.pairs, parameters.shares], |[pair, share]| {
                 let row = warp::uniform(parameters.rows.index(pair, 4).load());
-                let Some(weight_type) = self.backward else {
+                let Some(BackwardTypes { grad: grad_type, weights: weight_type }) = self.backward else {
                     return when(row.ge(0), || self.for_each_run(parameters, row, share, |_, _, values| values));
                 };
                 let (place, dweight) = (<[I32; 2]>::from(pair.div_rem(parameters.top_k)), F32::variable(0.0));
                 let weight = parameters.weights.at(&place).load_float(weight_type);
-                when(row.ge(0), || dweight.set(self.differentiate(parameters, row, weight)));
+                when(row.ge(0), || dweight.set(self.differentiate(parameters, grad_type, row, weight)));
                 let is_wanted = warp::lane().eq(0) & !parameters.dweights.address.is_null();
                 when(is_wanted, || parameters.dweights.at(&place).store_float(weight_type, dweight));
             });
         })
     }
 
-    /// Where a `row` starts in a matrix with so many `inputs` for each of the gate's columns.
-    fn row(&self, parameters: &Parameters, matrix: Pointer, row: I32, inputs: usize) -> Pointer {
-        matrix + row.widen() * parameters.columns.widen() * (inputs * self.element.bytes()) as i64
-    }
-
     fn wide(&self, parameters: &Parameters, matrix: Pointer, row: I32) -> Wide<'_> {
-        let start = self.row(parameters, matrix, row, self.arrangement.inputs());
+        let start = parameters.row(matrix, row, self.arrangement.inputs() * self.element.bytes());
         Wide { config: self, start, columns: parameters.columns }
     }
 
@@ -107,8 +115,10 @@ impl Config {
         share: I32,
         result: impl FnOnce(I32, Vec<Vec<F32>>, Vec<F32>) -> Vec<F32>,
     ) {
-        let (pre_activations, hidden) =
-            (self.wide(parameters, parameters.pre_activations, row), self.row(parameters, parameters.hidden, row, 1));
+        let (pre_activations, hidden) = (
+            self.wide(parameters, parameters.pre_activations, row),
+            parameters.row(parameters.hidden, row, self.element.bytes()),
+        );
         let (first, step) =
             ((share * warp::LANES + warp::lane()) * self.run, parameters.shares * (warp::LANES * self.run));
         for_range(first, parameters.columns, step, |column| {
@@ -121,12 +131,12 @@ impl Config {
     }
 
     /// Returns the gradient of the row's `weight`.
-    fn differentiate(&self, parameters: &Parameters, row: I32, weight: F32) -> F32 {
+    fn differentiate(&self, parameters: &Parameters, grad_type: Float, row: I32, weight: F32) -> F32 {
         let (element, sum) = (self.element, F32::variable(0.0));
-        let (gradient, hidden) =
-            (self.wide(parameters, parameters.gradient, row), self.row(parameters, parameters.hidden, row, 1));
+        let gradient = self.wide(parameters, parameters.gradient, row);
+        let grad = parameters.row(parameters.grad, row, grad_type.bytes());
         self.for_each_run(parameters, row, 0.into(), |column, elements, values| {
-            let grads = load_run(hidden.index(column, element.bytes()), element, self.run, true.into());
+            let grads = load_run(grad.index(column, grad_type.bytes()), grad_type, self.run, true.into());
             grads.iter().zip(&values).for_each(|(grad, &value)| sum.set(grad.mul_add(value, sum)));
             let of_input = |&derivative| {
                 grads.iter().zip(&elements).map(|(&grad, inputs)| grad * weight * apply(derivative, inputs)).collect()
