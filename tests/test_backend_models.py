@@ -141,8 +141,11 @@ def test_gradients_are_summed_by_their_kernels_and_the_users_pass_runs(device, t
 def test_a_deep_model_compiles_without_printing_its_graph():
     """Only a process's first meeting with an operator does that, and its time grows exponentially with the depth."""
     code = """
-        import torch, undivided
-        from torch._inductor import ir
+        import logging, torch, undivided
+        from torch._inductor import graph, ir
+
+        # Versions after 2.11 format the message only if it is logged.
+        graph.log.setLevel(logging.INFO)
 
         def deep(x, w):
             for _ in range(3):
@@ -154,7 +157,7 @@ def test_a_deep_model_compiles_without_printing_its_graph():
 
         ir.ExternKernel.__str__ = ir.ExternKernel.__repr__ = refuse
         x, w = torch.randn(2, 8, 8)
-        torch.testing.assert_close(torch.compile(deep, options={"force_disable_caches": True})(x, w), deep(x, w))
+        torch.testing.assert_close(torch.compile(deep, options={"fx_graph_cache": False})(x, w), deep(x, w))
     """
     run_python(code)
 

@@ -90,9 +90,11 @@ def decoding(q, k_cache, v_cache):
 def drafting(q, k_cache, v_cache):
     lengths, new = torch.ones(q.shape[0], dtype=torch.int32, device=q.device), q[:, :2, :3]
     undivided.write_cache(k_cache, v_cache, new[0], new[1], torch.arange(2, device=q.device))
-    draft = {"tree_mask": q[:1, :1, :2, :2] > 0}
-    undivided.attention_cached(q[:, :2], k_cache, v_cache, lengths, new_k=new, new_v=new, **draft)
-    return undivided.attention_cached(q[:, :2], k_cache, v_cache, lengths + 2, **draft)
+    results = []
+    for draft in {"tree_mask": q[:1, :1, :2, :2] > 0}, {"mask_mod": lambda b, h, i, j: j <= i}:
+        undivided.attention_cached(q[:, :2], k_cache, v_cache, lengths, new_k=new, new_v=new, **draft)
+        results.append(undivided.attention_cached(q[:, :2], k_cache, v_cache, lengths + 2, **draft))
+    return results
 
 
 @pytest.mark.slow

@@ -178,6 +178,7 @@ def test_compiles(device, dtype, fresh_compiler):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="torch's grouped GEMM is not on every device")
 def test_the_backend_takes_torchs_grouped_gemm(device):
     like, offsets = {"device": device, "dtype": torch.bfloat16}, ends(16, 16, 40, device=device)
     inputs = [torch.randn(shape, **like).requires_grad_() for shape in ((40, 16), (3, 24, 16))]

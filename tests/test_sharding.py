@@ -181,7 +181,7 @@ def check_fused_layers(mesh):
     weights, offsets = torch.randn(2, x.shape[1], 6), torch.tensor([1, 5], dtype=torch.int32)
     check(undivided.grouped_matmul, [x, weights, offsets], [WHOLE, Shard(2), WHOLE], Shard(1))
     routing = [torch.randint(2, (len(x), 2)), torch.rand(len(x), 2)]
-    check(undivided.experts, [x, weights.mT, weights[..., :3], *routing], [Shard(0), *[WHOLE] * 4], WHOLE)
+    check(undivided.experts, [x, weights.mT, weights[..., :3], *routing], [Shard(0), *[WHOLE] * 4], Shard(0))
     for reduction, expected in ("none", Shard(0)), ("sum", SUMS), ("mean", None):
         loss = partial(undivided.linear_cross_entropy, reduction=reduction)
         check(loss, [x, up, torch.tensor([0, -100, 3, 1, 1, 2])], [Shard(0), WHOLE, Shard(0)], expected)

@@ -61,8 +61,8 @@ def small(module, name):
 
 def run(experts, name, inputs, call=None):
     experts.config._experts_implementation = name
-    x, ids, weights = inputs
-    return results_of(lambda x, weights: (call or experts)(x, ids, weights), [x, weights], list(experts.parameters()))
+    (x, ids, weights), call = inputs, experts if call is None else call
+    return results_of(lambda x, weights: call(x, ids, weights), [x, weights], list(experts.parameters()))
 
 
 def routed(experts, device):

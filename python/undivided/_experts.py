@@ -9,6 +9,8 @@ from ._libraries import library_of, torch_ops
 from ._matmul import Activation, ensure_activation
 from ._types import Array, ExpertsCall
 
+_REQUIRED = ExpertsCall._fields[:5]
+
 
 def grouped_matmul(a: Array, b: Array, offsets: Array, *, out: Array | None = None) -> Array:
     """A GEMM for each group of rows, accumulated in float32. It has gradients, and never waits for the device.
@@ -63,6 +65,6 @@ def run_experts(call: ExpertsCall, out: Any = None) -> Any:
     library, (*tensors, _, _) = library_of("x", call.x), call
     if library.is_direct(*tensors, out):
         return _native.experts(library.FRAMEWORK, call, False, out)[0]
-    for name, tensor in zip(call._fields[:5], tensors, strict=False):
+    for name, tensor in zip(_REQUIRED, tensors[: len(_REQUIRED)], strict=True):
         library.ensure_tensor(name, tensor)
     return torch_ops().experts(call, out)

@@ -36,7 +36,8 @@ def attention_cached(
         options = {**options, "new_k": new_k, "new_v": new_v}
     else:
         refuse_gradients(q, k_cache, v_cache, out, *options.values(), *captured)
-    operation = _OPERATIONS[2 if "tree_mask" in options else "functions" in options][options.get("new_k") is not None]
+    kind = 2 if "tree_mask" in options else 1 if "functions" in options else 0
+    operation = _OPERATIONS[kind][0 if options.get("new_k") is None else 1]
     tensors, names = (q, k_cache, v_cache, lengths), operation.names[4:]
     inputs = *tensors, *options.values(), *captured
     # Autograd does not look into the list of captured tensors, so those are tied on as in a traced call.
