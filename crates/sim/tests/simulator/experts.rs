@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use undivided_cases::{Checked, Tier, experts, grouped, is_quick};
 use undivided_core::DType;
+use undivided_core::experts::Arrangement;
 use undivided_core::matmul::GroupedAxis;
 use undivided_cuda::kernels::Variant;
 use undivided_cuda::plan::Chip;
@@ -57,5 +58,29 @@ fn gathers_pass_with_every_schedule() {
         "cluster1x2_grouped_k_gather_b",
     ] {
         assert!(is_quick() || seen.iter().any(|name| name.contains(part)), "no kernel has {part}: {seen:#?}");
+    }
+}
+
+#[test]
+fn the_rule_for_experts_notices_a_wrong_gate() {
+    fn replace_gate(kernel: &mut Variant, is_backward: bool) {
+        if let Variant::ExpertsGate(config, _) = kernel
+            && config.backward.is_some() == is_backward
+        {
+            config.gate = "gelu".parse().unwrap();
+        }
+    }
+    let plain = experts::Case::new("planted", DType::Bf16, [12, 2], [2, 24, 24]);
+    let case = experts::Case { arrangement: Arrangement::Interleaved, ..plain };
+    let failures = |change| {
+        let mut backend = Planned::like(Chip::H100, simulator(2), 2, true);
+        backend.change = change;
+        case.check(&mut backend).failures.join("\n")
+    };
+    assert_eq!(failures(|_| {}), "");
+    let (forward, backward) = (failures(|it| replace_gate(it, false)), failures(|it| replace_gate(it, true)));
+    assert!(forward.starts_with("out at") && !forward.contains("gradient"), "{forward}");
+    for name in ["x", "gate_up_weight", "down_weight", "expert_weights"] {
+        assert!(backward.contains(&format!("the gradient of {name} at")), "{name} passed: {backward}");
     }
 }
