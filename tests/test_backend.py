@@ -167,8 +167,8 @@ def test_it_is_taken_with_its_gradients(device, what, call):
 @pytest.mark.parametrize(("what", "call"), cases(TAKEN))
 def test_it_is_taken_with_dynamic_shapes_in_16_bits(device, what, call):
     samples = [inputs_of(call, device, False, torch.float16, tokens) for tokens in (5, 7)]
-    backend = assert_same_meaning(call, *samples, tolerance=1e-2, dynamic=True)
-    assert backend.taken and len(backend.modules) == 1
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert assert_same_meaning(call, *samples, tolerance=1e-2, dynamic=True).taken
 
 
 def changed_input(x, w, y):

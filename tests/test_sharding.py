@@ -104,6 +104,8 @@ def check_attention(mesh):
     for axis in 0, 2:
         drafted = [*inputs(), int32([8, 9], "cpu"), torch.rand(2, 1, 6, 6) > 0.5]
         check(draft, drafted, [*[Shard(axis)] * 3, WHOLE, WHOLE], Shard(axis), trains=False)
+    if torch.__version__ < "2.9":
+        return
     written = [*inputs()[1:], torch.randn(3, 2, 8), torch.tensor([19, -1, 4])]
     check(write, written, [Shard(2), Shard(2), Shard(1), WHOLE], Shard(2), trains=False)
     with pytest.raises((ValueError, RuntimeError), match="expected k_cache to be sharded only by KV head"):

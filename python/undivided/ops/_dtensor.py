@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor._op_schema import OpStrategy, RuntimeSchemaInfo, TupleStrategy
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
@@ -23,6 +24,8 @@ def register(op: Any, sharding: Callable[[Arguments], Rule]) -> None:
 def _strategies(op: Any, sharding: Callable[[Arguments], Rule], schema: Any) -> OpStrategy:
     call = {x.name: _spec(value) for x, value in zip(op._schema.arguments, schema.args_schema, strict=True)}
     rule = sharding(call)
+    if not rule.outputs and torch.__version__ < "2.9":
+        raise NotImplementedError("expected a torch newer than 2.8 for DTensors in an operation with no result")
     tensors = [(name, x) for name, value in call.items() for x in _specs(value)]
     mesh, outputs = tensors[0][1].mesh, len(rule.outputs)
     axes = [own_axes(rule.inputs.get(name, ""), x.shape) for name, x in tensors]
