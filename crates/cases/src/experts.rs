@@ -8,7 +8,6 @@ use undivided_core::{DType, Result, View};
 use undivided_reference::{Coverage, ExpectedExperts};
 
 use crate::buffers::Buffers;
-use crate::matmul::swapped;
 use crate::{Backend, Checked, Fill, Outcome, Storage, Tier};
 
 /// gpt-oss's gate with a limit of 1: `(clamp(up, ±1) + 1) · g · sigmoid(1.702 · g)`, where `g = min(gate, 1)`.
@@ -73,7 +72,7 @@ impl Case {
         let fill = seed.map(|seed| Fill::uniform(seed, 3.0 / (shape[2] as f64).sqrt()));
         shape[1..].rotate_left(self.is_transposed.into());
         let view = buffers.tensor("a weight", self.dtype, &shape, Storage::Dense, fill.as_ref())?;
-        if self.is_transposed { swapped(&view) } else { Ok(view) }
+        Ok(if self.is_transposed { view.transposed() } else { view })
     }
 
     fn problem(&self, buffers: &mut Buffers) -> Result<Problem> {

@@ -67,7 +67,7 @@ impl Case {
         let fill = Fill::uniform(operand as u64, 1.0).except(f64::NAN, is_poisoned);
         let view =
             buffers.tensor(["a", "b", "out"][operand], self.dtype, &stored, storage, (operand < 2).then_some(&fill))?;
-        if swapped { crate::matmul::swapped(&view) } else { Ok(view) }
+        Ok(if swapped { view.transposed() } else { view })
     }
 
     fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {

@@ -2,7 +2,6 @@
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use undivided_core::attention::dropout::philox;
 use undivided_core::matmul::{Activation, Captured, GatedProblem, Gemm, Problem};
 use undivided_core::{DType, Result, View};
 use undivided_reference::{Coverage, ExpectedMatmul};
@@ -149,14 +148,14 @@ impl Case {
         // Sums of about 1 show an activation's bend.
         let (scale, values) =
             (if operand == 1 { 3.0 / (self.sizes[1].max(1) as f64).sqrt() } else { 1.0 }, self.values);
+        let random = Fill::uniform(seed, scale);
         let fill = Fill::by(move |mut index| {
             index[2..].rotate_left(usize::from(transposed));
-            let random = || scale * f64::from(philox(seed, index.map(|at| at as u32))[0] as i32) / 2f64.powi(31);
-            (operand < 3).then(|| values(operand, [index[2], index[3]])).flatten().unwrap_or_else(random)
+            (operand < 3).then(|| values(operand, [index[2], index[3]])).flatten().unwrap_or_else(|| random.at(index))
         });
         let name = ["a", "b", "bias", "out", "a captured tensor"][operand.min(4)];
         let view = buffers.tensor(name, dtype, &stored, storage, (operand != 3).then_some(&fill))?;
-        if transposed { swapped(&view) } else { Ok(view) }
+        Ok(if transposed { view.transposed() } else { view })
     }
 
     /// Runs it for training and then for inference. Both results are judged with the gate that the first stored.
@@ -183,12 +182,12 @@ impl Case {
         if let Some(activation) = self.gate {
             let gate_weight = self.upload_seeded(buffers, 1, 99, self.dtype, b.shape())?;
             return self
-                .judge_gated(buffers, &GatedProblem::new(&a, &swapped(&gate_weight)?, &swapped(&b)?, activation)?);
+                .judge_gated(buffers, &GatedProblem::new(&a, &gate_weight.transposed(), &b.transposed(), activation)?);
         }
         let bias = self.bias.map(|dtype| self.upload(buffers, 2, dtype, &[columns])).transpose()?;
         let mut problem = match (bias, self.activation) {
             (None, None) => Problem::matmul(&a, &b)?,
-            _ => Problem::linear(&a, &swapped(&b)?, bias.as_ref(), self.activation)?,
+            _ => Problem::linear(&a, &b.transposed(), bias.as_ref(), self.activation)?,
         };
         let (layout, mut in_place) = (problem.output_layout()?, None);
         for &(which, dtype, extent) in &self.captured {
@@ -207,7 +206,7 @@ impl Case {
         let mut results =
             vec![in_place.map_or_else(|| self.upload(buffers, 3, problem.out_dtype, layout.shape()), Ok)?];
         if let Some(out) = in_place {
-            buffers.await_again(&if self.storage[2].1 { swapped(&out)? } else { out });
+            buffers.await_again(&if self.storage[2].1 { out.transposed() } else { out });
         }
         if self.has_second {
             expected.push(ExpectedMatmul::second(&problem, &buffers.memory(), Coverage::quick(0))?);
@@ -245,14 +244,6 @@ impl Checked for Case {
     fn check(&self, backend: &mut dyn Backend) -> Outcome {
         self.judge(backend).unwrap_or_else(|error| Outcome { failures: vec![error.to_string()], ..Outcome::default() })
     }
-}
-
-/// With its last two axes swapped.
-pub(crate) fn swapped(view: &View) -> Result<View> {
-    let (mut shape, mut strides, last) = (view.shape().to_vec(), view.strides().to_vec(), view.shape().len() - 1);
-    shape.swap(last - 1, last);
-    strides.swap(last - 1, last);
-    View::new("a case's tensor", view.address, view.dtype, &shape, &strides)
 }
 
 const DTYPES: [DType; 3] = [DType::Bf16, DType::F32, DType::F16];

@@ -1,5 +1,7 @@
 //! The one error type of every operation.
 
+use undivided_expr::function::Fault;
+
 /// The result of any operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -38,6 +40,14 @@ impl Error {
     /// What kind of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// Not `From`: a second conversion would leave callers' closures with `?` in need of annotations.
+    pub(crate) fn of_function(fault: Fault) -> Self {
+        match fault {
+            Fault::Type(message) => Self::new(ErrorKind::Type, message),
+            Fault::Value(message) => Self::new(ErrorKind::Value, message),
+        }
     }
 }
 

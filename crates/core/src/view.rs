@@ -1,5 +1,7 @@
 //! Where a tensor's elements lie, on any device.
 
+use std::ops::Range;
+
 use crate::{DType, Result, ensure};
 
 /// The most axes that a view has.
@@ -105,7 +107,7 @@ impl View {
     }
 
     /// The addresses from its lowest element to the end of its highest. It must have elements.
-    pub fn span(&self) -> std::ops::Range<u64> {
+    pub fn span(&self) -> Range<u64> {
         let corner = |sign: isize| {
             let axes = self.shape().iter().zip(self.strides());
             let index = axes.map(|(extent, stride)| if stride.signum() == sign { extent - 1 } else { 0 });
@@ -135,6 +137,20 @@ impl View {
             }
         }
         view
+    }
+
+    /// With its last two axes swapped.
+    pub fn transposed(mut self) -> Self {
+        self.shape.swap(self.rank - 2, self.rank - 1);
+        self.strides.swap(self.rank - 2, self.rank - 1);
+        self
+    }
+
+    /// Some `indices` of an `axis`.
+    pub fn slice(&self, axis: usize, indices: Range<usize>) -> Result<Self> {
+        let (mut corner, mut shape) = ([0; MAX_RANK], self.shape);
+        (corner[axis], shape[axis]) = (indices.start, indices.len());
+        Self::new("a slice", self.address_of(&corner[..self.rank]), self.dtype, &shape[..self.rank], self.strides())
     }
 
     /// This view with new leading axes up to `RANK`, and stride 0 on each axis of one element, so that it takes

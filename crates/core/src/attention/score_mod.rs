@@ -6,14 +6,14 @@ use std::cell::RefCell;
 
 use rustc_hash::FxHashMap;
 use undivided_expr::captures::{Captures, Number};
-use undivided_expr::function::{Extents, Facts, Fault, Graph, Lowered};
+use undivided_expr::function::{Extents, Facts, Graph, Lowered};
 use undivided_expr::intern::{Interned, Interner};
 use undivided_expr::{Expr, LazyProgram, Leaf, MAX_PARAMETERS, Program};
 
 use super::functions::MAX_NUMBERS;
 use super::mask_blocks::BLOCK;
 use super::{Functions, Problem, Sequences};
-use crate::{Error, ErrorKind, Result, View, ensure};
+use crate::{Error, Result, View, ensure};
 
 /// Kernels have arguments for this many tensors of each kind.
 pub const HEAD_TENSORS: usize = 1;
@@ -220,10 +220,7 @@ impl Problem {
             queries: if is_cached { [-reach, reach] } else { [0, queries.max(1) - 1] },
             keys: sizes.keys,
         };
-        let facts = Facts::new(functions.graph.0, &extents, functions).map_err(|fault| match fault {
-            Fault::Type(message) => Error::new(ErrorKind::Type, message),
-            Fault::Value(message) => Error::new(ErrorKind::Value, message),
-        })?;
+        let facts = Facts::new(functions.graph.0, &extents, functions).map_err(Error::of_function)?;
         let key =
             Key { graph: functions.graph, facts, options: self.options(), is_cached, folds_mask, wants_gradients };
         Ok(Some(KNOWN.with_borrow_mut(|known| *known.entry(key).or_insert_with_key(Key::programs))))

@@ -4,8 +4,6 @@
 //! and two GEMMs make the chunk's rows of dx and add its share to the weight's gradient. So nothing is computed
 //! twice, as long as the loss's own gradient is known up to a factor.
 
-use std::ops::Range;
-
 use super::{Options, Problem, Reduction};
 use crate::check::{ensure_dtype, ensure_like, ensure_shape};
 use crate::matmul::{self, Captured, Gemm};
@@ -76,19 +74,9 @@ struct Workspace {
     bytes: usize,
 }
 
-/// Some indices of a view's first axis.
-fn slice(view: &View, rows: &Range<usize>) -> Result<View> {
-    let shape = [&[rows.len()], &view.shape()[1..]].concat();
-    View::new("a chunk", view.address_of(&[rows.start]), view.dtype, &shape, view.strides())
-}
-
 /// One element, so many times.
 fn repeated(view: &View, count: usize) -> Result<View> {
     View::new("a factor", view.address, view.dtype, &[count], &[0])
-}
-
-fn transposed(view: &View) -> View {
-    view.rearranged([Some(1), Some(0)])
 }
 
 impl Problem {
@@ -134,21 +122,22 @@ impl Problem {
         steps.extend(outputs.sums[2].map(|_| reduce(None, 1.0, false, workspace.one)));
         for start in (0..self.rows().max(1)).step_by(self.chunk_rows) {
             let rows = start..self.rows().min(start + self.chunk_rows);
-            let (x, logits) = (slice(&x, &rows)?, slice(&workspace.logits, &(0..rows.len()))?);
+            let chunk = |view: View| view.slice(0, rows.clone());
+            let (x, logits) = (chunk(x)?, workspace.logits.slice(0, 0..rows.len())?);
             let problem = matmul::Problem::linear(&x, &self.weight, self.bias.as_ref(), None)?;
             steps.push(Step::Rows(Box::new(Rows {
                 gemm: Gemm::new(&problem, &logits)?,
                 logits,
-                target: slice(&target, &rows)?,
+                target: chunk(target)?,
                 options,
-                losses: slice(&losses, &rows)?,
+                losses: chunk(losses)?,
                 gain: wants_sums.then_some(gain),
-                weights: weights.filter(|_| wants_sums).map(|weights| slice(&weights, &rows)).transpose()?,
+                weights: weights.filter(|_| wants_sums).map(chunk).transpose()?,
             })));
             let [dx, dweight, dbias] = outputs.sums;
             let products = [
-                (logits, self.weight, dx.map(|dx| slice(&dx, &rows)).transpose()?, false),
-                (transposed(&logits), x, dweight, start > 0),
+                (logits, self.weight, dx.map(chunk).transpose()?, false),
+                (logits.transposed(), x, dweight, start > 0),
                 (repeated(&workspace.one, rows.len())?, logits, dbias, start > 0),
             ];
             for (a, b, out, adds) in products {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::str::FromStr;
 
-use undivided_expr::function::{Fault, Graph};
+use undivided_expr::function::Graph;
 use undivided_expr::{Expr, Program};
 
 use crate::matmul::Activation;
@@ -38,10 +38,7 @@ impl From<Activation> for Gate {
 
 impl Gate {
     pub fn new(graph: &Graph) -> Result<Self> {
-        let formula = graph.elementwise(2).map_err(|fault| match fault {
-            Fault::Type(message) => Error::new(ErrorKind::Type, message),
-            Fault::Value(message) => Error::new(ErrorKind::Value, message),
-        })?;
+        let formula = graph.elementwise(2).map_err(Error::of_function)?;
         let derivatives = [0, 1].map(|input| Program::new(formula.derivative_through(Expr::input(input), 1.0.into())));
         Ok(Self { value: Program::new(formula), derivatives, activation: None })
     }

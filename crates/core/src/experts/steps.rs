@@ -90,21 +90,6 @@ impl Workspace {
     }
 }
 
-/// With its last two axes swapped.
-fn transposed(view: &View) -> View {
-    match view.shape().len() {
-        2 => view.rearranged([1, 0].map(Some)),
-        _ => view.rearranged([0, 2, 1].map(Some)),
-    }
-}
-
-/// `count` indices of an `axis`, from `first`.
-fn slice(view: &View, axis: usize, first: usize, count: usize) -> Result<View> {
-    let (mut corner, mut shape) = ([0; 3], view.shape().to_vec());
-    (corner[axis], shape[axis]) = (first, count);
-    View::new("a slice", view.address_of(&corner), view.dtype, &shape, view.strides())
-}
-
 fn gemm(mut problem: GroupedProblem, out: &View) -> Result<Step> {
     problem.whole.out_dtype = out.dtype;
     Ok(Step::Gemm(Box::new(problem.with_results(out, None)?)))
@@ -254,13 +239,13 @@ impl Problem {
         let (Parts { sort, hidden, .. }, columns) = (parts, self.intermediate());
         let (pre_activations, terms) = saved.or(parts.wide).zip(parts.terms).expect("a forward pass has both");
         let project = |first: usize, count: usize| {
-            let bias = self.gate_up_bias.map(|bias| slice(&bias, 1, first, count)).transpose()?;
-            let weight = transposed(&slice(&self.gate_up_weight, 1, first, count)?);
+            let bias = self.gate_up_bias.map(|bias| bias.slice(1, first..first + count)).transpose()?;
+            let weight = self.gate_up_weight.slice(1, first..first + count)?.transposed();
             sort.product(self.x, weight, Some(0))?.with_bias(bias.as_ref())
         };
         match self.gate.activation.filter(|_| self.arrangement == Arrangement::Halves && self.pairs() > 0) {
             Some(activation) => {
-                let [gate, kept] = [0, columns].map(|first| slice(&pre_activations, 1, first, columns));
+                let [gate, kept] = [0, columns].map(|first| pre_activations.slice(1, first..first + columns));
                 let (gate, kept, mut up) = (gate?, kept?, project(columns, columns)?);
                 up.whole.epilogue.activation = Some(activation);
                 up.whole = up.whole.capturing(Captured::Gate, Some(&gate))?;
@@ -275,7 +260,7 @@ impl Problem {
                 steps.push(self.gate_pass(parts, pre_activations, None));
             }
         }
-        let down = sort.product(*hidden, transposed(&self.down_weight), None)?.with_bias(self.down_bias.as_ref())?;
+        let down = sort.product(*hidden, self.down_weight.transposed(), None)?.with_bias(self.down_bias.as_ref())?;
         steps.extend([gemm(down, &terms)?, self.combine(parts, terms, Some(self.expert_weights), out)]);
         Ok(())
     }
@@ -297,7 +282,7 @@ impl Problem {
         let backward =
             GateBackward { grad: of_hidden, weights, through_bias, dweights: wanted.expert_weights, gradient, factors };
         steps.push(self.gate_pass(parts, saved, Some(backward)));
-        let factor = |column| factors.map(|factors| slice(&factors, 1, column, 1)).transpose();
+        let factor = |column| factors.map(|factors| factors.slice(1, column..column + 1)).transpose();
         let as_matrices = |bias: Option<View>| bias.map(|bias| bias.rearranged([Some(0), None, Some(1)]));
         let sums = [
             (Some(grad), hidden, Some(0), wanted.down_weight),
@@ -307,7 +292,7 @@ impl Problem {
         ];
         for (a, b, gathered, out) in sums {
             if let Some((a, out)) = a.zip(out) {
-                steps.push(gemm(sort.product(transposed(&a), b, gathered)?, &out)?);
+                steps.push(gemm(sort.product(a.transposed(), b, gathered)?, &out)?);
             }
         }
         if let Some((terms, dx)) = parts.terms.zip(wanted.x) {
