@@ -139,6 +139,14 @@ def test_compiled_layers_share_their_code_and_keep_their_own_limits(device, fres
     assert counter.frame_count == 2
 
 
+@pytest.mark.slow
+def test_a_compiled_layer_follows_a_number_that_changes(device, fresh_compiler):
+    experts = small("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts").to(device)
+    compiled, inputs = torch.compile(experts, fullgraph=True, backend="aot_eager"), routed(experts, device)
+    for experts.limit in 7.0, 0.2, 0.1, 7.0:
+        assert_close_to_eager(run(experts, "undivided", inputs, compiled), run(experts, "eager", inputs))
+
+
 def test_a_whole_model_trains_and_generates(device):
     model, ids = tiny("gpt_oss", device), torch.randint(3, 64, (2, 9), device=device)
 

@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
@@ -53,6 +56,19 @@ def _note_gates(kind: Any) -> None:
             module._undivided_gate = _gate_of(module)
 
 
+def _guard_numbers(context: Any) -> None:
+    """A gate's numbers are part of its text, so a layer or activation whose numbers change must compile again.
+
+    To read them in traced code would do that too, but Dynamo makes floats that differ symbolic, and then starts over.
+    """
+    layer = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    for path, owner in layer.value.named_modules():
+        for name, value in vars(owner).items():
+            if isinstance(value, int | float | None) and not name.startswith("_") and name != "training":
+                source = functools.reduce(AttrSource, filter(None, [*path.split("."), name]), layer.source)
+                install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
+
+
 def mix(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     """The forward pass of a module that `use_experts_implementation` has decorated."""
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
@@ -60,6 +76,7 @@ def mix(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: 
     first_bias, second_bias = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
     if torch.compiler.is_dynamo_compiling():
         _note_gates(type(module))
+        comptime(_guard_numbers)
         # The collector does not list objects that were frozen.
         gate, arrangement = getattr(module, "_undivided_gate", ("", "a layer that is compiled after gc.freeze"))
     else:
