@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
-_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "uint8", "int64")}
+_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float8_e4m3fn", "uint8", "int64")}
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # TorchScript's tracer, which torch is removing.

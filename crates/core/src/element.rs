@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use float8::F8E4M3;
 use half::{bf16, f16};
 
 /// The type of a tensor's elements.
@@ -22,6 +23,8 @@ pub enum DType {
     Bool,
     /// Tables of a mask's blocks.
     U8,
+    /// FP8 with four bits of exponent and three of mantissa. It reaches ±448, and has NaN but no infinity.
+    F8E4M3,
 }
 
 impl DType {
@@ -29,14 +32,14 @@ impl DType {
     #[inline]
     pub const fn bytes(self) -> usize {
         match self {
-            Self::Bool | Self::U8 => 1,
+            Self::Bool | Self::U8 | Self::F8E4M3 => 1,
             Self::F16 | Self::Bf16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
         }
     }
 
-    /// Whether this is f16, bf16 or f32.
+    /// Whether this is f16, bf16 or f32. FP8 is not one of these, since it comes with scales.
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::Bf16 | Self::F32)
     }
@@ -47,6 +50,7 @@ impl DType {
             Self::F16 => f16::EPSILON.to_f64_const(),
             Self::Bf16 => bf16::EPSILON.to_f64_const(),
             Self::F32 => f32::EPSILON as f64,
+            Self::F8E4M3 => 1.0 / 8.0,
             Self::I32 | Self::I64 | Self::Bool | Self::U8 => 0.0,
         }
     }
@@ -57,6 +61,7 @@ impl DType {
             Self::F16 => f16::MIN_POSITIVE_SUBNORMAL.to_f64_const(),
             Self::Bf16 => bf16::MIN_POSITIVE_SUBNORMAL.to_f64_const(),
             Self::F32 => f32::from_bits(1) as f64,
+            Self::F8E4M3 => 1.0 / 512.0,
             Self::I32 | Self::I64 | Self::Bool | Self::U8 => 1.0,
         }
     }
@@ -71,6 +76,7 @@ impl DType {
             Self::I64 => "int64",
             Self::Bool => "bool",
             Self::U8 => "uint8",
+            Self::F8E4M3 => "float8_e4m3fn",
         }
     }
 }
@@ -99,4 +105,4 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f16 => F16, bf16 => Bf16, f32 => F32, i32 => I32, i64 => I64, bool => Bool, u8 => U8);
+elements!(f16 => F16, bf16 => Bf16, f32 => F32, i32 => I32, i64 => I64, bool => Bool, u8 => U8, F8E4M3 => F8E4M3);

@@ -18,6 +18,7 @@ mod view;
 
 pub use element::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
+pub use float8::F8E4M3;
 pub use half::{bf16, f16};
 pub use overlap::Footprint;
 pub use view::{MAX_RANK, View};

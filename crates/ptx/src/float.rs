@@ -6,7 +6,7 @@
 use std::f32::consts::LOG2_E;
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use crate::{F32, I32, I64, Pred, Register};
+use crate::{F32, I32, I64, Pred, Register, e4m3};
 
 macro_rules! operators {
     ($($trait:ident $method:ident $instruction:literal;)*) => {$(
@@ -172,6 +172,8 @@ impl Half {
 pub enum Float {
     Half(Half),
     F32,
+    /// See [`e4m3`].
+    E4m3,
 }
 
 impl Float {
@@ -179,22 +181,38 @@ impl Float {
         match self {
             Self::Half(_) => 2,
             Self::F32 => 4,
+            Self::E4m3 => 1,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Half(half) => half.name(),
+            Self::F32 => "f32",
+            Self::E4m3 => "e4m3",
         }
     }
 
     /// Its name in `mma` and `wgmma`.
     pub(crate) fn operand_name(self) -> &'static str {
-        match self {
-            Self::Half(half) => half.name(),
-            Self::F32 => "tf32",
-        }
+        if self == Self::F32 { "tf32" } else { self.name() }
     }
 
-    /// The one or two values in 32 bits.
+    /// The one, two or four values in 32 bits.
     pub fn unpack(self, word: I32) -> Vec<F32> {
         match self {
             Self::Half(half) => half.unpack(word).to_vec(),
             Self::F32 => vec![F32::from_bits(word)],
+            Self::E4m3 => e4m3::unpack(word).to_vec(),
+        }
+    }
+
+    /// The inverse of [`Self::unpack`], for any whole number of words.
+    pub fn pack(self, values: &[F32]) -> Vec<I32> {
+        match self {
+            Self::Half(half) => values.as_chunks().0.iter().map(|&pair| half.pack(pair)).collect(),
+            Self::F32 => values.iter().map(|value| value.to_bits()).collect(),
+            Self::E4m3 => values.as_chunks().0.iter().map(|&four| e4m3::pack(four)).collect(),
         }
     }
 
@@ -203,6 +221,7 @@ impl Float {
         match self {
             Self::Half(half) => half.unpack(bits)[0],
             Self::F32 => F32::from_bits(bits),
+            Self::E4m3 => e4m3::unpack(bits)[0],
         }
     }
 
@@ -210,6 +229,7 @@ impl Float {
         match self {
             Self::Half(half) => half.pack([value, value]),
             Self::F32 => value.to_bits(),
+            Self::E4m3 => e4m3::encode(value),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Register fragments of matrices, in the layouts that `wgmma` and `mma.sync` share.
 
-use crate::{F32, Float, I32, Pred, Register, warp};
+use crate::{F32, Float, I32, Pred, Register, e4m3, warp};
 
 /// The position of an element of an [`Accumulator`], relative to [`Accumulator::origin`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,7 +129,7 @@ impl Fragments {
     /// For each row, whether any of this thread's 16-bit elements, which must not be negative, is NaN or above the
     /// row's limit. Hopper only, where one instruction compares four.
     pub fn exceed(&self, limits: [F32; 2]) -> [Pred; 2] {
-        let Float::Half(half) = self.element else { panic!("expected 16-bit fragments, got f32") };
+        let Float::Half(half) = self.element else { panic!("expected 16-bit fragments, got {:?}", self.element) };
         let larger = |one: I32, other: &I32| I32::compute("max.u16x2", format_args!("{one}, {other}"));
         [0, 1].map(|row| {
             let limits = half.pack([limits[row]; 2]);
@@ -138,7 +138,8 @@ impl Fragments {
     }
 
     /// Converts `change` of each element of `source` to an A operand. No value moves between threads, so in f32 a
-    /// k-step has its even columns first, and B's rows must be read in the same order.
+    /// k-step has its even columns first, and in FP8 each 16 columns are in the order 0, 1, 8, 9, 2, 3, 10, 11 and so
+    /// on. B's rows must be read in the same order.
     pub fn round_from(&self, source: &Accumulator, change: impl Fn(Cell, F32) -> F32) {
         assert_eq!(self.columns(), source.columns(), "expected as many columns in the fragments as in their source");
         let cells: Vec<_> = source.cells().collect();
@@ -147,6 +148,7 @@ impl Fragments {
             register.set(match self.element {
                 Float::Half(half) => half.pack([2 * index, 2 * index + 1].map(changed)),
                 Float::F32 => changed(index / 4 * 4 + [0, 2, 1, 3][index % 4]).to_bits(),
+                Float::E4m3 => e4m3::pack([0, 1, 4, 5].map(|at| changed(index / 2 * 8 + index % 2 * 2 + at))),
             });
         }
     }

@@ -148,6 +148,12 @@ impl I32 {
         Self::compute("shf.r.wrap.b32", format_args!("{self}, {high}, {shift}"))
     }
 
+    /// Each hexadecimal digit of `selector`, from the lowest, picks a byte of the result: 0 to 3 from `self`, and 4 to 7
+    /// from `other`.
+    pub fn permute_bytes(self, other: Self, selector: impl Into<Self>) -> Self {
+        Self::compute("prmt.b32", format_args!("{self}, {other}, {}", selector.into()))
+    }
+
     pub fn count_ones(self) -> Self {
         Self::compute("popc.b32", self)
     }

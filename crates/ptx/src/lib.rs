@@ -28,6 +28,7 @@
 pub mod ampere;
 mod control;
 mod division;
+pub mod e4m3;
 mod float;
 mod fragment;
 pub mod grid;

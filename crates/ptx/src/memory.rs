@@ -138,15 +138,22 @@ impl Pointer {
 
     /// Four adjacent values, aligned to their joint size.
     pub fn load_four(self, float: Float) -> [F32; 4] {
-        let Float::Half(half) = float else { return self.load_vector() };
-        let pairs = self.load_vector::<I32, 2>().map(|pair| half.unpack(pair));
-        std::array::from_fn(|at| pairs[at / 2][at % 2])
+        match float {
+            Float::F32 => self.load_vector(),
+            Float::E4m3 => crate::e4m3::unpack(self.load()),
+            Float::Half(half) => {
+                let pairs = self.load_vector::<I32, 2>().map(|pair| half.unpack(pair));
+                std::array::from_fn(|at| pairs[at / 2][at % 2])
+            }
+        }
     }
 
-    /// Two or four adjacent values, or eight of 16 bits, aligned to their joint size.
+    /// Adjacent values of 4, 8 or 16 bytes in all, and at least two, aligned to their joint size.
     pub fn store_floats(self, float: Float, values: &[F32]) {
-        let Float::Half(half) = float else { return self.store_vector(values) };
-        match values.as_chunks().0.iter().map(|&pair| half.pack(pair)).collect::<Vec<_>>()[..] {
+        if float == Float::F32 {
+            return self.store_vector(values);
+        }
+        match float.pack(values)[..] {
             [word] => self.store(word),
             ref words => self.store_vector(words),
         }

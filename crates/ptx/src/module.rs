@@ -24,6 +24,7 @@ struct Statement {
 
 #[derive(Default)]
 struct Module {
+    is_hopper: bool,
     parameters: Vec<String>,
     optional_parameters: BTreeMap<[usize; 2], Vec<String>>,
     directives: String,
@@ -42,6 +43,11 @@ pub(crate) fn new_name() -> u32 {
         module.names += 1;
         module.names - 1
     })
+}
+
+/// Whether the kernel may use instructions that Ampere lacks.
+pub(crate) fn is_hopper() -> bool {
+    MODULE.with_borrow(|module| module.is_hopper)
 }
 
 pub(crate) fn push(text: String, defines: Option<u32>) {
@@ -95,10 +101,11 @@ pub fn build<A: Parameter>(
     threads: usize,
     body: impl FnOnce(&A::InKernel, &mut SharedMemory),
 ) -> Kernel {
-    MODULE.take();
+    MODULE.set(Module { is_hopper: target == Target::Hopper, ..Module::default() });
     let mut shared = SharedMemory::new();
     body(&A::declare(""), &mut shared);
-    let Module { mut parameters, optional_parameters, directives, resident_blocks, statements, names } = MODULE.take();
+    let Module { mut parameters, optional_parameters, directives, resident_blocks, statements, names, .. } =
+        MODULE.take();
     parameters.extend(optional_parameters.into_values().flatten());
     let blocks = resident_blocks.unwrap_or(1);
     let architecture = match target {
@@ -112,6 +119,9 @@ pub fn build<A: Parameter>(
          .reg .b64 %d<{names}>;\n  .reg .f32 %f<{names}>;\n  .reg .pred %p<{names}>;\n",
         parameters.join(",\n  ")
     );
+    if statements.iter().any(|statement| statement.text.contains("%h")) {
+        let _ = writeln!(text, "  .reg .b16 %h<{names}>;");
+    }
     for statement in without_dead_values(statements) {
         let indent = if statement.ends_with(':') { "" } else { "  " };
         let _ = writeln!(text, "{indent}{statement}");

@@ -24,6 +24,10 @@ impl TileShape {
     /// The swizzle's period.
     pub const ALIGNMENT: usize = 1024;
 
+    pub const fn panel_columns(self) -> usize {
+        Self::ROW_BYTES / self.element.bytes()
+    }
+
     pub const fn panels(self) -> usize {
         (self.columns * self.element.bytes()).div_ceil(Self::ROW_BYTES)
     }

@@ -28,6 +28,7 @@ macro_rules! scalars {
     )*};
 }
 scalars! {
+    u16: 'h' "u16" "b16" |value: u16| value.to_string();
     i32: 'r' "s32" "b32" |value: i32| value.to_string();
     i64: 'd' "s64" "b64" |value: i64| value.to_string();
     f32: 'f' "f32" "f32" |value: f32| format!("0f{:08X}", value.to_bits());

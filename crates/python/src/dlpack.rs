@@ -74,6 +74,7 @@ impl DlTensor {
             (2, 32, 1) => Some(DType::F32),
             (4, 16, 1) => Some(DType::Bf16),
             (6, 8, 1) => Some(DType::Bool),
+            (10, 8, 1) => Some(DType::F8E4M3),
             _ => None,
         }
     }

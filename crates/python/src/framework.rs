@@ -14,7 +14,8 @@ use crate::error::Outcome;
 use crate::factories::Factories;
 use crate::threads::ThreadPool;
 
-const DTYPES: [DType; 7] = [DType::F16, DType::Bf16, DType::F32, DType::I32, DType::I64, DType::Bool, DType::U8];
+const DTYPES: [DType; 8] =
+    [DType::F16, DType::Bf16, DType::F32, DType::I32, DType::I64, DType::Bool, DType::U8, DType::F8E4M3];
 
 /// torch or NumPy, as the functions that `_native.pyi` describes. What they say of memory is trusted.
 #[pyclass(frozen, module = "undivided._native")]

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use undivided_core::{DType, Error, ErrorKind, Result, View, bf16, f16};
+use undivided_core::{DType, Error, ErrorKind, F8E4M3, Result, View, bf16, f16};
 use undivided_expr::captures::Number;
 
 /// Bytes on the host, each run known by the address that it has on its device.
@@ -82,6 +82,7 @@ impl Reader<'_> {
             DType::F16 => f16::from_ne_bytes(self.bytes_at(offset)).to_f32().into(),
             DType::Bf16 => bf16::from_ne_bytes(self.bytes_at(offset)).to_f32().into(),
             DType::F32 => f32::from_ne_bytes(self.bytes_at(offset)).into(),
+            DType::F8E4M3 => F8E4M3::from_bits(self.bytes[offset]).to_f64(),
             DType::I32 => i32::from_ne_bytes(self.bytes_at(offset)).into(),
             DType::I64 => i64::from_ne_bytes(self.bytes_at(offset)) as f64,
             DType::Bool | DType::U8 => self.bytes[offset].into(),
@@ -97,6 +98,7 @@ pub fn encode(dtype: DType, value: f64, bytes: &mut [u8]) {
         DType::F16 => bytes.copy_from_slice(&f16::from_f32(value as f32).to_ne_bytes()),
         DType::Bf16 => bytes.copy_from_slice(&bf16::from_f32(value as f32).to_ne_bytes()),
         DType::F32 => bytes.copy_from_slice(&(value as f32).to_ne_bytes()),
+        DType::F8E4M3 => bytes[0] = F8E4M3::from_f32(value as f32).to_bits(),
         DType::I32 => bytes.copy_from_slice(&(value as i32).to_ne_bytes()),
         DType::I64 => bytes.copy_from_slice(&(value as i64).to_ne_bytes()),
         DType::Bool | DType::U8 => bytes[0] = value as u8,
@@ -110,6 +112,7 @@ pub fn rounded(dtype: DType, value: f64) -> f64 {
     match dtype {
         DType::F16 => f16::from_f32(value as f32).to_f32().into(),
         DType::Bf16 => bf16::from_f32(value as f32).to_f32().into(),
+        DType::F8E4M3 => F8E4M3::from_f32(value as f32).to_f64(),
         _ => (value as f32).into(),
     }
 }

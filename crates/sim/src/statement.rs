@@ -41,6 +41,7 @@ pub enum Type {
     /// Also untyped bits, and predicates, which have one.
     Unsigned(u32),
     Signed(u32),
+    E4m3,
     F16,
     Bf16,
     F32,
@@ -51,6 +52,7 @@ impl Type {
         let bits = || word[1..].parse().ok().filter(|bits| [8, 16, 32, 64].contains(bits));
         match word {
             "pred" => Some(Self::Unsigned(1)),
+            "e4m3" => Some(Self::E4m3),
             "f16" => Some(Self::F16),
             "bf16" => Some(Self::Bf16),
             "f32" => Some(Self::F32),
@@ -63,6 +65,7 @@ impl Type {
     pub fn bits(self) -> u32 {
         match self {
             Self::Unsigned(bits) | Self::Signed(bits) => bits,
+            Self::E4m3 => 8,
             Self::F16 | Self::Bf16 => 16,
             Self::F32 => 32,
         }

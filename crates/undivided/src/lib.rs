@@ -72,6 +72,6 @@ pub use undivided_core::attention::Layout;
 pub use undivided_core::cross_entropy::Reduction;
 pub use undivided_core::matmul::Activation;
 pub use undivided_core::rowwise::Algorithm;
-pub use undivided_core::{DType, Element, Error, ErrorKind, Result, bf16, f16};
+pub use undivided_core::{DType, Element, Error, ErrorKind, F8E4M3, Result, bf16, f16};
 pub use view::{TensorView, TensorViewMut};
 pub use warm_up::warm_up;

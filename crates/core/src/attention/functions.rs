@@ -44,7 +44,8 @@ impl Functions {
         for (what, count, most) in [("numbers", numbers.len(), MAX_NUMBERS), ("tensors", tensors.len(), MAX_TENSORS)] {
             ensure!(count <= most, Unsupported, "expected functions that capture at most {most} {what}, got {count}");
         }
-        for shape in tensors.iter().map(View::shape) {
+        for (shape, dtype) in tensors.iter().map(|view| (view.shape(), view.dtype)) {
+            ensure!(dtype != DType::F8E4M3, Unsupported, "expected a captured tensor of 16 or 32 bits, got {dtype}");
             ensure!(!shape.contains(&0), Value, "expected a captured tensor with elements, got shape {shape:?}");
         }
         Ok(Self {
@@ -85,6 +86,7 @@ impl Captures for Functions {
             DType::U8 => Element::U8,
             DType::I32 => Element::I32,
             DType::I64 => Element::I64,
+            DType::F8E4M3 => unreachable!("refused when it was captured"),
         };
         Some(Tensor { address: view.address, element, shape: view.shape(), strides: view.strides() })
     }

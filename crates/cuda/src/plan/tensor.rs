@@ -27,6 +27,7 @@ pub fn float(dtype: DType) -> Float {
     match dtype {
         DType::F16 => Float::Half(Half::F16),
         DType::Bf16 => Float::Half(Half::Bf16),
+        DType::F8E4M3 => Float::E4m3,
         _ => Float::F32,
     }
 }
@@ -103,11 +104,15 @@ impl Tensor {
         let stride = |axis: usize| if self.shape[axis] == 1 { ALIGNMENT as u64 } else { self.strides[axis] as u64 };
         TensorMap {
             address: self.address,
-            element: if self.dtype == DType::F16 { MapElement::F16 } else { MapElement::Bf16 },
+            element: match self.dtype {
+                DType::F8E4M3 => MapElement::U8,
+                DType::F16 => MapElement::F16,
+                _ => MapElement::Bf16,
+            },
             rank: 4,
             extents: [dim, tokens, heads, batch, 1],
             strides: [1, 2, 0, 0].map(stride),
-            box_extents: [TileShape::PANEL_COLUMNS as u32, rows as u32, 1, 1, 1],
+            box_extents: [(TileShape::ROW_BYTES / self.dtype.bytes()) as u32, rows as u32, 1, 1, 1],
             swizzle: Swizzle::Bytes128,
         }
     }

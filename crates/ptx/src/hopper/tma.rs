@@ -16,14 +16,15 @@ impl TmaDescriptor {
     }
 
     /// The map, and the coordinates of a panel's box.
-    fn panel(self, coordinates: &[I32], panel: usize) -> String {
-        let column = coordinates[0] + panel * TileShape::PANEL_COLUMNS;
+    fn panel(self, shape: TileShape, coordinates: &[I32], panel: usize) -> String {
+        let column = coordinates[0] + panel * shape.panel_columns();
         format!("[{}, {}]", self.0, list(&[&[column], &coordinates[1..]].concat()))
     }
 
     /// Calls `copy` with each panel's address and box.
     fn each_panel(self, tile: SharedTile, coordinates: &[I32], copy: impl Fn(SharedPointer, String)) {
-        (0..tile.shape.panels()).for_each(|at| copy(tile.address + at * tile.panel_bytes, self.panel(coordinates, at)));
+        (0..tile.shape.panels())
+            .for_each(|at| copy(tile.address + at * tile.panel_bytes, self.panel(tile.shape, coordinates, at)));
     }
 
     /// Starts to load `tile` from `coordinates`. Its bytes complete on `done`.
@@ -46,7 +47,8 @@ impl TmaDescriptor {
     /// Prefetches into L2 what [`Self::load`] would read.
     pub fn prefetch_tile(self, shape: TileShape, coordinates: &[I32]) {
         for panel in 0..shape.panels() {
-            emit!("cp.async.bulk.prefetch.tensor.{}d.L2.global {};", coordinates.len(), self.panel(coordinates, panel));
+            let source = self.panel(shape, coordinates, panel);
+            emit!("cp.async.bulk.prefetch.tensor.{}d.L2.global {source};", coordinates.len());
         }
     }
 

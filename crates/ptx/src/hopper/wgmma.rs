@@ -5,9 +5,6 @@ use crate::module::emit;
 use crate::value::list;
 use crate::{Accumulator, Float, Fragments, I32, I64, Register, SharedTile, TileShape, Transposed};
 
-/// The K of one instruction.
-const K_STEP: usize = 16;
-
 /// A tile in shared memory as an operand: K-major, or MN-major if `k_is_rows`.
 #[derive(Clone, Copy)]
 pub struct Operand {
@@ -26,15 +23,15 @@ impl Operand {
     /// uniform registers, and then does without them in the whole kernel.
     fn descriptors(self) -> impl Iterator<Item = String> {
         const SWIZZLE_128_BYTES: i32 = 1 << 30;
-        let SharedTile { address, panel_bytes, .. } = self.tile;
+        let SharedTile { shape, address, panel_bytes } = self.tile;
         let low = ((address.0 & 0x3FFFF) >> 4) + ((panel_bytes >> 4) << 16);
         let high = I32::from(SWIZZLE_128_BYTES | (TileShape::ALIGNMENT as i32 >> 4));
         let offset = move |k: usize| match self.k_is_rows {
             true => k * TileShape::ROW_BYTES,
-            false => k / TileShape::PANEL_COLUMNS * panel_bytes + k % TileShape::PANEL_COLUMNS * 2,
+            false => k / shape.panel_columns() * panel_bytes + k % shape.panel_columns() * shape.element.bytes(),
         };
         let descriptor = move |k| I64::compute("mov.b64", list(&[low + (offset(k) >> 4), high])).to_string();
-        (0..self.extents().0).step_by(K_STEP).map(descriptor)
+        (0..self.extents().0).step_by(Fragments::STEP_BYTES / shape.element.bytes()).map(descriptor)
     }
 }
 
@@ -97,7 +94,7 @@ pub fn wgmma<'a>(acc: &Accumulator, a: impl Into<OperandA<'a>>, b: impl Into<Ope
     emit_wgmma(acc, a.into(), b.into().0, false);
 }
 
-/// `acc += a × b`, inside [`wgmma_batch`].
+/// `acc += a × b`, inside [`wgmma_batch`]. With FP8 operands the sum keeps only 14 bits, so add it to one in f32 soon.
 pub fn wgmma_accumulate<'a>(acc: &Accumulator, a: impl Into<OperandA<'a>>, b: impl Into<OperandB>) {
     emit_wgmma(acc, a.into(), b.into().0, true);
 }
@@ -118,16 +115,20 @@ fn emit_wgmma(acc: &Accumulator, a: OperandA, b: Operand, accumulate: bool) {
         }
     };
     let columns = acc.columns();
-    assert_eq!(element.bytes(), 2, "expected 16-bit operands for wgmma");
+    assert_ne!(element, Float::F32, "expected 8-bit or 16-bit operands for wgmma");
+    let is_transposed = b.k_is_rows || matches!(a, OperandA::Shared(Operand { k_is_rows: true, .. }));
+    assert!(element.bytes() == 2 || !is_transposed, "expected 8-bit operands of wgmma to be K-major");
     assert!(columns <= 256, "expected at most 256 columns in a wgmma, got {columns}");
     assert_eq!(element, b.tile.shape.element, "expected A and B of one type for wgmma");
     assert_eq!((k, columns), b.extents(), "expected the K of A and the N of the accumulator in wgmma's B");
-    let (element, acc, b_transposition) = (element.operand_name(), list(&acc.0), u8::from(b.k_is_rows));
+    let flags =
+        if element.bytes() == 2 { format!(",{transposition} {}", u8::from(b.k_is_rows)) } else { String::new() };
+    let (k, element, acc) = (Fragments::STEP_BYTES / element.bytes(), element.operand_name(), list(&acc.0));
     for (step, (a, b)) in steps.zip(b.descriptors()).enumerate() {
         let keep = u8::from(accumulate || step > 0);
         emit!(
-            "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{element}.{element} {acc}, {a}, {b}, {keep}, \
-             1, 1,{transposition} {b_transposition};"
+            "wgmma.mma_async.sync.aligned.m64n{columns}k{k}.f32.{element}.{element} {acc}, {a}, {b}, {keep}, \
+             1, 1{flags};"
         );
     }
 }

@@ -1,5 +1,6 @@
 //! Conversions between types.
 
+use float8::F8E4M3;
 use half::{bf16, f16};
 
 use super::{Action, each_lane, float};
@@ -38,7 +39,37 @@ fn saturated(kind: Type, value: i128) -> u64 {
     value.clamp(least, least + (1 << kind.bits()) - 1) as u64
 }
 
+/// In two 16-bit floats at once. f64 holds the product exactly, and the sum closely enough to round it once more.
+pub fn fma_of_pairs(statement: &mut Statement) -> Result<Action> {
+    statement.require(&["rn"])?;
+    let kind = if statement.one_of(&["f16x2", "bf16x2"])? == "f16x2" { Type::F16 } else { Type::Bf16 };
+    each_lane(statement, move |pairs: [u64; 3]| {
+        let half = |shift: u32| {
+            let [a, b, term] = pairs.map(|pair| f64::from(widened(kind, (pair >> shift) as u16)));
+            narrowed(kind, ((a * b + term) as f32).to_bits().into()) << shift
+        };
+        half(0) | half(16)
+    })
+}
+
+fn convert_fp8(statement: &mut Statement) -> Result<Action> {
+    statement.require(&["rn"])?;
+    if statement.has("f16x2") {
+        let wide = |byte: u64| narrowed(Type::F16, F8E4M3::from_bits(byte as u8).to_f32().to_bits().into());
+        return each_lane(statement, move |[pair]| wide(pair >> 8) << 16 | wide(pair));
+    }
+    statement.require(&["satfinite", "f32"])?;
+    let narrow = |register: u64| match float::value(register, false) {
+        value if value.is_nan() => 0x7F,
+        value => u64::from(F8E4M3::from_f32(value).to_bits()),
+    };
+    each_lane(statement, move |[high, low]| narrow(high) << 8 | narrow(low))
+}
+
 pub fn convert(statement: &mut Statement) -> Result<Action> {
+    if statement.has("e4m3x2") {
+        return convert_fp8(statement);
+    }
     if let Some(pair) = statement.any_of(&["f16x2", "bf16x2"]) {
         statement.require(&["rn", "f32"])?;
         let kind = if pair == "f16x2" { Type::F16 } else { Type::Bf16 };

@@ -6,6 +6,7 @@ mod collective;
 mod convert;
 pub mod cp_async;
 mod float;
+mod fp8;
 mod integer;
 mod memory;
 mod mma;
@@ -84,6 +85,7 @@ pub fn decode(statement: &mut Statement) -> Result<Action> {
         "ret" | "exit" => action(|_| Ok(Flow::Exit)),
         "trap" => action(|_| fail!(Undefined, "the kernel traps")),
         "createpolicy" | "nanosleep" | "prefetch" => hint(statement),
+        "fma" if !is_float => convert::fma_of_pairs(statement),
         _ if is_float => float::arithmetic(statement),
         _ => integer::arithmetic(statement),
     }

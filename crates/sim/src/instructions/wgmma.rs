@@ -4,7 +4,7 @@ use std::array::from_fn;
 use std::rc::Rc;
 
 use super::convert::widened;
-use super::{Action, Flow, Step, action, float};
+use super::{Action, Flow, Step, action, float, fp8};
 use crate::clock::Agent;
 use crate::report::{Result, ensure};
 use crate::shared::{CHUNK, Shared, in_block, swizzled};
@@ -90,11 +90,12 @@ fn of_one_warp(statement: &mut Statement) -> Result<Action> {
 impl Form {
     fn decode(statement: &mut Statement) -> Result<Self> {
         let kinds = [statement.data_type()?, statement.data_type()?, statement.data_type()?];
-        let modelled = matches!(kinds, [Type::F32, Type::F16, Type::F16] | [Type::F32, Type::Bf16, Type::Bf16]);
+        let modelled = matches!(kinds, [Type::F32, a @ (Type::F16 | Type::Bf16 | Type::E4m3), b] if a == b);
+        let is_fp8 = kinds[1] == Type::E4m3;
         ensure!(modelled, Unsupported, "wgmma is not modelled for {kinds:?}");
         let (accumulator, mut left) = (statement.registers()?, statement.sources()?);
-        let fits =
-            statement.number("m64n", "k16") == Some(2 * accumulator.len()) && accumulator.len().is_multiple_of(4);
+        let fits = statement.number("m64n", if is_fp8 { "k32" } else { "k16" }) == Some(2 * accumulator.len())
+            && accumulator.len().is_multiple_of(4);
         ensure!(fits, Unsupported, "expected the accumulators of wgmma's shape, got {} a thread", accumulator.len());
         let left = match left[..] {
             [Source::Register(a), Source::Register(b), Source::Register(c), Source::Register(d)] => {
@@ -104,8 +105,8 @@ impl Form {
         };
         let (right, accumulates) = (statement.source()?, statement.source()?);
         let sign = statement.constant()? as i64 as f32 * statement.constant()? as i64 as f32;
-        let transposed =
-            [matches!(left, OperandA::Descriptor(_)) && statement.constant()? == 1, statement.constant()? == 1];
+        let has_flag = [!is_fp8 && matches!(left, OperandA::Descriptor(_)), !is_fp8];
+        let transposed = [has_flag[0] && statement.constant()? == 1, has_flag[1] && statement.constant()? == 1];
         Ok(Self { kind: kinds[1], accumulator, left, right, accumulates, sign, transposed })
     }
 }
@@ -197,6 +198,9 @@ impl Wgmma {
     /// Lane `4r + c` holds, of A and of the accumulator, columns `2c` and `2c + 1` of row `r` in each 8 × 8 matrix.
     fn compute(&self, step: &mut Step) {
         let Form { kind, sign, transposed, .. } = *self.form;
+        if kind == Type::E4m3 {
+            return self.compute_fp8(step);
+        }
         let (registers, shared) = (&mut step.warp.registers, &mut step.block.shared);
         let left: [Strip; 2] = from_fn(|half| match &self.form.left {
             OperandA::Descriptor(_) => read_strip(shared, &self.left[half], kind, transposed[0]),
@@ -214,6 +218,32 @@ impl Wgmma {
                         let old = if self.accumulates { float::value(*sum, false) } else { 0.0 };
                         *sum = float::bits(old + sign * products.as_flattened()[2 * lane + odd], false);
                     }
+                }
+            }
+        }
+    }
+
+    /// Of A, a lane holds four adjacent columns in place of two.
+    fn compute_fp8(&self, step: &mut Step) {
+        let (registers, shared) = (&mut step.warp.registers, &mut step.block.shared);
+        let mut read = |chunks: &Chunks| -> [fp8::Line; 8] {
+            let bytes = chunks.map(|address| shared.at(address, CHUNK).to_vec());
+            from_fn(|line| fp8::Line::new(|k| bytes[k / 16 * 8 + line][k % 16]))
+        };
+        let left: [[fp8::Line; 8]; 2] = from_fn(|half| match &self.form.left {
+            OperandA::Descriptor(_) => read(&self.left[half]),
+            OperandA::Registers(fragment) => {
+                let words = [0, 2].map(|part| *registers.unchecked(fragment[part + half]));
+                from_fn(|row| fp8::Line::new(|k| (words[k / 16][4 * row + k % 16 / 4] >> (k % 4 * 8)) as u8))
+            }
+        });
+        for (chunks, accumulator) in self.right.iter().zip(self.form.accumulator.chunks(4)) {
+            let right = read(chunks);
+            for (index, &sum) in accumulator.iter().enumerate() {
+                for (lane, sum) in registers.unchecked(sum).iter_mut().enumerate() {
+                    let old = if self.accumulates { float::value(*sum, false) } else { 0.0 };
+                    let (row, column) = (&left[index / 2][lane / 4], &right[lane % 4 * 2 + index % 2]);
+                    *sum = float::bits(self.form.sign * row.dot(column, self.form.sign * old), false);
                 }
             }
         }

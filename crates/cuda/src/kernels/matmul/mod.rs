@@ -43,7 +43,7 @@ impl Layout {
 /// A kernel's name, such as `matmul_hopper_bf16_nt_128x256x64`. As in BLAS, `t` is a transposed operand. B's type is
 /// named only if it is not A's.
 fn name(path: &str, elements: [Float; 2], layouts: [Layout; 2], [m, n, k]: [usize; 3]) -> String {
-    let [a, b] = elements.map(|element| if let Float::Half(half) = element { half.name() } else { "f32" });
+    let [a, b] = elements.map(Float::name);
     let types = if a == b { a.to_owned() } else { format!("{a}_{b}") };
     let [a, b] = [layouts[A] == Layout::MnMajor, layouts[B] == Layout::KMajor]
         .map(|transposed| if transposed { 't' } else { 'n' });

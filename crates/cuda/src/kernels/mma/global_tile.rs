@@ -104,6 +104,7 @@ impl GlobalTile {
 pub fn pack_row(element: Float, values: &[F32]) -> (I32, Vec<[I32; 2]>) {
     let is_odd = (warp::lane() % 2).ne(0);
     let words = |values: &[F32]| match element {
+        Float::E4m3 => unreachable!("no mma kernel stores FP8"),
         Float::F32 => [values[0].to_bits(), values[1].to_bits()],
         Float::Half(half) => {
             // Neighbouring lanes swap pairs, so that each has four adjacent columns.

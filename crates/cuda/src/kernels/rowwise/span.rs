@@ -139,6 +139,7 @@ impl<'a> Span<'a> {
             Float::Half(Half::F16) => 0xFC00_FC00,
             Float::Half(Half::Bf16) => 0xFF80_FF80,
             Float::F32 => 0xFF80_0000,
+            Float::E4m3 => unreachable!("no rowwise kernel takes FP8"),
         };
         let values = |tensor: usize| -> Vec<F32> {
             let words = self.address(place, tensor).load_words_if(exists, width * input.bytes(), absent.cast_signed());

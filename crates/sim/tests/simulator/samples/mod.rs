@@ -2,6 +2,7 @@
 //! the same on a real GPU.
 
 mod copies;
+mod fp8;
 mod mma;
 mod scalars;
 mod warps;
@@ -40,7 +41,7 @@ impl Sample {
     pub fn needs_hopper(&self) -> bool {
         let names =
             ["wgmma", ".bulk", "try_wait", "expect_tx", "elect", "stmatrix", "fence.proxy", "setmaxnreg", "griddep"];
-        names.iter().any(|name| self.body.contains(name))
+        self.body.contains("e4m3") || names.iter().any(|name| self.body.contains(name))
     }
 
     pub fn kernel(&self) -> Kernel {
@@ -57,7 +58,7 @@ impl Sample {
             .reg .b32 %thread, %warp, %block, %shared, %a, %b, %c, %x;
             .reg .b64 %input, %output, %flags, %map, %place, %A, %B, %C, %X;
             .reg .pred %first, %p, %q;
-            .reg .b32 %r<8>; .reg .f32 %f<128>;
+            .reg .b16 %h<2>; .reg .b32 %r<8>; .reg .f32 %f<128>;
             ld.param.u64 %input, [input]; ld.param.u64 %output, [output]; ld.param.u64 %flags, [flags]; {handle}
             mov.u32 %thread, %tid.x; mov.u32 %block, %ctaid.x; mov.u32 %shared, shared;
             shr.u32 %warp, %thread, 5; setp.eq.u32 %first, %thread, 0;
@@ -144,7 +145,7 @@ pub fn dump_shared(bytes: usize) -> String {
 }
 
 pub fn all() -> Vec<Sample> {
-    [scalars::samples(), warps::samples(), mma::samples(), copies::samples()].concat()
+    [scalars::samples(), warps::samples(), mma::samples(), fp8::samples(), copies::samples()].concat()
 }
 
 #[test]

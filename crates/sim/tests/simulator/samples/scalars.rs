@@ -53,6 +53,9 @@ const INTEGER_ROWS: &[(&str, [i64; 3], i64)] = &[
     ("cvt.sat.s32.s64 %x, %A", [1 << 40, 0, 0], 0x7FFF_FFFF),
     ("cvt.rn.f32.s32 %x, %a", [(1 << 24) + 1, 0, 0], 0x4B80_0000),
     ("cvt.rn.f32.u64 %x, %A", [-1, 0, 0], 0x5F80_0000),
+    ("mov.b32 {%h0, %h1}, %a; cvt.rn.f16x2.e4m3x2 %x, %h1", [0x7E81_0000, 0, 0], 0x5F00_9800),
+    ("fma.rn.bf16x2 %x, %a, %b, %c", [0x0010_4000, 0x7B80_4040, 0x8000_3F80], 0x3B00_40E0),
+    ("fma.rn.f16x2 %x, %a, %b, %c", [0x0080_4000, 0x5C00_4200, 0x8000_3C00], 0x1800_4700),
     ("ld.global.s8 %x, [%place+1]", [0x8000, 0, 0], 0xFFFF_FF80),
     ("ld.global.u16 %x, [%place+2]", [0x8000_0000, 0, 0], 0x8000),
     ("st.global.u8 [%place+1], %b; ld.global.u32 %x, [%place]", [0x11_2233, 0x4455, 0], 0x11_5533),
@@ -99,6 +102,7 @@ const FLOAT_ROWS: &[(&str, [f32; 3], f32, f32)] = &[
 const ROUNDING_ROWS: &[(&str, [f32; 3], u32)] = &[
     ("cvt.rn.bf16x2.f32 %x, %a, %b", [1.003_906_3, 1.011_718_8, 0.0], 0x3F80_3F82),
     ("cvt.rn.f16x2.f32 %x, %a, %b", [65520.0, NAN, 0.0], 0x7C00_7FFF),
+    ("cvt.rn.satfinite.e4m3x2.f32 %h0, %a, %b; mov.b32 %x, {%h0, %h0}", [-500.0, 1.0625, 0.0], 0xFE38_FE38),
     ("cvt.rni.s32.f32 %x, %a", [2.5, 0.0, 0.0], 2),
     ("cvt.rzi.u32.f32 %x, %a", [1e20, 0.0, 0.0], u32::MAX),
 ];

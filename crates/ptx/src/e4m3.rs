@@ -1,0 +1,62 @@
+//! Conversions from and to FP8 in the format e4m3. A register holds four, the first in its lowest byte.
+//!
+//! Hopper has instructions for them. For Ampere they are made of others, and give the same values.
+
+use crate::module::{emit, is_hopper};
+use crate::value::list;
+use crate::{F32, Half, I32, Register, Value};
+
+/// The largest value.
+pub const MAX: f32 = 448.0;
+const NAN: i32 = 0x7F;
+const SIGNS: i32 = 0x8000_8000_u32 as i32;
+
+/// Rounds to nearest, and saturates at ±[`MAX`]. NaN stays NaN.
+pub fn pack(values: [F32; 4]) -> I32 {
+    if !is_hopper() {
+        let [a, b, c, d] = values.map(encode);
+        return a.permute_bytes(b, 0x40).permute_bytes(c.permute_bytes(d, 0x40), 0x5410);
+    }
+    let pair = |first: usize| {
+        let (first, second) = (values[first].in_register(), values[first + 1].in_register());
+        Value::<u16>::compute("cvt.rn.satfinite.e4m3x2.f32", format_args!("{second}, {first}"))
+    };
+    I32::compute("mov.b32", list(&[pair(0), pair(2)]))
+}
+
+/// One value, as [`pack`] rounds it, in the lowest byte.
+pub fn encode(value: F32) -> I32 {
+    if is_hopper() {
+        return pack([value; 4]);
+    }
+    let size = value.abs().min(MAX);
+    // Beside 2²⁰ times its power of 2, a value keeps three bits of mantissa. Subnormal ones count as 2⁻⁶.
+    let large = F32::from_bits((size.max(1.0 / 64.0).to_bits() & 0x7F80_0000) + (20 << 23));
+    let bits = ((size + large - large) * 2f32.powi(-120)).to_bits() >> 20;
+    value.ne(value).select(NAN, bits | (value.to_bits() >> 24 & 0x80))
+}
+
+pub fn unpack(word: I32) -> [F32; 4] {
+    let pairs = widen(Half::F16, word).map(|pair| Half::F16.unpack(pair));
+    std::array::from_fn(|at| pairs[at / 2][at % 2])
+}
+
+/// The four values as two pairs of a 16-bit type, which holds each exactly.
+pub fn widen(half: Half, word: I32) -> [I32; 2] {
+    if is_hopper() {
+        let pairs = [(); 2].map(|()| Value::<u16>::unset());
+        emit!("mov.b32 {}, {};", list(&pairs), word.in_register());
+        let pairs = pairs.map(|pair| I32::compute("cvt.rn.f16x2.e4m3x2", pair));
+        return if half == Half::F16 { pairs } else { pairs.map(|pair| half.pack(Half::F16.unpack(pair))) };
+    }
+    // The exponent and the mantissa move to their places, and a product mends the exponent's bias.
+    let (shift, upper_exponent, factor) = if half == Half::F16 { (1, 1, 0x5C00) } else { (4, 15, 0x7B80) };
+    [0x1404, 0x3424].map(|selector| {
+        let pair = word.permute_bytes(0.into(), selector);
+        let sizes = pair & 0x7F00_7F00;
+        let is_nan = ((sizes >> 8) + 0x0001_0001) >> 7 & 0x0001_0001;
+        let bits = (pair & SIGNS) | sizes >> shift | is_nan * (upper_exponent << (15 - shift));
+        let [factors, zeros] = [factor << 16 | factor, SIGNS].map(|pair| I32::from(pair).in_register());
+        I32::compute(format_args!("fma.rn.{}x2", half.name()), format_args!("{bits}, {factors}, {zeros}"))
+    })
+}
