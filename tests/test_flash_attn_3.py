@@ -26,8 +26,7 @@ def test_hints_about_speed_and_descales_of_16_bits_change_nothing(device):
     assert rows(hopper.flash_attn_func(*inputs, **hints)) == [1.5] * 4
     assert rows(hopper.flash_attn_varlen_func(*inputs, None, None, 4, 4, **hints)) == [1.5] * 4
     assert rows(hopper.flash_attn_with_kvcache(*inputs, scheduler_metadata=schedule, **hints)) == [1.5] * 4
-    with pytest.raises(RuntimeError, match="float8"):
-        hopper.flash_attn_func(*(x.to(torch.float8_e4m3fn) for x in inputs), **hints)
+    assert rows(hopper.flash_attn_func(*(x.to(torch.float8_e4m3fn) for x in inputs), **hints)) == [3.0] * 4
 
 
 def test_outputs_are_contiguous():

@@ -120,6 +120,7 @@ def test_the_other_operations_take_kernels_too(device):
         "add": 'op = "add"\nelements = 99',
         "paged": f'op = "decode"\n{SIZES}kv_lengths = [40, 9]\nlengths = [3, 1]\npage_size = 16',
         "latent": f'op = "decode"\n{SIZES}kv_heads = 1\nvalue_dim = 32\nkv_len = 40\nlatent = true',
+        "fp8": f'op = "decode"\n{SIZES}kv_len = 40\nfp8_cache = true',
     }
 
     def gradients(grad, a, b):
@@ -135,7 +136,7 @@ def test_the_other_operations_take_kernels_too(device):
     }
     records = bench(tables, kernels, device, "", dtype=torch.float32 if device == "cpu" else "float16")
     ran = [key for key, record in records.items() if not is_skipped(record)]
-    assert [name for _, name in ran] == ["mm", "mm_backward", "mm_backward", "softmax", "log", "add", "paged", "latent"]
+    assert [name for _, name in ran] == ["mm", "mm_backward", *list(tables)[1:]]
     assert_passed(*map(records.get, ran))
     assert_passed(*bench({"mm": tables["mm"]}, {"inferred": undivided.matmul}, device, "").values())
 

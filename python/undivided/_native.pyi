@@ -47,6 +47,8 @@ class CacheOptions(SharedOptions, total=False):
     starts: Any
     new_k: Any
     new_v: Any
+    k_scale: Any
+    v_scale: Any
     cu_seqlens_q: Any
     cos: Any
     sin: Any
@@ -164,7 +166,14 @@ def attention_cached(
     out: object,
 ) -> tuple[Any, Any]: ...
 def write_cache(
-    framework: Framework, k_cache: object, v_cache: object, new_k: object, new_v: object, slots: object
+    framework: Framework,
+    k_cache: object,
+    v_cache: object,
+    new_k: object,
+    new_v: object,
+    slots: object,
+    k_scale: object = None,
+    v_scale: object = None,
 ) -> None: ...
 def merge(framework: Framework, outs: Sequence[Any], lses: Sequence[Any], layout: str) -> tuple[Any, Any]: ...
 def merge_backward(

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::slice;
 
 pub use undivided_core::allocation::reserve;
-use undivided_core::{DType, Result, View, bf16, f16};
+use undivided_core::{DType, F8E4M3, Result, View, bf16, f16};
 
 use crate::simd::convert::Stored;
 use crate::simd::prefetch::{CACHE_LINE, Prefetcher, Rows};
@@ -14,7 +14,7 @@ use crate::tile::Tile;
 /// Evaluates `$work` with `$T` as the type that a matrix stores.
 macro_rules! with_stored_type {
     ($matrix:expr, $T:ident => $work:expr) => {
-        with_stored_type!($matrix, $T => $work, F32 f32, Bf16 bf16, F16 f16, Bool u8, U8 u8)
+        with_stored_type!($matrix, $T => $work, F32 f32, Bf16 bf16, F16 f16, Bool u8, U8 u8, F8E4M3 F8E4M3)
     };
     ($matrix:expr, $T:ident => $work:expr, $($dtype:ident $stored:ty),*) => {
         match $matrix.dtype {

@@ -41,13 +41,19 @@ pub fn unpack(word: I32) -> [F32; 4] {
     std::array::from_fn(|at| pairs[at / 2][at % 2])
 }
 
+/// A conversion reads either half of a register in place, so this costs no instruction.
+fn halves(word: I32) -> [Value<u16>; 2] {
+    let halves = [(); 2].map(|()| Value::<u16>::unset());
+    emit!("mov.b32 {}, {};", list(&halves), word.in_register());
+    halves
+}
+
 /// The four values as two pairs of a 16-bit type, which holds each exactly.
 pub fn widen(half: Half, word: I32) -> [I32; 2] {
     if is_hopper() {
-        let pairs = [(); 2].map(|()| Value::<u16>::unset());
-        emit!("mov.b32 {}, {};", list(&pairs), word.in_register());
-        let pairs = pairs.map(|pair| I32::compute("cvt.rn.f16x2.e4m3x2", pair));
-        return if half == Half::F16 { pairs } else { pairs.map(|pair| half.pack(Half::F16.unpack(pair))) };
+        let pairs = halves(word).map(|pair| I32::compute("cvt.rn.f16x2.e4m3x2", pair));
+        let convert = |pair| half.pack(halves(pair).map(|value| F32::compute("cvt.f32.f16", value)));
+        return if half == Half::F16 { pairs } else { pairs.map(convert) };
     }
     // The exponent and the mantissa move to their places, and a product mends the exponent's bias.
     let (shift, upper_exponent, factor) = if half == Half::F16 { (1, 1, 0x5C00) } else { (4, 15, 0x7B80) };

@@ -49,6 +49,11 @@ impl F32 {
         Self::compute("fma.rn.f32", format_args!("{self}, {}, {}", factor.into(), term.into()))
     }
 
+    /// Rounded to nearest, where `/` is within 2 ulp.
+    pub fn precise_div(self, divisor: impl Into<Self>) -> Self {
+        self.binary("div.rn.f32", divisor.into(), f32::div)
+    }
+
     /// Ignores a NaN on one side.
     pub fn max(self, other: impl Into<Self>) -> Self {
         self.binary("max.f32", other.into(), f32::max)

@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use undivided::raw::{self, Cache, CacheWrite, Call, Part, Parts, View};
+use undivided::raw::{self, Cache, CacheScales, CacheWrite, Call, Part, Parts, View};
 
 use crate::error::Outcome;
 use crate::framework::Framework;
@@ -37,6 +37,8 @@ pub fn attention_cached<'py>(
 }
 
 #[pyfunction]
+#[pyo3(signature = (framework, k_cache, v_cache, new_k, new_v, slots, k_scale=None, v_scale=None))]
+#[expect(clippy::too_many_arguments, reason = "Python's arguments")]
 pub fn write_cache<'py>(
     framework: &Bound<Framework>,
     k_cache: &Tensor<'py>,
@@ -44,6 +46,8 @@ pub fn write_cache<'py>(
     new_k: &Tensor<'py>,
     new_v: &Tensor<'py>,
     slots: &Tensor<'py>,
+    k_scale: Option<&Tensor<'py>>,
+    v_scale: Option<&Tensor<'py>>,
 ) -> Outcome<()> {
     let (mut operands, k) = Operands::new(framework, "k_cache", k_cache)?;
     let v = operands.input("v_cache", v_cache)?;
@@ -51,9 +55,11 @@ pub fn write_cache<'py>(
     operands.mark_written("v_cache", v_cache)?;
     let mut apart = |name, tensor| operands.apart_from(&[k, v], name, tensor);
     let (new_k, new_v, slots) = (apart("new_k", new_k)?, apart("new_v", new_v)?, apart("slots", slots)?);
+    let mut scale = |name, tensor: Option<_>| tensor.map_or(Ok(None), |tensor| apart(name, tensor));
+    let scales = CacheScales { k: scale("k_scale", k_scale)?, v: scale("v_scale", v_scale)? };
     let missing = |name| PyTypeError::new_err(format!("expected {name} to be a tensor, got None"));
     let (new_k, slots) = (new_k.ok_or_else(|| missing("new_k"))?, slots.ok_or_else(|| missing("slots"))?);
-    let pass = CacheWrite::new(&k, &v, &new_k, new_v.as_ref(), &slots)?;
+    let pass = CacheWrite::new(&k, &v, &new_k, new_v.as_ref(), &slots)?.with_scales(scales)?;
     // SAFETY: the views are of `operands`, and the inputs lie apart from the caches.
     unsafe { raw::write_cache(&mut operands, &pass) }
 }

@@ -57,6 +57,8 @@ pub fn read_cached<'py>(
             "starts" => cache.starts = operands.optional("starts", &value)?,
             "new_k" => cache.new_k = operands.apart_from(&[call.k, call.v], "new_k", &value)?,
             "new_v" => cache.new_v = operands.apart_from(&[call.k, call.v], "new_v", &value)?,
+            "k_scale" => cache.scales.k = operands.optional("k_scale", &value)?,
+            "v_scale" => cache.scales.v = operands.optional("v_scale", &value)?,
             "cu_seqlens_q" => cache.query_offsets = operands.optional("cu_seqlens_q", &value)?,
             "tree_mask" => cache.tree_mask = operands.optional("tree_mask", &value)?,
             "cos" => cos = operands.optional("rotary's cos", &value)?,

@@ -97,7 +97,7 @@ impl<'a> Inputs<'a> {
         match &self.cached {
             None => self.keys[which as usize].row([sequence.batch, sequence.key_start + key, head]).collect(),
             Some(cached) if cached.sequences[sequence.index].seen.contains(&key) => {
-                cached.slot(which, sequence.index, sequence.key_start + key, head)
+                cached.scaled(which, sequence.index, sequence.key_start + key, head)
             }
             Some(_) => vec![0.0; [self.problem.sizes.dim, self.problem.sizes.value_dim][which as usize]],
         }

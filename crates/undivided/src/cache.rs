@@ -28,11 +28,53 @@ impl<'a> Rotary<'a> {
     }
 }
 
+/// The scales of FP8 caches: a key or a value is what its cache holds, times its scale.
+///
+/// Each is f32 of shape () or (KV heads), and in attention also (batch, KV heads). A token is divided by it on its way
+/// into the cache, and saturates at ±448. One that is FP8 already is stored as it is.
+///
+/// ```
+/// # use undivided::{Attention, Cache, CacheScales, F8E4M3, TensorView, TensorViewMut};
+/// let (mut k, mut v) = ([F8E4M3::ZERO; 2], [F8E4M3::ZERO; 2]);
+/// let [k_cache, v_cache] = [&mut k, &mut v].map(|cache| TensorViewMut::from_slice(cache, &[1, 1, 2, 1]));
+/// let token = TensorView::from_slice(&[1024f32; 2], &[1, 1, 2, 1])?;
+/// let scales = CacheScales::new(TensorView::from_slice(&[1f32], &[])?, TensorView::from_slice(&[1f32, 4.0], &[2])?);
+/// let cache = Cache::appending(k_cache?, v_cache?, TensorView::from_slice(&[0], &[1])?, token, token);
+/// assert_eq!(Attention::new().forward_cached(token, cache.scales(scales))?.to_vec::<f32>()?, [448.0, 1024.0]);
+/// assert_eq!(v.map(|stored| stored.to_f32()), [448.0, 256.0]);
+/// # Ok::<(), undivided::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct CacheScales<'a> {
+    k: TensorView<'a>,
+    v: TensorView<'a>,
+}
+
+impl<'a> CacheScales<'a> {
+    /// Of the keys and of the values. For MLA, give the same twice.
+    pub fn new(k_scale: impl Into<TensorView<'a>>, v_scale: impl Into<TensorView<'a>>) -> Self {
+        Self { k: k_scale.into(), v: v_scale.into() }
+    }
+
+    /// Like [`write_cache`], into FP8 caches with these scales.
+    pub fn write_cache<'t>(
+        self,
+        k_cache: impl Into<TensorViewMut<'t>>,
+        v_cache: impl Into<TensorViewMut<'t>>,
+        new_k: impl Into<TensorView<'t>>,
+        new_v: impl Into<TensorView<'t>>,
+        slots: impl Into<TensorView<'t>>,
+    ) -> Result<()> {
+        write([k_cache.into(), v_cache.into()], [new_k.into(), new_v.into()], slots.into(), Some(self))
+    }
+}
+
 /// A KV cache, as one call of [`Attention::forward_cached`] uses it.
 ///
-/// The caches are (batch, capacity, KV heads, dim). `lengths` is i32, and counts each sequence's slots in use before
-/// anything is appended; it is not changed. Other slots are ignored. On a GPU the host reads none of the integers,
-/// so a captured call serves every step.
+/// The caches are (batch, capacity, KV heads, dim), of q's type or [FP8](CacheScales). `lengths` is i32, and counts each
+/// sequence's slots in use before anything is appended; it is not changed. Other slots are ignored. On a GPU the host
+/// reads none of the integers, so a captured call serves every step.
 ///
 /// ```
 /// # use undivided::{Attention, Cache, TensorView, TensorViewMut};
@@ -53,6 +95,7 @@ pub struct Cache<'a> {
     lengths: TensorView<'a>,
     new_k: Option<TensorView<'a>>,
     new_v: Option<TensorView<'a>>,
+    scales: Option<CacheScales<'a>>,
     pages: Option<TensorView<'a>>,
     rows: Option<TensorView<'a>>,
     starts: Option<TensorView<'a>>,
@@ -78,6 +121,7 @@ impl<'a> Cache<'a> {
             lengths,
             new_k,
             new_v,
+            scales: None,
             pages,
             rows,
             starts,
@@ -117,6 +161,11 @@ impl<'a> Cache<'a> {
         new_k: impl Into<TensorView<'a>>,
     ) -> Self {
         Self { new_k: Some(new_k.into()), ..Self::latent(k.into().0, value_dim, lengths) }
+    }
+
+    /// For FP8 caches. Without it their scales are 1.
+    pub fn scales(self, scales: CacheScales<'a>) -> Self {
+        Self { scales: Some(scales), ..self }
     }
 
     /// Makes the caches (pages, page size, heads, dim). The page table is i32 (batch, pages of a sequence);
@@ -182,6 +231,10 @@ impl<'a> Cache<'a> {
             starts: optional("starts", self.starts)?,
             new_k: optional("new_k", self.new_k)?,
             new_v: optional("new_v", self.new_v)?,
+            scales: raw::CacheScales {
+                k: optional("k_scale", self.scales.map(|scales| scales.k))?,
+                v: optional("v_scale", self.scales.map(|scales| scales.v))?,
+            },
             rotary: self.rotary.map(rotary).transpose()?,
             query_offsets: optional("cu_seqlens_q", self.query_offsets)?,
             tree_mask: optional("tree_mask", self.tree_mask)?,
@@ -244,11 +297,24 @@ pub fn write_cache<'t>(
     new_v: impl Into<TensorView<'t>>,
     slots: impl Into<TensorView<'t>>,
 ) -> Result<()> {
-    let TensorView { view: k_cache, stream, .. } = k_cache.into().0;
+    write([k_cache.into(), v_cache.into()], [new_k.into(), new_v.into()], slots.into(), None)
+}
+
+fn write(
+    [k_cache, v_cache]: [TensorViewMut; 2],
+    [new_k, new_v]: [TensorView; 2],
+    slots: TensorView,
+    scales: Option<CacheScales>,
+) -> Result<()> {
+    let TensorView { view: k_cache, stream, .. } = k_cache.0;
     let beside = |name, view: TensorView| view.beside(name, "k_cache", stream);
-    let (new_k, new_v) = (beside("new_k", new_k.into())?, beside("new_v", new_v.into())?);
-    let (v_cache, slots) = (beside("v_cache", v_cache.into().0)?, beside("slots", slots.into())?);
-    let pass = CacheWrite::new(&k_cache, &v_cache, &new_k, Some(&new_v), &slots)?;
+    let (new_k, new_v) = (beside("new_k", new_k)?, beside("new_v", new_v)?);
+    let (v_cache, slots) = (beside("v_cache", v_cache.0)?, beside("slots", slots)?);
+    let scales = raw::CacheScales {
+        k: scales.map(|scales| beside("k_scale", scales.k)).transpose()?,
+        v: scales.map(|scales| beside("v_scale", scales.v)).transpose()?,
+    };
+    let pass = CacheWrite::new(&k_cache, &v_cache, &new_k, Some(&new_v), &slots)?.with_scales(scales)?;
     // SAFETY: every view is borrowed and on the stream, and the caches are borrowed exclusively.
     preallocated(stream, |caller| unsafe { raw::write_cache(caller, &pass) })
 }

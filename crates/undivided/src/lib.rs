@@ -54,7 +54,7 @@ mod warm_up;
 pub use add::{add, add_backward, add_into};
 pub use attention::Attention;
 pub use block_mask::BlockMask;
-pub use cache::{Cache, Rotary, write_cache};
+pub use cache::{Cache, CacheScales, Rotary, write_cache};
 pub use cross_entropy::{LinearCrossEntropy, LossGradients};
 pub use device::{Device, Stream};
 pub use experts::{ExpertActivations, ExpertGradients, Experts, Routing, grouped_matmul, grouped_matmul_into};

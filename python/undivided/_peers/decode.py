@@ -1,6 +1,7 @@
 """The peers for attention over a KV cache.
 
-None of them reads pages, so each gets a contiguous copy of a paged cache, made before the timing.
+None of them reads pages, so each gets a contiguous copy of a paged cache, made before the timing. None takes
+16-bit queries beside an FP8 cache, so they sit those workloads out.
 """
 
 from __future__ import annotations
@@ -33,7 +34,9 @@ def _in_order(job: Job, cache: Tensor) -> Tensor:
     return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
 
 
-def _on_copies(job: Job, attend: Attend) -> Kernel:
+def _on_copies(job: Job, attend: Attend) -> Kernel | None:
+    if job.shared("k_scale") is not None:
+        return None
     names, shape = ("k",) if job.workload.latent else ("k", "v"), job.results[0][0]
     copies = {cache.data_ptr(): _in_order(job, cache) for name in names for cache in job.copies(name)}
 
@@ -57,10 +60,11 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def sdpa_backend(backend: SDPBackend, job: Job) -> Kernel | None:
     if not _is_uniform(job) or job.workload.seq_len > 1 or job.workload.latent:
         return None
-    return _on_copies(job, _sdpa)._replace(context=functools.partial(only, backend))
+    kernel = _on_copies(job, _sdpa)
+    return kernel and kernel._replace(context=functools.partial(only, backend))
 
 
-def torch_on_cpu(job: Job) -> Kernel:
+def torch_on_cpu(job: Job) -> Kernel | None:
     def one_by_one(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         counts = (job.workload.lengths, job.workload.kv_lengths, job.workload.kv_lengths)
         parts = [torch.split(x[None], lengths, 1) for x, lengths in zip((q, k, v), counts, strict=True)]
@@ -69,7 +73,7 @@ def torch_on_cpu(job: Job) -> Kernel:
     return _on_copies(job, _sdpa if _is_uniform(job) else one_by_one)
 
 
-def fa3(job: Job) -> Kernel:
+def fa3(job: Job) -> Kernel | None:
     workload, library = job.workload, importlib.import_module("fa3_fwd_interface")
     if workload.dtype != "bfloat16" or workload.head_dim > 256:
         raise NotImplementedError("this build takes only bfloat16, and head dims up to 256")
@@ -85,10 +89,13 @@ def fa3(job: Job) -> Kernel:
 
 def ours_from_python(job: Job) -> Kernel:
     workload, lengths, pages, offsets = job.workload, *map(job.shared, ("lengths", "pages", "cu_seqlens_q"))
+    k_scale, v_scale = job.shared("k_scale"), job.shared("v_scale")
 
     def call(q: Tensor, k: Tensor, v: Tensor | None = None) -> Tensor:
         v = k[..., : workload.value_dim] if v is None else v
-        return attention_cached(q, k, v, lengths, pages=pages, cu_seqlens_q=offsets, causal=True)
+        return attention_cached(
+            q, k, v, lengths, pages=pages, cu_seqlens_q=offsets, k_scale=k_scale, v_scale=v_scale, causal=True
+        )
 
     return Kernel(call, inputs=("q", "k") if workload.latent else ("q", "k", "v"))
 

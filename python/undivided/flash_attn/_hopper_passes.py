@@ -8,7 +8,16 @@ from .._attention import attention, attention_backward, attention_varlen_backwar
 from .._dropin.varlen import used_offsets
 from ._conventions import fill, fill_gradients, refuse
 from ._errors import runtime_errors
-from ._hopper_calls import as_packed, attend_hopper_cache, attend_tokens, for_dense, hopper_options, with_scratch
+from ._fp8 import is_fp8
+from ._hopper_calls import (
+    as_packed,
+    attend_fp8,
+    attend_hopper_cache,
+    attend_tokens,
+    for_dense,
+    hopper_options,
+    with_scratch,
+)
 from ._qv import with_qv
 
 
@@ -53,6 +62,7 @@ def _flash_attn_forward(
     window = window_size_left, window_size_right
     options = hopper_options(softmax_scale, causal, window, attention_chunk, softcap, False)
     offsets, used = (cu_seqlens_q, cu_seqlens_k), (seqused_q, seqused_k)
+    descales = q_descale, k_descale, v_descale
     if any(x is not None for x in (k_new, rotary_cos, page_table, kv_batch_idx, leftpad_k)):
         refuse(cu_seqlens_k=(cu_seqlens_k, None), seqused_q=(seqused_q, None))
         options.update(new_k=k_new, new_v=v_new, pages=page_table, rows=kv_batch_idx, starts=leftpad_k)
@@ -60,7 +70,9 @@ def _flash_attn_forward(
         if not rotary_cos is rotary_sin is None:
             options.update(cos=rotary_cos, sin=rotary_sin, interleaved=bool(rotary_interleaved))
         extras = {"qv": qv, "cu_seqlens_k_new": cu_seqlens_k_new, "rotary_seqlens": seqlens_rotary}
-        out, lse = attend_hopper_cache(q, k, v, seqused_k, options, num_splits, True, **extras)
+        out, lse = attend_hopper_cache(q, k, v, seqused_k, options, num_splits, True, descales=descales, **extras)
+    elif is_fp8(k):
+        out, lse = attend_fp8((q, k, v), qv, descales, options, True, offsets, used)
     elif any(x is not None for x in (*offsets, *used)):
         out, lse = attend_tokens(*with_qv(q, k, v, qv), v, offsets, used, options, True)
     else:

@@ -1,7 +1,7 @@
 """FlashAttention-3's functions, which `install()` offers as `flash_attn_interface`. An empty row's LSE is −∞ here.
 
 `num_splits` without a cache, `pack_gqa`, `sm_margin` and `scheduler_metadata` are hints about speed, and are ignored.
-So are the descales, which FlashAttention-3 reads only for FP8 inputs.
+A descale is read only if its tensor is FP8. FP8 queries give a bfloat16 output, and FP8 inputs have no backward pass.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from .._cached import merge
 from .._torch import ensure_tensor
 from ._conventions import dense, fill, unpacked
 from ._errors import runtime_errors
-from ._hopper_calls import attend_hopper_cache, attend_tokens, for_dense, hopper_options, with_scratch
+from ._fp8 import is_fp8
+from ._hopper_calls import attend_fp8, attend_hopper_cache, attend_tokens, for_dense, hopper_options, with_scratch
 from ._hopper_passes import _flash_attn_backward as _flash_attn_backward
 from ._hopper_passes import _flash_attn_forward as _flash_attn_forward
 from ._qv import with_qv
@@ -44,6 +45,9 @@ def flash_attn_func(
 ) -> Any:
     """Attention on (batch, sequence, heads, dim): the output, or `(out, lse)` with `return_attn_probs`."""
     options = hopper_options(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic)
+    if is_fp8(k):
+        out, lse = attend_fp8((q, k, v), qv, (q_descale, k_descale, v_descale), options, return_attn_probs)
+        return (out, lse) if return_attn_probs else out
     q, k, options = for_dense(q, k, v, qv, options)
     if not return_attn_probs:
         return dense(q, k, v, options, False).contiguous()
@@ -109,7 +113,11 @@ def flash_attn_varlen_func(
     """`flash_attn_func` on packed sequences, or padded ones where `cu_seqlens` is None. Only `seqused` tokens count."""
     options = hopper_options(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic)
     offsets, used = (cu_seqlens_q, cu_seqlens_k), (seqused_q, seqused_k)
-    out, lse = attend_tokens(*with_qv(q, k, v, qv), v, offsets, used, options, return_attn_probs)
+    if is_fp8(k):
+        descales = q_descale, k_descale, v_descale
+        out, lse = attend_fp8((q, k, v), qv, descales, options, return_attn_probs, offsets, used)
+    else:
+        out, lse = attend_tokens(*with_qv(q, k, v, qv), v, offsets, used, options, return_attn_probs)
     return (out, lse) if return_attn_probs else out
 
 
@@ -168,8 +176,9 @@ def flash_attn_with_kvcache(
     if not rotary_cos is rotary_sin is None:
         options.update(cos=rotary_cos, sin=rotary_sin, interleaved=bool(rotary_interleaved))
     extras = {"qv": qv, "cu_seqlens_k_new": cu_seqlens_k_new, "rotary_seqlens": rotary_seqlens}
+    descales = q_descale, k_descale, v_descale
     out, lse = attend_hopper_cache(
-        q, k_cache, v_cache, cache_seqlens, options, num_splits, return_softmax_lse, **extras
+        q, k_cache, v_cache, cache_seqlens, options, num_splits, return_softmax_lse, descales=descales, **extras
     )
     return with_scratch(out, lse) if return_softmax_lse else out
 

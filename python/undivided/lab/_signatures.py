@@ -48,7 +48,8 @@ def _decode(job: Job) -> _Signature:
     def arguments(q: Tensor, k: Tensor, v: Tensor | None = None) -> list[Tensor]:
         return [q, k, k[..., : workload.value_dim] if v is None else v, lengths]
 
-    options: dict[str, Any] = {name: x for name in ("pages", "cu_seqlens_q") if (x := job.shared(name)) is not None}
+    names = "pages", "cu_seqlens_q", "k_scale", "v_scale"
+    options: dict[str, Any] = {name: x for name in names if (x := job.shared(name)) is not None}
     # One query sees all keys either way.
     causal = {"causal": True} if workload.seq_len > 1 else {}
     return _Signature("qk" if workload.latent else "qkv", arguments, options | causal, {"causal": True})

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _native
 from .._torch import FRAMEWORK, copy_into, needs_gradient, refuse_gradients
+from ._cache_write import token_type
 from ._operation import Operation, autocast, dense_like, is_dispatched, is_recorded
 from ._options import FUNCTION_SCHEMA, from_arguments, integers, names_in, sequence_lengths, to_arguments
 from ._sharding import AXES, Arguments, Rule, refuse_functions, whole_groups
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _OPTION_SCHEMA = (
     "Tensor? pages, Tensor? rows, Tensor? starts, Tensor? new_k, Tensor? new_v, Tensor? cos, Tensor? sin, "
     "Tensor? cu_seqlens_q, Tensor? alibi, Tensor? sinks, float? scale, str causal, SymInt[]? window, float? softcap, "
-    "bool interleaved, str query_positions, bool batch_invariant"
+    "bool interleaved, str query_positions, bool batch_invariant, Tensor? k_scale, Tensor? v_scale"
 )
 
 
@@ -31,8 +32,7 @@ def attention_cached(
 ) -> tuple[Any, Any]:
     captured = options["functions"][2] if "functions" in options else ()
     if out is None:
-        # A cache cannot be cast, so under autocast the new tokens take its type.
-        q, new_k, new_v = autocast(q, options.get("new_k"), options.get("new_v"), to=getattr(k_cache, "dtype", None))
+        q, new_k, new_v = autocast(q, options.get("new_k"), options.get("new_v"), to=token_type(k_cache))
         options = {**options, "new_k": new_k, "new_v": new_v}
     else:
         refuse_gradients(q, k_cache, v_cache, out, *options.values(), *captured)
@@ -84,6 +84,7 @@ def _sharding(call: Arguments) -> Rule:
     inputs = dict.fromkeys(("q", "new_k", "new_v"), tokens) | dict.fromkeys(("lengths", "rows", "starts"), "b")
     inputs |= dict.fromkeys(("k_cache", "v_cache"), "..h." if is_shared else "b.h.")
     inputs |= {"pages": "b." if call["rows"] is None else "..", "alibi": "bh", "sinks": "h", "tree_mask": "b..."}
+    inputs |= dict.fromkeys(("k_scale", "v_scale"), "bh")
     inputs |= dict.fromkeys(("cos", "sin", "cu_seqlens_q"), ".")
     # The copies of a shared cache would each get only some of the new keys.
     letters = "h" if is_packed or (is_shared and appends) else "bh"

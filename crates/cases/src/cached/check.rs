@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use undivided_core::attention::{Cache, Cached, CachedProblem, Call, Rotary};
+use undivided_core::attention::{Cache, CacheScales, Cached, CachedProblem, Call, Rotary};
 use undivided_core::{DType, ErrorKind, Result, View};
 use undivided_reference::{CachedRows, Coverage, Expectation, Kv, Output, Reader};
 
-use super::{Case, Fault, Tables};
+use super::{Case, Fault, Fp8, Tables};
 use crate::buffers::Buffers;
 use crate::{Backend, Checked, Fill, Operand, Outcome, Storage, Tier};
 
@@ -123,7 +123,9 @@ impl Run<'_> {
             }
             case.fills[which].at([sequence, token + if which == 0 { 0 } else { case.lengths[sequence] }, head, column])
         });
-        self.buffers.tensor(["q", "new_k", "new_v"][which], self.case.dtype, &shape, self.case.storages[0], Some(&fill))
+        let is_fp8 = which > 0 && self.case.fp8.as_ref().is_some_and(|fp8| fp8.has_fp8_tokens);
+        let dtype = if is_fp8 { DType::F8E4M3 } else { self.case.dtype };
+        self.buffers.tensor(["q", "new_k", "new_v"][which], dtype, &shape, self.case.storages[0], Some(&fill))
     }
 
     /// The keys if `which` is 1, and the values if it is 2.
@@ -137,7 +139,7 @@ impl Run<'_> {
         });
         self.buffers.tensor(
             ["", "k_cache", "v_cache"][which],
-            self.case.dtype,
+            if self.case.fp8.is_some() { DType::F8E4M3 } else { self.case.dtype },
             &shape,
             self.case.storages[1],
             Some(&fill),
@@ -160,6 +162,10 @@ impl Run<'_> {
         cache.tree_mask = self.buffers.operand("tree_mask", &case.tree_mask)?;
         cache.new_k = (case.new > 0).then(|| self.tokens(1)).transpose()?;
         cache.new_v = (case.new > 0 && (!case.latent || case.overlaid)).then(|| self.tokens(2)).transpose()?;
+        if let Some(Fp8 { scales: [k, v], .. }) = &case.fp8 {
+            cache.scales =
+                CacheScales { k: self.buffers.operand("k_scale", k)?, v: self.buffers.operand("v_scale", v)? };
+        }
         if let Some(size) = case.page_size {
             let shape = [tables.pages.len(), self.places.capacity / size];
             let fill = Fill::by(move |[.., row, entry]| tables.pages[row][entry].into());
@@ -287,6 +293,8 @@ impl Run<'_> {
         };
         let entry = |list: View| narrowed(&list, 0, sequence, 1);
         let row = self.places.tables.rows[sequence];
+        let [k, v] =
+            cache.scales.both().map(|scale| scale.map(|it| if it.shape().len() == 2 { entry(it) } else { it }));
         let cache = Cache {
             lengths: entry(cache.lengths),
             rows: Some(self.integers("rows", &[row])?),
@@ -294,6 +302,7 @@ impl Run<'_> {
             new_k: cache.new_k.map(own),
             new_v: cache.new_v.map(own),
             query_offsets: None,
+            scales: CacheScales { k, v },
             ..*cache
         };
         let alibi = case.alibi.as_ref().zip(call.alibi);

@@ -20,6 +20,15 @@ pub struct Rotation {
     pub queries: QueryPositions,
 }
 
+/// Of FP8 caches.
+#[derive(Clone)]
+pub struct Fp8 {
+    /// Of the keys and of the values.
+    pub scales: [Option<Operand>; 2],
+    /// Whether the new keys and values are FP8 already.
+    pub has_fp8_tokens: bool,
+}
+
 /// The integers of a call.
 #[derive(Clone)]
 pub struct Tables {
@@ -48,6 +57,7 @@ pub struct Fault {
 pub struct Case {
     pub name: String,
     pub dtype: DType,
+    pub fp8: Option<Fp8>,
     pub heads: usize,
     pub kv_heads: usize,
     pub dim: usize,
@@ -94,6 +104,7 @@ impl Case {
         Self {
             name: name.into(),
             dtype: DType::Bf16,
+            fp8: None,
             heads,
             kv_heads,
             dim,

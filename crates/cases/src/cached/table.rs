@@ -6,7 +6,7 @@ use rand::{Rng, SeedableRng};
 use undivided_core::DType::{self, Bf16, F16, F32};
 use undivided_core::attention::{Causal, QueryPositions};
 
-use super::{Case, Fault, Rotation, Tables};
+use super::{Case, Fault, Fp8, Rotation, Tables};
 use crate::{Fill, Operand, Storage, Tier};
 
 /// All cases up to `tier`.
@@ -20,6 +20,7 @@ pub fn table(tier: Tier) -> Vec<Case> {
         hard_inputs(),
         faults(),
         large(),
+        fp8(),
         (0..40).map(random).collect(),
     ];
     all.into_iter().flatten().filter(|case| case.size() <= tier).collect()
@@ -52,6 +53,15 @@ impl Case {
 
     fn invariant(self) -> Self {
         Self { batch_invariant: true, ..self }
+    }
+
+    /// With FP8 caches, whose scales have `shape`, and are no powers of 2.
+    fn in_fp8(self, shape: &[usize]) -> Self {
+        let of = |first: f64| {
+            Fill::by(move |[.., sequence, head]| first + 0.23 * (head % 4) as f64 + 0.1 * (sequence % 3) as f64)
+        };
+        let scales = [0.7, 1.3].map(|first| Some(Operand::new(F32, shape, of(first))));
+        Self { name: format!("fp8/{}", self.name), fp8: Some(Fp8 { scales, has_fp8_tokens: false }), ..self }
     }
 
     /// All scores are equal, so an output is the mean of the slots that it sees.
@@ -302,6 +312,108 @@ fn faults() -> Vec<Case> {
         ..base("fault/an append beside bad offsets").ragged(&[1, 2, 1, 1]).appending(1)
     };
     faults.into_iter().enumerate().flat_map(spoiled).chain([appending]).collect()
+}
+
+/// Cases of the other groups on FP8 caches, and some of their own.
+fn fp8() -> Vec<Case> {
+    let names = [
+        "dim/1, 3, bfloat16",
+        "dim/8, 8, float16",
+        "dim/63, 17, float16",
+        "dim/80, 80, bfloat16",
+        "dim/80, 80, float32",
+        "dim/128, 128, float16",
+        "dim/192, 128, bfloat16",
+        "dim/320, 320, bfloat16",
+        "dim/256, 256, float32",
+        "rows/6 heads on 2, 19 queries",
+        "rows/8 heads on 2, 70 queries",
+        "pages/of 1",
+        "pages/of 24",
+        "storage/Sliced",
+        "storage/Mirrored",
+        "lengths/one long among short",
+        "ragged/decode and prefill",
+        "latent/16 heads",
+        "latent/with new values",
+        "latent/narrow",
+        "feature/starts in pages",
+        "feature/softcap",
+        "feature/negative scale and sinks",
+        "rotary/halves",
+        "rotary/of queries alone",
+        "invariant/ragged",
+        "tree/few_rows",
+        "tree/many_rows",
+        "prefill/window and starts",
+        "prefill/changed scores",
+        "prefill/invariant",
+        "prefill/narrow latent",
+        "prefill/a bad page",
+        "prefill/latent",
+        "prefill/dim 80, 80",
+        "prefill/dim 128, 128",
+        "prefill/dim 192, 128",
+        "prefill/dim 256, 256",
+        "prefill/dim 64, 320",
+        "hard/no sequences",
+        "hard/no queries",
+        "hard/NaN that is seen",
+        "large/one sequence",
+        "large/mixed",
+        "large/mixed, ragged and invariant",
+        "large/speculation",
+        "large/prompt in pages",
+        "large/latent",
+    ];
+    let others = [shapes(), features(), trees(), many_rows(), hard_inputs(), large()].concat();
+    let named = names.map(|name| others.iter().find(|case| case.name == name).expect(name).clone());
+    let scaled = named.into_iter().chain((40..48).map(random)).enumerate().map(|(at, case)| {
+        let shape = [case.lengths.len(), case.kv_heads];
+        case.in_fp8(&shape[at % 3..])
+    });
+    let with = |scales, has_fp8_tokens, case: Case| Case { fp8: Some(Fp8 { scales, has_fp8_tokens }), ..case };
+    let scale = |value: f64| Some(Operand::new(F32, &[], Fill::all(value)));
+    let filled = |name, fills| Case { fills, ..base(name).appending(1) };
+    let [q, k, v] = base("").fills;
+    let rotated = base("fp8/rotated FP8 tokens").appending(2).rotating(F32, 9, true, QueryPositions::Own);
+    let own = [
+        with([None, None], false, base("fp8/no scales").appending(1)),
+        with(
+            [scale(0.3), None],
+            false,
+            Case { latent: true, value_dim: 32, ..base("fp8/one latent scale").appending(1) },
+        ),
+        with([scale(0.3), scale(5.0)], true, base("fp8/FP8 tokens").appending(2)),
+        with([scale(0.3), scale(5.0)], true, rotated),
+        with([scale(-0.5), scale(0.0)], false, base("fp8/scales that are not positive")),
+        with(
+            [None, scale(2.0)],
+            false,
+            Case {
+                fills: [q.clone(), k.clone(), Fill::all(1024.0)],
+                known: Some(896.0),
+                ..Case::new("fp8/saturation", &[0], [2, 2, 64]).appending(1)
+            },
+        ),
+        with(
+            [scale(1e-20), None],
+            false,
+            filled("fp8/huge queries", [Fill::normal(1, 1e20), k.clone(), v.clone()]).appending(0),
+        ),
+        with([scale(1e20), None], false, filled("fp8/tiny queries", [Fill::normal(1, 1e-20), k.clone(), v])),
+        with(
+            [None, scale(100.0)],
+            false,
+            filled("fp8/subnormal values", [q.clone(), k.clone(), Fill::normal(3, 0.01)]),
+        ),
+        with(
+            [None, None],
+            false,
+            filled("fp8/NaN in a value", [q, k, Fill::normal(3, 1.0).except(f64::NAN, |at| at == [0, 77, 1, 5])]),
+        ),
+    ];
+    scaled.chain(own).collect()
 }
 
 fn large() -> Vec<Case> {

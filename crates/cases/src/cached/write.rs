@@ -2,18 +2,24 @@
 
 use std::collections::HashMap;
 
-use undivided_core::attention::CacheWrite;
+use undivided_core::attention::{CacheScales, CacheWrite};
 use undivided_core::{DType, ErrorKind, Result, View};
+use undivided_reference::rounded;
 
 use crate::buffers::Buffers;
 use crate::{Backend, Checked, Fill, Outcome, Storage, Tier, indices};
 
 const BEFORE: f64 = 7.0;
+/// Of an FP8 cache's keys, and of each head's values. The smallest makes some saturate.
+const K_SCALE: f32 = 0.37;
+const V_SCALES: [f32; 3] = [0.003, 1.0, 11.0];
 
 #[derive(Clone)]
 pub struct Case {
     name: &'static str,
+    /// Of the new tokens.
     dtype: DType,
+    is_fp8: bool,
     /// Of the keys' cache.
     shape: [usize; 4],
     value_dim: usize,
@@ -31,6 +37,7 @@ pub fn table() -> Vec<Case> {
     let plain = Case {
         name: "write/plain",
         dtype: Bf16,
+        is_fp8: false,
         shape: [5, 3, 2, 64],
         value_dim: 64,
         latent: None,
@@ -40,8 +47,15 @@ pub fn table() -> Vec<Case> {
     };
     let like = |name| Case { name, ..plain.clone() };
     let scattered = (0..300).map(|token| if token % 7 == 0 { -1 } else { token * 37 % 320 }).collect();
+    let fp8 = |name| Case { is_fp8: true, ..like(name) };
     vec![
         plain.clone(),
+        Case { shape: [1, 15, 40, 128], ..fp8("write/fp8") },
+        Case { dtype: F32, ..fp8("write/fp8_from_f32") },
+        Case { dtype: DType::F8E4M3, ..fp8("write/fp8_tokens") },
+        Case { dtype: F16, shape: [5, 3, 3, 47], value_dim: 70, storages: [Misaligned; 2], ..fp8("write/fp8_odd") },
+        Case { shape: [5, 3, 1, 576], value_dim: 512, latent: Some(false), ..fp8("write/fp8_latent") },
+        Case { slots: Vec::new(), ..fp8("write/fp8_no_tokens") },
         Case { shape: [2, 4, 1, 8], value_dim: 8, slots: vec![2, -1], ..like("write/padding") },
         Case { slot_type: I32, dtype: F32, shape: [15, 1, 3, 20], value_dim: 12, ..like("write/pages_of_one") },
         Case { shape: [1, 15, 40, 128], ..like("write/several_warps") },
@@ -91,10 +105,11 @@ impl Case {
     fn failures(&self, buffers: &mut Buffers) -> Result<Vec<String>> {
         let ([pages, size, heads, dim], before) = (self.shape, Fill::all(BEFORE));
         let value_shape = [pages, size, heads, self.value_dim];
-        let k_cache = buffers.tensor("k_cache", self.dtype, &self.shape, self.storages[1], Some(&before))?;
+        let stored = if self.is_fp8 { DType::F8E4M3 } else { self.dtype };
+        let k_cache = buffers.tensor("k_cache", stored, &self.shape, self.storages[1], Some(&before))?;
         let v_cache = match self.latent {
-            Some(_) => View::new("v_cache", k_cache.address, self.dtype, &value_shape, k_cache.strides())?,
-            None => buffers.tensor("v_cache", self.dtype, &value_shape, self.storages[1], Some(&before))?,
+            Some(_) => View::new("v_cache", k_cache.address, stored, &value_shape, k_cache.strides())?,
+            None => buffers.tensor("v_cache", stored, &value_shape, self.storages[1], Some(&before))?,
         };
         let new_k = self.new_tokens(buffers, "new_k", dim, 1)?;
         let has_values = self.latent != Some(false);
@@ -102,9 +117,18 @@ impl Case {
         let list = self.slots.clone();
         let fill = Fill::by(move |[.., token]| list[token] as f64);
         let slots = buffers.tensor("slots", self.slot_type, &[self.slots.len()], self.storages[0], Some(&fill))?;
+        let mut scale = |name, shape: &[usize], fill| {
+            self.is_fp8.then(|| buffers.tensor(name, DType::F32, shape, self.storages[0], Some(&fill))).transpose()
+        };
+        let of_heads = Fill::by(|[.., head]| V_SCALES[head % 3].into());
+        let scales = CacheScales {
+            k: scale("k_scale", &[], Fill::all(K_SCALE.into()))?,
+            v: scale("v_scale", &[heads], of_heads)?,
+        };
 
         [k_cache, v_cache].iter().for_each(|cache| buffers.await_again(cache));
-        let ran = buffers.backend.write_cache(&CacheWrite::new(&k_cache, &v_cache, &new_k, new_v.as_ref(), &slots)?);
+        let pass = CacheWrite::new(&k_cache, &v_cache, &new_k, new_v.as_ref(), &slots)?.with_scales(scales)?;
+        let ran = buffers.backend.write_cache(&pass);
         // A path refuses a bad slot and writes nothing, or skips just that token and records it.
         let bad = self.slots.iter().position(|&slot| slot >= self.slot_count()).map(|at| format!("slots[{at}]"));
         let is_refused = match (ran, &bad) {
@@ -123,7 +147,10 @@ impl Case {
             let wrong = indices(&cache).find(|index| {
                 let source = if index[3] < value_columns { &values } else { &keys };
                 let token = tokens.get(&((index[0] * size + index[1]) as i64));
-                found.get(index) != token.map_or(BEFORE, |&token| source.get(&[token, index[2], index[3]]))
+                let scale = if index[3] < value_columns && has_values { V_SCALES[index[2] % 3] } else { K_SCALE };
+                let scale = if stored == self.dtype { 1.0 } else { f64::from(scale) };
+                let right = |&token| rounded(stored, source.get(&[token, index[2], index[3]]) / scale);
+                found.get(index) != token.map_or(BEFORE, right)
             });
             failures.extend(wrong.map(|index| format!("{name} is wrong at {index:?}")));
         }

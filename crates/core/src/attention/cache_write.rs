@@ -1,8 +1,8 @@
 //! Writing tokens into a KV cache by their flat slots, as a server does before attention.
 
-use super::Place;
 use super::cached::{ensure_writable, is_mla};
 use super::problem::ensure_axes;
+use super::{CacheScales, Place};
 use crate::check::{ensure_float, ensure_same_dtype, ensure_shape};
 use crate::{DType, Result, View, ensure};
 
@@ -17,12 +17,20 @@ pub struct CacheWrite {
     pub new_v: Option<View>,
     /// (tokens), int32 or int64. A negative slot is padding.
     pub slots: View,
+    pub scales: CacheScales,
 }
 
 impl CacheWrite {
     /// `new_k` and `new_v` are (tokens, heads, dim). `new_v` may be left out where the values are a view of the keys.
     pub fn new(k_cache: &View, v_cache: &View, new_k: &View, new_v: Option<&View>, slots: &View) -> Result<Self> {
-        ensure_float("k_cache", k_cache)?;
+        // Any float is rounded into an FP8 cache.
+        let is_rounded = k_cache.dtype == DType::F8E4M3 && new_k.dtype != DType::F8E4M3;
+        if is_rounded {
+            ensure_float("new_k", new_k)?;
+        } else if k_cache.dtype != DType::F8E4M3 {
+            ensure_float("k_cache", k_cache)?;
+        }
+        let (model, dtype) = if is_rounded { ("new_k", new_k.dtype) } else { ("k_cache", k_cache.dtype) };
         for (name, cache) in [("k_cache", k_cache), ("v_cache", v_cache)] {
             ensure_same_dtype(name, cache, "k_cache", k_cache.dtype)?;
             ensure_axes(name, cache, 4, "(pages, page size, heads, dim)")?;
@@ -45,7 +53,7 @@ impl CacheWrite {
         ensure_axes("slots", slots, 1, "(tokens)")?;
         ensure_writable(k_cache, v_cache, new_v.is_some(), true)?;
         let checked = |name: &str, new: &View, cache: &View| {
-            ensure_same_dtype(name, new, "k_cache", cache.dtype)?;
+            ensure_same_dtype(name, new, model, dtype)?;
             ensure_axes(name, new, 3, "(tokens, heads, dim)")?;
             let (rows, tokens) = (new.shape()[0], slots.elements());
             ensure!(rows >= tokens, Value, "expected {name} to have a row for each of {tokens} slots, got {rows} rows");
@@ -54,7 +62,11 @@ impl CacheWrite {
         };
         let new_k = checked("new_k", new_k, k_cache)?;
         let new_v = new_v.map(|new_v| checked("new_v", new_v, v_cache)).transpose()?;
-        Ok(Self { k_cache: *k_cache, v_cache: *v_cache, new_k, new_v, slots: *slots })
+        Ok(Self { k_cache: *k_cache, v_cache: *v_cache, new_k, new_v, slots: *slots, scales: CacheScales::default() })
+    }
+
+    pub fn with_scales(self, scales: CacheScales) -> Result<Self> {
+        Ok(Self { scales: scales.checked(&self.k_cache, self.is_mla(), None)?, ..self })
     }
 
     pub fn tokens(&self) -> usize {

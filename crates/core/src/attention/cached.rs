@@ -1,8 +1,9 @@
 //! Attention over a KV cache: the call, its checks, and the pass.
 
+use super::cache_scales::ensure_same_or_fp8;
 use super::problem::ensure_axes;
 use super::tree_mask::with_tree_mask;
-use super::{Call, Forward, MAX_LENGTH, Offsets, Problem};
+use super::{CacheScales, Call, Forward, MAX_LENGTH, Offsets, Problem};
 use crate::check::{ensure_dtype, ensure_float, ensure_same_dtype, ensure_shape};
 use crate::{DType, Result, View, ensure};
 
@@ -58,6 +59,7 @@ pub struct Cache {
     pub new_k: Option<View>,
     /// It may be left out where the values are a view of the keys.
     pub new_v: Option<View>,
+    pub scales: CacheScales,
     pub rotary: Option<Rotary>,
     /// `cu_seqlens_q`: q, `new_k` and `new_v` are (tokens, heads, dim).
     pub query_offsets: Option<View>,
@@ -76,6 +78,7 @@ impl Cache {
             starts: None,
             new_k: None,
             new_v: None,
+            scales: CacheScales::default(),
             rotary: None,
             query_offsets: None,
             tree_mask: None,
@@ -88,7 +91,8 @@ impl Cache {
 #[derive(Clone, Copy, Debug)]
 pub struct CachedProblem {
     /// q, the options and the results' layouts. Its `k` and `v` are the caches, as (rows or pages, slots, heads, dim),
-    /// and `sizes.keys` is the capacity of a sequence. Only [`Self::locate`] tells where its keys are.
+    /// of q's type or FP8, and `sizes.keys` is the capacity of a sequence. Only [`Self::locate`] tells where its keys
+    /// are.
     pub attention: Problem,
     /// Its `new_k` and `new_v` are (batch, tokens, heads, dim), like the problem's q.
     pub cache: Cache,
@@ -119,6 +123,7 @@ impl CachedProblem {
         }
         let mut problem = Self { attention, cache: *cache };
         (problem.cache.new_k, problem.cache.new_v) = problem.new_tokens()?;
+        problem.cache.scales = cache.scales.checked(&attention.k, problem.is_mla(), Some(attention.sizes.sequences))?;
         cache.rotary.iter().try_for_each(|rotary| check_rotary(rotary, attention.sizes.dim))?;
         Ok(problem)
     }
@@ -143,6 +148,10 @@ impl CachedProblem {
         is_mla(&self.attention.k, &self.attention.v)
     }
 
+    pub fn is_fp8(&self) -> bool {
+        self.attention.k.dtype == DType::F8E4M3
+    }
+
     fn new_tokens(&self) -> Result<(Option<View>, Option<View>)> {
         let (Self { attention, cache }, sizes) = (self, &self.attention.sizes);
         let Some(new_k) = cache.new_k else {
@@ -153,8 +162,10 @@ impl CachedProblem {
         let rank = if attention.is_packed() { 3 } else { 4 };
         let is_dense = rank == 4 && new_k.shape().len() == 4;
         let tokens = if is_dense { attention.in_token_order(&new_k).shape()[1].min(MAX_LENGTH) } else { sizes.queries };
+        let ensure_type = if self.is_fp8() { ensure_same_or_fp8 } else { ensure_same_dtype };
+        ensure_type("new_k", &new_k, "q", attention.dtype)?;
         let checked = |name: &str, view: View, target: &View| {
-            ensure_same_dtype(name, &view, "q", target.dtype)?;
+            ensure_same_dtype(name, &view, "new_k", new_k.dtype)?;
             let shape = [sizes.batch, tokens, sizes.kv_heads, target.shape()[3]];
             let fits = attention.in_callers_order(&View::new(name, 0, view.dtype, &shape, &[0; 4])?);
             ensure_shape(name, &view, fits.shape())?;
@@ -205,9 +216,10 @@ pub(super) fn ensure_writable(k: &View, v: &View, has_new_v: bool, is_paged: boo
 /// Checks all that attention has without a cache, on stand-ins that have q's batch and no keys.
 fn attention(call: &Call, cache: &Cache) -> Result<Problem> {
     ensure_float("q", &call.q)?;
+    ensure_same_or_fp8("k_cache", &call.k, "q", call.q.dtype)?;
     let stand_in = |name: &str, view: &View| {
         let dtype = call.q.dtype;
-        ensure_same_dtype(name, view, "q", dtype)?;
+        ensure_same_dtype(name, view, "k_cache", call.k.dtype)?;
         let axes =
             if cache.pages.is_some() { "(pages, page size, heads, dim)" } else { "(batch, capacity, heads, dim)" };
         ensure_axes(name, view, 4, axes)?;

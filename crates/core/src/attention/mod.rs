@@ -4,6 +4,7 @@
 //! path can run.
 
 pub mod block_mask;
+mod cache_scales;
 mod cache_write;
 mod cached;
 mod call;
@@ -19,6 +20,7 @@ mod slots;
 mod tree_mask;
 
 pub use block_mask::{BlockLists, BlockMask};
+pub use cache_scales::CacheScales;
 pub use cache_write::CacheWrite;
 pub use cached::{Cache, Cached, CachedProblem, QueryPositions, Rotary};
 pub use call::{Call, Causal, KeyRange, Layout, Offsets, Seed};

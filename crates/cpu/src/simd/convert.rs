@@ -1,8 +1,8 @@
 //! Between vectors and the types that tensors store.
 
-use undivided_core::{bf16, f16};
+use undivided_core::{F8E4M3, bf16, f16};
 
-use super::{Simd, floats, floats_mut};
+use super::{MAX_LANES, Simd, floats, floats_mut};
 
 /// A type of element for which any bits are valid. Narrowing rounds to the nearest, ties to even.
 pub trait Stored: Copy + Default {
@@ -128,9 +128,50 @@ impl Stored for f16 {
     }
 }
 
+/// It saturates.
+impl Stored for F8E4M3 {
+    #[inline(always)]
+    fn to_float(self) -> f32 {
+        shrunk_f16(self).to_f32_const() * F16_SHRINKAGE
+    }
+
+    #[inline(always)]
+    fn from_float(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, from: &[Self]) -> S::Vector {
+        let mut halves = [f16::ZERO; MAX_LANES];
+        for (half, &element) in halves.iter_mut().zip(&from[..S::LANES]) {
+            *half = shrunk_f16(element);
+        }
+        simd.widen_f16(&halves[..S::LANES]) * simd.splat(F16_SHRINKAGE)
+    }
+}
+
+/// The ratio of the two types' exponent biases.
+const F16_SHRINKAGE: f32 = 256.0;
+
+/// The f16 with the same fields. Going straight to f32 would multiply subnormal numbers, which some CPUs do slowly.
+#[inline(always)]
+fn shrunk_f16(value: F8E4M3) -> f16 {
+    let bits = i16::from(value.to_bits().cast_signed()).cast_unsigned() << 7 & 0xBF80;
+    // Only NaN's fields carry into the exponent's highest bit.
+    f16::from_bits(bits | (bits + 0x80) & 0x4000)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fp8_widens_like_the_type_itself() {
+        for value in (0..=u8::MAX).map(F8E4M3::from_bits) {
+            let (got, right) = (value.to_float(), value.to_f32());
+            assert!(got.to_bits() == right.to_bits() || (got.is_nan() && right.is_nan()), "{got} for {right}");
+        }
+    }
 
     #[test]
     fn bf16_rounds_like_the_type_itself() {

@@ -15,7 +15,7 @@ use crate::kernels::parts::dropout::DropoutArguments;
 use crate::kernels::parts::geometry::{Batching, Bounds, GeometryArguments, Side};
 use crate::kernels::parts::masking::MaskLayout;
 use crate::kernels::parts::score_tensor::Access;
-use crate::kernels::parts::scoring::{HeadTensorArguments, ScoreLoad, ScoreMod, ScoringArguments};
+use crate::kernels::parts::scoring::{ScoreLoad, ScoreMod, ScoringArguments};
 use crate::kernels::parts::{Features, ProblemArguments};
 
 /// In f32, the smallest block of wider keys and values would not leave a card of 99 KB room to work.
@@ -225,14 +225,13 @@ fn scoring(problem: &Problem, features: &Features) -> ScoringArguments {
     let (score_mod, sinks) = (problem.score_mod(), Tensor::optional(problem.sinks));
     let unit = if features.score_mod.is_some() { 1.0 } else { problem.scale };
     let tensor = |view: Option<&View>| view.map_or(Tensor::NULL, Tensor::of);
-    let per_head = |Tensor { address, strides, .. }| HeadTensorArguments { address, strides: [strides[0], strides[1]] };
     ScoringArguments {
         scale: problem.scale as f32,
         unit: unit as f32,
         unit_log2: (unit * LOG2_E) as f32,
         octave: (unit * LOG2_E).recip() as f32,
         per_score: score_mod.per_score.map(|view| tensor(view).score_arguments()),
-        per_head: score_mod.per_head.map(|view| per_head(tensor(view))),
+        per_head: score_mod.per_head.map(|view| tensor(view).head_arguments()),
         sinks: sinks.address,
         sink_stride: sinks.strides[0],
     }

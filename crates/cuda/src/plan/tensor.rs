@@ -9,6 +9,7 @@ use crate::kernels::hopper::tma::{RAGGED_TOKENS, TmaArguments};
 use crate::kernels::mma::Slice;
 use crate::kernels::mma::global_tile::TokenArguments;
 use crate::kernels::parts::score_tensor::ScoreTensorArguments;
+use crate::kernels::parts::scoring::HeadTensorArguments;
 
 /// The alignment of addresses and strides that TMA and vector loads need.
 pub const ALIGNMENT: usize = 16;
@@ -153,6 +154,11 @@ impl Tensor {
             strides: [0, 1, 2].map(|axis| self.strides[axis]),
             dim: self.shape[3] as i32,
         }
+    }
+
+    /// Of a (sequence, head).
+    pub fn head_arguments(&self) -> HeadTensorArguments {
+        HeadTensorArguments { address: self.address, strides: [self.strides[0], self.strides[1]] }
     }
 
     pub fn score_arguments(&self) -> ScoreTensorArguments {

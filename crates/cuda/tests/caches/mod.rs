@@ -15,6 +15,7 @@ use crate::{MMA_CARDS, assert_plans_are_clean};
 #[derive(Clone, Copy)]
 struct Serving {
     dtype: DType,
+    is_fp8: bool,
     /// Of keys and of values, which are latent at 576.
     dims: [usize; 2],
     sequences: usize,
@@ -32,6 +33,7 @@ struct Serving {
 
 const PLAIN: Serving = Serving {
     dtype: Bf16,
+    is_fp8: false,
     dims: [128; 2],
     sequences: 8,
     queries: 1,
@@ -53,9 +55,10 @@ impl Serving {
             false => view(at, dtype, &[sequences, queries, heads, dim]),
         };
         let (size, list) = (self.page_size.unwrap_or(capacity), view(1, DType::I32, &[sequences]));
-        let [k, mut v] = [(2, dim), (3, value_dim)].map(|(at, dim)| view(at, dtype, &[sequences, size, 8, dim]));
+        let stored = if self.is_fp8 { DType::F8E4M3 } else { dtype };
+        let [k, mut v] = [(2, dim), (3, value_dim)].map(|(at, dim)| view(at, stored, &[sequences, size, 8, dim]));
         if dim == 576 {
-            v = View::new("v", k.address, dtype, v.shape(), k.strides())?;
+            v = View::new("v", k.address, stored, v.shape(), k.strides())?;
         }
         let mut call = Call { causal: Causal::BottomRight, ..Call::new(tokens(4, 32, dim), k, v) };
         let pages = self.page_size.map(|size| view(5, DType::I32, &[sequences, capacity / size]));
@@ -158,6 +161,23 @@ fn kernels_assemble_cleanly() {
 }
 
 #[test]
+fn fp8_caches_assemble_cleanly() {
+    let kinds =
+        [(Bf16, [128; 2]), (F16, [64; 2]), (Bf16, [256; 2]), (Bf16, [576, 512]), (F32, [128; 2]), (F16, [47, 100])];
+    let servings = kinds.into_iter().flat_map(|(dtype, dims)| {
+        [(1, false), (1, true), (512, false), (512, true)].map(|(queries, all)| {
+            let page_size = Some(if all { 5 } else { 16 });
+            Serving { dtype, is_fp8: true, dims, queries, page_size, has_all_options: all, is_packed: all, ..PLAIN }
+        })
+    });
+    let dealt = servings.take(if is_quick() { 1 } else { usize::MAX }).enumerate().flat_map(|(turn, serving)| {
+        let cards = [(Chip::H100, "sm_90a")].into_iter().chain((turn % 3 == 2).then_some(MMA_CARDS[turn / 3 % 4]));
+        cards.map(move |(chip, architecture)| (serving.plan(&chip).unwrap(), architecture))
+    });
+    assert_plans_are_clean(dealt);
+}
+
+#[test]
 fn drafts_assemble_cleanly() {
     let draft = |queries| Serving { queries, page_size: Some(16), has_tree_mask: true, ..PLAIN };
     let plans = [(4, Chip::H100, "sm_90a"), (32, Chip::H100, "sm_90a"), (32, Chip::A100, "sm_80")];
@@ -189,9 +209,9 @@ fn prompts_take_whole_tiles_and_assemble_cleanly() {
 #[test]
 fn writing_by_slots_assembles_cleanly() {
     let view = |at: u64, dtype, shape: &[usize]| View::contiguous("it", at << 48, dtype, shape).unwrap();
-    let kinds = [(Bf16, 128, DType::I64), (F32, 570, DType::I32)];
-    assert_plans_are_clean(kinds.into_iter().flat_map(|(dtype, dim, slot_type)| {
-        let ([k, v], new) = ([1, 2].map(|at| view(at, dtype, &[9, 16, 8, dim])), view(3, dtype, &[5, 8, dim]));
+    let kinds = [(Bf16, Bf16, 128, DType::I64), (F32, F32, 570, DType::I32), (Bf16, DType::F8E4M3, 128, DType::I32)];
+    assert_plans_are_clean(kinds.into_iter().flat_map(|(dtype, stored, dim, slot_type)| {
+        let ([k, v], new) = ([1, 2].map(|at| view(at, stored, &[9, 16, 8, dim])), view(3, dtype, &[5, 8, dim]));
         let pass = CacheWrite::new(&k, &v, &new, Some(&new), &view(4, slot_type, &[5])).unwrap();
         [(Chip::H100, "sm_90a"), MMA_CARDS[0]].map(|(chip, name)| (plan::write_cache(&pass, &chip).unwrap(), name))
     }));

@@ -14,7 +14,7 @@ use crate::{Accumulator, Cell, F32, Float, Fragments, I32, Register, SharedPoint
 /// An operand in shared memory: some columns of a tile, or their transpose.
 #[derive(Clone, Copy)]
 pub struct Operand {
-    tile: SharedTile,
+    pub(super) tile: SharedTile,
     /// The k-steps (32 bytes) before its first column.
     skipped: I32,
     /// From one group of 16 columns to the next, in such groups.
@@ -30,8 +30,8 @@ impl From<SharedTile> for Operand {
 }
 
 impl Operand {
-    /// `count` of a tile's columns from `first`. Both are multiples of 16. Unless `first` is a constant, it is a
-    /// multiple of `count`, which is a power of 2.
+    /// `count` of a tile's columns from `first`. Both are multiples of 16, and in FP8 `first` is one of 32. Unless
+    /// `first` is a constant, it is a multiple of `count`, which is a power of 2.
     pub fn columns(tile: SharedTile, first: impl Into<I32>, count: usize) -> Self {
         let skipped = first.into() / (Fragments::STEP_BYTES / tile.shape.element.bytes());
         assert!(
@@ -60,7 +60,7 @@ impl Operand {
         let known = self.skipped.constant().unwrap_or(0);
         let tile = SharedTile { address: self.tile.address + byte, ..self.tile };
         let place = tile.places(row, (self.skipped - known) * 2 + chunk);
-        let in_group = 16 * tile.shape.element.bytes() / Fragments::STEP_BYTES;
+        let in_group = (16 * tile.shape.element.bytes()).div_ceil(Fragments::STEP_BYTES);
         move |rows, pairs| place(rows, known as usize + pairs / in_group * in_group * self.stride + pairs % in_group)
     }
 
@@ -86,7 +86,7 @@ impl Operand {
     }
 
     /// Loads a k-step of an m-tile of A, or of 16 columns of B. `k_is_rows`: K runs down the tile, not along its rows.
-    fn loader(self, k_is_rows: bool) -> Loader<'static> {
+    pub(super) fn loader(self, k_is_rows: bool) -> Loader<'static> {
         let lane = warp::lane();
         if k_is_rows && self.tile.shape.element == Float::F32 {
             // `ldmatrix.trans` has no 32-bit form. Even rows come first, as in `Fragments::round_from`.
@@ -111,7 +111,7 @@ impl Operand {
 }
 
 /// From a k-step and an m-tile (or a group of 16 columns) to the thread's fragment.
-type Loader<'a> = Box<dyn Fn(usize, usize) -> [I32; 4] + 'a>;
+pub(super) type Loader<'a> = Box<dyn Fn(usize, usize) -> [I32; 4] + 'a>;
 
 /// The A operand of an mma: 16 rows for each accumulator.
 #[derive(Clone, Copy)]
@@ -125,6 +125,14 @@ pub enum OperandA<'a> {
 }
 
 impl<'a> OperandA<'a> {
+    fn element(self) -> Option<Float> {
+        match self {
+            Self::Registers(fragments) => Some(fragments[0].element),
+            Self::Shared(operand) | Self::Stored(operand) => Some(operand.tile.shape.element),
+            Self::Words(_) => None,
+        }
+    }
+
     fn loader(self, m_tiles: usize, k: usize) -> Loader<'a> {
         match self {
             Self::Registers(fragments) => {
@@ -153,13 +161,19 @@ impl<'a> OperandA<'a> {
 ///
 /// In f32, `in_flight` tiles of 16 × 16 × 16 overlap, and at least one for each m-tile. They are independent, so
 /// without a limit ptxas interleaves them until it spills.
+///
+/// An FP8 `b` is widened to the type of `a`, exactly. Beside 16 bits that changes an order. If `b` is transposed, `a`
+/// must have been [reordered](super::reorder_for_fp8). If not, a thread's accumulators hold four adjacent columns of
+/// every 16: see [`Accumulator::row_in_fours`].
 pub fn mma_accumulate(accs: &[Accumulator], a: OperandA, b: Operand, in_flight: usize) {
-    let (element, [k, columns]) = (b.tile.shape.element, b.extents());
+    let (is_fp8, [k, columns]) = (b.tile.shape.element == Float::E4m3, b.extents());
+    let element = a.element().filter(|_| is_fp8).unwrap_or(b.tile.shape.element);
     assert_eq!(accs[0].columns(), columns, "expected as many columns in the accumulator as in B");
     let orders_agree = element != Float::F32
         || (b.transposed || b.interleaved) != matches!(a, OperandA::Registers(_) | OperandA::Stored(_));
     assert!(orders_agree, "expected f32 operands with K in the same order, got one in fragment order and one not");
-    let (a, b) = (a.loader(accs.len(), k), b.loader(!b.transposed));
+    let a = a.loader(accs.len(), k);
+    let b = if is_fp8 { super::widening::loader(b, element) } else { b.loader(!b.transposed) };
     if element == Float::F32 {
         return mma_3xtf32(accs, &a, &b, k, in_flight.max(accs.len()));
     }

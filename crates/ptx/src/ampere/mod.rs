@@ -1,8 +1,10 @@
 //! What every GPU since Ampere has: `cp.async` and `mma.sync`.
 
 mod mma;
+mod widening;
 
 pub use mma::{Operand, OperandA, mma_accumulate};
+pub use widening::reorder_for_fp8;
 
 use crate::module::emit;
 use crate::{Accumulator, Cell, Fragments, I64, Pointer, Pred, Register, SharedPointer, SharedTile, grid};

@@ -99,6 +99,19 @@ pub fn wgmma_accumulate<'a>(acc: &Accumulator, a: impl Into<OperandA<'a>>, b: im
     emit_wgmma(acc, a.into(), b.into().0, true);
 }
 
+/// `sums = a × b` for tiles of 8-bit elements, whose bytes it reads as signed integers, inside [`wgmma_batch`]. The
+/// sums are exact, and lie as an [`Accumulator`]'s registers do.
+pub fn wgmma_s8(sums: &[I32], a: SharedTile, Transposed(b): Transposed) {
+    let (columns, sums) = (2 * sums.len(), list(sums));
+    assert_eq!([a, b].map(|tile| tile.shape.element.bytes()), [1; 2], "expected tiles of bytes for wgmma");
+    let [a, b] = [a, b].map(|tile| Operand { tile, k_is_rows: false });
+    let k = a.extents().0;
+    assert_eq!([a.extents(), b.extents()], [(k, WARPGROUP_ROWS), (k, columns)], "expected 64 × K by K × N in wgmma");
+    for (step, (a, b)) in a.descriptors().zip(b.descriptors()).enumerate() {
+        emit!("wgmma.mma_async.sync.aligned.m64n{columns}k32.s32.s8.s8 {sums}, {a}, {b}, {};", u8::from(step > 0));
+    }
+}
+
 fn emit_wgmma(acc: &Accumulator, a: OperandA, b: Operand, accumulate: bool) {
     let (element, k, steps, transposition): (Float, _, Box<dyn Iterator<Item = String>>, _) = match a {
         OperandA::Registers(fragments) => (

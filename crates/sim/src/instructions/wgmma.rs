@@ -90,11 +90,13 @@ fn of_one_warp(statement: &mut Statement) -> Result<Action> {
 impl Form {
     fn decode(statement: &mut Statement) -> Result<Self> {
         let kinds = [statement.data_type()?, statement.data_type()?, statement.data_type()?];
-        let modelled = matches!(kinds, [Type::F32, a @ (Type::F16 | Type::Bf16 | Type::E4m3), b] if a == b);
-        let is_fp8 = kinds[1] == Type::E4m3;
+        let is_integer = kinds == [Type::Signed(32), Type::Signed(8), Type::Signed(8)];
+        let modelled =
+            is_integer || matches!(kinds, [Type::F32, a @ (Type::F16 | Type::Bf16 | Type::E4m3), b] if a == b);
+        let has_bytes = kinds[1].bits() == 8;
         ensure!(modelled, Unsupported, "wgmma is not modelled for {kinds:?}");
         let (accumulator, mut left) = (statement.registers()?, statement.sources()?);
-        let fits = statement.number("m64n", if is_fp8 { "k32" } else { "k16" }) == Some(2 * accumulator.len())
+        let fits = statement.number("m64n", if has_bytes { "k32" } else { "k16" }) == Some(2 * accumulator.len())
             && accumulator.len().is_multiple_of(4);
         ensure!(fits, Unsupported, "expected the accumulators of wgmma's shape, got {} a thread", accumulator.len());
         let left = match left[..] {
@@ -104,8 +106,9 @@ impl Form {
             _ => OperandA::Descriptor(left.remove(0)),
         };
         let (right, accumulates) = (statement.source()?, statement.source()?);
-        let sign = statement.constant()? as i64 as f32 * statement.constant()? as i64 as f32;
-        let has_flag = [!is_fp8 && matches!(left, OperandA::Descriptor(_)), !is_fp8];
+        let sign =
+            if is_integer { 1.0 } else { statement.constant()? as i64 as f32 * statement.constant()? as i64 as f32 };
+        let has_flag = [!has_bytes && matches!(left, OperandA::Descriptor(_)), !has_bytes];
         let transposed = [has_flag[0] && statement.constant()? == 1, has_flag[1] && statement.constant()? == 1];
         Ok(Self { kind: kinds[1], accumulator, left, right, accumulates, sign, transposed })
     }
@@ -199,7 +202,17 @@ impl Wgmma {
     fn compute(&self, step: &mut Step) {
         let Form { kind, sign, transposed, .. } = *self.form;
         if kind == Type::E4m3 {
-            return self.compute_fp8(step);
+            let dot = |row: &fp8::Line, column: &fp8::Line, old| {
+                float::bits(sign * row.dot(column, sign * float::value(old, false)), false)
+            };
+            return self.compute_bytes(step, |bytes| fp8::Line::new(|k| bytes[k]), dot);
+        }
+        if kind == Type::Signed(8) {
+            let dot = |row: &[i8; 32], column: &[i8; 32], old| {
+                let products = row.iter().zip(column).map(|(&a, &b)| i32::from(a) * i32::from(b));
+                products.fold(old as i32, i32::wrapping_add).cast_unsigned().into()
+            };
+            return self.compute_bytes(step, |bytes| bytes.map(u8::cast_signed), dot);
         }
         let (registers, shared) = (&mut step.warp.registers, &mut step.block.shared);
         let left: [Strip; 2] = from_fn(|half| match &self.form.left {
@@ -223,27 +236,27 @@ impl Wgmma {
         }
     }
 
-    /// Of A, a lane holds four adjacent columns in place of two.
-    fn compute_fp8(&self, step: &mut Step) {
+    /// For 8-bit operands. Of A, a lane holds four adjacent columns in place of two. `decode` makes a line of A or B
+    /// from its bytes, and `dot` adds the product of two to a register.
+    fn compute_bytes<L>(&self, step: &mut Step, decode: impl Fn([u8; 32]) -> L, dot: impl Fn(&L, &L, u64) -> u64) {
         let (registers, shared) = (&mut step.warp.registers, &mut step.block.shared);
-        let mut read = |chunks: &Chunks| -> [fp8::Line; 8] {
+        let mut read = |chunks: &Chunks| -> [L; 8] {
             let bytes = chunks.map(|address| shared.at(address, CHUNK).to_vec());
-            from_fn(|line| fp8::Line::new(|k| bytes[k / 16 * 8 + line][k % 16]))
+            from_fn(|line| decode(from_fn(|k| bytes[k / 16 * 8 + line][k % 16])))
         };
-        let left: [[fp8::Line; 8]; 2] = from_fn(|half| match &self.form.left {
+        let left: [[L; 8]; 2] = from_fn(|half| match &self.form.left {
             OperandA::Descriptor(_) => read(&self.left[half]),
             OperandA::Registers(fragment) => {
                 let words = [0, 2].map(|part| *registers.unchecked(fragment[part + half]));
-                from_fn(|row| fp8::Line::new(|k| (words[k / 16][4 * row + k % 16 / 4] >> (k % 4 * 8)) as u8))
+                from_fn(|row| decode(from_fn(|k| (words[k / 16][4 * row + k % 16 / 4] >> (k % 4 * 8)) as u8)))
             }
         });
         for (chunks, accumulator) in self.right.iter().zip(self.form.accumulator.chunks(4)) {
             let right = read(chunks);
             for (index, &sum) in accumulator.iter().enumerate() {
                 for (lane, sum) in registers.unchecked(sum).iter_mut().enumerate() {
-                    let old = if self.accumulates { float::value(*sum, false) } else { 0.0 };
                     let (row, column) = (&left[index / 2][lane / 4], &right[lane % 4 * 2 + index % 2]);
-                    *sum = float::bits(self.form.sign * row.dot(column, self.form.sign * old), false);
+                    *sum = dot(row, column, if self.accumulates { *sum } else { 0 });
                 }
             }
         }

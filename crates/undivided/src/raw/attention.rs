@@ -4,8 +4,8 @@ use undivided_core::attention::{
     Backward, BackwardViews, Cached, CachedProblem, Forward, Merge, MergeBackward, MergeProblem, Problem, mask_blocks,
 };
 pub use undivided_core::attention::{
-    BlockLists, BlockMask, Cache, CacheWrite, Call, Causal, Functions, KeyRange, Offsets, Part, QueryPositions, Rotary,
-    Saved, Seed,
+    BlockLists, BlockMask, Cache, CacheScales, CacheWrite, Call, Causal, Functions, KeyRange, Offsets, Part,
+    QueryPositions, Rotary, Saved, Seed,
 };
 use undivided_cuda::runtime;
 pub use undivided_expr::captures::Number;

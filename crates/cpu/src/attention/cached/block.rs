@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use undivided_core::attention::Sizes;
 use undivided_core::attention::score_mod::HEAD_TENSORS;
-use undivided_core::{DType, Result, bf16, f16};
+use undivided_core::{DType, F8E4M3, Result, bf16, f16};
 use undivided_expr::Leaf;
 
 use super::streaming::{self, Slots};
@@ -32,6 +32,8 @@ pub struct PanelState<S: Simd> {
     queries: [u32; PANEL],
     heads: [u32; PANEL],
     per_head: [[u32; PANEL]; HEAD_TENSORS],
+    /// Of an FP8 cache's keys and values.
+    scales: [Option<f32>; 2],
 }
 
 #[derive(Clone, Copy)]
@@ -61,7 +63,9 @@ impl<S: Simd> PanelState<S> {
             Row { maximum, sum }
         };
         let rows = panel.places().enumerate().map(row).collect();
-        Ok(Self { q, out, rows, queries, heads, per_head })
+        let place = [panel.located.sequence.index, panel.kv_head];
+        let scales = pass.problem.cache.scales.both().map(|view| Some(memory.get(&view?, &place)));
+        Ok(Self { q, out, rows, queries, heads, per_head, scales })
     }
 
     /// Combines another split's result for the same rows.
@@ -78,7 +82,8 @@ impl<S: Simd> PanelState<S> {
 
     pub fn finish(&mut self, pass: &Pass, panel: &Panel) {
         let (memory, sequence, rows) = (pass.memory, &panel.located.sequence, &self.rows);
-        self.out.scale_rows(|row| if rows[row].sum == 0.0 { 0.0 } else { rows[row].sum.recip() });
+        let v_scale = self.scales[1].unwrap_or(1.0);
+        self.out.scale_rows(|row| if rows[row].sum == 0.0 { 0.0 } else { rows[row].sum.recip() * v_scale });
         panel.rows_of(memory, &pass.out).enumerate().for_each(|(row, target)| target.store_from(&self.out, row));
         let Some(lse) = &pass.lse else { return };
         for ([query, head], row) in panel.places().zip(rows) {
@@ -131,7 +136,8 @@ impl<S: Simd> Worker<S> {
     pub fn attend(&mut self, pass: &Pass, current: Block, next: Block, state: &mut PanelState<S>) {
         let (memory, problem, Block { panel, keys }) = (pass.memory, &pass.problem.attention, current);
         if panel.rows.len() <= streaming::max_rows::<S>(problem) {
-            return match problem.dtype {
+            return match problem.k.dtype {
+                DType::F8E4M3 => self.stream::<F8E4M3>(pass, current, next, state),
                 dtype if S::PAIRS || dtype == DType::Bf16 => self.stream::<bf16>(pass, current, next, state),
                 DType::F16 => self.stream::<f16>(pass, current, next, state),
                 _ => self.stream::<f32>(pass, current, next, state),
@@ -180,6 +186,9 @@ impl<S: Simd> Worker<S> {
             keys: Source::Counting(keys.start as i32),
             size: [panel.rows.len(), keys.len()],
         };
+        if let Some(k_scale) = state.scales[0] {
+            self.scores.scale_rows(|_| k_scale);
+        }
         if pass.score_mod.only_scales {
             // With one row, a block is so small that dispatching the program would cost 4%.
             let (scores, scale) = (self.scores.vectors_mut(), pass.problem.attention.scale as f32);

@@ -193,8 +193,8 @@ fn vector_of<S: Simd, T: Stored>(simd: S, row: &[T], at: usize) -> S::Vector {
 #[inline(always)]
 fn pairs_of<S: Simd, T: Stored>(simd: S, row: &[T], at: usize) -> S::Vector {
     match row.get(2 * at * S::LANES..2 * (at + 1) * S::LANES) {
-        Some(elements) => pairs_along(simd, elements),
-        None => simd.pair_along(vector_of(simd, row, 2 * at), vector_of(simd, row, 2 * at + 1)),
+        Some(elements) if size_of::<T>() == 2 => pairs_along(simd, elements),
+        _ => simd.pair_along(vector_of(simd, row, 2 * at), vector_of(simd, row, 2 * at + 1)),
     }
 }
 

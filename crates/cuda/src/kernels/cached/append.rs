@@ -2,11 +2,14 @@
 //! of one token, with any strides; or, where it only copies aligned rows, several heads in 16-byte vectors.
 //!
 //! Here a token's slot follows from its sequence's length. [`write`](super::write) is given the slots instead.
+//!
+//! On their way into an FP8 cache, wider tokens are divided by their [`scales`] and rounded.
 
 use undivided_core::attention::QueryPositions;
 use undivided_ptx::launch::Kernel;
-use undivided_ptx::{Float, I32, Pointer, Pred, Target, branch, for_range, parameters, repeat_while, warp, when};
+use undivided_ptx::{F32, Float, I32, Pointer, Pred, Target, branch, for_range, parameters, repeat_while, warp, when};
 
+use super::scales;
 use crate::kernels::helpers::{self, TensorArguments, TensorParameters};
 use crate::kernels::parts::geometry::{Batching, GeometryArguments, GeometryParameters, Side};
 use crate::kernels::parts::kv_cache::{CachedSequence, KvCacheArguments};
@@ -26,7 +29,10 @@ pub struct Rotation {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
+    /// Of the queries, of the new keys and values, and of the caches.
+    pub queries: Float,
     pub element: Float,
+    pub stored: Float,
     pub dim: usize,
     /// Of the rotated queries, which end in zeros.
     pub padded_dim: usize,
@@ -98,6 +104,8 @@ pub struct Transfer<'a> {
     pub sources: &'a [TensorParameters],
     pub targets: &'a [TensorParameters],
     pub kv_heads: I32,
+    /// Whose scales apply.
+    pub sequence: I32,
 }
 
 /// Where a row sits for RoPE.
@@ -110,6 +118,11 @@ fn columns(end: usize) -> impl Iterator<Item = (I32, Pred)> {
 }
 
 impl Config {
+    /// Whether it rounds to FP8, and so takes the scales.
+    pub fn quantizes(&self) -> bool {
+        self.element != self.stored
+    }
+
     /// The warps for one token's new keys and values.
     pub fn tasks(&self, kv_heads: usize) -> usize {
         let vectors = kv_heads * self.dim.max(self.value_dim) * self.element.bytes() / VECTOR_BYTES;
@@ -137,7 +150,8 @@ impl Config {
         when(number.below(cached.appended.length), || {
             let slot = cached.appended.start + number;
             let page = cache.page_of(self.page_size, cached.row, slot);
-            let (transfer, position) = (Transfer { sources, targets, kv_heads: *kv_heads }, Position(parameters, slot));
+            let transfer = Transfer { sources, targets, kv_heads: *kv_heads, sequence: cached.sequence.index };
+            let position = Position(parameters, slot);
             self.copy(transfer, indices, Some(position), || cache.place(self.page_size, page, slot));
         });
     }
@@ -155,13 +169,22 @@ impl Config {
             return self.copy_vectors(transfer, indices, place());
         }
         let Transfer { sources, targets, .. } = transfer;
-        let key = self.load(Row(&sources[0], indices), [self.dim; 2], position);
-        let value = self.load(Row(&sources[1], indices), [self.value_dim; 2], None);
+        let key = self.load(Row(&sources[0], indices), self.element, [self.dim; 2], position);
+        let value = self.load(Row(&sources[1], indices), self.element, [self.value_dim; 2], None);
+        let stored = |operand: usize, bits: Vec<I32>| -> Vec<I32> {
+            let Some(scale) = self.scale(transfer, operand, indices[2]) else { return bits };
+            bits.into_iter().map(|bits| self.stored.encode(self.element.decode(bits).precise_div(scale))).collect()
+        };
+        let (key, value) = (stored(scales::KEYS, key), stored(scales::VALUES, value));
         let ([page, place], exists) = place();
         when(exists, || {
-            self.store(Row(&targets[0], [page, place, indices[2]]), [self.overlaid, self.dim], &key);
-            self.store(Row(&targets[1], [page, place, indices[2]]), [0, self.value_dim], &value);
+            store(Row(&targets[0], [page, place, indices[2]]), self.stored, [self.overlaid, self.dim], &key);
+            store(Row(&targets[1], [page, place, indices[2]]), self.stored, [0, self.value_dim], &value);
         });
+    }
+
+    fn scale(&self, transfer: Transfer, operand: usize, head: I32) -> Option<F32> {
+        self.quantizes().then(|| scales::load(operand, transfer.sequence, head.min(transfer.kv_heads - 1)))
     }
 
     fn copy_vectors(
@@ -170,19 +193,24 @@ impl Config {
         [batch, token, task]: [I32; 3],
         ([page, slot], exists): ([I32; 2], Pred),
     ) {
-        let mut loaded = Vec::new();
+        let (mut loaded, stored_bytes) = (Vec::new(), VECTOR_BYTES / self.element.bytes() * self.stored.bytes());
         for (operand, dim) in [self.dim, self.value_dim].into_iter().enumerate().filter(|(_, dim)| *dim > 0) {
             for further in 0..LANE_VECTORS {
                 let vector = (task * LANE_VECTORS + further) * warp::LANES + warp::lane();
                 let (head, vector) = vector.div_rem(dim * self.element.bytes() / VECTOR_BYTES);
                 let source = transfer.sources[operand].at(&[batch, token, head]).index(vector, VECTOR_BYTES);
-                let target = transfer.targets[operand].at(&[page, slot, head]).index(vector, VECTOR_BYTES);
+                let target = transfer.targets[operand].at(&[page, slot, head]).index(vector, stored_bytes);
                 let has_head = head.lt(transfer.kv_heads);
-                loaded.push((target, has_head, source.load_words_if(has_head, VECTOR_BYTES, 0)));
+                let words = source.load_words_if(has_head, VECTOR_BYTES, 0);
+                loaded.push((target, has_head, words, self.scale(transfer, operand, head)));
             }
         }
-        for (target, has_head, words) in loaded {
-            when(exists & has_head, || target.store_vector(&words));
+        for (target, has_head, words, scale) in loaded {
+            when(exists & has_head, || {
+                let Some(scale) = scale else { return target.store_vector(&words) };
+                let values = words.iter().flat_map(|&word| self.element.unpack(word));
+                target.store_floats(self.stored, &values.map(|value| value.precise_div(scale)).collect::<Vec<_>>());
+            });
         }
     }
 
@@ -192,14 +220,14 @@ impl Config {
         let position = cached.position(query, rotation.queries);
         when(query.below(sequence.queries.length), || {
             let row = Row(&parameters.sources[2], indices);
-            let rotated = self.load(row, [self.dim, self.padded_dim], Some(Position(parameters, position)));
-            self.store(Row(&parameters.targets[2], indices), [0, self.padded_dim], &rotated);
+            let rotated =
+                self.load(row, self.queries, [self.dim, self.padded_dim], Some(Position(parameters, position)));
+            store(Row(&parameters.targets[2], indices), self.queries, [0, self.padded_dim], &rotated);
         });
     }
 
     /// The bits of a lane's columns below `end`, which are zero from `dim` on; rotated if there is a position.
-    fn load(&self, row: Row, [dim, end]: [usize; 2], position: Option<Position>) -> Vec<I32> {
-        let element = self.element;
+    fn load(&self, row: Row, element: Float, [dim, end]: [usize; 2], position: Option<Position>) -> Vec<I32> {
         let load = |(index, (column, _)): (usize, (I32, Pred))| {
             let bits = row.at(column).load_bits_if(column.lt(dim), element.bytes());
             let rotation = self.rotation.filter(|rotation| index * warp::LANES < 2 * rotation.pairs);
@@ -222,10 +250,10 @@ impl Config {
         };
         columns(end).enumerate().map(load).collect()
     }
+}
 
-    fn store(&self, row: Row, [first, end]: [usize; 2], bits: &[I32]) {
-        for ((column, exists), &bits) in columns(end).zip(bits) {
-            when(exists & (column.ge(first) | (first == 0)), || row.at(column).store_bits(bits, self.element.bytes()));
-        }
+fn store(row: Row, element: Float, [first, end]: [usize; 2], bits: &[I32]) {
+    for ((column, exists), &bits) in columns(end).zip(bits) {
+        when(exists & (column.ge(first) | (first == 0)), || row.at(column).store_bits(bits, element.bytes()));
     }
 }

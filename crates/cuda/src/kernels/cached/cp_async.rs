@@ -7,13 +7,14 @@ use undivided_ptx::{I32, Pointer, Pred, SharedPointer, SharedTile, TileShape, gr
 use crate::kernels::helpers::TensorParameters;
 use crate::kernels::parts::kv_cache::{CachedSequence, KvCacheParameters};
 
-const SHARERS: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
+/// The threads that share a row.
+pub const SHARERS: usize = TileShape::ROW_BYTES / TileShape::CHUNK_BYTES;
 
 /// The widest aligned copy that a tensor's rows allow. A cache is never copied to gain wider ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum CopyWidth {
-    /// With any stride. cp.async has no such size, so they pass through registers and the thread waits.
-    Bytes2,
+    /// One at a time, with any stride. cp.async has no such size, so they pass through registers and the thread waits.
+    Elements,
     Bytes4,
     Bytes16,
 }
@@ -103,10 +104,11 @@ impl RowLoader {
                 for (panel, byte) in chunks.clone() {
                     let target = places[below % 8 / self.apart()](below / 8 * 8, panel * SHARERS / 2) + byte;
                     let column = panel * panel_columns + byte / bytes;
-                    if source.copy_width == CopyWidth::Bytes2 {
-                        let [low, high] = [column, column + 1]
-                            .map(|column| column_of(row, column).load_bits_if(exists & has_column(column), 2));
-                        target.store(low | high << 16);
+                    if source.copy_width == CopyWidth::Elements {
+                        let load = |column| column_of(row, column).load_bits_if(exists & has_column(column), bytes);
+                        let elements: Vec<_> = (column..column + 4 / bytes).map(load).collect();
+                        let later = elements.iter().zip((0usize..).step_by(8 * bytes)).skip(1);
+                        target.store(later.fold(elements[0], |word, (&element, shift)| word | element << shift));
                     } else {
                         cp_async(target, column_of(row, column), copy_bytes, exists & has_column(column));
                     }

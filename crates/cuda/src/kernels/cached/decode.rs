@@ -1,19 +1,19 @@
 //! The decode kernel: [split-KV](super::split_kv) over tiles of [packed GQA heads](super::pack_gqa), on `mma.sync`.
 //!
 //! K and V pass through a multistage cp.async pipeline. For decoding a block is one warp, and several share an SM, so
-//! one's prologue and epilogue hide under the others' copies.
+//! one's prologue and epilogue hide under the others' copies. An [FP8](super::fp8) cache is widened in registers.
 
 use undivided_ptx::ampere::{Operand, OperandA, cp_async_commit, cp_async_wait, mma_accumulate};
 use undivided_ptx::launch::Kernel;
 use undivided_ptx::{
-    Accumulator, Float, Fragments, I32, Pred, SharedPointer, SharedTile, Target, TileShape, for_range, grid,
+    Accumulator, F32, Float, Fragments, Half, I32, Pred, SharedPointer, SharedTile, Target, TileShape, for_range, grid,
     schedule_barrier, speculative_loads, warp, when,
 };
 
 use super::cp_async::{CopyWidth, KeyStream, PageEntries, Paging, RowLoader, Source};
-use super::pack_gqa::{PackedRows, PackedTile, RowState, StepElements};
+use super::pack_gqa::{PackedRows, PackedTile, RowState, StepElements, Sums};
 use super::split_kv::Split;
-use super::{Arguments, Parameters};
+use super::{Arguments, Parameters, fp8, scales};
 use crate::kernels::helpers;
 use crate::kernels::mma::{WarpLayout, zeros};
 use crate::kernels::parts::Features;
@@ -22,7 +22,11 @@ use crate::kernels::parts::two_level::TwoLevel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
+    /// Of the queries and the output.
     pub element: Float,
+    /// The cache's: the same, or FP8.
+    pub stored: Float,
+    pub exact: [bool; 2], // TEMP
     pub dim: usize,
     pub value_dim: usize,
     /// V is the first columns of K.
@@ -48,8 +52,23 @@ pub struct Config {
 
 impl Config {
     pub fn tile(&self) -> PackedTile {
-        let Self { element, dim, value_dim, group, warp_layout, slices, keys, batch_invariant, features, .. } = *self;
-        PackedTile { element, dim, value_dim, group, warp_layout, slices, keys, batch_invariant, features }
+        let Self { element, stored, dim, value_dim, group, warp_layout, slices, keys, .. } = *self;
+        let Self { batch_invariant, features, .. } = *self;
+        PackedTile { element, stored, dim, value_dim, group, warp_layout, slices, keys, batch_invariant, features }
+    }
+
+    /// Whether it has 16-bit queries and an FP8 cache.
+    fn widens_to_half(&self) -> bool {
+        self.stored == Float::E4m3 && self.element != Float::F32
+    }
+
+    /// The type of the MMAs.
+    fn operand(&self, at: usize) -> Float {
+        if self.widens_to_half() && !self.exact[at] { Float::Half(Half::F16) } else { self.element }
+    }
+
+    fn prob_gain(&self) -> f32 {
+        if self.operand(1) == self.element { 1.0 } else { fp8::PROB_GAIN }
     }
 
     pub fn warps(&self) -> usize {
@@ -63,8 +82,9 @@ impl Config {
     /// Of queries, keys and values.
     pub fn shapes(&self) -> [TileShape; 3] {
         let dim = self.dim.next_multiple_of(16);
-        [(self.warp_layout.rows(), dim), (self.keys, dim), (self.keys, self.slices * self.slice())]
-            .map(|(rows, columns)| TileShape { element: self.element, rows, columns })
+        let of_cache = |columns| TileShape { element: self.stored, rows: self.keys, columns };
+        let q = TileShape { element: self.element, rows: self.warp_layout.rows(), columns: dim };
+        [q, of_cache(dim), of_cache(self.slices * self.slice())]
     }
 
     pub fn stage_bytes(&self) -> usize {
@@ -114,9 +134,9 @@ impl Config {
         when(first.lt(end), || stream.look_up(first, entries));
         for_range(first, end, 1, |step| {
             let pages = stream.pages(step, [first, end], entries);
-            stream.prefetch(step, &pages, &parameters.k, self.dim * self.element.bytes());
+            stream.prefetch(step, &pages, &parameters.k, self.dim * self.stored.bytes());
             if !self.mla {
-                stream.prefetch(step, &pages, &parameters.v, self.value_dim * self.element.bytes());
+                stream.prefetch(step, &pages, &parameters.v, self.value_dim * self.stored.bytes());
             }
         });
     }
@@ -134,6 +154,7 @@ struct Consumer<'a> {
     m_tiles: Vec<(Softmax, RowState)>,
     out: Vec<Accumulator>,
     two_level: TwoLevel,
+    v_scale: Option<F32>,
 }
 
 impl<'a> Consumer<'a> {
@@ -156,7 +177,8 @@ impl<'a> Consumer<'a> {
         let two_level = TwoLevel::new(config.features.flush_interval, config.keys, accumulators);
         // Under a window the first step depends on the tile's height, which the batch chooses.
         two_level.start_at(if config.batch_invariant { split.steps[0] } else { 0.into() });
-        Self { config, parameters, split, q, pipeline, rows, has_rows: rows.exist(), m_tiles, out, two_level }
+        let (has_rows, v_scale) = (rows.exist(), rows.scale(scales::VALUES));
+        Self { config, parameters, split, q, pipeline, rows, has_rows, m_tiles, out, two_level, v_scale }
     }
 
     /// K and V in the stage that lies `offset` bytes into the pipeline.
@@ -177,6 +199,9 @@ impl<'a> Consumer<'a> {
         let source =
             Source { tensor: &parameters.q, copy_width: CopyWidth::Bytes16, dim: config.tile().padded(config.dim) };
         loader.start_load(self.q, source, &rows);
+        if config.widens_to_half() {
+            cp_async_commit();
+        }
 
         let offset = I32::variable(0);
         for_range(first, end + (stages - 1), 1, |loaded| {
@@ -198,6 +223,9 @@ impl<'a> Consumer<'a> {
             let next = offset + config.stage_bytes();
             offset.set(next.lt(stages * config.stage_bytes()).select(next, 0));
             let step = loaded - (stages - 1);
+            if config.widens_to_half() {
+                when(step.eq(first), || self.rewrite_queries());
+            }
             when(step.ge(first), || {
                 // These arrive during the wait for the keys.
                 let elements = self.m_tiles.iter().map(|(_, state)| self.rows.load_elements(state, step)).collect();
@@ -211,9 +239,28 @@ impl<'a> Consumer<'a> {
         });
     }
 
+    /// It runs while the first keys are on their way.
+    fn rewrite_queries(&self) {
+        let (config, corner) = (self.config, self.rows.corner);
+        cp_async_wait(config.stages);
+        grid::sync_block();
+        let tile = |index: usize| self.q.rows(corner[0] + index * Accumulator::ROWS, Accumulator::ROWS);
+        let gains_of = |index| (config.operand(0) != config.element).then(|| fp8::query_gains(tile(index)));
+        let gains: Vec<_> = (0..self.m_tiles.len()).map(gains_of).collect();
+        // The warps of all slices read the same rows.
+        grid::sync_block();
+        for (index, ((_, state), gains)) in self.m_tiles.iter().zip(gains).enumerate() {
+            when(corner[1].eq(0), || fp8::rewrite_queries(tile(index), gains));
+            let factors = state.factors.iter().flatten().zip(gains.iter().flatten());
+            factors.for_each(|(&factor, gain)| factor.set(factor * gain.recip()));
+        }
+    }
+
     fn step(&self, first_key: I32, [k, v]: [SharedTile; 2], elements: Vec<StepElements>) {
-        let (Config { element, warp_layout, keys, at_once, .. }, corner) = (*self.config, self.rows.corner);
-        let (scores, q) = (zeros(warp_layout.m_tiles, keys), self.q.rows(corner[0], warp_layout.warp_rows()));
+        let (Config { warp_layout, keys, at_once, .. }, corner) = (*self.config, self.rows.corner);
+        let (scores, mut q) = (zeros(warp_layout.m_tiles, keys), self.q.rows(corner[0], warp_layout.warp_rows()));
+        let (element, gain) = (self.config.operand(1), self.config.prob_gain());
+        q.shape.element = self.config.operand(0);
         mma_accumulate(&scores, OperandA::Shared(q.into()), Operand::from(k).transposed(), at_once);
 
         let mut probs = Vec::new();
@@ -229,14 +276,14 @@ impl<'a> Consumer<'a> {
             }
             let (rescale, rounded) = (softmax.track(scores), Fragments::new(element, keys));
             softmax.exponentiate(scores);
-            rounded.round_from(scores, |_, prob| prob);
+            rounded.round_from(scores, |_, prob| if gain == 1.0 { prob } else { prob * gain });
             rescale.apply(out);
             probs.push(rounded);
         }
         let values = Operand::columns(v, corner[1], self.config.slice());
         let add_values = || mma_accumulate(&self.out, OperandA::Registers(&probs), values, at_once);
-        // Two m-tiles leave no registers for the V that ptxas would load during the softmax.
-        if warp_layout.m_tiles == 1 {
+        // Two m-tiles leave no registers for the V that ptxas would load during the softmax, nor do wide values in FP8.
+        if warp_layout.m_tiles == 1 && !(self.config.widens_to_half() && self.config.slice() > 128) {
             add_values()
         } else {
             schedule_barrier(add_values)
@@ -248,7 +295,8 @@ impl<'a> Consumer<'a> {
         self.two_level.finish_tile();
         for (index, ((softmax, _), acc)) in self.m_tiles.iter().zip(&self.out).enumerate() {
             self.rows.record(index);
-            self.rows.finish(index, softmax.summarize(), acc);
+            let factor = self.v_scale.map(|scale| scale * self.config.prob_gain().recip());
+            self.rows.finish(index, softmax.summarize(), Sums { acc, factor, in_fours: self.config.widens_to_half() });
         }
     }
 }

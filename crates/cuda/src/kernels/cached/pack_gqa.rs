@@ -6,9 +6,9 @@ use std::array::from_fn;
 use undivided_core::attention::mask_blocks::SOME_SEEN;
 use undivided_ptx::{Accumulator, Cell, F32, Float, I32, Pointer, Pred, Register, TileShape, branch, warp, when};
 
-use super::Parameters;
 use super::combine::Record;
 use super::split_kv::{Split, SplitKvScheduler};
+use super::{Parameters, scales};
 use crate::kernels::mma::WarpLayout;
 use crate::kernels::mma::global_tile::pack_row;
 use crate::kernels::parts::Features;
@@ -24,6 +24,8 @@ use crate::kernels::parts::softmax::{RowSummary, Softmax};
 pub struct PackedTile {
     /// Of the output.
     pub element: Float,
+    /// The cache's type. FP8 comes with [`scales`].
+    pub stored: Float,
     pub dim: usize,
     pub value_dim: usize,
     /// Query heads for each KV head.
@@ -75,6 +77,8 @@ pub struct RowState {
     /// Only for a user's functions, a mask or a bias.
     heads: Option<[I32; 2]>,
     head_values: [HeadValues; 2],
+    /// Over an FP8 cache, what turns each row's products into q·k.
+    pub factors: Option<[F32; 2]>,
 }
 
 impl RowState {
@@ -83,7 +87,8 @@ impl RowState {
         let (features, unset) = (tile.features, || [I32::unset(), I32::unset()]);
         let has_function = features.mask.is_some() || features.score_mod.is_some_and(|score_mod| score_mod.is_users);
         let head_values = [(); 2].map(|()| HeadValues::unset(features));
-        Self { queries: unset(), heads: (has_function || features.loads_per_score()).then(unset), head_values }
+        let factors = (tile.stored == Float::E4m3).then(|| [F32::unset(), F32::unset()]);
+        Self { queries: unset(), heads: (has_function || features.loads_per_score()).then(unset), head_values, factors }
     }
 }
 
@@ -92,6 +97,15 @@ impl RowState {
 pub struct StepElements {
     per_score: LoadedScores,
     mask: Option<Vec<I32>>,
+}
+
+/// An m-tile's P·V.
+pub struct Sums<'a> {
+    pub acc: &'a Accumulator,
+    /// Over an FP8 cache, what they are yet to be multiplied by.
+    pub factor: Option<F32>,
+    /// See [`Accumulator::row_in_fours`].
+    pub in_fours: bool,
 }
 
 /// A warp's rows of one split.
@@ -158,6 +172,15 @@ impl<'a> PackedRows<'a> {
             m_tile.heads.inspect(|heads| heads[half].set(row.head));
             m_tile.head_values[half].set(scoring.head_values(features, split.cached.sequence.index, row.head));
         }
+        if let Some((factors, scale)) = m_tile.factors.zip(self.scale(scales::KEYS)) {
+            factors.iter().for_each(|factor| factor.set(scale));
+        }
+    }
+
+    /// Loads one of an FP8 cache's [`scales`].
+    pub fn scale(&self, operand: usize) -> Option<F32> {
+        let (sequence, kv_head) = (self.split.cached.sequence.index, self.split.kv_head);
+        (self.tile.stored == Float::E4m3).then(|| scales::load(operand, sequence, kv_head))
     }
 
     /// Whether a block mask, if there is one, lists any of a step's keys for any of the tile's rows. The whole warp takes
@@ -199,6 +222,9 @@ impl<'a> PackedRows<'a> {
         let (features, Sequence { index: sequence, diagonal, .. }) = (self.tile.features, cached.sequence);
         let (heads, rows) = (m_tile.heads.unwrap_or([0.into(); 2]), m_tile.queries.map(Into::into));
         let fragment = Fragment { side: Side::Queries, sequence, diagonal, heads, rows, column };
+        if let Some(factors) = m_tile.factors {
+            scores.update(|cell, product| product * factors[cell.half]);
+        }
         Scoring::of_rows(features, fragment, m_tile.head_values, elements.per_score, scores.columns()).apply(scores);
         if let Some(bytes) = elements.mask {
             scores.update(|cell, score| bytes[cell.index()].ne(0).select(score, f32::NEG_INFINITY));
@@ -227,22 +253,31 @@ impl<'a> PackedRows<'a> {
         }
     }
 
-    /// Normalizes an m-tile's `acc`. A tile's only split writes it to the output, and any other as a partial result.
-    pub fn finish(&self, index: usize, summaries: [RowSummary; 2], acc: &Accumulator) {
+    /// Normalizes an m-tile's sums. A tile's only split writes them to the output, and any other as a partial result.
+    pub fn finish(&self, index: usize, summaries: [RowSummary; 2], Sums { acc, factor, in_fours }: Sums) {
         let (Parameters { out, lse, partial, .. }, partials) = (self.parameters, &self.split.partials);
         let (rows, is_leader) = (self.of_m_tile(index), self.column().eq(0));
-        let values = |half: usize| acc.row(half).map(|sum| sum * summaries[half].inverse).collect::<Vec<_>>();
+        let store = |row: Pointer, exists: Pred, float: Float, half: usize| {
+            let sums: Vec<F32> = if in_fours { acc.row_in_fours(half).collect() } else { acc.row(half).collect() };
+            let factor = factor.map_or(summaries[half].inverse, |factor| summaries[half].inverse * factor);
+            let values: Vec<F32> = sums.into_iter().map(|sum| sum * factor).collect();
+            if in_fours {
+                self.store_fours(row, exists, float, &values)
+            } else {
+                self.store(row, exists, float, &values)
+            }
+        };
         let write_results = || {
             for (half, row) in rows.iter().enumerate() {
                 let indices = self.indices(row);
-                self.store(out.at(&indices), row.exists, self.tile.element, &values(half));
+                store(out.at(&indices), row.exists, self.tile.element, half);
                 when(row.exists & is_leader & !lse.address.is_null(), || lse.at(&indices).store(summaries[half].lse));
             }
         };
         let write_parts = || {
             for (half, (row, RowSummary { offset, log_sum, .. })) in rows.iter().zip(summaries).enumerate() {
                 let place = partials.own_place + row.in_tile;
-                self.store(partial.values_at(place), row.exists, Float::F32, &values(half));
+                store(partial.values_at(place), row.exists, Float::F32, half);
                 when(row.exists & is_leader, || partial.log_sum_at(place).store_vector(&[offset, log_sum]));
             }
         };
@@ -251,14 +286,31 @@ impl<'a> PackedRows<'a> {
 
     /// `values` are the thread's of a row. The whole warp takes part.
     fn store(&self, row: Pointer, exists: Pred, float: Float, values: &[F32]) {
-        let (tile, (column, chunks)) = (self.tile, pack_row(float, values));
-        let (column, apart) = (self.corner[1] + column, 32 / float.bytes());
+        let (column, chunks) = pack_row(float, values);
+        self.store_chunks((row, exists), float, column, 32 / float.bytes(), chunks.iter().map(|words| words.to_vec()));
+    }
+
+    fn store_fours(&self, row: Pointer, exists: Pred, float: Float, values: &[F32]) {
+        let chunks = values.chunks(4).map(|four| float.pack(four));
+        self.store_chunks((row, exists), float, Accumulator::origin()[1] * 2, 16, chunks);
+    }
+
+    /// The thread's `chunks` start at `column` of the warp's, and lie `apart` columns.
+    fn store_chunks(
+        &self,
+        (row, exists): (Pointer, Pred),
+        float: Float,
+        column: I32,
+        apart: usize,
+        chunks: impl Iterator<Item = Vec<I32>>,
+    ) {
+        let (tile, column) = (self.tile, self.corner[1] + column);
         let (dim, last_slice) = (tile.padded(tile.value_dim), (tile.slices - 1) * tile.slice());
         when(exists, || {
             let place = row.index(column, float.bytes());
-            for (words, further) in chunks.iter().zip((0..).step_by(apart)) {
+            for (words, further) in chunks.zip((0..).step_by(apart)) {
                 when(column.lt(dim as i32 - further as i32) | (last_slice + further + apart <= dim), || {
-                    place.index(further, float.bytes()).store_vector(words);
+                    place.index(further, float.bytes()).store_vector(&words);
                 });
             }
         });

@@ -40,7 +40,7 @@ impl Config {
                 fault.flag_if(slot.ge(*slot_count) & is_leader, Kind::Slot, token, slot, *slot_count - 1);
                 fault.report(*record);
                 when(slot.below(*slot_count), || {
-                    let transfer = Transfer { sources, targets, kv_heads: *kv_heads };
+                    let transfer = Transfer { sources, targets, kv_heads: *kv_heads, sequence: 0.into() };
                     let place = || (slot.div_rem(*page_size).into(), true.into());
                     self.rows.copy(transfer, [0.into(), token, task], None, place);
                 });

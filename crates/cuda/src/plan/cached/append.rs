@@ -1,7 +1,7 @@
 //! The launch that appends to a cache, and applies RoPE.
 
 use undivided_core::attention::CachedProblem;
-use undivided_core::{Result, View};
+use undivided_core::{DType, Result, View};
 use undivided_ptx::warp;
 
 use crate::kernels::Variant;
@@ -11,15 +11,16 @@ use crate::plan::builder::PlanBuilder;
 use crate::plan::tensor::{ALIGNMENT, Tensor, float};
 
 /// For a kernel that only copies `new` keys and values into `caches`.
-pub fn copying(new: [Option<View>; 2], caches: [View; 2], is_mla: bool) -> Config {
+pub fn copying(new: [Option<View>; 2], caches: [View; 2], queries: DType, is_mla: bool) -> Config {
     let (dim, value_dim) = (caches[0].shape()[3], new[1].map_or(0, |new_v| new_v.shape()[3]));
     let overlaid = if is_mla { value_dim } else { 0 };
     let mut copies = new.into_iter().zip(caches).filter_map(|(new, cache)| Some([new?, cache])).flatten();
-    let element = float(caches[0].dtype);
     Config {
-        element,
+        queries: float(queries),
+        element: float(new[0].map_or(caches[0].dtype, |new_k| new_k.dtype)),
+        stored: float(caches[0].dtype),
         dim,
-        padded_dim: dim.next_multiple_of(ALIGNMENT / element.bytes()),
+        padded_dim: dim.next_multiple_of(ALIGNMENT / queries.bytes()),
         value_dim,
         overlaid,
         batching: Batching::Dense,
@@ -38,7 +39,7 @@ pub fn append(
 ) -> Result<Tensor> {
     let (CachedProblem { attention, cache }, sizes) = (problem, &problem.attention.sizes);
     let q = Tensor::of(&attention.q);
-    let copying = copying([cache.new_k, cache.new_v], [attention.k, attention.v], problem.is_mla());
+    let copying = copying([cache.new_k, cache.new_v], [attention.k, attention.v], attention.dtype, problem.is_mla());
     let ready = match cache.rotary {
         Some(_) => builder.scratch_tensor(q.dtype, [sizes.batch, sizes.queries, sizes.heads, copying.padded_dim]),
         None => builder.copy_in(&q)?,
@@ -70,5 +71,8 @@ pub fn append(
         cache: super::cache_arguments(problem),
     };
     builder.launch_tasks(Variant::Append(config, builder.target), &extents, warp::LANES, &arguments)?;
+    if config.quantizes() && !extents.contains(&0) {
+        builder.add_optional(&super::scale_arguments(cache.scales));
+    }
     Ok(ready)
 }

@@ -55,6 +55,8 @@ pub fn choose(
     let (sizes, element) = (&problem.attention.sizes, float(problem.attention.dtype));
     let mut narrow = decode::Config {
         element,
+        stored: float(problem.attention.k.dtype),
+        exact: [temp("X_EXACT", 0) & 1 > 0, temp("X_EXACT", 0) & 2 > 0], // TEMP
         dim: sizes.dim,
         value_dim: sizes.value_dim,
         mla: false,
@@ -75,10 +77,11 @@ pub fn choose(
     // MLA's keys are wide, and with only 16 its MMAs would wait for each other.
     let is_small =
         narrow.stage_bytes() <= STAGE_BYTES || (narrow.mla && 2 * narrow.shared_bytes() <= shared_room(chip));
-    // Two-byte copies pass through registers, and a wide accumulator leaves too few for 32 keys of a mask or a bias.
-    if !is_small || copy_width == CopyWidth::Bytes2 || (features.loads_per_score() && narrow.slice() > 128) {
+    // Single elements pass through registers, and a wide accumulator leaves too few for 32 keys of a mask or a bias.
+    if !is_small || copy_width == CopyWidth::Elements || (features.loads_per_score() && narrow.slice() > 128) {
         narrow.keys = 16;
     }
+    narrow.keys = temp("X_KEYS", narrow.keys); // TEMP
     narrow.paging = paging(problem, narrow.keys);
     let layouts = WARP_LAYOUTS
         .into_iter()
@@ -116,8 +119,10 @@ fn with_stages(config: decode::Config, chip: &Chip) -> Option<(decode::Config, u
     let bytes = |stages| decode::Config { stages, ..config }.shared_bytes() + RESERVED_BYTES;
     let is_small = config.warps() == 1 && 2 * config.stage_bytes() <= STAGE_BYTES;
     let most = if config.batch_invariant || is_small { MAX_LIGHT_BLOCKS } else { MAX_BLOCKS };
+    let most = temp("X_BLOCKS", most); // TEMP
     let blocks = (shared_room(chip) / bytes(2)).clamp(1, most.min(MAX_WARPS / config.warps()));
     let enough = if config.warps() == 1 && blocks >= MAX_BLOCKS { LONE_STAGES } else { MAX_STAGES };
+    let enough = temp("X_STAGES", enough); // TEMP
     let stages = (1..=enough).rev().find(|&stages| blocks * bytes(stages) <= shared_room(chip))?;
     // Uneven numbers of blocks cost up to a fifth. Half a share stays free, for the launches before and after.
     let share = 2 * shared_room(chip) / (2 * blocks + 1);
@@ -202,3 +207,7 @@ pub fn combine(problem: &CachedProblem, tasks: usize, check: Option<cache::Confi
     let (element, packed) = (float(problem.attention.dtype), problem.attention.is_packed());
     combine::Config { element, packed, tasks: combine::Tasks::Rows { by_block, check }, depth }
 }
+
+pub fn temp(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |it| it.parse().unwrap())
+} // TEMP

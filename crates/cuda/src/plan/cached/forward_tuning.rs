@@ -74,17 +74,20 @@ pub fn most_rows(problem: &CachedProblem) -> usize {
 pub fn least_rows(problem: &CachedProblem, chip: &Chip) -> usize {
     let sizes = &problem.attention.sizes;
     let are_few = 8 * sizes.sequences * sizes.kv_heads < chip.multiprocessors as usize;
+    if super::decode_tuning::temp("X_ROWS", 0) > 0 {
+        return super::decode_tuning::temp("X_ROWS", 0);
+    } // TEMP
     if are_few || problem.cache.batch_invariant { LEAST_ROWS_OF_FEW_HEADS } else { LEAST_ROWS }
 }
 
 /// The split-KV forward kernel for what `narrow` decodes, if there is one. It does not depend on the batch.
 pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> Option<(Config, PackedTile)> {
-    let decode::Config { element, dim, value_dim, mla, group, batch_invariant, features, .. } = *narrow;
+    let decode::Config { element, stored, dim, value_dim, mla, group, batch_invariant, features, .. } = *narrow;
     if element == Float::F32 || narrow.copy_width != CopyWidth::Bytes16 {
         return None;
     }
     let slices = value_dim.div_ceil(MAX_COLUMNS);
-    let split = SplitKv { dim, value_dim, group, mla, slices, batch_invariant };
+    let split = SplitKv { dim, value_dim, group, stored, mla, slices, batch_invariant };
     let columns = PackedTile { slices, ..narrow.tile() }.slice();
     let has_ones = !mla && value_dim <= WIDEST_WITH_ONES;
     // Flushes depend on the capacity, which may not choose a batch-invariant tile.
@@ -92,7 +95,8 @@ pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> 
     let of_features = features.row_registers()
         + features.temporary_registers()
         + features.mask_registers()
-        + usize::from(may_flush) * FLUSH_REGISTERS;
+        + usize::from(may_flush) * FLUSH_REGISTERS
+        + usize::from(problem.is_fp8());
     let fitted = |keys: usize| {
         // Producers hold the schedule, and the addresses of their rows.
         let producer_registers = if keys > 64 { 88 } else { 72 };
@@ -122,7 +126,11 @@ pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> 
         let config = stages.map(config).find(|config| config.shared_bytes() <= shared_budget(chip));
         config.filter(|_| registers <= consumer_registers(WARPGROUPS, producer_registers))
     };
-    WIDTHS.into_iter().find_map(fitted).map(|config| (config, config.packed_tile(split)))
+    WIDTHS
+        .into_iter()
+        .filter(|&it| it <= super::decode_tuning::temp("X_WIDTH", 128))
+        .find_map(fitted)
+        .map(|config| (config, config.packed_tile(split)))
 }
 
 /// The largest TMA box within a step of `keys`. Steps count from a sequence's start, which may lie anywhere in a page.
@@ -134,7 +142,7 @@ pub fn box_keys(problem: &CachedProblem, keys: usize) -> Option<usize> {
     let largest = (1..=keys / MIN_BOX_KEYS)
         .map(|grains| grains * MIN_BOX_KEYS)
         .rfind(|&count| keys.is_multiple_of(count) && is_in_one_page(count));
-    largest.filter(|_| caches.iter().all(|cache| cache.is_tma_compatible() && !cache.is_empty()))
+    largest.filter(|_| !problem.is_fp8() && caches.iter().all(|cache| cache.is_tma_compatible() && !cache.is_empty()))
 }
 
 pub fn balance(problem: &CachedProblem, tile: &PackedTile, chip: &Chip) -> Balance {

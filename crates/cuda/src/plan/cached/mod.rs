@@ -8,9 +8,10 @@ mod prompt;
 mod split_kv;
 mod write;
 
-use undivided_core::attention::{Cached, CachedProblem, Problem};
+use undivided_core::attention::{CacheScales, Cached, CachedProblem, Problem};
 use undivided_core::{Result, View, ensure};
 use undivided_ptx::Parameter;
+use undivided_ptx::launch::Argument;
 
 pub use self::few_queries::few_queries;
 use self::prompt::Prompt;
@@ -21,6 +22,7 @@ use super::lengths::{self, CacheCheck, Results};
 use super::problem::KernelInputs;
 use super::tensor::Tensor;
 use super::{Chip, Plan, problem, tuning};
+use crate::kernels::cached::scales::ScaleArguments;
 use crate::kernels::parts::Features;
 use crate::kernels::parts::geometry::Side;
 use crate::kernels::parts::kv_cache::{KvCacheArguments, ListArguments};
@@ -43,7 +45,10 @@ pub fn cached(pass: &Cached, chip: &Chip, flags: bool) -> Result<Plan> {
         );
     }
     let features = features(problem);
-    let inputs = inputs(&mut builder, attention, &features)?;
+    let mut inputs = inputs(&mut builder, attention, &features)?;
+    if problem.is_fp8() {
+        inputs.optional.extend(scale_arguments(problem.cache.scales));
+    }
     let q = append::append(&mut builder, problem, features.batching, inputs.arguments.geometry)?;
     // Null lengths say that all slots are in use.
     let mut check = (problem.cache.lengths.address != 0).then(|| CacheCheck::new(problem, &builder));
@@ -103,6 +108,11 @@ pub fn cache_arguments(problem: &CachedProblem) -> KvCacheArguments {
         table_strides: [table.strides[0], table.strides[1]],
         last_entry: table.shape[1] as i32 - 1,
     }
+}
+
+fn scale_arguments(scales: CacheScales) -> Vec<Argument> {
+    let arguments: ScaleArguments = scales.both().map(|scale| Tensor::optional(scale).head_arguments());
+    arguments.to_arguments()
 }
 
 /// `None` for a contiguous cache.

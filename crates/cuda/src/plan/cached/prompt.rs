@@ -30,6 +30,10 @@ impl Prompt {
         if attention.is_packed() || cache.batch_invariant || !forward_tuning::may_be_prompt(&attention.sizes) {
             return None;
         }
+        // Only split-KV's producer widens FP8.
+        if problem.is_fp8() {
+            return None;
+        }
         // The keys in use must start at a TMA box's edge, since only their end can be cut off.
         let starts_anywhere = cache.starts.is_some() || attention.window.left.is_some();
         let mut kind = Kind::new(attention, Side::Queries).ok()?;

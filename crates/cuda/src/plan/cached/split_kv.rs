@@ -178,7 +178,7 @@ pub fn launch(
             scoring,
             cache: super::cache_arguments(problem),
             schedule: main.schedule,
-            early_steps: decode_tuning::EARLY_STEPS,
+            early_steps: decode_tuning::temp("X_EARLY", decode_tuning::EARLY_STEPS as usize) as i32,
         };
         if let Variant::Forward(forward::Config { kv: KvLayout::Cache { box_keys, .. }, .. }) = main.kernel {
             // Without TMA loads, any tensor map does.
@@ -229,7 +229,7 @@ fn copy_width(problem: &CachedProblem) -> CopyWidth {
     let of = |cache: &View| match Tensor::of(cache) {
         cache if cache.has_aligned_rows(ALIGNMENT) => CopyWidth::Bytes16,
         cache if cache.has_aligned_rows(4) || cache.dtype == DType::F32 => CopyWidth::Bytes4,
-        _ => CopyWidth::Bytes2,
+        _ => CopyWidth::Elements,
     };
     of(&problem.attention.k).min(of(&problem.attention.v))
 }

@@ -12,8 +12,9 @@ use crate::plan::tensor::Tensor;
 use crate::plan::{Chip, Plan};
 
 pub fn write_cache(pass: &CacheWrite, chip: &Chip) -> Result<Plan> {
-    let (CacheWrite { k_cache, v_cache, new_k, new_v, slots }, mut builder) = (*pass, PlanBuilder::new(chip, false)?);
-    let rows = super::append::copying([Some(new_k), new_v], [k_cache, v_cache], pass.is_mla());
+    let CacheWrite { k_cache, v_cache, new_k, new_v, slots, scales } = *pass;
+    let mut builder = PlanBuilder::new(chip, false)?;
+    let rows = super::append::copying([Some(new_k), new_v], [k_cache, v_cache], new_k.dtype, pass.is_mla());
     let kv_heads = k_cache.shape()[2];
     let extents = [pass.tokens(), rows.tasks(kv_heads)];
     let arguments = Arguments {
@@ -28,5 +29,8 @@ pub fn write_cache(pass: &CacheWrite, chip: &Chip) -> Result<Plan> {
     };
     let kernel = Variant::WriteCache(Config { rows, slot_bytes: slots.dtype.bytes() }, builder.target);
     builder.launch_tasks(kernel, &extents, warp::LANES, &arguments)?;
+    if rows.quantizes() && !builder.is_empty() {
+        builder.add_optional(&super::scale_arguments(scales));
+    }
     Ok(builder.finish())
 }

@@ -10,7 +10,7 @@ use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use serde_json::{Value, json};
 use undivided::{DType, Result, raw};
-use undivided_core::attention::{Cache, CachedProblem, Causal};
+use undivided_core::attention::{Cache, CacheScales, CachedProblem, Causal};
 use undivided_core::{View, ensure};
 use undivided_reference::Expectation;
 
@@ -18,7 +18,7 @@ use crate::device::BenchDevice;
 use crate::inputs::{Distribution, Input, Inputs, cu_seqlens};
 use crate::operation::{Call, Check, Kind, OURS, Operation, Override, Rate, Work};
 
-pub const KIND: Kind = Kind { name: "decode", suites: &[suite::SUITE], read: read::read };
+pub const KIND: Kind = Kind { name: "decode", suites: &[suite::SUITE, suite::FP8_SUITE], read: read::read };
 
 const INVARIANT: &str = "undivided-invariant";
 /// A record omits a longer list of equal lengths, which would make its line too long to read back.
@@ -27,6 +27,8 @@ const MAX_LISTED: usize = 1 << 16;
 #[derive(Clone, Debug)]
 pub struct Decode {
     dtype: DType,
+    /// Whether the caches are FP8, with a scale for each head. They are judged by exact arithmetic on what they hold.
+    fp8: bool,
     /// Each sequence's queries, packed unless all have as many, and its keys, including the queries' own.
     queries: Vec<usize>,
     keys: Vec<usize>,
@@ -67,7 +69,18 @@ impl Decode {
     fn cache(&self, name: &str, dim: usize) -> Result<View> {
         let [count, size] =
             self.page_size.map_or([self.keys.len(), self.longest()], |size| [self.page_count(size), size]);
-        View::contiguous(name, 0, self.dtype, &[count, size, self.kv_heads, dim])
+        View::contiguous(name, 0, self.cache_type(), &[count, size, self.kv_heads, dim])
+    }
+
+    fn cache_type(&self) -> DType {
+        if self.fp8 { DType::F8E4M3 } else { self.dtype }
+    }
+
+    /// They differ by head, and are no powers of 2.
+    fn scales(&self, name: &'static str, first: f32) -> Result<Input> {
+        let (heads, scale) = (self.kv_heads, move |head: usize| first + 0.05 * (head % 8) as f32);
+        let layout = View::contiguous(name, 0, DType::F32, &[heads])?;
+        Ok(Input::given(name, layout, move || (0..heads).flat_map(|head| scale(head).to_ne_bytes()).collect()))
     }
 
     fn page_table(&self, size: usize) -> Vec<u8> {
@@ -83,7 +96,8 @@ impl Decode {
         let v = inputs.find("v", set).map_or_else(columns, Ok)?;
         let call = raw::Call { causal: Causal::BottomRight, ..raw::Call::new(inputs.view("q", set)?, k, v) };
         let (pages, query_offsets) = (inputs.find("pages", set), inputs.find("cu_seqlens_q", set));
-        let cache = Cache { pages, query_offsets, batch_invariant, ..Cache::new(inputs.view("lengths", set)?) };
+        let scales = CacheScales { k: inputs.find("k_scale", set), v: inputs.find("v_scale", set) };
+        let cache = Cache { pages, query_offsets, scales, batch_invariant, ..Cache::new(inputs.view("lengths", set)?) };
         Ok((call, cache))
     }
 }
@@ -108,6 +122,7 @@ impl Operation for Decode {
         let (batch, queries, keys) = (self.keys.len(), spread(&self.queries), spread(&self.keys));
         let dims = if dim == value_dim { dim.to_string() } else { format!("{dim}/{value_dim}") };
         let mut words = vec![format!("decode {dtype} ({batch}, {queries}/{keys}, {heads}/{kv_heads}, {dims})")];
+        words.extend(self.fp8.then(|| "FP8 cache".into()));
         words.extend(self.latent.then(|| "latent".into()));
         words.extend(self.page_size.map(|size| format!("pages of {size}")));
         words.join(" ")
@@ -117,7 +132,7 @@ impl Operation for Decode {
         let listed = |counts: &[usize]| {
             (counts.len() <= MAX_LISTED || counts.iter().any(|&count| count != counts[0])).then(|| json!(counts))
         };
-        json!({
+        let mut fields = json!({
             "batch": self.keys.len(),
             "seq_len": self.queries.iter().max(),
             "kv_len": self.longest(),
@@ -129,7 +144,12 @@ impl Operation for Decode {
             "value_dim": self.value_dim,
             "latent": self.latent,
             "page_size": self.page_size,
-        })
+        });
+        // Records are matched by their fields, and stored ones have no such field.
+        if self.fp8 {
+            fields["fp8_cache"] = true.into();
+        }
+        fields
     }
 
     fn work(&self) -> Result<Work> {
@@ -139,7 +159,7 @@ impl Operation for Decode {
         let [queries, keys] = [&self.queries, &self.keys].map(|counts| counts.iter().sum::<usize>() as f64);
         let of_query = self.heads as f64 * (self.dim + self.value_dim) as f64;
         let of_key = self.kv_heads as f64 * (self.dim + if self.latent { 0 } else { self.value_dim }) as f64;
-        let bytes = (queries * of_query + keys * of_key) * self.dtype.bytes() as f64;
+        let bytes = queries * of_query * self.dtype.bytes() as f64 + keys * of_key * self.cache_type().bytes() as f64;
         Ok(Work { flops: (2.0 * pairs * of_query) as u64, bytes: bytes as u64, rate: Rate::Bytes })
     }
 
@@ -160,6 +180,8 @@ impl Operation for Decode {
             vec![Ok(q), cache("k", self.dim), integers("lengths", self.keys.iter().map(|&keys| keys as i32).collect())];
         inputs.extend((!self.latent).then(|| cache("v", self.value_dim)));
         inputs.extend(self.is_packed().then(|| integers("cu_seqlens_q", cu_seqlens(&self.queries))));
+        inputs.extend(self.fp8.then(|| self.scales("k_scale", 0.8)));
+        inputs.extend((self.fp8 && !self.latent).then(|| self.scales("v_scale", 0.9)));
         if let Some(size) = self.page_size {
             let (shape, own) = ([self.keys.len(), self.longest().div_ceil(size)], self.clone());
             let layout = View::contiguous("pages", 0, DType::I32, &shape)?;

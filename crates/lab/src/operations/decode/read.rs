@@ -42,6 +42,6 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
         "expected value_dim of at most head_dim, {dim}, in MLA, got {value_dim}"
     );
     let (dtype, page_size) = (fields.dtype()?.unwrap_or(DType::Bf16), fields.size("page_size")?);
-    let invariant = fields.flag("batch_invariant")?;
-    Ok(Rc::new(Decode { dtype, queries, keys, heads, kv_heads, dim, value_dim, latent, page_size, invariant }))
+    let (invariant, fp8) = (fields.flag("batch_invariant")?, fields.flag("fp8_cache")?);
+    Ok(Rc::new(Decode { dtype, fp8, queries, keys, heads, kv_heads, dim, value_dim, latent, page_size, invariant }))
 }

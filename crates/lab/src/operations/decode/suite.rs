@@ -1,4 +1,4 @@
-//! The suite `decode`.
+//! The suites `decode` and `decode_fp8`.
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -8,11 +8,13 @@ use super::Decode;
 use crate::operation::{Suite, Workload};
 
 pub const SUITE: Suite = Suite { name: "decode", about: "serving from a cache: contiguous, paged and ragged", make };
+pub const FP8_SUITE: Suite = Suite { name: "decode_fp8", about: "the suite decode on FP8 caches", make: make_fp8 };
 
 /// The heads of Llama 3 8B, with one query for each sequence.
 fn llama(keys: Vec<usize>) -> Decode {
     Decode {
         dtype: DType::Bf16,
+        fp8: false,
         queries: vec![1; keys.len()],
         keys,
         heads: 32,
@@ -30,6 +32,16 @@ fn paged(decode: Decode) -> Decode {
 }
 
 fn make(device: Device) -> Vec<Workload> {
+    named(device).into_iter().map(|(name, decode)| Workload::new(format!("decode_{name}"), decode)).collect()
+}
+
+fn make_fp8(device: Device) -> Vec<Workload> {
+    let in_fp8 =
+        |(name, decode)| Workload::new(format!("decode_fp8_{name}"), Decode { fp8: true, invariant: false, ..decode });
+    named(device).into_iter().map(in_fp8).collect()
+}
+
+fn named(device: Device) -> Vec<(String, Decode)> {
     let mut named = Vec::new();
     // On the CPU the last two would be scaled down to about the second.
     let sizes = [(1, 4096), (16, 4096), (1, 131_072), (64, 8192)];
@@ -54,5 +66,5 @@ fn make(device: Device) -> Vec<Workload> {
     }));
     // The CPU is always batch-invariant.
     named.iter_mut().for_each(|(_, decode)| decode.invariant &= device != Device::Cpu);
-    named.into_iter().map(|(name, decode)| Workload::new(format!("decode_{name}"), decode)).collect()
+    named
 }

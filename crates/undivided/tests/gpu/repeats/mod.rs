@@ -13,6 +13,7 @@ use undivided_core::Result;
 use undivided_cuda::kernels::{KvLayout, MaskLayout, Scheduler, Tasks, Variant};
 use undivided_cuda::plan::{Chip, Plan};
 use undivided_cuda::runtime::{KeptScratch, OwnedStream, Stream};
+use undivided_ptx::Float;
 
 use self::problems::Problem;
 use self::tensors::Tensors;
@@ -45,6 +46,7 @@ fn schedule(kernel: &Variant, plan: &Plan) -> String {
             let steps = (it.warpgroups, it.query_stages, it.speculates);
             match it.scheduler {
                 Scheduler::WholeTiles => format!("prompt {:?}", (loads, steps, plan.uses_flags)),
+                Scheduler::SplitKv(split) if split.stored == Float::E4m3 => format!("FP8 {:?}", (loads, steps)),
                 Scheduler::SplitKv(split) => format!("split-KV {:?}", (loads, steps, split.batch_invariant)),
             }
         }
@@ -87,6 +89,8 @@ fn schedule(kernel: &Variant, plan: &Plan) -> String {
             let passes = (it.backward.is_some(), it.gradients() > 0, it.rotation.is_some());
             format!("{:?}", (it.kind, passes, it.loops, it.threads > 32, it.rows > 1))
         }
+        Variant::Decode(it, _) if it.stored == Float::E4m3 => format!("FP8 {:?}", (it.warps() > 1, it.mla)),
+        Variant::Append(it, _) => format!("{}", it.quantizes()),
         Variant::Decode(it, _) => {
             format!(
                 "{:?}",

@@ -3,8 +3,8 @@
 
 use undivided_cases::functions::{Blocks, Functions};
 use undivided_core::attention::{
-    Backward, BackwardViews, Cache, CacheWrite, Cached, CachedProblem, Call, Causal, Forward, KeyRange, Layout, Merge,
-    MergeBackward, MergeProblem, Offsets, Part, Saved, Seed, mask_blocks,
+    Backward, BackwardViews, Cache, CacheScales, CacheWrite, Cached, CachedProblem, Call, Causal, Forward, KeyRange,
+    Layout, Merge, MergeBackward, MergeProblem, Offsets, Part, Saved, Seed, mask_blocks,
 };
 use undivided_core::cross_entropy::{self, Options, Outputs};
 use undivided_core::matmul::{Activation, Captured, Epilogue, GatedProblem, Gemm};
@@ -128,22 +128,32 @@ fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>
 }
 
 /// `sizes` are sequences, queries, capacity, heads and KV heads. Dim 576 is MLA.
-fn serve(sizes: [usize; 5], dim: usize, page_size: Option<usize>, is_packed: bool, batch_invariant: bool) -> Problem {
-    let name =
-        format!("cache {sizes:?}, dim {dim}, pages {page_size:?}, packed {is_packed}, invariant {batch_invariant}");
+fn serve(
+    sizes: [usize; 5],
+    (dim, stored): (usize, DType),
+    page_size: Option<usize>,
+    is_packed: bool,
+    batch_invariant: bool,
+) -> Problem {
+    let name = format!(
+        "cache of {stored} {sizes:?}, dim {dim}, pages {page_size:?}, packed {is_packed}, invariant {batch_invariant}"
+    );
     problem(name, move |tensors, chip, flags| {
         let [sequences, queries, capacity, heads, kv_heads] = sizes;
         let (size, counts) = (page_size.unwrap_or(capacity), lengths(sequences, queries));
         let entries = capacity.div_ceil(size);
-        let k = tensors.random(BF16, &[sequences * entries, size, kv_heads, dim])?;
-        let mla = View::new("v", k.address, BF16, &[sequences * entries, size, kv_heads, 512], k.strides())?;
-        let v = if dim == 576 { mla } else { tensors.random(BF16, k.shape())? };
+        let k = tensors.random(stored, &[sequences * entries, size, kv_heads, dim])?;
+        let mla = View::new("v", k.address, stored, &[sequences * entries, size, kv_heads, 512], k.strides())?;
+        let v = if dim == 576 { mla } else { tensors.random(stored, k.shape())? };
         let mut tokens = |heads| match is_packed {
             true => tensors.random(BF16, &[counts.iter().sum::<usize>() + 2, heads, dim]),
             false => tensors.random(BF16, &[sequences, queries, heads, dim]),
         };
         let (q, new) = (tokens(heads)?, Some(tokens(kv_heads)?));
+        let scale =
+            (stored != BF16).then(|| tensors.given(DType::F32, &[kv_heads], || vec![0.7, 1.1, 0.9])).transpose()?;
         let cache = Cache {
+            scales: CacheScales { k: scale, v: scale },
             pages: page_size
                 .map(|_| tensors.integers(&[sequences, entries], (0..sequences * entries).rev()))
                 .transpose()?,
@@ -323,7 +333,12 @@ pub fn all() -> Vec<Problem> {
     ];
     for (sizes, dim) in caches.into_iter().flat_map(|sizes| [576, 256, 64, 128].map(|dim| (sizes, dim))) {
         for (is_packed, is_invariant) in [(false, true), (true, true), (true, false), (false, false)] {
-            all.extend([Some(5), Some(16), None].map(|pages| serve(sizes, dim, pages, is_packed, is_invariant)));
+            all.extend(
+                [Some(5), Some(16), None].map(|pages| serve(sizes, (dim, BF16), pages, is_packed, is_invariant)),
+            );
+        }
+        for (pages, is_packed) in [(Some(5), true), (None, false)] {
+            all.push(serve(sizes, (dim, DType::F8E4M3), pages, is_packed, false));
         }
     }
     for (sizes, softcap) in [([301, 72, 1001], None), ([130, 40, 20_001], Some(30.0)), ([400, 136, 100_003], None)] {

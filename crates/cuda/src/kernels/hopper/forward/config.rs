@@ -52,6 +52,8 @@ pub struct SplitKv {
     pub value_dim: usize,
     /// Query heads for each KV head.
     pub group: usize,
+    /// The cache's type. The producer [widens](super::widen) FP8 to that of the tiles.
+    pub stored: Float,
     /// V is the first columns of K.
     pub mla: bool,
     /// The warpgroups that take the same rows, each with a slice of V's columns.

@@ -1,13 +1,15 @@
 //! The split-KV producer's loads, in which all four warps share each tile.
 //!
 //! cp.async takes any page size, and writes zeros for the slots that must not be read. TMA disturbs the wgmmas less, so
-//! it takes the blocks that need neither.
+//! it takes the blocks that need neither. An FP8 cache is [widened](super::widen) on the way.
 
+use undivided_ptx::ampere::cp_async_wait;
 use undivided_ptx::hopper::{Stage, WARPGROUP_THREADS, WARPGROUP_WARPS};
-use undivided_ptx::{I32, Pointer, Pred, TileShape, branch, for_range, warp, when};
+use undivided_ptx::{Float, I32, Pointer, Pred, TileShape, branch, for_range, warp, when};
 
 use super::KvLayout;
 use super::split_kv::SplitTiles;
+use super::widen::Widening;
 use crate::kernels::cached::cp_async::{CopyWidth, RowLoader, Source};
 use crate::kernels::cached::pack_gqa::PackedRows;
 use crate::kernels::cached::split_kv::Split;
@@ -54,6 +56,16 @@ impl<'a> Gather<'a> {
         let k = (block.k, block.config.k_shape(), Source { tensor: &main.k, dim: tile.dim, ..q });
         let v = (block.v, block.config.v_shape(), Source { tensor: &main.v, dim: tile.value_dim, ..q });
         let operands = &[k, v][..if block.config.is_mla() { 1 } else { 2 }];
+        let widening = |at: usize, iteration: I32| {
+            let (pipeline, shape, _) = operands[at];
+            Widening { loader: LOADER, stage: pipeline.stage(iteration), shape }
+        };
+        let finish_last_v = |still_running: usize| {
+            if operands.len() > 1 {
+                cp_async_wait(still_running);
+                widening(1, self.kv_iteration - 1).finish();
+            }
+        };
         for_range(first, end, 1, |step| {
             let ([page_index, place], exists) = cache.place(self.page_size, page.now(), slot_in(step));
             let is_wanted = exists & (key_in(step) - low).below(high - low);
@@ -78,12 +90,26 @@ impl<'a> Gather<'a> {
                     by_cp_async(pipeline.stage(self.kv_iteration), shape, source, row(source.tensor), is_read_once);
                 }
             };
-            let is_whole = first_key.ge(low) & (first_key + tile.keys).le(high);
-            // Keys that are read once come faster by cp.async.
-            branch(warp::any(is_whole & !is_read_once & self.box_keys.is_some()), with_tma, with_cp_async);
+            if tile.stored == Float::E4m3 {
+                // Consumers take a block's K together with the V before it, and free those two at about one time.
+                let start =
+                    |at: usize| widening(at, self.kv_iteration).start(row(operands[at].2.tensor), operands[at].2.dim);
+                start(0);
+                when(step.gt(first), || finish_last_v(1));
+                cp_async_wait(0);
+                widening(0, self.kv_iteration).finish();
+                (1..operands.len()).for_each(start);
+            } else {
+                let is_whole = first_key.ge(low) & (first_key + tile.keys).le(high);
+                // Keys that are read once come faster by cp.async.
+                branch(warp::any(is_whole & !is_read_once & self.box_keys.is_some()), with_tma, with_cp_async);
+            }
             page.set(next_page);
             self.kv_iteration.set(self.kv_iteration + 1);
         });
+        if tile.stored == Float::E4m3 {
+            finish_last_v(0);
+        }
     }
 
     fn box_keys(&self) -> usize {

@@ -13,7 +13,7 @@
 //! | Scheduler | A tile's rows | Q and O | K and V | For |
 //! |---|---|---|---|---|
 //! | [`whole_tiles`] | Queries of one head | TMA | [`kv_loader`]: TMA from dense, ragged or paged memory | Training, prompts |
-//! | [`split_kv`] | GQA heads packed with their queries | cp.async, direct stores | [`gather`]: TMA or cp.async from any page | Few queries on a long cache |
+//! | [`split_kv`] | GQA heads packed with their queries | cp.async, direct stores | [`gather`]: TMA or cp.async from any page, of FP8 too | Few queries on a long cache |
 
 mod config;
 mod consumer;
@@ -24,6 +24,7 @@ pub mod row_sum;
 mod split_kv;
 mod stream_k;
 mod whole_tiles;
+mod widen;
 
 use undivided_ptx::hopper::{Arrivals, Pipeline, Stage, WARPGROUP_WARPS};
 use undivided_ptx::launch::Kernel;

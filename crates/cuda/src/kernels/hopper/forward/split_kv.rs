@@ -13,7 +13,8 @@ use super::consumer::{Results, Rows};
 use super::gather::Gather;
 use super::{Block, Config, ProducerArrivals, SplitKv};
 use crate::kernels::cached::combine::SplitTile;
-use crate::kernels::cached::pack_gqa::{PackedRows, PackedTile, RowState};
+use crate::kernels::cached::pack_gqa::{PackedRows, PackedTile, RowState, Sums};
+use crate::kernels::cached::scales;
 use crate::kernels::cached::split_kv::{Split, SplitKvScheduler};
 use crate::kernels::hopper::roles::Warp;
 use crate::kernels::hopper::tma::TmaArguments;
@@ -32,11 +33,12 @@ parameters! {
 
 impl Config {
     pub fn packed_tile(&self, split: SplitKv) -> PackedTile {
-        let SplitKv { dim, value_dim, group, slices, batch_invariant, .. } = split;
+        let SplitKv { dim, value_dim, group, stored, slices, batch_invariant, .. } = split;
         let warp_layout = WarpLayout { warps: self.warpgroups * WARPGROUP_WARPS / slices, m_tiles: 1 };
         let Self { keys, features, .. } = *self;
         PackedTile {
             element: self.elements.out,
+            stored,
             dim,
             value_dim,
             group,
@@ -173,7 +175,8 @@ impl Rows for GqaRows<'_> {
             if tile.batch_invariant {
                 rows.record(0);
             }
-            rows.finish(0, results.summarize(), &results.acc.part(0, tile.slice()));
+            let (acc, factor) = (&results.acc.part(0, tile.slice()), rows.scale(scales::VALUES));
+            rows.finish(0, results.summarize(), Sums { acc, factor, in_fours: false });
         });
     }
 }
