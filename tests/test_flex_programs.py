@@ -24,7 +24,8 @@ def evaluated(function, device):
     _, lse = undivided.flex_attention(
         q, q[:, :, :1], q[:, :, :1], lambda s, b, h, i, j: function(x[i], n[i]), return_lse=True
     )
-    return x, lse.flatten(), function(x, n).float()
+    # On a GPU torch divides by a number through its reciprocal, so its whole quotients are not whole.
+    return x, lse.flatten(), function(x.cpu(), n.cpu()).float().to(device)
 
 
 UNARY = (
