@@ -46,6 +46,8 @@ pub struct Config {
     pub at_once: usize,
     /// See [`EvictFirst`](undivided_ptx::ampere::EvictFirst).
     pub is_read_once: bool,
+    /// Whether it has a mask or a bias, and all rows share those.
+    pub shares_elements: bool,
     pub batch_invariant: bool,
     pub features: Features,
 }
@@ -203,7 +205,7 @@ impl<'a> Consumer<'a> {
             cp_async_commit();
         }
 
-        let offset = I32::variable(0);
+        let (offset, ahead) = (I32::variable(0), config.shares_elements.then(|| self.rows.load_shared_elements(first)));
         for_range(first, end + (stages - 1), 1, |loaded| {
             // A block mask comes without pages, so a skipped step loses no look-up.
             when(loaded.lt(end) & self.rows.is_listed(loaded), || {
@@ -227,8 +229,16 @@ impl<'a> Consumer<'a> {
                 when(step.eq(first), || self.rewrite_queries());
             }
             when(step.ge(first), || {
-                // These arrive during the wait for the keys.
-                let elements = self.m_tiles.iter().map(|(_, state)| self.rows.load_elements(state, step)).collect();
+                // These arrive during the wait for the keys. Shared ones take few registers, and come a step ahead.
+                let load =
+                    |state| ahead.as_ref().map_or_else(|| self.rows.load_elements(state, step), |it| it.spread(keys));
+                let elements = self.m_tiles.iter().map(|(_, state)| load(state)).collect();
+                if let Some(ahead) = &ahead {
+                    ahead
+                        .words()
+                        .zip(self.rows.load_shared_elements(step + 1).words())
+                        .for_each(|(it, next)| it.set(next));
+                }
                 cp_async_wait(stages - 1);
                 grid::sync_block();
                 when(self.has_rows & self.rows.is_listed(step), || {

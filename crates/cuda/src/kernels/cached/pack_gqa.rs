@@ -99,6 +99,24 @@ pub struct StepElements {
     mask: Option<Vec<I32>>,
 }
 
+impl StepElements {
+    pub fn words(&self) -> impl Iterator<Item = I32> {
+        self.per_score.iter().flatten().map(|(_, words)| words).chain(&self.mask).flatten().copied()
+    }
+
+    /// From one of so many `keys` in each lane to one for each score.
+    pub fn spread(&self, keys: usize) -> Self {
+        let spread = |words: &Vec<I32>| -> Vec<I32> {
+            let upper = Cell::all(keys).filter(|cell| cell.half == 0);
+            let upper: Vec<_> = upper.map(|it| warp::shuffle(words[0], Accumulator::origin()[1] + it.column)).collect();
+            upper.chunks(2).flat_map(|pair| pair.repeat(2)).collect()
+        };
+        let per_score =
+            self.per_score.each_ref().map(|it| it.as_ref().map(|(element, words)| (*element, spread(words))));
+        Self { per_score, mask: self.mask.as_ref().map(spread) }
+    }
+}
+
 /// An m-tile's P·V.
 pub struct Sums<'a> {
     pub acc: &'a Accumulator,
@@ -204,8 +222,20 @@ impl<'a> PackedRows<'a> {
         let Some(heads) = m_tile.heads.filter(|_| features.loads_per_score()) else { return StepElements::default() };
         let rows = [0, 1].map(|half| [heads[half], m_tile.queries[half]]);
         let columns = (step * keys + Accumulator::origin()[1], keys);
-        let load =
-            |tensor: &ScoreTensorParameters, bytes| tensor.load_rows(&self.split.cached.sequence, rows, columns, bytes);
+        self.elements(|tensor, bytes| tensor.load_rows(&self.split.cached.sequence, rows, columns, bytes))
+    }
+
+    /// The same for tensors that all rows share: one key in each lane. See [`StepElements::spread`].
+    pub fn load_shared_elements(&self, step: I32) -> StepElements {
+        let (Sequence { batch, keys, .. }, key) = (self.split.cached.sequence, step * self.tile.keys + warp::lane());
+        self.elements(|tensor, bytes| {
+            let place = tensor.address.strided(&[batch, keys.start + key], &[tensor.strides[0], tensor.strides[3]]);
+            vec![place.load_bits_if(key.lt(keys.length), bytes)]
+        })
+    }
+
+    fn elements(&self, load: impl Fn(&ScoreTensorParameters, usize) -> Vec<I32>) -> StepElements {
+        let features = self.tile.features;
         StepElements {
             per_score: from_fn(|index| {
                 let element = features.score_mod?.per_score[index]?.element;

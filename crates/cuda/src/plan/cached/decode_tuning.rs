@@ -11,7 +11,7 @@ use crate::kernels::mma::WarpLayout;
 use crate::kernels::parts::Features;
 use crate::plan::Chip;
 use crate::plan::schedule::Work;
-use crate::plan::tensor::float;
+use crate::plan::tensor::{Tensor, float};
 use crate::plan::tuning::{RESERVED_BYTES, shared_room};
 
 /// On an SM: two warps barely keep up with memory, and each block beyond three only adds splits to combine.
@@ -70,6 +70,7 @@ pub fn choose(
         least_bytes: 0,
         at_once: if element == Float::F32 { 2 } else { 0 },
         is_read_once: false,
+        shares_elements: features.loads_per_score() && shares_elements(&problem.attention),
         batch_invariant: problem.cache.batch_invariant,
         features,
     };
@@ -98,6 +99,12 @@ fn is_read_once(problem: &CachedProblem, config: &decode::Config, chip: &Chip) -
     let sizes = &problem.attention.sizes;
     let is_one_tile = sizes.batch * sizes.queries * config.group <= sizes.sequences * config.warp_layout.rows();
     is_one_tile && config.copy_width == CopyWidth::Bytes16 && chip.capability == (9, 0)
+}
+
+/// Whether its mask and its bias are the same for all heads and queries, as a mask of padding is.
+fn shares_elements(problem: &Problem) -> bool {
+    let mut views = problem.mask.map(|mask| mask.values).into_iter().chain(problem.bias);
+    problem.functions.is_none() && views.all(|view| Tensor::of(&view).strides[1..3] == [0; 2])
 }
 
 fn paging(problem: &CachedProblem, keys: usize) -> Paging {

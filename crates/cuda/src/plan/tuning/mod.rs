@@ -95,9 +95,10 @@ pub fn feature_registers(kind: &Kind, scores: usize) -> usize {
     temporaries + loads + early + captured + features.row_registers() + 16 * usize::from(features.dropout)
 }
 
-/// With a mask, blocks that line up with its table's are skipped more often.
+/// With a mask, blocks that line up with its table's are skipped more often. A bias may hide none, and needs the
+/// widest block that its loads leave registers for.
 fn suits_mask(kind: &Kind, width: usize) -> bool {
-    kind.features.mask.is_none() || width.is_power_of_two()
+    matches!(kind.features.mask, None | Some(MaskLayout::Blocks)) || width.is_power_of_two()
 }
 
 fn wgmma_cycles(columns: usize, depth: usize) -> f32 {
