@@ -54,6 +54,10 @@ pub trait Backend {
         self.matmul(&pass.gate).and_then(|()| self.matmul(&pass.up))
     }
 
+    fn quantized(&mut self, _pass: &undivided_core::quantized::Pass) -> Result<()> {
+        only_attention()
+    }
+
     /// A step of `linear_cross_entropy`.
     fn cross_entropy(&mut self, _step: &undivided_core::cross_entropy::Step) -> Result<()> {
         only_attention()

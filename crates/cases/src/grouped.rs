@@ -7,6 +7,8 @@ use undivided_core::{DType, ErrorKind, Result, View};
 use undivided_reference::{Coverage, ExpectedGrouped};
 
 use crate::buffers::Buffers;
+use crate::matmul::RECIPES;
+use crate::quantized::{Blocks, scaled, scales};
 use crate::storage::indices;
 use crate::{Backend, Checked, Fill, Outcome, Storage, Tier};
 
@@ -24,6 +26,10 @@ pub struct Case {
     pub poisoned: Option<usize>,
     /// The first offset that is bad.
     pub bad_offset: Option<usize>,
+    /// Of those of a and b that are FP8.
+    pub blocks: [Option<Blocks>; 2],
+    /// Whether the path gets the rows of a in reverse, and gathers them.
+    pub gathers: bool,
 }
 
 impl Case {
@@ -49,6 +55,8 @@ impl Case {
             storage: [!is_rows, is_rows, false].map(|swapped| (Storage::Dense, swapped)),
             poisoned: None,
             bad_offset: None,
+            blocks: [None; 2],
+            gathers: false,
         }
     }
 
@@ -65,8 +73,9 @@ impl Case {
             grouped[operand].is_some_and(|axis| index[axis] >= used || Some(index[axis]) == poisoned)
         };
         let fill = Fill::uniform(operand as u64, 1.0).except(f64::NAN, is_poisoned);
+        let dtype = self.blocks.get(operand).copied().flatten().map_or(self.dtype, |_| DType::F8E4M3);
         let view =
-            buffers.tensor(["a", "b", "out"][operand], self.dtype, &stored, storage, (operand < 2).then_some(&fill))?;
+            buffers.tensor(["a", "b", "out"][operand], dtype, &stored, storage, (operand < 2).then_some(&fill))?;
         Ok(if swapped { view.transposed() } else { view })
     }
 
@@ -79,9 +88,24 @@ impl Case {
         let (a, b, ends) = (self.upload(buffers, 0, &a)?, self.upload(buffers, 1, &b)?, self.offsets.clone());
         let ends = Fill::by(move |[.., at]| ends[at].into());
         let offsets = buffers.tensor("offsets", DType::I32, &[groups], self.storage[2].0, Some(&ends))?;
-        let problem = GroupedProblem::new(&a, &b, &offsets)?;
+        let a = scaled(buffers, a, self.blocks[0], Storage::Dense, &scales(0))?;
+        let b = scaled(buffers, b, self.blocks[1].map(|[n, k]| [k, n]), Storage::Dense, &scales(1))?;
+        let giving = |it: GroupedProblem| -> Result<_> {
+            Ok(GroupedProblem { whole: it.whole.giving(Some(self.dtype))?, ..it })
+        };
+        let problem = giving(GroupedProblem::new(a, b, &offsets)?)?;
+        let mut given = problem;
+        if self.gathers {
+            let reversed = |fill: Fill| Fill::by(move |[.., row, column]| fill.at([0, 0, extent - 1 - row, column]));
+            let values = reversed(Fill::uniform(0, 1.0));
+            let data = buffers.tensor("a source", a.data.dtype, a.data.shape(), Storage::Dense, Some(&values))?;
+            let source = scaled(buffers, data, self.blocks[0], Storage::Dense, &reversed(scales(0)))?;
+            let rows = Fill::by(move |[.., at]| (extent - 1 - at) as f64);
+            let rows = buffers.tensor("indices", DType::I32, &[extent], Storage::Dense, Some(&rows))?;
+            given = giving(GroupedProblem::trusted([source, b], &offsets, Some((0, rows)))?)?;
+        }
         let out = self.upload(buffers, 2, problem.output_layout()?.shape())?;
-        let result = buffers.backend.matmul(&problem.with_results(&out, None)?);
+        let result = buffers.backend.matmul(&given.with_results(&out, None)?);
         let mut outcome = Outcome { failures: buffers.collect()?, ..Outcome::default() };
         let Some(name) = self.bad_offset.map(|index| format!("offsets[{index}]")) else {
             result?;
@@ -157,6 +181,13 @@ pub fn table(tier: Tier) -> Vec<Case> {
                 bad_offset: Some(index),
                 ..case(name, (&[30; 3], 0), [16, 72])
             });
+        }
+    }
+    for (turn, (blocks, gathers)) in RECIPES[..6].iter().flat_map(|&it| [(it, false), (it, true)]).enumerate() {
+        let (name, spare) = (format!("fp8/{blocks:?}/gathers_{gathers}"), if gathers { 0 } else { 19 });
+        for (lengths, others) in [(&[133, 5, 0, 71][..], [144, 136]), (&large, [1040, 776])] {
+            let case = Case::new(&name, DTYPES[[0, 0, 2, 0, 1][turn % 5]], GroupedAxis::Rows, (lengths, spare), others);
+            cases.push(Case { blocks, gathers, ..case });
         }
     }
     cases.into_iter().filter(|case| case.tier() <= tier).collect()

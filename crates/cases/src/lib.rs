@@ -18,6 +18,7 @@ pub mod functions;
 pub mod grouped;
 pub mod matmul;
 pub mod norm;
+pub mod quantized;
 mod report;
 pub mod rowwise;
 mod storage;

@@ -2,11 +2,13 @@
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use undivided_core::matmul::{Activation, Captured, GatedProblem, Gemm, Problem};
+use undivided_core::matmul::{Activation, Captured, Epilogue, GatedProblem, Gemm, Problem};
+use undivided_core::quantized::{Block, Operand};
 use undivided_core::{DType, Result, View};
 use undivided_reference::{Coverage, ExpectedMatmul};
 
 use crate::buffers::Buffers;
+use crate::quantized::{BY_ROW, BY_RUN, BY_SQUARE, BY_TENSOR, Blocks, scaled, scales};
 use crate::{Backend, Checked, Fill, Outcome, Storage, Tier};
 
 /// From an operand (0 for a, 1 for b, 2 for the bias), a row and a column to a value, if it is not to be random.
@@ -42,6 +44,8 @@ pub struct Case {
     pub has_second: bool,
     /// Whether it is a gated layer with this activation, and b each of its weights.
     pub gate: Option<Activation>,
+    /// Of those of a and b that are FP8.
+    pub blocks: [Option<Blocks>; 2],
     pub values: Values,
     /// Whether every element must be the reference's own.
     pub exact: bool,
@@ -61,6 +65,7 @@ impl Case {
             captured: Vec::new(),
             has_second: false,
             gate: None,
+            blocks: [None; 2],
             values: |_, _| None,
             exact: false,
         }
@@ -94,6 +99,19 @@ impl Case {
 
     pub fn gated(self, activation: Activation) -> Self {
         Self { gate: Some(activation), ..self }
+    }
+
+    pub fn in_fp8(self, blocks: [Option<Blocks>; 2]) -> Self {
+        Self { name: format!("{}/fp8/{blocks:?}", self.name), blocks, ..self }
+    }
+
+    /// Uploads a or b.
+    fn operand(&self, buffers: &mut Buffers, operand: usize, seed: u64) -> Result<Operand> {
+        let (blocks, shape) =
+            (self.blocks[operand], [&self.batches[operand][..], &self.sizes[operand..][..2]].concat());
+        let data = self.upload_seeded(buffers, operand, seed, blocks.map_or(self.dtype, |_| DType::F8E4M3), &shape)?;
+        let blocks = blocks.map(|[outer, k]| if operand == 0 { [outer, k] } else { [k, outer] });
+        scaled(buffers, data, blocks, self.storage[operand].0, &if self.exact { Fill::all(1.0) } else { scales(seed) })
     }
 
     /// This product with each epilogue that a layer gives it.
@@ -176,18 +194,17 @@ impl Case {
     }
 
     fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
-        let ([rows, depth, columns], buffers) = (self.sizes, &mut Buffers::new(backend));
-        let a = self.upload(buffers, 0, self.dtype, &[&self.batches[0][..], &[rows, depth]].concat())?;
-        let b = self.upload(buffers, 1, self.dtype, &[&self.batches[1][..], &[depth, columns]].concat())?;
+        let ([.., columns], buffers) = (self.sizes, &mut Buffers::new(backend));
+        let (a, b) = (self.operand(buffers, 0, 0)?, self.operand(buffers, 1, 1)?);
         if let Some(activation) = self.gate {
-            let gate_weight = self.upload_seeded(buffers, 1, 99, self.dtype, b.shape())?;
-            return self
-                .judge_gated(buffers, &GatedProblem::new(&a, &gate_weight.transposed(), &b.transposed(), activation)?);
+            let problem = GatedProblem::new(a, self.operand(buffers, 1, 99)?.transposed(), b.transposed(), activation)?;
+            return self.judge_gated(buffers, &problem.giving(Some(self.dtype))?);
         }
         let bias = self.bias.map(|dtype| self.upload(buffers, 2, dtype, &[columns])).transpose()?;
-        let mut problem = match (bias, self.activation) {
-            (None, None) => Problem::matmul(&a, &b)?,
-            _ => Problem::linear(&a, &b.transposed(), bias.as_ref(), self.activation)?,
+        let epilogue = Epilogue::new(self.activation).with(Captured::Bias, bias);
+        let mut problem = match epilogue.is_identity() {
+            true => Problem::matmul(a, b)?.giving(Some(self.dtype))?,
+            false => Problem::fused(a, b.transposed(), Some(self.dtype), &epilogue)?,
         };
         let (layout, mut in_place) = (problem.output_layout()?, None);
         for &(which, dtype, extent) in &self.captured {
@@ -250,7 +267,7 @@ const DTYPES: [DType; 3] = [DType::Bf16, DType::F32, DType::F16];
 
 /// The cases up to `tier`.
 pub fn table(tier: Tier) -> Vec<Case> {
-    small_cases().into_iter().chain(large_cases()).filter(|case| case.tier() <= tier).collect()
+    [small_cases(), fp8_cases(), large_cases()].into_iter().flatten().filter(|case| case.tier() <= tier).collect()
 }
 
 /// Small enough for the simulator.
@@ -322,6 +339,56 @@ fn small_cases() -> Vec<Case> {
     let largest: Values = |operand, at| Some([f64::from(f32::MAX), if at[0] == 0 { 0.5 } else { 0.0 }][operand]);
     cases.push(Case { values: largest, ..Case::new("largest", DType::F32, [4, 8, 4]) });
     cases.extend(random(0, 24, 150));
+    cases
+}
+
+/// The kinds of scales of a and of b.
+pub const RECIPES: [[Option<Blocks>; 2]; 9] = [
+    [Some(BY_ROW), Some(BY_ROW)],
+    [Some(BY_RUN), Some(BY_SQUARE)],
+    [Some(BY_RUN), Some(BY_RUN)],
+    [Some(BY_RUN), Some(BY_ROW)],
+    [None, Some(BY_SQUARE)],
+    [None, Some(BY_ROW)],
+    [Some(BY_TENSOR), Some([Block::Of128, Block::Whole])],
+    [Some(BY_SQUARE), None],
+    [Some(BY_ROW), Some([Block::Whole, Block::Of128])],
+];
+
+fn fp8_cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (turn, blocks) in RECIPES.into_iter().enumerate() {
+        let case = |name: &str, dtype: usize, sizes| Case::new(name, DTYPES[(turn + dtype) % 3], sizes).in_fp8(blocks);
+        cases.extend([
+            case("aligned", 0, [264, 272, 136]),
+            case("odd", 1, [67, 131, 129]).transposed([turn % 2 == 1, turn % 3 > 0, turn % 4 == 1]),
+            case("few_rows", 2, [5, 1040, 200]),
+            case("stored", 0, [35, 140, 70]).batched(&[2], &[2]).stored([Storage::WRITABLE[turn % 5 + 1]; 3]),
+            case("batch_as_rows", 2, [[9, 1][turn % 2], 144, 40]).batched(&[2, 3], &[]),
+            case("gated", 0, [72, 144, 136]).gated(Activation::Silu),
+            case("layer", 0, [72, 144, 136]).in_every_layer().swap_remove(turn),
+        ]);
+        if turn < 6 {
+            let large = |name: &str, sizes| Case::new(name, DType::Bf16, sizes).in_fp8(blocks);
+            cases.extend([
+                large("large", [4100, 2064, 4104]),
+                large("large_few_rows", [16, 8192, 4104]),
+                large("large_gated", [2100, 1040, 4104]).gated(Activation::Silu),
+            ]);
+        }
+    }
+    let case = |name: &str, sizes| Case::new(name, DType::F32, sizes).in_fp8(RECIPES[0]);
+    let special: Values = |operand, at| (operand == 0 && at == [2, 70]).then_some(f64::NAN);
+    cases.extend([
+        case("no_terms", [5, 0, 9]),
+        Case { values: special, ..case("not_finite", [20, 144, 24]) },
+        // Sums of 14 bits would stop growing at 2¹⁴.
+        Case { values: |_, _| Some(1.0), exact: true, ..case("ones", [2, 1 << 16, 8]) },
+        Case {
+            values: |it, at| Some(1.0 + ((it + at[0] * 7 + at[1] * 3) % 11) as f64 / 4.0),
+            ..case("one_sign", [9, 4096, 24])
+        },
+    ]);
     cases
 }
 

@@ -12,6 +12,7 @@ pub mod experts;
 pub mod matmul;
 pub mod norm;
 mod overlap;
+pub mod quantized;
 pub mod rowwise;
 pub mod superaccumulator;
 mod view;

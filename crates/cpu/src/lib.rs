@@ -11,6 +11,7 @@ mod memory;
 mod norm;
 mod pack;
 mod path;
+mod quantized;
 mod rowwise;
 mod simd;
 mod source;
@@ -156,7 +157,18 @@ impl<'a> Runner<'a> {
     pub unsafe fn matmul(&self, gemm: &undivided_core::matmul::Gemm) -> Result<()> {
         // SAFETY: this function's own contract.
         let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
-        dispatch!(self, gemm.dtype, |simd| matmul::run(simd, memory, &team, gemm))
+        let dtype = if gemm.has_scales() { DType::F32 } else { gemm.dtype };
+        dispatch!(self, dtype, |simd| matmul::run(simd, memory, &team, gemm))
+    }
+
+    /// Quantizes or dequantizes.
+    ///
+    /// # Safety
+    /// As for [`Self::forward`].
+    pub unsafe fn quantized(&self, pass: &undivided_core::quantized::Pass) -> Result<()> {
+        // SAFETY: this function's own contract.
+        let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
+        dispatch!(self, |simd| quantized::run(simd, memory, &team, pass))
     }
 
     /// Runs `gated_linear`.
@@ -202,6 +214,7 @@ impl<'a> Runner<'a> {
             Step::Gemm(gemm) => unsafe { self.matmul(gemm) },
             // SAFETY: likewise.
             Step::Gated(pass) => unsafe { self.gated(pass) },
+            Step::Quantize(pass) => dispatch!(self, |simd| quantized::run(simd, memory, &team, pass)),
             Step::Gate(pass) => dispatch!(self, |simd| experts::gate(simd, memory, &team, pass)),
             Step::Combine(pass) => dispatch!(self, |simd| experts::combine(simd, memory, &team, pass)),
         }

@@ -9,6 +9,7 @@ mod experts;
 mod gemm;
 mod norm;
 mod problems;
+mod quantized;
 mod rowwise;
 mod tiles;
 

@@ -8,18 +8,20 @@ use crate::framework::Framework;
 use crate::operands::{Operands, Tensor};
 
 #[pyfunction]
-#[pyo3(signature = (framework, a, b, offsets, out=None))]
+#[pyo3(signature = (framework, a, b, offsets, out=None, *, scales=[None, None]))]
 pub fn grouped_matmul<'py>(
     framework: &Bound<Framework>,
     a: &Tensor<'py>,
     b: &Tensor<'py>,
     offsets: &Tensor<'py>,
     out: Option<Tensor<'py>>,
+    scales: [Option<Tensor<'py>>; 2],
 ) -> Outcome<Tensor<'py>> {
     let (mut operands, a) = Operands::new(framework, "a", a)?;
     let (out, b, offsets) = (operands.out(out, &a)?, operands.input("b", b)?, operands.input("offsets", offsets)?);
+    let factors = [operands.scaled("a", &a, &scales[0])?, operands.scaled("b", &b, &scales[1])?];
     // SAFETY: the views are of `operands`.
-    unsafe { raw::grouped_matmul(&mut operands, [&a, &b, &offsets], out) }
+    unsafe { raw::grouped_matmul(&mut operands, factors, &offsets, out) }
 }
 
 /// `ExpertsCall` in Python, a named tuple.
@@ -48,21 +50,28 @@ impl<'py> Call<'py> {
             down_bias: operands.optional("down_bias", &self.down_bias)?,
             gate: self.gate.parse()?,
             arrangement: self.arrangement.parse()?,
+            scales: [None; 2],
+            is_fp8: false,
         })
     }
 }
 
 /// The result, and with `keep` the pre-activations.
 #[pyfunction]
-#[pyo3(signature = (framework, call, keep, out=None))]
+#[pyo3(signature = (framework, call, keep, out=None, *, scales=[None, None], is_fp8=false))]
 pub fn experts<'py>(
     framework: &Bound<Framework>,
     call: Call<'py>,
     keep: bool,
     out: Option<Tensor<'py>>,
+    scales: [Option<Tensor<'py>>; 2],
+    is_fp8: bool,
 ) -> Outcome<(Tensor<'py>, Option<Tensor<'py>>)> {
     let (mut operands, x) = Operands::new(framework, "x", &call.x)?;
     let (out, problem) = (operands.out(out, &x)?, call.problem(&mut operands, x)?);
+    let first = operands.scaled("gate_up_weight", &problem.gate_up_weight, &scales[0])?;
+    let second = operands.scaled("down_weight", &problem.down_weight, &scales[1])?;
+    let problem = Experts { scales: [first.scale, second.scale], is_fp8, ..problem };
     // SAFETY: the views are of `operands`.
     unsafe { raw::experts(&mut operands, &problem, out, keep.then_some(None), None) }
 }

@@ -1,13 +1,12 @@
 //! Layers that are made of GEMMs with epilogues. `_native.pyi` gives their arguments' types.
 
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use undivided::DType;
 use undivided::raw::{self, Captured, CrossEntropy, CrossEntropyOptions, Epilogue, Gated, Loss, View};
 
 use crate::error::Outcome;
 use crate::framework::Framework;
 use crate::operands::{Operands, Tensor};
+use crate::quantized::float_named;
 
 type Pair<'py> = (Tensor<'py>, Option<Tensor<'py>>);
 
@@ -25,7 +24,7 @@ fn epilogue<'py>(
 }
 
 #[pyfunction]
-#[pyo3(signature = (framework, x, weight, activation, *, bias=None, scale=None, residual=None, gate=None, up=None, second=false, out=None))]
+#[pyo3(signature = (framework, x, weight, activation, *, bias=None, scale=None, residual=None, gate=None, up=None, second=false, out=None, scales=[None, None], dtype=None))]
 #[expect(clippy::too_many_arguments, reason = "Python names them")]
 pub fn fused_linear<'py>(
     framework: &Bound<Framework>,
@@ -39,14 +38,18 @@ pub fn fused_linear<'py>(
     up: Option<Tensor<'py>>,
     second: bool,
     out: Option<Tensor<'py>>,
+    scales: [Option<Tensor<'py>>; 2],
+    dtype: Option<&str>,
 ) -> Outcome<Pair<'py>> {
     use Captured::{Bias, Gate, Residual, Scale, Up};
     let (mut operands, x) = Operands::new(framework, "x", x)?;
     let (out, weight) = (operands.out(out, &x)?, operands.input("weight", weight)?);
     let captured = [(Bias, &bias), (Scale, &scale), (Residual, &residual), (Gate, &gate), (Up, &up)];
     let epilogue = epilogue(&mut operands, activation, &captured)?;
+    let factors = [operands.scaled("x", &x, &scales[0])?, operands.scaled("weight", &weight, &scales[1])?];
+    let dtype = dtype.map(float_named).transpose()?;
     // SAFETY: the views are of `operands`.
-    unsafe { raw::fused_linear(&mut operands, [&x, &weight], &epilogue, out, second.then_some(None)) }
+    unsafe { raw::fused_linear(&mut operands, factors, dtype, &epilogue, out, second.then_some(None)) }
 }
 
 #[pyfunction]
@@ -68,15 +71,15 @@ pub fn elementwise<'py>(
         activation,
         &[(Captured::Scale, &scale), (Captured::Gate, &gate), (Captured::Up, &up)],
     )?;
-    let known = [DType::F16, DType::Bf16, DType::F32].into_iter().find(|known| known.name() == dtype);
-    let dtype = known.ok_or_else(|| PyValueError::new_err(format!("expected a float type, got {dtype}")))?;
+    let dtype = float_named(dtype)?;
     // SAFETY: the views are of `operands`.
     unsafe { raw::elementwise(&mut operands, &x, dtype, &epilogue, None, second.then_some(None)) }
 }
 
 /// The result, and with `keep` the pre-activations of the up projection and of the gate.
 #[pyfunction]
-#[pyo3(signature = (framework, x, gate_weight, up_weight, activation, keep, out=None))]
+#[pyo3(signature = (framework, x, gate_weight, up_weight, activation, keep, out=None, *, scales=[None, None, None], dtype=None))]
+#[expect(clippy::too_many_arguments, reason = "Python names them")]
 pub fn gated_linear<'py>(
     framework: &Bound<Framework>,
     x: &Tensor<'py>,
@@ -85,14 +88,22 @@ pub fn gated_linear<'py>(
     activation: &str,
     keep: bool,
     out: Option<Tensor<'py>>,
+    scales: [Option<Tensor<'py>>; 3],
+    dtype: Option<&str>,
 ) -> Outcome<(Tensor<'py>, Option<Tensor<'py>>, Option<Tensor<'py>>)> {
     let (mut operands, x) = Operands::new(framework, "x", x)?;
     let places = Gated { out: operands.out(out, &x)?, gate: None, up: keep.then_some(None) };
     let (gate_weight, up_weight) =
         (operands.input("gate_weight", gate_weight)?, operands.input("up_weight", up_weight)?);
+    let factors = [
+        operands.scaled("x", &x, &scales[0])?,
+        operands.scaled("gate_weight", &gate_weight, &scales[1])?,
+        operands.scaled("up_weight", &up_weight, &scales[2])?,
+    ];
+    let dtype = dtype.map(float_named).transpose()?;
     // SAFETY: the views are of `operands`.
     let Gated { out, gate, up } =
-        unsafe { raw::gated_linear(&mut operands, [&x, &gate_weight, &up_weight], activation.parse()?, places) }?;
+        unsafe { raw::gated_linear(&mut operands, factors, dtype, activation.parse()?, places) }?;
     Ok((out, up, keep.then_some(gate)))
 }
 

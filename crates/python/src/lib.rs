@@ -18,6 +18,7 @@ mod layers;
 mod norm;
 mod operands;
 mod options;
+mod quantized;
 mod scratch;
 mod sdpa;
 mod signals;
@@ -60,6 +61,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(experts::grouped_matmul, module)?)?;
     module.add_function(wrap_pyfunction!(experts::experts, module)?)?;
     module.add_function(wrap_pyfunction!(experts::experts_backward, module)?)?;
+    module.add_function(wrap_pyfunction!(quantized::quantize, module)?)?;
+    module.add_function(wrap_pyfunction!(quantized::dequantize, module)?)?;
+    module.add_function(wrap_pyfunction!(norm::quantizing_norm, module)?)?;
     module.add_function(wrap_pyfunction!(lab::lab, module)?)?;
     module.add_function(wrap_pyfunction!(lab::lab_bench, module)?)?;
     module.add_class::<callables::LabRun>()?;

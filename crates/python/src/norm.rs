@@ -70,6 +70,21 @@ pub fn norm<'py>(
     unsafe { raw::norm(&mut operands, &call, out, call.residual.map(|_| None)) }
 }
 
+/// The FP8 output's data and scale, and the sum if there is a residual.
+#[pyfunction]
+pub fn quantizing_norm<'py>(
+    framework: &Bound<Framework>,
+    x: &Tensor<'py>,
+    options: &Bound<'py, PyDict>,
+) -> Outcome<(Tensor<'py>, Tensor<'py>, Option<Tensor<'py>>)> {
+    let (mut operands, x) = Operands::new(framework, "x", x)?;
+    let call = read(options, &mut operands, x)?;
+    // SAFETY: the views are of `operands`.
+    let ([data, scale], sum) =
+        unsafe { raw::quantizing_norm(&mut operands, &call, [None, None], call.residual.map(|_| None)) }?;
+    Ok((data, scale, sum))
+}
+
 /// The gradients of `x`, and of the weight and the bias if they are `wanted`.
 #[pyfunction]
 pub fn norm_backward<'py>(

@@ -3,7 +3,7 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use undivided::internal::{ensure_same_device, prefer_huge_pages};
-use undivided::raw::{Caller, ExternalPool, Scratch, View, clear_if_warming_up};
+use undivided::raw::{Caller, ExternalPool, Operand, Scratch, View, clear_if_warming_up};
 use undivided::{Device, Stream};
 
 use crate::error::{Outcome, Raised};
@@ -77,6 +77,12 @@ impl<'a, 'py> Operands<'a, 'py> {
 
     pub fn optional(&mut self, name: &str, tensor: &Tensor<'py>) -> Outcome<Option<View>> {
         (!tensor.is_none()).then(|| self.input(name, tensor)).transpose()
+    }
+
+    /// An input of a GEMM, whose `data` is an input already. It is FP8 if there is a `scale`.
+    pub fn scaled(&mut self, name: &str, data: &View, scale: &Option<Tensor<'py>>) -> Outcome<Operand> {
+        let scale = scale.as_ref().map(|scale| self.input("a scale", scale)).transpose()?;
+        Ok(Operand::new(name, data, scale.as_ref())?)
     }
 
     /// An optional input, or a copy of it if it lies in what is `written`.

@@ -1,6 +1,7 @@
 //! A grouped GEMM in f64: each group is a GEMM, and the rows beyond the last one are a GEMM with no terms.
 
 use undivided_core::matmul::{GroupedAxis, GroupedProblem, Groups, Problem};
+use undivided_core::quantized::Operand;
 use undivided_core::{Result, View};
 
 use crate::{Coverage, ExpectedMatmul, Finding, Memory};
@@ -15,7 +16,7 @@ impl ExpectedGrouped {
     /// `memory` holds the problem's inputs. Nothing may be gathered.
     pub fn new(problem: &GroupedProblem, memory: &Memory, coverage: Coverage) -> Result<Self> {
         let (sizes, is_rows) = (problem.whole.sizes, problem.groups.axis == GroupedAxis::Rows);
-        let extent = if is_rows { sizes.rows } else { sizes.depth };
+        let extent = problem.groups.extent(&sizes);
         let mut ranges = Groups::ranges(&memory.integers(&problem.groups.offsets)?, extent)?;
         ranges.extend(is_rows.then(|| ranges.last().map_or(0, |last| last.end)..extent));
         let coverage = match coverage {
@@ -44,12 +45,21 @@ impl ExpectedGrouped {
             GroupedAxis::Rows => [Some(2), None, Some(2)],
             GroupedAxis::Depth => [Some(3), Some(2), None],
         };
-        let (mut a, mut b) = (cut(&whole.a, in_a)?, cut(&whole.b, in_b)?);
-        if group == whole.sizes.matrices() {
+        let (a, b, mut scales);
+        if group < whole.sizes.matrices() {
+            (a, b, scales) = (cut(&whole.a, in_a)?, cut(&whole.b, in_b)?, whole.scales);
+            for (scale, (axis, indices)) in scales.iter_mut().zip([(2, range.clone()), (1, group..group + 1)]) {
+                *scale = scale.map(|scale| scale.slice(axis, indices)).transpose()?;
+            }
+        } else {
             let empty = |shape: [usize; 2]| View::new("no terms", 0, whole.dtype, &shape, &[0; 2]);
-            (a, b) = (empty([range.len(), 0])?, empty([0, whole.sizes.columns])?);
+            (a, b, scales) = (empty([range.len(), 0])?, empty([0, whole.sizes.columns])?, [None; 2]);
         }
-        Ok((Problem::matmul(&a, &b)?, cut(&out.broadcastable::<4>(), in_out)?))
+        Ok((
+            Problem::matmul(Operand { data: a, scale: scales[0] }, Operand { data: b, scale: scales[1] })?
+                .giving(Some(whole.dtype))?,
+            cut(&out.broadcastable::<4>(), in_out)?,
+        ))
     }
 
     /// The finding of the group that is furthest off.

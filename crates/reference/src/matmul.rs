@@ -4,6 +4,9 @@
 //! the accumulator for each term, taken as independent errors. Tensor cores truncate instead of rounding, so for 16-bit
 //! inputs a rounding for every 8 terms may also fall on the same side. TF32 multiplies and 16-bit partial sums both
 //! fail. NaN or infinity on one side only fails.
+//!
+//! An FP8 operand counts as its exact value times its scale. If both are FP8, each 128 terms may be summed in 14 bits,
+//! and no more of them.
 
 use std::collections::BTreeSet;
 
@@ -14,6 +17,7 @@ use crate::finding::{Element, Errors};
 use crate::sampling::Random;
 use crate::{Coverage, Finding, Memory, Reader};
 use undivided_core::matmul::{Captured, Epilogue, GatedProblem, Problem, Sizes};
+use undivided_core::quantized::Scale;
 use undivided_core::{DType, Result, View};
 
 /// Steps of K between two looks at the accumulator.
@@ -26,6 +30,29 @@ const FEWEST: usize = 16;
 const MOST: u64 = 1 << 22;
 /// No activation is steeper.
 const STEEPEST: f64 = 1.13;
+
+/// The last bit of a sum of FP8 products, relative to its first.
+const SHORT_EPSILON: f64 = 1.0 / 8192.0;
+/// In last bits: what the 132 truncations of such a sum may add up to by chance.
+const SHORT_NOISE: f64 = 24.0;
+
+/// An operand's values.
+#[derive(Clone, Copy)]
+struct Factor<'a> {
+    data: Reader<'a>,
+    scale: Option<(Reader<'a>, Scale)>,
+}
+
+impl<'a> Factor<'a> {
+    fn new(memory: &'a Memory, data: &View, scale: Option<Scale>) -> Result<Self> {
+        let reader = scale.map(|scale| memory.reader(&scale.view)).transpose()?;
+        Ok(Self { data: memory.reader(data)?, scale: reader.zip(scale) })
+    }
+
+    fn get(&self, &index: &[usize; 4]) -> f64 {
+        self.data.get(&index) * self.scale.map_or(1.0, |(reader, scale)| reader.get(&scale.index(index)))
+    }
+}
 
 /// Some rows of one matrix, crossed with some of its columns.
 struct Block {
@@ -96,21 +123,30 @@ fn epilogue_of(epilogue: Epilogue<f64>, is_second: bool, product: f64, lost: f64
 impl Block {
     fn new(
         (problem, is_second): (&Problem, bool),
-        (a, b, captured): (Reader, Reader, Epilogue<Reader>),
+        (a, b, captured): (Factor, Factor, Epilogue<Reader>),
         batch: [usize; 2],
         rows: &[usize],
         columns: &[usize],
     ) -> Self {
         let (depth, shape) = (problem.sizes.depth, (rows.len(), columns.len()));
-        let [mut sums, mut squares, mut peaks] = [(); 3].map(|()| Array2::<f64>::zeros(shape));
+        let [mut sums, mut squares, mut peaks, mut noise, mut drift] = [(); 5].map(|()| Array2::<f64>::zeros(shape));
         for start in (0..depth).step_by(STRETCH) {
             let terms = STRETCH.min(depth - start);
             let left = |(row, term): (usize, usize)| a.get(&[batch[0], batch[1], rows[row], start + term]);
             let right = |(term, column): (usize, usize)| b.get(&[batch[0], batch[1], start + term, columns[column]]);
             let left = Array2::from_shape_fn((shape.0, terms), left);
             let right = Array2::from_shape_fn((terms, shape.1), right);
-            sums += &left.dot(&right);
-            squares += &left.pow2().dot(&right.pow2());
+            let (sum, square) = (left.dot(&right), left.pow2().dot(&right.pow2()));
+            if problem.scales.iter().all(Option::is_some) {
+                // Each term is truncated towards zero, so an excess of one sign makes the sum drift.
+                let signs = |values: &Array2<f64>| values.mapv(|value| if value == 0.0 { 0.0 } else { value.signum() });
+                let (excess, last_bit) =
+                    (signs(&left).dot(&signs(&right)), (square.sqrt() + sum.abs()) * SHORT_EPSILON);
+                noise += &((excess.abs() / 2.0 + SHORT_NOISE) * &last_bit).pow2();
+                drift += &(excess * last_bit);
+            }
+            sums += &sum;
+            squares += &square;
             peaks.zip_mut_with(&sums, |peak, sum| *peak = peak.max(sum.abs()));
         }
         let dtype = problem.out_dtype;
@@ -120,6 +156,7 @@ impl Block {
         Zip::indexed(&mut sums).and(&mut allowed).and(&squares).for_each(|(row, column), sum, allowed, squares| {
             let (peak, index) = (*allowed, [batch[0], batch[1], rows[row], columns[column]]);
             let mut lost = (4.0 + (depth as f64).sqrt()) * (squares.sqrt() + peak) + truncations * peak;
+            lost += (noise[(row, column)].sqrt() + drift[(row, column)].abs()) / f64::from(f32::EPSILON);
             (*sum, lost) = epilogue_of(captured.map(|_, reader| reader.get(&index)), is_second, *sum, lost);
             let error = dtype.epsilon() / 2.0 * sum.abs() + f64::from(f32::EPSILON) * lost;
             *allowed = underflow + if error.is_finite() { error } else { 0.0 };
@@ -164,7 +201,9 @@ impl ExpectedMatmul {
 
     fn of_result(problem: &Problem, is_second: bool, memory: &Memory, coverage: Coverage) -> Result<Self> {
         let captured = problem.epilogue.try_map(|_, view| memory.reader(view))?;
-        let (inputs, sizes) = ((memory.reader(&problem.a)?, memory.reader(&problem.b)?, captured), &problem.sizes);
+        let (a, b) =
+            (Factor::new(memory, &problem.a, problem.scales[0])?, Factor::new(memory, &problem.b, problem.scales[1])?);
+        let (inputs, sizes) = ((a, b, captured), &problem.sizes);
         let [matrices, rows, columns] = choose(sizes, coverage);
         let sampled = [matrices.len(), rows.len(), columns.len()] != [sizes.matrices(), sizes.rows, sizes.columns];
         let mut jobs = Vec::new();

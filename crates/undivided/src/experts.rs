@@ -1,13 +1,13 @@
 //! The grouped GEMM, and mixtures of experts.
 
 use crate::raw::{self, Allocating, ExpertTensors, View, preallocated};
-use crate::{Activation, Result, Tensor, TensorView, TensorViewMut};
+use crate::{Activation, Operand, Result, Tensor, TensorView, TensorViewMut};
 
 /// A GEMM for each group of rows. `offsets` holds the groups' ends as int32, on the tensors' device.
 ///
 /// | `a` | `b` | The result |
 /// |---|---|---|
-/// | (rows, k) | (groups, k, n) | (rows, n). Rows beyond the last offset are 0 |
+/// | (rows, k) | (groups, k, n) | (rows, n). Rows beyond the last offset are 0. Either may be [`Quantized`](crate::Quantized) |
 /// | (m, rows) | (rows, n) | (groups, m, n), as for the gradient of such a `b` |
 ///
 /// ```
@@ -19,28 +19,30 @@ use crate::{Activation, Result, Tensor, TensorView, TensorViewMut};
 /// # Ok::<(), undivided::Error>(())
 /// ```
 pub fn grouped_matmul<'t>(
-    a: impl Into<TensorView<'t>>,
-    b: impl Into<TensorView<'t>>,
+    a: impl Into<Operand<'t>>,
+    b: impl Into<Operand<'t>>,
     offsets: impl Into<TensorView<'t>>,
 ) -> Result<Tensor> {
     let a = a.into();
-    let (b, offsets) = (b.into().beside("b", "a", a.stream)?, offsets.into().beside("offsets", "a", a.stream)?);
+    let (operands, a) = ([a.beside("a", "a", a.data.stream)?, b.into().beside("b", "a", a.data.stream)?], a.data);
+    let offsets = offsets.into().beside("offsets", "a", a.stream)?;
     // SAFETY: the inputs are borrowed and on the stream.
-    unsafe { raw::grouped_matmul(&mut Allocating(a.stream), [&a.view, &b, &offsets], ()) }
+    unsafe { raw::grouped_matmul(&mut Allocating(a.stream), operands, &offsets, ()) }
 }
 
 /// [`grouped_matmul`] into the caller's memory, which may have any strides.
 pub fn grouped_matmul_into<'t>(
-    a: impl Into<TensorView<'t>>,
-    b: impl Into<TensorView<'t>>,
+    a: impl Into<Operand<'t>>,
+    b: impl Into<Operand<'t>>,
     offsets: impl Into<TensorView<'t>>,
     out: impl Into<TensorViewMut<'t>>,
 ) -> Result<()> {
     let a = a.into();
-    let (b, offsets) = (b.into().beside("b", "a", a.stream)?, offsets.into().beside("offsets", "a", a.stream)?);
+    let (operands, a) = ([a.beside("a", "a", a.data.stream)?, b.into().beside("b", "a", a.data.stream)?], a.data);
+    let offsets = offsets.into().beside("offsets", "a", a.stream)?;
     let out = out.into().0.beside("out", "a", a.stream)?;
     // SAFETY: every view is borrowed and on the stream, and the result exclusively.
-    preallocated(a.stream, |caller| unsafe { raw::grouped_matmul(caller, [&a.view, &b, &offsets], out) })
+    preallocated(a.stream, |caller| unsafe { raw::grouped_matmul(caller, operands, &offsets, out) })
 }
 
 /// A mixture of gated MLPs. Each token's result is the sum of its chosen experts' results, each times its weight.
@@ -64,9 +66,10 @@ pub fn grouped_matmul_into<'t>(
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Experts<'a> {
-    gate_up_weight: TensorView<'a>,
-    down_weight: TensorView<'a>,
+    gate_up_weight: Operand<'a>,
+    down_weight: Operand<'a>,
     activation: Activation,
+    is_fp8: bool,
 }
 
 /// The experts that each token chose. Both are (tokens, top_k).
@@ -97,14 +100,24 @@ pub struct ExpertGradients {
 
 impl<'a> Experts<'a> {
     /// With SiLU. The weights are (experts, 2 · intermediate, hidden) with the gate's rows first, and (experts, hidden,
-    /// intermediate).
-    pub fn new(gate_up_weight: impl Into<TensorView<'a>>, down_weight: impl Into<TensorView<'a>>) -> Self {
-        Self { gate_up_weight: gate_up_weight.into(), down_weight: down_weight.into(), activation: Activation::Silu }
+    /// intermediate). Without a backward pass they may be [`Quantized`](crate::Quantized).
+    pub fn new(gate_up_weight: impl Into<Operand<'a>>, down_weight: impl Into<Operand<'a>>) -> Self {
+        Self {
+            gate_up_weight: gate_up_weight.into(),
+            down_weight: down_weight.into(),
+            activation: Activation::Silu,
+            is_fp8: false,
+        }
     }
 
     /// The function of the gate.
     pub fn activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
+    }
+
+    /// Whether to quantize the activations too, which is faster for many tokens. The weights must be quantized.
+    pub fn fp8(self, is_fp8: bool) -> Self {
+        Self { is_fp8, ..self }
     }
 
     /// The result, which is contiguous and (tokens, hidden) like `x`.
@@ -163,9 +176,10 @@ impl<'a> Experts<'a> {
 
     fn problem(&self, x: TensorView, routing: Routing) -> Result<raw::Experts> {
         let beside = |name, tensor: TensorView| -> Result<View> { tensor.beside(name, "x", x.stream) };
-        let (first, second) =
-            (beside("gate_up_weight", self.gate_up_weight)?, beside("down_weight", self.down_weight)?);
+        let first = self.gate_up_weight.beside("gate_up_weight", "x", x.stream)?;
+        let second = self.down_weight.beside("down_weight", "x", x.stream)?;
         let (ids, weights) = (beside("expert_ids", routing.ids)?, beside("expert_weights", routing.weights)?);
-        Ok(raw::Experts::new([x.view, first, second, ids, weights], self.activation.into()))
+        let problem = raw::Experts::new([x.view, first.data, second.data, ids, weights], self.activation.into());
+        Ok(raw::Experts { scales: [first.scale, second.scale], is_fp8: self.is_fp8, ..problem })
     }
 }

@@ -3,11 +3,11 @@
 use undivided_core::ensure;
 
 use crate::raw::{self, Allocating, Captured, Epilogue, Gated, preallocated};
-use crate::{Activation, Linear, Result, Tensor, TensorView, TensorViewMut, matmul};
+use crate::{Activation, Linear, Operand, Result, Tensor, TensorView, TensorViewMut, matmul};
 
 /// `activation(x · gate_weightᵀ) · (x · up_weightᵀ)`, with the gate applied in a GEMM's epilogue.
 ///
-/// `x` is (…, in), and both weights are (out, in).
+/// `x` is (…, in), and both weights are (out, in). Without a backward pass, any may be [`Quantized`](crate::Quantized).
 ///
 /// ```
 /// # use undivided::{Activation, GatedLinear, TensorView};
@@ -25,8 +25,8 @@ use crate::{Activation, Linear, Result, Tensor, TensorView, TensorViewMut, matmu
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct GatedLinear<'a> {
-    gate_weight: TensorView<'a>,
-    up_weight: TensorView<'a>,
+    gate_weight: Operand<'a>,
+    up_weight: Operand<'a>,
     activation: Activation,
 }
 
@@ -50,7 +50,7 @@ pub struct GatedGradients {
 
 impl<'a> GatedLinear<'a> {
     /// With SiLU, as in Llama.
-    pub fn new(gate_weight: impl Into<TensorView<'a>>, up_weight: impl Into<TensorView<'a>>) -> Self {
+    pub fn new(gate_weight: impl Into<Operand<'a>>, up_weight: impl Into<Operand<'a>>) -> Self {
         Self { gate_weight: gate_weight.into(), up_weight: up_weight.into(), activation: Activation::Silu }
     }
 
@@ -60,25 +60,24 @@ impl<'a> GatedLinear<'a> {
     }
 
     /// The result, which is contiguous.
-    pub fn forward<'t>(&self, x: impl Into<TensorView<'t>>) -> Result<Tensor> {
+    pub fn forward<'t>(&self, x: impl Into<Operand<'t>>) -> Result<Tensor> {
         Ok(self.allocating(x.into(), None)?.out)
     }
 
     /// Writes the result into the caller's memory, which may have any strides.
-    pub fn forward_into<'t>(&self, x: impl Into<TensorView<'t>>, out: impl Into<TensorViewMut<'t>>) -> Result<()> {
+    pub fn forward_into<'t>(&self, x: impl Into<Operand<'t>>, out: impl Into<TensorViewMut<'t>>) -> Result<()> {
         let x = x.into();
-        let ([gate_weight, up_weight], out) = (self.weights(x)?, out.into().0.beside("out", "x", x.stream)?);
+        let (operands, x) = (self.operands(x)?, x.data);
+        let out = out.into().0.beside("out", "x", x.stream)?;
         let gate = Tensor::unwritten(&raw::View::contiguous("out", 0, out.dtype, out.shape())?, x.stream)?;
         let places = Gated { out, gate: gate.view().view, up: None };
         // SAFETY: every view is borrowed and on the stream, and the results are ours or borrowed exclusively.
-        preallocated(x.stream, |caller| unsafe {
-            raw::gated_linear(caller, [&x.view, &gate_weight, &up_weight], self.activation, places)
-        })
+        preallocated(x.stream, |caller| unsafe { raw::gated_linear(caller, operands, None, self.activation, places) })
     }
 
     /// The result, and what the backward pass needs.
     pub fn forward_saving<'t>(&self, x: impl Into<TensorView<'t>>) -> Result<(Tensor, PreActivations)> {
-        let Gated { out, gate, up } = self.allocating(x.into(), Some(()))?;
+        let Gated { out, gate, up } = self.allocating(x.into().into(), Some(()))?;
         Ok((out, PreActivations { gate, up: up.expect("it was given a place") }))
     }
 
@@ -100,23 +99,22 @@ impl<'a> GatedLinear<'a> {
         let (d_up, d_gate) =
             unsafe { raw::elementwise(&mut Allocating(x.stream), &grad, x.view.dtype, &epilogue, (), Some(())) }?;
         let d_gate = d_gate.expect("it was given a place");
-        let through_gate = matmul(&d_gate, self.gate_weight)?;
+        let through_gate = matmul(&d_gate, self.gate_weight.data)?;
         Ok(GatedGradients {
-            x: Linear::new().residual(&through_gate).forward(&d_up, self.up_weight.transpose(0, 1)?)?,
+            x: Linear::new().residual(&through_gate).forward(&d_up, self.up_weight.data.transpose(0, 1)?)?,
             gate_weight: matmul(d_gate.view().transpose(0, 1)?, x)?,
             up_weight: matmul(d_up.view().transpose(0, 1)?, x)?,
         })
     }
 
-    fn weights(&self, x: TensorView) -> Result<[raw::View; 2]> {
-        Ok([self.gate_weight.beside("gate_weight", "x", x.stream)?, self.up_weight.beside("up_weight", "x", x.stream)?])
+    fn operands(&self, x: Operand) -> Result<[raw::Operand; 3]> {
+        let beside = |name, operand: Operand| operand.beside(name, "x", x.data.stream);
+        Ok([beside("x", x)?, beside("gate_weight", self.gate_weight)?, beside("up_weight", self.up_weight)?])
     }
 
-    fn allocating(&self, x: TensorView, up: Option<()>) -> Result<Gated<Tensor>> {
-        let ([gate_weight, up_weight], places) = (self.weights(x)?, Gated { out: (), gate: (), up });
+    fn allocating(&self, x: Operand, up: Option<()>) -> Result<Gated<Tensor>> {
+        let (operands, places) = (self.operands(x)?, Gated { out: (), gate: (), up });
         // SAFETY: the inputs are borrowed and on the stream.
-        unsafe {
-            raw::gated_linear(&mut Allocating(x.stream), [&x.view, &gate_weight, &up_weight], self.activation, places)
-        }
+        unsafe { raw::gated_linear(&mut Allocating(x.data.stream), operands, None, self.activation, places) }
     }
 }

@@ -1,7 +1,7 @@
 //! GEMMs.
 
 use crate::raw::{self, Allocating, Caller, Captured, Epilogue, Outcome, preallocated};
-use crate::{Activation, Result, Tensor, TensorView, TensorViewMut};
+use crate::{Activation, Operand, Result, Tensor, TensorView, TensorViewMut};
 
 /// `a · b`, accumulated in f32, as a new contiguous tensor.
 ///
@@ -34,7 +34,7 @@ pub fn matmul_into<'t>(
 
 /// A linear layer: `residual + scale · activation(x · weightᵀ + bias)` in one kernel, rounded once.
 ///
-/// `x` is (…, in), and `weight` is (out, in).
+/// `x` is (…, in), and `weight` is (out, in). Either may be [`Quantized`](crate::Quantized).
 ///
 /// ```
 /// # use undivided::{Activation, Linear, TensorView};
@@ -84,28 +84,29 @@ impl<'a> Linear<'a> {
     }
 
     /// The result, which is contiguous.
-    pub fn forward<'t>(&self, x: impl Into<TensorView<'t>>, weight: impl Into<TensorView<'t>>) -> Result<Tensor> {
+    pub fn forward<'t>(&self, x: impl Into<Operand<'t>>, weight: impl Into<Operand<'t>>) -> Result<Tensor> {
         let x = x.into();
-        self.run(&mut Allocating(x.stream), x, weight.into(), ())
+        self.run(&mut Allocating(x.data.stream), x, weight.into(), ())
     }
 
     /// Writes the result into the caller's memory, which may have any strides.
     pub fn forward_into<'t>(
         &self,
-        x: impl Into<TensorView<'t>>,
-        weight: impl Into<TensorView<'t>>,
+        x: impl Into<Operand<'t>>,
+        weight: impl Into<Operand<'t>>,
         out: impl Into<TensorViewMut<'t>>,
     ) -> Result<()> {
         let x = x.into();
-        let out = out.into().0.beside("out", "x", x.stream)?;
-        preallocated(x.stream, |caller| self.run(caller, x, weight.into(), out))
+        let out = out.into().0.beside("out", "x", x.data.stream)?;
+        preallocated(x.data.stream, |caller| self.run(caller, x, weight.into(), out))
     }
 
     /// `out` is new, or borrowed exclusively and on the stream of `x`.
-    fn run<C: Caller>(&self, caller: &mut C, x: TensorView, weight: TensorView, out: C::Place) -> Outcome<C> {
-        let weight = weight.beside("weight", "x", x.stream)?;
-        let epilogue = self.epilogue.try_map(|which, tensor| tensor.beside(which.name(), "x", x.stream))?;
+    fn run<C: Caller>(&self, caller: &mut C, x: Operand, weight: Operand, out: C::Place) -> Outcome<C> {
+        let stream = x.data.stream;
+        let operands = [x.beside("x", "x", stream)?, weight.beside("weight", "x", stream)?];
+        let epilogue = self.epilogue.try_map(|which, tensor| tensor.beside(which.name(), "x", stream))?;
         // SAFETY: the inputs are borrowed and on the stream.
-        unsafe { raw::fused_linear(caller, [&x.view, &weight], &epilogue, out, None) }.map(|(out, _)| out)
+        unsafe { raw::fused_linear(caller, operands, None, &epilogue, out, None) }.map(|(out, _)| out)
     }
 }

@@ -12,6 +12,7 @@ pub use self::gate::{Arrangement, Gate};
 pub use self::steps::{Combine, GateBackward, GatePass, Pass, Sort, Step};
 use crate::check::{ensure_float, ensure_same_dtype, ensure_shape};
 use crate::matmul::MAX_SIZE;
+use crate::quantized::Scale;
 use crate::{DType, Result, View, ensure};
 
 /// A `T` for each tensor that has a gradient.
@@ -63,13 +64,29 @@ pub struct Problem {
     pub down_bias: Option<View>,
     pub gate: Gate,
     pub arrangement: Arrangement,
+    /// Of those of the two weights that are FP8. There is then no backward pass.
+    pub scales: [Option<Scale>; 2],
+    /// Whether the GEMMs' other operands are quantized too. Both weights must be.
+    pub is_fp8: bool,
 }
 
 impl Problem {
     /// With the gate's rows first, and no bias.
     pub fn new([x, gate_up_weight, down_weight, expert_ids, expert_weights]: [View; 5], gate: Gate) -> Self {
         let (gate_up_bias, down_bias, arrangement) = (None, None, Arrangement::Halves);
-        Self { x, gate_up_weight, down_weight, expert_ids, expert_weights, gate_up_bias, down_bias, gate, arrangement }
+        Self {
+            x,
+            gate_up_weight,
+            down_weight,
+            expert_ids,
+            expert_weights,
+            gate_up_bias,
+            down_bias,
+            gate,
+            arrangement,
+            scales: [None; 2],
+            is_fp8: false,
+        }
     }
 
     /// Every other method needs this to pass.
@@ -90,8 +107,16 @@ impl Problem {
             ("gate_up_weight", gate_up_weight, "gate_up_bias", self.gate_up_bias),
             ("down_weight", down_weight, "down_bias", self.down_bias),
         ];
-        for (name, weight, bias_name, bias) in layers {
-            ensure_same_dtype(name, weight, "x", x.dtype)?;
+        for ((name, weight, bias_name, bias), scale) in layers.into_iter().zip(self.scales) {
+            if scale.is_none() {
+                ensure!(
+                    !self.is_fp8,
+                    Type,
+                    "expected {name} to be a Quantized for FP8 precision, got {}",
+                    weight.dtype
+                );
+                ensure_same_dtype(name, weight, "x", x.dtype)?;
+            }
             let Some(bias) = bias else { continue };
             ensure_same_dtype(bias_name, &bias, "x", x.dtype)?;
             ensure_shape(bias_name, &bias, &weight.shape()[..2])?;

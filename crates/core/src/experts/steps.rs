@@ -6,6 +6,7 @@
 use super::{Arrangement, Gate, Problem, Tensors};
 use crate::check::ensure_like;
 use crate::matmul::{Captured, GatedGemm, Gemm, GroupedProblem};
+use crate::quantized::{self, BLOCK, Block, Operand, Quantize, Quantized};
 use crate::{DType, Result, View, ensure};
 
 /// The parts of the workspace start on cache lines.
@@ -70,6 +71,7 @@ pub struct Combine {
 #[derive(Clone, Debug)]
 pub enum Step {
     Sort(Box<Sort>),
+    Quantize(Box<quantized::Pass>),
     Gemm(Box<Gemm>),
     Gated(Box<GatedGemm>),
     Gate(Box<GatePass>),
@@ -88,6 +90,19 @@ impl Workspace {
         self.bytes += view.dense_bytes().next_multiple_of(LINE_BYTES);
         Ok(view)
     }
+
+    /// With a scale for each 128 elements of a row.
+    fn take_quantized(&mut self, like: &View) -> Result<Quantized> {
+        let [data, scale] = Quantize::layouts(like, [Block::One, Block::Of128], false)?;
+        Quantized::new("the workspace", &self.take(data.dtype, data.shape())?, &self.take(scale.dtype, scale.shape())?)
+    }
+}
+
+/// `x`, or if there is a place for that, the result of a new step that quantizes it.
+fn operand(x: &View, place: Option<Quantized>, steps: &mut Vec<Step>) -> Result<Operand> {
+    let Some(place) = place else { return Ok(x.into()) };
+    steps.push(Step::Quantize(Box::new(quantized::Pass::Quantize(Quantize::new(x, [Some(place), None])?))));
+    Ok(place.into())
 }
 
 fn gemm(mut problem: GroupedProblem, out: &View) -> Result<Step> {
@@ -98,7 +113,11 @@ fn gemm(mut problem: GroupedProblem, out: &View) -> Result<Step> {
 impl Sort {
     /// A GEMM of the sorted rows. The operand that is `gathered` has a row for each token instead.
     fn product(&self, a: View, b: View, gathered: Option<usize>) -> Result<GroupedProblem> {
-        GroupedProblem::trusted([a, b], &self.offsets, gathered.map(|operand| (operand, self.tokens)))
+        self.scaled_product([&a, &b].map(Operand::from), gathered)
+    }
+
+    fn scaled_product(&self, operands: [Operand; 2], gathered: Option<usize>) -> Result<GroupedProblem> {
+        GroupedProblem::trusted(operands, &self.offsets, gathered.map(|operand| (operand, self.tokens)))
     }
 }
 
@@ -134,6 +153,8 @@ struct Parts {
     f32_grad: Option<View>,
     through_bias: Option<View>,
     factors: Option<View>,
+    /// For `x` and `hidden`.
+    quantized: [Option<Quantized>; 2],
     bytes: usize,
 }
 
@@ -153,6 +174,7 @@ impl Problem {
                 gradients.gate_up_bias.or(gradients.down_bias).is_some(),
             ],
         };
+        let [of_x, of_hidden] = [self.x, hidden].map(|like| self.is_fp8.then(|| workspace.take_quantized(&like)));
         let mut take =
             |needs: bool, dtype, columns| needs.then(|| workspace.take(dtype, &[pairs, columns])).transpose();
         Ok(Parts {
@@ -167,6 +189,7 @@ impl Problem {
             )?,
             through_bias: take(through_bias, DType::F32, 1)?,
             factors: take(factors, dtype, 2)?,
+            quantized: [of_x.transpose()?, of_hidden.transpose()?],
             bytes: workspace.bytes + LINE_BYTES,
         })
     }
@@ -208,6 +231,8 @@ impl Problem {
                 saved.as_ref().map_or(Ok(()), check_saved)
             }
             Pass::Backward { grad, saved, gradients } => {
+                let is_plain = self.scales.iter().all(Option::is_none);
+                ensure!(is_plain, Unsupported, "expected weights of a float type for gradients, got a Quantized");
                 ensure_like("grad", grad, &self.output_layout()?)?;
                 let wanted =
                     Tensors::<()>::NAMES.into_iter().zip(gradients.into_array()).zip(self.inputs().into_array());
@@ -238,12 +263,21 @@ impl Problem {
     fn forward(&self, parts: &Parts, out: View, saved: Option<View>, steps: &mut Vec<Step>) -> Result<()> {
         let (Parts { sort, hidden, .. }, columns) = (parts, self.intermediate());
         let (pre_activations, terms) = saved.or(parts.wide).zip(parts.terms).expect("a forward pass has both");
+        let [first_weight, second_weight] = [(self.gate_up_weight, self.scales[0]), (self.down_weight, self.scales[1])]
+            .map(|(data, scale)| Operand { data, scale });
+        let product = |operands, gathered, bias: Option<View>| {
+            let problem = sort.scaled_product(operands, gathered)?;
+            GroupedProblem { whole: problem.whole.giving(Some(self.x.dtype))?, ..problem }.with_bias(bias.as_ref())
+        };
+        let x = operand(&self.x, parts.quantized[0], steps)?;
         let project = |first: usize, count: usize| {
             let bias = self.gate_up_bias.map(|bias| bias.slice(1, first..first + count)).transpose()?;
-            let weight = self.gate_up_weight.slice(1, first..first + count)?.transposed();
-            sort.product(self.x, weight, Some(0))?.with_bias(bias.as_ref())
+            product([x, first_weight.slice(1, first..first + count)?.transposed()], Some(0), bias)
         };
-        match self.gate.activation.filter(|_| self.arrangement == Arrangement::Halves && self.pairs() > 0) {
+        let cuts_block =
+            self.scales[0].is_some_and(|it| it.blocks[0] == Block::Of128) && !columns.is_multiple_of(BLOCK);
+        let has_halves = self.arrangement == Arrangement::Halves && !cuts_block;
+        match self.gate.activation.filter(|_| has_halves && self.pairs() > 0) {
             Some(activation) => {
                 let [gate, kept] = [0, columns].map(|first| pre_activations.slice(1, first..first + columns));
                 let (gate, kept, mut up) = (gate?, kept?, project(columns, columns)?);
@@ -260,7 +294,8 @@ impl Problem {
                 steps.push(self.gate_pass(parts, pre_activations, None));
             }
         }
-        let down = sort.product(*hidden, self.down_weight.transposed(), None)?.with_bias(self.down_bias.as_ref())?;
+        let hidden = operand(hidden, parts.quantized[1], steps)?;
+        let down = product([hidden, second_weight.transposed()], None, self.down_bias)?;
         steps.extend([gemm(down, &terms)?, self.combine(parts, terms, Some(self.expert_weights), out)]);
         Ok(())
     }

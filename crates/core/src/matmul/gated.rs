@@ -1,7 +1,8 @@
 //! The two GEMMs of a gated linear layer.
 
 use super::{Activation, Captured, Gemm, Problem};
-use crate::{Result, View, ensure};
+use crate::quantized::Operand;
+use crate::{DType, Result, View, ensure};
 
 /// `activation(x · gate_weightᵀ) · (x · up_weightᵀ)`, checked, without places for its results.
 #[derive(Clone, Copy, Debug)]
@@ -22,12 +23,26 @@ pub struct GatedGemm {
 }
 
 impl GatedProblem {
-    pub fn new(x: &View, gate_weight: &View, up_weight: &View, activation: Activation) -> Result<Self> {
-        let (shape, other) = (gate_weight.shape(), up_weight.shape());
+    pub fn new(
+        x: impl Into<Operand>,
+        gate_weight: impl Into<Operand>,
+        up_weight: impl Into<Operand>,
+        activation: Activation,
+    ) -> Result<Self> {
+        let (x, gate_weight, up_weight) = (x.into(), gate_weight.into(), up_weight.into());
+        let (shape, other) = (gate_weight.data.shape(), up_weight.data.shape());
         ensure!(shape.len() == 2, Value, "expected gate_weight of shape (out, in), got {shape:?}");
         ensure!(shape == other, Value, "expected up_weight of shape {shape:?} like gate_weight, got {other:?}");
         let gate = Problem::new(["x", "gate_weight"], x, gate_weight, 1)?;
-        Ok(Self { gate, up: Problem::new(["x", "up_weight"], x, up_weight, 1)?, activation })
+        let up = Problem::new(["x", "up_weight"], x, up_weight, 1)?;
+        let (wanted, dtype) = (gate.dtype, up.dtype);
+        ensure!(wanted == dtype, Type, "expected up_weight to give {wanted} like gate_weight, got {dtype}");
+        Ok(Self { gate, up, activation })
+    }
+
+    /// As [`Problem::giving`].
+    pub fn giving(self, dtype: Option<DType>) -> Result<Self> {
+        Ok(Self { gate: self.gate.giving(dtype)?, up: self.up.giving(dtype)?, ..self })
     }
 
     /// The second GEMM, once the first has its result in `gate`.

@@ -1,6 +1,7 @@
 //! A problem together with its output, in the simplest form that it has.
 
 use super::{Captured, Epilogue, Groups, MAX_SIZE, Problem, Sizes};
+use crate::quantized::{Block, Scale};
 use crate::{DType, Result, View};
 
 /// `out = epilogue(a · b)`, accumulated in f32 and rounded once. Every element of `out` is written.
@@ -8,12 +9,15 @@ use crate::{DType, Result, View};
 /// Where the matrices of a batch share `b` and follow each other evenly, they have become the rows of one.
 #[derive(Clone, Copy, Debug)]
 pub struct Gemm {
+    /// As [`Problem::dtype`].
     pub dtype: DType,
     pub sizes: Sizes,
     /// (batch, batch, rows, depth), with any strides: 0 where it broadcasts, and on every axis of one element.
     pub a: View,
     /// (batch, batch, depth, columns), likewise.
     pub b: View,
+    /// As [`Problem::scales`]. Those of a gathered operand are its source's.
+    pub scales: [Option<Scale>; 2],
     /// Its views are (batch, batch, rows, columns), likewise.
     pub epilogue: Epilogue<View>,
     /// (batch, batch, rows, columns), with any strides. It overlaps neither itself nor an input, unless it is the
@@ -32,14 +36,25 @@ impl Gemm {
     }
 
     pub fn with_second(problem: &Problem, out: &View, second: Option<&View>) -> Result<Self> {
-        let Problem { dtype, sizes, a, b, epilogue, names, .. } = *problem;
+        let Problem { dtype, sizes, a, b, scales, epilogue, names, .. } = *problem;
         let (out_axes, second_axes) =
             (problem.with_all_axes(out)?, second.map(|it| problem.second().with_all_axes(it)));
-        let gemm = Self { dtype, sizes, a, b, epilogue, out: out_axes, second: second_axes.transpose()?, groups: None };
+        let gemm = Self {
+            dtype,
+            sizes,
+            a,
+            b,
+            scales,
+            epilogue,
+            out: out_axes,
+            second: second_axes.transpose()?,
+            groups: None,
+        };
         let in_place = gemm.is_in_place().then_some(Captured::Residual);
         let inputs = || {
             let captured = epilogue.iter().filter(|(which, _)| Some(*which) != in_place);
             let all = [(names[0], &a), (names[1], &b)].into_iter().chain(captured.map(|(it, view)| (it.name(), view)));
+            let all = all.chain(scales.iter().flatten().map(|scale| ("a scale", &scale.view)));
             all.map(|(name, view)| (name, view.footprint()))
         };
         out.footprint().ensure_writable_beside(inputs())?;
@@ -62,6 +77,11 @@ impl Gemm {
         }
     }
 
+    /// Whether an operand is FP8.
+    pub fn has_scales(&self) -> bool {
+        self.scales.iter().any(Option::is_some)
+    }
+
     /// Whether there is nothing to write.
     pub fn is_empty(&self) -> bool {
         self.out.elements() == 0
@@ -72,6 +92,10 @@ impl Gemm {
         let (entries, rows) = (self.sizes.batch[axis], self.sizes.rows);
         let even = |view: &View| rows == 1 || view.strides()[axis] == view.strides()[2] * rows as isize;
         let folds = entries > 1 && entries * rows <= MAX_SIZE && self.b.strides()[axis] == 0;
+        let [of_a, of_b] = self.scales;
+        let folds = folds
+            && of_a.is_none_or(|scale| scale.blocks[0] != Block::Of128 && even(&scale.view))
+            && of_b.is_none_or(|scale| scale.view.strides()[axis] == 0);
         let captured = self.epilogue.iter().map(|(_, view)| view);
         if !(folds && [&self.a, &self.out].into_iter().chain(&self.second).chain(captured).all(even)) {
             return Ok(self);
@@ -88,8 +112,12 @@ impl Gemm {
         };
         let mut sizes = Sizes { rows: entries * rows, ..self.sizes };
         sizes.batch[axis] = 1;
+        let by_row = |Scale { view, blocks }| -> Result<_> {
+            Ok(Scale { view: folded(&view, true)?, blocks: [Block::One, blocks[1]] })
+        };
         Ok(Self {
             sizes,
+            scales: [of_a.map(by_row).transpose()?, of_b],
             a: folded(&self.a, true)?,
             b: folded(&self.b, false)?,
             epilogue: self.epilogue.try_map(|_, view| folded(view, true))?,

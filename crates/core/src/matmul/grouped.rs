@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::{Captured, Gemm, Problem, Sizes};
 use crate::check::{ensure_dtype, ensure_like, ensure_shape};
+use crate::quantized::{Block, Operand};
 use crate::{DType, Result, View, ensure};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,6 +37,11 @@ pub struct Groups {
 }
 
 impl Groups {
+    /// Of the grouped axis.
+    pub fn extent(&self, sizes: &Sizes) -> usize {
+        if self.axis == GroupedAxis::Rows { sizes.rows } else { sizes.depth }
+    }
+
     /// Each group's part of an axis of `extent`, from the values of the offsets.
     pub fn ranges(offsets: &[i32], extent: usize) -> Result<Vec<Range<usize>>> {
         let mut start = 0;
@@ -58,7 +64,9 @@ pub struct GroupedProblem {
 
 impl GroupedProblem {
     /// (rows, k) by (groups, k, n) gives (rows, n). (m, rows) by (rows, n) gives (groups, m, n).
-    pub fn new(a: &View, b: &View, offsets: &View) -> Result<Self> {
+    pub fn new(a: impl Into<Operand>, b: impl Into<Operand>, offsets: &View) -> Result<Self> {
+        let (left, right) = (a.into(), b.into());
+        let (a, b) = (&left.data, &right.data);
         ensure!(a.shape().len() == 2, Value, "expected a of shape (rows, k), got {:?}", a.shape());
         ensure_dtype("offsets", offsets, DType::I32)?;
         let (axis, b) = match (b.shape(), offsets.shape()) {
@@ -71,22 +79,31 @@ impl GroupedProblem {
             (shape, _) => return Err(value_error(format!("expected b of shape (groups, k, n), got {shape:?}"))),
         };
         let groups = Groups { axis, offsets: *offsets, is_checked: true, gather: None };
-        Ok(Self { whole: Problem::matmul(a, &b)?, groups })
+        // A group may start anywhere, and so inside a block of scales.
+        let is_plain = left.scale.or(right.scale).is_none();
+        ensure!(
+            axis == GroupedAxis::Rows || is_plain,
+            Unsupported,
+            "expected b of (groups, k, n) with FP8, got a matrix"
+        );
+        let has_row_blocks = left.scale.is_some_and(|scale| scale.blocks[0] == Block::Of128);
+        ensure!(!has_row_blocks, Unsupported, "expected a to have scales for each row or for all, got blocks of 128");
+        Ok(Self { whole: Problem::matmul(left, Operand { data: b, ..right })?, groups })
     }
 
     /// With offsets that a kernel of ours has made. `gathered` names an operand that is a source, and its indices.
-    pub fn trusted(mut operands: [View; 2], offsets: &View, gathered: Option<(usize, View)>) -> Result<Self> {
-        let is_depth = operands[1].shape().len() == 2;
+    pub fn trusted(mut operands: [Operand; 2], offsets: &View, gathered: Option<(usize, View)>) -> Result<Self> {
+        let is_depth = operands[1].data.shape().len() == 2;
         let resized = |view: &View, operand: usize, extent: usize| {
             let mut shape = view.shape().to_vec();
             shape[view.shape().len() - 2 + usize::from(is_depth && operand == 0)] = extent;
             View::new("a gathered operand", view.address, view.dtype, &shape, view.strides())
         };
-        let sources = operands;
+        let sources = operands.map(|operand| operand.data);
         if let Some((operand, indices)) = gathered {
-            operands[operand] = resized(&sources[operand], operand, indices.elements())?;
+            operands[operand].data = resized(&sources[operand], operand, indices.elements())?;
         }
-        let Self { whole, groups } = Self::new(&operands[0], &operands[1], offsets)?;
+        let Self { whole, groups } = Self::new(operands[0], operands[1], offsets)?;
         let gather = |(operand, indices): (usize, View)| -> Result<_> {
             let extent = sources[operand].shape()[usize::from(is_depth && operand == 0)];
             Ok(Gather { operand, source: resized(&[whole.a, whole.b][operand], operand, extent)?, indices })
@@ -108,7 +125,8 @@ impl GroupedProblem {
     }
 
     pub fn with_results(&self, out: &View, second: Option<&View>) -> Result<Gemm> {
-        let (Problem { dtype, mut sizes, mut a, mut b, epilogue, .. }, mut groups) = (self.whole, Some(self.groups));
+        let (Problem { dtype, mut sizes, mut a, mut b, mut scales, epilogue, .. }, mut groups) =
+            (self.whole, Some(self.groups));
         ensure_like("out", out, &self.output_layout()?)?;
         if self.groups.is_checked {
             let inputs = [("a", &a), ("b", &b), ("offsets", &self.groups.offsets)];
@@ -119,12 +137,22 @@ impl GroupedProblem {
             let count = if self.groups.axis == GroupedAxis::Rows { 1 } else { sizes.batch[1] };
             let empty = |rows, columns| View::new("an operand", 0, dtype, &[1, count, rows, columns], &[0; 4]);
             (sizes, groups) = (Sizes { batch: [1, count], depth: 0, ..sizes }, None);
-            (a, b) = (empty(sizes.rows, 0)?, empty(0, sizes.columns)?);
+            (a, b, scales) = (empty(sizes.rows, 0)?, empty(0, sizes.columns)?, [None; 2]);
         }
         let shape = [1, sizes.batch[1], sizes.rows, sizes.columns];
         let spread =
             |view: &View| View::new("out", view.address, view.dtype, &shape, view.broadcastable::<4>().strides());
-        Ok(Gemm { dtype, sizes, a, b, epilogue, out: spread(out)?, second: second.map(spread).transpose()?, groups })
+        Ok(Gemm {
+            dtype,
+            sizes,
+            a,
+            b,
+            scales,
+            epilogue,
+            out: spread(out)?,
+            second: second.map(spread).transpose()?,
+            groups,
+        })
     }
 }
 

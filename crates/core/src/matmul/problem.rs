@@ -2,6 +2,7 @@
 
 use super::{Activation, Captured, Epilogue};
 use crate::check::{ensure_float, ensure_like, ensure_same_dtype};
+use crate::quantized::{Block, Operand, Scale};
 use crate::{DType, Result, View, ensure};
 
 /// The largest M, N, K or batch size. Sums of two of them fit 32 bits.
@@ -33,12 +34,15 @@ impl Sizes {
 /// A checked GEMM, without a place for its result.
 #[derive(Clone, Copy, Debug)]
 pub struct Problem {
+    /// Of the operands that are not FP8. If both are, that of the results.
     pub dtype: DType,
     pub sizes: Sizes,
     /// (batch, batch, rows, depth), with any strides: 0 where it broadcasts, and on every axis of one element.
     pub a: View,
     /// (batch, batch, depth, columns), likewise.
     pub b: View,
+    /// Of those of `a` and `b` that are FP8. Along K, no block is of one element.
+    pub scales: [Option<Scale>; 2],
     /// Its views are (batch, batch, rows, columns), likewise, and of any float type.
     pub epilogue: Epilogue<View>,
     /// The result's type. A second result has the operands'.
@@ -49,18 +53,49 @@ pub struct Problem {
     pub(super) names: [&'static str; 2],
 }
 
+/// See [`Problem::dtype`].
+fn common_dtype(names: [&str; 2], operands: [Operand; 2]) -> Result<DType> {
+    let mut first = None;
+    for (name, Operand { data, .. }) in names.into_iter().zip(operands).filter(|(_, it)| it.scale.is_none()) {
+        ensure!(data.dtype != DType::F8E4M3, Type, "expected {name} to be a Quantized, got FP8 with no scale");
+        match first {
+            Some((model, dtype)) => ensure_same_dtype(name, &data, model, dtype)?,
+            None => ensure_float(name, &data)?,
+        }
+        first.get_or_insert((name, data.dtype));
+    }
+    Ok(first.map_or(DType::Bf16, |(_, dtype)| dtype))
+}
+
 impl Problem {
     /// `a · b` with the shapes of `torch.matmul`: leading axes broadcast, and a vector is a row of `a` or a column of
     /// `b`.
-    pub fn matmul(a: &View, b: &View) -> Result<Self> {
-        Self::new(["a", "b"], a, b, b.shape().len().saturating_sub(2))
+    pub fn matmul(a: impl Into<Operand>, b: impl Into<Operand>) -> Result<Self> {
+        let b = b.into();
+        Self::new(["a", "b"], a.into(), b, b.data.shape().len().saturating_sub(2))
     }
 
     /// `activation(x · weightᵀ + bias)`, where `weight` is (out, in) or (in).
-    pub fn linear(x: &View, weight: &View, bias: Option<&View>, activation: Option<Activation>) -> Result<Self> {
-        let (shape, rank) = (weight.shape(), weight.shape().len());
+    pub fn linear(
+        x: impl Into<Operand>,
+        weight: impl Into<Operand>,
+        bias: Option<&View>,
+        activation: Option<Activation>,
+    ) -> Result<Self> {
+        Self::fused(x, weight, None, &Epilogue::new(activation).with(Captured::Bias, bias.copied()))
+    }
+
+    /// [`Self::linear`] with any `epilogue`, whose views have the caller's shapes, and [a type](Self::giving).
+    pub fn fused(
+        x: impl Into<Operand>,
+        weight: impl Into<Operand>,
+        dtype: Option<DType>,
+        epilogue: &Epilogue<View>,
+    ) -> Result<Self> {
+        let (weight, bias, activation) = (weight.into(), epilogue[Captured::Bias].as_ref(), epilogue.activation);
+        let (shape, rank) = (weight.data.shape(), weight.data.shape().len());
         ensure!(matches!(rank, 1 | 2), Value, "expected weight of shape (out, in), got {shape:?}");
-        let mut problem = Self::new(["x", "weight"], x, weight, rank - 1)?;
+        let mut problem = Self::new(["x", "weight"], x.into(), weight, rank - 1)?.giving(dtype)?;
         problem.epilogue.activation = activation;
         if let Some(bias) = bias {
             let columns = problem.sizes.columns;
@@ -69,7 +104,16 @@ impl Problem {
             ensure!(fits, Value, "expected bias of shape [{columns}] for weight's {shape:?}, got {:?}", bias.shape());
             problem.epilogue[Captured::Bias] = Some(problem.spread(bias)?);
         }
-        Ok(problem)
+        let mut others = epilogue.iter().filter(|(which, _)| *which != Captured::Bias);
+        others.try_fold(problem, |problem, (which, view)| problem.capturing(which, Some(view)))
+    }
+
+    /// With results in `dtype`, if it is given. Only two FP8 operands leave a choice, and their default is bf16.
+    pub fn giving(self, dtype: Option<DType>) -> Result<Self> {
+        let (own, dtype) = (self.dtype, dtype.unwrap_or(self.dtype));
+        let fits = dtype == own || (dtype.is_float() && self.scales.iter().all(Option::is_some));
+        ensure!(fits, Type, "expected a result of {own}, got one of {dtype}");
+        Ok(Self { dtype, out_dtype: dtype, ..self })
     }
 
     /// An epilogue alone, on `sums` in place of a product: they are the bias of a GEMM with K = 0 in `dtype`.
@@ -105,13 +149,6 @@ impl Problem {
         Ok(self)
     }
 
-    /// [`Self::linear`] with any `epilogue`, whose views have the caller's shapes.
-    pub fn fused(x: &View, weight: &View, epilogue: &Epilogue<View>) -> Result<Self> {
-        let problem = Self::linear(x, weight, epilogue[Captured::Bias].as_ref(), epilogue.activation)?;
-        let mut others = epilogue.iter().filter(|(which, _)| *which != Captured::Bias);
-        others.try_fold(problem, |problem, (which, view)| problem.capturing(which, Some(view)))
-    }
-
     fn ensure_capturable(&self, which: Captured, view: &View) -> Result<()> {
         let (name, dtype, wanted, model) = (which.name(), view.dtype, self.dtype, self.names[0]);
         let fits = dtype == wanted || dtype == DType::F32;
@@ -127,11 +164,12 @@ impl Problem {
     }
 
     /// The axis `inner` of `b` is K.
-    pub(super) fn new(names: [&'static str; 2], a: &View, b: &View, inner: usize) -> Result<Self> {
-        let ([left, right], dtype) = (names, a.dtype);
+    pub(super) fn new(names: [&'static str; 2], a: Operand, b: Operand, inner: usize) -> Result<Self> {
+        let ([left, right], dtype) = (names, common_dtype(names, [a, b])?);
+        let is_turned = inner + 1 == b.data.shape().len();
+        let scales = [a.scale, b.scale.map(|scale| if is_turned { scale.transposed() } else { scale })];
+        let (a, b) = (a.data, b.data);
         let (a_shape, b_shape) = (a.shape(), b.shape());
-        ensure_float(left, a)?;
-        ensure_same_dtype(right, b, left, dtype)?;
         for (name, shape) in [(left, a_shape), (right, b_shape)] {
             ensure!(!shape.is_empty(), Value, "expected {name} to have at least one axis, got none");
         }
@@ -144,6 +182,13 @@ impl Problem {
              {b_shape:?}",
             b_shape[inner]
         );
+        for ((name, scale), axis) in names.into_iter().zip(scales).zip([1, 0]) {
+            ensure!(
+                depth == 0 || scale.is_none_or(|scale| scale.blocks[axis] != Block::One),
+                Unsupported,
+                "expected {name} to have a scale for 128 or all of its {depth} inner elements, got one for each"
+            );
+        }
         let from_end = |rank: usize, back: usize| rank.checked_sub(back);
         let b_columns = from_end(b_rank, 2).map(|first| 2 * first + 1 - inner);
         let a = a.rearranged([4, 3, 2, 1].map(|back| from_end(a_rank, back)));
@@ -164,13 +209,14 @@ impl Problem {
         }
         let spread = |name, view: View| {
             let shape = [batch[0], batch[1], view.shape()[2], view.shape()[3]];
-            View::new(name, view.address, dtype, &shape, view.broadcastable::<4>().strides())
+            View::new(name, view.address, view.dtype, &shape, view.broadcastable::<4>().strides())
         };
         Ok(Self {
             dtype,
             sizes: Sizes { batch, rows, depth, columns },
             a: spread(left, a)?,
             b: spread(right, b)?,
+            scales,
             epilogue: Epilogue::default(),
             out_dtype: dtype,
             kept: [a_rank.max(b_rank) > 3, a_rank.max(b_rank) > 2, a_rank > 1, b_rank > 1],

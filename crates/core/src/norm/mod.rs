@@ -5,6 +5,8 @@
 //! out = rotate(normalize(sum) · weight + bias)
 //! ```
 //!
+//! `out` may be [quantized](Pass::quantizing), with a scale for each row.
+//!
 //! The backward pass computes a row's statistics again, so the forward pass saves none.
 
 mod rotation;
@@ -13,6 +15,7 @@ use std::cmp::Reverse;
 
 pub use self::rotation::{Pairing, Rotation};
 use crate::check::{ensure_float, ensure_like, ensure_shape};
+use crate::quantized::{Block, Quantized};
 use crate::{DType, Result, View, ensure};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -130,6 +133,8 @@ pub struct Pass {
     /// Backward, the gradient of `x`.
     pub out: View,
     pub sum: Option<View>,
+    /// Of each row, if `out` is FP8.
+    pub scale: Option<View>,
     pub backward: Option<Backward>,
 }
 
@@ -139,7 +144,27 @@ impl Pass {
         ensure_like("out", out, &call.output_layout()?)?;
         ensure!(sum.is_some() == call.residual.is_some(), Value, "expected a residual and a sum, got only one");
         sum.iter().try_for_each(|sum| ensure_like("sum", sum, &call.x))?;
-        Ok(Self { call: *call, out: *out, sum: sum.copied(), backward: None }.arranged())
+        Ok(Self { call: *call, out: *out, sum: sum.copied(), scale: None, backward: None }.arranged())
+    }
+
+    /// [`Self::forward`] into FP8.
+    pub fn quantizing(call: &Call, out: &Quantized, sum: Option<&View>) -> Result<Self> {
+        ensure_shape("out", &out.data, call.output_layout()?.shape())?;
+        ensure!(sum.is_some() == call.residual.is_some(), Value, "expected a residual and a sum, got only one");
+        sum.iter().try_for_each(|sum| ensure_like("sum", sum, &call.x))?;
+        Self::quantizing_unchecked(call, out, sum)
+    }
+
+    /// A pass that does nothing but quantize the rows of `x`.
+    pub fn only_quantizing(x: &View, out: &Quantized) -> Result<Self> {
+        Self::quantizing_unchecked(&Call::new(*x, None, 0.0), out, None)
+    }
+
+    fn quantizing_unchecked(call: &Call, &Quantized { data, scale }: &Quantized, sum: Option<&View>) -> Result<Self> {
+        let is_by_row = scale.view.shape()[..3] == data.broadcastable::<4>().shape()[..3];
+        let fits = is_by_row && scale.blocks[1] == Block::Whole && call.columns() > 0;
+        ensure!(fits, Value, "expected one scale for each row of {:?}, got {:?}", data.shape(), scale.view.shape());
+        Ok(Self { call: *call, out: data, sum: sum.copied(), scale: Some(scale.view), backward: None }.arranged())
     }
 
     /// Of a norm. If the forward pass had a residual, `call` has its sum as `x`, and `dx` is the gradient of both terms.
@@ -166,7 +191,7 @@ impl Pass {
             );
         }
         let call = Call { bias: None, rotation: call.rotation.map(Rotation::transposed), dtype: dx.dtype, ..*call };
-        Ok(Self { call, out: *dx, sum: None, backward: Some(*backward) }.arranged())
+        Ok(Self { call, out: *dx, sum: None, scale: None, backward: Some(*backward) }.arranged())
     }
 
     /// Orders the rows' axes: those of one element, those along which a parameter's gradient varies, and then the
@@ -192,7 +217,7 @@ impl Pass {
             dweight: dweight.map(arrange),
             dbias: dbias.map(arrange),
         });
-        Self { call, out: arrange(self.out), sum: self.sum.map(arrange), backward }
+        Self { call, out: arrange(self.out), sum: self.sum.map(arrange), scale: self.scale.map(arrange), backward }
     }
 
     /// Those of the weight and the bias that are wanted, in this order.

@@ -13,10 +13,17 @@ use crate::threads::Team;
 use crate::tile::Tile;
 use crate::tuning::LOAD_ROWS;
 
-pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, gemm: &Gemm, groups: &Groups) -> Result<()> {
+/// With `prepare`, the groups run one at a time, each after a call of that with its number.
+pub fn run<S: Simd>(
+    simd: S,
+    memory: Memory,
+    team: &Team,
+    gemm: &Gemm,
+    groups: &Groups,
+    prepare: Option<&dyn Fn(usize) -> Result<()>>,
+) -> Result<()> {
     let is_rows = groups.axis == GroupedAxis::Rows;
-    let extent = if is_rows { gemm.sizes.rows } else { gemm.sizes.depth };
-    let ranges = Groups::ranges(&memory.integers(&groups.offsets)?, extent)?;
+    let ranges = Groups::ranges(&memory.integers(&groups.offsets)?, groups.extent(&gemm.sizes))?;
     let (mut gemm, used) = (*gemm, ranges.last().map_or(0, |last| last.end));
     let copy = groups.gather.map(|gather| gathered(simd, memory, team, &gather, is_rows, used)).transpose()?;
     if let Some((copy, Gather { operand, .. })) = copy.as_ref().zip(groups.gather) {
@@ -33,7 +40,8 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, gemm: &Gemm, groups: &
     let class = |&group: &usize| ranges[group].len().max(FEW_ROWS).next_power_of_two().ilog2().div_ceil(2);
     let mut order: Vec<_> = (0..ranges.len()).filter(|&group| !(is_rows && ranges[group].is_empty())).collect();
     order.sort_by_key(|&group| std::cmp::Reverse(ranges[group].len()));
-    for batch in order.chunk_by(|one, other| class(one) == class(other)) {
+    for batch in order.chunk_by(|one, other| prepare.is_none() && class(one) == class(other)) {
+        prepare.map_or(Ok(()), |prepare| prepare(batch[0]))?;
         let swaps = tuning::swaps(of_group(batch[0]).out);
         let operands = |matrix: usize| of_group(batch[matrix]).swapped_if(swaps);
         let tiling = Tiling::new(simd, &operands(0), batch.len(), false, team);

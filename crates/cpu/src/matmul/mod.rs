@@ -10,6 +10,7 @@ mod grouped;
 mod microkernel;
 mod split_k;
 mod tuning;
+mod widened;
 
 use undivided_core::matmul::{self, Gemm};
 use undivided_core::{DType, Result, bf16, f16};
@@ -76,8 +77,11 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, gemm: &Gemm) -> Result
     if gemm.is_empty() {
         return Ok(());
     }
+    if gemm.has_scales() {
+        return widened::run(simd, memory, team, gemm);
+    }
     if let Some(groups) = gemm.groups {
-        return grouped::run(simd, memory, team, gemm, &groups);
+        return grouped::run(simd, memory, team, gemm, &groups, None);
     }
     let first = Operands::new(memory, gemm, 0);
     let swaps = tuning::swaps(first.out);

@@ -9,10 +9,12 @@ mod row;
 use std::ops::Range;
 
 use undivided_core::norm::{Backward, Pass};
+use undivided_core::quantized::scale_for;
 use undivided_core::{DType, Result, View};
 
 use self::row::Row;
 use crate::memory::{Matrix, Memory, Scratch};
+use crate::quantized::{largest, quotient};
 use crate::simd::{MAX_LANES, Simd, floats, floats_mut, vectorized};
 use crate::threads::Team;
 use crate::tile::{Tile, tile_bytes};
@@ -196,6 +198,12 @@ impl<'a, S: Simd> Worker<'a, S> {
             }
         });
         rotate(self.pass, chunk, &mut self.x, &mut self.tables)?;
+        for (at, row) in self.x.rows_mut().enumerate() {
+            let (Some(scales), values) = (&self.pass.scale, &mut floats_mut(row)[..call.columns()]) else { break };
+            let scale = scale_for(largest(0.0, values));
+            values.iter_mut().for_each(|value| *value = quotient(*value, scale));
+            chunk.memory.set(scales, &[chunk.outer, chunk.middle, chunk.inner.start + at, 0], scale);
+        }
         chunk.of(&self.pass.out).store(&self.x);
         Ok(())
     }

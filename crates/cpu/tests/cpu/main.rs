@@ -42,6 +42,11 @@ impl Backend for Cpu<'_> {
         unsafe { self.runner.backward(pass) }
     }
 
+    fn quantized(&mut self, pass: &undivided_core::quantized::Pass) -> Result<()> {
+        // SAFETY: as for `forward`.
+        unsafe { self.runner.quantized(pass) }
+    }
+
     fn norm(&mut self, pass: &undivided_core::norm::Pass) -> Result<()> {
         // SAFETY: as for `forward`.
         unsafe { self.runner.norm(pass) }

@@ -60,3 +60,11 @@ fn the_loss_passes_on_every_path() {
         run(path.name(), &cases, || Cpu::new(Runner::new(path))).assert_passed();
     }
 }
+
+#[test]
+fn quantizing_passes_on_every_path() {
+    for path in paths() {
+        run(path.name(), &undivided_cases::quantized::table(Tier::Tiny), || Cpu::new(Runner::new(path)))
+            .assert_passed();
+    }
+}

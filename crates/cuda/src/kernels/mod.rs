@@ -9,6 +9,7 @@ pub(crate) mod matmul;
 pub(crate) mod mma;
 pub(crate) mod norm;
 pub(crate) mod parts;
+pub(crate) mod quantized;
 pub(crate) mod rowwise;
 
 use undivided_ptx::launch::Kernel;
@@ -37,6 +38,8 @@ pub enum Variant {
     ExpertsGate(experts::gate::Config, Target),
     ExpertsCombine(experts::combine::Config, Target),
     Realign(helpers::realign::Config, Target),
+    Quantize(quantized::quantize::Config, Target),
+    Dequantize(quantized::dequantize::Config, Target),
     Rowwise(rowwise::Config, Target),
     Norm(norm::Config, Target),
     NormReduce(norm::reduce::Config, Target),
@@ -76,6 +79,8 @@ impl Variant {
             Self::ExpertsGate(config, target) => config.build(*target),
             Self::ExpertsCombine(config, target) => config.build(*target),
             Self::Realign(config, target) => config.build(*target),
+            Self::Quantize(config, target) => config.build(*target),
+            Self::Dequantize(config, target) => config.build(*target),
             Self::Rowwise(config, target) => config.build(*target),
             Self::Norm(config, target) => config.build(*target),
             Self::NormReduce(config, target) => config.build(*target),
@@ -103,7 +108,8 @@ impl Variant {
             Self::Forward(_) | Self::Backward(_) => Target::Hopper,
             Self::MmaForward(_) | Self::MmaBackward(_) => Target::Ampere,
             Self::Matmul(_) => Target::Hopper,
-            Self::MmaMatmul(_) => Target::Ampere,
+            Self::MmaMatmul(config) => config.target,
+            Self::Quantize(_, target) | Self::Dequantize(_, target) => target,
             Self::CrossEntropy(_, target)
             | Self::CrossEntropyCombine(_, target)
             | Self::CrossEntropyReduce(_, target) => target,

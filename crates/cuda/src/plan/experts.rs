@@ -22,6 +22,7 @@ pub fn experts(step: &Step, chip: &Chip, flags: bool) -> Result<Plan> {
     match step {
         Step::Gemm(gemm) => return matmul(gemm, chip, flags),
         Step::Gated(pass) => return gated(pass, chip, flags),
+        Step::Quantize(pass) => return super::quantized(pass, chip),
         Step::Sort(pass) => add_sort(&mut builder, pass)?,
         Step::Gate(pass) => add_gate(&mut builder, pass)?,
         Step::Combine(pass) => add_combine(&mut builder, pass)?,

@@ -56,6 +56,7 @@ pub fn norm(pass: &Pass, chip: &Chip) -> Result<Plan> {
         grad: tensor(pass.backward.map(|backward| backward.grad)),
         out: tensor(Some(pass.out)),
         sum: tensor(pass.sum),
+        scale: tensor(pass.scale),
         rotation: RotationArguments {
             cos: tensor(call.rotation.map(|rotation| rotation.cos)),
             sin: tensor(call.rotation.map(|rotation| rotation.sin)),

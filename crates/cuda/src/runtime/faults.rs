@@ -41,10 +41,10 @@ impl FaultRecord {
             return Ok(());
         };
         let message = format!(
-            "in an earlier call on cuda:{}, {fault}. {}, and this call was not run{}",
+            "in an earlier call on cuda:{}, {fault}. {}, and this call was not run. \
+             UNDIVIDED_CHECK=1 raises the error in the call that causes it",
             stream.gpu().ordinal(),
-            fault.consequence(),
-            fault.advice()
+            fault.consequence()
         );
         Err(Error::new(ErrorKind::Value, message))
     }

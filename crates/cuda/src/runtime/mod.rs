@@ -25,7 +25,7 @@ pub use cached::{cached, merge, merge_backward, write_cache};
 pub use compile::KernelKey;
 pub use driver::version as driver_version;
 pub use gpu::{Gpu, is_mma_forced};
-pub use matmul::{cross_entropy, experts, gated, matmul};
+pub use matmul::{cross_entropy, experts, gated, matmul, quantized};
 pub use memory::{Buffer, KeptScratch, Scratch, StreamScratch};
 pub use norm::norm;
 pub use rowwise::rowwise;

@@ -122,7 +122,8 @@ impl Operation for GatedLinear {
         Ok(Box::new(move |caller, set, results| {
             let places = Gated { out: results[0], gate: gate.view(0), up: None };
             // SAFETY: the contract of `Call`, and the gate's buffer is ours.
-            unsafe { raw::gated_linear(caller, sets[set].each_ref(), Activation::Silu, places) }.map(drop)
+            unsafe { raw::gated_linear(caller, sets[set].each_ref().map(Into::into), None, Activation::Silu, places) }
+                .map(drop)
         }))
     }
 

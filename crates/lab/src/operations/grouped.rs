@@ -75,8 +75,8 @@ impl Grouped {
     /// The stored tensors as the call's arguments.
     fn oriented(&self, a: View, b: View, offsets: View) -> [View; 3] {
         match self.weight_gradient {
-            true => [a.rearranged([1, 0].map(Some)), b, offsets],
-            false => [a, b.rearranged([0, 2, 1].map(Some)), offsets],
+            true => [a.transposed(), b, offsets],
+            false => [a, b.transposed(), offsets],
         }
     }
 
@@ -132,7 +132,8 @@ impl Operation for Grouped {
         let sets = (0..inputs.sets).map(|set| self.operands(inputs, set)).collect::<Result<Vec<_>>>()?;
         // SAFETY: the contract of `Call`.
         Ok(Box::new(move |caller, set, results| unsafe {
-            raw::grouped_matmul(caller, sets[set].each_ref(), results[0])
+            let [a, b, offsets] = &sets[set];
+            raw::grouped_matmul(caller, [a.into(), b.into()], offsets, results[0])
         }))
     }
 

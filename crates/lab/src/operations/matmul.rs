@@ -40,13 +40,6 @@ pub struct Matmul {
     pub backward: bool,
 }
 
-fn transpose(view: &View) -> View {
-    match view.shape().len() {
-        2 => view.rearranged([1, 0].map(Some)),
-        _ => view.rearranged([0, 2, 1].map(Some)),
-    }
-}
-
 impl Matmul {
     pub fn new(dtype: DType, [rows, inner, columns]: [usize; 3]) -> Self {
         Self { dtype, batch: 1, rows, inner, columns, transposed: false, backward: false }
@@ -59,6 +52,15 @@ impl Matmul {
     /// The FLOPs of the forward pass.
     pub fn flops(&self) -> f64 {
         2.0 * [self.batch, self.rows, self.inner, self.columns].map(|size| size as f64).iter().product::<f64>()
+    }
+
+    /// `None` if it is small enough for a CPU.
+    pub fn with_half_the_work(&self) -> Option<Self> {
+        let mut smaller = *self;
+        let sizes = [&mut smaller.columns, &mut smaller.inner, &mut smaller.rows];
+        let size = if self.batch > 1 { &mut smaller.batch } else { sizes.into_iter().max_by_key(|size| **size)? };
+        *size = size.div_ceil(2);
+        (self.flops() > CPU_FLOPS).then_some(smaller)
     }
 
     /// As in `8x512x64x512`.
@@ -86,12 +88,12 @@ impl Matmul {
 
     /// The left and right operands of the GEMM, or of the two that give the gradients of `a` and `b`.
     fn operands(&self, [a, stored, grad]: [View; 3]) -> Vec<(View, View)> {
-        let b = if self.transposed { transpose(&stored) } else { stored };
+        let b = if self.transposed { stored.transposed() } else { stored };
         if !self.backward {
             return vec![(a, b)];
         }
-        let for_db = if self.transposed { (transpose(&grad), a) } else { (transpose(&a), grad) };
-        vec![(grad, transpose(&b)), for_db]
+        let for_db = if self.transposed { (grad.transposed(), a) } else { (a.transposed(), grad) };
+        vec![(grad, b.transposed()), for_db]
     }
 
     fn placed(&self, inputs: &Inputs, set: usize) -> Result<Vec<(View, View)>> {
@@ -191,11 +193,7 @@ impl Operation for Matmul {
     }
 
     fn halved(&self) -> Option<Rc<dyn Operation>> {
-        let mut smaller = *self;
-        let sizes = [&mut smaller.columns, &mut smaller.inner, &mut smaller.rows];
-        let size = if self.batch > 1 { &mut smaller.batch } else { sizes.into_iter().max_by_key(|size| **size)? };
-        *size = size.div_ceil(2);
-        (self.flops() > CPU_FLOPS).then(|| Rc::new(smaller) as _)
+        Some(Rc::new(self.with_half_the_work()?))
     }
 }
 

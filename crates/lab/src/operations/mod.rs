@@ -4,6 +4,7 @@ pub mod attention;
 pub mod basics;
 mod decode;
 mod experts;
+mod fp8;
 mod fused;
 mod grouped;
 pub mod matmul;
@@ -16,6 +17,7 @@ pub const KINDS: &[Kind] = &[
     attention::KIND,
     decode::KIND,
     matmul::KIND,
+    fp8::KIND,
     fused::GATED,
     fused::LOSS,
     grouped::KIND,

@@ -120,6 +120,8 @@ pub enum OperandA<'a> {
     Shared(Operand),
     /// Fragments that [`store`](super::store) has written.
     Stored(Operand),
+    /// 16-bit rows, beside a transposed FP8 B: each thread loads them in the order that it has of B.
+    BesideFp8(Operand),
     /// A function from a row and a byte offset to the 32 bits there.
     Words(&'a dyn Fn(I32, I32) -> I32),
 }
@@ -128,7 +130,9 @@ impl<'a> OperandA<'a> {
     fn element(self) -> Option<Float> {
         match self {
             Self::Registers(fragments) => Some(fragments[0].element),
-            Self::Shared(operand) | Self::Stored(operand) => Some(operand.tile.shape.element),
+            Self::Shared(operand) | Self::Stored(operand) | Self::BesideFp8(operand) => {
+                Some(operand.tile.shape.element)
+            }
             Self::Words(_) => None,
         }
     }
@@ -143,6 +147,7 @@ impl<'a> OperandA<'a> {
                 assert_eq!(operand.extents(), [m_tiles * Accumulator::ROWS, k], "expected A to be M × K");
                 operand.loader(operand.transposed)
             }
+            Self::BesideFp8(operand) => super::widening::reordering_loader(operand),
             Self::Words(word) => {
                 let [row, column] = Accumulator::origin();
                 let byte = column * 2;
@@ -163,7 +168,7 @@ impl<'a> OperandA<'a> {
 /// without a limit ptxas interleaves them until it spills.
 ///
 /// An FP8 `b` is widened to the type of `a`, exactly. Beside 16 bits that changes an order. If `b` is transposed, `a`
-/// must have been [reordered](super::reorder_for_fp8). If not, a thread's accumulators hold four adjacent columns of
+/// must be [`OperandA::BesideFp8`], or have been [reordered](super::reorder_for_fp8). If not, a thread's accumulators hold four adjacent columns of
 /// every 16: see [`Accumulator::row_in_fours`].
 pub fn mma_accumulate(accs: &[Accumulator], a: OperandA, b: Operand, in_flight: usize) {
     let (is_fp8, [k, columns]) = (b.tile.shape.element == Float::E4m3, b.extents());

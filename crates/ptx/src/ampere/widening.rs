@@ -44,6 +44,17 @@ fn f32_loader(b: Operand) -> Loader<'static> {
     })
 }
 
+/// See [`OperandA::BesideFp8`](super::OperandA::BesideFp8). A thread takes four adjacent elements of every 16.
+pub fn reordering_loader(a: Operand) -> Loader<'static> {
+    let [row, column] = Accumulator::origin();
+    let place = a.places(row, column / 4, column % 4 * 4);
+    Box::new(move |step, m_tile| {
+        let load = |below: usize| place(m_tile * Accumulator::ROWS + below, step).load_vector::<I32, 2>();
+        let [upper, lower] = [0, Cell::HALVES_APART].map(load);
+        [upper[0], lower[0], upper[1], lower[1]]
+    })
+}
+
 /// The warp rewrites its 16 rows of 16-bit elements in place, to be the A operand beside a transposed FP8 tile.
 /// `change` is given each pair, and which of the thread's two rows it is of.
 pub fn reorder_for_fp8(tile: SharedTile, change: impl Fn(usize, I32) -> I32) {

@@ -146,6 +146,10 @@ impl<M: Machine> Backend for Planned<M> {
         self.run_candidate(candidate, plan::gated_candidates(pass, &self.chip, self.flags)?)
     }
 
+    fn quantized(&mut self, pass: &undivided_core::quantized::Pass) -> Result<()> {
+        self.run(&plan::quantized(pass, &self.chip)?)
+    }
+
     fn norm(&mut self, pass: &undivided_core::norm::Pass) -> Result<()> {
         self.run(&plan::norm(pass, &self.chip)?)
     }

@@ -1,6 +1,6 @@
 //! GEMMs, with the plans that the planner chooses and with those that it passes over.
 
-use undivided_cases::matmul::{Case, table};
+use undivided_cases::matmul::{Case, RECIPES, table};
 use undivided_cases::{Checked, Storage, Tier};
 use undivided_core::DType;
 use undivided_core::matmul::Activation;
@@ -104,4 +104,19 @@ fn every_dual_gemm_passes() {
     candidates_pass(&[case([264, 72, 200]), case([264, 72, 200]).transposed([true, true, false])], Chip::H100, 2);
     candidates_pass(&[case([200, 72, 139])], Chip::H100, 2);
     candidates_pass(&[case([9, 200, 139])], Chip::H100, 3);
+}
+
+#[test]
+fn quantizing_passes_on_both_paths() {
+    let cases = || undivided_cases::quantized::table(Tier::Tiny);
+    passes_on(cases(), "simulator (Hopper, 4 multiprocessors)", Chip::H100, 4);
+    passes_on(cases().into_iter().step_by(3).collect(), "simulator (99 KB, 3 multiprocessors)", Chip::RTX_4090, 3);
+}
+
+#[test]
+fn every_fp8_tile_passes() {
+    let case = |recipe: usize, rows| Case::new("candidates", DType::Bf16, [rows, 272, 272]).in_fp8(RECIPES[recipe]);
+    candidates_pass(&[0, 1].map(|recipe| case(recipe, 264)), Chip::H100, 2);
+    candidates_pass(&[case(1, 136).gated(Activation::Silu), case(1, 136).gated(Activation::Relu)], Chip::H100, 2);
+    candidates_pass(&[4, 5].map(|recipe| case(recipe, 72)), Chip::H100, 8);
 }

@@ -5,10 +5,15 @@ pub use undivided_core::experts::{Arrangement, Gate, Problem as Experts, Tensors
 use undivided_core::matmul::GroupedProblem;
 use undivided_cuda::runtime;
 
-use super::{Caller, Outcome, Pair, View, launch, place_optional};
+use super::{Caller, Operand, Outcome, Pair, View, launch, place_optional};
 
 /// (rows, k) by (groups, k, n), or (m, rows) by (rows, n), where `offsets` are the ends of the groups of rows.
-pub unsafe fn grouped_matmul<C: Caller>(caller: &mut C, [a, b, offsets]: [&View; 3], out: C::Place) -> Outcome<C> {
+pub unsafe fn grouped_matmul<C: Caller>(
+    caller: &mut C,
+    [a, b]: [Operand; 2],
+    offsets: &View,
+    out: C::Place,
+) -> Outcome<C> {
     let problem = GroupedProblem::new(a, b, offsets)?;
     let (out, view) = caller.place(out, &problem.output_layout()?)?;
     let gemm = problem.with_results(&view, None)?;

@@ -6,22 +6,23 @@ pub use undivided_core::matmul::{Captured, Epilogue};
 use undivided_core::matmul::{GatedProblem, Gemm, Problem};
 use undivided_cuda::runtime;
 
-use super::{Caller, Outcome, View, launch, place_optional};
+use super::{Caller, Operand, Outcome, View, launch, place_optional};
 use crate::{Activation, DType};
 
 /// A GEMM's result, and its epilogue's second result if that was given a place.
 pub type Pair<C> = (<C as Caller>::Tensor, Option<<C as Caller>::Tensor>);
 
-/// Any `epilogue` of `x · weightᵀ`.
+/// Any `epilogue` of `x · weightᵀ`. If both are FP8, `dtype` may choose the results' type.
 pub unsafe fn fused_linear<C: Caller>(
     caller: &mut C,
-    [x, weight]: [&View; 2],
+    [x, weight]: [Operand; 2],
+    dtype: Option<DType>,
     epilogue: &Epilogue<View>,
     out: C::Place,
     second: Option<C::Place>,
 ) -> Outcome<C, Pair<C>> {
     // SAFETY: the module's contract.
-    unsafe { with_results(caller, &Problem::fused(x, weight, epilogue)?, out, second) }
+    unsafe { with_results(caller, &Problem::fused(x, weight, dtype, epilogue)?, out, second) }
 }
 
 /// An `epilogue` without a bias of `x` itself, as a contiguous tensor of `dtype`.
@@ -63,14 +64,15 @@ pub struct Gated<T> {
     pub up: Option<T>,
 }
 
-/// `activation(x · gate_weightᵀ) · (x · up_weightᵀ)`.
+/// `activation(x · gate_weightᵀ) · (x · up_weightᵀ)`, with `dtype` as for [`fused_linear`].
 pub unsafe fn gated_linear<C: Caller>(
     caller: &mut C,
-    [x, gate_weight, up_weight]: [&View; 3],
+    [x, gate_weight, up_weight]: [Operand; 3],
+    dtype: Option<DType>,
     activation: Activation,
     places: Gated<C::Place>,
 ) -> Outcome<C, Gated<C::Tensor>> {
-    let problem = GatedProblem::new(x, gate_weight, up_weight, activation)?;
+    let problem = GatedProblem::new(x, gate_weight, up_weight, activation)?.giving(dtype)?;
     let layout = problem.gate.output_layout()?;
     let ((out, out_view), (gate, gate_view)) =
         (caller.place(places.out, &layout)?, caller.place(places.gate, &layout)?);

@@ -14,6 +14,7 @@ mod experts;
 mod fused;
 mod layers;
 mod norm;
+mod quantized;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -28,6 +29,7 @@ pub use self::experts::*;
 pub use self::fused::*;
 pub use self::layers::*;
 pub use self::norm::*;
+pub use self::quantized::*;
 use crate::device::{cpu_path, ensure_forced_path};
 use crate::internal::panic_text;
 use crate::storage::clear;

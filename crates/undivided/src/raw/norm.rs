@@ -4,7 +4,7 @@ use undivided_core::norm::{Backward, Pass};
 pub use undivided_core::norm::{Call as NormCall, Kind as NormKind, Pairing, Rotation};
 use undivided_cuda::runtime;
 
-use super::{Caller, Outcome, View, launch, place_optional};
+use super::{Block, Caller, DataAndScale, Outcome, Quantizing, View, launch, place_optional};
 
 /// The gradients of a norm's arguments, or their places.
 pub struct NormGradients<T> {
@@ -27,6 +27,20 @@ pub unsafe fn norm<C: Caller>(
     let (sum, sum_view) = place_optional(caller, sum, || call.input_layout())?;
     // SAFETY: the module's contract.
     unsafe { run(caller, &Pass::forward(call, &out_view, sum_view.as_ref())?) }.map(|()| (out, sum))
+}
+
+/// [`norm`] with a contiguous FP8 output, which has a scale for each row.
+pub unsafe fn quantizing_norm<C: Caller>(
+    caller: &mut C,
+    call: &NormCall,
+    places: [C::Place; 2],
+    sum: Option<C::Place>,
+) -> Outcome<C, (DataAndScale<C>, Option<C::Tensor>)> {
+    let wanted = Quantizing { blocks: [Block::One, Block::Whole], is_column_major: false, places };
+    let (out, out_view) = wanted.place(caller, &call.output_layout()?)?;
+    let (sum, sum_view) = place_optional(caller, sum, || call.input_layout())?;
+    // SAFETY: the module's contract.
+    unsafe { run(caller, &Pass::quantizing(call, &out_view, sum_view.as_ref())?) }.map(|()| (out, sum))
 }
 
 /// If the forward pass had a residual, `call` has its sum as `x`, and `grad_sum` is that one's gradient.

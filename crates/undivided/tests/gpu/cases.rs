@@ -76,6 +76,10 @@ impl Backend for Card {
         self.run(|chip, flags| plan::matmul(product, chip, flags))
     }
 
+    fn quantized(&mut self, pass: &undivided_core::quantized::Pass) -> Result<()> {
+        self.run(|chip, _| plan::quantized(pass, chip))
+    }
+
     fn norm(&mut self, pass: &undivided_core::norm::Pass) -> Result<()> {
         self.run(|chip, _| plan::norm(pass, chip))
     }
@@ -170,6 +174,13 @@ fn mma_softmax_and_add() {
 #[ignore = "needs a GPU"]
 fn with_gemms() {
     passes(matmul::table(Tier::Large), ", GEMMs", true, identity);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn with_quantizing() {
+    passes(undivided_cases::quantized::table(Tier::Large), ", quantizing", false, identity);
+    passes(undivided_cases::quantized::table(Tier::Tiny), ", quantizing", false, mma);
 }
 
 #[test]

@@ -12,7 +12,7 @@ pub const TASK_BYTES: usize = 4 * UNROLL * warp::LANES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
-    /// Of an element: 2 or 4.
+    /// Of an element: 1, 2 or 4.
     pub bytes: usize,
 }
 
@@ -38,7 +38,10 @@ impl Config {
                 let words: Vec<(usize, Vec<I32>)> =
                     starts.map(|at| (at, (at..at + in_word).map(element).collect())).collect();
                 for (at, elements) in words {
-                    let word = elements.into_iter().rev().fold(I32::from(0), |word, element| word << 16 | element);
+                    let word = elements
+                        .into_iter()
+                        .rev()
+                        .fold(I32::from(0), |word, element| word << (8 * self.bytes).min(16) | element);
                     when((extents[3] - first[3]).gt(at), || to.index(at, self.bytes).store(word));
                 }
             });

@@ -65,14 +65,6 @@ impl Fault {
             _ => "That sequence's results are NaN",
         }
     }
-
-    /// Ends the message. The host never reads the offsets of groups, so it has none for those.
-    pub fn advice(&self) -> &'static str {
-        match self.kind {
-            Kind::GroupOffset => "",
-            _ => ". UNDIVIDED_CHECK=1 raises the error in the call that causes it",
-        }
-    }
 }
 
 impl fmt::Display for Fault {

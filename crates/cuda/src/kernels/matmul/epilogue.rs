@@ -282,6 +282,9 @@ impl TileEpilogue<'_> {
                     cells().step_by(2).flat_map(load).flat_map(|word| element.unpack(word)).collect()
                 }
                 Access::Tma => staged(which),
+                Access::Accumulator if element == Float::F32 => {
+                    self.gates[m_tile].part(first, part.columns()).registers().to_vec()
+                }
                 // Rounded, as the backward pass will see it.
                 Access::Accumulator => {
                     Fragments::rounded(element, &self.gates[m_tile].part(first, part.columns()), |_, acc| acc).values()

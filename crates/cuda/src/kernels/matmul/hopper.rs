@@ -10,6 +10,9 @@
 //! In a dual GEMM, the halves of B's tile are the same rows of two weights. A thread then holds both factors of a gated
 //! layer's element, and the output's tile is half as wide.
 //!
+//! FP8 wgmmas keep only 14 bits of a sum. So each k-block goes to fresh partial sums, which are then
+//! [promoted](super::scales) while another warpgroup's wgmmas run. A wide tile takes two turns through the same partials.
+//!
 //! With [groups](super::groups) the work tiles come from their offsets, and an operand may be [gathered](super::gather).
 //!
 //! TMA is several times slower on an out-of-bounds row. So the last tile along M or N is shifted back into the matrix,
@@ -22,15 +25,16 @@ use undivided_ptx::hopper::{
 };
 use undivided_ptx::launch::{Address, Kernel, TensorMap};
 use undivided_ptx::{
-    Accumulator, Float, I32, Parameter, SharedTile, Target, TileShape, ampere, branch, build, for_range, grid,
+    Accumulator, Float, I32, Parameter, Pred, SharedTile, Target, TileShape, ampere, branch, build, for_range, grid,
     parameters, warp, when,
 };
 
-use super::epilogue::{DirectStore, Epilogue, EpilogueParameters, OutputArguments, Source};
+use super::epilogue::{Access, DirectStore, Epilogue, EpilogueParameters, OutputArguments, Source};
 use super::gather::{self, Gather};
 use super::groups::{GroupArguments, GroupParameters, GroupedTiles, Grouping, box_at};
 use super::raster::{RasterArguments, WorkTile};
 use super::row_reduction::{ReductionArguments, ReductionParameters, RowReduction};
+use super::scales::{Scaling, ScalingParameters, TileScales, WarpTile};
 use super::scheduler::Scheduler;
 use super::staging::{Staged, Staging};
 use super::{A, B, Coord, Layout};
@@ -69,6 +73,8 @@ pub struct Config {
     pub store: Store,
     /// Its [`GroupArguments`] come before those of the epilogue.
     pub grouping: Option<Grouping>,
+    /// Its arguments come between those.
+    pub scaling: Scaling,
 }
 
 parameters! {
@@ -102,6 +108,12 @@ impl Config {
     /// The warpgroups that work on one tile.
     fn cooperating(&self) -> usize {
         if self.ping_pong { 1 } else { self.warpgroups }
+    }
+
+    /// The columns of the partial sums, if k-blocks are promoted. Beside the accumulators, registers hold up to 192.
+    pub fn promoted_columns(&self) -> Option<usize> {
+        let promotes = self.elements[A] == Float::E4m3 || self.scaling.varies_along_k();
+        promotes.then_some(if self.block_n > 192 { self.block_n / 2 } else { self.block_n })
     }
 
     pub fn cluster_blocks(&self) -> usize {
@@ -158,13 +170,16 @@ impl Config {
         };
         let schedule = if self.ping_pong { "_pingpong" } else { "" };
         let dual = if self.epilogue.is_dual() { "_dual" } else { "" };
-        format!("{name}{cluster}{schedule}{}{dual}{}{store}", Grouping::suffix(self.grouping), self.epilogue.suffix())
+        let (groups, scales, epilogue) =
+            (Grouping::suffix(self.grouping), self.scaling.suffix(), self.epilogue.suffix());
+        format!("{name}{cluster}{schedule}{groups}{scales}{dual}{epilogue}{store}")
     }
 
     pub fn build(&self) -> Kernel {
         let Self { warpgroups, stages, .. } = *self;
         build::<Arguments>(&self.name(), Target::Hopper, roles::threads(warpgroups), |parameters, shared| {
             let groups = &self.grouping.map(|_| GroupArguments::declare("_groups"));
+            let scales = &self.scaling.declare(self.epilogue.is_dual());
             let sources = &self.epilogue.declare(self.stores_by_tma());
             let reduction = &matches!(self.store, Store::Reduced(_)).then(|| ReductionArguments::declare("_reduction"));
             let (rank, blocks) = (cluster::declare(self.cluster_blocks()), self.cluster_blocks());
@@ -188,9 +203,21 @@ impl Config {
                 Scheduler::new(shared, parameters.counter, parameters.raster.work_tiles, (blocks, rank), warps);
             pipelines.push(scheduler.queue);
             when(grid::thread().eq(warp::LANES), || maps.iter().for_each(|map| map.prefetch()));
-            let cta = Cta { config: self, parameters, groups, sources, reduction, rank, pipeline, staging, scheduler };
+            let cta = Cta {
+                config: self,
+                parameters,
+                groups,
+                scales,
+                sources,
+                reduction,
+                rank,
+                pipeline,
+                staging,
+                scheduler,
+            };
             // The widest tiles need 232 registers for each consumer thread.
-            let producer_registers = if self.m_tiles * self.block_n > 256 { 40 } else { 56 };
+            let held = self.m_tiles * self.block_n + self.promoted_columns().unwrap_or(0);
+            let producer_registers = if held > 256 { 40 } else { 56 };
             let stores = [0, 1, 2].map(|warpgroup| move || cta.store(warpgroup));
             let loads = [true, false].map(|is_producer| move || cta.load(is_producer));
             let producers: [&dyn Fn(); WARPGROUP_WARPS] = match self.gathered() {
@@ -209,6 +236,7 @@ struct Cta<'a> {
     config: &'a Config,
     parameters: &'a Parameters,
     groups: &'a Option<GroupParameters>,
+    scales: &'a ScalingParameters,
     sources: &'a EpilogueParameters,
     reduction: &'a Option<ReductionParameters>,
     rank: I32,
@@ -337,18 +365,25 @@ impl Cta<'_> {
             self.pipeline.stage(iteration - (1 + still_running)).release_in_cluster(config.cluster_blocks());
         };
         let k_block = |is_first: bool| {
-            let stage = self.pipeline.stage(iteration);
-            stage.wait_full();
-            // cp.async writes through the generic proxy.
-            config.gathered().inspect(|_| hopper::fence_proxy_async());
-            self.wgmma_batch(consumer, stage, &accs, is_first);
+            let stage = self.full_stage(iteration);
+            hopper::wgmma_batch(|| {
+                for (m_tile, accs) in accs.iter().enumerate() {
+                    let (left, right) = self.operands(consumer, stage, m_tile, 0, config.block_n);
+                    if is_first {
+                        hopper::wgmma(accs, left, right)
+                    } else {
+                        hopper::wgmma_accumulate(accs, left, right)
+                    }
+                }
+            });
             iteration.set(iteration + 1);
             if !(is_first && config.overlaps) {
                 release(config.overlaps.into());
             }
         };
         self.join_cluster();
-        let turns = PingPong::new(if config.ping_pong { 2 } else { 1 }, consumer);
+        let takes_turns = config.ping_pong || (config.promoted_columns().is_some() && config.overlaps);
+        let turns = PingPong::new(if takes_turns { config.warpgroups } else { 1 }, consumer);
         let columns = config.out_columns();
         let (sums, gates): (Vec<_>, _) =
             accs.iter().map(|accs| (accs.part(0, columns), accs.part(columns, config.block_n - columns))).unzip();
@@ -357,20 +392,38 @@ impl Cta<'_> {
             let origins: Vec<_> = (0..config.m_tiles).map(|m_tile| origin.offset(m_tile * WARPGROUP_ROWS, 0)).collect();
             let rows = work.row_end().unwrap_or(output.rows);
             let extents = if config.is_transposed() { [output.columns, rows] } else { [rows, output.columns] };
-            let tile_epilogue =
-                config.epilogue.prepare(self.sources, extents, origins.clone(), columns).with_gates(gates);
-            turns.in_turn(|| {
-                k_block(true);
-                two_level.start_tile();
-                for_range(work.first_k_block + 1, work.end_k_block, 1, |_| {
-                    k_block(false);
-                    two_level.step_after(|| hopper::wgmma_wait(0));
+            let prepare = || config.epilogue.prepare(self.sources, extents, origins.clone(), columns);
+            // Beside partial sums, registers hold only one of the epilogue's vectors through the mainloop.
+            let vectors = config.epilogue.with_access(&[Access::ByRow, Access::ByColumn]).len();
+            let prepared = (config.promoted_columns().is_none() || vectors < 2).then(prepare);
+            let gather = self.groups.as_ref().filter(|_| config.gathered() == Some(A));
+            let tile = WarpTile { work, block_k: config.block_k, origins: &origins, columns, extents, gather };
+            let scales = TileScales::new(config.scaling, self.scales, &tile);
+            if let Some(width) = config.promoted_columns() {
+                let partial = Accumulator::new(width);
+                accs.iter().for_each(Accumulator::clear);
+                self.full_stage(iteration);
+                for_range(work.first_k_block, work.end_k_block, 1, |k_block| {
+                    let is_last = k_block.ge(work.end_k_block - 1);
+                    self.promote(consumer, (k_block, iteration, is_last), turns, (&accs, &partial), &scales);
+                    iteration.set(iteration + 1);
                 });
-            });
-            if config.overlaps {
-                release(0);
+            } else {
+                turns.in_turn(|| {
+                    k_block(true);
+                    two_level.start_tile();
+                    for_range(work.first_k_block + 1, work.end_k_block, 1, |_| {
+                        k_block(false);
+                        two_level.step_after(|| hopper::wgmma_wait(0));
+                    });
+                });
+                if config.overlaps {
+                    release(0);
+                }
+                two_level.finish_tile();
             }
-            two_level.finish_tile();
+            let tile_epilogue = prepared.unwrap_or_else(prepare).with_gates(gates);
+            scales.finish(&accs);
             self.staging.inspect(|staging| staging.write(consumer, count, &sums, &tile_epilogue));
             if let Store::Direct(direct) = config.store {
                 direct.store(output, work.split, &sums, &tile_epilogue);
@@ -386,23 +439,66 @@ impl Cta<'_> {
         if config.ping_pong {
             // Both must have had as many turns.
             when((tiles & consumer.warpgroup).eq(1), || turns.in_turn(|| {}));
-            turns.close();
+        }
+        turns.close();
+    }
+
+    fn full_stage(&self, iteration: I32) -> Stage {
+        let stage = self.pipeline.stage(iteration);
+        stage.wait_full();
+        // cp.async writes through the generic proxy.
+        self.config.gathered().inspect(|_| hopper::fence_proxy_async());
+        stage
+    }
+
+    /// One k-block through the `partial` sums, a part of the tile at a time. Its stage is full, and so is the next one's
+    /// on return. A warpgroup's time between wgmmas bounds the kernel, so all but the promotion runs under them.
+    fn promote(
+        &self,
+        consumer: Warp,
+        (k_block, iteration, is_last): (I32, I32, Pred),
+        turns: PingPong,
+        (accs, partial): (&[Accumulator], &Accumulator),
+        scales: &TileScales,
+    ) {
+        let (width, block_n, stage) = (partial.columns(), self.config.block_n, self.pipeline.stage(iteration));
+        for (m_tile, first) in
+            (0..accs.len()).flat_map(|m_tile| (0..block_n).step_by(width).map(move |it| (m_tile, it)))
+        {
+            let (left, right) = self.operands(consumer, stage, m_tile, first, width);
+            turns.in_turn(|| hopper::wgmma_batch(|| hopper::wgmma(partial, left, right)));
+            if (m_tile, first) == (0, 0) {
+                scales.advance(k_block);
+            }
+            let promote = scales.promotion(m_tile, first, width);
+            let ends_stage = (m_tile + 1, first + width) == (accs.len(), block_n);
+            if ends_stage {
+                // This loop also keeps ptxas from moving the scales' shuffles behind the wait.
+                self.full_stage(is_last.select(iteration, iteration + 1));
+            }
+            hopper::wgmma_wait(0);
+            if ends_stage {
+                stage.release_in_cluster(self.config.cluster_blocks());
+            }
+            promote(&accs[m_tile].part(first, width), partial);
         }
     }
 
-    fn wgmma_batch(&self, consumer: Warp, stage: Stage, accs: &[Accumulator], is_first: bool) {
+    /// For `count` of an m-tile's columns from `first`. Only a K-major B can be cut.
+    fn operands(
+        &self,
+        consumer: Warp,
+        stage: Stage,
+        m_tile: usize,
+        first: usize,
+        count: usize,
+    ) -> (OperandA<'static>, OperandB) {
         let ([left, right], layouts) = (self.tiles(stage), self.config.layouts);
-        let right: OperandB = if layouts[B] == Layout::KMajor { right.transposed().into() } else { right.into() };
-        hopper::wgmma_batch(|| {
-            for (m_tile, accs) in accs.iter().enumerate() {
-                let m_tile =
-                    consumer.warpgroup * (if self.config.ping_pong { 0 } else { self.config.m_tiles }) + m_tile;
-                let left: OperandA = match layouts[A] {
-                    Layout::KMajor => left.rows(m_tile * WARPGROUP_ROWS, WARPGROUP_ROWS).into(),
-                    Layout::MnMajor => left.panels(m_tile, WARPGROUP_ROWS).transposed().into(),
-                };
-                if is_first { hopper::wgmma(accs, left, right) } else { hopper::wgmma_accumulate(accs, left, right) }
-            }
-        });
+        let m_tile = consumer.warpgroup * (if self.config.ping_pong { 0 } else { self.config.m_tiles }) + m_tile;
+        let left = match layouts[A] {
+            Layout::KMajor => left.rows(m_tile * WARPGROUP_ROWS, WARPGROUP_ROWS).into(),
+            Layout::MnMajor => left.panels(m_tile, WARPGROUP_ROWS).transposed().into(),
+        };
+        (left, if layouts[B] == Layout::KMajor { right.rows(first, count).transposed().into() } else { right.into() })
     }
 }

@@ -1,7 +1,7 @@
-//! The GEMM on `mma.sync` and `cp.async`: for GPUs other than Hopper, and for f32.
+//! The GEMM on `mma.sync` and `cp.async`: for GPUs other than Hopper, for f32, and for few rows by an FP8 weight.
 //!
 //! Each work tile has a thread block. All its warps copy k-blocks of A and B into a multistage pipeline, `stages − 1`
-//! ahead, and each accumulates its own warp tile. The epilogue stores from registers.
+//! ahead, and each accumulates its own warp tile. The epilogue stores from registers. An FP8 B is widened in registers.
 
 use undivided_ptx::ampere::{self, Operand, OperandA};
 use undivided_ptx::launch::{Address, Kernel};
@@ -13,7 +13,10 @@ use undivided_ptx::{
 use super::epilogue::{DirectStore, Epilogue, EpilogueParameters, OutputArguments};
 use super::groups::{GroupArguments, GroupParameters, GroupedTiles, Grouping};
 use super::raster::{RasterArguments, WorkTile};
+use super::scales::{Scaling, ScalingParameters, TileScales, WarpTile};
 use super::{A, B, Layout};
+use crate::kernels::helpers::griddep_sync;
+use crate::kernels::mma::zeros;
 use crate::kernels::parts::two_level::TwoLevel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +37,10 @@ pub struct Config {
     pub store: DirectStore,
     /// Its [`GroupArguments`] come before those of the epilogue.
     pub grouping: Option<Grouping>,
+    /// Its arguments come between those.
+    pub scaling: Scaling,
+    /// Hopper widens FP8 with fewer instructions.
+    pub target: Target,
 }
 
 parameters! {
@@ -61,9 +68,9 @@ impl Config {
         [A, B].map(|operand| self.warps[operand] * self.warp_tile[operand])
     }
 
-    /// One swizzled row of A.
+    /// One swizzled row of B, whose type is not the wider.
     pub fn block_k(&self) -> usize {
-        TileShape::ROW_BYTES / self.elements[A].bytes()
+        TileShape::ROW_BYTES / self.elements[B].bytes()
     }
 
     pub fn threads(&self) -> usize {
@@ -87,16 +94,16 @@ impl Config {
     pub fn name(&self) -> String {
         let [rows, columns] = self.tile();
         let name = super::name("mma", self.elements, self.layouts, [rows, columns, self.block_k()]);
-        name + &Grouping::suffix(self.grouping) + &self.epilogue.suffix()
+        name + &Grouping::suffix(self.grouping) + &self.scaling.suffix() + &self.epilogue.suffix()
     }
 
     pub fn build(&self) -> Kernel {
-        assert_eq!(self.elements[A], self.elements[B], "expected A and B of one type for mma.sync");
-        build::<Arguments>(&self.name(), Target::Ampere, self.threads(), |parameters, shared| {
+        build::<Arguments>(&self.name(), self.target, self.threads(), |parameters, shared| {
             let groups = self.grouping.map(|_| GroupArguments::declare("_groups"));
-            let sources = self.epilogue.declare(false);
+            let (scales, sources) = (self.scaling.declare(false), self.epilogue.declare(false));
+            griddep_sync(self.target);
             let buffers = shared.take("stages", self.stages * self.stage_bytes(), TileShape::ALIGNMENT);
-            let run = |work| self.run(parameters, groups.as_ref(), &sources, buffers, work);
+            let run = |work| self.run(parameters, groups.as_ref(), (&scales, &sources), buffers, work);
             let Some((Grouping { axis, .. }, groups)) = self.grouping.zip(groups.as_ref()) else {
                 return run(parameters.raster.work_tile(grid::block(), self.tile()));
             };
@@ -111,7 +118,7 @@ impl Config {
         &self,
         parameters: &Parameters,
         groups: Option<&GroupParameters>,
-        sources: &EpilogueParameters,
+        (scales, sources): (&ScalingParameters, &EpilogueParameters),
         buffers: SharedPointer,
         work: WorkTile,
     ) {
@@ -120,7 +127,13 @@ impl Config {
         let m_tiles = self.warp_tile[0] / Accumulator::ROWS;
         let accs: Vec<_> = (0..m_tiles).map(|_| Accumulator::new(self.warp_tile[1])).collect();
         let two_level = TwoLevel::new(self.flush_interval, self.block_k(), accs.iter().map(|accs| (accs, None)));
-        let cta = Cta { config: self, parameters, groups, work, buffers, own, accs: &accs, two_level };
+        let (origin, output, columns) = (work.origin.offset(own[0], own[1]), &parameters.output, self.warp_tile[1]);
+        let origins: Vec<_> = (0..m_tiles).map(|m_tile| origin.offset(m_tile * Accumulator::ROWS, 0)).collect();
+        let extents = [work.row_end().unwrap_or(output.rows), output.columns];
+        let gather = groups.filter(|_| self.grouping.is_some_and(|grouping| grouping.gathered == Some(A)));
+        let tile = WarpTile { work, block_k: self.block_k(), origins: &origins, columns, extents, gather };
+        let scales = (scales, &tile);
+        let cta = Cta { config: self, parameters, groups, scales, work, buffers, own, accs: &accs, two_level };
 
         cta.mainloop(Cta::multiply);
         if self.elements[A] == Float::F32 {
@@ -129,11 +142,7 @@ impl Config {
             when(grid::sync_block_or(total.ne(total)), || cta.mainloop(Cta::multiply_with_fma));
         }
 
-        let origin = work.origin.offset(own[0], own[1]);
-        let origins = (0..m_tiles).map(|m_tile| origin.offset(m_tile * Accumulator::ROWS, 0)).collect();
-        let output = &parameters.output;
-        let extents = [work.row_end().unwrap_or(output.rows), output.columns];
-        let tile_epilogue = self.epilogue.prepare(sources, extents, origins, self.warp_tile[1]);
+        let tile_epilogue = self.epilogue.prepare(sources, extents, origins, columns);
         self.store.store(output, work.split, &accs, &tile_epilogue);
     }
 }
@@ -142,6 +151,7 @@ struct Cta<'a> {
     config: &'a Config,
     parameters: &'a Parameters,
     groups: Option<&'a GroupParameters>,
+    scales: (&'a ScalingParameters, &'a WarpTile<'a>),
     work: WorkTile,
     buffers: SharedPointer,
     /// This warp's first row and column in the tile.
@@ -157,23 +167,35 @@ impl Cta<'_> {
     }
 
     /// The mainloop, with `multiply` for each k-block.
-    fn mainloop(&self, multiply: fn(&Self, [SharedTile; 2])) {
+    fn mainloop(&self, multiply: fn(&Self, &[Accumulator], [SharedTile; 2])) {
         let (WorkTile { first_k_block, end_k_block, .. }, ahead) = (self.work, self.config.stages - 1);
         let load = |k_block: I32| {
             when(k_block.lt(end_k_block), || (0..2).for_each(|operand| self.start_load(operand, k_block)));
             ampere::cp_async_commit();
         };
         for_range(first_k_block, first_k_block + ahead, 1, load);
+        let scales = TileScales::new(self.config.scaling, self.scales.0, self.scales.1);
         self.accs.iter().for_each(Accumulator::clear);
         self.two_level.start_tile();
         for_range(first_k_block, end_k_block, 1, |k_block| {
             ampere::cp_async_wait(ahead - 1);
             grid::sync_block();
             load(k_block + ahead);
-            multiply(self, self.tiles(k_block));
+            if self.config.scaling.varies_along_k() {
+                let columns = self.config.warp_tile[1];
+                let partials = zeros(self.accs.len(), columns);
+                scales.advance(k_block);
+                multiply(self, &partials, self.tiles(k_block));
+                for (m_tile, (accs, partial)) in self.accs.iter().zip(&partials).enumerate() {
+                    scales.promotion(m_tile, 0, columns)(accs, partial);
+                }
+            } else {
+                multiply(self, self.accs, self.tiles(k_block));
+            }
             self.two_level.step();
         });
         self.two_level.finish_tile();
+        scales.finish(self.accs);
     }
 
     /// Starts the `cp.async`s of one operand's k-block. Eight threads take a row of a panel.
@@ -215,7 +237,7 @@ impl Cta<'_> {
         }
     }
 
-    fn multiply(&self, tiles: [SharedTile; 2]) {
+    fn multiply(&self, accs: &[Accumulator], tiles: [SharedTile; 2]) {
         // As (M, K) and (N, K).
         let [left, right] = [A, B].map(|operand| {
             let (tile, first, count) = (tiles[operand], self.own[operand], self.config.warp_tile[operand]);
@@ -224,11 +246,13 @@ impl Cta<'_> {
                 Layout::MnMajor => Operand::columns(tile, first, count).interleaved().transposed(),
             }
         });
-        ampere::mma_accumulate(self.accs, OperandA::Shared(left), right.transposed(), self.config.in_flight);
+        let left =
+            if self.config.elements[B] == Float::E4m3 { OperandA::BesideFp8(left) } else { OperandA::Shared(left) };
+        ampere::mma_accumulate(accs, left, right.transposed(), self.config.in_flight);
     }
 
     /// In f32 with FMAs, without tensor cores.
-    fn multiply_with_fma(&self, tiles: [SharedTile; 2]) {
+    fn multiply_with_fma(&self, accs: &[Accumulator], tiles: [SharedTile; 2]) {
         let origin = Accumulator::origin();
         for_range(0, self.config.block_k(), 1, |term| {
             let factor = |operand: usize, further: usize| {
@@ -238,7 +262,7 @@ impl Cta<'_> {
                 (tiles[operand].places(row, column / 4)(0, 0) + column % 4 * 4).load::<F32>()
             };
             let rights: Vec<F32> = (0..self.config.warp_tile[1]).map(|column| factor(B, column)).collect();
-            for (m_tile, accs) in self.accs.iter().enumerate() {
+            for (m_tile, accs) in accs.iter().enumerate() {
                 let lefts = [0, Cell::HALVES_APART].map(|below| factor(A, m_tile * Accumulator::ROWS + below));
                 accs.update(|cell, sum| lefts[cell.half].mul_add(rights[cell.column], sum));
             }

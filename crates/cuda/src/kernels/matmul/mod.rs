@@ -10,6 +10,7 @@ pub mod hopper;
 pub mod mma;
 pub mod raster;
 pub mod row_reduction;
+pub mod scales;
 mod scheduler;
 pub mod staging;
 

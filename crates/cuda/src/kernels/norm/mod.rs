@@ -2,12 +2,13 @@
 //!
 //! Some threads of a block share a row, and each takes a *chunk* of vectors at a time. A row of one chunk stays in
 //! registers; a longer one is read again for each sweep. The forward pass is here, in running order: add the residual,
-//! reduce the row's statistics, and then scale, shift, rotate and store each vector.
+//! reduce the row's statistics, and then scale, shift, rotate and store each vector. An FP8 output takes one more
+//! reduction, for the row's scale.
 
 mod backward;
 pub mod reduce;
 mod rotation;
-mod row;
+pub mod row;
 mod sums;
 
 use undivided_core::norm::Kind;
@@ -19,6 +20,7 @@ pub use self::rotation::{RotationArguments, RotationConfig};
 use self::row::{Row, Vector};
 use self::sums::{RowSums, Statistics};
 use super::helpers::{TensorArguments, griddep_sync};
+use super::quantized::{Divisor, largest};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
@@ -64,6 +66,8 @@ parameters! {
         grad: TensorArguments,
         out: TensorArguments,
         sum: TensorArguments,
+        /// Of each row of an FP8 output.
+        scale: TensorArguments,
         rotation: RotationArguments,
         /// Of the second and the third axis.
         extents: [i32; 2],
@@ -82,7 +86,8 @@ parameters! {
 impl Config {
     pub fn name(&self) -> String {
         let steps = [self.kind.map(Kind::name), self.rotation.map(|_| "rotary"), self.backward.map(|_| "backward")];
-        let steps: Vec<_> = steps.into_iter().flatten().collect();
+        let steps: Vec<_> =
+            steps.into_iter().flatten().chain((self.out == Float::E4m3).then_some("quantize")).collect();
         format!("{}_{}x{}", steps.join("_"), self.threads, self.loads * self.width)
     }
 
@@ -121,7 +126,7 @@ impl Config {
                 (None, None) => values,
             }
         };
-        inputs.for_each(|_, vector, x| {
+        let result = |vector: Vector, x: &Vec<F32>| {
             let mut values = normalized(vector, x);
             if let Some(angles) = &angles {
                 // Another thread holds the partners, but computing them again from L1 costs less than an exchange.
@@ -130,7 +135,22 @@ impl Config {
             if self.residual {
                 row.store(&parameters.sum, self.x, vector, x);
             }
-            row.store(&parameters.out, self.out, vector, &values);
+            values
+        };
+        if self.out != Float::E4m3 {
+            return inputs.for_each(|_, vector, x| row.store(&parameters.out, self.out, vector, &result(vector, x)));
+        }
+        let results = inputs.map(result);
+        let most = sums.maximum(&results, |vector, values| vector.exists.select(largest(values.clone()), 0.0));
+        let divisor = Divisor::for_block(most);
+        parameters.scale.at(&row.indices).store_bits_if(
+            row.exists & Row::thread(self).eq(0),
+            divisor.scale.to_bits(),
+            4,
+        );
+        results.for_each(|_, vector, values| {
+            let quotients: Vec<_> = values.iter().map(|&value| divisor.quotient(value)).collect();
+            row.store(&parameters.out, self.out, vector, &quotients);
         });
     }
 

@@ -124,7 +124,13 @@ pub struct Source<'a, T, Load> {
     load: Load,
 }
 
-impl<T, Load: Fn(Vector) -> T> Source<'_, T, Load> {
+impl<'a, T, Load: Fn(Vector) -> T> Source<'a, T, Load> {
+    /// Applies `change` now to a row that is held, and otherwise in each sweep.
+    pub fn map<U>(self, change: impl Fn(Vector, &T) -> U) -> Source<'a, U, impl Fn(Vector) -> U> {
+        let held = self.held.map(|chunk| chunk.iter().map(|(vector, own)| (*vector, change(*vector, own))).collect());
+        Source { row: self.row, held, load: move |vector| change(vector, &(self.load)(vector)) }
+    }
+
     fn fetch(&self, first: I32) -> Vec<(Vector, T)> {
         self.row.chunk(first).into_iter().map(|vector| (vector, (self.load)(vector))).collect()
     }

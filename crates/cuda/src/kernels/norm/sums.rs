@@ -42,13 +42,22 @@ impl<'a> RowSums<'a> {
                 sums[at] = Some(running);
             }
         });
-        self.all_reduce(sums.iter_mut().flatten().collect());
+        self.all_reduce(sums.iter_mut().flatten().collect(), |a, b| a + b);
         sums
     }
 
-    fn all_reduce(&mut self, mut sums: Vec<&mut F32>) {
+    /// The largest of 0 and the vectors' `terms`.
+    pub fn maximum<T>(&mut self, source: &Source<T, impl Fn(Vector) -> T>, term: impl Fn(Vector, &T) -> F32) -> F32 {
+        let mut most = F32::variable(0.0);
+        source.for_each(|_, vector, own| most.set(most.max(term(vector, own))));
+        self.all_reduce(vec![&mut most], F32::max);
+        most
+    }
+
+    /// Zero must change nothing in `combine`.
+    fn all_reduce(&mut self, mut sums: Vec<&mut F32>, combine: fn(F32, F32) -> F32) {
         let Config { threads, rows, .. } = *self.config;
-        sums.iter_mut().for_each(|sum| **sum = warp::reduce(**sum, threads.min(warp::LANES), |a, b| a + b));
+        sums.iter_mut().for_each(|sum| **sum = warp::reduce(**sum, threads.min(warp::LANES), combine));
         let warps = threads / warp::LANES;
         if warps < 2 {
             return;
@@ -64,7 +73,7 @@ impl<'a> RowSums<'a> {
         let reader = warp::lane() % readers;
         for (at, sum) in sums.into_iter().enumerate() {
             let read: F32 = entry(at, first + reader.min(warps - 1)).load();
-            *sum = warp::reduce(reader.lt(warps).select(read, 0.0), readers, |a, b| a + b);
+            *sum = warp::reduce(reader.lt(warps).select(read, 0.0), readers, combine);
         }
     }
 }

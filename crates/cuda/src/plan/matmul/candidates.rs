@@ -2,15 +2,16 @@
 
 use undivided_core::matmul::{Captured, Sizes};
 use undivided_ptx::hopper::WARPGROUP_ROWS;
-use undivided_ptx::{Float, TileShape};
+use undivided_ptx::{Float, Target, TileShape};
 
 use super::epilogue::{Tensors, Traits};
 use crate::kernels::matmul::epilogue::{Access, DirectStore, Epilogue};
 use crate::kernels::matmul::groups::Grouping;
 use crate::kernels::matmul::hopper::{self, Store};
 use crate::kernels::matmul::row_reduction::RowReduction;
+use crate::kernels::matmul::scales::Scaling;
 use crate::kernels::matmul::staging::{PANEL, Staged};
-use crate::kernels::matmul::{A, Layout, mma};
+use crate::kernels::matmul::{A, B, Layout, mma};
 use crate::plan::Chip;
 
 /// Consumer warpgroups, m-tiles of each, and the `block_n` to try with them. Odd widths fill the last wave; the widest
@@ -21,6 +22,9 @@ const HOPPER_TILES: [(usize, usize, &[usize]); 4] = [
     (3, 1, &[64, 96, 128, 160, 192]),
     (2, 2, &[16, 32, 64, 96, 128, 144, 160, 176, 192]),
 ];
+/// The same with scales. Partial sums take half as many registers again, or for one part as many.
+const SCALED_TILES: [(usize, usize, &[usize]); 4] =
+    [(1, 1, &[16, 32, 64, 128]), (2, 1, &[32, 64, 96, 128, 160, 192, 256]), (3, 1, &[128]), (2, 2, &[128])];
 /// For the ping-pong schedule: m-tiles of each warpgroup, and `block_n`. A smaller tile would load too much for its FLOPs.
 const PING_PONG_TILES: [(usize, usize); 3] = [(2, 128), (2, 192), (3, 128)];
 /// Up to this K, even a plain epilogue takes longer than what the smaller tiles of ping-pong lose.
@@ -29,6 +33,9 @@ const PING_PONG_DEPTH: usize = 3072;
 type MmaTile = ([usize; 2], [usize; 2]);
 const HALF_TILES: [MmaTile; 5] =
     [([2, 2], [64, 64]), ([2, 4], [64, 64]), ([2, 2], [32, 64]), ([2, 2], [32, 32]), ([1, 4], [16, 16])];
+/// For an FP8 B. Warps that lie side by side widen no element twice.
+const WIDENING_TILES: [MmaTile; 5] =
+    [([2, 4], [64, 32]), ([1, 4], [64, 32]), ([1, 4], [64, 16]), ([1, 4], [32, 16]), ([1, 4], [16, 16])];
 /// The first fills the registers, and is only for Hopper, where two such thread blocks share an SM.
 const F32_TILES: [MmaTile; 4] = [([2, 2], [64, 64]), ([2, 2], [64, 32]), ([2, 2], [32, 32]), ([1, 4], [16, 16])];
 /// With fewer, loads cannot keep ahead of the tensor cores.
@@ -60,6 +67,7 @@ pub struct Shape {
     pub is_dual: bool,
     pub reduction: Option<RowReduction>,
     pub grouping: Option<Grouping>,
+    pub scaling: Scaling,
 }
 
 impl Shape {
@@ -189,7 +197,8 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
         return choices.into_iter().filter(is_worth_compiling).collect();
     }
     // A transposed epilogue works on whole panels, for which a heavy one has too few registers.
-    if shape.on_hopper && shape.tensors.out.takes_tma && !shape.tensors.in_gemm(true).is_heavy() && !shape.is_in_place {
+    let is_plain = !shape.tensors.in_gemm(true).is_heavy() && !shape.is_in_place && shape.scaling.is_none();
+    if shape.on_hopper && shape.tensors.out.takes_tma && is_plain {
         let transposed = hopper_kernels(&shape.transposed(), true, chip).into_iter().filter(Kernel::is_transposed);
         choices.extend(transposed.map(|kernel| Choice { kernel, splits: 1 }));
     }
@@ -229,17 +238,19 @@ pub fn loaded(config: &hopper::Config, which: usize, sizes: &Sizes) -> TileShape
 }
 
 fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
-    let (Shape { elements, layouts, tensors, sizes, .. }, mut kernels) = (*shape, Vec::new());
+    let (Shape { elements, layouts, tensors, sizes, scaling, .. }, mut kernels) = (*shape, Vec::new());
     let can_stage =
         tensors.results().all(|it| it.element.bytes() == 2 && it.has_adjacent_columns) && sizes.rows > FEW_ROWS;
     let tma = tensors.results().all(|it| it.takes_tma);
-    let cooperative = HOPPER_TILES.into_iter().flat_map(|(warpgroups, m_tiles, widths)| {
-        widths.iter().map(move |&columns| (warpgroups, false, m_tiles, columns))
-    });
+    let cooperative = if scaling.is_none() { HOPPER_TILES } else { SCALED_TILES }.into_iter().flat_map(
+        |(warpgroups, m_tiles, widths)| widths.iter().map(move |&columns| (warpgroups, false, m_tiles, columns)),
+    );
     let hides_much =
         tensors.in_gemm(tma).is_heavy() || shape.reduction.is_some() || (can_stage && sizes.depth <= PING_PONG_DEPTH);
-    let ping_pong =
-        PING_PONG_TILES.into_iter().filter(|_| hides_much).map(|(m_tiles, columns)| (2, true, m_tiles, columns));
+    let ping_pong = PING_PONG_TILES
+        .into_iter()
+        .filter(|_| hides_much && scaling.is_none())
+        .map(|(m_tiles, columns)| (2, true, m_tiles, columns));
     for (warpgroups, ping_pong, m_tiles, columns) in cooperative.chain(ping_pong) {
         let (rows, out_columns) =
             (if ping_pong { 1 } else { warpgroups } * m_tiles * WARPGROUP_ROWS, columns >> usize::from(shape.is_dual));
@@ -254,9 +265,13 @@ fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
         let is_filled = is_filled && !(shape.is_dual && (columns > sizes.columns || !columns.is_multiple_of(32)));
         // In place, panels may not overlap, and a dual GEMM's would waste too much.
         let is_disjoint = !((shape.is_in_place || shape.is_dual) && is_staged) || out_columns.is_multiple_of(PANEL);
-        if is_filled && is_disjoint && fits_registers(epilogue, is_staged, warpgroups, m_tiles * columns) {
+        let fits = fits_registers(epilogue, is_staged, warpgroups, m_tiles * columns)
+            && (warpgroups < 3 || !scaling.varies_along_k())
+            && scaling.fits(m_tiles, out_columns, columns / out_columns);
+        if is_filled && is_disjoint && fits {
             // Small tiles take larger k-blocks, or their barriers would dominate.
-            let block_k = if rows + columns <= 128 && sizes.depth > 64 { 128 } else { 64 };
+            let is_small = rows + columns <= 128 && sizes.depth > 64;
+            let block_k = if is_small || elements[A] == Float::E4m3 { 128 } else { 64 };
             let (cluster, stages, overlaps, store) =
                 ([1, 1], 0, true, shape.reduction.map_or(Store::Direct(shape.direct_store()), Store::Reduced));
             let plain = hopper::Config {
@@ -274,11 +289,14 @@ fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
                 epilogue,
                 store,
                 grouping: shape.grouping,
+                scaling,
             };
             let staged = Staged { element: tensors.out.element, buffers: 0, tma, transposed };
             let config = with_stages(plain, is_staged.then_some(staged), chip);
             // With few stages, releasing each at once matters more; the other warpgroup keeps the tensor cores busy.
-            let config = hopper::Config { overlaps: warpgroups == 1 || ping_pong || config.stages > 4, ..config };
+            let overlaps = warpgroups == 1 || ping_pong || config.stages > 4;
+            let overlaps = overlaps && config.promoted_columns().is_none();
+            let config = hopper::Config { overlaps, ..config };
             let pairs = [
                 ([2, 1], sizes.rows > rows && sizes.columns >= columns),
                 ([1, 2], sizes.columns > columns && sizes.rows >= rows),
@@ -325,6 +343,7 @@ fn with_stages(config: hopper::Config, staged: Option<Staged>, chip: &Chip) -> h
 fn mma_kernels(shape: &Shape, chip: &Chip) -> Vec<Kernel> {
     let Shape { elements, layouts, .. } = *shape;
     let (epilogue, store) = (shape.tensors.in_gemm(false), shape.direct_store());
+    let widens = elements[B] == Float::E4m3;
     let fitted = |&(warps, warp_tile): &MmaTile| {
         // In f32, the largest tile has no registers for more.
         let in_flight = if warp_tile == [64, 64] { 4 } else { 8 };
@@ -339,12 +358,17 @@ fn mma_kernels(shape: &Shape, chip: &Chip) -> Vec<Kernel> {
             epilogue,
             store,
             grouping: shape.grouping,
+            scaling: shape.scaling,
+            target: chip.target().ok().filter(|_| widens).unwrap_or(Target::Ampere),
         };
         // Only the smallest tiles consume k-blocks fast enough to need a fourth stage.
         let wanted = if warp_tile[0] < 32 { 4 } else { MIN_STAGES };
         let stages = wanted.min(chip.shared_bytes as usize / config.stage_bytes());
-        (stages >= MIN_STAGES).then_some(Kernel::Mma(mma::Config { stages, ..config }))
+        // The widest warp tiles leave no registers for partial sums.
+        let fits = shape.scaling.is_none() || warp_tile[0] * warp_tile[1] * elements[A].bytes() <= 4096;
+        (stages >= MIN_STAGES && fits).then_some(Kernel::Mma(mma::Config { stages, ..config }))
     };
     let f32_tiles = &F32_TILES[usize::from(chip.capability != (9, 0))..];
-    if elements[A] == Float::F32 { f32_tiles } else { &HALF_TILES }.iter().filter_map(fitted).collect()
+    let half_tiles = if widens { &WIDENING_TILES } else { &HALF_TILES };
+    if elements[A] == Float::F32 { f32_tiles } else { half_tiles }.iter().filter_map(fitted).collect()
 }

@@ -4,7 +4,7 @@ use undivided_core::Result;
 use undivided_core::matmul::{GatedGemm, MAX_SIZE};
 
 use super::{Estimate, Planner, model};
-use crate::kernels::matmul::{B, Layout};
+use crate::kernels::matmul::{A, B, Layout};
 use crate::plan::{Chip, Plan};
 
 /// `flags` as for [`matmul`](super::matmul).
@@ -35,6 +35,7 @@ fn dual<'a>(gate: &Planner<'a>, up: &Planner<'a>) -> Option<Planner<'a>> {
     let stores_alike = shape.tensors.second.is_none() || gate.shape.tensors.out == shape.tensors.out;
     let fits = shape.on_hopper
         && [gate, up].iter().all(|planner| planner.names[B] == "b" && planner.shape.sizes == shape.sizes)
+        && (gate.shape.scaling, gate.shape.elements, gate.shape.on_hopper) == (shape.scaling, shape.elements, true)
         && weights.iter().all(|weight| weight.layout == Layout::KMajor && !weight.needs_copy)
         && shape.sizes.columns <= MAX_SIZE / 2
         && gate.shape.tensors.captured.is_identity()
@@ -42,5 +43,6 @@ fn dual<'a>(gate: &Planner<'a>, up: &Planner<'a>) -> Option<Planner<'a>> {
     shape.is_dual = true;
     shape.sizes.columns *= 2;
     shape.operand_bytes[B] *= 2;
-    fits.then_some(Planner { shape, gate_weight: Some(weights[0].stored), ..*up })
+    let scales = [up.scales[A], up.scales[B], gate.scales[B]];
+    fits.then_some(Planner { shape, scales, gate_weight: Some(weights[0].stored), ..*up })
 }

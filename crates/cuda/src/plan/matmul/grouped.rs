@@ -33,6 +33,8 @@ impl Grouping {
         let fits = config.m_tiles * config.block_n <= 256 && config.warpgroups <= 2;
         let is_common =
             (config.block_n < 32 || config.block_n.is_multiple_of(32)) && (config.m_tiles == 1 || config.ping_pong);
+        // Beside partial sums for as many, the consumers leave a gather too few registers.
+        let fits = fits && (self.gathered.is_none() || config.promoted_columns().is_none() || config.block_n <= 128);
         fits && is_common && self.gathered.is_none_or(|operand| config.multicast(operand) == 1)
     }
 }
@@ -81,8 +83,7 @@ impl Shape {
 
 fn offset_arguments(groups: &Groups, sizes: &Sizes) -> OffsetArguments {
     let Tensor { address, strides, .. } = Tensor::of(&groups.offsets);
-    let extent = if groups.axis == GroupedAxis::Rows { sizes.rows } else { sizes.depth };
-    OffsetArguments { address, stride: strides[0], groups: sizes.batch[1] as i32, extent: extent as i32 }
+    OffsetArguments { address, stride: strides[0], groups: sizes.batch[1] as i32, extent: groups.extent(sizes) as i32 }
 }
 
 /// `source` is the gathered operand, as stored.

@@ -2,6 +2,7 @@
 
 mod candidates;
 mod epilogue;
+mod fp8;
 mod gated;
 mod grouped;
 mod model;
@@ -11,6 +12,7 @@ use std::cell::RefCell;
 
 use rustc_hash::FxHashMap;
 use undivided_core::matmul::{Captured, Gemm, GroupedAxis, Groups, Sizes};
+use undivided_core::quantized::Scale;
 use undivided_core::{DType, Result, ensure};
 use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::launch::Address;
@@ -18,6 +20,7 @@ use undivided_ptx::{Float, Parameter, Target};
 
 use self::candidates::{Choice, Kernel, Shape};
 use self::epilogue::{Tensors, Traits};
+use self::fp8::Route;
 pub use self::gated::{gated, gated_candidates};
 use self::operand::Operand;
 use super::builder::PlanBuilder;
@@ -30,7 +33,7 @@ use crate::kernels::matmul::groups::Grouping;
 use crate::kernels::matmul::hopper;
 use crate::kernels::matmul::raster::RasterArguments;
 use crate::kernels::matmul::row_reduction::{ReductionArguments, RowReduction};
-use crate::kernels::matmul::{A, B, mma};
+use crate::kernels::matmul::{A, B, Layout, mma};
 
 /// The plan with the least estimated time. `flags`: whether it may use flags. They change its speed, never its result.
 pub fn matmul(gemm: &Gemm, chip: &Chip, flags: bool) -> Result<Plan> {
@@ -99,13 +102,16 @@ struct Planner<'a> {
     tensors: Tensors<Tensor>,
     /// Of a dual GEMM, as stored.
     gate_weight: Option<Tensor>,
+    /// Of A, of B and of that weight, as (batch, batch, M or N, K).
+    scales: [Option<Scale>; 3],
     groups: Option<Groups>,
 }
 
 impl<'a> Planner<'a> {
     fn new(gemm: &Gemm, chip: &'a Chip) -> Result<Self> {
-        let (Gemm { dtype, mut sizes, groups, .. }, [a, b]) = (*gemm, [A, B].map(|it| Tensor::of(&gemm.stored(it))));
+        let (Gemm { mut sizes, groups, .. }, [a, b]) = (*gemm, [A, B].map(|it| Tensor::of(&gemm.stored(it))));
         let (mut factors, mut names) = ([a, b.permuted([0, 1, 3, 2])], ["a", "b"]);
+        let mut scales = [gemm.scales[A], gemm.scales[B].map(Scale::transposed)];
         let mut grouping =
             groups.map(|it| Grouping { axis: it.axis, gathered: it.gather.map(|gather| gather.operand) });
         let mut tensors = Tensors { captured: gemm.epilogue, out: gemm.out, second: gemm.second }.map(Tensor::of);
@@ -116,20 +122,29 @@ impl<'a> Planner<'a> {
             (tensors, sizes) = (tensors.transposed(), Sizes { rows: sizes.columns, columns: sizes.rows, ..sizes });
             factors.reverse();
             names.reverse();
+            scales.reverse();
             grouping.iter_mut().flat_map(|it| &mut it.gathered).for_each(|operand| *operand = 1 - *operand);
         }
         (tensors.out, tensors.second) =
             (operand::with_column_stride(tensors.out), tensors.second.map(operand::with_column_stride));
-        let on_hopper = chip.target()? == Target::Hopper && dtype != DType::F32;
+        let (stored, scaling) = (factors.map(|tensor| tensor.dtype), fp8::scaling(&scales));
+        let Route { on_hopper, dtypes } =
+            Route::new(stored, chip.target()? == Target::Hopper, sizes.rows, grouping.is_some());
         let operands = [A, B].map(|which| {
             let tma = on_hopper && grouping.is_none_or(|grouping| grouping.gathered != Some(which));
-            Operand::new(&factors[which], tma, grouping.and_then(|grouping| grouping.required_layout(which)))
+            let required = grouping.and_then(|grouping| grouping.required_layout(which));
+            Operand::new(
+                &factors[which],
+                dtypes[which],
+                tma,
+                required.or((!scaling.is_none()).then_some(Layout::KMajor)),
+            )
         });
         let (mut traits, is_in_place) = (tensors.map(Traits::of), gemm.is_in_place());
         // Even in a single row, only the thread that overwrites an element may read it.
         traits.captured[Captured::Residual].iter_mut().filter(|_| is_in_place).for_each(|it| it.varies = [true; 2]);
         let shape = Shape {
-            elements: factors.map(|tensor| float(tensor.dtype)),
+            elements: dtypes.map(float),
             on_hopper,
             sizes,
             layouts: operands.map(|operand| operand.layout),
@@ -140,8 +155,18 @@ impl<'a> Planner<'a> {
             is_dual: false,
             reduction: None,
             grouping,
+            scaling,
         };
-        Ok(Self { chip, shape, operands, names, tensors, gate_weight: None, groups })
+        Ok(Self {
+            chip,
+            shape,
+            operands,
+            names,
+            tensors,
+            gate_weight: None,
+            scales: [scales[A], scales[B], None],
+            groups,
+        })
     }
 
     /// `None` if there is nothing to multiply, or if no kernel fits a dual GEMM.
@@ -277,7 +302,8 @@ impl<'a> Planner<'a> {
             k_blocks_per_split: choice.k_blocks_per_split(sizes) as i32,
             work_tiles: (work_tiles / choice.kernel.cluster().iter().product::<usize>()) as i32,
         };
-        let flush_interval = tuning::flush_interval(choice.k_blocks_per_split(sizes) * choice.kernel.tile()[2]);
+        let flush_interval = tuning::flush_interval(choice.k_blocks_per_split(sizes) * choice.kernel.tile()[2])
+            .filter(|_| shape.elements[A] != Float::E4m3 && !shape.scaling.varies_along_k());
         let sources = match choice.kernel {
             Kernel::Hopper(config) => {
                 let (halves, is_dual) = (config.block_n / config.out_columns(), self.shape.is_dual);
@@ -293,7 +319,8 @@ impl<'a> Planner<'a> {
                 let shifts = !self.shape.is_in_place && self.shape.reduction.is_none();
                 let [last_row, last_column] = [(A, shifts && !groups_rows), (B, shifts)].map(|(which, shifts)| {
                     if shifts {
-                        extents[which].saturating_sub(tile[which]).next_multiple_of(8) as i32
+                        let alignment = [8, shape.scaling.column_alignment()][which];
+                        extents[which].saturating_sub(tile[which]).next_multiple_of(alignment) as i32
                     } else {
                         i32::MAX
                     }
@@ -329,6 +356,7 @@ impl<'a> Planner<'a> {
             builder
                 .add_optional(&grouped::arguments(groups, sizes, gathered.map(|which| tensors[which])).to_arguments());
         }
+        builder.add_optional(&fp8::arguments(self.scales.iter().flatten()));
         Ok(sources)
     }
 }

@@ -41,6 +41,8 @@ const STAGE_BYTE_CYCLES: f64 = 0.003;
 const IDLE_RETURN: f64 = 0.3;
 /// The share of the shorter of compute and DRAM time that does not overlap the longer.
 const LEAK: f64 = 0.2;
+/// From the end of a part's wgmmas to the start of the next one's, beside a cycle for each column.
+const PROMOTION_CYCLES: f64 = 120.0;
 /// The latency of `cp.async` while memory is busy.
 const COPY_CYCLES: f64 = 1800.0;
 
@@ -95,9 +97,15 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
     let fetched = [A, B].map(|which| candidates::loaded(config, which, &shape.sizes).bytes());
     let arriving = (fetched[A] * config.multicast(A) + fetched[B] * config.multicast(B)) as f64;
     // No wgmma is faster than one with N = 64.
-    let mma = rows * columns.max(64.0) * depth / 2048.0;
-    // Each m-tile reads all of B again.
     let [a_bytes, b_bytes] = config.elements.map(|element| element.bytes() as f64);
+    let mma = rows * columns.max(64.0) * depth * a_bytes / 4096.0;
+    // A warpgroup's own wgmmas and promotions come one after the other.
+    let promoting = config.promoted_columns().map_or(0.0, |width| {
+        let parts = (config.m_tiles * config.block_n / width) as f64;
+        mma / config.warpgroups as f64 + parts * (PROMOTION_CYCLES + width as f64)
+    });
+    let mma = mma.max(promoting);
+    // Each m-tile reads all of B again.
     let reading = depth * (a_bytes * rows + b_bytes * rows / 64.0 * columns);
     let mma = mma.max((config.stage_bytes() as f64 + reading) / OPERAND_BYTES);
     let moving = L2_BYTE_CYCLES * (fetched[A] + fetched[B]) as f64 + STAGE_BYTE_CYCLES * arriving;

@@ -1,6 +1,6 @@
 //! A GEMM's operands as the kernels can load them: in place, or from padded copies.
 
-use undivided_core::Result;
+use undivided_core::{DType, Result};
 use undivided_ptx::launch::TensorMap;
 use undivided_ptx::warp;
 
@@ -9,6 +9,7 @@ use crate::kernels::helpers::realign;
 use crate::kernels::matmul::Layout;
 use crate::kernels::matmul::mma::MatrixArguments;
 use crate::plan::builder::PlanBuilder;
+use crate::plan::quantized::{dequantize, has_runs};
 use crate::plan::tensor::{ALIGNMENT, Tensor, ragged};
 
 /// Shorter rows would leave most of `realign`'s lanes idle.
@@ -21,6 +22,8 @@ pub struct Operand {
     /// (batch, batch, rows, columns), in that layout.
     pub stored: Tensor,
     pub needs_copy: bool,
+    /// What the kernel loads. A copy widens FP8 to it.
+    dtype: DType,
 }
 
 /// Gives a single column the stride of a contiguous one.
@@ -36,7 +39,7 @@ fn starts_only(tensor: &Tensor) -> Tensor {
     Tensor { shape: [0; 4], ..*tensor }
 }
 
-/// The tensor map of a (batch, batch, rows, columns) of 16-bit elements, with a box of `rows` × one panel.
+/// The tensor map of a (batch, batch, rows, columns), with a box of `rows` × one panel.
 pub fn map(tensor: &Tensor, rows: usize) -> TensorMap {
     tensor.permuted([0, 2, 1, 3]).tensor_map(rows)
 }
@@ -49,12 +52,12 @@ pub fn map_ending(tensor: &Tensor, rows: usize, with_group: bool) -> TensorMap {
 
 impl Operand {
     /// `tensor` is (batch, batch, M or N, K). With `tma`, rows may have any length.
-    pub fn new(tensor: &Tensor, tma: bool, required: Option<Layout>) -> Self {
+    pub fn new(tensor: &Tensor, dtype: DType, tma: bool, required: Option<Layout>) -> Self {
         let lying = |layout: Layout| {
             let [rows, columns] = layout.place(2, 3);
             let stored = with_column_stride(tensor.permuted([0, 1, rows, columns]));
             let fits = if tma { starts_only(&stored).is_tma_compatible() } else { stored.has_aligned_rows(ALIGNMENT) };
-            Self { layout, stored, needs_copy: !fits }
+            Self { layout, stored, needs_copy: !fits || dtype != stored.dtype, dtype }
         };
         // A copy reads fastest along the shortest stride, and pads least if its rows have more than one element.
         let cost = |operand: &Self| {
@@ -73,12 +76,12 @@ impl Operand {
 
     /// Not counting broadcast axes.
     pub fn bytes(&self) -> f64 {
-        self.collapsed().shape.iter().fold(self.stored.dtype.bytes() as f64, |bytes, &extent| bytes * extent as f64)
+        self.collapsed().shape.iter().fold(self.dtype.bytes() as f64, |bytes, &extent| bytes * extent as f64)
     }
 
     /// The row pitch of a copy. Rows that start on a cache line load fastest, but short ones would grow too much.
     fn padded_row_bytes(&self) -> usize {
-        let bytes = self.stored.shape[3] * self.stored.dtype.bytes();
+        let bytes = self.stored.shape[3] * self.dtype.bytes();
         bytes.next_multiple_of(if bytes >= 8 * LINE_BYTES { LINE_BYTES } else { ALIGNMENT })
     }
 
@@ -95,11 +98,14 @@ impl Operand {
         if !self.needs_copy {
             return Ok(self.stored);
         }
-        let (source, bytes) = (self.collapsed(), self.stored.dtype.bytes());
+        let (source, bytes) = (self.collapsed(), self.dtype.bytes());
         let [outer, inner, rows, columns] = source.shape;
         let padded = self.padded_row_bytes() / bytes;
-        let copy = builder.scratch_tensor(source.dtype, [outer, inner, rows, padded]);
-        if columns * bytes < LONG_ROW_BYTES {
+        let copy = builder.scratch_tensor(self.dtype, [outer, inner, rows, padded]);
+        let widens = self.dtype != source.dtype;
+        if widens && has_runs(&source) {
+            dequantize(builder, &source, None, &copy)?;
+        } else if widens || columns * bytes < LONG_ROW_BYTES {
             builder.copy(&source, &copy)?;
         } else {
             let arguments = realign::Arguments {

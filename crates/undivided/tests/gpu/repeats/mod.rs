@@ -4,6 +4,7 @@
 
 mod experts;
 mod problems;
+mod quantized;
 mod tensors;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -74,19 +75,23 @@ fn schedule(kernel: &Variant, plan: &Plan) -> String {
             let mainloop = (it.warpgroups, it.ping_pong, it.cluster, it.overlaps, launches, plan.uses_flags);
             let epilogue =
                 (it.ping_pong, it.stores_by_tma(), it.epilogue.is_dual().then_some(it.cluster), it.epilogue.suffix());
-            let (reduces, groups) = (it.name().ends_with("_lse"), it.grouping);
+            let (reduces, groups) = (it.name().ends_with("_lse"), (it.grouping, it.promoted_columns().is_some()));
             return format!(
-                "Matmul mainloop {mainloop:?} {groups:?}\nMatmul epilogue {epilogue:?} {reduces} {groups:?}"
+                "Matmul mainloop {mainloop:?} {groups:?}\nMatmul epilogue {epilogue:?} {reduces} {groups:?}\nMatmul scales {:?}",
+                (it.elements, it.scaling)
             );
         }
-        Variant::MmaMatmul(it) => format!("{:?}", (plan.launches.len().min(4), it.epilogue.results(), it.grouping)),
+        Variant::MmaMatmul(it) => {
+            format!("{:?}", (plan.launches.len().min(4), it.epilogue.results(), it.grouping, it.scaling))
+        }
+        Variant::Quantize(it, _) => format!("{:?}", it.outputs),
         Variant::ExpertsSort(it, _) => format!("{}", it.counts),
         Variant::ExpertsGate(it, _) => format!("{:?}", (it.backward.is_some(), it.run)),
         Variant::SplitKReduce(it, _) => format!("{:?}", (it.has_splits, it.epilogue.results())),
         Variant::CrossEntropy(it, _) => format!("{}", it.threads),
         Variant::Rowwise(it, _) => format!("{:?}", (it.stage, it.cluster > 1, it.loops, it.threads > 32)),
         Variant::Norm(it, _) => {
-            let passes = (it.backward.is_some(), it.gradients() > 0, it.rotation.is_some());
+            let passes = (it.backward.is_some(), it.gradients() > 0, it.rotation.is_some(), it.out);
             format!("{:?}", (it.kind, passes, it.loops, it.threads > 32, it.rows > 1))
         }
         Variant::Decode(it, _) if it.stored == Float::E4m3 => format!("FP8 {:?}", (it.warps() > 1, it.mla)),

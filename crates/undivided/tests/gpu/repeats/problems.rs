@@ -213,7 +213,7 @@ fn layer(
         for &(which, dtype) in captured {
             epilogue[which] = Some(tensors.random(dtype, &[rows, columns])?);
         }
-        let problem = matmul::Problem::fused(&x, &weight, &epilogue)?;
+        let problem = matmul::Problem::fused(&x, &weight, None, &epilogue)?;
         let out = tensors.result(problem.output_layout()?)?;
         let second = has_second.then(|| tensors.result(problem.second().output_layout()?)).transpose()?;
         Ok(vec![plan::matmul(&Gemm::with_second(&problem, &out, second.as_ref())?, chip, flags)?])
@@ -369,6 +369,7 @@ pub fn all() -> Vec<Problem> {
     }
     all.push(normalize([30_001, 128], None, None));
     all.extend(super::experts::all());
+    all.extend(super::quantized::all());
     all
 }
 
