@@ -103,6 +103,19 @@ def llama(dtype, compile):
     return training(dtype, lambda model: compile(lambda ids: model(ids, labels=ids).loss))
 
 
+def llama_causal(dtype, compile):
+    """Llama 3.2 1B, loss and gradients, 2 × 4096 tokens, with is_causal in place of a mask"""
+    from transformers import AttentionInterface
+
+    def make_loss(model):
+        # Under the compiler transformers builds a mask for its own SDPA, and none for a name that it does not know.
+        AttentionInterface.register("causal", AttentionInterface()["sdpa"])
+        model.config._attn_implementation = "causal"
+        return compile(lambda ids: model(ids, labels=ids).loss)
+
+    return training(dtype, make_loss)
+
+
 def llama_with_logits(dtype, compile):
     """Llama 3.2 1B, logits, loss and gradients, 2 × 4096 tokens"""
 
@@ -157,4 +170,4 @@ def experts(dtype, compile):
     return Step(run, lambda results: [result.flatten()[::1021] for result in results])
 
 
-MODELS = {model.__name__: model for model in (flux, wan, llama, llama_with_logits, decoding, experts)}
+MODELS = {model.__name__: model for model in (flux, wan, llama, llama_causal, llama_with_logits, decoding, experts)}

@@ -19,21 +19,30 @@ import torch
 from gpu_models import MODELS
 
 BACKENDS = {"eager": None, "torch.compile": "inductor", "undivided": "undivided"}
+FP8 = "undivided FP8"
 SPAWN = multiprocessing.get_context("spawn")
 TURN_SECONDS = 0.3
 # How much further from float32 than eager torch an implementation may be.
 MOST_ERROR = 1.5
+# FP8 has four bits fewer than bfloat16.
+MOST_FP8_ERROR = 16
 KINDS = {"attention": "flash|fmha|sdpa|attention|decode", "GEMM": "gemm|gemv|nvjet|matmul|split_?k", "rest": ""}
 
 
 class Worker:
     """One implementation of one model."""
 
-    def __init__(self, model, backend):
-        self.make, self.backend = MODELS[model], backend
+    def __init__(self, model, name):
+        self.make, self.backend, self.is_fp8 = MODELS[model], BACKENDS.get(name, "undivided"), name == FP8
+
+    def _compile(self, model, mode=None):
+        if self.is_fp8:
+            options = {"precision": "fp8"} | torch._inductor.list_mode_options(mode or "default")
+            return torch.compile(model, backend=self.backend, options=options)
+        return torch.compile(model, backend=self.backend, mode=mode) if self.backend else model
 
     def _first_results(self, dtype):
-        compile = partial(torch.compile, backend=self.backend) if self.backend else lambda model, **_: model
+        compile = partial(self._compile)
         compile.is_ours = self.backend == "undivided"
         with torch.device("cuda"):
             self.step = self.make(dtype, compile)
@@ -86,12 +95,12 @@ class Worker:
         torch.cuda.empty_cache()
 
 
-def serve(pipe, model, backend, lock):
+def serve(pipe, model, name, lock):
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache, CUDA_CACHE_PATH=cache)
-        worker = Worker(model, backend)
+        worker = Worker(model, name)
         # The eager ones need the most memory, and have nothing to compile, so they start one at a time.
-        with contextlib.nullcontext() if backend else lock:
+        with contextlib.nullcontext() if worker.backend else lock:
             start = worker.start()
         pipe.send(start)
         for method, *arguments in iter(pipe.recv, None):
@@ -109,11 +118,11 @@ def kind_of(kernel):
 class Race:
     """Starts the implementations of one model, which compile side by side."""
 
-    def __init__(self, model, lock):
+    def __init__(self, model, lock, with_fp8):
         self.model, self.pipes = model, {}
-        for name, backend in BACKENDS.items():
+        for name in [*BACKENDS, FP8] if with_fp8 else BACKENDS:
             self.pipes[name], theirs = SPAWN.Pipe()
-            SPAWN.Process(target=serve, args=(theirs, model, backend, lock)).start()
+            SPAWN.Process(target=serve, args=(theirs, model, name, lock)).start()
             theirs.close()
 
     def wait(self):
@@ -142,15 +151,16 @@ class Race:
         """Prints its table, and gives whether every result was right."""
         print(f"\n{MODELS[self.model].__doc__}")
         errors = self.errors()
-        if wrong := [name for name, error in errors.items() if not error <= MOST_ERROR * errors["eager"]]:
+        limits = {name: (MOST_FP8_ERROR if name == FP8 else MOST_ERROR) * errors["eager"] for name in errors}
+        if wrong := [name for name, error in errors.items() if not error <= limits[name]]:
             print(f"  {' and '.join(wrong)} failed the check. The errors against float32 are {errors}")
             return False
-        for name in BACKENDS:
+        for name in self.pipes:
             self.ask(name, "turn", 3)
-        steps = {name: max(1, round(TURN_SECONDS / self.ask(name, "turn", 1))) for name in BACKENDS}
-        times = {name: [] for name in BACKENDS}
+        steps = {name: max(1, round(TURN_SECONDS / self.ask(name, "turn", 1))) for name in self.pipes}
+        times = {name: [] for name in self.pipes}
         for at in range(rounds):
-            for name in list(BACKENDS)[:: -1 if at % 2 else 1]:
+            for name in list(self.pipes)[:: -1 if at % 2 else 1]:
                 times[name].append(self.ask(name, "turn", steps[name]))
         print(f"  {'':<14}{'ms':>8}{'ratio':>7}", *(f"{x:>10}" for x in (*KINDS, "peak GB", "first, s", "error")))
         for name, seconds in times.items():
@@ -169,10 +179,10 @@ class Race:
                 pipe.send(None)
 
 
-def race(models, rounds, lists_kernels):
+def race(models, rounds, lists_kernels, with_fp8):
     """All of `models` start to compile at once, and each is timed when it is ready. Gives those that failed."""
     lock = SPAWN.Lock()
-    races, passed = [Race(model, lock) for model in models], []
+    races, passed = [Race(model, lock, with_fp8) for model in models], []
     for one in races:
         # A worker that fails prints why.
         with contextlib.suppress(EOFError):

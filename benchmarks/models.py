@@ -1,9 +1,9 @@
 """Whole models with random weights. Each result is checked before it is timed.
 
-    python benchmarks/models.py [MODEL...] [--together] [--kernels N] [--rounds N]
+    python benchmarks/models.py [MODEL...] [--fp8] [--together] [--kernels N] [--rounds N]
     python benchmarks/models.py cpu [--threads N] [--tokens 96 256 512] [--dtype bfloat16] [--rounds N]
 
-The models are flux, wan, llama, llama_with_logits, decoding and experts.
+The models are flux, wan, llama, llama_causal, llama_with_logits, decoding and experts.
 
 The first form needs a GPU, diffusers and transformers. It times the backend beside eager torch and `torch.compile`, in
 bfloat16, with the time by kind of kernel, the peak memory, and the first step, which compiles.
@@ -26,6 +26,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*")
     parser.add_argument("--together", action="store_true", help="compile all at once, which may disturb the times")
+    parser.add_argument("--fp8", action="store_true", help="time the backend in FP8 too")
     parser.add_argument("--kernels", type=int, default=0, help="list so many kernels, the longest first")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--tokens", type=int, nargs="+", default=[96, 256, 512])
@@ -39,7 +40,8 @@ def main():
         parser.error(f"expected cpu, or any of {', '.join(gpu_turns.MODELS)}, got {', '.join(models)}")
     print(f"{torch.cuda.get_device_name()}, with torch {torch.__version__}")
     groups = [models] if arguments.together else [[model] for model in models]
-    if failed := [model for group in groups for model in gpu_turns.race(group, arguments.rounds, arguments.kernels)]:
+    options = arguments.rounds, arguments.kernels, arguments.fp8
+    if failed := [model for group in groups for model in gpu_turns.race(group, *options)]:
         raise SystemExit(f"Failed: {', '.join(failed)}")
 
 

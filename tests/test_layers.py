@@ -16,6 +16,7 @@ LAYERS = [
     {"_tracer"},
     {"ops"},
     {"_libraries"},
+    {"_quantized"},
     {"_attention", "_cached", "_experts", "_flex", "_mask", "_matmul", "_norm", "_rowwise", "_warm_up"},
     {"_dropin"},
     {"_backend", "distributed", "flash_attn", "transformers"},

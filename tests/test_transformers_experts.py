@@ -162,3 +162,24 @@ def test_a_whole_model_trains_and_generates(device):
     assert any("UndividedExperts" in event.name for event in profile.events())
     assert_close_to_eager(found, expected)
     assert own_tokens.equal(tokens)
+
+
+@pytest.mark.parametrize("block_size", [(128, 128), None])
+@pytest.mark.parametrize(("tokens", "tolerance"), [(5, 0.01), (100, 0.06)])
+def test_fp8_checkpoints(device, block_size, tokens, tolerance):
+    fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
+    config = transformers.MixtralConfig(
+        hidden_size=256, intermediate_size=128, num_local_experts=4, experts_implementation="undivided"
+    )
+    kind = type("Experts", (fp8.FP8Experts,), {})
+    layer = use_experts_implementation(kind, experts_interface=fp8.ALL_FP8_EXPERTS_FUNCTIONS)(config, block_size)
+    plain = []
+    for name in ("gate_up_proj", "down_proj"):
+        weight, scale = getattr(layer, name), getattr(layer, f"{name}_scale_inv")
+        weight.data, scale.data = torch.randn(weight.shape).to(weight.dtype), (torch.rand(scale.shape) + 0.5) / 16
+        plain.append(weight.float() * F.interpolate(scale[None], weight.shape[1:])[0])
+    x, ids, shares = torch.randn(tokens, 256).bfloat16(), torch.randint(4, (tokens, 2)), torch.rand(tokens, 2)
+    with torch.no_grad():
+        found = layer.to(device)(x.to(device), ids.to(device), shares.to(device)).cpu()
+        expected = undivided.experts(x.float(), *plain, ids, shares)
+    assert (found - expected).norm() < tolerance * expected.norm()

@@ -48,5 +48,8 @@ def assert_passes_opcheck(call, *inputs, trains=True):
         step(call, inputs, trains)
     assert calls
     for op, arguments in calls:
-        torch.library.opcheck(op, arguments)
+        # Its test of the schema compares tensors with `allclose`, which has no kernel for FP8.
+        has_fp8 = any(getattr(x, "dtype", None) == torch.float8_e4m3fn for x in arguments)
+        checks = ("test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
+        torch.library.opcheck(op, arguments, test_utils=checks[has_fp8:])
     return {op.name() for op, _ in calls}

@@ -15,6 +15,7 @@ from ._mask import PreparedMask, prepare_mask
 from ._matmul import gated_linear, linear, linear_cross_entropy, matmul
 from ._native import __version__
 from ._norm import apply_rotary, layer_norm, rms_norm
+from ._quantized import Quantized, quantize
 from ._rowwise import add, log_softmax, softmax
 from ._warm_up import warm_up
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "PreparedMask",
+    "Quantized",
     "Rotary",
     "__version__",
     "add",
@@ -49,6 +51,7 @@ __all__ = [
     "matmul",
     "merge",
     "prepare_mask",
+    "quantize",
     "rms_norm",
     "softmax",
     "warm_up",

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
 from . import _native
 from ._libraries import Library, check_before_folding, library_of, torch_ops, unfolded
+from ._quantized import Quantized, is_fp8, scaled
 from ._shapes import MAX_RANK, broadcast, matmul_shape
 from ._types import Array
 
@@ -33,32 +35,44 @@ def matmul(a: Array, b: Array, *, out: Array | None = None) -> Array:
 
 
 def linear(
-    x: Array,
-    weight: Array,
+    x: Array | Quantized,
+    weight: Array | Quantized,
     bias: Array | None = None,
     *,
     activation: Activation | None = None,
     residual: Array | None = None,
+    precision: Literal["fp8"] | None = None,
     out: Array | None = None,
 ) -> Array:
     """`activation(x @ weight.T + bias) + residual` in one kernel, accumulated in float32. It has gradients.
 
     Args:
         x: (…, in), of float16, bfloat16 or float32.
-        weight: (out, in), in the type of `x`.
+        weight: (out, in), in the type of `x`. Either may be a `Quantized`, and there are then no gradients. The result
+            has the other's type, or bfloat16 if both are.
         bias: (out), in the type of `x` or float32.
         activation: "gelu" is the exact one, and "gelu_tanh" GPT-2's.
         residual: Broadcasts to the result, and is in the type of `x` or float32. The result takes its type.
+        precision: "fp8" quantizes `x` and `weight` unless they are, and computes both their gradients in FP8 too.
         out: As for `matmul`.
     """
     if activation is not None and activation not in _ACTIVATIONS:
         raise ValueError(f"expected activation to be None or one of {', '.join(_ACTIVATIONS)}, got {activation!r}")
-    result: Array = _linear(x, weight, bias, activation, residual, out)
+    if precision is None and type(weight) is not Quantized and type(x) is not Quantized:
+        result: Array = _linear(x, weight, bias, activation, residual, out)
+    else:
+        result = _in_fp8(scaled("x", x), scaled("weight", weight), None, bias, activation, residual, precision, out)
     return result
 
 
 def gated_linear(
-    x: Array, gate_weight: Array, up_weight: Array, *, activation: Activation = "silu", out: Array | None = None
+    x: Array | Quantized,
+    gate_weight: Array | Quantized,
+    up_weight: Array | Quantized,
+    *,
+    activation: Activation = "silu",
+    precision: Literal["fp8"] | None = None,
+    out: Array | None = None,
 ) -> Array:
     """`activation(x @ gate_weight.T) * (x @ up_weight.T)`, with the gate in a GEMM's epilogue. It has gradients.
 
@@ -66,10 +80,15 @@ def gated_linear(
         x: (…, in), of float16, bfloat16 or float32.
         gate_weight, up_weight: (out, in), in the type of `x`. They may be the halves of one tensor.
         activation: As for `linear`. "silu" gives SwiGLU, and "gelu" or "gelu_tanh" GeGLU.
+        precision: As for `linear`, and so is a `Quantized`.
         out: As for `matmul`.
     """
     ensure_activation(activation)
-    result: Array = _gated_linear(x, gate_weight, up_weight, activation, out)
+    if precision is None and Quantized not in (type(x), type(gate_weight), type(up_weight)):
+        result: Array = _gated_linear(x, gate_weight, up_weight, activation, out)
+    else:
+        operands = scaled("x", x), scaled("up_weight", up_weight), scaled("gate_weight", gate_weight)
+        result = _in_fp8(*operands, None, activation, None, precision, out)
     return result
 
 
@@ -139,15 +158,37 @@ def _linear(x: Any, weight: Any, bias: Any, activation: str | None, residual: An
         library.ensure_tensor("residual", residual)
     if x.ndim > MAX_RANK:
         check_before_folding(library, out, x=x, weight=weight, bias=bias, residual=residual)
-        rows, columns = math.prod(x.shape[:-1]), weight.shape[-2:-1]
-        shape = [*x.shape[:-1], *columns]
-        if residual is not None:
-            if broadcast(residual.shape, shape) != shape:
-                raise ValueError(f"expected residual of a shape that broadcasts to {shape}, got {list(residual.shape)}")
-            residual = library.broadcast_to(residual, shape).reshape(rows, *columns)
-        run = partial(_linear, x.reshape(rows, x.shape[-1]), weight, bias, activation, residual)
-        return unfolded(library, run, [rows, *columns], shape, out)
+        return _as_one_matrix(
+            library, x, weight, residual, out, lambda x, *rest: _linear(x, weight, bias, activation, *rest)
+        )
     return torch_ops().linear(x, weight, bias, activation, out, residual)
+
+
+def _as_one_matrix(library: Library, x: Any, weight: Any, residual: Any, out: Any, run: Callable[..., Any]) -> Any:
+    """The result of `run(x, residual, out)`, which gets all rows on one axis."""
+    rows, columns = math.prod(x.shape[:-1]), weight.shape[-2:-1]
+    shape = [*x.shape[:-1], *columns]
+    if residual is not None:
+        if broadcast(residual.shape, shape) != shape:
+            raise ValueError(f"expected residual of a shape that broadcasts to {shape}, got {list(residual.shape)}")
+        residual = library.broadcast_to(residual, shape).reshape(rows, *columns)
+    return unfolded(library, partial(run, x.reshape(rows, x.shape[-1]), residual), [rows, *columns], shape, out)
+
+
+def _in_fp8(x: Any, weight: Any, gate: Any, bias: Any, activation: Any, residual: Any, precision: Any, out: Any) -> Any:
+    library, quantizes = library_of("x", x.data), is_fp8(precision)
+    for name, tensor in (("bias", bias), ("residual", residual)):
+        library.ensure_tensor(name, x.data if tensor is None else tensor)
+
+    def run(data: Any, residual: Any, out: Any) -> Any:
+        return torch_ops().fp8_linear(x._replace(data=data), weight, gate, bias, activation, residual, out, quantizes)
+
+    # Quantized copies hide an overlap from `_native`.
+    if out is not None:
+        check_before_folding(library, out, x=x.data, weight=weight.data, gate_weight=gate and gate.data)
+    if x.data.ndim <= MAX_RANK or x.scale is not None:
+        return run(x.data, residual, out)
+    return _as_one_matrix(library, x.data, weight.data, residual, out, run)
 
 
 def _gated_linear(x: Any, gate_weight: Any, up_weight: Any, activation: str, out: Any) -> Any:
@@ -158,9 +199,14 @@ def _gated_linear(x: Any, gate_weight: Any, up_weight: Any, activation: str, out
     library.ensure_tensor("up_weight", up_weight)
     if x.ndim > MAX_RANK:
         check_before_folding(library, out, x=x, gate_weight=gate_weight, up_weight=up_weight)
-        rows, columns = math.prod(x.shape[:-1]), up_weight.shape[-2:-1]
-        run = partial(_gated_linear, x.reshape(rows, x.shape[-1]), gate_weight, up_weight, activation)
-        return unfolded(library, run, [rows, *columns], [*x.shape[:-1], *columns], out)
+        return _as_one_matrix(
+            library,
+            x,
+            up_weight,
+            None,
+            out,
+            lambda x, _, out: _gated_linear(x, gate_weight, up_weight, activation, out),
+        )
     return torch_ops().gated_linear(x, gate_weight, up_weight, activation, out)
 
 

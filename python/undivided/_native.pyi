@@ -217,6 +217,8 @@ def fused_linear(
     up: object = None,
     second: bool = False,
     out: object = None,
+    scales: Sequence[object] = ...,
+    dtype: str | None = None,
 ) -> tuple[Any, Any]: ...
 def elementwise(
     framework: Framework,
@@ -237,9 +239,27 @@ def gated_linear(
     activation: str,
     keep: bool,
     out: object = None,
+    *,
+    scales: Sequence[object] = ...,
+    dtype: str | None = None,
 ) -> tuple[Any, Any, Any]: ...
-def grouped_matmul(framework: Framework, a: object, b: object, offsets: object, out: object = None) -> Any: ...
-def experts(framework: Framework, call: ExpertsCall, keep: bool, out: object = None) -> tuple[Any, Any]: ...
+def quantize(
+    framework: Framework, x: object, by_rows: Sequence[int] | None, by_columns: Sequence[int] | None
+) -> list[Any]: ...
+def dequantize(framework: Framework, data: object, scale: object, dtype: str) -> Any: ...
+def quantizing_norm(framework: Framework, x: object, options: NormOptions) -> tuple[Any, Any, Any]: ...
+def grouped_matmul(
+    framework: Framework, a: object, b: object, offsets: object, out: object = None, *, scales: Sequence[object] = ...
+) -> Any: ...
+def experts(
+    framework: Framework,
+    call: ExpertsCall,
+    keep: bool,
+    out: object = None,
+    *,
+    scales: Sequence[object] = ...,
+    is_fp8: bool = False,
+) -> tuple[Any, Any]: ...
 def experts_backward(
     framework: Framework, call: ExpertsCall, grad: object, saved: object, wanted: Sequence[bool]
 ) -> list[Any]: ...

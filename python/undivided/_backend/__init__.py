@@ -17,7 +17,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 from .._native import __version__
-from . import graphs, sums
+from .._quantized import is_fp8
+from . import graphs, sums, weights
 from .explanation import Explanation, explain
 from .operations import skip_autograd
 from .policy import Policy
@@ -35,16 +36,18 @@ def compile_graph(
     options: dict[str, Any] | None = None,
     **_: Any,
 ) -> Any:
-    """`mode` and `options` are Inductor's."""
+    """`mode` and `options` are Inductor's, but for the option "precision", which may be "fp8"."""
     from torch._inductor.compile_fx import compile_fx
 
+    options = dict(options or {})
+    wants_fp8 = is_fp8(options.pop("precision", None))
     patches = _inductor(mode, options).config
-    graphs.rewrite(module, Policy(has_cuda_graphs=patches.get("triton.cudagraphs", config.triton.cudagraphs)))
+    graphs.rewrite(module, Policy(patches.get("triton.cudagraphs", config.triton.cudagraphs), wants_fp8))
     # This lets AOTAutograd cache a graph with our functions, under a key that covers our backward formulas.
     marked = patches.get("unsafe_marked_cacheable_functions", config.unsafe_marked_cacheable_functions)
     patches["unsafe_marked_cacheable_functions"] = marked | dict.fromkeys(sorted(INSERTED), _fingerprint())
     patches[_PLACE] = _AfterAutograd(patches.get(_PLACE, getattr(config, _PLACE)))
-    return compile_fx(module, inputs, config_patches=patches)
+    return weights.hoist(module, inputs, functools.partial(compile_fx, config_patches=patches))
 
 
 class _AfterAutograd(CustomGraphPass):

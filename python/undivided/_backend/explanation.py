@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from .._quantized import is_fp8
 from . import graphs
 from .policy import Policy
 from .rewriter import Decision
@@ -44,12 +45,13 @@ def explain(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Explana
     """What `torch.compile(model, backend="undivided")` takes on these inputs, what it leaves, and why.
 
     It runs the model once with torch's own kernels, and compiles none. Like `torch._dynamo.explain`, it calls
-    `torch.compiler.reset()`.
+    `torch.compiler.reset()`. A model that was compiled with the option "precision" is explained with it.
     """
     found: list[list[Decision]] = []
+    policy = Policy(is_fp8=is_fp8(_options_of(model).get("precision")))
 
     def record(module: GraphModule, _: object) -> Any:
-        found.append(graphs.rewrite(_copied(module), Policy()))
+        found.append(graphs.rewrite(_copied(module), policy))
         return module.forward
 
     torch.compiler.reset()
@@ -59,6 +61,14 @@ def explain(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Explana
         torch.compiler.reset()
     decisions = [decision for of_graph in found for decision in of_graph]
     return Explanation([x for x in decisions if not x.reason], [x for x in decisions if x.reason], len(found))
+
+
+def _options_of(model: Any) -> dict[str, Any]:
+    """Those that `torch.compile` was given for it, if it is a compiled module."""
+    backend = getattr(getattr(model, "dynamo_ctx", None), "callback", None)
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend  # type: ignore[union-attr]
+    return getattr(backend, "kwargs", {}).get("options") or {}
 
 
 def _copied(module: GraphModule) -> GraphModule:

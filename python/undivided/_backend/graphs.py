@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import GraphModule
 
-from . import attention, concatenations, effects, flex, groups, losses, norms, products, rotary
+from . import attention, concatenations, effects, flex, fp8, groups, losses, norms, products, rotary
 from .policy import Policy
 from .rewriter import Decision, Rewriter
 
@@ -19,6 +19,7 @@ REWRITES = (
     groups.rewrite,
     norms.rewrite,
     concatenations.write_in_place,
+    fp8.rewrite,
 )
 _REGIONS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "invoke_subgraph")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from .. import _native, _torch, ops
-from ..ops._norm import NAMES, SCHEMA, options_of
+from ..ops._norm import NAMES, SCHEMA, options_of, quantizing_norm
 from .nodes import inverse
 from .operations import viewed, writer
 from .rewriter import inserted, laid_out
@@ -85,7 +85,9 @@ def normalize(
     gives_sum: bool = False,
     rotation: Sequence[Any] | None = None,
     out: Any = None,
+    quantizes: bool = False,
 ) -> Any:
+    """If it `quantizes`, its result is FP8 data and a scale for each row."""
     options: NormOptions = {"kind": kind, "eps": float(eps), "dtype": dtype, "residual": residual, **_folded(steps)}
     turn = Rotation(*rotation) if rotation else None
     head_dim, axes = (turn.head_dim, turn.axes) if turn else (None, None)
@@ -96,6 +98,9 @@ def normalize(
     if out is not None:
         target = viewed(*out).permute(*inverse(axes)) if axes else viewed(*out)
         return _INTO(target.view(x.shape), x, *map(options.get, NAMES))
+    if quantizes:
+        rows, total = quantizing_norm(x, options)
+        return (tuple(rows), total) if gives_sum else tuple(rows)
     result, total = ops.norm(x, options, None)
     result = result.unflatten(-1, (-1, head_dim)) if head_dim else result
     result = laid_out(result.permute(*axes) if axes else result, order)

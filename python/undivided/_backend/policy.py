@@ -19,6 +19,8 @@ _CPU_KEYS = 512
 # Inductor's launches would slow down a model that waits for the host.
 _WORTH_A_CALL_FLOPS = 1 << 33
 _WORTH_A_CALL_BYTES = 1 << 24
+# With fewer rows, or a smaller side of the weight, quantizing costs about what FP8 saves.
+_FP8_ROWS, _FP8_SIDE = 128, 512
 _TOO_SMALL = 'it is too small to repay the call, which mode="reduce-overhead" would make free'
 
 
@@ -30,6 +32,7 @@ def _capability(device: torch.device) -> tuple[int, int]:
 @dataclass(frozen=True)
 class Policy:
     has_cuda_graphs: bool = False
+    is_fp8: bool = False
     #: For tests, which have no GPU.
     takes_all: bool = False
 
@@ -46,6 +49,11 @@ class Policy:
             return "TF32 is allowed, and is faster than our exact float32"
         flops = 2 * estimate(result.numel()) * estimate(weight.shape[-1])
         return None if is_fused or flops >= _WORTH_A_CALL_FLOPS else self._on_small(weight)
+
+    def on_fp8(self, result: Tensor, weight: Tensor) -> str | None:
+        """The device makes no difference, so that a model means the same on all."""
+        is_small = estimate(result.shape[:-1].numel()) < _FP8_ROWS or min(map(estimate, weight.shape)) < _FP8_SIDE
+        return f"it has under {_FP8_ROWS} rows, or a side under {_FP8_SIDE}" if is_small else None
 
     def on_pass(self, x: Tensor) -> str | None:
         """A pass over memory."""

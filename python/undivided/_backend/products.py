@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from .. import _native, _torch, ops
 from .._shapes import MAX_RANK
+from ..ops._fp8 import LAYER_SCHEMA, Scaled, run_scaled_linear, scaled_linear
 from .activations import activation_after
 from .nodes import (
     RESHAPES,
@@ -40,6 +41,9 @@ _INTO = writer(
     lambda out, x, weight, bias, activation, residual, scale: _native.fused_linear(
         _torch.FRAMEWORK, x, weight, activation, bias=bias, residual=residual, scale=scale, out=out
     ),
+)
+_SCALED_INTO = writer(
+    f"scaled_linear_into(Tensor(a!) out, {LAYER_SCHEMA})", lambda out, *layer: run_scaled_linear(*layer, False, out)
 )
 
 
@@ -84,8 +88,12 @@ def multiply(
     scale: Tensor | None = None,
     residual: Tensor | None = None,
     out: Any = None,
+    is_fp8: bool = False,
 ) -> Tensor | None:
-    """`weights` and `biases` are by name: "up", and perhaps "gate" and "down". Or a half of "up" is the gate."""
+    """`weights` and `biases` are by name: "up", and perhaps "gate" and "down". Or a half of "up" is the gate.
+
+    With `is_fp8` it is for training: see `multiply_quantized` for inference.
+    """
     x = (x if leading is None else x.reshape(*leading, x.shape[-1])).to(dtype)
     up, gate, down = (as_matrix(*weights[name], dtype) if name in weights else None for name in ("up", "gate", "down"))
     up_bias, down_bias = (cast(biases.get(name), dtype) for name in ("up", "down"))
@@ -94,7 +102,11 @@ def multiply(
         gate, up = up.chunk(2)[:: -1 if gate_half else 1]
     if out is not None:
         return _INTO(viewed(*out), x, up, up_bias, activation, residual, scale)
-    if activation and down is not None:
+    if is_fp8:
+        gated, added = None if gate is None else Scaled(gate), residual if scale is None else None
+        result = ops.fp8_linear(Scaled(x), Scaled(up), gated, up_bias, activation, added, None, True)
+        result = result if scale is None or residual is None else (residual + scale * result).to(residual.dtype)
+    elif activation and down is not None:
         result = ops.mlp(
             x, up, down, activation, gate_weight=gate, up_bias=up_bias, down_bias=down_bias, residual=residual
         )
@@ -103,6 +115,35 @@ def multiply(
     else:
         result = ops.linear(x, up, up_bias, activation, None, residual, scale)
     return laid_out(result, order)
+
+
+@inserted
+def multiply_quantized(
+    *,
+    x: Sequence[Tensor],
+    leading: Sequence[int] | None,
+    weights: dict[str, Sequence[Tensor]],
+    biases: dict[str, Tensor],
+    dtype: torch.dtype,
+    order: Sequence[int],
+    activation: str | None = None,
+    gate_half: int | None = None,
+    scale: Tensor | None = None,
+    residual: Tensor | None = None,
+    out: Any = None,
+) -> Tensor | None:
+    """`multiply` of FP8 data with a scale for each row."""
+    rows, up, bias = Scaled(*x), Scaled(*weights["up"]), cast(biases.get("up"), dtype)
+    rows, gate = (
+        rows if leading is None else rows.unflattened(leading),
+        Scaled(*weights["gate"]) if "gate" in weights else None,
+    )
+    if gate_half is not None:
+        gate, up = list(map(Scaled, up.data.chunk(2), up.scale.chunk(2)))[:: -1 if gate_half else 1]
+    if out is not None:
+        return _SCALED_INTO(viewed(*out), *rows, *up, None, None, bias, activation, residual, scale, dtype)
+    epilogue: dict[str, Any] = {"bias": bias, "activation": activation, "residual": residual, "scale": scale}
+    return laid_out(scaled_linear(rows, up, gate=gate, dtype=dtype, **epilogue), order)
 
 
 def can_write(node: Node) -> bool:
@@ -222,11 +263,11 @@ class _Match:
         return given | self.options | {"dtype": self.dtype}
 
 
-def _grown(product: Product) -> _Match:
+def _grown(product: Product, is_fp8: bool) -> _Match:
     match = _Match(_extended(product))
     if match.take_activation():
         match.take_gate()
-        if value(match.root).requires_grad:
+        if value(match.root).requires_grad and not is_fp8:
             match.take_second_product()
     is_gated = "gate" in match.products or "gate_half" in match.options
     if "down" in match.products or not is_gated:
@@ -239,9 +280,25 @@ def _gate_of(product: Product) -> Product | None:
     times = other_operand(product.end, "mul")
     for sibling in readers(product.x) if times else ():
         other = product_of(sibling)
-        if other and _grown(other).products["up"] == product != other:
+        if other and _grown(other, True).products["up"] == product != other:
             return other
     return None
+
+
+def _is_output_layer(node: Node) -> bool:
+    """Whether no product follows it, in this graph or, as a sum with a residual suggests, in a later one."""
+    seen, waiting = set(), list(node.users)
+    while waiting:
+        if (user := waiting.pop()) not in seen:
+            is_residual = name_of(user) in ("add", "iadd", "add_") and all(
+                is_tensor(term) and value(term).dim() > 1 for term in user.args[:2]
+            )
+            # A loss that has taken in its product stands for that.
+            if is_residual or name_of(user) in NAMES or getattr(user.target, "__name__", "") == "loss":
+                return False
+            seen.add(user)
+            waiting += user.users
+    return True
 
 
 def rewrite(rewriter: Rewriter) -> None:
@@ -249,8 +306,15 @@ def rewrite(rewriter: Rewriter) -> None:
         if not (product := product_of(node)):
             rewriter.record(name_of(node), node, "it is no product with one matrix, or has other options")
             continue
-        match = _grown(_gate_of(product) or product)
-        reason = rewriter.policy.on_product(value(node), product.matrix, is_fused=len(match.steps) > 1)
+        policy, is_fp8 = rewriter.policy, rewriter.policy.is_fp8
+        match = _grown(_gate_of(product) or product, is_fp8)
+        if is_fp8 and (
+            why_not := policy.on_fp8(value(node), product.matrix) or _is_output_layer(node) * "it is the output layer"
+        ):
+            rewriter.record("FP8", node, why_not)
+            is_fp8 = False
+        reason = None if is_fp8 else policy.on_product(value(node), product.matrix, is_fused=len(match.steps) > 1)
         if rewriter.saves_by_operator:
             reason = SELECTIVE
-        rewriter.replace(" + ".join(match.steps), match.root, multiply, match.arguments(), reason=reason)
+        what, arguments = " + ".join(match.steps) + " in FP8" * is_fp8, match.arguments() | {"is_fp8": is_fp8}
+        rewriter.replace(what, match.root, multiply, arguments, reason=reason)

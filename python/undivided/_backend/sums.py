@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from ..ops._fp8 import SCALED_LINEAR
 from ..ops._matmul import _MATMUL, FUSED_LINEAR
 from ..ops._norm import BACKWARD
 from .nodes import equal
@@ -51,6 +52,8 @@ def _fuse(graph: Graph, total: Node, earlier: Node, later: Node) -> None:
         return
     # Where these operations take a term to add.
     place = {FUSED_LINEAR.op: FUSED_LINEAR.names.index("residual"), BACKWARD.op: BACKWARD.names.index("grad_sum")}
+    if maker.target is SCALED_LINEAR.op and maker.args[SCALED_LINEAR.names.index("gate")] is None:
+        place[maker.target] = SCALED_LINEAR.names.index("residual")
     with graph.inserting_before(maker):
         if maker.target in place and maker.args[place[maker.target]] is None and _is_like(earlier, result):
             maker.update_arg(place[maker.target], earlier)

@@ -46,6 +46,7 @@ OPERATIONS = {
     "attention": "attention",
     "decode": "decode",
     "matmul": "matmul",
+    "fp8_linear": "fp8",
     "gated_linear": "fused",
     "linear_cross_entropy": "fused",
     "grouped_matmul": "experts",

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._attention import attention, attention_varlen
-from .._peers import OPERATIONS, experts, fused
+from .._peers import OPERATIONS, experts, fp8, fused
 from .._peers.implementation import Call, Job, Kernel
 
 
@@ -149,7 +149,7 @@ def as_peer(job: Job, op: str, forward: Callable[..., Any] | None, backward: Cal
     wanted = "log_softmax" if getattr(job.workload, "log", False) else job.workload.op
     if op != wanted:
         raise NotImplementedError(f"it is a kernel for {op}, not for {wanted}")
-    if layers := {"fused": fused.kernel, "experts": experts.kernel}.get(OPERATIONS.get(op, "")):
+    if layers := {"fused": fused.kernel, "experts": experts.kernel, "fp8": fp8.kernel}.get(OPERATIONS.get(op, "")):
         if forward is None:
             raise NotImplementedError("it has only a backward pass")
         return layers(job, forward)

@@ -8,6 +8,7 @@ from ._cache_write import write_cache
 from ._cached import attention_cached
 from ._cross_entropy import linear_cross_entropy
 from ._experts import experts, grouped_matmul
+from ._fp8 import Scaled, dequantize, fp8_linear, quantize, scaled_experts, scaled_grouped_matmul
 from ._functions import attention_backward_with_functions, attention_cached_with_functions, attention_with_functions
 from ._matmul import linear, matmul
 from ._merge import merge
@@ -16,6 +17,7 @@ from ._norm import norm
 from ._rowwise import add, softmax
 
 __all__ = [
+    "Scaled",
     "add",
     "attention",
     "attention_backward",
@@ -23,7 +25,9 @@ __all__ = [
     "attention_cached",
     "attention_cached_with_functions",
     "attention_with_functions",
+    "dequantize",
     "experts",
+    "fp8_linear",
     "gated_linear",
     "grouped_matmul",
     "linear",
@@ -33,6 +37,9 @@ __all__ = [
     "mlp",
     "norm",
     "prepare_mask",
+    "quantize",
+    "scaled_experts",
+    "scaled_grouped_matmul",
     "softmax",
     "write_cache",
 ]

@@ -15,7 +15,7 @@ from ._operation import Operation, autocast, dense_like
 from ._sharding import Arguments, Rule
 
 _DIFFERENTIABLE = ("x", "gate_up_weight", "down_weight", "expert_weights", "gate_up_bias", "down_bias")
-_ARGUMENTS = (
+ARGUMENTS = (
     "Tensor x, Tensor gate_up_weight, Tensor down_weight, Tensor expert_ids, Tensor expert_weights,"
     " Tensor? gate_up_bias, Tensor? down_bias, str gate, str arrangement"
 )
@@ -107,7 +107,7 @@ def _fake_backward(call: Arguments) -> Any:
     return tuple(dense_like(call[name]) if wants else None for name, wants in inputs)
 
 
-def _flops(call: Arguments, first: int, second: int) -> int:
+def count_flops(call: Arguments, first: int, second: int) -> int:
     """Of so many GEMMs with each weight, if every id names an expert."""
     sizes = first * call["gate_up_weight"].shape[1:].numel() + second * call["down_weight"].shape[1:].numel()
     return int(2 * call["expert_ids"].numel() * sizes)
@@ -133,18 +133,18 @@ _GROUPED: Operation = Operation(
     backward=_differentiate_grouped,
 )
 _EXPERTS: Operation = Operation(
-    f"experts({_ARGUMENTS}, bool keep) -> (Tensor, Tensor)",
+    f"experts({ARGUMENTS}, bool keep) -> (Tensor, Tensor)",
     kernel=lambda *given: _native.experts(FRAMEWORK, ExpertsCall(*given[:_COUNT]), *given[_COUNT:]),
     fake=_fake_experts,
-    flops=lambda call, _: _flops(call, 1, 1),
+    flops=lambda call, _: count_flops(call, 1, 1),
     sharding=_experts_sharding,
     save=_save_experts,
     backward=_differentiate_experts,
 )
 _BACKWARD = Operation(
-    f"experts_backward({_ARGUMENTS}, Tensor grad, Tensor saved, bool[] wanted) -> ({', '.join(['Tensor'] * 6)})",
+    f"experts_backward({ARGUMENTS}, Tensor grad, Tensor saved, bool[] wanted) -> ({', '.join(['Tensor'] * 6)})",
     kernel=lambda *given: tuple(_native.experts_backward(FRAMEWORK, ExpertsCall(*given[:_COUNT]), *given[_COUNT:])),
     fake=_fake_backward,
-    flops=lambda call, _: _flops(call, sum(call["wanted"][:2]), 1 + call["wanted"][2]),
+    flops=lambda call, _: count_flops(call, sum(call["wanted"][:2]), 1 + call["wanted"][2]),
     sharding=_experts_sharding,
 )

@@ -158,7 +158,7 @@ def _differentiate_linear(ctx: Any, grad: Tensor | None, *_unused: None) -> tupl
         gradients[5] = broadcast_gradient(converted(activated, x.dtype, grad), scale)
     if wants_x or wants_weight or wants_bias:
         grad = converted(grad, x.dtype, scale)
-        grad = grad if activation is None else _ACTIVATE_BACKWARD(grad, sums, activation)
+        grad = grad if activation is None else ACTIVATE_BACKWARD(grad, sums, activation)
         matrix = weight[None] if weight.dim() == 1 else weight
         rows = grad.reshape(math.prod(x.shape[:-1]), matrix.shape[0])
         gradients[0] = _MATMUL(rows, matrix).reshape(x.shape) if wants_x else None
@@ -250,9 +250,9 @@ _ACTIVATE = Operation(
     flops=None,
     sharding=elementwise,
     save=_save_activation,
-    backward=lambda ctx, grad: (_ACTIVATE_BACKWARD(grad, *ctx.saved_tensors, ctx.activation), None),
+    backward=lambda ctx, grad: (ACTIVATE_BACKWARD(grad, *ctx.saved_tensors, ctx.activation), None),
 )
-_ACTIVATE_BACKWARD: Operation = Operation(
+ACTIVATE_BACKWARD: Operation = Operation(
     "activation_backward(Tensor grad, Tensor sums, str name) -> Tensor",
     kernel=partial(_native.activate_backward, FRAMEWORK),
     fake=lambda call: dense_like(call["sums"]),

@@ -82,7 +82,7 @@ def _differentiate_gated(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, 
     # Only in a graph that was exported without gradients.
     if up is None:
         up, gate = _GATED_LINEAR(x, gate_weight, up_weight, ctx.activation, True)[1:]
-    d_up, d_gate = _HIDDEN_BACKWARD(grad, None, up, gate, ctx.activation)
+    d_up, d_gate = HIDDEN_BACKWARD(grad, None, up, gate, ctx.activation)
     return (
         _input_gradient(d_up, up_weight, d_gate, gate_weight) if wants_x else None,
         weight_gradient(d_gate, x, gate_weight) if wants_gate else None,
@@ -155,7 +155,7 @@ def _differentiate_mlp(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ..
     gradients["down_weight"] = weight_gradient(grad, hidden, down_weight) if wants["down_weight"] else None
     gradients["down_bias"] = broadcast_gradient(grad, down_bias) if wants["down_bias"] else None
     if wants["x"] or wants["up_weight"] or wants["gate_weight"] or wants["up_bias"]:
-        d_up, d_gate = _HIDDEN_BACKWARD(grad, down_weight, up, gate, ctx.activation)
+        d_up, d_gate = HIDDEN_BACKWARD(grad, down_weight, up, gate, ctx.activation)
         gradients["x"] = _input_gradient(d_up, up_weight, d_gate, gate_weight) if wants["x"] else None
         gradients["up_weight"] = weight_gradient(d_up, x, up_weight) if wants["up_weight"] else None
         gradients["gate_weight"] = weight_gradient(d_gate, x, gate_weight) if wants["gate_weight"] else None
@@ -200,7 +200,7 @@ _GATED_LINEAR: Operation = Operation(
     save=lambda ctx, inputs, output: _save(ctx, inputs[3], inputs[:3], output[1:]),
     backward=_differentiate_gated,
 )
-_HIDDEN_BACKWARD = Operation(
+HIDDEN_BACKWARD = Operation(
     "hidden_backward(Tensor grad, Tensor? weight, Tensor up, Tensor? gate, str activation) -> (Tensor, Tensor)",
     kernel=_hidden_backward,
     fake=_fake_hidden_backward,

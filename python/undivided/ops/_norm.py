@@ -9,9 +9,10 @@ from torch import Tensor
 
 from .. import _native, _torch
 from .._shapes import check_norm_shapes, padded
+from ._fp8 import BY_ROW, Scaled, fake_quantized
 from ._operation import Operation, autocast, dense_like, is_autocast, is_dispatched
 from ._options import names_in
-from ._sharding import AXES, Arguments, Rule, own_axes
+from ._sharding import AXES, Arguments, Rule, own_axes, replicated
 
 if TYPE_CHECKING:
     from .._native import NormOptions
@@ -50,6 +51,12 @@ def norm(x: Tensor, options: NormOptions, out: Tensor | None, *, autocasts: bool
     if is_dispatched((out, x, *arguments)):
         return _torch.copy_into(out, _FORWARD.op(x, *arguments)[0]), None
     return _native.norm(_torch.FRAMEWORK, x, options, out)
+
+
+def quantizing_norm(x: Tensor, options: NormOptions) -> tuple[Scaled, Any]:
+    """For inference: the output in FP8 with a scale for each row, and the sum or None."""
+    data, scale, total = _QUANTIZING(x, *map(options.get, NAMES))
+    return Scaled(data, scale), total
 
 
 def options_of(arguments: Any) -> Any:
@@ -126,6 +133,13 @@ _FORWARD = Operation(
     sharding=_rule,
     save=_save,
     backward=_differentiate,
+)
+_QUANTIZING = Operation(
+    f"quantizing_norm(Tensor x, {SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    kernel=lambda x, *arguments: _native.quantizing_norm(_torch.FRAMEWORK, x, options_of(arguments)),
+    fake=lambda call: (*fake_quantized(call["x"], BY_ROW), _fake(call)[1]),
+    flops=None,
+    sharding=lambda call: replicated(True, True, call["residual"] is not None),
 )
 BACKWARD = Operation(
     f"norm_backward(Tensor grad, Tensor? grad_sum, Tensor x, {SCHEMA}, bool wants_dweight, bool wants_dbias) "

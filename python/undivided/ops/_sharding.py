@@ -46,6 +46,11 @@ def elementwise(call: Arguments) -> Rule:
     return Rule(dict.fromkeys(tensors, axes), [axes], letters)
 
 
+def replicated(*has_outputs: object) -> Rule:
+    """Every rank computes all of each output that there is."""
+    return Rule({}, ["" if has_output else None for has_output in has_outputs], "")
+
+
 def whole_groups(q: Any, k: Any, axes: str) -> dict[str, int]:
     """Under GQA, each shard needs whole groups of heads."""
     heads, kv_heads = (x.shape[axes.index("h") - len(axes)] for x in (q, k))

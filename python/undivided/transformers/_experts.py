@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 from typing import Any
@@ -16,18 +17,26 @@ from transformers.integrations.moe import ExpertsInterface
 
 from .._dropin.fallback import obstacle_of_tensors, warn_once
 from .._experts import run_experts
-from .._torch import constant_when_compiled
+from .._quantized import Quantized
+from .._torch import constant_when_compiled, needs_gradient
 from .._tracer.gates import trace_gate
 from .._tracer.graph import UntranslatableError
 from .._types import ExpertsCall
 from ..ops._operation import is_autocast
 from ._models import NAME
 
+# Up to so many rows for each expert, reading FP8 weights takes longer than multiplying them in 16 bits.
+_MEMORY_BOUND_ROWS = 16
+
 
 @functools.cache
 def allow_experts() -> None:
     """transformers 5.4 accepts only its own names, whatever is registered."""
     ExpertsInterface.register(NAME, mix)
+    with contextlib.suppress(ImportError):
+        from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
+
+        FP8ExpertsInterface.register(NAME, mix)
     check = PreTrainedModel.get_correct_experts_implementation
 
     @functools.wraps(check)
@@ -69,6 +78,20 @@ def _guard_numbers(context: Any) -> None:
                 install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
+def _obstacle_of_fp8(module: Any, x: Tensor, weights: Tensor) -> str | None:
+    if module.down_proj.dtype != torch.float8_e4m3fn or list(module.block_size or [128] * 2) != [128] * 2:
+        return f"experts of {module.down_proj.dtype} in blocks of {module.block_size}"
+    return "gradients through FP8 experts" if needs_gradient(x, weights) else obstacle_of_tensors(x)
+
+
+def _quantized(module: Any, name: str) -> Quantized:
+    weight, scale = getattr(module, name), getattr(module, f"{name}_scale_inv")
+    # Without blocks, the gate and the up projection have a scale each.
+    return Quantized(
+        weight, scale if module.block_size else scale.repeat_interleave(weight.shape[1] // scale.shape[1], 1)
+    )
+
+
 def mix(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     """The forward pass of a module that `use_experts_implementation` has decorated."""
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
@@ -81,13 +104,22 @@ def mix(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: 
         gate, arrangement = getattr(module, "_undivided_gate", ("", "a layer that is compiled after gc.freeze"))
     else:
         gate, arrangement = _gate_of(module)
-    if reason := obstacle_of_tensors(first, second, hidden_states) if gate else arrangement:
+    has_scales = second.element_size() == 1
+    obstacle = (
+        _obstacle_of_fp8(module, hidden_states, top_k_weights)
+        if has_scales
+        else obstacle_of_tensors(first, second, hidden_states)
+    )
+    if reason := obstacle if gate else arrangement:
         warn_once(reason, "transformers' own loop over the experts")
         return type(module).forward.__wrapped__(module, hidden_states, top_k_index, top_k_weights)
 
     def run(x: Tensor, ids: Tensor, weights: Tensor) -> Any:
-        x = x if is_autocast(x) else x.to(first.dtype)
-        return run_experts(ExpertsCall(x, first, second, ids, weights, first_bias, second_bias, gate, arrangement))
+        rest = ids, weights, first_bias, second_bias, gate, arrangement
+        if not has_scales:
+            return run_experts(ExpertsCall(x if is_autocast(x) else x.to(first.dtype), first, second, *rest))
+        call = ExpertsCall(x, _quantized(module, names[0]), _quantized(module, names[1]), *rest)
+        return run_experts(call, None, bool(ids.numel() > _MEMORY_BOUND_ROWS * second.shape[0]))
 
     tokens, top_k = hidden_states.shape[0], top_k_index.shape[-1]
     if not getattr(module, "has_post_expert_norm", False):

@@ -1,0 +1,111 @@
+"""FP8 copies of the parameters, which compiled code gets as inputs. Each is made again when its parameter changes.
+
+A tensor's version does not count writes through `.data`, which is how adapters are merged. So a parameter's storage is
+also marked copy-on-write. With no second owner that copies nothing, but any access for writing clears the mark.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import effects
+from .fp8 import quantized_weight
+from .nodes import value
+
+
+@dataclass
+class _Copy:
+    #: The data and the scale. CUDA graphs keep their addresses.
+    parts: Sequence[Tensor]
+    #: Of the parameter, or None once its storage may have been written.
+    version: int | None
+
+
+# By storage, and then by the view of it.
+_COPIES: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def _current(weight: Tensor, transposed: bool) -> Sequence[Tensor]:
+    copies: dict[object, _Copy] = _COPIES.setdefault(weight.untyped_storage(), {})
+    if not torch._C._is_cow_tensor(weight):  # type: ignore[attr-defined,unused-ignore]
+        for other in copies.values():
+            other.version = None
+    view = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, transposed
+    copy, version = copies.get(view), 0 if weight.is_inference() else weight._version
+    if copy and copy.version == version:
+        return copy.parts
+    with torch.inference_mode(False), torch.no_grad():
+        parts = quantized_weight(weight, transposed)
+        parts = [old.copy_(new) for old, new in zip(copy.parts, parts, strict=True)] if copy else parts
+        # Memory that torch does not own, such as a mapped file, takes no mark, and is quantized in every call.
+        with contextlib.suppress(RuntimeError):
+            weight._lazy_clone()  # type: ignore[attr-defined,unused-ignore]
+    copies[view] = _Copy(parts, version)
+    return parts
+
+
+def _copied(module: GraphModule) -> GraphModule:
+    """Dynamo goes on to read its own graph's inputs."""
+    twin = GraphModule(module, deepcopy(module.graph))
+    # AOTAutograd learns from these where the inputs come from, and which of them keep their addresses.
+    for old, new in zip(*(it.graph.find_nodes(op="placeholder") for it in (module, twin)), strict=True):
+        new._dynamo_source = getattr(old, "_dynamo_source", None)  # type: ignore[attr-defined,unused-ignore]
+    twin.meta, twin._param_name_to_source = module.meta, getattr(module, "_param_name_to_source", {})  # type: ignore[assignment,unused-ignore]
+    return twin
+
+
+def hoist(module: GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]) -> Any:
+    """Calls the `compiler` on a graph that takes its FP8 weights as inputs. The result takes the old inputs."""
+    if not module.graph.find_nodes(op="call_function", target=quantized_weight):
+        return compiler(module, inputs)
+    module = _copied(module)
+    graph, examples = module.graph, list(inputs)
+    placeholders = graph.find_nodes(op="placeholder")
+    # Our own calls write no input.
+    foreign = (node for node in graph.nodes if not getattr(node.target, "__module__", "").startswith(str(__package__)))
+    written = set().union(*(effects.written(module, node) for node in foreign))
+    hoisted: dict[tuple[int, bool], tuple[Node, ...]] = {}
+    last = placeholders[-1]
+    for call in graph.find_nodes(op="call_function", target=quantized_weight):
+        weight, transposed = call.args
+        if weight not in placeholders or effects.storages([weight]) & written:
+            continue
+        key, example = (placeholders.index(weight), transposed), value(weight)
+        if not isinstance(inputs[key[0]], torch.nn.Parameter) or not all(isinstance(x, int) for x in example.shape):
+            continue
+        if key not in hoisted:
+            hoisted[key] = ()
+            with example.fake_mode:
+                parts = quantized_weight(example, transposed)
+            for name, part in zip(("data", "scale"), parts, strict=True):
+                with graph.inserting_after(last):
+                    last = graph.placeholder(f"{weight.name}_{name}{'_t' * transposed}")
+                examples.append(part)
+                last.meta = {"example_value": part, "tensor_dict": {"_dynamo_static_input_type": "unguarded"}}
+                last._dynamo_source = None  # type: ignore[attr-defined]
+                hoisted[key] += (last,)
+        for user in list(call.users):
+            user.kwargs = torch.fx.node.map_arg(user.kwargs, lambda own: hoisted[key] if own is call else own)  # noqa: B023
+        graph.erase_node(call)
+    # Compiled code reads its inputs' addresses, which would clear their marks.
+    unused = {at for at, _ in hoisted if not placeholders[at].users}
+    for at in unused:
+        graph.erase_node(placeholders[at])
+    module.recompile()
+    kept = [at for at in range(len(inputs)) if at not in unused]
+    compiled = compiler(module, [example for at, example in enumerate(examples) if at not in unused])
+
+    def call(*given: Any) -> Any:
+        copies = [part for at, turned in hoisted for part in _current(given[at], turned)]
+        return compiled(*(given[at] for at in kept), *copies)
+
+    return call

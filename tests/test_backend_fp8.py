@@ -1,0 +1,103 @@
+"""The backend's option for FP8."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+import undivided
+from test_fp8 import error
+from torch import nn
+from torch._subclasses.fake_tensor import is_fake
+from undivided._backend import compile_graph, fp8
+
+WIDTH = 512
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.norm, self.other_norm = (
+            nn.Embedding(WIDTH, WIDTH),
+            nn.RMSNorm(WIDTH, 1e-6),
+            nn.LayerNorm(WIDTH),
+        )
+        self.gate, self.up, self.down, self.head = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))
+        self.left, self.right, self.joined = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 64), nn.Linear(WIDTH + 64, WIDTH)
+
+    def forward(self, ids):
+        x = self.embedding(ids)
+        h = self.norm(x)
+        x = x + self.down(F.silu(self.gate(h)) * self.up(h))
+        h = self.other_norm(x)
+        return self.head(self.joined(torch.cat([F.gelu(self.left(h)), self.right(h)], -1)))
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend=compile_graph, options={"precision": "fp8"} | options)
+
+
+@pytest.fixture
+def model(device, monkeypatch):
+    # On a CPU, norms are otherwise left to Inductor.
+    monkeypatch.setattr("undivided._backend.policy.Policy.on_pass", lambda *_: None)
+    return Model().to(device, torch.bfloat16)
+
+
+@pytest.fixture
+def ids(device):
+    return torch.randint(WIDTH, (2, 80), device=device)
+
+
+def test_inner_layers_go_to_fp8(model, ids):
+    with torch.no_grad():
+        found = undivided.explain(compiled(model), ids)
+    assert [x.what for x in found.taken if "FP8" in x.what] == [
+        f"linear{steps} in FP8" for steps in (" + silu + gate", " + residual", " + gelu", "")
+    ]
+    assert [x.where for x in found.taken if x.what == "quantizing, in a norm"] == ["norm"]
+    assert {x.where: x.reason[:12] for x in found.left if x.what == "FP8"} == {
+        "right": "it has under",
+        "head": "it is the ou",
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("graphs", [False, True])
+def test_weights_are_quantized_once_and_again_when_they_change(model, ids, graphs, monkeypatch):
+    if graphs and not ids.is_cuda:
+        pytest.skip("skipped on a CPU, which has no CUDA graphs")
+    fast, counts, quantize = compiled(model, **{"triton.cudagraphs": graphs}), [], fp8.quantize
+    monkeypatch.setattr(fp8, "quantize", lambda x, block: counts.append(not is_fake(x)) or quantize(x, block))
+    changes = [
+        (5, lambda: None),
+        (0, lambda: None),
+        (0, lambda: None),
+        (1, lambda: model.up.weight.neg_()),
+        (1, lambda: model.down.weight.data.add_(torch.randn_like(model.down.weight) / 8)),
+        (1, lambda: setattr(model.left.weight, "data", torch.randn_like(model.left.weight) / 16)),
+        (5, lambda: model.load_state_dict(Model().state_dict())),
+        (0, lambda: None),
+    ]
+    for count, change in changes:
+        with torch.no_grad():
+            counts.clear()
+            change()
+            out = fast(ids).clone()
+            assert sum(counts) == count
+            assert 0.01 < error(out, model(ids)) < 0.1
+
+
+@pytest.mark.slow
+def test_training_follows_bfloat16(model, ids):
+    twin, grad = copy.deepcopy(model), torch.randn(2, 80, WIDTH, device=ids.device).bfloat16()
+    compiled(model)(ids).backward(grad)
+    twin(ids).backward(grad)
+    errors = [error(own.grad, other.grad) for own, other in zip(model.parameters(), twin.parameters(), strict=True)]
+    assert 0.01 < max(errors) < 0.12
+
+
+def test_another_precision_is_refused(model, ids):
+    with pytest.raises(Exception, match="expected precision to be"):
+        compiled(model, precision="int4")(ids)
