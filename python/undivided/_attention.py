@@ -33,6 +33,7 @@ class _Keywords(SharedKeywords, total=False):
     dropout: float
     seed: Any
     deterministic: bool
+    precision: Literal["fp8"] | None
 
 
 class _DenseKeywords(_Keywords, total=False):
@@ -171,6 +172,7 @@ def attention(
     sinks: Array | None = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    precision: Literal["fp8"] | None = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Any:
@@ -199,6 +201,9 @@ def attention(
         score_mod: `score_mod(score, batch, head, query, key)` gives each new score, as in `flex_attention`. The indices
             count from the start of the sequence.
         mask_mod: `mask_mod(batch, head, query, key)` is True where a key is seen.
+        precision: "fp8" allows a call that needs no gradient to quantise 16-bit inputs to 8 bits, at about 4% of
+            relative error. It does so only where that is faster: on Hopper, for long sequences with head dims of 65 to
+            128, and with no option that changes scores, no sinks, mask or dropout.
         return_lse: Also return each row's natural log-sum-exp, float32 (batch, heads, queries).
         out: Takes the output, and is returned. It has the output's shape, type and device and any strides, and
             overlaps no input. A call with it takes no part in autograd or autocast.
@@ -217,6 +222,8 @@ def attention(
         _add_dense(options, mask, bias, key_range, diagonal)
     if dropout:
         _add_dropout(options, dropout, library.draw_seed(q) if seed is None else seed)
+    if precision is not None:
+        options["precision"] = precision
     if not (score_mod is None and mask_mod is None):
         flags = bool(return_lse), bool(deterministic)
         out, lse = function_ops(q).attention_with_functions(q, k, v, options, (score_mod, mask_mod), *flags, out)
@@ -280,6 +287,7 @@ def attention_varlen(
     sinks: Array | None = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    precision: Literal["fp8"] | None = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Any:
@@ -297,6 +305,8 @@ def attention_varlen(
     add_shared(options, window, softcap, alibi, sinks)
     if dropout:
         _add_dropout(options, dropout, library.draw_seed(q) if seed is None else seed)
+    if precision is not None:
+        options["precision"] = precision
     if not (score_mod is None and mask_mod is None):
         flags = bool(return_lse), bool(deterministic)
         out, lse = function_ops(q).attention_with_functions(q, k, v, options, (score_mod, mask_mod), *flags, out)

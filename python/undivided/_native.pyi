@@ -37,6 +37,7 @@ class Options(SharedOptions, total=False):
     cu_seqlens_q: Any
     cu_seqlens_k: Any
     block_mask: BlockMask
+    precision: str | None
     dropout: float
     seed: int | None
     stored_seed: Any

@@ -137,6 +137,7 @@ impl<'a> Buffers<'a> {
                 .map(|it| it.placed(case.scores(), |list| self.input("block_mask", list)))
                 .transpose()?,
             dropout: case.dropout,
+            allows_8_bits: case.allows_8_bits,
             seed: Some(self.operand("seed", &stored_seed)?.map_or(Seed::Value(SEED), Seed::Stored)),
             ..Call::new(self.tokens(case, 0)?, self.tokens(case, 1)?, self.tokens(case, 2)?)
         })

@@ -135,6 +135,7 @@ pub struct Case {
     pub blocks: Option<Blocks>,
     pub dropout: f64,
     pub stored_seed: bool,
+    pub allows_8_bits: bool,
     /// Whether the forward pass writes the LSE.
     pub lse: bool,
     pub backprop: Backprop,
@@ -184,6 +185,7 @@ impl Case {
             blocks: None,
             dropout: 0.0,
             stored_seed: false,
+            allows_8_bits: false,
             lse: true,
             backprop: Backprop::FromStatistics,
             grad_lse: None,

@@ -5,6 +5,7 @@
 //! that leaves the list of names as it was has changed none of these kernels.
 
 mod caches;
+mod eight_bit;
 mod experts;
 mod gemm;
 mod norm;

@@ -36,6 +36,19 @@ pub fn encode(value: F32) -> I32 {
     value.ne(value).select(NAN, bits | (value.to_bits() >> 24 & 0x80))
 }
 
+/// What a logarithm to base 2 is multiplied by, and what is then added, for [`pack_logarithms`]. A byte counts eighths
+/// of an octave from 2⁻⁷, but is linear within each octave, and so stands for 0.45 eighths more on average.
+pub const LOGARITHM_UNIT: f32 = 8.0 / (1 << 24) as f32;
+pub const LOGARITHM_OFFSET: f32 = (7.0 - 0.45 / 8.0) * LOGARITHM_UNIT;
+
+/// Powers of 2 up to [`MAX`] without an exponential: a logarithm, rounded to eighths, is the byte itself. The relative
+/// error has no bias and an RMS of 3.1%, where [`pack`]'s has 2.7%. Below 2⁻⁶ the results fall off, to 0 at 2⁻⁷.
+pub fn pack_logarithms(scaled: [F32; 4]) -> I32 {
+    // The bits of a subnormal f16 count units of 2⁻²⁴.
+    let pair = |at: usize| I32::compute("cvt.rn.relu.f16x2.f32", format_args!("{}, {}", scaled[at + 1], scaled[at]));
+    pair(0).permute_bytes(pair(2), 0x6420)
+}
+
 pub fn unpack(word: I32) -> [F32; 4] {
     let pairs = widen(Half::F16, word).map(|pair| Half::F16.unpack(pair));
     std::array::from_fn(|at| pairs[at / 2][at % 2])
@@ -61,7 +74,7 @@ pub fn widen(half: Half, word: I32) -> [I32; 2] {
         let pair = word.permute_bytes(0.into(), selector);
         let sizes = pair & 0x7F00_7F00;
         let is_nan = ((sizes >> 8) + 0x0001_0001) >> 7 & 0x0001_0001;
-        let bits = (pair & SIGNS) | sizes >> shift | is_nan * (upper_exponent << (15 - shift));
+        let bits = (pair & SIGNS) | sizes >> shift | (is_nan * (upper_exponent << (15 - shift)));
         let [factors, zeros] = [factor << 16 | factor, SIGNS].map(|pair| I32::from(pair).in_register());
         I32::compute(format_args!("fma.rn.{}x2", half.name()), format_args!("{bits}, {factors}, {zeros}"))
     })

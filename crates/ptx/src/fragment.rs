@@ -155,8 +155,21 @@ impl Fragments {
             register.set(match self.element {
                 Float::Half(half) => half.pack([2 * index, 2 * index + 1].map(changed)),
                 Float::F32 => changed(index / 4 * 4 + [0, 2, 1, 3][index % 4]).to_bits(),
-                Float::E4m3 => e4m3::pack([0, 1, 4, 5].map(|at| changed(index / 2 * 8 + index % 2 * 2 + at))),
+                Float::E4m3 => e4m3::pack(fp8_sources(index).map(changed)),
             });
         }
     }
+
+    /// For FP8, the same with a `pack` of the caller's. It is given four elements of a row.
+    pub fn pack_from(&self, source: &Accumulator, pack: impl Fn([F32; 4]) -> I32) {
+        assert_eq!((self.element, self.columns()), (Float::E4m3, source.columns()), "expected matching FP8 fragments");
+        for (index, register) in self.steps.iter().flatten().enumerate() {
+            register.set(pack(fp8_sources(index).map(|at| source.0[at])));
+        }
+    }
+}
+
+/// The registers of an accumulator that go into one of FP8 fragments.
+fn fp8_sources(register: usize) -> [usize; 4] {
+    [0, 1, 4, 5].map(|at| register / 2 * 8 + register % 2 * 2 + at)
 }

@@ -30,6 +30,7 @@ pub fn read<'py>(options: &Bound<'py, PyDict>, operands: &mut Operands<'_, 'py>,
             "cu_seqlens_q" => cu_seqlens_q = operands.optional("cu_seqlens_q", &value)?,
             "cu_seqlens_k" => cu_seqlens_k = operands.optional("cu_seqlens_k", &value)?,
             "block_mask" => call.block_mask = Some(block_mask(&value, operands)?),
+            "precision" => call.allows_8_bits = allows_8_bits(&value)?,
             "dropout" => call.dropout = number("dropout", &value)?,
             "seed" => call.seed = optional(&value, seed)?.or(call.seed),
             "stored_seed" => call.seed = operands.optional("seed", &value)?.map(Seed::Stored).or(call.seed),
@@ -135,6 +136,14 @@ fn causal(value: &Bound<PyAny>) -> PyResult<Causal> {
             Ok(false) => Ok(Causal::No),
             Err(_) => Err(PyValueError::new_err(expected("causal", wanted, value))),
         },
+    }
+}
+
+fn allows_8_bits(value: &Bound<PyAny>) -> PyResult<bool> {
+    match text(value) {
+        Some("fp8") => Ok(true),
+        None if value.is_none() => Ok(false),
+        _ => Err(PyValueError::new_err(expected("precision", r#"None or "fp8""#, value))),
     }
 }
 

@@ -11,6 +11,7 @@ mod block;
 mod cached;
 mod captured;
 mod cross_entropy;
+mod eight_bit;
 mod expectation;
 mod experts;
 mod finding;

@@ -10,6 +10,7 @@ use undivided_core::attention::score_mod::LoadGradient;
 
 use crate::block::{Head, Softmax};
 use crate::captured::CapturedSums;
+use crate::eight_bit::{self, CentredKeys};
 use crate::inputs::{Inputs, Query};
 use crate::rule::{self, Row};
 use crate::sampling::{BLOCK_ROWS, Job, Purpose};
@@ -65,13 +66,16 @@ struct Worker<'a> {
     plain: Head<'a, f32>,
     key_squares: Vec<f64>,
     value_squares: Vec<f64>,
+    /// Where the pass may run in 8 bits.
+    centred: Option<CentredKeys>,
 }
 
 pub fn run(inputs: &Inputs, job: &Job, grads: Option<&Grads>) -> RowsByOutput {
     let exact = Head::load(inputs, job.sequence, job.kv_head);
     let (key_squares, value_squares) = (mean_squares(&exact.k), mean_squares(&exact.v));
     let plain = Head::load(inputs, job.sequence, job.kv_head);
-    let worker = Worker { inputs, job, exact, plain, key_squares, value_squares };
+    let centred = (inputs.problem.allows_8_bits && grads.is_none()).then(|| CentredKeys::new(&exact.k));
+    let worker = Worker { inputs, job, exact, plain, key_squares, value_squares, centred };
     let all = Mutex::new(RowsByOutput::default());
     job.rows.par_chunks(BLOCK_ROWS).for_each(|rows| {
         let (exact, plain) = (worker.exact.forward(rows), worker.plain.forward(rows));
@@ -115,16 +119,24 @@ impl Worker<'_> {
             .then(|| tail::worst_errors(dtype, &self.exact, exact, &score_roundings));
         for (at, Scale { rounding, score_rounding, squares }) in scales.into_iter().enumerate() {
             let index = rows[at].index(self.job.sequence);
+            let deviation =
+                self.centred.as_ref().map(|keys| keys.deviation(exact.q.row(at), self.inputs.problem.scale));
+            let of_8_bits = deviation.map_or(0.0, |deviation| eight_bit::DEVIATIONS * deviation);
+            let rounding = rounding + of_8_bits;
             let mut out = Row::new(exact.out.row(at).to_owned(), widened(plain.out.row(at)), rounding, squares);
             let keys = exact.after_dropout.row(at).iter().filter(|&&probability| probability > 0.0).count();
             out.best = rule::has_steady_error(dtype, keys, score_rounding).then(|| best.row(at).to_owned());
             out.worst = worst.as_ref().filter(|_| out.best.is_some()).map(|worst| worst.row(at).to_owned());
+            if let Some(deviation) = deviation {
+                // For the RMS rule, a result that is one standard deviation off.
+                (out.best, out.worst) = (out.best.map(|_| &out.exact + deviation * squares.sqrt()), None);
+            }
             found.push((Output::Out, index, out));
 
             // An absolute error of the LSE is a relative one of the sum, which a path may take of rounded
             // probabilities.
             let probabilities = exact.probabilities.row(at);
-            let of_sum = rule::rounding(dtype) * probabilities.dot(&probabilities).sqrt();
+            let of_sum = (rule::rounding(dtype) + of_8_bits) * probabilities.dot(&probabilities).sqrt();
             let sums = [exact.shifts[at] + exact.log_sums[at], plain.shifts[at] + plain.log_sums[at]];
             let [exact, plain] = sums.map(|sum| Array1::from_elem(1, sum));
             let spread = of_sum + score_rounding + rule::rounding(undivided_core::DType::F32);

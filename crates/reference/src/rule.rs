@@ -9,6 +9,8 @@
 //! output gives. And no element's error exceeds the worst case of those roundings, where a probability that is most of
 //! its row counts as exact: that bounds the tail.
 //!
+//! Where 8 bits are allowed, [`eight_bit`](crate::eight_bit) sizes the roundings.
+//!
 //! NaN or infinity on one side only fails, and what no key or query reaches is exactly 0 (the LSE: −∞).
 
 use std::collections::HashMap;

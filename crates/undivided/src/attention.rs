@@ -44,6 +44,7 @@ pub struct Attention<'a> {
     mask_mod: Option<&'a Expr<'a>>,
     block_mask: Option<&'a BlockMask<'a>>,
     pub(crate) learned: &'a [TensorView<'a>],
+    fp8: bool,
     dropout: f64,
     seed: u64,
     stored_seed: Option<TensorView<'a>>,
@@ -92,6 +93,13 @@ impl<'a> Attention<'a> {
     /// A query sees only this many keys to each side of its own, and that one. `None` is unbounded.
     pub fn window(self, left: Option<usize>, right: Option<usize>) -> Self {
         Self { window_left: left, window_right: right, ..self }
+    }
+
+    /// Whether a forward pass for inference may quantise its 16-bit inputs to 8 bits, which costs about 4% of relative
+    /// error. It does so only where that is faster: on Hopper, for long sequences with head dims of 65 to 128, and with
+    /// no option that changes scores, no sinks, mask or dropout.
+    pub fn fp8(self, fp8: bool) -> Self {
+        Self { fp8, ..self }
     }
 
     /// Replaces each scaled score `s` with `softcap·tanh(s / softcap)`.
@@ -246,6 +254,7 @@ impl<'a> Attention<'a> {
             bias: one("bias", self.bias)?,
             functions: crate::expr::functions([self.score_mod, self.mask_mod], self.learned, stream)?,
             block_mask: self.block_mask.map(|mask| mask.on(stream)).transpose()?,
+            allows_8_bits: self.fp8,
             dropout: self.dropout,
             seed: Some(one("seed", self.stored_seed)?.map_or(Seed::Value(self.seed), Seed::Stored)),
         })

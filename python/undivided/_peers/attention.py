@@ -176,6 +176,7 @@ def ours_from_python(job: Job) -> Kernel:
         attend = functools.partial(flex_attention, **functions.keywords(job), enable_gqa=_is_gqa(job))
         return Kernel(_in_layout("bhsd", job, attend))
     options = {"causal": workload.causal, "window": None if workload.window is None else (workload.window, -1)}
+    options["precision"] = getattr(workload, "precision", None)
     if not _is_packed(job):
         options |= {"layout": workload.layout, "bias": job.shared("bias")}
         return Kernel(functools.partial(attention, **options))

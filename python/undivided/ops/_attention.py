@@ -25,7 +25,7 @@ _TENSOR_SCHEMA = (
 )
 OPTION_SCHEMA = (
     f"{_TENSOR_SCHEMA}, str layout, float? scale, str causal, SymInt? diagonal, SymInt[]? window, float? softcap, "
-    "float dropout, SymInt? seed"
+    "float dropout, SymInt? seed, str? precision"
 )
 BACKWARD_SCHEMA = (
     "Tensor grad, Tensor? grad_lse, Tensor out, Tensor? lse, Tensor? statistics, bool wants_dbias, bool wants_dsinks, "
@@ -154,8 +154,9 @@ def _differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None = None
     options, saved = saved_call(ctx)
     q, k, v, out, statistics = saved
     if statistics is None:
-        # The call was traced for inference, and its graph is trained after all.
-        saved = q, k, v, out, _FORWARD(q, k, v, *to_arguments(_OPTION_NAMES, options), False, True, False)[2]
+        # The call was traced for inference, and its graph is trained after all. Its output may be of 8-bit products.
+        out, _, statistics = _FORWARD(q, k, v, *to_arguments(_OPTION_NAMES, options), False, True, False)
+        saved = q, k, v, out, statistics
     return *gradients(ctx, options, saved, grad, grad_lse), *[None] * (len(ctx.needs_input_grad) - 5)
 
 

@@ -106,6 +106,7 @@ impl CachedProblem {
             ("bias", call.bias.is_some()),
             ("block_mask", call.block_mask.is_some()),
             ("dropout", call.dropout != 0.0),
+            ("precision", call.allows_8_bits),
             ("key_range", call.key_range.is_some()),
             ("cu_seqlens_k", call.offsets.is_some()),
         ];

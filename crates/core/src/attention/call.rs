@@ -76,6 +76,8 @@ pub struct Call {
     pub block_mask: Option<BlockMask>,
     pub dropout: f64,
     pub seed: Option<Seed>,
+    /// `precision="fp8"`: a forward pass that saves no statistics may multiply in 8 bits, where that is faster.
+    pub allows_8_bits: bool,
 }
 
 impl Call {
@@ -102,6 +104,7 @@ impl Call {
             block_mask: None,
             dropout: 0.0,
             seed: None,
+            allows_8_bits: false,
         }
     }
 }

@@ -80,6 +80,8 @@ pub struct Problem {
     /// With stride 0 where it broadcasts. The sequences are dense, and there is no `mask`.
     pub block_mask: Option<BlockMask>,
     pub dropout: Option<Dropout>,
+    /// See [`Call::allows_8_bits`].
+    pub allows_8_bits: bool,
     pub(super) programs: Option<Programs>,
     layout: Layout,
 }
@@ -130,6 +132,7 @@ impl Problem {
             functions: call.functions,
             block_mask: call.block_mask.map(|mask| mask.checked(&sizes)).transpose()?,
             dropout: dropout(call)?,
+            allows_8_bits: call.allows_8_bits,
             programs: None,
             layout: call.layout,
         };

@@ -34,7 +34,7 @@ use self::builder::PlanBuilder;
 pub use self::cached::{cached, write_cache};
 pub use self::cross_entropy::cross_entropy;
 pub use self::experts::experts;
-pub use self::forward::forward;
+pub use self::forward::{forward, forward_preferring_8_bits};
 pub use self::matmul::{Estimate, gated, gated_candidates, matmul, matmul_candidates, matmul_estimate};
 pub use self::merge::{merge, merge_backward};
 pub use self::norm::norm;

@@ -73,7 +73,9 @@ pub fn convert(statement: &mut Statement) -> Result<Action> {
     if let Some(pair) = statement.any_of(&["f16x2", "bf16x2"]) {
         statement.require(&["rn", "f32"])?;
         let kind = if pair == "f16x2" { Type::F16 } else { Type::Bf16 };
-        return each_lane(statement, move |[high, low]| narrowed(kind, high) << 16 | narrowed(kind, low));
+        let has_relu = statement.has("relu");
+        let half = move |value| Some(narrowed(kind, value)).filter(|bits| !has_relu || bits & 0x8000 == 0).unwrap_or(0);
+        return each_lane(statement, move |[high, low]| half(high) << 16 | half(low));
     }
     match (statement.data_type()?, statement.data_type()?) {
         (to @ (Type::F16 | Type::Bf16), Type::F32) => {

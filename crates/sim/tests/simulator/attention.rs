@@ -107,7 +107,7 @@ impl<M: Machine> Backend for Planned<M> {
     }
 
     fn forward(&mut self, pass: &Forward) -> Result<()> {
-        self.run(&plan::forward(pass, &self.chip, self.flags)?)?;
+        self.run(&plan::forward_preferring_8_bits(pass, &self.chip, self.flags)?)?;
         self.results.push(("out", pass.out));
         Ok(())
     }
@@ -246,6 +246,16 @@ fn cases_pass_on_sixteen_multiprocessors() {
     passes_on(16, true);
 }
 
+#[test]
+fn eight_bit_cases_take_8_bits() {
+    for case in cases().into_iter().filter(|case| case.allows_8_bits).step_by(thinning()) {
+        let mut backend = Planned::new(simulator(3), 3, true);
+        assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
+        let is_8_bit = |kernel: &Variant| matches!(kernel, Variant::Forward(it) if it.is_8_bit());
+        assert!(backend.kernels.iter().any(is_8_bit), "{}: it takes 16 bits", case.name);
+    }
+}
+
 /// Stream-K pays only for tiles of many steps, which the tiny cases lack.
 #[test]
 fn stream_k_balances_the_last_waves() {
@@ -254,7 +264,8 @@ fn stream_k_balances_the_last_waves() {
     let sinks = Some(Operand::new(DType::F32, &[7], Fill::by(|[.., head]| 8190.0 + 2.0 * head as f64)));
     let huge = Case { sinks, ..long(64).named("huge scores and sinks").constant(32.0, 32.0) };
     let wide = Case { sinks: Some(Operand::new(DType::F32, &[7], Fill::all(6.0))), ..long(256) };
-    for case in [long(64), long(128), wide, changed, huge] {
+    let eight_bit = Case { allows_8_bits: true, ..long(128).named("8 bits") };
+    for case in [long(64), long(128), wide, changed, huge, eight_bit] {
         let mut backend = Planned::new(simulator(3), 3, true);
         assert_eq!(check(&case, &mut backend).failures, [""; 0], "{}", case.name);
         assert!(backend.uses_stream_k, "{}: no block shares a tile; the case needs more keys", case.name);

@@ -53,7 +53,7 @@ impl Backend for Card {
     }
 
     fn forward(&mut self, pass: &Forward) -> Result<()> {
-        self.run(|chip, flags| plan::forward(pass, chip, flags))
+        self.run(|chip, flags| plan::forward_preferring_8_bits(pass, chip, flags))
     }
 
     fn backward(&mut self, pass: &Backward) -> Result<()> {

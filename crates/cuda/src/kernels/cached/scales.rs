@@ -13,7 +13,7 @@ pub const VALUES: usize = 1;
 
 /// The scale of [`KEYS`] or of [`VALUES`].
 pub fn load(operand: usize, sequence: I32, kv_head: I32) -> F32 {
-    let tensor = Group::CacheScales.parameter::<ScaleArguments>(0)[operand];
+    let tensor = Group::Scales.parameter::<ScaleArguments>(0)[operand];
     let (place, one) = (tensor.address.strided(&[sequence, kv_head], &tensor.strides), 1f32.to_bits().cast_signed());
     F32::from_bits(place.load_words_if(!tensor.address.is_null(), 4, one)[0])
 }

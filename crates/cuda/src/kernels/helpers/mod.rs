@@ -4,6 +4,7 @@ pub mod bias_blocks;
 pub mod block_lists;
 pub mod cross_entropy;
 pub mod dq_convert;
+pub mod eight_bit;
 pub mod function_mask;
 pub mod mask_blocks;
 pub mod merge;

@@ -16,8 +16,8 @@ pub enum Group {
     BlockKinds,
     /// A boolean mask in the decode kernel. No problem has both this and a block mask.
     MaskBytes,
-    /// Of an FP8 cache, which has no gradients.
-    CacheScales,
+    /// Of an FP8 cache, or of 8-bit queries. Neither has gradients.
+    Scales,
     /// For each load that has a gradient: where that goes, and then its program.
     GradientTarget(usize),
     GradientProgram(usize),
@@ -29,7 +29,7 @@ impl Group {
             Self::ScoreProgram => 0,
             Self::MaskProgram => 1,
             Self::BlockKinds | Self::MaskBytes => 2,
-            Self::CacheScales => 3,
+            Self::Scales => 3,
             Self::GradientTarget(load) => 3 + 2 * load,
             Self::GradientProgram(load) => 4 + 2 * load,
         };

@@ -58,7 +58,8 @@ impl Prompt {
         let Self { config, work, k, v } = self;
         let (lse, cache) = (pass.lse.map_or(Address::NULL, Address::Absolute), super::cache_arguments(&pass.problem));
         let out = Tensor::of(&pass.out);
-        let operands = Operands { q, k, v, cache: Some(cache), out, lse, statistics: Address::NULL };
+        let operands =
+            Operands { q, k, v, cache: Some(cache), optional: Vec::new(), out, lse, statistics: Address::NULL };
         forward::launch(builder, &pass.problem.attention, &work, (config, None), &operands)
     }
 }

@@ -3,7 +3,7 @@
 use undivided_core::Result;
 use undivided_core::attention::{Forward, Problem};
 use undivided_ptx::hopper::{WARPGROUP_ROWS, WARPGROUP_THREADS};
-use undivided_ptx::launch::Address;
+use undivided_ptx::launch::{Address, Argument};
 
 use crate::kernels::Variant;
 use crate::kernels::hopper::forward::{Arguments, CachedArguments, Config, StreamKArguments};
@@ -22,6 +22,8 @@ pub struct Operands {
     pub k: TmaArguments,
     pub v: TmaArguments,
     pub cache: Option<KvCacheArguments>,
+    /// They follow the problem's optional parameters.
+    pub optional: Vec<Argument>,
     pub out: Tensor,
     pub lse: Address,
     pub statistics: Address,
@@ -41,7 +43,7 @@ pub fn forward(builder: &mut PlanBuilder, pass: &Forward, kind: &Kind, work: &Wo
     };
     let (k, v) = (key_map(&problem.k)?, key_map(&problem.v)?);
     let [lse, statistics] = [pass.lse, pass.statistics].map(|it| it.map_or(Address::NULL, Address::Absolute));
-    let operands = Operands { q, k, v, cache: None, out: Tensor::of(&pass.out), lse, statistics };
+    let operands = Operands { q, k, v, cache: None, optional: Vec::new(), out: Tensor::of(&pass.out), lse, statistics };
     launch(builder, problem, work, (config, waves), &operands)
 }
 
@@ -50,7 +52,7 @@ pub fn launch(
     problem: &Problem,
     work: &Work,
     (config, waves): (Config, Option<StreamKWaves>),
-    &Operands { q, k, v, cache, out, lse, statistics }: &Operands,
+    &Operands { q, k, v, cache, ref optional, out, lse, statistics }: &Operands,
 ) -> Result<()> {
     // The sum that only the LSE needs costs 4%, so there is a kernel without it.
     let writes_lse = config.row_sum.is_none() || lse != Address::NULL || statistics != Address::NULL;
@@ -83,5 +85,6 @@ pub fn launch(
         None => builder.launch(Variant::Forward(config), blocks, &main),
     }
     builder.add_optional(&inputs.optional);
+    builder.add_optional(optional);
     builder.copy_out(&stored, &out)
 }

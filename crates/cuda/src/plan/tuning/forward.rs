@@ -92,6 +92,9 @@ fn score_cycles(columns: usize, depth: usize, left_in_registers: bool) -> f32 {
 }
 
 fn forward_step(config: &forward::Config) -> f32 {
+    if config.is_8_bit() {
+        return super::eight_bit::STEP_CYCLES;
+    }
     let (warpgroups, keys, has_ones) =
         (config.warpgroups as f32, config.keys as f32, config.row_sum == Some(RowSum::Ones));
     let wgmmas = score_cycles(config.keys, config.dim, config.queries_in_registers)

@@ -2,6 +2,7 @@
 
 pub mod backward;
 pub mod bias_blocks;
+pub mod eight_bit;
 pub mod forward;
 pub mod functions;
 mod score_mod;

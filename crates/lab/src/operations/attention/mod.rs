@@ -69,6 +69,7 @@ impl Operation for Attention {
             ("bhsd", self.layout == Layout::Bhsd),
             ("causal", self.causal),
             ("bias", self.bias),
+            ("fp8", self.fp8),
         ];
         let mut words = vec![self.pass().into(), self.dtype.to_string(), sizes];
         words.extend(flags.iter().filter(|(_, on)| *on).map(|(word, _)| word.to_string()));
@@ -103,6 +104,9 @@ impl Operation for Attention {
         // Left out otherwise, so that a workload has the fields of its stored records.
         if let Some(function) = self.function {
             fields["function"] = function.name().into();
+        }
+        if self.fp8 {
+            fields["precision"] = "fp8".into();
         }
         fields
     }

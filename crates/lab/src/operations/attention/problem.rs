@@ -19,6 +19,8 @@ pub enum Mode {
     Deterministic,
     /// With the option that means the same as its function.
     BuiltIn,
+    /// Without `precision="fp8"`.
+    Wide,
 }
 
 impl Mode {
@@ -29,6 +31,7 @@ impl Mode {
             Self::Packed => "undivided-packed",
             Self::Deterministic => "undivided-deterministic",
             Self::BuiltIn => "undivided-built-in",
+            Self::Wide => "undivided-16-bit",
         }
     }
 }
@@ -46,6 +49,8 @@ pub struct Attention {
     pub dim: usize,
     pub value_dim: usize,
     pub causal: bool,
+    /// `precision="fp8"`. Every implementation is then judged by the rule for 8 bits.
+    pub fp8: bool,
     /// The sliding window's keys to the left of a query's own.
     pub window: Option<usize>,
     /// Each batch entry is cut into documents of this many tokens, which do not see each other.
@@ -96,6 +101,7 @@ impl Attention {
             dim,
             value_dim: dim,
             causal: false,
+            fp8: false,
             window: None,
             document: None,
             ragged: None,
@@ -185,7 +191,8 @@ impl Attention {
 
     pub fn call(&self, mode: Mode, operands: &Operands) -> Result<Call> {
         let [q, k, v] = [operands.q, operands.k, operands.v].map(|view| self.shaped(mode, view));
-        let call = Call { layout: self.layout, bias: operands.bias, ..Call::new(q?, k?, v?) };
+        let allows_8_bits = self.fp8 && mode != Mode::Wide;
+        let call = Call { layout: self.layout, bias: operands.bias, allows_8_bits, ..Call::new(q?, k?, v?) };
         if let Some(function) = self.function {
             let built_in = function.built_in(call).filter(|_| mode == Mode::BuiltIn);
             return built_in.map_or_else(|| function.added_to(call, self, &operands.of_function), Ok);

@@ -50,10 +50,12 @@ pub fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
         kv_heads: fields.size("kv_heads")?.unwrap_or(heads),
         value_dim: fields.size("value_dim")?.unwrap_or(dim),
         causal: fields.flag("causal")?,
+        fp8: fields.choice("precision", &[("fp8", true)])?.unwrap_or(false),
         distribution: fields.choice("inputs", &Distribution::NAMES)?.unwrap_or(Distribution::Normal),
         ..sized
     };
     attention.modes.extend(fields.flag("deterministic")?.then_some(Mode::Deterministic));
+    attention.modes.extend(attention.fp8.then_some(Mode::Wide));
 
     let Attention { queries, keys, kv_heads, window, document, bias, layout, .. } = attention;
     ensure!(heads % kv_heads == 0, Value, "expected heads to be a multiple of kv_heads, {kv_heads}, got {heads}");

@@ -13,7 +13,7 @@ use crate::operation::{Suite, Workload};
 
 type Named = Vec<(String, Attention)>;
 
-pub const SUITES: [Suite; 9] = [
+pub const SUITES: [Suite; 10] = [
     Suite {
         name: "flux",
         about: "a diffusion transformer's attention, from kernels-benchmarks",
@@ -27,6 +27,7 @@ pub const SUITES: [Suite; 9] = [
     Suite { name: "odd", about: "seeded random lengths, batches and head counts", make: |_| listed(odd(), 0) },
     Suite { name: "float32", about: "8,192 tokens in float32, forward and backward", make: |_| listed(float32(), 0) },
     Suite { name: "wide", about: "head dims above 256, forward and backward", make: |_| listed(wide(), 0) },
+    Suite { name: "attention_fp8", about: "long sequences in 8 bits, beside 16", make: |_| listed(eight_bit(), 0) },
 ];
 
 fn listed(named: Named, seed: u64) -> Vec<Workload> {
@@ -35,7 +36,8 @@ fn listed(named: Named, seed: u64) -> Vec<Workload> {
 
 /// A workload of these suites, at its size on a GPU.
 pub fn named(name: &str) -> Option<Attention> {
-    let all = [flux(Device::Cuda(0)), hub(), long(), regression(), masks(), flex(), odd(), float32(), wide()];
+    let all =
+        [flux(Device::Cuda(0)), hub(), long(), regression(), masks(), flex(), odd(), float32(), wide(), eight_bit()];
     all.into_iter().flatten().find(|(known, _)| known == name).map(|(_, attention)| attention)
 }
 
@@ -169,4 +171,18 @@ fn float32() -> Named {
 
 fn wide() -> Named {
     each_pass("wide", &[320, 512], DType::Bf16)
+}
+
+fn eight_bit() -> Named {
+    let new = |shape| Attention { fp8: true, modes: vec![Mode::Native, Mode::Wide], ..Attention::new(shape) };
+    let lengths = [20_000, 3001, 9000];
+    let workloads = [
+        ("flux", new([1, 4608, 24, 128])),
+        ("wan", new([1, 32_760, 12, 128])),
+        ("s16384_full", new([1, 16_384, 16, 128])),
+        ("s16384_causal", Attention { causal: true, ..new([1, 16_384, 16, 128]) }),
+        ("s65536_causal", Attention { causal: true, kv_heads: 2, ..new([1, 65_536, 8, 128]) }),
+        ("packed", Attention { causal: true, kv_heads: 8, ..new([1, 1, 32, 128]).ragged(&lengths, &lengths) }),
+    ];
+    workloads.map(|(name, attention)| (format!("attention_fp8_{name}"), attention)).into()
 }

@@ -58,7 +58,7 @@ impl Sample {
             .reg .b32 %thread, %warp, %block, %shared, %a, %b, %c, %x;
             .reg .b64 %input, %output, %flags, %map, %place, %A, %B, %C, %X;
             .reg .pred %first, %p, %q;
-            .reg .b16 %h<2>; .reg .b32 %r<8>; .reg .f32 %f<128>;
+            .reg .b16 %h<2>; .reg .b32 %r<20>; .reg .f32 %f<128>;
             ld.param.u64 %input, [input]; ld.param.u64 %output, [output]; ld.param.u64 %flags, [flags]; {handle}
             mov.u32 %thread, %tid.x; mov.u32 %block, %ctaid.x; mov.u32 %shared, shared;
             shr.u32 %warp, %thread, 5; setp.eq.u32 %first, %thread, 0;

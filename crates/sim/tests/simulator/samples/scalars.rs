@@ -102,6 +102,7 @@ const FLOAT_ROWS: &[(&str, [f32; 3], f32, f32)] = &[
 const ROUNDING_ROWS: &[(&str, [f32; 3], u32)] = &[
     ("cvt.rn.bf16x2.f32 %x, %a, %b", [1.003_906_3, 1.011_718_8, 0.0], 0x3F80_3F82),
     ("cvt.rn.f16x2.f32 %x, %a, %b", [65520.0, NAN, 0.0], 0x7C00_7FFF),
+    ("cvt.rn.relu.f16x2.f32 %x, %a, %b", [-1.0, 2.5 / 16_777_216.0, 0.0], 2),
     ("cvt.rn.satfinite.e4m3x2.f32 %h0, %a, %b; mov.b32 %x, {%h0, %h0}", [-500.0, 1.0625, 0.0], 0xFE38_FE38),
     ("cvt.rni.s32.f32 %x, %a", [2.5, 0.0, 0.0], 2),
     ("cvt.rzi.u32.f32 %x, %a", [1e20, 0.0, 0.0], u32::MAX),

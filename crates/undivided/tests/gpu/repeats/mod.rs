@@ -51,6 +51,9 @@ fn schedule(kernel: &Variant, plan: &Plan) -> String {
                 Scheduler::SplitKv(split) => format!("split-KV {:?}", (loads, steps, split.batch_invariant)),
             }
         }
+        Variant::Forward(it) if it.is_8_bit() => {
+            format!("8 bits {:?}", (it.features.batching, it.features.bounds, plan.uses_flags))
+        }
         Variant::Forward(it) => {
             let (features, shares_tiles) = (it.features, plan.uses_flags && plan.scratch_bytes > 0);
             let steps = (it.warpgroups, it.query_stages, it.row_sum, it.speculates, features.flush_interval.is_some());
@@ -151,6 +154,7 @@ fn every_kernel_has_a_problem() {
         "[2, 1]",
         "[1, 2]",
         "Matmul mainloop (2, true",
+        "8 bits",
         "prompt ((true",
         "prompt ((false",
     ] {

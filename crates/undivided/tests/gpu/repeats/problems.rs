@@ -60,7 +60,12 @@ enum Form {
 
 /// `deterministic` is `None` for the forward pass.
 fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>) -> Problem {
-    problem(format!("attention {sizes:?}, dim {dim}, {form:?}, {deterministic:?}"), move |tensors, chip, flags| {
+    attend_in(16, sizes, dim, form, deterministic)
+}
+
+fn attend_in(bits: usize, sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>) -> Problem {
+    let name = format!("{bits}-bit attention {sizes:?}, dim {dim}, {form:?}, {deterministic:?}");
+    problem(name, move |tensors, chip, flags| {
         let [batch, queries, keys, heads, kv_heads] = sizes;
         let sides = [queries, keys].map(|most| lengths(if form == Form::Packed { 2 * batch + 3 } else { batch }, most));
         let mut tokens = |side: usize, heads| match form {
@@ -109,10 +114,11 @@ fn attend(sizes: [usize; 5], dim: usize, form: Form, deterministic: Option<bool>
                 call.block_mask = blocks.map(|it| it.placed(scores, |list| tensors.operand(list))).transpose()?;
             }
         }
-        let problem = attention::Problem::new(&call)?;
+        let problem = attention::Problem::new(&Call { allows_8_bits: bits == 8, ..call })?;
         let out = tensors.result(problem.output_layout())?;
         let statistics = deterministic.map(|_| tensors.result(problem.statistics_layout()?)).transpose()?;
-        let forward = plan::forward(&Forward::new(problem, &out, None, statistics.as_ref())?, chip, flags)?;
+        let pass = Forward::new(problem, &out, None, statistics.as_ref())?;
+        let forward = plan::forward_preferring_8_bits(&pass, chip, flags)?;
         let Some((deterministic, statistics)) = deterministic.zip(statistics) else { return Ok(vec![forward]) };
         tensors.results.clear();
         let [dq, dk, dv] = problem.gradient_layouts().map(|layout| tensors.result(layout));
@@ -321,6 +327,7 @@ pub fn all() -> Vec<Problem> {
     all.extend([None, Some(true), Some(false)].map(|it| attend([2, 2101, 2104, 16, 8], 128, FloatMask, it)));
     all.extend([Masked, Biased].map(|form| attend([3, 6, 3001, 16, 2], 128, form, None)));
     all.extend([46, 128].map(write_cache));
+    all.extend([Plain, Causal, Padded, Packed].map(|form| attend_in(8, [3, 1500, 3001, 10, 5], 128, form, None)));
     all.extend([4, 32].map(draft));
     let caches = [
         [1, 1, 9001, 32, 8],

@@ -4,6 +4,7 @@ use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::{Float, TileShape};
 
 use super::row_sum::RowSum;
+use crate::kernels::helpers::eight_bit::TILE_ROWS;
 use crate::kernels::hopper::roles::BOOKKEEPING_BYTES;
 use crate::kernels::parts::Features;
 use crate::kernels::parts::block_info::Tiling;
@@ -22,6 +23,11 @@ pub struct Elements {
 impl Elements {
     pub fn all(element: Float) -> Self {
         Self { q: element, k: element, v: element, out: element }
+    }
+
+    /// For [quantised inputs](crate::kernels::helpers::eight_bit). The bytes of Q and K are integers.
+    pub fn eight_bit(out: Float) -> Self {
+        Self { out, ..Self::all(Float::E4m3) }
     }
 }
 
@@ -96,6 +102,10 @@ impl Config {
         }
     }
 
+    pub fn is_8_bit(&self) -> bool {
+        self.elements.v == Float::E4m3
+    }
+
     pub fn is_mla(&self) -> bool {
         self.split_kv().is_some_and(|split| split.mla)
     }
@@ -129,11 +139,16 @@ impl Config {
     }
 
     pub(super) fn k_shape(&self) -> TileShape {
-        TileShape { element: self.elements.k, rows: self.keys, columns: self.dim }
+        TileShape {
+            element: self.elements.k,
+            rows: if self.is_8_bit() { TILE_ROWS } else { self.keys },
+            columns: self.dim,
+        }
     }
 
     pub(super) fn v_shape(&self) -> TileShape {
-        TileShape { element: self.elements.v, rows: self.keys, columns: self.value_dim }
+        let [rows, columns] = if self.is_8_bit() { [TILE_ROWS, self.keys] } else { [self.keys, self.value_dim] };
+        TileShape { element: self.elements.v, rows, columns }
     }
 
     /// Of one warpgroup.

@@ -6,11 +6,12 @@
 
 use undivided_ptx::hopper::{self, OperandA, Stage, wgmma, wgmma_accumulate, wgmma_batch, wgmma_wait};
 use undivided_ptx::{
-    Accumulator, Cell, F32, Fragments, I32, Pred, Register, SharedTile, TileShape, branch, repeat, repeat_while, warp,
-    when,
+    Accumulator, Cell, F32, Fragments, I32, Pred, Register, SharedTile, TileShape, branch, e4m3, repeat, repeat_while,
+    warp, when,
 };
 
 use super::Block;
+use super::block_softmax::BlockSoftmax;
 use super::lazy_max::LazyMax;
 use super::row_sum::RowSum;
 use crate::kernels::hopper::roles::{PingPong, Warp};
@@ -34,6 +35,14 @@ pub trait Rows {
     /// The stage of a tile's Q, and the warpgroup's part of it.
     fn q(&self, work: I32) -> (Stage, SharedTile);
 
+    /// Gets a Q that has arrived ready for the wgmmas.
+    fn prepare_q(&self, _work: I32) {}
+
+    /// For 8-bit queries: the scales of the thread's two rows, times the softmax's in octaves.
+    fn query_scales(&self, _work: I32) -> [F32; 2] {
+        unreachable!("only whole tiles have 8-bit queries")
+    }
+
     /// Moves on to the tile's next block of keys.
     fn advance(&self);
 
@@ -46,14 +55,15 @@ pub trait Rows {
     fn reset(&self, work: I32, softmax: &Softmax);
 
     /// Loads the state of a tile that another block has begun.
-    fn resume(&self, _work: I32, _softmax: &Softmax, _acc: &Accumulator) {}
+    fn resume(&self, _work: I32, _results: &Results) {}
 
     fn epilogue(&self, work: I32, results: &Results);
 }
 
-/// A tile's rows after their last P·V.
+/// A tile's rows, while no P·V is in flight.
 pub struct Results<'a> {
-    pub softmax: &'a Softmax,
+    softmax: &'a Softmax,
+    block_softmax: Option<&'a BlockSoftmax>,
     /// O before normalizing, and then the columns of any row sum.
     pub acc: &'a Accumulator,
     row_sum: Option<RowSum>,
@@ -62,7 +72,23 @@ pub struct Results<'a> {
 }
 
 impl Results<'_> {
+    /// The variables from which the rows can go on in another block.
+    pub fn state(&self) -> Vec<F32> {
+        [&self.block_softmax.map_or_else(|| self.softmax.state(), BlockSoftmax::state), self.acc.registers()].concat()
+    }
+
+    /// Sets the [state](Self::state) by `load`.
+    pub fn restore(&self, load: impl FnOnce(&[F32])) {
+        load(&self.state());
+        if self.block_softmax.is_none() {
+            self.softmax.note_offsets();
+        }
+    }
+
     pub fn summarize(&self) -> [RowSummary; 2] {
+        if let Some(softmax) = self.block_softmax {
+            return softmax.summarize();
+        }
         let mut summaries = self.softmax.summarize();
         for (summary, sum) in summaries.iter_mut().zip(self.row_sum.iter().flat_map(|it| it.totals(self.acc))) {
             summary.inverse = softmax::inverse(sum);
@@ -87,6 +113,8 @@ pub struct Consumer<'a, R> {
     softmax: Softmax,
     acc: Accumulator,
     max: LazyMax,
+    /// In 8 bits, it takes the place of `softmax` and `max`.
+    block_softmax: Option<BlockSoftmax>,
     two_level: TwoLevel,
     ping_pong: PingPong,
 }
@@ -113,6 +141,7 @@ impl<'a, R: Rows> Consumer<'a, R> {
             softmax,
             acc,
             max: LazyMax::new(config.speculates),
+            block_softmax: config.is_8_bit().then(BlockSoftmax::new),
             ping_pong: PingPong::new(config.warpgroups, warp),
         }
     }
@@ -133,6 +162,7 @@ impl<'a, R: Rows> Consumer<'a, R> {
     fn attend(&self) {
         self.reset_rows();
         self.begin_tile();
+        self.rows.prepare_q(self.work);
         let k = self.next_k(false);
         // An idle warpgroup cannot tell whether the other one runs on from its last tile, so then all steps take turns.
         if R::MAY_IDLE {
@@ -145,8 +175,12 @@ impl<'a, R: Rows> Consumer<'a, R> {
         // Whether S is yet to be tracked by the general code: a tile's first block, or one after a wrong guess.
         let untracked = Pred::unset();
         repeat(|| {
-            self.max.track_any(&self.softmax, &self.scores, self.softmax.has_max());
-            self.exponentiate_copy();
+            if let Some(softmax) = &self.block_softmax {
+                self.make_8_bit_probs(softmax, || {});
+            } else {
+                self.max.track_any(&self.softmax, &self.scores, self.softmax.has_max());
+                self.exponentiate_copy();
+            }
             untracked.set(false);
             repeat_while(|| self.remaining.gt(0) & !untracked, || untracked.set(self.step()));
             // With one stage of Q, the next tile's Q would keep the last P·V waiting.
@@ -167,6 +201,10 @@ impl<'a, R: Rows> Consumer<'a, R> {
     fn step(&self) -> Pred {
         let Self { softmax, max, scores, probs, .. } = self;
         self.issue_both();
+        if let Some(softmax) = &self.block_softmax {
+            self.make_8_bit_probs(softmax, || self.finish_pv(self.kv_iteration - 1));
+            return false.into();
+        }
         when(!max.speculates, || max.track(softmax, scores));
         if !max.may_speculate() {
             // ptxas keeps the multiply-adds before the wait, and rounds between the exponentials after it.
@@ -186,6 +224,14 @@ impl<'a, R: Rows> Consumer<'a, R> {
         untracked
     }
 
+    /// `finish_pv` frees P's registers.
+    fn make_8_bit_probs(&self, softmax: &BlockSoftmax, finish_pv: impl FnOnce()) {
+        let peaks = softmax.take_logarithms(&self.scores);
+        finish_pv();
+        self.probs.pack_from(&self.scores, e4m3::pack_logarithms);
+        softmax.weigh(peaks, &self.acc);
+    }
+
     /// If there is a next tile with rows, sets `has_next`, and takes this tile's last step and that one's first as one.
     fn step_into_next_tile(&self, has_next: Pred) {
         has_next.set(self.block.queue.receive(self.work + 1));
@@ -193,6 +239,7 @@ impl<'a, R: Rows> Consumer<'a, R> {
         when(has_next, || {
             self.work.set(self.work + 1);
             self.begin_tile();
+            self.rows.prepare_q(self.work);
             self.issue_both();
             self.finish_pv(self.kv_iteration - 1);
             self.close_rows(self.work - 1);
@@ -220,6 +267,9 @@ impl<'a, R: Rows> Consumer<'a, R> {
 
     fn begin_tile(&self) {
         self.remaining.set(self.rows.begin(self.work));
+        if let Some(softmax) = &self.block_softmax {
+            softmax.set_query_scales(self.rows.query_scales(self.work));
+        }
         let (stage, tile) = self.rows.q(self.work);
         stage.wait_full();
         if let Some(q) = &self.q {
@@ -264,6 +314,9 @@ impl<'a, R: Rows> Consumer<'a, R> {
     }
 
     fn issue_qk(&self, k: &Stage) {
+        if let Some(softmax) = &self.block_softmax {
+            return wgmma_batch(|| softmax.issue_qk(self.rows.q(self.work).1, self.block.k_tile(k)));
+        }
         let q = self.q.as_ref().map_or_else(|| self.rows.q(self.work).1.into(), OperandA::from);
         wgmma_batch(|| wgmma(&self.scores, q, self.block.k_tile(k).transposed()));
     }
@@ -272,6 +325,9 @@ impl<'a, R: Rows> Consumer<'a, R> {
         let (config, k) = (self.block.config, self.block.k.stage(self.kv_iteration));
         self.rows.score(self.work, &k, &self.scores, || {
             wgmma_wait(pending_wgmmas);
+            if let Some(softmax) = &self.block_softmax {
+                softmax.take_scores(self.block.k_tile(&k), &self.scores);
+            }
             if !config.is_mla() {
                 k.release();
             }
@@ -285,6 +341,9 @@ impl<'a, R: Rows> Consumer<'a, R> {
         let stage = self.v_stage(iteration);
         if !self.is_gathered() {
             stage.wait_full();
+        }
+        if let Some(softmax) = &self.block_softmax {
+            return wgmma_batch(|| softmax.issue_pv(probs, self.block.v_tile(&stage)));
         }
         max.rescale.apply(acc);
         if let Some(row_sum) = config.row_sum {
@@ -304,8 +363,14 @@ impl<'a, R: Rows> Consumer<'a, R> {
     }
 
     fn finish_pv(&self, iteration: I32) {
-        wgmma_wait(0);
-        self.v_stage(iteration).release();
+        let wait = || {
+            wgmma_wait(0);
+            self.v_stage(iteration).release();
+        };
+        match &self.block_softmax {
+            Some(softmax) => softmax.add_block(self.block.v_tile(&self.v_stage(iteration)), &self.acc, wait),
+            None => wait(),
+        }
     }
 
     /// Turns tracked scores into probabilities, in place.
@@ -324,21 +389,27 @@ impl<'a, R: Rows> Consumer<'a, R> {
 
     fn reset_rows(&self) {
         let config = self.block.config;
-        self.rows.reset(self.work, &self.softmax);
+        match &self.block_softmax {
+            Some(softmax) => softmax.reset(),
+            None => self.rows.reset(self.work, &self.softmax),
+        }
         let first = |cell: Cell| match config.row_sum {
             Some(row_sum) if cell.column >= config.out_columns() => row_sum.share(self.softmax.first_sum(cell.half)),
             _ => F32::from(0.0),
         };
         self.acc.update(|cell, _| first(cell));
         self.two_level.start_tile();
-        self.rows.resume(self.work, &self.softmax, &self.acc);
+        self.rows.resume(self.work, &self.results());
+    }
+
+    fn results(&self) -> Results<'_> {
+        let (Self { softmax, acc, kv_iteration, .. }, row_sum) = (self, self.block.config.row_sum);
+        Results { softmax, block_softmax: self.block_softmax.as_ref(), acc, row_sum, kv_iteration: *kv_iteration }
     }
 
     fn close_rows(&self, work: I32) {
-        let Self { softmax, acc, kv_iteration, .. } = self;
         self.two_level.finish_tile();
-        let row_sum = self.block.config.row_sum;
-        self.rows.epilogue(work, &Results { softmax, acc, row_sum, kv_iteration: *kv_iteration });
+        self.rows.epilogue(work, &self.results());
         self.block.queue.release(work);
     }
 }

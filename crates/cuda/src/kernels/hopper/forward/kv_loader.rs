@@ -1,4 +1,5 @@
-//! One warp's TMA loads of a block of K or V: from dense or ragged tensors, or from a contiguous or paged cache.
+//! One warp's TMA loads of a block of K or V: from dense or ragged tensors, from a contiguous or paged cache, or
+//! from [quantised tiles](eight_bit).
 //!
 //! Slots beyond a sequence's end may hold NaN, which P = 0 would not hide. Ragged tensor maps load them as zero, and a
 //! box in a page is one more ragged sequence.
@@ -7,9 +8,10 @@ use undivided_ptx::hopper::Stage;
 use undivided_ptx::{I32, warp};
 
 use super::{Config, KvLayout};
+use crate::kernels::helpers::eight_bit;
 use crate::kernels::hopper::tma::{self, TmaCoords, TmaTile};
 use crate::kernels::parts::block_info::WorkTile;
-use crate::kernels::parts::geometry::{Sequence, Side, Span};
+use crate::kernels::parts::geometry::{Batching, GeometryParameters, Sequence, Side, Span};
 use crate::kernels::parts::kv_cache::KvCacheParameters;
 
 /// The keys or values of one work tile.
@@ -17,7 +19,7 @@ pub struct KvLoader<'a> {
     config: &'a Config,
     cache: Option<&'a KvCacheParameters>,
     work: &'a WorkTile,
-    /// The batch entry of the tensors, or the row of the cache or of its page table.
+    /// The batch entry of the tensors, the row of the cache or of its page table, or the first slot of quantised tiles.
     row: I32,
 }
 
@@ -25,8 +27,19 @@ pub struct KvLoader<'a> {
 pub struct Pages(Vec<I32>);
 
 impl<'a> KvLoader<'a> {
-    pub fn new(config: &'a Config, cache: Option<&'a KvCacheParameters>, work: &'a WorkTile) -> Self {
-        let row = cache.map_or(work.sequence.batch, |cache| warp::uniform(cache.readable_row(work.sequence.index)));
+    pub fn new(
+        config: &'a Config,
+        geometry: &GeometryParameters,
+        cache: Option<&'a KvCacheParameters>,
+        work: &'a WorkTile,
+    ) -> Self {
+        let row = match cache {
+            Some(cache) => warp::uniform(cache.readable_row(work.sequence.index)),
+            None if config.is_8_bit() => {
+                eight_bit::first_slot(geometry, config.features.batching, Side::Keys, &work.sequence)
+            }
+            None => work.sequence.batch,
+        };
         Self { config, cache, work, row }
     }
 
@@ -38,6 +51,12 @@ impl<'a> KvLoader<'a> {
 
     /// Where the block from `column` starts, unless the cache is paged.
     pub fn place(&self, column: I32) -> TmaCoords {
+        if self.config.is_8_bit() {
+            // A block beyond the keys has no slot, and loads as zero.
+            let batch = column.lt(self.work.sequence.keys.length).select(self.row + column / eight_bit::BLOCK, -1);
+            let slot = Sequence { batch, ..self.work.sequence };
+            return TmaCoords::new(Batching::Dense, Side::Keys, &slot, self.work.kv_head, 0.into());
+        }
         let sequence = Sequence { batch: self.row, ..self.work.sequence };
         TmaCoords::new(self.config.features.batching, Side::Keys, &sequence, self.work.kv_head, column)
     }

@@ -8,13 +8,14 @@
 //!    O += P·V, in ping-pong, so that one's softmax runs under another's wgmmas.
 //! 4. The epilogue normalizes O and stores it.
 //!
-//! Step 3 is the same for every problem. The [`Scheduler`] and the [`KvLayout`] choose the rest:
+//! Step 3 is the same for every problem, but that 8-bit inputs take a [`block_softmax`]. The [`Scheduler`] and the [`KvLayout`] choose the rest:
 //!
 //! | Scheduler | A tile's rows | Q and O | K and V | For |
 //! |---|---|---|---|---|
 //! | [`whole_tiles`] | Queries of one head | TMA | [`kv_loader`]: TMA from dense, ragged or paged memory | Training, prompts |
 //! | [`split_kv`] | GQA heads packed with their queries | cp.async, direct stores | [`gather`]: TMA or cp.async from any page, of FP8 too | Few queries on a long cache |
 
+mod block_softmax;
 mod config;
 mod consumer;
 mod gather;

@@ -13,6 +13,7 @@ use super::consumer::{Results, Rows};
 use super::kv_loader::KvLoader;
 use super::stream_k::{StreamK, StreamKArguments};
 use super::{Block, Config, ProducerArrivals};
+use crate::kernels::helpers::eight_bit::ROW_NOTE_BYTES;
 use crate::kernels::hopper::roles::{Warp, one_each};
 use crate::kernels::hopper::row_buffers::RowBuffers;
 use crate::kernels::hopper::tma::{TmaArguments, TmaTile};
@@ -21,6 +22,7 @@ use crate::kernels::parts::block_info::{BlockInfo, WorkTile};
 use crate::kernels::parts::geometry::{Batching, ScoreCoords, Side};
 use crate::kernels::parts::kv_cache::{KvCacheArguments, KvCacheParameters};
 use crate::kernels::parts::masking::{BlockMasking, UnmaskedColumns};
+use crate::kernels::parts::program::Group;
 use crate::kernels::parts::scoring::{Scoring, ScoringParameters};
 use crate::kernels::parts::softmax::Softmax;
 use crate::kernels::parts::tile_scheduler::{SchedulerArguments, SchedulerMode, TileScheduler};
@@ -138,6 +140,10 @@ impl<'a> WholeTiles<'a> {
         if self.config.features.allows_stream_k() { warp::uniform(field).ne(0) } else { false.into() }
     }
 
+    fn kv_loader<'b>(&'b self, work: &'b WorkTile) -> KvLoader<'b> {
+        KvLoader::new(self.config, &self.parameters.problem.geometry, self.cache, work)
+    }
+
     fn schedule_and_load_k(&self) {
         let (features, block_info) = (self.config.features, self.block_info);
         let mode = SchedulerMode { stream_k: features.has_equal_tiles(), ..SchedulerMode::default() };
@@ -154,7 +160,7 @@ impl<'a> WholeTiles<'a> {
             self.work_queue.send(sent, &work);
             sent.set(sent + 1);
             hopper::griddep_wait();
-            let loader = KvLoader::new(self.config, self.cache, &work);
+            let loader = self.kv_loader(&work);
             block_info.each_step(&work, |step| {
                 let (stage, pages) = (self.block.k.stage(iteration), loader.look_up(step.column));
                 stage.wait_empty();
@@ -175,7 +181,7 @@ impl<'a> WholeTiles<'a> {
         hopper::griddep_wait();
         let iteration = I32::variable(0);
         self.work_queue.each(|received, work| {
-            let (first_iteration, loader) = (iteration.now(), KvLoader::new(self.config, self.cache, work));
+            let (first_iteration, loader) = (iteration.now(), self.kv_loader(work));
             self.block_info.each_step(work, |step| {
                 let (stage, pages) = (self.block.v.stage(iteration), loader.look_up(step.column));
                 // A lone stage of Q can be refilled before a tile of one step has its V, and the wait would miss its phase.
@@ -209,7 +215,7 @@ impl<'a> WholeTiles<'a> {
     fn prefetch(&self) {
         let work = self.work_queue.read_uniform(0.into());
         let column = self.rotated(&work, (work.max_block - 1) * self.config.keys);
-        let place = KvLoader::new(self.config, self.cache, &work).place(column);
+        let place = self.kv_loader(&work).place(column);
         when(elect_one(), || {
             self.k.prefetch(place);
             self.buffers.prefetch(&work, &[self.q]);
@@ -253,14 +259,20 @@ impl HeadRows<'_> {
         ScoreCoords::new(Side::Queries, work.sequence, work.head, work.row + self.warp.row(), self.column)
     }
 
-    /// All that rows need to go on in another block.
-    fn state(softmax: &Softmax, acc: &Accumulator) -> Vec<F32> {
-        [&softmax.state(), acc.registers()].concat()
+    /// One of the two words that [quantising](crate::kernels::helpers::eight_bit) has noted for each of the thread's
+    /// rows. It is 0 for tokens in no sequence.
+    fn row_notes(&self, work: &WorkTile, word: i64) -> [F32; 2] {
+        let (geometry, notes) = (&self.tiles.parameters.problem.geometry, Group::Scales.parameter::<Address>(0));
+        self.coords(work).rows().map(|row| {
+            let exists = row.lt(work.sequence.queries.length) & work.sequence.index.lt(geometry.sequences);
+            let place = notes + geometry.row_number(&work.sequence, work.head, row) * ROW_NOTE_BYTES as i64 + 4 * word;
+            F32::from_bits(place.load_bits_if(exists, 4))
+        })
     }
 
     fn store(&self, received: I32, work: &WorkTile, results: &Results) {
         let WholeTiles { block, config, buffers, out, parameters, .. } = self.tiles;
-        let summaries = results.summarize();
+        let mut summaries = results.summarize();
         let output_scales = forward_pass::output_scales(&parameters.problem, config.features, &summaries);
         let stage = if config.stores_from_v() {
             let stage = block.v.stage(results.kv_iteration + 1 + self.warp.warpgroup);
@@ -272,6 +284,9 @@ impl HeadRows<'_> {
         self.warp.store_rows(out.tile(&stage), &results.acc.part(0, config.value_dim), output_scales);
         buffers.finish(received, self.warp);
         if config.writes_lse {
+            if config.is_8_bit() {
+                summaries.iter_mut().zip(self.row_notes(work, 1)).for_each(|(row, lost)| row.lse = row.lse + lost);
+            }
             let targets = [parameters.lse, parameters.statistics];
             forward_pass::store_lse(&parameters.problem, targets, &summaries, || self.coords(work));
         }
@@ -307,6 +322,10 @@ impl Rows for HeadRows<'_> {
         (stage, self.tiles.q.tile(&stage))
     }
 
+    fn query_scales(&self, received: I32) -> [F32; 2] {
+        self.row_notes(&self.tiles.work_queue.read(received), 0).map(|scale| scale * self.scoring().unit_log2)
+    }
+
     fn advance(&self) {
         self.column.set(self.tiles.wrapped(self.column - self.tiles.config.keys));
     }
@@ -338,18 +357,17 @@ impl Rows for HeadRows<'_> {
         forward_pass::reset_rows(&parameters.problem, config.features, softmax, &work_queue.read(received));
     }
 
-    fn resume(&self, received: I32, softmax: &Softmax, acc: &Accumulator) {
+    fn resume(&self, received: I32, results: &Results) {
         let work = self.tiles.work_queue.read(received);
         when(self.tiles.is_set(work.resumes), || {
-            self.tiles.stream_k.restore(&work, self.warp, &Self::state(softmax, acc));
-            softmax.note_offsets();
+            results.restore(|state| self.tiles.stream_k.restore(&work, self.warp, state));
         });
     }
 
     fn epilogue(&self, received: I32, results: &Results) {
         let work = self.tiles.work_queue.read(received);
         let hand_over = || {
-            self.tiles.stream_k.save(&work, self.warp, &Self::state(results.softmax, results.acc));
+            self.tiles.stream_k.save(&work, self.warp, &results.state());
             self.tiles.buffers.leave(received, self.warp);
         };
         branch(self.tiles.is_set(work.hands_over), hand_over, || self.store(received, &work, results));
