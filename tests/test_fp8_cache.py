@@ -9,6 +9,7 @@ from undivided import attention_cached, write_cache
 from undivided.flash_attn import hopper
 
 FP8 = torch.float8_e4m3fn
+MODES = "eager", "autocast", "compiled"
 
 
 def stored(x, scale=None):
@@ -51,10 +52,14 @@ def test_every_bfloat16_is_stored_as_torch_rounds_it(device):
 
 
 @pytest.mark.parametrize("queries", [1, 40])
-@pytest.mark.parametrize("mode", ["eager", "autocast", "compiled", pytest.param("graph", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("device", "mode"),
+    [
+        *[("cpu", mode) for mode in MODES],
+        *[pytest.param("cuda", mode, marks=pytest.mark.gpu) for mode in (*MODES, "graph")],
+    ],
+)
 def test_a_step_means_attention_on_the_stored_values(device, fresh_compiler, mode, queries):
-    if mode == "graph" and device == "cpu":
-        pytest.skip("graphs are for the GPU")
     (q, k, v), (_, k_scale, v_scale) = normal(device, queries=queries, keys=96, key_heads=2), scales(device, 2)
     expected = [stored(k, k_scale), stored(v, v_scale)]
     caches = [x.view(12, 16, 2, 64).clone() for x in expected]

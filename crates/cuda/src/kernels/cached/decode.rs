@@ -26,7 +26,6 @@ pub struct Config {
     pub element: Float,
     /// The cache's: the same, or FP8.
     pub stored: Float,
-    pub exact: [bool; 2], // TEMP
     pub dim: usize,
     pub value_dim: usize,
     /// V is the first columns of K.
@@ -65,12 +64,12 @@ impl Config {
     }
 
     /// The type of the MMAs.
-    fn operand(&self, at: usize) -> Float {
-        if self.widens_to_half() && !self.exact[at] { Float::Half(Half::F16) } else { self.element }
+    fn operand(&self) -> Float {
+        if self.widens_to_half() { Float::Half(Half::F16) } else { self.element }
     }
 
     fn prob_gain(&self) -> f32 {
-        if self.operand(1) == self.element { 1.0 } else { fp8::PROB_GAIN }
+        if self.operand() == self.element { 1.0 } else { fp8::PROB_GAIN }
     }
 
     pub fn warps(&self) -> usize {
@@ -205,7 +204,8 @@ impl<'a> Consumer<'a> {
             cp_async_commit();
         }
 
-        let (offset, ahead) = (I32::variable(0), config.shares_elements.then(|| self.rows.load_shared_elements(first)));
+        let (k_scale, offset) = (self.rows.scale(scales::KEYS), I32::variable(0));
+        let ahead = config.shares_elements.then(|| self.rows.load_shared_elements(first));
         for_range(first, end + (stages - 1), 1, |loaded| {
             // A block mask comes without pages, so a skipped step loses no look-up.
             when(loaded.lt(end) & self.rows.is_listed(loaded), || {
@@ -225,8 +225,8 @@ impl<'a> Consumer<'a> {
             let next = offset + config.stage_bytes();
             offset.set(next.lt(stages * config.stage_bytes()).select(next, 0));
             let step = loaded - (stages - 1);
-            if config.widens_to_half() {
-                when(step.eq(first), || self.rewrite_queries());
+            if let Some(k_scale) = k_scale {
+                when(step.eq(first), || self.prepare_queries(k_scale));
             }
             when(step.ge(first), || {
                 // These arrive during the wait for the keys. Shared ones take few registers, and come a step ahead.
@@ -249,28 +249,30 @@ impl<'a> Consumer<'a> {
         });
     }
 
-    /// It runs while the first keys are on their way.
-    fn rewrite_queries(&self) {
+    /// Over an FP8 cache, it runs while the first keys are on their way.
+    fn prepare_queries(&self, k_scale: F32) {
         let (config, corner) = (self.config, self.rows.corner);
+        if !config.widens_to_half() {
+            return self.m_tiles.iter().for_each(|(_, state)| state.set_factors(k_scale, None));
+        }
         cp_async_wait(config.stages);
         grid::sync_block();
         let tile = |index: usize| self.q.rows(corner[0] + index * Accumulator::ROWS, Accumulator::ROWS);
-        let gains_of = |index| (config.operand(0) != config.element).then(|| fp8::query_gains(tile(index)));
+        let gains_of = |index| (config.operand() != config.element).then(|| fp8::query_gains(tile(index)));
         let gains: Vec<_> = (0..self.m_tiles.len()).map(gains_of).collect();
         // The warps of all slices read the same rows.
         grid::sync_block();
         for (index, ((_, state), gains)) in self.m_tiles.iter().zip(gains).enumerate() {
-            when(corner[1].eq(0), || fp8::rewrite_queries(tile(index), gains));
-            let factors = state.factors.iter().flatten().zip(gains.iter().flatten());
-            factors.for_each(|(&factor, gain)| factor.set(factor * gain.recip()));
+            when(corner[1].eq(0), || fp8::reorder_queries(tile(index), gains));
+            state.set_factors(k_scale, gains);
         }
     }
 
     fn step(&self, first_key: I32, [k, v]: [SharedTile; 2], elements: Vec<StepElements>) {
         let (Config { warp_layout, keys, at_once, .. }, corner) = (*self.config, self.rows.corner);
         let (scores, mut q) = (zeros(warp_layout.m_tiles, keys), self.q.rows(corner[0], warp_layout.warp_rows()));
-        let (element, gain) = (self.config.operand(1), self.config.prob_gain());
-        q.shape.element = self.config.operand(0);
+        let (element, gain) = (self.config.operand(), self.config.prob_gain());
+        q.shape.element = element;
         mma_accumulate(&scores, OperandA::Shared(q.into()), Operand::from(k).transposed(), at_once);
 
         let mut probs = Vec::new();

@@ -8,7 +8,7 @@ pub mod append;
 pub mod combine;
 pub mod cp_async;
 pub mod decode;
-mod fp8;
+pub mod fp8;
 pub mod pack_gqa;
 pub mod scales;
 pub mod split_kv;

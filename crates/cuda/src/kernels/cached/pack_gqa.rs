@@ -78,7 +78,7 @@ pub struct RowState {
     heads: Option<[I32; 2]>,
     head_values: [HeadValues; 2],
     /// Over an FP8 cache, what turns each row's products into q·k.
-    pub factors: Option<[F32; 2]>,
+    factors: Option<[F32; 2]>,
 }
 
 impl RowState {
@@ -89,6 +89,13 @@ impl RowState {
         let head_values = [(); 2].map(|()| HeadValues::unset(features));
         let factors = (tile.stored == Float::E4m3).then(|| [F32::unset(), F32::unset()]);
         Self { queries: unset(), heads: (has_function || features.loads_per_score()).then(unset), head_values, factors }
+    }
+
+    /// Over an FP8 cache, takes the keys' scale, and any [gains](super::fp8::query_gains) that the queries were given.
+    pub fn set_factors(&self, k_scale: F32, gains: Option<[F32; 2]>) {
+        for (half, factor) in self.factors.iter().flatten().enumerate() {
+            factor.set(gains.map_or(k_scale, |gains| k_scale * gains[half].recip()));
+        }
     }
 }
 
@@ -189,9 +196,6 @@ impl<'a> PackedRows<'a> {
             m_tile.queries[half].set(row.query);
             m_tile.heads.inspect(|heads| heads[half].set(row.head));
             m_tile.head_values[half].set(scoring.head_values(features, split.cached.sequence.index, row.head));
-        }
-        if let Some((factors, scale)) = m_tile.factors.zip(self.scale(scales::KEYS)) {
-            factors.iter().for_each(|factor| factor.set(scale));
         }
     }
 

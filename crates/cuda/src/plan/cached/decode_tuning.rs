@@ -18,6 +18,8 @@ use crate::plan::tuning::{RESERVED_BYTES, shared_room};
 const MAX_BLOCKS: usize = 3;
 /// With batch invariance blocks add no splits, and some find none to take. With small stages, three do not keep up.
 const MAX_LIGHT_BLOCKS: usize = 4;
+/// With narrow heads in FP8, a step has few bytes for its instructions. Eight blocks are a fifth faster than four.
+const MAX_NARROW_FP8_BLOCKS: usize = 8;
 /// With up to 255 registers each, an SM holds this many warps.
 const MAX_WARPS: usize = 8;
 /// More gain nothing.
@@ -25,6 +27,8 @@ const MAX_STAGES: usize = 4;
 /// Where blocks are single warps. More only lengthen the memory system's queues, which serve some SMs sooner: they end
 /// a fifth before the others, which costs 1%, and 10% where few blocks have any work.
 const LONE_STAGES: usize = 2;
+/// In FP8 a warp computes for most of the time that its next keys take, and a third stage gains 3%.
+const LONE_FP8_STAGES: usize = 3;
 /// A warp's accumulator for this many bytes of V's rows takes half of its registers in 16 bits, and leaves room for
 /// 3×TF32 in f32.
 const SLICE_BYTES: usize = 512;
@@ -56,7 +60,6 @@ pub fn choose(
     let mut narrow = decode::Config {
         element,
         stored: float(problem.attention.k.dtype),
-        exact: [temp("X_EXACT", 0) & 1 > 0, temp("X_EXACT", 0) & 2 > 0], // TEMP
         dim: sizes.dim,
         value_dim: sizes.value_dim,
         mla: false,
@@ -82,7 +85,6 @@ pub fn choose(
     if !is_small || copy_width == CopyWidth::Elements || (features.loads_per_score() && narrow.slice() > 128) {
         narrow.keys = 16;
     }
-    narrow.keys = temp("X_KEYS", narrow.keys); // TEMP
     narrow.paging = paging(problem, narrow.keys);
     let layouts = WARP_LAYOUTS
         .into_iter()
@@ -125,11 +127,15 @@ fn fits_registers(config: &decode::Config) -> bool {
 fn with_stages(config: decode::Config, chip: &Chip) -> Option<(decode::Config, usize)> {
     let bytes = |stages| decode::Config { stages, ..config }.shared_bytes() + RESERVED_BYTES;
     let is_small = config.warps() == 1 && 2 * config.stage_bytes() <= STAGE_BYTES;
-    let most = if config.batch_invariant || is_small { MAX_LIGHT_BLOCKS } else { MAX_BLOCKS };
-    let most = temp("X_BLOCKS", most); // TEMP
+    let (is_fp8, is_narrow) = (config.stored == Float::E4m3 && !config.mla, config.dim + config.value_dim <= 128);
+    let most = match is_fp8 {
+        true if is_narrow => MAX_NARROW_FP8_BLOCKS,
+        _ if config.batch_invariant || is_small || is_fp8 => MAX_LIGHT_BLOCKS,
+        _ => MAX_BLOCKS,
+    };
     let blocks = (shared_room(chip) / bytes(2)).clamp(1, most.min(MAX_WARPS / config.warps()));
-    let enough = if config.warps() == 1 && blocks >= MAX_BLOCKS { LONE_STAGES } else { MAX_STAGES };
-    let enough = temp("X_STAGES", enough); // TEMP
+    let lone = if is_fp8 && is_small && !is_narrow { LONE_FP8_STAGES } else { LONE_STAGES };
+    let enough = if config.warps() == 1 && blocks >= MAX_BLOCKS { lone } else { MAX_STAGES };
     let stages = (1..=enough).rev().find(|&stages| blocks * bytes(stages) <= shared_room(chip))?;
     // Uneven numbers of blocks cost up to a fifth. Half a share stays free, for the launches before and after.
     let share = 2 * shared_room(chip) / (2 * blocks + 1);
@@ -214,7 +220,3 @@ pub fn combine(problem: &CachedProblem, tasks: usize, check: Option<cache::Confi
     let (element, packed) = (float(problem.attention.dtype), problem.attention.is_packed());
     combine::Config { element, packed, tasks: combine::Tasks::Rows { by_block, check }, depth }
 }
-
-pub fn temp(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |it| it.parse().unwrap())
-} // TEMP

@@ -1,8 +1,8 @@
 //! The numbers that set the Hopper forward kernel's speed over a cache, each with its reason.
 
 use undivided_core::attention::{CachedProblem, Sizes};
-use undivided_ptx::Float;
 use undivided_ptx::hopper::WARPGROUP_ROWS;
+use undivided_ptx::{Float, Half};
 
 use super::split_kv::Balance;
 use crate::kernels::cached::cp_async::CopyWidth;
@@ -74,9 +74,6 @@ pub fn most_rows(problem: &CachedProblem) -> usize {
 pub fn least_rows(problem: &CachedProblem, chip: &Chip) -> usize {
     let sizes = &problem.attention.sizes;
     let are_few = 8 * sizes.sequences * sizes.kv_heads < chip.multiprocessors as usize;
-    if super::decode_tuning::temp("X_ROWS", 0) > 0 {
-        return super::decode_tuning::temp("X_ROWS", 0);
-    } // TEMP
     if are_few || problem.cache.batch_invariant { LEAST_ROWS_OF_FEW_HEADS } else { LEAST_ROWS }
 }
 
@@ -97,11 +94,14 @@ pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> 
         + features.mask_registers()
         + usize::from(may_flush) * FLUSH_REGISTERS
         + usize::from(problem.is_fp8());
+    // FP8 widens to f16 four times as fast as to bf16.
+    let operand = if problem.is_fp8() { Float::Half(Half::F16) } else { element };
+    let elements = Elements { out: element, ..Elements::all(operand) };
     let fitted = |keys: usize| {
-        // Producers hold the schedule, and the addresses of their rows.
-        let producer_registers = if keys > 64 { 88 } else { 72 };
+        // Producers hold the schedule, and the addresses of their rows; and what they widen.
+        let producer_registers = if keys > 64 { 88 } else { 72 } + 16 * usize::from(problem.is_fp8());
         let config = |&(query_stages, key_stages): &(usize, usize)| Config {
-            elements: Elements::all(element),
+            elements,
             dim: dim.next_multiple_of(16),
             value_dim: slices * columns,
             scheduler: Scheduler::SplitKv(split),
@@ -126,11 +126,7 @@ pub fn choose(problem: &CachedProblem, narrow: &decode::Config, chip: &Chip) -> 
         let config = stages.map(config).find(|config| config.shared_bytes() <= shared_budget(chip));
         config.filter(|_| registers <= consumer_registers(WARPGROUPS, producer_registers))
     };
-    WIDTHS
-        .into_iter()
-        .filter(|&it| it <= super::decode_tuning::temp("X_WIDTH", 128))
-        .find_map(fitted)
-        .map(|config| (config, config.packed_tile(split)))
+    WIDTHS.into_iter().find_map(fitted).map(|config| (config, config.packed_tile(split)))
 }
 
 /// The largest TMA box within a step of `keys`. Steps count from a sequence's start, which may lie anywhere in a page.

@@ -178,7 +178,7 @@ pub fn launch(
             scoring,
             cache: super::cache_arguments(problem),
             schedule: main.schedule,
-            early_steps: decode_tuning::temp("X_EARLY", decode_tuning::EARLY_STEPS as usize) as i32,
+            early_steps: decode_tuning::EARLY_STEPS,
         };
         if let Variant::Forward(forward::Config { kv: KvLayout::Cache { box_keys, .. }, .. }) = main.kernel {
             // Without TMA loads, any tensor map does.

@@ -97,6 +97,12 @@ impl<'a> Gather<'a> {
                 start(0);
                 when(step.gt(first), || finish_last_v(1));
                 cp_async_wait(0);
+                // Widening waits for its copies, so those should come from L2.
+                let ([page_index, place], exists) = cache.place(self.page_size, next_page, slot_in(step + 1));
+                let is_next = exists & (step + 1).lt(end) & (key_in(step + 1) - low).below(high - low);
+                when(is_next & LOADER.found_row().lt(tile.keys), || {
+                    operands.iter().for_each(|(.., source)| prefetch(source, [page_index, place, split.kv_head]));
+                });
                 widening(0, self.kv_iteration).finish();
                 (1..operands.len()).for_each(start);
             } else {
@@ -141,4 +147,10 @@ fn by_cp_async(stage: Stage, shape: TileShape, source: Source, found: (Pointer, 
         || LOADER.start_load(tile, source, &rows),
     );
     stage.commit_cp_async();
+}
+
+/// Brings one row of an FP8 cache into L2.
+fn prefetch(source: &Source, indices: [I32; 3]) {
+    let row = source.tensor.at(&indices);
+    (0..source.dim).step_by(TileShape::ROW_BYTES).for_each(|column| row.index(column, 1).prefetch());
 }

@@ -4,9 +4,11 @@
 //! All four producer warps follow the schedule, and each [gathers](super::gather) a share of every tile. Consumers
 //! store O, or a partial result, straight from their registers.
 
-use undivided_ptx::hopper::{Arrivals, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_THREADS, WARPGROUP_WARPS};
+use undivided_ptx::grid::NamedBarrier;
+use undivided_ptx::hopper::{self, Arrivals, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_THREADS, WARPGROUP_WARPS};
 use undivided_ptx::{
-    Accumulator, I32, Pred, Register, SharedMemory, SharedTile, Target, TileShape, ampere, grid, parameters, warp, when,
+    Accumulator, Float, I32, Pred, Register, SharedMemory, SharedTile, Target, TileShape, ampere, grid, parameters,
+    warp, when,
 };
 
 use super::consumer::{Results, Rows};
@@ -14,8 +16,8 @@ use super::gather::Gather;
 use super::{Block, Config, ProducerArrivals, SplitKv};
 use crate::kernels::cached::combine::SplitTile;
 use crate::kernels::cached::pack_gqa::{PackedRows, PackedTile, RowState, Sums};
-use crate::kernels::cached::scales;
 use crate::kernels::cached::split_kv::{Split, SplitKvScheduler};
+use crate::kernels::cached::{fp8, scales};
 use crate::kernels::hopper::roles::Warp;
 use crate::kernels::hopper::tma::TmaArguments;
 use crate::kernels::mma::WarpLayout;
@@ -151,6 +153,29 @@ impl Rows for GqaRows<'_> {
     fn q(&self, received: I32) -> (Stage, SharedTile) {
         let stage = self.tiles.q.stage(received);
         (stage, self.tiles.q_shape().at(stage.buffer).rows(self.first_row(), WARPGROUP_ROWS))
+    }
+
+    fn prepare_q(&self, received: I32) {
+        let (config, slices) = (self.tiles.block.config, self.tiles.tile.slices);
+        if self.tiles.tile.stored != Float::E4m3 {
+            return;
+        }
+        let split = self.split(received);
+        let k_scale = scales::load(scales::KEYS, split.cached.sequence.index, split.kv_head);
+        let gains = (config.elements.q != config.elements.out).then(|| {
+            // Of the warpgroups that share these rows. Ping-pong has the numbers before it.
+            let number = self.first_row() / WARPGROUP_ROWS + (1 + config.warpgroups);
+            let barrier = NamedBarrier { number, threads: slices * WARPGROUP_THREADS };
+            let mut q = self.warp.rows_of(self.q(received).1);
+            q.shape.element = config.elements.out;
+            let gains = fp8::query_gains(q);
+            when((slices > 1).into(), || barrier.sync());
+            when(self.warp.warpgroup.eq(0) | (slices == 1), || fp8::convert_queries(q, gains));
+            hopper::fence_proxy_async();
+            barrier.sync();
+            gains
+        });
+        self.state.set_factors(k_scale, gains);
     }
 
     fn advance(&self) {
