@@ -101,3 +101,22 @@ def test_training_follows_bfloat16(model, ids):
 def test_another_precision_is_refused(model, ids):
     with pytest.raises(Exception, match="expected precision to be"):
         compiled(model, precision="int4")(ids)
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_long_attention_goes_to_eight_bits_for_inference(device, is_joined):
+    if device == "cpu":
+        q, k, v = torch.randn(3, 1, 2, 96, 128).bfloat16()
+    else:
+        q, k, v = torch.randn(3, 1, 8, 8192, 128, device=device).bfloat16()
+
+    def attend(q, k, v):
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        return torch.cat([out, q[:, 0]], -1) if is_joined else out
+
+    found = undivided.attention(q, k, v, layout="bhsd", causal=True, precision="fp8").transpose(1, 2).flatten(2)
+    assert torch.equal(compiled(attend)(q, k, v)[..., : found.shape[-1]], found)
+    assert "attention, in 8 bits if that is faster" in [
+        x.what for x in undivided.explain(compiled(attend), q, k, v).taken
+    ]
+    assert "attention" in [x.what for x in undivided.explain(compiled(attend), q.requires_grad_(), k, v).taken]

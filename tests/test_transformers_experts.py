@@ -165,8 +165,8 @@ def test_a_whole_model_trains_and_generates(device):
 
 
 @pytest.mark.parametrize("block_size", [(128, 128), None])
-@pytest.mark.parametrize(("tokens", "tolerance"), [(5, 0.01), (100, 0.06)])
-def test_fp8_checkpoints(device, block_size, tokens, tolerance):
+@pytest.mark.parametrize("tokens", [5, 100])
+def test_fp8_checkpoints(device, block_size, tokens):
     fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
     config = transformers.MixtralConfig(
         hidden_size=256, intermediate_size=128, num_local_experts=4, experts_implementation="undivided"
@@ -182,4 +182,5 @@ def test_fp8_checkpoints(device, block_size, tokens, tolerance):
     with torch.no_grad():
         found = layer.to(device)(x.to(device), ids.to(device), shares.to(device)).cpu()
         expected = undivided.experts(x.float(), *plain, ids, shares)
-    assert (found - expected).norm() < tolerance * expected.norm()
+    # As in transformers, the activations are quantized too.
+    assert (found - expected).norm() < 0.06 * expected.norm()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from .. import _native, _torch
+from .._attention import attention
 from .._dropin.sdpa import attend_or_fall_back
 from .._dropin.sdpa_call import Call, why_not_ours
 from . import effects
@@ -19,21 +20,29 @@ from .rewriter import SELECTIVE, Rewriter, inserted, laid_out
 
 _DEFAULTS = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
 _INTO = writer(
-    "attention_into(Tensor(a!) out, Tensor q, Tensor k, Tensor v, Tensor? mask, float? scale, bool causal)",
-    lambda out, q, k, v, mask, scale, causal: _native.attention(
+    "attention_into(Tensor(a!) out, Tensor q, Tensor k, Tensor v, Tensor? mask, float? scale, bool causal,"
+    " str? precision)",
+    lambda out, q, k, v, mask, scale, causal, precision: _native.attention(
         _torch.FRAMEWORK,
         *(q, k, v),
-        {"layout": "bhsd", "mask": mask, "scale": scale, "causal": causal and "top_left"},
+        {"layout": "bhsd", "mask": mask, "scale": scale, "causal": causal and "top_left", "precision": precision},
         *(False, False, out),
     ),
 )
 
 
 @inserted
-def attend(*, dtype: torch.dtype, order: Sequence[int], out: Any = None, **arguments: Any) -> Tensor | None:
+def attend(
+    *, dtype: torch.dtype, order: Sequence[int], out: Any = None, precision: Any = None, **arguments: Any
+) -> Tensor | None:
     call = Call(**arguments | {name: arguments[name].to(dtype) for name in ("query", "key", "value")})
     if out is not None:
-        return _INTO(viewed(*out), *call[:4], call.scale, call.is_causal)
+        return _INTO(viewed(*out), *call[:4], call.scale, call.is_causal, precision)
+    if precision:
+        causal: Any = call.is_causal and "top_left"
+        return laid_out(
+            attention(*call[:3], layout="bhsd", scale=call.scale, causal=causal, precision=precision), order
+        )
     return laid_out(attend_or_fall_back(call, torch._C._nn.scaled_dot_product_attention), order)
 
 
@@ -56,7 +65,17 @@ def rewrite(rewriter: Rewriter) -> None:
         if rewriter.saves_by_operator:
             reason = SELECTIVE
         reason = reason or rewriter.policy.on_attention(value(node), value(call.key))
-        rewriter.replace("attention", node, attend, call._asdict() | {"dtype": dtype}, reason=reason)
+        what, arguments = "attention", call._asdict() | {"dtype": dtype}
+        if rewriter.policy.is_fp8 and not reason and _suits_eight_bits(call, value(node)):
+            what, arguments["precision"] = "attention, in 8 bits if that is faster", "fp8"
+        rewriter.replace(what, node, attend, arguments, reason=reason)
+
+
+def _suits_eight_bits(call: Call, result: Tensor) -> bool:
+    q, k, v = map(value, call[:3])
+    is_plain = q.dim() == k.dim() == 4 and equal(k.shape[:-1], v.shape[:-1]) and equal(q.shape[:1], k.shape[:1])
+    has_heads = is_plain and (call.enable_gqa is True or equal(q.shape[1:2], k.shape[1:2]))
+    return bool(has_heads and call.attn_mask is None and call.dropout_p == 0 and not result.requires_grad)
 
 
 def _obstacle(call: Call, dtype: torch.dtype) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from .._quantized import is_fp8
 from . import graphs
+from .nodes import with_own_graphs
 from .policy import Policy
 from .rewriter import Decision
 
@@ -51,7 +52,7 @@ def explain(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Explana
     policy = Policy(is_fp8=is_fp8(_options_of(model).get("precision")))
 
     def record(module: GraphModule, _: object) -> Any:
-        found.append(graphs.rewrite(_copied(module), policy))
+        found.append(graphs.rewrite(with_own_graphs(module), policy))
         return module.forward
 
     torch.compiler.reset()
@@ -64,18 +65,10 @@ def explain(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Explana
 
 
 def _options_of(model: Any) -> dict[str, Any]:
-    """Those that `torch.compile` was given for it, if it is a compiled module."""
-    backend = getattr(getattr(model, "dynamo_ctx", None), "callback", None)
+    """Those that `torch.compile` was given for it, if it is compiled."""
+    is_compiled_function = inspect.isfunction(model) and hasattr(model, "_torchdynamo_orig_callable")
+    context = inspect.getclosurevars(model).nonlocals.get("self") if is_compiled_function else None
+    backend = getattr(getattr(model, "dynamo_ctx", context), "callback", None)
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend  # type: ignore[union-attr]
     return getattr(backend, "kwargs", {}).get("options") or {}
-
-
-def _copied(module: GraphModule) -> GraphModule:
-    """With graphs of its own, and the same tensors."""
-    twin = GraphModule(module, copy.deepcopy(module.graph))
-    twin.meta = module.meta
-    for name, child in module.named_children():
-        if isinstance(child, GraphModule):
-            setattr(twin, name, _copied(child))
-    return twin

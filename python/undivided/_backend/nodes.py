@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -222,3 +223,17 @@ def half_of(node: Any) -> tuple[Node, int, bool] | None:
             if equal(half.stride(-1), stride) and (equal(offset, 0) or equal(offset, apart)):
                 return whole, int(not equal(offset, 0)), interleaved
     return None
+
+
+def with_own_graphs(module: GraphModule) -> GraphModule:
+    """A copy that has the same tensors."""
+    twin = GraphModule(module, copy.deepcopy(module.graph))
+    # AOTAutograd learns from these where the inputs come from, and which of them keep their addresses.
+    twin.meta = module.meta
+    vars(twin)["_param_name_to_source"] = getattr(module, "_param_name_to_source", {})
+    for old, new in zip(*(it.graph.find_nodes(op="placeholder") for it in (module, twin)), strict=True):
+        new._dynamo_source = getattr(old, "_dynamo_source", None)
+    for name, child in module.named_children():
+        if isinstance(child, GraphModule):
+            setattr(twin, name, with_own_graphs(child))
+    return twin

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import effects
 from .fp8 import quantized_weight
-from .nodes import value
+from .nodes import value, with_own_graphs
 
 
 @dataclass
@@ -53,21 +52,12 @@ def _current(weight: Tensor, transposed: bool) -> Sequence[Tensor]:
     return parts
 
 
-def _copied(module: GraphModule) -> GraphModule:
-    """Dynamo goes on to read its own graph's inputs."""
-    twin = GraphModule(module, deepcopy(module.graph))
-    # AOTAutograd learns from these where the inputs come from, and which of them keep their addresses.
-    for old, new in zip(*(it.graph.find_nodes(op="placeholder") for it in (module, twin)), strict=True):
-        new._dynamo_source = getattr(old, "_dynamo_source", None)  # type: ignore[attr-defined,unused-ignore]
-    twin.meta, twin._param_name_to_source = module.meta, getattr(module, "_param_name_to_source", {})  # type: ignore[assignment,unused-ignore]
-    return twin
-
-
 def hoist(module: GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]) -> Any:
     """Calls the `compiler` on a graph that takes its FP8 weights as inputs. The result takes the old inputs."""
     if not module.graph.find_nodes(op="call_function", target=quantized_weight):
         return compiler(module, inputs)
-    module = _copied(module)
+    # Dynamo goes on to read its own graph's inputs.
+    module = with_own_graphs(module)
     graph, examples = module.graph, list(inputs)
     placeholders = graph.find_nodes(op="placeholder")
     # Our own calls write no input.

@@ -25,9 +25,6 @@ from .._types import ExpertsCall
 from ..ops._operation import is_autocast
 from ._models import NAME
 
-# Up to so many rows for each expert, reading FP8 weights takes longer than multiplying them in 16 bits.
-_MEMORY_BOUND_ROWS = 16
-
 
 @functools.cache
 def allow_experts() -> None:
@@ -119,7 +116,7 @@ def mix(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: 
         if not has_scales:
             return run_experts(ExpertsCall(x if is_autocast(x) else x.to(first.dtype), first, second, *rest))
         call = ExpertsCall(x, _quantized(module, names[0]), _quantized(module, names[1]), *rest)
-        return run_experts(call, None, bool(ids.numel() > _MEMORY_BOUND_ROWS * second.shape[0]))
+        return run_experts(call, None, True)
 
     tokens, top_k = hidden_states.shape[0], top_k_index.shape[-1]
     if not getattr(module, "has_post_expert_norm", False):

@@ -11,7 +11,8 @@
 //! layer's element, and the output's tile is half as wide.
 //!
 //! FP8 wgmmas keep only 14 bits of a sum. So each k-block goes to fresh partial sums, which are then
-//! [promoted](super::scales) while another warpgroup's wgmmas run. A wide tile takes two turns through the same partials.
+//! [promoted](super::scales) while the next warpgroup has its turn at the tensor cores. A wide tile passes through the
+//! same partial sums in two parts.
 //!
 //! With [groups](super::groups) the work tiles come from their offsets, and an operand may be [gathered](super::gather).
 //!
@@ -382,7 +383,7 @@ impl Cta<'_> {
             }
         };
         self.join_cluster();
-        let takes_turns = config.ping_pong || (config.promoted_columns().is_some() && config.overlaps);
+        let takes_turns = config.ping_pong || config.promoted_columns().is_some();
         let turns = PingPong::new(if takes_turns { config.warpgroups } else { 1 }, consumer);
         let columns = config.out_columns();
         let (sums, gates): (Vec<_>, _) =

@@ -295,7 +295,6 @@ fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
             let config = with_stages(plain, is_staged.then_some(staged), chip);
             // With few stages, releasing each at once matters more; the other warpgroup keeps the tensor cores busy.
             let overlaps = warpgroups == 1 || ping_pong || config.stages > 4;
-            let overlaps = overlaps && config.promoted_columns().is_none();
             let config = hopper::Config { overlaps, ..config };
             let pairs = [
                 ([2, 1], sizes.rows > rows && sizes.columns >= columns),

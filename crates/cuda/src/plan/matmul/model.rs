@@ -43,6 +43,8 @@ const IDLE_RETURN: f64 = 0.3;
 const LEAK: f64 = 0.2;
 /// From the end of a part's wgmmas to the start of the next one's, beside a cycle for each column.
 const PROMOTION_CYCLES: f64 = 120.0;
+/// What scales that vary along K add to that.
+const SCALING_CYCLES: f64 = 30.0;
 /// The latency of `cp.async` while memory is busy.
 const COPY_CYCLES: f64 = 1800.0;
 
@@ -100,17 +102,19 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
     let [a_bytes, b_bytes] = config.elements.map(|element| element.bytes() as f64);
     let mma = rows * columns.max(64.0) * depth * a_bytes / 4096.0;
     // A warpgroup's own wgmmas and promotions come one after the other.
+    let scaling = SCALING_CYCLES * f64::from(config.scaling.varies_along_k());
     let promoting = config.promoted_columns().map_or(0.0, |width| {
         let parts = (config.m_tiles * config.block_n / width) as f64;
-        mma / config.warpgroups as f64 + parts * (PROMOTION_CYCLES + width as f64)
+        mma / config.warpgroups as f64 + parts * (PROMOTION_CYCLES + scaling + width as f64)
     });
     let mma = mma.max(promoting);
     // Each m-tile reads all of B again.
     let reading = depth * (a_bytes * rows + b_bytes * rows / 64.0 * columns);
     let mma = mma.max((config.stage_bytes() as f64 + reading) / OPERAND_BYTES);
     let moving = L2_BYTE_CYCLES * (fetched[A] + fetched[B]) as f64 + STAGE_BYTE_CYCLES * arriving;
-    // A cluster's thread blocks wait for each other, which takes a spare stage to hide.
-    let coupling = if config.cluster_blocks() > 1 && config.stages == MIN_STAGES { 1.01 } else { 1.0 };
+    // A cluster's thread blocks wait for each other, which takes a spare stage or idle consumers to hide.
+    let is_tight = config.stages == MIN_STAGES || config.scaling.varies_along_k();
+    let coupling = if config.cluster_blocks() > 1 && is_tight { 1.01 } else { 1.0 };
     let copying = |which: usize| {
         let (is_mn_major, extent) =
             (config.layouts[which] == Layout::MnMajor, [shape.sizes.rows, shape.sizes.columns][which]);
