@@ -15,6 +15,8 @@ const HEADINGS: [&str; 9] = ["workload", "path", "verdict", "error", "time", "TF
 const FIRST_NUMBER: usize = 3;
 /// A peer's error message is cut to this length in its row. The record has all of it.
 const NOTE_CHARACTERS: usize = 160;
+/// The summary names up to so many workloads of a group on which the baseline is faster.
+const LISTED_LOSSES: usize = 10;
 
 type Cells = [String; HEADINGS.len()];
 
@@ -175,11 +177,14 @@ impl RunTable {
         }
         for Group { title, baseline, ratios } in &self.groups {
             let mean = geometric_mean(ratios.iter().map(|&(ratio, _)| ratio));
-            let (min, name) = ratios.iter().fold(&ratios[0], |min, next| if next.0 < min.0 { next } else { min });
-            let count = ratios.len();
+            let mut sorted: Vec<_> = ratios.iter().collect();
+            sorted.sort_by(|one, other| one.0.total_cmp(&other.0));
+            let ((min, name), count) = (sorted[0], ratios.len());
             text += &format!(
                 "{title}: {mean:.2}x the best {baseline} (geometric mean of {count}); least {min:.2}x, {name}\n"
             );
+            let losses = sorted.iter().take(LISTED_LOSSES).skip(1).filter(|(ratio, _)| *ratio < 1.0);
+            text.extend(losses.map(|(ratio, name)| format!("  then {ratio:.2}x, {name}\n")));
         }
         let too_large =
             if self.too_large > 0 { format!(", {} did not fit in memory", self.too_large) } else { String::new() };

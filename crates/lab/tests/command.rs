@@ -16,6 +16,7 @@ fn info_and_list_describe_the_machine_and_the_suites() {
     let text = assert_prints("list --device cuda", 0, &["flux_L512", "forward bfloat16 (1, 1536, 24, 128)"]);
     let count = |prefix: &str| text.lines().filter(|line| line.starts_with(&format!("  {prefix}_"))).count();
     assert_eq!(["flux", "hub", "long", "example", "masks", "odd"].map(count), [6, 9, 24, 13, 8, 50]);
+    assert_eq!(["models", "models_dw", "random", "random_matmul"].map(count), [95, 36, 200, 100]);
 }
 
 #[test]
@@ -27,6 +28,7 @@ fn every_workload_verifies() {
         let name = line.split_whitespace().next().unwrap();
         assert!(text.contains(&format!("\n{name} ")), "{name} has no row");
     }
+    assert_prints("verify models_dw --device cpu --backward --filter sdxl", 0, &["3 passed, 0 failed"]);
     assert_prints(
         "verify masks --device cpu --backward --dtype float16",
         0,

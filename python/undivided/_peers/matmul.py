@@ -18,8 +18,13 @@ Matmul = Callable[[Tensor, Tensor], Tensor]
 _REDUCED_PRECISION = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction", "allow_tf32")
 
 
+def operands(job: Job, a: Tensor, b: Tensor) -> list[Tensor]:
+    """From the matrices as they are stored."""
+    return [a.mT if hasattr(job.workload, "transposed_a") else a, b.mT if job.workload.transposed else b]
+
+
 def _kernel(job: Job, function: Matmul) -> Kernel:
-    return Kernel((lambda a, b: function(a, b.mT)) if job.workload.transposed else function, inputs="ab")
+    return Kernel(lambda a, b: function(*operands(job, a, b)), inputs="ab")
 
 
 @contextlib.contextmanager

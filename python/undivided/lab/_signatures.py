@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._attention import attention, attention_varlen
-from .._peers import OPERATIONS, experts, fp8, fused
+from .._peers import OPERATIONS, experts, fp8, fused, matmul
 from .._peers.implementation import Call, Job, Kernel
 
 
@@ -56,7 +56,7 @@ def _decode(job: Job) -> _Signature:
 
 
 def _matmul(job: Job) -> _Signature:
-    return _Signature("ab", lambda a, b: [a, b.mT if job.workload.transposed else b])
+    return _Signature("ab", lambda a, b: matmul.operands(job, a, b))
 
 
 def _softmax(job: Job) -> _Signature:

@@ -37,12 +37,19 @@ pub struct Matmul {
     pub columns: usize,
     /// Whether `b` is stored as (columns, inner), like a layer's weight.
     pub transposed: bool,
+    /// Whether `a` is stored as (inner, rows), as for a weight's gradient.
+    pub transposed_a: bool,
     pub backward: bool,
 }
 
 impl Matmul {
     pub fn new(dtype: DType, [rows, inner, columns]: [usize; 3]) -> Self {
-        Self { dtype, batch: 1, rows, inner, columns, transposed: false, backward: false }
+        Self { dtype, batch: 1, rows, inner, columns, transposed: false, transposed_a: false, backward: false }
+    }
+
+    /// That of a linear layer of these sizes.
+    pub fn weight_gradient(dtype: DType, [rows, inner, columns]: [usize; 3]) -> Self {
+        Self { transposed_a: true, ..Self::new(dtype, [columns, rows, inner]) }
     }
 
     pub fn linear(dtype: DType, sizes: [usize; 3]) -> Self {
@@ -72,7 +79,8 @@ impl Matmul {
     /// The rows and columns of `a`, `b` and the result, as they are stored.
     pub fn matrices(&self) -> [[usize; 2]; 3] {
         let Self { rows, inner, columns, .. } = *self;
-        [[rows, inner], if self.transposed { [columns, inner] } else { [inner, columns] }, [rows, columns]]
+        let a = if self.transposed_a { [inner, rows] } else { [rows, inner] };
+        [a, if self.transposed { [columns, inner] } else { [inner, columns] }, [rows, columns]]
     }
 
     /// The layouts of `a`, `b` and the result, at addresses that don't overlap.
@@ -87,13 +95,14 @@ impl Matmul {
     }
 
     /// The left and right operands of the GEMM, or of the two that give the gradients of `a` and `b`.
-    fn operands(&self, [a, stored, grad]: [View; 3]) -> Vec<(View, View)> {
-        let b = if self.transposed { stored.transposed() } else { stored };
+    fn operands(&self, [a, b, grad]: [View; 3]) -> Vec<(View, View)> {
+        let a = if self.transposed_a { a.transposed() } else { a };
+        let b = if self.transposed { b.transposed() } else { b };
         if !self.backward {
             return vec![(a, b)];
         }
         let for_db = if self.transposed { (grad.transposed(), a) } else { (a.transposed(), grad) };
-        vec![(grad, b.transposed()), for_db]
+        vec![if self.transposed_a { (b, grad.transposed()) } else { (grad, b.transposed()) }, for_db]
     }
 
     fn placed(&self, inputs: &Inputs, set: usize) -> Result<Vec<(View, View)>> {
@@ -127,12 +136,19 @@ impl Operation for Matmul {
     fn describe(&self) -> String {
         let batch = if self.batch > 1 { format!("{}, ", self.batch) } else { String::new() };
         let [a, b, _] = self.matrices().map(|[rows, columns]| format!("({batch}{rows}, {columns})"));
-        format!("{} {} {a} by {b}{}", self.pass(), self.dtype, if self.transposed { " transposed" } else { "" })
+        let [of_a, of_b] = [self.transposed_a, self.transposed].map(|it| if it { " transposed" } else { "" });
+        format!("{} {} {a}{of_a} by {b}{of_b}", self.pass(), self.dtype)
     }
 
     fn fields(&self) -> Value {
         let Self { batch, rows, inner, columns, transposed, .. } = self;
-        json!({"batch": batch, "rows": rows, "inner": inner, "columns": columns, "transposed": transposed})
+        let mut fields =
+            json!({"batch": batch, "rows": rows, "inner": inner, "columns": columns, "transposed": transposed});
+        // Left out otherwise, so that a workload has the fields of its stored records.
+        if self.transposed_a {
+            fields["transposed_a"] = true.into();
+        }
+        fields
     }
 
     fn work(&self) -> Result<Work> {
@@ -204,6 +220,7 @@ fn read(fields: &mut Fields) -> Result<Rc<dyn Operation>> {
         inner: fields.required_size("inner")?,
         columns: fields.required_size("columns")?,
         transposed: fields.flag("transposed")?,
+        transposed_a: fields.flag("transposed_a")?,
         dtype: fields.dtype()?.unwrap_or(DType::Bf16),
         backward: fields.backward()?,
     }))

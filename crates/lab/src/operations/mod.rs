@@ -8,7 +8,9 @@ mod fp8;
 mod fused;
 mod grouped;
 pub mod matmul;
+mod models;
 mod norm;
+mod random;
 mod rowwise;
 
 use crate::operation::{Kind, Suite};
@@ -29,5 +31,5 @@ pub const KINDS: &[Kind] = &[
 ];
 
 pub fn suites() -> impl Iterator<Item = &'static Suite> {
-    KINDS.iter().flat_map(|kind| kind.suites).chain([&basics::SUITE])
+    KINDS.iter().flat_map(|kind| kind.suites).chain(&models::SUITES).chain(&random::SUITES).chain([&basics::SUITE])
 }

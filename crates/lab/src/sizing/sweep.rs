@@ -125,7 +125,7 @@ impl Gemms {
     fn sweep(&self, kind: &str, batches: &[usize], peers: &mut dyn Peers) -> Result<u8> {
         let ((device, dtype), &Self { transposed, backward, .. }) = (self.run.resolved(), self);
         let workload = |[batch, rows, inner, columns]: [usize; 4]| {
-            let gemm = Matmul { dtype, batch, rows, inner, columns, transposed, backward };
+            let gemm = Matmul { dtype, batch, rows, inner, columns, transposed, transposed_a: false, backward };
             let (layout, pass) = (if transposed { "_t" } else { "" }, if backward { "_bwd" } else { "" });
             let name = format!("{kind}_{}{layout}{pass}", gemm.label());
             Workload { suite: format!("sweep_{kind}"), ..Workload::new(name, gemm) }

@@ -1,6 +1,6 @@
-"""The perplexity of a pretrained language model in bfloat16, with a bfloat16 cache and with an FP8 one.
+"""The perplexity of a pretrained language model in bfloat16, with an FP8 cache, and with FP8 products.
 
-python benchmarks/fp8_cache_quality.py [--model NAME] [--text FILE] [--windows N] [--device DEVICE]
+python benchmarks/fp8_perplexity.py [--model NAME] [--text FILE] [--windows N] [--device DEVICE]
 
 The default text is the reference manual that comes with Python. The first window only calibrates the scales.
 """
@@ -76,9 +76,17 @@ def main() -> None:
     windows = tokens[:needed].view(-1, WINDOW)
 
     perplexity(model, windows[:1])
-    caches = [("bfloat16", torch.bfloat16, False), ("FP8, scales of 1", FP8, False), ("FP8, calibrated", FP8, True)]
+    caches = [
+        ("bfloat16 cache", torch.bfloat16, False),
+        ("FP8 cache, scales of 1", FP8, False),
+        ("FP8 cache, calibrated", FP8, True),
+    ]
     for name, attention.dtype, attention.is_scaled in caches:
-        print(f"{name:<18} {perplexity(model, windows[1:]):.3f}", flush=True)
+        print(f"{name:<24} {perplexity(model, windows[1:]):.3f}", flush=True)
+    model.set_attn_implementation("sdpa")
+    for name, options in (("bfloat16 products", {}), ("FP8 products", {"precision": "fp8"})):
+        compiled = torch.compile(model, backend="undivided", options=options)
+        print(f"{name:<24} {perplexity(compiled, windows[1:]):.3f}", flush=True)
 
 
 if __name__ == "__main__":
