@@ -77,6 +77,14 @@ def test_bad_offsets_are_an_error(device, offsets):
         undivided.grouped_matmul(a, b, ends(1, 2, device=device))
 
 
+def test_a_check_raises_bad_offsets_at_once(device, monkeypatch):
+    monkeypatch.setenv("UNDIVIDED_CHECK", "1")
+    with pytest.raises(ValueError, match=r"offsets\[1\]"):
+        undivided.grouped_matmul(
+            torch.ones(4, 8, device=device), torch.ones(2, 8, 8, device=device), ends(3, 2, device=device)
+        )
+
+
 def two_experts(device):
     """Expert e gives e + 1 for a token of ones."""
     like = {"device": device, "dtype": torch.bfloat16}

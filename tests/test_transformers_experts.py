@@ -147,6 +147,17 @@ def test_a_compiled_layer_follows_a_number_that_changes(device, fresh_compiler):
         assert_close_to_eager(run(experts, "undivided", inputs, compiled), run(experts, "eager", inputs))
 
 
+@pytest.mark.slow
+def test_a_compiled_layer_follows_its_config(device, fresh_compiler, monkeypatch):
+    experts = small("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts").to(device)
+    monkeypatch.setattr(
+        type(experts), "_apply_gate", lambda self, x: x[..., ::2].clamp(max=self.config.most) * x[..., 1::2]
+    )
+    compiled, inputs = torch.compile(experts, fullgraph=True, backend="aot_eager"), routed(experts, device)
+    for experts.config.most in 7.0, 0.1:
+        assert_close_to_eager(run(experts, "undivided", inputs, compiled), run(experts, "eager", inputs))
+
+
 def test_a_whole_model_trains_and_generates(device):
     model, ids = tiny("gpt_oss", device), torch.randint(3, 64, (2, 9), device=device)
 

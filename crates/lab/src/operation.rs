@@ -76,6 +76,11 @@ pub trait Operation: Debug {
 
     fn dtype(&self) -> DType;
 
+    /// The size of the narrowest elements that the tensor cores may get, which sets their peak.
+    fn multiplied_bytes(&self) -> usize {
+        self.dtype().bytes()
+    }
+
     fn pass(&self) -> &'static str {
         "forward"
     }

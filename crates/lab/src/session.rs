@@ -113,7 +113,7 @@ impl<'a> Session<'a> {
             Err(error) => return Err(in_context(&workload.name, &error)),
         };
         for entry in &mut entries {
-            peak.iter().for_each(|peak| entry.compare_with_peak(peak, &work, operation.dtype().bytes()));
+            peak.iter().for_each(|peak| entry.compare_with_peak(peak, &work, operation.multiplied_bytes()));
             let other = if self.user_names.contains(&entry.name) { "user" } else { "peer" };
             let tags = json!({"family": if entry.is_ours() { OURS } else { other }});
             let record = self.recorder.record(&self.environment, &fields, Some(work), &tags, entry);

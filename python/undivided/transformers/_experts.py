@@ -63,12 +63,13 @@ def _note_gates(kind: Any) -> None:
 
 
 def _guard_numbers(context: Any) -> None:
-    """A gate's numbers are part of its text, so a layer or activation whose numbers change must compile again.
+    """A gate's numbers are part of its text, so a change of the layer's, its activation's or its config's must compile again.
 
     To read them in traced code would do that too, but Dynamo makes floats that differ symbolic, and then starts over.
     """
     layer = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
-    for path, owner in layer.value.named_modules():
+    config = [("config", layer.value.config)] if hasattr(layer.value, "config") else []
+    for path, owner in [*layer.value.named_modules(), *config]:
         for name, value in vars(owner).items():
             if isinstance(value, int | float | None) and not name.startswith("_") and name != "training":
                 source = functools.reduce(AttrSource, filter(None, [*path.split("."), name]), layer.source)

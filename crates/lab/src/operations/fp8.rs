@@ -79,6 +79,10 @@ impl Operation for Fp8Linear {
         self.gemm.dtype
     }
 
+    fn multiplied_bytes(&self) -> usize {
+        if self.weight_only { self.gemm.dtype.bytes() } else { 1 }
+    }
+
     fn describe(&self) -> String {
         let operands = if self.weight_only { "an FP8 weight" } else { "FP8" };
         format!("linear {} {} from {operands} with {} scales", self.gemm.dtype, self.gemm.label(), self.scales.0)

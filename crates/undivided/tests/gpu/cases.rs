@@ -256,6 +256,7 @@ fn tiny() {
         passes(matmul::table(Tier::Tiny), ", tiny GEMMs", true, path);
         passes(grouped::table(Tier::Tiny), ", tiny grouped GEMMs", true, path);
         passes(experts::table(Tier::Tiny), ", tiny experts", true, path);
+        passes(undivided_cases::quantized::table(Tier::Tiny), ", tiny quantizing", false, path);
         passes(rowwise::table(Tier::Tiny), ", tiny softmax and add", false, path);
         passes(norm::table(Tier::Tiny), ", tiny norms and RoPE", false, path);
     }

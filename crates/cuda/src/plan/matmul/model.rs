@@ -54,9 +54,9 @@ const TMA_CAPTURE_CYCLES: f64 = 0.07;
 const LOADED_CAPTURE_CYCLES: f64 = 0.3;
 /// One warpgroup alone takes this much longer over an epilogue than two do together.
 const LONE_EPILOGUE: f64 = 1.5;
-/// Under sustained load: what a k-block of the narrowest ping-pong tile takes beyond its share, and one of a shallow
-/// GEMM with three stages, which are too few for the cold operands at each tile's start.
-const NARROW_PING_PONG: f64 = 1.06;
+/// Under sustained load: what a k-block of 128 × 128 takes beyond its share if warpgroups take turns, and one of a
+/// shallow GEMM with three stages, which are too few for the cold operands at each tile's start.
+const NARROW_TURNS: f64 = 1.06;
 const SHALLOW_THREE_STAGES: f64 = 1.03;
 const SHALLOW_DEPTH: usize = 3072;
 /// Likewise for one warpgroup in a deep GEMM of many rows. Larger tiles with split-K move fewer bytes.
@@ -136,7 +136,8 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
     let requested = fetched[A] + fetched[B] / if config.multicast(B) == 1 { group_m.min(2) } else { 1 };
     let fetching = (blocks * requested) as f64 / if config.cluster_blocks() > 1 { CLUSTER_L2_BYTES } else { L2_BYTES };
     let sustained = match config.ping_pong {
-        true if config.m_tiles * config.block_n <= 256 => NARROW_PING_PONG,
+        true if config.m_tiles * config.block_n <= 256 => NARROW_TURNS,
+        false if config.promoted_columns().is_some() && config.tile() == [128; 2] => NARROW_TURNS,
         false if config.stages == MIN_STAGES && shape.sizes.depth <= SHALLOW_DEPTH => SHALLOW_THREE_STAGES,
         false if config.warpgroups == 1 && shape.sizes.rows > config.tile()[A] && shape.sizes.depth > SHALLOW_DEPTH => {
             DEEP_SMALL_TILES

@@ -56,6 +56,10 @@ impl Operation for Attention {
         self.dtype
     }
 
+    fn multiplied_bytes(&self) -> usize {
+        if self.fp8 { 1 } else { self.dtype.bytes() }
+    }
+
     fn pass(&self) -> &'static str {
         if self.backward { "backward" } else { "forward" }
     }
