@@ -79,5 +79,5 @@ def rewrite(rewriter: Rewriter) -> None:
         weights = {name: rewriter.insert(node, quantized_weight, *own) for name, own in given["weights"].items()}
         given |= {"x": quantized[x], "weights": weights}
         node.replace_all_uses_with(rewriter.insert(node, products.multiply_quantized, example=value(node), **given))
-        aliases = between([x], [node.kwargs["x"]])  # type: ignore[list-item]
+        aliases = between([x], [node.kwargs["x"]])
         rewriter.erase({node, *aliases})

@@ -81,7 +81,7 @@ def hoist(module: GraphModule, inputs: Sequence[Any], compiler: Callable[..., An
                     last = graph.placeholder(f"{weight.name}_{name}{'_t' * transposed}")
                 examples.append(part)
                 last.meta = {"example_value": part, "tensor_dict": {"_dynamo_static_input_type": "unguarded"}}
-                last._dynamo_source = None  # type: ignore[attr-defined]
+                last._dynamo_source = None  # type: ignore[attr-defined,unused-ignore]
                 hoisted[key] += (last,)
         for user in list(call.users):
             user.kwargs = torch.fx.node.map_arg(user.kwargs, lambda own: hoisted[key] if own is call else own)  # noqa: B023
@@ -94,8 +94,8 @@ def hoist(module: GraphModule, inputs: Sequence[Any], compiler: Callable[..., An
     kept = [at for at in range(len(inputs)) if at not in unused]
     compiled = compiler(module, [example for at, example in enumerate(examples) if at not in unused])
 
-    def call(*given: Any) -> Any:
+    def run(*given: Any) -> Any:
         copies = [part for at, turned in hoisted for part in _current(given[at], turned)]
         return compiled(*(given[at] for at in kept), *copies)
 
-    return call
+    return run

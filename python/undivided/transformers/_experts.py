@@ -63,7 +63,7 @@ def _note_gates(kind: Any) -> None:
 
 
 def _guard_numbers(context: Any) -> None:
-    """A gate's numbers are part of its text, so a change of the layer's, its activation's or its config's must compile again.
+    """A gate's numbers are part of its text, so those of the layer, its activation and its config are guarded.
 
     To read them in traced code would do that too, but Dynamo makes floats that differ symbolic, and then starts over.
     """

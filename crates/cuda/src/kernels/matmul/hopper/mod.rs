@@ -10,37 +10,30 @@
 //! In a dual GEMM, the halves of B's tile are the same rows of two weights. A thread then holds both factors of a gated
 //! layer's element, and the output's tile is half as wide.
 //!
-//! FP8 wgmmas keep only 14 bits of a sum. So each k-block goes to fresh partial sums, which are then
-//! [promoted](super::scales) while the next warpgroup has its turn at the tensor cores. A wide tile passes through the
-//! same partial sums in two parts.
-//!
 //! With [groups](super::groups) the work tiles come from their offsets, and an operand may be [gathered](super::gather).
 //!
 //! TMA is several times slower on an out-of-bounds row. So the last tile along M or N is shifted back into the matrix,
 //! and rewrites some of its neighbour's results with the same bits, unless the result replaces the residual. If the
 //! matrix is smaller than a tile, the box is cut short, and the accumulators that nobody stores hold garbage.
 
-use undivided_core::matmul::Captured;
-use undivided_ptx::hopper::{
-    self, Arrivals, Barrier, OperandA, OperandB, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, cluster,
-};
+mod consumer;
+mod producer;
+
+use undivided_ptx::hopper::{self, Arrivals, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, cluster};
 use undivided_ptx::launch::{Address, Kernel, TensorMap};
 use undivided_ptx::{
-    Accumulator, Float, I32, Parameter, Pred, SharedTile, Target, TileShape, ampere, branch, build, for_range, grid,
-    parameters, warp, when,
+    Float, I32, Parameter, SharedTile, Target, TileShape, branch, build, grid, parameters, warp, when,
 };
 
-use super::epilogue::{Access, DirectStore, Epilogue, EpilogueParameters, OutputArguments, Source};
-use super::gather::{self, Gather};
-use super::groups::{GroupArguments, GroupParameters, GroupedTiles, Grouping, box_at};
+use super::epilogue::{DirectStore, Epilogue, EpilogueParameters, OutputArguments, Source};
+use super::groups::{GroupArguments, GroupParameters, GroupedTiles, Grouping};
 use super::raster::{RasterArguments, WorkTile};
 use super::row_reduction::{ReductionArguments, ReductionParameters, RowReduction};
-use super::scales::{Scaling, ScalingParameters, TileScales, WarpTile};
+use super::scales::{Scaling, ScalingParameters};
 use super::scheduler::Scheduler;
 use super::staging::{Staged, Staging};
-use super::{A, B, Coord, Layout};
-use crate::kernels::hopper::roles::{self, PingPong, Warp, one_each};
-use crate::kernels::parts::two_level::TwoLevel;
+use super::{A, B, Coord, Layout, gather};
+use crate::kernels::hopper::roles::{self, one_each};
 
 /// How the epilogue writes the output, and in which type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,7 +61,7 @@ pub struct Config {
     pub cluster: [usize; 2],
     /// Whether a warpgroup issues the next k-block's wgmmas before it waits for the previous ones.
     pub overlaps: bool,
-    /// For very large K: see [`TwoLevel`].
+    /// For very large K: see [`TwoLevel`](crate::kernels::parts::two_level::TwoLevel).
     pub flush_interval: Option<usize>,
     pub epilogue: Epilogue,
     pub store: Store,
@@ -279,64 +272,6 @@ impl Cta<'_> {
         [A, B].map(|operand| self.config.shape(operand).at(stage.buffer + operand * self.config.shape(A).bytes()))
     }
 
-    /// The producer warp's job. A second warp that gathers does only that part of it.
-    fn load(&self, is_producer: bool) {
-        let (config, iteration) = (self.config, I32::variable(0));
-        self.join_cluster();
-        self.for_each_work_tile(is_producer, |work, _| {
-            hopper::griddep_launch_dependents();
-            let gathered = config.gathered().zip(self.groups.as_ref());
-            let gather = gathered.map(|(operand, groups)| (operand, Gather::new(config, groups, operand, work)));
-            for_range(work.first_k_block, work.end_k_block, 1, |k_block| {
-                let stage = self.pipeline.stage(iteration);
-                stage.wait_empty();
-                if is_producer {
-                    stage.fill(self.parameters.tx_bytes, |done| self.load_by_tma(stage, &work, k_block, done));
-                }
-                gather.as_ref().inspect(|(operand, gather)| gather.load(stage, self.tiles(stage)[*operand], k_block));
-                iteration.set(iteration + 1);
-            });
-        });
-        config.gathered().inspect(|_| ampere::cp_async_wait_all());
-        // The peer's consumers arrive at this thread block's barriers, so it must not exit before them.
-        if config.cluster_blocks() > 1 && is_producer {
-            for_range(iteration.now(), iteration + config.stages, 1, |iteration| {
-                self.pipeline.stage(iteration).wait_empty()
-            });
-        }
-    }
-
-    fn load_by_tma(&self, stage: Stage, work: &WorkTile, k_block: I32, done: Barrier) {
-        let (config, origin) = (self.config, work.origin);
-        for (operand, tile) in self.tiles(stage).into_iter().enumerate() {
-            if operand == B && config.epilogue.is_dual() {
-                self.load_both_weights(tile, origin, k_block, done);
-            } else if config.gathered() != Some(operand) {
-                let (map, peers, rows) =
-                    (self.parameters.operands[operand], config.multicast(operand), config.loaded(operand).rows);
-                let [row, column] = config.layouts[operand]
-                    .place([origin.row, origin.column][operand], work.k(k_block, config.block_k));
-                let own = self.rank * ((peers - 1) * rows);
-                let (part, place) = (tile.rows(own, rows), box_at([column, row + own], origin.batch, work.k_end()));
-                if peers == 1 { map.load(part, &place, done) } else { map.multicast(part, &place, done, peers) }
-            }
-        }
-    }
-
-    /// The weights are K-major. Where B is multicast, each thread block loads one.
-    fn load_both_weights(&self, tile: SharedTile, origin: Coord, k_block: I32, done: Barrier) {
-        let (config, rows) = (self.config, self.config.out_columns());
-        let place = [k_block * config.block_k, origin.column, origin.batch[1], origin.batch[0]];
-        for (half, map) in
-            [self.parameters.operands[B]].into_iter().chain(self.sources.of(Captured::Gate).map()).enumerate()
-        {
-            match (config.multicast(B), tile.rows(half * rows, rows)) {
-                (1, part) => map.load(part, &place, done),
-                (peers, part) => when(self.rank.eq(half), || map.multicast(part, &place, done, peers)),
-            }
-        }
-    }
-
     /// Runs `body` on each work tile that `warpgroup` has rows of: with their origin, and with the number of such tiles
     /// before it. The others go to `skip`. Returns the count of all.
     fn for_each_own_tile(&self, warpgroup: I32, body: impl FnOnce(WorkTile, I32), skip: impl FnOnce(WorkTile)) -> I32 {
@@ -355,151 +290,5 @@ impl Cta<'_> {
             let warpgroup = warpgroup.into();
             self.for_each_own_tile(warpgroup, |work, count| staging.store(warpgroup, count, &work), drop);
         }
-    }
-
-    fn compute(&self, consumer: Warp) {
-        let (config, output, iteration) = (self.config, &self.parameters.output, I32::variable(0));
-        let accs: Vec<_> = (0..config.m_tiles).map(|_| Accumulator::new(config.block_n)).collect();
-        let two_level = TwoLevel::new(config.flush_interval, config.block_k, accs.iter().map(|accs| (accs, None)));
-        let release = |still_running: usize| {
-            hopper::wgmma_wait(still_running);
-            self.pipeline.stage(iteration - (1 + still_running)).release_in_cluster(config.cluster_blocks());
-        };
-        let k_block = |is_first: bool| {
-            let stage = self.full_stage(iteration);
-            hopper::wgmma_batch(|| {
-                for (m_tile, accs) in accs.iter().enumerate() {
-                    let (left, right) = self.operands(consumer, stage, m_tile, 0, config.block_n);
-                    if is_first {
-                        hopper::wgmma(accs, left, right)
-                    } else {
-                        hopper::wgmma_accumulate(accs, left, right)
-                    }
-                }
-            });
-            iteration.set(iteration + 1);
-            if !(is_first && config.overlaps) {
-                release(config.overlaps.into());
-            }
-        };
-        self.join_cluster();
-        let takes_turns = config.ping_pong || config.promoted_columns().is_some();
-        let turns = PingPong::new(if takes_turns { config.warpgroups } else { 1 }, consumer);
-        let columns = config.out_columns();
-        let (sums, gates): (Vec<_>, _) =
-            accs.iter().map(|accs| (accs.part(0, columns), accs.part(columns, config.block_n - columns))).unzip();
-        let multiply = |work: WorkTile, count| {
-            let origin = work.origin.offset(consumer.warp % WARPGROUP_WARPS * Accumulator::ROWS, 0);
-            let origins: Vec<_> = (0..config.m_tiles).map(|m_tile| origin.offset(m_tile * WARPGROUP_ROWS, 0)).collect();
-            let rows = work.row_end().unwrap_or(output.rows);
-            let extents = if config.is_transposed() { [output.columns, rows] } else { [rows, output.columns] };
-            let prepare = || config.epilogue.prepare(self.sources, extents, origins.clone(), columns);
-            // Beside partial sums, registers hold only one of the epilogue's vectors through the mainloop.
-            let vectors = config.epilogue.with_access(&[Access::ByRow, Access::ByColumn]).len();
-            let prepared = (config.promoted_columns().is_none() || vectors < 2).then(prepare);
-            let gather = self.groups.as_ref().filter(|_| config.gathered() == Some(A));
-            let tile = WarpTile { work, block_k: config.block_k, origins: &origins, columns, extents, gather };
-            let scales = TileScales::new(config.scaling, self.scales, &tile);
-            if let Some(width) = config.promoted_columns() {
-                let partial = Accumulator::new(width);
-                accs.iter().for_each(Accumulator::clear);
-                self.full_stage(iteration);
-                for_range(work.first_k_block, work.end_k_block, 1, |k_block| {
-                    let is_last = k_block.ge(work.end_k_block - 1);
-                    self.promote(consumer, (k_block, iteration, is_last), turns, (&accs, &partial), &scales);
-                    iteration.set(iteration + 1);
-                });
-            } else {
-                turns.in_turn(|| {
-                    k_block(true);
-                    two_level.start_tile();
-                    for_range(work.first_k_block + 1, work.end_k_block, 1, |_| {
-                        k_block(false);
-                        two_level.step_after(|| hopper::wgmma_wait(0));
-                    });
-                });
-                if config.overlaps {
-                    release(0);
-                }
-                two_level.finish_tile();
-            }
-            let tile_epilogue = prepared.unwrap_or_else(prepare).with_gates(gates);
-            scales.finish(&accs);
-            self.staging.inspect(|staging| staging.write(consumer, count, &sums, &tile_epilogue));
-            if let Store::Direct(direct) = config.store {
-                direct.store(output, work.split, &sums, &tile_epilogue);
-            }
-            if let (Store::Reduced(reduction), Some(parameters)) = (config.store, self.reduction) {
-                for (m_tile, accs) in origins.into_iter().enumerate().zip(&accs) {
-                    reduction.store((parameters, output), m_tile, accs, &tile_epilogue);
-                }
-            }
-        };
-        let skip = |work: WorkTile| iteration.set(iteration + (work.end_k_block - work.first_k_block));
-        let tiles = self.for_each_own_tile(consumer.warpgroup, multiply, skip);
-        if config.ping_pong {
-            // Both must have had as many turns.
-            when((tiles & consumer.warpgroup).eq(1), || turns.in_turn(|| {}));
-        }
-        turns.close();
-    }
-
-    fn full_stage(&self, iteration: I32) -> Stage {
-        let stage = self.pipeline.stage(iteration);
-        stage.wait_full();
-        // cp.async writes through the generic proxy.
-        self.config.gathered().inspect(|_| hopper::fence_proxy_async());
-        stage
-    }
-
-    /// One k-block through the `partial` sums, a part of the tile at a time. Its stage is full, and so is the next one's
-    /// on return. A warpgroup's time between wgmmas bounds the kernel, so all but the promotion runs under them.
-    fn promote(
-        &self,
-        consumer: Warp,
-        (k_block, iteration, is_last): (I32, I32, Pred),
-        turns: PingPong,
-        (accs, partial): (&[Accumulator], &Accumulator),
-        scales: &TileScales,
-    ) {
-        let (width, block_n, stage) = (partial.columns(), self.config.block_n, self.pipeline.stage(iteration));
-        for (m_tile, first) in
-            (0..accs.len()).flat_map(|m_tile| (0..block_n).step_by(width).map(move |it| (m_tile, it)))
-        {
-            let (left, right) = self.operands(consumer, stage, m_tile, first, width);
-            turns.in_turn(|| hopper::wgmma_batch(|| hopper::wgmma(partial, left, right)));
-            if (m_tile, first) == (0, 0) {
-                scales.advance(k_block);
-            }
-            let promote = scales.promotion(m_tile, first, width);
-            let ends_stage = (m_tile + 1, first + width) == (accs.len(), block_n);
-            if ends_stage {
-                // This loop also keeps ptxas from moving the scales' shuffles behind the wait.
-                self.full_stage(is_last.select(iteration, iteration + 1));
-            }
-            hopper::wgmma_wait(0);
-            if ends_stage {
-                stage.release_in_cluster(self.config.cluster_blocks());
-            }
-            promote(&accs[m_tile].part(first, width), partial);
-        }
-    }
-
-    /// For `count` of an m-tile's columns from `first`. Only a K-major B can be cut.
-    fn operands(
-        &self,
-        consumer: Warp,
-        stage: Stage,
-        m_tile: usize,
-        first: usize,
-        count: usize,
-    ) -> (OperandA<'static>, OperandB) {
-        let ([left, right], layouts) = (self.tiles(stage), self.config.layouts);
-        let m_tile = consumer.warpgroup * (if self.config.ping_pong { 0 } else { self.config.m_tiles }) + m_tile;
-        let left = match layouts[A] {
-            Layout::KMajor => left.rows(m_tile * WARPGROUP_ROWS, WARPGROUP_ROWS).into(),
-            Layout::MnMajor => left.panels(m_tile, WARPGROUP_ROWS).transposed().into(),
-        };
-        (left, if layouts[B] == Layout::KMajor { right.rows(first, count).transposed().into() } else { right.into() })
     }
 }
