@@ -120,3 +120,96 @@ def test_long_attention_goes_to_eight_bits_for_inference(device, is_joined):
         x.what for x in undivided.explain(compiled(attend), q, k, v).taken
     ]
     assert "attention" in [x.what for x in undivided.explain(compiled(attend), q.requires_grad_(), k, v).taken]
+
+
+class Pair(nn.Module):
+    """`first` goes to FP8."""
+
+    def __init__(self, forward):
+        super().__init__()
+        self.first, self.head, self.run = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), forward
+
+    def forward(self, *inputs):
+        return self.run(self, *inputs)
+
+
+def plain(self, x):
+    return self.head(self.first(x))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_dynamic_rows_compile_once(device):
+    model = Pair(plain).to(device)
+    fast = torch.compile(model, backend=compile_graph, options={"precision": "fp8"}, dynamic=True)
+    for rows in 8, 300, 77:
+        with torch.compiler.set_stance("default" if rows == 8 else "fail_on_recompile"):
+            x = torch.randn(rows, WIDTH, device=device)
+            assert 0.01 < error(fast(x), model(x)) < 0.06
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_writes_that_torch_does_not_see():
+    model, x = Pair(plain), torch.randn(128, WIDTH)
+    fast, view = compiled(model), torch.from_dlpack(model.first.weight.detach())
+    fast(x)
+    view.neg_()
+    torch.autograd.graph.increment_version(model.parameters())
+    assert error(fast(x), model(x)) < 0.06
+    array = model.first.weight.detach().numpy()
+    fast(x)
+    array *= -1
+    assert error(fast(x), model(x)) < 0.06
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_weight_that_the_graph_writes_is_quantized_after_that(device):
+    model = Pair(lambda self, ids: plain(self, F.embedding(ids, self.first.weight, max_norm=0.1))).to(device)
+    model.first.bias.zero_(), model.head.bias.zero_()
+    ids, twin = torch.arange(WIDTH, device=device), copy.deepcopy(model)
+    assert 0.01 < error(compiled(model)(ids), twin(ids)) < 0.06
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_transposed_parameter_is_quantized_once(device):
+    model, x = (
+        Pair(lambda self, x: self.head(x @ self.first.weight.T)).to(device),
+        torch.randn(128, WIDTH, device=device),
+    )
+    fast = compiled(model)
+    assert 0.01 < error(fast(x), model(x)) < 0.06
+    fast(x)
+    with torch.profiler.profile() as profile:
+        fast(x)
+    assert sum(event.name == "undivided::quantize" for event in profile.events()) == 1
+
+
+@pytest.mark.parametrize(
+    ("forward", "count"),
+    [
+        (lambda self, x: self.head(x) + self.first.bias[None], 0),
+        (lambda self, x: self.head(x) + 2 * self.first(x), 0),
+        (lambda self, x: self.head(x) + x, 1),
+        (lambda self, x: self.head(x) + 2 * self.first(x) + x, 2),
+    ],
+)
+@torch.no_grad()
+def test_only_a_residual_makes_the_last_layer_an_inner_one(forward, count):
+    model = Pair(forward)
+    model.compile(backend=compile_graph, options={"precision": "fp8"})
+    found = undivided.explain(model, torch.randn(128, WIDTH))
+    assert (found.graphs, sum("in FP8" in x.what for x in found.taken)) == (1, count)
+
+
+@torch.no_grad()
+def test_a_norm_with_an_unread_alias(model, device):
+    def forward(self, x):
+        normed = F.layer_norm(x, [WIDTH])
+        normed.contiguous()
+        return plain(self, normed)
+
+    model, x = Pair(forward).to(device), torch.randn(128, WIDTH, device=device)
+    assert 0.01 < error(compiled(model)(x), model(x)) < 0.06

@@ -181,3 +181,27 @@ def test_bad_input_is_named(device):
     ]:
         with pytest.raises(kind, match=words):
             call()
+
+
+def test_higher_and_forward_derivatives_are_refused(device):
+    x, weight = torch.randn(2, 8, 8, device=device)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises((RuntimeError, NotImplementedError)):
+        undivided.linear(torch.autograd.forward_ad.make_dual(x, x), weight, precision="fp8")
+    out = undivided.linear(x.requires_grad_(), weight.requires_grad_(), precision="fp8")
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(out.sum(), weight, create_graph=True)
+
+
+def test_a_vector_is_one_row(device):
+    x, weight, out = torch.randn(40, device=device), torch.randn(8, 40, device=device), torch.empty(8, device=device)
+    expected = undivided.linear(x[None], weight, precision="fp8")[0]
+    assert undivided.linear(x, weight, precision="fp8", out=out) is out
+    assert torch.equal(out, expected)
+    assert torch.equal(undivided.linear(x.requires_grad_(), weight, precision="fp8"), expected)
+
+
+def test_autocast_leaves_the_bias_of_two_quantized_operands(device):
+    x, bias = undivided.quantize(torch.randn(8, 32, device=device)), torch.randn(8, device=device)
+    with torch.autocast(device, torch.float16):
+        found = undivided.linear(x, x, bias)
+    assert torch.equal(found, undivided.linear(x, x, bias))

@@ -93,7 +93,7 @@ def quantize(x: Tensor, *, block: tuple[int | None, int | None] = (1, None)) -> 
         )
     # A GEMM sums along a block, and needs that axis contiguous. Square blocks leave the axes as they lie.
     by_columns = sides[1] == 1 or (sides[0] != 1 and x.stride(-2) == 1 and x.stride(-1) != 1)
-    folded = _as_matrices(x) if x.dim() > MAX_RANK else x
+    folded = (_as_matrices(x) if x.dim() > MAX_RANK else x).detach()
     data, scale = torch_ops().quantize(folded, *((None, sides) if by_columns else (sides, None)))[int(by_columns)]
     return Quantized(data.reshape(x.shape), scale.reshape(*x.shape[:-2], *scale.shape[-2:]))
 

@@ -49,6 +49,8 @@ def explain(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Explana
     `torch.compiler.reset()`. A model that was compiled with the option "precision" is explained with it.
     """
     found: list[list[Decision]] = []
+    # What `Module.compile` leaves.
+    model = getattr(model, "_compiled_call_impl", None) or model
     policy = Policy(is_fp8=is_fp8(_options_of(model).get("precision")))
 
     def record(module: GraphModule, _: object) -> Any:

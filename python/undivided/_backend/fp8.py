@@ -10,8 +10,10 @@ from torch.fx import Node
 
 from ..ops._fp8 import BY_ROW, quantize, quantize_rows
 from . import passes, products
-from .nodes import copied, readers, storage, value
+from .nodes import copied, name_of, readers, storage, value
 from .rewriter import Rewriter, between, inserted, nodes_in
+
+_TRANSPOSES = ("t", "T")
 
 
 @inserted
@@ -40,7 +42,7 @@ def _only_quantized(node: Node) -> bool:
         others = nodes_in({name: given for name, given in user.kwargs.items() if name != "x"})
         if not (_only_quantized(user) if _is_alias(user) else _is_inference(user) and node not in others):
             return False
-    return True
+    return bool(readers(node))
 
 
 def _is_alias(node: Node) -> bool:
@@ -68,6 +70,11 @@ def _input_of(node: Node) -> Node:
     return x  # type: ignore[no-any-return]
 
 
+def _stored(weight: Any, transposed: bool) -> tuple[Node, bool]:
+    """The matrix of which this weight is a transpose, if it is one."""
+    return _stored(weight.args[0], not transposed) if name_of(weight) in _TRANSPOSES else (weight, transposed)
+
+
 def rewrite(rewriter: Rewriter) -> None:
     calls = [node for node in rewriter.graph.nodes if _is_inference(node)]
     quantized = {x: _fuse_with_norm(rewriter, x) for x in dict.fromkeys(map(_input_of, calls))}
@@ -76,8 +83,11 @@ def rewrite(rewriter: Rewriter) -> None:
         if quantized.get(x) is None or rewriter.is_written(x):
             quantized[x] = rewriter.insert(node, quantized_rows, x)
         given: Any = {name: own for name, own in node.kwargs.items() if name != "is_fp8"}
-        weights = {name: rewriter.insert(node, quantized_weight, *own) for name, own in given["weights"].items()}
+        weights = {
+            name: rewriter.insert(node, quantized_weight, *_stored(*own)) for name, own in given["weights"].items()
+        }
+        views = [own for own, _ in given["weights"].values() if name_of(own) in _TRANSPOSES]
         given |= {"x": quantized[x], "weights": weights}
         node.replace_all_uses_with(rewriter.insert(node, products.multiply_quantized, example=value(node), **given))
         aliases = between([x], [node.kwargs["x"]])
-        rewriter.erase({node, *aliases})
+        rewriter.erase({node, *aliases, *views})

@@ -48,6 +48,10 @@ def name_of(node: Any) -> str:
     """The same for `torch.mul(a, b)`, `a.mul(b)` and `a * b`. Empty for what is not torch's."""
     if not isinstance(node, Node):
         return ""
+    if node.target in (torch.ops.aten.numpy_T, torch.ops.aten.mT) or (
+        node.target is getattr and node.args[1] in ("T", "mT")
+    ):
+        return "T"
     is_torchs = node.op == "call_function" and getattr(node.target, "__module__", None) in _MODULES
     name = str(node.target) if node.op == "call_method" else getattr(node.target, "__name__", "") * is_torchs
     if name == "view" and any(isinstance(x, torch.dtype) for x in (*node.args, *node.kwargs.values())):

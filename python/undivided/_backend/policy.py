@@ -6,6 +6,7 @@ Each function gives the reason to leave a part of the graph alone, or None to ta
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -51,8 +52,9 @@ class Policy:
         return None if is_fused or flops >= _WORTH_A_CALL_FLOPS else self._on_small(weight)
 
     def on_fp8(self, result: Tensor, weight: Tensor) -> str | None:
-        """The device makes no difference, so that a model means the same on all."""
-        is_small = estimate(result.shape[:-1].numel()) < _FP8_ROWS or min(map(estimate, weight.shape)) < _FP8_SIDE
+        """The device makes no difference, so that a model means the same on all. Dynamic rows count as many."""
+        rows = math.prod(result.shape[:-1])
+        is_small = (isinstance(rows, int) and rows < _FP8_ROWS) or min(map(estimate, weight.shape)) < _FP8_SIDE
         return f"it has under {_FP8_ROWS} rows, or a side under {_FP8_SIDE}" if is_small else None
 
     def on_pass(self, x: Tensor) -> str | None:

@@ -285,16 +285,26 @@ def _gate_of(product: Product) -> Product | None:
     return None
 
 
+def _adds_residual(node: Node) -> bool:
+    """Whether it is a sum of which no term is a bias, and not both are products, as with an adapter."""
+
+    def is_product(term: Any) -> bool:
+        inputs = [x for x in term.all_input_nodes if is_tensor(x)]
+        is_own = name_of(term) in NAMES or (term.target is multiply and term.kwargs.get("residual") is None)
+        return is_own or (len(inputs) == 1 and is_product(inputs[0]))
+
+    terms = node.args[:2] if name_of(node) in ("add", "iadd", "add_") else ()
+    is_whole = len(terms) == 2 and all(is_tensor(x) and equal(value(x).shape, value(node).shape) for x in terms)
+    return is_whole and not all(map(is_product, terms))
+
+
 def _is_output_layer(node: Node) -> bool:
     """Whether no product follows it, in this graph or, as a sum with a residual suggests, in a later one."""
     seen, waiting = set(), list(node.users)
     while waiting:
         if (user := waiting.pop()) not in seen:
-            is_residual = name_of(user) in ("add", "iadd", "add_") and all(
-                is_tensor(term) and value(term).dim() > 1 for term in user.args[:2]
-            )
             # A loss that has taken in its product stands for that.
-            if is_residual or name_of(user) in NAMES or getattr(user.target, "__name__", "") == "loss":
+            if _adds_residual(user) or name_of(user) in NAMES or getattr(user.target, "__name__", "") == "loss":
                 return False
             seen.add(user)
             waiting += user.users

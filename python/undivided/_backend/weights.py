@@ -2,6 +2,7 @@
 
 A tensor's version does not count writes through `.data`, which is how adapters are merged. So a parameter's storage is
 also marked copy-on-write. With no second owner that copies nothing, but any access for writing clears the mark.
+Neither sees a write through an address that was taken earlier, as a CUDA graph's are.
 """
 
 from __future__ import annotations
@@ -35,7 +36,8 @@ _COPIES: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call,unused-igno
 
 def _current(weight: Tensor, transposed: bool) -> Sequence[Tensor]:
     copies: dict[object, _Copy] = _COPIES.setdefault(weight.untyped_storage(), {})
-    if not torch._C._is_cow_tensor(weight):  # type: ignore[attr-defined,unused-ignore]
+    # NumPy's view of a storage, which fixes its size, writes past the mark.
+    if not (torch._C._is_cow_tensor(weight) and weight.untyped_storage().resizable()):  # type: ignore[attr-defined,unused-ignore]
         for other in copies.values():
             other.version = None
     view = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, transposed

@@ -43,8 +43,8 @@ _ABSENT = Scaled(None)
 
 
 def quantize(x: Tensor, by_rows: list[int] | None, by_columns: list[int] | None = None) -> tuple[Scaled, Scaled]:
-    """A row-major and a column-major copy with these blocks, from one pass. They have no gradient."""
-    first, first_scale, second, second_scale = _QUANTIZE(x.detach(), by_rows, by_columns)
+    """A row-major and a column-major copy with these blocks, from one pass."""
+    first, first_scale, second, second_scale = _QUANTIZE(x, by_rows, by_columns)
     return Scaled(first, first_scale), Scaled(second, second_scale)
 
 
@@ -86,7 +86,8 @@ def fp8_linear(
     quantizes: bool,
 ) -> Any:
     """The same for users. If it `quantizes` the operands that are floats, and all are, it has gradients in FP8."""
-    if out is None:
+    # Two FP8 operands give bfloat16, whatever autocast's type is.
+    if out is None and (x.scale is None or weight.scale is None):
         x_data, weight_data, gate_data, bias = autocast(x.data, weight.data, gate.data if gate else None, bias)
         x, weight = Scaled(x_data, x.scale), Scaled(weight_data, weight.scale)
         gate = Scaled(gate_data, gate.scale) if gate else None
@@ -100,9 +101,13 @@ def fp8_linear(
     if x.data.dim() == 0 or any(operand.data.dim() != 2 for operand in operands[1:]):
         shapes = [list(operand.data.shape) for operand in operands]
         raise ValueError(f"expected x of (…, in) and weights of (out, in), got {shapes}")
+    if x.data.dim() == 1:
+        row, into = Scaled(x.data[None]), None if out is None else out[None]
+        result = fp8_linear(row, weight, gate, bias, activation, residual, into, quantizes)
+        return result[0] if out is None else out
     if needs_gradient(*floats, bias, residual) and len(floats) == len(operands) and out is None:
         trains = needs_gradient(*floats[1:])
-        by_rows, by_columns = quantize_rows(x.data, BY_RUN, BY_SQUARE if trains else None)
+        by_rows, by_columns = quantize_rows(x.data.detach(), BY_RUN, BY_SQUARE if trains else None)
         return _TRAINED(
             x.data, *by_rows, *by_columns, weight.data, gate.data if gate else None, bias, activation, residual
         )[0]
@@ -197,6 +202,8 @@ def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, ...]:
     wants, gradients = _TRAINED.named(ctx.needs_input_grad), dict.fromkeys(_TRAINED.names)
     if grad is None:
         return tuple(gradients.values())
+    if torch.is_grad_enabled():
+        raise RuntimeError("undivided's FP8 layers have no second derivative, and take no create_graph=True")
     gradients["residual"] = summed_to(grad, ctx.residual_shape) if wants["residual"] else None
     grad, d_gate = converted(grad, ctx.dtype), None
     if gate is not None:

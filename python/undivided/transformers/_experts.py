@@ -79,6 +79,8 @@ def _guard_numbers(context: Any) -> None:
 def _obstacle_of_fp8(module: Any, x: Tensor, weights: Tensor) -> str | None:
     if module.down_proj.dtype != torch.float8_e4m3fn or list(module.block_size or [128] * 2) != [128] * 2:
         return f"experts of {module.down_proj.dtype} in blocks of {module.block_size}"
+    if module.block_size and module.has_gate and module.gate_up_proj.shape[1] <= 128:
+        return "FP8 experts whose gate and up projection share a block"
     return "gradients through FP8 experts" if needs_gradient(x, weights) else obstacle_of_tensors(x)
 
 
