@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from tracing import assert_compiles, assert_passes_opcheck, step
+from undivided.ops._norm import quantizing_norm
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -79,6 +80,18 @@ def other_layers(q, k, v):
     return undivided.grouped_matmul(x, k[:, :, 1].mT, int32([1, 4], q.device))
 
 
+def fp8_training(q, k, v):
+    return undivided.linear(q, k[0, :, 0], v[0, :, 0, 0], precision="fp8")
+
+
+def fp8_inference(q, k, v):
+    x, ids = q[0, :, 0], (q[0, :, :2, 0] > 0).long()
+    gate_up, down = (undivided.quantize(weight, block=(128, 128)) for weight in (k[:, :6, 0] / 8, v[:, :3, 0].mT / 8))
+    mixed = undivided.experts(x, gate_up, down, ids, q[0, :, :2, 1], precision="fp8")
+    grouped = undivided.grouped_matmul(x, gate_up.mT, int32([1, 4], q.device))
+    return mixed, grouped, undivided.Quantized(*quantizing_norm(x, {"kind": "rms_norm", "eps": 1e-6})[0]).dequantize()
+
+
 def decoding(q, k_cache, v_cache):
     lengths = torch.arange(q.shape[0], dtype=torch.int32, device=q.device) + 1
     rotary = undivided.Rotary(k_cache[0, :, 0, :8].cos(), k_cache[0, :, 0, :8].sin())
@@ -103,7 +116,8 @@ def test_every_operation_passes_opcheck(device, dtype):
     checked |= assert_passes_opcheck(drafting, *small(device, dtype), trains=False)
     for call in *CALLS, layer:
         checked |= assert_passes_opcheck(call, *small(device, dtype))
-    for call in fused_layers, other_layers:
+    checked |= assert_passes_opcheck(fp8_inference, *small(device, dtype), trains=False)
+    for call in fused_layers, other_layers, fp8_training:
         checked |= assert_passes_opcheck(call, *small(device, dtype))
     # The backward pass of these two only raises, which tests/test_cached.py shows.
     q, k, _ = small(device, dtype)

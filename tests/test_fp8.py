@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import undivided
-from tracing import assert_compiles, assert_passes_opcheck
+from tracing import assert_compiles
 from undivided import Quantized, quantize
 
 FP8 = torch.float8_e4m3fn
@@ -156,7 +156,6 @@ def test_they_compile(device):
     samples = [(normal(device, rows, 272), normal(device, 136, 272)) for rows in (300, 400)]
     assert_compiles(infer, *samples, trains=False)
     assert_compiles(train, *samples)
-    assert_passes_opcheck(lambda x, weight: undivided.linear(x, weight, precision="fp8"), *samples[0])
     weight = quantize(samples[0][1])
     compiled = torch.compile(undivided.linear, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(samples[0][0], weight), undivided.linear(samples[0][0], weight))

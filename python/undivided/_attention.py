@@ -201,7 +201,7 @@ def attention(
         score_mod: `score_mod(score, batch, head, query, key)` gives each new score, as in `flex_attention`. The indices
             count from the start of the sequence.
         mask_mod: `mask_mod(batch, head, query, key)` is True where a key is seen.
-        precision: "fp8" allows a call that needs no gradient to quantise 16-bit inputs to 8 bits, at about 4% of
+        precision: "fp8" allows a call that needs no gradient to quantize 16-bit inputs to 8 bits, at about 4% of
             relative error. It does so only where that is faster: on Hopper, for long sequences with head dims of 65 to
             128, and with no option that changes scores, no sinks, mask or dropout.
         return_lse: Also return each row's natural log-sum-exp, float32 (batch, heads, queries).
