@@ -95,7 +95,7 @@ impl<'a> Attention<'a> {
         Self { window_left: left, window_right: right, ..self }
     }
 
-    /// Whether a forward pass for inference may quantise its 16-bit inputs to 8 bits, which costs about 4% of relative
+    /// Whether a forward pass for inference may quantize its 16-bit inputs to 8 bits, which costs about 4% of relative
     /// error. It does so only where that is faster: on Hopper, for long sequences with head dims of 65 to 128, and with
     /// no option that changes scores, no sinks, mask or dropout.
     pub fn fp8(self, fp8: bool) -> Self {

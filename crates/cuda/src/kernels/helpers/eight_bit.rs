@@ -1,4 +1,4 @@
-//! The pass before 8-bit attention. It quantises q and k to INT8, and v to FP8.
+//! The pass before 8-bit attention. It quantizes q and k to INT8, and v to FP8.
 //!
 //! A first launch estimates the mean of each head's keys. The second subtracts it, which moves all scores of a row alike
 //! and so changes only the LSE; any estimate gives the same softmax. It then writes:

@@ -1,4 +1,4 @@
-//! The launches of 8-bit attention: the quantising pass, and then the forward kernel on its results.
+//! The launches of 8-bit attention: the quantizing pass, and then the forward kernel on its results.
 
 use undivided_core::attention::Forward;
 use undivided_core::{DType, Result, ensure};
@@ -37,7 +37,7 @@ pub fn forward(builder: &mut PlanBuilder, pass: &Forward, work: &Work, choice: &
         scale: problem.scale as f32,
     };
     let blocks = 2 * slots(Side::Keys) * sizes.kv_heads + slots(Side::Queries) * sizes.heads;
-    ensure!(i32::try_from(blocks).is_ok(), Unsupported, "expected under 2^31 blocks to quantise, got {blocks}");
+    ensure!(i32::try_from(blocks).is_ok(), Unsupported, "expected under 2^31 blocks to quantize, got {blocks}");
     for (stage, blocks) in [(Stage::Means, sizes.sequences * sizes.kv_heads), (Stage::Tiles, blocks)] {
         builder.launch(
             Variant::QuantizeAttention(Config { stage, element, batching }, builder.target),

@@ -14,7 +14,7 @@ use crate::plan::schedule::{StreamKWaves, Work};
 
 /// A step of both warpgroups. A warpgroup's own chain of Q·Kᵀ and its softmax bounds it, not the tensor cores.
 pub const STEP_CYCLES: f32 = 1500.0;
-/// The quantising pass: its two launches, and the bytes that an SM of an H100 moves in a cycle.
+/// The quantizing pass: its two launches, and the bytes that an SM of an H100 moves in a cycle.
 const PASS_START: f32 = 12_000.0;
 const PASS_RATE: f32 = 12.0;
 /// The accuracy is not worth a gain that is within the model's error.
@@ -23,7 +23,7 @@ const LEAST_GAIN: f32 = 1.05;
 pub struct Choice {
     pub config: Config,
     pub waves: Option<StreamKWaves>,
-    /// Than 16 bits, with the quantising pass.
+    /// Than 16 bits, with the quantizing pass.
     pub is_faster: bool,
 }
 

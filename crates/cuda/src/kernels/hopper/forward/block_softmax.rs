@@ -1,4 +1,4 @@
-//! A consumer's arithmetic in 8 bits, on [quantised inputs](crate::kernels::helpers::eight_bit).
+//! A consumer's arithmetic in 8 bits, on [quantized inputs](crate::kernels::helpers::eight_bit).
 //!
 //! FP8 has a narrow range, and its wgmma keeps only 14 bits of a sum. So each block of keys has a softmax of its own: P
 //! is relative to the row's largest score in that block, and P·V starts from zero. Each block's result is then weighted

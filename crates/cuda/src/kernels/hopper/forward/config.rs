@@ -25,7 +25,7 @@ impl Elements {
         Self { q: element, k: element, v: element, out: element }
     }
 
-    /// For [quantised inputs](crate::kernels::helpers::eight_bit). The bytes of Q and K are integers.
+    /// For [quantized inputs](crate::kernels::helpers::eight_bit). The bytes of Q and K are integers.
     pub fn eight_bit(out: Float) -> Self {
         Self { out, ..Self::all(Float::E4m3) }
     }

@@ -1,5 +1,5 @@
 //! One warp's TMA loads of a block of K or V: from dense or ragged tensors, from a contiguous or paged cache, or
-//! from [quantised tiles](eight_bit).
+//! from [quantized tiles](eight_bit).
 //!
 //! Slots beyond a sequence's end may hold NaN, which P = 0 would not hide. Ragged tensor maps load them as zero, and a
 //! box in a page is one more ragged sequence.
@@ -19,7 +19,7 @@ pub struct KvLoader<'a> {
     config: &'a Config,
     cache: Option<&'a KvCacheParameters>,
     work: &'a WorkTile,
-    /// The batch entry of the tensors, the row of the cache or of its page table, or the first slot of quantised tiles.
+    /// The batch entry of the tensors, the row of the cache or of its page table, or the first slot of quantized tiles.
     row: I32,
 }
 

@@ -259,7 +259,7 @@ impl HeadRows<'_> {
         ScoreCoords::new(Side::Queries, work.sequence, work.head, work.row + self.warp.row(), self.column)
     }
 
-    /// One of the two words that [quantising](crate::kernels::helpers::eight_bit) has noted for each of the thread's
+    /// One of the two words that [quantizing](crate::kernels::helpers::eight_bit) has noted for each of the thread's
     /// rows. It is 0 for tokens in no sequence.
     fn row_notes(&self, work: &WorkTile, word: i64) -> [F32; 2] {
         let (geometry, notes) = (&self.tiles.parameters.problem.geometry, Group::Scales.parameter::<Address>(0));
