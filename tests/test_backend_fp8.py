@@ -174,6 +174,14 @@ def test_a_weight_that_the_graph_writes_is_quantized_after_that(device):
 
 @pytest.mark.slow
 @torch.no_grad()
+def test_a_max_norm_of_zero_is_a_write_too(device):
+    model = Pair(lambda self, ids, x: (F.embedding(ids, self.first.weight, max_norm=0.0), plain(self, x))[1]).to(device)
+    inputs, twin = (torch.arange(WIDTH, device=device), torch.randn(128, WIDTH, device=device)), copy.deepcopy(model)
+    torch.testing.assert_close(compiled(model)(*inputs), twin(*inputs))
+
+
+@pytest.mark.slow
+@torch.no_grad()
 def test_a_transposed_parameter_is_quantized_once(device):
     model, x = (
         Pair(lambda self, x: self.head(x @ self.first.weight.T)).to(device),
