@@ -1,11 +1,12 @@
 //! Grouped GEMMs and mixtures of experts, with ragged and empty groups.
 
-use undivided_core::experts::{self, Pass};
+use undivided_core::experts::{self, Pass, Step};
 use undivided_core::matmul::GroupedProblem;
-use undivided_core::{DType, Result};
-use undivided_cuda::plan::{self, Plan};
+use undivided_core::{DType, Result, View};
+use undivided_cuda::plan::{self, Chip, Plan};
 
 use super::problems::{BF16, Problem, problem};
+use super::tensors::Tensors;
 
 fn grouped(sizes @ [groups, rows, inner, columns]: [usize; 4], is_gradient: bool) -> Problem {
     problem(format!("grouped GEMM {sizes:?}, gradient {is_gradient}"), move |tensors, chip, flags| {
@@ -25,11 +26,20 @@ fn grouped(sizes @ [groups, rows, inner, columns]: [usize; 4], is_gradient: bool
     })
 }
 
+/// Four for each token, of which some name none of the `count` experts.
+pub fn expert_ids(tensors: &mut Tensors, tokens: usize, count: usize) -> Result<View> {
+    tensors.given(DType::I64, &[tokens, 4], || (0..997).map(|at| (at * at % (count + 3)) as f64).collect())
+}
+
+pub fn as_one_plan(steps: &[Step], chip: &Chip, flags: bool) -> Result<Vec<Plan>> {
+    let plans: Result<Vec<_>> = steps.iter().map(|step| plan::experts(step, chip, flags)).collect();
+    Ok(plans?.into_iter().reduce(Plan::then).into_iter().collect())
+}
+
 /// All steps of both passes as one plan.
 fn block(sizes @ [tokens, count, hidden, intermediate]: [usize; 4], trains: bool) -> Problem {
     problem(format!("experts {sizes:?}, trains {trains}"), move |tensors, chip, flags| {
-        let ids =
-            tensors.given(DType::I64, &[tokens, 4], || (0..997).map(|at| (at * at % (count + 3)) as f64).collect())?;
+        let ids = expert_ids(tensors, tokens, count)?;
         let shapes: [&[usize]; 4] =
             [&[tokens, hidden], &[count, 2 * intermediate, hidden], &[count, hidden, intermediate], &[tokens, 4]];
         let [x, first, second, weights] = shapes.map(|shape| tensors.random(BF16, shape));
@@ -51,8 +61,7 @@ fn block(sizes @ [tokens, count, hidden, intermediate]: [usize; 4], trains: bool
             }
             steps.extend(problem.steps(&backward(gradients.into()), &workspaces[1])?);
         }
-        let plans: Result<Vec<_>> = steps.iter().map(|step| plan::experts(step, chip, flags)).collect();
-        Ok(plans?.into_iter().reduce(Plan::then).into_iter().collect())
+        as_one_plan(&steps, chip, flags)
     })
 }
 

@@ -4,9 +4,10 @@ use undivided_cases::matmul::RECIPES;
 use undivided_cases::quantized::{BY_ROW, BY_RUN, BY_SQUARE, BY_TENSOR, Blocks};
 use undivided_core::matmul::{self, Activation, GatedProblem, Gemm, GroupedProblem};
 use undivided_core::quantized::{Operand, Pass, Quantize, Quantized};
-use undivided_core::{DType, Result, View};
+use undivided_core::{DType, Result, View, experts, norm};
 use undivided_cuda::plan;
 
+use super::experts::{as_one_plan, expert_ids};
 use super::problems::{BF16, Problem, problem};
 use super::tensors::Tensors;
 
@@ -24,6 +25,32 @@ fn quantize(blocks: &'static [Blocks]) -> Problem {
             results[at] = Some(Quantized::new("x", &tensors.result(data)?, &tensors.result(scale)?)?);
         }
         Ok(vec![plan::quantized(&Pass::Quantize(Quantize::new(&x, results)?), chip)?])
+    })
+}
+
+fn quantizing_norm(shape: [usize; 2], kind: norm::Kind) -> Problem {
+    problem(format!("scaled: {kind:?} {shape:?}"), move |tensors, chip, _| {
+        let (x, residual) = (tensors.random(BF16, &shape)?, tensors.random(BF16, &shape)?);
+        let [data, scale] = Quantize::layouts(&x, BY_ROW, false)?;
+        let out = Quantized::new("x", &tensors.result(data)?, &tensors.result(scale)?)?;
+        let call = norm::Call { residual: Some(residual), ..norm::Call::new(x, Some(kind), 1e-5) };
+        Ok(vec![plan::norm(&norm::Pass::quantizing(&call, &out, Some(&tensors.result(x)?))?, chip)?])
+    })
+}
+
+/// All steps as one plan. Its first GEMM gathers FP8 rows if it `is_fp8`, and otherwise widens the weights.
+fn mixture(sizes @ [tokens, count, hidden, intermediate]: [usize; 4], is_fp8: bool) -> Problem {
+    problem(format!("scaled: experts {sizes:?}, FP8 {is_fp8}"), move |tensors, chip, flags| {
+        let (x, ids) = (tensors.random(BF16, &[tokens, hidden])?, expert_ids(tensors, tokens, count)?);
+        let first = operand(tensors, &[count, 2 * intermediate, hidden], Some(BY_SQUARE))?;
+        let second = operand(tensors, &[count, hidden, intermediate], Some(BY_SQUARE))?;
+        let inputs = [x, first.data, second.data, ids, tensors.random(BF16, ids.shape())?];
+        let plain = experts::Problem::new(inputs, "silu".parse()?);
+        let problem = experts::Problem { scales: [first.scale, second.scale], is_fp8, ..plain };
+        let forward = |out| experts::Pass::Forward { out, saved: None };
+        let workspace = tensors.result(problem.workspace_layout(&forward(x))?)?;
+        tensors.results.clear();
+        as_one_plan(&problem.steps(&forward(tensors.result(problem.output_layout()?)?), &workspace)?, chip, flags)
     })
 }
 
@@ -62,6 +89,12 @@ pub fn all() -> Vec<Problem> {
     for sizes in [[9, 2064, 1032], [300, 272, 1000], [1000, 1040, 2200], [4100, 1040, 4104]] {
         all.extend(RECIPES[..6].iter().map(|&blocks| layer(sizes, blocks, Form::Linear)));
         all.extend([Form::Gated, Form::Grouped].map(|form| layer(sizes, RECIPES[1], form)));
+    }
+    for shape in [[1001, 72], [1001, 3080], [37, 70_008]] {
+        all.extend([norm::Kind::Rms, norm::Kind::Layer].map(|kind| quantizing_norm(shape, kind)));
+    }
+    for sizes in [[3, 140, 528, 384], [2001, 33, 528, 400], [3001, 6, 1040, 768]] {
+        all.extend([false, true].map(|is_fp8| mixture(sizes, is_fp8)));
     }
     all
 }
