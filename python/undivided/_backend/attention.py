@@ -48,9 +48,15 @@ def attend(
 
 def can_write(node: Node) -> bool:
     """Whether this call of `attend` can take `out`."""
-    q, k, v, mask = (value(node.kwargs[name]) for name in Call._fields[:4])
-    is_plain = q.dim() == 4 and equal(k.shape[:-1], v.shape[:-1]) and equal(q.shape[:2], k.shape[:2])
-    return bool(is_plain and node.kwargs["dropout_p"] == 0 and (mask is None or mask.dtype == torch.bool))
+    call = Call(*(value(node.kwargs[name]) for name in Call._fields))
+    return _is_plain(call, allows_gqa=False) and (call.attn_mask is None or call.attn_mask.dtype == torch.bool)
+
+
+def _is_plain(call: Call, allows_gqa: bool) -> bool:
+    """Whether these examples have four axes, of which none broadcasts, and no dropout."""
+    (q, k, v), same = call[:3], 1 if allows_gqa else 2
+    has_axes = q.dim() == k.dim() == 4 and equal(k.shape[:-1], v.shape[:-1]) and equal(q.shape[:same], k.shape[:same])
+    return bool(has_axes and call.dropout_p == 0)
 
 
 def rewrite(rewriter: Rewriter) -> None:
@@ -72,10 +78,8 @@ def rewrite(rewriter: Rewriter) -> None:
 
 
 def _suits_eight_bits(call: Call, result: Tensor) -> bool:
-    q, k, v = map(value, call[:3])
-    is_plain = q.dim() == k.dim() == 4 and equal(k.shape[:-1], v.shape[:-1]) and equal(q.shape[:1], k.shape[:1])
-    has_heads = is_plain and (call.enable_gqa is True or equal(q.shape[1:2], k.shape[1:2]))
-    return bool(has_heads and call.attn_mask is None and call.dropout_p == 0 and not result.requires_grad)
+    is_plain = _is_plain(Call(*map(value, call)), allows_gqa=call.enable_gqa is True)
+    return is_plain and call.attn_mask is None and not result.requires_grad
 
 
 def _obstacle(call: Call, dtype: torch.dtype) -> str | None:

@@ -6,7 +6,7 @@
 //! no shared memory.
 
 use undivided_core::quantized::BLOCK;
-use undivided_ptx::{Accumulator, Cell, F32, I32, I64, Parameter, Pointer, parameters, warp};
+use undivided_ptx::{Accumulator, Cell, F32, Float, I32, I64, Parameter, Pointer, parameters, warp};
 
 use super::groups::GroupParameters;
 use super::raster::WorkTile;
@@ -50,6 +50,11 @@ impl Scaling {
 
     pub fn varies_along_k(self) -> bool {
         self.0.iter().flatten().any(|&variation| variation != Variation::Outer)
+    }
+
+    /// Whether a kernel with an A of this type promotes each k-block.
+    pub fn promotes(self, a: Float) -> bool {
+        a == Float::E4m3 || self.varies_along_k()
     }
 
     /// A part of a kernel's name.

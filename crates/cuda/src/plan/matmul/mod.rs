@@ -303,7 +303,7 @@ impl<'a> Planner<'a> {
             work_tiles: (work_tiles / choice.kernel.cluster().iter().product::<usize>()) as i32,
         };
         let flush_interval = tuning::flush_interval(choice.k_blocks_per_split(sizes) * choice.kernel.tile()[2])
-            .filter(|_| shape.elements[A] != Float::E4m3 && !shape.scaling.varies_along_k());
+            .filter(|_| !shape.scaling.promotes(shape.elements[A]));
         let sources = match choice.kernel {
             Kernel::Hopper(config) => {
                 let (halves, is_dual) = (config.block_n / config.out_columns(), self.shape.is_dual);

@@ -106,7 +106,7 @@ impl Config {
 
     /// The columns of the partial sums, if k-blocks are promoted. Beside the accumulators, registers hold up to 192.
     pub fn promoted_columns(&self) -> Option<usize> {
-        let promotes = self.elements[A] == Float::E4m3 || self.scaling.varies_along_k();
+        let promotes = self.scaling.promotes(self.elements[A]);
         promotes.then_some(if self.block_n > 192 { self.block_n / 2 } else { self.block_n })
     }
 
