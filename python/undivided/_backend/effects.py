@@ -47,7 +47,7 @@ def written(module: GraphModule, node: Node) -> set[object]:
     elif name in _AUGMENTED or (name.endswith("_") and name not in ("and_", "or_", "not_")) or is_inplace(node):
         return storages(tree_leaves(node.args[:1]) or node.all_input_nodes)
     elif name in ("embedding", "embedding_bag"):
-        # With `max_norm` they renormalize their weight. It is their fourth argument, where `torch.embedding` has a flag.
+        # With `max_norm`, their fourth argument, they renormalize their weight. `torch.embedding` has a flag there.
         max_norm = node.kwargs.get("max_norm", node.args[3] if node.args[3:] else None)
         writes = max_norm is not None and not isinstance(max_norm, bool)
     else:
