@@ -150,17 +150,60 @@ def test_dynamic_rows_compile_once(device):
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_writes_that_torch_does_not_see():
-    model, x = Pair(plain), torch.randn(128, WIDTH)
-    fast, view = compiled(model), torch.from_dlpack(model.first.weight.detach())
+def test_writes_that_torch_does_not_see(device):
+    model, x = Pair(plain).to(device), torch.randn(128, WIDTH, device=device)
+    fast = compiled(model)
+    for export in [torch.from_dlpack, lambda weight: torch.from_numpy(weight.numpy())][: 1 + (device == "cpu")]:
+        view = export(model.first.weight.detach())
+        fast(x)
+        view.neg_()
+        assert error(fast(x), model(x)) < 0.06
+        del view
+        fast(x)
+        assert quantizings(lambda: fast(x)) == 1
+
+
+def quantizings(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+    return sum(event.name == "undivided::quantize" for event in profile.events())
+
+
+def captured(call):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        return graph, call()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@torch.no_grad()
+def test_a_replayed_graph_writes_a_weight(mode):
+    model, x = Pair(plain).cuda(), torch.randn(128, WIDTH, device="cuda")
+    fast = torch.compile(model, backend=compile_graph, options={"precision": "fp8", "triton.cudagraphs": mode != "default"})
+    early, _ = captured(model.first.weight.neg_)
     fast(x)
-    view.neg_()
-    torch.autograd.graph.increment_version(model.parameters())
-    assert error(fast(x), model(x)) < 0.06
-    array = model.first.weight.detach().numpy()
+    late, _ = captured(model.first.weight.data.neg_)
+    for graph in early, late, early, late:
+        graph.replay()
+        assert error(fast(x).clone(), model(x)) < 0.06
+    assert quantizings(lambda: fast(x)) == (mode == "default")
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_captured_model_follows_its_weights():
+    model, x = Pair(plain).cuda(), torch.randn(128, WIDTH, device="cuda")
+    fast = compiled(model)
     fast(x)
-    array *= -1
-    assert error(fast(x), model(x)) < 0.06
+    reading, out = captured(lambda: fast(x))
+    writing, after = captured(lambda: (model.first.weight.neg_(), fast(x))[1])
+    for write in model.first.weight.neg_, model.first.weight.data.neg_, writing.replay:
+        write()
+        reading.replay()
+        assert error(out, model(x)) < 0.06
+        assert quantizings(reading.replay) == 0
+    assert error(after, model(x)) < 0.06
 
 
 @pytest.mark.slow
@@ -190,9 +233,7 @@ def test_a_transposed_parameter_is_quantized_once(device):
     fast = compiled(model)
     assert 0.01 < error(fast(x), model(x)) < 0.06
     fast(x)
-    with torch.profiler.profile() as profile:
-        fast(x)
-    assert sum(event.name == "undivided::quantize" for event in profile.events()) == 1
+    assert quantizings(lambda: fast(x)) == 1
 
 
 @pytest.mark.parametrize(

@@ -148,13 +148,23 @@ def test_a_compiled_layer_follows_a_number_that_changes(device, fresh_compiler):
 
 
 @pytest.mark.slow
-def test_a_compiled_layer_follows_its_config(device, fresh_compiler, monkeypatch):
-    experts = small("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts").to(device)
+def test_a_compiled_layer_follows_whatever_its_own_gate_reads(device, fresh_compiler, monkeypatch):
+    experts, limits = small("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts").to(device), {}
     monkeypatch.setattr(
-        type(experts), "_apply_gate", lambda self, x: x[..., ::2].clamp(max=self.config.most) * x[..., 1::2]
+        type(experts), "_apply_gate", lambda self, x: x[..., ::2].clamp(limits["least"], self.config.most) * x[..., 1::2]
     )
-    compiled, inputs = torch.compile(experts, fullgraph=True, backend="aot_eager"), routed(experts, device)
-    for experts.config.most in 7.0, 0.1:
+    counter, inputs = CompileCounterWithBackend("aot_eager"), routed(experts, device)
+    compiled = torch.compile(experts, fullgraph=True, backend=counter)
+    for limits["least"], experts.config.most in (-7.0, 7.0), (-7.0, 0.1), (-0.1, 0.1), (-0.1, 0.1):
+        assert_close_to_eager(run(experts, "undivided", inputs, compiled), run(experts, "eager", inputs))
+    assert counter.frame_count == 3
+
+
+@pytest.mark.slow
+def test_a_compiled_layer_follows_its_activation(fresh_compiler):
+    experts = small("transformers.models.mixtral.modeling_mixtral", "MixtralExperts")
+    compiled, inputs = torch.compile(experts, fullgraph=True, backend="aot_eager"), routed(experts, "cpu")
+    for experts.act_fn in torch.nn.SiLU(), torch.nn.Tanh():
         assert_close_to_eager(run(experts, "undivided", inputs, compiled), run(experts, "eager", inputs))
 
 

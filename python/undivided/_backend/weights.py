@@ -1,57 +1,17 @@
-"""FP8 copies of the parameters, which compiled code gets as inputs. Each is made again when its parameter changes.
-
-A tensor's version does not count writes through `.data`, which is how adapters are merged. So a parameter's storage is
-also marked copy-on-write. With no second owner that copies nothing, but any access for writing clears the mark.
-Neither sees a write through an address that was taken earlier, as a CUDA graph's are.
-"""
+"""Takes the quantizing of parameters out of a graph, whose compiled code then gets their FP8 copies as inputs."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.utils.weak import WeakIdKeyDictionary
 
 from . import effects
 from .fp8 import quantized_weight
 from .nodes import value, with_own_graphs
-
-
-@dataclass
-class _Copy:
-    #: The data and the scale. CUDA graphs keep their addresses.
-    parts: Sequence[Tensor]
-    #: Of the parameter, or None once its storage may have been written.
-    version: int | None
-
-
-# By storage, and then by the view of it.
-_COPIES: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call,unused-ignore]
-
-
-def _current(weight: Tensor, transposed: bool) -> Sequence[Tensor]:
-    copies: dict[object, _Copy] = _COPIES.setdefault(weight.untyped_storage(), {})
-    # NumPy's view of a storage, which fixes its size, writes past the mark.
-    if not (torch._C._is_cow_tensor(weight) and weight.untyped_storage().resizable()):  # type: ignore[attr-defined,unused-ignore]
-        for other in copies.values():
-            other.version = None
-    view = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, transposed
-    copy, version = copies.get(view), 0 if weight.is_inference() else weight._version
-    if copy and copy.version == version:
-        return copy.parts
-    with torch.inference_mode(False), torch.no_grad():
-        parts = quantized_weight(weight, transposed)
-        parts = [old.copy_(new) for old, new in zip(copy.parts, parts, strict=True)] if copy else parts
-        # Memory that torch does not own, such as a mapped file, takes no mark, and is quantized in every call.
-        with contextlib.suppress(RuntimeError):
-            weight._lazy_clone()  # type: ignore[attr-defined,unused-ignore]
-    copies[view] = _Copy(parts, version)
-    return parts
+from .weight_copies import current
 
 
 def hoist(module: GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]) -> Any:
@@ -97,7 +57,7 @@ def hoist(module: GraphModule, inputs: Sequence[Any], compiler: Callable[..., An
     compiled = compiler(module, [example for at, example in enumerate(examples) if at not in unused])
 
     def run(*given: Any) -> Any:
-        copies = [part for at, turned in hoisted for part in _current(given[at], turned)]
+        copies = [part for at, turned in hoisted for part in current(given[at], turned)]
         return compiled(*(given[at] for at in kept), *copies)
 
     return run

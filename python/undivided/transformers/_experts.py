@@ -56,24 +56,33 @@ def _gate_of(module: Any) -> tuple[str, str]:
 @constant_when_compiled
 def _note_gates(kind: Any) -> None:
     """Dynamo guards on these notes, so layers with equal gates share their compiled code."""
+    kind._undivided_gate_now = property(_gate_of)
     for module in gc.get_objects():
         # A layer that failed to be built lacks `has_gate`.
         if type(module) is kind and hasattr(module, "has_gate"):
             module._undivided_gate = _gate_of(module)
 
 
-def _guard_numbers(context: Any) -> None:
-    """A gate's numbers are part of its text, so those of the layer, its activation and its config are guarded.
+def _guard_gate(context: Any) -> None:
+    """A gate's numbers are part of its text. transformers' gates read those of the layer, its activation and its config.
+    Other code may read anything, so a guard traces it again in each call.
 
-    To read them in traced code would do that too, but Dynamo makes floats that differ symbolic, and then starts over.
+    To read the numbers in traced code would guard them, but Dynamo makes floats that differ symbolic, and starts over.
     """
-    layer = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
-    config = [("config", layer.value.config)] if hasattr(layer.value, "config") else []
-    for path, owner in [*layer.value.named_modules(), *config]:
+    variable = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    layer = variable.value
+
+    def guard(path: str, check: Any) -> None:
+        install_guard(functools.reduce(AttrSource, filter(None, path.split(".")), variable.source).make_guard(check))
+
+    code = [*layer.modules(), *filter(callable, (getattr(layer, name, None) for name in ("act_fn", "_apply_gate")))]
+    if any(str(getattr(part, "__module__", "")).partition(".")[0] not in ("torch", "transformers") for part in code):
+        return guard("_undivided_gate_now", GuardBuilder.EQUALS_MATCH)
+    for path, owner in [*layer.named_modules(), *([("config", layer.config)] if hasattr(layer, "config") else [])]:
+        guard(path, GuardBuilder.TYPE_MATCH)
         for name, value in vars(owner).items():
             if isinstance(value, int | float | None) and not name.startswith("_") and name != "training":
-                source = functools.reduce(AttrSource, filter(None, [*path.split("."), name]), layer.source)
-                install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
+                guard(f"{path}.{name}", GuardBuilder.CONSTANT_MATCH)
 
 
 def _obstacle_of_fp8(module: Any, x: Tensor, weights: Tensor) -> str | None:
@@ -99,7 +108,7 @@ def mix(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: 
     first_bias, second_bias = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
     if torch.compiler.is_dynamo_compiling():
         _note_gates(type(module))
-        comptime(_guard_numbers)
+        comptime(_guard_gate)
         # The collector does not list objects that were frozen.
         gate, arrangement = getattr(module, "_undivided_gate", ("", "a layer that is compiled after gc.freeze"))
     else:
