@@ -4,10 +4,12 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use undivided_core::experts::{Arrangement, Gate, Pass, Problem, Tensors};
 use undivided_core::matmul::Activation;
+use undivided_core::quantized::Quantized;
 use undivided_core::{DType, Result, View};
 use undivided_reference::{Coverage, ExpectedExperts};
 
 use crate::buffers::Buffers;
+use crate::quantized::{BY_ROW, BY_SQUARE, Blocks};
 use crate::{Backend, Checked, Fill, Outcome, Storage, Tier};
 
 /// gpt-oss's gate with a limit of 1: `(clamp(up, ±1) + 1) · g · sigmoid(1.702 · g)`, where `g = min(gate, 1)`.
@@ -29,6 +31,8 @@ pub struct Case {
     pub has_biases: bool,
     /// Whether the weights' last two axes are swapped in memory.
     pub is_transposed: bool,
+    /// If the weights are FP8.
+    pub blocks: Option<Blocks>,
     /// Of the ids, and of the routing weights.
     pub routing_types: [DType; 2],
     /// The ids are drawn from −`stray` to `experts + stray`.
@@ -51,6 +55,7 @@ impl Case {
             arrangement: Arrangement::Halves,
             has_biases: false,
             is_transposed: false,
+            blocks: None,
             routing_types: [DType::I64, DType::F32],
             stray: 0,
             wanted: [true; 6],
@@ -73,6 +78,31 @@ impl Case {
         shape[1..].rotate_left(self.is_transposed.into());
         let view = buffers.tensor("a weight", self.dtype, &shape, Storage::Dense, fill.as_ref())?;
         Ok(if self.is_transposed { view.transposed() } else { view })
+    }
+
+    /// FP8 weights for `problem`, and the same values in its type. Powers of 2 as scales keep those exact.
+    fn quantized(&self, buffers: &mut Buffers, problem: Problem) -> Result<[Problem; 2]> {
+        let Some(blocks) = self.blocks else { return Ok([problem; 2]) };
+        let mut weight = |seed: u64, like: View| -> Result<(Quantized, View)> {
+            let (shape, draws) = (like.shape(), Fill::uniform(seed, 16.0));
+            let data = Fill::by(move |at| draws.at(at).round());
+            let largest = 1.0 / (16 * shape[2].isqrt().next_power_of_two()) as f64;
+            let scale = Fill::by(move |at| 4.0 * largest / f64::from(1 << ((at[1] + 2 * at[2] + at[3]) % 3)));
+            let mut tensor = |dtype, shape: &[usize], fill: &Fill| {
+                buffers.tensor("a weight", dtype, shape, Storage::Dense, Some(fill))
+            };
+            let scales = tensor(DType::F32, &[shape[0], blocks[0].count(shape[1]), blocks[1].count(shape[2])], &scale)?;
+            let quantized = Quantized::new("a weight", &tensor(DType::F8E4M3, shape, &data)?, &scales)?;
+            let of_scale = move |at: [usize; 4]| [0, at[1], at[2] >> blocks[0].shift(), at[3] >> blocks[1].shift()];
+            Ok((quantized, tensor(self.dtype, shape, &Fill::by(move |at| data.at(at) * scale.at(of_scale(at))))?))
+        };
+        let ((first, gate_up_weight), (second, down_weight)) =
+            (weight(1, problem.gate_up_weight)?, weight(2, problem.down_weight)?);
+        let scales = [first, second].map(|it| Some(it.scale));
+        Ok([
+            Problem { gate_up_weight: first.data, down_weight: second.data, scales, ..problem },
+            Problem { gate_up_weight, down_weight, ..problem },
+        ])
     }
 
     fn problem(&self, buffers: &mut Buffers) -> Result<Problem> {
@@ -104,6 +134,7 @@ impl Case {
     fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
         let (buffers, mut outcome) = (&mut Buffers::new(backend), Outcome::default());
         let (problem, trains) = (self.problem(buffers)?, self.wanted.contains(&true));
+        let [problem, widened] = self.quantized(buffers, problem)?;
         let mut run = |buffers: &mut Buffers, pass: Pass| -> Result<()> {
             let workspace = buffers.output("the workspace", &problem.workspace_layout(&pass)?, Storage::Dense)?;
             problem.steps(&pass, &workspace)?.iter().try_for_each(|step| buffers.backend.experts(step))?;
@@ -127,7 +158,7 @@ impl Case {
             run(buffers, Pass::Backward { grad, saved, gradients: Tensors::from(gradients) })?;
         }
         let memory = buffers.memory();
-        let expected = ExpectedExperts::new(&problem, grad.as_ref(), &memory, Coverage::quick(0))?;
+        let expected = ExpectedExperts::new(&widened, grad.as_ref(), &memory, Coverage::quick(0))?;
         outcome.note(expected.judge_output(&out, &memory)?);
         for (which, gradient) in gradients.iter().enumerate().filter_map(|(which, it)| Some((which, it.as_ref()?))) {
             outcome.note(expected.judge_gradient(which, gradient, &memory)?);
@@ -159,7 +190,11 @@ pub fn table(tier: Tier) -> Vec<Case> {
         let case = |name, routing, sizes| Case::new(name, dtype, routing, sizes);
         cases.extend([
             Case { stray: 1, ..case("tiles", [150, 2], [2, 72, 72]) },
-            case("decoding", [1, 3], [140, 136, 64]).for_inference(),
+            case("decoding", [9, 1], [140, 136, 64]).for_inference(),
+            Case { stray: 2, ..case("gemv", [1, 11], [9, 520, 24]).for_inference() },
+            Case { is_transposed: false, ..case("gemv", [3, 2], [3, 24, 40]).like_gpt_oss().for_inference() },
+            Case { blocks: Some(BY_SQUARE), ..case("gemv_fp8", [2, 3], [4, 144, 144]).for_inference() },
+            Case { blocks: Some(BY_ROW), ..case("fp8", [9, 2], [2, 48, 32]).for_inference() },
             Case { stray: 1, ..case("gpt_oss", [21, 2], [3, 40, 24]).like_gpt_oss() },
             Case { gate: RELU_SQUARED, arrangement: Arrangement::Ungated, ..case("ungated", [9, 2], [3, 16, 264]) },
             case("no_tokens", [0, 2], [2, 8, 8]).like_gpt_oss(),
@@ -167,10 +202,13 @@ pub fn table(tier: Tier) -> Vec<Case> {
             Case { stray: 3, ..case("large", [3001, 4], [21, 520, 392]) },
             case("large_gpt_oss", [1001, 4], [9, 360, 360]).like_gpt_oss(),
             case("large_decoding", [5, 8], [64, 1024, 384]).for_inference(),
+            Case { blocks: Some(BY_ROW), ..case("large_gemv", [1, 8], [16, 2064, 784]).for_inference() },
             case("large_prefill", [9001, 8], [130, 512, 256]).for_inference(),
         ]);
     }
     cases.push(Case::new("f32_grad", DType::F16, [70, 2], [2, 24, 72]));
+    let ungated = Case::new("gemv", DType::F16, [2, 1], [3, 16, 264]).for_inference();
+    cases.push(Case { gate: RELU_SQUARED, arrangement: Arrangement::Ungated, ..ungated });
     // The sort takes three chunks.
     cases.push(Case { stray: 2, ..Case::new("chunks", DType::Bf16, [120, 9], [3, 8, 8]).for_inference() });
     cases.into_iter().filter(|case| case.tier() <= tier).collect()
@@ -181,7 +219,9 @@ pub fn random(seed: u64, count: usize) -> Vec<Case> {
     let mut random = SmallRng::seed_from_u64(seed);
     let draw = |index: usize| {
         let (dtype, multiple) = (DTYPES[index % 3], [1, 8][index % 2]);
-        let routing = [40, 3].map(|most| random.random_range(1..=most));
+        // Every other one with aligned rows is a decoding step.
+        let decodes = index % 4 == 3;
+        let routing = if decodes { [8, 12] } else { [40, 3] }.map(|most| random.random_range(1..=most));
         let [hidden, intermediate] = [(); 2].map(|()| random.random_range(1..80usize).next_multiple_of(multiple));
         let sizes = [random.random_range(1..5), hidden, intermediate];
         let gates = [&Activation::ALL.map(Activation::name)[..], &[CLAMPED]].concat();
@@ -189,10 +229,10 @@ pub fn random(seed: u64, count: usize) -> Vec<Case> {
             gate: gates[random.random_range(0..gates.len())],
             arrangement: [Arrangement::Halves, Arrangement::Interleaved][usize::from(random.random_bool(0.3))],
             has_biases: random.random(),
-            is_transposed: random.random(),
+            is_transposed: random.random::<bool>() && !decodes,
             routing_types: [[DType::I32, DType::I64][random.random_range(0..2)], DTYPES[random.random_range(0..3)]],
             stray: random.random_range(0..2),
-            wanted: [(); 6].map(|()| random.random_bool(0.7)),
+            wanted: [(); 6].map(|()| random.random_bool(0.7) && !decodes),
             storage: Storage::WRITABLE[random.random_range(0..Storage::WRITABLE.len())],
             ..Case::new(&format!("random_{seed}_{index}"), dtype, routing, sizes)
         }

@@ -209,6 +209,8 @@ impl<'a> Runner<'a> {
         // SAFETY: this function's own contract.
         let (memory, team) = (unsafe { Memory::vouched_for() }, self.team()?);
         match step {
+            // SAFETY: likewise.
+            Step::FewTokens(pass) => pass.steps.iter().try_for_each(|step| unsafe { self.experts(step) }),
             Step::Sort(pass) => experts::sort(memory, pass),
             // SAFETY: likewise.
             Step::Gemm(gemm) => unsafe { self.matmul(gemm) },

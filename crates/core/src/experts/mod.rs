@@ -9,7 +9,7 @@ mod steps;
 use undivided_expr::Leaf;
 
 pub use self::gate::{Arrangement, Gate};
-pub use self::steps::{Combine, GateBackward, GatePass, Pass, Sort, Step};
+pub use self::steps::{Combine, FewTokens, GateBackward, GatePass, Pass, Sort, Step};
 use crate::check::{ensure_float, ensure_same_dtype, ensure_shape};
 use crate::matmul::MAX_SIZE;
 use crate::quantized::Scale;

@@ -11,6 +11,8 @@ use crate::{DType, Result, View, ensure};
 
 /// The parts of the workspace start on cache lines.
 const LINE_BYTES: usize = 128;
+/// With more, experts serve several tokens, whose rows a GEMM takes together.
+const FEW_TOKENS: usize = 8;
 
 /// A stable sort of the pairs by expert. Those with no expert come last.
 #[derive(Clone, Copy, Debug)]
@@ -68,8 +70,20 @@ pub struct Combine {
     pub out: View,
 }
 
+/// A whole forward pass that saves nothing. A path may run it as two GEMVs for each pair, with no sort.
+#[derive(Clone, Debug)]
+pub struct FewTokens {
+    pub problem: Problem,
+    /// (pairs, intermediate), contiguous: for the gate's results.
+    pub hidden: View,
+    pub out: View,
+    /// What it runs otherwise.
+    pub steps: Vec<Step>,
+}
+
 #[derive(Clone, Debug)]
 pub enum Step {
+    FewTokens(Box<FewTokens>),
     Sort(Box<Sort>),
     Quantize(Box<quantized::Pass>),
     Gemm(Box<Gemm>),
@@ -208,7 +222,12 @@ impl Problem {
             Pass::Forward { out, saved } => self.forward(&parts, *out, *saved, &mut steps)?,
             Pass::Backward { grad, saved, gradients } => self.backward(&parts, *grad, *saved, gradients, &mut steps)?,
         }
-        Ok(steps)
+        Ok(match *pass {
+            Pass::Forward { out, saved: None } if self.tokens() <= FEW_TOKENS && self.pairs() > 0 => {
+                vec![Step::FewTokens(Box::new(FewTokens { problem: *self, hidden: parts.hidden, out, steps }))]
+            }
+            _ => steps,
+        })
     }
 
     fn check_results(&self, pass: &Pass) -> Result<()> {

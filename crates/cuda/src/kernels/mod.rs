@@ -36,6 +36,7 @@ pub enum Variant {
     CheckOffsets(usize, Target),
     ExpertsSort(experts::sort::Config, Target),
     ExpertsGate(experts::gate::Config, Target),
+    ExpertsGemv(experts::gemv::Config, Target),
     ExpertsCombine(experts::combine::Config, Target),
     Realign(helpers::realign::Config, Target),
     Quantize(quantized::quantize::Config, Target),
@@ -78,6 +79,7 @@ impl Variant {
             Self::CheckOffsets(bytes, target) => lengths::offsets::build(*bytes, *target),
             Self::ExpertsSort(config, target) => config.build(*target),
             Self::ExpertsGate(config, target) => config.build(*target),
+            Self::ExpertsGemv(config, target) => config.build(*target),
             Self::ExpertsCombine(config, target) => config.build(*target),
             Self::Realign(config, target) => config.build(*target),
             Self::Quantize(config, target) => config.build(*target),
@@ -117,6 +119,7 @@ impl Variant {
             | Self::CrossEntropyReduce(_, target) => target,
             Self::SplitKReduce(_, target) | Self::Realign(_, target) | Self::CheckOffsets(_, target) => target,
             Self::ExpertsSort(_, target) | Self::ExpertsGate(_, target) | Self::ExpertsCombine(_, target) => target,
+            Self::ExpertsGemv(_, target) => target,
             Self::Rowwise(_, target) | Self::Norm(_, target) | Self::NormReduce(_, target) => target,
             Self::Preprocess(_, target)
             | Self::DqConvert(_, target)

@@ -63,7 +63,7 @@ fn experts_assemble_cleanly() {
 
 #[test]
 fn every_grouped_tile_assembles_cleanly() {
-    let steps = [steps(&block(DType::Bf16, 8192), true), steps(&block(DType::F16, 4), false)].concat();
+    let steps = [steps(&block(DType::Bf16, 8192), true), steps(&block(DType::F16, 9), false)].concat();
     let candidates = steps.iter().flat_map(|step| match step {
         Step::Gemm(gemm) => plan::matmul_candidates(gemm, &Chip::H100, true).unwrap(),
         Step::Gated(pass) => plan::gated_candidates(pass, &Chip::H100, true).unwrap(),
@@ -75,11 +75,14 @@ fn every_grouped_tile_assembles_cleanly() {
 }
 
 #[test]
-fn a_decoding_step_is_four_launches_with_no_copy() {
-    for tokens in [1, 8, 64] {
-        let plans = plans(&block(DType::Bf16, tokens), false, &Chip::H100);
-        assert_eq!(plans.iter().map(|plan| (plan.launches.len(), plan.scratch_bytes)).collect::<Vec<_>>(), [(1, 0); 4]);
+fn a_decoding_step_is_two_or_four_launches_with_no_copy() {
+    for (tokens, expected) in [(1, 2), (4, 2), (8, 4), (64, 4)] {
+        let plan = plans(&block(DType::Bf16, tokens), false, &Chip::H100).into_iter().reduce(Plan::then).unwrap();
+        assert_eq!((plan.launches.len(), plan.scratch_bytes), (expected, 0));
+        assert_plans_are_clean([(plan, "sm_90a")].into_iter());
     }
+    let (chip, target) = MMA_CARDS[0];
+    assert_plans_are_clean(plans(&block(DType::F32, 1), false, &chip).into_iter().map(|plan| (plan, target)));
 }
 
 #[test]
@@ -95,15 +98,15 @@ fn a_grouped_gemm_copies_nothing_and_checks_its_offsets() {
 }
 
 #[test]
-fn one_token_fills_the_chip_and_many_take_large_tiles() {
+fn few_tokens_fill_the_chip_and_many_take_large_tiles() {
     let tiles = |tokens, trains| {
         let launches = plans(&block(DType::Bf16, tokens), trains, &Chip::H100).into_iter().flat_map(|it| it.launches);
         let configs =
             launches.filter_map(|it| if let Variant::Matmul(config) = it.kernel { Some(config) } else { None });
         configs.map(|config| config.tile()).collect::<Vec<_>>()
     };
-    for ([_, width], columns) in tiles(1, false).into_iter().zip([1536, 2048]) {
-        assert!(8 * columns / width >= Chip::H100.multiprocessors as usize / 2, "tiles of {width} columns");
+    for ([_, width], columns) in tiles(9, false).into_iter().zip([1536, 2048]) {
+        assert!(56 * columns / width >= Chip::H100.multiprocessors as usize / 2, "tiles of {width} columns");
     }
     let large = tiles(8192, true);
     assert!(large.len() == 6 && large.iter().all(|[rows, columns]| rows * columns >= 128 * 128), "{large:?}");

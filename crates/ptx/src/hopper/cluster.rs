@@ -67,9 +67,10 @@ impl ClusterPointer {
         values
     }
 
-    /// `st.async` of one word. It completes 4 bytes on `done`, an mbarrier in the same block.
-    pub fn send(self, word: I32, done: Self) {
-        emit!("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 {self}, {}, {done};", word.in_register());
+    /// `st.async` of one, two or four words. It completes their bytes on `done`, an mbarrier in the same block.
+    pub fn send(self, words: &[I32], done: Self) {
+        let (size, words) = (vector(words.len()), words.iter().map(|word| word.in_register()).collect::<Vec<_>>());
+        emit!("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{size}.b32 {self}, {}, {done};", list(&words));
     }
 
     /// One, two or four values, aligned to their joint size.

@@ -135,6 +135,11 @@ impl Stage {
         emit!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 {};", self.full.0);
     }
 
+    /// For copies that another block of the cluster starts.
+    pub fn full_barrier(self) -> Barrier {
+        self.full
+    }
+
     pub fn wait_full(self) {
         self.full.wait(self.parity);
     }

@@ -58,19 +58,25 @@ pub fn map_address(statement: &mut Statement) -> Result<Action> {
     })
 }
 
-/// `st.async` of one word. It lands at once, but only a wait for its mbarrier orders a reader after it.
+/// `st.async`. It lands at once, but only a wait for its mbarrier orders a reader after it.
 pub fn send(statement: &mut Statement) -> Result<Action> {
     statement.require(&["weak", "shared::cluster", "mbarrier::complete_tx::bytes", "b32"])?;
-    let (target, word, done) = (statement.address()?, statement.source()?, statement.address()?);
+    let count = statement.number("v", "").unwrap_or(1);
+    let (target, words, done) = (statement.address()?, statement.sources()?, statement.address()?);
+    ensure!(words.len() == count, Unsupported, "st.async has {} values for a vector of {count}", words.len());
     action(move |step| {
-        let (targets, words, barriers) = (step.addresses(&target)?, *step.read(&word)?, step.addresses(&done)?);
+        let (targets, barriers, bytes) = (step.addresses(&target)?, step.addresses(&done)?, 4 * count as u32);
+        let words = words.iter().map(|word| Ok(*step.read(word)?)).collect::<Result<Vec<_>>>()?;
         for lane in lanes(step.active) {
             let (target, done) = (targets[lane] as u32, barriers[lane] as u32);
             ensure!(rank_of(target) == rank_of(done), Undefined, "st.async needs a barrier in its target's block");
             ensure_in_reach(step, target, true)?;
             let write = tma::counted_write(step, done)?;
-            memory::replace(step.block.shared.claim(target, 4, &write, &step.warp.clock)?, words[lane]);
-            let ended = step.block.mbarriers.get_mut(&done).expect("it was found").count(0, 4)?;
+            let place = step.block.shared.claim(target, bytes, &write, &step.warp.clock)?;
+            for (place, word) in place.chunks_mut(4).zip(&words) {
+                memory::replace(place, word[lane]);
+            }
+            let ended = step.block.mbarriers.get_mut(&done).expect("it was found").count(0, bytes.into())?;
             step.grid.changes += u64::from(ended);
         }
         Ok(Flow::Next)

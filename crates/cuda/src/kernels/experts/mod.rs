@@ -2,6 +2,7 @@
 
 pub mod combine;
 pub mod gate;
+pub mod gemv;
 pub mod sort;
 
 use undivided_ptx::{F32, Float, Pointer, Pred};

@@ -48,6 +48,13 @@ impl WorkTile {
         self.group.filter(|group| group.axis == GroupedAxis::Depth).map(|group| group.end)
     }
 
+    /// With the first or the second half of its k-blocks, of which it must have two or more.
+    pub fn half(self, half: I32) -> Self {
+        let (middle, is_first) = ((self.first_k_block + self.end_k_block) / 2, half.eq(0));
+        let first_k_block = is_first.select(self.first_k_block, middle);
+        Self { first_k_block, end_k_block: is_first.select(middle, self.end_k_block), ..self }
+    }
+
     /// Where a k-block starts along K.
     pub fn k(&self, k_block: I32, block_k: usize) -> I32 {
         let group = self.group.filter(|group| group.axis == GroupedAxis::Depth);

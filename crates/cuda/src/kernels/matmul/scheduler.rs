@@ -83,7 +83,7 @@ impl Scheduler {
         }
         stage.fill(INDEX_BYTES, |done| {
             when(self.rank.eq(0), || {
-                (0..self.blocks).for_each(|rank| stage.buffer.in_block(rank).send(index, done.in_block(rank)));
+                (0..self.blocks).for_each(|rank| stage.buffer.in_block(rank).send(&[index], done.in_block(rank)));
             });
         });
     }

@@ -129,6 +129,22 @@ impl Kernel {
         if let Self::Hopper(config) = self { config.cluster } else { [1, 1] }
     }
 
+    pub fn cluster_k(&self) -> usize {
+        if let Self::Hopper(config) = self { config.cluster_k } else { 1 }
+    }
+
+    pub fn cluster_blocks(&self) -> usize {
+        if let Self::Hopper(config) = self { config.cluster_blocks() } else { 1 }
+    }
+
+    /// The same with a cluster that splits K, if it can have one.
+    fn splitting_in_cluster(self, chip: &Chip) -> Option<Self> {
+        let Self::Hopper(config) = self else { return None };
+        let is_free = config.cluster_blocks() == 1 && chip.cluster_blocks > 1 && !config.ping_pong;
+        let fits = config.received_bytes() <= config.stages * config.stage_bytes();
+        (is_free && fits).then_some(Self::Hopper(hopper::Config { cluster_k: 2, ..config }))
+    }
+
     /// The M and N that a cluster covers.
     fn cluster_tile(&self) -> [usize; 2] {
         [0, 1].map(|which| self.tile()[which] * self.cluster()[which])
@@ -171,14 +187,20 @@ impl Kernel {
 #[derive(Clone, Copy, Debug)]
 pub struct Choice {
     pub kernel: Kernel,
+    /// Of K, each with partial results in memory if there are several. A cluster may split its own again.
     pub splits: usize,
 }
 
 impl Choice {
     /// Counting each thread block of a cluster, and each split.
     pub fn work_tiles(&self, sizes: &Sizes) -> usize {
-        let factors = [self.kernel.tiles(sizes), self.kernel.cluster(), [sizes.matrices(), self.splits]];
-        factors.as_flattened().iter().fold(1, |work_tiles, &factor| work_tiles.saturating_mul(factor))
+        let factors = [self.kernel.tiles(sizes), [sizes.matrices(), self.splits]];
+        factors.as_flattened().iter().fold(self.kernel.cluster_blocks(), |all, &factor| all.saturating_mul(factor))
+    }
+
+    /// The most that a thread block takes of a work tile.
+    pub fn k_blocks_per_block(&self, sizes: &Sizes) -> usize {
+        self.k_blocks_per_split(sizes).div_ceil(self.kernel.cluster_k())
     }
 
     pub fn k_blocks_per_split(&self, sizes: &Sizes) -> usize {
@@ -203,7 +225,10 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
         choices.extend(transposed.map(|kernel| Choice { kernel, splits: 1 }));
     }
     // Split-K is used only to fill one wave.
-    for kernel in kernels(&shape.partial()) {
+    let in_cluster = |kernel: &Kernel| kernel.splitting_in_cluster(chip);
+    let halved = choices.iter().filter_map(|choice| Some(Choice { kernel: in_cluster(&choice.kernel)?, splits: 1 }));
+    choices.extend(halved.filter(|it| it.work_tiles(sizes) <= it.kernel.blocks_at_once(chip)).collect::<Vec<_>>());
+    for kernel in kernels(&shape.partial()).into_iter().flat_map(|it| [Some(it), in_cluster(&it)]).flatten() {
         let (k_blocks, fitting) =
             (kernel.k_blocks(sizes), kernel.blocks_at_once(chip) / Choice { kernel, splits: 1 }.work_tiles(sizes));
         if fitting > 1 {
@@ -212,7 +237,8 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
             choices.extend((splits > 1).then_some(Choice { kernel, splits }));
         }
     }
-    choices.retain(is_worth_compiling);
+    let last_k_blocks = |it: &Choice| it.kernel.k_blocks(sizes) - (it.splits - 1) * it.k_blocks_per_split(sizes);
+    choices.retain(|it| is_worth_compiling(it) && (it.kernel.cluster_k() == 1 || last_k_blocks(it) >= 2));
     choices
 }
 
@@ -226,7 +252,7 @@ fn is_worth_compiling(choice: &Choice) -> bool {
         return config.tile()[A] != columns && shares_wider_side && !config.is_transposed();
     }
     let is_odd = columns > 32 && !columns.is_multiple_of(32);
-    let is_rare_split = choice.splits > 1 && (is_odd || cluster == [2, 1]);
+    let is_rare_split = choice.splits * choice.kernel.cluster_k() > 1 && (is_odd || cluster == [2, 1]);
     !(is_rare_split || (choice.kernel.is_transposed() && columns > 192))
 }
 
@@ -284,6 +310,7 @@ fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
                 block_k,
                 stages,
                 cluster,
+                cluster_k: 1,
                 overlaps,
                 flush_interval: None,
                 epilogue,

@@ -215,8 +215,8 @@ impl<'a> Planner<'a> {
         Estimate {
             kernel: choice.kernel.name(),
             tile,
-            cluster: choice.kernel.cluster().iter().product(),
-            splits: choice.splits,
+            cluster: choice.kernel.cluster_blocks(),
+            splits: choice.splits * choice.kernel.cluster_k(),
             tiles,
             blocks_at_once,
             waves: tiles as f64 / blocks_at_once as f64,
@@ -300,9 +300,9 @@ impl<'a> Planner<'a> {
             splits: choice.splits as i32,
             k_blocks: choice.kernel.k_blocks(sizes) as i32,
             k_blocks_per_split: choice.k_blocks_per_split(sizes) as i32,
-            work_tiles: (work_tiles / choice.kernel.cluster().iter().product::<usize>()) as i32,
+            work_tiles: (work_tiles / choice.kernel.cluster_blocks()) as i32,
         };
-        let flush_interval = tuning::flush_interval(choice.k_blocks_per_split(sizes) * choice.kernel.tile()[2])
+        let flush_interval = tuning::flush_interval(choice.k_blocks_per_block(sizes) * choice.kernel.tile()[2])
             .filter(|_| !shape.scaling.promotes(shape.elements[A]));
         let sources = match choice.kernel {
             Kernel::Hopper(config) => {

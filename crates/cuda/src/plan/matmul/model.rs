@@ -17,6 +17,9 @@ const CLUSTER_SECONDS: f64 = 0.2e-6;
 /// The least time of the split-K reduction, and the share of DRAM bandwidth at which partials go out and come back.
 const REDUCE_SECONDS: f64 = 1.2e-6;
 const REDUCE_SPEED: f64 = 0.75;
+/// Where a cluster splits K: the wait for the slower thread block, and the bytes per cycle that one receives.
+const EXCHANGE_CYCLES: f64 = 700.0;
+const EXCHANGE_BYTES: f64 = 25.0;
 /// Bytes per cycle that an SM reads from shared memory.
 const SHARED_BYTES: f64 = 128.0;
 /// Bytes per cycle that TMA writes there and wgmma reads, together.
@@ -114,7 +117,7 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
     let moving = L2_BYTE_CYCLES * (fetched[A] + fetched[B]) as f64 + STAGE_BYTE_CYCLES * arriving;
     // A cluster's thread blocks wait for each other, which takes a spare stage or idle consumers to hide.
     let is_tight = config.stages == MIN_STAGES || config.scaling.varies_along_k();
-    let coupling = if config.cluster_blocks() > 1 && is_tight { 1.01 } else { 1.0 };
+    let coupling = if config.multicast_blocks() > 1 && is_tight { 1.01 } else { 1.0 };
     let copying = |which: usize| {
         let (is_mn_major, extent) =
             (config.layouts[which] == Layout::MnMajor, [shape.sizes.rows, shape.sizes.columns][which]);
@@ -156,7 +159,10 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
         Store::Reduced(reduction) => ACTIVATION_CYCLES * if reduction.softcap { 2.0 } else { 0.7 },
     };
     let per_result = per_result * config.epilogue.results() as f64 + formula_cycles(config.epilogue);
-    Cycles { k_block, epilogue: 300.0 + per_result * rows.min(shape.sizes.rows as f64) * config.out_columns() as f64 }
+    let results = rows.min(shape.sizes.rows as f64) * config.out_columns() as f64 / config.cluster_k as f64;
+    let exchange =
+        if config.cluster_k > 1 { EXCHANGE_CYCLES + config.received_bytes() as f64 / EXCHANGE_BYTES } else { 0.0 };
+    Cycles { k_block, epilogue: 300.0 + exchange + per_result * results }
 }
 
 /// Where `together` thread blocks share an SM.
@@ -187,7 +193,7 @@ pub fn seconds(shape: &Shape, choice: &Choice, chip: &Chip) -> f64 {
     let waves = work_tiles as f64 / wave.min(multiprocessors) as f64;
     let waves = waves.ceil() - IDLE_RETURN * (waves.ceil() - waves);
     let clock = if shape.on_hopper { HOPPER_CYCLES } else { rates.cycles };
-    let mainloop = choice.k_blocks_per_split(sizes) as f64 * k_block;
+    let mainloop = choice.k_blocks_per_block(sizes) as f64 * k_block;
     let computing = match &choice.kernel {
         // Only the last epilogue shows, unless they are longer than the mainloops.
         Kernel::Hopper(config) if config.ping_pong => {
@@ -212,7 +218,7 @@ pub fn seconds(shape: &Shape, choice: &Choice, chip: &Chip) -> f64 {
     let is_crowded = shape.on_hopper && 2 * work_tiles > multiprocessors;
     let excess = (work_tiles as f64 / multiprocessors as f64).ceil() * multiprocessors as f64 / work_tiles as f64 - 1.0;
     let streaming = streaming * if is_crowded { 1.0 + CROWDING * excess } else { 1.0 };
-    let starting = LAUNCH_SECONDS + if choice.kernel.cluster() == [1, 1] { 0.0 } else { CLUSTER_SECONDS };
+    let starting = LAUNCH_SECONDS + if choice.kernel.cluster_blocks() == 1 { 0.0 } else { CLUSTER_SECONDS };
     let parts = 4.0 * results * choice.splits as f64 / (REDUCE_SPEED * rates.memory_bytes);
     let reducing = if choice.splits > 1 { REDUCE_SECONDS + parts } else { 0.0 };
     starting + computing.max(streaming) + LEAK * computing.min(streaming) + reducing

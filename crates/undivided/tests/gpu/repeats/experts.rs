@@ -67,7 +67,8 @@ fn block(sizes @ [tokens, count, hidden, intermediate]: [usize; 4], trains: bool
 
 pub fn all() -> Vec<Problem> {
     let gemms = [[130, 500, 520, 776], [12, 1001, 72, 203], [40, 9001, 520, 776], [6, 12_001, 1032, 2056]];
-    let blocks = [[3, 140, 520, 392], [301, 9, 136, 203], [2001, 33, 520, 392], [3001, 6, 1032, 776]];
+    let blocks =
+        [[3, 140, 520, 392], [9, 140, 520, 392], [301, 9, 136, 203], [2001, 33, 520, 392], [3001, 6, 1032, 776]];
     let gemms = gemms.into_iter().flat_map(|sizes| [false, true].map(|is_gradient| grouped(sizes, is_gradient)));
     gemms.chain(blocks.into_iter().flat_map(|sizes| [false, true].map(|trains| block(sizes, trains)))).collect()
 }

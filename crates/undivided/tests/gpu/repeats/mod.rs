@@ -75,7 +75,8 @@ fn schedule(kernel: &Variant, plan: &Plan) -> String {
         }
         Variant::Matmul(it) => {
             let launches = plan.launches.len().min(4);
-            let mainloop = (it.warpgroups, it.ping_pong, it.cluster, it.overlaps, launches, plan.uses_flags);
+            let mainloop =
+                (it.warpgroups, it.ping_pong, it.cluster, it.cluster_k, it.overlaps, launches, plan.uses_flags);
             let epilogue =
                 (it.ping_pong, it.stores_by_tma(), it.epilogue.is_dual().then_some(it.cluster), it.epilogue.suffix());
             let (reduces, groups) = (it.name().ends_with("_lse"), (it.grouping, it.promoted_columns().is_some()));
@@ -88,6 +89,7 @@ fn schedule(kernel: &Variant, plan: &Plan) -> String {
             format!("{:?}", (plan.launches.len().min(4), it.epilogue.results(), it.grouping, it.scaling))
         }
         Variant::Quantize(it, _) => format!("{:?}", it.outputs),
+        Variant::ExpertsGemv(it, _) => format!("{:?}", (it.projection.sums_choices(), it.is_scaled())),
         Variant::ExpertsSort(it, _) => format!("{}", it.counts),
         Variant::ExpertsGate(it, _) => format!("{:?}", (it.backward.is_some(), it.run)),
         Variant::SplitKReduce(it, _) => format!("{:?}", (it.has_splits, it.epilogue.results())),

@@ -93,7 +93,7 @@ pub fn all() -> Vec<Problem> {
     for shape in [[1001, 72], [1001, 3080], [37, 70_008]] {
         all.extend([norm::Kind::Rms, norm::Kind::Layer].map(|kind| quantizing_norm(shape, kind)));
     }
-    for sizes in [[3, 140, 528, 384], [2001, 33, 528, 400], [3001, 6, 1040, 768]] {
+    for sizes in [[3, 140, 528, 384], [9, 140, 528, 384], [2001, 33, 528, 400], [3001, 6, 1040, 768]] {
         all.extend([false, true].map(|is_fp8| mixture(sizes, is_fp8)));
     }
     all

@@ -22,7 +22,7 @@ impl Cta<'_> {
         let two_level = TwoLevel::new(config.flush_interval, config.block_k, accs.iter().map(|accs| (accs, None)));
         let release = |still_running: usize| {
             hopper::wgmma_wait(still_running);
-            self.pipeline.stage(iteration - (1 + still_running)).release_in_cluster(config.cluster_blocks());
+            self.pipeline.stage(iteration - (1 + still_running)).release_in_cluster(config.multicast_blocks());
         };
         let k_block = |is_first: bool| {
             let stage = self.full_stage(iteration);
@@ -84,14 +84,20 @@ impl Cta<'_> {
             }
             let tile_epilogue = prepared.unwrap_or_else(prepare).with_gates(gates);
             scales.finish(&accs);
-            self.staging.inspect(|staging| staging.write(consumer, count, &sums, &tile_epilogue));
-            if let Store::Direct(direct) = config.store {
-                direct.store(output, work.split, &sums, &tile_epilogue);
-            }
-            if let (Store::Reduced(reduction), Some(parameters)) = (config.store, self.reduction) {
-                for (m_tile, accs) in origins.into_iter().enumerate().zip(&accs) {
-                    reduction.store((parameters, output), m_tile, accs, &tile_epilogue);
+            let store = || {
+                self.staging.inspect(|staging| staging.write(consumer, count, &sums, &tile_epilogue));
+                if let Store::Direct(direct) = config.store {
+                    direct.store(output, work.split, &sums, &tile_epilogue);
                 }
+                if let (Store::Reduced(reduction), Some(parameters)) = (config.store, self.reduction) {
+                    for (m_tile, accs) in origins.into_iter().enumerate().zip(&accs) {
+                        reduction.store((parameters, output), m_tile, accs, &tile_epilogue);
+                    }
+                }
+            };
+            match self.cluster_split {
+                Some(split) => split.reduce(consumer, &accs, store),
+                None => store(),
             }
         };
         let skip = |work: WorkTile| iteration.set(iteration + (work.end_k_block - work.first_k_block));
@@ -138,7 +144,7 @@ impl Cta<'_> {
             }
             hopper::wgmma_wait(0);
             if ends_stage {
-                stage.release_in_cluster(self.config.cluster_blocks());
+                stage.release_in_cluster(self.config.multicast_blocks());
             }
             promote(&accs[m_tile].part(first, width), partial);
         }

@@ -7,6 +7,8 @@
 //! 3. They apply the epilogue, and store from registers or stage the result in shared memory.
 //! 4. A store warp for each consumer writes the staged panels out, during the next mainloop.
 //!
+//! A cluster may instead [split K](cluster_split).
+//!
 //! In a dual GEMM, the halves of B's tile are the same rows of two weights. A thread then holds both factors of a gated
 //! layer's element, and the output's tile is half as wide.
 //!
@@ -16,6 +18,7 @@
 //! and rewrites some of its neighbour's results with the same bits, unless the result replaces the residual. If the
 //! matrix is smaller than a tile, the box is cut short, and the accumulators that nobody stores hold garbage.
 
+mod cluster_split;
 mod consumer;
 mod producer;
 
@@ -25,6 +28,7 @@ use undivided_ptx::{
     Float, I32, Parameter, SharedTile, Target, TileShape, branch, build, grid, parameters, warp, when,
 };
 
+use self::cluster_split::ClusterSplit;
 use super::epilogue::{DirectStore, Epilogue, EpilogueParameters, OutputArguments, Source};
 use super::groups::{GroupArguments, GroupParameters, GroupedTiles, Grouping};
 use super::raster::{RasterArguments, WorkTile};
@@ -59,6 +63,8 @@ pub struct Config {
     pub stages: usize,
     /// Thread blocks along M and N. At most one is 2.
     pub cluster: [usize; 2],
+    /// Thread blocks along K: 2 only if no others are.
+    pub cluster_k: usize,
     /// Whether a warpgroup issues the next k-block's wgmmas before it waits for the previous ones.
     pub overlaps: bool,
     /// For very large K: see [`TwoLevel`](crate::kernels::parts::two_level::TwoLevel).
@@ -111,6 +117,11 @@ impl Config {
     }
 
     pub fn cluster_blocks(&self) -> usize {
+        self.multicast_blocks() * self.cluster_k
+    }
+
+    /// The thread blocks that fill each other's stages.
+    pub fn multicast_blocks(&self) -> usize {
         self.cluster[0] * self.cluster[1]
     }
 
@@ -154,7 +165,11 @@ impl Config {
     pub fn name(&self) -> String {
         let ([rows, columns], [down, across]) = (self.tile(), self.cluster);
         let name = super::name("hopper", self.elements, self.layouts, [rows, columns, self.block_k]);
-        let cluster = if down * across > 1 { format!("_cluster{down}x{across}") } else { String::new() };
+        let cluster = match (down * across, self.cluster_k) {
+            (1, 1) => String::new(),
+            (_, 1) => format!("_cluster{down}x{across}"),
+            (_, deep) => format!("_cluster{down}x{across}x{deep}"),
+        };
         let store = match self.store {
             Store::Staged(Staged { tma: false, .. }) => "_unaligned",
             Store::Staged(Staged { transposed: true, .. }) => "_transposed",
@@ -181,7 +196,8 @@ impl Config {
             let results = shared.take("results", self.staging_bytes(), TileShape::ALIGNMENT);
             let gathering = self.gathered().map_or(0, |_| gather::WARPS);
             let producers = 1 + gathering * warp::LANES;
-            let arrivals = Arrivals { producers, consumers: blocks * self.cooperating() * WARPGROUP_WARPS };
+            let consumers = self.multicast_blocks() * self.cooperating() * WARPGROUP_WARPS;
+            let arrivals = Arrivals { producers, consumers };
             let pipeline = Pipeline::new(shared, buffers, self.stage_bytes(), stages, arrivals);
             let (mut pipelines, mut maps, mut staging) = (vec![pipeline], parameters.operands.to_vec(), None);
             if let Store::Staged(staged) = self.store {
@@ -195,7 +211,8 @@ impl Config {
             let warps = gathering.max(1) + warpgroups * (WARPGROUP_WARPS + usize::from(staging.is_some()));
             let scheduler =
                 Scheduler::new(shared, parameters.counter, parameters.raster.work_tiles, (blocks, rank), warps);
-            pipelines.push(scheduler.queue);
+            let cluster_split = (self.cluster_k > 1).then(|| ClusterSplit::new(shared, buffers, self, rank));
+            pipelines.extend([scheduler.queue].into_iter().chain(cluster_split.map(|split| split.partials)));
             when(grid::thread().eq(warp::LANES), || maps.iter().for_each(|map| map.prefetch()));
             let cta = Cta {
                 config: self,
@@ -208,6 +225,7 @@ impl Config {
                 pipeline,
                 staging,
                 scheduler,
+                cluster_split,
             };
             // The widest tiles need 232 registers for each consumer thread.
             let held = self.m_tiles * self.block_n + self.promoted_columns().unwrap_or(0);
@@ -237,6 +255,7 @@ struct Cta<'a> {
     pipeline: Pipeline,
     staging: Option<Staging<'a>>,
     scheduler: Scheduler,
+    cluster_split: Option<ClusterSplit>,
 }
 
 impl Cta<'_> {
@@ -259,7 +278,10 @@ impl Cta<'_> {
         });
         let scheduler = grouped.as_ref().map_or(self.scheduler, |tiles| self.scheduler.with_count(tiles.count));
         let decode = |index| {
-            let work = grouped.map_or_else(|| raster.work_tile(index, tile), |tiles| tiles.work_tile(index));
+            let mut work = grouped.map_or_else(|| raster.work_tile(index, tile), |tiles| tiles.work_tile(index));
+            if self.cluster_split.is_some() {
+                work = work.half(self.rank);
+            }
             let origin = work.origin.offset(self.rank * ((down - 1) * rows), self.rank * ((across - 1) * columns));
             let Parameters { last_row, last_column, .. } = *self.parameters;
             let origin = Coord { row: origin.row.min(last_row), column: origin.column.min(last_column), ..origin };
@@ -288,7 +310,9 @@ impl Cta<'_> {
         self.join_cluster();
         if let Some(staging) = self.staging.filter(|_| warpgroup < self.config.warpgroups) {
             let warpgroup = warpgroup.into();
-            self.for_each_own_tile(warpgroup, |work, count| staging.store(warpgroup, count, &work), drop);
+            when(self.cluster_split.map_or(true.into(), |split| split.owns(warpgroup)), || {
+                self.for_each_own_tile(warpgroup, |work, count| staging.store(warpgroup, count, &work), drop);
+            });
         }
     }
 }

@@ -31,7 +31,7 @@ impl Cta<'_> {
         });
         config.gathered().inspect(|_| ampere::cp_async_wait_all());
         // The peer's consumers arrive at this thread block's barriers, so it must not exit before them.
-        if config.cluster_blocks() > 1 && is_producer {
+        if config.multicast_blocks() > 1 && is_producer {
             for_range(iteration.now(), iteration + config.stages, 1, |iteration| {
                 self.pipeline.stage(iteration).wait_empty()
             });

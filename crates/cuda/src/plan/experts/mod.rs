@@ -1,5 +1,7 @@
 //! Plans the steps of a mixture of experts.
 
+mod gemv;
+
 use undivided_core::experts::{Combine, GatePass, Sort, Step};
 use undivided_core::{Result, View, ensure};
 use undivided_ptx::launch::Address;
@@ -20,6 +22,13 @@ const MAX_UNROLL: usize = 8;
 pub fn experts(step: &Step, chip: &Chip, flags: bool) -> Result<Plan> {
     let mut builder = PlanBuilder::new(chip, false)?;
     match step {
+        Step::FewTokens(pass) if gemv::is_faster(&pass.problem) => gemv::add(&mut builder, pass)?,
+        Step::FewTokens(pass) => {
+            return pass
+                .steps
+                .iter()
+                .try_fold(builder.finish(), |plan, step| Ok(plan.then(experts(step, chip, flags)?)));
+        }
         Step::Gemm(gemm) => return matmul(gemm, chip, flags),
         Step::Gated(pass) => return gated(pass, chip, flags),
         Step::Quantize(pass) => return super::quantized(pass, chip),
