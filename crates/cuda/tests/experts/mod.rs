@@ -76,7 +76,7 @@ fn every_grouped_tile_assembles_cleanly() {
 
 #[test]
 fn a_decoding_step_is_two_or_four_launches_with_no_copy() {
-    for (tokens, expected) in [(1, 2), (4, 2), (8, 4), (64, 4)] {
+    for (tokens, expected) in [(1, 2), (2, 2), (8, 4), (64, 4)] {
         let plan = plans(&block(DType::Bf16, tokens), false, &Chip::H100).into_iter().reduce(Plan::then).unwrap();
         assert_eq!((plan.launches.len(), plan.scratch_bytes), (expected, 0));
         assert_plans_are_clean([(plan, "sm_90a")].into_iter());

@@ -6,7 +6,7 @@
 //! The `wrap` axis subtracts the token axis's length again, by an address that wraps around 2⁶⁴. The map could not
 //! simply start that much earlier: TMA touches its start for whatever lies beyond an edge.
 
-use undivided_ptx::hopper::{Barrier, Stage};
+use undivided_ptx::hopper::Stage;
 use undivided_ptx::launch::TensorMap;
 use undivided_ptx::{I32, SharedTile, TileShape, parameters};
 
@@ -76,8 +76,8 @@ impl TmaTile {
     }
 
     /// Starts to load `count` of its rows from `first`, with a map whose box has so many.
-    pub fn load_rows(&self, stage: &Stage, first: usize, count: usize, place: TmaCoords, full: Barrier) {
-        self.tensor.map.load(self.tile(stage).rows(first, count), &self.coordinates(place), full);
+    pub fn load_rows(&self, stage: &Stage, first: I32, count: usize, place: TmaCoords) {
+        self.tensor.map.load(self.tile(stage).rows(first, count), &self.coordinates(place), stage.full_barrier());
     }
 
     pub fn store(&self, stage: &Stage, place: TmaCoords) {

@@ -181,6 +181,13 @@ pub fn few_queries_cycles(problem: &Problem, work: &Work, chip: &Chip) -> Option
     Some(fixed + share * keys * (memory.max(mma) + 0.2 * memory.min(mma)))
 }
 
+/// Whether it is a decoding step on which whole tiles would wait for a mask's or a bias's loads, as their model does not
+/// know. Over many keys they make up for a mask's by skipping its hidden blocks.
+pub fn is_masked_step(problem: &Problem, work: &Work) -> bool {
+    let waits = problem.bias.is_some() || (problem.mask.is_some() && work.most_seen <= 1024.0);
+    waits && problem.sizes.queries * problem.sizes.group() <= Accumulator::ROWS
+}
+
 /// The steps that a block prefetches while the previous launch ends. One saves 1 µs; more hold up its first true loads.
 pub const EARLY_STEPS: i32 = 1;
 

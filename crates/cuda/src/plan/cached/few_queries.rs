@@ -26,7 +26,8 @@ pub fn few_queries(pass: &Forward, kind: &Kind, work: &Work, chip: &Chip) -> Opt
     if problem.mask.is_some_and(|mask| mask.prepared.is_some()) {
         return None;
     }
-    if decode_tuning::few_queries_cycles(problem, work, chip)? >= forward_cycles(kind, work, chip).ok()?.0 {
+    let cycles = decode_tuning::few_queries_cycles(problem, work, chip)?;
+    if !decode_tuning::is_masked_step(problem, work) && cycles >= forward_cycles(kind, work, chip).ok()?.0 {
         return None;
     }
     let cache = match problem.sequences {

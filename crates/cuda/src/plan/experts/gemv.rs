@@ -2,7 +2,8 @@
 
 use undivided_core::experts::{FewTokens, Problem};
 use undivided_core::quantized::Block;
-use undivided_core::{Result, View};
+use undivided_core::{DType, Result, View};
+use undivided_ptx::warp;
 
 use crate::kernels::Variant;
 use crate::kernels::experts::gemv::{Arguments, Config, Projection, WARPS};
@@ -10,11 +11,22 @@ use crate::kernels::helpers::THREADS;
 use crate::plan::builder::PlanBuilder;
 use crate::plan::tensor::{ALIGNMENT, Tensor, float};
 
-/// Each pair reads its expert for itself. L2 delivers this much in the time that the sort and the GEMMs' prologues take.
-const MAX_REREAD_BYTES: f64 = 64e6;
-/// A warp has 4 KB in flight, and reads its vector once for these rows.
-const ROWS: usize = 4;
-const UNROLL: usize = 2;
+/// The GEMMs stream a little faster, which from here on makes up for the sort and their prologues.
+const MAX_BYTES: f64 = 250e6;
+/// Each pair reads its expert for itself. L2 delivers this much in the time that the GEMVs save.
+const MAX_REREAD_BYTES: f64 = 24e6;
+
+/// A warp's rows, and a thread's loads of each in flight. FP8 has more instructions for its bytes, so more rows share
+/// the vector's. The second launch's rows are short: it is fastest with all of each in flight.
+fn tile(projection: Projection, weight: &View) -> (usize, usize) {
+    let loads = (weight.shape()[2] * weight.dtype.bytes()).div_ceil(warp::LANES * ALIGNMENT);
+    match (projection, weight.dtype) {
+        (Projection::Up(..), DType::F8E4M3) => (4, 1),
+        (Projection::Up(..), _) => (2, 4),
+        (Projection::Down { .. }, DType::F8E4M3) => (8, 1),
+        (Projection::Down { .. }, _) => (4, loads.clamp(2, 3)),
+    }
+}
 
 /// Whether the GEMVs can take the problem, and should beat the GEMMs if each token chooses at random.
 pub fn is_faster(problem: &Problem) -> bool {
@@ -27,8 +39,9 @@ pub fn is_faster(problem: &Problem) -> bool {
     let (experts, top_k) = (problem.experts() as f64, problem.expert_ids.shape()[1] as f64);
     let chosen = experts * (1.0 - (1.0 - top_k / experts).max(0.0).powi(problem.tokens() as i32));
     let expert_bytes = weights.iter().map(View::dense_bytes).sum::<usize>() as f64 / experts;
-    let reread_bytes = (problem.pairs() as f64 - chosen) * expert_bytes;
-    weights.iter().chain([&problem.x]).all(has_runs) && scales_runs && reread_bytes <= MAX_REREAD_BYTES
+    let bytes = problem.pairs() as f64 * expert_bytes;
+    let pays = bytes <= MAX_BYTES && bytes - chosen * expert_bytes <= MAX_REREAD_BYTES;
+    weights.iter().chain([&problem.x]).all(has_runs) && scales_runs && pays
 }
 
 pub fn add(builder: &mut PlanBuilder, &FewTokens { problem, hidden, out, .. }: &FewTokens) -> Result<()> {
@@ -49,7 +62,8 @@ pub fn add(builder: &mut PlanBuilder, &FewTokens { problem, hidden, out, .. }: &
     for (layer, (projection, weight, bias)) in layers.into_iter().enumerate() {
         let (vectors, out, scale) = (tensors[layer], tensors[layer + 1], problem.scales[layer]);
         let (element, stored, id_bytes) = (float(out.dtype), float(weight.dtype), problem.expert_ids.dtype.bytes());
-        let config = Config { element, stored, id_bytes, projection, rows: ROWS, unroll: UNROLL };
+        let (rows, unroll) = tile(projection, &weight);
+        let config = Config { element, stored, id_bytes, projection, rows, unroll };
         let arguments = Arguments {
             ids: Tensor::of(&problem.expert_ids).arguments(),
             routing: Tensor::of(&problem.expert_weights).arguments(),

@@ -1,6 +1,7 @@
 //! The GEMM's cost model. A k-block is bound by the tensor cores, by shared memory or by its loads, and a launch by its
 //! waves or by DRAM. The numbers are fitted to times on an H100 and an H200.
 
+use undivided_ptx::hopper::WARPGROUP_ROWS;
 use undivided_ptx::{Float, TileShape};
 
 use super::candidates::{self, Choice, Kernel, MIN_STAGES, Shape};
@@ -14,11 +15,11 @@ use crate::plan::Chip;
 const LAUNCH_SECONDS: f64 = 2.1e-6;
 /// What a cluster adds to that.
 const CLUSTER_SECONDS: f64 = 0.2e-6;
-/// The least time of the split-K reduction, and the share of DRAM bandwidth at which partials go out and come back.
+/// The least time of the split-K reduction, and the speed at which partials go to L2 and come back, over DRAM's.
 const REDUCE_SECONDS: f64 = 1.2e-6;
-const REDUCE_SPEED: f64 = 0.75;
+const REDUCE_SPEED: f64 = 1.05;
 /// Where a cluster splits K: the wait for the slower thread block, and the bytes per cycle that one receives.
-const EXCHANGE_CYCLES: f64 = 700.0;
+const EXCHANGE_CYCLES: f64 = 2200.0;
 const EXCHANGE_BYTES: f64 = 25.0;
 /// Bytes per cycle that an SM reads from shared memory.
 const SHARED_BYTES: f64 = 128.0;
@@ -26,7 +27,7 @@ const SHARED_BYTES: f64 = 128.0;
 const OPERAND_BYTES: f64 = 184.0;
 /// Cycles of TMA for a row of a panel: if it is one cache line, if it straddles two, and if it ends out of bounds.
 const ROW_CYCLES: f64 = 1.33;
-const STRADDLING_ROW_CYCLES: f64 = 4.4;
+const STRADDLING_ROW_CYCLES: f64 = 3.6;
 const OUT_OF_BOUNDS_ROW_CYCLES: f64 = 10.0;
 /// Bytes per cycle from L2 to all SMs. Clusters get less, as they are placed far from their neighbours.
 const L2_BYTES: f64 = 6430.0;
@@ -63,7 +64,9 @@ const NARROW_TURNS: f64 = 1.06;
 const SHALLOW_THREE_STAGES: f64 = 1.03;
 const SHALLOW_DEPTH: usize = 3072;
 /// Likewise for one warpgroup in a deep GEMM of many rows. Larger tiles with split-K move fewer bytes.
-const DEEP_SMALL_TILES: f64 = 1.12;
+const DEEP_SMALL_TILES: f64 = 1.09;
+/// What clusters take longer over a deep GEMM of one wave, which ends with its slowest pair.
+const DEEP_CLUSTERS: f64 = 1.035;
 
 /// What a chip does in a second under load.
 struct Rates {
@@ -221,7 +224,9 @@ pub fn seconds(shape: &Shape, choice: &Choice, chip: &Chip) -> f64 {
     let starting = LAUNCH_SECONDS + if choice.kernel.cluster_blocks() == 1 { 0.0 } else { CLUSTER_SECONDS };
     let parts = 4.0 * results * choice.splits as f64 / (REDUCE_SPEED * rates.memory_bytes);
     let reducing = if choice.splits > 1 { REDUCE_SECONDS + parts } else { 0.0 };
-    starting + computing.max(streaming) + LEAK * computing.min(streaming) + reducing
+    let is_deep_wave = sizes.depth > SHALLOW_DEPTH && sizes.rows > WARPGROUP_ROWS && work_tiles <= wave;
+    let pairing = if is_deep_wave && choice.kernel.cluster_blocks() > 1 { DEEP_CLUSTERS } else { 1.0 };
+    starting + pairing * (computing.max(streaming) + LEAK * computing.min(streaming)) + reducing
 }
 
 /// A helper kernel that reads and writes `bytes`. Its launch overlaps the previous kernel.

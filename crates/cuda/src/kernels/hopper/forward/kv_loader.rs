@@ -5,7 +5,7 @@
 //! box in a page is one more ragged sequence.
 
 use undivided_ptx::hopper::Stage;
-use undivided_ptx::{I32, warp};
+use undivided_ptx::{I32, warp, when};
 
 use super::{Config, KvLayout};
 use crate::kernels::helpers::eight_bit;
@@ -23,8 +23,12 @@ pub struct KvLoader<'a> {
     row: I32,
 }
 
-/// The page of each TMA box of a block. It is empty unless the cache is paged.
-pub struct Pages(Vec<I32>);
+/// A lane's own TMA box of a paged block: so many `keys` from the block's `first`.
+pub struct PageBox {
+    first: I32,
+    keys: usize,
+    place: TmaCoords,
+}
 
 impl<'a> KvLoader<'a> {
     pub fn new(
@@ -61,28 +65,22 @@ impl<'a> KvLoader<'a> {
         TmaCoords::new(self.config.features.batching, Side::Keys, &sequence, self.work.kv_head, column)
     }
 
-    /// Call it before the wait for an empty stage, which hides the table's latency. Each lane reads one box's entry.
-    pub fn look_up(&self, column: I32) -> Pages {
-        let Some((cache, page_size, box_keys)) = self.paging() else { return Pages(Vec::new()) };
-        let boxes = self.config.keys / box_keys;
-        let own = cache.page_of(Some(page_size), self.row, column + warp::lane().min(boxes - 1) * box_keys);
-        Pages((0..boxes).map(|index| warp::shuffle(own, index)).collect())
+    /// Call it before the wait for an empty stage, which hides the table's latency. In a paged cache, the sequence
+    /// must start at slot 0.
+    pub fn look_up(&self, column: I32) -> Option<PageBox> {
+        let (cache, page_size, keys) = self.paging()?;
+        let first = warp::lane().min(self.config.keys / keys - 1) * keys;
+        let page = cache.page_of(Some(page_size), self.row, column + first);
+        let ([page, start], exists) = cache.place(Some(page_size), page, column + first);
+        let length = exists.select((self.work.sequence.keys.length - column - first).clamp(0, keys), 0);
+        let place = TmaCoords::ragged(exists.select(page, 0), self.work.kv_head, Span { start, length }, 0.into());
+        Some(PageBox { first, keys, place })
     }
 
-    /// Starts to fill an empty `stage`. In a paged cache, the sequence must start at slot 0.
-    pub fn load(&self, stage: &Stage, tile: TmaTile, column: I32, pages: &Pages) {
-        let Some((cache, page_size, box_keys)) = self.paging() else {
-            return tma::load(stage, &[tile], self.place(column));
-        };
-        let pages: Vec<I32> = pages.0.iter().copied().map(warp::uniform).collect();
-        stage.fill(tile.shape.bytes(), |full| {
-            for (first, page) in (0..self.config.keys).step_by(box_keys).zip(pages) {
-                let ([page, start], exists) = cache.place(Some(page_size), page, column + first);
-                let length = exists.select((self.work.sequence.keys.length - column - first).clamp(0, box_keys), 0);
-                let place =
-                    TmaCoords::ragged(exists.select(page, 0), self.work.kv_head, Span { start, length }, 0.into());
-                tile.load_rows(stage, first, box_keys, place, full);
-            }
-        });
+    /// Starts to fill an empty `stage`.
+    pub fn load(&self, stage: &Stage, tile: TmaTile, column: I32, own: Option<PageBox>) {
+        let Some(PageBox { first, keys, place }) = own else { return tma::load(stage, &[tile], self.place(column)) };
+        stage.fill(tile.shape.bytes(), |_| {});
+        when(warp::lane().lt(self.config.keys / keys), || tile.load_rows(stage, first, keys, place));
     }
 }

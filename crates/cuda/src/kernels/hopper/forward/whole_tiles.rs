@@ -168,7 +168,7 @@ impl<'a> WholeTiles<'a> {
                     let note = step.column + step.partly_masked.select(1, 0);
                     when(elect_one(), || (self.notes + stage.index * 4).store(note));
                 }
-                loader.load(&stage, self.k, self.rotated(&work, step.column), &pages);
+                loader.load(&stage, self.k, self.rotated(&work, step.column), pages);
                 self.let_first_loads_lead(iteration);
                 iteration.set(iteration + 1);
             });
@@ -192,7 +192,7 @@ impl<'a> WholeTiles<'a> {
                     when(is_needed, || self.buffers.wait_until_returned(received, warpgroup));
                 }
                 stage.wait_empty();
-                loader.load(&stage, self.v, self.rotated(work, step.column), &pages);
+                loader.load(&stage, self.v, self.rotated(work, step.column), pages);
                 iteration.set(iteration + 1);
             });
         });
