@@ -161,7 +161,9 @@ fn dq_accum_kernels_assemble_cleanly() {
         ]
     };
     let plain = [64, 128, 80, 96, 32].map(|dim| Options { dims: [dim; 2], window: [-1, 0], ..Options::PLAIN });
-    let plans = plain.into_iter().flat_map(each_option).take(if is_quick() { 1 } else { usize::MAX }).map(|options| {
+    let ordered = plain[..3].iter().map(|&plain| Options { deterministic: true, ..plain });
+    let all = plain.into_iter().chain(ordered).flat_map(each_option);
+    let plans = all.take(if is_quick() { 1 } else { usize::MAX }).map(|options| {
         let [_, backward] = options.plans(&Chip::H100, true);
         (backward, "sm_90a")
     });

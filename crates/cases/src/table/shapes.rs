@@ -201,6 +201,7 @@ fn large() -> Vec<Case> {
         wide("packed").packed(&[4500, 3001], &[4500, 3001]).causal(),
         Case { deterministic: true, repeats: 19, ..Case::new("size/deterministic", [2, 2048, 4, 64]) },
         Case { deterministic: true, repeats: 3, kv_heads: 2, ..wide("deterministic_grouped").causal() },
+        Case { deterministic: true, repeats: 3, dim: 64, value_dim: 64, ..wide("deterministic_dim_64") },
     ]);
     cases
 }

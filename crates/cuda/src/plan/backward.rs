@@ -182,9 +182,9 @@ impl BackwardPlanner<'_, '_> {
         Ok(kind)
     }
 
-    /// Whether the dK/dV kernel may add up dQ too, so that there is no dQ kernel.
+    /// Whether the dK/dV kernel may add up dQ too, so that there is no dQ kernel. A deterministic one must add in order.
     pub fn may_add_dq(&self) -> bool {
-        !self.pass.deterministic && self.bias_of(Gradients::Queries).is_none() && self.pass.captured.loads.is_none()
+        self.bias_of(Gradients::Queries).is_none() && self.pass.captured.loads.is_none()
     }
 
     pub fn with_optional(
@@ -234,7 +234,9 @@ impl BackwardPlanner<'_, '_> {
             None => {
                 let copy_bytes =
                     resident[0].shape[..3].iter().product::<usize>() * 4 * (kind.dim + side.pick(0, kind.value_dim));
-                Division { parts: tuning::backward_parts(spec, work, fair_share, copy_bytes), ..Division::NONE }
+                let [of_heads, of_blocks] = tuning::backward_parts(spec, work, fair_share, copy_bytes);
+                // A split of blocks might wait for a tile that has not started.
+                Division { parts: [of_heads, if kind.features.orders_dq { 1 } else { of_blocks }], ..Division::NONE }
             }
         };
         let parts = division.parts[0] * division.parts[1];

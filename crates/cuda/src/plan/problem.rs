@@ -104,6 +104,7 @@ pub fn features(problem: &Problem, side: Side) -> Features {
         })),
         captured_gradients: None,
         dropout: problem.dropout.is_some(),
+        orders_dq: false,
         flush_interval: tuning::flush_interval(terms(problem, side)),
     }
 }

@@ -8,6 +8,7 @@ mod wgmma;
 pub use pipeline::{Arrivals, Barrier, Pipeline, Stage};
 pub use tma::{
     TmaDescriptor, bulk_reduce_add, fence_proxy_async, tma_store_commit, tma_store_commit_and_wait, tma_store_wait,
+    tma_store_wait_written,
 };
 pub use wgmma::{OperandA, OperandB, wgmma, wgmma_accumulate, wgmma_batch, wgmma_s8, wgmma_wait};
 

@@ -83,6 +83,11 @@ pub fn tma_store_wait(still_reading: usize) {
     emit!("cp.async.bulk.wait_group.read {still_reading};");
 }
 
+/// Like [`tma_store_wait`], until they have also written global memory.
+pub fn tma_store_wait_written(still_writing: usize) {
+    emit!("cp.async.bulk.wait_group {still_writing};");
+}
+
 /// Makes this thread's writes to shared memory visible to TMA and wgmma that start after its next barrier.
 pub fn fence_proxy_async() {
     emit!("fence.proxy.async.shared::cta;");

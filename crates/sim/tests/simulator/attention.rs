@@ -326,6 +326,22 @@ fn the_dk_dv_kernel_accumulates_dq() {
     }
 }
 
+/// Also where a thread block starts only after the other has ended, and without flags.
+#[test]
+fn key_tiles_add_to_dq_in_order() {
+    let base =
+        |dim| Case { kv_heads: 1, deterministic: true, ..Case::new("ordered", [2, 603, 2, dim]).lengths(603, 300) };
+    let padded = Case { key_range: Some([vec![37, 0], vec![300, 90]]), ..base(128) };
+    for (case, free, flags) in
+        [(base(128).lengths(603, 640).causal(), 2, true), (padded, 1, false), (base(64), 2, false), (base(96), 2, true)]
+    {
+        let mut backend = Planned::new(simulator(free), 2, flags);
+        assert_eq!(check(&case, &mut backend).failures, [""; 0]);
+        let orders = |kernel: &Variant| matches!(kernel, Variant::Backward(config) if config.features.orders_dq);
+        assert!(backend.kernels.iter().any(orders), "dim {}: the plan is not the one that is to be tested", case.dim);
+    }
+}
+
 #[test]
 fn a_score_program_takes_turns_with_dp() {
     let base = Case { kv_heads: 1, ..Case::new("dP deferred", [1, 211, 2, 128]).lengths(211, 420) };

@@ -86,6 +86,13 @@ impl BlockInfo<'_> {
 
     /// Visits blocks from the last to the first: those on a causal edge come first, and the maximum settles early.
     pub fn each_step(&self, work: &WorkTile, visit: impl FnOnce(Step)) {
+        // With the heads outside, a causal tile would catch up with the longer one before it at each head.
+        if self.features.orders_dq {
+            return for_range(work.min_block, work.max_block, 1, |rising| {
+                let column = (work.min_block + work.max_block - 1 - rising) * self.tiling.columns;
+                self.each_head(work, |head| visit(Step { head, column, partly_masked: false.into() }));
+            });
+        }
         self.each_head(work, |head| {
             let step = |block: I32, partly_masked| Step { head, column: block * self.tiling.columns, partly_masked };
             if self.features.mask.is_none() {

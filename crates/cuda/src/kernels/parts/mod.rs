@@ -40,6 +40,8 @@ pub struct Features {
     pub dropout: bool,
     /// Only in the one backward kernel that adds to them.
     pub captured_gradients: Option<CapturedGradients>,
+    /// Only in a dK/dV kernel whose tiles add to dQaccum in turn. Each follows the one before through the queries.
+    pub orders_dq: bool,
     /// For very long rows: the terms between two flushes of [`two_level`] accumulation.
     pub flush_interval: Option<usize>,
 }

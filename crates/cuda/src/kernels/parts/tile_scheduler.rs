@@ -139,7 +139,9 @@ impl TileScheduler<'_> {
 
     fn dense_tile(&self, work_index: I32) -> Tile {
         let SchedulerParameters { tiles, work_count, units, section, .. } = *self.parameters;
-        let (unit, rank) = match self.block_info.features.has_equal_tiles() {
+        // Tiles that add to dQaccum in turn would wait for each other if they started together.
+        let features = self.block_info.features;
+        let (unit, rank) = match features.has_equal_tiles() && !features.orders_dq {
             true => work_index.div_rem(tiles),
             false => Self::in_sections(work_index, tiles, work_count / tiles, section),
         };

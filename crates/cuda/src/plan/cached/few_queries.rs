@@ -14,6 +14,8 @@ use crate::plan::{Chip, Plan};
 
 /// What a forward pass promises.
 const MAX_SCRATCH_BYTES: usize = 32_000_000;
+/// Whole tiles that leave SMs idle take this much longer than their model says: each waits for keys that no other reads.
+const LONE_TILES: f32 = 1.2;
 
 /// The plan, if the cache's kernels can do the pass and should be faster.
 pub fn few_queries(pass: &Forward, kind: &Kind, work: &Work, chip: &Chip) -> Option<Plan> {
@@ -27,7 +29,9 @@ pub fn few_queries(pass: &Forward, kind: &Kind, work: &Work, chip: &Chip) -> Opt
         return None;
     }
     let cycles = decode_tuning::few_queries_cycles(problem, work, chip)?;
-    if !decode_tuning::is_masked_step(problem, work) && cycles >= forward_cycles(kind, work, chip).ok()?.0 {
+    let (whole, tiling) = forward_cycles(kind, work, chip).ok()?;
+    let waiting = if work.tiles(tiling) < chip.multiprocessors as usize { LONE_TILES } else { 1.0 };
+    if !decode_tuning::is_masked_step(problem, work) && cycles >= waiting * whole {
         return None;
     }
     let cache = match problem.sequences {

@@ -1,8 +1,8 @@
 //! The launches of the Hopper backward kernel.
 
-use undivided_core::Result;
+use undivided_core::{DType, Result};
 use undivided_ptx::hopper::WARPGROUP_ROWS;
-use undivided_ptx::launch::Launch;
+use undivided_ptx::launch::{Address, Launch};
 
 use crate::kernels::Variant;
 use crate::kernels::helpers::dq_convert::{Layout, PANEL, ROW_BYTES};
@@ -14,6 +14,9 @@ use crate::plan::builder;
 use crate::plan::schedule::Work;
 use crate::plan::tensor::Tensor;
 use crate::plan::tuning::backward as tuning;
+
+/// The tile scheduler's, which lie before the semaphores of an ordered dQaccum.
+const COUNTERS: usize = 4;
 
 /// The dK/dV launch, then the dQ launch unless the first has computed dQ too.
 pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
@@ -29,9 +32,18 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
         chosen.push((config.ok_or_else(|| kind.does_not_fit(chip))?, side.pick(works[0], works[1]), kind));
     }
     let may_add = warpgroups > 1 && planner.may_add_dq();
-    let (of_keys, mut work, kind) = chosen[0];
+    let (mut of_keys, mut work, mut kind) = chosen[0];
+    kind.features.orders_dq = planner.pass.deterministic;
+    of_keys.features = kind.features;
+    let mut words = Address::NULL;
     if let Some(config) = tuning::with_dq_accum(&of_keys, &kind, &problem.sizes, &works[0], chip).filter(|_| may_add) {
         planner.allocate_dq_accum(Layout::Panels(config.dq_panels() * PANEL));
+        if kind.features.orders_dq {
+            let count = COUNTERS + problem.sizes.rows() * config.dq_panels();
+            let tensor = planner.builder.scratch_tensor(DType::F32, [1, 1, 1, count]);
+            planner.builder.clear(&tensor)?;
+            words = tensor.address;
+        }
         work.summed_bytes = config.dq_panels() * ROW_BYTES;
         chosen = vec![(config, work, kind)];
     }
@@ -47,8 +59,12 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
         let longest = tuning::backward_tile_times(&config, &work)[1];
         let spec =
             KernelSpec { gradients: config.gradients(), kind, tiling: config.tiling(), longest, is_dynamic: true };
-        let Operands { resident, streamed, targets, bias_gradient, mode, schedule, blocks, inputs } =
+        let Operands { resident, streamed, targets, bias_gradient, mode, mut schedule, blocks, inputs } =
             planner.operands(&spec, &work, fair_share)?;
+        // Going round robin, a tile could wait for a thread block that has no SM. So these do without flags.
+        if kind.features.orders_dq {
+            schedule.counters = words;
+        }
         (config.mode.splits, config.mode.serial) = (mode.splits, mode.serial);
         let [batch, tokens, heads, _] = resident[0].shape.map(|extent| extent as i64);
         let maps = |[first, second]: [Tensor; 2], rows, side| -> Result<_> {
@@ -62,6 +78,7 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
             schedule,
             preprocess: planner.preprocess,
             dq_accum: planner.dq_accum,
+            dq_semaphores: words.offset(4 * COUNTERS as i64),
             bias_gradient,
             partials: targets.map(|tensor| tensor.address),
             partial_strides: [batch * tokens * heads, tokens * heads, heads],

@@ -82,7 +82,7 @@ fn choose(planner: &BackwardPlanner) -> Result<Vec<Choice>> {
     let kinds = [planner.kind(Side::Queries)?, planner.kind(Side::Keys)?];
     let bias_of = |gradients| planner.bias_of(gradients).map(|bias| bias.kind);
     // dQaccum has no room for padding columns here.
-    let may_add_dq = planner.may_add_dq() && problem.sizes.dim == kinds[0].dim;
+    let may_add_dq = planner.may_add_dq() && !planner.pass.deterministic && problem.sizes.dim == kinds[0].dim;
     let choice = |gradients: Gradients, via_smem: bool| {
         let (kind, work) = (gradients.side().pick(&kinds[0], &kinds[1]), Work::new(problem, gradients.side()));
         let width = if gradients == Gradients::Values { kind.value_dim } else { kind.dim };

@@ -11,7 +11,7 @@ use crate::kernels::helpers::dq_convert::PANEL;
 use crate::kernels::hopper::backward::Config;
 use crate::kernels::hopper::backward::dq_accum::{self, DqWarps};
 use crate::kernels::parts::bias_gradient::BiasGradient;
-use crate::kernels::parts::geometry::{Bounds, Side};
+use crate::kernels::parts::geometry::{Batching, Bounds, Side};
 use crate::kernels::parts::probabilities::Gradients;
 use crate::kernels::parts::tile_scheduler::SchedulerMode;
 use crate::plan::Chip;
@@ -31,6 +31,9 @@ const SCORE_DEPTH: usize = 200;
 /// otherwise.
 const DEDICATED_DQ_YIELD: f32 = 0.7;
 const DQ_YIELD: f32 = 0.45;
+/// With ordered additions: how long after the one before a key tile can start, and the most of a head that run at once.
+const ORDERED_LAG: f32 = 3000.0;
+const ORDERED_TILES: usize = 32;
 /// Registers of a dedicated dQ thread: the preferred count, and the minimum.
 const DQ_WARP_REGISTERS: [usize; 2] = [72, 64];
 /// Scratch for each launch's partials, beyond one f32 copy of its gradients.
@@ -158,8 +161,17 @@ pub fn with_dq_accum(keys: &Config, kind: &Kind, sizes: &Sizes, queries: &Work, 
     // dQaccum is zeroed, read and written by the reductions, and read again.
     let spent = (sizes.rows() * width * 16) as f32 / MEMORY_RATE + LAUNCH_OVERHEAD;
     let is_dedicated = width == PANEL && config.dq_warps != Some(DqWarps::Consumers);
-    let pays = saved * if is_dedicated { DEDICATED_DQ_YIELD } else { DQ_YIELD } > spent;
-    (has_room && pays).then_some(config)
+    let saved = saved * if is_dedicated { DEDICATED_DQ_YIELD } else { DQ_YIELD };
+    let waiting = if kind.features.orders_dq { ordering_cycles(&config, sizes, queries)? } else { 0.0 };
+    (has_room && saved > spent + waiting).then_some(config)
+}
+
+/// What it costs to add to dQaccum in order. `None` unless a query's key tiles are the first ones, without a gap.
+fn ordering_cycles(config: &Config, sizes: &Sizes, queries: &Work) -> Option<f32> {
+    let features = config.features;
+    let has_order = features.mask.is_none() && features.bounds != Bounds::Both && features.batching != Batching::Packed;
+    let tiles = queries.columns.div_ceil(config.tiling().rows).min(ORDERED_TILES);
+    (has_order && sizes.rows() < 1 << 28).then_some(LAUNCH_OVERHEAD + tiles as f32 * ORDERED_LAG)
 }
 
 /// The cycles of a backward work tile: the mean, and the longest.

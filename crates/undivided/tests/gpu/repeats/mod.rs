@@ -67,6 +67,7 @@ fn schedule(kernel: &Variant, plan: &Plan) -> String {
             let defers_dp = it.defers_dp.then(|| it.features.has_score_derivative());
             let steps = (it.side, it.warpgroups, it.paired, it.row_stages, it.dq_warps, it.stores_ds_first, defers_dp);
             let schedule = (it.side, it.mode, it.features.batching, it.features.mask.is_some(), it.dq_warps.is_some());
+            let (steps, schedule) = ((steps, it.features.orders_dq), (schedule, it.features.orders_dq));
             return format!("Backward steps {steps:?}\nBackward schedule {schedule:?}");
         }
         Variant::MmaForward(it) => format!("{:?}", (it.features.batching, it.features.mask.is_some())),
@@ -191,7 +192,11 @@ impl Work {
     /// The words of the last plan's results that differ from its first run's, over all repeats.
     fn repeat(&mut self, mut beside: impl FnMut(usize) -> Result<()>) -> Result<u32> {
         let last = self.plans.len() - 1;
-        let adds_dq = self.plans[last].launches.iter().any(|launch| matches!(launch.kernel, Variant::DqConvert(..)));
+        let adds_dq = self.plans[last].launches.iter().any(|launch| match launch.kernel {
+            Variant::Backward(it) => it.dq_warps.is_some() && !it.features.orders_dq,
+            Variant::MmaBackward(it) => it.adds_dq,
+            _ => false,
+        });
         let comparison = self.tensors.keep_results(adds_dq)?;
         for turn in 0..REPEATS {
             beside(turn)?;

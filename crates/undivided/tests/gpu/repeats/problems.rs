@@ -325,6 +325,9 @@ pub fn all() -> Vec<Problem> {
         }
     }
     all.extend([None, Some(true), Some(false)].map(|it| attend([2, 2101, 2104, 16, 8], 128, FloatMask, it)));
+    for (dim, form) in [96, 64, 128].into_iter().flat_map(|dim| [Padded, Causal, Plain].map(|form| (dim, form))) {
+        all.push(attend([2, 5001, 5003, 12, 6], dim, form, Some(true)));
+    }
     all.extend([Masked, Biased].map(|form| attend([3, 6, 3001, 16, 2], 128, form, None)));
     all.extend([46, 128].map(write_cache));
     all.extend([Plain, Causal, Padded, Packed].map(|form| attend_in(8, [3, 1500, 3001, 10, 5], 128, form, None)));

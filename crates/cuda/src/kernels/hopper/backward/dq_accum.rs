@@ -1,10 +1,11 @@
 //! dQ from the dK/dV kernel, as in FlashAttention-3, which saves computing S and dP a second time.
 //!
 //! Both consumer warpgroups store their dSᵀ in shared memory. The [`DqWarps`] compute dS·K, 64 columns at a time, and
-//! add it to dQaccum with bulk reductions. Thread blocks add in any order, so dQ's last bits vary between runs.
+//! add it to dQaccum with bulk reductions. Thread blocks add in any order, so dQ's last bits vary between runs, unless
+//! the panels go to a warp that adds them [in order](super::dq_order).
 
 use undivided_ptx::hopper::{
-    self, Arrivals, Pipeline, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one, wgmma, wgmma_accumulate, wgmma_batch,
+    self, Arrivals, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one, wgmma, wgmma_accumulate, wgmma_batch,
     wgmma_wait,
 };
 use undivided_ptx::{
@@ -19,6 +20,7 @@ pub const GROUPS: usize = 2;
 pub const QUERIES: usize = WARPGROUP_ROWS;
 const STAGES: usize = 2;
 const STAGING_BYTES: usize = Accumulator::ROWS * ROW_BYTES;
+const PANEL_BYTES: usize = WARPGROUP_WARPS * STAGING_BYTES;
 
 /// The warps that compute dQ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,12 +32,21 @@ pub enum DqWarps {
     Consumers,
 }
 
+impl DqWarps {
+    /// The panels that have staging buffers.
+    fn staged(self, panels: usize) -> usize {
+        if self == Self::Consumers { GROUPS } else { panels }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct DqReducer {
     pub pipeline: Pipeline,
     /// Of dSᵀ: the work tile's keys by a step's queries.
     shape: TileShape,
     staging: SharedPointer,
+    /// For ordered additions: the staging buffers, a warpgroup's panel in each stage.
+    pub staged: Option<Pipeline>,
     dq_accum: DqAccumParameters,
     dq_warps: DqWarps,
     panels: usize,
@@ -51,18 +62,26 @@ pub struct DqRows {
 
 impl DqReducer {
     pub fn bytes(dq_warps: DqWarps, panels: usize) -> usize {
-        let staged = if dq_warps == DqWarps::Consumers { GROUPS } else { panels };
-        STAGES * GROUPS * WARPGROUP_ROWS * TileShape::ROW_BYTES + staged * WARPGROUP_WARPS * STAGING_BYTES
+        STAGES * GROUPS * WARPGROUP_ROWS * TileShape::ROW_BYTES + dq_warps.staged(panels) * PANEL_BYTES
     }
 
     /// `keys` is a warpgroup's tile of K. Allocate this before anything less aligned than tiles.
-    pub fn new(shared: &mut SharedMemory, dq_warps: DqWarps, keys: TileShape, dq_accum: DqAccumParameters) -> Self {
+    pub fn new(
+        shared: &mut SharedMemory,
+        dq_warps: DqWarps,
+        keys: TileShape,
+        dq_accum: DqAccumParameters,
+        is_ordered: bool,
+    ) -> Self {
         let buffers = shared.take("dS", Self::bytes(dq_warps, keys.panels()), TileShape::ALIGNMENT);
         let shape = TileShape { rows: GROUPS * WARPGROUP_ROWS, columns: QUERIES, ..keys };
         let dq_groups = if dq_warps == DqWarps::Consumers { GROUPS } else { 1 };
         let arrivals = Arrivals { producers: GROUPS * WARPGROUP_WARPS, consumers: dq_groups * WARPGROUP_WARPS };
         let pipeline = Pipeline::new(shared, buffers, shape.bytes(), STAGES, arrivals);
-        Self { pipeline, shape, staging: buffers + STAGES * shape.bytes(), dq_accum, dq_warps, panels: keys.panels() }
+        let (staging, panels) = (buffers + STAGES * shape.bytes(), keys.panels());
+        let arrivals = Arrivals { producers: WARPGROUP_WARPS, consumers: 1 };
+        let staged = is_ordered.then(|| Pipeline::new(shared, staging, PANEL_BYTES, dq_warps.staged(panels), arrivals));
+        Self { pipeline, shape, staging, staged, dq_accum, dq_warps, panels }
     }
 
     /// Stores this warp's rows of dSᵀ.
@@ -96,7 +115,7 @@ impl DqReducer {
         stage.wait_full();
         if self.dq_warps == DqWarps::Consumers && self.panels < GROUPS {
             when((iteration % GROUPS).eq(dq_warp.warpgroup), || {
-                self.bulk_add(dq_warp.warp, 0.into(), &gemm(0.into()), to)
+                self.bulk_add(iteration, dq_warp.warp, 0.into(), &gemm(0.into()), to)
             });
             return stage.release();
         }
@@ -106,12 +125,12 @@ impl DqReducer {
             if own + 1 == count {
                 stage.release();
             }
-            self.bulk_add(dq_warp.warp + own * WARPGROUP_WARPS, dq_warp.warpgroup + own, &acc, to);
+            self.bulk_add(iteration, dq_warp.warp + own * WARPGROUP_WARPS, dq_warp.warpgroup + own, &acc, to);
         }
     }
 
     /// Adds a warp's 16 rows to dQaccum, through the staging buffer `stage`, which only this warp uses.
-    fn bulk_add(&self, stage: I32, panel: I32, acc: &Accumulator, to: DqRows) {
+    fn bulk_add(&self, iteration: I32, stage: I32, panel: I32, acc: &Accumulator, to: DqRows) {
         let (warp_row, [row, column]) = (stage % WARPGROUP_WARPS * Accumulator::ROWS, Accumulator::origin());
         let (first, rows) = (to.first + warp_row.widen(), (to.count - warp_row).min(Accumulator::ROWS));
         let target: Pointer = self.dq_accum.row(panel, first);
@@ -124,12 +143,14 @@ impl DqReducer {
             (0..PANEL / 16).map(move |group| (address(group), own[4 * group..][..4].to_vec()))
         };
         let staging = self.staging + stage * STAGING_BYTES;
-        when(elect_one(), hopper::tma_store_commit_and_wait);
+        let staged = self.staged.map(|staged| staged.stage(iteration * self.panels + panel));
+        staged.map_or_else(|| when(elect_one(), hopper::tma_store_commit_and_wait), Stage::wait_empty);
         warp::sync();
         (0..2).flat_map(chunks).for_each(|(at, four)| (staging + at).store_vector(&four));
         hopper::fence_proxy_async();
         warp::sync();
-        when(rows.gt(0) & elect_one(), || hopper::bulk_reduce_add(staging, target, rows * ROW_BYTES));
+        let add = || when(rows.gt(0) & elect_one(), || hopper::bulk_reduce_add(staging, target, rows * ROW_BYTES));
+        staged.map_or_else(add, Stage::commit);
     }
 
     /// Waits until no warpgroup still reads K for the step at `iteration`.

@@ -8,9 +8,9 @@
 //! | queries | Q, dO | K, V | Q·Kᵀ | dO·Vᵀ | dQ += dS·K |
 //! | keys | K, V | Q, dO | K·Qᵀ | V·dOᵀ | dK += dSᵀ·Q, dV += Pᵀ·dO |
 //!
-//! Run both ways it needs no atomics, so it is deterministic. Otherwise the dK/dV launch may also add dQ to a global
-//! buffer, which saves the second launch: see [`dq_accum`]. Where dK and dV don't fit one warpgroup's registers, two
-//! share 64 keys: see [`handoff`].
+//! Run both ways it needs no atomics. Instead the dK/dV launch may also add dQ to a global buffer, which saves the
+//! second launch: see [`dq_accum`]. Where dK and dV don't fit one warpgroup's registers, two share 64
+//! keys: see [`handoff`].
 //!
 //! The warps, in running order:
 //!
@@ -19,10 +19,11 @@
 //! 3. `load_step_info` writes each step's position, LSEs and deltas beside its stage.
 //! 4. The [`consumer`] warpgroups run the mainloop, and stage their gradients in shared memory.
 //! 5. `reduce_dq`, an optional warpgroup, computes dQ from their dS.
-//! 6. `store_gradients` stores the staged tiles with TMA.
+//! 6. `store_gradients` stores the staged tiles with TMA. In a deterministic pass it first adds dQ: see [`dq_order`].
 
 mod consumer;
 pub mod dq_accum;
+mod dq_order;
 mod handoff;
 
 use undivided_ptx::hopper::{self, Arrivals, Pipeline, Stage, WARPGROUP_ROWS, WARPGROUP_WARPS, elect_one};
@@ -34,6 +35,7 @@ use undivided_ptx::{
 
 use self::consumer::Consumer;
 use self::dq_accum::{DqReducer, DqRows, DqWarps};
+use self::dq_order::DqOrder;
 use self::handoff::Handoff;
 use super::roles::{self, BOOKKEEPING_BYTES, Role, Warp, one_each};
 use super::row_buffers::RowBuffers;
@@ -93,6 +95,8 @@ parameters! {
         schedule: SchedulerArguments,
         preprocess: Address,
         dq_accum: DqAccumArguments,
+        /// For [`Features::orders_dq`].
+        dq_semaphores: Address,
         bias_gradient: ScoreTensorArguments,
         /// Dense f32 (part, batch, token, head, rounded dim).
         partials: [Address; 2],
@@ -236,9 +240,9 @@ impl<'a> Cta<'a> {
         let (row_bytes, column_bytes) = (config.stage_bytes(WARPGROUP_ROWS), config.stage_bytes(config.columns));
         let row_buffers = shared.take("rows", config.row_groups() * row_stages * row_bytes, TileShape::ALIGNMENT);
         let column_buffers = shared.take("columns", column_stages * column_bytes, TileShape::ALIGNMENT);
-        let reducer = config
-            .dq_warps
-            .map(|dq_warps| DqReducer::new(shared, dq_warps, config.shapes(WARPGROUP_ROWS)[QK], parameters.dq_accum));
+        let reducer = config.dq_warps.map(|dq_warps| {
+            DqReducer::new(shared, dq_warps, config.shapes(WARPGROUP_ROWS)[QK], parameters.dq_accum, features.orders_dq)
+        });
         let consumer_warps = (warpgroups + config.dq_groups()) * WARPGROUP_WARPS;
         // The producers are `load_columns` and `load_step_info`.
         let arrivals = Arrivals { producers: 2, consumers: consumer_warps };
@@ -267,6 +271,7 @@ impl<'a> Cta<'a> {
         let (config, parameters, [inputs, results]) = (self.config, self.parameters, self.rows.pipelines());
         let mut pipelines = vec![self.work_queue.pipeline, inputs, self.columns, results];
         pipelines.extend(self.reducer.map(|reducer| reducer.pipeline));
+        pipelines.extend(self.reducer.and_then(|reducer| reducer.staged));
         pipelines.extend(self.handoff.map(|handoff| handoff.pipeline));
         let tensors = [parameters.resident, parameters.streamed, parameters.gradients];
         let producers: [&dyn Fn(); WARPGROUP_WARPS] =
@@ -368,7 +373,18 @@ impl<'a> Cta<'a> {
         hopper::griddep_launch_dependents();
         let wanted = self.gradients.into_iter().zip(self.config.gradients().wanted());
         let stored: Vec<_> = wanted.filter_map(|(tile, is)| (is && !self.config.mode.splits).then_some(tile)).collect();
-        self.work_queue.each(|iteration, work| self.rows.store(iteration, work, &stored, |_, store| store()));
+        let Parameters { dq_accum, dq_semaphores, .. } = *self.parameters;
+        let staged = self.reducer.and_then(|reducer| reducer.staged);
+        let order = staged.map(|staged| DqOrder::new(staged, self.config.dq_panels(), dq_accum, dq_semaphores));
+        self.work_queue.each(|iteration, work| {
+            if let Some(order) = &order {
+                let (sequence, key_tile) = (&work.sequence, work.row / self.block_info.tiling.rows);
+                self.block_info
+                    .each_step(work, |step| order.add(self.dq_rows(sequence, step.column, step.head), key_tile));
+                order.flush();
+            }
+            self.rows.store(iteration, work, &stored, |_, store| store());
+        });
         // The next kernel waits only for this launch, so this one must not end before the previous one.
         hopper::griddep_wait();
     }
