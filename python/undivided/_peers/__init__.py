@@ -38,6 +38,8 @@ PEERS = {
     # These two take seconds to compile for each shape.
     "torch_flash_compiled_default": Peer(("cpu", "cuda"), on_request=True),
     "torch_flash_compiled_max_autotune": Peer(("cpu", "cuda"), on_request=True),
+    # It runs nvcc for each shape.
+    "deepgemm": Peer(("cuda",), "deep_gemm", on_request=True),
     "undivided-python": Peer(("cpu", "cuda"), on_request=True),
 }
 

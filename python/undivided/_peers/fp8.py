@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 
 import torch
@@ -27,6 +28,20 @@ def _cublas(job: Job) -> Kernel | None:
     return kernel(job, lambda x, weight, *_: torch._scaled_mm(x, weight.mT, *scales, out_dtype=dtype))
 
 
+def _deepgemm(job: Job) -> Kernel | None:
+    x_scale, (shape, dtype) = job.shared("x_scale"), job.results[0]
+    if x_scale is None or job.workload.scales != "block":
+        return None
+    multiply, x_scale = importlib.import_module("deep_gemm").fp8_gemm_nt, x_scale.mT.contiguous().mT
+
+    def run(x: Tensor, weight: Tensor, _: Tensor, weight_scale: Tensor) -> Tensor:
+        out = x.new_empty(shape, dtype=dtype)
+        multiply((x, x_scale), (weight, weight_scale), out)
+        return out
+
+    return kernel(job, run)
+
+
 def _ours(x: Tensor, weight: Tensor, x_scale: Tensor | None, weight_scale: Tensor) -> Tensor:
     result: Tensor = linear(x if x_scale is None else Quantized(x, x_scale), Quantized(weight, weight_scale))
     return result
@@ -34,5 +49,6 @@ def _ours(x: Tensor, weight: Tensor, x_scale: Tensor | None, weight_scale: Tenso
 
 KERNELS: dict[str, Callable[[Job], Kernel | None]] = {
     "cublas": _cublas,
+    "deepgemm": _deepgemm,
     "undivided-python": lambda job: kernel(job, _ours),
 }
