@@ -66,11 +66,8 @@ pub fn elementwise<'py>(
     second: bool,
 ) -> Outcome<Pair<'py>> {
     let (mut operands, x) = Operands::new(framework, "x", x)?;
-    let epilogue = epilogue(
-        &mut operands,
-        activation,
-        &[(Captured::Scale, &scale), (Captured::Gate, &gate), (Captured::Up, &up)],
-    )?;
+    let captured = [(Captured::Scale, &scale), (Captured::Gate, &gate), (Captured::Up, &up)];
+    let epilogue = epilogue(&mut operands, activation, &captured)?;
     let dtype = float_named(dtype)?;
     // SAFETY: the views are of `operands`.
     unsafe { raw::elementwise(&mut operands, &x, dtype, &epilogue, None, second.then_some(None)) }

@@ -25,50 +25,31 @@ mod signals;
 mod threads;
 mod warm_up;
 
-use pyo3::prelude::*;
+#[pyo3::pymodule]
+mod _native {
+    use pyo3::prelude::*;
 
-#[pymodule]
-fn _native(module: &Bound<PyModule>) -> PyResult<()> {
-    undivided::internal::stop_when(signals::should_stop);
-    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    module.add_class::<threads::ThreadPool>()?;
-    module.add_class::<framework::Framework>()?;
-    module.add_function(wrap_pyfunction!(framework::check_memory, module)?)?;
-    module.add_function(wrap_pyfunction!(warm_up::warm_up, module)?)?;
-    module.add_function(wrap_pyfunction!(attention::attention, module)?)?;
-    module.add_function(wrap_pyfunction!(attention::attention_backward, module)?)?;
-    module.add_function(wrap_pyfunction!(sdpa::sdpa, module)?)?;
-    module.add_function(wrap_pyfunction!(attention::prepare_mask, module)?)?;
-    module.add_function(wrap_pyfunction!(judge::judge, module)?)?;
-    module.add_function(wrap_pyfunction!(cached::attention_cached, module)?)?;
-    module.add_function(wrap_pyfunction!(cached::write_cache, module)?)?;
-    module.add_function(wrap_pyfunction!(cached::merge, module)?)?;
-    module.add_function(wrap_pyfunction!(cached::merge_backward, module)?)?;
-    module.add_function(wrap_pyfunction!(norm::norm, module)?)?;
-    module.add_function(wrap_pyfunction!(norm::norm_backward, module)?)?;
-    module.add_function(wrap_pyfunction!(layers::softmax, module)?)?;
-    module.add_function(wrap_pyfunction!(layers::softmax_backward, module)?)?;
-    module.add_function(wrap_pyfunction!(layers::activate, module)?)?;
-    module.add_function(wrap_pyfunction!(layers::activate_backward, module)?)?;
-    module.add_function(wrap_pyfunction!(layers::add, module)?)?;
-    module.add_function(wrap_pyfunction!(layers::add_backward, module)?)?;
-    module.add_function(wrap_pyfunction!(layers::matmul, module)?)?;
-    module.add_function(wrap_pyfunction!(layers::linear, module)?)?;
-    module.add_function(wrap_pyfunction!(fused::fused_linear, module)?)?;
-    module.add_function(wrap_pyfunction!(fused::elementwise, module)?)?;
-    module.add_function(wrap_pyfunction!(fused::gated_linear, module)?)?;
-    module.add_function(wrap_pyfunction!(fused::linear_cross_entropy, module)?)?;
-    module.add_function(wrap_pyfunction!(experts::grouped_matmul, module)?)?;
-    module.add_function(wrap_pyfunction!(experts::experts, module)?)?;
-    module.add_function(wrap_pyfunction!(experts::experts_backward, module)?)?;
-    module.add_function(wrap_pyfunction!(quantized::quantize, module)?)?;
-    module.add_function(wrap_pyfunction!(quantized::dequantize, module)?)?;
-    module.add_function(wrap_pyfunction!(norm::quantizing_norm, module)?)?;
-    module.add_function(wrap_pyfunction!(lab::lab, module)?)?;
-    module.add_function(wrap_pyfunction!(lab::lab_bench, module)?)?;
-    module.add_class::<callables::LabRun>()?;
-    module.add_function(wrap_pyfunction!(callables::lab_holds_records, module)?)?;
-    module.add_function(wrap_pyfunction!(callables::lab_report, module)?)?;
-    module.add_function(wrap_pyfunction!(callables::lab_summarize, module)?)?;
-    Ok(())
+    #[pymodule_export]
+    use crate::{
+        attention::{attention, attention_backward, prepare_mask},
+        cached::{attention_cached, merge, merge_backward, write_cache},
+        callables::{LabRun, lab_holds_records, lab_report, lab_summarize},
+        experts::{experts, experts_backward, grouped_matmul},
+        framework::{Framework, check_memory},
+        fused::{elementwise, fused_linear, gated_linear, linear_cross_entropy},
+        judge::judge,
+        lab::{lab, lab_bench},
+        layers::{activate, activate_backward, add, add_backward, linear, matmul, softmax, softmax_backward},
+        norm::{norm, norm_backward, quantizing_norm},
+        quantized::{dequantize, quantize},
+        sdpa::sdpa,
+        threads::ThreadPool,
+        warm_up::warm_up,
+    };
+
+    #[pymodule_init]
+    fn init(module: &Bound<PyModule>) -> PyResult<()> {
+        undivided::internal::stop_when(crate::signals::should_stop);
+        module.add("__version__", env!("CARGO_PKG_VERSION"))
+    }
 }
