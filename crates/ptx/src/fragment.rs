@@ -75,7 +75,7 @@ impl Accumulator {
         self.cells().filter(move |(cell, _)| cell.half == half).map(|(_, value)| value)
     }
 
-    /// The same after a product with an FP8 tile that was not transposed: of every 16 columns, the four from twice
+    /// The same after an MMA with an FP8 tile that was not transposed: of every 16 columns, the four from twice
     /// the [origin](Self::origin)'s.
     pub fn row_in_fours(&self, half: usize) -> impl Iterator<Item = F32> + '_ {
         let columns = (0..self.columns()).step_by(16).flat_map(|first| [0, 8, 1, 9].map(|column| first + column));

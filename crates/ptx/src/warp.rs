@@ -1,5 +1,7 @@
 //! Warp collectives. All 32 lanes must take part.
 
+use std::ops::Add;
+
 use crate::module::emit;
 use crate::{I32, Pred, Register, grid};
 
@@ -35,6 +37,11 @@ pub fn reduce<R: Register>(value: R, lanes: usize, combine: impl Fn(R, R) -> R) 
     (0..lanes.ilog2()).fold(value.in_register(), |value, bit| {
         combine(value, R::compute("shfl.sync.bfly.b32", format_args!("{value}, {}, 31, -1", 1 << bit)))
     })
+}
+
+/// The sum over all lanes, in all lanes.
+pub fn sum<R: Register + Add<Output = R>>(value: R) -> R {
+    reduce(value, LANES, R::add)
 }
 
 pub fn any(test: Pred) -> Pred {

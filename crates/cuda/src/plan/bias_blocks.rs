@@ -21,9 +21,8 @@ impl Kind {
         let features = self.features;
         let is_alone = (features.batching, features.bounds, features.mask) == (Batching::Dense, Bounds::None, None)
             && (problem.functions.is_none() && problem.alibi.is_none() && problem.sinks.is_none());
-        let is_mask = problem
-            .bias
-            .is_some_and(|bias| matches!(Tensor::of(&bias).strides.map(|it| it == 0), [_, true, false, false]));
+        let broadcasts = problem.bias.map(|bias| Tensor::of(&bias).strides.map(|stride| stride == 0));
+        let is_mask = matches!(broadcasts, Some([_, true, false, false]));
         let is_aligned = || [&problem.q, &problem.k, &problem.v].iter().all(|it| Tensor::of(it).is_tma_compatible());
         if is_mask && is_alone && tuning::pays(&problem.sizes, chip) && is_aligned() {
             self.features.mask = Some(MaskLayout::Blocks);

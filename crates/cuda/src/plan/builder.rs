@@ -113,12 +113,8 @@ impl<'a> PlanBuilder<'a> {
         };
         let config = strided_sum::Config { source: float(source.dtype), target: float(target.dtype), terms };
         let ((threads, columns), [first, second, third, last]) = (terms.task(), target.shape);
-        self.launch_tasks(
-            Variant::StridedSum(config, self.target),
-            &[first, second, third, last.div_ceil(columns)],
-            threads,
-            &arguments,
-        )
+        let tasks = [first, second, third, last.div_ceil(columns)];
+        self.launch_tasks(Variant::StridedSum(config, self.target), &tasks, threads, &arguments)
     }
 
     pub fn copy(&mut self, source: &Tensor, target: &Tensor) -> Result<()> {

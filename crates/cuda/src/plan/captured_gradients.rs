@@ -58,12 +58,8 @@ impl Sums {
             let (sums, totals, count) = (self.0[tensor], Address::Absolute(gradient.address), gradient.elements());
             if pass.deterministic {
                 let kernel = Variant::Superaccumulator(float(gradient.dtype), builder.target);
-                builder.launch_tasks(
-                    kernel,
-                    &[count],
-                    1,
-                    &superaccumulator::Arguments { sums, totals, count: count as i32 },
-                )?;
+                let arguments = superaccumulator::Arguments { sums, totals, count: count as i32 };
+                builder.launch_tasks(kernel, &[count], 1, &arguments)?;
             } else if sums != totals {
                 builder.copy(&floats(sums, count, 1), &Tensor::dense(totals, gradient.dtype, [1, 1, 1, count]))?;
             }

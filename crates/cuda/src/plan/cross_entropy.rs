@@ -75,12 +75,8 @@ fn rows(pass: &Rows, chip: &Chip, flags: bool) -> Result<Plan> {
         && let Some((gemm, parts)) = matmul::reducing_rows(&pass.gemm, (reduction, given), chip, flags)?
     {
         let arguments = CombineArguments { loss: arguments, rows: rows as i32, parts: parts as i32 };
-        builder.launch_tasks(
-            Variant::CrossEntropyCombine(config.smooths, builder.target),
-            &[rows],
-            warp::LANES,
-            &arguments,
-        )?;
+        let kernel = Variant::CrossEntropyCombine(config.smooths, builder.target);
+        builder.launch_tasks(kernel, &[rows], warp::LANES, &arguments)?;
         return Ok(gemm.then(builder.finish()));
     }
     if rows > 0 {

@@ -8,8 +8,8 @@ use undivided_ptx::warp;
 use super::tensor::{Tensor, float};
 use super::{Chip, Plan, PlanBuilder};
 use crate::kernels::Variant;
+use crate::kernels::helpers::VECTOR_BYTES;
 use crate::kernels::norm::{Arguments, Backward, Config, RotationArguments, RotationConfig, reduce};
-use crate::kernels::rowwise::VECTOR_BYTES;
 
 /// Threads in a block, unless one row needs more.
 const THREADS: usize = 256;

@@ -9,7 +9,8 @@ use undivided_ptx::{Target, warp};
 use super::tensor::{Tensor, float};
 use super::{Chip, Plan, PlanBuilder};
 use crate::kernels::Variant;
-use crate::kernels::rowwise::{Access, Arguments, Config, MAX_THREADS, STATS_BYTES, Stage, VECTOR_BYTES};
+use crate::kernels::helpers::VECTOR_BYTES;
+use crate::kernels::rowwise::{Access, Arguments, Config, MAX_THREADS, STATS_BYTES, Stage};
 
 /// Threads in a block, unless one row needs more.
 const THREADS: usize = 256;
@@ -45,10 +46,10 @@ pub fn rowwise(pass: &Pass, chip: &Chip) -> Result<Plan> {
     let tensors = [&pass.inputs[0], &pass.inputs[1], &pass.out].map(Tensor::of);
     let (config, span) = choose(pass, access(pass, &tensors), chip, builder.target);
     let (shape, parts) = (pass.out.shape(), pass.columns().div_ceil(span).max(1));
-    let warpgroups = pass.rows().div_ceil(config.rows);
+    let row_blocks = pass.rows().div_ceil(config.rows);
     let fits = |count: usize| i32::try_from(count).is_ok();
     ensure!(
-        fits(warpgroups.saturating_mul(parts)) && (!config.nested || shape[1..3].iter().copied().all(fits)),
+        fits(row_blocks.saturating_mul(parts)) && (!config.nested || shape[1..3].iter().copied().all(fits)),
         Unsupported,
         "expected a tensor that under 2^31 thread blocks cover, got shape {:?}",
         pass.inputs[0].shape()
@@ -67,11 +68,8 @@ pub fn rowwise(pass: &Pass, chip: &Chip) -> Result<Plan> {
         // A sum's last stage reads only the stats.
         let only_merges = stage == Stage::Finish && pass.operation == Operation::Sum;
         let config = Config { stage, loops: config.loops || only_merges, ..config };
-        builder.launch(
-            Variant::Rowwise(config, builder.target),
-            if only_merges { warpgroups } else { warpgroups * parts },
-            &arguments,
-        );
+        let blocks = if only_merges { row_blocks } else { row_blocks * parts };
+        builder.launch(Variant::Rowwise(config, builder.target), blocks, &arguments);
     }
     Ok(builder.finish())
 }

@@ -168,8 +168,8 @@ impl<'a> OperandA<'a> {
 /// without a limit ptxas interleaves them until it spills.
 ///
 /// An FP8 `b` is widened to the type of `a`, exactly. Beside 16 bits that changes an order. If `b` is transposed, `a`
-/// must be [`OperandA::BesideFp8`], or have been [reordered](super::reorder_for_fp8). If not, a thread's accumulators hold four adjacent columns of
-/// every 16: see [`Accumulator::row_in_fours`].
+/// must be [`OperandA::BesideFp8`], or have been [reordered](super::reorder_for_fp8). If not, a thread's
+/// accumulators hold four adjacent columns of every 16: see [`Accumulator::row_in_fours`].
 pub fn mma_accumulate(accs: &[Accumulator], a: OperandA, b: Operand, in_flight: usize) {
     let (is_fp8, [k, columns]) = (b.tile.shape.element == Float::E4m3, b.extents());
     let element = a.element().filter(|_| is_fp8).unwrap_or(b.tile.shape.element);

@@ -10,11 +10,10 @@ use undivided_ptx::launch::Kernel;
 use undivided_ptx::{F32, Float, I32, Pointer, Pred, Target, branch, for_range, parameters, repeat_while, warp, when};
 
 use super::scales;
-use crate::kernels::helpers::{self, TensorArguments, TensorParameters};
+use crate::kernels::helpers::{self, TensorArguments, TensorParameters, VECTOR_BYTES};
 use crate::kernels::parts::geometry::{Batching, GeometryArguments, GeometryParameters, Side};
 use crate::kernels::parts::kv_cache::{CachedSequence, KvCacheArguments};
 
-const VECTOR_BYTES: usize = 16;
 /// Of K and of V, for each lane: enough loads in flight to keep up with memory.
 const LANE_VECTORS: usize = 4;
 

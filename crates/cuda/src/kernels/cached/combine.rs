@@ -267,9 +267,8 @@ impl Config {
     }
 
     pub fn build(&self, target: Target) -> Kernel {
-        undivided_ptx::build::<Arguments>("attention_cached_combine", target, THREADS, |parameters, shared| match self
-            .tasks
-        {
+        let name = "attention_cached_combine";
+        undivided_ptx::build::<Arguments>(name, target, THREADS, |parameters, shared| match self.tasks {
             Tasks::Rows { by_block, check } => self.combine_rows(parameters, shared, target, by_block, check),
             Tasks::SplitTiles => self.combine_tiles(parameters, target),
         })
@@ -296,16 +295,12 @@ impl Config {
         });
         let warps = THREADS / warp::LANES;
         for gap in gaps {
-            for_range(
-                grid::block() * warps + warp::index(),
-                gap.length * geometry.heads,
-                grid::blocks() * warps,
-                |row| {
-                    let (token, head) = row.div_rem(geometry.heads);
-                    let indices = [0.into(), gap.start + token, head];
-                    for_range(warp::lane(), chunks, warp::LANES, |chunk| store(Partial::empty(), indices, chunk));
-                },
-            );
+            let (first, rows) = (grid::block() * warps + warp::index(), gap.length * geometry.heads);
+            for_range(first, rows, grid::blocks() * warps, |row| {
+                let (token, head) = row.div_rem(geometry.heads);
+                let indices = [0.into(), gap.start + token, head];
+                for_range(warp::lane(), chunks, warp::LANES, |chunk| store(Partial::empty(), indices, chunk));
+            });
         }
     }
 

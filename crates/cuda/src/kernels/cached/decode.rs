@@ -212,12 +212,8 @@ impl<'a> Consumer<'a> {
                 let ([k, v], pages) = (self.stage(offset.now()), stream.pages(loaded, [first, end], entries));
                 stream.start_load(loaded, &pages, k, Source { tensor: &parameters.k, copy_width, dim: config.dim });
                 if !config.mla {
-                    stream.start_load(
-                        loaded,
-                        &pages,
-                        v,
-                        Source { tensor: &parameters.v, copy_width, dim: config.value_dim },
-                    );
+                    let source = Source { tensor: &parameters.v, copy_width, dim: config.value_dim };
+                    stream.start_load(loaded, &pages, v, source);
                 }
             });
             cp_async_commit();
@@ -234,10 +230,8 @@ impl<'a> Consumer<'a> {
                     |state| ahead.as_ref().map_or_else(|| self.rows.load_elements(state, step), |it| it.spread(keys));
                 let elements = self.m_tiles.iter().map(|(_, state)| load(state)).collect();
                 if let Some(ahead) = &ahead {
-                    ahead
-                        .words()
-                        .zip(self.rows.load_shared_elements(step + 1).words())
-                        .for_each(|(it, next)| it.set(next));
+                    let next = self.rows.load_shared_elements(step + 1);
+                    ahead.words().zip(next.words()).for_each(|(it, next)| it.set(next));
                 }
                 cp_async_wait(stages - 1);
                 grid::sync_block();

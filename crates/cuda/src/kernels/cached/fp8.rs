@@ -1,7 +1,7 @@
 //! The MMAs' operands over an FP8 cache.
 //!
 //! One instruction widens two FP8 values to f16, and it takes four to reach bf16. So the MMAs run in f16 for either
-//! type. A power of 2 brings each row of bf16 queries into f16's range, and leaves again in f32.
+//! type. A power of 2 brings each row of bf16 queries into f16's range, and is divided out again in f32.
 
 use undivided_ptx::ampere::reorder_for_fp8;
 use undivided_ptx::{Accumulator, F32, Float, Fragments, Half, SharedTile, schedule_barrier};

@@ -308,16 +308,8 @@ impl SplitKvScheduler<'_> {
         let cached = CachedSequence { sequence, row: cache_row, appended: Span { start: 0.into(), length: 0.into() } };
         let (band, rows) = (self.band(&sequence), length * self.tile.group);
         let partials = Partials { is_first: is_first.ne(0), splits, own_place, place, stride };
-        Split {
-            cached,
-            band,
-            kv_head,
-            row,
-            rows,
-            seen: self.tile_reach(&band, row, rows)[0],
-            steps: [first, end],
-            partials,
-        }
+        let [seen, _] = self.tile_reach(&band, row, rows);
+        Split { cached, band, kv_head, row, rows, seen, steps: [first, end], partials }
     }
 }
 

@@ -115,10 +115,8 @@ impl Config {
         share: I32,
         result: impl FnOnce(I32, Vec<Vec<F32>>, Vec<F32>) -> Vec<F32>,
     ) {
-        let (pre_activations, hidden) = (
-            self.wide(parameters, parameters.pre_activations, row),
-            parameters.row(parameters.hidden, row, self.element.bytes()),
-        );
+        let pre_activations = self.wide(parameters, parameters.pre_activations, row);
+        let hidden = parameters.row(parameters.hidden, row, self.element.bytes());
         let (first, step) =
             ((share * warp::LANES + warp::lane()) * self.run, parameters.shares * (warp::LANES * self.run));
         for_range(first, parameters.columns, step, |column| {
@@ -149,6 +147,6 @@ impl Config {
             store_run(parameters.factors.index(row, 2 * element.bytes()), element, &[weight, 1.0.into()]);
         });
         let through_bias = parameters.through_bias.index(row, 4).load_bits_if(!parameters.through_bias.is_null(), 4);
-        warp::reduce(sum, warp::LANES, |a, b| a + b) + F32::from_bits(through_bias)
+        warp::sum(sum) + F32::from_bits(through_bias)
     }
 }

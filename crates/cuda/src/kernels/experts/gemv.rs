@@ -11,8 +11,7 @@ use undivided_ptx::{
     F32, Float, I32, Pred, SharedMemory, Target, for_range, grid, parameters, speculative_loads, warp, when,
 };
 
-use super::VECTOR_BYTES;
-use crate::kernels::helpers::{self, THREADS, TensorArguments, load_index};
+use crate::kernels::helpers::{self, THREADS, TensorArguments, VECTOR_BYTES, load_index};
 use crate::kernels::norm::row::load;
 
 pub const WARPS: usize = THREADS / warp::LANES;
@@ -184,10 +183,8 @@ impl Config {
         for_range(warp::lane() * run, *depth, unroll * warp::LANES * run, |first| {
             let runs: Vec<_> = (0..unroll).map(|further| first + further * warp::LANES * run).collect();
             let load_rows = |&k: &I32| -> Vec<_> {
-                starts
-                    .iter()
-                    .map(|row| row.index(k, stored.bytes()).load_words_if(k.lt(*depth), VECTOR_BYTES, 0))
-                    .collect()
+                let places = starts.iter().map(|row| row.index(k, stored.bytes()));
+                places.map(|place| place.load_words_if(k.lt(*depth), VECTOR_BYTES, 0)).collect()
             };
             for (&k, loaded) in runs.iter().zip(runs.iter().map(load_rows).collect::<Vec<_>>()) {
                 let factors = load(vector.index(k, element.bytes()), element, run, k.lt(*depth), 0);
@@ -200,7 +197,7 @@ impl Config {
                 }
             }
         });
-        let total = |(sum, bias)| warp::reduce(sum, warp::LANES, |a, b| a + b) + element.decode(bias);
+        let total = |(sum, bias)| warp::sum(sum) + element.decode(bias);
         sums.into_iter().zip(biases).map(total).collect()
     }
 }

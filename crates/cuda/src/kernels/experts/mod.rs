@@ -1,4 +1,4 @@
-//! The kernels of a mixture of experts that are no GEMMs.
+//! The kernels of a mixture of experts that are not GEMMs.
 
 pub mod combine;
 pub mod gate;
@@ -7,7 +7,8 @@ pub mod sort;
 
 use undivided_ptx::{F32, Float, Pointer, Pred};
 
-const VECTOR_BYTES: usize = 16;
+use super::helpers::VECTOR_BYTES;
+
 /// Columns of a thread, where rows consist of aligned runs of so many.
 pub const RUN: usize = 8;
 
@@ -18,10 +19,8 @@ fn load_run(start: Pointer, element: Float, count: usize, exists: Pred) -> Vec<F
         return (0..count).map(|at| element.decode(start.index(at, bytes).load_bits_if(exists, bytes))).collect();
     }
     let vectors = (0..count * bytes / VECTOR_BYTES).map(|at| start.index(at, VECTOR_BYTES));
-    vectors
-        .flat_map(|place| place.load_words_if(exists, VECTOR_BYTES, 0))
-        .flat_map(|word| element.unpack(word))
-        .collect()
+    let words = vectors.flat_map(|place| place.load_words_if(exists, VECTOR_BYTES, 0));
+    words.flat_map(|word| element.unpack(word)).collect()
 }
 
 fn store_run(start: Pointer, element: Float, values: &[F32]) {

@@ -72,7 +72,7 @@ impl Config {
 
     fn fill_table(&self, parameters: &Parameters) {
         with_task(warp::LANES, [parameters.experts + 1, parameters.chunks], |[expert, chunk]| {
-            let count = warp::reduce(self.count(parameters, chunk, |id, _| id.le(expert)), warp::LANES, |a, b| a + b);
+            let count = warp::sum(self.count(parameters, chunk, |id, _| id.le(expert)));
             when(warp::lane().eq(0), || parameters.table.index(expert * parameters.chunks + chunk, 4).store(count));
         });
     }
@@ -91,7 +91,7 @@ impl Config {
                 let entry = parameters.table.index(id * chunks + chunk, 4);
                 sum.set(sum + entry.load_bits_if(id.ge(0) & chunk.ne(own_chunk), 4));
             });
-            let (row, is_first) = (warp::reduce(sum, warp::LANES, |a, b| a + b), warp::lane().eq(0));
+            let (row, is_first) = (warp::sum(sum), warp::lane().eq(0));
             when(is_first & !is_pair, || parameters.offsets.index(task, 4).store(row));
             when(is_first & is_pair, || {
                 parameters.tokens.index(row, 4).store(own_pair / parameters.top_k);

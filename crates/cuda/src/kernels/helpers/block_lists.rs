@@ -72,7 +72,7 @@ pub fn build_order(target: Target) -> Kernel {
                 let blocks = blocks_of(other);
                 earlier.set(earlier + (blocks.gt(own) | (blocks.eq(own) & other.lt(tile))).select(1, 0));
             });
-            let rank = warp::reduce(earlier, warp::LANES, |a, b| a + b);
+            let rank = warp::sum(earlier);
             when(warp::lane().eq(0), || parameters.order.at(&[batch, head, rank]).store(tile));
         });
     })

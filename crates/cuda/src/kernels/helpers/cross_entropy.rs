@@ -13,9 +13,8 @@ use undivided_ptx::{
     warp, when,
 };
 
-use super::{THREADS, griddep_sync, with_task};
+use super::{THREADS, VECTOR_BYTES, griddep_sync, with_task};
 
-const VECTOR_BYTES: usize = 16;
 /// Vectors that a thread has in flight.
 const UNROLL: usize = 4;
 
@@ -245,10 +244,8 @@ impl Row<'_> {
                     shared: shared + at * threads * VECTOR_BYTES,
                     left: is_ragged.then(|| classes - own - at * threads * width),
                 };
-                body(
-                    std::array::from_fn(slot),
-                    if kept_trips == 0 { false.into() } else { first.lt(kept_trips * step) },
-                );
+                let slots = std::array::from_fn(slot);
+                body(slots, if kept_trips == 0 { false.into() } else { first.lt(kept_trips * step) });
             };
             branch((classes - first).ge(step), || run(false), || run(true));
         });
@@ -316,8 +313,7 @@ pub fn build_combine(smooths: bool, target: Target) -> Kernel {
                 own.set(own + part.own);
             });
             let max = warp::reduce(max, warp::LANES, F32::max);
-            let [sum, total, own] =
-                [all.sum_from(max), total, own].map(|it| warp::reduce(it, warp::LANES, |a, b| a + b));
+            let [sum, total, own] = [all.sum_from(max), total, own].map(warp::sum);
             when(warp::lane().eq(0), || loss.store_loss(row, Part { max, sum, total, own }, smooths));
         });
     })

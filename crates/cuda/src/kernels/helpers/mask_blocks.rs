@@ -52,10 +52,8 @@ impl Config {
                         (query, column, words)
                     };
                     for (query, column, words) in (0..UNROLL).map(read).collect::<Vec<_>>() {
-                        let own = words
-                            .into_iter()
-                            .zip(0..)
-                            .fold(I32::from(0), |own, (word, at)| own | nibble(word) << (4 * at));
+                        let words = words.into_iter().zip(0..);
+                        let own = words.fold(I32::from(0), |own, (word, at)| own | nibble(word) << (4 * at));
                         some_seen.set(some_seen | own);
                         all_seen.set(all_seen & own);
                         if self.packs {

@@ -105,7 +105,7 @@ pub fn build_backward(float: Float, target: Target) -> Kernel {
                 (0..COLUMNS).for_each(|at| slope.set((own[at] - all[at]).mul_add(upstream[at], slope)));
                 gradient.store(float, &row, column, upstream.map(weighted));
             });
-            let slope = warp::reduce(slope, warp::LANES, |one, other| one + other) + grad_lse;
+            let slope = warp::sum(slope) + grad_lse;
             when(warp::lane().eq(0), || gradient.lse.at(&row).store(weighted(slope)));
         });
     })

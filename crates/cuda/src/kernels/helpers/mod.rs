@@ -18,6 +18,8 @@ use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{I32, I64, Parameter, Pointer, Pred, SharedMemory, Target, grid, hopper, parameters, when};
 
 pub const THREADS: usize = 256;
+/// The widest load or store.
+pub const VECTOR_BYTES: usize = 16;
 
 parameters! {
     pub struct TensorArguments => TensorParameters {

@@ -38,10 +38,8 @@ impl Config {
                 let words: Vec<(usize, Vec<I32>)> =
                     starts.map(|at| (at, (at..at + in_word).map(element).collect())).collect();
                 for (at, elements) in words {
-                    let word = elements
-                        .into_iter()
-                        .rev()
-                        .fold(I32::from(0), |word, element| word << (8 * self.bytes).min(16) | element);
+                    let shift = (8 * self.bytes).min(16);
+                    let word = elements.into_iter().rev().fold(I32::from(0), |word, element| word << shift | element);
                     when((extents[3] - first[3]).gt(at), || to.index(at, self.bytes).store(word));
                 }
             });

@@ -4,14 +4,12 @@
 use undivided_ptx::launch::{Address, Kernel};
 use undivided_ptx::{F32, Float, I32, Target, for_range, grid, parameters, when};
 
-use super::{THREADS, TensorParameters};
+use super::{THREADS, TensorParameters, VECTOR_BYTES};
 use crate::kernels::matmul::Coord;
 use crate::kernels::matmul::epilogue::{Access, Capture, Epilogue, OutputArguments, Source};
 
 /// Loads that a thread has in flight.
 const UNROLL: usize = 8;
-/// The widest load or store.
-const VECTOR_BYTES: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {

@@ -99,7 +99,7 @@ impl Config {
 }
 
 fn sum_over_block(sum: F32, shared: &mut SharedMemory) -> F32 {
-    let (warps, of_warp) = (THREADS / warp::LANES, warp::reduce(sum, warp::LANES, |a, b| a + b));
+    let (warps, of_warp) = (THREADS / warp::LANES, warp::sum(sum));
     let sums = shared.take("sums", 4 * warps, 4);
     when(warp::lane().eq(0), || (sums + grid::thread() / warp::LANES * 4).store(of_warp));
     grid::sync_block();

@@ -30,27 +30,13 @@ impl<'a> WorkQueue<'a> {
     }
 
     pub fn send(&self, iteration: I32, work: &WorkTile) {
-        let WorkTile {
-            sequence,
-            head,
-            heads,
-            kv_head,
-            row,
-            min_block,
-            max_block,
-            steps,
-            part,
-            resumes,
-            resumed,
-            hands_over,
-        } = *work;
-        let Sequence { index, batch, queries, keys, diagonal } = sequence;
+        let Sequence { index, batch, queries, keys, diagonal } = work.sequence;
         let words = [
-            [steps, max_block, row, resumes],
-            [head, kv_head, batch, min_block],
+            [work.steps, work.max_block, work.row, work.resumes],
+            [work.head, work.kv_head, batch, work.min_block],
             [queries.start, queries.length, keys.start, keys.length],
-            [diagonal, hands_over, index, part],
-            [heads, resumed, heads, heads],
+            [diagonal, work.hands_over, index, work.part],
+            [work.heads, work.resumed, work.heads, work.heads],
         ];
         self.queue.send(iteration, words.as_flattened());
     }

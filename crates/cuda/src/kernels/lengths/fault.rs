@@ -99,10 +99,8 @@ impl FirstFault {
     /// `kind` is a [`Kind`].
     pub fn flag_if(&self, is_wrong: Pred, kind: impl Into<I32>, index: I32, value: I32, limit: I32) {
         let is_first = is_wrong & self.0[0].eq(0);
-        self.0
-            .iter()
-            .zip([kind.into(), index, value, limit])
-            .for_each(|(word, new)| word.set(is_first.select(new, *word)));
+        let record = [kind.into(), index, value, limit];
+        self.0.iter().zip(record).for_each(|(word, new)| word.set(is_first.select(new, *word)));
     }
 
     pub fn in_warp(&self) -> Pred {

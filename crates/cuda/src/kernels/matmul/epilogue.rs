@@ -146,13 +146,10 @@ impl Epilogue {
             true => Source::Map(TensorMap::declare(&format!("_{name}"))),
             false => Source::Tensor(TensorArguments::declare(&format!("_{name}"))),
         };
-        let captured = self
-            .formula
-            .map(|which, capture| declare(which.name(), matches!(capture.access, Access::Tma | Access::Accumulator)));
-        Sources {
-            captured,
-            further: [0, 1].map(|at| self.further()[at].map(|_| declare(["second", "third"][at], tma))),
-        }
+        let has_map = |capture: &Capture| matches!(capture.access, Access::Tma | Access::Accumulator);
+        let captured = self.formula.map(|which, capture| declare(which.name(), has_map(capture)));
+        let further = [0, 1].map(|at| self.further()[at].map(|_| declare(["second", "third"][at], tma)));
+        Sources { captured, further }
     }
 
     /// One element of a `result`, counted from 0.
@@ -311,11 +308,8 @@ impl DirectStore {
     pub fn store(self, output: &OutputParameters, split: I32, accs: &[Accumulator], tile_epilogue: &TileEpilogue) {
         let TileEpilogue { epilogue, parameters, .. } = tile_epilogue;
         let address = output.tensor.address.strided(&[split], &[output.split_stride]);
-        let further = parameters
-            .further
-            .into_iter()
-            .zip(epilogue.further())
-            .filter_map(|(it, element)| it.map(Source::tensor).zip(element));
+        let further = parameters.further.into_iter().zip(epilogue.further());
+        let further = further.filter_map(|(it, element)| it.map(Source::tensor).zip(element));
         let results: Vec<_> =
             [(TensorParameters { address, ..output.tensor }, self.element)].into_iter().chain(further).collect();
         let loads = !epilogue.with_access(&[Access::Elements, Access::Aligned, Access::Accumulator]).is_empty();

@@ -63,11 +63,8 @@ impl<'a> Gather<'a> {
                 let in_panel = |&(start, exists): &(Pointer, Pred)| {
                     (start.index(panel, TileShape::ROW_BYTES), has_column & exists)
                 };
-                LOADER.start_load(
-                    part.panels(panel, panel_columns),
-                    source,
-                    &rows.iter().map(in_panel).collect::<Vec<_>>(),
-                );
+                let target = part.panels(panel, panel_columns);
+                LOADER.start_load(target, source, &rows.iter().map(in_panel).collect::<Vec<_>>());
             }
         }
         stage.commit_cp_async();

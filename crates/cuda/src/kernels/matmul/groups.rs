@@ -136,7 +136,7 @@ impl<'a> GroupedTiles<'a> {
                 faults.set(self.offsets.is_valid(bounds[0], bounds[1]).select(faults, 1));
             }
         });
-        warp::uniform(warp::any(faults.ne(0)).select(0, warp::reduce(sum, warp::LANES, |a, b| a + b)))
+        warp::uniform(warp::any(faults.ne(0)).select(0, warp::sum(sum)))
     }
 
     /// Each call's `index` is at least the last one's, and below the count.

@@ -71,12 +71,8 @@ impl Config {
         undivided_ptx::build::<Arguments>(name, Target::Ampere, threads, |parameters, shared| {
             let block_info = BlockInfo { problem: &parameters.problem, features: self.features, tiling: self.tiling() };
             let tiles = self.shapes().map(|shape| shape.at(shared.take("tiles", shape.bytes(), TileShape::ALIGNMENT)));
-            let schedule = TileScheduler {
-                cache: None,
-                parameters: &parameters.schedule,
-                block_info,
-                mode: SchedulerMode { single_tile: true, ..SchedulerMode::default() },
-            };
+            let mode = SchedulerMode { single_tile: true, ..SchedulerMode::default() };
+            let schedule = TileScheduler { cache: None, parameters: &parameters.schedule, block_info, mode };
             schedule.each_work_tile(|work| Mainloop::new(*self, parameters, block_info, tiles, &work).run());
         })
     }

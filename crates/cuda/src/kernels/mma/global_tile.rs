@@ -54,10 +54,8 @@ impl GlobalTile {
         // The swizzle repeats after eight rows, and a single warp covers only four at a time.
         let places: Vec<_> = (0..8).step_by(row_step).map(|below| tile.places(own_row + below, chunk)).collect();
         let has_column = |start: usize| {
-            self.has_column(
-                chunk * (panel_columns / ROW_THREADS) + start,
-                columns.saturating_sub(start + panel_columns),
-            )
+            let column = chunk * (panel_columns / ROW_THREADS) + start;
+            self.has_column(column, columns.saturating_sub(start + panel_columns))
         };
         let has_columns: Vec<Pred> = (0..columns).step_by(panel_columns).map(has_column).collect();
         let (remaining, stride) = (self.length - first - own_row, self.stride * row_step as i64);

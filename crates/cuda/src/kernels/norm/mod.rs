@@ -143,11 +143,8 @@ impl Config {
         let results = inputs.map(result);
         let most = sums.maximum(&results, |vector, values| vector.exists.select(largest(values.clone()), 0.0));
         let divisor = Divisor::for_block(most);
-        parameters.scale.at(&row.indices).store_bits_if(
-            row.exists & Row::thread(self).eq(0),
-            divisor.scale.to_bits(),
-            4,
-        );
+        let scale = parameters.scale.at(&row.indices);
+        scale.store_bits_if(row.exists & Row::thread(self).eq(0), divisor.scale.to_bits(), 4);
         results.for_each(|_, vector, values| {
             let quotients: Vec<_> = values.iter().map(|&value| divisor.quotient(value)).collect();
             row.store(&parameters.out, self.out, vector, &quotients);

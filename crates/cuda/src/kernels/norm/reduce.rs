@@ -60,7 +60,7 @@ impl Config {
             grid::sync_block();
             let ([first, second, third], column) = (indices(group, parameters.extents, 3), tile * COLUMNS + warp);
             for ((table, float), gradient) in tables.into_iter().zip(floats).zip(&parameters.gradients) {
-                let sum = warp::reduce((table + (lane * (LANES + 1) + warp) * 4).load::<F32>(), LANES, |a, b| a + b);
+                let sum = warp::sum((table + (lane * (LANES + 1) + warp) * 4).load::<F32>());
                 when(lane.eq(0) & column.lt(parameters.columns), || {
                     gradient.at(&[first, second, third, column]).store_float(float, sum);
                 });

@@ -3,8 +3,7 @@
 use undivided_ptx::{F32, Float, I32, Pointer, Pred, for_range, grid, when};
 
 use super::{Config, Parameters};
-use crate::kernels::helpers::TensorParameters;
-use crate::kernels::rowwise::VECTOR_BYTES;
+use crate::kernels::helpers::{TensorParameters, VECTOR_BYTES};
 
 /// [`Config::width`] adjacent elements of a row.
 #[derive(Clone, Copy)]

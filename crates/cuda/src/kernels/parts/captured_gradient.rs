@@ -42,11 +42,7 @@ impl CapturedGradients {
             let each = || terms.iter().for_each(|&(_, offset, sum)| self.add_one(target, offset, sum));
             branch(warp::any(differ), each, || {
                 let own = terms.iter().map(|term| term.2).reduce(|a, b| a + b).expect("a block has scores");
-                self.add_one(
-                    target,
-                    first,
-                    warp::lane().eq(0).select(warp::reduce(own, warp::LANES, |a, b| a + b), 0.0),
-                );
+                self.add_one(target, first, warp::lane().eq(0).select(warp::sum(own), 0.0));
             });
         }
     }

@@ -260,12 +260,8 @@ impl Softmax {
         self.rows.map(|row| {
             let total = Accumulator::quad_reduce(row.total, |a, b| a + b);
             let log_sum = total.log2() - row.shift;
-            RowSummary {
-                inverse: inverse(total),
-                offset: row.offset.now(),
-                log_sum,
-                lse: row.offset.mul_add(self.unit, log_sum * LN_2),
-            }
+            let (inverse, offset) = (inverse(total), row.offset.now());
+            RowSummary { inverse, offset, log_sum, lse: row.offset.mul_add(self.unit, log_sum * LN_2) }
         })
     }
 }

@@ -197,7 +197,7 @@ impl TileScheduler<'_> {
             columns.set(sequence.span(tiling.side.other()).length);
             let order = columns.min(1 << 25) * warp::LANES - warp::lane();
             base.set(base + total);
-            total.set(warp::uniform(warp::reduce(tiles, warp::LANES, |a, b| a + b)) * units);
+            total.set(warp::uniform(warp::sum(tiles)) * units);
             let earlier = |lane: usize| warp::shuffle(order, lane).gt(order).select(warp::shuffle(tiles, lane), 0);
             first_work_index.set((0..warp::LANES).fold(I32::from(0), |sum, lane| sum + earlier(lane)) * units);
             next_batch.set(next_batch + warp::LANES);

@@ -17,10 +17,8 @@ use undivided_ptx::{F32, Float, Target, for_range, min_blocks_per_sm, parameters
 
 use self::span::{Chunk, Span};
 use self::stats::{Stats, exp};
-use super::helpers::{TensorArguments, griddep_sync};
+use super::helpers::{TensorArguments, VECTOR_BYTES, griddep_sync};
 
-/// Bytes in the widest load.
-pub const VECTOR_BYTES: usize = 16;
 /// The most in a thread block. An SM always holds this many, which leaves each 64 registers.
 pub const MAX_THREADS: usize = 1024;
 /// The output's index among the tensors.

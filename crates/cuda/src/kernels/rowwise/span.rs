@@ -4,7 +4,8 @@ use undivided_core::rowwise::Operation;
 use undivided_ptx::hopper::cluster;
 use undivided_ptx::{F32, Float, Half, I32, I64, Pointer, Pred, for_range, grid, when};
 
-use super::{Access, Config, OUT, Parameters, STATS_BYTES, Stage, VECTOR_BYTES};
+use super::{Access, Config, OUT, Parameters, STATS_BYTES, Stage};
+use crate::kernels::helpers::VECTOR_BYTES;
 
 pub struct Span<'a> {
     config: &'a Config,

@@ -47,18 +47,13 @@ pub fn is_faster(problem: &Problem) -> bool {
 pub fn add(builder: &mut PlanBuilder, &FewTokens { problem, hidden, out, .. }: &FewTokens) -> Result<()> {
     let (tokens, top_k) = (problem.tokens(), problem.expert_ids.shape()[1]);
     let of_tokens = |view: View| Tensor::of(&view.rearranged([Some(0), None, Some(1)]));
-    let hidden = Tensor::of(&View::contiguous(
-        "hidden",
-        hidden.address,
-        hidden.dtype,
-        &[tokens, top_k, problem.intermediate()],
-    )?);
+    let hidden = View::contiguous("hidden", hidden.address, hidden.dtype, &[tokens, top_k, problem.intermediate()])?;
     let (routing, warps) = (float(problem.expert_weights.dtype), top_k.next_power_of_two().min(WARPS));
     let layers = [
         (Projection::Up(problem.gate, problem.arrangement), problem.gate_up_weight, problem.gate_up_bias),
         (Projection::Down { routing, warps }, problem.down_weight, problem.down_bias),
     ];
-    let tensors = [of_tokens(problem.x), hidden, of_tokens(out)];
+    let tensors = [of_tokens(problem.x), Tensor::of(&hidden), of_tokens(out)];
     for (layer, (projection, weight, bias)) in layers.into_iter().enumerate() {
         let (vectors, out, scale) = (tensors[layer], tensors[layer + 1], problem.scales[layer]);
         let (element, stored, id_bytes) = (float(out.dtype), float(weight.dtype), problem.expert_ids.dtype.bytes());

@@ -24,10 +24,8 @@ pub fn experts(step: &Step, chip: &Chip, flags: bool) -> Result<Plan> {
     match step {
         Step::FewTokens(pass) if gemv::is_faster(&pass.problem) => gemv::add(&mut builder, pass)?,
         Step::FewTokens(pass) => {
-            return pass
-                .steps
-                .iter()
-                .try_fold(builder.finish(), |plan, step| Ok(plan.then(experts(step, chip, flags)?)));
+            let add_step = |plan: Plan, step| Ok(plan.then(experts(step, chip, flags)?));
+            return pass.steps.iter().try_fold(builder.finish(), add_step);
         }
         Step::Gemm(gemm) => return matmul(gemm, chip, flags),
         Step::Gated(pass) => return gated(pass, chip, flags),
@@ -120,10 +118,6 @@ fn add_combine(builder: &mut PlanBuilder, &Combine { rows, top_k, weights, terms
         terms: address(terms),
         out: Tensor::of(&out).arguments(),
     };
-    builder.launch_tasks(
-        Variant::ExpertsCombine(config, builder.target),
-        &[tokens, columns / config.run],
-        1,
-        &arguments,
-    )
+    let kernel = Variant::ExpertsCombine(config, builder.target);
+    builder.launch_tasks(kernel, &[tokens, columns / config.run], 1, &arguments)
 }

@@ -39,11 +39,8 @@ pub fn forward(builder: &mut PlanBuilder, pass: &Forward, work: &Work, choice: &
     let blocks = 2 * slots(Side::Keys) * sizes.kv_heads + slots(Side::Queries) * sizes.heads;
     ensure!(i32::try_from(blocks).is_ok(), Unsupported, "expected under 2^31 blocks to quantize, got {blocks}");
     for (stage, blocks) in [(Stage::Means, sizes.sequences * sizes.kv_heads), (Stage::Tiles, blocks)] {
-        builder.launch(
-            Variant::QuantizeAttention(Config { stage, element, batching }, builder.target),
-            blocks,
-            &arguments,
-        );
+        let kernel = Variant::QuantizeAttention(Config { stage, element, batching }, builder.target);
+        builder.launch(kernel, blocks, &arguments);
     }
     let operands = Operands {
         q,

@@ -100,9 +100,7 @@ impl Tensors<Tensor> {
             source(tensor, epilogue.formula[which].is_some_and(|capture| capture.access == Access::Tma), false)
         });
         let further = [self.second, self.captured[Captured::Gate].filter(|_| epilogue.further()[1].is_some())];
-        EpilogueArguments {
-            captured,
-            further: further.map(|result| result.map(|result| source(&result, tma, groups_rows))),
-        }
+        let further = further.map(|result| result.map(|result| source(&result, tma, groups_rows)));
+        EpilogueArguments { captured, further }
     }
 }

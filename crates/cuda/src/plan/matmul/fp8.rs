@@ -28,10 +28,8 @@ impl Route {
         };
         let streams =
             stored[B] == DType::F8E4M3 && wide != DType::F32 && (!is_hopper || rows <= WIDENING_ROWS || is_grouped);
-        Self {
-            on_hopper: is_hopper && wide != DType::F32 && !streams,
-            dtypes: [wide, if streams { stored[B] } else { wide }],
-        }
+        let on_hopper = is_hopper && wide != DType::F32 && !streams;
+        Self { on_hopper, dtypes: [wide, if streams { stored[B] } else { wide }] }
     }
 }
 

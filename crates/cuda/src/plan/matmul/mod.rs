@@ -133,12 +133,8 @@ impl<'a> Planner<'a> {
         let operands = [A, B].map(|which| {
             let tma = on_hopper && grouping.is_none_or(|grouping| grouping.gathered != Some(which));
             let required = grouping.and_then(|grouping| grouping.required_layout(which));
-            Operand::new(
-                &factors[which],
-                dtypes[which],
-                tma,
-                required.or((!scaling.is_none()).then_some(Layout::KMajor)),
-            )
+            let for_scales = (!scaling.is_none()).then_some(Layout::KMajor);
+            Operand::new(&factors[which], dtypes[which], tma, required.or(for_scales))
         });
         let (mut traits, is_in_place) = (tensors.map(Traits::of), gemm.is_in_place());
         // Even in a single row, only the thread that overwrites an element may read it.
@@ -157,16 +153,8 @@ impl<'a> Planner<'a> {
             grouping,
             scaling,
         };
-        Ok(Self {
-            chip,
-            shape,
-            operands,
-            names,
-            tensors,
-            gate_weight: None,
-            scales: [scales[A], scales[B], None],
-            groups,
-        })
+        let scales = [scales[A], scales[B], None];
+        Ok(Self { chip, shape, operands, names, tensors, gate_weight: None, scales, groups })
     }
 
     /// `None` if there is nothing to multiply, or if no kernel fits a dual GEMM.
@@ -330,11 +318,9 @@ impl<'a> Planner<'a> {
                     if uses_tma { operand::map_ending(&results.out, WARPGROUP_ROWS, groups_rows) } else { operands[A] };
                 let blocks = work_tiles.min(choice.kernel.blocks_at_once(self.chip));
                 let counter = if work_tiles > blocks { builder.flags(1) } else { Address::NULL };
-                builder.launch(
-                    Variant::Matmul(hopper::Config { flush_interval, ..config }),
-                    blocks,
-                    &hopper::Arguments { operands, tx_bytes, last_row, last_column, out, raster, counter, output },
-                );
+                let arguments =
+                    hopper::Arguments { operands, tx_bytes, last_row, last_column, out, raster, counter, output };
+                builder.launch(Variant::Matmul(hopper::Config { flush_interval, ..config }), blocks, &arguments);
                 let results = if config.is_transposed() { results.transposed() } else { *results };
                 let mut sources = results.arguments(config.epilogue, uses_tma, groups_rows);
                 if let Some(weight) = &self.gate_weight {
@@ -344,11 +330,8 @@ impl<'a> Planner<'a> {
             }
             Kernel::Mma(config) => {
                 let operands = tensors.each_ref().map(operand::matrix_arguments);
-                builder.launch(
-                    Variant::MmaMatmul(mma::Config { flush_interval, ..config }),
-                    work_tiles,
-                    &mma::Arguments { operands, raster, output },
-                );
+                let kernel = Variant::MmaMatmul(mma::Config { flush_interval, ..config });
+                builder.launch(kernel, work_tiles, &mma::Arguments { operands, raster, output });
                 results.arguments(config.epilogue, false, false)
             }
         };

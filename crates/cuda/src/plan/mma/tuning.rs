@@ -251,10 +251,8 @@ fn backward_step(config: &backward::Config) -> Step {
 }
 
 fn timed(config: backward::Config, work: &Work, chip: &Chip) -> Option<(backward::Config, Times)> {
-    Some((
-        config,
-        times(work, chip, config.layout.warps, config.tiling(), config.shared_bytes(), backward_step(&config))?,
-    ))
+    let step = backward_step(&config);
+    Some((config, times(work, chip, config.layout.warps, config.tiling(), config.shared_bytes(), step)?))
 }
 
 /// The fastest tiles for `work` with P and dS in registers. They add to dQaccum if that is allowed and fits.

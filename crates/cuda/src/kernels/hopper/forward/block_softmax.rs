@@ -124,12 +124,8 @@ impl BlockSoftmax {
     pub fn summarize(&self) -> [RowSummary; 2] {
         from_fn(|half| {
             let log_sum = self.totals[half].log2() + self.references[half];
-            RowSummary {
-                inverse: softmax::inverse(self.totals[half]),
-                offset: 0.0.into(),
-                log_sum,
-                lse: log_sum * LN_2,
-            }
+            let inverse = softmax::inverse(self.totals[half]);
+            RowSummary { inverse, offset: 0.0.into(), log_sum, lse: log_sum * LN_2 }
         })
     }
 }

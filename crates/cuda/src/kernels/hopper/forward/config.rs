@@ -139,11 +139,8 @@ impl Config {
     }
 
     pub(super) fn k_shape(&self) -> TileShape {
-        TileShape {
-            element: self.elements.k,
-            rows: if self.is_8_bit() { TILE_ROWS } else { self.keys },
-            columns: self.dim,
-        }
+        let rows = if self.is_8_bit() { TILE_ROWS } else { self.keys };
+        TileShape { element: self.elements.k, rows, columns: self.dim }
     }
 
     pub(super) fn v_shape(&self) -> TileShape {

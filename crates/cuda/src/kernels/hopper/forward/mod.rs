@@ -8,7 +8,8 @@
 //!    O += P·V, in ping-pong, so that one's softmax runs under another's wgmmas.
 //! 4. The epilogue normalizes O and stores it.
 //!
-//! Step 3 is the same for every problem, but that 8-bit inputs take a [`block_softmax`]. The [`Scheduler`] and the [`KvLayout`] choose the rest:
+//! Step 3 is the same for every problem, except that 8-bit inputs take a [`block_softmax`]. The [`Scheduler`] and
+//! the [`KvLayout`] choose the rest:
 //!
 //! | Scheduler | A tile's rows | Q and O | K and V | For |
 //! |---|---|---|---|---|

@@ -13,7 +13,7 @@ use undivided_ptx::{
 
 use super::consumer::{Results, Rows};
 use super::gather::Gather;
-use super::{Block, Config, ProducerArrivals, SplitKv};
+use super::{Block, Config, Elements, ProducerArrivals, SplitKv};
 use crate::kernels::cached::combine::SplitTile;
 use crate::kernels::cached::pack_gqa::{PackedRows, PackedTile, RowState, Sums};
 use crate::kernels::cached::split_kv::{Split, SplitKvScheduler};
@@ -37,19 +37,8 @@ impl Config {
     pub fn packed_tile(&self, split: SplitKv) -> PackedTile {
         let SplitKv { dim, value_dim, group, stored, slices, batch_invariant, .. } = split;
         let warp_layout = WarpLayout { warps: self.warpgroups * WARPGROUP_WARPS / slices, m_tiles: 1 };
-        let Self { keys, features, .. } = *self;
-        PackedTile {
-            element: self.elements.out,
-            stored,
-            dim,
-            value_dim,
-            group,
-            warp_layout,
-            slices,
-            keys,
-            batch_invariant,
-            features,
-        }
+        let Self { elements: Elements { out: element, .. }, keys, features, .. } = *self;
+        PackedTile { element, stored, dim, value_dim, group, warp_layout, slices, keys, batch_invariant, features }
     }
 }
 

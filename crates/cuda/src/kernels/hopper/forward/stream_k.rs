@@ -33,11 +33,8 @@ impl<'a> StreamK<'a> {
 
     pub fn new(shared: &mut SharedMemory, parameters: &'a StreamKParameters, warpgroups: usize) -> Self {
         let nothing = shared.take("stream-K", 0, 1);
-        Self {
-            parameters,
-            warpgroups,
-            saved: Pipeline::new(shared, nothing, 0, warpgroups, Arrivals { producers: 1, consumers: WARPGROUP_WARPS }),
-        }
+        let arrivals = Arrivals { producers: 1, consumers: WARPGROUP_WARPS };
+        Self { parameters, warpgroups, saved: Pipeline::new(shared, nothing, 0, warpgroups, arrivals) }
     }
 
     fn each_four(&self, run: I32, consumer: Warp, variables: &[F32], access: fn(Pointer, &[F32])) {

@@ -8,11 +8,11 @@ use undivided_ptx::hopper::{Arrivals, Pipeline, WARPGROUP_ROWS, WARPGROUP_THREAD
 use undivided_ptx::{Accumulator, F32, I32, Pred, SharedMemory, SharedPointer, branch, grid};
 
 use super::Config;
+use crate::kernels::helpers::VECTOR_BYTES;
 use crate::kernels::hopper::roles::Warp;
 
 const BLOCKS: usize = 2;
 const VECTOR: usize = 4;
-const VECTOR_BYTES: usize = 16;
 
 #[derive(Clone, Copy)]
 pub struct ClusterSplit {

@@ -201,12 +201,10 @@ impl Config {
             let pipeline = Pipeline::new(shared, buffers, self.stage_bytes(), stages, arrivals);
             let (mut pipelines, mut maps, mut staging) = (vec![pipeline], parameters.operands.to_vec(), None);
             if let Store::Staged(staged) = self.store {
-                pipelines.extend(
-                    staging.insert(Staging::new(shared, results, self, staged, parameters, sources)).pipelines(),
-                );
-                maps.extend(
-                    staged.tma.then_some(parameters.out).into_iter().chain(sources.all().filter_map(Source::map)),
-                );
+                let staging = staging.insert(Staging::new(shared, results, self, staged, parameters, sources));
+                pipelines.extend(staging.pipelines());
+                maps.extend(staged.tma.then_some(parameters.out));
+                maps.extend(sources.all().filter_map(Source::map));
             }
             let warps = gathering.max(1) + warpgroups * (WARPGROUP_WARPS + usize::from(staging.is_some()));
             let scheduler =

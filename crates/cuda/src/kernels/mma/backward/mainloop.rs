@@ -306,10 +306,8 @@ impl<'a> Mainloop<'a> {
             let target = self.own(target, self.work.part * parameters.batch + self.work.sequence.batch);
             let ([row, across], dim_warps) = (self.cta.accumulated_origin(), config.dim_warps());
             for (m_tile, accs) in accs.iter().enumerate() {
-                let (row, each) = (
-                    self.work.row + row + m_tile * Accumulator::ROWS,
-                    if dim_warps == 1 { accs.columns() } else { 16 },
-                );
+                let row = self.work.row + row + m_tile * Accumulator::ROWS;
+                let each = if dim_warps == 1 { accs.columns() } else { 16 };
                 for column in (0..accs.columns()).step_by(each) {
                     let target_column = across * each + (first + column * dim_warps);
                     target.store(element, row, target_column, &accs.part(column, each), [factor; 2]);
