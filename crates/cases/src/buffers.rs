@@ -60,30 +60,24 @@ impl<'a> Buffers<'a> {
         operand.as_ref().map(|given| self.input(name, given)).transpose()
     }
 
-    fn input(&mut self, name: &'static str, given: &Operand) -> Result<View> {
+    pub fn input(&mut self, name: &'static str, given: &Operand) -> Result<View> {
         self.tensor(name, given.dtype, &given.shape, given.storage, Some(&given.fill))
     }
 
     pub fn functions(&mut self, functions: &Option<Functions>) -> Result<Option<attention::Functions>> {
-        functions
-            .as_ref()
-            .map(|functions| functions.placed(|tensor| self.input("a captured tensor", tensor)))
-            .transpose()
+        let Some(functions) = functions else { return Ok(None) };
+        functions.placed(|tensor| self.input("a captured tensor", tensor)).map(Some)
     }
 
-    fn integers(
-        &mut self,
-        name: &'static str,
-        storage: Storage,
-        lists: &Option<[Vec<i32>; 2]>,
-    ) -> Result<Option<[View; 2]>> {
-        let Some(lists) = lists else { return Ok(None) };
-        let [first, second] = lists.clone().map(|list| {
-            let shape = [list.len()];
-            let storage = if matches!(storage, Storage::Expanded(_)) { Storage::Dense } else { storage };
-            self.tensor(name, DType::I32, &shape, storage, Some(&Fill::by(move |[.., at]| list[at].into())))
-        });
-        Ok(Some([first?, second?]))
+    pub fn integers(&mut self, name: &'static str, storage: Storage, list: &[i32]) -> Result<View> {
+        let (shape, list) = ([list.len()], list.to_vec());
+        self.tensor(name, DType::I32, &shape, storage, Some(&Fill::by(move |[.., at]| list[at].into())))
+    }
+
+    fn lengths(&mut self, name: &'static str, case: &Case, lists: &Option<[Vec<i32>; 2]>) -> Result<Option<[View; 2]>> {
+        let Some([first, second]) = lists else { return Ok(None) };
+        let storage = if matches!(case.storages[0], Storage::Expanded(_)) { Storage::Dense } else { case.storages[0] };
+        Ok(Some([self.integers(name, storage, first)?, self.integers(name, storage, second)?]))
     }
 
     /// Input `which` of q, k, v and the output's gradient, in the caller's order.
@@ -116,12 +110,8 @@ impl<'a> Buffers<'a> {
         let stored_seed = case.stored_seed.then(|| Operand::new(DType::I64, &[1], Fill::all(SEED as f64)));
         Ok(Call {
             layout: case.layout,
-            offsets: self
-                .integers("cu_seqlens", case.storages[0], &case.offsets)?
-                .map(|[queries, keys]| Offsets { queries, keys }),
-            key_range: self
-                .integers("key_range", case.storages[0], &case.key_range)?
-                .map(|[start, end]| KeyRange { start, end }),
+            offsets: self.lengths("cu_seqlens", case, &case.offsets)?.map(|[queries, keys]| Offsets { queries, keys }),
+            key_range: self.lengths("key_range", case, &case.key_range)?.map(|[start, end]| KeyRange { start, end }),
             scale: case.scale,
             causal: case.causal,
             diagonal: case.diagonal,

@@ -49,8 +49,8 @@ impl Checked for Case {
         self.tier()
     }
 
-    fn check(&self, backend: &mut dyn Backend) -> Outcome {
-        check(self, backend)
+    fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
+        Ok(check(self, backend))
     }
 }
 

@@ -7,7 +7,7 @@ use undivided_core::{DType, Result};
 use undivided_reference::{Coverage, ExpectedCrossEntropy};
 
 use crate::buffers::Buffers;
-use crate::{Backend, Checked, Fill, Outcome, Storage, Tier};
+use crate::{Backend, Checked, DTYPES, Fill, Outcome, Storage, Tier};
 
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -50,6 +50,16 @@ impl Case {
     fn of_each_row(self) -> Self {
         Self { options: Options { reduction: Reduction::None, ..self.options }, ..self }
     }
+}
+
+impl Checked for Case {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn tier(&self) -> Tier {
+        if self.sizes.iter().product::<usize>() < 4_000_000 { Tier::Tiny } else { Tier::Large }
+    }
 
     fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
         let (&Self { dtype, sizes: [rows, depth, classes], options, ignores_every, storage, .. }, buffers) =
@@ -87,31 +97,13 @@ impl Case {
         let (mut outcome, memory) = (Outcome { failures: buffers.collect()?, ..Outcome::default() }, buffers.memory());
         let expected = ExpectedCrossEntropy::new(&problem, grad.as_ref(), &memory, Coverage::quick(0))?;
         for (which, result) in [Some(outputs.loss)].into_iter().chain(outputs.sums).enumerate() {
-            result
-                .map(|result| expected.judge(which, &result, &memory))
-                .transpose()?
-                .into_iter()
-                .for_each(|it| outcome.note(it));
+            let Some(result) = result else { continue };
+            outcome.note(expected.judge(which, &result, &memory)?);
         }
         Ok(outcome)
     }
 }
 
-impl Checked for Case {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn tier(&self) -> Tier {
-        if self.sizes.iter().product::<usize>() < 4_000_000 { Tier::Tiny } else { Tier::Large }
-    }
-
-    fn check(&self, backend: &mut dyn Backend) -> Outcome {
-        self.judge(backend).unwrap_or_else(|error| Outcome { failures: vec![error.to_string()], ..Outcome::default() })
-    }
-}
-
-const DTYPES: [DType; 3] = [DType::Bf16, DType::F32, DType::F16];
 const REDUCTIONS: [Reduction; 3] = [Reduction::Mean, Reduction::Sum, Reduction::None];
 
 /// The cases up to `tier`.

@@ -10,7 +10,7 @@ use undivided_reference::{Coverage, ExpectedExperts};
 
 use crate::buffers::Buffers;
 use crate::quantized::{BY_ROW, BY_SQUARE, Blocks};
-use crate::{Backend, Checked, Fill, Outcome, Storage, Tier};
+use crate::{Backend, Checked, DTYPES, Fill, Outcome, Storage, Tier};
 
 /// gpt-oss's gate with a limit of 1: `(clamp(up, ±1) + 1) · g · sigmoid(1.702 · g)`, where `g = min(gate, 1)`.
 pub const CLAMPED: &str = "input 0;input 1;literal 1.0;literal -1.0;literal 1.702;clamp_max 0 2;clamp_min 1 3;\
@@ -116,10 +116,8 @@ impl Case {
         let mut random = |name, seed, dtype, shape: [usize; 2]| {
             buffers.tensor(name, dtype, &shape, storage, Some(&Fill::uniform(seed, 1.0)))
         };
-        let (x, routing) = (
-            random("x", 0, dtype, [tokens, hidden])?,
-            random("expert_weights", 4, self.routing_types[1], [tokens, top_k])?,
-        );
+        let x = random("x", 0, dtype, [tokens, hidden])?;
+        let routing = random("expert_weights", 4, self.routing_types[1], [tokens, top_k])?;
         let mut bias =
             |seed, columns| self.has_biases.then(|| random("a bias", seed, dtype, [experts, columns])).transpose();
         let problem = Problem {
@@ -129,6 +127,16 @@ impl Case {
             ..Problem::new([x, gate_up?, down?, ids, routing], self.gate.parse::<Gate>()?)
         };
         problem.check().map(|()| problem)
+    }
+}
+
+impl Checked for Case {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn tier(&self) -> Tier {
+        if self.tokens * self.top_k * self.sizes[1] * self.sizes[2] < 8_000_000 { Tier::Tiny } else { Tier::Large }
     }
 
     fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
@@ -166,22 +174,6 @@ impl Case {
         Ok(outcome)
     }
 }
-
-impl Checked for Case {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn tier(&self) -> Tier {
-        if self.tokens * self.top_k * self.sizes[1] * self.sizes[2] < 8_000_000 { Tier::Tiny } else { Tier::Large }
-    }
-
-    fn check(&self, backend: &mut dyn Backend) -> Outcome {
-        self.judge(backend).unwrap_or_else(|error| Outcome { failures: vec![error.to_string()], ..Outcome::default() })
-    }
-}
-
-const DTYPES: [DType; 3] = [DType::Bf16, DType::F32, DType::F16];
 
 /// The cases up to `tier`.
 pub fn table(tier: Tier) -> Vec<Case> {

@@ -10,7 +10,7 @@ use crate::buffers::Buffers;
 use crate::matmul::RECIPES;
 use crate::quantized::{Blocks, scaled, scales};
 use crate::storage::indices;
-use crate::{Backend, Checked, Fill, Outcome, Storage, Tier};
+use crate::{Backend, Checked, DTYPES, Fill, Outcome, Storage, Tier};
 
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -78,6 +78,16 @@ impl Case {
             buffers.tensor(["a", "b", "out"][operand], dtype, &stored, storage, (operand < 2).then_some(&fill))?;
         Ok(if swapped { view.transposed() } else { view })
     }
+}
+
+impl Checked for Case {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn tier(&self) -> Tier {
+        if self.sizes.iter().product::<usize>() < 20_000_000 { Tier::Tiny } else { Tier::Large }
+    }
 
     fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
         let ([extent, first, columns], groups, buffers) = (self.sizes, self.offsets.len(), &mut Buffers::new(backend));
@@ -85,9 +95,8 @@ impl Case {
             GroupedAxis::Rows => (vec![extent, first], vec![groups, first, columns]),
             GroupedAxis::Depth => (vec![first, extent], vec![extent, columns]),
         };
-        let (a, b, ends) = (self.upload(buffers, 0, &a)?, self.upload(buffers, 1, &b)?, self.offsets.clone());
-        let ends = Fill::by(move |[.., at]| ends[at].into());
-        let offsets = buffers.tensor("offsets", DType::I32, &[groups], self.storage[2].0, Some(&ends))?;
+        let (a, b) = (self.upload(buffers, 0, &a)?, self.upload(buffers, 1, &b)?);
+        let offsets = buffers.integers("offsets", self.storage[2].0, &self.offsets)?;
         let a = scaled(buffers, a, self.blocks[0], Storage::Dense, &scales(0))?;
         let b = scaled(buffers, b, self.blocks[1].map(|[n, k]| [k, n]), Storage::Dense, &scales(1))?;
         let giving = |it: GroupedProblem| -> Result<_> {
@@ -126,21 +135,6 @@ impl Case {
     }
 }
 
-impl Checked for Case {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn tier(&self) -> Tier {
-        if self.sizes.iter().product::<usize>() < 20_000_000 { Tier::Tiny } else { Tier::Large }
-    }
-
-    fn check(&self, backend: &mut dyn Backend) -> Outcome {
-        self.judge(backend).unwrap_or_else(|error| Outcome { failures: vec![error.to_string()], ..Outcome::default() })
-    }
-}
-
-const DTYPES: [DType; 3] = [DType::Bf16, DType::F32, DType::F16];
 const AXES: [GroupedAxis; 2] = [GroupedAxis::Rows, GroupedAxis::Depth];
 
 /// The cases up to `tier`.

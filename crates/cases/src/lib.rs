@@ -30,3 +30,7 @@ pub use check::{Outcome, check};
 pub use report::{Checked, Report, chosen, is_chosen, is_quick, run, share};
 pub use storage::{Storage, indices};
 pub use table::{random, table};
+use undivided_core::DType;
+
+/// The float types, in the order in which the tables of GEMMs and of quantizing cycle through them.
+const DTYPES: [DType; 3] = [DType::Bf16, DType::F32, DType::F16];

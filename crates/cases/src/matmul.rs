@@ -9,7 +9,7 @@ use undivided_reference::{Coverage, ExpectedMatmul};
 
 use crate::buffers::Buffers;
 use crate::quantized::{BY_ROW, BY_RUN, BY_SQUARE, BY_TENSOR, Blocks, scaled, scales};
-use crate::{Backend, Checked, Fill, Outcome, Storage, Tier};
+use crate::{Backend, Checked, DTYPES, Fill, Outcome, Storage, Tier};
 
 /// From an operand (0 for a, 1 for b, 2 for the bias), a row and a column to a value, if it is not to be random.
 type Values = fn(usize, [usize; 2]) -> Option<f64>;
@@ -192,6 +192,20 @@ impl Case {
         outcome.note(expected.judge(&alone, &memory)?);
         Ok(outcome)
     }
+}
+
+impl Checked for Case {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn tier(&self) -> Tier {
+        let matrices: usize = self.batches.iter().map(|batch| batch.iter().product()).max().unwrap_or(1);
+        match matrices * self.sizes.iter().map(|size| size.next_multiple_of(16)).product::<usize>() {
+            ..20_000_000 => Tier::Tiny,
+            _ => Tier::Large,
+        }
+    }
 
     fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
         let ([.., columns], buffers) = (self.sizes, &mut Buffers::new(backend));
@@ -233,37 +247,15 @@ impl Case {
         let mut outcome = Outcome { failures: buffers.collect()?, ..Outcome::default() };
         for (expected, result) in expected.iter().zip(&results) {
             let finding = expected.judge(result, &buffers.memory())?;
-            outcome.failures.extend(finding.failure);
-            outcome.allowance_used = outcome.allowance_used.max(finding.allowance_used);
-            if self.exact && finding.largest_error != 0.0 {
-                outcome
-                    .failures
-                    .push(format!("expected an exact result, got one that is off by {}", finding.largest_error));
+            let error = finding.largest_error;
+            outcome.note(finding);
+            if self.exact && error != 0.0 {
+                outcome.failures.push(format!("expected an exact result, got one that is off by {error}"));
             }
         }
         Ok(outcome)
     }
 }
-
-impl Checked for Case {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn tier(&self) -> Tier {
-        let matrices: usize = self.batches.iter().map(|batch| batch.iter().product()).max().unwrap_or(1);
-        match matrices * self.sizes.iter().map(|size| size.next_multiple_of(16)).product::<usize>() {
-            ..20_000_000 => Tier::Tiny,
-            _ => Tier::Large,
-        }
-    }
-
-    fn check(&self, backend: &mut dyn Backend) -> Outcome {
-        self.judge(backend).unwrap_or_else(|error| Outcome { failures: vec![error.to_string()], ..Outcome::default() })
-    }
-}
-
-const DTYPES: [DType; 3] = [DType::Bf16, DType::F32, DType::F16];
 
 /// The cases up to `tier`.
 pub fn table(tier: Tier) -> Vec<Case> {

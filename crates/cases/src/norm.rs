@@ -124,8 +124,7 @@ impl Case {
         outcome.failures.extend(buffers.collect()?);
         outcome.failures.extend(buffers.wrong_record(if self.has_bad_position { &["positions"] } else { &[] })?);
         for finding in judge_norm(pass, &buffers.memory(), Coverage::All)? {
-            outcome.allowance_used = outcome.allowance_used.max(finding.allowance_used);
-            outcome.failures.extend(finding.failure);
+            outcome.note(finding);
         }
         Ok(())
     }
@@ -170,14 +169,14 @@ impl Checked for Case {
         }
     }
 
-    fn check(&self, backend: &mut dyn Backend) -> Outcome {
+    fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
         let mut outcome = Outcome::default();
         match self.passes(&mut Buffers::new(backend), &mut outcome) {
             Err(error) if self.has_bad_position && error.to_string().contains("expected positions from 0") => {}
             Err(error) => outcome.failures.push(format!("{:?}: {error}", error.kind())),
             Ok(()) => {}
         }
-        outcome
+        Ok(outcome)
     }
 }
 

@@ -6,7 +6,7 @@ use undivided_reference::rounded;
 
 use crate::buffers::Buffers;
 use crate::storage::indices;
-use crate::{Backend, Checked, Fill, Outcome, Storage, Tier};
+use crate::{Backend, Checked, DTYPES, Fill, Outcome, Storage, Tier};
 
 /// Along M or N, and along K.
 pub type Blocks = [Block; 2];
@@ -64,6 +64,16 @@ impl Case {
         let name = format!("quantize/fp8/{dtype}/{shape:?}/{storage:?}/{results:?}");
         Self { name, dtype, shape: shape.into(), storage, results: results.into() }
     }
+}
+
+impl Checked for Case {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn tier(&self) -> Tier {
+        if self.shape.iter().product::<usize>() < 200_000 { Tier::Tiny } else { Tier::Large }
+    }
 
     /// Every bit is determined, so each scale and each element must be the right one exactly.
     fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
@@ -105,20 +115,6 @@ impl Case {
     }
 }
 
-impl Checked for Case {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn tier(&self) -> Tier {
-        if self.shape.iter().product::<usize>() < 200_000 { Tier::Tiny } else { Tier::Large }
-    }
-
-    fn check(&self, backend: &mut dyn Backend) -> Outcome {
-        self.judge(backend).unwrap_or_else(|error| Outcome { failures: vec![error.to_string()], ..Outcome::default() })
-    }
-}
-
 /// The cases up to `tier`.
 pub fn table(tier: Tier) -> Vec<Case> {
     let sides = [Block::One, Block::Of128, Block::Whole];
@@ -127,12 +123,7 @@ pub fn table(tier: Tier) -> Vec<Case> {
     let mut cases = Vec::new();
     for (turn, (shape, &blocks)) in shapes.iter().flat_map(|shape| all.iter().map(move |it| (shape, it))).enumerate() {
         let storage = if shape.len() == 2 { Storage::Dense } else { Storage::WRITABLE[turn % 6] };
-        cases.push(Case::new(
-            [DType::Bf16, DType::F32, DType::F16][turn % 3],
-            shape,
-            storage,
-            &[(blocks, turn % 5 < 2)],
-        ));
+        cases.push(Case::new(DTYPES[turn % 3], shape, storage, &[(blocks, turn % 5 < 2)]));
     }
     for (shape, storage) in [(shapes[0], Storage::Dense), (shapes[0], Storage::Transposed), (shapes[1], Storage::Dense)]
     {

@@ -6,6 +6,8 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
+use undivided_core::Result;
+
 use crate::{Backend, Outcome, Tier};
 
 /// A case of any operation.
@@ -14,7 +16,12 @@ pub trait Checked: Sync {
 
     fn tier(&self) -> Tier;
 
-    fn check(&self, backend: &mut dyn Backend) -> Outcome;
+    fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome>;
+
+    /// [`Self::judge`], with an error as a failure.
+    fn check(&self, backend: &mut dyn Backend) -> Outcome {
+        self.judge(backend).unwrap_or_else(|error| Outcome { failures: vec![error.to_string()], ..Outcome::default() })
+    }
 }
 
 /// What came of each case that the filter kept.

@@ -64,9 +64,6 @@ impl Case {
     }
 
     fn passes(&self, buffers: &mut Buffers, outcome: &mut Outcome) -> Result<()> {
-        let place = |buffers: &mut Buffers, name, given: &Operand| {
-            buffers.tensor(name, given.dtype, &given.shape, given.storage, Some(&given.fill))
-        };
         let grad_of = |buffers: &mut Buffers, out: &View| {
             buffers.tensor("grad", out.dtype, out.shape(), self.grad.1, Some(&self.grad.0))
         };
@@ -75,12 +72,11 @@ impl Case {
             outcome.failures.extend(buffers.collect()?);
             for pass in passes {
                 let finding = judge_rows(pass, &buffers.memory(), Coverage::Sampled { seed: 1, budget: 1 << 29 })?;
-                outcome.allowance_used = outcome.allowance_used.max(finding.allowance_used);
-                outcome.failures.extend(finding.failure);
+                outcome.note(finding);
             }
             Ok(())
         };
-        let x = place(buffers, "x", &self.x)?;
+        let x = buffers.input("x", &self.x)?;
         match &self.work {
             &Work::Softmax(options) => {
                 let out = buffers.output("out", &x, self.result_storage)?;
@@ -91,13 +87,11 @@ impl Case {
             &Work::Activate(activation) => {
                 let out = buffers.output("out", &x, self.result_storage)?;
                 let (grad, dx) = (grad_of(buffers, &out)?, buffers.output("dx", &x, self.result_storage)?);
-                run(
-                    buffers,
-                    &[Pass::activate(activation, &x, None, &out)?, Pass::activate(activation, &x, Some(&grad), &dx)?],
-                )
+                let forward = Pass::activate(activation, &x, None, &out)?;
+                run(buffers, &[forward, Pass::activate(activation, &x, Some(&grad), &dx)?])
             }
             Work::Add(y) => {
-                let y = place(buffers, "y", y)?;
+                let y = buffers.input("y", y)?;
                 let out = buffers.output("out", &rowwise::add_layout(&x, &y)?, self.result_storage)?;
                 run(buffers, &[Pass::add(&x, &y, &out)?])?;
                 let grad = grad_of(buffers, &out)?;
@@ -126,12 +120,12 @@ impl Checked for Case {
         }
     }
 
-    fn check(&self, backend: &mut dyn Backend) -> Outcome {
+    fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
         let mut outcome = Outcome::default();
         if let Err(error) = self.passes(&mut Buffers::new(backend), &mut outcome) {
             outcome.failures.push(format!("{:?}: {error}", error.kind()));
         }
-        outcome
+        Ok(outcome)
     }
 }
 

@@ -22,7 +22,7 @@ impl Checked for Case {
         self.size()
     }
 
-    fn check(&self, backend: &mut dyn Backend) -> Outcome {
+    fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
         let mut run =
             Run { case: self, places: Places::new(self), buffers: Buffers::new(backend), outcome: Outcome::default() };
         match run.passes() {
@@ -32,7 +32,7 @@ impl Checked for Case {
             Err(error) => run.outcome.failures.push(format!("{:?}: {error}", error.kind())),
             Ok(()) => {}
         }
-        run.outcome
+        Ok(run.outcome)
     }
 }
 
@@ -87,21 +87,12 @@ struct Run<'a> {
 
 /// `view` with just `count` entries of `axis`, from `first`.
 fn narrowed(view: &View, axis: usize, first: usize, count: usize) -> View {
-    let (mut shape, mut index) = (view.shape().to_vec(), [0; 4]);
-    (shape[axis], index[axis]) = (count, first);
-    View::new("a part", view.address_of(&index), view.dtype, &shape, view.strides()).expect("a part of a view is one")
+    view.slice(axis, first..first + count).expect("a part of a view is one")
 }
 
 impl Run<'_> {
     fn integers(&mut self, name: &'static str, list: &[i32]) -> Result<View> {
-        let (shape, list) = ([list.len()], list.to_vec());
-        self.buffers.tensor(
-            name,
-            DType::I32,
-            &shape,
-            self.case.storages[0],
-            Some(&Fill::by(move |[.., at]| list[at].into())),
-        )
+        self.buffers.integers(name, self.case.storages[0], list)
     }
 
     /// q if `which` is 0, and else the new keys or values.
@@ -137,13 +128,8 @@ impl Run<'_> {
             let is_read = (case.first_used(sequence)..case.lengths[sequence]).contains(&(first + place));
             if is_read { case.fills[which].at([sequence, first + place, head, column]) } else { f64::NAN }
         });
-        self.buffers.tensor(
-            ["", "k_cache", "v_cache"][which],
-            if self.case.fp8.is_some() { DType::F8E4M3 } else { self.case.dtype },
-            &shape,
-            self.case.storages[1],
-            Some(&fill),
-        )
+        let dtype = if self.case.fp8.is_some() { DType::F8E4M3 } else { self.case.dtype };
+        self.buffers.tensor(["", "k_cache", "v_cache"][which], dtype, &shape, self.case.storages[1], Some(&fill))
     }
 
     fn call(&mut self, fault: Option<Fault>) -> Result<(Call, Cache)> {

@@ -83,9 +83,8 @@ impl Checked for Case {
         Tier::Tiny
     }
 
-    fn check(&self, backend: &mut dyn Backend) -> Outcome {
-        let failures = self.failures(&mut Buffers::new(backend)).unwrap_or_else(|error| vec![error.to_string()]);
-        Outcome { failures, ..Outcome::default() }
+    fn judge(&self, backend: &mut dyn Backend) -> Result<Outcome> {
+        Ok(Outcome { failures: self.failures(&mut Buffers::new(backend))?, ..Outcome::default() })
     }
 }
 
