@@ -124,10 +124,9 @@ impl<R: Runner + ?Sized> Candidate<R> {
             runner.run(1)?;
             device.synchronize()?;
             let (first_call, verdict) = (start.elapsed(), harness.verify(&mut runner)?);
-            Ok((
-                runner,
-                Measured { verdict, first_call, timing: None, peak_bytes: None, kernel: None, fraction_of_peak: None },
-            ))
+            let measured =
+                Measured { verdict, first_call, timing: None, peak_bytes: None, kernel: None, fraction_of_peak: None };
+            Ok((runner, measured))
         });
         let (runner, outcome) = match started {
             Ok((runner, measured)) => (Some(runner), Ok(measured)),

@@ -155,11 +155,9 @@ impl CallableRun {
         versions.into_iter().for_each(|(key, value)| environment[key] = value);
         let mut lines = Vec::new();
         for (entry, Tagged { tags, .. }) in entries.iter_mut().zip(&callables) {
-            device
-                .peak()
-                .zip(work)
-                .iter()
-                .for_each(|(peak, work)| entry.compare_with_peak(peak, work, element_bytes.max(1)));
+            if let Some((peak, work)) = &device.peak().zip(work) {
+                entry.compare_with_peak(peak, work, element_bytes.max(1));
+            }
             let record = self.recorder.record(&environment, &workload, work, tags, entry);
             self.recorder.append(&record)?;
             lines.push(record.to_string());

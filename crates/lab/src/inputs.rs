@@ -181,6 +181,10 @@ impl<'a> Inputs<'a> {
         Ok((!changes.is_empty()).then(|| changes.join("; ")))
     }
 
+    pub fn each_set<T>(&self, make: impl Fn(usize) -> Result<T>) -> Result<Vec<T>> {
+        (0..self.sets).map(make).collect()
+    }
+
     /// The set's index wraps around.
     pub fn find(&self, name: &str, set: usize) -> Option<View> {
         self.tensors.iter().find(|placed| placed.input.name == name).map(|placed| placed.on_device.view(set))

@@ -36,10 +36,8 @@ fn trimmed(times: &[f64]) -> (f64, StandardError) {
     let winsorized = || logarithms.iter().map(|value| value.clamp(middle[0], middle[middle.len() - 1]));
     let centre = winsorized().sum::<f64>() / times.len() as f64;
     let squares: f64 = winsorized().map(|value| (value - centre).powi(2)).sum();
-    (
-        middle.iter().sum::<f64>() / kept,
-        StandardError { squared: squares / (kept * (kept - 1.0)), degrees_of_freedom: kept - 1.0 },
-    )
+    let error = StandardError { squared: squares / (kept * (kept - 1.0)), degrees_of_freedom: kept - 1.0 };
+    (middle.iter().sum::<f64>() / kept, error)
 }
 
 /// The logarithm of the ratio of new times to old ones.

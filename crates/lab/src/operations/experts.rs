@@ -126,7 +126,7 @@ impl Operation for Experts {
     }
 
     fn prepare<'a>(&'a self, _mode: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
-        let sets = (0..inputs.sets).map(|set| problem(inputs, set)).collect::<Result<Vec<_>>>()?;
+        let sets = inputs.each_set(|set| problem(inputs, set))?;
         let workspace = device.allocate(&raw::experts_workspace(&sets[0])?, 1)?;
         Ok(Box::new(move |caller, set, results| {
             // SAFETY: the contract of `Call`, and the workspace is ours.

@@ -117,7 +117,7 @@ impl Operation for GatedLinear {
     }
 
     fn prepare<'a>(&'a self, _mode: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
-        let sets = (0..inputs.sets).map(|set| gated_inputs(inputs, set)).collect::<Result<Vec<_>>>()?;
+        let sets = inputs.each_set(|set| gated_inputs(inputs, set))?;
         let gate = device.allocate(&self.0.layouts()?[2], 1)?;
         Ok(Box::new(move |caller, set, results| {
             let places = Gated { out: results[0], gate: gate.view(0), up: None };
@@ -205,16 +205,14 @@ impl Operation for LinearCrossEntropy {
     }
 
     fn prepare<'a>(&'a self, _mode: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
-        let sets = (0..inputs.sets).map(|set| loss_problem(inputs, set)).collect::<Result<Vec<_>>>()?;
+        let sets = inputs.each_set(|set| loss_problem(inputs, set))?;
         let (workspace, loss) = (device.allocate(&sets[0].workspace_layout()?, 1)?, device.allocate(&scalar()?, 1)?);
         let layouts = sets[0].sum_layouts()?.into_iter().take(if self.backward { 2 } else { 0 });
         let sums = layouts.map(|layout| device.allocate(&layout, 1)).collect::<Result<Vec<_>>>()?;
         let epilogue = Epilogue::default().with(Captured::Scale, inputs.find("grad", 0));
         Ok(Box::new(move |caller, set, results| {
-            let (loss, sums) = (
-                if self.backward { loss.view(0) } else { results[0] },
-                [0, 1, 2].map(|at| sums.get(at).map(|it| it.view(0))),
-            );
+            let loss = if self.backward { loss.view(0) } else { results[0] };
+            let sums = [0, 1, 2].map(|at| sums.get(at).map(|it| it.view(0)));
             // SAFETY: the contract of `Call`, and the other buffers are ours.
             unsafe {
                 raw::linear_cross_entropy(caller, &sets[set], None, Loss { loss, sums, workspace: workspace.view(0) })?;
@@ -260,10 +258,8 @@ fn loss(device: Device) -> Vec<Workload> {
     let problems =
         [(small, false), (small, true), (large, true)].into_iter().take(if device == Device::Cpu { 2 } else { 3 });
     let named = |(layer, backward): (Layer, bool)| {
-        Workload::new(
-            format!("loss_{}{}", layer.label(), if backward { "_bwd" } else { "" }),
-            LinearCrossEntropy { layer, backward },
-        )
+        let name = format!("loss_{}{}", layer.label(), if backward { "_bwd" } else { "" });
+        Workload::new(name, LinearCrossEntropy { layer, backward })
     };
     problems.map(named).collect()
 }

@@ -129,7 +129,7 @@ impl Operation for Grouped {
     }
 
     fn prepare<'a>(&'a self, _mode: &str, _device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
-        let sets = (0..inputs.sets).map(|set| self.operands(inputs, set)).collect::<Result<Vec<_>>>()?;
+        let sets = inputs.each_set(|set| self.operands(inputs, set))?;
         // SAFETY: the contract of `Call`.
         Ok(Box::new(move |caller, set, results| unsafe {
             let [a, b, offsets] = &sets[set];

@@ -172,7 +172,7 @@ impl Operation for Matmul {
     }
 
     fn prepare<'a>(&'a self, _form: &str, _: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
-        let sets = (0..inputs.sets).map(|set| self.placed(inputs, set)).collect::<Result<Vec<_>>>()?;
+        let sets = inputs.each_set(|set| self.placed(inputs, set))?;
         Ok(Box::new(move |caller, set, results| {
             // SAFETY: the contract of `Call`.
             sets[set].iter().zip(results).try_for_each(|((a, b), &out)| unsafe { raw::matmul(caller, a, b, out) })

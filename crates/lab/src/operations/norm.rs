@@ -142,7 +142,7 @@ impl Operation for Norm {
     }
 
     fn prepare<'a>(&'a self, _form: &str, _: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
-        let sets = (0..inputs.sets).map(|set| self.call(inputs, set)).collect::<Result<Vec<_>>>()?;
+        let sets = inputs.each_set(|set| self.call(inputs, set))?;
         Ok(Box::new(move |caller, set, results| {
             let ((call, grad), [second, third]) = (&sets[set], [1, 2].map(|at| results.get(at).copied()));
             let places = NormGradients { x: results[0], weight: second, bias: third };

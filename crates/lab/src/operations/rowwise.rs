@@ -108,7 +108,7 @@ impl Operation for Rowwise {
     }
 
     fn prepare<'a>(&'a self, _form: &str, _: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
-        let sets = (0..inputs.sets).map(|set| self.operands(inputs, set)).collect::<Result<Vec<_>>>()?;
+        let sets = inputs.each_set(|set| self.operands(inputs, set))?;
         // SAFETY: the contract of `Call`.
         Ok(Box::new(move |caller, set, results| unsafe {
             match self.function {

@@ -258,11 +258,8 @@ impl<'a> Chart<'a> {
         let Some(size) = &self.figure.size else {
             self.text("heading", (left, top - 12.0), &heading);
             for row in (0..self.figure.points.len()).step_by(2) {
-                self.path(
-                    "stripe",
-                    &format!("M{left:.1} {}h{width:.1}v{LINE}h-{width:.1}z", top + LINE * row as f64),
-                    "",
-                );
+                let outline = format!("M{left:.1} {}h{width:.1}v{LINE}h-{width:.1}z", top + LINE * row as f64);
+                self.path("stripe", &outline, "");
             }
             for &tick in &values.ticks {
                 let x = left + width * values.fraction(tick);

@@ -59,12 +59,8 @@ impl<'a> Section<'a> {
         let words = [operation, pass].into_iter().chain(same_type.then_some(&first.workload.dtype));
         let words = words.filter(|word| !word.is_empty()).cloned().collect::<Vec<_>>().join(" ");
         // Without a suite, the title is the prefix that all names share.
-        let shared = first
-            .workload
-            .name
-            .split('_')
-            .next()
-            .filter(|start| records.iter().all(|record| record.workload.name.starts_with(start)));
+        let prefix = first.workload.name.split('_').next();
+        let shared = prefix.filter(|start| records.iter().all(|record| record.workload.name.starts_with(start)));
         let name = if suite.is_empty() { shared.unwrap_or("workloads") } else { suite };
         let title = if words.is_empty() { name.into() } else { format!("{name}: {words}") };
         Self { title, machine: first.machine(), baseline, points: figure::points(records, baseline) }

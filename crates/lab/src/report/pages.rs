@@ -178,10 +178,8 @@ pub fn html(sections: &[Section], _: &Style) -> String {
             framed("", &chart.svg, chart.height)
         }
     };
-    let (body, style) = (
-        blocks(sections).into_iter().map(block).collect::<String>(),
-        [include_str!("page.css"), chart::STYLE].concat(),
-    );
+    let body: String = blocks(sections).into_iter().map(block).collect();
+    let style = [include_str!("page.css"), chart::STYLE].concat();
     format!(
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\

@@ -241,11 +241,8 @@ impl Model {
             add(name, layers, linear(inner, columns));
         }
         if setting.fused {
-            add(
-                "attention",
-                layers,
-                Shape::Attention(CausalAttention { dtype, batch, length, heads, kv_heads, dim, value_dim }),
-            );
+            let attention = CausalAttention { dtype, batch, length, heads, kv_heads, dim, value_dim };
+            add("attention", layers, Shape::Attention(attention));
         } else {
             add("attention_score", layers, linears([batch * heads, length], dim, length));
             let over_values = Matmul { batch: batch * heads, ..Matmul::new(dtype, [length, length, value_dim]) };
@@ -258,12 +255,9 @@ impl Model {
             let routed = tokens.saturating_mul(top_k);
             add("router", layers, linear(hidden, count));
             mlps.push((["experts_up", "experts_down"], layers, [count.min(routed), routed.div_ceil(count)], width));
-            mlps.extend((shared > 0).then_some((
-                ["shared_expert_up", "shared_expert_down"],
-                layers,
-                [1, tokens],
-                shared,
-            )));
+            if shared > 0 {
+                mlps.push((["shared_expert_up", "shared_expert_down"], layers, [1, tokens], shared));
+            }
         }
         for ([up, down], repeats, groups, width) in mlps {
             add(up, repeats, linears(groups, hidden, (self.mlp_matrices() - 1) * (width / ranks)));

@@ -162,7 +162,7 @@ impl Operation for Attention {
 
     fn prepare<'a>(&'a self, mode: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
         let mode = self.modes.iter().copied().find(|known| known.name() == mode).unwrap_or(Mode::Native);
-        let sets = (0..inputs.sets).map(|set| self.placed(inputs, set)).collect::<Result<Vec<_>>>()?;
+        let sets = inputs.each_set(|set| self.placed(inputs, set))?;
         passes::prepare(self, mode, device, sets)
     }
 

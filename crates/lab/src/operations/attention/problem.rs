@@ -122,11 +122,8 @@ impl Attention {
     pub fn offsets(&self) -> Option<[Vec<i32>; 2]> {
         let cut = |tokens: usize| {
             let document = self.document.unwrap_or(tokens).max(1);
-            (0..tokens)
-                .step_by(document)
-                .map(|start| document.min(tokens - start))
-                .collect::<Vec<_>>()
-                .repeat(self.batch)
+            let lengths = (0..tokens).step_by(document).map(|start| document.min(tokens - start));
+            lengths.collect::<Vec<_>>().repeat(self.batch)
         };
         let packable = self.has_mask() || self.modes.contains(&Mode::Packed);
         let uniform = || packable.then(|| Lengths { queries: cut(self.queries), keys: cut(self.keys) });
@@ -197,13 +194,11 @@ impl Attention {
             let built_in = function.built_in(call).filter(|_| mode == Mode::BuiltIn);
             return built_in.map_or_else(|| function.added_to(call, self, &operands.of_function), Ok);
         }
+        let offsets = operands.offsets.filter(|_| self.is_packed(mode));
         Ok(match mode {
             Mode::Mask => Call { mask: operands.mask, ..call },
             _ => Call {
-                offsets: operands
-                    .offsets
-                    .filter(|_| self.is_packed(mode))
-                    .map(|[queries, keys]| Offsets { queries, keys }),
+                offsets: offsets.map(|[queries, keys]| Offsets { queries, keys }),
                 causal: if self.causal { Causal::BottomRight } else { Causal::No },
                 window: [self.window.map_or(-1, |keys| keys as i64), -1],
                 ..call

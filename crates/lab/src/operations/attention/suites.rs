@@ -101,10 +101,8 @@ fn regression() -> Named {
     ];
     let example = |(name, attention): (&str, _)| {
         let layout = if name.contains("_bhsd") { Layout::Bhsd } else { Layout::Bshd };
-        (
-            format!("example_{name}"),
-            Attention { dtype: DType::F16, backward: name.contains("_bwd"), layout, ..attention },
-        )
+        let attention = Attention { dtype: DType::F16, backward: name.contains("_bwd"), layout, ..attention };
+        (format!("example_{name}"), attention)
     };
     examples.map(example).into()
 }

@@ -199,8 +199,7 @@ impl Operation for Decode {
     }
 
     fn prepare<'a>(&'a self, mode: &str, _: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
-        let sets =
-            (0..inputs.sets).map(|set| self.arguments(inputs, set, mode == INVARIANT)).collect::<Result<Vec<_>>>()?;
+        let sets = inputs.each_set(|set| self.arguments(inputs, set, mode == INVARIANT))?;
         Ok(Box::new(move |caller, set, results| {
             let (call, cache) = &sets[set];
             // SAFETY: the contract of `Call`. Nothing is appended to the cache.
