@@ -116,10 +116,8 @@ impl<S: Simd> Row<'_, S> {
                 let exp = Exp::new(simd, 1.0);
                 for logits in vectors {
                     let power = exp.of(*logits - simd.splat(summary.max));
-                    let (gradient, tanh) = (
-                        power.mul_add(simd.splat(factor as f32), simd.splat(floor as f32)),
-                        *logits * simd.splat(inverse),
-                    );
+                    let gradient = power.mul_add(simd.splat(factor as f32), simd.splat(floor as f32));
+                    let tanh = *logits * simd.splat(inverse);
                     *logits = if has_softcap { gradient * (simd.splat(1.0) - tanh * tanh) } else { gradient };
                 }
             });

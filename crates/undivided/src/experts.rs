@@ -102,12 +102,8 @@ impl<'a> Experts<'a> {
     /// With SiLU. The weights are (experts, 2 · intermediate, hidden) with the gate's rows first, and (experts, hidden,
     /// intermediate). Without a backward pass they may be [`Quantized`](crate::Quantized).
     pub fn new(gate_up_weight: impl Into<Operand<'a>>, down_weight: impl Into<Operand<'a>>) -> Self {
-        Self {
-            gate_up_weight: gate_up_weight.into(),
-            down_weight: down_weight.into(),
-            activation: Activation::Silu,
-            is_fp8: false,
-        }
+        let (gate_up_weight, down_weight) = (gate_up_weight.into(), down_weight.into());
+        Self { gate_up_weight, down_weight, activation: Activation::Silu, is_fp8: false }
     }
 
     /// The function of the gate.

@@ -53,17 +53,14 @@ impl<T> Gradients<T> {
 
 impl Gradients<TensorViewMut<'_>> {
     fn on(self, stream: Stream) -> Result<Gradients<View>> {
+        let dcaptured = self.dcaptured.into_iter().map(|it| it.0.beside_q("dcaptured", stream));
         Ok(Gradients {
             dq: self.dq.0.beside_q("dq", stream)?,
             dk: self.dk.0.beside_q("dk", stream)?,
             dv: self.dv.0.beside_q("dv", stream)?,
             dbias: optional("dbias", self.dbias.map(|dbias| dbias.0), stream)?,
             dsinks: optional("dsinks", self.dsinks.map(|dsinks| dsinks.0), stream)?,
-            dcaptured: self
-                .dcaptured
-                .into_iter()
-                .map(|it| it.0.beside_q("dcaptured", stream))
-                .collect::<Result<_>>()?,
+            dcaptured: dcaptured.collect::<Result<_>>()?,
         })
     }
 }

@@ -228,10 +228,8 @@ fn attention(call: &Call, cache: &Cache) -> Result<Problem> {
         let shape = [call.q.shape().first().copied().unwrap_or(0), 0, ordered.shape()[2], ordered.shape()[3]];
         let empty = View::new(name, 0, dtype, &shape, &[0; 4])?;
         let is_packed = cache.query_offsets.is_some();
-        Ok((
-            ordered,
-            if is_packed { empty.rearranged([1, 2, 3].map(Some)) } else { call.layout.in_token_order(&empty) },
-        ))
+        let empty = if is_packed { empty.rearranged([1, 2, 3].map(Some)) } else { call.layout.in_token_order(&empty) };
+        Ok((ordered, empty))
     };
     let ((k, no_k), (v, no_v)) = (stand_in("k_cache", &call.k)?, stand_in("v_cache", &call.v)?);
     ensure!(

@@ -55,10 +55,8 @@ impl MergeProblem {
     pub fn checked(&self, [out_name, lse_name]: [&str; 2], Part { out, lse }: Part) -> Result<Part> {
         ensure_like(out_name, &out, &self.layouts.out)?;
         ensure_like(lse_name, &lse, &self.layouts.lse)?;
-        Ok(Part {
-            out: self.layout.in_token_order(&out),
-            lse: lse.broadcastable::<3>().rearranged([0, 2, 1].map(Some)),
-        })
+        let lse = lse.broadcastable::<3>().rearranged([0, 2, 1].map(Some));
+        Ok(Part { out: self.layout.in_token_order(&out), lse })
     }
 
     /// (batch, tokens, heads, dim).

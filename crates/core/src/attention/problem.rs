@@ -194,9 +194,9 @@ fn sequences(call: &Call, sizes: &mut Sizes) -> Result<Sequences> {
         Ok(view.shape()[0])
     };
     if let Some(Offsets { queries: query_offsets, keys: key_offsets }) = call.offsets {
-        for (name, given) in
-            [("key_range", call.key_range.is_some()), ("mask", call.mask.is_some()), ("bias", call.bias.is_some())]
-        {
+        let unsuited =
+            [("key_range", call.key_range.is_some()), ("mask", call.mask.is_some()), ("bias", call.bias.is_some())];
+        for (name, given) in unsuited {
             ensure!(!given, Value, "expected a padded batch with {name}, got packed sequences");
         }
         let (count, key_count) = (entries("cu_seqlens_q", &query_offsets)?, entries("cu_seqlens_k", &key_offsets)?);

@@ -97,25 +97,16 @@ impl Problem {
 
     /// Like all layouts here, contiguous and at address 0.
     pub fn loss_layout(&self) -> Result<View> {
-        let shape = [self.rows()];
-        View::contiguous(
-            "the loss",
-            0,
-            DType::F32,
-            if self.options.reduction == Reduction::None { &shape } else { &[] },
-        )
+        let shape: &[usize] = if self.options.reduction == Reduction::None { &[self.rows()] } else { &[] };
+        View::contiguous("the loss", 0, DType::F32, shape)
     }
 
     /// Of the sums that become the gradients of `x`, `weight` and `bias` once they are scaled and rounded.
     pub fn sum_layouts(&self) -> Result<[View; 3]> {
+        let weight_dtype = if self.sums_in_f32 { DType::F32 } else { DType::Bf16 };
         Ok([
             View::contiguous("dx", 0, DType::F32, self.x.shape())?,
-            View::contiguous(
-                "dweight",
-                0,
-                if self.sums_in_f32 { DType::F32 } else { DType::Bf16 },
-                self.weight.shape(),
-            )?,
+            View::contiguous("dweight", 0, weight_dtype, self.weight.shape())?,
             View::contiguous("dbias", 0, DType::F32, &[self.classes()])?,
         ])
     }

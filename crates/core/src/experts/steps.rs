@@ -179,11 +179,12 @@ impl Problem {
         let [offsets, tokens, rows] = [self.experts(), pairs, pairs].map(|count| workspace.take(DType::I32, &[count]));
         let sort = Sort { ids: self.expert_ids, offsets: offsets?, tokens: tokens?, rows: rows? };
         let hidden = workspace.take(dtype, &[pairs, self.intermediate()])?;
-        let [wide, terms, through_bias, factors] = match pass {
-            Pass::Forward { saved, .. } => [saved.is_none(), true, false, false],
+        let [wide, terms, f32_grad, through_bias, factors] = match pass {
+            Pass::Forward { saved, .. } => [saved.is_none(), true, false, false, false],
             Pass::Backward { gradients, .. } => [
                 true,
                 gradients.x.is_some(),
+                dtype == DType::F16,
                 gradients.expert_weights.and(self.down_bias).is_some(),
                 gradients.gate_up_bias.or(gradients.down_bias).is_some(),
             ],
@@ -196,11 +197,7 @@ impl Problem {
             wide: take(wide, dtype, self.width())?,
             hidden,
             terms: take(terms, dtype, self.x.shape()[1])?,
-            f32_grad: take(
-                matches!(pass, Pass::Backward { .. }) && dtype == DType::F16,
-                DType::F32,
-                self.intermediate(),
-            )?,
+            f32_grad: take(f32_grad, DType::F32, self.intermediate())?,
             through_bias: take(through_bias, DType::F32, 1)?,
             factors: take(factors, dtype, 2)?,
             quantized: [of_x.transpose()?, of_hidden.transpose()?],
@@ -270,13 +267,8 @@ impl Problem {
     }
 
     fn combine(&self, parts: &Parts, terms: View, weights: Option<View>, out: View) -> Step {
-        Step::Combine(Box::new(Combine {
-            rows: parts.sort.rows,
-            top_k: self.expert_ids.shape()[1],
-            weights,
-            terms,
-            out,
-        }))
+        let top_k = self.expert_ids.shape()[1];
+        Step::Combine(Box::new(Combine { rows: parts.sort.rows, top_k, weights, terms, out }))
     }
 
     fn forward(&self, parts: &Parts, out: View, saved: Option<View>, steps: &mut Vec<Step>) -> Result<()> {
@@ -303,10 +295,8 @@ impl Problem {
                 up.whole.epilogue.activation = Some(activation);
                 up.whole = up.whole.capturing(Captured::Gate, Some(&gate))?;
                 let up = up.with_results(hidden, saved.and(Some(&kept)))?;
-                steps.push(Step::Gated(Box::new(GatedGemm {
-                    gate: project(0, columns)?.with_results(&gate, None)?,
-                    up,
-                })));
+                let gate = project(0, columns)?.with_results(&gate, None)?;
+                steps.push(Step::Gated(Box::new(GatedGemm { gate, up })));
             }
             None => {
                 steps.push(gemm(project(0, self.width())?, &pre_activations)?);

@@ -37,19 +37,9 @@ impl Gemm {
 
     pub fn with_second(problem: &Problem, out: &View, second: Option<&View>) -> Result<Self> {
         let Problem { dtype, sizes, a, b, scales, epilogue, names, .. } = *problem;
-        let (out_axes, second_axes) =
-            (problem.with_all_axes(out)?, second.map(|it| problem.second().with_all_axes(it)));
-        let gemm = Self {
-            dtype,
-            sizes,
-            a,
-            b,
-            scales,
-            epilogue,
-            out: out_axes,
-            second: second_axes.transpose()?,
-            groups: None,
-        };
+        let out_axes = problem.with_all_axes(out)?;
+        let second_axes = second.map(|it| problem.second().with_all_axes(it)).transpose()?;
+        let gemm = Self { dtype, sizes, a, b, scales, epilogue, out: out_axes, second: second_axes, groups: None };
         let in_place = gemm.is_in_place().then_some(Captured::Residual);
         let inputs = || {
             let captured = epilogue.iter().filter(|(which, _)| Some(*which) != in_place);

@@ -142,17 +142,8 @@ impl GroupedProblem {
         let shape = [1, sizes.batch[1], sizes.rows, sizes.columns];
         let spread =
             |view: &View| View::new("out", view.address, view.dtype, &shape, view.broadcastable::<4>().strides());
-        Ok(Gemm {
-            dtype,
-            sizes,
-            a,
-            b,
-            scales,
-            epilogue,
-            out: spread(out)?,
-            second: second.map(spread).transpose()?,
-            groups,
-        })
+        let (out, second) = (spread(out)?, second.map(spread).transpose()?);
+        Ok(Gemm { dtype, sizes, a, b, scales, epilogue, out, second, groups })
     }
 }
 

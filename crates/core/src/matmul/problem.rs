@@ -24,11 +24,6 @@ impl Sizes {
     pub fn matrices(&self) -> usize {
         self.batch[0] * self.batch[1]
     }
-
-    /// FLOPs: two for each multiply-add.
-    pub fn operations(&self) -> f64 {
-        2.0 * self.matrices() as f64 * self.rows as f64 * self.depth as f64 * self.columns as f64
-    }
 }
 
 /// A checked GEMM, without a place for its result.

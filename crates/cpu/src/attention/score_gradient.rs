@@ -64,11 +64,9 @@ impl<S: Simd> PanelInputs<S> {
         let rows_of = |view| memory.queries(view, panel.sequence.batch, panel.head, panel.tokens());
         if let Some(view) = &views.grad_lse {
             rows_of(view).load(staged);
-            self.delta
-                .floats_mut()
-                .iter_mut()
-                .zip(&staged.floats()[..queries])
-                .for_each(|(delta, grad_lse)| *delta -= grad_lse);
+            for (delta, grad_lse) in self.delta.floats_mut().iter_mut().zip(&staged.floats()[..queries]) {
+                *delta -= grad_lse;
+            }
         }
         // An LSE is a maximum without a second row of log-sums.
         let (Saved::Statistics(saved) | Saved::Lse(saved)) = &views.saved;
