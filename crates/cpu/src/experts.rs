@@ -1,4 +1,4 @@
-//! The steps of a mixture of experts that are no GEMMs: the sort, the gate, and each token's sum.
+//! The steps of a mixture of experts that are not GEMMs: the sort, the gate, and each token's sum.
 
 use undivided_core::experts::{Arrangement, Combine, GatePass, Sort};
 use undivided_core::{Result, View};

@@ -89,10 +89,8 @@ impl Inputs {
                     (row.log_sum, row.lse_error) = (row.log_sum + power, row.lse_error + power * allowed);
                     let share = smoothing / classes as f64 + (1.0 - smoothing) * f64::from(Some(class) == *target);
                     if share > 0.0 {
-                        row.loss = Bounded {
-                            exact: row.loss.exact - share * exact,
-                            allowed: row.loss.allowed + share * allowed,
-                        };
+                        row.loss.exact -= share * exact;
+                        row.loss.allowed += share * allowed;
                     }
                 }
             }
