@@ -1,6 +1,8 @@
 """The backend's option for FP8."""
 
 import copy
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import undivided
 from test_fp8 import error
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
-from undivided._backend import compile_graph, fp8
+from undivided._backend import compile_graph, fp8, weight_copies
 
 WIDTH = 512
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -163,10 +165,39 @@ def test_writes_that_torch_does_not_see(device):
         assert quantizings(lambda: fast(x)) == 1
 
 
+def test_a_frozen_parameter_is_written_through_dlpack(device):
+    weight = nn.Parameter(torch.randn(128, 128, device=device), requires_grad=False)
+    view = torch.from_dlpack(weight)
+    before = weight_copies.current(weight, False)[0].float()
+    view.neg_()
+    assert weight_copies.current(weight, False)[0].float().equal(-before)
+    del view
+    assert [quantizings(lambda: weight_copies.current(weight, False)) for _ in range(2)] == [1, 0]
+
+
+def test_a_copy_stays_with_its_memory_and_ends_with_it(device):
+    """CUDA graphs keep to the memory, whichever parameter has it."""
+    weight, other = (nn.Parameter(torch.randn(128, 256, device=device)[:, 128:]) for _ in range(2))
+    data = weakref.ref(weight_copies.current(weight, False)[0])
+    [kept] = weight_copies._COPIES[weight.untyped_storage()].values()
+    weight.data, other.data = other.data, weight.data
+    other.data.neg_()
+    assert weight_copies.current(kept.source(), False)[0] is data()
+    assert data().float().equal(fp8.quantized_weight(other.data, False)[0].float())
+    del other
+    assert kept.source() is None
+    del kept
+    assert data() is None
+
+
 def quantizings(call):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    """The profiler sees those of compiled code. Those of the weights' copies skip torch's dispatcher."""
+    with (
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+        mock.patch.object(weight_copies, "quantized_weight", wraps=fp8.quantized_weight) as of_weights,
+    ):
         call()
-    return sum(event.name == "undivided::quantize" for event in profile.events())
+    return of_weights.call_count + sum(event.name == "undivided::quantize" for event in profile.events())
 
 
 def captured(call):
@@ -180,7 +211,9 @@ def captured(call):
 @torch.no_grad()
 def test_a_replayed_graph_writes_a_weight(mode):
     model, x = Pair(plain).cuda(), torch.randn(128, WIDTH, device="cuda")
-    fast = torch.compile(model, backend=compile_graph, options={"precision": "fp8", "triton.cudagraphs": mode != "default"})
+    fast = torch.compile(
+        model, backend=compile_graph, options={"precision": "fp8", "triton.cudagraphs": mode != "default"}
+    )
     early, _ = captured(model.first.weight.neg_)
     fast(x)
     late, _ = captured(model.first.weight.data.neg_)
