@@ -151,7 +151,9 @@ def test_a_compiled_layer_follows_a_number_that_changes(device, fresh_compiler):
 def test_a_compiled_layer_follows_whatever_its_own_gate_reads(device, fresh_compiler, monkeypatch):
     experts, limits = small("transformers.models.gpt_oss.modeling_gpt_oss", "GptOssExperts").to(device), {}
     monkeypatch.setattr(
-        type(experts), "_apply_gate", lambda self, x: x[..., ::2].clamp(limits["least"], self.config.most) * x[..., 1::2]
+        type(experts),
+        "_apply_gate",
+        lambda self, x: x[..., ::2].clamp(limits["least"], self.config.most) * x[..., 1::2],
     )
     counter, inputs = CompileCounterWithBackend("aot_eager"), routed(experts, device)
     compiled = torch.compile(experts, fullgraph=True, backend=counter)
@@ -166,6 +168,22 @@ def test_a_compiled_layer_follows_its_activation(fresh_compiler):
     compiled, inputs = torch.compile(experts, fullgraph=True, backend="aot_eager"), routed(experts, "cpu")
     for experts.act_fn in torch.nn.SiLU(), torch.nn.Tanh():
         assert_close_to_eager(run(experts, "undivided", inputs, compiled), run(experts, "eager", inputs))
+
+
+def test_a_compiled_layer_follows_functions_and_strings(fresh_compiler, monkeypatch):
+    experts = small("transformers.models.mixtral.modeling_mixtral", "MixtralExperts")
+    experts.config._experts_implementation, experts.act_fn = "undivided", torch.nn.GELU()
+    compiled, inputs = torch.compile(experts, fullgraph=True, backend="eager"), routed(experts, "cpu")
+    for change in (
+        lambda: None,
+        lambda: setattr(experts.act_fn, "approximate", "tanh"),
+        lambda: (delattr(experts, "act_fn"), setattr(experts, "act_fn", F.silu)),
+        lambda: setattr(experts, "act_fn", F.relu),
+        lambda: monkeypatch.setattr(type(experts), "_apply_gate", lambda _, x: x[..., ::2] * x[..., 1::2]),
+    ):
+        change()
+        with torch.no_grad():
+            assert compiled(*inputs).equal(experts(*inputs))
 
 
 def test_a_whole_model_trains_and_generates(device):

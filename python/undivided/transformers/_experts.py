@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -64,8 +65,8 @@ def _note_gates(kind: Any) -> None:
 
 
 def _guard_gate(context: Any) -> None:
-    """A gate's numbers are part of its text. transformers' gates read those of the layer, its activation and its config.
-    Other code may read anything, so a guard traces it again in each call.
+    """Guards what a gate reads, which is part of its text. transformers' gates read attributes of the layer, its
+    activation and its config. Other code may read anything, so a guard traces it again in each call.
 
     To read the numbers in traced code would guard them, but Dynamo makes floats that differ symbolic, and starts over.
     """
@@ -78,11 +79,17 @@ def _guard_gate(context: Any) -> None:
     code = [*layer.modules(), *filter(callable, (getattr(layer, name, None) for name in ("act_fn", "_apply_gate")))]
     if any(str(getattr(part, "__module__", "")).partition(".")[0] not in ("torch", "transformers") for part in code):
         return guard("_undivided_gate_now", GuardBuilder.EQUALS_MATCH)
+    if gate := getattr(layer, "_apply_gate", None):
+        guard("_apply_gate.__func__" if isinstance(gate, MethodType) else "_apply_gate", GuardBuilder.ID_MATCH)
     for path, owner in [*layer.named_modules(), *([("config", layer.config)] if hasattr(layer, "config") else [])]:
         guard(path, GuardBuilder.TYPE_MATCH)
         for name, value in vars(owner).items():
-            if isinstance(value, int | float | None) and not name.startswith("_") and name != "training":
+            if name.startswith("_") or name == "training":
+                continue
+            if isinstance(value, int | float | str | None):
                 guard(f"{path}.{name}", GuardBuilder.CONSTANT_MATCH)
+            elif isinstance(value, FunctionType | BuiltinFunctionType):
+                guard(f"{path}.{name}", GuardBuilder.ID_MATCH)
 
 
 def _obstacle_of_fp8(module: Any, x: Tensor, weights: Tensor) -> str | None:
