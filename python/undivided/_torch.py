@@ -43,6 +43,11 @@ def ensure_tensor(name: str, value: object) -> None:
         raise TypeError(f"expected {name} to be a torch tensor, got {type(value).__name__}")
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """As `_native` takes it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def _describe(name: str, tensor: Any) -> Description:
     ensure_tensor(name, tensor)
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -56,7 +61,7 @@ def _describe(name: str, tensor: Any) -> Description:
         tensor = tensor.detach().clone()
     _check_storage(name, tensor)
     plain = tensor.detach().resolve_neg() if tensor.is_neg() else tensor
-    dtype = str(plain.dtype).removeprefix("torch.")
+    dtype = dtype_name(plain.dtype)
     return plain, plain.data_ptr(), dtype, plain.shape, plain.stride(), plain.device.index if plain.is_cuda else None
 
 

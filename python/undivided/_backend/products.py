@@ -134,10 +134,8 @@ def multiply_quantized(
 ) -> Tensor | None:
     """`multiply` of FP8 data with a scale for each row."""
     rows, up, bias = Scaled(*x), Scaled(*weights["up"]), cast(biases.get("up"), dtype)
-    rows, gate = (
-        rows if leading is None else rows.unflattened(leading),
-        Scaled(*weights["gate"]) if "gate" in weights else None,
-    )
+    rows = rows if leading is None else rows.unflattened(leading)
+    gate = Scaled(*weights["gate"]) if "gate" in weights else None
     if gate_half is not None:
         gate, up = list(map(Scaled, up.data.chunk(2), up.scale.chunk(2)))[:: -1 if gate_half else 1]
     if out is not None:
@@ -242,10 +240,8 @@ class _Match:
         def fits(operand: Any) -> bool:
             if not is_tensor(operand) or value(operand).device != result.device:
                 return False
-            return broadcasts(value(operand).shape, result.shape) and value(operand).dtype in (
-                self.dtype,
-                torch.float32,
-            )
+            has_type = value(operand).dtype in (self.dtype, torch.float32)
+            return has_type and broadcasts(value(operand).shape, result.shape)
 
         # A scale's own gradient would take more passes than Inductor's kernel for both does.
         if (times := other_operand(node, "mul")) and fits(times[1]) and not value(times[0]).requires_grad:

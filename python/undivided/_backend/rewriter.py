@@ -24,7 +24,7 @@ SELECTIVE = "a policy of selective checkpointing would not know our operator"
 
 
 def inserted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Marks such a function. AOTAutograd traces through it. It has the keyword `order`, for `laid_out`."""
+    """Marks such a function. AOTAutograd traces through it. `replace` gives it the keyword `order`."""
     INSERTED.add(f"{function.__module__}.{function.__name__}")
     return function
 

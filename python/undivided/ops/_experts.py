@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _native
 from .._torch import FRAMEWORK, needs_gradient
 from .._types import ExpertsCall
+from ._matmul import is_transposed
 from ._operation import Operation, autocast, dense_like
 from ._sharding import Arguments, Rule
 
@@ -30,14 +31,17 @@ def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor, out: Tensor | None, ca
 
 
 def experts(call: ExpertsCall, out: Tensor | None) -> Any:
-    """Autocast leaves the routing weights as they are."""
     if out is not None:
         return _EXPERTS.into(out, *call, False)
-    x, first, second, *biases = autocast(
-        call.x, call.gate_up_weight, call.down_weight, call.gate_up_bias, call.down_bias
-    )
-    tensors = (x, first, second, call.expert_ids, call.expert_weights, *biases)
-    return _EXPERTS(*tensors, call.gate, call.arrangement, needs_gradient(*tensors))[0]
+    call = autocast_experts(call)
+    return _EXPERTS(*call, needs_gradient(*call))[0]
+
+
+def autocast_experts(call: ExpertsCall) -> ExpertsCall:
+    """The routing weights stay as they are."""
+    x, first, second, first_bias, second_bias = autocast(*call[:3], call.gate_up_bias, call.down_bias)
+    routing = call.expert_ids, call.expert_weights
+    return ExpertsCall(x, first, second, *routing, first_bias, second_bias, call.gate, call.arrangement)
 
 
 def _fake_grouped(call: Arguments) -> Any:
@@ -53,8 +57,7 @@ def _fake_grouped(call: Arguments) -> Any:
 
 def _product_like(operand: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> Any:
     """A gradient for each group, transposed in memory if `operand` is."""
-    is_transposed = operand.stride(-2) == 1 and operand.stride(-1) != 1
-    return _GROUPED(right.mT, left.mT, offsets).mT if is_transposed else _GROUPED(left, right, offsets)
+    return _GROUPED(right.mT, left.mT, offsets).mT if is_transposed(operand) else _GROUPED(left, right, offsets)
 
 
 def _differentiate_grouped(ctx: Any, grad: Tensor) -> tuple[Any, Any, None]:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .. import _native
 from .._shapes import matmul_shape
-from .._torch import FLOATS, FRAMEWORK, needs_gradient
+from .._torch import FLOATS, FRAMEWORK, dtype_name, needs_gradient
 from .._types import ExpertsCall
-from ._experts import ARGUMENTS, count_flops
+from ._experts import ARGUMENTS, autocast_experts, count_flops
 from ._matmul import ACTIVATE_BACKWARD, broadcast_gradient, converted, ensure_capturable
 from ._mlp import HIDDEN_BACKWARD
 from ._operation import Operation, autocast, dense_like
@@ -130,12 +130,7 @@ def scaled_grouped_matmul(a: Scaled, b: Scaled, offsets: Tensor, out: Tensor | N
 def scaled_experts(call: ExpertsCall, scales: Sequence[Any], is_fp8: bool, out: Tensor | None) -> Any:
     if out is not None:
         return _EXPERTS.into(out, *call, *scales, is_fp8)
-    x, first, second, *biases = autocast(*call[:3], call.gate_up_bias, call.down_bias)
-    return _EXPERTS(x, first, second, *call[3:5], *biases, call.gate, call.arrangement, *scales, is_fp8)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return _EXPERTS(*autocast_experts(call), *scales, is_fp8)
 
 
 def _quantize(x: Tensor, by_rows: list[int] | None, by_columns: list[int] | None) -> Any:
@@ -156,7 +151,7 @@ def fake_quantized(x: Tensor, block: Sequence[int] | None, is_column_major: bool
 def run_scaled_linear(*arguments: Any) -> Any:
     """It takes those of `SCALED_LINEAR`, and perhaps `out`."""
     x, x_scale, weight, weight_scale, gate, gate_scale, bias, activation, residual, scale, dtype, keep = arguments[:12]
-    given: dict[str, Any] = {"out": arguments[12] if arguments[12:] else None, "dtype": dtype and _name(dtype)}
+    given: dict[str, Any] = {"out": arguments[12] if arguments[12:] else None, "dtype": dtype and dtype_name(dtype)}
     if gate is not None:
         scales = x_scale, gate_scale, weight_scale
         return _native.gated_linear(FRAMEWORK, x, gate, weight, activation, keep, scales=scales, **given)
@@ -247,7 +242,7 @@ _QUANTIZE = Operation(
 )
 _DEQUANTIZE = Operation(
     "dequantize(Tensor data, Tensor scale, ScalarType dtype) -> Tensor",
-    kernel=lambda data, scale, dtype: _native.dequantize(FRAMEWORK, data, scale, _name(dtype)),
+    kernel=lambda data, scale, dtype: _native.dequantize(FRAMEWORK, data, scale, dtype_name(dtype)),
     fake=lambda call: dense_like(call["data"]).to(call["dtype"]),
     flops=None,
     sharding=lambda _: replicated(True),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _native
 from .._shapes import broadcast, matmul_shape
-from .._torch import FRAMEWORK, needs_gradient
+from .._torch import FRAMEWORK, dtype_name, needs_gradient
 from ._operation import Operation, autocast, dense_like
 from ._rowwise import summed_to
 from ._sharding import AXES, Arguments, Rule, elementwise
@@ -57,6 +57,10 @@ def broadcast_gradient(grad: Tensor, operand: Tensor) -> Any:
     return converted(summed_to(grad, list(operand.shape)), operand.dtype)
 
 
+def is_transposed(matrix: Tensor) -> bool:
+    return matrix.stride(-2) == 1 and matrix.stride(-1) != 1
+
+
 def fake_linear(x: Tensor, weight: Tensor, name: str = "weight") -> Tensor:
     return _fake(x, weight.t(), "x", f"{name}.T")
 
@@ -81,7 +85,7 @@ def _fake(a: Tensor, b: Tensor, a_name: str, b_name: str) -> Tensor:
 
 def _gradient(left: Tensor, right: Tensor, operand: Tensor) -> Any:
     """`left @ right`, summed over the axes along which `operand` broadcasts, and transposed in memory if that is."""
-    if operand.stride(-2) == 1 and operand.stride(-1) != 1:
+    if is_transposed(operand):
         return _gradient(right.mT, left.mT, operand.mT).mT
     rank = max(left.dim(), right.dim())
     left, right, padded = (x if x.dim() == rank else x[(None,) * (rank - x.dim())] for x in (left, right, operand))
@@ -168,7 +172,7 @@ def _differentiate_linear(ctx: Any, grad: Tensor | None, *_unused: None) -> tupl
 
 
 def _scale(x: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Any:
-    return _native.elementwise(FRAMEWORK, x, str(dtype).removeprefix("torch."), None, scale=scale)[0]
+    return _native.elementwise(FRAMEWORK, x, dtype_name(dtype), None, scale=scale)[0]
 
 
 def _save_scale(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

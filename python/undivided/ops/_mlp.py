@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._torch import FRAMEWORK, needs_gradient
+from .._torch import FRAMEWORK, dtype_name, needs_gradient
 from ._matmul import (
     FUSED_LINEAR,
     broadcast_gradient,
@@ -95,7 +95,7 @@ def _differentiate_gated(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Any, 
 def _hidden_backward(grad: Tensor, weight: Tensor | None, up: Tensor, gate: Tensor | None, activation: str) -> Any:
     saved: dict[str, Any] = {"gate": gate, "up": up, "second": gate is not None}
     if weight is None:
-        return _native.elementwise(FRAMEWORK, grad, str(up.dtype).removeprefix("torch."), activation, **saved)
+        return _native.elementwise(FRAMEWORK, grad, dtype_name(up.dtype), activation, **saved)
     return _native.fused_linear(FRAMEWORK, grad, weight.mT, activation, **saved)
 
 
