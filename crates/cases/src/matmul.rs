@@ -414,6 +414,8 @@ fn large_cases() -> Vec<Case> {
             case("layer", [4000, 1024, 4096]).with_epilogue(Some(dtype), Some(Activation::Gelu)),
             case("transposed_epilogue", [1531, 1536, 1528]).transposed([false; 3]).with_epilogue(Some(dtype), None),
             case("few_rows", [3, 8192, 4096]),
+            case("deep_in_clusters", [890, 12_288, 1016]).with_epilogue(Some(dtype), Some(Activation::Gelu)),
+            case("deep_in_clusters", [3072, 8190, 768]).transposed([true, false, false]),
             case("deep", [128, 1 << 16, 256]).transposed([true, false, false]),
             case("heads", [512, 64, 512]).batched(&[4, 16], &[4, 16]),
             case("vocabulary", [1024, 256, 50257]),

@@ -128,7 +128,8 @@ fn only_very_long_sums_take_two_levels() {
             plans.map(|plan| kernels(&plan).iter().filter(|kernel| kernel.contains("flush_interval: Some")).count())
         };
         assert_eq!(flushes([1, 1 << 17, 1 << 17, 2, 2], [-1, 0]), [0, 0]);
-        assert_eq!(flushes([1, 1 << 22, 1 << 22, 2, 2], [-1, 0]), [1, 2]);
+        assert_eq!(flushes([1, 1 << 22, 1 << 22, 2, 2], [-1, 0]), [1, if chip == Chip::H100 { 1 } else { 2 }]);
+        assert_eq!(flushes([1, 1 << 22, 1 << 22, 2, 2], [1 << 21, 0]), [1, 2]);
         assert_eq!(flushes([1, 1 << 22, 1 << 22, 2, 2], [4095, 0]), [0, 0]);
         assert_eq!(flushes([1, 1 << 16, 1 << 16, 32, 4], [-1, -1]), [0, 1]);
     }

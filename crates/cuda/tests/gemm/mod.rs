@@ -123,6 +123,19 @@ fn the_layers_epilogues_fit_the_largest_tiles() {
 }
 
 #[test]
+fn clusters_that_split_k_assemble_cleanly() {
+    let plain = gemm(DType::Bf16, [768, 8192, 1536], LAYOUTS[0]);
+    let plans = in_every_layer(plain).into_iter().chain([plain]).flat_map(|gemm| {
+        let candidates = plan::matmul_candidates(&gemm, &Chip::H100, true).unwrap().into_iter();
+        let splitting = candidates.filter(|(it, _)| it.kernel.contains("cluster1x1x2") && it.tile[0] >= 128);
+        let widest: BTreeMap<_, _> = splitting.map(|(it, plan)| (it.tile[0], (plan, "sm_90a"))).collect();
+        assert!(!widest.is_empty());
+        widest.into_values()
+    });
+    assert_plans_are_clean(plans.step_by(if is_quick() { 40 } else { 1 }));
+}
+
+#[test]
 fn a_gated_layer_is_one_dual_gemm_that_assembles_cleanly() {
     for (rows, keeps) in [(8192, true), (8192, false), (4, false)] {
         let matrix = |at: u64, shape: [usize; 2]| View::contiguous("it", at << 44, DType::Bf16, &shape).unwrap();

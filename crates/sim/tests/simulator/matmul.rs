@@ -68,6 +68,17 @@ fn every_split_and_every_plan_for_few_rows_passes() {
 }
 
 #[test]
+fn clusters_split_k() {
+    let case = |sizes| Case::new("cluster", DType::Bf16, sizes);
+    let tall = case([136, 3080, 72]);
+    let few = [case([3, 3080, 40]), case([40, 3088, 64]).in_fp8(RECIPES[1])];
+    candidates_pass_among("1x1x2", &[tall.clone().transposed([true, false, false]), tall], Chip::H100, 4);
+    for case in case([72, 3080, 120]).in_every_layer().into_iter().chain(few).step_by(thinning()) {
+        candidates_pass_among("1x1x2", &[case], Chip::H100, 2);
+    }
+}
+
+#[test]
 fn every_mma_tile_passes_in_every_layout() {
     for dtype in [DType::F16, DType::F32] {
         for case in in_every_layout(Case::new("candidates", dtype, [136, 264, 136])).into_iter().step_by(thinning()) {

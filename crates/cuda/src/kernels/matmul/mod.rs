@@ -1,7 +1,7 @@
 //! The GEMM kernels, and the parts that they share.
 //!
 //! A thread block accumulates one tile of the output, a k-block at a time. With split-K it stores its partial result in
-//! f32, and `helpers::split_k_reduce` adds those up. On Hopper a cluster of two can first add its own.
+//! f32, and `helpers::split_k_reduce` adds those up. On Hopper a cluster of two can add its own instead.
 
 pub mod epilogue;
 mod gather;

@@ -29,6 +29,8 @@ const SCALED_TILES: [(usize, usize, &[usize]); 4] =
 const PING_PONG_TILES: [(usize, usize); 3] = [(2, 128), (2, 192), (3, 128)];
 /// Up to this K, even a plain epilogue takes longer than what the smaller tiles of ping-pong lose.
 const PING_PONG_DEPTH: usize = 3072;
+/// Up to this K, a cluster that splits it gains less than its exchange costs.
+const CLUSTER_SPLIT_DEPTH: usize = 3072;
 /// Warps along M and N, and each one's M and N.
 type MmaTile = ([usize; 2], [usize; 2]);
 const HALF_TILES: [MmaTile; 5] =
@@ -141,7 +143,10 @@ impl Kernel {
     fn splitting_in_cluster(self, chip: &Chip) -> Option<Self> {
         let Self::Hopper(config) = self else { return None };
         let is_free = config.cluster_blocks() == 1 && chip.cluster_blocks > 1 && !config.ping_pong;
-        let fits = config.received_bytes() <= config.stages * config.stage_bytes();
+        // The widest tiles have no registers for a heavy epilogue behind the exchange.
+        let has_registers =
+            config.m_tiles == 1 && !(config.warpgroups * config.block_n > 384 && config.epilogue.is_heavy());
+        let fits = has_registers && config.received_bytes() <= config.stages * config.stage_bytes();
         (is_free && fits).then_some(Self::Hopper(hopper::Config { cluster_k: 2, ..config }))
     }
 
@@ -187,7 +192,7 @@ impl Kernel {
 #[derive(Clone, Copy, Debug)]
 pub struct Choice {
     pub kernel: Kernel,
-    /// Of K, each with partial results in memory if there are several. A cluster may split its own again.
+    /// Of K, each with partial results in memory if there are several. A cluster's own split does not count.
     pub splits: usize,
 }
 
@@ -225,10 +230,12 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
         choices.extend(transposed.map(|kernel| Choice { kernel, splits: 1 }));
     }
     // Split-K is used only to fill one wave.
-    let in_cluster = |kernel: &Kernel| kernel.splitting_in_cluster(chip);
-    let halved = choices.iter().filter_map(|choice| Some(Choice { kernel: in_cluster(&choice.kernel)?, splits: 1 }));
-    choices.extend(halved.filter(|it| it.work_tiles(sizes) <= it.kernel.blocks_at_once(chip)).collect::<Vec<_>>());
-    for kernel in kernels(&shape.partial()).into_iter().flat_map(|it| [Some(it), in_cluster(&it)]).flatten() {
+    let halves =
+        choices.iter().filter_map(|it| it.kernel.splitting_in_cluster(chip)).map(|kernel| Choice { kernel, splits: 1 });
+    let pays =
+        |it: &Choice| sizes.depth > CLUSTER_SPLIT_DEPTH && it.work_tiles(sizes) <= it.kernel.blocks_at_once(chip);
+    choices.extend(halves.filter(pays).collect::<Vec<_>>());
+    for kernel in kernels(&shape.partial()) {
         let (k_blocks, fitting) =
             (kernel.k_blocks(sizes), kernel.blocks_at_once(chip) / Choice { kernel, splits: 1 }.work_tiles(sizes));
         if fitting > 1 {
@@ -237,8 +244,7 @@ pub fn all(shape: &Shape, chip: &Chip) -> Vec<Choice> {
             choices.extend((splits > 1).then_some(Choice { kernel, splits }));
         }
     }
-    let last_k_blocks = |it: &Choice| it.kernel.k_blocks(sizes) - (it.splits - 1) * it.k_blocks_per_split(sizes);
-    choices.retain(|it| is_worth_compiling(it) && (it.kernel.cluster_k() == 1 || last_k_blocks(it) >= 2));
+    choices.retain(is_worth_compiling);
     choices
 }
 
@@ -252,7 +258,10 @@ fn is_worth_compiling(choice: &Choice) -> bool {
         return config.tile()[A] != columns && shares_wider_side && !config.is_transposed();
     }
     let is_odd = columns > 32 && !columns.is_multiple_of(32);
-    let is_rare_split = choice.splits * choice.kernel.cluster_k() > 1 && (is_odd || cluster == [2, 1]);
+    let is_rare_split = match config.cluster_k {
+        1 => choice.splits > 1 && (is_odd || cluster == [2, 1]),
+        _ => config.is_transposed() || !matches!((config.warpgroups, columns), (1, 32 | 64) | (2.., 128 | 192 | 256)),
+    };
     !(is_rare_split || (choice.kernel.is_transposed() && columns > 192))
 }
 

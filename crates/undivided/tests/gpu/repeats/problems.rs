@@ -206,6 +206,14 @@ fn gemm(sizes @ [rows, depth, columns]: [usize; 3]) -> Problem {
     })
 }
 
+fn weight_gradient(sizes @ [rows, depth, columns]: [usize; 3]) -> Problem {
+    problem(format!("weight's gradient {sizes:?}"), move |tensors, chip, flags| {
+        let (a, b) = (tensors.random(BF16, &[depth, rows])?, tensors.random(BF16, &[depth, columns])?);
+        let problem = matmul::Problem::matmul(&a.transposed(), &b)?;
+        Ok(vec![plan::matmul(&Gemm::new(&problem, &tensors.result(problem.output_layout()?)?)?, chip, flags)?])
+    })
+}
+
 /// With a bias, an activation and these matrices in the epilogue.
 fn layer(
     sizes @ [rows, depth, columns]: [usize; 3],
@@ -370,7 +378,9 @@ pub fn all() -> Vec<Problem> {
     let shapes = [72, 1001, 4104]
         .into_iter()
         .flat_map(|depth| sides.map(|rows| sides.map(|columns| [rows, depth, columns + 8])));
-    all.extend(shapes.flatten().chain([[120, 16392, 248]]).map(gemm));
+    all.extend(
+        shapes.flatten().chain([[120, 16392, 248], [3, 8192, 2040], [890, 12_288, 1016], [3070, 8192, 760]]).map(gemm),
+    );
     all.extend([[3001, 100], [3001, 1001], [601, 9001], [201, 100_001], [2, 3_000_001], [3, 400_001]].map(softmax));
     for shape in [[30_001, 128], [9001, 200], [3001, 1002], [3001, 1536], [2001, 2056], [1001, 7176], [601, 20_008]] {
         for kind in norm::Kind::ALL {
