@@ -378,9 +378,8 @@ pub fn all() -> Vec<Problem> {
     let shapes = [72, 1001, 4104]
         .into_iter()
         .flat_map(|depth| sides.map(|rows| sides.map(|columns| [rows, depth, columns + 8])));
-    all.extend(
-        shapes.flatten().chain([[120, 16392, 248], [3, 8192, 2040], [890, 12_288, 1016], [3070, 8192, 760]]).map(gemm),
-    );
+    all.extend(shapes.flatten().chain([[120, 16392, 248], [3, 8192, 2040], [890, 12_288, 1016]]).map(gemm));
+    all.push(weight_gradient([3072, 8190, 768]));
     all.extend([[3001, 100], [3001, 1001], [601, 9001], [201, 100_001], [2, 3_000_001], [3, 400_001]].map(softmax));
     for shape in [[30_001, 128], [9001, 200], [3001, 1002], [3001, 1536], [2001, 2056], [1001, 7176], [601, 20_008]] {
         for kind in norm::Kind::ALL {
