@@ -214,12 +214,15 @@ def test_a_replayed_graph_writes_a_weight(mode):
     fast = torch.compile(
         model, backend=compile_graph, options={"precision": "fp8", "triton.cudagraphs": mode != "default"}
     )
+    # An eager call of the model itself may take the weight's address, which would show as a write.
+    twin = copy.deepcopy(model)
     early, _ = captured(model.first.weight.neg_)
     fast(x)
     late, _ = captured(model.first.weight.data.neg_)
     for graph in early, late, early, late:
         graph.replay()
-        assert error(fast(x).clone(), model(x)) < 0.06
+        twin.first.weight.neg_()
+        assert error(fast(x).clone(), twin(x)) < 0.06
     assert quantizings(lambda: fast(x)) == (mode == "default")
 
 
@@ -227,16 +230,17 @@ def test_a_replayed_graph_writes_a_weight(mode):
 @torch.no_grad()
 def test_a_captured_model_follows_its_weights():
     model, x = Pair(plain).cuda(), torch.randn(128, WIDTH, device="cuda")
-    fast = compiled(model)
+    fast, twin = compiled(model), copy.deepcopy(model)
     fast(x)
     reading, out = captured(lambda: fast(x))
     writing, after = captured(lambda: (model.first.weight.neg_(), fast(x))[1])
-    for write in model.first.weight.neg_, model.first.weight.data.neg_, writing.replay:
+    for write in model.first.weight.neg_, lambda: model.first.weight.data.neg_(), writing.replay:
         write()
+        twin.first.weight.neg_()
         reading.replay()
-        assert error(out, model(x)) < 0.06
+        assert error(out, twin(x)) < 0.06
         assert quantizings(reading.replay) == 0
-    assert error(after, model(x)) < 0.06
+    assert error(after, twin(x)) < 0.06
 
 
 @pytest.mark.slow

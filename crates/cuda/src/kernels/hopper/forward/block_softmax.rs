@@ -10,7 +10,7 @@
 use std::array::from_fn;
 use std::f32::consts::LN_2;
 
-use undivided_ptx::hopper::{wgmma, wgmma_s8};
+use undivided_ptx::hopper::{fence_proxy_async, wgmma, wgmma_s8};
 use undivided_ptx::{Accumulator, Cell, F32, Fragments, I32, Register, SharedTile, e4m3, warp, when};
 
 use crate::kernels::helpers::eight_bit::{BLOCK, INTEGER_BIAS, SCALE_ROW, TILE_ROWS};
@@ -44,6 +44,13 @@ fn scale_of(tile: SharedTile) -> F32 {
     tile.places(SCALE_ROW.into(), 0.into())(0, 0).load()
 }
 
+/// Comes between a scale's load and its stage's release, which alone does not wait for it. A load that queues behind
+/// wgmmas could otherwise read what TMA brings next.
+pub fn finish_reading() {
+    fence_proxy_async();
+    warp::sync();
+}
+
 impl BlockSoftmax {
     pub fn new() -> Self {
         let [query_scales, references, totals, weights] = from_fn(|_| [F32::unset(), F32::unset()]);
@@ -74,7 +81,6 @@ impl BlockSoftmax {
     pub fn take_scores(&self, k: SharedTile, scores: &Accumulator) {
         self.key_scale.set(scale_of(k));
         scores.update(|cell, _| F32::from_bits(self.products[cell.index()] + INTEGER_BIAS.to_bits().cast_signed()));
-        warp::sync();
     }
 
     /// Turns masked scores into the logarithms of their probabilities, in place. Returns each row's largest score.
@@ -111,7 +117,7 @@ impl BlockSoftmax {
     /// Adds the block's P·V to `acc`. `wait` waits for it, and releases `v`.
     pub fn add_block(&self, v: SharedTile, acc: &Accumulator, wait: impl FnOnce()) {
         let scale = scale_of(v);
-        warp::sync();
+        finish_reading();
         wait();
         let factors = self.weights.map(|weight| weight * scale);
         acc.update(|cell, sum| self.block_out.at(cell).mul_add(factors[cell.half], sum));

@@ -11,7 +11,7 @@ use undivided_ptx::{
 };
 
 use super::Block;
-use super::block_softmax::BlockSoftmax;
+use super::block_softmax::{BlockSoftmax, finish_reading};
 use super::lazy_max::LazyMax;
 use super::row_sum::RowSum;
 use crate::kernels::hopper::roles::{PingPong, Warp};
@@ -176,7 +176,7 @@ impl<'a, R: Rows> Consumer<'a, R> {
         let untracked = Pred::unset();
         repeat(|| {
             if let Some(softmax) = &self.block_softmax {
-                self.make_8_bit_probs(softmax, || {});
+                self.make_8_bit_probs(softmax, finish_reading);
             } else {
                 self.max.track_any(&self.softmax, &self.scores, self.softmax.has_max());
                 self.exponentiate_copy();
@@ -224,10 +224,11 @@ impl<'a, R: Rows> Consumer<'a, R> {
         untracked
     }
 
-    /// `finish_pv` frees P's registers.
+    /// `finish_pv` frees P's registers, and must [`finish_reading`]: K stays until then, so that a step has one fence.
     fn make_8_bit_probs(&self, softmax: &BlockSoftmax, finish_pv: impl FnOnce()) {
         let peaks = softmax.take_logarithms(&self.scores);
         finish_pv();
+        self.block.k.stage(self.kv_iteration).release();
         self.probs.pack_from(&self.scores, e4m3::pack_logarithms);
         softmax.weigh(peaks, &self.acc);
     }
@@ -327,8 +328,7 @@ impl<'a, R: Rows> Consumer<'a, R> {
             wgmma_wait(pending_wgmmas);
             if let Some(softmax) = &self.block_softmax {
                 softmax.take_scores(self.block.k_tile(&k), &self.scores);
-            }
-            if !config.is_mla() {
+            } else if !config.is_mla() {
                 k.release();
             }
             when(self.remaining.eq(0) & !config.stores_from_q(), || self.rows.q(self.work).0.release());
