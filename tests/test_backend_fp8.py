@@ -218,7 +218,7 @@ def test_a_replayed_graph_writes_a_weight(mode):
     twin = copy.deepcopy(model)
     early, _ = captured(model.first.weight.neg_)
     fast(x)
-    late, _ = captured(model.first.weight.data.neg_)
+    late = captured(model.first.weight.data.neg_)[0]
     for graph in early, late, early, late:
         graph.replay()
         twin.first.weight.neg_()
