@@ -11,11 +11,10 @@ use undivided_ptx::{
     F32, Float, I32, Pred, SharedMemory, Target, for_range, grid, parameters, speculative_loads, warp, when,
 };
 
-use crate::kernels::helpers::{self, THREADS, TensorArguments, VECTOR_BYTES, load_index};
+use crate::kernels::helpers::{self, LINE_BYTES, THREADS, TensorArguments, VECTOR_BYTES, load_index};
 use crate::kernels::norm::row::load;
 
 pub const WARPS: usize = THREADS / warp::LANES;
-const LINE_BYTES: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Projection {

@@ -20,6 +20,8 @@ use undivided_ptx::{I32, I64, Parameter, Pointer, Pred, SharedMemory, Target, gr
 pub const THREADS: usize = 256;
 /// The widest load or store.
 pub const VECTOR_BYTES: usize = 16;
+/// Of L1 and L2.
+pub const LINE_BYTES: usize = 128;
 
 parameters! {
     pub struct TensorArguments => TensorParameters {

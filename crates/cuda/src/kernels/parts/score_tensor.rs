@@ -4,6 +4,7 @@ use undivided_ptx::launch::Address;
 use undivided_ptx::{Accumulator, Cell, I32, Pointer, Pred, parameters, warp, when};
 
 use super::geometry::{ScoreCoords, Sequence};
+use crate::kernels::helpers::LINE_BYTES;
 
 /// How a thread loads its elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -76,7 +77,6 @@ impl ScoreTensorParameters {
 
     /// Prefetches to L2 the warp's rows of the next block: blocks run in falling order. Needs [`Access::Pairs`].
     pub fn prefetch_next(&self, coords: &ScoreCoords, bytes: usize, columns: usize) {
-        const LINE_BYTES: usize = 128;
         let lane = warp::lane();
         let (row, first_line) = (coords.warp_row + lane / 2, lane % 2);
         for line in (0..(columns * bytes).div_ceil(LINE_BYTES)).step_by(2) {

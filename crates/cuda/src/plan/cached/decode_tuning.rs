@@ -10,6 +10,8 @@ use crate::kernels::lengths::cache;
 use crate::kernels::mma::WarpLayout;
 use crate::kernels::parts::Features;
 use crate::plan::Chip;
+use crate::plan::attention_estimate::forward_cycles;
+use crate::plan::problem::Kind;
 use crate::plan::schedule::Work;
 use crate::plan::tensor::{Tensor, float};
 use crate::plan::tuning::{RESERVED_BYTES, shared_room};
@@ -40,6 +42,10 @@ const MAX_FEW_ROWS: usize = 256;
 /// With a mask or a bias, split-KV has only `mma.sync` and skips no hidden block, so it stops where that would no
 /// longer keep up with memory: at `2 · MMA_RATE / MEMORY_RATE` rows, less a margin. This has not been timed.
 const MAX_MASKED_ROWS: usize = 64;
+/// Over more keys, whole tiles make up for a mask's loads by skipping its hidden blocks.
+const FEW_MASKED_KEYS: f32 = 1024.0;
+/// Whole tiles that leave SMs idle take this much longer than their model says: each waits for keys that no other reads.
+const LONE_TILES: f32 = 1.2;
 
 /// What an SM of an H100 gets from memory in a cycle, in bytes; and its 16-bit multiply-adds with `mma.sync`.
 const MEMORY_RATE: f32 = 14.0;
@@ -165,7 +171,7 @@ fn mma_cost(element: Float) -> f32 {
 
 /// What a forward pass would take with split-KV, beyond the start that any launch has. `None` unless its queries are
 /// few: with more, whole tiles win, and with fewer keys nothing is left to split.
-pub fn few_queries_cycles(problem: &Problem, work: &Work, chip: &Chip) -> Option<f32> {
+fn few_queries_cycles(problem: &Problem, work: &Work, chip: &Chip) -> Option<f32> {
     let (sizes, element) = (&problem.sizes, float(problem.dtype));
     let (rows, keys) = ((sizes.queries * sizes.group()).next_multiple_of(Accumulator::ROWS), work.most_seen);
     let most_rows = if problem.mask.is_some() || problem.bias.is_some() { MAX_MASKED_ROWS } else { MAX_FEW_ROWS };
@@ -181,11 +187,15 @@ pub fn few_queries_cycles(problem: &Problem, work: &Work, chip: &Chip) -> Option
     Some(fixed + share * keys * (memory.max(mma) + 0.2 * memory.min(mma)))
 }
 
-/// Whether it is a decoding step on which whole tiles would wait for a mask's or a bias's loads, as their model does not
-/// know. Over many keys they make up for a mask's by skipping its hidden blocks.
-pub fn is_masked_step(problem: &Problem, work: &Work) -> bool {
-    let waits = problem.bias.is_some() || (problem.mask.is_some() && work.most_seen <= 1024.0);
-    waits && problem.sizes.queries * problem.sizes.group() <= Accumulator::ROWS
+/// Whether split-KV should be faster than whole tiles. `None` unless the queries are few, and both can take them.
+pub fn beats_whole_tiles(problem: &Problem, kind: &Kind, work: &Work, chip: &Chip) -> Option<bool> {
+    let cycles = few_queries_cycles(problem, work, chip)?;
+    let (whole, tiling) = forward_cycles(kind, work, chip).ok()?;
+    let waiting = if work.tiles(tiling) < chip.multiprocessors as usize { LONE_TILES } else { 1.0 };
+    // In a decoding step whole tiles also wait for a mask's or a bias's loads, which their model leaves out.
+    let waits = problem.bias.is_some() || (problem.mask.is_some() && work.most_seen <= FEW_MASKED_KEYS);
+    let is_step = problem.sizes.queries * problem.sizes.group() <= Accumulator::ROWS;
+    Some((waits && is_step) || cycles < waiting * whole)
 }
 
 /// The steps that a block prefetches while the previous launch ends. One saves 1 µs; more hold up its first true loads.

@@ -7,15 +7,12 @@ use undivided_core::attention::{Cache, Cached, CachedProblem, Forward, Sequences
 use undivided_core::{DType, View};
 
 use super::{cached, decode_tuning};
-use crate::plan::attention_estimate::forward_cycles;
 use crate::plan::problem::Kind;
 use crate::plan::schedule::Work;
 use crate::plan::{Chip, Plan};
 
 /// What a forward pass promises.
 const MAX_SCRATCH_BYTES: usize = 32_000_000;
-/// Whole tiles that leave SMs idle take this much longer than their model says: each waits for keys that no other reads.
-const LONE_TILES: f32 = 1.2;
 
 /// The plan, if the cache's kernels can do the pass and should be faster.
 pub fn few_queries(pass: &Forward, kind: &Kind, work: &Work, chip: &Chip) -> Option<Plan> {
@@ -28,10 +25,7 @@ pub fn few_queries(pass: &Forward, kind: &Kind, work: &Work, chip: &Chip) -> Opt
     if problem.mask.is_some_and(|mask| mask.prepared.is_some()) {
         return None;
     }
-    let cycles = decode_tuning::few_queries_cycles(problem, work, chip)?;
-    let (whole, tiling) = forward_cycles(kind, work, chip).ok()?;
-    let waiting = if work.tiles(tiling) < chip.multiprocessors as usize { LONE_TILES } else { 1.0 };
-    if !decode_tuning::is_masked_step(problem, work) && cycles >= waiting * whole {
+    if !decode_tuning::beats_whole_tiles(problem, kind, work, chip)? {
         return None;
     }
     let cache = match problem.sequences {

@@ -5,6 +5,7 @@ use undivided_ptx::launch::TensorMap;
 use undivided_ptx::warp;
 
 use crate::kernels::Variant;
+use crate::kernels::helpers::LINE_BYTES;
 use crate::kernels::helpers::realign;
 use crate::kernels::matmul::Layout;
 use crate::kernels::matmul::mma::MatrixArguments;
@@ -14,7 +15,6 @@ use crate::plan::tensor::{ALIGNMENT, Tensor, ragged};
 
 /// Shorter rows would leave most of `realign`'s lanes idle.
 const LONG_ROW_BYTES: usize = 256;
-const LINE_BYTES: usize = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Operand {
