@@ -9,6 +9,29 @@ use crate::{Expr, Op, Type};
 /// `None` is a derivative that is zero everywhere, which costs no instruction.
 type Tangent = Option<Expr>;
 
+/// A tangent that a select has cut off wherever `is_live` fails. It stays 0 there whatever multiplies it later, even
+/// a pole: so does the gradient that torch's backward pass sends through `sqrt(relu(x))`.
+#[derive(Clone, Copy, PartialEq)]
+struct Guarded {
+    tangent: Expr,
+    is_live: Option<Expr>,
+}
+
+impl Guarded {
+    fn everywhere(tangent: Expr) -> Self {
+        Self { tangent, is_live: None }
+    }
+
+    fn value(self) -> Expr {
+        self.is_live.map_or(self.tangent, |is_live| is_live.select(self.tangent, 0.0))
+    }
+
+    /// Cut off where `condition` fails, too.
+    fn only_if(self, condition: Expr) -> Self {
+        Self { is_live: Some(self.is_live.map_or(condition, |is_live| is_live & condition)), ..self }
+    }
+}
+
 impl Expr {
     /// The derivative with respect to a variable `t`, where `input_tangent` is d(input 0)/dt. With 1, `t` is the input.
     ///
@@ -19,15 +42,49 @@ impl Expr {
 
     /// The same where `t` acts through any float subexpression, whose own derivative is `tangent`.
     pub fn derivative_through(self, through: Self, tangent: Self) -> Self {
-        let tangent = self.fold(|expr, tangents: &[Tangent]| match expr.node() {
-            _ if expr == through => Some(tangent),
-            Node::Op(op, operands, Type::Float) if tangents.iter().any(Option::is_some) => {
-                chain(*op, expr, operands, tangents)
-            }
+        let tangent = self.fold(|expr, tangents: &[Option<Guarded>]| match expr.node() {
+            _ if expr == through => Some(Guarded::everywhere(tangent)),
+            Node::Op(Op::Select, operands, Type::Float) => of_select(operands, tangents[1], tangents[2]),
+            Node::Op(op, operands, Type::Float) => guarded_chain(*op, expr, operands, tangents),
             _ => None,
         });
-        tangent.unwrap_or(0.0.into())
+        tangent.map_or(0.0.into(), Guarded::value)
     }
+}
+
+fn of_select(operands: &[Expr], yes: Option<Guarded>, no: Option<Guarded>) -> Option<Guarded> {
+    let condition = operands[0];
+    match (yes, no) {
+        // An infinite result has no derivative, so the other branch's serves, and the backward pass needs no select.
+        _ if says_is_infinite(condition, operands[1]) || is_infinite(operands[1]) => no,
+        _ if is_infinite(operands[2]) || yes == no => yes,
+        (Some(yes), Some(no)) => {
+            let is_live = match (yes.is_live, no.is_live) {
+                (Some(first), Some(second)) => Some((condition & first) | (!condition & second)),
+                (first, second) => first.map(|first| first | !condition).or(second.map(|second| second | condition)),
+            };
+            let is_same = yes.tangent == no.tangent;
+            Some(Guarded {
+                tangent: if is_same { yes.tangent } else { condition.select(yes.tangent, no.tangent) },
+                is_live,
+            })
+        }
+        _ => yes.map(|yes| yes.only_if(condition)).or(no.map(|no| no.only_if(!condition))),
+    }
+}
+
+/// [`chain`] for the operands of each guard apart, and their sum.
+fn guarded_chain(op: Op, result: Expr, operands: &[Expr], tangents: &[Option<Guarded>]) -> Option<Guarded> {
+    let guards: Vec<_> = tangents.iter().flatten().map(|it| it.is_live).collect();
+    let distinct = guards.iter().enumerate().filter(|&(at, guard)| !guards[..at].contains(guard));
+    let terms = distinct.filter_map(|(_, &is_live)| {
+        let own = |it: &Option<Guarded>| it.filter(|it| it.is_live == is_live).map(|it| it.tangent);
+        Some(Guarded { tangent: chain(op, result, operands, &tangents.iter().map(own).collect::<Vec<_>>())?, is_live })
+    });
+    terms.reduce(|first, second| Guarded {
+        tangent: first.value() + second.value(),
+        is_live: first.is_live.zip(second.is_live).map(|(first, second)| first | second),
+    })
 }
 
 fn sum(first: Tangent, second: Tangent) -> Tangent {
@@ -53,11 +110,6 @@ fn chain(op: Op, result: Expr, operands: &[Expr], tangents: &[Tangent]) -> Tange
         Op::Tanh => Some((one - result * result) * dx?),
         Op::Logistic => Some((result - result * result) * (dx? * -LN_2)),
         Op::NormalCdf => Some((x * x * -0.5).exp() * (dx? * DENSITY_AT_ZERO)),
-        // An infinite result has no derivative, so the other branch's serves, and the backward pass needs no select.
-        Op::Select if says_is_infinite(x, operands[1]) || is_infinite(operands[1]) => tangents[2],
-        Op::Select if is_infinite(operands[2]) => tangents[1],
-        Op::Select if tangents[1] == tangents[2] => tangents[1],
-        Op::Select => Some(x.select(tangents[1].unwrap_or(0.0.into()), tangents[2].unwrap_or(0.0.into()))),
         Op::Floor | Op::Round | Op::Detach => None,
         _ => unreachable!("{op:?} makes no float of floats"),
     }

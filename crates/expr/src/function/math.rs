@@ -1,9 +1,12 @@
 //! Users' functions of floats, and integer powers, in terms of the instructions that evaluators have.
 
-use std::f64::consts::{FRAC_1_PI, PI, SQRT_2};
+use std::f64::consts::{FRAC_1_PI, FRAC_2_SQRT_PI, PI, SQRT_2};
 
 use super::Function;
 use crate::{Expr, Op};
+
+/// Below this, a short Taylor series is exact to f32's rounding.
+const SMALL: f64 = 0.25;
 
 /// A function of one operand gets it twice.
 pub fn on_floats(function: Function, a: Expr, b: Expr, is_strict: bool) -> Expr {
@@ -26,7 +29,7 @@ pub fn on_floats(function: Function, a: Expr, b: Expr, is_strict: bool) -> Expr 
         F::Exp => a.exp(),
         F::Exp2 => unary(Op::Exp2),
         // Near 0 the plain forms would cancel.
-        F::Expm1 => near_zero(a, |n| 1.0 / (1..=n).map(f64::from).product::<f64>(), a.exp() - 1.0),
+        F::Expm1 => near_zero(a, |n| 1.0 / factorial(n), a.exp() - 1.0),
         F::Log1p => near_zero(a, |n| -(-1f64).powi(n) / f64::from(n), (a + 1.0).ln()),
         F::Log => a.ln(),
         F::Log2 => unary(Op::Log2),
@@ -35,7 +38,7 @@ pub fn on_floats(function: Function, a: Expr, b: Expr, is_strict: bool) -> Expr 
         F::Cos => sine(a, 0.5),
         F::Tanh => a.tanh(),
         F::Sigmoid => a.sigmoid(),
-        F::Erf => (a * SQRT_2).normal_cdf() * 2.0 - 1.0,
+        F::Erf => erf(a),
         F::Add => a + b,
         F::Sub => a - b,
         F::Mul => a * b,
@@ -55,6 +58,10 @@ pub fn on_floats(function: Function, a: Expr, b: Expr, is_strict: bool) -> Expr 
     }
 }
 
+fn factorial(n: i32) -> f64 {
+    (1..=n).map(f64::from).product()
+}
+
 /// Highest power first.
 fn polynomial(x: Expr, coefficients: impl Iterator<Item = f64>) -> Expr {
     coefficients.map(Expr::from).reduce(|sum, coefficient| sum * x + coefficient).expect("it has a term")
@@ -62,7 +69,14 @@ fn polynomial(x: Expr, coefficients: impl Iterator<Item = f64>) -> Expr {
 
 /// The Taylor series whose `coefficient`s start at the first power, where `x` is small, and `otherwise` elsewhere.
 fn near_zero(x: Expr, coefficient: fn(i32) -> f64, otherwise: Expr) -> Expr {
-    x.abs().lt(0.25).select(polynomial(x, (1..=11).rev().map(coefficient)) * x, otherwise)
+    x.abs().lt(SMALL).select(polynomial(x, (1..=11).rev().map(coefficient)) * x, otherwise)
+}
+
+/// Near 0, `2Φ − 1` would cancel.
+fn erf(x: Expr) -> Expr {
+    let coefficient = |n: i32| FRAC_2_SQRT_PI * (-1f64).powi(n) / (factorial(n) * f64::from(2 * n + 1));
+    let series = polynomial(x * x, (0..=4).rev().map(coefficient)) * x;
+    x.abs().lt(SMALL).select(series, (x * SQRT_2).normal_cdf() * 2.0 - 1.0)
 }
 
 /// `sin(x + turn·π)`, to f32's rounding while `|x|` is below 10⁵.
@@ -72,7 +86,7 @@ fn sine(x: Expr, turn: f64) -> Expr {
     let [first, second] = [201.0 / 64.0, 127.0 / 131072.0];
     let (count, parts) = (half_turns - turn, [first, second, PI - first - second]);
     let reduced = parts.into_iter().fold(x, |rest, part| rest - count * part);
-    let coefficient = |n: i32| (-1f64).powi(n) / (1..=2 * n + 1).map(f64::from).product::<f64>();
+    let coefficient = |n: i32| (-1f64).powi(n) / factorial(2 * n + 1);
     let sine = polynomial(reduced * reduced, (0..=6).rev().map(coefficient)) * reduced;
     is_whole(half_turns * 0.5).select(sine, -sine)
 }

@@ -8,6 +8,7 @@ mod elementwise;
 mod facts;
 mod lower;
 mod math;
+mod postfix;
 mod text;
 
 pub use self::facts::{Extents, Facts, Fault};
