@@ -200,3 +200,11 @@ def test_offsets_beyond_32_bits():
     x[-1], table = 2, torch.zeros(1, 128, device="cuda")
     for out, last in ((rms_norm(x), [1] * 256), (apply_rotary(x, Rotary(table, table + 1)), [-2] * 128 + [2] * 128)):
         assert out[-1].flatten().tolist() == last and not out[:-1].any()
+
+
+def test_a_bad_position_on_the_cpu_writes_nothing():
+    x, positions = torch.ones(1, 4096, 1, 8), torch.zeros(4096, dtype=torch.int64)
+    out, positions[-1] = torch.zeros_like(x), 99
+    with pytest.raises(ValueError, match="positions from 0 to 9, got 99"):
+        apply_rotary(x, Rotary(*tables(10, 4, "cpu")), positions=positions, out=out)
+    assert not out.any()

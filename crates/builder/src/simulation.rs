@@ -22,13 +22,10 @@ unsafe fn span<'a>(view: &View) -> (&'a [u8], u64) {
     if view.elements() == 0 {
         return (&[], 0);
     }
-    let bytes = view.dtype.bytes() as isize;
-    let reaches = || view.shape().iter().zip(view.strides()).map(|(&extent, stride)| (extent as isize - 1) * stride);
-    let before = -bytes * reaches().map(|reach| reach.min(0)).sum::<isize>();
-    let after = bytes * (1 + reaches().map(|reach| reach.max(0)).sum::<isize>());
-    let start = ptr::with_exposed_provenance(view.address as usize - before as usize);
+    let span = view.span();
+    let start = ptr::with_exposed_provenance(span.start as usize);
     // SAFETY: a tensor's elements lie in one allocation.
-    (unsafe { slice::from_raw_parts(start, (before + after) as usize) }, before as u64)
+    (unsafe { slice::from_raw_parts(start, (span.end - span.start) as usize) }, view.address - span.start)
 }
 
 /// # Safety

@@ -5,6 +5,7 @@ use std::ops::Range;
 use undivided_core::quantized::{BLOCK, Block, Dequantize, Pass, Quantize, Quantized, scale_for};
 use undivided_core::{Result, View};
 
+use crate::attention::ranges::chunks;
 use crate::memory::Memory;
 use crate::simd::{Simd, floats_mut};
 use crate::threads::Team;
@@ -40,11 +41,6 @@ pub fn quotient(value: f32, scale: f32) -> f32 {
     if value.is_finite() { value / scale } else { f32::NAN }
 }
 
-/// The parts of `whole` that have at most `size` indices.
-fn parts(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    whole.clone().step_by(size).map(move |start| start..whole.end.min(start + size))
-}
-
 /// A task takes whole blocks, and reads them twice.
 fn quantize<S: Simd>(simd: S, memory: Memory, team: &Team, x: &View, result: &Quantized) -> Result<()> {
     let (shape, blocks) = (x.shape(), result.scale.blocks);
@@ -60,8 +56,8 @@ fn quantize<S: Simd>(simd: S, memory: Memory, team: &Team, x: &View, result: &Qu
                 let side = 1 << spans[axis].shift();
                 place[axis] * side..shape[2 + axis].min((place[axis] + 1) * side)
             });
-            let pieces = parts(rows.clone(), BLOCK)
-                .flat_map(|rows| parts(columns.clone(), BLOCK).map(move |columns| (rows.clone(), columns)));
+            let pieces = chunks(rows.clone(), BLOCK)
+                .flat_map(|rows| chunks(columns.clone(), BLOCK).map(move |columns| (rows.clone(), columns)));
             // At most one axis has more than one scale in a task.
             let (mut maxima, by_column) = ([0.0; BLOCK], blocks[1] == Block::One);
             let of_row = |row: usize| if blocks[0] == Block::One { row } else { 0 };
@@ -107,7 +103,7 @@ fn dequantize<S: Simd>(simd: S, memory: Memory, team: &Team, Dequantize { from, 
         for task in tasks {
             let [outer, inner, first] = [task / down / shape[1], task / down % shape[1], task % down * PART[0]];
             let rows = first..shape[2].min(first + PART[0]);
-            for columns in parts(0..shape[3], PART[1]) {
+            for columns in chunks(0..shape[3], PART[1]) {
                 memory.pairs(&from.data, outer, inner, rows.clone(), columns.clone()).load(&mut tile);
                 for (row, values) in rows.clone().zip(tile.rows_mut()) {
                     for (column, values) in columns.clone().step_by(run).zip(floats_mut(values).chunks_mut(run)) {

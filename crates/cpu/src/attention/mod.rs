@@ -14,7 +14,7 @@ mod function_mask;
 mod mask;
 mod merge;
 mod program;
-mod ranges;
+pub mod ranges;
 mod schedule;
 mod score_gradient;
 mod scores;

@@ -11,7 +11,7 @@ pub fn shifted(range: &Range<usize>, by: usize) -> Range<usize> {
 }
 
 /// `range` in chunks of `size`.
-pub fn chunks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+pub fn chunks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
 

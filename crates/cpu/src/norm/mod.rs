@@ -36,6 +36,13 @@ pub fn run<S: Simd>(simd: S, memory: Memory, team: &Team, pass: &Pass) -> Result
     if columns == 0 || groups == 0 {
         return Ok(());
     }
+    // A bad position is refused before anything is written.
+    if let Some((rotation, positions)) = pass.call.rotation.and_then(|it| Some((it, it.positions?))) {
+        for at in 0..positions.elements() {
+            let [outer, middle, inner] = positions.row_index(at);
+            rotation.checked_position(memory.wide_integer(&positions, &[outer, middle, inner, 0]))?;
+        }
+    }
     let (rows, chunk_rows) = (pass.rows() / groups, (CHUNK / columns.next_multiple_of(MAX_LANES)).max(1));
     let task_rows = (TASK / columns).max(if gradients > 0 { SUMMED_ROWS } else { 1 });
     let parts = rows.div_ceil(task_rows);
