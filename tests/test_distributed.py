@@ -73,6 +73,8 @@ def check_agreement(device, dtype, ranks):
         assert_agrees(attend, [x.transpose(1, 2) for x in inputs(7)], zigzag=zigzag, causal=True, layout="bhsd")
     bias = torch.randn(8, 1, 6 * ranks, device=device, requires_grad=True)
     assert_agrees(ulysses_attention, inputs(6), bias=bias, mask=torch.rand(6 * ranks, 6 * ranks, device=device) > 0.1)
+    of_heads = {"score_mod": lambda s, b, h, i, j: s * slopes[h], "mask_mod": lambda b, h, i, j: (i - j).abs() <= h}
+    assert_agrees(ulysses_attention, inputs(6), **of_heads)
     if ranks == 4:
         groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
         for attend in ring_attention, ulysses_attention:

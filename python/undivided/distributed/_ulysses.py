@@ -54,6 +54,11 @@ def ulysses_attention(
     for name, axis in _HEAD_AXES.items():
         if options.get(name) is not None:
             options[name] = _own_heads(name, options[name], axis, heads, ranks)
+    first = ranks.rank * heads // ranks.size
+    if callable(score_mod := options.get("score_mod")):
+        options["score_mod"] = lambda score, batch, head, *at: score_mod(score, batch, head + first, *at)
+    if callable(mask_mod := options.get("mask_mod")):
+        options["mask_mod"] = lambda batch, head, *at: mask_mod(batch, head + first, *at)
     if options.get("dropout"):
         # Ranks that were seeded alike would give different heads the same dropout mask.
         options["seed"] = (_torch.draw_seed(q) if options.get("seed") is None else options["seed"]) ^ ranks.rank
