@@ -13,7 +13,9 @@ import torch
 import torch.nn.functional as F
 import undivided
 from lab_support import assert_passed, failure, write_zeros
+from torch._functorch import config as functorch_config
 from undivided import _native, lab
+from undivided._peers.implementation import Implementation
 from undivided.lab._bench import Implementations
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("empty_lab")]
@@ -271,3 +273,32 @@ def test_the_regression_gate_passes_a_triton_kernel_and_stops_a_broken_one(devic
     assert done.returncode == 1 and "1 newly failing" in done.stdout, done
     rows = [line.split() for line in done.stdout.splitlines() if " mine " in line]
     assert [row[2] for row in rows[:4]] == ["ok", "ok", "ok", "FAIL"], done.stdout
+
+
+def test_a_kernel_is_not_judged_on_a_function_that_it_does_not_get():
+    records = bench({"alibi": 'seq_len = 80\nfunction = "alibi"'}, {"mine": any_attention})
+    assert is_skipped(records["mine", "alibi"])
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_kernel_for_norms(backward):
+    kernels = {"right": functools.partial(undivided.rms_norm, eps=1e-5), "wrong": lambda x, weight: x * weight}
+    donates = functorch_config.donated_buffer
+    result = lab.bench(
+        "norms", filter="rms_norm_fwd_512x2048", kernels=kernels, device="cpu", peers=[], rounds=1, backward=backward
+    )
+    verdicts = {(record["impl"], record["ok"]) for record in result.records if record["tags"]["family"] == "user"}
+    assert verdicts == {("right", True), ("wrong", False)} and functorch_config.donated_buffer == donates
+
+
+@pytest.mark.gpu
+def test_a_slow_launch_is_not_timed(monkeypatch):
+    def sample_ms():
+        (record,) = bench({"plain": ATTENTION["plain"]}, {"mine": any_attention}, device="cuda").values()
+        assert record["lat_ms"]["clock"] == "graph"
+        return record["lat_ms"]["p50"] * record["lat_ms"]["calls"]
+
+    usual, replay = sample_ms(), Implementation.replay
+    monkeypatch.setattr(Implementation, "replay", lambda self: time.sleep(0.003) or replay(self))
+    # Other processes may share the GPU, and only lengthen a sample.
+    assert min(sample_ms() for _ in range(5)) < usual + 1.5

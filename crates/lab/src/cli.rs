@@ -13,7 +13,7 @@ use crate::fields::float_type;
 use crate::operation::{Override, Workload};
 use crate::operations::basics::{self, TASKS};
 use crate::operations::suites;
-use crate::output::print;
+use crate::output::{print, warn};
 use crate::session::{Session, TimingOptions};
 use crate::sizing::{size, sweep};
 use crate::{Peers, compare, info, ptx, report, workload_file};
@@ -121,14 +121,22 @@ impl Selection {
         let suites = suites().filter(|suite| names.is_empty() || names.iter().any(|name| name == suite.name));
         let kept =
             |workload: &Workload| self.filter.is_empty() || self.filter.iter().any(|text| workload.name.contains(text));
-        let known = suites.flat_map(|suite| suite.workloads(device)).filter(kept);
-        let known = known.map(|workload| self.overrides.applied_to(workload)?.scaled_for(device));
-        let (mut workloads, filter) = (known.collect::<Result<Vec<_>>>()?, self.filter.join(","));
+        let (mut workloads, mut left_out, filter) = (Vec::new(), Vec::new(), self.filter.join(","));
+        for workload in suites.flat_map(|suite| suite.workloads(device)).filter(kept) {
+            match self.overrides.applied_to(workload) {
+                Err(error) if error.kind() == ErrorKind::Unsupported => left_out.push(error),
+                changed => workloads.push(changed?.scaled_for(device)?),
+            }
+        }
         // Workloads from files are not scaled down on a CPU.
         for name in names.iter().filter(|name| workload_file::is_toml(name)) {
             for workload in workload_file::read(Path::new(name))?.into_iter().filter(kept) {
                 workloads.push(self.overrides.applied_to(workload)?);
             }
+        }
+        if let Some(first) = left_out.first() {
+            ensure!(!workloads.is_empty(), Value, "{first}");
+            warn(&format!("--backward leaves out {} workloads, such as {first}", left_out.len()));
         }
         ensure!(!workloads.is_empty(), Value, "expected --filter to match a workload's name, got {filter:?}");
         Ok(workloads)

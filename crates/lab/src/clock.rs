@@ -1,6 +1,7 @@
 //! Times an implementation: warm-up, CUDA graph capture, and samples.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -23,9 +24,10 @@ const MAX_SETS: usize = 256;
 const COOL_DOWN: Duration = Duration::from_millis(30);
 /// The duration of one measurement of the CPU's peak rate.
 const CPU_PEAK_DURATION: Duration = Duration::from_millis(10);
-/// The memsets that flush L2 take about 0.3 ms, which also hides the graph's launch latency.
+/// The memsets that flush L2 also hide the graph's launch. The fewest take about 0.3 ms; a slow host needs more, above
+/// all to launch from Python.
 const FLUSH_BYTES: usize = 256 << 20;
-const FLUSH_PASSES: usize = 4;
+const FLUSH_PASSES: RangeInclusive<usize> = 4..=128;
 /// The warm-up batches also measure the host's time for a call, so each must fit in the driver's launch queue.
 const WARM_UP_BATCHES: usize = 3;
 const WARM_UP_CALLS: usize = 64;
@@ -121,12 +123,14 @@ pub struct Clock<'a> {
     device: &'a BenchDevice,
     length: SampleLength,
     l2_flush: Option<Buffers<'a>>,
+    flush_passes: usize,
 }
 
 impl<'a> Clock<'a> {
     pub fn new(device: &'a BenchDevice, length: SampleLength) -> Result<Self> {
         let l2_flush = View::contiguous("the L2 flush", 0, DType::U8, &[FLUSH_BYTES])?;
-        Ok(Self { device, length, l2_flush: device.gpu().map(|_| device.allocate(&l2_flush, 1)).transpose()? })
+        let l2_flush = device.gpu().map(|_| device.allocate(&l2_flush, 1)).transpose()?;
+        Ok(Self { device, length, l2_flush, flush_passes: *FLUSH_PASSES.start() })
     }
 
     fn batch(&self, runner: &mut (impl Runner + ?Sized), calls: usize) -> Result<Batch> {
@@ -212,14 +216,23 @@ impl<'a> Clock<'a> {
 
     pub fn sample(&mut self, runner: &mut (impl Runner + ?Sized), timing: &mut Timing) -> Result<()> {
         thread::sleep(COOL_DOWN);
+        let (began, before_flush) = (Instant::now(), self.device.gpu().map(|stream| stream.record()).transpose()?);
         if let Some(l2_flush) = &mut self.l2_flush {
-            (0..FLUSH_PASSES).try_for_each(|_| l2_flush.poison())?;
+            (0..self.flush_passes).try_for_each(|_| l2_flush.poison())?;
         }
         let seconds = match (self.device.gpu(), timing.method) {
             (Some(stream), Method::Graph) => {
                 let start = stream.record()?;
                 runner.replay()?;
-                stream.record()?.seconds_since(&start)?
+                let (end, launching) = (stream.record()?, began.elapsed().as_secs_f64());
+                let seconds = end.seconds_since(&start)?;
+                // If the flush may have ended before the launch did, the sample holds a wait for the host.
+                let flushing = start.seconds_since(&before_flush.expect("a GPU has the event"))?;
+                if launching > flushing && self.flush_passes < *FLUSH_PASSES.end() {
+                    self.flush_passes *= 2;
+                    return self.sample(runner, timing);
+                }
+                seconds
             }
             (Some(stream), Method::Events) => {
                 // No other stream may start before the first event, or end after the second.

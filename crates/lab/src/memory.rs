@@ -13,9 +13,11 @@ pub fn free_bytes() -> u128 {
     let under_limit = |limit, used| {
         Some(number("/proc/self/limits", limit)?.saturating_sub(number("/proc/self/status", used)? << 10))
     };
+    // The group's page cache gives way, and its anonymous memory does not.
+    let in_group = number("/sys/fs/cgroup/memory.stat", "anon ").unwrap_or(0);
     let bounds = [
         number("/proc/meminfo", "MemAvailable:").map(|kibibytes| kibibytes << 10),
-        number("/sys/fs/cgroup/memory.max", ""),
+        number("/sys/fs/cgroup/memory.max", "").map(|limit| limit.saturating_sub(in_group)),
         under_limit("Max address space", "VmSize:"),
         under_limit("Max data size", "VmData:"),
     ];

@@ -1,11 +1,12 @@
 //! The interface between the lab and an operation, and workloads: named problems of an operation.
 
+use std::any::Any;
 use std::fmt::Debug;
 use std::rc::Rc;
 
 use serde_json::{Value, json};
 use undivided::raw::Preallocated;
-use undivided::{DType, Device, Result};
+use undivided::{DType, Device, Error, ErrorKind, Result};
 use undivided_core::View;
 use undivided_reference::{Finding, Memory};
 
@@ -69,8 +70,27 @@ pub enum Override {
     Type(DType),
 }
 
+impl Override {
+    /// For `what` has no backward workload. Suites leave out a workload with this error.
+    pub fn only_type(self, what: &str) -> Result<DType> {
+        match self {
+            Self::Type(dtype) => Ok(dtype),
+            Self::Backward => {
+                Err(Error::new(ErrorKind::Unsupported, format!("the lab has no backward pass of {what}")))
+            }
+        }
+    }
+}
+
+/// `None` if all `sizes` are 1.
+pub fn halve_largest<const COUNT: usize>(sizes: [&mut usize; COUNT]) -> Option<()> {
+    let size = sizes.into_iter().max_by_key(|size| **size).filter(|size| **size > 1)?;
+    *size = size.div_ceil(2);
+    Some(())
+}
+
 /// One problem: its sizes and options.
-pub trait Operation: Debug {
+pub trait Operation: Any + Debug {
     /// The name of its [`Kind`].
     fn kind(&self) -> &'static str;
 
@@ -116,7 +136,7 @@ pub trait Operation: Debug {
     fn prepare<'a>(&'a self, mode: &str, device: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>>;
 
     /// The name of the kernel that our call launches, if records show it.
-    fn kernel(&self, _rig: &BenchDevice) -> Option<String> {
+    fn kernel(&self, _device: &BenchDevice) -> Option<String> {
         None
     }
 

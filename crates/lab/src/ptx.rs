@@ -1,7 +1,9 @@
 //! `undivided ptx`: the kernels that a problem gets on an H100. It needs no GPU.
 
+use std::any::Any;
+
 use clap::builder::RangedU64ValueParser;
-use undivided::Result;
+use undivided::{Device, Result};
 use undivided_core::attention::{Backward, BackwardViews, Call, Forward, MAX_LENGTH, Problem, Saved, mask_blocks};
 use undivided_core::ensure;
 use undivided_cuda::plan::{self, Chip};
@@ -9,7 +11,8 @@ use undivided_cuda::runtime::is_mma_forced;
 
 use crate::cli::Overrides;
 use crate::error::invalid;
-use crate::operations::attention::{self, Attention, Mode};
+use crate::operations::attention::{Attention, Mode};
+use crate::operations::suites;
 
 fn extent() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=MAX_LENGTH as u64)
@@ -43,7 +46,8 @@ fn workload(arguments: &Arguments) -> Result<Attention> {
             shape.try_into().map_err(|_| invalid(format!("expected --shape BATCH,LENGTH,HEADS,DIM, got {shape:?}")))?;
         return Ok(Attention::new(shape));
     };
-    attention::named(name).ok_or_else(|| {
+    let found = suites().flat_map(|suite| suite.workloads(Device::Cuda(0))).find(|workload| workload.name == *name);
+    found.and_then(|workload| (&*workload.operation as &dyn Any).downcast_ref().cloned()).ok_or_else(|| {
         invalid(format!("expected an attention workload from `undivided list --device cuda`, got {name:?}"))
     })
 }
@@ -52,6 +56,7 @@ pub fn ptx(arguments: &Arguments) -> Result<String> {
     let mut workload = workload(arguments)?;
     workload.backward |= arguments.overrides.backward;
     workload.dtype = arguments.overrides.dtype.unwrap_or(workload.dtype);
+    ensure!(!arguments.causal || workload.function.is_none(), Value, "expected no --causal with a function");
     workload.causal |= arguments.causal;
     let operands = workload.operands()?;
     let mask = operands.mask.filter(|_| arguments.mask);

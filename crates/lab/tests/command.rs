@@ -37,6 +37,17 @@ fn every_workload_verifies() {
 }
 
 #[test]
+fn backward_leaves_out_what_has_no_such_pass() {
+    let words = ["flux_L64+backward", "--backward leaves out 2 workloads", "1 passed"];
+    assert_prints("verify decode flux --device cpu --backward --filter L64,b1_k4096", 0, &words);
+}
+
+#[test]
+fn ptx_takes_attention_of_any_suite() {
+    assert_prints("ptx models_gpt2", 0, &["attention_forward"]);
+}
+
+#[test]
 fn bad_usage_exits_with_2_and_says_what_was_expected() {
     for (arguments, words) in [
         ("", "Usage"),
@@ -53,6 +64,9 @@ fn bad_usage_exits_with_2_and_says_what_was_expected() {
         ("ptx --shape 1,2,3", "BATCH,LENGTH,HEADS,DIM"),
         ("ptx --shape 1,0,1,64", "--shape"),
         ("ptx flux_L128 --mask", "window or documents"),
+        ("ptx flex_fwd_softcap --causal", "no --causal with a function"),
+        ("ptx matmul_square_2048", "an attention workload"),
+        ("verify experts gated --backward --device cpu", "no backward pass"),
     ] {
         assert_prints(arguments, 2, &[words]);
     }

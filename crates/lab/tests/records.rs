@@ -131,6 +131,15 @@ fn only_a_regression_a_new_failure_or_a_missing_entry_exits_with_1() {
 }
 
 #[test]
+fn an_option_that_only_one_record_sets_makes_another_problem() {
+    let (plain, masked) = ([record("a", 3.0)], [with(record("a", 1.0), "wl.function", "sparse")]);
+    for (old, new) in [(&plain, &masked), (&masked, &plain)] {
+        let (status, text, _) = Folder::new().compare(old, new, "");
+        assert!(status == 0 && text.contains("the workloads differ in function"), "{text}");
+    }
+}
+
+#[test]
 fn cpu_contention_explains_a_slowdown() {
     let on_cpu = |time, waited| [with(with(record("a", time), "wl.device", "cpu"), "lat_ms.waited", waited)];
     let folder = Folder::new();
@@ -320,7 +329,8 @@ fn no_command_overwrites_a_file_that_holds_something_else() {
         (bench, "compact.json", "{\"hidden_size\": 8}"),
         (bench, "cut.json", "{\"hidden_size\": 8"),
         ("sweep mm --rows 8 --inner 8 --columns 8 --device cpu", "data.jsonl", "{\"text\": \"a\"}\n"),
-        ("report a.jsonl", "README.md", "# Mine\n"),
+        ("report a.jsonl", "README.md", "# Mine\n\n## Benchmark report\n"),
+        ("report a.jsonl", "index.html", "<!doctype html>\n<div class=\"chart\" role=\"img\"></div>\n"),
     ] {
         let path = folder.text(name, text);
         let (status, _, errors) = folder.run(&format!("{command} --out {name}"));

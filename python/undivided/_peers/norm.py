@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _norm
-from .._cached import Rotary
+from .._rotary import Rotary
 from .implementation import Call, Job, Kernel
 
 # `EPS` in Rust.
@@ -62,8 +62,8 @@ def _repeatable_backward() -> AbstractContextManager[object]:
     return context
 
 
-def _kernel(make: Callable[[Job], Callable[..., Any]], job: Job) -> Kernel:
-    call = make(job)
+def kernel(job: Job, call: Callable[..., Any]) -> Kernel:
+    """`call` takes the workload's tensors, and no options."""
     if job.workload.op == "norm":
         names = ["x", "weight"] + ["bias"] * (job.workload.kind == "layer_norm") + ["residual"] * job.workload.residual
         return Kernel(call, _repeatable_backward, names)
@@ -75,7 +75,7 @@ def _kernel(make: Callable[[Job], Callable[..., Any]], job: Job) -> Kernel:
 
 
 KERNELS: dict[str, Callable[[Job], Kernel | None]] = {
-    "torch": partial(_kernel, _torchs),
-    "compiled": partial(_kernel, _compiled),
-    "undivided-python": partial(_kernel, _ours),
+    "torch": lambda job: kernel(job, _torchs(job)),
+    "compiled": lambda job: kernel(job, _compiled(job)),
+    "undivided-python": lambda job: kernel(job, _ours(job)),
 }

@@ -198,12 +198,14 @@ def bench(
     flags = [f"--{key}={value}" for key, value in options.items() if value is not None]
     flags += ["--backward"] * bool(backward) + ["--"] + [os.fspath(source) for source in suites_or_files]
     import torch
+    from torch._functorch import config
 
-    implementations, threads = Implementations(kernels), torch.get_num_threads()
+    implementations, threads, donates = Implementations(kernels), torch.get_num_threads(), config.donated_buffer
     sys.stdout.flush()
     try:
         _native.lab_bench(["undivided", "bench", *flags], implementations)
     finally:
-        # The lab has set torch to our kernels' thread count.
+        # The lab has set torch to our kernels' thread count, and to backward passes that can be repeated.
         torch.set_num_threads(threads)
+        config.donated_buffer = donates
     return _BenchResult(implementations.records or [])

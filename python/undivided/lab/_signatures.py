@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._attention import attention, attention_varlen
-from .._peers import OPERATIONS, experts, fp8, fused, matmul
+from .._peers import OPERATIONS, experts, fp8, fused, matmul, norm
 from .._peers.implementation import Call, Job, Kernel
 
 
@@ -30,8 +30,11 @@ class _Signature:
 
 def _attention(job: Job) -> _Signature:
     workload = job.workload
+    if hasattr(workload, "function"):
+        raise NotImplementedError("the lab passes no score or mask function to a kernel of yours")
     window = None if workload.window is None else (workload.window, -1)
     given = {"causal": workload.causal or None, "window": window, "bias": job.shared("bias")}
+    given["precision"] = getattr(workload, "precision", None)
     options = {key: value for key, value in given.items() if value is not None}
     if not (workload.lengths or workload.document):
         return _Signature("qkv", options=options | ({"layout": "bhsd"} if workload.layout == "bhsd" else {}))
@@ -72,6 +75,8 @@ _SIGNATURES: dict[str, Callable[[Job], _Signature]] = {
     "softmax": _softmax,
     "add": lambda job: _Signature("xy"),
 }
+# The modules of peers that call a user's kernel as they call their own.
+_LAYERS = {"fused": fused.kernel, "experts": experts.kernel, "fp8": fp8.kernel, "norm": norm.kernel}
 
 
 def _with_options(function: Callable[..., Any], signature: _Signature, positional: int) -> Callable[..., Any]:
@@ -149,7 +154,7 @@ def as_peer(job: Job, op: str, forward: Callable[..., Any] | None, backward: Cal
     wanted = "log_softmax" if getattr(job.workload, "log", False) else job.workload.op
     if op != wanted:
         raise NotImplementedError(f"it is a kernel for {op}, not for {wanted}")
-    if layers := {"fused": fused.kernel, "experts": experts.kernel, "fp8": fp8.kernel}.get(OPERATIONS.get(op, "")):
+    if layers := _LAYERS.get(OPERATIONS.get(op, "")):
         if forward is None:
             raise NotImplementedError("it has only a backward pass")
         return layers(job, forward)

@@ -14,7 +14,7 @@ use undivided_reference::ExpectedExperts;
 use crate::device::BenchDevice;
 use crate::fields::Fields;
 use crate::inputs::{Distribution, Input, Inputs};
-use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Suite, Work, Workload};
+use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Suite, Work, Workload, halve_largest};
 
 pub const KIND: Kind = Kind {
     name: "experts",
@@ -140,15 +140,13 @@ impl Operation for Experts {
     }
 
     fn changed(&self, change: Override) -> Result<Option<Rc<dyn Operation>>> {
-        let Override::Type(dtype) = change else { return Ok(None) };
+        let dtype = change.only_type("experts")?;
         Ok((dtype != self.dtype).then(|| Rc::new(Self { dtype, ..*self }) as _))
     }
 
     fn halved(&self) -> Option<Rc<dyn Operation>> {
         let mut half = *self;
-        let size =
-            [&mut half.intermediate, &mut half.hidden, &mut half.tokens].into_iter().max_by_key(|size| **size)?;
-        *size = (*size > 1).then(|| size.div_ceil(2))?;
+        halve_largest([&mut half.intermediate, &mut half.hidden, &mut half.tokens])?;
         Some(Rc::new(half))
     }
 }

@@ -15,7 +15,6 @@ use undivided_reference::ExpectedMatmul;
 
 use super::matmul::Matmul;
 use crate::device::BenchDevice;
-use crate::error::invalid;
 use crate::fields::Fields;
 use crate::inputs::{Distribution, Input, Inputs};
 use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Suite, Work, Workload};
@@ -140,7 +139,7 @@ impl Operation for Fp8Linear {
     }
 
     fn changed(&self, change: Override) -> Result<Option<Rc<dyn Operation>>> {
-        let Override::Type(dtype) = change else { return Err(invalid("fp8_linear has no backward pass")) };
+        let dtype = change.only_type("fp8_linear")?;
         Ok((dtype != self.gemm.dtype).then(|| Rc::new(Self { gemm: Matmul { dtype, ..self.gemm }, ..*self }) as _))
     }
 

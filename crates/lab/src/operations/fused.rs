@@ -12,7 +12,7 @@ use undivided_reference::{ExpectedCrossEntropy, ExpectedMatmul};
 use crate::device::BenchDevice;
 use crate::fields::Fields;
 use crate::inputs::{Distribution, Input, Inputs};
-use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Suite, Work, Workload};
+use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Suite, Work, Workload, halve_largest};
 
 pub const GATED: Kind = Kind {
     name: "gated_linear",
@@ -66,14 +66,13 @@ impl Layer {
         Ok(Work { flops: flops as u64, bytes: bytes as u64, rate: Rate::Flops })
     }
 
-    fn halved(mut self) -> Self {
-        let sizes = [&mut self.inner, &mut self.rows, &mut self.columns];
-        sizes.into_iter().max_by_key(|size| **size).into_iter().for_each(|size| *size = size.div_ceil(2));
-        self
+    fn halved(mut self) -> Option<Self> {
+        halve_largest([&mut self.inner, &mut self.rows, &mut self.columns])?;
+        Some(self)
     }
 
-    fn changed(self, change: Override) -> Option<Self> {
-        if let Override::Type(dtype) = change { (dtype != self.dtype).then_some(Self { dtype, ..self }) } else { None }
+    fn changed(self, dtype: DType) -> Option<Self> {
+        (dtype != self.dtype).then_some(Self { dtype, ..self })
     }
 }
 
@@ -135,11 +134,11 @@ impl Operation for GatedLinear {
     }
 
     fn changed(&self, change: Override) -> Result<Option<Rc<dyn Operation>>> {
-        Ok(self.0.changed(change).map(|layer| Rc::new(Self(layer)) as _))
+        Ok(self.0.changed(change.only_type("gated_linear")?).map(|layer| Rc::new(Self(layer)) as _))
     }
 
     fn halved(&self) -> Option<Rc<dyn Operation>> {
-        Some(Rc::new(Self(self.0.halved())))
+        Some(Rc::new(Self(self.0.halved()?)))
     }
 }
 
@@ -235,13 +234,13 @@ impl Operation for LinearCrossEntropy {
     fn changed(&self, change: Override) -> Result<Option<Rc<dyn Operation>>> {
         let changed = match change {
             Override::Backward => (!self.backward).then_some(Self { backward: true, ..*self }),
-            Override::Type(_) => self.layer.changed(change).map(|layer| Self { layer, ..*self }),
+            Override::Type(dtype) => self.layer.changed(dtype).map(|layer| Self { layer, ..*self }),
         };
         Ok(changed.map(|changed| Rc::new(changed) as _))
     }
 
     fn halved(&self) -> Option<Rc<dyn Operation>> {
-        Some(Rc::new(Self { layer: self.layer.halved(), ..*self }))
+        Some(Rc::new(Self { layer: self.layer.halved()?, ..*self }))
     }
 }
 

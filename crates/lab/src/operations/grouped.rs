@@ -14,7 +14,7 @@ use undivided_reference::ExpectedGrouped;
 use crate::device::BenchDevice;
 use crate::fields::Fields;
 use crate::inputs::{Distribution, Input, Inputs};
-use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Suite, Work, Workload};
+use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Suite, Work, Workload, halve_largest};
 
 pub const KIND: Kind = Kind {
     name: "grouped_matmul",
@@ -162,8 +162,7 @@ impl Operation for Grouped {
 
     fn halved(&self) -> Option<Rc<dyn Operation>> {
         let mut half = *self;
-        let size = [&mut half.inner, &mut half.columns, &mut half.rows].into_iter().max_by_key(|size| **size)?;
-        *size = (*size > 1).then(|| size.div_ceil(2))?;
+        halve_largest([&mut half.inner, &mut half.columns, &mut half.rows])?;
         Some(Rc::new(half))
     }
 }

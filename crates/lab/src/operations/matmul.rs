@@ -12,7 +12,7 @@ use undivided_reference::{ExpectedMatmul, Finding};
 use crate::device::BenchDevice;
 use crate::fields::Fields;
 use crate::inputs::{Distribution, Input, Inputs};
-use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Suite, Work, Workload};
+use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Suite, Work, Workload, halve_largest};
 
 pub const KIND: Kind = Kind {
     name: "matmul",
@@ -64,9 +64,8 @@ impl Matmul {
     /// `None` if it is small enough for a CPU.
     pub fn with_half_the_work(&self) -> Option<Self> {
         let mut smaller = *self;
-        let sizes = [&mut smaller.columns, &mut smaller.inner, &mut smaller.rows];
-        let size = if self.batch > 1 { &mut smaller.batch } else { sizes.into_iter().max_by_key(|size| **size)? };
-        *size = size.div_ceil(2);
+        halve_largest([&mut smaller.batch])
+            .or_else(|| halve_largest([&mut smaller.columns, &mut smaller.inner, &mut smaller.rows]))?;
         (self.flops() > CPU_FLOPS).then_some(smaller)
     }
 
@@ -144,7 +143,6 @@ impl Operation for Matmul {
         let Self { batch, rows, inner, columns, transposed, .. } = self;
         let mut fields =
             json!({"batch": batch, "rows": rows, "inner": inner, "columns": columns, "transposed": transposed});
-        // Left out otherwise, so that a workload has the fields of its stored records.
         if self.transposed_a {
             fields["transposed_a"] = true.into();
         }
@@ -171,7 +169,7 @@ impl Operation for Matmul {
         if self.backward { &["da", "db"] } else { &["out"] }
     }
 
-    fn prepare<'a>(&'a self, _form: &str, _: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
+    fn prepare<'a>(&'a self, _mode: &str, _: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
         let sets = inputs.each_set(|set| self.placed(inputs, set))?;
         Ok(Box::new(move |caller, set, results| {
             // SAFETY: the contract of `Call`.

@@ -141,7 +141,7 @@ impl Operation for Norm {
         }
     }
 
-    fn prepare<'a>(&'a self, _form: &str, _: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
+    fn prepare<'a>(&'a self, _mode: &str, _: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
         let sets = inputs.each_set(|set| self.call(inputs, set))?;
         Ok(Box::new(move |caller, set, results| {
             let ((call, grad), [second, third]) = (&sets[set], [1, 2].map(|at| results.get(at).copied()));
@@ -169,9 +169,12 @@ impl Operation for Norm {
     }
 
     fn changed(&self, change: Override) -> Result<Option<Rc<dyn Operation>>> {
+        if self.residual {
+            change.only_type("a norm with a residual")?;
+        }
         Ok(match change {
             Override::Type(dtype) if dtype != self.dtype => Some(Rc::new(Self { dtype, ..*self })),
-            Override::Backward if !self.backward && !self.residual => Some(Rc::new(Self { backward: true, ..*self })),
+            Override::Backward if !self.backward => Some(Rc::new(Self { backward: true, ..*self })),
             _ => None,
         })
     }

@@ -107,7 +107,7 @@ impl Operation for Rowwise {
         Ok(vec![self.layout()?])
     }
 
-    fn prepare<'a>(&'a self, _form: &str, _: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
+    fn prepare<'a>(&'a self, _mode: &str, _: &'a BenchDevice, inputs: &Inputs) -> Result<Call<'a>> {
         let sets = inputs.each_set(|set| self.operands(inputs, set))?;
         // SAFETY: the contract of `Call`.
         Ok(Box::new(move |caller, set, results| unsafe {

@@ -17,6 +17,8 @@ use crate::operation::Work;
 const FORMAT: u32 = 1;
 /// The keys of `wl` that label a workload and do not describe its problem.
 const LABELS: [&str; 8] = ["name", "suite", "device", "dtype", "seed", "flops", "bytes", "scaled_down"];
+/// The options that `wl` has only where they are set.
+const SET_OPTIONS: [&str; 4] = ["function", "precision", "fp8_cache", "transposed_a"];
 /// The keys of `env` that identify the machine.
 const MACHINE: [&str; 4] = ["gpu", "cpu", "threads", "plat"];
 
@@ -151,18 +153,19 @@ impl Record {
         fields
     }
 
-    /// The key of a size or option that both records have, with different values.
+    /// The key of a size or option in which the records differ. Other keys that only one has do not count.
     pub fn other_problem(&self, other: &Self) -> Option<String> {
         if self.fields == other.fields {
             return None;
         }
-        let others = other.fields();
+        let (own, others) = (self.fields(), other.fields());
         let differ =
             |one: &Value, other: &Value| one != other && one.as_f64().is_none_or(|size| other.as_f64() != Some(size));
-        self.fields()
-            .into_iter()
+        let lone = SET_OPTIONS.into_iter().find(|&key| own.contains_key(key) != others.contains_key(key));
+        own.into_iter()
             .find(|(key, own)| others.get(key).is_some_and(|value| differ(own, value)))
             .map(|(key, _)| key)
+            .or(lone.map(Into::into))
     }
 }
 

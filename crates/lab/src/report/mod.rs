@@ -134,7 +134,7 @@ pub fn command(Arguments { files, out, baseline }: &Arguments) -> Result<()> {
         read.map_err(|error| unreadable(out, error))?;
     }
     let start = String::from_utf8_lossy(&start);
-    if !start.trim().is_empty() && !pages::MARKS.iter().any(|mark| start.contains(mark)) {
+    if !start.trim().is_empty() && !pages::is_report(&start) {
         return Err(invalid(format!("{} holds something other than a report, and is left as it is", out.display())));
     }
     let warnings = report(files, out, &Style { baseline: baseline.clone(), figure_id: None })?;

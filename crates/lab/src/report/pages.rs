@@ -18,8 +18,15 @@ const MAX_FAILURES: usize = 1000;
 /// For each figure.
 const MAX_CLIFFS: usize = 12;
 const VERSIONS: [&str; 5] = ["undivided", "torch", "cuda", "cudnn", "driver"];
-/// One of these is near the start of every report.
-pub const MARKS: [&str; 3] = ["<title>Benchmark report</title>", "# Benchmark report", "class=\"chart\""];
+const SVG_CLASS: &str = "class=\"chart\" role=\"img\"";
+
+/// Whether a file that has this `start` is one of these pages.
+pub fn is_report(start: &str) -> bool {
+    match start.lines().next().unwrap_or_default() {
+        "<!doctype html>" => start.contains("<title>Benchmark report</title>"),
+        first => first == "# Benchmark report" || (first.starts_with("<svg ") && first.contains(SVG_CLASS)),
+    }
+}
 
 /// A part of a page.
 enum Block<'a> {
@@ -159,7 +166,7 @@ fn framed(attributes: &str, body: &str, height: f64) -> String {
         WIDTH - 1.0,
         height - 1.0
     );
-    format!("<svg {attributes}class=\"chart\" role=\"img\" viewBox=\"0 0 {WIDTH} {height}\">\n{card}\n{body}</svg>\n")
+    format!("<svg {attributes}{SVG_CLASS} viewBox=\"0 0 {WIDTH} {height}\">\n{card}\n{body}</svg>\n")
 }
 
 pub fn html(sections: &[Section], _: &Style) -> String {

@@ -17,7 +17,6 @@ use undivided_reference::{Coverage, Expectation, Upstream};
 use self::functions::Places;
 use self::problem::Operands;
 pub use self::problem::{Attention, Mode};
-pub use self::suites::named;
 use crate::device::BenchDevice;
 use crate::inputs::{Input, Inputs};
 use crate::operation::{Call, Check, Kind, Operation, Override, Rate, Work};
@@ -105,7 +104,6 @@ impl Operation for Attention {
             "bias": self.bias,
             "inputs": self.distribution.name(),
         });
-        // Left out otherwise, so that a workload has the fields of its stored records.
         if let Some(function) = self.function {
             fields["function"] = function.name().into();
         }

@@ -34,13 +34,6 @@ fn listed(named: Named, seed: u64) -> Vec<Workload> {
     named.into_iter().map(|(name, attention)| Workload { seed, ..Workload::new(name, attention) }).collect()
 }
 
-/// A workload of these suites, at its size on a GPU.
-pub fn named(name: &str) -> Option<Attention> {
-    let all =
-        [flux(Device::Cuda(0)), hub(), long(), regression(), masks(), flex(), odd(), float32(), wide(), eight_bit()];
-    all.into_iter().flatten().find(|(known, _)| known == name).map(|(_, attention)| attention)
-}
-
 fn flux(device: Device) -> Named {
     let (texts, image, heads, dim, dtype): (&[usize], _, _, _, _) = match device {
         Device::Cpu => (&[64, 128, 192, 256], 512, 8, 64, DType::F32),

@@ -10,8 +10,8 @@ use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use serde_json::{Value, json};
 use undivided::{DType, Result, raw};
+use undivided_core::View;
 use undivided_core::attention::{Cache, CacheScales, CachedProblem, Causal};
-use undivided_core::{View, ensure};
 use undivided_reference::Expectation;
 
 use crate::device::BenchDevice;
@@ -145,7 +145,6 @@ impl Operation for Decode {
             "latent": self.latent,
             "page_size": self.page_size,
         });
-        // Records are matched by their fields, and stored ones have no such field.
         if self.fp8 {
             fields["fp8_cache"] = true.into();
         }
@@ -215,11 +214,8 @@ impl Operation for Decode {
     }
 
     fn changed(&self, change: Override) -> Result<Option<Rc<dyn Operation>>> {
-        ensure!(!matches!(change, Override::Backward), Value, "attention over a cache has no backward pass");
-        Ok(match change {
-            Override::Type(dtype) if dtype != self.dtype => Some(Rc::new(Self { dtype, ..self.clone() })),
-            _ => None,
-        })
+        let dtype = change.only_type("attention over a cache")?;
+        Ok((dtype != self.dtype).then(|| Rc::new(Self { dtype, ..self.clone() }) as _))
     }
 
     /// Halves the batch if it is large, and otherwise the lengths.
