@@ -15,6 +15,13 @@ def dropped(q, k, v):
     return undivided.attention(q, k, v, dropout=0.5, deterministic=True)
 
 
+def test_the_backward_pass_has_the_window_of_the_call():
+    inputs, window = learning(*normal("cpu")), [1, 0]
+    outs = [undivided.attention(*inputs, window=given) for given in (window, (1, 0))]
+    window[0] = 7
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), inputs) for out in outs))
+
+
 def test_only_inputs_output_and_row_statistics_are_saved(device):
     q, k, v = learning(*normal(device))
     saved = []

@@ -4,6 +4,7 @@ import pytest
 import torch
 import undivided
 from support import int32, normal
+from torch.nn.attention.flex_attention import flex_attention
 
 pytestmark = pytest.mark.gpu
 
@@ -15,6 +16,14 @@ def assert_reported(words):
     with pytest.raises(ValueError, match=words):
         undivided.softmax(x)
     assert (undivided.softmax(x) == 0.25).all()
+
+
+def test_patch_does_not_take_the_report_for_a_refusal():
+    q, k, v = normal("cuda", batch=1)
+    undivided.attention(q, k, v, key_range=(int32([0], "cuda"), int32([9999], "cuda")))
+    torch.cuda.synchronize()
+    with undivided.patch(), pytest.raises(ValueError, match="in an earlier call"):
+        flex_attention(q, q, q)
 
 
 def serving(queries):

@@ -16,6 +16,7 @@ from support import INF, assert_means, assert_near, counting, int32, rows
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 from tracing import assert_passes_opcheck
 from undivided._backend import compile_graph
+from undivided._dropin import fallback
 
 SCORE_MODS, MASK_MODS = list(score_mods("cpu")), list(mask_mods("cpu"))
 
@@ -183,6 +184,9 @@ class StraightThrough(torch.autograd.Function):
         (lambda s, b, h, i, j: s if i > j else -s, "if, and"),
         (lambda s, b, h, i, j: s * [1, 2][h], "Python number"),
         (lambda s, b, h, i, j: s + torch.ones(3), r"shape \[3\]"),
+        (lambda s, b, h, i, j: s + torch.ones(4, 3)[h].sum(), "sum of a tensor that has axes left"),
+        (lambda s, b, h, i, j: s * (2 if s.is_cuda else 1), "is_cuda"),
+        (lambda s, b, h, i, j: s.type("torch.LongTensor"), "LongTensor"),
     ],
 )
 def test_what_cannot_be_translated_is_named_with_its_line(score_mod, named):
@@ -287,6 +291,14 @@ def test_compiled_code_names_what_cannot_be_translated_or_leaves_it_to_torch():
     with undivided.patch(), pytest.warns(UserWarning, match="flex_attention.*atan"):
         found = torch.compile(flex_attention, fullgraph=True, backend="aot_eager")(*qkv, score_mod)
     assert_near(found, plain_flex(*qkv, score_mod)[0])
+
+
+def test_patch_leaves_to_torch_what_reads_a_traced_value(monkeypatch):
+    monkeypatch.setattr(fallback, "_warned", set())
+    qkv = [x.detach() for x in inputs("cpu", kv_heads=4, queries=20, keys=20)]
+    with undivided.patch(), pytest.warns(UserWarning, match="flex_attention"):
+        found = flex_attention(*qkv, lambda s, b, h, i, j: s + torch.as_tensor(j) / 8)
+    assert_near(found, plain_flex(*qkv, lambda s, b, h, i, j: s + j / 8)[0])
 
 
 def test_a_call_keeps_no_tensor_alive():

@@ -50,6 +50,11 @@ FUNCTIONS = {
     "extremes": lambda x, n: torch.maximum(x, n / 8) + torch.min(x * 2, x) + x.clamp(-1.1, 2.1) + n.clamp(min=-3),
     "booleans": lambda x, n: ((x > 0) ^ (n % 2 == 0)) * 2.0 + ((x < 1) + (n >= 3)) * 4 + ((x != 0) == n.bool()),
     "detach": lambda x, n: x * x.detach() + x.where(n > 0, 2 * x) + torch.add(x, n, alpha=2),
+    "poles behind a select": lambda x, n: (
+        x.relu().sqrt() + (x.clamp(min=0.01) - 0.01 + (-x - 2).relu()) ** 0.5 + torch.where(n > 0, x * x + 1, 0).sqrt()
+    ),
+    "erf near 0": lambda x, n: torch.erf(x / 1000) * 1000,
+    "types of others": lambda x, n: (n * 300).type_as(n.byte() + 1) + (n * 3000).to((n.short() * (n > 0)).dtype),
     "t5": lambda x, n: t5_bucket(n * 2) + t5_bucket(n * 32, 64, 1024),
 }
 

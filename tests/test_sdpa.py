@@ -443,3 +443,10 @@ def test_autocast_trains_mixed_types_with_a_float32_mask(device, kernel_calls):
     out.sum().backward()
     assert (out.dtype, rows(out), rows(v.grad)) == (torch.bfloat16, [1.5] * 4, [1] * 4)
     assert kernel_calls == Counter(forward=1, backward=1)
+
+
+def test_an_output_of_torchs_math_backend_may_be_written_to():
+    q, k, v = (x.transpose(1, 2).float().contiguous() for x in normal("cpu", key_heads=4))
+    inputs = learning(q, k, v[..., :16].contiguous())
+    found, expected = (step(lambda *x, f=f: f(*x).mul_(2), inputs) for f in (scaled_dot_product_attention, TORCHS))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)

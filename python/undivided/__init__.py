@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING
 
 from . import _hooks
 from ._attention import attention, attention_backward, attention_varlen, attention_varlen_backward
-from ._cached import Rotary, attention_cached, merge, write_cache
+from ._cached import attention_cached, write_cache
 from ._experts import experts, grouped_matmul
 from ._mask import PreparedMask, prepare_mask
 from ._matmul import gated_linear, linear, linear_cross_entropy, matmul
+from ._merge import merge
 from ._native import __version__
 from ._norm import apply_rotary, layer_norm, rms_norm
 from ._quantized import Quantized, quantize
+from ._rotary import Rotary
 from ._rowwise import add, log_softmax, softmax
 from ._warm_up import warm_up
 

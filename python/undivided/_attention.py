@@ -59,7 +59,8 @@ class Gradients(tuple[Array, Array, Array]):
 # Options that are off are left out, since each entry costs host time.
 def add_shared(options: SharedOptions, window: Window | None, softcap: float | None, alibi: Any, sinks: Any) -> None:
     if window is not None:
-        options["window"] = window
+        # The backward pass reads it again, and a list may have changed by then.
+        options["window"] = tuple(window) if type(window) is list else window  # type: ignore[comparison-overlap,unused-ignore]
     if softcap is not None:
         options["softcap"] = softcap
     if alibi is not None:

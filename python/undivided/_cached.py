@@ -1,44 +1,19 @@
-"""Attention over a KV cache, and merging."""
+"""Attention over a KV cache, and writing to one."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from . import _native
 from ._attention import SharedKeywords, add_shared, function_ops
 from ._libraries import library_of, torch_ops
-from ._types import Array, Causal, Layout, MaskMod, ScoreMod, Window
+from ._rotary import Rotary, rotary_options
+from ._types import Array, Causal, MaskMod, ScoreMod, Window
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from ._native import CacheOptions
-
-
-@dataclass(frozen=True, eq=False)
-class Rotary(Generic[Array]):
-    """A rotary position embedding (RoPE) of the queries and the new keys.
-
-    A key's position is its slot in its sequence, padding included, and the last query's is the last key's.
-
-    Args:
-        cos, sin: (positions, pairs), of 16 or 32 bits. A head's columns from 2·pairs on are left as they are.
-        interleaved: Whether columns 2i and 2i + 1 rotate together, in place of i and i + pairs.
-    """
-
-    cos: Array
-    sin: Array
-    interleaved: bool = False
-
-
-def rotary_options(rotary: Rotary[Any]) -> tuple[Any, Any, bool]:
-    if not isinstance(rotary, Rotary):
-        raise TypeError(f"expected rotary to be undivided.Rotary(cos, sin), got {type(rotary).__name__}")
-    if rotary.cos is None:
-        raise TypeError("expected rotary's cos to be a tensor of shape (positions, pairs), got None")
-    return rotary.cos, rotary.sin, bool(rotary.interleaved)
 
 
 class _Keywords(SharedKeywords, total=False):
@@ -193,23 +168,3 @@ def write_cache(
         _native.write_cache(library.FRAMEWORK, k_cache, v_cache, new_k, new_v, slots, k_scale, v_scale)
     else:
         torch_ops().write_cache(k_cache, v_cache, new_k, new_v, slots, k_scale, v_scale)
-
-
-def merge(outs: Iterable[Array], lses: Iterable[Array], *, layout: Layout = "bshd") -> tuple[Array, Array]:
-    """`(out, lse)` over the union of disjoint sets of keys, from the results over each set. It has gradients.
-
-    Sums are taken in float32. Where a log-sum-exp is −∞, that part's output is ignored. Give sinks to just one part.
-
-    Args:
-        outs: Outputs of one type and shape: four axes in `layout`, or packed (tokens, heads, dim).
-        lses: Their log-sum-exps, float32 (batch, heads, queries) or (heads, tokens).
-        layout: As for `attention`.
-    """
-    outs, lses = list(outs), list(lses)
-    if not outs:
-        raise ValueError("expected at least one part in outs, got none")
-    library = library_of("outs[0]", outs[0])
-    if library.is_direct(*outs, *lses):
-        return _native.merge(library.FRAMEWORK, outs, lses, layout)
-    out, lse = torch_ops().merge(outs, lses, layout)
-    return out, lse

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from . import _native
 from ._libraries import Library, check_before_folding, library_of, torch_ops, unfolded
@@ -14,7 +14,7 @@ from ._shapes import MAX_RANK, broadcast, matmul_shape
 from ._types import Array
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
-_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+_ACTIVATIONS = get_args(Activation)
 
 
 def ensure_activation(activation: object) -> None:

@@ -6,8 +6,8 @@ import math
 from typing import TYPE_CHECKING, Any, overload
 
 from . import _native
-from ._cached import Rotary, rotary_options
 from ._libraries import Library, check_before_folding, library_of, torch_ops, unfolded
+from ._rotary import Rotary, rotary_options
 from ._shapes import MAX_RANK, check_norm_shapes, padded
 from ._types import Array, Layout
 

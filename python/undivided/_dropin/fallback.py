@@ -63,6 +63,11 @@ def _is_ampere_or_later(gpu: int) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_capability(gpu) >= (8, 0)
 
 
+def is_of_earlier_call(error: Exception) -> bool:
+    """A report of bad lengths is raised only once, and says nothing of this call's arguments."""
+    return str(error).startswith("in an earlier call")
+
+
 @constant_when_compiled
 def warn_once(reason: str, instead: str = "torch's own attention", example: str = "") -> None:
     if reason not in _warned:

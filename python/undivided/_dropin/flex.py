@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import flex_attention as module
 
 from .._flex import attend
-from .fallback import obstacle, warn_once
+from .fallback import is_of_earlier_call, obstacle, warn_once
 
 _FUNCTION: Any = module.flex_attention
 _OWN = FunctionType(_FUNCTION.__code__, vars(module), _FUNCTION.__name__, _FUNCTION.__defaults__)
@@ -39,6 +39,8 @@ def _take(*arguments: Any, **keywords: Any) -> Any:
     try:
         return _attend(*arguments, **keywords)
     except (NotImplementedError, ValueError, TypeError) as error:
+        if not is_dynamo_compiling() and is_of_earlier_call(error):
+            raise
         reason = error.args[0]
     # If the call is wrong, this raises torch's own error.
     results = _OWN(*arguments, **keywords)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import aten
-from .fallback import obstacle, warn_once
+from .fallback import is_of_earlier_call, obstacle, warn_once
 
 Kernel = Callable[..., Any]
 # By device, then by operator.
@@ -118,8 +118,7 @@ def _or_else(name: str, kernel: Kernel, own: Kernel) -> Kernel:
                 with torch.no_grad():
                     return kernel(*arguments, **keywords)
             except (TypeError, ValueError) as error:
-                # A report of bad lengths is raised only once, and says nothing of this call's arguments.
-                if str(error).startswith("in an earlier call"):
+                if is_of_earlier_call(error):
                     raise
                 results = with_torch(keys, *arguments, **keywords)
                 warn_once("some arguments that torch takes", example=str(error))

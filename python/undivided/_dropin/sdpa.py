@@ -180,7 +180,8 @@ def _with_torchs_strides(out: Tensor, call: Call) -> Tensor:
     """Callers `view` the output, whose strides depend on the backend that torch would have picked."""
     backend = call.run(torch._fused_sdp_choice)
     if backend == MATH:
-        return out.contiguous()
+        # That backend does not save its output for the backward pass, so callers may write to it.
+        return out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
     if backend == _EFFICIENT and out.dim() >= 3:
         return out.transpose(-3, -2).contiguous().transpose(-3, -2)
     return out

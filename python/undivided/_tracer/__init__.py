@@ -30,4 +30,11 @@ def run_traced(
 
         return run_in_graph(name, score_mod, mask_mod, beside, bias_shape, arguments)
     given = arguments_of(beside)
-    return CONTINUATIONS[name](traced(given[0], apply(score_mod, mask_mod, given), bias_shape), *arguments)
+    try:
+        results = apply(score_mod, mask_mod, given)
+    except RuntimeError as error:
+        # As from `torch.as_tensor`, which reads its argument without `__torch_function__`.
+        if type(error) is not RuntimeError:
+            raise
+        raise NotImplementedError(f"expected score_mod and mask_mod to run on traced values, got: {error}") from error
+    return CONTINUATIONS[name](traced(given[0], results, bias_shape), *arguments)

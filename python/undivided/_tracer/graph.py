@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
+from .._shapes import MAX_RANK
+
 if TYPE_CHECKING:
     from .._native import Functions
 
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
 BOOL, INTEGER, FLOAT = range(3)
 # `functions::MAX_NUMBERS` in Rust. Further numbers become literals.
 _MAX_NUMBERS = 32
-_MAX_RANK = 4
 # The types that kernels read, for those that they cannot.
 _READ_AS = {torch.float64: torch.float32, torch.int16: torch.int32, torch.int8: torch.int32}
 _OWN_FOLDERS = (os.path.dirname(__file__), os.path.dirname(torch.__file__))
@@ -106,8 +107,8 @@ class Graph:
         return self.load(tensor.view(()) if tensor.dim() else tensor, ())
 
     def load(self, tensor: Tensor, indices: Sequence[Node]) -> Node:
-        if len(indices) > _MAX_RANK:
-            refuse(f"a captured tensor of {len(indices)} axes, where {_MAX_RANK} are the most")
+        if len(indices) > MAX_RANK:
+            refuse(f"a captured tensor of {len(indices)} axes, where {MAX_RANK} are the most")
         dtype = tensor.dtype
         node = self.node_type(self, "load", kind_of(dtype), indices, tensor)
         is_widened = dtype is torch.int16 or dtype is torch.int8

@@ -12,6 +12,7 @@ from .graph import BOOL, FLOAT, INTEGER, Graph, Node, kind_of, refuse
 
 # Each takes the graph, and then torch's arguments.
 Operation = Callable[..., Any]
+INTEGER_CASTS = ("uint8", "int8", "int16", "int32", "int64")
 
 
 def _native(name: str, kind: int | None = None) -> Operation:
@@ -143,7 +144,7 @@ def _leaky_relu(g: Graph, x: Node, negative_slope: float = 0.01, inplace: bool =
 def _cast(g: Graph, x: Any, dtype: torch.dtype) -> Node:
     """Floats of every type are computed in float32."""
     name = "float" if dtype.is_floating_point else str(dtype).removeprefix("torch.")
-    if name not in ("float", "bool", "uint8", "int8", "int16", "int32", "int64"):
+    if name not in ("float", "bool", *INTEGER_CASTS):
         refuse(f"a cast to {dtype}")
     return g.apply(name, x, kind=kind_of(dtype))
 
@@ -152,8 +153,10 @@ def _to(g: Graph, x: Any, *targets: Any, dtype: torch.dtype | None = None, **_: 
     for target in targets:
         if isinstance(target, torch.dtype):
             dtype = target
-        elif isinstance(target, (Node, torch.Tensor)):
-            dtype = target.dtype  # type: ignore[union-attr]
+        elif isinstance(target, str) and target.startswith("torch."):
+            refuse(f"a cast to the name {target!r}")
+        else:
+            dtype = getattr(target, "dtype", dtype)
     return x if dtype is None else _cast(g, x, dtype)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .._types import MaskMod, ScoreMod
 from .graph import BOOL, FLOAT, INTEGER, Graph, Node, refuse
-from .operations import DTYPES, OPERATIONS
+from .operations import DTYPES, INTEGER_CASTS, OPERATIONS
 
 if TYPE_CHECKING:
     from .._native import Functions
@@ -34,7 +35,7 @@ class Value(Node):
 
     @property
     def dtype(self) -> torch.dtype:
-        return DTYPES[self.kind]
+        return _integer_type(self, {}) or torch.int64 if self.kind == INTEGER else DTYPES[self.kind]
 
     @property
     def device(self) -> torch.device:
@@ -49,6 +50,8 @@ class Value(Node):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"a tensor in score_mod or mask_mod has no attribute {name!r}")
+        if not callable(getattr(Tensor, name)):
+            refuse(name)
         return lambda *arguments, **keywords: _operation(name)(self.graph, self, *arguments, **keywords)
 
     def where(self, condition: Any, other: Any) -> Any:
@@ -61,6 +64,21 @@ class Value(Node):
         refuse("a tensor as a Python number; use torch's functions, and index tensors rather than lists")
 
     __float__ = __int__ = __index__
+
+
+def _integer_type(node: Node, known: dict[int, torch.dtype | None]) -> torch.dtype | None:
+    """By torch's promotion. Python's numbers and booleans have none, and take the other operand's."""
+    if node.kind != INTEGER or node.name.startswith(("number", "literal")):
+        return None
+    if node.index not in known:
+        if node.name == "load":
+            known[node.index] = node.capture.dtype
+        elif node.name in INTEGER_CASTS:
+            known[node.index] = getattr(torch, node.name)
+        else:
+            types = [dtype for operand in node.operands if (dtype := _integer_type(operand, known))]
+            known[node.index] = functools.reduce(torch.promote_types, types or [torch.int64])
+    return known[node.index]
 
 
 def _define_operators() -> None:
@@ -117,6 +135,11 @@ class Slice:
         if len(given) < len(indices):
             return Slice(self.graph, self.tensor, indices)
         return self.graph.load(self.tensor, given)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(f"a tensor in score_mod or mask_mod has no attribute {name!r}")
+        refuse(f"{name} of a tensor that has axes left")
 
     def dot(self, other: Any) -> Any:
         other = _whole(self.graph, other) if isinstance(other, Tensor) else other

@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from .. import _torch
 from .._attention import attention, attention_backward
-from .._cached import merge
+from .._merge import merge
 from .._types import Layout, Window
 from ..ops._operation import autocast
 from ._chunks import Chunk, chunks_of, reorder

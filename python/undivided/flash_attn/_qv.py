@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._cached import Rotary
 from .._dropin.fallback import warn_once
 from .._norm import apply_rotary
+from .._rotary import Rotary
 from .._torch import ensure_tensor
 from ._cache import attend_cache, checked_lengths
 from ._conventions import Options

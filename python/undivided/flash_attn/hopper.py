@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._attention import attention
-from .._cached import merge
+from .._merge import merge
 from .._torch import ensure_tensor
 from ._conventions import dense, fill, unpacked
 from ._errors import runtime_errors
