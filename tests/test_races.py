@@ -22,8 +22,9 @@ def forward(*shape, dtype=torch.bfloat16, **options):
     return partial(undivided.attention, *random(3, *shape, dtype=dtype), return_lse=True, **options)
 
 
-def backward(*shape, key_heads, dtype=torch.bfloat16, **options):
+def backward(*shape, key_heads, dtype=torch.bfloat16, key_mean=0, **options):
     (q, grad), (k, v) = random(2, *shape, dtype=dtype), random(2, *shape[:2], key_heads, shape[3], dtype=dtype)
+    k = k + key_mean
     out, lse = undivided.attention(q, k, v, return_lse=True, **options)
     return partial(undivided.attention_backward, grad, q, k, v, out, lse, deterministic=True, **options)
 
@@ -56,6 +57,9 @@ CALLS = {
     "mma forward": lambda: forward(1, 600, 8, 64, dtype=torch.float32),
     "backward": lambda: backward(1, 1100, 16, 128, key_heads=16, causal=True),
     "backward in parts": lambda: backward(1, 256, 32, 128, key_heads=2),
+    # With such keys dq's terms cancel, so the order of their sum shows in 16 bits.
+    "ordered dq": lambda: backward(2, 5001, 12, 64, key_heads=6, key_mean=64),
+    "ordered dq in two panels": lambda: backward(2, 5001, 13, 128, key_heads=13, key_mean=64),
     "mma backward": lambda: backward(1, 300, 8, 64, key_heads=2, dtype=torch.float32),
     "split cache": lambda: cached([9000, 3, 700], 32, 8, 128, 128),
     "latent cache": lambda: cached([3000, 100], 16, 1, 576, 512),

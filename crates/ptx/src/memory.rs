@@ -175,17 +175,6 @@ impl Pointer {
         value
     }
 
-    /// Another block sees it by [`Self::load_relaxed`]. It orders no other access.
-    pub fn store_relaxed(self, value: impl Into<I32>) {
-        emit!("st.relaxed.gpu.global.b32 {self}, {};", value.into());
-    }
-
-    pub fn load_relaxed(self) -> I32 {
-        let value = I32::unset();
-        emit!("ld.relaxed.gpu.global.b32 {value}, {self};");
-        value
-    }
-
     /// Adds atomically, and returns the value before.
     pub fn fetch_add(self, term: impl Into<I32>) -> I32 {
         let before = I32::unset();

@@ -332,9 +332,12 @@ fn key_tiles_add_to_dq_in_order() {
     let base =
         |dim| Case { kv_heads: 1, deterministic: true, ..Case::new("ordered", [2, 603, 2, dim]).lengths(603, 300) };
     let padded = Case { key_range: Some([vec![37, 0], vec![300, 90]]), ..base(128) };
-    for (case, free, flags) in
-        [(base(128).lengths(603, 640).causal(), 2, true), (padded, 1, false), (base(64), 2, false), (base(96), 2, true)]
-    {
+    for (case, free, flags) in [
+        (base(128).lengths(603, 640).causal(), 2, true),
+        (padded, 1, false),
+        (base(64), 2, false),
+        (base(96).lengths(603, 760), 2, true),
+    ] {
         let mut backend = Planned::new(simulator(free), 2, flags);
         assert_eq!(check(&case, &mut backend).failures, [""; 0]);
         let orders = |kernel: &Variant| matches!(kernel, Variant::Backward(config) if config.features.orders_dq);

@@ -9,6 +9,8 @@ use super::{TensorArguments, with_task};
 
 pub const PANEL: usize = 64;
 pub const ROW_BYTES: usize = 4 * PANEL;
+/// The columns of a row that stay together in either layout.
+pub const CHUNK: usize = 8;
 /// The side of a square of [`Layout::Squares`].
 pub const SQUARE: usize = 8;
 pub const SQUARE_BYTES: usize = 4 * SQUARE * SQUARE;
@@ -16,7 +18,7 @@ pub const SQUARE_BYTES: usize = 4 * SQUARE * SQUARE;
 /// The layout of dQaccum, with its columns. Each makes its kernel's atomics cover whole cache lines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Layout {
-    /// For Hopper's bulk reductions: (panel, row, 64 columns), with the columns in accumulator fragment order.
+    /// For Hopper's bulk reductions: (panel, row, 64 columns), with [swizzled](DqAccumParameters::chunk) rows.
     Panels(usize),
     /// For the mma kernel's `red`: 8 × 8 squares, each with its even rows first.
     Squares(usize),
@@ -46,10 +48,10 @@ impl DqAccumParameters {
         self.address + panel.widen() * self.panel_bytes + number * ROW_BYTES as i64
     }
 
-    /// The offset in that row of the columns `16 · group + 2 · thread + {0, 1, 8, 9}`. Odd rows swap groups in pairs,
-    /// which avoids bank conflicts in the staging buffer.
-    pub fn chunk(group: I32, thread: I32, parity: I32) -> I32 {
-        (group ^ parity) * 64 + thread * 16
+    /// The offset of a [`CHUNK`] in a panel's row, of whose `number` the low word is enough. Chunks are XORed with that
+    /// modulo 4, which avoids bank conflicts in the staging buffer.
+    pub fn chunk(chunk: I32, number: I32) -> I32 {
+        (chunk ^ (number & 3)) * (4 * CHUNK)
     }
 
     /// The start of row `number` in its first square.
@@ -73,21 +75,15 @@ impl DqAccumParameters {
         }
     }
 
-    /// A row's 16 columns from `16 · group`, as two runs of four pairs.
-    fn load(&self, layout: Layout, number: I64, group: I32) -> [[[F32; 2]; 4]; 2] {
-        match layout {
+    fn load(&self, layout: Layout, number: I64, chunk: I32) -> [[F32; 4]; 2] {
+        let place = match layout {
             Layout::Panels(_) => {
-                let ((panel, group), parity) = (group.div_rem(PANEL / 16), number.halves()[0] & 1);
-                let place = |thread: usize| self.row(panel, number).index(Self::chunk(group, thread.into(), parity), 1);
-                let chunks: [[F32; 4]; 4] = from_fn(|thread| place(thread).load_vector());
-                from_fn(|half| chunks.map(|four| [four[2 * half], four[2 * half + 1]]))
+                let (panel, chunk) = chunk.div_rem(PANEL / CHUNK);
+                self.row(panel, number).index(Self::chunk(chunk, number.halves()[0]), 1)
             }
-            Layout::Squares(columns) => from_fn(|half| {
-                let place = self.square_row(columns, number).index(group * 2 + half, SQUARE_BYTES);
-                let chunks: [[F32; 4]; 2] = from_fn(|chunk| place.index(chunk, 16).load_vector());
-                from_fn(|pair| from_fn(|at| chunks[pair / 2][pair % 2 * 2 + at]))
-            }),
-        }
+            Layout::Squares(columns) => self.square_row(columns, number).index(chunk, SQUARE_BYTES),
+        };
+        from_fn(|half| place.index(half, 16).load_vector())
     }
 }
 
@@ -108,9 +104,9 @@ parameters! {
 }
 
 impl Config {
-    /// The threads that share a row, each taking 16 columns.
+    /// The threads that share a row, each taking two chunks.
     pub fn row_threads(&self) -> usize {
-        (self.layout.columns() / 16).next_power_of_two()
+        (self.layout.columns() / (2 * CHUNK)).next_power_of_two()
     }
 
     pub fn build(&self, target: Target) -> Kernel {
@@ -119,13 +115,13 @@ impl Config {
             with_task(self.row_threads(), [batch, heads, queries], |row| {
                 let number = (row[0].widen() * heads.widen() + row[1].widen()) * queries.widen() + row[2].widen();
                 let own = grid::thread() % self.row_threads();
-                when((own * 16).lt(dim), || {
-                    for (half, pairs) in dq_accum.load(self.layout, number, own).into_iter().enumerate() {
-                        let rounded = pairs.map(|pair| self.element.pack(pair.map(|sum| sum * scale)));
-                        let column = own * 16 + 8 * half;
-                        when(column.lt(dim), || dq.at(&row).index(column, 2).store_vector(&rounded));
-                    }
-                });
+                let chunks = [own, own + self.row_threads()];
+                let sums = chunks.map(|chunk| dq_accum.load(self.layout, number, chunk.min((dim - 1) / CHUNK)));
+                for (column, sums) in chunks.map(|chunk| chunk * CHUNK).into_iter().zip(sums) {
+                    let (pairs, _) = sums.as_flattened().as_chunks();
+                    let rounded: [_; 4] = from_fn(|at| self.element.pack(pairs[at].map(|sum| sum * scale)));
+                    when(column.lt(dim), || dq.at(&row).index(column, 2).store_vector(&rounded));
+                }
             });
         })
     }

@@ -22,30 +22,30 @@ const LARGEST_PLAIN_LSE: f32 = 65536.0;
 #[derive(Clone, Copy)]
 pub struct RowStats {
     pub shift: F32,
-    pub delta: F32,
+    pub minus_delta: F32,
     pub offset: F32,
 }
 
 impl RowStats {
     pub const SHIFT: usize = 0;
-    pub const DELTA: usize = 1;
+    pub const MINUS_DELTA: usize = 1;
     pub const OFFSET: usize = 2;
     pub const COUNT: usize = 3;
     /// In memory a fourth float follows: the row's contribution to its sink's gradient.
     pub const BYTES: usize = 16;
 
     pub fn to_array(self) -> [F32; Self::COUNT] {
-        [self.shift, self.delta, self.offset]
+        [self.shift, self.minus_delta, self.offset]
     }
 
     /// A query beyond the sequence gets P = 0.
     pub fn of_query(all: Pointer, geometry: &GeometryParameters, sequence: &Sequence, head: I32, query: I32) -> Self {
         let (number, exists) = (geometry.row_number(sequence, head, query), query.lt(sequence.queries.length));
-        let [shift, delta, offset, _] =
+        let [shift, minus_delta, offset, _] =
             (all + exists.select(number, 0i64) * Self::BYTES as i64).load_vector::<F32, 4>();
         Self {
             shift: exists.select(shift, f32::NEG_INFINITY),
-            delta: exists.select(delta, 0.0),
+            minus_delta: exists.select(minus_delta, 0.0),
             offset: exists.select(offset, 0.0),
         }
     }
@@ -113,7 +113,7 @@ impl Config {
                     let probability = (sink / scoring.unit - offset).mul_add(scoring.unit_log2, shift).exp2();
                     is_empty.select(0.0, -probability * delta)
                 });
-                (parameters.row_stats + number * RowStats::BYTES as i64).store_vector(&[shift, delta, offset, sink]);
+                (parameters.row_stats + number * RowStats::BYTES as i64).store_vector(&[shift, -delta, offset, sink]);
             });
         })
     }

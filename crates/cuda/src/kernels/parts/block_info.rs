@@ -88,22 +88,15 @@ impl BlockInfo<'_> {
     pub fn each_step(&self, work: &WorkTile, visit: impl FnOnce(Step)) {
         // With the heads outside, a causal tile would catch up with the longer one before it at each head.
         if self.features.orders_dq {
-            return for_range(work.min_block, work.max_block, 1, |rising| {
-                let column = (work.min_block + work.max_block - 1 - rising) * self.tiling.columns;
+            return each_block(work, |block| {
+                let column = block * self.tiling.columns;
                 self.each_head(work, |head| visit(Step { head, column, partly_masked: false.into() }));
             });
         }
         self.each_head(work, |head| {
             let step = |block: I32, partly_masked| Step { head, column: block * self.tiling.columns, partly_masked };
             if self.features.mask.is_none() {
-                let block = I32::variable(work.max_block);
-                return repeat_while(
-                    || block.gt(work.min_block),
-                    || {
-                        block.set(block - 1);
-                        visit(step(block, false.into()));
-                    },
-                );
+                return each_block(work, |block| visit(step(block, false.into())));
             }
             self.each_batch(work, head, |first, seen, hidden| {
                 let left = I32::variable(seen);
@@ -167,6 +160,18 @@ impl BlockInfo<'_> {
         }
         kinds
     }
+}
+
+/// From the last to the first.
+fn each_block(work: &WorkTile, body: impl FnOnce(I32)) {
+    let block = I32::variable(work.max_block);
+    repeat_while(
+        || block.gt(work.min_block),
+        || {
+            block.set(block - 1);
+            body(block);
+        },
+    );
 }
 
 /// The steps of [`BlockInfo::each_step`], one at each request: for a warp that loads a step while it works on another.

@@ -129,14 +129,19 @@ impl<'a> Probabilities<'a> {
     }
 
     /// Turns dP = dO·Vᵀ into dS = P ∘ (dP − delta), in place.
-    pub fn differentiate(&self, gradients: &Accumulator, deltas: &[F32]) {
+    pub fn differentiate(&self, gradients: &Accumulator, minus_deltas: &[F32]) {
         gradients.update(|cell, gradient| {
-            let (probability, delta) = (self.values.at(cell), deltas[cell.index()]);
+            let (probability, minus_delta) = (self.values.at(cell), minus_deltas[cell.index()]);
             match self.features.dropout {
-                true => probability.abs() * (self.if_kept(cell, gradient * self.problem.dropout.gain) - delta),
-                false => probability * (gradient - delta),
+                true => probability.abs() * (self.if_kept(cell, gradient * self.problem.dropout.gain) + minus_delta),
+                false => probability * (gradient + minus_delta),
             }
         });
+    }
+
+    /// Likewise from dP − delta, without dropout.
+    pub fn weigh(&self, differences: &Accumulator) {
+        differences.update(|cell, difference| self.values.at(cell) * difference);
     }
 
     /// Adds dS to the gradients of captured tensors, if this kernel does that.

@@ -36,10 +36,10 @@ pub fn backward(planner: &mut BackwardPlanner) -> Result<Vec<Launch<Variant>>> {
     kind.features.orders_dq = planner.pass.deterministic;
     of_keys.features = kind.features;
     let mut words = Address::NULL;
-    if let Some(config) = tuning::with_dq_accum(&of_keys, &kind, &problem.sizes, &works[0], chip).filter(|_| may_add) {
+    if let Some(config) = tuning::with_dq_accum(&of_keys, &kind, &problem.sizes, &works, chip).filter(|_| may_add) {
         planner.allocate_dq_accum(Layout::Panels(config.dq_panels() * PANEL));
         if kind.features.orders_dq {
-            let count = COUNTERS + problem.sizes.rows() * config.dq_panels();
+            let count = COUNTERS + problem.sizes.rows();
             let tensor = planner.builder.scratch_tensor(DType::F32, [1, 1, 1, count]);
             planner.builder.clear(&tensor)?;
             words = tensor.address;

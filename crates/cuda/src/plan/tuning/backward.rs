@@ -27,11 +27,17 @@ const MEMORY_RATE: f32 = 1700.0;
 const LAUNCH_OVERHEAD: f32 = 2000.0;
 /// The softmax work on a score, as the K of a wgmma that takes as long.
 const SCORE_DEPTH: usize = 200;
-/// The share of dQaccum's saving that survives its waits and reductions: with dedicated warps on a single panel, and
-/// otherwise.
-const DEDICATED_DQ_YIELD: f32 = 0.7;
-const DQ_YIELD: f32 = 0.45;
-/// With ordered additions: how long after the one before a key tile can start, and the most of a head that run at once.
+/// The share of dQaccum's saving that survives its waits and reductions: with dedicated warps on one panel and on two,
+/// and without them.
+const DEDICATED_DQ_YIELD: [f32; 2] = [0.7, 0.36];
+const DQ_YIELD: f32 = 0.53;
+/// The bytes that each element of dQaccum adds to the time: it is zeroed and read. The reductions hide behind the wgmmas.
+const DQ_ACCUM_BYTES: usize = 9;
+/// The share of a lone launch's part-filled last wave that a second launch would fill.
+const LAST_WAVE_FILLED: f32 = 0.7;
+/// With ordered additions: the share of that yield which their fences leave, how long after the one before a key tile can
+/// start, and the most of a head that run at once.
+const ORDERED_YIELD: f32 = 0.55;
 const ORDERED_LAG: f32 = 3000.0;
 const ORDERED_TILES: usize = 32;
 /// Registers of a dedicated dQ thread: the preferred count, and the minimum.
@@ -132,7 +138,13 @@ pub fn backward_config(
 }
 
 /// The dK/dV kernel `keys` with dQaccum, if one fits and beats a separate launch for `queries`.
-pub fn with_dq_accum(keys: &Config, kind: &Kind, sizes: &Sizes, queries: &Work, chip: &Chip) -> Option<Config> {
+pub fn with_dq_accum(
+    keys: &Config,
+    kind: &Kind,
+    sizes: &Sizes,
+    [queries, of_keys]: &[Work; 2],
+    chip: &Chip,
+) -> Option<Config> {
     let (warpgroups, columns, width) = (dq_accum::GROUPS, dq_accum::QUERIES, kind.dim.next_multiple_of(PANEL));
     let config = |dq_warps, register_tiles, stores_ds_first| Config {
         warpgroups,
@@ -158,12 +170,20 @@ pub fn with_dq_accum(keys: &Config, kind: &Kind, sizes: &Sizes, queries: &Work, 
     let rows_each = sizes.rows() as f32 / chip.multiprocessors as f32;
     let saved =
         rows_each * queries.mean_seen * (2 * kind.dim + kind.value_dim + SCORE_DEPTH - width) as f32 / WGMMA_RATE;
-    // dQaccum is zeroed, read and written by the reductions, and read again.
-    let spent = (sizes.rows() * width * 16) as f32 / MEMORY_RATE + LAUNCH_OVERHEAD;
-    let is_dedicated = width == PANEL && config.dq_warps != Some(DqWarps::Consumers);
-    let saved = saved * if is_dedicated { DEDICATED_DQ_YIELD } else { DQ_YIELD };
+    let spent = (sizes.rows() * width * DQ_ACCUM_BYTES) as f32 / MEMORY_RATE + LAUNCH_OVERHEAD;
+    let spent = spent + LAST_WAVE_FILLED * last_wave_idle(&config, of_keys, chip);
+    let is_dedicated = config.dq_warps != Some(DqWarps::Consumers);
+    let saved = saved * if is_dedicated { DEDICATED_DQ_YIELD[config.dq_panels() - 1] } else { DQ_YIELD };
     let waiting = if kind.features.orders_dq { ordering_cycles(&config, sizes, queries)? } else { 0.0 };
+    let saved = if kind.features.orders_dq { saved * ORDERED_YIELD } else { saved };
     (has_room && saved > spent + waiting).then_some(config)
+}
+
+/// The cycles that the mean SM idles in the last of several waves. Uneven tiles end together, and few are split.
+fn last_wave_idle(config: &Config, work: &Work, chip: &Chip) -> f32 {
+    let waves = work.tiles(config.tiling()) as f32 / chip.multiprocessors as f32;
+    let idle = if config.features.has_equal_tiles() && waves > 1.0 { waves.ceil() - waves } else { 0.0 };
+    idle * backward_tile_times(config, work)[0]
 }
 
 /// What it costs to add to dQaccum in order. `None` unless a query's key tiles are the first ones, without a gap.

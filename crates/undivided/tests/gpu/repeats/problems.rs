@@ -334,7 +334,8 @@ pub fn all() -> Vec<Problem> {
     }
     all.extend([None, Some(true), Some(false)].map(|it| attend([2, 2101, 2104, 16, 8], 128, FloatMask, it)));
     for (dim, form) in [96, 64, 128].into_iter().flat_map(|dim| [Padded, Causal, Plain].map(|form| (dim, form))) {
-        all.push(attend([2, 5001, 5003, 12, 6], dim, form, Some(true)));
+        let length = if dim == 64 { 5001 } else { 9001 };
+        all.push(attend([2, length, length + 2, 12, 6], dim, form, Some(true)));
     }
     all.extend([Masked, Biased].map(|form| attend([3, 6, 3001, 16, 2], 128, form, None)));
     all.extend([46, 128].map(write_cache));

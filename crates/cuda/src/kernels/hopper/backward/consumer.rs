@@ -5,7 +5,7 @@
 use undivided_ptx::hopper::{self, OperandA, Stage, wgmma, wgmma_accumulate, wgmma_batch, wgmma_wait};
 use undivided_ptx::{Accumulator, F32, Fragments, I32, SharedTile, for_range, keep_alive, warp, when};
 
-use super::dq_accum::{DqReducer, DqWarps};
+use super::dq_accum::{DqReducer, DqStep, DqWarps};
 use super::handoff::Handoff;
 use super::{Cta, Parameters, StepHeader};
 use crate::kernels::helpers::preprocess::RowStats;
@@ -16,15 +16,17 @@ use crate::kernels::parts::probabilities::{BlockStats, Gradients, Probabilities,
 use crate::kernels::parts::scoring::Scoring;
 use crate::kernels::parts::two_level::TwoLevel;
 
+/// Consumers that compute dQ do so this many steps late, so that neither waits for the other's dS.
+const DQ_LAG: usize = 2;
+
 /// The state of a consumer warp.
 pub struct Consumer<'a> {
     cta: &'a Cta<'a>,
     consumer: Warp,
     gradients: Gradients,
     iteration: I32,
-    /// Where the previous step was. Its dQ is reduced one step late.
-    previous_column: I32,
-    previous_head: I32,
+    /// The column and the head of the step before the last, and of the last. Their dQ is yet to be reduced.
+    pending: [[I32; 2]; DQ_LAG],
     /// dQ or dK at [`QK`], and dV at [`VO`].
     accs: [Option<Accumulator>; 2],
 }
@@ -54,8 +56,8 @@ struct Step<'a> {
 impl<'a> Consumer<'a> {
     pub fn new(cta: &'a Cta<'a>, consumer: Warp, gradients: Gradients) -> Self {
         let accs = [QK, VO].map(|at| gradients.wanted()[at].then(|| Accumulator::new(cta.resident[at].shape.columns)));
-        let [iteration, previous_column, previous_head] = [0; 3].map(I32::variable);
-        Self { cta, consumer, gradients, iteration, previous_column, previous_head, accs }
+        let (iteration, pending) = (I32::variable(0), [[0; 2]; DQ_LAG].map(|place| place.map(I32::variable)));
+        Self { cta, consumer, gradients, iteration, pending, accs }
     }
 
     pub fn run(&self) {
@@ -83,12 +85,14 @@ impl<'a> Consumer<'a> {
                 // Without a use after the loop, ptxas 13.0 may give their registers to another wgmma in it.
                 keep_alive(|| self.consumer.rows_of(tile).store(fragments));
             }
-            if let Some(reducer) = reducer {
-                when(work.steps.gt(0), || {
-                    self.reduce_previous_dq(&rows);
-                    reducer.wait_reduced(self.iteration - 1);
+            if let Some(reducer) = self.own_reducer() {
+                for_range((self.iteration - DQ_LAG).max(rows.first_iteration), self.iteration, 1, |late| {
+                    let place =
+                        [0, 1].map(|at| late.eq(self.iteration - 1).select(self.pending[1][at], self.pending[0][at]));
+                    self.with_dq_step(&rows, late, place, |step| reducer.reduce(step));
                 });
             }
+            reducer.inspect(|reducer| when(work.steps.gt(0), || reducer.wait_reduced(self.iteration - 1)));
             two_level.finish_tile();
             self.finish(iteration);
         });
@@ -106,18 +110,30 @@ impl<'a> Consumer<'a> {
         self.cta.reducer.filter(|_| self.cta.config.dq_warps == Some(DqWarps::Consumers))
     }
 
-    /// Reduces this warp's part of the previous step's dQ, if it has one.
-    fn reduce_previous_dq(&self, rows: &Rows) {
-        if let Some(reducer) = self.own_reducer() {
-            let sequence = self.cta.work_queue.read(rows.iteration).sequence;
-            let to = self.cta.dq_rows(&sequence, self.previous_column, self.previous_head);
-            reducer.reduce(self.iteration - 1, self.consumer, self.cta.key_tiles(rows.iteration), to);
-        }
+    /// Gives `reduce` this warp's work on the dQ of the step at `iteration`.
+    fn with_dq_step<T>(
+        &self,
+        rows: &Rows,
+        iteration: I32,
+        [column, head]: [I32; 2],
+        reduce: impl FnOnce(&DqStep) -> T,
+    ) -> T {
+        let to = || self.cta.dq_rows(&self.cta.work_queue.read(rows.iteration).sequence, column, head);
+        reduce(&DqStep { iteration, warp: self.consumer, keys: self.cta.key_tiles(rows.iteration), to: &to })
     }
 
     /// The handoff, if this warp's group of the pair computes `role`.
     fn handoff_of(&self, role: Gradients) -> Option<Handoff> {
         self.cta.handoff.filter(|_| self.gradients == role)
+    }
+
+    /// Which of the [`RowStats`] there are registers to load before the step's wgmmas.
+    fn early_stat(&self) -> Option<usize> {
+        let config = self.cta.config;
+        if config.paired {
+            return Some(if self.gradients == Gradients::Values { RowStats::SHIFT } else { RowStats::MINUS_DELTA });
+        }
+        (self.own_reducer().is_some() && !config.stores_ds_first).then_some(RowStats::SHIFT)
     }
 
     fn step(&self, rows: &Rows) {
@@ -132,19 +148,35 @@ impl<'a> Consumer<'a> {
         let stats =
             rows.stats.map_or(StatsSource::Shared { arrays, has_offsets: false.into() }, StatsSource::Registers);
         let header = (reducer.is_some() || handoff.is_some()).then(|| step_info.header());
-        let own_kind = if sender.is_some() { RowStats::SHIFT } else { RowStats::DELTA };
-        let loaded = handoff.map(|_| stats.each(own_kind, &scores));
-        let stats = |kind| loaded.clone().filter(|_| kind == own_kind).unwrap_or_else(|| stats.each(kind, &scores));
-
-        let gemm = |at: usize, result: &Accumulator| {
+        let start = |at: usize, result: &Accumulator| {
             let left = rows.fragments.get(at).map_or(rows.resident[at].into(), OperandA::from);
-            wgmma_batch(|| wgmma(result, left, streamed[at].tile(&stage).transposed()));
+            let gemm = if at == VO && config.starts_dp_at_delta() { wgmma_accumulate } else { wgmma };
+            wgmma_batch(|| gemm(result, left, streamed[at].tile(&stage).transposed()));
         };
-        if receiver.is_none() {
-            gemm(QK, &scores);
+        let start_s = || start(QK, &scores);
+        if let Some(reducer) = self.own_reducer() {
+            let late = self.iteration - DQ_LAG;
+            let is_due = late.ge(rows.first_iteration);
+            self.with_dq_step(rows, late, self.pending[0], |step| reducer.reduce_under(start_s, step, is_due));
         }
-        let start_dp = || self.accs[QK].as_ref().map(|_| Accumulator::new(config.columns)).inspect(|dp| gemm(VO, dp));
-        let gradients = (!config.defers_dp).then(start_dp);
+        let loaded = self.early_stat().map(|kind| (kind, stats.each(kind, &scores)));
+        let stats =
+            |kind| loaded.clone().filter(|it| it.0 == kind).map_or_else(|| stats.each(kind, &scores), |it| it.1);
+        let new_dp = || {
+            let dp = self.accs[QK].as_ref().map(|_| Accumulator::new(config.columns))?;
+            if config.starts_dp_at_delta() {
+                let minus_deltas = stats(RowStats::MINUS_DELTA);
+                dp.update(|cell, _| minus_deltas[cell.index()]);
+            }
+            Some(dp)
+        };
+        // If dP were set just after S has started, ptxas would wait for S (C7517).
+        let dp = (!config.defers_dp).then(new_dp);
+        if self.own_reducer().is_none() && receiver.is_none() {
+            start_s();
+        }
+        let start_dp = |dp: Option<Accumulator>| dp.inspect(|dp| start(VO, dp));
+        let gradients = dp.map(start_dp);
         let step = Step { rows, stage, header: header.unwrap_or_else(|| step_info.header()), stats: &stats };
 
         let probabilities = match receiver {
@@ -157,15 +189,17 @@ impl<'a> Consumer<'a> {
             None => self.probabilities(&step, &scores),
         };
         sender.inspect(|handoff| handoff.send(self.iteration, &probabilities.to_values()));
-        self.accumulate(&step, (probabilities, &scores), || gradients.unwrap_or_else(start_dp));
+        self.accumulate(&step, (probabilities, &scores), || gradients.unwrap_or_else(|| start_dp(new_dp())));
         receiver.inspect(|handoff| handoff.release(self.iteration));
         wgmma_wait(0);
         warp::sync();
         stage.release();
         if self.own_reducer().is_some() {
-            when(self.iteration.ne(rows.first_iteration), || self.reduce_previous_dq(rows));
-            self.previous_column.set(step.header.column);
-            self.previous_head.set(step.header.head);
+            let ([older, newer], own) = (self.pending, [step.header.column, step.header.head]);
+            for at in 0..2 {
+                older[at].set(newer[at]);
+                newer[at].set(own[at]);
+            }
         }
         self.iteration.set(self.iteration + 1);
     }
@@ -187,15 +221,8 @@ impl<'a> Consumer<'a> {
         let edges = BlockMasking::new(problem, features, edges, scores.columns(), || self.coords(step));
         let scoring = Scoring::new(problem, features, &self.coords(step), scores);
         wgmma_wait(usize::from(self.accs[QK].is_some() && !self.cta.config.defers_dp));
-        Probabilities::new(
-            problem,
-            features,
-            &scoring,
-            scores,
-            BlockStats { of_kind: step.stats, has_offsets },
-            edges,
-            || self.coords(step),
-        )
+        let stats = BlockStats { of_kind: step.stats, has_offsets };
+        Probabilities::new(problem, features, &scoring, scores, stats, edges, || self.coords(step))
     }
 
     /// Starts the wgmmas for dV and for dK or dQ. `gradients` gives dP, with its wgmma in flight.
@@ -222,9 +249,13 @@ impl<'a> Consumer<'a> {
         let (Some(acc), Some(gradients)) = (&self.accs[QK], gradients()) else { return };
 
         // Consumers that also reduce dQ have no registers to hold the deltas across the wait.
-        let deltas = self.own_reducer().is_none().then(|| (step.stats)(RowStats::DELTA));
+        let load_deltas = || (!config.starts_dp_at_delta()).then(|| (step.stats)(RowStats::MINUS_DELTA));
+        let deltas = self.own_reducer().is_none().then(load_deltas);
         wgmma_wait(usize::from(early.is_some() && !config.defers_dp));
-        probabilities.differentiate(&gradients, &deltas.unwrap_or_else(|| (step.stats)(RowStats::DELTA)));
+        match deltas.unwrap_or_else(load_deltas) {
+            Some(deltas) => probabilities.differentiate(&gradients, &deltas),
+            None => probabilities.weigh(&gradients),
+        }
         config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &self.coords(step), &gradients));
         probabilities.add_to_captured(&gradients, || self.coords(step));
         let rounded = Fragments::rounded(config.element, &gradients, |cell, gradient| {

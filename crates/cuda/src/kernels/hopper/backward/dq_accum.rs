@@ -9,10 +9,10 @@ use undivided_ptx::hopper::{
     wgmma_wait,
 };
 use undivided_ptx::{
-    Accumulator, F32, Fragments, I32, I64, Pointer, SharedMemory, SharedPointer, SharedTile, TileShape, warp, when,
+    Accumulator, Fragments, I32, I64, Pred, SharedMemory, SharedPointer, SharedTile, TileShape, branch, warp, when,
 };
 
-use crate::kernels::helpers::dq_convert::{DqAccumParameters, PANEL, ROW_BYTES};
+use crate::kernels::helpers::dq_convert::{CHUNK, DqAccumParameters, PANEL, ROW_BYTES};
 use crate::kernels::hopper::roles::Warp;
 
 /// The consumer warpgroups, and the queries in a block, that this needs.
@@ -27,8 +27,7 @@ const PANEL_BYTES: usize = WARPGROUP_WARPS * STAGING_BYTES;
 pub enum DqWarps {
     /// A further warpgroup, with so many registers, takes all panels. The consumers never wait for a reduction.
     Dedicated(usize),
-    /// The two consumers take a panel each, or alternate on a single one. They run a step late, so that neither waits
-    /// for the other.
+    /// The two consumers take a panel each, or alternate on a single one.
     Consumers,
 }
 
@@ -58,6 +57,28 @@ pub struct DqRows {
     /// The first one's row in dQaccum, and the queries from there to the sequence's end.
     pub first: I64,
     pub count: I32,
+}
+
+/// A warp's work on one step's dQ.
+pub struct DqStep<'a> {
+    pub iteration: I32,
+    /// Among the [`DqWarps`].
+    pub warp: Warp,
+    /// Each consumer's K.
+    pub keys: [SharedTile; GROUPS],
+    /// A long chain of arithmetic, so it is called while a wgmma runs.
+    pub to: &'a dyn Fn() -> DqRows,
+}
+
+/// A warp's 16 rows of a panel.
+#[derive(Clone, Copy)]
+struct WarpPanel {
+    index: I32,
+    /// Among the step's queries.
+    row: I32,
+    /// Only this warp uses it.
+    staging: SharedPointer,
+    staged: Option<Stage>,
 }
 
 impl DqReducer {
@@ -97,60 +118,96 @@ impl DqReducer {
         self.pipeline.stage(iteration).commit();
     }
 
-    /// Computes this warpgroup's panels of dQ for the step at `iteration`, and adds them to dQaccum. `keys` has each
-    /// consumer's K.
-    pub fn reduce(&self, iteration: I32, dq_warp: Warp, keys: [SharedTile; GROUPS], to: DqRows) {
-        let stage = self.pipeline.stage(iteration);
-        let ds = |group: usize| self.shape.at(stage.buffer).rows(group * WARPGROUP_ROWS, WARPGROUP_ROWS).transposed();
-        let gemm = |panel: I32| {
-            let acc = Accumulator::new(PANEL);
-            wgmma_batch(|| {
-                wgmma(&acc, ds(0), keys[0].panels(panel, PANEL));
-                wgmma_accumulate(&acc, ds(1), keys[1].panels(panel, PANEL));
-            });
-            wgmma_wait(0);
-            acc
-        };
-        // A warp that skips this step must still wait, or it could miss a phase of the barrier.
-        stage.wait_full();
-        if self.dq_warps == DqWarps::Consumers && self.panels < GROUPS {
-            when((iteration % GROUPS).eq(dq_warp.warpgroup), || {
-                self.bulk_add(iteration, dq_warp.warp, 0.into(), &gemm(0.into()), to)
-            });
-            return stage.release();
-        }
+    /// Computes this warpgroup's panels of dQ for `step`, and adds them to dQaccum.
+    pub fn reduce(&self, step: &DqStep) {
+        let stage = self.pipeline.stage(step.iteration);
         let count = if self.dq_warps == DqWarps::Consumers { 1 } else { self.panels };
-        for own in 0..count {
-            let acc = gemm(dq_warp.warpgroup + own);
-            if own + 1 == count {
-                stage.release();
+        when(self.takes(step, true.into()), || {
+            stage.wait_full();
+            for own in 0..count {
+                let (panel, acc) = self.start_panel(step, own);
+                let to = (step.to)();
+                wgmma_wait(0);
+                if own + 1 == count {
+                    stage.release();
+                }
+                self.bulk_add(panel, &acc, to);
             }
-            self.bulk_add(iteration, dq_warp.warp + own * WARPGROUP_WARPS, dq_warp.warpgroup + own, &acc, to);
+        });
+    }
+
+    /// Likewise for a consumer, if `step` `is_due`. It also starts a later step's S, which runs while the panel is stored.
+    pub fn reduce_under(&self, start_s: impl Fn(), step: &DqStep, is_due: Pred) {
+        let stage = self.pipeline.stage(step.iteration);
+        let with_dq = || {
+            stage.wait_full();
+            let (panel, acc) = self.start_panel(step, 0);
+            start_s();
+            let to = (step.to)();
+            wgmma_wait(1);
+            stage.release();
+            self.bulk_add(panel, &acc, to);
+        };
+        branch(self.takes(step, is_due), with_dq, &start_s);
+    }
+
+    fn alternates(&self) -> bool {
+        self.dq_warps == DqWarps::Consumers && self.panels < GROUPS
+    }
+
+    /// Whether the warpgroup has a panel in a `step` that `is_due`. If not, it has released the step's dS.
+    fn takes(&self, step: &DqStep, is_due: Pred) -> Pred {
+        let skips = (step.iteration % GROUPS).ne(step.warp.warpgroup) & self.alternates();
+        // It must still wait, or it could miss a phase of the barrier.
+        when(is_due & skips, || {
+            let stage = self.pipeline.stage(step.iteration);
+            stage.wait_full();
+            stage.release();
+        });
+        is_due & !skips
+    }
+
+    /// The warp's part of its warpgroup's `own` panel.
+    fn panel(&self, step: &DqStep, own: usize) -> WarpPanel {
+        let index = if self.alternates() { 0.into() } else { step.warp.warpgroup + own };
+        WarpPanel {
+            index,
+            row: step.warp.warp % WARPGROUP_WARPS * Accumulator::ROWS,
+            staging: self.staging + (step.warp.warp + own * WARPGROUP_WARPS) * STAGING_BYTES,
+            staged: self.staged.map(|staged| staged.stage(step.iteration * self.panels + index)),
         }
     }
 
-    /// Adds a warp's 16 rows to dQaccum, through the staging buffer `stage`, which only this warp uses.
-    fn bulk_add(&self, iteration: I32, stage: I32, panel: I32, acc: &Accumulator, to: DqRows) {
-        let (warp_row, [row, column]) = (stage % WARPGROUP_WARPS * Accumulator::ROWS, Accumulator::origin());
-        let (first, rows) = (to.first + warp_row.widen(), (to.count - warp_row).min(Accumulator::ROWS));
-        let target: Pointer = self.dq_accum.row(panel, first);
-        let parity = (first.halves()[0] + row) & 1;
-        let chunks = |half: usize| {
-            let own: Vec<F32> = acc.row(half).collect();
-            let address = move |group: usize| {
-                (row + 8 * half) * ROW_BYTES + DqAccumParameters::chunk(group.into(), column / 2, parity)
-            };
-            (0..PANEL / 16).map(move |group| (address(group), own[4 * group..][..4].to_vec()))
-        };
-        let staging = self.staging + stage * STAGING_BYTES;
-        let staged = self.staged.map(|staged| staged.stage(iteration * self.panels + panel));
-        staged.map_or_else(|| when(elect_one(), hopper::tma_store_commit_and_wait), Stage::wait_empty);
+    fn start_panel(&self, step: &DqStep, own: usize) -> (WarpPanel, Accumulator) {
+        let (all, panel) = (self.shape.at(self.pipeline.stage(step.iteration).buffer), self.panel(step, own));
+        let (ds, acc) =
+            (|group: usize| all.rows(group * WARPGROUP_ROWS, WARPGROUP_ROWS).transposed(), Accumulator::new(PANEL));
+        wgmma_batch(|| {
+            wgmma(&acc, ds(0), step.keys[0].panels(panel.index, PANEL));
+            wgmma_accumulate(&acc, ds(1), step.keys[1].panels(panel.index, PANEL));
+        });
+        (panel, acc)
+    }
+
+    /// Adds to dQaccum through the staging buffer. Stores wider than a pair would cost a move for each register.
+    fn bulk_add(&self, panel: WarpPanel, acc: &Accumulator, to: DqRows) {
+        const SWIZZLED: usize = 4;
+        let [row, column] = Accumulator::origin();
+        let (own, number) = (panel.staging + row * ROW_BYTES + column * 4, to.first.halves()[0] + row);
+        let chunks: [_; SWIZZLED] = std::array::from_fn(|chunk| own + DqAccumParameters::chunk(chunk.into(), number));
+        panel.staged.map_or_else(|| when(elect_one(), hopper::tma_store_commit_and_wait), Stage::wait_empty);
         warp::sync();
-        (0..2).flat_map(chunks).for_each(|(at, four)| (staging + at).store_vector(&four));
+        for (chunk, halves) in acc.registers().chunks(4).enumerate() {
+            let place = chunks[chunk % SWIZZLED] + (chunk - chunk % SWIZZLED) * 4 * CHUNK;
+            halves.chunks(2).enumerate().for_each(|(half, pair)| (place + 8 * half * ROW_BYTES).store_vector(pair));
+        }
+        let target = self.dq_accum.row(panel.index, to.first + panel.row.widen());
+        let rows = (to.count - panel.row).min(Accumulator::ROWS);
         hopper::fence_proxy_async();
         warp::sync();
-        let add = || when(rows.gt(0) & elect_one(), || hopper::bulk_reduce_add(staging, target, rows * ROW_BYTES));
-        staged.map_or_else(add, Stage::commit);
+        let add =
+            || when(rows.gt(0) & elect_one(), || hopper::bulk_reduce_add(panel.staging, target, rows * ROW_BYTES));
+        panel.staged.map_or_else(add, Stage::commit);
     }
 
     /// Waits until no warpgroup still reads K for the step at `iteration`.

@@ -34,7 +34,7 @@ use undivided_ptx::{
 };
 
 use self::consumer::Consumer;
-use self::dq_accum::{DqReducer, DqRows, DqWarps};
+use self::dq_accum::{DqReducer, DqRows, DqStep, DqWarps};
 use self::dq_order::DqOrder;
 use self::handoff::Handoff;
 use super::roles::{self, BOOKKEEPING_BYTES, Role, Warp, one_each};
@@ -120,6 +120,11 @@ impl Config {
     /// Deferring dP folds the score program's derivative into P, so nothing may need P's sign bit, or dS itself.
     pub fn can_defer_dp(&self) -> bool {
         !self.features.dropout && self.bias_gradient.is_none() && self.features.captured_gradients.is_none()
+    }
+
+    /// Whether dP's accumulator starts at −delta, so that no load and no addition stand between dP and dS.
+    fn starts_dp_at_delta(&self) -> bool {
+        self.side == Side::Keys && !self.paired && !self.features.dropout
     }
 
     /// The 64-column panels of dQaccum, or 0 without it.
@@ -400,7 +405,7 @@ impl<'a> Cta<'a> {
                 let to = self.dq_rows(&work.sequence, warp::uniform(column), warp::uniform(head));
                 warp::sync();
                 stage.release();
-                reducer.reduce(iteration, dq_warp, keys, to);
+                reducer.reduce(&DqStep { iteration, warp: dq_warp, keys, to: &|| to });
                 iteration.set(iteration + 1);
             });
         });

@@ -247,7 +247,7 @@ impl<'a> Mainloop<'a> {
 
         let mut operands = Vec::new();
         for ((m_tile, stats, _, probabilities), gradients) in m_tiles.iter().zip(self.gemm(VO, stage, first)) {
-            probabilities.differentiate(&gradients, &stats.each(RowStats::DELTA, &gradients));
+            probabilities.differentiate(&gradients, &stats.each(RowStats::MINUS_DELTA, &gradients));
             config.bias_gradient.inspect(|kind| kind.write(&parameters.bias_gradient, &coords(m_tile), &gradients));
             probabilities.add_to_captured(&gradients, || coords(m_tile));
             operands.push(Fragments::rounded(element, &gradients, |cell, gradient| {
