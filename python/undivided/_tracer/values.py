@@ -27,6 +27,11 @@ _PLAIN_OPERATORS: dict[str, tuple[str, int | None]] = {
 _OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 
 
+def _ensure_attribute(name: str) -> None:
+    if name.startswith("_") or not hasattr(Tensor, name):
+        raise AttributeError(f"a tensor in score_mod or mask_mod has no attribute {name!r}")
+
+
 class Value(Node):
     """A tensor of no axes."""
 
@@ -35,7 +40,7 @@ class Value(Node):
 
     @property
     def dtype(self) -> torch.dtype:
-        return _integer_type(self, {}) or torch.int64 if self.kind == INTEGER else DTYPES[self.kind]
+        return _integer_type(self, {}) or DTYPES[self.kind]
 
     @property
     def device(self) -> torch.device:
@@ -48,8 +53,7 @@ class Value(Node):
         return _call(function, arguments, keywords or {})
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(f"a tensor in score_mod or mask_mod has no attribute {name!r}")
+        _ensure_attribute(name)
         if not callable(getattr(Tensor, name)):
             refuse(name)
         return lambda *arguments, **keywords: _operation(name)(self.graph, self, *arguments, **keywords)
@@ -137,8 +141,7 @@ class Slice:
         return self.graph.load(self.tensor, given)
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(f"a tensor in score_mod or mask_mod has no attribute {name!r}")
+        _ensure_attribute(name)
         refuse(f"{name} of a tensor that has axes left")
 
     def dot(self, other: Any) -> Any:
