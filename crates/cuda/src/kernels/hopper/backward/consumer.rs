@@ -111,15 +111,9 @@ impl<'a> Consumer<'a> {
     }
 
     /// Gives `reduce` this warp's work on the dQ of the step at `iteration`.
-    fn with_dq_step<T>(
-        &self,
-        rows: &Rows,
-        iteration: I32,
-        [column, head]: [I32; 2],
-        reduce: impl FnOnce(&DqStep) -> T,
-    ) -> T {
+    fn with_dq_step(&self, rows: &Rows, iteration: I32, [column, head]: [I32; 2], reduce: impl FnOnce(&DqStep)) {
         let to = || self.cta.dq_rows(&self.cta.work_queue.read(rows.iteration).sequence, column, head);
-        reduce(&DqStep { iteration, warp: self.consumer, keys: self.cta.key_tiles(rows.iteration), to: &to })
+        reduce(&DqStep { iteration, warp: self.consumer, keys: self.cta.key_tiles(rows.iteration), to: &to });
     }
 
     /// The handoff, if this warp's group of the pair computes `role`.

@@ -380,7 +380,7 @@ impl<'a> Cta<'a> {
         let stored: Vec<_> = wanted.filter_map(|(tile, is)| (is && !self.config.mode.splits).then_some(tile)).collect();
         let Parameters { dq_accum, dq_semaphores, .. } = *self.parameters;
         let staged = self.reducer.and_then(|reducer| reducer.staged);
-        let order = staged.map(|staged| DqOrder::new(staged, self.config.dq_panels(), dq_accum, dq_semaphores));
+        let order = staged.map(|staged| DqOrder::new(&self.config, staged, dq_accum, dq_semaphores));
         self.work_queue.each(|iteration, work| {
             if let Some(order) = &order {
                 let (sequence, key_tile) = (&work.sequence, work.row / self.block_info.tiling.rows);
