@@ -58,13 +58,19 @@ const TMA_CAPTURE_CYCLES: f64 = 0.07;
 const LOADED_CAPTURE_CYCLES: f64 = 0.3;
 /// One warpgroup alone takes this much longer over an epilogue than two do together.
 const LONE_EPILOGUE: f64 = 1.5;
+/// With fewer waves than this, ping-pong has too few turns to gain back the cycles that its start and end lose.
+const SETTLING_WAVES: f64 = 4.0;
+const SETTLING_CYCLES: f64 = 1000.0;
 /// Under sustained load: what a k-block of 128 × 128 takes beyond its share if warpgroups take turns, and one of a
 /// shallow GEMM with three stages, which are too few for the cold operands at each tile's start.
 const NARROW_TURNS: f64 = 1.06;
 const SHALLOW_THREE_STAGES: f64 = 1.03;
 const SHALLOW_DEPTH: usize = 3072;
-/// Likewise for one warpgroup in a deep GEMM of many rows. Larger tiles with split-K move fewer bytes.
+/// Likewise for one warpgroup in a deep GEMM of many rows, if its tile is narrow or in a cluster. Larger tiles with
+/// split-K move fewer bytes.
 const DEEP_SMALL_TILES: f64 = 1.09;
+/// Likewise for 128 × 128 with split-K if both operands are MN-major, as in a weight gradient.
+const SPLIT_SQUARES: f64 = 1.1;
 /// What clusters take longer over a deep GEMM of one wave, which ends with its slowest pair.
 const DEEP_CLUSTERS: f64 = 1.035;
 
@@ -141,11 +147,12 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
     // Neighbours in a raster group load the same tile of B, and L2 merges their requests.
     let requested = fetched[A] + fetched[B] / if config.multicast(B) == 1 { group_m.min(2) } else { 1 };
     let fetching = (blocks * requested) as f64 / if config.cluster_blocks() > 1 { CLUSTER_L2_BYTES } else { L2_BYTES };
+    let is_small = config.warpgroups == 1 && (config.block_n <= 128 || config.cluster_blocks() > 1);
     let sustained = match config.ping_pong {
         true if config.m_tiles * config.block_n <= 256 => NARROW_TURNS,
         false if config.promoted_columns().is_some() && config.tile() == [128; 2] => NARROW_TURNS,
         false if config.stages == MIN_STAGES && shape.sizes.depth <= SHALLOW_DEPTH => SHALLOW_THREE_STAGES,
-        false if config.warpgroups == 1 && shape.sizes.rows > config.tile()[A] && shape.sizes.depth > SHALLOW_DEPTH => {
+        false if is_small && shape.sizes.rows > config.tile()[A] && shape.sizes.depth > SHALLOW_DEPTH => {
             DEEP_SMALL_TILES
         }
         _ => 1.0,
@@ -196,12 +203,15 @@ pub fn seconds(shape: &Shape, choice: &Choice, chip: &Chip) -> f64 {
     let waves = work_tiles as f64 / wave.min(multiprocessors) as f64;
     let waves = waves.ceil() - IDLE_RETURN * (waves.ceil() - waves);
     let clock = if shape.on_hopper { HOPPER_CYCLES } else { rates.cycles };
-    let mainloop = choice.k_blocks_per_block(sizes) as f64 * k_block;
+    let is_square = shape.on_hopper && choice.kernel.tile()[..2] == [128; 2] && shape.layouts == [Layout::MnMajor; 2];
+    let splitting = if is_square && choice.splits * choice.kernel.cluster_k() > 1 { SPLIT_SQUARES } else { 1.0 };
+    let mainloop = choice.k_blocks_per_block(sizes) as f64 * k_block * splitting;
     let computing = match &choice.kernel {
         // Only the last epilogue shows, unless they are longer than the mainloops.
         Kernel::Hopper(config) if config.ping_pong => {
             let epilogue = LONE_EPILOGUE * epilogue;
-            waves * mainloop.max((mainloop + epilogue) / 2.0) + epilogue
+            let settling = if waves < SETTLING_WAVES { SETTLING_CYCLES } else { 0.0 };
+            waves * mainloop.max((mainloop + epilogue) / 2.0) + epilogue + settling
         }
         _ => waves * (mainloop + epilogue),
     } / clock;
