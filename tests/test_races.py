@@ -60,6 +60,7 @@ CALLS = {
     # With such keys dq's terms cancel, so the order of their sum shows in 16 bits.
     "ordered dq": lambda: backward(2, 5001, 12, 64, key_heads=6, key_mean=64),
     "ordered dq in two panels": lambda: backward(2, 5001, 13, 128, key_heads=13, key_mean=64),
+    "ordered dq, causal": lambda: backward(2, 8101, 13, 128, key_heads=13, key_mean=64, causal=True),
     "mma backward": lambda: backward(1, 300, 8, 64, key_heads=2, dtype=torch.float32),
     "split cache": lambda: cached([9000, 3, 700], 32, 8, 128, 128),
     "latent cache": lambda: cached([3000, 100], 16, 1, 576, 512),

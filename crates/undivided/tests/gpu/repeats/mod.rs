@@ -67,7 +67,8 @@ fn schedule(kernel: &Variant, plan: &Plan) -> String {
             let defers_dp = it.defers_dp.then(|| it.features.has_score_derivative());
             let steps = (it.side, it.warpgroups, it.paired, it.row_stages, it.dq_warps, it.stores_ds_first, defers_dp);
             let schedule = (it.side, it.mode, it.features.batching, it.features.mask.is_some(), it.dq_warps.is_some());
-            let (steps, schedule) = ((steps, it.features.orders_dq), (schedule, it.features.orders_dq));
+            let order = it.features.orders_dq.then(|| (it.features.bounds, it.dq_panels()));
+            let (steps, schedule) = ((steps, it.features.orders_dq), (schedule, order));
             return format!("Backward steps {steps:?}\nBackward schedule {schedule:?}");
         }
         Variant::MmaForward(it) => format!("{:?}", (it.features.batching, it.features.mask.is_some())),
