@@ -68,6 +68,7 @@ CALLS = {
     "chunks": lambda: prefill(100, [5000, 17, 2000], 5000, 16, 2, 128, appends=False),
     "product": lambda: product(2048, 1024, 4096),
     "split product": lambda: product(128, 16384, 256),
+    "weight gradient": lambda: partial(undivided.matmul, random(3001, 2040).T, random(3001, 2552)),
     "few rows": lambda: product(4, 4096, 4096),
     "mma product": lambda: product(500, 700, 900, torch.float32),
     "short rows": lambda: partial(undivided.softmax, random(3000, 1000)),

@@ -137,10 +137,11 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
         within as f64 * (if straddles { STRADDLING_ROW_CYCLES } else { ROW_CYCLES })
             + beyond as f64 * OUT_OF_BOUNDS_ROW_CYCLES
     };
-    // A `block_n` that ends inside a panel loses a little, and more where its loads straddle cache lines.
+    // A `block_n` that ends inside a panel loses a little. Where its loads straddle cache lines, only large tiles hide that.
     let is_odd = config.block_n > PANEL && !config.block_n.is_multiple_of(PANEL);
     let oddness = match config.layouts[B] {
         Layout::KMajor if is_odd => 1.005,
+        Layout::MnMajor if is_odd && rows * columns > 128.0 * 192.0 => 1.04,
         Layout::MnMajor if is_odd => 1.2,
         _ => 1.0,
     };
