@@ -144,7 +144,7 @@ impl CallableRun {
         let work = flops.or(bytes).map(|_| Work { flops: flops.unwrap_or(0), bytes: bytes.unwrap_or(0), rate });
         self.progress.begin(&crate::files::printable(workload["name"].as_str().unwrap_or_default()));
 
-        user.copy_inputs(clock::sets_for(device, input_bytes))?;
+        user.copy_inputs(clock::sets_for(device, input_bytes, 0))?;
         let implementations = callables.iter().map(|callable| callable.name.clone()).collect();
         let mut entries = benchmark::benchmark(
             device,

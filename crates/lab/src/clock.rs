@@ -19,6 +19,8 @@ use crate::statistics::quantile;
 const ROTATED_BYTES: usize = 128 << 20;
 /// More than the calls in a sample, so that even tiny inputs are not reused after the L2 flush.
 const MAX_SETS: usize = 256;
+/// Each set has its own results. Where those are this large, writing them evicts the inputs anyway.
+const MAX_RESULT_BYTES: usize = 4_000_000_000;
 /// The pause before each sample. Without it a hot GPU throttles the next implementation, and a CPU peer's threads are
 /// still spinning.
 const COOL_DOWN: Duration = Duration::from_millis(30);
@@ -97,9 +99,10 @@ pub enum SampleLength {
     Measured { warm_up_calls: usize },
 }
 
-/// The number of input sets, if each has this many bytes.
-pub fn sets_for(device: &BenchDevice, bytes: usize) -> usize {
-    if device.gpu().is_some() { ROTATED_BYTES.div_ceil(bytes.max(1)).min(MAX_SETS) } else { 1 }
+/// The number of input sets, if each has so many bytes of inputs and of results.
+pub fn sets_for(device: &BenchDevice, inputs: usize, results: usize) -> usize {
+    let most = if device.gpu().is_some() { (MAX_RESULT_BYTES / results.max(1)).clamp(1, MAX_SETS) } else { 1 };
+    ROTATED_BYTES.div_ceil(inputs.max(1)).min(most)
 }
 
 /// The seconds that each thread of this process has spent on the run queue so far.

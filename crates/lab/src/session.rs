@@ -147,7 +147,8 @@ impl<'a> Session<'a> {
         let tensors = inputs.iter().map(|input| &input.layout).chain(&results);
         device.ensure_memory(tensors.map(|layout| layout.dense_bytes() as u128).sum(), operation.sequences())?;
         let rotated = inputs.iter().filter(|input| input.rotated).map(|input| input.layout.dense_bytes()).sum();
-        let sets = if self.rounds > 0 { clock::sets_for(device, rotated) } else { 1 };
+        let written = results.iter().map(View::dense_bytes).sum();
+        let sets = if self.rounds > 0 { clock::sets_for(device, rotated, written) } else { 1 };
         let inputs = Inputs::new(device, inputs, workload.seed, sets)?;
         let layout = |view: &View| json!({"dtype": view.dtype.name(), "shape": view.shape()});
         let job = json!({
