@@ -69,6 +69,7 @@ CALLS = {
     "product": lambda: product(2048, 1024, 4096),
     "split product": lambda: product(128, 16384, 256),
     "weight gradient": lambda: partial(undivided.matmul, random(3001, 2040).T, random(3001, 2552)),
+    "shallow product": lambda: partial(undivided.matmul, random(22, 11232).T, random(22, 3152)),
     "few rows": lambda: product(4, 4096, 4096),
     "mma product": lambda: product(500, 700, 900, torch.float32),
     "short rows": lambda: partial(undivided.softmax, random(3000, 1000)),

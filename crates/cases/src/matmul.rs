@@ -418,6 +418,7 @@ fn large_cases() -> Vec<Case> {
             case("deep_in_clusters", [3072, 8190, 768]).transposed([true, false, false]),
             case("deep", [128, 1 << 16, 256]).transposed([true, false, false]),
             case("heads", [512, 64, 512]).batched(&[4, 16], &[4, 16]),
+            case("low_rank", [11_232, 22, 3152]).transposed([true, false, false]),
             case("vocabulary", [1024, 256, 50257]),
             case("vocabulary_dx", [1024, 50257, 256]).transposed([false; 3]),
             case("vocabulary_dw", [50257, 1024, 256]).transposed([true, false, false]),

@@ -329,6 +329,8 @@ fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
             };
             let staged = Staged { element: tensors.out.element, buffers: 0, tma, transposed };
             let config = with_stages(plain, is_staged.then_some(staged), chip);
+            // A single k-block hides no epilogue, and loads too little for multicast to matter.
+            let has_mainloop = sizes.depth > block_k;
             // With few stages, releasing each at once matters more; the other warpgroup keeps the tensor cores busy.
             let overlaps = warpgroups == 1 || ping_pong || config.stages > 4;
             let config = hopper::Config { overlaps, ..config };
@@ -337,9 +339,10 @@ fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
                 ([1, 2], sizes.columns > columns && sizes.rows >= rows),
             ];
             let pairs = pairs.into_iter().filter_map(|(cluster, fits)| {
-                (fits && chip.multiprocessors.min(chip.cluster_blocks) > 1).then_some(cluster)
+                (fits && has_mainloop && chip.multiprocessors.min(chip.cluster_blocks) > 1).then_some(cluster)
             });
-            let clusters = [cluster].into_iter().chain(pairs).filter(|_| config.stages >= MIN_STAGES);
+            let is_useful = config.stages >= MIN_STAGES && (has_mainloop || !ping_pong);
+            let clusters = [cluster].into_iter().chain(pairs).filter(|_| is_useful);
             kernels.extend(clusters.map(|cluster| Kernel::Hopper(hopper::Config { cluster, ..config })));
         }
     }
