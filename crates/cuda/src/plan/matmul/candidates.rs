@@ -197,6 +197,11 @@ pub struct Choice {
 }
 
 impl Choice {
+    /// Of K, counting a cluster's own split.
+    pub fn all_splits(&self) -> usize {
+        self.splits * self.kernel.cluster_k()
+    }
+
     /// Counting each thread block of a cluster, and each split.
     pub fn work_tiles(&self, sizes: &Sizes) -> usize {
         let factors = [self.kernel.tiles(sizes), [sizes.matrices(), self.splits]];
@@ -329,19 +334,19 @@ fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
             };
             let staged = Staged { element: tensors.out.element, buffers: 0, tma, transposed };
             let config = with_stages(plain, is_staged.then_some(staged), chip);
-            // A single k-block hides no epilogue, and loads too little for multicast to matter.
-            let has_mainloop = sizes.depth > block_k;
             // With few stages, releasing each at once matters more; the other warpgroup keeps the tensor cores busy.
             let overlaps = warpgroups == 1 || ping_pong || config.stages > 4;
             let config = hopper::Config { overlaps, ..config };
+            // One k-block has little to gain from ping-pong or multicast, and their pairing is unproven there on a GPU.
+            let has_k_loop = sizes.depth > block_k;
             let pairs = [
                 ([2, 1], sizes.rows > rows && sizes.columns >= columns),
                 ([1, 2], sizes.columns > columns && sizes.rows >= rows),
             ];
             let pairs = pairs.into_iter().filter_map(|(cluster, fits)| {
-                (fits && has_mainloop && chip.multiprocessors.min(chip.cluster_blocks) > 1).then_some(cluster)
+                (fits && has_k_loop && chip.multiprocessors.min(chip.cluster_blocks) > 1).then_some(cluster)
             });
-            let is_useful = config.stages >= MIN_STAGES && (has_mainloop || !ping_pong);
+            let is_useful = config.stages >= MIN_STAGES && (has_k_loop || !ping_pong);
             let clusters = [cluster].into_iter().chain(pairs).filter(|_| is_useful);
             kernels.extend(clusters.map(|cluster| Kernel::Hopper(hopper::Config { cluster, ..config })));
         }

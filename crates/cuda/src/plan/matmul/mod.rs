@@ -204,7 +204,7 @@ impl<'a> Planner<'a> {
             kernel: choice.kernel.name(),
             tile,
             cluster: choice.kernel.cluster_blocks(),
-            splits: choice.splits * choice.kernel.cluster_k(),
+            splits: choice.all_splits(),
             tiles,
             blocks_at_once,
             waves: tiles as f64 / blocks_at_once as f64,

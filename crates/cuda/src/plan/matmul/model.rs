@@ -29,6 +29,12 @@ const OPERAND_BYTES: f64 = 184.0;
 const ROW_CYCLES: f64 = 1.33;
 const STRADDLING_ROW_CYCLES: f64 = 3.6;
 const OUT_OF_BOUNDS_ROW_CYCLES: f64 = 10.0;
+/// What a k-block takes longer if `block_n` ends inside a panel. An MN-major B's loads then straddle cache lines, which
+/// only tiles of more than `LARGE_TILE` results hide.
+const ODD_K_MAJOR: f64 = 1.005;
+const ODD_MN_MAJOR: f64 = 1.2;
+const ODD_MN_MAJOR_LARGE: f64 = 1.04;
+const LARGE_TILE: f64 = 128.0 * 192.0;
 /// Bytes per cycle from L2 to all SMs. Clusters get less, as they are placed far from their neighbours.
 const L2_BYTES: f64 = 6430.0;
 const CLUSTER_L2_BYTES: f64 = 5640.0;
@@ -59,8 +65,8 @@ const LOADED_CAPTURE_CYCLES: f64 = 0.3;
 /// One warpgroup alone takes this much longer over an epilogue than two do together.
 const LONE_EPILOGUE: f64 = 1.5;
 /// With fewer waves than this, ping-pong has too few turns to gain back the cycles that its start and end lose.
-const SETTLING_WAVES: f64 = 4.0;
-const SETTLING_CYCLES: f64 = 1000.0;
+const RAMP_WAVES: f64 = 4.0;
+const RAMP_CYCLES: f64 = 1000.0;
 /// Under sustained load: what a k-block of 128 × 128 takes beyond its share if warpgroups take turns, and one of a
 /// shallow GEMM with three stages, which are too few for the cold operands at each tile's start.
 const NARROW_TURNS: f64 = 1.06;
@@ -137,12 +143,11 @@ fn hopper_cycles(shape: &Shape, config: &hopper::Config, blocks: usize, group_m:
         within as f64 * (if straddles { STRADDLING_ROW_CYCLES } else { ROW_CYCLES })
             + beyond as f64 * OUT_OF_BOUNDS_ROW_CYCLES
     };
-    // A `block_n` that ends inside a panel loses a little. Where its loads straddle cache lines, only large tiles hide that.
     let is_odd = config.block_n > PANEL && !config.block_n.is_multiple_of(PANEL);
     let oddness = match config.layouts[B] {
-        Layout::KMajor if is_odd => 1.005,
-        Layout::MnMajor if is_odd && rows * columns > 128.0 * 192.0 => 1.04,
-        Layout::MnMajor if is_odd => 1.2,
+        Layout::KMajor if is_odd => ODD_K_MAJOR,
+        Layout::MnMajor if is_odd && rows * columns > LARGE_TILE => ODD_MN_MAJOR_LARGE,
+        Layout::MnMajor if is_odd => ODD_MN_MAJOR,
         _ => 1.0,
     };
     // Neighbours in a raster group load the same tile of B, and L2 merges their requests.
@@ -205,14 +210,14 @@ pub fn seconds(shape: &Shape, choice: &Choice, chip: &Chip) -> f64 {
     let waves = waves.ceil() - IDLE_RETURN * (waves.ceil() - waves);
     let clock = if shape.on_hopper { HOPPER_CYCLES } else { rates.cycles };
     let is_square = shape.on_hopper && choice.kernel.tile()[..2] == [128; 2] && shape.layouts == [Layout::MnMajor; 2];
-    let splitting = if is_square && choice.splits * choice.kernel.cluster_k() > 1 { SPLIT_SQUARES } else { 1.0 };
+    let splitting = if is_square && choice.all_splits() > 1 { SPLIT_SQUARES } else { 1.0 };
     let mainloop = choice.k_blocks_per_block(sizes) as f64 * k_block * splitting;
     let computing = match &choice.kernel {
         // Only the last epilogue shows, unless they are longer than the mainloops.
         Kernel::Hopper(config) if config.ping_pong => {
             let epilogue = LONE_EPILOGUE * epilogue;
-            let settling = if waves < SETTLING_WAVES { SETTLING_CYCLES } else { 0.0 };
-            waves * mainloop.max((mainloop + epilogue) / 2.0) + epilogue + settling
+            let ramp = if waves < RAMP_WAVES { RAMP_CYCLES } else { 0.0 };
+            waves * mainloop.max((mainloop + epilogue) / 2.0) + epilogue + ramp
         }
         _ => waves * (mainloop + epilogue),
     } / clock;
