@@ -69,7 +69,8 @@ CALLS = {
     "product": lambda: product(2048, 1024, 4096),
     "split product": lambda: product(128, 16384, 256),
     "weight gradient": lambda: partial(undivided.matmul, random(3001, 2040).T, random(3001, 2552)),
-    "shallow product": lambda: partial(undivided.matmul, random(22, 11232).T, random(22, 3152)),
+    # With one k-block the producer fills the queue of work tiles, and refills a stage the moment that it is released.
+    "shallow product": lambda: partial(undivided.matmul, random(38, 11008).T, random(38, 11232)),
     "few rows": lambda: product(4, 4096, 4096),
     "mma product": lambda: product(500, 700, 900, torch.float32),
     "short rows": lambda: partial(undivided.softmax, random(3000, 1000)),

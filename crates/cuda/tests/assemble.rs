@@ -12,6 +12,7 @@ mod norm;
 mod problems;
 mod quantized;
 mod rowwise;
+mod sass;
 mod tiles;
 
 use std::collections::{BTreeMap, HashSet};
@@ -69,17 +70,7 @@ fn complaints(ptxas: &str, kernel: &Kernel, architecture: &str) -> Vec<String> {
     }
     let spills = |line: &str| line.contains("spill stores") && !line.contains(" 0 bytes spill stores");
     let notes = report.lines().filter(|line| spills(line) || line.contains("(C75")).map(|line| line.trim().to_owned());
-    let has_hints = kernel.text.contains("L2::cache_hint");
-    notes.chain(has_hints.then(|| illegal_instruction(ptxas, target.path())).flatten()).collect()
-}
-
-/// The first that has its descriptor in an odd register: see [`undivided_ptx::ampere::EvictFirst`].
-fn illegal_instruction(ptxas: &str, binary: &Path) -> Option<String> {
-    let output = Command::new(Path::new(ptxas).with_file_name("nvdisasm")).arg(binary).output();
-    let listing = String::from_utf8(output.expect("nvdisasm lies beside PTXAS").stdout).unwrap();
-    assert!(listing.contains("desc[UR"), "nvdisasm names no descriptor");
-    let register = |line: &str| line.split_once("desc[UR")?.1.split_once(']')?.0.parse::<u32>().ok();
-    listing.lines().find(|line| register(line).is_some_and(|number| number % 2 == 1)).map(|line| line.trim().to_owned())
+    notes.chain(sass::faults(&kernel.text, ptxas, target.path())).collect()
 }
 
 fn dump(folder: &Path, kernel: &Kernel) {

@@ -150,6 +150,9 @@ impl Stage {
     }
 
     /// Like [`Self::release`], in each of the cluster's `blocks`: for a stage that they fill by multicast.
+    ///
+    /// These arrivals can overtake the warp's plain loads from the stage, which then read its next contents. After such
+    /// loads, call this under a condition on the last loaded value. A shuffle of it is not enough: ptxas may drop that.
     pub fn release_in_cluster(self, blocks: usize) {
         if blocks == 1 {
             return self.release();

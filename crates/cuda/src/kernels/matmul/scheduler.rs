@@ -93,7 +93,8 @@ impl Scheduler {
         stage.wait_full();
         let index = warp::uniform(stage.buffer.load());
         warp::sync();
-        stage.release_in_cluster(self.blocks);
+        // No index is negative, but ptxas cannot know that. So the remote arrival has to wait for the load.
+        when(index.ge(0) | (self.blocks == 1), || stage.release_in_cluster(self.blocks));
         index
     }
 }

@@ -337,17 +337,14 @@ fn hopper_kernels(shape: &Shape, transposed: bool, chip: &Chip) -> Vec<Kernel> {
             // With few stages, releasing each at once matters more; the other warpgroup keeps the tensor cores busy.
             let overlaps = warpgroups == 1 || ping_pong || config.stages > 4;
             let config = hopper::Config { overlaps, ..config };
-            // One k-block has little to gain from ping-pong or multicast, and their pairing is unproven there on a GPU.
-            let has_k_loop = sizes.depth > block_k;
             let pairs = [
                 ([2, 1], sizes.rows > rows && sizes.columns >= columns),
                 ([1, 2], sizes.columns > columns && sizes.rows >= rows),
             ];
             let pairs = pairs.into_iter().filter_map(|(cluster, fits)| {
-                (fits && has_k_loop && chip.multiprocessors.min(chip.cluster_blocks) > 1).then_some(cluster)
+                (fits && chip.multiprocessors.min(chip.cluster_blocks) > 1).then_some(cluster)
             });
-            let is_useful = config.stages >= MIN_STAGES && (has_k_loop || !ping_pong);
-            let clusters = [cluster].into_iter().chain(pairs).filter(|_| is_useful);
+            let clusters = [cluster].into_iter().chain(pairs).filter(|_| config.stages >= MIN_STAGES);
             kernels.extend(clusters.map(|cluster| Kernel::Hopper(hopper::Config { cluster, ..config })));
         }
     }
